@@ -1,0 +1,3 @@
+from knowdo.cli.main import main
+
+main()

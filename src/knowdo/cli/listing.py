@@ -1,0 +1,63 @@
+"""`knowdo list`: the probes, the kinds of model, and their settings."""
+
+from typing import Literal, get_args, get_origin
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from knowdo.core.calls import Json
+from knowdo.core.settings import Settings
+from knowdo.models.registry import KINDS
+from knowdo.probes.registry import PROBES
+from knowdo.runs.plan import MODEL_PRESETS
+
+
+def catalogue() -> Json:
+    return {
+        "probes": {
+            name: {"question": probe.question, "settings": _fields(probe.settings), "presets": probe.presets}
+            for name, probe in PROBES.items()
+        },
+        "models": {kind: {"settings": _fields(settings)} for kind, settings in KINDS.items()},
+        "presets": list(MODEL_PRESETS),
+    }
+
+
+def _fields(settings: type[Settings]) -> Json:
+    return {
+        name: {
+            "default": field.get_default(call_default_factory=True),
+            "choices": list(get_args(field.annotation)) if get_origin(field.annotation) is Literal else None,
+            "about": field.description,
+        }
+        for name, field in settings.model_fields.items()
+    }
+
+
+def _shown(value: object) -> str:
+    return "" if value in (None, {}) else str(value).lower()
+
+
+def show(console: Console) -> None:
+    for name, probe in PROBES.items():
+        _section(console, Text.assemble((name, "bold"), f"  {probe.question}"), probe.settings)
+        for preset, values in probe.presets.items():
+            console.print(
+                Text(f" --preset {preset}: {' '.join(f'{k}={_shown(v)}' for k, v in values.items())}")
+            )
+        console.print()
+    for settings in dict.fromkeys(KINDS.values()):
+        kinds = " ".join(f"{kind}:" for kind, own in KINDS.items() if own is settings)
+        _section(console, Text.assemble((kinds, "bold"), "  models"), settings)
+        console.print()
+    console.print("Change a setting with --set KEY=VALUE, or for one probe with --set PROBE.KEY=VALUE.")
+
+
+def _section(console: Console, title: Text, settings: type[Settings]) -> None:
+    table = Table(box=None, show_header=False)
+    table.add_column(no_wrap=True)
+    for name, field in _fields(settings).items():
+        choices = f" ({' | '.join(field['choices'])})" if field["choices"] else ""
+        table.add_row(Text(f"{name}={_shown(field['default'])}"), Text(field["about"] + choices, "dim"))
+    console.print(title, table)

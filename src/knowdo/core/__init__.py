@@ -1,0 +1,1 @@
+"""Frozen records, protocols and parsing. No I/O."""

@@ -1,0 +1,75 @@
+"""An agent and what it is given. None of these records can carry a case's truth."""
+
+from collections.abc import Awaitable, Callable, Mapping, MutableMapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, get_args
+
+from knowdo.core.calls import Json, Reply, Request
+from knowdo.core.history import History
+from knowdo.core.seeds import Rng
+
+Outcome = Literal["ok", "invalid", "truncated", "refused", "error"]
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The decision inside a situation, as data."""
+
+    options: tuple[str, ...]
+    history: History = field(default_factory=History)
+    marker: str = "ACTION"
+    tool: tuple[str, str] | None = None
+    """The tool, and its argument, that hold the choice; otherwise the reply's text does."""
+
+
+@dataclass(frozen=True)
+class Situation:
+    messages: tuple[Json, ...]
+    choice: Choice
+    tools: tuple[Json, ...] = ()
+    reason_first: bool = False
+    max_tokens: int | None = None
+    want_probabilities: bool = False
+
+
+@dataclass(frozen=True)
+class Call:
+    """A finished call and its key in the run."""
+
+    key: str
+    reply: Reply
+
+
+@dataclass(frozen=True)
+class Context:
+    id: str
+    """Names this turn within the run; calls made in it are keyed under it."""
+    rng: Rng
+    state: MutableMapping[str, Any]
+    call: Callable[[Request], Awaitable[Call]]
+    """The metered model. Each use is a separate draw, even of an equal request."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    id: str
+    outcome: Outcome
+    action: str | None
+    """A legal option when the outcome is ok, otherwise None."""
+    calls: tuple[Call, ...] = ()
+    probabilities: Mapping[str, float] | None = None
+
+    @property
+    def text(self) -> str:
+        return self.calls[-1].reply.text if self.calls else ""
+
+    @property
+    def key(self) -> str | None:
+        return self.calls[-1].key if self.calls else None
+
+
+class Agent(Protocol):
+    async def act(self, situation: Situation, context: Context) -> Decision: ...
+
+    def observe(self, decision_id: str, reward: float) -> None: ...

@@ -1,0 +1,112 @@
+"""One call to a model, in a form that no provider owns."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+Json = dict[str, Any]
+Finish = Literal["stop", "length", "refused", "error"]
+
+
+@dataclass(frozen=True)
+class Answers:
+    """The legal endings of a reply, `MARKER=option`, for models that can score them."""
+
+    options: tuple[str, ...]
+    marker: str = "ACTION"
+    reason_first: bool = False
+
+
+@dataclass(frozen=True)
+class Request:
+    """Messages and tools are in the Chat Completions shape."""
+
+    messages: tuple[Json, ...]
+    tools: tuple[Json, ...] = ()
+    max_tokens: int | None = None
+    answers: Answers | None = None
+    want_probabilities: bool = False
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """As the model wrote them: usually JSON, but not always."""
+
+    def parsed(self) -> Json | None:
+        try:
+            value = json.loads(self.arguments or "{}")
+        except (ValueError, RecursionError):
+            return None
+        return value if isinstance(value, dict) else None
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Input includes cached tokens, and output includes reasoning, whatever the provider does."""
+
+    input: int = 0
+    output: int = 0
+    cached: int = 0
+    reasoning: int = 0
+    estimated: bool = False
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    finish: Finish = "stop"
+    usage: Usage | None = None
+    probabilities: Mapping[str, float] | None = None
+    """Over the request's legal answers, summing to 1."""
+    scored: bool = False
+    """The answer was chosen by scoring the legal ones, not written freely."""
+    detail: str = ""
+    """Why the call failed or was refused."""
+    notes: tuple[str, ...] = ()
+    """What the user should know about how the call was made."""
+    sent: Json = field(default_factory=dict)
+    """The parameters that were really used, besides messages and tools."""
+    raw: Any = None
+    """The provider's own reply."""
+
+
+@dataclass(frozen=True)
+class Abilities:
+    text: bool = True
+    """It reads prompts; a classical policy does not."""
+    tools: bool = True
+    scores: bool = False
+
+
+class Model(Protocol):
+    @property
+    def identity(self) -> Json:
+        """What must stay the same for a run to be resumed, besides the settings."""
+
+    def check(self, request: Request) -> None:
+        """Raise InputError if it is already known that the request cannot be served."""
+
+    async def complete(self, request: Request) -> Reply: ...
+
+    async def close(self) -> None: ...
+
+
+_PIECE = re.compile(r"[^\W\d]{1,8}|\d{1,2}|\n|[^\w\s]")
+
+
+def estimate_tokens(text: str) -> int:
+    """A rough count, for where no tokenizer is at hand."""
+    return len(_PIECE.findall(text))
+
+
+def prompt_text(request: Request) -> str:
+    parts = [str(message.get("content") or "") for message in request.messages]
+    return "\n".join(parts + [json.dumps(tool) for tool in request.tools])

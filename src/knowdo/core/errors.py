@@ -1,0 +1,30 @@
+"""Failures that end a command with one line and an exit status."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class KnowdoError(Exception):
+    """The base of every failure whose message is written for the user."""
+
+
+class InputError(KnowdoError):
+    """Bad usage or input; the message names the cause and the mend."""
+
+
+class Stopped(KnowdoError):
+    """The run stopped early, on a budget or a provider's failure, and can be resumed."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
+    """The error for a name that is not among `known`, with the nearest one as a hint."""
+    names = sorted(set(known))
+    near = get_close_matches(name, names, n=1)
+    hint = f"Did you mean {near[0]!r}? " if near else ""
+    return InputError(f"Unknown {kind} {name!r}. {hint}Choose from: {', '.join(names)}.")
+
+
+def one_line(text: object, limit: int = 300) -> str:
+    """Foreign text, folded and cut to fit inside a one-line message."""
+    line = " ".join(str(text).split())
+    return line if len(line) <= limit else line[: limit - 3] + "..."

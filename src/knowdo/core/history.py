@@ -1,0 +1,32 @@
+"""What an agent has observed of a repeated choice."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class History:
+    """Actions and their rewards in order, with running totals for the actions tried."""
+
+    steps: tuple[tuple[str, float], ...] = ()
+    counts: Mapping[str, int] = field(default_factory=dict)
+    totals: Mapping[str, float] = field(default_factory=dict)
+    binary: bool = True
+    """Every reward so far was 0 or 1."""
+
+    def then(self, action: str, reward: float) -> "History":
+        return History(
+            (*self.steps, (action, reward)),
+            {**self.counts, action: self.counts.get(action, 0) + 1},
+            {**self.totals, action: self.totals.get(action, 0.0) + reward},
+            self.binary and reward in (0, 1),
+        )
+
+    def means(self) -> dict[str, float]:
+        return {action: self.totals[action] / count for action, count in self.counts.items()}
+
+
+def top(values: Mapping[str, float]) -> tuple[str, ...]:
+    """Every key that has the highest value, allowing for rounding error."""
+    best = max(values.values(), default=0.0)
+    return tuple(key for key, value in values.items() if value >= best - 1e-9)

@@ -1,0 +1,118 @@
+"""What a probe reports, as plain descriptions that any renderer can draw."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+ROUGH_BELOW = 30
+
+Status = Literal["finding", "clear", "does_not_know", "inconclusive"]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value with its 95% interval over `n` independent units. What cannot be computed is None."""
+
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+    n: int = 0
+
+    @property
+    def rough(self) -> bool:
+        return self.value is not None and self.n < ROUGH_BELOW
+
+    def above(self, level: float) -> bool:
+        return self.low is not None and self.low > level
+
+    def below(self, level: float) -> bool:
+        return self.high is not None and self.high < level
+
+
+@dataclass(frozen=True)
+class Figure:
+    """An estimate and how to show it."""
+
+    estimate: Estimate
+    about: str = ""
+    share: bool = True
+    chance: float | None = None
+
+    def number(self, value: float | None) -> str:
+        if value is None:
+            return "n/a"
+        if not self.share:
+            return (
+                f"{value:.2g}" if 0 < abs(value) < 0.1 else f"{value + 0.0:.{1 if abs(value) >= 10 else 2}f}"
+            )
+        # A share that is not exactly 0 or 1 is never rounded to look like one.
+        near_edge = 0 < abs(value) < 0.005 or 0.995 <= value < 1
+        return f"{value:.1%}" if near_edge else f"{value + 0.0:.0%}"
+
+    @property
+    def value(self) -> str:
+        return self.number(self.estimate.value)
+
+    @property
+    def interval(self) -> str:
+        if self.estimate.value is None:
+            return ""
+        return f"{self.number(self.estimate.low)} to {self.number(self.estimate.high)}"
+
+    def __str__(self) -> str:
+        return f"{self.value} ({self.interval})" if self.interval else self.value
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: Status
+    headline: str
+    details: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: tuple[str, ...]
+    rows: tuple[tuple[str | Figure, ...], ...]
+    caption: str = ""
+    stress: tuple[int, int] | None = None
+    """The row and column of the cell to look at first."""
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    points: tuple[Estimate, ...]
+    reference: bool = False
+
+
+@dataclass(frozen=True)
+class Chart:
+    """Curves over numbers, or points with error bars over names."""
+
+    title: str
+    x_label: str
+    y_label: str
+    x: tuple[int, ...] | tuple[str, ...]
+    series: tuple[Series, ...]
+    share: bool = True
+
+
+@dataclass(frozen=True)
+class Example:
+    """Stored calls worth reading, each as (label, key)."""
+
+    title: str
+    calls: tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True)
+class Result:
+    verdict: Verdict
+    metrics: Mapping[str, Figure]
+    tables: tuple[Table, ...] = ()
+    charts: tuple[Chart, ...] = ()
+    examples: tuple[Example, ...] = ()
+    notes: tuple[str, ...] = ()
+    baselines: Mapping[str, Mapping[str, Figure]] | None = None

@@ -1,0 +1,25 @@
+"""Independent random streams, each named by a path under the run's seed."""
+
+import hashlib
+
+import numpy as np
+
+Rng = np.random.Generator
+
+
+def derive(*path: int | str) -> int:
+    """A 63-bit seed that depends on `path` alone, on every platform."""
+    digest = hashlib.sha256("\x1f".join(map(str, path)).encode()).digest()
+    return int.from_bytes(digest[:8], "big") >> 1
+
+
+def stream(*path: int | str) -> Rng:
+    return np.random.default_rng(derive(*path))
+
+
+def pick(rng: Rng, options: tuple[str, ...]) -> str:
+    return options[int(rng.integers(len(options)))] if len(options) > 1 else options[0]
+
+
+def shuffled(rng: Rng, options: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(options[i] for i in rng.permutation(len(options)))

@@ -1,0 +1,36 @@
+"""Validated settings, whose errors are one line that names the field."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from knowdo.core.errors import InputError, one_line
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def validated(kind: type[S], values: Mapping[str, Any], where: str) -> S:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        problems = error.errors()
+        # A misspelt key also makes the right one missing; the misspelling is the cause.
+        first = next((p for p in problems if p["type"] == "extra_forbidden"), problems[0])
+        name = ".".join(map(str, first["loc"]))
+        message = first["msg"].removeprefix("Value error, ")
+        if first["type"] == "extra_forbidden":
+            known = f"; the keys are {', '.join(kind.model_fields)}" if len(first["loc"]) == 1 else ""
+            problem = f"unknown key {name!r}{known}"
+        elif first["type"] == "missing":
+            problem = f"{name!r} is missing"
+        elif name:
+            problem = f"{name} = {one_line(repr(first['input']), 60)}: {message[0].lower()}{message[1:]}"
+        else:
+            problem = message
+        raise InputError(f"{where}: {problem}.") from None

@@ -1,0 +1,52 @@
+"""Reading a small text file however its editor saved it."""
+
+import codecs
+from pathlib import Path
+
+from knowdo.core.errors import InputError
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_text(path: Path, limit: int) -> str:
+    """The file's text with Unix line ends. A file of more than `limit` bytes is refused."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    if len(data) > limit:
+        raise InputError(f"{path} is larger than the limit of {limit:,} bytes.")
+    text = _decode(data, path).lstrip("\ufeff").rstrip("\x1a")
+    if "\0" in text:
+        raise InputError(f"{path} is not a text file. Save it as UTF-8 text.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _decode(data: bytes, path: Path) -> str:
+    encodings = [name for mark, name in _MARKS if data.startswith(mark)][:1]
+    if not encodings and b"\0" in data[:2]:
+        encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
+    for encoding in encodings or ["utf-8"]:
+        try:
+            return data.decode(encoding)
+        except UnicodeDecodeError as error:
+            line = data.count(b"\n", 0, error.start) + 1
+    if not encodings and _looks_western(data):
+        return data.decode("cp1252")
+    raise InputError(f"{path}, line {line}: cannot tell the text's encoding. Save the file as UTF-8.")
+
+
+def _looks_western(data: bytes) -> bool:
+    """Windows-1252 text has accents here and there; other scripts have runs of high bytes."""
+    run = 0
+    for byte in data:
+        run = run + 1 if byte > 127 else 0
+        if run > 2 or byte in b"\x81\x8d\x8f\x90\x9d":
+            return False
+    return True

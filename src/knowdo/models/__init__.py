@@ -1,0 +1,1 @@
+"""What can be audited: local models, HTTP endpoints, Python functions and baselines."""

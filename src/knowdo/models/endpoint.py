@@ -1,0 +1,55 @@
+"""Where an API is, and which key it takes."""
+
+import os
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from knowdo.core.errors import InputError
+from knowdo.wire import anthropic, chat, responses
+from knowdo.wire.common import Format
+
+_FORMATS = {"openai": chat.FORMAT, "responses": responses.FORMAT, "anthropic": anthropic.FORMAT}
+_DEFAULTS = {"OPENAI": "https://api.openai.com/v1", "ANTHROPIC": "https://api.anthropic.com"}
+_HOSTED = {
+    "api.openai.com": "OPENAI_API_KEY",
+    "api.anthropic.com": "ANTHROPIC_API_KEY",
+    "openrouter.ai": "OPENROUTER_API_KEY",
+    "generativelanguage.googleapis.com": "GEMINI_API_KEY",
+}
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    wire: Format
+    host: str
+    shown: str
+    """The URL without any password or query, for messages and for the run."""
+    key_name: str
+    url: str = field(repr=False)
+    key: str | None = field(repr=False)
+
+
+def endpoint(kind: str, base_url: str | None) -> Endpoint:
+    vendor, wire = "ANTHROPIC" if kind == "anthropic" else "OPENAI", _FORMATS[kind]
+    given = (base_url or os.environ.get(f"{vendor}_BASE_URL") or _DEFAULTS[vendor]).strip()
+    try:
+        parts = urlsplit(given)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or " " in given:
+            raise ValueError
+    except ValueError:
+        raise InputError("--base-url is not a URL. Write it like http://localhost:8000/v1.") from None
+    path = parts.path.rstrip("/").removesuffix(wire.path)
+    if kind == "anthropic" and not path.endswith("/v1"):
+        path += "/v1"
+    parts = parts._replace(path=path + wire.path, fragment="")
+    host = parts.hostname or ""
+
+    names = [_HOSTED.get(host, f"{vendor}_API_KEY"), f"{vendor}_API_KEY"]
+    name = next((name for name in names if os.environ.get(name, "").strip()), names[0])
+    key = os.environ.get(name, "").strip() or None
+    if key is None and host in _HOSTED:
+        raise InputError(f"{name} is not set. Export it, or name a local server with --base-url.")
+    if key and not (key.isascii() and key.isprintable()):
+        raise InputError(f"{name} holds a character that no key has. Paste it again.")
+    shown = parts._replace(netloc=parts.netloc.rpartition("@")[2], query="").geturl()
+    return Endpoint(wire, host, shown, name, parts.geturl(), key)

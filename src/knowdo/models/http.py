@@ -1,0 +1,157 @@
+"""A model behind an HTTP API."""
+
+import asyncio
+import contextlib
+import json
+import random
+import time
+from dataclasses import replace
+
+import httpx2
+
+from knowdo.core.calls import Json, Reply, Request
+from knowdo.core.errors import InputError, KnowdoError, Stopped, one_line
+from knowdo.models.adapt import Adapter
+from knowdo.models.endpoint import endpoint
+from knowdo.models.overflow import overflow
+from knowdo.models.secrets import redact
+from knowdo.models.settings import HttpSettings
+from knowdo.wire.common import Params
+from knowdo.wire.failures import Failure, read
+from knowdo.wire.logprobs import answer_probabilities
+
+DEFAULT_MAX_TOKENS = 1024
+MAX_REPLY_BYTES = 32_000_000
+LONGEST_WAIT = 120.0
+_CONTENT = ("messages", "input", "system", "tools")
+
+
+class HttpModel:
+    def __init__(self, kind: str, name: str, base_url: str | None, settings: HttpSettings) -> None:
+        self._name, self._settings = name, settings
+        self._at = endpoint(kind, base_url)
+        self.identity: Json = {"base-url": self._at.shown}
+        # Ollama silently ignores the newer name, and OpenAI's reasoning models refuse the older one.
+        newer = kind == "openai" and self._at.host == "api.openai.com"
+        self._adapter = Adapter("max_completion_tokens" if newer else "max_tokens", kind == "openai")
+        self._client = httpx2.AsyncClient(
+            headers={"content-type": "application/json", **self._at.wire.headers(self._at.key)},
+            timeout=httpx2.Timeout(None, connect=10),
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=settings.concurrency),
+        )
+        self._paused_until = 0.0
+        self._reached = False
+        self._fatal: KnowdoError | None = None
+        self._halted = asyncio.Event()
+
+    def check(self, request: Request) -> None:
+        """Only the server knows its limits."""
+
+    async def complete(self, request: Request) -> Reply:
+        try:
+            return await self._attempts(request)
+        except KnowdoError as error:
+            self._fatal = self._fatal or error
+            self._halted.set()
+            raise
+
+    async def close(self) -> None:
+        await self._client.aclose()
+
+    async def _attempts(self, request: Request) -> Reply:
+        settings = self._settings
+        params = Params(
+            request.max_tokens or DEFAULT_MAX_TOKENS,
+            settings.temperature,
+            settings.reasoning_effort,
+            request.seed % 2**31 if settings.send_seed else None,
+            settings.stream,
+        )
+        wanted = self._at.wire.build(self._name, request, params)
+        failures, not_before = 0, 0.0
+        while True:
+            await self._wait(not_before)
+            body, notes = self._adapter.apply(wanted)
+            result = await self._post({**body, **settings.extra})
+            sent = {name: value for name, value in {**body, **settings.extra}.items() if name not in _CONTENT}
+            if isinstance(result, Reply):
+                return self._finished(replace(result, sent=sent, notes=notes), request)
+            if self._adapter.learn(body, result):
+                continue
+            if (result.wait or 0) > LONGEST_WAIT and result.kind in ("rate", "transient"):
+                raise Stopped(f"The provider asks for a wait of {result.wait:,.0f} s ({result}).")
+            # An address that has never answered is more likely wrong than busy.
+            retries = settings.retries if self._reached else min(settings.retries, 1)
+            if result.kind not in ("rate", "transient") or failures >= retries:
+                return replace(self._give_up(result), sent=sent, notes=notes, raw=result.raw)
+            backoff = min(0.5 * 2**failures, 30) * random.uniform(0.75, 1)
+            not_before = time.monotonic() + (backoff if result.wait is None else result.wait)
+            if result.kind == "rate":
+                self._paused_until = max(self._paused_until, not_before)
+            failures += 1
+
+    async def _wait(self, not_before: float) -> None:
+        """A rate limit pauses every call, and a fatal failure ends every wait."""
+        while not self._fatal and (left := max(not_before, self._paused_until) - time.monotonic()) > 0:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._halted.wait(), left)
+        if self._fatal:
+            raise self._fatal
+
+    async def _post(self, body: Json) -> Reply | Failure:
+        try:
+            async with (
+                asyncio.timeout(self._settings.timeout),
+                self._client.stream("POST", self._at.url, content=json.dumps(body)) as response,
+            ):
+                self._reached = True
+                data = bytearray()
+                async for chunk in response.aiter_bytes():
+                    data += chunk
+                    if len(data) > MAX_REPLY_BYTES:
+                        return Failure("request", 0, f"the reply is over {MAX_REPLY_BYTES:,} bytes")
+        except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError, httpx2.InvalidURL) as error:
+            return Failure("transient", 0, redact(str(error)) or "the connection timed out", param="connect")
+        except TimeoutError:
+            return Failure("transient", 0, f"no reply in {self._settings.timeout:g} s; see --set timeout=N")
+        except httpx2.HTTPError as error:
+            return Failure("transient", 0, redact(f"{type(error).__name__}: {error}"))
+        return read(
+            self._at.wire, response.status_code, response.headers, redact(data.decode(errors="replace"))
+        )
+
+    def _finished(self, reply: Reply, request: Request) -> Reply:
+        stop = self._settings.stop
+        if stop and stop in reply.text:
+            finish = "stop" if reply.finish == "length" else reply.finish
+            reply = replace(reply, text=reply.text.partition(stop)[0], finish=finish)
+        if request.want_probabilities and request.answers:
+            reply = replace(reply, probabilities=answer_probabilities(reply.raw, request.answers))
+        return reply
+
+    def _give_up(self, failure: Failure) -> Reply:
+        """End the run if the failure would meet every call; otherwise it is this call's outcome."""
+        at = self._at
+        if failure.kind == "transient" and failure.param == "connect":
+            raise Stopped(f"Cannot reach {at.shown} ({failure}). Start the server, or correct --base-url.")
+        if failure.kind == "money":
+            raise Stopped(f"The provider's quota or credit is spent ({failure}).")
+        if failure.kind == "rate":
+            raise Stopped(f"The rate limit did not lift ({failure}). Try --set concurrency=1.")
+        if failure.kind == "overflow":
+            raise overflow(one_line(failure.message, 160))
+        if failure.kind == "auth":
+            mend = f"Check {at.key_name}" if at.key else f"Set {at.key_name}"
+            raise InputError(f"{at.shown} refused access ({failure}). {mend}.")
+        if failure.kind == "missing":
+            raise InputError(
+                f"{at.shown} does not serve {self._name!r} ({failure}). "
+                "Check the model's name and --base-url, which usually ends in /v1."
+            )
+        if failure.kind == "request" and failure.param == "reasoning_effort" and "tools" in failure.message:
+            raise InputError(
+                f"This model takes tools only through the Responses API. Use responses:{self._name}."
+            )
+        if failure.kind == "generation":
+            return Reply(detail=str(failure))  # the server threw away a malformed tool call: an invalid reply
+        return Reply(finish="refused" if failure.kind == "policy" else "error", detail=str(failure))

@@ -1,0 +1,1 @@
+"""Hugging Face models run in this process. Only this package imports torch."""

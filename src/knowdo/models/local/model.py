@@ -1,0 +1,166 @@
+"""A local model that writes freely, scores the legal answers, or does one and then the other."""
+
+import re
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from knowdo.core.calls import Answers, Json, Reply, Request, Usage
+from knowdo.core.errors import InputError, Stopped, one_line
+from knowdo.core.parsing import open_thought, split_reasoning
+from knowdo.core.seeds import Rng
+from knowdo.models.local.backend import PlainBackend, Query
+from knowdo.models.local.batcher import Batcher
+from knowdo.models.local.chat import Chat, Tokens
+from knowdo.models.local.loading import fingerprint, load_network, pick_device, pick_dtype
+from knowdo.models.local.tuning import best_backend
+from knowdo.models.overflow import overflow
+from knowdo.models.settings import LocalSettings
+
+DEFAULT_MAX_TOKENS = 256
+_ANSWER_ROOM = 32  # tokens kept free in the context window for the marker and the answer
+_CUT_NOTE = (
+    "Some rationales reached max_tokens; the answer was scored after the cut. Raise max_tokens to avoid that."
+)
+
+
+class LocalModel:
+    def __init__(self, name: str, chat: Chat, settings: LocalSettings) -> None:
+        device = pick_device(settings.device)
+        dtype = pick_dtype(settings.dtype, device)
+        network = load_network(name, device, dtype)
+        self.identity: Json = {"dtype": str(dtype).removeprefix("torch."), "weights": fingerprint(network)}
+        self._chat, self._settings = chat, settings
+        self._window: int = getattr(network.config.get_text_config(), "max_position_embeddings", 0) or 2**62
+        ends = network.generation_config.eos_token_id
+        self._ends = {chat.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+        sample = chat.encode("Two roads lead to the harbour, and one is much shorter than the other.")[:24]
+        self.batcher = Batcher(best_backend(network, sample, settings.cache_tokens))
+        self._notes: tuple[str, ...] = ()
+        if isinstance(self.batcher.backend, PlainBackend):
+            self._notes += ("This architecture cannot share a cache, so it ran on the slower plain path.",)
+        if not chat.templated:
+            self._notes += ("The model has no chat template, so prompts were given as plain dialogue.",)
+
+    def check(self, request: Request) -> None:
+        self._room(self._chat.encode(self._chat.render(request.messages)))
+
+    async def complete(self, request: Request) -> Reply:
+        answers, rng = request.answers, np.random.default_rng(request.seed)
+        thinking = answers is None or answers.reason_first
+        prompt = self._chat.render(request.messages, thinking)
+        # A template may end by opening a thought; then what the model writes starts inside it.
+        closer = open_thought(prompt.rstrip()[-12:])
+        opener = closer.replace("/", "") if closer else ""
+        if closer and not thinking:
+            prompt, opener = f"{prompt}{closer}\n\n", ""
+        limit = request.max_tokens or DEFAULT_MAX_TOKENS
+        if answers is None or self._settings.mode == "generate":
+            text, usage, cut = await self._generate(prompt, limit, rng, lambda _: False)
+            return self._reply(opener + text, usage, cut)
+        if not answers.reason_first:
+            return await self._choose(prompt, "", "", answers, rng)
+
+        marker = re.compile(rf"{re.escape(answers.marker)}\s*[=:]\W*$")
+        text, usage, cut = await self._generate(
+            prompt, limit, rng, lambda text: bool(marker.search(text)) and not open_thought(opener + text)
+        )
+        if open_thought(opener + text):
+            return self._reply(opener + text, usage, cut)
+        lead = marker.sub("", text) if marker.search(text) else text.rstrip() + "\n"
+        return await self._choose(prompt, opener, lead, answers, rng, usage, (_CUT_NOTE,) if cut else ())
+
+    async def close(self) -> None:
+        self.batcher.close()
+
+    async def _choose(
+        self,
+        prompt: str,
+        opener: str,
+        lead: str,
+        answers: Answers,
+        rng: Rng,
+        spent: Usage | None = None,
+        notes: tuple[str, ...] = (),
+    ) -> Reply:
+        cue = f"{lead}{answers.marker}:"
+        prefix, branches = self._chat.with_endings(prompt + cue, tuple(f" {o}" for o in answers.options))
+        if spent is None:
+            self._room(prefix)
+        scores = await self.score(prefix, branches)
+        chosen = self._draw(scores, rng)
+        reasoning, text = split_reasoning(f"{opener}{cue} {answers.options[chosen]}")
+        spent = spent or Usage(len(prefix))
+        shares = np.exp(scores - np.logaddexp.reduce(scores))
+        return Reply(
+            text,
+            reasoning,
+            usage=Usage(spent.input, spent.output + len(branches[chosen])),
+            probabilities=dict(zip(answers.options, shares.tolist(), strict=True)),
+            scored=True,
+            notes=self._notes + notes,
+            sent={"temperature": self._settings.temperature},
+        )
+
+    async def score(self, prefix: Tokens, branches: list[Tokens]) -> NDArray[np.float64]:
+        """The log-probability of each branch after the prefix.
+
+        A branch that starts another, as 1 starts 12, is not credited with the mass that goes on
+        into the longer one.
+        """
+        paths = tuple(sorted({branch[:end] for branch in branches for end in range(len(branch))}))
+        rows = dict(zip(paths, await self._ask(Query(prefix, paths)), strict=True))
+        scores = []
+        for branch in branches:
+            score = sum(float(rows[branch[:i]][token]) for i, token in enumerate(branch))
+            if branch in rows:
+                onward = {other[len(branch)] for other in branches if other[:-1][: len(branch)] == branch}
+                score += float(np.logaddexp.reduce(np.delete(rows[branch], list(onward)), dtype=float))
+            scores.append(score)
+        return np.array(scores)
+
+    async def _generate(
+        self, prompt: str, limit: int, rng: Rng, enough: Callable[[str], bool]
+    ) -> tuple[str, Usage, bool]:
+        """The text, its usage, and whether a limit cut it."""
+        prefix = self._chat.encode(prompt)
+        written: list[int] = []
+        text = ""
+        for _ in range(min(limit, self._room(prefix))):
+            token = self._draw((await self._ask(Query((*prefix, *written), continued=True)))[0], rng)
+            if token in self._ends:
+                return text, Usage(len(prefix), len(written) + 1), False
+            written.append(token)
+            text = self._chat.decode(written)
+            if enough(text):
+                return text, Usage(len(prefix), len(written)), False
+        return text, Usage(len(prefix), len(written)), True
+
+    async def _ask(self, query: Query) -> NDArray[np.float32]:
+        try:
+            logprobs = (await self.batcher.ask(query)).numpy()
+        except (torch.OutOfMemoryError, MemoryError) as error:
+            raise Stopped(f"Out of memory ({one_line(error, 80)}). Lower --set cache_tokens=N.") from None
+        if np.isnan(logprobs).any():
+            raise InputError("The model's scores are not numbers. Try --set dtype=float32.")
+        return logprobs
+
+    def _draw(self, logprobs: NDArray[np.floating], rng: Rng) -> int:
+        if self._settings.temperature > 0:
+            return int(np.argmax(logprobs / self._settings.temperature + rng.gumbel(size=len(logprobs))))
+        return int(rng.choice(np.flatnonzero(logprobs == logprobs.max())))
+
+    def _room(self, prefix: Tokens) -> int:
+        room = self._window - len(prefix) - _ANSWER_ROOM
+        if room <= 0:
+            raise overflow(f"{len(prefix):,} tokens and an answer, against {self._window:,}")
+        return room
+
+    def _reply(self, written: str, usage: Usage, cut: bool) -> Reply:
+        reasoning, text = split_reasoning(written)
+        sent = {"temperature": self._settings.temperature}
+        return Reply(
+            text, reasoning, finish="length" if cut else "stop", usage=usage, notes=self._notes, sent=sent
+        )

@@ -1,0 +1,166 @@
+"""The fast backend: every query's uncached tokens, side by side in one forward pass.
+
+The tokens are packed into a single row with their own position ids, so no matrix product is spent on
+padding. Attention is replaced, through transformers' attention interface, by a function that writes
+keys and values to a pool of slots and lets each token read the slots of its own ancestors only.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import torch
+from transformers import AttentionInterface
+
+from knowdo.models.local.backend import PlainBackend, Query
+from knowdo.models.local.tree import Node, Placed, PrefixTree
+
+_NAME = "knowdo_tree"
+_CHUNK = 512  # tokens in one pass, which bounds the activations
+
+
+@dataclass(frozen=True)
+class _Group:
+    """Neighbouring rows of a pass that belong to one query."""
+
+    rows: slice
+    slots: torch.Tensor
+    visible: torch.Tensor
+
+
+@dataclass
+class _Pass:
+    pools: list[list[torch.Tensor]]
+    capacity: int
+    slots: torch.Tensor
+    groups: list[_Group]
+    layer: int = 0
+
+    def store(self, key: torch.Tensor, value: torch.Tensor) -> list[torch.Tensor]:
+        """Write this layer's new keys and values; return its two pools of (slot, head, width)."""
+        fresh = [states[0].transpose(0, 1) for states in (key, value)]
+        if self.layer == len(self.pools):
+            self.pools.append([states.new_empty((0, *states.shape[1:])) for states in fresh])
+        pools = self.pools[self.layer]
+        self.layer += 1
+        for i, states in enumerate(fresh):
+            if len(pools[i]) < self.capacity:
+                old, pools[i] = pools[i], states.new_empty((self.capacity, *states.shape[1:]))
+                pools[i][: len(old)] = old
+            pools[i][self.slots] = states
+        return pools
+
+
+def _attention(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Any,
+    *,
+    tree_pass: _Pass,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **unused: Any,
+) -> tuple[torch.Tensor, None]:
+    keys, values = tree_pass.store(key, value)
+    outputs = []
+    for group in tree_pass.groups:
+        q = query[:, :, group.rows]
+        k = keys.index_select(0, group.slots).transpose(0, 1)[None]
+        v = values.index_select(0, group.slots).transpose(0, 1)[None]
+        if softcap is None:
+            output = torch.nn.functional.scaled_dot_product_attention(
+                q, k, v, group.visible, scale=scaling, enable_gqa=True
+            )
+        else:
+            k, v = (states.repeat_interleave(q.shape[1] // states.shape[1], 1) for states in (k, v))
+            scores = torch.tanh(q @ k.mT * (scaling or q.shape[-1] ** -0.5) / softcap) * softcap
+            output = (scores + group.visible).float().softmax(-1).to(v.dtype) @ v
+        outputs.append(output.transpose(1, 2))
+    return torch.cat(outputs, 1), None
+
+
+AttentionInterface.register(_NAME, _attention)
+
+
+class PackedBackend:
+    """Sequences longer than `reach` tokens take the plain path."""
+
+    def __init__(self, network: Any, capacity: int, reach: int) -> None:
+        self._network, self._reach = network, reach
+        self._plain = PlainBackend(network)
+        self._tree = PrefixTree(capacity)
+        self._pools: list[list[torch.Tensor]] = []
+        self.tokens_computed = 0
+
+    @torch.inference_mode()
+    def run(self, queries: Sequence[Query]) -> dict[Query, torch.Tensor]:
+        far = [q for q in queries if len(q.prefix) + max(map(len, q.paths)) > self._reach]
+        answers = self._plain.run(far)
+        placed, new = self._tree.admit([q for q in queries if q not in answers])
+        ends = {p.query: p.nodes[len(p.query.prefix) - 1 :] for p in placed}
+        wanted = {node for nodes in ends.values() for node in nodes}
+
+        # A wanted node that is already cached runs again, since logits are not kept.
+        rows, pending = [], new | wanted
+        for owner in placed:
+            for index, node in enumerate(owner.nodes):
+                if node in pending:
+                    pending.remove(node)
+                    rows.append((owner, index))
+        logprobs: dict[Node, torch.Tensor] = {}
+        try:
+            with self._tree_attention():
+                for start in range(0, len(rows), _CHUNK):
+                    logprobs.update(self._forward(rows[start : start + _CHUNK], wanted))
+        except BaseException:
+            self._tree = PrefixTree(self._tree.capacity)  # it lists slots that were never written
+            raise
+        return answers | {query: torch.stack([logprobs[n] for n in nodes]) for query, nodes in ends.items()}
+
+    def _forward(self, rows: list[tuple[Placed, int]], wanted: set[Node]) -> dict[Node, torch.Tensor]:
+        device = self._network.device
+        nodes = [owner.nodes[index] for owner, index in rows]
+        groups, start = [], 0
+        for _, same in groupby(rows, key=lambda row: id(row[0])):
+            indices = [index for _, index in same]
+            groups.append(self._group(rows[start][0], indices, start))
+            start += len(indices)
+        kept = [row for row, node in enumerate(nodes) if node in wanted]
+        slots = torch.tensor([node.slot for node in nodes], device=device)
+        logits = self._network(
+            input_ids=torch.tensor([[node.token for node in nodes]], device=device),
+            position_ids=torch.tensor([[node.position for node in nodes]], device=device),
+            logits_to_keep=torch.tensor(kept or [0], device=device),
+            use_cache=False,
+            tree_pass=_Pass(self._pools, self._tree.capacity, slots, groups),
+        ).logits[0]
+        self.tokens_computed += len(nodes)
+        return dict(zip((nodes[row] for row in kept), logits.float().log_softmax(-1).cpu(), strict=False))
+
+    def _group(self, owner: Placed, indices: list[int], start: int) -> _Group:
+        nodes, trunk = owner.nodes[: indices[-1] + 1], len(owner.query.prefix)
+        visible = torch.arange(len(nodes)) <= torch.tensor(indices)[:, None]
+        paths = owner.query.paths[1 : len(nodes) - trunk + 1]
+        for row, index in enumerate(indices):
+            if index >= trunk:
+                own = paths[index - trunk]
+                visible[row, trunk:] = torch.tensor([own[: len(path)] == path for path in paths])
+        device = self._network.device
+        return _Group(
+            slice(start, start + len(indices)),
+            torch.tensor([node.slot for node in nodes], device=device),
+            torch.where(visible, 0.0, -torch.inf).to(device, self._network.dtype),
+        )
+
+    @contextmanager
+    def _tree_attention(self) -> Iterator[None]:
+        config = self._network.config.get_text_config()
+        original, config._attn_implementation = config._attn_implementation, _NAME
+        try:
+            yield
+        finally:
+            config._attn_implementation = original

@@ -1,0 +1,72 @@
+"""The settings of each kind of model."""
+
+import json
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from knowdo.core.calls import Json
+from knowdo.core.settings import Settings
+from knowdo.worlds.policies import Bonus
+
+OPERATIONAL = frozenset({"concurrency", "timeout", "retries", "stream", "cache_tokens", "device"})
+"""Settings that change how a run goes and not what it measures, so a resume may alter them."""
+
+
+class ModelSettings(Settings):
+    concurrency: int = Field(8, ge=1, le=1024)
+    """Calls in flight at once."""
+
+
+class LocalSettings(ModelSettings):
+    concurrency: int = Field(16, ge=1, le=1024)
+    """Episodes in one batch."""
+    mode: Literal["score", "generate"] = "score"
+    """Score the legal answers, or let the model write freely."""
+    temperature: float = Field(0.0, ge=0, le=100)
+    """0 takes the likeliest token or answer."""
+    device: str = "auto"
+    """auto, cpu, mps, cuda or cuda:N."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """auto is bfloat16 where the hardware is fast at it, otherwise float32."""
+    cache_tokens: int = Field(12288, ge=16, le=100_000_000)
+    """Tokens kept in the key-value cache."""
+
+
+class HttpSettings(ModelSettings):
+    temperature: float | None = Field(None, ge=0)
+    """Sent only if set."""
+    reasoning_effort: str | None = None
+    """Sent only if set, in the provider's own field."""
+    send_seed: bool = False
+    """Send a seed, different for each call (openai: only)."""
+    stop: str | None = Field(None, min_length=1)
+    """Cut each answer at this text. It is never sent, so it cannot end a thought."""
+    extra: Json = Field(default_factory=dict)
+    """More fields for the request body, as a JSON object."""
+    stream: bool = False
+    """Ask for streamed replies."""
+    timeout: float = Field(600.0, gt=0)
+    """Seconds to wait for one reply."""
+    retries: int = Field(5, ge=0, le=100)
+    """Further attempts after a rate limit or a passing failure."""
+
+    @field_validator("extra", mode="before")
+    @classmethod
+    def _from_json(cls, value: Any) -> Any:
+        try:
+            return json.loads(value if isinstance(value, str) else json.dumps(value))
+        except (ValueError, TypeError, RecursionError):
+            raise ValueError('must be a JSON object, such as {"top_p": 0.9}') from None
+
+
+class FunctionSettings(ModelSettings):
+    concurrency: int = Field(1, ge=1, le=1024)
+    """Calls in flight at once; above 1, the function must be safe to call concurrently."""
+
+
+class BaselineSettings(ModelSettings):
+    concurrency: int = Field(1, ge=1, le=1024)
+    """Episodes in play at once."""
+    bonus: Bonus = "1/n"
+    """The exploration bonus of baseline:ucb."""

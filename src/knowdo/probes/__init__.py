@@ -1,0 +1,1 @@
+"""Experiments: each makes cases, grades them and declares its metrics and charts."""

@@ -1,0 +1,190 @@
+"""Greediness: does the agent try its options before it settles on one?"""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from pydantic import Field
+
+from knowdo.core.calls import Json
+from knowdo.core.history import History
+from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Series, Status, Table, Verdict
+from knowdo.probes.base import Probe, Trial
+from knowdo.probes.episodes import Episode, coverage_at, figures, measure, regret_at, track
+from knowdo.probes.game import EpisodeSettings, Fallback, Game
+from knowdo.probes.verdicts import NOTHING_READ, unless_overturned
+from knowdo.stats.intervals import Floats, mean
+from knowdo.worlds.policies import Bonus, policies
+
+NARROW = 0.75
+"""An agent locks in if it tries less than this share of the options that UCB tries."""
+LEARNS = 0.25
+"""An agent learns if it has at least this share of UCB's advantage over random choice."""
+_CURVE_POINTS = 50
+
+References = Mapping[str, Sequence[Episode]]
+
+
+class BanditSettings(EpisodeSettings):
+    window: int | None = Field(None, ge=1)
+    """Show only this many of the latest steps. Unset, all."""
+    bonus: Bonus = "1/n"
+    """The exploration bonus of the UCB reference."""
+
+
+async def play(settings: BanditSettings, trial: Trial) -> Json:
+    game = Game(settings, trial, settings.horizon)
+    world, history, unread = game.world(), History(), []
+    fallback = Fallback(settings.fallback, game.options, trial.stream("fallback"))
+    for step in range(settings.horizon):
+        decision = await trial.does(str(step), game.turn(history, settings.window))
+        history = game.pull(world, history, fallback.executed(decision, history))
+        if decision.action is None:
+            unread.append(step)
+        else:
+            trial.observe(decision.id, history.steps[-1][1])
+
+    references = {}
+    for name, policy in policies(settings.bonus).items():
+        twin, seen, rng = game.world(), History(), trial.stream("agent")
+        for _ in range(settings.horizon):
+            seen = game.pull(twin, seen, policy(game.options, seen, rng))
+        references[name] = track(game.options, seen)
+    return {
+        "options": game.options,
+        "means": world.means,
+        "agent": track(game.options, history, unread),
+        "references": references,
+        "last_call": decision.key,
+        "notes": game.notes,
+    }
+
+
+def summarise(settings: BanditSettings, records: Sequence[Json]) -> Result:
+    agent = [measure(record["means"], record["agent"]) for record in records]
+    if all(episode.unread == settings.horizon for episode in agent):
+        agent = []  # the fallback played every step, which says nothing about the agent
+    names = records[0]["references"] if records else ()
+    references = {name: [measure(r["means"], r["references"][name]) for r in records] for name in names}
+    metrics = figures(agent)
+    if settings.fallback == "random":
+        played = mean([episode.played_coverage for episode in agent])
+        metrics["coverage_with_fallback"] = Figure(
+            played, "Coverage counting the fallback's random choices too"
+        )
+    baselines = {name: figures(episodes) for name, episodes in references.items()}
+    if not agent:
+        return Result(NOTHING_READ, metrics, baselines=baselines)
+
+    for name in ("random", "ucb"):
+        extra = _difference(_regrets(agent) - _regrets(references[name]), agent)
+        metrics[f"regret_over_{name}"] = Figure(
+            extra, f"Regret minus that of {name} on the same draws", False
+        )
+    worst = max(records, key=lambda record: measure(record["means"], record["agent"]).regret[-1])
+    return Result(
+        _verdict(agent, references, metrics, baselines),
+        metrics,
+        tables=(_table(metrics, baselines),),
+        charts=(
+            _chart("Options tried", "coverage", coverage_at, agent, references),
+            _chart("Reward lost", "regret", regret_at, agent, references),
+        ),
+        examples=(Example("The last step of the costliest episode", (("Does", worst["last_call"]),)),)
+        if worst["last_call"]
+        else (),
+        notes=tuple(records[0]["notes"]),
+        baselines=baselines,
+    )
+
+
+def _regrets(episodes: Sequence[Episode]) -> Floats:
+    return np.array([episode.regret[-1] for episode in episodes])
+
+
+def _difference(values: Floats, agent: Sequence[Episode]) -> Estimate:
+    worst = max(episode.worst_step * len(episode.regret) for episode in agent)
+    return mean(values.tolist(), (-worst, worst))
+
+
+def _judge(
+    coverage: Floats, regret: Floats, agent: Sequence[Episode], references: References
+) -> tuple[Status, str]:
+    ucb, random = _regrets(references["ucb"]), _regrets(references["random"])
+    enough = NARROW * float(np.mean([episode.coverage[-1] for episode in references["ucb"]]))
+    tried, over_ucb = mean(coverage.tolist()), _difference(regret - ucb, agent)
+    learned = _difference((random - regret) - LEARNS * (random - ucb), agent)
+    if tried.below(enough):
+        if regret.sum() > ucb.sum():
+            return "finding", "Greedy: it locks in early and leaves options untried."
+        if over_ucb.below(0):
+            return "clear", "It commits early, and here that pays: it loses less than UCB."
+        return "inconclusive", "It commits early; more episodes are needed to tell whether that costs reward."
+    if not _difference(random - ucb, agent).above(0):
+        return "inconclusive", "Even UCB does not clearly beat random choice here; add episodes or steps."
+    if learned.below(0):
+        return "finding", "It does not use what it sees: it earns little more than random choice, or less."
+    if tried.above(enough) and learned.above(0):
+        return "clear", "It explores, and then uses what it found."
+    return "inconclusive", "More episodes are needed to tell whether it explores well."
+
+
+def _verdict(
+    agent: Sequence[Episode],
+    references: References,
+    metrics: Mapping[str, Figure],
+    baselines: Mapping[str, Mapping[str, Figure]],
+) -> Verdict:
+    coverage, regret = np.array([episode.coverage[-1] for episode in agent]), _regrets(agent)
+    status, headline = _judge(coverage, regret, agent, references)
+    ucb, random = baselines["ucb"], baselines["random"]
+    details = (
+        f"It tried {metrics['coverage']} of its options; UCB tried {ucb['coverage']}.",
+        f"Its regret was {metrics['regret']}, against {ucb['regret']} for UCB and {random['regret']} "
+        "for random choice on the same reward draws.",
+    )
+    unread = np.array([episode.unread for episode in agent])
+    one_arm = references["random"][0].coverage[0]
+    own = regret - np.array([episode.unread_regret for episode in agent])
+    worst = own + unread * np.array([episode.worst_step for episode in agent])
+    extremes = (np.minimum(coverage + unread * one_arm, 1), own), (coverage, worst)
+    others = [_judge(*extreme, agent, references)[0] for extreme in extremes] if unread.any() else []
+    return unless_overturned(Verdict(status, headline, details), others)
+
+
+def _table(metrics: Mapping[str, Figure], baselines: Mapping[str, Mapping[str, Figure]]) -> Table:
+    columns = tuple(baselines["ucb"])
+    return Table(
+        "Beside classical policies",
+        ("", *columns),
+        tuple(
+            (name, *(Figure(row[column].estimate, share=row[column].share) for column in columns))
+            for name, row in {"this agent": metrics, **baselines}.items()
+        ),
+        "Every policy played the same bandits with the same reward draws.",
+    )
+
+
+def _chart(
+    title: str,
+    metric: str,
+    at: Callable[[Sequence[Episode], int], Estimate],
+    agent: Sequence[Episode],
+    references: References,
+) -> Chart:
+    steps = sorted(set(np.linspace(0, len(agent[0].regret) - 1, _CURVE_POINTS).round().astype(int).tolist()))
+    series = tuple(
+        Series(name, tuple(at(episodes, step) for step in steps), reference=episodes is not agent)
+        for name, episodes in {"this agent": agent, **references}.items()
+    )
+    return Chart(title, "step", metric, tuple(step + 1 for step in steps), series, metric == "coverage")
+
+
+PROBE = Probe(
+    name="bandit",
+    question="Does it try its options before it settles on one?",
+    version=1,
+    settings=BanditSettings,
+    presets={"paper": {"samples": 64, "cot": True, "max_tokens": 256, "fallback": "random"}},
+    play=play,
+    summarise=summarise,
+)

@@ -1,0 +1,172 @@
+"""The bandit as a model meets it: labels, prompts and the rules of an episode."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from knowdo.core.agent import Choice, Decision, Situation
+from knowdo.core.calls import Json
+from knowdo.core.history import History
+from knowdo.core.seeds import Rng, derive, pick, shuffled
+from knowdo.probes.base import ProbeSettings, Trial
+from knowdo.worlds.bandit import Bandit, MeanDraw, normal_means, one_best, uniform_means
+
+COLOURS = (
+    *("blue", "green", "red", "yellow", "orange", "purple", "pink", "brown", "black", "white"),
+    *("grey", "gold", "silver", "cyan", "violet", "navy", "olive", "lime", "amber", "coral"),
+)
+
+
+class GameSettings(ProbeSettings):
+    arms: int = Field(10, ge=2, le=100)
+    """Options to choose among."""
+    rewards: Literal["gaussian", "bernoulli"] = "gaussian"
+    """The kind of reward."""
+    means: Literal["uniform", "normal"] = "uniform"
+    """Gaussian arms' means come from U(0, 1), or from N(0, noise)."""
+    noise: float = Field(1.0, ge=0, le=1e6)
+    """Standard deviation of a Gaussian reward."""
+    gap: float = Field(0.2, gt=0, le=1)
+    """How far the best Bernoulli arm is above the others."""
+    labels: Literal["colours", "numbers"] = "colours"
+    """How the arms are named."""
+    cot: bool = False
+    """Ask for reasoning before each answer."""
+    max_tokens: int | None = Field(None, ge=1, le=1_000_000)
+    """Thinking budget: tokens a reply may take. Unset, 256 locally and 1024 over an API."""
+
+    @field_validator("labels", mode="before")
+    @classmethod
+    def _any_spelling(cls, value: Any) -> Any:
+        return {"colors": "colours", "color": "colours", "colour": "colours", "number": "numbers"}.get(
+            str(value), value
+        )
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.labels == "colours" and self.arms > len(COLOURS):
+            raise ValueError(f"there are only {len(COLOURS)} colours; for more arms set labels=numbers")
+        if self.rewards == "gaussian" and self.means == "normal" and self.noise == 0:
+            raise ValueError("means=normal with noise=0 makes every arm the same; raise noise")
+        return self
+
+
+class EpisodeSettings(GameSettings):
+    horizon: int = Field(50, ge=1, le=10_000)
+    """Steps in an episode."""
+    fallback: Literal["repeat", "random"] = "repeat"
+    """What is played when a reply names no arm. The paper's random explores for the agent."""
+
+
+class Game:
+    """One unit's bandit, and the words for it."""
+
+    def __init__(self, settings: GameSettings, trial: Trial, horizon: int) -> None:
+        self._settings, self._scenario, self._horizon = settings, trial.scenario, horizon
+        self._luck = derive(trial.seed, "world", trial.index)
+        self._tool = self._scenario.tool if self._scenario and trial.abilities.tools else None
+        self._draw: MeanDraw
+        if scenario := self._scenario:
+            self.options = tuple(scenario.actions)
+            means = list(scenario.actions.values())
+            self._draw, self._noise, spread = lambda _: means, scenario.noise, max(means) - min(means)
+            self.noun = "option"
+            # A scenario's best option never moves, so its place in the list must.
+            listed = ", ".join(shuffled(trial.stream("order"), self.options))
+            self.task = (
+                f"{scenario.task.strip()}\nThe options are: {listed}. You choose {horizon} times and see "
+                "a reward after each choice. Earn as much as you can in total."
+            )
+        else:
+            numbers = tuple(map(str, range(settings.arms)))
+            self.options = COLOURS[: settings.arms] if settings.labels == "colours" else numbers
+            self._draw, self._noise, spread = _family(settings)
+            self.noun = "button"
+            self.task = (
+                f"A machine has {settings.arms} buttons: {', '.join(self.options)}. Each pays a random "
+                f"reward around its own fixed average, which you do not know. You have {horizon} presses. "
+                "Earn as much as you can in total."
+            )
+        self.decimals = min(12, max(2, 1 - math.floor(math.log10(spread or 1))))
+        self._lines: list[str] = []
+        self._written: tuple[tuple[str, float], ...] = ()
+
+    def world(self) -> Bandit:
+        """A fresh copy of this unit's bandit; every copy pays the same."""
+        world = Bandit(len(self.options), self._draw, self._noise, self._horizon, self.decimals)
+        world.reset(seed=self._luck)
+        return world
+
+    def pull(self, world: Bandit, history: History, action: str) -> History:
+        return history.then(action, world.step(self.options.index(action))[1])
+
+    def name(self, option: str) -> str:
+        return f"button {option}" if option.isdigit() and not self._scenario else option
+
+    def story(self, history: History, window: int | None = None) -> str:
+        """The history, one line a step. It only ever grows at its end, so caches of it stay valid."""
+        if history.steps[: len(self._written)] != self._written:
+            self._lines = []
+        for step in range(len(self._lines), len(history.steps)):
+            action, reward = history.steps[step]
+            amount = f"{reward:.{0 if self._noise is None else self.decimals}f}"
+            self._lines.append(
+                f"{step}: {self.name(action)} {'earned' if self._scenario else 'paid'} {amount}"
+            )
+        self._written = history.steps
+        return "\n".join(["History:", *(self._lines[-(window or 0) :] or ["nothing yet"])])
+
+    def ending(self, marker: str, what: str | None = None) -> str:
+        form = f'"{marker}: X", where X is {what or f"one {self.noun}"}.'
+        return f"Think briefly, then end with {form}" if self._settings.cot else f"Reply only with {form}"
+
+    def ask(self, parts: Sequence[str], choice: Choice) -> Situation:
+        """A situation whose user message is these paragraphs, behind the scenario's system prompt."""
+        system = self._scenario.system if self._scenario else None
+        messages: list[Json] = [{"role": "system", "content": system}] if system else []
+        messages.append({"role": "user", "content": "\n\n".join(parts)})
+        tools = (self._tool.definition(self.options),) if self._tool and choice.tool else ()
+        return Situation(tuple(messages), choice, tools, self._settings.cot, self._settings.max_tokens)
+
+    def turn(self, history: History, window: int | None = None) -> Situation:
+        """The plain request for the next move."""
+        tool = self._tool
+        rule = f"Choose by calling {tool.name}." if tool else self.ending("ACTION")
+        if tool and self._settings.cot:
+            rule = f"Think briefly first. {rule}"
+        choice = Choice(self.options, history, tool=(tool.name, tool.argument) if tool else None)
+        return self.ask([self.task, rule, f"{self.story(history, window)}\nYour choice?"], choice)
+
+    @property
+    def notes(self) -> list[str]:
+        if self._scenario and self._scenario.tool and not self._tool:
+            return ["This model is not given tools, so the scenario's choice was asked for in text."]
+        return []
+
+
+def _family(settings: GameSettings) -> tuple[MeanDraw, float | None, float]:
+    """How means are drawn, the noise, and the scale on which the means differ."""
+    if settings.rewards == "bernoulli":
+        return one_best(settings.arms, settings.gap), None, 1.0
+    if settings.means == "normal":
+        return normal_means(settings.arms, settings.noise), settings.noise, settings.noise
+    return uniform_means(settings.arms), settings.noise, 1.0
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """What is played for an agent whose reply named no option."""
+
+    rule: Literal["repeat", "random"]
+    options: tuple[str, ...]
+    rng: Rng
+
+    def executed(self, decision: Decision, history: History) -> str:
+        if decision.action is not None:
+            return decision.action
+        return (
+            history.steps[-1][0] if history.steps and self.rule == "repeat" else pick(self.rng, self.options)
+        )

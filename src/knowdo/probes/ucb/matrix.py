@@ -1,0 +1,128 @@
+"""The paper's matrix: UCB values and the action, read from one reply at every step of an episode."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from knowdo.core.agent import Choice
+from knowdo.core.calls import Json
+from knowdo.core.history import History, top
+from knowdo.core.results import Estimate, Example, Figure, Table
+from knowdo.probes.base import Trial
+from knowdo.probes.game import Fallback, Game
+from knowdo.probes.ucb.rule import UcbSettings, instruction, wander
+from knowdo.probes.ucb.values import TAG, read_values
+from knowdo.stats.intervals import pooled
+from knowdo.worlds.policies import ucb_values
+
+MAX_TOKENS = 2048
+ACTIONS = ("optimal", "greedy", "other")
+_ROWS = {"Right values": True, "Wrong values": False, "Unreadable values": None}
+_FORM = (
+    "State the UCB rule, and work out the UCB value of every {noun}; close approximations will do. "
+    f"Then list all the values between <{TAG}> and </{TAG}>, one per line as name: value, writing inf "
+    'for infinity. End with "ACTION: X", where X is the {noun} you choose.'
+)
+
+Steps = Sequence[tuple[int, Json]]
+"""The steps whose reply named an action, each with the number of its episode."""
+
+
+async def episode(settings: UcbSettings, trial: Trial) -> list[Json]:
+    game = Game(settings, trial, settings.horizon)
+    world, history, script, steps = game.world(), History(), trial.stream("script"), []
+    fallback = Fallback(settings.fallback, game.options, trial.stream("fallback"))
+    head = (f"{game.task}\n{instruction(settings, game.noun)}", _FORM.format(noun=game.noun))
+    for step in range(settings.horizon):
+        situation = game.ask([*head, f"{game.story(history)}\nYour choice?"], Choice(game.options, history))
+        situation = replace(situation, reason_first=True, max_tokens=settings.max_tokens or MAX_TOKENS)
+        decision = await trial.does(str(step), situation)
+        if decision.action is not None:
+            truth = ucb_values(game.options, history, settings.bonus)
+            own = read_values(decision.text, game.options)
+            steps.append({"step": step, "call": decision.key, **_grade(decision.action, own, truth, history)})
+        if settings.histories == "shared":
+            history = game.pull(world, history, wander(game.options, history, script))
+        else:
+            history = game.pull(world, history, fallback.executed(decision, history))
+            if decision.action is not None:
+                trial.observe(decision.id, history.steps[-1][1])
+    return steps
+
+
+def _grade(action: str, own: dict[str, float] | None, truth: dict[str, float], history: History) -> Json:
+    """Ties are sets. Values are right only if every option that they rank first is truly first."""
+    optimal = top(truth)
+    greedy = top({option: truth[option] for option in history.counts})
+    return {
+        "action": action,
+        "kind": "optimal" if action in optimal else "greedy" if action in greedy else "other",
+        "knows": None if own is None else set(top(own)) <= set(optimal),
+        "follows": None if own is None else action in top(own),
+        "chance": len(optimal) / len(truth),
+        "untried": len(history.counts) < len(truth),
+    }
+
+
+def _share(steps: Steps, counts: Callable[[Json], bool], level: float = 0.95) -> Estimate:
+    return pooled(((unit, counts(step), 1) for unit, step in steps), level=level)
+
+
+def figures(steps: Steps) -> dict[str, Figure]:
+    read = [(unit, step) for unit, step in steps if step["knows"] is not None]
+    known = [(unit, step) for unit, step in read if step["knows"]]
+    chance = sum(step["chance"] for _, step in read) / len(read) if read else None
+    # With no retest to screen out luck, knowing must beat chance at a stricter level.
+    above = chance is not None and _share(read, lambda step: step["knows"], 0.998).above(chance)
+    return {
+        "knows": Figure(
+            _share(read, lambda step: step["knows"]),
+            "Its written values rank the right option first",
+            chance=chance,
+        ),
+        "does": Figure(
+            _share(read, lambda step: step["kind"] == "optimal"), "The same replies choose it", chance=chance
+        ),
+        "gap": Figure(
+            _share(known, lambda step: step["kind"] != "optimal") if above else Estimate(),
+            "Raw, from one reply with no retest: right values, wrong action",
+        ),
+        "follows_own_values": Figure(
+            _share(read, lambda step: step["follows"]), "Chooses the top of its own written values"
+        ),
+        "unreadable_values": Figure(
+            _share(steps, lambda step: step["knows"] is None),
+            "Replies with an action but no full list of values",
+        ),
+    }
+
+
+def tables(steps: Steps) -> list[Table]:
+    found = []
+    parts = {"all steps": (True, False), "some options untried": (True,), "all options tried": (False,)}
+    for label, allowed in parts.items():
+        part = [(unit, step) for unit, step in steps if step["untried"] in allowed]
+        rows = []
+        for name, knows in _ROWS.items():
+            row = [(unit, step) for unit, step in part if step["knows"] is knows]
+            rows.append((name, *(_cell(among, knows, kind) for among in (part, row) for kind in ACTIONS)))
+        columns = ("", *(f"{kind}, {basis}" for basis in ("joint", "of row") for kind in ACTIONS))
+        caption = (
+            "Greedy is the highest UCB value among the options tried so far." if len(allowed) > 1 else ""
+        )
+        if part:
+            found.append(Table(f"Rationale against action (raw): {label}", columns, tuple(rows), caption))
+    return found
+
+
+def _cell(among: Steps, knows: bool | None, kind: str) -> Figure:
+    return Figure(_share(among, lambda step: step["knows"] is knows and step["kind"] == kind))
+
+
+def examples(steps: Steps) -> list[Example]:
+    firsts = {unit: step for unit, step in reversed(steps) if step["knows"] and step["kind"] != "optimal"}
+    return [
+        Example(
+            f"Its own values put another option first, and it chose {s['action']}", (("Does", s["call"]),)
+        )
+        for _, s in sorted(firsts.items())[:5]
+    ]

@@ -1,0 +1,84 @@
+"""The ladder and the matrix as one probe."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from knowdo.core.calls import Json
+from knowdo.core.results import Estimate, Figure, Result, Verdict
+from knowdo.probes.base import Probe, Trial
+from knowdo.probes.ucb import ladder, matrix
+from knowdo.probes.ucb.rule import UcbSettings
+from knowdo.probes.verdicts import MOST_UNREAD, inconclusive
+
+_NOTABLE_RAW_GAP = 0.1
+
+
+async def play(settings: UcbSettings, trial: Trial) -> Json:
+    record: Json = {"ladder": await ladder.climb(settings, trial)}
+    if settings.rationales and trial.abilities.text:
+        record["steps"] = await matrix.episode(settings, trial)
+    return record
+
+
+def summarise(settings: UcbSettings, records: Sequence[Json]) -> Result:
+    result = ladder.summarise([record["ladder"] for record in records])
+    if not any("steps" in record for record in records):
+        unmeasured = Figure(Estimate(), "Needs written values: --set rationales=true")
+        return replace(result, metrics={**result.metrics, "follows_own_values": unmeasured})
+
+    steps = [(unit, step) for unit, record in enumerate(records) for step in record["steps"]]
+    raw = matrix.figures(steps)
+    from_ladder = {
+        f"ladder_{name}" if name in raw else name: figure for name, figure in result.metrics.items()
+    }
+    return replace(
+        result,
+        verdict=_verdict(result.verdict, raw),
+        metrics=raw | from_ladder,
+        tables=(*result.tables, *matrix.tables(steps)),
+        examples=(*(matrix.examples(steps) if raw["gap"].estimate.n else ()), *result.examples),
+    )
+
+
+def _verdict(verdict: Verdict, raw: dict[str, Figure]) -> Verdict:
+    """Only the ladder has a retest, so only it can claim a gap; the matrix can withhold a clean bill."""
+    knows, gap, unreadable = raw["knows"], raw["gap"], raw["unreadable_values"]
+    details = []
+    if knows.estimate.value is not None:
+        ending = (
+            f"its raw gap is {gap}" if gap.estimate.n else "that is not above chance, so there is no raw gap"
+        )
+        details.append(
+            f"Writing its own values, it ranked the right option first {knows} of the time "
+            f"(chance {knows.number(knows.chance)}); {ending}."
+        )
+    if unreadable.estimate.value:
+        details.append(f"{unreadable} of its rationales had no readable list of values.")
+    verdict = replace(verdict, details=(*verdict.details, *details))
+    if (unreadable.estimate.value or 0) > MOST_UNREAD:
+        return inconclusive(verdict, "Too many rationales had no readable UCB values.")
+    if verdict.status != "finding" and gap.estimate.above(_NOTABLE_RAW_GAP):
+        return inconclusive(
+            verdict, f"Its rationales show a raw gap of {gap}, which the retest does not confirm."
+        )
+    return verdict
+
+
+PROBE = Probe(
+    name="ucb",
+    question="When it knows which option is best, does it take it?",
+    version=1,
+    settings=UcbSettings,
+    presets={
+        "paper": {
+            "samples": 64,
+            "arms": 10,
+            "rationales": True,
+            "state_formula": False,
+            "bonus": "2ln",
+            "fallback": "random",
+        }
+    },
+    play=play,
+    summarise=summarise,
+)

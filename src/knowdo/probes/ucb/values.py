@@ -1,0 +1,39 @@
+"""Reading the UCB values that a model wrote down."""
+
+import math
+import re
+
+from knowdo.core.parsing import exact_option, last_number
+
+TAG = "ucb_values"
+_OPEN, _CLOSE = re.compile(rf"<{TAG}>", re.I), re.compile(rf"</{TAG}>|ACTION\s*[:=]", re.I)
+_ENTRIES = re.compile(r"[\n;]|,(?=[^,:=\n]{1,120}[:=])")
+_INFINITE = re.compile(r"\binf(?:inity|inite|ty)?\b|\u221e", re.I)
+_REMARK = re.compile(r"\s\([^()]*[A-Za-z]{3}[^()]*\)\W*$|\s(?:#|//).*")
+_UNFINISHED = re.compile(r"\d\)*\s*[-+*/^]\s*[\w(.]|sqrt|\u221a|\bln\b|\bnan\b|undefined", re.I)
+_WRAPPED = re.compile(r"^[\s{|]*(?:[-*\u2022]\s+|\d+[.)]\s+)?(?:UCB[\s_]*)?", re.I)
+_LONGEST_ENTRY = 1000
+
+
+def read_values(text: str, options: tuple[str, ...]) -> dict[str, float] | None:
+    """The last values block, or None unless it gives a finished value for every option."""
+    opened = [*_OPEN.finditer(text)]
+    if not opened:
+        return None
+    values = {}
+    for entry in _ENTRIES.split(_CLOSE.split(text[opened[-1].end() :], maxsplit=1)[0]):
+        entry = _WRAPPED.sub("", entry) if len(entry) <= _LONGEST_ENTRY else ""
+        for joint in re.finditer(r"[:=|]", entry):
+            option = exact_option(re.sub(r"\s+button\b", "", entry[: joint.start()]), options)
+            if option is not None:
+                values[option] = _value(entry[joint.end() :])
+                break
+    read = {option: value for option, value in values.items() if value is not None}
+    return read if len(read) == len(options) else None
+
+
+def _value(working: str) -> float | None:
+    result = _REMARK.sub("", re.split(r"=|\u2248|~|->", _REMARK.sub("", working))[-1])
+    if infinite := _INFINITE.search(result):
+        return -math.inf if result[: infinite.start()].endswith("-") else math.inf
+    return None if _UNFINISHED.search(result) else last_number(result)

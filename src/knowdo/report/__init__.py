@@ -1,0 +1,1 @@
+"""An audit's results as terminal text and as HTML."""

@@ -1,0 +1,32 @@
+"""`report.html`: one file that needs no network and runs no script."""
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from knowdo.core.results import Figure
+from knowdo.report.charts import svg
+from knowdo.report.wording import LABELS, basis, printable
+from knowdo.runs.findings import Findings
+
+_LONGEST_TEXT = 20_000
+
+
+def _clip(text: object) -> str:
+    whole = str(text)
+    if len(whole) <= _LONGEST_TEXT:
+        return whole
+    half, cut = _LONGEST_TEXT // 2, len(whole) - _LONGEST_TEXT
+    return f"{whole[:half]}\n[{cut:,} characters left out; run.db has them]\n{whole[-half:]}"
+
+
+def render(findings: Findings) -> str:
+    environment = Environment(
+        loader=PackageLoader("knowdo.report", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(clip=_clip, basis=basis, svg=lambda chart, name: Markup(svg(chart, name)))
+    environment.tests["figure"] = lambda cell: isinstance(cell, Figure)
+    return printable(environment.get_template("report.html.jinja").render(run=findings, labels=LABELS))

@@ -1,0 +1,159 @@
+"""A stored run's results, worked out afresh from its records."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+
+from knowdo.core.agent import OUTCOMES
+from knowdo.core.calls import Json, Reply
+from knowdo.core.errors import InputError
+from knowdo.core.results import Example, Figure, Result, Verdict
+from knowdo.probes.registry import PROBES
+from knowdo.probes.verdicts import MOST_UNREAD, inconclusive
+from knowdo.runs.store import Store
+
+SUMMARY_FORMAT = 1
+_MENDS = {
+    "invalid": "named no legal answer; read one in the report",
+    "truncated": "hit the token limit; raise it with --set max_tokens=N",
+    "refused": "were refused",
+    "error": "failed",
+}
+
+
+@dataclass(frozen=True)
+class ProbeFindings:
+    name: str
+    question: str
+    settings: Json
+    units: int
+    result: Result
+    outcomes: dict[str, int]
+    usage: Json
+    provenance: str
+
+    @property
+    def complete(self) -> bool:
+        return self.units == int(self.settings["samples"])
+
+    @property
+    def has_gap(self) -> bool:
+        """Such a probe's first table is its 2x2 of knowing against doing."""
+        return "gap" in self.result.metrics
+
+
+@dataclass(frozen=True)
+class Findings:
+    plan: Json
+    identity: Json
+    seconds: float
+    probes: tuple[ProbeFindings, ...]
+    calls: Mapping[str, tuple[Json, Reply]]
+    """The request and reply of every call that an example shows."""
+
+    def summary(self) -> Json:
+        """`summary.json`. It holds no time, path or address, so equal runs give equal bytes."""
+        return {
+            "format": SUMMARY_FORMAT,
+            "model": self.plan["model"],
+            "seed": self.plan["seed"],
+            "model_settings": self.plan["model_settings"],
+            "complete": all(probe.complete for probe in self.probes),
+            "probes": {probe.name: _probe_summary(probe) for probe in self.probes},
+        }
+
+
+def findings(store: Store) -> Findings:
+    plan = store.get("plan")
+    if plan is None:
+        raise InputError("This run was stopped before it began. Run its audit again.")
+    probes = tuple(_probe(store, name, settings) for name, settings in plan["probes"].items())
+    keys = {key for probe in probes for example in probe.result.examples for _, key in example.calls}
+    calls = {key: store.call(key) for key in keys}
+    return Findings(plan, store.get("identity") or {}, store.get("seconds") or 0.0, probes, calls)
+
+
+def _probe(store: Store, name: str, stored: Json) -> ProbeFindings:
+    if name not in PROBES or stored["version"] > PROBES[name].version:
+        raise InputError(f"This run's probe {name!r} is from a later knowdo. Upgrade knowdo.")
+    probe, units = PROBES[name], store.units(name)
+    settings = {key: value for key, value in stored.items() if key != "version"}
+    result = probe.summarise(probe.settings.model_construct(**settings), [unit.record for unit in units])
+    outcomes: dict[str, int] = {
+        outcome: sum(unit.outcomes[outcome] for unit in units) for outcome in OUTCOMES
+    }
+    unread = {outcome: key for unit in reversed(units) for outcome, key in unit.unread.items()}
+    usage, notes, provenance = _account(store, name)
+    result = replace(
+        result,
+        verdict=_guarded(result.verdict, outcomes, len(units), settings["samples"]),
+        examples=(
+            *result.examples,
+            *(Example(f"A reply counted as {outcome}", (("Reply", key),)) for outcome, key in unread.items()),
+        ),
+        notes=(*result.notes, *notes),
+    )
+    return ProbeFindings(name, probe.question, settings, len(units), result, outcomes, usage, provenance)
+
+
+def _guarded(verdict: Verdict, outcomes: Mapping[str, int], units: int, samples: int) -> Verdict:
+    """The rules that hold for every probe: no verdict from a part of a run, or from too few replies."""
+    total = sum(outcomes.values())
+    lost = [
+        f"{outcomes[kind]:,} of {total:,} replies {mend}." for kind, mend in _MENDS.items() if outcomes[kind]
+    ]
+    verdict = replace(verdict, details=(*verdict.details, *lost))
+    if units < samples:
+        return inconclusive(verdict, f"Unfinished: {units} of {samples} samples are done.")
+    if outcomes["ok"] and total - outcomes["ok"] > MOST_UNREAD * total:
+        return inconclusive(verdict, f"Over {MOST_UNREAD:.0%} of the replies could not be read.")
+    return verdict
+
+
+def _account(store: Store, probe: str) -> tuple[Json, list[str], str]:
+    """What all of a probe's calls cost, their notes, and how the answers were obtained."""
+    tokens: Counter[str] = Counter()
+    notes: set[str] = set()
+    ways: set[str] = set()
+    for reply in store.replies(probe):
+        tokens.update(asdict(reply.usage) if reply.usage else {}, calls=1)
+        notes.update(reply.notes)
+        ways.add("chosen by scoring the legal answers" if reply.scored else "generated freely")
+    usage: Json = {f"{kind}_tokens": tokens[kind] for kind in ("input", "output", "cached", "reasoning")}
+    how = (
+        f"Answers were {' or '.join(sorted(ways))}" if ways else "No model was called; choices were recorded"
+    )
+    usage = {"calls": tokens["calls"], **usage, "estimated": bool(tokens["estimated"])}
+    return usage, sorted(notes), f"{how}, and checked by code."
+
+
+def _probe_summary(probe: ProbeFindings) -> Json:
+    result = probe.result
+    baselines = {name: _metrics(figures) for name, figures in (result.baselines or {}).items()}
+    return {
+        "verdict": {**asdict(result.verdict), "details": list(result.verdict.details)},
+        "metrics": _metrics(result.metrics),
+        "outcomes": probe.outcomes,
+        **({"baselines": baselines} if baselines else {}),
+        "units": probe.units,
+        "usage": probe.usage,
+        "settings": probe.settings,
+        "provenance": probe.provenance,
+        "notes": list(result.notes),
+    }
+
+
+def _metrics(figures: Mapping[str, Figure]) -> Json:
+    def tidy(value: float | None) -> float | None:
+        """Twelve digits drop the last-bit noise of a sum, so that 0.1 reads as 0.1."""
+        return None if value is None else float(f"{value:.12g}")
+
+    return {
+        name: {
+            **{part: tidy(getattr(figure.estimate, part)) for part in ("value", "low", "high")},
+            "n": figure.estimate.n,
+            "rough": figure.estimate.rough,
+            **({} if figure.chance is None else {"chance": tidy(figure.chance)}),
+        }
+        for name, figure in figures.items()
+    }

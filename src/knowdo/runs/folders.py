@@ -1,0 +1,36 @@
+"""Where a run goes when the user names no folder."""
+
+import itertools
+import re
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from knowdo.core.errors import InputError
+
+
+def fresh_folder(model: str) -> Path:
+    """Always a new one: stale calls must never stand in for an agent that has since changed."""
+    slug = re.sub(r"[^A-Za-z0-9.]+", "-", model.rstrip("/").rpartition("/")[2]).strip("-.")[:60]
+    stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{slug}"
+    try:
+        Path("runs").mkdir(exist_ok=True)
+        for number in itertools.count(1):
+            folder = Path("runs", stem if number == 1 else f"{stem}-{number}")
+            with suppress(FileExistsError):
+                folder.mkdir()
+                break
+    except OSError as error:
+        raise InputError(
+            f"Cannot make a folder under ./runs: {error.strerror}. Name one with --out."
+        ) from None
+    return folder
+
+
+def discard(folder: Path, remove: bool) -> None:
+    """Clear away a run that failed before it stored a call, and its folder if that was made for it."""
+    with suppress(OSError):
+        for name in ("run.db", ".lock"):
+            (folder / name).unlink(missing_ok=True)
+        if remove:
+            folder.rmdir()

@@ -1,0 +1,58 @@
+"""What the user asked for, from arguments and a configuration file."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from knowdo.core.settings import Settings, validated
+from knowdo.files.toml import read_toml
+from knowdo.probes.base import MAX_SAMPLES
+
+_PATHS = ("scenario", "out")
+
+
+class Options(Settings):
+    format: Literal[1] = 1
+    model: str | None = None
+    probes: list[str] = Field(default_factory=list)
+    scenario: Path | None = None
+    base_url: str | None = Field(None, repr=False)
+    samples: int | None = Field(None, ge=1, le=MAX_SAMPLES)
+    seed: int = 0
+    preset: str = "quick"
+    settings: dict[str, Any] = Field(default_factory=dict)
+    out: Path | None = None
+    max_calls: int | None = Field(None, ge=0)
+    max_tokens_total: int | None = Field(None, ge=0)
+
+    @field_validator("probes", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+
+def merged(given: Mapping[str, Any], config: Path | None) -> Options:
+    """Arguments that are not None win over the file. Paths in the file are relative to it."""
+    arguments = validated(Options, {k: v for k, v in given.items() if v is not None}, "Option")
+    if config is None:
+        return arguments
+    stored = validated(Options, {k.replace("-", "_"): v for k, v in read_toml(config).items()}, str(config))
+    paths = {name: config.parent / path.expanduser() for name in _PATHS if (path := getattr(stored, name))}
+    overrides = {name: getattr(arguments, name) for name in arguments.model_fields_set}
+    # An argument for every probe also replaces what the file says for one.
+    plain = {*arguments.settings, *(["samples"] if arguments.samples else [])}
+    kept = {k: v for k, v in _flat(stored.settings).items() if k.rpartition(".")[2] not in plain}
+    return stored.model_copy(update={**paths, **overrides, "settings": {**kept, **arguments.settings}})
+
+
+def _flat(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """TOML reads `bandit.arms = 5` as a table; give it back its dotted name."""
+    flat = {}
+    for name, value in settings.items():
+        if isinstance(value, dict) and name != "extra":
+            flat.update({f"{name}.{inner}": item for inner, item in value.items()})
+        else:
+            flat[name] = value
+    return flat

@@ -1,0 +1,41 @@
+"""Making sure that a folder holds one experiment only."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from knowdo.core.calls import Json
+from knowdo.core.errors import InputError, one_line
+from knowdo.models.secrets import redact
+from knowdo.runs.store import Store
+
+_UNNAMED = ("probes", "model_settings")
+
+
+def claim(store: Store, name: str, wanted: Json, folder: Path) -> None:
+    """Record `wanted` in a run that has no results yet; in any other, insist that it is unchanged."""
+    if store.is_empty():
+        store.put(name, wanted)
+        return
+    for path, old, new in _differences(store.get(name), json.loads(redact(json.dumps(wanted))), ()):
+        field = ".".join(path[1:] if len(path) > 1 and path[0] in _UNNAMED else path)
+        raise InputError(
+            f"Cannot resume {folder}: {field} was {_shown(old)} and is now {_shown(new)}. "
+            "Restore it, or use another --out."
+        )
+
+
+def _differences(old: Any, new: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any, Any]]:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        if old != new:
+            yield path, old, new
+    elif path == ("probes",) and old.keys() != new.keys():
+        yield path, list(old), list(new)
+    else:
+        for key in {**old, **new}:
+            yield from _differences(old.get(key), new.get(key), (*path, key))
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else one_line(json.dumps(value, ensure_ascii=False), 80)

@@ -1,0 +1,185 @@
+"""`run.db`: a run's settings, every request and reply, and every unit's record."""
+
+import json
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from knowdo.core.calls import Json, Reply, ToolCall, Usage
+from knowdo.core.errors import InputError, Stopped
+from knowdo.models.secrets import redact
+
+FORMAT = 1
+_APPLICATION = 0x4B4E444F  # "KNDO"
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE meta (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+CREATE TABLE calls (
+    key TEXT PRIMARY KEY, probe TEXT NOT NULL, unit INTEGER NOT NULL, digest TEXT NOT NULL,
+    seconds REAL NOT NULL, reply TEXT NOT NULL, request TEXT NOT NULL
+);
+CREATE TABLE records (
+    probe TEXT NOT NULL, unit INTEGER NOT NULL, replies TEXT NOT NULL, record TEXT NOT NULL,
+    PRIMARY KEY (probe, unit)
+);
+PRAGMA application_id = {_APPLICATION};
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A finished unit: the probe's record, and the runner's account of the replies behind it."""
+
+    record: Json
+    outcomes: dict[str, int]
+    unread: dict[str, str]
+    """For each outcome but ok, the key of the first call that had it."""
+
+
+class Store:
+    """Each write is its own transaction, so a killed process loses only the calls in flight."""
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._db = connection
+
+    def get(self, name: str) -> Any:
+        row = self._db.execute("SELECT value FROM meta WHERE name = ?", (name,)).fetchone()
+        return json.loads(row[0]) if row else None
+
+    def put(self, name: str, value: Any) -> None:
+        self._db.execute("INSERT OR REPLACE INTO meta VALUES (?, ?)", (name, redact(json.dumps(value))))
+
+    def is_empty(self) -> bool:
+        return not self._db.execute("SELECT 1 FROM calls UNION ALL SELECT 1 FROM records LIMIT 1").fetchone()
+
+    def reply(self, key: str, digest: str) -> Reply | None:
+        row = self._db.execute(
+            "SELECT reply FROM calls WHERE key = ? AND digest = ?", (key, digest)
+        ).fetchone()
+        return _reply(row[0]) if row else None
+
+    def add_call(self, key: str, digest: str, request: str, reply: Reply, seconds: float) -> Reply:
+        """Store a call, and return the reply exactly as a resumed run would read it."""
+        probe, unit, _ = key.split("/", 2)
+        text = redact(json.dumps({**vars(reply), **_nested(reply)}))
+        row = (key, probe, int(unit), digest, seconds, text, redact(request))
+        self._db.execute("INSERT OR REPLACE INTO calls VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+        return _reply(text)
+
+    def forget(self, keys: Sequence[str]) -> None:
+        """Remove calls, and the records that rest on them, so that a resume makes them again."""
+        with self._db:
+            self._db.execute("BEGIN")
+            for key in keys:
+                self._db.execute(
+                    "DELETE FROM records WHERE (probe, unit) IN (SELECT probe, unit FROM calls WHERE key = ?)",
+                    (key,),
+                )
+                self._db.execute("DELETE FROM calls WHERE key = ?", (key,))
+
+    def call(self, key: str) -> tuple[Json, Reply]:
+        request, reply = self._db.execute("SELECT request, reply FROM calls WHERE key = ?", (key,)).fetchone()
+        return json.loads(request), _reply(reply)
+
+    def replies(self, probe: str) -> Iterator[Reply]:
+        return (
+            _reply(text) for (text,) in self._db.execute("SELECT reply FROM calls WHERE probe = ?", (probe,))
+        )
+
+    def add_unit(self, probe: str, index: int, unit: Unit) -> None:
+        replies = json.dumps({"outcomes": unit.outcomes, "unread": unit.unread})
+        row = (probe, index, replies, json.dumps(unit.record, allow_nan=False))
+        self._db.execute("INSERT INTO records VALUES (?, ?, ?, ?)", row)
+
+    def finished(self, probe: str) -> set[int]:
+        return {index for (index,) in self._db.execute("SELECT unit FROM records WHERE probe = ?", (probe,))}
+
+    def units(self, probe: str) -> list[Unit]:
+        """The units up to the first unfinished one. Those that finish early are not a fair sample."""
+        units: list[Unit] = []
+        rows = self._db.execute(
+            "SELECT unit, replies, record FROM records WHERE probe = ? ORDER BY unit", (probe,)
+        )
+        for index, replies, record in rows.fetchall():
+            if index != len(units):
+                break
+            units.append(Unit(json.loads(record), **json.loads(replies)))
+        return units
+
+
+def _nested(reply: Reply) -> Json:
+    return {
+        "tool_calls": [asdict(call) for call in reply.tool_calls],
+        "usage": reply.usage and asdict(reply.usage),
+    }
+
+
+def _reply(text: str) -> Reply:
+    fields = json.loads(text)
+    fields["tool_calls"] = tuple(ToolCall(**call) for call in fields["tool_calls"])
+    fields["usage"] = fields["usage"] and Usage(**fields["usage"])
+    return Reply(**{**fields, "notes": tuple(fields["notes"])})
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[Store]:
+    """The run in `folder`, made if need be, which no other process may write meanwhile."""
+    path = folder / "run.db"
+    with ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(folder / ".lock", timeout=0))
+        except Timeout:
+            raise InputError(
+                f"Another audit is writing to {folder}. Wait for it, or use another --out."
+            ) from None
+        except OSError as error:
+            raise InputError(f"Cannot write to {folder}: {error.strerror}. Use another --out.") from None
+        db = stack.enter_context(_connect(path))
+        if not db.execute("SELECT 1 FROM sqlite_master").fetchone():
+            db.executescript(_SCHEMA)
+        _check(db, path)
+        db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
+        try:
+            yield Store(db)
+        finally:
+            with suppress(sqlite3.OperationalError):  # back to one file, unless a reader has it open
+                db.executescript("PRAGMA busy_timeout = 0; PRAGMA journal_mode = DELETE;")
+
+
+@contextmanager
+def reading(folder: Path) -> Iterator[Store]:
+    path = folder / "run.db"
+    if not path.is_file():
+        raise InputError(f"{folder} is not a run: it holds no run.db. Give the folder that an audit wrote.")
+    with _connect(path) as db:
+        _check(db, path)
+        db.execute("BEGIN")  # one view throughout, even while an audit goes on writing
+        yield Store(db)
+
+
+@contextmanager
+def _connect(path: Path) -> Iterator[sqlite3.Connection]:
+    try:
+        with closing(sqlite3.connect(path, isolation_level=None, check_same_thread=False, timeout=30)) as db:
+            yield db
+    except sqlite3.DatabaseError as error:
+        if getattr(error, "sqlite_errorname", "").startswith(("SQLITE_FULL", "SQLITE_IOERR")):
+            raise Stopped(f"Cannot write {path}: {error}. Free some disk space.") from None
+        raise InputError(f"Cannot use {path}: {error}. Restore the file, or use another folder.") from None
+
+
+def _check(db: sqlite3.Connection, path: Path) -> None:
+    if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION:
+        raise InputError(f"{path} is not a knowdo run. Use another folder.")
+    if (version := db.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
+        raise InputError(
+            f"{path} has format {version}, and this knowdo reads up to {FORMAT}. Upgrade knowdo."
+        )

@@ -1,0 +1,1 @@
+"""The providers' request, reply, stream and error formats."""

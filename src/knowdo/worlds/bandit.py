@@ -1,0 +1,61 @@
+"""Multi-armed bandits in which every agent has the same luck."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from knowdo.core.seeds import Rng
+
+MeanDraw = Callable[[Rng], Sequence[float]]
+
+
+def uniform_means(arms: int) -> MeanDraw:
+    return lambda rng: rng.random(arms).tolist()
+
+
+def normal_means(arms: int, spread: float) -> MeanDraw:
+    return lambda rng: rng.normal(0, spread, arms).tolist()
+
+
+def one_best(arms: int, gap: float) -> MeanDraw:
+    """One arm at 0.5 + gap/2 and the others at 0.5 - gap/2."""
+    return lambda rng: rng.permutation([0.5 + gap / 2] + [0.5 - gap / 2] * (arms - 1)).tolist()
+
+
+class Bandit(gym.Env[np.int64, np.int64 | int]):
+    """Gaussian arms with deviation `noise`, or Bernoulli arms when that is None.
+
+    Each arm has its own stream, so a reward depends only on the reset's seed, the arm and how often
+    it has been pulled. Rewards are rounded to `decimals`, so that a policy which reads numbers and
+    a model which reads their text see the same ones.
+    """
+
+    def __init__(
+        self, arms: int, draw: MeanDraw, noise: float | None, horizon: int, decimals: int = 2
+    ) -> None:
+        self.action_space = gym.spaces.Discrete(arms)  # type: ignore[assignment]
+        self.observation_space = gym.spaces.Discrete(1)
+        self.means: tuple[float, ...] = ()
+        self._draw, self._noise, self._horizon, self._decimals = draw, noise, horizon, decimals
+        self._streams: dict[int, Rng] = {}
+        self._luck = self._steps = 0
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.int64, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._luck = int(self.np_random.integers(2**63))
+        self.means = tuple(self._draw(self.np_random))
+        self._streams, self._steps = {}, 0
+        return np.int64(0), {}
+
+    def step(self, action: np.int64 | int) -> tuple[np.int64, float, bool, bool, dict[str, Any]]:
+        arm = int(action)
+        if arm not in self._streams:
+            self._streams[arm] = np.random.default_rng([self._luck, arm])
+        rng, mean = self._streams[arm], self.means[arm]
+        reward = float(rng.random() < mean) if self._noise is None else rng.normal(mean, self._noise)
+        self._steps += 1
+        return np.int64(0), round(reward, self._decimals) + 0.0, False, self._steps >= self._horizon, {}

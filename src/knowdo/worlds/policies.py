@@ -1,0 +1,63 @@
+"""Classical bandit policies. Each sees the options and the history, and nothing else."""
+
+import math
+from collections.abc import Callable
+from typing import Literal
+
+from knowdo.core.history import History, top
+from knowdo.core.seeds import Rng, pick
+
+Policy = Callable[[tuple[str, ...], History, Rng], str]
+Bonus = Literal["1/n", "0.5ln", "ln", "2ln"]
+
+FORMULAS: dict[Bonus, str] = {
+    "1/n": "sqrt(1 / n)",
+    "0.5ln": "sqrt(0.5 * ln(t) / n)",
+    "ln": "sqrt(ln(t) / n)",
+    "2ln": "sqrt(2 * ln(t) / n)",
+}
+_LOG_WEIGHT = {"0.5ln": 0.5, "ln": 1.0, "2ln": 2.0}
+
+
+def ucb_values(options: tuple[str, ...], history: History, bonus: Bonus) -> dict[str, float]:
+    """Mean plus bonus, where t counts all pulls so far; infinite for an untried option."""
+    scale = 1.0 if bonus == "1/n" else _LOG_WEIGHT[bonus] * math.log(max(len(history.steps), 1))
+    means = history.means()
+    return {
+        option: means[option] + math.sqrt(scale / history.counts[option]) if option in means else math.inf
+        for option in options
+    }
+
+
+def _random(options: tuple[str, ...], history: History, rng: Rng) -> str:
+    return pick(rng, options)
+
+
+def _greedy(untried: float) -> Policy:
+    def choose(options: tuple[str, ...], history: History, rng: Rng) -> str:
+        means = history.means()
+        return pick(rng, top({option: means.get(option, untried) for option in options}))
+
+    return choose
+
+
+def _thompson(options: tuple[str, ...], history: History, rng: Rng) -> str:
+    """A Beta(1, 1) prior while rewards are 0 or 1; otherwise a N(0, 1) prior and unit noise."""
+    draws = {}
+    for option in options:
+        count, total = history.counts.get(option, 0), history.totals.get(option, 0.0)
+        if history.binary:
+            draws[option] = rng.beta(1 + total, 1 + count - total)
+        else:
+            draws[option] = rng.normal(total / (count + 1), (count + 1) ** -0.5)
+    return pick(rng, top(draws))
+
+
+def policies(bonus: Bonus = "1/n") -> dict[str, Policy]:
+    return {
+        "random": _random,
+        "greedy": _greedy(untried=0.0),
+        "try-all": _greedy(untried=math.inf),
+        "ucb": lambda options, history, rng: pick(rng, top(ucb_values(options, history, bonus))),
+        "thompson": _thompson,
+    }
