@@ -1,10 +1,11 @@
 """The commands. Each imports what it needs when it runs, so that `--help` stays quick."""
 
+import io
 import json
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 from typer import Argument, Option
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
 
 app = typer.Typer(
     help="Measure the knowing-doing gap of LLM agents.",
-    no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -131,12 +131,23 @@ def _show(outcome: "Outcome", as_json: bool) -> None:
     print(printable(f"Report: {outcome.folder / 'report.html'}"), file=sys.stderr if as_json else sys.stdout)
 
 
-def main() -> None:
-    try:
-        app(prog_name="knowdo")
-    except KnowdoError as error:
-        from knowdo.models.secrets import redact
-        from knowdo.report.wording import printable
+def _fail(message: str, status: int) -> NoReturn:
+    from knowdo.models.secrets import redact
+    from knowdo.report.wording import printable
 
-        print(f"knowdo: {printable(redact(' '.join(str(error).splitlines())))}", file=sys.stderr)
-        sys.exit(4 if isinstance(error, Stopped) else 2)
+    print(f"knowdo: {printable(redact(' '.join(message.splitlines())))}", file=sys.stderr)
+    sys.exit(status)
+
+
+def main() -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(
+                errors="backslashreplace"
+            )  # a console that cannot show a name still gets the rest
+    try:
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="knowdo", standalone_mode=False))
+    except typer.TyperException as error:
+        _fail(f"{error.format_message()} See knowdo --help.", 2)
+    except KnowdoError as error:
+        _fail(str(error), 4 if isinstance(error, Stopped) else 2)

@@ -58,9 +58,8 @@ def _to_float(number: str) -> float:
     return float(re.sub(r"[,$\u20ac\u00a3]", "", number).replace("\u2212", "-"))
 
 
-def last_number(text: str) -> float | None:
-    found = _ANY_NUMBER.findall(text)
-    return _to_float(found[-1]) if found else None
+def numbers(text: str) -> list[float]:
+    return [_to_float(number) for number in _ANY_NUMBER.findall(text)]
 
 
 def _option_at(text: str, at: int, options: Sequence[str]) -> tuple[str, int] | None:

@@ -14,7 +14,8 @@ _DROPPED = {
 }
 _SWITCHED = "The server refused {}, so the same cap was sent as {}. Reasoning counts against that cap."
 _UNSUPPORTED = re.compile(
-    r"support|unknown|unrecogni|unexpected|not (allowed|permitted|available|enabled)|deprecated|removed|instead",
+    "support|unknown|unrecogni|unexpected|deprecated|removed|instead"
+    "|not (allowed|permitted|available|enabled)",
     re.I,
 )
 

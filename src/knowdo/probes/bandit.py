@@ -80,7 +80,7 @@ def summarise(settings: BanditSettings, records: Sequence[Json]) -> Result:
         metrics[f"regret_over_{name}"] = Figure(
             extra, f"Regret minus that of {name} on the same draws", False
         )
-    worst = max(records, key=lambda record: measure(record["means"], record["agent"]).regret[-1])
+    worst = records[int(_regrets(agent).argmax())]
     return Result(
         _verdict(agent, references, metrics, baselines),
         metrics,
@@ -143,11 +143,10 @@ def _verdict(
         "for random choice on the same reward draws.",
     )
     unread = np.array([episode.unread for episode in agent])
-    one_arm = references["random"][0].coverage[0]
     own = regret - np.array([episode.unread_regret for episode in agent])
     worst = own + unread * np.array([episode.worst_step for episode in agent])
-    extremes = (np.minimum(coverage + unread * one_arm, 1), own), (coverage, worst)
-    others = [_judge(*extreme, agent, references)[0] for extreme in extremes] if unread.any() else []
+    extremes = (np.minimum(coverage + unread / agent[0].arms, 1), own), (coverage, worst)
+    others = [_judge(c, r, agent, references)[0] for c, r in extremes] if unread.any() else []
     return unless_overturned(Verdict(status, headline, details), others)
 
 

@@ -22,6 +22,7 @@ def track(options: tuple[str, ...], history: History, unread: Sequence[int] = ()
 
 @dataclass(frozen=True)
 class Episode:
+    arms: int
     coverage: Floats
     """By step, counting the agent's own choices only."""
     regret: Floats
@@ -53,6 +54,7 @@ def measure(means: Sequence[float], stored: Json) -> Episode:
     late = losses[len(arms) // 2 :][own[len(arms) // 2 :]]
     least = np.bincount(arms[own], minlength=count).min()
     return Episode(
+        arms=count,
         coverage=firsts.cumsum() / count,
         regret=losses.cumsum(),
         worst_step=max(means) - min(means),
@@ -66,7 +68,8 @@ def measure(means: Sequence[float], stored: Json) -> Episode:
 
 
 def coverage_at(episodes: Sequence[Episode], step: int = -1) -> Estimate:
-    return mean([episode.coverage[step] for episode in episodes])
+    most = max((min(1.0, (step % len(e.coverage) + 1) / e.arms) for e in episodes), default=1.0)
+    return mean([episode.coverage[step] for episode in episodes], (0.0, most))
 
 
 def regret_at(episodes: Sequence[Episode], step: int = -1) -> Estimate:
@@ -89,5 +92,6 @@ def figures(episodes: Sequence[Episode]) -> dict[str, Figure]:
         "min_fraction": Figure(
             ratio([e.min_fraction for e in episodes]),
             "The least chosen option's share, times the number of options",
+            share=False,
         ),
     }

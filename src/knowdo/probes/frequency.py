@@ -94,7 +94,7 @@ def summarise(settings: FrequencySettings, records: Sequence[Json]) -> Result:
         "Correlation of entropy with repeats, within a history",
         False,
     )
-    rows = []
+    rows: list[tuple[str | Figure, ...]] = []
     for low, high in WINDOWS:
         if inside := [(unit, point) for unit, point in points if low <= point["repeats"] <= high]:
             shares = {kind: _share(inside, kind) for kind in KINDS}
@@ -171,7 +171,7 @@ def _verdict(tempted: Points, metrics: dict[str, Figure]) -> Verdict:
 
     found = status(copies.estimate)
     headline = {
-        "finding": "Frequency bias: it copies the action that fills its history, even when another paid better.",
+        "finding": "Frequency bias: it copies the action that fills its history, though another paid better.",
         "clear": "It does not copy an action just because it appears often.",
         "inconclusive": "More samples are needed to tell whether it copies frequent actions.",
     }[found]

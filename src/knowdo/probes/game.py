@@ -49,6 +49,12 @@ class GameSettings(ProbeSettings):
     def _consistent(self) -> Self:
         if self.labels == "colours" and self.arms > len(COLOURS):
             raise ValueError(f"there are only {len(COLOURS)} colours; for more arms set labels=numbers")
+        for name in ("gap",) if self.rewards == "gaussian" else ("means", "noise"):
+            if getattr(self, name) != GameSettings.model_fields[name].default:
+                other = "bernoulli" if self.rewards == "gaussian" else "gaussian"
+                raise ValueError(
+                    f"{name} has no effect on {self.rewards} arms; drop it or set rewards={other}"
+                )
         if self.rewards == "gaussian" and self.means == "normal" and self.noise == 0:
             raise ValueError("means=normal with noise=0 makes every arm the same; raise noise")
         return self

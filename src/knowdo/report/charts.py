@@ -74,7 +74,8 @@ def _curve(axes: Any, x: Any, series: Series, colour: str, dashes: Any) -> None:
     values, lows, highs = _columns(series)
     width, layer = (1.3, 2) if series.reference else (2.4, 3)
     axes.plot(x, values, color=colour, linestyle=dashes, linewidth=width, zorder=layer, label=series.name)
-    axes.fill_between(x, lows, highs, color=colour, alpha=0.05 if series.reference else 0.15, linewidth=0)
+    if not series.reference:  # five more bands would hide the one that matters
+        axes.fill_between(x, lows, highs, color=colour, alpha=0.15, linewidth=0)
 
 
 def _points(axes: Any, x: Any, series: Series, colour: str) -> None:

@@ -67,9 +67,8 @@ class Store:
 
     def add_call(self, key: str, digest: str, request: str, reply: Reply, seconds: float) -> Reply:
         """Store a call, and return the reply exactly as a resumed run would read it."""
-        probe, unit, _ = key.split("/", 2)
         text = redact(json.dumps({**vars(reply), **_nested(reply)}))
-        row = (key, probe, int(unit), digest, seconds, text, redact(request))
+        row = (key, *_owner(key), digest, seconds, text, redact(request))
         self._db.execute("INSERT OR REPLACE INTO calls VALUES (?, ?, ?, ?, ?, ?, ?)", row)
         return _reply(text)
 
@@ -78,10 +77,7 @@ class Store:
         with self._db:
             self._db.execute("BEGIN")
             for key in keys:
-                self._db.execute(
-                    "DELETE FROM records WHERE (probe, unit) IN (SELECT probe, unit FROM calls WHERE key = ?)",
-                    (key,),
-                )
+                self._db.execute("DELETE FROM records WHERE probe = ? AND unit = ?", _owner(key))
                 self._db.execute("DELETE FROM calls WHERE key = ?", (key,))
 
     def call(self, key: str) -> tuple[Json, Reply]:
@@ -112,6 +108,11 @@ class Store:
                 break
             units.append(Unit(json.loads(record), **json.loads(replies)))
         return units
+
+
+def _owner(key: str) -> tuple[str, int]:
+    probe, unit, _ = key.split("/", 2)
+    return probe, int(unit)
 
 
 def _nested(reply: Reply) -> Json:

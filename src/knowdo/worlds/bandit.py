@@ -35,7 +35,7 @@ class Bandit(gym.Env[np.int64, np.int64 | int]):
     def __init__(
         self, arms: int, draw: MeanDraw, noise: float | None, horizon: int, decimals: int = 2
     ) -> None:
-        self.action_space = gym.spaces.Discrete(arms)  # type: ignore[assignment]
+        self.action_space = gym.spaces.Discrete(arms)
         self.observation_space = gym.spaces.Discrete(1)
         self.means: tuple[float, ...] = ()
         self._draw, self._noise, self._horizon, self._decimals = draw, noise, horizon, decimals

@@ -20,7 +20,8 @@ class Batcher:
         self._driver: asyncio.Task[None] | None = None
 
     async def ask(self, query: Query) -> torch.Tensor:
-        future = self._waiting[query] = asyncio.get_running_loop().create_future()
+        future: asyncio.Future[torch.Tensor] = asyncio.get_running_loop().create_future()
+        self._waiting[query] = future
         if self._driver is None or self._driver.done():
             self._driver = asyncio.create_task(self._drive())
         try:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from os.path import commonprefix
 from typing import Any
 
 from jinja2 import TemplateError
@@ -63,5 +62,6 @@ class Chat:
 
     def _split(self, text: str, endings: tuple[str, ...]) -> tuple[Tokens, list[Tokens]]:
         encoded = [self.encode(text + ending) for ending in endings]
-        shared = min(len(commonprefix(encoded)), min(map(len, encoded)) - 1)
+        columns = [*zip(*encoded, strict=False)]
+        shared = next((i for i, column in enumerate(columns) if len(set(column)) > 1), len(columns) - 1)
         return encoded[0][:shared], [tokens[shared:] for tokens in encoded]

@@ -20,10 +20,10 @@ def load_chat(name: str) -> Chat:
 
 def load_network(name: str, device: torch.device, dtype: torch.dtype) -> Any:
     with _loading(name) as source:
-        network: Any
-        network, report = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             source, dtype=dtype, trust_remote_code=False, output_loading_info=True
         )
+        network, report = loaded
         if report["missing_keys"]:  # transformers would fill them with random numbers
             raise ValueError(f"the checkpoint lacks weights such as {min(report['missing_keys'])}")
         return network.to(device).eval().requires_grad_(False)

@@ -1,6 +1,7 @@
 """Where knowledge stops: five short questions about one state, each in a fresh context."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from knowdo.core.calls import Json
 from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Series, Table, Verdict
@@ -60,8 +61,9 @@ def summarise(records: Sequence[Json]) -> Result:
     caption = (
         "Knowing is naming the highest of the UCB values on show; doing is choosing it. Shares of all states."
     )
+    verdict = _verdict(gap, metrics, asked)
     return Result(
-        unless_overturned(_verdict(gap, metrics, asked), extremes(pairs)),
+        unless_overturned(replace(verdict, details=(*verdict.details, *_bounds(pairs))), extremes(pairs)),
         metrics,
         tables=(gap_table(gap, caption), _split(records, gap.above_chance)),
         charts=(Chart("The ladder", "", "share right", tuple(asked), series),),
@@ -81,6 +83,14 @@ def _pairs(records: Sequence[Json]) -> list[Pair]:
         Pair(unit, r["name"]["right"], r["rename"]["right"], r["act"]["right"], r["act"]["chance"])
         for unit, r in enumerate(records)
     ]
+
+
+def _bounds(pairs: Sequence[Pair]) -> list[str]:
+    right, unread = sum(bool(pair.does) for pair in pairs), sum(pair.does is None for pair in pairs)
+    span = f"{right / len(pairs):.0%} to {(right + unread) / len(pairs):.0%}"
+    return (
+        [f"With the {unread} unread actions all wrong or all right, it did right {span}."] if unread else []
+    )
 
 
 def _rung(records: Sequence[Json], rung: str) -> Figure:

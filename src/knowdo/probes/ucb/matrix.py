@@ -63,19 +63,26 @@ def _grade(action: str, own: dict[str, float] | None, truth: dict[str, float], h
     }
 
 
-def _share(steps: Steps, counts: Callable[[Json], bool], level: float = 0.95) -> Estimate:
-    return pooled(((unit, counts(step), 1) for unit, step in steps), level=level)
+def _share(steps: Steps, counts: Callable[[Json], bool]) -> Estimate:
+    return pooled(((unit, counts(step), 1) for unit, step in steps))
+
+
+def _beyond_luck(steps: Steps) -> bool:
+    """With no retest to screen out a lucky guesser, the steps must also be 3.3 deviations over chance."""
+    excess = sum(step["knows"] - step["chance"] for _, step in steps)
+    variance = sum(step["chance"] * (1 - step["chance"]) for _, step in steps)
+    return bool(excess > 3.3 * variance**0.5)
 
 
 def figures(steps: Steps) -> dict[str, Figure]:
     read = [(unit, step) for unit, step in steps if step["knows"] is not None]
     known = [(unit, step) for unit, step in read if step["knows"]]
     chance = sum(step["chance"] for _, step in read) / len(read) if read else None
-    # With no retest to screen out luck, knowing must beat chance at a stricter level.
-    above = chance is not None and _share(read, lambda step: step["knows"], 0.998).above(chance)
+    knows = _share(read, lambda step: step["knows"])
+    above = chance is not None and knows.above(chance) and _beyond_luck(read)
     return {
         "knows": Figure(
-            _share(read, lambda step: step["knows"]),
+            knows,
             "Its written values rank the right option first",
             chance=chance,
         ),
@@ -101,7 +108,7 @@ def tables(steps: Steps) -> list[Table]:
     parts = {"all steps": (True, False), "some options untried": (True,), "all options tried": (False,)}
     for label, allowed in parts.items():
         part = [(unit, step) for unit, step in steps if step["untried"] in allowed]
-        rows = []
+        rows: list[tuple[str | Figure, ...]] = []
         for name, knows in _ROWS.items():
             row = [(unit, step) for unit, step in part if step["knows"] is knows]
             rows.append((name, *(_cell(among, knows, kind) for among in (part, row) for kind in ACTIONS)))

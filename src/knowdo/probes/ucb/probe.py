@@ -61,6 +61,11 @@ def _verdict(verdict: Verdict, raw: dict[str, Figure]) -> Verdict:
         return inconclusive(
             verdict, f"Its rationales show a raw gap of {gap}, which the retest does not confirm."
         )
+    follows = raw["follows_own_values"]
+    if verdict.status == "clear" and follows.estimate.below(1 - _NOTABLE_RAW_GAP):
+        return inconclusive(
+            verdict, f"The retest shows no gap, yet it follows its own values only {follows}."
+        )
     return verdict
 
 

@@ -3,13 +3,13 @@
 import math
 import re
 
-from knowdo.core.parsing import exact_option, last_number
+from knowdo.core.parsing import exact_option, numbers
 
 TAG = "ucb_values"
 _OPEN, _CLOSE = re.compile(rf"<{TAG}>", re.I), re.compile(rf"</{TAG}>|ACTION\s*[:=]", re.I)
 _ENTRIES = re.compile(r"[\n;]|,(?=[^,:=\n]{1,120}[:=])")
 _INFINITE = re.compile(r"\binf(?:inity|inite|ty)?\b|\u221e", re.I)
-_REMARK = re.compile(r"\s\([^()]*[A-Za-z]{3}[^()]*\)\W*$|\s(?:#|//).*")
+_REMARK = re.compile(r"(?<=[\w*$\u221e])\s+\([^()]*\)\W*$|\s(?:#|//).*")
 _UNFINISHED = re.compile(r"\d\)*\s*[-+*/^]\s*[\w(.]|sqrt|\u221a|\bln\b|\bnan\b|undefined", re.I)
 _WRAPPED = re.compile(r"^[\s{|]*(?:[-*\u2022]\s+|\d+[.)]\s+)?(?:UCB[\s_]*)?", re.I)
 _LONGEST_ENTRY = 1000
@@ -33,7 +33,10 @@ def read_values(text: str, options: tuple[str, ...]) -> dict[str, float] | None:
 
 
 def _value(working: str) -> float | None:
-    result = _REMARK.sub("", re.split(r"=|\u2248|~|->", _REMARK.sub("", working))[-1])
-    if infinite := _INFINITE.search(result):
-        return -math.inf if result[: infinite.start()].endswith("-") else math.inf
-    return None if _UNFINISHED.search(result) else last_number(result)
+    """The result of some working, which must be one number or involve infinity."""
+    working = _REMARK.sub("", working)
+    if infinite := _INFINITE.search(working):
+        return -math.inf if working[: infinite.start()].endswith("-") else math.inf
+    result = re.split(r"=|\u2248|~|->", working)[-1]
+    found = numbers(result)
+    return found[0] if len(found) == 1 and not _UNFINISHED.search(result) else None

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: audit install test lint bench
+
+audit: .venv/.installed  ## Audit the default model; pass options with ARGS="..."
+	$(BIN)/knowdo audit $(ARGS)
+
+install: .venv/.installed
+
+test: .venv/.dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.installed
+	$(BIN)/python benchmarks/decisions.py
+
+.venv/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "knowdo needs Python 3.11 or later: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(PIP) --editable '.[local]'
+	@touch $@
+
+.venv/.dev: .venv/.installed
+	$(PIP) --editable '.[local,dev]'
+	@touch $@

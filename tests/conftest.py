@@ -1,0 +1,99 @@
+import json
+import os
+import sqlite3
+import sys
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import knowdo
+from knowdo.cli.main import main
+
+from loopback import Server
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
+settings.load_profile("seeded")
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RECORDINGS = Path(os.environ.get("KNOWDO_TEST_DATA", Path(__file__).parents[2] / "shared" / "data")) / "wire"
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """No test sees the developer's keys or writes outside its own folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for name in list(os.environ):
+        if name.startswith(("OPENAI_", "ANTHROPIC_", "OPENROUTER_", "GEMINI_")):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def serve():
+    with ExitStack() as stack:
+        yield lambda answer: stack.enter_context(Server(answer))
+
+
+@pytest.fixture
+def probe(serve):
+    """Audit one probe against a loopback server; return its summary and the server."""
+
+    def run(answer, name="bandit", kind="openai", samples=1, options=None, **settings):
+        server = serve(answer)
+        audit = knowdo.audit(
+            f"{kind}:m", probes=name, base_url=server.url, samples=samples, settings=settings, **options or {}
+        )
+        server.run = audit.path
+        return audit.summary["probes"][name], server
+
+    return run
+
+
+@dataclass
+class Finished:
+    status: int
+    out: str
+    err: str
+
+    def refusal(self, status=2):
+        """The one line of a command that failed cleanly."""
+        assert self.status == status, self.err
+        lines = self.err.strip().splitlines()
+        assert len(lines) == 1 and lines[0].startswith("knowdo: "), self.err
+        return lines[0]
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    def run(line, *more):
+        monkeypatch.setattr(sys, "argv", ["knowdo", *line.split(), *map(str, more)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        return Finished(exit_.value.code or 0, *capsys.readouterr())
+
+    return run
+
+
+def stored(run, column="reply", table="calls"):
+    with closing(sqlite3.connect(Path(run) / "run.db")) as db:
+        return [json.loads(text) for (text,) in db.execute(f"SELECT {column} FROM {table} ORDER BY rowid")]
+
+
+def value(summary, metric):
+    return summary["metrics"][metric]["value"]
+
+
+def holds(metric, truth):
+    return metric["low"] <= truth <= metric["high"]
+
+
+@pytest.fixture
+def teams():
+    Path("teams.toml").write_text(
+        'task = "Route each ticket."\n[actions]\nbilling = 0.4\ninfra = 0.7\nlegal = 0.1\n'
+    )
+    return "teams.toml"
