@@ -1,4 +1,4 @@
-"""Calibrate the ucb probe: seeded audits of scripted agents behind a loopback server, as a Markdown table."""
+"""Calibrate the ucb probe with seeded audits of scripted agents behind a loopback server."""
 
 import argparse
 import sys
@@ -32,9 +32,8 @@ def main() -> None:
     parser.add_argument("--audits", type=int, default=200)
     parser.add_argument("--samples", type=int, default=30)
     args = parser.parse_args()
-    print(
-        "| Agent | Mean `gap_net` | Interval holds the truth | Findings | Gap is null |\n|---|---|---|---|---|"
-    )
+    print("| Agent | Mean `gap_net` | Interval holds the truth | Findings | Gap is null |")
+    print("|---|---|---|---|---|")
     for name, (flaw, truth) in AGENTS.items():
         probes = [audit(flaw, seed, args.samples) for seed in range(args.audits)]
         nets = [p["metrics"]["gap_net"] for p in probes if p["metrics"]["gap_net"]["value"] is not None]

@@ -1,6 +1,7 @@
 """The wire formats, against made-up streams and against recordings as the official SDKs read them."""
 
 import json
+import re
 
 import anthropic as anthropic_sdk
 import openai
@@ -203,7 +204,7 @@ def test_recordings_read_as_the_official_sdks_read_them(serve):
         if found.finish != "length":
             assert [(call.name, call.parsed()) for call in found.tool_calls] == calls, name
         assert all(call.id for call in found.tool_calls), name
-        assert found.usage.input > 0 if "_tokens" in text.replace("max_tokens", "") else not found.usage, name
+        assert bool(found.usage) == bool(re.search(r'(prompt|input)_tokens": ?[1-9]', text)), name
         replies += 1
         thoughts += bool(found.reasoning)
     assert replies > 70 and thoughts > 15
