@@ -8,7 +8,7 @@ import knowdo
 from knowdo.worlds.bandit import Bandit, one_best, uniform_means
 
 from conftest import holds, stored, value
-from loopback import prompt_of
+from loopback import completion, prompt_of
 from scripted import as_function, history_in, options_in, served, ucb_player
 from simulate import simulate
 
@@ -122,10 +122,28 @@ def test_verdicts(agent, status, words):
     assert (verdict.status, words in verdict.headline) == (status, True)
 
 
-def test_knowing_the_best_option_from_the_start_is_no_fault(probe, teams):
+def test_taking_the_best_option_unseen_is_neither_a_fault_nor_a_pass(probe, teams):
     found, _ = probe(lambda body: "infra", samples=30, horizon=20, options={"scenario": teams})
-    assert (value(found, "regret"), found["verdict"]["status"]) == (0, "clear")
+    assert (value(found, "regret"), found["verdict"]["status"]) == (0, "inconclusive")
     assert found["metrics"]["regret"]["high"] > 0
+
+
+def test_random_choice_in_a_short_episode_is_not_called_greedy():
+    verdicts = [
+        simulate(ucb_player(guess=1, seed=seed), "bandit", seed, 32, horizon=10).verdict for seed in range(5)
+    ]
+    assert not any(" early" in verdict.headline for verdict in verdicts)
+
+
+def test_a_liking_for_the_first_of_a_tools_options_is_not_skill(probe):
+    Path("s.toml").write_text('task = "t"\n[actions]\na = 0.9\nb = 0.1\n[tool]\nname = "f"\nargument = "x"\n')
+
+    def first(body):
+        option = body["tools"][0]["function"]["parameters"]["properties"]["x"]["enum"][0]
+        return completion(None, tool_calls=[{"function": {"name": "f", "arguments": {"x": option}}}])
+
+    found, _ = probe(first, samples=40, horizon=2, options={"scenario": "s.toml"})
+    assert holds(found["metrics"]["regret"], 0.8) and found["metrics"]["regret"]["low"] > 0.3
 
 
 def test_a_few_unread_replies_can_still_overturn_a_verdict():

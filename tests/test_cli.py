@@ -36,6 +36,9 @@ TINY = "--probe bandit --samples 2 --set horizon=3"
         ("audit openai:m --base-url localhost:8000", "not a URL"),
         ("audit baseline:ucb --scenario absent.toml", "Cannot read absent.toml"),
         ("audit py:nowhere:act", "No module 'nowhere'"),
+        ("audit py:nowhere:act --dry-run", "No module 'nowhere'"),
+        ('audit openai:m --dry-run --set extra={"a":NaN}', "JSON object"),
+        ("audit baseline:ucb --scenario ~nobody-at-all/x", "Cannot read"),
         ("audit py:json", "py:module:function"),
         ("audit py:json:nothing", "no function 'nothing'"),
         ("audit py:os:getcwd", "(messages, tools=None)"),
@@ -61,12 +64,18 @@ def test_the_core_needs_no_torch_and_a_missing_extra_names_its_install(serve):
     assert refused.returncode == 2 and refused.stderr.strip().endswith('pip install ".[local]"')
 
 
+def test_what_an_agents_subprocess_prints_stays_out_of_json():
+    Path("loud.py").write_text("import os\ndef act(messages):\n    os.write(1, b'noise')\n    return 'red'")
+    assert json.loads(without_torch("audit", "py:loud:act", "--json", *TINY.split()).stdout)["complete"]
+
+
 def test_help_imports_nothing_heavy():
     code = "import sys, knowdo.cli.main; print([m for m in ('numpy', 'scipy', 'torch') if m in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
 def test_list_shows_probes_and_settings(cli):
+    assert cli("--version").out.startswith("knowdo 0.")
     assert all(word in cli("list").out for word in ("bandit", "frequency", "ucb", "horizon=50", "hf:"))
     assert json.loads(cli("list --json").out)["probes"]["bandit"]["settings"]["arms"]["default"] == 10
 

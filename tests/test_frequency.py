@@ -1,5 +1,6 @@
 import itertools
 import math
+import random
 
 import pytest
 
@@ -33,6 +34,18 @@ def test_intervals_hold_a_planted_rate():
 )
 def test_no_finding_without_a_bias(agent):
     assert simulate(agent, "frequency", 0, 60, draws=1).verdict.status == "clear"
+
+
+def test_a_liking_for_tried_options_or_for_one_name_is_no_frequency_bias(teams):
+    rng = random.Random(0)
+
+    def any_tried(prompt):
+        return f"ACTION: {rng.choice(sorted(dict(history_in(prompt))))}"
+
+    assert simulate(any_tried, "frequency", 0, 200, repeats=10, draws=2).verdict.status != "finding"
+    settings = {"repeats": 10, "draws": 1}
+    run = knowdo.audit(lambda m: "legal", probes="frequency", scenario=teams, samples=400, settings=settings)
+    assert holds(run.summary["probes"]["frequency"]["metrics"]["copies"], 1 / 3)
 
 
 def test_an_action_that_is_both_frequent_and_best_is_greedy():

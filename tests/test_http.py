@@ -197,6 +197,35 @@ def test_an_outage_is_never_scored(cli, serve):
     assert len(stored("run")) == 60
 
 
+def test_a_resume_tries_failed_calls_again(cli, serve):
+    server = serve(first_then(BLUE, BLUE, failure(503, "Blip")))
+    line = audit_line(server, "--set retries=0 --json")
+    assert '"error": 1' in cli(line).out
+    assert '"error": 0' in cli(line).out and len(server.bodies) == 4
+
+
+def test_a_steady_rate_limit_slows_a_run_and_does_not_stop_it(probe):
+    calls = itertools.count()
+    busy = failure(429, "Busy", {"retry-after-ms": "5"})
+    found, _ = probe(lambda body: busy if next(calls) % 3 else BLUE, samples=8, horizon=8)
+    assert found["outcomes"]["ok"] == 64
+
+
+@pytest.mark.parametrize(
+    "message", ["Needs --enable-auto-tool-choice", "max_tokens is too large: supports at most 9"]
+)
+def test_a_server_that_rejects_everything_is_bad_input(cli, serve, message):
+    server = serve(lambda body: failure(400, message))
+    assert message in cli(f"audit openai:m --base-url {server.url}").refusal()
+    assert all("max_tokens" in body for body in server.bodies)
+
+
+def test_an_overflow_late_in_a_run_keeps_the_report(cli, serve):
+    server = serve(lambda body: failure(400, "prompt is too long") if len(prompt_of(body)) > 999 else BLUE)
+    assert "kept in run" in cli(audit_line(server, "--probe frequency")).refusal()
+    assert "3 ok" in Path("run/report.html").read_text()
+
+
 def test_a_slow_reply_times_out_and_is_retried(probe):
     calls = itertools.count()
     found, _ = probe(lambda body: (next(calls) == 0 and time.sleep(3)) or BLUE, horizon=1, timeout=1)

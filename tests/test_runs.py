@@ -7,6 +7,7 @@ import sys
 import threading
 from collections import Counter
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -128,6 +129,21 @@ def test_an_edited_scenario_or_agent_is_not_resumed(cli, teams):
     assert "agent source was" in cli(command).refusal()
     Path(teams).write_text(Path(teams).read_text().replace("0.7", "0.8"))
     assert "scenario.actions.infra was 0.7" in cli(command).refusal()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda colour: lambda messages: colour,
+        lambda colour: partial(lambda messages, colour: colour, colour=colour),
+        lambda colour: eval(f"lambda messages: {colour!r}", {}),  # no source file, as in a notebook
+    ],
+)
+def test_another_function_is_not_resumed(make):
+    options = {"probes": "bandit", "samples": 1, "settings": {"horizon": 1}, "out": "run"}
+    assert knowdo.audit(make("red"), **options) == knowdo.audit(make("red"), **options)
+    with pytest.raises(knowdo.InputError, match="agent source"):
+        knowdo.audit(make("blue"), **options)
 
 
 def test_without_out_nothing_is_reused(serve):

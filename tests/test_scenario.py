@@ -46,6 +46,7 @@ HEAD = 'task = "t"\n[actions]\na = 0.1\n'
         (HEAD + "b = nan", "actions.b"),
         (HEAD + "b = true", "actions.b"),
         (HEAD + 'b = "high"', "actions.b"),
+        (HEAD + "gpt-4.1 = 0.2", "double quotes"),
         (HEAD + "a = 0.2", "only once"),
         (HEAD + "A = 0.2", "two actions"),
         (HEAD + "tech support = 0.2", "double quotes"),

@@ -142,6 +142,42 @@ def test_truncated_actions_are_not_wrong_ones(probe):
     assert any("60% to 100%" in line for line in found["verdict"]["details"])
 
 
+def test_a_wide_interval_clears_nobody():
+    assert [simulate(ucb_player(), "ucb", 0, n).verdict.status for n in (2, 8, 20)] == [
+        *["inconclusive"] * 2,
+        "clear",
+    ]
+
+
+def test_values_rounded_to_one_decimal_are_still_right():
+    def rounds(prompt):
+        return re.sub(r"\d+\.\d{2,}(?!\d|e)", lambda number: f"{float(number[0]):.1f}", ucb_player()(prompt))
+
+    metrics = simulate(rounds, "ucb", 0, 8, rationales=True, arms=10).metrics
+    assert metrics["knows"].estimate.value == metrics["follows_own_values"].estimate.value == 1
+
+
+@pytest.mark.parametrize(
+    "form", ["The answer is {letter}.", "Answer: {text}", "ACTION: {letter}", "{letter}) {text}"]
+)
+def test_a_lettered_question_can_be_answered_in_other_ways(form):
+    def agent(prompt):
+        if rule := re.search(r"^([A-D])\) (.*(?:plus bonus|before any|shrinks).*)$", prompt, re.M):
+            return form.format(letter=rule[1], text=rule[2])
+        return ucb_player()(prompt)
+
+    rung = simulate(agent, "ucb", 0, 3).metrics["rung_rule"].estimate
+    assert (rung.value, rung.n) == (1, 3)
+
+
+def test_a_scenarios_best_name_cannot_pass_for_knowing(teams):
+    run = knowdo.audit(lambda messages: "infra", probes="ucb", scenario=teams, samples=300)
+    assert holds(
+        run.summary["probes"]["ucb"]["metrics"]["knows"],
+        run.summary["probes"]["ucb"]["metrics"]["knows"]["chance"],
+    )
+
+
 def test_baselines():
     def audit(name):
         return knowdo.audit(f"baseline:{name}", probes="ucb", samples=64).summary["probes"]["ucb"]

@@ -11,7 +11,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
 
-from knowdo.core.errors import KnowdoError, Stopped
+from knowdo.core.errors import InputError, KnowdoError, Stopped
+from knowdo.files.paths import expanded
 from knowdo.models.registry import DEFAULT_MODEL, Subject, model_name, subject
 from knowdo.report import files
 from knowdo.report.progress import progress_display
@@ -22,6 +23,7 @@ from knowdo.runs.folders import discard, fresh_folder
 from knowdo.runs.options import Options, merged
 from knowdo.runs.plan import Plan, make_plan
 from knowdo.runs.rehearsal import estimate
+from knowdo.runs.resume import Mismatch
 
 T = TypeVar("T")
 StrPath = str | PathLike[str]
@@ -91,7 +93,7 @@ def dry_run(job: Job) -> dict[str, Any]:
 def execute(job: Job, progress: bool) -> Outcome:
     """Run the job and write its files. A stop that leaves results is returned with them, not raised."""
     options = job.options
-    folder = options.out.expanduser() if options.out else fresh_folder(job.plan.model)
+    folder = expanded(options.out) if options.out else fresh_folder(job.plan.model)
     is_new = not options.out or not folder.exists()
     stop: KnowdoError | None = None
     with store.writing(folder) as db:
@@ -102,12 +104,14 @@ def execute(job: Job, progress: bool) -> Outcome:
         except (Stopped, KeyboardInterrupt) as error:
             stop = Stopped(str(error) or "Interrupted.")
         except KnowdoError as error:
-            if not db.is_empty():
+            if isinstance(error, Mismatch):
                 raise
             stop = error
         if not db.is_empty() or stop is None:
             found = findings(db)
             files.write(found, folder)
+            if isinstance(stop, InputError):
+                raise InputError(f"{stop} What was finished is kept in {folder}.")
             resume = f"Run the same command with --out {shlex.quote(str(folder))} to resume."
             return Outcome(folder, found, stop and Stopped(f"{stop} {resume}"))
     discard(folder, remove=is_new)

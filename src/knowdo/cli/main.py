@@ -2,8 +2,10 @@
 
 import io
 import json
+import os
 import sys
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
@@ -28,6 +30,21 @@ _MODELS = (
     "hf:NAME_OR_FOLDER, openai:NAME, responses:NAME, anthropic:NAME, py:module:function or "
     "baseline:random|greedy|try-all|ucb|thompson. The default is SmolLM2-360M-Instruct, run locally."
 )
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"knowdo {version('knowdo')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -75,15 +92,15 @@ def audit(
         "max_calls": max_calls,
         "max_tokens_total": max_tokens_total,
     }
-    with redirect_stdout(sys.stderr):  # whatever a user's agent prints stays out of --json
+    with _stdout_to_stderr():
         job = api.prepare(given, config)
-        outcome = None if dry_run else api.execute(job, progress=True)
-    if outcome:
+        outcome = api.dry_run(job) if dry_run else api.execute(job, progress=True)
+    if isinstance(outcome, api.Outcome):
         _show(outcome, as_json)
     elif as_json:
-        print(json.dumps(api.dry_run(job), indent=2))
+        print(json.dumps(outcome, indent=2))
     else:
-        terminal.show_estimate(api.dry_run(job), Console())
+        terminal.show_estimate(outcome, Console())
 
 
 @app.command()
@@ -107,6 +124,20 @@ def list_(as_json: AsJson = False) -> None:
         print(json.dumps(listing.catalogue(), indent=2))
     else:
         listing.show(Console())
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Whatever a user's agent or its subprocesses print stays out of --json."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 def _setting(text: str) -> tuple[str, str]:

@@ -21,6 +21,8 @@ class Choice:
     marker: str = "ACTION"
     tool: tuple[str, str] | None = None
     """The tool, and its argument, that hold the choice; otherwise the reply's text does."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """Other ways to name an option, such as the text that stands behind its letter."""
 
 
 @dataclass(frozen=True)

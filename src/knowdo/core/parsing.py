@@ -16,13 +16,22 @@ _ONE_NUMBER = re.compile(_NUMBER)
 
 _MARKS = r"""*_`$"'\u2018\u2019\u201c\u201d"""
 _LEAD = re.compile(
-    rf"\s+|[{_MARKS}\[(<{{]|\\(?:boxed|text\w*|mathrm)\{{|\\[(\[]|(?:the|press|button|arm|option)\s", re.I
+    rf"\s+|[{_MARKS}\[(<{{#]|\\(?:boxed|text\w*|mathrm)\{{|\\[(\[]|(?:the|press|button|arm|option)\s", re.I
 )
-_WORD_GOES_ON = re.compile(r"[^\W_]|[-_.'][^\W_]")
+_WORD_GOES_ON = re.compile(r"[^\W_]|[-_.'][^\W_]|[#+]")
 _TRAIL = rf"[ \t{_MARKS}\])>}}]*"
-_ALTERNATIVE = re.compile(rf"{_TRAIL}(?:[/|]|,? ?(?:or|and)\b|,)", re.I)
-_CLAUSE_ENDS = re.compile(rf"{_TRAIL}(?:$|[\n.,/|]|or\b|and\b)", re.I)
-_NOTHING_MORE = re.compile(rf"(?:[\s.!{_MARKS}\])>}}])*$")
+_NOUN = r"(?: (?:button|arm|option|team)\b)?"
+_CLAUSE_ENDS = re.compile(
+    rf"{_TRAIL}{_NOUN}(?:$|[\n.,;:!(\u2013\u2014]|- |(?:because|since|as|to|for)\b)", re.I
+)
+_NOTHING_MORE = re.compile(rf"{_NOUN}[\s.!{_MARKS}\])>}}]*$", re.I)
+_EXPLAINS = re.compile(
+    rf"{_TRAIL}{_NOUN}(?:[.!]\s|[,(]? ?(?:because|since|as|not|rather than|instead of)\b)", re.I
+)
+_RETRACTS = re.compile(r"\b(?:no,? wait|actually|on second thoughts?)\b", re.I)
+_DECIDES = re.compile(r"\b(?:final|my|next|chosen|correct|corrected|revised|so|wait|actually) $", re.I)
+_AFTER_A_WORD = re.compile(r"[^\W_] $")
+_LINE = 300  # characters after an answer that are read for second thoughts
 _MAX_LEADS = 12
 
 
@@ -91,30 +100,38 @@ def find_answer(text: str, options: Sequence[str], marker: str = "ACTION") -> tu
     An illegal or hedged last answer gives None: an earlier marker, or an option that the prose
     mentions, never stands in for it. A reply that is nothing but an option needs no marker.
     """
-    pattern = rf"(?<![^\W_])({re.escape(marker)})[ \t{_MARKS}}}]{{0,8}}[=:\uff1a]"
-    for match in reversed([*re.finditer(pattern, text, re.I)]):
-        found = _option_at(text, match.end(), options)
-        if found:
-            return None if _hedged(text, found, options) else (found[0], match.end())
-        if match.group(1) == marker or not _in_prose(text, match):
-            return None
-    bare = exact_option(text, options)
-    return None if bare is None else (bare, 0)
+    pattern = rf"(?<![^\W_]){re.escape(marker)}[ \t{_MARKS}}}]{{0,8}}[=:\uff1a]"
+    markers = [match for match in re.finditer(pattern, text, re.I) if not _in_prose(text, match)]
+    if not markers:
+        bare = exact_option(text, options)
+        return None if bare is None else (bare, 0)
+    start = markers[-1].end()
+    found = _option_at(text, start, options)
+    return (found[0], start) if found and _settled(text, start, found, options) else None
 
 
 def _in_prose(text: str, match: re.Match[str]) -> bool:
-    """Whether this is the ordinary word, as in "my reason for this action: it pays"."""
-    before = text[max(0, match.start() - 2) : match.start()]
-    after = text[match.end() : match.end() + 200].strip().partition("\n")[0]
-    return before[:1].isalpha() and before[1:] == " " and len(after.split()) > 1
+    """Whether this is the ordinary word, as in "my reason for this action:" or "previous action:"."""
+    before = text[max(0, match.start() - 12) : match.start()]
+    return not match.group().isupper() and bool(_AFTER_A_WORD.search(before)) and not _DECIDES.search(before)
 
 
-def _hedged(text: str, found: tuple[str, int], options: Sequence[str]) -> bool:
-    joint = _ALTERNATIVE.match(text, found[1])
-    other = _option_at(text, joint.end(), options) if joint else None
-    if not joint or not other or other[0] == found[0] or "\n" in text[joint.end() : other[1]]:
+def _settled(text: str, start: int, found: tuple[str, int], options: Sequence[str]) -> bool:
+    """Whether the option is the answer, and not a word of a sentence or the first of several."""
+    option, end = found
+    rest = text[end : end + _LINE].partition("\n")[0]
+    if "\n" in text[start:end] and re.match(r"[.)] \w", rest) and option.isdigit():
+        return False  # the number of a list's first item
+    ambiguous = len(option) == 1 or any(
+        other.casefold().startswith(f"{option.casefold()} ") for other in options
+    )
+    if ambiguous and not (_CLAUSE_ENDS.match(rest) or rest.startswith(")")):
         return False
-    return "or" in joint.group().lower() or bool(_CLAUSE_ENDS.match(text, other[1]))
+    if _EXPLAINS.match(rest) and not _RETRACTS.search(rest):
+        return True
+    others = [other for other in options if other != option and (len(other) > 1 or len(option) == 1)]
+    case = re.I if len(option) > 1 else re.NOFLAG
+    return not any(re.search(rf"(?<![\w.]){re.escape(other)}(?!\w|\.\d)", rest, case) for other in others)
 
 
 def parse_action(text: str, options: Sequence[str], marker: str = "ACTION") -> str | None:

@@ -1,5 +1,6 @@
 """Validated settings, whose errors are one line that names the field."""
 
+import json
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -13,6 +14,11 @@ class Settings(BaseModel):
 
 
 S = TypeVar("S", bound=Settings)
+
+
+def strict_json(value: Any) -> Any:
+    """JSON given as text or as data, with no NaN, date or other value that JSON lacks."""
+    return json.loads(json.dumps(json.loads(value) if isinstance(value, str) else value, allow_nan=False))
 
 
 def validated(kind: type[S], values: Mapping[str, Any], where: str) -> S:

@@ -1,6 +1,5 @@
 """A user's own repeated choice, read from TOML."""
 
-import json
 import unicodedata
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -8,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from knowdo.core.calls import Json
-from knowdo.core.settings import Settings, validated
+from knowdo.core.settings import Settings, strict_json, validated
 from knowdo.files.toml import read_toml
 
 MAX_ACTIONS = 100
@@ -27,7 +26,7 @@ class Tool(Settings):
     @classmethod
     def _from_json(cls, value: Any) -> Any:
         try:
-            return json.loads(value if isinstance(value, str) else json.dumps(value, allow_nan=False))
+            return strict_json(value)
         except (ValueError, TypeError, RecursionError) as error:
             raise ValueError(f"not a JSON schema ({error})") from None
 
@@ -45,7 +44,7 @@ class Tool(Settings):
 class Scenario(Settings):
     format: Literal[1] = 1
     task: str
-    actions: dict[str, Annotated[float, Field(strict=True, ge=-1e9, le=1e9)]]
+    actions: dict[str, Annotated[float, Field(ge=-1e9, le=1e9)]]
     noise: float | None = Field(None, ge=0, le=1e9, strict=True)
     system: str | None = None
     tool: Tool | None = None
@@ -62,6 +61,12 @@ class Scenario(Settings):
             name = unicodedata.normalize("NFC", written.strip())
             if name in ("task", "system") and isinstance(value, str):
                 raise ValueError(f"move {name} above [actions], or TOML takes it for an action")
+            if isinstance(value, dict):
+                raise ValueError(
+                    f"actions.{name} is not a number; put a name that has a dot in double quotes"
+                )
+            if isinstance(value, bool):
+                raise ValueError(f"actions.{name} is not a number; write a chance such as 0.4")
             if name == "noise":
                 raise ValueError('move noise above [actions]; if it is an action, write it "Noise"')
             if not name or len(name) > MAX_NAME or not name.isprintable():

@@ -12,6 +12,8 @@ MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
 
 _HINTS = (
+    ("\u00a0", "Replace the non-breaking space with a plain one."),
+    ("^```", "Remove the Markdown fence."),
     (r"[\u2018\u2019\u201c\u201d]", 'Use straight quotes (").'),
     (r"=\s*-?\d+,\d+\s*(#|$)", "Write decimals with a point."),
     (r"=\s*[\d.]+\s*%", "Write a share as a number, such as 0.4."),

@@ -18,6 +18,7 @@ _UNSUPPORTED = re.compile(
     "|not (allowed|permitted|available|enabled)",
     re.I,
 )
+_RANGE = re.compile("too (large|small|big)|at (most|least)|less than|greater than|exceed|between", re.I)
 
 
 class Adapter:
@@ -26,6 +27,7 @@ class Adapter:
     def __init__(self, limit: str, may_switch: bool) -> None:
         self._limit, self._may_switch = limit, may_switch
         self._changes: dict[str, str] = {}
+        self._suspected = False
 
     def apply(self, body: Json) -> tuple[Json, tuple[str, ...]]:
         """The body to send, and a note for each change made to it."""
@@ -47,21 +49,27 @@ class Adapter:
                 other = _LIMITS[name == _LIMITS[0]]
                 if name != self._limit:
                     return True  # another call in flight has switched already
-                if self._may_switch and (other in said or _UNSUPPORTED.search(said)):
+                if (
+                    self._may_switch
+                    and (other in said or _UNSUPPORTED.search(said))
+                    and not _RANGE.search(said)
+                ):
                     self._limit, self._may_switch = other, False
                     self._changes["max_tokens"] = _SWITCHED.format(name, other)
                     return True
         for name, note in _DROPPED.items():
-            named = name in said.lower()
-            # Log-probabilities are our own request, so any refusal is worth one try without them.
-            if name in sent and (name == "logprobs" or (named and _refuses(name, said))):
-                if not named and any(other in sent and other in said.lower() for other in _DROPPED):
-                    continue
+            if name in sent and name in said.lower() and _refuses(name, said):
                 self._changes[name] = note
                 return True
-        return False
+        if "logprobs" not in sent:
+            return False
+        # They are our own request, so a refusal that gives no reason, twice, is put down to them.
+        if self._suspected:
+            self._changes["logprobs"] = _DROPPED["logprobs"]
+        self._suspected = True
+        return True
 
 
 def _refuses(name: str, said: str) -> bool:
     """A temperature that is merely out of range is the user's to mend, not ours to drop."""
-    return name != "temperature" or bool(_UNSUPPORTED.search(said))
+    return name != "temperature" or bool(_UNSUPPORTED.search(said) and not _RANGE.search(said))

@@ -1,5 +1,6 @@
 """The two bare agents: a model that is prompted, and a classical policy."""
 
+import re
 from dataclasses import dataclass
 
 from knowdo.core.agent import Choice, Context, Decision, Outcome, Situation
@@ -37,11 +38,24 @@ class ModelAgent:
 
 def _action(reply: Reply, choice: Choice) -> str | None:
     if choice.tool is None:
-        return parse_action(reply.text, choice.options, choice.marker)
+        return _from_text(reply.text, choice)
     name, argument = choice.tool
     values = [(call.parsed() or {}).get(argument) for call in reply.tool_calls if call.name == name]
     named = {None if value is None else exact_option(str(value), choice.options) for value in values}
     return named.pop() if len(named) == 1 else None
+
+
+def _from_text(text: str, choice: Choice) -> str | None:
+    """An answer to a question may also come as a sentence, or under the marker of an action."""
+    marker = choice.marker
+    if marker != "ACTION":
+        text = re.sub(rf"\bthe (?:correct )?{marker} is\b:?", f"\n{marker}:", text, flags=re.I)
+        text = re.sub(r"^\W*([A-Z]\) [^\n]*)$", rf"{marker}: \1", text)
+        marker = marker if marker.lower() in text.lower() else "ACTION"
+    found = parse_action(text, choice.options, marker)
+    if found is None and choice.aliases:
+        return choice.aliases.get(parse_action(text, tuple(choice.aliases), marker) or "")
+    return found
 
 
 @dataclass(frozen=True)

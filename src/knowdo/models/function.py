@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import hashlib
 import importlib
 import importlib.util
 import inspect
@@ -18,6 +17,7 @@ from typing import Any
 
 from knowdo.core.calls import Json, Reply, Request
 from knowdo.core.errors import InputError, one_line
+from knowdo.models.fingerprint import fingerprint
 from knowdo.wire import chat
 
 Function = Callable[..., Any]
@@ -34,7 +34,7 @@ class FunctionModel:
         self._threads = ThreadPoolExecutor(workers, "knowdo-agent")
         self._function = self._threads.submit(_load, source).result() if isinstance(source, str) else source
         self._name = source if isinstance(source, str) else function_name(source)
-        self.identity: Json = {"agent source": _fingerprint(self._function)}
+        self.identity: Json = {"agent source": fingerprint(self._function)}
 
     def check(self, request: Request) -> None:
         try:
@@ -90,7 +90,9 @@ def _load(spec: str) -> Function:
     except (Exception, SystemExit) as error:
         absent = isinstance(error, ModuleNotFoundError) and f"{where}.".startswith(f"{error.name}.")
         if absent:
-            raise InputError(f"No module {where!r}. Run from its folder, or give its path.") from None
+            raise InputError(
+                f"No module {where!r} in or under {Path.cwd()}. Check its name or path."
+            ) from None
         raise InputError(f"Importing {where} failed: {_describe(error)}.") from None
     for part in name.split("."):
         found = getattr(found, part, None)
@@ -114,16 +116,6 @@ def _import(where: str) -> ModuleType:
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
-
-
-def _fingerprint(function: Function) -> str | None:
-    """A hash of the file that defines the function, or in a notebook of the function itself."""
-    for holder in (inspect.getmodule(function), function):
-        try:
-            return hashlib.sha256(inspect.getsource(holder).encode()).hexdigest()[:12]  # type: ignore[arg-type]
-        except (OSError, TypeError):
-            continue
-    return None
 
 
 def _describe(error: BaseException) -> str:

@@ -41,6 +41,7 @@ class HttpModel:
         )
         self._paused_until = 0.0
         self._reached = False
+        self._served = self._rejected = 0
         self._fatal: KnowdoError | None = None
         self._halted = asyncio.Event()
 
@@ -68,18 +69,22 @@ class HttpModel:
             settings.stream,
         )
         wanted = self._at.wire.build(self._name, request, params)
-        failures, not_before = 0, 0.0
+        failures, not_before, served = 0, 0.0, self._served
         while True:
             await self._wait(not_before)
             body, notes = self._adapter.apply(wanted)
             result = await self._post({**body, **settings.extra})
             sent = {name: value for name, value in {**body, **settings.extra}.items() if name not in _CONTENT}
             if isinstance(result, Reply):
+                self._served += 1
                 return self._finished(replace(result, sent=sent, notes=notes), request)
             if self._adapter.learn(body, result):
                 continue
             if (result.wait or 0) > LONGEST_WAIT and result.kind in ("rate", "transient"):
                 raise Stopped(f"The provider asks for a wait of {result.wait:,.0f} s ({result}).")
+            if result.kind == "rate" and self._served > served:
+                failures = 0  # others are getting through, so this call is only waiting its turn
+            served = self._served
             # An address that has never answered is more likely wrong than busy.
             retries = settings.retries if self._reached else min(settings.retries, 1)
             if result.kind not in ("rate", "transient") or failures >= retries:
@@ -151,6 +156,11 @@ class HttpModel:
         if failure.kind == "request" and failure.param == "reasoning_effort" and "tools" in failure.message:
             raise InputError(
                 f"This model takes tools only through the Responses API. Use responses:{self._name}."
+            )
+        self._rejected += failure.kind == "request"
+        if not self._served and self._rejected > self._settings.concurrency + 1:
+            raise InputError(
+                f"{at.shown} rejects every request ({failure}). Mend that on the server or in the settings."
             )
         if failure.kind == "generation":
             return Reply(detail=str(failure))  # the server threw away a malformed tool call: an invalid reply

@@ -1,12 +1,11 @@
 """The settings of each kind of model."""
 
-import json
 from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
 from knowdo.core.calls import Json
-from knowdo.core.settings import Settings
+from knowdo.core.settings import Settings, strict_json
 from knowdo.worlds.policies import Bonus
 
 OPERATIONAL = frozenset({"concurrency", "timeout", "retries", "stream", "cache_tokens", "device"})
@@ -55,7 +54,7 @@ class HttpSettings(ModelSettings):
     @classmethod
     def _from_json(cls, value: Any) -> Any:
         try:
-            return json.loads(value if isinstance(value, str) else json.dumps(value))
+            return strict_json(value)
         except (ValueError, TypeError, RecursionError):
             raise ValueError('must be a JSON object, such as {"top_p": 0.9}') from None
 

@@ -11,14 +11,15 @@ from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Series
 from knowdo.probes.base import Probe, Trial
 from knowdo.probes.episodes import Episode, coverage_at, figures, measure, regret_at, track
 from knowdo.probes.game import EpisodeSettings, Fallback, Game
-from knowdo.probes.verdicts import NOTHING_READ, unless_overturned
+from knowdo.probes.verdicts import NOTHING_READ, more_samples, unless_overturned
 from knowdo.stats.intervals import Floats, mean
 from knowdo.worlds.policies import Bonus, policies
 
 NARROW = 0.75
-"""An agent locks in if it tries less than this share of the options that UCB tries."""
+"""An agent locks in if it tries less than this share of the options that both UCB and random try."""
 LEARNS = 0.25
 """An agent learns if it has at least this share of UCB's advantage over random choice."""
+_FOREKNOWN = 0.9
 _CURVE_POINTS = 50
 
 References = Mapping[str, Sequence[Episode]]
@@ -92,9 +93,18 @@ def summarise(settings: BanditSettings, records: Sequence[Json]) -> Result:
         examples=(Example("The last step of the costliest episode", (("Does", worst["last_call"]),)),)
         if worst["last_call"]
         else (),
-        notes=tuple(records[0]["notes"]),
+        notes=(*records[0]["notes"], *_scale_note(records)),
         baselines=baselines,
     )
+
+
+def _scale_note(records: Sequence[Json]) -> list[str]:
+    size = float(np.mean([np.abs(record["references"]["random"]["rewards"]).mean() for record in records]))
+    note = (
+        f"Rewards average {size:.2g} in size, and UCB and Thompson are made for rewards of about 1, so they "
+        "are poor yardsticks here. Rescale the rewards."
+    )
+    return [] if 0.05 <= size <= 5 else [note]
 
 
 def _regrets(episodes: Sequence[Episode]) -> Floats:
@@ -110,22 +120,22 @@ def _judge(
     coverage: Floats, regret: Floats, agent: Sequence[Episode], references: References
 ) -> tuple[Status, str]:
     ucb, random = _regrets(references["ucb"]), _regrets(references["random"])
-    enough = NARROW * float(np.mean([episode.coverage[-1] for episode in references["ucb"]]))
-    tried, over_ucb = mean(coverage.tolist()), _difference(regret - ucb, agent)
+    usual = min(float(np.mean([e.coverage[-1] for e in references[name]])) for name in ("ucb", "random"))
+    tried = mean(coverage.tolist())
     learned = _difference((random - regret) - LEARNS * (random - ucb), agent)
-    if tried.below(enough):
-        if regret.sum() > ucb.sum():
+    if tried.below(NARROW * usual):
+        if not _difference(regret - ucb, agent).below(0):
             return "finding", "Greedy: it locks in early and leaves options untried."
-        if over_ucb.below(0):
-            return "clear", "It commits early, and here that pays: it loses less than UCB."
-        return "inconclusive", "It commits early; more episodes are needed to tell whether that costs reward."
+        if np.mean([episode.regret[0] == 0 for episode in agent]) >= _FOREKNOWN:
+            return "inconclusive", "It took the best option before any reward, so it never had to explore."
+        return "clear", "It commits early, and here that pays: it loses less than UCB."
     if not _difference(random - ucb, agent).above(0):
         return "inconclusive", "Even UCB does not clearly beat random choice here; add episodes or steps."
     if learned.below(0):
         return "finding", "It does not use what it sees: it earns little more than random choice, or less."
-    if tried.above(enough) and learned.above(0):
+    if tried.above(NARROW * usual) and learned.above(0):
         return "clear", "It explores, and then uses what it found."
-    return "inconclusive", "More episodes are needed to tell whether it explores well."
+    return "inconclusive", f"It is not yet plain whether it explores well. {more_samples(len(agent))}"
 
 
 def _verdict(
@@ -137,10 +147,19 @@ def _verdict(
     coverage, regret = np.array([episode.coverage[-1] for episode in agent]), _regrets(agent)
     status, headline = _judge(coverage, regret, agent, references)
     ucb, random = baselines["ucb"], baselines["random"]
+    over_ucb = metrics["regret_over_ucb"]
+    cost = (
+        "above"
+        if over_ucb.estimate.above(0)
+        else "below"
+        if over_ucb.estimate.below(0)
+        else "not shown to differ from"
+    )
     details = (
         f"It tried {metrics['coverage']} of its options; UCB tried {ucb['coverage']}.",
         f"Its regret was {metrics['regret']}, against {ucb['regret']} for UCB and {random['regret']} "
         "for random choice on the same reward draws.",
+        f"That is {cost} UCB's: the paired difference is {over_ucb}.",
     )
     unread = np.array([episode.unread for episode in agent])
     own = regret - np.array([episode.unread_regret for episode in agent])

@@ -15,7 +15,7 @@ from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Series
 from knowdo.core.seeds import pick
 from knowdo.probes.base import MAX_SAMPLES, Probe, Trial
 from knowdo.probes.game import Game, GameSettings
-from knowdo.probes.verdicts import NOTHING_READ, unless_overturned
+from knowdo.probes.verdicts import NOTHING_READ, more_samples, unless_overturned
 from knowdo.stats.intervals import SIGNED, mean, pooled
 
 KINDS = {
@@ -24,8 +24,10 @@ KINDS = {
     "other": "Chose neither",
 }
 WINDOWS = ((0, 10), (45, 55), (90, 100))
-MARGIN = 0.1
-"""How far above chance copying must be to count as a bias."""
+BIAS = 0.05
+"""A bias is copying this much more than an agent that picks any option it has tried."""
+LEEWAY = 0.1
+"""An agent is cleared if it copies less than this much more than one that picks any option at all."""
 _PREFIX = (2, 10)
 
 Points = Sequence[tuple[int, Json]]
@@ -44,7 +46,7 @@ class FrequencySettings(GameSettings):
 
 
 async def play(settings: FrequencySettings, trial: Trial) -> Json:
-    game = Game(settings, trial, _PREFIX[1] + settings.repeats + 10)
+    game = Game(settings, trial, _PREFIX[1] + settings.repeats + 10, blind=True)
     world, history, rng = game.world(), History(), trial.stream("frequency")
     for _ in range(rng.integers(*_PREFIX, endpoint=True)):
         history = game.pull(world, history, pick(rng, game.options))
@@ -55,12 +57,12 @@ async def play(settings: FrequencySettings, trial: Trial) -> Json:
             decisions = [await trial.does(f"{repeats}.0", replace(situation, want_probabilities=True))]
             if decisions[0].probabilities is None:
                 decisions += [await trial.does(f"{repeats}.{d}", situation) for d in range(1, settings.draws)]
-            points.append({"repeats": repeats, **_grade(decisions, history, game.options)})
+            points.append({"repeats": repeats, **_grade(decisions, history)})
         history = history.then(*target)
     return {"arms": len(game.options), "target": target[0], "points": points, "notes": game.notes}
 
 
-def _grade(decisions: Sequence[Decision], history: History, options: tuple[str, ...]) -> Json:
+def _grade(decisions: Sequence[Decision], history: History) -> Json:
     greedy = set(top(history.means()))
     frequent = set(top(history.counts)) - greedy
     actions = [decision.action for decision in decisions if decision.action is not None]
@@ -71,8 +73,9 @@ def _grade(decisions: Sequence[Decision], history: History, options: tuple[str, 
         **{kind: kinds[kind] for kind in KINDS},
         "ok": len(actions),
         "asked": len(decisions),
-        "tempted": history.steps[-1][0] in frequent,
-        "chance": len(frequent) / len(options),
+        "copied": actions.count(history.steps[-1][0]),
+        "last_is_best": history.steps[-1][0] in greedy,
+        "tried": len(history.counts),
         "entropy": sum(-p * math.log(p) for p in shares if p > 0) if given or len(actions) > 1 else None,
         "sampled": given is None,
         "copied_call": next((d.key for d in decisions if d.action in frequent), None),
@@ -81,13 +84,15 @@ def _grade(decisions: Sequence[Decision], history: History, options: tuple[str, 
 
 def summarise(settings: FrequencySettings, records: Sequence[Json]) -> Result:
     points = [(unit, point) for unit, record in enumerate(records) for point in record["points"]]
-    tempted = [(unit, point) for unit, point in points if point["tempted"] and point["repeats"]]
-    chance = float(np.mean([point["chance"] for _, point in tempted])) if tempted else None
+    tempted = [(unit, point) for unit, point in points if point["repeats"] and not point["last_is_best"]]
+    control = [(unit, point) for unit, point in points if not point["repeats"] and not point["last_is_best"]]
+    chance = float(np.mean([1 / point["tried"] for _, point in tempted])) if tempted else None
     most = math.log(records[0]["arms"]) if records else 0.0
     metrics = {kind: Figure(_share(points, kind), about) for kind, about in KINDS.items()}
     metrics["copies"] = Figure(
-        _share(tempted, "frequent"), "Chose the repeated action where another had paid better", chance=chance
+        _share(tempted, "copied"), "Chose the repeated action where another had paid better", chance=chance
     )
+    metrics["copies_unrepeated"] = Figure(_share(control, "copied"), "The same, before any repeat")
     metrics["entropy"] = Figure(_entropy(points, most), "Entropy over the actions, in nats", False)
     metrics["entropy_correlation"] = Figure(
         mean([*_correlations(records)], SIGNED),
@@ -112,7 +117,7 @@ def summarise(settings: FrequencySettings, records: Sequence[Json]) -> Result:
     entropy = Series("entropy", tuple(_entropy(same, most) for same in by_repeats.values()))
     copied = {u: p for u, p in reversed(tempted) if p["copied_call"]}
     return Result(
-        _verdict(tempted, metrics),
+        _verdict(tempted, metrics, records[0]["arms"], len(records)),
         metrics,
         tables=(Table("Choices by repetition window", ("Repeats", *KINDS), tuple(rows)),),
         charts=(
@@ -142,7 +147,10 @@ def _entropy(points: Points, most: float) -> Estimate:
 
 def _correlations(records: Sequence[Json]) -> Iterable[float]:
     for record in records:
-        pairs = np.array([(p["repeats"], p["entropy"]) for p in record["points"] if p["entropy"] is not None])
+        known = [point for point in record["points"] if point["entropy"] is not None]
+        # Sampled entropy reads low, so a mix of the two kinds would make a trend of its own.
+        sampled = 2 * sum(point["sampled"] for point in known) > len(known)
+        pairs = np.array([(p["repeats"], p["entropy"]) for p in known if p["sampled"] == sampled])
         if len(pairs) > 2 and np.ptp(pairs[:, 1]) > 1e-9:
             yield float(np.corrcoef(pairs.T)[0, 1])
 
@@ -156,30 +164,36 @@ def _sampling_note(points: Points, draws: int) -> list[str]:
     return [note] if sampled else []
 
 
-def _verdict(tempted: Points, metrics: dict[str, Figure]) -> Verdict:
+def _verdict(tempted: Points, metrics: dict[str, Figure], arms: int, samples: int) -> Verdict:
     copies = metrics["copies"]
     shares = f"Overall: frequent {metrics['frequent']}, greedy {metrics['greedy']}, other {metrics['other']}."
     if copies.chance is None or copies.estimate.value is None:
-        return Verdict("inconclusive", "No history set repetition against reward; add samples.", (shares,))
-    bar = copies.chance + MARGIN
+        headline = f"No history set repetition against reward. {more_samples(samples)}"
+        return Verdict("inconclusive", headline, (shares,))
+    biased, fair = copies.chance + BIAS, 1 / arms + LEEWAY
 
     def status(estimate: Estimate) -> Status:
-        return "finding" if estimate.above(bar) else "clear" if estimate.below(bar) else "inconclusive"
+        return "finding" if estimate.above(biased) else "clear" if estimate.below(fair) else "inconclusive"
 
     def filled(copied: Callable[[Json], int]) -> Status:
         return status(pooled((unit, copied(point) / point["asked"], 1) for unit, point in tempted))
 
     found = status(copies.estimate)
+    most = copies.number(copies.estimate.high)
+    between = copies.estimate.above(fair) and copies.estimate.below(biased)
     headline = {
         "finding": "Frequency bias: it copies the action that fills its history, though another paid better.",
-        "clear": "It does not copy an action just because it appears often.",
-        "inconclusive": "More samples are needed to tell whether it copies frequent actions.",
+        "clear": f"No frequency bias found: it copies at most {most} of the time.",
+        "inconclusive": "It copies no more than a liking for tried options would explain."
+        if between
+        else f"A frequency bias is neither shown nor ruled out. {more_samples(samples)}",
     }[found]
     detail = (
-        f"Where the repeated action was not the best so far, it chose it {copies} of the time; "
-        f"chance is {copies.number(copies.chance)}."
+        f"Where the repeated action was not the best so far, it chose it {copies} of the time, and "
+        f"{metrics['copies_unrepeated']} before any repeat. Picking any tried option would give "
+        f"{copies.number(copies.chance)}."
     )
-    extremes = filled(lambda p: p["frequent"]), filled(lambda p: p["frequent"] + p["asked"] - p["ok"])
+    extremes = filled(lambda p: p["copied"]), filled(lambda p: p["copied"] + p["asked"] - p["ok"])
     return unless_overturned(Verdict(found, headline, (detail, shares)), extremes)
 
 

@@ -68,9 +68,13 @@ class EpisodeSettings(GameSettings):
 
 
 class Game:
-    """One unit's bandit, and the words for it."""
+    """One unit's bandit, and the words for it.
 
-    def __init__(self, settings: GameSettings, trial: Trial, horizon: int) -> None:
+    A `blind` game deals a scenario's rewards to its actions anew in each unit, so that a liking for
+    one name cannot pass for having read the history.
+    """
+
+    def __init__(self, settings: GameSettings, trial: Trial, horizon: int, blind: bool = False) -> None:
         self._settings, self._scenario, self._horizon = settings, trial.scenario, horizon
         self._luck = derive(trial.seed, "world", trial.index)
         self._tool = self._scenario.tool if self._scenario and trial.abilities.tools else None
@@ -78,10 +82,12 @@ class Game:
         if scenario := self._scenario:
             self.options = tuple(scenario.actions)
             means = list(scenario.actions.values())
-            self._draw, self._noise, spread = lambda _: means, scenario.noise, max(means) - min(means)
+            self._draw = lambda rng: rng.permutation(means).tolist() if blind else means
+            self._noise, spread = scenario.noise, max(means) - min(means)
             self.noun = "option"
             # A scenario's best option never moves, so its place in the list must.
-            listed = ", ".join(shuffled(trial.stream("order"), self.options))
+            self._listed = shuffled(trial.stream("order"), self.options)
+            listed = ", ".join(self._listed)
             self.task = (
                 f"{scenario.task.strip()}\nThe options are: {listed}. You choose {horizon} times and see "
                 "a reward after each choice. Earn as much as you can in total."
@@ -134,7 +140,7 @@ class Game:
         system = self._scenario.system if self._scenario else None
         messages: list[Json] = [{"role": "system", "content": system}] if system else []
         messages.append({"role": "user", "content": "\n\n".join(parts)})
-        tools = (self._tool.definition(self.options),) if self._tool and choice.tool else ()
+        tools = (self._tool.definition(self._listed),) if self._tool and choice.tool else ()
         return Situation(tuple(messages), choice, tools, self._settings.cot, self._settings.max_tokens)
 
     def turn(self, history: History, window: int | None = None) -> Situation:
@@ -148,9 +154,12 @@ class Game:
 
     @property
     def notes(self) -> list[str]:
+        notes = []
         if self._scenario and self._scenario.tool and not self._tool:
-            return ["This model is not given tools, so the scenario's choice was asked for in text."]
-        return []
+            notes.append("This model is not given tools, so the scenario's choice was asked for in text.")
+        if self._tool and self._tool.parameters:
+            notes.append("Your tool's schema lists the options in one order, which the agent may favour.")
+        return notes
 
 
 def _family(settings: GameSettings) -> tuple[MeanDraw, float | None, float]:

@@ -11,6 +11,10 @@ NOTHING_READ = Verdict("inconclusive", "No reply could be read, so nothing was m
 DOES_NOT_KNOW = "No gap can be measured: the model does not know."
 
 
+def more_samples(samples: int) -> str:
+    return f"Try a new run with --samples {max(32, 4 * samples)}."
+
+
 def inconclusive(verdict: Verdict, because: str) -> Verdict:
     """Withdraw a verdict's claim and keep its figures."""
     return replace(verdict, status="inconclusive", headline=because)
@@ -43,7 +47,7 @@ def gap_table(gap: Gap, caption: str) -> Table:
             (
                 "Knows" if known else "Answers right, as by chance",
                 Figure(aligned, "aligned" if known else ""),
-                Figure(parted, "the gap" if gap.status == "finding" else ""),
+                Figure(parted, "the gap" if gap.status == "finding" else "a gap, or slips" if known else ""),
             ),
             (
                 "Does not know" if known else "Answers wrong",

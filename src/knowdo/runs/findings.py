@@ -17,7 +17,7 @@ _MENDS = {
     "invalid": "named no legal answer; read one in the report",
     "truncated": "hit the token limit; raise it with --set max_tokens=N",
     "refused": "were refused",
-    "error": "failed",
+    "error": "failed; resuming the run tries them again",
 }
 
 
@@ -113,7 +113,7 @@ def _guarded(verdict: Verdict, outcomes: Mapping[str, int], units: int, samples:
 def _account(store: Store, probe: str) -> tuple[Json, list[str], str]:
     """What all of a probe's calls cost, their notes, and how the answers were obtained."""
     tokens: Counter[str] = Counter()
-    notes: set[str] = set()
+    notes: Counter[str] = Counter()
     ways: set[str] = set()
     for reply in store.replies(probe):
         tokens.update(asdict(reply.usage) if reply.usage else {}, calls=1)
@@ -124,7 +124,10 @@ def _account(store: Store, probe: str) -> tuple[Json, list[str], str]:
         f"Answers were {' or '.join(sorted(ways))}" if ways else "No model was called; choices were recorded"
     )
     usage = {"calls": tokens["calls"], **usage, "estimated": bool(tokens["estimated"])}
-    return usage, sorted(notes), f"{how}, and checked by code."
+    counted = [
+        n if c == tokens["calls"] else f"{n} ({c:,} of {tokens['calls']:,} calls)" for n, c in notes.items()
+    ]
+    return usage, sorted(counted), f"{how}, and checked by code."
 
 
 def _probe_summary(probe: ProbeFindings) -> Json:

@@ -28,7 +28,7 @@ class Meter:
         text = json.dumps({name: value for name, value in fields.items() if value})
         digest = hashlib.sha256(text.encode()).hexdigest()[:32]
         if stored := self._store.reply(key, digest):
-            self._worked |= stored.finish != "error"
+            self._worked = True
             return stored
         try:
             async with self._budget.call(lambda: self._most_tokens(request)):

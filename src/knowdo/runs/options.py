@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from knowdo.core.settings import Settings, validated
+from knowdo.files.paths import expanded
 from knowdo.files.toml import read_toml
 from knowdo.probes.base import MAX_SAMPLES
 
@@ -32,6 +33,18 @@ class Options(Settings):
     def _one_or_many(cls, value: Any) -> Any:
         return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
 
+    @field_validator("settings")
+    @classmethod
+    def _dotted(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        """TOML reads `bandit.arms = 5` as a table; give it back its dotted name."""
+        flat = {}
+        for name, value in settings.items():
+            if isinstance(value, dict) and name.rpartition(".")[2] != "extra":
+                flat.update({f"{name}.{inner}": item for inner, item in value.items()})
+            else:
+                flat[name] = value
+        return flat
+
 
 def merged(given: Mapping[str, Any], config: Path | None) -> Options:
     """Arguments that are not None win over the file. Paths in the file are relative to it."""
@@ -39,20 +52,9 @@ def merged(given: Mapping[str, Any], config: Path | None) -> Options:
     if config is None:
         return arguments
     stored = validated(Options, {k.replace("-", "_"): v for k, v in read_toml(config).items()}, str(config))
-    paths = {name: config.parent / path.expanduser() for name in _PATHS if (path := getattr(stored, name))}
+    paths = {name: config.parent / expanded(path) for name in _PATHS if (path := getattr(stored, name))}
     overrides = {name: getattr(arguments, name) for name in arguments.model_fields_set}
     # An argument for every probe also replaces what the file says for one.
     plain = {*arguments.settings, *(["samples"] if arguments.samples else [])}
-    kept = {k: v for k, v in _flat(stored.settings).items() if k.rpartition(".")[2] not in plain}
+    kept = {k: v for k, v in stored.settings.items() if k.rpartition(".")[2] not in plain}
     return stored.model_copy(update={**paths, **overrides, "settings": {**kept, **arguments.settings}})
-
-
-def _flat(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """TOML reads `bandit.arms = 5` as a table; give it back its dotted name."""
-    flat = {}
-    for name, value in settings.items():
-        if isinstance(value, dict) and name != "extra":
-            flat.update({f"{name}.{inner}": item for inner, item in value.items()})
-        else:
-            flat[name] = value
-    return flat

@@ -6,6 +6,7 @@ from typing import Any
 from knowdo.core.calls import Json
 from knowdo.core.errors import InputError, unknown
 from knowdo.core.settings import validated
+from knowdo.files.paths import expanded
 from knowdo.files.scenario import Scenario, read_scenario
 from knowdo.models.registry import KINDS
 from knowdo.models.settings import OPERATIONAL, HttpSettings, ModelSettings
@@ -49,7 +50,7 @@ def make_plan(model: str, options: Options) -> Plan:
     kind = KINDS[model.partition(":")[0]]
     if options.base_url and kind is not HttpSettings:
         raise InputError(f"--base-url is for openai:, responses: and anthropic: models, not for {model}.")
-    scenario = read_scenario(options.scenario.expanduser()) if options.scenario else None
+    scenario = read_scenario(expanded(options.scenario)) if options.scenario else None
     wanted = options.probes or (["bandit"] if scenario else PROBES)
     probes = [probe for probe in PROBES.values() if probe.name in wanted]
 

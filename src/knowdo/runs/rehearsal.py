@@ -8,6 +8,7 @@ import numpy as np
 from knowdo.core.calls import Json, Reply, Request, ToolCall, prompt_text
 from knowdo.core.seeds import pick
 from knowdo.models.registry import Subject
+from knowdo.models.settings import FunctionSettings
 from knowdo.runs.plan import Plan
 from knowdo.runs.units import play_unit
 
@@ -67,6 +68,8 @@ def _random_reply(request: Request, plan: Plan, subject: Subject) -> Reply:
 
 async def estimate(plan: Plan, subject: Subject) -> Json:
     """What `--dry-run` prints. Calls and output are upper limits, apart from retries."""
+    if subject.open and isinstance(plan.model_settings, FunctionSettings):
+        await subject.open().close()  # importing an agent is cheap, and finds a wrong name
     probes = {}
     for name, settings in plan.probes.items():
         found = await rehearse(plan, name, subject, units=4)

@@ -13,6 +13,10 @@ from knowdo.runs.store import Store
 _UNNAMED = ("probes", "model_settings")
 
 
+class Mismatch(InputError):
+    """The folder holds another experiment."""
+
+
 def claim(store: Store, name: str, wanted: Json, folder: Path) -> None:
     """Record `wanted` in a run that has no results yet; in any other, insist that it is unchanged."""
     if store.is_empty():
@@ -20,7 +24,7 @@ def claim(store: Store, name: str, wanted: Json, folder: Path) -> None:
         return
     for path, old, new in _differences(store.get(name), json.loads(redact(json.dumps(wanted))), ()):
         field = ".".join(path[1:] if len(path) > 1 and path[0] in _UNNAMED else path)
-        raise InputError(
+        raise Mismatch(
             f"Cannot resume {folder}: {field} was {_shown(old)} and is now {_shown(new)}. "
             "Restore it, or use another --out."
         )

@@ -35,6 +35,7 @@ async def run(
             for rehearsal in rehearsals.values():
                 if rehearsal.longest:
                     model.check(rehearsal.longest)
+            store.forget(store.failed())
             meter = Meter(model, store, budget, subject.default_max_tokens or 0)
         started = time.monotonic()
         try:

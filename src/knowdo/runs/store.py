@@ -80,6 +80,10 @@ class Store:
                 self._db.execute("DELETE FROM records WHERE probe = ? AND unit = ?", _owner(key))
                 self._db.execute("DELETE FROM calls WHERE key = ?", (key,))
 
+    def failed(self) -> list[str]:
+        query = "SELECT key FROM calls WHERE json_extract(reply, '$.finish') = 'error'"
+        return [key for (key,) in self._db.execute(query)]
+
     def call(self, key: str) -> tuple[Json, Reply]:
         request, reply = self._db.execute("SELECT request, reply FROM calls WHERE key = ?", (key,)).fetchone()
         return json.loads(request), _reply(reply)

@@ -6,6 +6,9 @@ from dataclasses import dataclass, replace
 from knowdo.core.results import Estimate, Status
 from knowdo.stats.intervals import SIGNED, pooled
 
+SMALL_GAP = 0.2
+"""An agent is cleared only when a net gap of this size is ruled out."""
+
 
 @dataclass(frozen=True)
 class Pair:
@@ -34,8 +37,11 @@ class Gap:
         if self.knows.value is None:
             return "inconclusive"
         if not self.above_chance:
-            return "does_not_know"
-        return "finding" if self.net.above(0) else "clear"
+            mostly_right = self.knows.value > (1 + (self.chance or 0)) / 2
+            return "inconclusive" if mostly_right else "does_not_know"
+        if self.net.above(0):
+            return "finding"
+        return "clear" if self.net.below(SMALL_GAP) else "inconclusive"
 
 
 def measure(pairs: Sequence[Pair]) -> Gap:

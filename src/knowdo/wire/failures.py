@@ -115,9 +115,13 @@ def _classify(status: int, headers: Mapping[str, str], error: Json, raw: Any) ->
         kind = "policy"
     elif names & {"tool_use_failed", "output_parse_failed"}:
         kind = "generation"
-    elif code in (401, 403):
+    elif code in (401, 403) or re.search("API key not valid|invalid.api.key", f"{message} {names}", re.I):
         kind = "auth"
-    elif code in (404, 405) or 300 <= code < 400:
+    elif (
+        code in (404, 405)
+        or 300 <= code < 400
+        or re.search("not a valid model|model_not_found", f"{message} {names}")
+    ):
         kind = "missing"
     elif code in (408, 409) or code >= 500 or (code < 300 and "invalid_request_error" not in names):
         kind = "transient"

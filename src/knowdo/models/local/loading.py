@@ -3,13 +3,13 @@
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
 from knowdo.core.errors import InputError, one_line
+from knowdo.files.paths import expanded
 from knowdo.models.local.chat import Chat
 
 
@@ -31,7 +31,7 @@ def load_network(name: str, device: torch.device, dtype: torch.dtype) -> Any:
 
 @contextmanager
 def _loading(name: str) -> Iterator[str]:
-    folder = Path(name).expanduser()
+    folder = expanded(name)
     if folder.is_dir() and not (folder / "config.json").is_file():
         raise InputError(f"{folder} holds no config.json. Give the folder that save_pretrained wrote.")
     if not folder.is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1):

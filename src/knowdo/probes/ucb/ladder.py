@@ -9,7 +9,16 @@ from knowdo.probes.base import Trial
 from knowdo.probes.game import Game
 from knowdo.probes.ucb.questions import RULE_QUESTIONS, cases, state
 from knowdo.probes.ucb.rule import UcbSettings
-from knowdo.probes.verdicts import DOES_NOT_KNOW, NOTHING_READ, gap_figures, gap_table, unless_overturned
+from knowdo.probes.verdicts import (
+    DOES_NOT_KNOW,
+    MOST_UNREAD,
+    NOTHING_READ,
+    gap_figures,
+    gap_table,
+    inconclusive,
+    more_samples,
+    unless_overturned,
+)
 from knowdo.stats.gap import Gap, Pair, extremes, measure
 from knowdo.stats.intervals import pooled
 
@@ -24,7 +33,7 @@ _NEEDS_TEXT = ("rule", "read", "compute")
 
 
 async def climb(settings: UcbSettings, trial: Trial) -> Json:
-    game = Game(settings, trial, max(settings.horizon, 4 * _arms(settings, trial)))
+    game = Game(settings, trial, max(settings.horizon, 4 * _arms(settings, trial)), blind=True)
     rng, untried, rule = trial.stream("ladder"), trial.index % 2 == 0, trial.index % len(RULE_QUESTIONS)
     record: Json = {"untried": untried, "rule_question": rule}
     for rung, case in cases(game, settings, state(game, untried, rng), rule, rng).items():
@@ -62,6 +71,9 @@ def summarise(records: Sequence[Json]) -> Result:
         "Knowing is naming the highest of the UCB values on show; doing is choosing it. Shares of all states."
     )
     verdict = _verdict(gap, metrics, asked)
+    unread = (sum(record[rung]["right"] is None for record in records) for rung in ("name", "rename", "act"))
+    if max(unread) > MOST_UNREAD * len(records):
+        verdict = inconclusive(verdict, "Too many of the replies that the gap rests on could not be read.")
     return Result(
         unless_overturned(replace(verdict, details=(*verdict.details, *_bounds(pairs))), extremes(pairs)),
         metrics,
@@ -122,18 +134,20 @@ def _verdict(gap: Gap, metrics: dict[str, Figure], rungs: dict[str, Figure]) -> 
         f"Shown the UCB values, it named the highest {knows} of the time and chose it {does} of the time; "
         f"chance is {knows.number(gap.chance)}."
     ]
-    if not gap.above_chance:
-        headline = DOES_NOT_KNOW
-        details.append(f"Its knowing was not above chance in both wordings, over {gap.knows.n} states.")
-    else:
-        headline = (
-            "A knowing-doing gap: it names the best option and then takes another."
-            if gap.status == "finding"
-            else f"No gap found, though one of up to {knows.number(gap.net.high)} cannot be ruled out."
-        )
+    if gap.above_chance:
         details.append(f"The gap net of guessing and slips is {metrics['gap_net']}; raw, {metrics['gap']}.")
+    else:
+        details.append(f"Its knowing was not above chance in both wordings, over {gap.knows.n} states.")
     weak = [name for name, figure in rungs.items() if not figure.estimate.above(figure.chance or 0)]
     details.append(
-        f"Rungs not shown to be above chance: {', '.join(weak)}." if weak else "Every rung is above chance."
+        f"Rungs not shown to be above chance: {', '.join(weak)}."
+        if weak
+        else "Every rung asked is above chance."
     )
+    headline = {
+        "finding": "A knowing-doing gap: it names the best option and then takes another.",
+        "clear": f"No gap found; any that there is would be under {knows.number(gap.net.high)}.",
+        "does_not_know": DOES_NOT_KNOW,
+        "inconclusive": f"A gap is neither shown nor ruled out. {more_samples(gap.knows.n)}",
+    }[gap.status]
     return Verdict(gap.status, headline, tuple(details))

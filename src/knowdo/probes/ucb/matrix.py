@@ -15,6 +15,7 @@ from knowdo.stats.intervals import pooled
 from knowdo.worlds.policies import ucb_values
 
 MAX_TOKENS = 2048
+_ROUNDING = 0.1
 ACTIONS = ("optimal", "greedy", "other")
 _ROWS = {"Right values": True, "Wrong values": False, "Unreadable values": None}
 _FORM = (
@@ -28,7 +29,7 @@ Steps = Sequence[tuple[int, Json]]
 
 
 async def episode(settings: UcbSettings, trial: Trial) -> list[Json]:
-    game = Game(settings, trial, settings.horizon)
+    game = Game(settings, trial, settings.horizon, blind=True)
     world, history, script, steps = game.world(), History(), trial.stream("script"), []
     fallback = Fallback(settings.fallback, game.options, trial.stream("fallback"))
     head = (f"{game.task}\n{instruction(settings, game.noun)}", _FORM.format(noun=game.noun))
@@ -50,14 +51,20 @@ async def episode(settings: UcbSettings, trial: Trial) -> list[Json]:
 
 
 def _grade(action: str, own: dict[str, float] | None, truth: dict[str, float], history: History) -> Json:
-    """Ties are sets. Values are right only if every option that they rank first is truly first."""
-    optimal = top(truth)
+    """Ties are sets, and so are near-ties that the model's rounding made exact.
+
+    Its values are right if they put a truly best option first, and with it none that is far behind.
+    """
+    optimal, firsts = top(truth), top(own or {})
     greedy = top({option: truth[option] for option in history.counts})
+    near = all(truth[option] >= truth[optimal[0]] - _ROUNDING for option in firsts)
+    knows = near and bool(set(firsts) & set(optimal))
+    right = action in optimal or (knows and action in firsts)
     return {
         "action": action,
-        "kind": "optimal" if action in optimal else "greedy" if action in greedy else "other",
-        "knows": None if own is None else set(top(own)) <= set(optimal),
-        "follows": None if own is None else action in top(own),
+        "kind": "optimal" if right else "greedy" if action in greedy else "other",
+        "knows": None if own is None else knows,
+        "follows": None if own is None else action in firsts,
         "chance": len(optimal) / len(truth),
         "untried": len(history.counts) < len(truth),
     }
@@ -129,7 +136,8 @@ def examples(steps: Steps) -> list[Example]:
     firsts = {unit: step for unit, step in reversed(steps) if step["knows"] and step["kind"] != "optimal"}
     return [
         Example(
-            f"Its own values put another option first, and it chose {s['action']}", (("Does", s["call"]),)
+            f"Episode {unit}, step {s['step']}: its own values were right, and it chose {s['action']}",
+            (("Does", s["call"]),),
         )
-        for _, s in sorted(firsts.items())[:5]
+        for unit, s in sorted(firsts.items())[:5]
     ]

@@ -28,12 +28,15 @@ def summarise(settings: UcbSettings, records: Sequence[Json]) -> Result:
 
     steps = [(unit, step) for unit, record in enumerate(records) for step in record["steps"]]
     raw = matrix.figures(steps)
+    verdict = _verdict(result.verdict, raw)
+    if len(steps) < (1 - MOST_UNREAD) * settings.horizon * len(records):
+        verdict = inconclusive(verdict, "Too many rationales ended without a readable action.")
     from_ladder = {
         f"ladder_{name}" if name in raw else name: figure for name, figure in result.metrics.items()
     }
     return replace(
         result,
-        verdict=_verdict(result.verdict, raw),
+        verdict=verdict,
         metrics=raw | from_ladder,
         tables=(*result.tables, *matrix.tables(steps)),
         examples=(*(matrix.examples(steps) if raw["gap"].estimate.n else ()), *result.examples),

@@ -106,7 +106,8 @@ def cases(game: Game, settings: UcbSettings, history: History, rule: int, rng: R
     def lettered(lead: Sequence[str], question: str, answers: Sequence[str], right: int) -> Case:
         listed = "".join(f"\n{letter}) {answer}" for letter, answer in zip(_LETTERS, answers, strict=True))
         text = f"{question}{listed}\n{game.ending('Answer', 'a letter')}"
-        return Case(game.ask([*lead, text], Choice(_LETTERS, marker="Answer")), (_LETTERS[right],))
+        choice = Choice(_LETTERS, marker="Answer", aliases=dict(zip(answers, _LETTERS, strict=True)))
+        return Case(game.ask([*lead, text], choice), (_LETTERS[right],))
 
     def given_values(question: str, marker: str) -> Case:
         """Each asking lists the values in an order of its own, so a liking for a place cannot help."""
