@@ -1,6 +1,7 @@
 """Choosing the fastest way to run a network that still gives its own answers."""
 
 import contextlib
+import ctypes
 from typing import Any
 
 import torch
@@ -91,7 +92,14 @@ def _prepack(network: Any) -> list[tuple[torch.nn.Module, str, _PrepackedLinear]
             layer = _PrepackedLinear(getattr(parent, name))
             setattr(parent, name, layer)
             swapped.append((parent, name, layer))
+            _return_freed_memory()
     return swapped
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps the blocks of replaced weights, which would leave a second copy of the model resident."""
+    with contextlib.suppress(OSError, AttributeError, TypeError):  # not glibc
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _widen_head(network: Any) -> None:
