@@ -47,8 +47,8 @@ class Gap:
 def measure(pairs: Sequence[Pair]) -> Gap:
     """Measure on the situations whose three replies were all ok.
 
-    Knowing is above chance only if it is so in each wording, which a guesser manages in under one
-    audit in a thousand. The net gap weights a situation by how far one knowing answer beat chance,
+    Knowing is above chance only if it is so in each wording, so one lucky run of guesses is not
+    enough. The net gap weights a situation by how far one knowing answer beat chance,
     and compares the other with the action, so a lucky guess or a slip counts on both sides alike.
     """
     rows = [
