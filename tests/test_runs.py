@@ -27,9 +27,9 @@ def line(server, more=""):
 
 
 def start(command):
-    return subprocess.Popen(
-        [sys.executable, "-m", "knowdo", *command.split()], stderr=subprocess.PIPE, text=True
-    )
+    # A shell that starts the tests in the background makes them, and their children, ignore Ctrl-C.
+    code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); import knowdo.__main__"
+    return subprocess.Popen([sys.executable, "-c", code, *command.split()], stderr=subprocess.PIPE, text=True)
 
 
 def until_call(server, number):
