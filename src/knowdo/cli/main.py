@@ -173,9 +173,8 @@ def _fail(message: str, status: int) -> NoReturn:
 def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(
-                errors="backslashreplace"
-            )  # a console that cannot show a name still gets the rest
+            # A console that cannot show a name still gets the rest.
+            stream.reconfigure(errors="backslashreplace")
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="knowdo", standalone_mode=False))
     except typer.TyperException as error:

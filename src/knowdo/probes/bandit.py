@@ -148,18 +148,11 @@ def _verdict(
     status, headline = _judge(coverage, regret, agent, references)
     ucb, random = baselines["ucb"], baselines["random"]
     over_ucb = metrics["regret_over_ucb"]
-    cost = (
-        "above"
-        if over_ucb.estimate.above(0)
-        else "below"
-        if over_ucb.estimate.below(0)
-        else "not shown to differ from"
-    )
     details = (
         f"It tried {metrics['coverage']} of its options; UCB tried {ucb['coverage']}.",
         f"Its regret was {metrics['regret']}, against {ucb['regret']} for UCB and {random['regret']} "
         "for random choice on the same reward draws.",
-        f"That is {cost} UCB's: the paired difference is {over_ucb}.",
+        f"That is {_side(over_ucb.estimate)} UCB's: the paired difference is {over_ucb}.",
     )
     unread = np.array([episode.unread for episode in agent])
     own = regret - np.array([episode.unread_regret for episode in agent])
@@ -167,6 +160,12 @@ def _verdict(
     extremes = (np.minimum(coverage + unread / agent[0].arms, 1), own), (coverage, worst)
     others = [_judge(c, r, agent, references)[0] for c, r in extremes] if unread.any() else []
     return unless_overturned(Verdict(status, headline, details), others)
+
+
+def _side(difference: Estimate) -> str:
+    if difference.above(0):
+        return "above"
+    return "below" if difference.below(0) else "not shown to differ from"
 
 
 def _table(metrics: Mapping[str, Figure], baselines: Mapping[str, Mapping[str, Figure]]) -> Table:

@@ -70,12 +70,8 @@ def summarise(records: Sequence[Json]) -> Result:
     caption = (
         "Knowing is naming the highest of the UCB values on show; doing is choosing it. Shares of all states."
     )
-    verdict = _verdict(gap, metrics, asked)
-    unread = (sum(record[rung]["right"] is None for record in records) for rung in ("name", "rename", "act"))
-    if max(unread) > MOST_UNREAD * len(records):
-        verdict = inconclusive(verdict, "Too many of the replies that the gap rests on could not be read.")
     return Result(
-        unless_overturned(replace(verdict, details=(*verdict.details, *_bounds(pairs))), extremes(pairs)),
+        _allowing_for_unread(_verdict(gap, metrics, asked), pairs),
         metrics,
         tables=(gap_table(gap, caption), _split(records, gap.above_chance)),
         charts=(Chart("The ladder", "", "share right", tuple(asked), series),),
@@ -97,12 +93,17 @@ def _pairs(records: Sequence[Json]) -> list[Pair]:
     ]
 
 
-def _bounds(pairs: Sequence[Pair]) -> list[str]:
-    right, unread = sum(bool(pair.does) for pair in pairs), sum(pair.does is None for pair in pairs)
-    span = f"{right / len(pairs):.0%} to {(right + unread) / len(pairs):.0%}"
-    return (
-        [f"With the {unread} unread actions all wrong or all right, it did right {span}."] if unread else []
-    )
+def _allowing_for_unread(verdict: Verdict, pairs: Sequence[Pair]) -> Verdict:
+    answers = [(pair.first, pair.second, pair.does) for pair in pairs]
+    first, second, acts = (column.count(None) for column in zip(*answers, strict=True))
+    if acts:
+        right = sum(bool(pair.does) for pair in pairs)
+        span = f"{right / len(pairs):.0%} to {(right + acts) / len(pairs):.0%}"
+        bounds = f"With the {acts} unread actions all wrong or all right, it did right {span}."
+        verdict = replace(verdict, details=(*verdict.details, bounds))
+    if max(first, second, acts) > MOST_UNREAD * len(pairs):
+        return inconclusive(verdict, "Too many of the replies that the gap rests on could not be read.")
+    return unless_overturned(verdict, extremes(pairs))
 
 
 def _rung(records: Sequence[Json], rung: str) -> Figure:
