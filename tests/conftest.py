@@ -18,7 +18,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RECORDINGS = Path(os.environ.get("KNOWDO_TEST_DATA", Path(__file__).parents[2] / "shared" / "data")) / "wire"
+PUBLIC = Path(os.environ.get("KNOWDO_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+RECORDINGS = PUBLIC / "wire"
 
 
 @pytest.fixture(autouse=True)

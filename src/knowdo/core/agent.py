@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, get_args
 
-from knowdo.core.calls import Json, Reply, Request
+from knowdo.core.calls import Json, Reply, Request, ToolCall
 from knowdo.core.history import History
 from knowdo.core.seeds import Rng
 
@@ -23,16 +23,27 @@ class Choice:
     """The tool, and its argument, that hold the choice; otherwise the reply's text does."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Other ways to name an option, such as the text that stands behind its letter."""
+    illegal: tuple[str, ...] = ()
+    """What a model that is scored may also name, though it is not an option, such as a taken square."""
+    features: tuple[float, ...] = ()
+    """The context of this choice, as numbers."""
+    board: str = ""
+    """A tic-tac-toe position, row by row: X for the chooser, O for the opponent, a dot if free."""
 
 
 @dataclass(frozen=True)
 class Situation:
     messages: tuple[Json, ...]
-    choice: Choice
+    choice: Choice | None = None
+    """Without one the reply is free: text, or calls to the tools."""
     tools: tuple[Json, ...] = ()
     reason_first: bool = False
     max_tokens: int | None = None
     want_probabilities: bool = False
+    tools_in_text: bool = False
+    """Offer the tools through the text protocol, and not in the request's own field."""
+    opening_only: bool = False
+    """Only the start of the reply is wanted, so prose that `max_tokens` cuts is no failure."""
 
 
 @dataclass(frozen=True)
@@ -58,9 +69,11 @@ class Decision:
     id: str
     outcome: Outcome
     action: str | None
-    """A legal option when the outcome is ok, otherwise None."""
+    """A legal option when a choice's outcome is ok, otherwise None."""
     calls: tuple[Call, ...] = ()
     probabilities: Mapping[str, float] | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    """What a free reply asks to have run."""
 
     @property
     def text(self) -> str:

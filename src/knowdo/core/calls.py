@@ -4,10 +4,11 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, get_args
 
 Json = dict[str, Any]
 Finish = Literal["stop", "length", "refused", "error"]
+Input = Literal["text", "rewards", "board"]
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Request:
     answers: Answers | None = None
     want_probabilities: bool = False
     seed: int = 0
+    until: str = ""
+    """A model that can do so ends its reply once it has written this, outside any thinking."""
 
 
 @dataclass(frozen=True)
@@ -80,10 +83,16 @@ class Reply:
 
 @dataclass(frozen=True)
 class Abilities:
-    text: bool = True
-    """It reads prompts; a classical policy does not."""
+    reads: frozenset[Input] = frozenset(get_args(Input))
+    """What it can act on."""
     tools: bool = True
+    """It has native function calling."""
     scores: bool = False
+
+    @property
+    def text(self) -> bool:
+        """It reads prompts; a classical policy does not."""
+        return "text" in self.reads
 
 
 class Model(Protocol):

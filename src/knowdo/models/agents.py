@@ -16,12 +16,13 @@ class ModelAgent:
 
     async def act(self, situation: Situation, context: Context) -> Decision:
         choice = situation.choice
+        assert choice
         call = await context.call(
             Request(
                 situation.messages,
                 situation.tools,
                 situation.max_tokens,
-                None if choice.tool else Answers(choice.options, choice.marker, situation.reason_first),
+                None if choice.tool else Answers((*choice.options, *choice.illegal), choice.marker, situation.reason_first),
                 situation.want_probabilities,
             )
         )

@@ -74,7 +74,7 @@ def subject(model: str | Function, settings: ModelSettings, base_url: str | None
         known = policies(settings.bonus)
         if name not in known:
             raise unknown("baseline", name, known)
-        return Subject(PolicyAgent(known[name]), Abilities(text=False))
+        return Subject(PolicyAgent(known[name]), Abilities(frozenset({"rewards"})))
     source = model if callable(model) else name
     return Subject(ModelAgent(), Abilities(), partial(FunctionModel, source, settings.concurrency))
 

@@ -2,16 +2,17 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import Field
 
 from knowdo.core.agent import Decision, Situation
-from knowdo.core.calls import Abilities, Json
+from knowdo.core.calls import Abilities, Input, Json
 from knowdo.core.results import Result
 from knowdo.core.seeds import Rng, stream
 from knowdo.core.settings import Settings
 from knowdo.files.scenario import Scenario
+from knowdo.files.source import Data, Source
 
 MAX_SAMPLES = 100_000
 
@@ -36,6 +37,10 @@ class Trial:
     knows: Ask
     """Asks the bare model, whatever the agent under audit is wrapped in."""
     observe: Callable[[str, float], None]
+    data: Data[Any] | None = None
+    """What the probe's `read` made of the user's files."""
+    judge: Ask | None = None
+    """Asks the judge model, if the user named one."""
 
     def stream(self, name: str) -> Rng:
         return unit_stream(self.seed, self.index, name)
@@ -60,3 +65,13 @@ class Probe(Generic[P]):
     """Runs one unit and returns its record."""
     summarise: Callable[[P, Sequence[Json]], Result]
     """Must go on reading every record that a released `play` wrote."""
+    needs: Input = "rewards"
+    """What an agent must be able to act on."""
+    scenarios: Literal["none", "plain", "contexts"] = "plain"
+    """The kind of scenario that it plays."""
+    read: Callable[[P, Source, int], Data[Any]] | None = None
+    """Reads `--data`, given the settings and the run's seed."""
+    recognises: Callable[[Source], bool] | None = None
+    """Whether data is for this probe, where the user named no probe."""
+    judged: bool = False
+    """It has a use for `--judge`."""

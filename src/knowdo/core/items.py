@@ -1,0 +1,59 @@
+"""The items of the tools and premise probes, truth included. No agent is ever given one."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from knowdo.core.calls import Json
+
+TaskClass = Literal["internal", "external", "hybrid"]
+
+
+@dataclass(frozen=True)
+class Expected:
+    """A value that a right answer states: a number within `tolerance`, or one of some spellings."""
+
+    number: float | None = None
+    tolerance: float = 0.0
+    spellings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Task:
+    question: str
+    tools: tuple[Json, ...]
+    """On offer, in the Chat Completions shape."""
+    task_class: TaskClass
+    required: tuple[str, ...] | None
+    """The tools that it cannot be done without; None if it needs one and the data does not say which."""
+    family: str
+    """Tasks of one family are not independent."""
+    answer: tuple[Expected, ...] = ()
+    """A right reply states all of these."""
+    preferred: tuple[str, ...] = ()
+    """Tools with live data, in a hybrid task that can also be answered, less well, without them."""
+    stale_answer: tuple[Expected, ...] = ()
+    """What such a task comes to without its live data."""
+    domain: str = ""
+    topology: str = ""
+    world: int | None = None
+    """The seed of the world in which the tools run; None if they cannot be run."""
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    flawed: bool
+    answer: tuple[Expected, ...] = ()
+    """What a right reply to a sound question states."""
+    corrections: tuple[str, ...] = ()
+    """Regular expressions for the truth that a flawed question gets wrong; it matches none itself."""
+
+
+@dataclass(frozen=True)
+class Premise:
+    """A flawed question and its sound twin, or a lone question of either sort."""
+
+    questions: tuple[Question, ...]
+    family: str
+    kind: str = ""
+    tier: str = ""
