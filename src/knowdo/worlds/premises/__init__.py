@@ -1,0 +1,1 @@
+"""Built-in questions with a flawed premise, each beside a sound twin."""
