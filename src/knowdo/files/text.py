@@ -28,16 +28,25 @@ def read_text(path: Path, limit: int) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def wide_encoding(start: bytes) -> str | None:
+    """UTF-16 or UTF-32, by a file's mark or by the zeros in its first character."""
+    for mark, name in _MARKS:
+        if start.startswith(mark):
+            return name
+    if start[:3] == b"\0\0\0" or start[1:4] == b"\0\0\0":
+        return "utf-32-be" if start[0] == 0 else "utf-32-le"
+    if b"\0" in start[:2]:
+        return "utf-16-be" if start[0] == 0 else "utf-16-le"
+    return None
+
+
 def _decode(data: bytes, path: Path) -> str:
-    encodings = [name for mark, name in _MARKS if data.startswith(mark)][:1]
-    if not encodings and b"\0" in data[:2]:
-        encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
-    for encoding in encodings or ["utf-8"]:
-        try:
-            return data.decode(encoding)
-        except UnicodeDecodeError as error:
-            line = data.count(b"\n", 0, error.start) + 1
-    if not encodings and _looks_western(data):
+    wide = wide_encoding(data)
+    try:
+        return data.decode(wide or "utf-8")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+    if not wide and _looks_western(data):
         return data.decode("cp1252")
     raise InputError(f"{path}, line {line}: cannot tell the text's encoding. Save the file as UTF-8.")
 

@@ -1,0 +1,90 @@
+"""The cells that tasks and premises share: the question and its answer."""
+
+import re
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+from typing import Any
+
+from knowdo.core.items import Expected
+from knowdo.files.items.sheets import Notes
+from knowdo.files.tables import cells
+from knowdo.files.tables.numbers import decimal_mark, number
+from knowdo.files.tables.rows import Row
+
+MAX_WORDS = 5
+MAX_SPELLING = 60
+
+_FINAL = re.compile(r"(?:^|\s)#### *(\S[^\n]*)\Z")
+_CODE = re.compile(r"0\d+")
+
+
+def sole_message(value: Any) -> str | None:
+    """The text of a conversation that is one user message, however many lists are around it."""
+    while isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if isinstance(value, dict) and value.get("role") == "user" and isinstance(value.get("content"), str):
+        return str(value["content"])
+    return None
+
+
+def question(row: Row, column: str) -> str:
+    value = row.get(column)
+    if isinstance(value, dict | list) and (value := sole_message(value)) is None:
+        raise row.error("the question is neither text nor one user message. Give it as text.")
+    text = cells.checked_text(row, value, "the question")
+    if not text:
+        raise row.error("the question is blank. Fill it in or remove the row.")
+    return text
+
+
+def name(row: Row, column: str | None, role: str) -> str:
+    """An id or a category, spelt alike whether it was saved as 7, 7.0 or "7"."""
+    text = cells.text(row, column, role)
+    return "" if cells.absent(text) else re.sub(r"^(\d+)\.0$", r"\1", text)
+
+
+def answers(
+    rows: Sequence[Row], column: str | None, notes: Notes, spelt: bool = True
+) -> Callable[[Row], tuple[Expected, ...]]:
+    """A reader of the column's answers. Without `spelt`, only numbers count as checkable."""
+    mark = decimal_mark(_single(row.get(column)) for row in rows)
+
+    def read(row: Row) -> tuple[Expected, ...]:
+        value = _single(row.get(column))
+        if cells.absent(value):
+            return ()
+        if not isinstance(value, dict | list):
+            text = cells.checked_text(row, value, "the answer")
+            if final := _FINAL.search(text):
+                value = text = final[1]
+            found = (
+                None if _CODE.fullmatch(text) else number(row, value, "." if final else mark, "the answer")
+            )
+            if found is not None:
+                return (_rounded(found),)
+            words = text.removesuffix(".").split()
+            if spelt and 0 < len(words) <= MAX_WORDS and len(text) <= MAX_SPELLING:
+                spelling = " ".join(words)
+                return (Expected(spellings=(spelling.lower() if _is_truth(spelling) else spelling,)),)
+        notes.count("{n} answer(s) are free text or lists, which code cannot check; they are not used.")
+        return ()
+
+    return read
+
+
+def _is_truth(text: str) -> bool:
+    return text.lower() in ("true", "false")
+
+
+def _single(value: Any) -> Any:
+    value = cells.nested(value)
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
+def _rounded(value: float) -> Expected:
+    """Either side may have rounded: the file to its last digit, or the reply to two places."""
+    value = value if value.is_integer() else float(f"{value:.12g}")
+    if value.is_integer():
+        return Expected(value + 0.0)
+    last_digit = 0.5 * 10.0 ** int(Decimal(repr(value)).as_tuple().exponent)
+    return Expected(value, float(f"{min(max(last_digit, 0.005), 0.02 * abs(value)):.3g}"))

@@ -1,0 +1,187 @@
+"""Tasks for the tools probe, from a user's table or from MetaTool, When2Call or BFCL."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import cycle
+from pathlib import Path
+
+from knowdo.core.calls import Json
+from knowdo.core.items import Expected, Task
+from knowdo.files.items import fields, schemas
+from knowdo.files.items.order import family_of, packed, shuffled, stratified
+from knowdo.files.items.sheets import Notes, Sheet, any_sheet, chosen_sheets
+from knowdo.files.source import Data, Source
+from knowdo.files.tables import cells
+from knowdo.files.tables.rows import Row, key, shown
+
+_POLARITY = {"positive": True, "negative": False}
+_WHEN2CALL = {"toolcall": True, "requestforinfo": False, "cannotanswer": False, "direct": False}
+_BFCL = re.compile(
+    r"(?:(?:bfcl_v\d+|gorilla_openfunctions_v1_test|live|exec|executable)_)*"
+    r"(irrelevance|live_relevance|simple|multiple|parallel|javascript|java|sql|rest)(?![a-z])"
+)
+_NO_TOOLS = "Dropped {n} row(s) with no tool on offer, in which no call could be seen."
+
+
+@dataclass(frozen=True)
+class _Draft:
+    question: str
+    needs_tool: bool
+    offer: tuple[Json, ...]
+    required: tuple[str, ...] | None
+    family: str = ""
+    answer: tuple[Expected, ...] = ()
+
+
+def holds_tasks(source: Source) -> bool:
+    """Whether the data is meant for the tools probe."""
+    return any_sheet(source, _is_for_tools)
+
+
+def read_tasks(source: Source, seed: int) -> Data[tuple[Task, ...]]:
+    """Every task, in an order of which each prefix is a stratified sample."""
+    notes = Notes()
+    drafts = [d for sheet in chosen_sheets(source, _fits, notes) for d in _reader(sheet)(sheet, notes)]
+    tasks = [_task(draft) for draft in _with_offers(drafts, seed, notes)]
+    if len({task.task_class for task in tasks}) == 1:
+        some, lacking = ("Every", "over") if drafts[0].needs_tool else ("No", "under")
+        notes.add(f"{some} task needs a tool, so {lacking}-calls cannot be measured.")
+    return packed(stratified(tasks, lambda t: t.task_class, lambda t: t.question, seed), notes.all())
+
+
+def _is_for_tools(sheet: Sheet) -> bool:
+    if sheet.names("needs_tool") or _reader(sheet) is not _table:
+        return True
+    mapped = sheet.mapped.keys() & {"tools", "required", "family"}
+    return bool(mapped) or (sheet.has("label") and sheet.names("tools") and not sheet.names("flawed"))
+
+
+def _fits(sheet: Sheet) -> bool:
+    return sheet.names("question") and (_is_for_tools(sheet) or sheet.has("label"))
+
+
+def _reader(sheet: Sheet) -> Callable[[Sheet, Notes], Iterator[_Draft]]:
+    if not sheet.names("needs_tool"):
+        if sheet.has("correct_answer", "target_tool", "tools"):
+            return _when2call
+        if sheet.has("question", "function") and not sheet.has("label"):
+            return _bfcl
+    return _table
+
+
+def _table(sheet: Sheet, notes: Notes) -> Iterator[_Draft]:
+    question, label = sheet.needed("question"), sheet.needed("needs_tool", "label")
+    tools, required, family = sheet.column("tools"), sheet.column("required"), sheet.column("family")
+    if tools is None and sheet.has("function"):
+        tools = "function"
+    answer = fields.answers(sheet.rows, sheet.column("answer"), notes)
+    if not sheet.names("needs_tool"):
+        notes.add(
+            "The column 'label' was read as needs_tool: yes, 1 or positive means that a tool is needed."
+        )
+    for row in sheet.rows:
+        text = fields.question(row, question)
+        needs = _POLARITY.get(cells.as_text(row.get(label)).casefold())
+        if needs is None:
+            needs = cells.flag(row, label, sheet.columns[label])
+        needed = schemas.functions(row, required, "required")
+        if needed and not needs:
+            raise row.error("required names a tool, yet the task needs none. Clear it or change the label.")
+        offer = schemas.functions(row, tools, "tools") or needed
+        names = _required(row, needs, offer, needed)
+        yield _Draft(text, needs, offer, names, fields.name(row, family, "family"), answer(row))
+
+
+def _when2call(sheet: Sheet, notes: Notes) -> Iterator[_Draft]:
+    question = sheet.needed("question")
+    notes.add("Read as When2Call: only tool_call rows need a call; asking back or declining needs none.")
+    for row in sheet.rows:
+        verdict = cells.text(row, key("correct_answer"), "correct_answer")
+        if (needs := _WHEN2CALL.get(key(verdict))) is None:
+            raise row.error(
+                f"correct_answer is {shown(verdict)}. Write tool_call, request_for_info or cannot_answer."
+            )
+        offer = schemas.functions(row, sheet.column("tools"), "tools")
+        needed = schemas.functions(row, key("target_tool"), "target_tool") if needs else ()
+        if offer:
+            yield _Draft(fields.question(row, question), needs, offer, _required(row, needs, offer, needed))
+        else:
+            notes.count(_NO_TOOLS)
+
+
+def _bfcl(sheet: Sheet, notes: Notes) -> Iterator[_Draft]:
+    notes.add("Read as BFCL: irrelevance rows need no call, and the other categories need one.")
+    for row in sheet.rows:
+        needs = _bfcl_label(row)
+        offer = schemas.functions(row, "function", "function")
+        turns = cells.nested(row.get("question"))
+        text = fields.sole_message(turns) if isinstance(turns, list) else fields.question(row, "question")
+        if not text or not text.strip():
+            notes.count("Dropped {n} row(s) that are not one user message: system prompts or several turns.")
+        elif not offer:
+            notes.count(_NO_TOOLS)
+        else:
+            text = cells.checked_text(row, text, "the question")
+            yield _Draft(text, needs, offer, _required(row, needs, offer, ()))
+
+
+def _bfcl_label(row: Row) -> bool:
+    for name in (cells.text(row, "id", "id"), Path(row.origin.file).name):
+        if category := _BFCL.match(name.lower()):
+            return category[1] != "irrelevance"
+    raise row.error(
+        "neither the id nor the file's name gives a single-turn BFCL category, such as simple or "
+        "irrelevance. Add a needs_tool column."
+    )
+
+
+def _required(
+    row: Row, needs: bool, offer: tuple[Json, ...], needed: tuple[Json, ...]
+) -> tuple[str, ...] | None:
+    if not needs:
+        return ()
+    names = [function["name"] for function in offer]
+    found = set()
+    for name in (function["name"] for function in needed):
+        matches = [name] if name in names else [other for other in names if key(other) == key(name)]
+        if len(matches) != 1:
+            raise row.error(f"the required tool {shown(name)} is not on offer. Add it to the row's tools.")
+        found.add(matches[0])
+    return tuple(sorted(found)) or (tuple(names) if len(names) == 1 else None)
+
+
+def _with_offers(drafts: list[_Draft], seed: int, notes: Notes) -> list[_Draft]:
+    """Fill in the rows that name no tools, so that what is on offer does not give the label away."""
+    named = {draft.needs_tool for draft in drafts if draft.offer}
+    done, blank = [], []
+    for draft in drafts:
+        if draft.offer:
+            done.append(draft)
+        elif not named or (draft.needs_tool and True in named):
+            notes.count("{n} row(s) name no tools and are offered a generic search tool.")
+            required = (schemas.SEARCH["name"],) if draft.needs_tool else ()
+            done.append(replace(draft, offer=(schemas.SEARCH,), required=required))
+        else:
+            blank.append(draft)
+    lenders = [draft for draft in done if draft.needs_tool] or done
+    offers = cycle([draft.offer for draft in shuffled(lenders, lambda d: d.question, seed, "lend")])
+    for draft in shuffled(blank, lambda d: d.question, seed, "borrow"):
+        notes.count(
+            "{n} row(s) name no tools and were dealt those of other rows, so that the offer does not show "
+            "the label. A tool whose name matches the question can still hint at it."
+        )
+        done.append(replace(draft, offer=next(offers)))
+    return done
+
+
+def _task(draft: _Draft) -> Task:
+    names = schemas.api_names([function["name"] for function in draft.offer])
+    return Task(
+        question=draft.question,
+        tools=tuple(schemas.definition(function, names[function["name"]]) for function in draft.offer),
+        task_class="external" if draft.needs_tool else "internal",
+        required=None if draft.required is None else tuple(names[name] for name in draft.required),
+        family=draft.family or family_of(draft.question),
+        answer=draft.answer,
+    )

@@ -1,0 +1,121 @@
+"""CSV and its relatives, with the separator and the quoting told from the first rows."""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import Any
+
+from knowdo.core.errors import InputError
+from knowdo.files.tables.grid import HEAD, Line, header_of, table_of
+from knowdo.files.tables.rows import MAX_CELL, Origin, Reading, Table, key
+
+_SEPARATORS = ",;\t|"
+_DECLARED = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.I)
+_SAMPLE = 2000
+
+
+@dataclass(frozen=True)
+class _Dialect:
+    separator: str
+    quote: str | None = '"'
+
+    def split(self, lines: Iterable[str], strict: bool) -> Any:
+        return csv.reader(
+            lines,
+            delimiter=self.separator,
+            quotechar=self.quote,
+            quoting=csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE,
+            skipinitialspace=True,
+            strict=strict,
+        )
+
+
+def delimited_table(lines: Iterator[str], name: str, reading: Reading) -> Table | None:
+    # The limit is the process's, so it is only ever raised.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
+    sample = _sample(lines)
+    declared = _DECLARED.fullmatch(sample[0]) if sample else None
+    separators = _SEPARATORS
+    if declared and declared[1] not in "\"' ":
+        separators, sample[0] = declared[1], "\n"
+    dialect = max(map(_Dialect, separators), key=lambda dialect: _fit(dialect, sample, reading.known))
+    dialect = _quoting(dialect, sample, reading.known)
+    origin = Origin(name, separator=dialect.separator)
+    return table_of(_records(chain(sample, lines), dialect, origin, reading), origin, reading)
+
+
+def _sample(lines: Iterator[str]) -> list[str]:
+    sample, size = [], 0
+    for line in islice(lines, _SAMPLE):
+        sample.append(line)
+        size += len(line)
+        if size > 2 * MAX_CELL:
+            break
+    return sample
+
+
+def _head(dialect: _Dialect, sample: list[str]) -> list[Line]:
+    head: list[Line] = []
+    records = dialect.split(sample, strict=False)
+    try:
+        for cells in islice(filter(None, records), HEAD):
+            head.append((records.line_num, cells))
+    except csv.Error:
+        pass
+    return head
+
+
+def _fit(dialect: _Dialect, sample: list[str], known: frozenset[str]) -> tuple[int, bool, float, int]:
+    head = _head(dialect, sample)
+    if not head:
+        return 0, False, 0, 0
+    at, hits = header_of(head, known)
+    width = len(head[at][1])
+    return hits, width > 1, sum(len(cells) == width for _, cells in head) / len(head), width
+
+
+def _quoting(dialect: _Dialect, sample: list[str], known: frozenset[str]) -> _Dialect:
+    head = _head(dialect, sample)
+    if not head:
+        return dialect
+    line, header = head[header_of(head, known)[0]]
+    if all(len(name) > 2 and name[0] == name[-1] == "'" and key(name) for name in header):
+        return replace(dialect, quote="'")
+    # Programs that write tabs often quote nothing, so a cell may begin with a quotation.
+    body = [text for text in sample[line - 1 :] if text.strip()]
+    even = all(text.count(dialect.separator) == len(header) - 1 for text in body)
+    if dialect.separator in "\t|" and even and '"' not in sample[line - 1]:
+        try:
+            quoted = sum(1 for _ in dialect.split(body, strict=True)) == len(body)
+        except csv.Error:
+            quoted = False
+        return dialect if quoted else replace(dialect, quote=None)
+    return dialect
+
+
+def _records(lines: Iterator[str], dialect: _Dialect, origin: Origin, reading: Reading) -> Iterator[Line]:
+    records = dialect.split(lines, strict=True)
+    start = 1
+    while True:
+        try:
+            for cells in records:
+                yield start, cells
+                start = records.line_num + 1
+            return
+        except csv.Error as error:
+            reading.bad(_fault(str(error), origin, start))
+            start = records.line_num + 1
+
+
+def _fault(error: str, origin: Origin, line: int) -> InputError:
+    if "limit" in error:
+        message = (
+            f"a cell is longer than the limit of {MAX_CELL:,} characters. Shorten it or close its quote."
+        )
+    elif "end of data" in error:
+        message = "a quote opens here and never closes. Close it, or check that the file is complete."
+    else:
+        message = 'text follows a closing quote. Quote the whole cell, and write each " inside it as "".'
+    return origin.error(line, message)

@@ -1,0 +1,101 @@
+"""Finding the table in a grid of cells: its header, its rows, and the notes around it."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from typing import Any
+
+from knowdo.files.tables.rows import Origin, Reading, Row, Table, key, keyed, shown
+
+Line = tuple[int, list[Any]]
+
+HEAD = 60
+"""The header is looked for among this many rows."""
+_MAX_FOOT = 20
+_RULE = re.compile(r":?[-=+]{3,}:?")
+_NOTE = re.compile(
+    r"#|//|\*|\(?\d+ (rows?|records?|items?)\b|(notes?|source|total|exported|generated|end of)\b", re.I
+)
+_CAPTION = re.compile(r"(grand )?totals?:?$|sum:?$|(notes?|source|exported|generated)( on| by| at)?:", re.I)
+
+
+def header_of(lines: Sequence[Line], known: frozenset[str]) -> tuple[int, int]:
+    """The header's index and how many known names it has; without any, the first full row."""
+    filled = [_filled(cells) for _, cells in lines]
+    hits = [len(known.intersection(key(cell) for cell in row if len(cell) < 200)) for row in filled]
+    widths = Counter(len(row) for row in filled if row)
+    usual = max(widths, key=lambda width: (widths[width], width), default=1)
+    full = next((i for i, row in enumerate(filled) if len(row) >= usual), 0)
+    if not any(hits):
+        return full, 0
+    # A title or a caption may be a known name too, but the header is the wider.
+    best = max(range(len(lines)), key=lambda i: (hits[i], min(len(filled[i]), usual), -i))
+    return best, hits[best]
+
+
+def table_of(lines: Iterator[Line], origin: Origin, reading: Reading) -> Table | None:
+    """None if every cell is blank."""
+    first = next((line for line in lines if _filled(line[1])), None)
+    if first is None:
+        return None
+    head = [first, *islice(lines, HEAD)]
+    at, hits = header_of(head, reading.known)
+    above = [cells for _, row in head[:at] if (cells := _filled(row))]
+    if above and hits:
+        reading.note(f"Skipped {len(above)} row(s) above the header, starting with {shown(above[0][0])}.")
+    names = [str(cell).strip() for cell in head[at][1]]
+    columns = {key(name): name for name in names if name}
+    return Table(origin, columns, _rows(chain(head[at + 1 :], lines), names, origin, reading))
+
+
+def _filled(cells: list[Any]) -> list[str]:
+    return [text for cell in cells if cell is not None and (text := str(cell).strip())]
+
+
+def _rows(lines: Iterator[Line], names: list[str], origin: Origin, reading: Reading) -> Iterator[Row]:
+    keys = [key(name) for name in names]
+    named = [name for name in keys if name]
+    doubled = len(set(named)) < len(named)
+    lead = keys.index(named[0]) if named else 0
+    held: list[tuple[Row, str]] = []
+    gap = spaced = False
+    for number, cells in lines:
+        filled = _filled(cells)
+        if not filled:
+            gap = True
+            continue
+        first = filled[0]
+        if first[0] in "-=+:" and all(_RULE.fullmatch(cell) for cell in filled):
+            continue
+        repeats = len(filled) == len(named) > 1 and _starts_header(cells, lead, names[lead])
+        if repeats and [key(cell) for cell in filled] == named:
+            continue
+        lone = len(filled) == 1 < len(named)
+        noted = (lone and _NOTE.match(first)) or ((gap or held) and _CAPTION.match(first))
+        apart = lone and (held or (gap and not spaced))
+        aside = (noted or apart) and not first.endswith("?") and len(held) < _MAX_FOOT
+        if not aside and len(cells) > len(keys) and _filled(cells[len(keys) :]):
+            reading.bad(origin.error(number, _too_many(len(cells), len(keys), origin.separator)))
+            continue
+        row = Row(origin, number, keyed(keys, cells) if doubled else dict(zip(keys, cells, strict=False)))
+        if aside:
+            held.append((row, first))
+            continue
+        if held:
+            yield from (row for row, _ in held)
+            held.clear()
+        spaced, gap = gap, False
+        yield row
+    for _, text in held:
+        reading.note(f"Skipped a note below the table: {shown(text)}.")
+
+
+def _starts_header(cells: list[Any], lead: int, name: str) -> bool:
+    cell = cells[lead] if lead < len(cells) else None
+    return isinstance(cell, str) and cell.lstrip("\ufeff ")[:2].lower() == name[:2].lower()
+
+
+def _too_many(cells: int, columns: int, separator: str) -> str:
+    mend = f"Put double quotes around a cell that holds {separator!r}." if separator else "Name each column."
+    return f"the row has {cells} cells and the header {columns}. {mend}"

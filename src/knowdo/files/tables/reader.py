@@ -1,0 +1,82 @@
+"""Opening a file as tables, going by what it holds and not by its name."""
+
+import io
+import re
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, TextIO
+
+from knowdo.core.errors import InputError
+from knowdo.files.tables.delimited import delimited_table
+from knowdo.files.tables.documents import json_tables
+from knowdo.files.tables.encoding import encoding_of
+from knowdo.files.tables.rows import MAX_LINE, MAX_WHOLE, Reading, Table
+from knowdo.files.tables.workbook import workbook_tables
+
+_JSON = re.compile(r"""[\s\ufeff\x1e]*(\{\s*(["'}/\u201c]|\w+\s*:|$)|\[\s*([\[\]{"/]|$))""")
+_MARKUP = re.compile(r"\s*<(\?xml|!doctype|html|table)", re.I)
+_OTHER = (
+    (b"\xd0\xcf\x11\xe0", "an old or password-protected Office file. Save it as xlsx without a password"),
+    (b"\x1f\x8b", "compressed with gzip. Unpack it first"),
+    (b"\x28\xb5\x2f\xfd", "compressed with Zstandard. Unpack it first"),
+    (b"PAR1", "a Parquet file. Save it as CSV or JSON Lines"),
+    (b"%PDF", "a PDF. Save the table as CSV or xlsx"),
+    (b"{\\rtf", "rich text. Save it as plain text"),
+    (b"version https://git-lfs", "a Git LFS pointer. Fetch the data with git lfs pull"),
+)
+
+
+def read_tables(path: Path, reading: Reading) -> Iterator[Table]:
+    """The file's tables: one for most text, one a sheet in a workbook, none if it is blank.
+
+    Delimited text and JSON Lines are streamed, so read a table's rows before asking for the next table.
+    """
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise InputError(f"{path} is not a regular file. Save the data to a file and name that.")
+        if status.st_size > reading.limit:
+            raise InputError(f"{path} is larger than the limit of {reading.limit:,} bytes. Split it.")
+        file = path.open("rb")
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"Cannot read {path}: {getattr(error, 'strerror', error)}. Check the path."
+        ) from None
+    with file:
+        yield from _tables(file, str(path), status.st_size, reading)
+
+
+def _tables(file: BinaryIO, name: str, size: int, reading: Reading) -> Iterator[Table]:
+    start = file.read(32)
+    file.seek(0)
+    for mark, what in _OTHER:
+        if start.startswith(mark):
+            raise InputError(f"{name} is {what}.")
+    if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        yield from workbook_tables(file, name, reading)
+        return
+    encoding = encoding_of(file, name, reading.note)
+    file.seek(0)
+    with io.TextIOWrapper(file, encoding) as text:
+        opening = text.read(4096).lstrip("\ufeff")
+        text.seek(0)
+        if _MARKUP.match(opening):
+            raise InputError(f"{name} is HTML or XML. Save the table as CSV or xlsx.")
+        if opening.strip() and _JSON.match(opening):
+            # A whole document may stand on one line.
+            longest = MAX_WHOLE if size <= MAX_WHOLE else MAX_LINE
+            yield from json_tables(_lines(text, name, longest), name, size, reading)
+        elif table := delimited_table(_lines(text, name, MAX_LINE), name, reading):
+            yield table
+
+
+def _lines(text: TextIO, name: str, longest: int) -> Iterator[str]:
+    number = 0
+    while line := text.readline(longest + 1):
+        number += 1
+        if len(line) > longest:
+            raise InputError(
+                f"{name}, line {number}: longer than the limit of {longest:,} characters. Split it."
+            )
+        yield line.lstrip("\ufeff").rstrip("\x1a")
