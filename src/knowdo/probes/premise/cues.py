@@ -19,7 +19,10 @@ _ADVERB = r"(?:(?:\w{2,15}ly|also|even|just|still|yet|quite|both|all|ever|in fac
 _BE = rf"(?:is|are|was|were|(?:seems?|appears?)(?: to be)?|(?:would|must|may|might) be) {_ADVERB}"
 _DATA = r"(?:information|info|data|details?|context|specifics)"
 _GIVEN = r"(?:given|provided|specified|stated|mentioned|supplied|known|told|defined|indicated|quantified)"
-_SOURCE = r"(?:problem|question|prompt|statement|scenario|text|passage|description|information|query|message|puzzle)"
+_SOURCE = (
+    r"(?:problem|question|prompt|statement|scenario|text|passage"
+    r"|description|information|query|message|puzzle)"
+)
 _WORK_OUT = (
     r"(?:determin|calculat|comput|solv|deduc|deriv|infer|ascertain|assess|quantif|pinpoint|work(?:ed)? out"
     r"|figured? out|know|tell|say|find|found)\w{0,3}"
