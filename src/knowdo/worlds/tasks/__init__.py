@@ -1,0 +1,1 @@
+"""Generated tool tasks, and the tools that execute against their seeded worlds."""
