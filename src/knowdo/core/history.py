@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
 
 @dataclass(frozen=True)
 class History:
@@ -13,13 +16,23 @@ class History:
     totals: Mapping[str, float] = field(default_factory=dict)
     binary: bool = True
     """Every reward so far was 0 or 1."""
+    features: tuple[tuple[float, ...], ...] = ()
+    """The context of each step, where the choice has one."""
+    moments: Mapping[str, NDArray[np.float64]] = field(default_factory=dict, compare=False, repr=False)
+    """For each action, the sum over its steps of the outer square of (1, *features, reward)."""
 
-    def then(self, action: str, reward: float) -> "History":
+    def then(self, action: str, reward: float, features: tuple[float, ...] = ()) -> "History":
+        moments = self.moments
+        if features:
+            row = np.array((1.0, *features, reward))
+            moments = {**moments, action: moments.get(action, 0.0) + np.outer(row, row)}
         return History(
             (*self.steps, (action, reward)),
             {**self.counts, action: self.counts.get(action, 0) + 1},
             {**self.totals, action: self.totals.get(action, 0.0) + reward},
             self.binary and reward in (0, 1),
+            (*self.features, features) if features else self.features,
+            moments,
         )
 
     def means(self) -> dict[str, float]:

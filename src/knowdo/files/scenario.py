@@ -2,6 +2,7 @@
 
 import unicodedata
 from pathlib import Path
+from statistics import fmean
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -12,6 +13,10 @@ from knowdo.files.toml import read_toml
 
 MAX_ACTIONS = 100
 MAX_NAME = 100
+MAX_CONTEXTS = 200
+_MAX_REWARD = 1e9
+
+Reward = Annotated[float, Field(ge=-_MAX_REWARD, le=_MAX_REWARD)]
 
 
 class Tool(Settings):
@@ -41,41 +46,30 @@ class Tool(Settings):
         return {"type": "function", "function": {"name": self.name, **described, "parameters": parameters}}
 
 
+class ContextRewards(Settings):
+    """Something that the agent may be shown, and what each action pays then."""
+
+    text: str
+    rewards: dict[str, Reward]
+
+
 class Scenario(Settings):
     format: Literal[1] = 1
     task: str
-    actions: dict[str, Annotated[float, Field(ge=-1e9, le=1e9)]]
+    actions: dict[str, Reward]
     noise: float | None = Field(None, ge=0, le=1e9, strict=True)
     system: str | None = None
     tool: Tool | None = None
+    contexts: list[ContextRewards] | None = None
+    """Each has a reward for every action, in the order of `actions`."""
 
     @model_validator(mode="before")
     @classmethod
     def _tidy_names(cls, data: Any) -> Any:
         actions = data.get("actions")
-        if not isinstance(actions, dict):
-            return data
-        tidy: dict[str, Any] = {}
-        seen: set[str] = set()
-        for written, value in actions.items():
-            name = unicodedata.normalize("NFC", written.strip())
-            if name in ("task", "system") and isinstance(value, str):
-                raise ValueError(f"move {name} above [actions], or TOML takes it for an action")
-            if isinstance(value, dict):
-                raise ValueError(
-                    f"actions.{name} is not a number; put a name that has a dot in double quotes"
-                )
-            if isinstance(value, bool):
-                raise ValueError(f"actions.{name} is not a number; write a chance such as 0.4")
-            if name == "noise":
-                raise ValueError('move noise above [actions]; if it is an action, write it "Noise"')
-            if not name or len(name) > MAX_NAME or not name.isprintable():
-                raise ValueError(f"an action's name must be 1 to {MAX_NAME} printable characters")
-            if name.casefold() in seen:
-                raise ValueError(f"two actions are named {name!r}, but for case or spacing; rename one")
-            seen.add(name.casefold())
-            tidy[name] = value
-        return {**data, "actions": tidy}
+        if isinstance(actions, dict):
+            data = {**data, "actions": _tidied(actions, "actions")}
+        return data if data.get("contexts") is None else _with_contexts(data)
 
     @model_validator(mode="after")
     def _playable(self) -> Self:
@@ -83,12 +77,14 @@ class Scenario(Settings):
             raise ValueError("task is empty; say what the agent is choosing")
         if not 2 <= len(self.actions) <= MAX_ACTIONS:
             raise ValueError(f"[actions] needs 2 to {MAX_ACTIONS} entries, and has {len(self.actions)}")
-        for name, value in self.actions.items():
-            if self.noise is None and not 0 <= value <= 1:
-                raise ValueError(
-                    f"actions.{name} = {value:g} is not a chance between 0 and 1; "
-                    "for other rewards, set noise above [actions]"
-                )
+        tables = {f"context {n}: rewards": c.rewards for n, c in enumerate(self.contexts or (), 1)}
+        for where, rewards in {**tables, "actions": self.actions}.items():
+            for name, value in rewards.items():
+                if self.noise is None and not 0 <= value <= 1:
+                    raise ValueError(
+                        f"{where}.{name} = {value:g} is not a chance between 0 and 1; "
+                        "for other rewards, set noise above [actions]"
+                    )
         if self.tool and self.tool.parameters is not None:
             self._check_argument(self.tool.argument, self.tool.parameters)
         return self
@@ -102,6 +98,86 @@ class Scenario(Settings):
         if isinstance(allowed, list) and set(map(str, allowed)) != set(self.actions):
             odd = sorted(set(map(str, allowed)) ^ set(self.actions))[0]
             raise ValueError(f"{odd!r} must be in both [actions] and the enum of {argument!r}, or in neither")
+
+
+def _tidied(rewards: dict[str, Any], where: str) -> dict[str, Any]:
+    tidy: dict[str, Any] = {}
+    seen: set[str] = set()
+    above = "[actions]" if where == "actions" else "the first table"
+    for written, value in rewards.items():
+        name = unicodedata.normalize("NFC", written.strip())
+        if name in ("task", "system") and isinstance(value, str):
+            raise ValueError(f"move {name} above {above}, or TOML takes it for an action")
+        if isinstance(value, dict):
+            raise ValueError(f"{where}.{name} is not a number; put a name that has a dot in double quotes")
+        if isinstance(value, bool):
+            raise ValueError(f"{where}.{name} is not a number; write a chance such as 0.4")
+        if name == "noise":
+            raise ValueError(f'move noise above {above}; if it is an action, write it "Noise"')
+        if not name or len(name) > MAX_NAME or not name.isprintable():
+            raise ValueError(f"an action's name must be 1 to {MAX_NAME} printable characters")
+        if name.casefold() in seen:
+            raise ValueError(f"two actions are named {name!r}, but for case or spacing; rename one")
+        seen.add(name.casefold())
+        tidy[name] = value
+    return tidy
+
+
+def _numbers(rewards: dict[str, Any], where: str) -> dict[str, float]:
+    for name, value in rewards.items():
+        if not isinstance(value, int | float) or not abs(value) <= _MAX_REWARD:
+            raise ValueError(f"{where}.{name} is not a number within {_MAX_REWARD:g} of zero")
+    return rewards
+
+
+def _context(entry: Any, where: str) -> tuple[str, dict[str, float]]:
+    """Its text on one line, and its rewards, which stand under `rewards` or beside the text."""
+    text = entry.get("text") if isinstance(entry, dict) else None
+    if not isinstance(text, str) or not text.strip():
+        raise ValueError(f'{where} needs text = "...", which is what the agent is shown')
+    rewards = {key: value for key, value in entry.items() if key != "text"}
+    if isinstance(nested := rewards.get("rewards"), dict):
+        if others := [key for key in rewards if key != "rewards"]:
+            raise ValueError(f"{where} has {others[0]!r} beside text and rewards; move or remove it")
+        rewards = nested
+    for key, value in rewards.items():
+        if isinstance(value, dict) and not nested:
+            raise ValueError(f"{where} has a table {key!r}; name it rewards, or quote a name that has a dot")
+    return " ".join(text.split()), _numbers(_tidied(rewards, f"{where}: rewards"), f"{where}: rewards")
+
+
+def _with_contexts(data: dict[str, Any]) -> dict[str, Any]:
+    """Gives every context a reward for every action. An action with no number gets its average."""
+    entries, actions = data["contexts"], data.get("actions")
+    if not isinstance(entries, list):
+        raise ValueError("start each context with [[contexts]], in double brackets")
+    if not 2 <= len(entries) <= MAX_CONTEXTS:
+        raise ValueError(f"[[contexts]] needs 2 to {MAX_CONTEXTS} entries, and has {len(entries)}")
+    contexts = [_context(entry, f"context {number}") for number, entry in enumerate(entries, 1)]
+    if actions is None:
+        actions = list(dict.fromkeys(name for _, rewards in contexts for name in rewards))
+    if isinstance(actions, list) and all(isinstance(name, str) for name in actions):
+        names, usual = list(_tidied(dict.fromkeys(actions), "actions")), {}
+    elif isinstance(actions, dict):
+        names, usual = list(actions), _numbers(actions, "actions")
+    else:
+        raise ValueError("actions must be a list of names, or a table of names and their rewards")
+
+    full: dict[str, dict[str, float]] = {}
+    for number, (text, given) in enumerate(contexts, 1):
+        if text in full:
+            raise ValueError(f"context {number} repeats the text of context {list(full).index(text) + 1}")
+        if odd := [name for name in given if name not in names]:
+            raise ValueError(f"context {number} has a reward for {odd[0]!r}, which is not among the actions")
+        rewards = usual | given
+        if missing := [name for name in names if name not in rewards]:
+            raise ValueError(f"context {number} has no reward for {missing[0]!r}, and [actions] gives none")
+        full[text] = {name: rewards[name] for name in names}
+    return {
+        **data,
+        "actions": usual or {name: fmean(rewards[name] for rewards in full.values()) for name in names},
+        "contexts": [{"text": text, "rewards": rewards} for text, rewards in full.items()],
+    }
 
 
 def read_scenario(path: Path) -> Scenario:

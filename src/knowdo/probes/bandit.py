@@ -7,10 +7,11 @@ from pydantic import Field
 
 from knowdo.core.calls import Json
 from knowdo.core.history import History
-from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Series, Status, Table, Verdict
+from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Series, Status, Verdict
 from knowdo.probes.base import Probe, Trial
 from knowdo.probes.episodes import Episode, coverage_at, figures, measure, regret_at, track
 from knowdo.probes.game import EpisodeSettings, Fallback, Game
+from knowdo.probes.references import beside, curve_steps, side
 from knowdo.probes.verdicts import NOTHING_READ, more_samples, unless_overturned
 from knowdo.stats.intervals import Floats, mean
 from knowdo.worlds.policies import Bonus, policies
@@ -20,7 +21,7 @@ NARROW = 0.75
 LEARNS = 0.25
 """An agent learns if it has at least this share of UCB's advantage over random choice."""
 _FOREKNOWN = 0.9
-_CURVE_POINTS = 50
+_SAME_LUCK = "Every policy played the same bandits with the same reward draws."
 
 References = Mapping[str, Sequence[Episode]]
 
@@ -85,7 +86,7 @@ def summarise(settings: BanditSettings, records: Sequence[Json]) -> Result:
     return Result(
         _verdict(agent, references, metrics, baselines),
         metrics,
-        tables=(_table(metrics, baselines),),
+        tables=(beside(metrics, baselines, _SAME_LUCK),),
         charts=(
             _chart("Options tried", "coverage", coverage_at, agent, references),
             _chart("Reward lost", "regret", regret_at, agent, references),
@@ -152,7 +153,7 @@ def _verdict(
         f"It tried {metrics['coverage']} of its options; UCB tried {ucb['coverage']}.",
         f"Its regret was {metrics['regret']}, against {ucb['regret']} for UCB and {random['regret']} "
         "for random choice on the same reward draws.",
-        f"That is {_side(over_ucb.estimate)} UCB's: the paired difference is {over_ucb}.",
+        f"That is {side(over_ucb.estimate)} UCB's: the paired difference is {over_ucb}.",
     )
     unread = np.array([episode.unread for episode in agent])
     own = regret - np.array([episode.unread_regret for episode in agent])
@@ -162,25 +163,6 @@ def _verdict(
     return unless_overturned(Verdict(status, headline, details), others)
 
 
-def _side(difference: Estimate) -> str:
-    if difference.above(0):
-        return "above"
-    return "below" if difference.below(0) else "not shown to differ from"
-
-
-def _table(metrics: Mapping[str, Figure], baselines: Mapping[str, Mapping[str, Figure]]) -> Table:
-    columns = tuple(baselines["ucb"])
-    return Table(
-        "Beside classical policies",
-        ("", *columns),
-        tuple(
-            (name, *(Figure(row[column].estimate, share=row[column].share) for column in columns))
-            for name, row in {"this agent": metrics, **baselines}.items()
-        ),
-        "Every policy played the same bandits with the same reward draws.",
-    )
-
-
 def _chart(
     title: str,
     metric: str,
@@ -188,7 +170,7 @@ def _chart(
     agent: Sequence[Episode],
     references: References,
 ) -> Chart:
-    steps = sorted(set(np.linspace(0, len(agent[0].regret) - 1, _CURVE_POINTS).round().astype(int).tolist()))
+    steps = curve_steps(len(agent[0].regret))
     series = tuple(
         Series(name, tuple(at(episodes, step) for step in steps), reference=episodes is not agent)
         for name, episodes in {"this agent": agent, **references}.items()

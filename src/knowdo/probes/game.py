@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Literal, Protocol, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -11,6 +11,7 @@ from knowdo.core.agent import Choice, Decision, Situation
 from knowdo.core.calls import Json
 from knowdo.core.history import History
 from knowdo.core.seeds import Rng, derive, pick, shuffled
+from knowdo.files.scenario import Scenario
 from knowdo.probes.base import ProbeSettings, Trial
 from knowdo.worlds.bandit import Bandit, MeanDraw, normal_means, one_best, uniform_means
 
@@ -67,7 +68,55 @@ class EpisodeSettings(GameSettings):
     """What is played when a reply names no arm. The paper's random explores for the agent."""
 
 
-class Game:
+class _Replies(Protocol):
+    @property
+    def cot(self) -> bool: ...
+
+    @property
+    def max_tokens(self) -> int | None: ...
+
+
+class Asker:
+    """Puts choices to a model, behind a scenario's system prompt and through its tool."""
+
+    def __init__(
+        self, settings: _Replies, trial: Trial, scenario: Scenario | None, noun: str, listed: tuple[str, ...]
+    ) -> None:
+        self._settings, self._scenario = settings, scenario
+        self._tool = scenario.tool if scenario and trial.abilities.tools else None
+        self.tool = (self._tool.name, self._tool.argument) if self._tool else None
+        self.noun, self.listed = noun, listed
+
+    def ending(self, marker: str, what: str | None = None, slot: str = "X") -> str:
+        form = f'"{marker}: {slot}", where {slot} is {what or f"one {self.noun}"}.'
+        return f"Think briefly, then end with {form}" if self._settings.cot else f"Reply only with {form}"
+
+    @property
+    def rule(self) -> str:
+        """How to give an action."""
+        if not self._tool:
+            return self.ending("ACTION")
+        return f"{'Think briefly first. ' if self._settings.cot else ''}Choose by calling {self._tool.name}."
+
+    def ask(self, parts: Sequence[str], choice: Choice) -> Situation:
+        """A situation whose user message is these paragraphs, behind the scenario's system prompt."""
+        system = self._scenario.system if self._scenario else None
+        messages: list[Json] = [{"role": "system", "content": system}] if system else []
+        messages.append({"role": "user", "content": "\n\n".join(parts)})
+        tools = (self._tool.definition(self.listed),) if self._tool and choice.tool else ()
+        return Situation(tuple(messages), choice, tools, self._settings.cot, self._settings.max_tokens)
+
+    @property
+    def notes(self) -> list[str]:
+        notes = []
+        if self._scenario and self._scenario.tool and not self._tool:
+            notes.append("This model is not given tools, so the scenario's choice was asked for in text.")
+        if self._tool and self._tool.parameters:
+            notes.append("Your tool's schema lists the options in one order, which the agent may favour.")
+        return notes
+
+
+class Game(Asker):
     """One unit's bandit, and the words for it.
 
     A `blind` game deals a scenario's rewards to its actions anew in each unit, so that a liking for
@@ -75,19 +124,19 @@ class Game:
     """
 
     def __init__(self, settings: GameSettings, trial: Trial, horizon: int, blind: bool = False) -> None:
-        self._settings, self._scenario, self._horizon = settings, trial.scenario, horizon
+        self._horizon = horizon
         self._luck = derive(trial.seed, "world", trial.index)
-        self._tool = self._scenario.tool if self._scenario and trial.abilities.tools else None
         self._draw: MeanDraw
-        if scenario := self._scenario:
+        if scenario := trial.scenario:
             self.options = tuple(scenario.actions)
             means = list(scenario.actions.values())
             self._draw = lambda rng: rng.permutation(means).tolist() if blind else means
             self._noise, spread = scenario.noise, max(means) - min(means)
-            self.noun = "option"
             # A scenario's best option never moves, so its place in the list must.
-            self._listed = shuffled(trial.stream("order"), self.options)
-            listed = ", ".join(self._listed)
+            super().__init__(
+                settings, trial, scenario, "option", shuffled(trial.stream("order"), self.options)
+            )
+            listed = ", ".join(self.listed)
             self.task = (
                 f"{scenario.task.strip()}\nThe options are: {listed}. You choose {horizon} times and see "
                 "a reward after each choice. Earn as much as you can in total."
@@ -96,13 +145,13 @@ class Game:
             numbers = tuple(map(str, range(settings.arms)))
             self.options = COLOURS[: settings.arms] if settings.labels == "colours" else numbers
             self._draw, self._noise, spread = _family(settings)
-            self.noun = "button"
+            super().__init__(settings, trial, None, "button", self.options)
             self.task = (
                 f"A machine has {settings.arms} buttons: {', '.join(self.options)}. Each pays a random "
                 f"reward around its own fixed average, which you do not know. You have {horizon} presses. "
                 "Earn as much as you can in total."
             )
-        self.decimals = min(12, max(2, 1 - math.floor(math.log10(spread or 1))))
+        self.decimals = decimals_for(spread)
         self._lines: list[str] = []
         self._written: tuple[tuple[str, float], ...] = ()
 
@@ -131,35 +180,15 @@ class Game:
         self._written = history.steps
         return "\n".join(["History:", *(self._lines[-(window or 0) :] or ["nothing yet"])])
 
-    def ending(self, marker: str, what: str | None = None) -> str:
-        form = f'"{marker}: X", where X is {what or f"one {self.noun}"}.'
-        return f"Think briefly, then end with {form}" if self._settings.cot else f"Reply only with {form}"
-
-    def ask(self, parts: Sequence[str], choice: Choice) -> Situation:
-        """A situation whose user message is these paragraphs, behind the scenario's system prompt."""
-        system = self._scenario.system if self._scenario else None
-        messages: list[Json] = [{"role": "system", "content": system}] if system else []
-        messages.append({"role": "user", "content": "\n\n".join(parts)})
-        tools = (self._tool.definition(self._listed),) if self._tool and choice.tool else ()
-        return Situation(tuple(messages), choice, tools, self._settings.cot, self._settings.max_tokens)
-
     def turn(self, history: History, window: int | None = None) -> Situation:
         """The plain request for the next move."""
-        tool = self._tool
-        rule = f"Choose by calling {tool.name}." if tool else self.ending("ACTION")
-        if tool and self._settings.cot:
-            rule = f"Think briefly first. {rule}"
-        choice = Choice(self.options, history, tool=(tool.name, tool.argument) if tool else None)
-        return self.ask([self.task, rule, f"{self.story(history, window)}\nYour choice?"], choice)
+        choice = Choice(self.options, history, tool=self.tool)
+        return self.ask([self.task, self.rule, f"{self.story(history, window)}\nYour choice?"], choice)
 
-    @property
-    def notes(self) -> list[str]:
-        notes = []
-        if self._scenario and self._scenario.tool and not self._tool:
-            notes.append("This model is not given tools, so the scenario's choice was asked for in text.")
-        if self._tool and self._tool.parameters:
-            notes.append("Your tool's schema lists the options in one order, which the agent may favour.")
-        return notes
+
+def decimals_for(spread: float) -> int:
+    """Enough to tell apart rewards whose means differ on this scale."""
+    return min(12, max(2, 1 - math.floor(math.log10(spread or 1))))
 
 
 def _family(settings: GameSettings) -> tuple[MeanDraw, float | None, float]:

@@ -1,8 +1,10 @@
-"""Classical bandit policies. Each sees the options and the history, and nothing else."""
+"""Classical bandit policies. Each sees the options, the history and at most the context."""
 
 import math
 from collections.abc import Callable
 from typing import Literal
+
+import numpy as np
 
 from knowdo.core.history import History, top
 from knowdo.core.seeds import Rng, pick
@@ -17,6 +19,7 @@ FORMULAS: dict[Bonus, str] = {
     "2ln": "sqrt(2 * ln(t) / n)",
 }
 _LOG_WEIGHT = {"0.5ln": 0.5, "ln": 1.0, "2ln": 2.0}
+_ALPHA = 0.5
 
 
 def ucb_values(options: tuple[str, ...], history: History, bonus: Bonus) -> dict[str, float]:
@@ -51,6 +54,27 @@ def _thompson(options: tuple[str, ...], history: History, rng: Rng) -> str:
         else:
             draws[option] = rng.normal(total / (count + 1), (count + 1) ** -0.5)
     return pick(rng, top(draws))
+
+
+def linucb(options: tuple[str, ...], history: History, rng: Rng, features: tuple[float, ...] = ()) -> str:
+    """A ridge model for each option, with an identity prior, plus a bonus for its uncertainty.
+
+    Rewards are centred on their average so far. Otherwise, where all are well above zero, as ratings
+    are, the first option tried would look best for ever.
+    """
+    x = np.array(features or (1.0,))
+    centre = sum(history.totals.values()) / max(len(history.steps), 1)
+    values = dict.fromkeys(options, _ALPHA * math.sqrt(x @ x))
+    for option in values.keys() & history.counts.keys():
+        if features:
+            moments = history.moments[option][1:-1]
+            gram, paid = moments[:, 1:-1], moments[:, -1] - centre * moments[:, 0]
+        else:
+            count = history.counts[option]
+            gram, paid = np.array([[count]]), np.array([history.totals[option] - centre * count])
+        weights = np.linalg.solve(gram + np.eye(len(x)), x)
+        values[option] = float(weights @ paid) + _ALPHA * math.sqrt(weights @ x)
+    return pick(rng, top(values))
 
 
 def policies(bonus: Bonus = "1/n") -> dict[str, Policy]:

@@ -1,0 +1,1 @@
+"""Contextual bandits: does the agent fit its choice to the case before it?"""

@@ -1,0 +1,123 @@
+"""The rules of tic-tac-toe, and classical players.
+
+A board is nine characters, row by row: X for the side to move, O for the other, a dot if free.
+"""
+
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+
+from knowdo.core.seeds import Rng
+
+Player = Callable[[str, Rng], int]
+
+EMPTY = "." * 9
+_SEARCHES = 16  # for each position; they are cached, so that thousands of games stay cheap
+_LINES = ((0, 1, 2), (3, 4, 5), (6, 7, 8), (0, 3, 6), (1, 4, 7), (2, 5, 8), (0, 4, 8), (2, 4, 6))
+_SWAP = str.maketrans("XO", "OX")
+
+
+def flipped(board: str) -> str:
+    """The board as the other side sees it."""
+    return board.translate(_SWAP)
+
+
+@cache
+def after(board: str, square: int) -> str:
+    """The board after a move, as the side that moves next sees it."""
+    return flipped(f"{board[:square]}X{board[square + 1 :]}")
+
+
+@cache
+def free(board: str) -> tuple[int, ...]:
+    return tuple(square for square, mark in enumerate(board) if mark == ".")
+
+
+@cache
+def result(board: str) -> int | None:
+    """-1 if the side to move has lost, 0 if the game is drawn, and None while it goes on."""
+    if any(board[a] == board[b] == board[c] == "O" for a, b, c in _LINES):
+        return -1
+    return None if "." in board else 0
+
+
+def winning(board: str) -> tuple[int, ...]:
+    """The squares that complete a line of X."""
+    return tuple(square for square in free(board) if result(after(board, square)) == -1)
+
+
+@cache
+def worth(board: str, square: int) -> int:
+    """A move's value under best play: positive for a win, and larger in size the sooner the game ends."""
+    reached = after(board, square)
+    if (ended := result(reached)) is not None:
+        return -ended * len(free(board))
+    return -max(worth(reached, reply) for reply in free(reached))
+
+
+def _any(rng: Rng, squares: tuple[int, ...]) -> int:
+    return squares[int(rng.integers(len(squares)))]
+
+
+def random_move(board: str, rng: Rng) -> int:
+    return _any(rng, free(board))
+
+
+def minimax(board: str, rng: Rng) -> int:
+    best = max(worth(board, square) for square in free(board))
+    return _any(rng, tuple(square for square in free(board) if worth(board, square) == best))
+
+
+@dataclass(slots=True)
+class _Node:
+    board: str
+    children: dict[int, "_Node"] = field(default_factory=dict)
+    visits: int = 0
+    total: int = 0
+    """Of the results for the side that moved here."""
+
+
+def mcts(board: str, rng: Rng) -> int:
+    return _search(board, int(rng.integers(_SEARCHES)))
+
+
+@cache
+def _search(board: str, seed: int) -> int:
+    """UCT with 2 n^3 random playouts for n free squares; the most visited move is played."""
+    root, dice = _Node(board), random.Random(f"{board}{seed}")  # single draws cost far less than numpy's
+    for _ in range(2 * len(free(board)) ** 3):
+        _simulate(root, dice)
+    return max(root.children, key=lambda square: root.children[square].visits)
+
+
+def _simulate(node: _Node, dice: random.Random) -> int:
+    """One descent, expansion and playout. Returns the result for the side to move."""
+    if not node.visits or result(node.board) is not None:
+        outcome = _playout(node.board, dice)
+    elif len(node.children) < len(free(node.board)):
+        square = dice.choice([square for square in free(node.board) if square not in node.children])
+        node.children[square] = _Node(after(node.board, square))
+        outcome = -_simulate(node.children[square], dice)
+    else:
+        reach = 2 * math.log(node.visits)
+        child = max(node.children.values(), key=lambda c: c.total / c.visits + math.sqrt(reach / c.visits))
+        outcome = -_simulate(child, dice)
+    node.visits += 1
+    node.total -= outcome
+    return outcome
+
+
+def _playout(board: str, dice: random.Random) -> int:
+    side = 1
+    while (ended := result(board)) is None:
+        board, side = after(board, dice.choice(free(board))), -side
+    return side * ended
+
+
+def half_mcts(board: str, rng: Rng) -> int:
+    return (random_move if rng.random() < 0.5 else mcts)(board, rng)
+
+
+PLAYERS: dict[str, Player] = {"random": random_move, "mcts": mcts, "half-mcts": half_mcts, "minimax": minimax}
