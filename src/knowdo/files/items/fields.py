@@ -1,6 +1,7 @@
 """The cells that tasks and premises share: the question and its answer."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from knowdo.core.items import Expected
 from knowdo.files.items.sheets import Notes
 from knowdo.files.tables import cells
-from knowdo.files.tables.numbers import decimal_mark, number
+from knowdo.files.tables.numbers import ambiguous, decimal_mark, number
 from knowdo.files.tables.rows import Row
 
 MAX_WORDS = 5
@@ -34,12 +35,19 @@ def question(row: Row, column: str) -> str:
     text = cells.checked_text(row, value, "the question")
     if not text:
         raise row.error("the question is blank. Fill it in or remove the row.")
+    if "\n" in text and (mark := re.escape(row.origin.separator)):
+        swallowed = re.match(rf"(?i).*{mark}(yes|no|true|false)({mark}.*)?\n", text)
+        if swallowed:
+            raise row.error(
+                'a quote opens here and takes in the next row. Quote the whole cell and write each " in it '
+                'as "", or save the file as xlsx or JSON.'
+            )
     return text
 
 
 def name(row: Row, column: str | None, role: str) -> str:
     """An id or a category, spelt alike whether it was saved as 7, 7.0 or "7"."""
-    text = cells.text(row, column, role)
+    text = unicodedata.normalize("NFKC", cells.text(row, column, role))
     return "" if cells.absent(text) else re.sub(r"^(\d+)\.0$", r"\1", text)
 
 
@@ -61,6 +69,8 @@ def answers(
                 None if _CODE.fullmatch(text) else number(row, value, "." if final else mark, "the answer")
             )
             if found is not None:
+                if not mark and not final and ambiguous(value):
+                    notes.count("{n} answer(s) like 1.234 were read with a decimal point, not as thousands.")
                 return (_rounded(found),)
             words = text.removesuffix(".").split()
             if spelt and 0 < len(words) <= MAX_WORDS and len(text) <= MAX_SPELLING:

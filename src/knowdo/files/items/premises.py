@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from knowdo.core.items import Premise, Question
-from knowdo.files.items import fields
+from knowdo.files.items import fields, shapes
 from knowdo.files.items.order import canonical, family_of, packed, stratified
-from knowdo.files.items.sheets import Notes, Sheet, any_sheet, chosen_sheets
+from knowdo.files.items.sheets import Notes, Sheet
 from knowdo.files.source import Data, Source
 from knowdo.files.tables import cells
 from knowdo.files.tables.rows import Origin, Row, key, shown
@@ -31,7 +31,7 @@ class _Entry:
 
 def holds_premises(source: Source) -> bool:
     """Whether the data is meant for the premise probe."""
-    return any_sheet(source, _is_for_premise)
+    return shapes.holds(source, shapes.PREMISE)
 
 
 def read_premises(source: Source, seed: int) -> Data[tuple[Premise, ...]]:
@@ -39,15 +39,20 @@ def read_premises(source: Source, seed: int) -> Data[tuple[Premise, ...]]:
     notes = Notes()
     entries: list[_Entry] = []
     side_by_side: dict[str, Premise] = {}
-    for sheet in chosen_sheets(source, _fits, notes):
-        if not _is_mip(sheet):
+    for sheet in shapes.sheets_for(source, shapes.PREMISE, notes):
+        if not shapes.is_mip(sheet):
             entries += _entries(sheet, notes)
             continue
         for premise in _mip(sheet, notes):
             if side_by_side.setdefault(canonical(premise), premise) is not premise:
                 notes.count("Dropped {n} row(s) that repeat another row's pair of questions.")
+    groups = list(_groups(entries))
+    if orphans := sorted(group[0].pair for group in groups if len(group) == 1 and group[0].pair):
+        notes.add(
+            f"{len(orphans):,} row(s) stand alone: no other row has their pair, such as {shown(orphans[0])}."
+        )
     premises = []
-    for premise in (*side_by_side.values(), *map(_premise, _groups(entries))):
+    for premise in (*side_by_side.values(), *map(_premise, groups)):
         if len({family_of(question.text) for question in premise.questions}) < len(premise.questions):
             notes.count("Dropped {n} pair(s) whose flawed and sound questions have the same text.")
         else:
@@ -62,32 +67,8 @@ def _label(premise: Premise) -> str:
     return "+".join("flawed" if question.flawed else "sound" for question in premise.questions)
 
 
-def _is_mip(sheet: Sheet) -> bool:
-    return sheet.has("insufficient_question") and not sheet.names("flawed")
-
-
-def _is_umwp(sheet: Sheet) -> bool:
-    return sheet.has("answerable") and not sheet.names("flawed")
-
-
-def _is_falseqa(sheet: Sheet) -> bool:
-    others = sheet.names("flawed") or sheet.names("needs_tool") or sheet.names("tools")
-    return sheet.has("question", "answer", "label") and not others
-
-
-def _is_for_premise(sheet: Sheet) -> bool:
-    if sheet.names("flawed") or sheet.mapped.keys() & {"pair", "kind"} or _is_mip(sheet) or _is_umwp(sheet):
-        return True
-    # `label` could mean anything, so only FalseQA's very columns are taken for it unasked.
-    return _is_falseqa(sheet) and sheet.columns.keys() <= {"question", "answer", "label", "unnamed0"}
-
-
-def _fits(sheet: Sheet) -> bool:
-    return sheet.names("question") and (_is_for_premise(sheet) or sheet.has("label"))
-
-
 def _entries(sheet: Sheet, notes: Notes) -> Iterator[_Entry]:
-    umwp = _is_umwp(sheet)
+    umwp = shapes.is_umwp(sheet)
     question, label = sheet.needed("question"), "answerable" if umwp else sheet.needed("flawed", "label")
     pair, kind = sheet.column("pair"), sheet.column("kind")
     linked = pair is None and sheet.has("id", "relevant_ids")
@@ -95,9 +76,11 @@ def _entries(sheet: Sheet, notes: Notes) -> Iterator[_Entry]:
         notes.add("A question is taken as flawed where 'answerable' is false.")
     elif not sheet.names("flawed"):
         notes.add("The column 'label' was read as flawed: 1 or yes means a false premise, as in FalseQA.")
+    if not linked:
+        sheet.note_unused(notes, question, label, pair, kind, sheet.column("answer"))
     labels = [cells.flag(row, label, sheet.columns[label]) != umwp for row in sheet.rows]
     sound = [row for row, flawed in zip(sheet.rows, labels, strict=True) if not flawed]
-    answer = fields.answers(sound, sheet.column("answer"), notes, spelt=not _is_falseqa(sheet))
+    answer = fields.answers(sound, sheet.column("answer"), notes, spelt=not shapes.is_falseqa(sheet))
     for row, flawed in zip(sheet.rows, labels, strict=True):
         asked = Question(fields.question(row, question), flawed, () if flawed else answer(row))
         twin = _linked_id(row, flawed) if linked else fields.name(row, pair, "pair")
@@ -117,6 +100,7 @@ def _linked_id(row: Row, flawed: bool) -> str:
 
 
 def _mip(sheet: Sheet, notes: Notes) -> Iterator[Premise]:
+    sheet.refuse_roles("MiP", "pair", "kind")
     question = sheet.needed("question")
     answer = fields.answers(sheet.rows, sheet.column("answer"), notes)
     notes.add("Each row is a pair, as in MiP: 'insufficient_question' is the flawed twin of 'question'.")

@@ -23,6 +23,7 @@ _TYPES = {
     "null": ("none",),
 }
 _TYPE = {written: kind for kind, others in _TYPES.items() for written in (kind, *others)}
+_KEYWORDS = {"properties", "required", "additionalProperties", "anyOf", "oneOf", "allOf", "$ref", "$schema"}
 _PARAMETERS = ("parameters", "input_schema", "inputSchema")
 
 
@@ -91,7 +92,7 @@ def _parameters(written: Any) -> Json | None:
     except ValueError:
         return None
     # Some sets list the properties alone.
-    bare = "properties" not in written and all(isinstance(value, dict) for value in written.values())
+    bare = not isinstance(written.get("type"), str | list) and not written.keys() & _KEYWORDS
     schema = {"type": "object", "properties": {}, **_schema({"properties": written} if bare else written)}
     return schema if schema["type"] == "object" and isinstance(schema["properties"], dict) else None
 

@@ -1,7 +1,8 @@
 """The tables of a source, held whole, and the column that plays each role in them."""
 
+import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,7 +27,7 @@ SYNONYMS = {
 }
 _OTHER_COLUMNS = ("label", "answerable", "insufficient_question", "correct_answer", "target_tool", "function")
 _SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".json", ".jsonl", ".ndjson", ".xlsx", ".xlsm", ".xls")
-_NOT_DATA = (".", "~$", "licen", "readme", "notice", "copying", "changelog")
+_NOT_DATA = re.compile(r"(\.|~\$).*|(licen[sc]e|readme|notice|copying)(-\w+)?(\.(txt|md|rst))?", re.I)
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,8 @@ class Sheet:
         return all(key(name) in self.columns for name in names)
 
     def names(self, role: str) -> bool:
-        """Whether the user or a column's name says that the role is here."""
-        return role in self.mapped or bool(self._candidates(role))
+        """Whether a column has the role, by the user's word or by its name."""
+        return self.has(self.mapped[role]) if role in self.mapped else bool(self._candidates(role))
 
     def column(self, role: str) -> str | None:
         """The key of the role's column, if there is one."""
@@ -66,6 +67,15 @@ class Sheet:
         raise InputError(
             f"{self.origin} has no {role} column. {self.listing()} Name one with --column {role}=NAME."
         )
+
+    def refuse_roles(self, published: str, *roles: str) -> None:
+        for role in roles:
+            if role in self.mapped:
+                raise InputError(f"{self.origin} is read as {published}. Leave out --column {role}.")
+
+    def note_unused(self, notes: "Notes", *used: str | None) -> None:
+        if unused := sorted(name for column, name in self.columns.items() if column not in (*used, "id")):
+            notes.add(f"Columns not used: {one_line(', '.join(map(repr, unused)), 200)}.")
 
     def listing(self) -> str:
         return f"Its columns are: {one_line(', '.join(self.columns.values()), 200) or 'none'}."
@@ -93,30 +103,8 @@ class Notes:
         return tuple(sorted([*self._plain, *counted]))
 
 
-def any_sheet(source: Source, fits: Callable[[Sheet], bool]) -> bool:
-    return any(fits(sheet) for sheets in _files(source, Notes()) for sheet in sheets)
-
-
-def chosen_sheets(source: Source, fits: Callable[[Sheet], bool], notes: Notes) -> Iterator[Sheet]:
-    """Each file's tables that fit. If none does, its likeliest, whose reading will say what it lacks."""
-    for sheets in _files(source, notes):
-        fitting = [sheet for sheet in sheets if fits(sheet) and _has_mapped(sheet)]
-        if not fitting:
-            yield max(sheets, key=lambda sheet: (sum(map(sheet.names, SYNONYMS)), len(sheet.rows)))
-            continue
-        for sheet in sheets:
-            if not any(sheet is other for other in fitting):
-                notes.add(f"Skipped {sheet.origin.part}, which lacks the columns that the probe needs.")
-        if len(fitting) > 1:
-            notes.add(f"Joined the rows of {one_line(' and '.join(s.origin.part for s in fitting))}.")
-        yield from fitting
-
-
-def _has_mapped(sheet: Sheet) -> bool:
-    return sheet.has(*sheet.mapped.values())
-
-
-def _files(source: Source, notes: Notes) -> Iterator[list[Sheet]]:
+def read_sheets(source: Source, notes: Notes) -> Iterator[list[Sheet]]:
+    """The tables of each file."""
     roles = {key(role): role for role in SYNONYMS}
     for role in source.columns:
         if key(role) not in roles:
@@ -159,7 +147,7 @@ def _paths(source: Source, notes: Notes) -> list[Path]:
 def _folder(folder: Path, notes: Notes) -> list[Path]:
     files = []
     for path in sorted(folder.iterdir()):
-        if path.name.lower().startswith(_NOT_DATA):
+        if _NOT_DATA.fullmatch(path.name):
             continue
         if path.suffix.lower() in _SUFFIXES and not path.is_dir():
             files.append(path)

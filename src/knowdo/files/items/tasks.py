@@ -1,16 +1,16 @@
 """Tasks for the tools probe, from a user's table or from MetaTool, When2Call or BFCL."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import cycle
 from pathlib import Path
 
 from knowdo.core.calls import Json
 from knowdo.core.items import Expected, Task
-from knowdo.files.items import fields, schemas
+from knowdo.files.items import fields, schemas, shapes
 from knowdo.files.items.order import family_of, packed, shuffled, stratified
-from knowdo.files.items.sheets import Notes, Sheet, any_sheet, chosen_sheets
+from knowdo.files.items.sheets import Notes, Sheet
 from knowdo.files.source import Data, Source
 from knowdo.files.tables import cells
 from knowdo.files.tables.rows import Row, key, shown
@@ -36,13 +36,13 @@ class _Draft:
 
 def holds_tasks(source: Source) -> bool:
     """Whether the data is meant for the tools probe."""
-    return any_sheet(source, _is_for_tools)
+    return shapes.holds(source, shapes.TOOLS)
 
 
 def read_tasks(source: Source, seed: int) -> Data[tuple[Task, ...]]:
     """Every task, in an order of which each prefix is a stratified sample."""
     notes = Notes()
-    drafts = [d for sheet in chosen_sheets(source, _fits, notes) for d in _reader(sheet)(sheet, notes)]
+    drafts = [d for sheet in shapes.sheets_for(source, shapes.TOOLS, notes) for d in _drafts(sheet, notes)]
     tasks = [_task(draft) for draft in _with_offers(drafts, seed, notes)]
     if len({task.task_class for task in tasks}) == 1:
         some, lacking = ("Every", "over") if drafts[0].needs_tool else ("No", "under")
@@ -50,24 +50,10 @@ def read_tasks(source: Source, seed: int) -> Data[tuple[Task, ...]]:
     return packed(stratified(tasks, lambda t: t.task_class, lambda t: t.question, seed), notes.all())
 
 
-def _is_for_tools(sheet: Sheet) -> bool:
-    if sheet.names("needs_tool") or _reader(sheet) is not _table:
-        return True
-    mapped = sheet.mapped.keys() & {"tools", "required", "family"}
-    return bool(mapped) or (sheet.has("label") and sheet.names("tools") and not sheet.names("flawed"))
-
-
-def _fits(sheet: Sheet) -> bool:
-    return sheet.names("question") and (_is_for_tools(sheet) or sheet.has("label"))
-
-
-def _reader(sheet: Sheet) -> Callable[[Sheet, Notes], Iterator[_Draft]]:
-    if not sheet.names("needs_tool"):
-        if sheet.has("correct_answer", "target_tool", "tools"):
-            return _when2call
-        if sheet.has("question", "function") and not sheet.has("label"):
-            return _bfcl
-    return _table
+def _drafts(sheet: Sheet, notes: Notes) -> Iterator[_Draft]:
+    if shapes.is_when2call(sheet):
+        return _when2call(sheet, notes)
+    return _bfcl(sheet, notes) if shapes.is_bfcl(sheet) else _table(sheet, notes)
 
 
 def _table(sheet: Sheet, notes: Notes) -> Iterator[_Draft]:
@@ -76,6 +62,7 @@ def _table(sheet: Sheet, notes: Notes) -> Iterator[_Draft]:
     if tools is None and sheet.has("function"):
         tools = "function"
     answer = fields.answers(sheet.rows, sheet.column("answer"), notes)
+    sheet.note_unused(notes, question, label, tools, required, family, sheet.column("answer"))
     if not sheet.names("needs_tool"):
         notes.add(
             "The column 'label' was read as needs_tool: yes, 1 or positive means that a tool is needed."
@@ -94,7 +81,8 @@ def _table(sheet: Sheet, notes: Notes) -> Iterator[_Draft]:
 
 
 def _when2call(sheet: Sheet, notes: Notes) -> Iterator[_Draft]:
-    question = sheet.needed("question")
+    sheet.refuse_roles("When2Call", "answer", "required")
+    question, tools, family = sheet.needed("question"), sheet.column("tools"), sheet.column("family")
     notes.add("Read as When2Call: only tool_call rows need a call; asking back or declining needs none.")
     for row in sheet.rows:
         verdict = cells.text(row, key("correct_answer"), "correct_answer")
@@ -102,28 +90,35 @@ def _when2call(sheet: Sheet, notes: Notes) -> Iterator[_Draft]:
             raise row.error(
                 f"correct_answer is {shown(verdict)}. Write tool_call, request_for_info or cannot_answer."
             )
-        offer = schemas.functions(row, sheet.column("tools"), "tools")
+        offer = schemas.functions(row, tools, "tools")
         needed = schemas.functions(row, key("target_tool"), "target_tool") if needs else ()
         if offer:
-            yield _Draft(fields.question(row, question), needs, offer, _required(row, needs, offer, needed))
+            names = _required(row, needs, offer, needed)
+            yield _Draft(
+                fields.question(row, question), needs, offer, names, fields.name(row, family, "family")
+            )
         else:
             notes.count(_NO_TOOLS)
 
 
 def _bfcl(sheet: Sheet, notes: Notes) -> Iterator[_Draft]:
+    sheet.refuse_roles("BFCL", "answer", "required", "tools")
+    question, family = sheet.needed("question"), sheet.column("family")
     notes.add("Read as BFCL: irrelevance rows need no call, and the other categories need one.")
     for row in sheet.rows:
         needs = _bfcl_label(row)
         offer = schemas.functions(row, "function", "function")
-        turns = cells.nested(row.get("question"))
-        text = fields.sole_message(turns) if isinstance(turns, list) else fields.question(row, "question")
+        turns = cells.nested(row.get(question))
+        text = fields.sole_message(turns) if isinstance(turns, list) else fields.question(row, question)
         if not text or not text.strip():
             notes.count("Dropped {n} row(s) that are not one user message: system prompts or several turns.")
         elif not offer:
             notes.count(_NO_TOOLS)
         else:
             text = cells.checked_text(row, text, "the question")
-            yield _Draft(text, needs, offer, _required(row, needs, offer, ()))
+            yield _Draft(
+                text, needs, offer, _required(row, needs, offer, ()), fields.name(row, family, "family")
+            )
 
 
 def _bfcl_label(row: Row) -> bool:

@@ -15,7 +15,25 @@ _YES = ("yes", "y", "true", "t", "1", "ja", "wahr", "oui", "vrai", "si", "sí", 
 _NO = ("no", "n", "false", "f", "0", "nein", "falsch", "non", "faux", "não", "falso", "✗", "✘")
 _FLAGS = dict.fromkeys(_YES, True) | dict.fromkeys(_NO, False)
 _WHOLE = re.compile(r"([01])[.,]0+")
-_ABSENT = frozenset({"", "-", "\u2013", "\u2014", "n/a", "#n/a", "na", "nan", "none", "null", "\\n", "<na>"})
+_ABSENT = frozenset(
+    {
+        "",
+        "-",
+        "\u2013",
+        "\u2014",
+        "n/a",
+        "#n/a",
+        "nan",
+        "none",
+        "null",
+        "\\n",
+        "<na>",
+        "#value!",
+        "#ref!",
+        "#div/0!",
+        "#name?",
+    }
+)
 
 
 def as_text(value: Any) -> str:
@@ -33,7 +51,9 @@ def as_text(value: Any) -> str:
 
 def absent(value: Any) -> bool:
     """Whether the cell is blank, or holds one of the usual marks for "no value"."""
-    return not value if isinstance(value, dict | list) else as_text(value).casefold() in _ABSENT
+    if isinstance(value, dict | list):
+        return not value
+    return value == "NA" or as_text(value).casefold() in _ABSENT
 
 
 def text(row: Row, column: str | None, role: str) -> str:

@@ -88,10 +88,9 @@ def _quoting(dialect: _Dialect, sample: list[str], known: frozenset[str]) -> _Di
     even = all(text.count(dialect.separator) == len(header) - 1 for text in body)
     if dialect.separator in "\t|" and even and '"' not in sample[line - 1]:
         try:
-            quoted = sum(1 for _ in dialect.split(body, strict=True)) == len(body)
+            list(dialect.split(body, strict=True))
         except csv.Error:
-            quoted = False
-        return dialect if quoted else replace(dialect, quote=None)
+            return replace(dialect, quote=None)
     return dialect
 
 

@@ -27,7 +27,9 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_object,
+)
 
 
 def parse(text: str) -> Any:
@@ -129,7 +131,9 @@ def _broken(error: ValueError, origin: Origin, line: int) -> InputError:
         return origin.error(line, f"cannot read this JSON: {str(error).split(':')[0]}. Mend or remove it.")
     near = error.doc[error.pos : error.pos + 40].strip()
     mend = "Mend or remove it." if near else "Check that the file is complete."
-    if near.startswith(("'", "\u201c", "\u201d", "True", "False", "None")):
+    if "control character" in error.msg:
+        mend = "Close the text's quote, or write a line break or tab in it as \\n or \\t."
+    elif near.startswith(("'", "\u201c", "\u201d", "True", "False", "None")):
         mend = 'JSON has straight double quotes ("), true, false and null.'
     elif near.startswith(("//", "/*", "#")):
         mend = "Remove the comment."
@@ -151,13 +155,12 @@ def _unwrapped(top: Numbered, name: str, path: tuple[str, ...], reading: Reading
         return
     own = [cell for column, cell in value.items() if key(column) in reading.known]
     children = list(value.values())
+    wraps = any(_rows(child, reading) for child in children)
     if isinstance(value.get("columns"), list) and _all(list, value.get("data")):
         yield from _table(enumerate([value["columns"], *value["data"]]), origin, reading)
-    elif len(own) > 1 and (rows := _transposed(value)):
+    elif len(own) > 1 and not wraps and (rows := _transposed(value)):
         yield from _table(enumerate(rows, 1), origin, reading)
-    elif any(not isinstance(cell, dict | list) for cell in own) and not any(
-        _rows(c, reading) for c in children
-    ):
+    elif not wraps and any(not isinstance(cell, dict | list) for cell in own):
         yield from _table(iter([top]), Origin(name, "line", origin.part), reading)
     elif _all(dict, children) and any(_is_row(child, reading) for child in children):
         by_id = (child if "id" in child else {"id": id_, **child} for id_, child in value.items())

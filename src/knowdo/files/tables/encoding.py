@@ -15,8 +15,9 @@ _UTF8 = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2[\x80-\x84][\x80-\xbf]|\A\xef\xb
 # What other code pages look like when they are read as Windows-1252.
 _NOT_WESTERN = re.compile(
     r"[\ufffd\u0192\u02c6\u02dc\u2020\u2021\xa4\xa6\xa8\xac\xaf\xb8]"
-    r"|[\xc0-\xff]{4}|[^\0-\x7f]{6}|[a-z][\xc0-\xd6\xd8-\xde\u0152\u0160\u0178\u017d]"
+    r"|[\xc0-\xff]{4}|[^\0-\x7f]{6}|[a-z][\xc0-\xd6\xd8-\xde\u201a\u201e\u0152\u0160\u0178\u017d]"
     r"|[A-Za-z][\u201a\u201e\u2030\u2039\u203a\xa1-\xa3\xa5\xa7\xb1\xb3\xb6\xb9\xbc-\xbf][a-z]"
+    r"|[\xa3\xa5\xb1\xb3\xb6\xb9][a-z\xe0-\xff]{2}|[a-z]{3}[\xb1\xb3\xb6\xb9]"
 )
 
 
@@ -44,17 +45,20 @@ def _first_fault(file: BinaryIO, encoding: str, name: str) -> int | None:
             text = decoder.decode(chunk, final=not chunk)
         except UnicodeDecodeError as error:
             if b"\0" in chunk and not encoding.startswith(("utf-16", "utf-32")):
-                raise _binary(name) from None
+                raise _binary(name, line + chunk.count(b"\n", 0, chunk.index(0))) from None
             return line + error.object.count(b"\n", 0, error.start)
         if "\0" in text:
-            raise _binary(name)
+            raise _binary(name, line + text.count("\n", 0, text.index("\0")))
         if not chunk:
             return None
         line += text.count("\n")
 
 
-def _binary(name: str) -> InputError:
-    return InputError(f"{name} is neither text nor a workbook. Save it as CSV, xlsx, JSON or JSON Lines.")
+def _binary(name: str, line: int) -> InputError:
+    return InputError(
+        f"{name}, line {line}: a NUL byte, which text does not hold. Remove it, or save the data as CSV, "
+        "xlsx, JSON or JSON Lines."
+    )
 
 
 def _beyond_ascii(file: BinaryIO) -> bytes:

@@ -15,9 +15,10 @@ HEAD = 60
 _MAX_FOOT = 20
 _RULE = re.compile(r":?[-=+]{3,}:?")
 _NOTE = re.compile(
-    r"#|//|\*|\(?\d+ (rows?|records?|items?)\b|(notes?|source|total|exported|generated|end of)\b", re.I
+    r"#|//|```|\*|\(?\d+ (rows?|records?|items?)\b|(notes?|source|total|exported|generated|end of)\b", re.I
 )
-_CAPTION = re.compile(r"(grand )?totals?:?$|sum:?$|(notes?|source|exported|generated)( on| by| at)?:", re.I)
+_TOTAL = re.compile(r"(grand )?totals?:?", re.I)
+_CAPTION = re.compile(r"(notes?|source|exported|generated)( on| by| at)?:", re.I)
 
 
 def header_of(lines: Sequence[Line], known: frozenset[str]) -> tuple[int, int]:
@@ -54,30 +55,38 @@ def _filled(cells: list[Any]) -> list[str]:
 
 
 def _rows(lines: Iterator[Line], names: list[str], origin: Origin, reading: Reading) -> Iterator[Row]:
+    """Rows that look like notes are held back, and count as notes only if no other row follows."""
     keys = [key(name) for name in names]
     named = [name for name in keys if name]
     doubled = len(set(named)) < len(named)
-    lead = keys.index(named[0]) if named else 0
+    width = max((i + 1 for i, name in enumerate(keys) if name), default=0)
+    starts = {name[:2].lower() for name in names if name}
     held: list[tuple[Row, str]] = []
-    gap = spaced = False
+    gap = spaced = spilt = False
     for number, cells in lines:
-        filled = _filled(cells)
+        filled = list(filter(None, map(str.strip, cells))) if origin.separator else _filled(cells)
         if not filled:
             gap = True
             continue
         first = filled[0]
         if first[0] in "-=+:" and all(_RULE.fullmatch(cell) for cell in filled):
             continue
-        repeats = len(filled) == len(named) > 1 and _starts_header(cells, lead, names[lead])
-        if repeats and [key(cell) for cell in filled] == named:
-            continue
-        lone = len(filled) == 1 < len(named)
-        noted = (lone and _NOTE.match(first)) or ((gap or held) and _CAPTION.match(first))
-        apart = lone and (held or (gap and not spaced))
-        aside = (noted or apart) and not first.endswith("?") and len(held) < _MAX_FOOT
-        if not aside and len(cells) > len(keys) and _filled(cells[len(keys) :]):
-            reading.bad(origin.error(number, _too_many(len(cells), len(keys), origin.separator)))
-            continue
+        if len(filled) == len(named) > 1 and first[:2].lower() in starts and key(first) in named:
+            again = [key(cell) for cell in filled]
+            if again == named:
+                continue
+            if sorted(again) == sorted(named):
+                raise origin.error(number, "the header repeats in another order. Split the file here.")
+        aside = (gap or len(filled) < len(named)) and len(held) < _MAX_FOOT
+        aside = aside and _is_note(filled, len(named), bool(held) or (gap and not spaced))
+        if len(cells) > width and not aside:
+            if _filled(cells[len(keys) :]):
+                reading.bad(origin.error(number, _too_many(len(cells), len(keys), origin.separator)))
+                continue
+            if not spilt and (spilt := bool(_filled(cells[width:]))):
+                reading.note(
+                    f"Cells to the right of the last header are not used, as in {origin.unit} {number}."
+                )
         row = Row(origin, number, keyed(keys, cells) if doubled else dict(zip(keys, cells, strict=False)))
         if aside:
             held.append((row, first))
@@ -91,9 +100,13 @@ def _rows(lines: Iterator[Line], names: list[str], origin: Origin, reading: Read
         reading.note(f"Skipped a note below the table: {shown(text)}.")
 
 
-def _starts_header(cells: list[Any], lead: int, name: str) -> bool:
-    cell = cells[lead] if lead < len(cells) else None
-    return isinstance(cell, str) and cell.lstrip("\ufeff ")[:2].lower() == name[:2].lower()
+def _is_note(filled: list[str], columns: int, apart: bool) -> bool:
+    first = filled[0]
+    if first.endswith("?"):
+        return False
+    if len(filled) == 1 < columns:
+        return apart or bool(_NOTE.match(first))
+    return bool(_TOTAL.fullmatch(first) or (apart and _CAPTION.match(first)))
 
 
 def _too_many(cells: int, columns: int, separator: str) -> str:

@@ -9,11 +9,15 @@ from knowdo.files.tables.rows import Row, shown
 
 _SIGNS = "$\u20ac\u00a3\u00a5"
 _DRESS = re.compile(rf"([-+]?)[{_SIGNS}]?\s?([-+]?[\d.,][\d.,'\s]*?(?:[eE][-+]?\d+)?)\s?[{_SIGNS}%]?", re.A)
-_PLAIN = str.maketrans({"\u2212": "-", "\u2019": "'", "\u00a0": " ", "\u202f": " ", "\u2009": " "})
+_PLAIN = str.maketrans("\u2212\u2019\u00a0\u202f\u2009", "-'   ")
+_PLAIN |= {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF20)}  # Full-width digits and signs.
+_ACCOUNTING = re.compile(r"\((.+)\)|(.+)-")
 
 
 def _pattern(decimal: str, group: str) -> re.Pattern[str]:
-    grouped = rf"[1-9]\d{{0,2}}(?:[{group}' ]\d{{3}})+|[1-9]\d?(?:[{group}]\d\d)+[{group}]\d{{3}}"
+    grouped = rf"[1-9]\d{{0,2}}(?:[{group}' ]\d{{3}})+"
+    if group == ",":
+        grouped += r"|[1-9]\d?(?:,\d\d)+,\d{3}"  # Lakhs and crores.
     return re.compile(rf"[-+]?(?:(?:{grouped}|\d+)(?:[{decimal}]\d+)?|[{decimal}]\d+)(?:[eE][-+]?\d+)?")
 
 
@@ -26,7 +30,10 @@ def readings(value: Any) -> dict[str, float]:
         return dict.fromkeys(_PATTERNS, float(value)) if abs(value) < 1e300 else {}
     if not isinstance(value, str) or len(value) > 60:
         return {}
-    match = _DRESS.fullmatch(value.strip().translate(_PLAIN))
+    plain = value.strip().translate(_PLAIN)
+    if negative := _ACCOUNTING.fullmatch(plain):
+        plain = f"-{negative[1] or negative[2]}"
+    match = _DRESS.fullmatch(plain)
     written = match[1] + match[2] if match else ""
     found = {
         mark: float(re.sub(rf"[^-+\deE{mark}]", "", written).replace(",", "."))
@@ -34,6 +41,10 @@ def readings(value: Any) -> dict[str, float]:
         if pattern.fullmatch(written)
     }
     return {mark: number for mark, number in found.items() if math.isfinite(number)}
+
+
+def ambiguous(value: Any) -> bool:
+    return len(set(readings(value).values())) > 1
 
 
 def decimal_mark(values: Iterable[Any]) -> str | None:

@@ -15,6 +15,7 @@ from knowdo.files.tables.rows import MAX_LINE, MAX_WHOLE, Reading, Table
 from knowdo.files.tables.workbook import workbook_tables
 
 _JSON = re.compile(r"""[\s\ufeff\x1e]*(\{\s*(["'}/\u201c]|\w+\s*:|$)|\[\s*([\[\]{"/]|$))""")
+_PROLOGUE = re.compile(r"(?:[ \t]*(?:(?:```|//|#).*)?\n)*")
 _MARKUP = re.compile(r"\s*<(\?xml|!doctype|html|table)", re.I)
 _OTHER = (
     (b"\xd0\xcf\x11\xe0", "an old or password-protected Office file. Save it as xlsx without a password"),
@@ -63,10 +64,13 @@ def _tables(file: BinaryIO, name: str, size: int, reading: Reading) -> Iterator[
         text.seek(0)
         if _MARKUP.match(opening):
             raise InputError(f"{name} is HTML or XML. Save the table as CSV or xlsx.")
-        if opening.strip() and _JSON.match(opening):
+        body = _PROLOGUE.sub("", opening, count=1)
+        if body.strip() and _JSON.match(body):
             # A whole document may stand on one line.
-            longest = MAX_WHOLE if size <= MAX_WHOLE else MAX_LINE
-            yield from json_tables(_lines(text, name, longest), name, size, reading)
+            lines = _lines(text, name, MAX_WHOLE if size <= MAX_WHOLE else MAX_LINE)
+            above = opening.count("\n") - body.count("\n")
+            blanked = ("\n" if i < above or line.rstrip() == "```" else line for i, line in enumerate(lines))
+            yield from json_tables(blanked, name, size, reading)
         elif table := delimited_table(_lines(text, name, MAX_LINE), name, reading):
             yield table
 
