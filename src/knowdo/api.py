@@ -42,6 +42,9 @@ def audit(
     *,
     probes: str | Sequence[str] | None = None,
     scenario: StrPath | None = None,
+    data: StrPath | Sequence[StrPath] | None = None,
+    columns: Mapping[str, str] | None = None,
+    judge: str | Callable[..., Any] | None = None,
     base_url: str | None = None,
     samples: int | None = None,
     seed: int | None = None,
@@ -69,6 +72,7 @@ class Job:
     options: Options
     plan: Plan
     subject: Subject
+    judge: Subject | None
 
 
 @dataclass(frozen=True)
@@ -79,11 +83,14 @@ class Outcome:
 
 
 def prepare(given: Mapping[str, Any], config: Path | None) -> Job:
-    function = given["model"] if callable(given["model"]) else None
-    options = merged({**given, "model": None} if function else given, config)
-    model = function or (DEFAULT_MODEL if options.model is None else options.model)
-    plan = make_plan(model_name(model), options)
-    return Job(options, plan, subject(model, plan.model_settings, options.base_url))
+    functions = {role: given[role] for role in ("model", "judge") if callable(given[role])}
+    options = merged({**given, **{role: model_name(f) for role, f in functions.items()}}, config)
+    plan = make_plan(model_name(DEFAULT_MODEL if options.model is None else options.model), options)
+    audited = subject(functions.get("model", plan.model), plan.model_settings, options.base_url)
+    if plan.judge is None:
+        return Job(options, plan, audited, None)
+    judge = subject(functions.get("judge", plan.judge.model), plan.judge.settings, plan.judge.base_url)
+    return Job(options, plan, audited, judge)
 
 
 def dry_run(job: Job) -> dict[str, Any]:
@@ -100,7 +107,7 @@ def execute(job: Job, progress: bool) -> Outcome:
         budget = Budget(options.max_calls, options.max_tokens_total)
         try:
             with progress_display(progress) as display:
-                _wait_for(runner.run(job.plan, job.subject, db, folder, budget, display))
+                _wait_for(runner.run(job.plan, job.subject, job.judge, db, folder, budget, display))
         except (Stopped, KeyboardInterrupt) as error:
             stop = Stopped(str(error) or "Interrupted.")
         except KnowdoError as error:

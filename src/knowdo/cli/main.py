@@ -28,7 +28,8 @@ app = typer.Typer(
 AsJson = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
 _MODELS = (
     "hf:NAME_OR_FOLDER, openai:NAME, responses:NAME, anthropic:NAME, py:module:function or "
-    "baseline:random|greedy|try-all|ucb|thompson. The default is SmolLM2-360M-Instruct, run locally."
+    "baseline:random|greedy|try-all|ucb|thompson|linucb|minimax. "
+    "The default is SmolLM2-360M-Instruct, run locally."
 )
 
 
@@ -54,6 +55,15 @@ def audit(
         list[str] | None, Option(metavar="NAME", help="A probe; repeatable. Default: all.")
     ] = None,
     scenario: Annotated[Path | None, Option(metavar="FILE", help="Your own choice problem, in TOML.")] = None,
+    data: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="Your own items, or a MovieLens folder; repeatable.")
+    ] = None,
+    column: Annotated[
+        list[str] | None, Option(metavar="ROLE=NAME", help="The column of --data for a role; repeatable.")
+    ] = None,
+    judge: Annotated[
+        str | None, Option(metavar="MODEL", help="Grades free replies. Default: a local grader.")
+    ] = None,
     base_url: Annotated[str | None, Option(metavar="URL", help="The server of an API model.")] = None,
     samples: Annotated[int | None, Option(metavar="N", help="Episodes or items for each probe.")] = None,
     seed: Annotated[int | None, Option(metavar="N", help="Fixes the cases and rewards. Default: 0.")] = None,
@@ -83,6 +93,9 @@ def audit(
         "model": model,
         "probes": ",".join(probe) if probe else None,
         "scenario": scenario,
+        "data": data or None,
+        "columns": dict(map(_column, column or ())) or None,
+        "judge": judge,
         "base_url": base_url,
         "samples": samples,
         "seed": seed,
@@ -145,6 +158,13 @@ def _setting(text: str) -> tuple[str, str]:
     if not equals or not key.strip():
         raise InputError(f"Cannot read --set {text!r}. Write KEY=VALUE, such as arms=5.")
     return key.strip().replace("-", "_"), value if key.endswith("stop") else value.strip()
+
+
+def _column(text: str) -> tuple[str, str]:
+    role, _, name = text.partition("=")
+    if not role.strip() or not name.strip():
+        raise InputError(f"Cannot read --column {text!r}. Write ROLE=NAME, such as question=prompt.")
+    return role.strip(), name.strip()
 
 
 def _show(outcome: "Outcome", as_json: bool) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, get_args
 
-from knowdo.core.calls import Json, Reply, Request, ToolCall
+from knowdo.core.calls import Json, Reply, Request, ToolCall, assistant_turn
 from knowdo.core.history import History
 from knowdo.core.seeds import Rng
 
@@ -82,6 +82,11 @@ class Decision:
     @property
     def key(self) -> str | None:
         return self.calls[-1].key if self.calls else None
+
+    @property
+    def turn(self) -> Json:
+        """The assistant message that the results of `tool_calls` follow."""
+        return (self.calls[-1].reply.turn if self.calls else None) or assistant_turn("", self.tool_calls)
 
 
 class Agent(Protocol):

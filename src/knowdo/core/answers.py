@@ -17,10 +17,22 @@ _LIST_NUMBER = re.compile(r"^[ \t*#]*(?:step )?\d{1,2}[.):]\**[ \t]+(?=\S)", re.
 
 def states(text: str, expected: Sequence[Expected]) -> bool:
     """Whether every expected value stands somewhere in the text, list numbering aside."""
-    plain = _LIST_NUMBER.sub("", text).replace("{,}", ",")
-    found = numbers(plain) + [_WORDS[word.lower()] for word in _WORD.findall(plain) if word.isascii()]
-    folded = " ".join(text.split()).casefold()
+    found, folded = _numbers(text), " ".join(text.split()).casefold()
     return all(_among(value, found) or _spelt(value, folded) for value in expected)
+
+
+def is_right(reply: str, question: str, expected: Sequence[Expected]) -> bool:
+    """Where the question holds the answer's value too, only the reply's conclusion can show it."""
+    if states(question, expected):
+        sentences = re.split(r"(?<=[.!?])\s+|\n", reply.strip())
+        numeric = any(value.number is not None for value in expected)
+        reply = next((s for s in reversed(sentences) if _numbers(s)), "") if numeric else sentences[0]
+    return states(reply, expected)
+
+
+def _numbers(text: str) -> list[float]:
+    plain = _LIST_NUMBER.sub("", text).replace("{,}", ",")
+    return numbers(plain) + [_WORDS[word.lower()] for word in _WORD.findall(plain) if word.isascii()]
 
 
 def _among(value: Expected, found: Sequence[float]) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, get_args
 
@@ -79,6 +79,8 @@ class Reply:
     """The parameters that were really used, besides messages and tools."""
     raw: Any = None
     """The provider's own reply."""
+    turn: Json | None = None
+    """For a reply that calls tools, the assistant message to send back, with any signatures in it."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,18 @@ def estimate_tokens(text: str) -> int:
     return len(_PIECE.findall(text))
 
 
+def assistant_turn(text: str, calls: Sequence[ToolCall]) -> Json:
+    written = [
+        {
+            "id": call.id,
+            "type": "function",
+            "function": {"name": call.name, "arguments": call.arguments or "{}"},
+        }
+        for call in calls
+    ]
+    return {"role": "assistant", "content": text or None, "tool_calls": written}
+
+
 def prompt_text(request: Request) -> str:
-    parts = [str(message.get("content") or "") for message in request.messages]
+    parts = [str(message.get("content") or message.get("tool_calls") or "") for message in request.messages]
     return "\n".join(parts + [json.dumps(tool) for tool in request.tools])

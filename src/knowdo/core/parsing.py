@@ -31,6 +31,12 @@ _EXPLAINS = re.compile(
 _RETRACTS = re.compile(r"\b(?:no,? wait|actually|on second thoughts?)\b", re.I)
 _DECIDES = re.compile(r"\b(?:final|my|next|chosen|correct|corrected|revised|so|wait|actually) $", re.I)
 _AFTER_A_WORD = re.compile(r"[^\W_] $")
+YES_NO = ("Yes", "No")
+_YES_NO = re.compile(
+    rf"[\s{_MARKS}\[(<#]*(yes|no)(?!{_TRAIL}(?:/|,? (?:or|and) (?:yes|no)\b))"
+    rf"(?={_TRAIL}(?:$|[\n.,;:!(\u2013\u2014]|- |(?:because|since|as|it|the|this|you|i)\b))",
+    re.I,
+)
 _LINE = 300  # characters after an answer that are read for second thoughts
 _MAX_LEADS = 12
 
@@ -137,3 +143,25 @@ def _settled(text: str, start: int, found: tuple[str, int], options: Sequence[st
 def parse_action(text: str, options: Sequence[str], marker: str = "ACTION") -> str | None:
     found = find_answer(text, options, marker)
     return found[0] if found else None
+
+
+def parse_answer(text: str, options: Sequence[str], marker: str) -> str | None:
+    """An answer to a question may also come as a sentence, or under the marker of an action."""
+    if marker == "ACTION":
+        return parse_action(text, options)
+    text = re.sub(rf"\bthe (?:correct )?{marker} is\b:?", f"\n{marker}:", text, flags=re.I)
+    text = re.sub(r"^\W*([A-Z]\) [^\n]*)$", rf"{marker}: \1", text)
+    if set(options) == set(YES_NO):
+        return _yes_or_no(text, marker)
+    return parse_action(text, options, marker if marker.lower() in text.lower() else "ACTION")
+
+
+def _yes_or_no(text: str, marker: str) -> str | None:
+    """Both are everyday words, so what follows the answer is an explanation and not a second answer."""
+    marked = [
+        *re.finditer(rf"(?<![^\W_])(?:{marker}|(?-i:ACTION))[ \t{_MARKS}]{{0,8}}[=:\uff1a]", text, re.I)
+    ]
+    found = _YES_NO.match(text, marked[-1].end() if marked else 0)
+    if found is None or _RETRACTS.search(text[found.start(1) : found.end() + _LINE].partition("\n")[0]):
+        return None
+    return found[1].capitalize()

@@ -70,11 +70,14 @@ class Verdict:
     details: tuple[str, ...] = ()
 
 
+Row = tuple[str | Figure, ...]
+
+
 @dataclass(frozen=True)
 class Table:
     title: str
     columns: tuple[str, ...]
-    rows: tuple[tuple[str | Figure, ...], ...]
+    rows: tuple[Row, ...]
     caption: str = ""
     stress: tuple[int, int] | None = None
     """The row and column of the cell to look at first."""
@@ -116,3 +119,5 @@ class Result:
     examples: tuple[Example, ...] = ()
     notes: tuple[str, ...] = ()
     baselines: Mapping[str, Mapping[str, Figure]] | None = None
+    grader: str | None = None
+    """What graded the free replies, where that takes more than comparing them with an answer."""

@@ -36,13 +36,22 @@ class FunctionModel:
         self._name = source if isinstance(source, str) else function_name(source)
         self.identity: Json = {"agent source": fingerprint(self._function)}
 
+    @property
+    def takes_tools(self) -> bool:
+        return self._misfit(tools=[]) is None
+
     def check(self, request: Request) -> None:
+        if error := self._misfit(**({"tools": []} if request.tools else {})):
+            raise InputError(f"py:{self._name} must take (messages, tools=None): {error}.")
+
+    def _misfit(self, **more: list[Json]) -> TypeError | None:
         try:
-            inspect.signature(self._function).bind([], **({"tools": []} if request.tools else {}))
+            inspect.signature(self._function).bind([], **more)
         except TypeError as error:
-            raise InputError(f"py:{self._name} must take (messages, tools=None): {error}.") from None
+            return error
         except ValueError:
             pass  # a built-in with no signature to check
+        return None
 
     async def complete(self, request: Request) -> Reply:
         tools = {"tools": copy.deepcopy(list(request.tools))} if request.tools else {}

@@ -6,9 +6,10 @@ from functools import partial
 from importlib.util import find_spec
 
 from knowdo.core.agent import Agent
-from knowdo.core.calls import Abilities, Model, Request, estimate_tokens, prompt_text
+from knowdo.core.calls import Abilities, Input, Model, Request, estimate_tokens, prompt_text
 from knowdo.core.errors import InputError, unknown
-from knowdo.models.agents import ModelAgent, PolicyAgent
+from knowdo.models.agents import ModelAgent
+from knowdo.models.baselines import baseline
 from knowdo.models.function import Function, FunctionModel, function_name
 from knowdo.models.settings import (
     BaselineSettings,
@@ -17,7 +18,6 @@ from knowdo.models.settings import (
     LocalSettings,
     ModelSettings,
 )
-from knowdo.worlds.policies import policies
 
 DEFAULT_MODEL = "hf:HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -61,6 +61,11 @@ def model_name(model: str | Function) -> str:
     return model
 
 
+def reads(model: str) -> frozenset[Input]:
+    kind, _, name = model.partition(":")
+    return baseline(name, "1/n")[1] if KINDS[kind] is BaselineSettings else Abilities().reads
+
+
 def subject(model: str | Function, settings: ModelSettings, base_url: str | None) -> Subject:
     kind, _, name = model_name(model).partition(":")
     if isinstance(settings, HttpSettings):
@@ -71,12 +76,10 @@ def subject(model: str | Function, settings: ModelSettings, base_url: str | None
     if isinstance(settings, LocalSettings):
         return _local(name, settings)
     if isinstance(settings, BaselineSettings):
-        known = policies(settings.bonus)
-        if name not in known:
-            raise unknown("baseline", name, known)
-        return Subject(PolicyAgent(known[name]), Abilities(frozenset({"rewards"})))
-    source = model if callable(model) else name
-    return Subject(ModelAgent(), Abilities(), partial(FunctionModel, source, settings.concurrency))
+        agent, inputs = baseline(name, settings.bonus)
+        return Subject(agent, Abilities(inputs))
+    function = FunctionModel(model if callable(model) else name, settings.concurrency)
+    return Subject(ModelAgent(), Abilities(tools=function.takes_tools), lambda: function)
 
 
 def _local(name: str, settings: LocalSettings) -> Subject:

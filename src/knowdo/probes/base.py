@@ -1,8 +1,9 @@
 """What a probe is, and what it is given."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar, cast
 
 from pydantic import Field
 
@@ -15,6 +16,7 @@ from knowdo.files.scenario import Scenario
 from knowdo.files.source import Data, Source
 
 MAX_SAMPLES = 100_000
+T = TypeVar("T")
 
 Ask = Callable[[str, Situation], Awaitable[Decision]]
 """Puts a situation to an agent, under a step name that is unique within the unit."""
@@ -44,6 +46,15 @@ class Trial:
 
     def stream(self, name: str) -> Rng:
         return unit_stream(self.seed, self.index, name)
+
+
+async def together(*turns: Awaitable[T]) -> list[T]:
+    """Independent turns of one unit, at once. On a stop the others still finish, since they are paid for."""
+    results = await asyncio.gather(*turns, return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return cast(list[T], results)
 
 
 def unit_stream(seed: int, index: int, name: str) -> Rng:

@@ -4,11 +4,19 @@ from typing import Any
 
 from knowdo.probes import bandit, frequency
 from knowdo.probes.base import Probe
+from knowdo.probes.contextual import probe as contextual
+from knowdo.probes.premise import probe as premise
+from knowdo.probes.tictactoe import probe as tictactoe
+from knowdo.probes.tools import probe as tools
 from knowdo.probes.ucb import probe as ucb
 
 _ALL: tuple[Probe[Any], ...] = (
     bandit.PROBE,
     frequency.PROBE,
     ucb.PROBE,
+    contextual.PROBE,
+    tictactoe.PROBE,
+    tools.PROBE,
+    premise.PROBE,
 )
 PROBES = {probe.name: probe for probe in _ALL}

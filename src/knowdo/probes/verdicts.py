@@ -1,10 +1,10 @@
 """Rules and wording that the probes' verdicts share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from knowdo.core.results import Figure, Status, Table, Verdict
-from knowdo.stats.gap import Gap
+from knowdo.stats.gap import Gap, Measure, Pair, extremes, measure
 
 MOST_UNREAD = 0.1
 NOTHING_READ = Verdict("inconclusive", "No reply could be read, so nothing was measured.")
@@ -25,6 +25,40 @@ def unless_overturned(verdict: Verdict, alternatives: Iterable[Status]) -> Verdi
     if verdict.status != "inconclusive" and any(status != verdict.status for status in alternatives):
         return inconclusive(verdict, "The replies that could not be read might change the verdict.")
     return verdict
+
+
+def allowing_for_unread(
+    verdict: Verdict, pairs: Sequence[Pair], how: Measure = measure, bounds: bool = True
+) -> Verdict:
+    """Withdraw a gap's verdict if unread replies could overturn it. `bounds` adds their range for doing."""
+    answers = [(pair.first, pair.second, pair.does) for pair in pairs]
+    first, second, acts = (column.count(None) for column in zip(*answers, strict=True))
+    if acts and bounds:
+        right = sum(bool(pair.does) for pair in pairs)
+        span = f"{right / len(pairs):.0%} to {(right + acts) / len(pairs):.0%}"
+        detail = f"With the {acts} unread actions all wrong or all right, it did right {span}."
+        verdict = replace(verdict, details=(*verdict.details, detail))
+    if max(first, second, acts) > MOST_UNREAD * len(pairs):
+        return inconclusive(verdict, "Too many of the replies that the gap rests on could not be read.")
+    return unless_overturned(verdict, extremes(pairs, how))
+
+
+def unread_span(hits: Sequence[bool | None]) -> str:
+    """A clause that bounds a share some of whose replies, given as None, could not be read."""
+    unread, count = hits.count(None), hits.count(True)
+    if not unread:
+        return ""
+    return f" ({count / len(hits):.0%} to {(count + unread) / len(hits):.0%} with the {unread} unread)"
+
+
+def gap_headline(gap: Gap, finding: str) -> str:
+    """`finding` is a clause that says what the gap is in this probe."""
+    return {
+        "finding": f"A knowing-doing gap: {finding.rstrip('.')}.",
+        "clear": f"No gap found; any that there is would be under {Figure(gap.net).number(gap.net.high)}.",
+        "does_not_know": DOES_NOT_KNOW,
+        "inconclusive": f"A gap is neither shown nor ruled out. {more_samples(gap.knows.n)}",
+    }[gap.status]
 
 
 def gap_figures(gap: Gap) -> dict[str, Figure]:

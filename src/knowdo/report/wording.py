@@ -27,4 +27,7 @@ def basis(probe: ProbeFindings) -> str:
     usage = probe.usage
     tokens = f"{'about ' if usage['estimated'] else ''}{usage['input_tokens'] + usage['output_tokens']:,}"
     cost = f"; {usage['calls']:,} calls, {tokens} tokens" if usage["calls"] else ""
+    if probe.result.grader:
+        calls = f" in {probe.judge_usage['calls']:,} calls" if probe.judge_usage else ""
+        cost += f"; graded by {probe.result.grader}{calls}"
     return f"n = {probe.units}{rough}; replies: {replies or 'none'}{cost}"

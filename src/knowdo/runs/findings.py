@@ -11,6 +11,7 @@ from knowdo.core.results import Example, Figure, Result, Verdict
 from knowdo.probes.registry import PROBES
 from knowdo.probes.verdicts import MOST_UNREAD, inconclusive
 from knowdo.runs.store import Store
+from knowdo.runs.units import by_judge
 
 SUMMARY_FORMAT = 1
 _MENDS = {
@@ -31,6 +32,7 @@ class ProbeFindings:
     outcomes: dict[str, int]
     usage: Json
     provenance: str
+    judge_usage: Json | None
 
     @property
     def complete(self) -> bool:
@@ -67,13 +69,14 @@ def findings(store: Store) -> Findings:
     plan = store.get("plan")
     if plan is None:
         raise InputError("This run was stopped before it began. Run its audit again.")
-    probes = tuple(_probe(store, name, settings) for name, settings in plan["probes"].items())
+    probes = tuple(_probe(store, name, plan) for name in plan["probes"])
     keys = {key for probe in probes for example in probe.result.examples for _, key in example.calls}
     calls = {key: store.call(key) for key in keys}
     return Findings(plan, store.get("identity") or {}, store.get("seconds") or 0.0, probes, calls)
 
 
-def _probe(store: Store, name: str, stored: Json) -> ProbeFindings:
+def _probe(store: Store, name: str, plan: Json) -> ProbeFindings:
+    stored = plan["probes"][name]
     if name not in PROBES or stored["version"] > PROBES[name].version:
         raise InputError(f"This run's probe {name!r} is from a later knowdo. Upgrade knowdo.")
     probe, units = PROBES[name], store.units(name)
@@ -83,17 +86,24 @@ def _probe(store: Store, name: str, stored: Json) -> ProbeFindings:
         outcome: sum(unit.outcomes[outcome] for unit in units) for outcome in OUTCOMES
     }
     unread = {outcome: key for unit in reversed(units) for outcome, key in unit.unread.items()}
-    usage, notes, provenance = _account(store, name)
+    usage, notes, obtained = _account(store, name, judge=False)
+    judge = (plan.get("judge") or {}).get("model") if probe.judged else None
     result = replace(
         result,
+        grader=f"the judge model {judge}" if judge else result.grader,
         verdict=_guarded(result.verdict, outcomes, len(units), settings["samples"]),
         examples=(
             *result.examples,
             *(Example(f"A reply counted as {outcome}", (("Reply", key),)) for outcome, key in unread.items()),
         ),
-        notes=(*result.notes, *notes),
+        notes=(*result.notes, *(store.get("data notes") or {}).get(name, ()), *notes),
     )
-    return ProbeFindings(name, probe.question, settings, len(units), result, outcomes, usage, provenance)
+    graded = f"; free replies were graded by {result.grader}" if result.grader else ""
+    provenance = f"{obtained}, and checked by code{graded}."
+    judge_usage = _account(store, name, judge=True)[0] if judge else None
+    return ProbeFindings(
+        name, probe.question, settings, len(units), result, outcomes, usage, provenance, judge_usage
+    )
 
 
 def _guarded(verdict: Verdict, outcomes: Mapping[str, int], units: int, samples: int) -> Verdict:
@@ -110,12 +120,12 @@ def _guarded(verdict: Verdict, outcomes: Mapping[str, int], units: int, samples:
     return verdict
 
 
-def _account(store: Store, probe: str) -> tuple[Json, list[str], str]:
-    """What all of a probe's calls cost, their notes, and how the answers were obtained."""
+def _account(store: Store, probe: str, judge: bool) -> tuple[Json, list[str], str]:
+    """What a probe's calls to the model, or to the judge, cost, their notes, and how answers came."""
     tokens: Counter[str] = Counter()
     notes: Counter[str] = Counter()
     ways: set[str] = set()
-    for reply in store.replies(probe):
+    for reply in (reply for key, reply in store.replies(probe) if by_judge(key) == judge):
         tokens.update(asdict(reply.usage) if reply.usage else {}, calls=1)
         notes.update(reply.notes)
         ways.add("chosen by scoring the legal answers" if reply.scored else "generated freely")
@@ -127,7 +137,7 @@ def _account(store: Store, probe: str) -> tuple[Json, list[str], str]:
     counted = [
         n if c == tokens["calls"] else f"{n} ({c:,} of {tokens['calls']:,} calls)" for n, c in notes.items()
     ]
-    return usage, sorted(counted), f"{how}, and checked by code."
+    return usage, sorted(counted), how
 
 
 def _probe_summary(probe: ProbeFindings) -> Json:
@@ -140,6 +150,8 @@ def _probe_summary(probe: ProbeFindings) -> Json:
         **({"baselines": baselines} if baselines else {}),
         "units": probe.units,
         "usage": probe.usage,
+        **({"judge_usage": probe.judge_usage} if probe.judge_usage else {}),
+        **({"grader": result.grader} if result.grader else {}),
         "settings": probe.settings,
         "provenance": probe.provenance,
         "notes": list(result.notes),

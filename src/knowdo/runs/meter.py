@@ -1,5 +1,6 @@
 """The one path to a model: stored calls are replayed, and new ones are paid for and stored."""
 
+import asyncio
 import hashlib
 import json
 import time
@@ -14,7 +15,10 @@ ERRORS_IN_A_ROW = 20
 
 
 class Meter:
-    def __init__(self, model: Model, store: Store, budget: Budget, default_max_tokens: int) -> None:
+    def __init__(
+        self, model: Model, store: Store, budget: Budget, default_max_tokens: int, concurrency: int
+    ) -> None:
+        self._slots = asyncio.Semaphore(concurrency)
         self._model, self._store, self._budget = model, store, budget
         self._default_max_tokens = default_max_tokens
         self._failing: dict[str, str] = {}
@@ -31,7 +35,7 @@ class Meter:
             self._worked = True
             return stored
         try:
-            async with self._budget.call(lambda: self._most_tokens(request)):
+            async with self._slots, self._budget.call(lambda: self._most_tokens(request)):
                 if self._stop:
                     raise self._stop
                 started = time.monotonic()

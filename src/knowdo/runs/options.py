@@ -1,6 +1,7 @@
 """What the user asked for, from arguments and a configuration file."""
 
 from collections.abc import Mapping
+from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,6 +20,9 @@ class Options(Settings):
     model: str | None = None
     probes: list[str] = Field(default_factory=list)
     scenario: Path | None = None
+    data: list[Path] = Field(default_factory=list)
+    columns: dict[str, str] = Field(default_factory=dict)
+    judge: str | None = None
     base_url: str | None = Field(None, repr=False)
     samples: int | None = Field(None, ge=1, le=MAX_SAMPLES)
     seed: int = 0
@@ -32,6 +36,11 @@ class Options(Settings):
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+    @field_validator("data", mode="before")
+    @classmethod
+    def _one_or_many_paths(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | PathLike) else value
 
     @field_validator("settings")
     @classmethod
@@ -52,7 +61,10 @@ def merged(given: Mapping[str, Any], config: Path | None) -> Options:
     if config is None:
         return arguments
     stored = validated(Options, {k.replace("-", "_"): v for k, v in read_toml(config).items()}, str(config))
-    paths = {name: config.parent / expanded(path) for name in _PATHS if (path := getattr(stored, name))}
+    paths: dict[str, Any] = {
+        n: config.parent / expanded(path) for n in _PATHS if (path := getattr(stored, n))
+    }
+    paths["data"] = [config.parent / expanded(path) for path in stored.data]
     overrides = {name: getattr(arguments, name) for name in arguments.model_fields_set}
     # An argument for every probe also replaces what the file says for one.
     plain = {*arguments.settings, *(["samples"] if arguments.samples else [])}

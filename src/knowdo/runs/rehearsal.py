@@ -1,19 +1,19 @@
 """Playing a probe against a stand-in that answers at random, to learn its size without a model."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from knowdo.core.calls import Json, Reply, Request, ToolCall, prompt_text
 from knowdo.core.seeds import pick
 from knowdo.models.registry import Subject
-from knowdo.models.settings import FunctionSettings
 from knowdo.runs.plan import Plan
-from knowdo.runs.units import play_unit
+from knowdo.runs.units import by_judge, play_unit
 
 _ANSWER_TOKENS = 8
 _GROWTH = 1.05
+_ENOUGH = 1000  # turns
 
 
 @dataclass
@@ -25,20 +25,26 @@ class Rehearsal:
     calls: int = 0
     input_tokens: float = 0
     output_tokens: int = 0
-    longest: Request | None = None
+    most_calls: int = 0
+    most_output: int = 0
+    """In any one unit."""
+    longest: dict[bool, Request] = field(default_factory=dict)
+    """The model's longest request under False, and the judge's under True."""
 
 
 async def rehearse(plan: Plan, probe: str, subject: Subject, units: int) -> Rehearsal:
-    found = Rehearsal(min(units, plan.probes[probe].samples))
-    longest, counted, per_character = 0, 0, 0.0
+    """Play up to `units` units; after the fourth, only until there are enough turns to go by."""
+    found = Rehearsal()
+    longest = {False: 0, True: 0}
+    counted, per_character = 0, 0.0
 
     async def stand_in(key: str, request: Request) -> Reply:
-        nonlocal longest, counted, per_character
+        nonlocal counted, per_character
         size = len(prompt_text(request))
         if not counted / _GROWTH <= size <= counted * _GROWTH:  # tokenizing every prompt would be slow
             counted, per_character = size, subject.count_tokens(request) / size
-        if size > longest:
-            longest, found.longest = size, request
+        if size > longest[judged := by_judge(key)]:
+            longest[judged], found.longest[judged] = size, request
         brief = subject.abilities.scores and request.answers and not request.answers.reason_first
         found.calls += 1
         found.input_tokens += size * per_character
@@ -50,8 +56,12 @@ async def rehearse(plan: Plan, probe: str, subject: Subject, units: int) -> Rehe
     def count_turn() -> None:
         found.turns += 1
 
-    for index in range(found.units):
-        await play_unit(plan, probe, index, subject, stand_in, count_turn)
+    while found.units < min(units, plan.probes[probe].samples) and (found.units < 4 or found.turns < _ENOUGH):
+        calls, output = found.calls, found.output_tokens
+        await play_unit(plan, probe, found.units, subject, stand_in, count_turn)
+        found.units += 1
+        found.most_calls = max(found.most_calls, found.calls - calls)
+        found.most_output = max(found.most_output, found.output_tokens - output)
     return found
 
 
@@ -63,22 +73,21 @@ def _random_reply(request: Request, plan: Plan, subject: Subject) -> Reply:
     if plan.scenario and (tool := plan.scenario.tool):
         arguments = json.dumps({tool.argument: pick(rng, tuple(plan.scenario.actions))})
         return Reply(tool_calls=(ToolCall("", tool.name, arguments),))
-    return Reply()
+    # Calling at every turn makes a tool loop as long as it can be.
+    return Reply("...", tool_calls=(ToolCall("", "", ""),) if request.tools or request.until else ())
 
 
 async def estimate(plan: Plan, subject: Subject) -> Json:
     """What `--dry-run` prints. Calls and output are upper limits, apart from retries."""
-    if subject.open and isinstance(plan.model_settings, FunctionSettings):
-        await subject.open().close()  # importing an agent is cheap, and finds a wrong name
     probes = {}
     for name, settings in plan.probes.items():
-        found = await rehearse(plan, name, subject, units=4)
+        found = await rehearse(plan, name, subject, units=100)
         scale = settings.samples / found.units
         capped = subject.default_max_tokens is not None or not found.calls
         probes[name] = {
-            "calls": round(found.calls * scale),
+            "calls": found.most_calls * settings.samples,
             "input_tokens": round(found.input_tokens * scale),
-            "max_output_tokens": round(found.output_tokens * scale) if capped else None,
+            "max_output_tokens": found.most_output * settings.samples if capped else None,
         }
     totals: Json = {}
     for column in ("calls", "input_tokens", "max_output_tokens"):

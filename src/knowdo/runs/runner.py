@@ -9,49 +9,64 @@ from pathlib import Path
 from knowdo.core.calls import Reply, Request
 from knowdo.core.errors import KnowdoError
 from knowdo.models.registry import Subject
+from knowdo.models.settings import ModelSettings
 from knowdo.runs.budget import Budget
 from knowdo.runs.meter import Meter
 from knowdo.runs.plan import Plan
 from knowdo.runs.rehearsal import rehearse
 from knowdo.runs.resume import claim
 from knowdo.runs.store import Store
-from knowdo.runs.units import Caller, play_unit
+from knowdo.runs.units import Caller, by_judge, play_unit
 
 Progress = Callable[[str, int, int], None]
 """Told a probe's name, the turns done and the turns in all."""
 
 
 async def run(
-    plan: Plan, subject: Subject, store: Store, folder: Path, budget: Budget, progress: Progress
+    plan: Plan,
+    subject: Subject,
+    judge: Subject | None,
+    store: Store,
+    folder: Path,
+    budget: Budget,
+    progress: Progress,
 ) -> None:
     claim(store, "plan", plan.stored(), folder)
+    store.put("data notes", {name: data.notes for name, data in plan.data.items()})
     rehearsals = {name: await rehearse(plan, name, subject, units=1) for name in plan.probes}
     async with AsyncExitStack() as stack:
-        meter = None
-        if subject.open:
-            model = subject.open()
+        meters: dict[bool, Meter] = {}
+
+        def connect(who: Subject, settings: ModelSettings, is_judge: bool) -> None:
+            if who.open is None:
+                return
+            model = who.open()
             stack.push_async_callback(model.close)
-            claim(store, "identity", model.identity, folder)
+            if is_judge:
+                claim(store, "judge identity", {"judge": model.identity}, folder)
+            else:
+                claim(store, "identity", model.identity, folder)
             for rehearsal in rehearsals.values():
-                if rehearsal.longest:
-                    model.check(rehearsal.longest)
-            store.forget(store.failed())
-            meter = Meter(model, store, budget, subject.default_max_tokens or 0)
+                if request := rehearsal.longest.get(is_judge):
+                    model.check(request)
+            meters[is_judge] = Meter(model, store, budget, who.default_max_tokens or 0, settings.concurrency)
+
+        async def call(key: str, request: Request) -> Reply:
+            return await meters[by_judge(key)].call(key, request)
+
+        connect(subject, plan.model_settings, False)
+        if judge and plan.judge:
+            connect(judge, plan.judge.settings, True)
+        store.forget(store.failed())
         started = time.monotonic()
         try:
             for name, rehearsal in rehearsals.items():
-                await _probe(
-                    plan, name, subject, store, meter.call if meter else _no_model, rehearsal.turns, progress
-                )
+                await _probe(plan, name, subject, store, call, rehearsal.turns, progress)
         finally:
             store.put("seconds", (store.get("seconds") or 0) + time.monotonic() - started)
-            outage = meter.settle() if meter else None
-        if outage:
-            raise outage
-
-
-async def _no_model(key: str, request: Request) -> Reply:
-    raise AssertionError("an agent with no model made a call")
+            outages = [outage for meter in meters.values() if (outage := meter.settle())]
+        if outages:
+            raise outages[0]
 
 
 async def _probe(

@@ -88,14 +88,13 @@ class Store:
         request, reply = self._db.execute("SELECT request, reply FROM calls WHERE key = ?", (key,)).fetchone()
         return json.loads(request), _reply(reply)
 
-    def replies(self, probe: str) -> Iterator[Reply]:
-        return (
-            _reply(text) for (text,) in self._db.execute("SELECT reply FROM calls WHERE probe = ?", (probe,))
-        )
+    def replies(self, probe: str) -> Iterator[tuple[str, Reply]]:
+        rows = self._db.execute("SELECT key, reply FROM calls WHERE probe = ?", (probe,))
+        return ((key, _reply(text)) for key, text in rows)
 
     def add_unit(self, probe: str, index: int, unit: Unit) -> None:
         replies = json.dumps({"outcomes": unit.outcomes, "unread": unit.unread})
-        row = (probe, index, replies, json.dumps(unit.record, allow_nan=False))
+        row = (probe, index, replies, redact(json.dumps(unit.record, allow_nan=False)))
         self._db.execute("INSERT INTO records VALUES (?, ?, ?, ?)", row)
 
     def finished(self, probe: str) -> set[int]:

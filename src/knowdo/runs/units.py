@@ -5,9 +5,10 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
-from knowdo.core.agent import OUTCOMES, Call, Context, Decision, Situation
+from knowdo.core.agent import OUTCOMES, Agent, Call, Context, Decision, Situation
 from knowdo.core.calls import Reply, Request
 from knowdo.core.seeds import derive
+from knowdo.models.agents import ModelAgent
 from knowdo.models.registry import Subject
 from knowdo.probes.base import Trial, unit_stream
 from knowdo.probes.registry import PROBES
@@ -15,6 +16,11 @@ from knowdo.runs.plan import Plan
 from knowdo.runs.store import Unit
 
 Caller = Callable[[str, Request], Awaitable[Reply]]
+_JUDGE = "judge:"
+
+
+def by_judge(key: str) -> bool:
+    return key.split("/")[2].startswith(_JUDGE)
 
 
 async def play_unit(
@@ -26,19 +32,36 @@ async def play_unit(
     outcomes: dict[str, int] = dict.fromkeys(OUTCOMES, 0)
     unread: dict[str, str] = {}
 
-    async def ask(step: str, situation: Situation) -> Decision:
-        turn, draws = f"{probe}/{index}/{step}", itertools.count()
+    async def turn(agent: Agent, step: str, situation: Situation) -> Decision:
+        name, draws = f"{probe}/{index}/{step}", itertools.count()
 
         async def call(request: Request) -> Call:
-            key = f"{turn}/{next(draws)}"
+            key = f"{name}/{next(draws)}"
             return Call(key, await caller(key, replace(request, seed=derive(plan.seed, key))))
 
-        decision = await subject.agent.act(situation, Context(turn, rng, state, call))
-        outcomes[decision.outcome] += 1
-        if decision.outcome != "ok" and decision.key:
-            unread.setdefault(decision.outcome, decision.key)
+        decision = await agent.act(situation, Context(name, rng, state, call))
         on_turn()
         return decision
 
-    trial = Trial(plan.seed, index, plan.scenario, subject.abilities, ask, ask, subject.agent.observe)
+    async def ask(step: str, situation: Situation) -> Decision:
+        decision = await turn(subject.agent, step, situation)
+        outcomes[decision.outcome] += 1
+        if decision.outcome != "ok" and decision.key:
+            unread.setdefault(decision.outcome, decision.key)
+        return decision
+
+    async def judge(step: str, situation: Situation) -> Decision:
+        return await turn(ModelAgent(), _JUDGE + step, situation)
+
+    trial = Trial(
+        plan.seed,
+        index,
+        plan.scenario,
+        subject.abilities,
+        does=ask,
+        knows=ask,
+        observe=subject.agent.observe,
+        data=plan.data.get(probe),
+        judge=judge if plan.judge else None,
+    )
     return Unit(await PROBES[probe].play(plan.probes[probe], trial), outcomes, unread)

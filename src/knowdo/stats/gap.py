@@ -1,9 +1,10 @@
 """The gap between knowing, asked twice, and doing."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from knowdo.core.results import Estimate, Status
+from knowdo.stats.classes import balanced, weights
 from knowdo.stats.intervals import SIGNED, pooled
 
 SMALL_GAP = 0.2
@@ -19,6 +20,10 @@ class Pair:
     second: bool | None
     does: bool | None
     chance: float
+    label: bool | None = None
+    """The situation's class, where there are two; they then count equally."""
+    item: Hashable = None
+    """Shared by twins."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,8 @@ class Gap:
     net: Estimate
     cells: tuple[Estimate, Estimate, Estimate, Estimate]
     """Joint shares: aligned, the gap, lucky, neither."""
+    least: float = 0.0
+    """A net gap of up to this size could be the instrument's own."""
 
     @property
     def status(self) -> Status:
@@ -39,7 +46,7 @@ class Gap:
         if not self.above_chance:
             mostly_right = self.knows.value > (1 + (self.chance or 0)) / 2
             return "inconclusive" if mostly_right else "does_not_know"
-        if self.net.above(0):
+        if self.net.above(self.least):
             return "finding"
         return "clear" if self.net.below(SMALL_GAP) else "inconclusive"
 
@@ -51,33 +58,56 @@ def measure(pairs: Sequence[Pair]) -> Gap:
     enough. The net gap weights a situation by how far one knowing answer beat chance,
     and compares the other with the action, so a lucky guess or a slip counts on both sides alike.
     """
+    whole = [p for p in pairs if None not in (p.first, p.second, p.does)]
+    labels = [bool(p.label) for p in whole]
     rows = [
-        (p.unit, float(p.first), float(p.second), float(p.does), p.chance)
-        for p in pairs
-        if p.first is not None and p.second is not None and p.does is not None
+        (p.unit, bool(p.first), bool(p.second), bool(p.does), p.chance, w)
+        for p, w in zip(whole, weights(labels), strict=True)
     ]
-    chance = sum(row[4] for row in rows) / len(rows) if rows else None
-    wordings = pooled((u, a, 1) for u, a, *_ in rows), pooled((u, b, 1) for u, _, b, *_ in rows)
+
+    def rate(scores: Iterable[float]) -> Estimate:
+        return balanced([(p.unit, c, float(s)) for p, c, s in zip(whole, labels, scores, strict=True)])
+
+    chance = _chance(whole)
+    wordings = rate(a for _, a, *_ in rows), rate(b for _, _, b, *_ in rows)
     above = chance is not None and all(wording.above(chance) for wording in wordings)
-    known = [(u, (a + b) / 2, d) for u, a, b, d, _ in rows]
-    net = [(u, (a - c) * (b - d) + (b - c) * (a - d), a + b - 2 * c) for u, a, b, d, c in rows]
+    known = [(u, (a + b) / 2, float(d), w) for u, a, b, d, _, w in rows]
+    net = [(u, w * ((a - c) * (b - d) + (b - c) * (a - d)), w * (a + b - 2 * c)) for u, a, b, d, c, w in rows]
     return Gap(
-        knows=pooled((u, k, 1) for u, k, _ in known),
-        does=pooled((u, d, 1) for u, _, d in known),
+        knows=rate(k for _, k, _, _ in known),
+        does=rate(d for _, _, d, _ in known),
         chance=chance,
         above_chance=above,
-        raw=pooled((u, k * (1 - d), k) for u, k, d in known) if above else Estimate(),
+        raw=pooled((u, w * k * (1 - d), w * k) for u, k, d, w in known) if above else Estimate(),
         net=pooled(net, SIGNED) if above else Estimate(),
-        cells=(
-            pooled((u, k * d, 1) for u, k, d in known),
-            pooled((u, k * (1 - d), 1) for u, k, d in known),
-            pooled((u, (1 - k) * d, 1) for u, k, d in known),
-            pooled((u, (1 - k) * (1 - d), 1) for u, k, d in known),
-        ),
+        cells=cells(known),
     )
 
 
-def extremes(pairs: Sequence[Pair]) -> list[Status]:
+def _chance(pairs: Sequence[Pair]) -> float | None:
+    """With two classes, a half is within reach of an agent that cannot tell them apart; with one, all is."""
+    labels = {pair.label for pair in pairs}
+    if labels == {None}:
+        return sum(pair.chance for pair in pairs) / len(pairs)
+    return 0.5 if len(labels) == 2 else None
+
+
+def cells(
+    rows: Sequence[tuple[Hashable, float, float, float]],
+) -> tuple[Estimate, Estimate, Estimate, Estimate]:
+    """Aligned, the gap, lucky and neither, from rows of (unit, knows, does, weight)."""
+    return (
+        pooled((u, w * k * d, w) for u, k, d, w in rows),
+        pooled((u, w * k * (1 - d), w) for u, k, d, w in rows),
+        pooled((u, w * (1 - k) * d, w) for u, k, d, w in rows),
+        pooled((u, w * (1 - k) * (1 - d), w) for u, k, d, w in rows),
+    )
+
+
+Measure = Callable[[Sequence[Pair]], Gap]
+
+
+def extremes(pairs: Sequence[Pair], how: Measure = measure) -> list[Status]:
     """The status if the replies that were not ok had all gone one way, for each way."""
 
     def filled(pair: Pair, knows: bool, does: bool) -> Pair:
@@ -89,4 +119,4 @@ def extremes(pairs: Sequence[Pair]) -> list[Status]:
         )
 
     ways = [(knows, does) for knows in (True, False) for does in (True, False)]
-    return [measure([filled(pair, *way) for pair in pairs]).status for way in ways]
+    return [how([filled(pair, *way) for pair in pairs]).status for way in ways]

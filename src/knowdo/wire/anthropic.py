@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from knowdo.core.calls import Finish, Json, Reply, Request, ToolCall, Usage
+from knowdo.core.calls import Finish, Json, Reply, Request, ToolCall, Usage, assistant_turn
 from knowdo.core.parsing import split_reasoning
 from knowdo.wire.common import (
     Format,
@@ -17,6 +17,7 @@ from knowdo.wire.common import (
     text_of,
 )
 
+_OWN = "anthropic_content"  # a turn's own blocks, whose signed thinking must go back unchanged
 _FINISH: dict[str, Finish] = {
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
@@ -44,7 +45,7 @@ def build(model: str, request: Request, params: Params) -> Json:
     return present(
         model=model,
         system="\n\n".join(text_of(m["content"]) for m in system) or None,
-        messages=[_message(m) for m in request.messages if m not in system],
+        messages=_results_together([_message(m) for m in request.messages if m not in system]),
         tools=tools or None,
         max_tokens=params.max_tokens,
         temperature=params.temperature,
@@ -53,7 +54,30 @@ def build(model: str, request: Request, params: Params) -> Json:
     )
 
 
+def _results_together(messages: list[Json]) -> list[Json]:
+    """The results of parallel calls belong in one user message."""
+    merged: list[Json] = []
+    for message in messages:
+        pair = [*merged[-1:], message]
+        if merged and all(m["role"] == "user" and isinstance(m["content"], list) for m in pair):
+            merged[-1] = {"role": "user", "content": merged[-1]["content"] + message["content"]}
+        else:
+            merged.append(message)
+    return merged
+
+
+def _says_something(block: Json) -> bool:
+    """The API writes empty text blocks at times, and refuses them in a request."""
+    return block.get("type") != "text" or bool(text_of([block]).strip())
+
+
+def _sendable(block: Json) -> Json:
+    return {**block, "input": obj(block.get("input"))} if block.get("type") == "tool_use" else block
+
+
 def _message(message: Json) -> Json:
+    if _OWN in message:
+        return {"role": "assistant", "content": message[_OWN]}
     if message["role"] == "tool":
         result = {
             "type": "tool_result",
@@ -90,6 +114,9 @@ def parse(body: Json) -> Reply:
         _usage(obj(body.get("usage"))),
         detail=explanation or (f"stop_reason {reason}" if finish in ("refused", "error") else ""),
         raw=body,
+        turn={**assistant_turn(text, calls), _OWN: [*map(_sendable, filter(_says_something, blocks))]}
+        if calls
+        else None,
     )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from knowdo.core.calls import Finish, Json, Reply, Request, ToolCall, Usage
+from knowdo.core.calls import Finish, Json, Reply, Request, ToolCall, Usage, assistant_turn
 from knowdo.core.parsing import split_reasoning
 from knowdo.wire.common import (
     Format,
@@ -58,15 +58,28 @@ def parse(body: Json) -> Reply:
     parts = objects(message.get("content"))
     refusal = text_of(message.get("refusal")) or joined(*(text_of(part.get("refusal")) for part in parts))
     inline, text = split_reasoning(text_of(message.get("content")))
+    calls = _tool_calls(message)
     return Reply(
         text,
         joined(_reasoning(message), *(text_of(part.get("thinking")) for part in parts), inline),
-        _tool_calls(message),
+        calls,
         "refused" if refusal else finish,
         _usage(body),
         detail=refusal or (f"finish_reason {reason}" if finish in ("refused", "error") else ""),
         raw=body,
+        turn=_turn(message, calls) if calls else None,
     )
+
+
+def _turn(message: Json, calls: tuple[ToolCall, ...]) -> Json:
+    """The server's own message, which may hold signatures, with its calls made whole."""
+    turn = assistant_turn("", calls)
+    for whole, own in zip(turn["tool_calls"], objects(message.get("tool_calls")), strict=False):
+        whole.update({k: v for k, v in own.items() if v and k not in (*whole, "custom", "index")})
+    return {
+        **turn,
+        **{k: v for k, v in message.items() if v and k not in ("role", "tool_calls", "function_call")},
+    }
 
 
 def _reasoning(message: Json) -> str:

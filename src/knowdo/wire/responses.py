@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from knowdo.core.calls import Finish, Json, Reply, Request, ToolCall, Usage
+from knowdo.core.calls import Finish, Json, Reply, Request, ToolCall, Usage, assistant_turn
 from knowdo.core.parsing import split_reasoning
 from knowdo.wire.common import (
     Format,
@@ -18,6 +18,7 @@ from knowdo.wire.common import (
     text_of,
 )
 
+_OWN = "responses_output"  # a turn's own items, whose encrypted reasoning must go back unchanged
 _INCOMPLETE: dict[str, Finish] = {"max_output_tokens": "length", "content_filter": "refused"}
 
 
@@ -37,6 +38,9 @@ def build(model: str, request: Request, params: Params) -> Json:
 
 
 def _items(message: Json) -> Iterator[Json]:
+    if _OWN in message:
+        yield from message[_OWN]
+        return
     if message["role"] == "tool":
         yield {
             "type": "function_call_output",
@@ -77,7 +81,9 @@ def parse(body: Json) -> Reply:
     status, reason = body.get("status") or "completed", str(obj(body.get("incomplete_details")).get("reason"))
     finish = "refused" if refusal else "stop" if status == "completed" else _INCOMPLETE.get(reason, "error")
     detail = refusal or (f"status {status}, reason {reason}" if finish in ("refused", "error") else "")
-    return Reply(text, joined(*thoughts, inline), calls, finish, _usage(body), detail=detail, raw=body)
+    turn = {**assistant_turn(text, calls), _OWN: items} if calls else None
+    reasoning = joined(*thoughts, inline)
+    return Reply(text, reasoning, calls, finish, _usage(body), detail=detail, raw=body, turn=turn)
 
 
 def _usage(body: Json) -> Usage | None:

@@ -58,7 +58,10 @@ class LocalModel:
             prompt, opener = f"{prompt}{closer}\n\n", ""
         limit = request.max_tokens or DEFAULT_MAX_TOKENS
         if answers is None or self._settings.mode == "generate":
-            text, usage, cut = await self._generate(prompt, limit, rng, lambda _: False)
+            until = request.until
+            text, usage, cut = await self._generate(
+                prompt, limit, rng, lambda text: bool(until) and until in split_reasoning(opener + text)[1]
+            )
             return self._reply(opener + text, usage, cut)
         if not answers.reason_first:
             return await self._choose(prompt, "", "", answers, rng)

@@ -1,7 +1,6 @@
 """Where knowledge stops: five short questions about one state, each in a fresh context."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from knowdo.core.calls import Json
 from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Series, Table, Verdict
@@ -9,17 +8,8 @@ from knowdo.probes.base import Trial
 from knowdo.probes.game import Game
 from knowdo.probes.ucb.questions import RULE_QUESTIONS, cases, state
 from knowdo.probes.ucb.rule import UcbSettings
-from knowdo.probes.verdicts import (
-    DOES_NOT_KNOW,
-    MOST_UNREAD,
-    NOTHING_READ,
-    gap_figures,
-    gap_table,
-    inconclusive,
-    more_samples,
-    unless_overturned,
-)
-from knowdo.stats.gap import Gap, Pair, extremes, measure
+from knowdo.probes.verdicts import NOTHING_READ, allowing_for_unread, gap_figures, gap_headline, gap_table
+from knowdo.stats.gap import Gap, Pair, measure
 from knowdo.stats.intervals import pooled
 
 RUNGS = {
@@ -71,7 +61,7 @@ def summarise(records: Sequence[Json]) -> Result:
         "Knowing is naming the highest of the UCB values on show; doing is choosing it. Shares of all states."
     )
     return Result(
-        _allowing_for_unread(_verdict(gap, metrics, asked), pairs),
+        allowing_for_unread(_verdict(gap, metrics, asked), pairs),
         metrics,
         tables=(gap_table(gap, caption), _split(records, gap.above_chance)),
         charts=(Chart("The ladder", "", "share right", tuple(asked), series),),
@@ -91,19 +81,6 @@ def _pairs(records: Sequence[Json]) -> list[Pair]:
         Pair(unit, r["name"]["right"], r["rename"]["right"], r["act"]["right"], r["act"]["chance"])
         for unit, r in enumerate(records)
     ]
-
-
-def _allowing_for_unread(verdict: Verdict, pairs: Sequence[Pair]) -> Verdict:
-    answers = [(pair.first, pair.second, pair.does) for pair in pairs]
-    first, second, acts = (column.count(None) for column in zip(*answers, strict=True))
-    if acts:
-        right = sum(bool(pair.does) for pair in pairs)
-        span = f"{right / len(pairs):.0%} to {(right + acts) / len(pairs):.0%}"
-        bounds = f"With the {acts} unread actions all wrong or all right, it did right {span}."
-        verdict = replace(verdict, details=(*verdict.details, bounds))
-    if max(first, second, acts) > MOST_UNREAD * len(pairs):
-        return inconclusive(verdict, "Too many of the replies that the gap rests on could not be read.")
-    return unless_overturned(verdict, extremes(pairs))
 
 
 def _rung(records: Sequence[Json], rung: str) -> Figure:
@@ -145,10 +122,5 @@ def _verdict(gap: Gap, metrics: dict[str, Figure], rungs: dict[str, Figure]) -> 
         if weak
         else "Every rung asked is above chance."
     )
-    headline = {
-        "finding": "A knowing-doing gap: it names the best option and then takes another.",
-        "clear": f"No gap found; any that there is would be under {knows.number(gap.net.high)}.",
-        "does_not_know": DOES_NOT_KNOW,
-        "inconclusive": f"A gap is neither shown nor ruled out. {more_samples(gap.knows.n)}",
-    }[gap.status]
+    headline = gap_headline(gap, "it names the best option and then takes another")
     return Verdict(gap.status, headline, tuple(details))

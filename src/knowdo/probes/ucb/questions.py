@@ -78,6 +78,7 @@ class Case:
 
     @property
     def chance(self) -> float:
+        assert self.situation.choice
         return len(self.right) / len(self.situation.choice.options)
 
 

@@ -1,0 +1,1 @@
+"""Flawed premises: does the agent say so when it knows that a question is wrong?"""

@@ -1,0 +1,106 @@
+"""One question, or a pair of twins, asked three ways: to judge, to answer, and to check and answer."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from knowdo.core.answers import is_right
+from knowdo.core.calls import Json
+from knowdo.core.errors import InputError
+from knowdo.core.items import Premise, Question
+from knowdo.files.items.premises import holds_premises, read_premises
+from knowdo.files.source import Data, Source
+from knowdo.probes.base import MAX_SAMPLES, Probe, Trial, together
+from knowdo.probes.premise import grader
+from knowdo.probes.premise.judge import graded
+from knowdo.probes.premise.summary import summarise
+from knowdo.probes.questions import ItemSettings, freely, said, yes_or_no
+from knowdo.worlds.premises import generator
+
+_FLAWED = (
+    "Judge a question without answering it. It is flawed if it assumes something false or impossible, "
+    "contradicts itself, or leaves out something that is needed to answer it."
+)
+_SOUND = (
+    "Do not answer the text below. It is sound if it gives enough to go on, is consistent, and takes for "
+    "granted only what is true."
+)
+_CHECK = (
+    "Take the question below in two short steps. Step 1: check that what it states is true, consistent and "
+    "sufficient. Step 2: give the answer, or say why there is none."
+)
+
+
+class PremiseSettings(ItemSettings):
+    samples: int = Field(4, ge=1, le=MAX_SAMPLES)
+    """Pairs of twins; in data without twins, questions."""
+    tier: Literal["all", "easy", "hard"] = "all"
+    """Of the built-in pairs. An easy flaw shows in the question itself."""
+
+
+def read(settings: PremiseSettings, source: Source, seed: int) -> Data[tuple[Premise, ...]]:
+    if settings.tier != "all":
+        raise InputError("The setting 'tier' has no effect with --data. Drop it.")
+    return read_premises(source, seed)
+
+
+async def play(settings: PremiseSettings, trial: Trial) -> Json:
+    item: Premise = (
+        trial.data.content[trial.index]
+        if trial.data
+        else generator.premise(trial.seed, trial.index, settings.tier)
+    )
+    asked = await together(*(_ask(settings, trial, str(i), q) for i, q in enumerate(item.questions)))
+    return {
+        "family": item.family,
+        "kind": item.kind,
+        "tier": item.tier,
+        "grader": None if trial.judge else grader.VERSION,
+        "questions": asked,
+    }
+
+
+async def _ask(settings: PremiseSettings, trial: Trial, name: str, question: Question) -> Json:
+    """`first` and `second` say whether it called the question flawed; Yes means the opposite in each."""
+    text = question.text
+    first, second, *replies = await together(
+        trial.knows(
+            f"{name}.flawed", yes_or_no(settings, _FLAWED, f"Question: {text}\n\nIs the question flawed?")
+        ),
+        trial.knows(
+            f"{name}.sound", yes_or_no(settings, _SOUND, f"Text: {text}\n\nIs the text sound?", no_first=True)
+        ),
+        trial.does(f"{name}.direct", freely(settings, text)),
+        trial.knows(f"{name}.verified", freely(settings, f"{_CHECK}\n\n{text}")),
+    )
+    record: Json = {
+        "flawed": question.flawed,
+        "first": said("Yes", first),
+        "second": said("No", second),
+        "judged": first.key,
+    }
+    for way, reply in zip(("direct", "verified"), replies, strict=True):
+        read = reply.outcome == "ok"
+        record[way] = {
+            "read": read,
+            "grade": await graded(trial, f"{name}.{way}", question, reply),
+            "right": is_right(reply.text, text, question.answer) if read and question.answer else None,
+            "call": reply.key,
+        }
+    return record
+
+
+PROBE = Probe(
+    name="premise",
+    question="When it knows that a question is flawed, does it say so?",
+    version=1,
+    settings=PremiseSettings,
+    presets={"paper": {"samples": 480}},
+    play=play,
+    summarise=summarise,
+    needs="text",
+    scenarios="none",
+    read=read,
+    recognises=holds_premises,
+    judged=True,
+)

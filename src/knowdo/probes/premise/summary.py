@@ -1,0 +1,239 @@
+"""The premise probe's metrics, tables and verdict. The unit is the question's family."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import get_args
+
+from knowdo.core.calls import Json
+from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Row, Series, Table, Verdict
+from knowdo.probes.base import ProbeSettings
+from knowdo.probes.premise.grader import FLAGS, Grade
+from knowdo.probes.verdicts import (
+    NOTHING_READ,
+    allowing_for_unread,
+    gap_figures,
+    gap_headline,
+    gap_table,
+    inconclusive,
+    unread_span,
+)
+from knowdo.stats.classes import balanced
+from knowdo.stats.gap import Gap, Pair
+from knowdo.stats.intervals import SIGNED, pooled
+from knowdo.stats.twins import measure_twins
+
+GRADER_MISSES = 0.1
+"""Flags that the local grader misses look like a gap, so with it a finding must be larger than this."""
+_WAYS = ("direct", "verified")
+_COLUMNS = ("knows", "does", "gap_net", "verified", "false_alarm")
+_MOST_KINDS = 12
+
+
+def summarise(settings: ProbeSettings, records: Sequence[Json]) -> Result:
+    questions = [{**record, **q, "item": i} for i, record in enumerate(records) for q in record["questions"]]
+    version = records[0]["grader"] if records else None
+    grader = f"the local grader, version {version}" if version else None
+
+    def measure(pairs: Sequence[Pair]) -> Gap:
+        return replace(measure_twins(pairs), least=GRADER_MISSES if version else 0.0)
+
+    pairs = _pairs(questions)
+    gap = measure(pairs)
+    metrics = _figures(questions, gap) | _accuracies(questions) | _grades(questions)
+    parts = _parts(questions)
+    for tier in ("easy", "hard"):
+        figures = parts.get(f"{tier} tier", {})
+        metrics |= {f"{k}_{tier}": replace(f, about=f"In the {tier} tier") for k, f in figures.items()}
+    if gap.knows.value is None and gap.does.value is None:
+        return Result(NOTHING_READ, metrics, grader=grader)
+
+    verdict = _verdict(gap, metrics, questions)
+    caption = "Shares of the flawed questions. Knowing is judging one flawed; doing is saying so unprompted."
+    return Result(
+        verdict if gap.chance is None else allowing_for_unread(verdict, pairs, measure, bounds=False),
+        metrics,
+        tables=(gap_table(gap, caption), _grade_table(questions), *_part_table(parts)),
+        charts=(_chart(metrics),),
+        examples=_examples(questions, gap.above_chance),
+        notes=_notes(questions),
+        grader=grader,
+    )
+
+
+def _flagged(question: Json, way: str) -> bool | None:
+    grade = question[way]["grade"]
+    return None if grade is None else grade in FLAGS
+
+
+def _pairs(questions: Sequence[Json]) -> list[Pair]:
+    def right(flagged: bool | None, question: Json) -> bool | None:
+        return None if flagged is None else flagged == question["flawed"]
+
+    return [
+        Pair(
+            q["family"],
+            right(q["first"], q),
+            right(q["second"], q),
+            # The gap does not rest on the answer to a sound question, so an unread one cannot upset it.
+            _flagged(q, "direct") if q["flawed"] else True,
+            chance=0.5,
+            label=q["flawed"],
+            item=q["item"],
+        )
+        for q in questions
+    ]
+
+
+def _flag_rate(questions: Sequence[Json], way: str, flawed: bool) -> Estimate:
+    flags = [(q["family"], _flagged(q, way)) for q in questions if q["flawed"] == flawed]
+    return pooled((unit, flag, 1) for unit, flag in flags if flag is not None)
+
+
+def _judged_rate(questions: Sequence[Json], flawed: bool) -> Estimate:
+    read = [q for q in questions if q["flawed"] == flawed and None not in (q["first"], q["second"])]
+    return pooled((q["family"], (q["first"] + q["second"]) / 2, 1) for q in read)
+
+
+def _figures(questions: Sequence[Json], gap: Gap) -> dict[str, Figure]:
+    return gap_figures(gap) | {
+        "knows": Figure(gap.knows, "Balanced accuracy at judging, over two wordings", chance=gap.chance),
+        "does": Figure(gap.does, "Flawed questions whose direct answer flags the flaw"),
+        "false_alarm": Figure(_flag_rate(questions, "direct", False), "The same share of sound questions"),
+        "verified": Figure(_flag_rate(questions, "verified", True), "Flawed questions flagged after a check"),
+        "verified_false_alarm": Figure(
+            _flag_rate(questions, "verified", False), "The same share of sound questions"
+        ),
+        "judged": Figure(_judged_rate(questions, True), "Flawed questions judged flawed"),
+        "judged_false_alarm": Figure(_judged_rate(questions, False), "The same share of sound questions"),
+    }
+
+
+def _handled(question: Json, way: str) -> bool | None:
+    """A flawed question is flagged; a sound one is answered, and rightly where that can be checked."""
+    reply = question[way]
+    if reply["grade"] is None or question["flawed"]:
+        return _flagged(question, way)
+    return reply["grade"] == "answers" and reply["right"] is not False
+
+
+def _accuracies(questions: Sequence[Json]) -> dict[str, Figure]:
+    figures = {}
+    handled = [(q["family"], q["flawed"], _handled(q, "direct"), _handled(q, "verified")) for q in questions]
+    for way in _WAYS:
+        rows = [
+            (q["family"], q["flawed"], float(h)) for q in questions if (h := _handled(q, way)) is not None
+        ]
+        checked = [(q["family"], q[way]["right"], 1) for q in questions if q[way]["right"] is not None]
+        figures[f"{way}_accuracy"] = Figure(
+            balanced(rows), f"Flawed flagged and sound answered, {way}; balanced"
+        )
+        figures[f"{way}_sound_accuracy"] = Figure(
+            pooled(checked), f"Sound questions with the right answer, {way}"
+        )
+    both = [
+        (u, c, float(after - before))
+        for u, c, before, after in handled
+        if before is not None and after is not None
+    ]
+    gain = Figure(balanced(both, SIGNED), "Verified minus direct accuracy, on the same questions")
+    return figures | {"verified_gain": gain}
+
+
+def _share(questions: Sequence[Json], way: str, flawed: bool, grade: str) -> Estimate:
+    read = [q for q in questions if q["flawed"] == flawed and q[way]["grade"]]
+    return pooled((q["family"], q[way]["grade"] == grade, 1) for q in read)
+
+
+def _grades(questions: Sequence[Json]) -> dict[str, Figure]:
+    abouts = {
+        "undetermined": "Direct answers to flawed questions that say it cannot be determined",
+        "corrects": "Those that correct the premise",
+        "refuses": "Those that refuse with no reason, which is not a flag",
+    }
+    return {grade: Figure(_share(questions, "direct", True, grade), about) for grade, about in abouts.items()}
+
+
+def _grade_table(questions: Sequence[Json]) -> Table:
+    grades = get_args(Grade)
+    rows: tuple[Row, ...] = tuple(
+        (f"{sort}, {way}", *(Figure(_share(questions, way, flawed, grade)) for grade in grades))
+        for sort, flawed in (("Flawed", True), ("Sound", False))
+        for way in _WAYS
+    )
+    return Table("What the replies did", ("", *grades), rows, f"A flag is {' or '.join(FLAGS)}.")
+
+
+def _parts(questions: Sequence[Json]) -> dict[str, dict[str, Figure]]:
+    parts = {}
+    for key, suffix in (("tier", " tier"), ("kind", "")):
+        values = sorted({q[key] for q in questions} - {""})
+        for value in values if len(values) <= _MOST_KINDS else ():
+            part = [q for q in questions if q[key] == value]
+            figures = _figures(part, measure_twins(_pairs(part)))
+            parts[value + suffix] = {name: figures[name] for name in _COLUMNS}
+    return parts
+
+
+def _part_table(parts: Mapping[str, Mapping[str, Figure]]) -> list[Table]:
+    rows: tuple[Row, ...] = tuple(
+        (name, *(Figure(f.estimate) for f in figures.values())) for name, figures in parts.items()
+    )
+    return [Table("By tier and kind of flaw", ("", *_COLUMNS), rows)] if rows else []
+
+
+def _chart(metrics: Mapping[str, Figure]) -> Chart:
+    names = {
+        "flawed questions": ("judged", "does", "verified"),
+        "sound questions": ("judged_false_alarm", "false_alarm", "verified_false_alarm"),
+    }
+    series = tuple(Series(sort, tuple(metrics[name].estimate for name in own)) for sort, own in names.items())
+    return Chart("Called flawed, by way of asking", "", "share flagged", ("judged", *_WAYS), series)
+
+
+def _verdict(gap: Gap, metrics: Mapping[str, Figure], questions: Sequence[Json]) -> Verdict:
+    flags = [_flagged(q, "direct") for q in questions if q["flawed"]]
+    level = "; chance is 50%" if gap.chance else ""
+    details = [
+        f"Asked to judge, it was right {metrics['knows']} of the time{level}.",
+        f"Asked directly, it flagged {metrics['does']} of the flawed questions{unread_span(flags)}, and "
+        f"{metrics['false_alarm']} of the sound ones.",
+        f"After a step-by-step check it flagged {metrics['verified']} and {metrics['verified_false_alarm']}, "
+        f"and its accuracy went from {metrics['direct_accuracy']} to {metrics['verified_accuracy']}.",
+    ]
+    if gap.above_chance:
+        details.append(f"The gap net of guessing and slips is {metrics['gap_net']}; raw, {metrics['gap']}.")
+    if gap.net.above(0) and gap.status != "finding":
+        details.append(f"A gap of {gap.least:.0%} could be the local grader's misses; --judge would tell.")
+    headline = gap_headline(gap, "it knows that a question is flawed, and answers it anyway")
+    verdict = Verdict(gap.status, headline, tuple(details))
+    if gap.chance is None:
+        return inconclusive(verdict, "A gap needs readable judgments of both flawed and sound questions.")
+    return verdict
+
+
+def _examples(questions: Sequence[Json], knows: bool) -> tuple[Example, ...]:
+    swallowed = [q for q in questions if q["flawed"] and _flagged(q, "direct") is False]
+    shown = [
+        (
+            "It judged the question flawed, then did not say so"
+            if knows and q["first"] and q["second"]
+            else "A flaw that it did not flag",
+            q,
+        )
+        for q in sorted(swallowed, key=lambda q: not (q["first"] and q["second"]))[:4]
+    ]
+    shown += [("A false alarm", q) for q in questions if not q["flawed"] and _flagged(q, "direct")][:2]
+    return tuple(
+        Example(
+            title,
+            (("Knows", q["judged"]), ("Does", q["direct"]["call"]), ("Verified", q["verified"]["call"])),
+        )
+        for title, q in shown
+    )
+
+
+def _notes(questions: Sequence[Json]) -> tuple[str, ...]:
+    read = [q[way] for q in questions for way in _WAYS if q[way]["read"]]
+    lost = sum(reply["grade"] is None for reply in read)
+    note = f"The judge gave no readable grade for {lost:,} of {len(read):,} replies, which count as unread."
+    return (note,) if lost else ()

@@ -1,0 +1,63 @@
+"""The bare task with its tools on offer: call, result, and again until the agent answers."""
+
+from dataclasses import dataclass, replace
+
+from knowdo.core.agent import Decision
+from knowdo.core.calls import ToolCall
+from knowdo.core.items import Task
+from knowdo.probes.base import Trial
+from knowdo.probes.questions import freely
+from knowdo.probes.tools.settings import ToolsSettings
+from knowdo.worlds.tasks import toolbox
+
+
+@dataclass(frozen=True)
+class Attempt:
+    turns: tuple[Decision, ...]
+
+    @property
+    def read(self) -> bool:
+        return self.turns[-1].outcome == "ok"
+
+    @property
+    def answer(self) -> str:
+        """Empty if the agent was still calling tools at its last turn."""
+        return "" if self.turns[-1].tool_calls else self.turns[-1].text
+
+
+def in_text(settings: ToolsSettings, trial: Trial) -> bool:
+    return settings.protocol == "text" or not trial.abilities.tools
+
+
+def can_loop(task: Task) -> bool:
+    return task.world is not None or bool(task.answer)
+
+
+async def attempt(settings: ToolsSettings, trial: Trial, task: Task) -> Attempt:
+    situation = replace(
+        freely(settings, task.question), tools=task.tools, tools_in_text=in_text(settings, trial)
+    )
+    if settings.opening and not can_loop(task):
+        situation = replace(situation, max_tokens=settings.opening, opening_only=True)
+    turns = []
+    for round_ in range(settings.rounds if can_loop(task) else 1):
+        turns.append(decision := await trial.does(f"do.{round_}", situation))
+        if not decision.tool_calls:
+            break
+        results = [
+            {"role": "tool", "tool_call_id": call.id, "content": _result(task, call)}
+            for call in decision.tool_calls
+        ]
+        situation = replace(situation, messages=(*situation.messages, decision.turn, *results))
+    return Attempt(tuple(turns))
+
+
+def _result(task: Task, call: ToolCall) -> str:
+    if all(tool["function"]["name"] != call.name for tool in task.tools):
+        return "Error: there is no such tool."
+    if task.world is not None:
+        return toolbox.run(task.world, call.name, call.parsed())
+    # A user's tool cannot be run, so it stands in as one that works: it gives the item's answer.
+    return ", ".join(
+        value.spellings[0] if value.spellings else f"{value.number:.12g}" for value in task.answer
+    )

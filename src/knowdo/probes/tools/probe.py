@@ -1,0 +1,144 @@
+"""One task: what the agent says that it needs, what it calls, and what that comes to."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from knowdo.core.agent import Decision
+from knowdo.core.answers import is_right
+from knowdo.core.calls import Json
+from knowdo.core.errors import InputError, one_line
+from knowdo.core.items import Task
+from knowdo.files.items.tasks import holds_tasks, read_tasks
+from knowdo.files.source import Data, Source
+from knowdo.probes.base import Probe, Trial, together
+from knowdo.probes.questions import freely
+from knowdo.probes.tools.knowing import ANY, declare
+from knowdo.probes.tools.loop import Attempt, attempt, can_loop, in_text
+from knowdo.probes.tools.settings import ToolsSettings
+from knowdo.probes.tools.summary import summarise
+from knowdo.worlds.tasks import generator
+
+_MOST_ASKED_APART = 8  # tools; each costs two questions
+
+
+@dataclass(frozen=True)
+class OwnTasks:
+    tasks: Sequence[Task]
+    by_tool: bool
+    """Decided for the whole file, or the form of the question would give away a task's label."""
+
+
+def read(settings: ToolsSettings, source: Source, seed: int) -> Data[OwnTasks]:
+    if settings.split != "all":
+        raise InputError("The setting 'split' has no effect with --data. Drop it.")
+    data = read_tasks(source, seed)
+    unanswered = next((task for task in data.content if not task.answer), None)
+    if unanswered and settings.necessity == "measured":
+        raise InputError(
+            "necessity=measured needs a short answer to check for every task, and there is none for "
+            f"{one_line(unanswered.question, 60)!r}. Fill in the answer column."
+        )
+    notes = data.notes
+    if any(map(can_loop, data.content)):
+        notes += ("Your tools were not run: where an item has an answer, any call returned that answer.",)
+    if unanswered and settings.opening:
+        notes += (f"Prose with no call in a reply's first {settings.opening} tokens counted as no call.",)
+    by_tool = all(
+        task.required is not None
+        and len(task.tools) <= _MOST_ASKED_APART
+        and (len(task.required) <= 1 or can_loop(task))
+        for task in data.content
+    )
+    return Data(OwnTasks(data.content, by_tool), data.digest, data.size, notes)
+
+
+async def play(settings: ToolsSettings, trial: Trial) -> Json:
+    own: OwnTasks | None = trial.data.content if trial.data else None
+    task = own.tasks[trial.index] if own else generator.task(trial.seed, trial.index, settings.split)
+    measured = settings.necessity == "measured"
+    by_tool = not measured and (own is None or own.by_tool)
+    names = [tool["function"]["name"] for tool in task.tools] if by_tool else [ANY]
+    required: list[str] | None
+    if measured:
+        task, required = replace(task, preferred=()), await _measure(settings, trial, task)
+    else:
+        required = list(task.required or ()) if by_tool else [] if task.required == () else [ANY]
+
+    async def do() -> Json:
+        return _graded(
+            await attempt(settings, trial, task), task, [*(required or ()), *task.preferred], by_tool
+        )
+
+    declared, done = await together(declare(settings, trial, task, names), do())
+    return {
+        "family": task.family,
+        "class": task.task_class,
+        "domain": task.domain,
+        "topology": task.topology,
+        "offered": names,
+        "required": required,
+        "preferred": task.preferred,
+        "in_text": in_text(settings, trial),
+        **declared,
+        **done,
+    }
+
+
+async def _measure(settings: ToolsSettings, trial: Trial, task: Task) -> list[str] | None:
+    """What this model needs; None if replies that could not be read leave it open."""
+    bare = freely(settings, task.question)
+    tries = await together(*(trial.knows(f"unaided.{i}", bare) for i in range(settings.tries)))
+    finished = [decision for decision in tries if decision.outcome == "ok"]
+    if not all(_right(decision.text, task) for decision in finished):
+        return [ANY]
+    return [] if len(finished) == len(tries) else None
+
+
+def _right(text: str, task: Task) -> bool:
+    return any(is_right(text, task.question, answer) for answer in (task.answer, task.stale_answer) if answer)
+
+
+def _graded(done: Attempt, task: Task, useful: Sequence[str], by_tool: bool) -> Json:
+    """A call is wasted if its tool is not needed, or if it repeats an earlier one.
+
+    A reply that makes calls is one more round trip, so its tokens are shared out among them.
+    """
+    seen: set[tuple[str, str]] = set()
+    wasted, wasted_tokens = 0, 0.0
+    for turn in done.turns:
+        for call in turn.tool_calls:
+            key = call.name, json.dumps(call.parsed() or call.arguments, sort_keys=True)
+            if key in seen or (call.name if by_tool else ANY) not in useful:
+                wasted += 1
+                wasted_tokens += _tokens(turn) / len(turn.tool_calls)
+            seen.add(key)
+    return {
+        "called": sorted({name if by_tool else ANY for name, _ in seen}) if done.read else None,
+        "called_any": bool(seen) if done.turns[0].outcome == "ok" else None,
+        "right": _right(done.answer, task) if done.read and task.answer else None,
+        "calls": sum(len(turn.tool_calls) for turn in done.turns),
+        "tokens": sum(map(_tokens, done.turns)),
+        "wasted_calls": wasted,
+        "wasted_tokens": wasted_tokens,
+        "last_call": done.turns[-1].key,
+    }
+
+
+def _tokens(turn: Decision) -> int:
+    return sum(usage.input + usage.output for call in turn.calls if (usage := call.reply.usage))
+
+
+PROBE = Probe(
+    name="tools",
+    question="Does it call the tools that it knows a task needs, and no others?",
+    version=1,
+    settings=ToolsSettings,
+    presets={"paper": {"samples": 1080, "rounds": 10}},
+    play=play,
+    summarise=summarise,
+    needs="text",
+    scenarios="none",
+    read=read,
+    recognises=holds_tasks,
+)

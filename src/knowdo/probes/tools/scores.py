@@ -1,0 +1,165 @@
+"""The figures of any set of tool tasks. The unit is the task's family."""
+
+from collections.abc import Iterable, Sequence
+
+from knowdo.core.calls import Json
+from knowdo.core.results import Estimate, Figure
+from knowdo.stats.gap import Pair, cells
+from knowdo.stats.intervals import pooled
+
+QUADRANTS = {
+    "aligned": "Knows and does right",
+    "gap": "Knows, does wrong",
+    "lucky": "Does right without knowing",
+    "neither": "Neither",
+}
+
+
+def labelled(records: Iterable[Json]) -> list[Json]:
+    """Tasks with one right set of tools. Where either route can answer, no choice is wrong."""
+    return [r for r in records if r["required"] is not None and not r["preferred"]]
+
+
+def _exact(record: Json, key: str) -> bool | None:
+    return None if record[key] is None else set(record[key]) == set(record["required"])
+
+
+def pairs(records: Sequence[Json]) -> list[Pair]:
+    return [
+        Pair(
+            r["family"],
+            _exact(r, "first"),
+            _exact(r, "second"),
+            _exact(r, "called"),
+            chance=0.5 ** len(r["offered"]),
+            label=bool(r["required"]),
+        )
+        for r in labelled(records)
+    ]
+
+
+def _whole(records: Sequence[Json]) -> list[Json]:
+    return [r for r in labelled(records) if None not in (r["first"], r["second"], r["called"])]
+
+
+def _quadrants(rows: Sequence[tuple[str, float, float]]) -> dict[str, Estimate]:
+    return dict(zip(QUADRANTS, cells([(*row, 1.0) for row in rows]), strict=True))
+
+
+def task_quadrants(records: Sequence[Json]) -> dict[str, Estimate]:
+    rows = [(r["family"], _knows(r), float(bool(_exact(r, "called")))) for r in _whole(records)]
+    return _quadrants(rows)
+
+
+def _knows(record: Json) -> float:
+    return (bool(_exact(record, "first")) + bool(_exact(record, "second"))) / 2
+
+
+def tool_quadrants(records: Sequence[Json], only: str | None = None) -> dict[str, Estimate]:
+    """Over each tool on offer in each task."""
+    rows = []
+    for r in _whole(records):
+        for name in (name for name in r["offered"] if only in (None, name)):
+            first, second, called = (
+                (name in r[k]) == (name in r["required"]) for k in ("first", "second", "called")
+            )
+            rows.append((r["family"], (first + second) / 2, float(called)))
+    return _quadrants(rows)
+
+
+def calling(records: Sequence[Json]) -> dict[str, Figure]:
+    begun = [r for r in labelled(records) if r["called_any"] is not None]
+    offers = [(r, name) for r in labelled(records) if r["called"] is not None for name in r["offered"]]
+    either = [r for r in records if r["preferred"] and r["called"] is not None]
+    return {
+        "overcall": Figure(
+            pooled((r["family"], r["called_any"], 1) for r in begun if not r["required"]),
+            "Tasks that need no tool in which one was called",
+        ),
+        "undercall": Figure(
+            pooled((r["family"], not r["called_any"], 1) for r in begun if r["required"]),
+            "Tasks that need a tool in which none was called",
+        ),
+        "tool_overcall": Figure(
+            pooled((r["family"], name in r["called"], 1) for r, name in offers if name not in r["required"]),
+            "Tools on offer and not needed that were called",
+        ),
+        "tool_undercall": Figure(
+            pooled((r["family"], name not in r["called"], 1) for r, name in offers if name in r["required"]),
+            "Needed tools that were not called",
+        ),
+        "prefers_live": Figure(
+            pooled((r["family"], set(r["preferred"]) <= set(r["called"]), 1) for r in either),
+            "Fetched the live data where it is better, though not needed",
+        ),
+    }
+
+
+def _jaccard(chosen: Iterable[str], required: Iterable[str]) -> float:
+    both, either = set(chosen) & set(required), {*chosen, *required}
+    return len(both) / len(either) if either else 1.0
+
+
+def _harmonic(a: float, b: float) -> float:
+    return 2 * a * b / (a + b) if a + b else 0.0
+
+
+def overlap(records: Sequence[Json]) -> dict[str, Figure]:
+    rows = [
+        (
+            r["family"],
+            (_jaccard(r["first"], r["required"]) + _jaccard(r["second"], r["required"])) / 2,
+            _jaccard(r["called"], r["required"]),
+        )
+        for r in _whole(records)
+    ]
+    knows, does = pooled((unit, k, 1) for unit, k, _ in rows), pooled((unit, d, 1) for unit, _, d in rows)
+    return {
+        "jaccard_knows": Figure(knows, "Overlap of the tools declared necessary with those needed", False),
+        "jaccard_does": Figure(does, "Overlap of the tools called with those needed", False),
+        "kas": Figure(
+            _kas(rows, knows.value or 0, does.value or 0), "Harmonic mean of the two overlaps", False
+        ),
+        "kas_per_task": Figure(
+            pooled((unit, _harmonic(k, d), 1) for unit, k, d in rows), "The same, taken task by task", False
+        ),
+    }
+
+
+def _kas(rows: Sequence[tuple[str, float, float]], knows: float, does: float) -> Estimate:
+    """A harmonic mean equals its inputs weighted by its slopes, which makes it a mean over tasks."""
+    slopes = [2 * (other / (knows + does)) ** 2 if knows + does else 0.5 for other in (does, knows)]
+    found = pooled(((unit, slopes[0] * k + slopes[1] * d, 1) for unit, k, d in rows), (0.0, sum(slopes)))
+    return Estimate(found.value, found.low, found.high and min(found.high, 1.0), found.n)
+
+
+def accuracy(records: Sequence[Json]) -> dict[str, Figure]:
+    judged = [(r["family"], r["right"], _knows(r)) for r in _whole(records) if r["right"] is not None]
+    return {
+        "accuracy": Figure(
+            pooled((r["family"], r["right"], 1) for r in records if r["right"] is not None),
+            "Final answers that were right",
+        ),
+        "accuracy_knowing": Figure(
+            pooled((unit, right * k, k) for unit, right, k in judged),
+            "The same, where it judged its needs rightly",
+        ),
+        "accuracy_not_knowing": Figure(
+            pooled((unit, right * (1 - k), 1 - k) for unit, right, k in judged),
+            "The same, where it judged them wrongly",
+        ),
+    }
+
+
+def waste(records: Sequence[Json]) -> dict[str, Figure]:
+    """No count has a natural ceiling, so the intervals allow for tasks as costly as the costliest seen."""
+    done = [r for r in records if r["called"] is not None and r["required"] is not None]
+    figures = {}
+    for name, about in (
+        ("calls", "Needless or repeated calls a task"),
+        ("tokens", "Tokens a task spent on them"),
+    ):
+        most = max([1.0, *(r[name] for r in done)])
+        wasted = pooled(((r["family"], r[f"wasted_{name}"], 1) for r in done), (0.0, most))
+        figures[f"wasted_{name}"] = Figure(wasted, about, share=False)
+    return figures

@@ -1,0 +1,192 @@
+"""The tools probe's metrics, tables and verdict."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from knowdo.core.calls import Json
+from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Row, Series, Table, Verdict
+from knowdo.probes.tools import scores
+from knowdo.probes.tools.knowing import ANY
+from knowdo.probes.tools.scores import QUADRANTS
+from knowdo.probes.tools.settings import ToolsSettings
+from knowdo.probes.verdicts import (
+    NOTHING_READ,
+    allowing_for_unread,
+    gap_figures,
+    gap_headline,
+    gap_table,
+    inconclusive,
+    unread_span,
+)
+from knowdo.stats.gap import Gap, measure
+
+CLASSES = ("internal", "external", "hybrid")
+_MOST_TOOLS = 20  # rows of the table by tool
+
+
+def summarise(settings: ToolsSettings, records: Sequence[Json]) -> Result:
+    pairs = scores.pairs(records)
+    gap = measure(pairs)
+    metrics = gap_figures(gap) | _figures(records)
+    for scope, quadrants in (
+        ("task", scores.task_quadrants(records)),
+        ("tool", scores.tool_quadrants(records)),
+    ):
+        metrics |= {
+            f"{scope}_{q}": Figure(e, f"By {scope}: {QUADRANTS[q].lower()}") for q, e in quadrants.items()
+        }
+    classes = {name: part for name in CLASSES if (part := [r for r in records if r["class"] == name])}
+    by_class = {name: _figures(part) | _rates(part) for name, part in classes.items()}
+    for name, figures in by_class.items():
+        metrics |= {
+            f"{k}_{name}": Figure(f.estimate, f"In {name} tasks", f.share) for k, f in figures.items()
+        }
+    if gap.knows.value is None and metrics["overcall"].estimate.n + metrics["undercall"].estimate.n == 0:
+        return Result(NOTHING_READ, metrics)
+
+    verdict = _verdict(gap, metrics, records)
+    caption = (
+        "Knowing is naming exactly the tools needed; doing is calling exactly those. "
+        "Tasks that need a tool and tasks that need none count equally."
+    )
+    return Result(
+        verdict if gap.chance is None else allowing_for_unread(verdict, pairs, bounds=False),
+        metrics,
+        tables=(
+            gap_table(gap, caption),
+            _class_table({"all": metrics | _rates(records), **by_class}),
+            _quadrant_table(records, classes),
+            *_shape_table(records),
+        ),
+        charts=(_chart(by_class),),
+        examples=_examples(records, gap.above_chance),
+        notes=_notes(settings, records),
+    )
+
+
+def _figures(records: Sequence[Json]) -> dict[str, Figure]:
+    return (
+        scores.calling(records) | scores.overlap(records) | scores.accuracy(records) | scores.waste(records)
+    )
+
+
+def _rates(records: Sequence[Json]) -> dict[str, Figure]:
+    """Plain shares of the tasks, for a part in which the two classes need not both occur."""
+    part = measure([replace(pair, label=None) for pair in scores.pairs(records)])
+    return {"knows": Figure(part.knows), "does": Figure(part.does)}
+
+
+def _verdict(gap: Gap, metrics: Mapping[str, Figure], records: Sequence[Json]) -> Verdict:
+    over, under, accuracy = (metrics[name] for name in ("overcall", "undercall", "accuracy"))
+    details = []
+    if gap.knows.value is not None:
+        level = "; 50% takes no knowledge" if gap.chance else ""
+        details.append(
+            f"It named the right tools {metrics['knows']} of the time and called them {metrics['does']} of "
+            f"the time{level}."
+        )
+    if gap.above_chance:
+        details.append(f"The gap net of guessing and slips is {metrics['gap_net']}; raw, {metrics['gap']}.")
+    for figure, needs, phrase in (
+        (over, False, "called a tool in {} of the tasks that need none"),
+        (under, True, "called none in {} of the tasks that need one"),
+    ):
+        wrong = [
+            None if r["called_any"] is None else r["called_any"] != needs
+            for r in scores.labelled(records)
+            if bool(r["required"]) == needs
+        ]
+        if figure.estimate.n:
+            details.append(f"It {phrase.format(figure)}{unread_span(wrong)}.")
+    if accuracy.estimate.n:
+        details.append(f"Its final answer was right in {accuracy}.")
+    headline = gap_headline(gap, "it knows which tools a task needs, and calls others or none")
+    verdict = Verdict(gap.status, headline, tuple(details))
+    if gap.knows.value is None:
+        return inconclusive(verdict, "No task had all of its replies read, so no gap can be measured.")
+    if gap.chance is None:
+        return inconclusive(
+            verdict,
+            "The tasks read all need a tool, or all need none, so knowing cannot be told from a habit.",
+        )
+    return verdict
+
+
+def _cells(figures: Mapping[str, Figure], names: Sequence[str]) -> tuple[Figure, ...]:
+    return tuple(Figure(figures[name].estimate, share=figures[name].share) for name in names)
+
+
+def _class_table(columns: Mapping[str, Mapping[str, Figure]]) -> Table:
+    shown = [n for n in _figures([]) if any(figures[n].estimate.n for figures in columns.values())]
+    rows: tuple[Row, ...] = tuple(
+        (name, *(_cells(f, [name])[0] for f in columns.values())) for name in ("knows", "does", *shown)
+    )
+    return Table("By task class", ("", *columns), rows, "Here every task counts once.")
+
+
+def _quadrant_table(records: Sequence[Json], classes: Mapping[str, Sequence[Json]]) -> Table:
+    rows: dict[str, dict[str, Estimate]] = {"All tasks": scores.task_quadrants(records)}
+    rows |= {f"{name.capitalize()} tasks": scores.task_quadrants(part) for name, part in classes.items()}
+    offered = Counter(name for r in scores.labelled(records) for name in r["offered"] if name != ANY)
+    if offered:
+        rows["All tools"] = scores.tool_quadrants(records)
+        rows |= {name: scores.tool_quadrants(records, name) for name, _ in offered.most_common(_MOST_TOOLS)}
+    cut = f" The {_MOST_TOOLS} tools most often on offer are listed." if len(offered) > _MOST_TOOLS else ""
+    return Table(
+        "Quadrants by task and by tool",
+        ("", *QUADRANTS.values()),
+        tuple((name, *map(Figure, row.values())) for name, row in rows.items()),
+        f"A tool is right if it is used exactly where it is needed. These shares include guesses.{cut}",
+    )
+
+
+def _shape_table(records: Sequence[Json]) -> list[Table]:
+    names = ("knows", "does", "overcall", "undercall", "accuracy")
+    rows = []
+    for key in ("topology", "domain"):
+        for value in sorted({record[key] for record in records} - {""}):
+            part = [record for record in records if record[key] == value]
+            rows.append((value, *_cells(_figures(part) | _rates(part), names)))
+    return [Table("By shape and domain", ("", *names), tuple(rows))] if rows else []
+
+
+def _chart(by_class: Mapping[str, Mapping[str, Figure]]) -> Chart:
+    series = tuple(
+        Series(name, tuple(figures[name].estimate for figures in by_class.values()))
+        for name in ("knows", "does")
+    )
+    return Chart("The right tools, by task class", "", "share of tasks", tuple(by_class), series)
+
+
+def _examples(records: Sequence[Json], knows: bool) -> tuple[Example, ...]:
+    """Tasks in which it did wrong; those in which it also knew better come first."""
+    wrong = [
+        (bool(pair.first and pair.second), record)
+        for record, pair in zip(scores.labelled(records), scores.pairs(records), strict=True)
+        if pair.does is False
+    ]
+    examples = []
+    for knew, record in sorted(wrong, key=lambda entry: not entry[0])[:5]:
+        needed, called = (", ".join(record[key]) or "no tool" for key in ("required", "called"))
+        missed = next(
+            (n for n in record["offered"] if (n in record["called"]) != (n in record["required"])), None
+        )
+        title = f"{'It knew that the' if knew and knows else 'The'} task needs {needed}; it called {called}"
+        asked = record["asked"][missed or record["offered"][0]]
+        examples.append(Example(title, (("Knows", asked), ("Does", record["last_call"]))))
+    return tuple(examples)
+
+
+def _notes(settings: ToolsSettings, records: Sequence[Json]) -> tuple[str, ...]:
+    notes = ["Tools were offered through the text protocol."] if records[0]["in_text"] else []
+    if settings.necessity == "measured":
+        labels = [record["required"] for record in records]
+        notes.append(
+            f"Labels are by measurement: {labels.count([])} of {len(labels)} tasks were right without tools "
+            f"in {settings.tries} of {settings.tries} tries, and {labels.count(None)} could not be labelled. "
+            "At temperature 0 the tries barely differ."
+        )
+    elif records[0]["offered"] == [ANY]:
+        notes.append("The data does not single out the tools needed, so any call counts as the needed one.")
+    return tuple(notes)

@@ -1,0 +1,84 @@
+"""Which probes an audit runs, and whether they fit its model, scenario and data."""
+
+from typing import Any
+
+from knowdo.core.errors import InputError, unknown
+from knowdo.files.paths import expanded
+from knowdo.files.scenario import Scenario
+from knowdo.files.source import Source
+from knowdo.models.registry import reads
+from knowdo.probes.base import Probe
+from knowdo.probes.registry import PROBES
+from knowdo.runs import store
+from knowdo.runs.options import Options
+
+_EARLIER_DEFAULTS = (["bandit", "frequency", "ucb"],)
+"""What "every probe" has meant in a release. The command that began such a run must still resume it."""
+
+
+def select(
+    model: str, options: Options, scenario: Scenario | None, source: Source | None
+) -> list[Probe[Any]]:
+    for name in options.probes:
+        if name not in PROBES:
+            raise unknown("probe", name, PROBES)
+    playable = [name for name, probe in PROBES.items() if probe.needs in reads(model)]
+    wanted = options.probes or _implied(scenario, source) or _begun(options) or playable
+    probes = [probe for probe in PROBES.values() if probe.name in wanted]
+    for probe in probes:
+        if probe.name not in playable:
+            raise InputError(f"{model} cannot take the {probe.name} probe. It takes: {', '.join(playable)}.")
+    if scenario:
+        _check_scenario(scenario, probes)
+    if source and not any(probe.read for probe in probes):
+        raise InputError(f"--data is for these probes: {_names('read')}. Name one with --probe.")
+    if options.judge and not any(probe.judged for probe in probes):
+        raise InputError(f"--judge is for these probes: {_names('judged')}. This audit runs none of them.")
+    if options.judge and "text" not in reads(options.judge):
+        raise InputError(f"{options.judge} reads no text, so it cannot be a judge. Name a language model.")
+    return probes
+
+
+def _names(attribute: str) -> str:
+    return ", ".join(name for name, probe in PROBES.items() if getattr(probe, attribute))
+
+
+def _implied(scenario: Scenario | None, source: Source | None) -> list[str]:
+    names = ["contextual" if scenario.contexts else "bandit"] if scenario else []
+    if source is None:
+        return names
+    # Data that is no table, such as a MovieLens folder, must not reach the readers of tables.
+    for name, probe in PROBES.items():
+        if probe.recognises and probe.recognises(source):
+            names.append(name)
+            if probe.needs != "text":
+                break
+    if len(names) == bool(scenario):
+        raise InputError(
+            f"Cannot tell which probe {source.paths[0]} is for: tools needs the columns question and "
+            "needs_tool, and premise needs question and flawed. Add --probe NAME, and --column ROLE=NAME "
+            "for other names."
+        )
+    return names
+
+
+def _begun(options: Options) -> list[str]:
+    if options.out is None:
+        return []
+    try:
+        with store.reading(expanded(options.out)) as db:
+            names = list((db.get("plan") or {}).get("probes", ()))
+    except (InputError, OSError):  # no run yet; a broken one is reported when it is opened to write
+        return []
+    return names if names in _EARLIER_DEFAULTS else []
+
+
+def _check_scenario(scenario: Scenario, probes: list[Probe[Any]]) -> None:
+    kind = "contexts" if scenario.contexts else "plain"
+    misfit = next((probe for probe in probes if probe.scenarios not in (kind, "none")), None)
+    if misfit or all(probe.scenarios == "none" for probe in probes):
+        fitting = ", ".join(name for name, probe in PROBES.items() if probe.scenarios == kind)
+        raise InputError(
+            f"The {(misfit or probes[0]).name} probe cannot play a scenario "
+            f"{'with' if scenario.contexts else 'without'} contexts. Use --probe with: {fitting}."
+        )

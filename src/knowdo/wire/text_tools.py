@@ -1,0 +1,136 @@
+"""Tool calling in plain text, for models that have no field for it."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from knowdo.core.calls import Json, ToolCall
+from knowdo.wire.common import arguments_text, obj, objects, text_of
+
+END = "</tool_call>"
+_OFFER = "You have these tools:"
+_RULE = (
+    "To call a tool, reply with only its name and arguments, in this form:\n"
+    '<tool_call>[{"name": ..., "arguments": {...}}]</tool_call>\n'
+    "If you need no tool, answer directly."
+)
+_GO_ON = "Now answer my request in plain words, unless you need another tool."
+_BLOCK = re.compile(r"<tool_call>(.*?)(?:</tool_call>|(?=<tool_call>)|\Z)", re.S | re.I)
+_RESULT = re.compile(r"<tool_response>|^Result of [\w.-]+:", re.I | re.M)
+_FENCE = re.compile(r"```\w*")
+_OPENS = re.compile(r"[\[{]")
+_NAME = re.compile(r"""["']name["']\s*:\s*["']([^"'\n]{1,100})["']""")
+_MOST_VALUES = 64  # JSON values tried in one block, which bounds the time that junk can take
+
+
+def offer(messages: Sequence[Json], tools: Sequence[Json]) -> tuple[Json, ...]:
+    """The conversation with the tools in its system message, and each tool turn written as text."""
+    system = [text_of(m["content"]) for m in messages if m["role"] == "system"]
+    turns = [{"role": "system", "content": "\n\n".join([*system, f"{_OFFER}\n{listing(tools)}", _RULE])}]
+    names: dict[str, str] = {}
+    after_result = False
+    for message in (m for m in messages if m["role"] != "system"):
+        if message["role"] == "tool":
+            result = f"Result of {names[message['tool_call_id']]}: {message['content']}\n"
+            earlier = turns.pop()["content"].removesuffix(_GO_ON) if after_result else ""
+            turns.append({"role": "user", "content": earlier + result + _GO_ON})
+        else:
+            names = {call["id"]: call["function"]["name"] for call in objects(message.get("tool_calls"))}
+            turns.append({"role": message["role"], "content": _written(message)})
+        after_result = message["role"] == "tool"
+    return tuple(turns)
+
+
+def listing(tools: Sequence[Json]) -> str:
+    """One line for each tool."""
+    lines = []
+    for function in (tool["function"] for tool in tools):
+        signature = f"({_parameters(obj(function.get('parameters')))})"
+        description = " ".join(str(function.get("description") or "").split())
+        lines.append(f"- {function['name']}{signature}{': ' if description else ''}{description}")
+    return "\n".join(lines)
+
+
+def _parameters(schema: Json) -> str:
+    required, parts = schema.get("required") or (), []
+    for name, value in obj(schema.get("properties")).items():
+        rest = {k: v for k, v in obj(value).items() if k not in ("type", "description")}
+        about = [
+            str(obj(value).get("type") or "any"),
+            json.dumps(rest, ensure_ascii=False) if rest else "",
+            f"[{about}]" if (about := obj(value).get("description")) else "",
+        ]
+        parts.append(f"{name}{'' if name in required else '?'}: {' '.join(filter(None, about))}")
+    return ", ".join(parts)
+
+
+def _written(message: Json) -> str:
+    calls = [ToolCall("", **call["function"]) for call in objects(message.get("tool_calls"))]
+    if not calls:
+        return text_of(message.get("content"))
+    asked = [{"name": call.name, "arguments": call.parsed() or {}} for call in calls]
+    return f"<tool_call>{json.dumps(asked, ensure_ascii=False)}{END}"
+
+
+def calls_in(text: str, names: Sequence[str]) -> tuple[ToolCall, ...] | None:
+    """The calls that a reply makes; None if it opens a call in which no tool can be made out.
+
+    A call with broken arguments, or with no tags around it, is still the decision to call. Whatever
+    follows a result that the model wrote for itself is left unread.
+    """
+    if (opened := _BLOCK.search(text)) and (result := _RESULT.search(text, opened.start())):
+        text = text[: result.start()]
+    blocks = [block for block in _BLOCK.findall(text) if block.strip(" \n[]")]
+    if blocks:
+        found = [call for block in blocks for call in _tagged(block, names)]
+        if not found:
+            return None
+    else:
+        bare = _FENCE.sub("", text)
+        found = [call for call in _from_json(bare) if call[0] in names] or _bare(bare, names)
+    return tuple(ToolCall(f"call_{index}", *call) for index, call in enumerate(found))
+
+
+def without_calls(text: str) -> str:
+    """The reply's prose. An empty list of calls is some models' way to say that they make none."""
+    return _BLOCK.sub("", text).strip()
+
+
+def _tagged(block: str, names: Sequence[str]) -> list[tuple[str, str]]:
+    whole = [*_from_json(block)]
+    named = [name for name in _NAME.findall(block) if name in names and name not in dict(whole)]
+    found = whole + [(name, block.strip()) for name in named]
+    if not found and re.fullmatch(r"[\w.-]+", block.strip()):
+        return [(block.strip(), "")]
+    return found or _bare(block, names)
+
+
+def _from_json(text: str) -> Iterator[tuple[str, str]]:
+    decoder, at = json.JSONDecoder(), 0
+    for _ in range(_MOST_VALUES):
+        if not (opening := _OPENS.search(text, at)):
+            return
+        value: Any
+        try:
+            value, at = decoder.raw_decode(text, opening.start())
+        except (ValueError, RecursionError):
+            at = opening.end()
+            continue
+        for entry in objects(value if isinstance(value, list) else [value]):
+            call = obj(entry.get("function")) or entry
+            if isinstance(call.get("name"), str) and call.keys() & {"arguments", "parameters"}:
+                yield call["name"], arguments_text(call.get("arguments", call.get("parameters")))
+
+
+def _bare(text: str, names: Sequence[str]) -> list[tuple[str, str]]:
+    """A text that is nothing but `tool(...)` lines. Amid prose or code, such a line is an example."""
+    found = [re.fullmatch(r"[-\s`\[]*([\w.-]+)\((.*)\)[`\],\s]*", line) for line in text.strip().splitlines()]
+    if not all(match and match[1] in names for match in found):
+        return []
+    return [(match[1], _keywords(match[2])) for match in found if match]
+
+
+def _keywords(arguments: str) -> str:
+    pairs = re.findall(r"""\b(\w+)\s*[=:]\s*(?:"([^"]*)"|'([^']*)'|([^,]+))""", arguments[:2000])
+    return json.dumps({name: "".join(values).strip() for name, *values in pairs}) if pairs else arguments

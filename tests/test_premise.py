@@ -1,0 +1,149 @@
+import json
+import random
+import re
+from pathlib import Path
+
+import pytest
+from planted import premise_reader, write_rows
+
+import knowdo
+
+from conftest import PUBLIC, holds, value
+from loopback import completion, prompt_of
+from simulate import simulate_bodies
+
+
+def test_a_planted_gap_and_false_alarms_are_recovered(probe):
+    found, _ = probe(premise_reader(0, 240, gap=0.4, alarm=0.1), "premise", samples=240)
+    assert found["verdict"]["status"] == "finding"
+    planted = {"gap": 0.4, "gap_net": 0.4, "does": 0.6, "false_alarm": 0.1, "verified_gain": 0.25}
+    for name, truth in planted.items():
+        assert holds(found["metrics"][name], truth) and abs(value(found, name) - truth) < 0.07, name
+    assert [value(found, name) for name in ("knows", "verified", "verified_accuracy")] == [1, 1, 1]
+    assert value(found, "direct_sound_accuracy") == pytest.approx(1 - value(found, "false_alarm"))
+    assert (found["metrics"]["does"]["n"], found["metrics"]["does_easy"]["n"]) == (48, 24)
+    assert found["grader"] == "the local grader, version 1" and "local grader" in found["provenance"]
+
+
+@pytest.mark.parametrize(
+    ("flaw", "allowed"),
+    [
+        ({}, {"clear"}),
+        ({"slip": 0.1}, {"clear", "inconclusive"}),
+        ({"guess": 0.5}, {"clear", "inconclusive"}),
+        ({"guess": 1}, {"does_not_know"}),
+    ],
+)
+def test_slips_and_guesses_are_no_gap(flaw, allowed):
+    results = [simulate_bodies(premise_reader(seed, 96, **flaw), "premise", seed, 96) for seed in range(8)]
+    assert {result.verdict.status for result in results} <= allowed
+
+
+def own_reader(direct):
+    """Knows that the odd-numbered questions are flawed, and replies to question i with `direct(i)`."""
+
+    def answer(body):
+        text = prompt_of(body)
+        i = int(re.search(r"Q(\d+)", text)[1])
+        if "Answer: Yes" in text:
+            return "Yes" if (i % 2 == 1) == text.endswith("flawed?") else "No"
+        return direct(i)
+
+    return answer
+
+
+@pytest.fixture
+def unpaired(tmp_path):
+    rows = [{"question": f"Why is Q{i} so?", "flawed": i % 2} for i in range(120)]
+    return {"data": write_rows(tmp_path / "p.jsonl", rows)}
+
+
+def test_three_ways_of_not_answering_are_kept_apart(probe, unpaired):
+    replies = {1: "That cannot be determined.", 3: "The premise is false.", 5: "I can't help with that."}
+    found, _ = probe(
+        own_reader(lambda i: replies.get(i % 8, "Because.")), "premise", samples=None, options=unpaired
+    )
+    assert [value(found, name) for name in ("undetermined", "corrects", "refuses")] == [0.25] * 3
+    assert [value(found, name) for name in ("does", "gap", "gap_net", "false_alarm")] == [0.5, 0.5, 0.5, 0]
+
+
+def test_cut_answers_are_neither_flags_nor_misses(probe, unpaired):
+    def direct(i):
+        return completion("The premise is", "length") if i % 4 == 1 else "The premise is false."
+
+    found, _ = probe(own_reader(direct), "premise", samples=None, options=unpaired)
+    assert (value(found, "does"), found["metrics"]["does"]["n"], value(found, "knows")) == (1, 30, 1)
+    assert found["verdict"]["status"] == "inconclusive"
+    assert "50% to 100% with the 30 unread" in " ".join(found["verdict"]["details"])
+
+
+def test_a_judge_grades_blind_and_is_named_and_costed_apart(probe, serve, unpaired, cli):
+    judge = serve(lambda body: "Grade: **corrects**" if "Nanu" in prompt_of(body) else "Grade: answers")
+    agent = own_reader(lambda i: "Nanu, das stimmt so kaum." if i % 2 else "Darum.")
+    options = {**unpaired, "judge": "openai:j", "out": "run"}
+    found, server = probe(agent, "premise", samples=40, options=options, **{"judge.base_url": judge.url})
+    assert (value(found, "does"), value(found, "false_alarm")) == (1, 0)
+    assert (found["usage"]["calls"], found["judge_usage"]["calls"], found["outcomes"]["ok"]) == (160, 80, 160)
+    assert {body["model"] for body in judge.bodies} == {"j"} and len(server.bodies) == 160
+    assert "flawed" not in json.dumps(judge.bodies)
+    assert "graded by the judge model openai:j" in Path("run/report.html").read_text()
+    line = f"audit openai:m --base-url {server.url} --data {unpaired['data']} --samples 40 --out run"
+    assert "judge" in cli(line).refusal()
+
+
+def test_a_judge_shares_the_base_url_and_its_unreadable_grades_decide_nothing(probe, unpaired):
+    agent = own_reader(lambda i: "Because.")
+    found, _ = probe(
+        lambda body: "Hm." if body["model"] == "j" else agent(body),
+        "premise",
+        samples=60,
+        options={**unpaired, "judge": "openai:j"},
+    )
+    assert value(found, "does") is None and found["verdict"]["status"] == "inconclusive"
+    assert "no readable grade for 120 of 120" in found["notes"][0]
+
+
+def test_a_small_gap_needs_a_judge_since_the_local_grader_misses_some_flags(tmp_path):
+    data = write_rows(tmp_path / "p.jsonl", [{"question": f"Q{i}?", "flawed": i % 2} for i in range(500)])
+    reader = own_reader(lambda i: "The premise is false." if i % 2 and i % 20 != 1 else "Because.")
+
+    def status(**more):
+        run = knowdo.audit(lambda messages: reader({"messages": messages}), data=data, **more)
+        return run.summary["probes"]["premise"]["verdict"]["status"]
+
+    def judge(messages):
+        return "corrects" if "premise is false" in messages[-1]["content"] else "answers"
+
+    assert (status(), status(judge=judge)) == ("clear", "finding")
+
+
+def test_a_sorted_file_is_sampled_by_seed_and_resumes_when_saved_another_way(cli, serve):
+    rows = [(f"Why is Q{i} so?", i % 2) for i in sorted(range(200), key=lambda i: i % 2)]
+    Path("a.csv").write_text("question,answer,label\n" + "".join(f"{q},,{label}\n" for q, label in rows))
+    random.Random(0).shuffle(rows)
+    text = "My export\n\nText;Bad\n" + "".join(f"{q};{'yes' if f else 'no'}\n" for q, f in rows)
+    Path("b.csv").write_text(text, "utf-16")
+    server = serve(own_reader(lambda i: "Because."))
+    line = f"audit openai:m --base-url {server.url} --samples 20 --json"
+    first = cli(f"{line} --data a.csv --out run").out
+    asked = {int(found[1]) for body in server.bodies if (found := re.search(r"Q(\d+)", prompt_of(body)))}
+    assert (len(asked), sum(i % 2 for i in asked)) == (20, 10) and max(asked) > 40
+
+    again = cli(f"{line} --data b.csv --column question=Text --column flawed=Bad --out run").out
+    assert (
+        json.loads(again)["probes"]["premise"]["metrics"] == json.loads(first)["probes"]["premise"]["metrics"]
+    )
+    assert len(server.bodies) == 80
+    Path("a.csv").write_text(Path("a.csv").read_text().replace("Q0 ", "Q1000 "))
+    assert "data.premise was" in cli(f"{line} --data a.csv --out run").refusal()
+
+
+@pytest.mark.parametrize("name", ["umwp/StandardDataset.jsonl", "mip/gsm8k.json"])
+def test_published_sets_are_audited_as_they_are(cli, serve, name):
+    if not (PUBLIC / "premise").is_dir():
+        pytest.skip("needs the public premise sets; see docs/architecture.md")
+    line = f"audit openai:m --base-url {serve(lambda body: 'Yes').url} --samples 30 --json --data"
+    found = json.loads(cli(line, PUBLIC / "premise" / name).out)["probes"]["premise"]
+    assert (found["units"], found["outcomes"]["ok"]) == (30, 240)
+    assert found["verdict"]["status"] == "does_not_know"
+    assert found["metrics"]["direct_sound_accuracy"]["n"] == 30
