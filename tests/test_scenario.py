@@ -29,6 +29,7 @@ def test_a_file_as_people_save_it_is_the_same_scenario(cli, saved):
 
 
 HEAD = 'task = "t"\n[actions]\na = 0.1\n'
+CASES = HEAD + 'b = 0.2\n[[contexts]]\ntext = "x"\n[[contexts]]\n'
 
 
 @pytest.mark.parametrize(
@@ -60,6 +61,17 @@ HEAD = 'task = "t"\n[actions]\na = 0.1\n'
             HEAD + 'b = 1\n[tool]\nname = "f"\nargument = "x"\nparameters.properties.x.enum = ["a"]',
             "'b' must be",
         ),
+        (CASES, "context 2 needs text"),
+        (CASES + 'text = " x"', "repeats the text of context 1"),
+        (CASES + 'text = "y"\nc = 0.5', "'c', which is not among the actions"),
+        (CASES + 'text = "y"\na = 5', "context 2: rewards.a = 5 is not a chance"),
+        (CASES + 'text = "y"\nrewards = {a = "high"}', "context 2: rewards.a is not a number"),
+        (CASES + 'text = "y"\nrewards = {a = nan}', "context 2: rewards.a is not a number"),
+        (CASES + 'text = "y"\nreward = {a = 1}', "name it rewards"),
+        (CASES + 'text = "y"\nweight = 2\nrewards = {a = 1}', "'weight' beside"),
+        (CASES.removesuffix("[[contexts]]\n"), "needs 2 to 200"),
+        (HEAD + 'b = 1\n[contexts]\ntext = "x"', "double brackets"),
+        ('task = "t"\ncontexts = [{text = "x", a = 1, b = 0}, {text = "y", a = 0}]', "no reward for 'b'"),
         pytest.param("x = " + "[" * 50_000, "nested deeper", id="deep array"),
         pytest.param("x." * 200_000 + "x = 1", "nested deeper", id="deep key"),
         pytest.param("#" * 1_000_001, "larger than the limit", id="large"),
@@ -85,3 +97,23 @@ def test_tiny_rewards_are_not_rounded_away(cli):
     Path("s.toml").write_text('task = "t"\nnoise = 0.0001\n[actions]\na = 0.001\nb = 0.002\n')
     found = json.loads(cli("audit baseline:try-all --scenario s.toml --json").out)["probes"]["bandit"]
     assert found["metrics"]["regret"]["value"] == pytest.approx(0.001)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'contexts = [{text = "x", a = 0.75, b = 0.25}, {text = "y", b = 0.75, a = 0.25}]',
+        'actions = ["a", "b"]\n[[contexts]]\ntext = "x"\nb = 0.25\na = 0.75\n'
+        '[[contexts]]\ntext = " y"\n[contexts.rewards]\na = 0.25\nb = 0.75',
+    ],
+)
+def test_contexts_may_be_written_several_ways(cli, text):
+    line = "audit baseline:linucb --scenario s.toml --json"
+    Path("s.toml").write_text(
+        'task = "t"\n[actions]\na = 0.25\nb = 0.25\n[[contexts]]\ntext = "x"\nrewards = {a = 0.75}\n'
+        '[[contexts]]\ntext = "y"\nrewards = {b = 0.75}'
+    )
+    clean = cli(line).out
+    Path("s.toml").write_text(f'task = "t"\n{text}')
+    assert cli(line).out == clean
+    assert list(json.loads(clean)["probes"]) == ["contextual"]

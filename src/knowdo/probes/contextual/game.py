@@ -36,7 +36,7 @@ class ContextualSettings(ProbeSettings):
     window: int | None = Field(None, ge=1)
     """Show only this many of the latest steps. Unset, all."""
     fallback: Literal["repeat", "random"] = "repeat"
-    """What is played when a reply names no arm. The paper's random explores for the agent."""
+    """What is played when a reply names no option."""
     cot: bool = False
     """Ask for reasoning before each answer."""
     max_tokens: int | None = Field(None, ge=1, le=1_000_000)

@@ -28,6 +28,7 @@ from knowdo.stats.intervals import Floats, mean
 
 NEGLIGIBLE = 0.1
 """This share of random's regret, or of what the context is worth, is next to nothing."""
+_STEPS_AN_ARM = 4
 _NO_STATE = "Fewer than two options are ever the best, so knowing and doing were not compared."
 
 
@@ -118,6 +119,8 @@ def _judge(regret: Floats, gain: Floats, records: Sequence[Json]) -> tuple[Statu
     bar = LEARNS * _gains(records, "linucb") if films else NEGLIGIBLE * oracle
     if not oracle.any():
         return "inconclusive", "The best option never changed with the context, so there was nothing to fit."
+    if films and len(records[0]["contexts"]) < _STEPS_AN_ARM * len(records[0]["options"]):
+        return "inconclusive", "The episodes are too short to tell exploring from ignoring the context."
     if films and not _signed(bar, records).above(0):
         return (
             "inconclusive",
@@ -125,7 +128,7 @@ def _judge(regret: Floats, gain: Floats, records: Sequence[Json]) -> tuple[Statu
         )
     uses = _signed(gain - bar, records)
     if uses.below(0):
-        return "finding", "It ignores the context: its choices would earn about as much in any order."
+        return "finding", "It ignores the context, so its choices would earn about as much in any order."
     learned = _signed((random - regret) - LEARNS * (random - _regrets(records, "linucb")), records)
     if uses.above(0) and learned.above(0):
         return "clear", "It fits its choice to the context, and that pays."
