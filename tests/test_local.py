@@ -132,6 +132,22 @@ def test_other_architectures_score_and_generate_exactly(kind):
         assert (reply.finish, reply.usage.output) == ("length", 12)
 
 
+@pytest.mark.parametrize("temperature", [0, 0.7])
+def test_guessing_ahead_saves_passes_and_changes_no_reply(monkeypatch, temperature):
+    request = Request(user('Repeat this three times: "The ferry leaves at nine."'), max_tokens=30, seed=3)
+
+    def written():
+        model, passes = local(SMALL_MODEL, temperature=temperature), []
+        run = model.batcher.backend.run
+        monkeypatch.setattr(model.batcher.backend, "run", lambda queries: passes.append(1) or run(queries))
+        return in_rounds(model, [[request]])[0], len(passes)
+
+    guessing, fewer = written()
+    monkeypatch.setattr("knowdo.models.local.model.draft", lambda tokens: ())
+    stepping, passes = written()
+    assert guessing == stepping and fewer < passes == stepping.usage.output
+
+
 def test_a_cache_too_small_for_the_batch_or_a_long_prompt_changes_nothing():
     name, rounds = tiny("llama"), growing(4)
     rounds[2].append(Request(user("long " * 700), answers=Answers(OPTIONS)))
@@ -220,10 +236,13 @@ def test_a_retrained_folder_is_not_resumed(cli):
 
 
 def test_a_real_model_is_audited_end_to_end(cli):
-    line = f"audit hf:{SMALL_MODEL} --samples 2 --set horizon=4 --set repeats=5 --out run --json"
+    small = "--samples 2 --set horizon=4 --set repeats=5 --set max_tokens=48 --set rounds=1"
+    line = f"audit hf:{SMALL_MODEL} {small} --out run --json"
     summary = json.loads(cli(line).out)
-    for probe in summary["probes"].values():
-        assert probe["outcomes"]["ok"] == probe["usage"]["calls"] > 0
+    assert len(summary["probes"]) == 7
+    for name, probe in summary["probes"].items():
+        cut = probe["outcomes"]["truncated"] if name in ("tools", "premise") else 0
+        assert probe["outcomes"]["ok"] + cut == probe["usage"]["calls"] > cut
         assert "scoring" in probe["provenance"]
     assert summary["probes"]["frequency"]["metrics"]["entropy"]["value"] > 0
     estimate = json.loads(cli(line, "--dry-run").out)

@@ -19,7 +19,7 @@ class ModelSettings(Settings):
 
 class LocalSettings(ModelSettings):
     concurrency: int = Field(16, ge=1, le=1024)
-    """Episodes in one batch."""
+    """Calls in one batch."""
     mode: Literal["score", "generate"] = "score"
     """Score the legal answers, or let the model write freely."""
     temperature: float = Field(0.0, ge=0, le=100)

@@ -15,6 +15,8 @@ class Batcher:
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
+        self.load = 0
+        """How many queries the latest batch held."""
         self._thread = ThreadPoolExecutor(1, "knowdo-model")
         self._waiting: dict[Query, asyncio.Future[torch.Tensor]] = {}
         self._driver: asyncio.Task[None] | None = None
@@ -31,6 +33,7 @@ class Batcher:
 
     async def _drive(self) -> None:
         while queries := await self._settled():
+            self.load = len(queries)
             try:
                 answers = await asyncio.get_running_loop().run_in_executor(
                     self._thread, self.backend.run, queries

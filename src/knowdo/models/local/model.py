@@ -14,13 +14,16 @@ from knowdo.core.seeds import Rng
 from knowdo.models.local.backend import PlainBackend, Query
 from knowdo.models.local.batcher import Batcher
 from knowdo.models.local.chat import Chat, Tokens
+from knowdo.models.local.drafts import draft
 from knowdo.models.local.loading import fingerprint, load_network, pick_device, pick_dtype
+from knowdo.models.local.packed import PackedBackend
 from knowdo.models.local.tuning import best_backend
 from knowdo.models.overflow import overflow
 from knowdo.models.settings import LocalSettings
 
 DEFAULT_MAX_TOKENS = 256
 _ANSWER_ROOM = 32  # tokens kept free in the context window for the marker and the answer
+_SMALL_BATCH = 6
 _CUT_NOTE = (
     "Some rationales reached max_tokens; the answer was scored after the cut. Raise max_tokens to avoid that."
 )
@@ -131,15 +134,32 @@ class LocalModel:
         prefix = self._chat.encode(prompt)
         written: list[int] = []
         text = ""
-        for _ in range(min(limit, self._room(prefix))):
-            token = self._draw((await self._ask(Query((*prefix, *written), continued=True)))[0], rng)
-            if token in self._ends:
-                return text, Usage(len(prefix), len(written) + 1), False
-            written.append(token)
-            text = self._chat.decode(written)
-            if enough(text):
-                return text, Usage(len(prefix), len(written)), False
+        limit = min(limit, self._room(prefix))
+        while len(written) < limit:
+            tokens = (*prefix, *written)
+            guessed = self._guess(tokens)[: limit - len(written) - 1]
+            paths = tuple(guessed[:end] for end in range(len(guessed) + 1))
+            rows = await self._ask(Query(tokens, paths, continued=not guessed))
+            # Each token is drawn as it would be without a guess, so guesses change only the speed.
+            for row, guess in zip(rows, (*guessed, None), strict=True):
+                token = self._draw(row, rng)
+                if token in self._ends:
+                    return text, Usage(len(prefix), len(written) + 1), False
+                written.append(token)
+                text = self._chat.decode(written)
+                if enough(text):
+                    return text, Usage(len(prefix), len(written)), False
+                if token != guess:
+                    break
         return text, Usage(len(prefix), len(written)), True
+
+    def _guess(self, tokens: Tokens) -> Tokens:
+        """A pass over few tokens waits on memory, so a few more are nearly free. Not so in a full one."""
+        backend = self.batcher.backend
+        if self.batcher.load > _SMALL_BATCH or not isinstance(backend, PackedBackend):
+            return ()
+        guessed = draft(tokens)
+        return guessed if len(tokens) + len(guessed) <= backend.reach else ()
 
     async def _ask(self, query: Query) -> NDArray[np.float32]:
         try:

@@ -90,7 +90,7 @@ class PackedBackend:
     """Sequences longer than `reach` tokens take the plain path."""
 
     def __init__(self, network: Any, capacity: int, reach: int) -> None:
-        self._network, self._reach = network, reach
+        self._network, self.reach = network, reach
         self._plain = PlainBackend(network)
         self._tree = PrefixTree(capacity)
         self._pools: list[list[torch.Tensor]] = []
@@ -98,7 +98,7 @@ class PackedBackend:
 
     @torch.inference_mode()
     def run(self, queries: Sequence[Query]) -> dict[Query, torch.Tensor]:
-        far = [q for q in queries if len(q.prefix) + max(map(len, q.paths)) > self._reach]
+        far = [q for q in queries if len(q.prefix) + max(map(len, q.paths)) > self.reach]
         answers = self._plain.run(far)
         placed, new = self._tree.admit([q for q in queries if q not in answers])
         ends = {p.query: p.nodes[len(p.query.prefix) - 1 :] for p in placed}
