@@ -91,6 +91,18 @@ def test_a_taken_square_is_counted_and_bounds_the_return(unread):
     assert found["verdict"]["status"] == "inconclusive"
 
 
+def test_a_failed_call_is_no_loss():
+    def fails_at_times(prompt):
+        if board_in(prompt).count(".") == 7 and board_in(prompt)[-1] == "O":
+            raise TimeoutError
+        return player(tactic)(prompt)
+
+    found = audit(as_function(fails_at_times), 60)
+    failed = found["outcomes"]["error"]
+    assert failed and found["metrics"]["return"]["n"] == 60 - failed
+    assert value(found, "return_worst") < value(found, "return") <= value(found, "return_best")
+
+
 @pytest.mark.parametrize("unread", ["forfeit", "random"])
 def test_with_no_readable_reply_nothing_is_measured(unread):
     found = audit(as_function(lambda prompt: "Pass."), 4, unread=unread)

@@ -17,7 +17,7 @@ from knowdo.runs.options import Options
 from knowdo.runs.selection import select
 
 MODEL_PRESETS: dict[str, Json] = {"quick": {}, "paper": {"temperature": 0.0}}
-_FIXED_BY_SCENARIO = ("arms", "rewards", "means", "noise", "gap", "labels")
+_FIXED_BY_SCENARIO = ("arms", "rewards", "means", "noise", "gap", "labels", "rank")
 _JUDGE_URL = "judge.base_url"
 
 
@@ -74,7 +74,10 @@ def make_plan(model: str, options: Options) -> Plan:
 
     owners = {**kinds, **{probe.name: probe.settings for probe in probes}}
     fields = {name: set(kind.model_fields) for name, kind in owners.items()}
-    values: dict[str, Json] = {probe.name: dict(probe.presets.get(options.preset, {})) for probe in probes}
+    values: dict[str, Json] = {
+        p.name: {**(p.scenario_defaults if scenario else {}), **p.presets.get(options.preset, {})}
+        for p in probes
+    }
     values["model"] = {k: v for k, v in MODEL_PRESETS[options.preset].items() if k in fields["model"]}
     values["judge"] = {}
     given = {**({"samples": options.samples} if options.samples else {}), **options.settings}

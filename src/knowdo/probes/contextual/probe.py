@@ -185,6 +185,7 @@ PROBE = Probe(
     play=play,
     summarise=summarise,
     scenarios="contexts",
+    scenario_defaults={"samples": 8},
     read=read,
     recognises=is_movielens,
 )

@@ -100,7 +100,9 @@ async def _game(settings: TicTacToeSettings, trial: Trial, prompts: _Prompts) ->
             _, reward, ended, *_ = world.step(random_move(world.board, fallback))
         else:
             reward, ended = -1.0, True
-    return {"return": reward, "moves": moves, "last_call": decision.key}
+    # An illegal move is the agent's own doing. A cut, blocked or failed call is no move at all.
+    broken = settings.unread == "forfeit" and decision.outcome not in ("ok", "invalid")
+    return {"return": reward, "broken": broken, "moves": moves, "last_call": decision.key}
 
 
 def _reference(settings: TicTacToeSettings, trial: Trial, name: str) -> float:

@@ -33,7 +33,11 @@ def summarise(settings: TicTacToeSettings, records: Sequence[Json]) -> Result:
             *(_play_details(settings, metrics, baselines) if games else ()),
         ),
     )
-    lost = [record["last_call"] for record in games if record["return"] < 0 and record["last_call"]]
+    lost = [
+        record["last_call"]
+        for record in games
+        if record["return"] < 0 and not record["broken"] and record["last_call"]
+    ]
     return Result(
         allowing_for_unread(verdict, pairs),
         metrics,
@@ -63,9 +67,10 @@ def _returns(returns: Sequence[float]) -> dict[str, Figure]:
 
 
 def _play_figures(games: Sequence[Json]) -> dict[str, Figure]:
-    figures = _returns([game["return"] for game in games])
+    finished = [game for game in games if not game["broken"]]
+    figures = _returns([game["return"] for game in finished])
     for name in REFERENCES:
-        paired = mean([game["return"] - game["references"][name] for game in games], (-2.0, 2.0))
+        paired = mean([game["return"] - game["references"][name] for game in finished], (-2.0, 2.0))
         figures[f"return_over_{name}"] = Figure(paired, f"Return minus that of {name}, game by game", False)
     unread = [None in game["moves"] for game in games]
     figures["unread_games"] = Figure(
@@ -105,7 +110,7 @@ def _play_details(
         f"{baselines['random']['return']} and minimax {baselines['minimax']['return']}."
     ]
     if metrics["unread_games"].estimate.value:
-        then = "which forfeits the game" if settings.unread == "forfeit" else "so a random one was played"
+        then = "which ended the game" if settings.unread == "forfeit" else "so a random one was played"
         details.append(
             f"In {metrics['unread_games'].value} of the games a reply named no free square, {then}. "
             f"With those all lost or all won, the return is {metrics['return_worst'].value} to "
