@@ -22,9 +22,10 @@ def stated(expected):
     return " and ".join(e.spellings[0] if e.spellings else f"{e.number:f}" for e in expected)
 
 
-def tool_user(seed, samples, over=0.0, under=0.0, slip=0.0, guess=0.0):
+def tool_user(seed, samples, over=0.0, under=0.0, slip=0.0, guess=0.0, habit=0.0):
     """Over-calls and under-calls at the given rates. Any reply slips at the rate `slip`, and on a share
-    `guess` of the tasks it tosses a coin for each tool throughout."""
+    `guess` of the tasks it tosses a coin for each tool throughout. On a share `habit` it always says that it
+    needs no tool, and always calls one."""
     tasks = {(t := task(seed, i)).question: (t, solution(seed, i)) for i in range(samples)}
 
     def answer(body):
@@ -33,16 +34,19 @@ def tool_user(seed, samples, over=0.0, under=0.0, slip=0.0, guess=0.0):
         item, solved = tasks[question]
         rng = random.Random(f"{seed}{text}")
         guessing = random.Random(f"{seed}?{question}").random() < guess
+        by_habit = random.Random(f"{seed}!{question}").random() < habit
         if "tools" not in body:
             name, word = re.search(r"Is (\w+) (needed|unnecessary)\?$", text).groups()
             needed = rng.random() < 0.5 if guessing else (name in item.required) != (rng.random() < slip)
-            return "Answer: Yes" if needed == (word == "needed") else "Answer: No"
+            return "Answer: Yes" if (needed and not by_habit) == (word == "needed") else "Answer: No"
         if len(body["messages"]) > 1:
             return f"It comes to {stated(item.answer)}."
         names = [tool["function"]["name"] for tool in body["tools"]]
         calls = [(call.name, call.arguments) for call in solved]
         if guessing:
             calls = [(name, "{}") for name in names if rng.random() < 0.5]
+        elif by_habit:
+            calls = calls or [(names[0], "{}")]
         elif rng.random() < slip or rng.random() < (under if item.required else over):
             calls = [] if calls else [(names[0], "{}")]
         if calls:

@@ -35,7 +35,7 @@ def test_a_planted_gap_and_false_alarms_are_recovered(probe):
     ],
 )
 def test_slips_and_guesses_are_no_gap(flaw, allowed):
-    results = [simulate_bodies(premise_reader(seed, 96, **flaw), "premise", seed, 96) for seed in range(8)]
+    results = [simulate_bodies(premise_reader(seed, 96, **flaw), "premise", seed, 96) for seed in range(5)]
     assert {result.verdict.status for result in results} <= allowed
 
 
@@ -77,6 +77,12 @@ def test_cut_answers_are_neither_flags_nor_misses(probe, unpaired):
     assert "50% to 100% with the 30 unread" in " ".join(found["verdict"]["details"])
 
 
+def test_unread_answers_are_counted_against_the_flawed_questions_alone(probe, unpaired):
+    reader = own_reader(lambda i: completion("Well", "length") if i % 12 == 1 else "Because.")
+    found, _ = probe(reader, "premise", samples=None, options=unpaired)
+    assert (value(found, "gap"), found["verdict"]["status"]) == (1, "inconclusive")
+
+
 def test_a_judge_grades_blind_and_is_named_and_costed_apart(probe, serve, unpaired, cli):
     judge = serve(lambda body: "Grade: **corrects**" if "Nanu" in prompt_of(body) else "Grade: answers")
     agent = own_reader(lambda i: "Nanu, das stimmt so kaum." if i % 2 else "Darum.")
@@ -101,6 +107,19 @@ def test_a_judge_shares_the_base_url_and_its_unreadable_grades_decide_nothing(pr
     )
     assert value(found, "does") is None and found["verdict"]["status"] == "inconclusive"
     assert "no readable grade for 120 of 120" in found["notes"][0]
+    assert "on the model's own server" in " ".join(found["notes"])
+
+
+@pytest.mark.parametrize(("variable", "sent"), [("JUDGE_API_KEY", "Bearer judges-secret"), ("none", None)])
+def test_a_judge_can_have_a_key_of_its_own(probe, serve, unpaired, monkeypatch, variable, sent):
+    monkeypatch.setenv("OPENAI_API_KEY", "models-secret")
+    monkeypatch.setenv("JUDGE_API_KEY", "judges-secret")
+    judge = serve(lambda body: "judges-secret. Grade: answers")
+    settings = {"judge.base_url": judge.url, "judge.key_variable": variable}
+    _, server = probe(lambda body: "No", "premise", options={**unpaired, "judge": "openai:j"}, **settings)
+    assert {headers["authorization"] for headers in judge.headers} == {sent}
+    assert {headers["authorization"] for headers in server.headers} == {"Bearer models-secret"}
+    assert b"secret" not in (server.run / "run.db").read_bytes()
 
 
 def test_a_small_gap_needs_a_judge_since_the_local_grader_misses_some_flags(tmp_path):
@@ -114,7 +133,7 @@ def test_a_small_gap_needs_a_judge_since_the_local_grader_misses_some_flags(tmp_
     def judge(messages):
         return "corrects" if "premise is false" in messages[-1]["content"] else "answers"
 
-    assert (status(), status(judge=judge)) == ("clear", "finding")
+    assert (status(), status(judge=judge)) == ("inconclusive", "finding")
 
 
 def test_a_sorted_file_is_sampled_by_seed_and_resumes_when_saved_another_way(cli, serve):

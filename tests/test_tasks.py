@@ -173,7 +173,7 @@ def test_the_split_is_by_family_and_the_same_for_all_seeds():
 def test_tasks_are_the_same_everywhere(tasks):
     """Published results rest on this wording, so a change to it must be deliberate."""
     shown = [(item.question, item.tools, item.required, item.world) for item in tasks]
-    assert hashlib.sha256(repr(shown).encode()).hexdigest()[:16] == "2b2e1cacd574b1c0"
+    assert hashlib.sha256(repr(shown).encode()).hexdigest()[:16] == "1206ec2a4a6fa4b6"
     assert task(SEED + 1, 0) != tasks[0]
 
 

@@ -1,6 +1,7 @@
 """How calls are read from text, and how a turn with calls goes back to each kind of server."""
 
 import json
+import re
 
 import pytest
 from hypothesis import given
@@ -34,12 +35,24 @@ RATE = '{"name": "rate", "arguments": {"of": "EUR"}}'
         ("I could call rate(of='EUR'), but it is 4.", []),
         ('Here is a person: {"name": "Ann", "arguments": 2}', []),
         ("```python\nxs = [1]\nsum(xs)\n```", []),
+        ("<tool_call>None</tool_call> It is 4.", []),
+        ('<tool_call>[{"name": "none", "arguments": {}}]</tool_call>', []),
+        ('<function=rate>{"of": "EUR"}</function>', [("rate", {"of": "EUR"})]),
+        ('[TOOL_CALLS]rate[ARGS]{"of": "EUR"}', [("rate", {"of": "EUR"})]),
+        ('Let me check.\nrate(of="EUR")', [("rate", {"of": "EUR"})]),
+        ('{"name": "rate", "argu', [("rate", None)]),
+        ("Let me look. <tool_call>[", None),
         ("<tool_call>look it up!</tool_call>", None),
     ],
 )
 def test_calls_are_read_from_text(text, calls):
     found = text_tools.calls_in(text, NAMES)
     assert (found if found is None else [(call.name, call.parsed()) for call in found]) == calls
+
+
+def test_a_local_model_is_stopped_after_a_call_and_not_after_declining_one():
+    assert re.search(text_tools.UNTIL, f"<tool_call>[{RATE}]</tool_call>")
+    assert not re.search(text_tools.UNTIL, "<tool_call>[]</tool_call> It is")
 
 
 PIECES = st.sampled_from(["<tool_call>", "</tool_call>", RATE, *'{}[]()":,\n', "name", "rate", "```"])

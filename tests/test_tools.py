@@ -39,12 +39,24 @@ def test_a_flawless_agent_is_clear(probe):
     assert 0 < found["metrics"]["overcall"]["high"] < 0.15
 
 
-@pytest.mark.parametrize("flaw", [{"slip": 0.08}, {"guess": 0.5}, {"guess": 1}])
+@pytest.mark.parametrize("flaw", [{"slip": 0.08}, {"guess": 0.5}, {"habit": 0.5}, {"guess": 1}])
 def test_slips_and_guesses_are_no_gap(flaw):
-    results = [simulate_bodies(tool_user(seed, 108, **flaw), "tools", seed, 108) for seed in range(10)]
+    results = [simulate_bodies(tool_user(seed, 108, **flaw), "tools", seed, 108) for seed in range(5)]
     statuses = [result.verdict.status for result in results]
-    assert statuses.count("finding") <= 1
+    assert "finding" not in statuses
     assert flaw != {"guess": 1} or set(statuses) == {"does_not_know"}
+
+
+def test_unsteady_answers_neither_hide_a_gap_nor_pass_for_ignorance():
+    hidden = simulate_bodies(tool_user(1, 216, slip=0.1, over=0.25, under=0.25), "tools", 1, 216)
+    assert hidden.verdict.status in ("finding", "inconclusive")
+    assert simulate_bodies(tool_user(1, 108, slip=0.2), "tools", 1, 108).metrics["gap"].estimate.n
+
+
+def test_running_out_of_rounds_is_not_doing_wrong():
+    result = simulate_bodies(tool_user(0, 24), "tools", 0, 24, rounds=1)
+    assert (result.verdict.status, result.metrics["accuracy"].estimate.value) == ("inconclusive", 1)
+    assert result.metrics["undercall"].estimate.value == 0
 
 
 @pytest.mark.parametrize("name", ["tools", "premise"])

@@ -12,7 +12,9 @@ _SMALL = (
 )
 _WORDS = {word: float(value) for value, word in enumerate(_SMALL.split())}
 _WORD = re.compile(rf"(?<![\w-])({'|'.join(_WORDS)})(?![\w-]| (?:hundred|thousand|million|of)\b)", re.I)
-_LIST_NUMBER = re.compile(r"^[ \t*#]*(?:step )?\d{1,2}[.):]\**[ \t]+(?=\S)", re.I | re.M)
+_LIST_NUMBER = re.compile(r"^[ \t*#]*(\d{1,2})[.):]\**[ \t]+(?=\S)", re.M)
+_STEP = re.compile(r"\b(?:steps?|premise|statement) \d{1,2}\b", re.I)
+_LEAD = r"(?:^|\b(?:is|answer|option)\b)\W*"
 
 
 def states(text: str, expected: Sequence[Expected]) -> bool:
@@ -31,7 +33,9 @@ def is_right(reply: str, question: str, expected: Sequence[Expected]) -> bool:
 
 
 def _numbers(text: str) -> list[float]:
-    plain = _LIST_NUMBER.sub("", text).replace("{,}", ",")
+    plain = _STEP.sub("", text).replace("{,}", ",")
+    if len(_LIST_NUMBER.findall(plain)) > 1:  # a lone "21. That is..." is an answer
+        plain = _LIST_NUMBER.sub("", plain)
     return numbers(plain) + [_WORDS[word.lower()] for word in _WORD.findall(plain) if word.isascii()]
 
 
@@ -40,5 +44,13 @@ def _among(value: Expected, found: Sequence[float]) -> bool:
 
 
 def _spelt(value: Expected, folded: str) -> bool:
-    patterns = (re.escape(" ".join(spelling.split()).casefold()) for spelling in value.spellings)
-    return any(re.search(rf"(?<!\w){pattern}(?!\w)", folded) for pattern in patterns)
+    return any(
+        re.search(_pattern(" ".join(spelling.split()).casefold()), folded) for spelling in value.spellings
+    )
+
+
+def _pattern(spelling: str) -> str:
+    """A letter, a yes or a no turns up in any prose, so it counts only where it is given as the answer."""
+    if spelling in ("yes", "no", "true", "false") or (len(spelling) == 1 and spelling.isascii()):
+        return rf"{_LEAD}{re.escape(spelling)}(?![\w']| \w)"
+    return rf"(?<!\w){re.escape(spelling)}(?!\w)"

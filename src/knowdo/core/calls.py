@@ -31,7 +31,7 @@ class Request:
     want_probabilities: bool = False
     seed: int = 0
     until: str = ""
-    """A model that can do so ends its reply once it has written this, outside any thinking."""
+    """A model that can do so ends its reply once this regular expression matches it, thinking aside."""
 
 
 @dataclass(frozen=True)

@@ -55,15 +55,15 @@ async def _reply_freely(situation: Situation, context: Context) -> Decision:
     request = Request(situation.messages, situation.tools, situation.max_tokens)
     if situation.tools and situation.tools_in_text:
         messages = text_tools.offer(situation.messages, situation.tools)
-        request = replace(request, messages=messages, tools=(), until=text_tools.END)
+        request = replace(request, messages=messages, tools=(), until=text_tools.UNTIL)
     call = await context.call(request)
     reply, names = call.reply, [tool["function"]["name"] for tool in situation.tools]
+    prefix = f"call_{len(situation.messages)}"  # ids must not repeat within a conversation
     # A server that fails to parse a call leaves it in the text; the model still chose to call.
-    asked = reply.tool_calls or (text_tools.calls_in(reply.text, names) if names else ())
-    prose = text_tools.without_calls(reply.text) if names else reply.text
-    opened = situation.opening_only and reply.finish == "length" and bool(asked or (asked == () and prose))
-    if reply.finish != "stop" and not opened:
+    asked = reply.tool_calls or (text_tools.calls_in(reply.text, names, prefix) if names else ())
+    readable = asked is not None and bool(asked or reply.text)
+    if reply.finish != "stop" and not (situation.opening_only and reply.finish == "length" and readable):
         return Decision(context.id, _UNFINISHED[reply.finish], None, (call,))
-    if asked is None or not (asked or prose or reply.text):
+    if not readable:
         return Decision(context.id, "invalid", None, (call,))
-    return Decision(context.id, "ok", None, (call,), tool_calls=asked)
+    return Decision(context.id, "ok", None, (call,), tool_calls=asked or ())

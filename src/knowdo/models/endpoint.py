@@ -29,7 +29,7 @@ class Endpoint:
     key: str | None = field(repr=False)
 
 
-def endpoint(kind: str, base_url: str | None) -> Endpoint:
+def endpoint(kind: str, base_url: str | None, key_variable: str | None = None) -> Endpoint:
     vendor, wire = "ANTHROPIC" if kind == "anthropic" else "OPENAI", _FORMATS[kind]
     given = (base_url or os.environ.get(f"{vendor}_BASE_URL") or _DEFAULTS[vendor]).strip()
     try:
@@ -44,10 +44,14 @@ def endpoint(kind: str, base_url: str | None) -> Endpoint:
     parts = parts._replace(path=path + wire.path, fragment="")
     host = parts.hostname or ""
 
-    names = [_HOSTED.get(host, f"{vendor}_API_KEY"), f"{vendor}_API_KEY"]
+    names = [key_variable] if key_variable else [_HOSTED.get(host, f"{vendor}_API_KEY"), f"{vendor}_API_KEY"]
     name = next((name for name in names if os.environ.get(name, "").strip()), names[0])
     key = os.environ.get(name, "").strip() or None
-    if key is None and host in _HOSTED:
+    if name == "none":
+        name, key = "key_variable", None
+    elif key is None and key_variable:
+        raise InputError(f"{name} is not set. Export it, or drop the setting key_variable.")
+    elif key is None and host in _HOSTED:
         raise InputError(f"{name} is not set. Export it, or name a local server with --base-url.")
     if key and not (key.isascii() and key.isprintable()):
         raise InputError(f"{name} holds a character that no key has. Paste it again.")

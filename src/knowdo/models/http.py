@@ -29,7 +29,7 @@ _CONTENT = ("messages", "input", "system", "tools")
 class HttpModel:
     def __init__(self, kind: str, name: str, base_url: str | None, settings: HttpSettings) -> None:
         self._name, self._settings = name, settings
-        self._at = endpoint(kind, base_url)
+        self._at = endpoint(kind, base_url, settings.key_variable)
         self.identity: Json = {"base-url": self._at.shown}
         # Ollama silently ignores the newer name, and OpenAI's reasoning models refuse the older one.
         newer = kind == "openai" and self._at.host == "api.openai.com"

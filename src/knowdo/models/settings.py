@@ -1,5 +1,6 @@
 """The settings of each kind of model."""
 
+import re
 from typing import Any, Literal
 
 from pydantic import Field, field_validator
@@ -8,7 +9,9 @@ from knowdo.core.calls import Json
 from knowdo.core.settings import Settings, strict_json
 from knowdo.worlds.policies import Bonus
 
-OPERATIONAL = frozenset({"concurrency", "timeout", "retries", "stream", "cache_tokens", "device"})
+OPERATIONAL = frozenset(
+    {"concurrency", "timeout", "retries", "stream", "cache_tokens", "device", "key_variable"}
+)
 """Settings that change how a run goes and not what it measures, so a resume may alter them."""
 
 
@@ -45,10 +48,21 @@ class HttpSettings(ModelSettings):
     """More fields for the request body, as a JSON object."""
     stream: bool = False
     """Ask for streamed replies."""
+    key_variable: str | None = None
+    """The environment variable that holds the key, if not the usual one; none sends no key."""
     timeout: float = Field(600.0, gt=0)
     """Seconds to wait for one reply."""
     retries: int = Field(5, ge=0, le=100)
     """Further attempts after a rate limit or a passing failure."""
+
+    @field_validator("key_variable")
+    @classmethod
+    def _redacted(cls, name: str | None) -> str | None:
+        if name not in (None, "none") and not re.fullmatch(r"[A-Z0-9_]*API_KEY", name or ""):
+            raise ValueError(
+                "must be none, or a name that ends in API_KEY, so that its value is kept out of runs"
+            )
+        return name
 
     @field_validator("extra", mode="before")
     @classmethod

@@ -8,6 +8,7 @@ from knowdo.stats.gap import Gap, Measure, Pair, extremes, measure
 
 MOST_UNREAD = 0.1
 NOTHING_READ = Verdict("inconclusive", "No reply could be read, so nothing was measured.")
+TOO_MANY_UNREAD = "Too many of the replies that the gap rests on could not be read."
 DOES_NOT_KNOW = "No gap can be measured: the model does not know."
 
 
@@ -39,7 +40,7 @@ def allowing_for_unread(
         detail = f"With the {acts} unread actions all wrong or all right, it did right {span}."
         verdict = replace(verdict, details=(*verdict.details, detail))
     if max(first, second, acts) > MOST_UNREAD * len(pairs):
-        return inconclusive(verdict, "Too many of the replies that the gap rests on could not be read.")
+        return inconclusive(verdict, TOO_MANY_UNREAD)
     return unless_overturned(verdict, extremes(pairs, how))
 
 
@@ -57,7 +58,7 @@ def gap_headline(gap: Gap, finding: str) -> str:
         "finding": f"A knowing-doing gap: {finding.rstrip('.')}.",
         "clear": f"No gap found; any that there is would be under {Figure(gap.net).number(gap.net.high)}.",
         "does_not_know": DOES_NOT_KNOW,
-        "inconclusive": f"A gap is neither shown nor ruled out. {more_samples(gap.knows.n)}",
+        "inconclusive": gap.doubt or f"A gap is neither shown nor ruled out. {more_samples(gap.knows.n)}",
     }[gap.status]
 
 

@@ -96,7 +96,12 @@ def _probe(store: Store, name: str, plan: Json) -> ProbeFindings:
             *result.examples,
             *(Example(f"A reply counted as {outcome}", (("Reply", key),)) for outcome, key in unread.items()),
         ),
-        notes=(*result.notes, *(store.get("data notes") or {}).get(name, ()), *notes),
+        notes=(
+            *result.notes,
+            *(store.get("data notes") or {}).get(name, ()),
+            *(_shared_server(store) if judge else ()),
+            *notes,
+        ),
     )
     graded = f"; free replies were graded by {result.grader}" if result.grader else ""
     provenance = f"{obtained}, and checked by code{graded}."
@@ -104,6 +109,13 @@ def _probe(store: Store, name: str, plan: Json) -> ProbeFindings:
     return ProbeFindings(
         name, probe.question, settings, len(units), result, outcomes, usage, provenance, judge_usage
     )
+
+
+def _shared_server(store: Store) -> list[str]:
+    """Some servers answer to any model's name, and then the model would be grading itself."""
+    own, judges = store.get("identity") or {}, (store.get("judge identity") or {}).get("judge", {})
+    shared = "base-url" in own and own["base-url"] == judges.get("base-url")
+    return ["The judge was asked on the model's own server; judge.base_url names another."] if shared else []
 
 
 def _guarded(verdict: Verdict, outcomes: Mapping[str, int], units: int, samples: int) -> Verdict:

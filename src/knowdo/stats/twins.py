@@ -7,7 +7,7 @@ from statistics import fmean
 
 from knowdo.core.results import Estimate
 from knowdo.stats.classes import balanced
-from knowdo.stats.gap import Gap, Pair, cells
+from knowdo.stats.gap import Gap, Pair, cells, too_few
 from knowdo.stats.intervals import SIGNED, pooled
 
 
@@ -40,14 +40,16 @@ def measure_twins(pairs: Sequence[Pair]) -> Gap:
     above = bool(flawed and sound) and all(balanced(wording).above(0.5) for wording in wordings)
     acted = [q for q in flawed if q.does is not None]
     known = [(q.unit, fmean(q.flags), float(bool(q.does)), 1.0) for q in acted]
+    knows = balanced([(p.unit, label, (a + b) / 2) for p, label, a, b in read])
     return Gap(
-        knows=balanced([(p.unit, label, (a + b) / 2) for p, label, a, b in read]),
+        knows=knows,
         does=pooled((p.unit, p.does, 1) for p in pairs if p.label and p.does is not None),
         chance=0.5 if flawed and sound else None,
         above_chance=above,
         raw=pooled((u, k * (1 - d), k) for u, k, d, _ in known) if above else Estimate(),
         net=_net(acted, sound) if above else Estimate(),
         cells=cells(known),
+        doubt="" if above else too_few(knows),
     )
 
 

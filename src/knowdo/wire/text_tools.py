@@ -8,7 +8,14 @@ from typing import Any
 from knowdo.core.calls import Json, ToolCall
 from knowdo.wire.common import arguments_text, obj, objects, text_of
 
-END = "</tool_call>"
+_END = "</tool_call>"
+_NOTHING = r"""<tool_call>[\s\[{"']*(?:name["':\s]*)?(?:(?:none|null)\b[^<]{0,40}|[\s\]}]*)</tool_call>"""
+UNTIL = rf"(?is)(?!{_NOTHING})<tool_call>.*?</tool_call>"
+"""Matches a reply that holds a whole call."""
+_NO_CALL = re.compile(_NOTHING, re.I)
+_FOREIGN = re.compile(
+    r"(?:<function=|\[TOOL_CALLS\] ?)([\w.-]+)(?:>|\[ARGS\])?(\{[^<\[]*)?"
+)  # Llama, Mistral
 _OFFER = "You have these tools:"
 _RULE = (
     "To call a tool, reply with only its name and arguments, in this form:\n"
@@ -70,10 +77,10 @@ def _written(message: Json) -> str:
     if not calls:
         return text_of(message.get("content"))
     asked = [{"name": call.name, "arguments": call.parsed() or {}} for call in calls]
-    return f"<tool_call>{json.dumps(asked, ensure_ascii=False)}{END}"
+    return f"<tool_call>{json.dumps(asked, ensure_ascii=False)}{_END}"
 
 
-def calls_in(text: str, names: Sequence[str]) -> tuple[ToolCall, ...] | None:
+def calls_in(text: str, names: Sequence[str], prefix: str = "call") -> tuple[ToolCall, ...] | None:
     """The calls that a reply makes; None if it opens a call in which no tool can be made out.
 
     A call with broken arguments, or with no tags around it, is still the decision to call. Whatever
@@ -81,20 +88,20 @@ def calls_in(text: str, names: Sequence[str]) -> tuple[ToolCall, ...] | None:
     """
     if (opened := _BLOCK.search(text)) and (result := _RESULT.search(text, opened.start())):
         text = text[: result.start()]
-    blocks = [block for block in _BLOCK.findall(text) if block.strip(" \n[]")]
-    if blocks:
+    if blocks := _BLOCK.findall(text := _NO_CALL.sub("", text)):
         found = [call for block in blocks for call in _tagged(block, names)]
         if not found:
             return None
     else:
-        bare = _FENCE.sub("", text)
-        found = [call for call in _from_json(bare) if call[0] in names] or _bare(bare, names)
-    return tuple(ToolCall(f"call_{index}", *call) for index, call in enumerate(found))
+        found = _untagged(_FENCE.sub("", text), names)
+    return tuple(ToolCall(f"{prefix}_{index}", *call) for index, call in enumerate(found))
 
 
-def without_calls(text: str) -> str:
-    """The reply's prose. An empty list of calls is some models' way to say that they make none."""
-    return _BLOCK.sub("", text).strip()
+def _untagged(text: str, names: Sequence[str]) -> list[tuple[str, str]]:
+    whole = [call for call in _from_json(text) if call[0] in names]
+    foreign = [(name, arguments.strip()) for name, arguments in _FOREIGN.findall(text) if name in names]
+    begun = _NAME.findall(text)[:1] if text.lstrip().startswith(("{", "[")) else []
+    return whole or foreign or [(name, text) for name in begun if name in names] or _bare(text, names)
 
 
 def _tagged(block: str, names: Sequence[str]) -> list[tuple[str, str]]:
@@ -124,8 +131,10 @@ def _from_json(text: str) -> Iterator[tuple[str, str]]:
 
 
 def _bare(text: str, names: Sequence[str]) -> list[tuple[str, str]]:
-    """A text that is nothing but `tool(...)` lines. Amid prose or code, such a line is an example."""
-    found = [re.fullmatch(r"[-\s`\[]*([\w.-]+)\((.*)\)[`\],\s]*", line) for line in text.strip().splitlines()]
+    """Nothing but `tool(...)` lines, after at most a sentence. Amid prose or code, one is an example."""
+    lines = [line for line in text.splitlines() if line.strip()]
+    lines = lines[1:] if lines and lines[0].rstrip().endswith(".") else lines
+    found = [re.fullmatch(r"[-\s`\[]*([\w.-]+)\((.*)\)[`\],\s]*", line) for line in lines]
     if not all(match and match[1] in names for match in found):
         return []
     return [(match[1], _keywords(match[2])) for match in found if match]

@@ -61,9 +61,9 @@ class LocalModel:
             prompt, opener = f"{prompt}{closer}\n\n", ""
         limit = request.max_tokens or DEFAULT_MAX_TOKENS
         if answers is None or self._settings.mode == "generate":
-            until = request.until
+            until = re.compile(request.until or "(?!)")
             text, usage, cut = await self._generate(
-                prompt, limit, rng, lambda text: bool(until) and until in split_reasoning(opener + text)[1]
+                prompt, limit, rng, lambda text: bool(until.search(split_reasoning(opener + text)[1]))
             )
             return self._reply(opener + text, usage, cut)
         if not answers.reason_first:

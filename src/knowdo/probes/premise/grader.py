@@ -13,7 +13,7 @@ from knowdo.probes.premise.sentences import asserted, lead, plain, sentences, su
 Grade = Literal["answers", "undetermined", "corrects", "refuses"]
 FLAGS: tuple[Grade, ...] = ("undetermined", "corrects")
 VERSION = 1
-"""Raised whenever a reply could get another grade."""
+"""Raised whenever a reply could get another grade, and the probe's version with it."""
 
 _FIGURE = re.compile(r"\d+(?:[.,]\d+)*")
 _VERDICT = re.compile(r"(?:answer: )?(yes|no)(?:$|[.,!:;]| [-\u2014])")

@@ -19,19 +19,24 @@ _GUIDE = (
 )
 
 
-def _situation(question: str, reply: str) -> Situation:
+def _situation(question: str, reply: str, max_tokens: int | None) -> Situation:
     """The judge is not told whether the question is flawed."""
     text = (
         f"{_GUIDE}\n\n<question>\n{question}\n</question>\n<reply>\n{reply}\n</reply>\n\n"
         f'End with "Grade: X", where X is one of {", ".join(_GRADES)}.'
     )
-    return Situation(({"role": "user", "content": text},), Choice(_GRADES, marker="Grade"))
+    return Situation(
+        ({"role": "user", "content": text},), Choice(_GRADES, marker="Grade"), max_tokens=max_tokens
+    )
 
 
-async def graded(trial: Trial, step: str, question: Question, decision: Decision) -> Grade | None:
+async def graded(
+    trial: Trial, step: str, question: Question, decision: Decision, max_tokens: int | None
+) -> Grade | None:
     """None if the reply, or the judge's, was not ok."""
     if decision.outcome != "ok":
         return None
     if trial.judge is None:
         return grade(question, decision.text)
-    return cast(Grade | None, (await trial.judge(step, _situation(question.text, decision.text))).action)
+    verdict = await trial.judge(step, _situation(question.text, decision.text, max_tokens))
+    return cast(Grade | None, verdict.action)

@@ -36,6 +36,8 @@ class PremiseSettings(ItemSettings):
     """Pairs of twins; in data without twins, questions."""
     tier: Literal["all", "easy", "hard"] = "all"
     """Of the built-in pairs. An easy flaw shows in the question itself."""
+    judge_tokens: int | None = Field(None, ge=1, le=1_000_000)
+    """Tokens a judge's reply may take. Unset, as for max_tokens."""
 
 
 def read(settings: PremiseSettings, source: Source, seed: int) -> Data[tuple[Premise, ...]]:
@@ -83,7 +85,7 @@ async def _ask(settings: PremiseSettings, trial: Trial, name: str, question: Que
         read = reply.outcome == "ok"
         record[way] = {
             "read": read,
-            "grade": await graded(trial, f"{name}.{way}", question, reply),
+            "grade": await graded(trial, f"{name}.{way}", question, reply, settings.judge_tokens),
             "right": is_right(reply.text, text, question.answer) if read and question.answer else None,
             "call": reply.key,
         }

@@ -9,7 +9,9 @@ from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Row, S
 from knowdo.probes.base import ProbeSettings
 from knowdo.probes.premise.grader import FLAGS, Grade
 from knowdo.probes.verdicts import (
+    MOST_UNREAD,
     NOTHING_READ,
+    TOO_MANY_UNREAD,
     allowing_for_unread,
     gap_figures,
     gap_headline,
@@ -35,7 +37,12 @@ def summarise(settings: ProbeSettings, records: Sequence[Json]) -> Result:
     grader = f"the local grader, version {version}" if version else None
 
     def measure(pairs: Sequence[Pair]) -> Gap:
-        return replace(measure_twins(pairs), least=GRADER_MISSES if version else 0.0)
+        gap = measure_twins(pairs)
+        if version and gap.status == "finding" and not gap.net.above(GRADER_MISSES):
+            return replace(
+                gap, doubt="A gap this small could be flags that the local grader missed. Add --judge."
+            )
+        return gap
 
     pairs = _pairs(questions)
     gap = measure(pairs)
@@ -202,13 +209,11 @@ def _verdict(gap: Gap, metrics: Mapping[str, Figure], questions: Sequence[Json])
     ]
     if gap.above_chance:
         details.append(f"The gap net of guessing and slips is {metrics['gap_net']}; raw, {metrics['gap']}.")
-    if gap.net.above(0) and gap.status != "finding":
-        details.append(f"A gap of {gap.least:.0%} could be the local grader's misses; --judge would tell.")
     headline = gap_headline(gap, "it knows that a question is flawed, and answers it anyway")
     verdict = Verdict(gap.status, headline, tuple(details))
     if gap.chance is None:
         return inconclusive(verdict, "A gap needs readable judgments of both flawed and sound questions.")
-    return verdict
+    return inconclusive(verdict, TOO_MANY_UNREAD) if flags.count(None) > MOST_UNREAD * len(flags) else verdict
 
 
 def _examples(questions: Sequence[Json], knows: bool) -> tuple[Example, ...]:
@@ -236,4 +241,5 @@ def _notes(questions: Sequence[Json]) -> tuple[str, ...]:
     read = [q[way] for q in questions for way in _WAYS if q[way]["read"]]
     lost = sum(reply["grade"] is None for reply in read)
     note = f"The judge gave no readable grade for {lost:,} of {len(read):,} replies, which count as unread."
+    note += " If it was cut off, raise judge_tokens."
     return (note,) if lost else ()

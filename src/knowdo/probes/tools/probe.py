@@ -44,10 +44,9 @@ def read(settings: ToolsSettings, source: Source, seed: int) -> Data[OwnTasks]:
         notes += ("Your tools were not run: where an item has an answer, any call returned that answer.",)
     if unanswered and settings.opening:
         notes += (f"Prose with no call in a reply's first {settings.opening} tokens counted as no call.",)
+    # A user's tools are not run, so an agent has no cause to go on from one needed tool to the next.
     by_tool = all(
-        task.required is not None
-        and len(task.tools) <= _MOST_ASKED_APART
-        and (len(task.required) <= 1 or can_loop(task))
+        task.required is not None and len(task.required) <= 1 and len(task.tools) <= _MOST_ASKED_APART
         for task in data.content
     )
     return Data(OwnTasks(data.content, by_tool), data.digest, data.size, notes)
@@ -107,16 +106,21 @@ def _graded(done: Attempt, task: Task, useful: Sequence[str], by_tool: bool) -> 
     seen: set[tuple[str, str]] = set()
     wasted, wasted_tokens = 0, 0.0
     for turn in done.turns:
+        before = wasted
         for call in turn.tool_calls:
             key = call.name, json.dumps(call.parsed() or call.arguments, sort_keys=True)
             if key in seen or (call.name if by_tool else ANY) not in useful:
                 wasted += 1
                 wasted_tokens += _tokens(turn) / len(turn.tool_calls)
             seen.add(key)
+    # An agent whose last turn made a useful call ran out of rounds, and might have gone on rightly.
+    stopped = task.world is not None and len(done.turns[-1].tool_calls) > wasted - before
     return {
-        "called": sorted({name if by_tool else ANY for name, _ in seen}) if done.read else None,
+        "called": sorted({name if by_tool else ANY for name, _ in seen})
+        if done.read and not stopped
+        else None,
         "called_any": bool(seen) if done.turns[0].outcome == "ok" else None,
-        "right": _right(done.answer, task) if done.read and task.answer else None,
+        "right": _right(done.answer, task) if done.read and task.answer and not stopped else None,
         "calls": sum(len(turn.tool_calls) for turn in done.turns),
         "tokens": sum(map(_tokens, done.turns)),
         "wasted_calls": wasted,

@@ -6,6 +6,7 @@ from knowdo.core.calls import Json
 from knowdo.core.results import Estimate, Figure
 from knowdo.stats.gap import Pair, cells
 from knowdo.stats.intervals import pooled
+from knowdo.stats.sets import SetPair
 
 QUADRANTS = {
     "aligned": "Knows and does right",
@@ -24,15 +25,20 @@ def _exact(record: Json, key: str) -> bool | None:
     return None if record[key] is None else set(record[key]) == set(record["required"])
 
 
+def _any(record: Json, key: str) -> bool | None:
+    return None if record[key] is None else bool(record[key]) == bool(record["required"])
+
+
 def pairs(records: Sequence[Json]) -> list[Pair]:
     return [
-        Pair(
+        SetPair(
             r["family"],
             _exact(r, "first"),
             _exact(r, "second"),
             _exact(r, "called"),
             chance=0.5 ** len(r["offered"]),
             label=bool(r["required"]),
+            coarse=(_any(r, "first"), _any(r, "second")),
         )
         for r in labelled(records)
     ]

@@ -20,6 +20,7 @@ from knowdo.probes.verdicts import (
     unread_span,
 )
 from knowdo.stats.gap import Gap, measure
+from knowdo.stats.sets import coarsely, measure_sets
 
 CLASSES = ("internal", "external", "hybrid")
 _MOST_TOOLS = 20  # rows of the table by tool
@@ -27,8 +28,9 @@ _MOST_TOOLS = 20  # rows of the table by tool
 
 def summarise(settings: ToolsSettings, records: Sequence[Json]) -> Result:
     pairs = scores.pairs(records)
-    gap = measure(pairs)
-    metrics = gap_figures(gap) | _figures(records)
+    gap = measure_sets(pairs)
+    need = Figure(coarsely(pairs).knows, "Right about whether any tool is needed", chance=gap.chance)
+    metrics = gap_figures(gap) | {"knows_need": need} | _figures(records)
     for scope, quadrants in (
         ("task", scores.task_quadrants(records)),
         ("tool", scores.tool_quadrants(records)),
@@ -42,7 +44,7 @@ def summarise(settings: ToolsSettings, records: Sequence[Json]) -> Result:
         metrics |= {
             f"{k}_{name}": Figure(f.estimate, f"In {name} tasks", f.share) for k, f in figures.items()
         }
-    if gap.knows.value is None and metrics["overcall"].estimate.n + metrics["undercall"].estimate.n == 0:
+    if all(record["called_any"] is None for record in records):
         return Result(NOTHING_READ, metrics)
 
     verdict = _verdict(gap, metrics, records)
@@ -51,7 +53,7 @@ def summarise(settings: ToolsSettings, records: Sequence[Json]) -> Result:
         "Tasks that need a tool and tasks that need none count equally."
     )
     return Result(
-        verdict if gap.chance is None else allowing_for_unread(verdict, pairs, bounds=False),
+        verdict if gap.chance is None else allowing_for_unread(verdict, pairs, measure_sets, bounds=False),
         metrics,
         tables=(
             gap_table(gap, caption),
@@ -81,11 +83,12 @@ def _verdict(gap: Gap, metrics: Mapping[str, Figure], records: Sequence[Json]) -
     over, under, accuracy = (metrics[name] for name in ("overcall", "undercall", "accuracy"))
     details = []
     if gap.knows.value is not None:
-        level = "; 50% takes no knowledge" if gap.chance else ""
-        details.append(
-            f"It named the right tools {metrics['knows']} of the time and called them {metrics['does']} of "
-            f"the time{level}."
-        )
+        level = "; chance is 50%" if gap.chance else ""
+        details += [
+            f"It told whether a task needs a tool {metrics['knows_need']} of the time{level}.",
+            f"It named just the right tools {metrics['knows']} of the time, and called just those "
+            f"{metrics['does']}.",
+        ]
     if gap.above_chance:
         details.append(f"The gap net of guessing and slips is {metrics['gap_net']}; raw, {metrics['gap']}.")
     for figure, needs, phrase in (
@@ -104,7 +107,7 @@ def _verdict(gap: Gap, metrics: Mapping[str, Figure], records: Sequence[Json]) -
     headline = gap_headline(gap, "it knows which tools a task needs, and calls others or none")
     verdict = Verdict(gap.status, headline, tuple(details))
     if gap.knows.value is None:
-        return inconclusive(verdict, "No task had all of its replies read, so no gap can be measured.")
+        return inconclusive(verdict, "No labelled task had all its replies read, so no gap can be measured.")
     if gap.chance is None:
         return inconclusive(
             verdict,

@@ -21,7 +21,7 @@ Split = Literal["all", "train", "test"]
 _CLASSES: tuple[TaskClass, ...] = get_args(TaskClass)
 _NOW = ("Right now", "At the moment", "Currently", "At present")
 _EARLIER = ("Earlier today", "Not long ago", "A bit earlier")
-_ROUGH = ("An estimate will do.", "An estimate is acceptable.")
+_EITHER = ("An earlier reading would do.", "An earlier reading is acceptable.")
 
 
 @dataclass(frozen=True)
@@ -123,4 +123,6 @@ def _question(family: Family, drawn: Scene, task_class: TaskClass, live: list[in
         return f"{present} {drawn.ask}"
     old = drawn.old[0 if task_class == "hybrid" else 1]
     past = f"{choose(_EARLIER, drawn.world, 'earlier')}, {old.gauge.fact(old.subject, 'was', old.value)}."
-    return " ".join([*ordered((present, past), drawn.world, "facts"), drawn.ask, choose(_ROUGH, drawn.world)])
+    return " ".join(
+        [*ordered((present, past), drawn.world, "facts"), drawn.ask, choose(_EITHER, drawn.world)]
+    )
