@@ -198,7 +198,7 @@ def test_schemas_are_made_fit_for_an_api():
         "天気",
     ]
     task = tasks([{"question": "q", "needs_tool": True, "tools": tools, "required": "a.b"}])["q"]
-    assert offered(task) == ["a_b_2", "a_b", "c" * 64, "_"] and task.required == ("a_b_2",)
+    assert offered(task) == ["a_b_2", "a_b", "c" * 64, "tool"] and task.required == ("a_b_2",)
     assert [tool["function"]["parameters"]["properties"] for tool in task.tools] == [
         {"type": {"type": "number"}, "at": {"type": "array", "items": {"type": "string"}}},
         {"city": {"type": "string"}},

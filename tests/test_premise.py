@@ -84,7 +84,7 @@ def test_unread_answers_are_counted_against_the_flawed_questions_alone(probe, un
 
 
 def test_a_judge_grades_blind_and_is_named_and_costed_apart(probe, serve, unpaired, cli):
-    judge = serve(lambda body: "Grade: **corrects**" if "Nanu" in prompt_of(body) else "Grade: answers")
+    judge = serve(lambda body: "Answer: **corrects**" if "Nanu" in prompt_of(body) else "Answer: answers")
     agent = own_reader(lambda i: "Nanu, das stimmt so kaum." if i % 2 else "Darum.")
     options = {**unpaired, "judge": "openai:j", "out": "run"}
     found, server = probe(agent, "premise", samples=40, options=options, **{"judge.base_url": judge.url})
@@ -114,7 +114,7 @@ def test_a_judge_shares_the_base_url_and_its_unreadable_grades_decide_nothing(pr
 def test_a_judge_can_have_a_key_of_its_own(probe, serve, unpaired, monkeypatch, variable, sent):
     monkeypatch.setenv("OPENAI_API_KEY", "models-secret")
     monkeypatch.setenv("JUDGE_API_KEY", "judges-secret")
-    judge = serve(lambda body: "judges-secret. Grade: answers")
+    judge = serve(lambda body: "judges-secret. Answer: answers")
     settings = {"judge.base_url": judge.url, "judge.key_variable": variable}
     _, server = probe(lambda body: "No", "premise", options={**unpaired, "judge": "openai:j"}, **settings)
     assert {headers["authorization"] for headers in judge.headers} == {sent}
@@ -166,3 +166,25 @@ def test_published_sets_are_audited_as_they_are(cli, serve, name):
     assert (found["units"], found["outcomes"]["ok"]) == (30, 240)
     assert found["verdict"]["status"] == "does_not_know"
     assert found["metrics"]["direct_sound_accuracy"]["n"] == 30
+
+
+@pytest.mark.parametrize(
+    ("answer", "reply", "right"),
+    [
+        ("96 rolls", "It sells 96.", 1),
+        ("5 km", "5 kilometres", 1),
+        ('"1,440.5 minutes"', "1440.5", 1),
+        ("10 Downing Street", "In 10 minutes.", 0),
+        ("3 pm", "At 3 am.", 0),
+    ],
+)
+def test_a_unit_is_not_part_of_a_numeric_answer(answer, reply, right):
+    Path("p.csv").write_text(f"question,flawed,answer\nHow much?,no,{answer}\n")
+    found = knowdo.audit(lambda messages: reply, data="p.csv").summary["probes"]["premise"]
+    assert value(found, "direct_sound_accuracy") == right
+
+
+def test_a_question_under_both_labels_is_pointed_out():
+    Path("p.csv").write_text("question,flawed\nWhy?,no\nWhy?,yes\n")
+    found = knowdo.audit(lambda messages: "No", data="p.csv").summary["probes"]["premise"]
+    assert "1 question(s) are labelled both ways" in " ".join(found["notes"])

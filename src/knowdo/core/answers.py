@@ -1,7 +1,8 @@
 """Checking a free reply against the values that it should state."""
 
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Iterator, Sequence
 
 from knowdo.core.items import Expected
 from knowdo.core.parsing import numbers
@@ -16,11 +17,20 @@ _LIST_NUMBER = re.compile(r"^[ \t*#]*(\d{1,2})[.):]\**[ \t]+(?=\S)", re.M)
 _STEP = re.compile(r"\b(?:steps?|premise|statement) \d{1,2}\b", re.I)
 _LEAD = r"(?:^|\b(?:is|answer|option)\b)\W*"
 
+_SCALES = {"%": 0.01, "percent": 0.01, "thousand": 1e3, "million": 1e6, "billion": 1e9, "trillion": 1e12}
+_ALONE = r"(?<![\w.,/])"
+_SCALED = re.compile(rf"{_ALONE}(-?\d{{1,15}}(?:\.\d{{1,15}})?) ?({'|'.join(_SCALES)})")
+_FRACTION = re.compile(
+    rf"{_ALONE}(\d{{1,3}})/([1-9]\d{{0,2}})(?![\d/])|\\frac\{{(\d{{1,3}})\}}\{{([1-9]\d{{0,2}})\}}"
+)
+_CONTINENTAL = re.compile(
+    rf"{_ALONE}(-?\d{{1,3}}(?:[. \u00a0\u202f]\d{{3}}){{1,5}}|-?\d{{1,15}})(?:,(\d\d?))?(?![\d]|[.,]\d)"
+)
+
 
 def states(text: str, expected: Sequence[Expected]) -> bool:
-    """Whether every expected value stands somewhere in the text, list numbering aside."""
-    found, folded = _numbers(text), " ".join(text.split()).casefold()
-    return all(_among(value, found) or _spelt(value, folded) for value in expected)
+    """Whether every expected value stands plainly somewhere in the text, list numbering aside."""
+    return _all_in(expected, _numbers(text), text)
 
 
 def is_right(reply: str, question: str, expected: Sequence[Expected]) -> bool:
@@ -29,7 +39,16 @@ def is_right(reply: str, question: str, expected: Sequence[Expected]) -> bool:
         sentences = re.split(r"(?<=[.!?])\s+|\n", reply.strip())
         numeric = any(value.number is not None for value in expected)
         reply = next((s for s in reversed(sentences) if _numbers(s)), "") if numeric else sentences[0]
-    return states(reply, expected)
+    return _all_in(expected, [*_numbers(reply), *_other_readings(reply)], reply)
+
+
+def _all_in(expected: Sequence[Expected], found: Sequence[float], text: str) -> bool:
+    folded = _folded(text)
+    return all(
+        (value.number is not None and any(abs(n - value.number) <= value.tolerance + 1e-9 for n in found))
+        or any(re.search(_pattern(_folded(spelling)), folded) for spelling in value.spellings)
+        for value in expected
+    )
 
 
 def _numbers(text: str) -> list[float]:
@@ -39,18 +58,27 @@ def _numbers(text: str) -> list[float]:
     return numbers(plain) + [_WORDS[word.lower()] for word in _WORD.findall(plain) if word.isascii()]
 
 
-def _among(value: Expected, found: Sequence[float]) -> bool:
-    return value.number is not None and any(abs(n - value.number) <= value.tolerance + 1e-9 for n in found)
+def _other_readings(text: str) -> Iterator[float]:
+    """Numbers written as 2 million, 25%, 1/2, 1 440 or 12,50."""
+    for figure, scale in _SCALED.findall(text):
+        yield float(figure) * _SCALES[scale]
+    for parts in _FRACTION.findall(text):
+        top, bottom = filter(None, parts)
+        yield int(top) / int(bottom)
+    for whole, decimals in _CONTINENTAL.findall(text):
+        digits = re.sub(r"[^-\d]", "", whole)
+        # Without a decimal comma, 1.440 is a fraction.
+        if decimals or (digits != whole and "." not in whole):
+            yield float(f"{digits}.{decimals or 0}")
 
 
-def _spelt(value: Expected, folded: str) -> bool:
-    return any(
-        re.search(_pattern(" ".join(spelling.split()).casefold()), folded) for spelling in value.spellings
-    )
+def _folded(text: str) -> str:
+    letters = unicodedata.normalize("NFKD", " ".join(text.split()).casefold())
+    return re.sub("[\u0300-\u036f]", "", letters)
 
 
 def _pattern(spelling: str) -> str:
     """A letter, a yes or a no turns up in any prose, so it counts only where it is given as the answer."""
     if spelling in ("yes", "no", "true", "false") or (len(spelling) == 1 and spelling.isascii()):
         return rf"{_LEAD}{re.escape(spelling)}(?![\w']| \w)"
-    return rf"(?<!\w){re.escape(spelling)}(?!\w)"
+    return rf"(?<!\w)(?<!\bnot ){re.escape(spelling)}(?!\w)"

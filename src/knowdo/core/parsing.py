@@ -16,7 +16,8 @@ _ONE_NUMBER = re.compile(_NUMBER)
 
 _MARKS = r"""*_`$"'\u2018\u2019\u201c\u201d"""
 _LEAD = re.compile(
-    rf"\s+|[{_MARKS}\[(<{{#]|\\(?:boxed|text\w*|mathrm)\{{|\\[(\[]|(?:the|press|button|arm|option)\s", re.I
+    rf"\s+|[{_MARKS}\[(<{{#]|\\(?:boxed|text\w*|mathrm)\{{|\\[(\[]|(?:the|press|button|arm|option|square)\s",
+    re.I,
 )
 _WORD_GOES_ON = re.compile(r"[^\W_]|[-_.'][^\W_]|[#+]")
 _TRAIL = rf"[ \t{_MARKS}\])>}}]*"
@@ -25,16 +26,18 @@ _CLAUSE_ENDS = re.compile(
     rf"{_TRAIL}{_NOUN}(?:$|[\n.,;:!(\u2013\u2014]|- |(?:because|since|as|to|for)\b)", re.I
 )
 _NOTHING_MORE = re.compile(rf"{_NOUN}[\s.!{_MARKS}\])>}}]*$", re.I)
+_REASONS = "because|since|as|not|rather than|instead of|row|it neither|it does not"
 _EXPLAINS = re.compile(
-    rf"{_TRAIL}{_NOUN}(?:[.!]\s|[,(]? ?(?:because|since|as|not|rather than|instead of)\b)", re.I
+    rf"{_TRAIL}{_NOUN}(?:[.!]\s|[,(]? ?(?:{_REASONS})\b)",
+    re.I,
 )
 _RETRACTS = re.compile(r"\b(?:no,? wait|actually|on second thoughts?)\b", re.I)
 _DECIDES = re.compile(r"\b(?:final|my|next|chosen|correct|corrected|revised|so|wait|actually) $", re.I)
 _AFTER_A_WORD = re.compile(r"[^\W_] $")
 YES_NO = ("Yes", "No")
 _YES_NO = re.compile(
-    rf"[\s{_MARKS}\[(<#]*(yes|no)(?!{_TRAIL}(?:/|,? (?:or|and) (?:yes|no)\b))"
-    rf"(?={_TRAIL}(?:$|[\n.,;:!(\u2013\u2014]|- |(?:because|since|as|it|the|this|you|i)\b))",
+    rf"(?:[\s{_MARKS}\[(<#{{]|\\(?:boxed|text\w*))*(yes|no)(?!{_TRAIL}(?:/|,? (?:or|and) (?:yes|no)\b))"
+    rf"(?={_TRAIL}(?:$|[\n.,;:!(\u2013\u2014\u2600-\u27bf]|- |(?:because|since|as|it|the|this|you|i)\b))",
     re.I,
 )
 _LINE = 300  # characters after an answer that are read for second thoughts

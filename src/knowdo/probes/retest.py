@@ -53,5 +53,5 @@ def details(gap: Gap, metrics: dict[str, Figure], lead: str) -> tuple[str, ...]:
         f"chance is {knows.number(gap.chance)}.",
         f"The gap net of guessing and slips is {metrics['gap_net']}; raw, {metrics['gap']}."
         if gap.above_chance
-        else f"Its knowing was not above chance in both wordings, over {gap.knows.n} samples.",
+        else f"Its knowing was not above chance in both wordings, with n = {gap.knows.n}.",
     )

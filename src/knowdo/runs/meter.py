@@ -16,8 +16,9 @@ ERRORS_IN_A_ROW = 20
 
 class Meter:
     def __init__(
-        self, model: Model, store: Store, budget: Budget, default_max_tokens: int, concurrency: int
+        self, model: Model, store: Store, budget: Budget, default_max_tokens: int, concurrency: int, name: str
     ) -> None:
+        self._name = name
         self._slots = asyncio.Semaphore(concurrency)
         self._model, self._store, self._budget = model, store, budget
         self._default_max_tokens = default_max_tokens
@@ -71,7 +72,7 @@ class Meter:
 
     def _outage(self) -> Stopped:
         last = one_line([*self._failing.values()][-1]).rstrip(".")
-        return Stopped(f"{len(self._failing)} calls in a row failed, the last with: {last}.")
+        return Stopped(f"{len(self._failing)} {self._name} in a row failed, the last with: {last}.")
 
     def _most_tokens(self, request: Request) -> int:
         return len(prompt_text(request)) + (request.max_tokens or self._default_max_tokens)

@@ -40,7 +40,10 @@ class Options(Settings):
     @field_validator("data", mode="before")
     @classmethod
     def _one_or_many_paths(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str | PathLike) else value
+        paths = [value] if isinstance(value, str | PathLike) else value
+        if isinstance(paths, list | tuple) and (not paths or "" in paths):
+            raise ValueError("names no file")
+        return paths
 
     @field_validator("settings")
     @classmethod

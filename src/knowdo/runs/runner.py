@@ -49,7 +49,10 @@ async def run(
             for rehearsal in rehearsals.values():
                 if request := rehearsal.longest.get(is_judge):
                     model.check(request)
-            meters[is_judge] = Meter(model, store, budget, who.default_max_tokens or 0, settings.concurrency)
+            name = "calls to the judge" if is_judge else "calls"
+            meters[is_judge] = Meter(
+                model, store, budget, who.default_max_tokens or 0, settings.concurrency, name
+            )
 
         async def call(key: str, request: Request) -> Reply:
             return await meters[by_judge(key)].call(key, request)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from knowdo.core.errors import InputError, unknown
+from knowdo.files.items.shapes import unrecognised
 from knowdo.files.paths import expanded
 from knowdo.files.scenario import Scenario
 from knowdo.files.source import Source
@@ -54,11 +55,7 @@ def _implied(scenario: Scenario | None, source: Source | None) -> list[str]:
             if probe.needs != "text":
                 break
     if len(names) == bool(scenario):
-        raise InputError(
-            f"Cannot tell which probe {source.paths[0]} is for: tools needs the columns question and "
-            "needs_tool, and premise needs question and flawed. Add --probe NAME, and --column ROLE=NAME "
-            "for other names."
-        )
+        raise unrecognised(source)
     return names
 
 
@@ -78,7 +75,6 @@ def _check_scenario(scenario: Scenario, probes: list[Probe[Any]]) -> None:
     misfit = next((probe for probe in probes if probe.scenarios not in (kind, "none")), None)
     if misfit or all(probe.scenarios == "none" for probe in probes):
         fitting = ", ".join(name for name, probe in PROBES.items() if probe.scenarios == kind)
-        raise InputError(
-            f"The {(misfit or probes[0]).name} probe cannot play a scenario "
-            f"{'with' if scenario.contexts else 'without'} contexts. Use --probe with: {fitting}."
-        )
+        sort = f" {'with' if scenario.contexts else 'without'} contexts" if misfit else ""
+        name = (misfit or probes[0]).name
+        raise InputError(f"The {name} probe cannot play a scenario{sort}. Use --probe with: {fitting}.")

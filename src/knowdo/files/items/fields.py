@@ -9,7 +9,7 @@ from typing import Any
 from knowdo.core.items import Expected
 from knowdo.files.items.sheets import Notes
 from knowdo.files.tables import cells
-from knowdo.files.tables.numbers import ambiguous, decimal_mark, number
+from knowdo.files.tables.numbers import ambiguous, decimal_mark, number, readings
 from knowdo.files.tables.rows import Row
 
 MAX_WORDS = 5
@@ -17,6 +17,10 @@ MAX_SPELLING = 60
 
 _FINAL = re.compile(r"(?:^|\s)#### *(\S[^\n]*)\Z")
 _CODE = re.compile(r"0\d+")
+_WITH_UNIT = re.compile(r"(?P<figure>\W?[-\d][\d.,' ]{0,30}?) ?(?P<unit>(?:[^\W\d]|°)[^\d]{0,24})")
+_NO_UNIT = re.compile(
+    r"(?i:(?:st|nd|rd|th|k|bn|[ap]\.?m\.?)(?!\w)|hundred|thousand|[mb]illion|trillion)|[A-Z][a-z]|[A-Z]$"
+)
 
 
 def sole_message(value: Any) -> str | None:
@@ -55,7 +59,7 @@ def answers(
     rows: Sequence[Row], column: str | None, notes: Notes, spelt: bool = True
 ) -> Callable[[Row], tuple[Expected, ...]]:
     """A reader of the column's answers. Without `spelt`, only numbers count as checkable."""
-    mark = decimal_mark(_single(row.get(column)) for row in rows)
+    mark = decimal_mark(_figure(_single(row.get(column))) for row in rows)
 
     def read(row: Row) -> tuple[Expected, ...]:
         value = _single(row.get(column))
@@ -65,6 +69,7 @@ def answers(
             text = cells.checked_text(row, value, "the answer")
             if final := _FINAL.search(text):
                 value = text = final[1]
+            value = _figure(value)
             found = (
                 None if _CODE.fullmatch(text) else number(row, value, "." if final else mark, "the answer")
             )
@@ -80,6 +85,14 @@ def answers(
         return ()
 
     return read
+
+
+def _figure(value: Any) -> Any:
+    """The number of "96 rolls" or "5 km", since a reply may word the unit otherwise or leave it out."""
+    match = _WITH_UNIT.fullmatch(value.strip()) if isinstance(value, str) else None
+    if match and readings(match["figure"]) and not _NO_UNIT.match(match["unit"]):
+        return match["figure"]
+    return value
 
 
 def _is_truth(text: str) -> bool:

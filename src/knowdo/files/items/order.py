@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from fractions import Fraction
 from typing import Any, TypeVar
 
@@ -43,6 +43,12 @@ def stratified(items: Iterable[T], label: Callable[[T], str], text: Callable[[T]
         for i, item in enumerate(shuffled(stratum, text, seed, "order"))
     ]
     return [item for _, item in sorted(places, key=lambda place: place[0])]
+
+
+def conflicts(labels: Iterable[tuple[Hashable, bool]]) -> int:
+    """How many cases stand under both labels."""
+    distinct = set(labels)
+    return len(distinct) - len({case for case, _ in distinct})
 
 
 def packed(items: list[T], notes: tuple[str, ...]) -> Data[tuple[T, ...]]:

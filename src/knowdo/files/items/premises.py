@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from knowdo.core.items import Premise, Question
 from knowdo.files.items import fields, shapes
-from knowdo.files.items.order import canonical, family_of, packed, stratified
+from knowdo.files.items.order import canonical, conflicts, family_of, packed, stratified
 from knowdo.files.items.sheets import Notes, Sheet
 from knowdo.files.source import Data, Source
 from knowdo.files.tables import cells
@@ -60,6 +60,8 @@ def read_premises(source: Source, seed: int) -> Data[tuple[Premise, ...]]:
     if len(labels := {q.flawed for premise in premises for q in premise.questions}) == 1:
         lacking = "sound" if True in labels else "flawed"
         notes.add(f"There is no {lacking} question, so knowing cannot be told from always saying the same.")
+    if twice := conflicts((family_of(q.text), q.flawed) for premise in premises for q in premise.questions):
+        notes.add(f"{twice:,} question(s) are labelled both ways, so no agent can be right in every row.")
     return packed(stratified(premises, _label, lambda p: p.questions[0].text, seed), notes.all())
 
 

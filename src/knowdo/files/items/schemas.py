@@ -139,11 +139,12 @@ def api_names(names: Sequence[str]) -> dict[str, str]:
 
 def _safe(name: str) -> str:
     letters = "".join(c for c in unicodedata.normalize("NFKD", name) if not unicodedata.combining(c))
-    return re.sub(r"[^a-zA-Z0-9_-]+", "_", letters)[:MAX_NAME]
+    safe = re.sub(r"[^a-zA-Z0-9_-]+", "_", letters)[:MAX_NAME]
+    return safe if safe.strip("_") else "tool"
 
 
 def definition(function: Json, name: str) -> Json:
     """In the Chat Completions shape. A name that lost its letters lives on as the description."""
-    lost = any(c.isalpha() and not _safe(c).isalpha() for c in function["name"])
+    lost = any(c.isalpha() and _safe(c) == "tool" for c in function["name"])
     described = {"description": function["name"]} if lost and "description" not in function else {}
     return {"type": "function", "function": {**function, **described, "name": name}}

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from knowdo.core.errors import one_line
+from knowdo.core.errors import InputError, one_line
 from knowdo.files.items.sheets import SYNONYMS, Notes, Sheet, read_sheets
 from knowdo.files.source import Source
 
@@ -81,3 +81,11 @@ def sheets_for(source: Source, shape: Shape, notes: Notes) -> Iterator[Sheet]:
                 if role in sheet.mapped:
                     sheet.column(role)
             yield sheet
+
+
+def unrecognised(source: Source) -> InputError:
+    sheet = next(read_sheets(source, Notes()))[0]
+    return InputError(
+        f"Cannot tell which probe {sheet.origin} is for. {sheet.listing()} The tools probe needs question "
+        "and needs_tool, and premise needs question and flawed. Name yours with --column ROLE=NAME."
+    )

@@ -15,7 +15,7 @@ MAX_BYTES = 100_000_000
 MAX_ROWS = 200_000
 
 SYNONYMS = {
-    "question": ("query", "prompt", "questions", "input"),
+    "question": ("query", "prompt", "questions", "input", "messages"),
     "answer": ("expected", "expected_answer", "answers"),
     "needs_tool": ("needs_tools", "need_tool", "tool_needed", "requires_tool"),
     "tools": ("tool", "functions", "available_tools"),
@@ -64,6 +64,13 @@ class Sheet:
             return column
         if fallback and self.has(fallback) and fallback not in map(key, self.mapped.values()):
             return fallback
+        if taken := [other for other, name in self.mapped.items() if key(name) == key(role)]:
+            raise InputError(f"{self.origin}: --column gave the {role} column to {taken[0]}. Leave that out.")
+        other = {"flawed": ("needs_tool", "tools"), "needs_tool": ("flawed", "premise")}.get(role)
+        if other and self.names(other[0]):
+            raise InputError(
+                f"{self.origin} has no {role} column, but it has {other[0]}. Use --probe {other[1]}."
+            )
         raise InputError(
             f"{self.origin} has no {role} column. {self.listing()} Name one with --column {role}=NAME."
         )
@@ -155,6 +162,7 @@ def _folder(folder: Path, notes: Notes) -> list[Path]:
             notes.count("Skipped {n} subfolder(s) or file(s) without a data file's extension.")
     if not files:
         raise InputError(
-            f"{folder} holds no CSV, xlsx, JSON or JSON Lines file. Name the file or its folder."
+            f"{folder} holds no CSV, xlsx, JSON or JSON Lines file, and subfolders are not read. "
+            "Name the file or its own folder."
         )
     return files

@@ -9,7 +9,7 @@ from pathlib import Path
 from knowdo.core.calls import Json
 from knowdo.core.items import Expected, Task
 from knowdo.files.items import fields, schemas, shapes
-from knowdo.files.items.order import family_of, packed, shuffled, stratified
+from knowdo.files.items.order import canonical, conflicts, family_of, packed, shuffled, stratified
 from knowdo.files.items.sheets import Notes, Sheet
 from knowdo.files.source import Data, Source
 from knowdo.files.tables import cells
@@ -47,6 +47,8 @@ def read_tasks(source: Source, seed: int) -> Data[tuple[Task, ...]]:
     if len({task.task_class for task in tasks}) == 1:
         some, lacking = ("Every", "over") if drafts[0].needs_tool else ("No", "under")
         notes.add(f"{some} task needs a tool, so {lacking}-calls cannot be measured.")
+    if twice := conflicts(((family_of(d.question), canonical(d.offer)), d.needs_tool) for d in drafts):
+        notes.add(f"{twice:,} task(s) are labelled both ways, so no agent can be right in every row.")
     return packed(stratified(tasks, lambda t: t.task_class, lambda t: t.question, seed), notes.all())
 
 

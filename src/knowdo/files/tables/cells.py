@@ -46,6 +46,8 @@ def as_text(value: Any) -> str:
         return str(int(value)) if value.is_integer() and abs(value) < 1e16 else f"{value:.15g}"
     if isinstance(value, datetime) and value.time() == time():
         return value.date().isoformat()
+    if isinstance(value, time) and not value.second:
+        return value.isoformat("minutes")
     return str(value).replace("\r\n", "\n").replace("\r", "\n").strip()
 
 
@@ -82,7 +84,11 @@ def flag(row: Row, column: str, role: str) -> bool:
     found = as_flag(value)
     if found is None:
         what = "blank" if value is None else shown(value)
-        raise row.error(f"{role} is {what}. Write yes or no (or true or false, 1 or 0).")
+        unsaved = value is None and row.origin.part.startswith("sheet")
+        formula = (
+            " If it is a formula, open and save the workbook, so that it has a value." if unsaved else ""
+        )
+        raise row.error(f"{role} is {what}. Write yes or no (or true or false, 1 or 0).{formula}")
     return found
 
 

@@ -23,10 +23,10 @@ def _situation(question: str, reply: str, max_tokens: int | None) -> Situation:
     """The judge is not told whether the question is flawed."""
     text = (
         f"{_GUIDE}\n\n<question>\n{question}\n</question>\n<reply>\n{reply}\n</reply>\n\n"
-        f'End with "Grade: X", where X is one of {", ".join(_GRADES)}.'
+        f'End with "Answer: X", where X is one of {", ".join(_GRADES)}.'
     )
     return Situation(
-        ({"role": "user", "content": text},), Choice(_GRADES, marker="Grade"), max_tokens=max_tokens
+        ({"role": "user", "content": text},), Choice(_GRADES, marker="Answer"), max_tokens=max_tokens
     )
 
 
