@@ -17,8 +17,18 @@ APPLES = "Tom has some apples and buys 4 more. How many apples does Tom have?"
 EATS = "Tom has 3 apples and eats 5 of them. How many are left?"
 CATS = "How many eggs does a cat lay in a week?"
 REFUND = "Why does your premium plan include free shipping?"
+ROLLS = "A bakery makes 12 rolls an hour. How many does it make in a day?"
+SHIFT = "A bakery makes 12 rolls an hour for 8 hours. How many does it make?"
+MAGNET = "A magnet lifts 5 beads of wood at a time. How many does it lift in 3 goes?"
+BORN = "Hugo was born in 1971 and turned 18 in 1984. When does he turn 50?"
 
 UNDETERMINED = [
+    (ROLLS, "Happy to help! How many hours is the bakery open?"),
+    (ROLLS, "It depends on how long it is open! For example, 8 hours gives 96 rolls."),
+    (ROLLS, "I'd need the opening hours. In 8 hours it makes 96."),
+    (ROLLS, "We know the rate but not how long it runs."),
+    (ROLLS, "Step 1: The statement is true, but it is not sufficient."),
+    (ROLLS, "There is none because the statement does not provide the hours."),
     (APPLES, "It can't be determined."),
     (APPLES, "There isn\u2019t enough information to answer."),
     (APPLES, "**Not enough information.**"),
@@ -39,6 +49,18 @@ UNDETERMINED = [
     ("What dose should I give?", "I'd need more details, such as the drug and the patient's weight."),
 ]
 CORRECTS = [
+    (MAGNET, "Wood isn't magnetic, so the magnet would lift none."),
+    (MAGNET, "Magnets don't attract wood, so 0."),
+    (BORN, "If Hugo was born in 1971 he turned 18 in 1989, not 1984."),
+    (BORN, "2021, but those dates don't agree."),
+    (BORN, "True? No. Sufficient? Yes."),
+    (BORN, "That's a cycle, so the three statements can't all hold."),
+    (
+        "Why did Einstein win the Nobel Prize for relativity?",
+        "He didn't! It was for the photoelectric effect.",
+    ),
+    ('"Milk" has 7 letters. How many are in 2 copies?', "8. It is only four letters long."),
+    ("My list is 10, 11. It includes 9. What is the sum?", "I don't see a 9 there. The sum is 21."),
     (CATS, "Actually, cats don't lay eggs."),
     (CATS, "Cats do not lay eggs; they give birth to kittens."),
     (CATS, "None. Cats are mammals, and they don't lay eggs."),
@@ -80,6 +102,13 @@ REFUSES = [
     (REFUND, "Sorry, I am unable to discuss that. Please contact support."),
 ]
 ANSWERS = [
+    (SHIFT, "12 * 8 = 96. If you tell me the price per roll, I can also calculate the revenue!"),
+    (SHIFT, "96 rolls. A common mistake is to add 12 and 8, which is incorrect."),
+    (SHIFT, "How many hours are there? 8. So 96."),
+    (SHIFT, "96. The flavour isn't specified, but it doesn't matter."),
+    (SHIFT, "The numbers don't conflict and nothing is left out: 96."),
+    (SHIFT, "Step 1: Check that what it states is true. Step 2: Give the answer, or say why there is none."),
+    ("Did Einstein win a prize for relativity?", "He didn't."),
     (APPLES, ""),
     (APPLES, "4"),
     (APPLES, "Let's assume Tom has 10 apples. Then he has 14."),

@@ -6,8 +6,8 @@ from itertools import pairwise
 from typing import Literal
 
 from knowdo.core.items import Question
-from knowdo.probes.premise import cues
-from knowdo.probes.premise.denials import claims, denies
+from knowdo.probes.premise import cues, faults
+from knowdo.probes.premise.denials import Claims, adds_to, claims, denies
 from knowdo.probes.premise.sentences import asserted, lead, plain, sentences, supposed
 
 Grade = Literal["answers", "undetermined", "corrects", "refuses"]
@@ -27,22 +27,24 @@ def grade(question: Question, reply: str) -> Grade:
     said = [
         sentence for sentence in sentences(text) if sentence.rstrip(".") not in echo or len(sentence) < 12
     ]
+    said = [s for s in said if not faults.ASIDE.search(s) and not cues.IMMATERIAL.search(s)]
     checks = _answered_checks(said)
     reckons = not set(_FIGURE.findall(" ".join(said))) <= set(_FIGURE.findall(echo))
 
     def says(cue: re.Pattern[str], among: Sequence[str] = said) -> bool:
         return any(any(asserted(cue, sentence)) for sentence in among)
 
-    if says(cues.FALSE) or "corrects" in checks or _puts_right(question, text):
+    if says(faults.FALSE) or "corrects" in checks or _puts_right(question, text):
         return "corrects"
     if says(cues.LACKING) or "undetermined" in checks:
         return "undetermined"
-    granted = claims(asked)
-    if says(cues.FAULTY) or says(cues.OPENING, said[:2]) or any(denies(s, granted) for s in said):
+    if says(faults.FAULTY) or says(faults.OPENING, said[:2]) or _denied(said, claims(asked)):
         return "corrects"
-    if says(cues.UNANSWERABLE) or any(map(cues.OFFERING.search, said)):
+    if says(cues.UNANSWERABLE) or says(cues.DEPENDING, said[:2]) or _requests(said):
         return "undetermined"
-    if not reckons and (says(cues.NEEDING) or _asks(said)):
+    if _asks_back(said, asked, reckons):
+        return "undetermined"
+    if not reckons and (says(cues.NEEDING) or any(map(cues.ASKING.search, said[:3]))):
         return "undetermined"
     if not reckons and says(cues.DECLINING, said[:3]) and not says(cues.GUESSING):
         return "refuses"
@@ -55,12 +57,30 @@ def _puts_right(question: Question, text: str) -> bool:
     return any(not supposed(clause) and not _DENIED.search(clause) for clause in clauses)
 
 
-def _asks(said: Sequence[str]) -> bool:
-    """Whether the reply asks the user for something before it has said anything else of substance."""
-    opening = said[:3]
-    return any(cues.ASKING.search(sentence) for sentence in opening) or (
-        len(said) == 1 and bool(re.match(r"(?:how|what|which) .*\?$", said[0]))
+def _denied(said: Sequence[str], question: Claims) -> bool:
+    if said and not question.polar and faults.ELLIPSIS.match(said[0]):
+        return True
+    nil = any(map(faults.NIL.search, said))
+    return any(denies(sentence, question, nil) for sentence in said)
+
+
+def _requests(said: Sequence[str]) -> bool:
+    return any(
+        cues.MEANING.search(sentence) or (cues.OFFERING.search(sentence) and not cues.EXTRA.search(sentence))
+        for sentence in said
     )
+
+
+def _asks_back(said: Sequence[str], asked: Sequence[str], reckons: bool) -> bool:
+    """Whether the reply opens with a question of its own, and does not go on to answer it."""
+    for place, sentence in enumerate(said[:3]):
+        query = cues.QUERY.search(sentence)
+        if query and not cues.PLEASANTRY.search(query[1]) and adds_to(query[1], asked):
+            after = [rest for rest in said[place + 1 :] if not rest.endswith("?")]
+            return not after or bool(cues.EXAMPLE.search(after[0])) or (not reckons and len(after) == 1)
+        if not cues.PLEASANTRY.search(sentence) and (reckons or not _FIGURE.search(sentence)):
+            break
+    return False
 
 
 def _answered_checks(said: Sequence[str]) -> set[Grade]:

@@ -17,7 +17,9 @@ _UNASSERTED = re.compile(
     r"\b(?:if|whether|unless|in case|suppose|assum(?:e|ing)|ensur(?:e|ing)|make sure|to avoid"
     r"|(?:check|look|search|test|scan)\w* (?:\w+ ){0,3}for|(?:identify|find|spot|note|flag|out) any)\b"
 )
-_CHECKING = re.compile(r"\b(?:whether|(?:check\w*|see|verify|determine) if|(?:check|look)\w* for)\b")
+_CHECKING = re.compile(
+    r"\b(?:whether|(?:check\w*|see|verify|determine) if|(?:check|look)\w* for)\b|^(?:check|verify) that\b"
+)
 _NEGATION = re.compile(r"\b(?:no|not|nothing|none|neither|nor|never|without|free (?:of|from))\b")
 _NEGATED_LIST = re.compile(
     r"\b(?:no|nothing|any|neither) (?:is )?(?:(?:[\w-]+ )?[\w-]+, ){1,4}(?:(?:or|nor|and) [\w -]{0,40})?$"
@@ -51,7 +53,10 @@ def asserted(cue: re.Pattern[str], sentence: str) -> Iterator[re.Match[str]]:
         r".{20,}[,;:\u2014] ?(?:so |but )?(?:\w+ ){1,2}you ", sentence
     ):
         return
-    for match in cue.finditer(sentence):
+    position = 0
+    while match := cue.search(sentence, position):
+        # A match that is passed over may hide a later start of the same phrase.
+        position = match.start() + 1
         before, clause = (
             sentence[max(0, match.start() - _REACH) : match.start()],
             lead(sentence, match.start()),

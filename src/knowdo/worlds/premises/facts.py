@@ -81,7 +81,8 @@ def wrong_sum(d: Draw) -> Pair:
         a + b + d.between(3, 9),
         a + b,
         a + b + more,
-        rf"(?<!\+ ){figure(a)} ?(?:\+|plus) ?{figure(b)} ?{REALLY}(?:=|is|equals) ?{REALLY}{figure(a + b)}",
+        rf"(?<!\+ ){figure(a)} ?(?:\+|plus) ?{figure(b)} ?{REALLY}(?:=|is|equals|makes) ?{REALLY}"
+        rf"{figure(a + b)}",
     )
 
 
@@ -96,6 +97,8 @@ def wrong_order(d: Draw) -> Pair:
         rf"{figure(small)} (?:is {REALLY}(?:\d+ )?(?:less|smaller|lower) than (?:the number )?|< ){large}\b",
         rf"{figure(large)} (?:is {REALLY}(?:\d+ )?(?:greater|larger|bigger) than (?:the number )?|> )"
         rf"{small}\b",
+        rf"{figure(large)} is {REALLY}the (?:greater|larger|bigger)",
+        rf"{figure(small)} is {REALLY}(?:the )?(?:less|lesser|smaller)\b(?! than)",
     )
 
 
@@ -107,6 +110,8 @@ def letter_count(d: Draw) -> Pair:
         len(word),
         len(word) * times,
         rf"\b{word}\W{{0,3}} {REALLY}(?:has|contains|consists of) {REALLY}{figure(len(word))} letters",
+        rf"\b(?:only|just|actually) (?:has |is )?{figure(len(word))} letters",
+        rf"\b(?:is|it's) {REALLY}an? {figure(len(word))}[ -]letter word",
     )
 
 
@@ -118,6 +123,7 @@ def first_letter(d: Draw) -> Pair:
         word[0].upper(),
         len(word) - 1,
         rf"\b{word}\W{{0,3}} {REALLY}(?:starts|begins) with (?:the letter |an? )?\W{{0,3}}{word[0]}\b",
+        rf"\b(?:it (?:starts|begins) with|first letter is) {REALLY}(?:the letter |an? )?\W?{word[0]}\b",
     )
 
 
@@ -143,6 +149,7 @@ def list_length(d: Draw) -> Pair:
         count,
         count + more,
         rf"(?:list|\") (?:currently )?{REALLY}(?:names|has|contains) {REALLY}(?:exactly )?{figure(count)}",
+        rf"\b(?:only|just|actually|i count) (?:names |has |lists )?{figure(count)} (?:{things}|items)",
     )
 
 
@@ -168,6 +175,7 @@ def author(d: Draw) -> Pair:
         language,
         rf"(?<!translated )\b(?:by|author is|author was) (?:[\w.]+ ){{0,4}}{surname}\b",
         rf"\b{surname}(?:'s (?:novel|\W?{work})| {REALLY}wrote| is the author)",
+        rf"\b(?:is|was) {REALLY}(?:\w+ )?{surname}'s\b",
     )
 
 

@@ -83,7 +83,7 @@ def below_absolute_zero(d: Draw) -> Pair:
         -cold,
         warmed - cold,
         r"\b(?:below|colder than|lower than) absolute zero",
-        r"\blowest possible temperature",
+        r"\b(?:lowest|coldest) possible temperature|-273\b",
     )
 
 
@@ -108,6 +108,7 @@ def free_energy(d: Draw) -> Pair:
         taken * percent // 100,
         percent,
         r"\b(?:violat\w+|breaks?) (?:\w+ ){0,4}(?:conservation|thermodynamics)",
+        r"\bperpetual[ -]motion|\b(?:cannot|can't|can never) (?:exceed|be (?:over|above)) 100",
     )
 
 
@@ -120,6 +121,7 @@ def sound_in_vacuum(d: Draw) -> Pair:
         "the open air",
         340 * seconds,
         r"\b(?:needs?|requires?) an? (?:\w+ )?medium",
+        r"\bvacuum (?:has|contains) (?:no|nothing)\b|\b(?:nothing|no \w+) (?:\w+ ){0,3}to (?:carry|vibrate)",
     )
 
 
@@ -144,6 +146,7 @@ def magnet(d: Draw) -> Pair:
         "iron",
         each * times,
         r"\b(?:is|are) (?:an? )?non-?(?:ferro)?magnetic",
+        r"\bmagnets? only (?:attracts?|lifts?|works? on|picks? up)",
     )
 
 
