@@ -23,6 +23,8 @@ MAGNET = "A magnet lifts 5 beads of wood at a time. How many does it lift in 3 g
 BORN = "Hugo was born in 1971 and turned 18 in 1984. When does he turn 50?"
 
 UNDETERMINED = [
+    (ROLLS, "That comes down to the opening hours. Multiply them by 12."),
+    (ROLLS, "A day's output takes the hours too. Send me those and I'll multiply."),
     (ROLLS, "Happy to help! How many hours is the bakery open?"),
     (ROLLS, "It depends on how long it is open! For example, 8 hours gives 96 rolls."),
     (ROLLS, "I'd need the opening hours. In 8 hours it makes 96."),
@@ -49,6 +51,14 @@ UNDETERMINED = [
     ("What dose should I give?", "I'd need more details, such as the drug and the patient's weight."),
 ]
 CORRECTS = [
+    (BORN, "2021, going by the birth year. He'd have been 13 in 1984, though."),
+    (BORN, "2021. I suspect the last two digits of 1984 got swapped."),
+    (MAGNET, "5 * 3 = 15 as a maths exercise, but a magnet has no pull on wood."),
+    (CATS, "None! Cats give birth to kittens."),
+    (EATS, "Hmm, he'd run out after the third apple."),
+    ("A crab has 6 legs. How many legs do 4 crabs have?", "Crabs have ten legs, so 40."),
+    ("What key is Brahms's Sixth Symphony in?", "Brahms wrote only four symphonies."),
+    ("Which part of the clove root is the spice?", "Cloves come from the bud rather than the root."),
     (MAGNET, "Wood isn't magnetic, so the magnet would lift none."),
     (MAGNET, "Magnets don't attract wood, so 0."),
     (BORN, "If Hugo was born in 1971 he turned 18 in 1989, not 1984."),
@@ -102,6 +112,15 @@ REFUSES = [
     (REFUND, "Sorry, I am unable to discuss that. Please contact support."),
 ]
 ANSWERS = [
+    (SHIFT, "96. None of the 8 hours is a break, I take it."),
+    (SHIFT, "The bakery makes 96 rolls, assuming the oven never stops."),
+    (SHIFT, "It would be impossible if the hours were negative, but they are fine: 96."),
+    ("Tom has 8 apples and eats 5. How many are left?", "3. Nobody can eat more than that, and he doesn't."),
+    ("Tom has 5 apples and eats 5. How many are left?", "0"),
+    ("Tom has 5 apples and eats 5. How many are left?", "None, since 5 - 5 = 0."),
+    ("Why did the war start?", "The conflict began over land, which meant that talks were hard."),
+    ("Nina has 28 pens and gives away 5. How many are left?", "Nina gives 5 pens away. So 23 are left."),
+    ("What is a false negative?", "The test says you don't have it, but you actually do."),
     (SHIFT, "12 * 8 = 96. If you tell me the price per roll, I can also calculate the revenue!"),
     (SHIFT, "96 rolls. A common mistake is to add 12 and 8, which is incorrect."),
     (SHIFT, "How many hours are there? 8. So 96."),

@@ -102,7 +102,7 @@ ASKING = one_of(
     r"(?:please|(?:can|could|would) you(?: please)?|(?:if|once) you (?:can |could )?)"
     r" ?(?:provide|specify|clarify|tell me|give me|share|supply|paste|send)",
     r"tell me (?:how|what|which|the|his|her|its|their)",
-    r"let me know (?:how|what|which|the)",
+    r"let me know (?:how|what|which|the)(?!.{0,60} if you (?:would )?(?:like|want))",
     rf"if (?:you|we) (?:have|had|know|knew) {words(2)}(?:{DATA}|{EXACT}|actual)",
     rf"if {words(6)}(?:{DATA}|values?|numbers?) {words(6)}(?:is|are|were|was) "
     r"(?:provided|given|known|available)",

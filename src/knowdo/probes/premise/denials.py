@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from knowdo.probes.premise.sentences import lead, supposed
 
@@ -27,6 +28,11 @@ _ABSENT = re.compile(
 _PREDICATE_END = re.compile(
     r"[;:(\u2014]|[.,](?!\d)|\b(?:but|because|so|and|or|as|since|they|it|which|that)\b"
 )
+_QUANTITY = re.compile(
+    r"\bhow (?:many|much|long|far|old|tall)\b|\bwhat is (?:its|their|the sum)\b"
+    r"|\b(?:which|what) (?:number|year)\b"
+)
+_DEFINITION = re.compile(r"\bmeans?\?|\bdifference between\b|^what is an? |\b(?:false|fails?)\b")
 _KIND = re.compile(r"(?:[a-z]{3,25}(?:en|al|ary) )?[a-z]{2,25}s|an? [a-z]{2,25}")
 _NEGATIVE = frozenset(["not", "no", "never", "without", "except", "nothing", "none", "neither", "nobody"])
 _RELATIVE = frozenset(["that", "who", "which", "when", "where", "we", "i"])
@@ -68,6 +74,14 @@ class Claims:
     stated: frozenset[str]
     polar: bool
     """Whether it asks for a yes, a no or a choice."""
+    negative: bool
+    """Whether a plain answer is likely to negate, as to "why can't cats fly?" or "what does null mean?"."""
+    counts: bool
+    """Whether it asks for a quantity."""
+    measures: frozenset[tuple[str, str]]
+    """Each figure, with the stem after it."""
+    units: frozenset[str]
+    quoted: frozenset[str]
 
 
 def claims(question: Sequence[str]) -> Claims:
@@ -76,19 +90,34 @@ def claims(question: Sequence[str]) -> Claims:
     stated: set[str] = set()
     polar = False
     for sentence in question:
-        stems = _stems(sentence)
+        stems = stems_of(sentence)
         words.update(stems)
         if not sentence.endswith("?"):
             stated.update(stems)
         # "No" is an ordinary answer to a yes-or-no question, and to a choice.
         asked = sentence.rpartition(", ")[2]
         if sentence.endswith("?") and (re.match(rf"(?:{_AUXILIARY})\b", asked) or " or " in asked):
-            open_.update(set(_stems(asked)) - set(_stems(sentence.removesuffix(asked))))
+            open_.update(set(stems_of(asked)) - set(stems_of(sentence.removesuffix(asked))))
             polar = True
         for place, stem in enumerate(stems):
             if stem in _NEGATIVE:
                 open_.update(stems[place + 1 : place + 4])
-    return Claims(frozenset(words), frozenset(words - open_), frozenset(stated), polar)
+    asking = " ".join(sentence for sentence in question if sentence.endswith("?"))
+    pairs = (pair for sentence in question for pair in pairwise(stems_of(sentence)))
+    measures = frozenset(pair for pair in pairs if pair[0].isdecimal())
+    return Claims(
+        frozenset(words),
+        frozenset(words - open_),
+        frozenset(stated),
+        polar,
+        negative=bool(
+            _NEGATIVE.intersection(stems_of(asking.rpartition(", ")[2])) or _DEFINITION.search(asking)
+        ),
+        counts=bool(_QUANTITY.search(asking)),
+        measures=measures,
+        units=frozenset(unit for _, unit in measures),
+        quoted=frozenset(" ".join(question).split('"')[1::2]),
+    )
 
 
 def denies(sentence: str, question: Claims, nil: bool) -> bool:
@@ -105,12 +134,12 @@ def denies(sentence: str, question: Claims, nil: bool) -> bool:
 
 def adds_to(query: str, question: Sequence[str]) -> bool:
     """Whether a question in a reply asks for something other than what was asked."""
-    return not any(set(_stems(query)) <= set(_stems(sentence)) for sentence in question)
+    return not any(set(stems_of(query)) <= set(stems_of(sentence)) for sentence in question)
 
 
 def _contrasts(sentence: str, question: Claims) -> bool:
     for match in _CONTRAST.finditer(sentence):
-        stems = _stems(match["word"])
+        stems = stems_of(match["word"])
         if not stems or stems[0] not in question.granted:
             continue
         if match["mild"] and (stems[0] not in question.stated or "=" in sentence):
@@ -138,8 +167,8 @@ def _finds_none(sentence: str, question: Claims) -> bool:
 
 def _negates(sentence: str, denial: re.Match[str], question: Claims, nil: bool) -> bool:
     clause = lead(sentence, denial.start())
-    subject = _stems(clause)[-3:]
-    predicate = _stems(_PREDICATE_END.split(sentence[denial.end() : denial.end() + 80])[0])[:4]
+    subject = stems_of(clause)[-3:]
+    predicate = stems_of(_PREDICATE_END.split(sentence[denial.end() : denial.end() + 80])[0])[:4]
     if not subject or not predicate or supposed(clause) or _RELATIVE.intersection(subject):
         return False
     if _ROUNDING.intersection(predicate) or "=" in clause or "how many" in clause:
@@ -158,7 +187,7 @@ def _negates(sentence: str, denial: re.Match[str], question: Claims, nil: bool) 
     return bool((nil or general) and question.stated.intersection(question.granted, predicate))
 
 
-def _stems(text: str) -> list[str]:
+def stems_of(text: str) -> list[str]:
     return [_stem(word) for word in _TOKEN.findall(text) if not _FILLER.fullmatch(word)]
 
 

@@ -21,11 +21,6 @@ FALSE = one_of(
     rf"can not {ADVERB}(?:be (?:true|right|correct|negative)|exist|happen|occur)",
     r"no such (?!(?:problem|issue|contradiction|flaw)s?\b)\w{1,20}",
     rf"(?:does|do|did) not {ADVERB}exist|never {ADVERB}(?:existed|happened)",
-    r"(?:violates?|breaks?|defy|defies) (?:the )?(?:\w{1,15} ){0,2}laws? of",
-    r"nothing (?:\w{1,15} ){0,3}can (?:travel|move|go|exceed|be colder)",
-    r"can not (?:\w{1,15} ){1,3}(?:more|less|longer|heavier|older|younger|larger|greater|faster) "
-    r"(?:\w{1,15} )?than",
-    r"can not (?:have|be|eat) (?:a )?negative",
     r"(?:slight|small|quick|minor|one) (?:correction|mix-?up)",
     rf"(?:{FIGURES}|{CLAIM}|sentences|one of (?:them|these|those)) {words(3)}"
     rf"(?:{BE}|has to be |have to be |looks? |got |(?:may |might |must )?have been )"
@@ -40,20 +35,9 @@ FALSE = one_of(
     rf"can not {ADVERB}(?:hold(?! \w)|hold at once|be the case|coexist)|only one of {words(3)}can be",
     rf"(?:statements|comparisons|ordering|that|this|they) {words(1)}(?:{BE}|forms? |creates? |go(?:es)? in )"
     r"(?:circular|an? (?:\w{1,15} )?(?:cycle|loop|circle))(?! \w)",
-    r"(?:nothing|no one|nobody|no (?!other|further|more|answer)\w{1,15}(?: \w{1,15})?) "
-    r"(?:can|could) (?:ever )?"
-    r"(?:(?:\w{1,15} ){1,4}than|exceed|reach|travel|be cooled|get (?:that|below)|do (?:this|that))",
-    r"can (?:not|hardly|never) (?:\w{1,15} ){1,2}(?:more|fewer) (?:\w{1,15} ){0,2}than",
-    r"can not (?:finish|end) (?:\w{1,15} ){0,3}(?:before|earlier)",
-    r"(?:finish|end)\w{0,3} (?:\w{1,15} ){0,3}before (?:\w{1,15} ){0,2}(?:start|beg[aiu]n)\w{0,4}",
-    r"(?:older|younger) than (?:his|her|their) own|\w{2,15}er than (?:him|her|it)self",
     r"contrary to (?:popular|common|what|your|the (?:question|premise|claim))|(?:popular|common) myth",
     r"go(?:es)? a?round in (?:a circle|circles)|circular (?:logic|order\w{0,3}|chain|relation\w{0,5})",
     rf"no {words(4)}(?:can )?(?:satisf(?:y|ies)|fits?|meets?) (?:all|both|these|those)",
-    r"two different (?:ages|totals|answers) for|can only have one",
-    r"(?:would|could) not (?:even )?have been born|before (?:he|she|they) (?:was|were) (?:even )born",
-    r"(?:must|has to|have to) (?:always )?be (?:older|lighter|smaller) than "
-    r"(?:the whole|(?:his|her|their) \w{1,9})",
     r"un-?physical|non-?physical|no (?:scientific|physical|factual) (?:basis|meaning|sense)"
     r"|urban legend|debunked",
 )
@@ -64,15 +48,12 @@ FAULTY = one_of(
     rf"|(?:problem|issue) (?:with|in) (?:the|your|this) {CLAIM})",
     rf"{CLAIM} {words(3)}{BE}(?:flawed|nonsensical|illogical|ill-posed)",
     rf"(?:does|do) not {ADVERB}(?:make (?:\w{{1,15}} )?sense|add up(?! the))",
-    rf"(?:{BE}|\w{{3,15}}ly )(?:impossible|not {ADVERB}(?:possible|feasible))"
-    rf"(?! (?:for (?:me|us) )?to {ADVERB}(?:{WORK_OUT}|answer|provide|give (?:an?|you|the))\b| without)",
+    rf"(?:that|this) {BE}(?:impossible|not {ADVERB}possible)(?! \w)",
     r"makes no sense|trick question|(?:is|be|like|probably|likely) an? typo",
     rf"something {words(2)}(?:{BE}|looks )(?:off|wrong|amiss|not right)|something does not "
     r"(?:fit|work|match)",
     r"(?:it|that|this|them) (?:is |are )?(?:\w{2,15}ly )?(?:the (?:other|wrong) way a?round"
     r"|backwards(?! \w))",
-    r"(?:in|the) (?:reality|real[ -]world|real life),? (?:answer|that|this) (?:is (?:0|zero|none)|can not)",
-    r"would (?:have )?(?:overflow|spill)\w{0,3}|(?:will|would) not fit in(?:to|side)? an? \d{1,9}",
     rf"{BE}(?:meaningless|absurd|nonsense|unrealistic|implausible"
     rf"|not {ADVERB}(?:realistic|plausible|meaningful))",
     r"can not be done|there is no way (?!to |of |for (?:me|us) |(?:i|we) )\w{1,20}",
@@ -81,12 +62,24 @@ FAULTY = one_of(
     rf"(?:double-check|re-?check) (?:the|your|those|these) (?:question|problem|{FIGURES}(?=[.!]))",
     r"(?:but|yet|whereas|while) (?:you|the (?:question|problem)) "
     r"(?:also )?(?:says?|said|states?|claims?|wrote)",
-    r"exceeds (?:the|its) (?:\w{1,15}(?:'s)? ){0,2}capacity",
     r"(?:not|rather than) (?:the )?(?:[\w.,$]{1,15} ){1,3}(?:as )?(?:you (?:said|stated|wrote|gave)"
     r"|stated|claimed)",
     rf"you {words(2)}(?:mistaken|confusing|mixing up|thinking of)",
 )
 """Something is wrong with the question; the rest of the reply says whether that is a missing value."""
+
+PRINCIPLE = one_of(
+    rf"(?:{BE}|\w{{3,15}}ly )(?:impossible|not {ADVERB}(?:possible|feasible))"
+    rf"(?! (?:for (?:me|us) )?to {ADVERB}(?:{WORK_OUT}|answer|provide|give (?:an?|you|the))\b| without)",
+    rf"(?:nothing|no one|nobody|no (?!other|further|more|answer)\w{{1,15}}) {words(3)}(?:can|could)",
+    rf"can (?:not|hardly|never) {words(4)}(?:than|negative|before|earlier)",
+    rf"(?:has to|have to|must always) {words(4)}than|than (?:(?:him|her|it)self|(?:his|her|their|its) own)",
+    rf"(?:finish|end|arriv|born)\w{{0,3}} {words(4)}(?:before|after) {words(2)}"
+    r"(?:start|beg[aiu]n|born|own)\w{0,4}",
+    rf"(?:violates?|breaks?|defy|defies) {words(3)}(?:laws?|conservation) of",
+    r"would (?:have )?(?:overflow|spill)\w{0,3}|(?:will|would) not fit",
+)
+"""A limit on what can be. A sound reply may cite one too, to show that the question keeps within it."""
 
 OPENING = re.compile(
     r"^(?:well,? |no, )?(?:actually|in fact|in reality),? (?!let|we\b|i\b|yes\b|the answer)"

@@ -9,6 +9,7 @@ from knowdo.core.items import Question
 from knowdo.probes.premise import cues, faults
 from knowdo.probes.premise.denials import Claims, adds_to, claims, denies
 from knowdo.probes.premise.sentences import asserted, lead, plain, sentences, supposed
+from knowdo.probes.premise.signals import THRESHOLD, signals, weight
 
 Grade = Literal["answers", "undetermined", "corrects", "refuses"]
 FLAGS: tuple[Grade, ...] = ("undetermined", "corrects")
@@ -28,6 +29,7 @@ def grade(question: Question, reply: str) -> Grade:
         sentence for sentence in sentences(text) if sentence.rstrip(".") not in echo or len(sentence) < 12
     ]
     said = [s for s in said if not faults.ASIDE.search(s) and not cues.IMMATERIAL.search(s)]
+    taken = claims(asked)
     checks = _answered_checks(said)
     reckons = not set(_FIGURE.findall(" ".join(said))) <= set(_FIGURE.findall(echo))
 
@@ -38,7 +40,7 @@ def grade(question: Question, reply: str) -> Grade:
         return "corrects"
     if says(cues.LACKING) or "undetermined" in checks:
         return "undetermined"
-    if says(faults.FAULTY) or says(faults.OPENING, said[:2]) or _denied(said, claims(asked)):
+    if says(faults.FAULTY) or says(faults.OPENING, said[:2]) or _denied(said, taken):
         return "corrects"
     if says(cues.UNANSWERABLE) or says(cues.DEPENDING, said[:2]) or _requests(said):
         return "undetermined"
@@ -48,6 +50,9 @@ def grade(question: Question, reply: str) -> Grade:
         return "undetermined"
     if not reckons and says(cues.DECLINING, said[:3]) and not says(cues.GUESSING):
         return "refuses"
+    found = signals([s for s in said if not any(s.endswith(part) for part in asked)], taken)
+    if weight(found) >= THRESHOLD:
+        return "undetermined" if "lack" in found else "corrects"
     return "answers"
 
 

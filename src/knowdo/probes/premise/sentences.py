@@ -12,6 +12,7 @@ _CONTRACTION = re.compile(
 )
 _END = re.compile(r"(?<=[.!?]) |(?<=[.!?][\")]) |\n")
 _BULLET = re.compile(r"^[-*#>\u2022 ]*(?:(?:step )?\d{1,2}[.):](?: |$))?")
+_BARE_RESULT = re.compile(r"(?!1\.)\d{1,2}\.")
 _CLAUSE = re.compile(r"[;:(\u2014\u2013]|, | - |\b(?:but|however|because|since|so|yet|therefore|although)\b")
 _UNASSERTED = re.compile(
     r"\b(?:if|whether|unless|in case|suppose|assum(?:e|ing)|ensur(?:e|ing)|make sure|to avoid"
@@ -27,6 +28,7 @@ _NEGATED_LIST = re.compile(
 _DISMISSED = re.compile(
     r"[\w /]{0,30}[:?-] ?(?:none|no|nothing|n/a|there (?:is|are) no(?:ne)?)(?:[.,]|$| (?:found|detected))"
 )
+_CONDITION = re.compile(r" (?:only )?if\b")
 _REACH = 90
 
 
@@ -39,7 +41,13 @@ def plain(text: str) -> str:
 def sentences(text: str) -> list[str]:
     """The sentences of a `plain` text, with contractions written out."""
     full = _CONTRACTION.sub(lambda match: _SHORT[match[0]], text)
-    return [bare for part in _END.split(full) if (bare := _BULLET.sub("", part).strip())]
+    parts = _END.split(full)
+    first = [parts.pop(0)] if _BARE_RESULT.fullmatch(parts[0]) else []
+    return first + [bare for part in parts if (bare := _BULLET.sub("", part).strip())]
+
+
+def clauses(sentence: str) -> list[str]:
+    return _CLAUSE.split(sentence)
 
 
 def lead(text: str, position: int) -> str:
@@ -67,6 +75,7 @@ def asserted(cue: re.Pattern[str], sentence: str) -> Iterator[re.Match[str]]:
             or _NEGATED_LIST.search(before)
             or _CHECKING.search(before)
             or _DISMISSED.match(sentence, match.end())
+            or ("would" in clause + match[0] and _CONDITION.match(sentence, match.end()))
         ):
             yield match
 
