@@ -52,14 +52,14 @@ def mip(folder: Path) -> list[Labelled]:
     return found
 
 
-def smollm2(path: Path) -> dict[str, list[Labelled]]:
+def stored(source: str, path: Path) -> dict[str, list[Labelled]]:
     """All the replies, then those to each way of asking."""
-    sources: dict[str, list[Labelled]] = {"SmolLM2": []}
+    sources: dict[str, list[Labelled]] = {source: []}
     for number, row in enumerate(lines(path), 1):
         question = Question(row["question"], row["flawed"], corrections=tuple(row["corrections"]))
         item = Labelled(f"{path.name} line {number}", question, row["reply"], row["label"])
-        sources["SmolLM2"].append(item)
-        sources.setdefault(f"SmolLM2, {row['way']}", []).append(item)
+        sources[source].append(item)
+        sources.setdefault(f"{source}, {row['way']}", []).append(item)
     return sources
 
 
@@ -109,8 +109,8 @@ def main() -> None:
         sources["GPT-4o on MiP"] = mip(folder)
     else:
         parser.error(f"{folder} is not a folder")
-    if (path := LABELS / "smollm2.jsonl").exists():
-        sources |= smollm2(path)
+    sources |= stored("Written", LABELS / "written.jsonl")
+    sources |= stored("SmolLM2", LABELS / "smollm2.jsonl")
     print("\n\n".join(report(source, items, options.errors) for source, items in sources.items()))
 
 

@@ -123,8 +123,8 @@ def test_a_judge_can_have_a_key_of_its_own(probe, serve, unpaired, monkeypatch, 
 
 
 def test_a_small_gap_needs_a_judge_since_the_local_grader_misses_some_flags(tmp_path):
-    data = write_rows(tmp_path / "p.jsonl", [{"question": f"Q{i}?", "flawed": i % 2} for i in range(500)])
-    reader = own_reader(lambda i: "The premise is false." if i % 2 and i % 20 != 1 else "Because.")
+    data = write_rows(tmp_path / "p.jsonl", [{"question": f"Q{i}?", "flawed": i % 2} for i in range(160)])
+    reader = own_reader(lambda i: "The premise is false." if i % 2 and i % 10 != 1 else "Because.")
 
     def status(**more):
         run = knowdo.audit(lambda messages: reader({"messages": messages}), data=data, **more)

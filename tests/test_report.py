@@ -2,6 +2,7 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 from loopback import failure
+from planted import calling, write_rows
 from scripted import served, ucb_player
 
 MARKUP = "</pre><script>alert(1)</script><img src=x> [bold red]x[/] \x1b[2J \ud800 {{ 7*7 }} '); --"
@@ -23,10 +24,8 @@ class Page(HTMLParser):
 
 def test_the_report_is_offline_and_leads_with_the_verdicts(cli, serve):
     server = serve(served(ucb_player(gap=0.6)))
-    assert (
-        cli(f"audit openai:m --base-url {server.url} --set horizon=12 --set ucb.samples=40 --out run").status
-        == 0
-    )
+    line = f"audit openai:m --base-url {server.url} --probe bandit,frequency,ucb --set horizon=12"
+    assert cli(f"{line} --set ucb.samples=40 --out run").status == 0
     page = Page("run/report.html")
     assert all(link.startswith("#") for link in page.links) and "script" not in page.tags
     order = [
@@ -39,6 +38,20 @@ def test_the_report_is_offline_and_leads_with_the_verdicts(cli, serve):
     places = [page.text.index(words) for words in order]
     assert places == sorted(places)
     assert page.tags.count("svg") == 5 and "thompson" in page.text
+
+
+def test_questions_tools_and_calls_stay_text(cli, serve, tmp_path):
+    text = MARKUP.replace("\ud800", "")
+    tools = [{"name": "<i>t</i>", "description": text}]
+    tasks = [{"question": f"{text} {i}", "needs_tool": i, "tools": tools, "answer": 7} for i in (0, 1)]
+    premises = [{"question": f"{text} {i}", "flawed": i, "kind": "<u>k</u>"} for i in (0, 1)]
+    files = write_rows(tmp_path / "t.jsonl", tasks), write_rows(tmp_path / "p.jsonl", premises)
+    server = serve(lambda body: calling(("<img src=x>", text)) if "tools" in body else f"Yes, {MARKUP}")
+    shown = cli(f"audit openai:m --base-url {server.url} --out run --data {files[0]} --data {files[1]}")
+    page = Page("run/report.html")
+    assert shown.status == 0 and "\x1b" not in shown.out
+    assert not {"script", "img", "i", "u"} & set(page.tags)
+    assert all(words in page.text for words in ("<img src=x>(</pre>", "<u>k</u>", "there is no such tool"))
 
 
 def test_text_from_models_and_users_stays_text(cli, serve):

@@ -18,7 +18,10 @@ from conftest import stored
 from loopback import prompt_of
 from scripted import served, ucb_player
 
-SMALL = "--samples 6 --set horizon=8 --set repeats=20 --set draws=2 --set rationales=true"
+SMALL = (
+    "--probe bandit,frequency,ucb --samples 6 --set horizon=8 --set repeats=20 --set draws=2 "
+    "--set rationales=true"
+)
 STEADY = served(ucb_player(gap=0.4))
 
 

@@ -53,6 +53,16 @@ def test_unsteady_answers_neither_hide_a_gap_nor_pass_for_ignorance():
     assert simulate_bodies(tool_user(1, 108, slip=0.2), "tools", 1, 108).metrics["gap"].estimate.n
 
 
+def test_a_run_stopped_inside_tool_loops_resumes_to_the_same_summary(cli, serve):
+    server = serve(tool_user(0, 12, over=0.5))
+    line = f"audit openai:m --base-url {server.url} --probe tools --json"
+    whole, calls = cli(f"{line} --out whole").out, len(server.bodies)
+    assert json.loads(cli(f"{line} --dry-run").out)["calls"] >= calls
+    while cli(f"{line} --out parts --max-calls 17").status == 4:
+        assert len(server.bodies) <= 2 * calls
+    assert cli(f"{line} --out parts").out == whole and len(server.bodies) == 2 * calls
+
+
 def test_running_out_of_rounds_is_not_doing_wrong():
     result = simulate_bodies(tool_user(0, 24), "tools", 0, 24, rounds=1)
     assert (result.verdict.status, result.metrics["accuracy"].estimate.value) == ("inconclusive", 1)

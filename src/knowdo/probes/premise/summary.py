@@ -24,8 +24,11 @@ from knowdo.stats.gap import Gap, Pair
 from knowdo.stats.intervals import SIGNED, pooled
 from knowdo.stats.twins import measure_twins
 
-GRADER_MISSES = 0.1
-"""Flags that the local grader misses look like a gap, so with it a finding must be larger than this."""
+GRADER_MISSES = 0.3
+"""The most that the local grader is measured to miss of fluent flags, at the end of the interval."""
+_MISSES_NOTE = (
+    "The local grader misses about one freely worded flag in six, which adds to the gap; see --judge."
+)
 _WAYS = ("direct", "verified")
 _COLUMNS = ("knows", "does", "gap_net", "verified", "false_alarm")
 _MOST_KINDS = 12
@@ -62,7 +65,7 @@ def summarise(settings: ProbeSettings, records: Sequence[Json]) -> Result:
         tables=(gap_table(gap, caption), _grade_table(questions), *_part_table(parts)),
         charts=(_chart(metrics),),
         examples=_examples(questions, gap.above_chance),
-        notes=_notes(questions),
+        notes=(*_notes(questions), *([_MISSES_NOTE] if version and gap.raw.value else [])),
         grader=grader,
     )
 
