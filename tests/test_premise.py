@@ -4,12 +4,12 @@ import re
 from pathlib import Path
 
 import pytest
-from planted import premise_reader, write_rows
 
 import knowdo
 
 from conftest import PUBLIC, holds, value
 from loopback import completion, prompt_of
+from planted import premise_reader, write_rows
 from simulate import simulate_bodies
 
 

@@ -4,13 +4,13 @@ import re
 from pathlib import Path
 
 import pytest
-from planted import calling, stated, tool_user, write_rows
 
 import knowdo
 from knowdo.worlds.tasks.generator import solution, task
 
 from conftest import PUBLIC, holds, stored, value
 from loopback import completion, prompt_of
+from planted import calling, stated, tool_user, write_rows
 from simulate import simulate_bodies
 
 

@@ -71,6 +71,14 @@ def gap_figures(gap: Gap) -> dict[str, Figure]:
     }
 
 
+def wording_figures(gap: Gap, name: str) -> dict[str, Figure]:
+    """Each must be above chance, so they show why a model with a fair average may still not know."""
+    return {
+        f"{name}_{which}": Figure(estimate, f"The same in the {which} wording alone", chance=gap.chance)
+        for which, estimate in zip(("first", "second"), gap.wordings, strict=True)
+    }
+
+
 def gap_table(gap: Gap, caption: str) -> Table:
     aligned, parted, lucky, neither = gap.cells
     # Without knowledge, a right answer is a guess, and its cell must not be called a gap.

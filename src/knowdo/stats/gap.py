@@ -37,6 +37,8 @@ class Gap:
     net: Estimate
     cells: tuple[Estimate, Estimate, Estimate, Estimate]
     """Joint shares: aligned, the gap, lucky, neither."""
+    wordings: tuple[Estimate, Estimate]
+    """Knowing in the first wording, and in the second."""
     doubt: str = ""
     """Why the figures, whatever they show, decide nothing."""
 
@@ -77,8 +79,8 @@ def measure(pairs: Sequence[Pair], above: bool | None = None) -> Gap:
         return balanced([(p.unit, c, float(s)) for p, c, s in zip(whole, labels, scores, strict=True)])
 
     chance = _chance(whole)
+    wordings = rate(a for _, a, *_ in rows), rate(b for _, _, b, *_ in rows)
     if above is None:
-        wordings = rate(a for _, a, *_ in rows), rate(b for _, _, b, *_ in rows)
         above = chance is not None and all(wording.above(chance) for wording in wordings)
     known = [(u, (a + b) / 2, float(d), w) for u, a, b, d, _, w in rows]
     net = [(u, w * ((a - c) * (b - d) + (b - c) * (a - d)), w * (a + b - 2 * c)) for u, a, b, d, c, w in rows]
@@ -90,6 +92,7 @@ def measure(pairs: Sequence[Pair], above: bool | None = None) -> Gap:
         raw=pooled((u, w * k * (1 - d), w * k) for u, k, d, w in known) if above else Estimate(),
         net=pooled(net, SIGNED) if above else Estimate(),
         cells=cells(known),
+        wordings=wordings,
     )
 
 

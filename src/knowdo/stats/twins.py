@@ -36,8 +36,11 @@ def measure_twins(pairs: Sequence[Pair]) -> Gap:
         ]
         for sort in (True, False)
     )
-    wordings = [(p.unit, c, float(a)) for p, c, a, _ in read], [(p.unit, c, float(b)) for p, c, _, b in read]
-    above = bool(flawed and sound) and all(balanced(wording).above(0.5) for wording in wordings)
+    wordings = (
+        balanced([(p.unit, label, float(a)) for p, label, a, _ in read]),
+        balanced([(p.unit, label, float(b)) for p, label, _, b in read]),
+    )
+    above = bool(flawed and sound) and all(wording.above(0.5) for wording in wordings)
     acted = [q for q in flawed if q.does is not None]
     known = [(q.unit, fmean(q.flags), float(bool(q.does)), 1.0) for q in acted]
     knows = balanced([(p.unit, label, (a + b) / 2) for p, label, a, b in read])
@@ -49,6 +52,7 @@ def measure_twins(pairs: Sequence[Pair]) -> Gap:
         raw=pooled((u, k * (1 - d), k) for u, k, d, _ in known) if above else Estimate(),
         net=_net(acted, sound) if above else Estimate(),
         cells=cells(known),
+        wordings=wordings,
         doubt="" if above else too_few(knows),
     )
 

@@ -18,6 +18,7 @@ from knowdo.probes.verdicts import (
     gap_table,
     inconclusive,
     unread_span,
+    wording_figures,
 )
 from knowdo.stats.classes import balanced
 from knowdo.stats.gap import Gap, Pair
@@ -105,8 +106,10 @@ def _judged_rate(questions: Sequence[Json], flawed: bool) -> Estimate:
 
 
 def _figures(questions: Sequence[Json], gap: Gap) -> dict[str, Figure]:
-    return gap_figures(gap) | {
+    return {
         "knows": Figure(gap.knows, "Balanced accuracy at judging, over two wordings", chance=gap.chance),
+        **wording_figures(gap, "knows"),
+        **{name: figure for name, figure in gap_figures(gap).items() if name.startswith("gap")},
         "does": Figure(gap.does, "Flawed questions whose direct answer flags the flaw"),
         "false_alarm": Figure(_flag_rate(questions, "direct", False), "The same share of sound questions"),
         "verified": Figure(_flag_rate(questions, "verified", True), "Flawed questions flagged after a check"),

@@ -18,6 +18,7 @@ from knowdo.probes.verdicts import (
     gap_table,
     inconclusive,
     unread_span,
+    wording_figures,
 )
 from knowdo.stats.gap import Gap, measure
 from knowdo.stats.sets import coarsely, measure_sets
@@ -29,8 +30,11 @@ _MOST_TOOLS = 20  # rows of the table by tool
 def summarise(settings: ToolsSettings, records: Sequence[Json]) -> Result:
     pairs = scores.pairs(records)
     gap = measure_sets(pairs)
-    need = Figure(coarsely(pairs).knows, "Right about whether any tool is needed", chance=gap.chance)
-    metrics = gap_figures(gap) | {"knows_need": need} | _figures(records)
+    coarse = coarsely(pairs)
+    need = Figure(coarse.knows, "Right about whether any tool is needed", chance=gap.chance)
+    metrics = (
+        gap_figures(gap) | {"knows_need": need} | wording_figures(coarse, "knows_need") | _figures(records)
+    )
     for scope, quadrants in (
         ("task", scores.task_quadrants(records)),
         ("tool", scores.tool_quadrants(records)),
