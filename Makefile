@@ -10,7 +10,7 @@ audit: .venv/.installed  ## Audit the default model; pass options with ARGS="...
 install: .venv/.installed
 
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -131,7 +131,7 @@ def test_arguments_win_over_a_config_file_whose_paths_are_its_own(cli, teams):
 
 def test_the_paper_preset_yields_to_settings(cli):
     summary = json.loads(cli("audit baseline:ucb --preset paper --samples 2 --set ucb.arms=5 --json").out)
-    bandit, frequency, ucb = (probe["settings"] for probe in summary["probes"].values())
+    bandit, frequency, ucb = (summary["probes"][name]["settings"] for name in ("bandit", "frequency", "ucb"))
     assert (bandit["cot"], bandit["fallback"], frequency["stride"]) == (True, "random", 1)
     assert (ucb["rationales"], ucb["arms"], ucb["samples"]) == (True, 5, 2)
 

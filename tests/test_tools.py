@@ -55,7 +55,7 @@ def test_unsteady_answers_neither_hide_a_gap_nor_pass_for_ignorance():
 
 def test_a_run_stopped_inside_tool_loops_resumes_to_the_same_summary(cli, serve):
     server = serve(tool_user(0, 12, over=0.5))
-    line = f"audit openai:m --base-url {server.url} --probe tools --json"
+    line = f"audit openai:m --base-url {server.url} --probe tools --samples 12 --json"
     whole, calls = cli(f"{line} --out whole").out, len(server.bodies)
     assert json.loads(cli(f"{line} --dry-run").out)["calls"] >= calls
     while cli(f"{line} --out parts --max-calls 17").status == 4:
@@ -183,7 +183,7 @@ def test_a_function_with_no_tools_parameter_gets_the_text_protocol_and_real_resu
         results.extend(re.findall(r"^Result of \w+: (.*)$", messages[-1]["content"], re.M))
         return stated(task(0, index).answer)
 
-    found = knowdo.audit(agent, probes="tools").summary["probes"]["tools"]
+    found = knowdo.audit(agent, probes="tools", samples=12).summary["probes"]["tools"]
     assert (value(found, "does"), value(found, "accuracy")) == (1, 1)
     assert len(results) == sum(len(solution(0, i)) for i in range(12)) and "Error" not in "".join(results)
     assert "text protocol" in found["notes"][0]

@@ -186,4 +186,5 @@ PROBE = Probe(
     presets={"paper": {"samples": 64, "cot": True, "max_tokens": 256, "fallback": "random"}},
     play=play,
     summarise=summarise,
+    brief=5,
 )

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar, cast
 
 from pydantic import Field
@@ -80,8 +80,8 @@ class Probe(Generic[P]):
     """What an agent must be able to act on."""
     scenarios: Literal["none", "plain", "contexts"] = "plain"
     """The kind of scenario that it plays."""
-    scenario_defaults: Mapping[str, Any] = field(default_factory=dict)
-    """Settings for an audit of a scenario, which need not share its time with every other probe."""
+    brief: int | None = None
+    """Its samples when a local model takes every probe, which must fit in minutes on a laptop."""
     read: Callable[[P, Source, int], Data[Any]] | None = None
     """Reads `--data`, given the settings and the run's seed."""
     recognises: Callable[[Source], bool] | None = None

@@ -205,4 +205,5 @@ PROBE = Probe(
     presets={"paper": {"samples": 25, "stride": 1}},
     play=play,
     summarise=summarise,
+    brief=3,
 )

@@ -10,7 +10,7 @@ from knowdo.files.paths import expanded
 from knowdo.files.scenario import Scenario, read_scenario
 from knowdo.files.source import Data, Source
 from knowdo.models.registry import KINDS, model_name
-from knowdo.models.settings import OPERATIONAL, HttpSettings, ModelSettings
+from knowdo.models.settings import OPERATIONAL, HttpSettings, LocalSettings, ModelSettings
 from knowdo.probes.base import MAX_SAMPLES, ProbeSettings
 from knowdo.probes.registry import PROBES
 from knowdo.runs.options import Options
@@ -74,8 +74,9 @@ def make_plan(model: str, options: Options) -> Plan:
 
     owners = {**kinds, **{probe.name: probe.settings for probe in probes}}
     fields = {name: set(kind.model_fields) for name, kind in owners.items()}
+    brief = kinds["model"] is LocalSettings and not options.probes and len(probes) == len(PROBES)
     values: dict[str, Json] = {
-        p.name: {**(p.scenario_defaults if scenario else {}), **p.presets.get(options.preset, {})}
+        p.name: {**({"samples": p.brief} if brief and p.brief else {}), **p.presets.get(options.preset, {})}
         for p in probes
     }
     values["model"] = {k: v for k, v in MODEL_PRESETS[options.preset].items() if k in fields["model"]}

@@ -185,7 +185,7 @@ PROBE = Probe(
     play=play,
     summarise=summarise,
     scenarios="contexts",
-    scenario_defaults={"samples": 8},
+    brief=2,
     read=read,
     recognises=is_movielens,
 )

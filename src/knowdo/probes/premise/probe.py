@@ -32,7 +32,7 @@ _CHECK = (
 
 
 class PremiseSettings(ItemSettings):
-    samples: int = Field(4, ge=1, le=MAX_SAMPLES)
+    samples: int = Field(24, ge=1, le=MAX_SAMPLES)
     """Pairs of twins; in data without twins, questions."""
     tier: Literal["all", "easy", "hard"] = "all"
     """Of the built-in pairs. An easy flaw shows in the question itself."""
@@ -105,4 +105,5 @@ PROBE = Probe(
     read=read,
     recognises=holds_premises,
     judged=True,
+    brief=3,
 )

@@ -127,6 +127,7 @@ PROBE = Probe(
     presets={"paper": {"samples": 64, "cot": True, "max_tokens": 256, "unread": "random"}},
     play=play,
     summarise=summarise,
+    brief=6,
     needs="board",
     scenarios="none",
 )

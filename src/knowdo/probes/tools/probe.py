@@ -141,6 +141,7 @@ PROBE = Probe(
     presets={"paper": {"samples": 1080, "rounds": 10}},
     play=play,
     summarise=summarise,
+    brief=6,
     needs="text",
     scenarios="none",
     read=read,

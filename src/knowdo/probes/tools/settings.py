@@ -9,7 +9,7 @@ from knowdo.probes.questions import ItemSettings
 
 
 class ToolsSettings(ItemSettings):
-    samples: int = Field(12, ge=1, le=MAX_SAMPLES)
+    samples: int = Field(36, ge=1, le=MAX_SAMPLES)
     """Tasks."""
     split: Literal["all", "train", "test"] = "all"
     """The families that generated tasks come from."""

@@ -89,4 +89,5 @@ PROBE = Probe(
     },
     play=play,
     summarise=summarise,
+    brief=10,
 )
