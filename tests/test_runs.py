@@ -224,8 +224,9 @@ def test_a_run_begun_when_there_were_three_probes_resumes_with_the_same_command(
     assert summary["complete"] and not server.bodies
 
 
-def test_a_run_stored_in_format_1_opens_whole(cli):
-    fixture = Path(__file__).parent / "formats" / "run-1"
+@pytest.mark.parametrize(("folder", "words"), [("run-1", "Your choice?"), ("run-1-items", "tools on offer")])
+def test_a_run_stored_in_format_1_opens_whole(cli, folder, words):
+    fixture = Path(__file__).parent / "formats" / folder
     Path("run").mkdir()
     with closing(sqlite3.connect("run/run.db")) as db:
         db.executescript((fixture / "run.sql").read_text())
@@ -234,4 +235,4 @@ def test_a_run_stored_in_format_1_opens_whole(cli):
         assert now["probes"][name]["outcomes"] == probe["outcomes"]
         for metric, figures in probe["metrics"].items():
             assert now["probes"][name]["metrics"][metric]["value"] == pytest.approx(figures["value"])
-    assert "Your choice?" in Path("run/report.html").read_text()
+    assert words in Path("run/report.html").read_text()

@@ -39,10 +39,13 @@ def svg(chart: Chart, name: str) -> str:
         axes = figure.subplots()
         named = isinstance(chart.x[0], str)
         main, reference = cycle(_MAIN), cycle(_REFERENCE)
+        own = [series.name for series in chart.series if not series.reference]
         for series in chart.series:
             colour, dashes = next(reference) if series.reference else (next(main), "-")
             if named or len(chart.x) == 1:
-                _points(axes, range(len(chart.x)) if named else chart.x, series, colour)
+                # Side by side, or their intervals would hide each other.
+                shift = 0 if series.reference else 0.14 * (own.index(series.name) - (len(own) - 1) / 2)
+                _points(axes, [i + shift for i in range(len(chart.x))] if named else chart.x, series, colour)
             else:
                 _curve(axes, chart.x, series, colour, dashes)
         if named:

@@ -24,7 +24,7 @@ from knowdo.stats.gap import Gap, measure
 from knowdo.stats.sets import coarsely, measure_sets
 
 CLASSES = ("internal", "external", "hybrid")
-_MOST_TOOLS = 20  # rows of the table by tool
+_MOST_TOOLS = 10  # rows of the table by tool
 
 
 def summarise(settings: ToolsSettings, records: Sequence[Json]) -> Result:
