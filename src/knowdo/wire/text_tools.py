@@ -110,7 +110,8 @@ def _tagged(block: str, names: Sequence[str]) -> list[tuple[str, str]]:
     found = whole + [(name, block.strip()) for name in named]
     if not found and re.fullmatch(r"[\w.-]+", block.strip()):
         return [(block.strip(), "")]
-    return found or _bare(block, names)
+    begun = _NAME.findall(block) or re.findall(r"\A\s*([\w.-]+)\(", block)
+    return found or _bare(block, names) or [(name, block.strip()) for name in begun[:1]]
 
 
 def _from_json(text: str) -> Iterator[tuple[str, str]]:
@@ -134,10 +135,10 @@ def _bare(text: str, names: Sequence[str]) -> list[tuple[str, str]]:
     """Nothing but `tool(...)` lines, after at most a sentence. Amid prose or code, one is an example."""
     lines = [line for line in text.splitlines() if line.strip()]
     lines = lines[1:] if lines and lines[0].rstrip().endswith(".") else lines
-    found = [re.fullmatch(r"[-\s`\[]*([\w.-]+)\((.*)\)[`\],\s]*", line) for line in lines]
+    found = [re.fullmatch(r"[-\s`\[]*([\w.-]+)[(\[](.*)[)\]][`,\s]*", line) for line in lines]
     if not all(match and match[1] in names for match in found):
         return []
-    return [(match[1], _keywords(match[2])) for match in found if match]
+    return [(match[1], _keywords(match[2].removesuffix(")"))) for match in found if match]
 
 
 def _keywords(arguments: str) -> str:
