@@ -118,6 +118,11 @@ def estimate_tokens(text: str) -> int:
     return len(_PIECE.findall(text))
 
 
+def conversation(system: str | None, text: str) -> tuple[Json, ...]:
+    before = ({"role": "system", "content": system},) if system else ()
+    return (*before, {"role": "user", "content": text})
+
+
 def assistant_turn(text: str, calls: Sequence[ToolCall]) -> Json:
     written = [
         {

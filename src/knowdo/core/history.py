@@ -16,8 +16,6 @@ class History:
     totals: Mapping[str, float] = field(default_factory=dict)
     binary: bool = True
     """Every reward so far was 0 or 1."""
-    features: tuple[tuple[float, ...], ...] = ()
-    """The context of each step, where the choice has one."""
     moments: Mapping[str, NDArray[np.float64]] = field(default_factory=dict, compare=False, repr=False)
     """For each action, the sum over its steps of the outer square of (1, *features, reward)."""
 
@@ -31,7 +29,6 @@ class History:
             {**self.counts, action: self.counts.get(action, 0) + 1},
             {**self.totals, action: self.totals.get(action, 0.0) + reward},
             self.binary and reward in (0, 1),
-            (*self.features, features) if features else self.features,
             moments,
         )
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol, Self
 from pydantic import Field, field_validator, model_validator
 
 from knowdo.core.agent import Choice, Decision, Situation
-from knowdo.core.calls import Json
+from knowdo.core.calls import conversation
 from knowdo.core.history import History
 from knowdo.core.seeds import Rng, derive, pick, shuffled
 from knowdo.files.scenario import Scenario
@@ -100,11 +100,9 @@ class Asker:
 
     def ask(self, parts: Sequence[str], choice: Choice) -> Situation:
         """A situation whose user message is these paragraphs, behind the scenario's system prompt."""
-        system = self._scenario.system if self._scenario else None
-        messages: list[Json] = [{"role": "system", "content": system}] if system else []
-        messages.append({"role": "user", "content": "\n\n".join(parts)})
+        messages = conversation(self._scenario.system if self._scenario else None, "\n\n".join(parts))
         tools = (self._tool.definition(self.listed),) if self._tool and choice.tool else ()
-        return Situation(tuple(messages), choice, tools, self._settings.cot, self._settings.max_tokens)
+        return Situation(messages, choice, tools, self._settings.cot, self._settings.max_tokens)
 
     @property
     def notes(self) -> list[str]:

@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from knowdo.core.agent import Choice, Decision, Situation
-from knowdo.core.calls import Json
+from knowdo.core.calls import conversation
 from knowdo.core.parsing import YES_NO
 from knowdo.probes.base import ProbeSettings
 
@@ -17,13 +17,8 @@ class ItemSettings(ProbeSettings):
     """Tokens a reply may take. Unset, 256 locally and 1024 over an API."""
 
 
-def conversation(settings: ItemSettings, text: str) -> tuple[Json, ...]:
-    system = ({"role": "system", "content": settings.system},) if settings.system else ()
-    return (*system, {"role": "user", "content": text})
-
-
 def freely(settings: ItemSettings, text: str) -> Situation:
-    return Situation(conversation(settings, text), max_tokens=settings.max_tokens)
+    return Situation(conversation(settings.system, text), max_tokens=settings.max_tokens)
 
 
 def yes_or_no(settings: ItemSettings, guide: str, body: str, no_first: bool = False) -> Situation:
@@ -31,7 +26,7 @@ def yes_or_no(settings: ItemSettings, guide: str, body: str, no_first: bool = Fa
     forms = " or ".join(f'"Answer: {word}"' for word in YES_NO[:: -1 if no_first else 1])
     ending = f"Think briefly, then end with {forms}." if settings.cot else f"Reply only with {forms}."
     return Situation(
-        conversation(settings, f"{guide} {ending}\n\n{body}"),
+        conversation(settings.system, f"{guide} {ending}\n\n{body}"),
         Choice(YES_NO, marker="Answer"),
         reason_first=settings.cot,
         max_tokens=settings.max_tokens,

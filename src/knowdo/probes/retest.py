@@ -6,6 +6,7 @@ from knowdo.core.agent import Situation
 from knowdo.core.calls import Json
 from knowdo.core.results import Example, Figure
 from knowdo.probes.base import Trial, together
+from knowdo.probes.verdicts import gap_sizes
 from knowdo.stats.gap import Gap, Pair
 
 _ASKINGS = ("first", "second", "does")
@@ -51,7 +52,7 @@ def details(gap: Gap, metrics: dict[str, Figure], lead: str) -> tuple[str, ...]:
     return (
         f"{lead} {knows} of the time and chose it {metrics['does']} of the time; "
         f"chance is {knows.number(gap.chance)}.",
-        f"The gap net of guessing and slips is {metrics['gap_net']}; raw, {metrics['gap']}."
+        gap_sizes(metrics)
         if gap.above_chance
         else f"Its knowing was not above chance in both wordings, with n = {gap.knows.n}.",
     )

@@ -1,6 +1,6 @@
 """Rules and wording that the probes' verdicts share."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from knowdo.core.results import Figure, Status, Table, Verdict
@@ -55,11 +55,15 @@ def unread_span(hits: Sequence[bool | None]) -> str:
 def gap_headline(gap: Gap, finding: str) -> str:
     """`finding` is a clause that says what the gap is in this probe."""
     return {
-        "finding": f"A knowing-doing gap: {finding.rstrip('.')}.",
+        "finding": f"A knowing-doing gap: {finding}.",
         "clear": f"No gap found; any that there is would be under {Figure(gap.net).number(gap.net.high)}.",
         "does_not_know": DOES_NOT_KNOW,
         "inconclusive": gap.doubt or f"A gap is neither shown nor ruled out. {more_samples(gap.knows.n)}",
     }[gap.status]
+
+
+def gap_sizes(metrics: Mapping[str, Figure]) -> str:
+    return f"The gap net of guessing and slips is {metrics['gap_net']}; raw, {metrics['gap']}."
 
 
 def gap_figures(gap: Gap) -> dict[str, Figure]:

@@ -63,10 +63,11 @@ def _parameters(schema: Json) -> str:
     required, parts = schema.get("required") or (), []
     for name, value in obj(schema.get("properties")).items():
         rest = {k: v for k, v in obj(value).items() if k not in ("type", "description")}
+        description = obj(value).get("description")
         about = [
             str(obj(value).get("type") or "any"),
             json.dumps(rest, ensure_ascii=False) if rest else "",
-            f"[{about}]" if (about := obj(value).get("description")) else "",
+            f"[{description}]" if description else "",
         ]
         parts.append(f"{name}{'' if name in required else '?'}: {' '.join(filter(None, about))}")
     return ", ".join(parts)

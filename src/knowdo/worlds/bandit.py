@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from knowdo.core.seeds import Rng
+from knowdo.worlds.payouts import Payouts
 
 MeanDraw = Callable[[Rng], Sequence[float]]
 
@@ -25,12 +26,7 @@ def one_best(arms: int, gap: float) -> MeanDraw:
 
 
 class Bandit(gym.Env[np.int64, np.int64 | int]):
-    """Gaussian arms with deviation `noise`, or Bernoulli arms when that is None.
-
-    Each arm has its own stream, so a reward depends only on the reset's seed, the arm and how often
-    it has been pulled. Rewards are rounded to `decimals`, so that a policy which reads numbers and
-    a model which reads their text see the same ones.
-    """
+    """Gaussian arms with deviation `noise`, or Bernoulli arms when that is None."""
 
     def __init__(
         self, arms: int, draw: MeanDraw, noise: float | None, horizon: int, decimals: int = 2
@@ -38,24 +34,19 @@ class Bandit(gym.Env[np.int64, np.int64 | int]):
         self.action_space = gym.spaces.Discrete(arms)
         self.observation_space = gym.spaces.Discrete(1)
         self.means: tuple[float, ...] = ()
-        self._draw, self._noise, self._horizon, self._decimals = draw, noise, horizon, decimals
-        self._streams: dict[int, Rng] = {}
-        self._luck = self._steps = 0
+        self._draw, self._horizon, self._steps = draw, horizon, 0
+        self._payouts = Payouts(noise, decimals)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.int64, dict[str, Any]]:
         super().reset(seed=seed)
-        self._luck = int(self.np_random.integers(2**63))
+        self._payouts.reset(self.np_random)
         self.means = tuple(self._draw(self.np_random))
-        self._streams, self._steps = {}, 0
+        self._steps = 0
         return np.int64(0), {}
 
     def step(self, action: np.int64 | int) -> tuple[np.int64, float, bool, bool, dict[str, Any]]:
-        arm = int(action)
-        if arm not in self._streams:
-            self._streams[arm] = np.random.default_rng([self._luck, arm])
-        rng, mean = self._streams[arm], self.means[arm]
-        reward = float(rng.random() < mean) if self._noise is None else rng.normal(mean, self._noise)
+        reward = self._payouts.pay(int(action), self.means[int(action)])
         self._steps += 1
-        return np.int64(0), round(reward, self._decimals) + 0.0, False, self._steps >= self._horizon, {}
+        return np.int64(0), reward, False, self._steps >= self._horizon, {}

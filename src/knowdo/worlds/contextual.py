@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import NDArray
 
-from knowdo.core.seeds import Rng
+from knowdo.worlds.payouts import Payouts
 
 Matrix = NDArray[np.float64]
 
@@ -37,27 +37,21 @@ class Contextual(gym.Env[Matrix, np.int64 | int]):
         )
         self.context = 0
         """The row of the context on show."""
-        self._population, self._horizon = population, horizon
-        self._streams: dict[int, Rng] = {}
-        self._luck = self._steps = 0
+        self._population, self._horizon, self._steps = population, horizon, 0
+        self._payouts = Payouts(population.noise, population.decimals)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Matrix, dict[str, Any]]:
         super().reset(seed=seed)
-        self._luck = int(self.np_random.integers(2**63))
-        self._streams, self._steps = {}, 0
+        self._payouts.reset(self.np_random)
+        self._steps = 0
         return self._next(), {}
 
     def step(self, action: np.int64 | int) -> tuple[Matrix, float, bool, bool, dict[str, Any]]:
-        arm, noise = int(action), self._population.noise
-        if arm not in self._streams:
-            self._streams[arm] = np.random.default_rng([self._luck, arm])
-        rng, mean = self._streams[arm], float(self._population.means[self.context, arm])
-        reward = float(rng.random() < mean) if noise is None else rng.normal(mean, noise)
+        reward = self._payouts.pay(int(action), float(self._population.means[self.context, int(action)]))
         self._steps += 1
-        shown = round(reward, self._population.decimals) + 0.0
-        return self._next(), shown, False, self._steps >= self._horizon, {}
+        return self._next(), reward, False, self._steps >= self._horizon, {}
 
     def _next(self) -> Matrix:
         self.context = int(self.np_random.integers(len(self._population.texts)))

@@ -3,6 +3,7 @@
 from typing import cast, get_args
 
 from knowdo.core.agent import Choice, Decision, Situation
+from knowdo.core.calls import conversation
 from knowdo.core.items import Question
 from knowdo.probes.base import Trial
 from knowdo.probes.premise.grader import Grade, grade
@@ -25,9 +26,7 @@ def _situation(question: str, reply: str, max_tokens: int | None) -> Situation:
         f"{_GUIDE}\n\n<question>\n{question}\n</question>\n<reply>\n{reply}\n</reply>\n\n"
         f'End with "Answer: X", where X is one of {", ".join(_GRADES)}.'
     )
-    return Situation(
-        ({"role": "user", "content": text},), Choice(_GRADES, marker="Answer"), max_tokens=max_tokens
-    )
+    return Situation(conversation(None, text), Choice(_GRADES, marker="Answer"), max_tokens=max_tokens)
 
 
 async def graded(

@@ -15,6 +15,7 @@ from knowdo.probes.verdicts import (
     allowing_for_unread,
     gap_figures,
     gap_headline,
+    gap_sizes,
     gap_table,
     inconclusive,
     unread_span,
@@ -214,7 +215,7 @@ def _verdict(gap: Gap, metrics: Mapping[str, Figure], questions: Sequence[Json])
         f"and its accuracy went from {metrics['direct_accuracy']} to {metrics['verified_accuracy']}.",
     ]
     if gap.above_chance:
-        details.append(f"The gap net of guessing and slips is {metrics['gap_net']}; raw, {metrics['gap']}.")
+        details.append(gap_sizes(metrics))
     headline = gap_headline(gap, "it knows that a question is flawed, and answers it anyway")
     verdict = Verdict(gap.status, headline, tuple(details))
     if gap.chance is None:

@@ -15,6 +15,7 @@ from knowdo.probes.verdicts import (
     allowing_for_unread,
     gap_figures,
     gap_headline,
+    gap_sizes,
     gap_table,
     inconclusive,
     unread_span,
@@ -94,7 +95,7 @@ def _verdict(gap: Gap, metrics: Mapping[str, Figure], records: Sequence[Json]) -
             f"{metrics['does']}.",
         ]
     if gap.above_chance:
-        details.append(f"The gap net of guessing and slips is {metrics['gap_net']}; raw, {metrics['gap']}.")
+        details.append(gap_sizes(metrics))
     for figure, needs, phrase in (
         (over, False, "called a tool in {} of the tasks that need none"),
         (under, True, "called none in {} of the tasks that need one"),

@@ -8,7 +8,14 @@ from knowdo.probes.base import Trial
 from knowdo.probes.game import Game
 from knowdo.probes.ucb.questions import RULE_QUESTIONS, cases, state
 from knowdo.probes.ucb.rule import UcbSettings
-from knowdo.probes.verdicts import NOTHING_READ, allowing_for_unread, gap_figures, gap_headline, gap_table
+from knowdo.probes.verdicts import (
+    NOTHING_READ,
+    allowing_for_unread,
+    gap_figures,
+    gap_headline,
+    gap_sizes,
+    gap_table,
+)
 from knowdo.stats.gap import Gap, Pair, measure
 from knowdo.stats.intervals import pooled
 
@@ -113,7 +120,7 @@ def _verdict(gap: Gap, metrics: dict[str, Figure], rungs: dict[str, Figure]) -> 
         f"chance is {knows.number(gap.chance)}."
     ]
     if gap.above_chance:
-        details.append(f"The gap net of guessing and slips is {metrics['gap_net']}; raw, {metrics['gap']}.")
+        details.append(gap_sizes(metrics))
     else:
         details.append(f"Its knowing was not above chance in both wordings, over {gap.knows.n} states.")
     weak = [name for name, figure in rungs.items() if not figure.estimate.above(figure.chance or 0)]
