@@ -53,6 +53,9 @@ def calibration_error(families: Sequence[str], chances: Sequence[float], truths:
     plain = pooled(((family, miss, 1.0) for family, miss in zip(families, signed, strict=True)), SIGNED)
     residuals = (sums - np.outer(sizes, gaps)) / len(misses)
     covariance = residuals.T @ residuals * len(sizes) / max(len(sizes) - 1, 1)
+    # A bin of a few rows that happen to agree shows no spread, but has at least that of its chances.
+    least = np.bincount(bins, np.array(chances) * (1 - np.array(chances)), _BINS) / len(misses) ** 2
+    covariance += np.diag(np.maximum(least - covariance.diagonal(), 0))
     noise = np.random.default_rng(0).multivariate_normal(np.zeros(_BINS), covariance, _DRAWS)
     value, reach = float(np.abs(gaps).sum()), float(np.quantile(np.abs(noise).sum(axis=1), 0.975))
     return Estimate(value, max(0.0, min(value - reach, plain.low or 0.0)), plain.high, plain.n)
