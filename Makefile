@@ -24,9 +24,9 @@ bench: .venv/.installed
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "knowdo needs Python 3.11 or later: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(PIP) --editable '.[local]'
+	$(PIP) --editable '.[local,train]'
 	@touch $@
 
 .venv/.dev: .venv/.installed
-	$(PIP) --editable '.[local,dev]'
+	$(PIP) --editable '.[local,train,dev]'
 	@touch $@
