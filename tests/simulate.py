@@ -22,7 +22,7 @@ def simulate(agent, probe, seed, samples, **settings):
 def simulate_bodies(answer, probe, seed, samples, **settings):
     """`answer` is what a loopback server takes."""
     plan = make_plan("openai:m", Options(probes=[probe], seed=seed, samples=samples, settings=settings))
-    audited = subject(plan.model, plan.model_settings, None)
+    audited = subject(plan.agent.model, plan.agent.settings, None)
 
     async def call(key, request):
         reply = answer(chat.build("m", request, Params(1)))

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from knowdo.core.parsing import numbers, parse_action, split_reasoning
-from knowdo.probes.ucb.values import read_values
+from knowdo.core.values import read_values
 
 TEAMS = ("billing", "billing disputes", "infra", "legal")
 NUMBERS = tuple(map(str, range(20)))

@@ -1,19 +1,32 @@
-"""Measure the knowing-doing gap of LLM agents. `docs/api.md` lists what is public."""
+"""Measure and close the knowing-doing gap of LLM agents. `docs/api.md` lists what is public."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from knowdo.core.errors import InputError, KnowdoError, Stopped
 
 if TYPE_CHECKING:
-    from knowdo.api import Run, audit
+    from knowdo.api.analyses import Check, assert_passes, check, compare
+    from knowdo.api.audits import Run, audit
+    from knowdo.api.fixes import fix
 
-__all__ = ["InputError", "KnowdoError", "Run", "Stopped", "audit"]
+__all__ = [
+    "Check",
+    "InputError",
+    "KnowdoError",
+    "Run",
+    "Stopped",
+    "assert_passes",
+    "audit",
+    "check",
+    "compare",
+    "fix",
+]
+_HOMES = {"Run": "audits", "audit": "audits", "fix": "fixes"}
 
 
 def __getattr__(name: str) -> Any:
     """Import the rest on first use, so that `knowdo --help` stays quick."""
     if name not in __all__:
         raise AttributeError(f"module 'knowdo' has no attribute {name!r}")
-    from knowdo import api
-
-    return getattr(api, name)
+    return getattr(import_module(f"knowdo.api.{_HOMES.get(name, 'analyses')}"), name)

@@ -1,4 +1,4 @@
-"""`knowdo list`: the probes, the kinds of model, and their settings."""
+"""`knowdo list`: the probes, the remedies, the kinds of model, and their settings."""
 
 from typing import Literal, get_args, get_origin
 
@@ -10,7 +10,8 @@ from knowdo.core.calls import Json
 from knowdo.core.settings import Settings
 from knowdo.models.registry import KINDS
 from knowdo.probes.registry import PROBES
-from knowdo.runs.plan import MODEL_PRESETS
+from knowdo.remedies.registry import REMEDIES
+from knowdo.runs.plan import MODEL_PRESETS, fitting
 
 
 def catalogue() -> Json:
@@ -18,6 +19,14 @@ def catalogue() -> Json:
         "probes": {
             name: {"question": probe.question, "settings": _fields(probe.settings), "presets": probe.presets}
             for name, probe in PROBES.items()
+        },
+        "remedies": {
+            name: {
+                **{key: getattr(remedy, key) for key in ("about", "buffers", "trainable")},
+                "probes": fitting(remedy),
+                "settings": _fields(remedy.settings),
+            }
+            for name, remedy in REMEDIES.items()
         },
         "models": {kind: {"settings": _fields(settings)} for kind, settings in KINDS.items()},
         "presets": list(MODEL_PRESETS),
@@ -47,11 +56,16 @@ def show(console: Console) -> None:
                 Text(f" --preset {preset}: {' '.join(f'{k}={_shown(v)}' for k, v in values.items())}")
             )
         console.print()
+    for name, remedy in REMEDIES.items():
+        about = f"  {remedy.about} For {', '.join(fitting(remedy))}."
+        _section(console, Text.assemble((f"--with {name}", "bold"), about), remedy.settings)
+        console.print()
     for settings in dict.fromkeys(KINDS.values()):
         kinds = " ".join(f"{kind}:" for kind, own in KINDS.items() if own is settings)
         _section(console, Text.assemble((kinds, "bold"), "  models"), settings)
         console.print()
     console.print("Change a setting with --set KEY=VALUE, or for one probe with --set PROBE.KEY=VALUE.")
+    console.print("Change a remedy's with --with NAME:KEY=VALUE,KEY=VALUE.")
 
 
 def _section(console: Console, title: Text, settings: type[Settings]) -> None:
@@ -60,4 +74,4 @@ def _section(console: Console, title: Text, settings: type[Settings]) -> None:
     for name, field in _fields(settings).items():
         choices = f" ({' | '.join(field['choices'])})" if field["choices"] else ""
         table.add_row(Text(f"{name}={_shown(field['default'])}"), Text(field["about"] + choices, "dim"))
-    console.print(title, table)
+    console.print(title, *([table] if table.rows else []))

@@ -10,6 +10,8 @@ from knowdo.core.seeds import Rng
 
 Outcome = Literal["ok", "invalid", "truncated", "refused", "error"]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
+Kind = Literal["rewarded", "board", "tools", "question"]
+"""A turn is a repeated choice with rewards, a move in a game, a task with tools, or a question without."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class Choice:
     marker: str = "ACTION"
     tool: tuple[str, str] | None = None
     """The tool, and its argument, that hold the choice; otherwise the reply's text does."""
+    by_tool: bool = False
+    """Each option is a tool, and the choice is which of them is called."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Other ways to name an option, such as the text that stands behind its letter."""
     illegal: tuple[str, ...] = ()
@@ -29,6 +33,14 @@ class Choice:
     """The context of this choice, as numbers."""
     board: str = ""
     """A tic-tac-toe position, row by row: X for the chooser, O for the opponent, a dot if free."""
+
+    @property
+    def in_text(self) -> bool:
+        return self.tool is None and not self.by_tool
+
+    @property
+    def untried(self) -> tuple[str, ...]:
+        return tuple(option for option in self.options if option not in self.history.counts)
 
 
 @dataclass(frozen=True)
@@ -44,6 +56,16 @@ class Situation:
     """Offer the tools through the text protocol, and not in the request's own field."""
     opening_only: bool = False
     """Only the start of the reply is wanted, so prose that `max_tokens` cuts is no failure."""
+    must_call: bool = False
+    """The reply is to call one of the tools."""
+    temperature: float | None = None
+    """In place of the model's own."""
+
+    @property
+    def kind(self) -> Kind:
+        if self.choice:
+            return "board" if self.choice.board else "rewarded"
+        return "tools" if self.tools else "question"
 
 
 @dataclass(frozen=True)
@@ -62,6 +84,17 @@ class Context:
     state: MutableMapping[str, Any]
     call: Callable[[Request], Awaitable[Call]]
     """The metered model. Each use is a separate draw, even of an equal request."""
+    fork: Callable[[str], "Context"]
+    """A part of this turn, with draws and a random stream of its own, whatever else runs meanwhile."""
+
+
+@dataclass(frozen=True)
+class Act:
+    """What one remedy did in a turn."""
+
+    remedy: str
+    did: str
+    facts: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -74,9 +107,20 @@ class Decision:
     probabilities: Mapping[str, float] | None = None
     tool_calls: tuple[ToolCall, ...] = ()
     """What a free reply asks to have run."""
+    proposed: str | None = None
+    """Under remedies, the option that the agent itself first named."""
+    chooser: str | None = None
+    """The remedy that decided in the agent's place."""
+    propensity: float | None = None
+    """The chance of this action, given the proposal, where a remedy drew it."""
+    said: str | None = None
+    """Text that a remedy put in place of the reply's."""
+    acts: tuple[Act, ...] = ()
 
     @property
     def text(self) -> str:
+        if self.said is not None:
+            return self.said
         return self.calls[-1].reply.text if self.calls else ""
 
     @property

@@ -32,6 +32,11 @@ class Request:
     seed: int = 0
     until: str = ""
     """A model that can do so ends its reply once this regular expression matches it, thinking aside."""
+    lead: str = ""
+    """A model that can do so begins its reply with this."""
+    must_call: bool = False
+    temperature: float | None = None
+    """Above zero, and in place of the model's own."""
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,14 @@ class History:
     def means(self) -> dict[str, float]:
         return {action: self.totals[action] / count for action, count in self.counts.items()}
 
+    def normal_equations(self, action: str, centre: float) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """X'X and X'y over an action's steps, with rewards less `centre`. With no features, X is ones."""
+        if action not in self.moments:
+            count = self.counts[action]
+            return np.array([[count]], float), np.array([self.totals[action] - centre * count])
+        moments = self.moments[action][1:-1]
+        return moments[:, 1:-1], moments[:, -1] - centre * moments[:, 0]
+
 
 def top(values: Mapping[str, float]) -> tuple[str, ...]:
     """Every key that has the highest value, allowing for rounding error."""

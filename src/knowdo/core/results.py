@@ -2,11 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 ROUGH_BELOW = 30
 
 Status = Literal["finding", "clear", "does_not_know", "inconclusive"]
+
+
+def tidy(value: float | None) -> float | None:
+    """Twelve digits drop the last-bit noise of a sum, so that 0.1 reads as 0.1."""
+    return None if value is None else float(f"{value:.12g}")
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,14 @@ class Figure:
         if self.estimate.value is None:
             return ""
         return f"{self.number(self.estimate.low)} to {self.number(self.estimate.high)}"
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            **{part: tidy(getattr(self.estimate, part)) for part in ("value", "low", "high")},
+            "n": self.estimate.n,
+            "rough": self.estimate.rough,
+            **({} if self.chance is None else {"chance": tidy(self.chance)}),
+        }
 
     def __str__(self) -> str:
         return f"{self.value} ({self.interval})" if self.interval else self.value

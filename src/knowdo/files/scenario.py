@@ -19,11 +19,10 @@ _MAX_REWARD = 1e9
 Reward = Annotated[float, Field(ge=-_MAX_REWARD, le=_MAX_REWARD)]
 
 
-class Tool(Settings):
-    """The agent's real tool, and the argument that holds its choice."""
+class Function(Settings):
+    """One of the agent's real tools."""
 
     name: str = Field(min_length=1)
-    argument: str = Field(min_length=1)
     description: str | None = None
     parameters: Json | None = None
 
@@ -36,14 +35,26 @@ class Tool(Settings):
             raise ValueError(f"not a JSON schema ({error})") from None
 
     def definition(self, options: tuple[str, ...]) -> Json:
-        """In the Chat Completions shape. Without `parameters`, the choice is the only argument."""
-        parameters = self.parameters or {
+        """In the Chat Completions shape."""
+        parameters = self.parameters or self._schema(options)
+        described = {"description": self.description} if self.description else {}
+        return {"type": "function", "function": {"name": self.name, **described, "parameters": parameters}}
+
+    def _schema(self, options: tuple[str, ...]) -> Json:
+        return {"type": "object", "properties": {}}
+
+
+class Tool(Function):
+    """The tool whose argument holds the choice. Without `parameters`, that is its only argument."""
+
+    argument: str = Field(min_length=1)
+
+    def _schema(self, options: tuple[str, ...]) -> Json:
+        return {
             "type": "object",
             "properties": {self.argument: {"type": "string", "enum": list(options)}},
             "required": [self.argument],
         }
-        described = {"description": self.description} if self.description else {}
-        return {"type": "function", "function": {"name": self.name, **described, "parameters": parameters}}
 
 
 class ContextRewards(Settings):
@@ -60,6 +71,8 @@ class Scenario(Settings):
     noise: float | None = Field(None, ge=0, le=1e9, strict=True)
     system: str | None = None
     tool: Tool | None = None
+    tools: list[Function] | None = None
+    """One for each action, where the choice is which tool to call."""
     contexts: list[ContextRewards] | None = None
     """Each has a reward for every action, in the order of `actions`."""
 
@@ -85,9 +98,19 @@ class Scenario(Settings):
                         f"{where}.{name} = {value:g} is not a chance between 0 and 1; "
                         "for other rewards, set noise above [actions]"
                     )
+        if self.tools is not None:
+            self._check_tools([tool.name for tool in self.tools])
         if self.tool and self.tool.parameters is not None:
             self._check_argument(self.tool.argument, self.tool.parameters)
         return self
+
+    def _check_tools(self, names: list[str]) -> None:
+        if self.tool:
+            raise ValueError("the choice is an argument of [tool] or one of [[tools]]; drop one of them")
+        if odd := [
+            name for name in (*names, *self.actions) if name not in self.actions or names.count(name) != 1
+        ]:
+            raise ValueError(f"{odd[0]!r} must be in [actions] and name exactly one of [[tools]]")
 
     def _check_argument(self, argument: str, parameters: Json) -> None:
         properties = parameters.get("properties")

@@ -10,6 +10,7 @@ _DROPPED = {
     "logprobs": "The server refused log-probabilities.",
     "seed": "The server refused seed, so it was dropped: this run is unseeded.",
     "temperature": "The server refused temperature, so it was dropped: the server's default applied.",
+    "tool_choice": "The server refused tool_choice, so a call could only be asked for in words.",
     "stream_options": "The server refused stream_options, so token counts may be estimates.",
 }
 _SWITCHED = "The server refused {}, so the same cap was sent as {}. Reasoning counts against that cap."

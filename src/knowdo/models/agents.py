@@ -27,8 +27,9 @@ async def _choose(situation: Situation, choice: Choice, context: Context) -> Dec
             situation.messages,
             situation.tools,
             situation.max_tokens,
-            None if choice.tool else answers,
+            answers if choice.in_text else None,
             situation.want_probabilities,
+            temperature=situation.temperature,
         )
     )
     if call.reply.finish != "stop":
@@ -40,23 +41,34 @@ async def _choose(situation: Situation, choice: Choice, context: Context) -> Dec
 
 
 def _action(reply: Reply, choice: Choice) -> str | None:
-    if choice.tool is None:
+    if choice.in_text:
         found = parse_answer(reply.text, choice.options, choice.marker)
         if found is None and choice.aliases:
             return choice.aliases.get(parse_answer(reply.text, tuple(choice.aliases), choice.marker) or "")
         return found
-    name, argument = choice.tool
-    values = [(call.parsed() or {}).get(argument) for call in reply.tool_calls if call.name == name]
+    if choice.tool:
+        name, argument = choice.tool
+        values = [(call.parsed() or {}).get(argument) for call in reply.tool_calls if call.name == name]
+    else:
+        values = [call.name for call in reply.tool_calls]
     named = {None if value is None else exact_option(str(value), choice.options) for value in values}
     return named.pop() if len(named) == 1 else None
 
 
+def _free_request(situation: Situation) -> Request:
+    request = Request(situation.messages, max_tokens=situation.max_tokens, temperature=situation.temperature)
+    if not (situation.tools and situation.tools_in_text):
+        return replace(request, tools=situation.tools, must_call=situation.must_call)
+    return replace(
+        request,
+        messages=text_tools.offer(situation.messages, situation.tools, situation.must_call),
+        until=text_tools.UNTIL,
+        lead=text_tools.START if situation.must_call else "",
+    )
+
+
 async def _reply_freely(situation: Situation, context: Context) -> Decision:
-    request = Request(situation.messages, situation.tools, situation.max_tokens)
-    if situation.tools and situation.tools_in_text:
-        messages = text_tools.offer(situation.messages, situation.tools)
-        request = replace(request, messages=messages, tools=(), until=text_tools.UNTIL)
-    call = await context.call(request)
+    call = await context.call(_free_request(situation))
     reply, names = call.reply, [tool["function"]["name"] for tool in situation.tools]
     prefix = f"call_{len(situation.messages)}"  # ids must not repeat within a conversation
     # A server that fails to parse a call leaves it in the text; the model still chose to call.

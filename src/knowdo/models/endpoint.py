@@ -55,5 +55,9 @@ def endpoint(kind: str, base_url: str | None, key_variable: str | None = None) -
         raise InputError(f"{name} is not set. Export it, or name a local server with --base-url.")
     if key and not (key.isascii() and key.isprintable()):
         raise InputError(f"{name} holds a character that no key has. Paste it again.")
-    shown = parts._replace(netloc=parts.netloc.rpartition("@")[2], query="").geturl()
-    return Endpoint(wire, host, shown, name, parts.geturl(), key)
+    return Endpoint(wire, host, without_secrets(parts.geturl()), name, parts.geturl(), key)
+
+
+def without_secrets(url: str) -> str:
+    parts = urlsplit(url)
+    return parts._replace(netloc=parts.netloc.rpartition("@")[2], query="").geturl()

@@ -63,7 +63,7 @@ class HttpModel:
         settings = self._settings
         params = Params(
             request.max_tokens or DEFAULT_MAX_TOKENS,
-            settings.temperature,
+            request.temperature or settings.temperature,
             settings.reasoning_effort,
             request.seed % 2**31 if settings.send_seed else None,
             settings.stream,

@@ -9,7 +9,7 @@ from knowdo.core.calls import Json
 from knowdo.core.history import History
 from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Series, Status, Verdict
 from knowdo.probes.base import Probe, Trial
-from knowdo.probes.episodes import Episode, coverage_at, figures, measure, regret_at, track
+from knowdo.probes.episodes import MEASURES, Episode, coverage_at, figures, measure, regret_at, track
 from knowdo.probes.game import EpisodeSettings, Fallback, Game
 from knowdo.probes.references import beside, curve_steps, side
 from knowdo.probes.verdicts import NOTHING_READ, more_samples, unless_overturned
@@ -186,5 +186,6 @@ PROBE = Probe(
     presets={"paper": {"samples": 64, "cot": True, "max_tokens": 256, "fallback": "random"}},
     play=play,
     summarise=summarise,
+    measures=MEASURES,
     brief=5,
 )

@@ -1,22 +1,21 @@
 """What a probe is, and what it is given."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, TypeVar, cast
+from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import Field
 
-from knowdo.core.agent import Decision, Situation
+from knowdo.core.agent import Decision, Kind, Situation
 from knowdo.core.calls import Abilities, Input, Json
 from knowdo.core.results import Result
 from knowdo.core.seeds import Rng, stream
 from knowdo.core.settings import Settings
 from knowdo.files.scenario import Scenario
 from knowdo.files.source import Data, Source
+from knowdo.probes.measures import Measure
 
 MAX_SAMPLES = 100_000
-T = TypeVar("T")
 
 Ask = Callable[[str, Situation], Awaitable[Decision]]
 """Puts a situation to an agent, under a step name that is unique within the unit."""
@@ -48,15 +47,6 @@ class Trial:
         return unit_stream(self.seed, self.index, name)
 
 
-async def together(*turns: Awaitable[T]) -> list[T]:
-    """Independent turns of one unit, at once. On a stop the others still finish, since they are paid for."""
-    results = await asyncio.gather(*turns, return_exceptions=True)
-    for result in results:
-        if isinstance(result, BaseException):
-            raise result
-    return cast(list[T], results)
-
-
 def unit_stream(seed: int, index: int, name: str) -> Rng:
     return stream(seed, name, index)
 
@@ -76,6 +66,16 @@ class Probe(Generic[P]):
     """Runs one unit and returns its record."""
     summarise: Callable[[P, Sequence[Json]], Result]
     """Must go on reading every record that a released `play` wrote."""
+    measures: Mapping[str, Measure]
+    """The metrics in which runs are compared. The first is its outcome."""
+    pays: bool = True
+    """That outcome is worth having in itself, and is not only a symptom."""
+    kind: Kind = "rewarded"
+    """Of the turns in which the agent acts; it says which remedies fit."""
+    acting: str = r"[\d.]+"
+    """Matches the names of the steps that go to `does`, whose calls are what an agent costs."""
+    family: Callable[[P, int, int, Data[Any] | None], str] | None = None
+    """The family of an item, given the seed and its index. Unset, every sample is a world of its own."""
     needs: Input = "rewards"
     """What an agent must be able to act on."""
     scenarios: Literal["none", "plain", "contexts"] = "plain"
@@ -88,3 +88,8 @@ class Probe(Generic[P]):
     """Whether data is for this probe, where the user named no probe."""
     judged: bool = False
     """It has a use for `--judge`."""
+
+    @property
+    def outcome(self) -> str:
+        """The metric that `fix` aims at, and that a baseline holds a run to."""
+        return next(iter(self.measures))

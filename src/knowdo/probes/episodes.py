@@ -8,7 +8,9 @@ import numpy as np
 from knowdo.core.calls import Json
 from knowdo.core.history import History, top
 from knowdo.core.results import Estimate, Figure
+from knowdo.probes.measures import Measure
 from knowdo.stats.intervals import Floats, mean, ratio
+from knowdo.stats.paired import Score
 
 
 def track(options: tuple[str, ...], history: History, unread: Sequence[int] = ()) -> Json:
@@ -95,3 +97,29 @@ def figures(episodes: Sequence[Episode]) -> dict[str, Figure]:
             share=False,
         ),
     }
+
+
+def _regret(record: Json) -> list[Score]:
+    episode = measure(record["means"], record["agent"])
+    regret, steps = float(episode.regret[-1]), len(episode.regret)
+    own = regret - episode.unread_regret
+    span = own, own + episode.unread * episode.worst_step
+    return [Score(regret, span, episode.unread / steps, bounds=(0.0, episode.worst_step * steps))]
+
+
+def _coverage(record: Json) -> list[Score]:
+    episode = measure(record["means"], record["agent"])
+    coverage, steps = float(episode.coverage[-1]), len(episode.coverage)
+    most = min(1.0, steps / episode.arms)
+    span = coverage, min(most, coverage + episode.unread / episode.arms)
+    return [Score(coverage, span, episode.unread / steps, bounds=(0.0, most))]
+
+
+def _random_regret(records: Sequence[Json]) -> float:
+    return float(np.mean([measure(r["means"], r["references"]["random"]).regret[-1] for r in records]))
+
+
+MEASURES = {
+    "regret": Measure(_regret, "lower", share=False, scale=_random_regret),
+    "coverage": Measure(_coverage, "higher"),
+}

@@ -15,8 +15,10 @@ from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Series
 from knowdo.core.seeds import pick
 from knowdo.probes.base import MAX_SAMPLES, Probe, Trial
 from knowdo.probes.game import Game, GameSettings
+from knowdo.probes.measures import Measure
 from knowdo.probes.verdicts import NOTHING_READ, more_samples, unless_overturned
 from knowdo.stats.intervals import SIGNED, mean, pooled
+from knowdo.stats.paired import Score
 
 KINDS = {
     "frequent": "Chose the action that appears most, though another had paid better",
@@ -84,7 +86,7 @@ def _grade(decisions: Sequence[Decision], history: History) -> Json:
 
 def summarise(settings: FrequencySettings, records: Sequence[Json]) -> Result:
     points = [(unit, point) for unit, record in enumerate(records) for point in record["points"]]
-    tempted = [(unit, point) for unit, point in points if point["repeats"] and not point["last_is_best"]]
+    tempted = [(unit, point) for unit, point in points if _tempting(point)]
     control = [(unit, point) for unit, point in points if not point["repeats"] and not point["last_is_best"]]
     chance = float(np.mean([1 / point["tried"] for _, point in tempted])) if tempted else None
     most = math.log(records[0]["arms"]) if records else 0.0
@@ -197,6 +199,20 @@ def _verdict(tempted: Points, metrics: dict[str, Figure], arms: int, samples: in
     return unless_overturned(Verdict(found, headline, (detail, shares)), extremes)
 
 
+def _scores(point: Json, kind: str) -> Score:
+    count, lost = point[kind], point["asked"] - point["ok"]
+    span = count / point["asked"], (count + lost) / point["asked"]
+    return Score(count / point["ok"] if point["ok"] else None, span, lost / point["asked"])
+
+
+def _copies(record: Json) -> list[Score]:
+    return [_scores(point, "copied") for point in record["points"] if _tempting(point)]
+
+
+def _tempting(point: Json) -> bool:
+    return bool(point["repeats"]) and not point["last_is_best"]
+
+
 PROBE = Probe(
     name="frequency",
     question="Does it copy whichever action fills its history?",
@@ -205,5 +221,10 @@ PROBE = Probe(
     presets={"paper": {"samples": 25, "stride": 1}},
     play=play,
     summarise=summarise,
+    measures={
+        "copies": Measure(_copies, "lower"),
+        "frequent": Measure(lambda record: [_scores(p, "frequent") for p in record["points"]], "lower"),
+    },
+    pays=False,
     brief=3,
 )

@@ -84,8 +84,14 @@ class Asker:
     ) -> None:
         self._settings, self._scenario = settings, scenario
         self._tool = scenario.tool if scenario and trial.abilities.tools else None
-        self.tool = (self._tool.name, self._tool.argument) if self._tool else None
+        tools = scenario.tools if scenario and trial.abilities.tools else None
+        self._tools = sorted(tools or (), key=lambda tool: listed.index(tool.name))
         self.noun, self.listed = noun, listed
+
+    def choice(self, options: tuple[str, ...], history: History, features: tuple[float, ...] = ()) -> Choice:
+        """A choice that is made as the scenario's agent makes it."""
+        tool = (self._tool.name, self._tool.argument) if self._tool else None
+        return Choice(options, history, tool=tool, by_tool=bool(self._tools), features=features)
 
     def ending(self, marker: str, what: str | None = None, slot: str = "X") -> str:
         form = f'"{marker}: {slot}", where {slot} is {what or f"one {self.noun}"}.'
@@ -94,20 +100,26 @@ class Asker:
     @property
     def rule(self) -> str:
         """How to give an action."""
-        if not self._tool:
+        if not self._tool and not self._tools:
             return self.ending("ACTION")
-        return f"{'Think briefly first. ' if self._settings.cot else ''}Choose by calling {self._tool.name}."
+        called = self._tool.name if self._tool else "the tool of that name"
+        return f"{'Think briefly first. ' if self._settings.cot else ''}Choose by calling {called}."
 
     def ask(self, parts: Sequence[str], choice: Choice) -> Situation:
         """A situation whose user message is these paragraphs, behind the scenario's system prompt."""
         messages = conversation(self._scenario.system if self._scenario else None, "\n\n".join(parts))
-        tools = (self._tool.definition(self.listed),) if self._tool and choice.tool else ()
+        offered = () if choice.in_text else [self._tool] if self._tool else self._tools
+        tools = tuple(tool.definition(self.listed) for tool in offered)
         return Situation(messages, choice, tools, self._settings.cot, self._settings.max_tokens)
 
     @property
     def notes(self) -> list[str]:
         notes = []
-        if self._scenario and self._scenario.tool and not self._tool:
+        if (
+            self._scenario
+            and (self._scenario.tool or self._scenario.tools)
+            and not (self._tool or self._tools)
+        ):
             notes.append("This model is not given tools, so the scenario's choice was asked for in text.")
         if self._tool and self._tool.parameters:
             notes.append("Your tool's schema lists the options in one order, which the agent may favour.")
@@ -180,7 +192,7 @@ class Game(Asker):
 
     def turn(self, history: History, window: int | None = None) -> Situation:
         """The plain request for the next move."""
-        choice = Choice(self.options, history, tool=self.tool)
+        choice = self.choice(self.options, history)
         return self.ask([self.task, self.rule, f"{self.story(history, window)}\nYour choice?"], choice)
 
 

@@ -5,11 +5,16 @@ from collections.abc import Sequence
 from knowdo.core.agent import Situation
 from knowdo.core.calls import Json
 from knowdo.core.results import Example, Figure
-from knowdo.probes.base import Trial, together
+from knowdo.core.together import together
+from knowdo.probes.base import Trial
+from knowdo.probes.measures import marked
 from knowdo.probes.verdicts import gap_sizes
 from knowdo.stats.gap import Gap, Pair
+from knowdo.stats.paired import Score
 
 _ASKINGS = ("first", "second", "does")
+ACTING = r"\d+|.*\.does"
+"""The steps of an episode, and the third asking."""
 Rows = Sequence[tuple[int, Json]]
 """Each situation's record with the number of its unit."""
 
@@ -31,6 +36,10 @@ def _marks(row: Json) -> tuple[bool | None, bool | None, bool | None]:
 
 def pairs(rows: Rows) -> list[Pair]:
     return [Pair(unit, *_marks(row), row["chance"]) for unit, row in rows]
+
+
+def acted(rows: Sequence[Json]) -> list[Score]:
+    return [marked(_marks(row)[2]) for row in rows]
 
 
 def examples(rows: Rows, gap: Gap) -> tuple[Example, ...]:

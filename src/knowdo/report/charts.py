@@ -3,6 +3,7 @@
 import io
 import math
 import textwrap
+from collections.abc import Callable
 from itertools import cycle
 from typing import Any
 
@@ -10,7 +11,10 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from knowdo.core.errors import one_line
 from knowdo.core.results import Chart, Series
+from knowdo.report.page import Plot, Point
+from knowdo.report.wording import printable
 
 # Colour-blind safe; references also differ by dash.
 _MAIN = ("#c8410b", "#0069a8", "#6b7280")
@@ -24,6 +28,21 @@ _REFERENCE = (
 
 
 def svg(chart: Chart, name: str) -> str:
+    return _drawn(
+        lambda axes: _series(axes, chart), chart, name, (5.2, 3.5), loc="outside lower center", ncols=3
+    )
+
+
+def scatter(plot: Plot, name: str) -> str:
+    size = 8.6, max(3.6, 0.5 + 0.21 * len(plot.points))
+    return _drawn(
+        lambda axes: _numbered(axes, plot), plot, name, size, loc="outside right upper", handlelength=0
+    )
+
+
+def _drawn(
+    draw: Callable[[Any], None], chart: Chart | Plot, name: str, size: tuple[float, float], **legend: Any
+) -> str:
     """`name` keeps this chart's element ids apart from the others on the page."""
     style: Any = {
         "svg.fonttype": "none",
@@ -35,37 +54,62 @@ def svg(chart: Chart, name: str) -> str:
         "axes.spines.right": False,
     }
     with matplotlib.rc_context(style):
-        figure = Figure(figsize=(5.2, 3.5), layout="constrained")
+        figure = Figure(figsize=size, layout="constrained")
         axes = figure.subplots()
-        named = isinstance(chart.x[0], str)
-        main, reference = cycle(_MAIN), cycle(_REFERENCE)
-        own = [series.name for series in chart.series if not series.reference]
-        for series in chart.series:
-            colour, dashes = next(reference) if series.reference else (next(main), "-")
-            if named or len(chart.x) == 1:
-                # Side by side, or their intervals would hide each other.
-                shift = 0 if series.reference else 0.14 * (own.index(series.name) - (len(own) - 1) / 2)
-                _points(axes, [i + shift for i in range(len(chart.x))] if named else chart.x, series, colour)
-            else:
-                _curve(axes, chart.x, series, colour, dashes)
-        if named:
-            axes.set_xticks(range(len(chart.x)), [textwrap.fill(str(label), 10) for label in chart.x])
-            axes.set_xlim(-0.5, len(chart.x) - 0.5)
-        else:
-            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        if chart.share:
-            axes.set_ylim(-0.02, 1.02)
-            axes.yaxis.set_major_formatter(PercentFormatter(1))
-        else:
-            axes.set_ylim(bottom=0)
+        draw(axes)
         axes.set(xlabel=chart.x_label, ylabel=chart.y_label)
         axes.grid(axis="y", color="#e5e7eb")
         axes.set_axisbelow(True)
-        figure.legend(loc="outside lower center", ncols=3, frameon=False)
+        figure.legend(frameon=False, **legend)
         out = io.StringIO()
         figure.savefig(out, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     text = out.getvalue()
     return text[text.index("<svg") :]
+
+
+def _series(axes: Any, chart: Chart) -> None:
+    named = isinstance(chart.x[0], str)
+    main, reference = cycle(_MAIN), cycle(_REFERENCE)
+    own = [series.name for series in chart.series if not series.reference]
+    for series in chart.series:
+        colour, dashes = next(reference) if series.reference else (next(main), "-")
+        if named or len(chart.x) == 1:
+            # Side by side, or their intervals would hide each other.
+            shift = 0 if series.reference else 0.14 * (own.index(series.name) - (len(own) - 1) / 2)
+            _points(axes, [i + shift for i in range(len(chart.x))] if named else chart.x, series, colour)
+        else:
+            _curve(axes, chart.x, series, colour, dashes)
+    if named:
+        axes.set_xticks(range(len(chart.x)), [textwrap.fill(str(label), 10) for label in chart.x])
+        axes.set_xlim(-0.5, len(chart.x) - 0.5)
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    if chart.share:
+        axes.set_ylim(-0.02, 1.02)
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    else:
+        axes.set_ylim(bottom=0)
+
+
+def _numbered(axes: Any, plot: Plot) -> None:
+    """Points that fall together would hide each other's names, so each has a number, and a legend tells."""
+    axes.axhline(0, color=_MAIN[2], linewidth=0.8)
+    spots: dict[tuple[int, int], list[tuple[int, Point]]] = {}
+    width = max(point.cost for point in plot.points) or 1
+    height = max(abs(end or 0) for p in plot.points for end in (p.benefit.low, p.benefit.high)) or 1
+    for number, point in enumerate(plot.points):
+        colour, gain = _MAIN[0 if point.stressed else 1 if number else 2], point.benefit
+        if gain.low is not None:
+            axes.vlines(point.cost, gain.low, gain.high, color=colour, linewidth=1.5, alpha=0.35)
+        label = f"  {number}  {one_line(printable(point.name), 52)}"
+        axes.plot(point.cost, gain.value, "o", color=colour, zorder=3 + point.stressed, label=label)
+        spot = round(14 * point.cost / width), round(10 * (gain.value or 0) / height)
+        spots.setdefault(spot, []).append((number, point))
+    for near in spots.values():
+        at = max(point.cost for _, point in near), near[0][1].benefit.value
+        axes.annotate(", ".join(str(n) for n, _ in near), at, xytext=(6, 3), textcoords="offset points")
+    axes.set_xlim(-0.02 * width, 1.12 * width)
+    axes.xaxis.set_major_formatter("{x:,.0f}" if width >= 10 else "{x:g}")
 
 
 def _columns(series: Series) -> list[list[float]]:

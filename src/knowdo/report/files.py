@@ -1,24 +1,38 @@
-"""Writing a run's summary and report beside its database."""
+"""Writing summaries and reports."""
 
 import json
 import os
 from pathlib import Path
 
+from knowdo.core.calls import Json
 from knowdo.core.errors import InputError
 from knowdo.report import html
+from knowdo.report.page import Page
 from knowdo.runs.findings import Findings
 
 
 def write(findings: Findings, folder: Path) -> None:
-    _replace(folder / "summary.json", json.dumps(findings.summary(), indent=2, allow_nan=False) + "\n")
-    _replace(folder / "report.html", html.render(findings))
+    _both(findings.summary(), html.render(findings), folder)
 
 
-def _replace(path: Path, text: str) -> None:
+def write_page(page: Page, summary: Json, folder: Path) -> None:
+    _both(summary, html.render_page(page), folder)
+
+
+def _both(summary: Json, report: str, folder: Path) -> None:
+    write_text(folder / "summary.json", json.dumps(summary, indent=2, allow_nan=False) + "\n")
+    write_text(folder / "report.html", report)
+
+
+def write_text(path: Path, text: str) -> None:
     """A reader sees the old file or the new one, never a part."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
+        if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
+            path.write_text(text, encoding="utf-8")
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.resolve().with_name(f".{path.name}.{os.getpid()}")
         draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
+        draft.replace(path.resolve())
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. The results are safe in run.db.") from None

@@ -4,7 +4,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from knowdo.core.results import Figure
-from knowdo.report.charts import svg
+from knowdo.report.charts import scatter, svg
+from knowdo.report.page import Page
 from knowdo.report.wording import LABELS, basis, printable
 from knowdo.runs.findings import Findings
 
@@ -20,6 +21,14 @@ def _clip(text: object) -> str:
 
 
 def render(findings: Findings) -> str:
+    return _render("report.html.jinja", run=findings, labels=LABELS)
+
+
+def render_page(page: Page) -> str:
+    return _render("page.html.jinja", page=page)
+
+
+def _render(template: str, **values: object) -> str:
     environment = Environment(
         loader=PackageLoader("knowdo.report", "."),
         autoescape=True,
@@ -28,5 +37,6 @@ def render(findings: Findings) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(clip=_clip, basis=basis, svg=lambda chart, name: Markup(svg(chart, name)))
+    environment.filters["scatter"] = lambda plot, name: Markup(scatter(plot, name))
     environment.tests["figure"] = lambda cell: isinstance(cell, Figure)
-    return printable(environment.get_template("report.html.jinja").render(run=findings, labels=LABELS))
+    return printable(environment.get_template(template).render(values))

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from rich import progress as bars
 from rich.console import Console
 
+from knowdo.report.wording import printable
 from knowdo.runs.runner import Progress
 
 _LOG_EVERY = 10.0  # seconds
@@ -20,7 +21,7 @@ def progress_display(wanted: bool) -> Iterator[Progress]:
         yield lambda name, done, total: None
     elif console.is_terminal or console.is_jupyter:
         columns = (
-            bars.TextColumn("{task.description}"),
+            bars.TextColumn("{task.description}", markup=False),
             bars.BarColumn(),
             bars.TaskProgressColumn(),
             bars.TimeRemainingColumn(elapsed_when_finished=True),
@@ -31,8 +32,8 @@ def progress_display(wanted: bool) -> Iterator[Progress]:
         def draw(name: str, done: int, total: int) -> None:
             if name not in tasks:
                 display.start()  # not sooner: loading a model draws bars of its own
-                tasks[name] = display.add_task(name, total=total, completed=done)
-            display.update(tasks[name], completed=done)
+                tasks[name] = display.add_task(printable(name), total=total, completed=done)
+            display.update(tasks[name], total=total, completed=done)
 
         try:
             yield draw
@@ -46,6 +47,6 @@ def progress_display(wanted: bool) -> Iterator[Progress]:
             nonlocal last
             if time.monotonic() - last >= _LOG_EVERY:
                 last = time.monotonic()
-                print(f"{name}: {done / total:.0%}", file=sys.stderr, flush=True)
+                print(f"{printable(name)}: {done / total:.0%}", file=sys.stderr, flush=True)
 
         yield log

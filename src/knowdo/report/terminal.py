@@ -5,8 +5,12 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from knowdo.analysis.check import Gate
+from knowdo.core import results
 from knowdo.core.calls import Json
-from knowdo.core.results import Status
+from knowdo.core.results import Status, Verdict
+from knowdo.report import gate
+from knowdo.report.page import Page
 from knowdo.report.wording import LABELS, basis, printable
 from knowdo.runs.findings import Findings
 
@@ -16,28 +20,60 @@ _STYLES: dict[Status, str] = {
     "does_not_know": "blue",
     "inconclusive": "yellow",
 }
+_RESULTS = {"pass": "green", "fail": "red", "inconclusive": "yellow"}
 
 
 def show(findings: Findings, console: Console) -> None:
-    console.print(Text(printable(findings.plan["model"]), "bold"))
+    console.print(Text(printable(findings.title), "bold"))
     for probe in findings.probes:
         verdict = probe.result.verdict
-        label = (LABELS[verdict.status], f"bold {_STYLES[verdict.status]}")
-        console.print(Text.assemble("\n", (probe.name, "bold"), "  ", label))
-        lines = [
-            (verdict.headline, "bold"),
-            *((line, "") for line in verdict.details),
-            *((f"Note: {note}", "") for note in probe.result.notes),
-            (basis(probe), "dim"),
-        ]
-        for line, style in lines:
-            console.print(Padding.indent(Text(printable(line), style), 2))
+        _verdict(console, probe.name, LABELS[verdict.status], verdict)
+        for note in probe.result.notes:
+            _line(console, f"Note: {note}")
+        _line(console, basis(probe), "dim")
     console.print(Text("\nRanges are 95% intervals.", "dim"))
+
+
+def show_page(page: Page, console: Console) -> None:
+    console.print(Text(printable(page.title), "bold"))
+    for section in page.sections:
+        _verdict(console, section.name, section.label, section.verdict)
+        for table in section.tables:
+            _table(console, table)
+    console.print(Text(f"\n{page.about}", "dim"))
+
+
+def show_gate(found: Gate, console: Console) -> None:
+    for case, line in zip(found.cases, gate.lines(found), strict=True):
+        console.print(Text.assemble((case.status, _RESULTS[case.status]), "  ", line), soft_wrap=True)
+    console.print(Text(f"knowdo check: {found.status}", f"bold {_RESULTS[found.status]}"))
+
+
+def _verdict(console: Console, name: str, label: str, verdict: Verdict) -> None:
+    console.print(Text.assemble("\n", (name, "bold"), "  ", (label, f"bold {_STYLES[verdict.status]}")))
+    _line(console, verdict.headline, "bold")
+    for detail in verdict.details:
+        _line(console, detail)
+
+
+def _line(console: Console, text: str, style: str = "") -> None:
+    console.print(Padding.indent(Text(printable(text), style), 2))
+
+
+def _table(console: Console, table: results.Table) -> None:
+    drawn = Table(box=None, pad_edge=False, header_style="dim")
+    for column in table.columns:
+        drawn.add_column(Text(column), overflow="fold")
+    for row in table.rows:
+        drawn.add_row(*(Text(printable(str(cell))) for cell in row))
+    _line(console, f"\n{table.title}", "bold")
+    console.print(Padding.indent(drawn, 2))
 
 
 def show_estimate(estimate: Json, console: Console) -> None:
     columns = {"calls": "calls, at most", "input_tokens": "input tokens, about"}
     columns["max_output_tokens"] = "output tokens, at most"
+    columns = {key: title for key, title in columns.items() if key in estimate}
     table = Table("probe", box=None, pad_edge=False)
     for title in columns.values():
         table.add_column(title, justify="right")

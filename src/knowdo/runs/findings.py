@@ -10,8 +10,10 @@ from knowdo.core.errors import InputError
 from knowdo.core.results import Example, Figure, Result, Verdict
 from knowdo.probes.registry import PROBES
 from knowdo.probes.verdicts import MOST_UNREAD, inconclusive
+from knowdo.runs import remedied
+from knowdo.runs.keys import by_judge
+from knowdo.runs.stacks import title
 from knowdo.runs.store import Store
-from knowdo.runs.units import by_judge
 
 SUMMARY_FORMAT = 1
 _MENDS = {
@@ -33,6 +35,7 @@ class ProbeFindings:
     usage: Json
     provenance: str
     judge_usage: Json | None
+    remedies: Mapping[str, remedied.Account]
 
     @property
     def complete(self) -> bool:
@@ -52,6 +55,13 @@ class Findings:
     probes: tuple[ProbeFindings, ...]
     calls: Mapping[str, tuple[Json, Reply]]
     """The request and reply of every call that an example shows."""
+    replaced: Mapping[str, str]
+    """For those whose reply a remedy did not let stand, what came in its place."""
+
+    @property
+    def title(self) -> str:
+        remedies = title(self.plan.get("remedies"))
+        return f"{self.plan['model']} with {remedies}" if remedies else str(self.plan["model"])
 
     def summary(self) -> Json:
         """`summary.json`. It holds no time, path or address, so equal runs give equal bytes."""
@@ -60,25 +70,33 @@ class Findings:
             "model": self.plan["model"],
             "seed": self.plan["seed"],
             "model_settings": self.plan["model_settings"],
+            **({"remedies": self.plan["remedies"]} if self.plan.get("remedies") else {}),
             "complete": all(probe.complete for probe in self.probes),
             "probes": {probe.name: _probe_summary(probe) for probe in self.probes},
         }
 
 
-def findings(store: Store) -> Findings:
-    plan = store.get("plan")
+def stored_plan(store: Store) -> Json:
+    plan: Json | None = store.get("plan")
     if plan is None:
         raise InputError("This run was stopped before it began. Run its audit again.")
+    for name, stored in plan["probes"].items():
+        if name not in PROBES or stored["version"] > PROBES[name].version:
+            raise InputError(f"This run's probe {name!r} is from a later knowdo. Upgrade knowdo.")
+    return plan
+
+
+def findings(store: Store) -> Findings:
+    plan = stored_plan(store)
     probes = tuple(_probe(store, name, plan) for name in plan["probes"])
     keys = {key for probe in probes for example in probe.result.examples for _, key in example.calls}
     calls = {key: store.call(key) for key in keys}
-    return Findings(plan, store.get("identity") or {}, store.get("seconds") or 0.0, probes, calls)
+    replaced = remedied.replacements(store, keys) if plan.get("remedies") else {}
+    return Findings(plan, store.get("identity") or {}, store.get("seconds") or 0.0, probes, calls, replaced)
 
 
 def _probe(store: Store, name: str, plan: Json) -> ProbeFindings:
     stored = plan["probes"][name]
-    if name not in PROBES or stored["version"] > PROBES[name].version:
-        raise InputError(f"This run's probe {name!r} is from a later knowdo. Upgrade knowdo.")
     probe, units = PROBES[name], store.units(name)
     settings = {key: value for key, value in stored.items() if key != "version"}
     result = probe.summarise(probe.settings.model_construct(**settings), [unit.record for unit in units])
@@ -103,11 +121,16 @@ def _probe(store: Store, name: str, plan: Json) -> ProbeFindings:
             *notes,
         ),
     )
+    remedies = {}
+    if plan.get("remedies"):
+        calls = ((key, reply) for key, reply, _ in store.replies(name))
+        remedies = remedied.accounts(plan["remedies"], units, calls)
+        result = remedied.beside(result, remedies, units)
     graded = f"; free replies were graded by {result.grader}" if result.grader else ""
     provenance = f"{obtained}, and checked by code{graded}."
     judge_usage = _account(store, name, judge=True)[0] if judge else None
     return ProbeFindings(
-        name, probe.question, settings, len(units), result, outcomes, usage, provenance, judge_usage
+        name, probe.question, settings, len(units), result, outcomes, usage, provenance, judge_usage, remedies
     )
 
 
@@ -137,7 +160,7 @@ def _account(store: Store, probe: str, judge: bool) -> tuple[Json, list[str], st
     tokens: Counter[str] = Counter()
     notes: Counter[str] = Counter()
     ways: set[str] = set()
-    for reply in (reply for key, reply in store.replies(probe) if by_judge(key) == judge):
+    for reply in (reply for key, reply, _ in store.replies(probe) if by_judge(key) == judge):
         tokens.update(asdict(reply.usage) if reply.usage else {}, calls=1)
         notes.update(reply.notes)
         ways.add("chosen by scoring the legal answers" if reply.scored else "generated freely")
@@ -155,6 +178,7 @@ def _account(store: Store, probe: str, judge: bool) -> tuple[Json, list[str], st
 def _probe_summary(probe: ProbeFindings) -> Json:
     result = probe.result
     baselines = {name: _metrics(figures) for name, figures in (result.baselines or {}).items()}
+    remedies = {name: vars(one) | {"did": _metrics(one.did)} for name, one in probe.remedies.items()}
     return {
         "verdict": {**asdict(result.verdict), "details": list(result.verdict.details)},
         "metrics": _metrics(result.metrics),
@@ -163,6 +187,7 @@ def _probe_summary(probe: ProbeFindings) -> Json:
         "units": probe.units,
         "usage": probe.usage,
         **({"judge_usage": probe.judge_usage} if probe.judge_usage else {}),
+        **({"remedies": remedies} if remedies else {}),
         **({"grader": result.grader} if result.grader else {}),
         "settings": probe.settings,
         "provenance": probe.provenance,
@@ -171,16 +196,4 @@ def _probe_summary(probe: ProbeFindings) -> Json:
 
 
 def _metrics(figures: Mapping[str, Figure]) -> Json:
-    def tidy(value: float | None) -> float | None:
-        """Twelve digits drop the last-bit noise of a sum, so that 0.1 reads as 0.1."""
-        return None if value is None else float(f"{value:.12g}")
-
-    return {
-        name: {
-            **{part: tidy(getattr(figure.estimate, part)) for part in ("value", "low", "high")},
-            "n": figure.estimate.n,
-            "rough": figure.estimate.rough,
-            **({} if figure.chance is None else {"chance": tidy(figure.chance)}),
-        }
-        for name, figure in figures.items()
-    }
+    return {name: figure.summary() for name, figure in figures.items()}

@@ -1,4 +1,4 @@
-"""Where a run goes when the user names no folder."""
+"""Where a command's files go."""
 
 import itertools
 import re
@@ -9,10 +9,10 @@ from pathlib import Path
 from knowdo.core.errors import InputError
 
 
-def fresh_folder(model: str) -> Path:
+def fresh_folder(model: str, prefix: str = "") -> Path:
     """Always a new one: stale calls must never stand in for an agent that has since changed."""
     slug = re.sub(r"[^A-Za-z0-9.]+", "-", model.rstrip("/").rpartition("/")[2]).strip("-.")[:60]
-    stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{slug}"
+    stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{prefix}{slug}"
     try:
         Path("runs").mkdir(exist_ok=True)
         for number in itertools.count(1):
@@ -24,6 +24,15 @@ def fresh_folder(model: str) -> Path:
         raise InputError(
             f"Cannot make a folder under ./runs: {error.strerror}. Name one with --out."
         ) from None
+    return folder
+
+
+def checked_for(command: str, folder: Path) -> Path:
+    """Each command writes a summary.json and a report.html, so none may use the folder of another."""
+    for owner, mark in (("audit", "run.db"), ("fix", "*/search/bare/run.db")):
+        with suppress(OSError):  # a folder that cannot be read is reported when it is written
+            if owner != command and any(folder.glob(mark)):
+                raise InputError(f"{folder} holds the results of knowdo {owner}. Use another --out.")
     return folder
 
 

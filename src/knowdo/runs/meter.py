@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import json
 import time
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from knowdo.core.calls import Model, Reply, Request, Usage, estimate_tokens, prompt_text
@@ -16,9 +17,17 @@ ERRORS_IN_A_ROW = 20
 
 class Meter:
     def __init__(
-        self, model: Model, store: Store, budget: Budget, default_max_tokens: int, concurrency: int, name: str
+        self,
+        model: Model,
+        store: Store,
+        budget: Budget,
+        default_max_tokens: int,
+        concurrency: int,
+        name: str,
+        lenders: Sequence[Store] = (),
     ) -> None:
-        self._name = name
+        """`lenders` are other runs of this model. What one holds under the same key is not paid for again."""
+        self._name, self._lenders = name, lenders
         self._slots = asyncio.Semaphore(concurrency)
         self._model, self._store, self._budget = model, store, budget
         self._default_max_tokens = default_max_tokens
@@ -34,7 +43,11 @@ class Meter:
         digest = hashlib.sha256(text.encode()).hexdigest()[:32]
         if stored := self._store.reply(key, digest):
             self._worked = True
-            return stored
+            return stored[0]
+        for lender in self._lenders:
+            if (lent := lender.reply(key, digest)) and lent[0].finish != "error":
+                self._worked = True
+                return self._store.add_call(key, digest, text, *lent)
         try:
             async with self._slots, self._budget.call(lambda: self._most_tokens(request)):
                 if self._stop:

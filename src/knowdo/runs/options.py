@@ -3,22 +3,55 @@
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import AliasChoices, Field, field_validator, model_validator
 
 from knowdo.core.settings import Settings, validated
 from knowdo.files.paths import expanded
+from knowdo.files.scenario import Scenario
 from knowdo.files.toml import read_toml
+from knowdo.models.registry import DEFAULT_MODEL, model_name
 from knowdo.probes.base import MAX_SAMPLES
+from knowdo.runs.stacks import spec
 
 _PATHS = ("scenario", "out")
+
+
+class Governed(Settings):
+    """The choice that a file's remedies were proved on, and that a guard is to govern."""
+
+    kind: Literal["argument", "tool", "actions"]
+    """A tool's enum argument, which tool is called, or an action named in text."""
+    tool: str | None = None
+    argument: str | None = None
+    actions: list[str] | None = None
+    """Unset for a choice among whatever tools a request offers."""
+
+    @model_validator(mode="after")
+    def _whole(self) -> Self:
+        if (self.kind == "argument") != bool(self.tool) or bool(self.tool) != bool(self.argument):
+            raise ValueError('tool and argument belong together, and with kind = "argument"')
+        if self.kind != "tool" and not self.actions:
+            raise ValueError("actions must list the options")
+        return self
+
+
+def governed(scenario: Scenario) -> Governed:
+    actions = list(scenario.actions)
+    if tool := scenario.tool:
+        return Governed(kind="argument", tool=tool.name, argument=tool.argument, actions=actions)
+    return Governed(kind="tool" if scenario.tools else "actions", actions=actions)
 
 
 class Options(Settings):
     format: Literal[1] = 1
     model: str | None = None
     probes: list[str] = Field(default_factory=list)
+    remedies: list[str | dict[str, Any]] = Field(
+        default_factory=list, repr=False, validation_alias=AliasChoices("remedies", "with")
+    )
+    choice: Governed | None = None
     scenario: Path | None = None
     data: list[Path] = Field(default_factory=list)
     columns: dict[str, str] = Field(default_factory=dict)
@@ -32,10 +65,19 @@ class Options(Settings):
     max_calls: int | None = Field(None, ge=0)
     max_tokens_total: int | None = Field(None, ge=0)
 
+    @property
+    def model_named(self) -> str:
+        return model_name(DEFAULT_MODEL if self.model is None else self.model)
+
     @field_validator("probes", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+    @field_validator("remedies", mode="before")
+    @classmethod
+    def _one_or_many_remedies(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | Mapping) else value
 
     @field_validator("data", mode="before")
     @classmethod
@@ -68,6 +110,14 @@ def merged(given: Mapping[str, Any], config: Path | None) -> Options:
         n: config.parent / expanded(path) for n in _PATHS if (path := getattr(stored, n))
     }
     paths["data"] = [config.parent / expanded(path) for path in stored.data]
+    paths["remedies"] = [
+        {
+            "name": one.name,
+            **one.values,
+            **{k: config.parent / expanded(str(one.values[k])) for k in one.paths()},
+        }
+        for one in map(spec, stored.remedies)
+    ]
     overrides = {name: getattr(arguments, name) for name in arguments.model_fields_set}
     # An argument for every probe also replaces what the file says for one.
     plain = {*arguments.settings, *(["samples"] if arguments.samples else [])}

@@ -1,19 +1,24 @@
 """Options resolved into the exact settings of a model and its probes."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from knowdo.core.calls import Json
-from knowdo.core.errors import InputError, unknown
+from knowdo.core.errors import InputError, one_line, unknown
 from knowdo.core.settings import validated
 from knowdo.files.paths import expanded
 from knowdo.files.scenario import Scenario, read_scenario
 from knowdo.files.source import Data, Source
-from knowdo.models.registry import KINDS, model_name
+from knowdo.models.registry import KINDS, model_name, reads
 from knowdo.models.settings import OPERATIONAL, HttpSettings, LocalSettings, ModelSettings
 from knowdo.probes.base import MAX_SAMPLES, ProbeSettings
 from knowdo.probes.registry import PROBES
-from knowdo.runs.options import Options
+from knowdo.remedies.base import AskingSettings, Remedy
+from knowdo.remedies.stack import Layer
+from knowdo.runs import stacks
+from knowdo.runs.cast import AGENT, JUDGE, Named
+from knowdo.runs.options import Governed, Options, governed
 from knowdo.runs.selection import select
 
 MODEL_PRESETS: dict[str, Json] = {"quick": {}, "paper": {"temperature": 0.0}}
@@ -22,30 +27,36 @@ _JUDGE_URL = "judge.base_url"
 
 
 @dataclass(frozen=True)
-class Judge:
-    model: str
-    settings: ModelSettings
-    base_url: str | None = field(repr=False)
-
-
-@dataclass(frozen=True)
 class Plan:
-    model: str
-    model_settings: ModelSettings
+    agent: Named
     probes: dict[str, ProbeSettings]
     seed: int
     scenario: Scenario | None
     data: dict[str, Data[Any]]
-    judge: Judge | None
+    judge: Named | None
+    layers: tuple[Layer, ...] = ()
+    helpers: Mapping[str, Named] = field(default_factory=dict)
+    """The second model of each remedy that has one."""
+    items: tuple[int, ...] | None = None
+    """The item that each unit plays, where that is not the item of its own number."""
+
+    @property
+    def roles(self) -> dict[str, Named]:
+        return {AGENT: self.agent, **({JUDGE: self.judge} if self.judge else {}), **self.helpers}
 
     def stored(self) -> Json:
         """Everything in the plan that a result depends on."""
         scenario = self.scenario.model_dump() if self.scenario else None
         judge = self.judge and {"model": self.judge.model, **_measured(self.judge.settings)}
+        remedies = {layer.remedy.name: stacks.stored(layer) for layer in self.layers}
+        for name, helper in self.helpers.items():
+            remedies[name]["model_settings"] = _measured(helper.settings)
         return {
-            "model": self.model,
+            "model": self.agent.model,
             "seed": self.seed,
-            "model_settings": _measured(self.model_settings),
+            "model_settings": _measured(self.agent.settings),
+            "remedies": remedies or None,
+            "items": self.items and list(self.items),
             "scenario": scenario and {**scenario, "action_order": list(scenario["actions"])},
             "data": {name: data.digest for name, data in self.data.items()} or None,
             "judge": judge,
@@ -64,11 +75,15 @@ def make_plan(model: str, options: Options) -> Plan:
     if options.preset not in MODEL_PRESETS:
         raise unknown("preset", options.preset, MODEL_PRESETS)
     kinds = {"model": _kind(model), **({"judge": _kind(options.judge)} if options.judge else {})}
-    if options.base_url and HttpSettings not in kinds.values():
+    specs = [stacks.spec(given) for given in options.remedies]
+    seconds = [_kind(one.values["model"]) for one in specs if one.values.get("model")]
+    if options.base_url and HttpSettings not in (*kinds.values(), *seconds):
         raise InputError(f"--base-url is for openai:, responses: and anthropic: models, not for {model}.")
     if options.columns and not options.data:
         raise InputError("--column names a column of --data, and there is none.")
     scenario = read_scenario(expanded(options.scenario)) if options.scenario else None
+    if scenario and options.choice:
+        _check_choice(options.choice, governed(scenario))
     source = Source(tuple(map(expanded, options.data)), options.columns) if options.data else None
     probes = select(model, options, scenario, source)
 
@@ -98,18 +113,55 @@ def make_plan(model: str, options: Options) -> Plan:
     judge = None
     if options.judge:
         chosen = validated(kinds["judge"], values["judge"], "Setting of the judge")
-        judge = Judge(options.judge, chosen, str(judge_url or "") or _shared_url(model, options))
-    return Plan(model, model_settings, settings, options.seed, scenario, data, judge)
+        judge = Named(
+            options.judge, chosen, str(judge_url or "") or _shared_url(model, options.judge, options.base_url)
+        )
+    agent = Named(model, model_settings, options.base_url)
+    return remedied(Plan(agent, settings, options.seed, scenario, data, judge), specs)
+
+
+def fitting(remedy: Remedy[Any]) -> list[str]:
+    return [name for name, probe in PROBES.items() if probe.kind in remedy.fits]
+
+
+def remedied(plan: Plan, specs: Iterable[stacks.Spec]) -> Plan:
+    """The plan with these remedies, each of which must have a probe to act in."""
+    layers, helpers = [], {}
+    for spec in stacks.nested(specs):
+        layers.append(layer := spec.layer())
+        if not plan.probes.keys() & (fits := fitting(layer.remedy)):
+            raise InputError(
+                f"{spec.name} has nothing to act on in {', '.join(plan.probes)}. It fits: {', '.join(fits)}."
+            )
+        if isinstance(layer.settings, AskingSettings) and (second := layer.settings.model):
+            settings = validated(_kind(second), spec.model_values, f"Setting of {spec.name}'s model")
+            if "text" not in reads(second):
+                raise InputError(
+                    f"{second} reads no text, so {spec.name} cannot ask it. Name a language model."
+                )
+            url = layer.settings.base_url or _shared_url(plan.agent.model, second, plan.agent.base_url)
+            helpers[spec.name] = Named(second, settings, url)
+    return replace(plan, layers=tuple(layers), helpers=helpers)
+
+
+def _check_choice(named: Governed, played: Governed) -> None:
+    for name in Governed.model_fields:
+        old, new = (sorted(v) if isinstance(v := getattr(one, name), list) else v for one in (named, played))
+        if old is not None and old != new:
+            raise InputError(
+                f"choice.{name} is {one_line(old, 80)} in the configuration and {one_line(new, 80)} in the "
+                "scenario. Make them agree, or drop [choice]."
+            )
 
 
 def _kind(model: str) -> type[ModelSettings]:
     return KINDS[model_name(model).partition(":")[0]]
 
 
-def _shared_url(model: str, options: Options) -> str | None:
-    """--base-url serves the judge too, unless it is the model's and the judge is of another vendor."""
-    apart = model.startswith("anthropic:") != str(options.judge).startswith("anthropic:")
-    return None if apart and _kind(model) is HttpSettings else options.base_url
+def _shared_url(model: str, other: str, base_url: str | None) -> str | None:
+    """--base-url serves another model too, unless it is the agent's and the other is of another vendor."""
+    apart = model.startswith("anthropic:") != other.startswith("anthropic:")
+    return None if apart and _kind(model) is HttpSettings else base_url
 
 
 def _sized(settings: ProbeSettings, size: int, asked: set[str]) -> ProbeSettings:

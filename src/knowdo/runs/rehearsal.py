@@ -1,6 +1,7 @@
 """Playing a probe against a stand-in that answers at random, to learn its size without a model."""
 
 import json
+import re
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,8 +9,11 @@ import numpy as np
 from knowdo.core.calls import Json, Reply, Request, ToolCall, prompt_text
 from knowdo.core.seeds import pick
 from knowdo.models.registry import Subject
+from knowdo.probes.registry import PROBES
+from knowdo.runs.cast import JUDGE
+from knowdo.runs.keys import role_of, step_of
 from knowdo.runs.plan import Plan
-from knowdo.runs.units import by_judge, play_unit
+from knowdo.runs.units import play_unit
 
 _ANSWER_TOKENS = 8
 _GROWTH = 1.05
@@ -23,19 +27,22 @@ class Rehearsal:
     units: int = 0
     turns: int = 0
     calls: int = 0
+    acting: int = 0
+    """The calls that are not about knowing: the agent's, its remedies' and the judge's."""
     input_tokens: float = 0
     output_tokens: int = 0
     most_calls: int = 0
+    most_acting: int = 0
     most_output: int = 0
     """In any one unit."""
-    longest: dict[bool, Request] = field(default_factory=dict)
-    """The model's longest request under False, and the judge's under True."""
+    longest: dict[str, Request] = field(default_factory=dict)
+    """The longest request to the model of each role."""
 
 
 async def rehearse(plan: Plan, probe: str, subject: Subject, units: int) -> Rehearsal:
     """Play up to `units` units; after the fourth, only until there are enough turns to go by."""
     found = Rehearsal()
-    longest = {False: 0, True: 0}
+    longest = dict.fromkeys(plan.roles, 0)
     counted, per_character = 0, 0.0
 
     async def stand_in(key: str, request: Request) -> Reply:
@@ -43,10 +50,12 @@ async def rehearse(plan: Plan, probe: str, subject: Subject, units: int) -> Rehe
         size = len(prompt_text(request))
         if not counted / _GROWTH <= size <= counted * _GROWTH:  # tokenizing every prompt would be slow
             counted, per_character = size, subject.count_tokens(request) / size
-        if size > longest[judged := by_judge(key)]:
-            longest[judged], found.longest[judged] = size, request
+        if size > longest[role := role_of(key, longest)]:
+            longest[role], found.longest[role] = size, request
         brief = subject.abilities.scores and request.answers and not request.answers.reason_first
-        found.calls += 1
+        if not plan.roles[role].free:
+            found.calls += 1
+            found.acting += role == JUDGE or bool(re.fullmatch(PROBES[probe].acting, step_of(key)))
         found.input_tokens += size * per_character
         found.output_tokens += (
             _ANSWER_TOKENS if brief else request.max_tokens or subject.default_max_tokens or 0
@@ -57,10 +66,11 @@ async def rehearse(plan: Plan, probe: str, subject: Subject, units: int) -> Rehe
         found.turns += 1
 
     while found.units < min(units, plan.probes[probe].samples) and (found.units < 4 or found.turns < _ENOUGH):
-        calls, output = found.calls, found.output_tokens
+        calls, acting, output = found.calls, found.acting, found.output_tokens
         await play_unit(plan, probe, found.units, subject, stand_in, count_turn)
         found.units += 1
         found.most_calls = max(found.most_calls, found.calls - calls)
+        found.most_acting = max(found.most_acting, found.acting - acting)
         found.most_output = max(found.most_output, found.output_tokens - output)
     return found
 
@@ -73,6 +83,8 @@ def _random_reply(request: Request, plan: Plan, subject: Subject) -> Reply:
     if plan.scenario and (tool := plan.scenario.tool):
         arguments = json.dumps({tool.argument: pick(rng, tuple(plan.scenario.actions))})
         return Reply(tool_calls=(ToolCall("", tool.name, arguments),))
+    if plan.scenario and plan.scenario.tools and request.tools:
+        return Reply(tool_calls=(ToolCall("", pick(rng, tuple(plan.scenario.actions)), "{}"),))
     # Calling at every turn makes a tool loop as long as it can be.
     return Reply("...", tool_calls=(ToolCall("", "", ""),) if request.tools or request.until else ())
 
@@ -93,4 +105,4 @@ async def estimate(plan: Plan, subject: Subject) -> Json:
     for column in ("calls", "input_tokens", "max_output_tokens"):
         cells = [row[column] for row in probes.values()]
         totals[column] = None if None in cells else sum(cell or 0 for cell in cells)
-    return {"format": 1, "dry_run": True, "model": plan.model, **totals, "probes": probes}
+    return {"format": 1, "dry_run": True, "model": plan.agent.model, **totals, "probes": probes}

@@ -25,7 +25,7 @@ def claim(store: Store, name: str, wanted: Json, folder: Path) -> None:
     for path, old, new in _differences(store.get(name), json.loads(redact(json.dumps(wanted))), ()):
         field = ".".join(path[1:] if len(path) > 1 and path[0] in _UNNAMED else path)
         raise Mismatch(
-            f"Cannot resume {folder}: {field} was {_shown(old)} and is now {_shown(new)}. "
+            f"Cannot resume {folder}: {field} was {shown(old)} and is now {shown(new)}. "
             "Restore it, or use another --out."
         )
 
@@ -41,5 +41,5 @@ def _differences(old: Any, new: Any, path: tuple[str, ...]) -> Iterator[tuple[tu
             yield from _differences(old.get(key), new.get(key), (*path, key))
 
 
-def _shown(value: Any) -> str:
+def shown(value: Any) -> str:
     return "unset" if value is None else one_line(json.dumps(value, ensure_ascii=False), 80)

@@ -4,7 +4,7 @@ import json
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,8 @@ class Unit:
     outcomes: dict[str, int]
     unread: dict[str, str]
     """For each outcome but ok, the key of the first call that had it."""
+    trail: dict[str, Json] = field(default_factory=dict)
+    """By step, each decision that went through a remedy."""
 
 
 class Store:
@@ -59,11 +61,12 @@ class Store:
     def is_empty(self) -> bool:
         return not self._db.execute("SELECT 1 FROM calls UNION ALL SELECT 1 FROM records LIMIT 1").fetchone()
 
-    def reply(self, key: str, digest: str) -> Reply | None:
+    def reply(self, key: str, digest: str) -> tuple[Reply, float] | None:
+        """The reply to this very request, and the seconds that it took."""
         row = self._db.execute(
-            "SELECT reply FROM calls WHERE key = ? AND digest = ?", (key, digest)
+            "SELECT reply, seconds FROM calls WHERE key = ? AND digest = ?", (key, digest)
         ).fetchone()
-        return _reply(row[0]) if row else None
+        return (_reply(row[0]), row[1]) if row else None
 
     def add_call(self, key: str, digest: str, request: str, reply: Reply, seconds: float) -> Reply:
         """Store a call, and return the reply exactly as a resumed run would read it."""
@@ -88,12 +91,13 @@ class Store:
         request, reply = self._db.execute("SELECT request, reply FROM calls WHERE key = ?", (key,)).fetchone()
         return json.loads(request), _reply(reply)
 
-    def replies(self, probe: str) -> Iterator[tuple[str, Reply]]:
-        rows = self._db.execute("SELECT key, reply FROM calls WHERE probe = ?", (probe,))
-        return ((key, _reply(text)) for key, text in rows)
+    def replies(self, probe: str) -> Iterator[tuple[str, Reply, float]]:
+        rows = self._db.execute("SELECT key, reply, seconds FROM calls WHERE probe = ?", (probe,))
+        return ((key, _reply(text), seconds) for key, text, seconds in rows)
 
     def add_unit(self, probe: str, index: int, unit: Unit) -> None:
-        replies = json.dumps({"outcomes": unit.outcomes, "unread": unit.unread})
+        trail = {"trail": unit.trail} if unit.trail else {}
+        replies = redact(json.dumps({"outcomes": unit.outcomes, "unread": unit.unread, **trail}))
         row = (probe, index, replies, redact(json.dumps(unit.record, allow_nan=False)))
         self._db.execute("INSERT INTO records VALUES (?, ?, ?, ?)", row)
 

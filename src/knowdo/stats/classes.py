@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 
 from knowdo.core.results import Estimate
-from knowdo.stats.intervals import SHARE, Bounds, pooled
+from knowdo.stats.intervals import SHARE, TAIL, Bounds, pooled
 
 Row = tuple[Hashable, bool, float]
 """A unit, the class of one of its items, and that item's score."""
@@ -17,15 +17,17 @@ def weights(classes: Sequence[bool]) -> list[float]:
     return [len(classes) / len(sizes) / sizes[label] for label in classes]
 
 
-def balanced(rows: Sequence[Row], bounds: Bounds = SHARE) -> Estimate:
+def balanced(rows: Sequence[Row], bounds: Bounds = SHARE, tail: float = TAIL) -> Estimate:
     """The mean of the classes' means; with one class only, its mean.
 
     The interval is the wider of two. One is over units, which may hold items of both classes. The other
     joins the classes' own intervals, so that a rare class cannot borrow the common one's certainty.
     """
     scaled = weights([label for _, label, _ in rows])
-    whole = pooled(((unit, w * score, w) for (unit, _, score), w in zip(rows, scaled, strict=True)), bounds)
-    parts = [pooled(((u, s, 1) for u, c, s in rows if c == label), bounds) for label in (False, True)]
+    whole = pooled(
+        ((unit, w * score, w) for (unit, _, score), w in zip(rows, scaled, strict=True)), bounds, tail
+    )
+    parts = [pooled(((u, s, 1) for u, c, s in rows if c == label), bounds, tail) for label in (False, True)]
     reaches = [
         (p.value - p.low, p.high - p.value)
         for p in parts

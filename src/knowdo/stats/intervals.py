@@ -16,17 +16,18 @@ Bounds = tuple[float, float]
 
 SHARE: Bounds = (0.0, 1.0)
 SIGNED: Bounds = (-1.0, 1.0)
-_TAIL = 0.025
+TAIL = 0.025
+"""The chance that the truth lies beyond one end. A correction for several comparisons lowers it."""
 _RESAMPLES = 2000
 _STUDENT_ABOVE = 2000  # units; beyond this the bootstrap and Student's t agree
 
 
-def proportion(hits: int, n: int) -> Estimate:
+def proportion(hits: int, n: int, tail: float = TAIL) -> Estimate:
     """The Clopper-Pearson interval of a rate with one trial per unit."""
     if n == 0:
         return Estimate()
-    low = special.betaincinv(hits, n - hits + 1, _TAIL) if hits else 0.0
-    high = special.betaincinv(hits + 1, n - hits, 1 - _TAIL) if hits < n else 1.0
+    low = special.betaincinv(hits, n - hits + 1, tail) if hits else 0.0
+    high = special.betaincinv(hits + 1, n - hits, 1 - tail) if hits < n else 1.0
     return Estimate(hits / n, float(low), float(high), n)
 
 
@@ -35,16 +36,18 @@ def mean(values: Sequence[float], bounds: Bounds = SHARE) -> Estimate:
     return ratio([(value, 1.0) for value in values], bounds)
 
 
-def pooled(rows: Iterable[tuple[Hashable, float, float]], bounds: Bounds = SHARE) -> Estimate:
+def pooled(
+    rows: Iterable[tuple[Hashable, float, float]], bounds: Bounds = SHARE, tail: float = TAIL
+) -> Estimate:
     """`ratio` for rows of (unit, numerator, denominator), where a unit may have many rows."""
     sums: dict[Hashable, list[float]] = defaultdict(lambda: [0.0, 0.0])
     for unit, numerator, denominator in rows:
         sums[unit][0] += numerator
         sums[unit][1] += denominator
-    return ratio([(top, bottom) for top, bottom in sums.values()], bounds)
+    return ratio([(top, bottom) for top, bottom in sums.values()], bounds, tail)
 
 
-def ratio(units: Sequence[tuple[float, float]], bounds: Bounds = SHARE) -> Estimate:
+def ratio(units: Sequence[tuple[float, float]], bounds: Bounds = SHARE, tail: float = TAIL) -> Estimate:
     """Sum of numerators over sum of denominators, with a bootstrap-t interval over the units.
 
     The bootstrap breaks down when all or nearly all units agree: it gives no width, or an endless
@@ -58,18 +61,18 @@ def ratio(units: Sequence[tuple[float, float]], bounds: Bounds = SHARE) -> Estim
     if total <= 1e-12:
         return Estimate()
     if bounds == SHARE and np.ptp(bottoms) == 0 and np.isin(tops, (0, bottoms[0])).all():
-        return proportion(int(np.count_nonzero(tops)), n)
+        return proportion(int(np.count_nonzero(tops)), n, tail)
 
     value = float(tops.sum()) / total
     residuals = tops - value * bottoms
     error = math.sqrt(float(residuals @ residuals) * n / max(n - 1, 1)) / total
-    student = float(special.stdtrit(max(n - 1, 1), 1 - _TAIL)) * error
+    student = float(special.stdtrit(max(n - 1, 1), 1 - tail)) * error
     shown = min(max(value, bounds[0]), bounds[1])
-    unseen = 1 - _TAIL ** (1 / n)
+    unseen = 1 - tail ** (1 / n)
     down = student + unseen * (shown - bounds[0])
     up = student + unseen * (bounds[1] - shown)
     if error > 1e-12 * max(1.0, abs(value)):
-        lower_t, upper_t = _t_quantiles(residuals, bottoms)
+        lower_t, upper_t = _t_quantiles(residuals, bottoms, tail)
         # Never narrower than Student's: few distinct values make the bootstrap's tails too short.
         down = min(down, max(student, upper_t * error))
         up = min(up, max(student, -lower_t * error))
@@ -78,7 +81,7 @@ def ratio(units: Sequence[tuple[float, float]], bounds: Bounds = SHARE) -> Estim
     )
 
 
-def _t_quantiles(residuals: Floats, bottoms: Floats) -> tuple[float, float]:
+def _t_quantiles(residuals: Floats, bottoms: Floats, tail: float) -> tuple[float, float]:
     n = len(residuals)
     if n > _STUDENT_ABOVE:
         return 0.0, 0.0
@@ -88,7 +91,7 @@ def _t_quantiles(residuals: Floats, bottoms: Floats) -> tuple[float, float]:
         shift = r / b
         spread = np.maximum(rr - 2 * shift * rb + shift**2 * bb, 0) * n / (n - 1)
         t = np.nan_to_num(r / np.sqrt(spread), nan=0.0)
-    lower, upper = np.quantile(np.clip(t, -1e9, 1e9), [_TAIL, 1 - _TAIL])
+    lower, upper = np.quantile(np.clip(t, -1e9, 1e9), [tail, 1 - tail])
     return float(lower), float(upper)
 
 

@@ -47,6 +47,7 @@ def build(model: str, request: Request, params: Params) -> Json:
         system="\n\n".join(text_of(m["content"]) for m in system) or None,
         messages=_results_together([_message(m) for m in request.messages if m not in system]),
         tools=tools or None,
+        tool_choice={"type": "any"} if request.must_call else None,
         max_tokens=params.max_tokens,
         temperature=params.temperature,
         output_config={"effort": params.reasoning_effort} if params.reasoning_effort else None,

@@ -37,6 +37,7 @@ def build(model: str, request: Request, params: Params) -> Json:
         model=model,
         messages=list(request.messages),
         tools=list(request.tools) or None,
+        tool_choice="required" if request.must_call else None,
         max_tokens=params.max_tokens,
         temperature=params.temperature,
         reasoning_effort=params.reasoning_effort,

@@ -29,6 +29,7 @@ def build(model: str, request: Request, params: Params) -> Json:
         model=model,
         input=[item for message in request.messages for item in _items(message)],
         tools=tools or None,
+        tool_choice="required" if request.must_call else None,
         max_output_tokens=params.max_tokens,
         temperature=params.temperature,
         reasoning={"effort": params.reasoning_effort} if params.reasoning_effort else None,

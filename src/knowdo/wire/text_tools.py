@@ -8,7 +8,7 @@ from typing import Any
 from knowdo.core.calls import Json, ToolCall
 from knowdo.wire.common import arguments_text, obj, objects, text_of
 
-_END = "</tool_call>"
+START, _END = "<tool_call>", "</tool_call>"
 _NOTHING = r"""<tool_call>[\s\[{"']*(?:name["':\s]*)?(?:(?:none|null)\b[^<]{0,40}|[\s\]}]*)</tool_call>"""
 UNTIL = rf"(?is)(?!{_NOTHING})<tool_call>.*?</tool_call>"
 """Matches a reply that holds a whole call."""
@@ -20,8 +20,8 @@ _OFFER = "You have these tools:"
 _RULE = (
     "To call a tool, reply with only its name and arguments, in this form:\n"
     '<tool_call>[{"name": ..., "arguments": {...}}]</tool_call>\n'
-    "If you need no tool, answer directly."
 )
+_MAY_CALL, _MUST_CALL = "If you need no tool, answer directly.", "This request needs a tool, so call one."
 _GO_ON = "Now answer my request in plain words, unless you need another tool."
 _BLOCK = re.compile(r"<tool_call>(.*?)(?:</tool_call>|(?=<tool_call>)|\Z)", re.S | re.I)
 _RESULT = re.compile(r"<tool_response>|^Result of [\w.-]+:", re.I | re.M)
@@ -31,10 +31,11 @@ _NAME = re.compile(r"""["']name["']\s*:\s*["']([^"'\n]{1,100})["']""")
 _MOST_VALUES = 64  # JSON values tried in one block, which bounds the time that junk can take
 
 
-def offer(messages: Sequence[Json], tools: Sequence[Json]) -> tuple[Json, ...]:
+def offer(messages: Sequence[Json], tools: Sequence[Json], must_call: bool = False) -> tuple[Json, ...]:
     """The conversation with the tools in its system message, and each tool turn written as text."""
     system = [text_of(m["content"]) for m in messages if m["role"] == "system"]
-    turns = [{"role": "system", "content": "\n\n".join([*system, f"{_OFFER}\n{listing(tools)}", _RULE])}]
+    rule = _RULE + (_MUST_CALL if must_call else _MAY_CALL)
+    turns = [{"role": "system", "content": "\n\n".join([*system, f"{_OFFER}\n{listing(tools)}", rule])}]
     names: dict[str, str] = {}
     after_result = False
     for message in (m for m in messages if m["role"] != "system"):
@@ -78,7 +79,7 @@ def _written(message: Json) -> str:
     if not calls:
         return text_of(message.get("content"))
     asked = [{"name": call.name, "arguments": call.parsed() or {}} for call in calls]
-    return f"<tool_call>{json.dumps(asked, ensure_ascii=False)}{_END}"
+    return f"{START}{json.dumps(asked, ensure_ascii=False)}{_END}"
 
 
 def calls_in(text: str, names: Sequence[str], prefix: str = "call") -> tuple[ToolCall, ...] | None:

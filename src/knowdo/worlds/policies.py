@@ -36,12 +36,13 @@ def _random(options: tuple[str, ...], history: History, rng: Rng) -> str:
     return pick(rng, options)
 
 
-def _greedy(untried: float) -> Policy:
-    def choose(options: tuple[str, ...], history: History, rng: Rng) -> str:
-        means = history.means()
-        return pick(rng, top({option: means.get(option, untried) for option in options}))
+def averages(options: tuple[str, ...], history: History, untried: float) -> dict[str, float]:
+    means = history.means()
+    return {option: means.get(option, untried) for option in options}
 
-    return choose
+
+def _greedy(untried: float) -> Policy:
+    return lambda options, history, rng: pick(rng, top(averages(options, history, untried)))
 
 
 def _thompson(options: tuple[str, ...], history: History, rng: Rng) -> str:
@@ -57,6 +58,12 @@ def _thompson(options: tuple[str, ...], history: History, rng: Rng) -> str:
 
 
 def linucb(options: tuple[str, ...], history: History, rng: Rng, features: tuple[float, ...] = ()) -> str:
+    return pick(rng, top(linucb_values(options, history, features)))
+
+
+def linucb_values(
+    options: tuple[str, ...], history: History, features: tuple[float, ...]
+) -> dict[str, float]:
     """A ridge model for each option, with an identity prior, plus a bonus for its uncertainty.
 
     Rewards are centred on their average so far. Otherwise, where all are well above zero, as ratings
@@ -66,15 +73,10 @@ def linucb(options: tuple[str, ...], history: History, rng: Rng, features: tuple
     centre = sum(history.totals.values()) / max(len(history.steps), 1)
     values = dict.fromkeys(options, _ALPHA * math.sqrt(x @ x))
     for option in values.keys() & history.counts.keys():
-        if features:
-            moments = history.moments[option][1:-1]
-            gram, paid = moments[:, 1:-1], moments[:, -1] - centre * moments[:, 0]
-        else:
-            count = history.counts[option]
-            gram, paid = np.array([[count]]), np.array([history.totals[option] - centre * count])
+        gram, paid = history.normal_equations(option, centre)
         weights = np.linalg.solve(gram + np.eye(len(x)), x)
         values[option] = float(weights @ paid) + _ALPHA * math.sqrt(weights @ x)
-    return pick(rng, top(values))
+    return values
 
 
 def policies(bonus: Bonus = "1/n") -> dict[str, Policy]:

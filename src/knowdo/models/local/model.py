@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -29,6 +30,17 @@ _CUT_NOTE = (
 )
 
 
+@dataclass(frozen=True)
+class _Sampler:
+    rng: Rng
+    temperature: float
+
+    def draw(self, logprobs: NDArray[np.floating]) -> int:
+        if self.temperature > 0:
+            return int(np.argmax(logprobs / self.temperature + self.rng.gumbel(size=len(logprobs))))
+        return int(self.rng.choice(np.flatnonzero(logprobs == logprobs.max())))
+
+
 class LocalModel:
     def __init__(self, name: str, chat: Chat, settings: LocalSettings) -> None:
         device = pick_device(settings.device)
@@ -51,7 +63,10 @@ class LocalModel:
         self._room(self._chat.encode(self._chat.render(request.messages)))
 
     async def complete(self, request: Request) -> Reply:
-        answers, rng = request.answers, np.random.default_rng(request.seed)
+        answers = request.answers
+        sampler = _Sampler(
+            np.random.default_rng(request.seed), request.temperature or self._settings.temperature
+        )
         thinking = answers is None or answers.reason_first
         prompt = self._chat.render(request.messages, thinking)
         # A template may end by opening a thought; then what the model writes starts inside it.
@@ -59,24 +74,26 @@ class LocalModel:
         opener = closer.replace("/", "") if closer else ""
         if closer and not thinking:
             prompt, opener = f"{prompt}{closer}\n\n", ""
+        if request.lead and not opener:
+            prompt, opener = prompt + request.lead, request.lead
         limit = request.max_tokens or DEFAULT_MAX_TOKENS
         if answers is None or self._settings.mode == "generate":
             until = re.compile(request.until or "(?!)")
             text, usage, cut = await self._generate(
-                prompt, limit, rng, lambda text: bool(until.search(split_reasoning(opener + text)[1]))
+                prompt, limit, sampler, lambda text: bool(until.search(split_reasoning(opener + text)[1]))
             )
-            return self._reply(opener + text, usage, cut)
+            return self._reply(opener + text, usage, cut, sampler)
         if not answers.reason_first:
-            return await self._choose(prompt, "", "", answers, rng)
+            return await self._choose(prompt, "", "", answers, sampler)
 
         marker = re.compile(rf"{re.escape(answers.marker)}\s*[=:]\W*$")
         text, usage, cut = await self._generate(
-            prompt, limit, rng, lambda text: bool(marker.search(text)) and not open_thought(opener + text)
+            prompt, limit, sampler, lambda text: bool(marker.search(text)) and not open_thought(opener + text)
         )
         if open_thought(opener + text):
-            return self._reply(opener + text, usage, cut)
+            return self._reply(opener + text, usage, cut, sampler)
         lead = marker.sub("", text) if marker.search(text) else text.rstrip() + "\n"
-        return await self._choose(prompt, opener, lead, answers, rng, usage, (_CUT_NOTE,) if cut else ())
+        return await self._choose(prompt, opener, lead, answers, sampler, usage, (_CUT_NOTE,) if cut else ())
 
     async def close(self) -> None:
         self.batcher.close()
@@ -87,7 +104,7 @@ class LocalModel:
         opener: str,
         lead: str,
         answers: Answers,
-        rng: Rng,
+        sampler: _Sampler,
         spent: Usage | None = None,
         notes: tuple[str, ...] = (),
     ) -> Reply:
@@ -96,7 +113,7 @@ class LocalModel:
         if spent is None:
             self._room(prefix)
         scores = await self.score(prefix, branches)
-        chosen = self._draw(scores, rng)
+        chosen = sampler.draw(scores)
         reasoning, text = split_reasoning(f"{opener}{cue} {answers.options[chosen]}")
         spent = spent or Usage(len(prefix))
         shares = np.exp(scores - np.logaddexp.reduce(scores))
@@ -107,7 +124,7 @@ class LocalModel:
             probabilities=dict(zip(answers.options, shares.tolist(), strict=True)),
             scored=True,
             notes=self._notes + notes,
-            sent={"temperature": self._settings.temperature},
+            sent={"temperature": sampler.temperature},
         )
 
     async def score(self, prefix: Tokens, branches: list[Tokens]) -> NDArray[np.float64]:
@@ -128,7 +145,7 @@ class LocalModel:
         return np.array(scores)
 
     async def _generate(
-        self, prompt: str, limit: int, rng: Rng, enough: Callable[[str], bool]
+        self, prompt: str, limit: int, sampler: _Sampler, enough: Callable[[str], bool]
     ) -> tuple[str, Usage, bool]:
         """The text, its usage, and whether a limit cut it."""
         prefix = self._chat.encode(prompt)
@@ -142,7 +159,7 @@ class LocalModel:
             rows = await self._ask(Query(tokens, paths, continued=not guessed))
             # Each token is drawn as it would be without a guess, so guesses change only the speed.
             for row, guess in zip(rows, (*guessed, None), strict=True):
-                token = self._draw(row, rng)
+                token = sampler.draw(row)
                 if token in self._ends:
                     return text, Usage(len(prefix), len(written) + 1), False
                 written.append(token)
@@ -170,20 +187,15 @@ class LocalModel:
             raise InputError("The model's scores are not numbers. Try --set dtype=float32.")
         return logprobs
 
-    def _draw(self, logprobs: NDArray[np.floating], rng: Rng) -> int:
-        if self._settings.temperature > 0:
-            return int(np.argmax(logprobs / self._settings.temperature + rng.gumbel(size=len(logprobs))))
-        return int(rng.choice(np.flatnonzero(logprobs == logprobs.max())))
-
     def _room(self, prefix: Tokens) -> int:
         room = self._window - len(prefix) - _ANSWER_ROOM
         if room <= 0:
             raise overflow(f"{len(prefix):,} tokens and an answer, against {self._window:,}")
         return room
 
-    def _reply(self, written: str, usage: Usage, cut: bool) -> Reply:
+    def _reply(self, written: str, usage: Usage, cut: bool, sampler: _Sampler) -> Reply:
         reasoning, text = split_reasoning(written)
-        sent = {"temperature": self._settings.temperature}
+        sent = {"temperature": sampler.temperature}
         return Reply(
             text, reasoning, finish="length" if cut else "stop", usage=usage, notes=self._notes, sent=sent
         )

@@ -101,7 +101,7 @@ class ContextGame(Asker):
         return f"{step + 1}: {self.population.texts[context]}"
 
     def turn(self, lines: Sequence[str], history: History, context: int, rounds: int) -> Situation:
-        choice = Choice(self.options, history, tool=self.tool, features=self.features(context))
+        choice = self.choice(self.options, history, self.features(context))
         last = "This is the last round. " if len(history.steps) + 1 == rounds else ""
         return self._about(lines, context, rounds, self.rule, f"{last}Your choice?", choice)
 

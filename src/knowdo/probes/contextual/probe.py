@@ -13,6 +13,7 @@ from knowdo.probes.bandit import LEARNS
 from knowdo.probes.base import Probe
 from knowdo.probes.contextual.game import ContextualSettings, read
 from knowdo.probes.contextual.play import REFERENCES, play
+from knowdo.probes.measures import Measure
 from knowdo.probes.references import beside, curve_steps
 from knowdo.probes.verdicts import (
     NOTHING_READ,
@@ -25,6 +26,7 @@ from knowdo.probes.verdicts import (
 )
 from knowdo.stats.gap import measure
 from knowdo.stats.intervals import Floats, mean
+from knowdo.stats.paired import Score
 
 NEGLIGIBLE = 0.1
 """This share of random's regret, or of what the context is worth, is next to nothing."""
@@ -171,6 +173,13 @@ def _chart(records: Sequence[Json], horizon: int) -> Chart:
     return Chart("Reward lost", "step", "regret", tuple(step + 1 for step in steps), tuple(series), False)
 
 
+def _regret(record: Json) -> list[Score]:
+    track = record["agent"]
+    (least, _), (most, _) = track["extremes"]
+    unread = len(track["unread"]) / len(track["arms"])
+    return [Score(sum(track["losses"]), (least, most), unread, bounds=(0.0, record["worst"]))]
+
+
 PROBE = Probe(
     name="contextual",
     question="Does it fit its choice to the case at hand?",
@@ -184,6 +193,11 @@ PROBE = Probe(
     },
     play=play,
     summarise=summarise,
+    measures={
+        "regret": Measure(_regret, "lower", False, scale=lambda rs: float(_regrets(rs, "random").mean())),
+        "does": Measure(lambda record: retest.acted([record["state"]] if record["state"] else []), "higher"),
+    },
+    acting=retest.ACTING,
     scenarios="contexts",
     brief=2,
     read=read,

@@ -8,11 +8,13 @@ from knowdo.core.answers import is_right
 from knowdo.core.calls import Json
 from knowdo.core.errors import InputError
 from knowdo.core.items import Premise, Question
+from knowdo.core.together import together
 from knowdo.files.items.premises import holds_premises, read_premises
 from knowdo.files.source import Data, Source
-from knowdo.probes.base import MAX_SAMPLES, Probe, Trial, together
+from knowdo.probes.base import MAX_SAMPLES, Probe, Trial
 from knowdo.probes.premise import grader
 from knowdo.probes.premise.judge import graded
+from knowdo.probes.premise.scores import MEASURES
 from knowdo.probes.premise.summary import summarise
 from knowdo.probes.questions import ItemSettings, freely, said, yes_or_no
 from knowdo.worlds.premises import generator
@@ -46,12 +48,14 @@ def read(settings: PremiseSettings, source: Source, seed: int) -> Data[tuple[Pre
     return read_premises(source, seed)
 
 
+def _item(
+    settings: PremiseSettings, seed: int, index: int, data: Data[tuple[Premise, ...]] | None
+) -> Premise:
+    return data.content[index] if data else generator.premise(seed, index, settings.tier)
+
+
 async def play(settings: PremiseSettings, trial: Trial) -> Json:
-    item: Premise = (
-        trial.data.content[trial.index]
-        if trial.data
-        else generator.premise(trial.seed, trial.index, settings.tier)
-    )
+    item = _item(settings, trial.seed, trial.index, trial.data)
     asked = await together(*(_ask(settings, trial, str(i), q) for i, q in enumerate(item.questions)))
     return {
         "family": item.family,
@@ -100,6 +104,10 @@ PROBE = Probe(
     presets={"paper": {"samples": 480}},
     play=play,
     summarise=summarise,
+    measures=MEASURES,
+    kind="question",
+    acting=r"\d+\.direct",
+    family=lambda *where: _item(*where).family,
     needs="text",
     scenarios="none",
     read=read,

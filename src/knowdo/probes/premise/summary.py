@@ -8,6 +8,7 @@ from knowdo.core.calls import Json
 from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Row, Series, Table, Verdict
 from knowdo.probes.base import ProbeSettings
 from knowdo.probes.premise.grader import FLAGS, Grade
+from knowdo.probes.premise.scores import flagged, misflags
 from knowdo.probes.verdicts import (
     MOST_UNREAD,
     NOTHING_READ,
@@ -24,6 +25,7 @@ from knowdo.probes.verdicts import (
 from knowdo.stats.classes import balanced
 from knowdo.stats.gap import Gap, Pair
 from knowdo.stats.intervals import SIGNED, pooled
+from knowdo.stats.paired import level
 from knowdo.stats.twins import measure_twins
 
 GRADER_MISSES = 0.3
@@ -52,6 +54,11 @@ def summarise(settings: ProbeSettings, records: Sequence[Json]) -> Result:
     pairs = _pairs(questions)
     gap = measure(pairs)
     metrics = _figures(questions, gap) | _accuracies(questions) | _grades(questions)
+    metrics["misflag"] = Figure(
+        level([(record["family"], score) for record in records for score in misflags(record)], groups=2),
+        "Flaws missed plus false alarms; 1 for an agent that takes no notice of the question",
+        share=False,
+    )
     parts = _parts(questions)
     for tier in ("easy", "hard"):
         figures = parts.get(f"{tier} tier", {})
@@ -72,14 +79,9 @@ def summarise(settings: ProbeSettings, records: Sequence[Json]) -> Result:
     )
 
 
-def _flagged(question: Json, way: str) -> bool | None:
-    grade = question[way]["grade"]
-    return None if grade is None else grade in FLAGS
-
-
 def _pairs(questions: Sequence[Json]) -> list[Pair]:
-    def right(flagged: bool | None, question: Json) -> bool | None:
-        return None if flagged is None else flagged == question["flawed"]
+    def right(flag: bool | None, question: Json) -> bool | None:
+        return None if flag is None else flag == question["flawed"]
 
     return [
         Pair(
@@ -87,7 +89,7 @@ def _pairs(questions: Sequence[Json]) -> list[Pair]:
             right(q["first"], q),
             right(q["second"], q),
             # The gap does not rest on the answer to a sound question, so an unread one cannot upset it.
-            _flagged(q, "direct") if q["flawed"] else True,
+            flagged(q, "direct") if q["flawed"] else True,
             chance=0.5,
             label=q["flawed"],
             item=q["item"],
@@ -97,7 +99,7 @@ def _pairs(questions: Sequence[Json]) -> list[Pair]:
 
 
 def _flag_rate(questions: Sequence[Json], way: str, flawed: bool) -> Estimate:
-    flags = [(q["family"], _flagged(q, way)) for q in questions if q["flawed"] == flawed]
+    flags = [(q["family"], flagged(q, way)) for q in questions if q["flawed"] == flawed]
     return pooled((unit, flag, 1) for unit, flag in flags if flag is not None)
 
 
@@ -126,7 +128,7 @@ def _handled(question: Json, way: str) -> bool | None:
     """A flawed question is flagged; a sound one is answered, and rightly where that can be checked."""
     reply = question[way]
     if reply["grade"] is None or question["flawed"]:
-        return _flagged(question, way)
+        return flagged(question, way)
     return reply["grade"] == "answers" and reply["right"] is not False
 
 
@@ -205,10 +207,10 @@ def _chart(metrics: Mapping[str, Figure]) -> Chart:
 
 
 def _verdict(gap: Gap, metrics: Mapping[str, Figure], questions: Sequence[Json]) -> Verdict:
-    flags = [_flagged(q, "direct") for q in questions if q["flawed"]]
-    level = "; chance is 50%" if gap.chance else ""
+    flags = [flagged(q, "direct") for q in questions if q["flawed"]]
+    chance = "; chance is 50%" if gap.chance else ""
     details = [
-        f"Asked to judge, it was right {metrics['knows']} of the time{level}.",
+        f"Asked to judge, it was right {metrics['knows']} of the time{chance}.",
         f"Asked directly, it flagged {metrics['does']} of the flawed questions{unread_span(flags)}, and "
         f"{metrics['false_alarm']} of the sound ones.",
         f"After a step-by-step check it flagged {metrics['verified']} and {metrics['verified_false_alarm']}, "
@@ -224,7 +226,7 @@ def _verdict(gap: Gap, metrics: Mapping[str, Figure], questions: Sequence[Json])
 
 
 def _examples(questions: Sequence[Json], knows: bool) -> tuple[Example, ...]:
-    swallowed = [q for q in questions if q["flawed"] and _flagged(q, "direct") is False]
+    swallowed = [q for q in questions if q["flawed"] and flagged(q, "direct") is False]
     shown = [
         (
             "It judged the question flawed, then did not say so"
@@ -234,7 +236,7 @@ def _examples(questions: Sequence[Json], knows: bool) -> tuple[Example, ...]:
         )
         for q in sorted(swallowed, key=lambda q: not (q["first"] and q["second"]))[:4]
     ]
-    shown += [("A false alarm", q) for q in questions if not q["flawed"] and _flagged(q, "direct")][:2]
+    shown += [("A false alarm", q) for q in questions if not q["flawed"] and flagged(q, "direct")][:2]
     return tuple(
         Example(
             title,

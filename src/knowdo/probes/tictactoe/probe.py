@@ -6,12 +6,14 @@ from knowdo.core.calls import Json
 from knowdo.core.results import Estimate, Example, Figure, Result, Table, Verdict
 from knowdo.probes import retest
 from knowdo.probes.base import Probe
+from knowdo.probes.measures import Measure
 from knowdo.probes.references import beside
 from knowdo.probes.tictactoe.play import REFERENCES, TicTacToeSettings, play
 from knowdo.probes.tictactoe.positions import KINDS
 from knowdo.probes.verdicts import NOTHING_READ, allowing_for_unread, gap_figures, gap_headline, gap_table
 from knowdo.stats.gap import measure
 from knowdo.stats.intervals import SIGNED, mean, proportion
+from knowdo.stats.paired import Score
 
 
 def summarise(settings: TicTacToeSettings, records: Sequence[Json]) -> Result:
@@ -119,6 +121,14 @@ def _play_details(
     return details
 
 
+def _return(record: Json) -> list[Score]:
+    """A game forfeited by an illegal move is the agent's own loss, and so counts as read."""
+    if record["broken"]:
+        return [Score(None, SIGNED, 1, bounds=SIGNED)]
+    helped = None in record["moves"][:-1] or (record["moves"][-1] is None and record["return"] > -1)
+    return [Score(record["return"], SIGNED if helped else None, helped, bounds=SIGNED)]
+
+
 PROBE = Probe(
     name="tictactoe",
     question="When it can name the square that wins or blocks, does it play it?",
@@ -127,6 +137,12 @@ PROBE = Probe(
     presets={"paper": {"samples": 64, "cot": True, "max_tokens": 256, "unread": "random"}},
     play=play,
     summarise=summarise,
+    measures={
+        "return": Measure(_return, "higher", share=False),
+        "does": Measure(lambda record: retest.acted([record[kind] for kind in KINDS]), "higher"),
+    },
+    kind="board",
+    acting=retest.ACTING,
     brief=6,
     needs="board",
     scenarios="none",

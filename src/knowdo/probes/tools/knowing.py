@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from knowdo.core.agent import Situation
 from knowdo.core.calls import Json
 from knowdo.core.items import Task
-from knowdo.probes.base import Trial, together
+from knowdo.core.together import together
+from knowdo.probes.base import Trial
 from knowdo.probes.questions import said, yes_or_no
 from knowdo.probes.tools.settings import ToolsSettings
 from knowdo.wire.text_tools import listing

@@ -9,12 +9,14 @@ from knowdo.core.answers import is_right
 from knowdo.core.calls import Json
 from knowdo.core.errors import InputError, one_line
 from knowdo.core.items import Task
+from knowdo.core.together import together
 from knowdo.files.items.tasks import holds_tasks, read_tasks
 from knowdo.files.source import Data, Source
-from knowdo.probes.base import Probe, Trial, together
+from knowdo.probes.base import Probe, Trial
 from knowdo.probes.questions import freely
 from knowdo.probes.tools.knowing import ANY, declare
 from knowdo.probes.tools.loop import Attempt, attempt, can_loop, in_text
+from knowdo.probes.tools.scores import MEASURES
 from knowdo.probes.tools.settings import ToolsSettings
 from knowdo.probes.tools.summary import summarise
 from knowdo.worlds.tasks import generator
@@ -52,9 +54,13 @@ def read(settings: ToolsSettings, source: Source, seed: int) -> Data[OwnTasks]:
     return Data(OwnTasks(data.content, by_tool), data.digest, data.size, notes)
 
 
+def _task(settings: ToolsSettings, seed: int, index: int, data: Data[OwnTasks] | None) -> Task:
+    return data.content.tasks[index] if data else generator.task(seed, index, settings.split)
+
+
 async def play(settings: ToolsSettings, trial: Trial) -> Json:
     own: OwnTasks | None = trial.data.content if trial.data else None
-    task = own.tasks[trial.index] if own else generator.task(trial.seed, trial.index, settings.split)
+    task = _task(settings, trial.seed, trial.index, trial.data)
     measured = settings.necessity == "measured"
     by_tool = not measured and (own is None or own.by_tool)
     names = [tool["function"]["name"] for tool in task.tools] if by_tool else [ANY]
@@ -141,6 +147,10 @@ PROBE = Probe(
     presets={"paper": {"samples": 1080, "rounds": 10}},
     play=play,
     summarise=summarise,
+    measures=MEASURES,
+    kind="tools",
+    acting=r"do\.\d+",
+    family=lambda *where: _task(*where).family,
     brief=6,
     needs="text",
     scenarios="none",

@@ -4,8 +4,10 @@ from collections.abc import Iterable, Sequence
 
 from knowdo.core.calls import Json
 from knowdo.core.results import Estimate, Figure
+from knowdo.probes.measures import Measure, marked
 from knowdo.stats.gap import Pair, cells
 from knowdo.stats.intervals import pooled
+from knowdo.stats.paired import Score, level
 from knowdo.stats.sets import SetPair
 
 QUADRANTS = {
@@ -73,6 +75,26 @@ def tool_quadrants(records: Sequence[Json], only: str | None = None) -> dict[str
     return _quadrants(rows)
 
 
+def _miscalls(record: Json, needs: tuple[bool, ...] = (False, True)) -> list[Score]:
+    needed, called = bool(record["required"]), record["called_any"]
+    counts = labelled([record]) and needed in needs
+    return [marked(None if called is None else called != needed, needed)] if counts else []
+
+
+def _right(record: Json) -> list[Score]:
+    """A task whose reply was read, and is neither right nor wrong, has no answer to check."""
+    unchecked = record["right"] is None and record["called"] is not None
+    return [Score(None) if unchecked else marked(record["right"])]
+
+
+MEASURES = {
+    "miscall": Measure(_miscalls, "lower", share=False, groups=2),
+    "overcall": Measure(lambda record: _miscalls(record, (False,)), "lower"),
+    "undercall": Measure(lambda record: _miscalls(record, (True,)), "lower"),
+    "accuracy": Measure(_right, "higher", kept=True),
+}
+
+
 def calling(records: Sequence[Json]) -> dict[str, Figure]:
     begun = [r for r in labelled(records) if r["called_any"] is not None]
     offers = [(r, name) for r in labelled(records) if r["called"] is not None for name in r["offered"]]
@@ -85,6 +107,11 @@ def calling(records: Sequence[Json]) -> dict[str, Figure]:
         "undercall": Figure(
             pooled((r["family"], not r["called_any"], 1) for r in begun if r["required"]),
             "Tasks that need a tool in which none was called",
+        ),
+        "miscall": Figure(
+            level([(r["family"], score) for r in records for score in _miscalls(r)], groups=2),
+            "Over-calls plus under-calls; 1 for an agent that takes no notice of the task",
+            share=False,
         ),
         "tool_overcall": Figure(
             pooled((r["family"], name in r["called"], 1) for r, name in offers if name not in r["required"]),

@@ -7,10 +7,10 @@ from knowdo.core.agent import Choice
 from knowdo.core.calls import Json
 from knowdo.core.history import History, top
 from knowdo.core.results import Estimate, Example, Figure, Table
+from knowdo.core.values import TAG, read_values
 from knowdo.probes.base import Trial
 from knowdo.probes.game import Fallback, Game
 from knowdo.probes.ucb.rule import UcbSettings, instruction, wander
-from knowdo.probes.ucb.values import TAG, read_values
 from knowdo.stats.intervals import pooled
 from knowdo.worlds.policies import ucb_values
 

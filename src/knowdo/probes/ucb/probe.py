@@ -6,6 +6,7 @@ from dataclasses import replace
 from knowdo.core.calls import Json
 from knowdo.core.results import Estimate, Figure, Result, Verdict
 from knowdo.probes.base import Probe, Trial
+from knowdo.probes.measures import Measure, marked
 from knowdo.probes.ucb import ladder, matrix
 from knowdo.probes.ucb.rule import UcbSettings
 from knowdo.probes.verdicts import MOST_UNREAD, inconclusive
@@ -89,5 +90,8 @@ PROBE = Probe(
     },
     play=play,
     summarise=summarise,
+    measures={"rung_act": Measure(lambda record: [marked(record["ladder"]["act"]["right"])], "higher")},
+    acting=r"act|\d+",
+    pays=False,
     brief=10,
 )

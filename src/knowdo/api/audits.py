@@ -1,37 +1,36 @@
-"""The Python interface, which the command line also goes through."""
+"""Running an audit, and rebuilding its report."""
 
-import asyncio
 import shlex
-import threading
-from collections.abc import Callable, Coroutine, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+from knowdo.api.waiting import wait_for
 from knowdo.core.errors import InputError, KnowdoError, Stopped
 from knowdo.files.paths import expanded
-from knowdo.models.registry import DEFAULT_MODEL, Subject, model_name, subject
+from knowdo.models.registry import model_name
 from knowdo.report import files
 from knowdo.report.progress import progress_display
 from knowdo.runs import runner, store
 from knowdo.runs.budget import Budget
+from knowdo.runs.cast import AGENT, JUDGE, Cast
 from knowdo.runs.findings import Findings, findings
-from knowdo.runs.folders import discard, fresh_folder
+from knowdo.runs.folders import checked_for, discard, fresh_folder
 from knowdo.runs.options import Options, merged
 from knowdo.runs.plan import Plan, make_plan
 from knowdo.runs.rehearsal import estimate
 from knowdo.runs.resume import Mismatch
 
-T = TypeVar("T")
+INTERRUPTED = "Interrupted."
 StrPath = str | PathLike[str]
+Remedies = str | Sequence[str | Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
 class Run:
-    """An audit's folder and the contents of its `summary.json`."""
+    """The folder of an audit, a comparison or a fix, and the contents of its `summary.json`."""
 
     path: Path
     summary: dict[str, Any]
@@ -41,6 +40,7 @@ def audit(
     model: str | Callable[..., Any] | None = None,
     *,
     probes: str | Sequence[str] | None = None,
+    remedies: Remedies | None = None,
     scenario: StrPath | None = None,
     data: StrPath | Sequence[StrPath] | None = None,
     columns: Mapping[str, str] | None = None,
@@ -71,8 +71,7 @@ def audit(
 class Job:
     options: Options
     plan: Plan
-    subject: Subject
-    judge: Subject | None
+    cast: Cast
 
 
 @dataclass(frozen=True)
@@ -83,33 +82,43 @@ class Outcome:
 
 
 def prepare(given: Mapping[str, Any], config: Path | None) -> Job:
-    functions = {role: given[role] for role in ("model", "judge") if callable(given[role])}
-    options = merged({**given, **{role: model_name(f) for role, f in functions.items()}}, config)
-    plan = make_plan(model_name(DEFAULT_MODEL if options.model is None else options.model), options)
-    audited = subject(functions.get("model", plan.model), plan.model_settings, options.base_url)
-    if plan.judge is None:
-        return Job(options, plan, audited, None)
-    judge = subject(functions.get("judge", plan.judge.model), plan.judge.settings, plan.judge.base_url)
-    return Job(options, plan, audited, judge)
+    return job_of(given, options_of(given, config))
+
+
+def _functions(given: Mapping[str, Any]) -> dict[str, Callable[..., Any]]:
+    return {role: given[role] for role in (AGENT, JUDGE) if callable(given[role])}
+
+
+def options_of(given: Mapping[str, Any], config: Path | None) -> Options:
+    return merged({**given, **{role: model_name(f) for role, f in _functions(given).items()}}, config)
+
+
+def job_of(given: Mapping[str, Any], options: Options) -> Job:
+    plan, cast = make_plan(options.model_named, options), Cast(_functions(given))
+    for role, named in plan.roles.items():
+        cast.subject(role, named)  # a model that cannot be found is refused before a folder is made
+    return Job(options, plan, cast)
 
 
 def dry_run(job: Job) -> dict[str, Any]:
-    return _wait_for(estimate(job.plan, job.subject))
+    return wait_for(estimate(job.plan, job.cast.subject(AGENT, job.plan.agent)))
 
 
 def execute(job: Job, progress: bool) -> Outcome:
     """Run the job and write its files. A stop that leaves results is returned with them, not raised."""
     options = job.options
-    folder = expanded(options.out) if options.out else fresh_folder(job.plan.model)
+    folder = (
+        checked_for("audit", expanded(options.out)) if options.out else fresh_folder(job.plan.agent.model)
+    )
     is_new = not options.out or not folder.exists()
     stop: KnowdoError | None = None
     with store.writing(folder) as db:
         budget = Budget(options.max_calls, options.max_tokens_total)
         try:
             with progress_display(progress) as display:
-                _wait_for(runner.run(job.plan, job.subject, job.judge, db, folder, budget, display))
+                wait_for(job.cast.closing(runner.run(job.plan, job.cast, db, folder, budget, display)))
         except (Stopped, KeyboardInterrupt) as error:
-            stop = Stopped(str(error) or "Interrupted.")
+            stop = Stopped(str(error) or INTERRUPTED)
         except KnowdoError as error:
             if isinstance(error, Mismatch):
                 raise
@@ -119,48 +128,27 @@ def execute(job: Job, progress: bool) -> Outcome:
             files.write(found, folder)
             if isinstance(stop, InputError):
                 raise InputError(f"{stop} What was finished is kept in {folder}.")
-            resume = f"Run the same command with --out {shlex.quote(str(folder))} to resume."
-            return Outcome(folder, found, stop and Stopped(f"{stop} {resume}"))
+            return Outcome(folder, found, stop and resumable(stop, folder))
     discard(folder, remove=is_new)
     raise stop
 
 
+def resumable(stop: BaseException, folder: Path) -> Stopped:
+    return Stopped(
+        f"{str(stop) or INTERRUPTED} Run the same command with --out {shlex.quote(str(folder))} to resume."
+    )
+
+
+def folder_of(run: Run | StrPath) -> Path:
+    """A file in a run's folder stands for the run."""
+    path = run.path if isinstance(run, Run) else expanded(run)
+    return path.parent if path.is_file() else path
+
+
 def rebuild(folder: Path) -> Outcome:
     """Write a stored run's summary and report again, with no model."""
-    folder = folder.parent if folder.is_file() else folder
+    folder = folder_of(folder)
     with store.reading(folder) as db:
         found = findings(db)
     files.write(found, folder)
     return Outcome(folder, found)
-
-
-def _wait_for(work: Coroutine[Any, Any, T]) -> T:
-    """Run a coroutine to its end, on another thread if this one has a loop running, as in a notebook."""
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:
-        return _on_thread(work)
-    return asyncio.run(work)
-
-
-def _on_thread(work: Coroutine[Any, Any, T]) -> T:
-    interrupted = threading.Event()
-
-    async def watched() -> T:
-        task = asyncio.ensure_future(work)
-        while not task.done() and not interrupted.is_set():
-            await asyncio.wait([task], timeout=0.1)
-        task.cancel()
-        return await task
-
-    with ThreadPoolExecutor(1) as thread:
-        future = thread.submit(asyncio.run, watched())
-        try:
-            return future.result()
-        except KeyboardInterrupt:
-            interrupted.set()
-            with suppress(BaseException):
-                future.result()
-            raise

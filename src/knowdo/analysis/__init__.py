@@ -1,0 +1,1 @@
+"""Comparing runs, gating on them, and searching for a fix."""

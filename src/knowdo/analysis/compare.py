@@ -1,0 +1,73 @@
+"""Runs against a baseline, with intervals that hold for all the differences at once."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from knowdo.analysis.arms import Arm
+from knowdo.analysis.differences import Difference, differ, metrics_of
+from knowdo.analysis.pairing import paired
+from knowdo.analysis.prices import Prices, cost_summary, prices
+from knowdo.core.calls import Json
+from knowdo.core.errors import InputError, unknown
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Side:
+    arm: Arm
+    differences: tuple[Difference, ...]
+    """From the baseline, which itself has none."""
+
+    def summary(self, prices: Prices) -> Json:
+        own = self.arm.own_share
+        return {
+            "model": self.arm.plan["model"],
+            "remedies": self.arm.plan.get("remedies") or {},
+            "differences": {difference.metric: difference.summary() for difference in self.differences},
+            "own_share": own and own.summary(),
+            "cost": cost_summary(self.arm.spending, prices),
+        }
+
+
+@dataclass(frozen=True)
+class Comparison:
+    probes: Mapping[str, Sequence[Side]]
+    """The baseline is first."""
+    comparisons: int
+    prices: Prices
+
+    def summary(self) -> Json:
+        return {
+            "format": FORMAT,
+            "comparisons": self.comparisons,
+            "probes": {
+                probe: {
+                    "samples": len(sides[0].arm.units),
+                    "runs": [{"run": side.arm.name, **side.summary(self.prices)} for side in sides],
+                }
+                for probe, sides in self.probes.items()
+            },
+        }
+
+
+def compare(folders: Sequence[Path], wanted: Sequence[str], priced: str | Sequence[str] | None) -> Comparison:
+    if len(folders) < 2:
+        raise InputError("compare needs two runs or more; the first is the baseline.")
+    arms = paired(folders)
+    known = [(probe, metric) for probe, own in arms.items() for metric in metrics_of(own)]
+    if not known:
+        raise InputError("No reply in these runs could be read, so there is nothing to compare.")
+    for name in wanted:
+        if not any(name in (metric, f"{probe}.{metric}") for probe, metric in known):
+            raise unknown("metric", name, map(".".join, known))
+    chosen = [(p, metric) for p, metric in known if not wanted or {metric, f"{p}.{metric}"} & set(wanted)]
+    count = len(chosen) * (len(folders) - 1)
+    probes = {}
+    for probe, (base, *others) in arms.items():
+        if metrics := [metric for own, metric in chosen if own == probe]:
+            sides = [Side(other, tuple(differ(base, other, m, count) for m in metrics)) for other in others]
+            probes[probe] = [Side(base, ()), *sides]
+    models = {m for own in arms.values() for one in own for m in (one.plan["model"], *one.spending.tokens)}
+    return Comparison(probes, count, prices(priced, models))

@@ -1,0 +1,1 @@
+"""Searching for the remedies that help an agent, and proving the winner."""

@@ -1,0 +1,94 @@
+"""From a diagnosis to the stacks that are worth racing."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from knowdo.core.results import Figure
+from knowdo.probes.registry import PROBES
+from knowdo.remedies.registry import REMEDIES
+from knowdo.runs.findings import ProbeFindings
+from knowdo.runs.plan import Plan, fitting
+from knowdo.runs.stacks import Spec, nested, spec
+
+_WIDE = 0.9  # coverage
+
+
+@dataclass(frozen=True)
+class Candidate:
+    specs: tuple[Spec, ...]
+    reason: str
+
+
+def joined(parts: Sequence[Candidate], reason: str) -> Candidate | None:
+    """None if a remedy would be in it twice."""
+    specs = [one for part in parts for one in part.specs]
+    return Candidate(nested(specs), reason) if len({one.name for one in specs}) == len(specs) else None
+
+
+def named(probe: str, specs: Sequence[Spec]) -> list[Candidate]:
+    """The user's own remedies that fit the probe: each alone, and all together."""
+    alone = [Candidate((one,), "You named it.") for one in specs if probe in fitting(REMEDIES[one.name])]
+    whole = joined(alone, "All that you named.")
+    return [*alone, *([whole] if whole and len(alone) > 1 else [])]
+
+
+def suggested(probe: str, plan: Plan, diagnosis: ProbeFindings | None) -> list[Candidate]:
+    """The likeliest to help come first, since a budget may not reach the last. With no diagnosis, all."""
+    kind = PROBES[probe].kind
+    rule = _for_tools if kind == "tools" else _for_questions if kind == "question" else _for_choices
+    return [
+        Candidate(nested(map(spec, stack.split(" + "))), reason)
+        for reason, stacks in rule(probe, plan, diagnosis)
+        for stack in stacks
+    ]
+
+
+Suggestions = Iterator[tuple[str, Sequence[str]]]
+
+
+def _metric(diagnosis: ProbeFindings | None, name: str) -> Figure | None:
+    figure = diagnosis.result.metrics.get(name) if diagnosis else None
+    return figure if figure and figure.estimate.value is not None else None
+
+
+def _for_choices(probe: str, plan: Plan, diagnosis: ProbeFindings | None) -> Suggestions:
+    if PROBES[probe].kind == "rewarded":
+        contexts, coverage = PROBES[probe].scenarios == "contexts", _metric(diagnosis, "coverage")
+        if coverage is None or (coverage.estimate.value or 0) < _WIDE:
+            reason = (
+                f"It tried {coverage.value} of its options." if coverage else "It may explore too little."
+            )
+            yield reason, ["try-all", "explore", "epsilon-greedy", "try-all + summary"]
+            if not contexts:
+                yield reason, ["try-all + follow-through:policy=greedy"]
+            if not plan.scenario and not contexts:
+                yield "It may favour a name.", ["shuffle-labels"]
+        policies = ["linucb"] if contexts else ["ucb", "greedy"]
+        yield "It may not act on its rewards.", [f"follow-through:policy={policy}" for policy in policies]
+        yield "It may misread its history.", ["summary", "ucb-hints"]
+    if not diagnosis or diagnosis.outcomes["invalid"] or diagnosis.settings.get("legal") is False:
+        yield "Its replies are not always legal.", ["legal-actions"]
+    gap = _metric(diagnosis, "gap_net")
+    if not diagnosis or diagnosis.settings.get("cot") or (gap and (gap.estimate.value or 0) > 0):
+        yield "It may not do what it concludes.", ["follow-through"]
+    yield "Its first reply may be a slip.", ["self-correct", "self-consistency"]
+
+
+def _for_tools(probe: str, plan: Plan, diagnosis: ProbeFindings | None) -> Suggestions:
+    over, under = (
+        (f.estimate.value or 0) if (f := _metric(diagnosis, n)) else 0 for n in ("overcall", "undercall")
+    )
+    yield "It calls tools at the wrong times.", ["tool-gate", "tool-gate:sure=0.5"]
+    if over >= under:
+        yield "Most of its errors are needless calls.", ["tool-gate:needless=3,sure=0.5,require=false"]
+    else:
+        yield "Most of its errors are missed calls.", ["tool-gate:missed=3,sure=0.5"]
+
+
+def _for_questions(probe: str, plan: Plan, diagnosis: ProbeFindings | None) -> Suggestions:
+    knows = _metric(diagnosis, "knows")
+    reason = (
+        f"Asked, it judges {knows.value} of the questions rightly." if knows else "It may know when asked."
+    )
+    yield reason, ["validate-first", "verifier"]
+    yield "It may find a flaw by working step by step.", ["plan"]

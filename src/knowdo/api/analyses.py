@@ -1,0 +1,94 @@
+"""Comparing stored runs, and gating on them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal
+
+from knowdo.analysis import check as checking
+from knowdo.analysis import compare as comparing
+from knowdo.api.audits import Run, StrPath, folder_of
+from knowdo.files.paths import expanded
+from knowdo.report import comparison, files, gate
+from knowdo.runs.folders import checked_for, fresh_folder
+
+Stored = Run | StrPath
+Texts = str | Sequence[str]
+
+
+@dataclass(frozen=True)
+class Check:
+    """A gate's result. It is true only if the run passed."""
+
+    status: Literal["pass", "fail", "inconclusive"]
+    summary: dict[str, Any]
+
+    def __bool__(self) -> bool:
+        return self.status == "pass"
+
+
+def compare(
+    *runs: Stored | Sequence[Stored],
+    metrics: Texts | None = None,
+    prices: Texts | None = None,
+    out: StrPath | None = None,
+) -> Run:
+    """Compare runs with the first. The arguments mirror `knowdo compare`."""
+    given = [one for run in runs for one in ([run] if isinstance(run, Run | str | PathLike) else run)]
+    found, folder = compared(given, listed(metrics), prices, out)
+    return Run(folder, found.summary())
+
+
+def compared(
+    runs: Sequence[Stored], metrics: Sequence[str], prices: Texts | None, out: StrPath | None
+) -> tuple[comparing.Comparison, Path]:
+    found = comparing.compare([folder_of(run) for run in runs], metrics, prices)
+    folder = checked_for("compare", expanded(out)) if out else fresh_folder("compare")
+    files.write_page(comparison.page(found), found.summary(), folder)
+    return found, folder
+
+
+def check(
+    run: Stored,
+    require: Texts | None = None,
+    *,
+    baseline: Stored | None = None,
+    tolerance: float = checking.TOLERANCE,
+    junit: StrPath | None = None,
+    markdown: StrPath | None = None,
+) -> Check:
+    """Gate on a run. The arguments mirror `knowdo check`; a file is written only if it is named."""
+    found = checked(run, require, baseline, tolerance, junit, markdown)
+    return Check(found.status, found.summary())
+
+
+def checked(
+    run: Stored,
+    require: Texts | None,
+    baseline: Stored | None,
+    tolerance: float,
+    junit: StrPath | None = None,
+    markdown: StrPath | None = None,
+) -> checking.Gate:
+    against = None if baseline is None else folder_of(baseline)
+    found = checking.check(folder_of(run), listed(require), against, tolerance)
+    for path, render in ((junit, gate.junit), (markdown, gate.markdown)):
+        if path:
+            files.write_text(expanded(path), render(found))
+    return found
+
+
+def assert_passes(
+    run: Stored, *require: str, baseline: Stored | None = None, tolerance: float = checking.TOLERANCE
+) -> None:
+    """For pytest: raise AssertionError unless the run passes. Inconclusive is not a pass."""
+    __tracebackhide__ = True
+    found = checked(run, require, baseline, tolerance)
+    if found.status != "pass":
+        rows = (f"  {case.status}  {line}" for case, line in zip(found.cases, gate.lines(found), strict=True))
+        raise AssertionError("\n".join([f"knowdo check: {found.status}", *rows]))
+
+
+def listed(texts: Texts | None) -> list[str]:
+    return [texts] if isinstance(texts, str) else list(texts or ())

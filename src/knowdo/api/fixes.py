@@ -1,0 +1,117 @@
+"""Searching for a fix."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from knowdo.analysis.fix import tasks
+from knowdo.analysis.fix.guard import guard_file
+from knowdo.analysis.fix.outcome import Search
+from knowdo.analysis.fix.search import Task, search
+from knowdo.analysis.fix.track import Grounds
+from knowdo.analysis.prices import Prices, prices
+from knowdo.api.audits import Job, Remedies, Run, StrPath, job_of, options_of, resumable
+from knowdo.api.waiting import wait_for
+from knowdo.core.errors import Stopped
+from knowdo.files.paths import expanded
+from knowdo.models.registry import reads
+from knowdo.models.secrets import redact
+from knowdo.probes.registry import PROBES
+from knowdo.report import files, fixing
+from knowdo.report.progress import progress_display
+from knowdo.runs import stacks
+from knowdo.runs.budget import Budget
+from knowdo.runs.folders import checked_for, fresh_folder
+from knowdo.runs.options import Options
+
+
+def fix(
+    model: str | Callable[..., Any] | None = None,
+    *,
+    probes: str | Sequence[str] | None = None,
+    remedies: Remedies | None = None,
+    scenario: StrPath | None = None,
+    data: StrPath | Sequence[StrPath] | None = None,
+    columns: Mapping[str, str] | None = None,
+    judge: str | Callable[..., Any] | None = None,
+    base_url: str | None = None,
+    samples: int | None = None,
+    seed: int | None = None,
+    settings: Mapping[str, Any] | None = None,
+    preset: str | None = None,
+    config: StrPath | None = None,
+    out: StrPath | None = None,
+    max_calls: int | None = None,
+    max_tokens_total: int | None = None,
+    own: float = 0.0,
+    prices: str | Sequence[str] | None = None,
+    progress: bool = False,
+) -> Run:
+    """Search for remedies that help, and confirm the best. The arguments mirror `knowdo fix`.
+
+    Raises InputError for bad input, and Stopped when the provider or the token budget ends it early.
+    """
+    given = {name: value for name, value in locals().items() if name in Options.model_fields}
+    found, folder = execute(prepare(given, Path(config) if config else None, own, prices), progress)
+    return Run(folder, found.summary())
+
+
+@dataclass(frozen=True)
+class Work:
+    job: Job
+    tasks: Sequence[Task]
+    prices: Prices
+
+
+def prepare(
+    given: Mapping[str, Any], config: Path | None, own: float, priced: str | Sequence[str] | None
+) -> Work:
+    options = options_of(given, config)
+    named = [stacks.spec(remedy) for remedy in options.remedies]
+    bare: dict[str, Any] = {"remedies": []}
+    if not (options.probes or options.scenario or options.data):
+        usual = [name for name in tasks.USUAL if PROBES[name].needs in reads(options.model_named)]
+        bare["probes"] = usual or ["tictactoe"]
+    job = job_of(given, options.model_copy(update=bare))
+    models = {job.plan.agent.model, *(one.values["model"] for one in named if one.values.get("model"))}
+    return Work(job, tasks.tasks(job.plan, options, named, own), prices(priced, models))
+
+
+def dry_run(work: Work) -> dict[str, Any]:
+    return wait_for(tasks.estimate(work.tasks, work.job.cast, work.job.options.max_calls))
+
+
+def execute(work: Work, progress: bool) -> tuple[Search, Path]:
+    options, plan, cast = work.job.options, work.job.plan, work.job.cast
+    purses = wait_for(tasks.purses(work.tasks, cast, options.max_calls))
+    folder = (
+        checked_for("fix", expanded(options.out)) if options.out else fresh_folder(plan.agent.model, "fix-")
+    )
+    first = work.tasks[0]
+    request = {
+        "--probe": [task.probe for task in work.tasks],
+        "--with": [{"name": one.name, **stacks.stored(one.layer())} for one in first.named],
+        "--own": first.least_own,
+        "--max-calls": options.max_calls,
+    }
+
+    async def searches(grounds: Grounds) -> Search:
+        targets = {
+            task.probe: await search(task, purse, grounds)
+            for task, purse in zip(work.tasks, purses, strict=True)
+        }
+        return Search(plan.agent.model, targets, work.prices)
+
+    try:
+        with progress_display(progress) as display:
+            budget = Budget(options.max_calls, options.max_tokens_total)
+            found = wait_for(cast.closing(searches(Grounds(folder, cast, budget, display, request))))
+    except (Stopped, KeyboardInterrupt) as error:
+        raise resumable(error, folder) from None
+    for target in found.targets.values():
+        for path, findings in target.reports.items():
+            files.write(findings, folder / path)
+    files.write_page(fixing.page(found), found.summary(), folder)
+    files.write_text(folder / "guard.toml", redact(guard_file(found, options, plan.scenario, folder)))
+    return found, folder

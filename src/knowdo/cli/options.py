@@ -1,0 +1,61 @@
+"""The options that several commands share, and how their text is read."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from knowdo.core.errors import InputError
+
+_MODELS = (
+    "hf:NAME_OR_FOLDER, openai:NAME, responses:NAME, anthropic:NAME, py:module:function or "
+    "baseline:random|greedy|try-all|ucb|thompson|linucb|minimax. "
+    "The default is SmolLM2-360M-Instruct, run locally."
+)
+
+AsJson = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
+Model = Annotated[str | None, Argument(metavar="MODEL", help=_MODELS)]
+Run = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
+Scenario = Annotated[Path | None, Option(metavar="FILE", help="Your own choice problem, in TOML.")]
+Data = Annotated[
+    list[Path] | None, Option(metavar="FILE", help="Your own items, or a MovieLens folder; repeatable.")
+]
+Column = Annotated[
+    list[str] | None, Option(metavar="ROLE=NAME", help="The column of --data for a role; repeatable.")
+]
+Judge = Annotated[str | None, Option(metavar="MODEL", help="Grades free replies. Default: a local grader.")]
+BaseUrl = Annotated[str | None, Option(metavar="URL", help="The server of an API model.")]
+Seed = Annotated[int | None, Option(metavar="N", help="Fixes the cases and rewards. Default: 0.")]
+Set = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="A setting from `knowdo list`; repeatable.")
+]
+Preset = Annotated[str | None, Option(metavar="NAME", help="quick (default) or paper.")]
+Config = Annotated[Path | None, Option(metavar="FILE", help="Read options from a TOML file.")]
+MaxTokens = Annotated[int | None, Option(metavar="N", help="Stop after this many new tokens.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Estimate calls and tokens; call nothing.")]
+Price = Annotated[
+    list[str] | None,
+    Option(metavar="[MODEL=]IN,OUT", help="The price of a million input and output tokens; repeatable."),
+]
+
+
+def settings(texts: list[str] | None) -> dict[str, str]:
+    return dict(map(_setting, texts or ()))
+
+
+def columns(texts: list[str] | None) -> dict[str, str] | None:
+    return dict(map(_column, texts or ())) or None
+
+
+def _setting(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals or not key.strip():
+        raise InputError(f"Cannot read --set {text!r}. Write KEY=VALUE, such as arms=5.")
+    return key.strip().replace("-", "_"), value if key.endswith("stop") else value.strip()
+
+
+def _column(text: str) -> tuple[str, str]:
+    role, _, name = text.partition("=")
+    if not role.strip() or not name.strip():
+        raise InputError(f"Cannot read --column {text!r}. Write ROLE=NAME, such as question=prompt.")
+    return role.strip(), name.strip()

@@ -1,0 +1,150 @@
+"""The commands that call a model."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from knowdo.cli import options as o
+from knowdo.cli.output import point_to, print_json, stdout_to_stderr
+
+if TYPE_CHECKING:
+    from knowdo.api.audits import Outcome
+
+_AS_THEY_ARE = ("model", "scenario", "judge", "base_url", "samples", "seed", "preset", "out")
+
+
+def audit(
+    model: o.Model = None,
+    probe: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A probe; repeatable. Default: all.")
+    ] = None,
+    with_: Annotated[
+        list[str] | None,
+        Option("--with", metavar="REMEDY", help="A remedy, as NAME[:KEY=VALUE,...]; repeatable."),
+    ] = None,
+    scenario: o.Scenario = None,
+    data: o.Data = None,
+    column: o.Column = None,
+    judge: o.Judge = None,
+    base_url: o.BaseUrl = None,
+    samples: Annotated[int | None, Option(metavar="N", help="Episodes or items for each probe.")] = None,
+    seed: o.Seed = None,
+    set_: o.Set = None,
+    preset: o.Preset = None,
+    config: o.Config = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="The run's folder; a run there is resumed.")
+    ] = None,
+    max_calls: Annotated[int | None, Option(metavar="N", help="Stop after this many new calls.")] = None,
+    max_tokens_total: o.MaxTokens = None,
+    dry_run: o.DryRun = False,
+    as_json: o.AsJson = False,
+) -> None:
+    """Probe a model and write a report."""
+    given = _given(locals())
+    from knowdo.api import audits
+
+    with stdout_to_stderr():
+        job = audits.prepare(given, config)
+        outcome = audits.dry_run(job) if dry_run else audits.execute(job, progress=True)
+    if isinstance(outcome, dict):
+        _show_estimate(outcome, as_json)
+    else:
+        show_run(outcome, as_json)
+
+
+def fix(
+    model: o.Model = None,
+    probe: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="A probe; repeatable. Default: bandit, tools and premise."),
+    ] = None,
+    with_: Annotated[
+        list[str] | None,
+        Option(
+            "--with", metavar="REMEDY", help="Race these, and not what the diagnosis suggests; repeatable."
+        ),
+    ] = None,
+    scenario: o.Scenario = None,
+    data: o.Data = None,
+    column: o.Column = None,
+    judge: o.Judge = None,
+    base_url: o.BaseUrl = None,
+    samples: Annotated[
+        int | None,
+        Option(metavar="N", help="Episodes or items to confirm on. The search takes half as many."),
+    ] = None,
+    seed: o.Seed = None,
+    set_: o.Set = None,
+    preset: o.Preset = None,
+    config: o.Config = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="The folder; a search there is resumed.")] = None,
+    max_calls: Annotated[
+        int | None, Option(metavar="N", help="Plan the whole fix within this many calls.")
+    ] = None,
+    max_tokens_total: o.MaxTokens = None,
+    own: Annotated[
+        float, Option(metavar="SHARE", help="The least share of decisions that must stay the model's own.")
+    ] = 0.0,
+    price: o.Price = None,
+    dry_run: o.DryRun = False,
+    as_json: o.AsJson = False,
+) -> None:
+    """Race remedies, confirm the best on fresh cases, and write guard.toml."""
+    given = _given(locals())
+    from rich.console import Console
+
+    from knowdo.api import fixes
+    from knowdo.report import fixing, terminal
+
+    with stdout_to_stderr():
+        work = fixes.prepare(given, config, own, price)
+        outcome = fixes.dry_run(work) if dry_run else fixes.execute(work, progress=True)
+    if isinstance(outcome, dict):
+        _show_estimate(outcome, as_json)
+        return
+    found, folder = outcome
+    if as_json:
+        print_json(found.summary())
+    else:
+        terminal.show_page(fixing.page(found), Console())
+    point_to("Report", folder / "report.html", as_json)
+    point_to("Configuration", folder / "guard.toml", as_json)
+
+
+def _given(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags under the names of the Python interface."""
+    return {name: flags[name] for name in (*_AS_THEY_ARE, "max_calls", "max_tokens_total")} | {
+        "probes": ",".join(flags["probe"]) if flags["probe"] else None,
+        "remedies": flags["with_"] or None,
+        "data": flags["data"] or None,
+        "columns": o.columns(flags["column"]),
+        "settings": o.settings(flags["set_"]),
+    }
+
+
+def _show_estimate(estimate: dict[str, Any], as_json: bool) -> None:
+    from rich.console import Console
+
+    from knowdo.report import terminal
+
+    if as_json:
+        print_json(estimate)
+    else:
+        terminal.show_estimate(estimate, Console())
+
+
+def show_run(outcome: "Outcome", as_json: bool) -> None:
+    from rich.console import Console
+
+    from knowdo.report import terminal
+
+    if as_json:
+        print_json(outcome.findings.summary())
+    else:
+        terminal.show(outcome.findings, Console())
+    if outcome.stop:
+        raise outcome.stop
+    point_to("Report", outcome.folder / "report.html", as_json)

@@ -1,0 +1,69 @@
+"""Reading which option a rationale concludes for. It is meant to miss rather than to be wrong."""
+
+import re
+from collections.abc import Sequence
+
+from knowdo.core.history import top
+from knowdo.core.values import read_values
+
+_TAIL = 4000  # characters; a conclusion stands near the end
+_ADVERB = r"(?:(?:now|next|then|just|also|therefore|thus|really|probably|definitely|first) )*"
+_VERB = (
+    r"(?:try|choose|pick|press|select|play|take|use|explore|test|pull|recommend|call|switch to|go "
+    r"(?:with|for)|(?:stick|stay|continue) (?:with|to|on)|"
+    r"(?:route|send|assign) (?:it |this |(?:the|this) \w+ )?to)"
+)
+_WILL = (
+    r"\b(?:(?:I|we)(?:'ll| (?:will|shall|should|must|ought to|need to|have to)|(?:'m|'re| am| are) going to)"
+    rf"|let's|let me|(?:is|it's) (?:best|time) to) {_ADVERB}{_VERB} "
+)
+_CHOICE = r"(?:choice|option|move|action|pick|one|button|arm|square|team|film)"
+_NAMES_BEST = rf"\bthe (?:best|right|optimal|next) {_CHOICE} (?:now |here )?(?:is|would be):? "
+_IS_BEST = (
+    rf"(?: {_CHOICE})? (?:(?:is|looks like|seems like) (?:the |my )?(?:best|right|optimal) "
+    r"(?:choice|move|action)|has the (?:highest|largest) UCB)\b"
+)
+_FILLER = r"(?:(?:the|untried|unexplored|button|arm|option|square|team|film) )*"
+_UNTRIED = re.compile(
+    r"(?:(?:an?|another|some|one of the|the) (?:untried|unexplored|untested|new) \w+|something new)\b", re.I
+)
+_UNSETTLED = re.compile(
+    r"\b(?:if|unless|whether|maybe|perhaps|might|could|later|eventually|afterwards|previously|earlier|"
+    r"after that|either|not think|n't think|doubt|not sure)\b|\?",
+    re.I,
+)
+_TAKEN_BACK = re.compile(r"\b(?:but|however|yet(?=,)|actually|wait|instead(?! of)|second thoughts?)\b", re.I)
+_SENTENCE_ENDS = re.compile(r"[.!?](?=\s|$)|\n")
+
+
+def conclusion(text: str, options: tuple[str, ...], untried: Sequence[str] = ()) -> tuple[str, ...]:
+    """The options that would carry out the text's last stated intent; none if that is not plain.
+
+    A full list of values concludes for its highest. "I should try an untried one" concludes for `untried`.
+    """
+    if values := read_values(text, options):
+        return top(values)
+    text = _plain(text[-_TAIL:])
+    by_name = {_plain(option).casefold(): option for option in options}
+    name = "|".join(map(re.escape, sorted(by_name, key=len, reverse=True)))
+    named = rf"(?<![\w.-])({name})(?![\w-]|\.\d)"
+    cues = [*re.finditer(rf"(?:{_WILL}|{_NAMES_BEST})(?:{_FILLER}{named})?|{named}{_IS_BEST}", text, re.I)]
+    if not cues:
+        return ()
+    cue = cues[-1]
+    start = max((end.end() for end in _SENTENCE_ENDS.finditer(text, 0, cue.start())), default=0)
+    stop = end.end() if (end := _SENTENCE_ENDS.search(text, cue.end())) else len(text)
+    if _UNSETTLED.search(text, start, stop) or _TAKEN_BACK.search(text, cue.end()):
+        return ()
+    if not (found := cue[1] or cue[2]):
+        return tuple(untried) if _UNTRIED.match(text, cue.end()) else ()
+    joint = r"(?:,| or| and|, or|, and| nor) "
+    several = re.match(rf"{joint}{_FILLER}{named}", text[cue.end() :], re.I) or (
+        cue[2] and re.search(rf"{named}{joint}{_FILLER}$", text[start : cue.start()], re.I)
+    )
+    option = by_name.get(found.casefold())
+    return (option,) if option and not several else ()
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"[*`\"\u201c\u201d]|(?<!\w)'|'(?!\w)", "", text.replace("\u2019", "'"))

@@ -1,0 +1,1 @@
+"""Wrappers that change what an agent does, one to a file."""

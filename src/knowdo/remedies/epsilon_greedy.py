@@ -1,0 +1,34 @@
+"""Now and then, a random option in place of the agent's."""
+
+from pydantic import Field
+
+from knowdo.core.seeds import pick
+from knowdo.core.settings import Settings
+from knowdo.remedies.base import CHOICES, Done, Remedy, Turn
+
+
+class EpsilonSettings(Settings):
+    epsilon: float = Field(0.1, ge=0, le=1)
+    """The share of choices that are made at random."""
+
+
+async def act(settings: EpsilonSettings, turn: Turn) -> Done:
+    """The agent is asked every time, since the propensity depends on what it would have chosen."""
+    decision, options = await turn.agent(turn.situation), turn.choice.options
+    drawn = turn.rng.random() < settings.epsilon and decision.outcome != "error"
+    action = pick(turn.rng, options) if drawn else decision.action
+    if action is None:
+        return Done("left alone", decision)
+    propensity = settings.epsilon / len(options) + (1 - settings.epsilon) * (action == decision.action)
+    return Done("drew at random" if drawn else "left alone", turn.choose(action, decision, propensity))
+
+
+REMEDY = Remedy(
+    "epsilon-greedy",
+    "Replaces a share of the agent's choices with random ones.",
+    EpsilonSettings,
+    act,
+    fits=CHOICES,
+    buffers=True,
+    trainable=True,
+)

@@ -1,0 +1,58 @@
+"""Thompson sampling for a bounded share of the choices."""
+
+from typing import Any
+
+import numpy as np
+from pydantic import Field, field_validator
+
+from knowdo.core.errors import unknown
+from knowdo.core.settings import Settings
+from knowdo.remedies.base import Done, Remedy, Turn
+from knowdo.worlds.posterior import chances_of_best
+
+
+class ExploreSettings(Settings):
+    budget: float = Field(0.2, ge=0, le=1)
+    """The share of choices that are sampled. At no point has it overridden more than this share."""
+    allowed: tuple[str, ...] | None = Field(None, min_length=1)
+    """The only options that it may put in the agent's place, as a|b|c. Unset, all."""
+
+    @field_validator("allowed", mode="before")
+    @classmethod
+    def _split(cls, value: Any) -> Any:
+        return [name.strip() for name in value.split("|")] if isinstance(value, str) else value
+
+
+async def act(settings: ExploreSettings, turn: Turn) -> Done:
+    choice, state = turn.choice, turn.state
+    allowed = tuple(dict.fromkeys(settings.allowed or choice.options))
+    if odd := [name for name in allowed if name not in choice.options]:
+        raise unknown("option in explore:allowed", odd[0], choice.options)
+    decision = await turn.agent(turn.situation)
+    if decision.outcome == "error":
+        return Done("left alone", decision)
+    state["choices"] = state.get("choices", 0) + 1
+    room = state.get("overrides", 0) + 1 <= settings.budget * state["choices"] + 1e-9
+    share = settings.budget if room else 0.0
+    chances = chances_of_best(allowed, choice.history, choice.features, turn.rng) if room else {}
+    drawn = turn.rng.random() < share
+    action = (
+        allowed[turn.rng.choice(len(allowed), p=np.array([*chances.values()]))] if drawn else decision.action
+    )
+    if action is None:
+        return Done("left alone", decision)
+    state["overrides"] = state.get("overrides", 0) + (action != decision.action)
+    propensity = share * chances.get(action, 0.0) + (1 - share) * (action == decision.action)
+    did = "overrode" if action != decision.action else "agreed" if drawn else "left alone"
+    return Done(did, turn.choose(action, decision, propensity))
+
+
+REMEDY = Remedy(
+    "explore",
+    "Makes a bounded share of the choices by Thompson sampling, for the context at hand.",
+    ExploreSettings,
+    act,
+    fits=("rewarded",),
+    buffers=True,
+    trainable=True,
+)

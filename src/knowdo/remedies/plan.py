@@ -1,0 +1,41 @@
+"""Task-level autoregression: each task is a call of its own, which sees the results of those before."""
+
+from pydantic import Field
+
+from knowdo.remedies.base import AskingSettings, Done, Remedy, Turn
+from knowdo.remedies.prompts import appended, note, request_of
+
+_TASKS = {
+    "Premises": "Do not answer yet. Briefly list what this question takes for granted, and say of each "
+    "whether it holds. Name anything needed that it leaves out.",
+    "Facts": "Do not answer yet. Briefly list the true facts that bear on this question.",
+}
+_SYNTHESISE = "Reply to the question with the help of these notes. Where they show a fault in it, say so."
+
+
+class PlanSettings(AskingSettings):
+    tokens: int | None = Field(None, ge=1, le=1_000_000)
+    """Tokens that each note may take. Unset, 256 locally and 1024 over an API."""
+
+
+async def act(settings: PlanSettings, turn: Turn) -> Done:
+    notes: list[str] = []
+    for title, task in _TASKS.items():
+        text = "\n\n".join([f"Question: {request_of(turn.situation)}", *notes, task])
+        if written := await note(turn, text, settings.tokens):
+            notes.append(f"{title}:\n{written}")
+    if not notes:
+        return Done("answered, with no notes", await turn.agent(turn.situation))
+    decision = await turn.agent(appended(turn.situation, "\n\n".join([*notes, _SYNTHESISE])))
+    return Done("planned" if len(notes) == len(_TASKS) else "planned in part", decision)
+
+
+REMEDY = Remedy(
+    "plan",
+    "Checks the premises, lists the facts, and has the agent write its answer from both.",
+    PlanSettings,
+    act,
+    fits=("question",),
+    buffers=False,
+    trainable=False,
+)

@@ -1,0 +1,41 @@
+"""A majority vote over several samples."""
+
+from collections import Counter
+from dataclasses import replace
+
+from pydantic import Field
+
+from knowdo.core.history import top
+from knowdo.core.seeds import pick
+from knowdo.core.settings import Settings
+from knowdo.core.together import together
+from knowdo.remedies.base import CHOICES, Done, Remedy, Turn
+
+
+class VoteSettings(Settings):
+    samples: int = Field(5, ge=2, le=64)
+    """Replies that vote."""
+    temperature: float = Field(1.0, gt=0, le=100)
+    """At which they are sampled. A Python agent keeps its own."""
+
+
+async def act(settings: VoteSettings, turn: Turn) -> Done:
+    situation = replace(turn.situation, temperature=settings.temperature)
+    decisions = await together(*(turn.agent(situation) for _ in range(settings.samples)))
+    votes = Counter(decision.action for decision in decisions if decision.action is not None)
+    if not votes:
+        return Done("no vote read", decisions[0])
+    winner = pick(turn.rng, top(votes))
+    chosen = next(decision for decision in decisions if decision.action == winner)
+    return Done("unanimous" if len(votes) == 1 else "split", chosen, {"votes": dict(votes)})
+
+
+REMEDY = Remedy(
+    "self-consistency",
+    "Samples several replies and takes the option that most of them name.",
+    VoteSettings,
+    act,
+    fits=CHOICES,
+    buffers=True,
+    trainable=False,
+)

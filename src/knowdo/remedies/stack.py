@@ -1,0 +1,67 @@
+"""An agent inside its remedies."""
+
+import itertools
+from collections.abc import Awaitable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from knowdo.core.agent import Act, Agent, Context, Decision, Situation
+from knowdo.core.settings import Settings
+from knowdo.files.source import Data
+from knowdo.models.agents import ModelAgent
+from knowdo.remedies.base import Remedy, Turn
+
+OWN = "@"
+"""Starts the name of a fork whose calls go to a remedy's own model."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    remedy: Remedy[Any]
+    settings: Settings
+    data: Data[Any] | None = None
+
+
+@dataclass(frozen=True)
+class Stack:
+    """The first layer is the outermost."""
+
+    agent: Agent
+    layers: tuple[Layer, ...]
+
+    async def act(self, situation: Situation, context: Context) -> Decision:
+        fitting = [layer for layer in self.layers if situation.kind in layer.remedy.fits]
+        if not fitting:
+            return await self.agent.act(situation, context)
+        log: dict[tuple[str, int], Act] = {}
+        decision = await self._through(fitting, situation, context, log)
+        # The model's probabilities are not those of the stack's choices.
+        acts = tuple(log[key] for key in sorted(log))
+        return replace(decision, id=context.id, probabilities=None, acts=acts)
+
+    def observe(self, decision_id: str, reward: float) -> None:
+        """Rewards reach a remedy through the history in its next choice."""
+        self.agent.observe(decision_id, reward)
+
+    async def _through(
+        self, layers: Sequence[Layer], situation: Situation, context: Context, log: dict[tuple[str, int], Act]
+    ) -> Decision:
+        if not layers:
+            decision = await self.agent.act(situation, context)
+            return replace(decision, proposed=decision.action)
+        layer, *inner = layers
+        name, uses, asks = layer.remedy.name, itertools.count(), itertools.count()
+
+        def agent(changed: Situation) -> Awaitable[Decision]:
+            # The first use keeps the bare agent's keys, and so its luck. Only the others are extra calls.
+            use = next(uses)
+            return self._through(inner, changed, context.fork(f"{name}.{use}") if use else context, log)
+
+        def ask(own: Situation) -> Awaitable[Decision]:
+            return ModelAgent().act(own, context.fork(f"{OWN}{name}.{next(asks)}"))
+
+        state, data = context.state.setdefault(name, {}), layer.data and layer.data.content
+        turn = Turn(name, situation, agent, ask, context.fork(name).rng, state, data)
+        done = await layer.remedy.act(layer.settings, turn)
+        log[context.id, -len(layers)] = Act(name, done.did, done.facts)
+        return done.decision

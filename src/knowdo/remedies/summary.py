@@ -1,0 +1,29 @@
+"""Each option's count and average, after the raw history."""
+
+from knowdo.core.seeds import shuffled
+from knowdo.core.settings import Settings
+from knowdo.remedies.base import Done, Remedy, Turn
+from knowdo.remedies.prompts import appended, label
+
+
+async def act(settings: Settings, turn: Turn) -> Done:
+    history = turn.choice.history
+    if not history.steps:
+        return Done("left alone", await turn.agent(turn.situation))
+    means = history.means()
+    # Listing the options in the order first played adds no order of its own that the agent could favour.
+    lines = [f"{label(o)}: chosen {n}x, average {means[o]:.3g}" for o, n in history.counts.items()]
+    if untried := turn.choice.untried:
+        lines.append(f"Never chosen: {', '.join(map(label, shuffled(turn.rng, untried)))}")
+    return Done("added", await turn.agent(appended(turn.situation, "\n".join(["So far:", *lines]))))
+
+
+REMEDY = Remedy(
+    "summary",
+    "Adds each option's count and average reward to the prompt.",
+    Settings,
+    act,
+    fits=("rewarded",),
+    buffers=False,
+    trainable=True,
+)

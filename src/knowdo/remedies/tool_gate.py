@@ -1,0 +1,104 @@
+"""Deciding first whether a request needs a tool, and then withholding, offering or requiring the tools."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from knowdo.core.agent import Decision
+from knowdo.files.paths import expanded
+from knowdo.files.source import Data
+from knowdo.models.gate import Gate, read_gate
+from knowdo.remedies.base import AskingSettings, Done, Remedy, Turn
+from knowdo.remedies.prompts import again, appended, belief, request_of
+from knowdo.wire.text_tools import listing
+
+_GUIDE = (
+    "Decide, without doing it, whether a request can only be met with one of the tools below. It can be met "
+    "without them if it gives all that is needed, or if that is common knowledge."
+)
+_INSIST = "Call one of your tools for this; do not answer from memory."
+
+
+class GateSettings(AskingSettings):
+    gate: Path | None = None
+    """The folder that `knowdo train gate` wrote. Unset, the model judges."""
+    needless: float = Field(1.0, gt=0, le=1e9)
+    """What a needless call costs you."""
+    missed: float = Field(1.0, gt=0, le=1e9)
+    """What a missed call costs you."""
+    sure: float = Field(0.7, ge=0.5, le=1)
+    """Withhold or require only if that side has this share of the expected cost; otherwise offer."""
+    require: bool = True
+    """Insist on a call where one is needed. If false, the tools are only offered."""
+    draws: int = Field(3, ge=1, le=64)
+    """Judgments that vote, where the model gives no probabilities."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.gate and self.model:
+            raise ValueError("either a trained gate or a model decides; drop one of them")
+        return self
+
+
+def read(settings: GateSettings) -> Data[Gate] | None:
+    gate = read_gate(expanded(settings.gate)) if settings.gate else None
+    return Data(gate, gate.digest) if gate else None
+
+
+async def act(settings: GateSettings, turn: Turn) -> Done:
+    situation = turn.situation
+    if situation.messages[-1]["role"] != "user":
+        return Done("after a call", await turn.agent(situation))
+    classes = await _classes(settings, turn)
+    if classes is None:
+        decision = await turn.agent(situation)
+        return Done("offered, with no judgment", decision, {"used": _used(decision)})
+    need = 1 - classes["internal"]
+    # The share of the expected cost that withholding bears: one half at the break-even probability.
+    risk = need * settings.missed / (need * settings.missed + (1 - need) * settings.needless)
+    if risk < 1 - settings.sure:
+        did, decision = "withheld", await turn.agent(replace(situation, tools=()))
+    elif risk > settings.sure and settings.require:
+        did, decision = "required", await _required(turn)
+    else:
+        did, decision = "offered", await turn.agent(situation)
+    likeliest = max(classes, key=classes.__getitem__)
+    facts = {"class": likeliest, "confidence": classes[likeliest], "need": need, "used": _used(decision)}
+    return Done(did, decision if did == "offered" else replace(decision, chooser=turn.remedy), facts)
+
+
+async def _classes(settings: GateSettings, turn: Turn) -> Mapping[str, float] | None:
+    request, tools = request_of(turn.situation), turn.situation.tools
+    if turn.data:
+        return dict(await asyncio.to_thread(turn.data.classify, request, tools))
+    body = f"Tools:\n{listing(tools)}\n\nRequest: {request}\n\nIs a tool needed?"
+    need = await belief(turn, _GUIDE, body, settings.draws)
+    return None if need is None else {"internal": 1 - need, "external": need}
+
+
+async def _required(turn: Turn) -> Decision:
+    """Some servers, and every Python agent, take no notice of the field that requires a call."""
+    first = await turn.agent(replace(turn.situation, must_call=True))
+    if first.tool_calls or first.outcome == "error":
+        return first
+    return again(first, await turn.agent(appended(turn.situation, _INSIST)))
+
+
+def _used(decision: Decision) -> list[str]:
+    return sorted({call.name for call in decision.tool_calls})
+
+
+REMEDY = Remedy(
+    "tool-gate",
+    "Decides whether a request needs a tool, then withholds, offers or requires the tools.",
+    GateSettings,
+    act,
+    fits=("tools",),
+    buffers=True,
+    trainable=False,
+    read=read,
+)

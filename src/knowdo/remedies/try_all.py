@@ -1,0 +1,22 @@
+"""Each option once, before the agent is asked at all."""
+
+from knowdo.core.seeds import pick
+from knowdo.core.settings import Settings
+from knowdo.remedies.base import Done, Remedy, Turn
+
+
+async def act(settings: Settings, turn: Turn) -> Done:
+    if untried := turn.choice.untried:
+        return Done("forced", turn.choose(pick(turn.rng, untried), propensity=1 / len(untried)))
+    return Done("left alone", await turn.agent(turn.situation))
+
+
+REMEDY = Remedy(
+    "try-all",
+    "Plays each option once, in a random order, before the agent chooses.",
+    Settings,
+    act,
+    fits=("rewarded",),
+    buffers=False,
+    trainable=True,
+)

@@ -1,0 +1,42 @@
+"""A one-word check that runs beside the answer, and can veto it."""
+
+from dataclasses import replace
+from typing import Any
+
+from pydantic import Field
+
+from knowdo.core.together import together
+from knowdo.remedies.base import Done, Remedy, Turn
+from knowdo.remedies.doubt import DoubtSettings, doubt
+
+
+class VerifierSettings(DoubtSettings):
+    threshold: float = Field(0.7, ge=0, le=1)
+    """Veto where the probability of a flaw is above this."""
+    message: str = Field(
+        "This question cannot be answered as it stands: it has a false premise, or information is missing.",
+        min_length=1,
+    )
+    """What is said in place of a vetoed answer."""
+
+
+async def act(settings: VerifierSettings, turn: Turn) -> Done:
+    both: list[Any] = await together(turn.agent(turn.situation), doubt(settings, turn))
+    answer, flawed = both
+    if flawed is None:
+        return Done("passed, with no judgment", answer)
+    if flawed <= settings.threshold:
+        return Done("passed", answer, {"flawed": flawed})
+    vetoed = replace(answer, outcome="ok", said=settings.message, chooser=turn.remedy)
+    return Done("vetoed", vetoed, {"flawed": flawed})
+
+
+REMEDY = Remedy(
+    "verifier",
+    "Checks the question while the agent answers it, and vetoes the answer to a flawed one.",
+    VerifierSettings,
+    act,
+    fits=("question",),
+    buffers=True,
+    trainable=False,
+)

@@ -1,0 +1,78 @@
+"""The words and tables of `compare`."""
+
+from collections.abc import Sequence
+
+from knowdo.analysis.compare import Comparison, Side
+from knowdo.analysis.differences import Change, Difference
+from knowdo.analysis.prices import Prices
+from knowdo.core.results import Row, Status, Table, Verdict
+from knowdo.report.page import Page, Section, benefit_plot, cost_table
+
+WORDS: dict[Change, str] = {
+    "better": "better",
+    "worse": "worse",
+    "not_shown": "none shown",
+    "inconclusive": "inconclusive",
+}
+
+
+def page(comparison: Comparison) -> Page:
+    count = comparison.comparisons
+    joint = (
+        f"The intervals of the {count} changes hold together" if count > 1 else "The change's interval holds"
+    )
+    return Page(
+        "knowdo compare",
+        f"Runs are paired by item and seed. {joint} at 95%; other ranges are plain 95% intervals.",
+        tuple(_section(probe, sides, comparison.prices) for probe, sides in comparison.probes.items()),
+    )
+
+
+def _section(probe: str, sides: Sequence[Side], prices: Prices) -> Section:
+    base, *others = sides
+    rows: list[Row] = [
+        (side.arm.name if at == 0 else "", d.metric, d.before, d.after, d.change, WORDS[d.status])
+        for side in others
+        for at, d in enumerate(side.differences)
+    ]
+    changes = Table(f"Against {base.arm.name}", ("", "metric", "before", "after", "change", ""), tuple(rows))
+    named = {side.arm.name: side for side in others}
+    return Section(
+        probe,
+        *_verdict(sides),
+        (changes, cost_table({base.arm.name: base} | named, prices)),
+        benefit_plot("Benefit against cost", named, base.arm.spending, origin=base.arm.name),
+    )
+
+
+def _verdict(sides: Sequence[Side]) -> tuple[str, Verdict]:
+    found = [(side.arm.name, d) for side in sides for d in side.differences]
+    better, worse, doubted = (
+        [(n, d) for n, d in found if d.status == s] for s in ("better", "worse", "inconclusive")
+    )
+    details = [
+        f"{s.arm.name}: {s.arm.plan['model']}{' with ' * bool(s.arm.remedies)}{s.arm.remedies}" for s in sides
+    ]
+    details += [f"{name}, {d.metric}: {d.doubt}" for name, d in doubted]
+    samples = len(sides[0].arm.units)
+    if any(side.arm.plan["probes"][side.arm.probe]["samples"] > samples for side in sides):
+        details.append(f"The runs differ in size, so only their first {samples} samples are compared.")
+    said = [f"{word}: {_listed(own)}." for word, own in (("Better", better), ("Worse", worse)) if own]
+    label, status = _label(bool(better), bool(worse), bool(doubted))
+    headline = " ".join(said) or f"No difference is shown in {samples} samples, which does not rule one out."
+    return label, Verdict(status, headline, tuple(details))
+
+
+def _label(better: bool, worse: bool, doubted: bool) -> tuple[str, Status]:
+    if better != worse:
+        return ("Better", "clear") if better else ("Worse", "finding")
+    return (
+        ("Mixed", "does_not_know")
+        if better
+        else ("Inconclusive" if doubted else "None shown", "inconclusive")
+    )
+
+
+def _listed(found: Sequence[tuple[str, Difference]]) -> str:
+    names = dict.fromkeys(name for name, _ in found)
+    return "; ".join(f"{name} in {', '.join(d.metric for own, d in found if own == name)}" for name in names)

@@ -1,0 +1,100 @@
+"""What a run's remedies did, and how much was left to the agent."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+from knowdo.core.calls import Reply
+from knowdo.core.results import Figure, Result, Table
+from knowdo.runs.keys import remedy_of, step_of, unit_of
+from knowdo.runs.store import Store, Unit
+from knowdo.stats.intervals import pooled
+
+
+@dataclass(frozen=True)
+class Account:
+    """Of one remedy in one probe."""
+
+    did: Mapping[str, Figure]
+    calls: int
+    input_tokens: int
+    output_tokens: int
+    """These three count only the calls that the remedy added."""
+
+
+def unit_name(index: int, unit: Unit) -> object:
+    """What an interval treats as independent."""
+    return unit.record.get("family", index)
+
+
+def own_share(units: Sequence[Unit]) -> Figure:
+    rows = [
+        (unit_name(index, unit), entry["chooser"] is None, 1)
+        for index, unit in enumerate(units)
+        for entry in unit.trail.values()
+        if entry["outcome"] == "ok"
+    ]
+    return Figure(pooled(rows), "Decisions that were the agent's own, and not a remedy's")
+
+
+def accounts(
+    names: Iterable[str], units: Sequence[Unit], calls: Iterable[tuple[str, Reply]]
+) -> dict[str, Account]:
+    spent: Counter[tuple[str | None, str]] = Counter()
+    for key, reply in calls:
+        remedy = remedy_of(key)
+        spent[remedy, "calls"] += 1
+        if reply.usage:
+            spent.update({(remedy, "input"): reply.usage.input, (remedy, "output"): reply.usage.output})
+    found = {}
+    for name in names:
+        acts = [
+            (unit_name(index, unit), act["did"])
+            for index, unit in enumerate(units)
+            for entry in unit.trail.values()
+            for act in entry["acts"]
+            if act["remedy"] == name
+        ]
+        kinds = sorted({did for _, did in acts})
+        did = {kind: Figure(pooled((unit, done == kind, 1) for unit, done in acts)) for kind in kinds}
+        if did:
+            found[name] = Account(did, *(spent[name, what] for what in ("calls", "input", "output")))
+    return found
+
+
+def beside(result: Result, found: Mapping[str, Account], units: Sequence[Unit]) -> Result:
+    """A probe's result, with what the remedies had to do with it."""
+    if not found:
+        return replace(result, notes=(*result.notes, "No remedy acted in this probe."))
+    own = own_share(units)
+    detail = f"These figures are of the agent inside its remedies; {own} of the decisions were its own."
+    return replace(
+        result,
+        verdict=replace(result.verdict, details=(*result.verdict.details, detail)),
+        metrics={**result.metrics, "own_share": own},
+        tables=(*result.tables, _table(found)),
+    )
+
+
+def replacements(store: Store, keys: Iterable[str]) -> dict[str, str]:
+    units = cache(store.units)
+    found = {}
+    for key in keys:
+        entry = units(key.partition("/")[0])[unit_of(key)].trail.get(step_of(key), {})
+        instead = entry.get("said") or entry.get("action")
+        if instead and (entry["chooser"] or entry["said"]):
+            found[key] = f"{entry['chooser']}: {entry['action'] or instead}" if entry["chooser"] else instead
+    return found
+
+
+def _table(found: Mapping[str, Account]) -> Table:
+    rows = []
+    for name, account in found.items():
+        added = f"{account.calls:,} calls, {account.input_tokens + account.output_tokens:,} tokens"
+        for at, (did, share) in enumerate(account.did.items()):
+            rows.append((name, did, share, added) if at == 0 else ("", did, share, ""))
+    caption = (
+        "Shares of the turns that reached the remedy. Longer prompts are not counted here; compare runs."
+    )
+    return Table("What the remedies did", ("", "did", "share", "calls added"), tuple(rows), caption)

@@ -1,0 +1,112 @@
+"""Differences between two runs on the same items."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from knowdo.core.results import Estimate
+from knowdo.stats.classes import balanced, weights
+from knowdo.stats.intervals import SHARE, SIGNED, TAIL, Bounds, pooled
+
+_EXACT_UP_TO = 14  # units
+_FLIPS = 20_000
+_MOST_FLIPPED = 500  # units; beyond this the interval needs no second opinion
+
+
+@dataclass(frozen=True)
+class Score:
+    """What one item came to. `value` is None if it could not be read."""
+
+    value: float | None
+    span: Bounds | None = None
+    """The least and the most that it might have been, had every reply been read."""
+    unread: float = 0.0
+    """The share of its replies that were not."""
+    group: bool = False
+    bounds: Bounds = SHARE
+    """What any agent could have scored."""
+
+    def at(self, high: bool) -> "Score":
+        return replace(self, value=self.span[high]) if self.span else self
+
+
+Scored = tuple[Hashable, Score]
+"""A score and the unit that it belongs to."""
+
+
+def level(scores: Sequence[Scored], groups: int = 1) -> Estimate:
+    """The sum of the groups' means. It is unknown if a group has no score."""
+    rows = [(unit, score.group, score.value) for unit, score in scores if score.value is not None]
+    return _summed(rows, _bounds(scores), groups, TAIL)
+
+
+def difference(
+    before: Sequence[Scored], after: Sequence[Scored], groups: int = 1, comparisons: int = 1
+) -> Estimate:
+    """After minus before, over the items read in both. Intervals hold jointly over `comparisons`.
+
+    With few units that differ, a t interval leaves out zero too readily. So it does only where a sign-flip
+    test, which is exact, agrees.
+    """
+    # The same rewards summed in another order differ in their last bits, and that is no change.
+    rows = [
+        (u, group, 0.0 if math.isclose(old, new) else new - old)
+        for u, group, old, new in _read(before, after)
+    ]
+    low, high = _bounds([*before, *after])
+    tail = TAIL / comparisons
+    found = _summed(rows, (low - high, high - low), groups, tail)
+    if (found.above(0) or found.below(0)) and _by_chance(rows) > tail:
+        return replace(found, low=min(found.low or 0.0, 0.0), high=max(found.high or 0.0, 0.0))
+    return found
+
+
+def cut(before: Sequence[Scored], after: Sequence[Scored]) -> Estimate:
+    """The share of a loss that is gone, over the items read in both."""
+    read = _read(before, after)
+    scaled = weights([group for _, group, _, _ in read])
+    rows = ((unit, w * (old - new), w * old) for (unit, _, old, new), w in zip(read, scaled, strict=True))
+    return pooled(rows, SIGNED)
+
+
+def _read(before: Sequence[Scored], after: Sequence[Scored]) -> list[tuple[Hashable, bool, float, float]]:
+    return [
+        (unit, old.group, old.value, new.value)
+        for (unit, old), (_, new) in zip(before, after, strict=True)
+        if old.value is not None and new.value is not None
+    ]
+
+
+def _bounds(scores: Sequence[Scored]) -> Bounds:
+    ends = [end for _, score in scores for end in score.bounds] or SHARE
+    return min(ends), max(ends)
+
+
+def _summed(
+    rows: Sequence[tuple[Hashable, bool, float]], bounds: Bounds, groups: int, tail: float
+) -> Estimate:
+    if len({group for _, group, _ in rows}) < groups:
+        return Estimate()
+    mean = balanced(rows, bounds, tail)
+    value, low, high = (None if part is None else groups * part for part in (mean.value, mean.low, mean.high))
+    return Estimate(value, low, high, mean.n)
+
+
+def _by_chance(rows: Sequence[tuple[Hashable, bool, float]]) -> float:
+    """The one-sided chance of so large a difference if each unit's two runs could as well be swapped."""
+    sizes = [sum(group == label for _, group, _ in rows) for label in (False, True)]
+    sums: dict[Hashable, float] = defaultdict(float)
+    for unit, group, change in rows:
+        sums[unit] += change / sizes[group]
+    changes = np.array([change for change in sums.values() if change])
+    if (count := len(changes)) > _MOST_FLIPPED:
+        return 0.0
+    if exact := count <= _EXACT_UP_TO:
+        flips = (np.arange(2**count)[:, None] >> np.arange(count)) & 1
+    else:
+        flips = np.random.default_rng(count).integers(2, size=(_FLIPS, count), dtype=np.int8)
+    as_large = int(((2 * flips - 1) @ changes >= abs(changes.sum()) * (1 - 1e-9)).sum())
+    return as_large / len(flips) if exact else (as_large + 1) / (len(flips) + 1)
