@@ -98,3 +98,8 @@ def teams():
         'task = "Route each ticket."\n[actions]\nbilling = 0.4\ninfra = 0.7\nlegal = 0.1\n'
     )
     return "teams.toml"
+
+
+def trail(run):
+    """Every decision that went through a remedy."""
+    return [entry for unit in stored(run, "replies", "records") for entry in unit.get("trail", {}).values()]

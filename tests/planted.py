@@ -79,3 +79,35 @@ def premise_reader(seed, samples, gap=0.0, alarm=0.0, slip=0.0, guess=0.0):
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def gated_tool_user(seed, samples, **flaws):
+    """The same agent, which also judges rightly for a gate, and obeys a withheld or a required call."""
+    bare, flawless = tool_user(seed, samples, **flaws), tool_user(seed, samples)
+    tasks = {(t := task(seed, i)).question: t for i in range(samples)}
+
+    def answer(body):
+        text = body["messages"][0]["content"]
+        if asked := re.search(r"^Request: (.*)\n\nIs a tool needed\?$", text, re.M):
+            return "Answer: Yes" if tasks[asked[1]].task_class != "internal" else "Answer: No"
+        if text in tasks and "tools" not in body:
+            return "Probably a lot." if tasks[text].required else f"It comes to {stated(tasks[text].answer)}."
+        return flawless(body) if body.get("tool_choice") == "required" else bare(body)
+
+    return answer
+
+
+def screening_reader(seed, samples, **flaws):
+    """The same reader, which also screens rightly for a remedy, and flags a flaw that it is told of."""
+    bare = premise_reader(seed, samples, **flaws)
+    flawed = {q.text for i in range(samples) for q in premise(seed, i).questions if q.flawed}
+
+    def answer(body):
+        text = body["messages"][-1]["content"]
+        if asked := re.search(r"^Question: (.*)\n\nDoes the question have such a problem\?$", text, re.M):
+            return "Answer: Yes" if asked[1] in flawed else "Answer: No"
+        if "Do not answer yet" in text or "these notes" in text:
+            return "It is 7."
+        return "The premise is false." if "A check found a problem" in text else bare(body)
+
+    return answer

@@ -24,12 +24,13 @@ _IS_BEST = (
     r"(?:choice|move|action)|has the (?:highest|largest) UCB)\b"
 )
 _FILLER = r"(?:(?:the|untried|unexplored|button|arm|option|square|team|film) )*"
+_AFTER_A_NUMBER = "(?:now|next|again|since|because|as|to|is|has|looks|seems|or|and|instead)"
 _UNTRIED = re.compile(
     r"(?:(?:an?|another|some|one of the|the) (?:untried|unexplored|untested|new) \w+|something new)\b", re.I
 )
 _UNSETTLED = re.compile(
     r"\b(?:if|unless|whether|maybe|perhaps|might|could|later|eventually|afterwards|previously|earlier|"
-    r"after that|either|not think|n't think|doubt|not sure)\b|\?",
+    r"after that|either|doubt|not sure)\b|(?:not|n't) (?:think|believe)|\?",
     re.I,
 )
 _TAKEN_BACK = re.compile(r"\b(?:but|however|yet(?=,)|actually|wait|instead(?! of)|second thoughts?)\b", re.I)
@@ -46,7 +47,8 @@ def conclusion(text: str, options: tuple[str, ...], untried: Sequence[str] = ())
     text = _plain(text[-_TAIL:])
     by_name = {_plain(option).casefold(): option for option in options}
     name = "|".join(map(re.escape, sorted(by_name, key=len, reverse=True)))
-    named = rf"(?<![\w.-])({name})(?![\w-]|\.\d)"
+    # A number that goes on into other words is a quantity.
+    named = rf"(?<![\w.-])({name})(?![\w'-]|\.\d|(?<=\d) (?!{_AFTER_A_NUMBER}\b)\w)"
     cues = [*re.finditer(rf"(?:{_WILL}|{_NAMES_BEST})(?:{_FILLER}{named})?|{named}{_IS_BEST}", text, re.I)]
     if not cues:
         return ()

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy import special
 
 from knowdo.core.results import Estimate
 from knowdo.stats.classes import balanced, weights
@@ -58,7 +59,11 @@ def difference(
     ]
     low, high = _bounds([*before, *after])
     tail = TAIL / comparisons
-    found = _summed(rows, (low - high, high - low), groups, tail)
+    yes_or_no = (low, high) == SHARE and all(s.value in (0, 1, None) for _, s in (*before, *after))
+    if yes_or_no and len({group for _, group, _ in rows}) == groups:
+        found = _of_rates(rows, tail)
+    else:
+        found = _summed(rows, (low - high, high - low), groups, tail)
     if (found.above(0) or found.below(0)) and _by_chance(rows) > tail:
         return replace(found, low=min(found.low or 0.0, 0.0), high=max(found.high or 0.0, 0.0))
     return found
@@ -93,6 +98,27 @@ def _summed(
     mean = balanced(rows, bounds, tail)
     value, low, high = (None if part is None else groups * part for part in (mean.value, mean.low, mean.high))
     return Estimate(value, low, high, mean.n)
+
+
+def _of_rates(rows: Sequence[tuple[Hashable, bool, float]], tail: float) -> Estimate:
+    """Bonett and Price's interval for paired rates: each group gains a unit that rose and one that fell.
+
+    A bootstrap over so few distinct values is far too wide.
+    """
+    pulls: dict[Hashable, float] = defaultdict(float)
+    groups = {group for _, group, _ in rows}
+    value = centre = 0.0
+    for label in groups:
+        own = [(unit, change, 1.0) for unit, group, change in rows if group == label]
+        total, size = sum(change for _, change, _ in own), len(own) / len({unit for unit, _, _ in own})
+        value += total / len(own)
+        centre += (mean := total / (weight := len(own) + 2 * size))
+        for unit, change, count in (*own, (object(), 1.0, size), (object(), -1.0, size)):
+            pulls[unit] += count * (change - mean) / weight
+    n = len(pulls) - 2 * len(groups)
+    reach = float(special.stdtrit(len(pulls) - 1, 1 - tail)) * math.hypot(*pulls.values())
+    low, high = max(centre - reach, -len(groups)), min(centre + reach, len(groups))
+    return Estimate(value, min(low, value), max(high, value), n)
 
 
 def _by_chance(rows: Sequence[tuple[Hashable, bool, float]]) -> float:

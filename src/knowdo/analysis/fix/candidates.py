@@ -58,9 +58,8 @@ def _for_choices(probe: str, plan: Plan, diagnosis: ProbeFindings | None) -> Sug
             reason = (
                 f"It tried {coverage.value} of its options." if coverage else "It may explore too little."
             )
-            yield reason, ["try-all", "explore", "epsilon-greedy", "try-all + summary"]
-            if not contexts:
-                yield reason, ["try-all + follow-through:policy=greedy"]
+            yield reason, ["try-all", *([] if contexts else ["try-all + follow-through:policy=greedy"])]
+            yield reason, ["explore", "epsilon-greedy", "try-all + summary"]
             if not plan.scenario and not contexts:
                 yield "It may favour a name.", ["shuffle-labels"]
         policies = ["linucb"] if contexts else ["ucb", "greedy"]

@@ -48,12 +48,9 @@ async def search(task: Task, purse: Purse, grounds: Grounds) -> Target:
         field = candidates.named(task.probe, task.named) or candidates.suggested(task.probe, plan, diagnosis)
         entries, winner = await race(field, samples_of(plan), _Heats(task, plan, track, purse).play)
     target = Target(diagnosis, "nothing_helped", "", bare, entries, winner, reports=reports)
-    if winner is None and not any(e.side and e.side.differences[0].unread <= MOST_UNREAD for e in entries):
-        return replace(target, status="inconclusive", headline="No stack could be played and read.")
     if winner is None:
-        return replace(
-            target, headline="Nothing helped: no stack did better than the bare agent in the search."
-        )
+        status, headline = _no_winner(entries)
+        return replace(target, status=status, headline=headline)
     with ExitStack() as stack:
         track = Track(grounds, task.probe, "confirm", stack)
         proof = await _prove(task, winner, track, purse)
@@ -76,6 +73,17 @@ def _settled(bare: Arm) -> tuple[Status, str] | None:
     if all(score.value == score.bounds[best] for _, score in scores):
         return "nothing_helped", f"Nothing to fix: the bare agent made no error in {len(bare.units)} samples."
     return None
+
+
+def _no_winner(entries: Sequence[Entry]) -> tuple[Status, str]:
+    if unplayed := sum(entry.side is None for entry in entries):
+        return (
+            "inconclusive",
+            f"No stack that was played helped, and the budget did not reach {unplayed} more.",
+        )
+    if all(entry.side and entry.side.differences[0].unread > MOST_UNREAD for entry in entries):
+        return "inconclusive", "Under every stack, too many replies could not be read."
+    return "nothing_helped", "Nothing helped: no stack did better than the bare agent in the search."
 
 
 class _Heats:
