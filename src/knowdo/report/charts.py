@@ -107,7 +107,8 @@ def _numbered(axes: Any, plot: Plot) -> None:
         spots.setdefault(spot, []).append((number, point))
     for near in spots.values():
         at = max(point.cost for _, point in near), near[0][1].benefit.value
-        axes.annotate(", ".join(str(n) for n, _ in near), at, xytext=(6, 3), textcoords="offset points")
+        numbers = textwrap.fill(", ".join(str(number) for number, _ in near), 9)
+        axes.annotate(numbers, at, xytext=(6, 3), textcoords="offset points", va="bottom")
     axes.set_xlim(-0.02 * width, 1.12 * width)
     axes.xaxis.set_major_formatter("{x:,.0f}" if width >= 10 else "{x:g}")
 
