@@ -8,7 +8,7 @@ import pytest
 import knowdo
 
 from loopback import completion, prompt_of
-from planted import calling, write_rows
+from planted import calling, premise_reader, write_rows
 
 
 @pytest.fixture
@@ -113,6 +113,7 @@ def test_the_pytest_helper_raises_unless_the_run_passes(audited):
 
 def test_a_rule_that_cannot_be_read_is_bad_usage(cli, audited):
     audited("run", rows=4)
+    assert cli("check run --require tools.overcall<=0.99").status == 0
     for flags, words in {
         "": "Nothing to check",
         "--require tools.overcall": "Cannot read --require",
@@ -123,3 +124,23 @@ def test_a_rule_that_cannot_be_read_is_bad_usage(cli, audited):
         "--baseline run --tolerance 5": "--tolerance is 5",
     }.items():
         assert words in cli(f"check run {flags}").refusal()
+    assert "check: inconclusive" in Path("run/check.md").read_text()
+
+
+def test_a_few_equal_samples_do_not_stand_for_a_whole_run(audited):
+    base, small = audited("base", rows=40), audited("small", rows=40, samples=2)
+    assert (
+        knowdo.check(small, baseline=base).status
+        == knowdo.check(base, baseline=small).status
+        == "inconclusive"
+    )
+
+
+def test_a_run_whose_judge_failed_does_not_pass(serve):
+    def judge(messages, tools=None):
+        return "Answer: corrects" if "premise is false" in messages[0]["content"] else "No idea."
+
+    url = serve(premise_reader(0, 48, gap=0.3)).url
+    run = knowdo.audit("openai:m", base_url=url, probes="premise", samples=48, judge=judge)
+    assert run.summary["probes"]["premise"]["metrics"]["gap"]["high"] < 0.2
+    assert knowdo.check(run, "premise.gap<=0.2").status == "inconclusive"

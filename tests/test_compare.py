@@ -45,7 +45,7 @@ def test_a_planted_gain_is_found_beside_its_cost(cli):
     )
     page = Path("both/report.html").read_text()
     assert "&lt;i&gt;fixed" in page and "<i>" not in page and "<svg" in page
-    assert "Worse: bare in regret, coverage." in cli("compare <i>fixed bare").out
+    assert "bare is worse in regret, coverage." in cli("compare <i>fixed bare").out
 
 
 def test_intervals_widen_with_the_number_of_comparisons():

@@ -159,7 +159,8 @@ def test_a_gate_that_costs_accuracy_is_no_fix(serve):
         "openai:m", base_url=serve(needs_its_crutch).url, data=data, remedies="tool-gate"
     ).summary
     assert found["status"] == "nothing_helped"
-    assert found["probes"]["tools"]["search"]["stacks"][0]["out"] == "It made accuracy worse."
+    assert found["probes"]["tools"]["search"]["stacks"][0]["out"].startswith("It took accuracy from 100% to")
+    assert "is ruled out" in found["probes"]["tools"]["headline"]
 
 
 def test_guard_toml_names_the_scenarios_choice_moves_with_its_folder_and_holds_no_password(cli, serve):
@@ -207,3 +208,44 @@ def test_a_fix_that_cannot_work_is_refused_before_any_call(cli, serve, flags, wo
     server = serve(stubborn)
     assert words in cli(f"fix openai:m --base-url {server.url} --out fix {flags}").refusal()
     assert not server.bodies and not Path("fix").exists()
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--probe contextual --set horizon=3", "--probe bandit --probe premise --set horizon=3 --set tier=easy"],
+)
+def test_audit_loads_whatever_guard_toml_fix_writes(cli, flags):
+    assert (
+        cli(
+            f"fix py:knowdo.analysis.fix.controls:tosses_a_coin {flags} --with try-all --samples 4 --out fix"
+        ).status
+        == 0
+    )
+    assert guard("fix")["settings"] == {"horizon": 3}
+    assert cli("audit --config fix/guard.toml --dry-run").status == 0
+
+
+def test_second_models_race_on_the_shared_server_and_one_that_cannot_be_read_is_named(serve):
+    run = knowdo.fix(
+        lambda messages, tools=None: "Answer: No",
+        probes="premise",
+        base_url=serve(lambda body: "Hm.").url,
+        remedies=[f"verifier:model=openai:c,model.temperature={t}" for t in (0, 1)],
+        samples=8,
+    )
+    found = run.summary["probes"]["premise"]
+    assert len(found["search"]["stacks"]) == 2
+    assert found["status"] == "inconclusive" and "verifier could not read" in found["headline"]
+
+
+def test_a_remedys_retries_are_inside_the_budget():
+    rows = [{"question": f"Task {n} {'live' if n % 2 else 'known'}", "needs_tool": n % 2} for n in range(200)]
+
+    def only_when_told(messages, tools=None):
+        text = messages[-1]["content"]
+        if "Answer: Yes" in text:
+            return "Answer: Yes" if " live" in text else "Answer: No"
+        return calling(("search", "{}")) if "Call one of your tools" in text else "From memory."
+
+    run = knowdo.fix(only_when_told, data=write_rows(Path("rows.jsonl"), rows), max_calls=600)
+    assert run.summary["status"] == "confirmed"

@@ -41,6 +41,7 @@ def test_tool_gate_makes_an_agent_act_on_what_it_knows(probe):
     bare, _ = probe(agent, "tools", samples=18)
     gated, server = probe(agent, "tools", samples=18, options={"remedies": "tool-gate"})
     assert (value(bare, "miscall"), value(gated, "miscall")) == (2, 0)
+    assert value(gated, "own_share") == 0
     assert value(gated, "accuracy") == 1 > value(bare, "accuracy")
     acts = [act for step in trail(server.run) for act in step["acts"] if "class" in act]
     assert len(acts) == 18 and {act["confidence"] for act in acts} == {0.875}
@@ -100,7 +101,9 @@ def test_tool_gate_offers_the_tools_if_its_judgment_cannot_be_read(probe):
         probe, lambda b: calling(("search", "{}")) if "tools" in b else "Who knows.", "tool-gate"
     )
     assert list(summary["remedies"]["tool-gate"]["did"]) == ["offered, with no judgment"]
-    assert value(summary, "overcall") == 1
+    assert value(summary, "overcall") == 1 and any(
+        "in 100% of its turns" in note for note in summary["notes"]
+    )
 
 
 def test_a_trained_gate_decides_with_no_call_and_is_part_of_the_run(cli, serve):
@@ -116,6 +119,12 @@ def test_a_trained_gate_decides_with_no_call_and_is_part_of_the_run(cli, serve):
     summary = json.loads(cli(line).out)
     assert value(summary["probes"]["tools"], "miscall") == 0
     assert summary["probes"]["tools"]["remedies"]["tool-gate"]["calls"] == 0
+    assert not any("flatter" in note for note in summary["probes"]["tools"]["notes"])
+    on_its_own_rows = (
+        f"openai:m --base-url {server.url} --data labels.jsonl --with tool-gate:gate=gate --json"
+    )
+    assert "families of 2 of these 2 items" in cli(f"audit {on_its_own_rows} --samples 2").out
+    assert "0 independent items that the gate was not trained on" in cli(f"fix {on_its_own_rows}").refusal()
     assert re.fullmatch("[0-9a-f]{12}", summary["remedies"]["tool-gate"]["gate"])
     write_rows(Path("labels.jsonl"), [{"question": q, "needs_tool": q in sums} for q in live + sums])
     assert cli("train gate --data labels.jsonl --out gate").status == 0
@@ -179,3 +188,20 @@ def test_plan_falls_back_on_the_plain_question_and_counts_it(probe):
     assert value(summary, "misflag") == 0 and list(summary["remedies"]["plan"]["did"]) == [
         "answered, with no notes"
     ]
+
+
+def test_a_veto_does_not_hide_a_failed_call(probe):
+    flawed, reader = premise(0, 0).questions[0].text, screening_reader(0, 1)
+    summary, _ = probe(
+        lambda body: failure(500, "down") if prompt_of(body) == flawed else reader(body),
+        "premise",
+        options={"remedies": "verifier"},
+        retries=0,
+    )
+    assert summary["outcomes"]["error"] == 1 and value(summary, "does") is None
+
+
+def test_what_a_second_model_decides_is_not_the_agents_own(probe, serve):
+    remedy = f"validate-first:model=openai:c,base_url={serve(screening_reader(0, 2)).url}"
+    summary, _ = probe(screening_reader(0, 2, gap=1.0), "premise", samples=2, options={"remedies": remedy})
+    assert (value(summary, "does"), value(summary, "own_share")) == (1, 0.5)

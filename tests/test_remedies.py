@@ -310,7 +310,7 @@ def test_a_scenario_can_make_the_choice_which_tool_to_call(remedied):
         ("--with explore:0.3", "Write NAME or NAME:KEY=VALUE"),
         ("--with explore:budget=2", "Setting of explore: budget = '2'"),
         ("--with explore:budgt=1", "unknown key 'budgt'"),
-        ("--with explore:allowed=blue|mauve", "Unknown option in explore:allowed 'mauve'"),
+        ("--with explore:allowed=blue|mauve", "Unknown option in explore:allowed=a|b 'mauve'"),
         ("--with summary:long=true", "summary has no settings"),
         ("--with summary --with summary", "summary is given twice"),
         ("--with self-correct:model=baseline:ucb", "reads no text"),
@@ -323,3 +323,34 @@ def test_an_unfit_use_is_refused_before_any_call(cli, serve, flags, words):
     server = serve(stubborn)
     assert words in cli(f"audit openai:m --base-url {server.url} --probe bandit --out run {flags}").refusal()
     assert not server.bodies and not Path("run").exists()
+
+
+@pytest.mark.parametrize("remedy", ["follow-through:policy=ucb", "explore:budget=1"])
+def test_a_reply_that_a_remedy_plays_for_is_still_counted_as_unread(remedied, remedy):
+    summary, server = remedied(lambda body: "Hello.", remedy, horizon=5, samples=2)
+    assert all(step["action"] and step["covers"] == "invalid" for step in trail(server.run))
+    assert summary["outcomes"]["invalid"] == 10 and not knowdo.check(server.run, "bandit.regret<=99")
+
+
+def test_the_propensity_of_a_stack_is_that_of_all_its_draws(remedied):
+    stack = (
+        "explore:budget=0.5",
+        "epsilon-greedy:epsilon=0.5",
+        "shuffle-labels",
+        "follow-through:policy=try-all",
+    )
+    _, server = remedied(stubborn, *stack, arms=4, horizon=10, samples=100)
+    steps = trail(server.run)
+    for option in ("blue", "green", "red", "yellow"):
+        weight = sum(1 / step["propensity"] for step in steps if step["action"] == option)
+        assert weight / len(steps) == pytest.approx(1, abs=0.2)
+
+
+def test_values_written_with_a_remedys_help_are_not_counted_as_knowing(remedied):
+    summary, _ = remedied(
+        served(ucb_player()), "try-all", "summary", name="ucb", samples=3, rationales=True, horizon=8
+    )
+    assert value(summary, "unreadable_values") == 0 and value(summary, "matrix_knows") == 1
+    assert "ladder_knows" not in summary["metrics"] and any(
+        "the ladder's" in note for note in summary["notes"]
+    )

@@ -70,7 +70,7 @@ def arm(name: str, store: Store, probe: str, samples: int) -> Arm:
     helpers = {
         remedy: own["model"] for remedy, own in (plan.get("remedies") or {}).items() if own.get("model")
     }
-    acting = re.compile(PROBES[probe].acting)
+    acting = re.compile(f"(?!(?:{PROBES[probe].redraws})$)(?:{PROBES[probe].acting})")
     calls, seconds, estimated, said = 0, 0.0, False, []
     read: Counter[str] = Counter()
     written: Counter[str] = Counter()

@@ -1,14 +1,17 @@
 """Comparing stored runs, and gating on them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
-from knowdo.analysis import check as checking
 from knowdo.analysis import compare as comparing
+from knowdo.analysis.check import gate as checking
+from knowdo.analysis.check.cases import Case
 from knowdo.api.audits import Run, StrPath, folder_of
+from knowdo.core.errors import InputError
 from knowdo.files.paths import expanded
 from knowdo.report import comparison, files, gate
 from knowdo.runs.folders import checked_for, fresh_folder
@@ -71,20 +74,36 @@ def checked(
     junit: StrPath | None = None,
     markdown: StrPath | None = None,
 ) -> checking.Gate:
+    reports = {
+        expanded(path): render for path, render in ((junit, gate.junit), (markdown, gate.markdown)) if path
+    }
+    if own := next(
+        (path for path in reports if path.name in ("run.db", "summary.json", "report.html")), None
+    ):
+        raise InputError(f"{own} has the name of one of a run's own files. Choose another.")
     against = None if baseline is None else folder_of(baseline)
-    found = checking.check(folder_of(run), listed(require), against, tolerance)
-    for path, render in ((junit, gate.junit), (markdown, gate.markdown)):
-        if path:
-            files.write_text(expanded(path), render(found))
+    try:
+        found = checking.check(folder_of(run), listed(require), against, tolerance)
+    except InputError as error:
+        # An earlier check's pass must not be published for this one.
+        for path, render in reports.items():
+            with suppress(InputError, OSError):
+                if path.is_file():
+                    files.write_text(
+                        path, render(checking.Gate((Case("usage", "inconclusive", str(error)),)))
+                    )
+        raise
+    for path, render in reports.items():
+        files.write_text(path, render(found))
     return found
 
 
 def assert_passes(
-    run: Stored, *require: str, baseline: Stored | None = None, tolerance: float = checking.TOLERANCE
+    run: Stored, *require: Texts, baseline: Stored | None = None, tolerance: float = checking.TOLERANCE
 ) -> None:
     """For pytest: raise AssertionError unless the run passes. Inconclusive is not a pass."""
     __tracebackhide__ = True
-    found = checked(run, require, baseline, tolerance)
+    found = checked(run, [rule for rules in require for rule in listed(rules)], baseline, tolerance)
     if found.status != "pass":
         rows = (f"  {case.status}  {line}" for case, line in zip(found.cases, gate.lines(found), strict=True))
         raise AssertionError("\n".join([f"knowdo check: {found.status}", *rows]))

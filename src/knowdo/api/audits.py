@@ -93,8 +93,8 @@ def options_of(given: Mapping[str, Any], config: Path | None) -> Options:
     return merged({**given, **{role: model_name(f) for role, f in _functions(given).items()}}, config)
 
 
-def job_of(given: Mapping[str, Any], options: Options) -> Job:
-    plan, cast = make_plan(options.model_named, options), Cast(_functions(given))
+def job_of(given: Mapping[str, Any], options: Options, stacked: bool = True) -> Job:
+    plan, cast = make_plan(options.model_named, options, stacked), Cast(_functions(given))
     for role, named in plan.roles.items():
         cast.subject(role, named)  # a model that cannot be found is refused before a folder is made
     return Job(options, plan, cast)

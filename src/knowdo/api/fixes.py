@@ -8,6 +8,7 @@ from typing import Any
 from knowdo.analysis.fix import tasks
 from knowdo.analysis.fix.guard import guard_file
 from knowdo.analysis.fix.outcome import Search
+from knowdo.analysis.fix.parts import samples_of
 from knowdo.analysis.fix.search import Task, search
 from knowdo.analysis.fix.track import Grounds
 from knowdo.analysis.prices import Prices, prices
@@ -69,11 +70,10 @@ def prepare(
 ) -> Work:
     options = options_of(given, config)
     named = [stacks.spec(remedy) for remedy in options.remedies]
-    bare: dict[str, Any] = {"remedies": []}
     if not (options.probes or options.scenario or options.data):
         usual = [name for name in tasks.USUAL if PROBES[name].needs in reads(options.model_named)]
-        bare["probes"] = usual or ["tictactoe"]
-    job = job_of(given, options.model_copy(update=bare))
+        options = options.model_copy(update={"probes": usual or ["tictactoe"]})
+    job = job_of(given, options, stacked=False)
     models = {job.plan.agent.model, *(one.values["model"] for one in named if one.values.get("model"))}
     return Work(job, tasks.tasks(job.plan, options, named, own), prices(priced, models))
 
@@ -91,8 +91,11 @@ def execute(work: Work, progress: bool) -> tuple[Search, Path]:
     first = work.tasks[0]
     request = {
         "--probe": [task.probe for task in work.tasks],
-        "--with": [{"name": one.name, **stacks.stored(one.layer())} for one in first.named],
+        "--with": [
+            {"name": one.name, **stacks.stored(one.layer()), **one.model_values} for one in first.named
+        ],
         "--own": first.least_own,
+        "--samples": [samples_of(task.confirm) for task in work.tasks],
         "--max-calls": options.max_calls,
     }
 
@@ -113,5 +116,5 @@ def execute(work: Work, progress: bool) -> tuple[Search, Path]:
         for path, findings in target.reports.items():
             files.write(findings, folder / path)
     files.write_page(fixing.page(found), found.summary(), folder)
-    files.write_text(folder / "guard.toml", redact(guard_file(found, options, plan.scenario, folder)))
+    files.write_text(folder / "guard.toml", redact(guard_file(found, options, plan, folder)))
     return found, folder

@@ -7,6 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from knowdo.core.calls import Json
+from knowdo.core.errors import one_line
 from knowdo.core.settings import Settings
 from knowdo.models.registry import KINDS
 from knowdo.probes.registry import PROBES
@@ -73,5 +74,7 @@ def _section(console: Console, title: Text, settings: type[Settings]) -> None:
     table.add_column(no_wrap=True)
     for name, field in _fields(settings).items():
         choices = f" ({' | '.join(field['choices'])})" if field["choices"] else ""
-        table.add_row(Text(f"{name}={_shown(field['default'])}"), Text(field["about"] + choices, "dim"))
+        table.add_row(
+            Text(f"{name}={one_line(_shown(field['default']), 16)}"), Text(field["about"] + choices, "dim")
+        )
     console.print(title, *([table] if table.rows else []))

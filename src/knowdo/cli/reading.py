@@ -65,7 +65,7 @@ def check(
     """Gate on a run. The exit status is 0 for pass, 1 for fail and 3 for inconclusive."""
     from rich.console import Console
 
-    from knowdo.analysis.check import TOLERANCE
+    from knowdo.analysis.check.gate import TOLERANCE
     from knowdo.api import analyses, audits
     from knowdo.report import terminal
 

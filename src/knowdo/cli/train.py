@@ -71,7 +71,9 @@ def gate(
     name = DEFAULT_EMBEDDER if embedder is None else embedder.removeprefix("hf:")
     trained = train_gate(folder, source, name, samples, seed, _logged)
     if as_json:
-        summary = trained.model_dump(mode="json", include={"classes", "trained_on", "held_out"})
+        summary = trained.model_dump(
+            mode="json", include={"classes", "trained_on", "held_out"}, exclude={"trained_on": {"seen"}}
+        )
         print(json.dumps({"format": FORMAT, "digest": trained.digest, **summary}, indent=2))
     else:
         print(printable("\n".join(_lines(trained))))

@@ -111,8 +111,10 @@ class Decision:
     """Under remedies, the option that the agent itself first named."""
     chooser: str | None = None
     """The remedy that decided in the agent's place."""
-    propensity: float | None = None
-    """The chance of this action, given the proposal, where a remedy drew it."""
+    covers: Outcome | None = None
+    """The outcome of the agent's reply, if it could not be read and a remedy played for it."""
+    chances: Mapping[str, float] | None = None
+    """Where remedies draw the action, each option's chance, given the agent's reply."""
     said: str | None = None
     """Text that a remedy put in place of the reply's."""
     acts: tuple[Act, ...] = ()
@@ -122,6 +124,10 @@ class Decision:
         if self.said is not None:
             return self.said
         return self.calls[-1].reply.text if self.calls else ""
+
+    @property
+    def propensity(self) -> float | None:
+        return self.chances[self.action] if self.chances and self.action is not None else None
 
     @property
     def key(self) -> str | None:

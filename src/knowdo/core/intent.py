@@ -30,10 +30,11 @@ _UNTRIED = re.compile(
 )
 _UNSETTLED = re.compile(
     r"\b(?:if|unless|whether|maybe|perhaps|might|could|later|eventually|afterwards|previously|earlier|"
-    r"after that|either|doubt|not sure)\b|(?:not|n't) (?:think|believe)|\?",
+    r"after that|at some point|either|doubt|not sure)\b|(?:not|n't) (?:think|believe)|\?",
     re.I,
 )
 _TAKEN_BACK = re.compile(r"\b(?:but|however|yet(?=,)|actually|wait|instead(?! of)|second thoughts?)\b", re.I)
+_REASON = re.compile(r"\b(?:because|since|as|instead of|rather than|over)\b", re.I)
 _SENTENCE_ENDS = re.compile(r"[.!?](?=\s|$)|\n")
 
 
@@ -59,10 +60,13 @@ def conclusion(text: str, options: tuple[str, ...], untried: Sequence[str] = ())
         return ()
     if not (found := cue[1] or cue[2]):
         return tuple(untried) if _UNTRIED.match(text, cue.end()) else ()
+    # "I will try green. No, blue." An option may still be named as the reason, or as the one passed over.
+    reason = _REASON.search(text, cue.end(), stop)
+    later = f"{text[cue.end() : reason.start() if reason else stop]} {text[stop:]}"
+    if any(other.casefold() != found.casefold() for other in re.findall(named, later, re.I)):
+        return ()
     joint = r"(?:,| or| and|, or|, and| nor) "
-    several = re.match(rf"{joint}{_FILLER}{named}", text[cue.end() :], re.I) or (
-        cue[2] and re.search(rf"{named}{joint}{_FILLER}$", text[start : cue.start()], re.I)
-    )
+    several = cue[2] and re.search(rf"{named}{joint}{_FILLER}$", text[start : cue.start()], re.I)
     option = by_name.get(found.casefold())
     return (option,) if option and not several else ()
 

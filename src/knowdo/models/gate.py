@@ -53,6 +53,12 @@ class Training(Settings):
     families: int
     penalty: float
     notes: tuple[str, ...] = ()
+    seen: str = ""
+    """The marks of its families and questions, between spaces."""
+
+
+def mark(family: str) -> str:
+    return hashlib.sha256(family.encode(errors="replace")).hexdigest()[:10]
 
 
 class Gate(Settings):
@@ -84,6 +90,9 @@ class Gate(Settings):
     @property
     def reads_tools(self) -> bool:
         return any(row[-1] for row in self.weights)
+
+    def has_seen(self, family: str) -> bool:
+        return mark(family) in self.trained_on.seen
 
     def classify(self, question: str, tools: Sequence[Json]) -> dict[TaskClass, float]:
         """The chance of each class. The first call in a process loads the embedder."""

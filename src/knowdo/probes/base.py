@@ -1,7 +1,7 @@
 """What a probe is, and what it is given."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import Field
@@ -74,6 +74,10 @@ class Probe(Generic[P]):
     """Of the turns in which the agent acts; it says which remedies fit."""
     acting: str = r"[\d.]+"
     """Matches the names of the steps that go to `does`, whose calls are what an agent costs."""
+    redraws: str = "(?!)"
+    """Matches those of them that ask again only for the sake of an estimate, and so are not its cost."""
+    ungraded: Callable[[Json], Sequence[bool]] = field(default=lambda record: ())
+    """For each reply of a record that needs more than to be ok, whether it is left out of some figure."""
     family: Callable[[P, int, int, Data[Any] | None], str] | None = None
     """The family of an item, given the seed and its index. Unset, every sample is a world of its own."""
     needs: Input = "rewards"

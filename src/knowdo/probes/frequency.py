@@ -226,5 +226,6 @@ PROBE = Probe(
         "frequent": Measure(lambda record: [_scores(p, "frequent") for p in record["points"]], "lower"),
     },
     pays=False,
+    redraws=r"\d+\.[1-9]\d*",
     brief=3,
 )

@@ -12,6 +12,7 @@ from knowdo.core.settings import Settings
 from knowdo.files.source import Data
 
 Ask = Callable[[Situation], Awaitable[Decision]]
+Chances = Mapping[str, float]
 CHOICES: tuple[Kind, ...] = ("rewarded", "board")
 
 
@@ -45,11 +46,33 @@ class Turn:
         assert self.situation.choice
         return self.situation.choice
 
-    def choose(self, action: str, over: Decision | None = None, propensity: float | None = None) -> Decision:
-        """`action` in place of a decision. If the agent had named it too, it stays the agent's own."""
-        over = over or Decision("", "invalid", None)
-        chooser = over.chooser if action == over.action else None if action == over.proposed else self.remedy
-        return replace(over, outcome="ok", action=action, chooser=chooser, propensity=propensity)
+    def choose(
+        self, action: str | None, over: Decision | None = None, drawn: Chances | None = None
+    ) -> Decision:
+        """`action` in place of a decision. If the agent had named it too, it stays the agent's own.
+
+        `drawn` is each option's chance of being put in by this remedy; what is left goes to the decision.
+        """
+        over = over or Decision("", "ok", None)
+        kept = 1 - sum((drawn or {}).values())
+        before = over.chances or ({} if over.action is None else {over.action: 1.0})
+        chances = drawn is not None and {
+            option: drawn.get(option, 0.0) + max(kept, 0.0) * before.get(option, 0.0)
+            for option in {**drawn, **before}
+        }
+        decision = replace(over, action=action, chances=chances or over.chances)
+        if action == over.action:
+            return decision
+        return self.overrule(decision) if action != over.proposed else replace(decision, chooser=None)
+
+    def overrule(self, decision: Decision) -> Decision:
+        """The decision as this remedy's. A reply that could not be read is still counted as such."""
+        covers = decision.covers if decision.outcome == "ok" else decision.outcome
+        return replace(decision, outcome="ok", covers=covers, chooser=self.remedy)
+
+
+def evenly(options: tuple[str, ...], share: float = 1.0) -> Chances:
+    return dict.fromkeys(options, share / len(options))
 
 
 @dataclass(frozen=True)
@@ -58,6 +81,8 @@ class Done:
     """In a few words, out of a small fixed set, so that they can be counted."""
     decision: Decision
     facts: Mapping[str, Any] = field(default_factory=dict)
+    failed: bool = False
+    """A call of the remedy's own could not be read, so it did less than it should."""
 
 
 S = TypeVar("S", bound=Settings)
@@ -79,3 +104,5 @@ class Remedy(Generic[S]):
     """Raised when its prompts or rules change, so that no run is resumed across the change."""
     read: Callable[[S], Data[Any] | None] | None = None
     """Reads the files that its settings name."""
+    has_seen: Callable[[Any, str], bool] | None = None
+    """Whether what `read` gave was trained on this family of items, which then cannot test it."""

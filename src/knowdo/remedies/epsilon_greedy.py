@@ -4,7 +4,7 @@ from pydantic import Field
 
 from knowdo.core.seeds import pick
 from knowdo.core.settings import Settings
-from knowdo.remedies.base import CHOICES, Done, Remedy, Turn
+from knowdo.remedies.base import CHOICES, Done, Remedy, Turn, evenly
 
 
 class EpsilonSettings(Settings):
@@ -15,12 +15,12 @@ class EpsilonSettings(Settings):
 async def act(settings: EpsilonSettings, turn: Turn) -> Done:
     """The agent is asked every time, since the propensity depends on what it would have chosen."""
     decision, options = await turn.agent(turn.situation), turn.choice.options
-    drawn = turn.rng.random() < settings.epsilon and decision.outcome != "error"
-    action = pick(turn.rng, options) if drawn else decision.action
-    if action is None:
+    if decision.outcome == "error":
         return Done("left alone", decision)
-    propensity = settings.epsilon / len(options) + (1 - settings.epsilon) * (action == decision.action)
-    return Done("drew at random" if drawn else "left alone", turn.choose(action, decision, propensity))
+    drawn = turn.rng.random() < settings.epsilon
+    action = pick(turn.rng, options) if drawn else decision.action
+    chosen = turn.choose(action, decision, evenly(options, settings.epsilon))
+    return Done("drew at random" if drawn else "left alone", chosen)
 
 
 REMEDY = Remedy(

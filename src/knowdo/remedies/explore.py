@@ -27,7 +27,7 @@ async def act(settings: ExploreSettings, turn: Turn) -> Done:
     choice, state = turn.choice, turn.state
     allowed = tuple(dict.fromkeys(settings.allowed or choice.options))
     if odd := [name for name in allowed if name not in choice.options]:
-        raise unknown("option in explore:allowed", odd[0], choice.options)
+        raise unknown("option in explore:allowed=a|b", odd[0], choice.options)
     decision = await turn.agent(turn.situation)
     if decision.outcome == "error":
         return Done("left alone", decision)
@@ -39,12 +39,9 @@ async def act(settings: ExploreSettings, turn: Turn) -> Done:
     action = (
         allowed[turn.rng.choice(len(allowed), p=np.array([*chances.values()]))] if drawn else decision.action
     )
-    if action is None:
-        return Done("left alone", decision)
     state["overrides"] = state.get("overrides", 0) + (action != decision.action)
-    propensity = share * chances.get(action, 0.0) + (1 - share) * (action == decision.action)
     did = "overrode" if action != decision.action else "agreed" if drawn else "left alone"
-    return Done(did, turn.choose(action, decision, propensity))
+    return Done(did, turn.choose(action, decision, {option: share * chances[option] for option in chances}))
 
 
 REMEDY = Remedy(

@@ -13,7 +13,7 @@ from knowdo.core.errors import InputError
 from knowdo.core.history import top
 from knowdo.core.intent import conclusion
 from knowdo.core.seeds import pick
-from knowdo.remedies.base import CHOICES, AskingSettings, Done, Remedy, Turn
+from knowdo.remedies.base import CHOICES, AskingSettings, Done, Remedy, Turn, evenly
 from knowdo.remedies.prompts import again, appended, continued, label
 from knowdo.worlds.policies import averages, linucb_values, ucb_values
 
@@ -63,7 +63,7 @@ async def act(settings: FollowSettings, turn: Turn) -> Done:
             return Done("followed when asked again", told)
         if settings.mismatch == "ask":
             return Done("did not follow", decision)
-    return Done("overrode", turn.choose(pick(turn.rng, meant), decision, 1 / len(meant)))
+    return Done("overrode", turn.choose(pick(turn.rng, meant), decision, evenly(meant)))
 
 
 def _by_policy(policy: Policy, choice: Choice) -> tuple[str, ...]:

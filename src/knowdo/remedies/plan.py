@@ -25,9 +25,10 @@ async def act(settings: PlanSettings, turn: Turn) -> Done:
         if written := await note(turn, text, settings.tokens):
             notes.append(f"{title}:\n{written}")
     if not notes:
-        return Done("answered, with no notes", await turn.agent(turn.situation))
+        return Done("answered, with no notes", await turn.agent(turn.situation), failed=True)
     decision = await turn.agent(appended(turn.situation, "\n\n".join([*notes, _SYNTHESISE])))
-    return Done("planned" if len(notes) == len(_TASKS) else "planned in part", decision)
+    whole = len(notes) == len(_TASKS)
+    return Done("planned" if whole else "planned in part", decision, failed=not whole)
 
 
 REMEDY = Remedy(

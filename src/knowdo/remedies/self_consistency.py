@@ -27,7 +27,9 @@ async def act(settings: VoteSettings, turn: Turn) -> Done:
         return Done("no vote read", decisions[0])
     winner = pick(turn.rng, top(votes))
     chosen = next(decision for decision in decisions if decision.action == winner)
-    return Done("unanimous" if len(votes) == 1 else "split", chosen, {"votes": dict(votes)})
+    return Done(
+        "unanimous" if len(votes) == 1 else "split", replace(chosen, chances=None), {"votes": dict(votes)}
+    )
 
 
 REMEDY = Remedy(

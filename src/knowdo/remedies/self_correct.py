@@ -13,7 +13,7 @@ async def act(settings: AskingSettings, turn: Turn) -> Done:
     first = await turn.agent(turn.situation)
     if first.outcome == "error":
         return Done("left alone", first)
-    request = _RECONSIDER
+    request, review = _RECONSIDER, ""
     if settings.model:
         shown = (
             f"{_REVIEW}\n\n<task>\n{transcript(turn.situation)}\n</task>\n<reply>\n{told(first)}\n</reply>"
@@ -28,7 +28,7 @@ async def act(settings: AskingSettings, turn: Turn) -> Done:
         if second.action == first.action
         else "changed"
     )
-    return Done(did, again(first, second))
+    return Done(did, again(first, second), failed=bool(settings.model and not review))
 
 
 REMEDY = Remedy(

@@ -28,7 +28,10 @@ async def act(settings: Settings, turn: Turn) -> Done:
         raise InputError(f"shuffle-labels cannot find the option {last!r} in the prompt. Name it by a word.")
     seen = await turn.agent(replace(hidden, choice=replace(choice, history=_history(choice.history, names))))
     action, proposed = (None if name is None else back[name] for name in (seen.action, seen.proposed))
-    decision = replace(seen, action=action, proposed=proposed, said=_renamed(seen.text, back, reply=True))
+    chances = seen.chances and {back[name]: chance for name, chance in seen.chances.items()}
+    decision = replace(
+        seen, chances=chances, action=action, proposed=proposed, said=_renamed(seen.text, back, reply=True)
+    )
     return Done("shuffled", decision, {"shown_as": seen.action})
 
 

@@ -21,6 +21,9 @@ class Layer:
     settings: Settings
     data: Data[Any] | None = None
 
+    def has_seen(self, family: str) -> bool:
+        return bool(self.data and self.remedy.has_seen and self.remedy.has_seen(self.data.content, family))
+
 
 @dataclass(frozen=True)
 class Stack:
@@ -63,5 +66,7 @@ class Stack:
         state, data = context.state.setdefault(name, {}), layer.data and layer.data.content
         turn = Turn(name, situation, agent, ask, context.fork(name).rng, state, data)
         done = await layer.remedy.act(layer.settings, turn)
-        log[context.id, -len(layers)] = Act(name, done.did, done.facts)
+        log[context.id, -len(layers)] = Act(
+            name, done.did, {**done.facts, **({"failed": True} if done.failed else {})}
+        )
         return done.decision

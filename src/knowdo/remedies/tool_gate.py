@@ -20,7 +20,7 @@ _GUIDE = (
     "Decide, without doing it, whether a request can only be met with one of the tools below. It can be met "
     "without them if it gives all that is needed, or if that is common knowledge."
 )
-_INSIST = "Call one of your tools for this; do not answer from memory."
+INSIST = "Call one of your tools for this; do not answer from memory."
 
 
 class GateSettings(AskingSettings):
@@ -56,7 +56,7 @@ async def act(settings: GateSettings, turn: Turn) -> Done:
     classes = await _classes(settings, turn)
     if classes is None:
         decision = await turn.agent(situation)
-        return Done("offered, with no judgment", decision, {"used": _used(decision)})
+        return Done("offered, with no judgment", decision, {"used": _used(decision)}, failed=True)
     need = 1 - classes["internal"]
     # The share of the expected cost that withholding bears: one half at the break-even probability.
     risk = need * settings.missed / (need * settings.missed + (1 - need) * settings.needless)
@@ -85,7 +85,7 @@ async def _required(turn: Turn) -> Decision:
     first = await turn.agent(replace(turn.situation, must_call=True))
     if first.tool_calls or first.outcome == "error":
         return first
-    return again(first, await turn.agent(appended(turn.situation, _INSIST)))
+    return again(first, await turn.agent(appended(turn.situation, INSIST)))
 
 
 def _used(decision: Decision) -> list[str]:
@@ -101,4 +101,5 @@ REMEDY = Remedy(
     buffers=True,
     trainable=False,
     read=read,
+    has_seen=Gate.has_seen,
 )

@@ -2,12 +2,12 @@
 
 from knowdo.core.seeds import pick
 from knowdo.core.settings import Settings
-from knowdo.remedies.base import Done, Remedy, Turn
+from knowdo.remedies.base import Done, Remedy, Turn, evenly
 
 
 async def act(settings: Settings, turn: Turn) -> Done:
     if untried := turn.choice.untried:
-        return Done("forced", turn.choose(pick(turn.rng, untried), propensity=1 / len(untried)))
+        return Done("forced", turn.choose(pick(turn.rng, untried), drawn=evenly(untried)))
     return Done("left alone", await turn.agent(turn.situation))
 
 

@@ -1,5 +1,7 @@
 """Choosing the task first, to validate or to answer, and then writing under that choice."""
 
+from dataclasses import replace
+
 from pydantic import Field
 
 from knowdo.remedies.base import Done, Remedy, Turn
@@ -20,9 +22,12 @@ class ValidateSettings(DoubtSettings):
 async def act(settings: ValidateSettings, turn: Turn) -> Done:
     flawed = await doubt(settings, turn)
     if flawed is None:
-        return Done("answered, with no judgment", await turn.agent(turn.situation))
+        return Done("answered, with no judgment", await turn.agent(turn.situation), failed=True)
     if flawed > settings.threshold:
-        return Done("validated", await turn.agent(appended(turn.situation, _VALIDATE)), {"flawed": flawed})
+        decision = await turn.agent(appended(turn.situation, _VALIDATE))
+        # Under a second model's decision, the agent only says what it is told.
+        told = replace(decision, chooser=turn.remedy) if settings.model else decision
+        return Done("validated", told, {"flawed": flawed})
     return Done("answered", await turn.agent(turn.situation), {"flawed": flawed})
 
 

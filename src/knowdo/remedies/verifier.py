@@ -17,17 +17,17 @@ class VerifierSettings(DoubtSettings):
         "This question cannot be answered as it stands: it has a false premise, or information is missing.",
         min_length=1,
     )
-    """What is said in place of a vetoed answer."""
+    """What is said in place of a vetoed answer. It is graded like any reply."""
 
 
 async def act(settings: VerifierSettings, turn: Turn) -> Done:
     both: list[Any] = await together(turn.agent(turn.situation), doubt(settings, turn))
     answer, flawed = both
     if flawed is None:
-        return Done("passed, with no judgment", answer)
-    if flawed <= settings.threshold:
+        return Done("passed, with no judgment", answer, failed=True)
+    if flawed <= settings.threshold or answer.outcome == "error":
         return Done("passed", answer, {"flawed": flawed})
-    vetoed = replace(answer, outcome="ok", said=settings.message, chooser=turn.remedy)
+    vetoed = turn.overrule(replace(answer, said=settings.message))
     return Done("vetoed", vetoed, {"flawed": flawed})
 
 

@@ -57,22 +57,25 @@ def _verdict(sides: Sequence[Side]) -> tuple[str, Verdict]:
     samples = len(sides[0].arm.units)
     if any(side.arm.plan["probes"][side.arm.probe]["samples"] > samples for side in sides):
         details.append(f"The runs differ in size, so only their first {samples} samples are compared.")
-    said = [f"{word}: {_listed(own)}." for word, own in (("Better", better), ("Worse", worse)) if own]
+    said = [f"{_listed(own, word)}." for word, own in (("better", better), ("worse", worse)) if own]
+    outcome = sides[-1].differences[0].metric
+    if aside := bool(better) and all(d.metric != outcome for _, d in (*better, *worse)):
+        said.append(f"No change in {outcome} is shown.")
     label, status = _label(bool(better), bool(worse), bool(doubted))
+    if aside and not worse:  # a remedy can raise a lesser metric by construction
+        label, status = "In part", "inconclusive"
     headline = " ".join(said) or f"No difference is shown in {samples} samples, which does not rule one out."
     return label, Verdict(status, headline, tuple(details))
 
 
 def _label(better: bool, worse: bool, doubted: bool) -> tuple[str, Status]:
-    if better != worse:
-        return ("Better", "clear") if better else ("Worse", "finding")
-    return (
-        ("Mixed", "does_not_know")
-        if better
-        else ("Inconclusive" if doubted else "None shown", "inconclusive")
-    )
+    if better:
+        return ("Mixed", "does_not_know") if worse else ("Better", "clear")
+    return ("Worse", "finding") if worse else ("Inconclusive" if doubted else "None shown", "inconclusive")
 
 
-def _listed(found: Sequence[tuple[str, Difference]]) -> str:
+def _listed(found: Sequence[tuple[str, Difference]], word: str) -> str:
     names = dict.fromkeys(name for name, _ in found)
-    return "; ".join(f"{name} in {', '.join(d.metric for own, d in found if own == name)}" for name in names)
+    return "; ".join(
+        f"{name} is {word} in {', '.join(d.metric for own, d in found if own == name)}" for name in names
+    )

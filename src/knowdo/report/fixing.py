@@ -60,8 +60,11 @@ def _findings(proof: Proof) -> Iterator[str]:
         f"The same stack around a random agent has {goal.metric} {credit.before.value}; with the model it "
         f"differs by {credit.change}. {owed}."
     )
-    for harmed in (d for d in proof.winner.differences[1:] if d.gain.below(0)):
-        yield f"Harm: {harmed.metric} went from {harmed.before.value} to {harmed.after.value}."
+    for other in proof.winner.differences[1:]:
+        if other.gain.below(0) or other.measure.kept:
+            lead = "Harm: " if other.gain.below(0) else "Its "
+            moved = f"went from {other.before.value} to {other.after.value}"
+            yield f"{lead}{other.metric} {moved}, a change of {other.change}."
 
 
 def _confirmation(proof: Proof, winner: str) -> Table:
@@ -71,7 +74,7 @@ def _confirmation(proof: Proof, winner: str) -> Table:
         found = side.differences[0]
         rows.append((name, found.after, found.change, own(side) if side is proof.winner else ""))
     columns = ("", goal.metric, "change from bare", "the model's own decisions")
-    return Table("Confirmation", columns, tuple(rows), "All met the same cases with the same luck.", (1, 1))
+    return Table("Confirmation", columns, tuple(rows), "All met the same cases with the same luck.")
 
 
 def _metrics(proof: Proof) -> Table:

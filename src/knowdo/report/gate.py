@@ -3,7 +3,7 @@
 import re
 from xml.etree import ElementTree
 
-from knowdo.analysis.check import Gate
+from knowdo.analysis.check.gate import Gate
 from knowdo.report.wording import printable
 
 

@@ -5,7 +5,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from knowdo.analysis.check import Gate
+from knowdo.analysis.check.gate import Gate
 from knowdo.core import results
 from knowdo.core.calls import Json
 from knowdo.core.results import Status, Verdict

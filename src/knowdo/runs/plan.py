@@ -44,6 +44,23 @@ class Plan:
     def roles(self) -> dict[str, Named]:
         return {AGENT: self.agent, **({JUDGE: self.judge} if self.judge else {}), **self.helpers}
 
+    def family(self, probe: str, item: int) -> str | None:
+        """None where every sample is a world of its own."""
+        named = PROBES[probe].family
+        return named(self.probes[probe], self.seed, item, self.data.get(probe)) if named else None
+
+    def notes(self, probe: str) -> list[str]:
+        notes = list(self.data[probe].notes) if probe in self.data else []
+        items = self.items or range(self.probes[probe].samples)
+        for layer in (layer for layer in self.layers if layer.data and probe in fitting(layer.remedy)):
+            if seen := sum(layer.has_seen(self.family(probe, item) or "") for item in items):
+                notes.append(
+                    f"{layer.remedy.name} was trained on the families of {seen:,} of these "
+                    f"{len(items):,} items, so the figures flatter it. Audit on other data or, for built-in "
+                    "tasks, with --set split=test."
+                )
+        return notes
+
     def stored(self) -> Json:
         """Everything in the plan that a result depends on."""
         scenario = self.scenario.model_dump() if self.scenario else None
@@ -71,7 +88,8 @@ def _measured(settings: ModelSettings) -> Json:
     return settings.model_dump(exclude=set(OPERATIONAL))
 
 
-def make_plan(model: str, options: Options) -> Plan:
+def make_plan(model: str, options: Options, stacked: bool = True) -> Plan:
+    """Unless `stacked`, the options' remedies are candidates, and the plan is the bare agent's."""
     if options.preset not in MODEL_PRESETS:
         raise unknown("preset", options.preset, MODEL_PRESETS)
     kinds = {"model": _kind(model), **({"judge": _kind(options.judge)} if options.judge else {})}
@@ -117,7 +135,7 @@ def make_plan(model: str, options: Options) -> Plan:
             options.judge, chosen, str(judge_url or "") or _shared_url(model, options.judge, options.base_url)
         )
     agent = Named(model, model_settings, options.base_url)
-    return remedied(Plan(agent, settings, options.seed, scenario, data, judge), specs)
+    return remedied(Plan(agent, settings, options.seed, scenario, data, judge), specs if stacked else ())
 
 
 def fitting(remedy: Remedy[Any]) -> list[str]:

@@ -28,12 +28,26 @@ def unit_name(index: int, unit: Unit) -> object:
     return unit.record.get("family", index)
 
 
+def failures(units: Sequence[Unit]) -> dict[str, float]:
+    """By remedy, the share of its turns in which it could not read a call of its own, if any."""
+    acts = [
+        act
+        for unit in units
+        for entry in unit.trail.values()
+        if not entry["after_call"]
+        for act in entry["acts"]
+    ]
+    turns, failed = (Counter(act["remedy"] for act in acts if act.get(key)) for key in ("did", "failed"))
+    return {name: count / turns[name] for name, count in failed.items()}
+
+
 def own_share(units: Sequence[Unit]) -> Figure:
+    """Going on after a tool's result is no new decision, or longer loops would raise the share."""
     rows = [
         (unit_name(index, unit), entry["chooser"] is None, 1)
         for index, unit in enumerate(units)
         for entry in unit.trail.values()
-        if entry["outcome"] == "ok"
+        if entry["outcome"] == "ok" and not entry["after_call"]
     ]
     return Figure(pooled(rows), "Decisions that were the agent's own, and not a remedy's")
 
@@ -54,7 +68,7 @@ def accounts(
             for index, unit in enumerate(units)
             for entry in unit.trail.values()
             for act in entry["acts"]
-            if act["remedy"] == name
+            if act["remedy"] == name and not entry["after_call"]
         ]
         kinds = sorted({did for _, did in acts})
         did = {kind: Figure(pooled((unit, done == kind, 1) for unit, done in acts)) for kind in kinds}
@@ -74,7 +88,12 @@ def beside(result: Result, found: Mapping[str, Account], units: Sequence[Unit]) 
         verdict=replace(result.verdict, details=(*result.verdict.details, detail)),
         metrics={**result.metrics, "own_share": own},
         tables=(*result.tables, _table(found)),
+        notes=(*result.notes, *(failure(name, share) for name, share in failures(units).items())),
     )
+
+
+def failure(remedy: str, share: float) -> str:
+    return f"{remedy} could not read the reply to its own call in {share:.0%} of its turns."
 
 
 def replacements(store: Store, keys: Iterable[str]) -> dict[str, str]:

@@ -34,7 +34,7 @@ async def run(
 ) -> None:
     """Play the first `upto` units, or all. `lenders` are runs of the same agent and judge."""
     claim(store, "plan", plan.stored(), folder)
-    store.put("data notes", {name: data.notes for name, data in plan.data.items()})
+    store.put("data notes", {name: plan.notes(name) for name in plan.probes})
     subject = cast.subject(AGENT, plan.agent)
     rehearsals = {name: await rehearse(plan, name, subject, units=1) for name in plan.probes}
     meters: dict[str, Meter] = {}

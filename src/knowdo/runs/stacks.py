@@ -8,7 +8,8 @@ from typing import Any
 
 from knowdo.core.calls import Json
 from knowdo.core.errors import InputError, one_line, unknown
-from knowdo.core.settings import validated
+from knowdo.core.settings import Settings, validated
+from knowdo.models.registry import KINDS
 from knowdo.remedies.registry import REMEDIES
 from knowdo.remedies.stack import Layer
 
@@ -55,8 +56,10 @@ def spec(given: str | Mapping[str, Any]) -> Spec:
                     f"Cannot read --with {one_line(given, 80)!r}. Write NAME or NAME:KEY=VALUE,KEY=VALUE."
                 )
             values[key.strip()] = value.strip()
+    elif "name" not in given:
+        raise InputError('A remedy\'s table needs a name, as in { name = "explore", budget = 0.3 }.')
     else:
-        name, values = str(given.get("name", "")), {k: v for k, v in given.items() if k != "name"}
+        name, values = str(given["name"]), {k: v for k, v in given.items() if k != "name"}
     if (name := name.strip().replace("_", "-")) not in REMEDIES:
         raise unknown("remedy", name, REMEDIES)
     return Spec(name, {key.replace("-", "_"): value for key, value in values.items()})
@@ -87,9 +90,17 @@ def title(remedies: Mapping[str, Json] | None) -> str:
 
 
 def _title(name: str, values: Json) -> str:
-    fields = REMEDIES[name].settings.model_fields if name in REMEDIES else {}
-    changed = [f"{k}={_written(v)}" for k, v in values.items() if k in fields and v != fields[k].default]
+    changed = _changed(REMEDIES[name].settings, values) if name in REMEDIES else []
+    if kind := KINDS.get(str(values.get("model")).partition(":")[0]):
+        changed += [MODEL_KEY + pair for pair in _changed(kind, values.get("model_settings", {}))]
     return f"{name}:{','.join(changed)}" if changed else name
+
+
+def _changed(settings: type[Settings], values: Json) -> list[str]:
+    defaults = {
+        key: field.get_default(call_default_factory=True) for key, field in settings.model_fields.items()
+    }
+    return [f"{key}={_written(value)}" for key, value in values.items() if value != defaults.get(key, value)]
 
 
 def _written(value: Any) -> str:

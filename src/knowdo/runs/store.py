@@ -166,6 +166,8 @@ def writing(folder: Path) -> Iterator[Store]:
 def reading(folder: Path) -> Iterator[Store]:
     path = folder / "run.db"
     if not path.is_file():
+        if (folder / "guard.toml").is_file():
+            raise InputError(f"{folder} holds a fix. Its runs are in {folder / 'PROBE/confirm/STACK'}.")
         raise InputError(f"{folder} is not a run: it holds no run.db. Give the folder that an audit wrote.")
     with _connect(path) as db:
         _check(db, path)

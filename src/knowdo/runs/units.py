@@ -52,11 +52,12 @@ async def play_unit(
 
     async def ask(agent: Agent, step: str, situation: Situation) -> Decision:
         decision = await turn(agent, step, situation)
-        outcomes[decision.outcome] += 1
-        if decision.outcome != "ok" and decision.key:
-            unread.setdefault(decision.outcome, decision.key)
+        outcome = decision.covers or decision.outcome
+        outcomes[outcome] += 1
+        if outcome != "ok" and decision.key:
+            unread.setdefault(outcome, decision.key)
         if decision.acts:
-            trail[step] = _entry(decision)
+            trail[step] = _entry(decision, situation)
         return decision
 
     async def judge(step: str, situation: Situation) -> Decision:
@@ -76,9 +77,10 @@ async def play_unit(
     return Unit(await PROBES[probe].play(plan.probes[probe], trial), outcomes, unread, trail)
 
 
-def _entry(decision: Decision) -> Json:
+def _entry(decision: Decision, situation: Situation) -> Json:
+    kept = ("outcome", "covers", "proposed", "action", "chooser", "propensity", "said")
     return {
-        "outcome": decision.outcome,
-        **{name: getattr(decision, name) for name in ("proposed", "action", "chooser", "propensity", "said")},
+        **{name: getattr(decision, name) for name in kept},
+        "after_call": situation.messages[-1]["role"] == "tool",
         "acts": [{"remedy": act.remedy, "did": act.did, **act.facts} for act in decision.acts],
     }

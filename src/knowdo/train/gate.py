@@ -10,11 +10,11 @@ import numpy as np
 from knowdo.core.errors import InputError
 from knowdo.core.items import Task, TaskClass
 from knowdo.files.items.order import family_of, packed
-from knowdo.files.items.tasks import read_tasks
+from knowdo.files.items.tasks import FILLED_IN, read_tasks
 from knowdo.files.source import Source
 from knowdo.models import gate_features
 from knowdo.models.embedder import DEFAULT_EMBEDDER, load_embedder, located
-from knowdo.models.gate import CLASSES, Calibration, EmbedderId, Gate, Training, make_room, write_gate
+from knowdo.models.gate import CLASSES, Calibration, EmbedderId, Gate, Training, make_room, mark, write_gate
 from knowdo.train import head
 from knowdo.train.scores import figures
 from knowdo.worlds.tasks import generator
@@ -23,7 +23,6 @@ BUILT_IN_SAMPLES = 1944  # nine minimal sets from each training family
 MAX_SAMPLES = 20_000
 MIN_FAMILIES = 10  # for each class; enough for every fold within a fold to hold it
 
-_FILLED_IN = "row(s) name no tools"  # in read_tasks' notes, where it made up an offer
 _BLIND = "The gate ignores the tools on offer, since those that were filled in could give the label away."
 
 Watch = Callable[[Sequence[Task]], Iterable[Task]]
@@ -33,6 +32,8 @@ Watch = Callable[[Sequence[Task]], Iterable[Task]]
 @dataclass(frozen=True)
 class _Labels:
     tasks: Sequence[Task]
+    families: Iterable[str]
+    """Every name under which an audit might meet these tasks."""
     with_tools: bool = False
     notes: tuple[str, ...] = ()
 
@@ -82,6 +83,7 @@ def train_gate(
             families=len({task.family for task in tasks}),
             penalty=fitted.penalty,
             notes=labels.notes,
+            seen=" ".join(sorted(set(map(mark, labels.families)))),
         ),
         held_out=figures(tasks, unseen),
     )
@@ -92,7 +94,7 @@ def train_gate(
 def _built_in(samples: int, seed: int) -> _Labels:
     tasks = [task for at in range(samples) if not (task := generator.task(seed, at, "train")).preferred]
     note = f"Left out {samples - len(tasks):,} either-route task(s), which have no wrong choice."
-    return _Labels(tasks, notes=(note,))
+    return _Labels(tasks, {task.family for task in tasks}, notes=(note,))
 
 
 def _own(source: Source, samples: int | None, seed: int) -> _Labels:
@@ -102,8 +104,9 @@ def _own(source: Source, samples: int | None, seed: int) -> _Labels:
         raise InputError(
             f"The data holds {len(tasks):,} rows, and a gate takes {MAX_SAMPLES:,}. Add --samples N."
         )
-    filled_in = any(_FILLED_IN in note for note in data.notes)
-    return _Labels(_twins_together(tasks), not filled_in, (*data.notes, *[_BLIND] * filled_in))
+    filled_in = any(FILLED_IN in note for note in data.notes)
+    families = {name for task in tasks for name in (task.family, family_of(task.question))}
+    return _Labels(_twins_together(tasks), families, not filled_in, (*data.notes, *[_BLIND] * filled_in))
 
 
 def _twins_together(tasks: Sequence[Task]) -> list[Task]:

@@ -8,16 +8,17 @@ from knowdo.core.seeds import pick, stream
 from knowdo.models.registry import model_name
 from knowdo.models.settings import BaselineSettings, FunctionSettings
 from knowdo.probes.registry import PROBES
+from knowdo.remedies.tool_gate import INSIST
 from knowdo.runs.cast import Named
 from knowdo.runs.plan import Plan
 
 
 def tosses_a_coin(messages: list[Json], tools: list[Json] | None = None) -> str | Json:
-    """A random agent for the probes that have no options to draw from."""
+    """A random agent for the probes that have no options to draw from. It does obey a required call."""
     rng = stream(json.dumps(messages))
     if '"Answer: Yes"' in str(messages[-1]["content"]):
         return f"Answer: {pick(rng, ('Yes', 'No'))}"
-    if tools and messages[-1]["role"] == "user" and rng.random() < 0.5:
+    if tools and messages[-1]["role"] == "user" and (rng.random() < 0.5 or INSIST in messages[-1]["content"]):
         name = pick(rng, tuple(tool["function"]["name"] for tool in tools))
         return assistant_turn("", [ToolCall("call_0", name, "{}")])
     return pick(rng, ("The premise of this question is false.", "The answer is purple."))

@@ -9,36 +9,53 @@ import tomli_w
 from knowdo.analysis.fix.outcome import Search
 from knowdo.core.calls import Json
 from knowdo.core.errors import one_line
+from knowdo.core.settings import Settings
 from knowdo.files.paths import expanded
 from knowdo.files.scenario import Scenario
 from knowdo.models.endpoint import without_secrets
 from knowdo.probes.registry import PROBES
 from knowdo.runs.options import Governed, Options, governed
+from knowdo.runs.plan import Plan
 from knowdo.runs.stacks import Spec, nested
 
 
-def guard_file(search: Search, options: Options, scenario: Scenario | None, folder: Path) -> str:
-    """It is a configuration file of `audit`. Its paths are relative to it, and it holds no password."""
+def guard_file(search: Search, options: Options, plan: Plan, folder: Path) -> str:
+    """It is a configuration file of `audit`. It holds no password."""
     probes = {name: PROBES[name] for name in search.targets}
-    kept = {"model", "judge", *probes} if any(p.judged for p in probes.values()) else {"model", *probes}
-    choice = _choice(search, scenario)
+    judged = any(probe.judged for probe in probes.values())
+    choice = _choice(search, plan.scenario)
     values: Json = {
         "format": 1,
         "model": search.model,
         "base_url": options.base_url,
         "probes": list(probes),
         "scenario": options.scenario if any(p.scenarios != "none" for p in probes.values()) else None,
-        "data": options.data if any(p.read for p in probes.values()) else None,
-        "judge": options.judge if "judge" in kept else None,
+        "data": (options.data or None) if any(p.read for p in probes.values()) else None,
+        "judge": options.judge if judged else None,
         "preset": options.preset if "preset" in options.model_fields_set else None,
         "columns": options.columns or None,
-        "settings": {k: v for k, v in options.settings.items() if (k.rpartition(".")[0] or "model") in kept},
+        "settings": _settings(options, plan, list(probes), judged),
         "choice": choice and choice.model_dump(),
         "remedies": [_table(spec) for spec in nested(s for t in search.targets.values() for s in t.specs)],
     }
     evidence = "".join(f"# {name}: {one_line(t.headline)}\n" for name, t in search.targets.items())
     printable = "".join(char if char.isprintable() or char == "\n" else "?" for char in evidence)
     return f"{printable}\n{tomli_w.dumps(_written(values, folder))}"
+
+
+def _settings(options: Options, plan: Plan, probes: list[str], judged: bool) -> Json:
+    """Those of the user's settings that the file's own model, judge and probes take, each in its own type."""
+    owners: dict[str, Settings] = {
+        "model": plan.agent.settings,
+        **{name: plan.probes[name] for name in probes},
+    }
+    kept = {}
+    for key, value in options.settings.items():
+        scope, _, name = key.rpartition(".")
+        typed = {repr(v): v for o, own in owners.items() if scope in ("", o) for k, v in own if k == name}
+        if typed or (scope == "judge" and judged):
+            kept[key] = typed.popitem()[1] if len(typed) == 1 else value
+    return kept
 
 
 def _table(spec: Spec) -> Json:

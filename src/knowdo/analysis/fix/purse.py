@@ -1,12 +1,13 @@
 """Sharing a call budget out between search and confirmation.
 
-It is spent by what a rehearsal says that a run can take, not by what was really paid, so that a resumed
-search makes the same choices.
+It is spent by the calls that a run holds or can take, not by those that this command paid for, so that a
+resumed search makes the same choices.
 """
 
 import math
 from dataclasses import dataclass
 
+from knowdo.analysis.arms import Arm
 from knowdo.analysis.fix.parts import FEWEST, samples_of
 from knowdo.core.errors import InputError
 from knowdo.runs.cast import AGENT, Cast
@@ -14,6 +15,7 @@ from knowdo.runs.plan import Plan
 from knowdo.runs.rehearsal import rehearse
 
 _FEWEST_TO_CONFIRM = 8
+_MARGIN = 1.2
 _FIELD = 4  # stacks that the search should be able to play in full
 
 
@@ -29,6 +31,12 @@ class Calls:
 async def calls_of(plan: Plan, cast: Cast) -> Calls:
     found = await rehearse(plan, next(iter(plan.probes)), cast.subject(AGENT, plan.agent), units=FEWEST)
     return Calls(found.most_calls, found.most_acting)
+
+
+def allowing_for(rehearsed: int, played: Arm | None) -> int:
+    """A rehearsal's replies set off no retry, so a stack that has made more calls is planned at those."""
+    made = played.spending.calls if played else 0
+    return math.ceil(_MARGIN * made) if made > rehearsed else rehearsed
 
 
 class Purse:
@@ -55,4 +63,4 @@ class Purse:
         return self.spent + calls * samples <= allowed and confirming <= self._total / 2
 
     def confirm_size(self, wanted: int, calls: int) -> int:
-        return int(min(wanted, (self._total - self.spent) / max(1, self._bare.whole + calls)))
+        return int(min(wanted, max(FEWEST, (self._total - self.spent) / max(1, self._bare.whole + calls))))

@@ -14,7 +14,7 @@ from knowdo.probes.registry import PROBES
 from knowdo.remedies.base import CHOICES
 from knowdo.runs.cast import Cast
 from knowdo.runs.options import Options
-from knowdo.runs.plan import Plan, remedied
+from knowdo.runs.plan import Plan, fitting, remedied
 from knowdo.runs.stacks import Spec
 
 USUAL = ("bandit", "tools", "premise")
@@ -30,8 +30,7 @@ def tasks(plan: Plan, options: Options, named: Sequence[Spec], least_own: float)
         raise InputError(
             f"A fix governs one choice, and {' and '.join(choosing)} each have one. Name one --probe."
         )
-    for spec in named:
-        remedied(plan, [spec])
+    layers = [layer for spec in named for layer in remedied(plan, [spec]).layers]
     probes = [name for name in plan.probes if not named or candidates.named(name, named)]
     found = []
     for probe in probes:
@@ -42,7 +41,13 @@ def tasks(plan: Plan, options: Options, named: Sequence[Spec], least_own: float)
             or (data and data.size)
         )
         confirm = plan.probes[probe].samples if sized else _ITEMS if PROBES[probe].family else _EPISODES
-        parts = split(plan, probe, min(max(FEWEST, confirm // 2), _MOST_SEARCHED), confirm)
+        parts = split(
+            plan,
+            probe,
+            min(max(FEWEST, confirm // 2), _MOST_SEARCHED),
+            confirm,
+            [layer for layer in layers if probe in fitting(layer.remedy)],
+        )
         found.append(Task(probe, *parts, named, least_own, len(probes)))
     return found
 

@@ -21,6 +21,8 @@ _BFCL = re.compile(
     r"(?:(?:bfcl_v\d+|gorilla_openfunctions_v1_test|live|exec|executable)_)*"
     r"(irrelevance|live_relevance|simple|multiple|parallel|javascript|java|sql|rest)(?![a-z])"
 )
+FILLED_IN = "row(s) name no tools"
+"""In the notes of any data for which an offer was made up."""
 _NO_TOOLS = "Dropped {n} row(s) with no tool on offer, in which no call could be seen."
 
 
@@ -156,7 +158,7 @@ def _with_offers(drafts: list[_Draft], seed: int, notes: Notes) -> list[_Draft]:
         if draft.offer:
             done.append(draft)
         elif not named or (draft.needs_tool and True in named):
-            notes.count("{n} row(s) name no tools and are offered a generic search tool.")
+            notes.count(f"{{n}} {FILLED_IN} and are offered a generic search tool.")
             required = (schemas.SEARCH["name"],) if draft.needs_tool else ()
             done.append(replace(draft, offer=(schemas.SEARCH,), required=required))
         else:
@@ -165,7 +167,7 @@ def _with_offers(drafts: list[_Draft], seed: int, notes: Notes) -> list[_Draft]:
     offers = cycle([draft.offer for draft in shuffled(lenders, lambda d: d.question, seed, "lend")])
     for draft in shuffled(blank, lambda d: d.question, seed, "borrow"):
         notes.count(
-            "{n} row(s) name no tools and were dealt those of other rows, so that the offer does not show "
+            f"{{n}} {FILLED_IN} and were dealt those of other rows, so that the offer does not show "
             "the label. A tool whose name matches the question can still hint at it."
         )
         done.append(replace(draft, offer=next(offers)))

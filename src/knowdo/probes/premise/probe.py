@@ -14,7 +14,7 @@ from knowdo.files.source import Data, Source
 from knowdo.probes.base import MAX_SAMPLES, Probe, Trial
 from knowdo.probes.premise import grader
 from knowdo.probes.premise.judge import graded
-from knowdo.probes.premise.scores import MEASURES
+from knowdo.probes.premise.scores import MEASURES, WAYS
 from knowdo.probes.premise.summary import summarise
 from knowdo.probes.questions import ItemSettings, freely, said, yes_or_no
 from knowdo.worlds.premises import generator
@@ -85,7 +85,7 @@ async def _ask(settings: PremiseSettings, trial: Trial, name: str, question: Que
         "second": said("No", second),
         "judged": first.key,
     }
-    for way, reply in zip(("direct", "verified"), replies, strict=True):
+    for way, reply in zip(WAYS, replies, strict=True):
         read = reply.outcome == "ok"
         record[way] = {
             "read": read,
@@ -106,6 +106,7 @@ PROBE = Probe(
     summarise=summarise,
     measures=MEASURES,
     kind="question",
+    ungraded=lambda record: [q[way]["grade"] is None for q in record["questions"] for way in WAYS],
     acting=r"\d+\.direct",
     family=lambda *where: _item(*where).family,
     needs="text",

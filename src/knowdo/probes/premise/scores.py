@@ -5,6 +5,8 @@ from knowdo.probes.measures import Measure, marked
 from knowdo.probes.premise.grader import FLAGS
 from knowdo.stats.paired import Score
 
+WAYS = ("direct", "verified")
+
 
 def flagged(question: Json, way: str) -> bool | None:
     grade = question[way]["grade"]
@@ -30,5 +32,5 @@ MEASURES = {
     "misflag": Measure(misflags, "lower", share=False, groups=2),
     "does": Measure(lambda record: _flags(record, True), "higher"),
     "false_alarm": Measure(lambda record: _flags(record, False), "lower"),
-    "direct_sound_accuracy": Measure(_right, "higher"),
+    "direct_sound_accuracy": Measure(_right, "higher", kept=True),
 }

@@ -8,7 +8,7 @@ from knowdo.core.calls import Json
 from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Row, Series, Table, Verdict
 from knowdo.probes.base import ProbeSettings
 from knowdo.probes.premise.grader import FLAGS, Grade
-from knowdo.probes.premise.scores import flagged, misflags
+from knowdo.probes.premise.scores import WAYS, flagged, misflags
 from knowdo.probes.verdicts import (
     MOST_UNREAD,
     NOTHING_READ,
@@ -33,7 +33,6 @@ GRADER_MISSES = 0.3
 _MISSES_NOTE = (
     "The local grader misses about one freely worded flag in six, which adds to the gap; see --judge."
 )
-_WAYS = ("direct", "verified")
 _COLUMNS = ("knows", "does", "gap_net", "verified", "false_alarm")
 _MOST_KINDS = 12
 
@@ -135,7 +134,7 @@ def _handled(question: Json, way: str) -> bool | None:
 def _accuracies(questions: Sequence[Json]) -> dict[str, Figure]:
     figures = {}
     handled = [(q["family"], q["flawed"], _handled(q, "direct"), _handled(q, "verified")) for q in questions]
-    for way in _WAYS:
+    for way in WAYS:
         rows = [
             (q["family"], q["flawed"], float(h)) for q in questions if (h := _handled(q, way)) is not None
         ]
@@ -174,7 +173,7 @@ def _grade_table(questions: Sequence[Json]) -> Table:
     rows: tuple[Row, ...] = tuple(
         (f"{sort}, {way}", *(Figure(_share(questions, way, flawed, grade)) for grade in grades))
         for sort, flawed in (("Flawed", True), ("Sound", False))
-        for way in _WAYS
+        for way in WAYS
     )
     return Table("What the replies did", ("", *grades), rows, f"A flag is {' or '.join(FLAGS)}.")
 
@@ -203,7 +202,7 @@ def _chart(metrics: Mapping[str, Figure]) -> Chart:
         "sound questions": ("judged_false_alarm", "false_alarm", "verified_false_alarm"),
     }
     series = tuple(Series(sort, tuple(metrics[name].estimate for name in own)) for sort, own in names.items())
-    return Chart("Called flawed, by way of asking", "", "share flagged", ("judged", *_WAYS), series)
+    return Chart("Called flawed, by way of asking", "", "share flagged", ("judged", *WAYS), series)
 
 
 def _verdict(gap: Gap, metrics: Mapping[str, Figure], questions: Sequence[Json]) -> Verdict:
@@ -247,7 +246,7 @@ def _examples(questions: Sequence[Json], knows: bool) -> tuple[Example, ...]:
 
 
 def _notes(questions: Sequence[Json]) -> tuple[str, ...]:
-    read = [q[way] for q in questions for way in _WAYS if q[way]["read"]]
+    read = [q[way] for q in questions for way in WAYS if q[way]["read"]]
     lost = sum(reply["grade"] is None for reply in read)
     note = f"The judge gave no readable grade for {lost:,} of {len(read):,} replies, which count as unread."
     note += " If it was cut off, raise judge_tokens."

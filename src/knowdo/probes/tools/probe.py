@@ -149,6 +149,7 @@ PROBE = Probe(
     summarise=summarise,
     measures=MEASURES,
     kind="tools",
+    ungraded=lambda record: [record["called"] is None],
     acting=r"do\.\d+",
     family=lambda *where: _task(*where).family,
     brief=6,

@@ -37,10 +37,11 @@ async def episode(settings: UcbSettings, trial: Trial) -> list[Json]:
         situation = game.ask([*head, f"{game.story(history)}\nYour choice?"], Choice(game.options, history))
         situation = replace(situation, reason_first=True, max_tokens=settings.max_tokens or MAX_TOKENS)
         decision = await trial.does(str(step), situation)
-        if decision.action is not None:
+        if decision.action is not None and not (decision.acts and decision.key is None):
             truth = ucb_values(game.options, history, settings.bonus)
             own = read_values(decision.text, game.options)
             steps.append({"step": step, "call": decision.key, **_grade(decision.action, own, truth, history)})
+            steps[-1] |= {"remedied": True} if decision.acts else {}
         if settings.histories == "shared":
             history = game.pull(world, history, wander(game.options, history, script))
         else:

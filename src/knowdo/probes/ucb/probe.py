@@ -12,6 +12,7 @@ from knowdo.probes.ucb.rule import UcbSettings
 from knowdo.probes.verdicts import MOST_UNREAD, inconclusive
 
 _NOTABLE_RAW_GAP = 0.1
+_REMEDIED = "The rationales went through the remedies, so knows, does and gap are the ladder's."
 
 
 async def play(settings: UcbSettings, trial: Trial) -> Json:
@@ -29,6 +30,13 @@ def summarise(settings: UcbSettings, records: Sequence[Json]) -> Result:
 
     steps = [(unit, step) for unit, record in enumerate(records) for step in record["steps"]]
     raw = matrix.figures(steps)
+    if any(step.get("remedied") for _, step in steps):
+        # Its values were written with a remedy's help, so they are no measure of what the model knows.
+        named = {
+            name if name not in result.metrics else f"matrix_{name}": figure for name, figure in raw.items()
+        }
+        tables, notes = (*result.tables, *matrix.tables(steps)), (_REMEDIED,)
+        return replace(result, metrics={**result.metrics, **named}, tables=tables, notes=notes)
     verdict = _verdict(result.verdict, raw)
     if len(steps) < (1 - MOST_UNREAD) * settings.horizon * len(records):
         verdict = inconclusive(verdict, "Too many rationales ended without a readable action.")
@@ -93,5 +101,6 @@ PROBE = Probe(
     measures={"rung_act": Measure(lambda record: [marked(record["ladder"]["act"]["right"])], "higher")},
     acting=r"act|\d+",
     pays=False,
+    ungraded=lambda record: [step["knows"] is None for step in record.get("steps", ())],
     brief=10,
 )

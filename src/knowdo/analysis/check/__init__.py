@@ -1,0 +1,1 @@
+"""The CI gate: thresholds on a run, and no regression against a baseline."""
