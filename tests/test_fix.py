@@ -249,3 +249,12 @@ def test_a_remedys_retries_are_inside_the_budget():
 
     run = knowdo.fix(only_when_told, data=write_rows(Path("rows.jsonl"), rows), max_calls=600)
     assert run.summary["status"] == "confirmed"
+
+
+def test_a_guard_toml_of_format_1_loads():
+    summary = knowdo.audit(
+        config=Path(__file__).parent / "formats" / "guard-1" / "guard.toml", samples=1
+    ).summary
+    assert (
+        summary["remedies"]["explore"]["budget"] == 1 and summary["probes"]["bandit"]["outcomes"]["ok"] == 30
+    )

@@ -224,7 +224,14 @@ def test_a_run_begun_when_there_were_three_probes_resumes_with_the_same_command(
     assert summary["complete"] and not server.bodies
 
 
-@pytest.mark.parametrize(("folder", "words"), [("run-1", "Your choice?"), ("run-1-items", "tools on offer")])
+@pytest.mark.parametrize(
+    ("folder", "words"),
+    [
+        ("run-1", "Your choice?"),
+        ("run-1-items", "tools on offer"),
+        ("run-1-remedies", "What the remedies did"),
+    ],
+)
 def test_a_run_stored_in_format_1_opens_whole(cli, folder, words):
     fixture = Path(__file__).parent / "formats" / folder
     Path("run").mkdir()
@@ -233,6 +240,7 @@ def test_a_run_stored_in_format_1_opens_whole(cli, folder, words):
     then, now = json.loads((fixture / "summary.json").read_text()), json.loads(cli("report run --json").out)
     for name, probe in then["probes"].items():
         assert now["probes"][name]["outcomes"] == probe["outcomes"]
+        assert now["probes"][name].get("remedies", {}).keys() == probe.get("remedies", {}).keys()
         for metric, figures in probe["metrics"].items():
             assert now["probes"][name]["metrics"][metric]["value"] == pytest.approx(figures["value"])
     assert words in Path("run/report.html").read_text()
