@@ -11,7 +11,7 @@ import pytest
 import knowdo
 from knowdo.worlds.premises.generator import premise
 
-from conftest import trail, value
+from conftest import SMALL_MODEL, stored, trail, value
 from loopback import completion, failure, prompt_of
 from planted import calling, gated_tool_user, premise_reader, screening_reader, write_rows
 
@@ -205,3 +205,18 @@ def test_what_a_second_model_decides_is_not_the_agents_own(probe, serve):
     remedy = f"validate-first:model=openai:c,base_url={serve(screening_reader(0, 2)).url}"
     summary, _ = probe(screening_reader(0, 2, gap=1.0), "premise", samples=2, options={"remedies": remedy})
     assert (value(summary, "does"), value(summary, "own_share")) == (1, 0.5)
+
+
+def test_a_real_model_is_made_to_begin_a_call_and_votes_at_a_temperature():
+    run = knowdo.audit(
+        f"hf:{SMALL_MODEL}",
+        probes=["bandit", "tools"],
+        data=write_rows(Path("rows.jsonl"), ROWS[1:]),
+        remedies=["tool-gate:missed=1e6", "self-consistency"],
+        samples=1,
+        settings={"horizon": 3, "tools.max_tokens": 24},
+    )
+    assert "split" in run.summary["probes"]["bandit"]["remedies"]["self-consistency"]["did"]
+    tools = run.summary["probes"]["tools"]
+    assert list(tools["remedies"]["tool-gate"]["did"]) == ["required"]
+    assert any(reply["text"].startswith("<tool_call>") for reply in stored(run.path))

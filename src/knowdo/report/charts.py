@@ -9,13 +9,14 @@ from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, PercentFormatter
 
 from knowdo.core.errors import one_line
 from knowdo.core.results import Chart, Series
-from knowdo.report.page import Plot, Point
+from knowdo.report.page import Plot
 from knowdo.report.wording import printable
 
+_MOST_BARS = 6  # points; more intervals than these hide the points, and the table has them all
 # Colour-blind safe; references also differ by dash.
 _MAIN = ("#c8410b", "#0069a8", "#6b7280")
 _REFERENCE = (
@@ -92,25 +93,38 @@ def _series(axes: Any, chart: Chart) -> None:
 
 
 def _numbered(axes: Any, plot: Plot) -> None:
-    """Points that fall together would hide each other's names, so each has a number, and a legend tells."""
-    axes.axhline(0, color=_MAIN[2], linewidth=0.8)
-    spots: dict[tuple[int, int], list[tuple[int, Point]]] = {}
-    width = max(point.cost for point in plot.points) or 1
-    height = max(abs(end or 0) for p in plot.points for end in (p.benefit.low, p.benefit.high)) or 1
-    for number, point in enumerate(plot.points):
-        colour, gain = _MAIN[0 if point.stressed else 1 if number else 2], point.benefit
-        if gain.low is not None:
-            axes.vlines(point.cost, gain.low, gain.high, color=colour, linewidth=1.5, alpha=0.35)
-        label = f"  {number}  {one_line(printable(point.name), 52)}"
+    """Names would hide each other, so each point has a number, and those that fall together share a label."""
+    costs, gains = zip(*((point.cost, point.benefit.value or 0) for point in plot.points), strict=True)
+    logarithmic = min(costs) > 0 and max(costs) > 3 * min(costs)
+    across = [math.log(cost) if logarithmic else cost for cost in costs]
+    width, height = (max(values) - min(values) or 1 for values in (across, gains))
+    spots: list[list[int]] = []
+    for at, point in enumerate(plot.points):
+        colour, gain = _MAIN[0 if point.stressed else 1 if at else 2], point.benefit
+        if gain.low is not None and (point.stressed or len(plot.points) <= _MOST_BARS):
+            axes.vlines(point.cost, gain.low, gain.high, color=colour, linewidth=1.5, alpha=0.4)
+        label = f"  {at}  {one_line(printable(point.name), 52)}"
         axes.plot(point.cost, gain.value, "o", color=colour, zorder=3 + point.stressed, label=label)
-        spot = round(14 * point.cost / width), round(10 * (gain.value or 0) / height)
-        spots.setdefault(spot, []).append((number, point))
-    for near in spots.values():
-        at = max(point.cost for _, point in near), near[0][1].benefit.value
-        numbers = textwrap.fill(", ".join(str(number) for number, _ in near), 9)
-        axes.annotate(numbers, at, xytext=(6, 3), textcoords="offset points", va="bottom")
-    axes.set_xlim(-0.02 * width, 1.12 * width)
-    axes.xaxis.set_major_formatter("{x:,.0f}" if width >= 10 else "{x:g}")
+        for spot in spots:
+            if (
+                abs(across[spot[0]] - across[at]) < width / 25
+                and abs(gains[spot[0]] - gains[at]) < height / 16
+            ):
+                spot.append(at)
+                break
+        else:
+            spots.append([at])
+    for spot in spots:
+        place, numbers = (costs[spot[0]], gains[spot[0]]), ",".join(map(str, spot))
+        offset, side = ((4, 4), "left") if len(spot) == 1 else ((-5, -9), "right")
+        axes.annotate(numbers, place, xytext=offset, textcoords="offset points", ha=side, fontsize=8.5)
+    axes.axhline(0, color=_MAIN[2], linewidth=0.8)
+    if logarithmic:
+        axes.set_xscale("log")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.xaxis.set_minor_formatter("")
+    axes.margins(x=0.1)
+    axes.xaxis.set_major_formatter("{x:,.0f}" if max(costs) >= 10 else "{x:g}")
 
 
 def _columns(series: Series) -> list[list[float]]:

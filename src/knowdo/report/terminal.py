@@ -62,8 +62,11 @@ def _line(console: Console, text: str, style: str = "") -> None:
 
 def _table(console: Console, table: results.Table) -> None:
     drawn = Table(box=None, pad_edge=False, header_style="dim")
-    for column in table.columns:
-        drawn.add_column(Text(column), overflow="fold")
+    longest = max((len(word) for row in table.rows for word in str(row[0]).split()), default=0)
+    for at, column in enumerate(table.columns):  # a name is not broken in the middle
+        drawn.add_column(
+            Text(column), overflow="fold", width=None if at or not 16 < longest < 36 else longest
+        )
     for row in table.rows:
         drawn.add_row(*(Text(printable(str(cell))) for cell in row))
     _line(console, f"\n{table.title}", "bold")

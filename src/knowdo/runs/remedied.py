@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from knowdo.core.calls import Reply
+from knowdo.core.calls import Json, Reply
 from knowdo.core.results import Figure, Result, Table
 from knowdo.runs.keys import remedy_of, step_of, unit_of
 from knowdo.runs.store import Store, Unit
@@ -28,27 +28,25 @@ def unit_name(index: int, unit: Unit) -> object:
     return unit.record.get("family", index)
 
 
-def failures(units: Sequence[Unit]) -> dict[str, float]:
-    """By remedy, the share of its turns in which it could not read a call of its own, if any."""
-    acts = [
-        act
-        for unit in units
+def _decisions(units: Sequence[Unit]) -> list[tuple[object, Json]]:
+    """Going on after a tool's result is no new decision, or longer loops would weigh more."""
+    return [
+        (unit_name(index, unit), entry)
+        for index, unit in enumerate(units)
         for entry in unit.trail.values()
         if not entry["after_call"]
-        for act in entry["acts"]
     ]
+
+
+def failures(units: Sequence[Unit]) -> dict[str, float]:
+    """By remedy, the share of its turns in which it could not read a call of its own, if any."""
+    acts = [act for _, entry in _decisions(units) for act in entry["acts"]]
     turns, failed = (Counter(act["remedy"] for act in acts if act.get(key)) for key in ("did", "failed"))
     return {name: count / turns[name] for name, count in failed.items()}
 
 
 def own_share(units: Sequence[Unit]) -> Figure:
-    """Going on after a tool's result is no new decision, or longer loops would raise the share."""
-    rows = [
-        (unit_name(index, unit), entry["chooser"] is None, 1)
-        for index, unit in enumerate(units)
-        for entry in unit.trail.values()
-        if entry["outcome"] == "ok" and not entry["after_call"]
-    ]
+    rows = [(unit, e["chooser"] is None, 1) for unit, e in _decisions(units) if e["outcome"] == "ok"]
     return Figure(pooled(rows), "Decisions that were the agent's own, and not a remedy's")
 
 
@@ -63,13 +61,7 @@ def accounts(
             spent.update({(remedy, "input"): reply.usage.input, (remedy, "output"): reply.usage.output})
     found = {}
     for name in names:
-        acts = [
-            (unit_name(index, unit), act["did"])
-            for index, unit in enumerate(units)
-            for entry in unit.trail.values()
-            for act in entry["acts"]
-            if act["remedy"] == name and not entry["after_call"]
-        ]
+        acts = [(unit, a["did"]) for unit, e in _decisions(units) for a in e["acts"] if a["remedy"] == name]
         kinds = sorted({did for _, did in acts})
         did = {kind: Figure(pooled((unit, done == kind, 1) for unit, done in acts)) for kind in kinds}
         if did:

@@ -68,9 +68,8 @@ def _choice(search: Search, scenario: Scenario | None) -> Governed | None:
     for name, target in search.targets.items():
         if scenario and PROBES[name].scenarios != "none":
             return governed(scenario)
-        if len(lists := {tuple(record.get("options", ())) for record in target.bare.records}) == 1 and any(
-            lists
-        ):
+        lists = {tuple(record.get("options", ())) for record in target.bare.records}
+        if len(lists) == 1 and any(lists):
             return Governed(kind="actions", actions=list(lists.pop()))
     return Governed(kind="tool") if any(PROBES[name].kind == "tools" for name in search.targets) else None
 
