@@ -33,6 +33,12 @@ def isolated(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def undrawn(monkeypatch):
+    """For tests that are not about an audit's charts, whose drawing would take most of their time."""
+    monkeypatch.setattr("knowdo.report.html.svg", lambda chart, name: "")
+
+
+@pytest.fixture
 def serve():
     with ExitStack() as stack:
         yield lambda answer: stack.enter_context(Server(answer))

@@ -10,6 +10,8 @@ import knowdo
 from loopback import completion, prompt_of
 from planted import calling, premise_reader, write_rows
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 
 @pytest.fixture
 def audited(serve):

@@ -18,6 +18,8 @@ from conftest import holds
 from loopback import completion, prompt_of
 from planted import gated_tool_user, premise_reader, write_rows
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 BANDIT = {"probes": "bandit", "samples": 16, "settings": {"arms": 4, "horizon": 16, "noise": 0.1}}
 
 

@@ -12,6 +12,8 @@ import knowdo
 from conftest import stored, value
 from planted import calling, gated_tool_user, screening_reader, write_rows
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 SMALL = "--probe bandit --set arms=4 --set horizon=16 --set noise=0.1"
 
 

@@ -15,6 +15,8 @@ from conftest import SMALL_MODEL, stored, trail, value
 from loopback import completion, failure, prompt_of
 from planted import calling, gated_tool_user, premise_reader, screening_reader, write_rows
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 ROWS = [
     {"question": "What is 2 + 2?", "needs_tool": False},
     {"question": "Rain in Oslo now?", "needs_tool": True},

@@ -15,6 +15,8 @@ from loopback import completion, failure, prompt_of
 from planted import calling
 from scripted import averages, history_in, options_in, ranked, served, ucb_player
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 
 def stubborn(body):
     return "ACTION: blue"
