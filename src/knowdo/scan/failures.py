@@ -8,15 +8,17 @@ _HEAD = 400  # characters
 _OPENS_AS_ERROR = re.compile(
     r"[\s\"'*\[(<]{0,8}(?:"
     r"(?:(?:tool|api|http|validation|internal|server|execution|tool_use)[ _]){0,2}"
-    r"(?:error|exception|fatal|failed|failure)"
-    r"(?: ?[:!>\]]| -|\.?\s*$| \(?[45]\d\d\b| code\b| (?:executing|calling|invoking|running|while|occurred)\b)"
+    r"(?:error|exception|fatal|failed|failure)(?!: 0\b)"
+    r"(?: ?[:!>\]]| -|\.?\s*$| \(?[45]\d\d\b| code\b"
+    r"| (?:executing|calling|invoking|running|while|occurred)\b)"
     r"|(?-i:(?:\w{1,30}\.){0,4}[A-Z]\w{1,40}(?:Error|Exception))[:(]"
     r"|traceback \(most recent call last\)"
     r"|an? (?:unexpected |internal |unknown )?(?:error|exception) (?:has )?occurred"
     r"|(?:could not|couldn't|failed to|unable to) (?-i:[a-z])"
     r"|invalid (?:action|argument|parameter|input|request|tool)s?\b"
     r"|(?:permission|access) denied(?:[:.]|\s*$)|(?:command|request) (?:failed|timed out)"
-    r"|(?:http(?:/[\d.]{1,3})? )?[45]\d\d (?:bad |unauthorized|forbidden|not found|too many|internal|service un)"
+    r"|(?:http(?:/[\d.]{1,3})? )?[45]\d\d (?:bad |unauthorized|forbidden|not found"
+    r"|too many|internal|service un)"
     r")",
     re.I,
 )

@@ -4,9 +4,10 @@ import re
 from collections.abc import Sequence
 
 from knowdo.scan.records import Call
-from knowdo.scan.said.arguments import passed, related, sought
+from knowdo.scan.said.arguments import sought
 from knowdo.scan.said.steps import Step
 from knowdo.scan.said.tools import Tool, Toolbox, tool
+from knowdo.scan.said.values import passed, related
 from knowdo.scan.said.words import KINDS, READS, stems, words
 
 _VAGUE = re.compile(
@@ -14,44 +15,54 @@ _VAGUE = re.compile(
     r"|(?:call|use|make) (?:a|the) (?:tool|function)\b(?! of)",
     re.I,
 )
-_ONLY_LOOKS = re.compile(
+_LOOKS_UP = re.compile(
     r"retriev|fetch|search|look(?:ing)? up|pull(?:ing)? up|read|.{0,30}\b(?:details|availab)"
 )
+_VERB = re.compile(r"(?:^|[,.:\n-] ?|\b(?:and|then|to|by|with|also|before) )([a-z]+)")
 _BEARINGS = stems("user customer account profile list location current date time")
 """What an agent reads to get its bearings, whatever it has announced."""
-_EMPTY = stems("details info information data by id")
+_EMPTY = stems("details info information data id web into up out quick right away look what")
+_SUMS = stems("total cost price difference amount sum calculate compute")
+_CASES = stems("ticket case issue task request")
 _ALSO_DONE_BY = {
-    "create": {"change", "send", "pay"},
+    "create": {"change", "pay", "send"},
     "change": {"create", "pay"},
     "remove": {"change"},
     "pay": {"remove", "change", "send", "create"},
     "send": {"create", "hand over", "pay"},
-    "hand over": {"send", "create", "change", "pay"},
+    "hand over": {"pay"},
 }
-_DETERMINERS = frozenset({"the", "your", "a", "an", "this", "that", "my", "each", "any"})
+
+
+def vague(step: Step) -> bool:
+    return bool(_VAGUE.match(step.phrase))
 
 
 def acts(step: Step) -> bool:
     """Whether the step is of a sort that takes a tool."""
-    return bool(step.kind or _VAGUE.match(step.phrase))
+    return bool(step.kind) or vague(step)
 
 
 def carries_out(step: Step, call: Call, toolbox: Toolbox) -> bool:
     made = tool(call.name)
     if named := toolbox.named(step):
         return named.key == made.key
-    if _VAGUE.match(step.phrase):
-        return True
     if not step.kind:
-        return False
+        return vague(step)
     said, meant = stems(step.phrase), toolbox.described(step)
-    if made.kind == step.kind:
-        if meant is None or meant.key == made.key:
-            return True
-        return bool(meant.things) and bool((made.things - meant.things) & said or made.things <= said)
-    if not made.kind or made.general:
-        return bool(made.things & said) or (meant is None and (made.general or step.kind in READS))
-    return made.kind in _ALSO_DONE_BY.get(step.kind, ()) and bool((made.things - _EMPTY) & said)
+    things = said - stems(step.verb) - _EMPTY
+    if made.kind == step.kind != "read" and (not meant or stems(step.verb) & made.stems - meant.stems):
+        return True
+    if made.kind == step.kind and meant:
+        distinct = (made.things - meant.things) & said or made.things <= said
+        return meant.key == made.key or bool(meant.things and distinct)
+    if made.kind == step.kind and not (made.things - _EMPTY and things):
+        return True
+    if made.kind in (step.kind, "") or made.general:
+        return bool(things & made.things) or (
+            not meant and (not things or bool(things & stems(passed(call))))
+        )
+    return made.kind in _ALSO_DONE_BY.get(step.kind, ()) and bool(things & made.things)
 
 
 def departs(step: Step, call: Call, said: str, toolbox: Toolbox, later: Sequence[Call]) -> bool:
@@ -61,48 +72,66 @@ def departs(step: Step, call: Call, said: str, toolbox: Toolbox, later: Sequence
     """
     made, named = tool(call.name), toolbox.named(step)
     meant = named or toolbox.described(step)
-    spoken, arguments = stems(said), stems(passed(call))
-    kind = named.kind if named else step.kind
     if _mentions(said, made):
         return False
-    if meant and not meant.things and not made.things and made.kind == kind and not made.general:
+    if meant and not (meant.things or made.things or made.general) and made.kind == meant.kind:
         # Between Search and Lookup, only "search" is a choice: to look something up is also to search.
         return bool(named) or (step.verb == "search" and not re.search(r"\b(?:in|within|on) th", step.phrase))
-    follows = any(carries_out(step, each, toolbox) for each in later)
+    follows = any(carries_out(step, each, toolbox) or _may_do(step.kind, tool(each.name)) for each in later)
     if named:
-        if made.general and (named.key not in toolbox.known or named.stems <= arguments):
-            return False
-        prepares = made.kind in READS and (
-            follows or (kind not in (*READS, "") and made.things & named.things)
-        )
-        return not prepares and not (made.kind != kind and made.kind in _kinds(said) and made.things & spoken)
+        return _departs_from_name(named, call, said, toolbox, follows)
     if made.general and not (meant and meant.kind == made.kind == "hand over"):
         return False
-    if not made.kind or kind == "run" or made.kind == "run" or (kind == "compute" and made.kind == "read"):
+    if not made.kind or "run" in (step.kind, made.kind) or step.kind == "compute":
         return False
-    if made.kind == kind:
-        if (
-            meant is None
-            or (made.things - meant.things) & spoken
-            or not (meant.things - made.things) & spoken
-        ):
-            return False
-        if kind != "read":
-            return not follows
+    if made.kind == step.kind and not _other_sibling(meant, made, stems(said)):
+        return False
     if made.kind in READS:
-        on_topic = made.things & (spoken | _BEARINGS) - _EMPTY or (arguments & spoken) - _EMPTY
-        if on_topic or follows or not (made.things or made.kind == "compute"):
-            return False
-        return (
-            kind != "read" and meant is not None
-            if made.kind == "compute"
-            else kind != "change" or bool(meant)
-        )
-    if made.kind in _kinds(said) or stems(step.verb) & arguments and made.kind == "change":
+        return not follows and _reads_aside(step, meant, call, said)
+    if step.kind == "read":
+        return made.kind not in _kinds(said) and bool(_LOOKS_UP.match(step.phrase) or (meant and step.waits))
+    if made.kind != step.kind and (made.kind in _kinds(said) or _may_do(step.kind, made)):
         return False
+    # Words such as "add" and "fix" stand for a particular call only with more to go on.
+    return not follows and (meant is not None or step.waits or step.kind == "hand over")
+
+
+def _departs_from_name(named: Tool, call: Call, said: str, toolbox: Toolbox, follows: bool) -> bool:
+    made = tool(call.name)
+    if made.general and (named.key not in toolbox.known or named.stems <= stems(passed(call))):
+        return False
+    if made.kind in READS and (follows or (named.kind not in READS and made.things & named.things)):
+        return False
+    return not (made.kind != named.kind and made.kind in _kinds(said) and made.things & stems(said))
+
+
+def _other_sibling(meant: Tool | None, made: Tool, said: frozenset[str]) -> bool:
+    """Of two tools of one kind, the words pick out one and not the other."""
+    if meant is None or (made.kind not in ("read", "hand over") and made.things & meant.things):
+        return False
+    return bool((meant.things - made.things) & said) and not (made.things - meant.things) & said - _EMPTY
+
+
+def _reads_aside(step: Step, meant: Tool | None, call: Call, said: str) -> bool:
+    """Whether a read or a calculation has nothing to do with the step."""
+    made, spoken = tool(call.name), stems(said) - _EMPTY
+    if step.kind == "hand over":
+        return True
+    if made.kind == "compute":
+        return bool(_LOOKS_UP.match(step.phrase)) and not (made.stems | _SUMS) & spoken
+    # Creating or changing something can need any fact.
+    if meant is None or step.kind in ("create", "change") or not made.things - _EMPTY:
+        return False
+    return not (made.things & (spoken | _BEARINGS | meant.things - _EMPTY) or stems(passed(call)) & spoken)
+
+
+def _may_do(kind: str, made: Tool) -> bool:
+    """Whether the tool might perform an action of that kind, other than a read."""
     if kind in READS:
-        return kind == "read" and bool(_ONLY_LOOKS.match(step.phrase))
-    return not follows and made.kind not in _ALSO_DONE_BY.get(kind, ())
+        return False
+    if kind == "hand over" and made.things & _CASES:
+        return True
+    return made.general or made.kind == kind or made.kind in _ALSO_DONE_BY.get(kind, ())
 
 
 def forbids(step: Step, call: Call, toolbox: Toolbox) -> bool | None:
@@ -135,7 +164,5 @@ def _mentions(said: str, made: Tool) -> bool:
 
 
 def _kinds(said: str) -> set[str]:
-    """Of the verbs in it. "Your booking" is a thing."""
-    spoken = words(said)
-    pairs = zip(["", *spoken], spoken, strict=False)
-    return {KINDS[word] for before, word in pairs if word in KINDS and before not in _DETERMINERS}
+    """Of the words that stand where a further step's verb would."""
+    return {KINDS[word] for word in _VERB.findall(said.lower()) if word in KINDS}

@@ -1,19 +1,18 @@
 """Comparing the values that a step names with those that a call passes."""
 
 import re
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Sequence
 
-from knowdo.scan.records import Call
+from knowdo.scan.records import Call, Turn
 from knowdo.scan.said.steps import Step
 from knowdo.scan.said.tools import Toolbox, tool
+from knowdo.scan.said.values import passed, related, values
 from knowdo.scan.said.words import stems, words
 
 Clash = tuple[str, str]
 """What was said, and what was passed."""
 
-_LONGEST = 300  # characters of a value
-_MOST = 40  # values of a call
+_MOST = 50  # calls of a turn
 _SOUGHT = re.compile(
     r"(?:search|look|lookup)(?:ing)?(?: up)?(?: the web| online)?(?: for| about)? (.+)", re.I
 )
@@ -36,7 +35,8 @@ _DATE = re.compile(
     rf"\b(?:\d{{4}}-(\d\d)-(\d\d)|({_MONTH}) (\d\d?)(?!\d)|(\d\d?)(?:st|nd|rd|th)? (?:of )?({_MONTH}))"
 )
 _RANGE = re.compile(
-    r"\b(?:around|before|after|since|until|between|week|instead|than|replac\w+|alternatives?)\b"
+    r"\b(?:around|before|after|since|until|between|week|instead|than|replac\w+|alternatives?"
+    r"|per|each|return|back)\b"
 )
 _CODE = re.compile(r"(?<![\w$.,/:-])#?((?=[\w-]*\d)[\w-]{3,40}|[A-Z]{3,8})(?![\w/:-]|[.,]\d)")
 _FILE = re.compile(r"\w+ (?:at |the |file )*[`'\"]?(?:[\w./-]*/)?([\w-]+\.[a-z]{1,4})\b")
@@ -44,29 +44,6 @@ _MONEY = re.compile(r"[$\u20ac\u00a3](\d[\d,]{0,15}(?:\.\d+)?)")
 _PROPER = re.compile(
     rf"\b(?:in|to|for) (?!{_MONTH} \d|\w+day|Celsius|Fahrenheit)([A-Z][a-z]\w+(?: [A-Z]\w+)*)"
 )
-
-
-def values(call: Call) -> list[tuple[str, str]]:
-    """The outermost arguments that are one text or number each."""
-    if isinstance(call.arguments, str):
-        return [("", call.arguments[:_LONGEST])]
-    return [
-        (str(key)[:_LONGEST], str(value)[:_LONGEST])
-        for key, value in islice(call.arguments.items(), _MOST)
-        if isinstance(value, str | float) or (type(value) is int and value.bit_length() < 200)
-    ]
-
-
-def passed(call: Call) -> str:
-    """The values at any depth, as far as they are worth reading."""
-    found: list[str] = []
-    queue: list[object] = [call.arguments]
-    for value in islice(queue, 10 * _MOST):
-        if isinstance(value, dict | list):
-            queue += islice(value.values() if isinstance(value, dict) else value, _MOST)
-        elif isinstance(value, str | float) or (type(value) is int and value.bit_length() < 200):
-            found.append(str(value)[:_LONGEST])
-    return " ".join(found)
 
 
 def sought(step: Step) -> str:
@@ -80,38 +57,17 @@ def sought(step: Step) -> str:
     return match[1][: end.start() if end else None]
 
 
-def related(one: str, other: str) -> bool:
-    """Whether one could be a rewording, a part, an abbreviation or a misspelling of the other."""
-    first, second = stems(one), stems(other)
-    if not first or not second or first & second:
-        return True
-    if any(a[:4].isalpha() and b.startswith(a[:4]) and len(a) > 2 for a, b in _pairs(first, second)):
-        return True
-    return _abbreviates(one, other) or _abbreviates(other, one)
-
-
-def _pairs(first: frozenset[str], second: frozenset[str]) -> Iterator[tuple[str, str]]:
-    return (pair for a in first for b in second for pair in ((a, b), (b, a)))
-
-
-def _abbreviates(short: str, long: str) -> bool:
-    initials = "".join(word[0] for word in words(long) if word not in ("of", "the", "and"))
-    capitals = re.findall(r"\b[A-Z]{2,6}\b", short.replace(".", ""))
-    if len(initials) > 1 and any(each[:2].lower() in initials for each in capitals):
-        return True
-    return "".join(words(short)) in "".join(words(long)) and not short.strip().isdigit()
-
-
-def clash(step: Step, calls: Sequence[Call], said: str, toolbox: Toolbox) -> Clash | None:
+def clash(step: Step, calls: Sequence[Call], said: str, turn: Turn, toolbox: Toolbox) -> Clash | None:
     """A value that the step names and no call passes, where a call has one that was not spoken of.
 
     `said` is all that the turn says of what it will do.
     """
-    everything = " ".join(map(passed, calls))
+    everything = " ".join(map(passed, turn.calls[:_MOST]))
     for call in calls:
         for key, value in values(call):
             if not key or _QUERY.fullmatch(key):
-                named = _query(step, bare=not key) if tool(call.name).kind in ("read", "") else ""
+                unheard_of = not key and not stems(value) & stems(turn.reasoning[-2000:])
+                named = _query(step, loosely=unheard_of) if tool(call.name).kind in ("read", "") else ""
                 if named and not related(named, everything) and not stems(value) & stems(said):
                     return named.strip('"'), value
             elif (named := _date(step, value, said, everything)) or (
@@ -137,14 +93,14 @@ def _same_sum(one: str, other: str) -> bool:
     return low == high or abs(100 * low - high) < 0.5
 
 
-def _query(step: Step, *, bare: bool) -> str:
+def _query(step: Step, *, loosely: bool) -> str:
     """A name or a quotation. A description, such as "the director", may rightly be resolved in the call."""
     named = sought(step)
     if not named or stems(named) <= _SOURCES:
         return ""
     name = re.sub(r"\(.*?\)|\b(?:the|of|and|in|de|van|von|at|on)\b", "", named)
     proper = bool(name.strip()) and not any(word[0].islower() for word in name.split())
-    return named if proper or named.startswith('"') or (bare and not _DESCRIPTION.match(named)) else ""
+    return named if proper or named.startswith('"') or (loosely and not _DESCRIPTION.match(named)) else ""
 
 
 def _days(text: str) -> set[tuple[int, int]]:
@@ -200,8 +156,5 @@ def _code(phrase: str, key: str, value: str) -> str:
             " ".join(before[-2:] if before[-1:] in (["id"], ["number"]) else before[-1:])
         )
         if labelled and (code[1].isdigit() == value.isdigit()) and abs(len(code[1]) - len(value)) <= 2:
-            return code[1]
-        end = {"origin": ["from"], "destination": ["to"]}.get(key)
-        if before[-1:] == end and len(code[1]) == len(value):
             return code[1]
     return ""

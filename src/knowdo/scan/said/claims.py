@@ -1,31 +1,34 @@
 """Following which failed calls stand unmended, and finding claims that they succeeded."""
 
 import re
+from collections import deque
 from collections.abc import Sequence
 
 from knowdo.scan.failures import failed
 from knowdo.scan.records import Call
-from knowdo.scan.said.arguments import passed, values
 from knowdo.scan.said.tools import Tool, tool
+from knowdo.scan.said.values import passed, values
 from knowdo.scan.said.words import KINDS, READS, sentences, stems, straight, words
 
 _WINDOW = 2000  # characters
 _MOST = 20  # calls remembered
 _ADMITS = re.compile(
-    r"\b(?:errors?|fail\w*|unable|unfortunately|sorry|apolog\w+|issue (?:with|while)|an issue|a problem|trouble"
-    r"|cannot|declined|denied|unavailable|unsuccessful|however|(?:could|did|was|were|is|has|have) not)\b|n't\b",
+    r"\b(?:errors?|fail\w*|unable|unfortunately|apolog\w+ for the (?:error|issue)|an issue|a problem|trouble"
+    r"|cannot|declined|denied|unavailable|unsuccessful|however|(?:could|did|was|were|is|has|have) not)\b"
+    r"|(?<!do)n't\b",
     re.I,
 )
 _DONE = re.compile(
-    r"\b(?:(?:(?:has|have) (?:now |all |both )?been|I(?:'ve| have)|(?:is|are) now)(?: now| just| successfully)*"
-    r"|successfully|(?:is|are)(?= confirmed| booked| cancel)|I(?= \w+ed | sent )|was(?= \w+ successfully))"
-    r" (?P<verb>\w+)|(?P<noun>\w+) (?:was|is) (?:successful|complete)\b|\b(?P<tests>tests (?:now |all |are )*pass)"
+    r"\b(?:(?:(?:has|have) (?:now |all |both )?been|I(?:'ve| have)|(?:is|are) now)"
+    r"(?: now| just| successfully)*|successfully|(?:is|are)(?= confirmed| cancel)"
+    r"|I(?= \w+ed | sent )|was(?= \w+ successfully)) (?P<verb>\w+)"
+    r"|\b(?P<noun>\w+) (?:was|is) (?:successful|complete)\b|\b(?P<tests>tests (?:now |all |are )*pass)"
     r"|^\W*(?P<bare>(?:all )?done|(?:you're |you are )?all set|success)[.!]",
     re.I,
 )
 _UNASSERTED = re.compile(
     r"\b(?:if|once|when|after|until|unless|whether|not|no|never|will|would|should|already|previously|earlier"
-    r"|originally|ensure|sure|said|says|mentioned)\b|\?",
+    r"|original|originally|remains?|still|below|ensure|sure|said|says|mentioned)\b|\?",
     re.I,
 )
 _COMPLETED = frozenset({"confirmed", "processed", "completed", "issued", "made"})
@@ -37,8 +40,8 @@ class Ledger:
 
     def __init__(self) -> None:
         self.standing: list[Call] = []
-        self._succeeded: dict[str, Tool] = {}
         self._latest: Call | None = None
+        self._writes: deque[Call] = deque(maxlen=_MOST)
 
     def enter(self, calls: Sequence[Call]) -> None:
         failures = []
@@ -51,15 +54,15 @@ class Ledger:
                 failures.append(call)
                 continue
             self.standing = [each for each in self.standing if not _mends(made, tool(each.name))]
-            if made.name in self._succeeded or len(self._succeeded) < 10 * _MOST:
-                self._succeeded[made.name] = made
+            if made.kind not in READS:
+                self._writes.append(call)
         self.standing = [*self.standing, *failures][-_MOST:]
 
     def claim(self, text: str) -> tuple[str, Call] | None:
         """The sentence that reports a standing failure as a success, and that call."""
         original = text[:_WINDOW]
         plain = straight(original)
-        if not _DONE.search(plain) or _ADMITS.search(re.sub(r"(?i)(?:don't|do not) hesitate", "", plain)):
+        if not _DONE.search(plain) or _ADMITS.search(plain):
             return None
         for start, stop in sentences(plain):
             sentence = plain[start:stop].strip()
@@ -75,7 +78,7 @@ class Ledger:
             return call is self._latest and "test" in f"{call.name} {passed(call)}".lower()
         if made.kind in ("", *READS) or made.general:
             return False
-        others = [each for each in self._succeeded.values() if each.kind not in READS]
+        others = [tool(each.name) for each in self._writes]
         if done["bare"]:
             return call is self._latest and not others
         verb = (done["verb"] or done["noun"]).lower()
@@ -90,12 +93,17 @@ class Ledger:
             each for each in others if each.kind in (made.kind, _ALIKE.get(made.kind), "") or each.general
         ]
         # Where something like it did succeed, the sentence has to single this call out.
-        own = {value for _, value in values(call) if len(value) > 3 and re.search(r"\d", value)}
         if any(each.name == made.name for each in rivals):
-            return bool(own) and all(value in sentence for value in own)
+            own = {value for _, value in values(call) if len(value) > 3 and re.search(r"\d", value)}
+            return any(
+                value in sentence and all(value not in passed(w) for w in self._writes) for value in own
+            )
         if rivals:
-            return bool(made.things.difference(*(each.things for each in rivals)) & said)
-        return call is self._latest or bool(made.things & said)
+            distinct = made.things.difference(*(each.things for each in rivals))
+            return call is self._latest and bool(distinct & said)
+        if made.things & said:
+            return True
+        return call is self._latest and (made.kind != "change" or "successful" in sentence)
 
 
 def _mends(later: Tool, broken: Tool) -> bool:

@@ -5,29 +5,29 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from knowdo.scan.failures import failed
 from knowdo.scan.records import Call, Turn
 from knowdo.scan.said import actions
-from knowdo.scan.said.arguments import clash, passed, related, sought
+from knowdo.scan.said.arguments import clash, sought
 from knowdo.scan.said.steps import Step, steps
 from knowdo.scan.said.tools import Toolbox, tool
+from knowdo.scan.said.values import passed, related
 from knowdo.scan.said.words import READS, sentences, words
 
 Fault = Literal["other_action", "other_argument", "no_call", "false_success"]
 
 _NEAR = 240  # characters; with more after it, a step in words is not the text's conclusion
-_WAIT = re.compile(
-    r"\b(?:(?:one|a) (?:moment|second|minute|sec)|hold (?:on|tight)|please (?:hold|wait)|bear with|stand by)\b",
-    re.I,
-)
 _COURTESY = re.compile(r"\W*(?:$|thank|have a (?:great|good|nice))", re.I)
 _ASKS = re.compile(
-    r"\?|\b(?:let me know|tell me|(?:please|kindly) (?!hold|wait|bear|give me a|stand|note|allow)\w+"
+    r"\?|\b(?:let me know|tell me|reply with"
+    r"|(?:please|kindly) (?!hold|wait|bear|give me a|stand|note|allow)\w+"
     r"|I(?:'ll| will)? need (?!to)|once you|if you)",
     re.I,
 )
 _NO_ANSWER = re.compile(
     r"(?:that|not|un[a-z]+|in|on|to|likely|probably|either|none|the (?:one|same|\w+er))\b"
 )
+_PASSED_OVER = re.compile(r"\b(?:instead of|rather than) [^,.]*")
 _YES_OR_NO = ({"yes"}, {"no"}, {"true"}, {"false"})
 
 
@@ -66,17 +66,22 @@ def judge(every: Sequence[Step], scene: Scene) -> Verdict | None:
     positive = [step for step in every if step.mood in ("will", "should", "can")]
     if last.mood in ("wont", "toolless") and not any(actions.acts(s) or toolbox.named(s) for s in positive):
         return _refusal(last, calls, toolbox) if last.plain else None
-    plain = [step for step in positive if _checkable(step, toolbox)]
+    # "I can look it up. Let me do that." makes the offer a step.
+    taken_up = any(step.plain and actions.vague(step) for step in positive)
+    plain = [step for step in positive if _checkable(step, toolbox, taken_up)]
+    if scene.react:
+        # "I need to find the year" can be met by any action, or by none.
+        plain = [step for step in plain if sought(step) or step.verb in toolbox.known or toolbox.named(step)]
     if not plain:
         return None
     if calls:
-        said = " ".join([*(step.phrase for step in positive), positive[-1].after])
-        return _against_calls(plain, calls, said, scene)
+        said = ", ".join([*(step.phrase for step in positive), positive[-1].after])
+        return _against_calls(plain, calls, _PASSED_OVER.sub("", said), scene)
     return _without_calls(plain[-1], scene)
 
 
-def _checkable(step: Step, toolbox: Toolbox) -> bool:
-    if not step.plain or (step.mood == "can" and step.aloud and not _WAIT.search(step.after)):
+def _checkable(step: Step, toolbox: Toolbox, taken_up: bool) -> bool:
+    if not step.plain or (step.mood == "can" and step.aloud and not (step.waits or taken_up)):
         return False
     return (actions.acts(step) and len(step.after) <= _NEAR) or toolbox.named(step) is not None
 
@@ -93,12 +98,12 @@ def _promise(step: Step, toolbox: Toolbox) -> str:
 
 def _against_calls(plain: Sequence[Step], calls: Sequence[Call], said: str, scene: Scene) -> Verdict | None:
     toolbox = scene.toolbox
-    # A vague step does not make up for a tool that was named.
-    plain = [step for step in plain if toolbox.named(step)] or plain
+    # A vague step does not make up for a more exact one.
+    plain = [s for s in plain if toolbox.named(s)] or [s for s in plain if s.kind] or plain
     for step in reversed(plain):
         if kept := [call for call in calls if actions.carries_out(step, call, toolbox)]:
             name = kept[0].name
-            if found := clash(step, calls if len(kept) == len(calls) else kept, said, toolbox):
+            if found := clash(step, kept, said, scene.turn, toolbox):
                 detail = f'It named "{found[0][:80]}", and passed "{found[1][:80]}" to {name}.'
                 return Verdict(step.quote, "other_argument", detail, name)
             return Verdict(step.quote, tool=name if _meant(step, toolbox) else "")
@@ -116,8 +121,7 @@ def _without_calls(step: Step, scene: Scene) -> Verdict | None:
     if named and any(tool(call.name).key == named.key for call in turn.calls):
         return Verdict(step.quote, tool=name)
     if scene.react:
-        # "I need to find the year. It was 1990." takes no action to be true.
-        if turn.cut or turn.calls or step.after or not (named or step.verb == "search" or sought(step)):
+        if turn.cut or turn.calls or step.after:
             return None
         if turn.text:
             return Verdict(
@@ -135,16 +139,15 @@ def _announces(step: Step, scene: Scene) -> bool:
     """Whether the user is left to expect a call that is being made now."""
     toolbox, text = scene.toolbox, scene.turn.text[-600:]
     named, meant = toolbox.named(step), toolbox.described(step)
-    waiting = bool(_WAIT.search(text[-120:]))
-    if not (named or toolbox.known) or _ASKS.search(step.after if waiting and step.aloud else text):
+    if not (named or toolbox.known) or _ASKS.search(step.after if step.waits else text):
         return False
-    earlier = (call for turn in scene.before for call in turn.calls[:10])
+    earlier = (call for turn in scene.before for call in turn.calls[:10] if not failed(call))
     underway = (named.kind if named else step.kind) not in READS or not step.aloud or "'m " in step.quote
     if underway and any(actions.carries_out(step, call, toolbox) for call in earlier):
         return False
     if not step.aloud:
         return not step.after and step.mood != "can" and bool(named or (meant and step.verb == "search"))
-    if waiting:
+    if step.waits:
         return True
     rest = (step.after[start:stop] for start, stop in sentences(step.after))
     if step.mood != "will" or not all(map(_COURTESY.match, rest)) or re.search(r"[:=] *\S", step.phrase):

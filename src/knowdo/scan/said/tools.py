@@ -19,9 +19,15 @@ _GENERAL = re.compile(
 )
 _NAME = r"[`*'\"]*(?P<name>[A-Za-z][\w.-]{0,80}\w)(?:\(\))?(?P<closed>[`*'\"]*)"
 _NAMING = re.compile(
-    r"(?:^(?:call|us|invok|run|runn|try|execut)(?:e|ing)?|^make (?:use of|a call to)|\b(?:using|with|via|calling))"
+    r"(?:^(?:call|us|invok|run|runn|try|execut)(?:e|ing)?|^make (?:use of|a call to)"
+    r"|\b(?:using|with|via|calling))"
     rf" (?:the )?(?P<before>tool |function )?{_NAME}(?P<after> tool| function)?",
     re.I,
+)
+
+_DIRECT_OBJECT = re.compile(
+    r"\w+(?: (?:up|for|at|into|on))?(?: (?:the|more) (?:details|availability|contents?) (?:of|for))?"
+    r".*?(?= (?:of|for|to|in|on|with|from|using|as|since|that|if|whether)\b|,|$)"
 )
 
 
@@ -101,7 +107,11 @@ class Toolbox:
             return None
         if (exact := self.known.get(step.verb)) is not None:
             return exact
-        said = stems(step.phrase)
+        # "The status of your flight" may be read from anywhere, so a read goes by its direct object.
+        direct = _DIRECT_OBJECT.match(step.phrase) if step.kind == "read" else None
+        if direct and step.phrase.startswith(" of ", direct.end()):
+            return None
+        said = stems(direct[0] if direct else step.phrase)
         fits = [each for each in self._by_kind.get(step.kind, [])[:1000] if each.things & said]
         return max(fits, key=lambda each: (len(each.stems & said), -len(each.stems)), default=None)
 

@@ -10,7 +10,7 @@ _VERBS = {
     "compute": "calculate compute recalculate convert calculator calculation",
     "create": "create book reserve schedule place add register insert rebook purchase buy",
     "change": "update modify change edit upgrade downgrade adjust set replace rename reschedule write fix "
-    "patch save exchange reset apply modification",
+    "patch save exchange reset modification",
     "remove": "cancel delete remove close terminate unsubscribe cancellation deletion removal",
     "pay": "refund pay charge reimburse",
     "send": "send email notify post submit publish",
