@@ -14,6 +14,8 @@ from knowdo.files.tables.rows import MAX_CELL, Origin, Reading, Table, key
 _SEPARATORS = ",;\t|"
 _DECLARED = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.I)
 _SAMPLE = 2000
+_MAX_LINES = 10_000
+"""Of one record, when salvaging."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,9 @@ def delimited_table(lines: Iterator[str], name: str, reading: Reading) -> Table 
     dialect = max(map(_Dialect, separators), key=lambda dialect: _fit(dialect, sample, reading.known))
     dialect = _quoting(dialect, sample, reading.known)
     origin = Origin(name, separator=dialect.separator)
+    if reading.salvage and (head := _head(dialect, sample)):
+        width = len(head[header_of(head, reading.known)[0]][1])
+        return table_of(_salvaged(chain(sample, lines), dialect, width, origin, reading), origin, reading)
     return table_of(_records(chain(sample, lines), dialect, origin, reading), origin, reading)
 
 
@@ -106,6 +111,53 @@ def _records(lines: Iterator[str], dialect: _Dialect, origin: Origin, reading: R
         except csv.Error as error:
             reading.bad(_fault(str(error), origin, start))
             start = records.line_num + 1
+
+
+def _salvaged(
+    lines: Iterator[str], dialect: _Dialect, width: int, origin: Origin, reading: Reading
+) -> Iterator[Line]:
+    """Records, among them the lines that an open quote would swallow."""
+    taken: list[str] = []
+    again: list[str] = []
+    start = 1
+
+    def feed() -> Iterator[str]:
+        for line in chain(again, lines):
+            taken.append(line)
+            yield line
+            if len(taken) > _MAX_LINES:
+                return
+
+    while True:
+        try:
+            for cells in dialect.split(feed(), strict=True):
+                if len(cells) != width and any(s.count(dialect.separator) >= width - 1 for s in taken[1:]):
+                    raise csv.Error("end of data")
+                if 0 < len(cells) < width and not taken[-1].endswith("\n"):
+                    reading.bad(origin.error(start, "the file ends before the row does."))
+                else:
+                    yield start, cells
+                start += len(taken)
+                taken.clear()
+            return
+        except csv.Error as error:
+            reading.bad(_fault(str(error) if len(taken) == 1 else "end of data", origin, start))
+        # The last line may open a quote of its own. Those before it stand alone, which keeps the time linear.
+        again = taken[1:][-1:]
+        for number, line in enumerate(taken[1:-1], start + 1):
+            if len(cells := _alone(dialect, line)) == width:
+                yield number, cells
+            elif line.strip():
+                reading.bad(origin.error(number, "it follows an open quote and is not a whole row."))
+        start += len(taken) - len(again)
+        taken.clear()
+
+
+def _alone(dialect: _Dialect, line: str) -> list[str]:
+    try:
+        return next(dialect.split([line], strict=True), [])
+    except csv.Error:
+        return []
 
 
 def _fault(error: str, origin: Origin, line: int) -> InputError:

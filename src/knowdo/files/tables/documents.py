@@ -14,6 +14,7 @@ Numbered = tuple[int, Any]
 
 _PEEK = 200
 _WRAPPERS = 3
+_NESTING = frozenset({dict, list})
 _SPACE = re.compile(r"[\s\ufeff\x1e]*")
 _BETWEEN = re.compile(r"[\s,\ufeff\x1e]*")
 
@@ -51,14 +52,18 @@ def _next_value(text: str, at: int) -> tuple[Any, int]:
         value, end = _DECODER.raw_decode(text, at)
     except RecursionError:
         raise ValueError(too_deep) from None
-    if text.count("{", at, end) + text.count("[", at, end) > MAX_DEPTH:
-        level = [value]
-        for _ in range(MAX_DEPTH):
-            inner = (v.values() if isinstance(v, dict) else v for v in level)
-            level = [child for children in inner for child in children if isinstance(child, dict | list)]
-        if level:
-            raise ValueError(too_deep)
+    if text.count("{", at, end) + text.count("[", at, end) > MAX_DEPTH and deeper(value, MAX_DEPTH):
+        raise ValueError(too_deep)
     return value, end
+
+
+def deeper(value: Any, limit: int) -> bool:
+    level = [value] if type(value) in _NESTING else []
+    for _ in range(limit):
+        inner = (v.values() if type(v) is dict else v for v in level)
+        if not (level := [child for children in inner for child in children if type(child) in _NESTING]):
+            return False
+    return True
 
 
 def json_tables(lines: Iterator[str], name: str, size: int, reading: Reading) -> Iterator[Table]:
@@ -71,7 +76,7 @@ def json_tables(lines: Iterator[str], name: str, size: int, reading: Reading) ->
             break
     origin = Origin(name)
     if _one_to_a_line(filled):
-        yield from _table(_each_line(chain(start, lines), origin, reading), origin, reading)
+        yield from values_table(_each_line(chain(start, lines), origin, reading), origin, reading)
         return
     if size > MAX_WHOLE:
         raise InputError(f"{name} is over the limit of {MAX_WHOLE:,} bytes for JSON. Save it as JSON Lines.")
@@ -80,7 +85,7 @@ def json_tables(lines: Iterator[str], name: str, size: int, reading: Reading) ->
     if len(values) == 1 and isinstance(values[0][1], dict) and not text.lstrip().startswith("["):
         yield from _unwrapped(values[0], name, (), reading)
     else:
-        yield from _table(iter(values), origin, reading)
+        yield from values_table(iter(values), origin, reading)
 
 
 def _one_to_a_line(lines: list[str]) -> bool:
@@ -105,7 +110,7 @@ def _each_line(lines: Iterable[str], origin: Origin, reading: Reading) -> Iterat
             try:
                 yield number, parse(line)
             except ValueError as error:
-                reading.bad(_broken(error, origin, number))
+                reading.bad(broken_json(error, origin, number))
 
 
 def _each_value(text: str, origin: Origin) -> Iterator[Numbered]:
@@ -120,13 +125,13 @@ def _each_value(text: str, origin: Origin) -> Iterator[Numbered]:
         try:
             value, at = _next_value(text, at)
         except ValueError as error:
-            raise _broken(error, origin, getattr(error, "lineno", line)) from None
+            raise broken_json(error, origin, getattr(error, "lineno", line)) from None
         yield line, value
     if listed:
         raise origin.error(line, "the list never closes. Add the ], or check that the file is complete.")
 
 
-def _broken(error: ValueError, origin: Origin, line: int) -> InputError:
+def broken_json(error: ValueError, origin: Origin, line: int) -> InputError:
     if not isinstance(error, json.JSONDecodeError):
         return origin.error(line, f"cannot read this JSON: {str(error).split(':')[0]}. Mend or remove it.")
     near = error.doc[error.pos : error.pos + 40].strip()
@@ -149,7 +154,7 @@ def _unwrapped(top: Numbered, name: str, path: tuple[str, ...], reading: Reading
     origin = Origin(name, "item", f"key {shown('.'.join(path))}" if path else "")
     if isinstance(value, list):
         if any(isinstance(item, dict | list) for item in value):
-            yield from _table(enumerate(value, 1), origin, reading)
+            yield from values_table(enumerate(value, 1), origin, reading)
         return
     if not isinstance(value, dict) or not value or len(path) > _WRAPPERS:
         return
@@ -157,14 +162,14 @@ def _unwrapped(top: Numbered, name: str, path: tuple[str, ...], reading: Reading
     children = list(value.values())
     wraps = any(_rows(child, reading) for child in children)
     if isinstance(value.get("columns"), list) and _all(list, value.get("data")):
-        yield from _table(enumerate([value["columns"], *value["data"]]), origin, reading)
+        yield from values_table(enumerate([value["columns"], *value["data"]]), origin, reading)
     elif len(own) > 1 and not wraps and (rows := _transposed(value)):
-        yield from _table(enumerate(rows, 1), origin, reading)
+        yield from values_table(enumerate(rows, 1), origin, reading)
     elif not wraps and any(not isinstance(cell, dict | list) for cell in own):
-        yield from _table(iter([top]), Origin(name, "line", origin.part), reading)
+        yield from values_table(iter([top]), Origin(name, "line", origin.part), reading)
     elif _all(dict, children) and any(_is_row(child, reading) for child in children):
         by_id = (child if "id" in child else {"id": id_, **child} for id_, child in value.items())
-        yield from _table(enumerate(by_id, 1), origin, reading)
+        yield from values_table(enumerate(by_id, 1), origin, reading)
     else:
         found = False
         for column, child in value.items():
@@ -172,7 +177,7 @@ def _unwrapped(top: Numbered, name: str, path: tuple[str, ...], reading: Reading
                 found = True
                 yield table
         if not found and not path:
-            yield from _table(iter([top]), Origin(name), reading)
+            yield from values_table(iter([top]), Origin(name), reading)
 
 
 def _all(kind: type, values: Any) -> bool:
@@ -198,7 +203,7 @@ def _transposed(columns: dict[str, Any]) -> list[dict[str, Any]]:
     return []
 
 
-def _table(values: Iterator[Numbered], origin: Origin, reading: Reading) -> Iterator[Table]:
+def values_table(values: Iterator[Numbered], origin: Origin, reading: Reading) -> Iterator[Table]:
     first = next(values, None)
     if first is None:
         return
@@ -227,6 +232,6 @@ def _objects(
             keys = [key(name) for name in names]
             for column, name in zip(keys, names, strict=True):
                 columns.setdefault(column, name)
-        cells = dict(zip(keys, value.values(), strict=True))
+        cells = dict(zip(keys, value.values(), strict=False))
         if cells:
             yield Row(origin, number, cells if len(cells) == len(keys) else keyed(keys, [*value.values()]))

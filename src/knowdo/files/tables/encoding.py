@@ -1,6 +1,7 @@
 """Telling a text file's encoding without holding the file in memory."""
 
 import codecs
+import io
 import re
 from collections.abc import Callable
 from typing import BinaryIO
@@ -19,6 +20,8 @@ _NOT_WESTERN = re.compile(
     r"|[A-Za-z][\u201a\u201e\u2030\u2039\u203a\xa1-\xa3\xa5\xa7\xb1\xb3\xb6\xb9\xbc-\xbf][a-z]"
     r"|[\xa3\xa5\xb1\xb3\xb6\xb9][a-z\xe0-\xff]{2}|[a-z]{3}[\xb1\xb3\xb6\xb9]"
 )
+_AS_NUL = "knowdo.nul"
+codecs.register_error(_AS_NUL, lambda error: ("\0", getattr(error, "end", 0)))
 
 
 def encoding_of(file: BinaryIO, name: str, note: Callable[[str], None]) -> str:
@@ -30,12 +33,29 @@ def encoding_of(file: BinaryIO, name: str, note: Callable[[str], None]) -> str:
     guess = None if wide else _legacy(_beyond_ascii(file))
     if guess is None or _first_fault(file, guess, name) is not None:
         raise InputError(f"{name}, line {line}: cannot tell the text's encoding. Save the file as UTF-8.")
-    note(f"The text is not UTF-8 and was read as {guess}. If letters look wrong, save it as UTF-8.")
+    note(_guessed(guess))
     return guess
 
 
-def _first_fault(file: BinaryIO, encoding: str, name: str) -> int | None:
-    """The first line that does not decode."""
+def salvaged_text(file: BinaryIO, note: Callable[[str], None]) -> io.TextIOWrapper:
+    """The file as text, with a NUL for each byte that does not decode."""
+    start = file.read(4)
+    encoding = wide_encoding(start) if any(start) else None
+    if not encoding and _first_fault(file, "utf-8") is not None:
+        evidence = _beyond_ascii(file)
+        lines = evidence.decode(errors=_AS_NUL).splitlines()
+        if 2 * sum("\0" in line for line in lines) > len(lines) and (encoding := _legacy(evidence)):
+            note(_guessed(encoding))
+    file.seek(0)
+    return io.TextIOWrapper(file, encoding or "utf-8-sig", _AS_NUL)
+
+
+def _guessed(encoding: str) -> str:
+    return f"The text is not UTF-8 and was read as {encoding}. If letters look wrong, save it as UTF-8."
+
+
+def _first_fault(file: BinaryIO, encoding: str, name: str | None = None) -> int | None:
+    """The first line that does not decode. Given the file's name, it also refuses a NUL."""
     file.seek(0)
     decoder = codecs.getincrementaldecoder(encoding)()
     line = 1
@@ -44,10 +64,10 @@ def _first_fault(file: BinaryIO, encoding: str, name: str) -> int | None:
         try:
             text = decoder.decode(chunk, final=not chunk)
         except UnicodeDecodeError as error:
-            if b"\0" in chunk and not encoding.startswith(("utf-16", "utf-32")):
+            if name and b"\0" in chunk and not encoding.startswith(("utf-16", "utf-32")):
                 raise _binary(name, line + chunk.count(b"\n", 0, chunk.index(0))) from None
             return line + error.object.count(b"\n", 0, error.start)
-        if "\0" in text:
+        if name and "\0" in text:
             raise _binary(name, line + text.count("\n", 0, text.index("\0")))
         if not chunk:
             return None

@@ -11,7 +11,7 @@ from knowdo.core.errors import InputError
 from knowdo.files.tables.delimited import delimited_table
 from knowdo.files.tables.documents import json_tables
 from knowdo.files.tables.encoding import encoding_of
-from knowdo.files.tables.rows import MAX_LINE, MAX_WHOLE, Reading, Table
+from knowdo.files.tables.rows import MAX_CELL, MAX_LINE, MAX_WHOLE, Origin, Reading, Table
 from knowdo.files.tables.workbook import workbook_tables
 
 _JSON = re.compile(r"""[\s\ufeff\x1e]*(\{\s*(["'}/\u201c]|\w+\s*:|$)|\[\s*([\[\]{"/]|$))""")
@@ -49,38 +49,62 @@ def read_tables(path: Path, reading: Reading) -> Iterator[Table]:
 
 
 def _tables(file: BinaryIO, name: str, size: int, reading: Reading) -> Iterator[Table]:
-    start = file.read(32)
-    file.seek(0)
-    for mark, what in _OTHER:
-        if start.startswith(mark):
-            raise InputError(f"{name} is {what}.")
-    if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+    if is_archive(file, name):
         yield from workbook_tables(file, name, reading)
         return
     encoding = encoding_of(file, name, reading.note)
     file.seek(0)
     with io.TextIOWrapper(file, encoding) as text:
-        opening = text.read(4096).lstrip("\ufeff")
-        text.seek(0)
-        if _MARKUP.match(opening):
-            raise InputError(f"{name} is HTML or XML. Save the table as CSV or xlsx.")
-        body = _PROLOGUE.sub("", opening, count=1)
-        if body.strip() and _JSON.match(body):
-            # A whole document may stand on one line.
-            lines = _lines(text, name, MAX_WHOLE if size <= MAX_WHOLE else MAX_LINE)
-            above = opening.count("\n") - body.count("\n")
-            blanked = ("\n" if i < above or line.rstrip() == "```" else line for i, line in enumerate(lines))
-            yield from json_tables(blanked, name, size, reading)
-        elif table := delimited_table(_lines(text, name, MAX_LINE), name, reading):
-            yield table
+        yield from text_tables(text, name, size, reading)
 
 
-def _lines(text: TextIO, name: str, longest: int) -> Iterator[str]:
+def is_archive(file: BinaryIO, name: str) -> bool:
+    """Whether it is a zip file, as a workbook is. Well-known formats that hold no table are refused."""
+    start = file.read(32)
+    file.seek(0)
+    for mark, what in _OTHER:
+        if start.startswith(mark):
+            raise InputError(f"{name} is {what}.")
+    return start.startswith((b"PK\x03\x04", b"PK\x05\x06"))
+
+
+def lines_above_json(text: TextIO, name: str) -> int | None:
+    """How many lines of comments come before the JSON; None if the text is not JSON."""
+    text.seek(0)
+    opening = text.read(4096).lstrip("\ufeff")
+    text.seek(0)
+    if _MARKUP.match(opening):
+        raise InputError(f"{name} is HTML or XML. Save the table as CSV or xlsx.")
+    body = _PROLOGUE.sub("", opening, count=1)
+    return opening.count("\n") - body.count("\n") if body.strip() and _JSON.match(body) else None
+
+
+def text_tables(text: TextIO, name: str, size: int, reading: Reading) -> Iterator[Table]:
+    above = lines_above_json(text, name)
+    if above is not None:
+        # A whole document may stand on one line.
+        lines = lines_of(text, name, MAX_WHOLE if size <= MAX_WHOLE else MAX_LINE, reading)
+        blanked = ("\n" if i < above or line.rstrip() == "```" else line for i, line in enumerate(lines))
+        yield from json_tables(blanked, name, size, reading)
+    elif table := delimited_table(lines_of(text, name, MAX_LINE, reading), name, reading):
+        yield table
+
+
+def lines_of(text: TextIO, name: str, longest: int, reading: Reading) -> Iterator[str]:
+    """A line that is salvaged comes out blank, so that the others keep their numbers."""
     number = 0
     while line := text.readline(longest + 1):
         number += 1
         if len(line) > longest:
-            raise InputError(
-                f"{name}, line {number}: longer than the limit of {longest:,} characters. Split it."
-            )
-        yield line.lstrip("\ufeff").rstrip("\x1a")
+            error = Origin(name).error(number, f"longer than the limit of {longest:,} characters. Split it.")
+            if not reading.salvage:
+                raise error
+            while line and not line.endswith("\n"):
+                line = text.readline(MAX_CELL)
+        elif "\0" in line:
+            error = Origin(name).error(number, "it holds a NUL or a byte that is not text.")
+        else:
+            yield line.lstrip("\ufeff").rstrip("\x1a")
+            continue
+        reading.bad(error)
+        yield "\n"

@@ -34,6 +34,8 @@ class Reading:
     note: Callable[[str], None] = field(default=lambda _: None)
     bad: Callable[[InputError], None] = refuse
     """Called for each row that cannot be split into cells; reading goes on if it returns."""
+    salvage: bool = False
+    """Whether damage that a crash leaves, such as a NUL byte or an open quote, costs only its own line."""
 
 
 @dataclass(frozen=True)

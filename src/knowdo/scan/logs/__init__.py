@@ -1,0 +1,1 @@
+"""Reading logs of any format into episodes and decision tables."""
