@@ -99,12 +99,12 @@ class Documents:
 
     def _items(self, around: Json, level: int) -> Iterator[Record]:
         window, item = self._window, 0
-        window.advance(1)
+        window.pass_mark()
         while (mark := window.peek()) not in ("]", ""):
             item += 1
             yield from self._record(item, around, level)
         if mark:
-            window.advance(1)
+            window.pass_mark()
         elif not self._ended:
             self._ended = True
             self._skip(f"{self._name}, line {window.line}: the file ends before its list does.")
@@ -131,7 +131,7 @@ class Documents:
     def _keys(self, around: Json, level: int) -> Generator[Record, None, tuple[Json, bool]]:
         window, room, split = self._window, MAX_RECORD, False
         head: Json = {}
-        window.advance(1)
+        window.pass_mark()
         while window.peek() == '"':
             before = window.passed
             name = window.value(room)
@@ -143,7 +143,7 @@ class Documents:
             if (room := room - (window.passed - before)) < 0:
                 raise Broken(TOO_LONG)
         if window.peek() == "}":
-            window.advance(1)
+            window.pass_mark()
         elif window.peek():
             raise Broken(f"not valid JSON (a key in double quotes is missing in line {window.line})")
         elif not self._ended:

@@ -24,18 +24,19 @@ def tidied(history: list[Message]) -> list[Message]:
     return [together(run) if len(run) > 1 else run[0] for run in runs]
 
 
-def _digests(messages: list[Message], marks: list[int], digests: list[int], index: int) -> list[int]:
-    """A reply with all that came before it; then, for a history that is cut short, with less."""
-    called = ids(messages[index])
-    near = hash((marks[index], called or marks[max(index - 1, 0)]))
-    return [hash((digests[index + 1], called)), digests[index + 1], near]
+def _digests(step: Step, digests: list[int], index: int) -> list[int]:
+    """A reply with all that came before it: to the letter, in substance, and for a history that is cut."""
+    messages = (step.prompt + step.reply)[: index + 1]
+    letter = [(message.text, ids(message)) if message.uses else message.text for message in messages]
+    near = hash((step.marks[index], ids(messages[index]) or step.marks[max(index - 1, 0)]))
+    return [hash((digests[index + 1], step.facts.models, *letter)), digests[index + 1], near]
 
 
 def ends(step: Step) -> set[int]:
     """The digests by which later calls can name this one."""
     messages = step.prompt + step.reply
     digests = chain(messages, step.marks)
-    found = {*_digests(messages, step.marks, digests, len(messages) - 1), hash((digests[-2], "asked"))}
+    found = {*_digests(step, digests, len(messages) - 1), hash((digests[-2], "asked"))}
     return found | {hash(step.reply_id)} if step.reply_id else found
 
 
@@ -46,7 +47,7 @@ def origins(step: Step) -> list[int]:
         digests = chain(step.prompt, step.marks)
         replies = [index for index, message in enumerate(step.prompt) if message.role == "assistant"]
         if replies:
-            found += _digests(step.prompt, step.marks, digests, replies[-1])
+            found += _digests(step, digests, replies[-1])
             # The history may hold the last reply in other words, or calls may be missing from the log.
             found += [hash((digests[replies[-1]], "asked"))] if digests[replies[-1]] else []
             found += [digests[index + 1] for index in reversed(replies[:-1])]

@@ -56,7 +56,7 @@ def _blocks(lines: Iterable[str]) -> Iterator[_Block]:
         line = _COLOUR.sub("", line) if "\x1b" in line else line
         match = _LABEL.match(line)
         quoted = match and numbered and not match[2] and match[1] in _STEP and block.label == "Observation"
-        if not match or (quoted and not asked):
+        if not match or (quoted and not (asked and match[1] == "Thought")):
             (asked or block).lines.append(line)
             continue
         new = _Block(match[1] or match[3].lstrip("- "), int(match[2]) if match[2] else None, number, [])

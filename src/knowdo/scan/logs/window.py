@@ -64,6 +64,9 @@ class Window:
             if self._at < len(self._text) or not self._grow(1):
                 return self._text[self._at : self._at + 1]
 
+    def pass_mark(self) -> None:
+        self.advance(len(self.peek()))
+
     def value(self, limit: int) -> Any:
         while True:
             try:
