@@ -207,6 +207,11 @@ def test_episodes_inside_a_document(wrap):
     assert [len(episode.turns) for episode in found.episodes] == [5, 5] and not found.skips
 
 
+def test_messages_one_to_a_line_part_where_the_system_prompt_comes_again():
+    episodes = read(lines(transcript(EXAMPLE) * 2)).episodes
+    assert [(len(e.turns), e.turns[0].place.at) for e in episodes] == [(5, "line 3"), (5, "line 14")]
+
+
 def test_a_log_that_inspect_wrote():
     found = read_paths(Path(__file__).parent / "logs" / "halves.eval")
     eight, nine = sorted(found.episodes, key=lambda episode: episode.task)

@@ -143,6 +143,14 @@ def test_responses_that_name_the_one_before():
     assert only(found) == (["", "Done."], ["ok"]) and found.episodes[0].turns[1].cut
 
 
+def test_conversations_that_differ_only_in_their_model_stay_apart():
+    records = requests([EXAMPLE, EXAMPLE])
+    for record in records[5:]:
+        record["request"]["model"] = "n"
+    found = read(lines(Random(0).sample(records, 10)))
+    assert sorted((e.fields["model"], len(e.turns)) for e in found.episodes) == [("m", 5), ("n", 5)]
+
+
 def test_a_failed_request_is_no_decision():
     records = requests([EXAMPLE])
     records.insert(1, records[1] | {"response": {"error": {"message": "Overloaded"}}})

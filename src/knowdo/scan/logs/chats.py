@@ -21,6 +21,7 @@ _MESSAGES = (
 )
 _REQUESTS = ("request", "request_body", "requestBody", "body", "params", "kwargs")
 _RESPONSES = ("response", "response_body", "responseBody", "completion", "output", "result", "reply")
+_OF_A_CALL = frozenset({*_REQUESTS, *_RESPONSES, "choices", "candidates", "stop_reason"})
 _OUTPUTS = ("choices", "output", "data", "results", "records", "rows", "logs")
 _OWN = frozenset(
     {"role", "from", "type", "content", "text", "value", "id", "name", "status", "arguments", "output"}
@@ -73,12 +74,18 @@ def is_chat(record: Json, columns: Columns) -> bool:
 
 def chat_step(record: Json, place: Place, columns: Columns, skip: Callable[[str], None]) -> Step | Half:
     facts = facts_of(record, columns)
-    request = None if columns.get("messages") else _request(record)
+    plain = _OF_A_CALL.isdisjoint(record)
+    request = None if plain or columns.get("messages") else _request(record)
     items = None if request else messages_in(record, columns)
     if items is not None:
         prompt, unread = messages_of(items)
         for number in unread:
             skip(f"{place}, message {number}: not a message with a known role.")
+        if plain and prompt:
+            facts.tools = offered(record) if "tools" in record or "functions" in record else ()
+            return Step(
+                Kind.TRANSCRIPT, place, _format(record, prompt), facts, start=facts.time, prompt=prompt
+            )
     else:
         request = request or _request(record)
         prompt = prompt_of(request or first(record, "input", "prompt"))
@@ -103,7 +110,7 @@ def chat_step(record: Json, place: Place, columns: Columns, skip: Callable[[str]
             (request or record).get("previous_response_id") or whole.get("previous_response_id")
         )
         _from_request(facts, obj(request), columns)
-    step.format = dialect(prompt + step.reply) if "system" not in (request or record) else ANTHROPIC
+    step.format = _format(request or record, prompt + step.reply)
     if "custom_id" in record and step.kind == Kind.MODEL and not (prompt and name):
         step.span = word(record["custom_id"])
         return Half(REQUEST if prompt else RESPONSE, step)
@@ -127,6 +134,10 @@ def _from_request(facts: Facts, request: Json, columns: Columns) -> None:
     if not columns.get("episode") and not facts.session:
         held = request.get("conversation")
         facts.session = word(obj(held).get("id") or held) or facts_of(request, {}).session
+
+
+def _format(request: Json, messages: list[Message]) -> str:
+    return ANTHROPIC if "system" in request else dialect(messages)
 
 
 def dialect(messages: list[Message]) -> str:

@@ -1,5 +1,6 @@
 """The records of JSON Lines, or of JSON documents of any size, one at a time."""
 
+import json
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple, TextIO
 
@@ -7,7 +8,7 @@ from knowdo.core.calls import Json
 from knowdo.files.tables.documents import broken_json
 from knowdo.files.tables.rows import Origin
 from knowdo.scan.logs.limits import MAX_RECORD
-from knowdo.scan.logs.values import parse
+from knowdo.scan.logs.values import parse, value_at
 from knowdo.scan.logs.window import CHUNK, CUT, TOO_LONG, Broken, Window
 
 CONTAINERS = frozenset(
@@ -74,7 +75,9 @@ def line_records(lines: Iterable[str], name: str, skip: Callable[[str], None]) -
     for number, line in enumerate(lines, 1):
         if line := line.strip():
             try:
-                value = parse(line.removesuffix(","))
+                value, end = value_at(line, 0)
+                if end < len(line) and line[end:] != ",":
+                    raise json.JSONDecodeError("Extra data", line, end)
             except ValueError as error:
                 skip(str(broken_json(error, Origin(name), number)))
             else:

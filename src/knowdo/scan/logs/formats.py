@@ -3,7 +3,8 @@
 import io
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import chain, islice
+from itertools import chain, filterfalse, islice
+from operator import attrgetter
 from typing import Any, BinaryIO, TextIO
 
 from knowdo.core.errors import InputError
@@ -135,7 +136,8 @@ class LogFile:
                 return
         if any(self._is_row(record.value) for record in head) and (len(head) > 1 or self.skip.held):
             items = head[0].item and head[0].line == head[-1].line
-            rows = ((r.item if items else r.line, r.value) for r in chain(head, records) if not r.remnant)
+            whole = filterfalse(attrgetter("remnant"), chain(head, records))
+            rows = map(attrgetter("item" if items else "line", "value"), whole)
             origin = Origin(self.name, "item" if items else "line")
             yield from self._tables(values_table(rows, origin, self._reading()))
         elif head:

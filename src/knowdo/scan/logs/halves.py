@@ -1,12 +1,15 @@
 """Joining records that make one step together."""
 
 from collections.abc import Iterable, Iterator
-from itertools import zip_longest
+from itertools import chain, groupby, zip_longest
+from typing import Any
 
 from knowdo.scan.logs.bodies import prompt_of, reply_of
 from knowdo.scan.logs.chats import REQUEST, dialect
 from knowdo.scan.logs.messages import messages_of
 from knowdo.scan.logs.steps import Half, Kind, Step
+from knowdo.scan.logs.turns import Waiting, drafts_of
+from knowdo.scan.records import Episode
 
 EVENT = "event"
 
@@ -41,26 +44,35 @@ def with_events(halves: list[Half], span: Step | None) -> Step:
     return step
 
 
-def conversations(halves: Iterable[Half]) -> Iterator[Step]:
-    """Messages logged one by one. Without an id, a conversation ends where its system prompt comes again."""
-    run: list[Half] = []
-    for half in halves:
+def conversations(halves: Iterable[Half]) -> Iterator[Episode | None]:
+    """Of messages logged one by one; None for one without a reply."""
+    opening: list[Any] = []
+    count = 0
+
+    def number(half: Half) -> int:
+        """Without an id, a conversation ends where its system prompt comes again."""
+        nonlocal count
         message = half.prompt[0]
-        if run and not half.step.facts.session and message.get("role") == "system":
-            opening = run[0].prompt[0]
-            if opening.get("role") == "system" and opening.get("content") == message.get("content"):
-                yield _conversation(run)
-                run = []
-        if run:
-            run[0].step.facts.add(half.step.facts)
-            half.step.facts = run[0].step.facts
-        run.append(half)
-    yield _conversation(run)
+        if not opening:
+            opening.extend((message.get("role"), message.get("content")))
+        elif not half.step.facts.session and message.get("role") == "system":
+            count += opening == ["system", message.get("content")]
+        return count
+
+    for _, run in groupby(halves, number):
+        yield _conversation(run)
 
 
-def _conversation(run: list[Half]) -> Step:
-    step = run[0].step
-    step.prompt = messages_of(half.prompt[0] for half in run)[0]
-    step.places = [half.step.place for half in run]
-    step.format, step.span, step.start = dialect(step.prompt), "", step.facts.time
-    return step
+def _conversation(run: Iterator[Half]) -> Episode | None:
+    first = next(run)
+    facts, places = first.step.facts, [first.step.place]
+
+    def rest() -> Iterator[Any]:
+        for half in run:
+            facts.add(half.step.facts)
+            places.append(half.step.place)
+            yield half.prompt[0]
+
+    messages = messages_of(chain(first.prompt, rest()))[0]
+    turns = tuple(draft.turn() for draft in drafts_of(messages, lambda number: places[number - 1], Waiting()))
+    return facts.episode(places[0], dialect(messages), turns) if turns else None

@@ -1,6 +1,7 @@
 """A message and its parts: text, thoughts, calls and their results."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from knowdo.core.calls import Json
@@ -43,9 +44,17 @@ class Message:
     cut: bool = False
     dialect: str = CHAT
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Faster to pickle than the default for slots."""
+        return Message, _FIELDS(self)
+
+
+_FIELDS = attrgetter(*(each.name for each in fields(Message)))
+
 
 def is_result(part: Json) -> bool:
-    return word(part.get("type")).endswith(_RESULTS) or bool(first(part, *_NESTED_RESULT))
+    kind = word(part.get("type"))
+    return kind.endswith(_RESULTS) if kind else bool(first(part, *_NESTED_RESULT))
 
 
 def read_parts(message: Message, parts: list[Any]) -> None:
@@ -59,7 +68,9 @@ def read_parts(message: Message, parts: list[Any]) -> None:
             message.dialect = ANTHROPIC
         elif kind in ("output_text", "input_text"):
             message.dialect = RESPONSES
-        if kind in _THOUGHTS or part.get("thought") is True:
+        if kind in _TEXTS:
+            texts.append(word(part.get("text") or part.get("content")))
+        elif kind in _THOUGHTS or part.get("thought") is True:
             raw = None if part.get("redacted") else first(part, "thinking", "reasoning", "text", "content")
             thoughts.append(plain(raw) or plain(part.get("summary")))
         elif is_result(part):

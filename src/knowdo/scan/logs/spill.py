@@ -103,7 +103,7 @@ class Spill:
         return False
 
     def episodes(self) -> Iterator[Episode]:
-        self._join_halves()
+        yield from self._join_halves()
         self._plan()
         self._link()
         # Without times, a longer history is a later call.
@@ -128,7 +128,7 @@ class Spill:
     def _load(self, id_: int) -> Any:
         return pickle.loads(self._db.execute("SELECT body FROM bodies WHERE id = ?", (id_,)).fetchone()[0])
 
-    def _join_halves(self) -> None:
+    def _join_halves(self) -> Iterator[Episode]:
         rows = self._db.execute("SELECT kind, trace, span, body FROM halves ORDER BY kind, trace, span, id")
         for (kind, trace, span), group in groupby(rows, itemgetter(0, 1, 2)):
             found = (pickle.loads(row[3]) for row in group)
@@ -138,8 +138,12 @@ class Spill:
                 if old:
                     self._db.execute("DELETE FROM steps WHERE id = ?", old)
                 self._add(halves.with_events(list(found), old and self._load(old[0])))
+            elif kind == MESSAGE:
+                for episode in halves.conversations(found):
+                    self._counts[NO_REPLY] += episode is None
+                    yield from filter(None, [episode])
             else:
-                for step in halves.conversations(found) if kind == MESSAGE else halves.batched(list(found)):
+                for step in halves.batched(list(found)):
                     self._add(step)
 
     def _plan(self) -> None:

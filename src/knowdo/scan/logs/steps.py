@@ -1,4 +1,4 @@
-"""A piece of an episode, which must wait for the others: a span, a request, or a single message."""
+"""A piece of an episode, which must wait for the others: a span, a request or a transcript."""
 
 import json
 from dataclasses import dataclass, field
@@ -40,8 +40,6 @@ class Step:
     """The id of the reply that stands for the history."""
     tool: tuple[Use, Result] | None = None
     failed: bool = False
-    places: list[Place] = field(default_factory=list)
-    """Of each message, if they were logged one by one."""
     marks: list[int] = field(default_factory=list)
     """Of the prompt's messages and then the reply's."""
 

@@ -82,8 +82,7 @@ class Stitcher:
         seen = max(earlier, default=0)
         if any(message.role == "assistant" for message in step.prompt):
             self._transcripts.add(digests[-1])
-        place = (lambda number: step.places[number - 1]) if step.places else numbered(step.place)
-        self._drafts += drafts_of(step.prompt[seen:], place, self._told)
+        self._drafts += drafts_of(step.prompt[seen:], numbered(step.place), self._told)
 
     def _call(self, step: Step, agent: tuple[str, str]) -> None:
         messages = step.prompt + step.reply

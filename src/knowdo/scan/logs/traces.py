@@ -20,6 +20,7 @@ from knowdo.scan.records import Episode, Place
 from knowdo.wire.common import objects
 
 _MAX_LEVELS = 10
+_OTLP = frozenset({"resourceSpans", "scopeSpans", "resourceLogs", "scopeLogs", "logRecords"})
 _NEVER = frozenset({"resource", "scope", "processes", "eval", "plan", "reductions"})
 """Keys beside a list of records, which hold none."""
 
@@ -44,6 +45,8 @@ class Traces:
             return "list" if is_conversation(value) else None
         if around and evals.is_sample(value, around):
             return "sample"
+        if not _OTLP.isdisjoint(value):
+            return None
         if "messages" not in value:
             if spans.is_span(value):
                 return "span"

@@ -61,9 +61,11 @@ def listed(value: Any) -> list[Any]:
 
 def word(value: Any) -> str:
     """A name or an id."""
-    if isinstance(value, str):
+    if type(value) is str:
         return value
-    return as_text(value) if isinstance(value, int | float) else ""
+    if type(value) is int:
+        return str(value)
+    return as_text(value) if isinstance(value, (bool, float)) else ""
 
 
 def written(value: Any) -> str:
