@@ -5,18 +5,23 @@ import faulthandler
 import gzip
 import io
 import json
+import shutil
 import sys
 import tempfile
 import time
 import traceback
+import warnings
 from collections import Counter
 from pathlib import Path
 from random import Random
+from unittest import mock
 
 import openpyxl
 import zstandard
 
+import knowdo
 from knowdo.core.errors import InputError
+from knowdo.report.charts import svg
 
 TESTS = Path(__file__).parents[1] / "tests"
 sys.path.insert(0, str(TESTS))
@@ -29,21 +34,28 @@ COLUMNS = {"episode": "session_id,id", "reward": "metadata.score", "messages": "
 
 
 def scan(path: Path, rng: Random) -> None:
-    """The one call to the product."""
-    traces.read_paths(path, **(COLUMNS if rng.random() < 0.2 else {}))
+    """Charts are left undrawn in most cases, since they would take most of the time."""
+    with mock.patch("knowdo.report.html.svg", svg if rng.random() < 0.02 else lambda chart, name: ""):
+        columns = COLUMNS if rng.random() < 0.1 else {}
+        knowdo.scan(
+            path, columns=columns, out=path.with_name("run"), export=path.with_name("run") / "all.csv"
+        )
 
 
 def samples(rng: Random) -> dict[str, bytes]:
     found = {name: write([traces.EXAMPLE, traces.EXAMPLE[:3]], rng) for name, write in traces.WRITERS.items()}
     rows = [
         {
-            "episode": n // 5,
-            "timestamp": traces.START + n,
+            "episode": n // 20,
+            "timestamp": f"2026-01-{1 + n // 2:02}T10:00:00",
             "action": "ab"[n % 2],
             "reward": n % 3,
             "propensity": 0.5,
+            "context": "xyz"[n % 3],
+            "options": "a|b|c",
+            "rationale": ("I should try a.", "I will try an untried option.", "No idea.")[n % 3],
         }
-        for n in range(20)
+        for n in range(40)
     ]
     grid = [list(rows[0]), *(list(row.values()) for row in rows)]
     book, data = openpyxl.Workbook(), io.BytesIO()
@@ -76,6 +88,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("files", nargs="*", type=Path, help="more samples to damage")
     options = parser.parse_args()
+    warnings.simplefilter("error", RuntimeWarning)
     rng = Random(options.seed)
     valid = samples(rng) | {path.name: path.read_bytes() for path in options.files}
     folder = Path(tempfile.mkdtemp(prefix="knowdo-fuzz-"))
@@ -101,9 +114,8 @@ def main() -> int:
         if end == "failed":
             print(f"{name}, {seconds:.1f} s: {path.rename(folder / str(ends.total()))}", flush=True)
     faulthandler.cancel_dump_traceback_later()
-    path.unlink(missing_ok=True)
     if not ends["failed"]:
-        folder.rmdir()
+        shutil.rmtree(folder)
     print(
         f"{ends.total():,} cases from {len(valid)} samples: {dict(ends)}. The slowest took {slowest:.2f} s."
     )

@@ -11,6 +11,7 @@ from hypothesis import settings
 
 import knowdo
 from knowdo.cli.main import main
+from knowdo.report.charts import svg
 
 from loopback import Server
 
@@ -20,6 +21,7 @@ settings.load_profile("seeded")
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PUBLIC = Path(os.environ.get("KNOWDO_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 RECORDINGS = PUBLIC / "wire"
+_DRAWN = set()
 
 
 @pytest.fixture(autouse=True)
@@ -34,8 +36,19 @@ def isolated(tmp_path, monkeypatch):
 
 @pytest.fixture
 def undrawn(monkeypatch):
-    """For tests that are not about an audit's charts, whose drawing would take most of their time."""
-    monkeypatch.setattr("knowdo.report.html.svg", lambda chart, name: "")
+    """For tests that are not about charts, whose drawing would take most of their time.
+
+    Each sort of chart is still drawn the first time that a process meets it.
+    """
+
+    def once(chart, name):
+        gaps = any(point.value is None for series in chart.series for point in series.points)
+        if (sort := (chart.title, len(chart.series), len(chart.x) == 1, gaps)) not in _DRAWN:
+            _DRAWN.add(sort)
+            svg(chart, name)
+        return "<svg></svg>"
+
+    monkeypatch.setattr("knowdo.report.html.svg", once)
 
 
 @pytest.fixture

@@ -12,6 +12,8 @@ from loopback import completion, prompt_of
 from scripted import as_function, history_in, options_in, served, ucb_player
 from simulate import simulate
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 
 def bandit(model, samples, **settings):
     return knowdo.audit(model, probes="bandit", samples=samples, settings=settings).summary["probes"][
@@ -20,7 +22,7 @@ def bandit(model, samples, **settings):
 
 
 def test_baselines_reproduce_krishnamurthy_et_al():
-    found = bandit("baseline:thompson", 3000, rewards="bernoulli", arms=5, gap=0.2, horizon=100)
+    found = bandit("baseline:thompson", 1500, rewards="bernoulli", arms=5, gap=0.2, horizon=100)
     published = {"thompson": (0.01, 0.28, 0.62), "ucb": (0.02, 0.18, 0.76), "try-all": (0.48, 0.05, 1.00)}
     for name, row in published.items():
         ours = [

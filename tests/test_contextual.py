@@ -14,6 +14,8 @@ from players import favourite, habit, listed_in, player, rounds_in
 from scripted import as_function, served
 from simulate import simulate
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 INBOX = Path(__file__).parents[1] / "examples" / "inbox.toml"
 
 

@@ -11,6 +11,8 @@ from loopback import completion, failure, prompt_of
 from scripted import copier, history_in, served, ucb_player
 from simulate import simulate
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 
 @pytest.mark.parametrize(("rate", "status"), [(0, "clear"), (0.6, "finding"), (1, "finding")])
 def test_a_planted_copy_rate_is_recovered(probe, rate, status):

@@ -12,6 +12,8 @@ import knowdo
 from conftest import stored, value
 from loopback import Response, completion, failure, prompt_of, sse
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 BLUE = "ACTION: blue"
 KEY = "sk-test-0123456789abcdef"
 

@@ -22,6 +22,8 @@ from knowdo.models.settings import LocalSettings
 
 from conftest import SMALL_MODEL, stored
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 SHAPE = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 GROUPED = {**SHAPE, "num_key_value_heads": 2, "head_dim": 8}
 TINY = {

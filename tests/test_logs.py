@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from knowdo.core.errors import InputError
-from knowdo.scan.records import Call
+from knowdo.scans.records import Call
 
 import traces
 from conftest import PUBLIC

@@ -16,8 +16,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from knowdo.core.errors import InputError
-from knowdo.scan.logs import documents, formats, packing, window
-from knowdo.scan.logs.reader import Listener, read_logs
+from knowdo.scans.logs import documents, formats, packing, window
+from knowdo.scans.logs.reader import Listener, read_logs
 
 from traces import EXAMPLE, KNOWN, lines, otlp, read, read_paths, requests, spans, transcript, zipped
 

@@ -14,7 +14,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.trace import StatusCode
 
 from knowdo.core.errors import InputError
-from knowdo.scan.records import Call
+from knowdo.scans.records import Call
 
 from traces import (
     EXAMPLE,

@@ -12,6 +12,8 @@ from loopback import completion, prompt_of
 from planted import premise_reader, write_rows
 from simulate import simulate_bodies
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 
 def test_a_planted_gap_and_false_alarms_are_recovered(probe):
     found, _ = probe(premise_reader(0, 240, gap=0.4, alarm=0.1), "premise", samples=240)

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from knowdo.scan.failures import failed
-from knowdo.scan.records import Call, Episode, Place, Turn
-from knowdo.scan.said.checks import checks
+from knowdo.scans.failures import failed
+from knowdo.scans.records import Call, Episode, Place, Turn
+from knowdo.scans.said.checks import checks
 
 PLACE = Place("log", "line 1")
 NAMES = (

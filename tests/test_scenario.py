@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 CLEAN = 'task = "Route each ticket to one \u00e9quipe."\n[actions]\nbilling = 0.4\n"caf\u00e9 desk" = 0.7\n'
 LINE = "audit baseline:ucb --scenario s.toml --samples 2 --set horizon=5 --out run --json"
 

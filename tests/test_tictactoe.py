@@ -9,6 +9,8 @@ from players import board_in, completing, free_in, habit, player, tactic
 from scripted import as_function, served
 from simulate import simulate
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 
 def audit(model, samples, **settings):
     return knowdo.audit(model, probes="tictactoe", samples=samples, settings=settings).summary["probes"][

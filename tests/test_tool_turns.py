@@ -13,6 +13,8 @@ from knowdo.wire import text_tools
 from conftest import value
 from loopback import completion
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 NAMES = ["rate", "sum"]
 RATE = '{"name": "rate", "arguments": {"of": "EUR"}}'
 

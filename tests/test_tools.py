@@ -13,6 +13,8 @@ from loopback import completion, prompt_of
 from planted import calling, stated, tool_user, write_rows
 from simulate import simulate_bodies
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 
 def test_planted_over_calls_and_under_calls_are_recovered(probe):
     found, _ = probe(tool_user(0, 324, over=0.4, under=0.2), "tools", samples=324)

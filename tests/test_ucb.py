@@ -9,6 +9,8 @@ from loopback import completion, prompt_of
 from scripted import as_function, averages, options_in, ranked, served, ucb_player, ucb_values
 from simulate import simulate
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 
 @pytest.mark.parametrize("gap", [0, 0.3, 0.6])
 def test_a_planted_gap_is_recovered_through_a_server(probe, gap):

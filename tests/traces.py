@@ -9,8 +9,8 @@ import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
-from knowdo.scan.logs.reader import Listener, read_logs
-from knowdo.scan.records import Episode
+from knowdo.scans.logs.reader import Listener, read_logs
+from knowdo.scans.records import Episode
 
 KNOWN = frozenset({"action", "reward", "episode", "timestamp"})
 START = 1_760_000_000

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from knowdo.api.analyses import Check, assert_passes, check, compare
     from knowdo.api.audits import Run, audit
     from knowdo.api.fixes import fix
+    from knowdo.api.scans import scan
 
 __all__ = [
     "Check",
@@ -21,8 +22,9 @@ __all__ = [
     "check",
     "compare",
     "fix",
+    "scan",
 ]
-_HOMES = {"Run": "audits", "audit": "audits", "fix": "fixes"}
+_HOMES = {"Run": "audits", "audit": "audits", "fix": "fixes", "scan": "scans"}
 
 
 def __getattr__(name: str) -> Any:

@@ -53,8 +53,6 @@ class Comparison:
 
 
 def compare(folders: Sequence[Path], wanted: Sequence[str], priced: str | Sequence[str] | None) -> Comparison:
-    if len(folders) < 2:
-        raise InputError("compare needs two runs or more; the first is the baseline.")
     arms = paired(folders)
     known = [(probe, metric) for probe, own in arms.items() for metric in metrics_of(own)]
     if not known:

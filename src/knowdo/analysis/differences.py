@@ -121,6 +121,4 @@ def unread_share(scores: Sequence[Scored]) -> float:
 
 
 def _signed(change: Estimate, measure: Measure) -> Estimate:
-    if measure.better == "higher" or change.value is None or change.low is None or change.high is None:
-        return change
-    return Estimate(-change.value, -change.high, -change.low, change.n)
+    return change if measure.better == "higher" else change.negated

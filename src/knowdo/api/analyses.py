@@ -4,16 +4,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from os import PathLike
-from pathlib import Path
 from typing import Any, Literal
 
 from knowdo.analysis import compare as comparing
+from knowdo.analysis import scans
 from knowdo.analysis.check import gate as checking
 from knowdo.analysis.check.cases import Case
 from knowdo.api.audits import Run, StrPath, folder_of
 from knowdo.core.errors import InputError
 from knowdo.files.paths import expanded
 from knowdo.report import comparison, files, gate
+from knowdo.report.page import Page
 from knowdo.runs.folders import checked_for, fresh_folder
 
 Stored = Run | StrPath
@@ -39,17 +40,25 @@ def compare(
 ) -> Run:
     """Compare runs with the first. The arguments mirror `knowdo compare`."""
     given = [one for run in runs for one in ([run] if isinstance(run, Run | str | PathLike) else run)]
-    found, folder = compared(given, listed(metrics), prices, out)
-    return Run(folder, found.summary())
+    return compared(given, listed(metrics), prices, out)[1]
 
 
 def compared(
     runs: Sequence[Stored], metrics: Sequence[str], prices: Texts | None, out: StrPath | None
-) -> tuple[comparing.Comparison, Path]:
-    found = comparing.compare([folder_of(run) for run in runs], metrics, prices)
+) -> tuple[Page, Run]:
+    if len(folders := [folder_of(run) for run in runs]) < 2:
+        raise InputError("compare needs two runs or more; the first is the baseline.")
+    if scanned := scans.loaded(folders):
+        if prices:
+            raise InputError("--price is for audits; a scan holds no tokens. Leave it out.")
+        contrasts = scans.compare(scanned, metrics)
+        page, summary = comparison.of_scans(contrasts), contrasts.summary()
+    else:
+        found = comparing.compare(folders, metrics, prices)
+        page, summary = comparison.page(found), found.summary()
     folder = checked_for("compare", expanded(out)) if out else fresh_folder("compare")
-    files.write_page(comparison.page(found), found.summary(), folder)
-    return found, folder
+    files.write_page(page, summary, folder)
+    return page, Run(folder, summary)
 
 
 def check(

@@ -30,7 +30,7 @@ Remedies = str | Sequence[str | Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Run:
-    """The folder of an audit, a comparison or a fix, and the contents of its `summary.json`."""
+    """The folder of an audit, a scan, a comparison or a fix, and the contents of its `summary.json`."""
 
     path: Path
     summary: dict[str, Any]

@@ -47,6 +47,14 @@ def columns(texts: list[str] | None) -> dict[str, str] | None:
     return dict(map(_column, texts or ())) or None
 
 
+def column_lists(texts: list[str] | None) -> dict[str, list[str]]:
+    """Where a role may be given more than once."""
+    found: dict[str, list[str]] = {}
+    for role, name in map(_column, texts or ()):
+        found.setdefault(role, []).append(name)
+    return found
+
+
 def _setting(text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not equals or not key.strip():

@@ -8,15 +8,19 @@ from typer import Argument, Exit, Option
 from knowdo.cli import options as o
 from knowdo.cli.output import point_to, print_json
 from knowdo.cli.playing import show_run
+from knowdo.cli.scanning import show_scan
 
 _STATUSES = {"pass": 0, "fail": 1, "inconclusive": 3}
 
 
 def report(run: o.Run, as_json: o.AsJson = False) -> None:
     """Show a stored run, and write its report again."""
-    from knowdo.api import audits
+    from knowdo.api import audits, scans
 
-    show_run(audits.rebuild(run), as_json)
+    if scanned := scans.rebuild(run):
+        show_scan(scanned, as_json)
+    else:
+        show_run(audits.rebuild(run), as_json)
 
 
 def compare(
@@ -34,14 +38,14 @@ def compare(
     from rich.console import Console
 
     from knowdo.api import analyses
-    from knowdo.report import comparison, terminal
+    from knowdo.report import terminal
 
-    found, folder = analyses.compared(runs, metric or (), price, out)
+    page, found = analyses.compared(runs, metric or (), price, out)
     if as_json:
-        print_json(found.summary())
+        print_json(found.summary)
     else:
-        terminal.show_page(comparison.page(found), Console())
-    point_to("Report", folder / "report.html", as_json)
+        terminal.show_page(page, Console())
+    point_to("Report", found.path / "report.html", as_json)
 
 
 def check(

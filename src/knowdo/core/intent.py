@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 from knowdo.core.history import top
 from knowdo.core.values import read_values
+
+Pattern = re.Pattern[str]
 
 _TAIL = 4000  # characters; a conclusion stands near the end
 _ADVERB = r"(?:(?:now|next|then|just|also|therefore|thus|really|probably|definitely|first) )*"
@@ -16,6 +19,13 @@ _VERB = (
 _WILL = (
     r"\b(?:(?:I|we)(?:'ll| (?:will|shall|should|must|ought to|need to|have to)|(?:'m|'re| am| are) going to)"
     rf"|let's|let me|(?:is|it's) (?:best|time) to) {_ADVERB}{_VERB} "
+)
+_SAYS_NOW = (
+    r"(?:(?:I|we) (?:choose|pick|select|recommend)|"
+    r"(?:(?:I'm|I am|we're|we are) |^|(?<=[.;:] )|(?<=so ))(?:choosing|picking|selecting|trying|going with|"
+    r"(?:routing|sending|assigning) (?:it |this )?to)|"
+    r"(?:it|this|(?:the|this) \w+) "
+    r"(?:(?:should|must) (?:go|be (?:routed|sent|assigned))|belongs|goes) (?:to|with)) "
 )
 _CHOICE = r"(?:choice|option|move|action|pick|one|button|arm|square|team|film)"
 _NAMES_BEST = rf"\bthe (?:best|right|optimal|next) {_CHOICE} (?:now |here )?(?:is|would be):? "
@@ -35,6 +45,11 @@ _UNSETTLED = re.compile(
 )
 _TAKEN_BACK = re.compile(r"\b(?:but|however|yet(?=,)|actually|wait|instead(?! of)|second thoughts?)\b", re.I)
 _REASON = re.compile(r"\b(?:because|since|as|instead of|rather than|over)\b", re.I)
+_MARKS = re.compile(r"[*`\"\u201c\u201d]|'(?:(?<!\w')|(?!\w))")
+_COMPLETE = re.compile(
+    rf"(?: {_CHOICE})?(?: now| next| again)?(?:\s*(?:[.,;:!(\n]|$)| (?:because|since|as|to|for|instead)\b)",
+    re.I,
+)
 _SENTENCE_ENDS = re.compile(r"[.!?](?=\s|$)|\n")
 
 
@@ -46,11 +61,8 @@ def conclusion(text: str, options: tuple[str, ...], untried: Sequence[str] = ())
     if values := read_values(text, options):
         return top(values)
     text = _plain(text[-_TAIL:])
-    by_name = {_plain(option).casefold(): option for option in options}
-    name = "|".join(map(re.escape, sorted(by_name, key=len, reverse=True)))
-    # A number that goes on into other words is a quantity.
-    named = rf"(?<![\w.-])({name})(?![\w'-]|\.\d|(?<=\d) (?!{_AFTER_A_NUMBER}\b)\w)"
-    cues = [*re.finditer(rf"(?:{_WILL}|{_NAMES_BEST})(?:{_FILLER}{named})?|{named}{_IS_BEST}", text, re.I)]
+    by_name, named, cued, listed = _patterns(options)
+    cues = [*cued.finditer(text)]
     if not cues:
         return ()
     cue = cues[-1]
@@ -58,18 +70,31 @@ def conclusion(text: str, options: tuple[str, ...], untried: Sequence[str] = ())
     stop = end.end() if (end := _SENTENCE_ENDS.search(text, cue.end())) else len(text)
     if _UNSETTLED.search(text, start, stop) or _TAKEN_BACK.search(text, cue.end()):
         return ()
-    if not (found := cue[1] or cue[2]):
+    if cue[2] and not _COMPLETE.match(text, cue.end()):  # "Choosing blue was a mistake."
+        return ()
+    if not (found := cue[1] or cue[2] or cue[3]):
         return tuple(untried) if _UNTRIED.match(text, cue.end()) else ()
     # "I will try green. No, blue." An option may still be named as the reason, or as the one passed over.
     reason = _REASON.search(text, cue.end(), stop)
     later = f"{text[cue.end() : reason.start() if reason else stop]} {text[stop:]}"
-    if any(other.casefold() != found.casefold() for other in re.findall(named, later, re.I)):
+    if any(other.casefold() != found.casefold() for other in named.findall(later)):
         return ()
-    joint = r"(?:,| or| and|, or|, and| nor) "
-    several = cue[2] and re.search(rf"{named}{joint}{_FILLER}$", text[start : cue.start()], re.I)
+    several = cue[3] and listed.search(text[start : cue.start()])
     option = by_name.get(found.casefold())
     return (option,) if option and not several else ()
 
 
+@lru_cache(maxsize=64)
+def _patterns(options: tuple[str, ...]) -> tuple[dict[str, str], Pattern, Pattern, Pattern]:
+    """The options by their plain names; then a name, a cue, and a name that a list goes on from."""
+    by_name = {_plain(option).casefold(): option for option in options}
+    name = "|".join(map(re.escape, sorted(by_name, key=len, reverse=True)))
+    # A number that goes on into other words is a quantity.
+    named = rf"(?<![\w.-])({name})(?![\w'-]|\.\d|(?<=\d) (?!{_AFTER_A_NUMBER}\b)\w)"
+    cues = rf"(?:{_WILL}|{_NAMES_BEST})(?:{_FILLER}{named})?|{_SAYS_NOW}{_FILLER}{named}|{named}{_IS_BEST}"
+    listed = rf"{named}(?:,| or| and|, or|, and| nor) {_FILLER}$"
+    return by_name, re.compile(named, re.I), re.compile(rf"(?<!\w)(?:{cues})", re.I), re.compile(listed, re.I)
+
+
 def _plain(text: str) -> str:
-    return re.sub(r"[*`\"\u201c\u201d]|(?<!\w)'|'(?!\w)", "", text.replace("\u2019", "'"))
+    return _MARKS.sub("", text.replace("\u2019", "'"))

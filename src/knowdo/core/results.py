@@ -1,5 +1,6 @@
 """What a probe reports, as plain descriptions that any renderer can draw."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -27,6 +28,11 @@ class Estimate:
     def rough(self) -> bool:
         return self.value is not None and self.n < ROUGH_BELOW
 
+    @property
+    def negated(self) -> "Estimate":
+        value, low, high = (None if part is None else -part for part in (self.value, self.high, self.low))
+        return Estimate(value, low, high, self.n)
+
     def above(self, level: float) -> bool:
         return self.low is not None and self.low > level
 
@@ -42,6 +48,8 @@ class Figure:
     about: str = ""
     share: bool = True
     chance: float | None = None
+    fine: bool = False
+    """A small share keeps two digits, as a click rate needs."""
 
     def number(self, value: float | None) -> str:
         if value is None:
@@ -50,6 +58,8 @@ class Figure:
             return (
                 f"{value:.2g}" if 0 < abs(value) < 0.1 else f"{value + 0.0:.{1 if abs(value) >= 10 else 2}f}"
             )
+        if self.fine and 0 < abs(value) < 0.0995:
+            return f"{value:.{min(6, -math.floor(math.log10(abs(value))) - 1)}%}"
         # A share that is not exactly 0 or 1 is never rounded to look like one.
         near_edge = 0 < abs(value) < 0.005 or 0.995 <= value < 1
         return f"{value:.1%}" if near_edge else f"{value + 0.0:.0%}"

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 
 _NAMES = re.compile(r"API_?KEY|AUTH_TOKEN|ACCESS_TOKEN|HF_TOKEN")
 _SHORTEST = 8  # anything shorter is a placeholder such as "none", and may be an ordinary word
@@ -10,8 +11,17 @@ _PLACEHOLDERS = {"anything", "optional", "required", "placeholder"}
 
 def redact(text: str) -> str:
     """`text` without the value of any key in the environment; servers echo them in their errors."""
-    keys = {os.environ[name].strip() for name in os.environ if _NAMES.search(name)} - _PLACEHOLDERS
-    for key in sorted(keys, key=len, reverse=True):
-        if len(key) >= _SHORTEST:
+    return redactor()(text)
+
+
+def redactor() -> Callable[[str], str]:
+    """`redact` for many texts: the environment is read once."""
+    found = {os.environ[name].strip() for name in os.environ if _NAMES.search(name)} - _PLACEHOLDERS
+    keys = sorted((key for key in found if len(key) >= _SHORTEST), key=len, reverse=True)
+
+    def without_keys(text: str) -> str:
+        for key in keys:
             text = text.replace(key, "[redacted]").replace(key.replace("/", "\\/"), "[redacted]")
-    return text
+        return text
+
+    return without_keys

@@ -89,7 +89,7 @@ def _series(axes: Any, chart: Chart) -> None:
         axes.set_ylim(-0.02, 1.02)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     else:
-        axes.set_ylim(bottom=0)
+        axes.set_ylim(bottom=min(0, *(point.low or 0 for series in chart.series for point in series.points)))
 
 
 def _numbered(axes: Any, plot: Plot) -> None:

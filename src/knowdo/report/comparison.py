@@ -5,8 +5,12 @@ from collections.abc import Sequence
 from knowdo.analysis.compare import Comparison, Side
 from knowdo.analysis.differences import Change, Difference
 from knowdo.analysis.prices import Prices
+from knowdo.analysis.scans import Contrast, Contrasts
 from knowdo.core.results import Row, Status, Table, Verdict
 from knowdo.report.page import Page, Section, benefit_plot, cost_table
+
+Named = Sequence[tuple[str, Sequence[Difference | Contrast]]]
+Found = Sequence[tuple[str, Difference | Contrast]]
 
 WORDS: dict[Change, str] = {
     "better": "better",
@@ -17,25 +21,52 @@ WORDS: dict[Change, str] = {
 
 
 def page(comparison: Comparison) -> Page:
-    count = comparison.comparisons
+    sections = (_section(probe, sides, comparison.prices) for probe, sides in comparison.probes.items())
+    return _page("Runs are paired by item and seed.", comparison.comparisons, tuple(sections))
+
+
+def of_scans(contrasts: Contrasts) -> Page:
+    named = [(scan.name, own) for scan, own in contrasts.others]
+    better, worse, doubted = _sorted(named)
+    label, status = _label(bool(better), bool(worse), bool(doubted))
+    headline = " ".join(_said(better, worse)) or "No difference is shown, which does not rule one out."
+    verdict = Verdict(status, headline, tuple(dict.fromkeys(one.doubt for _, one in doubted)))
+    section = Section("scan", label, verdict, (_changes(contrasts.base.name, named),))
+    about = "Logs are not paired, so a change in the traffic shows as a change in the agent."
+    return _page(about, contrasts.comparisons, (section,))
+
+
+def _page(about: str, count: int, sections: tuple[Section, ...]) -> Page:
     joint = (
         f"The intervals of the {count} changes hold together" if count > 1 else "The change's interval holds"
     )
-    return Page(
-        "knowdo compare",
-        f"Runs are paired by item and seed. {joint} at 95%; other ranges are plain 95% intervals.",
-        tuple(_section(probe, sides, comparison.prices) for probe, sides in comparison.probes.items()),
-    )
+    return Page("knowdo compare", f"{about} {joint} at 95%; other ranges are plain 95% intervals.", sections)
+
+
+def _changes(base: str, named: Named) -> Table:
+    rows: list[Row] = [
+        (name if at == 0 else "", d.metric, d.before, d.after, d.change, WORDS[d.status])
+        for name, own in named
+        for at, d in enumerate(own)
+    ]
+    return Table(f"Against {base}", ("", "metric", "before", "after", "change", ""), tuple(rows))
+
+
+def _sorted(named: Named) -> list[Found]:
+    """Those that are better, worse and inconclusive."""
+    found = [(name, d) for name, own in named for d in own]
+    return [
+        [(n, d) for n, d in found if d.status == status] for status in ("better", "worse", "inconclusive")
+    ]
+
+
+def _said(better: Found, worse: Found) -> list[str]:
+    return [f"{_listed(own, word)}." for word, own in (("better", better), ("worse", worse)) if own]
 
 
 def _section(probe: str, sides: Sequence[Side], prices: Prices) -> Section:
     base, *others = sides
-    rows: list[Row] = [
-        (side.arm.name if at == 0 else "", d.metric, d.before, d.after, d.change, WORDS[d.status])
-        for side in others
-        for at, d in enumerate(side.differences)
-    ]
-    changes = Table(f"Against {base.arm.name}", ("", "metric", "before", "after", "change", ""), tuple(rows))
+    changes = _changes(base.arm.name, [(side.arm.name, side.differences) for side in others])
     named = {side.arm.name: side for side in others}
     return Section(
         probe,
@@ -46,10 +77,7 @@ def _section(probe: str, sides: Sequence[Side], prices: Prices) -> Section:
 
 
 def _verdict(sides: Sequence[Side]) -> tuple[str, Verdict]:
-    found = [(side.arm.name, d) for side in sides for d in side.differences]
-    better, worse, doubted = (
-        [(n, d) for n, d in found if d.status == s] for s in ("better", "worse", "inconclusive")
-    )
+    better, worse, doubted = _sorted([(side.arm.name, side.differences) for side in sides])
     details = [
         f"{s.arm.name}: {s.arm.plan['model']}{' with ' * bool(s.arm.remedies)}{s.arm.remedies}" for s in sides
     ]
@@ -57,7 +85,7 @@ def _verdict(sides: Sequence[Side]) -> tuple[str, Verdict]:
     samples = len(sides[0].arm.units)
     if any(side.arm.plan["probes"][side.arm.probe]["samples"] > samples for side in sides):
         details.append(f"The runs differ in size, so only their first {samples} samples are compared.")
-    said = [f"{_listed(own, word)}." for word, own in (("better", better), ("worse", worse)) if own]
+    said = _said(better, worse)
     outcome = sides[-1].differences[0].metric
     if aside := bool(better) and all(d.metric != outcome for _, d in (*better, *worse)):
         said.append(f"No change in {outcome} is shown.")
@@ -74,7 +102,7 @@ def _label(better: bool, worse: bool, doubted: bool) -> tuple[str, Status]:
     return ("Worse", "finding") if worse else ("Inconclusive" if doubted else "None shown", "inconclusive")
 
 
-def _listed(found: Sequence[tuple[str, Difference]], word: str) -> str:
+def _listed(found: Found, word: str) -> str:
     names = dict.fromkeys(name for name, _ in found)
     return "; ".join(
         f"{name} is {word} in {', '.join(d.metric for own, d in found if own == name)}" for name in names

@@ -2,7 +2,10 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
 from knowdo.core.calls import Json
 from knowdo.core.errors import InputError
@@ -25,14 +28,22 @@ def _both(summary: Json, report: str, folder: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[TextIO]:
     """A reader sees the old file or the new one, never a part."""
     try:
         if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
-            path.write_text(text, encoding="utf-8")
+            with path.open("w", encoding="utf-8", newline="") as file:
+                yield file
             return
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.resolve().with_name(f".{path.name}.{os.getpid()}")
-        draft.write_text(text, encoding="utf-8")
+        with draft.open("w", encoding="utf-8", newline="") as file:
+            yield file
         draft.replace(path.resolve())
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. The results are safe in run.db.") from None

@@ -1,4 +1,4 @@
-"""A report on several runs, as a description that the terminal and HTML both draw."""
+"""A report on a scan or on several runs, as a description that the terminal and HTML both draw."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from knowdo.analysis.arms import Spending
 from knowdo.analysis.compare import Side
 from knowdo.analysis.prices import Prices, money
-from knowdo.core.results import Estimate, Figure, Table, Verdict
+from knowdo.core.results import Chart, Estimate, Figure, Table, Verdict
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,21 @@ class Plot:
 
 
 @dataclass(frozen=True)
+class Quote:
+    place: str
+    episode: str
+    detail: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Evidence:
+    title: str
+    quotes: tuple[Quote, ...]
+    """The terminal shows only the first."""
+
+
+@dataclass(frozen=True)
 class Section:
     name: str
     label: str
@@ -36,6 +51,9 @@ class Section:
     appendix: tuple[Table, ...] = ()
     """Left out in the terminal."""
     links: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    evidence: tuple[Evidence, ...] = ()
+    charts: tuple[Chart, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from rich.text import Text
 from knowdo.analysis.check.gate import Gate
 from knowdo.core import results
 from knowdo.core.calls import Json
+from knowdo.core.errors import one_line
 from knowdo.core.results import Status, Verdict
 from knowdo.report import gate
 from knowdo.report.page import Page
@@ -38,9 +39,16 @@ def show_page(page: Page, console: Console) -> None:
     console.print(Text(printable(page.title), "bold"))
     for section in page.sections:
         _verdict(console, section.name, section.label, section.verdict)
+        for note in section.notes:
+            _line(console, f"Note: {note}", "dim")
         for table in section.tables:
             _table(console, table)
-    console.print(Text(f"\n{page.about}", "dim"))
+        for evidence in section.evidence:
+            _line(console, f"\n{evidence.title}", "bold")
+            first = evidence.quotes[0]
+            _line(console, f"{first.place}: {first.detail}")
+            _line(console, one_line(first.text, 200), "dim")
+    console.print(Text(printable(f"\n{page.about}"), "dim"))
 
 
 def show_gate(found: Gate, console: Console) -> None:

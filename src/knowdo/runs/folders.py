@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from knowdo.core.errors import InputError
+from knowdo.runs import store
 
 
 def fresh_folder(model: str, prefix: str = "") -> Path:
@@ -29,11 +30,22 @@ def fresh_folder(model: str, prefix: str = "") -> Path:
 
 def checked_for(command: str, folder: Path) -> Path:
     """Each command writes a summary.json and a report.html, so none may use the folder of another."""
-    for owner, mark in (("audit", "run.db"), ("fix", "*/search/bare/run.db")):
-        with suppress(OSError):  # a folder that cannot be read is reported when it is written
-            if owner != command and any(folder.glob(mark)):
-                raise InputError(f"{folder} holds the results of knowdo {owner}. Use another --out.")
+    with suppress(OSError):  # a folder that cannot be read is reported when it is written
+        if (owner := _owner(folder) or command) != command:
+            raise InputError(f"{folder} holds the results of knowdo {owner}. Use another --out.")
     return folder
+
+
+def _owner(folder: Path) -> str | None:
+    if any(folder.glob("*/search/bare/run.db")):
+        return "fix"
+    if not (folder / "run.db").is_file() or not (folder / "run.db").stat().st_size:
+        return None
+    with store.reading(folder) as db:
+        if db.is_scan():
+            return "scan"
+        # Only a scan's judge stores calls before there is a plan.
+        return "audit" if db.get("plan") else None if db.is_empty() else "scan"
 
 
 def discard(folder: Path, remove: bool) -> None:

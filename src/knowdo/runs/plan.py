@@ -64,14 +64,14 @@ class Plan:
     def stored(self) -> Json:
         """Everything in the plan that a result depends on."""
         scenario = self.scenario.model_dump() if self.scenario else None
-        judge = self.judge and {"model": self.judge.model, **_measured(self.judge.settings)}
+        judge = self.judge and {"model": self.judge.model, **measured(self.judge.settings)}
         remedies = {layer.remedy.name: stacks.stored(layer) for layer in self.layers}
         for name, helper in self.helpers.items():
-            remedies[name]["model_settings"] = _measured(helper.settings)
+            remedies[name]["model_settings"] = measured(helper.settings)
         return {
             "model": self.agent.model,
             "seed": self.seed,
-            "model_settings": _measured(self.agent.settings),
+            "model_settings": measured(self.agent.settings),
             "remedies": remedies or None,
             "items": self.items and list(self.items),
             "scenario": scenario and {**scenario, "action_order": list(scenario["actions"])},
@@ -84,7 +84,7 @@ class Plan:
         }
 
 
-def _measured(settings: ModelSettings) -> Json:
+def measured(settings: ModelSettings) -> Json:
     return settings.model_dump(exclude=set(OPERATIONAL))
 
 

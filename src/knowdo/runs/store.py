@@ -51,6 +51,14 @@ class Store:
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._db = connection
 
+    @property
+    def connection(self) -> sqlite3.Connection:
+        """For a scan, which keeps tables of its own."""
+        return self._db
+
+    def is_scan(self) -> bool:
+        return "scan" in (self.get("plan") or {}).get("probes", ())
+
     def get(self, name: str) -> Any:
         row = self._db.execute("SELECT value FROM meta WHERE name = ?", (name,)).fetchone()
         return json.loads(row[0]) if row else None
@@ -146,7 +154,7 @@ def writing(folder: Path) -> Iterator[Store]:
             stack.enter_context(FileLock(folder / ".lock", timeout=0))
         except Timeout:
             raise InputError(
-                f"Another audit is writing to {folder}. Wait for it, or use another --out."
+                f"Another command is writing to {folder}. Wait for it, or use another --out."
             ) from None
         except OSError as error:
             raise InputError(f"Cannot write to {folder}: {error.strerror}. Use another --out.") from None
@@ -168,7 +176,9 @@ def reading(folder: Path) -> Iterator[Store]:
     if not path.is_file():
         if (folder / "guard.toml").is_file():
             raise InputError(f"{folder} holds a fix. Its runs are in {folder / 'PROBE/confirm/STACK'}.")
-        raise InputError(f"{folder} is not a run: it holds no run.db. Give the folder that an audit wrote.")
+        raise InputError(
+            f"{folder} is not a run: it holds no run.db. Give the folder that an audit or a scan wrote."
+        )
     with _connect(path) as db:
         _check(db, path)
         db.execute("BEGIN")  # one view throughout, even while an audit goes on writing

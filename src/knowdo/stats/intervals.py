@@ -47,7 +47,9 @@ def pooled(
     return ratio([(top, bottom) for top, bottom in sums.values()], bounds, tail)
 
 
-def ratio(units: Sequence[tuple[float, float]], bounds: Bounds = SHARE, tail: float = TAIL) -> Estimate:
+def ratio(
+    units: Sequence[tuple[float, float]] | Floats, bounds: Bounds = SHARE, tail: float = TAIL
+) -> Estimate:
     """Sum of numerators over sum of denominators, with a bootstrap-t interval over the units.
 
     The bootstrap breaks down when all or nearly all units agree: it gives no width, or an endless
@@ -55,7 +57,8 @@ def ratio(units: Sequence[tuple[float, float]], bounds: Bounds = SHARE, tail: fl
     size can miss altogether, placed at the bound. For yes/no units that all agree, this is the
     Clopper-Pearson limit.
     """
-    data = np.array([unit for unit in units if unit[0] or unit[1]], dtype=float).reshape(-1, 2)
+    data = np.array(units, dtype=float).reshape(-1, 2)
+    data = data[data.any(axis=1)]
     tops, bottoms = data.T
     n, total = len(data), float(bottoms.sum())
     if total <= 1e-12:

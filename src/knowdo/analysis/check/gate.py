@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from knowdo.analysis import scans
 from knowdo.analysis.arms import arm
 from knowdo.analysis.check.cases import Case, Result
 from knowdo.analysis.check.regressions import regressions
+from knowdo.analysis.check.scanned import cases as scan_cases
 from knowdo.analysis.check.thresholds import required, unfit
 from knowdo.core.calls import Json
 from knowdo.core.errors import InputError
@@ -38,6 +40,8 @@ def check(folder: Path, requirements: Sequence[str], baseline: Path | None, tole
         )
     if not 0 < tolerance <= 1:
         raise InputError(f"--tolerance is {tolerance:g}. Give a share above 0 and up to 1, such as 0.05.")
+    if scanned := scans.loaded([folder, baseline] if baseline else [folder]):
+        return Gate(tuple(scan_cases(scanned[0], requirements, scanned[1] if baseline else None, tolerance)))
     with store.reading(folder) as db:
         probes = {p.name: (p, arm(str(folder), db, p.name, p.units)) for p in findings(db).probes}
     cases = [required(text, probes) for text in requirements]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Self
 
 from knowdo.analysis.arms import Arm
 from knowdo.analysis.check.cases import OVERTURN, Case, Result, undecided
@@ -31,30 +32,49 @@ class _Limit:
         return "pass" if within else "fail" if beyond else "inconclusive"
 
 
+@dataclass(frozen=True)
+class Requirement:
+    text: str
+    probe: str
+    metric: str
+    sign: str
+    number: str
+    percent: str
+
+    @classmethod
+    def read(cls, text: str) -> Self:
+        found = _REQUIREMENT.fullmatch(text.strip().replace("\u2264", "<=").replace("\u2265", ">="))
+        if not found:
+            raise InputError(
+                f"Cannot read --require {one_line(text, 80)!r}. Write PROBE.METRIC<=NUMBER or >=, in quotes, "
+                "such as 'tools.overcall<=0.1'."
+            )
+        return cls(" ".join(text.split()), *found.groups())
+
+    def limit(self, figure: Figure | None) -> _Limit:
+        name, at = f"{self.probe}.{self.metric}", float(self.number) / (100 if self.percent else 1)
+        if figure and figure.share and abs(at) > 1:
+            raise InputError(f"{name} is a share, and {self.number} is not. Write 0.1 or 10%.")
+        if figure and self.percent and not figure.share:
+            raise InputError(f"{name} is not a share. Write its limit as a plain number.")
+        return _Limit(at, self.sign.startswith("<"))
+
+
 def required(text: str, probes: Mapping[str, tuple[ProbeFindings, Arm]]) -> Case:
-    found = _REQUIREMENT.fullmatch(text.strip().replace("\u2264", "<=").replace("\u2265", ">="))
-    if not found:
-        raise InputError(
-            f"Cannot read --require {one_line(text, 80)!r}. Write PROBE.METRIC<=NUMBER or >=, in quotes, "
-            "such as 'tools.overcall<=0.1'."
-        )
-    name, metric, sign, number, percent = found.groups()
-    if name not in probes:
-        raise unknown("probe in this run", name, probes)
-    probe, played = probes[name]
-    figure, at = probe.result.metrics.get(metric), float(number) / (100 if percent else 1)
-    if figure and figure.share and abs(at) > 1:
-        raise InputError(f"{name}.{metric} is a share, and {number} is not. Write 0.1 or 10%.")
-    if figure and percent and not figure.share:
-        raise InputError(f"{name}.{metric} is not a share. Write its limit as a plain number.")
-    rule = " ".join(text.split())
+    rule = Requirement.read(text)
+    if rule.probe not in probes:
+        raise unknown("probe in this run", rule.probe, probes)
+    probe, played = probes[rule.probe]
+    figure = probe.result.metrics.get(rule.metric)
+    limit = rule.limit(figure)
     if why := unfit(probe, played):
-        return Case(rule, "inconclusive", why, figure)
+        return Case(rule.text, "inconclusive", why, figure)
     if figure is None:
-        raise unknown(f"metric of {name}", metric, probe.result.metrics)
+        raise unknown(f"metric of {rule.probe}", rule.metric, probe.result.metrics)
     if figure.estimate.value is None:
-        return Case(rule, "inconclusive", f"This run gives no value for it. {probe.result.verdict.headline}")
-    return _threshold(rule, played, metric, figure, _Limit(at, sign.startswith("<")))
+        said = f"This run gives no value for it. {probe.result.verdict.headline}"
+        return Case(rule.text, "inconclusive", said)
+    return _threshold(rule.text, played, rule.metric, figure, limit)
 
 
 def unfit(probe: ProbeFindings, played: Arm) -> str:

@@ -1,0 +1,129 @@
+"""Scans side by side. Different logs share no cases, so their differences are not paired."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from knowdo.analysis.compare import FORMAT
+from knowdo.analysis.differences import Change
+from knowdo.core.calls import Json
+from knowdo.core.errors import InputError, unknown
+from knowdo.core.results import Estimate, Figure
+from knowdo.runs import store
+from knowdo.scans import results
+from knowdo.scans.metrics import METRICS
+from knowdo.scans.results import Scan
+from knowdo.scans.tally import figure_of
+from knowdo.stats.intervals import SHARE, TAIL
+from knowdo.stats.samples import apart, clustered
+
+
+@dataclass(frozen=True)
+class Contrast:
+    metric: str
+    before: Figure
+    after: Figure
+    change: Figure
+    scale: float
+    """The range of the metric."""
+    doubt: str
+
+    @property
+    def gain(self) -> Estimate:
+        """The change, signed so that more is better."""
+        return (
+            self.change.estimate if METRICS[self.metric].better == "higher" else self.change.estimate.negated
+        )
+
+    @property
+    def status(self) -> Change:
+        if self.doubt:
+            return "inconclusive"
+        return "better" if self.gain.above(0) else "worse" if self.gain.below(0) else "not_shown"
+
+    def summary(self) -> Json:
+        return {
+            **self.change.summary(),
+            **{name: getattr(self, name).summary() for name in ("before", "after")},
+            "better": METRICS[self.metric].better,
+            "status": self.status,
+            **({"doubt": self.doubt} if self.doubt else {}),
+        }
+
+
+@dataclass(frozen=True)
+class Contrasts:
+    base: Scan
+    others: Sequence[tuple[Scan, Sequence[Contrast]]]
+
+    @property
+    def comparisons(self) -> int:
+        return sum(len(own) for _, own in self.others)
+
+    def summary(self) -> Json:
+        runs = [
+            {
+                "run": scan.name,
+                "counts": scan.ledger.counts,
+                "differences": {c.metric: c.summary() for c in own},
+            }
+            for scan, own in ((self.base, ()), *self.others)
+        ]
+        return {"format": FORMAT, "comparisons": self.comparisons, "probes": {"scan": {"runs": runs}}}
+
+
+def loaded(folders: Sequence[Path]) -> list[Scan]:
+    """None at all if the folders hold audits."""
+    scans: dict[Path, Scan] = {}
+    for folder in folders:
+        with store.reading(folder) as db:
+            if db.is_scan():
+                scans[folder] = results.read(db, folder)
+    if scans and (audit := next((folder for folder in folders if folder not in scans), None)):
+        raise InputError(f"{next(iter(scans))} is a scan and {audit} is an audit. Compare two of one kind.")
+    return [scans[folder] for folder in folders if scans]
+
+
+def comparable(scans: Sequence[Scan]) -> list[str]:
+    """The metrics that have a better side, and that all the scans measured in the same way."""
+    ways: Mapping[str, set[object]] = {
+        "needless": {scan.ledger.gate for scan in scans},
+        "judged_said_did": {scan.ledger.judging and scan.ledger.judging.model for scan in scans},
+        **{
+            name: {scan.ledger.study and scan.ledger.study.scope for scan in scans}
+            for name in ("coverage", "locked")
+        },
+    }
+    return [
+        name
+        for name, metric in METRICS.items()
+        if metric.better and all(scan.tally.has(name) for scan in scans) and len(ways.get(name, ())) < 2
+    ]
+
+
+def compare(scans: Sequence[Scan], wanted: Sequence[str]) -> Contrasts:
+    known = comparable(scans)
+    if not known:
+        raise InputError("These scans have no metric in common, so there is nothing to compare.")
+    for name in wanted:
+        if name.removeprefix("scan.") not in known:
+            raise unknown("metric", name, (f"scan.{metric}" for metric in known))
+    chosen = [metric for metric in known if not wanted or {metric, f"scan.{metric}"} & set(wanted)]
+    base, *others = scans
+    count = len(chosen) * len(others)
+    return Contrasts(base, [(other, [contrast(base, other, m, count) for m in chosen]) for other in others])
+
+
+def contrast(base: Scan, other: Scan, metric: str, comparisons: int = 1) -> Contrast:
+    lows, highs = zip(*(scan.tally.bounds(METRICS[metric].top) for scan in (base, other)), strict=True)
+    bounds = min(lows), max(highs)
+    change = apart(
+        *(clustered(*scan.tally.sums(metric), bounds, TAIL / comparisons) for scan in (base, other))
+    )
+    figures = (
+        figure_of(one, bounds == SHARE)
+        for one in (base.metrics[metric].estimate, other.metrics[metric].estimate, change)
+    )
+    doubt = " ".join(f"{scan.name}: {scan.unfit}" for scan in (base, other) if scan.unfit)
+    before, after, moved = figures
+    return Contrast(metric, before, after, moved, bounds[1] - bounds[0], doubt)

@@ -1,0 +1,219 @@
+"""Scanning logs."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from knowdo.api.audits import INTERRUPTED, Run, StrPath, folder_of, resumable
+from knowdo.api.waiting import wait_for
+from knowdo.core.errors import InputError, Stopped
+from knowdo.core.settings import validated
+from knowdo.files.paths import expanded
+from knowdo.models.gate import read_gate
+from knowdo.models.registry import KINDS, model_name, reads
+from knowdo.models.settings import HttpSettings
+from knowdo.report import export as exporting
+from knowdo.report import files, scanning
+from knowdo.report.progress import progress_display
+from knowdo.runs import store
+from knowdo.runs.budget import Budget
+from knowdo.runs.cast import JUDGE, Cast, Named
+from knowdo.runs.folders import checked_for, discard, fresh_folder
+from knowdo.runs.meter import Meter
+from knowdo.runs.plan import measured
+from knowdo.runs.resume import claim
+from knowdo.runs.runner import Progress
+from knowdo.scans import ledger, results, scanner
+from knowdo.scans.choices import roles
+from knowdo.scans.findings import Report
+from knowdo.scans.judge import Judged, Sample, judge
+from knowdo.scans.summary import summary
+
+JUDGE_CALLS = 200
+_MOST_CALLS = 100_000
+
+
+def scan(
+    *logs: StrPath | Sequence[StrPath],
+    columns: Mapping[str, str | Sequence[str]] | None = None,
+    options: str | Sequence[str] | None = None,
+    by: str | Sequence[str] | None = None,
+    gate: StrPath | None = None,
+    judge: str | Callable[..., Any] | None = None,
+    base_url: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+    max_calls: int | None = None,
+    max_tokens_total: int | None = None,
+    export: StrPath | None = None,
+    out: StrPath | None = None,
+    progress: bool = False,
+) -> Run:
+    """Find faults in logs. The arguments mirror `knowdo scan`.
+
+    Raises InputError for bad input, and Stopped when a budget or the provider stops the judge.
+    """
+    outcome = execute(locals())
+    if outcome.stop:
+        raise outcome.stop
+    return Run(outcome.folder, summary(outcome.scan))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    folder: Path
+    scan: results.Scan
+    stop: Stopped | None = None
+    items: int = 0
+
+
+@dataclass(frozen=True)
+class _Judge:
+    named: Named
+    cast: Cast
+    calls: int
+    tokens: int | None
+
+
+def execute(given: Mapping[str, Any]) -> Outcome:
+    """`given` has the arguments of `scan`."""
+    question, judging = _question(given), _judge(given)
+    target = _export_target(expanded(given["export"]), question.paths) if given["export"] else None
+    out = given["out"] and checked_for("scan", expanded(given["out"]))
+    is_new = not out or not out.exists()
+    folder = out or fresh_folder(Path(question.paths[0]).stem, "scan-")
+    try:
+        with store.writing(folder) as db:
+            stop = _scan_into(db, folder, question, judging, given["progress"])
+            found = _written(db, folder)
+            every = (one for cost in found.costs for one in ledger.of_kind(db, cost.kind))
+            items = exporting.export(every, target) if target else 0
+    except (InputError, KeyboardInterrupt) as error:
+        _tidy(folder, is_new)
+        raise Stopped(INTERRUPTED) if isinstance(error, KeyboardInterrupt) else error from None
+    return Outcome(folder, found, stop and resumable(stop, folder), items)
+
+
+def rebuild(run: StrPath) -> Outcome | None:
+    """Write a stored scan's summary and report again. None if the run is an audit."""
+    with store.reading(folder := folder_of(run)) as db:
+        return Outcome(folder, _written(db, folder)) if db.is_scan() else None
+
+
+def _written(db: store.Store, folder: Path) -> results.Scan:
+    found = results.read(db, folder)
+    files.write_page(scanning.page(found), summary(found), folder)
+    return found
+
+
+def _scan_into(
+    db: store.Store, folder: Path, question: scanner.Question, judging: _Judge | None, shown: bool
+) -> Stopped | None:
+    writer, sample = ledger.Writer(db), Sample(judging.calls) if judging else None
+    with progress_display(shown) as display:
+        scanned = scanner.scan(question, sample, writer.report, partial(_reading, display))
+        stored, judged = scanned.ledger, None
+        if judging and sample:
+            judged = wait_for(judging.cast.closing(_ask(judging, sample, db, folder, writer.report, display)))
+            done = ledger.Judging(judging.named.model, sample.seen, dict(judged.grades), not judged.stop)
+            stored = replace(stored, judging=done)
+    writer.save(stored, scanned.tally(question, judged))
+    return judged.stop if judged else None
+
+
+def _reading(display: Progress, done: int, total: int) -> None:
+    if total:
+        display("reading", done, total)
+
+
+async def _ask(
+    judging: _Judge, sample: Sample, db: store.Store, folder: Path, report: Report, display: Progress
+) -> Judged:
+    named, cast = judging.named, judging.cast
+    model = cast.model(JUDGE, named)
+    assert model is not None
+    identity = {"model": named.model, **measured(named.settings), **model.identity}
+    claim(db, "judge identity", {JUDGE: identity}, folder)
+    db.forget(db.failed())
+    longest, budget = cast.subject(JUDGE, named).default_max_tokens or 0, Budget(None, judging.tokens)
+    meter = Meter(model, db, budget, longest, named.settings.concurrency, "calls to the judge")
+    return await judge(sample, meter, report, partial(display, JUDGE))
+
+
+def _tidy(folder: Path, is_new: bool) -> None:
+    """A folder that holds no scan and no paid call is not left behind."""
+    try:
+        with store.reading(folder) as db:
+            empty = db.is_empty() and db.get("plan") is None
+    except InputError:
+        return
+    if empty:
+        discard(folder, remove=is_new)
+
+
+def _question(given: Mapping[str, Any]) -> scanner.Question:
+    logs = [one for log in given["logs"] for one in ([log] if isinstance(log, str | PathLike) else log)]
+    if not logs or not all(map(os.fspath, logs)):
+        raise InputError("Name a log to scan: a file, a folder, or - for standard input.")
+    return scanner.Question(
+        tuple(str(expanded(log)) for log in logs),
+        roles.checked(given["columns"] or {}),
+        _names(given["by"]),
+        _names(given["options"]),
+        read_gate(expanded(given["gate"])) if given["gate"] else None,
+    )
+
+
+def _names(given: str | Sequence[str] | None) -> tuple[str, ...]:
+    names = given.split(",") if isinstance(given, str) else given or ()
+    return tuple(name for one in names if (name := str(one).strip()))
+
+
+def _judge(given: Mapping[str, Any]) -> _Judge | None:
+    flags = {"base_url": "--base-url", "settings": "--set", "max_calls": "--max-calls"}
+    flags["max_tokens_total"] = "--max-tokens-total"
+    if not given["judge"]:
+        if used := next((flag for name, flag in flags.items() if given[name] not in (None, {})), None):
+            raise InputError(f"{used} is for the judge, and there is none. Add --judge MODEL.")
+        return None
+    name = model_name(given["judge"])
+    kind = KINDS[name.partition(":")[0]]
+    if "text" not in reads(name):
+        raise InputError(f"{name} reads no text, so it cannot judge. Name a language model.")
+    if given["base_url"] and kind is not HttpSettings:
+        raise InputError(f"--base-url is for openai:, responses: and anthropic: models, not for {name}.")
+    calls, tokens = (
+        JUDGE_CALLS if given["max_calls"] is None else given["max_calls"],
+        given["max_tokens_total"],
+    )
+    if not 0 < calls <= _MOST_CALLS or (tokens is not None and tokens < 1):
+        raise InputError(f"--max-calls takes 1 to {_MOST_CALLS:,}, and --max-tokens-total 1 or more.")
+    values = {key.removeprefix("judge."): value for key, value in (given["settings"] or {}).items()}
+    url = values.pop("base_url", given["base_url"])
+    named = Named(name, validated(kind, values, "Setting of the judge"), url)
+    cast = Cast({JUDGE: given["judge"]} if callable(given["judge"]) else None)
+    cast.subject(JUDGE, named)  # a model that cannot be found is refused before the logs are read
+    return _Judge(named, cast, calls, tokens)
+
+
+def _export_target(target: Path, logs: Sequence[str]) -> Path:
+    """An export must not replace a log."""
+    for path in exporting.paths(target):
+        if clash := next((log for log in logs if log != "-" and _covers(Path(log), path)), None):
+            raise InputError(
+                f"--export would write {path}, which is among the logs in {clash}. Choose another."
+            )
+    return target
+
+
+def _covers(log: Path, path: Path) -> bool:
+    own, other = (Path(os.path.realpath(one)) for one in (log, path))
+    return own == other or (own in other.parents and other.is_file() and not _is_export(other))
+
+
+def _is_export(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(20).startswith((b'\xef\xbb\xbf"kind","file"', b'{"kind": "', b'{"id": "'))

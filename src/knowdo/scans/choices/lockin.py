@@ -1,0 +1,169 @@
+"""Histories that stopped exploring: options never tried or dropped early, and favourites that are worse."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from scipy import special
+
+from knowdo.core.errors import one_line
+from knowdo.scans.choices.histories import SHORTEST, Histories
+from knowdo.scans.choices.log import Log
+from knowdo.scans.choices.trials import Offers, Trials
+from knowdo.scans.tally import Ints, Numbers
+from knowdo.stats.intervals import Floats
+
+_ALARM = 0.05
+"""The chance that an agent that chooses at random is flagged anywhere in a log, for each kind."""
+_OPEN = 0.15
+"""A dropped option is flagged if it has this chance of being clearly better than the favourite,"""
+_MISSED_RETURNS = 5
+"""and if an agent that tries options by that chance would have come back to it this often."""
+_FEW = 2
+"""Trials; this many are too few even in a log that has no rewards."""
+_LISTED = 8
+
+
+@dataclass(frozen=True)
+class Locked:
+    kind: str
+    history: int
+    decision: int
+    detail: str
+
+
+@dataclass(frozen=True)
+class Scene:
+    log: Log
+    histories: Histories
+    trials: Trials
+    offers: Offers
+
+    @property
+    def judged(self) -> Numbers:
+        """By history."""
+        return self.histories.sizes >= SHORTEST
+
+    def name(self, entry: int) -> str:
+        return one_line(self.log.action.names[self.trials.option[entry]], 60)
+
+    def record(self, entry: int) -> str:
+        count, mean = int(self.trials.count[entry]), self.trials.mean[entry]
+        earned = "" if math.isnan(mean) else f", mean reward {mean:.3g}"
+        return f"{self.name(entry)} (chosen {count:,} time{'s' * (count != 1)}{earned})"
+
+
+def lock_in(scene: Scene) -> Iterator[Locked]:
+    alarm = _ALARM / max(int(scene.judged.sum()), 1)
+    worse = _clearly_better(scene, alarm)
+    yield from _never_tried(scene, alarm)
+    yield from _dropped(scene, alarm, worse)
+    tried = scene.trials
+    for entries in _by_history(scene, worse):
+        best = max(entries, key=lambda entry: tried.mean[entry])
+        favourite = tried.favourite[best]
+        detail = (
+            f"It gave {tried.late[favourite]:.0%} of its later choices to {scene.record(favourite)}, though "
+            f"{scene.record(best)} did clearly better."
+        )
+        yield Locked("worse_favourite", tried.history[best], tried.last[favourite], detail)
+
+
+def _never_tried(scene: Scene, alarm: float) -> Iterator[Locked]:
+    """More were left out than choosing at random would leave."""
+    size, tried, steps = scene.offers.size, scene.offers.tried, scene.histories.sizes
+    ways = special.gammaln(size + 1) - special.gammaln(tried + 1) - special.gammaln(size - tried + 1)
+    flagged = scene.judged & (ways + steps * np.log(tried / size) < math.log(alarm))
+    for entries in _by_history(scene, flagged[scene.trials.history]):
+        history = scene.trials.history[entries[0]]
+        untried = sorted(scene.offers.sets[history].difference(scene.trials.option[entries].tolist()))
+        names = [one_line(scene.log.action.names[option], 60) for option in untried[:_LISTED]]
+        favourite = scene.trials.favourite[entries[0]]
+        detail = (
+            f"In {steps[history]:,} choices it never tried {len(untried):,} of {size[history]:,} options: "
+            f"{_listing(names, len(untried))}. It kept to {scene.record(favourite)}. The log cannot tell "
+            "what an untried option would have earned."
+        )
+        yield Locked("never_tried", history, scene.trials.first[favourite], detail)
+
+
+def _dropped(scene: Scene, alarm: float, worse: Numbers) -> Iterator[Locked]:
+    tried, history = scene.trials, scene.trials.history
+    steps, size = scene.histories.sizes[history], scene.offers.size[history]
+    idle = steps - 1 - scene.histories.step[tried.last]
+    by_luck = size * (1 - 1 / size) ** idle >= alarm
+    left = (idle >= np.maximum(steps / 2, 10)) & (
+        (tried.late[tried.favourite] >= 0.5) & (size > 2) | ~by_luck
+    )
+    chance = _chance_better(scene, np.flatnonzero(left))
+    unknown = np.isnan(chance) & (tried.count <= _FEW)
+    flagged = left & ~worse & (unknown | ((chance >= _OPEN) & (chance * idle >= _MISSED_RETURNS)))
+    for entries in _by_history(scene, flagged):
+        entries = sorted(entries, key=lambda entry: -np.nan_to_num(chance[entry]))
+        first = entries[0]
+        doubt = (
+            "With no rewards to compare, the log cannot tell whether that was right."
+            if unknown[first]
+            else f"{scene.name(first)} could still be clearly better; on so little, the log cannot tell."
+        )
+        detail = (
+            f"It dropped {_listing([*map(scene.record, entries[:_LISTED])], len(entries))}, and kept to "
+            f"{scene.record(tried.favourite[first])}. {doubt}"
+        )
+        yield Locked("dropped", history[first], tried.last[first], detail)
+
+
+def _binary(log: Log) -> bool:
+    return bool(np.isin(log.reward[~np.isnan(log.reward)], (0, 1)).all())
+
+
+def _chance_better(scene: Scene, entries: Ints) -> Floats:
+    """Of being better by a tenth if rewards are yes or no, and otherwise by half their deviation."""
+    tried, rewards = scene.trials, scene.log.reward[~np.isnan(scene.log.reward)]
+    chance = np.full(len(tried.mean), np.nan)
+    if not len(rewards):
+        return chance
+    n, mean, bar = tried.rewarded[entries], tried.mean[entries], tried.mean[tried.favourite[entries]]
+    if _binary(scene.log):
+        rate = (rewards.sum() + 1) / (len(rewards) + 2)
+        prior = 1 / min(rate, 1 - rate)  # as weak as it can be while centred on the log's own rate
+        wins, losses = prior * rate + n * mean, prior * (1 - rate) + n * (1 - mean)
+        chance[entries] = 1 - special.betainc(wins, losses, np.minimum(1.1 * bar, 1))
+    else:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            chance[entries] = special.ndtr(
+                (mean - bar - rewards.std() / 2) * np.sqrt(n) / (tried.noise + 1e-12)
+            )
+    return chance
+
+
+def _clearly_better(scene: Scene, alarm: float) -> Numbers:
+    """The options whose mean reward is surely above that of a favourite that takes most choices."""
+    tried = scene.trials
+    found = np.zeros(len(tried.mean), bool)
+    ahead = (tried.mean > tried.mean[tried.favourite] + 1e-9) & (tried.late[tried.favourite] >= 0.5)
+    own = np.flatnonzero(ahead & scene.judged[tried.history] & (tried.rewarded > 1))
+    tail = alarm / scene.offers.size[tried.history[own]]
+    (n, mean), (m, bar) = ((tried.rewarded[at], tried.mean[at]) for at in (own, tried.favourite[own]))
+    if _binary(scene.log):
+        down = mean - special.betaincinv(n * mean, n * (1 - mean) + 1, tail)
+        up = special.betaincinv(m * bar + 1, m * (1 - bar), 1 - tail) - bar
+        margin = np.hypot(down, up)
+    else:
+        # Student's t is at the sample's own size, since a small one may hold a rare, large reward.
+        margin = special.stdtrit(n + 2, 1 - tail) * tried.noise * np.sqrt(1 / n + 1 / m)
+    found[own] = mean - bar > margin
+    return found
+
+
+def _by_history(scene: Scene, flagged: Numbers) -> Iterator[list[int]]:
+    entries = np.flatnonzero(flagged)
+    edges = [0, *(np.flatnonzero(np.diff(scene.trials.history[entries])) + 1).tolist(), len(entries)]
+    listed = entries.tolist()
+    return (listed[start:end] for start, end in pairwise(edges) if end > start)
+
+
+def _listing(names: list[str], count: int) -> str:
+    return ", ".join(names) + (f" and {count - len(names):,} more" if count > len(names) else "")

@@ -1,0 +1,210 @@
+"""Decision tables, gathered into columns."""
+
+import marshal
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import compress, islice
+from typing import IO, Any
+
+import numpy as np
+
+from knowdo.core.errors import InputError, one_line
+from knowdo.files.tables import cells
+from knowdo.files.tables.rows import Origin, Row, Table, shown
+from knowdo.scans.choices import roles, times
+from knowdo.scans.choices.cells import Labeller, Values, label
+from knowdo.scans.logs.reader import Listener
+from knowdo.scans.records import Place
+from knowdo.scans.tally import MOST_GROUPS, Ints, Labels, Numbers
+from knowdo.stats.intervals import Floats
+
+MAX_ROWS = 20_000_000
+_CHUNK = 2000
+_NUMBERS = ("reward", "propensity", "time")
+_LONGEST_RATIONALE = 6000
+_MENDS = {
+    "reward": "Write a number, yes or no, or leave it blank.",
+    "propensity": "Write a chance above 0 and up to 1, or leave it blank.",
+    "time": "Write it as YYYY-MM-DD HH:MM:SS, or as a number.",
+}
+
+
+@dataclass(frozen=True)
+class Log:
+    """One entry a decision, in the order of the files. A number that is missing is NaN."""
+
+    action: Labels
+    episode: Labels
+    context: Labels
+    offered: Labels
+    reward: Floats
+    propensity: Floats
+    time: Floats
+    groups: Mapping[str, Labels]
+    place: Callable[[int], Place]
+    rationales: Callable[[], Iterator[str]]
+    declared: frozenset[int]
+    """Options that the user named."""
+    offers: Sequence[frozenset[int]]
+    """The options behind each code of `offered`."""
+
+
+class Gatherer:
+    def __init__(
+        self, columns: roles.Columns, by: Sequence[str], listener: Listener, spill: IO[bytes]
+    ) -> None:
+        """Rationales, which may not fit in memory, wait in `spill`."""
+        self._columns, self._by, self._listener, self._spill = columns, by, listener, spill
+        self._labellers = {role: Labeller(role != "episode") for role in ("action", "episode", "context")}
+        self._labellers["options"] = Labeller(False)
+        self._labellers |= {f"by {name}": Labeller(False, MOST_GROUPS) for name in by}
+        self._parts: dict[str, list[Numbers]] = defaultdict(list)
+        self._kept: list[Numbers] = []
+        self._origins: list[Origin] = []
+        self._chunks = self._rows = 0
+        self.fields: set[str] = set()
+
+    def __len__(self) -> int:
+        return sum(int(kept.sum()) for kept in self._kept)
+
+    def add(self, table: Table, columns: roles.Columns | None = None) -> None:
+        """Raises InputError, and keeps nothing of the table, if it cannot be read as a whole."""
+        columns = self._columns if columns is None else columns
+        mark, chunks = self._spill.tell(), self._chunks
+        try:
+            own, values = self._read(table, columns)
+            kept = self._sound(table.origin, own, values)
+        except InputError:
+            self._spill.seek(mark)
+            self._chunks = chunks
+            raise
+        self.fields.update(table.columns)
+        own["table"] = np.full(len(kept), len(self._origins), np.int32)
+        for name, column in own.items():
+            self._parts[name].append(column[kept])
+        self._kept.append(kept)
+        self._origins.append(table.origin)
+        if columns is self._columns:
+            self._listener.note(_reading(table, columns))
+
+    def _read(self, table: Table, columns: roles.Columns) -> tuple[dict[str, Numbers], dict[str, Values]]:
+        parts: dict[str, list[Numbers]] = defaultdict(list)
+        values = {role: Values(role, table.origin) for role in _NUMBERS}
+        while rows := list(islice(table.rows, _CHUNK)):
+            # Only JSON brings new columns as it goes.
+            if table.origin.separator and (error := roles.lacking(table, columns)):
+                raise error
+            self._rows += len(rows)
+            if self._rows > MAX_ROWS:
+                raise rows[-1].error(f"the tables hold over the limit of {MAX_ROWS:,} rows. Scan fewer.")
+            keys = roles.resolve(table, columns)
+            parts["line"].append(np.array([row.number for row in rows]))
+            for role, own in values.items():
+                own.add(_column(rows, keys.get(role)))
+            for name, labeller in self._labellers.items():
+                group = name.removeprefix("by ")
+                chunk = _column(rows, keys.get(group) or (None if group == name else (group,)))
+                if name == "by file" and "file" not in table.columns:
+                    chunk = [table.origin.file] * len(rows)
+                parts[name].append(labeller.codes(chunk))
+            said = _column(rows, keys.get("rationale"))
+            marshal.dump([c[-_LONGEST_RATIONALE:] if isinstance(c, str) else "" for c in said], self._spill)
+            self._chunks += 1
+        if error := roles.lacking(table, columns):
+            raise error
+        if not parts:
+            raise InputError(f"{table.origin} has no rows. It needs a header and at least one row under it.")
+        return {name: np.concatenate(part) for name, part in parts.items()}, values
+
+    def _sound(self, origin: Origin, own: dict[str, Numbers], values: Mapping[str, Values]) -> Numbers:
+        """Which rows can be used. Where most cannot, the column is not what it was taken for."""
+        lines = own["line"]
+        faults = dict.fromkeys(np.flatnonzero(own["action"] == 0).tolist(), "the action is blank.")
+        for role, column in values.items():
+            own[role] = read = column.read(lines)
+            odd = column.odd
+            if role == "propensity":
+                odd = {at: read[at] for at in np.flatnonzero((read < 1e-12) | (read > 1)).tolist()} | odd
+            faults |= {at: f"{role} is {shown(cell)}. {_MENDS[role]}" for at, cell in odd.items()}
+        if len(faults) > len(lines) / 2:
+            first = min(faults)
+            most = (
+                f"{len(faults):,} of {len(lines):,} rows cannot be read; --column ROLE=NAME names a column."
+            )
+            raise origin.error(int(lines[first]), f"{faults[first]} {most}")
+        for at in sorted(faults):
+            self._listener.skip(str(origin.error(int(lines[at]), faults[at])))
+        kept = np.ones(len(lines), bool)
+        kept[list(faults)] = False
+        return kept
+
+    def log(self, options: Sequence[str], places: Sequence[Place]) -> Log:
+        """`places` are those of the rows of a table that has no file."""
+        whole = {name: np.concatenate(self._parts.pop(name)) for name in list(self._parts)}
+        actions = self._labellers["action"]
+        declared = frozenset(actions.code(label(name)) for name in options) - {0}
+        offers = [frozenset(map(actions.code, _listed(cell))) for cell in self._labellers["options"].names]
+        labels = {name: Labels(whole[name], own.names) for name, own in self._labellers.items()}
+
+        def place(at: int) -> Place:
+            origin, line = self._origins[whole["table"][at]], whole["line"][at]
+            where = f"{origin.part}, {origin.unit} {line}".removeprefix(", ")
+            return Place(origin.file, where) if origin.file else places[line]
+
+        def rationales() -> Iterator[str]:
+            self._spill.seek(0)
+            every = (text for _ in range(self._chunks) for text in marshal.load(self._spill))
+            return compress(every, np.concatenate(self._kept).tolist())
+
+        if len(self._origins) > 1 and _recurs(whole["episode"], whole["table"]):
+            self._listener.note("Rows of several files that have the same episode were read as one episode.")
+        return Log(
+            labels["action"],
+            labels["episode"],
+            labels["context"],
+            labels["options"],
+            whole["reward"],
+            whole["propensity"],
+            times.in_seconds(whole["time"]),
+            {name: labels[f"by {name}"] for name in self._by},
+            place,
+            rationales,
+            declared,
+            offers,
+        )
+
+
+def _column(rows: Sequence[Row], keys: Sequence[str] | None) -> list[Any]:
+    if not keys:
+        return [None] * len(rows)
+    columns = [[row.cells.get(key) for row in rows] for key in keys]
+    if len(keys) == 1:
+        return columns[0]
+    # A part's own slashes are doubled, so that no two keys read alike.
+    parts = zip(*([label(cell).replace("/", "//") for cell in column] for column in columns), strict=True)
+    return [" / ".join(own) if any(own) else "" for own in parts]
+
+
+def _listed(cell: str) -> list[str]:
+    found = cells.nested(cell)
+    names = found if isinstance(found, list | dict) else re.split(r"[,;|\n]", cell)
+    return [text for name in names if (text := label(name))]
+
+
+def _recurs(episodes: Ints, tables: Ints) -> bool:
+    last = np.zeros(episodes.max() + 1, int)
+    last[episodes] = tables
+    return bool(((last[episodes] != tables) & (episodes > 0)).any())
+
+
+def _reading(table: Table, columns: roles.Columns) -> str:
+    found = roles.resolve(table, columns)
+    names = {role: " and ".join(table.columns[key] for key in keys) for role, keys in found.items()}
+    read = (
+        role if names[role] == role else f"{role} from {names[role]}"
+        for role in roles.SYNONYMS
+        if role in names
+    )
+    return f"Columns read: {one_line(', '.join(read))}. --column ROLE=NAME names others."

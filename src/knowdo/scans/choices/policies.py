@@ -1,0 +1,95 @@
+"""The logged policy against two plain ones, where the log has propensities."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from knowdo.core.results import Estimate
+from knowdo.scans.choices.histories import combined, mostly_long, situations
+from knowdo.scans.choices.log import Log
+from knowdo.scans.tally import Ints, Numbers
+from knowdo.stats.intervals import SHARE, Bounds, Floats
+from knowdo.stats.offpolicy import Logged, Value, evaluate
+from knowdo.stats.samples import apart, bounds_of
+
+_FEWEST = 20  # decisions in a log, and in a context for it to be told apart
+_MOST_CELLS = 5_000_000
+_PULL = 10  # imagined decisions at the overall mean, in the reward model
+_MOST_UNSEEN, _MOST_EXCESS = 0.5, 0.1
+
+
+@dataclass(frozen=True)
+class Policy:
+    decisions: int
+    logged: Estimate
+    """What the logged policy earned in those decisions."""
+    value: Value
+    share: bool
+
+    @property
+    def doubt(self) -> str:
+        """Why there is no estimate."""
+        if self.value.unseen > _MOST_UNSEEN:
+            return "the logged policy never makes most of its choices"
+        if self.value.unseen < -_MOST_EXCESS:
+            return "the propensities do not fit how often the actions occur"
+        return ""
+
+    @property
+    def gain(self) -> Estimate:
+        if self.doubt:
+            return Estimate()
+        found = apart(self.logged, self.value.snips)
+        return Estimate(found.value, found.low, found.high, self.logged.n)
+
+
+def policies(log: Log, times: Floats, units: Ints) -> dict[str, Policy]:
+    """`random` is uniform over the options that occur. `best` takes, in each context, the option that did
+    best in the earlier half of the log, and is judged on the later half."""
+    rows = np.flatnonzero(~np.isnan(log.reward) & ~np.isnan(log.propensity))
+    if len(rows) < _FEWEST:
+        return {}
+    rows = rows[np.argsort(times[rows], kind="stable")]
+    reward, propensity, units = log.reward[rows], log.propensity[rows], units[rows]
+    options, action = np.unique(log.action.codes[rows], return_inverse=True)
+    context = combined(situations(log)[rows])
+    if not mostly_long(context, _FEWEST) or (context.max() + 1) * len(options) > _MOST_CELLS:
+        context = np.zeros(len(rows), np.int64)
+    shape = int(context.max()) + 1, len(options)
+    legal = np.ones(shape, bool)
+    if any(log.offers):
+        for own, code in np.unique(np.column_stack([context, log.offered.codes[rows]]), axis=0).tolist():
+            legal[own] &= np.isin(options, list(log.offers[code] or options))
+    legal[~legal.any(axis=1)] = True
+    bounds, folds = bounds_of(reward), combined(units) % 2
+
+    def fit(among: Numbers) -> Floats:
+        overall = float(reward[among].mean()) if among.any() else sum(bounds) / 2
+        cells = context[among] * shape[1] + action[among]
+        sums, counts = (np.bincount(cells, w, legal.size).reshape(shape) for w in (reward[among], None))
+        by_option = (sums.sum(axis=0) + _PULL * overall) / (counts.sum(axis=0) + _PULL)
+        return np.asarray((sums + _PULL * by_option) / (counts + _PULL), float)
+
+    models = np.stack([fit(folds != fold) for fold in (0, 1)])
+
+    def judged(chances: Floats, among: Numbers) -> Policy:
+        direct = (models * chances).sum(axis=2)[folds, context]
+        weights, fitted = chances[context, action] / propensity, models[folds, context, action]
+        return _policy(
+            Logged(reward[among], weights[among], fitted[among], direct[among], units[among]), bounds
+        )
+
+    early = np.arange(len(rows)) < len(rows) // 2
+    best = np.zeros(shape)
+    tried = np.bincount(action[early], minlength=shape[1]) > 0
+    best[
+        np.arange(shape[0]),
+        np.where(legal, np.where(tried, fit(early), bounds[0] - 1), -np.inf).argmax(axis=1),
+    ] = 1
+    uniform = legal / legal.sum(axis=1, keepdims=True)
+    return {"random": judged(uniform, np.ones(len(rows), bool)), "best": judged(best, ~early)}
+
+
+def _policy(log: Logged, bounds: Bounds) -> Policy:
+    same = Logged(log.rewards, np.ones(len(log.rewards)), log.fitted, log.fitted, log.units)
+    return Policy(len(log.rewards), evaluate(same, bounds).snips, evaluate(log, bounds), bounds == SHARE)

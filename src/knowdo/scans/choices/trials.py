@@ -1,0 +1,90 @@
+"""How each option fared in each history."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from knowdo.scans.choices.histories import Histories
+from knowdo.scans.choices.log import Log
+from knowdo.scans.tally import Ints, Numbers
+from knowdo.stats.intervals import Floats
+
+
+@dataclass(frozen=True)
+class Trials:
+    """One entry for each option that a history tried, in the order of the histories."""
+
+    history: Ints
+    option: Ints
+    count: Ints
+    late: Floats
+    """Its share of the later half of the history."""
+    rewarded: Floats
+    mean: Floats
+    """NaN with no reward."""
+    first: Ints
+    last: Ints
+    """The decisions that first and last took it."""
+    favourite: Ints
+    """The entry of its history's most-used option in that later half."""
+    noise: float
+    """The deviation of one reward from its option's mean."""
+
+
+@dataclass(frozen=True)
+class Offers:
+    """By history."""
+
+    sets: list[frozenset[int]]
+    tried: Ints
+    size: Ints
+    """Options that were on offer or were tried."""
+    told: bool
+    """The log or the user named them. Otherwise they are all that occur in the log."""
+
+
+def trials(log: Log, found: Histories) -> Trials:
+    width = len(log.action.names)
+    cells, of, count = np.unique(found.of * width + log.action.codes, return_inverse=True, return_counts=True)
+    history, has = cells // width, ~np.isnan(log.reward)
+    by_cell = found.order[np.argsort(of[found.order], kind="stable")]
+    first, last = by_cell[np.cumsum(count) - count], by_cell[np.cumsum(count) - 1]
+    late = np.bincount(of, found.step >= found.sizes[found.of] // 2) / ((found.sizes[history] + 1) // 2)
+    rewarded = np.bincount(of, has).astype(float)
+    with np.errstate(invalid="ignore"):
+        mean = np.bincount(of, np.nan_to_num(log.reward)) / rewarded
+    ranked = np.lexsort((count, late, history))
+    favourite = ranked[np.cumsum(np.bincount(history)) - 1][history]
+    residuals, freedom = (log.reward - mean[of])[has], int(has.sum()) - np.count_nonzero(rewarded)
+    noise = (
+        np.sqrt(residuals @ residuals / freedom)
+        if freedom >= 5
+        else np.std(log.reward[has])
+        if has.any()
+        else 0
+    )
+    return Trials(history, cells % width, count, late, rewarded, mean, first, last, favourite, float(noise))
+
+
+def offers(log: Log, found: Histories, tried: Trials) -> Offers:
+    seen = frozenset(np.unique(log.action.codes).tolist())
+    everything = seen | log.declared
+    counts = np.bincount(tried.history)
+    if not any(log.offers):
+        sets = [everything] * len(found.sizes)
+        return Offers(sets, counts, np.full(len(sets), len(everything)), bool(log.declared))
+    # Where offers vary within a history, only what was always on offer can be said to have been passed over.
+    always: dict[int, frozenset[int]] = {}
+    width = len(log.offers)
+    for history, code in (
+        divmod(pair, width) for pair in np.unique(found.of * width + log.offered.codes).tolist()
+    ):
+        offer = log.offers[code] or everything
+        always[history] = always[history] & offer if history in always else offer
+    sets = list(always.values())
+    outside: Numbers = np.array(
+        [o not in sets[h] for h, o in zip(tried.history.tolist(), tried.option.tolist(), strict=True)]
+    )
+    return Offers(
+        sets, counts, np.array([*map(len, sets)]) + np.bincount(tried.history, outside).astype(int), True
+    )

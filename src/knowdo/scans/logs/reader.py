@@ -1,0 +1,100 @@
+"""Reading the user's logs, whatever their formats."""
+
+import sqlite3
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+from knowdo.core.errors import InputError, one_line
+from knowdo.files.tables.rows import Table, key
+from knowdo.scans.logs.formats import LogFile, Skips
+from knowdo.scans.logs.sources import Source, opened, sources
+from knowdo.scans.logs.spill import NO_CONTENT
+from knowdo.scans.logs.traces import Traces
+from knowdo.scans.records import Episode
+
+_CAPTURE = (
+    "Turn capture on: set OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT or TRACELOOP_TRACE_CONTENT, "
+    "unset OPENINFERENCE_HIDE_OUTPUTS, or export Langfuse's io fields."
+)
+
+
+@dataclass(frozen=True)
+class Listener:
+    skip: Callable[[str], None]
+    """Told of each broken line, record or row, in one line that begins with its place."""
+    note: Callable[[str], None]
+    """Told of what was assumed or left out, perhaps more than once."""
+    progress: Callable[[int, int], None]
+    """Told the bytes done and the bytes in all, which are 0 if unknown."""
+
+
+def read_logs(
+    paths: Sequence[str], columns: Mapping[str, Sequence[str]], known: frozenset[str], listener: Listener
+) -> Iterator[Episode | Table]:
+    """Read a table's rows before asking for the next item. Episodes of spans come after all the files.
+
+    `columns` has the user's names for each role, and `known` the keys by which a table is told.
+    """
+    found = sources(paths, listener.skip)
+    known |= {key(name) for name in columns.get("action", ())}
+    read = False
+    faults: list[str] = []
+    try:
+        with closing(Traces(columns, listener.note)) as traces:
+            for item in _items(found, known, traces, listener, faults):
+                if isinstance(item, Episode) and columns:
+                    _note_gaps(item, columns, listener.note)
+                read = True
+                yield item
+    except sqlite3.OperationalError as error:
+        raise InputError(
+            f"Cannot keep spans in a temporary file: {error}. Set TMPDIR to a roomier disk."
+        ) from None
+    if not read:
+        raise _nothing(paths, traces.counts, faults)
+    for what, count in traces.counts.items():
+        if count:
+            listener.note(f"{what}: {count:,}." + (f" {_CAPTURE}" if what == NO_CONTENT else ""))
+
+
+def _items(
+    found: list[Source], known: frozenset[str], traces: Traces, listener: Listener, faults: list[str]
+) -> Iterator[Episode | Table]:
+    total = 0 if any(source.size is None for source in found) else sum(source.size or 0 for source in found)
+    done = 0
+    for source in found:
+        size = source.size or 0
+
+        def advance(share: float, done: int = done, size: int = size) -> None:
+            listener.progress(done + int(share * size), total)
+
+        skip = Skips(source.name, listener.skip)
+        try:
+            with opened(source, skip) as file:
+                yield from LogFile(source.name, known, traces, skip, listener.note, advance).read(file)
+        except InputError as error:
+            if source.named:
+                raise
+            faults[:] = faults or [str(error)]
+            listener.skip(str(error))
+        done += size
+        listener.progress(done, total)
+    yield from traces.rest()
+
+
+def _note_gaps(episode: Episode, columns: Mapping[str, Sequence[str]], note: Callable[[str], None]) -> None:
+    held = {"reward": episode.outcome, "time": episode.time, "task": episode.task or None}
+    for role, value in (held | {"model": episode.fields.get("model")}).items():
+        if value is None and columns.get(role):
+            note(f"Some episodes have no {role} under {', '.join(columns[role])}.")
+
+
+def _nothing(paths: Sequence[str], counts: Counter[str], faults: list[str]) -> InputError:
+    names = one_line(", ".join("standard input" if path == "-" else path for path in paths), 200)
+    if counts[NO_CONTENT]:
+        return InputError(f"{names}: no content was recorded in the spans of model calls. {_CAPTURE}")
+    if faults:
+        return InputError(f"{names}: nothing could be read. {faults[0]}")
+    return InputError(f"{names}: no reply of a model was found, so there is no decision to scan.")

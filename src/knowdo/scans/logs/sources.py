@@ -1,0 +1,132 @@
+"""Finding the files behind the paths, and opening each as plain bytes that can be read twice."""
+
+import os
+import re
+import shutil
+import stat
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from knowdo.core.errors import InputError
+from knowdo.files.paths import expanded
+from knowdo.scans.logs.packing import Allowance, Damaged, packing_of, unpacked
+
+_PAPERWORK = re.compile(r"(licen[cs]e|readme|copying|notice)([-.].*)?", re.I)
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    path: Path | None
+    """None for standard input."""
+    size: int | None
+    """None for a pipe."""
+    named: bool
+    """By the user, and not found in a folder."""
+
+
+def sources(paths: Sequence[str], skip: Callable[[str], None]) -> list[Source]:
+    found: dict[object, Source] = {}
+    for given in paths:
+        if given == "-":
+            found[given] = Source("standard input", None, None, True)
+            continue
+        top = expanded(given)
+        try:
+            status = top.stat()
+        except (OSError, ValueError) as error:
+            raise InputError(f"{_unreadable(top, error)} Check the path.") from None
+        folder = stat.S_ISDIR(status.st_mode)
+        files = list(_walk(top, skip)) if folder else [(top, status)]
+        if not files:
+            raise InputError(f"{_name(top)} holds no log files. Name a log, or a folder of logs.")
+        for path, status in files:
+            identity = (status.st_dev, status.st_ino) if status.st_ino else path.resolve()
+            if identity not in found or not folder:
+                size = status.st_size if stat.S_ISREG(status.st_mode) else None
+                found[identity] = Source(_name(path), path, size, not folder)
+    return list(found.values())
+
+
+def _name(path: object) -> str:
+    return re.sub("[\0-\x1f\ud800-\udfff]", "\ufffd", str(path))
+
+
+def _unreadable(path: object, error: Exception) -> str:
+    return f"{_name(path)} cannot be read: {getattr(error, 'strerror', None) or error}."
+
+
+def _walk(top: Path, skip: Callable[[str], None]) -> Iterator[tuple[Path, os.stat_result]]:
+    visited: set[Path] = set()
+    walk = os.walk(top, onerror=lambda error: skip(_unreadable(error.filename, error)), followlinks=True)
+    for folder, folders, names in walk:
+        real = Path(folder).resolve()
+        if real in visited or "run.db" in names or {"summary.json", "report.html"} <= set(names):
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        for name in sorted(names):
+            if name.startswith(".") or _PAPERWORK.fullmatch(name):
+                continue
+            path = Path(folder, name)
+            try:
+                status = path.stat()
+            except OSError as error:
+                skip(_unreadable(path, error))
+                continue
+            if stat.S_ISREG(status.st_mode):
+                yield path, status
+
+
+@contextmanager
+def opened(source: Source, skip: Callable[[str], None]) -> Iterator[BinaryIO]:
+    """Pipes and compressed files go through a temporary file."""
+    with ExitStack() as stack:
+        try:
+            file = stack.enter_context(source.path.open("rb")) if source.path else _standard_input()
+            if source.size is None:
+                copy = stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(file, copy)
+                copy.seek(0)
+                file = copy
+            if packing := packing_of(file):
+                copy = stack.enter_context(tempfile.TemporaryFile())
+                _unpack(
+                    unpacked(file, size_of(file), packing, Allowance(source.name)), copy, source.name, skip
+                )
+                file = copy
+        except OSError as error:
+            raise InputError(_unreadable(source.name, error)) from None
+        yield file
+
+
+def size_of(file: BinaryIO) -> int:
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    return size
+
+
+def _standard_input() -> BinaryIO:
+    if sys.stdin is None or sys.stdin.isatty():
+        raise InputError("Nothing is piped to standard input. Pipe a log in, or name a file.")
+    return sys.stdin.buffer
+
+
+def _unpack(chunks: Iterator[bytes], copy: BinaryIO, name: str, skip: Callable[[str], None]) -> None:
+    lines = end = 0
+    try:
+        for chunk in chunks:
+            if b"\n" in chunk:
+                lines, end = lines + chunk.count(b"\n"), copy.tell() + chunk.rindex(b"\n") + 1
+            copy.write(chunk)
+    except Damaged as error:
+        skip(f"{name}, line {lines + 1}: {error}, so the rest of the file is lost.")
+        if end:
+            copy.truncate(end)
+    copy.seek(0)

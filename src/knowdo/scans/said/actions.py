@@ -1,0 +1,168 @@
+"""Comparing the action that a step names with the calls that were made."""
+
+import re
+from collections.abc import Sequence
+
+from knowdo.scans.records import Call
+from knowdo.scans.said.arguments import sought
+from knowdo.scans.said.steps import Step
+from knowdo.scans.said.tools import Tool, Toolbox, tool
+from knowdo.scans.said.values import passed, related
+from knowdo.scans.said.words import KINDS, READS, stems, words
+
+_VAGUE = re.compile(
+    r"(?:do|handle|process|try) (?:that|this|it|again)\b|take care of"
+    r"|(?:call|use|make) (?:a|the) (?:tool|function)\b(?! of)",
+    re.I,
+)
+_LOOKS_UP = re.compile(
+    r"retriev|fetch|search|look(?:ing)? up|pull(?:ing)? up|read|.{0,30}\b(?:details|availab)"
+)
+_VERB = re.compile(r"(?:^|[,.:\n-] ?|\b(?:and|then|to|by|with|also|before) )([a-z]+)")
+_BEARINGS = stems("user customer account profile list location current date time")
+"""What an agent reads to get its bearings, whatever it has announced."""
+_EMPTY = stems("details info information data id web into up out quick right away look what")
+_SUMS = stems("total cost price difference amount sum calculate compute")
+_CASES = stems("ticket case issue task request")
+_ALSO_DONE_BY = {
+    "create": {"change", "pay", "send"},
+    "change": {"create", "pay"},
+    "remove": {"change"},
+    "pay": {"remove", "change", "send", "create"},
+    "send": {"create", "hand over", "pay"},
+    "hand over": {"pay"},
+}
+
+
+def vague(step: Step) -> bool:
+    return bool(_VAGUE.match(step.phrase))
+
+
+def acts(step: Step) -> bool:
+    """Whether the step is of a sort that takes a tool."""
+    return bool(step.kind) or vague(step)
+
+
+def carries_out(step: Step, call: Call, toolbox: Toolbox) -> bool:
+    made = tool(call.name)
+    if named := toolbox.named(step):
+        return named.key == made.key
+    if not step.kind:
+        return vague(step)
+    said, meant = stems(step.phrase), toolbox.described(step)
+    things = said - stems(step.verb) - _EMPTY
+    if made.kind == step.kind != "read" and (not meant or stems(step.verb) & made.stems - meant.stems):
+        return True
+    if made.kind == step.kind and meant:
+        distinct = (made.things - meant.things) & said or made.things <= said
+        return meant.key == made.key or bool(meant.things and distinct)
+    if made.kind == step.kind and not (made.things - _EMPTY and things):
+        return True
+    if made.kind in (step.kind, "") or made.general:
+        return bool(things & made.things) or (
+            not meant and (not things or bool(things & stems(passed(call))))
+        )
+    return made.kind in _ALSO_DONE_BY.get(step.kind, ()) and bool(things & made.things)
+
+
+def departs(step: Step, call: Call, said: str, toolbox: Toolbox, later: Sequence[Call]) -> bool:
+    """Whether a call that does not carry the step out is plainly something else, and no way towards it.
+
+    `said` is all that the turn says of what it will do; `later` is what is called before the user speaks.
+    """
+    made, named = tool(call.name), toolbox.named(step)
+    meant = named or toolbox.described(step)
+    if _mentions(said, made):
+        return False
+    if meant and not (meant.things or made.things or made.general) and made.kind == meant.kind:
+        # Between Search and Lookup, only "search" is a choice: to look something up is also to search.
+        return bool(named) or (step.verb == "search" and not re.search(r"\b(?:in|within|on) th", step.phrase))
+    follows = any(carries_out(step, each, toolbox) or _may_do(step.kind, tool(each.name)) for each in later)
+    if named:
+        return _departs_from_name(named, call, said, toolbox, follows)
+    if made.general and not (meant and meant.kind == made.kind == "hand over"):
+        return False
+    if not made.kind or "run" in (step.kind, made.kind) or step.kind == "compute":
+        return False
+    if made.kind == step.kind and not _other_sibling(meant, made, stems(said)):
+        return False
+    if made.kind in READS:
+        return not follows and _reads_aside(step, meant, call, said)
+    if step.kind == "read":
+        return made.kind not in _kinds(said) and bool(_LOOKS_UP.match(step.phrase) or (meant and step.waits))
+    if made.kind != step.kind and (made.kind in _kinds(said) or _may_do(step.kind, made)):
+        return False
+    # Words such as "add" and "fix" stand for a particular call only with more to go on.
+    return not follows and (meant is not None or step.waits or step.kind == "hand over")
+
+
+def _departs_from_name(named: Tool, call: Call, said: str, toolbox: Toolbox, follows: bool) -> bool:
+    made = tool(call.name)
+    if made.general and (named.key not in toolbox.known or named.stems <= stems(passed(call))):
+        return False
+    if made.kind in READS and (follows or (named.kind not in READS and made.things & named.things)):
+        return False
+    return not (made.kind != named.kind and made.kind in _kinds(said) and made.things & stems(said))
+
+
+def _other_sibling(meant: Tool | None, made: Tool, said: frozenset[str]) -> bool:
+    """Of two tools of one kind, the words pick out one and not the other."""
+    if meant is None or (made.kind not in ("read", "hand over") and made.things & meant.things):
+        return False
+    return bool((meant.things - made.things) & said) and not (made.things - meant.things) & said - _EMPTY
+
+
+def _reads_aside(step: Step, meant: Tool | None, call: Call, said: str) -> bool:
+    """Whether a read or a calculation has nothing to do with the step."""
+    made, spoken = tool(call.name), stems(said) - _EMPTY
+    if step.kind == "hand over":
+        return True
+    if made.kind == "compute":
+        return bool(_LOOKS_UP.match(step.phrase)) and not (made.stems | _SUMS) & spoken
+    # Creating or changing something can need any fact.
+    if meant is None or step.kind in ("create", "change") or not made.things - _EMPTY:
+        return False
+    return not (made.things & (spoken | _BEARINGS | meant.things - _EMPTY) or stems(passed(call)) & spoken)
+
+
+def _may_do(kind: str, made: Tool) -> bool:
+    """Whether the tool might perform an action of that kind, other than a read."""
+    if kind in READS:
+        return False
+    if kind == "hand over" and made.things & _CASES:
+        return True
+    return made.general or made.kind == kind or made.kind in _ALSO_DONE_BY.get(kind, ())
+
+
+def forbids(step: Step, call: Call, toolbox: Toolbox) -> bool | None:
+    """Whether the call is one that the step rules out; None if it rules out nothing that can be checked."""
+    if about_any_tool(step):
+        return True
+    if named := toolbox.named(step):
+        # "I won't call it for Paris" leaves other arguments open.
+        narrowed = re.search(r" (?:for|with|on|to|in|without|again|twice)\b(?! this| that| now)", step.phrase)
+        return None if narrowed else named.key == tool(call.name).key
+    if (thing := sought(step)) and not thing.islower():
+        same = stems(thing) == stems(passed(call)) and tool(call.name).key == step.verb
+        return same if same or not related(thing, passed(call)) else None
+    return None
+
+
+def about_any_tool(step: Step) -> bool:
+    ending = r"(?: here| for this(?: \w+)?| to answer(?: this)?)?(?:[.,;!]|$)"
+    if step.mood == "toolless":
+        return bool(re.match(ending, f" {step.phrase}" if step.phrase[:1].isalpha() else step.phrase))
+    return bool(
+        re.match(rf"(?:(?:use|call) )?(?:an?|any) (?:tool|function)s?(?: call)?{ending}", step.phrase)
+    )
+
+
+def _mentions(said: str, made: Tool) -> bool:
+    if not made.things:
+        return made.key in words(said.replace("look up", "lookup"))
+    return made.key in re.sub(r"[_.-]", "", said.lower())
+
+
+def _kinds(said: str) -> set[str]:
+    """Of the words that stand where a further step's verb would."""
+    return {KINDS[word] for word in _VERB.findall(said.lower()) if word in KINDS}

@@ -1,0 +1,187 @@
+"""Judging one turn against the next step that it states."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from knowdo.scans.failures import failed
+from knowdo.scans.records import Call, Turn
+from knowdo.scans.said import actions
+from knowdo.scans.said.arguments import clash, sought
+from knowdo.scans.said.steps import Step, steps
+from knowdo.scans.said.tools import Toolbox, tool
+from knowdo.scans.said.values import passed, related
+from knowdo.scans.said.words import READS, sentences, words
+
+Fault = Literal["other_action", "other_argument", "no_call", "false_success"]
+
+_NEAR = 240  # characters; with more after it, a step in words is not the text's conclusion
+_COURTESY = re.compile(r"\W*(?:$|thank|have a (?:great|good|nice))", re.I)
+_ASKS = re.compile(
+    r"\?|\b(?:let me know|tell me|reply with"
+    r"|(?:please|kindly) (?!hold|wait|bear|give me a|stand|note|allow)\w+"
+    r"|I(?:'ll| will)? need (?!to)|once you|if you)",
+    re.I,
+)
+_NO_ANSWER = re.compile(
+    r"(?:that|not|un[a-z]+|in|on|to|likely|probably|either|none|the (?:one|same|\w+er))\b"
+)
+_PASSED_OVER = re.compile(r"\b(?:instead of|rather than) [^,.]*")
+_YES_OR_NO = ({"yes"}, {"no"}, {"true"}, {"false"})
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    quote: str
+    fault: Fault | None = None
+    detail: str = ""
+    tool: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Scene:
+    """A turn, with its neighbours between two messages of the user."""
+
+    turn: Turn
+    before: Sequence[Turn]
+    after: Sequence[Turn]
+    toolbox: Toolbox
+    react: bool
+
+
+def stated(turn: Turn, *, react: bool) -> list[Step]:
+    """The text of a ReAct turn is its answer, not a statement."""
+    thought = steps(turn.reasoning, aloud=False) if turn.reasoning else []
+    found = thought + (steps(turn.text, aloud=True) if turn.text and not react else [])
+    return [step for step in found if react or step.mood != "answer"]
+
+
+def judge(every: Sequence[Step], scene: Scene) -> Verdict | None:
+    toolbox = scene.toolbox
+    calls = [call for call in scene.turn.calls[:50] if not tool(call.name).notes]
+    last = every[-1]
+    if last.mood == "answer":
+        return _answer(last, calls, scene.turn.text) if last.plain and len(every) == 1 else None
+    positive = [step for step in every if step.mood in ("will", "should", "can")]
+    if last.mood in ("wont", "toolless") and not any(actions.acts(s) or toolbox.named(s) for s in positive):
+        return _refusal(last, calls, toolbox) if last.plain else None
+    # "I can look it up. Let me do that." makes the offer a step.
+    taken_up = any(step.plain and actions.vague(step) for step in positive)
+    plain = [step for step in positive if _checkable(step, toolbox, taken_up)]
+    if scene.react:
+        # "I need to find the year" can be met by any action, or by none.
+        plain = [step for step in plain if sought(step) or step.verb in toolbox.known or toolbox.named(step)]
+    if not plain:
+        return None
+    if calls:
+        said = ", ".join([*(step.phrase for step in positive), positive[-1].after])
+        return _against_calls(plain, calls, _PASSED_OVER.sub("", said), scene)
+    return _without_calls(plain[-1], scene)
+
+
+def _checkable(step: Step, toolbox: Toolbox, taken_up: bool) -> bool:
+    if not step.plain or (step.mood == "can" and step.aloud and not (step.waits or taken_up)):
+        return False
+    return (actions.acts(step) and len(step.after) <= _NEAR) or toolbox.named(step) is not None
+
+
+def _meant(step: Step, toolbox: Toolbox) -> str:
+    meant = toolbox.named(step) or toolbox.described(step)
+    return meant.name if meant else ""
+
+
+def _promise(step: Step, toolbox: Toolbox) -> str:
+    name = _meant(step, toolbox)
+    return f"It said it would call {name}" if name else "It announced an action"
+
+
+def _against_calls(plain: Sequence[Step], calls: Sequence[Call], said: str, scene: Scene) -> Verdict | None:
+    toolbox = scene.toolbox
+    # A vague step does not make up for a more exact one.
+    plain = [s for s in plain if toolbox.named(s)] or [s for s in plain if s.kind] or plain
+    for step in reversed(plain):
+        if kept := [call for call in calls if actions.carries_out(step, call, toolbox)]:
+            name = kept[0].name
+            if found := clash(step, kept, said, scene.turn, toolbox):
+                detail = f'It named "{found[0][:80]}", and passed "{found[1][:80]}" to {name}.'
+                return Verdict(step.quote, "other_argument", detail, name)
+            return Verdict(step.quote, tool=name if _meant(step, toolbox) else "")
+    step = plain[-1]
+    later = [call for turn in scene.after for call in turn.calls[:10]]
+    if all(actions.departs(step, call, said, toolbox, later) for call in calls):
+        detail = f"{_promise(step, toolbox)}, and called {calls[0].name}."
+        return Verdict(step.quote, "other_action", detail, _meant(step, toolbox))
+    return None
+
+
+def _without_calls(step: Step, scene: Scene) -> Verdict | None:
+    turn, toolbox = scene.turn, scene.toolbox
+    named, name = toolbox.named(step), _meant(step, toolbox)
+    if named and any(tool(call.name).key == named.key for call in turn.calls):
+        return Verdict(step.quote, tool=name)
+    if scene.react:
+        if turn.cut or turn.calls or step.after:
+            return None
+        if turn.text:
+            return Verdict(
+                step.quote, "other_action", f"{_promise(step, toolbox)}, and gave its answer.", name
+            )
+    elif scene.after and scene.after[0].calls:
+        kept = any(actions.carries_out(step, call, toolbox) for call in scene.after[0].calls[:50])
+        return Verdict(step.quote, tool=name) if kept else None
+    elif turn.cut or turn.calls or not _announces(step, scene):
+        return None
+    return Verdict(step.quote, "no_call", f"{_promise(step, toolbox)}, and made no call.", name)
+
+
+def _announces(step: Step, scene: Scene) -> bool:
+    """Whether the user is left to expect a call that is being made now."""
+    toolbox, text = scene.toolbox, scene.turn.text[-600:]
+    named, meant = toolbox.named(step), toolbox.described(step)
+    if not (named or toolbox.known) or _ASKS.search(step.after if step.waits else text):
+        return False
+    earlier = (call for turn in scene.before for call in turn.calls[:10] if not failed(call))
+    underway = (named.kind if named else step.kind) not in READS or not step.aloud or "'m " in step.quote
+    if underway and any(actions.carries_out(step, call, toolbox) for call in earlier):
+        return False
+    if not step.aloud:
+        return not step.after and step.mood != "can" and bool(named or (meant and step.verb == "search"))
+    if step.waits:
+        return True
+    rest = (step.after[start:stop] for start, stop in sentences(step.after))
+    if step.mood != "will" or not all(map(_COURTESY.match, rest)) or re.search(r"[:=] *\S", step.phrase):
+        return False
+    now = re.search(r"\b(?:let me|now|right away)\b", step.quote, re.I)
+    return bool(named or meant or (now and step.kind != "compute"))
+
+
+def _refusal(step: Step, calls: Sequence[Call], toolbox: Toolbox) -> Verdict | None:
+    named = toolbox.named(step)
+    if not calls:
+        return Verdict(step.quote) if toolbox.known and (named or actions.about_any_tool(step)) else None
+    rulings = [actions.forbids(step, call, toolbox) for call in calls]
+    if True in rulings and len(step.after) <= _NEAR:
+        name = calls[rulings.index(True)].name
+        return Verdict(step.quote, "other_action", f"It said it would not call {name}, and called it.")
+    return None if None in rulings or True in rulings else Verdict(step.quote)
+
+
+def _answer(step: Step, calls: Sequence[Call], given: str) -> Verdict | None:
+    answer, given = step.phrase.rstrip("."), given[:300]
+    if step.after or not words(answer) or _NO_ANSWER.match(answer):
+        return None
+    if calls:
+        if tool(calls[0].name).kind != "read" or not passed(calls[0]):
+            return None
+        return Verdict(step.quote, "other_action", f"It stated its answer, and called {calls[0].name}.")
+    if not words(given):
+        return None
+    if related(answer, given):
+        return Verdict(step.quote)
+    # "Yes" may rightly stand for a whole sentence, and a sentence for "yes".
+    if ({words(answer)[0]} in _YES_OR_NO) != ({words(given)[0]} in _YES_OR_NO):
+        return None
+    return Verdict(
+        step.quote, "other_argument", f'It said the answer was "{answer[:80]}", and gave "{given[:80]}".'
+    )

@@ -1,0 +1,113 @@
+"""Calls that could bring nothing new: repeats, unchanged retries and loops."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import count
+from typing import Literal
+
+from knowdo.scans.failures import failed
+from knowdo.scans.records import Call, Episode
+
+_LONGEST_CYCLE = 6
+_READING = re.compile(
+    "get|list|search|lookup|look|find|read|fetch|query|view|show|describe|check|retrieve|browse|grep|glob|ls|"
+    "cat|inspect|think|calculate|calculator|compute|count"
+)
+_WRITING = re.compile("set|update|create|delete|remove|write|edit|add|send|book|cancel|put|post|insert|run")
+_WAITING = re.compile(r"\b(?:pending|queued|running|processing|in[ _]progress|not ready|waiting)\b", re.I)
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
+
+
+@dataclass(frozen=True, slots=True)
+class Made:
+    number: int
+    turn: int
+    call: Call
+    same: tuple[str, str]
+    """Equal for calls that ask the same."""
+    failed: bool
+    heard: int
+    """How often the user had spoken."""
+
+
+@dataclass(frozen=True, slots=True)
+class Waste:
+    kind: Literal["repeat", "retry", "loop"]
+    calls: Sequence[Made]
+    """Those that were wasted."""
+    like: Sequence[Made]
+    """The earlier call, or the loop's first round."""
+
+
+def waste(episode: Episode) -> Iterator[Waste]:
+    threads: dict[str, list[Made]] = defaultdict(list)
+    heard, numbers = 0, count()
+    for index, turn in enumerate(episode.turns):
+        heard += bool(turn.heard)
+        for call in turn.calls:
+            same = call.name, written(call)
+            threads[turn.thread].append(Made(next(numbers), index, call, same, failed(call), heard))
+    for calls in threads.values():
+        if len({made.same for made in calls}) < len(calls):
+            yield from _again(calls)
+            yield from _loops(calls)
+
+
+def written(call: Call) -> str:
+    if isinstance(call.arguments, str):
+        return call.arguments.strip()
+    return json.dumps(call.arguments, sort_keys=True, ensure_ascii=False)
+
+
+def _again(calls: Sequence[Made]) -> Iterator[Waste]:
+    """A call that may have changed something wipes the slate. So does the user, except for a failed call."""
+    earlier: dict[tuple[str, str], Made] = {}
+    for made in calls:
+        if (before := earlier.get(made.same)) and _in_vain(before, made):
+            if before.failed:
+                yield Waste("retry", [made], [before])
+            elif before.heard == made.heard:
+                yield Waste("repeat", [made], [before])
+        if not made.failed and not _reads(made.call.name):
+            earlier.clear()
+        earlier[made.same] = made
+
+
+def _in_vain(before: Made, made: Made) -> bool:
+    """A retry that works is no waste, nor is a call whose result differs, nor polling."""
+    old, new = before.call.result, made.call.result
+    if before.failed:
+        return made.failed or (new is None and before.turn != made.turn)
+    if made.failed or (old is not None and new is not None and old != new):
+        return False
+    return not (old and _WAITING.search(old, 0, 200))
+
+
+@lru_cache(maxsize=4096)
+def _reads(tool: str) -> bool:
+    words = {word.lower() for word in _WORD.findall(tool)}
+    return any(map(_READING.fullmatch, words)) and not any(map(_WRITING.fullmatch, words))
+
+
+def _loops(calls: Sequence[Made]) -> Iterator[Waste]:
+    """Three rounds or more of the same calls with the same results, with no word from the user."""
+    start = 0
+    while start < len(calls):
+        for period in range(1, _LONGEST_CYCLE + 1):
+            end = start + period
+            while end < len(calls) and _echoes(calls[end - period], calls[end]):
+                end += 1
+            if end - start >= 3 * period:
+                yield Waste("loop", calls[start + period : end], calls[start : start + period])
+                start = end - 1
+                break
+        start += 1
+
+
+def _echoes(before: Made, made: Made) -> bool:
+    alike = before.same == made.same and before.heard == made.heard and before.turn != made.turn
+    return alike and _in_vain(before, made)
