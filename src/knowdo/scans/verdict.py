@@ -71,8 +71,8 @@ def _intents(scan: Scan) -> Iterator[str]:
         unread = f" {grades['unread']:,} of its replies could not be read." if grades.get("unread") else ""
         yield (
             f"The judge, {judging.model}, read {sum(grades.values()):,} of the {judging.candidates:,} "
-            f"decisions with text that code could not check. It found an intent in {total('judge_stated'):,}, "
-            f"and {total('judged'):,} of those broken.{unread}"
+            f"decisions with text that code could not check. It found an intent in "
+            f"{total('judge_stated'):,}, and {total('judged'):,} of those broken.{unread}"
         )
 
 

@@ -76,6 +76,8 @@ def _never_tried(scene: Scene, alarm: float) -> Iterator[Locked]:
     size, tried, steps = scene.offers.size, scene.offers.tried, scene.histories.sizes
     ways = special.gammaln(size + 1) - special.gammaln(tried + 1) - special.gammaln(size - tried + 1)
     flagged = scene.judged & (ways + steps * np.log(tried / size) < math.log(alarm))
+    # An agent that has tried most options and found one that few could beat is right to stop.
+    flagged &= (2 * tried < size) | (_room(scene) * steps * (size - tried) > -math.log(alarm))
     for entries in _by_history(scene, flagged[scene.trials.history]):
         history = scene.trials.history[entries[0]]
         untried = sorted(scene.offers.sets[history].difference(scene.trials.option[entries].tolist()))
@@ -87,6 +89,15 @@ def _never_tried(scene: Scene, alarm: float) -> Iterator[Locked]:
             "what an untried option would have earned."
         )
         yield Locked("never_tried", history, scene.trials.first[favourite], detail)
+
+
+def _room(scene: Scene) -> Floats:
+    """By history, the chance that a new option beats the favourite, going by all the options tried."""
+    tried = scene.trials
+    means = (tried.mean * tried.rewarded + 1) / (tried.rewarded + 2) if _binary(scene.log) else tried.mean
+    known, bar = np.sort(means[~np.isnan(means)]), means[np.unique(tried.favourite)]
+    above = len(known) - np.searchsorted(known, bar, "right")
+    return np.where(np.isnan(bar), 1.0, (above + 1) / (len(known) + 2))
 
 
 def _dropped(scene: Scene, alarm: float, worse: Numbers) -> Iterator[Locked]:
