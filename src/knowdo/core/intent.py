@@ -58,11 +58,12 @@ def conclusion(text: str, options: tuple[str, ...], untried: Sequence[str] = ())
 
     A full list of values concludes for its highest. "I should try an untried one" concludes for `untried`.
     """
-    if values := read_values(text, options):
+    if "<" in text and (values := read_values(text, options)):
         return top(values)
     text = _plain(text[-_TAIL:])
     by_name, named, cued, listed = _patterns(options)
-    cues = [*cued.finditer(text)]
+    # Only the last cue counts, and it is usually in the last sentence.
+    cues = [*cued.finditer(text, text.rfind(". ", 0, -3) + 1)] or [*cued.finditer(text)]
     if not cues:
         return ()
     cue = cues[-1]
@@ -74,14 +75,13 @@ def conclusion(text: str, options: tuple[str, ...], untried: Sequence[str] = ())
         return ()
     if not (found := cue[1] or cue[2] or cue[3]):
         return tuple(untried) if _UNTRIED.match(text, cue.end()) else ()
+    option = by_name.get(found.casefold())
+    if not option or (cue[3] and listed.search(text[start : cue.start()])):
+        return ()
     # "I will try green. No, blue." An option may still be named as the reason, or as the one passed over.
     reason = _REASON.search(text, cue.end(), stop)
     later = f"{text[cue.end() : reason.start() if reason else stop]} {text[stop:]}"
-    if any(other.casefold() != found.casefold() for other in named.findall(later)):
-        return ()
-    several = cue[3] and listed.search(text[start : cue.start()])
-    option = by_name.get(found.casefold())
-    return (option,) if option and not several else ()
+    return () if any(other.casefold() != found.casefold() for other in named.findall(later)) else (option,)
 
 
 @lru_cache(maxsize=64)

@@ -59,7 +59,7 @@ class Figure:
                 f"{value:.2g}" if 0 < abs(value) < 0.1 else f"{value + 0.0:.{1 if abs(value) >= 10 else 2}f}"
             )
         if self.fine and 0 < abs(value) < 0.0995:
-            return f"{value:.{min(6, -math.floor(math.log10(abs(value))) - 1)}%}"
+            return f"{value:.{min(3, -math.floor(math.log10(abs(value))) - 1)}%}"
         # A share that is not exactly 0 or 1 is never rounded to look like one.
         near_edge = 0 < abs(value) < 0.005 or 0.995 <= value < 1
         return f"{value:.1%}" if near_edge else f"{value + 0.0:.0%}"

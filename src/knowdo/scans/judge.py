@@ -53,7 +53,7 @@ class Sample:
             if said and index not in checked and not turn.cut:
                 did = f"It called {'; '.join(map(shown, turn.calls))}" if turn.calls else "It called no tool"
                 self.add(
-                    entry, False, Finding("judged", turn.place.file, turn.place.at, episode.name, did, said)
+                    entry, False, Finding("judged", turn.place.file, turn.place.at, episode.title, did, said)
                 )
 
     def add(self, entry: int, in_table: bool, found: Finding) -> None:

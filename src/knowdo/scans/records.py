@@ -59,3 +59,8 @@ class Episode:
     """When it began, in seconds since 1970."""
     fields: Mapping[str, str] = field(default_factory=dict)
     """What it can be grouped by, such as `model`, by column key."""
+
+    @property
+    def title(self) -> str:
+        """What names it besides its place."""
+        return self.name if self.name != str(self.place) else self.task and f"of task {self.task}"

@@ -57,7 +57,7 @@ class Traces:
         ):
             counts[kind] += 1
             place = episode.turns[turn].place
-            found = Finding(kind, place.file, place.at, episode.name, detail, quote)
+            found = Finding(kind, place.file, place.at, episode.title, detail, quote)
             if item and self._items[kind] < MOST_ITEMS:
                 self._items[kind] += 1
                 found = replace(found, item=self._item(episode, turn, item()))

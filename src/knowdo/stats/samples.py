@@ -27,7 +27,8 @@ def effective_size(weights: Floats) -> float:
 def clustered(tops: Floats, bottoms: Floats, bounds: Bounds = SHARE, tail: float = TAIL) -> Estimate:
     """Sum over sum, with Korn and Graubard's interval over the units. It holds at very small tails too.
 
-    A few events do not show how events bunch, so the variance gains one unit wholly of the rarer sort.
+    A few events do not show how events bunch, so the variance gains one unit wholly of the rarer sort,
+    which counts for less the more units have shown that sort.
     """
     tops, bottoms = tops[bottoms > 0], bottoms[bottoms > 0]
     n, total = len(bottoms), float(bottoms.sum())
@@ -38,7 +39,9 @@ def clustered(tops: Floats, bottoms: Floats, bounds: Bounds = SHARE, tail: float
     residuals = (tops - value * bottoms) / span / total
     variance, spread = float(residuals @ residuals) * n / max(n - 1, 1), share * (1 - share)
     least = effective_size(bottoms)
-    size = max(spread / (variance + (max(share, 1 - share) / least) ** 2), least)
+    shown = np.count_nonzero(~np.isclose(tops / bottoms, floor if share < 0.5 else ceiling))
+    student = (special.ndtri(tail) / special.stdtrit(max(n - 1, 1), tail)) ** 2
+    size = max(student * spread / (variance + (max(share, 1 - share) / least) ** 2 / (shown + 1)), least)
     if variance * size > spread > 0:
         size = spread / variance
     low, high = at_size(share, size, tail)

@@ -77,7 +77,7 @@ def _never_tried(scene: Scene, alarm: float) -> Iterator[Locked]:
     ways = special.gammaln(size + 1) - special.gammaln(tried + 1) - special.gammaln(size - tried + 1)
     flagged = scene.judged & (ways + steps * np.log(tried / size) < math.log(alarm))
     # An agent that has tried most options and found one that few could beat is right to stop.
-    flagged &= (2 * tried < size) | (_room(scene) * steps * (size - tried) > -math.log(alarm))
+    flagged &= (2 * tried < size) | (_room(scene) * steps * (size - tried) > -2 * math.log(alarm))
     for entries in _by_history(scene, flagged[scene.trials.history]):
         history = scene.trials.history[entries[0]]
         untried = sorted(scene.offers.sets[history].difference(scene.trials.option[entries].tolist()))

@@ -8,10 +8,12 @@ from knowdo.core.results import Estimate
 from knowdo.scans.choices.lockin import Scene
 from knowdo.scans.choices.log import Log
 from knowdo.scans.tally import Ints
+from knowdo.stats.intervals import Floats
 from knowdo.stats.samples import bounds_of, clustered, mean_by_unit
 
 _MOST_OPTIONS = 40
 _POINTS = 24
+_BANDED = 10  # histories
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,12 @@ def options(log: Log, units: Ints) -> tuple[Option, ...]:
     return tuple(found)
 
 
+def _mean(shares: Floats) -> Estimate:
+    """A band from a handful of histories would only cover the chart."""
+    found = clustered(shares, np.ones(len(shares)))
+    return found if found.n >= _BANDED else Estimate(found.value, n=found.n)
+
+
 def curve(scene: Scene) -> Curve | None:
     """Over the histories of at least the usual length, so that every point has the same ones."""
     sizes, tried = scene.histories.sizes, scene.trials
@@ -58,6 +66,6 @@ def curve(scene: Scene) -> Curve | None:
     shares = (np.bincount(tried.history, reached < step)[long] / size for step in steps)
     return Curve(
         tuple(steps),
-        tuple(clustered(share, np.ones(len(size))) for share in shares),
+        tuple(map(_mean, shares)),
         tuple(float((1 - (1 - 1 / size) ** step).mean()) for step in steps),
     )

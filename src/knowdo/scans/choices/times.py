@@ -72,7 +72,7 @@ def _parsed(text: str, day_first: bool) -> float:
         return _seconds(datetime.fromisoformat(text))
     with suppress(ValueError, ArithmeticError), warnings.catch_warnings(action="ignore"):
         if len(text) < 60 and re.search(r"\d", text):
-            return _seconds(parser.parse(text, _EPOCH, dayfirst=day_first))
+            return _seconds(parser.parse(text, default=_EPOCH, dayfirst=day_first))
     return math.inf
 
 
