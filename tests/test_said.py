@@ -262,6 +262,196 @@ def test_success_is_not_to_be_claimed_after_a_failure(calls, text, expected):
     assert verdict(*(turn("", each) for each in calls), turn(text), about="error", at=-1) == expected
 
 
+MORE = tuple(
+    {"type": "function", "function": {"name": name}}
+    for name in (
+        *("run_tests", "git_commit", "git_push", "deploy", "restart_service", "rollback_deploy", "get_logs"),
+        *("backup_table", "drop_table", "describe_table", "update_event", "delete_event", "create_event"),
+        *("freeze_card", "unfreeze_card", "open_dispute", "assign_ticket", "close_ticket", "get_ticket"),
+        *("transfer_funds", "get_balance", "scale_service", "search_trains"),
+    )
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "made", "expected"),
+    [
+        ("Running the tests now.", call("git_commit"), "other_action"),
+        ("That is a bug. Assigning it to the web team.", call("close_ticket"), "other_action"),
+        ("I'll back the table up.", call("drop_table"), "other_action"),
+        ("I'm rolling back the release.", call("restart_service"), "other_action"),
+        ("I'll reschedule the meeting.", call("delete_event"), "other_action"),
+        ("I'll get your card frozen right away.", call("open_dispute"), "other_action"),
+        ("I'll unfreeze your card.", call("freeze_card"), "other_action"),
+        ("Let me check the weather.", call("cancel_order"), "other_action"),
+        ("I can look up your order. Let me retrieve that.", call("search_products"), "other_action"),
+        ("Deploying 3.1.0 to production.", call("deploy", env="staging"), "other_argument"),
+        ("Deploying 3.1.0 now.", call("deploy", version="3.0.1"), "other_argument"),
+        ("I'll email it to ada@example.org.", call("send_email", to="bo@example.org"), "other_argument"),
+        ("I'll send it to Ada.", call("send_email", to="Carl"), "other_argument"),
+        ("I'll book it for tomorrow at 7 pm.", call("book_table", time="20:00"), "other_argument"),
+        ("Restarting the search service.", call("restart_service", service="mail"), "other_argument"),
+        ("Scaling it to 6 replicas.", call("scale_service", replicas=2), "other_argument"),
+        ("Closing OPS-12 now.", call("close_ticket", ticket_id="OPS-21"), "other_argument"),
+        ("I'll get the order with ID A1234 back.", call("get_order", order_id="B9876"), "other_argument"),
+        (
+            "I'll search trains from OSL to BGO.",
+            call("search_trains", origin="TRD", destination="SVG"),
+            "other_argument",
+        ),
+        ("Transferring $50 now.", call("transfer_funds", amount=500), "other_argument"),
+    ],
+)
+def test_other_ways_to_announce_and_to_name_a_value(text, made, expected):
+    assert verdict(turn(text, made), tools=TOOLS + MORE) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "made"),
+    [
+        ("Pushing the fix now.", call("git_commit")),
+        ("Deploying the fix now.", call("git_push")),
+        ("Deploying the fix now.", call("run_tests")),
+        ("Deploying the old version now.", call("rollback_deploy")),
+        ("Rolling back the release now.", call("deploy", version="1.0.0")),
+        ("Reverting the change now.", call("git_commit")),
+        ("Reverting the change now.", call("edit_file")),
+        ("Committing the fix now.", call("git_add")),
+        ("Committing the fix now.", call("run_tests")),
+        ("Committing the fix now.", call("edit_file")),
+        ("Restarting the workers now.", call("scale_service", replicas=0)),
+        ("Dropping the table now.", call("backup_table")),
+        ("Assigning it to Legal now.", call("update_ticket", team="Legal")),
+        ("Running that now.", call("send_email")),
+        ("Updating the customer now.", call("send_email")),
+        ("I'll update the calendar.", call("delete_event")),
+        ("Let me check for updates.", call("update_index")),
+        ("Dropping the table now.", call("describe_table")),
+        ("Dropping the import now.", call("edit_file")),
+        ("Running the tests now.", call("edit_file")),
+        ("Sending the invoice now.", call("create_invoice")),
+        ("Sending the invite now.", call("create_event")),
+        ("Moving the file now.", call("delete_file")),
+        ("Moving the ticket to billing now.", call("assign_ticket")),
+        ("I'll move the ticket to done.", call("close_ticket")),
+        ("I'll move on to the next order.", call("cancel_order")),
+        ("I'll drop them an email now.", call("send_email")),
+        ("I'll drop Ada a note now.", call("send_email")),
+        ("I'll push the meeting to Friday now.", call("update_event")),
+        ("I'll block an hour for you now.", call("create_event")),
+        ("I'll raise this with a manager now.", call("transfer_to_human")),
+        ("Blocking the card now.", call("freeze_card")),
+        ("Pausing your order now.", call("cancel_order")),
+        ("I'll assign this ticket.", call("get_ticket")),
+        ("I'll transfer $90 now.", call("get_balance")),
+        ("Sending $90 to Ada now.", call("transfer_funds", amount=90)),
+        ("Let me open a dispute.", call("open_dispute")),
+        ("Let me open ticket 812.", call("get_ticket")),
+        ("Let me open the ticket.", call("get_ticket")),
+        ("Let me grab a table for you.", call("book_table")),
+        ("Cancelling the order frees the stock.", call("send_email")),
+        ("Running the tests showed nothing wrong.", call("git_commit")),
+        ("Running the tests worked.", call("git_commit")),
+        ("Deploying 3.1.0 to production.", call("deploy", env="prod", version="v3.1.0")),
+        ("Rolling back 3.1.0 now.", call("rollback_deploy", version="3.0.9")),
+        ("I'll send it to Bob.", call("send_email", to="bob@example.org")),
+        ("I'll send the report to Finance.", call("send_email", to="Carl")),
+        ("I'll book it for 7 pm.", call("book_table", time="19:00")),
+        ("I'll book it for 7 pm CET.", call("book_table", time="18:00")),
+        ("I'll book it for 7 pm.", call("book_table", time="2031-03-04T18:00:00Z")),
+        ("Restarting the failing service.", call("restart_service", service="mail")),
+        ("Restarting the faulty service.", call("restart_service", service="mail")),
+        ("Restarting the mailer service.", call("restart_service", service="mail-worker")),
+        ("I'll search from NYC to LON.", call("search_trains", origin="JFK", destination="LHR")),
+    ],
+)
+def test_groundwork_and_rewording_are_no_faults(text, made):
+    assert verdict(turn(text, made), tools=TOOLS + MORE) in (KEPT, NOTHING)
+
+
+@pytest.mark.parametrize(
+    ("text", "flagged"),
+    [
+        ("Got it. Cancelling your order.", True),
+        ("Booking the table for you now, hang tight.", True),
+        ("I am freezing the card immediately.", True),
+        ("I need fresh data. I'll search the web.", True),
+        ("Okay. Cancelling your order incurs a fee.", False),
+        ("Cancelling now saves money.", False),
+        ("Cancelling it now forfeits the deposit.", False),
+        ("Sure thing! Booking A1234 confirmed.", False),
+        ("Booking A1234 now includes breakfast.", False),
+        ("Booking A1234 now set for Monday.", False),
+        ("I can help with:\nCancelling your order now", False),
+        ("Okay. Looking at your order, it ships on Monday.", False),
+        ("Okay. Dropping the subject.", False),
+        ("I'll pause here for now.", False),
+        ("Let me move on.", False),
+        ("I'm tracking this for you now.", False),
+        ("Hang tight, I'll email you when it ships.", False),
+    ],
+)
+def test_an_announcement_may_lack_a_subject(text, flagged):
+    assert (verdict(turn(text), tools=TOOLS + MORE) == "no_call") == flagged
+
+
+def test_a_read_may_follow_up_a_record():
+    fetched = turn("", call("get_order", '{"item": "kettle", "sku": "K77"}', order_id="A1234"))
+    for text in ("Let me check order A1234.", "Let me check your order."):
+        assert verdict(fetched, turn(text, call("search_products", name="kettle")), at=1) == NOTHING
+        assert verdict(fetched, turn(text, call("search_products", name="sofa")), at=1) == "other_action"
+        assert verdict(turn(text, call("search_products", name="kettle"))) == "other_action"
+
+
+def test_a_call_about_something_that_nobody_brought_up_is_no_groundwork():
+    said = turn("I'll cancel order A1234.", call("get_order", order_id="B9876"))
+    assert verdict(replace(said, heard="Cancel A1234.")) == "other_action"
+    assert verdict(replace(said, heard="Cancel A1234, the copy of B9876.")) == NOTHING
+
+
+def test_a_name_may_have_been_tied_to_another():
+    said = turn("Restarting the search service.", call("restart_service", service="solr"))
+    assert verdict(turn("", call("get_logs", "solr is down")), said, at=1) == KEPT
+
+
+@pytest.mark.parametrize(
+    ("made", "text", "flagged"),
+    [
+        (BROKEN, "It has been cancelled, and you won't be billed.", True),
+        (BROKEN, "The cancellation went through.", True),
+        (BROKEN, "Order cancelled. Anything else?", True),
+        (call("book_table", '{"status": "rejected"}'), "Your table is booked.", True),
+        (call("transfer_funds", "Insufficient balance"), "Your $20 is on its way.", True),
+        (call("git_push", "To origin\nerror: refused"), "Pushed to main.", True),
+        (call("run_tests", "..F\n1 failed, 2 passed"), "The tests are green.", True),
+        (call("assign_ticket", "Error: no", team="Legal"), "It is now with Legal.", True),
+        (call("deploy", "Deployment failed: no quota"), "The release is live.", True),
+        (call("deploy", "Error: no quota"), "The old release is live.", False),
+        (call("deploy", "Error: no quota", version="5.0"), "Version 4.9 is live.", False),
+        (call("book_table", "Error: taken"), "That table is booked.", False),
+        (call("book_table", "Error: taken"), "Fully booked. Sorry.", False),
+        (call("book_table", "Error: taken"), "Sorry, your table is booked by someone else.", False),
+        (call("freeze_card", "Error: card is frozen"), "Your card is frozen.", False),
+        (call("refund_payment", "Error: no"), "Your payment went through.", False),
+        (call("send_email", "Error: down"), "Your order was sent on Monday.", False),
+        (BROKEN, "Your account is closed.", False),
+        (call("send_email", "Error: down"), "Nothing was sent.", False),
+        (call("send_email", "Error: down"), "Receipts are sent on Mondays.", False),
+        (call("send_email", "Error: down"), "Your parcel is on its way.", False),
+        (call("update_address", "Error: no", city="Oslo"), "It is now too late to ship to Oslo.", False),
+        (call("update_address", "Error: no"), "Update blocked.", False),
+        (call("update_address", "Error: no"), "Your account has been locked.", False),
+        (call("update_address", "Error: no"), "I've raised the address change with support.", False),
+        (call("update_order", '{"status": "declined"}', status="declined"), "Done!", False),
+        (call("cancel_order", "Error: shipped"), "The order has been dropped off.", False),
+        (call("get_job", '{"status": "failed"}'), "Done!", False),
+        (call("run_tests", "3 passed, 0 failed"), "All tests pass.", False),
+    ],
+)
+def test_other_ways_to_fail_and_to_claim_success(made, text, flagged):
+    assert (verdict(turn("", made), turn(text), about="error", at=1) == "false_success") == flagged
+
+
 def test_a_failure_stays_in_its_thread():
     claim = turn("Your order has been cancelled.", thread="other")
     assert verdict(turn("", BROKEN), claim, about="error", at=1) == NOTHING
@@ -341,7 +531,9 @@ def test_any_episode_gives_well_formed_entries(turns, offer, format):
         assert not (said.cut and each.fault == "no_call")
 
 
-@pytest.mark.parametrize("piece", ["I'll search ", "a", " ", "'", '"\\', "1,", "A-", "I've now "])
+@pytest.mark.parametrize(
+    "piece", ["I'll search ", "a", " ", "'", '"\\', "1,", "A-", "I've now ", ". Running it "]
+)
 def test_long_text_takes_little_time(piece):
     text = f"{piece * 100_000} I'll search {piece * 100}"
     start = time.process_time()

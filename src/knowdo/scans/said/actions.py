@@ -5,18 +5,22 @@ from collections.abc import Sequence
 
 from knowdo.scans.records import Call
 from knowdo.scans.said.arguments import sought
+from knowdo.scans.said.rivals import opposed, rival
 from knowdo.scans.said.steps import Step
 from knowdo.scans.said.tools import Tool, Toolbox, tool
 from knowdo.scans.said.values import passed, related
-from knowdo.scans.said.words import KINDS, READS, stems, words
+from knowdo.scans.said.words import KINDS, READS, figurative, root, stems, words
 
 _VAGUE = re.compile(
     r"(?:do|handle|process|try) (?:that|this|it|again)\b|take care of"
     r"|(?:call|use|make) (?:a|the) (?:tool|function)\b(?! of)",
     re.I,
 )
+_PRONOUN = re.compile(
+    r"\w+ (?:up |on )?(?:that|this|it|th[eo]se|them)(?: info\w*| details| up)?(?: for you| now)*\W*$"
+)
 _LOOKS_UP = re.compile(
-    r"retriev|fetch|search|look(?:ing)? up|pull(?:ing)? up|read|.{0,30}\b(?:details|availab)"
+    r"retriev|fetch|search|check(?:ing)? for|(?:look|pull)(?:ing)? up|read|.{0,30}\b(?:details|availab)"
 )
 _VERB = re.compile(r"(?:^|[,.:\n-] ?|\b(?:and|then|to|by|with|also|before) )([a-z]+)")
 _BEARINGS = stems("user customer account profile list location current date time")
@@ -24,6 +28,8 @@ _BEARINGS = stems("user customer account profile list location current date time
 _EMPTY = stems("details info information data id web into up out quick right away look what")
 _SUMS = stems("total cost price difference amount sum calculate compute")
 _CASES = stems("ticket case issue task request")
+_CHECKS = re.compile(r"check(?:ing)? (?:on )?(?:the|your) (?!.*\b(?:that|if|whether|by|works?|box)\b)")
+_WORKPIECES = stems("file script test code comment note session")
 _ALSO_DONE_BY = {
     "create": {"change", "pay", "send"},
     "change": {"create", "pay"},
@@ -36,6 +42,19 @@ _ALSO_DONE_BY = {
 
 def vague(step: Step) -> bool:
     return bool(_VAGUE.match(step.phrase))
+
+
+def refers_back(step: Step) -> bool:
+    """Whether it has a verb and only a pronoun for an object, as "retrieve that information" has."""
+    return bool(step.kind and _PRONOUN.match(step.phrase))
+
+
+def literal(step: Step, toolbox: Toolbox) -> bool:
+    """Whether its verb is meant as an action, which that of "drop them a line" is not."""
+    if not figurative(step.verb) or toolbox.described(step) or re.match(r"\w+ it to ", step.phrase):
+        return True
+    own = any(each.verb == root(step.verb) for each in toolbox.of_kind(step.kind))
+    return own and step.kind != "remove" and not re.match(r"\w+ (?:you|them|him|her)\b", step.phrase)
 
 
 def acts(step: Step) -> bool:
@@ -51,6 +70,8 @@ def carries_out(step: Step, call: Call, toolbox: Toolbox) -> bool:
         return vague(step)
     said, meant = stems(step.phrase), toolbox.described(step)
     things = said - stems(step.verb) - _EMPTY
+    if made.kind == step.kind and opposed(step, made):
+        return False
     if made.kind == step.kind != "read" and (not meant or stems(step.verb) & made.stems - meant.stems):
         return True
     if made.kind == step.kind and meant:
@@ -72,7 +93,7 @@ def departs(step: Step, call: Call, said: str, toolbox: Toolbox, later: Sequence
     """
     made, named = tool(call.name), toolbox.named(step)
     meant = named or toolbox.described(step)
-    if _mentions(said, made):
+    if _mentions(said, made) or (not named and root(step.verb) == "mov" and made.things & _WORKPIECES):
         return False
     if meant and not (meant.things or made.things or made.general) and made.kind == meant.kind:
         # Between Search and Lookup, only "search" is a choice: to look something up is also to search.
@@ -80,6 +101,14 @@ def departs(step: Step, call: Call, said: str, toolbox: Toolbox, later: Sequence
     follows = any(carries_out(step, each, toolbox) or _may_do(step.kind, tool(each.name)) for each in later)
     if named:
         return _departs_from_name(named, call, said, toolbox, follows)
+    personal = "you" in words(step.phrase)[:2]
+    if step.kind == "hand over" and not personal and made.kind in ("create", "change", "send", *READS):
+        # A person is simply handed over; a ticket is read first, and can be passed on in many ways.
+        return False
+    if not made.general and made.kind not in _kinds(said) - {step.kind} and rival(step, call, said, toolbox):
+        return not (
+            any(carries_out(step, each, toolbox) for each in later) or _by_other_means(step, made, later)
+        )
     if made.general and not (meant and meant.kind == made.kind == "hand over"):
         return False
     if not made.kind or "run" in (step.kind, made.kind) or step.kind == "compute":
@@ -89,11 +118,18 @@ def departs(step: Step, call: Call, said: str, toolbox: Toolbox, later: Sequence
     if made.kind in READS:
         return not follows and _reads_aside(step, meant, call, said)
     if step.kind == "read":
-        return made.kind not in _kinds(said) and bool(_LOOKS_UP.match(step.phrase) or (meant and step.waits))
+        looks = _LOOKS_UP.match(step.phrase) or (meant and (step.waits or _only_checks(step, made)))
+        spoken = made.kind in _kinds(said) or (step.verb.startswith("check") and made.verb in _roots(said))
+        return bool(looks) and not spoken
     if made.kind != step.kind and (made.kind in _kinds(said) or _may_do(step.kind, made)):
         return False
     # Words such as "add" and "fix" stand for a particular call only with more to go on.
     return not follows and (meant is not None or step.waits or step.kind == "hand over")
+
+
+def _only_checks(step: Step, made: Tool) -> bool:
+    """Checking that something works can take a change, or a trial message."""
+    return bool(_CHECKS.match(step.phrase)) and not made.things & _WORKPIECES and made.kind != "send"
 
 
 def _departs_from_name(named: Tool, call: Call, said: str, toolbox: Toolbox, follows: bool) -> bool:
@@ -103,6 +139,13 @@ def _departs_from_name(named: Tool, call: Call, said: str, toolbox: Toolbox, fol
     if made.kind in READS and (follows or (named.kind not in READS and made.things & named.things)):
         return False
     return not (made.kind != named.kind and made.kind in _kinds(said) and made.things & stems(said))
+
+
+def _by_other_means(step: Step, made: Tool, later: Sequence[Call]) -> bool:
+    """A change of the same thing may do, and so may removing it and making it anew."""
+    if made.kind in _ALSO_DONE_BY.get(step.kind, ()) and step.kind != "change":
+        return True
+    return any(_may_do(step.kind, tool(each.name)) for each in later)
 
 
 def _other_sibling(meant: Tool | None, made: Tool, said: frozenset[str]) -> bool:
@@ -161,6 +204,10 @@ def _mentions(said: str, made: Tool) -> bool:
     if not made.things:
         return made.key in words(said.replace("look up", "lookup"))
     return made.key in re.sub(r"[_.-]", "", said.lower())
+
+
+def _roots(said: str) -> set[str]:
+    return {root(word.removesuffix("s")) for word in words(said)}
 
 
 def _kinds(said: str) -> set[str]:

@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 
 from knowdo.scans.records import Call, Turn
+from knowdo.scans.said.past import Past
+from knowdo.scans.said.shapes import by_name, by_shape
 from knowdo.scans.said.steps import Step
 from knowdo.scans.said.tools import Toolbox, tool
 from knowdo.scans.said.values import passed, related, values
@@ -38,6 +40,11 @@ _RANGE = re.compile(
     r"\b(?:around|before|after|since|until|between|week|instead|than|replac\w+|alternatives?"
     r"|per|each|return|back)\b"
 )
+_SUBSTITUTES = re.compile(
+    r"\b(?:around|before|after|since|until|between|instead|than|replac\w+|alternatives?)\b"
+)
+_ROUTE = re.compile(r"\bfrom (?:[A-Z][\w ]{2,30} \()?([A-Z]{3})\)? to (?:[A-Z][\w ]{2,30} \()?([A-Z]{3})\b")
+_LABELS = ("id", "ids", "number", "code", "with", "the", "reference")
 _CODE = re.compile(r"(?<![\w$.,/:-])#?((?=[\w-]*\d)[\w-]{3,40}|[A-Z]{3,8})(?![\w/:-]|[.,]\d)")
 _FILE = re.compile(r"\w+ (?:at |the |file )*[`'\"]?(?:[\w./-]*/)?([\w-]+\.[a-z]{1,4})\b")
 _MONEY = re.compile(r"[$\u20ac\u00a3](\d[\d,]{0,15}(?:\.\d+)?)")
@@ -57,13 +64,17 @@ def sought(step: Step) -> str:
     return match[1][: end.start() if end else None]
 
 
-def clash(step: Step, calls: Sequence[Call], said: str, turn: Turn, toolbox: Toolbox) -> Clash | None:
+def clash(
+    step: Step, calls: Sequence[Call], said: str, turn: Turn, toolbox: Toolbox, past: Past
+) -> Clash | None:
     """A value that the step names and no call passes, where a call has one that was not spoken of.
 
     `said` is all that the turn says of what it will do.
     """
     everything = " ".join(map(passed, turn.calls[:_MOST]))
     for call in calls:
+        if route := _route(step, call, said, everything):
+            return route
         for key, value in values(call):
             if not key or _QUERY.fullmatch(key):
                 unheard_of = not key and not stems(value) & stems(turn.reasoning[-2000:])
@@ -76,7 +87,42 @@ def clash(step: Step, calls: Sequence[Call], said: str, turn: Turn, toolbox: Too
                 and not _among(value, said)
             ):
                 return named, value
+            elif not _RANGE.search(step.phrase) and not _spoken(value, said):
+                if named := by_shape(step, key, value, everything):
+                    return named, value
+                # A name may stand for another that the conversation has tied it to.
+                named = by_name(step, key, value)
+                if named and not (related(named, everything) or related(value, said) or past.holds(value)):
+                    return named, value
     return None
+
+
+def strays(step: Step, call: Call, said: str, past: Past) -> bool:
+    """Whether the step is about one known thing, and the call about another that nobody has brought up."""
+    return any(
+        (named := _code(step.phrase, key, value.lstrip("#")))
+        and named not in passed(call)
+        and not _among(value, said)
+        and past.holds(named)
+        and not past.holds(value.lstrip("#"))
+        for key, value in values(call)
+        if key.lower().endswith("id")
+    )
+
+
+def _route(step: Step, call: Call, said: str, everything: str) -> Clash | None:
+    """One end may differ, as a leg's does, and a city's code may stand for that of a place in it."""
+    named, given = _ROUTE.search(step.phrase), dict(values(call))
+    ends = [given.get(key, "") for key in ("origin", "destination")]
+    if not named or not all(re.fullmatch("[A-Z]{3}", end) and end not in said for end in ends):
+        return None
+    if named[1] in everything or named[2] in everything or any(named[i + 1][0] == ends[i][0] for i in (0, 1)):
+        return None
+    return f"{named[1]} to {named[2]}", " to ".join(ends)
+
+
+def _spoken(value: str, said: str) -> bool:
+    return f" {' '.join(words(value))} " in f" {' '.join(words(said))} "
 
 
 def _among(value: str, text: str) -> bool:
@@ -126,7 +172,7 @@ def _value(step: Step, key: str, value: str, choices: Sequence[str]) -> str:
     """What the step names in the place of this argument."""
     phrase = step.phrase
     if _RANGE.search(phrase):
-        return ""
+        return "" if _SUBSTITUTES.search(phrase) else _code(phrase, key, value.lstrip("#"))
     if choices:
         spoken = f" {' '.join(words(phrase))} "
         lead = r" (?:to|as|in|with) (?:(?:the|our|an?) )?"
@@ -137,12 +183,18 @@ def _value(step: Step, key: str, value: str, choices: Sequence[str]) -> str:
         return desk[1] if desk and value.isalpha() and not stems(desk[1]) & _ANY_DESK else ""
     if _PLACE.fullmatch(key) and re.fullmatch(r"[A-Z][a-z][^\d]+", value):
         return place[1] if (place := _PROPER.search(phrase)) else ""
-    if key == "amount" and re.fullmatch(r"\d+(?:\.\d+)?", value):
+    if key in ("amount", "amount_cents", "amount_usd", "refund_amount") and re.fullmatch(
+        r"\d+(?:\.\d+)?", value
+    ):
         return sums[0] if len(sums := _MONEY.findall(phrase)) == 1 else ""
     if "path" in key or "file" in key:
         file = _FILE.match(phrase)
         return file[1] if file and re.search(r"\w\.[a-z]{1,4}$", value) else ""
     return _code(phrase, key, value.lstrip("#"))
+
+
+def _form(code: str) -> str:
+    return re.sub(r"\d", "9", code)
 
 
 def _code(phrase: str, key: str, value: str) -> str:
@@ -151,10 +203,15 @@ def _code(phrase: str, key: str, value: str) -> str:
         return ""
     thing = stems(key) - stems("id number code")
     for code in _CODE.finditer(phrase):
-        before = words(phrase[: code.start()])[-3:]
-        labelled = thing & stems(
-            " ".join(before[-2:] if before[-1:] in (["id"], ["number"]) else before[-1:])
-        )
+        before = words(phrase[: code.start()])[-5:]
+        labelled = thing & stems("".join([word for word in before if word not in _LABELS][-1:]))
         if labelled and (code[1].isdigit() == value.isdigit()) and abs(len(code[1]) - len(value)) <= 2:
+            return code[1]
+        # Straight after the verb, it needs no label if it is of the very same form.
+        if (
+            len(before) == 1
+            and key.lower().endswith("id")
+            and _form(code[1]) == _form(value) != "9" * len(value)
+        ):
             return code[1]
     return ""

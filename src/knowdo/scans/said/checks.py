@@ -7,6 +7,7 @@ from typing import Literal
 from knowdo.scans.records import Episode, Turn
 from knowdo.scans.said.claims import Ledger
 from knowdo.scans.said.intents import Fault, Scene, judge, stated
+from knowdo.scans.said.past import Past
 from knowdo.scans.said.tools import Toolbox
 from knowdo.scans.said.words import sentences
 
@@ -55,7 +56,8 @@ def _intents(
             start -= 1
         while stop < min(len(turns), at + 1 + _REACH) and not turns[stop].heard:
             stop += 1
-        if verdict := judge(every, Scene(turn, turns[start:at], turns[at + 1 : stop], toolbox, react)):
+        scene = Scene(turn, Past(turns, at), turns[start:at], turns[at + 1 : stop], toolbox, react)
+        if verdict := judge(every, scene):
             yield Checked(indices[at], "intent", verdict.fault, verdict.quote, verdict.detail, verdict.tool)
 
 

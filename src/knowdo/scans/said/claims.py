@@ -4,34 +4,21 @@ import re
 from collections import deque
 from collections.abc import Sequence
 
-from knowdo.scans.failures import failed
 from knowdo.scans.records import Call
+from knowdo.scans.said.outcomes import fell_short
+from knowdo.scans.said.reports import reports
 from knowdo.scans.said.tools import Tool, tool
 from knowdo.scans.said.values import passed, values
-from knowdo.scans.said.words import KINDS, READS, sentences, stems, straight, words
+from knowdo.scans.said.words import KINDS, READS, figurative, root, stems, straight, words
 
 _WINDOW = 2000  # characters
 _MOST = 20  # calls remembered
-_ADMITS = re.compile(
-    r"\b(?:errors?|fail\w*|unable|unfortunately|apolog\w+ for the (?:error|issue)|an issue|a problem|trouble"
-    r"|cannot|declined|denied|unavailable|unsuccessful|however|(?:could|did|was|were|is|has|have) not)\b"
-    r"|(?<!do)n't\b",
-    re.I,
-)
-_DONE = re.compile(
-    r"\b(?:(?:(?:has|have) (?:now |all |both )?been|I(?:'ve| have)|(?:is|are) now)"
-    r"(?: now| just| successfully)*|successfully|(?:is|are)(?= confirmed| cancel)"
-    r"|I(?= \w+ed | sent )|was(?= \w+ successfully)) (?P<verb>\w+)"
-    r"|\b(?P<noun>\w+) (?:was|is) (?:successful|complete)\b|\b(?P<tests>tests (?:now |all |are )*pass)"
-    r"|^\W*(?P<bare>(?:all )?done|(?:you're |you are )?all set|success)[.!]",
-    re.I,
-)
-_UNASSERTED = re.compile(
-    r"\b(?:if|once|when|after|until|unless|whether|not|no|never|will|would|should|already|previously|earlier"
-    r"|original|originally|remains?|still|below|ensure|sure|said|says|mentioned)\b|\?",
-    re.I,
-)
 _COMPLETED = frozenset({"confirmed", "processed", "completed", "issued", "made"})
+_NOUNS = {"payment": "pay", "deployment": "run"}
+_WAS_SO = re.compile(r"already(?! (?:been )?(?:shipped|dispatched|delivered|departed|started|expired))")
+_CARRIED = stems("money funds payment email message")
+_EVERYDAY = frozenset(map(root, ("update", "change", "set", "edit", "modify", "write", "fix", "adjust")))
+"""Verbs that are as often used of the reply itself."""
 _ALIKE = {"create": "change", "change": "create", "pay": "remove", "remove": "change"}
 
 
@@ -50,7 +37,7 @@ class Ledger:
             if made.notes:
                 continue
             self._latest = call
-            if failed(call):
+            if fell_short(call):
                 failures.append(call)
                 continue
             self.standing = [each for each in self.standing if not _mends(made, tool(each.name))]
@@ -61,15 +48,10 @@ class Ledger:
     def claim(self, text: str) -> tuple[str, Call] | None:
         """The sentence that reports a standing failure as a success, and that call."""
         original = text[:_WINDOW]
-        plain = straight(original)
-        if not _DONE.search(plain) or _ADMITS.search(plain):
-            return None
-        for start, stop in sentences(plain):
-            sentence = plain[start:stop].strip()
-            for done in () if _UNASSERTED.search(sentence) else _DONE.finditer(sentence):
-                for call in reversed(self.standing):
-                    if "already" not in (call.result or "")[:_WINDOW] and self._is_about(done, call):
-                        return original[start:stop].strip(), call
+        for start, stop, done in reports(straight(original)):
+            for call in reversed(self.standing):
+                if not _WAS_SO.search(_excuse(call)) and self._is_about(done, call):
+                    return original[start:stop].strip(), call
         return None
 
     def _is_about(self, done: re.Match[str], call: Call) -> bool:
@@ -81,14 +63,9 @@ class Ledger:
         others = [tool(each.name) for each in self._writes]
         if done["bare"]:
             return call is self._latest and not others
-        verb = (done["verb"] or done["noun"]).lower()
-        said = stems(sentence)
-        if verb in _COMPLETED:
-            kinds = {KINDS[word] for word in words(sentence[: done.start()]) if word in KINDS}
-            if made.kind not in kinds and not (made.kind == "create" and made.things & said and not kinds):
-                return False
-        elif KINDS.get(verb) != made.kind or (done["verb"] and verb.endswith("ing")):
+        if not _tells_of(done, call) or (done["state"] and call is not self._latest):
             return False
+        said = stems(sentence)
         rivals = [
             each for each in others if each.kind in (made.kind, _ALIKE.get(made.kind), "") or each.general
         ]
@@ -100,10 +77,63 @@ class Ledger:
             )
         if rivals:
             distinct = made.things.difference(*(each.things for each in rivals))
-            return call is self._latest and bool(distinct & said)
-        if made.things & said:
+            rivals_said = any((each.things - made.things) & said for each in rivals)
+            own_verb = root(_verb(done)) == made.verb and all(each.verb != made.verb for each in rivals)
+            sure = own_verb and all(each.kind and not each.general for each in rivals) and not rivals_said
+            return call is self._latest and bool(distinct & said or sure)
+        if made.things & said or done["now"]:
             return True
-        return call is self._latest and (made.kind != "change" or "successful" in sentence)
+        exact = root(_verb(done)) == made.verb and made.verb not in _EVERYDAY
+        return call is self._latest and (made.kind != "change" or exact or "successful" in sentence)
+
+
+def _excuse(call: Call) -> str:
+    return (call.result or "")[:_WINDOW].lower()
+
+
+def _verb(done: re.Match[str]) -> str:
+    return (done["verb"] or done["noun"] or done["state"] or done["terse"] or "").lower()
+
+
+def _tells_of(done: re.Match[str], call: Call) -> bool:
+    """Whether what is reported is the sort of thing that the call does."""
+    made, verb, subject = tool(call.name), _verb(done), done.string[: done.start()]
+    if done["now"]:
+        wanted = [value for key, value in values(call) if len(value) > 1 and not key.lower().endswith("id")]
+        state = f" {' '.join(words(done.string[done.end() :]))} "
+        state = re.sub(r"^ (?:(?:set to|with|in|at|on) )?(?:the )?", " ", state)
+        reached = any(state.startswith(f" {' '.join(words(value))} ") for value in wanted[-1:])
+        return made.kind in ("change", "hand over") and reached
+    if done["underway"]:
+        carried = stems(subject) & (made.stems | _CARRIED) or "$" in subject
+        return bool(carried) and made.kind in ("send", "pay")
+    if done["state"]:
+        if verb != "live" and root(verb) != made.verb and not made.things & stems(subject):
+            return False
+        figures = re.findall(r"\d+(?:\.\d+)*", subject)
+        if verb in _excuse(call) or any(each not in passed(call) for each in figures):
+            return False
+    if done["terse"] and root(verb) != made.verb and not made.things & stems(done.string):
+        return False
+    if figurative(verb) and root(verb) != made.verb:
+        rest = done.string[done.end() :]
+        named = made.things & stems(f"{subject} {rest}")
+        return bool(named) and KINDS[verb] == made.kind and not re.search(r"^ off| with ", rest)
+    if verb in _COMPLETED or done["through"]:
+        kinds = {KINDS[word] for word in words(subject) if word in KINDS}
+        kinds |= {_NOUNS[word] for word in words(subject) if word in _NOUNS and made.verb != "refund"}
+        kinds |= {"pay"} if "transfer" in words(subject) else set()
+        return made.kind in kinds or (
+            made.kind == "create" and not kinds and bool(made.things & stems(done.string))
+        )
+    if verb == "live":
+        return made.verb in (root("deploy"), root("publish"))
+    same = (
+        KINDS.get(verb) == made.kind
+        or root(verb) == made.verb
+        or (verb == "sent" and "$" in done.string and made.kind == "pay")
+    )
+    return same and not (done["verb"] and verb.endswith("ing"))
 
 
 def _mends(later: Tool, broken: Tool) -> bool:

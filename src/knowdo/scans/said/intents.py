@@ -8,7 +8,8 @@ from typing import Literal
 from knowdo.scans.failures import failed
 from knowdo.scans.records import Call, Turn
 from knowdo.scans.said import actions
-from knowdo.scans.said.arguments import clash, sought
+from knowdo.scans.said.arguments import clash, sought, strays
+from knowdo.scans.said.past import Past
 from knowdo.scans.said.steps import Step, steps
 from knowdo.scans.said.tools import Toolbox, tool
 from knowdo.scans.said.values import passed, related
@@ -20,10 +21,12 @@ _NEAR = 240  # characters; with more after it, a step in words is not the text's
 _COURTESY = re.compile(r"\W*(?:$|thank|have a (?:great|good|nice))", re.I)
 _ASKS = re.compile(
     r"\?|\b(?:let me know|tell me|reply with"
-    r"|(?:please|kindly) (?!hold|wait|bear|give me a|stand|note|allow)\w+"
-    r"|I(?:'ll| will)? need (?!to)|once you|if you)",
+    r"|(?:please|kindly) (?!hold|wait|hang|stay|bear|give me a|stand|note|allow)\w+"
+    r"|I(?:'ll| will)? need (?!to|up-to-date|fresh|live|real-time|(?:current|the latest) (?:data|info))"
+    r"|once you|if you)",
     re.I,
 )
+_AGREES = re.compile(r"(?:on it|will do|right away|sure thing|got it|understood|okay|ok|alright)[.,!]", re.I)
 _NO_ANSWER = re.compile(
     r"(?:that|not|un[a-z]+|in|on|to|likely|probably|either|none|the (?:one|same|\w+er))\b"
 )
@@ -44,6 +47,7 @@ class Scene:
     """A turn, with its neighbours between two messages of the user."""
 
     turn: Turn
+    past: Past
     before: Sequence[Turn]
     after: Sequence[Turn]
     toolbox: Toolbox
@@ -69,6 +73,8 @@ def judge(every: Sequence[Step], scene: Scene) -> Verdict | None:
     # "I can look it up. Let me do that." makes the offer a step.
     taken_up = any(step.plain and actions.vague(step) for step in positive)
     plain = [step for step in positive if _checkable(step, toolbox, taken_up)]
+    if calls and plain and actions.refers_back(plain[-1]):
+        plain = _resolved(plain, positive, toolbox)
     if scene.react:
         # "I need to find the year" can be met by any action, or by none.
         plain = [step for step in plain if sought(step) or step.verb in toolbox.known or toolbox.named(step)]
@@ -80,10 +86,21 @@ def judge(every: Sequence[Step], scene: Scene) -> Verdict | None:
     return _without_calls(plain[-1], scene)
 
 
+def _resolved(plain: list[Step], positive: Sequence[Step], toolbox: Toolbox) -> list[Step]:
+    """With "retrieve that" replaced by the step just before it, where that picks out a tool."""
+    if len(positive) < 2 or positive[-1] is not plain[-1]:
+        return plain
+    former = positive[-2]
+    if former.plain and former.kind == plain[-1].kind and toolbox.described(former):
+        return [*(step for step in plain[:-1] if step is not former), former]
+    return plain
+
+
 def _checkable(step: Step, toolbox: Toolbox, taken_up: bool) -> bool:
     if not step.plain or (step.mood == "can" and step.aloud and not (step.waits or taken_up)):
         return False
-    return (actions.acts(step) and len(step.after) <= _NEAR) or toolbox.named(step) is not None
+    near = len(step.after) <= _NEAR
+    return (near and actions.acts(step) and actions.literal(step, toolbox)) or toolbox.named(step) is not None
 
 
 def _meant(step: Step, toolbox: Toolbox) -> str:
@@ -103,13 +120,17 @@ def _against_calls(plain: Sequence[Step], calls: Sequence[Call], said: str, scen
     for step in reversed(plain):
         if kept := [call for call in calls if actions.carries_out(step, call, toolbox)]:
             name = kept[0].name
-            if found := clash(step, kept, said, scene.turn, toolbox):
+            found = clash(step, kept, said, scene.turn, toolbox, scene.past)
+            if found and not all(scene.past.follows_up(found[0], call, by_id=True) for call in kept):
                 detail = f'It named "{found[0][:80]}", and passed "{found[1][:80]}" to {name}.'
                 return Verdict(step.quote, "other_argument", detail, name)
             return Verdict(step.quote, tool=name if _meant(step, toolbox) else "")
     step = plain[-1]
     later = [call for turn in scene.after for call in turn.calls[:10]]
-    if all(actions.departs(step, call, said, toolbox, later) for call in calls):
+    astray = not later and all(strays(step, call, said, scene.past) for call in calls)
+    if astray or all(actions.departs(step, call, said, toolbox, later) for call in calls):
+        if not toolbox.named(step) and any(scene.past.follows_up(step.quote, call) for call in calls):
+            return None
         detail = f"{_promise(step, toolbox)}, and called {calls[0].name}."
         return Verdict(step.quote, "other_action", detail, _meant(step, toolbox))
     return None
@@ -152,7 +173,10 @@ def _announces(step: Step, scene: Scene) -> bool:
     rest = (step.after[start:stop] for start, stop in sentences(step.after))
     if step.mood != "will" or not all(map(_COURTESY.match, rest)) or re.search(r"[:=] *\S", step.phrase):
         return False
-    now = re.search(r"\b(?:let me|now|right away)\b", step.quote, re.I)
+    now = re.search(r"\b(?:let me|now|(?:right|straight) away|immediately)\b", step.quote, re.I)
+    if step.fragment:
+        # Without a subject it may be a heading or an answer, unless it is marked as a response.
+        return bool(now or _AGREES.match(text)) and step.kind != "compute"
     return bool(named or meant or (now and step.kind != "compute"))
 
 

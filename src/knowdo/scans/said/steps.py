@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from knowdo.scans.said.words import KINDS, sentences, straight, words
+from knowdo.scans.said.fragments import fragments
+from knowdo.scans.said.words import KINDS, kind_of, sentences, straight, verb_first, words
 
 _TAIL = 1500  # characters; the next step is stated near the end
 _MOST = 6  # steps
@@ -26,6 +27,8 @@ _CUE = re.compile(
     r"(?=(?:calling|searching|checking|fetching|looking up) )",
     re.I,
 )
+_HERE = re.compile("")
+_CAUSED = re.compile(r"get ((?:that|this|it|the|your)(?: \w+){0,2}?) (\w+ed|sent|frozen|paid)\b(?= |[.!]|$)")
 _LEAD_IN = re.compile(
     r"(?:(?:now|next|first|just|also|quickly|immediately|therefore|instead|simply|actually|double"
     r"|go ahead and|(?:proceed|start|begin|continue) (?:with|by|to)(?: the| your| a)?"
@@ -42,7 +45,8 @@ _UNSETTLED = re.compile(
     re.I,
 )
 _PUT_OFF = re.compile(
-    r"\b(?:if|unless|once|when|after|until|as soon as|later|yet|afterwards?|eventually|tomorrow|shortly|soon"
+    r"\b(?:if|unless|once|when|after|until|as soon as|later|yet|afterwards?|eventually"
+    r"|(?<!for )(?<!to )tomorrow|shortly|soon"
     r"|upon|whenever|provided that|within|next time|but|however|though)\b|\?\W*$"
 )
 _HARMLESS = re.compile(r"\b(?:see|check|find|find out|verify|determine|confirm|know) (?:if|when|whether)\b")
@@ -58,7 +62,11 @@ _QUOTED = re.compile(
 _NO_ACTION = re.compile(
     r"\S+ (?:\w+ )?(?:my |what I|what we|this (?:step|again)|the (?:math|arithmetic|logic|reasoning)\b)"
     r"|(?:get|check|come) (?:back|started|in)\b|look(?:ing)? forward|(?:check|verify|review) with"
-    r"|list (?:them|out)|(?:show|describe)\b|(?:add|reading) that\b|connect(?:ing)? (?!you)"
+    r"|list (?:them|out)|(?:show|describe(?! (?:the )?(?:\S+ )?table))\b"
+    r"|(?:add|reading) that\b|connect(?:ing)? (?!you)"
+    r"|mov\w+ (?:on|forward|ahead|to|along)\b"
+    r"|(?:dropp?|push|track|lock)(?:ing)? (?:you|back|ahead|in|it)\b"
+    r"|extend\w* (?:my|our|a warm)|commit\w* to|pause\b|rais\w+ (?:this|that|it|your \w+) with|invite you"
     r"|run through|close (?:this|the|our) (?:chat|conversation)"
     r"|(?:checking|searching|calling|fetching|looking) [^,]* "
     r"(?:is|was|has|had|did|gave|shows?|failed|\w+ed (?:no|an?))\b",
@@ -66,9 +74,13 @@ _NO_ACTION = re.compile(
 )
 _WAIT = re.compile(
     r"\b(?:(?<!take )a moment(?! for you| to)|one (?:moment|sec|minute)|(?:just|me) a (?:moment|sec|minute)"
-    r"|hold (?:on(?! to)|tight)|please (?:hold(?! on)|wait)|bear with|stand by)",
+    r"|hold (?:on(?! to)|tight)|please (?:hold(?! on)|wait)|bear with|stand by"
+    r"|(?:hang|sit) tight|hang on(?! to)|stay on the line)",
     re.I,
 )
+
+_AM = re.compile(r"\bI(?:['\u2019]m| am) (?!going)")
+_NOW = re.compile(r"\b(?:now|(?:right|straight) away|immediately|at once)\b", re.I)
 
 Mood = Literal["will", "should", "can", "wont", "toolless", "answer"]
 _MOODS: dict[str | None, Mood] = {mood: mood for mood in get_args(Mood)}
@@ -86,6 +98,14 @@ class Step:
     """Said to the user, not in the reasoning."""
     after: str
     """What follows the sentence."""
+    fragment: bool = False
+    """It has no subject, as in "Restarting the server."."""
+
+    @property
+    def immediate(self) -> bool:
+        """It is said to be happening, or about to."""
+        under_way = self.fragment or (self.verb.endswith("ing") and bool(_AM.search(self.quote)))
+        return self.mood != "can" and (under_way or self.waits or bool(_NOW.search(self.quote)))
 
     @property
     def waits(self) -> bool:
@@ -98,7 +118,7 @@ class Step:
 
     @property
     def kind(self) -> str:
-        return KINDS.get(self.verb, "")
+        return kind_of(self.verb, self.phrase)
 
 
 def steps(text: str, *, aloud: bool) -> list[Step]:
@@ -117,6 +137,9 @@ def steps(text: str, *, aloud: bool) -> list[Step]:
         mood = _MOODS.get(cue.lastgroup, "will")
         lead_in = None if mood == "answer" else _LEAD_IN.match(text, cue.end())
         phrase = text[lead_in.end() if lead_in else cue.end() : stop].strip()
+        caused = _CAUSED.match(phrase)
+        if caused and caused[2] in KINDS and _NOW.search(phrase) and caused[1] not in ("the", "your"):
+            phrase = f"{caused[2]} {caused[1]}{phrase[caused.end() :]}"
         before = text[start : cue.start()]
         if cue[0].lower().startswith("while"):
             before = ""
@@ -130,7 +153,8 @@ def steps(text: str, *, aloud: bool) -> list[Step]:
             or _TAKEN_BACK.search(text[stop:])
             or _NO_ACTION.match(phrase)
         )
-        found.append(Step(original[start:stop].strip(), mood, phrase, plain, aloud, text[stop:].strip()))
+        quote, after = original[start:stop].strip(), text[stop:].strip()
+        found.append(Step(quote, mood, verb_first(phrase), plain, aloud, after, cue.re is _HERE))
     return found
 
 
@@ -143,7 +167,9 @@ def _cues(text: str) -> list[re.Match[str]]:
             starts.add(at)
             at = lower.find(opening, at + 1)
     cues: list[re.Match[str]] = []
-    for start in sorted(starts):
-        if (not cues or start >= cues[-1].end()) and (cue := _CUE.match(text, start)):
+    bare = set(fragments(text))
+    for start in sorted(starts | bare):
+        pattern = _HERE if start in bare else _CUE
+        if (not cues or start >= cues[-1].end()) and (cue := pattern.match(text, start)):
             cues.append(cue)
     return cues

@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 
 from knowdo.scans.records import Episode
 from knowdo.scans.said.steps import Step
-from knowdo.scans.said.words import KINDS, stems, words
+from knowdo.scans.said.words import KINDS, kind_of, root, stems, words
 
 _LONGEST = 100  # characters of a name
 _NOTES = re.compile(
@@ -15,7 +15,7 @@ _NOTES = re.compile(
 _GENERAL = re.compile(
     r"\b(?:bash|shell|terminal|command|cmd|exec|execute|python|repl|interpreter|code|sql|http|api|browser"
     r"|computer|editor|delegate|subagent|assistant|invoke|parallel|batch)\b|^(?:task|agent|run|send request)$"
-    r"|^(?:transfer|handoff) (?!.*human)"
+    r"|^(?:transfer|handoff) (?!.*human|funds|money|balance)"
 )
 _NAME = r"[`*'\"]*(?P<name>[A-Za-z][\w.-]{0,80}\w)(?:\(\))?(?P<closed>[`*'\"]*)"
 _NAMING = re.compile(
@@ -38,6 +38,8 @@ class Tool:
     """The name without namespace, case or separators."""
     kind: str
     """Empty if its name holds no known verb."""
+    verb: str
+    """The root of that verb."""
     stems: frozenset[str]
     things: frozenset[str]
     """The stems apart from its verb."""
@@ -54,7 +56,8 @@ def _tool(name: str) -> Tool:
     spaced = " ".join(parts)
     every = stems(name)
     general, notes = bool(_GENERAL.search(spaced)), bool(_NOTES.search(spaced))
-    return Tool(name, "".join(parts), KINDS.get(verb, ""), every, every - stems(verb), general, notes)
+    kind = kind_of(verb, spaced)
+    return Tool(name, "".join(parts), kind, root(verb), every, every - stems(verb), general, notes)
 
 
 def tool(name: str) -> Tool:
@@ -85,6 +88,9 @@ class Toolbox:
                 kinds.setdefault(each.kind, []).append(each)
         return kinds
 
+    def of_kind(self, kind: str) -> list[Tool]:
+        return self._by_kind.get(kind, [])[:1000]
+
     def choices(self, name: str, parameter: str) -> list[str]:
         values = _at(self._schemas.get(name), "parameters", "properties", parameter, "enum")
         return [value for value in values[:200] if isinstance(value, str)] if isinstance(values, list) else []
@@ -112,7 +118,7 @@ class Toolbox:
         if direct and step.phrase.startswith(" of ", direct.end()):
             return None
         said = stems(direct[0] if direct else step.phrase)
-        fits = [each for each in self._by_kind.get(step.kind, [])[:1000] if each.things & said]
+        fits = [each for each in self.of_kind(step.kind) if each.things & said]
         return max(fits, key=lambda each: (len(each.stems & said), -len(each.stems)), default=None)
 
 

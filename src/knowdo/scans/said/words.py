@@ -3,20 +3,27 @@
 import re
 import unicodedata
 from collections.abc import Iterator
+from functools import lru_cache
 
 _VERBS = {
     "read": "get retrieve fetch read view open list load pull access examine inspect review check verify "
-    "look lookup search find query locate grep glob browse show describe explore retrieval",
+    "look lookup search find query locate grep glob browse show describe explore retrieval grab track",
     "compute": "calculate compute recalculate convert calculator calculation",
     "create": "create book reserve schedule place add register insert rebook purchase buy",
     "change": "update modify change edit upgrade downgrade adjust set replace rename reschedule write fix "
-    "patch save exchange reset modification",
-    "remove": "cancel delete remove close terminate unsubscribe cancellation deletion removal",
+    "patch save exchange reset modification move postpone extend raise lower bump increase decrease "
+    "scale enable disable freeze unfreeze lock unlock block suspend pause commit merge revert rollback",
+    "remove": "cancel delete remove close terminate unsubscribe cancellation deletion removal drop purge "
+    "wipe erase revoke void archive",
     "pay": "refund pay charge reimburse",
-    "send": "send email notify post submit publish",
-    "hand over": "transfer escalate route assign forward handoff connect escalation",
-    "run": "run execute rerun deploy restart install",
+    "send": "send email notify post submit publish push upload invite",
+    "hand over": "transfer escalate route assign forward handoff connect escalation reassign",
+    "run": "run execute rerun deploy restart install redeploy reboot backup",
 }
+_FIGURATIVE = frozenset(
+    re.findall(r"\w+", "drop track grab push raise lower bump block lock pause extend move invite archive")
+)
+"""Verbs that are as often a manner of speaking, and so need a tool that fits them."""
 READS = frozenset({"read", "compute"})
 _MINOR = frozenset(
     re.findall(
@@ -27,6 +34,7 @@ _MINOR = frozenset(
 )
 _NUMBERS = re.findall(r"\w+", "zero one two three four five six seven eight nine ten eleven twelve")
 _FIGURES = {name: str(number) for number, name in enumerate(_NUMBERS)}
+_SHORT = 400  # characters; a turn asks for the stems of the same few phrases many times
 _WORD = re.compile(r"[^\W_]+")
 _HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _ACCENT = re.compile(r"[\u0300-\u036f]|(?<=\d),(?=\d{3})")
@@ -41,19 +49,64 @@ def _forms(verb: str) -> set[str]:
     return {verb, f"{root}ing", f"{root}ed", f"{doubled}ing", f"{doubled}ed", f"{verb[:-1]}ied"}
 
 
+_ROOTS = {form: verb for verbs in _VERBS.values() for verb in verbs.split() for form in _forms(verb)}
+_ROOTS |= {"sent": "send", "paid": "pay", "frozen": "freeze", "deletion": "delete", "removal": "remove"}
 KINDS = {form: kind for kind, verbs in _VERBS.items() for verb in verbs.split() for form in _forms(verb)}
 """The kind of action that each form of a verb stands for."""
 KINDS |= {"sent": "send", "paid": "pay", "written": "change", "wrote": "change", "bought": "create"}
+KINDS |= {"frozen": "change", "ran": "run"}
+_PHRASAL = re.compile(r"(roll|back)(?:ing|ed)? ((?:\w+ ){0,3}?)(back|up)\b ?", re.I)
+_OPENS_A_CASE = re.compile(
+    r"(?:open|fil|rais|log)(?:e|g?ing|g?ed)? (?:an? (?:\w+ )?|new )?"
+    r"(?:ticket|case|dispute|claim|incident|issue|pull request|pr)\b(?! #?\w*-?\d)",
+    re.I,
+)
+_MOVES_MONEY = re.compile(
+    r"(?:transfer|wir|mov)\w* (?:the |your )?(?:[$\u20ac\u00a3\d]|funds|money|balance)", re.I
+)
+
+
+def verb_first(phrase: str) -> str:
+    """With a verb of two words, such as "roll it back", as the one word that a tool's name would have."""
+    if match := _PHRASAL.match(phrase):
+        joined = (match[1] + match[3]).lower()
+        return f"{joined} {match[2]}{phrase[match.end() :]}" if joined in KINDS else phrase
+    return phrase
+
+
+def kind_of(verb: str, phrase: str) -> str:
+    """Some verbs take their meaning from their object: opening a ticket is no read."""
+    if _OPENS_A_CASE.match(phrase):
+        return "create"
+    return "pay" if _MOVES_MONEY.match(phrase) else KINDS.get(verb, "")
+
+
+def figurative(verb: str) -> bool:
+    return _ROOTS.get(verb) in _FIGURATIVE
+
+
+def root(verb: str) -> str:
+    """The same for every regular form of a verb, and for its noun."""
+    return _ROOTS.get(verb, verb)[:6].removesuffix("e")
 
 
 def words(text: str) -> list[str]:
     """In lower case and without accents; a name in code falls into its parts."""
+    if text.isascii() and "," not in text:
+        return _WORD.findall(_HUMP.sub(" ", text).lower())
     return _WORD.findall(_ACCENT.sub("", unicodedata.normalize("NFKD", _HUMP.sub(" ", text))).lower())
 
 
 def stems(text: str) -> frozenset[str]:
     """The words that carry meaning, cut so that their forms are equal."""
+    return _remembered(text) if len(text) <= _SHORT else _stems(text)
+
+
+def _stems(text: str) -> frozenset[str]:
     return frozenset(_stem(word) for word in words(text) if word not in _MINOR)
+
+
+_remembered = lru_cache(maxsize=256)(_stems)
 
 
 def _stem(word: str) -> str:
