@@ -254,7 +254,8 @@ def vague(count):
 
 def test_a_judge_reads_a_sample_of_the_rest_once(cli, serve):
     server = serve(lambda body: f"Answer: {'broken' if 'Zop' in prompt_of(body) else 'kept'}")
-    line = f"scan {vague(400)} {EXAMPLE} --judge openai:j --base-url {server.url} --max-calls 60 --out run --json"
+    line = f"scan {vague(400)} {EXAMPLE} --out run --json"
+    line += f" --judge openai:j --base-url {server.url} --max-calls 60"
     found = json.loads(cli(line).out)["probes"]["scan"]
     assert len(server.bodies) == 60 and not any("cancel order 2210" in prompt_of(b) for b in server.bodies)
     assert holds(found["metrics"]["judged_said_did"], 0.25) and found["denominators"]["said_did"] == 3

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, get_args
 
 from knowdo.scans.said.fragments import fragments
@@ -86,7 +87,7 @@ Mood = Literal["will", "should", "can", "wont", "toolless", "answer"]
 _MOODS: dict[str | None, Mood] = {mood: mood for mood in get_args(Mood)}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Step:
     quote: str
     mood: Mood
@@ -112,11 +113,11 @@ class Step:
         """It comes with "one moment" or the like, and that is how the text ends."""
         return self.aloud and bool(_WAIT.search(f"{self.quote} {self.after}"[-120:]))
 
-    @property
+    @cached_property
     def verb(self) -> str:
         return next(iter(words(self.phrase[:40])), "")
 
-    @property
+    @cached_property
     def kind(self) -> str:
         return kind_of(self.verb, self.phrase)
 

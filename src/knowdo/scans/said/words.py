@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from functools import lru_cache
+from functools import lru_cache
 
 _VERBS = {
     "read": "get retrieve fetch read view open list load pull access examine inspect review check verify "
@@ -97,6 +98,7 @@ def words(text: str) -> list[str]:
     return _WORD.findall(_ACCENT.sub("", unicodedata.normalize("NFKD", _HUMP.sub(" ", text))).lower())
 
 
+@lru_cache(maxsize=512)
 def stems(text: str) -> frozenset[str]:
     """The words that carry meaning, cut so that their forms are equal."""
     return _remembered(text) if len(text) <= _SHORT else _stems(text)
