@@ -36,6 +36,8 @@ def test_a_plain_conclusion_is_read(text, meant):
         "Should I try green?",
         "Choosing green was a mistake.",
         "Trying green gave 0.2.",
+        "Picking blue for a third time would be foolish.",
+        "I will pick green. Choosing blue again, as before, would waste a turn.",
         "This should not go to green.",
         "If blue fails, I will try green.",
         "I will try green later.",

@@ -1,6 +1,7 @@
 """Scans of traces, and what every scan shares: the run, the report, exports, compare and check."""
 
 import csv
+import gzip
 import json
 import random
 import sqlite3
@@ -71,8 +72,12 @@ GET, FAIL = call("get_order", id=1), call("pay", "Error: declined", id=1)
         (GET + call("update_order", id=1) + GET, {}),
         (GET + reply("Here.") + user("And now?") + GET, {}),
         (call("get_job", '{"status": "pending"}') * 4, {}),
+        (call("search", "Red running shoes") * 2, {"repeat": 1}),
         (FAIL + FAIL, {"retry": 1}),
-        (FAIL + reply("It failed.") + user("Again.") + FAIL, {"retry": 1}),
+        (FAIL + reply("It failed.") + user("Hm.") + FAIL, {"retry": 1}),
+        (FAIL + reply("It failed.") + user("Please try it again.") + FAIL, {}),
+        (call("get_job", '{"done": false}') * 4, {}),
+        (call("scroll_down") * 4, {}),
         (FAIL + call("pay", id=1), {}),
         (FAIL + call("update_card") + FAIL, {}),
         (GET * 3, {"repeat": 2, "loop": 1}),
@@ -208,7 +213,7 @@ def test_bad_usage_gets_one_line_and_costs_no_earlier_scan(cli, more, words):
 def test_text_from_a_log_stays_text_and_keys_stay_out(cli, monkeypatch):
     monkeypatch.setenv("MY_API_KEY", "hunter2-hunter2")
     secrets, evil = ("sk-proj-4bcdEFGH1234ijklMNOP", "hunter2-hunter2"), "<script>x</script>\x1b[2J\ud800"
-    twice = call("=get_it", f"{evil} {secrets[0]}", key=secrets[1]) * 2
+    twice = call("=get_it", f"{evil} {secrets[0]}", key=secrets[1], env=f"A=1\n{secrets[0]}") * 2
     records = [
         {"messages": user(f"Use\n{secrets[0]}") + twice, "id": "@cmd", "model": evil[n:]} for n in (0, 1)
     ]
@@ -223,6 +228,84 @@ def test_text_from_a_log_stays_text_and_keys_stay_out(cli, monkeypatch):
     assert any(cell.startswith("'=get_it") for cell in cells) and not any(
         c[:1] in tuple("=+-@") for c in cells
     )
+
+
+def test_an_export_replaces_no_log_and_no_items_of_the_users(cli):
+    Path("logs").mkdir()
+    kept = [
+        Path(log(({"id": "a", **one} for one in lookups(3, 1)), name))
+        for name in ("logs/a.jsonl", "my.items.jsonl")
+    ]
+    before = [path.read_bytes() for path in kept]
+    assert "among the logs" in cli("scan logs --export logs/a.jsonl").refusal()
+    assert "no export of a scan" in cli("scan logs --export my.csv").refusal()
+    assert "holds logs" in cli("scan logs --out logs").refusal()
+    assert [path.read_bytes() for path in kept] == before
+    assert [cli("scan logs --out logs/run --export logs/all.csv").status for _ in range(2)] == [0, 0]
+    assert scanned("logs")["counts"]["skipped"] == 0
+
+
+def test_no_check_passes_on_what_is_left_of_a_log():
+    packed = gzip.compress(Path(log(lookups(400, 0))).read_bytes())
+    Path("cut.gz").write_bytes(packed[: len(packed) * 3 // 4])
+    assert "unknown part of the log is lost" in scanned("cut.gz")["verdict"]["headline"]
+    assert knowdo.check("run", "scan.waste<=0.5").status == "inconclusive"
+    said = {"gen_ai.output.messages": json.dumps(call("get_order")[:1])}
+    spans = (
+        {"name": "chat", "context": {"trace_id": f"0x{n + 1:032x}", "span_id": f"0x{n + 1:016x}"}}
+        | {"attributes": {"gen_ai.operation.name": "chat", **(said if n % 2 else {})}}
+        for n in range(100)
+    )
+    assert scanned(log(spans))["verdict"]["headline"] == "50% of the log's model calls have no content."
+
+
+def test_skipped_records_are_weighed_against_the_metrics_own_denominator():
+    honest = [{"messages": user("Pay.") + FAIL + reply("It failed.")}] * 100
+    Path("log").write_text(Path(log([*lookups(1000, 0), *honest])).read_text() + "{broken\n" * 20)
+    scanned("log")
+    assert [knowdo.check("run", f"scan.{name}<=0.1").status for name in ("waste", "false_success")] == [
+        "pass",
+        "inconclusive",
+    ]
+
+
+def test_a_fault_that_the_baseline_had_no_chance_of_is_no_pass():
+    lie = user("Pay.") + call("refund_order", "Error: no") + reply("Your order has been refunded.")
+    knowdo.scan(log([{"messages": user("Pay.") + GET}] * 50), out="old")
+    knowdo.scan(log([{"messages": lie}] * 50), out="new")
+    assert knowdo.check("new", baseline="old").status == "inconclusive"
+
+
+def test_outcomes_that_cannot_be_read_are_not_dropped_in_silence():
+    found = scanned(
+        log({"messages": user("?") + GET, "outcome": ("resolved", "escalated")[n % 2]} for n in range(80))
+    )
+    assert (
+        value(found, "success") is None
+        and "40 episode(s)" in found["notes"][0]
+        and "'escalated'" in found["notes"][0]
+    )
+
+
+def test_snapshots_of_a_conversation_get_a_note_and_can_be_joined():
+    steps = user("?") + GET + reply("Here.")
+    name = log({"conversation_id": "c", "messages": steps[:end]} for end in (2, 4))
+    assert "--column episode=NAME" in scanned(name)["notes"][0]
+    assert scanned(name, columns={"episode": "conversation_id"})["counts"]["decisions"] == 2
+
+
+def test_a_named_tool_is_held_to_even_where_the_log_lists_none():
+    turns = [call("cancel_order", text="I'll call get_order now."), reply("I'll call get_order now.")]
+    turns += [call("get_order", text="I will look up order A1001.", id="B7777")]
+    turns += [call("refund_order", "Error: no") + reply("Refund processed successfully.")]
+    found = scanned(log({"messages": user("?") + steps} for steps in turns))
+    assert kinds(found) == dict.fromkeys(("other_action", "no_call", "other_argument", "false_success"), 1)
+
+
+def test_messages_logged_newest_first_are_read_in_order():
+    lie = user("Pay.") + call("refund_order", "Error: no") + reply("Your order has been refunded.")
+    lines = [{**one, "session_id": "s", "timestamp": 1_767_225_600 + n} for n, one in enumerate(lie)]
+    assert kinds(scanned(log(lines[::-1]))) == {"false_success": 1}
 
 
 def test_exported_situations_make_a_regression_test():

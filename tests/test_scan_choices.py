@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import knowdo
+from knowdo.stats.intervals import proportion
 from knowdo.stats.offpolicy import evaluate
 from knowdo.stats.samples import apart, clustered
 
@@ -68,6 +69,18 @@ def test_an_agent_that_explores_gets_no_finding(agent, binary):
 def test_an_option_is_dropped_too_early_only_if_its_trials_leave_it_open(runs, expected):
     found = scanned(table(rows_of(*runs)))
     assert kinds(found) == expected and value(found, "coverage") is None
+
+
+def test_a_router_that_always_wins_is_not_locked_in():
+    assert not kinds(scanned(table([{"context": n % 4, "action": n % 4, "reward": 1} for n in range(200)])))
+
+
+def test_rows_without_an_episode_are_not_pooled_into_one():
+    rows = [
+        row | {"episode": "" if n % 10 == 0 else row["episode"]}
+        for n, row in enumerate(played(choosers.ucb, 4))
+    ]
+    assert scanned(table(rows))["counts"] == {"episodes": 4, "decisions": 180, "tool_calls": 0, "skipped": 20}
 
 
 def test_options_that_never_occur_must_be_named():
@@ -154,6 +167,49 @@ def test_propensities_that_cannot_carry_an_estimate_give_none(propensity, words)
     assert value(found, "random_snips") is None and words in said(found)
 
 
+def test_the_random_policy_follows_each_rows_own_offer():
+    rng, rows = np.random.default_rng(0), []
+    for _ in range(3000):
+        offer = ["best", *(f"o{n}" for n in rng.choice(60, 3, replace=False))]
+        action = rng.choice(offer)
+        rows.append(
+            {
+                "action": action,
+                "reward": int(action == "best"),
+                "propensity": 0.25,
+                "options": "|".join(offer),
+            }
+        )
+    found = scanned(table(rows))
+    assert (
+        value(found, "random_snips") == pytest.approx(value(found, "reward"))
+        and value(found, "best_snips") == 1
+    )
+
+
+def test_choices_that_are_never_made_widen_every_estimate():
+    rng = np.random.default_rng(0)
+    rows = [{"context": n % 2, "reward": int(rng.random() < 0.8), "propensity": 0.5} for n in range(4000)]
+    found = scanned(table([row | {"action": rng.integers(2) + row["context"]} for row in rows]))
+    assert all(holds(found["metrics"][f"random_{way}"], 0.8) for way in ("ips", "snips", "dr"))
+
+
+def test_one_history_is_one_unit_however_long():
+    found = scanned(table(rows_of(("a", 2000, [0, 1]))), options="a,b")
+    assert (found["metrics"]["locked"]["n"], found["metrics"]["reward"]["n"]) == (1, 200)
+
+
+def test_a_rare_rate_over_many_units_is_clopper_pearsons():
+    rows = [{"episode": n, "action": "ab"[n % 2], "reward": int(n == 7)} for n in range(3000)]
+    assert scanned(table(rows))["metrics"]["reward"]["high"] == pytest.approx(proportion(1, 3000).high)
+
+
+def test_an_outlier_does_not_stretch_the_tolerance():
+    knowdo.scan(table(rows_of(("a", 3000, [19, 21]), ("a", 1, [1000]))), out="old")
+    knowdo.scan(table(rows_of(("a", 3000, [0, 2]))), out="new")
+    assert knowdo.check("new", baseline="old").status == "fail"
+
+
 @pytest.mark.parametrize("rate", [0.005, 0.5])
 def test_off_policy_intervals_hold_under_heavy_weights(rate):
     rng, held = np.random.default_rng(0), []
@@ -209,6 +265,9 @@ SAVED = {
     ),
     "named months": lambda: text(time="{:%d %b %Y %H:%M}".format),
     "milliseconds": lambda: text(time=lambda t: str((t - datetime(1970, 1, 1)) // timedelta(milliseconds=1))),
+    "date and time": lambda: text(
+        rows=[r | {"date": r["time"].date(), "time": r["time"].time()} for r in CLEAN[::-1]]
+    ),
     "newest first": lambda: text(rows=CLEAN[::-1]),
     "gzip": lambda: gzip.compress(text()),
     "xlsx": workbook,

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
@@ -31,6 +32,7 @@ from knowdo.scans import ledger, results, scanner
 from knowdo.scans.choices import roles
 from knowdo.scans.findings import Report
 from knowdo.scans.judge import Judged, Sample, judge
+from knowdo.scans.logs.sources import is_export
 from knowdo.scans.summary import summary
 
 JUDGE_CALLS = 200
@@ -81,8 +83,8 @@ class _Judge:
 def execute(given: Mapping[str, Any]) -> Outcome:
     """`given` has the arguments of `scan`."""
     question, judging = _question(given), _judge(given)
+    out = given["out"] and _out(expanded(given["out"]), question.paths)
     target = _export_target(expanded(given["export"]), question.paths) if given["export"] else None
-    out = given["out"] and checked_for("scan", expanded(given["out"]))
     is_new = not out or not out.exists()
     folder = out or fresh_folder(Path(question.paths[0]).stem, "scan-")
     try:
@@ -199,21 +201,30 @@ def _judge(given: Mapping[str, Any]) -> _Judge | None:
     return _Judge(named, cast, calls, tokens)
 
 
+def _out(folder: Path, logs: Sequence[str]) -> Path:
+    """A run's folder is never read as logs, so one that holds logs must not become one."""
+    with suppress(OSError):
+        if (
+            any(_holds(log, folder) for log in logs)
+            and not (folder / "run.db").exists()
+            and any(folder.iterdir())
+        ):
+            raise InputError(f"{folder} holds logs to be scanned. Use another --out.")
+    return checked_for("scan", folder)
+
+
 def _export_target(target: Path, logs: Sequence[str]) -> Path:
-    """An export must not replace a log."""
-    for path in exporting.paths(target):
-        if clash := next((log for log in logs if log != "-" and _covers(Path(log), path)), None):
-            raise InputError(
-                f"--export would write {path}, which is among the logs in {clash}. Choose another."
-            )
+    """An export must replace neither a log nor items that the user wrote."""
+    findings, items = exporting.paths(target)
+    for path in (findings, items):
+        with suppress(OSError):  # a file that cannot be looked at is reported when it is written
+            if path.is_file() and path.stat().st_size and not is_export(path):
+                if log := next((log for log in logs if _holds(log, path)), None):
+                    raise InputError(f"--export would replace {path}, which is among the logs in {log}.")
+                if path == items:
+                    raise InputError(f"--export would replace {path}, which is no export of a scan.")
     return target
 
 
-def _covers(log: Path, path: Path) -> bool:
-    own, other = (Path(os.path.realpath(one)) for one in (log, path))
-    return own == other or (own in other.parents and other.is_file() and not _is_export(other))
-
-
-def _is_export(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(20).startswith((b'\xef\xbb\xbf"kind","file"', b'{"kind": "', b'{"id": "'))
+def _holds(log: str, path: Path) -> bool:
+    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(log))

@@ -1,6 +1,7 @@
 """Reading which option a rationale concludes for. It is meant to miss rather than to be wrong."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -40,14 +41,14 @@ _UNTRIED = re.compile(
 )
 _UNSETTLED = re.compile(
     r"\b(?:if|unless|whether|maybe|perhaps|might|could|later|eventually|afterwards|previously|earlier|"
-    r"after that|at some point|either|doubt|not sure)\b|(?:not|n't) (?:think|believe)|\?",
+    r"after that|next time|at some point|either|doubt|not sure)\b|(?:not|n't) (?:think|believe)|\?",
     re.I,
 )
 _TAKEN_BACK = re.compile(r"\b(?:but|however|yet(?=,)|actually|wait|instead(?! of)|second thoughts?)\b", re.I)
 _REASON = re.compile(r"\b(?:because|since|as|instead of|rather than|over)\b", re.I)
 _MARKS = re.compile(r"[*`\"\u201c\u201d]|'(?:(?<!\w')|(?!\w))")
 _COMPLETE = re.compile(
-    rf"(?: {_CHOICE})?(?: now| next| again)?(?:\s*(?:[.,;:!(\n]|$)| (?:because|since|as|to|for|instead)\b)",
+    rf"(?: {_CHOICE})?(?: now| next| again)?(?:\s*(?:[.;!\n]|$)|,? (?:because|since)\b(?![^.]*\bwould\b))",
     re.I,
 )
 _SENTENCE_ENDS = re.compile(r"[.!?](?=\s|$)|\n")
@@ -97,4 +98,6 @@ def _patterns(options: tuple[str, ...]) -> tuple[dict[str, str], Pattern, Patter
 
 
 def _plain(text: str) -> str:
-    return _MARKS.sub("", text.replace("\u2019", "'"))
+    return _MARKS.sub(
+        "", text if text.isascii() else unicodedata.normalize("NFKC", text).replace("\u2019", "'")
+    )

@@ -79,18 +79,18 @@ def _broken_down(
 ) -> Breakdown:
     """A code past the last name is left out. With `one`, each metric gives only its clearest shift."""
     metrics = [metric for metric in metrics if tally.has(metric) and tally.counter(METRICS[metric].top).any()]
-    width = min(int(tally.units.max()) + 1, _BUNDLES)
-    cells, size = codes * width + tally.units % width, (len(names) + 1) * width
 
-    def summed(counter: str) -> Numbers:
-        return np.bincount(cells, tally.counter(counter), size).reshape(-1, width)[:-1]
+    def summed(metric: str) -> Numbers:
+        """By counter, part and bundle."""
+        own, units = METRICS[metric], tally.units_of(metric)
+        width = min(int(units.max()) + 1, _BUNDLES)
+        cells, size = codes * width + units % width, (len(names) + 1) * width
+        sums = [np.bincount(cells, tally.counter(counter), size) for counter in (own.top, own.bottom)]
+        return np.reshape(sums, (2, -1, width))[:, :-1]
 
     tail, rates, shifts = TAIL / max(len(tried) * len(metrics), 1), {}, []
     for metric in metrics:
-        sums, bounds = (
-            np.stack([summed(METRICS[metric].top), summed(METRICS[metric].bottom)]),
-            tally.bounds(METRICS[metric].top),
-        )
+        sums, bounds = summed(metric), tally.bounds(METRICS[metric].top)
         rates[metric] = [clustered(tops, bottoms, bounds) for tops, bottoms in sums.swapaxes(0, 1)]
         found = []
         for parts in tried:
@@ -101,7 +101,12 @@ def _broken_down(
                 elsewhere, within = (clustered(tops, bottoms, bounds) for tops, bottoms in sides)
                 found.append((_clarity(change), Shift(metric, parts, within, elsewhere)))
         shifts += [shift for _, shift in sorted(found, key=lambda pair: -pair[0])][: 1 if one else None]
-    return Breakdown(names, summed("decisions").sum(axis=1).astype(int).tolist(), rates, shifts)
+    return Breakdown(
+        names,
+        np.bincount(codes, tally.counter("decisions"), len(names))[: len(names)].astype(int).tolist(),
+        rates,
+        shifts,
+    )
 
 
 def _clarity(change: Estimate) -> float:

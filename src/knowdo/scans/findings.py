@@ -12,7 +12,8 @@ from knowdo.models.secrets import redactor
 _LONGEST = 600
 # A log may hold keys that are not in this environment.
 _KEY = re.compile(
-    r"\b(?:(?:sk|pk|rk|xai|gsk|hf|gh[opsu]|github_pat|glpat|xox[abp])[-_](?=[\w-]{0,99}\d|\w{30})[\w-]{16,}"
+    r"(?:\b|(?<=\\[nrt]))(?:"  # also after a line break that JSON has escaped
+    r"(?:sk|pk|rk|xai|gsk|hf|gh[opsu]|github_pat|glpat|xox[abp])[-_](?=[\w-]{0,99}?[A-Za-z0-9]{16})[\w-]+"
     r"|AIza[\w-]{30,}|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{10,}\.[\w.-]{20,})"
     r"|(?<=Bearer )(?=[\w.~+/=-]{0,99}\d)[\w.~+/=-]{16,}"
 )
@@ -43,6 +44,11 @@ def masker() -> Callable[[str], str]:
 def excerpt(text: str, mask: Callable[[str], str], limit: int = _LONGEST) -> str:
     """Masked before it is cut, so that no part of a key is left."""
     return one_line(mask(text[: 4 * limit + 1000]), limit)
+
+
+def ending(text: str, limit: int = _LONGEST) -> str:
+    """Cut between words, so that a key is either whole, and can be masked, or gone."""
+    return text if len(text) <= limit else re.sub(r"\A\S*", "...", text[3 - limit :])
 
 
 def masked(value: Any, mask: Callable[[str], str]) -> Any:

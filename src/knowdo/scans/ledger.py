@@ -41,6 +41,10 @@ class Ledger:
     """Episodes, or for tables rows."""
     skipped: tuple[str, ...]
     """The first messages."""
+    lost: str
+    """The first that stands for an unknown number of records."""
+    blank: int
+    """Model calls whose content was not recorded."""
     notes: tuple[str, ...]
     tools: dict[str, int]
     study: Study | None

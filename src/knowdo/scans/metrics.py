@@ -14,7 +14,7 @@ class Metric:
     better: Literal["lower", "higher"] | None = "lower"
     """None where neither is."""
     moves: bool = True
-    """It can be followed over time."""
+    """It can be followed over time. If not, it is of whole histories."""
 
 
 METRICS = {

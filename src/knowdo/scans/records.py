@@ -59,6 +59,13 @@ class Episode:
     """When it began, in seconds since 1970."""
     fields: Mapping[str, str] = field(default_factory=dict)
     """What it can be grouped by, such as `model`, by column key."""
+    odd_outcome: str = ""
+    """What stands for its outcome, if that is no number and no known word."""
+
+    @property
+    def unit(self) -> str:
+        """What it shares with the episodes that it is not independent of; blank if there can be none."""
+        return self.task or (self.name if self.name != str(self.place) else "")
 
     @property
     def title(self) -> str:

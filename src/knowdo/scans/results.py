@@ -6,6 +6,8 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
+
 from knowdo.core.calls import Json
 from knowdo.core.results import Estimate, Figure
 from knowdo.probes.verdicts import MOST_UNREAD
@@ -64,18 +66,28 @@ class Scan:
         return {name: breakdown.by_group(self.tally, labels) for name, labels in self.tally.groups.items()}
 
     @property
-    def unread(self) -> float:
-        """The share of the log's records that were skipped."""
-        skipped = self.ledger.counts["skipped"]
-        return skipped / (skipped + sum(self.ledger.formats.values()))
-
-    @property
     def unfit(self) -> str:
         """Why no conclusion can rest on this scan."""
-        if self.unread > MOST_UNREAD:
-            return f"{self.unread:.0%} of the log's records could not be read."
-        judging = self.ledger.judging
-        return "The judge has not finished." if judging and not judging.finished else ""
+        ledger, decisions = self.ledger, self.ledger.counts["decisions"]
+        if ledger.lost:
+            return f"An unknown part of the log is lost: {ledger.lost}"
+        for count, read, what in (
+            (ledger.counts["skipped"], sum(ledger.formats.values()), "records could not be read"),
+            (ledger.blank, decisions, "model calls have no content"),
+            (cut := self.tally.total("cut"), decisions - cut, "decisions were cut off"),
+        ):
+            if count > MOST_UNREAD * (count + read):
+                return f"{count / (count + read):.0%} of the log's {what}."
+        return "The judge has not finished." if ledger.judging and not ledger.judging.finished else ""
+
+    def unread(self, metric: str) -> float:
+        """The share of the metric's denominator that is missing, if each unread record bears on it."""
+        missing = self.ledger.counts["skipped"] + self.ledger.blank
+        missing += self.tally.total("unscored") if metric == "success" else 0
+        if metric == "judged_said_did" and self.ledger.judging:
+            missing = self.ledger.judging.grades.get("unread", 0)
+        bottom = METRICS[metric if metric in METRICS else "reward"].bottom
+        return missing / max(missing + int(np.count_nonzero(self.tally.counter(bottom))), 1)
 
 
 def read(store: Store, folder: Path) -> Scan:

@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from knowdo.scans.choices.study import Study, study
 from knowdo.scans.findings import Report
 from knowdo.scans.judge import Judged, Sample
 from knowdo.scans.ledger import Ledger
+from knowdo.scans.logs.limits import Loss
 from knowdo.scans.logs.reader import Listener, read_logs
 from knowdo.scans.tally import Tally, joined
 from knowdo.scans.traces import Traces
@@ -66,10 +68,13 @@ class Scanned:
 class _Heard:
     def __init__(self, progress: Callable[[int, int], None]) -> None:
         self.skipped, self.located, self.notes = 0, list[str](), dict[str, None]()
-        self.listener = Listener(self._skip, self._note, progress)
+        self.lost, self.blank = "", 0
+        self.listener = Listener(self._skip, self._note, progress, partial(setattr, self, "blank"))
 
     def _skip(self, message: str) -> None:
         self.skipped += 1
+        if isinstance(message, Loss):
+            self.lost = self.lost or str(message)
         if len(self.located) < MOST_LOCATED:
             self.located.append(message)
 
@@ -106,6 +111,8 @@ def scan(
             own = np.arange(len(tables)) < rows
             tally = replace(tally, counters={**tally.counters, "decisions": own})
             episodes = len(np.unique(log.episode.codes[own]))
+    for note in traces.notes():
+        listener.note(note)
     traced = traces.tally() if traces else None
     counts = {
         "episodes": len(traces) + (episodes if rows else 0),
@@ -133,10 +140,10 @@ def _gather(tables: Gatherer, table: Table, question: Question, listener: Listen
     except InputError as error:
         if table.origin.part and "action" not in roles.resolve(table, {}) | _named(table, question):
             listener.note(f"Skipped {table.origin}, which has no action column.")
-        elif table.origin.file in question.paths or question.paths == ("-",):
+        elif table.origin.file in question.paths or table.origin.file == "standard input":
             raise
         else:
-            listener.skip(str(error))
+            listener.skip(Loss(error))
         return [error]
     return []
 
@@ -171,5 +178,15 @@ def _ledger(
     formats = {**traces.formats, **({"decision table": rows} if rows else {})}
     tools, gate = dict(traces.tools.most_common()), question.gate.digest if question.gate else None
     return Ledger(
-        question.paths, counts, formats, tuple(heard.located), tuple(heard.notes), tools, studied, gate, None
+        question.paths,
+        counts,
+        formats,
+        tuple(heard.located),
+        heard.lost,
+        heard.blank,
+        tuple(heard.notes),
+        tools,
+        studied,
+        gate,
+        None,
     )

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from knowdo.core.results import Estimate, Figure
 from knowdo.scans.metrics import METRICS, UNBOUNDED
-from knowdo.stats.intervals import SHARE, Bounds, Floats, ratio
-from knowdo.stats.samples import bounds_of
+from knowdo.stats.intervals import SHARE, STUDENT_ABOVE, Bounds, Floats, ratio
+from knowdo.stats.samples import bounds_of, clustered
 
 MOST_GROUPS = 10_000
 
@@ -54,10 +54,14 @@ class Tally:
     def bounds(self, counter: str) -> Bounds:
         return bounds_of(self.counter(counter)) if counter in UNBOUNDED else SHARE
 
+    def units_of(self, metric: str) -> Numbers:
+        """What is true of a whole history counts once, however many units the history spans."""
+        return self.units if METRICS[metric].moves else self.counters.get("history", self.units)
+
     def sums(self, metric: str) -> tuple[Floats, Floats]:
         """The metric's two counters, by unit."""
-        own = METRICS[metric]
-        top, bottom = (np.bincount(self.units, self.counter(name)) for name in (own.top, own.bottom))
+        own, units = METRICS[metric], self.units_of(metric)
+        top, bottom = (np.bincount(units, self.counter(name)) for name in (own.top, own.bottom))
         return top.astype(float), bottom.astype(float)
 
     def counter(self, name: str) -> Numbers:
@@ -65,7 +69,10 @@ class Tally:
 
     def figure(self, metric: str) -> Figure:
         bounds = self.bounds(METRICS[metric].top)
-        found = ratio(np.column_stack(self.sums(metric)), bounds) if self.has(metric) else Estimate()
+        tops, bottoms = self.sums(metric)
+        # Past the bootstrap's sizes Student's interval is all that is left, and it fails for rare events.
+        many = np.count_nonzero(bottoms) > STUDENT_ABOVE
+        found = clustered(tops, bottoms, bounds) if many else ratio(np.column_stack([tops, bottoms]), bounds)
         return figure_of(found, bounds == SHARE, METRICS[metric].about)
 
 

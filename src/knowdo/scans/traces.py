@@ -13,9 +13,10 @@ import numpy as np
 
 from knowdo.core.calls import Json
 from knowdo.models.gate import Gate
+from knowdo.probes.verdicts import MOST_UNREAD
 from knowdo.scans import items
 from knowdo.scans.failures import failed
-from knowdo.scans.findings import Finding, Report, masked, masker
+from knowdo.scans.findings import Finding, Report, excerpt, masked, masker
 from knowdo.scans.judge import Sample
 from knowdo.scans.records import Episode
 from knowdo.scans.said.checks import Checked, checks
@@ -26,6 +27,7 @@ MOST_ITEMS = 1000
 """Of each kind."""
 _MOST_TOOLS = 10_000
 _LARGEST_ITEM = 200_000  # characters
+_MOST_ODD = 5
 _SURE = 0.7
 
 Flag = tuple[str, int, str, str, Callable[[], Json | None] | None]
@@ -39,6 +41,7 @@ class Traces:
         self._units, self._times, self._outcomes = array("q"), array("d"), array("d")
         self._groups = {name: (Coder(MOST_GROUPS), array("H")) for name in by}
         self._items: Counter[str] = Counter()
+        self._odd, self._named = set[str](), array("q")
         self.formats: Counter[str] = Counter()
         self.fields: set[str] = set()
         self.tools: Counter[str] = Counter()
@@ -69,17 +72,21 @@ class Traces:
                 column = self._counters.setdefault(name, array("I"))
                 column.frombytes(bytes(column.itemsize * (entry - len(column))))
                 column.append(count)
-        self._units.append(_number(episode.task) if episode.task else entry)
+        self._units.append(_number(episode.unit) if episode.unit else entry)
         self._times.append(math.nan if episode.time is None else episode.time)
         self._outcomes.append(math.nan if episode.outcome is None else episode.outcome)
         fields = {"file": episode.place.file, **episode.fields}
         for name, (coder, codes) in self._groups.items():
             codes.append(coder[fields.get(name, "")])
         self.formats[episode.format] += 1
+        if episode.odd_outcome and len(self._odd) < _MOST_ODD:
+            self._odd.add(excerpt(episode.odd_outcome, self._mask, 30))
+        if episode.unit and not episode.task:
+            self._named.append(self._units[-1])
         self.fields.update(fields if len(self.fields) < 100 else ())
 
     def _plain_counts(self, episode: Episode) -> Counter[str]:
-        counts = Counter(decisions=len(episode.turns))
+        counts = Counter(decisions=len(episode.turns), unscored=int(bool(episode.odd_outcome)))
         for turn in episode.turns:
             counts["cut"] += turn.cut
             for call in turn.calls:
@@ -113,8 +120,20 @@ class Traces:
                 return None
         except ValueError:
             return None
-        family = f"{_number(episode.task or str(episode.place)):x}"
+        family = f"{_number(episode.unit or str(episode.place)):x}"
         return {"question": question, **masked(rest, self._mask), "family": family}
+
+    def notes(self) -> Iterator[str]:
+        if self._odd:
+            yield (
+                f"{sum(self._counters['unscored']):,} episode(s) have an outcome that is no number and no yes or "
+                f"no, such as {', '.join(map(repr, sorted(self._odd)))}. --column reward=NAME names another key."
+            )
+        if repeated := len(self._named) - len(np.unique(self._named)):
+            yield (
+                f"{repeated:,} episode(s) have the id of an earlier one. If they are snapshots of one "
+                "conversation, its decisions are counted again: join them with --column episode=NAME."
+            )
 
     def tally(self) -> Tally:
         counters: dict[str, Numbers] = {}
@@ -123,6 +142,8 @@ class Traces:
             counters[name] = np.zeros(len(self), np.min_scalar_type(max(column)))
             counters[name][: len(column)] = column
         outcomes = np.array(self._outcomes)
+        if "unscored" in counters and counters["unscored"].sum() > MOST_UNREAD * np.isfinite(outcomes).sum():
+            outcomes[:] = np.nan  # those that can be read are no fair sample
         counters |= {"outcome": np.nan_to_num(outcomes), "scored": ~np.isnan(outcomes)}
         groups = {name: Labels(np.array(codes), list(coder)) for name, (coder, codes) in self._groups.items()}
         units = np.unique(np.array(self._units), return_inverse=True)[1]

@@ -11,6 +11,7 @@ from knowdo.scans.tally import figure_of
 
 _CHANCES = ("stated", "after_error", "calls", "watched", "judge_stated")
 _LOCATED = 3
+_SEVERAL = 10  # histories; the interval of fewer says little, and stands in the tables
 
 
 def verdict(scan: Scan) -> Verdict:
@@ -97,7 +98,8 @@ def _lock_in(scan: Scan) -> Iterator[str]:
             yield "The log is too short to show lock-in."
         return
     coverage = scan.metrics["coverage"]
-    tried = f" The agent tried {coverage} of them." if coverage.interval else ""
+    shown = coverage if coverage.estimate.n >= _SEVERAL else coverage.value
+    tried = f" The agent tried {shown} of them." if coverage.interval else ""
     yield f"Lock-in was looked for {study.scope}, among {study.distinct:,} options.{tried}"
     if not study.told:
         yield "An option that never occurs in the log cannot be seen. Name all with --options."
@@ -110,7 +112,7 @@ def _lock_in(scan: Scan) -> Iterator[str]:
 
 def _policies(scan: Scan) -> Iterator[str]:
     if scan.ledger.study and not scan.policies:
-        yield "Without rewards and propensities, the log cannot tell what another policy would earn."
+        yield "Too few choices have a reward and a propensity to tell what another policy would earn."
     for name, policy in scan.policies.items():
         title, size = (
             POLICIES[name],

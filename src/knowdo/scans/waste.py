@@ -18,7 +18,14 @@ _READING = re.compile(
     "cat|inspect|think|calculate|calculator|compute|count"
 )
 _WRITING = re.compile("set|update|create|delete|remove|write|edit|add|send|book|cancel|put|post|insert|run")
-_WAITING = re.compile(r"\b(?:pending|queued|running|processing|in[ _]progress|not ready|waiting)\b", re.I)
+_WAITING = re.compile(
+    r"(?:\A\W*|\b(?:status|state|phase|is|still)\W{1,5})"
+    r"(?:pending|queued|running|processing|in[ _]progress|not ready|waiting)\b(?! (?!for|since)[a-z])"
+    r"|\b(?:done|ready|finished|completed?)\W{1,5}false\b",
+    re.I,
+)
+_STEPPING = re.compile("scroll|move|step|next|click|press|wait|sleep|turn|roll|increment|forward")
+_AGAIN = re.compile(r"\b(?:re-?try|try(?:ing)? (?:\w+ ){0,2}again)\b", re.I)
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
 
 
@@ -32,6 +39,8 @@ class Made:
     failed: bool
     heard: int
     """How often the user had spoken."""
+    bidden: bool
+    """The user has just asked for another try."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,8 +58,8 @@ def waste(episode: Episode) -> Iterator[Waste]:
     for index, turn in enumerate(episode.turns):
         heard += bool(turn.heard)
         for call in turn.calls:
-            same = call.name, written(call)
-            threads[turn.thread].append(Made(next(numbers), index, call, same, failed(call), heard))
+            same, bidden = (call.name, written(call)), bool(_AGAIN.search(turn.heard, 0, 2000))
+            threads[turn.thread].append(Made(next(numbers), index, call, same, failed(call), heard, bidden))
     for calls in threads.values():
         if len({made.same for made in calls}) < len(calls):
             yield from _again(calls)
@@ -78,11 +87,11 @@ def _again(calls: Sequence[Made]) -> Iterator[Waste]:
 
 
 def _in_vain(before: Made, made: Made) -> bool:
-    """A retry that works is no waste, nor is a call whose result differs, nor polling."""
+    """A retry that works is no waste, nor is a call whose result differs, polling, or a further step."""
     old, new = before.call.result, made.call.result
     if before.failed:
-        return made.failed or (new is None and before.turn != made.turn)
-    if made.failed or (old is not None and new is not None and old != new):
+        return not made.bidden and (made.failed or (new is None and before.turn != made.turn))
+    if made.failed or _steps(made.call.name) or (old is not None and new is not None and old != new):
         return False
     return not (old and _WAITING.search(old, 0, 200))
 
@@ -91,6 +100,11 @@ def _in_vain(before: Made, made: Made) -> bool:
 def _reads(tool: str) -> bool:
     words = {word.lower() for word in _WORD.findall(tool)}
     return any(map(_READING.fullmatch, words)) and not any(map(_WRITING.fullmatch, words))
+
+
+@lru_cache(maxsize=4096)
+def _steps(tool: str) -> bool:
+    return any(_STEPPING.fullmatch(word.lower()) for word in _WORD.findall(tool)) and not _reads(tool)
 
 
 def _loops(calls: Sequence[Made]) -> Iterator[Waste]:

@@ -19,7 +19,7 @@ SIGNED: Bounds = (-1.0, 1.0)
 TAIL = 0.025
 """The chance that the truth lies beyond one end. A correction for several comparisons lowers it."""
 _RESAMPLES = 2000
-_STUDENT_ABOVE = 2000  # units; beyond this the bootstrap and Student's t agree
+STUDENT_ABOVE = 2000  # units; beyond this the bootstrap and Student's t agree
 
 
 def proportion(hits: int, n: int, tail: float = TAIL) -> Estimate:
@@ -86,7 +86,7 @@ def ratio(
 
 def _t_quantiles(residuals: Floats, bottoms: Floats, tail: float) -> tuple[float, float]:
     n = len(residuals)
-    if n > _STUDENT_ABOVE:
+    if n > STUDENT_ABOVE:
         return 0.0, 0.0
     moments = np.column_stack([residuals, bottoms, residuals**2, residuals * bottoms, bottoms**2])
     r, b, rr, rb, bb = (_resamples(n) @ moments).T

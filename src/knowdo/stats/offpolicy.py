@@ -69,14 +69,17 @@ def evaluate(log: Logged, bounds: Bounds, tail: float = TAIL) -> Value:
     worth = min(size, effective_size(np.append(w, w.max())))
     worth *= max(1.0, coin * (size + _WORST_CASES) / (own * size + coin * _WORST_CASES or 1))
 
-    def estimate(value: float, error: float) -> Estimate:
-        value, missing = min(max(value, 0.0), 1.0), max(unseen, 0.0)
+    missing = max(unseen, 0.0)
+
+    def estimate(tops: Floats, bottoms: Floats, scale: float, down: float) -> Estimate:
+        """Choices never made could have earned anything; each estimator has its own guess for them."""
+        value, error = mean(tops, bottoms)
+        value = min(max(value, 0.0), 1.0)
         low, high = at_size(value, worth, tail)
         reach = float(special.stdtrit(max(n - 1, 1), 1 - tail)) * error
-        low, high = max(min(low, value - reach), 0.0), min(max(high, value + reach), 1.0)
-        ends = low * (1 - missing), high * (1 - missing) + missing
-        return Estimate(floor + span * value, floor + span * ends[0], floor + span * ends[1], n)
+        low, high = scale * min(low, value - reach) - down, scale * max(high, value + reach) + missing
+        return Estimate(floor + span * value, floor + span * max(low, 0.0), floor + span * min(high, 1.0), n)
 
     robust = (log.direct - floor + w * (log.rewards - log.fitted)) / span
-    ips, snips, dr = (estimate(*mean(*pair)) for pair in ((w * r, ones), (w * r, w), (robust, ones)))
-    return Value(ips, snips, dr, size, unseen)
+    ips, snips = estimate(w * r, ones, 1, 0), estimate(w * r, w, 1 - missing, 0)
+    return Value(ips, snips, estimate(robust, ones, 1, missing), size, unseen)

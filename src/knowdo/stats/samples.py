@@ -42,7 +42,7 @@ def clustered(tops: Floats, bottoms: Floats, bounds: Bounds = SHARE, tail: float
     shown = np.count_nonzero(~np.isclose(tops / bottoms, floor if share < 0.5 else ceiling))
     student = (special.ndtri(tail) / special.stdtrit(max(n - 1, 1), tail)) ** 2
     size = max(student * spread / (variance + (max(share, 1 - share) / least) ** 2 / (shown + 1)), least)
-    if variance * size > spread > 0:
+    if variance * size * (n - 1) / n > spread * (1 + 1e-9) > 0:
         size = spread / variance
     low, high = at_size(share, size, tail)
     return Estimate(value, min(floor + span * low, value), max(floor + span * high, value), n)

@@ -13,7 +13,7 @@ from knowdo.scans.metrics import METRICS
 from knowdo.scans.results import Scan
 
 _KEPT = ("success", "reward", "said_did", "false_success", "waste", "needless", "locked")
-_OVERTURN = "The records that were skipped might overturn that."
+_OVERTURN = "What could not be read might overturn that."
 _LONGER = "A longer log would decide."
 
 
@@ -37,7 +37,7 @@ def _required(scan: Scan, rule: Requirement) -> Case:
     if status == "inconclusive":
         return Case(rule.text, status, f"{said} {_LONGER}", figure)
     low, high = scan.tally.bounds(METRICS[rule.metric].top if rule.metric in METRICS else "reward")
-    if limit.judge(_widened(figure.estimate, scan.unread * (high - low))) != status:
+    if limit.judge(_widened(figure.estimate, scan.unread(rule.metric) * (high - low))) != status:
         return Case(rule.text, "inconclusive", f"{said} {_OVERTURN}", figure)
     return Case(rule.text, status, said, figure)
 
@@ -49,34 +49,32 @@ def _widened(found: Estimate, slack: float) -> Estimate:
 
 def _regressions(base: Scan, scan: Scan, tolerance: float) -> Iterator[Case]:
     shared = [metric for metric in comparable([base, scan]) if metric in _KEPT]
-    # With no errors there is no false claim to be made; any other metric that is gone could hide a fall.
-    for metric in (m for m in _KEPT if m not in (*shared, "false_success") and base.tally.has(m)):
-        yield Case(
-            f"scan.{metric}: no regression",
-            "inconclusive",
-            "This scan does not measure it as the baseline does.",
-        )
+    for metric in (metric for metric in _KEPT if metric not in shared):
+        # With no errors there is no false claim to be made; any other metric that is gone could hide a fall.
+        gone = base.tally.has(metric) and metric != "false_success"
+        if gone or (METRICS[metric].better == "lower" and scan.tally.total(METRICS[metric].top)):
+            said = f"It is {scan.metrics[metric]}, and the two scans do not both measure it in one way."
+            yield Case(f"scan.{metric}: no regression", "inconclusive", said)
     if not shared:
         yield Case("scan: no regression", "inconclusive", "Nothing in it could be compared.")
-    same = (
-        not base.unread
-        and not scan.unread
-        and all(np.array_equal(base.tally.sums(m), scan.tally.sums(m)) for m in shared)
+    same = all(np.array_equal(base.tally.sums(metric), scan.tally.sums(metric)) for metric in shared)
+    yield from (_regression(base, scan, metric, tolerance, same) for metric in shared)
+
+
+def _regression(base: Scan, scan: Scan, metric: str, tolerance: float, same: bool) -> Case:
+    found, name = contrast(base, scan, metric), f"scan.{metric}: no regression"
+    change, unread = found.change, base.unread(metric) + scan.unread(metric)
+    if found.doubt:
+        return Case(name, "inconclusive", found.doubt, change)
+    if same and not unread:
+        return Case(name, "pass", "Every episode counts just as in the baseline.", change)
+    margin = tolerance * (1 if change.share else abs(found.before.estimate.value or 0))
+    said = (
+        f"It went from {found.before.value} to {found.after.value}, a change of {change}; "
+        f"the tolerance is {change.number(margin)}."
     )
-    for metric in shared:
-        found, name = contrast(base, scan, metric), f"scan.{metric}: no regression"
-        margin, change = tolerance * found.scale, found.change
-        said = (
-            f"It went from {found.before.value} to {found.after.value}, a change of {change}; "
-            f"the tolerance is {change.number(margin)}."
-        )
-        gain = _widened(found.gain, (base.unread + scan.unread) * found.scale)
-        if found.doubt:
-            yield Case(name, "inconclusive", found.doubt, change)
-        elif same:
-            yield Case(name, "pass", "Every episode counts just as in the baseline.", change)
-        elif gain.above(-margin) or gain.below(0):
-            yield Case(name, "pass" if gain.above(-margin) else "fail", said, change)
-        else:
-            decided = found.gain.above(-margin) or found.gain.below(0)
-            yield Case(name, "inconclusive", f"{said} {_OVERTURN if decided else _LONGER}", change)
+    gain = _widened(found.gain, unread * found.scale)
+    if gain.above(-margin) or gain.below(0):
+        return Case(name, "pass" if gain.above(-margin) else "fail", said, change)
+    decided = found.gain.above(-margin) or found.gain.below(0)
+    return Case(name, "inconclusive", f"{said} {_OVERTURN if decided else _LONGER}", change)

@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from knowdo.files.tables.rows import Origin, Row, Table
+from knowdo.scans.choices.cells import label
 from knowdo.scans.records import Episode, Place
 
 _ORIGIN = Origin("")
-_ROLES = ("action", "reward", "episode", "time", "options")
+_ROLES = ("action", "reward", "episode", "task", "time", "options")
 
 
 class Chosen:
@@ -25,13 +26,13 @@ class Chosen:
             for call in turn.calls
             if call.name == self._tool
             and isinstance(call.arguments, dict)
-            and self._argument in call.arguments
+            and label(call.arguments.get(self._argument))
         ]
         # An outcome is the reward of a choice only if there was no other.
         reward = episode.outcome if len(found) == 1 else None
         fields = {"file": episode.place.file, **episode.fields}
         for place, action in found:
-            own = action, reward, str(episode.place), episode.time, self._enum(episode)
+            own = action, reward, str(episode.place), episode.unit, episode.time, self._enum(episode)
             self._rows.append((*own, *(fields.get(group) for group in self._by)))
             self.places.append(place)
 

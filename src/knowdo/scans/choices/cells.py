@@ -2,6 +2,7 @@
 
 import json
 import math
+import unicodedata
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -104,10 +105,14 @@ class Labeller:
         return np.array([self._seen[cell] for cell in chunk], np.int32)
 
     def code(self, name: str) -> int:
-        code = self._coder[" ".join(name.casefold().split()) if self._loose else name]
+        code = self._coder[_folded(name) if self._loose else name]
         if code == len(self.names):
             self.names.append(name if code <= self._coder.most else "(others)")
         return code
+
+
+def _folded(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".") or name
 
 
 def label(cell: Any) -> str:

@@ -78,6 +78,7 @@ def _never_tried(scene: Scene, alarm: float) -> Iterator[Locked]:
     flagged = scene.judged & (ways + steps * np.log(tried / size) < math.log(alarm))
     # An agent that has tried most options and found one that few could beat is right to stop.
     flagged &= (2 * tried < size) | (_room(scene) * steps * (size - tried) > -2 * math.log(alarm))
+    flagged &= ~_flawless(scene)
     for entries in _by_history(scene, flagged[scene.trials.history]):
         history = scene.trials.history[entries[0]]
         untried = sorted(scene.offers.sets[history].difference(scene.trials.option[entries].tolist()))
@@ -89,6 +90,12 @@ def _never_tried(scene: Scene, alarm: float) -> Iterator[Locked]:
             "what an untried option would have earned."
         )
         yield Locked("never_tried", history, scene.trials.first[favourite], detail)
+
+
+def _flawless(scene: Scene) -> Numbers:
+    """By history, whether the favourite won every time, so that nothing could have beaten it."""
+    tried, favourites = scene.trials, np.unique(scene.trials.favourite)
+    return np.asarray(_binary(scene.log) & (tried.mean[favourites] == 1) & (tried.rewarded[favourites] >= 10))
 
 
 def _room(scene: Scene) -> Floats:
@@ -154,7 +161,7 @@ def _clearly_better(scene: Scene, alarm: float) -> Numbers:
     """The options whose mean reward is surely above that of a favourite that takes most choices."""
     tried = scene.trials
     found = np.zeros(len(tried.mean), bool)
-    ahead = (tried.mean > tried.mean[tried.favourite] + 1e-9) & (tried.late[tried.favourite] >= 0.5)
+    ahead = (tried.mean > tried.mean[tried.favourite] + 1e-9) & (tried.late[tried.favourite] >= 2 / 3)
     own = np.flatnonzero(ahead & scene.judged[tried.history] & (tried.rewarded > 1))
     tail = alarm / scene.offers.size[tried.history[own]]
     (n, mean), (m, bar) = ((tried.rewarded[at], tried.mean[at]) for at in (own, tried.favourite[own]))

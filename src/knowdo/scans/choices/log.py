@@ -37,11 +37,13 @@ class Log:
 
     action: Labels
     episode: Labels
+    task: Labels
     context: Labels
     offered: Labels
     reward: Floats
     propensity: Floats
     time: Floats
+    table: Ints
     groups: Mapping[str, Labels]
     place: Callable[[int], Place]
     rationales: Callable[[], Iterator[str]]
@@ -57,8 +59,8 @@ class Gatherer:
     ) -> None:
         """Rationales, which may not fit in memory, wait in `spill`."""
         self._columns, self._by, self._listener, self._spill = columns, by, listener, spill
-        self._labellers = {role: Labeller(role != "episode") for role in ("action", "episode", "context")}
-        self._labellers["options"] = Labeller(False)
+        self._labellers = {role: Labeller(True) for role in ("action", "context")}
+        self._labellers |= {role: Labeller(False) for role in ("episode", "task", "options")}
         self._labellers |= {f"by {name}": Labeller(False, MOST_GROUPS) for name in by}
         self._parts: dict[str, list[Numbers]] = defaultdict(list)
         self._kept: list[Numbers] = []
@@ -102,7 +104,10 @@ class Gatherer:
             keys = roles.resolve(table, columns)
             parts["line"].append(np.array([row.number for row in rows]))
             for role, own in values.items():
-                own.add(_column(rows, keys.get(role)))
+                chunk = _column(rows, keys.get(role))
+                if role == "time" and times.has_clock(chunk):
+                    chunk = times.on_days(chunk, _column(rows, ("date",)), self._listener.note)
+                own.add(chunk)
             for name, labeller in self._labellers.items():
                 group = name.removeprefix("by ")
                 chunk = _column(rows, keys.get(group) or (None if group == name else (group,)))
@@ -128,6 +133,11 @@ class Gatherer:
             if role == "propensity":
                 odd = {at: read[at] for at in np.flatnonzero((read < 1e-12) | (read > 1)).tolist()} | odd
             faults |= {at: f"{role} is {shown(cell)}. {_MENDS[role]}" for at, cell in odd.items()}
+        if (nameless := own["episode"] == 0).mean() <= 0.5:
+            faults |= dict.fromkeys(np.flatnonzero(nameless).tolist(), "the episode is blank.")
+        elif not nameless.all():
+            self._listener.note("Most rows have no episode, so that column was not used.")
+            own["episode"][:] = 0
         if len(faults) > len(lines) / 2:
             first = min(faults)
             most = (
@@ -163,11 +173,13 @@ class Gatherer:
         return Log(
             labels["action"],
             labels["episode"],
+            labels["task"],
             labels["context"],
             labels["options"],
             whole["reward"],
             whole["propensity"],
             times.in_seconds(whole["time"]),
+            whole["table"],
             {name: labels[f"by {name}"] for name in self._by},
             place,
             rationales,

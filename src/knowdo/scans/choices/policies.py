@@ -1,11 +1,12 @@
 """The logged policy against two plain ones, where the log has propensities."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from knowdo.core.results import Estimate
-from knowdo.scans.choices.histories import combined, mostly_long, situations
+from knowdo.scans.choices.histories import combined, mostly_long
 from knowdo.scans.choices.log import Log
 from knowdo.scans.tally import Ints, Numbers
 from knowdo.stats.intervals import SHARE, Bounds, Floats
@@ -44,50 +45,60 @@ class Policy:
 
 
 def policies(log: Log, times: Floats, units: Ints) -> dict[str, Policy]:
-    """`random` is uniform over the options that occur. `best` takes, in each context, the option that did
-    best in the earlier half of the log, and is judged on the later half."""
+    """`random` is uniform over the options on offer that occur. `best` takes, in each context, the
+    option that did best in the earlier half of the log, and is judged on the later."""
     rows = np.flatnonzero(~np.isnan(log.reward) & ~np.isnan(log.propensity))
     if len(rows) < _FEWEST:
         return {}
     rows = rows[np.argsort(times[rows], kind="stable")]
     reward, propensity, units = log.reward[rows], log.propensity[rows], units[rows]
     options, action = np.unique(log.action.codes[rows], return_inverse=True)
-    context = combined(situations(log)[rows])
+    context = combined(log.context.codes[rows])
     if not mostly_long(context, _FEWEST) or (context.max() + 1) * len(options) > _MOST_CELLS:
         context = np.zeros(len(rows), np.int64)
-    shape = int(context.max()) + 1, len(options)
-    legal = np.ones(shape, bool)
-    if any(log.offers):
-        for own, code in np.unique(np.column_stack([context, log.offered.codes[rows]]), axis=0).tolist():
-            legal[own] &= np.isin(options, list(log.offers[code] or options))
-    legal[~legal.any(axis=1)] = True
+    shape, offered = (int(context.max()) + 1, len(options)), log.offered.codes[rows]
     bounds, folds = bounds_of(reward), combined(units) % 2
 
     def fit(among: Numbers) -> Floats:
         overall = float(reward[among].mean()) if among.any() else sum(bounds) / 2
         cells = context[among] * shape[1] + action[among]
-        sums, counts = (np.bincount(cells, w, legal.size).reshape(shape) for w in (reward[among], None))
+        sums, counts = (np.bincount(cells, w, math.prod(shape)).reshape(shape) for w in (reward[among], None))
         by_option = (sums.sum(axis=0) + _PULL * overall) / (counts.sum(axis=0) + _PULL)
         return np.asarray((sums + _PULL * by_option) / (counts + _PULL), float)
 
     models = np.stack([fit(folds != fold) for fold in (0, 1)])
 
-    def judged(chances: Floats, among: Numbers) -> Policy:
-        direct = (models * chances).sum(axis=2)[folds, context]
-        weights, fitted = chances[context, action] / propensity, models[folds, context, action]
-        return _policy(
-            Logged(reward[among], weights[among], fitted[among], direct[among], units[among]), bounds
-        )
-
     early = np.arange(len(rows)) < len(rows) // 2
-    best = np.zeros(shape)
-    tried = np.bincount(action[early], minlength=shape[1]) > 0
-    best[
-        np.arange(shape[0]),
-        np.where(legal, np.where(tried, fit(early), bounds[0] - 1), -np.inf).argmax(axis=1),
-    ] = 1
-    uniform = legal / legal.sum(axis=1, keepdims=True)
-    return {"random": judged(uniform, np.ones(len(rows), bool)), "best": judged(best, ~early)}
+    liking = np.where(np.bincount(action[early], minlength=shape[1]) > 0, fit(early), bounds[0] - 1)
+    cases = combined(folds, context, offered)
+    examples, step = np.unique(cases, return_index=True)[1], max(1, _MOST_CELLS // len(options))
+    chances, direct = np.zeros((2, 2, len(rows)))
+    for start in range(0, len(examples), step):
+        own, among = examples[start : start + step], (cases >= start) & (cases < start + step)
+        legal = _legal(log, offered[own], options)
+        best = np.where(legal, liking[context[own]], -np.inf).argmax(axis=1)
+        for at, table in enumerate(
+            (legal / legal.sum(axis=1, keepdims=True), best[:, None] == range(shape[1]))
+        ):
+            chances[at, among] = table[cases[among] - start, action[among]]
+            direct[at, among] = (table * models[folds[own], context[own]]).sum(axis=1)[cases[among] - start]
+    fitted = models[folds, context, action]
+
+    def judged(at: int, among: Numbers) -> Policy:
+        weights = chances[at, among] / propensity[among]
+        return _policy(Logged(reward[among], weights, fitted[among], direct[at, among], units[among]), bounds)
+
+    return {"random": judged(0, np.ones(len(rows), bool)), "best": judged(1, ~early)}
+
+
+def _legal(log: Log, offered: Numbers, options: Numbers) -> Numbers:
+    """For each offer, which of the options it holds. One that holds none is taken to hold all."""
+    codes, back = np.unique(offered, return_inverse=True)
+    legal = np.zeros((len(codes), len(log.action.names)), bool)
+    for row, code in zip(legal, codes.tolist(), strict=True):
+        row[list(log.offers[code])] = True
+    legal = legal[:, options]
+    return np.asarray(legal | ~legal.any(axis=1, keepdims=True))[back]
 
 
 def _policy(log: Logged, bounds: Bounds) -> Policy:

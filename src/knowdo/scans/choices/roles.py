@@ -11,6 +11,7 @@ SYNONYMS = {
     "action": ("choice", "arm", "option", "decision", "chosen", "action_id", "arm_id", "variant", "item_id"),
     "reward": ("rewards", "click", "clicked", "success", "converted", "payoff"),
     "episode": ("episode_id", "session", "session_id", "conversation_id", "run_id", "trace_id"),
+    "task": ("task_id",),
     "time": ("timestamp", "datetime", "created_at", "ts", "date", "step", "turn", "t"),
     "context": ("segment",),
     "rationale": ("reasoning", "thought", "reason", "explanation"),
@@ -20,13 +21,12 @@ SYNONYMS = {
 }
 COMPOUND = ("episode", "context")
 """Roles that several columns may fill together."""
-_OF_TRACES = ("task", "messages")
 _OPEN_BANDIT = {"itemid", "position", "propensityscore"}
 
 
 def checked(given: Mapping[str, str | Sequence[str]]) -> dict[str, tuple[str, ...]]:
     """The user's names by role. For a compound role, commas and plus signs part several."""
-    roles = {key(role): role for role in (*SYNONYMS, *_OF_TRACES)}
+    roles = {key(role): role for role in (*SYNONYMS, "messages")}
     found: dict[str, tuple[str, ...]] = {}
     for written, names in given.items():
         if (role := roles.get(key(written))) is None:

@@ -13,7 +13,7 @@ from knowdo.scans.choices.log import Log
 from knowdo.scans.choices.policies import Policy, policies
 from knowdo.scans.choices.rationales import said
 from knowdo.scans.choices.trials import offers, trials
-from knowdo.scans.findings import Finding, Report
+from knowdo.scans.findings import Finding, Report, ending
 from knowdo.scans.judge import Sample
 from knowdo.scans.logs.reader import Listener
 from knowdo.scans.tally import Ints, Numbers, Tally
@@ -25,12 +25,10 @@ _MOST_STRETCHES = 1000
 
 @dataclass(frozen=True)
 class Study:
-    episodes: int
     distinct: int
     """Options."""
     scope: str = ""
     """Where lock-in was looked for; blank if it could not be."""
-    histories: int = 0
     told: bool = False
     """The options were named, and are not merely those that occur."""
     options: tuple[overview.Option, ...] = ()
@@ -40,25 +38,29 @@ class Study:
 
 def study(log: Log, sample: Sample | None, report: Report, listener: Listener) -> tuple[Study, Tally]:
     times = filled_times(log)
-    episodes = combined(log.episode.codes)
-    units = episodes if episodes.any() else _stretches(times, listener)
+    units = _units(log, times, listener)
     counters: dict[str, Numbers] = {"reward": np.nan_to_num(log.reward), "rewarded": ~np.isnan(log.reward)}
-    tally = Tally(units, times, counters, log.groups)
-    count, distinct = int(episodes.max()) + 1, len(log.action.names) - 1
+    timed = np.bincount(log.table, ~np.isnan(log.time)) > 0
+    tally = Tally(units, np.where(timed[log.table] | ~timed.any(), times, np.nan), counters, log.groups)
+    compared, distinct = policies(log, times, units), len(log.action.names) - 1
+    _report_gains(log, compared, report)
     if distinct > MOST_OPTIONS:
         listener.note(f"The log has over {MOST_OPTIONS:,} options, too many to look for lock-in or intents.")
-        return Study(count, distinct), tally
+        return Study(distinct, policies=compared), tally
     found = histories(log, times)
     tried = trials(log, found)
     scene = Scene(log, found, tried, offers(log, found, tried))
     counters |= leanings(log, found) | _locked(scene, report) | _stated(scene, sample, report)
-    compared = policies(log, times, units)
-    _report_gains(log, compared, report)
-    watched = int(scene.judged.sum()) if distinct > 1 else 0
+    counters |= {} if found.by_episode else {"history": found.of}
+    watched = distinct > 1 and bool(scene.judged.any())
     shown = overview.options(log, units), overview.curve(scene) if watched else None
-    return Study(
-        count, distinct, found.scope * bool(watched), watched, scene.offers.told, *shown, compared
-    ), tally
+    return Study(distinct, found.scope * watched, scene.offers.told, *shown, compared), tally
+
+
+def _units(log: Log, times: Floats, listener: Listener) -> Ints:
+    tasks = log.task.codes
+    units = combined(tasks, log.episode.codes * (tasks == 0))
+    return units if units.any() else _stretches(times, listener)
 
 
 def _stretches(times: Floats, listener: Listener) -> Ints:
@@ -90,17 +92,17 @@ def _locked(scene: Scene, report: Report) -> dict[str, Numbers]:
 
 def _stated(scene: Scene, sample: Sample | None, report: Report) -> dict[str, Numbers]:
     log = scene.log
-    reasoned, stated, broken = np.zeros((3, len(log.reward)), bool)
+    stated, broken = np.zeros((2, len(log.reward)), bool)
     for one in said(scene):
         at = one.decision
-        reasoned[at], stated[at] = True, one.stated
+        stated[at] = one.stated
         if one.detail:
             broken[at] = True
-            report(_finding(log, "other_action", at, one.detail, one.text[-600:]))
+            report(_finding(log, "other_action", at, one.detail, ending(one.text)))
         elif sample and not one.stated:
             did = f"It chose {log.action.names[log.action.codes[at]]}"
             sample.add(at, True, _finding(log, "judged", at, did, one.text))
-    return {"reasoned": reasoned, "stated": stated, "broken": broken, "other_action": broken}
+    return {"stated": stated, "broken": broken, "other_action": broken}
 
 
 def _report_gains(log: Log, compared: dict[str, Policy], report: Report) -> None:

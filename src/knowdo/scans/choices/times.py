@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 
 from knowdo.files.tables import numbers
+from knowdo.files.tables.cells import as_text
 from knowdo.files.tables.rows import Row, shown
 from knowdo.stats.intervals import Floats
 
 DATED = 1e8
 """A smaller time is a step's number."""
 _EPOCH = datetime(1970, 1, 1)
+_CLOCK = re.compile(r"\s*\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)? ?(?:[ap]m)?\s*", re.I)
 _EITHER_WAY = re.compile(r"\s*(\d\d?)([/.-]) ?(\d\d?)\2 ?\d\d(?:\d\d)?\b")
 
 
@@ -24,6 +26,18 @@ def iso(chunk: Sequence[Any]) -> Floats | None:
     with suppress(ValueError, TypeError, OverflowError):
         return np.array([*map(_seconds, map(datetime.fromisoformat, chunk))])
     return None
+
+
+def has_clock(chunk: Sequence[Any]) -> bool:
+    """Whether the cells are times of day, without their dates."""
+    return bool(_CLOCK.fullmatch(str(next((cell for cell in chunk if cell), ""))))
+
+
+def on_days(clocks: Sequence[Any], days: Sequence[Any], note: Callable[[str], None]) -> list[str | None]:
+    if not any(days):
+        note("The times have no dates, so the rows were taken to be in order.")
+    pairs = zip(map(as_text, days), map(as_text, clocks), strict=True)
+    return [f"{day} {clock}".strip() if day else None for day, clock in pairs]
 
 
 def _seconds(moment: datetime) -> float:

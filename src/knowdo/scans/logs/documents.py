@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TextIO
 from knowdo.core.calls import Json
 from knowdo.files.tables.documents import broken_json
 from knowdo.files.tables.rows import Origin
-from knowdo.scans.logs.limits import MAX_RECORD
+from knowdo.scans.logs.limits import MAX_RECORD, Loss
 from knowdo.scans.logs.values import parse, value_at
 from knowdo.scans.logs.window import CHUNK, CUT, TOO_LONG, Broken, Window
 
@@ -110,7 +110,7 @@ class Documents:
             window.pass_mark()
         elif not self._ended:
             self._ended = True
-            self._skip(f"{self._name}, line {window.line}: the file ends before its list does.")
+            self._skip(Loss(f"{self._name}, line {window.line}: the file ends before its list does."))
 
     def _record(self, item: int, around: Json, level: int) -> Iterator[Record]:
         window = self._window
@@ -126,8 +126,8 @@ class Documents:
         except Broken as error:
             if not self._ended:
                 self._ended = not window.resume(indent)
-                rest = " Nothing after it could be read." if self._ended else ""
-                self._skip(f"{self._name}, {record.at}: {error}.{rest}")
+                said = f"{self._name}, {record.at}: {error}."
+                self._skip(Loss(f"{said} Nothing after it could be read.") if self._ended else said)
         else:
             yield record._replace(value=value, remnant=remnant)
 

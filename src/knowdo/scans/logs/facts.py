@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from knowdo.core.calls import Json
+from knowdo.files.tables.cells import absent
 from knowdo.files.tables.rows import key
 from knowdo.scans.logs.limits import MAX_FIELD, MAX_FIELDS
 from knowdo.scans.logs.values import decoded, moment, outcome, word
@@ -36,9 +37,11 @@ class Facts:
     models: tuple[str, ...] = ()
     fields: dict[str, str] = field(default_factory=dict)
     tools: tuple[Json, ...] = ()
+    odd_outcome: str = ""
 
     def add(self, later: "Facts") -> None:
         self.name, self.task = self.name or later.name, self.task or later.task
+        self.odd_outcome = later.odd_outcome or self.odd_outcome
         self.outcome = self.outcome if later.outcome is None else later.outcome
         self.time = min(filter(None, (self.time, later.time)), default=None)
         if later.models != self.models and len(self.models) < MAX_FIELDS:
@@ -53,8 +56,9 @@ class Facts:
         if self.models:
             self.fields["model"] = " + ".join(sorted(self.models))
         name = self.session or self.name or str(place)
+        odd = self.odd_outcome if self.outcome is None else ""
         return Episode(
-            name, place, format_, turns, self.tools, self.outcome, self.task, self.time, self.fields
+            name, place, format_, turns, self.tools, self.outcome, self.task, self.time, self.fields, odd
         )
 
 
@@ -103,6 +107,9 @@ def facts_of(record: Json, columns: Columns, shown: Json | None = None) -> Facts
         facts.session, facts.task = word(found.get("episode")), word(found.get("task"))
         facts.outcome, facts.time = outcome(found.get("reward")), moment(found.get("time"))
         facts.models = models(found.get("model"))
+    if facts.outcome is None:
+        given = [found.get("reward")] if columns.get("reward") else [fields.get(name) for name in OUTCOMES]
+        facts.odd_outcome = next((word(value)[:MAX_FIELD] for value in given if not absent(word(value))), "")
     facts.name = fields.get("id") or fields.get("customid") or ""
     return facts
 

@@ -11,3 +11,7 @@ MAX_UNREAD = 10_000
 """Broken lines at the start of a file, after which its format counts as unknown."""
 MAX_FIELDS = 50
 MAX_FIELD = 200
+
+
+class Loss(str):
+    """The message of a skip that may stand for any number of records."""

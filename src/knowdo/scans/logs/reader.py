@@ -4,16 +4,19 @@ import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from knowdo.core.errors import InputError, one_line
 from knowdo.files.tables.rows import Table, key
 from knowdo.scans.logs.formats import LogFile, Skips
+from knowdo.scans.logs.limits import Loss
 from knowdo.scans.logs.sources import Source, opened, sources
 from knowdo.scans.logs.spill import NO_CONTENT
 from knowdo.scans.logs.traces import Traces
 from knowdo.scans.records import Episode
 
+_STRAY = 0.01
+"""An unreadable file with no more than this share of the bytes counts as one broken record."""
 _CAPTURE = (
     "Turn capture on: set OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT or TRACELOOP_TRACE_CONTENT, "
     "unset OPENINFERENCE_HIDE_OUTPUTS, or export Langfuse's io fields."
@@ -28,6 +31,8 @@ class Listener:
     """Told of what was assumed or left out, perhaps more than once."""
     progress: Callable[[int, int], None]
     """Told the bytes done and the bytes in all, which are 0 if unknown."""
+    blank: Callable[[int], None] = field(default=lambda _: None)
+    """Told how many model calls had no content."""
 
 
 def read_logs(
@@ -54,6 +59,7 @@ def read_logs(
         ) from None
     if not read:
         raise _nothing(paths, traces.counts, faults)
+    listener.blank(traces.counts[NO_CONTENT])
     for what, count in traces.counts.items():
         if count:
             listener.note(f"{what}: {count:,}." + (f" {_CAPTURE}" if what == NO_CONTENT else ""))
@@ -78,7 +84,7 @@ def _items(
             if source.named:
                 raise
             faults[:] = faults or [str(error)]
-            listener.skip(str(error))
+            listener.skip((Loss if size > _STRAY * total else str)(error))
         done += size
         listener.progress(done, total)
     yield from traces.rest()

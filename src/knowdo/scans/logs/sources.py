@@ -7,15 +7,20 @@ import stat
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 from knowdo.core.errors import InputError
 from knowdo.files.paths import expanded
+from knowdo.scans.logs.limits import Loss
 from knowdo.scans.logs.packing import Allowance, Damaged, packing_of, unpacked
 
+_EXPORT = re.compile(
+    rb'\xef\xbb\xbf"kind","file","place",|\{"kind": "\w+", "file": ".*?", "place": "'
+    rb'|\{"id": "\w+: [^"]*, [^"]*", "question": "'
+)
 _PAPERWORK = re.compile(r"(licen[cs]e|readme|copying|notice)([-.].*)?", re.I)
 
 
@@ -63,10 +68,12 @@ def _unreadable(path: object, error: Exception) -> str:
 
 def _walk(top: Path, skip: Callable[[str], None]) -> Iterator[tuple[Path, os.stat_result]]:
     visited: set[Path] = set()
-    walk = os.walk(top, onerror=lambda error: skip(_unreadable(error.filename, error)), followlinks=True)
+    walk = os.walk(
+        top, onerror=lambda error: skip(Loss(_unreadable(error.filename, error))), followlinks=True
+    )
     for folder, folders, names in walk:
         real = Path(folder).resolve()
-        if real in visited or "run.db" in names or {"summary.json", "report.html"} <= set(names):
+        if real in visited or _is_ours(Path(folder), names):
             folders.clear()
             continue
         visited.add(real)
@@ -78,10 +85,25 @@ def _walk(top: Path, skip: Callable[[str], None]) -> Iterator[tuple[Path, os.sta
             try:
                 status = path.stat()
             except OSError as error:
-                skip(_unreadable(path, error))
+                skip(Loss(_unreadable(path, error)))
                 continue
-            if stat.S_ISREG(status.st_mode):
+            if stat.S_ISREG(status.st_mode) and not is_export(path):
                 yield path, status
+
+
+def is_export(path: Path) -> bool:
+    """Whether `--export` wrote it."""
+    with suppress(OSError), path.open("rb") as file:
+        return bool(_EXPORT.match(file.read(5000)))
+    return False
+
+
+def _is_ours(folder: Path, names: Sequence[str]) -> bool:
+    with suppress(OSError):
+        if "run.db" not in names and "report.html" in names:
+            with (folder / "report.html").open("rb") as file:
+                return b"<title>knowdo " in file.read(1000)
+    return "run.db" in names
 
 
 @contextmanager
@@ -126,7 +148,7 @@ def _unpack(chunks: Iterator[bytes], copy: BinaryIO, name: str, skip: Callable[[
                 lines, end = lines + chunk.count(b"\n"), copy.tell() + chunk.rindex(b"\n") + 1
             copy.write(chunk)
     except Damaged as error:
-        skip(f"{name}, line {lines + 1}: {error}, so the rest of the file is lost.")
+        skip(Loss(f"{name}, line {lines + 1}: {error}, so the rest of the file is lost."))
         if end:
             copy.truncate(end)
     copy.seek(0)

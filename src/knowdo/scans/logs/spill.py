@@ -30,7 +30,7 @@ CREATE TABLE steps (
     replied INT, twin INT, trace TEXT, file TEXT, depth INT, UNIQUE (trace, span)
 );
 CREATE TABLE bodies (id INTEGER PRIMARY KEY, origins BLOB, body BLOB);
-CREATE TABLE halves (id INTEGER PRIMARY KEY, kind TEXT, trace TEXT, span TEXT, body BLOB);
+CREATE TABLE halves (id INTEGER PRIMARY KEY, kind TEXT, trace TEXT, span TEXT, time REAL, body BLOB);
 CREATE INDEX halves_order ON halves (kind, trace, span);
 CREATE TABLE ends (digest INT, step INT);
 CREATE TABLE plan (
@@ -55,8 +55,10 @@ class Spill:
             self._add(step)
             return
         kind = step.group if step.group in (MESSAGE, halves.EVENT) else "batch"
-        row = (kind, step.step.trace, step.step.span, pickle.dumps(step))
-        self._db.execute("INSERT INTO halves VALUES (NULL, ?, ?, ?, ?)", row)
+        # Without a session's id, only their order tells the messages of conversations apart.
+        time = step.step.facts.time if kind == MESSAGE and step.step.facts.session else None
+        row = (kind, step.step.trace, step.step.span, time, pickle.dumps(step))
+        self._db.execute("INSERT INTO halves VALUES (NULL, ?, ?, ?, ?, ?)", row)
 
     def _add(self, step: Step) -> None:
         if step.kind != Kind.TRANSCRIPT:
@@ -129,7 +131,10 @@ class Spill:
         return pickle.loads(self._db.execute("SELECT body FROM bodies WHERE id = ?", (id_,)).fetchone()[0])
 
     def _join_halves(self) -> Iterator[Episode]:
-        rows = self._db.execute("SELECT kind, trace, span, body FROM halves ORDER BY kind, trace, span, id")
+        rows = self._db.execute(
+            "SELECT kind, trace, span, body FROM halves ORDER BY kind, trace, span, "
+            "CASE WHEN span IN (SELECT span FROM halves WHERE time IS NULL) THEN 0 ELSE time END, id"
+        )
         for (kind, trace, span), group in groupby(rows, itemgetter(0, 1, 2)):
             found = (pickle.loads(row[3]) for row in group)
             if kind == halves.EVENT:

@@ -82,7 +82,7 @@ def clash(
                 if named and not related(named, everything) and not stems(value) & stems(said):
                     return named.strip('"'), value
             elif (named := _date(step, value, said, everything)) or (
-                (named := _value(step, key, value, toolbox.choices(call.name, key)))
+                (named := _value(step, _of_tool(key, call), value, toolbox.choices(call.name, key)))
                 and not _among(named, everything)
                 and not _among(value, said)
             ):
@@ -123,6 +123,11 @@ def _route(step: Step, call: Call, said: str, everything: str) -> Clash | None:
 
 def _spoken(value: str, said: str) -> bool:
     return f" {' '.join(words(value))} " in f" {' '.join(words(said))} "
+
+
+def _of_tool(key: str, call: Call) -> str:
+    """A bare `id` is that of the thing in the tool's name."""
+    return "_".join([*words(call.name)[-1:], key]) if key == "id" else key
 
 
 def _among(value: str, text: str) -> bool:

@@ -24,8 +24,8 @@ _DONE = re.compile(
     r"|\b(?P<underway>(?:is|are) (?:now )?on (?:its|their|the) way)|\b(?P<now>(?:is|are) now) "
     r"|^\W*(?P<bare>(?:all |that's |it's )?done|(?:you're |you are )?all set|success)"
     r"(?:[.!]| ?[\u2013\u2014])"
-    r"|^(?:\w+ed and |(?:\w+ ){1,2}(?=\w+(?:[.!]| to )))?(?P<terse>\w+ed|sent)"
-    r"(?=[.!]| (?:to|the|it|your) (?![^.]*\b(?:is|are|was|were)\b))",
+    r"|^(?:\w+ed and |(?:\w+ ){1,2}(?=\w+(?:[.!]| to | successfully)))?(?P<terse>\w+ed|sent)"
+    r"(?=[.!]| successfully[.!]| (?:to|the|it|your) (?![^.]*\b(?:is|are|was|were)\b))",
     re.I,
 )
 _UNASSERTED = re.compile(

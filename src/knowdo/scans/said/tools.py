@@ -25,6 +25,7 @@ _NAMING = re.compile(
     re.I,
 )
 
+_BARE = re.compile(r"(?: now| next| first)?\W*$")
 _DIRECT_OBJECT = re.compile(
     r"\w+(?: (?:up|for|at|into|on))?(?: (?:the|more) (?:details|availability|contents?) (?:of|for))?"
     r".*?(?= (?:of|for|to|in|on|with|from|using|as|since|that|if|whether)\b|,|$)"
@@ -103,9 +104,20 @@ class Toolbox:
             if (known := self.known.get(tool(name).key)) and (coded or label or name == known.name):
                 if coded or label or match.start() == 0:
                     return known
-            elif label == "tool" and ("_" in name or "`" in match["closed"]):
+            elif (label == "tool" and ("_" in name or "`" in match["closed"])) or (
+                "_" in name and match.start() == 0 and not label and self._might_offer(step, match.end())
+            ):
                 return tool(name)
         return None
+
+    def _might_offer(self, step: Step, end: int) -> bool:
+        """The log lists no tools, the agent writes no code, and the step is just "I'll call get_order now"."""
+        codes = any(each.general or "file" in each.key for each in self.known.values())
+        return (
+            step.verb in ("call", "calling")
+            and not (self._episode.tools or codes)
+            and bool(_BARE.match(step.phrase, end))
+        )
 
     def described(self, step: Step) -> Tool | None:
         """The tool of the step's kind whose name the step's words fit best, if one does."""

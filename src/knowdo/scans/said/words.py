@@ -4,7 +4,6 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from functools import lru_cache
-from functools import lru_cache
 
 _VERBS = {
     "read": "get retrieve fetch read view open list load pull access examine inspect review check verify "
