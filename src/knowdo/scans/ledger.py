@@ -80,7 +80,12 @@ class Writer:
         arrays = {f"counter {name}": values for name, values in tally.counters.items()}
         arrays |= {f"group {at}": labels.codes for at, labels in enumerate(tally.groups.values())}
         packed = io.BytesIO()
-        np.savez_compressed(packed, allow_pickle=False, units=tally.units, times=tally.times, **arrays)
+        with zipfile.ZipFile(
+            packed, "w", zipfile.ZIP_DEFLATED, compresslevel=1
+        ) as archive:  # an .npz, quickly
+            for name, values in {"units": tally.units, "times": tally.times, **arrays}.items():
+                with archive.open(f"{name}.npy", "w") as file:
+                    np.save(file, values, allow_pickle=False)
         groups = [(name, labels.names) for name, labels in tally.groups.items()]
         with (db := self._store.connection):
             db.execute("BEGIN")

@@ -126,8 +126,9 @@ class Traces:
     def notes(self) -> Iterator[str]:
         if self._odd:
             yield (
-                f"{sum(self._counters['unscored']):,} episode(s) have an outcome that is no number and no yes or "
-                f"no, such as {', '.join(map(repr, sorted(self._odd)))}. --column reward=NAME names another key."
+                f"{sum(self._counters['unscored']):,} episode(s) have an outcome that is no number and no "
+                f"known word, such as {', '.join(map(repr, sorted(self._odd)))}. "
+                "--column reward=NAME names another key."
             )
         if repeated := len(self._named) - len(np.unique(self._named)):
             yield (

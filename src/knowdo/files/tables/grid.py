@@ -63,7 +63,16 @@ def _rows(lines: Iterator[Line], names: list[str], origin: Origin, reading: Read
     starts = {name[:2].lower() for name in names if name}
     held: list[tuple[Row, str]] = []
     gap = spaced = spilt = False
+    # Most rows of text are plainly no rule, header, total or note, and a log has millions of them.
+    plain = width if origin.separator and width > 1 and not doubled else -1
+    suspect = starts | {"to", "gr"}
     for number, cells in lines:
+        if len(cells) == plain and not (gap or held):
+            start = cells[0][:2].lower()
+            if start.isalnum() and start not in suspect and cells[-1].strip():
+                spaced = False
+                yield Row(origin, number, dict(zip(keys, cells, strict=False)))
+                continue
         filled = list(filter(None, map(str.strip, cells))) if origin.separator else _filled(cells)
         if not filled:
             gap = True

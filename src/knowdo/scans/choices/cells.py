@@ -60,7 +60,7 @@ def _plain(chunk: list[Any], origin: Origin) -> Floats | None:
     if origin.separator == ";" and any("." in cell for cell in chunk if cell):
         return None  # 1.234 may be a thousand here
     with suppress(ValueError, TypeError, OverflowError):
-        found = np.array([None if cell == "" else cell for cell in chunk], float)
+        found = np.array([None if cell == "" else cell for cell in chunk] if "" in chunk else chunk, float)
         return found if found.ndim == 1 else None
     return None
 
@@ -102,7 +102,7 @@ class Labeller:
         for cell in distinct:
             if cell not in self._seen:
                 self._seen[cell] = self.code(label(cell))
-        return np.array([self._seen[cell] for cell in chunk], np.int32)
+        return np.fromiter(map(self._seen.__getitem__, chunk), np.int32, len(chunk))
 
     def code(self, name: str) -> int:
         code = self._coder[_folded(name) if self._loose else name]

@@ -80,7 +80,7 @@ def histories(log: Log, times: Floats) -> Histories:
 def leanings(log: Log, found: Histories) -> dict[str, Numbers]:
     """For each choice, whether it took the option with the best mean reward so far or the most-used one."""
     marks = bytearray()
-    rows = (column[found.order].tolist() for column in (found.step, log.action.codes, log.reward))
+    rows = (column[found.order].data for column in (found.step, log.action.codes, log.reward))
     for step, action, reward in zip(*rows, strict=True):
         if not step:
             counts: dict[int, int] = {}

@@ -21,7 +21,7 @@ from knowdo.scans.tally import MOST_GROUPS, Ints, Labels, Numbers
 from knowdo.stats.intervals import Floats
 
 MAX_ROWS = 20_000_000
-_CHUNK = 2000
+_CHUNK = 500  # rows; with many more alive at once, the garbage collector takes longer than the reading
 _NUMBERS = ("reward", "propensity", "time")
 _LONGEST_RATIONALE = 6000
 _MENDS = {
@@ -110,10 +110,13 @@ class Gatherer:
                 own.add(chunk)
             for name, labeller in self._labellers.items():
                 group = name.removeprefix("by ")
-                chunk = _column(rows, keys.get(group) or (None if group == name else (group,)))
-                if name == "by file" and "file" not in table.columns:
-                    chunk = [table.origin.file] * len(rows)
-                parts[name].append(labeller.codes(chunk))
+                if wanted := keys.get(group) or (
+                    (group,) if group != name and group in table.columns else ()
+                ):
+                    parts[name].append(labeller.codes(_column(rows, wanted)))
+                else:
+                    code = labeller.code(table.origin.file if name == "by file" else "")
+                    parts[name].append(np.full(len(rows), code, np.int32))
             said = _column(rows, keys.get("rationale"))
             marshal.dump([c[-_LONGEST_RATIONALE:] if isinstance(c, str) else "" for c in said], self._spill)
             self._chunks += 1

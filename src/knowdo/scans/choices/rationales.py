@@ -37,7 +37,9 @@ def said(scene: Scene) -> Iterator[Said]:
     for at, (text, action) in enumerate(zip(log.rationales(), log.action.codes.tolist(), strict=True)):
         if not text or text.isspace():
             continue
-        meant, took = concluded(text), names[action]
+        # A conclusion in the last sentence stands whatever came before, and such sentences recur.
+        last = text if "<" in text else text.rpartition(". ")[2]
+        meant, took = concluded(last) or concluded(text), names[action]
         if not meant or (meant == _ANY_UNTRIED and not some_untried[at]):
             yield Said(at, text, False)
         elif new[at] if meant == _ANY_UNTRIED else took in meant:

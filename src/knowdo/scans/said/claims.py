@@ -97,7 +97,7 @@ def _verb(done: re.Match[str]) -> str:
 
 def _tells_of(done: re.Match[str], call: Call) -> bool:
     """Whether what is reported is the sort of thing that the call does."""
-    made, verb, subject = tool(call.name), _verb(done), done.string[: done.start()]
+    made, verb, subject = tool(call.name), _verb(done), done.string[: max(done.start(), done.start("terse"))]
     if done["now"]:
         wanted = [value for key, value in values(call) if len(value) > 1 and not key.lower().endswith("id")]
         state = f" {' '.join(words(done.string[done.end() :]))} "
@@ -113,7 +113,7 @@ def _tells_of(done: re.Match[str], call: Call) -> bool:
         figures = re.findall(r"\d+(?:\.\d+)*", subject)
         if verb in _excuse(call) or any(each not in passed(call) for each in figures):
             return False
-    if done["terse"] and root(verb) != made.verb and not made.things & stems(done.string):
+    if done["terse"] and root(verb) != made.verb and not made.stems & stems(done.string):
         return False
     if figurative(verb) and root(verb) != made.verb:
         rest = done.string[done.end() :]

@@ -104,20 +104,16 @@ class Toolbox:
             if (known := self.known.get(tool(name).key)) and (coded or label or name == known.name):
                 if coded or label or match.start() == 0:
                     return known
-            elif (label == "tool" and ("_" in name or "`" in match["closed"])) or (
-                "_" in name and match.start() == 0 and not label and self._might_offer(step, match.end())
-            ):
+            elif ("_" in name or "`" in match["closed"]) and (label == "tool" or self._unlisted(step, match)):
                 return tool(name)
         return None
 
-    def _might_offer(self, step: Step, end: int) -> bool:
-        """The log lists no tools, the agent writes no code, and the step is just "I'll call get_order now"."""
+    def _unlisted(self, step: Step, match: re.Match[str]) -> bool:
+        """The log lists no tools, the agent writes no code, and the step is just "I'll call get_order"."""
+        if self._episode.tools or match.start() or match["before"] or match["after"]:
+            return False
         codes = any(each.general or "file" in each.key for each in self.known.values())
-        return (
-            step.verb in ("call", "calling")
-            and not (self._episode.tools or codes)
-            and bool(_BARE.match(step.phrase, end))
-        )
+        return step.verb in ("call", "calling") and not codes and bool(_BARE.match(step.phrase, match.end()))
 
     def described(self, step: Step) -> Tool | None:
         """The tool of the step's kind whose name the step's words fit best, if one does."""
