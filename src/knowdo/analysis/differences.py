@@ -52,9 +52,7 @@ class Difference:
 
     @property
     def status(self) -> Change:
-        if self.doubt:
-            return "inconclusive"
-        return "better" if self.gain.above(0) else "worse" if self.gain.below(0) else "not_shown"
+        return status_of(self.gain, self.doubt)
 
     def summary(self) -> Json:
         figures = {name: getattr(self, name).summary() for name in ("before", "after")}
@@ -66,6 +64,12 @@ class Difference:
             "status": self.status,
             **doubt,
         }
+
+
+def status_of(gain: Estimate, doubt: str) -> Change:
+    if doubt:
+        return "inconclusive"
+    return "better" if gain.above(0) else "worse" if gain.below(0) else "not_shown"
 
 
 def metrics_of(arms: Sequence[Arm]) -> list[str]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from knowdo.analysis.compare import FORMAT
-from knowdo.analysis.differences import Change
+from knowdo.analysis.differences import Change, status_of
 from knowdo.core.calls import Json
 from knowdo.core.errors import InputError, unknown
 from knowdo.core.results import Estimate, Figure
@@ -37,9 +37,7 @@ class Contrast:
 
     @property
     def status(self) -> Change:
-        if self.doubt:
-            return "inconclusive"
-        return "better" if self.gain.above(0) else "worse" if self.gain.below(0) else "not_shown"
+        return status_of(self.gain, self.doubt)
 
     def summary(self) -> Json:
         return {

@@ -12,13 +12,12 @@ import numpy as np
 from knowdo.files.tables import cells, numbers
 from knowdo.files.tables.rows import CLASH, Origin, Row
 from knowdo.scans.choices import times
+from knowdo.scans.logs.values import outcome
 from knowdo.scans.tally import Coder, Ints
 from knowdo.stats.intervals import Floats
 
 UNREAD = math.inf
 """Stands for a cell that holds something else. A blank one is NaN."""
-_WORDS = dict.fromkeys(("success", "pass", "passed", "correct", "win"), 1.0)
-_WORDS |= dict.fromkeys(("failure", "fail", "failed", "incorrect", "loss"), 0.0)
 
 Reader = Callable[[Row, Any], float]
 
@@ -79,8 +78,7 @@ def _number_reader(filled: Sequence[Any], role: str) -> Reader:
         value = numbers.number(row, cell, "," if role == "propensity" and "," in str(cell) else mark, role)
         if value is not None:
             return value / 100 if "%" in str(cell) else value
-        flag = cells.as_flag(cell)
-        return _WORDS.get(cells.as_text(cell).casefold(), UNREAD) if flag is None else float(flag)
+        return UNREAD if (value := outcome(cells.as_text(cell))) is None else value
 
     return read
 

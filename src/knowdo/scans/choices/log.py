@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import compress, islice
 from typing import IO, Any
 
@@ -51,6 +52,11 @@ class Log:
     """Options that the user named."""
     offers: Sequence[frozenset[int]]
     """The options behind each code of `offered`."""
+
+    @cached_property
+    def options(self) -> frozenset[int]:
+        """All that occur or are named."""
+        return self.declared.union(np.unique(self.action.codes).tolist(), *self.offers)
 
 
 class Gatherer:

@@ -36,8 +36,7 @@ def options(log: Log, units: Ints) -> tuple[Option, ...]:
     """The most used first."""
     counts = np.bincount(log.action.codes, minlength=len(log.action.names))
     has = ~np.isnan(log.reward)
-    named = log.declared.union(*log.offers)
-    shown = [code for code in np.argsort(-counts, kind="stable").tolist() if counts[code] or code in named]
+    shown = [code for code in np.argsort(-counts, kind="stable").tolist() if code in log.options]
     found, bounds = [], bounds_of(log.reward[has])
     for code in shown[:_MOST_OPTIONS]:
         own = np.flatnonzero(has & (log.action.codes == code))

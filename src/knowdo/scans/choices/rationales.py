@@ -25,7 +25,7 @@ class Said:
 def said(scene: Scene) -> Iterator[Said]:
     """Each decision that has a rationale."""
     log, names = scene.log, scene.log.action.names
-    options = tuple(names[1:])
+    options = tuple(names[code] for code in sorted(log.options))
     new = np.zeros(len(log.reward), bool)
     new[scene.trials.first] = True
     order = scene.histories.order

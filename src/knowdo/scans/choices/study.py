@@ -42,7 +42,7 @@ def study(log: Log, sample: Sample | None, report: Report, listener: Listener) -
     counters: dict[str, Numbers] = {"reward": np.nan_to_num(log.reward), "rewarded": ~np.isnan(log.reward)}
     timed = np.bincount(log.table, ~np.isnan(log.time)) > 0
     tally = Tally(units, np.where(timed[log.table] | ~timed.any(), times, np.nan), counters, log.groups)
-    compared, distinct = policies(log, times, units), len(log.action.names) - 1
+    compared, distinct = policies(log, times, units), len(log.options)
     _report_gains(log, compared, report)
     if distinct > MOST_OPTIONS:
         listener.note(f"The log has over {MOST_OPTIONS:,} options, too many to look for lock-in or intents.")
