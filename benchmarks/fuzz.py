@@ -119,7 +119,7 @@ def main() -> int:
     print(
         f"{ends.total():,} cases from {len(valid)} samples: {dict(ends)}. The slowest took {slowest:.2f} s."
     )
-    return bool(ends["failed"])
+    return bool(ends["failed"]) or ends["refused"] > ends["read"]  # a refusal that sticks would test nothing
 
 
 if __name__ == "__main__":

@@ -241,6 +241,7 @@ def test_an_export_replaces_no_log_and_no_items_of_the_users(cli):
     assert "no export of a scan" in cli("scan logs --export my.csv").refusal()
     assert "holds logs" in cli("scan logs --out logs").refusal()
     assert [path.read_bytes() for path in kept] == before
+    log(lookups(3, 1), 'logs/"quoted".jsonl')
     assert [cli("scan logs --out logs/run --export logs/all.csv").status for _ in range(2)] == [0, 0]
     assert scanned("logs")["counts"]["skipped"] == 0
 

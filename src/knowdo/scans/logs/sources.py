@@ -19,7 +19,7 @@ from knowdo.scans.logs.packing import Allowance, Damaged, packing_of, unpacked
 
 _EXPORT = re.compile(
     rb'\xef\xbb\xbf"kind","file","place",|\{"kind": "\w+", "file": ".*?", "place": "'
-    rb'|\{"id": "\w+: [^"]*, [^"]*", "question": "'
+    rb'|\{"id": "\w+: .*?, .*?", "question": "'
 )
 _PAPERWORK = re.compile(r"(licen[cs]e|readme|copying|notice)([-.].*)?", re.I)
 
