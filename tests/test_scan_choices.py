@@ -71,6 +71,11 @@ def test_an_option_is_dropped_too_early_only_if_its_trials_leave_it_open(runs, e
     assert kinds(found) == expected and value(found, "coverage") is None
 
 
+def test_lock_in_is_given_no_cost_by_the_rewards_that_define_it():
+    found = scanned(table(played(choosers.greedy, 40, binary=True)))
+    assert "dropped" in kinds(found) and not any(one["lost"] for one in found["findings"])
+
+
 def test_a_router_that_always_wins_is_not_locked_in():
     assert not kinds(scanned(table([{"context": n % 4, "action": n % 4, "reward": 1} for n in range(200)])))
 

@@ -204,7 +204,7 @@ def _drift_charts(scan: Scan, drift: Breakdown) -> Iterator[Chart]:
     for metric, points in drift.rates.items():
         if metric in ("success", "reward") or any(shift.metric == metric for shift in drift.shifts):
             rare = max(point.high or 0 for point in points) < 0.2  # it would lie flat on an axis up to 100%
-            label = f"period, the first from {drift.names[0]}"
+            label = f"period (from {drift.names[0]} to {drift.names[-1]} and on)"
             series = (Series(metric, tuple(points)),)
             yield Chart(
                 f"{metric} over time", label, metric, periods, series, scan.metrics[metric].share and not rare

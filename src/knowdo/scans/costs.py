@@ -38,7 +38,7 @@ def ranked(counts: Mapping[str, int], tally: Tally, study: Study | None) -> list
     """Kinds with a loss that the log shows come first. The rest go by their count times their weight."""
     costs = []
     for kind in (kind for kind in KINDS if kind in counts):
-        link = _link(kind, tally, TAIL / len(counts)) if KINDS[kind].among else None
+        link = _link(kind, tally, TAIL / len(counts))
         losses = [(link.loss, link.affected)] if link else []
         if kind == "better_policy" and study:
             losses = [(policy.gain, policy.decisions) for policy in study.policies.values()]
@@ -59,6 +59,8 @@ def _times(loss: Estimate, count: int) -> Estimate:
 
 
 def _link(kind: str, tally: Tally, tail: float) -> Link | None:
+    if KINDS[kind].among in ("", "watched"):
+        return None  # lock-in is told from the rewards themselves, so it would go with them by construction
     flagged, could = tally.counter(kind) > 0, tally.counter(KINDS[kind].among) > 0
     scored = (flagged & (tally.counter("scored") > 0)).any()
     outcome, known = ("outcome", "scored") if scored else ("reward", "rewarded")

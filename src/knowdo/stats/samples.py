@@ -28,7 +28,7 @@ def clustered(tops: Floats, bottoms: Floats, bounds: Bounds = SHARE, tail: float
     """Sum over sum, with Korn and Graubard's interval over the units. It holds at very small tails too.
 
     A few events do not show how events bunch, so the variance gains one unit wholly of the rarer sort,
-    which counts for less the more units have shown that sort.
+    which counts for less the more units differ from the usual one.
     """
     tops, bottoms = tops[bottoms > 0], bottoms[bottoms > 0]
     n, total = len(bottoms), float(bottoms.sum())
@@ -39,7 +39,7 @@ def clustered(tops: Floats, bottoms: Floats, bounds: Bounds = SHARE, tail: float
     residuals = (tops - value * bottoms) / span / total
     variance, spread = float(residuals @ residuals) * n / max(n - 1, 1), share * (1 - share)
     least = effective_size(bottoms)
-    shown = np.count_nonzero(~np.isclose(tops / bottoms, floor if share < 0.5 else ceiling))
+    shown = np.count_nonzero(~np.isclose(rates := tops / bottoms, np.median(rates)))
     student = (special.ndtri(tail) / special.stdtrit(max(n - 1, 1), tail)) ** 2
     size = max(student * spread / (variance + (max(share, 1 - share) / least) ** 2 / (shown + 1)), least)
     if variance * size * (n - 1) / n > spread * (1 + 1e-9) > 0:
