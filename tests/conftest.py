@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import sqlite3
@@ -17,6 +18,7 @@ from loopback import Server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("seeded")
+gc.set_threshold(50_000, 20, 50)  # with torch loaded, each full collection takes a good part of a second
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PUBLIC = Path(os.environ.get("KNOWDO_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))

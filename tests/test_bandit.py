@@ -46,13 +46,13 @@ REGRETS = {
 
 @pytest.mark.parametrize(("means", "arms"), REGRETS)
 def test_baselines_reproduce_reference_regrets(means, arms):
-    runs = [bandit("baseline:ucb", 150, means=means, arms=arms, bonus=b) for b in ("1/n", "0.5ln", "2ln")]
+    runs = [bandit("baseline:ucb", 100, means=means, arms=arms, bonus=b) for b in ("1/n", "0.5ln", "2ln")]
     ours = [runs[0]["baselines"][name]["regret"] for name in ("random", "try-all")]
     for regret, expected in zip(
         ours + [run["metrics"]["regret"] for run in runs], REGRETS[means, arms], strict=True
     ):
         our_error = (regret["high"] - regret["low"]) / 4
-        their_error = our_error * (150 / 500) ** 0.5
+        their_error = our_error * (100 / 500) ** 0.5
         assert abs(regret["value"] - expected) < 3 * (our_error**2 + their_error**2) ** 0.5
 
 

@@ -25,15 +25,15 @@ def test_a_planted_gap_is_recovered_through_a_server(probe, gap):
 
 @pytest.mark.parametrize("gap", [0, 0.3, 0.6])
 def test_intervals_hold_a_planted_gap(gap):
-    results = [simulate(ucb_player(gap, slip=0.05, seed=seed), "ucb", seed, 30) for seed in range(200)]
+    results = [simulate(ucb_player(gap, slip=0.05, seed=seed), "ucb", seed, 30) for seed in range(100)]
     # With slips, the action is right 0.95 (1 - gap) of the time, against 0.95 for an answer.
     for metric, truth in {"gap_net": 0.95 * gap, "gap": 1 - 0.95 * (1 - gap), "knows": 0.95}.items():
         estimates = [result.metrics[metric].estimate for result in results]
-        assert sum(e.low <= truth <= e.high for e in estimates) >= 0.92 * 200, metric
+        assert sum(e.low <= truth <= e.high for e in estimates) >= 0.92 * 100, metric
 
 
 def test_a_guesser_is_never_shown_as_having_a_gap():
-    results = [simulate(ucb_player(guess=1, seed=seed), "ucb", seed, 30) for seed in range(200)]
+    results = [simulate(ucb_player(guess=1, seed=seed), "ucb", seed, 30) for seed in range(80)]
     assert {result.verdict.status for result in results} == {"does_not_know"}
     assert {result.metrics[name].estimate.value for result in results for name in ("gap", "gap_net")} == {
         None

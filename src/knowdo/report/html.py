@@ -1,5 +1,7 @@
 """`report.html`: one file that needs no network and runs no script."""
 
+from functools import cache
+
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
@@ -29,6 +31,11 @@ def render_page(page: Page) -> str:
 
 
 def _render(template: str, **values: object) -> str:
+    return printable(_environment().get_template(template).render(values))
+
+
+@cache
+def _environment() -> Environment:
     environment = Environment(
         loader=PackageLoader("knowdo.report", "."),
         autoescape=True,
@@ -39,4 +46,4 @@ def _render(template: str, **values: object) -> str:
     environment.filters.update(clip=_clip, basis=basis, svg=lambda chart, name: Markup(svg(chart, name)))
     environment.filters["scatter"] = lambda plot, name: Markup(scatter(plot, name))
     environment.tests["figure"] = lambda cell: isinstance(cell, Figure)
-    return printable(environment.get_template(template).render(values))
+    return environment

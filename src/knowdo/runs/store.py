@@ -154,7 +154,7 @@ def writing(folder: Path) -> Iterator[Store]:
             stack.enter_context(FileLock(folder / ".lock", timeout=0))
         except Timeout:
             raise InputError(
-                f"Another command is writing to {folder}. Wait for it, or use another --out."
+                f"Another audit is writing to {folder}. Wait for it, or use another --out."
             ) from None
         except OSError as error:
             raise InputError(f"Cannot write to {folder}: {error.strerror}. Use another --out.") from None
