@@ -63,8 +63,7 @@ def conclusion(text: str, options: tuple[str, ...], untried: Sequence[str] = ())
         return top(values)
     text = _plain(text[-_TAIL:])
     by_name, named, cued, listed = _patterns(options)
-    # Only the last cue counts, and it is usually in the last sentence.
-    cues = [*cued.finditer(text, text.rfind(". ", 0, -3) + 1)] or [*cued.finditer(text)]
+    cues = [*cued.finditer(text)]
     if not cues:
         return ()
     cue = cues[-1]

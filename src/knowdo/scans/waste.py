@@ -57,8 +57,9 @@ def waste(episode: Episode) -> Iterator[Waste]:
     heard, numbers = 0, count()
     for index, turn in enumerate(episode.turns):
         heard += bool(turn.heard)
+        bidden = bool(turn.calls and _AGAIN.search(turn.heard, 0, 2000))
         for call in turn.calls:
-            same, bidden = (call.name, written(call)), bool(_AGAIN.search(turn.heard, 0, 2000))
+            same = call.name, written(call)
             threads[turn.thread].append(Made(next(numbers), index, call, same, failed(call), heard, bidden))
     for calls in threads.values():
         if len({made.same for made in calls}) < len(calls):

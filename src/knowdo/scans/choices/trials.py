@@ -55,15 +55,16 @@ def trials(log: Log, found: Histories) -> Trials:
         mean = np.bincount(of, np.nan_to_num(log.reward)) / rewarded
     ranked = np.lexsort((count, late, history))
     favourite = ranked[np.cumsum(np.bincount(history)) - 1][history]
-    residuals, freedom = (log.reward - mean[of])[has], int(has.sum()) - np.count_nonzero(rewarded)
-    noise = (
-        np.sqrt(residuals @ residuals / freedom)
-        if freedom >= 5
-        else np.std(log.reward[has])
-        if has.any()
-        else 0
-    )
-    return Trials(history, cells % width, count, late, rewarded, mean, first, last, favourite, float(noise))
+    noise = _noise(log.reward[has], mean[of][has], int(np.count_nonzero(rewarded)))
+    return Trials(history, cells % width, count, late, rewarded, mean, first, last, favourite, noise)
+
+
+def _noise(rewards: Floats, means: Floats, fitted: int) -> float:
+    """With too few repeats to pool, the spread of all the rewards stands in."""
+    residuals, freedom = rewards - means, len(rewards) - fitted
+    if freedom >= 5:
+        return float(np.sqrt(residuals @ residuals / freedom))
+    return float(np.std(rewards)) if len(rewards) else 0.0
 
 
 def offers(log: Log, found: Histories, tried: Trials) -> Offers:
