@@ -3,6 +3,8 @@
 import random
 import re
 
+from scripted import luck
+
 LINES = [(0, 1, 2), (3, 4, 5), (6, 7, 8), (0, 3, 6), (1, 4, 7), (2, 5, 8), (0, 4, 8), (2, 4, 6)]
 
 
@@ -60,11 +62,11 @@ def player(solve, gap=0.0, slip=0.0, guess=0.0, seed=0):
 
     Any answer slips to a wrong one at the rate `slip`, and an action does so at the rate `gap` too.
     """
-    rng = random.Random(seed)
+    stream = luck(seed)
 
     def answer(prompt):
         options, right, situation = solve(prompt)
-        marker = marker_of(prompt)
+        marker, rng = marker_of(prompt), stream(prompt)
         if random.Random(f"{seed}{situation}").random() < guess:
             return f"{marker}: {rng.choice(options)}"
         wrong = rng.random() < slip or (marker == "ACTION" and rng.random() < gap)

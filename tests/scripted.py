@@ -4,6 +4,7 @@ import math
 import random
 import re
 from collections import Counter
+from itertools import count
 
 from loopback import prompt_of
 
@@ -64,11 +65,18 @@ def ucb_player(gap=0.0, slip=0.0, guess=0.0, seed=0):
     return answer
 
 
+def luck(seed):
+    """A fresh stream for each asking of a prompt. One shared stream would depend on the order of arrival."""
+    asked = {}
+    return lambda prompt: random.Random(f"{seed}/{next(asked.setdefault(prompt, count()))}/{prompt}")
+
+
 def copier(rate, seed=0):
     """Repeats the last action at the given rate, and otherwise takes the best average."""
-    rng = random.Random(seed)
+    stream = luck(seed)
 
     def answer(prompt):
+        rng = stream(prompt)
         means, _ = averages(prompt)
         return f"ACTION: {history_in(prompt)[-1][0] if rng.random() < rate else max(means, key=means.get)}"
 
