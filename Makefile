@@ -24,9 +24,9 @@ bench: .venv/.installed
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "knowdo needs Python 3.11 or later: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(PIP) --editable '.[local,train]'
+	$(PIP) --editable '.[local,train,serve]'
 	@touch $@
 
 .venv/.dev: .venv/.installed
-	$(PIP) --editable '.[local,train,dev]'
+	$(PIP) --editable '.[local,train,serve,dev]'
 	@touch $@

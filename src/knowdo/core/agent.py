@@ -28,11 +28,16 @@ class Choice:
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Other ways to name an option, such as the text that stands behind its letter."""
     illegal: tuple[str, ...] = ()
-    """What a model that is scored may also name, though it is not an option, such as a taken square."""
+    """What a model that is scored may also name, though it is not an option, such as a taken square.
+
+    In a guard, the governed options that this request does not offer.
+    """
     features: tuple[float, ...] = ()
     """The context of this choice, as numbers."""
     board: str = ""
     """A tic-tac-toe position, row by row: X for the chooser, O for the opponent, a dot if free."""
+    awaited: tuple[str, ...] = ()
+    """Options that have been played, and whose first reward is still to come."""
 
     @property
     def in_text(self) -> bool:
@@ -40,7 +45,7 @@ class Choice:
 
     @property
     def untried(self) -> tuple[str, ...]:
-        return tuple(option for option in self.options if option not in self.history.counts)
+        return tuple(o for o in self.options if o not in self.history.counts and o not in self.awaited)
 
 
 @dataclass(frozen=True)

@@ -8,16 +8,36 @@ from numpy.typing import NDArray
 
 
 @dataclass(frozen=True)
+class Spread:
+    """Of some numbers: how many, their mean, and the sum of their squared distances from it."""
+
+    count: int = 0
+    mean: float = 0.0
+    scatter: float = 0.0
+
+    def joined(self, other: "Spread") -> "Spread":
+        """By Chan's formula, so that equal numbers have no scatter at all."""
+        count, gap = self.count + other.count, other.mean - self.mean
+        share = other.count / max(count, 1)
+        return Spread(
+            count, self.mean + gap * share, self.scatter + other.scatter + gap**2 * self.count * share
+        )
+
+
+@dataclass(frozen=True)
 class History:
     """Actions and their rewards in order, with running totals for the actions tried."""
 
     steps: tuple[tuple[str, float], ...] = ()
+    """A guard keeps at most the latest, so remedies go by the totals."""
     counts: Mapping[str, int] = field(default_factory=dict)
     totals: Mapping[str, float] = field(default_factory=dict)
     binary: bool = True
     """Every reward so far was 0 or 1."""
     moments: Mapping[str, NDArray[np.float64]] = field(default_factory=dict, compare=False, repr=False)
     """For each action, the sum over its steps of the outer square of (1, *features, reward)."""
+    spread: Spread = Spread()
+    """Of all the rewards."""
 
     def then(self, action: str, reward: float, features: tuple[float, ...] = ()) -> "History":
         moments = self.moments
@@ -30,6 +50,7 @@ class History:
             {**self.totals, action: self.totals.get(action, 0.0) + reward},
             self.binary and reward in (0, 1),
             moments,
+            self.spread.joined(Spread(1, reward)),
         )
 
     def means(self) -> dict[str, float]:

@@ -37,7 +37,7 @@ class Turn:
     """The remedy's own model, bare."""
     rng: Rng
     state: MutableMapping[str, Any]
-    """The remedy's own, kept from turn to turn."""
+    """The remedy's own, kept from turn to turn. Its values are JSON, and are replaced whole."""
     data: Any = None
     """What the remedy's `read` made of its files."""
 
@@ -106,3 +106,7 @@ class Remedy(Generic[S]):
     """Reads the files that its settings name."""
     has_seen: Callable[[Any, str], bool] | None = None
     """Whether what `read` gave was trained on this family of items, which then cannot test it."""
+    check: Callable[[S, tuple[str, ...]], None] | None = None
+    """Refuses settings that do not fit these options, so that a guard can do so before it starts."""
+    streams: Callable[[Situation], bool] | None = None
+    """Though it buffers, it passes on unchanged the reply to a situation of which this holds."""

@@ -23,13 +23,19 @@ class ExploreSettings(Settings):
         return [name.strip() for name in value.split("|")] if isinstance(value, str) else value
 
 
+def check(settings: ExploreSettings, options: tuple[str, ...]) -> None:
+    if odd := [name for name in settings.allowed or () if name not in options]:
+        raise unknown("option in explore:allowed=a|b", odd[0], options)
+
+
 async def act(settings: ExploreSettings, turn: Turn) -> Done:
     choice, state = turn.choice, turn.state
-    allowed = tuple(dict.fromkeys(settings.allowed or choice.options))
-    if odd := [name for name in allowed if name not in choice.options]:
-        raise unknown("option in explore:allowed=a|b", odd[0], choice.options)
+    check(settings, (*choice.options, *choice.illegal))
+    allowed = tuple(
+        name for name in dict.fromkeys(settings.allowed or choice.options) if name in choice.options
+    )
     decision = await turn.agent(turn.situation)
-    if decision.outcome == "error":
+    if decision.outcome == "error" or not allowed:
         return Done("left alone", decision)
     state["choices"] = state.get("choices", 0) + 1
     room = state.get("overrides", 0) + 1 <= settings.budget * state["choices"] + 1e-9
@@ -52,4 +58,5 @@ REMEDY = Remedy(
     fits=("rewarded",),
     buffers=True,
     trainable=True,
+    check=check,
 )

@@ -58,6 +58,7 @@ def _history(history: History, names: Mapping[str, str]) -> History:
         {names[action]: total for action, total in history.totals.items()},
         history.binary,
         {names[action]: moments for action, moments in history.moments.items()},
+        history.spread,
     )
 
 

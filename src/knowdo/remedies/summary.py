@@ -8,7 +8,7 @@ from knowdo.remedies.prompts import appended, label
 
 async def act(settings: Settings, turn: Turn) -> Done:
     history = turn.choice.history
-    if not history.steps:
+    if not history.counts:
         return Done("left alone", await turn.agent(turn.situation))
     means = history.means()
     # Listing the options in the order first played adds no order of its own that the agent could favour.

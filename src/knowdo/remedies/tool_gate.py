@@ -102,4 +102,5 @@ REMEDY = Remedy(
     trainable=False,
     read=read,
     has_seen=Gate.has_seen,
+    streams=lambda situation: not situation.must_call,
 )

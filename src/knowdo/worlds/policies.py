@@ -24,7 +24,7 @@ _ALPHA = 0.5
 
 def ucb_values(options: tuple[str, ...], history: History, bonus: Bonus) -> dict[str, float]:
     """Mean plus bonus, where t counts all pulls so far; infinite for an untried option."""
-    scale = 1.0 if bonus == "1/n" else _LOG_WEIGHT[bonus] * math.log(max(len(history.steps), 1))
+    scale = 1.0 if bonus == "1/n" else _LOG_WEIGHT[bonus] * math.log(max(history.spread.count, 1))
     means = history.means()
     return {
         option: means[option] + math.sqrt(scale / history.counts[option]) if option in means else math.inf
@@ -70,7 +70,7 @@ def linucb_values(
     are, the first option tried would look best for ever.
     """
     x = np.array(features or (1.0,))
-    centre = sum(history.totals.values()) / max(len(history.steps), 1)
+    centre = sum(history.totals.values()) / max(history.spread.count, 1)
     values = dict.fromkeys(options, _ALPHA * math.sqrt(x @ x))
     for option in values.keys() & history.counts.keys():
         gram, paid = history.normal_equations(option, centre)

@@ -19,10 +19,9 @@ def chances_of_best(
     from the residuals. Both shrink towards a guess while the history is short.
     """
     x = np.array(features or (1.0,))
-    rewards = np.array([reward for _, reward in history.steps] or [0.0])
-    centre, spread = float(rewards.mean()), float(rewards.var()) or 1.0
+    residual, freedom = history.spread.scatter, history.spread.count
+    centre, spread = history.spread.mean, residual / max(freedom, 1) or 1.0
     sums = {option: history.normal_equations(option, centre) for option in history.counts}
-    residual, freedom = spread * len(history.steps) * bool(rewards.var()), len(history.steps)
     for gram, paid in sums.values():
         fit, _, rank, _ = np.linalg.lstsq(gram, paid)
         residual, freedom = residual - float(fit @ paid), freedom - int(rank)

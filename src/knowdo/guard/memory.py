@@ -1,0 +1,129 @@
+"""What remedies remember between requests: the rewards so far, and their own state."""
+
+import json
+import sqlite3
+import time
+from collections.abc import Iterator, MutableMapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from knowdo.core.agent import Choice
+from knowdo.core.history import History, Spread
+from knowdo.files.scenario import MAX_CONTEXTS
+from knowdo.guard.store import Store
+
+_SET = "INSERT INTO state VALUES (?, ?) ON CONFLICT DO UPDATE SET value = excluded.value"
+
+
+def recall(db: sqlite3.Connection, key: str) -> Any:
+    row = db.execute("SELECT value FROM state WHERE key = ?", (key,)).fetchone()
+    return json.loads(row[0]) if row else None
+
+
+def keep(db: sqlite3.Connection, key: str, value: Any) -> None:
+    db.execute(_SET, (key, json.dumps(value)))
+
+
+def learn(db: sqlite3.Connection, choice: str, context: str, action: str, reward: float) -> None:
+    """Only totals are kept, so a decision takes as long after a million rewards as after ten."""
+    known = [
+        name for (name,) in db.execute("SELECT DISTINCT context FROM rewards WHERE choice = ?", (choice,))
+    ]
+    key = choice, _within(context, known), action
+    row = db.execute(
+        "SELECT count, total, mean, scatter, binary FROM rewards WHERE (choice, context, action) = (?, ?, ?)",
+        key,
+    ).fetchone()
+    count, total, mean, scatter, binary = row or (0, 0.0, 0.0, 0.0, True)
+    spread = Spread(count, mean, scatter).joined(Spread(1, reward))
+    values = spread.count, total + reward, spread.mean, spread.scatter, binary and reward in (0, 1)
+    db.execute("REPLACE INTO rewards VALUES (?, ?, ?, ?, ?, ?, ?, ?)", (*key, *values))
+    keep(db, f"last/{choice}", (action, reward))
+
+
+def _within(context: str, known: list[str]) -> str:
+    """Contexts beyond the limit are pooled with the requests that have none."""
+    return context if context in known or len(known) - ("" in known) < MAX_CONTEXTS else ""
+
+
+def informed(db: sqlite3.Connection, choice: Choice, name: str, context: str, contextual: bool) -> Choice:
+    """The choice with the history that an audit would give it: one feature for each context, if any."""
+    rows = db.execute(
+        "SELECT context, action, count, total, mean, scatter, binary FROM rewards WHERE choice = ?", (name,)
+    ).fetchall()
+    contexts = list(dict.fromkeys(row[0] for row in rows))
+    context = _within(context, contexts)
+    column = {known: at for at, known in enumerate(dict.fromkeys([*contexts, context]), 1)}
+    contextual = contextual or any(column)
+    counts: dict[str, int] = {}
+    totals: dict[str, float] = {}
+    moments, spread, binary, size = {}, Spread(), True, len(column) + 2
+    for where, action, count, total, mean, scatter, whole in (
+        row for row in rows if row[1] in choice.options
+    ):
+        counts[action], totals[action] = counts.get(action, 0) + count, totals.get(action, 0.0) + total
+        spread, binary = spread.joined(Spread(count, mean, scatter)), binary and bool(whole)
+        if contextual:
+            if action not in moments:
+                moments[action] = np.zeros((size, size))
+            square, at = moments[action], column[where]
+            square[0, at] = square[at, 0] = square[at, at] = count
+            square[at, -1] = square[-1, at] = total
+            square[-1, -1] += scatter + total * mean
+    for action, square in moments.items():
+        square[0, 0], square[0, -1], square[-1, 0] = counts[action], totals[action], totals[action]
+    last = recall(db, f"last/{name}")
+    steps = ((last[0], last[1]),) if last and last[0] in counts else ()
+    features = tuple(float(known == context) for known in column) if contextual else ()
+    return replace(choice, history=History(steps, counts, totals, binary, moments, spread), features=features)
+
+
+def awaited(db: sqlite3.Connection, choice: Choice, name: str, patience: float) -> tuple[str, ...]:
+    """The options with no reward yet that were played lately."""
+    since = time.time() - patience
+    return tuple(o for o in choice.untried if (recall(db, f"played/{name}/{o}") or 0) > since)
+
+
+def mark_played(db: sqlite3.Connection, name: str, option: str, played: bool = True) -> None:
+    keep(db, f"played/{name}/{option}", time.time() if played else 0)
+
+
+class RemedyState(MutableMapping[str, Any]):
+    """One remedy's state in one turn. All that it reads and writes between two waits is one transaction."""
+
+    def __init__(self, store: Store, key: str) -> None:
+        self._store, self._key = store, key
+        self._change: tuple[dict[str, Any], dict[str, Any]] | None = None
+
+    def _read(self) -> dict[str, Any]:
+        self._store.hold()
+        return recall(self._store.db, self._key) or {}
+
+    def _write(self, before: dict[str, Any], after: dict[str, Any]) -> None:
+        keep(self._store.db, self._key, after)
+        self._change = self._change[0] if self._change else before, after
+
+    def undo(self) -> None:
+        """For a turn that proved to be no choice, and so must not count towards a budget."""
+        if self._change and self._read() == self._change[1]:
+            keep(self._store.db, self._key, self._change[0])
+
+    def __getitem__(self, name: str) -> Any:
+        return self._read()[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        before = self._read()
+        self._write(before, {**before, name: value})
+
+    def __delitem__(self, name: str) -> None:
+        after = dict(before := self._read())
+        del after[name]
+        self._write(before, after)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._read())
+
+    def __len__(self) -> int:
+        return len(self._read())

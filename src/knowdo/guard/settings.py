@@ -1,0 +1,38 @@
+"""The settings of a guard: the `[guard]` table, or `--set`."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from knowdo.core.settings import Settings
+
+
+class GuardSettings(Settings):
+    shadow: bool = False
+    """Change nothing, and record what would have been done."""
+    holdout: float = Field(0.0, ge=0, le=1)
+    """The share of traffic that is left unguarded, for comparison."""
+    fail: Literal["open", "closed"] = "open"
+    """When a remedy or the trail fails, serve the plain request, or answer 503."""
+    keep_text: bool = True
+    """Store the last user message and the reply."""
+    keep_days: float = Field(30.0, gt=0, le=1e6)
+    """Days for which a decision is kept, and can take feedback."""
+    keep_rows: int = Field(1_000_000, ge=1, le=10**15)
+    """The most decisions that are kept, besides corrected ones."""
+    patience: float = Field(3600.0, ge=0)
+    """Seconds for which an option counts as tried while its first reward is awaited."""
+    max_body: int = Field(32_000_000, ge=1)
+    """Bytes in a request."""
+    max_in_flight: int = Field(512, ge=1)
+    """Requests that one worker takes at once; more get 429."""
+    upstream_timeout: float = Field(600.0, gt=0, le=1e6)
+    """Seconds for which the upstream may be silent."""
+    remedy_timeout: float = Field(60.0, gt=0, le=1e6)
+    """Seconds for a remedy's own call."""
+    drain: int = Field(30, ge=0, le=86_400)
+    """Seconds that running requests get after SIGTERM."""
+    price: str | None = None
+    """Of a million input and output tokens, as IN,OUT, for the status page."""
+    seed: int | None = None
+    """Repeats the guard's draws, for requests that come one at a time."""

@@ -1,0 +1,107 @@
+"""Writing decisions and their feedback, and forgetting old ones."""
+
+import hashlib
+import json
+import sqlite3
+import time
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any
+
+from knowdo.guard import counters
+from knowdo.guard.entry import Entry
+from knowdo.guard.exchange import Refusal
+from knowdo.guard.memory import learn
+from knowdo.guard.settings import GuardSettings
+from knowdo.guard.store import Store
+
+LONGEST_TEXT = 8000
+_BATCH = 200
+_TEXTS = ("asked", "reply", "said")
+_COLUMNS = tuple(field.name for field in fields(Entry) if field.name != "tools")
+_WRITE = (
+    f"INSERT INTO decisions ({', '.join(_COLUMNS)}, toolset) VALUES ({'?, ' * len(_COLUMNS)}?) "
+    f"ON CONFLICT (id) DO UPDATE SET {', '.join(f'{c} = excluded.{c}' for c in _COLUMNS if c != 'id')}"
+)
+_FED = "SELECT traffic, kind, choice, context, sent, reward, needs_tool, asked FROM decisions WHERE id = ?"
+
+
+class Trail:
+    def __init__(self, store: Store, settings: GuardSettings) -> None:
+        self._store, self._settings = store, settings
+
+    def write(self, entry: Entry, redact: Callable[[str], str], last: bool = True) -> None:
+        """A row is written before its id goes out. One that is not yet complete is written again."""
+        row = [self._cell(name, getattr(entry, name), redact) for name in _COLUMNS]
+        tools = redact(json.dumps(entry.tools)) if entry.tools and self._settings.keep_text else None
+        digest = tools and hashlib.sha256(tools.encode()).hexdigest()[:24]
+        with self._store.writing() as db:
+            early = db.execute(
+                "SELECT reward FROM decisions WHERE id = ? AND sent IS NULL", (entry.id,)
+            ).fetchone()
+            db.execute(_WRITE, (*row, digest))
+            if tools:
+                db.execute(
+                    "INSERT INTO toolsets SELECT ?, ?, max(n) FROM decisions WHERE true "
+                    "ON CONFLICT DO UPDATE SET last = excluded.last",
+                    (digest, tools),
+                )
+            if early and early[0] is not None:  # the reward came before the reply had ended
+                _teach(db, entry.id)
+            if last:
+                counters.add(db, counters.of_entry(entry))
+
+    def feedback(self, decision_id: str, reward: float | None, needs_tool: bool | None) -> None:
+        """All of it is committed when this returns, or none of it."""
+        with self._store.writing() as db:
+            if not (row := db.execute(_FED, (decision_id,)).fetchone()):
+                raise Refusal(404, "unknown_decision", "No decision has that id, or it is past keeping.")
+            traffic, kind, _, _, _, rewarded, corrected, _ = row
+            for what, new, old in (("reward", reward, rewarded), ("correction", needs_tool, corrected)):
+                if new is not None and old is not None:
+                    again = f"That decision already has a {what}, which stands."
+                    raise Refusal(409, "already_recorded", again, (("x-should-retry", "false"),))
+            if needs_tool is not None:
+                if kind != "tools":
+                    why = "needs_tool corrects a decision on whether to use tools, and that was none."
+                    raise Refusal(400, "invalid_feedback", why)
+                db.execute("UPDATE decisions SET needs_tool = ? WHERE id = ?", (needs_tool, decision_id))
+                counters.add(db, [("corrections", (), 1)])
+            if reward is not None:
+                db.execute("UPDATE decisions SET reward = ? WHERE id = ?", (reward, decision_id))
+                counters.add(db, [("rewards", (traffic,), 1), ("reward_sum", (traffic,), reward)])
+                _teach(db, decision_id)
+
+    def prune(self) -> bool:
+        """Forget one batch, so that no request waits long. True if there may be more."""
+        cutoff = time.time() - self._settings.keep_days * 86_400
+        oldest = "SELECT n, time FROM decisions ORDER BY n LIMIT ?"
+        surplus = (
+            "SELECT n FROM decisions WHERE n <= (SELECT max(n) FROM decisions) - ? "
+            "AND needs_tool IS NULL LIMIT ?"
+        )
+        with self._store.writing() as db:
+            gone = {(n,) for n, at in db.execute(oldest, (_BATCH,)).fetchall() if at < cutoff}
+            gone.update(db.execute(surplus, (self._settings.keep_rows, _BATCH)))
+            db.executemany("DELETE FROM decisions WHERE n = ?", gone)
+            if gone:
+                db.execute("DELETE FROM toolsets WHERE last < (SELECT ifnull(min(n), 1e18) FROM decisions)")
+        return len(gone) >= _BATCH
+
+    def _cell(self, name: str, value: Any, redact: Callable[[str], str]) -> Any:
+        if isinstance(value, tuple):
+            return redact(json.dumps(value)) if value else None
+        if not isinstance(value, str):
+            return value
+        if name in _TEXTS and not self._settings.keep_text:
+            return None
+        if name in (*_TEXTS, "model", "episode", "failure"):
+            value = redact(value[: 2 * LONGEST_TEXT])[:LONGEST_TEXT]
+        return value if value.isascii() else value.encode(errors="replace").decode()
+
+
+def _teach(db: sqlite3.Connection, decision_id: str) -> None:
+    """The hold-out teaches nothing, so that the guarded side has no help that it would lack alone."""
+    traffic, _, choice, context, sent, reward, *_ = db.execute(_FED, (decision_id,)).fetchone()
+    if sent is not None and traffic != "holdout":
+        learn(db, choice, context or "", sent, reward)
