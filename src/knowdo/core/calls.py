@@ -36,7 +36,7 @@ class Request:
     """A model that can do so begins its reply with this."""
     must_call: bool = False
     temperature: float | None = None
-    """Above zero, and in place of the model's own."""
+    """In place of the model's own. Above zero in a run, whose stored calls cannot tell zero from unset."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from knowdo.core.agent import Choice, Context, Decision, Outcome, Situation
-from knowdo.core.calls import Answers, Finish, Reply, Request
+from knowdo.core.calls import Answers, Finish, Reply, Request, ToolCall
 from knowdo.core.parsing import exact_option, parse_answer
 from knowdo.wire import text_tools
 
@@ -20,27 +20,29 @@ class ModelAgent:
         """Rewards reach the model through the history in its next prompt."""
 
 
-async def _choose(situation: Situation, choice: Choice, context: Context) -> Decision:
+def choice_request(situation: Situation, choice: Choice) -> Request:
     answers = Answers((*choice.options, *choice.illegal), choice.marker, situation.reason_first)
-    call = await context.call(
-        Request(
-            situation.messages,
-            situation.tools,
-            situation.max_tokens,
-            answers if choice.in_text else None,
-            situation.want_probabilities,
-            temperature=situation.temperature,
-        )
+    return Request(
+        situation.messages,
+        situation.tools,
+        situation.max_tokens,
+        answers if choice.in_text else None,
+        situation.want_probabilities,
+        temperature=situation.temperature,
     )
+
+
+async def _choose(situation: Situation, choice: Choice, context: Context) -> Decision:
+    call = await context.call(choice_request(situation, choice))
     if call.reply.finish != "stop":
         return Decision(context.id, _UNFINISHED[call.reply.finish], None, (call,))
-    action = _action(call.reply, choice)
+    action = action_in(call.reply, choice)
     if action is None:
         return Decision(context.id, "invalid", None, (call,))
     return Decision(context.id, "ok", action, (call,), call.reply.probabilities)
 
 
-def _action(reply: Reply, choice: Choice) -> str | None:
+def action_in(reply: Reply, choice: Choice) -> str | None:
     if choice.in_text:
         found = parse_answer(reply.text, choice.options, choice.marker)
         if found is None and choice.aliases:
@@ -55,7 +57,7 @@ def _action(reply: Reply, choice: Choice) -> str | None:
     return named.pop() if len(named) == 1 else None
 
 
-def _free_request(situation: Situation) -> Request:
+def free_request(situation: Situation) -> Request:
     request = Request(situation.messages, max_tokens=situation.max_tokens, temperature=situation.temperature)
     if not (situation.tools and situation.tools_in_text):
         return replace(request, tools=situation.tools, must_call=situation.must_call)
@@ -67,12 +69,17 @@ def _free_request(situation: Situation) -> Request:
     )
 
 
-async def _reply_freely(situation: Situation, context: Context) -> Decision:
-    call = await context.call(_free_request(situation))
-    reply, names = call.reply, [tool["function"]["name"] for tool in situation.tools]
+def calls_in(reply: Reply, situation: Situation) -> tuple[ToolCall, ...] | None:
+    """None if the reply opens a call that cannot be read."""
+    names = [tool["function"]["name"] for tool in situation.tools]
     prefix = f"call_{len(situation.messages)}"  # ids must not repeat within a conversation
     # A server that fails to parse a call leaves it in the text; the model still chose to call.
-    asked = reply.tool_calls or (text_tools.calls_in(reply.text, names, prefix) if names else ())
+    return reply.tool_calls or (text_tools.calls_in(reply.text, names, prefix) if names else ())
+
+
+async def _reply_freely(situation: Situation, context: Context) -> Decision:
+    call = await context.call(free_request(situation))
+    reply, asked = call.reply, calls_in(call.reply, situation)
     readable = asked is not None and bool(asked or reply.text)
     if reply.finish != "stop" and not (situation.opening_only and reply.finish == "length" and readable):
         return Decision(context.id, _UNFINISHED[reply.finish], None, (call,))

@@ -35,10 +35,16 @@ def offer(messages: Sequence[Json], tools: Sequence[Json], must_call: bool = Fal
     """The conversation with the tools in its system message, and each tool turn written as text."""
     system = [text_of(m["content"]) for m in messages if m["role"] == "system"]
     rule = _RULE + (_MUST_CALL if must_call else _MAY_CALL)
-    turns = [{"role": "system", "content": "\n\n".join([*system, f"{_OFFER}\n{listing(tools)}", rule])}]
+    opening = {"role": "system", "content": "\n\n".join([*system, f"{_OFFER}\n{listing(tools)}", rule])}
+    return (opening, *in_words([m for m in messages if m["role"] != "system"]))
+
+
+def in_words(messages: Sequence[Json]) -> tuple[Json, ...]:
+    """The conversation with each call and result written as text."""
+    turns: list[Json] = []
     names: dict[str, str] = {}
     after_result = False
-    for message in (m for m in messages if m["role"] != "system"):
+    for message in messages:
         if message["role"] == "tool":
             result = f"Result of {names[message['tool_call_id']]}: {message['content']}\n"
             earlier = turns.pop()["content"].removesuffix(_GO_ON) if after_result else ""
@@ -48,6 +54,11 @@ def offer(messages: Sequence[Json], tools: Sequence[Json], must_call: bool = Fal
             turns.append({"role": message["role"], "content": _written(message)})
         after_result = message["role"] == "tool"
     return tuple(turns)
+
+
+def start_of(name: str) -> str:
+    """A call to this tool, up to its arguments."""
+    return f'{START}[{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments":'
 
 
 def listing(tools: Sequence[Json]) -> str:

@@ -62,11 +62,11 @@ class LocalModel:
     def check(self, request: Request) -> None:
         self._room(self._chat.encode(self._chat.render(request.messages)))
 
-    async def complete(self, request: Request) -> Reply:
+    async def complete(self, request: Request, watch: Callable[[str], bool] | None = None) -> Reply:
+        """`watch` is shown a free reply so far, thinking aside, after each token. True ends the reply."""
         answers = request.answers
-        sampler = _Sampler(
-            np.random.default_rng(request.seed), request.temperature or self._settings.temperature
-        )
+        temperature = self._settings.temperature if request.temperature is None else request.temperature
+        sampler = _Sampler(np.random.default_rng(request.seed), temperature)
         thinking = answers is None or answers.reason_first
         prompt = self._chat.render(request.messages, thinking)
         # A template may end by opening a thought; then what the model writes starts inside it.
@@ -79,9 +79,12 @@ class LocalModel:
         limit = request.max_tokens or DEFAULT_MAX_TOKENS
         if answers is None or self._settings.mode == "generate":
             until = re.compile(request.until or "(?!)")
-            text, usage, cut = await self._generate(
-                prompt, limit, sampler, lambda text: bool(until.search(split_reasoning(opener + text)[1]))
-            )
+
+            def enough(text: str) -> bool:
+                said = split_reasoning(opener + text)[1]
+                return bool((watch and watch(said)) or until.search(said))
+
+            text, usage, cut = await self._generate(prompt, limit, sampler, enough)
             return self._reply(opener + text, usage, cut, sampler)
         if not answers.reason_first:
             return await self._choose(prompt, "", "", answers, sampler)
