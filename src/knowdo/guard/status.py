@@ -1,0 +1,64 @@
+"""The numbers on a running guard's status page."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+from knowdo.guard import store
+from knowdo.guard.drift import Drift, drift
+from knowdo.guard.entry import Traffic
+from knowdo.guard.overrides import Overrides, overrides
+from knowdo.guard.settings import GuardSettings
+from knowdo.guard.spending import Spending, spending
+from knowdo.guard.trial import Trial, sides, trial
+from knowdo.guard.window import MOST, Mask, Window, latest
+
+
+@dataclass(frozen=True)
+class Period:
+    decisions: int
+    start: float
+    end: float
+
+
+@dataclass(frozen=True)
+class Status:
+    most: int
+    """The latest decisions that were looked at, if there are that many."""
+    period: Period | None
+    decisions: Mapping[str, int]
+    """By traffic."""
+    unfinished: int
+    overrides: Mapping[str, Overrides]
+    """For guarded and for shadow traffic."""
+    compared: Period | None
+    """In which guarded traffic and the hold-out both ran."""
+    trial: Trial
+    spending: Spending
+    drift: Drift | None
+
+
+def status(path: Path, settings: GuardSettings, price: tuple[float, float] | None) -> Status:
+    # Beyond keep_rows only corrected decisions are left, and they are no fair sample.
+    most = min(MOST, settings.keep_rows)
+    with store.reading(path) as db:
+        window = latest(db, most)
+        done = {traffic: overrides(db, window, traffic) for traffic in ("guarded", "shadow")}
+    compared = sides(window)
+    return Status(
+        most,
+        _period(window, window.names["traffic"].given),
+        {traffic: int(window.side(traffic).sum()) for traffic in get_args(Traffic)},
+        int((~window.ended).sum()),
+        done,
+        _period(window, compared.either) if compared.holdout.any() else None,
+        trial(window, compared),
+        spending(window, compared, price),
+        drift(window),
+    )
+
+
+def _period(window: Window, rows: Mask) -> Period | None:
+    times = window.numbers["time"][rows]
+    return Period(len(times), float(times[0]), float(times[-1])) if len(times) else None
