@@ -15,6 +15,7 @@ MAX_ACTIONS = 100
 MAX_NAME = 100
 MAX_CONTEXTS = 200
 _MAX_REWARD = 1e9
+_SLOT = "{context}"
 
 Reward = Annotated[float, Field(ge=-_MAX_REWARD, le=_MAX_REWARD)]
 
@@ -70,6 +71,8 @@ class Scenario(Settings):
     actions: dict[str, Reward]
     noise: float | None = Field(None, ge=0, le=1e9, strict=True)
     system: str | None = None
+    prompt: str | None = None
+    """The agent's whole user message, around `{context}`. Unset, knowdo writes one, with the history."""
     tool: Tool | None = None
     tools: list[Function] | None = None
     """One for each action, where the choice is which tool to call."""
@@ -98,11 +101,19 @@ class Scenario(Settings):
                         f"{where}.{name} = {value:g} is not a chance between 0 and 1; "
                         "for other rewards, set noise above [actions]"
                     )
+        if self.prompt is not None and _SLOT not in self.prompt:
+            raise ValueError(f"prompt has no {_SLOT}; write it where the case's text goes")
+        if self.prompt is not None and not self.contexts:
+            raise ValueError(f"prompt needs [[contexts]], whose texts take the place of {_SLOT}")
         if self.tools is not None:
             self._check_tools([tool.name for tool in self.tools])
         if self.tool and self.tool.parameters is not None:
             self._check_argument(self.tool.argument, self.tool.parameters)
         return self
+
+    def prompts(self) -> tuple[str, ...]:
+        """The user message for each context; none without a `prompt`."""
+        return tuple(self.prompt.replace(_SLOT, c.text) for c in self.contexts or ()) if self.prompt else ()
 
     def _check_tools(self, names: list[str]) -> None:
         if self.tool:
@@ -129,7 +140,7 @@ def _tidied(rewards: dict[str, Any], where: str) -> dict[str, Any]:
     above = "[actions]" if where == "actions" else "the first table"
     for written, value in rewards.items():
         name = unicodedata.normalize("NFC", written.strip())
-        if name in ("task", "system") and isinstance(value, str):
+        if name in ("task", "system", "prompt") and isinstance(value, str):
             raise ValueError(f"move {name} above {above}, or TOML takes it for an action")
         if isinstance(value, dict):
             raise ValueError(f"{where}.{name} is not a number; put a name that has a dot in double quotes")
@@ -158,6 +169,8 @@ def _context(entry: Any, where: str) -> tuple[str, dict[str, float]]:
     text = entry.get("text") if isinstance(entry, dict) else None
     if not isinstance(text, str) or not text.strip():
         raise ValueError(f'{where} needs text = "...", which is what the agent is shown')
+    if isinstance(entry.get("prompt"), str):
+        raise ValueError(f"move prompt above the first table, or TOML takes it for a part of {where}")
     rewards = {key: value for key, value in entry.items() if key != "text"}
     if isinstance(nested := rewards.get("rewards"), dict):
         if others := [key for key in rewards if key != "rewards"]:

@@ -120,7 +120,12 @@ class Asker:
             and (self._scenario.tool or self._scenario.tools)
             and not (self._tool or self._tools)
         ):
-            notes.append("This model is not given tools, so the scenario's choice was asked for in text.")
+            how = (
+                "it was sent the scenario's system and prompt alone, which should name the options"
+                if self._scenario.prompt
+                else "the scenario's choice was asked for in text"
+            )
+            notes.append(f"This model is not given tools, so {how}.")
         if self._tool and self._tool.parameters:
             notes.append("Your tool's schema lists the options in one order, which the agent may favour.")
         return notes

@@ -31,6 +31,8 @@ def select(
             raise InputError(f"{model} cannot take the {probe.name} probe. It takes: {', '.join(playable)}.")
     if scenario:
         _check_scenario(scenario, probes)
+    if scenario and scenario.prompt:
+        _check_prompted(options)
     if source and not any(probe.read for probe in probes):
         raise InputError(f"--data is for these probes: {_names('read')}. Name one with --probe.")
     if options.judge and not any(probe.judged for probe in probes):
@@ -68,6 +70,18 @@ def _begun(options: Options) -> list[str]:
     except (InputError, OSError):  # no run yet; a broken one is reported when it is opened to write
         return []
     return names if names in _EARLIER_DEFAULTS else []
+
+
+def _check_prompted(options: Options) -> None:
+    given = {key.removeprefix("contextual.") for key in options.settings}
+    for name in ("window", "cot"):
+        if name in given or name in PROBES["contextual"].presets.get(options.preset, {}):
+            what = (
+                f"The setting {name!r}" if name in given else f"--preset {options.preset} sets {name}, which"
+            )
+            raise InputError(
+                f"{what} has no effect on a scenario with a prompt, since that is sent as it is. Drop it."
+            )
 
 
 def _check_scenario(scenario: Scenario, probes: list[Probe[Any]]) -> None:

@@ -52,7 +52,11 @@ def _metric(diagnosis: ProbeFindings | None, name: str) -> Figure | None:
 
 
 def _for_choices(probe: str, plan: Plan, diagnosis: ProbeFindings | None) -> Suggestions:
-    if PROBES[probe].kind == "rewarded":
+    if PROBES[probe].scenarios == "contexts" and plan.scenario and plan.scenario.prompt:
+        # Exploring teaches an agent that sees no history nothing, so each stack must use the rewards itself.
+        yield "It is never shown its rewards.", ["explore", "follow-through:policy=linucb"]
+        yield "It may act on its rewards if told them.", ["ucb-hints", "summary", "try-all + summary"]
+    elif PROBES[probe].kind == "rewarded":
         contexts, coverage = PROBES[probe].scenarios == "contexts", _metric(diagnosis, "coverage")
         if coverage is None or (coverage.estimate.value or 0) < _WIDE:
             reason = (

@@ -70,6 +70,9 @@ class ContextGame(Asker):
         self.options, self.films = self.population.options, scenario is None
         # Only the stand-in deals its rewards anew in each unit; elsewhere the list must move instead.
         listed = shuffled(trial.stream("order"), self.options) if scenario or trial.data else self.options
+        self.prompts = scenario.prompts() if scenario else ()
+        if scenario and self.prompts:  # the agent's own request has one order
+            listed = tuple(tool.name for tool in scenario.tools or ()) or self.options
         super().__init__(settings, trial, scenario, "option" if scenario else "film", listed)
         self._horizon, self._luck = settings.horizon, derive(trial.seed, "world", trial.index)
         self._task = (
@@ -102,6 +105,8 @@ class ContextGame(Asker):
 
     def turn(self, lines: Sequence[str], history: History, context: int, rounds: int) -> Situation:
         choice = self.choice(self.options, history, self.features(context))
+        if self.prompts:
+            return self.ask([self.prompts[context]], choice)
         last = "This is the last round. " if len(history.steps) + 1 == rounds else ""
         return self._about(lines, context, rounds, self.rule, f"{last}Your choice?", choice)
 

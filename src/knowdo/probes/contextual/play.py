@@ -47,7 +47,8 @@ async def play(settings: ContextualSettings, trial: Trial) -> Json:
         "references": {name: _track(means, _reference(name, game, trial, len(arms))) for name in REFERENCES},
         "oracle_gain": _track(means, means.argmax(axis=1).tolist())["gain"],
         "worst": float(np.ptp(game.population.means, axis=1).max()) * settings.horizon,
-        "state": await ask_state(game, trial),
+        "state": None if game.prompts else await ask_state(game, trial),
+        **({"prompted": True} if game.prompts else {}),
         "last_call": decision.key,
         "notes": [*game.notes, *([_STAND_IN] if game.films and not trial.data else [])],
     }

@@ -32,6 +32,14 @@ NEGLIGIBLE = 0.1
 """This share of random's regret, or of what the context is worth, is next to nothing."""
 _STEPS_AN_ARM = 4
 _NO_STATE = "Fewer than two options are ever the best, so knowing and doing were not compared."
+_PROMPTED = (
+    "The scenario's prompt shows the case and no history, so the agent cannot learn from its rewards, and "
+    "knowing and doing were not compared. The verdict is on play alone."
+)
+_UNASKED = (
+    "knowdo adds no rule to the scenario's prompt. A reply must call the scenario's tool or, in text, be an "
+    'option alone or hold "ACTION: X".'
+)
 
 
 def summarise(settings: ContextualSettings, records: Sequence[Json]) -> Result:
@@ -48,7 +56,7 @@ def summarise(settings: ContextualSettings, records: Sequence[Json]) -> Result:
     metrics |= gap_figures(gap)
     baselines = {name: _figures(records, name) for name in REFERENCES}
     if not played:
-        return Result(NOTHING_READ, metrics, baselines=baselines)
+        return Result(NOTHING_READ, metrics, notes=_unread_notes(records), baselines=baselines)
 
     verdict = in_play = _play_verdict(records)
     if rows:
@@ -63,11 +71,13 @@ def summarise(settings: ContextualSettings, records: Sequence[Json]) -> Result:
         *retest.details(gap, metrics, "In a last round with every option tried, it named the best"),
     )
     worst = records[int(_regrets(records, "agent").argmax())]["last_call"]
+    prompted = records[0].get("prompted")
+    on_gap = gap_table(gap, "Knowing is naming what paid best in this context; doing is choosing it.")
     return Result(
         replace(verdict, details=(*details, *verdict.details)),
         metrics,
         tables=(
-            gap_table(gap, "Knowing is naming what paid best in this context; doing is choosing it."),
+            *([] if prompted else [on_gap]),
             beside(metrics, baselines, "Every policy met the same contexts with the same reward draws."),
         ),
         charts=(_chart(records, settings.horizon),),
@@ -75,9 +85,13 @@ def summarise(settings: ContextualSettings, records: Sequence[Json]) -> Result:
             *retest.examples(rows, gap),
             *([Example("The last step of the costliest episode", (("Does", worst),))] if worst else []),
         ),
-        notes=(*records[0]["notes"], *([] if rows else [_NO_STATE])),
+        notes=(*records[0]["notes"], *([] if rows else [_PROMPTED if prompted else _NO_STATE])),
         baselines=baselines,
     )
+
+
+def _unread_notes(records: Sequence[Json]) -> tuple[str, ...]:
+    return (*records[0]["notes"], _UNASKED) if records and records[0].get("prompted") else ()
 
 
 def _tracks(records: Sequence[Json], who: str) -> list[Json]:
