@@ -2,12 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from knowdo.core.calls import Json
 from knowdo.wire.common import Malformed
 
 _START = re.compile(r"\ufeff?\s*(?:data:|event:|id:|retry:|:)")
+_BLANK_LINE = re.compile(rb"\n\n|[\r\n]\r\n?")
+_BOM = "\ufeff".encode()
 
 
 def is_stream(text: str) -> bool:
@@ -32,3 +34,53 @@ def events(text: str) -> Iterator[Json]:
                 raise Malformed("a stream event is not JSON") from None
             if isinstance(event, dict):
                 yield event
+
+
+class Frames:
+    """Cuts bytes, as they arrive, into whole events with their blank lines. No byte is lost or changed."""
+
+    def __init__(self) -> None:
+        self._held = bytearray()
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        held, frames, start = self._held, [], 0
+        unsearched = max(0, len(held) - 2)
+        held += chunk
+        for blank in _BLANK_LINE.finditer(held, unsearched):
+            if blank.end() < len(held) or blank[0] != b"\n\r":  # otherwise half of a CRLF is still to come
+                frames.append(bytes(held[start : blank.end()]))
+                start = blank.end()
+        del held[:start]
+        return frames
+
+    def rest(self) -> bytes:
+        """Takes what came after the last whole event."""
+        rest, self._held = bytes(self._held), bytearray()
+        return rest
+
+
+def reframed(frame: bytes, edit: Callable[[Json], bool]) -> bytes:
+    """The frame as it is, unless its data is a JSON object that `edit` changes in place and says so."""
+    payload = payload_of(frame)
+    return with_payload(frame, payload) if payload is not None and edit(payload) else frame
+
+
+def payload_of(frame: bytes) -> Json | None:
+    lines = frame.removeprefix(_BOM).splitlines()
+    try:
+        payload = json.loads(b"\n".join(line[5:] for line in lines if line.startswith(b"data:")))
+    except (ValueError, RecursionError):
+        return None
+    return payload if isinstance(payload, dict) else None
+
+
+def with_payload(frame: bytes, payload: Json) -> bytes:
+    """A frame that has data, with other data. Its other lines and its line endings stay."""
+    lines = frame.removeprefix(_BOM).splitlines(keepends=True)
+    *earlier, last = (at for at, line in enumerate(lines) if line.startswith(b"data:"))
+    ending = lines[last][len(lines[last].rstrip(b"\r\n")) :]
+    # Escaped to ASCII, since half of a surrogate pair has no UTF-8.
+    lines[last] = b"data: " + json.dumps(payload, separators=(",", ":")).encode() + ending
+    for at in earlier:
+        lines[at] = b""
+    return b"".join(lines)

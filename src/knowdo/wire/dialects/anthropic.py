@@ -1,0 +1,144 @@
+"""Anthropic Messages."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from knowdo.core.calls import Json, Request, Usage
+from knowdo.wire.anthropic import FORMAT
+from knowdo.wire.common import obj, objects, text_of
+from knowdo.wire.dialects.anthropic_replies import edited, edited_stream
+from knowdo.wire.dialects.base import Dialect, View
+from knowdo.wire.dialects.requests import (
+    COMPACTION,
+    IMPROPER,
+    PROVIDER_TOOLS,
+    STORED,
+    UNREAD_TOOLS,
+    Path,
+    Placed,
+    among,
+    call,
+    first_reason,
+    functions,
+    has_role,
+    is_list_of,
+    listed,
+    name_of,
+    names,
+    placed,
+    reworded,
+    without,
+)
+from knowdo.wire.dialects.usage import add_to
+
+# Any other type, including one not yet invented, is taken to run at the provider.
+_CLIENT_RUNS = ("custom", "bash_", "text_editor_", "computer_", "browser_", "memory_", "wait_")
+_UNSPOKEN = ("thinking", "redacted_thinking", "tool_use")
+_MODES: dict[str, Literal["auto", "none", "required"]] = {
+    "none": "none",
+    "any": "required",
+    "tool": "required",
+}
+_ERRORS = {
+    401: "authentication_error",
+    402: "billing_error",
+    403: "permission_error",
+    404: "not_found_error",
+    409: "conflict_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    504: "timeout_error",
+    529: "overloaded_error",
+}
+
+
+def view(body: Json) -> View:
+    messages = tuple(found.message for found in _messages(body))
+    defined, choice = objects(body.get("tools")), obj(body.get("tool_choice"))
+    own = [tool for tool in defined if text_of(tool.get("type") or "custom").startswith(_CLIENT_RUNS)]
+    mode = _MODES.get(text_of(choice.get("type")), "auto")
+    tools = functions(own, {name_of(choice)} if choice.get("type") == "tool" else None, "input_schema")
+    hands_off = first_reason(
+        messages,
+        (not body.get("messages") or not is_list_of(body["messages"], has_role), IMPROPER),
+        (body.get("mcp_servers") or len(own) < len(defined), PROVIDER_TOOLS),
+        (any("_toolset_" in text_of(tool.get("type")) for tool in own), UNREAD_TOOLS),
+        (body.get("thread"), STORED),
+        (body.get("compaction"), COMPACTION),
+        (body.get("fallback_credit_token"), "a retry that must match its original"),
+        (not is_list_of(body.get("tools") or [], name_of) or (mode == "required" and not tools), IMPROPER),
+    )
+    structured = bool(obj(body.get("output_config")).get("format") or body.get("output_format"))
+    return View(messages, tools, mode, structured, hands_off)
+
+
+def _messages(body: Json) -> Iterator[Placed]:
+    if body.get("system"):
+        yield placed("system", body["system"], ("system",))
+    for at, message in enumerate(listed(body.get("messages"))):
+        if has_role(message):
+            yield from _turn(message["role"], message.get("content"), ("messages", at, "content"))
+
+
+def _turn(role: str, content: object, path: Path) -> Iterator[Placed]:
+    blocks = [obj(block) for block in listed(content)]
+    if role == "assistant" and blocks:
+        uses = [block for block in blocks if block.get("type") == "tool_use"]
+        calls = [call(use.get("id"), use.get("name"), use.get("input")) for use in uses]
+        spoken = [block for block in blocks if block.get("type") not in _UNSPOKEN]
+        yield placed(role, spoken, path, **{"tool_calls": calls} if calls else {})
+        return
+    others = [block for block in blocks if block.get("type") != "tool_result"]
+    if len(others) == len(blocks):
+        yield placed(role, content, path)
+        return
+    for at, block in enumerate(blocks):
+        if block.get("type") == "tool_result":
+            call_id = text_of(block.get("tool_use_id"))
+            yield placed("tool", block.get("content"), (*path, at, "content"), tool_call_id=call_id)
+    if others:  # a harness's reminders, not a human's words
+        yield placed("tool", others, path, tool_call_id="")
+
+
+def rewritten(body: Json, view: View, request: Request) -> Json:
+    body = reworded(body, [*_messages(body)], request, "messages", lambda role: {"type": "text"})
+    kept, choice = names(request.tools), obj(body.get("tool_choice"))
+    if kept != names(view.tools):
+        if kept:
+            body["tools"] = among(body.get("tools"), kept)
+        elif any("tool_calls" in message for message in view.messages):
+            body["tool_choice"] = {"type": "none"}  # calls in the history need their definitions
+        else:
+            body = without(body, "tools", "tool_choice")
+    if request.must_call and kept and choice.get("type") != "tool":
+        body["tool_choice"] = {**choice, "type": "any"}
+    return body
+
+
+def usage(used: Usage) -> Json:
+    details = {"output_tokens_details": {"thinking_tokens": used.reasoning}} if used.reasoning else {}
+    return {
+        "input_tokens": max(0, used.input - used.cached),
+        "cache_creation_input_tokens": 0,
+        "cache_read_input_tokens": used.cached,
+        "output_tokens": used.output,
+        **details,
+    }
+
+
+def add_usage(payload: Json, extra: Json) -> bool:
+    """A field of `message_delta` replaces that of `message_start`; one that it leaves out must stay out."""
+    if payload.get("type") == "message_delta":
+        own = obj(payload.get("usage"))
+        extra = {name: value for name, value in extra.items() if own.get(name) is not None}
+    return add_to(payload.get("message"), extra) or add_to(payload, extra)
+
+
+def error(status: int, code: str, message: str) -> Json:
+    kind = _ERRORS.get(status, "api_error" if status >= 500 else "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": message, "details": {"error_code": code}}}
+
+
+DIALECT = Dialect(
+    "messages", "anthropic", FORMAT, view, rewritten, edited, edited_stream, usage, add_usage, error
+)
