@@ -52,7 +52,9 @@ def edited_stream(text: str, change: Change) -> str:
 
 
 def _starts(events: list[Json], kind: str) -> list[Json]:
-    return [e for e in events if e.get("type") == _START and obj(e.get("content_block")).get("type") == kind]
+    """In the order of `assemble`, which is that of their indices."""
+    starts = {count(event.get("index")): event for event in events if event.get("type") == _START}
+    return [e for _, e in sorted(starts.items()) if obj(e.get("content_block")).get("type") == kind]
 
 
 def _block(event: Json) -> int | None:

@@ -113,5 +113,5 @@ def _set(pieces: list[Json], name: str, field: str, arguments: str) -> None:
     for piece in pieces[1:]:
         if piece.get("name"):
             del piece["name"]
-        if piece.get(field):
+        if piece.get(field) is not None:
             piece[field] = ""

@@ -11,7 +11,7 @@ from copy import deepcopy
 from knowdo.core.calls import Json
 from knowdo.wire.common import count, joined, obj, objects, text_of
 from knowdo.wire.dialects.base import Change
-from knowdo.wire.dialects.content import after_thinking, is_text, retexted
+from knowdo.wire.dialects.content import after_thinking, retexted
 from knowdo.wire.dialects.streams import restreamed
 
 CALLS = {"function_call": "arguments", "custom_tool_call": "input"}
@@ -25,9 +25,18 @@ def edited(body: Json, change: Change) -> Json:
         _set_text(body, change.text)
     if change.call:
         position, name, arguments = change.call
-        item = [item for item in objects(body["output"]) if text_of(item.get("type")) in CALLS][position]
+        item = _calls(body["output"])[position]
         item.update({"name": name, CALLS[item["type"]]: arguments})
     return body
+
+
+def _calls(output: object) -> list[Json]:
+    return [item for item in objects(output) if text_of(item.get("type")) in CALLS]
+
+
+def _has_text(part: Json) -> bool:
+    """Whatever its type, as `parse` reads it."""
+    return isinstance(part.get("text"), str)
 
 
 def _set_text(body: Json, text: str) -> None:
@@ -44,7 +53,7 @@ def _set_text(body: Json, text: str) -> None:
         body["output"] += messages
     for message in messages:
         message["content"] = objects(message.get("content"))
-    parts = [part for message in messages for part in message["content"] if is_text(part)]
+    parts = [part for message in messages for part in message["content"] if _has_text(part)]
     if not parts and text:
         parts = [{"type": "output_text", "annotations": [], "logprobs": []}]
         messages[0]["content"] += parts
@@ -66,7 +75,9 @@ def _edited_events(events: list[Json], change: Change) -> Iterator[Json]:
     new = edited({"id": response.get("id"), "output": [*old.values()]}, change)["output"]
     items = {key: _Item(item) for key, item in zip(old, new, strict=False) if item != old[key]}
     if response.get("output") or not done:  # some servers leave it empty, having sent each item
-        end["response"] = edited({**response, "output": objects(response.get("output"))}, change)
+        final = objects(response.get("output"))
+        agrees = len(_calls(final)) == len(_calls(new))
+        end["response"] = edited({**response, "output": final if agrees else [*old.values()]}, change)
     for event in events:
         # With no items in the stream, `assemble` reads the last event's, and one more would hide those.
         if event is end and len(new) > len(old) and (done or not old):
@@ -88,7 +99,7 @@ class _Item:
     def __init__(self, item: Json) -> None:
         self.item = item
         self.field = CALLS.get(item["type"])
-        self.parts = {at: part for at, part in enumerate(objects(item.get("content"))) if is_text(part)}
+        self.parts = {at: part for at, part in enumerate(objects(item.get("content"))) if _has_text(part)}
         self.announced = False
         self.sent: set[int] = set()
 
@@ -123,7 +134,7 @@ class _Item:
         kind, at = text_of(event.get("type")).removeprefix("response."), count(event.get("content_index"))
         if event.get("type") == _ADDED:
             self.announced = True
-            for early in filter(is_text, objects(obj(event.get("item")).get("content"))):
+            for early in filter(_has_text, objects(obj(event.get("item")).get("content"))):
                 early.update(retexted(early, ""))
         if at not in self.parts or not kind.startswith(("content_part.", "output_text.")):
             yield event
