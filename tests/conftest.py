@@ -32,7 +32,7 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     for name in list(os.environ):
-        if name.startswith(("OPENAI_", "ANTHROPIC_", "OPENROUTER_", "GEMINI_")):
+        if name.startswith(("OPENAI_", "ANTHROPIC_", "OPENROUTER_", "GEMINI_", "KNOWDO_API")):
             monkeypatch.delenv(name)
 
 
@@ -57,6 +57,23 @@ def undrawn(monkeypatch):
 def serve():
     with ExitStack() as stack:
         yield lambda answer: stack.enter_context(Server(answer))
+
+
+@pytest.fixture
+def guarded(serve):
+    """A guard in process before a loopback server, which is its `server`."""
+    with ExitStack() as stack:
+
+        def start(answer, *remedies, config=None, out=None, **settings):
+            server = serve(answer)
+            if config:
+                Path("guard.toml").write_text(config)
+            options = {"remedies": remedies or None, "settings": {"seed": 0, **settings}, "out": out}
+            guard = knowdo.Guard(upstream=server.url, config=config and "guard.toml", **options)
+            guard.server = server
+            return stack.enter_context(guard)
+
+        yield start
 
 
 @pytest.fixture

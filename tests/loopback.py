@@ -3,6 +3,7 @@
 import contextlib
 import json
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -39,13 +40,16 @@ def prompt_of(body):
 
 
 class Server(ThreadingHTTPServer):
-    """`answer(body)` returns the reply's text, a JSON body, a Response, or None to hang up."""
+    """`answer(body)` returns the reply's text, a JSON body, a Response, or None to hang up.
 
-    request_queue_size = 128
+    A Response's body may be an iterator, whose pieces are sent as they come; a None among them hangs up.
+    """
+
+    request_queue_size = 256
 
     def __init__(self, answer):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.answer, self.bodies, self.headers, self.paths = answer, [], [], []
+        self.answer, self.bodies, self.headers, self.paths, self.raw = answer, [], [], [], []
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -62,11 +66,17 @@ class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
+    def do_GET(self):
+        self._answer(b"{}")
+
     def do_POST(self):
-        data = self.rfile.read(int(self.headers["content-length"]))
-        if not data:
-            return
+        if data := self.rfile.read(int(self.headers["content-length"])):
+            self._answer(data)
+
+    def _answer(self, data):
         body = json.loads(data)
+        self.server.raw.append(data)
+        self.server.connection = self.connection
         self.server.bodies.append(body)
         self.server.headers.append(self.headers)
         self.server.paths.append(self.path)
@@ -76,13 +86,26 @@ class _Handler(BaseHTTPRequestHandler):
             return
         if not isinstance(reply, Response):
             reply = Response(completion(reply) if isinstance(reply, str) else reply)
-        data = (reply.body if isinstance(reply.body, str) else json.dumps(reply.body)).encode()
         self.send_response(reply.status)
         for name, value in {"content-type": "application/json", **reply.headers}.items():
             self.send_header(name, value)
+        if isinstance(reply.body, Iterator):
+            self._in_pieces(reply.body)
+            return
+        data = (reply.body if isinstance(reply.body, str) else json.dumps(reply.body)).encode()
         self.send_header("content-length", str(len(data)))
         self.end_headers()
         self.wfile.write(data)
+
+    def _in_pieces(self, pieces):
+        self.send_header("transfer-encoding", "chunked")
+        self.end_headers()
+        for piece in pieces:
+            if piece is None:
+                self.close_connection = True
+                return
+            self.wfile.write(b"%x\r\n%s\r\n" % (len(piece.encode()), piece.encode()))
+        self.wfile.write(b"0\r\n\r\n")
 
     def log_message(self, *args):
         pass

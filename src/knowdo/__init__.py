@@ -9,10 +9,12 @@ if TYPE_CHECKING:
     from knowdo.api.analyses import Check, assert_passes, check, compare
     from knowdo.api.audits import Run, audit
     from knowdo.api.fixes import fix
+    from knowdo.api.guards import Guard
     from knowdo.api.scans import scan
 
 __all__ = [
     "Check",
+    "Guard",
     "InputError",
     "KnowdoError",
     "Run",
@@ -24,7 +26,7 @@ __all__ = [
     "fix",
     "scan",
 ]
-_HOMES = {"Run": "audits", "audit": "audits", "fix": "fixes", "scan": "scans"}
+_HOMES = {"Guard": "guards", "Run": "audits", "audit": "audits", "fix": "fixes", "scan": "scans"}
 
 
 def __getattr__(name: str) -> Any:

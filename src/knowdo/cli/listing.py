@@ -9,6 +9,7 @@ from rich.text import Text
 from knowdo.core.calls import Json
 from knowdo.core.errors import one_line
 from knowdo.core.settings import Settings
+from knowdo.guard.settings import GuardSettings
 from knowdo.models.registry import KINDS
 from knowdo.probes.registry import PROBES
 from knowdo.remedies.registry import REMEDIES
@@ -30,6 +31,7 @@ def catalogue() -> Json:
             for name, remedy in REMEDIES.items()
         },
         "models": {kind: {"settings": _fields(settings)} for kind, settings in KINDS.items()},
+        "serve": {"settings": _fields(GuardSettings)},
         "presets": list(MODEL_PRESETS),
     }
 
@@ -65,6 +67,8 @@ def show(console: Console) -> None:
         kinds = " ".join(f"{kind}:" for kind, own in KINDS.items() if own is settings)
         _section(console, Text.assemble((kinds, "bold"), "  models"), settings)
         console.print()
+    _section(console, Text.assemble(("serve", "bold"), "  the guard"), GuardSettings)
+    console.print()
     console.print("Change a setting with --set KEY=VALUE, or for one probe with --set PROBE.KEY=VALUE.")
     console.print("Change a remedy's with --with NAME:KEY=VALUE,KEY=VALUE.")
 

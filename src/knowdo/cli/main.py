@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 from typer import Option
 
-from knowdo.cli import playing, reading, scanning, train
+from knowdo.cli import playing, reading, scanning, serving, train
 from knowdo.core.errors import KnowdoError, Stopped
 
 app = typer.Typer(
@@ -34,7 +34,15 @@ def _options(
     pass
 
 
-for _command in (playing.audit, scanning.scan, playing.fix, reading.compare, reading.check, reading.report):
+for _command in (
+    playing.audit,
+    scanning.scan,
+    playing.fix,
+    serving.serve,
+    reading.compare,
+    reading.check,
+    reading.report,
+):
     app.command()(_command)
 app.command("list")(reading.list_)
 app.add_typer(train.app, name="train")

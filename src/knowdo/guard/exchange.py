@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from knowdo.core.agent import Choice
@@ -10,6 +10,7 @@ from knowdo.core.calls import Reply, Request
 
 Headers = tuple[tuple[str, str], ...]
 """Names are in lower case. Bytes are read as Latin-1, so that any header passes through."""
+CREDENTIALS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,10 @@ class Incoming:
 
     def header(self, name: str) -> str:
         return next((value for key, value in self.headers if key == name), "")
+
+    def again(self, body: bytes) -> "Incoming":
+        """A further call for the same client, which a server must not take for a retry."""
+        return replace(self, headers=tuple(h for h in self.headers if h[0] != "idempotency-key"), body=body)
 
 
 @dataclass(frozen=True)
@@ -59,14 +64,43 @@ class Refusal(Exception):
 class Upstream(Protocol):
     """Where the model is. A failure to reach it is a Refusal, also in mid-stream."""
 
-    async def send(self, incoming: Incoming, choice: Choice | None = None) -> Answer:
-        """`choice` is what the request asks for, if that is the governed one. Only events are a Stream."""
+    async def send(
+        self, incoming: Incoming, choice: Choice | None = None, reason_first: bool = False
+    ) -> Answer:
+        """`choice` is what the request asks for, if that is the governed one."""
 
     async def ask(self, incoming: Incoming, model: str, request: Request) -> Reply:
-        """A remedy's own call to the model, on behalf of that client."""
+        """A remedy's own call, on behalf of that client. If the server refuses it, `raw` is the Answer."""
 
     async def close(self) -> None: ...
 
 
 def as_json(status: int, body: Mapping[str, Any], headers: Headers = ()) -> Answer:
     return Answer(status, (("content-type", "application/json"), *headers), json.dumps(body).encode())
+
+
+async def whole(answer: Answer, limit: int, or_refuse: bool = False) -> Answer:
+    """The answer with its body read. One of over `limit` bytes stays a stream."""
+    if isinstance(stream := answer.body, bytes):
+        return answer
+    data = bytearray()
+    try:
+        async for chunk in stream.chunks:
+            data += chunk
+            if len(data) > limit and or_refuse:
+                raise Refusal(
+                    502, "reply_too_large", f"A remedy must read the reply, which is over {limit:,} bytes."
+                )
+            if len(data) > limit:
+                return replace(answer, body=Stream(_after(bytes(data), stream), stream.close))
+    except BaseException:
+        await stream.close()
+        raise
+    await stream.close()
+    return replace(answer, body=bytes(data))
+
+
+async def _after(head: bytes, stream: Stream) -> AsyncGenerator[bytes, None]:
+    yield head
+    async for chunk in stream.chunks:
+        yield chunk

@@ -71,6 +71,12 @@ class Adapter:
         return True
 
 
+def first_adapter(kind: str, host: str) -> Adapter:
+    # Ollama silently ignores the newer name, and OpenAI's reasoning models refuse the older one.
+    newer = kind == "openai" and host == "api.openai.com"
+    return Adapter("max_completion_tokens" if newer else "max_tokens", kind == "openai")
+
+
 def _refuses(name: str, said: str) -> bool:
     """A temperature that is merely out of range is the user's to mend, not ours to drop."""
     return name != "temperature" or bool(_UNSUPPORTED.search(said) and not _RANGE.search(said))

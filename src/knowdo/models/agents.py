@@ -7,7 +7,7 @@ from knowdo.core.calls import Answers, Finish, Reply, Request, ToolCall
 from knowdo.core.parsing import exact_option, parse_answer
 from knowdo.wire import text_tools
 
-_UNFINISHED: dict[Finish, Outcome] = {"length": "truncated", "refused": "refused", "error": "error"}
+UNFINISHED: dict[Finish, Outcome] = {"length": "truncated", "refused": "refused", "error": "error"}
 
 
 class ModelAgent:
@@ -35,7 +35,7 @@ def choice_request(situation: Situation, choice: Choice) -> Request:
 async def _choose(situation: Situation, choice: Choice, context: Context) -> Decision:
     call = await context.call(choice_request(situation, choice))
     if call.reply.finish != "stop":
-        return Decision(context.id, _UNFINISHED[call.reply.finish], None, (call,))
+        return Decision(context.id, UNFINISHED[call.reply.finish], None, (call,))
     action = action_in(call.reply, choice)
     if action is None:
         return Decision(context.id, "invalid", None, (call,))
@@ -82,7 +82,7 @@ async def _reply_freely(situation: Situation, context: Context) -> Decision:
     reply, asked = call.reply, calls_in(call.reply, situation)
     readable = asked is not None and bool(asked or reply.text)
     if reply.finish != "stop" and not (situation.opening_only and reply.finish == "length" and readable):
-        return Decision(context.id, _UNFINISHED[reply.finish], None, (call,))
+        return Decision(context.id, UNFINISHED[reply.finish], None, (call,))
     if not readable:
         return Decision(context.id, "invalid", None, (call,))
     return Decision(context.id, "ok", None, (call,), tool_calls=asked or ())

@@ -11,7 +11,7 @@ import httpx2
 
 from knowdo.core.calls import Json, Reply, Request
 from knowdo.core.errors import InputError, KnowdoError, Stopped, one_line
-from knowdo.models.adapt import Adapter
+from knowdo.models.adapt import first_adapter
 from knowdo.models.endpoint import endpoint
 from knowdo.models.overflow import overflow
 from knowdo.models.secrets import redact
@@ -31,9 +31,7 @@ class HttpModel:
         self._name, self._settings = name, settings
         self._at = endpoint(kind, base_url, settings.key_variable)
         self.identity: Json = {"base-url": self._at.shown}
-        # Ollama silently ignores the newer name, and OpenAI's reasoning models refuse the older one.
-        newer = kind == "openai" and self._at.host == "api.openai.com"
-        self._adapter = Adapter("max_completion_tokens" if newer else "max_tokens", kind == "openai")
+        self._adapter = first_adapter(kind, self._at.host)
         self._client = httpx2.AsyncClient(
             headers={"content-type": "application/json", **self._at.wire.headers(self._at.key)},
             timeout=httpx2.Timeout(None, connect=10),

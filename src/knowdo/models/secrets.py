@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 _NAMES = re.compile(r"API_?KEY|AUTH_TOKEN|ACCESS_TOKEN|HF_TOKEN")
 _SHORTEST = 8  # anything shorter is a placeholder such as "none", and may be an ordinary word
@@ -16,8 +16,11 @@ def redact(text: str) -> str:
 
 def redactor() -> Callable[[str], str]:
     """`redact` for many texts: the environment is read once."""
-    found = {os.environ[name].strip() for name in os.environ if _NAMES.search(name)} - _PLACEHOLDERS
-    keys = sorted((key for key in found if len(key) >= _SHORTEST), key=len, reverse=True)
+    return hiding(os.environ[name].strip() for name in os.environ if _NAMES.search(name))
+
+
+def hiding(found: Iterable[str]) -> Callable[[str], str]:
+    keys = sorted((key for key in set(found) - _PLACEHOLDERS if len(key) >= _SHORTEST), key=len, reverse=True)
 
     def without_keys(text: str) -> str:
         for key in keys:

@@ -52,6 +52,8 @@ class Options(Settings):
         default_factory=list, repr=False, validation_alias=AliasChoices("remedies", "with")
     )
     choice: Governed | None = None
+    guard: dict[str, Any] = Field(default_factory=dict)
+    """For `serve`; an audit leaves it."""
     scenario: Path | None = None
     data: list[Path] = Field(default_factory=list)
     columns: dict[str, str] = Field(default_factory=dict)

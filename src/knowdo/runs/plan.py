@@ -51,6 +51,8 @@ class Plan:
 
     def notes(self, probe: str) -> list[str]:
         notes = list(self.data[probe].notes) if probe in self.data else []
+        if self.scenario and self.scenario.prompt and PROBES[probe].scenarios == "none":
+            notes.append("This probe writes its own messages. It does not send the scenario's prompt.")
         items = self.items or range(self.probes[probe].samples)
         for layer in (layer for layer in self.layers if layer.data and probe in fitting(layer.remedy)):
             if seen := sum(layer.has_seen(self.family(probe, item) or "") for item in items):
@@ -101,7 +103,7 @@ def make_plan(model: str, options: Options, stacked: bool = True) -> Plan:
         raise InputError("--column names a column of --data, and there is none.")
     scenario = read_scenario(expanded(options.scenario)) if options.scenario else None
     if scenario and options.choice:
-        _check_choice(options.choice, governed(scenario))
+        check_choice(options.choice, governed(scenario))
     source = Source(tuple(map(expanded, options.data)), options.columns) if options.data else None
     probes = select(model, options, scenario, source)
 
@@ -151,18 +153,23 @@ def remedied(plan: Plan, specs: Iterable[stacks.Spec]) -> Plan:
             raise InputError(
                 f"{spec.name} has nothing to act on in {', '.join(plan.probes)}. It fits: {', '.join(fits)}."
             )
-        if isinstance(layer.settings, AskingSettings) and (second := layer.settings.model):
-            settings = validated(_kind(second), spec.model_values, f"Setting of {spec.name}'s model")
-            if "text" not in reads(second):
-                raise InputError(
-                    f"{second} reads no text, so {spec.name} cannot ask it. Name a language model."
-                )
-            url = layer.settings.base_url or _shared_url(plan.agent.model, second, plan.agent.base_url)
-            helpers[spec.name] = Named(second, settings, url)
+        if second := second_model(spec, layer, plan.agent):
+            helpers[spec.name] = second
     return replace(plan, layers=tuple(layers), helpers=helpers)
 
 
-def _check_choice(named: Governed, played: Governed) -> None:
+def second_model(spec: stacks.Spec, layer: Layer, agent: Named) -> Named | None:
+    if not (isinstance(layer.settings, AskingSettings) and (second := layer.settings.model)):
+        return None
+    settings = validated(_kind(second), spec.model_values, f"Setting of {spec.name}'s model")
+    if "text" not in reads(second):
+        raise InputError(f"{second} reads no text, so {spec.name} cannot ask it. Name a language model.")
+    return Named(
+        second, settings, layer.settings.base_url or _shared_url(agent.model, second, agent.base_url)
+    )
+
+
+def check_choice(named: Governed, played: Governed) -> None:
     for name in Governed.model_fields:
         old, new = (sorted(v) if isinstance(v := getattr(one, name), list) else v for one in (named, played))
         if old is not None and old != new:

@@ -1,0 +1,117 @@
+"""`knowdo.Guard`: the proxy's work, in the caller's process."""
+
+import json
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import httpx2
+
+from knowdo.analysis.prices import prices
+from knowdo.core.errors import InputError, KnowdoError, one_line
+from knowdo.guard.embedded import Embedded, Transport
+from knowdo.guard.passage import ID_HEADER
+from knowdo.guard.setup import Asked, configure
+from knowdo.models.function import Function
+from knowdo.models.registry import model_name
+from knowdo.models.secrets import redact
+from knowdo.wire.common import obj
+
+Remedy = str | Mapping[str, Any]
+
+
+class Guard:
+    """Runs remedies on an agent's requests, with no port. It may be used from any thread or event loop."""
+
+    def __init__(
+        self,
+        model: str | Function | None = None,
+        *,
+        upstream: str | None = None,
+        config: str | PathLike[str] | None = None,
+        remedies: Remedy | Sequence[Remedy] | None = None,
+        settings: Mapping[str, Any] | None = None,
+        out: str | PathLike[str] | None = None,
+    ) -> None:
+        config_path, folder = (None if path is None else Path(path) for path in (config, out))
+        name = None if model is None else model_name(model)
+        self._setup = configure(Asked(name, upstream, config_path, remedies, settings or {}, folder))
+        prices(self._setup.settings.price, ())
+        self._embedded = Embedded(self._setup, model if callable(model) else None)
+        self._client = httpx2.Client(transport=Transport(self._embedded), base_url="http://guard/v1")
+
+    @property
+    def path(self) -> Path:
+        """The folder of the state and the trail."""
+        return self._setup.folder
+
+    def http_client(self) -> httpx2.Client:
+        """For the `http_client` of the openai or anthropic SDK."""
+        return httpx2.Client(transport=Transport(self._embedded))
+
+    def async_http_client(self) -> httpx2.AsyncClient:
+        return httpx2.AsyncClient(transport=Transport(self._embedded))
+
+    def complete(self, *, extra_headers: Mapping[str, str] | None = None, **request: Any) -> dict[str, Any]:
+        """One Chat Completions call. The result is the reply's body, with a `decision_id`."""
+        if request.get("stream"):
+            raise InputError("complete does not stream. Give an SDK the guard's http_client() for that.")
+        response = self._post("chat/completions", request, extra_headers)
+        return {**_body(response), "decision_id": response.headers[ID_HEADER]}
+
+    def feedback(
+        self, decision_id: str, reward: float | None = None, *, needs_tool: bool | None = None
+    ) -> bool:
+        """True once it is stored; False if that decision already had it."""
+        response = self._post(
+            "feedback", {"decision_id": decision_id, "reward": reward, "needs_tool": needs_tool}
+        )
+        return response.status_code != 409 and bool(_body(response))
+
+    def status(self) -> dict[str, Any]:
+        """What the proxy gives at /status.json."""
+        from knowdo.report.guarding import status_summary
+
+        return status_summary(self._embedded.path, self._setup.settings)
+
+    def close(self) -> None:
+        self._embedded.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _post(
+        self, path: str, body: Mapping[str, Any], headers: Mapping[str, str] | None = None
+    ) -> httpx2.Response:
+        try:
+            text = json.dumps(body, default=_plain)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InputError(f"The request is not JSON: {one_line(error)}.") from None
+        return self._client.post(
+            path, content=text, headers={"content-type": "application/json", **(headers or {})}, timeout=None
+        )
+
+
+def _plain(value: Any) -> Any:
+    """An SDK's message, or a numpy number."""
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json", exclude_none=True)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def _body(response: httpx2.Response) -> dict[str, Any]:
+    try:
+        body = obj(response.json())
+    except ValueError:
+        body = {}
+    if response.is_success and body and not body.get("error"):
+        return body
+    kind = InputError if response.status_code in (400, 401, 403, 404, 413, 422) else KnowdoError
+    message = obj(body.get("error")).get("message") or response.text
+    raise kind(f"HTTP {response.status_code}: {one_line(redact(str(message)))}")

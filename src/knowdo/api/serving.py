@@ -1,0 +1,33 @@
+"""`knowdo serve`: the proxy, with the pages that need the reports."""
+
+from pathlib import Path
+
+from knowdo.analysis.prices import prices
+from knowdo.guard import server
+from knowdo.guard.exchange import Answer, as_json
+from knowdo.guard.setup import Asked, Setup, configure
+
+_HTML = (
+    ("content-type", "text/html; charset=utf-8"),
+    ("content-security-policy", "default-src 'none'; style-src 'unsafe-inline'; img-src data:"),
+    ("cache-control", "no-store"),
+)
+
+
+def serve(asked: Asked, host: str, port: int, workers: int) -> bool:
+    setup = configure(asked)
+    prices(setup.settings.price, ())
+    pages = {"/": _page, "/status": _page, "/status.json": _summary}
+    return server.serve(asked, setup, host, port, workers, pages)
+
+
+def _page(path: Path, setup: Setup) -> Answer:
+    from knowdo.report.guarding import status_page
+
+    return Answer(200, _HTML, status_page(path, setup.about, setup.settings).encode(errors="replace"))
+
+
+def _summary(path: Path, setup: Setup) -> Answer:
+    from knowdo.report.guarding import status_summary
+
+    return as_json(200, status_summary(path, setup.settings))

@@ -1,0 +1,120 @@
+"""The governed choice in real traffic: whether a request poses it, and how a reply is made to choose anew."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from knowdo.core.agent import Choice
+from knowdo.core.calls import Json, Reply, ToolCall
+from knowdo.core.parsing import exact_option, find_answer, parse_action
+from knowdo.runs.options import Governed
+from knowdo.wire.common import obj, objects, text_of
+from knowdo.wire.dialects.base import View
+
+_MARKED = re.compile(r"(?<![^\W_])ACTION[ \t*_`]{0,8}[=:][^\n]*")
+_MOST_PARTS = 256
+
+
+@dataclass(frozen=True)
+class Posed:
+    choice: Choice
+    """Its options are those that both the configuration and the request allow."""
+    name: str
+    schemas: Json
+    """The parameters of each tool on offer."""
+    listed: tuple[Any, ...] = ()
+    """What the argument's schema allows, if it says."""
+
+
+def posed(governed: Governed, view: View) -> Posed | None:
+    schemas = {tool["function"]["name"]: obj(tool["function"].get("parameters")) for tool in view.tools}
+    actions = tuple(governed.actions or schemas)
+    if governed.kind == "actions":
+        return Posed(Choice(actions), "actions", schemas)
+    if view.tool_choice == "none":
+        return None
+    if governed.tool and governed.argument:
+        if (schema := schemas.get(governed.tool)) is None:
+            return None
+        tool = governed.tool, governed.argument
+        listed = tuple(_values(obj(obj(schema.get("properties")).get(governed.argument)), schema))
+        offered, name = set(map(str, listed)) or set(actions), ".".join(tool)
+    else:
+        tool, listed, offered, name = None, (), set(schemas), "tool"
+    options, absent = (tuple(a for a in actions if (a in offered) == wanted) for wanted in (True, False))
+    choice = Choice(options, tool=tool, by_tool=tool is None, illegal=absent)
+    return Posed(choice, name, schemas, listed) if len(options) > 1 else None
+
+
+def _values(schema: Json, root: Json) -> Iterator[Any]:
+    """An enum's values, also where a generator has put it behind a reference or made it optional."""
+    parts = [schema]
+    for part in islice(parts, _MOST_PARTS):
+        yield from part["enum"] if isinstance(part.get("enum"), list) else ()
+        yield from [part["const"]] if "const" in part else ()
+        parts += [
+            inner for key in ("anyOf", "oneOf", "allOf") for inner in objects(part.get(key))[:_MOST_PARTS]
+        ]
+        if isinstance(reference := part.get("$ref"), str) and len(path := reference.split("/")) == 3:
+            parts.append(obj(obj(root.get(path[1])).get(path[2])))
+
+
+def names_all(view: View, options: tuple[str, ...]) -> bool:
+    text = " ".join(text_of(message.get("content")) for message in view.messages).casefold()
+    return all(option.casefold() in text for option in options)
+
+
+def attempted(asked: Posed, reply: Reply) -> bool:
+    """Whether the reply makes this choice once, legally or not. A guard replaces choices and invents none."""
+    choice = asked.choice
+    if reply.finish != "stop":
+        return False
+    if choice.in_text:
+        named = parse_action(reply.text, choice.options) or _MARKED.search(reply.text)
+        return bool(named) and not reply.tool_calls
+    return position(asked, reply) is not None
+
+
+def position(asked: Posed, reply: Reply) -> int | None:
+    """Of the one call that holds the choice. None also if it names something legal that is not governed."""
+    choice, calls = asked.choice, reply.tool_calls
+    if not choice.tool:
+        governed = len(calls) == 1 and (calls[0].name in choice.options or calls[0].name not in asked.schemas)
+        return 0 if governed else None
+    found = [at for at, call in enumerate(calls) if call.name == choice.tool[0]]
+    if len(found) != 1 or (arguments := calls[found[0]].parsed()) is None or choice.tool[1] not in arguments:
+        return None
+    value = arguments[choice.tool[1]]
+    ungoverned = (value is None or value in asked.listed) and exact_option(str(value), choice.options) is None
+    return None if ungoverned else found[0]
+
+
+def call_for(asked: Posed, call: ToolCall, action: str) -> tuple[str, str] | None:
+    """The name and arguments that choose `action`. None if that tool needs arguments of its own."""
+    if tool := asked.choice.tool:
+        arguments = call.parsed() or {}
+        value = next((value for value in asked.listed if str(value) == action), action)
+        if not asked.listed and type(arguments[tool[1]]) is int and re.fullmatch(r"-?[0-9]{1,18}", action):
+            value = int(action)
+        return call.name, json.dumps(arguments | {tool[1]: value}, ensure_ascii=False)
+    if (schema := asked.schemas[action]) == asked.schemas.get(call.name):
+        return action, call.arguments
+    return None if schema.get("properties") else (action, "{}")
+
+
+def text_for(text: str, choice: Choice, action: str) -> str:
+    """The reply with its last action replaced, so that whatever read the old one reads the new."""
+    found = find_answer(text, choice.options)
+    if found and found[0] == action:
+        return text
+    if found:
+        named = re.compile(re.escape(found[0]), re.I)
+        changed = text[: found[1]] + named.sub(lambda _: action, text[found[1] :], 1)
+        if parse_action(changed, choice.options) == action:
+            return changed
+    marks = [*_MARKED.finditer(text)]
+    before = text[: marks[-1].start()] if marks else ""
+    return f"{before}ACTION{'=' if marks and marks[-1][0].startswith('ACTION=') else ': '}{action}"

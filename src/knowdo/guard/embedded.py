@@ -1,0 +1,159 @@
+"""A guard on a thread of its own, which HTTP clients reach without a socket."""
+
+import asyncio
+import threading
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import httpx2
+
+from knowdo.core.errors import InputError
+from knowdo.guard.exchange import Answer, Incoming, Refusal, Stream
+from knowdo.guard.parts import Parts
+from knowdo.guard.replies import DIALECTS
+from knowdo.guard.service import handle
+from knowdo.guard.setup import Setup
+from knowdo.models.function import Function
+
+T = TypeVar("T")
+
+
+class Embedded:
+    def __init__(self, setup: Setup, function: Function | None) -> None:
+        self._loop = asyncio.new_event_loop()
+        thread = threading.Thread(target=self._loop.run_forever, name="knowdo-guard", daemon=True)
+        thread.start()
+        opened: list[Parts] = []
+        self._finish = weakref.finalize(self, _close, self._loop, thread, opened)
+
+        async def open_parts() -> None:
+            opened.append(Parts(setup, function, lends_key=True))
+
+        try:
+            self.start(open_parts).result()
+        except BaseException:
+            self.close()
+            raise
+        self.parts, self.path = opened[0], opened[0].store.path.resolve()
+
+    def start(self, work: Callable[[], Awaitable[T]]) -> Future[T]:
+        if not self._finish.alive:
+            raise InputError("This guard is closed.")
+
+        async def run() -> T:
+            return await work()
+
+        return asyncio.run_coroutine_threadsafe(run(), self._loop)
+
+    def close(self) -> None:
+        self._finish()
+
+
+def _close(loop: asyncio.AbstractEventLoop, thread: threading.Thread, opened: list[Parts]) -> None:
+    async def finish() -> None:
+        await asyncio.sleep(0)
+        for parts in opened:
+            await parts.close()
+
+    done = asyncio.run_coroutine_threadsafe(finish(), loop)
+    done.add_done_callback(lambda _: loop.call_soon_threadsafe(loop.stop))
+    if threading.current_thread() is not thread:  # the collector may run on any thread
+        thread.join()
+        loop.close()
+
+
+class Transport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
+    """Whatever host a client names, its request goes to the guard."""
+
+    def __init__(self, guard: Embedded) -> None:
+        self._guard = guard
+
+    def handle_request(self, request: httpx2.Request) -> httpx2.Response:
+        incoming = _incoming(request, request.read())
+        started = self._guard.start(lambda: handle(incoming, self._guard.parts))
+        with _waiting(started):
+            return self._response(started.result(_patience(request)), request)
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        incoming = _incoming(request, await request.aread())
+        started = self._guard.start(lambda: handle(incoming, self._guard.parts))
+        with _waiting(started):
+            return self._response(
+                await asyncio.wait_for(asyncio.wrap_future(started), _patience(request)), request
+            )
+
+    def _response(self, answer: Answer, request: httpx2.Request) -> httpx2.Response:
+        headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in answer.headers]
+        if isinstance(answer.body, bytes):
+            return httpx2.Response(answer.status, headers=headers, content=answer.body)
+        return httpx2.Response(
+            answer.status, headers=headers, stream=_Body(self._guard, answer.body, _patience(request))
+        )
+
+
+class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
+    def __init__(self, guard: Embedded, stream: Stream, patience: float | None) -> None:
+        self._guard, self._stream, self._patience = guard, stream, patience
+        self._turn = asyncio.Lock()
+
+    def __iter__(self) -> Iterator[bytes]:
+        while True:
+            with _waiting(started := self._guard.start(self._next)):
+                if (chunk := started.result(self._patience)) is None:
+                    return
+            yield chunk
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        while True:
+            with _waiting(started := self._guard.start(self._next)):
+                if (chunk := await asyncio.wait_for(asyncio.wrap_future(started), self._patience)) is None:
+                    return
+            yield chunk
+
+    def close(self) -> None:
+        with suppress(InputError):
+            self._guard.start(self._close).result()
+
+    async def aclose(self) -> None:
+        with suppress(InputError):
+            await asyncio.shield(asyncio.wrap_future(self._guard.start(self._close)))
+
+    async def _next(self) -> bytes | None:
+        async with self._turn:
+            return await anext(self._stream.chunks, None)
+
+    async def _close(self) -> None:
+        async with self._turn:  # a read that was cancelled must unwind first
+            await self._stream.close()
+
+
+@contextmanager
+def _waiting(started: Future[Any]) -> Iterator[None]:
+    """Whatever ends the wait, such as Ctrl-C, also ends the work."""
+    try:
+        yield
+    except TimeoutError:
+        raise httpx2.ReadTimeout("The guard gave no answer in time.") from None
+    except Refusal as refusal:
+        raise httpx2.RemoteProtocolError(str(refusal)) from None
+    finally:
+        started.cancel()
+
+
+def _patience(request: httpx2.Request) -> float | None:
+    seconds: float | None = request.extensions.get("timeout", {}).get("read")
+    return seconds
+
+
+def _incoming(request: httpx2.Request, body: bytes) -> Incoming:
+    path, _, query = request.url.raw_path.decode("latin-1").partition("?")
+    # A client may keep the base URL that it had before, which need not end in /v1.
+    known = (route for route in DIALECTS if path.endswith(route.removeprefix("/v1")))
+    route = next(known, None) or (path[path.index("/v1/") :] if "/v1/" in path else f"/v1{path}")
+    headers = tuple(
+        (name.decode("latin-1").lower(), value.decode("latin-1")) for name, value in request.headers.raw
+    )
+    return Incoming(request.method, route, query, headers, body)

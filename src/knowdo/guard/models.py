@@ -1,0 +1,53 @@
+"""Opening what a guard calls: its upstream or local model, and the remedies' second models."""
+
+from collections.abc import Mapping
+
+from knowdo.core.calls import Model, Reply, Request
+from knowdo.core.errors import KnowdoError
+from knowdo.guard.exchange import Upstream
+from knowdo.guard.setup import Setup
+from knowdo.guard.upstream import HttpUpstream
+from knowdo.models.function import Function
+from knowdo.models.registry import subject
+from knowdo.models.settings import HttpSettings
+from knowdo.runs.cast import Named
+
+
+def open_upstream(setup: Setup, function: Function | None, lends_key: bool) -> Upstream:
+    agent = setup.agent
+    if agent.base_url and isinstance(agent.settings, HttpSettings):
+        kind, timeout = agent.model.partition(":")[0], setup.settings.upstream_timeout
+        return HttpUpstream(kind, agent.base_url, agent.settings, timeout, lends_key)
+    from knowdo.guard.local import LocalUpstream
+
+    return LocalUpstream(agent.model, subject(function or agent.model, agent.settings, None), agent.settings)
+
+
+class SecondModels:
+    def __init__(self, named: Mapping[str, Named]) -> None:
+        self._named = named
+        self._open = {remedy: _opened(one) for remedy, one in named.items()}
+
+    def __contains__(self, remedy: str) -> bool:
+        return remedy in self._open
+
+    async def ask(self, remedy: str, request: Request) -> Reply:
+        model = self._open[remedy]
+        try:
+            return await model.complete(request)
+        except KnowdoError as error:
+            # An audit's client gives up for good after an outage. A guard must try again next time.
+            if isinstance(self._named[remedy].settings, HttpSettings) and self._open[remedy] is model:
+                self._open[remedy] = _opened(self._named[remedy])
+                await model.close()
+            return Reply(finish="error", detail=str(error))
+
+    async def close(self) -> None:
+        while self._open:
+            await self._open.popitem()[1].close()
+
+
+def _opened(named: Named) -> Model:
+    opener = subject(named.model, named.settings, named.base_url).open
+    assert opener, "a classical policy is refused as a second model"
+    return opener()

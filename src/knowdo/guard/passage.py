@@ -1,0 +1,162 @@
+"""One request's way through the guard: to the upstream, back to the client, and into the trail."""
+
+import time
+from dataclasses import replace
+from functools import partial
+
+from knowdo.core.agent import Situation
+from knowdo.guard.calls import Calls, Made
+from knowdo.guard.case import Case
+from knowdo.guard.exchange import Answer, Refusal
+from knowdo.guard.parts import Parts
+from knowdo.guard.record import Record
+from knowdo.guard.relay import relayed
+from knowdo.guard.replies import amended, refused
+from knowdo.guard.ruling import RemedyFailed, Ruler, Ruling
+from knowdo.guard.shadow import rehearse
+from knowdo.wire.dialects.base import Change
+
+ID_HEADER = "x-knowdo-decision-id"
+_REJECTED = (400, 413, 422)
+
+
+class Passage:
+    def __init__(self, case: Case, parts: Parts) -> None:
+        self._case, self._parts, self._started = case, parts, time.monotonic()
+        setup, rng = parts.setup, parts.rng()
+        traffic = parts.traffic(case.episode, rng)
+        self._record = Record(case, traffic, parts)
+        self._entry = self._record.entry
+        self._calls = Calls(case, parts.upstream, parts.seconds, setup.settings.remedy_timeout)
+        self._ruler = Ruler(case, self._calls, parts, rng, traffic)
+        self._closed = setup.settings.fail == "closed" and traffic == "guarded"
+        self._ended = False
+
+    async def run(self) -> Answer:
+        try:
+            guarded = self._case.layers and self._entry.traffic == "guarded"
+            answer = await (self._guarded() if guarded else self._unguarded())
+        except Refusal as refusal:
+            self._record.withheld(refusal.status)
+            self._end(None)
+            answer = refused(self._case.incoming.path, refusal)
+        except BaseException as error:
+            self._entry.outcome = "error" if isinstance(error, Exception) else "cancelled"
+            self._end(None)
+            raise
+        kept = (header for header in answer.headers if header[0] != ID_HEADER)
+        return replace(answer, headers=(*kept, (ID_HEADER, self._entry.id)))
+
+    async def _guarded(self) -> Answer:
+        try:
+            ruling = await self._ruler.rule()
+        except RemedyFailed as failure:
+            return await self._failed(str(failure))
+        self._record.decided(ruling.decision)
+        if cause := self._entry.failure:
+            if self._closed:
+                return await self._failed(cause, self._calls.outage())
+            self._warn(cause)  # the remedy has already fallen back on its own
+        if ruling.made:
+            return await self._ruled(ruling, ruling.made)
+        assert ruling.deferred
+        return await self._deferred(ruling.deferred)
+
+    async def _unguarded(self) -> Answer:
+        if made := next((made for made in self._calls.made if made.plain), None):
+            return self._as_it_came(made)
+        return await self._passed(await self._calls.send(self._case.situation), plain=True)
+
+    async def _deferred(self, situation: Situation) -> Answer:
+        answer, plain = await self._calls.send(situation), self._calls.is_plain(situation)
+        if not plain and answer.status in _REJECTED and isinstance(answer.body, bytes):
+            return await self._rejected(self._calls.finished(answer, plain))
+        return await self._passed(answer, plain)
+
+    async def _ruled(self, ruling: Ruling, made: Made) -> Answer:
+        if not made.plain and made.answer and made.answer.status in _REJECTED:
+            return await self._rejected(made)
+        try:
+            answer = self._amended(made, ruling.change)
+        except (ValueError, LookupError, TypeError, RecursionError):
+            return await self._failed(f"{self._blamed}: its decision could not be written into the reply")
+        self._record.applied(ruling)
+        return self._delivered(answer, made)
+
+    async def _rejected(self, made: Made) -> Answer:
+        return await self._failed(f"{self._blamed}: the upstream refused the changed request", made)
+
+    async def _failed(self, cause: str, error: Made | None = None) -> Answer:
+        """`error` is the upstream's own, which tells a client more than the guard's would."""
+        self._record.set_aside(cause)
+        self._warn(cause)
+        if not self._closed:
+            return await self._unguarded()
+        if error:
+            return self._as_it_came(error)
+        raise Refusal(
+            503, "remedy_failed", f"The guard fails closed, and a remedy failed. {self._record.redact(cause)}"
+        )
+
+    async def _passed(self, answer: Answer, plain: bool) -> Answer:
+        """A reply that no remedy reads goes on as it comes."""
+        self._entry.changed, self._entry.status = not plain, answer.status
+        if isinstance(stream := answer.body, bytes):
+            return self._as_it_came(self._calls.finished(answer, plain))
+        if not self._record.write(last=False) and self._closed:
+            await stream.close()
+            raise _unrecorded()
+        usage, finish = self._calls.usage_besides(None), partial(self._streamed, answer, plain)
+        return replace(answer, body=relayed(stream, self._case.dialect, usage, finish))
+
+    def _streamed(self, answer: Answer, plain: bool, data: bytes, ended: bool) -> None:
+        """A client may hang up after the last event, so only the stream tells whether it was whole."""
+        made = self._calls.finished(replace(answer, body=data), plain)
+        self._record.replied(made.reply)
+        if made.reply.finish == "error" and not ended:
+            self._entry.outcome = "cancelled"
+        self._end(made)
+
+    def _as_it_came(self, made: Made) -> Answer:
+        self._record.replied(made.reply)
+        return self._delivered(self._amended(made, None), made)
+
+    def _amended(self, made: Made, change: Change | None) -> Answer:
+        assert made.answer
+        usage = self._calls.usage_besides(made) if made.reply.usage else {}
+        return amended(self._case.dialect, made.answer, change, usage)
+
+    def _delivered(self, answer: Answer, made: Made) -> Answer:
+        self._entry.status = answer.status
+        if not self._end(made) and self._closed:
+            raise _unrecorded()
+        return answer
+
+    def _end(self, delivered: Made | None) -> bool:
+        """False if the row was not written."""
+        if self._ended:
+            return False
+        entry, self._ended = self._entry, True
+        entry.seconds = time.monotonic() - self._started
+        self._calls.bill(entry, delivered)
+        if (
+            entry.traffic == "shadow"
+            and self._case.layers
+            and delivered
+            and entry.outcome not in ("error", "cancelled")
+        ):
+            if self._parts.in_background(partial(rehearse, self._ruler, self._record, delivered)):
+                return self._record.write(last=False)
+            entry.skipped = "too many requests were in shadow"
+        return self._record.write(last=True)
+
+    @property
+    def _blamed(self) -> str:
+        return self._entry.chooser or self._case.layers[-1].remedy.name
+
+    def _warn(self, cause: str) -> None:
+        self._parts.warn(f"A remedy failed {self._parts.setup.settings.fail}. {self._record.redact(cause)}")
+
+
+def _unrecorded() -> Refusal:
+    return Refusal(503, "trail_failed", "The guard fails closed, and cannot write its audit trail.")

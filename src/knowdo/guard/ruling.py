@@ -1,0 +1,149 @@
+"""Running the remedies on one request, and working out what must change for their decision to stand."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from knowdo.core.agent import Choice, Decision, Situation
+from knowdo.core.errors import KnowdoError, one_line
+from knowdo.core.seeds import Rng
+from knowdo.guard import memory
+from knowdo.guard.calls import Calls, Made
+from knowdo.guard.case import Case
+from knowdo.guard.choices import Posed, attempted, call_for, position, text_for
+from knowdo.guard.parts import Parts
+from knowdo.guard.served import ServedAgent, context_for
+from knowdo.models.agents import action_in
+from knowdo.remedies.stack import Stack
+from knowdo.wire.dialects.base import Change
+
+
+class RemedyFailed(Exception):
+    """Its text is the remedy's name, a colon, and why."""
+
+
+@dataclass(frozen=True)
+class Ruling:
+    decision: Decision
+    deferred: Situation | None = None
+    """To be sent and passed on as it comes. Otherwise `made` is the call whose reply goes out."""
+    made: Made | None = None
+    change: Change | None = None
+
+
+@dataclass(frozen=True)
+class Ruler:
+    case: Case
+    calls: Calls
+    parts: Parts
+    rng: Rng
+    scope: str
+    """Keeps what is done in shadow apart from what is really done."""
+
+    async def rule(self) -> Ruling:
+        try:
+            return await self._rule()
+        except RemedyFailed:
+            raise
+        except Exception as error:
+            # Only our own messages are known to quote no text of the user's.
+            why = one_line(error, 200) if isinstance(error, KnowdoError) else type(error).__name__
+            raise RemedyFailed(f"{self._culprit(error)}: {why}") from error
+
+    async def _rule(self) -> Ruling:
+        case, agent = self.case, ServedAgent(self.case, self.calls)
+        states = {
+            name: memory.RemedyState(self.parts.store, f"{self.scope}/{key}")
+            for name, key in self.parts.keys.items()
+        }
+        situation = (
+            replace(case.situation, choice=self._informed(case.posed)) if case.posed else case.situation
+        )
+        context = context_for("", self.rng, dict(states), self.calls)
+        decision = await Stack(agent, case.layers).act(situation, context)
+        if agent.deferred:
+            return Ruling(decision, agent.deferred)
+        if not case.posed:
+            return Ruling(decision, None, agent.made[decision.calls[-1].key], _said(decision))
+        if decision.key is None:
+            return await self._forced(case.posed, decision)
+        if not attempted(case.posed, (made := agent.made[decision.key]).reply):
+            for state in states.values():
+                state.undo()
+            return Ruling(_void(decision), None, made)
+        return await self._applied(case.posed, decision, made)
+
+    def _informed(self, posed: Posed) -> Choice:
+        self.parts.store.hold()  # so that two workers do not both find an option untried
+        choice = memory.informed(
+            self.parts.store.db, posed.choice, posed.name, self.case.context, bool(self.parts.setup.contexts)
+        )
+        name = f"{self.scope}/{posed.name}"
+        return replace(
+            choice,
+            awaited=memory.awaited(self.parts.store.db, choice, name, self.parts.setup.settings.patience),
+        )
+
+    async def _forced(self, posed: Posed, decision: Decision) -> Ruling:
+        """A remedy chose without asking. The agent is still asked, for the rest of the reply."""
+        assert decision.action
+        with self._reserved(f"{self.scope}/{posed.name}", decision.action) as played:
+            made = await self.calls.agent(self.case.situation)
+            if not attempted(posed, made.reply):
+                return Ruling(_void(decision), None, made)
+            own = action_in(made.reply, posed.choice)
+            chooser = None if own == decision.action else decision.chooser
+            ruling = await self._applied(posed, replace(decision, proposed=own, chooser=chooser), made)
+            played.append(decision.action)
+            return ruling
+
+    @contextmanager
+    def _reserved(self, name: str, option: str) -> Iterator[list[str]]:
+        """The option counts as tried from now on, unless the list is left empty."""
+        played: list[str] = []
+        self.parts.store.hold()
+        memory.mark_played(self.parts.store.db, name, option)
+        try:
+            yield played
+        finally:
+            if not played:
+                self.parts.store.hold()
+                memory.mark_played(self.parts.store.db, name, option, played=False)
+
+    async def _applied(self, posed: Posed, decision: Decision, made: Made) -> Ruling:
+        action, reply, said = decision.action, made.reply, _said(decision)
+        if action is None:
+            return Ruling(decision, None, made)
+        if posed.choice.in_text:
+            text = text_for(said.text if said and said.text else reply.text, posed.choice, action)
+            return Ruling(decision, None, made, None if text == reply.text else Change(text))
+        if action_in(reply, posed.choice) == action:
+            return Ruling(decision, None, made, said)
+        at = position(posed, reply)
+        assert at is not None
+        if call := call_for(posed, reply.tool_calls[at], action):
+            return Ruling(decision, None, made, replace(said or Change(), call=(at, *call)))
+        only = tuple(tool for tool in self.case.view.tools if tool["function"]["name"] == action)
+        told = await self.calls.agent(replace(self.case.situation, tools=only, must_call=True))
+        if not attempted(posed, told.reply) or action_in(told.reply, posed.choice) != action:
+            who = decision.chooser or decision.acts[-1].remedy
+            raise RemedyFailed(f"{who}: the agent wrote no arguments for the tool that was chosen")
+        return Ruling(decision, None, told)
+
+    def _culprit(self, error: Exception) -> str:
+        """The innermost remedy that was running."""
+        owners = {layer.remedy.act.__code__: layer.remedy.name for layer in self.case.layers}
+        running = [owners[f.f_code] for f, _ in traceback.walk_tb(error.__traceback__) if f.f_code in owners]
+        return running[-1] if running else self.case.layers[0].remedy.name
+
+
+def _said(decision: Decision) -> Change | None:
+    differs = decision.said is not None and decision.said != decision.calls[-1].reply.text
+    return Change(decision.said) if differs else None
+
+
+def _void(decision: Decision) -> Decision:
+    """The reply made no choice, so nothing that was decided about one took effect."""
+    acts = tuple(replace(act, did="no choice was made") for act in decision.acts)
+    return replace(decision, action=None, proposed=None, chooser=None, chances=None, acts=acts)

@@ -1,0 +1,56 @@
+"""The routes under /v1, which the proxy and the library share."""
+
+import re
+import sqlite3
+
+from knowdo.guard.case import read_case
+from knowdo.guard.exchange import Answer, Incoming, Refusal, as_json
+from knowdo.guard.feedback import read_feedback
+from knowdo.guard.parts import Parts
+from knowdo.guard.passage import Passage
+from knowdo.guard.replies import DIALECTS, refused
+
+FEEDBACK = "/v1/feedback"
+# No dot segment and no escape of one or of a slash, so that a path can neither leave the upstream's
+# /v1 nor reach a guarded route under another spelling.
+_PATH = re.compile(r"/v1(?:/(?!\.\.?(?:/|$))(?:[\w.~:@,=+-]|%(?:3A|40|20))+)+", re.A | re.I)
+_MODEL_PATH = re.compile(r"/v1/models/(?!.*(?:\.|%2E){2})[\w.~:@/%+-]+", re.A | re.I)
+_GUARDED = {path.casefold() for path in DIALECTS}
+
+
+async def handle(incoming: Incoming, parts: Parts) -> Answer:
+    try:
+        return await _routed(incoming, parts)
+    except Refusal as refusal:
+        parts.count("refusals", refusal.code)
+        return refused(incoming.path, refusal)
+
+
+async def _routed(incoming: Incoming, parts: Parts) -> Answer:
+    path, posted = incoming.path, incoming.method == "POST"
+    if posted and path in DIALECTS:
+        return await Passage(read_case(incoming, parts.setup), parts).run()
+    if path == FEEDBACK:
+        if not posted:
+            raise Refusal(405, "method_not_allowed", f"{FEEDBACK} takes POST.", (("allow", "POST"),))
+        return _feedback(incoming, parts)
+    known = _PATH.fullmatch(path) or (not posted and _MODEL_PATH.fullmatch(path))
+    if not known or not path.startswith("/v1/") or (posted and path.casefold() in _GUARDED):
+        raise Refusal(
+            404,
+            "not_found",
+            "No such route. An OpenAI client's base URL ends in /v1, an Anthropic one's before it.",
+        )
+    return await parts.upstream.send(incoming)
+
+
+def _feedback(incoming: Incoming, parts: Parts) -> Answer:
+    given = read_feedback(incoming.body)
+    try:
+        parts.trail.feedback(given.decision_id, given.reward, given.needs_tool)
+    except sqlite3.Error as error:
+        parts.trail_failed(error)
+        raise Refusal(
+            503, "trail_failed", "The feedback was not stored. Send it again.", (("retry-after", "1"),)
+        ) from None
+    return as_json(200, {"decision_id": given.decision_id, "recorded": True})

@@ -1,0 +1,169 @@
+"""From flags and `guard.toml` to what a guard runs. What cannot work is refused before it starts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from knowdo.core.agent import Kind
+from knowdo.core.calls import Json
+from knowdo.core.errors import InputError, unknown
+from knowdo.core.settings import validated
+from knowdo.files.paths import expanded
+from knowdo.files.scenario import read_scenario
+from knowdo.guard.settings import GuardSettings
+from knowdo.models.endpoint import endpoint, without_secrets
+from knowdo.models.registry import KINDS, model_name
+from knowdo.models.settings import BaselineSettings, HttpSettings, ModelSettings
+from knowdo.remedies.stack import Layer
+from knowdo.runs import stacks
+from knowdo.runs.cast import Named
+from knowdo.runs.options import Governed, Options, governed, merged
+from knowdo.runs.plan import MODEL_PRESETS, check_choice, second_model
+
+DEFAULT_FOLDER = Path("runs/guard")
+
+
+@dataclass(frozen=True)
+class Asked:
+    """What the user gave, in a form that can be handed to a worker."""
+
+    model: str | None = None
+    upstream: str | None = field(default=None, repr=False)
+    config: Path | None = None
+    remedies: Any = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    out: Path | None = None
+
+
+@dataclass(frozen=True)
+class Setup:
+    agent: Named
+    """With a `base_url`, the upstream. Its settings are then those of the remedies' own calls."""
+    settings: GuardSettings
+    layers: tuple[Layer, ...]
+    helpers: Mapping[str, Named]
+    governed: Governed | None
+    contexts: tuple[str, ...]
+    folder: Path
+
+    def fitting(self, kind: Kind) -> tuple[Layer, ...]:
+        return tuple(layer for layer in self.layers if kind in layer.remedy.fits)
+
+    @property
+    def about(self) -> str:
+        stack = stacks.title({layer.remedy.name: stacks.stored(layer) for layer in self.layers})
+        target = without_secrets(self.agent.base_url) if self.agent.base_url else self.agent.model
+        return f"{stack or 'No remedy'} in front of {target}{', in shadow' * self.settings.shadow}."
+
+
+def configure(asked: Asked) -> Setup:
+    config = asked.config and expanded(asked.config)
+    options = merged({"remedies": asked.remedies}, config)
+    model, url = _target(asked, options)
+    kind = KINDS[model.partition(":")[0]]
+    own, model_values = _split(asked.settings, kind)
+    table = {key.replace("-", "_"): value for key, value in options.guard.items()}
+    validated(GuardSettings, table, f"{config}, [guard]")
+    settings = validated(GuardSettings, table | own, "Setting")
+    agent = Named(model, validated(kind, _measured(options, kind) | model_values, "Model setting"), url)
+    choice, contexts = _choice(options)
+    specs = stacks.nested(map(stacks.spec, options.remedies))
+    layers = tuple(spec.layer() for spec in specs)
+    helpers = {
+        spec.name: second
+        for spec, layer in zip(specs, layers, strict=True)
+        if (second := second_model(spec, layer, agent))
+    }
+    setup = Setup(agent, settings, layers, helpers, choice, contexts, expanded(asked.out or DEFAULT_FOLDER))
+    _check_fit(setup)
+    return setup
+
+
+def _target(asked: Asked, options: Options) -> tuple[str, str | None]:
+    if asked.model is not None and asked.upstream is not None:
+        raise InputError("Give --upstream or --model, not both.")
+    filed = options.model_named if options.model else ""
+    remote = KINDS.get(filed.partition(":")[0]) is HttpSettings
+    if asked.upstream is not None:
+        return filed if remote else "openai:upstream", _base(asked.upstream, "--upstream")
+    if asked.model is None and remote:
+        at = endpoint(filed.partition(":")[0], options.base_url, "none")
+        parts = urlsplit(at.url)
+        return filed, _base(parts._replace(path=parts.path.removesuffix(at.wire.path)).geturl(), "base_url")
+    if asked.model is None and not filed:
+        raise InputError("Name what to guard: --upstream URL, or --model hf:NAME.")
+    model = filed if asked.model is None else model_name(asked.model)
+    if KINDS[model.partition(":")[0]] in (HttpSettings, BaselineSettings):
+        raise InputError(
+            f"{model} cannot be served. Give --upstream URL for an API, or an hf: or py: --model."
+        )
+    return model, None
+
+
+def _base(url: str, name: str) -> str:
+    """What stands in place of the guard's own /v1."""
+    try:
+        parts = urlsplit(endpoint("openai", url or " ", "none").url)
+    except InputError:
+        raise InputError(f"{name} is not a URL. Write it like http://localhost:8000/v1.") from None
+    path = parts.path.removesuffix("/chat/completions").removesuffix("/responses").removesuffix("/messages")
+    return parts._replace(path=path or "/v1").geturl()
+
+
+def _split(given: Mapping[str, Any], kind: type[ModelSettings]) -> tuple[Json, Json]:
+    """The guard's settings, and the model's."""
+    own, model = {}, {}
+    for key, value in given.items():
+        if (name := key.removeprefix("guard.")) in GuardSettings.model_fields:
+            own[name] = value
+        elif (name := key.removeprefix("model.")) in kind.model_fields:
+            model[name] = value
+        else:
+            raise unknown("setting", key, (*GuardSettings.model_fields, *kind.model_fields))
+    return own, model
+
+
+def _measured(options: Options, kind: type[ModelSettings]) -> Json:
+    """The model's settings in the file, if it is the same kind of model. The probes' are left."""
+    if options.model and KINDS[options.model_named.partition(":")[0]] is not kind:
+        return {}
+    given = {**MODEL_PRESETS.get(options.preset, {}), **options.settings}
+    named = {key.removeprefix("model."): given[key] for key in sorted(given, key=lambda key: "." in key)}
+    return {name: value for name, value in named.items() if name in kind.model_fields}
+
+
+def _choice(options: Options) -> tuple[Governed | None, tuple[str, ...]]:
+    """A scenario is needed only for its contexts, or where the file does not spell the choice out."""
+    needed = not options.choice or "contextual" in options.probes
+    if not options.scenario or not (needed or options.scenario.exists()):
+        return options.choice, ()
+    scenario = read_scenario(options.scenario)
+    if options.choice:
+        check_choice(options.choice, governed(scenario))
+    contexts = scenario.contexts if "contextual" in options.probes or not options.probes else None
+    return governed(scenario), tuple(context.text for context in contexts or ())
+
+
+def _check_fit(setup: Setup) -> None:
+    choice, choosing = setup.governed, setup.fitting("rewarded")
+    if choosing and not choice:
+        raise InputError(
+            f"{choosing[0].remedy.name} acts on a choice, and none is named. Give --config a file with a "
+            "[choice] table, such as the guard.toml that knowdo fix writes."
+        )
+    if choosing and choice and not choice.actions and (gates := setup.fitting("tools")):
+        raise InputError(
+            f"{gates[0].remedy.name} would never act, since every request with tools is the governed choice. "
+            "List the governed tools in choice.actions."
+        )
+    if (
+        choice
+        and choice.actions
+        and len({action.casefold() for action in choice.actions}) < max(len(choice.actions), 2)
+    ):
+        raise InputError("choice.actions needs at least two options, each named once.")
+    for layer in choosing:
+        if layer.remedy.check and choice and choice.actions:
+            layer.remedy.check(layer.settings, tuple(choice.actions))
