@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from knowdo.core.calls import Json
+from knowdo.files.tables.rows import Table
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +62,8 @@ class Episode:
     """What it can be grouped by, such as `model`, by column key."""
     odd_outcome: str = ""
     """What stands for its outcome, if that is no number and no known word."""
+    lone: bool = False
+    """One decision out of a conversation. Its outcome is its own reward, and its calls have only names."""
 
     @property
     def unit(self) -> str:
@@ -71,3 +74,7 @@ class Episode:
     def title(self) -> str:
         """What names it besides its place."""
         return self.name if self.name != str(self.place) else self.task and f"of task {self.task}"
+
+
+class Served(Table):
+    """A guard's choices. Each row's `policy` tells who made it, and its propensity is given the proposal."""

@@ -20,12 +20,12 @@ from knowdo.scans.judge import Judged, Sample
 from knowdo.scans.ledger import Ledger
 from knowdo.scans.logs.limits import Loss
 from knowdo.scans.logs.reader import Listener, read_logs
-from knowdo.scans.tally import Tally, joined
+from knowdo.scans.tally import Numbers, Tally, joined
 from knowdo.scans.traces import Traces
 
 MOST_LOCATED = 1000
 _MOST_NOTES = 50
-_USUAL_GROUPS = ("model", "context", "file")
+_USUAL_GROUPS = ("model", "context", "file", "traffic")
 _MOST_USUAL = 12  # values; a column with more is shown only if it was asked for
 
 
@@ -47,6 +47,8 @@ class Scanned:
     ledger: Ledger
     traces: Tally | None
     tables: Tally | None
+    shared: Numbers | None = None
+    """For each row of the tables, the unit of the traces that is the same conversation, or -1."""
 
     def tally(self, question: Question, judged: Judged | None) -> Tally:
         parts = []
@@ -59,6 +61,9 @@ class Scanned:
                 }
                 parts.append(replace(part, counters={**part.counters, **counts}))
         whole, asked = joined(parts), set(map(key, question.by))
+        if self.shared is not None:
+            rows = whole.units[-len(self.shared) :]
+            rows[self.shared >= 0] = self.shared[self.shared >= 0]
         groups = {
             n: own for n, own in whole.groups.items() if n in asked or 2 < len(own.names) <= _MOST_USUAL + 1
         }
@@ -103,7 +108,7 @@ def scan(
         if chosen and chosen.places:
             tables.add(chosen.table(), {})
         _check_names(question, bool(tables), traces.fields | tables.fields)
-        studied, tally = None, None
+        studied, tally, shared = None, None, None
         if tables:
             log = tables.log(question.options, chosen.places if chosen else ())
             studied, tally = study(log, sample, report, listener)
@@ -111,16 +116,18 @@ def scan(
             own = np.arange(len(tables)) < rows
             tally = replace(tally, counters={**tally.counters, "decisions": own})
             episodes = len(np.unique(log.episode.codes[own]))
+            if traces and log.policy.codes.any():
+                shared = traces.units_named(log.task.names)[log.task.codes]
     for note in traces.notes():
         listener.note(note)
     traced = traces.tally() if traces else None
     counts = {
         "episodes": len(traces) + (episodes if rows else 0),
         "decisions": rows + (traced.total("decisions") if traced else 0),
-        "tool_calls": traced.total("calls") if traced else 0,
+        "tool_calls": traced.total("calls") + traced.total("named_calls") if traced else 0,
         "skipped": heard.skipped,
     }
-    return Scanned(_ledger(question, counts, heard, traces, rows, studied), traced, tally)
+    return Scanned(_ledger(question, counts, heard, traces, rows, studied), traced, tally, shared)
 
 
 @contextmanager

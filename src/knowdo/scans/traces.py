@@ -55,7 +55,7 @@ class Traces:
         checked = checks(episode)
         for kind, turn, detail, quote, item in (
             *_said(episode, checked, counts),
-            *_wasted(episode, counts),
+            *(() if episode.lone else _wasted(episode, counts)),
             *self._needless(episode, counts),
         ):
             counts[kind] += 1
@@ -87,11 +87,12 @@ class Traces:
 
     def _plain_counts(self, episode: Episode) -> Counter[str]:
         counts = Counter(decisions=len(episode.turns), unscored=int(bool(episode.odd_outcome)))
+        counts["lone"] = episode.lone
         for turn in episode.turns:
             counts["cut"] += turn.cut
             for call in turn.calls:
-                counts["calls"] += 1
-                counts["explained"] += bool(turn.text.strip() or turn.reasoning.strip())
+                counts["named_calls" if episode.lone else "calls"] += 1
+                counts["explained"] += not episode.lone and bool(turn.text.strip() or turn.reasoning.strip())
                 counts["answered"] += call.error or call.result is not None
                 counts["failed"] += failed(call)
                 if len(self.tools) < _MOST_TOOLS or call.name in self.tools:
@@ -145,10 +146,19 @@ class Traces:
         outcomes = np.array(self._outcomes)
         if "unscored" in counters and counters["unscored"].sum() > MOST_UNREAD * np.isfinite(outcomes).sum():
             outcomes[:] = np.nan  # those that can be read are no fair sample
+        if "lone" in counters:
+            rewards = np.where(lone := counters.pop("lone") > 0, outcomes, np.nan)
+            counters |= {"reward": np.nan_to_num(rewards), "rewarded": ~np.isnan(rewards)}
+            outcomes[lone] = np.nan
         counters |= {"outcome": np.nan_to_num(outcomes), "scored": ~np.isnan(outcomes)}
         groups = {name: Labels(np.array(codes), list(coder)) for name, (coder, codes) in self._groups.items()}
         units = np.unique(np.array(self._units), return_inverse=True)[1]
         return Tally(units, np.array(self._times), counters, groups)
+
+    def units_named(self, names: Sequence[str]) -> Numbers:
+        """Each name's unit in the tally, or -1."""
+        known, wanted = np.unique(np.array(self._units)), np.array([*map(_number, names)])
+        return np.where(np.isin(wanted, known), np.searchsorted(known, wanted), -1)
 
 
 def _number(name: str) -> int:

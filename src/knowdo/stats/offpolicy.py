@@ -43,10 +43,13 @@ class Value:
     the weights are too large to come from true propensities."""
 
 
-def evaluate(log: Logged, bounds: Bounds, tail: float = TAIL) -> Value:
+def evaluate(log: Logged, bounds: Bounds, tail: float = TAIL, supported: bool = True) -> Value:
     """Each interval holds both Clopper-Pearson's at the effective sample size and Student's over the units.
 
     Student's alone fails under heavy weights, since the rewards that would widen it are seldom drawn.
+
+    Unless `supported`, any share of the other policy's choices may have had no chance, even one too small
+    to be shown. The value then lies between the reward that was seen, and the best less the shortfall seen.
     """
     floor, span = bounds[0], bounds[1] - bounds[0]
     w, r = log.weights, (log.rewards - floor) / span
@@ -69,15 +72,18 @@ def evaluate(log: Logged, bounds: Bounds, tail: float = TAIL) -> Value:
     worth = min(size, effective_size(np.append(w, w.max())))
     worth *= max(1.0, coin * (size + _WORST_CASES) / (own * size + coin * _WORST_CASES or 1))
 
-    missing = max(unseen, 0.0)
+    missing, student = max(unseen, 0.0), float(special.stdtrit(max(n - 1, 1), 1 - tail))
+    (earned, fall), (lacked, rise) = mean(w * r, ones), mean(w * (1 - r), ones)
+    lowest, highest = (1.0, 0.0) if supported else (earned - student * fall, 1 - lacked + student * rise)
 
     def estimate(tops: Floats, bottoms: Floats, scale: float, down: float) -> Estimate:
         """Choices never made could have earned anything; each estimator has its own guess for them."""
         value, error = mean(tops, bottoms)
         value = min(max(value, 0.0), 1.0)
         low, high = at_size(value, worth, tail)
-        reach = float(special.stdtrit(max(n - 1, 1), 1 - tail)) * error
+        reach = student * error
         low, high = scale * min(low, value - reach) - down, scale * max(high, value + reach) + missing
+        low, high = min(low, lowest), max(high, highest)
         return Estimate(floor + span * value, floor + span * max(low, 0.0), floor + span * min(high, 1.0), n)
 
     robust = (log.direct - floor + w * (log.rewards - log.fitted)) / span

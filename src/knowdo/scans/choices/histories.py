@@ -25,10 +25,11 @@ class Histories:
     order: Ints
     """The decisions by history, and then by time."""
     sizes: Ints
+    by_policy: bool = False
 
     @property
     def scope(self) -> str:
-        parts = ["episode"] * self.by_episode + ["context"] * self.by_context
+        parts = ["traffic"] * self.by_policy + ["episode"] * self.by_episode + ["context"] * self.by_context
         return f"within each {' and '.join(parts)}" if parts else "over the whole log"
 
 
@@ -61,20 +62,19 @@ def mostly_long(codes: Ints, shortest: int) -> bool:
 
 def histories(log: Log, times: Floats) -> Histories:
     """The finest split that leaves most decisions in histories long enough to judge."""
-    episodes, contexts = combined(log.episode.codes), situations(log)
+    episodes, contexts, policies = combined(log.episode.codes), situations(log), combined(log.policy.codes)
     for by_episode, by_context in ((True, True), (False, True), (True, False), (False, False)):
         if (by_episode or by_context) and not (
             (by_episode and episodes.any()) or (by_context and contexts.any())
         ):
             continue
-        if mostly_long(of := combined(episodes * by_episode, contexts * by_context), SHORTEST):
+        if mostly_long(of := combined(policies, episodes * by_episode, contexts * by_context), SHORTEST):
             break
     order, sizes = np.lexsort((times, of)), np.bincount(of)
     step = np.empty(len(of), np.int64)
     step[order] = np.arange(len(of)) - (np.cumsum(sizes) - sizes)[of[order]]
-    return Histories(
-        by_episode and bool(episodes.any()), by_context and bool(contexts.any()), of, step, order, sizes
-    )
+    split = by_episode and bool(episodes.any()), by_context and bool(contexts.any())
+    return Histories(*split, of, step, order, sizes, bool(policies.any()))
 
 
 def leanings(log: Log, found: Histories) -> dict[str, Numbers]:

@@ -17,7 +17,7 @@ from knowdo.files.tables.rows import Origin, Row, Table, shown
 from knowdo.scans.choices import roles, times
 from knowdo.scans.choices.cells import Labeller, Values, label
 from knowdo.scans.logs.reader import Listener
-from knowdo.scans.records import Place
+from knowdo.scans.records import Place, Served
 from knowdo.scans.tally import MOST_GROUPS, Ints, Labels, Numbers
 from knowdo.stats.intervals import Floats
 
@@ -41,6 +41,8 @@ class Log:
     task: Labels
     context: Labels
     offered: Labels
+    policy: Labels
+    """In a guard's trail, the traffic, and then what else tells its histories apart. Otherwise blank."""
     reward: Floats
     propensity: Floats
     time: Floats
@@ -66,7 +68,7 @@ class Gatherer:
         """Rationales, which may not fit in memory, wait in `spill`."""
         self._columns, self._by, self._listener, self._spill = columns, by, listener, spill
         self._labellers = {role: Labeller(True) for role in ("action", "context")}
-        self._labellers |= {role: Labeller(False) for role in ("episode", "task", "options")}
+        self._labellers |= {role: Labeller(False) for role in ("episode", "task", "options", "policy")}
         self._labellers |= {f"by {name}": Labeller(False, MOST_GROUPS) for name in by}
         self._parts: dict[str, list[Numbers]] = defaultdict(list)
         self._kept: list[Numbers] = []
@@ -79,7 +81,8 @@ class Gatherer:
 
     def add(self, table: Table, columns: roles.Columns | None = None) -> None:
         """Raises InputError, and keeps nothing of the table, if it cannot be read as a whole."""
-        columns = self._columns if columns is None else columns
+        if columns is None:
+            columns = {} if isinstance(table, Served) else self._columns
         mark, chunks = self._spill.tell(), self._chunks
         try:
             own, values = self._read(table, columns)
@@ -107,7 +110,7 @@ class Gatherer:
             self._rows += len(rows)
             if self._rows > MAX_ROWS:
                 raise rows[-1].error(f"the tables hold over the limit of {MAX_ROWS:,} rows. Scan fewer.")
-            keys = roles.resolve(table, columns)
+            keys = roles.resolve(table, columns) | {"policy": ("policy",) * isinstance(table, Served)}
             parts["line"].append(np.array([row.number for row in rows]))
             for role, own in values.items():
                 chunk = _column(rows, keys.get(role))
@@ -185,6 +188,7 @@ class Gatherer:
             labels["task"],
             labels["context"],
             labels["options"],
+            labels["policy"],
             whole["reward"],
             whole["propensity"],
             times.in_seconds(whole["time"]),

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import special
 
 from knowdo.core.results import Estimate
 from knowdo.scans.choices.histories import combined, mostly_long
@@ -17,6 +18,8 @@ _FEWEST = 20  # decisions in a log, and in a context for it to be told apart
 _MOST_CELLS = 5_000_000
 _PULL = 10  # imagined decisions at the overall mean, in the reward model
 _MOST_UNSEEN, _MOST_EXCESS = 0.5, 0.1
+_MOST_UNSEEN_SERVED = 0.05
+_UNEVEN = 0.01  # the chance of taking even feedback for uneven
 
 
 @dataclass(frozen=True)
@@ -26,12 +29,20 @@ class Policy:
     """What the logged policy earned in those decisions."""
     value: Value
     share: bool
+    served: bool = False
+    """By a guard, whose remedies often give an option no chance at all."""
+    uneven: bool = False
+    """Some options get a reward more often than others."""
 
     @property
     def doubt(self) -> str:
         """Why there is no estimate."""
         if self.value.unseen > _MOST_UNSEEN:
             return "the logged policy never makes most of its choices"
+        if self.served and self.value.unseen > _MOST_UNSEEN_SERVED:
+            return "the remedies gave some of its choices no chance"
+        if self.uneven:
+            return "rewards come more often for some options than for others"
         if self.value.unseen < -_MOST_EXCESS:
             return "the propensities do not fit how often the actions occur"
         return ""
@@ -45,14 +56,16 @@ class Policy:
 
 
 def policies(log: Log, times: Floats, units: Ints) -> dict[str, Policy]:
-    """`random` is uniform over the options on offer that occur. `best` takes, in each context, the
-    option that did best in the earlier half of the log, and is judged on the later."""
+    """`random` is uniform over the options on offer that occur, or in a trail over all. `best` takes,
+    in each context, the option that did best in the earlier half of the log, and is judged on the later."""
     rows = np.flatnonzero(~np.isnan(log.reward) & ~np.isnan(log.propensity))
     if len(rows) < _FEWEST:
         return {}
     rows = rows[np.argsort(times[rows], kind="stable")]
     reward, propensity, units = log.reward[rows], log.propensity[rows], units[rows]
-    options, action = np.unique(log.action.codes[rows], return_inverse=True)
+    served = bool(log.policy.codes[rows].any())
+    options = np.array(sorted(log.options)) if served else np.unique(log.action.codes[rows])
+    action, uneven = np.searchsorted(options, log.action.codes[rows]), served and _uneven(log)
     context = combined(log.context.codes[rows])
     if not mostly_long(context, _FEWEST) or (context.max() + 1) * len(options) > _MOST_CELLS:
         context = np.zeros(len(rows), np.int64)
@@ -86,7 +99,8 @@ def policies(log: Log, times: Floats, units: Ints) -> dict[str, Policy]:
 
     def judged(at: int, among: Numbers) -> Policy:
         weights = chances[at, among] / propensity[among]
-        return _policy(Logged(reward[among], weights, fitted[among], direct[at, among], units[among]), bounds)
+        logged = Logged(reward[among], weights, fitted[among], direct[at, among], units[among])
+        return _policy(logged, bounds, served, uneven)
 
     return {"random": judged(0, np.ones(len(rows), bool)), "best": judged(1, ~early)}
 
@@ -101,6 +115,16 @@ def _legal(log: Log, offered: Numbers, options: Numbers) -> Numbers:
     return np.asarray(legal | ~legal.any(axis=1, keepdims=True))[back]
 
 
-def _policy(log: Logged, bounds: Bounds) -> Policy:
+def _uneven(log: Log) -> bool:
+    """Weighted by propensity, since options and feedback may both change with time and yet be unrelated."""
+    drawn = ~np.isnan(log.propensity)
+    fed, action = ~np.isnan(log.reward[drawn]), combined(log.action.codes[drawn])
+    excess = (fed - fed.mean()) / log.propensity[drawn]
+    sums, squares = np.bincount(action, excess), np.bincount(action, excess**2)
+    return bool((sums**2 > special.chdtri(1, _UNEVEN / len(sums)) * squares).any())
+
+
+def _policy(log: Logged, bounds: Bounds, served: bool, uneven: bool) -> Policy:
     same = Logged(log.rewards, np.ones(len(log.rewards)), log.fitted, log.fitted, log.units)
-    return Policy(len(log.rewards), evaluate(same, bounds).snips, evaluate(log, bounds), bounds == SHARE)
+    value = evaluate(log, bounds, supported=not served)
+    return Policy(len(log.rewards), evaluate(same, bounds).snips, value, bounds == SHARE, served, uneven)

@@ -60,7 +60,11 @@ def study(log: Log, sample: Sample | None, report: Report, listener: Listener) -
 def _units(log: Log, times: Floats, listener: Listener) -> Ints:
     tasks = log.task.codes
     units = combined(tasks, log.episode.codes * (tasks == 0))
-    return units if units.any() else _stretches(times, listener)
+    if not units.any():
+        return _stretches(times, listener)
+    if (nameless := (log.policy.codes > 0) & (tasks == 0)).any():  # only some clients name an episode
+        units[nameless] = units.max() + 1 + _stretches(times[nameless], listener)
+    return units
 
 
 def _stretches(times: Floats, listener: Listener) -> Ints:
@@ -80,7 +84,9 @@ def _locked(scene: Scene, report: Report) -> dict[str, Numbers]:
     for one in lock_in(scene):
         marks[one.kind][one.history] = True
         context = log.context.names[log.context.codes[one.decision]] if found.by_context else ""
-        where = f"In context {one_line(context, 60)}: " if context else ""
+        traffic = log.policy.names[log.policy.codes[one.decision]].partition(" ")[0]
+        parts = [f"{traffic} traffic"] * bool(traffic) + [f"context {one_line(context, 60)}"] * bool(context)
+        where = f"In {', '.join(parts)}: " if parts else ""
         report(_finding(log, one.kind, one.decision, where + one.detail, _row(log, one.decision)))
     watched = scene.judged & (scene.offers.size > 1)
     marks |= {"locked": np.logical_or.reduce(list(marks.values())), "watched": watched}

@@ -13,7 +13,8 @@ from knowdo.scans.logs.limits import Loss
 from knowdo.scans.logs.sources import Source, opened, sources
 from knowdo.scans.logs.spill import NO_CONTENT
 from knowdo.scans.logs.traces import Traces
-from knowdo.scans.records import Episode
+from knowdo.scans.logs.trails import is_trail, read_trail
+from knowdo.scans.records import Episode, Served
 
 _STRAY = 0.01
 """An unreadable file with no more than this share of the bytes counts as one broken record."""
@@ -49,7 +50,10 @@ def read_logs(
     try:
         with closing(Traces(columns, listener.note)) as traces:
             for item in _items(found, known, traces, listener, faults):
-                if isinstance(item, Episode) and columns:
+                if isinstance(item, Served) or (isinstance(item, Episode) and item.lone):
+                    if columns:
+                        listener.note("--column does not apply to a guard's trail, whose roles are fixed.")
+                elif isinstance(item, Episode) and columns:
                     _note_gaps(item, columns, listener.note)
                 read = True
                 yield item
@@ -78,8 +82,11 @@ def _items(
 
         skip = Skips(source.name, listener.skip)
         try:
-            with opened(source, skip) as file:
-                yield from LogFile(source.name, known, traces, skip, listener.note, advance).read(file)
+            if source.path and is_trail(source.path):
+                yield from read_trail(source.path, source.name, listener.note, advance)
+            else:
+                with opened(source, skip) as file:
+                    yield from LogFile(source.name, known, traces, skip, listener.note, advance).read(file)
         except InputError as error:
             if source.named:
                 raise

@@ -16,6 +16,7 @@ from knowdo.core.errors import InputError
 from knowdo.files.paths import expanded
 from knowdo.scans.logs.limits import Loss
 from knowdo.scans.logs.packing import Allowance, Damaged, packing_of, unpacked
+from knowdo.scans.logs.trails import goes_with_trail, is_trail
 
 _EXPORT = re.compile(
     rb'\xef\xbb\xbf"kind","file","place",|\{"kind": "\w+", "file": ".*?", "place": "'
@@ -43,6 +44,8 @@ def sources(paths: Sequence[str], skip: Callable[[str], None]) -> list[Source]:
             continue
         top = expanded(given)
         try:
+            if goes_with_trail(top):
+                continue
             status = top.stat()
         except (OSError, ValueError) as error:
             raise InputError(f"{_unreadable(top, error)} Check the path.") from None
@@ -83,11 +86,13 @@ def _walk(top: Path, skip: Callable[[str], None]) -> Iterator[tuple[Path, os.sta
                 continue
             path = Path(folder, name)
             try:
+                if goes_with_trail(path):
+                    continue
                 status = path.stat()
             except OSError as error:
                 skip(Loss(_unreadable(path, error)))
                 continue
-            if stat.S_ISREG(status.st_mode) and not is_export(path):
+            if stat.S_ISREG(status.st_mode) and (is_trail(path) or not is_export(path)):
                 yield path, status
 
 
