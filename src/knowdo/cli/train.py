@@ -29,6 +29,7 @@ _FIGURES = {
     "three_way_accuracy": "Right about the class",
     "three_way_majority": "  always the commonest class",
     "calibration_error": "Expected calibration error",
+    "corrections_accuracy": "Right about unseen corrections",
 }
 
 
@@ -42,7 +43,9 @@ def gate(
     out: Annotated[Path, Option(metavar="DIR", help="The folder for gate.json; a gate there is replaced.")],
     data: Annotated[
         list[Path] | None,
-        Option(metavar="FILE", help="Your own labels; repeatable. Default: generated tasks."),
+        Option(
+            metavar="FILE", help="Your own labels, or a guard's trail; repeatable. Default: generated tasks."
+        ),
     ] = None,
     column: Column = None,
     embedder: Annotated[
@@ -106,6 +109,6 @@ def _lines(trained: "Gate") -> Iterator[str]:
         yield "This gate is not clearly better than chance. Give it more rows before you rely on it."
     prior = Figure(held_out["majority"]).number(1 - basis.rows["internal"] / total)
     yield f"Its chances assume that {prior} of requests need a tool, as in these labels."
-    if basis.source == "built-in":
+    if basis.source == "built-in" and "corrections_accuracy" not in held_out:
         yield "It has seen generated tasks only. For your own requests, train it with --data."
     yield from (f"Note: {note}" for note in basis.notes)

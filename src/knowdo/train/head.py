@@ -29,9 +29,13 @@ class Examples:
     families: NDArray[np.str_]
     blocks: Sequence[int]
     """The sizes of the runs of features that are scaled together."""
+    weights: Floats
+    typical: Mask
+    """The rows that are a fair sample. Only these tune and calibrate the head."""
 
     def only(self, rows: Mask) -> "Examples":
-        return Examples(self.features[rows], self.labels[rows], self.families[rows], self.blocks)
+        own = self.features[rows], self.labels[rows], self.families[rows]
+        return Examples(*own, self.blocks, self.weights[rows], self.typical[rows])
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ def fit(examples: Examples, seed: int) -> Head:
         for held in _folds(examples, seed):
             weights, biases = _regress(examples.only(~held), penalty)
             scores[held] = examples.features[held] @ weights.T + biases
-        trials.append((*_calibrate(scores, examples.labels), penalty))
+        trials.append((*_calibrate(scores[examples.typical], examples.labels[examples.typical]), penalty))
     _, scale, offsets, penalty = min(trials, key=lambda trial: trial[0])
     return Head(*_regress(examples, penalty), scale, offsets, penalty)
 
@@ -72,7 +76,10 @@ def _folds(examples: Examples, seed: int) -> Iterator[Mask]:
     classes: dict[str, set[int]] = defaultdict(set)
     for family, label in zip(examples.families.tolist(), examples.labels.tolist(), strict=True):
         classes[family].add(label)
-    order = sorted(classes, key=lambda family: (sorted(classes[family]), derive(seed, "fold", family)))
+    fair = set(examples.families[examples.typical].tolist())
+    order = sorted(
+        classes, key=lambda name: (name not in fair, sorted(classes[name]), derive(seed, "fold", name))
+    )
     for fold in range(FOLDS):
         yield np.isin(examples.families, order[fold::FOLDS])
 
@@ -85,7 +92,7 @@ def _regress(examples: Examples, penalty: float) -> tuple[Floats, Floats]:
         [part.sum() ** -0.5 if part.sum() > 1e-12 else 0.0 for part in variances], examples.blocks
     )
     model = LogisticRegression(C=1 / penalty, max_iter=1000)
-    model.fit((examples.features - centre) * gains, examples.labels)
+    model.fit((examples.features - centre) * gains, examples.labels, examples.weights)
     weights = model.coef_ * gains
     biases = model.intercept_ - weights @ centre
     if len(weights) == 1:
