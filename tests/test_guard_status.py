@@ -114,13 +114,17 @@ def test_only_the_latest_decisions_are_read():
 
 
 def test_sides_that_never_ran_together_are_not_compared():
-    for n in (4, 100):
-        path = written(
-            [(entry(side), float(side == "guarded")) for side in ("holdout", "guarded") for _ in range(n)],
-            f"g{n}",
-        )
-        found = summary(path, holdout=0.5)
-        assert found["reward"]["difference"]["value"] is None and found["reward"]["guarded"]["value"] == 1
+    found = summary(written([(entry("holdout", holdout=1), 0.0), (entry(holdout=0), 1.0)]), holdout=0.5)
+    assert found["reward"]["difference"]["value"] is None and found["reward"]["guarded"]["value"] == 1
+
+
+def test_only_the_latest_remedies_are_compared():
+    rows = [
+        (entry(side, stack=stack), float(side == best))
+        for stack, best in (("old", "holdout"), ("new", "guarded"))
+        for side in ("guarded", "holdout")
+    ]
+    assert summary(written(rows), holdout=0.5)["reward"]["difference"]["value"] == 1
 
 
 def test_rewards_that_go_missing_on_one_side_prove_nothing():
@@ -188,7 +192,7 @@ def test_steady_traffic_seldom_alarms(length):
     assert alarms.max() <= 8
 
 
-@pytest.mark.parametrize("shares", [(0.0, 0.3), (0.05, 0.5), (0.5, 0.1), (0.3, 0.0)])
+@pytest.mark.parametrize("shares", [(0.0, 0.3), (0.1, 0.15), (0.5, 0.1), (0.3, 0.0)])
 def test_a_change_of_share_along_with_the_reward_is_no_effect(shares):
     rng, steps = (
         np.random.default_rng(0),

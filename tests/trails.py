@@ -23,7 +23,7 @@ def entry(traffic="guarded", kind="choice", **more):
         usual |= {"choice": "route", "options": OPTIONS, "proposed": "billing", "sent": "billing"}
     if kind == "tools":
         usual |= {"tools": (SEARCH,)}
-    return Entry("openai", "m", traffic, kind, **usual | {"seconds": 0.2} | more)
+    return Entry("chat", "m", traffic, kind, **usual | {"seconds": 0.2, "holdout": 0.5} | more)
 
 
 def record(store, rows, **settings):
@@ -59,6 +59,7 @@ def routed(n, seed=0, holdout=0.0, chances=(1 / 3,) * 3, budget=0.5, side="guard
             one = entry("shadow", would=drawn, propensity=float(mixed[at]), **did)
         else:
             one = entry(sent=drawn, propensity=float(mixed[at]), **did)
+        one.holdout = holdout
         yield one, float(rng.random() < MEANS[one.sent])
 
 
@@ -66,6 +67,7 @@ def simulated(rng, n, effect=0.0, length=1, share=0.2, base=0.4, fed=1.0, shift=
     """A window in which an episode's decisions are alike. `share` and `base` may differ by episode."""
     units = np.sort(rng.integers(0, n // length, n)) if length > 1 else np.arange(n)
     held = (rng.random(n // length) < share)[units]
+    shares = np.broadcast_to(share, n // length)[units]
     mood = rng.choice([-0.25, 0.25], n // length)[units] * (length > 1)
     chance = np.broadcast_to(base, n // length)[units] + mood + effect * ~held
     reward = np.where(rng.random(n) < fed, 1.0 * (rng.random(n) < chance), np.nan)
@@ -74,6 +76,7 @@ def simulated(rng, n, effect=0.0, length=1, share=0.2, base=0.4, fed=1.0, shift=
     one, size = np.ones(n, int), rng.lognormal(6, 1, n) * (1 + 2 * mood)
     names = {
         "traffic": Names(1 + held, [None, "guarded", "holdout"]),
+        "trial": Names(np.unique(shares, return_inverse=True)[1] * (shares > 0) + (shares > 0), []),
         "kind": Names(one, [None, "choice"]),
         "choice": Names(one, [None, "route"]),
         "episode": Names((1 + units) * (length > 1), []),

@@ -25,6 +25,9 @@ class Entry:
     traffic: Traffic
     kind: Literal["choice", "tools", "question", "other"]
     episode: str | None = None
+    stack: str = ""
+    holdout: float = 0.0
+    """The remedies with their settings, and the share of traffic that was being held out."""
     id: str = field(default_factory=_new_id)
     time: float = field(default_factory=time.time)
     choice: str | None = None

@@ -20,6 +20,10 @@ class Record:
     def __init__(self, case: Case, traffic: Traffic, parts: Parts) -> None:
         self._case, self._parts, self._hide = case, parts, hiding(_keys(case))
         self.entry = entry = Entry(case.dialect.name, case.model, traffic, "other", case.episode or None)
+        entry.stack, entry.holdout = (
+            parts.setup.stack,
+            0 if traffic == "shadow" else parts.setup.settings.holdout,
+        )
         entry.asked, entry.skipped = request_of(case.situation) or None, case.skipped
         if case.posed:
             entry.kind, entry.choice, entry.options = "choice", case.posed.name, case.posed.choice.options

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -51,11 +52,14 @@ class Setup:
     def fitting(self, kind: Kind) -> tuple[Layer, ...]:
         return tuple(layer for layer in self.layers if kind in layer.remedy.fits)
 
+    @cached_property
+    def stack(self) -> str:
+        return stacks.title({layer.remedy.name: stacks.stored(layer) for layer in self.layers})
+
     @property
     def about(self) -> str:
-        stack = stacks.title({layer.remedy.name: stacks.stored(layer) for layer in self.layers})
         target = without_secrets(self.agent.base_url) if self.agent.base_url else self.agent.model
-        return f"{stack or 'No remedy'} in front of {target}{', in shadow' * self.settings.shadow}."
+        return f"{self.stack or 'No remedy'} in front of {target}{', in shadow' * self.settings.shadow}."
 
 
 def configure(asked: Asked) -> Setup:

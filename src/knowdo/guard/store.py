@@ -21,15 +21,15 @@ _SCHEMA = f"""
 BEGIN;
 CREATE TABLE decisions (
     n INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, time REAL NOT NULL,
-    protocol TEXT, model TEXT, traffic TEXT, kind TEXT, episode TEXT,
+    protocol TEXT, model TEXT, traffic TEXT, kind TEXT, episode TEXT, stack TEXT, holdout REAL,
+    reward REAL, needs_tool INTEGER,
     choice TEXT, context TEXT, options TEXT,
     status INTEGER, outcome TEXT, proposed TEXT, sent TEXT, would TEXT, tools_called TEXT,
     chooser TEXT, changed INTEGER, propensity REAL, task_class TEXT, confidence REAL,
     acts TEXT, failure TEXT, skipped TEXT,
     calls INTEGER, input_tokens INTEGER, output_tokens INTEGER,
     added_calls INTEGER, added_input_tokens INTEGER, added_output_tokens INTEGER, seconds REAL,
-    asked TEXT, reply TEXT, said TEXT, toolset TEXT,
-    reward REAL, needs_tool INTEGER
+    asked TEXT, reply TEXT, said TEXT, toolset TEXT
 );
 CREATE TABLE toolsets (digest TEXT PRIMARY KEY, tools TEXT NOT NULL, last INTEGER NOT NULL);
 CREATE TABLE rewards (
@@ -47,9 +47,11 @@ COMMIT;
 
 
 def is_trail(path: Path) -> bool:
-    with suppress(OSError), path.open("rb") as file:
-        head = file.read(72)
-        return head.startswith(b"SQLite format 3\0") and int.from_bytes(head[68:], "big") == APPLICATION
+    """Through SQLite, since closing the file in any other way would drop this process's locks on it."""
+    address = f"{path.resolve().as_uri()}?mode=ro&immutable=1"
+    with suppress(sqlite3.Error), closing(sqlite3.connect(address, uri=True)) as db:
+        db.execute("PRAGMA writable_schema = ON")  # so that a file that is cut short is known too
+        return bool(db.execute("PRAGMA application_id").fetchone()[0] == APPLICATION)
     return False
 
 

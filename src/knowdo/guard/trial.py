@@ -5,15 +5,11 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import xlogy
 
 from knowdo.core.results import ROUGH_BELOW, Estimate
 from knowdo.guard.window import Mask, Window
 from knowdo.stats.intervals import SHARE, TAIL, Bounds
 from knowdo.stats.samples import apart, bounds_of
-
-_BREAK = 20.0  # twice the log likelihood ratio; a steady share passes it in about 1 of 1,000 trails
-_MOST_SPELLS = 50
 
 
 @dataclass(frozen=True)
@@ -64,56 +60,14 @@ class Trial:
 
 
 def sides(window: Window) -> Sides:
-    """The latest period with both sides and a steady share between them.
+    """The rows under the latest remedies and share that had both sides.
 
     Over a change of share, whatever else changed with time would pass for the guard's effect.
     """
-    guarded, holdout = window.side("guarded"), window.side("holdout")
-    rows = np.flatnonzero(guarded | holdout)
-    starts = rows[np.sort(np.unique(window.units[rows], return_index=True)[1])]
-    spell = _steady(holdout[starts])
-    if not spell or not len(begun := starts[_overlap(holdout[starts], spell)]):
-        return Sides(guarded, np.zeros_like(holdout))
-    # An episode belongs where it began. Its later rows count until the settings change.
-    over = spell.stop < len(starts)
-    running = np.arange(len(window)) < (starts[spell.stop] if over else len(window))
-    return Sides(
-        *(
-            own & running & np.isin(window.units, window.units[begun[own[begun]]])
-            for own in (guarded, holdout)
-        )
-    )
-
-
-def _steady(held: Mask) -> range | None:
-    spells = [range(len(held))]
-    for _ in range(_MOST_SPELLS):
-        if not spells:
-            break
-        spell = spells.pop()
-        if (own := held[spell.start : spell.stop]).all() or not own.any():
-            continue
-        if not (at := _break(own)):
-            return spell
-        spells += [spell[:at], spell[at:]]
-    return None
-
-
-def _break(held: Mask) -> int:
-    """Where the share most surely changes, or 0 if it is steady."""
-
-    def fit(hits: Any, n: Any) -> Any:
-        return xlogy(hits, hits / n) + xlogy(n - hits, 1 - hits / n)
-
-    n, total, before, hits = len(held), held.sum(), np.arange(1, len(held)), np.cumsum(held)[:-1]
-    gains = 2 * (fit(hits, before) + fit(total - hits, n - before) - fit(total, n))
-    return int(gains.argmax()) + 1 if gains.max() > _BREAK else 0
-
-
-def _overlap(held: Mask, spell: range) -> slice:
-    """A stretch of one side alone at either end may be too short to show as a break."""
-    turns = spell.start + np.flatnonzero(np.diff(held[spell.start : spell.stop]))
-    return slice(turns[0], turns[-1] + 2) if len(turns) > 1 else slice(0)
+    every, trials = Sides(window.side("guarded"), window.side("holdout")), window.names["trial"]
+    if not trials.given.any():
+        return Sides(every.guarded, np.zeros_like(every.holdout))
+    return every.only(trials.codes == trials.codes[trials.given][-1])
 
 
 def contrast(

@@ -18,8 +18,6 @@ MOST = 50_000
 Mask = NDArray[np.bool_]
 Ints = NDArray[np.int64]
 
-# A turn that a remedy played without any call has no usage to report.
-_TOKENS = "CASE WHEN calls = 0 AND chooser IS NOT NULL THEN ifnull({0}, 0) ELSE {0} END"
 _NUMBERS = {
     "n": "n",
     "time": "time",
@@ -29,13 +27,14 @@ _NUMBERS = {
     "tool_calls": "ifnull(json_array_length(tools_called), 0)",
     "calls": "calls",
     "added_calls": "added_calls",
-    "input_tokens": _TOKENS.format("input_tokens"),
-    "output_tokens": _TOKENS.format("output_tokens"),
+    "input_tokens": "input_tokens",
+    "output_tokens": "output_tokens",
     "added_tokens": "added_input_tokens + added_output_tokens",
     "seconds": "seconds",
 }
 _NAMES = {
     **{name: name for name in ("traffic", "kind", "choice", "proposed", "chooser", "task_class")},
+    "trial": "CASE WHEN holdout > 0 AND holdout < 1 THEN holdout || ' ' || stack END",
     "episode": "substr(episode, 1, 200)",
     "played": "CASE traffic WHEN 'shadow' THEN would ELSE sent END",
     "failure": "substr(failure, 1, 200)",

@@ -176,8 +176,8 @@ def _trial(found: Status, settings: GuardSettings) -> Section:
         verdict = Verdict("inconclusive", "Nothing shows yet whether the guard helps.", (_lack(settings),))
         return Section(name, "No comparison", verdict, tables)
     notes = (
-        f"It covers {found.compared.decisions:,} decisions {_span(found.compared)}, the latest period in "
-        "which both sides ran at a steady share.",
+        f"It covers {found.compared.decisions:,} decisions {_span(found.compared)}: those under the "
+        "latest remedies and share with which both sides ran.",
         "The interval is for one look. If you reload until it shows a difference, a false alarm is far more "
         "likely than 1 in 20, so decide beforehand when to read it.",
     )
