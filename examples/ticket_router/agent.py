@@ -57,7 +57,7 @@ def work(client: OpenAI, model: str, tickets: int, seed: int) -> None:
         regret += max(chances.values()) - chance
         resolved += reward
         unrouted += team is None
-    print(f"{tickets} tickets, {resolved} resolved, {unrouted} not routed. Regret: {regret:.1f}")
+    print(f"{tickets} tickets, {resolved} resolved, {unrouted} not routed. Regret: {regret:.2f}")
 
 
 def main() -> None:
