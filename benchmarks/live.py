@@ -58,9 +58,7 @@ def main() -> None:
         "guarded": (change["after"], guarded),
         "change": (change, [after - before for before, after in zip(bare, guarded, strict=True)]),
     }
-    print(
-        f"| Regret in {tickets} tickets | Audit, {change['n']} episodes | Live, {len(seeds)} seeds | Live minus audit |"
-    )
+    print(f"| Regret | Audit, {change['n']} episodes | Live, {len(seeds)} seeds | Live minus audit |")
     print("|---|---|---|---|")
     for name, (figure, values) in rows.items():
         audit = Estimate(*(figure[part] for part in ("value", "low", "high", "n")))

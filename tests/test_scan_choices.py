@@ -172,6 +172,17 @@ def test_propensities_that_cannot_carry_an_estimate_give_none(propensity, words)
     assert value(found, "random_snips") is None and words in said(found)
 
 
+def test_rewards_that_go_missing_for_one_option_give_no_estimate():
+    rows = skewed((0.4, 0.3, 0.3), 900)
+    lost = rows[0]["action"]
+    found = scanned(
+        table(
+            [row | {"reward": ""} if row["action"] == lost and at % 3 else row for at, row in enumerate(rows)]
+        )
+    )
+    assert value(found, "random_snips") is None and "more often for some options" in str(found)
+
+
 def test_the_random_policy_follows_each_rows_own_offer():
     rng, rows = np.random.default_rng(0), []
     for _ in range(3000):

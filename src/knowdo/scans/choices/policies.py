@@ -65,7 +65,7 @@ def policies(log: Log, times: Floats, units: Ints) -> dict[str, Policy]:
     reward, propensity, units = log.reward[rows], log.propensity[rows], units[rows]
     served = bool(log.policy.codes[rows].any())
     options = np.array(sorted(log.options)) if served else np.unique(log.action.codes[rows])
-    action, uneven = np.searchsorted(options, log.action.codes[rows]), served and _uneven(log)
+    action, uneven = np.searchsorted(options, log.action.codes[rows]), _uneven(log)
     context = combined(log.context.codes[rows])
     if not mostly_long(context, _FEWEST) or (context.max() + 1) * len(options) > _MOST_CELLS:
         context = np.zeros(len(rows), np.int64)
