@@ -4,6 +4,7 @@ import asyncio
 import json
 import sqlite3
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -68,7 +69,7 @@ def test_an_override_changes_the_choice_and_nothing_else(guarded, protocol, stre
     assert [row[name] for name in ("id", "proposed", "sent", "chooser", "propensity", "protocol")] == [
         *(heard.id, "billing", "legal", "explore", 1, protocol)
     ]
-    assert json.loads(row["acts"]) == [{"remedy": "explore", "did": "overrode"}]
+    assert json.loads(row["acts"]) == [{"remedy": "explore", "did": "overrode", "chance_of_best": 1}]
     if protocol != "chat":
         assert SIGNATURE in post(guard, guard.server.bodies[0], PATHS[protocol]).text
 
@@ -175,23 +176,26 @@ def test_a_closed_guard_passes_on_the_rate_limit_that_its_own_call_met(guarded):
 
 @pytest.mark.parametrize(("fail", "streamed"), [("open", False), ("open", True), ("closed", False)])
 @pytest.mark.parametrize("cause", ["unreadable", "raises", "refused", "slow"])
-def test_a_failing_remedy_fails_open_or_closed_and_is_counted(guarded, cause, fail, streamed):
+def test_a_failing_remedy_fails_open_or_closed_and_is_counted(guarded, monkeypatch, cause, fail, streamed):
     done = threading.Event()
 
     def answer(body):
         if "Answer: Yes" not in str(body):
-            return failure(400, "No tool_choice here") if "tool_choice" in body else loyal(body)
+            return failure(400, "Not like that") if "tool_choice" in body else loyal(body)
         return done.wait(5) and None if cause == "slow" else "Answer: Yes" if cause == "refused" else "Hm."
 
-    remedy, config = ("shuffle-labels", ARGUMENT) if cause == "raises" else ("tool-gate", None)
+    remedy, config = ("explore:budget=1", ARGUMENT) if cause == "raises" else ("tool-gate", None)
     guard = guarded(answer, remedy, config=config, fail=fail, remedy_timeout=0.05 if cause == "slow" else 9)
-    if cause == "raises":  # it cannot find the last action in a prompt that holds no history
-        guard.feedback(guard.complete(**routing())["decision_id"], 1)
-    got = eventually(lambda: (r := post(guard, routing(stream=streamed))) and rows()[-1]["failure"] and r)
+    monkeypatch.setattr("knowdo.remedies.explore.chances_of_best", None)
+    got = post(guard, routing(stream=streamed))
+    assert cause != "slow" or rows()[0]["input_tokens"] is None
     done.set()
     assert got.status_code == (200 if fail == "open" else 400 if cause == "refused" else 503)
     assert fail == "closed" or ('"route"' in got.text and rows()[-1]["changed"] == 0)
-    assert (rows()[-1]["failure"].partition(":")[0], rows()[-1]["chooser"]) == (remedy, None)
+    assert (rows()[-1]["failure"].partition(":")[0], rows()[-1]["chooser"]) == (
+        remedy.partition(":")[0],
+        None,
+    )
     assert query("SELECT value FROM counters WHERE name = 'remedy_failures'") == [{"value": 1}]
 
 
@@ -345,8 +349,10 @@ def test_a_function_can_be_guarded_and_a_closed_guard_says_so():
         ("--upstream URL --with try-all --with tool-gate", '[choice]\nkind = "tool"', "would never act"),
         ("--upstream URL", '[choice]\nkind = "actions"\nactions = ["a", "A"]', "each named once"),
         ("--upstream URL --set holdot=1", "", "Did you mean 'holdout'"),
-        ("--upstream URL --set price=cheap", "", "Write IN,OUT"),
+        ("--upstream URL --set price=cheap", "", "write it as IN,OUT"),
         ("--upstream URL", "[guard]\nholdout = 2", "guard.toml, [guard]: holdout = 2"),
+        ("--upstream URL", "[settings]\nshadow = true", "move shadow from [settings] to a [guard] table"),
+        ("--upstream URL", 'scenario = "gone.toml"', "copy it too"),
         ("--upstream URL --host 0.0.0.0", "", "Set KNOWDO_API_KEY"),
         ("--upstream URL --port PORT", "", "Address already in use"),
         ("--upstream URL --port 0 --out guard.toml", "", "Cannot keep the guard's state"),
@@ -386,3 +392,101 @@ def test_another_file_or_a_newer_format_is_left_as_it_is(guarded):
         query(f"PRAGMA {pragma}")
         with pytest.raises(knowdo.InputError, match=cause):
             guarded(loyal)
+
+
+@pytest.mark.parametrize("shadow", [False, True])
+def test_a_second_try_that_the_upstream_refuses_is_a_failure_in_shadow_too(guarded, shadow):
+    def answer(body):
+        return failure(400, "No") if len(body["messages"]) > 1 or body["model"] == "bad" else loyal(body)
+
+    guard = guarded(answer, "self-correct", "summary", config=ARGUMENT, shadow=shadow)
+    assert [post(guard, routing(model=name)).status_code for name in ("m", "bad")] == [200, 400]
+    guard.close()
+    assert [row["failure"] for row in rows()] == [
+        "self-correct: the upstream refused the changed request",
+        None,
+    ]
+
+
+def test_one_prompt_that_is_too_long_for_a_second_model_fails_no_other(guarded, serve):
+    refused = threading.Event()
+
+    def judge(body):
+        if "long" in prompt_of(body):
+            return failure(400, "prompt is too long")
+        return refused.wait(10) and "Answer: No"
+
+    second = serve(judge)
+    guard = guarded(lambda body: "7", f"verifier:model=openai:s,base_url={second.url}", fail="closed")
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(post, guard, {"model": "m", "messages": HELLO})
+        eventually(lambda: second.bodies)
+        assert (
+            post(guard, {"model": "m", "messages": [{"role": "user", "content": "long"}]}).status_code == 503
+        )
+        refused.set()
+        assert waiting.result().status_code == 200
+
+
+def test_closing_ends_the_calls_of_other_threads_and_records_them(guarded):
+    done = threading.Event()
+    guard = guarded(lambda body: done.wait(10) and None, drain=0)
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(guard.complete, **routing())
+        eventually(lambda: guard.server.bodies)
+        guard.close()
+        with pytest.raises(knowdo.InputError, match="closed"):
+            waiting.result(10)
+    done.set()
+    assert [row["outcome"] for row in rows()] == ["cancelled"]
+
+
+def test_a_route_that_only_ends_like_a_guarded_one_keeps_its_path(guarded):
+    guard = guarded(loyal)
+    post(guard, {}, "/threads/t1/messages")
+    guard.http_client().post("http://guard/v1beta/openai/chat/completions", json=routing())
+    assert guard.server.paths == ["/v1/threads/t1/messages", "/v1/chat/completions"] and len(rows()) == 1
+
+
+def test_a_follow_up_is_not_judged_without_its_conversation(guarded):
+    guard = guarded(lambda body: "Answer: Yes", "verifier")
+    guard.complete(model="m", messages=[*HELLO, {"role": "assistant", "content": "Done."}, *HELLO])
+    assert [(row["calls"], row["skipped"]) for row in rows()] == [(1, "a follow-up cannot be judged alone")]
+
+
+def test_a_long_stream_is_recorded_whole(guarded):
+    head, piece, rest = stream("chat", "abc").split("\n\n", 2)
+    guard = guarded(lambda body: Response("\n\n".join([head, *[piece] * 1000, rest]), headers=EVENTS))
+    post(guard, routing(stream=True))
+    assert rows()[0]["reply"] == "a" * 1000 + "bc"
+
+
+def test_a_call_that_cannot_be_forced_is_asked_for_in_words(guarded):
+    def answer(body):
+        if "tool_choice" in body:
+            return failure(400, "Thinking may not be enabled when tool_choice forces tool use.")
+        return loyal(body) if "Call one of your tools" in prompt_of(body) else "Paris."
+
+    guard = guarded(judging("chat", "Yes", answer), "tool-gate:draws=1", fail="closed")
+    assert guard.complete(**routing())["usage"]["total_tokens"] == 315 and rows()[0]["failure"] is None
+
+
+def test_a_tool_loop_is_costed_by_episode_and_its_later_turns_are_no_decisions(guarded):
+    def answer(body):
+        return loyal(body) if "tools" in body and len(body["messages"]) == 1 else "Paris."
+
+    guard = guarded(judging("chat", "No", answer), "tool-gate:draws=1", holdout=0.5)
+    for episode in range(30):
+        asked = routing(extra_headers={"x-knowdo-episode": str(episode)})
+        if (result := guard.complete(**asked))["choices"][0]["message"].get("tool_calls"):
+            heard = {"role": "tool", "tool_call_id": "call_0", "content": "Paris"}
+            result = guard.complete(**asked | {"messages": [*HELLO, result["choices"][0]["message"], heard]})
+        guard.feedback(result["decision_id"], 1)
+    found = guard.status()
+    assert [found["cost"]["tokens"][side]["value"] for side in ("guarded", "holdout", "difference")] == [
+        210,
+        210,
+        0,
+    ]
+    assert found["cost"]["tool_calls"]["difference"]["value"] == -1
+    assert (found["feedback"]["holdout"]["value"], found["overrides"]["guarded"]["value"]) == (1, 1)

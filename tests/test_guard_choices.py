@@ -107,6 +107,10 @@ def test_every_remedy_for_choices_runs_and_the_trail_has_what_the_client_got(gua
     assert sum(row["input_tokens"] for row in rows()) == 100 * len(guard.server.bodies)
 
 
+def test_shuffling_labels_that_the_prompt_does_not_hold_scrambles_nothing(guarded):
+    assert set(play(guarded(loyal, "shuffle-labels", config=ARGUMENT, fail="closed"), 12)) == {"billing"}
+
+
 def test_a_hint_reaches_the_upstream_with_the_rewards_so_far(guarded):
     guard = guarded(loyal, "summary", config=ARGUMENT)
     play(guard, 3, "billing")
@@ -136,13 +140,14 @@ def test_contexts_are_learnt_apart(guarded, by):
 )
 def test_stored_totals_give_remedies_the_history_that_an_audit_would(tmp_path_factory, steps):
     store, history = Store(prepare(tmp_path_factory.mktemp("state"))), History()
-    contexts = sorted({context for context, _, _ in steps})
+    contexts = list(dict.fromkeys(context for context, _, _ in steps))
     for context, action, reward in steps:
         memory.learn(store.db, "c", context, action, reward)
         history = history.then(action, reward, tuple(float(context == c) for c in contexts))
     kept = memory.informed(store.db, Choice(tuple(TEAMS)), "c", contexts[0], True).history
     store.close()
     assert (kept.counts, kept.binary, kept.steps) == (history.counts, history.binary, history.steps[-1:])
+    assert list(kept.counts) == list(history.counts)
     assert kept.totals == pytest.approx(history.totals, abs=1e-9)
     assert all(np.allclose(kept.moments[action], square) for action, square in history.moments.items())
     rewards = np.array([reward for _, _, reward in steps])
@@ -158,6 +163,7 @@ def test_stored_totals_give_remedies_the_history_that_an_audit_would(tmp_path_fa
     [
         reply("chat", "Which invoice do you mean?"),
         reply("chat", calls=[("lookup", {})]),
+        reply("chat", calls=[("route", {"team": ["billing"]})]),
         reply("chat", calls=[("route", {"team": "billing"}), ("route", {"team": "infra"})]),
         reply("chat", calls=[("route", {"team": "human"})]),
     ],
@@ -241,6 +247,9 @@ def test_another_tool_gets_arguments_that_fit_it(guarded, schema, arguments, cal
     [
         ("Invoices go to billing.\nACTION=**Billing**", "Invoices go to billing.\nACTION=**legal**"),
         ("billing", "legal"),
+        ("Why.\nAction: the billing team\nNote: keep", "Why.\nAction: the legal team\nNote: keep"),
+        ("**ACTION:** payroll\nINPUT: 7", "**ACTION:** legal\nINPUT: 7"),
+        ("Plan.\nNEXT ACTION: call Bob", "Plan.\nNEXT ACTION: call Bob"),
         ("ACTION: infra\nNo, wait.\nACTION: payroll", "ACTION: infra\nNo, wait.\nACTION: legal"),
         ("Billing handles invoices.", "Billing handles invoices."),
     ],
@@ -282,7 +291,7 @@ def test_feedback_counts_once_for_each_id(guarded):
         ('{"decision_id": "ID", "reward": 1e300}', 400, "reward"),
         ('{"decision_id": "ID", "rewrd": 1}', 400, "unknown key 'rewrd'"),
         ('{"decision_id": "\\ud800", "reward": 1}', 400, "decision_id"),
-        ('{"decision_id": "ID", "reward": 1, "needs_tool": true}', 400, "that was none"),
+        ('{"decision_id": "ID", "reward": 1, "needs_tool": true}', 400, "offered tools"),
         ('{"reward": 1}', 400, "'decision_id' is missing"),
     ],
 )
@@ -349,3 +358,18 @@ def test_the_holdout_is_untouched_teaches_nothing_and_keeps_an_episode_on_one_si
         guard.complete(**routing(extra_headers={"x-knowdo-episode": f"e{episode}"}))
     placed = {(row["episode"], row["traffic"]) for row in rows()[120:]}
     assert len(placed) == len(dict(placed)) and set(dict(placed).values()) == {"guarded", "holdout"}
+
+
+@pytest.mark.parametrize(
+    ("right", "typo", "why"),
+    [
+        ('"route"', '"rout"', "offers no tool 'rout'"),
+        ('"team"', '"teem"', "has no argument 'teem'"),
+        (str(TEAMS), str(TEAMS).title(), "fewer than two"),
+        ("billing", "biling", "outside choice.actions"),
+    ],
+)
+def test_a_typo_in_the_choice_is_named_in_the_trail_and_once_in_the_log(guarded, caplog, right, typo, why):
+    caplog.set_level("INFO", "knowdo.guard")
+    play(guarded(loyal, "explore", config=ARGUMENT.replace(right, typo)), 2)
+    assert all(why in row["skipped"] for row in rows()) and caplog.text.count(why) == 1

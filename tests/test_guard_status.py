@@ -201,3 +201,10 @@ def test_a_change_of_share_along_with_the_reward_is_no_effect(shares):
     found = [trial(window := simulated(rng, 2000, **steps), sides(window)) for _ in range(40)]
     assert sum(one.verdict != "inconclusive" for one in found) <= 5
     assert np.median([one.reward.difference.n for one in found]) > 950
+
+
+def test_an_outage_and_rewards_that_taught_nothing_are_shown_and_dilute_no_rate():
+    later = entry(after_call=True, proposed=None, sent=None), 1.0
+    path = written([(entry(chooser="explore"), None), later, (entry(outcome="error", sent=None), None)])
+    assert summary(path)["overrides"]["guarded"]["value"] == 1
+    assert "1 of 3 requests ended in an error" in text(path) and "1 rewards taught nothing" in text(path)

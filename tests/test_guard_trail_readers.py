@@ -148,8 +148,11 @@ def test_an_empty_or_damaged_trail_is_refused_in_a_line(cli):
 
 
 def test_the_latest_correction_of_a_question_wins_and_the_unusable_are_counted():
-    after = ({"remedy": "tool-gate", "did": "after a call"},)
-    rows = [corrected("Stock?", False), corrected(" stock? ", True), corrected("Stock?", False, acts=after)]
+    rows = [
+        corrected("Stock?", False),
+        corrected(" stock? ", True),
+        corrected("Stock?", False, after_call=True),
+    ]
     (task,), notes = corrections([written([*rows, corrected(None, True)])])
     assert task.task_class == "external" and task.tools[0]["function"]["name"] == "search"
     assert len(notes) == 3 and all(note.startswith("Left out 1 ") for note in notes)

@@ -84,7 +84,13 @@ def simulated(rng, n, effect=0.0, length=1, share=0.2, base=0.4, fed=1.0, shift=
         "chooser": Names(1 * (rng.random(n) < 0.3 + mood), [None, "explore"]),
         "task_class": Names(rng.integers(1, 3, n), [None, "internal", "external"]),
     }
-    numbers = {"time": np.arange(n), "ended": one, "reward": reward, "calls": 1 + rng.poisson(0.2, n)}
+    numbers = {
+        "time": np.arange(n),
+        "ended": one,
+        "aside": 0 * one,
+        "reward": reward,
+        "calls": 1 + rng.poisson(0.2, n),
+    }
     numbers |= {"input_tokens": size, "output_tokens": size / 9, "seconds": rng.lognormal(0, 1, n)}
     numbers |= {"tool_calls": rng.poisson(0.5, n), "added_calls": 0 * one, "added_tokens": 0 * one}
     return Window({name: own.astype(float) for name, own in numbers.items()}, names, units)

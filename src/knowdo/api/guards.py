@@ -8,7 +8,6 @@ from typing import Any, Self
 
 import httpx2
 
-from knowdo.analysis.prices import prices
 from knowdo.core.errors import InputError, KnowdoError, one_line
 from knowdo.guard.embedded import Embedded, Transport
 from knowdo.guard.passage import ID_HEADER
@@ -35,9 +34,10 @@ class Guard:
         out: str | PathLike[str] | None = None,
     ) -> None:
         config_path, folder = (None if path is None else Path(path) for path in (config, out))
+        if isinstance(model, str) and model.startswith(("http://", "https://")):
+            raise InputError("A URL is no model. Write Guard(upstream=URL).")
         name = None if model is None else model_name(model)
         self._setup = configure(Asked(name, upstream, config_path, remedies, settings or {}, folder))
-        prices(self._setup.settings.price, ())
         self._embedded = Embedded(self._setup, model if callable(model) else None)
         self._client = httpx2.Client(transport=Transport(self._embedded), base_url="http://guard/v1")
 

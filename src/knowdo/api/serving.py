@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-from knowdo.analysis.prices import prices
 from knowdo.guard import server
 from knowdo.guard.exchange import Answer, as_json
-from knowdo.guard.setup import Asked, Setup, configure
+from knowdo.guard.setup import Asked, Setup
 
 _HTML = (
     ("content-type", "text/html; charset=utf-8"),
@@ -15,10 +14,8 @@ _HTML = (
 
 
 def serve(asked: Asked, host: str, port: int, workers: int) -> bool:
-    setup = configure(asked)
-    prices(setup.settings.price, ())
     pages = {"/": _page, "/status": _page, "/status.json": _summary}
-    return server.serve(asked, setup, host, port, workers, pages)
+    return server.serve(asked, host, port, workers, pages)
 
 
 def _page(path: Path, setup: Setup) -> Answer:

@@ -28,16 +28,15 @@ class Choice:
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Other ways to name an option, such as the text that stands behind its letter."""
     illegal: tuple[str, ...] = ()
-    """What a model that is scored may also name, though it is not an option, such as a taken square.
-
-    In a guard, the governed options that this request does not offer.
-    """
+    """What a model that is scored may also name, though it is not an option, such as a taken square."""
     features: tuple[float, ...] = ()
     """The context of this choice, as numbers."""
     board: str = ""
     """A tic-tac-toe position, row by row: X for the chooser, O for the opponent, a dot if free."""
     awaited: tuple[str, ...] = ()
     """Options that have been played, and whose first reward is still to come."""
+    live: bool = False
+    """In a guard, where the options may vary by request and the prompt need not tell the history."""
 
     @property
     def in_text(self) -> bool:

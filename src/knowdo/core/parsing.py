@@ -119,6 +119,17 @@ def find_answer(text: str, options: Sequence[str], marker: str = "ACTION") -> tu
     return (found[0], start) if found and _settled(text, start, found, options) else None
 
 
+def option_span(text: str, options: Sequence[str]) -> tuple[int, int] | None:
+    """Where the option that `find_answer` reads is written, without its decoration."""
+    if not (answer := find_answer(text, options)) or not (found := _option_at(text, answer[1], options)):
+        return None
+    option, end = found
+    if text[end - len(option) : end].casefold() == option.casefold():
+        return end - len(option), end
+    number = _ONE_NUMBER.search(text, answer[1], end)
+    return number.span() if number else None
+
+
 def _in_prose(text: str, match: re.Match[str]) -> bool:
     """Whether this is the ordinary word, as in "my reason for this action:" or "previous action:"."""
     before = text[max(0, match.start() - 12) : match.start()]

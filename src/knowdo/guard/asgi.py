@@ -95,6 +95,8 @@ class App:
     async def _answer(self, incoming: Incoming, send: Send) -> None:
         try:
             answer = await handle(incoming, self._parts)
+        except asyncio.CancelledError:  # the drain ran out, or the client is gone and hears nothing
+            raise Refusal(503, "shutting_down", "The guard is stopping. Try again.", _SOON) from None
         except Exception as error:
             self._parts.warn(f"A request failed inside the guard: {type(error).__name__}.")
             raise Refusal(500, "guard_failed", f"The guard failed ({type(error).__name__}).") from None
@@ -166,7 +168,7 @@ async def _while_connected(work: Awaitable[None], receive: Receive) -> None:
     watch.add_done_callback(lambda _: task.cancel())
     try:
         await task
-    except asyncio.CancelledError:
+    except (asyncio.CancelledError, Refusal):
         if not watch.done():
             raise
     finally:

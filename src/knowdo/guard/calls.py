@@ -3,6 +3,7 @@
 import asyncio
 import json
 from dataclasses import dataclass, replace
+from functools import partial
 
 from knowdo.core.agent import Situation
 from knowdo.core.calls import Json, Reply, Request
@@ -14,6 +15,10 @@ from knowdo.guard.replies import read, refused
 from knowdo.models.http import MAX_REPLY_BYTES
 from knowdo.wire.common import obj
 from knowdo.wire.dialects.usage import summed
+
+REJECTIONS = (400, 413, 422)
+"""Statuses that blame the request."""
+_LONG = 100_000  # bytes, which take some milliseconds to read
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +32,12 @@ class Made:
     """It was the client's request, unchanged."""
     foreign: bool = False
     """A second model took it."""
+    lost: bool = False
+    """It was given up on, and may have been paid for."""
+
+    @property
+    def rejected(self) -> bool:
+        return self.answer is not None and self.answer.status in REJECTIONS
 
 
 class Calls:
@@ -72,14 +83,22 @@ class Calls:
             answer = await whole(await self.send(situation), MAX_REPLY_BYTES, or_refuse=True)
         except Refusal as refusal:
             answer = refused(self._case.incoming.path, refusal)
-        return self.finished(answer, self.is_plain(situation))
+        made = await self.finished(answer, self.is_plain(situation))
+        if made.rejected and (milder := _without_refused(situation, answer)):
+            self.made[self.made.index(made)] = Made(made.reply)
+            return await self.agent(milder)
+        return made
 
-    def finished(self, answer: Answer, plain: bool) -> Made:
-        self.made.append(made := Made(read(self._case.dialect, answer)[0], answer, plain))
+    async def finished(self, answer: Answer, plain: bool) -> Made:
+        reading = partial(read, self._case.dialect, answer)
+        long = isinstance(answer.body, bytes) and len(answer.body) > _LONG
+        reply, _ = await asyncio.to_thread(reading) if long else reading()
+        lost = reply.finish == "error" and (answer.status < 300 or answer.status == 504)
+        self.made.append(made := Made(reply, answer, plain, lost=lost))
         return made
 
     async def own(self, remedy: str, request: Request) -> Made:
-        case, foreign = self._case, remedy in self._seconds
+        case, foreign, lost = self._case, remedy in self._seconds, False
         self.sent += 1
         try:
             async with asyncio.timeout(self._timeout):
@@ -88,10 +107,10 @@ class Calls:
                 else:
                     reply = await self._upstream.ask(case.incoming, case.model, request)
         except TimeoutError:
-            reply = Reply(finish="error", detail=f"no reply in {self._timeout:g} s")
+            reply, lost = Reply(finish="error", detail=f"no reply in {self._timeout:g} s"), True
         except Refusal as refusal:
             reply = Reply(finish="error", detail=str(refusal))
-        self.made.append(made := Made(reply, foreign=foreign))
+        self.made.append(made := Made(reply, foreign=foreign, lost=lost))
         return made
 
     def outage(self) -> Made | None:
@@ -114,12 +133,23 @@ class Calls:
 
     def bill(self, entry: Entry, delivered: Made | None) -> None:
         """A call that the server refused costs no tokens. What any other cost without saying is unknown."""
-        paid = [made for made in self.made if made.reply.usage or made.reply.finish != "error"]
+        paid = [made for made in self.made if made.reply.finish != "error" or made.lost]
         added = [made for made in paid if made is not delivered]
-        entry.calls, entry.added_calls = self.sent, sum(made is not delivered for made in self.made)
-        entry.added_input_tokens, entry.added_output_tokens = _tokens(added)
-        if delivered and delivered.reply.usage:
-            entry.input_tokens, entry.output_tokens = _tokens(paid)
+        entry.calls, entry.added_calls = self.sent, max(self.sent - 1, 0)
+        known = len(self.made) == self.sent or not entry.added_calls
+        entry.added_input_tokens, entry.added_output_tokens = _tokens(added) if known else (None, None)
+        told = known and delivered and delivered.reply.usage
+        entry.input_tokens, entry.output_tokens = _tokens(paid) if told else (None, None)
+
+
+def _without_refused(situation: Situation, answer: Answer) -> Situation | None:
+    """As in an audit, a remedy does without a parameter of its own that the server will not take."""
+    said = answer.body if isinstance(answer.body, bytes) else b""
+    if situation.must_call and b"tool_choice" in said:
+        return replace(situation, must_call=False)
+    if situation.temperature is not None and b"temperature" in said:
+        return replace(situation, temperature=None)
+    return None
 
 
 def _tokens(calls: list[Made]) -> tuple[int, int] | tuple[None, None]:

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from urllib.parse import unquote
 
-from knowdo.core.agent import Situation
+from knowdo.core.agent import Kind, Situation
 from knowdo.core.calls import Json
 from knowdo.guard.choices import Posed, names_all, posed
 from knowdo.guard.exchange import Incoming, Refusal
@@ -58,10 +58,13 @@ def read_case(incoming: Incoming, setup: Setup) -> Case:
     dialect, body = DIALECTS[incoming.path], json_object(incoming.body)
     view = dialect.view(body)
     free = Situation(view.messages, tools=view.tools)
-    choice = _choice(view, setup, bool(setup.fitting(free.kind)))
+    found = posed(setup.governed, view) if setup.governed and view.messages else None
+    choice = _uncontested(found, view, setup, free.kind) if isinstance(found, Posed) else None
     situation = Situation(view.messages, choice.choice, view.tools) if choice else free
     layers = setup.fitting(situation.kind)
-    skipped = (view.hands_off or _settled(view, situation)) if layers else None
+    skipped = (view.hands_off or _exempt(view, situation)) if layers else None
+    if isinstance(found, str) and view.tools and not layers and setup.fitting("rewarded"):
+        skipped = found
     context = (
         _label(incoming, "context") or _found_in(request_of(situation), setup.contexts) if choice else ""
     )
@@ -71,23 +74,24 @@ def read_case(incoming: Incoming, setup: Setup) -> Case:
     )
 
 
-def _choice(view: View, setup: Setup, contested: bool) -> Posed | None:
-    """`contested`: some remedy would act on the request if it were not the governed choice."""
-    found = posed(setup.governed, view) if setup.governed and view.messages else None
-    if found and contested:
-        plain = not found.choice.in_text or names_all(view, found.choice.options)
-        return found if plain and setup.fitting("rewarded") else None
-    return found
+def _uncontested(found: Posed, view: View, setup: Setup, otherwise: Kind) -> Posed | None:
+    """None if the remedies for the other kind of turn have the better claim."""
+    if not setup.fitting(otherwise):
+        return found
+    plain = not found.choice.in_text or names_all(view, found.choice.options)
+    return found if plain and setup.fitting("rewarded") else None
 
 
-def _settled(view: View, situation: Situation) -> str | None:
-    """What the client has decided itself is not a remedy's to decide."""
+def _exempt(view: View, situation: Situation) -> str | None:
+    """Why this turn is not one for remedies to decide."""
     if situation.kind == "tools" and view.tool_choice != "auto":
         return "the client set tool_choice"
     if situation.kind == "question" and view.structured:
         return "the reply must be JSON"
     if situation.kind == "question" and view.messages[-1]["role"] != "user":
         return "no question was asked"
+    if situation.kind == "question" and any(message["role"] == "assistant" for message in view.messages):
+        return "a follow-up cannot be judged alone"
     return None
 
 

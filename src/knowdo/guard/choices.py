@@ -9,12 +9,12 @@ from typing import Any
 
 from knowdo.core.agent import Choice
 from knowdo.core.calls import Json, Reply, ToolCall
-from knowdo.core.parsing import exact_option, find_answer, parse_action
+from knowdo.core.parsing import exact_option, option_span, parse_action
 from knowdo.runs.options import Governed
 from knowdo.wire.common import obj, objects, text_of
 from knowdo.wire.dialects.base import View
 
-_MARKED = re.compile(r"(?<![^\W_])ACTION[ \t*_`]{0,8}[=:][^\n]*")
+_MARKED = re.compile(r"^[ \t*_`#>-]{0,8}ACTION[ \t*_`]{0,8}[=:][*_`]{0,3}[ \t]*(.*)", re.M)
 _MOST_PARTS = 256
 
 
@@ -29,24 +29,27 @@ class Posed:
     """What the argument's schema allows, if it says."""
 
 
-def posed(governed: Governed, view: View) -> Posed | None:
+def posed(governed: Governed, view: View) -> Posed | str:
+    """Or why not, in words that show up a typo in the configuration."""
     schemas = {tool["function"]["name"]: obj(tool["function"].get("parameters")) for tool in view.tools}
     actions = tuple(governed.actions or schemas)
     if governed.kind == "actions":
-        return Posed(Choice(actions), "actions", schemas)
+        return Posed(Choice(actions, live=True), "actions", schemas)
     if view.tool_choice == "none":
-        return None
+        return "the client set tool_choice"
     if governed.tool and governed.argument:
         if (schema := schemas.get(governed.tool)) is None:
-            return None
-        tool = governed.tool, governed.argument
-        listed = tuple(_values(obj(obj(schema.get("properties")).get(governed.argument)), schema))
+            return f"the request offers no tool {governed.tool!r}"
+        properties, tool = obj(schema.get("properties")), (governed.tool, governed.argument)
+        if properties and governed.argument not in properties:
+            return f"the tool {governed.tool!r} has no argument {governed.argument!r}"
+        listed = tuple(_values(obj(properties.get(governed.argument)), schema))
         offered, name = set(map(str, listed)) or set(actions), ".".join(tool)
     else:
         tool, listed, offered, name = None, (), set(schemas), "tool"
-    options, absent = (tuple(a for a in actions if (a in offered) == wanted) for wanted in (True, False))
-    choice = Choice(options, tool=tool, by_tool=tool is None, illegal=absent)
-    return Posed(choice, name, schemas, listed) if len(options) > 1 else None
+    if len(options := tuple(action for action in actions if action in offered)) < 2:
+        return "the request offers fewer than two of choice.actions"
+    return Posed(Choice(options, tool=tool, by_tool=tool is None, live=True), name, schemas, listed)
 
 
 def _values(schema: Json, root: Json) -> Iterator[Any]:
@@ -78,6 +81,13 @@ def attempted(asked: Posed, reply: Reply) -> bool:
     return position(asked, reply) is not None
 
 
+def strayed(asked: Posed, reply: Reply) -> bool:
+    """Whether the reply gives the argument a value that the request allows and the configuration lacks."""
+    name, argument = asked.choice.tool or ("", "")
+    values = [(call.parsed() or {}).get(argument) for call in reply.tool_calls if call.name == name]
+    return any(value in asked.listed and str(value) not in asked.choice.options for value in values)
+
+
 def position(asked: Posed, reply: Reply) -> int | None:
     """Of the one call that holds the choice. None also if it names something legal that is not governed."""
     choice, calls = asked.choice, reply.tool_calls
@@ -88,6 +98,8 @@ def position(asked: Posed, reply: Reply) -> int | None:
     if len(found) != 1 or (arguments := calls[found[0]].parsed()) is None or choice.tool[1] not in arguments:
         return None
     value = arguments[choice.tool[1]]
+    if isinstance(value, list | dict):
+        return None
     ungoverned = (value is None or value in asked.listed) and exact_option(str(value), choice.options) is None
     return None if ungoverned else found[0]
 
@@ -105,16 +117,10 @@ def call_for(asked: Posed, call: ToolCall, action: str) -> tuple[str, str] | Non
     return None if schema.get("properties") else (action, "{}")
 
 
-def text_for(text: str, choice: Choice, action: str) -> str:
-    """The reply with its last action replaced, so that whatever read the old one reads the new."""
-    found = find_answer(text, choice.options)
-    if found and found[0] == action:
+def text_for(text: str, choice: Choice, action: str) -> str | None:
+    """The reply with its last action replaced, and the rest kept. None if it would not read as `action`."""
+    if parse_action(text, choice.options) == action:
         return text
-    if found:
-        named = re.compile(re.escape(found[0]), re.I)
-        changed = text[: found[1]] + named.sub(lambda _: action, text[found[1] :], 1)
-        if parse_action(changed, choice.options) == action:
-            return changed
-    marks = [*_MARKED.finditer(text)]
-    before = text[: marks[-1].start()] if marks else ""
-    return f"{before}ACTION{'=' if marks and marks[-1][0].startswith('ACTION=') else ': '}{action}"
+    spans = [option_span(text, choice.options), *(mark.span(1) for mark in [*_MARKED.finditer(text)][-1:])]
+    changed = (text[:start] + action + text[end:] for start, end in filter(None, spans))
+    return next((one for one in changed if parse_action(one, choice.options) == action), None)

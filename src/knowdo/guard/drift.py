@@ -66,7 +66,7 @@ def _measures(window: Window, own: Mask) -> Iterator[tuple[str, str, Floats]]:
     names, choices = window.names, window.names["choice"].codes
     if (proposing := own & names["proposed"].given).any():
         yield from _shares("proposed", names["proposed"], proposing & (choices == choices[proposing][-1]))
-    yield "overrides", "", names["chooser"].given.astype(float)
+    yield "overrides", "", np.where(window.decided, names["chooser"].given, np.nan)
     yield from _shares("class", names["task_class"], own & names["task_class"].given)
     if not np.isnan(window.numbers["reward"][own]).all():
         yield "reward", "", window.numbers["reward"]

@@ -4,21 +4,23 @@ import asyncio
 import threading
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import httpx2
 
 from knowdo.core.errors import InputError
 from knowdo.guard.exchange import Answer, Incoming, Refusal, Stream
-from knowdo.guard.parts import Parts
+from knowdo.guard.parts import Parts, settle
 from knowdo.guard.replies import DIALECTS
 from knowdo.guard.service import handle
 from knowdo.guard.setup import Setup
 from knowdo.models.function import Function
 
 T = TypeVar("T")
+_CALLER = "knowdo-caller"
+_CLOSED = "This guard is closed."
 
 
 class Embedded:
@@ -37,13 +39,14 @@ class Embedded:
         except BaseException:
             self.close()
             raise
-        self.parts, self.path = opened[0], opened[0].store.path.resolve()
+        self.parts, self.path = opened[0], opened[0].store.path
 
     def start(self, work: Callable[[], Awaitable[T]]) -> Future[T]:
         if not self._finish.alive:
-            raise InputError("This guard is closed.")
+            raise InputError(_CLOSED)
 
         async def run() -> T:
+            cast(asyncio.Task[T], asyncio.current_task()).set_name(_CALLER)
             return await work()
 
         return asyncio.run_coroutine_threadsafe(run(), self._loop)
@@ -56,6 +59,10 @@ def _close(loop: asyncio.AbstractEventLoop, thread: threading.Thread, opened: li
     async def finish() -> None:
         await asyncio.sleep(0)
         for parts in opened:
+            await settle(
+                {task for task in asyncio.all_tasks() if task.get_name() == _CALLER},
+                parts.setup.settings.drain,
+            )
             await parts.close()
 
     done = asyncio.run_coroutine_threadsafe(finish(), loop)
@@ -135,6 +142,8 @@ def _waiting(started: Future[Any]) -> Iterator[None]:
     """Whatever ends the wait, such as Ctrl-C, also ends the work."""
     try:
         yield
+    except CancelledError:
+        raise InputError(_CLOSED) from None
     except TimeoutError:
         raise httpx2.ReadTimeout("The guard gave no answer in time.") from None
     except Refusal as refusal:
@@ -152,7 +161,7 @@ def _incoming(request: httpx2.Request, body: bytes) -> Incoming:
     path, _, query = request.url.raw_path.decode("latin-1").partition("?")
     # A client may keep the base URL that it had before, which need not end in /v1.
     known = (route for route in DIALECTS if path.endswith(route.removeprefix("/v1")))
-    route = next(known, None) or (path[path.index("/v1/") :] if "/v1/" in path else f"/v1{path}")
+    route = path[path.rindex("/v1/") :] if "/v1/" in path else next(known, f"/v1{path}")
     headers = tuple(
         (name.decode("latin-1").lower(), value.decode("latin-1")) for name, value in request.headers.raw
     )

@@ -34,6 +34,8 @@ class Entry:
     """Names the governed choice, so that rewards for another never mix with its own."""
     context: str | None = None
     options: tuple[str, ...] = ()
+    after_call: bool = False
+    """The last message is a tool's result."""
     status: int | None = None
     outcome: str | None = None
     """Of the agent's reply: an audit's outcomes, or `cancelled`. None while it is on its way."""

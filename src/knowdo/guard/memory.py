@@ -15,6 +15,11 @@ from knowdo.files.scenario import MAX_CONTEXTS
 from knowdo.guard.store import Store
 
 _SET = "INSERT INTO state VALUES (?, ?) ON CONFLICT DO UPDATE SET value = excluded.value"
+# `place` keeps the order of first rewards, in which an audit lists the options too.
+_LEARN = (
+    "INSERT INTO rewards VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, (SELECT count(*) FROM rewards)) "
+    "ON CONFLICT DO UPDATE SET (count, total, mean, scatter, binary) = (?4, ?5, ?6, ?7, ?8)"
+)
 
 
 def recall(db: sqlite3.Connection, key: str) -> Any:
@@ -39,7 +44,7 @@ def learn(db: sqlite3.Connection, choice: str, context: str, action: str, reward
     count, total, mean, scatter, binary = row or (0, 0.0, 0.0, 0.0, True)
     spread = Spread(count, mean, scatter).joined(Spread(1, reward))
     values = spread.count, total + reward, spread.mean, spread.scatter, binary and reward in (0, 1)
-    db.execute("REPLACE INTO rewards VALUES (?, ?, ?, ?, ?, ?, ?, ?)", (*key, *values))
+    db.execute(_LEARN, (*key, *values))
     keep(db, f"last/{choice}", (action, reward))
 
 
@@ -51,7 +56,9 @@ def _within(context: str, known: list[str]) -> str:
 def informed(db: sqlite3.Connection, choice: Choice, name: str, context: str, contextual: bool) -> Choice:
     """The choice with the history that an audit would give it: one feature for each context, if any."""
     rows = db.execute(
-        "SELECT context, action, count, total, mean, scatter, binary FROM rewards WHERE choice = ?", (name,)
+        "SELECT context, action, count, total, mean, scatter, binary FROM rewards "
+        "WHERE choice = ? ORDER BY place",
+        (name,),
     ).fetchall()
     contexts = list(dict.fromkeys(row[0] for row in rows))
     context = _within(context, contexts)

@@ -8,6 +8,7 @@ from knowdo.guard.exchange import Upstream
 from knowdo.guard.setup import Setup
 from knowdo.guard.upstream import HttpUpstream
 from knowdo.models.function import Function
+from knowdo.models.http import HttpModel
 from knowdo.models.registry import subject
 from knowdo.models.settings import HttpSettings
 from knowdo.runs.cast import Named
@@ -25,7 +26,6 @@ def open_upstream(setup: Setup, function: Function | None, lends_key: bool) -> U
 
 class SecondModels:
     def __init__(self, named: Mapping[str, Named]) -> None:
-        self._named = named
         self._open = {remedy: _opened(one) for remedy, one in named.items()}
 
     def __contains__(self, remedy: str) -> bool:
@@ -34,12 +34,8 @@ class SecondModels:
     async def ask(self, remedy: str, request: Request) -> Reply:
         model = self._open[remedy]
         try:
-            return await model.complete(request)
+            return await (model.attempt if isinstance(model, HttpModel) else model.complete)(request)
         except KnowdoError as error:
-            # An audit's client gives up for good after an outage. A guard must try again next time.
-            if isinstance(self._named[remedy].settings, HttpSettings) and self._open[remedy] is model:
-                self._open[remedy] = _opened(self._named[remedy])
-                await model.close()
             return Reply(finish="error", detail=str(error))
 
     async def close(self) -> None:
@@ -48,6 +44,9 @@ class SecondModels:
 
 
 def _opened(named: Named) -> Model:
-    opener = subject(named.model, named.settings, named.base_url).open
+    settings = named.settings
+    if isinstance(settings, HttpSettings) and "retries" not in settings.model_fields_set:
+        settings = settings.model_copy(update={"retries": 0})  # a client is waiting
+    opener = subject(named.model, settings, named.base_url).open
     assert opener, "a classical policy is refused as a second model"
     return opener()

@@ -30,9 +30,12 @@ class Example:
 
 @dataclass(frozen=True)
 class Overrides:
-    """Over the decisions that have ended."""
-
     decisions: int
+    """Without requests that failed or have not ended, or turns that only follow up a tool's result."""
+    ended: int
+    errors: int
+    wasted_rewards: int
+    """For requests that posed the choice, and whose reply made none."""
     count: int
     rate: Estimate
     changed: Estimate
@@ -52,20 +55,24 @@ class Overrides:
 
 
 def overrides(db: sqlite3.Connection, window: Window, traffic: str) -> Overrides:
-    names, own = window.names, window.side(traffic) & window.ended
+    names, ended = window.names, window.side(traffic) & window.ended
+    own, rewarded = ended & window.decided, ~np.isnan(window.numbers["reward"])
     chooser = names["chooser"]
     acts, withheld = _acts(window, own)
     latest = window.numbers["n"][own & chooser.given][::-1][:_EXAMPLES]
     return Overrides(
         decisions=int(own.sum()),
+        ended=int(ended.sum()),
+        errors=int((ended & (window.numbers["failed"] > 0)).sum()),
+        wasted_rewards=int((ended & rewarded & names["kind"].are("choice") & ~names["sent"].given).sum()),
         count=int((own & chooser.given).sum()),
         rate=window.mean(chooser.given, own),
         changed=window.mean(window.numbers["changed"], own),
         by_remedy={name: (n, window.mean(chooser.are(name), own)) for name, n in chooser.counts(own).items()},
         acts=acts,
         moves=_moves(window, own & names["kind"].are("choice")),
-        failures=names["failure"].counts(own),
-        skipped=names["skipped"].counts(own),
+        failures=names["failure"].counts(ended),
+        skipped=names["skipped"].counts(ended),
         withheld=int(withheld.sum()),
         withheld_rate=window.mean(withheld, own & names["kind"].are("tools")),
         called_anyway=int(np.count_nonzero(window.numbers["tool_calls"][withheld])),

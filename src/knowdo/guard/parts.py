@@ -17,7 +17,7 @@ from knowdo.guard import counters, memory
 from knowdo.guard.entry import Traffic
 from knowdo.guard.models import SecondModels, open_upstream
 from knowdo.guard.setup import Setup
-from knowdo.guard.store import Store, prepare
+from knowdo.guard.store import Store, checkpoint, prepare
 from knowdo.guard.trail import Trail
 from knowdo.models.function import Function
 from knowdo.models.gate import Gate
@@ -39,9 +39,9 @@ class Parts:
         for layer in setup.layers:
             if layer.data and isinstance(gate := layer.data.content, Gate):
                 gate.classify("Is the embedder there?", ())
+        self.store = Store(prepare(setup.folder))
         self.seconds = SecondModels(setup.helpers)
         self.upstream = open_upstream(setup, function, lends_key)
-        self.store = Store(prepare(setup.folder))
         self.trail = Trail(self.store, setup.settings)
         self._salt = (
             memory.recall(self.store.db, "salt") if setup.settings.seed is None else setup.settings.seed
@@ -49,7 +49,7 @@ class Parts:
         self._fresh = np.random.default_rng()
         self._counts: Counter[tuple[str, tuple[str, ...]]] = Counter()
         self._background: set[asyncio.Task[None]] = set()
-        self._warned = -_QUIET
+        self._warned, self._mentioned = -_QUIET, set[str]()
         self._tidying = asyncio.create_task(self._tidy())
 
     def rng(self) -> Rng:
@@ -92,6 +92,12 @@ class Parts:
             self._warned = now
             LOG.warning("%s", self.redact(message))
 
+    def mention(self, message: str) -> None:
+        """Once. The messages are out of a fixed set."""
+        if message not in self._mentioned:
+            self._mentioned.add(message)
+            LOG.info("%s", message)
+
     def flush(self) -> None:
         if self._counts:
             with suppress(sqlite3.Error):
@@ -100,11 +106,8 @@ class Parts:
                 self._counts.clear()
 
     async def close(self) -> None:
-        self._tidying.cancel()
-        if self._background:
-            for task in (await asyncio.wait(self._background, timeout=self.setup.settings.drain))[1]:
-                task.cancel()
-        await asyncio.wait([self._tidying, *self._background])
+        await settle({self._tidying}, 0)
+        await settle(self._background, self.setup.settings.drain)
         self.flush()
         await self.seconds.close()
         await self.upstream.close()
@@ -115,8 +118,17 @@ class Parts:
             self.flush()
             more = False
             with suppress(sqlite3.Error):
-                more = self.trail.prune()
+                if not (more := self.trail.prune()):
+                    await asyncio.to_thread(checkpoint, self.store.path)
             await asyncio.sleep(0.01 if more else 1)
+
+
+async def settle(tasks: set[asyncio.Task[Any]], seconds: float) -> None:
+    """Those that do not end in time are cancelled."""
+    if tasks and (late := (await asyncio.wait(tasks, timeout=seconds))[1]):
+        for task in late:
+            task.cancel()
+        await asyncio.wait(late)
 
 
 def _state_key(layer: Layer) -> str:

@@ -4,20 +4,18 @@ import time
 from dataclasses import replace
 from functools import partial
 
-from knowdo.core.agent import Situation
-from knowdo.guard.calls import Calls, Made
+from knowdo.guard.calls import REJECTIONS, Calls, Made
 from knowdo.guard.case import Case
 from knowdo.guard.exchange import Answer, Refusal
 from knowdo.guard.parts import Parts
 from knowdo.guard.record import Record
 from knowdo.guard.relay import relayed
 from knowdo.guard.replies import amended, refused
-from knowdo.guard.ruling import RemedyFailed, Ruler, Ruling
+from knowdo.guard.ruling import REJECTED, UNWRITTEN, RemedyFailed, Ruler, Ruling
 from knowdo.guard.shadow import rehearse
 from knowdo.wire.dialects.base import Change
 
 ID_HEADER = "x-knowdo-decision-id"
-_REJECTED = (400, 413, 422)
 
 
 class Passage:
@@ -44,56 +42,49 @@ class Passage:
             self._entry.outcome = "error" if isinstance(error, Exception) else "cancelled"
             self._end(None)
             raise
+        if answer.status >= 500 and not self._entry.failure:
+            self._parts.warn(f"A request ended in HTTP {answer.status}. Check the upstream.")
         kept = (header for header in answer.headers if header[0] != ID_HEADER)
         return replace(answer, headers=(*kept, (ID_HEADER, self._entry.id)))
 
     async def _guarded(self) -> Answer:
         try:
-            ruling = await self._ruler.rule()
+            return await self._carried_out(await self._ruler.rule())
         except RemedyFailed as failure:
-            return await self._failed(str(failure))
-        self._record.decided(ruling.decision)
-        if cause := self._entry.failure:
-            if self._closed:
-                return await self._failed(cause, self._calls.outage())
-            self._warn(cause)  # the remedy has already fallen back on its own
-        if ruling.made:
-            return await self._ruled(ruling, ruling.made)
-        assert ruling.deferred
-        return await self._deferred(ruling.deferred)
+            return await self._failed(failure)
 
     async def _unguarded(self) -> Answer:
         if made := next((made for made in self._calls.made if made.plain), None):
             return self._as_it_came(made)
         return await self._passed(await self._calls.send(self._case.situation), plain=True)
 
-    async def _deferred(self, situation: Situation) -> Answer:
-        answer, plain = await self._calls.send(situation), self._calls.is_plain(situation)
-        if not plain and answer.status in _REJECTED and isinstance(answer.body, bytes):
-            return await self._rejected(self._calls.finished(answer, plain))
-        return await self._passed(answer, plain)
-
-    async def _ruled(self, ruling: Ruling, made: Made) -> Answer:
-        if not made.plain and made.answer and made.answer.status in _REJECTED:
-            return await self._rejected(made)
+    async def _carried_out(self, ruling: Ruling) -> Answer:
+        self._record.decided(ruling.decision)
+        blamed = self._ruler.blamed(ruling.decision)
+        if cause := self._entry.failure:
+            if self._closed:
+                raise RemedyFailed(cause, self._calls.outage())
+            self._warn(cause)  # the remedy has already fallen back on its own
+        if situation := ruling.deferred:
+            answer, plain = await self._calls.send(situation), self._calls.is_plain(situation)
+            if not plain and answer.status in REJECTIONS and isinstance(answer.body, bytes):
+                raise RemedyFailed(f"{blamed}: {REJECTED}", await self._calls.finished(answer, plain))
+            return await self._passed(answer, plain)
+        assert ruling.made
         try:
-            answer = self._amended(made, ruling.change)
+            answer = self._amended(ruling.made, ruling.change)
         except (ValueError, LookupError, TypeError, RecursionError):
-            return await self._failed(f"{self._blamed}: its decision could not be written into the reply")
+            raise RemedyFailed(f"{blamed}: {UNWRITTEN}") from None
         self._record.applied(ruling)
-        return self._delivered(answer, made)
+        return self._delivered(answer, ruling.made)
 
-    async def _rejected(self, made: Made) -> Answer:
-        return await self._failed(f"{self._blamed}: the upstream refused the changed request", made)
-
-    async def _failed(self, cause: str, error: Made | None = None) -> Answer:
-        """`error` is the upstream's own, which tells a client more than the guard's would."""
-        self._record.set_aside(cause)
+    async def _failed(self, failure: RemedyFailed) -> Answer:
+        self._record.set_aside(cause := str(failure))
         self._warn(cause)
         if not self._closed:
             return await self._unguarded()
-        if error:
-            return self._as_it_came(error)
+        if failure.error:
+            return self._as_it_came(failure.error)
         raise Refusal(
             503, "remedy_failed", f"The guard fails closed, and a remedy failed. {self._record.redact(cause)}"
         )
@@ -102,16 +93,16 @@ class Passage:
         """A reply that no remedy reads goes on as it comes."""
         self._entry.changed, self._entry.status = not plain, answer.status
         if isinstance(stream := answer.body, bytes):
-            return self._as_it_came(self._calls.finished(answer, plain))
+            return self._as_it_came(await self._calls.finished(answer, plain))
         if not self._record.write(last=False) and self._closed:
             await stream.close()
             raise _unrecorded()
         usage, finish = self._calls.usage_besides(None), partial(self._streamed, answer, plain)
         return replace(answer, body=relayed(stream, self._case.dialect, usage, finish))
 
-    def _streamed(self, answer: Answer, plain: bool, data: bytes, ended: bool) -> None:
+    async def _streamed(self, answer: Answer, plain: bool, data: bytes, ended: bool) -> None:
         """A client may hang up after the last event, so only the stream tells whether it was whole."""
-        made = self._calls.finished(replace(answer, body=data), plain)
+        made = await self._calls.finished(replace(answer, body=data), plain)
         self._record.replied(made.reply)
         if made.reply.finish == "error" and not ended:
             self._entry.outcome = "cancelled"
@@ -119,6 +110,8 @@ class Passage:
 
     def _as_it_came(self, made: Made) -> Answer:
         self._record.replied(made.reply)
+        if made.plain and made.rejected:  # the request was at fault before any remedy touched it
+            self._entry.failure = None
         return self._delivered(self._amended(made, None), made)
 
     def _amended(self, made: Made, change: Change | None) -> Answer:
@@ -149,10 +142,6 @@ class Passage:
                 return self._record.write(last=False)
             entry.skipped = "too many requests were in shadow"
         return self._record.write(last=True)
-
-    @property
-    def _blamed(self) -> str:
-        return self._entry.chooser or self._case.layers[-1].remedy.name
 
     def _warn(self, cause: str) -> None:
         self._parts.warn(f"A remedy failed {self._parts.setup.settings.fail}. {self._record.redact(cause)}")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from knowdo.core.agent import Decision
 from knowdo.core.calls import Reply
 from knowdo.guard.case import Case
-from knowdo.guard.choices import attempted
+from knowdo.guard.choices import attempted, strayed
 from knowdo.guard.entry import Entry, Traffic
 from knowdo.guard.exchange import CREDENTIALS
 from knowdo.guard.parts import Parts
@@ -25,6 +25,7 @@ class Record:
             0 if traffic == "shadow" else parts.setup.settings.holdout,
         )
         entry.asked, entry.skipped = request_of(case.situation) or None, case.skipped
+        entry.after_call = bool(case.view.messages) and case.view.messages[-1]["role"] == "tool"
         if case.posed:
             entry.kind, entry.choice, entry.options = "choice", case.posed.name, case.posed.choice.options
             entry.context = case.context or None
@@ -66,6 +67,8 @@ class Record:
         if posed and attempted(posed, reply):
             entry.proposed = entry.sent = action_in(reply, posed.choice)
             entry.outcome = "ok" if entry.sent else "invalid"
+        elif posed and self._case.layers and strayed(posed, reply):
+            entry.skipped = "the agent took an option outside choice.actions"
 
     def applied(self, ruling: Ruling) -> None:
         assert ruling.made
@@ -89,6 +92,8 @@ class Record:
         )
 
     def write(self, last: bool) -> bool:
+        if self.entry.skipped:
+            self._parts.mention(f"Remedies left a request alone: {self.entry.skipped}.")
         try:
             self._parts.trail.write(self.entry, self.redact, last)
         except sqlite3.Error as error:

@@ -1,6 +1,6 @@
 """Passing a stream on as it comes, while keeping a copy for the trail."""
 
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 
 from knowdo.core.calls import Json
 from knowdo.guard.exchange import Refusal, Stream
@@ -10,7 +10,9 @@ from knowdo.wire.dialects.base import Dialect
 from knowdo.wire.sse import Frames
 
 
-def relayed(stream: Stream, dialect: Dialect, usage: Json, finish: Callable[[bytes, bool], None]) -> Stream:
+def relayed(
+    stream: Stream, dialect: Dialect, usage: Json, finish: Callable[[bytes, bool], Awaitable[None]]
+) -> Stream:
     """On closing, `finish` is told what the upstream sent, and whether the upstream ended it."""
     copy, ended, closed = bytearray(), False, False
 
@@ -34,8 +36,8 @@ def relayed(stream: Stream, dialect: Dialect, usage: Json, finish: Callable[[byt
         if not closed:
             closed = True
             try:
-                finish(bytes(copy), ended)
-            finally:
                 await stream.close()
+            finally:
+                await finish(bytes(copy), ended)
 
     return Stream(chunks(), release)

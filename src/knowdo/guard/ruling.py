@@ -18,9 +18,17 @@ from knowdo.models.agents import action_in
 from knowdo.remedies.stack import Stack
 from knowdo.wire.dialects.base import Change
 
+UNWRITTEN = "its decision could not be written into the reply"
+REJECTED = "the upstream refused the changed request"
+
 
 class RemedyFailed(Exception):
     """Its text is the remedy's name, a colon, and why."""
+
+    def __init__(self, cause: str, error: Made | None = None) -> None:
+        """`error` is the upstream's own, which tells a client more than the guard's would."""
+        super().__init__(cause)
+        self.error = error
 
 
 @dataclass(frozen=True)
@@ -43,13 +51,19 @@ class Ruler:
 
     async def rule(self) -> Ruling:
         try:
-            return await self._rule()
+            ruling = await self._rule()
+            if made := next((made for made in self.calls.made if made.rejected and not made.plain), None):
+                raise RemedyFailed(f"{self.blamed(ruling.decision)}: {REJECTED}", made)
+            return ruling
         except RemedyFailed:
             raise
         except Exception as error:
             # Only our own messages are known to quote no text of the user's.
             why = one_line(error, 200) if isinstance(error, KnowdoError) else type(error).__name__
             raise RemedyFailed(f"{self._culprit(error)}: {why}") from error
+
+    def blamed(self, decision: Decision) -> str:
+        return decision.chooser or self.case.layers[-1].remedy.name
 
     async def _rule(self) -> Ruling:
         case, agent = self.case, ServedAgent(self.case, self.calls)
@@ -117,6 +131,8 @@ class Ruler:
             return Ruling(decision, None, made)
         if posed.choice.in_text:
             text = text_for(said.text if said and said.text else reply.text, posed.choice, action)
+            if text is None:
+                raise RemedyFailed(f"{self.blamed(decision)}: {UNWRITTEN}")
             return Ruling(decision, None, made, None if text == reply.text else Change(text))
         if action_in(reply, posed.choice) == action:
             return Ruling(decision, None, made, said)
@@ -127,8 +143,9 @@ class Ruler:
         only = tuple(tool for tool in self.case.view.tools if tool["function"]["name"] == action)
         told = await self.calls.agent(replace(self.case.situation, tools=only, must_call=True))
         if not attempted(posed, told.reply) or action_in(told.reply, posed.choice) != action:
-            who = decision.chooser or decision.acts[-1].remedy
-            raise RemedyFailed(f"{who}: the agent wrote no arguments for the tool that was chosen")
+            raise RemedyFailed(
+                f"{self.blamed(decision)}: the agent wrote no arguments for the tool that was chosen"
+            )
         return Ruling(decision, None, told)
 
     def _culprit(self, error: Exception) -> str:

@@ -12,7 +12,7 @@ from uvicorn.supervisors import Multiprocess
 from knowdo.core.errors import InputError
 from knowdo.guard.access import client_key
 from knowdo.guard.asgi import Draw, Worker
-from knowdo.guard.setup import Asked, Setup
+from knowdo.guard.setup import Asked, configure
 from knowdo.guard.store import prepare
 
 _LOGGING: dict[str, Any] = {
@@ -24,9 +24,9 @@ _LOGGING: dict[str, Any] = {
 }
 
 
-def serve(asked: Asked, setup: Setup, host: str, port: int, workers: int, pages: Mapping[str, Draw]) -> bool:
+def serve(asked: Asked, host: str, port: int, workers: int, pages: Mapping[str, Draw]) -> bool:
     """Until SIGTERM or Ctrl-C. False if a worker could not start; it has then said why."""
-    key = client_key(host)
+    setup, key = configure(asked), client_key(host)
     with _listening(host, port) as listener:
         path = prepare(setup.folder)
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"

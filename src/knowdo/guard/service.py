@@ -15,6 +15,10 @@ FEEDBACK = "/v1/feedback"
 # /v1 nor reach a guarded route under another spelling.
 _PATH = re.compile(r"/v1(?:/(?!\.\.?(?:/|$))(?:[\w.~:@,=+-]|%(?:3A|40|20))+)+", re.A | re.I)
 _MODEL_PATH = re.compile(r"/v1/models/(?!.*(?:\.|%2E){2})[\w.~:@/%+-]+", re.A | re.I)
+_LOST = (
+    "No such route. An OpenAI client's base URL ends in /v1, and an Anthropic client's just before that. "
+    f"Feedback goes to {FEEDBACK}."
+)
 _GUARDED = {path.casefold() for path in DIALECTS}
 
 
@@ -35,11 +39,16 @@ async def _routed(incoming: Incoming, parts: Parts) -> Answer:
             raise Refusal(405, "method_not_allowed", f"{FEEDBACK} takes POST.", (("allow", "POST"),))
         return _feedback(incoming, parts)
     known = _PATH.fullmatch(path) or (not posted and _MODEL_PATH.fullmatch(path))
-    if not known or not path.startswith("/v1/") or (posted and path.casefold() in _GUARDED):
+    if (
+        not known
+        or not path.startswith("/v1/")
+        or path.startswith("/v1/v1/")
+        or (posted and path.casefold() in _GUARDED)
+    ):
         raise Refusal(
             404,
             "not_found",
-            "No such route. An OpenAI client's base URL ends in /v1, an Anthropic one's before it.",
+            _LOST,
         )
     return await parts.upstream.send(incoming)
 

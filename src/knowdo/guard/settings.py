@@ -1,10 +1,13 @@
 """The settings of a guard: the `[guard]` table, or `--set`."""
 
+import re
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from knowdo.core.settings import Settings
+
+_PRICE = r" *\$?(?:[0-9]{1,12}(?:\.[0-9]*)?|\.[0-9]+) *"
 
 
 class GuardSettings(Settings):
@@ -31,8 +34,15 @@ class GuardSettings(Settings):
     remedy_timeout: float = Field(60.0, gt=0, le=1e6)
     """Seconds for a remedy's own call."""
     drain: int = Field(30, ge=0, le=86_400)
-    """Seconds that running requests get after SIGTERM."""
+    """Whole seconds that running requests get after SIGTERM."""
     price: str | None = None
     """Of a million input and output tokens, as IN,OUT, for the status page."""
     seed: int | None = None
     """Repeats the guard's draws, for requests that come one at a time."""
+
+    @field_validator("price")
+    @classmethod
+    def _two_numbers(cls, price: str | None) -> str | None:
+        if price is not None and not re.fullmatch(f"{_PRICE},{_PRICE}", price):
+            raise ValueError("write it as IN,OUT, such as 0.15,0.6")
+        return price

@@ -17,6 +17,7 @@ from knowdo.guard.settings import GuardSettings
 from knowdo.models.endpoint import endpoint, without_secrets
 from knowdo.models.registry import KINDS, model_name
 from knowdo.models.settings import BaselineSettings, HttpSettings, ModelSettings
+from knowdo.probes.registry import PROBES
 from knowdo.remedies.stack import Layer
 from knowdo.runs import stacks
 from knowdo.runs.cast import Named
@@ -68,6 +69,7 @@ def configure(asked: Asked) -> Setup:
     model, url = _target(asked, options)
     kind = KINDS[model.partition(":")[0]]
     own, model_values = _split(asked.settings, kind)
+    _check_filed(options, config)
     table = {key.replace("-", "_"): value for key, value in options.guard.items()}
     validated(GuardSettings, table, f"{config}, [guard]")
     settings = validated(GuardSettings, table | own, "Setting")
@@ -129,6 +131,17 @@ def _split(given: Mapping[str, Any], kind: type[ModelSettings]) -> tuple[Json, J
     return own, model
 
 
+def _check_filed(options: Options, config: Path | None) -> None:
+    """A `shadow` or `keep_text` in the wrong table must not pass unnoticed."""
+    kinds = (*KINDS.values(), *(probe.settings for probe in PROBES.values()))
+    known = {"base_url", *(name for kind in kinds for name in kind.model_fields)}
+    for key in options.settings:
+        if (name := key.rpartition(".")[2].replace("-", "_")) in GuardSettings.model_fields:
+            raise InputError(f"{config}: move {name} from [settings] to a [guard] table.")
+        if name not in known:
+            raise InputError(f"{config}: [settings] has an unknown key {key!r}.")
+
+
 def _measured(options: Options, kind: type[ModelSettings]) -> Json:
     """The model's settings in the file, if it is the same kind of model. The probes' are left."""
     if options.model and KINDS[options.model_named.partition(":")[0]] is not kind:
@@ -143,6 +156,11 @@ def _choice(options: Options) -> tuple[Governed | None, tuple[str, ...]]:
     needed = not options.choice or "contextual" in options.probes
     if not options.scenario or not (needed or options.scenario.exists()):
         return options.choice, ()
+    if not options.scenario.exists():
+        raise InputError(
+            f"The configuration's scenario, {options.scenario}, is missing. The guard takes its choice and "
+            "contexts from there, so copy it too, and set scenario to its path from the configuration."
+        )
     scenario = read_scenario(options.scenario)
     if options.choice:
         check_choice(options.choice, governed(scenario))

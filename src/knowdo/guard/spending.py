@@ -1,4 +1,4 @@
-"""What a decision takes, guarded and in the hold-out."""
+"""What an episode takes, guarded and in the hold-out. A remedy can change how many requests that is."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -17,16 +17,16 @@ _UNEVEN = 0.01  # by which the sides' shares without usage must surely differ to
 @dataclass(frozen=True)
 class Spending:
     costs: Mapping[str, Contrast]
-    """Of a decision: `tool_calls`, `calls`, `tokens`, `seconds` and `money`."""
+    """Of an episode: `tool_calls`, `calls`, `tokens`, `seconds` and `money`."""
     sure: Mapping[str, int]
     """The signs of the differences that hold when all are tried together."""
     added: Mapping[str, Estimate]
-    """The `calls` and `tokens` of a decision that went on replies that the client did not get."""
+    """The `calls` and `tokens` of an episode that went on replies that the client did not get."""
     unmetered: Contrast
     comparable: bool
     """Enough usage is known, and evenly enough, to compare tokens and money."""
     length: Contrast
-    """Decisions in an episode."""
+    """Requests in an episode."""
 
 
 def spending(window: Window, compared: Sides, price: tuple[float, float] | None) -> Spending:
@@ -39,7 +39,9 @@ def spending(window: Window, compared: Sides, price: tuple[float, float] | None)
         "seconds": numbers["seconds"],
         "money": (read * price[0] + written * price[1]) / 1e6 if price else np.full(len(window), np.nan),
     }
-    unmetered = contrast(window, ended, np.isnan(columns["tokens"]))
+    columns = {name: window.summed(values, ended.either) for name, values in columns.items()}
+    unknown = window.summed(np.isnan(read + written), ended.either)
+    unmetered = contrast(window, ended, np.minimum(unknown, 1))
     uneven = unmetered.difference.above(_UNEVEN) or unmetered.difference.below(-_UNEVEN)
     comparable = not uneven and max(unmetered.guarded.value or 0, unmetered.holdout.value or 0) <= MOST_UNREAD
     costs, sure = {}, {}
@@ -50,7 +52,7 @@ def spending(window: Window, compared: Sides, price: tuple[float, float] | None)
             costs[name] = replace(costs[name], difference=Estimate())
         elif costs[name].sign and (sign := contrast(window, ended, values, bounds, TAIL / len(columns)).sign):
             sure[name] = sign
-    extra = {name: numbers[f"added_{name}"] for name in ("calls", "tokens")}
+    extra = {name: window.summed(numbers[f"added_{name}"], ended.guarded) for name in ("calls", "tokens")}
     added = {
         name: window.mean(own, ended.guarded, _bounds(own, ended.guarded)) for name, own in extra.items()
     }
@@ -58,11 +60,7 @@ def spending(window: Window, compared: Sides, price: tuple[float, float] | None)
 
 
 def _length(window: Window, compared: Sides) -> Contrast:
-    """A call to a tool brings a further request, whose cost no figure for one decision shows."""
-    rows = np.flatnonzero(compared.either & window.names["episode"].given)
-    _, first, counts = np.unique(window.units[rows], return_index=True, return_counts=True)
-    lengths = np.full(len(window), np.nan)
-    lengths[rows[first]] = counts
+    lengths = window.summed(np.ones(len(window)), compared.either & window.names["episode"].given)
     return contrast(window, compared, lengths, _bounds(lengths, compared.either))
 
 

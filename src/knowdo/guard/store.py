@@ -17,13 +17,20 @@ APPLICATION = 0x6B644764
 """SQLite's application_id, by which the file is known under any name."""
 
 _PATIENT_MS, _HASTY_MS = 2000, 5
+# A commit that checkpoints waits for the disk, so it does so only if `checkpoint` has not kept up.
+_PRAGMAS = (
+    "synchronous = NORMAL",
+    "secure_delete = ON",
+    "wal_autocheckpoint = 16000",
+    "journal_size_limit = 4194304",
+)
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE decisions (
     n INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, time REAL NOT NULL,
     protocol TEXT, model TEXT, traffic TEXT, kind TEXT, episode TEXT, stack TEXT, holdout REAL,
     reward REAL, needs_tool INTEGER,
-    choice TEXT, context TEXT, options TEXT,
+    choice TEXT, context TEXT, options TEXT, after_call INTEGER,
     status INTEGER, outcome TEXT, proposed TEXT, sent TEXT, would TEXT, tools_called TEXT,
     chooser TEXT, changed INTEGER, propensity REAL, task_class TEXT, confidence REAL,
     acts TEXT, failure TEXT, skipped TEXT,
@@ -34,7 +41,7 @@ CREATE TABLE decisions (
 CREATE TABLE toolsets (digest TEXT PRIMARY KEY, tools TEXT NOT NULL, last INTEGER NOT NULL);
 CREATE TABLE rewards (
     choice TEXT, context TEXT, action TEXT,
-    count INTEGER, total REAL, mean REAL, scatter REAL, binary INTEGER,
+    count INTEGER, total REAL, mean REAL, scatter REAL, binary INTEGER, place INTEGER,
     PRIMARY KEY (choice, context, action)
 ) WITHOUT ROWID;
 CREATE TABLE state (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
@@ -95,6 +102,12 @@ def prepare(folder: Path) -> Path:
     return path
 
 
+def checkpoint(path: Path) -> None:
+    """Bring what is committed safely to disk. It blocks, but holds up no writer."""
+    with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=rw", uri=True)) as db:
+        db.execute("PRAGMA wal_checkpoint(PASSIVE)")
+
+
 class Store:
     """One worker's connection, for use on its event loop alone.
 
@@ -102,9 +115,9 @@ class Store:
     """
 
     def __init__(self, path: Path) -> None:
-        self.path, self.failing = path, False
+        self.path, self.failing = path.resolve(), False
         self.db = sqlite3.connect(path, timeout=_PATIENT_MS / 1000, isolation_level=None)
-        for setting in ("synchronous = NORMAL", "secure_delete = ON", "journal_size_limit = 33554432"):
+        for setting in _PRAGMAS:
             self.db.execute(f"PRAGMA {setting}")
 
     def hold(self) -> None:

@@ -63,7 +63,7 @@ class Trail:
                     raise Refusal(409, "already_recorded", again, (("x-should-retry", "false"),))
             if needs_tool is not None:
                 if kind != "tools":
-                    why = "needs_tool corrects a decision on whether to use tools, and that was none."
+                    why = "needs_tool is for a request that offered tools, other than the governed choice."
                     raise Refusal(400, "invalid_feedback", why)
                 db.execute("UPDATE decisions SET needs_tool = ? WHERE id = ?", (needs_tool, decision_id))
                 counters.add(db, [("corrections", (), 1)])

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from knowdo.core.results import ROUGH_BELOW, Estimate
+from knowdo.core.results import ROUGH_BELOW, Estimate, tidy
 from knowdo.guard.window import Mask, Window
 from knowdo.stats.intervals import SHARE, TAIL, Bounds
 from knowdo.stats.samples import apart, bounds_of
@@ -48,7 +48,7 @@ class Trial:
     reward: Contrast
     share: bool
     feedback: Contrast
-    """The share of decisions with a reward, among the kinds that get any."""
+    """The share of episodes with a reward, among the kinds that get any."""
     fragile: bool
     """The missing rewards could overturn a difference, if they were the worst for it."""
 
@@ -76,7 +76,10 @@ def contrast(
     guarded, holdout = (
         window.mean(values, own, bounds, tail) for own in (compared.guarded, compared.holdout)
     )
-    return Contrast(guarded, holdout, apart(holdout, guarded))
+    difference = apart(holdout, guarded)
+    if difference.value is not None and tidy(guarded.value) == tidy(holdout.value):
+        difference = replace(difference, value=0.0)  # and not the last bits of two sums
+    return Contrast(guarded, holdout, difference)
 
 
 def trial(window: Window, compared: Sides) -> Trial:
@@ -86,8 +89,9 @@ def trial(window: Window, compared: Sides) -> Trial:
         compared = compared.only(np.isin(kinds, kinds[rewarded]))
     bounds = bounds_of(rewards[rewarded])
     reward = contrast(window, compared, rewards, bounds)
-    found = Trial(reward, bounds == SHARE, contrast(window, compared, fed), False)
+    heard = np.minimum(window.summed(fed, compared.either), 1)
+    found = Trial(reward, bounds == SHARE, contrast(window, compared, heard), False)
     if not reward.sign:
         return found
-    worst = np.where(fed, rewards, np.where(compared.guarded == (reward.sign > 0), *bounds))
+    worst = np.where(heard == 0, np.where(compared.guarded == (reward.sign > 0), *bounds), rewards)
     return replace(found, fragile=contrast(window, compared, worst, bounds).sign != reward.sign)

@@ -1,18 +1,20 @@
 """The server behind the guard. Its address is fixed; a request supplies only what follows /v1."""
 
 import json
-from collections.abc import AsyncGenerator, AsyncIterator
+import re
+from base64 import b64encode
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache, partial
-from urllib.parse import urlsplit
+from functools import lru_cache
+from urllib.parse import unquote, urlsplit
 
-import httpx2
+from yarl import URL
 
 from knowdo.core.agent import Choice
 from knowdo.core.calls import Reply, Request
 from knowdo.core.errors import InputError
-from knowdo.guard.exchange import CREDENTIALS, Answer, Headers, Incoming, Refusal, Stream, whole
+from knowdo.guard.client import Client
+from knowdo.guard.exchange import CREDENTIALS, Answer, Headers, Incoming, whole
 from knowdo.guard.replies import DIALECTS, read
 from knowdo.models.adapt import Adapter, first_adapter
 from knowdo.models.endpoint import endpoint
@@ -22,16 +24,8 @@ from knowdo.models.settings import HttpSettings
 from knowdo.wire.common import Params, bearer
 from knowdo.wire.logprobs import answer_probabilities
 
-_HOP = {
-    *("connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "te", "trailer", "upgrade"),
-    *("transfer-encoding", "content-length"),
-}
-_NOT_SENT = frozenset({*_HOP, "host", "expect", "accept-encoding"})
-_NOT_RETURNED = frozenset({*_HOP, "content-encoding", "alt-svc"})
-_MOST_IDLE = 256
 _ATTEMPTS = 5
-# Just under the five seconds after which many servers hang up, or a request could meet that moment.
-_ONE = httpx2.Limits(max_connections=1, keepalive_expiry=4)
+_STREAM = re.compile(rb'"stream"\s*:\s*true')
 
 
 class HttpUpstream:
@@ -39,40 +33,22 @@ class HttpUpstream:
         """If it `lends_key`, a request with no key of its own gets the one in the environment."""
         self._base, self._settings, self._redact = urlsplit(url), settings, redactor()
         self._key = _key(kind, url, settings.key_variable) if lends_key else None
-        self._timeout = httpx2.Timeout(timeout, connect=min(timeout, 10)).as_dict()
-        self._tls = httpx2.create_ssl_context()
-        # One pool looks at all its connections for each request. Clients of one connection each do not.
-        self._idle = [httpx2.AsyncClient(verify=self._tls, limits=_ONE)]
-        self._url = lru_cache(64)(self._address)
+        self._client = Client(url, timeout)
+        password = f"{unquote(self._base.username or '')}:{unquote(self._base.password or '')}".encode()
+        self._login = f"Basic {b64encode(password).decode()}" if "@" in self._base.netloc else None
+        self._origin = str(URL(url).origin())
         self._adapter = lru_cache(64)(self._new_adapter)
 
     async def send(
         self, incoming: Incoming, choice: Choice | None = None, reason_first: bool = False
     ) -> Answer:
-        request = httpx2.Request(
-            incoming.method,
-            self._url(incoming.path, incoming.query),
-            headers=[(name.encode(), value.encode("latin-1")) for name, value in self._headers(incoming)],
-            content=incoming.body,
-            extensions={"timeout": self._timeout},
-        )
-        client = self._idle.pop() if self._idle else httpx2.AsyncClient(verify=self._tls, limits=_ONE)
-        try:
-            response = await client.send(request, stream=True)
-        except BaseException as error:
-            await client.aclose()
-            if isinstance(error, httpx2.HTTPError):
-                raise self._refusal(error) from None
-            raise
-        returned = tuple(
-            (name, value.decode("latin-1"))
-            for raw, value in response.headers.raw
-            if (name := raw.decode("latin-1").lower()) not in _NOT_RETURNED
-        )
-        stream = Stream(self._chunks(response.aiter_bytes()), partial(self._release, client, response))
-        answer = Answer(response.status_code, returned, stream)
-        sort, sized = answer.header("content-type"), "content-length" in response.headers
-        if answer.status < 300 and ("event-stream" in sort or not (sized or "json" in sort)):
+        url = self._address(incoming.path, incoming.query)
+        answer = await self._client.send(incoming.method, url, self._headers(incoming), incoming.body)
+        sort = answer.header("content-type")
+        # Some servers label a stream as plain text, or not at all.
+        if answer.status < 300 and (
+            "event-stream" in sort or ("json" not in sort and _STREAM.search(incoming.body))
+        ):
             return answer
         answer = await whole(answer, MAX_REPLY_BYTES)
         if self._key and answer.status >= 300 and isinstance(answer.body, bytes):  # servers quote a bad key
@@ -98,55 +74,27 @@ class HttpUpstream:
         return reply
 
     async def close(self) -> None:
-        while self._idle:
-            await self._idle.pop().aclose()
+        await self._client.close()
 
-    def _address(self, path: str, query: str) -> httpx2.URL:
+    def _address(self, path: str, query: str) -> str:
         base, rest = self._base, path.removeprefix("/v1")
         # Anthropic's clients add the /v1 themselves, so its base URLs are written without.
         version = "/v1" if rest.startswith("/messages") and not base.path.endswith("/v1") else ""
         query = "&".join(filter(None, (base.query, query)))
-        try:
-            return httpx2.URL(base._replace(path=base.path + version + rest, query=query).geturl())
-        except httpx2.InvalidURL:
-            raise Refusal(400, "invalid_path", "The path or its query is not that of a URL.") from None
+        return f"{self._origin}{base.path}{version}{rest}{'?' * bool(query)}{query}"
 
     def _new_adapter(self, kind: str, model: str) -> Adapter:
         return first_adapter(kind, self._base.hostname or "")
 
     def _headers(self, incoming: Incoming) -> Headers:
-        kept = {"accept-encoding": "identity"}  # a compressor would hold a stream's events back
+        added: dict[str, str] = {}
         if self._key and not any(map(incoming.header, CREDENTIALS)):
             anthropic = incoming.header("anthropic-version") or incoming.path.startswith("/v1/messages")
-            kept |= {"x-api-key": self._key} if anthropic else bearer(self._key)
-        passed = (h for h in incoming.headers if h[0] not in _NOT_SENT and not h[0].startswith("x-knowdo-"))
-        return (*passed, *kept.items())
-
-    async def _chunks(self, chunks: AsyncIterator[bytes]) -> AsyncGenerator[bytes, None]:
-        try:
-            async for chunk in chunks:
-                yield chunk
-        except httpx2.HTTPError as error:
-            raise self._refusal(error) from None
-
-    async def _release(self, client: httpx2.AsyncClient, response: httpx2.Response) -> None:
-        await response.aclose()
-        if len(self._idle) < _MOST_IDLE:
-            self._idle.append(client)
-        else:
-            await client.aclose()
-
-    def _refusal(self, error: httpx2.HTTPError) -> Refusal:
-        if isinstance(error, httpx2.LocalProtocolError):  # its message would quote the header
-            return Refusal(400, "invalid_header", "A header of the request cannot be passed on.")
-        if isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError):
-            cause = self._redact(str(error)) or "the connection timed out"
-            return Refusal(502, "upstream_unreachable", f"The guard cannot reach its upstream: {cause}.")
-        if isinstance(error, httpx2.TimeoutException):
-            return Refusal(
-                504, "upstream_timeout", "The upstream was silent for longer than upstream_timeout."
-            )
-        return Refusal(502, "upstream_broke", "The upstream broke off before its reply was whole.")
+            added = {"x-api-key": self._key} if anthropic else bearer(self._key)
+        if self._login:
+            added["authorization"] = self._login
+        passed = (h for h in incoming.headers if h[0] not in added and not h[0].startswith("x-knowdo-"))
+        return (*passed, *added.items())
 
 
 def _key(kind: str, url: str, variable: str | None) -> str | None:

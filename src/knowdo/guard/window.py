@@ -22,6 +22,9 @@ _NUMBERS = {
     "n": "n",
     "time": "time",
     "ended": "outcome IS NOT NULL",
+    "failed": "outcome = 'error'",
+    # As in an audit, a turn after a tool's result is a decision only if it makes the choice.
+    "aside": "outcome IS NULL OR outcome IN ('error', 'cancelled') OR (after_call AND sent IS NULL)",
     "changed": "changed",
     "reward": "CASE WHEN abs(reward) <= 1e100 THEN reward END",
     "tool_calls": "ifnull(json_array_length(tools_called), 0)",
@@ -33,7 +36,7 @@ _NUMBERS = {
     "seconds": "seconds",
 }
 _NAMES = {
-    **{name: name for name in ("traffic", "kind", "choice", "proposed", "chooser", "task_class")},
+    **{name: name for name in ("traffic", "kind", "choice", "proposed", "sent", "chooser", "task_class")},
     "trial": "CASE WHEN holdout > 0 AND holdout < 1 THEN holdout || ' ' || stack END",
     "episode": "substr(episode, 1, 200)",
     "played": "CASE traffic WHEN 'shadow' THEN would ELSE sent END",
@@ -84,6 +87,17 @@ class Window:
     @property
     def ended(self) -> Mask:
         return self.numbers["ended"] > 0
+
+    @property
+    def decided(self) -> Mask:
+        return self.numbers["aside"] < 1
+
+    def summed(self, values: NDArray[Any], among: Mask) -> Floats:
+        """Each unit's total stands in its first row, and is unknown if any part of it is."""
+        rows, totals = np.flatnonzero(among), np.full(len(self), np.nan)
+        _, first, back = np.unique(self.units[rows], return_index=True, return_inverse=True)
+        totals[rows[first]] = np.bincount(back, values[rows].astype(float))
+        return totals
 
     def side(self, traffic: str) -> Mask:
         return self.names["traffic"].are(traffic)

@@ -48,7 +48,7 @@ class HttpModel:
 
     async def complete(self, request: Request) -> Reply:
         try:
-            return await self._attempts(request)
+            return await self.attempt(request)
         except KnowdoError as error:
             self._fatal = self._fatal or error
             self._halted.set()
@@ -57,7 +57,8 @@ class HttpModel:
     async def close(self) -> None:
         await self._client.aclose()
 
-    async def _attempts(self, request: Request) -> Reply:
+    async def attempt(self, request: Request) -> Reply:
+        """As `complete`, but a fatal failure is this call's alone."""
         settings = self._settings
         params = Params(
             request.max_tokens or DEFAULT_MAX_TOKENS,

@@ -30,7 +30,8 @@ def check(settings: ExploreSettings, options: tuple[str, ...]) -> None:
 
 async def act(settings: ExploreSettings, turn: Turn) -> Done:
     choice, state = turn.choice, turn.state
-    check(settings, (*choice.options, *choice.illegal))
+    if not choice.live:
+        check(settings, choice.options)
     allowed = tuple(
         name for name in dict.fromkeys(settings.allowed or choice.options) if name in choice.options
     )
@@ -47,7 +48,8 @@ async def act(settings: ExploreSettings, turn: Turn) -> Done:
     )
     state["overrides"] = state.get("overrides", 0) + (action != decision.action)
     did = "overrode" if action != decision.action else "agreed" if drawn else "left alone"
-    return Done(did, turn.choose(action, decision, {option: share * chances[option] for option in chances}))
+    chosen = turn.choose(action, decision, {option: share * chances[option] for option in chances})
+    return Done(did, chosen, {"chance_of_best": chances[action]} if drawn and action else {})
 
 
 REMEDY = Remedy(

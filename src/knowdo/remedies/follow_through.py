@@ -63,7 +63,8 @@ async def act(settings: FollowSettings, turn: Turn) -> Done:
             return Done("followed when asked again", told)
         if settings.mismatch == "ask":
             return Done("did not follow", decision)
-    return Done("overrode", turn.choose(pick(turn.rng, meant), decision, evenly(meant)))
+    why = {"by": settings.policy or "its own reasoning", "best": " or ".join(meant)}
+    return Done("overrode", turn.choose(pick(turn.rng, meant), decision, evenly(meant)), why)
 
 
 def _by_policy(policy: Policy, choice: Choice) -> tuple[str, ...]:

@@ -23,6 +23,8 @@ async def act(settings: Settings, turn: Turn) -> Done:
         for message in turn.situation.messages
     )
     hidden = replace(turn.situation, messages=messages)
+    if choice.live and transcript(hidden) == transcript(turn.situation):
+        return Done("left alone", await turn.agent(turn.situation))  # mapping back would only scramble it
     last = choice.history.steps[-1][0] if choice.history.steps else None
     if last and names[last] != last and transcript(hidden) == transcript(turn.situation):
         raise InputError(f"shuffle-labels cannot find the option {last!r} in the prompt. Name it by a word.")

@@ -21,7 +21,7 @@ from knowdo.report.page import Evidence, Page, Quote, Section
 FORMAT = 1
 _MOST_ROWS, _MOST_COLUMNS = 12, 8
 _SIDES = ("", "guarded", "hold-out", "difference")
-_COSTS = {"tool_calls": "tool calls", "calls": "model calls"}
+_COSTS = {"tool_calls": "tool calls", "calls": "model calls", "seconds": "time"}
 _SHIFTS = {
     "proposed": "The agent proposed {}",
     "overrides": "Overridden",
@@ -32,7 +32,7 @@ _SHIFTS = {
 
 def status_page(path: Path, about: str, settings: GuardSettings) -> str:
     found = _status(path, settings)
-    shown = [name for name, own in found.overrides.items() if own.decisions]
+    shown = [name for name, own in found.overrides.items() if own.ended]
     modes = sorted(shown, reverse=settings.shadow) or ["shadow" if settings.shadow else "guarded"]
     sections = (
         *(_overrides(found.overrides[mode], mode == "shadow") for mode in modes),
@@ -87,7 +87,7 @@ def _basis(found: Status) -> str:
 
 def _overrides(own: Overrides, shadow: bool) -> Section:
     name, did = ("In shadow", "would have decided") if shadow else ("Overrides", "decided")
-    if not own.decisions:
+    if not own.ended:
         advice = "Point a client's base URL at the guard, send a request, and reload this page."
         return Section(name, "Waiting", Verdict("inconclusive", "No decision has ended here yet.", (advice,)))
     headline = (
@@ -97,21 +97,32 @@ def _overrides(own: Overrides, shadow: bool) -> Section:
         f"The request or reply {'would have been' if shadow else 'was'} changed in {_rate(own.changed)}."
     ]
     details += ["Clients got the agent's own replies."] * shadow
+    if not own.decisions:
+        headline, details = f"None of {own.ended:,} requests came to a decision.", []
+    if own.errors:
+        details.append(
+            f"{own.errors:,} of {own.ended:,} requests ended in an error, and are not counted here."
+        )
+    if own.wasted_rewards:
+        details.append(
+            f"{own.wasted_rewards:,} rewards taught nothing, since their reply made no choice. Send the id "
+            "of the response that made it."
+        )
     if failed := sum(own.failures.values()):
         details.append(f"A remedy failed in {failed:,}.")
     if skipped := sum(own.skipped.values()):
-        details.append(f"Remedies that fit did nothing in {skipped:,}.")
+        details.append(f"Remedies left {skipped:,} alone; the reasons are below.")
     tables = (
         _remedies(own, shadow),
         _moves(own, "would have got" if shadow else "got"),
         _reasons("Remedy failures", own.failures),
         _reasons("Skipped", own.skipped),
     )
-    quotes = tuple(map(_quote, own.examples))
+    quotes, failing = tuple(map(_quote, own.examples)), failed or own.errors > own.ended / 10
     return Section(
         name,
-        "Failures" if failed else "Shadow" if shadow else "Guarding",
-        Verdict("finding" if failed else "does_not_know", headline, tuple(details)),
+        "Failures" if failing else "Shadow" if shadow else "Guarding",
+        Verdict("finding" if failing else "does_not_know", headline, tuple(details)),
         tuple(table for table in tables if table.rows),
         evidence=(Evidence(f"The latest that a remedy {did}", quotes),) if quotes else (),
     )
@@ -170,7 +181,7 @@ def _act(act: Json) -> str:
 def _trial(found: Status, settings: GuardSettings) -> Section:
     name, trial = "Guarded against the hold-out", found.trial
     rows = _row("Mean reward", trial.reward, trial.share), _row("Have a reward", trial.feedback, True)
-    caption = "The second row is of the kinds of request that get rewards. A difference in % is in points."
+    caption = "The second row counts episodes, of the kinds that get rewards. A difference in % is in points."
     tables = (Table("Reward", _SIDES, rows, caption),) if trial.feedback.guarded.n else ()
     if not found.compared:
         verdict = Verdict("inconclusive", "Nothing shows yet whether the guard helps.", (_lack(settings),))
@@ -208,7 +219,7 @@ def _warnings(found: Status) -> Iterator[str]:
     feedback = found.trial.feedback
     if feedback.sign:
         yield (
-            f"Warning: {_rate(feedback.guarded).value} of guarded decisions have a reward, and "
+            f"Warning: {_rate(feedback.guarded).value} of guarded episodes have a reward, and "
             f"{_rate(feedback.holdout).value} of the hold-out, so the two may not be alike."
         )
     if found.trial.fragile:
@@ -222,18 +233,18 @@ def _spending(found: Status, settings: GuardSettings) -> Section:
     rows = [
         _row("Money for 1,000", _thousandfold(own))
         if name == "money"
-        else _row(_cost(name).capitalize(), own)
+        else _row("Seconds" if name == "seconds" else _cost(name).capitalize(), own)
         for name, own in spent.costs.items()
         if name != "money" or settings.price
     ]
     rows += [(f"Of the {name}, added by remedies", _amount(own), "", "") for name, own in spent.added.items()]
     rows += [_row("Usage not reported", spent.unmetered, True)]
-    rows += [_row("Decisions in an episode", spent.length)] * bool(spent.length.guarded.n)
+    rows += [_row("Requests in an episode", spent.length)] * bool(spent.length.guarded.n)
     caption = (
-        "Tokens and money are of the decisions whose usage was reported. What a tool itself costs is not "
-        "seen, and the request that brings its result is a decision of its own. "
+        "Tokens and money are of the episodes whose usage was reported. What a tool itself costs is not "
+        "seen. Without x-knowdo-episode, the request that brings its result counts as another episode. "
     ) + ("All models have the one price." if settings.price else "--set price=IN,OUT adds money.")
-    tables = (Table("What a decision takes", _SIDES, tuple(rows), caption),) * bool(
+    tables = (Table("What an episode takes", _SIDES, tuple(rows), caption),) * bool(
         spent.costs["calls"].guarded.n
     )
     if not found.compared:
@@ -246,7 +257,7 @@ def _spending(found: Status, settings: GuardSettings) -> Section:
         for word, sign in (("saves", -1), ("adds", 1))
         if (names := [_cost(name) for name, own in spent.sure.items() if own == sign])
     )
-    verdict = Verdict("does_not_know", f"For each decision, the guard {'; and it '.join(ways)}.", details)
+    verdict = Verdict("does_not_know", f"For each episode, the guard {'; and it '.join(ways)}.", details)
     if not spent.sure:
         verdict = Verdict("inconclusive", "No saving or added cost is shown against the hold-out.", details)
     return Section("Savings and cost", "Measured" if spent.sure else "Inconclusive", verdict, tables)

@@ -12,7 +12,7 @@ from knowdo.guard import store
 MOST = 5000
 
 _CORRECTED = (
-    "SELECT time, asked, needs_tool, tools, acts FROM decisions LEFT JOIN toolsets ON toolset = digest "
+    "SELECT time, asked, needs_tool, tools, after_call FROM decisions LEFT JOIN toolsets ON toolset = digest "
     "WHERE needs_tool IS NOT NULL ORDER BY n"
 )
 
@@ -31,10 +31,10 @@ def corrections(trails: Sequence[Path]) -> tuple[list[Task], tuple[str, ...]]:
             rows += db.execute(_CORRECTED).fetchall()
     latest: dict[str, Task] = {}
     blank = later = 0
-    for _, asked, needs, tools, acts in sorted(rows, key=lambda row: row[0]):
+    for _, asked, needs, tools, after_call in sorted(rows, key=lambda row: row[0]):
         if not asked or not asked.strip():
             blank += 1
-        elif any(act["did"] == "after a call" for act in json.loads(acts or "[]")):
+        elif after_call:
             later += 1
         else:
             latest.pop(family := family_of(asked), None)

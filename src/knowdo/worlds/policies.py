@@ -8,6 +8,7 @@ import numpy as np
 
 from knowdo.core.history import History, top
 from knowdo.core.seeds import Rng, pick
+from knowdo.worlds.posterior import ridge
 
 Policy = Callable[[tuple[str, ...], History, Rng], str]
 Bonus = Literal["1/n", "0.5ln", "ln", "2ln"]
@@ -74,7 +75,7 @@ def linucb_values(
     values = dict.fromkeys(options, _ALPHA * math.sqrt(x @ x))
     for option in values.keys() & history.counts.keys():
         gram, paid = history.normal_equations(option, centre)
-        weights = np.linalg.solve(gram + np.eye(len(x)), x)
+        weights = ridge(gram, 1.0, x)
         values[option] = float(weights @ paid) + _ALPHA * math.sqrt(weights @ x)
     return values
 

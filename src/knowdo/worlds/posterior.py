@@ -1,9 +1,12 @@
 """Each option's chance of being the best, for rewards on any scale."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from knowdo.core.history import History
 from knowdo.core.seeds import Rng
+
+Floats = NDArray[np.float64]
 
 _DRAWS = 1000
 _PRIOR_STEPS = 1.0
@@ -23,16 +26,39 @@ def chances_of_best(
     centre, spread = history.spread.mean, residual / max(freedom, 1) or 1.0
     sums = {option: history.normal_equations(option, centre) for option in history.counts}
     for gram, paid in sums.values():
-        fit, _, rank, _ = np.linalg.lstsq(gram, paid)
-        residual, freedom = residual - float(fit @ paid), freedom - int(rank)
+        explained, rank = _fitted(gram, paid)
+        residual, freedom = residual - explained, freedom - rank
     noise = (max(residual, 0.0) + _PRIOR_STEPS * spread / 2) / (freedom + _PRIOR_STEPS)
 
     means, variances = np.zeros(len(options)), np.full(len(options), spread * float(x @ x))
     for at, option in enumerate(options):
         if option in sums:
             gram, paid = sums[option]
-            weights = np.linalg.solve(gram + noise / spread * np.eye(len(x)), x)
+            weights = ridge(gram, noise / spread, x)
             means[at], variances[at] = weights @ paid, noise * weights @ x
-    draws = rng.normal(means, np.sqrt(np.maximum(variances, 1e-12 * spread)), (_DRAWS, len(options)))
+    draws = (
+        rng.standard_normal((_DRAWS, len(options))) * np.sqrt(np.maximum(variances, 1e-12 * spread)) + means
+    )
     wins = np.bincount(draws.argmax(axis=1), minlength=len(options))
     return dict(zip(options, (wins / _DRAWS).tolist(), strict=True))
+
+
+def ridge(gram: Floats, penalty: float, x: Floats) -> Floats:
+    """The solution of (gram + penalty I) w = x."""
+    if _is_diagonal(gram):
+        return x / (gram.diagonal() + penalty)
+    return np.asarray(np.linalg.solve(gram + penalty * np.eye(len(x)), x), np.float64)
+
+
+def _fitted(gram: Floats, paid: Floats) -> tuple[float, int]:
+    """The sum of squares that least squares explains, and its rank."""
+    if _is_diagonal(gram):
+        seen = [(n, total) for n, total in zip(gram.diagonal().tolist(), paid.tolist(), strict=True) if n]
+        return sum(total * total / n for n, total in seen), len(seen)
+    fit, _, rank, _ = np.linalg.lstsq(gram, paid)
+    return float(fit @ paid), int(rank)
+
+
+def _is_diagonal(gram: Floats) -> bool:
+    """As it is with no context, or with named ones. A guard then need not wait for LAPACK."""
+    return len(gram) == 1 or np.count_nonzero(gram) == np.count_nonzero(gram.diagonal())
