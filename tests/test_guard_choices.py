@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from knowdo.core.agent import Choice
 from knowdo.core.history import History
-from knowdo.guard import memory
-from knowdo.guard.store import Store, prepare
+from knowdo.guard.state import memory
+from knowdo.guard.state.store import Store, prepare
 from knowdo.remedies.registry import REMEDIES
 
 from guarding import (

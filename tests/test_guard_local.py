@@ -13,8 +13,8 @@ from knowdo.core.agent import Choice
 from knowdo.core.calls import Answers, Request, conversation
 from knowdo.core.errors import InputError
 from knowdo.guard.exchange import Incoming, Refusal, Stream
-from knowdo.guard.local import LocalUpstream
-from knowdo.guard.local_writing import settled
+from knowdo.guard.local.upstream import LocalUpstream
+from knowdo.guard.local.writing import settled
 from knowdo.models.registry import subject
 from knowdo.models.settings import FunctionSettings, LocalSettings
 
@@ -335,5 +335,5 @@ def test_models_and_other_paths():
 
 
 def test_torch_waits_for_a_model_that_needs_it():
-    code = "import sys, knowdo.guard.local; sys.exit('torch' in sys.modules)"
+    code = "import sys, knowdo.guard.local.upstream; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

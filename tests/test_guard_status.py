@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from knowdo.guard import counters, metrics
-from knowdo.guard.drift import drift
 from knowdo.guard.settings import GuardSettings
-from knowdo.guard.spending import spending
-from knowdo.guard.store import Store
-from knowdo.guard.trial import sides, trial
+from knowdo.guard.state import counters
+from knowdo.guard.state.store import Store
+from knowdo.guard.status import metrics
+from knowdo.guard.status.drift import drift
+from knowdo.guard.status.spending import spending
+from knowdo.guard.status.trial import sides, trial
 from knowdo.report.guarding import status_page, status_summary
 
 from conftest import holds

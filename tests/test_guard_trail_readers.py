@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import knowdo
-from knowdo.guard.store import Store
+from knowdo.guard.state.store import Store
 from knowdo.models.gate import read_gate
 from knowdo.stats.intervals import SHARE
 from knowdo.stats.offpolicy import Logged, evaluate

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from knowdo.guard.entry import Entry
 from knowdo.guard.settings import GuardSettings
-from knowdo.guard.store import Store, prepare
-from knowdo.guard.trail import Trail
-from knowdo.guard.window import Names, Window
+from knowdo.guard.state.entry import Entry
+from knowdo.guard.state.store import Store, prepare
+from knowdo.guard.state.trail import Trail
+from knowdo.guard.status.window import Names, Window
 
 START = 1_800_000_000.0
 MEANS = {"billing": 0.3, "infra": 0.8, "legal": 0.5}

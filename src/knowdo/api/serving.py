@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from knowdo.guard import server
 from knowdo.guard.exchange import Answer, as_json
+from knowdo.guard.proxy import server
 from knowdo.guard.setup import Asked, Setup
 
 _HTML = (

@@ -8,10 +8,10 @@ from functools import partial
 from knowdo.core.agent import Situation
 from knowdo.core.calls import Json, Reply, Request
 from knowdo.guard.case import Case
-from knowdo.guard.entry import Entry
 from knowdo.guard.exchange import Answer, Refusal, Upstream, whole
 from knowdo.guard.models import SecondModels
 from knowdo.guard.replies import read, refused
+from knowdo.guard.state.entry import Entry
 from knowdo.models.http import MAX_REPLY_BYTES
 from knowdo.wire.common import obj
 from knowdo.wire.dialects.usage import summed

@@ -19,7 +19,7 @@ def open_upstream(setup: Setup, function: Function | None, lends_key: bool) -> U
     if agent.base_url and isinstance(agent.settings, HttpSettings):
         kind, timeout = agent.model.partition(":")[0], setup.settings.upstream_timeout
         return HttpUpstream(kind, agent.base_url, agent.settings, timeout, lends_key)
-    from knowdo.guard.local import LocalUpstream
+    from knowdo.guard.local.upstream import LocalUpstream
 
     return LocalUpstream(agent.model, subject(function or agent.model, agent.settings, None), agent.settings)
 

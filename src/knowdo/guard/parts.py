@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from knowdo.core.seeds import Rng, derive, stream
-from knowdo.guard import counters, memory
-from knowdo.guard.entry import Traffic
 from knowdo.guard.models import SecondModels, open_upstream
 from knowdo.guard.setup import Setup
-from knowdo.guard.store import Store, checkpoint, prepare
-from knowdo.guard.trail import Trail
+from knowdo.guard.state import counters, memory
+from knowdo.guard.state.entry import Traffic
+from knowdo.guard.state.store import Store, checkpoint, prepare
+from knowdo.guard.state.trail import Trail
 from knowdo.models.function import Function
 from knowdo.models.gate import Gate
 from knowdo.models.secrets import redactor

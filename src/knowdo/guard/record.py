@@ -7,10 +7,10 @@ from knowdo.core.agent import Decision
 from knowdo.core.calls import Reply
 from knowdo.guard.case import Case
 from knowdo.guard.choices import attempted, strayed
-from knowdo.guard.entry import Entry, Traffic
 from knowdo.guard.exchange import CREDENTIALS
 from knowdo.guard.parts import Parts
 from knowdo.guard.ruling import Ruling
+from knowdo.guard.state.entry import Entry, Traffic
 from knowdo.models.agents import UNFINISHED, action_in
 from knowdo.models.secrets import hiding
 from knowdo.remedies.prompts import request_of

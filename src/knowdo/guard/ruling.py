@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from knowdo.core.agent import Choice, Decision, Situation
 from knowdo.core.errors import KnowdoError, one_line
 from knowdo.core.seeds import Rng
-from knowdo.guard import memory
 from knowdo.guard.calls import Calls, Made
 from knowdo.guard.case import Case
 from knowdo.guard.choices import Posed, attempted, call_for, position, text_for
 from knowdo.guard.parts import Parts
 from knowdo.guard.served import ServedAgent, context_for
+from knowdo.guard.state import memory
 from knowdo.models.agents import action_in
 from knowdo.remedies.stack import Stack
 from knowdo.wire.dialects.base import Change

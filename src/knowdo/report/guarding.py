@@ -10,11 +10,11 @@ from knowdo.analysis.prices import prices
 from knowdo.core.calls import Json
 from knowdo.core.errors import one_line
 from knowdo.core.results import Estimate, Figure, Row, Table, Verdict, tidy
-from knowdo.guard.drift import Shift
-from knowdo.guard.overrides import Example, Overrides
 from knowdo.guard.settings import GuardSettings
-from knowdo.guard.status import Period, Status, status
-from knowdo.guard.trial import Contrast
+from knowdo.guard.status.drift import Shift
+from knowdo.guard.status.figures import Period, Status, status
+from knowdo.guard.status.overrides import Example, Overrides
+from knowdo.guard.status.trial import Contrast
 from knowdo.report.html import render_page
 from knowdo.report.page import Evidence, Page, Quote, Section
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from knowdo.core.items import Task
 from knowdo.files.items.order import family_of
-from knowdo.guard import store
+from knowdo.guard.state import store
 
 MOST = 5000
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from knowdo.core.calls import Json
 from knowdo.files.tables.rows import Origin, Row, key
-from knowdo.guard import store
-from knowdo.guard.trail import LONGEST_TEXT
+from knowdo.guard.state import store
+from knowdo.guard.state.trail import LONGEST_TEXT
 from knowdo.scans.logs.bodies import tools_of
 from knowdo.scans.records import Call, Episode, Place, Served, Turn
 

@@ -6,7 +6,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from knowdo.guard import counters, store
+from knowdo.guard.state import counters, store
 
 if TYPE_CHECKING:
     from prometheus_client.core import Metric

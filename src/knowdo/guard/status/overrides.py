@@ -10,7 +10,7 @@ import numpy as np
 
 from knowdo.core.calls import Json
 from knowdo.core.results import Estimate
-from knowdo.guard.window import Mask, Window
+from knowdo.guard.status.window import Mask, Window
 
 _EXAMPLES = 5
 _EXAMPLE = "SELECT id, time, episode, chooser, proposed, sent, would, acts, asked FROM decisions WHERE n = ?"

@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 
-from knowdo.guard.entry import Entry
+from knowdo.guard.state.entry import Entry
 
 Count = tuple[str, tuple[str, ...], float]
 """A name, the values of its labels, and an amount."""

@@ -8,12 +8,12 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
-from knowdo.guard import counters
-from knowdo.guard.entry import Entry
 from knowdo.guard.exchange import Refusal
-from knowdo.guard.memory import learn
 from knowdo.guard.settings import GuardSettings
-from knowdo.guard.store import Store
+from knowdo.guard.state import counters
+from knowdo.guard.state.entry import Entry
+from knowdo.guard.state.memory import learn
+from knowdo.guard.state.store import Store
 
 LONGEST_TEXT = 8000
 _BATCH = 200

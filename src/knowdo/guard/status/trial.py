@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from knowdo.core.results import ROUGH_BELOW, Estimate, tidy
-from knowdo.guard.window import Mask, Window
+from knowdo.guard.status.window import Mask, Window
 from knowdo.stats.intervals import SHARE, TAIL, Bounds
 from knowdo.stats.samples import apart, bounds_of
 

@@ -9,7 +9,7 @@ from typing import Any
 from knowdo.core.agent import Choice
 from knowdo.core.calls import Json, Reply, Request, ToolCall, Usage, estimate_tokens, prompt_text
 from knowdo.guard.exchange import Refusal
-from knowdo.guard.local_order import Order
+from knowdo.guard.local.order import Order
 from knowdo.models.agents import action_in, calls_in, choice_request, free_request
 from knowdo.wire import text_tools
 from knowdo.wire.common import obj

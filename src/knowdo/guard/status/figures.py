@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
-from knowdo.guard import store
-from knowdo.guard.drift import Drift, drift
-from knowdo.guard.entry import Traffic
-from knowdo.guard.overrides import Overrides, overrides
 from knowdo.guard.settings import GuardSettings
-from knowdo.guard.spending import Spending, spending
-from knowdo.guard.trial import Trial, sides, trial
-from knowdo.guard.window import MOST, Mask, Window, latest
+from knowdo.guard.state import store
+from knowdo.guard.state.entry import Traffic
+from knowdo.guard.status.drift import Drift, drift
+from knowdo.guard.status.overrides import Overrides, overrides
+from knowdo.guard.status.spending import Spending, spending
+from knowdo.guard.status.trial import Trial, sides, trial
+from knowdo.guard.status.window import MOST, Mask, Window, latest
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from knowdo.core.agent import Choice
 from knowdo.core.calls import Json, Reply, Request, conversation
 from knowdo.core.errors import InputError, KnowdoError, one_line
 from knowdo.guard.exchange import Answer, Incoming, Refusal, Stream, as_json
-from knowdo.guard.local_asking import Asking, before_stop
-from knowdo.guard.local_order import read_order
-from knowdo.guard.local_writing import Completion, settled
+from knowdo.guard.local.asking import Asking, before_stop
+from knowdo.guard.local.order import read_order
+from knowdo.guard.local.writing import Completion, settled
 from knowdo.models.overflow import Overflow
 from knowdo.models.registry import Subject
 from knowdo.models.settings import LocalSettings, ModelSettings

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from knowdo.core.results import ROUGH_BELOW, Estimate
-from knowdo.guard.window import Mask, Names, Window
+from knowdo.guard.status.window import Mask, Names, Window
 from knowdo.stats.intervals import SHARE, TAIL, Bounds, Floats
 from knowdo.stats.samples import apart, bounds_of
 

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from knowdo.core.errors import KnowdoError
-from knowdo.guard import metrics
-from knowdo.guard.access import admitted
 from knowdo.guard.exchange import Answer, Incoming, Refusal, as_json
 from knowdo.guard.parts import LOG, Parts
+from knowdo.guard.proxy.access import admitted
 from knowdo.guard.replies import refused
 from knowdo.guard.service import FEEDBACK, handle
 from knowdo.guard.setup import Asked, Setup, configure
+from knowdo.guard.status import metrics
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]

@@ -12,7 +12,7 @@ import numpy as np
 from knowdo.core.agent import Choice
 from knowdo.core.history import History, Spread
 from knowdo.files.scenario import MAX_CONTEXTS
-from knowdo.guard.store import Store
+from knowdo.guard.state.store import Store
 
 _SET = "INSERT INTO state VALUES (?, ?) ON CONFLICT DO UPDATE SET value = excluded.value"
 # `place` keeps the order of first rewards, in which an audit lists the options too.

@@ -10,10 +10,10 @@ import uvicorn
 from uvicorn.supervisors import Multiprocess
 
 from knowdo.core.errors import InputError
-from knowdo.guard.access import client_key
-from knowdo.guard.asgi import Draw, Worker
+from knowdo.guard.proxy.access import client_key
+from knowdo.guard.proxy.asgi import Draw, Worker
 from knowdo.guard.setup import Asked, configure
-from knowdo.guard.store import prepare
+from knowdo.guard.state.store import prepare
 
 _LOGGING: dict[str, Any] = {
     "version": 1,

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from knowdo.core.results import Estimate
-from knowdo.guard.trial import Contrast, Sides, contrast
-from knowdo.guard.window import Mask, Window
+from knowdo.guard.status.trial import Contrast, Sides, contrast
+from knowdo.guard.status.window import Mask, Window
 from knowdo.probes.verdicts import MOST_UNREAD
 from knowdo.stats.intervals import TAIL, Bounds, Floats
 

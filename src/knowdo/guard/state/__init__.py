@@ -1,0 +1,1 @@
+"""`guard.db`: the trail, the counters, and what remedies remember."""

@@ -1,0 +1,1 @@
+"""What the trail shows of a running guard."""
