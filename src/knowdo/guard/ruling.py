@@ -89,15 +89,13 @@ class Ruler:
         return await self._applied(case.posed, decision, made)
 
     def _informed(self, posed: Posed) -> Choice:
-        self.parts.store.hold()  # so that two workers do not both find an option untried
-        choice = memory.informed(
-            self.parts.store.db, posed.choice, posed.name, self.case.context, bool(self.parts.setup.contexts)
-        )
+        store, setup = self.parts.store, self.parts.setup
+        choice = memory.informed(store.db, posed.choice, posed.name, self.case.context, bool(setup.contexts))
+        if not choice.untried:
+            return choice
+        store.hold()  # so that two workers do not both force an option
         name = f"{self.scope}/{posed.name}"
-        return replace(
-            choice,
-            awaited=memory.awaited(self.parts.store.db, choice, name, self.parts.setup.settings.patience),
-        )
+        return replace(choice, awaited=memory.awaited(store.db, choice, name, setup.settings.patience))
 
     async def _forced(self, posed: Posed, decision: Decision) -> Ruling:
         """A remedy chose without asking. The agent is still asked, for the rest of the reply."""

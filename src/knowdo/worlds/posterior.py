@@ -1,5 +1,7 @@
 """Each option's chance of being the best, for rewards on any scale."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -7,6 +9,8 @@ from knowdo.core.history import History
 from knowdo.core.seeds import Rng
 
 Floats = NDArray[np.float64]
+Beliefs = dict[str, tuple[float, float]]
+"""The mean and the variance of each tried option's centred reward."""
 
 _DRAWS = 1000
 _PRIOR_STEPS = 1.0
@@ -21,26 +25,36 @@ def chances_of_best(
     The prior is centred on the average reward and is as wide as the rewards seen. The noise is estimated
     from the residuals. Both shrink towards a guess while the history is short.
     """
-    x = np.array(features or (1.0,))
-    residual, freedom = history.spread.scatter, history.spread.count
-    centre, spread = history.spread.mean, residual / max(freedom, 1) or 1.0
-    sums = {option: history.normal_equations(option, centre) for option in history.counts}
-    for gram, paid in sums.values():
-        explained, rank = _fitted(gram, paid)
-        residual, freedom = residual - explained, freedom - rank
-    noise = (max(residual, 0.0) + _PRIOR_STEPS * spread / 2) / (freedom + _PRIOR_STEPS)
+    seen = history.spread
+    spread = seen.scatter / max(seen.count, 1) or 1.0
+    prior = 0.0, spread * (sum(x * x for x in features) if features else 1.0)
+    beliefs = _in_context(history, np.array(features), spread) if features else _plain(history, spread)
+    means, variances = zip(*(beliefs.get(option, prior) for option in options), strict=True)
+    draws = rng.standard_normal((_DRAWS, len(options)))
+    draws *= [math.sqrt(max(variance, 1e-12 * spread)) for variance in variances]
+    draws += means
+    wins = np.bincount(draws.argmax(axis=1), minlength=len(options)).tolist()
+    return {option: won / _DRAWS for option, won in zip(options, wins, strict=True)}
 
-    means, variances = np.zeros(len(options)), np.full(len(options), spread * float(x @ x))
-    for at, option in enumerate(options):
-        if option in sums:
-            gram, paid = sums[option]
-            weights = ridge(gram, noise / spread, x)
-            means[at], variances[at] = weights @ paid, noise * weights @ x
-    draws = (
-        rng.standard_normal((_DRAWS, len(options))) * np.sqrt(np.maximum(variances, 1e-12 * spread)) + means
-    )
-    wins = np.bincount(draws.argmax(axis=1), minlength=len(options))
-    return dict(zip(options, (wins / _DRAWS).tolist(), strict=True))
+
+def _in_context(history: History, x: Floats, spread: float) -> Beliefs:
+    sums = {option: history.normal_equations(option, history.spread.mean) for option in history.counts}
+    fits = [_fitted(gram, paid) for gram, paid in sums.values()]
+    noise = _noise(history, spread, sum(explained for explained, _ in fits), sum(rank for _, rank in fits))
+    weights = {option: ridge(gram, noise / spread, x) for option, (gram, _) in sums.items()}
+    return {option: (float(w @ sums[option][1]), noise * float(w @ x)) for option, w in weights.items()}
+
+
+def _plain(history: History, spread: float) -> Beliefs:
+    """The same with a constant for the context, which needs no matrices."""
+    sums = {o: (n, history.totals[o] - history.spread.mean * n) for o, n in history.counts.items()}
+    noise = _noise(history, spread, sum(paid * paid / n for n, paid in sums.values()), len(sums))
+    return {o: (paid / (n + noise / spread), noise / (n + noise / spread)) for o, (n, paid) in sums.items()}
+
+
+def _noise(history: History, spread: float, explained: float, rank: int) -> float:
+    residual = max(history.spread.scatter - explained, 0.0)
+    return (residual + _PRIOR_STEPS * spread / 2) / (history.spread.count - rank + _PRIOR_STEPS)
 
 
 def ridge(gram: Floats, penalty: float, x: Floats) -> Floats:
@@ -60,5 +74,5 @@ def _fitted(gram: Floats, paid: Floats) -> tuple[float, int]:
 
 
 def _is_diagonal(gram: Floats) -> bool:
-    """As it is with no context, or with named ones. A guard then need not wait for LAPACK."""
-    return len(gram) == 1 or np.count_nonzero(gram) == np.count_nonzero(gram.diagonal())
+    """As it is with named contexts, of which there may be hundreds."""
+    return bool(np.count_nonzero(gram) == np.count_nonzero(gram.diagonal()))

@@ -106,16 +106,20 @@ class RemedyState(MutableMapping[str, Any]):
 
     def _read(self) -> dict[str, Any]:
         self._store.hold()
-        return recall(self._store.db, self._key) or {}
+        if self._key not in (held := self._store.held):
+            held[self._key] = recall(self._store.db, self._key) or {}
+        state: dict[str, Any] = held[self._key]
+        return state
 
     def _write(self, before: dict[str, Any], after: dict[str, Any]) -> None:
         keep(self._store.db, self._key, after)
+        self._store.held[self._key] = after
         self._change = self._change[0] if self._change else before, after
 
     def undo(self) -> None:
         """For a turn that proved to be no choice, and so must not count towards a budget."""
         if self._change and self._read() == self._change[1]:
-            keep(self._store.db, self._key, self._change[0])
+            self._write(*reversed(self._change))
 
     def __getitem__(self, name: str) -> Any:
         return self._read()[name]

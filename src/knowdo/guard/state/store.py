@@ -6,6 +6,7 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
@@ -117,12 +118,15 @@ class Store:
     def __init__(self, path: Path) -> None:
         self.path, self.failing = path.resolve(), False
         self.db = sqlite3.connect(path, timeout=_PATIENT_MS / 1000, isolation_level=None)
+        self.held: dict[str, Any] = {}
+        """For what has been read since `hold` took the lock, and so cannot have changed."""
         for setting in _PRAGMAS:
             self.db.execute(f"PRAGMA {setting}")
 
     def hold(self) -> None:
         """Keep other workers out until this task next waits, so that it can read, decide and write as one."""
         if not self.db.in_transaction:
+            self.held.clear()
             with self._watched():
                 self.db.execute("BEGIN IMMEDIATE")
             asyncio.get_running_loop().call_soon(self._release)
