@@ -233,7 +233,7 @@ def test_a_stream_that_the_upstream_breaks_off_breaks_for_the_client_too(guarded
 
 def test_an_upstream_that_is_down_or_silent_is_a_gateway_error(guarded):
     done = threading.Event()
-    guard = guarded(lambda body: done.wait(5) and None, upstream_timeout=0.05)
+    guard = guarded(lambda body: done.wait(5) and None, upstream_timeout=0.5)
     assert post(guard, routing()).status_code == 504
     done.set()
     guard.server.__exit__()

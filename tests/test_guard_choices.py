@@ -2,9 +2,11 @@
 
 import json
 import random
+import sqlite3
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +14,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import knowdo
 from knowdo.core.agent import Choice
 from knowdo.core.history import History
 from knowdo.guard.state import memory
 from knowdo.guard.state.store import Store, prepare
 from knowdo.remedies.registry import REMEDIES
+from knowdo.train.corrections import corrections
 
 from guarding import (
     ARGUMENT,
@@ -373,3 +377,23 @@ def test_a_typo_in_the_choice_is_named_in_the_trail_and_once_in_the_log(guarded,
     caplog.set_level("INFO", "knowdo.guard")
     play(guarded(loyal, "explore", config=ARGUMENT.replace(right, typo)), 2)
     assert all(why in row["skipped"] for row in rows()) and caplog.text.count(why) == 1
+
+
+@pytest.mark.usefixtures("undrawn")
+def test_a_state_of_format_1_opens_whole_and_is_carried_on(guarded):
+    Path("runs/guard").mkdir(parents=True)
+    with closing(sqlite3.connect("runs/guard/guard.db")) as db:
+        db.executescript((Path(__file__).parent / "formats" / "state-1" / "guard.sql").read_text())
+    guard = guarded(loyal, "try-all", "explore:budget=0.5", config=ARGUMENT, keep_days=1e6)
+    stored = rows()
+    assert [guard.feedback(row["id"], 0) for row in stored[12:14]] == [False, True]
+    assert guard.status()["decisions"] == {"guarded": 14, "holdout": 1, "shadow": 0}
+    assert knowdo.scan(guard.path).summary["probes"]["scan"]["metrics"]["reward"]["value"] == pytest.approx(
+        5 / 14
+    )
+    assert [task.question for task in corrections([guard.path / "guard.db"])[0]] == [stored[-1]["asked"]]
+    assert "infra" in play(guard, 10)
+    (state,) = query("SELECT value FROM state WHERE key LIKE 'guarded/explore/%'")
+    assert json.loads(state["value"])["choices"] == 20 and "try-all" not in {
+        r["chooser"] for r in rows()[15:]
+    }

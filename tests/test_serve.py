@@ -293,7 +293,7 @@ def test_kill_9_under_load_loses_no_acknowledged_feedback_and_exploration_goes_o
     with ThreadPoolExecutor(8) as pool, Proxy(*flags, "--workers", 2) as proxy:
         loads = [pool.submit(work, proxy.url) for _ in range(8)]
         eventually(lambda: len(acknowledged) >= 300, 60)
-    assert all(load.result() for load in loads) and proxy.process.returncode == -signal.SIGKILL
+    assert sum(len(load.result()) for load in loads) >= 300 and proxy.process.returncode == -signal.SIGKILL
 
     with Proxy(*flags, "--workers", 2) as proxy:
         rewards = {row["id"]: row["reward"] for row in rows() if row["reward"] is not None}

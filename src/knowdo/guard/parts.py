@@ -117,7 +117,7 @@ class Parts:
         while True:
             self.flush()
             more = False
-            with suppress(sqlite3.Error):
+            with suppress(sqlite3.Error, RuntimeError):  # no thread starts once the main one has ended
                 if not (more := self.trail.prune()):
                     await asyncio.to_thread(checkpoint, self.store.path)
             await asyncio.sleep(0.01 if more else 1)
