@@ -143,3 +143,10 @@ def assistant_turn(text: str, calls: Sequence[ToolCall]) -> Json:
 def prompt_text(request: Request) -> str:
     parts = [str(message.get("content") or message.get("tool_calls") or "") for message in request.messages]
     return "\n".join(parts + [json.dumps(tool) for tool in request.tools])
+
+
+def estimated_usage(request: Request, reply: Reply) -> Usage:
+    if reply.finish == "error":
+        return Usage()
+    written = " ".join([reply.reasoning, reply.text, *(call.arguments for call in reply.tool_calls)])
+    return Usage(estimate_tokens(prompt_text(request)), estimate_tokens(written), estimated=True)

@@ -31,7 +31,7 @@ class Posed:
 
 def posed(governed: Governed, view: View) -> Posed | str:
     """Or why not, in words that show up a typo in the configuration."""
-    schemas = {tool["function"]["name"]: obj(tool["function"].get("parameters")) for tool in view.tools}
+    schemas = schemas_of(view.tools)
     actions = tuple(governed.actions or schemas)
     if governed.kind == "actions":
         return Posed(Choice(actions, live=True), "actions", schemas)
@@ -43,7 +43,7 @@ def posed(governed: Governed, view: View) -> Posed | str:
         properties, tool = obj(schema.get("properties")), (governed.tool, governed.argument)
         if properties and governed.argument not in properties:
             return f"the tool {governed.tool!r} has no argument {governed.argument!r}"
-        listed = tuple(_values(obj(properties.get(governed.argument)), schema))
+        listed = tuple(allowed_values(schema, governed.argument))
         offered, name = set(map(str, listed)) or set(actions), ".".join(tool)
     else:
         tool, listed, offered, name = None, (), set(schemas), "tool"
@@ -52,9 +52,13 @@ def posed(governed: Governed, view: View) -> Posed | str:
     return Posed(Choice(options, tool=tool, by_tool=tool is None, live=True), name, schemas, listed)
 
 
-def _values(schema: Json, root: Json) -> Iterator[Any]:
+def schemas_of(tools: tuple[Json, ...]) -> Json:
+    return {tool["function"]["name"]: obj(tool["function"].get("parameters")) for tool in tools}
+
+
+def allowed_values(root: Json, argument: str) -> Iterator[Any]:
     """An enum's values, also where a generator has put it behind a reference or made it optional."""
-    parts = [schema]
+    parts = [obj(obj(root.get("properties")).get(argument))]
     for part in islice(parts, _MOST_PARTS):
         yield from part["enum"] if isinstance(part.get("enum"), list) else ()
         yield from [part["const"]] if "const" in part else ()

@@ -1,8 +1,6 @@
 """Running the remedies on one request, and working out what must change for their decision to stand."""
 
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from knowdo.core.agent import Choice, Decision, Situation
@@ -100,28 +98,22 @@ class Ruler:
     async def _forced(self, posed: Posed, decision: Decision) -> Ruling:
         """A remedy chose without asking. The agent is still asked, for the rest of the reply."""
         assert decision.action
-        with self._reserved(f"{self.scope}/{posed.name}", decision.action) as played:
+        store, name, played = self.parts.store, f"{self.scope}/{posed.name}", False
+        store.hold()
+        memory.mark_played(store.db, name, decision.action)  # now, or other requests would force it too
+        try:
             made = await self.calls.agent(self.case.situation)
             if not attempted(posed, made.reply):
                 return Ruling(_void(decision), None, made)
             own = action_in(made.reply, posed.choice)
             chooser = None if own == decision.action else decision.chooser
             ruling = await self._applied(posed, replace(decision, proposed=own, chooser=chooser), made)
-            played.append(decision.action)
+            played = True
             return ruling
-
-    @contextmanager
-    def _reserved(self, name: str, option: str) -> Iterator[list[str]]:
-        """The option counts as tried from now on, unless the list is left empty."""
-        played: list[str] = []
-        self.parts.store.hold()
-        memory.mark_played(self.parts.store.db, name, option)
-        try:
-            yield played
         finally:
             if not played:
-                self.parts.store.hold()
-                memory.mark_played(self.parts.store.db, name, option, played=False)
+                store.hold()
+                memory.mark_played(store.db, name, decision.action, played=False)
 
     async def _applied(self, posed: Posed, decision: Decision, made: Made) -> Ruling:
         action, reply, said = decision.action, made.reply, _said(decision)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
-from knowdo.core.calls import Model, Reply, Request, Usage, estimate_tokens, prompt_text
+from knowdo.core.calls import Model, Reply, Request, estimated_usage, prompt_text
 from knowdo.core.errors import KnowdoError, Stopped, one_line
 from knowdo.runs.budget import Budget
 from knowdo.runs.store import Store
@@ -54,7 +54,7 @@ class Meter:
                     raise self._stop
                 started = time.monotonic()
                 reply = await self._model.complete(request)
-                usage = reply.usage or _estimated(request, reply)
+                usage = reply.usage or estimated_usage(request, reply)
                 self._budget.tokens += usage.input + usage.output
             reply = self._store.add_call(
                 key, digest, text, replace(reply, usage=usage), time.monotonic() - started
@@ -89,10 +89,3 @@ class Meter:
 
     def _most_tokens(self, request: Request) -> int:
         return len(prompt_text(request)) + (request.max_tokens or self._default_max_tokens)
-
-
-def _estimated(request: Request, reply: Reply) -> Usage:
-    if reply.finish == "error":
-        return Usage()
-    written = " ".join([reply.reasoning, reply.text, *(call.arguments for call in reply.tool_calls)])
-    return Usage(estimate_tokens(prompt_text(request)), estimate_tokens(written), estimated=True)

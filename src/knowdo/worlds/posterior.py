@@ -3,12 +3,11 @@
 import math
 
 import numpy as np
-from numpy.typing import NDArray
 
 from knowdo.core.history import History
 from knowdo.core.seeds import Rng
+from knowdo.stats.intervals import Floats
 
-Floats = NDArray[np.float64]
 Beliefs = dict[str, tuple[float, float]]
 """The mean and the variance of each tried option's centred reward."""
 

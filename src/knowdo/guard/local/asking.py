@@ -4,15 +4,14 @@ import json
 import re
 from bisect import bisect_right
 from dataclasses import replace
-from typing import Any
 
 from knowdo.core.agent import Choice
-from knowdo.core.calls import Json, Reply, Request, ToolCall, Usage, estimate_tokens, prompt_text
+from knowdo.core.calls import Reply, ToolCall, estimate_tokens, estimated_usage
+from knowdo.guard.choices import allowed_values, schemas_of
 from knowdo.guard.exchange import Refusal
 from knowdo.guard.local.order import Order
 from knowdo.models.agents import action_in, calls_in, choice_request, free_request
 from knowdo.wire import text_tools
-from knowdo.wire.common import obj
 
 Calls = dict[str, ToolCall]
 
@@ -43,7 +42,7 @@ class Asking:
         if reply.finish == "error":
             raise Refusal(502, "model_error", f"The model failed: {reply.detail}")
         reply = self._as_call(reply) or self._free(reply, limited)
-        return replace(reply, usage=reply.usage or _estimated(self.request, reply))
+        return replace(reply, usage=reply.usage or estimated_usage(self.request, reply))
 
     def _as_call(self, reply: Reply) -> Reply | None:
         """The option that was named, as its call. Any rationale stays, since a remedy may read it."""
@@ -80,7 +79,7 @@ def _call_for_each(order: Order, choice: Choice) -> Calls | None:
     """The call that each option stands for; None unless an option alone makes a whole reply."""
     if order.situation.messages[-1]["role"] != "user" or not choice.options:
         return None
-    schemas = {t["function"]["name"]: obj(t["function"].get("parameters")) for t in order.situation.tools}
+    schemas = schemas_of(order.situation.tools)
     if choice.in_text:
         return None if schemas else {}
     if choice.tool is None:
@@ -90,17 +89,11 @@ def _call_for_each(order: Order, choice: Choice) -> Calls | None:
     tool, argument = choice.tool
     if [*schemas] != [tool] or any(name != argument for name in schemas[tool].get("required") or ()):
         return None
-    values = _enum(schemas[tool], argument)
+    values = {str(value): value for value in allowed_values(schemas[tool], argument)}  # they may be numbers
     return {
         option: ToolCall("", tool, json.dumps({argument: values.get(option, option)}, ensure_ascii=False))
         for option in choice.options
     }
-
-
-def _enum(schema: Json, argument: str) -> dict[str, Any]:
-    """Options are text, and an enum may hold numbers."""
-    values = obj(obj(schema.get("properties")).get(argument)).get("enum")
-    return {str(value): value for value in values} if isinstance(values, list) else {}
 
 
 def _within(reply: Reply, limit: int | None) -> Reply:
@@ -109,8 +102,3 @@ def _within(reply: Reply, limit: int | None) -> Reply:
         return reply
     end = bisect_right(range(len(text)), limit, key=lambda length: estimate_tokens(text[:length])) - 1
     return replace(reply, text=text[:end].rstrip(), finish="length")
-
-
-def _estimated(request: Request, reply: Reply) -> Usage:
-    written = " ".join([reply.reasoning, reply.text, *(call.arguments for call in reply.tool_calls)])
-    return Usage(estimate_tokens(prompt_text(request)), estimate_tokens(written), estimated=True)

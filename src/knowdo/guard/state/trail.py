@@ -23,7 +23,8 @@ _WRITE = (
     f"INSERT INTO decisions ({', '.join(_COLUMNS)}, toolset) VALUES ({'?, ' * len(_COLUMNS)}?) "
     f"ON CONFLICT (id) DO UPDATE SET {', '.join(f'{c} = excluded.{c}' for c in _COLUMNS if c != 'id')}"
 )
-_FED = "SELECT traffic, kind, choice, context, sent, reward, needs_tool, asked FROM decisions WHERE id = ?"
+_FED = "SELECT traffic, kind, reward, needs_tool FROM decisions WHERE id = ?"
+_LESSON = "SELECT traffic, choice, context, sent, reward FROM decisions WHERE id = ?"
 
 
 class Trail:
@@ -56,7 +57,7 @@ class Trail:
         with self._store.writing() as db:
             if not (row := db.execute(_FED, (decision_id,)).fetchone()):
                 raise Refusal(404, "unknown_decision", "No decision has that id, or it is past keeping.")
-            traffic, kind, _, _, _, rewarded, corrected, _ = row
+            traffic, kind, rewarded, corrected = row
             for what, new, old in (("reward", reward, rewarded), ("correction", needs_tool, corrected)):
                 if new is not None and old is not None:
                     again = f"That decision already has a {what}, which stands."
@@ -102,6 +103,6 @@ class Trail:
 
 def _teach(db: sqlite3.Connection, decision_id: str) -> None:
     """The hold-out teaches nothing, so that the guarded side has no help that it would lack alone."""
-    traffic, _, choice, context, sent, reward, *_ = db.execute(_FED, (decision_id,)).fetchone()
+    traffic, choice, context, sent, reward = db.execute(_LESSON, (decision_id,)).fetchone()
     if sent is not None and traffic != "holdout":
         learn(db, choice, context or "", sent, reward)
