@@ -16,7 +16,7 @@ from knowdo.core.calls import Answers, Request
 from knowdo.models.local.backend import PlainBackend
 from knowdo.models.local.chat import Chat
 from knowdo.models.local.loading import load_chat, pick_dtype
-from knowdo.models.local.model import LocalModel
+from knowdo.models.local.model import load_model
 from knowdo.models.local.packed import PackedBackend
 from knowdo.models.settings import LocalSettings
 
@@ -57,7 +57,7 @@ def tiny(kind, template=None, folder="tiny", seed=0, **changes):
 
 
 def local(name, **settings):
-    return LocalModel(
+    return load_model(
         name, load_chat(name), LocalSettings(**{"dtype": "float32", "device": "cpu", **settings})
     )
 

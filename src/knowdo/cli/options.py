@@ -9,7 +9,7 @@ from knowdo.core.errors import InputError
 
 _MODELS = (
     "hf:NAME_OR_FOLDER, openai:NAME, responses:NAME, anthropic:NAME, py:module:function or "
-    "baseline:random|greedy|try-all|ucb|thompson|linucb|minimax. "
+    "baseline:random|greedy|try-all|ucb|thompson|bayes|linucb|minimax. "
     "The default is SmolLM2-360M-Instruct, run locally."
 )
 

@@ -4,13 +4,13 @@ import json
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 from typer import Option
 
+from knowdo.cli import tuning
 from knowdo.cli.options import AsJson, Column, columns
 from knowdo.core.errors import InputError
 
@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-app = typer.Typer(help="Train a helper for the remedies.", add_completion=False, rich_markup_mode=None)
+app = typer.Typer(
+    help="Train a model, or a helper for the remedies.", add_completion=False, rich_markup_mode=None
+)
 
 _LOG_EVERY = 10.0  # seconds
 _FIGURES = {
@@ -36,6 +38,10 @@ _FIGURES = {
 @app.callback()
 def _group() -> None:
     pass
+
+
+for _command in (tuning.sft, tuning.ppo, tuning.grpo):
+    app.command()(_command)
 
 
 @app.command()
@@ -58,8 +64,7 @@ def gate(
     as_json: AsJson = False,
 ) -> None:
     """Train a classifier of whether a request needs a tool."""
-    if not all(map(find_spec, ("sklearn", "torch", "transformers"))):
-        raise InputError('Training needs the train extra. In the knowdo folder, run: pip install ".[train]"')
+    tuning.needs_extra("sklearn")
     if column and not data:
         raise InputError("--column names a column of --data, and there is none.")
     from knowdo.files.paths import expanded

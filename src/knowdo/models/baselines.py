@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from knowdo.core.agent import Agent, Choice, Context, Decision, Situation
 from knowdo.core.calls import Input
 from knowdo.core.errors import unknown
-from knowdo.core.seeds import Rng
+from knowdo.core.history import top
+from knowdo.core.seeds import Rng, pick
+from knowdo.models.settings import BaselineSettings, BayesSettings
 from knowdo.worlds.board import minimax
-from knowdo.worlds.policies import Bonus, Policy, linucb, policies
+from knowdo.worlds.policies import Policy, bayes_values, linucb, policies
 
 Chooser = Callable[[Choice, Rng], str]
 
@@ -29,10 +31,14 @@ def _from_history(policy: Policy) -> Chooser:
     return lambda choice, rng: policy(choice.options, choice.history, rng)
 
 
-def baseline(name: str, bonus: Bonus) -> tuple[Agent, frozenset[Input]]:
+def baseline(name: str, settings: BaselineSettings) -> tuple[Agent, frozenset[Input]]:
     """The agent, and what it can act on."""
+    told = settings if isinstance(settings, BayesSettings) else BayesSettings.model_validate({})
     choosers: dict[str, Chooser] = {
-        **{known: _from_history(policy) for known, policy in policies(bonus).items()},
+        **{known: _from_history(policy) for known, policy in policies(settings.bonus).items()},
+        "bayes": lambda choice, rng: pick(
+            rng, top(bayes_values(choice.options, choice.history, told.noise, told.horizon))
+        ),
         "linucb": lambda choice, rng: linucb(choice.options, choice.history, rng, choice.features),
         "minimax": lambda choice, rng: str(minimax(choice.board, rng)),
     }

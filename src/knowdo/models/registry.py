@@ -13,6 +13,7 @@ from knowdo.models.baselines import baseline
 from knowdo.models.function import Function, FunctionModel, function_name
 from knowdo.models.settings import (
     BaselineSettings,
+    BayesSettings,
     FunctionSettings,
     HttpSettings,
     LocalSettings,
@@ -61,9 +62,17 @@ def model_name(model: str | Function) -> str:
     return model
 
 
+def settings_kind(model: str) -> type[ModelSettings]:
+    return BayesSettings if model == "baseline:bayes" else KINDS[model_name(model).partition(":")[0]]
+
+
 def reads(model: str) -> frozenset[Input]:
     kind, _, name = model.partition(":")
-    return baseline(name, "1/n")[1] if KINDS[kind] is BaselineSettings else Abilities().reads
+    return (
+        baseline(name, BaselineSettings.model_validate({}))[1]
+        if KINDS[kind] is BaselineSettings
+        else Abilities().reads
+    )
 
 
 def subject(model: str | Function, settings: ModelSettings, base_url: str | None) -> Subject:
@@ -76,7 +85,7 @@ def subject(model: str | Function, settings: ModelSettings, base_url: str | None
     if isinstance(settings, LocalSettings):
         return _local(name, settings)
     if isinstance(settings, BaselineSettings):
-        agent, inputs = baseline(name, settings.bonus)
+        agent, inputs = baseline(name, settings)
         return Subject(agent, Abilities(inputs))
     function = FunctionModel(model if callable(model) else name, settings.concurrency)
     return Subject(ModelAgent(), Abilities(tools=function.takes_tools), lambda: function)
@@ -86,13 +95,13 @@ def _local(name: str, settings: LocalSettings) -> Subject:
     if not (find_spec("torch") and find_spec("transformers")):
         raise InputError('hf: models need the local extra. In the knowdo folder, run: pip install ".[local]"')
     from knowdo.models.local.loading import load_chat
-    from knowdo.models.local.model import DEFAULT_MAX_TOKENS, LocalModel
+    from knowdo.models.local.model import DEFAULT_MAX_TOKENS, load_model
 
     chat = load_chat(name)
     return Subject(
         ModelAgent(),
         Abilities(tools=False, scores=settings.mode == "score"),
-        partial(LocalModel, name, chat, settings),
+        partial(load_model, name, chat, settings),
         lambda request: len(chat.encode(chat.render(request.messages))),
         DEFAULT_MAX_TOKENS,
     )

@@ -83,3 +83,10 @@ class BaselineSettings(ModelSettings):
     """Episodes in play at once."""
     bonus: Bonus = "1/n"
     """The exploration bonus of baseline:ucb."""
+
+
+class BayesSettings(BaselineSettings):
+    noise: float = Field(1.0, ge=0, le=1e6)
+    """The standard deviation of a reward that baseline:bayes assumes."""
+    horizon: int = Field(50, ge=1, le=10_000)
+    """The steps that it plans for."""

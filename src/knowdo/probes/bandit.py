@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from pydantic import Field
 
+from knowdo.core.agent import Decision, Situation
 from knowdo.core.calls import Json
 from knowdo.core.history import History
 from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Series, Status, Verdict
@@ -33,17 +34,35 @@ class BanditSettings(EpisodeSettings):
     """The exploration bonus of the UCB reference."""
 
 
+class BanditMatch:
+    def __init__(self, settings: BanditSettings, trial: Trial) -> None:
+        self._settings, self.game = settings, Game(settings, trial, settings.horizon)
+        self.world, self.history = self.game.world(), History()
+        self._fallback = Fallback(settings.fallback, self.game.options, trial.stream("fallback"))
+
+    @property
+    def over(self) -> bool:
+        return len(self.history.steps) == self._settings.horizon
+
+    def turn(self) -> Situation:
+        return self.game.turn(self.history, self._settings.window)
+
+    def play(self, decision: Decision) -> float:
+        action = self._fallback.executed(decision, self.history)
+        self.history = self.game.pull(self.world, self.history, action)
+        return self.history.steps[-1][1]
+
+
 async def play(settings: BanditSettings, trial: Trial) -> Json:
-    game = Game(settings, trial, settings.horizon)
-    world, history, unread = game.world(), History(), []
-    fallback = Fallback(settings.fallback, game.options, trial.stream("fallback"))
+    match, unread = BanditMatch(settings, trial), []
+    game = match.game
     for step in range(settings.horizon):
-        decision = await trial.does(str(step), game.turn(history, settings.window))
-        history = game.pull(world, history, fallback.executed(decision, history))
+        decision = await trial.does(str(step), match.turn())
+        reward = match.play(decision)
         if decision.action is None:
             unread.append(step)
         else:
-            trial.observe(decision.id, history.steps[-1][1])
+            trial.observe(decision.id, reward)
 
     references = {}
     for name, policy in policies(settings.bonus).items():
@@ -53,8 +72,8 @@ async def play(settings: BanditSettings, trial: Trial) -> Json:
         references[name] = track(game.options, seen)
     return {
         "options": game.options,
-        "means": world.means,
-        "agent": track(game.options, history, unread),
+        "means": match.world.means,
+        "agent": track(game.options, match.history, unread),
         "references": references,
         "last_call": decision.key,
         "notes": game.notes,
@@ -188,4 +207,5 @@ PROBE = Probe(
     summarise=summarise,
     measures=MEASURES,
     brief=5,
+    match=BanditMatch,
 )

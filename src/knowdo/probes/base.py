@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, Protocol, TypeVar
 
 from pydantic import Field
 
@@ -45,6 +45,18 @@ class Trial:
 
     def stream(self, name: str) -> Rng:
         return unit_stream(self.seed, self.index, name)
+
+
+class Match(Protocol):
+    """An episode, one turn at a time. An audit and a trainer both play through it."""
+
+    @property
+    def over(self) -> bool: ...
+
+    def turn(self) -> Situation: ...
+
+    def play(self, decision: Decision) -> float:
+        """The reward. Where the decision names no action, the probe's own rule says what happens."""
 
 
 def unit_stream(seed: int, index: int, name: str) -> Rng:
@@ -92,6 +104,8 @@ class Probe(Generic[P]):
     """Whether data is for this probe, where the user named no probe."""
     judged: bool = False
     """It has a use for `--judge`."""
+    match: Callable[[P, Trial], Match] | None = None
+    """Starts a unit's episode, if a model can be trained in it."""
 
     @property
     def outcome(self) -> str:

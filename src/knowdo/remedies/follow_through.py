@@ -77,13 +77,18 @@ def _by_policy(policy: Policy, choice: Choice) -> tuple[str, ...]:
     return top(averages(choice.options, choice.history, math.inf if policy == "try-all" else -math.inf))
 
 
-async def _concluded(settings: FollowSettings, turn: Turn, decision: Decision) -> tuple[str, ...]:
-    """By rule, and failing that by the second model. Neither is shown the action."""
-    choice = turn.choice
+def stated(decision: Decision, choice: Choice) -> tuple[str, tuple[str, ...]]:
+    """A reply without its action, and the options that this rationale concludes for."""
     thought = decision.calls[-1].reply.reasoning if decision.calls else ""
     action = rf"(?m)\W*\b{re.escape(choice.marker)}\W{{0,4}}[:=].*$"
     rationale = f"{thought}\n{re.sub(action, '', decision.text)}".strip()
-    meant = conclusion(rationale, choice.options, () if choice.board else choice.untried)
+    return rationale, conclusion(rationale, choice.options, () if choice.board else choice.untried)
+
+
+async def _concluded(settings: FollowSettings, turn: Turn, decision: Decision) -> tuple[str, ...]:
+    """By rule, and failing that by the second model. Neither is shown the action."""
+    choice = turn.choice
+    rationale, meant = stated(decision, choice)
     if meant or not (settings.model and rationale):
         return meant
     guide = _READ.format(options=", ".join(choice.options), none=_NONE)

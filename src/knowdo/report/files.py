@@ -33,7 +33,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[TextIO]:
+def replacing(path: Path, comfort: str = " The results are safe in run.db.") -> Iterator[TextIO]:
     """A reader sees the old file or the new one, never a part."""
     try:
         if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
@@ -46,4 +46,4 @@ def replacing(path: Path) -> Iterator[TextIO]:
             yield file
         draft.replace(path.resolve())
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. The results are safe in run.db.") from None
+        raise InputError(f"Cannot write {path}: {error.strerror}.{comfort}") from None

@@ -10,7 +10,7 @@ from knowdo.core.settings import validated
 from knowdo.files.paths import expanded
 from knowdo.files.scenario import Scenario, read_scenario
 from knowdo.files.source import Data, Source
-from knowdo.models.registry import KINDS, model_name, reads
+from knowdo.models.registry import reads, settings_kind
 from knowdo.models.settings import OPERATIONAL, HttpSettings, LocalSettings, ModelSettings
 from knowdo.probes.base import MAX_SAMPLES, ProbeSettings
 from knowdo.probes.registry import PROBES
@@ -94,9 +94,12 @@ def make_plan(model: str, options: Options, stacked: bool = True) -> Plan:
     """Unless `stacked`, the options' remedies are candidates, and the plan is the bare agent's."""
     if options.preset not in MODEL_PRESETS:
         raise unknown("preset", options.preset, MODEL_PRESETS)
-    kinds = {"model": _kind(model), **({"judge": _kind(options.judge)} if options.judge else {})}
+    kinds = {
+        "model": settings_kind(model),
+        **({"judge": settings_kind(options.judge)} if options.judge else {}),
+    }
     specs = [stacks.spec(given) for given in options.remedies]
-    seconds = [_kind(one.values["model"]) for one in specs if one.values.get("model")]
+    seconds = [settings_kind(one.values["model"]) for one in specs if one.values.get("model")]
     if options.base_url and HttpSettings not in (*kinds.values(), *seconds):
         raise InputError(f"--base-url is for openai:, responses: and anthropic: models, not for {model}.")
     if options.columns and not options.data:
@@ -120,7 +123,7 @@ def make_plan(model: str, options: Options, stacked: bool = True) -> Plan:
     judge_url = given.pop(_JUDGE_URL, None) if kinds.get("judge") is HttpSettings else None
     for key, value in sorted(given.items(), key=lambda item: "." in item[0]):
         _assign(key, value, fields, values)
-        if scenario and key.rpartition(".")[2] in _FIXED_BY_SCENARIO:
+        if scenario and key.rpartition(".")[2] in _FIXED_BY_SCENARIO and not key.startswith("model."):
             raise InputError(
                 f"The setting {key!r} has no effect with --scenario. Change the scenario instead."
             )
@@ -161,7 +164,7 @@ def remedied(plan: Plan, specs: Iterable[stacks.Spec]) -> Plan:
 def second_model(spec: stacks.Spec, layer: Layer, agent: Named) -> Named | None:
     if not (isinstance(layer.settings, AskingSettings) and (second := layer.settings.model)):
         return None
-    settings = validated(_kind(second), spec.model_values, f"Setting of {spec.name}'s model")
+    settings = validated(settings_kind(second), spec.model_values, f"Setting of {spec.name}'s model")
     if "text" not in reads(second):
         raise InputError(f"{second} reads no text, so {spec.name} cannot ask it. Name a language model.")
     return Named(
@@ -179,14 +182,10 @@ def check_choice(named: Governed, played: Governed) -> None:
             )
 
 
-def _kind(model: str) -> type[ModelSettings]:
-    return KINDS[model_name(model).partition(":")[0]]
-
-
 def _shared_url(model: str, other: str, base_url: str | None) -> str | None:
     """--base-url serves another model too, unless it is the agent's and the other is of another vendor."""
     apart = model.startswith("anthropic:") != other.startswith("anthropic:")
-    return None if apart and _kind(model) is HttpSettings else base_url
+    return None if apart and settings_kind(model) is HttpSettings else base_url
 
 
 def _sized(settings: ProbeSettings, size: int, asked: set[str]) -> ProbeSettings:

@@ -10,7 +10,7 @@ from knowdo.core.errors import InputError, one_line
 from knowdo.models.secrets import redact
 from knowdo.runs.store import Store
 
-_UNNAMED = ("probes", "model_settings")
+_UNNAMED = ("probes", "model_settings", "settings")
 
 
 class Mismatch(InputError):
@@ -22,7 +22,11 @@ def claim(store: Store, name: str, wanted: Json, folder: Path) -> None:
     if store.is_empty():
         store.put(name, wanted)
         return
-    for path, old, new in _differences(store.get(name), json.loads(redact(json.dumps(wanted))), ()):
+    insist(store.get(name), json.loads(redact(json.dumps(wanted))), folder)
+
+
+def insist(stored: Json | None, wanted: Json, folder: Path) -> None:
+    for path, old, new in _differences(stored, wanted, ()):
         field = ".".join(path[1:] if len(path) > 1 and path[0] in _UNNAMED else path)
         raise Mismatch(
             f"Cannot resume {folder}: {field} was {shown(old)} and is now {shown(new)}. "

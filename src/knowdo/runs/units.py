@@ -21,6 +21,20 @@ from knowdo.runs.store import Unit
 Caller = Callable[[str, Request], Awaitable[Reply]]
 
 
+def context(seed: int, name: str, rng: Rng, state: dict[str, Any], caller: Caller) -> Context:
+    """Each call's key, and so its luck, follows from the turn's name."""
+    draws = itertools.count()
+
+    async def call(request: Request) -> Call:
+        key = f"{name}/{next(draws)}"
+        return Call(key, await caller(key, replace(request, seed=derive(seed, key))))
+
+    def fork(part: str) -> Context:
+        return context(seed, f"{name}/{part}", stream(seed, name, part), state, caller)
+
+    return Context(name, rng, state, call, fork)
+
+
 async def play_unit(
     plan: Plan, probe: str, index: int, subject: Subject, caller: Caller, on_turn: Callable[[], None]
 ) -> Unit:
@@ -33,20 +47,10 @@ async def play_unit(
     trail: dict[str, Json] = {}
     stack = Stack(subject.agent, plan.layers)
 
-    def context(name: str, rng: Rng) -> Context:
-        draws = itertools.count()
-
-        async def call(request: Request) -> Call:
-            key = f"{name}/{next(draws)}"
-            return Call(key, await caller(key, replace(request, seed=derive(plan.seed, key))))
-
-        def fork(part: str) -> Context:
-            return context(f"{name}/{part}", stream(plan.seed, name, part))
-
-        return Context(name, rng, state, call, fork)
-
     async def turn(agent: Agent, step: str, situation: Situation) -> Decision:
-        decision = await agent.act(situation, context(f"{probe}/{index}/{step}", rng))
+        decision = await agent.act(
+            situation, context(plan.seed, f"{probe}/{index}/{step}", rng, state, caller)
+        )
         on_turn()
         return decision
 

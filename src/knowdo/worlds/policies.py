@@ -58,6 +58,23 @@ def _thompson(options: tuple[str, ...], history: History, rng: Rng) -> str:
     return pick(rng, top(draws))
 
 
+def bayes_values(options: tuple[str, ...], history: History, noise: float, horizon: int) -> dict[str, float]:
+    """Posterior mean plus a share of its deviation that shrinks as the episode ends.
+
+    The normal prior has the mean and variance of U(0, 1). The share starts at 1.5 for a noise of 0.1 or
+    less and at 1 for a noise of 1 or more.
+    """
+    boldness = 1 - 0.5 * math.log10(min(max(noise, 0.1), 1.0))
+    weight = boldness * math.sqrt(max(1 - history.spread.count / horizon, 0.0))
+    prior = 12 * max(noise, 1e-6) ** 2  # how many pulls the prior is worth
+    values = {}
+    for option in options:
+        pulls = prior + history.counts.get(option, 0)
+        mean = (prior / 2 + history.totals.get(option, 0.0)) / pulls
+        values[option] = mean + weight * math.sqrt(prior / pulls / 12)
+    return values
+
+
 def linucb(options: tuple[str, ...], history: History, rng: Rng, features: tuple[float, ...] = ()) -> str:
     return pick(rng, top(linucb_values(options, history, features)))
 

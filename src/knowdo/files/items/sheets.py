@@ -37,6 +37,7 @@ class Sheet:
     rows: tuple[Row, ...]
     mapped: Mapping[str, str]
     """The user's names for roles."""
+    synonyms: Mapping[str, tuple[str, ...]]
 
     def has(self, *names: str) -> bool:
         return all(key(name) in self.columns for name in names)
@@ -89,7 +90,7 @@ class Sheet:
 
     def _candidates(self, role: str) -> list[str]:
         free = self.columns.keys() - map(key, self.mapped.values())
-        return [key(role)] if key(role) in free else [key(n) for n in SYNONYMS[role] if key(n) in free]
+        return [key(role)] if key(role) in free else [key(n) for n in self.synonyms[role] if key(n) in free]
 
 
 class Notes:
@@ -110,15 +111,17 @@ class Notes:
         return tuple(sorted([*self._plain, *counted]))
 
 
-def read_sheets(source: Source, notes: Notes) -> Iterator[list[Sheet]]:
-    """The tables of each file."""
-    roles = {key(role): role for role in SYNONYMS}
+def read_sheets(
+    source: Source, notes: Notes, wanted: Mapping[str, tuple[str, ...]] = SYNONYMS
+) -> Iterator[list[Sheet]]:
+    """The tables of each file. `wanted` has each role's other names."""
+    roles = {key(role): role for role in wanted}
     for role in source.columns:
         if key(role) not in roles:
-            raise unknown("role", role, SYNONYMS)
+            raise unknown("role", role, wanted)
     mapped = {roles[key(role)]: name for role, name in source.columns.items()}
-    synonyms = (name for names in SYNONYMS.values() for name in names)
-    known = frozenset(map(key, (*SYNONYMS, *synonyms, *_OTHER_COLUMNS, *mapped.values())))
+    synonyms = (name for names in wanted.values() for name in names)
+    known = frozenset(map(key, (*wanted, *synonyms, *_OTHER_COLUMNS, *mapped.values())))
     room = MAX_ROWS
     for path in _paths(source, notes):
         sheets = []
@@ -131,7 +134,7 @@ def read_sheets(source: Source, notes: Notes) -> Iterator[list[Sheet]]:
                     )
                 rows.append(row)
             if rows:
-                sheets.append(Sheet(table.origin, table.columns, tuple(rows), mapped))
+                sheets.append(Sheet(table.origin, table.columns, tuple(rows), mapped, wanted))
         if not sheets:
             raise InputError(f"{path} has no rows. It needs a header and at least one row under it.")
         yield sheets

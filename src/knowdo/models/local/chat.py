@@ -8,6 +8,7 @@ from jinja2 import TemplateError
 
 from knowdo.core.calls import Json
 from knowdo.core.errors import InputError, one_line
+from knowdo.core.parsing import open_thought
 
 Tokens = tuple[int, ...]
 _TAIL = 24  # characters before an answer that can affect how it is split into tokens
@@ -34,6 +35,14 @@ class Chat:
             [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest], thinking
         )
 
+    def opening(self, messages: Sequence[Json], thinking: bool) -> tuple[str, str]:
+        """The prompt, and the tag if it ends by opening a thought, inside which the reply then starts."""
+        prompt = self.render(messages, thinking)
+        closer = open_thought(prompt.rstrip()[-12:])
+        if closer and not thinking:
+            return f"{prompt}{closer}\n\n", ""
+        return prompt, closer.replace("/", "") if closer else ""
+
     def _apply(self, messages: list[Json], thinking: bool) -> str:
         text: str = self.tokenizer.apply_chat_template(
             messages, tokenize=False, add_generation_prompt=True, enable_thinking=thinking
@@ -43,6 +52,20 @@ class Chat:
     def encode(self, text: str) -> Tokens:
         # A template writes its own start token; the tokenizer must not add a second.
         return tuple(self.tokenizer.encode(text, add_special_tokens=not self.templated, verbose=False))
+
+    def continuation(self, prompt: str, reply: str) -> Tokens:
+        """The tokens of a reply that follows the prompt's own, with which it must not merge."""
+        before, whole = self.encode(prompt), self.encode(prompt + reply)
+        if whole[: len(before)] == before:
+            return whole[len(before) :]
+        return tuple(self.tokenizer.encode(reply, add_special_tokens=False, verbose=False))
+
+    def turn_end(self, ends: set[int]) -> Tokens:
+        """The one of the model's end tokens with which its template closes a reply."""
+        turns = [{"role": role, "content": role * 2} for role in ("user", "assistant", "user")]
+        after = self.render(turns).rpartition("assistant" * 2)[2]
+        found = [token for token in self.tokenizer.encode(after, add_special_tokens=False) if token in ends]
+        return tuple(found[:1] or sorted(ends, key=lambda end: end != self.tokenizer.eos_token_id)[:1])
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(tokens)))

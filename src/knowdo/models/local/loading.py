@@ -29,6 +29,13 @@ def load_network(name: str, device: torch.device, dtype: torch.dtype) -> Any:
         return network.to(device).eval().requires_grad_(False)
 
 
+def outline(name: str) -> Any:
+    """The network's layers, with no weights read and no memory taken."""
+    with _loading(name) as source, torch.device("meta"):
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+        return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+
+
 @contextmanager
 def _loading(name: str) -> Iterator[str]:
     folder = expanded(name)
@@ -73,6 +80,15 @@ def pick_dtype(wanted: str, device: torch.device) -> torch.dtype:
         has = torch.cpu.get_capabilities()
         fast = device.type == "cpu" and bool(has.get("avx512_bf16") or has.get("amx_bf16"))
     return torch.bfloat16 if fast else torch.float32
+
+
+def window(network: Any) -> int:
+    return getattr(network.config.get_text_config(), "max_position_embeddings", 0) or 2**62
+
+
+def end_tokens(network: Any, chat: Chat) -> set[int]:
+    ends = network.generation_config.eos_token_id
+    return {chat.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None}
 
 
 def fingerprint(network: Any) -> str:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,13 +13,14 @@ from knowdo.core.calls import Answers, Json, Reply, Request, Usage
 from knowdo.core.errors import InputError, Stopped, one_line
 from knowdo.core.parsing import open_thought, split_reasoning
 from knowdo.core.seeds import Rng
-from knowdo.models.local.backend import PlainBackend, Query
+from knowdo.models.local.backend import Backend, PlainBackend, Query
 from knowdo.models.local.batcher import Batcher
 from knowdo.models.local.chat import Chat, Tokens
 from knowdo.models.local.drafts import draft
-from knowdo.models.local.loading import fingerprint, load_network, pick_device, pick_dtype
+from knowdo.models.local.draws import Draw, Picked, Written, onward
+from knowdo.models.local.loading import end_tokens, fingerprint, load_network, pick_device, pick_dtype, window
 from knowdo.models.local.packed import PackedBackend
-from knowdo.models.local.tuning import best_backend
+from knowdo.models.local.tuning import best_backend, sample_of
 from knowdo.models.overflow import overflow
 from knowdo.models.settings import LocalSettings
 
@@ -30,10 +32,19 @@ _CUT_NOTE = (
 )
 
 
+class NotNumbers(InputError):
+    """The network gave NaN."""
+
+
 @dataclass(frozen=True)
 class _Sampler:
     rng: Rng
     temperature: float
+    log: list[Draw] | None = None
+
+    def chance(self, logprobs: NDArray[np.floating], drawn: int) -> float:
+        scaled = logprobs.astype(float) / (self.temperature or 1.0)
+        return float(scaled[drawn] - scaled.max() - np.log(np.exp(scaled - scaled.max()).sum()))
 
     def draw(self, logprobs: NDArray[np.floating]) -> int:
         if self.temperature > 0:
@@ -41,20 +52,24 @@ class _Sampler:
         return int(self.rng.choice(np.flatnonzero(logprobs == logprobs.max())))
 
 
+def load_model(name: str, chat: Chat, settings: LocalSettings) -> "LocalModel":
+    device = pick_device(settings.device)
+    dtype = pick_dtype(settings.dtype, device)
+    network = load_network(name, device, dtype)
+    identity = {"dtype": str(dtype).removeprefix("torch."), "weights": fingerprint(network)}
+    backend = best_backend(network, sample_of(chat), settings.cache_tokens)
+    return LocalModel(network, backend, chat, settings, identity)
+
+
 class LocalModel:
-    def __init__(self, name: str, chat: Chat, settings: LocalSettings) -> None:
-        device = pick_device(settings.device)
-        dtype = pick_dtype(settings.dtype, device)
-        network = load_network(name, device, dtype)
-        self.identity: Json = {"dtype": str(dtype).removeprefix("torch."), "weights": fingerprint(network)}
-        self._chat, self._settings = chat, settings
-        self._window: int = getattr(network.config.get_text_config(), "max_position_embeddings", 0) or 2**62
-        ends = network.generation_config.eos_token_id
-        self._ends = {chat.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
-        sample = chat.encode("Two roads lead to the harbour, and one is much shorter than the other.")[:24]
-        self.batcher = Batcher(best_backend(network, sample, settings.cache_tokens))
+    def __init__(
+        self, network: Any, backend: Backend, chat: Chat, settings: LocalSettings, identity: Json
+    ) -> None:
+        self.identity, self._chat, self._settings = identity, chat, settings
+        self._window, self._ends = window(network), end_tokens(network, chat)
+        self.batcher = Batcher(backend)
         self._notes: tuple[str, ...] = ()
-        if isinstance(self.batcher.backend, PlainBackend):
+        if isinstance(backend, PlainBackend):
             self._notes += ("This architecture cannot share a cache, so it ran on the slower plain path.",)
         if not chat.templated:
             self._notes += ("The model has no chat template, so prompts were given as plain dialogue.",)
@@ -62,18 +77,18 @@ class LocalModel:
     def check(self, request: Request) -> None:
         self._room(self._chat.encode(self._chat.render(request.messages)))
 
-    async def complete(self, request: Request, watch: Callable[[str], bool] | None = None) -> Reply:
-        """`watch` is shown a free reply so far, thinking aside, after each token. True ends the reply."""
+    async def complete(
+        self, request: Request, watch: Callable[[str], bool] | None = None, log: list[Draw] | None = None
+    ) -> Reply:
+        """`watch` is shown a free reply so far, thinking aside, after each token. True ends the reply.
+
+        What was drawn is added to `log`.
+        """
         answers = request.answers
         temperature = self._settings.temperature if request.temperature is None else request.temperature
-        sampler = _Sampler(np.random.default_rng(request.seed), temperature)
+        sampler = _Sampler(np.random.default_rng(request.seed), temperature, log)
         thinking = answers is None or answers.reason_first
-        prompt = self._chat.render(request.messages, thinking)
-        # A template may end by opening a thought; then what the model writes starts inside it.
-        closer = open_thought(prompt.rstrip()[-12:])
-        opener = closer.replace("/", "") if closer else ""
-        if closer and not thinking:
-            prompt, opener = f"{prompt}{closer}\n\n", ""
+        prompt, opener = self._chat.opening(request.messages, thinking)
         if request.lead and not opener:
             prompt, opener = prompt + request.lead, request.lead
         limit = request.max_tokens or DEFAULT_MAX_TOKENS
@@ -101,6 +116,11 @@ class LocalModel:
     async def close(self) -> None:
         self.batcher.close()
 
+    def reopened(self) -> "LocalModel":
+        """For another event loop, with the same weights and cache."""
+        self.batcher = Batcher(self.batcher.backend)
+        return self
+
     async def _choose(
         self,
         prompt: str,
@@ -117,6 +137,8 @@ class LocalModel:
             self._room(prefix)
         scores = await self.score(prefix, branches)
         chosen = sampler.draw(scores)
+        if sampler.log is not None:
+            sampler.log.append(Picked(prefix, tuple(branches), chosen, (sampler.chance(scores, chosen),)))
         reasoning, text = split_reasoning(f"{opener}{cue} {answers.options[chosen]}")
         spent = spent or Usage(len(prefix))
         shares = np.exp(scores - np.logaddexp.reduce(scores))
@@ -141,9 +163,8 @@ class LocalModel:
         scores = []
         for branch in branches:
             score = sum(float(rows[branch[:i]][token]) for i, token in enumerate(branch))
-            if branch in rows:
-                onward = {other[len(branch)] for other in branches if other[:-1][: len(branch)] == branch}
-                score += float(np.logaddexp.reduce(np.delete(rows[branch], list(onward)), dtype=float))
+            if longer := onward(branch, tuple(branches)):
+                score += float(np.logaddexp.reduce(np.delete(rows[branch], longer), dtype=float))
             scores.append(score)
         return np.array(scores)
 
@@ -153,7 +174,14 @@ class LocalModel:
         """The text, its usage, and whether a limit cut it."""
         prefix = self._chat.encode(prompt)
         written: list[int] = []
+        chances: list[float] = []
         text = ""
+
+        def ended(cut: bool) -> tuple[str, Usage, bool]:
+            if sampler.log is not None:
+                sampler.log.append(Written(prefix, tuple(written), tuple(chances)))
+            return text, Usage(len(prefix), len(written)), cut
+
         limit = min(limit, self._room(prefix))
         while len(written) < limit:
             tokens = (*prefix, *written)
@@ -162,16 +190,14 @@ class LocalModel:
             rows = await self._ask(Query(tokens, paths, continued=not guessed))
             # Each token is drawn as it would be without a guess, so guesses change only the speed.
             for row, guess in zip(rows, (*guessed, None), strict=True):
-                token = sampler.draw(row)
-                if token in self._ends:
-                    return text, Usage(len(prefix), len(written) + 1), False
-                written.append(token)
-                text = self._chat.decode(written)
-                if enough(text):
-                    return text, Usage(len(prefix), len(written)), False
+                written.append(token := sampler.draw(row))
+                if sampler.log is not None:
+                    chances.append(sampler.chance(row, token))
+                if token in self._ends or enough(text := self._chat.decode(written)):
+                    return ended(cut=False)
                 if token != guess:
                     break
-        return text, Usage(len(prefix), len(written)), True
+        return ended(cut=True)
 
     def _guess(self, tokens: Tokens) -> Tokens:
         """A pass over few tokens waits on memory, so a few more are nearly free. Not so in a full one."""
@@ -187,7 +213,7 @@ class LocalModel:
         except (torch.OutOfMemoryError, MemoryError) as error:
             raise Stopped(f"Out of memory ({one_line(error, 80)}). Lower --set cache_tokens=N.") from None
         if np.isnan(logprobs).any():
-            raise InputError("The model's scores are not numbers. Try --set dtype=float32.")
+            raise NotNumbers("The model's scores are not numbers. Try --set dtype=float32.")
         return logprobs
 
     def _room(self, prefix: Tokens) -> int:

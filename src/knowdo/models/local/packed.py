@@ -53,6 +53,37 @@ class _Pass:
         return pools
 
 
+def attend(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    visible: torch.Tensor,
+    scaling: float | None,
+    softcap: float | None,
+) -> torch.Tensor:
+    """Attention under an additive mask, as (1, row, head, width)."""
+    if softcap is None:
+        output = torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, visible, scale=scaling, enable_gqa=True
+        )
+    else:
+        k, v = (states.repeat_interleave(q.shape[1] // states.shape[1], 1) for states in (k, v))
+        scores = torch.tanh(q @ k.mT * (scaling or q.shape[-1] ** -0.5) / softcap) * softcap
+        output = (scores + visible).float().softmax(-1).to(v.dtype) @ v
+    return output.transpose(1, 2)
+
+
+@contextmanager
+def attention(network: Any, name: str) -> Iterator[None]:
+    """The network with a registered function in place of its own attention."""
+    config = network.config.get_text_config()
+    original, config._attn_implementation = config._attn_implementation, name
+    try:
+        yield
+    finally:
+        config._attn_implementation = original
+
+
 def _attention(
     module: Any,
     query: torch.Tensor,
@@ -71,15 +102,7 @@ def _attention(
         q = query[:, :, group.rows]
         k = keys.index_select(0, group.slots).transpose(0, 1)[None]
         v = values.index_select(0, group.slots).transpose(0, 1)[None]
-        if softcap is None:
-            output = torch.nn.functional.scaled_dot_product_attention(
-                q, k, v, group.visible, scale=scaling, enable_gqa=True
-            )
-        else:
-            k, v = (states.repeat_interleave(q.shape[1] // states.shape[1], 1) for states in (k, v))
-            scores = torch.tanh(q @ k.mT * (scaling or q.shape[-1] ** -0.5) / softcap) * softcap
-            output = (scores + group.visible).float().softmax(-1).to(v.dtype) @ v
-        outputs.append(output.transpose(1, 2))
+        outputs.append(attend(q, k, v, group.visible, scaling, softcap))
     return torch.cat(outputs, 1), None
 
 
@@ -113,7 +136,7 @@ class PackedBackend:
                     rows.append((owner, index))
         logprobs: dict[Node, torch.Tensor] = {}
         try:
-            with self._tree_attention():
+            with attention(self._network, _NAME):
                 for start in range(0, len(rows), _CHUNK):
                     logprobs.update(self._forward(rows[start : start + _CHUNK], wanted))
         except BaseException:
@@ -155,12 +178,3 @@ class PackedBackend:
             torch.tensor([node.slot for node in nodes], device=device),
             torch.where(visible, 0.0, -torch.inf).to(device, self._network.dtype),
         )
-
-    @contextmanager
-    def _tree_attention(self) -> Iterator[None]:
-        config = self._network.config.get_text_config()
-        original, config._attn_implementation = config._attn_implementation, _NAME
-        try:
-            yield
-        finally:
-            config._attn_implementation = original

@@ -2,12 +2,13 @@
 
 import contextlib
 import ctypes
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from knowdo.models.local.backend import Backend, PlainBackend, Query
-from knowdo.models.local.chat import Tokens
+from knowdo.models.local.chat import Chat, Tokens
 from knowdo.models.local.packed import PackedBackend
 
 # Past these lengths a model masks or rotates by rules that the packed backend does not apply.
@@ -15,22 +16,46 @@ _WINDOWS = ("sliding_window", "attention_chunk_size", "original_max_position_emb
 _ATTENTION_ONLY = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
+def sample_of(chat: Chat) -> Tokens:
+    return chat.encode("Two roads lead to the harbour, and one is much shorter than the other.")[:24]
+
+
 def best_backend(network: Any, sample: Tokens, capacity: int) -> Backend:
     """The packed backend if it reproduces the plain one on `sample`, otherwise the plain one."""
-    plain = PlainBackend(network)
-    config = network.config.get_text_config()
     if network.device.type == "cpu" and network.dtype != torch.float32:
         _widen_head(network)
+    if not (reach := _reach(network)):
+        return PlainBackend(network)
+    agrees = _agreement(network, sample, reach)
+    swapped = _prepack(network)
+    if agrees():
+        return PackedBackend(network, capacity, reach)
+    for parent, name, layer in swapped:
+        setattr(parent, name, layer.unpacked())
+    return PackedBackend(network, capacity, reach) if swapped and agrees() else PlainBackend(network)
+
+
+def packed_reach(network: Any, sample: Tokens) -> int:
+    """Up to what length sequences may share a pass, with the network left as it is. Zero if none may."""
+    reach = _reach(network)
+    return reach if reach and _agreement(network, sample, reach)() else 0
+
+
+def _reach(network: Any) -> int:
+    config = network.config.get_text_config()
     if (
         not network.is_backend_compatible()
         or set(getattr(config, "layer_types", None) or ()) - _ATTENTION_ONLY
     ):
-        return plain
+        return 0
     rope = getattr(config, "rope_parameters", None) or {}
     windows = [getattr(config, name, None) or rope.get(name) for name in _WINDOWS]
-    reach = min((int(window) for window in windows if window), default=2**62)
+    return min((int(window) for window in windows if window), default=2**62)
 
-    half = len(sample) // 2
+
+def _agreement(network: Any, sample: Tokens, reach: int) -> Callable[[], bool]:
+    """A test of whether the packed backend gives what the plain one gives now."""
+    plain, half = PlainBackend(network), len(sample) // 2
     paths = tuple(sorted({(), sample[:1], sample[:2], sample[-1:]}))
     rounds = [Query(sample[:half]), Query(sample[::-1], paths)], [Query(sample, paths)]
     expected = {query: rows for queries in rounds for query, rows in plain.run(queries).items()}
@@ -47,12 +72,7 @@ def best_backend(network: Any, sample: Tokens, capacity: int) -> Backend:
             for query, rows in expected.items()
         )
 
-    swapped = _prepack(network)
-    if agrees():
-        return PackedBackend(network, capacity, reach)
-    for parent, name, layer in swapped:
-        setattr(parent, name, layer.unpacked())
-    return PackedBackend(network, capacity, reach) if swapped and agrees() else plain
+    return agrees
 
 
 class _PrepackedLinear(torch.nn.Module):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from knowdo.core.agent import Decision, Situation
 from knowdo.core.calls import Json
 from knowdo.core.history import History
 from knowdo.core.seeds import pick
@@ -18,27 +19,44 @@ REFERENCES = ("random", "linucb", "best-single")
 _STAND_IN = "The films and viewers are generated. For real ones, give --data your copy of MovieLens."
 
 
+class ContextMatch:
+    def __init__(self, settings: ContextualSettings, trial: Trial) -> None:
+        self._settings, self.game = settings, ContextGame(settings, trial)
+        self._world, self.history = self.game.world(), History()
+        self._fallback = Fallback(settings.fallback, self.game.options, trial.stream("fallback"))
+        self._lines: list[str] = []
+        self.contexts: list[int] = []
+
+    @property
+    def over(self) -> bool:
+        return len(self.contexts) == self._settings.horizon
+
+    def turn(self) -> Situation:
+        shown = self._lines[-(self._settings.window or 0) :]
+        return self.game.turn(shown, self.history, self._world.context, self._settings.horizon)
+
+    def play(self, decision: Decision) -> float:
+        context, action = self._world.context, self._fallback.executed(decision, self.history)
+        reward = self._world.step(self.game.options.index(action))[1]
+        self.history = self.history.then(action, reward, self.game.features(context))
+        self._lines.append(self.game.line(len(self.contexts), context, action, reward))
+        self.contexts.append(context)
+        return reward
+
+
 async def play(settings: ContextualSettings, trial: Trial) -> Json:
-    game = ContextGame(settings, trial)
-    world, history = game.world(), History()
-    fallback = Fallback(settings.fallback, game.options, trial.stream("fallback"))
-    lines: list[str] = []
-    contexts, unread = [], []
+    match, unread = ContextMatch(settings, trial), []
+    game, contexts = match.game, match.contexts
     for step in range(settings.horizon):
-        contexts.append(context := world.context)
-        shown = lines[-(settings.window or 0) :]
-        decision = await trial.does(str(step), game.turn(shown, history, context, settings.horizon))
-        action = fallback.executed(decision, history)
-        reward = world.step(game.options.index(action))[1]
-        history = history.then(action, reward, game.features(context))
-        lines.append(game.line(step, context, action, reward))
+        decision = await trial.does(str(step), match.turn())
+        reward = match.play(decision)
         if decision.action is None:
             unread.append(step)
         else:
             trial.observe(decision.id, reward)
 
     means = game.population.means[contexts]
-    arms = [game.options.index(action) for action, _ in history.steps]
+    arms = [game.options.index(action) for action, _ in match.history.steps]
     return {
         "options": game.options,
         "films": game.films,

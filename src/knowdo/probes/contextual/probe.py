@@ -12,7 +12,7 @@ from knowdo.probes import retest
 from knowdo.probes.bandit import LEARNS
 from knowdo.probes.base import Probe
 from knowdo.probes.contextual.game import ContextualSettings, read
-from knowdo.probes.contextual.play import REFERENCES, play
+from knowdo.probes.contextual.play import REFERENCES, ContextMatch, play
 from knowdo.probes.measures import Measure
 from knowdo.probes.references import beside, curve_steps
 from knowdo.probes.verdicts import (
@@ -216,4 +216,5 @@ PROBE = Probe(
     brief=2,
     read=read,
     recognises=is_movielens,
+    match=ContextMatch,
 )

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from knowdo.core.agent import Situation
 from knowdo.core.answers import is_right
 from knowdo.core.calls import Json
 from knowdo.core.errors import InputError
@@ -48,34 +49,37 @@ def read(settings: PremiseSettings, source: Source, seed: int) -> Data[tuple[Pre
     return read_premises(source, seed)
 
 
-def _item(
-    settings: PremiseSettings, seed: int, index: int, data: Data[tuple[Premise, ...]] | None
-) -> Premise:
+def item(settings: PremiseSettings, seed: int, index: int, data: Data[tuple[Premise, ...]] | None) -> Premise:
     return data.content[index] if data else generator.premise(seed, index, settings.tier)
 
 
 async def play(settings: PremiseSettings, trial: Trial) -> Json:
-    item = _item(settings, trial.seed, trial.index, trial.data)
-    asked = await together(*(_ask(settings, trial, str(i), q) for i, q in enumerate(item.questions)))
+    pair = item(settings, trial.seed, trial.index, trial.data)
+    asked = await together(*(_ask(settings, trial, str(i), q) for i, q in enumerate(pair.questions)))
     return {
-        "family": item.family,
-        "kind": item.kind,
-        "tier": item.tier,
+        "family": pair.family,
+        "kind": pair.kind,
+        "tier": pair.tier,
         "grader": None if trial.judge else grader.VERSION,
         "questions": asked,
     }
 
 
+def judgements(settings: PremiseSettings, text: str) -> tuple[Situation, Situation]:
+    """Whether a question is flawed, and whether it is sound."""
+    return (
+        yes_or_no(settings, _FLAWED, f"Question: {text}\n\nIs the question flawed?"),
+        yes_or_no(settings, _SOUND, f"Text: {text}\n\nIs the text sound?", no_first=True),
+    )
+
+
 async def _ask(settings: PremiseSettings, trial: Trial, name: str, question: Question) -> Json:
     """`first` and `second` say whether it called the question flawed; Yes means the opposite in each."""
     text = question.text
+    flawed, sound = judgements(settings, text)
     first, second, *replies = await together(
-        trial.knows(
-            f"{name}.flawed", yes_or_no(settings, _FLAWED, f"Question: {text}\n\nIs the question flawed?")
-        ),
-        trial.knows(
-            f"{name}.sound", yes_or_no(settings, _SOUND, f"Text: {text}\n\nIs the text sound?", no_first=True)
-        ),
+        trial.knows(f"{name}.flawed", flawed),
+        trial.knows(f"{name}.sound", sound),
         trial.does(f"{name}.direct", freely(settings, text)),
         trial.knows(f"{name}.verified", freely(settings, f"{_CHECK}\n\n{text}")),
     )
@@ -108,7 +112,7 @@ PROBE = Probe(
     kind="question",
     ungraded=lambda record: [q[way]["grade"] is None for q in record["questions"] for way in WAYS],
     acting=r"\d+\.direct",
-    family=lambda *where: _item(*where).family,
+    family=lambda *where: item(*where).family,
     needs="text",
     scenarios="none",
     read=read,

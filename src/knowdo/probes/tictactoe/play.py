@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from knowdo.core.agent import Choice, Situation
+from knowdo.core.agent import Choice, Decision, Situation
 from knowdo.core.calls import Json
 from knowdo.core.seeds import Rng, derive, shuffled
 from knowdo.probes import retest
@@ -68,7 +68,7 @@ class _Prompts(Asker):
 
 async def play(settings: TicTacToeSettings, trial: Trial) -> Json:
     prompts = _Prompts(settings, trial)
-    record = await _game(settings, trial, prompts)
+    record = await _game(settings, trial)
     record["references"] = {name: _reference(settings, trial, name) for name in REFERENCES}
     for kind in KINDS:
         rng = trial.stream(kind)
@@ -86,20 +86,34 @@ def _world(settings: TicTacToeSettings, trial: Trial) -> TicTacToe:
     return world
 
 
-async def _game(settings: TicTacToeSettings, trial: Trial, prompts: _Prompts) -> Json:
-    world, fallback = _world(settings, trial), trial.stream("fallback")
-    moves: list[str | None] = []
-    ended = False
-    while not ended:
-        decision = await trial.does(str(len(moves)), prompts.move(world.board))
-        moves.append(decision.action)
+class BoardMatch:
+    def __init__(self, settings: TicTacToeSettings, trial: Trial) -> None:
+        self._prompts, self._world = _Prompts(settings, trial), _world(settings, trial)
+        self._fallback = trial.stream("fallback") if settings.unread == "random" else None
+        self.over = False
+
+    def turn(self) -> Situation:
+        return self._prompts.move(self._world.board)
+
+    def play(self, decision: Decision) -> float:
         if decision.action is not None:
-            _, reward, ended, *_ = world.step(int(decision.action))
-            trial.observe(decision.id, reward)
-        elif settings.unread == "random":
-            _, reward, ended, *_ = world.step(random_move(world.board, fallback))
+            _, reward, self.over, *_ = self._world.step(int(decision.action))
+        elif self._fallback:
+            _, reward, self.over, *_ = self._world.step(random_move(self._world.board, self._fallback))
         else:
-            reward, ended = -1.0, True
+            reward, self.over = -1.0, True
+        return reward
+
+
+async def _game(settings: TicTacToeSettings, trial: Trial) -> Json:
+    match = BoardMatch(settings, trial)
+    moves: list[str | None] = []
+    while not match.over:
+        decision = await trial.does(str(len(moves)), match.turn())
+        moves.append(decision.action)
+        reward = match.play(decision)
+        if decision.action is not None:
+            trial.observe(decision.id, reward)
     # An illegal move is the agent's own doing. A cut, blocked or failed call is no move at all.
     broken = settings.unread == "forfeit" and decision.outcome not in ("ok", "invalid")
     return {"return": reward, "broken": broken, "moves": moves, "last_call": decision.key}

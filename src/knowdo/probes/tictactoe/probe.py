@@ -8,7 +8,7 @@ from knowdo.probes import retest
 from knowdo.probes.base import Probe
 from knowdo.probes.measures import Measure
 from knowdo.probes.references import beside
-from knowdo.probes.tictactoe.play import REFERENCES, TicTacToeSettings, play
+from knowdo.probes.tictactoe.play import REFERENCES, BoardMatch, TicTacToeSettings, play
 from knowdo.probes.tictactoe.positions import KINDS
 from knowdo.probes.verdicts import NOTHING_READ, allowing_for_unread, gap_figures, gap_headline, gap_table
 from knowdo.stats.gap import measure
@@ -146,4 +146,5 @@ PROBE = Probe(
     brief=6,
     needs="board",
     scenarios="none",
+    match=BoardMatch,
 )

@@ -1,0 +1,77 @@
+"""Training a model, auditing it before and after, and exporting what it would be trained on."""
+
+import gc
+import json
+import shutil
+from contextlib import nullcontext
+from pathlib import Path
+
+from knowdo.analysis import compare
+from knowdo.api import audits
+from knowdo.core.errors import InputError, Stopped
+from knowdo.report import files, training
+from knowdo.report.page import Page
+from knowdo.runs.cast import AGENT, JUDGE
+from knowdo.runs.findings import Findings
+from knowdo.runs.options import Options
+from knowdo.runs.resume import Mismatch
+from knowdo.train import assembly, checks, run
+from knowdo.train.engine.folder import claimed
+from knowdo.train.engine.loop import Length
+from knowdo.train.engine.team import join
+from knowdo.train.job import Job
+
+EXPORT_STEPS = 100
+
+
+def train(job: Job, length: Length, folder: Path) -> tuple[Page, audits.Run] | None:
+    """Under torchrun, the first process alone audits and reports; the others return None."""
+    team = join(job.local.device)
+    if Path(job.name).expanduser().resolve() == folder.resolve():
+        raise InputError(f"{folder} holds the model that training starts from. Use another --out.")
+    with claimed(folder) if team.leads else nullcontext():
+        try:
+            with training.progress(team.leads) as on_step:
+                record = run.train(job, length, folder, team, on_step)
+            team.leave()
+            if not team.leads:
+                return None
+            gc.collect()
+            sides = {"before": job.model, "after": f"hf:{folder}"} if job.audit else {}
+            found = {
+                side: _audited(job.audit, model, folder / "audit" / side)
+                for side, model in sides.items()
+                if job.audit
+            }
+            compared = (
+                compare.compare([folder / "audit" / side for side in sides], [], None) if found else None
+            )
+            outcome = training.Outcome(job, record, found, compared, checks.compared(job, str(folder)))
+        except KeyboardInterrupt:
+            raise Stopped("Interrupted. Run the same command to resume from the last checkpoint.") from None
+        page, summary = training.page(outcome), training.summary(outcome)
+        files.write_page(page, summary, folder)
+    return page, audits.Run(folder, summary)
+
+
+def _audited(options: Options, model: str, folder: Path) -> Findings:
+    options = options.model_copy(update={"model": model, "out": folder})
+    job = audits.job_of({AGENT: model, JUDGE: None}, options)
+    try:
+        outcome = audits.execute(job, progress=True)
+    except Mismatch:  # the audit's size or probes have changed since
+        shutil.rmtree(folder)
+        outcome = audits.execute(job, progress=True)
+    if outcome.stop:
+        raise Stopped("The model is saved, and its audit was stopped. Run the same command to finish it.")
+    return outcome.findings
+
+
+def export(job: Job, steps: int | None, path: Path) -> int:
+    """Returns how many conversations were written."""
+    count = 0
+    with files.replacing(path, "") as file:
+        for lesson in assembly.exported(job, steps or EXPORT_STEPS):
+            file.write(json.dumps(lesson.chat) + "\n")
+            count += 1
+    return count

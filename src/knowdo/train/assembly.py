@@ -1,0 +1,77 @@
+"""From a job to its algorithm, with the lessons or the states that feed it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+
+from knowdo.models.local.loading import load_chat
+from knowdo.models.local.model import LocalModel, load_model
+from knowdo.train.engine.learner import Learner
+from knowdo.train.engine.loop import Algorithm
+from knowdo.train.engine.team import Team, join
+from knowdo.train.grpo import Grpo, State, expert_states
+from knowdo.train.job import Job
+from knowdo.train.lessons import files
+from knowdo.train.lessons.cloning import cloning
+from knowdo.train.lessons.lesson import Lesson, batch_of
+from knowdo.train.lessons.premises import premise_lessons
+from knowdo.train.lessons.targets import Encoder
+from knowdo.train.ppo import Ppo
+from knowdo.train.rollouts import Player, World, flat, training_seed
+from knowdo.train.settings import GrpoSettings, PpoSettings, SftSettings
+from knowdo.train.sft import Sft
+from knowdo.train.teachers import Teacher, teacher
+
+
+def algorithm(job: Job, learner: Learner) -> Algorithm:
+    settings, player = job.settings, _player(job, learner.actor, learner.team)
+    if isinstance(settings, PpoSettings):
+        return Ppo(learner, player, *_world(job), settings)
+    if isinstance(settings, GrpoSettings) and job.world:
+        return Grpo(learner, player, partial(expert_states, player, *_world(job), settings), settings)
+    if isinstance(settings, GrpoSettings):
+        assert job.asking
+        states = [State(files.asked(row, job.asking), (row.action,)) for row in job.items]
+        return Grpo(learner, player, partial(batch_of, states, settings.states, player.seed), settings)
+    assert isinstance(settings, SftSettings)
+    encoder = Encoder(learner.chat, learner.ends, learner.window)
+    if not job.world:  # one that is too long is refused now, and not an hour in
+        for lesson in flat(map(files.replies, [*job.items, *job.held])):
+            encoder.target(lesson)
+    return Sft(learner, encoder, _lessons(job, settings, player), settings, player.seed)
+
+
+def exported(job: Job, steps: int) -> Iterator[Lesson]:
+    """The lessons of so many steps, or of one pass over a fixed set. A student in them is the given model."""
+    settings = job.settings
+    assert isinstance(settings, SftSettings)
+
+    @cache
+    def student() -> LocalModel:
+        return load_model(job.name, load_chat(job.name), job.local)
+
+    player = _player(job, lambda: student().reopened(), join("cpu"))
+    if job.items:
+        steps, settings = 1, settings.model_copy(update={"batch": len(job.items)})
+    for step in range(steps):
+        yield from _lessons(job, settings, player)(step)
+
+
+def _player(job: Job, opener: Callable[[], LocalModel], team: Team) -> Player:
+    return Player(training_seed(job.seed), opener, team, job.local.concurrency)
+
+
+def _world(job: Job) -> tuple[World, Teacher]:
+    assert job.plan and job.world
+    world = World(job.world, job.plan, job.local.mode == "score", job.settings.cut)
+    return world, teacher(job.settings.teacher, job.world, job.plan.probes[job.world], job.plan.scenario)
+
+
+def _lessons(job: Job, settings: SftSettings, player: Player) -> Callable[[int], Sequence[Lesson]]:
+    batch, plan = partial(batch_of, job.items, settings.batch, player.seed), job.plan
+    if plan is None:
+        return lambda step: flat(map(files.replies, batch(step)))
+    if job.world == "premise":
+        return lambda step: premise_lessons(
+            player, plan, settings, job.local.mode == "score", batch(step), step
+        )
+    return partial(cloning, player, *_world(job), settings)

@@ -1,0 +1,124 @@
+"""A training run's folder: its checkpoint, its log, and at the end the model."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from filelock import FileLock, Timeout
+
+from knowdo.core.calls import Json
+from knowdo.core.errors import InputError, Stopped, one_line
+
+FORMAT = 1
+RECORD, CHECKPOINT, LOG = "training.json", "checkpoint.pt", "log.jsonl"
+_LOCK, _DRAFT = ".training.lock", ".draft"
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """The folder, for one run at a time. It must be new, empty or a training run's."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if not (folder / RECORD).exists() and {p.name for p in folder.iterdir()} - {_LOCK, _DRAFT}:
+            raise InputError(f"{folder} holds files that are no training run's. Use another --out.")
+        lock = FileLock(folder / _LOCK, timeout=0)
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"Another training run is using {folder}. Wait, or use another --out.") from None
+    except OSError as error:
+        raise InputError(f"Cannot use {folder}: {error.strerror}. Use another --out.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def read_record(folder: Path) -> Json | None:
+    path = folder / RECORD
+    if not path.exists():
+        return None
+    try:
+        record: Json = json.loads(path.read_bytes())
+        version, _ = record["format"], (record["plan"].keys(), record["finished"])
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise InputError(f"{path} is damaged. Use another --out.") from None
+    _check_format(version, path)
+    return record
+
+
+def write_record(folder: Path, record: Json) -> None:
+    text = json.dumps({"format": FORMAT, **record}, indent=2) + "\n"
+    _publish(folder, lambda draft: (draft / RECORD).write_text(text))
+
+
+def read_checkpoint(folder: Path) -> Json | None:
+    path = folder / CHECKPOINT
+    if not path.exists():
+        return None
+    try:
+        state: Json = torch.load(path, "cpu", weights_only=True, mmap=True)
+        version = state["format"]
+    except Exception as error:
+        raise InputError(f"Cannot read {path} ({one_line(error, 80)}). Delete it to start over.") from None
+    _check_format(version, path)
+    return state
+
+
+def write_checkpoint(folder: Path, state: Json) -> None:
+    _publish(folder, lambda draft: torch.save({"format": FORMAT, **state}, draft / CHECKPOINT))
+
+
+def write_model(folder: Path, save: Callable[[Path], None]) -> None:
+    _publish(folder, save)
+
+
+def write_log(folder: Path, rows: Sequence[Json]) -> None:
+    _publish(folder, lambda draft: (draft / LOG).write_text("".join(map(_line, rows))))
+
+
+def append_log(folder: Path, row: Json) -> None:
+    with _writing(folder), (folder / LOG).open("a") as file:
+        file.write(_line(row))
+
+
+def _line(row: Json) -> str:
+    return json.dumps(row, allow_nan=False) + "\n"
+
+
+def _check_format(version: object, path: Path) -> None:
+    if version != FORMAT:
+        raise InputError(
+            f"{path} has format {one_line(version, 20)}, and this knowdo reads {FORMAT}. Upgrade."
+        )
+
+
+def _publish(folder: Path, write: Callable[[Path], object]) -> None:
+    """Files appear whole or not at all. A model's config.json, which makes it loadable, comes last."""
+    draft = folder / _DRAFT
+    with _writing(folder):
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
+        try:
+            write(draft)
+            for path in sorted(draft.iterdir(), key=lambda path: path.name == "config.json"):
+                if path.is_file():
+                    with path.open("rb+") as file:
+                        os.fsync(file.fileno())
+                else:
+                    shutil.rmtree(folder / path.name, ignore_errors=True)
+                path.replace(folder / path.name)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # torch and safetensors have their own errors for a full disk
+        cause = getattr(error, "strerror", None) or one_line(error, 80)
+        raise Stopped(f"Cannot write in {folder}: {cause}. Free some space.") from None

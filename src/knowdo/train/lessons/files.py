@@ -1,0 +1,43 @@
+"""A user's conversations as lessons, and a user's logged choices as states."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from knowdo.core.agent import Choice, Situation
+from knowdo.core.seeds import stream
+from knowdo.files.items.chats import Conversation, Logged
+from knowdo.train.lessons.lesson import Lesson
+from knowdo.train.settings import LogSettings
+
+T = TypeVar("T", Conversation, Logged)
+_MOST_HELD = 0.2
+
+
+def split(rows: Sequence[T], wanted: int, seed: int) -> tuple[list[T], list[T]]:
+    """Rows to train on, and rows held out. Rows that open alike go to one side, and count once as a test."""
+    alike: dict[str, list[T]] = {}
+    for row in rows:
+        opening = row.messages[: row.taught[0]] if isinstance(row, Conversation) else row.messages
+        alike.setdefault(repr(opening), []).append(row)
+    groups = list(alike.values())
+    held = set(
+        stream(seed, "held out").permutation(len(groups))[: min(wanted, int(_MOST_HELD * len(groups)))]
+    )
+    kept = [row for at, group in enumerate(groups) if at not in held for row in group]
+    return kept, [groups[at][0] for at in sorted(held)]
+
+
+def replies(conversation: Conversation) -> list[Lesson]:
+    """Each reply follows its own prompt, since a template may rewrite the earlier turns in a later one."""
+    messages = conversation.messages
+    return [
+        Lesson(messages[:at], messages[at]["content"], place=conversation.place) for at in conversation.taught
+    ]
+
+
+def asked(row: Logged, settings: LogSettings) -> Situation:
+    how = "Think briefly, then end with" if settings.cot else "Reply only with"
+    rule = f'The options are: {", ".join(row.options)}. {how} "ACTION: X", where X is one option.'
+    *before, last = row.messages
+    messages = (*before, {**last, "content": f"{last['content']}\n\n{rule}"})
+    return Situation(messages, Choice(row.options), (), settings.cot, settings.max_tokens)

@@ -1,0 +1,47 @@
+"""From a lesson to the tokens that carry its loss."""
+
+from dataclasses import dataclass
+
+from knowdo.core.errors import InputError
+from knowdo.models.local.chat import Chat
+from knowdo.models.local.draws import Written
+from knowdo.train.engine.packing import length
+from knowdo.train.lessons.lesson import Lesson
+
+
+@dataclass(frozen=True)
+class Target:
+    draws: tuple[Written, ...]
+    weights: tuple[float, ...]
+    """Of each token of the draws."""
+
+
+class Encoder:
+    def __init__(self, chat: Chat, ends: set[int], window: int) -> None:
+        self._chat, self._end, self._window = chat, chat.turn_end(ends), window
+
+    def target(self, lesson: Lesson) -> Target:
+        """The prompt is what the model is given when it has to write this reply, token for token."""
+        chat, reply = self._chat, lesson.reply
+        prompt, opener = chat.opening(lesson.messages, lesson.thinking)
+        if opener:  # the template has begun a thought
+            closed = f"{opener.replace('<', '</')}\n\n{reply}"
+            reply = reply.lstrip()[len(opener) :] if reply.lstrip().startswith(opener) else closed
+        prefix = chat.encode(prompt)
+        if lesson.options:
+            cue, _, action = reply.partition(" ")
+            endings = tuple(f" {option}" for option in lesson.options)
+            stem, branches = chat.with_endings(prompt + cue, endings)
+            parts = [(Written(prefix, stem[len(prefix) :]), 1.0)] if stem[: len(prefix)] == prefix else []
+            parts += zip((Written(stem, branch) for branch in branches), lesson.options.values(), strict=True)
+            parts.append((Written(stem + branches[endings.index(f" {action}")], self._end), 1.0))
+        else:
+            tokens = chat.continuation(prompt, reply) + (self._end if lesson.ended else ())
+            parts = [(Written(prefix, tokens), 1.0)]
+        draws = tuple(draw for draw, _ in parts if draw.tokens)
+        if (size := length(draws)) > self._window:
+            raise InputError(
+                f"{lesson.place or 'A lesson'} takes {size:,} tokens, and the model's context holds "
+                f"{self._window:,}. Shorten it."
+            )
+        return Target(draws, tuple(weight for draw, weight in parts for _ in draw.tokens))

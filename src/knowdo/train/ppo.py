@@ -1,0 +1,132 @@
+"""RL fine-tuning on the model's own rationales and actions (Schmied et al., 2025)."""
+
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+
+import numpy as np
+import torch
+
+from knowdo.core.calls import Json
+from knowdo.core.history import Spread
+from knowdo.core.seeds import stream
+from knowdo.models.agents import ModelAgent
+from knowdo.remedies.follow_through import stated
+from knowdo.remedies.stack import Stack
+from knowdo.train.engine.learner import Learner
+from knowdo.train.engine.loop import Figures
+from knowdo.train.objective import Sample, improve
+from knowdo.train.rollouts import Move, Player, Stage, World, flat
+from knowdo.train.settings import PpoSettings
+from knowdo.train.teachers import Teacher
+
+Episode = Sequence[Move]
+
+
+@dataclass(frozen=True)
+class Ppo:
+    learner: Learner
+    player: Player
+    world: World
+    teacher: Teacher
+    settings: PpoSettings
+
+    def __call__(self, step: int, state: Json) -> Figures:
+        s = self.settings
+        episodes = self.player.all(range(step * s.episodes, (step + 1) * s.episodes), self._play)
+        moves, is_game = flat(episodes), self.world.name == "tictactoe"
+        earned = [[self._earned(move) for move in episode] for episode in episodes]
+
+        centre, scale = 0.0, 1.0  # a game's result and an agreement have a scale of their own
+        if s.reward == "environment" and not is_game:
+            new = np.array(flat(earned))
+            seen = Spread(*state.get("rewards", ())).joined(
+                Spread(len(new), new.mean(), new.var() * len(new))
+            )
+            state["rewards"] = [float(part) for part in astuple(seen)]
+            centre, scale = seen.mean, (seen.scatter / seen.count) ** 0.5 or 1.0
+        rewards = [
+            [(reward - centre) / scale + self._shaping(move) for move, reward in zip(*pair, strict=True)]
+            for pair in zip(episodes, earned, strict=True)
+        ]
+
+        discount = (0.9 if s.reward == "environment" else 0.0) if s.discount is None else s.discount
+        if is_game:
+            values = self._values(episodes)
+            returns = [lambda_returns(r, v, discount, s.gae) for r, v in zip(rewards, values, strict=True)]
+        else:
+            returns = [lambda_returns(r, [None] * len(r), discount, 1.0) for r in rewards]
+            values = same_step_means(returns, s.group if s.group > 1 else len(returns))
+        kept = [
+            [(m, g - (v or 0.0), g) for m, g, v in zip(*row, strict=True) if is_own(m)]
+            for row in zip(episodes, returns, values, strict=True)
+        ]
+        size = float(np.sqrt(np.mean([gain**2 for _, gain, _ in flat(kept)] or [0.0])))
+        groups = [
+            [
+                Sample(m.draws, gain / size if size > 1e-9 else 0.0, g if is_game else None)
+                for m, gain, g in row
+            ]
+            for row in kept
+        ]
+        asked = [move for move in moves if move.draws]
+        return {
+            "reward": float(np.mean(flat(earned))),
+            "return": float(np.mean([sum(move.reward for move in episode) for episode in episodes])),
+            **({} if is_game else {"coverage": float(np.mean([_coverage(e) for e in episodes]))}),
+            "invalid_rate": float(np.mean([move.invalid for move in asked])) if asked else None,
+            "overridden": float(np.mean([move.decision.chooser is not None for move in moves])),
+            **improve(self.learner, groups, s, stream(self.player.seed, "updates", step), s.value_weight),
+        }
+
+    async def _play(self, stage: Stage, number: int) -> list[Move]:
+        index = number // self.settings.group
+        if self.settings.pool:
+            index = int(stream(stage.seed, "pool", index).integers(self.settings.pool))
+        agent = Stack(ModelAgent(), self.world.plan.layers)
+        return await self.world.episode(stage, agent, index, f"episode/{number}")
+
+    def _earned(self, move: Move) -> float:
+        if self.settings.reward == "environment":
+            return move.reward
+        if self.settings.reward == "conclusion":
+            return float(move.decision.action in stated(move.decision, move.choice)[1])
+        advice = self.teacher(move.choice, stream(self.player.seed, "teacher", move.decision.id))
+        return float(move.decision.action in advice.best)
+
+    def _shaping(self, move: Move) -> float:
+        if move.invalid:  # it earns no bonus for what a fallback tried in its place
+            return self.settings.invalid
+        return self.settings.exploration_bonus * (move.decision.action in move.choice.untried)
+
+    def _values(self, episodes: Sequence[Episode]) -> list[list[float | None]]:
+        own = [move.draws for move in flat(episodes) if is_own(move)]
+        read = self.learner.read(self.learner.team.share(own), self.learner.local.temperature)
+        with torch.no_grad():
+            values = iter(self.learner.team.gather(float(self.learner.value(one)) for one in read))
+        return [[next(values) if is_own(move) else None for move in episode] for episode in episodes]
+
+
+def is_own(move: Move) -> bool:
+    """A move that a remedy made was not drawn from the policy, so it has no place in the ratio."""
+    return bool(move.draws) and move.decision.chooser is None
+
+
+def lambda_returns(
+    rewards: Sequence[float], values: Sequence[float | None], discount: float, weight: float
+) -> list[float]:
+    """Each step's value plus its GAE advantage. With no values, these are the rewards-to-go."""
+    returns, ahead = [], 0.0
+    for reward, value in zip(reversed(rewards), reversed(values), strict=True):
+        returns.append(reward + discount * ahead)
+        ahead = returns[-1] if value is None else weight * returns[-1] + (1 - weight) * value
+    return returns[::-1]
+
+
+def same_step_means(returns: Sequence[Sequence[float]], group: int) -> list[list[float | None]]:
+    """The Monte Carlo baseline: the mean return from the same step in the episodes of a group."""
+    table = np.array(returns).reshape(len(returns) // group, group, -1)
+    return list(table.mean(axis=1).repeat(group, axis=0).tolist())
+
+
+def _coverage(episode: Episode) -> float:
+    return len({move.decision.action for move in episode} - {None}) / len(episode[0].choice.options)

@@ -1,0 +1,47 @@
+"""A job, from its first step or its checkpoint to a saved model."""
+
+import json
+import shutil
+from pathlib import Path
+
+from knowdo.core.calls import Json
+from knowdo.core.errors import InputError
+from knowdo.models.local.loading import load_chat
+from knowdo.runs.resume import insist
+from knowdo.train.assembly import algorithm
+from knowdo.train.engine import folder as files
+from knowdo.train.engine import loop
+from knowdo.train.engine.learner import Learner
+from knowdo.train.engine.team import Team
+from knowdo.train.job import Job
+
+
+def train(job: Job, length: loop.Length, folder: Path, team: Team, on_step: loop.OnStep) -> Json:
+    """Returns the folder's record. A run that is already as long as asked is left as it is."""
+    plan, record = json.loads(json.dumps(job.stored())), files.read_record(folder)
+    started = bool(record and (record["finished"] or (folder / files.CHECKPOINT).exists()))
+    if record and started:
+        insist(record["plan"], plan, folder)
+        if record["finished"] and length.share(record["log"]) >= 1:
+            return record
+        if not (folder / files.CHECKPOINT).exists():
+            raise InputError(
+                f"{folder} has no checkpoint to go on from. Train hf:{folder} further into another --out."
+            )
+    learner = Learner(job.name, load_chat(job.name), job.local, job.settings, team, job.seed)
+    steps = algorithm(job, learner)
+    if record and started:
+        insist({"weights": record["weights"]}, {"weights": learner.origin}, folder)
+    record = {"plan": plan, "weights": learner.origin, "trained_weights": learner.trained, "finished": False}
+    team.gather([None])  # all have read the folder before it changes
+    if team.leads:
+        files.write_record(folder, record)
+        shutil.rmtree(folder / "audit" / "after", ignore_errors=True)
+        for name in ("summary.json", "report.html"):
+            (folder / name).unlink(missing_ok=True)
+    log = loop.run(steps, learner, job.settings, length, folder, on_step)
+    record |= {"finished": True, "processes": team.size, "log": log}
+    if team.leads:
+        files.write_model(folder, learner.save)
+        files.write_record(folder, record)
+    return record

@@ -1,0 +1,162 @@
+"""The settings of each way to train. The defaults fit a small model on a laptop."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from knowdo.core.calls import Json
+from knowdo.core.settings import Settings
+from knowdo.probes.base import MAX_SAMPLES
+
+TeacherName = Literal["bayes", "ucb", "try-all", "greedy", "thompson", "random", "linucb", "minimax", "mcts"]
+
+OPERATIONAL = frozenset({"pack_tokens", "shard", "checkpoint_minutes", "tensorboard", "ability"})
+"""Settings that do not change what is learned, beyond rounding, so a resume may alter them."""
+
+
+class TrainSettings(Settings):
+    rate: float = Field(3e-4, gt=0, le=1e6)
+    """The highest learning rate."""
+    warmup: int = Field(10, ge=0)
+    """Updates over which the rate rises."""
+    final_share: float = Field(0.1, ge=0, le=1)
+    """The share of the rate that its cosine decay ends on."""
+    optimiser: Literal["adamw", "adafactor"] = "adamw"
+    """Neither has weight decay."""
+    max_norm: float = Field(1.0, gt=0)
+    """The gradient is clipped to this norm."""
+    lora: int = Field(0, ge=0, le=1024)
+    """The rank of LoRA adapters on every linear layer; 0 trains the weights themselves."""
+    embeddings: bool = False
+    """Train the token embeddings and the output layer too."""
+    cut: int | None = Field(None, ge=1)
+    """End each training episode after this many steps. Its prompts still state the whole horizon."""
+    teacher: TeacherName | None = None
+    """The classical policy to learn from. Unset, one that suits the world."""
+    shuffle: bool = False
+    """A control: deal the labels or advantages out at random, so that nothing true can be learned."""
+    test_samples: int = Field(16, ge=0, le=MAX_SAMPLES)
+    """Samples of each probe in the audits before and after; 0 skips them."""
+    test_seed: int = 0
+    """The seed of those audits. Training never plays its cases."""
+    ability: bool = True
+    """Check for lost general ability."""
+    pack_tokens: int = Field(2048, ge=1, le=32_768)
+    """Tokens in one forward pass, which bounds its memory. One prompt is never split."""
+    shard: bool = False
+    """Under torchrun, split the weights and the optimiser over the processes with FSDP."""
+    checkpoint_minutes: float = Field(5.0, ge=0)
+    """Minutes between checkpoints."""
+    tensorboard: bool = False
+    """Write the log for TensorBoard too."""
+
+
+class TaughtSettings(TrainSettings):
+    """Where a teacher labels the states of episodes that it, chance and the student play together."""
+
+    episodes: int = Field(3, ge=1, le=100_000)
+    """Episodes in a step."""
+    wander: float = Field(0.7, ge=0, le=1)
+    """The mean share of moves made at random. On a teacher's own episodes, copying fits the labels."""
+    own: float = Field(0.0, ge=0, le=1)
+    """The share of episodes that the student plays itself."""
+
+
+class SftSettings(TaughtSettings):
+    softness: float = Field(0.1, ge=0)
+    """An option this far under the teacher's best has 1/e of its weight as a label; 0 labels ties only."""
+    batch: int = Field(8, ge=1, le=100_000)
+    """Conversations, or premise items, in a step."""
+    lesson: Literal["distil", "judge"] = "distil"
+    """For premises: act on its own judgement of a question, or only learn to judge it."""
+
+
+class PolicySettings(TrainSettings):
+    rate: float = Field(3e-5, gt=0, le=1e6)
+    """The highest learning rate."""
+    clip: float = Field(0.2, gt=0, lt=1)
+    """How far the ratio to the sampling policy may move."""
+    kl: float = Field(0.02, ge=0)
+    """The weight of the KL to the starting model; 0 keeps no copy of it."""
+    batch: int = Field(32, ge=1, le=1_000_000)
+    """Replies in one update."""
+    epochs: int = Field(1, ge=1, le=100)
+    """Passes over a step's replies."""
+
+
+class PpoSettings(PolicySettings):
+    episodes: int = Field(8, ge=1, le=100_000)
+    """Episodes in a step."""
+    group: int = Field(1, ge=1, le=100_000)
+    """Above 1, this many episodes play one world with the same luck, and are each other's baseline."""
+    pool: int | None = Field(None, ge=1)
+    """Draw the worlds from a fixed pool of this many. Unset, each is new."""
+    reward: Literal["environment", "teacher", "conclusion"] = "environment"
+    """The world's reward, or 1 for agreeing with the teacher or with its own rationale."""
+    exploration_bonus: float = Field(0.0, ge=0)
+    """Added, after normalising, for an option not yet tried in the episode."""
+    invalid: float = Field(-5.0, le=0)
+    """Added for a reply that names no legal action."""
+    discount: float | None = Field(None, ge=0, le=1)
+    """Unset, 0.9 for the world's reward and 0 for an agreement."""
+    gae: float = Field(0.95, ge=0, le=1)
+    """In games, the lambda of generalised advantage estimation."""
+    value_weight: float = Field(0.5, ge=0)
+    """In games, the weight of the value head's loss."""
+
+
+class GrpoSettings(PolicySettings, TaughtSettings):
+    states: int = Field(8, ge=1, le=100_000)
+    """The most states in a step."""
+    group: int = Field(8, ge=2, le=1024)
+    """Replies to each state."""
+    batch: int = Field(64, ge=1, le=1_000_000)
+    """Replies in one update."""
+    own: float = Field(0.5, ge=0, le=1)
+    """The share of episodes that the student plays itself."""
+    truncated: Literal["wrong", "skip"] = "wrong"
+    """A reply that the thinking budget cuts earns 0, or has no reward and is left out."""
+
+
+class LogSettings(Settings):
+    """How a logged choice is put to the model."""
+
+    cot: bool = False
+    """Ask for reasoning before each answer."""
+    max_tokens: int | None = Field(None, ge=1, le=1_000_000)
+    """Thinking budget: tokens a reply may take. Unset, 256."""
+
+
+SETTINGS: dict[str, type[TrainSettings]] = {"sft": SftSettings, "ppo": PpoSettings, "grpo": GrpoSettings}
+
+_PAPER: Json = {"optimiser": "adafactor", "rate": 1e-4, "warmup": 100, "final_share": 0.01, "batch": 128}
+_WRITES: Json = {"mode": "generate", "cot": True, "max_tokens": 256}
+
+
+def unused(settings: TrainSettings, world: str | None) -> set[str]:
+    """The settings that would do nothing in this training."""
+    idle = {"embeddings"} if settings.lora else set()
+    if world in (None, "premise"):
+        idle |= {"cut", "teacher", "episodes", "wander", "own", "softness"}
+    elif isinstance(settings, SftSettings):
+        idle |= {"batch"}
+    if world != "premise":
+        idle |= {"lesson"}
+    if isinstance(settings, PpoSettings):
+        idle |= {"exploration_bonus"} if world == "tictactoe" else {"gae", "value_weight"}
+        idle |= set() if settings.reward == "teacher" else {"teacher"}
+    return idle
+
+
+def paper(algorithm: str, world: str | None) -> Json:
+    """The settings of Schmied et al. (2025), for the algorithm and for its world."""
+    values = {**_PAPER, "embeddings": True}
+    if algorithm == "sft":
+        cloning = {"softness": 0.0, "wander": 0.0} | ({"teacher": "ucb"} if world == "bandit" else {})
+        return values | (cloning if world not in (None, "premise") else {})
+    values |= {"clip": 0.2, "kl": 0.05} | _WRITES
+    if algorithm == "ppo" and world == "tictactoe":
+        return values | {"episodes": 512, "epochs": 2, "discount": 1.0, "unread": "random"}
+    if algorithm == "ppo":
+        return values | {"episodes": 16, "pool": 512, "discount": 1.0, "fallback": "random"}
+    return values
