@@ -14,6 +14,7 @@ from knowdo.models.registry import KINDS
 from knowdo.probes.registry import PROBES
 from knowdo.remedies.registry import REMEDIES
 from knowdo.runs.plan import MODEL_PRESETS, fitting
+from knowdo.train.settings import SETTINGS
 
 
 def catalogue() -> Json:
@@ -32,6 +33,7 @@ def catalogue() -> Json:
         },
         "models": {kind: {"settings": _fields(settings)} for kind, settings in KINDS.items()},
         "serve": {"settings": _fields(GuardSettings)},
+        "train": {name: {"settings": _fields(settings)} for name, settings in SETTINGS.items()},
         "presets": list(MODEL_PRESETS),
     }
 
@@ -69,6 +71,9 @@ def show(console: Console) -> None:
         console.print()
     _section(console, Text.assemble(("serve", "bold"), "  the guard"), GuardSettings)
     console.print()
+    for name, kind in SETTINGS.items():
+        _section(console, Text.assemble((f"train {name}", "bold")), kind)
+        console.print()
     console.print("Change a setting with --set KEY=VALUE, or for one probe with --set PROBE.KEY=VALUE.")
     console.print("Change a remedy's with --with NAME:KEY=VALUE,KEY=VALUE.")
 

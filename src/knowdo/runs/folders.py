@@ -37,6 +37,8 @@ def checked_for(command: str, folder: Path) -> Path:
 
 
 def _owner(folder: Path) -> str | None:
+    if (folder / "training.json").is_file():
+        return "train"
     if any(folder.glob("*/search/bare/run.db")):
         return "fix"
     if not (folder / "run.db").is_file() or not (folder / "run.db").stat().st_size:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 
+from knowdo.core.calls import Request
+from knowdo.core.errors import InputError
 from knowdo.models.local.loading import load_chat
 from knowdo.models.local.model import LocalModel, load_model
 from knowdo.train.engine.learner import Learner
@@ -31,6 +33,7 @@ def algorithm(job: Job, learner: Learner) -> Algorithm:
     if isinstance(settings, GrpoSettings):
         assert job.asking
         states = [State(files.asked(row, job.asking), (row.action,)) for row in job.items]
+        _check_lengths(job, learner)
         return Grpo(learner, player, partial(batch_of, states, settings.states, player.seed), settings)
     assert isinstance(settings, SftSettings)
     encoder = Encoder(learner.chat, learner.ends, learner.window)
@@ -38,6 +41,16 @@ def algorithm(job: Job, learner: Learner) -> Algorithm:
         for lesson in flat(map(files.replies, [*job.items, *job.held])):
             encoder.target(lesson)
     return Sft(learner, encoder, _lessons(job, settings, player), settings, player.seed)
+
+
+def _check_lengths(job: Job, learner: Learner) -> None:
+    assert job.asking
+    model = learner.actor()
+    for row in (*job.items, *job.held):
+        try:
+            model.check(Request(files.asked(row, job.asking).messages))
+        except InputError:
+            raise InputError(f"{row.place} does not fit the model's context. Shorten it.") from None
 
 
 def exported(job: Job, steps: int) -> Iterator[Lesson]:

@@ -32,6 +32,7 @@ def train(job: Job, length: loop.Length, folder: Path, team: Team, on_step: loop
     steps = algorithm(job, learner)
     if record and started:
         insist({"weights": record["weights"]}, {"weights": learner.origin}, folder)
+    past = loop.restored(learner, folder)
     record = {"plan": plan, "weights": learner.origin, "trained_weights": learner.trained, "finished": False}
     team.gather([None])  # all have read the folder before it changes
     if team.leads:
@@ -39,7 +40,7 @@ def train(job: Job, length: loop.Length, folder: Path, team: Team, on_step: loop
         shutil.rmtree(folder / "audit" / "after", ignore_errors=True)
         for name in ("summary.json", "report.html"):
             (folder / name).unlink(missing_ok=True)
-    log = loop.run(steps, learner, job.settings, length, folder, on_step)
+    log = loop.run(steps, learner, job.settings, length, folder, on_step, past)
     record |= {"finished": True, "processes": team.size, "log": log}
     if team.leads:
         files.write_model(folder, learner.save)

@@ -64,7 +64,10 @@ def _read(
 ) -> Data[tuple[T, ...]]:
     notes = Notes()
     found = [
-        one for file in read_sheets(source, notes, roles) for sheet in file for one in rows(sheet, notes)
+        one
+        for file in read_sheets(source, notes, roles, chats=True)
+        for sheet in file
+        for one in rows(sheet, notes)
     ]
     digest = hashlib.sha256("\n".join(map(ascii, found)).encode()).hexdigest()
     return Data(tuple(found), digest, len(found), notes.all())

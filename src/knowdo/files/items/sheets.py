@@ -112,7 +112,7 @@ class Notes:
 
 
 def read_sheets(
-    source: Source, notes: Notes, wanted: Mapping[str, tuple[str, ...]] = SYNONYMS
+    source: Source, notes: Notes, wanted: Mapping[str, tuple[str, ...]] = SYNONYMS, chats: bool = False
 ) -> Iterator[list[Sheet]]:
     """The tables of each file. `wanted` has each role's other names."""
     roles = {key(role): role for role in wanted}
@@ -125,7 +125,7 @@ def read_sheets(
     room = MAX_ROWS
     for path in _paths(source, notes):
         sheets = []
-        for table in read_tables(path, Reading(known, MAX_BYTES, notes.add)):
+        for table in read_tables(path, Reading(known, MAX_BYTES, notes.add, chats=chats)):
             rows = []
             for row in table.rows:
                 if (room := room - 1) < 0:

@@ -36,6 +36,8 @@ class Reading:
     """Called for each row that cannot be split into cells; reading goes on if it returns."""
     salvage: bool = False
     """Whether damage that a crash leaves, such as a NUL byte or an open quote, costs only its own line."""
+    chats: bool = False
+    """Whether a list of messages under a known key is a cell, and not a table of its own."""
 
 
 @dataclass(frozen=True)

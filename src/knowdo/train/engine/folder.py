@@ -63,7 +63,7 @@ def read_checkpoint(folder: Path) -> Json | None:
         state: Json = torch.load(path, "cpu", weights_only=True, mmap=True)
         version = state["format"]
     except Exception as error:
-        raise InputError(f"Cannot read {path} ({one_line(error, 80)}). Delete it to start over.") from None
+        raise InputError(f"Cannot read {path} ({one_line(error, 80)}). Use another --out.") from None
     _check_format(version, path)
     return state
 

@@ -152,6 +152,8 @@ class Learner:
         own = self.team.share(batch)
         packed, items = self._packs([item.draws for item in own]), iter(own)
         sums: dict[str, float] = defaultdict(float)
+        # Under FSDP each pass exchanges weights, so all processes must make as many.
+        spare = max(self.team.gather([len(packed)])) - len(packed) if self._sharded else 0
         for pack in packed:
             found = [terms(next(items), one) for one in self._score(self.network, pack, temperature)]
             totals = {name: torch.stack([one[name] for one in found]).sum() for name in found[0]}
@@ -159,10 +161,9 @@ class Learner:
             for name, total in totals.items():
                 sums[name] += total.item()
             sums["tokens"] += len(pack.tokens)
-        if self._sharded:  # each pass exchanges weights, so all processes must make as many
-            for _ in range(max(self.team.gather([len(packed)])) - len(packed)):
-                idle = self._score(self.network, Pack([[Written((0,), (0,))]], shared=False), 1.0)
-                (0 * idle[0].logprobs.sum()).backward()
+        for _ in range(spare):
+            idle = self._score(self.network, Pack([[Written((0,), (0,))]], shared=False), 1.0)
+            (0 * idle[0].logprobs.sum()).backward()
         parts = self.team.gather([dict(sums)])
         figures = {name: sum(part.get(name, 0.0) for part in parts) for name in max(parts, key=len)}
         return figures | self._step(figures["loss"])

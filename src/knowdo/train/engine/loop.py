@@ -39,6 +39,14 @@ class Length:
         return log[-1]["seconds"] / 60 / (self.minutes or 1) if log else 0.0
 
 
+def restored(learner: Learner, folder: Path) -> tuple[list[Json], Json]:
+    """Put the learner where the folder's checkpoint left it. Returns the log and the algorithm's state."""
+    if not (checkpoint := files.read_checkpoint(folder)):
+        return [], {}
+    learner.restore(checkpoint["learner"])
+    return checkpoint["log"], checkpoint["algorithm"]
+
+
 def run(
     algorithm: Algorithm,
     learner: Learner,
@@ -46,13 +54,10 @@ def run(
     length: Length,
     folder: Path,
     on_step: OnStep,
+    past: tuple[list[Json], Json],
 ) -> list[Json]:
-    """Go on from the folder's checkpoint, if it has one. Returns the log."""
-    team, log, state = learner.team, [], {}
-    if checkpoint := files.read_checkpoint(folder):
-        learner.restore(checkpoint["learner"])
-        log, state = checkpoint["log"], checkpoint["algorithm"]
-    del checkpoint
+    """Go on from what `restored` gave. Returns the log."""
+    team, (log, state) = learner.team, past
     if team.leads:
         files.write_log(folder, log)
     saved, saved_at = len(log), time.monotonic()

@@ -1,0 +1,235 @@
+"""What a model is trained on: teachers' labels, premise lessons, and users' own files."""
+
+import csv
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import knowdo
+from knowdo.core.agent import Decision
+from knowdo.core.history import History
+from knowdo.core.intent import conclusion
+from knowdo.core.items import Question
+from knowdo.files.items.chats import read_conversations, read_logged
+from knowdo.files.source import Source
+from knowdo.probes.premise.grader import grade
+from knowdo.train.lessons.files import split
+from knowdo.train.teachers import Advice
+from knowdo.worlds import board
+from knowdo.worlds.policies import bayes_values
+from knowdo.worlds.premises import generator
+
+from conftest import holds, value
+from toys import QUIET, assembled, log, message, sets, toy, write_rows
+
+pytestmark = pytest.mark.usefixtures("undrawn")
+
+
+@pytest.fixture
+def export(cli):
+    """The prompt and the reply of each exported conversation."""
+    toy()
+
+    def run(line):
+        done = cli(f"train sft hf:toy {line} --export set.jsonl")
+        assert done.status == 0, done.err
+        rows = [json.loads(line) for line in Path("set.jsonl").read_text().splitlines()]
+        assert all(list(row) == ["messages"] and row["messages"][-1]["role"] == "assistant" for row in rows)
+        return [(row["messages"][-2]["content"], row["messages"][-1]["content"]) for row in rows]
+
+    return run
+
+
+def history_in(prompt):
+    return [(arm, float(paid)) for arm, paid in re.findall(r"(\w+) paid (-?[\d.]+)", prompt)]
+
+
+def test_the_bayesian_index_by_hand():
+    values = bayes_values(("a", "b"), History().then("a", 2.0).then("a", 1.0), 1.0, 8)
+    left = (1 - 2 / 8) ** 0.5
+    assert values == pytest.approx({"a": (6 + 3) / 14 + left / 14**0.5, "b": 0.5 + left / 12**0.5})
+
+
+@pytest.mark.parametrize(("noise", "regret"), [(0.1, 3.1), (1, 10.6)])
+def test_the_bayesian_baseline_has_its_known_regret_and_beats_ucb(noise, regret):
+    run = knowdo.audit("baseline:bayes", probes="bandit", samples=64, settings={"noise": noise})
+    metrics = run.summary["probes"]["bandit"]["metrics"]
+    assert holds(metrics["regret"], regret) and metrics["regret_over_ucb"]["high"] < 0
+    assert value(run.summary["probes"]["bandit"], "coverage") < 1
+
+
+@pytest.mark.parametrize("who", ["wander=0", "wander=1", "own=1"])
+def test_every_label_is_the_teacher_s_whoever_played_the_history(export, who):
+    rows = export(f"--world bandit --steps 2 --set {who} {sets(teacher='try-all', arms=3, horizon=8)}")
+    followed = []
+    for (prompt, reply), (later, _) in zip(rows, [*rows[1:], ("", "")], strict=True):
+        seen, label = history_in(prompt), reply.removeprefix("ACTION: ")
+        paid = {arm: [r for own, r in seen if own == arm] for arm in ("blue", "green", "red")}
+        means = {arm: np.mean(own) if own else np.inf for arm, own in paid.items()}
+        assert means[label] >= max(means.values()) - 1e-9
+        followed += [arm for arm, _ in history_in(later)[-1:] if means[arm] < max(means.values()) - 1e-9]
+    assert len(rows) == 48 and bool(followed) == (who != "wander=0")
+
+
+@pytest.mark.parametrize("teacher", ["ucb", "bayes", "thompson"])
+def test_a_cloned_thought_has_true_figures_and_concludes_for_its_action(export, teacher):
+    for prompt, reply in export(
+        f"--world bandit --steps 1 {sets(teacher=teacher, arms=3, horizon=6, cot=True)}"
+    ):
+        thought, action = reply.split("\nACTION: ")
+        assert conclusion(thought, ("blue", "green", "red")) == (action,)
+        for arm in ("blue", "green", "red"):
+            paid = [reward for own, reward in history_in(prompt) if own == arm]
+            said = re.search(rf"{arm}: (?:untried|tried (\d+), mean ([^,\n]+))", thought)
+            assert int(said[1] or 0) == len(paid)
+            assert not paid or float(said[2]) == pytest.approx(np.mean(paid), rel=0.01, abs=1e-6)
+
+
+def test_a_board_s_labels_are_best_play(export):
+    for prompt, reply in export(f"--world tictactoe --steps 5 {sets(cot=True, first='alternate')}"):
+        marks = "".join(re.search(r"Board:\n(.{5})\n(.{5})\n(.{5})", prompt).groups()).replace(" ", "")
+        assert board.worth(marks, int(reply[-1])) == max(board.worth(marks, s) for s in board.free(marks))
+        assert ("That wins" in reply) == bool(board.winning(marks))
+
+
+def test_soft_labels():
+    advice = Advice(("a",), {"a": 1.0, "b": 0.9, "c": 0.0})
+    assert advice.weights(0.1) == pytest.approx({"a": 1 / (1 + np.e**-1), "b": 1 / (1 + np.e)})
+    assert advice.weights(0) == {"a": 1}
+    assert Advice(("a", "b"), {"a": np.inf, "b": np.inf, "c": 1.0}).weights(0.1) == {"a": 0.5, "b": 0.5}
+
+
+def test_rewards_for_agreeing_with_a_teacher_and_with_its_own_conclusion():
+    _, taught = assembled("ppo", toy(), "bandit", reward="teacher", teacher="try-all", arms=3, horizon=3)
+    (episode,) = taught.player.all([1], taught._play)
+    played = [move.decision.action for move in episode]
+    assert [taught._earned(move) for move in episode] == [a not in played[:t] for t, a in enumerate(played)]
+    _, honest = assembled("ppo", "hf:toy", "bandit", reward="conclusion", cot=True)
+    replies = {"I choose red.\nACTION: red": 1, "I choose blue.\nACTION: red": 0, "ACTION: red": 0}
+    for text, reward in replies.items():
+        assert honest._earned(replace(episode[0], decision=Decision("", "ok", "red", said=text))) == reward
+
+
+def test_judging_lessons_have_true_labels_and_none_of_the_audit_s_questions(export):
+    rows = export(f"--world premise {sets(lesson='judge', tier='easy', test_samples=48)}")
+    audited = {q.text for at in range(48) for q in generator.premise(0, at, "easy").questions}
+    labels = {}
+    for prompt, reply in rows:
+        text, asks = re.search(r"(?s)\n\n\w+: (.*)\n\nIs the \w+ (\w+)\?", prompt).groups()
+        labels.setdefault(text, set()).add((reply == "Answer: Yes") == (asks == "flawed"))
+    truth = {
+        q.text: {q.flawed}
+        for at in range(generator.DISTINCT["easy"])
+        for q in generator.premise(0, at, "easy").questions
+    }
+    assert labels == {text: truth[text] for text in labels} and len(labels) > 100
+    assert not labels.keys() & audited
+
+
+def test_distilling_follows_the_model_s_own_judgement_and_not_the_labels(cli):
+    """This model is taught to call a question flawed if it is about tea, which the labels deny."""
+    texts = [(f"{n}{word * 12}", word == " tea") for n in range(6) for word in (" tea", " red")]
+    write_rows("taught.jsonl", [{"question": text, "flawed": about_tea} for text, about_tea in texts])
+    write_rows("denied.jsonl", [{"question": text, "flawed": not about_tea} for text, about_tea in texts])
+    judge = sets(lesson="judge", rate=0.01, embeddings=True, batch=4)
+    assert (
+        cli(
+            f"train sft {toy()} --world premise --data taught.jsonl {QUIET} {judge} --steps 70 --out judge"
+        ).status
+        == 0
+    )
+    done = cli(
+        f"train sft hf:judge --world premise --data denied.jsonl {QUIET} --set max_tokens=4 --export set.jsonl"
+    )
+    assert done.status == 0, done.err
+    rows = [json.loads(line)["messages"] for line in Path("set.jsonl").read_text().splitlines()]
+    declined = {
+        asked["content"]: grade(Question(asked["content"], True), said["content"]) for asked, said in rows
+    }
+    assert {text for text, how in declined.items() if how in ("corrects", "undetermined")} == {
+        t for t, tea in texts if tea
+    }
+
+
+def turn(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def test_the_chat_formats_read_alike():
+    asked, said = turn("user", "Tea, café?"), turn("assistant", "Yes")
+    parts = turn("user", [{"type": "text", "text": "Tea, "}, {"type": "text", "text": "café?"}])
+    forms = [
+        {"messages": [asked, said]},
+        {"messages": [parts, said], "id": 7},
+        {"prompt": [asked], "completion": [said]},
+        {"prompt": "Tea, café?", "completion": "Yes"},
+    ]
+    paths = [write_rows(f"{at}.jsonl", [form]) for at, form in enumerate(forms)]
+    with Path("sheet.csv").open("w", encoding="utf-16", newline="") as file:
+        csv.writer(file, delimiter=";").writerows([["Messages"], [json.dumps([asked, said])]])
+    found = [read_conversations(Source((Path(path),))) for path in (*paths, "sheet.csv")]
+    assert {data.digest for data in found} == {found[0].digest}
+    assert found[0].content[0].messages == (asked, said)
+
+
+def test_only_the_turns_that_the_file_marks_are_learned(export):
+    turns = [turn("user", "a"), turn("assistant", "b", weight=0), turn("user", "c"), turn("assistant", "d")]
+    write_rows("weighted.jsonl", [{"messages": turns}])
+    write_rows(
+        "completed.jsonl", [{"prompt": [turns[0], turn("assistant", "b"), turns[2]], "completion": "d"}]
+    )
+    assert export("--data weighted.jsonl") == export("--data completed.jsonl") == [("c", "d")]
+
+
+def test_an_exported_set_trains_as_it_is(cli, export):
+    rows = export(f"--world bandit --steps 1 {sets(arms=3, horizon=3)}")
+    assert cli(f"train sft hf:toy --data set.jsonl {QUIET} --set batch=99 --steps 1 --out out").status == 0
+    assert log("out")[0]["samples"] == len(rows) == 9
+
+
+def test_a_log_s_options_are_its_rows_own_or_all_its_actions():
+    Path("log.csv").write_text("state,move,legal\none,B,a|b\ntwo,none,\nthree,7.0,\n")
+    rows = read_logged(Source((Path("log.csv"),))).content
+    assert [(row.action, row.options) for row in rows] == [
+        ("b", ("a", "b")),
+        ("none", ("7", "b", "none")),
+        ("7", ("7", "b", "none")),
+    ]
+
+
+def test_a_prompt_that_repeats_is_never_on_both_sides_of_the_split():
+    write_rows("log.jsonl", [{"prompt": f"case {n % 10}", "action": "ab"[n % 3 > 0]} for n in range(50)])
+    kept, held = split(read_logged(Source((Path("log.jsonl"),))).content, 16, 0)
+    assert (len(kept), len(held)) == (40, 2)
+    assert not any(row.messages == other.messages for row in held for other in kept)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "row", "said"),
+    [
+        ("sft", {"messages": [turn("user", "a")]}, "no user message with a reply"),
+        ("sft", {"messages": [turn("assistant", "a")]}, "no user message with a reply"),
+        ("sft", {"messages": [turn("user", "a"), turn("tool", "b")]}, "role 'tool'"),
+        ("sft", {"messages": [turn("user", "a"), turn("assistant", None, tool_calls=[{}])]}, "calls a tool"),
+        ("sft", {"messages": [turn("user", "a"), turn("assistant", " ")]}, "message 2 is blank"),
+        ("sft", {"messages": [turn("user", [{"type": "image_url"}])]}, "not text"),
+        ("sft", {"messages": ["a"]}, "no role"),
+        ("sft", {"messages": [turn("user", "a " * 3000), turn("assistant", "b")]}, "context holds 2,048"),
+        ("grpo", {"prompt": "a", "action": "c", "options": ["a", "b"]}, "not among"),
+        ("grpo", {"prompt": "a", "action": ""}, "one line"),
+        ("grpo", {"prompt": "a " * 3000, "action": "b"}, "context"),
+    ],
+)
+def test_a_bad_row_is_named(cli, algorithm, row, said):
+    good = (
+        {"prompt": "a", "action": "a"}
+        if algorithm == "grpo"
+        else {"messages": [turn("user", "a"), turn("assistant", "b")]}
+    )
+    write_rows("rows.jsonl", [good, row])
+    found = message(cli(f"train {algorithm} {toy()} --data rows.jsonl --out out"))
+    assert "rows.jsonl, line 2" in found and said in found
