@@ -1,5 +1,6 @@
 """Supervised fine-tuning: cross-entropy on the replies of some lessons, and on nothing else."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -35,4 +36,5 @@ class Sft:
             weights = scored.logprobs.new_tensor(target.weights) / total
             return {"loss": -(weights * scored.logprobs).sum(), "entropy": (weights * scored.entropies).sum()}
 
-        return {**self.learner.update(targets, terms), "samples": len(targets)}
+        floor = -sum(w * math.log(w) for lesson in lessons for w in lesson.options.values()) / total
+        return {**self.learner.update(targets, terms), "least_loss": floor, "samples": len(targets)}
