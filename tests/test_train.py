@@ -63,7 +63,7 @@ def test_sft_learns_its_labels_and_not_shuffled_ones(train):
     true, control = (summary(name)["checks"]["held_out_loss"] for name in ("out", "control"))
     assert true["after"]["high"] < 0.1 and true["change"]["n"] == 12
     assert control["after"]["value"] > 0.3  # guessing one of three costs ln 3 over three tokens
-    assert "shuffled" in summary("control")["notes"][0]
+    assert "shuffled" in summary("control")["notes"][-1]
 
 
 def test_grpo_learns_a_log_s_moves_and_not_from_shuffled_advantages(train):
@@ -146,6 +146,22 @@ def test_a_finished_run_is_left_alone_or_taken_further_and_never_changed(cli, tr
     Path("out/checkpoint.pt").unlink()
     assert "no checkpoint to go on from" in message(cli(again))
     assert len(train(f"sft {TINY} --steps 3")) == 3
+
+
+def test_a_lost_model_is_written_again_from_the_checkpoint(cli, train):
+    first, trained = train(f"sft {TINY} --steps 1"), weights("out").clone()
+    assert Path("out/model.safetensors").stat().st_mode == Path("out/config.json").stat().st_mode
+    Path("out/model.safetensors").unlink()
+    assert cli(f"train sft hf:./toy/ {QUIET} {TINY} --steps 1 --out out").status == 0
+    assert log("out") == first and torch.equal(weights("out"), trained)
+    assert "out/audit" in cli("report out").refusal()
+
+
+def test_a_run_whose_replies_cannot_be_read_says_so_and_still_reports(train):
+    unread = sets(mode="generate", max_tokens=1, states=1, group=2, test_samples=1)
+    train(f"grpo --world tictactoe {unread} --steps 1")
+    notes = " ".join(summary()["notes"])
+    assert "nothing was learned" in notes and "not compared" in notes and summary()["comparison"] is None
 
 
 def test_a_stored_run_of_format_1_resumes(cli):
@@ -306,7 +322,7 @@ def test_two_processes_give_the_gradient_of_one(train):
     [
         ("sft openai:m --world bandit", "--export"),
         ("sft hf:toy", "Say what to train on"),
-        ("ppo hf:toy --data toy", "Say what to train on"),
+        ("ppo hf:toy --data toy", "knowdo train grpo"),
         ("ppo hf:toy --world premise", "world for ppo"),
         ("sft hf:toy --world bandit --data toy", "--probe bandit"),
         ("sft hf:./none --world bandit", "no folder"),
@@ -314,6 +330,8 @@ def test_two_processes_give_the_gradient_of_one(train):
         ("sft hf:toy --world bandit --minutes nan", "above 0"),
         ("sft hf:toy --world bandit --export x", "trains nothing"),
         ("sft hf:toy --world bandit --set rat=1", "rate"),
+        ("sft hf:toy --world bandit --set lr=1", "is called rate"),
+        ("sft hf:toy --world bandit --set test_samples=0 --probe ucb", "makes none"),
         ("sft hf:toy --world bandit --set rate=-1", "greater than 0"),
         ("sft hf:toy --world bandit --set samples=3", "test_samples"),
         ("sft hf:toy --world bandit --set batch=3", "no effect"),

@@ -142,9 +142,8 @@ def test_distilling_follows_the_model_s_own_judgement_and_not_the_labels(cli):
         ).status
         == 0
     )
-    done = cli(
-        f"train sft hf:judge --world premise --data denied.jsonl {QUIET} --set max_tokens=4 --export set.jsonl"
-    )
+    short = f"{QUIET} --set max_tokens=4"
+    done = cli(f"train sft hf:judge --world premise --data denied.jsonl {short} --export set.jsonl")
     assert done.status == 0, done.err
     rows = [json.loads(line)["messages"] for line in Path("set.jsonl").read_text().splitlines()]
     declined = {
@@ -167,6 +166,8 @@ def test_the_chat_formats_read_alike():
         {"messages": [parts, said], "id": 7},
         {"prompt": [asked], "completion": [said]},
         {"prompt": "Tea, café?", "completion": "Yes"},
+        {"instruction": "Tea, café?", "input": "", "output": "Yes"},
+        {"conversations": [{"from": "human", "value": "Tea, café?"}, {"from": "gpt", "value": "Yes"}]},
     ]
     paths = [write_rows(f"{at}.jsonl", [form]) for at, form in enumerate(forms)]
     with Path("sheet.csv").open("w", encoding="utf-16", newline="") as file:
@@ -182,7 +183,41 @@ def test_only_the_turns_that_the_file_marks_are_learned(export):
     write_rows(
         "completed.jsonl", [{"prompt": [turns[0], turn("assistant", "b"), turns[2]], "completion": "d"}]
     )
-    assert export("--data weighted.jsonl") == export("--data completed.jsonl") == [("c", "d")]
+    write_rows("spelt.jsonl", [{"messages": [turns[0], turn("assistant", "b", weight="0"), *turns[2:]]}])
+    for name in ("weighted", "completed", "spelt"):
+        assert read_conversations(Source((Path(f"{name}.jsonl"),))).content[0].taught == (3,)
+        export(f"--data {name}.jsonl")
+        assert json.loads(Path("set.jsonl").read_text()) == {"messages": turns}
+
+
+def test_a_row_keeps_its_system_text_its_input_and_its_indents():
+    code = "    if x:\n        y()"
+    write_rows(
+        "alpaca.jsonl", [{"system": "Be brief.", "instruction": "Mend", "input": "this", "output": code}]
+    )
+    wanted = (turn("system", "Be brief."), turn("user", "Mend\n\nthis"), turn("assistant", code))
+    write_rows(
+        "chat.jsonl", [{"system": "Be brief.", "talk": [wanted[1], {**wanted[2], "reasoning": "Hm."}]}]
+    )
+    chat = read_conversations(Source((Path("chat.jsonl"),), {"messages": "talk"}))
+    assert read_conversations(Source((Path("alpaca.jsonl"),))).content[0].messages == wanted
+    assert chat.content[0].messages == wanted and "reasoning beside 1" in chat.notes[0]
+
+
+def test_an_export_says_what_it_leaves_out_and_spares_its_input(cli):
+    write_rows("rows.jsonl", [{"prompt": f"a {n}", "completion": "b", "topic": "c"} for n in range(10)])
+    line, before = f"train sft {toy()} --data rows.jsonl --export", Path("rows.jsonl").read_text()
+    done = cli(f"{line} set.jsonl")
+    assert "8 conversations" in done.out and "2 of 10 rows" in done.err and "'topic'" in done.err
+    assert "its own input" in cli(f"{line} ./rows.jsonl").refusal()
+    assert "no effect on an export" in cli(f"{line} set.jsonl --set lora=2").refusal()
+    assert Path("rows.jsonl").read_text() == before
+
+
+def test_no_teacher_is_copied_from_a_history_that_the_model_cannot_see(cli):
+    contexts = "".join(f'[[contexts]]\ntext = "{text}"\na = 0.1\nb = 0.9\n' for text in "xy")
+    Path("own.toml").write_text(f'task = "Route."\nprompt = "{{context}}"\n{contexts}')
+    assert "does not show" in cli(f"train sft {toy()} --scenario own.toml --out out").refusal()
 
 
 def test_an_exported_set_trains_as_it_is(cli, export):
@@ -192,7 +227,7 @@ def test_an_exported_set_trains_as_it_is(cli, export):
 
 
 def test_a_log_s_options_are_its_rows_own_or_all_its_actions():
-    Path("log.csv").write_text("state,move,legal\none,B,a|b\ntwo,none,\nthree,7.0,\n")
+    Path("log.csv").write_text("state,move,legal\none,ACTION: B,a|b\ntwo,none,\nthree,7.0,\n")
     rows = read_logged(Source((Path("log.csv"),))).content
     assert [(row.action, row.options) for row in rows] == [
         ("b", ("a", "b")),
@@ -220,7 +255,10 @@ def test_a_prompt_that_repeats_is_never_on_both_sides_of_the_split():
         ("sft", {"messages": ["a"]}, "no role"),
         ("sft", {"messages": [turn("user", "a " * 3000), turn("assistant", "b")]}, "context holds 2,048"),
         ("grpo", {"prompt": "a", "action": "c", "options": ["a", "b"]}, "not among"),
+        ("sft", {"messages": [turn("user", "a"), turn("assistant", "b", weight=0.5)]}, "Write 0 or 1"),
+        ("grpo", {"prompt": "", "action": "b"}, "the prompt is blank"),
         ("grpo", {"prompt": "a", "action": ""}, "one line"),
+        ("grpo", {"prompt": "a", "action": "N/A"}, "one line"),
         ("grpo", {"prompt": "a " * 3000, "action": "b"}, "context"),
     ],
 )

@@ -202,7 +202,7 @@ def test_a_bandit_s_advantages_from_its_rewards(samples, group):
 
 def test_an_invalid_reply_costs_five_and_earns_no_bonus(samples):
     Path("teams.toml").write_text(TEAMS)
-    learner, algorithm = assembled("ppo", toy(), more={"scenario": Path("teams.toml")}, exploration_bonus=1)
+    _, algorithm = assembled("ppo", toy(), more={"scenario": Path("teams.toml")}, exploration_bonus=1)
     (episode,) = algorithm.player.all([0], algorithm._play)
     first = episode[0]
     unread = replace(first, decision=replace(first.decision, outcome="invalid", action=None))

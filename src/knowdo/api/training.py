@@ -3,7 +3,7 @@
 import gc
 import json
 import shutil
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from knowdo.analysis import compare
@@ -31,7 +31,7 @@ def train(job: Job, length: Length, folder: Path) -> tuple[Page, audits.Run] | N
         raise InputError(f"{folder} holds the model that training starts from. Use another --out.")
     with claimed(folder) if team.leads else nullcontext():
         try:
-            with training.progress(team.leads) as on_step:
+            with training.progress(team.leads, job.notes) as on_step:
                 record = run.train(job, length, folder, team, on_step)
             team.leave()
             if not team.leads:
@@ -43,9 +43,10 @@ def train(job: Job, length: Length, folder: Path) -> tuple[Page, audits.Run] | N
                 for side, model in sides.items()
                 if job.audit
             }
-            compared = (
-                compare.compare([folder / "audit" / side for side in sides], [], None) if found else None
-            )
+            compared = None
+            if found:
+                with suppress(InputError):  # no reply could be read, as the report then says
+                    compared = compare.compare([folder / "audit" / side for side in sides], [], None)
             outcome = training.Outcome(job, record, found, compared, checks.compared(job, str(folder)))
         except KeyboardInterrupt:
             raise Stopped("Interrupted. Run the same command to resume from the last checkpoint.") from None
@@ -69,9 +70,11 @@ def _audited(options: Options, model: str, folder: Path) -> Findings:
 
 def export(job: Job, steps: int | None, path: Path) -> int:
     """Returns how many conversations were written."""
+    if steps and job.items:
+        raise InputError("--export writes this set once through. Leave out --steps.")
     count = 0
     with files.replacing(path, "") as file:
-        for lesson in assembly.exported(job, steps or EXPORT_STEPS):
-            file.write(json.dumps(lesson.chat) + "\n")
+        for chat in assembly.exported(job, steps or EXPORT_STEPS):
+            file.write(json.dumps(chat) + "\n")
             count += 1
     return count

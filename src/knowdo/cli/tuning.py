@@ -1,6 +1,7 @@
 """The commands that train a model's weights. Each imports what it needs when it runs."""
 
 import math
+import sys
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
@@ -115,6 +116,8 @@ def _train(algorithm: str, given: Mapping[str, Any]) -> None:
     from knowdo.api import training
     from knowdo.files.paths import expanded
     from knowdo.report import terminal
+    from knowdo.report.wording import printable
+    from knowdo.scans.verdict import counted
     from knowdo.train.engine.loop import Length
     from knowdo.train.job import Asked, make_job
 
@@ -126,13 +129,16 @@ def _train(algorithm: str, given: Mapping[str, Any]) -> None:
         probes=[name.strip() for names in given["probe"] or () for name in names.split(",")],
         remedies=given.get("with_") or (),
         settings=o.settings(given["set_"]),
+        export=export and expanded(export),
     )
     job, as_json = make_job(asked), given["as_json"]
     if export:
         count = training.export(job, steps, expanded(export))
         if as_json:
             print_json({"format": 1, "conversations": count, "notes": job.notes})
-        point_to(f"{count:,} conversations", export, as_json)
+        for note in job.notes:
+            print(printable(note), file=sys.stderr)
+        point_to(counted(count, "conversation"), export, as_json)
         return
     with stdout_to_stderr():
         done = training.train(job, Length(steps, minutes or DEFAULT_MINUTES), expanded(given["out"]))

@@ -16,7 +16,9 @@ from knowdo.core.calls import Json
 from knowdo.core.results import Chart, Estimate, Figure, Row, Series, Table, Verdict
 from knowdo.report import comparison
 from knowdo.report.page import Page, Section
+from knowdo.report.wording import printable
 from knowdo.runs.findings import Findings
+from knowdo.scans.verdict import counted
 from knowdo.stats.intervals import Floats
 
 if TYPE_CHECKING:
@@ -34,8 +36,9 @@ _CURVES = {
     "clip_fraction": "Clipped tokens",
     "entropy": "Entropy",
     "invalid_rate": "Invalid replies",
+    "even_groups": "Groups that taught nothing",
 }
-_SHARES = ("coverage", "clip_fraction", "invalid_rate")
+_SHARES = ("coverage", "clip_fraction", "invalid_rate", "even_groups")
 _CHECKS = {
     "held_out_loss": "Loss on held-out replies",
     "held_out_agreement": "Agreement with held-out rows",
@@ -54,7 +57,7 @@ class Outcome:
 
 
 @contextmanager
-def progress(wanted: bool) -> Iterator[Callable[[Json, float], None]]:
+def progress(wanted: bool, notes: Sequence[str]) -> Iterator[Callable[[Json, float], None]]:
     console, last = Console(stderr=True), -_LOG_EVERY
     display = bars.Progress(
         bars.BarColumn(12),
@@ -63,6 +66,8 @@ def progress(wanted: bool) -> Iterator[Callable[[Json, float], None]]:
         console=console,
         auto_refresh=False,
     )
+    for note in notes if wanted else ():
+        print(printable(note), file=sys.stderr)
     task = display.add_task("", total=1)
 
     def show(row: Json, share: float) -> None:
@@ -124,6 +129,10 @@ def _notes(outcome: Outcome) -> list[str]:
         notes.append("This is a control: its labels or advantages were shuffled.")
     if not any(row["samples"] for row in log):
         notes.append("No reply was the model's own to learn from, so the weights are unchanged.")
+    elif all(row.get("even_groups") == 1 for row in log):
+        notes.append("No group had both a right and a wrong answer, so nothing was learned.")
+    if outcome.audits and not outcome.compared:
+        notes.append("No reply in the audits could be read, so the two models are not compared.")
     if job.audit and (job.world == "tictactoe" or (job.plan and job.plan.scenario)):
         notes.append("The audit's episodes are new, but their positions or options are those of training.")
     if job.audit and job.world == "premise" and not job.audit.data:
@@ -134,7 +143,7 @@ def _notes(outcome: Outcome) -> list[str]:
 def _training(outcome: Outcome) -> Section:
     record, log = outcome.record, outcome.record["log"]
     headline = (
-        f"{len(log):,} steps in {log[-1]['seconds'] / 60:.1f} minutes trained "
+        f"{counted(len(log), 'step')} in {log[-1]['seconds'] / 60:.1f} minutes trained "
         f"{record['trained_weights']:,} weights on {sum(row['samples'] for row in log):,.0f} replies."
     )
     charts = tuple(chart for name in _CURVES if (chart := _curve(name, log)))
@@ -163,6 +172,7 @@ def _probe(section: Section, audits: Mapping[str, Findings]) -> Section:
         for table in probe.result.tables[: probe.has_gap]
     )
     details = tuple(f"{side.title()}: {probe.result.verdict.headline}" for side, probe in probes.items())
+    details = tuple(line.replace("--samples ", "--set test_samples=") for line in details)
     return replace(
         section,
         verdict=replace(section.verdict, details=(*details, *section.verdict.details[2:])),

@@ -176,6 +176,8 @@ def reading(folder: Path) -> Iterator[Store]:
     if not path.is_file():
         if (folder / "guard.toml").is_file():
             raise InputError(f"{folder} holds a fix. Its runs are in {folder / 'PROBE/confirm/STACK'}.")
+        if (folder / "training.json").is_file():
+            raise InputError(f"{folder} holds a trained model. Its runs are in {folder / 'audit'}.")
         raise InputError(
             f"{folder} is not a run: it holds no run.db. Give the folder that an audit or a scan wrote."
         )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 
-from knowdo.core.calls import Request
+from knowdo.core.calls import Json, Request
 from knowdo.core.errors import InputError
 from knowdo.models.local.loading import load_chat
 from knowdo.models.local.model import LocalModel, load_model
@@ -53,10 +53,13 @@ def _check_lengths(job: Job, learner: Learner) -> None:
             raise InputError(f"{row.place} does not fit the model's context. Shorten it.") from None
 
 
-def exported(job: Job, steps: int) -> Iterator[Lesson]:
-    """The lessons of so many steps, or of one pass over a fixed set. A student in them is the given model."""
+def exported(job: Job, steps: int) -> Iterator[Json]:
+    """The chats of so many steps, or of one pass over a fixed set. A student in them is the given model."""
     settings = job.settings
     assert isinstance(settings, SftSettings)
+    if not job.world:
+        yield from (conversation.chat for conversation in job.items)
+        return
 
     @cache
     def student() -> LocalModel:
@@ -66,7 +69,7 @@ def exported(job: Job, steps: int) -> Iterator[Lesson]:
     if job.items:
         steps, settings = 1, settings.model_copy(update={"batch": len(job.items)})
     for step in range(steps):
-        yield from _lessons(job, settings, player)(step)
+        yield from (lesson.chat for lesson in _lessons(job, settings, player)(step))
 
 
 def _player(job: Job, opener: Callable[[], LocalModel], team: Team) -> Player:

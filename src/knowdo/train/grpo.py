@@ -1,4 +1,4 @@
-"""Group-relative policy optimisation on single states, as in Think in Games (Liao et al., 2025)."""
+"""Group-relative policy optimisation on single states, as in Think in Games (arXiv 2508.21365)."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

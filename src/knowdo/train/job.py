@@ -22,6 +22,7 @@ from knowdo.train.lessons import files, premises
 from knowdo.train.settings import (
     OPERATIONAL,
     SETTINGS,
+    UPDATING,
     LogSettings,
     PpoSettings,
     TrainSettings,
@@ -46,6 +47,7 @@ class Asked:
     seed: int = 0
     preset: str | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
+    export: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -100,8 +102,7 @@ def make_job(asked: Asked) -> Job:
     values = {**(paper(asked.algorithm, world) if asked.preset == "paper" else {}), **asked.settings}
     own = {key: values.pop(key) for key in list(values) if key in kind.model_fields}
     settings = validated(kind, own, f"Setting of {asked.algorithm}")
-    if idle := sorted(unused(settings, world) & asked.settings.keys()):
-        raise InputError(f"The setting {idle[0]!r} has no effect on this training. Drop it.")
+    _check_use(asked, settings, world)
     asking = None
     if logged:
         given = {key: values.pop(key) for key in list(values) if key in LogSettings.model_fields}
@@ -136,7 +137,25 @@ def make_job(asked: Asked) -> Job:
     source = Source(tuple(map(expanded, asked.data)), asked.columns)
     data: Any = read_logged(source) if logged else read_conversations(source)
     items, held = files.split(data.content, settings.test_samples, settings.test_seed)
-    return replace(job, items=items, held=held, digest=data.digest, notes=data.notes)
+    notes = (*data.notes, *files.held_note(len(data.content), len(items), settings.test_samples))
+    return replace(job, items=items, held=held, digest=data.digest, notes=notes)
+
+
+def _check_use(asked: Asked, settings: TrainSettings, world: str | None) -> None:
+    """Nothing that was given may go unused, or be overwritten."""
+    idle = unused(settings, world) | (UPDATING if asked.export else set())
+    if given := sorted(idle & asked.settings.keys()):
+        what = "an export" if asked.export else "this training"
+        raise InputError(f"The setting {given[0]!r} has no effect on {what}. Drop it.")
+    if asked.probes and (asked.export or not settings.test_samples):
+        raise InputError("--probe names an audit, and --export or test_samples=0 makes none. Drop it.")
+    if asked.export:
+        target = asked.export.resolve()
+        for path in map(expanded, filter(None, [*asked.data, asked.scenario])):
+            if path.resolve() == target or (path.resolve() == target.parent and target.exists()):
+                raise InputError(
+                    f"--export would overwrite its own input, {asked.export}. Name another file."
+                )
 
 
 def _model(model: str) -> str:
@@ -145,7 +164,8 @@ def _model(model: str) -> str:
             f"Only a model whose weights are here can be trained, as hf:NAME_OR_FOLDER, and not {model}. "
             "For hosted fine-tuning, write a set with knowdo train sft --export."
         )
-    return model
+    name = model.removeprefix("hf:")
+    return f"hf:{Path(name)}" if name and Path(name).is_dir() else model  # ./a/ resumes a
 
 
 def _world(asked: Asked) -> str | None:
@@ -170,7 +190,9 @@ def _world(asked: Asked) -> str | None:
             f"The {asked.world} world reads no --data. To learn from the file, and audit on that probe, "
             f"write --probe {asked.world}."
         )
-    if not asked.world and (not asked.data or asked.algorithm == "ppo"):
+    if not asked.world and asked.data and asked.algorithm == "ppo":
+        raise InputError("ppo needs a world's rewards. To learn from logged choices, use knowdo train grpo.")
+    if not asked.world and not asked.data:
         others = "--scenario FILE" if asked.algorithm == "ppo" else "--scenario FILE or --data FILE"
         raise InputError(f"Say what to train on: --world {'|'.join(worlds)}, or {others}.")
     return asked.world
@@ -186,6 +208,8 @@ def _check_keys(values: Json, kind: type[TrainSettings], probes: Sequence[str]) 
         name = key.rpartition(".")[2]
         if name == "samples":
             raise InputError("Training has no samples. Set test_samples for the size of its audits.")
+        if name in ("lr", "learning_rate"):
+            raise InputError(f"Unknown setting {key!r}. The learning rate is called rate.")
         if name not in fields and not _is_models(key):
             raise unknown("setting", key, [*kind.model_fields, *LocalSettings.model_fields, *sorted(fields)])
 
@@ -200,6 +224,12 @@ def _in_world(job: Job, asked: Asked, plan: Plan, world: str) -> Job:
             )
     if plan.helpers:
         raise InputError(f"Training loads one model. Drop model= from {next(iter(plan.helpers))}.")
+    taught = not isinstance(settings, PpoSettings) or settings.reward == "teacher"
+    if taught and plan.scenario and plan.scenario.prompt:
+        raise InputError(
+            "A teacher chooses from the history, which this scenario's prompt does not show. "
+            "Train by ppo on its rewards, or remove prompt."
+        )
     cot = getattr(plan.probes[world], "cot", False)
     if isinstance(settings, PpoSettings):
         if settings.reward == "conclusion" and not cot:

@@ -4,6 +4,8 @@ import json
 import shutil
 from pathlib import Path
 
+import transformers
+
 from knowdo.core.calls import Json
 from knowdo.core.errors import InputError
 from knowdo.models.local.loading import load_chat
@@ -22,13 +24,13 @@ def train(job: Job, length: loop.Length, folder: Path, team: Team, on_step: loop
     started = bool(record and (record["finished"] or (folder / files.CHECKPOINT).exists()))
     if record and started:
         insist(record["plan"], plan, folder)
-        if record["finished"] and length.share(record["log"]) >= 1:
+        if record["finished"] and length.share(record["log"]) >= 1 and files.has_model(folder):
             return record
         if not (folder / files.CHECKPOINT).exists():
-            raise InputError(
-                f"{folder} has no checkpoint to go on from. Train hf:{folder} further into another --out."
-            )
+            mend = f"Train hf:{folder} further into" if files.has_model(folder) else "Use"
+            raise InputError(f"{folder} has no checkpoint to go on from. {mend} another --out.")
     learner = Learner(job.name, load_chat(job.name), job.local, job.settings, team, job.seed)
+    transformers.logging.disable_progress_bar()  # the download, if any, is over
     steps = algorithm(job, learner)
     if record and started:
         insist({"weights": record["weights"]}, {"weights": learner.origin}, folder)

@@ -12,6 +12,11 @@ TeacherName = Literal["bayes", "ucb", "try-all", "greedy", "thompson", "random",
 
 OPERATIONAL = frozenset({"pack_tokens", "shard", "checkpoint_minutes", "tensorboard", "ability"})
 """Settings that do not change what is learned, beyond rounding, so a resume may alter them."""
+UPDATING = {
+    *("rate", "warmup", "final_share", "optimiser", "max_norm", "lora", "embeddings", "shuffle"),
+    *("softness", "batch"),
+}
+"""Settings that change how the lessons are learned, and not what an export of them holds."""
 
 
 class TrainSettings(Settings):

@@ -1,15 +1,16 @@
 """Training data from the user's files: conversations to imitate, and logged choices to match."""
 
 import hashlib
-import json
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from knowdo.core.calls import Json
 from knowdo.core.errors import InputError
 from knowdo.core.parsing import exact_option
 from knowdo.files.items.fields import name
+from knowdo.files.items.messages import Turn, plain, turns
 from knowdo.files.items.sheets import Notes, Sheet, read_sheets
 from knowdo.files.source import Data, Source
 from knowdo.files.tables import cells
@@ -17,10 +18,12 @@ from knowdo.files.tables.rows import Row, shown
 
 MAX_OPTIONS = 100
 
-_PROMPT = {"prompt": ("messages", "question", "input", "state")}
+_PROMPT = {
+    "prompt": ("messages", "conversations", "conversation", "question", "input", "state", "instruction"),
+    "system": ("system_prompt",),
+}
 _CHAT_ROLES = {**_PROMPT, "completion": ("answer", "response", "output")}
 _LOG_ROLES = {**_PROMPT, "action": ("move", "choice"), "options": ("actions", "legal")}
-_SPEAKERS = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,15 @@ class Conversation:
     taught: tuple[int, ...]
     """Which of them are replies to be learned."""
     place: str = field(repr=False)
+
+    @property
+    def chat(self) -> Json:
+        return {
+            "messages": [
+                {**one, "weight": 0} if one["role"] == "assistant" and at not in self.taught else one
+                for at, one in enumerate(self.messages)
+            ]
+        }
 
 
 @dataclass(frozen=True)
@@ -63,6 +75,8 @@ def _read(
     source: Source, roles: Mapping[str, tuple[str, ...]], rows: Callable[[Sheet, Notes], list[T]]
 ) -> Data[tuple[T, ...]]:
     notes = Notes()
+    named = {"prompt" if role == "messages" else role: column for role, column in source.columns.items()}
+    source = replace(source, columns=named)
     found = [
         one
         for file in read_sheets(source, notes, roles, chats=True)
@@ -75,30 +89,27 @@ def _read(
 
 def _conversations(sheet: Sheet, notes: Notes) -> list[Conversation]:
     """A completion is learned alone. Without one every assistant turn is, unless its weight is 0."""
-    prompt, completion = sheet.needed("prompt"), sheet.column("completion")
-    sheet.note_unused(notes, prompt, completion)
-    found = []
-    for row in sheet.rows:
-        turns = _turns(row, prompt, "user")
+    completion, found = sheet.column("completion"), []
+    for row, said in _prompts(sheet, notes, completion):
         if completion:
-            turns = [(turn, False) for turn, _ in turns] + _turns(row, completion, "assistant")
-        taught = tuple(at for at, (_, learned) in enumerate(turns) if learned)
-        if not taught or not any(turn["role"] == "user" for turn, _ in turns[: taught[0]]):
+            said = [(turn, False) for turn, _ in said] + turns(row, completion, "assistant", notes)
+        taught = tuple(at for at, (_, learned) in enumerate(said) if learned)
+        if not taught or not any(turn["role"] == "user" for turn, _ in said[: taught[0]]):
             raise row.error("there is no user message with a reply after it. Add one, or remove the row.")
-        found.append(Conversation(tuple(turn for turn, _ in turns), taught, _place(row)))
+        found.append(Conversation(tuple(turn for turn, _ in said), taught, _place(row)))
     return found
 
 
 def _logged(sheet: Sheet, notes: Notes) -> list[Logged]:
-    prompt, column, listed = sheet.needed("prompt"), sheet.needed("action"), sheet.column("options")
-    sheet.note_unused(notes, prompt, column, listed)
-    found = []
-    for row in sheet.rows:
-        messages = tuple(turn for turn, _ in _turns(row, prompt, "user"))
+    column, listed, found = sheet.needed("action"), sheet.column("options"), []
+    for row, said in _prompts(sheet, notes, column, listed):
+        messages = tuple(turn for turn, _ in said)
         if messages[-1]["role"] != "user":
             raise row.error("the prompt does not end with a user message. Remove what follows it.")
         action, options = cells.text(row, column, "the action"), _options(row, listed)
-        action = name(row, column, "the action") or action  # "none" can be an action
+        meant = options or action.casefold() == "none"  # unlike N/A and other marks of a missing value
+        action = name(row, column, "the action") or (action if meant else "")
+        action = re.sub(r"(?i)^action:\s*", "", action)
         if not action or "\n" in action:
             raise row.error("the action must be one line of text. Fill it in or remove the row.")
         if options and not (action := exact_option(action, options) or ""):
@@ -121,33 +132,20 @@ def _options(row: Row, column: str | None) -> tuple[str, ...]:
     return options
 
 
-def _turns(row: Row, column: str, speaker: str) -> list[tuple[Json, bool]]:
-    """Each message, and whether it is one to learn. Plain text is one message of the speaker's."""
-    value = row.get(column)
-    nested = cells.nested(value) if isinstance(value, str) and '"role"' in value.replace("'", '"') else value
-    if not isinstance(nested, list):
-        nested = [nested if isinstance(nested, dict) else {"role": speaker, "content": value}]
-    if not nested:
-        raise row.error("the list of messages is empty. Fill it in or remove the row.")
-    turns = []
-    for at, message in enumerate(nested, 1):
-        if not isinstance(message, dict) or "role" not in message:
-            raise row.error(f'message {at} has no role. Write it as {{"role": "user", "content": "..."}}.')
-        if not (role := _SPEAKERS.get(str(message["role"]).lower())) or message.get("tool_calls"):
-            what = "calls a tool" if role else f"has the role {shown(message['role'])}"
-            raise row.error(f"message {at} {what}. Only text from system, user and assistant is trained on.")
-        if not (text := cells.checked_text(row, _text(row, message.get("content")), f"message {at}")):
-            raise row.error(f"message {at} is blank. Fill it in or remove it.")
-        turns.append(({"role": role, "content": text}, role == "assistant" and message.get("weight") != 0))
-    return turns
-
-
-def _text(row: Row, content: Any) -> Any:
-    if not isinstance(content, list):
-        return json.dumps(content) if isinstance(content, dict) else content
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-        raise row.error("a message has a part that is not text. Remove that part.")
-    return "".join(part["text"] for part in content)
+def _prompts(sheet: Sheet, notes: Notes, *others: str | None) -> Iterator[tuple[Row, list[Turn]]]:
+    """An `instruction` is followed by its `input`, as in Alpaca."""
+    alpaca = "prompt" not in sheet.mapped and sheet.has("instruction") and not sheet.has("prompt")
+    prompt = "instruction" if alpaca else sheet.needed("prompt")
+    more = "input" if prompt == "instruction" and "input" not in others else None
+    system = sheet.column("system")
+    sheet.note_unused(notes, prompt, more, system, *others)
+    for row in sheet.rows:
+        found = turns(row, prompt, "user", notes)
+        if more and row.get(more) is not None:
+            found[-1][0]["content"] += f"\n\n{plain(row, more)}"
+        if system and row.get(system) is not None and found[0][0]["role"] != "system":
+            found.insert(0, ({"role": "system", "content": plain(row, system)}, False))
+        yield row, found
 
 
 def _place(row: Row) -> str:

@@ -163,7 +163,7 @@ def _unwrapped(top: Numbered, name: str, path: tuple[str, ...], reading: Reading
     wraps = any(_rows(child, reading) for child in children)
     if isinstance(value.get("columns"), list) and _all(list, value.get("data")):
         yield from values_table(enumerate([value["columns"], *value["data"]]), origin, reading)
-    elif reading.chats and any(_all(dict, cell) and "role" in cell[0] for cell in own):
+    elif reading.chats and any(_all(dict, cell) and cell[0].keys() & {"role", "from"} for cell in own):
         yield from values_table(iter([top]), Origin(name, "line", origin.part), reading)
     elif len(own) > 1 and not wraps and (rows := _transposed(value)):
         yield from values_table(enumerate(rows, 1), origin, reading)

@@ -72,6 +72,10 @@ def write_checkpoint(folder: Path, state: Json) -> None:
     _publish(folder, lambda draft: torch.save({"format": FORMAT, **state}, draft / CHECKPOINT))
 
 
+def has_model(folder: Path) -> bool:
+    return (folder / "config.json").is_file() and any(folder.glob("*.safetensors"))
+
+
 def write_model(folder: Path, save: Callable[[Path], None]) -> None:
     _publish(folder, save)
 
@@ -106,6 +110,7 @@ def _publish(folder: Path, write: Callable[[Path], object]) -> None:
             write(draft)
             for path in sorted(draft.iterdir(), key=lambda path: path.name == "config.json"):
                 if path.is_file():
+                    path.chmod(draft.stat().st_mode & 0o666)  # safetensors makes its files private
                     with path.open("rb+") as file:
                         os.fsync(file.fileno())
                 else:

@@ -27,6 +27,12 @@ def split(rows: Sequence[T], wanted: int, seed: int) -> tuple[list[T], list[T]]:
     return kept, [groups[at][0] for at in sorted(held)]
 
 
+def held_note(rows: int, kept: int, wanted: int) -> tuple[str, ...]:
+    if kept < rows:
+        return (f"Held out for testing: {rows - kept:,} of {rows:,} rows. test_samples=0 uses them all.",)
+    return ("There are under five different prompts, so none is held out for testing.",) if wanted else ()
+
+
 def replies(conversation: Conversation) -> list[Lesson]:
     """Each reply follows its own prompt, since a template may rewrite the earlier turns in a later one."""
     messages = conversation.messages
