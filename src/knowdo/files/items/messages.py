@@ -43,7 +43,7 @@ def plain(row: Row, column: str) -> str:
 def _turn(row: Row, message: Any, which: str, notes: Notes) -> Turn:
     if not isinstance(message, dict) or not (who := message.get("role") or message.get("from")):
         raise row.error(f'{which} has no role. Write it as {{"role": "user", "content": "..."}}.')
-    role = _SPEAKERS.get(str(who).lower())
+    role = _SPEAKERS.get(str(who).strip().lower())
     if not role or message.get("tool_calls") or message.get("function_call"):
         what = "calls a tool" if role else f"has the role {shown(who)}"
         raise row.error(f"{which} {what}. Only text from system, user and assistant is trained on.")
