@@ -234,6 +234,25 @@ def test_the_ratio_is_one_before_an_update(mode, temperature):
         assert scored.logprobs.tolist() == pytest.approx(Sample(draws, 0).sampled, abs=1e-4)
 
 
+@pytest.mark.parametrize("lora", [0, 2])
+def test_playing_in_bfloat16_leaves_the_weights_exact_and_the_ratio_near_one(lora):
+    learner, algorithm = assembled("ppo", toy(), "bandit", dtype="bfloat16", lora=lora, **SMALL)
+    before = {name: p.detach().clone() for name, p in learner.network.named_parameters()}
+    items = [move.draws for move in flat(episodes_of(algorithm))]
+    for name, p in learner.network.named_parameters():
+        assert p.dtype == torch.float32
+        assert torch.equal(p, before[name])
+    for draws, scored in zip(items, learner.read(items, 1), strict=True):
+        assert scored.logprobs.tolist() == pytest.approx(Sample(draws, 0).sampled, abs=0.02)
+
+
+def test_grpo_visits_the_states_of_greedy_play_and_samples_its_groups():
+    _, algorithm = assembled("grpo", toy(), "bandit", own=1, temperature=50, states=99, **SMALL)
+    first = [s.situation.choice.history.steps for s in algorithm.states(0) + algorithm.states(1)]
+    assert len({steps[0][0] for steps in first if steps}) == 1
+    assert algorithm(0, {})["even_groups"] < 0.5
+
+
 def fixed_logits(learner, logits):
     """Whatever it reads, the network gives these logits, and rules out every other token."""
     row = torch.full((learner.network.config.vocab_size,), -1e4)

@@ -1,11 +1,11 @@
 """Group-relative policy optimisation on single states, as in Think in Games (arXiv 2508.21365)."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from knowdo.core.agent import Situation
+from knowdo.core.agent import Context, Decision, Situation
 from knowdo.core.calls import Json
 from knowdo.core.seeds import stream
 from knowdo.core.together import together
@@ -65,12 +65,19 @@ def advantages(rewards: Sequence[float | None]) -> list[float | None]:
     return [None if r is None else (r - mean) / spread if spread > 1e-9 else 0.0 for r in rewards]
 
 
+class _Greedy(ModelAgent):
+    """The student as it is audited, so that its groups are spent on the states that it will meet."""
+
+    async def act(self, situation: Situation, context: Context) -> Decision:
+        return await super().act(replace(situation, temperature=0.0), context)
+
+
 def expert_states(
     player: Player, world: World, teacher: Teacher, settings: GrpoSettings, step: int
 ) -> list[State]:
     """States of fresh episodes, in order. One in which every move is right teaches nothing."""
     rng, states = stream(player.seed, "states", step), []
-    for move in (moves := visits(player, world, teacher, settings, step)):
+    for move in (moves := visits(player, world, teacher, _Greedy(), settings, step)):
         states.append(State(move.situation, teacher(move.choice, rng).best))
     telling = [
         state

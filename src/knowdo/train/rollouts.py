@@ -9,7 +9,6 @@ from knowdo.core.agent import Agent, Choice, Context, Decision, Situation
 from knowdo.core.calls import Abilities, Reply, Request
 from knowdo.core.seeds import derive, pick, stream
 from knowdo.core.together import together
-from knowdo.models.agents import ModelAgent
 from knowdo.models.local.draws import Draw
 from knowdo.models.local.model import LocalModel
 from knowdo.probes.base import Trial
@@ -143,14 +142,16 @@ class _Guide:
         """Rewards reach the teacher through the history."""
 
 
-def visits(player: Player, world: World, teacher: Teacher, settings: TaughtSettings, step: int) -> list[Move]:
+def visits(
+    player: Player, world: World, teacher: Teacher, student: Agent, settings: TaughtSettings, step: int
+) -> list[Move]:
     """The moves of a step's episodes, whose states are there for the teacher to label."""
 
     async def play(stage: Stage, index: int) -> list[Move]:
         rng, wander = stream(stage.seed, "who plays", index), settings.wander
         if 0 < wander < 1:  # from episodes that are nearly all chance to ones that are nearly the teacher's
             wander = rng.beta(2 * wander, 2 * (1 - wander))
-        agent: Agent = ModelAgent() if rng.random() < settings.own else _Guide(teacher, wander)
+        agent = student if rng.random() < settings.own else _Guide(teacher, wander)
         return await world.episode(stage, agent, index, f"episode/{index}")
 
     return flat(player.all(range(step * settings.episodes, (step + 1) * settings.episodes), play))

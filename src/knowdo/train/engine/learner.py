@@ -48,10 +48,19 @@ class _Mixed:
 
     backend: Backend
     precision: Callable[[], AbstractContextManager[Any]]
+    cast: Mapping[torch.Tensor, torch.Tensor]
+    """Weights as autocast would make them anew for each pass, which takes longer than a short pass."""
 
     def run(self, queries: Sequence[Query]) -> dict[Query, torch.Tensor]:
-        with self.precision():
-            return self.backend.run(queries)
+        exact = {weight: weight.data for weight in self.cast}
+        try:
+            for weight, data in self.cast.items():
+                weight.data = data
+            with self.precision():
+                return self.backend.run(queries)
+        finally:
+            for weight, data in exact.items():
+                weight.data = data
 
 
 class Learner:
@@ -111,7 +120,11 @@ class Learner:
             if self._reach
             else PlainBackend(self._whole)
         )
-        return LocalModel(self._whole, _Mixed(backend, self._precision), self.chat, self.local, {})
+        head = self._whole.get_output_embeddings()
+        layers = [one for one in self._whole.modules() if type(one) is torch.nn.Linear and one is not head]
+        mixed = self._dtype != torch.float32
+        cast = {layer.weight: layer.weight.detach().bfloat16() for layer in layers if mixed}
+        return LocalModel(self._whole, _Mixed(backend, self._precision, cast), self.chat, self.local, {})
 
     def value(self, scored: Scored) -> torch.Tensor:
         state: torch.Tensor = torch.nn.functional.normalize(scored.state, dim=0) * len(scored.state) ** 0.5
