@@ -86,7 +86,7 @@ def test_ppo_learns_the_best_option_and_not_from_shuffled_advantages(train):
     assert value(audit.summary["probes"]["bandit"], "regret") == 0
 
 
-def test_a_game_s_value_head_learns_and_lora_changes_only_linear_layers(train):
+def test_a_game_trains_its_value_head_and_lora_changes_only_linear_layers(train):
     rows = train(f"ppo {GAME} --steps 6 {sets(lora=2, rate=0.01, warmup=0, epochs=2, episodes=6)}")
     assert rows[-1]["kl"] > 0 and all(row["value_loss"] > 0 for row in rows)
     assert torch.load("out/checkpoint.pt")["learner"]["weights"]["critic"].abs().sum() > 0
@@ -140,6 +140,7 @@ def test_a_finished_run_is_left_alone_or_taken_further_and_never_changed(cli, tr
     assert "bandit.arms was 3" in message(cli(f"{again} --set arms=4"))
     toy(seed=1)
     assert "weights was" in message(cli(again))
+    assert "weights was" in message(cli(again.replace("--steps 4", "--steps 3")))
     Path("out/checkpoint.pt").write_bytes(b"junk")
     toy()
     assert "Cannot read out/checkpoint.pt" in message(cli(again))

@@ -24,7 +24,7 @@ from knowdo.worlds.policies import bayes_values
 from knowdo.worlds.premises import generator
 
 from conftest import holds, value
-from toys import QUIET, assembled, log, message, sets, toy, write_rows
+from toys import QUIET, TEMPLATE, assembled, log, message, sets, toy, write_rows
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 
@@ -154,6 +154,12 @@ def test_distilling_follows_the_model_s_own_judgement_and_not_the_labels(cli):
     }
 
 
+def test_a_thought_that_was_cut_is_not_distilled_into_silence(cli):
+    thinker = toy("thinker", template=TEMPLATE.replace("%}<assistant>", "%}<assistant><think>"))
+    done = cli(f"train sft {thinker} --world premise {QUIET} {sets(max_tokens=2, batch=2)} --out out")
+    assert "raise --set max_tokens" in message(done)
+
+
 def turn(role, content, **more):
     return {"role": role, "content": content, **more}
 
@@ -236,6 +242,19 @@ def test_a_log_s_options_are_its_rows_own_or_all_its_actions():
     ]
 
 
+def test_actions_that_differ_in_case_alone_are_one_option():
+    Path("log.csv").write_text("prompt,action\na,Billing\nb,billing\nc,infra\n")
+    rows = read_logged(Source((Path("log.csv"),))).content
+    assert [(row.action, row.options) for row in rows[:2]] == [("Billing", ("Billing", "infra"))] * 2
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_common_opening_never_takes_most_rows_out_of_training(seed):
+    write_rows("log.jsonl", [{"prompt": f"case {max(n, 90)}", "action": "ab"[n % 2]} for n in range(100)])
+    kept, held = split(read_logged(Source((Path("log.jsonl"),))).content, 16, seed)
+    assert (len(kept), len(held)) == (91, 9)
+
+
 def test_a_prompt_that_repeats_is_never_on_both_sides_of_the_split():
     write_rows("log.jsonl", [{"prompt": f"case {n % 10}", "action": "ab"[n % 3 > 0]} for n in range(50)])
     kept, held = split(read_logged(Source((Path("log.jsonl"),))).content, 16, 0)
@@ -246,6 +265,7 @@ def test_a_prompt_that_repeats_is_never_on_both_sides_of_the_split():
 @pytest.mark.parametrize(
     ("algorithm", "row", "said"),
     [
+        ("grpo", {"prompt": "a", "action": "bxc3", "options": "bxc3|Bxc3"}, "differ in case alone"),
         ("sft", {"messages": [turn("user", "a")]}, "no user message with a reply"),
         ("sft", {"messages": [turn("assistant", "a")]}, "no user message with a reply"),
         ("sft", {"messages": [turn("user", "a"), turn("tool", "b")]}, "role 'tool'"),

@@ -162,6 +162,29 @@ def test_the_cloning_loss_is_cross_entropy_on_the_reply_alone():
     assert found["loss"] == pytest.approx(total / (0.75 + 0.5 + 2 + 1 + 3), rel=1e-5)
 
 
+def test_soft_labels_are_learned_where_one_option_starts_another():
+    learner, algorithm = assembled("sft", toy(), "bandit", rate=0.01, warmup=0, embeddings=True)
+    labels = {"5": 0.4, "1": 0.3, "12": 0.3}
+    lesson = Lesson(conversation(None, "x"), "ACTION: 5", labels, thinking=False)
+    rows = [replace(algorithm, lessons=lambda step: [lesson])(step, {}) for step in range(100)]
+    (reply,), _ = drawn(learner, Request(lesson.messages, answers=Answers(tuple(labels))))
+    assert reply.probabilities == pytest.approx(labels, abs=0.03)
+    assert 0 <= rows[-1]["loss"] - rows[-1]["least_loss"] < 0.02
+
+
+@pytest.mark.parametrize("optimiser", ["adamw", "adafactor"])
+def test_a_game_s_value_head_nears_the_returns_that_its_advantages_come_from(samples, optimiser):
+    more = {"episodes": 6, "kl": 0, "discount": 1, "gae": 1, "batch": 99, "warmup": 0, "rate": 0.003}
+    _, algorithm = assembled("ppo", toy(), "tictactoe", optimiser=optimiser, lora=1, **more)
+    episodes = episodes_of(algorithm)
+    algorithm(0, {})
+    results = np.array([episode[-1].reward for episode in episodes for _ in episode])
+    assert [one.target for one in flat(samples)] == pytest.approx(results)
+    assert [one.advantage for one in flat(samples)] == pytest.approx(results / np.mean(results**2) ** 0.5)
+    values = np.array(flat(algorithm._values(episodes)))
+    assert np.mean((values - results) ** 2) < np.mean(results**2) - 0.01
+
+
 @given(
     st.lists(st.tuples(st.floats(-5, 5), st.floats(-5, 5)), min_size=1, max_size=8),
     st.floats(0, 1),

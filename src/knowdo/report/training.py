@@ -136,7 +136,12 @@ def _notes(outcome: Outcome) -> list[str]:
     if job.audit and (job.world == "tictactoe" or (job.plan and job.plan.scenario)):
         notes.append("The audit's episodes are new, but their positions or options are those of training.")
     if job.audit and job.world == "premise" and not job.audit.data:
-        notes.append("The audit's questions were not trained on, but others from their templates were.")
+        notes.append(
+            "This run left out the audit's questions, but not others from their templates. An audit, or an "
+            "earlier run, with more samples or another seed does not keep them apart."
+        )
+    if job.audit and job.world == "contextual" and job.audit.data:
+        notes.append("The audit's viewers and ratings are those of training, so recall alone lowers regret.")
     return notes
 
 

@@ -4,11 +4,12 @@ import json
 import shutil
 from pathlib import Path
 
+import torch
 import transformers
 
 from knowdo.core.calls import Json
 from knowdo.core.errors import InputError
-from knowdo.models.local.loading import load_chat
+from knowdo.models.local.loading import fingerprint, load_chat, load_network
 from knowdo.runs.resume import insist
 from knowdo.train.assembly import algorithm
 from knowdo.train.engine import folder as files
@@ -25,6 +26,8 @@ def train(job: Job, length: loop.Length, folder: Path, team: Team, on_step: loop
     if record and started:
         insist(record["plan"], plan, folder)
         if record["finished"] and length.share(record["log"]) >= 1 and files.has_model(folder):
+            origin = fingerprint(load_network(job.name, team.device, torch.float32))
+            insist({"weights": record["weights"]}, {"weights": origin}, folder)  # it is audited as `before`
             return record
         if not (folder / files.CHECKPOINT).exists():
             mend = f"Train hf:{folder} further into" if files.has_model(folder) else "Use"

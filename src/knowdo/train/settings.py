@@ -148,7 +148,7 @@ def unused(settings: TrainSettings, world: str | None) -> set[str]:
     if world != "premise":
         idle |= {"lesson"}
     if isinstance(settings, PpoSettings):
-        idle |= {"exploration_bonus"} if world == "tictactoe" else {"gae", "value_weight"}
+        idle |= {"exploration_bonus", "group"} if world == "tictactoe" else {"gae", "value_weight"}
         idle |= set() if settings.reward == "teacher" else {"teacher"}
     return idle
 

@@ -61,13 +61,17 @@ def read_conversations(source: Source) -> Data[tuple[Conversation, ...]]:
 def read_logged(source: Source) -> Data[tuple[Logged, ...]]:
     """A row that lists no options chose among all the actions in the data."""
     data = _read(source, _LOG_ROLES, _logged)
-    seen = tuple(sorted({row.action for row in data.content}))
+    spelled = {row.action.casefold(): row.action for row in reversed(data.content)}  # replies ignore case
+    seen = tuple(sorted(spelled.values()))
     if not all(row.options for row in data.content) and not 2 <= len(seen) <= MAX_OPTIONS:
         raise InputError(
             f"The data names {len(seen):,} different action(s), and a choice takes 2 to {MAX_OPTIONS}. "
             "List each row's own in an options column."
         )
-    rows = tuple(Logged(row.messages, row.action, row.options or seen, row.place) for row in data.content)
+    rows = tuple(
+        row if row.options else replace(row, action=spelled[row.action.casefold()], options=seen)
+        for row in data.content
+    )
     return Data(rows, data.digest, data.size, data.notes)
 
 
@@ -129,6 +133,8 @@ def _options(row: Row, column: str | None) -> tuple[str, ...]:
     options = tuple(dict.fromkeys(filter(None, (str(one).strip() for one in value))))
     if len(options) > MAX_OPTIONS:
         raise row.error(f"there are more than the limit of {MAX_OPTIONS} options. List fewer.")
+    if len({option.casefold() for option in options}) < len(options):
+        raise row.error("two options differ in case alone, which replies are read without. Rename one.")
     return options
 
 

@@ -91,7 +91,10 @@ class Learner:
         width = network.get_output_embeddings().in_features
         self._critic = torch.zeros(width + 1, device=team.device, requires_grad=True)
         self._trained = {name: p for name, p in network.named_parameters() if p.requires_grad}
-        groups = [{"params": list(self._trained.values())}, {"params": [self._critic]}]
+        groups: list[Json] = [{"params": list(self._trained.values())}, {"params": [self._critic]}]
+        if settings.optimiser == "adafactor":  # its steps are relative, and these weights start at zero
+            for group in groups if self._adapted else groups[1:]:
+                group["eps"] = (None, 1.0)
         self._optimiser = (
             torch.optim.AdamW(groups, weight_decay=0, fused=not self._sharded)
             if settings.optimiser == "adamw"

@@ -93,12 +93,16 @@ def _failures(step: int, saved: int) -> Iterator[None]:
         yield
     except (Diverged, NotNumbers):
         raise Stopped(
-            f"Step {step}: the loss is not a finite number. {kept} Train again with a lower --set rate."
+            f"Step {step}: the loss is not a finite number. {kept} "
+            "Train again in another --out, with a lower --set rate."
         ) from None
     except (RuntimeError, MemoryError) as error:
         if not memory.is_exhausted(error):
             raise
-        raise Stopped(f"Step {step}: out of memory ({one_line(error, 80)}). {kept} {memory.ADVICE}") from None
+        raise Stopped(
+            f"Step {step}: out of memory ({one_line(error, 80)}). {kept} Resume with a lower "
+            "--set pack_tokens, or train with --set lora=16 in another --out."
+        ) from None
 
 
 @contextmanager

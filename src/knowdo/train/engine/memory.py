@@ -13,7 +13,6 @@ from knowdo.train.engine.team import Team
 from knowdo.train.settings import TrainSettings
 
 _GB = 1e9
-ADVICE = "Try --set lora=16, a lower pack_tokens or a smaller model."
 
 
 def check(outline: Any, settings: TrainSettings, copies: int, team: Team) -> None:
@@ -31,7 +30,7 @@ def check(outline: Any, settings: TrainSettings, copies: int, team: Team) -> Non
     if need > (have := _capacity(team.device)):
         raise InputError(
             f"Training {weights / 1e6:,.0f} million weights needs at least {need / _GB:,.1f} GB, and "
-            f"{team.device} has {have / _GB:,.1f} GB for this process. {ADVICE}"
+            f"{team.device} has {have / _GB:,.1f} GB for this process. Try --set lora=16 or a smaller model."
         )
 
 

@@ -20,9 +20,11 @@ def split(rows: Sequence[T], wanted: int, seed: int) -> tuple[list[T], list[T]]:
         opening = row.messages[: row.taught[0]] if isinstance(row, Conversation) else row.messages
         alike.setdefault(repr(opening), []).append(row)
     groups = list(alike.values())
-    held = set(
-        stream(seed, "held out").permutation(len(groups))[: min(wanted, int(_MOST_HELD * len(groups)))]
-    )
+    held, room = set[int](), int(_MOST_HELD * len(rows))
+    for at in stream(seed, "held out").permutation(len(groups)).tolist():
+        if len(held) < wanted and len(groups[at]) <= room:
+            held.add(at)
+            room -= len(groups[at])
     kept = [row for at, group in enumerate(groups) if at not in held for row in group]
     return kept, [groups[at][0] for at in sorted(held)]
 
@@ -30,7 +32,7 @@ def split(rows: Sequence[T], wanted: int, seed: int) -> tuple[list[T], list[T]]:
 def held_note(rows: int, kept: int, wanted: int) -> tuple[str, ...]:
     if kept < rows:
         return (f"Held out for testing: {rows - kept:,} of {rows:,} rows. test_samples=0 uses them all.",)
-    return ("There are under five different prompts, so none is held out for testing.",) if wanted else ()
+    return ("There are too few different prompts, so none is held out for testing.",) if wanted else ()
 
 
 def replies(conversation: Conversation) -> list[Lesson]:

@@ -60,6 +60,14 @@ def premise_lessons(
         if (flawed.decision.action, sound.decision.action) == ("Yes", "No"):
             return Lesson(direct.messages, _DECLINE)
         reply = (await stage.turn(ModelAgent(), f"{name}/answer", direct)).decision
-        return Lesson(direct.messages, reply.text, ended=reply.outcome != "truncated" or not reply.text)
+        return Lesson(direct.messages, reply.text, ended=reply.outcome != "truncated")
 
-    return player.all(list(enumerate(questions)), distil)
+    made = iter(player.all(list(enumerate(questions)), distil))
+    # A reply that never left its thought would teach silence, and its twin alone would teach objecting.
+    twins = [[next(made) for _ in one.questions] for one in items]
+    if not (lessons := flat(own for own in twins if all(lesson.reply.strip() for lesson in own))):
+        raise InputError(
+            f"Step {step + 1}: the model's replies are empty, so there is nothing to distil. "
+            "If it thinks first, raise --set max_tokens."
+        )
+    return lessons

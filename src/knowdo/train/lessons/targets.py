@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from knowdo.core.errors import InputError
 from knowdo.models.local.chat import Chat
-from knowdo.models.local.draws import Written
+from knowdo.models.local.draws import Written, onward
 from knowdo.train.engine.packing import length
 from knowdo.train.lessons.lesson import Lesson
 
@@ -34,7 +34,11 @@ class Encoder:
             stem, branches = chat.with_endings(prompt + cue, endings)
             parts = [(Written(prefix, stem[len(prefix) :]), 1.0)] if stem[: len(prefix)] == prefix else []
             parts += zip((Written(stem, branch) for branch in branches), lesson.options.values(), strict=True)
-            parts.append((Written(stem + branches[endings.index(f" {action}")], self._end), 1.0))
+            # An end costs a token, so one option stands for all, unless its end alone tells 1 from 12.
+            nested = any(onward(branch, tuple(branches)) for branch in branches)
+            ending = lesson.options if nested else {action: 1.0}
+            for option, branch in zip(lesson.options, branches, strict=True):
+                parts += [(Written(stem + branch, self._end), ending[option])] if option in ending else []
         else:
             tokens = chat.continuation(prompt, reply) + (self._end if lesson.ended else ())
             parts = [(Written(prefix, tokens), 1.0)]
