@@ -245,6 +245,13 @@ def test_a_run_ends_with_audits_before_and_after(cli):
         assert "Knowing against doing, before" in text and "Knowing against doing, after" in text
 
 
+def test_the_checks_measure_the_same_loss_in_either_precision(train):
+    for dtype in ("float32", "bfloat16"):
+        train(f"sft {TINY} --steps 1 {sets(dtype=dtype, ability=True)}", dtype)
+    exact, mixed = (summary(name)["checks"]["prose_loss"]["before"] for name in ("float32", "bfloat16"))
+    assert exact == mixed and exact["value"] > 1
+
+
 def test_training_plays_no_case_of_the_audit_with_its_seed(cli):
     cli(f"train sft {toy()} --world contextual --set horizon=1 --set rank=6 --steps 4 --export set.jsonl")
     run = knowdo.audit("hf:toy", probes="contextual", samples=12, settings={"horizon": 1, "rank": 6})

@@ -58,7 +58,7 @@ def _check(name: str, old: list[float], new: list[float]) -> Check:
 def _losses(job: Job, name: str) -> dict[str, list[float]]:
     """For each text, the mean of minus the natural log of its tokens' probabilities."""
     chat, device = loading.load_chat(name), loading.pick_device(job.local.device)
-    network = loading.load_network(name, device, loading.pick_dtype(job.local.dtype, device))
+    network = loading.load_network(name, device, torch.float32)  # 16 bits would round a small change away
     encoder = Encoder(chat, loading.end_tokens(network, chat), loading.window(network))
 
     def loss(draws: Sequence[Written]) -> float:
