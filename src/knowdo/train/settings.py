@@ -14,7 +14,7 @@ OPERATIONAL = frozenset({"pack_tokens", "shard", "checkpoint_minutes", "tensorbo
 """Settings that do not change what is learned, beyond rounding, so a resume may alter them."""
 UPDATING = {
     *("rate", "warmup", "final_share", "optimiser", "max_norm", "lora", "embeddings", "shuffle"),
-    *("softness", "batch"),
+    *("softness", "batch", "layers"),
 }
 """Settings that change how the lessons are learned, and not what an export of them holds."""
 
@@ -32,6 +32,8 @@ class TrainSettings(Settings):
     """The gradient is clipped to this norm."""
     lora: int = Field(0, ge=0, le=1024)
     """The rank of LoRA adapters on every linear layer; 0 trains the weights themselves."""
+    layers: int | None = Field(None, ge=1)
+    """Train only the last so many layers, which takes less time and memory. Unset, all."""
     embeddings: bool = False
     """Train the token embeddings and the output layer too."""
     cut: int | None = Field(None, ge=1)

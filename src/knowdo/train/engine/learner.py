@@ -12,7 +12,6 @@ from typing import Any, Protocol, TypeVar
 import torch
 
 from knowdo.core.calls import Json
-from knowdo.core.seeds import derive
 from knowdo.models.local import loading
 from knowdo.models.local.backend import Backend, PlainBackend, Query
 from knowdo.models.local.chat import Chat
@@ -25,6 +24,7 @@ from knowdo.train.engine import memory, sharding
 from knowdo.train.engine.packing import Pack, packs
 from knowdo.train.engine.scoring import Scored, score
 from knowdo.train.engine.team import Team
+from knowdo.train.engine.weights import unfreeze
 from knowdo.train.settings import PolicySettings, TrainSettings
 
 
@@ -80,7 +80,8 @@ class Learner:
         self.window, self.ends = loading.window(network), loading.end_tokens(network, chat)
         self._reach = packed_reach(network, sample_of(chat))
         self._frozen = copy.deepcopy(network) if copied else None
-        self._adapted = _unfreeze(network, settings, seed)
+        self._adapted = bool(settings.lora)
+        unfreeze(network, settings, seed)
         self.network = network
         self._whole = copy.deepcopy(network) if self._sharded else network
         """Plays and is read, since processes that do so are not in step."""
@@ -245,23 +246,6 @@ class Learner:
                     network.set_submodule(name, layer.get_base_layer())
         network.save_pretrained(folder)
         self.chat.tokenizer.save_pretrained(folder)
-
-
-def _unfreeze(network: Any, settings: TrainSettings, seed: int) -> bool:
-    """Mark what is to be trained, and say whether that is adapters."""
-    if settings.lora:
-        from peft import LoraConfig, inject_adapter_in_model
-
-        with torch.random.fork_rng():
-            torch.manual_seed(derive(seed, "lora"))
-            config = LoraConfig(r=settings.lora, lora_alpha=2 * settings.lora, target_modules="all-linear")
-            inject_adapter_in_model(config, network)
-        network.eval()
-        return True
-    network.requires_grad_(True)
-    for layer in (network.get_input_embeddings(), network.get_output_embeddings()):
-        layer.requires_grad_(settings.embeddings)
-    return False
 
 
 def _exact_head(network: Any, device: torch.device) -> None:

@@ -10,6 +10,7 @@ import torch
 
 from knowdo.core.errors import InputError
 from knowdo.train.engine.team import Team
+from knowdo.train.engine.weights import trained
 from knowdo.train.settings import TrainSettings
 
 _GB = 1e9
@@ -21,11 +22,8 @@ def check(outline: Any, settings: TrainSettings, copies: int, team: Team) -> Non
     Activations are left out, so this is the least that the run needs.
     """
     weights = sum(p.numel() for p in outline.parameters())
-    ends = {
-        p for m in (outline.get_input_embeddings(), outline.get_output_embeddings()) for p in m.parameters()
-    }
-    trained = 0 if settings.lora else weights - (not settings.embeddings) * sum(p.numel() for p in ends)
-    own = weights + trained * (3 if settings.optimiser == "adamw" else 1)
+    changed = sum(p.numel() for p in trained(outline, settings))
+    own = weights + changed * (3 if settings.optimiser == "adamw" else 1)
     need = 4 * (own / (team.size if settings.shard else 1) + copies * weights)
     if need > (have := _capacity(team.device)):
         raise InputError(
