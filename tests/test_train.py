@@ -19,7 +19,7 @@ from knowdo.train.engine import memory
 from knowdo.train.engine.learner import Learner
 
 from conftest import stored, value
-from toys import QUIET, TEAMS, TICKETS, log, message, sets, timeless, toy, weights, write_rows
+from toys import QUIET, TEAMS, TICKETS, log, message, network, sets, timeless, toy, weights, write_rows
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 
@@ -93,6 +93,17 @@ def test_a_game_trains_its_value_head_and_lora_changes_only_linear_layers(train)
     assert summary()["trained_weights"] == 2 * 2 * (64 + 48 + 48 + 64 + 3 * 96)
     changed = (weights("out") != weights("toy")).sum()
     assert changed == 2 * (2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 64)
+
+
+@pytest.mark.parametrize(("kind", "lora"), [("llama", 0), ("llama", 2), ("gpt2", 0)])
+def test_only_the_last_layers_are_trained_if_asked(cli, kind, lora):
+    line = f"train sft {toy(kind=kind)} {QUIET} {TINY} --steps 2 --set lora={lora}"
+    assert cli(f"{line} --set layers=1 --out out").status == 0
+    before, after = (dict(network(name).named_parameters()) for name in ("toy", "out"))
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert {name for name in before if ".1." in name and before[name].ndim == 2} <= changed
+    assert all(".1." in name or name.split(".")[1] in ("norm", "ln_f") for name in changed)
+    assert "the model has 2" in cli(f"{line} --set layers=3 --out deep").refusal()
 
 
 @pytest.mark.parametrize(
