@@ -74,8 +74,8 @@ class SftSettings(TaughtSettings):
     """An option this far under the teacher's best has 1/e of its weight as a label; 0 labels ties only."""
     batch: int = Field(8, ge=1, le=100_000)
     """Conversations, or premise items, in a step."""
-    lesson: Literal["distil", "judge"] = "distil"
-    """For premises: act on its own judgement of a question, or only learn to judge it."""
+    lesson: Literal["distil", "judge", "spot"] = "distil"
+    """For premises: act on its own judgement, learn both judging questions, or only the first."""
 
 
 class PolicySettings(TrainSettings):

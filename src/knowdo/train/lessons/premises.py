@@ -41,11 +41,12 @@ def premise_lessons(
     asking = plan.probes["premise"]
     assert isinstance(asking, PremiseSettings)
     questions = flat(one.questions for one in items)
-    if settings.lesson == "judge":
+    if settings.lesson != "distil":
+        ways = (0,) if settings.lesson == "spot" else (0, 1)
         asked = [(question, judgements(asking, question.text)) for question in questions]
         return [
             Lesson(own[way].messages, f"Answer: {word}", {word: 1.0}, thinking=not scores)
-            for way in (0, 1)  # so that those with one opening are neighbours
+            for way in ways  # so that those with one opening are neighbours
             for question, own in asked
             for word in ["Yes" if question.flawed != bool(way) else "No"]
         ]
