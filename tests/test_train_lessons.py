@@ -159,6 +159,16 @@ def test_distilling_follows_the_model_s_own_judgement_and_not_the_labels(cli):
     }
 
 
+@pytest.mark.parametrize("lora", [0, 4])
+def test_what_is_distilled_comes_from_the_starting_model_however_the_student_changes(lora):
+    _, sft = assembled("sft", toy(), "premise", max_tokens=6, batch=3, rate=0.3, warmup=0, lora=lora)
+    first = sft.lessons(0)
+    assert len({lesson.reply for lesson in first}) > 1
+    loss = [sft(0, {})["loss"] for _ in range(3)]
+    assert loss[-1] != pytest.approx(loss[0], rel=0.01)
+    assert sft.lessons(0) == first
+
+
 def test_a_thought_that_was_cut_is_not_distilled_into_silence(cli):
     thinker = toy("thinker", template=TEMPLATE.replace("%}<assistant>", "%}<assistant><think>"))
     done = cli(f"train sft {thinker} --world premise {QUIET} {sets(max_tokens=2, batch=2)} --out out")

@@ -67,7 +67,8 @@ def assembled(algorithm, model, world=None, more=None, **settings):
     """A learner, and the algorithm that steps it."""
     base = {"dtype": "float32", "device": "cpu", "test_samples": 0}
     job = make_job(Asked(algorithm, model, world, settings=base | settings, **more or {}))
-    learner = Learner(job.name, load_chat(job.name), job.local, job.settings, join("cpu"), job.seed)
+    chat = load_chat(job.name)
+    learner = Learner(job.name, chat, job.local, job.settings, join("cpu"), job.seed, job.distils)
     return learner, assembly.algorithm(job, learner)
 
 

@@ -25,7 +25,9 @@ from knowdo.train.teachers import Teacher, teacher
 
 
 def algorithm(job: Job, learner: Learner) -> Algorithm:
-    settings, player = job.settings, _player(job, learner.actor, learner.team)
+    # A student that has begun to object would hand that on as its own reply to sound questions.
+    opener = learner.original if job.distils else learner.actor
+    settings, player = job.settings, _player(job, opener, learner.team)
     if isinstance(settings, PpoSettings):
         return Ppo(learner, player, *_world(job), settings)
     if isinstance(settings, GrpoSettings) and job.world:

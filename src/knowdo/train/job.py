@@ -74,6 +74,10 @@ class Job:
     def name(self) -> str:
         return self.model.removeprefix("hf:")
 
+    @property
+    def distils(self) -> bool:
+        return self.world == "premise" and getattr(self.settings, "lesson", None) == "distil"
+
     def stored(self) -> Json:
         """Everything that the trained weights depend on, the length of the run aside."""
         world = self.plan.stored() if self.plan else {}

@@ -32,7 +32,7 @@ def train(job: Job, length: loop.Length, folder: Path, team: Team, on_step: loop
         if not (folder / files.CHECKPOINT).exists():
             mend = f"Train hf:{folder} further into" if files.has_model(folder) else "Use"
             raise InputError(f"{folder} has no checkpoint to go on from. {mend} another --out.")
-    learner = Learner(job.name, load_chat(job.name), job.local, job.settings, team, job.seed)
+    learner = Learner(job.name, load_chat(job.name), job.local, job.settings, team, job.seed, job.distils)
     transformers.logging.disable_progress_bar()  # the download, if any, is over
     steps = algorithm(job, learner)
     if record and started:

@@ -67,12 +67,19 @@ class Learner:
     """Weights stay in float32 and dropout stays off, so a reply is scored as it was sampled."""
 
     def __init__(
-        self, name: str, chat: Chat, local: LocalSettings, settings: TrainSettings, team: Team, seed: int
+        self,
+        name: str,
+        chat: Chat,
+        local: LocalSettings,
+        settings: TrainSettings,
+        team: Team,
+        seed: int,
+        distils: bool = False,
     ) -> None:
         self.chat, self.team, self.local, self._settings = chat, team, local, settings
         self._dtype = loading.pick_dtype(local.dtype, team.device)
         self._sharded = settings.shard and team.size > 1
-        copied = isinstance(settings, PolicySettings) and settings.kl > 0 and not settings.lora
+        copied = distils or (isinstance(settings, PolicySettings) and settings.kl > 0 and not settings.lora)
         memory.check(loading.outline(name), settings, copied + self._sharded, team)
 
         network = loading.load_network(name, team.device, torch.float32)
@@ -119,16 +126,23 @@ class Learner:
 
     def actor(self) -> LocalModel:
         """The policy as it now stands, with an empty cache. It is stale after the next update."""
+        return self._model(self._whole)
+
+    def original(self) -> LocalModel:
+        """The model that training began with, which is kept where the learner `distils`."""
+        return self._model(self._frozen)
+
+    def _model(self, network: Any) -> LocalModel:
         backend: Backend = (
-            PackedBackend(self._whole, self.local.cache_tokens, self._reach)
+            PackedBackend(network, self.local.cache_tokens, self._reach)
             if self._reach
-            else PlainBackend(self._whole)
+            else PlainBackend(network)
         )
-        head = self._whole.get_output_embeddings()
-        layers = [one for one in self._whole.modules() if type(one) is torch.nn.Linear and one is not head]
+        head = network.get_output_embeddings()
+        layers = [one for one in network.modules() if type(one) is torch.nn.Linear and one is not head]
         mixed = self._dtype != torch.float32
         cast = {layer.weight: layer.weight.detach().bfloat16() for layer in layers if mixed}
-        return LocalModel(self._whole, _Mixed(backend, self._precision, cast), self.chat, self.local, {})
+        return LocalModel(network, _Mixed(backend, self._precision, cast), self.chat, self.local, {})
 
     def value(self, scored: Scored) -> torch.Tensor:
         state: torch.Tensor = torch.nn.functional.normalize(scored.state, dim=0) * len(scored.state) ** 0.5
