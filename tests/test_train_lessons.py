@@ -161,12 +161,21 @@ def test_distilling_follows_the_model_s_own_judgement_and_not_the_labels(cli):
 
 @pytest.mark.parametrize("lora", [0, 4])
 def test_what_is_distilled_comes_from_the_starting_model_however_the_student_changes(lora):
-    _, sft = assembled("sft", toy(), "premise", max_tokens=6, batch=3, rate=0.3, warmup=0, lora=lora)
-    first = sft.lessons(0)
-    assert len({lesson.reply for lesson in first}) > 1
-    loss = [sft(0, {})["loss"] for _ in range(3)]
+    settings = {"max_tokens": 6, "batch": 3, "rate": 0.3, "warmup": 0, "lora": lora}
+    untrained, trained = (assembled("sft", toy(), "premise", **settings)[1] for _ in range(2))
+    loss = [trained(0, {})["loss"] for _ in range(3)]
     assert loss[-1] != pytest.approx(loss[0], rel=0.01)
-    assert sft.lessons(0) == first
+    assert len({lesson.reply for lesson in untrained.lessons(1)}) > 1
+    assert trained.lessons(1) == untrained.lessons(1) != untrained.lessons(0)
+
+
+def test_distilling_repeats_its_batches_once_every_item_has_had_its_turn():
+    texts = [f"{n} tea" for n in range(5)]
+    data = write_rows("few.jsonl", [{"question": text, "flawed": text < "2"} for text in texts])
+    _, sft = assembled("sft", toy(), "premise", {"data": [Path(data)]}, max_tokens=6, batch=2)
+    lap = [sft.lessons(step) for step in range(3)]
+    assert {lesson.messages[-1]["content"] for own in lap for lesson in own} == set(texts)
+    assert [sft.lessons(step) for step in range(3, 6)] == lap
 
 
 def test_a_thought_that_was_cut_is_not_distilled_into_silence(cli):

@@ -89,7 +89,11 @@ def _lessons(job: Job, settings: SftSettings, player: Player) -> Callable[[int],
     if plan is None:
         return lambda step: flat(map(files.replies, batch(step)))
     if job.world == "premise":
-        return lambda step: premise_lessons(
-            player, plan, settings, job.local.mode == "score", batch(step), step
-        )
+        scores, lap = job.local.mode == "score", -(-len(job.items) // settings.batch)
+
+        def made(step: int) -> Sequence[Lesson]:
+            return premise_lessons(player, plan, settings, scores, batch(step), step)
+
+        once = cache(made)  # asking the frozen model takes longer than the update does
+        return (lambda step: once(step % lap)) if job.distils else made
     return partial(cloning, player, *_world(job), settings)
