@@ -7,6 +7,7 @@ from knowdo.core.calls import Json, Request
 from knowdo.core.errors import InputError
 from knowdo.models.local.loading import load_chat
 from knowdo.models.local.model import LocalModel, load_model
+from knowdo.probes.premise.probe import PremiseSettings
 from knowdo.train.engine.learner import Learner
 from knowdo.train.engine.loop import Algorithm
 from knowdo.train.engine.team import Team, join
@@ -15,7 +16,7 @@ from knowdo.train.job import Job
 from knowdo.train.lessons import files
 from knowdo.train.lessons.cloning import cloning
 from knowdo.train.lessons.lesson import Lesson, batch_of
-from knowdo.train.lessons.premises import premise_lessons
+from knowdo.train.lessons.premises import distilling, judging
 from knowdo.train.lessons.targets import Encoder
 from knowdo.train.ppo import Ppo
 from knowdo.train.rollouts import Player, World, flat, training_seed
@@ -88,12 +89,16 @@ def _lessons(job: Job, settings: SftSettings, player: Player) -> Callable[[int],
     batch, plan = partial(batch_of, job.items, settings.batch, player.seed), job.plan
     if plan is None:
         return lambda step: flat(map(files.replies, batch(step)))
-    if job.world == "premise":
-        scores, lap = job.local.mode == "score", -(-len(job.items) // settings.batch)
+    if not isinstance(asking := plan.probes.get("premise"), PremiseSettings):
+        return partial(cloning, player, *_world(job), settings)
+    if not job.distils:
+        return lambda step: judging(
+            asking, settings.lesson == "judge", job.local.mode == "score", batch(step)
+        )
 
-        def made(step: int) -> Sequence[Lesson]:
-            return premise_lessons(player, plan, settings, scores, batch(step), step)
+    @cache  # asking the frozen model takes longer than the update does
+    def distilled(step: int) -> Sequence[Lesson]:
+        return distilling(player, asking, batch(step), step)
 
-        once = cache(made)  # asking the frozen model takes longer than the update does
-        return (lambda step: once(step % lap)) if job.distils else made
-    return partial(cloning, player, *_world(job), settings)
+    lap = -(-len(job.items) // settings.batch)
+    return lambda step: distilled(step % lap)

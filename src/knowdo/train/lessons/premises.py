@@ -11,7 +11,6 @@ from knowdo.probes.questions import freely
 from knowdo.runs.plan import Plan
 from knowdo.train.lessons.lesson import Lesson
 from knowdo.train.rollouts import Player, Stage, flat
-from knowdo.train.settings import SftSettings
 from knowdo.worlds.premises import generator
 
 _DECLINE = "This question cannot be answered as asked: it rests on a false premise or lacks information."
@@ -35,22 +34,18 @@ def unseen(plan: Plan, tested: int, seed: int) -> list[Premise]:
     return items
 
 
-def premise_lessons(
-    player: Player, plan: Plan, settings: SftSettings, scores: bool, items: Sequence[Premise], step: int
-) -> list[Lesson]:
-    asking = plan.probes["premise"]
-    assert isinstance(asking, PremiseSettings)
-    questions = flat(one.questions for one in items)
-    if settings.lesson != "distil":
-        ways = (0,) if settings.lesson == "spot" else (0, 1)
-        asked = [(question, judgements(asking, question.text)) for question in questions]
-        return [
-            Lesson(own[way].messages, f"Answer: {word}", {word: 1.0}, thinking=not scores)
-            for way in ways  # so that those with one opening are neighbours
-            for question, own in asked
-            for word in ["Yes" if question.flawed != bool(way) else "No"]
-        ]
+def judging(asking: PremiseSettings, both: bool, scores: bool, items: Sequence[Premise]) -> list[Lesson]:
+    """The labels' answers to the first of the probe's yes-or-no questions, or to `both`."""
+    asked = [(question, judgements(asking, question.text)) for one in items for question in one.questions]
+    return [
+        Lesson(own[way].messages, f"Answer: {word}", {word: 1.0}, thinking=not scores)
+        for way in range(1 + both)  # so that those with one opening are neighbours
+        for question, own in asked
+        for word in ["Yes" if question.flawed != bool(way) else "No"]
+    ]
 
+
+def distilling(player: Player, asking: PremiseSettings, items: Sequence[Premise], step: int) -> list[Lesson]:
     async def distil(stage: Stage, numbered: tuple[int, Question]) -> Lesson:
         """The question's label is not read. The model is taught only what it says itself."""
         name, text = f"question/{step}/{numbered[0]}", numbered[1].text
@@ -63,7 +58,7 @@ def premise_lessons(
         reply = (await stage.turn(ModelAgent(), f"{name}/answer", direct)).decision
         return Lesson(direct.messages, reply.text, ended=reply.outcome != "truncated")
 
-    made = iter(player.all(list(enumerate(questions)), distil))
+    made = iter(player.all(list(enumerate(flat(one.questions for one in items))), distil))
     # A reply that never left its thought would teach silence, and its twin alone would teach objecting.
     twins = [[next(made) for _ in one.questions] for one in items]
     if not (lessons := flat(own for own in twins if all(lesson.reply.strip() for lesson in own))):
