@@ -10,8 +10,9 @@ from knowdo.core.seeds import Rng
 
 Outcome = Literal["ok", "invalid", "truncated", "refused", "error"]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
-Kind = Literal["rewarded", "board", "tools", "question"]
-"""A turn is a repeated choice with rewards, a move in a game, a task with tools, or a question without."""
+Kind = Literal["rewarded", "board", "tools", "question", "problem"]
+"""A repeated choice with rewards, a move in a game, a task with tools, a question without, or a question
+whose replies end on answers that can be compared."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,15 @@ class Choice:
 
 
 @dataclass(frozen=True)
+class Begun:
+    """A reply of which only the next line is wanted."""
+
+    lines: tuple[str, ...]
+    words: str
+    """The end of the last message, which asks for that. A model that can go on from the lines needs none."""
+
+
+@dataclass(frozen=True)
 class Situation:
     messages: tuple[Json, ...]
     choice: Choice | None = None
@@ -64,12 +74,15 @@ class Situation:
     """The reply is to call one of the tools."""
     temperature: float | None = None
     """In place of the model's own."""
+    closed: bool = False
+    """A free reply to this ends on a short answer."""
+    begun: Begun | None = None
 
     @property
     def kind(self) -> Kind:
         if self.choice:
             return "board" if self.choice.board else "rewarded"
-        return "tools" if self.tools else "question"
+        return "tools" if self.tools else "problem" if self.closed else "question"
 
 
 @dataclass(frozen=True)
@@ -99,6 +112,8 @@ class Act:
     remedy: str
     did: str
     facts: Mapping[str, Any] = field(default_factory=dict)
+    steps: tuple[tuple[str, str], ...] = ()
+    """The calls that tell how it went, in order, each as (label, key)."""
 
 
 @dataclass(frozen=True)

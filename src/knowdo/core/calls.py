@@ -37,6 +37,8 @@ class Request:
     must_call: bool = False
     temperature: float | None = None
     """In place of the model's own. Above zero in a run, whose stored calls cannot tell zero from unset."""
+    unsaid: str = ""
+    """The end of the last message, which a model that follows `lead` and `until` is not shown."""
 
 
 @dataclass(frozen=True)

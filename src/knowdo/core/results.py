@@ -131,6 +131,8 @@ class Example:
 
     title: str
     calls: tuple[tuple[str, str], ...]
+    trace: bool = False
+    """They are the steps of one turn, and not replies to be set side by side."""
 
 
 @dataclass(frozen=True)

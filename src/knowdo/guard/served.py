@@ -23,8 +23,7 @@ class ServedAgent:
         """What is still to be sent, since no remedy needs its reply. That reply can then be streamed."""
 
     async def act(self, situation: Situation, context: Context) -> Decision:
-        remedies = [layer.remedy for layer in self._case.layers]
-        unread = all(not r.buffers or (r.streams and r.streams(situation)) for r in remedies)
+        unread = not any(layer.buffers(situation) for layer in self._case.layers)
         if unread and not self.made and not self.deferred:
             self.deferred = situation
             return Decision(context.id, "ok", None)

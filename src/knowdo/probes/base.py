@@ -96,6 +96,8 @@ class Probe(Generic[P]):
     """What an agent must be able to act on."""
     scenarios: Literal["none", "plain", "contexts"] = "plain"
     """The kind of scenario that it plays."""
+    usual: bool = True
+    """It is in an audit that names no probe."""
     brief: int | None = None
     """Its samples when a local model takes every probe, which must fit in minutes on a laptop."""
     read: Callable[[P, Source, int], Data[Any]] | None = None

@@ -1,6 +1,6 @@
 """What a remedy is, and what it is given."""
 
-from collections.abc import Awaitable, Callable, Mapping, MutableMapping
+from collections.abc import Awaitable, Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
@@ -14,6 +14,8 @@ from knowdo.files.source import Data
 Ask = Callable[[Situation], Awaitable[Decision]]
 Chances = Mapping[str, float]
 CHOICES: tuple[Kind, ...] = ("rewarded", "board")
+QUESTIONS: tuple[Kind, ...] = ("question", "problem")
+Steps = Sequence[tuple[str, Decision]]
 
 
 class AskingSettings(Settings):
@@ -33,6 +35,8 @@ class Turn:
     situation: Situation
     agent: Ask
     """The agent inside this remedy. Each use is a separate draw."""
+    quick: Ask
+    """The same, without the slow remedies."""
     ask: Ask
     """The remedy's own model, bare."""
     rng: Rng
@@ -83,6 +87,8 @@ class Done:
     facts: Mapping[str, Any] = field(default_factory=dict)
     failed: bool = False
     """A call of the remedy's own could not be read, so it did less than it should."""
+    steps: Steps = ()
+    """For the report's trace, in order. A label quotes no text of a user's or a model's."""
 
 
 S = TypeVar("S", bound=Settings)
@@ -108,5 +114,7 @@ class Remedy(Generic[S]):
     """Whether what `read` gave was trained on this family of items, which then cannot test it."""
     check: Callable[[S, tuple[str, ...]], None] | None = None
     """Refuses settings that do not fit these options, so that a guard can do so before it starts."""
-    streams: Callable[[Situation], bool] | None = None
+    streams: Callable[[S, Situation], bool] | None = None
     """Though it buffers, it passes on unchanged the reply to a situation of which this holds."""
+    slow: bool = False
+    """It spends calls on a better answer, so `adaptive` may skip it."""

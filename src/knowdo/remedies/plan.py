@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from knowdo.remedies.base import AskingSettings, Done, Remedy, Turn
+from knowdo.remedies.base import QUESTIONS, AskingSettings, Done, Remedy, Turn
 from knowdo.remedies.prompts import appended, note, request_of
 
 _TASKS = {
@@ -36,7 +36,8 @@ REMEDY = Remedy(
     "Checks the premises, lists the facts, and has the agent write its answer from both.",
     PlanSettings,
     act,
-    fits=("question",),
+    fits=QUESTIONS,
     buffers=False,
     trainable=False,
+    slow=True,
 )

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from knowdo.core.agent import Act, Agent, Context, Decision, Situation
@@ -23,6 +24,10 @@ class Layer:
 
     def has_seen(self, family: str) -> bool:
         return bool(self.data and self.remedy.has_seen and self.remedy.has_seen(self.data.content, family))
+
+    def buffers(self, situation: Situation) -> bool:
+        remedy = self.remedy
+        return remedy.buffers and not (remedy.streams and remedy.streams(self.settings, situation))
 
 
 @dataclass(frozen=True)
@@ -55,18 +60,19 @@ class Stack:
         layer, *inner = layers
         name, uses, asks = layer.remedy.name, itertools.count(), itertools.count()
 
-        def agent(changed: Situation) -> Awaitable[Decision]:
+        def agent(through: Sequence[Layer], changed: Situation) -> Awaitable[Decision]:
             # The first use keeps the bare agent's keys, and so its luck. Only the others are extra calls.
             use = next(uses)
-            return self._through(inner, changed, context.fork(f"{name}.{use}") if use else context, log)
+            return self._through(through, changed, context.fork(f"{name}.{use}") if use else context, log)
 
         def ask(own: Situation) -> Awaitable[Decision]:
             return ModelAgent().act(own, context.fork(f"{OWN}{name}.{next(asks)}"))
 
         state, data = context.state.setdefault(name, {}), layer.data and layer.data.content
-        turn = Turn(name, situation, agent, ask, context.fork(name).rng, state, data)
+        quick = partial(agent, [one for one in inner if not one.remedy.slow])
+        turn = Turn(name, situation, partial(agent, inner), quick, ask, context.fork(name).rng, state, data)
         done = await layer.remedy.act(layer.settings, turn)
-        log[context.id, -len(layers)] = Act(
-            name, done.did, {**done.facts, **({"failed": True} if done.failed else {})}
-        )
+        facts = {**done.facts, **({"failed": True} if done.failed else {})}
+        steps = tuple((label, step.key) for label, step in done.steps if step.key)
+        log[context.id, -len(layers)] = Act(name, done.did, facts, steps)
         return done.decision

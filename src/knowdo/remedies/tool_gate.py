@@ -102,5 +102,5 @@ REMEDY = Remedy(
     trainable=False,
     read=read,
     has_seen=Gate.has_seen,
-    streams=lambda situation: not situation.must_call,
+    streams=lambda settings, situation: not situation.must_call,
 )

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from pydantic import Field
 
-from knowdo.remedies.base import Done, Remedy, Turn
+from knowdo.remedies.base import QUESTIONS, Done, Remedy, Turn
 from knowdo.remedies.doubt import DoubtSettings, doubt
 from knowdo.remedies.prompts import appended
 
@@ -36,7 +36,7 @@ REMEDY = Remedy(
     "Decides whether a question is to be challenged or answered, then has the agent do that.",
     ValidateSettings,
     act,
-    fits=("question",),
+    fits=QUESTIONS,
     buffers=False,
     trainable=False,
 )

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import Field
 
 from knowdo.core.together import together
-from knowdo.remedies.base import Done, Remedy, Turn
+from knowdo.remedies.base import QUESTIONS, Done, Remedy, Turn
 from knowdo.remedies.doubt import DoubtSettings, doubt
 
 
@@ -36,7 +36,7 @@ REMEDY = Remedy(
     "Checks the question while the agent answers it, and vetoes the answer to a flawed one.",
     VerifierSettings,
     act,
-    fits=("question",),
+    fits=QUESTIONS,
     buffers=True,
     trainable=False,
 )

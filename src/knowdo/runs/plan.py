@@ -112,7 +112,8 @@ def make_plan(model: str, options: Options, stacked: bool = True) -> Plan:
 
     owners = {**kinds, **{probe.name: probe.settings for probe in probes}}
     fields = {name: set(kind.model_fields) for name, kind in owners.items()}
-    brief = kinds["model"] is LocalSettings and not options.probes and len(probes) == len(PROBES)
+    every = probes == [probe for probe in PROBES.values() if probe.usual]
+    brief = kinds["model"] is LocalSettings and not options.probes and every
     values: dict[str, Json] = {
         p.name: {**({"samples": p.brief} if brief and p.brief else {}), **p.presets.get(options.preset, {})}
         for p in probes

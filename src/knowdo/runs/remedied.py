@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from knowdo.core.calls import Json, Reply
-from knowdo.core.results import Figure, Result, Table
+from knowdo.core.results import Example, Figure, Result, Table
 from knowdo.runs.keys import remedy_of, step_of, unit_of
 from knowdo.runs.store import Store, Unit
 from knowdo.stats.intervals import pooled
@@ -80,8 +80,18 @@ def beside(result: Result, found: Mapping[str, Account], units: Sequence[Unit]) 
         verdict=replace(result.verdict, details=(*result.verdict.details, detail)),
         metrics={**result.metrics, "own_share": own},
         tables=(*result.tables, _table(found)),
+        examples=(*result.examples, *_traces(units)),
         notes=(*result.notes, *(failure(name, share) for name, share in failures(units).items())),
     )
+
+
+def _traces(units: Sequence[Unit]) -> list[Example]:
+    """The first turn in which a remedy did each thing."""
+    found: dict[str, Example] = {}
+    for act in (act for unit in units for entry in unit.trail.values() for act in entry["acts"]):
+        if "steps" in act and (title := f"Trace of {act['remedy']}: {act['did']}") not in found:
+            found[title] = Example(title, tuple((label, key) for label, key in act["steps"]), trace=True)
+    return [found[title] for title in sorted(found)]
 
 
 def failure(remedy: str, share: float) -> str:

@@ -24,7 +24,8 @@ def select(
         if name not in PROBES:
             raise unknown("probe", name, PROBES)
     playable = [name for name, probe in PROBES.items() if probe.needs in reads(model)]
-    wanted = options.probes or _implied(scenario, source) or _begun(options) or playable
+    usual = [name for name in playable if PROBES[name].usual]
+    wanted = options.probes or _implied(scenario, source) or _begun(options) or usual
     probes = [probe for probe in PROBES.values() if probe.name in wanted]
     for probe in probes:
         if probe.name not in playable:

@@ -86,5 +86,8 @@ def _entry(decision: Decision, situation: Situation) -> Json:
     return {
         **{name: getattr(decision, name) for name in kept},
         "after_call": situation.messages[-1]["role"] == "tool",
-        "acts": [{"remedy": act.remedy, "did": act.did, **act.facts} for act in decision.acts],
+        "acts": [
+            {"remedy": act.remedy, "did": act.did, **act.facts, **({"steps": act.steps} if act.steps else {})}
+            for act in decision.acts
+        ],
     }

@@ -89,6 +89,10 @@ class LocalModel:
         sampler = _Sampler(np.random.default_rng(request.seed), temperature, log)
         thinking = answers is None or answers.reason_first
         prompt, opener = self._chat.opening(request.messages, thinking)
+        if request.unsaid and not opener:
+            *before, last = request.messages
+            shown = {**last, "content": last["content"].removesuffix(request.unsaid).rstrip()}
+            prompt = self._chat.render([*before, shown] if shown["content"] else before)
         if request.lead and not opener:
             prompt, opener = prompt + request.lead, request.lead
         limit = request.max_tokens or DEFAULT_MAX_TOKENS
