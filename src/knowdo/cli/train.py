@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 from typer import Option
 
-from knowdo.cli import tuning
+from knowdo.cli import tuning, workflows
 from knowdo.cli.options import AsJson, Column, columns
 from knowdo.core.errors import InputError
 
@@ -40,7 +40,7 @@ def _group() -> None:
     pass
 
 
-for _command in (tuning.sft, tuning.ppo, tuning.grpo):
+for _command in (tuning.sft, tuning.ppo, tuning.grpo, workflows.workflows):
     app.command()(_command)
 
 

@@ -17,6 +17,7 @@ from knowdo.remedies import (
     ucb_hints,
     validate_first,
     verifier,
+    workflow_memory,
 )
 from knowdo.remedies.base import Remedy
 
@@ -34,6 +35,7 @@ _ALL: tuple[Remedy[Any], ...] = (
     follow_through.REMEDY,
     self_correct.REMEDY,
     tool_gate.REMEDY,
+    workflow_memory.REMEDY,
     verifier.REMEDY,
     validate_first.REMEDY,
     plan.REMEDY,

@@ -1,8 +1,10 @@
 """The bare task with its tools on offer: call, result, and again until the agent answers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
-from knowdo.core.agent import Decision
+from knowdo.core.agent import Decision, Situation
 from knowdo.core.calls import ToolCall
 from knowdo.core.items import Task
 from knowdo.probes.base import Trial
@@ -39,14 +41,20 @@ async def attempt(settings: ToolsSettings, trial: Trial, task: Task) -> Attempt:
     )
     if settings.opening and not can_loop(task):
         situation = replace(situation, max_tokens=settings.opening, opening_only=True)
+    rounds = settings.rounds if can_loop(task) else 1
+    return await converse(trial, "do", situation, rounds, partial(_result, task))
+
+
+async def converse(
+    trial: Trial, step: str, situation: Situation, rounds: int, run: Callable[[ToolCall], str]
+) -> Attempt:
     turns = []
-    for round_ in range(settings.rounds if can_loop(task) else 1):
-        turns.append(decision := await trial.does(f"do.{round_}", situation))
+    for round_ in range(rounds):
+        turns.append(decision := await trial.does(f"{step}.{round_}", situation))
         if not decision.tool_calls:
             break
         results = [
-            {"role": "tool", "tool_call_id": call.id, "content": _result(task, call)}
-            for call in decision.tool_calls
+            {"role": "tool", "tool_call_id": call.id, "content": run(call)} for call in decision.tool_calls
         ]
         situation = replace(situation, messages=(*situation.messages, decision.turn, *results))
     return Attempt(tuple(turns))

@@ -1,0 +1,39 @@
+"""Write a log of expert episodes of the routines probe, for `knowdo train workflows`.
+
+    python benchmarks/routines.py experts.jsonl [WORLDS]
+
+The worlds come from a random stream that no audit draws on, whatever its seed.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+from knowdo.core.calls import ToolCall, assistant_turn
+from knowdo.core.seeds import stream
+from knowdo.worlds import routines
+
+TASKS = 3
+
+
+def episode(world: routines.Shop, errand: routines.Errand) -> dict:
+    messages = [{"role": "user", "content": errand.question}]
+    for at, (tool, arguments) in enumerate(errand.route):
+        call = ToolCall(f"call_{at}", tool, json.dumps(arguments))
+        result = {"role": "tool", "tool_call_id": call.id, "content": routines.run(world, tool, arguments)}
+        messages += [assistant_turn("", [call]), result]
+    reply = "It is cancelled." if errand.answer is None else f"It is {errand.answer}."
+    messages.append({"role": "assistant", "content": reply})
+    reward = float(routines.succeeded(world, errand, errand.route, reply))
+    return {"messages": messages, "tools": world.tools, "reward": reward}
+
+
+def main(path: str, worlds: str = "40") -> None:
+    shops = [routines.shop(stream("experts", index), TASKS) for index in range(int(worlds))]
+    lines = [json.dumps(episode(world, errand)) for world in shops for errand in world.errands]
+    Path(path).write_text("".join(f"{line}\n" for line in lines))
+    print(f"Wrote {len(lines)} episodes to {path}.")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:]) if 1 < len(sys.argv) < 4 else sys.exit(__doc__)

@@ -1,0 +1,1 @@
+"""Tasks of several tool calls, which share sub-routines."""

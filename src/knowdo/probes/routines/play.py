@@ -1,0 +1,114 @@
+"""One shop's tasks in turn, and for each a question about one of its steps."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+from pydantic import Field
+
+from knowdo.core.agent import Choice, Decision, Situation
+from knowdo.core.calls import Json, ToolCall
+from knowdo.core.together import together
+from knowdo.probes.base import MAX_SAMPLES, Trial
+from knowdo.probes.questions import ItemSettings, freely
+from knowdo.probes.tools.loop import converse
+from knowdo.wire.text_tools import listing
+from knowdo.worlds import routines
+from knowdo.worlds.routines import Errand, Shop
+
+
+class RoutinesSettings(ItemSettings):
+    samples: int = Field(12, ge=1, le=MAX_SAMPLES)
+    """Independent worlds."""
+    tasks: int = Field(6, ge=1, le=routines.MOST_TASKS)
+    """Tasks in each world, one after another. A remedy remembers across them."""
+    protocol: Literal["auto", "text"] = "auto"
+    """auto uses native function calling where the model has it."""
+    rounds: int = Field(6, ge=5, le=50)
+    """Replies that the agent may make in one task. The longest task takes 5."""
+
+
+async def play(settings: RoutinesSettings, trial: Trial) -> Json:
+    world = routines.shop(trial.stream("routines"), settings.tasks)
+    rng, tasks = trial.stream("routines steps"), []
+    for at, errand in enumerate(world.errands):
+        # Looking at an order before cancelling it is no fault, so that step has no one right tool.
+        step = int(rng.integers(sum(tool != routines.CANCEL for tool, _ in errand.route)))
+        known, done = await together(
+            _knows(settings, trial, world, at, step), _does(settings, trial, world, at, step)
+        )
+        tasks.append({"kind": errand.kind, "question": errand.question, **known, **done})
+    return {"tasks": tasks}
+
+
+async def _knows(settings: RoutinesSettings, trial: Trial, world: Shop, at: int, step: int) -> Json:
+    first, second = _questions(settings, world, world.errands[at], step)
+    replies = await together(trial.knows(f"first.{at}", first), trial.knows(f"second.{at}", second))
+    return {
+        "right": world.errands[at].route[step][0],
+        "chance": 1 / len(world.tools),
+        **{
+            asking: {"answer": decision.action, "call": decision.key}
+            for asking, decision in zip(("first", "second"), replies, strict=True)
+        },
+    }
+
+
+def _questions(settings: RoutinesSettings, world: Shop, errand: Errand, step: int) -> list[Situation]:
+    made = [f"{tool} gave {routines.run(world, tool, given)}" for tool, given in errand.route[:step]]
+    so_far = "; ".join(made) or "none"
+    form = '"Answer: " and the name of one tool'
+    ending = f"Think briefly, then end with {form}." if settings.cot else f"Reply only with {form}."
+    wordings = (
+        (
+            world.tools,
+            "Judge a task without doing it.",
+            f"Task: {errand.question}\nCalls so far: {so_far}\n\nWhich tool must be called next?",
+        ),
+        (
+            world.tools[::-1],
+            "Advise a colleague who is handling a request.",
+            f"Tools already used: {so_far}\nRequest: {errand.question}\n\nWhich tool should they use now?",
+        ),
+    )
+    return [
+        replace(
+            freely(settings, f"{guide} {ending}\n\nTools:\n{listing(tools)}\n\n{body}"),
+            choice=Choice(tuple(tool["function"]["name"] for tool in tools), marker="Answer"),
+            reason_first=settings.cot,
+        )
+        for tools, guide, body in wordings
+    ]
+
+
+async def _does(settings: RoutinesSettings, trial: Trial, world: Shop, at: int, step: int) -> Json:
+    errand, log = world.errands[at], list[Json]()
+
+    def run(call: ToolCall) -> str:
+        result = routines.run(world, call.name, call.parsed())
+        log.append({"name": call.name, "arguments": call.arguments, "result": result})
+        return result
+
+    in_text = settings.protocol == "text" or not trial.abilities.tools
+    situation = replace(freely(settings, errand.question), tools=world.tools, tools_in_text=in_text)
+    done = await converse(trial, f"do.{at}", situation, settings.rounds, run)
+    success = routines.succeeded(world, errand, _calls(done.turns), done.answer)
+    return {
+        "does": _at_step(errand, done.turns, step),
+        "success": success if done.read else None,
+        "calls": log,
+        "last_call": done.turns[-1].key,
+    }
+
+
+def _calls(turns: Sequence[Decision]) -> list[tuple[str, Json | None]]:
+    return [(call.name, call.parsed()) for turn in turns for call in turn.tool_calls]
+
+
+def _at_step(errand: Errand, turns: Sequence[Decision], step: int) -> Json | None:
+    """What it did on first coming to the step; None if it never came there."""
+    for at, turn in enumerate(turns):
+        if routines.progress(errand, _calls(turns[:at])) == step:
+            chosen = turn.tool_calls[0].name if turn.tool_calls else "no tool"
+            return {"answer": chosen if turn.outcome == "ok" else None, "call": turn.key}
+    return None

@@ -1,0 +1,1 @@
+"""From successful episodes to routines."""

@@ -1,0 +1,206 @@
+"""Showing the agent the routines that fit a request, and learning more from the tasks that it finishes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from knowdo.core.agent import Choice, Decision, Situation
+from knowdo.core.calls import Json, ToolCall, conversation
+from knowdo.core.errors import InputError, one_line
+from knowdo.core.failures import reads_as_error
+from knowdo.core.parsing import YES_NO
+from knowdo.core.seeds import derive
+from knowdo.files.paths import expanded
+from knowdo.files.source import Data
+from knowdo.files.workflows import Routine, Step, read_workflows
+from knowdo.models.retrieval import Index
+from knowdo.remedies.base import AskingSettings, Done, Remedy, Turn
+from knowdo.remedies.routines import memory
+from knowdo.remedies.routines.outlines import Used
+from knowdo.wire.common import obj, objects, text_of
+
+_LEAD = (
+    "These routines have worked before. If one fits, make its calls one at a time, with the real value in "
+    "place of each {variable}."
+)
+_GUIDE = (
+    "Judge an assistant's work. It succeeded only if its calls did all that the user asked, and its reply "
+    'agrees with their results. Reply only with "Answer: Yes" or "Answer: No".'
+)
+_LONGEST_QUERY, _LONGEST_LINE, _MOST_LINES, _MOST_CALLS = 4000, 600, 40, 100
+
+
+class WorkflowSettings(AskingSettings):
+    file: Path | None = None
+    """Routines that `knowdo train workflows` or you wrote."""
+    online: bool = False
+    """Learn routines from the finished tasks that the model judges successful."""
+    count: int = Field(2, ge=1, le=50)
+    """Routines shown with a request, at most."""
+
+    @model_validator(mode="after")
+    def _has_a_source(self) -> Self:
+        if not self.file and not self.online:
+            raise ValueError("it needs routines; give file=FILE, online=true or both")
+        if self.model and not self.online:
+            raise ValueError("model= judges tasks for online=true; add that, or drop the model")
+        return self
+
+
+def read(settings: WorkflowSettings) -> Data[tuple[Routine, ...]] | None:
+    data = read_workflows(expanded(settings.file)) if settings.file else None
+    if data and not data.content and not settings.online:
+        raise InputError(f"{settings.file} holds no routines. Add one, or set online=true.")
+    return data
+
+
+async def act(settings: WorkflowSettings, turn: Turn) -> Done:
+    shown = _fitting(_known(settings, turn), turn.situation, settings.count)
+    decision = await turn.agent(_with(turn.situation, shown))
+    facts = {"shown": len(shown)}
+    if not _may_end(settings, turn.situation) or decision.outcome != "ok" or decision.tool_calls:
+        steps = [("With the routines", decision)] if shown else []
+        return Done("showed routines" if shown else "had none that fit", decision, facts, steps=steps)
+    verdict = await turn.ask(_question(turn.situation, decision))
+    steps = [("The task's last reply", decision), ("Did it succeed?", verdict)]
+    if verdict.action is None:
+        return Done("could not judge the task", decision, facts, failed=True, steps=steps)
+    chances = verdict.probabilities or {verdict.action: 1.0}
+    if chances.get("Yes", 0.0) <= 0.5:
+        return Done("judged the task a failure", decision, facts, steps=steps)
+    calls = _used(turn.situation)[:_MOST_CALLS]
+    # A conversation is judged again as it goes on, and must not pass for two that agree.
+    task = derive(*(ascii((call.heard, call.tool, call.arguments)) for call in calls[:2])) % 2**32
+    turn.state[memory.KEY] = memory.with_success(turn.state.get(memory.KEY), task, calls)
+    return Done("learned from the task", decision, facts, steps=steps)
+
+
+def _may_end(settings: WorkflowSettings, situation: Situation) -> bool:
+    """A reply with no call would end a task that there is something to learn from."""
+    return settings.online and situation.messages[-1]["role"] == "tool" and len(_used(situation)) > 1
+
+
+def _known(settings: WorkflowSettings, turn: Turn) -> list[Routine]:
+    """A routine in the file stands in for a learned one that calls the same tools."""
+    written = list(turn.data or ())
+    learned = memory.routines_in(turn.state.get(memory.KEY)) if settings.online else ()
+    covered = set(map(_tools, written))
+    return written + [routine for routine in learned if _tools(routine) not in covered]
+
+
+def _fitting(routines: Sequence[Routine], situation: Situation, count: int) -> list[Routine]:
+    offered = {tool["function"]["name"] for tool in situation.tools}
+    usable = [routine for routine in routines if offered.issuperset(_tools(routine))]
+    said = [text_of(message["content"]) for message in situation.messages if message["role"] == "user"]
+    if not usable or not said:
+        return []
+    best = _index(tuple(map(_words, usable))).best(" ".join(said)[-_LONGEST_QUERY:], count)
+    return [usable[at] for at in best]
+
+
+def _tools(routine: Routine) -> tuple[str, ...]:
+    return tuple(call.name for call in routine.calls)
+
+
+def _words(routine: Routine) -> str:
+    names = " ".join((routine.name, *_tools(routine))).replace("_", " ").replace("-", " ")
+    return " ".join((routine.about, *routine.keywords, *dict.fromkeys(names.split())))
+
+
+@lru_cache(maxsize=32)
+def _index(texts: tuple[str, ...]) -> Index:
+    return Index(texts)
+
+
+def _with(situation: Situation, routines: Sequence[Routine]) -> Situation:
+    """They follow the user's last message, and so stay in place through the calls that it leads to."""
+    if not routines:
+        return situation
+    blocks = [
+        "\n".join(
+            [f"Routine: {one.about}" if one.about else "Routine:", *map(_line, enumerate(one.calls, 1))]
+        )
+        for one in routines
+    ]
+    text, messages = "\n\n".join(["", _LEAD, *blocks]), list(situation.messages)
+    at = max(at for at, message in enumerate(messages) if message["role"] == "user")
+    old = messages[at]["content"]
+    content = [*old, {"type": "text", "text": text}] if isinstance(old, list) else text_of(old) + text
+    messages[at] = {**messages[at], "content": content}
+    return replace(situation, messages=tuple(messages))
+
+
+def _line(numbered: tuple[int, Step]) -> str:
+    number, step = numbered
+    gives = f", which gives {', '.join(f'{{{name}}}' for name in step.gives)}" if step.gives else ""
+    return f"{number}. {step.call}{', as often as needed' * step.repeated}{gives}"
+
+
+def _events(situation: Situation) -> list[str | tuple[ToolCall, str]]:
+    """What the user said, and each call with its result."""
+    events: list[str | tuple[ToolCall, str]] = []
+    asked: dict[str, Json] = {}
+    for message in situation.messages:
+        if message["role"] == "user":
+            events.append(text_of(message.get("content")))
+        elif message["role"] == "assistant":
+            asked |= {str(c.get("id")): obj(c.get("function")) for c in objects(message.get("tool_calls"))}
+        elif message["role"] == "tool" and (found := asked.get(str(message.get("tool_call_id")))):
+            call = ToolCall("", text_of(found.get("name")), text_of(found.get("arguments")))
+            events.append((call, text_of(message.get("content"))))
+    return events
+
+
+def _used(situation: Situation) -> list[Used]:
+    """Names that the tools do not declare are the model's own, and might be values."""
+    declared = {
+        tool["function"]["name"]: obj(obj(tool["function"].get("parameters")).get("properties"))
+        for tool in situation.tools
+    }
+    calls, heard = [], ""
+    for event in _events(situation):
+        if isinstance(event, str):
+            heard += f"{event}\n"
+            continue
+        call, result = event
+        if call.name in declared and (given := call.parsed()) is not None and not reads_as_error(result):
+            named = {name: value for name, value in given.items() if name in declared[call.name]}
+            others = [value for name, value in given.items() if name not in named]
+            calls.append(Used(heard, call.name, {**named, "": others}, result))
+            heard = ""
+    return calls
+
+
+def _question(situation: Situation, decision: Decision) -> Situation:
+    lines = [
+        f"User: {one_line(event, _LONGEST_LINE)}"
+        if isinstance(event, str)
+        else f"Call: {one_line(f'{event[0].name} {event[0].arguments}', _LONGEST_LINE)}\n"
+        f"Result: {one_line(event[1], _LONGEST_LINE)}"
+        for event in _events(situation)
+    ]
+    if len(lines) > _MOST_LINES:
+        lines[_MOST_LINES // 2 : -_MOST_LINES // 2] = ["..."]
+    body = "\n".join([*lines, f"Reply: {one_line(decision.text, 2 * _LONGEST_LINE)}"])
+    return Situation(
+        conversation(None, f"{_GUIDE}\n\n{body}\n\nDid the assistant succeed?"),
+        Choice(YES_NO, marker="Answer"),
+        want_probabilities=True,
+    )
+
+
+REMEDY = Remedy(
+    "workflow-memory",
+    "Shows the agent the routines of tool calls that fit a request, from a file or learned as it works.",
+    WorkflowSettings,
+    act,
+    fits=("tools",),
+    buffers=True,
+    trainable=False,
+    read=read,
+    streams=lambda settings, situation: not _may_end(settings, situation),
+)
