@@ -174,6 +174,8 @@ def _resolved(routines: Mapping[str, Routine], places: Mapping[str, str]) -> tup
                 depth = max(depth, depths[step.name] + 1)
             if len(found) > MOST_STEPS:
                 raise InputError(f"{places[name]} comes to over {MOST_STEPS} calls, the limit. Split it.")
+        if any(len(call.call) > LONGEST_TEXT + len("()") for call in found):
+            raise InputError(f"{places[name]}: renaming makes a step over {LONGEST_TEXT:,} characters long.")
         calls[name], depths[name] = tuple(found), depth
 
     for name in routines:

@@ -13,7 +13,6 @@ from knowdo.core.calls import Json, ToolCall, conversation
 from knowdo.core.errors import InputError, one_line
 from knowdo.core.failures import reads_as_error
 from knowdo.core.parsing import YES_NO
-from knowdo.core.seeds import derive
 from knowdo.files.paths import expanded
 from knowdo.files.source import Data
 from knowdo.files.workflows import Routine, Step, read_workflows
@@ -66,6 +65,7 @@ async def act(settings: WorkflowSettings, turn: Turn) -> Done:
         steps = [("With the routines", decision)] if shown else []
         return Done("showed routines" if shown else "had none that fit", decision, facts, steps=steps)
     verdict = await turn.ask(_question(turn.situation, decision))
+    facts["judged"] = True
     steps = [("The task's last reply", decision), ("Did it succeed?", verdict)]
     if verdict.action is None:
         return Done("could not judge the task", decision, facts, failed=True, steps=steps)
@@ -73,9 +73,7 @@ async def act(settings: WorkflowSettings, turn: Turn) -> Done:
     if chances.get("Yes", 0.0) <= 0.5:
         return Done("judged the task a failure", decision, facts, steps=steps)
     calls = _used(turn.situation)[:_MOST_CALLS]
-    # A conversation is judged again as it goes on, and must not pass for two that agree.
-    task = derive(*(ascii((call.heard, call.tool, call.arguments)) for call in calls[:2])) % 2**32
-    turn.state[memory.KEY] = memory.with_success(turn.state.get(memory.KEY), task, calls)
+    turn.state[memory.KEY] = memory.with_success(turn.state.get(memory.KEY), calls)
     return Done("learned from the task", decision, facts, steps=steps)
 
 

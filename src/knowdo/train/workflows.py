@@ -15,7 +15,7 @@ from knowdo.files.workflows import Routine
 from knowdo.guard.state import store as guard_store
 from knowdo.remedies.routines import memory
 from knowdo.remedies.routines.induction import RECURS, induce
-from knowdo.remedies.routines.outlines import Outline, Used, outline, plain_words, value_words
+from knowdo.remedies.routines.outlines import Outline, Used, outline, plain_words, task_of, value_words
 from knowdo.remedies.workflow_memory import REMEDY
 from knowdo.runs import store as run_store
 from knowdo.runs.findings import stored_plan
@@ -47,7 +47,7 @@ class _Examples:
     def add(self, task: str, calls: Sequence[Used]) -> None:
         self.successes += 1
         if len(self.outlines) < _MOST_EPISODES and len(calls := calls[:_MOST_CALLS]) > 1:
-            self.outlines.append(outline(derive(ascii(task)), calls))
+            self.outlines.append(outline(derive(ascii(task)) if task else task_of(calls), calls))
             self.words.update(plain_words(calls))
             self.values |= value_words(calls)
 
@@ -71,6 +71,8 @@ def from_sources(
         episodes += _add_logs(found, logs, columns, min_reward, notes, progress)
     elif columns or min_reward is not None:
         raise InputError("--column and --min-reward are for logs, and none was given. Drop them.")
+    if not episodes:
+        raise InputError("There is no episode with tool calls in this. Give logs of conversations or traces.")
     if len(found.outlines) >= _MOST_EPISODES:
         notes.append(f"Only the first {_MOST_EPISODES:,} successful episodes with calls were used.")
     routines = induce(found.outlines, found.words - found.values)
@@ -182,5 +184,5 @@ def _add_episode(found: _Examples, episode: Episode) -> None:
             threads.setdefault(turn.thread, []).append(used)
     before = found.successes
     for calls in threads.values():
-        found.add(episode.task or ascii((calls[0].heard, calls[0].tool, calls[0].arguments)), calls)
+        found.add(episode.task, calls)
     found.successes = before + 1

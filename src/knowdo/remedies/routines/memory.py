@@ -7,7 +7,16 @@ from dataclasses import replace
 from knowdo.core.calls import Json
 from knowdo.files.workflows import Routine, as_document, parsed
 from knowdo.remedies.routines.induction import induce
-from knowdo.remedies.routines.outlines import Argument, Move, Outline, Used, outline, plain_words, value_words
+from knowdo.remedies.routines.outlines import (
+    Argument,
+    Move,
+    Outline,
+    Used,
+    outline,
+    plain_words,
+    task_of,
+    value_words,
+)
 
 KEY = "learned"
 _MOST_OUTLINES, _MOST_ALIKE, _MOST_MOVES = 64, 6, 24
@@ -32,10 +41,10 @@ def outlines_in(memory: Json | None) -> list[Outline]:
     ]
 
 
-def with_success(memory: Json | None, task: int, calls: Sequence[Used]) -> Json:
+def with_success(memory: Json | None, calls: Sequence[Used]) -> Json:
     """Few episodes with the same tools are kept, so that a common task does not crowd out the rare ones."""
-    new = outline(task, calls)
-    earlier = [one for one in outlines_in(memory) if one.task != task]
+    new = outline(task_of(calls), calls)
+    earlier = [one for one in outlines_in(memory) if one.task != new.task]
     kept, alike = [], Counter[tuple[str, ...]]()
     for one in reversed([*earlier, replace(new, moves=new.moves[:_MOST_MOVES])]):
         alike[one.tools] += 1

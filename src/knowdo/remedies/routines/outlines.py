@@ -66,6 +66,11 @@ def mark(word: str) -> int:
     return derive("word", word) % 2**24
 
 
+def task_of(calls: Sequence[Used]) -> int:
+    """Episodes that open alike are one task, so a retry or a conversation that goes on is no recurrence."""
+    return derive(*(ascii((call.heard, call.tool, call.arguments)) for call in calls[:2])) % 2**32
+
+
 def outline(task: int, calls: Sequence[Used]) -> Outline:
     """Calls of one tool in a row are one move, unless each feeds the next."""
     moves: list[Move] = []
