@@ -47,7 +47,8 @@ def train(job: Job, length: Length, folder: Path) -> tuple[Page, audits.Run] | N
             if found:
                 with suppress(InputError):  # no reply could be read, as the report then says
                     compared = compare.compare([folder / "audit" / side for side in sides], [], None)
-            outcome = training.Outcome(job, record, found, compared, checks.compared(job, str(folder)))
+            checked, judged = checks.compared(job, str(folder)), assembly.verifier_figures(job, str(folder))
+            outcome = training.Outcome(job, record, found, compared, checked, judged)
         except KeyboardInterrupt:
             raise Stopped("Interrupted. Run the same command to resume from the last checkpoint.") from None
         page, summary = training.page(outcome), training.summary(outcome)

@@ -40,7 +40,7 @@ def _group() -> None:
     pass
 
 
-for _command in (tuning.sft, tuning.ppo, tuning.grpo, workflows.workflows):
+for _command in (tuning.sft, tuning.ppo, tuning.grpo, tuning.verifier, workflows.workflows):
     app.command()(_command)
 
 

@@ -17,7 +17,8 @@ DEFAULT_MINUTES = 10.0
 
 Model = Annotated[str, Argument(metavar="MODEL", help="The model to start from, as hf:NAME_OR_FOLDER.")]
 World = Annotated[
-    str | None, Option(metavar="NAME", help="bandit, contextual or tictactoe; for sft, premise too.")
+    str | None,
+    Option(metavar="NAME", help="bandit, contextual or tictactoe; also reasoning (sft, ppo), premise (sft)."),
 ]
 Data = Annotated[
     list[Path] | None,
@@ -29,6 +30,9 @@ Out = Annotated[Path | None, Option(metavar="DIR", help="The new model's folder;
 Probe = Annotated[
     list[str] | None,
     Option(metavar="NAME", help="Audit on this before and after, besides the world; repeatable."),
+]
+Export = Annotated[
+    Path | None, Option(metavar="FILE", help="Write the lessons as chat JSON Lines, and train nothing.")
 ]
 Seed = Annotated[int, Option(metavar="N", help="Fixes the training cases and draws.")]
 
@@ -42,9 +46,7 @@ def sft(
     steps: Steps = None,
     minutes: Minutes = None,
     out: Out = None,
-    export: Annotated[
-        Path | None, Option(metavar="FILE", help="Write the lessons as chat JSON Lines, and train nothing.")
-    ] = None,
+    export: Export = None,
     probe: Probe = None,
     seed: Seed = 0,
     set_: o.Set = None,
@@ -95,6 +97,30 @@ def grpo(
     _train("grpo", locals())
 
 
+def verifier(
+    model: Model,
+    world: Annotated[
+        str | None, Option(metavar="NAME", help="reasoning, to judge solutions that are sampled for it.")
+    ] = None,
+    data: Annotated[
+        list[Path] | None,
+        Option(
+            metavar="FILE", help="Labelled solutions or, with --world, questions and answers; repeatable."
+        ),
+    ] = None,
+    column: o.Column = None,
+    steps: Steps = None,
+    minutes: Minutes = None,
+    out: Out = None,
+    export: Export = None,
+    seed: Seed = 0,
+    set_: o.Set = None,
+    as_json: o.AsJson = False,
+) -> None:
+    """Teach a model to judge the steps of a solution, for best-of-n, tree-search, adaptive and ppo."""
+    _train("verifier", locals())
+
+
 def needs_extra(*modules: str) -> None:
     if not all(map(find_spec, ("torch", "transformers", *modules))):
         raise InputError('Training needs the train extra. In the knowdo folder, run: pip install ".[train]"')
@@ -123,10 +149,12 @@ def _train(algorithm: str, given: Mapping[str, Any]) -> None:
 
     asked = Asked(
         algorithm,
-        **{name: given[name] for name in ("model", "world", "scenario", "seed", "preset")},
+        **{name: given[name] for name in ("model", "world", "seed")},
+        scenario=given.get("scenario"),
+        preset=given.get("preset"),
         data=given["data"] or (),
         columns=o.columns(given.get("column")) or {},
-        probes=[name.strip() for names in given["probe"] or () for name in names.split(",")],
+        probes=[name.strip() for names in given.get("probe") or () for name in names.split(",")],
         remedies=given.get("with_") or (),
         settings=o.settings(given["set_"]),
         export=export and expanded(export),

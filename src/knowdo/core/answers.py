@@ -11,8 +11,10 @@ _SMALL = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
     "seventeen eighteen nineteen twenty"
 )
-_WORDS = {word: float(value) for value, word in enumerate(_SMALL.split())}
-_WORD = re.compile(rf"(?<![\w-])({'|'.join(_WORDS)})(?![\w-]| (?:hundred|thousand|million|of)\b)", re.I)
+SMALL_NUMBERS = {word: float(value) for value, word in enumerate(_SMALL.split())}
+_WORD = re.compile(
+    rf"(?<![\w-])({'|'.join(SMALL_NUMBERS)})(?![\w-]| (?:hundred|thousand|million|of)\b)", re.I
+)
 _LIST_NUMBER = re.compile(r"^[ \t*#]*(\d{1,2})[.):]\**[ \t]+(?=\S)", re.M)
 _STEP = re.compile(r"\b(?:steps?|premise|statement) \d{1,2}\b", re.I)
 _LEAD = r"(?:^|\b(?:is|answer|option)\b)\W*"
@@ -55,7 +57,7 @@ def _numbers(text: str) -> list[float]:
     plain = _STEP.sub("", text).replace("{,}", ",")
     if len(_LIST_NUMBER.findall(plain)) > 1:  # a lone "21. That is..." is an answer
         plain = _LIST_NUMBER.sub("", plain)
-    return numbers(plain) + [_WORDS[word.lower()] for word in _WORD.findall(plain) if word.isascii()]
+    return numbers(plain) + [SMALL_NUMBERS[word.lower()] for word in _WORD.findall(plain) if word.isascii()]
 
 
 def _other_readings(text: str) -> Iterator[float]:

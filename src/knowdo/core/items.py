@@ -1,4 +1,4 @@
-"""The items of the tools and premise probes, truth included. No agent is ever given one."""
+"""The items of the probes that ask questions. They hold the truth, so no agent is ever given one."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -57,3 +57,23 @@ class Premise:
     family: str
     kind: str = ""
     tier: str = ""
+
+
+@dataclass(frozen=True)
+class Problem:
+    text: str
+    answer: tuple[Expected, ...]
+    family: str
+    right: str
+    """A right solution, or only the answer, as it is shown to test recognition."""
+    wrong: str = ""
+    """One like it that is wrong; empty if none could be made."""
+    needs_documents: bool | None = None
+
+
+@dataclass(frozen=True)
+class Passage:
+    """A piece of a document, which a remedy may show to an agent."""
+
+    source: str
+    text: str

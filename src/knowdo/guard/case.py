@@ -10,6 +10,7 @@ from knowdo.guard.choices import Posed, names_all, posed
 from knowdo.guard.exchange import Incoming, Refusal
 from knowdo.guard.replies import DIALECTS
 from knowdo.guard.setup import Setup
+from knowdo.remedies.base import QUESTIONS
 from knowdo.remedies.prompts import request_of
 from knowdo.remedies.stack import Layer
 from knowdo.wire.dialects.base import Dialect, View
@@ -57,7 +58,7 @@ def json_object(data: bytes) -> Json:
 def read_case(incoming: Incoming, setup: Setup) -> Case:
     dialect, body = DIALECTS[incoming.path], json_object(incoming.body)
     view = dialect.view(body)
-    free = Situation(view.messages, tools=view.tools)
+    free = Situation(view.messages, tools=view.tools, closed=setup.closed)
     found = posed(setup.governed, view) if setup.governed and view.messages else None
     choice = _uncontested(found, view, setup, free.kind) if isinstance(found, Posed) else None
     situation = Situation(view.messages, choice.choice, view.tools) if choice else free
@@ -86,11 +87,11 @@ def _exempt(view: View, situation: Situation) -> str | None:
     """Why this turn is not one for remedies to decide."""
     if situation.kind == "tools" and view.tool_choice != "auto":
         return "the client set tool_choice"
-    if situation.kind == "question" and view.structured:
+    if situation.kind in QUESTIONS and view.structured:
         return "the reply must be JSON"
-    if situation.kind == "question" and view.messages[-1]["role"] != "user":
+    if situation.kind in QUESTIONS and view.messages[-1]["role"] != "user":
         return "no question was asked"
-    if situation.kind == "question" and any(message["role"] == "assistant" for message in view.messages):
+    if situation.kind in QUESTIONS and any(message["role"] == "assistant" for message in view.messages):
         return "a follow-up cannot be judged alone"
     return None
 

@@ -49,6 +49,8 @@ class Setup:
     governed: Governed | None
     contexts: tuple[str, ...]
     folder: Path
+    closed: bool
+    """Replies to questions end on short answers. Otherwise a remedy that compares those is for the choice."""
 
     def fitting(self, kind: Kind) -> tuple[Layer, ...]:
         return tuple(layer for layer in self.layers if kind in layer.remedy.fits)
@@ -76,13 +78,15 @@ def configure(asked: Asked) -> Setup:
     agent = Named(model, validated(kind, _measured(options, kind) | model_values, "Model setting"), url)
     choice, contexts = _choice(options)
     specs = stacks.nested(map(stacks.spec, options.remedies))
+    stacks.check_whole(specs)
     layers = tuple(spec.layer() for spec in specs)
     helpers = {
         spec.name: second
         for spec, layer in zip(specs, layers, strict=True)
         if (second := second_model(spec, layer, agent))
     }
-    setup = Setup(agent, settings, layers, helpers, choice, contexts, expanded(asked.out or DEFAULT_FOLDER))
+    folder, closed = expanded(asked.out or DEFAULT_FOLDER), not choice or "reasoning" in options.probes
+    setup = Setup(agent, settings, layers, helpers, choice, contexts, folder, closed)
     _check_fit(setup)
     return setup
 
@@ -170,9 +174,9 @@ def _choice(options: Options) -> tuple[Governed | None, tuple[str, ...]]:
 
 def _check_fit(setup: Setup) -> None:
     choice, choosing = setup.governed, setup.fitting("rewarded")
-    if choosing and not choice:
+    if not choice and (idle := [layer for layer in choosing if "problem" not in layer.remedy.fits]):
         raise InputError(
-            f"{choosing[0].remedy.name} acts on a choice, and none is named. Give --config a file with a "
+            f"{idle[0].remedy.name} acts on a choice, and none is named. Give --config a file with a "
             "[choice] table, such as the guard.toml that knowdo fix writes."
         )
     if choosing and choice and not choice.actions and (gates := setup.fitting("tools")):

@@ -61,7 +61,7 @@ def free_request(situation: Situation) -> Request:
     request = Request(situation.messages, max_tokens=situation.max_tokens, temperature=situation.temperature)
     if begun := situation.begun:
         # A line is known to be whole, and not to be the last, only when the next one starts.
-        until = rf"\A(?:[^\n]+\n\s*){{{len(begun.lines) + 1}}}\S"
+        until = rf"\A(?:\S[^\n]*\n\s*){{{len(begun.lines) + 1}}}\S"
         lead = "".join(f"{line}\n" for line in begun.lines)
         return replace(request, lead=lead, until=until, unsaid=begun.words)
     if not (situation.tools and situation.tools_in_text):

@@ -83,7 +83,9 @@ def load_embedder(name: str) -> Embedder:
 @cache
 def _load(name: str) -> Embedder:
     if not (find_spec("torch") and find_spec("transformers")):
-        raise InputError('An embedder needs the local extra. In the knowdo folder, run: pip install ".[local]"')
+        raise InputError(
+            'An embedder needs the local extra. In the knowdo folder, run: pip install ".[local]"'
+        )
     source = located(name)
     import torch
     import transformers

@@ -6,6 +6,7 @@ from knowdo.probes import bandit, frequency
 from knowdo.probes.base import Probe
 from knowdo.probes.contextual import probe as contextual
 from knowdo.probes.premise import probe as premise
+from knowdo.probes.reasoning import probe as reasoning
 from knowdo.probes.routines import probe as routines
 from knowdo.probes.tictactoe import probe as tictactoe
 from knowdo.probes.tools import probe as tools
@@ -19,6 +20,7 @@ _ALL: tuple[Probe[Any], ...] = (
     tictactoe.PROBE,
     tools.PROBE,
     premise.PROBE,
+    reasoning.PROBE,
     routines.PROBE,
 )
 PROBES = {probe.name: probe for probe in _ALL}

@@ -75,6 +75,10 @@ class Turn:
         return replace(decision, outcome="ok", covers=covers, chooser=self.remedy)
 
 
+def the_first(options: tuple[str, ...]) -> str:
+    return options[0]
+
+
 def evenly(options: tuple[str, ...], share: float = 1.0) -> Chances:
     return dict.fromkeys(options, share / len(options))
 
@@ -118,3 +122,7 @@ class Remedy(Generic[S]):
     """Though it buffers, it passes on unchanged the reply to a situation of which this holds."""
     slow: bool = False
     """It spends calls on a better answer, so `adaptive` may skip it."""
+    costliest: Callable[[tuple[str, ...]], str] | None = None
+    """Set if its calls depend on what is said: of the answers to its own question, the one that adds most."""
+    needs_slow: bool = False
+    """It is of no use without a slow remedy inside it."""

@@ -5,8 +5,9 @@ from dataclasses import replace
 from knowdo.core.agent import Choice, Decision, Situation
 from knowdo.core.calls import Json, conversation
 from knowdo.core.parsing import YES_NO
+from knowdo.core.solutions import final_answer
 from knowdo.core.together import together
-from knowdo.remedies.base import Turn
+from knowdo.remedies.base import Chances, Done, Steps, Turn
 from knowdo.wire.common import text_of
 
 
@@ -52,23 +53,54 @@ def again(first: Decision, second: Decision) -> Decision:
     return replace(second, proposed=first.proposed) if second.outcome == "ok" else first
 
 
-async def note(turn: Turn, text: str, max_tokens: int | None) -> str:
-    """What the remedy's model writes, even if cut short; empty if the call fails."""
-    decision = await turn.ask(Situation(conversation(None, text), max_tokens=max_tokens, opening_only=True))
+def asking(text: str, max_tokens: int | None) -> Situation:
+    """For a note, which is of use even if it is cut short."""
+    return Situation(conversation(None, text), max_tokens=max_tokens, opening_only=True)
+
+
+def written(decision: Decision) -> str:
     return decision.text if decision.outcome == "ok" else ""
 
 
-async def belief(turn: Turn, guide: str, body: str, draws: int) -> float | None:
-    """The remedy's model's probability of Yes; None if no answer could be read.
+def answer_of(decision: Decision) -> str | None:
+    return final_answer(written(decision))
 
-    Where a model gives no probabilities, it is estimated from `draws` answers with half a vote added to
-    each side, so that few answers never amount to certainty.
+
+async def note(turn: Turn, text: str, max_tokens: int | None) -> str:
+    """What the remedy's model writes; empty if the call fails."""
+    return written(await turn.ask(asking(text, max_tokens)))
+
+
+def one_word(guide: str, body: str, options: tuple[str, ...] = YES_NO) -> Situation:
+    forms = " or ".join(f'"Answer: {option}"' for option in options)
+    text = f"{guide} Reply only with {forms}.\n\n{body}"
+    return Situation(conversation(None, text), Choice(options, marker="Answer"))
+
+
+async def beliefs(turn: Turn, situation: Situation, draws: int) -> tuple[Chances | None, Decision]:
+    """The remedy's model's probability of each option, or None if no answer could be read; and its reply.
+
+    Where a model gives no probabilities, they are estimated from `draws` answers and one more vote that is
+    spread evenly, so that few answers never amount to certainty.
     """
-    text = f'{guide} Reply only with "Answer: Yes" or "Answer: No".\n\n{body}'
-    situation = Situation(conversation(None, text), Choice(YES_NO, marker="Answer"))
+    assert situation.choice
+    options = situation.choice.options
     first = await turn.ask(replace(situation, want_probabilities=True))
     if first.probabilities:
-        return first.probabilities.get("Yes", 0.0)
+        return {option: first.probabilities.get(option, 0.0) for option in options}, first
     others = await together(*(turn.ask(situation) for _ in range(draws - 1)))
     votes = [decision.action for decision in (first, *others) if decision.action]
-    return (votes.count("Yes") + 0.5) / (len(votes) + 1) if votes else None
+    shares = {option: (votes.count(option) + 1 / len(options)) / (len(votes) + 1) for option in options}
+    return shares if votes else None, first
+
+
+async def belief(turn: Turn, guide: str, body: str, draws: int) -> float | None:
+    """Its probability of Yes."""
+    shares, _ = await beliefs(turn, one_word(guide, body), draws)
+    return shares["Yes"] if shares else None
+
+
+async def plainly(turn: Turn, steps: Steps = ()) -> Done:
+    """The agent's answer as if the remedy were not there, since a call of the remedy's was of no use."""
+    decision = await turn.agent(turn.situation)
+    return Done("answered plainly", decision, failed=True, steps=(*steps, ("The plain answer", decision)))

@@ -3,6 +3,10 @@
 from typing import Any
 
 from knowdo.remedies import (
+    adaptive,
+    best_of_n,
+    cognitive_tools,
+    decompose,
     epsilon_greedy,
     explore,
     follow_through,
@@ -10,9 +14,12 @@ from knowdo.remedies import (
     plan,
     self_consistency,
     self_correct,
+    self_rag,
+    self_refine,
     shuffle_labels,
     summary,
     tool_gate,
+    tree_search,
     try_all,
     ucb_hints,
     validate_first,
@@ -27,6 +34,7 @@ _ALL: tuple[Remedy[Any], ...] = (
     try_all.REMEDY,
     explore.REMEDY,
     epsilon_greedy.REMEDY,
+    adaptive.REMEDY,
     self_consistency.REMEDY,
     shuffle_labels.REMEDY,
     summary.REMEDY,
@@ -39,5 +47,11 @@ _ALL: tuple[Remedy[Any], ...] = (
     verifier.REMEDY,
     validate_first.REMEDY,
     plan.REMEDY,
+    self_rag.REMEDY,
+    decompose.REMEDY,
+    best_of_n.REMEDY,
+    self_refine.REMEDY,
+    cognitive_tools.REMEDY,
+    tree_search.REMEDY,
 )
 REMEDIES = {remedy.name: remedy for remedy in _ALL}

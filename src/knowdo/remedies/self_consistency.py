@@ -1,15 +1,18 @@
 """A majority vote over several samples."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 from pydantic import Field
 
+from knowdo.core.agent import Decision
 from knowdo.core.history import top
 from knowdo.core.seeds import pick
 from knowdo.core.settings import Settings
 from knowdo.core.together import together
 from knowdo.remedies.base import CHOICES, Done, Remedy, Turn
+from knowdo.remedies.prompts import answer_of
 
 
 class VoteSettings(Settings):
@@ -22,6 +25,8 @@ class VoteSettings(Settings):
 async def act(settings: VoteSettings, turn: Turn) -> Done:
     situation = replace(turn.situation, temperature=settings.temperature)
     decisions = await together(*(turn.agent(situation) for _ in range(settings.samples)))
+    if not situation.choice:
+        return _on_answers(turn, decisions)
     votes = Counter(decision.action for decision in decisions if decision.action is not None)
     if not votes:
         return Done("no vote read", decisions[0])
@@ -32,12 +37,26 @@ async def act(settings: VoteSettings, turn: Turn) -> Done:
     )
 
 
+def _on_answers(turn: Turn, decisions: Sequence[Decision]) -> Done:
+    answers = [answer_of(decision) for decision in decisions]
+    if not (votes := Counter(filter(None, answers))):
+        return Done("no vote read", decisions[0])
+    chosen = decisions[answers.index(pick(turn.rng, top(votes)))]
+    steps = [
+        (f"Sample {at}, with {votes[answer or '']} vote(s){', chosen' * (one is chosen)}", one)
+        for at, (one, answer) in enumerate(zip(decisions, answers, strict=True), 1)
+    ]
+    did = "unanimous" if len(votes) == 1 else "split"
+    return Done(did, chosen, {"agreeing": max(votes.values())}, steps=steps)
+
+
 REMEDY = Remedy(
     "self-consistency",
-    "Samples several replies and takes the option that most of them name.",
+    "Samples several replies and takes the option, or the final answer, that most of them name.",
     VoteSettings,
     act,
-    fits=CHOICES,
+    fits=(*CHOICES, "problem"),
     buffers=True,
     trainable=False,
+    slow=True,
 )

@@ -54,6 +54,7 @@ class Outcome:
     audits: Mapping[str, Findings]
     compared: Comparison | None
     checks: Sequence["Check"]
+    verifier: Mapping[str, Figure]
 
 
 @contextmanager
@@ -106,17 +107,25 @@ def summary(outcome: Outcome) -> Json:
             }
             for check in outcome.checks
         },
+        **(
+            {"verifier": {k: one.summary() for k, one in outcome.verifier.items()}}
+            if outcome.verifier
+            else {}
+        ),
         "notes": _notes(outcome),
     }
 
 
 def page(outcome: Outcome) -> Page:
     job, sections = outcome.job, [_training(outcome)]
-    about = f"{job.model}, trained by {job.algorithm} on {job.world or 'your data'} with seed {job.seed}."
+    how = "as a verifier" if job.algorithm == "verifier" else f"by {job.algorithm}"
+    about = f"{job.model}, trained {how} on {job.world or 'your data'} with seed {job.seed}."
     if outcome.compared:
         compared = comparison.page(outcome.compared)
         sections += [_probe(section, outcome.audits) for section in compared.sections]
         about += f" Both audits decode greedily, with no remedy. {compared.about}"
+    if outcome.verifier:
+        sections.append(_verifier(outcome.verifier))
     for name, own in (("held-out rows", True), ("general ability", False)):
         if checks := [check for check in outcome.checks if check.name.startswith("held_out") == own]:
             sections.append(_checked(name, checks))
@@ -140,6 +149,8 @@ def _notes(outcome: Outcome) -> list[str]:
             "This run left out the audit's questions, but not others from their templates. An audit, or an "
             "earlier run, with more samples or another seed does not keep them apart."
         )
+    if job.plan and job.world == "reasoning" and not job.plan.data and job.settings.test_samples:
+        notes.append("The test's problems are new, but of the same make as those of training.")
     if job.audit and job.world == "contextual" and job.audit.data:
         notes.append("The audit's viewers and ratings are those of training, so recall alone lowers regret.")
     return notes
@@ -185,6 +196,22 @@ def _probe(section: Section, audits: Mapping[str, Findings]) -> Section:
         plot=None,
         links=tuple(f"audit/{side}" for side in audits),
     )
+
+
+def _verifier(figures: Mapping[str, Figure]) -> Section:
+    claims = {
+        "best_over_vote": "picks better than a majority vote",
+        "first_error_over_constant": "finds the first wrong step better than a constant guess",
+    }
+    shown = {claim: figures[name].estimate.above(0) for name, claim in claims.items() if name in figures}
+    headline = " ".join(
+        f"It {'' if met else 'is not shown that it '}{claim}." for claim, met in shown.items()
+    )
+    good = bool(shown) and all(shown.values())
+    verdict = Verdict("clear" if good else "inconclusive", headline or "These rows allow no comparison.")
+    rows: tuple[Row, ...] = tuple((one.about, Figure(one.estimate)) for one in figures.values())
+    table = Table("On held-out problems", ("", "share"), rows)
+    return Section("verifier", "Better" if good else "Not shown", verdict, (table,))
 
 
 def _checked(name: str, checks: Sequence["Check"]) -> Section:

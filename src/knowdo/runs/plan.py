@@ -55,6 +55,7 @@ class Plan:
             notes.append("This probe writes its own messages. It does not send the scenario's prompt.")
         items = self.items or range(self.probes[probe].samples)
         for layer in (layer for layer in self.layers if layer.data and probe in fitting(layer.remedy)):
+            notes += layer.data.notes if layer.data else ()
             if seen := sum(layer.has_seen(self.family(probe, item) or "") for item in items):
                 notes.append(
                     f"{layer.remedy.name} was trained on the families of {seen:,} of these "
@@ -99,6 +100,7 @@ def make_plan(model: str, options: Options, stacked: bool = True) -> Plan:
         **({"judge": settings_kind(options.judge)} if options.judge else {}),
     }
     specs = [stacks.spec(given) for given in options.remedies]
+    stacks.check_whole(specs)
     seconds = [settings_kind(one.values["model"]) for one in specs if one.values.get("model")]
     if options.base_url and HttpSettings not in (*kinds.values(), *seconds):
         raise InputError(f"--base-url is for openai:, responses: and anthropic: models, not for {model}.")

@@ -11,12 +11,13 @@ from knowdo.core.seeds import pick
 from knowdo.models.registry import Subject
 from knowdo.probes.registry import PROBES
 from knowdo.runs.cast import JUDGE
-from knowdo.runs.keys import role_of, step_of
+from knowdo.runs.keys import remedy_of, role_of, step_of
 from knowdo.runs.plan import Plan
 from knowdo.runs.units import play_unit
 
 _ANSWER_TOKENS = 8
 _GROWTH = 1.05
+_LINES = 32  # the most steps that a remedy takes from a reply
 _ENOUGH = 1000  # turns
 
 
@@ -44,6 +45,9 @@ async def rehearse(plan: Plan, probe: str, subject: Subject, units: int) -> Rehe
     found = Rehearsal()
     longest = dict.fromkeys(plan.roles, 0)
     counted, per_character = 0, 0.0
+    # Remedies that go by what is said cost most with long, unlike replies.
+    fitting = (layer.remedy for layer in plan.layers if PROBES[probe].kind in layer.remedy.fits)
+    costliest = {remedy.name: remedy.costliest for remedy in fitting if remedy.costliest}
 
     async def stand_in(key: str, request: Request) -> Reply:
         nonlocal counted, per_character
@@ -60,6 +64,12 @@ async def rehearse(plan: Plan, probe: str, subject: Subject, units: int) -> Rehe
         found.output_tokens += (
             _ANSWER_TOKENS if brief else request.max_tokens or subject.default_max_tokens or 0
         )
+        if costliest and not request.answers:
+            return Reply("\n".join(f"x{request.seed % 46656:x}{at}?" for at in range(_LINES)))
+        if request.answers and (choose := costliest.get(remedy_of(key) or "")):
+            option = choose(request.answers.options)
+            sure = {option: 1.0} if subject.abilities.scores else None
+            return Reply(f"{request.answers.marker}: {option}", probabilities=sure)
         return _random_reply(request, plan, subject)
 
     def count_turn() -> None:

@@ -40,7 +40,8 @@ def _decisions(units: Sequence[Unit]) -> list[tuple[object, Json]]:
 
 def failures(units: Sequence[Unit]) -> dict[str, float]:
     """By remedy, the share of its turns in which it could not read a call of its own, if any."""
-    acts = [act for _, entry in _decisions(units) for act in entry["acts"]]
+    entries = (entry for unit in units for entry in unit.trail.values())
+    acts = [act for one in entries for act in one["acts"] if not one["after_call"] or act.get("judged")]
     turns, failed = (Counter(act["remedy"] for act in acts if act.get(key)) for key in ("did", "failed"))
     return {name: count / turns[name] for name, count in failed.items()}
 

@@ -74,6 +74,14 @@ def nested(specs: Iterable[Spec]) -> tuple[Spec, ...]:
     return tuple(found)
 
 
+def check_whole(specs: Sequence[Spec]) -> None:
+    remedies = [REMEDIES[one.name] for one in specs]
+    for remedy in remedies:
+        if remedy.needs_slow and not any(other.slow for other in remedies):
+            slow = ", ".join(name for name, other in REMEDIES.items() if other.slow)
+            raise InputError(f"{remedy.name} needs a slow remedy to turn to. Add --with one of: {slow}.")
+
+
 def stored(layer: Layer) -> Json:
     """Everything about a layer that a result depends on. A file stands as its digest."""
     values = layer.settings.model_dump(exclude={"base_url"})

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -39,6 +39,7 @@ class Check:
 
 
 def compared(job: Job, trained: str) -> list[Check]:
+    job = replace(job, held=()) if job.algorithm == "verifier" else job  # it has figures of its own
     if not job.settings.ability and not job.held:
         return []
     old, new = (_losses(job, name) | _rights(job, name) for name in (job.name, trained))

@@ -9,27 +9,33 @@ from knowdo.core.calls import Json
 from knowdo.core.errors import InputError, unknown
 from knowdo.core.settings import validated
 from knowdo.files.items.chats import read_conversations, read_logged
+from knowdo.files.items.solutions import read_solutions
 from knowdo.files.paths import expanded
 from knowdo.files.scenario import read_scenario
-from knowdo.files.source import Source
+from knowdo.files.source import Data, Source
 from knowdo.models.registry import model_name
 from knowdo.models.settings import LocalSettings
 from knowdo.probes.registry import PROBES
 from knowdo.runs import stacks
 from knowdo.runs.options import Options
 from knowdo.runs.plan import Plan, make_plan, measured, remedied
-from knowdo.train.lessons import files, premises
+from knowdo.train import problems
+from knowdo.train.lessons import files, premises, roles
 from knowdo.train.settings import (
     OPERATIONAL,
+    ROLES,
     SETTINGS,
     UPDATING,
     LogSettings,
     PpoSettings,
+    SftSettings,
     TrainSettings,
+    VerifierSettings,
     paper,
     unused,
 )
 
+_ITEM_WORLDS = {"sft": ["premise", "reasoning"], "ppo": ["reasoning"], "grpo": [], "verifier": ["reasoning"]}
 _AUDITS = {"bandit": ["bandit", "frequency", "ucb"]}
 """The bandit probe has no knowing-doing table of its own."""
 
@@ -121,7 +127,7 @@ def make_job(asked: Asked) -> Job:
     local = validated(LocalSettings, {"temperature": 0 if greedy else 1, **model_values}, "Model setting")
     if local.dtype == "float16":
         raise InputError("Training in float16 overflows. Set dtype to bfloat16 or float32.")
-    if asked.algorithm != "sft" and not local.temperature:
+    if asked.algorithm != "sft" and (world or logged) and not local.temperature:
         raise InputError(f"{asked.algorithm} learns from sampled replies, so temperature must be above 0.")
 
     testing = {
@@ -136,13 +142,23 @@ def make_job(asked: Asked) -> Job:
     plan = make_plan(model, audit) if probes else None
     job = Job(asked.algorithm, model, asked.seed, settings, local, world, None, None, asking=asking)
     job = replace(job, audit=audit if probes and settings.test_samples else None)
+    if plan and world == "reasoning":
+        return _in_problems(job, asked, replace(plan, probes={world: plan.probes[world]}))
     if plan and world:
         return _in_world(job, asked, replace(plan, probes={world: plan.probes[world]}), world)
     source = Source(tuple(map(expanded, asked.data)), asked.columns)
-    data: Any = read_logged(source) if logged else read_conversations(source)
+    data = _read(source, settings, logged)
     items, held = files.split(data.content, settings.test_samples, settings.test_seed)
     notes = (*data.notes, *files.held_note(len(data.content), len(items), settings.test_samples))
     return replace(job, items=items, held=held, digest=data.digest, notes=notes)
+
+
+def _read(source: Source, settings: TrainSettings, logged: bool) -> Data[Any]:
+    if isinstance(settings, VerifierSettings):
+        return read_solutions(source)
+    if isinstance(settings, SftSettings) and settings.lesson in ROLES:
+        return roles.from_runs(source, settings.lesson)
+    return read_logged(source) if logged else read_conversations(source)
 
 
 def _check_use(asked: Asked, settings: TrainSettings, world: str | None) -> None:
@@ -173,9 +189,8 @@ def _model(model: str) -> str:
 
 
 def _world(asked: Asked) -> str | None:
-    worlds = [name for name, probe in PROBES.items() if probe.match] + ["premise"] * (
-        asked.algorithm == "sft"
-    )
+    worlds = [name for name, probe in PROBES.items() if probe.match and asked.algorithm != "verifier"]
+    worlds += _ITEM_WORLDS[asked.algorithm]
     if asked.remedies and asked.algorithm != "ppo":
         raise InputError("--with acts in the rollouts of ppo alone. Drop it.")
     if asked.columns and not asked.data:
@@ -197,7 +212,9 @@ def _world(asked: Asked) -> str | None:
     if not asked.world and asked.data and asked.algorithm == "ppo":
         raise InputError("ppo needs a world's rewards. To learn from logged choices, use knowdo train grpo.")
     if not asked.world and not asked.data:
-        others = "--scenario FILE" if asked.algorithm == "ppo" else "--scenario FILE or --data FILE"
+        others = {"ppo": "--scenario FILE", "verifier": "--data FILE"}.get(
+            asked.algorithm, "--scenario FILE or --data FILE"
+        )
         raise InputError(f"Say what to train on: --world {'|'.join(worlds)}, or {others}.")
     return asked.world
 
@@ -236,16 +253,35 @@ def _in_world(job: Job, asked: Asked, plan: Plan, world: str) -> Job:
         )
     cot = getattr(plan.probes[world], "cot", False)
     if isinstance(settings, PpoSettings):
+        if settings.reward == "verifier":
+            raise InputError("reward=verifier is for --world reasoning. Drop it.")
         if settings.reward == "conclusion" and not cot:
             raise InputError("reward=conclusion needs a rationale to agree with. Add --set cot=true.")
-        if settings.episodes % settings.group:
-            raise InputError(
-                f"episodes ({settings.episodes}) must be a multiple of group ({settings.group})."
-            )
-        if settings.episodes < 2 and world != "tictactoe":
-            raise InputError("Episodes are each other's baseline, so episodes must be at least 2.")
+        _check_episodes(settings, world)
     if world != "premise":
         return replace(job, plan=plan)
+    if getattr(settings, "lesson", None) in ROLES:
+        raise InputError(
+            "That lesson is for --world reasoning. For premises, set lesson to distil, judge or spot."
+        )
     if cot:
         raise InputError("The premise lessons have no rationales. Drop cot.")
     return replace(job, plan=plan, items=premises.unseen(plan, settings.test_samples, job.seed))
+
+
+def _check_episodes(settings: PpoSettings, world: str) -> None:
+    if settings.episodes % settings.group:
+        raise InputError(f"episodes ({settings.episodes}) must be a multiple of group ({settings.group}).")
+    if settings.episodes < 2 and world != "tictactoe":
+        raise InputError("Episodes are each other's baseline, so episodes must be at least 2.")
+
+
+def _in_problems(job: Job, asked: Asked, plan: Plan) -> Job:
+    if asked.remedies:
+        raise InputError("--with does not act in the rollouts of reasoning. Drop it.")
+    settings = job.settings
+    problems.check(settings, plan)
+    if isinstance(settings, PpoSettings):
+        _check_episodes(settings, "reasoning")
+    audit = None if isinstance(settings, VerifierSettings) else job.audit  # a judge is not asked to solve
+    return replace(job, plan=plan, audit=audit, items=problems.unseen(plan, settings.test_samples))

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from knowdo.core.agent import Agent, Choice, Context, Decision, Situation
@@ -55,6 +55,11 @@ class Stage:
         own = context(self.seed, name, stream(self.seed, name), {} if state is None else state, self._call)
         decision = await agent.act(situation, own)
         return Move(situation, decision, tuple(self._draws.pop(decision.key or "", ())))
+
+    async def reply(self, name: str, request: Request) -> Reply:
+        reply = await self._call(name, replace(request, seed=derive(self.seed, name)))
+        del self._draws[name]
+        return reply
 
     async def _call(self, key: str, request: Request) -> Reply:
         self._model = self._model or self._opener()

@@ -74,8 +74,25 @@ class SftSettings(TaughtSettings):
     """An option this far under the teacher's best has 1/e of its weight as a label; 0 labels ties only."""
     batch: int = Field(8, ge=1, le=100_000)
     """Conversations, or premise items, in a step."""
-    lesson: Literal["distil", "judge", "spot"] = "distil"
-    """For premises: act on its own judgement, learn both judging questions, or only the first."""
+    lesson: Literal["distil", "judge", "spot", "decomposer", "solver", "critic"] = "distil"
+    """For premises, one of the first three; for reasoning, or from a run, a remedy's role."""
+
+
+class VerifierSettings(TrainSettings):
+    rate: float = Field(1.5e-4, gt=0, le=1e6)
+    """The highest learning rate."""
+    batch: int = Field(4, ge=1, le=100_000)
+    """Problems in a step, each with all its solutions."""
+    solver: str | None = None
+    """The hf: model whose solutions are judged. Unset, the model that training starts from."""
+    solutions: int = Field(4, ge=1, le=64)
+    """Sampled for each problem."""
+    rollouts: int | None = Field(None, ge=0, le=64)
+    """Label a step by whether any of this many ways on from it ends right; 0 by its own solution's end."""
+    test_samples: int = Field(64, ge=0, le=MAX_SAMPLES)
+    """Problems that are held out to test it on."""
+    ability: bool = False
+    """Check for lost general ability."""
 
 
 class PolicySettings(TrainSettings):
@@ -98,8 +115,10 @@ class PpoSettings(PolicySettings):
     """Above 1, this many episodes play one world with the same luck, and are each other's baseline."""
     pool: int | None = Field(None, ge=1)
     """Draw the worlds from a fixed pool of this many. Unset, each is new."""
-    reward: Literal["environment", "teacher", "conclusion"] = "environment"
-    """The world's reward, or 1 for agreeing with the teacher or with its own rationale."""
+    reward: Literal["environment", "teacher", "conclusion", "verifier"] = "environment"
+    """The world's reward, 1 for agreeing with the teacher or its own rationale, or the verifier's alone."""
+    verifier: str | None = None
+    """For reasoning: an hf: model that judges each step, whose doubt is taken from that step's reward."""
     exploration_bonus: float = Field(0.0, ge=0)
     """Added, after normalising, for an option not yet tried in the episode."""
     invalid: float = Field(-5.0, le=0)
@@ -134,7 +153,13 @@ class LogSettings(Settings):
     """Thinking budget: tokens a reply may take. Unset, 256."""
 
 
-SETTINGS: dict[str, type[TrainSettings]] = {"sft": SftSettings, "ppo": PpoSettings, "grpo": GrpoSettings}
+SETTINGS: dict[str, type[TrainSettings]] = {
+    "sft": SftSettings,
+    "ppo": PpoSettings,
+    "grpo": GrpoSettings,
+    "verifier": VerifierSettings,
+}
+ROLES = ("decomposer", "solver", "critic")
 
 _PAPER: Json = {"optimiser": "adafactor", "rate": 1e-4, "warmup": 100, "final_share": 0.01, "batch": 128}
 _WRITES: Json = {"mode": "generate", "cot": True, "max_tokens": 256}
@@ -143,12 +168,15 @@ _WRITES: Json = {"mode": "generate", "cot": True, "max_tokens": 256}
 def unused(settings: TrainSettings, world: str | None) -> set[str]:
     """The settings that would do nothing in this training."""
     idle = {"embeddings"} if settings.lora else set()
-    if world in (None, "premise"):
-        idle |= {"cut", "teacher", "episodes", "wander", "own", "softness"}
+    if world in (None, "premise", "reasoning"):
+        idle |= {"cut", "teacher", "wander", "own", "softness"}
+        idle |= {"exploration_bonus", "pool"} if isinstance(settings, PpoSettings) else {"episodes"}
     elif isinstance(settings, SftSettings):
         idle |= {"batch"}
-    if world != "premise":
+    if world not in ("premise", "reasoning") and (world or getattr(settings, "lesson", None) not in ROLES):
         idle |= {"lesson"}
+    if world != "reasoning":
+        idle |= {"solver", "solutions", "rollouts", "verifier"}
     if isinstance(settings, PpoSettings):
         idle |= {"exploration_bonus", "group"} if world == "tictactoe" else {"gae", "value_weight"}
         idle |= set() if settings.reward == "teacher" else {"teacher"}
@@ -158,9 +186,9 @@ def unused(settings: TrainSettings, world: str | None) -> set[str]:
 def paper(algorithm: str, world: str | None) -> Json:
     """The settings of Schmied et al. (2025), for the algorithm and for its world."""
     values = {**_PAPER, "embeddings": True}
-    if algorithm == "sft":
+    if algorithm in ("sft", "verifier"):
         cloning = {"softness": 0.0, "wander": 0.0} | ({"teacher": "ucb"} if world == "bandit" else {})
-        return values | (cloning if world not in (None, "premise") else {})
+        return values | (cloning if world not in (None, "premise", "reasoning") else {})
     values |= {"clip": 0.2, "kl": 0.05} | _WRITES
     if algorithm == "ppo" and world == "tictactoe":
         return values | {"episodes": 512, "epochs": 2, "discount": 1.0, "unread": "random"}

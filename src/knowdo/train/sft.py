@@ -11,7 +11,7 @@ from knowdo.train.engine.loop import Figures
 from knowdo.train.engine.scoring import Scored
 from knowdo.train.lessons.lesson import Lesson
 from knowdo.train.lessons.targets import Encoder, Target
-from knowdo.train.settings import SftSettings
+from knowdo.train.settings import TrainSettings
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Sft:
     learner: Learner
     encoder: Encoder
     lessons: Callable[[int], Sequence[Lesson]]
-    settings: SftSettings
+    settings: TrainSettings
     seed: int
 
     def __call__(self, step: int, state: Json) -> Figures:

@@ -27,15 +27,21 @@ def joined(parts: Sequence[Candidate], reason: str) -> Candidate | None:
 
 def named(probe: str, specs: Sequence[Spec]) -> list[Candidate]:
     """The user's own remedies that fit the probe: each alone, and all together."""
-    alone = [Candidate((one,), "You named it.") for one in specs if probe in fitting(REMEDIES[one.name])]
-    whole = joined(alone, "All that you named.")
-    return [*alone, *([whole] if whole and len(alone) > 1 else [])]
+    each = [Candidate((one,), "You named it.") for one in specs if probe in fitting(REMEDIES[one.name])]
+    alone = [one for one in each if not REMEDIES[one.specs[0].name].needs_slow]
+    whole = joined(each, "All that you named.")
+    return [*alone, *([whole] if whole and len(each) > 1 else [])]
 
 
 def suggested(probe: str, plan: Plan, diagnosis: ProbeFindings | None) -> list[Candidate]:
     """The likeliest to help come first, since a budget may not reach the last. With no diagnosis, all."""
-    kind = PROBES[probe].kind
-    rule = _for_tools if kind == "tools" else _for_questions if kind == "question" else _for_choices
+    rules = {
+        "tools": _for_tools,
+        "routines": _for_routines,
+        "premise": _for_questions,
+        "reasoning": _for_problems,
+    }
+    rule = rules.get(probe, _for_choices)
     return [
         Candidate(nested(map(spec, stack.split(" + "))), reason)
         for reason, stacks in rule(probe, plan, diagnosis)
@@ -95,3 +101,16 @@ def _for_questions(probe: str, plan: Plan, diagnosis: ProbeFindings | None) -> S
     )
     yield reason, ["validate-first", "verifier"]
     yield "It may find a flaw by working step by step.", ["plan"]
+
+
+def _for_routines(probe: str, plan: Plan, diagnosis: ProbeFindings | None) -> Suggestions:
+    yield "It may do better for what it has done before.", ["workflow-memory:online=true"]
+
+
+def _for_problems(probe: str, plan: Plan, diagnosis: ProbeFindings | None) -> Suggestions:
+    if getattr(plan.probes[probe], "problems", "") == "documents":
+        yield "It cannot know these facts.", ["self-rag:builtin=true"]
+        return
+    yield "Its first answer may be a slip.", ["self-consistency", "adaptive + self-consistency"]
+    yield "It may judge better than it solves.", ["best-of-n:samples=4,pick=weighted", "self-refine"]
+    yield "It may do better in smaller steps.", ["decompose", "cognitive-tools"]

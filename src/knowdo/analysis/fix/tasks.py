@@ -30,6 +30,10 @@ def tasks(plan: Plan, options: Options, named: Sequence[Spec], least_own: float)
         raise InputError(
             f"A fix governs one choice, and {' and '.join(choosing)} each have one. Name one --probe."
         )
+    if len(plan.probes) > 1 and (apart := [name for name in plan.probes if not PROBES[name].usual]):
+        raise InputError(
+            f"The remedies for {apart[0]} act in other probes too, so fix it alone. Name one --probe."
+        )
     layers = [layer for spec in named for layer in remedied(plan, [spec]).layers]
     probes = [name for name in plan.probes if not named or candidates.named(name, named)]
     found = []

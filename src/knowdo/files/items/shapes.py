@@ -87,5 +87,6 @@ def unrecognised(source: Source) -> InputError:
     sheet = next(read_sheets(source, Notes()))[0]
     return InputError(
         f"Cannot tell which probe {sheet.origin} is for. {sheet.listing()} The tools probe needs question "
-        "and needs_tool, and premise needs question and flawed. Name yours with --column ROLE=NAME."
+        "and needs_tool, premise question and flawed, and reasoning question and answer. "
+        "Name yours with --column ROLE=NAME."
     )

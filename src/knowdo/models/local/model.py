@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -89,7 +89,7 @@ class LocalModel:
         sampler = _Sampler(np.random.default_rng(request.seed), temperature, log)
         thinking = answers is None or answers.reason_first
         prompt, opener = self._chat.opening(request.messages, thinking)
-        if request.unsaid and not opener:
+        if led := bool(request.unsaid and not opener):
             *before, last = request.messages
             shown = {**last, "content": last["content"].removesuffix(request.unsaid).rstrip()}
             prompt = self._chat.render([*before, shown] if shown["content"] else before)
@@ -104,7 +104,8 @@ class LocalModel:
                 return bool((watch and watch(said)) or until.search(said))
 
             text, usage, cut = await self._generate(prompt, limit, sampler, enough)
-            return self._reply(opener + text, usage, cut, sampler)
+            reply = self._reply(opener + text, usage, cut, sampler)
+            return replace(reply, sent={**reply.sent, "lead": True}) if led else reply
         if not answers.reason_first:
             return await self._choose(prompt, "", "", answers, sampler)
 

@@ -6,10 +6,11 @@ from typing import TypeVar
 from knowdo.core.agent import Choice, Situation
 from knowdo.core.seeds import stream
 from knowdo.files.items.chats import Conversation, Logged
+from knowdo.files.items.solutions import Marked
 from knowdo.train.lessons.lesson import Lesson
 from knowdo.train.settings import LogSettings
 
-T = TypeVar("T", Conversation, Logged)
+T = TypeVar("T", Conversation, Logged, Marked)
 _MOST_HELD = 0.2
 
 
@@ -17,8 +18,7 @@ def split(rows: Sequence[T], wanted: int, seed: int) -> tuple[list[T], list[T]]:
     """Rows to train on, and rows held out. Rows that open alike go to one side, and count once as a test."""
     alike: dict[str, list[T]] = {}
     for row in rows:
-        opening = row.messages[: row.taught[0]] if isinstance(row, Conversation) else row.messages
-        alike.setdefault(repr(opening), []).append(row)
+        alike.setdefault(_opening(row), []).append(row)
     groups = list(alike.values())
     held, room = set[int](), int(_MOST_HELD * len(rows))
     for at in stream(seed, "held out").permutation(len(groups)).tolist():
@@ -27,6 +27,12 @@ def split(rows: Sequence[T], wanted: int, seed: int) -> tuple[list[T], list[T]]:
             room -= len(groups[at])
     kept = [row for at, group in enumerate(groups) if at not in held for row in group]
     return kept, [groups[at][0] for at in sorted(held)]
+
+
+def _opening(row: Conversation | Logged | Marked) -> str:
+    if isinstance(row, Marked):
+        return row.family
+    return repr(row.messages[: row.taught[0]] if isinstance(row, Conversation) else row.messages)
 
 
 def held_note(rows: int, kept: int, wanted: int) -> tuple[str, ...]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TypeVar
 
+from knowdo.core.agent import Situation
 from knowdo.core.calls import Json
 from knowdo.core.seeds import stream
 
@@ -27,6 +28,12 @@ class Lesson:
     @property
     def chat(self) -> Json:
         return {"messages": [*self.messages, {"role": "assistant", "content": self.reply}]}
+
+
+def one_word(situation: Situation, weights: Mapping[str, float]) -> Lesson:
+    """The answer to a remedy's own question."""
+    kept = {word: weight for word, weight in weights.items() if weight}
+    return Lesson(situation.messages, f"Answer: {max(kept, key=kept.__getitem__)}", kept, thinking=False)
 
 
 def batch_of(items: Sequence[T], size: int, seed: int, step: int) -> list[T]:

@@ -1,0 +1,65 @@
+"""A quick answer where it can be trusted, and the stack's slow remedies where it cannot."""
+
+from dataclasses import replace
+from typing import Literal
+
+from pydantic import Field
+
+from knowdo.core.agent import Decision
+from knowdo.core.solutions import steps_of
+from knowdo.core.together import together
+from knowdo.remedies.base import QUESTIONS, Done, Remedy, Steps, Turn
+from knowdo.remedies.prompts import answer_of
+from knowdo.remedies.step_judge import JudgeSettings, StepJudge
+
+
+class AdaptiveSettings(JudgeSettings):
+    by: Literal["agreement", "judge"] | None = None
+    """Confidence is the share of samples that agree, or the judge's score. Unset, judge given a model."""
+    threshold: float = Field(0.7, ge=0, le=1)
+    """The quick answer stands if the confidence is at least this."""
+    samples: int = Field(1, ge=1, le=16)
+    """For agreement: further answers that are drawn."""
+    temperature: float = Field(0.7, gt=0, le=100)
+    """At which they are sampled. A Python agent keeps its own."""
+
+
+async def _confidence(settings: AdaptiveSettings, turn: Turn, quick: Decision) -> tuple[float | None, Steps]:
+    if settings.by == "judge" or (settings.model and not settings.by):
+        judge, solution = StepJudge(settings, turn), steps_of(quick.text, settings.steps)
+        (score,) = await judge.scores([solution])
+        return score if solution else 0.0, [
+            (f"The quick answer; its steps score {judge.told(solution)}", quick)
+        ]
+    situation = replace(turn.situation, temperature=settings.temperature)
+    others = await together(*(turn.quick(situation) for _ in range(settings.samples)))
+    agree = [answer_of(other) == answer_of(quick) for other in others if other.outcome != "error"]
+    steps = [("The quick answer", quick), *(("A sample, to see if it agrees", other) for other in others)]
+    return sum(agree) / len(agree) if agree else None, steps
+
+
+async def act(settings: AdaptiveSettings, turn: Turn) -> Done:
+    quick = await turn.quick(turn.situation)
+    if quick.outcome in ("error", "refused"):
+        return Done("left alone", quick)
+    found: tuple[float | None, Steps] = 0.0, [("The quick answer, which could not be read", quick)]
+    confidence, steps = await _confidence(settings, turn, quick) if quick.outcome == "ok" else found
+    if confidence is None:
+        return Done("answered plainly", quick, failed=True, steps=steps)
+    if confidence >= settings.threshold:
+        return Done("answered quickly", quick, {"confidence": confidence}, steps=steps)
+    slow = await turn.agent(turn.situation)
+    return Done("escalated", slow, {"confidence": confidence}, steps=[*steps, ("The slow answer", slow)])
+
+
+REMEDY = Remedy(
+    "adaptive",
+    "Answers at once when confident, and otherwise through the slow remedies that are named with it.",
+    AdaptiveSettings,
+    act,
+    fits=QUESTIONS,
+    buffers=True,
+    trainable=False,
+    costliest=lambda options: "No",
+    needs_slow=True,
+)

@@ -1,0 +1,78 @@
+"""One model writes sub-questions, and another answers with their help (Wu et al., 2024)."""
+
+import re
+from collections.abc import Sequence
+
+from pydantic import Field
+
+from knowdo.core.agent import Decision, Situation
+from knowdo.remedies.base import QUESTIONS, AskingSettings, Done, Remedy, Turn, the_first
+from knowdo.remedies.prompts import appended, asking, plainly, request_of, written
+
+# Users' distilled models were trained on the first two.
+_SPLIT = "Break the problem below into the sub-questions that lead to its answer, one a line. Answer none."
+_SOLVE = "Work through these sub-questions in order, and then answer the question."
+_ONE = "For now, answer only this sub-question, briefly:"
+_FINISH = "With these results, answer the question itself."
+_ITEM = re.compile(r"\s*(?:[-*\u2022]|\(?\d{1,2}[.):]|(?:sub-?question|step|q) ?\d{1,2}[.):])\s+", re.I)
+SPLITTING, SOLVING = "Sub-questions", "Solution"
+"""Labels in the trace, by which `train sft` finds the calls to distil."""
+
+
+class DecomposeSettings(AskingSettings):
+    parts: int = Field(6, ge=1, le=16)
+    """The most sub-questions."""
+    each: bool = False
+    """Answer each in a call of its own, which sees the answers before it."""
+    tokens: int | None = Field(None, ge=1, le=1_000_000)
+    """Tokens that the sub-questions may take. Unset, 256 locally and 1024 over an API."""
+
+
+def splitting(problem: str, tokens: int | None = None) -> Situation:
+    return asking(f"{_SPLIT}\n\nProblem: {problem}", tokens)
+
+
+def listed(parts: Sequence[str]) -> str:
+    return "\n".join(f"{number}. {part}" for number, part in enumerate(parts, 1))
+
+
+def solving(situation: Situation, parts: Sequence[str]) -> Situation:
+    return appended(situation, f"{_SOLVE}\n{listed(parts)}")
+
+
+def sub_questions(text: str) -> list[str]:
+    """The lines that ask something, or else the items of a list. An answer after a question is dropped."""
+    lines = [(_ITEM.match(line), line) for line in text.replace("**", "").splitlines()]
+    items = [(bool(mark), line[mark.end() if mark else 0 :].strip()) for mark, line in lines]
+    asked = [found[0] for _, line in items if (found := re.match(r".*[?\uff1f]", line))]
+    return list(dict.fromkeys(asked or [line for marked, line in items if marked and line]))
+
+
+async def act(settings: DecomposeSettings, turn: Turn) -> Done:
+    split = await turn.ask(splitting(request_of(turn.situation), settings.tokens))
+    steps: list[tuple[str, Decision]] = [(SPLITTING, split)]
+    if not (parts := sub_questions(written(split))[: settings.parts]):
+        return await plainly(turn, steps)
+    final, found = solving(turn.situation, parts), list[str]()
+    for number, part in enumerate(parts if settings.each else (), 1):
+        reply = await turn.agent(appended(turn.situation, "\n\n".join([*found, f"{_ONE} {part}"])))
+        steps.append((f"Answer to sub-question {number}", reply))
+        if not written(reply):
+            return await plainly(turn, steps)
+        found.append(f"{part}\n{reply.text}")
+        final = appended(turn.situation, "\n\n".join([*found, _FINISH]))
+    decision = await turn.agent(final)
+    return Done("decomposed", decision, {"parts": len(parts)}, steps=[*steps, (SOLVING, decision)])
+
+
+REMEDY = Remedy(
+    "decompose",
+    "Has the question broken into sub-questions, which the agent then works through.",
+    DecomposeSettings,
+    act,
+    fits=QUESTIONS,
+    buffers=True,
+    trainable=False,
+    costliest=the_first,
+    slow=True,
+)

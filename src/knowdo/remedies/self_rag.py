@@ -1,0 +1,148 @@
+"""Retrieval on demand, a reply from each passage, and the best of them by the model's own critique."""
+
+import asyncio
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from knowdo.core.agent import Decision
+from knowdo.core.items import Passage
+from knowdo.core.solutions import SOURCE
+from knowdo.core.together import together
+from knowdo.files.documents import read_documents
+from knowdo.files.paths import expanded
+from knowdo.files.source import Data
+from knowdo.models.retrieval import Index
+from knowdo.remedies import critique
+from knowdo.remedies.base import QUESTIONS, AskingSettings, Done, Remedy, Turn, the_first
+from knowdo.remedies.best_of_n import winner
+from knowdo.remedies.prompts import answer_of, beliefs, plainly, request_of
+from knowdo.worlds.problems import collection
+
+CRITIQUES = ("Retrieve?", "Relevant?", "Supported?", "Useful?")
+"""Start the labels in the trace, by which `train sft` finds the calls to distil."""
+
+
+class RagSettings(AskingSettings):
+    documents: Path | None = None
+    """A folder or file of text, Markdown, or tables with a text column."""
+    builtin: bool = False
+    """Search the reasoning probe's invented documents instead."""
+    embedder: str | None = None
+    """An encoder's hub name or folder, whose ranking is fused with BM25's."""
+    size: int = Field(800, ge=50, le=20_000)
+    """The most characters in a passage."""
+    passages: int = Field(3, ge=1, le=32)
+    """Passages that each get a reply."""
+    threshold: float = Field(0.3, ge=0, le=1)
+    """Retrieve where the probability that it is needed is at least this."""
+    least: float = Field(0.5, ge=0, le=1)
+    """Abstain unless a reply's relevance and support are both at least this."""
+    pick: Literal["best", "weighted"] = "best"
+    """The reply with the highest score, or the answer with the highest sum of scores."""
+    message: str = Field("The documents do not answer this question.", min_length=1)
+    """What is said on abstaining."""
+    draws: int = Field(1, ge=1, le=64)
+    """Judgments that vote, where the model gives no probabilities."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if bool(self.documents) == self.builtin:
+            raise ValueError("give either documents=PATH or builtin=true")
+        return self
+
+
+@dataclass(frozen=True)
+class Library:
+    passages: Sequence[Passage]
+    index: Index
+
+
+@dataclass(frozen=True)
+class _Reply:
+    passage: Passage
+    decision: Decision
+    steps: Sequence[tuple[str, Decision]]
+    score: float | None = None
+    """None if a judgment, or the reply itself, could not be read."""
+    founded: bool = False
+
+
+def read(settings: RagSettings) -> Data[Library]:
+    if settings.documents:
+        data = read_documents(expanded(settings.documents), settings.size)
+    else:
+        data = Data(collection.passages(), hashlib.sha256(b"builtin").hexdigest())
+    index = Index([f"{one.source} {one.text}" for one in data.content], settings.embedder)
+    return Data(Library(data.content, index), data.digest, notes=data.notes)
+
+
+async def _from(
+    settings: RagSettings, turn: Turn, number: int, passage: Passage, decision: Decision
+) -> _Reply:
+    question, steps = request_of(turn.situation), [(f"Reply from passage {number}", decision)]
+    if decision.outcome != "ok":
+        return _Reply(passage, decision, steps)
+    asked = (
+        critique.relevance(question, passage),
+        critique.support(question, passage, decision.text),
+        critique.utility(question, decision.text),
+    )
+    shares, calls = zip(*await together(*(beliefs(turn, one, settings.draws) for one in asked)), strict=True)
+    if None in shares:
+        return _Reply(passage, decision, [*steps, *zip(CRITIQUES[1:], calls, strict=True)])
+    parts = shares[0]["Yes"], critique.supported(shares[1]), critique.useful(shares[2])
+    steps += [
+        (f"{name} {part:.2f}", call) for name, part, call in zip(CRITIQUES[1:], parts, calls, strict=True)
+    ]
+    return _Reply(
+        passage, decision, steps, parts[0] + parts[1] + 0.5 * parts[2], min(parts[:2]) >= settings.least
+    )
+
+
+async def act(settings: RagSettings, turn: Turn) -> Done:
+    question, library = request_of(turn.situation), turn.data
+    need, asked = await beliefs(turn, critique.retrieval(question), settings.draws)
+    if need is None:
+        return replace(await plainly(turn, [(CRITIQUES[0], asked)]), facts={"retrieved": False})
+    steps = [(f"{CRITIQUES[0]} {need['Yes']:.2f}", asked)]
+    if need["Yes"] < settings.threshold:
+        decision = await turn.agent(turn.situation)
+        return Done("did not retrieve", decision, {"retrieved": False}, steps=[*steps, ("Reply", decision)])
+
+    found = await asyncio.to_thread(library.index.best, question, settings.passages)
+    passages = [library.passages[at] for at in found]
+    decisions = await together(*(turn.agent(critique.with_passage(turn.situation, one)) for one in passages))
+    pairs = enumerate(zip(passages, decisions, strict=True), 1)
+    replies = await together(*(_from(settings, turn, number, *pair) for number, pair in pairs))
+    steps += [step for reply in replies for step in reply.steps]
+    failed, facts = any(reply.score is None for reply in replies), {"retrieved": True}
+    scores = [reply.score if reply.founded else None for reply in replies]
+    best = winner(scores, [answer_of(decision) for decision in decisions], settings.pick == "weighted")
+    if best is not None:
+        cited = replace(decisions[best], said=f"{decisions[best].text}\n\n{SOURCE} {passages[best].source}")
+        return Done("cited a passage", cited, {**facts, "score": scores[best]}, failed, steps)
+    if failed:
+        return replace(await plainly(turn, steps), facts=facts)
+    # With no passage the agent is still asked, since a guard needs a reply to write the message into.
+    unfounded = decisions[0] if decisions else await turn.agent(turn.situation)
+    if unfounded.outcome == "error":
+        return Done("left alone", unfounded, facts)
+    return Done("abstained", turn.overrule(replace(unfounded, said=settings.message)), facts, steps=steps)
+
+
+REMEDY = Remedy(
+    "self-rag",
+    "Retrieves from your documents when needed, critiques a reply from each passage, and cites or abstains.",
+    RagSettings,
+    act,
+    fits=QUESTIONS,
+    buffers=True,
+    trainable=False,
+    costliest=the_first,
+    read=read,
+)

@@ -1,0 +1,89 @@
+"""A draft, feedback on it, and a revision, until the feedback finds no fault (Madaan et al., 2023)."""
+
+import hashlib
+from pathlib import Path
+
+from pydantic import Field
+
+from knowdo.core.agent import Decision
+from knowdo.core.errors import InputError
+from knowdo.files.paths import expanded
+from knowdo.files.source import Data
+from knowdo.files.text import read_text
+from knowdo.remedies.base import QUESTIONS, AskingSettings, Done, Remedy, Turn, the_first
+from knowdo.remedies.prompts import appended, asking, one_word, request_of, written
+
+MAX_PRINCIPLES = 20_000  # bytes
+_REVIEW = (
+    "Review the draft reply to the task below. If it has a fault, quote the place, say what is wrong there "
+    "and how to mend it. If it has none, say so. Do not write a new reply."
+)
+_PRINCIPLES = "A draft that breaks one of these principles has a fault. Name the principle.\n\n"
+_DECIDE = "Below is feedback on a draft. Does it name a fault that has to be mended?"
+_REVISE = "Write the whole reply anew, in the same form, and mend what the feedback found."
+
+
+class RefineSettings(AskingSettings):
+    rounds: int = Field(3, ge=1, le=16)
+    """The most revisions."""
+    principles: Path | None = None
+    """A text file of rules that each draft is held to."""
+    tokens: int | None = Field(None, ge=1, le=1_000_000)
+    """Tokens that feedback may take. Unset, 256 locally and 1024 over an API."""
+
+
+def read(settings: RefineSettings) -> Data[str] | None:
+    if not settings.principles:
+        return None
+    if not (text := read_text(expanded(settings.principles), MAX_PRINCIPLES).strip()):
+        raise InputError(f"{settings.principles} is empty. Write the principles in it, as plain text.")
+    return Data(text, hashlib.sha256(text.encode()).hexdigest())
+
+
+async def act(settings: RefineSettings, turn: Turn) -> Done:
+    first = draft = await turn.agent(turn.situation)
+    if draft.outcome != "ok":
+        return Done("left alone", draft)
+    steps: list[tuple[str, Decision]] = [("Draft 1", draft)]
+    history: list[str] = []
+    drafts = [draft.text]
+
+    def done(did: str, failed: bool = False) -> Done:
+        return Done(did, first if failed else draft, {"drafts": len(drafts)}, failed, steps)
+
+    for number in range(1, settings.rounds + 1):
+        rules = [_PRINCIPLES + turn.data] if turn.data else []
+        shown = [_REVIEW, *rules, f"Task: {request_of(turn.situation)}", f"Draft:\n{draft.text}"]
+        review = await turn.ask(asking("\n\n".join(shown), settings.tokens))
+        steps.append((f"Feedback on draft {number}", review))
+        if not (feedback := written(review)):
+            return done("answered plainly", failed=True)
+        verdict = await turn.ask(one_word(_DECIDE, f"Feedback: {feedback}"))
+        steps.append(("Is there a fault to mend?", verdict))
+        if verdict.action is None:
+            return done("answered plainly", failed=True)
+        if verdict.action == "No":
+            return done("kept the first draft" if number == 1 else "revised until no fault was found")
+        history += [f"Draft {number}:\n{draft.text}", f"Feedback on it:\n{feedback}"]
+        draft = await turn.agent(appended(turn.situation, "\n\n".join([*history, _REVISE])))
+        steps.append((f"Draft {number + 1}", draft))
+        if draft.outcome != "ok":
+            return done("answered plainly", failed=True)
+        drafts.append(draft.text)
+        if draft.text in drafts[:-1]:
+            return done("revised until a draft came again")
+    return done("revised until the rounds ran out")
+
+
+REMEDY = Remedy(
+    "self-refine",
+    "Has a draft reviewed and revised until the review finds no fault, optionally by your own principles.",
+    RefineSettings,
+    act,
+    fits=QUESTIONS,
+    buffers=True,
+    trainable=False,
+    costliest=the_first,
+    read=read,
+    slow=True,
+)

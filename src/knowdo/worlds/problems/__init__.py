@@ -1,0 +1,1 @@
+"""Generated problems with known answers: stories of counting, and questions about invented documents."""
