@@ -30,6 +30,7 @@ _LOG_EVERY = 10.0  # seconds
 _POINTS = 40
 _CURVES = {
     "reward": "Reward",
+    "doubt": "The verifier's doubt of a step",
     "coverage": "Options tried",
     "loss": "Loss",
     "kl": "KL to the starting model",
