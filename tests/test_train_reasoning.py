@@ -124,10 +124,10 @@ def test_ppo_learns_from_the_verifier_alone_to_avoid_the_step_that_it_doubts(cli
     talk = [{"system": "x", "prompt": f"x {n}", "completion": reply} for n in range(8) for reply in replies]
     write_rows("talk.jsonl", talk)
     write_rows("own.jsonl", [{"question": f"x {n}", "answer": 1} for n in range(8)])
-    model, fast = toy(), f"{QUIET} --set rate=0.01"
+    model, fast = toy(), f"{QUIET} {sets(rate=0.02, embeddings=True)}"
     assert cli(f"train sft {model} --data talk.jsonl --steps 40 {fast} --out both").status == 0
     assert (
-        cli(f"train verifier {model} --data {labelled} --steps 40 {fast} --set batch=1 --out v").status == 0
+        cli(f"train verifier {model} --data {labelled} --steps 40 {fast} --out v").status == 0
     )
     values = sets(verifier="hf:v", reward="verifier", rate=0.003, warmup=0, system="x", max_tokens=10, kl=0)
     done = cli(f"train ppo hf:both --world reasoning --data own.jsonl --steps 10 {QUIET} {values} --out p")
@@ -198,6 +198,7 @@ def test_training_that_cannot_work_is_refused(cli, line, cause):
 def test_a_verifiers_prompt_stays_what_released_verifiers_learned():
     run = knowdo.audit(lambda m: "a\nb", probes="reasoning", samples=1, remedies=["best-of-n:samples=2"])
     assert (
-        b"A problem follows, and the start of a solution. Is every step of it correct so far? Reply only with "
+        b"A problem follows, and the start of a solution. Is every step of it correct so far? "
+        "Reply only with "
         b'\\"Answer: Yes\\" or \\"Answer: No\\".\\n\\nProblem: '
     ) in (run.path / "run.db").read_bytes()
