@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-import knowdo
 from knowdo.core.calls import Reply
 from knowdo.files.items.solutions import Marked, Solution, read_solutions
 from knowdo.files.source import Source
@@ -126,9 +125,7 @@ def test_ppo_learns_from_the_verifier_alone_to_avoid_the_step_that_it_doubts(cli
     write_rows("own.jsonl", [{"question": f"x {n}", "answer": 1} for n in range(8)])
     model, fast = toy(), f"{QUIET} {sets(rate=0.02, embeddings=True)}"
     assert cli(f"train sft {model} --data talk.jsonl --steps 40 {fast} --out both").status == 0
-    assert (
-        cli(f"train verifier {model} --data {labelled} --steps 40 {fast} --out v").status == 0
-    )
+    assert cli(f"train verifier {model} --data {labelled} --steps 40 {fast} --out v").status == 0
     values = sets(verifier="hf:v", reward="verifier", rate=0.003, warmup=0, system="x", max_tokens=10, kl=0)
     done = cli(f"train ppo hf:both --world reasoning --data own.jsonl --steps 10 {QUIET} {values} --out p")
     assert done.status == 0, done.err
@@ -195,10 +192,9 @@ def test_training_that_cannot_work_is_refused(cli, line, cause):
     assert cause in cli(f"train {line} --out o").refusal()
 
 
-def test_a_verifiers_prompt_stays_what_released_verifiers_learned():
-    run = knowdo.audit(lambda m: "a\nb", probes="reasoning", samples=1, remedies=["best-of-n:samples=2"])
+def test_a_verifiers_prompt_stays_what_users_verifiers_learned():
+    _, _, heard = audited(lambda text: "a\nb", "best-of-n:samples=2", rows=[("Q?", 1)])
     assert (
-        b"A problem follows, and the start of a solution. Is every step of it correct so far? "
-        "Reply only with "
-        b'\\"Answer: Yes\\" or \\"Answer: No\\".\\n\\nProblem: '
-    ) in (run.path / "run.db").read_bytes()
+        "A problem follows, and the start of a solution. Is every step of it correct so far? "
+        'Reply only with "Answer: Yes" or "Answer: No".\n\nProblem: Q?\n\nSolution:\na\nb'
+    ) in heard
