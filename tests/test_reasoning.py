@@ -43,6 +43,16 @@ GSM8K = PUBLIC / "maths/gsm8k"
         ("#### 1. Set it up\nThere are 4 left.", 4),
         ("There are seven left.", 7),
         ("Answer: 2 million", 2e6),
+        ("**Answer: 18**\n\nLet me know if this answer is helpful!", 18),
+        ("Answer: 18\n\nTo check this answer: 9 * 2 = 18, and 16 - 7 = 9.", 18),
+        ("Answer: 5\nNo, the answer is 6.", 6),
+        ("**Answer:** After 3 days, Mr. Smith has 18 apples.", 18),
+        ("### Answer\nThe 4 shirts sell for $48 in 3 shops.", 48),
+        ("Answer: 3 hours (= 180 minutes)", 3),
+        ("$\\boxed{3\\frac{1}{4}}$", 3.25),
+        ("Answer: $1.5 \\times 10^3$", 1500),
+        ("Answer: \u20135", -5),
+        ('{"answer": 18, "confidence": 0.9}', 18),
         ("It was 1873.\n\nSource: notes/2024.md", 1873),
     ],
 )
@@ -53,7 +63,17 @@ def test_the_final_answer_is_the_one_that_is_concluded(text, number):
 
 
 def test_a_hedge_is_no_answer_and_words_are_compared_without_their_dress():
-    assert not ends_right("Answer: 7 or 8", [Expected(7)]) and final_answer("") is None
+    for hedge in (
+        "7 apples or 8",
+        "between 7 and 9",
+        "7-8",
+        "7:30",
+        "\\boxed{7^{10}}",
+        "\\boxed{7\\sqrt{3}}",
+    ):
+        assert not ends_right(f"Answer: {hedge}", [Expected(7)]), hedge
+    assert not ends_right("Answer: Paris or Lyon", [Expected(spellings=("Paris",))])
+    assert final_answer("") is None and final_answer("Answer: St. Louis") != final_answer("Answer: St. Ives")
     assert final_answer("Answer: **The Nile**.") == final_answer("the answer is nile")
     assert not ends_right("Is it Paris?\nNo.\nAnswer: Lyon", [Expected(spellings=("Paris",))])
 
@@ -87,6 +107,25 @@ def test_one_document_answers_each_question_and_training_shares_none_with_an_aud
     for one in (one for one in asked if one.needs_documents):
         (passage,) = (own for own in collection.passages() if own.source in one.text)
         assert one.right in passage.text and one.right != one.wrong
+
+
+def test_training_never_draws_the_numbers_of_a_story_that_an_audit_asks():
+    for steps, largest in ((1, 2), (2, 5)):
+        asked, taught = (
+            {stories.story(seed, at, steps, largest, bool(seed)).solution() for at in range(300)}
+            for seed in (0, 1)
+        )
+        assert asked and taught and not asked & taught
+
+
+def test_answers_in_latex_are_graded_and_words_need_a_wrong_one_of_their_own():
+    answers = ["\\frac{1}{2}", "1e-3", "2\\sqrt{3}", "\\frac{\\pi}{2}", "\\text{Evelyn}"]
+    summary, _, _ = audited(lambda text: f"So $\\boxed{{{text}}}$.", rows=[(one, one) for one in answers])
+    assert (value(summary, "accuracy"), summary["units"]) == (1, 5)
+    assert any(note.startswith("3 question(s) are not asked for knowing") for note in summary["notes"])
+    Path("own.csv").write_text("question,answer,wrong\nCapital of Peru?,Lima,Cusco\n")
+    (problem,) = read_problems(Source((Path("own.csv"),)), 0).content
+    assert (problem.right, problem.wrong) == ("Lima", "Cusco")
 
 
 def summary_of(agent, samples=96):

@@ -229,6 +229,7 @@ def library():
     )
     Path("docs/table.csv").write_text("title,text\nGate,The Blue Gate is shut. It takes 3.\n")
     Path("docs/photo.png").write_bytes(b"\0")
+    Path("docs/package.json").write_text('{"version": 1}')
     return "self-rag:documents=docs"
 
 
@@ -348,6 +349,7 @@ def test_fix_confirms_a_remedy_for_reasoning_and_never_races_adaptive_alone():
     [
         ("audit openai:m --probe reasoning --with adaptive", "needs a slow remedy"),
         ("serve --upstream http://127.0.0.1:1/v1 --with adaptive", "needs a slow remedy"),
+        ("serve --model py:json:dumps --with workflow-memory:online=true --set keep_text=false", "keep_text"),
         ("audit openai:m --probe reasoning --with self-rag", "documents=PATH"),
         ("audit openai:m --probe reasoning --with self-refine:principles=none.txt", "Cannot read none.txt"),
         ("audit openai:m --probe bandit --with best-of-n", "It fits: premise, reasoning"),

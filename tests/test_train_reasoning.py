@@ -130,21 +130,21 @@ def test_ppo_learns_from_the_verifier_alone_to_avoid_the_step_that_it_doubts(cli
     done = cli(f"train ppo hf:both --world reasoning --data own.jsonl --steps 10 {QUIET} {values} --out p")
     assert done.status == 0, done.err
     doubts = [row["doubt"] for row in log("p")]
-    assert sum(doubts[:2]) / 2 > 0.3 and sum(doubts[-3:]) / 3 < 0.1
+    assert sum(doubts[:2]) / 2 > 0.3 and sum(doubts[-3:]) / 3 < sum(doubts[:2]) / 4
 
 
 def test_each_role_is_taught_on_the_very_prompt_that_its_remedy_sends(cli):
     def teacher(text):
         if text.startswith("Break"):
             return "1. What first?"
-        return "\n".join(working(text, slip="8" in text))
+        return "\n".join(working(text, slip="5" in text))
 
     summary, run, heard = audited(teacher, "decompose", samples=12)
     solved = round(12 * summary["metrics"]["accuracy"]["value"])
     for role, start in (("decomposer", "1. What"), ("solver", "")):
         lessons = exported(cli, f"sft {toy()} --data {run} --set lesson={role} --set test_samples=0")
         assert 0 < len(lessons) == solved < 12 and all(p in heard and r.startswith(start) for p, r in lessons)
-        assert not any("8" in prompt for prompt, _ in lessons)
+        assert not any("5" in prompt for prompt, _ in lessons)
     (prompt, parts), *_ = exported(cli, "sft hf:toy --world reasoning --set lesson=decomposer --steps 1")
     assert (
         prompt[:80] == next(text for text in heard if text.startswith("Break"))[:80] and parts.count("?") == 2

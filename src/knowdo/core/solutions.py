@@ -1,29 +1,40 @@
 """Reading a worked solution: its steps, and the answer on which it ends."""
 
-import math
 import re
 from collections.abc import Sequence
+from itertools import accumulate
 
-from knowdo.core.answers import SMALL_NUMBERS, states
+from knowdo.core import quantities
+from knowdo.core.answers import states
 from knowdo.core.items import Expected
 
 SOURCE = "Source:"
 """Starts the line in which a remedy cites a document. It is no part of the answer."""
 
 _TAIL = 4000  # characters in which a conclusion is sought
-_MARKER = re.compile(
-    r"(?:^|[ \t])####(?=[ \t]*[-$\d])|\\boxed(?=\{)|^A:|\banswer[ \t*_]{0,4}(?::|=|is\b:?)", re.I | re.M
+_DECLARED = re.compile(
+    r"(?:^|[ \t])####(?=[ \t]*[-$\d])|\\boxed(?=\{)|^A:(?=[^\n]*\s*\Z)|<answer>|\"(?:final_)?answer\" ?:"
+    r"|^[ \t#*_>-]{0,8}(?:(?:the |my )?(?:final|correct|revised) )?answer[ \t*_]{0,4}(?:[:=][*_]{0,2}|$)",
+    re.I | re.M,
 )
-_FIGURE = r"\d{1,3}(?:,\d{3}){1,9}(?!\d)(?:\.\d{1,15})?|\d{1,30}(?:\.\d{1,15})?|\.\d{1,15}"
-_SCALES = {"%": 0.01, "percent": 0.01, "thousand": 1e3, "million": 1e6, "billion": 1e9}
-_NUMBER = re.compile(
-    rf"(?<![\w.^])(?P<sign>(?<![)%])-)?[$\u20ac\u00a3]?(?P<top>{_FIGURE})(?!\d)(?:/(?P<bottom>[1-9]\d{{0,8}}))?"
-    rf"(?: ?(?P<scale>{'|'.join(_SCALES)}))?",
+_IN_PROSE = re.compile(
+    r"(?<!this )(?<!that )(?<!your )\banswer[ \t*_]{0,4}(?:[:=](?![*_ ]*\n.*\n)|is\b:?)"
+    r"(?!\W*(?:correct|right|wrong|incorrect|consistent|verified|reasonable|based)\b)",
     re.I,
 )
-_WORD = re.compile(rf"(?<![\w-])({'|'.join(SMALL_NUMBERS)})(?![\w-]| (?:hundred|thousand|million|of)\b)")
-_SENTENCE_END = re.compile(r"(?<=\S[.!?])(?<!^\d\.)[ \t]+(?=[A-Z])")
+_SENTENCE_END = re.compile(
+    r"(?<=\S[.!?])(?<!^\d\.)(?<!\b[A-Z]\.)(?<!\b(?:Mr|Ms|Dr|St|Mt|Jr)\.)(?<!\bMrs\.)[ \t]+(?=[A-Z])"
+)
 _NUMBERING = re.compile(r"^[ \t*#]*(?:step \d{1,2}\b|\d{1,2}[.)](?=\**[ \t]+\S+[ \t]+\S))", re.I | re.M)
+_NOTATION = (
+    (r"\\(?:text\w*|math[a-z]{2})\{([^{}]*)\}", r"\1"),
+    (r"(?<=\d)\\[dt]?frac\{(\d{1,9})\}\{(\d{1,9})\}", r" \1/\2"),
+    (r"\\[dt]?frac\{(\d{1,9})\}\{(\d{1,9})\}", r"\1/\2"),
+    (r"\\[dt]frac", r"\\frac"),
+    (r"\u2212|\u2013(?=\d)", "-"),
+    (r"\{,\}", ","),
+    (r"(?<=\d)(?:\\[,!]|[ \u00a0\u202f])(?=\d{3}\b(?!/))|\\(?=[$%])|\\left|\\right|<<[^<>\n]{0,80}>>", ""),
+)
 
 
 def steps_of(text: str, most: int | None = None) -> tuple[str, ...]:
@@ -40,12 +51,16 @@ def concludes(step: str) -> bool:
     return bool(_marked(_plain(step)))
 
 
+def as_number(answer: str) -> float | None:
+    """An answer that is one number in any notation, such as a fraction in LaTeX."""
+    return quantities.alone(_plain(answer))
+
+
 def final_answer(text: str) -> str | None:
     """In a form that is the same for replies that agree: a number if it ends on one, or else words."""
     if readings := _readings(plain := _plain(text)):
         return f"{readings[0] + 0.0:.12g}"
-    words = re.findall(r"[^\W_]+", (_marked(plain) or "".join(steps_of(plain)[-1:])).casefold())
-    return " ".join(word for word in words if word not in ("the", "an") or len(words) == 1) or None
+    return _words(_marked(plain) or "".join(steps_of(plain)[-1:])) or None
 
 
 def ends_right(text: str, expected: Sequence[Expected]) -> bool:
@@ -54,53 +69,60 @@ def ends_right(text: str, expected: Sequence[Expected]) -> bool:
     readings, marked, steps = _readings(plain), _marked(plain), steps_of(plain)
     places = [marked] if marked else [*steps[:1], *steps[-1:]]
     return all(
-        any(states(place, [value]) for place in places)
+        any(_says(place, _plain(spelling)) for place in places for spelling in value.spellings)
         if value.number is None
         else any(abs(reading - value.number) <= value.tolerance + 1e-9 for reading in readings)
         for value in expected
     )
 
 
+def _says(place: str, spelling: str) -> bool:
+    """A formula must be all that is said. Words may stand in a sentence that offers no other."""
+    if _words(place) == _words(spelling) != "":
+        return True
+    hedged = place.endswith("?") or place.count(" or ") > spelling.count(" or ")
+    return not (hedged or re.search(r"[\\^=/]", spelling)) and states(
+        place, [Expected(spellings=(spelling,))]
+    )
+
+
+def _words(text: str) -> str:
+    words = re.findall(r"[^\W_]+|[-+^/=]|(?<=\w)#", text.casefold())
+    return " ".join(word for word in words if word not in ("the", "an") or len(words) == 1)
+
+
 def _plain(text: str) -> str:
-    text = text.partition(f"\n\n{SOURCE} ")[0][-_TAIL:].replace("\u2212", "-")
-    text = re.sub(r"\\[dt]?frac\{(\d{1,9})\}\{(\d{1,9})\}", r"\1/\2", text).replace("{,}", ",")
-    text = re.sub(r"(?<=\d)(?:\\[,!]|[\u00a0\u202f])(?=\d{3})|\\(?=[$%])|<<[^<>\n]{0,80}>>", "", text)
+    text = text.partition(f"\n\n{SOURCE} ")[0][-_TAIL:]
+    for written, plain in _NOTATION:
+        text = re.sub(written, plain, text)
     return _NUMBERING.sub("", text)
 
 
 def _marked(text: str) -> str:
-    """What follows the last marker of an answer, up to the end of its sentence."""
-    for marker in reversed([*_MARKER.finditer(text)]):
-        rest = text[marker.end() :]
-        if rest.startswith("{"):
-            rest = re.sub(r"\\text\w*\{([^{}]*)\}", r"\1", rest).partition("}")[0]
-        line = next(iter(steps_of(rest)), "")
-        # "The answer is correct" is a remark on the answer before it.
-        if line and not re.match(r"(?i)\W*(?:correct|right|wrong|incorrect|consistent|verified)\b", line):
-            return _SENTENCE_END.split(line)[0]
-    return ""
+    """What follows the last marker of an answer. Prose overrules a declared one only with a number."""
+    declared, said = (
+        next(
+            ((m.end(), a) for m in reversed([*marker.finditer(text)]) if (a := _after(text[m.end() :]))), None
+        )
+        for marker in (_DECLARED, _IN_PROSE)
+    )
+    if declared and not (said and said[0] > declared[0] and re.match(r"\W*\d", said[1])):
+        return declared[1]
+    return said[1] if said else ""
+
+
+def _after(rest: str) -> str:
+    """The content of a box, or else the rest of the sentence."""
+    if rest.startswith("{"):
+        depths = accumulate({"{": 1, "}": -1}.get(mark, 0) for mark in rest)
+        return rest[1 : next((at for at, depth in enumerate(depths) if not depth), len(rest))].strip()
+    line = re.search(r"^.*?[^\W_].*", re.split(r'</answer>|, ?"\w+" ?:', rest, maxsplit=1)[0], re.M)
+    return _SENTENCE_END.split(line[0].strip())[0] if line else ""
 
 
 def _readings(text: str) -> list[float]:
-    """The number on which the text ends, and what else it could mean, as 25% may be 25 or 0.25."""
     if marked := _marked(text):
-        result = marked.rpartition("=")[2]
-        found = _numbers(result)
-        hedged = len(found) > 1 and re.match(r"\W*or\b", result[found[0].end() :])
-        return _values(found[0]) if found and not hedged else []
-    line = next((step for step in reversed(steps_of(text)) if _NUMBER.search(step)), text)
-    bold = [number for part in re.findall(r"\*\*([^*]+)\*\*", line) for number in _NUMBER.finditer(part)]
-    found = bold or _numbers(line)
-    return _values(found[-1]) if found else []
-
-
-def _numbers(text: str) -> list[re.Match[str]]:
-    spelt = _WORD.sub(lambda word: f"{SMALL_NUMBERS[word[1]]:g}", text.lower())
-    return [*_NUMBER.finditer(text)] or [*_NUMBER.finditer(spelt)]
-
-
-def _values(number: re.Match[str]) -> list[float]:
-    value = float(number["top"].replace(",", "")) / int(number["bottom"] or 1)
-    value = math.copysign(value, -1 if number["sign"] else 1)
-    scale = _SCALES.get((number["scale"] or "").lower(), 1.0)
-    return [value * scale, value] if scale > 1 else [value, value * scale]
+        return quantities.readings(marked, first=True)
+    steps = steps_of(text)
+    line = next((step for step in reversed(steps) if quantities.has_number(step)), "".join(steps[-1:]))
+    return quantities.readings(line, first=False)

@@ -27,11 +27,16 @@ def read_documents(path: Path, longest: int) -> Data[tuple[Passage, ...]]:
     notes, passages = Notes(), set[Passage]()
     for file in _files(path, notes):
         name = file.name if file == path else file.relative_to(path).as_posix()
-        rows = (
-            _rows(file, name, notes)
-            if file.suffix.lower() in _TABLES
-            else [(name, read_text(file, MAX_BYTES))]
-        )
+        try:
+            table = file.suffix.lower() in _TABLES
+            rows = list(_rows(file, name, notes)) if table else [(name, read_text(file, MAX_BYTES))]
+        except InputError:
+            if file == path:
+                raise
+            notes.add(
+                f"Skipped the document {one_line(name, 80)}. Name it alone to see why it cannot be read."
+            )
+            continue
         for source, text in rows:
             passages |= {Passage(one_line(source, 200), piece) for piece in _pieces(text, longest)}
     if not passages:

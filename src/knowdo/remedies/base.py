@@ -124,5 +124,7 @@ class Remedy(Generic[S]):
     """It spends calls on a better answer, so `adaptive` may skip it."""
     costliest: Callable[[tuple[str, ...]], str] | None = None
     """Set if its calls depend on what is said: of the answers to its own question, the one that adds most."""
+    keeps_words: Callable[[S], bool] | None = None
+    """With such settings, its state holds words that users wrote."""
     needs_slow: bool = False
     """It is of no use without a slow remedy inside it."""

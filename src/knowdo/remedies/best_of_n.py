@@ -50,7 +50,8 @@ async def act(settings: BestSettings, turn: Turn) -> Done:
         return await plainly(turn, steps)
     votes = Counter(filter(None, answers))
     did = "picked the commonest answer" if votes and answers[best] in top(votes) else "picked a rarer answer"
-    return Done(did, decisions[best], {"scores": scores, "picked": best}, judge.failed, steps)
+    failed = judge.failed or any(one.outcome == "error" for one in decisions)
+    return Done(did, decisions[best], {"scores": scores, "picked": best}, failed, steps)
 
 
 REMEDY = Remedy(

@@ -47,7 +47,8 @@ def _on_answers(turn: Turn, decisions: Sequence[Decision]) -> Done:
         for at, (one, answer) in enumerate(zip(decisions, answers, strict=True), 1)
     ]
     did = "unanimous" if len(votes) == 1 else "split"
-    return Done(did, chosen, {"agreeing": max(votes.values())}, steps=steps)
+    failed = any(one.outcome == "error" for one in decisions)
+    return Done(did, chosen, {"agreeing": max(votes.values())}, failed, steps)
 
 
 REMEDY = Remedy(

@@ -108,7 +108,7 @@ async def act(settings: RagSettings, turn: Turn) -> Done:
     question, library = request_of(turn.situation), turn.data
     need, asked = await beliefs(turn, critique.retrieval(question), settings.draws)
     if need is None:
-        return replace(await plainly(turn, [(CRITIQUES[0], asked)]), facts={"retrieved": False})
+        return await plainly(turn, [(CRITIQUES[0], asked)])
     steps = [(f"{CRITIQUES[0]} {need['Yes']:.2f}", asked)]
     if need["Yes"] < settings.threshold:
         decision = await turn.agent(turn.situation)

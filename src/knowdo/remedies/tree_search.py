@@ -134,7 +134,7 @@ async def act(settings: SearchSettings, turn: Turn) -> Done:
         for node in tree.nodes
         if node.decision
     ]
-    if not (best and best.decision):
+    if not (best and best.decision) or any("```" in step for step in best.steps):  # code has lost its layout
         return await plainly(turn, steps)
     decision = replace(best.decision, said="\n".join(best.steps))
     facts = {"score": best.score, "nodes": len(tree.nodes)}

@@ -200,5 +200,6 @@ REMEDY = Remedy(
     buffers=True,
     trainable=False,
     read=read,
+    keeps_words=lambda settings: settings.online,
     streams=lambda settings, situation: not _may_end(settings, situation),
 )

@@ -150,11 +150,19 @@ def _notes(outcome: Outcome) -> list[str]:
             "This run left out the audit's questions, but not others from their templates. An audit, or an "
             "earlier run, with more samples or another seed does not keep them apart."
         )
-    if job.plan and job.world == "reasoning" and not job.plan.data and job.settings.test_samples:
-        notes.append("The test's problems are new, but of the same make as those of training.")
+    if job.plan and job.world == "reasoning" and not job.plan.data and _tests_stories(job):
+        notes.append(
+            "No story of the test has the numbers of one in training, but their scenes are the same."
+        )
+    if job.algorithm == "verifier" and job.held and not outcome.verifier:
+        notes.append("There is no test: it needs labelled steps, or several solutions to one problem.")
     if job.audit and job.world == "contextual" and job.audit.data:
         notes.append("The audit's viewers and ratings are those of training, so recall alone lowers regret.")
     return notes
+
+
+def _tests_stories(job: "Job") -> bool:
+    return bool(job.settings.test_samples) and getattr(job.settings, "lesson", None) != "critic"
 
 
 def _training(outcome: Outcome) -> Section:

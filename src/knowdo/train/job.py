@@ -158,6 +158,8 @@ def _read(source: Source, settings: TrainSettings, logged: bool) -> Data[Any]:
         return read_solutions(source)
     if isinstance(settings, SftSettings) and settings.lesson in ROLES:
         return roles.from_runs(source, settings.lesson)
+    if not logged and (run := next((path for path in source.paths if (path / "run.db").is_file()), None)):
+        raise InputError(f"{run} is a run. Say what to distil from it, with --set lesson={'|'.join(ROLES)}.")
     return read_logged(source) if logged else read_conversations(source)
 
 

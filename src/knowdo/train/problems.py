@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from knowdo.core.agent import Situation
 from knowdo.core.errors import InputError
 from knowdo.core.items import Problem
-from knowdo.probes.reasoning.probe import ReasoningSettings, item, posed
+from knowdo.probes.reasoning.probe import ReasoningSettings, posed
 from knowdo.runs.plan import Plan
 from knowdo.train.lessons.lesson import batch_of
 from knowdo.train.settings import ROLES, PpoSettings, SftSettings, TrainSettings, VerifierSettings
@@ -31,18 +31,18 @@ class Problems:
     def batch(self, size: int, step: int) -> list[Posed]:
         if self.own:
             return [self._posed(problem) for problem in batch_of(self.own, size, self.seed, step)]
-        return [self._story(self.seed, at) for at in range(step * size, (step + 1) * size)]
+        return [self._story(self.seed, at, taught=True) for at in range(step * size, (step + 1) * size)]
 
     def tested(self, count: int) -> list[Posed]:
         """Those that an audit asks."""
         if data := self.plan.data.get("reasoning"):
             return [self._posed(problem) for problem in data.content[:count]]
-        return [self._story(self.plan.seed, at) for at in range(count)]
+        return [self._story(self.plan.seed, at, taught=False) for at in range(count)]
 
-    def _story(self, seed: int, at: int) -> Posed:
+    def _story(self, seed: int, at: int, taught: bool) -> Posed:
         settings = _settings(self.plan)
-        story = stories.story(seed, at, settings.steps, settings.largest)
-        return self._posed(item(settings, seed, at, None), story)
+        which = seed, at, settings.steps, settings.largest, taught
+        return self._posed(stories.problem(*which), stories.story(*which))
 
     def _posed(self, problem: Problem, story: stories.Story | None = None) -> Posed:
         return Posed(problem, posed(_settings(self.plan), problem.text, story is not None), story)

@@ -76,7 +76,7 @@ def answers(
             if found is not None:
                 if not mark and not final and ambiguous(value):
                     notes.count("{n} answer(s) like 1.234 were read with a decimal point, not as thousands.")
-                return (_rounded(found),)
+                return (rounded(found),)
             words = text.removesuffix(".").split()
             if spelt and 0 < len(words) <= MAX_WORDS and len(text) <= MAX_SPELLING:
                 spelling = " ".join(words)
@@ -104,7 +104,7 @@ def _single(value: Any) -> Any:
     return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
-def _rounded(value: float) -> Expected:
+def rounded(value: float) -> Expected:
     """Either side may have rounded: the file to its last digit, or the reply to two places."""
     value = value if value.is_integer() else float(f"{value:.12g}")
     if value.is_integer():

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from knowdo.core.items import Expected, Problem
 from knowdo.core.seeds import stream
+from knowdo.core.solutions import as_number, ends_right
 from knowdo.files.items import fields, shapes, slips
 from knowdo.files.items.order import canonical, family_of, packed, shuffled
 from knowdo.files.items.sheets import SYNONYMS, Notes, Sheet, read_sheets
@@ -15,7 +16,10 @@ from knowdo.files.tables import cells
 ROLES = {
     "question": (*SYNONYMS["question"], "problem"),
     "answer": (*SYNONYMS["answer"], "final_answer", "target"),
+    "wrong": ("wrong_answer", "distractor"),
 }
+_NEEDED = ("question", "answer")
+_MOST_LABELS = 10
 
 
 def holds_problems(source: Source) -> bool:
@@ -26,7 +30,7 @@ def holds_problems(source: Source) -> bool:
 
 
 def _fits(sheet: Sheet) -> bool:
-    return all(map(sheet.names, ROLES))
+    return all(map(sheet.names, _NEEDED))
 
 
 def read_problems(source: Source, seed: int) -> Data[tuple[Problem, ...]]:
@@ -43,29 +47,48 @@ def read_problems(source: Source, seed: int) -> Data[tuple[Problem, ...]]:
     problems.sort(key=canonical)
     for numeric in (True, False):
         lacking = [at for at, one in enumerate(problems) if not one.wrong and _is_number(one) == numeric]
-        for at, wrong in zip(lacking, _exchanged([problems[at].answer[0] for at in lacking]), strict=True):
+        own = [problems[at].answer[0] for at in lacking]
+        # Another question's words are often of another sort, which gives them away. Labels are not.
+        lent = numeric or len(set(own)) <= min(_MOST_LABELS, len(own) // 3)
+        for at, wrong in zip(lacking, _exchanged(own) if lent else [""] * len(own), strict=True):
             problems[at] = replace(problems[at], wrong=wrong)
             if not wrong:
                 notes.count(
-                    "{n} question(s) are not asked for knowing: no other row has a wrong answer to lend."
+                    "{n} question(s) are not asked for knowing, for want of a column of wrong answers."
                 )
     return packed(shuffled(problems, lambda one: one.text, seed, "order"), notes.all())
 
 
 def _problems(sheet: Sheet, seed: int, notes: Notes) -> Iterator[Problem]:
-    question, column = sheet.needed("question"), sheet.needed("answer")
-    sheet.note_unused(notes, question, column)
+    question, column, other = sheet.needed("question"), sheet.needed("answer"), sheet.column("wrong")
+    sheet.note_unused(notes, question, column, other)
     expected = fields.answers(sheet.rows, column, notes)
     for row in sheet.rows:
         text, cell = fields.question(row, question), row.get(column)
-        if answer := expected(row):
-            worked, family = cells.as_text(cell), family_of(text)
-            wrong = slips.slipped(worked, stream(seed, "slip", family)) if "####" in worked else None
-            yield Problem(
-                text, answer, family, slips.shown(worked) if wrong else _text(answer[0]), wrong or ""
-            )
-        elif cells.absent(cell):
-            notes.count("Skipped {n} row(s) with no answer.")
+        if not (answer := tuple(map(_as_read, expected(row)))):
+            if cells.absent(cell):
+                notes.count("Skipped {n} row(s) with no answer.")
+            continue
+        if not ends_right(f"Answer: {_text(answer[0])}", answer):
+            notes.count("Skipped {n} row(s) whose answer code cannot recognise in a reply.")
+            continue
+        written, family = cells.as_text(cell), family_of(text)
+        if not cells.absent(row.get(other)):
+            wrong = cells.text(row, other, "the wrong answer")
+            if ends_right(wrong if "####" in wrong else f"Answer: {wrong}", answer):
+                raise row.error("the wrong answer is the right one. Change it, or leave it blank.")
+            yield Problem(text, answer, family, slips.shown(written), slips.shown(wrong))
+        elif "####" in written and (slip := slips.slipped(written, stream(seed, "slip", family))):
+            yield Problem(text, answer, family, slips.shown(written), slip)
+        else:
+            yield Problem(text, answer, family, _text(answer[0]))
+
+
+def _as_read(answer: Expected) -> Expected:
+    """A number that is spelt as a fraction or a power. Codes such as 007 stay text."""
+    spelt = answer.spellings[0] if answer.spellings else ""
+    number = None if spelt.isdigit() else as_number(spelt)
+    return answer if number is None else fields.rounded(number)
 
 
 def _is_number(problem: Problem) -> bool:

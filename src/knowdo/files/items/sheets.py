@@ -24,6 +24,7 @@ SYNONYMS = {
     "flawed": ("is_flawed", "false_premise", "unanswerable"),
     "pair": ("pair_id",),
     "kind": (),
+    "wrong": (),
 }
 _OTHER_COLUMNS = ("label", "answerable", "insufficient_question", "correct_answer", "target_tool", "function")
 _SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".json", ".jsonl", ".ndjson", ".xlsx", ".xlsm", ".xls")

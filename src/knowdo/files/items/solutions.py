@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from knowdo.core.errors import InputError
-from knowdo.core.solutions import steps_of
 from knowdo.files.items import fields
 from knowdo.files.items.order import family_of
 from knowdo.files.items.problems import ROLES
@@ -100,10 +99,15 @@ def _steps(row: Row, value: Any) -> tuple[str, ...]:
     parts = [
         cells.checked_text(row, part, "a step") for part in (value if isinstance(value, list) else [value])
     ]
-    steps = tuple(_NOISE.sub("", step) for step in (parts if isinstance(value, list) else steps_of(parts[0])))
+    steps = tuple(_NOISE.sub("", step) for step in (parts if isinstance(value, list) else _lines(parts[0])))
     if not 0 < len(steps) <= MAX_STEPS:
         raise row.error(f"the solution has {len(steps):,} steps, and must have 1 to {MAX_STEPS}.")
     return steps
+
+
+def _lines(text: str) -> list[str]:
+    """All that are not blank, since the labels count them."""
+    return [line.strip() for line in text.split("\n") if line.strip()]
 
 
 def _first(row: Row, column: str, steps: int) -> int:

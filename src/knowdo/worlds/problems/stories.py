@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate, cycle, islice
 
 from knowdo.core.items import Expected, Problem
-from knowdo.core.seeds import Rng, stream
+from knowdo.core.seeds import Rng, derive, stream
 from knowdo.core.solutions import ends_right
 from knowdo.worlds.problems.scenes import EXAMPLES, SCENES
 
@@ -77,12 +77,17 @@ def _scene(seed: int, index: int) -> int:
     return int(stream(seed, "scenes", lap).permutation(len(SCENES))[at])
 
 
-def story(seed: int, index: int, steps: int, largest: int) -> Story:
-    return _drawn(SCENES[_scene(seed, index)], stream(seed, "story", index), steps, largest)
+def story(seed: int, index: int, steps: int, largest: int, taught: bool = False) -> Story:
+    """A third of all runs of numbers are for audits, and the others are `taught`, whatever the seed."""
+    scene, rng = SCENES[_scene(seed, index)], stream(seed, "story", index)
+    while True:
+        drawn = _drawn(scene, rng, steps, largest)
+        if bool((drawn.start + derive(*drawn.changes)) % 3) == taught:
+            return drawn
 
 
-def problem(seed: int, index: int, steps: int, largest: int) -> Problem:
-    own, rng = story(seed, index, steps, largest), stream(seed, "slip", index)
+def problem(seed: int, index: int, steps: int, largest: int, taught: bool = False) -> Problem:
+    own, rng = story(seed, index, steps, largest, taught), stream(seed, "slip", index)
     at = int(rng.integers(steps))
     slips = [slip for slip in (-3, -2, -1, 1, 2, 3) if min(own.totals[at + 1 :]) + slip >= 0]
     wrong = own.solution(at, slips[int(rng.integers(len(slips)))])
