@@ -71,7 +71,7 @@ def main() -> None:
             MODEL, probes="reasoning", remedies=stack.split(" + "), progress=True, **given
         ).path
 
-    vote, drawn = f"self-consistency:samples={VOTES}", options.votes or options.samples
+    vote, drawn = f"self-consistency:samples={VOTES},temperature=0.7", options.votes or options.samples
     _, samples = read(audited(vote, drawn))
     units = range(options.samples)
     problems = [item(ReasoningSettings(), options.seed, unit, None) for unit in units]

@@ -39,7 +39,7 @@ class ReasoningSettings(ItemSettings):
     """Without --data: counting stories, or questions about invented documents."""
     steps: int = Field(2, ge=1, le=32)
     """Sums in a story."""
-    largest: int = Field(5, ge=2, le=1_000_000)
+    largest: int = Field(4, ge=2, le=1_000_000)
     """The largest gain or loss in a story."""
 
 

@@ -53,6 +53,7 @@ A wall has # posters.|Ian hangs # more.|Ian takes down #.|How many posters are o
 SCENES = tuple(tuple(line.split("|")) for line in _TABLE.strip().splitlines())
 EXAMPLES = (
     ("Una has # pens.", "She gets # more.", "She lends out #.", "How many pens does she have now?"),
+    ("A cart holds # sacks.", "Wes loads #.", "Wes unloads #.", "How many sacks are on the cart now?"),
     ("A room has # chairs.", "Vic brings in #.", "Vic carries out #.", "How many chairs are there now?"),
     ("A bowl holds # plums.", "Flo puts in #.", "Flo eats #.", "How many plums are in the bowl now?"),
 )

@@ -98,8 +98,8 @@ def problem(seed: int, index: int, steps: int, largest: int, taught: bool = Fals
 
 def examples(steps: int) -> list[Story]:
     """As long as the stories that are asked, and unlike in their order of gains and losses."""
-    rounds = ((3, -4, -2, 5), (-2, -3, 4, 3), (2, 5, -4, -3))
+    rounds = ((3, -4, -2, 5), (-3, 4, 2, -3), (-2, -3, 4, 3), (2, 5, -4, -3))
     return [
         Story(scene, start, tuple(islice(cycle(changes), steps)))
-        for scene, start, changes in zip(EXAMPLES, (8, 9, 6), rounds, strict=True)
+        for scene, start, changes in zip(EXAMPLES, (8, 7, 9, 6), rounds, strict=True)
     ]
