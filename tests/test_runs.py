@@ -230,6 +230,7 @@ def test_a_run_begun_when_there_were_three_probes_resumes_with_the_same_command(
         ("run-1", "Your choice?"),
         ("run-1-items", "tools on offer"),
         ("run-1-remedies", "What the remedies did"),
+        ("run-1-reasoning", "Trace of best-of-n"),
     ],
 )
 def test_a_run_stored_in_format_1_opens_whole(cli, folder, words):

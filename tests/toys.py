@@ -11,9 +11,10 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from knowdo.models.local.loading import load_chat
 from knowdo.probes.game import COLOURS
 from knowdo.train import assembly
+from knowdo.train.asked import Asked
 from knowdo.train.engine.learner import Learner
 from knowdo.train.engine.team import join
-from knowdo.train.job import Asked, make_job
+from knowdo.train.job import make_job
 
 SPECIAL = ("?", "<end>", "<system>", "<user>", "<assistant>", "<stop>")
 END, STOP = 1, 5

@@ -144,8 +144,9 @@ def _train(algorithm: str, given: Mapping[str, Any]) -> None:
     from knowdo.report import terminal
     from knowdo.report.wording import printable
     from knowdo.scans.verdict import counted
+    from knowdo.train.asked import Asked
     from knowdo.train.engine.loop import Length
-    from knowdo.train.job import Asked, make_job
+    from knowdo.train.job import make_job
 
     asked = Asked(
         algorithm,

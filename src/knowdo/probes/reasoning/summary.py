@@ -72,7 +72,7 @@ def _flips(records: Sequence[Json]) -> dict[str, Figure]:
             )
             for name, way in _FLIPS.items()
         },
-        "gain": Figure(paired.difference(before, after), "The first of those two less the second"),
+        "gain": Figure(paired.difference(before, after), "Right with the remedies, less right without"),
     }
 
 
