@@ -80,7 +80,7 @@ def test_code_and_rollouts_both_put_the_blame_on_the_first_wrong_step(cli, monke
 
     monkeypatch.setattr(Stage, "reply", reply)
     lessons = exported(cli, f"verifier {toy()} --world reasoning --steps 1 --set solutions=3 {labels}")
-    assert len(lessons) == 4 * 8 and all(said == judge(prompt) for prompt, said in lessons)
+    assert len(lessons) == 4 * 5 and all(said == judge(prompt) for prompt, said in lessons)
 
 
 def test_labels_are_read_in_each_published_form():

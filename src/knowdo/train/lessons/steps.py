@@ -24,7 +24,8 @@ def step_lessons(problems: Sequence[Marked]) -> list[Lesson]:
     for problem in problems:
         labels: dict[Prefix, list[bool]] = {}
         for one in problem.solutions:
-            for prefix in prefixes(one.steps):
+            # A step after the first wrong one may be sound in itself, and its label would blur the others.
+            for prefix in prefixes(one.steps if one.sound is None else one.steps[: one.sound + 1]):
                 labels.setdefault(prefix, []).append(
                     one.right if one.sound is None else len(prefix) <= one.sound
                 )
