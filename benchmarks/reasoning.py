@@ -62,7 +62,7 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=96)
     parser.add_argument("--votes", type=int, help="samples of the vote's run, if more than --samples")
     parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
 
     def audited(stack: str, samples: int) -> Path:
         name = re.sub(r"[^\w.-]+", "_", f"{stack}-{samples}-{options.seed}")

@@ -208,24 +208,28 @@ def _probe(section: Section, audits: Mapping[str, Findings]) -> Section:
 
 
 def _verifier(figures: Mapping[str, Figure]) -> Section:
-    claims = {
-        "best_over_vote": "picks better than a majority vote",
-        "first_error_over_constant": "finds the first wrong step better than a constant guess",
+    contests = {
+        "best_over_vote": "Its pick against a majority vote",
+        "first_error_over_constant": "Its first wrong step against a constant guess",
     }
-    shown = {claim: figures[name].estimate.above(0) for name, claim in claims.items() if name in figures}
-    headline = " ".join(
-        f"It {'' if met else 'is not shown that it '}{claim}." for claim, met in shown.items()
+    words = {title: _word(figures[name].estimate) for name, title in contests.items() if name in figures}
+    headline = (
+        " ".join(f"{title}: {word.replace('none', 'no difference')}." for title, word in words.items())
+        or "Nothing can be compared."
     )
-    good = bool(shown) and all(shown.values())
-    verdict = Verdict("clear" if good else "inconclusive", headline or "These rows allow no comparison.")
     rows: tuple[Row, ...] = tuple((one.about, Figure(one.estimate)) for one in figures.values())
-    table = Table("On held-out problems", ("", "share"), rows)
-    return Section("verifier", "Better" if good else "Not shown", verdict, (table,))
+    return _judged(
+        "verifier", [*words.values()], headline, Table("On held-out problems", ("", "share"), rows)
+    )
+
+
+def _word(gain: Estimate) -> str:
+    return "worse" if gain.below(0) else "better" if gain.above(0) else "none shown"
 
 
 def _checked(name: str, checks: Sequence["Check"]) -> Section:
     gains = [check.change if check.share else check.change.negated for check in checks]
-    words = ["worse" if gain.below(0) else "better" if gain.above(0) else "none shown" for gain in gains]
+    words = [_word(gain) for gain in gains]
     rows: tuple[Row, ...] = tuple(
         (_CHECKS[c.name], *(Figure(part, share=c.share) for part in (c.before, c.after, c.change)), word)
         for c, word in zip(checks, words, strict=True)
@@ -234,6 +238,10 @@ def _checked(name: str, checks: Sequence["Check"]) -> Section:
     headline = " ".join(moved) or "No change is shown, which so short a check cannot rule out."
     caption = "Losses are in nats a token. Each range is a plain 95% interval."
     table = Table("Before and after", ("", "before", "after", "change", ""), rows, caption)
+    return _judged(name, words, headline, table)
+
+
+def _judged(name: str, words: Sequence[str], headline: str, table: Table) -> Section:
     if "worse" in words:
         return Section(name, "Worse", Verdict("finding", headline), (table,))
     better = "better" in words
