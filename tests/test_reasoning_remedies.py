@@ -114,7 +114,7 @@ def test_a_search_that_runs_out_of_budget_gives_the_plain_answer():
 
 def test_a_local_model_goes_on_from_the_steps_so_far_one_line_at_a_time():
     remedy = "tree-search:branch=2,width=1,temperature=0.1"
-    settings = {"steps": 1, "max_tokens": 24}
+    settings = {"steps": 1, "max_tokens": 24, "dtype": "float32"}
     run = knowdo.audit(
         f"hf:{SMALL_MODEL}", probes="reasoning", samples=1, remedies=[remedy], settings=settings
     )

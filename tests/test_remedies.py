@@ -280,7 +280,7 @@ def test_an_override_does_not_hide_a_failed_call(remedied):
 
 def test_every_remedy_for_choices_runs_at_once_in_every_probe_of_choices(cli):
     remedies = json.loads(cli("list --json").out)["remedies"]
-    assert len(remedies) == 14
+    assert len(remedies) == 22
     flags = [f"--with={name}" for name, remedy in remedies.items() if "bandit" in remedy["probes"]]
     done = cli("audit baseline:random --samples 2 --set horizon=4 --set repeats=2 --json --out run", *flags)
     for name, probe in json.loads(done.out)["probes"].items():
@@ -308,7 +308,7 @@ def test_a_scenario_can_make_the_choice_which_tool_to_call(remedied):
     ("flags", "words"),
     [
         ("--with tryall", "Unknown remedy 'tryall'. Did you mean 'try-all'?"),
-        ("--with tool-gate", "tool-gate has nothing to act on in bandit. It fits: tools."),
+        ("--with tool-gate", "tool-gate has nothing to act on in bandit. It fits: tools, routines."),
         ("--with explore:0.3", "Write NAME or NAME:KEY=VALUE"),
         ("--with explore:budget=2", "Setting of explore: budget = '2'"),
         ("--with explore:budgt=1", "unknown key 'budgt'"),
