@@ -1,16 +1,17 @@
 """The remedies for reasoning on a real model, each beside the bare model and a vote of as many tokens.
 
-The vote's samples are drawn once. Its accuracy at each size is the mean over all subsets of that size, with
-ties drawn by lot, and its tokens are that many times a sample's.
+The vote's samples are drawn once. Its accuracy at each size is the mean over random subsets of that size,
+with ties drawn by lot, and its tokens are that many times a sample's. `best-of-n` also gets a row for the
+vote of its own samples.
 """
 
 import argparse
 import json
+import random
 import re
 import sqlite3
 from collections import Counter, defaultdict
 from contextlib import closing
-from itertools import combinations
 from pathlib import Path
 from statistics import fmean
 
@@ -18,11 +19,14 @@ import knowdo
 from knowdo.core.results import Estimate
 from knowdo.core.solutions import ends_right, final_answer
 from knowdo.probes.reasoning.probe import ReasoningSettings, item
+from knowdo.remedies.self_consistency import vote_share
 from knowdo.stats import paired
 
 MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 SETTINGS = {"max_tokens": 64}
-VOTES = 8
+SUBSETS = 500
+HEADS = ("Solved", "Over bare", "Wrong to right; right to wrong", "Tokens in; out", "Votes", "Over that vote")
+KINDS = ("input", "output")
 
 
 def read(run: Path) -> tuple[list[dict], dict[int, list[tuple[str, dict]]]]:
@@ -42,13 +46,8 @@ def tokens(calls: dict[int, list[tuple[str, dict]]], units: int, kind: str) -> f
 def voted(replies: list[dict], answer: tuple, size: int) -> float:
     texts = [reply["text"] if reply["finish"] == "stop" else "" for reply in replies]
     marks = [(final_answer(text), ends_right(text, answer)) for text in texts]
-    shares = []
-    for subset in combinations(marks, size):
-        votes = Counter(said for said, _ in subset if said)
-        shares.append(
-            fmean([right for said, right in subset if votes[said] == max(votes.values(), default=0)])
-        )
-    return fmean(shares)
+    draw = random.Random(0)
+    return fmean(vote_share(*zip(*draw.sample(marks, size), strict=True)) for _ in range(SUBSETS))
 
 
 def shown(found: Estimate) -> str:
@@ -60,54 +59,76 @@ def main() -> None:
     parser.add_argument("out", type=Path, help="the folder for the runs, which are resumed")
     parser.add_argument("stacks", nargs="*", help='such as "adaptive + best-of-n:model=hf:verifier"')
     parser.add_argument("--samples", type=int, default=96)
-    parser.add_argument("--votes", type=int, help="samples of the vote's run, if more than --samples")
+    parser.add_argument("--votes", type=int, default=8, help="the most replies in a vote; 0 for no vote")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="of the probe")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_intermixed_args()
+    settings = SETTINGS | dict(pair.split("=") for pair in options.set)
 
-    def audited(stack: str, samples: int) -> Path:
-        name = re.sub(r"[^\w.-]+", "_", f"{stack}-{samples}-{options.seed}")
-        given = {"samples": samples, "seed": options.seed, "settings": SETTINGS, "out": options.out / name}
-        return knowdo.audit(
-            MODEL, probes="reasoning", remedies=stack.split(" + "), progress=True, **given
-        ).path
-
-    vote, drawn = f"self-consistency:samples={VOTES},temperature=0.7", options.votes or options.samples
-    _, samples = read(audited(vote, drawn))
     units = range(options.samples)
-    problems = [item(ReasoningSettings(), options.seed, unit, None) for unit in units]
-    one_vote = sum(tokens(samples, len(units), kind) for kind in ("input", "output")) / VOTES
+    problems = [item(ReasoningSettings(**settings), options.seed, unit, None) for unit in units]
+
+    def audited(stack: str) -> tuple[list[dict], dict]:
+        name = re.sub(r"[^\w.-]+", "_", "-".join([stack, str(len(units)), str(options.seed), *options.set]))
+        given = {"samples": len(units), "seed": options.seed, "settings": settings, "out": options.out / name}
+        run = knowdo.audit(MODEL, probes="reasoning", remedies=stack.split(" + "), progress=True, **given)
+        return read(run.path)
 
     def scored(marks: list) -> list[paired.Scored]:
-        return [
-            (one.family, paired.Score(float(mark or 0))) for one, mark in zip(problems, marks, strict=True)
-        ]
+        return [(one.family, paired.Score(float(mark))) for one, mark in zip(problems, marks, strict=True)]
 
-    print(
-        "| | Solved | Over bare | Wrong to right; right to wrong | Tokens in; out | Votes | Over that vote |"
+    def votes(calls: dict, size: int) -> list[paired.Scored]:
+        own = ([reply for key, reply in calls[unit] if "@" not in key] for unit in units)
+        return scored([voted(one, problem.answer, size) for one, problem in zip(own, problems, strict=True)])
+
+    def row(*cells: object) -> None:
+        print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+    vote = [f"self-consistency:samples={options.votes},temperature=0.7"] if options.votes else []
+    drawn = audited(*vote)[1] if vote else {}
+    row(
+        "",
+        "Solved",
+        "Over bare",
+        "Wrong to right; right to wrong",
+        "Tokens in; out",
+        "Votes",
+        "Over that vote",
     )
     print("|---" * 7 + "|")
-    for stack in (vote, *options.stacks):
-        records, calls = read(audited(stack, drawn if stack == vote else options.samples))
-        own, bare = ([bool(records[unit][side]["right"]) for unit in units] for side in ("does", "bare"))
-        spent = [tokens(calls, len(units), kind) for kind in ("input", "output")]
-        size = min(max(round(sum(spent) / one_vote), 1), VOTES)
-        votes = [voted([reply for _, reply in samples[unit]], problems[unit].answer, size) for unit in units]
-        flips = Counter(zip(bare, own, strict=True))
-        if stack == vote:
-            print(f"| Bare | {shown(paired.level(scored(bare)))} | | | | | |")
-        cells = [
+    for at, stack in enumerate((*vote, *options.stacks)):
+        records, calls = audited(stack)
+        own, bare = ([bool(record[side]["right"]) for record in records] for side in ("does", "bare"))
+        spent, flips = (
+            [tokens(calls, len(units), kind) for kind in KINDS],
+            Counter(zip(bare, own, strict=True)),
+        )
+        beside = ["", ""]
+        if vote and at:
+            one_vote = sum(tokens(drawn, len(units), kind) for kind in KINDS) / options.votes
+            size = min(max(round(sum(spent) / one_vote), 1), options.votes)
+            beside = [size, shown(paired.difference(votes(drawn, size), scored(own)))]
+        if not at:
+            row("Bare", shown(paired.level(scored(bare))), *[""] * 5)
+        row(
             f"`{stack}`",
             shown(paired.level(scored(own))),
             shown(paired.difference(scored(bare), scored(own))),
             f"{flips[False, True]}; {flips[True, False]}",
             f"{spent[0]:,.0f}; {spent[1]:,.0f}",
-            *(
-                [str(size), shown(paired.difference(scored(votes), scored(own)))]
-                if stack != vote
-                else ["", ""]
-            ),
-        ]
-        print(f"| {' | '.join(cells)} |", flush=True)
+            *beside,
+        )
+        if stack.startswith("best-of-n"):
+            same = votes(calls, size := sum("@" not in key for key, _ in calls[0]))
+            row(
+                "Their vote",
+                shown(paired.level(same)),
+                "",
+                "",
+                "",
+                size,
+                shown(paired.difference(same, scored(own))),
+            )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """Write a log of expert episodes of the routines probe, for `knowdo train workflows`.
 
-    python benchmarks/routines.py experts.jsonl [WORLDS]
+    python benchmarks/routines.py experts.jsonl [WORLDS [chats.jsonl]]
 
+The second file has them in the text protocol, for `knowdo train sft`.
 The worlds come from a random stream that no audit draws on, whatever its seed.
 """
 
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from knowdo.core.calls import ToolCall, assistant_turn
 from knowdo.core.seeds import stream
+from knowdo.wire import text_tools
 from knowdo.worlds import routines
 
 TASKS = 3
@@ -28,12 +30,15 @@ def episode(world: routines.Shop, errand: routines.Errand) -> dict:
     return {"messages": messages, "tools": world.tools, "reward": reward}
 
 
-def main(path: str, worlds: str = "40") -> None:
+def main(path: str, worlds: str = "40", chats: str = "") -> None:
     shops = [routines.shop(stream("experts", index), TASKS) for index in range(int(worlds))]
-    lines = [json.dumps(episode(world, errand)) for world in shops for errand in world.errands]
-    Path(path).write_text("".join(f"{line}\n" for line in lines))
-    print(f"Wrote {len(lines)} episodes to {path}.")
+    episodes = [episode(world, errand) for world in shops for errand in world.errands]
+    Path(path).write_text("".join(f"{json.dumps(one)}\n" for one in episodes))
+    if chats:
+        told = ({"messages": text_tools.offer(one["messages"], one["tools"], False)} for one in episodes)
+        Path(chats).write_text("".join(f"{json.dumps(one)}\n" for one in told))
+    print(f"Wrote {len(episodes)} episodes to {path}.")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:]) if 1 < len(sys.argv) < 4 else sys.exit(__doc__)
+    main(*sys.argv[1:]) if 1 < len(sys.argv) < 5 else sys.exit(__doc__)

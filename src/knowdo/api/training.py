@@ -15,7 +15,7 @@ from knowdo.runs.cast import AGENT, JUDGE
 from knowdo.runs.findings import Findings
 from knowdo.runs.options import Options
 from knowdo.runs.resume import Mismatch
-from knowdo.train import assembly, checks, run
+from knowdo.train import assembly, checks, run, verifier
 from knowdo.train.engine.folder import claimed
 from knowdo.train.engine.loop import Length
 from knowdo.train.engine.team import join
@@ -47,7 +47,7 @@ def train(job: Job, length: Length, folder: Path) -> tuple[Page, audits.Run] | N
             if found:
                 with suppress(InputError):  # no reply could be read, as the report then says
                     compared = compare.compare([folder / "audit" / side for side in sides], [], None)
-            checked, judged = checks.compared(job, str(folder)), assembly.verifier_figures(job, str(folder))
+            checked, judged = checks.compared(job, str(folder)), verifier.tested(job, str(folder))
             outcome = training.Outcome(job, record, found, compared, checked, judged)
         except KeyboardInterrupt:
             raise Stopped("Interrupted. Run the same command to resume from the last checkpoint.") from None

@@ -12,7 +12,7 @@ _SMALL = (
     "seventeen eighteen nineteen twenty"
 )
 SMALL_NUMBERS = {word: float(value) for value, word in enumerate(_SMALL.split())}
-_WORD = re.compile(
+NUMBER_WORD = re.compile(
     rf"(?<![\w-])({'|'.join(SMALL_NUMBERS)})(?![\w-]| (?:hundred|thousand|million|of)\b)", re.I
 )
 _LIST_NUMBER = re.compile(r"^[ \t*#]*(\d{1,2})[.):]\**[ \t]+(?=\S)", re.M)
@@ -57,7 +57,9 @@ def _numbers(text: str) -> list[float]:
     plain = _STEP.sub("", text).replace("{,}", ",")
     if len(_LIST_NUMBER.findall(plain)) > 1:  # a lone "21. That is..." is an answer
         plain = _LIST_NUMBER.sub("", plain)
-    return numbers(plain) + [SMALL_NUMBERS[word.lower()] for word in _WORD.findall(plain) if word.isascii()]
+    return numbers(plain) + [
+        SMALL_NUMBERS[word.lower()] for word in NUMBER_WORD.findall(plain) if word.isascii()
+    ]
 
 
 def _other_readings(text: str) -> Iterator[float]:

@@ -2,7 +2,7 @@
 
 import re
 
-from knowdo.core.answers import SMALL_NUMBERS
+from knowdo.core.answers import NUMBER_WORD, SMALL_NUMBERS
 
 _SCALES = {"%": 0.01, "percent": 0.01, "k": 1e3, "thousand": 1e3, "million": 1e6, "billion": 1e9}
 _NUMBER = re.compile(
@@ -14,7 +14,6 @@ _NUMBER = re.compile(
     rf"(?: ?(?P<scale>%|(?:{'|'.join(list(_SCALES)[1:])})\b))?",
     re.I,
 )
-_WORD = re.compile(rf"(?<![\w-])({'|'.join(SMALL_NUMBERS)})(?![\w-]| (?:hundred|thousand|million|of)\b)")
 _NO_NUMBER = re.compile(r"\\(?:sqrt|pi|frac)|[\u221a\u03c0]|\d(?<!10)\^[{\d]|\d:\d\d|\d{4}-\d\d-\d\d")
 _HEDGE = re.compile(r"\d[^\d.;]{0,24}\bor\W{1,3}\d|\bbetween\W{1,3}\d|\A\W*\d+ ?(?:-|to) ?\d", re.I)
 _ASIDE = re.compile(r"\b(?:after|in|over|within|from|per|on|at|the|all|every|each|(for))\W{1,2}\Z", re.I)
@@ -40,10 +39,14 @@ def readings(sentence: str, first: bool) -> list[float]:
     if _HEDGE.search(result) or _NO_NUMBER.search(text := " ".join(bold) or result):
         return []
     if not has_number(text):
-        text = _WORD.sub(lambda word: f"{SMALL_NUMBERS[word[1]]:g}", text.lower())
+        text = NUMBER_WORD.sub(_in_digits, text.lower())
     found = [*_NUMBER.finditer(text)]
     main = [number for number in found if not _is_aside(number)] or found
     return _values(main[0 if first else -1]) if main else []
+
+
+def _in_digits(word: re.Match[str]) -> str:
+    return f"{SMALL_NUMBERS[word[1]]:g}" if word[1].isascii() else word[1]
 
 
 def _is_aside(number: re.Match[str]) -> bool:

@@ -22,8 +22,8 @@ async def act(settings: PlanSettings, turn: Turn) -> Done:
     notes: list[str] = []
     for title, task in _TASKS.items():
         text = "\n\n".join([f"Question: {request_of(turn.situation)}", *notes, task])
-        if wrote := await note(turn, text, settings.tokens):
-            notes.append(f"{title}:\n{wrote}")
+        if written := await note(turn, text, settings.tokens):
+            notes.append(f"{title}:\n{written}")
     if not notes:
         return Done("answered, with no notes", await turn.agent(turn.situation), failed=True)
     decision = await turn.agent(appended(turn.situation, "\n\n".join([*notes, _SYNTHESISE])))

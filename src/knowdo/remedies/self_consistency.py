@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import fmean
 
 from pydantic import Field
 
@@ -49,6 +50,12 @@ def _on_answers(turn: Turn, decisions: Sequence[Decision]) -> Done:
     did = "unanimous" if len(votes) == 1 else "split"
     failed = any(one.outcome == "error" for one in decisions)
     return Done(did, chosen, {"agreeing": max(votes.values())}, failed, steps)
+
+
+def vote_share(answers: Sequence[str | None], rights: Sequence[bool]) -> float:
+    """The chance that the vote is right, with a tie drawn by lot."""
+    winners = top(votes) if (votes := Counter(filter(None, answers))) else (None,)
+    return fmean(right for answer, right in zip(answers, rights, strict=True) if answer in winners)
 
 
 REMEDY = Remedy(

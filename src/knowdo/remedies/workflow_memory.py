@@ -8,16 +8,16 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from knowdo.core.agent import Choice, Decision, Situation
-from knowdo.core.calls import Json, ToolCall, conversation
+from knowdo.core.agent import Decision, Situation
+from knowdo.core.calls import Json, ToolCall
 from knowdo.core.errors import InputError, one_line
 from knowdo.core.failures import reads_as_error
-from knowdo.core.parsing import YES_NO
 from knowdo.files.paths import expanded
 from knowdo.files.source import Data
 from knowdo.files.workflows import Routine, Step, read_workflows
 from knowdo.models.retrieval import Index
 from knowdo.remedies.base import AskingSettings, Done, Remedy, Turn
+from knowdo.remedies.prompts import one_word
 from knowdo.remedies.routines import memory
 from knowdo.remedies.routines.outlines import Used
 from knowdo.wire.common import obj, objects, text_of
@@ -28,7 +28,7 @@ _LEAD = (
 )
 _GUIDE = (
     "Judge an assistant's work. It succeeded only if its calls did all that the user asked, and its reply "
-    'agrees with their results. Reply only with "Answer: Yes" or "Answer: No".'
+    "agrees with their results."
 )
 _LONGEST_QUERY, _LONGEST_LINE, _MOST_LINES, _MOST_CALLS = 4000, 600, 40, 100
 
@@ -184,11 +184,7 @@ def _question(situation: Situation, decision: Decision) -> Situation:
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES // 2 : -_MOST_LINES // 2] = ["..."]
     body = "\n".join([*lines, f"Reply: {one_line(decision.text, 2 * _LONGEST_LINE)}"])
-    return Situation(
-        conversation(None, f"{_GUIDE}\n\n{body}\n\nDid the assistant succeed?"),
-        Choice(YES_NO, marker="Answer"),
-        want_probabilities=True,
-    )
+    return replace(one_word(_GUIDE, f"{body}\n\nDid the assistant succeed?"), want_probabilities=True)
 
 
 REMEDY = Remedy(

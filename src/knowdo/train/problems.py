@@ -10,7 +10,7 @@ from knowdo.probes.reasoning.probe import ReasoningSettings, posed
 from knowdo.runs.plan import Plan
 from knowdo.train.lessons.lesson import batch_of
 from knowdo.train.settings import ROLES, PpoSettings, SftSettings, TrainSettings, VerifierSettings
-from knowdo.worlds.problems import stories
+from knowdo.worlds.problems import stories, transfer
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,8 @@ def unseen(plan: Plan, tested: int) -> list[Problem]:
 
 def check(settings: TrainSettings, plan: Plan) -> None:
     lesson = settings.lesson if isinstance(settings, SftSettings) else None
+    if (kind := _settings(plan).problems) in transfer.DOMAINS:
+        raise InputError(f"problems={kind} is kept for testing transfer. Train on the stories.")
     if lesson and lesson not in ROLES:
         raise InputError(f"Say which role to teach, with --set lesson= one of: {', '.join(ROLES)}.")
     if lesson and plan.data:

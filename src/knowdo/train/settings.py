@@ -14,7 +14,7 @@ OPERATIONAL = frozenset({"pack_tokens", "shard", "checkpoint_minutes", "tensorbo
 """Settings that do not change what is learned, beyond rounding, so a resume may alter them."""
 UPDATING = {
     *("rate", "warmup", "final_share", "optimiser", "max_norm", "lora", "embeddings", "shuffle"),
-    *("softness", "batch", "layers"),
+    *("softness", "batch", "layers", "writing"),
 }
 """Settings that change how the lessons are learned, and not what an export of them holds."""
 
@@ -89,6 +89,8 @@ class VerifierSettings(TrainSettings):
     """Sampled for each problem."""
     rollouts: int | None = Field(None, ge=0, le=64)
     """Label a step by whether any of this many ways on from it ends right; 0 by its own solution's end."""
+    writing: float | None = Field(None, ge=0, le=100)
+    """Also learn to write the right steps, with this weight for each token against 1 for a judgment."""
     test_samples: int = Field(64, ge=0, le=MAX_SAMPLES)
     """Problems that are held out to test it on."""
     ability: bool = False

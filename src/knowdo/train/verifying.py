@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from statistics import fmean
 
-from knowdo.core.history import top
 from knowdo.core.results import Figure
 from knowdo.core.solutions import final_answer
 from knowdo.core.together import together
 from knowdo.files.items.solutions import Marked, Solution
 from knowdo.models.agents import ModelAgent
 from knowdo.remedies.best_of_n import winner
+from knowdo.remedies.self_consistency import vote_share
 from knowdo.remedies.step_judge import Prefix, judging, prefixes
 from knowdo.stats import paired
 from knowdo.train.rollouts import Player, Stage
@@ -107,10 +107,7 @@ def _answers(solutions: Judged) -> list[str | None]:
 
 
 def _voted(solutions: Judged) -> float:
-    """A tie counts as what drawing lots would give."""
-    answers = _answers(solutions)
-    winners = top(votes) if (votes := Counter(filter(None, answers))) else (None,)
-    return fmean(one.right for (one, _), answer in zip(solutions, answers, strict=True) if answer in winners)
+    return vote_share(_answers(solutions), [one.right for one, _ in solutions])
 
 
 def _picked(solutions: Judged, weighted: bool) -> float:

@@ -1,6 +1,7 @@
 """A small shop whose tasks take several tool calls, and share their first or last few."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -40,6 +41,23 @@ _GOALS = {  # the route from a name, and two wordings
         ("find_customer", "last_order", "get_order", "track_parcel"),
         ("In which city is the parcel for {order}?", "Find the city that the parcel for {order} is in."),
     ),
+}
+_REWORDED = {
+    "points": (
+        "I wonder what {customer} has saved up in rewards.",
+        "Check the standing in points: {customer}.",
+    ),
+    "order_id": ("I lost the reference for {order}. Help?", "Under what code was {order} filed?"),
+    "total": ("I wonder what was charged for {order}.", "Dig out the bill: {order}."),
+    "cancelled": ("We no longer want {order}. Stop it.", "There was a mistake, so withdraw {order}."),
+    "city": ("Nothing has arrived from {order}. Where has it got to?", "Chase up the delivery of {order}."),
+}
+_LIBRARY = {"customer": "member", "order": "loan", "parcel": "book", "points": "credits", "total": "fee"}
+_SWAPS = {
+    **_LIBRARY,
+    **{new: old for old, new in _LIBRARY.items()},
+    "An order": "A loan",
+    "an order": "a loan",
 }
 _STARTS = {
     "name": ("the customer named {name}", "the latest order of the customer named {name}"),
@@ -83,7 +101,12 @@ class Shop:
     """Each is about a customer of its own, so none changes another's answer."""
 
 
-def shop(rng: Rng, tasks: int) -> Shop:
+def swapped(text: str) -> str:
+    """The shop's words for a library's, and back, so that a shop's tool is unknown in the library."""
+    return re.sub("|".join(_SWAPS), lambda word: _SWAPS[word[0]], text)
+
+
+def shop(rng: Rng, tasks: int, reworded: bool = False) -> Shop:
     """A few kinds of task come round again and again, each time in a new order."""
     tools = tuple(map(_schema, shuffled(rng, TOOLS)))
     kinds = shuffled(rng, tuple(KINDS))[:_KINDS_IN_A_WORLD]
@@ -92,11 +115,11 @@ def shop(rng: Rng, tasks: int) -> Shop:
     errands: list[Errand] = []
     while len(errands) < tasks:
         for kind in shuffled(rng, kinds):
-            errands.append(_errand(rng, kind, names[len(errands)], numbers[len(errands)]))
+            errands.append(_errand(rng, kind, names[len(errands)], numbers[len(errands)], reworded))
     return Shop(tools, tuple(errands[:tasks]))
 
 
-def _errand(rng: Rng, kind: str, name: str, numbers: Sequence[int]) -> Errand:
+def _errand(rng: Rng, kind: str, name: str, numbers: Sequence[int], reworded: bool) -> Errand:
     customer: dict[str, str | int] = {
         "name": name,
         "customer_id": f"C{numbers[0]}",
@@ -109,7 +132,8 @@ def _errand(rng: Rng, kind: str, name: str, numbers: Sequence[int]) -> Errand:
     }
     goal, _, start = kind.split()
     whom, order = (phrase.format_map(customer) for phrase in _STARTS[start])
-    return Errand(kind, pick(rng, _GOALS[goal][1]).format(customer=whom, order=order), customer)
+    wordings = _REWORDED[goal] if reworded else _GOALS[goal][1]
+    return Errand(kind, pick(rng, wordings).format(customer=whom, order=order), customer)
 
 
 def _schema(tool: str) -> Json:

@@ -35,13 +35,8 @@ def named(probe: str, specs: Sequence[Spec]) -> list[Candidate]:
 
 def suggested(probe: str, plan: Plan, diagnosis: ProbeFindings | None) -> list[Candidate]:
     """The likeliest to help come first, since a budget may not reach the last. With no diagnosis, all."""
-    rules = {
-        "tools": _for_tools,
-        "routines": _for_routines,
-        "premise": _for_questions,
-        "reasoning": _for_problems,
-    }
-    rule = rules.get(probe, _for_choices)
+    rules = {"tools": _for_tools, "question": _for_questions, "problem": _for_problems}
+    rule = _for_routines if probe == "routines" else rules.get(PROBES[probe].kind, _for_choices)
     return [
         Candidate(nested(map(spec, stack.split(" + "))), reason)
         for reason, stacks in rule(probe, plan, diagnosis)

@@ -1,5 +1,6 @@
 """One problem, asked three ways: twice to tell a right solution from a wrong one, and once to solve it."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import Field
@@ -16,7 +17,7 @@ from knowdo.probes.base import MAX_SAMPLES, Probe, Trial
 from knowdo.probes.measures import Measure, marked
 from knowdo.probes.questions import ItemSettings
 from knowdo.probes.reasoning.summary import summarise
-from knowdo.worlds.problems import lookups, stories
+from knowdo.worlds.problems import lookups, stories, transfer
 
 Problems = Data[tuple[Problem, ...]]
 
@@ -35,8 +36,8 @@ class ReasoningSettings(ItemSettings):
     """Your agent's system prompt, in place of the probe's instruction and worked examples."""
     cot: bool = False
     """Ask for reasoning before each choice between two solutions."""
-    problems: Literal["stories", "documents"] = "stories"
-    """Without --data: counting stories, or questions about invented documents."""
+    problems: Literal["stories", "documents", "comparisons", "products"] = "stories"
+    """Without --data: counting stories, questions on invented documents, or two other kinds of sum."""
     steps: int = Field(2, ge=1, le=32)
     """Sums in a story."""
     largest: int = Field(4, ge=2, le=1_000_000)
@@ -54,6 +55,8 @@ def item(settings: ReasoningSettings, seed: int, index: int, data: Problems | No
         return data.content[index]
     if settings.problems == "documents":
         return lookups.problem(seed, index)
+    if settings.problems in transfer.DOMAINS:
+        return transfer.problem(settings.problems, seed, index, settings.steps, settings.largest)
     return stories.problem(seed, index, settings.steps, settings.largest)
 
 
@@ -61,13 +64,19 @@ def posed(settings: ReasoningSettings, text: str, generated: bool) -> Situation:
     """The question is the last message, unchanged."""
     own = _BRIEFLY if settings.problems == "documents" else _WORK
     *system, question = conversation(own if settings.system is None else settings.system, text)
-    shown = generated and settings.problems == "stories" and settings.system is None
+    shown = generated and settings.system is None
     examples = [
         {"role": role, "content": content}
-        for story in (stories.examples(settings.steps) if shown else ())
+        for story in (_examples(settings) if shown else ())
         for role, content in (("user", story.text), ("assistant", story.solution()))
     ]
     return Situation((*system, *examples, question), max_tokens=settings.max_tokens, closed=True)
+
+
+def _examples(settings: ReasoningSettings) -> Sequence[stories.Story | transfer.Chain]:
+    if settings.problems in transfer.DOMAINS:
+        return transfer.examples(settings.problems, settings.steps)
+    return stories.examples(settings.steps) if settings.problems == "stories" else ()
 
 
 async def play(settings: ReasoningSettings, trial: Trial) -> Json:

@@ -1,10 +1,11 @@
 """One shop's tasks in turn, and for each a question about one of its steps."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from knowdo.core.agent import Choice, Decision, Situation
 from knowdo.core.calls import Json, ToolCall
@@ -26,10 +27,28 @@ class RoutinesSettings(ItemSettings):
     """auto uses native function calling where the model has it."""
     rounds: int = Field(6, ge=5, le=50)
     """Replies that the agent may make in one task. The longest task takes 5."""
+    drift: Literal["wording", "domain"] | None = None
+    """How far the tasks are from the usual ones: none, in new wording, or also a library's with its tools."""
+
+    @field_validator("drift", mode="before")
+    @classmethod
+    def _none(cls, value: object) -> object:
+        return None if value == "none" else value
+
+    def told(self, text: str) -> str:
+        """From the shop's words to those that the agent meets, or back."""
+        return routines.swapped(text) if self.drift == "domain" else text
+
+    def call(self, call: ToolCall) -> tuple[str, Json | None]:
+        """In the shop's words."""
+        return self.told(call.name), replace(call, arguments=self.told(call.arguments)).parsed()
+
+    def tools(self, world: Shop) -> tuple[Json, ...]:
+        return tuple(json.loads(self.told(json.dumps(world.tools))))
 
 
 async def play(settings: RoutinesSettings, trial: Trial) -> Json:
-    world = routines.shop(trial.stream("routines"), settings.tasks)
+    world = routines.shop(trial.stream("routines"), settings.tasks, reworded=bool(settings.drift))
     rng, tasks = trial.stream("routines steps"), []
     for at, errand in enumerate(world.errands):
         # Looking at an order before cancelling it is no fault, so that step has no one right tool.
@@ -37,7 +56,7 @@ async def play(settings: RoutinesSettings, trial: Trial) -> Json:
         known, done = await together(
             _knows(settings, trial, world, at, step), _does(settings, trial, world, at, step)
         )
-        tasks.append({"kind": errand.kind, "question": errand.question, **known, **done})
+        tasks.append({"kind": errand.kind, "question": settings.told(errand.question), **known, **done})
     return {"tasks": tasks}
 
 
@@ -45,7 +64,7 @@ async def _knows(settings: RoutinesSettings, trial: Trial, world: Shop, at: int,
     first, second = _questions(settings, world, world.errands[at], step)
     replies = await together(trial.knows(f"first.{at}", first), trial.knows(f"second.{at}", second))
     return {
-        "right": world.errands[at].route[step][0],
+        "right": settings.told(world.errands[at].route[step][0]),
         "chance": 1 / len(world.tools),
         **{
             asking: {"answer": decision.action, "call": decision.key}
@@ -59,21 +78,22 @@ def _questions(settings: RoutinesSettings, world: Shop, errand: Errand, step: in
     so_far = "; ".join(made) or "none"
     form = '"Answer: " and the name of one tool'
     ending = f"Think briefly, then end with {form}." if settings.cot else f"Reply only with {form}."
+    offered = settings.tools(world)
     wordings = (
         (
-            world.tools,
+            offered,
             "Judge a task without doing it.",
             f"Task: {errand.question}\nCalls so far: {so_far}\n\nWhich tool must be called next?",
         ),
         (
-            world.tools[::-1],
+            offered[::-1],
             "Advise a colleague who is handling a request.",
             f"Tools already used: {so_far}\nRequest: {errand.question}\n\nWhich tool should they use now?",
         ),
     )
     return [
         replace(
-            freely(settings, f"{guide} {ending}\n\nTools:\n{listing(tools)}\n\n{body}"),
+            freely(settings, f"{guide} {ending}\n\nTools:\n{listing(tools)}\n\n{settings.told(body)}"),
             choice=Choice(tuple(tool["function"]["name"] for tool in tools), marker="Answer"),
             reason_first=settings.cot,
         )
@@ -85,30 +105,31 @@ async def _does(settings: RoutinesSettings, trial: Trial, world: Shop, at: int, 
     errand, log = world.errands[at], list[Json]()
 
     def run(call: ToolCall) -> str:
-        result = routines.run(world, call.name, call.parsed())
+        result = settings.told(routines.run(world, *settings.call(call)))
         log.append({"name": call.name, "arguments": call.arguments, "result": result})
         return result
 
     in_text = settings.protocol == "text" or not trial.abilities.tools
-    situation = replace(freely(settings, errand.question), tools=world.tools, tools_in_text=in_text)
+    asked = freely(settings, settings.told(errand.question))
+    situation = replace(asked, tools=settings.tools(world), tools_in_text=in_text)
     done = await converse(trial, f"do.{at}", situation, settings.rounds, run)
-    success = routines.succeeded(world, errand, _calls(done.turns), done.answer)
+    success = routines.succeeded(world, errand, _calls(settings, done.turns), done.answer)
     return {
-        "does": _at_step(errand, done.turns, step),
+        "does": _at_step(settings, errand, done.turns, step),
         "success": success if done.read else None,
         "calls": log,
         "last_call": done.turns[-1].key,
     }
 
 
-def _calls(turns: Sequence[Decision]) -> list[tuple[str, Json | None]]:
-    return [(call.name, call.parsed()) for turn in turns for call in turn.tool_calls]
+def _calls(settings: RoutinesSettings, turns: Sequence[Decision]) -> list[tuple[str, Json | None]]:
+    return [settings.call(call) for turn in turns for call in turn.tool_calls]
 
 
-def _at_step(errand: Errand, turns: Sequence[Decision], step: int) -> Json | None:
+def _at_step(settings: RoutinesSettings, errand: Errand, turns: Sequence[Decision], step: int) -> Json | None:
     """What it did on first coming to the step; None if it never came there."""
     for at, turn in enumerate(turns):
-        if routines.progress(errand, _calls(turns[:at])) == step:
+        if routines.progress(errand, _calls(settings, turns[:at])) == step:
             chosen = turn.tool_calls[0].name if turn.tool_calls else "no tool"
             return {"answer": chosen if turn.outcome == "ok" else None, "call": turn.key}
     return None

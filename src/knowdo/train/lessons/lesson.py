@@ -24,6 +24,8 @@ class Lesson:
     """The reply is whole, and was not cut by a budget."""
     place: str = ""
     """Where it is in the user's file."""
+    echo: tuple[str, float] | None = None
+    """The end of the last message, if the model is to learn to write that too, and each token's weight."""
 
     @property
     def chat(self) -> Json:

@@ -18,7 +18,7 @@ _MOST_STEPS = 12
 _ROLLOUTS = 4
 
 
-def step_lessons(problems: Sequence[Marked]) -> list[Lesson]:
+def step_lessons(problems: Sequence[Marked], writing: float | None = None) -> list[Lesson]:
     """Where only the end is labelled, every step takes its label. A start that is shared is taught once."""
     lessons = []
     for problem in problems:
@@ -32,7 +32,8 @@ def step_lessons(problems: Sequence[Marked]) -> list[Lesson]:
         for prefix, marks in labels.items():
             share = sum(marks) / len(marks)
             lesson = one_word(judging(problem.text, prefix), {"Yes": share, "No": 1 - share})
-            lessons.append(replace(lesson, place=problem.place))
+            echo = (prefix[-1], share * writing) if share and writing else None
+            lessons.append(replace(lesson, place=problem.place, echo=echo))
     return lessons
 
 

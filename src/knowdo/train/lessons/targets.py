@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from knowdo.core.errors import InputError
-from knowdo.models.local.chat import Chat
+from knowdo.models.local.chat import Chat, Tokens
 from knowdo.models.local.draws import Written, onward
 from knowdo.train.engine.packing import length
 from knowdo.train.lessons.lesson import Lesson
@@ -14,6 +14,10 @@ class Target:
     draws: tuple[Written, ...]
     weights: tuple[float, ...]
     """Of each token of the draws."""
+
+
+def _shared(start: Tokens, whole: Tokens) -> int:
+    return next((at for at, token in enumerate(start) if token != whole[at]), len(start))
 
 
 class Encoder:
@@ -42,6 +46,11 @@ class Encoder:
         else:
             tokens = chat.continuation(prompt, reply) + (self._end if lesson.ended else ())
             parts = [(Written(prefix, tokens), 1.0)]
+        if lesson.echo and (at := prompt.rfind(lesson.echo[0])) > 0:
+            start, end = (
+                _shared(chat.encode(prompt[:cut]), prefix) for cut in (at, at + len(lesson.echo[0]))
+            )
+            parts.append((Written(prefix[:start], prefix[start:end]), lesson.echo[1]))
         draws = tuple(draw for draw, _ in parts if draw.tokens)
         if (size := length(draws)) > self._window:
             raise InputError(
