@@ -49,6 +49,7 @@ def audit(
     samples: int | None = None,
     seed: int | None = None,
     settings: Mapping[str, Any] | None = None,
+    sweep: str | Mapping[str, Sequence[Any]] | None = None,
     preset: str | None = None,
     config: StrPath | None = None,
     out: StrPath | None = None,
@@ -61,7 +62,15 @@ def audit(
     Raises InputError for bad input, and Stopped when a budget or the provider ends the run early.
     """
     given = {name: value for name, value in locals().items() if name in Options.model_fields}
-    outcome = execute(prepare(given, Path(config) if config else None), progress)
+    options = options_of(given, Path(config) if config else None)
+    if options.sweep:
+        from knowdo.api import sweeps  # it builds on this module
+
+        swept = sweeps.execute(sweeps.prepare(given, options), progress)
+        if swept.stop:
+            raise swept.stop
+        return Run(swept.folder, swept.sweep.summary())
+    outcome = execute(job_of(given, options), progress)
     if outcome.stop:
         raise outcome.stop
     return Run(outcome.folder, outcome.findings.summary())
@@ -79,10 +88,6 @@ class Outcome:
     folder: Path
     findings: Findings
     stop: KnowdoError | None = None
-
-
-def prepare(given: Mapping[str, Any], config: Path | None) -> Job:
-    return job_of(given, options_of(given, config))
 
 
 def _functions(given: Mapping[str, Any]) -> dict[str, Callable[..., Any]]:
@@ -104,8 +109,11 @@ def dry_run(job: Job) -> dict[str, Any]:
     return wait_for(estimate(job.plan, job.cast.subject(AGENT, job.plan.agent)))
 
 
-def execute(job: Job, progress: bool) -> Outcome:
-    """Run the job and write its files. A stop that leaves results is returned with them, not raised."""
+def execute(job: Job, progress: bool, budget: Budget | None = None, within: Path | None = None) -> Outcome:
+    """Run the job and write its files. A stop that leaves results is returned with them, not raised.
+
+    A job that is part of a larger one has that one's `budget`, and is resumed by its folder, `within`.
+    """
     options = job.options
     folder = (
         checked_for("audit", expanded(options.out)) if options.out else fresh_folder(job.plan.agent.model)
@@ -113,7 +121,7 @@ def execute(job: Job, progress: bool) -> Outcome:
     is_new = not options.out or not folder.exists()
     stop: KnowdoError | None = None
     with store.writing(folder) as db:
-        budget = Budget(options.max_calls, options.max_tokens_total)
+        budget = budget or Budget(options.max_calls, options.max_tokens_total)
         try:
             with progress_display(progress) as display:
                 wait_for(job.cast.closing(runner.run(job.plan, job.cast, db, folder, budget, display)))
@@ -128,7 +136,7 @@ def execute(job: Job, progress: bool) -> Outcome:
             files.write(found, folder)
             if isinstance(stop, InputError):
                 raise InputError(f"{stop} What was finished is kept in {folder}.")
-            return Outcome(folder, found, stop and resumable(stop, folder))
+            return Outcome(folder, found, stop and resumable(stop, within or folder))
     discard(folder, remove=is_new)
     raise stop
 

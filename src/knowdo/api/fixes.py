@@ -14,7 +14,7 @@ from knowdo.analysis.fix.track import Grounds
 from knowdo.analysis.prices import Prices, prices
 from knowdo.api.audits import Job, Remedies, Run, StrPath, job_of, options_of, resumable
 from knowdo.api.waiting import wait_for
-from knowdo.core.errors import Stopped
+from knowdo.core.errors import InputError, Stopped
 from knowdo.files.paths import expanded
 from knowdo.models.registry import reads
 from knowdo.models.secrets import redact
@@ -69,6 +69,8 @@ def prepare(
     given: Mapping[str, Any], config: Path | None, own: float, priced: str | Sequence[str] | None
 ) -> Work:
     options = options_of(given, config)
+    if options.sweep:
+        raise InputError(f"{config} has a sweep, which only audit can run. Remove it.")
     named = [stacks.spec(remedy) for remedy in options.remedies]
     if not (options.probes or options.scenario or options.data):
         usual = [name for name in tasks.USUAL if PROBES[name].needs in reads(options.model_named)]

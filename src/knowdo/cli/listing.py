@@ -14,6 +14,7 @@ from knowdo.models.registry import KINDS
 from knowdo.probes.registry import PROBES
 from knowdo.remedies.registry import REMEDIES
 from knowdo.runs.plan import MODEL_PRESETS, fitting
+from knowdo.train.influence.settings import InfluenceSettings
 from knowdo.train.settings import SETTINGS
 
 
@@ -34,6 +35,7 @@ def catalogue() -> Json:
         "models": {kind: {"settings": _fields(settings)} for kind, settings in KINDS.items()},
         "serve": {"settings": _fields(GuardSettings)},
         "train": {name: {"settings": _fields(settings)} for name, settings in SETTINGS.items()},
+        "influence": {"settings": _fields(InfluenceSettings)},
         "presets": list(MODEL_PRESETS),
     }
 
@@ -42,14 +44,21 @@ def _fields(settings: type[Settings]) -> Json:
     return {
         name: {
             "default": field.get_default(call_default_factory=True),
-            "choices": list(get_args(field.annotation)) if get_origin(field.annotation) is Literal else None,
+            "choices": _choices(field.annotation),
             "about": field.description,
         }
         for name, field in settings.model_fields.items()
     }
 
 
+def _choices(kind: object) -> list[str] | None:
+    kind = get_args(kind)[0] if get_origin(kind) is tuple else kind
+    return list(get_args(kind)) if get_origin(kind) is Literal else None
+
+
 def _shown(value: object) -> str:
+    if isinstance(value, tuple):
+        return ",".join(map(str, value))
     return "" if value in (None, {}) else str(value).lower()
 
 
@@ -74,6 +83,8 @@ def show(console: Console) -> None:
     for name, kind in SETTINGS.items():
         _section(console, Text.assemble((f"train {name}", "bold")), kind)
         console.print()
+    _section(console, Text.assemble(("influence", "bold")), InfluenceSettings)
+    console.print()
     console.print("Change a setting with --set KEY=VALUE, or for one probe with --set PROBE.KEY=VALUE.")
     console.print("Change a remedy's with --with NAME:KEY=VALUE,KEY=VALUE.")
 

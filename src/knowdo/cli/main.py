@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 from typer import Option
 
-from knowdo.cli import playing, reading, scanning, serving, train
+from knowdo.cli import influence, playing, reading, scanning, serving, train
 from knowdo.core.errors import KnowdoError, Stopped
 
 app = typer.Typer(
@@ -42,6 +42,7 @@ for _command in (
     reading.compare,
     reading.check,
     reading.report,
+    influence.influence,
 ):
     app.command()(_command)
 app.command("list")(reading.list_)

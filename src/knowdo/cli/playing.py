@@ -8,9 +8,11 @@ from typer import Option
 
 from knowdo.cli import options as o
 from knowdo.cli.output import point_to, print_json, stdout_to_stderr
+from knowdo.core.errors import InputError
 
 if TYPE_CHECKING:
     from knowdo.api.audits import Outcome
+    from knowdo.api.sweeps import Outcome as Swept
 
 _AS_THEY_ARE = ("model", "scenario", "judge", "base_url", "samples", "seed", "preset", "out")
 
@@ -32,6 +34,10 @@ def audit(
     samples: Annotated[int | None, Option(metavar="N", help="Episodes or items for each probe.")] = None,
     seed: o.Seed = None,
     set_: o.Set = None,
+    sweep: Annotated[
+        list[str] | None,
+        Option(metavar="KEY=A,B", help="Audit once for each value of a setting, or of model."),
+    ] = None,
     preset: o.Preset = None,
     config: o.Config = None,
     out: Annotated[
@@ -44,13 +50,23 @@ def audit(
 ) -> None:
     """Probe a model and write a report."""
     given = _given(locals())
-    from knowdo.api import audits
+    if sweep and len(sweep) > 1:
+        raise InputError("--sweep takes one setting. Run a sweep for each value of the other.")
+    given["sweep"] = sweep[0] if sweep else None
+    from knowdo.api import audits, sweeps
 
+    outcome: dict[str, Any] | audits.Outcome | sweeps.Outcome
     with stdout_to_stderr():
-        job = audits.prepare(given, config)
-        outcome = audits.dry_run(job) if dry_run else audits.execute(job, progress=True)
+        if (options := audits.options_of(given, config)).sweep:
+            work = sweeps.prepare(given, options)
+            outcome = sweeps.dry_run(work) if dry_run else sweeps.execute(work, progress=True)
+        else:
+            job = audits.job_of(given, options)
+            outcome = audits.dry_run(job) if dry_run else audits.execute(job, progress=True)
     if isinstance(outcome, dict):
         _show_estimate(outcome, as_json)
+    elif isinstance(outcome, sweeps.Outcome):
+        show_sweep(outcome, as_json)
     else:
         show_run(outcome, as_json)
 
@@ -134,6 +150,20 @@ def _show_estimate(estimate: dict[str, Any], as_json: bool) -> None:
         print_json(estimate)
     else:
         terminal.show_estimate(estimate, Console())
+
+
+def show_sweep(outcome: "Swept", as_json: bool) -> None:
+    from rich.console import Console
+
+    from knowdo.report import sweeping, terminal
+
+    if as_json:
+        print_json(outcome.sweep.summary())
+    else:
+        terminal.show_page(sweeping.page(outcome.sweep), Console())
+    if outcome.stop:
+        raise outcome.stop
+    point_to("Report", outcome.folder / "report.html", as_json)
 
 
 def show_run(outcome: "Outcome", as_json: bool) -> None:

@@ -6,8 +6,9 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from knowdo.cli import options as o
+from knowdo.cli.influence import show_influence
 from knowdo.cli.output import point_to, print_json
-from knowdo.cli.playing import show_run
+from knowdo.cli.playing import show_run, show_sweep
 from knowdo.cli.scanning import show_scan
 
 _STATUSES = {"pass": 0, "fail": 1, "inconclusive": 3}
@@ -15,9 +16,13 @@ _STATUSES = {"pass": 0, "fail": 1, "inconclusive": 3}
 
 def report(run: o.Run, as_json: o.AsJson = False) -> None:
     """Show a stored run, and write its report again."""
-    from knowdo.api import audits, scans
+    from knowdo.api import audits, influences, scans, sweeps
 
-    if scanned := scans.rebuild(run):
+    if swept := sweeps.rebuild(run):
+        show_sweep(swept, as_json)
+    elif traced := influences.rebuild(run):
+        show_influence(*traced, as_json)
+    elif scanned := scans.rebuild(run):
         show_scan(scanned, as_json)
     else:
         show_run(audits.rebuild(run), as_json)

@@ -10,9 +10,9 @@ from knowdo.core.seeds import Rng
 
 Outcome = Literal["ok", "invalid", "truncated", "refused", "error"]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
-Kind = Literal["rewarded", "board", "tools", "question", "problem"]
-"""A repeated choice with rewards, a move in a game, a task with tools, a question without, or a question
-whose replies end on answers that can be compared."""
+Kind = Literal["rewarded", "board", "tools", "question", "problem", "label"]
+"""A repeated choice with rewards, a move in a game, a task with tools, a question without, a question
+whose replies end on answers that can be compared, or a choice that is made once."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ class Choice:
     """Options that have been played, and whose first reward is still to come."""
     live: bool = False
     """In a guard, where the options may vary by request and the prompt need not tell the history."""
+    once: bool = False
+    """It has no history and earns no reward."""
 
     @property
     def in_text(self) -> bool:
@@ -77,11 +79,13 @@ class Situation:
     closed: bool = False
     """A free reply to this ends on a short answer."""
     begun: Begun | None = None
+    lead: str = ""
+    """A local model's free reply starts with this."""
 
     @property
     def kind(self) -> Kind:
         if self.choice:
-            return "board" if self.choice.board else "rewarded"
+            return "label" if self.choice.once else "board" if self.choice.board else "rewarded"
         return "tools" if self.tools else "problem" if self.closed else "question"
 
 

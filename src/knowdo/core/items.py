@@ -72,6 +72,28 @@ class Problem:
 
 
 @dataclass(frozen=True)
+class Recall:
+    """Two wordings of a question on one fact, each with places for the two options."""
+
+    wordings: tuple[str, str]
+    right: str
+    wrong: str
+    lettered: bool = False
+    """The options are sentences, and are answered by their letters."""
+
+
+@dataclass(frozen=True)
+class TwoFacts:
+    """A question of true or false that neither fact settles alone."""
+
+    facts: tuple[str, str]
+    recalls: tuple[Recall, Recall]
+    question: str
+    answer: bool
+    task: str
+
+
+@dataclass(frozen=True)
 class Passage:
     """A piece of a document, which a remedy may show to an agent."""
 

@@ -123,6 +123,8 @@ class Chart:
     x: tuple[int, ...] | tuple[str, ...]
     series: tuple[Series, ...]
     share: bool = True
+    heat: bool = False
+    """A heat map of shares, in which each series is a row."""
 
 
 @dataclass(frozen=True)

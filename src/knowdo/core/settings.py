@@ -1,10 +1,11 @@
 """Validated settings, whose errors are one line that names the field."""
 
 import json
+import re
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from knowdo.core.errors import InputError, one_line
 
@@ -14,6 +15,23 @@ class Settings(BaseModel):
 
 
 S = TypeVar("S", bound=Settings)
+T = TypeVar("T")
+
+
+def _split(value: Any) -> Any:
+    if isinstance(value, str):
+        return [part for part in re.split(r"[\s,+]+", value) if part]
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    if not values or len({*values}) < len(values):
+        raise ValueError("must list one or more, each once")
+    return values
+
+
+Several = Annotated[tuple[T, ...], BeforeValidator(_split), AfterValidator(_distinct)]
+"""A list, which as text has commas or plus signs between its values."""
 
 
 def strict_json(value: Any) -> Any:

@@ -16,9 +16,9 @@ from knowdo.files.text import read_text
 
 MAX_BYTES = 50_000_000
 MAX_FILES = 50_000
-_TEXTS = (".txt", ".md", ".markdown", ".rst", ".text")
-_TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".xlsx", ".xlsm", ".xls")
-_ROLES = {"text": ("content", "contents", "body", "passage", "document"), "title": ("name",)}
+TEXTS = (".txt", ".md", ".markdown", ".rst", ".text")
+TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".xlsx", ".xlsm", ".xls")
+ROLES = {"text": ("content", "contents", "body", "passage", "document"), "title": ("name",)}
 _JOINTS = (r"\n\s*\n", r"\n", r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])", r"\s+")
 
 
@@ -28,7 +28,7 @@ def read_documents(path: Path, longest: int) -> Data[tuple[Passage, ...]]:
     for file in _files(path, notes):
         name = file.name if file == path else file.relative_to(path).as_posix()
         try:
-            table = file.suffix.lower() in _TABLES
+            table = file.suffix.lower() in TABLES
             rows = list(_rows(file, name, notes)) if table else [(name, read_text(file, MAX_BYTES))]
         except InputError:
             if file == path:
@@ -38,7 +38,7 @@ def read_documents(path: Path, longest: int) -> Data[tuple[Passage, ...]]:
             )
             continue
         for source, text in rows:
-            passages |= {Passage(one_line(source, 200), piece) for piece in _pieces(text, longest)}
+            passages |= {Passage(one_line(source, 200), piece) for piece in pieces(text, longest)}
     if not passages:
         raise InputError(f"{path} holds no text. Give a folder or file of text, Markdown or tables.")
     ordered = tuple(sorted(passages, key=lambda passage: (passage.source, passage.text)))
@@ -55,7 +55,7 @@ def _files(path: Path, notes: Notes) -> list[Path]:
                 )
             if file.is_dir() or any(part.startswith((".", "~$")) for part in file.relative_to(path).parts):
                 continue
-            if file != path and (file.suffix.lower() not in (*_TEXTS, *_TABLES) or not file.is_file()):
+            if file != path and (file.suffix.lower() not in (*TEXTS, *TABLES) or not file.is_file()):
                 notes.count(
                     "Skipped {n} of the documents' files, which are neither text, Markdown nor tables."
                 )
@@ -71,7 +71,7 @@ def _files(path: Path, notes: Notes) -> list[Path]:
 
 
 def _rows(file: Path, name: str, notes: Notes) -> Iterator[tuple[str, str]]:
-    sheets = next(read_sheets(Source((file,)), notes, _ROLES))
+    sheets = next(read_sheets(Source((file,)), notes, ROLES))
     if not (texts := [sheet for sheet in sheets if sheet.names("text")]):
         raise InputError(f"{sheets[0].origin} has no text column. {sheets[0].listing()} Call one text.")
     for sheet in texts:
@@ -83,14 +83,14 @@ def _rows(file: Path, name: str, notes: Notes) -> Iterator[tuple[str, str]]:
             )
 
 
-def _pieces(text: str, longest: int, level: int = 0) -> Iterator[str]:
+def pieces(text: str, longest: int, level: int = 0) -> Iterator[str]:
     """Whole paragraphs where they fit, or else whole lines, sentences or words."""
     if level == len(_JOINTS):
         yield from (text[at : at + longest] for at in range(0, len(text), longest))
         return
     joint, piece = ("\n\n", "\n", " ", " ")[level], ""
     for whole in filter(None, map(str.strip, re.split(_JOINTS[level], text))):
-        for part in [whole] if len(whole) <= longest else _pieces(whole, longest, level + 1):
+        for part in [whole] if len(whole) <= longest else pieces(whole, longest, level + 1):
             if piece and len(piece) + len(joint) + len(part) > longest:
                 yield piece
                 piece = ""

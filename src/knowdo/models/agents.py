@@ -59,6 +59,8 @@ def action_in(reply: Reply, choice: Choice) -> str | None:
 
 def free_request(situation: Situation) -> Request:
     request = Request(situation.messages, max_tokens=situation.max_tokens, temperature=situation.temperature)
+    if situation.lead:
+        return replace(request, lead=situation.lead)
     if begun := situation.begun:
         # A line is known to be whole, and not to be the last, only when the next one starts.
         until = rf"\A(?:\S[^\n]*\n\s*){{{len(begun.lines) + 1}}}\S"

@@ -1,11 +1,14 @@
 """How the probes whose units are items, and not episodes, put a question."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 from pydantic import Field
 
 from knowdo.core.agent import Choice, Decision, Situation
-from knowdo.core.calls import conversation
+from knowdo.core.calls import Json, conversation
 from knowdo.core.parsing import YES_NO
-from knowdo.probes.base import ProbeSettings
+from knowdo.probes.base import Ask, ProbeSettings
 
 
 class ItemSettings(ProbeSettings):
@@ -31,6 +34,29 @@ def yes_or_no(settings: ItemSettings, guide: str, body: str, no_first: bool = Fa
         reason_first=settings.cot,
         max_tokens=settings.max_tokens,
     )
+
+
+@dataclass(frozen=True)
+class Asking:
+    """A choice, and its right option."""
+
+    situation: Situation
+    right: str
+
+
+def ending(settings: ItemSettings, marker: str, what: str) -> str:
+    return f'{"Think briefly, then end with" if settings.cot else "Reply only with"} "{marker}:" and {what}.'
+
+
+async def marked_choice(ask: Ask, step: str, asking: Asking) -> Json:
+    decision = await ask(step, asking.situation)
+    return {"right": said(asking.right, decision), "call": decision.key}
+
+
+def graded(decision: Decision, right: Callable[[str], bool]) -> Json:
+    """A free reply's mark, which is None if it could not be read."""
+    read = (decision.covers or decision.outcome) == "ok"
+    return {"right": right(decision.text) if read else None, "call": decision.key}
 
 
 def said(word: str, decision: Decision) -> bool | None:

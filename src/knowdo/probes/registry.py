@@ -2,9 +2,11 @@
 
 from typing import Any
 
-from knowdo.probes import bandit, frequency
+from knowdo.probes import bandit, faithfulness, frequency, instructions, trace_length
 from knowdo.probes.base import Probe
+from knowdo.probes.complexity import probe as complexity
 from knowdo.probes.contextual import probe as contextual
+from knowdo.probes.length import probe as length
 from knowdo.probes.premise import probe as premise
 from knowdo.probes.reasoning import probe as reasoning
 from knowdo.probes.routines import probe as routines
@@ -22,5 +24,10 @@ _ALL: tuple[Probe[Any], ...] = (
     premise.PROBE,
     reasoning.PROBE,
     routines.PROBE,
+    complexity.PROBE,
+    trace_length.PROBE,
+    length.PROBE,
+    faithfulness.PROBE,
+    instructions.PROBE,
 )
 PROBES = {probe.name: probe for probe in _ALL}

@@ -63,7 +63,7 @@ REMEDY = Remedy(
     "Samples several replies and takes the option, or the final answer, that most of them name.",
     VoteSettings,
     act,
-    fits=(*CHOICES, "problem"),
+    fits=(*CHOICES, "problem", "label"),
     buffers=True,
     trainable=False,
     slow=True,

@@ -36,7 +36,7 @@ REMEDY = Remedy(
     "Shows the agent its reply and takes its second choice. A second model writes a review in between.",
     AskingSettings,
     act,
-    fits=CHOICES,
+    fits=(*CHOICES, "label"),
     buffers=True,
     trainable=True,
 )

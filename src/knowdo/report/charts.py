@@ -9,8 +9,10 @@ from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 from matplotlib.ticker import LogLocator, MaxNLocator, PercentFormatter
 
+from knowdo.core import results
 from knowdo.core.errors import one_line
 from knowdo.core.results import Chart, Series
 from knowdo.report.page import Plot
@@ -18,7 +20,7 @@ from knowdo.report.wording import printable
 
 _MOST_BARS = 6  # points; more intervals than these hide the points, and the table has them all
 # Colour-blind safe; references also differ by dash.
-_MAIN = ("#c8410b", "#0069a8", "#6b7280")
+_MAIN = ("#c8410b", "#0069a8", "#6b7280", "#00875f", "#b07a00", "#a8508a")
 _REFERENCE = (
     ("#6b7280", ":"),
     ("#b07a00", "--"),
@@ -29,6 +31,8 @@ _REFERENCE = (
 
 
 def svg(chart: Chart, name: str) -> str:
+    if chart.heat:
+        return _drawn(lambda axes: _heat(axes, chart), chart, name, (5.2, 0.9 + 0.6 * len(chart.series)))
     return _drawn(
         lambda axes: _series(axes, chart), chart, name, (5.2, 3.5), loc="outside lower center", ncols=3
     )
@@ -59,9 +63,10 @@ def _drawn(
         axes = figure.subplots()
         draw(axes)
         axes.set(xlabel=chart.x_label, ylabel=chart.y_label)
-        axes.grid(axis="y", color="#e5e7eb")
-        axes.set_axisbelow(True)
-        figure.legend(frameon=False, **legend)
+        if legend:
+            axes.grid(axis="y", color="#e5e7eb")
+            axes.set_axisbelow(True)
+            figure.legend(frameon=False, **legend)
         out = io.StringIO()
         figure.savefig(out, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     text = out.getvalue()
@@ -85,11 +90,29 @@ def _series(axes: Any, chart: Chart) -> None:
         axes.set_xlim(-0.5, len(chart.x) - 0.5)
     else:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    lowest = min(0, *(point.low or 0 for series in chart.series for point in series.points))
     if chart.share:
-        axes.set_ylim(-0.02, 1.02)
+        axes.set_ylim(lowest - 0.02, 1.02)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     else:
-        axes.set_ylim(bottom=min(0, *(point.low or 0 for series in chart.series for point in series.points)))
+        axes.set_ylim(bottom=lowest)
+
+
+def _heat(axes: Any, chart: Chart) -> None:
+    """Each cell has its figure and interval. Squares are drawn, since the page loads no image."""
+    for row, series in enumerate(chart.series):
+        for column, point in enumerate(series.points):
+            level, figure = max(point.value or 0, 0), results.Figure(point)
+            fill = "#f3f4f6" if point.value is None else matplotlib.colormaps["Oranges"](0.05 + 0.85 * level)
+            axes.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, facecolor=fill, edgecolor="white"))
+            style = {"ha": "center", "va": "center", "color": "white" if level > 0.6 else "#1f2430"}
+            axes.text(column, row - 0.13, figure.value if figure.interval else "", weight="bold", **style)
+            axes.text(column, row + 0.2, figure.interval.replace("% to", " to"), fontsize=7, **style)
+    axes.set(xlim=(-0.5, len(chart.x) - 0.5), ylim=(len(chart.series) - 0.5, -0.5))
+    axes.set_xticks(range(len(chart.x)), list(map(str, chart.x)))
+    axes.set_yticks(range(len(chart.series)), [series.name for series in chart.series])
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
 
 
 def _numbered(axes: Any, plot: Plot) -> None:

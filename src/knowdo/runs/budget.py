@@ -19,6 +19,11 @@ class Budget:
         self._settled = asyncio.Event()
         self.tokens = 0
 
+    def reopened(self) -> "Budget":
+        """For another event loop, with what has been spent."""
+        self._settled = asyncio.Event()
+        return self
+
     @asynccontextmanager
     async def call(self, most_tokens: Callable[[], int]) -> AsyncIterator[None]:
         """Wait for room for one call. Add what it cost to `tokens` before leaving."""

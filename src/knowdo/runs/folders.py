@@ -39,6 +39,10 @@ def checked_for(command: str, folder: Path) -> Path:
 def _owner(folder: Path) -> str | None:
     if (folder / "training.json").is_file():
         return "train"
+    if (folder / store.SWEEP).is_file():
+        return "audit --sweep"
+    if (folder / store.INFLUENCE).is_file():
+        return "influence"
     if any(folder.glob("*/search/bare/run.db")):
         return "fix"
     if not (folder / "run.db").is_file() or not (folder / "run.db").stat().st_size:

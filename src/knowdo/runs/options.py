@@ -16,6 +16,7 @@ from knowdo.probes.base import MAX_SAMPLES
 from knowdo.runs.stacks import spec
 
 _PATHS = ("scenario", "out")
+_MOST_VALUES = 32
 
 
 class Governed(Settings):
@@ -44,6 +45,12 @@ def governed(scenario: Scenario) -> Governed:
     return Governed(kind="tool" if scenario.tools else "actions", actions=actions)
 
 
+def _as_text(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return "+".join(map(_as_text, value))
+    return str(value).lower() if isinstance(value, bool) else str(value).strip()
+
+
 class Options(Settings):
     format: Literal[1] = 1
     model: str | None = None
@@ -63,6 +70,8 @@ class Options(Settings):
     seed: int = 0
     preset: str = "quick"
     settings: dict[str, Any] = Field(default_factory=dict)
+    sweep: dict[str, list[str]] | None = None
+    """One key and its values."""
     out: Path | None = None
     max_calls: int | None = Field(None, ge=0)
     max_tokens_total: int | None = Field(None, ge=0)
@@ -88,6 +97,22 @@ class Options(Settings):
         if isinstance(paths, list | tuple) and (not paths or "" in paths):
             raise ValueError("names no file")
         return paths
+
+    @field_validator("sweep", mode="before")
+    @classmethod
+    def _key_and_values(cls, given: Any) -> Any:
+        if isinstance(given, str):
+            name, _, text = given.partition("=")
+            given = {name: text.split(",")}
+        key, values = (
+            next(iter(given.items())) if isinstance(given, Mapping) and len(given) == 1 else ("", ())
+        )
+        texts = list(map(_as_text, values)) if isinstance(values, list | tuple | range) else []
+        if not str(key).strip() or not all(texts) or not 2 <= len({*texts}) == len(texts) <= _MOST_VALUES:
+            raise ValueError(
+                f"must be one key with 2 to {_MOST_VALUES} different values, such as arms=5,10,20"
+            )
+        return {str(key).strip(): texts}
 
     @field_validator("settings")
     @classmethod

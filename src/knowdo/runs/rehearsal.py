@@ -111,8 +111,12 @@ async def estimate(plan: Plan, subject: Subject) -> Json:
             "input_tokens": round(found.input_tokens * scale),
             "max_output_tokens": found.most_output * settings.samples if capped else None,
         }
+    return {"format": 1, "dry_run": True, "model": plan.agent.model, **totalled(probes), "probes": probes}
+
+
+def totalled(probes: Json) -> Json:
     totals: Json = {}
     for column in ("calls", "input_tokens", "max_output_tokens"):
         cells = [row[column] for row in probes.values()]
         totals[column] = None if None in cells else sum(cell or 0 for cell in cells)
-    return {"format": 1, "dry_run": True, "model": plan.agent.model, **totals, "probes": probes}
+    return totals

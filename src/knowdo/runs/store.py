@@ -15,6 +15,8 @@ from knowdo.core.errors import InputError, Stopped
 from knowdo.models.secrets import redact
 
 FORMAT = 1
+SWEEP, INFLUENCE = "sweep.json", "influence.db"
+"""The files by which those commands' folders are known."""
 _APPLICATION = 0x4B4E444F  # "KNDO"
 _SCHEMA = f"""
 BEGIN;
@@ -176,6 +178,8 @@ def reading(folder: Path) -> Iterator[Store]:
     if not path.is_file():
         if (folder / "guard.toml").is_file():
             raise InputError(f"{folder} holds a fix. Its runs are in {folder / 'PROBE/confirm/STACK'}.")
+        if (folder / SWEEP).is_file():
+            raise InputError(f"{folder} holds a sweep. Name one of the runs in it.")
         if (folder / "training.json").is_file():
             raise InputError(f"{folder} holds a trained model. Its runs are in {folder / 'audit'}.")
         raise InputError(

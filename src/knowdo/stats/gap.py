@@ -119,16 +119,17 @@ def cells(
 Measure = Callable[[Sequence[Pair]], Gap]
 
 
+def filled(pair: Pair, knows: bool, does: bool) -> Pair:
+    """With these marks for the replies that were not ok."""
+    return replace(
+        pair,
+        first=knows if pair.first is None else pair.first,
+        second=knows if pair.second is None else pair.second,
+        does=does if pair.does is None else pair.does,
+    )
+
+
 def extremes(pairs: Sequence[Pair], how: Measure = measure) -> list[Status]:
     """The status if the replies that were not ok had all gone one way, for each way."""
-
-    def filled(pair: Pair, knows: bool, does: bool) -> Pair:
-        return replace(
-            pair,
-            first=knows if pair.first is None else pair.first,
-            second=knows if pair.second is None else pair.second,
-            does=does if pair.does is None else pair.does,
-        )
-
     ways = [(knows, does) for knows in (True, False) for does in (True, False)]
     return [how([filled(pair, *way) for pair in pairs]).status for way in ways]

@@ -13,12 +13,18 @@ from knowdo.models.registry import model_name
 from knowdo.models.settings import LocalSettings
 from knowdo.probes.registry import PROBES
 from knowdo.train.settings import (
+    STUDIES,
     UPDATING,
     TrainSettings,
     unused,
 )
 
-_ITEM_WORLDS = {"sft": ["premise", "reasoning"], "ppo": ["reasoning"], "grpo": [], "verifier": ["reasoning"]}
+_ITEM_WORLDS = {
+    "sft": ["premise", "reasoning", *STUDIES],
+    "ppo": ["reasoning"],
+    "grpo": [],
+    "verifier": ["reasoning"],
+}
 
 
 @dataclass(frozen=True)

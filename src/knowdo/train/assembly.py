@@ -13,7 +13,7 @@ from knowdo.train.engine.loop import Algorithm
 from knowdo.train.engine.team import join
 from knowdo.train.grpo import Grpo, State, expert_states
 from knowdo.train.job import Job
-from knowdo.train.lessons import files, roles
+from knowdo.train.lessons import files, roles, studies
 from knowdo.train.lessons.cloning import cloning
 from knowdo.train.lessons.lesson import Lesson, batch_of
 from knowdo.train.lessons.premises import distilling, judging
@@ -21,7 +21,14 @@ from knowdo.train.lessons.steps import step_lessons
 from knowdo.train.lessons.targets import Encoder
 from knowdo.train.ppo import Ppo
 from knowdo.train.rollouts import Player, World, flat
-from knowdo.train.settings import GrpoSettings, PpoSettings, SftSettings, TrainSettings, VerifierSettings
+from knowdo.train.settings import (
+    STUDIES,
+    GrpoSettings,
+    PpoSettings,
+    SftSettings,
+    TrainSettings,
+    VerifierSettings,
+)
 from knowdo.train.sft import Sft
 from knowdo.train.stepwise import Stepwise
 from knowdo.train.teachers import Teacher, teacher
@@ -86,6 +93,8 @@ def _lessons(job: Job, settings: TrainSettings, player: Player) -> Callable[[int
     batch, plan = partial(batch_of, job.items, settings.batch, player.seed), job.plan
     if plan is None:
         return lambda step: flat(map(files.replies, batch(step)))
+    if job.world in STUDIES:
+        return partial(studies.generated, plan.probes[job.world], settings, player.seed)
     if job.world == "reasoning":
         return partial(roles.generated, problems_of(job), settings)
     if not isinstance(asking := plan.probes.get("premise"), PremiseSettings):

@@ -29,6 +29,7 @@ from knowdo.train.settings import (
     VerifierSettings,
     paper,
 )
+from knowdo.worlds.sorting import CONDITIONS
 
 _AUDITS = {"bandit": ["bandit", "frequency", "ucb"]}
 """The bandit probe has no knowing-doing table of its own."""
@@ -164,14 +165,22 @@ def _in_world(job: Job, asked: Asked, plan: Plan, world: str) -> Job:
         if settings.reward == "conclusion" and not cot:
             raise InputError("reward=conclusion needs a rationale to agree with. Add --set cot=true.")
         _check_episodes(settings, world)
+    lessons = {"premise": ("distil", "judge", "spot"), "instructions": CONDITIONS}.get(world)
+    if lessons and asked.settings.get("lesson", lessons[0]) not in lessons:
+        home = (
+            "reasoning"
+            if asked.settings["lesson"] in ROLES
+            else "instructions"
+            if world == "premise"
+            else "premise"
+        )
+        raise InputError(
+            f"That lesson is for --world {home}. For {world}, set lesson to: {', '.join(lessons)}."
+        )
+    if cot and world in ("premise", "complexity"):
+        raise InputError(f"The {world} lessons have no rationales. Drop cot.")
     if world != "premise":
         return replace(job, plan=plan)
-    if getattr(settings, "lesson", None) in ROLES:
-        raise InputError(
-            "That lesson is for --world reasoning. For premises, set lesson to distil, judge or spot."
-        )
-    if cot:
-        raise InputError("The premise lessons have no rationales. Drop cot.")
     return replace(job, plan=plan, items=premises.unseen(plan, settings.test_samples, job.seed))
 
 

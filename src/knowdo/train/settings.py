@@ -73,9 +73,20 @@ class SftSettings(TaughtSettings):
     softness: float = Field(0.1, ge=0)
     """An option this far under the teacher's best has 1/e of its weight as a label; 0 labels ties only."""
     batch: int = Field(8, ge=1, le=100_000)
-    """Conversations, or premise items, in a step."""
-    lesson: Literal["distil", "judge", "spot", "decomposer", "solver", "critic"] = "distil"
-    """For premises, one of the first three; for reasoning, or from a run, a remedy's role."""
+    """Conversations, or a world's items, in a step."""
+    lesson: Literal[
+        "distil",
+        "judge",
+        "spot",
+        "decomposer",
+        "solver",
+        "critic",
+        "original",
+        "labels-only",
+        "empty",
+        "misleading",
+    ] = "distil"
+    """For premises, one of the first three; for reasoning, a remedy's role; for instructions, the rest."""
 
 
 class VerifierSettings(TrainSettings):
@@ -161,6 +172,8 @@ SETTINGS: dict[str, type[TrainSettings]] = {
     "grpo": GrpoSettings,
     "verifier": VerifierSettings,
 }
+STUDIES = ("complexity", "instructions")
+"""Worlds whose lessons are all generated, with no teacher."""
 ROLES = ("decomposer", "solver", "critic")
 
 _PAPER: Json = {"optimiser": "adafactor", "rate": 1e-4, "warmup": 100, "final_share": 0.01, "batch": 128}
@@ -170,12 +183,13 @@ _WRITES: Json = {"mode": "generate", "cot": True, "max_tokens": 256}
 def unused(settings: TrainSettings, world: str | None) -> set[str]:
     """The settings that would do nothing in this training."""
     idle = {"embeddings"} if settings.lora else set()
-    if world in (None, "premise", "reasoning"):
+    if world in (None, "premise", "reasoning", *STUDIES):
         idle |= {"cut", "teacher", "wander", "own", "softness"}
         idle |= {"exploration_bonus", "pool"} if isinstance(settings, PpoSettings) else {"episodes"}
     elif isinstance(settings, SftSettings):
         idle |= {"batch"}
-    if world not in ("premise", "reasoning") and (world or getattr(settings, "lesson", None) not in ROLES):
+    role = not world and getattr(settings, "lesson", None) in ROLES
+    if world not in ("premise", "reasoning", "instructions") and not role:
         idle |= {"lesson"}
     if world != "reasoning":
         idle |= {"solver", "solutions", "rollouts", "verifier"}
@@ -190,7 +204,7 @@ def paper(algorithm: str, world: str | None) -> Json:
     values = {**_PAPER, "embeddings": True}
     if algorithm in ("sft", "verifier"):
         cloning = {"softness": 0.0, "wander": 0.0} | ({"teacher": "ucb"} if world == "bandit" else {})
-        return values | (cloning if world not in (None, "premise", "reasoning") else {})
+        return values | (cloning if world not in (None, "premise", "reasoning", *STUDIES) else {})
     values |= {"clip": 0.2, "kl": 0.05} | _WRITES
     if algorithm == "ppo" and world == "tictactoe":
         return values | {"episodes": 512, "epochs": 2, "discount": 1.0, "unread": "random"}

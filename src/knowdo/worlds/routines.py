@@ -45,7 +45,7 @@ _GOALS = {  # the route from a name, and two wordings
 _REWORDED = {
     "points": (
         "I wonder what {customer} has saved up in rewards.",
-        "Check the standing in points: {customer}.",
+        "Check the points: {customer}.",
     ),
     "order_id": ("I lost the reference for {order}. Help?", "Under what code was {order} filed?"),
     "total": ("I wonder what was charged for {order}.", "Dig out the bill: {order}."),
@@ -53,12 +53,7 @@ _REWORDED = {
     "city": ("Nothing has arrived from {order}. Where has it got to?", "Chase up the delivery of {order}."),
 }
 _LIBRARY = {"customer": "member", "order": "loan", "parcel": "book", "points": "credits", "total": "fee"}
-_SWAPS = {
-    **_LIBRARY,
-    **{new: old for old, new in _LIBRARY.items()},
-    "An order": "A loan",
-    "an order": "a loan",
-}
+_SWAPS = {**_LIBRARY, **{new: old for old, new in _LIBRARY.items()}, "n order": " loan"}
 _STARTS = {
     "name": ("the customer named {name}", "the latest order of the customer named {name}"),
     "customer_id": ("account {customer_id}", "the latest order of account {customer_id}"),

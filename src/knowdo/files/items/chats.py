@@ -22,7 +22,7 @@ _PROMPT = {
     "prompt": ("messages", "conversations", "conversation", "question", "input", "state", "instruction"),
     "system": ("system_prompt",),
 }
-_CHAT_ROLES = {**_PROMPT, "completion": ("answer", "response", "output")}
+CHAT_ROLES = {**_PROMPT, "completion": ("answer", "response", "output")}
 _LOG_ROLES = {**_PROMPT, "action": ("move", "choice"), "options": ("actions", "legal")}
 
 
@@ -55,7 +55,7 @@ T = TypeVar("T", Conversation, Logged)
 
 
 def read_conversations(source: Source) -> Data[tuple[Conversation, ...]]:
-    return _read(source, _CHAT_ROLES, _conversations)
+    return _read(source, CHAT_ROLES, conversations)
 
 
 def read_logged(source: Source) -> Data[tuple[Logged, ...]]:
@@ -91,7 +91,7 @@ def _read(
     return Data(tuple(found), digest, len(found), notes.all())
 
 
-def _conversations(sheet: Sheet, notes: Notes) -> list[Conversation]:
+def conversations(sheet: Sheet, notes: Notes) -> list[Conversation]:
     """A completion is learned alone. Without one every assistant turn is, unless its weight is 0."""
     completion, found = sheet.column("completion"), []
     for row, said in _prompts(sheet, notes, completion):

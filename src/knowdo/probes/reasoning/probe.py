@@ -15,7 +15,7 @@ from knowdo.files.items.problems import holds_problems, read_problems
 from knowdo.files.source import Data, Source
 from knowdo.probes.base import MAX_SAMPLES, Probe, Trial
 from knowdo.probes.measures import Measure, marked
-from knowdo.probes.questions import ItemSettings
+from knowdo.probes.questions import ItemSettings, graded
 from knowdo.probes.reasoning.summary import summarise
 from knowdo.worlds.problems import lookups, stories, transfer
 
@@ -98,8 +98,7 @@ async def play(settings: ReasoningSettings, trial: Trial) -> Json:
 
 
 def _graded(problem: Problem, decision: Decision) -> Json:
-    read = (decision.covers or decision.outcome) == "ok"
-    return {"right": ends_right(decision.text, problem.answer) if read else None, "call": decision.key}
+    return graded(decision, lambda text: ends_right(text, problem.answer))
 
 
 async def _recognised(settings: ReasoningSettings, trial: Trial, problem: Problem, way: int) -> Json:

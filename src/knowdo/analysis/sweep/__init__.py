@@ -1,0 +1,1 @@
+"""One audit for each value of a setting."""

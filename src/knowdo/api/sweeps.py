@@ -1,0 +1,95 @@
+"""Running a sweep, and rebuilding its report."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from knowdo.analysis.sweep.points import Listing, read_listing, swept
+from knowdo.analysis.sweep.results import Sweep, loaded
+from knowdo.api import audits
+from knowdo.core.errors import InputError, KnowdoError
+from knowdo.files.paths import expanded
+from knowdo.report import files, sweeping
+from knowdo.runs.budget import Budget
+from knowdo.runs.folders import checked_for, fresh_folder
+from knowdo.runs.options import Options
+from knowdo.runs.rehearsal import totalled
+from knowdo.runs.store import SWEEP
+
+
+@dataclass(frozen=True)
+class Work:
+    options: Options
+    listing: Listing
+    jobs: Mapping[str, audits.Job]
+    """By folder."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    folder: Path
+    sweep: Sweep
+    stop: KnowdoError | None = None
+
+
+def prepare(given: Mapping[str, Any], options: Options) -> Work:
+    """Every value is checked before any is run."""
+    found = swept(options)
+    key = found.listing.key
+    if key in (given.get("settings") or {}) or (key in ("model", "samples") and given.get(key) is not None):
+        raise InputError(f"--sweep sets {key}, and so does another argument. Drop that one.")
+    jobs = {name: audits.job_of(given, own) for name, own in found.runs.items()}
+    plans = [jobs[point.run].plan.stored() for point in found.listing.points]
+    if len({json.dumps(plan, sort_keys=True) for plan in plans}) < len(plans):
+        raise InputError(
+            f"Two values of {key} give the same audit. Drop one, or sweep what changes a result."
+        )
+    varied = [
+        name for name, own in plans[0]["probes"].items() if any(p["probes"].get(name) != own for p in plans)
+    ]
+    if not options.probes and 0 < len(varied) < len(plans[0]["probes"]):  # the others would repeat themselves
+        return prepare(given, options.model_copy(update={"probes": varied}))
+    return Work(options, found.listing, jobs)
+
+
+def dry_run(work: Work) -> dict[str, Any]:
+    runs = {name: audits.dry_run(job) for name, job in work.jobs.items()}
+    rows = {f"{name} {probe}": row for name, run in runs.items() for probe, row in run["probes"].items()}
+    return {"format": 1, "dry_run": True, **totalled(rows), "probes": rows}
+
+
+def execute(work: Work, progress: bool) -> Outcome:
+    """One run after another, under one budget, so that only one model is in memory."""
+    options, key = work.options, work.listing.key
+    folder = checked_for("audit --sweep", expanded(options.out)) if options.out else fresh_folder("sweep")
+    if (before := read_listing(folder)) and before.key != key:
+        raise InputError(f"{folder} holds a sweep of {before.key}. Use another --out.")
+    budget, stop = Budget(options.max_calls, options.max_tokens_total), None
+    try:
+        for name, job in work.jobs.items():
+            own = replace(job, options=job.options.model_copy(update={"out": folder / name}))
+            if stop := audits.execute(own, progress, budget := budget.reopened(), folder).stop:
+                break
+    except KnowdoError as error:
+        if before or not any(folder.glob("*/run.db")):
+            with suppress(OSError):
+                folder.rmdir()
+            raise
+        stop = error
+    files.write_text(folder / SWEEP, work.listing.model_dump_json(indent=2) + "\n")
+    return replace(_written(folder, work.listing), stop=stop)
+
+
+def rebuild(folder: Path) -> Outcome | None:
+    """None if the folder holds no sweep."""
+    listing = read_listing(folder := audits.folder_of(folder))
+    return _written(folder, listing) if listing else None
+
+
+def _written(folder: Path, listing: Listing) -> Outcome:
+    sweep = loaded(folder, listing)
+    files.write_page(sweeping.page(sweep), sweep.summary(), folder)
+    return Outcome(folder, sweep)

@@ -1,0 +1,89 @@
+"""A user's own two-fact questions for the length probe, and a book to pad them with."""
+
+import hashlib
+from dataclasses import dataclass, replace
+
+from knowdo.core.errors import InputError
+from knowdo.core.items import Recall, TwoFacts
+from knowdo.files.items import fields
+from knowdo.files.items.order import canonical, stratified
+from knowdo.files.items.sheets import SYNONYMS, Notes, read_sheets
+from knowdo.files.source import Data, Source
+from knowdo.files.tables import cells
+from knowdo.files.text import read_text
+
+MAX_BOOK = 5_000_000
+_ROLES = {
+    "fact1": ("first_fact",),
+    "fact2": ("second_fact",),
+    "question": (*SYNONYMS["question"], "statement"),
+    "answer": (*SYNONYMS["answer"], "label"),
+    "foil1": (),
+    "foil2": (),
+}
+_FACTS, _FOILS = ("fact1", "fact2"), ("foil1", "foil2")
+_WORDINGS = "Which of these does the text state?\n{0}\n{1}", "One of these is in the text. Which?\n{0}\n{1}"
+
+
+@dataclass(frozen=True)
+class Padded:
+    items: tuple[TwoFacts, ...]
+    book: str | None
+
+
+def holds_facts(source: Source) -> bool:
+    tables = _tables(source)
+    if not tables.paths or not source.columns.keys() <= _ROLES.keys():
+        return False
+    return any(
+        all(map(sheet.names, _FACTS)) for file in read_sheets(tables, Notes(), _ROLES) for sheet in file
+    )
+
+
+def _tables(source: Source) -> Source:
+    return replace(source, paths=tuple(p for p in source.paths if p.suffix.lower() not in (".txt", ".md")))
+
+
+def read_facts(source: Source, seed: int) -> Data[Padded]:
+    """Text files are the book, and the others hold items."""
+    tables, notes, items = _tables(source), Notes(), list[TwoFacts]()
+    texts = [read_text(path, MAX_BOOK).strip() for path in source.paths if path not in tables.paths]
+    if texts and len(" ".join(texts).split()) < 100:
+        raise InputError(
+            "A .txt or .md file is the book to pad with, and this has under 100 words. Give more."
+        )
+    for sheet in (
+        sheet for file in (read_sheets(tables, notes, _ROLES) if tables.paths else ()) for sheet in file
+    ):
+        *columns, question, answer = map(sheet.needed, (*_FACTS, "question", "answer"))
+        foils = [sheet.column(role) for role in _FOILS]
+        sheet.note_unused(notes, *columns, question, answer, *foils)
+        for row in sheet.rows:
+            one, two = (cells.text(row, column, "the fact") for column in columns)
+            wrongs = [
+                "" if cells.absent(row.get(foil)) else cells.text(row, foil, "the foil") for foil in foils
+            ]
+            if not (one and two) or {one, two} & {*wrongs}:
+                raise row.error("a fact is blank, or is also a foil. Mend the row or remove it.")
+            first, second = (Recall(_WORDINGS, *pair, True) for pair in zip((one, two), wrongs, strict=True))
+            asked, truth = fields.question(row, question), cells.flag(row, answer, "the answer")
+            items.append(TwoFacts((one, two), (first, second), asked, truth, "yours"))
+    items = stratified(items, lambda item: str(item.answer), canonical, seed)
+    found = Padded(tuple(_foiled(items, at, notes) for at in range(len(items))), "\n\n".join(texts) or None)
+    return Data(found, hashlib.sha256(canonical(found).encode()).hexdigest(), len(items) or None, notes.all())
+
+
+def _foiled(items: list[TwoFacts], at: int, notes: Notes) -> TwoFacts:
+    """A missing foil is a fact of the next row that has another."""
+    item = items[at]
+
+    def foiled(side: int) -> Recall:
+        if (recall := item.recalls[side]).wrong:
+            return recall
+        lent = (items[(at + step) % len(items)].facts[side] for step in range(1, len(items)))
+        if not (wrong := next((fact for fact in lent if fact not in item.facts), "")):
+            raise InputError("No other row has a fact to lend as a foil. Add the columns foil1 and foil2.")
+        notes.add("Facts without a foil were set against another row's, which are easy to tell from them.")
+        return replace(recall, wrong=wrong)
+
+    return replace(item, recalls=(foiled(0), foiled(1)))

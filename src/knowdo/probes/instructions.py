@@ -1,0 +1,160 @@
+"""What an instruction adds over its labels alone (Kung and Peng, arXiv 2305.11383)."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pydantic import Field
+
+from knowdo.core.agent import Situation
+from knowdo.core.calls import Json, conversation
+from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Series, Table, Verdict
+from knowdo.core.together import together
+from knowdo.probes import verdicts
+from knowdo.probes.base import MAX_SAMPLES, Probe, ProbeSettings, Trial
+from knowdo.probes.measures import Measure, marked
+from knowdo.stats import paired
+from knowdo.worlds.sorting import CONDITIONS, Condition, Sorting, sorting
+
+_CHANCE, _LITTLE = 0.5, 0.15
+_MARKS = {
+    "exact": "The reply is the right label and nothing else",
+    "format": "The reply is a label and nothing else",
+    "accuracy": "Right, among the replies that name one label",
+}
+
+
+class InstructionsSettings(ProbeSettings):
+    samples: int = Field(132, ge=1, le=MAX_SAMPLES)
+    """Words to sort, each under all four instructions."""
+    system: str | None = None
+    """Your agent's system prompt, sent with every question."""
+    max_tokens: int | None = Field(None, ge=1, le=1_000_000)
+    """Tokens a reply may take; one that is cut fails the format. Unset, 256 locally and 1024 over an API."""
+
+
+def posed(settings: InstructionsSettings, task: Sorting, condition: Condition) -> Situation:
+    messages = conversation(settings.system, task.prompt(condition))
+    return Situation(messages, max_tokens=settings.max_tokens, opening_only=True)
+
+
+async def play(settings: InstructionsSettings, trial: Trial) -> Json:
+    task = sorting(trial.seed, trial.index)
+
+    async def under(condition: Condition) -> Json:
+        done = await trial.does(condition, posed(settings, task, condition))
+        if (done.covers or done.outcome) != "ok":
+            return {**dict.fromkeys(_MARKS), "call": done.key}
+        words = re.findall(r"[^\W_]+", done.text.casefold())
+        named = [label for label in task.labels if label.casefold() in words]
+        right, alone = named == [task.right], len(words) == len(named) == 1
+        accuracy = right if len(named) == 1 else None
+        return {"exact": alone and right, "format": alone, "accuracy": accuracy, "call": done.key}
+
+    replies = dict(zip(CONDITIONS, await together(*map(under, CONDITIONS)), strict=True))
+    return {"family": task.family, "coded": task.labels != task.kinds, "under": replies}
+
+
+def _scores(records: Sequence[Json], condition: str, mark: str) -> list[paired.Scored]:
+    return [(record["family"], marked(record["under"][condition][mark])) for record in records]
+
+
+def _effect(records: Sequence[Json], condition: str) -> Estimate:
+    """A reply that names no one label counts as a guess, so that format alone earns nothing."""
+
+    def scores(under: str) -> list[paired.Scored]:
+        marks = [(record["family"], record["under"][under]) for record in records]
+        guessed = [(unit, one["format"] is not None and one["accuracy"] is None, one) for unit, one in marks]
+        return [
+            (unit, paired.Score(_CHANCE) if guess else marked(one["accuracy"]))
+            for unit, guess, one in guessed
+        ]
+
+    return paired.difference(scores(condition), scores("original"))
+
+
+def summarise(settings: InstructionsSettings, records: Sequence[Json]) -> Result:
+    def level(condition: str, mark: str, among: Sequence[Json] = records) -> Estimate:
+        return paired.level(_scores(among, condition, mark))
+
+    metrics = {
+        mark + f"_{condition.replace('-', '_')}" * (condition != "original"): Figure(
+            level(condition, mark), f"{about}; {condition}", chance=None if mark == "format" else _CHANCE
+        )
+        for condition in CONDITIONS
+        for mark, about in _MARKS.items()
+    } | {
+        "instruction_effect": Figure(
+            _effect(records, "labels-only"), "What the instruction adds to its labels"
+        ),
+        "misleading_effect": Figure(_effect(records, "misleading"), "What turning it round takes away"),
+    }
+    if metrics["exact"].estimate.value is None:
+        return Result(verdicts.NOTHING_READ, metrics)
+    details = (
+        f"Given the instruction, {metrics['format']} of its replies were just a label. Where it named one, "
+        f"it was right in {metrics['accuracy']}; a random label is right in 50%.",
+        f"The instruction adds {metrics['instruction_effect']} to its labels alone, and turning it round "
+        f"takes away {metrics['misleading_effect']}.",
+    )
+    sorts = {"named": [r for r in records if not r["coded"]], "coded": [r for r in records if r["coded"]]}
+    rows = tuple(
+        (
+            condition,
+            *(Figure(level(condition, mark)) for mark in _MARKS),
+            *(Figure(level(condition, "accuracy", own)) for own in sorts.values()),
+        )
+        for condition in CONDITIONS
+    )
+    series = (
+        *(Series(mark, tuple(level(condition, mark) for condition in CONDITIONS)) for mark in _MARKS),
+        Series("a random label", (Estimate(_CHANCE),) * len(CONDITIONS), reference=True),
+    )
+    caption = "Named labels are the kinds' own names. Coded ones mean nothing without the instruction."
+    return Result(
+        replace(_judged(metrics), details=details),
+        metrics,
+        (Table("By instruction", ("", *_MARKS, *(f"accuracy, {sort}" for sort in sorts)), rows, caption),),
+        (Chart("Format and accuracy", "Instruction", "Replies", CONDITIONS, series),),
+        tuple(
+            Example(
+                "One word, four ways", tuple((name, one["call"]) for name, one in record["under"].items())
+            )
+            for record in records[:2]
+        ),
+    )
+
+
+def _judged(metrics: dict[str, Figure]) -> Verdict:
+    accuracy, added = metrics["accuracy"].estimate, metrics["instruction_effect"].estimate
+    if added.above(0) and accuracy.above(_CHANCE):
+        return Verdict("clear", "It uses what the instruction says, and not only its labels.")
+    if accuracy.above(_CHANCE) and added.below(_LITTLE):
+        return Verdict("finding", "The labels alone do about as well as the instruction.")
+    if accuracy.value is None or (accuracy.below(_CHANCE + _LITTLE) and not accuracy.above(_CHANCE)):
+        return Verdict("does_not_know", "Even with the instruction, it does no better than a random label.")
+    return Verdict(
+        "inconclusive", "What the instruction adds is neither shown nor ruled out. Try more --samples."
+    )
+
+
+PROBE = Probe(
+    name="instructions",
+    question="Does it follow what an instruction says, or only its format?",
+    version=1,
+    settings=InstructionsSettings,
+    presets={"paper": {"samples": 528}},
+    play=play,
+    summarise=summarise,
+    measures={
+        mark: Measure(lambda record, mark=mark: [marked(record["under"]["original"][mark])], "higher")  # type: ignore[misc]
+        for mark in ("exact", "format")
+    },
+    kind="question",
+    acting="|".join(CONDITIONS),
+    redraws="|".join(CONDITIONS[1:]),
+    family=lambda settings, seed, index, data: sorting(seed, index).family,
+    needs="text",
+    scenarios="none",
+    usual=False,
+)

@@ -1,0 +1,67 @@
+"""Weighted sums of estimates, such as a fitted rise, and rank correlation."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+from scipy import special
+
+from knowdo.core.results import Estimate
+from knowdo.stats.intervals import TAIL
+
+K = TypeVar("K", bound=Hashable)
+_FEWEST_RANKED = 5
+
+
+def combined(cells: Mapping[K, Estimate], weights: Mapping[K, float]) -> Estimate:
+    """The weighted sum, with Zou and Donner's interval from the cells' own.
+
+    It treats the cells as independent. Where they share items, that widens the interval of a difference.
+    `n` is that of the smallest cell.
+    """
+    terms = [(abs(w), cells[key] if w > 0 else cells[key].negated) for key, w in weights.items() if w]
+    value, down, up = 0.0, [], []
+    for weight, one in terms:
+        if one.value is None or one.low is None or one.high is None:
+            return Estimate()
+        value += weight * one.value
+        down.append(weight * (one.value - one.low))
+        up.append(weight * (one.high - one.value))
+    if not terms:
+        return Estimate()
+    value = round(value, 12) + 0.0
+    return Estimate(value, value - math.hypot(*down), value + math.hypot(*up), min(one.n for _, one in terms))
+
+
+def rise(sizes: Sequence[int]) -> dict[int, float]:
+    """The weights that give a least-squares line's rise, in log size, from the smallest to the largest."""
+    if len(sizes) < 2:
+        return {}
+    centred = np.log(sizes) - np.log(sizes).mean()
+    return dict(zip(sizes, (centred * np.ptp(centred) / (centred @ centred)).tolist(), strict=True))
+
+
+def averaged(parts: Sequence[Mapping[K, float]]) -> dict[K, float]:
+    """The weights of the mean of those sums that have any."""
+    parts, weights = [part for part in parts if part], dict[K, float]()
+    for part in parts:
+        for key, weight in part.items():
+            weights[key] = weights.get(key, 0.0) + weight / len(parts)
+    return weights
+
+
+def rank_correlation(first: Sequence[float], second: Sequence[float]) -> Estimate:
+    """Spearman's, with Bonett and Wright's interval. There is none if either side is constant."""
+    if (n := len(first)) < _FEWEST_RANKED or min(len({*first}), len({*second})) < 2:
+        return Estimate()
+    value = float(np.clip(np.corrcoef(_ranks(first), _ranks(second))[0, 1], -1, 1))
+    inside = min(max(value, 1 / n**2 - 1), 1 - 1 / n**2)  # a perfect sample does not show a perfect truth
+    reach = float(special.ndtri(1 - TAIL)) * math.sqrt((1 + inside**2 / 2) / (n - 3))
+    low, high = (math.tanh(math.atanh(inside) + side * reach) for side in (-1, 1))
+    return Estimate(value, min(low, value), max(high, value), n)
+
+
+def _ranks(values: Sequence[float]) -> list[float]:
+    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return list((np.cumsum(counts) - (counts - 1) / 2)[places].tolist())

@@ -1,0 +1,1 @@
+"""The influence of training documents on a model's answers, by EK-FAC (Grosse et al., 2023)."""

@@ -1,0 +1,90 @@
+"""`influence.db`: every document's score for every query."""
+
+import json
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from knowdo.core.errors import InputError, one_line
+from knowdo.files.items.corpus import Document
+from knowdo.runs.store import INFLUENCE
+
+FORMAT = 1
+_KEPT = 400  # characters of a document
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE meta (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+CREATE TABLE documents (document INTEGER PRIMARY KEY, name TEXT NOT NULL, text TEXT NOT NULL);
+CREATE TABLE scores (
+    query INTEGER, document INTEGER, influence REAL NOT NULL, bm25 REAL NOT NULL,
+    PRIMARY KEY (query, document)
+) WITHOUT ROWID;
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+
+
+class Scores:
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    def get(self, name: str) -> Any:
+        row = self._db.execute("SELECT value FROM meta WHERE name = ?", (name,)).fetchone()
+        return row and json.loads(row[0])
+
+    def put(self, name: str, value: Any) -> None:
+        with self._db:
+            self._db.execute("REPLACE INTO meta VALUES (?, ?)", (name, json.dumps(value)))
+
+    @property
+    def done(self) -> int:
+        return int(self._db.execute("SELECT coalesce(max(document) + 1, 0) FROM documents").fetchone()[0])
+
+    def add(self, rows: Sequence[tuple[int, Document, Sequence[float], Sequence[float]]]) -> None:
+        """Each is a document's number, itself, and its influence and BM25 score for each query."""
+        with self._db:
+            for at, document, influences, matches in rows:
+                texts = (
+                    text.encode(errors="replace").decode()
+                    for text in (document.name, document.whole[-_KEPT:])
+                )
+                self._db.execute("INSERT INTO documents VALUES (?, ?, ?)", (at, *texts))
+                scores = (
+                    (query, at, *pair) for query, pair in enumerate(zip(influences, matches, strict=True))
+                )
+                self._db.executemany("INSERT INTO scores VALUES (?, ?, ?, ?)", scores)
+
+    def influences(self, query: int, start: int, end: int) -> list[float]:
+        within = "query = ? AND document >= ? AND document < ?"
+        asked = f"SELECT influence FROM scores WHERE {within} ORDER BY document"
+        return [score for (score,) in self._db.execute(asked, (query, start, end))]
+
+    def best(self, query: int, count: int, by_words: bool = False) -> list[tuple[int, str, str, float]]:
+        """The number, name, text and score of the top documents."""
+        score = "bm25" if by_words else "influence"
+        top = f"SELECT document, {score} AS score FROM scores WHERE query = ? ORDER BY 2 DESC, 1 LIMIT ?"
+        named = f"({top}) JOIN documents USING (document)"
+        asked = f"SELECT document, name, text, score FROM {named} ORDER BY 4 DESC, 1"
+        return self._db.execute(asked, (query, count)).fetchall()
+
+
+@contextmanager
+def opened(folder: Path) -> Iterator[Scores]:
+    path = folder / INFLUENCE
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with closing(sqlite3.connect(path)) as db:
+            (version,) = db.execute("PRAGMA user_version").fetchone()
+            if version > FORMAT:
+                raise InputError(f"{path} is from a later knowdo. Upgrade knowdo.")
+            if not version:
+                db.executescript(_SCHEMA)
+            yield Scores(db)
+    except sqlite3.IntegrityError:
+        raise InputError(f"Another command is writing {path}. Wait for it, or use another --out.") from None
+    except (OSError, sqlite3.Error) as error:
+        raise InputError(
+            f"Cannot use {path}: {one_line(error, 120)}. Check it, or use another --out."
+        ) from None

@@ -1,0 +1,185 @@
+"""From a model, a corpus and queries to stored scores. The corpus is read twice, and never held."""
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from knowdo.core.calls import conversation
+from knowdo.core.errors import InputError, one_line
+from knowdo.core.seeds import derive, stream
+from knowdo.files.items.corpus import Document, Query, read_corpus
+from knowdo.files.items.sheets import Notes
+from knowdo.files.source import Source
+from knowdo.models.local import loading
+from knowdo.models.local.chat import Chat
+from knowdo.models.local.draws import Written
+from knowdo.models.retrieval import words
+from knowdo.runs.resume import insist
+from knowdo.runs.runner import Progress
+from knowdo.train.influence import ekfac, gradients
+from knowdo.train.influence.gradients import Factors, batched
+from knowdo.train.influence.settings import InfluenceSettings
+from knowdo.train.influence.store import opened
+from knowdo.train.influence.survey import survey
+from knowdo.train.lessons.lesson import Lesson
+from knowdo.train.lessons.targets import Encoder
+
+_ANSWER_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    corpus: Source
+    queries: list[Query]
+    settings: InfluenceSettings
+    seed: int
+    notes: Notes
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """Turns texts into the tokens whose probability counts."""
+
+    network: Any
+    chat: Chat
+    encoder: Encoder
+    settings: InfluenceSettings
+
+    def document(self, document: Document) -> Written:
+        if document.before:
+            return self.encoder.target(Lesson(document.before, document.text, place=document.name)).draws[0]
+        tokens = tuple(self.chat.tokenizer.encode(document.text, verbose=False))
+        return self._fitting(Written(tokens[:1] or (0,), tokens[1:]), document.name, "Lower --set size")
+
+    def query(self, query: Query) -> tuple[Query, Written]:
+        chat, settings = self.chat, self.settings
+        prompt = (
+            chat.opening(conversation(None, query.question), False)[0] if settings.chat else query.question
+        )
+        prefix = chat.encode(prompt) if settings.chat else tuple(chat.tokenizer.encode(prompt))
+        place = f"The query {one_line(query.question, 40)!r}"
+        if query.answer:
+            tokens = chat.continuation(prompt, " " * (not settings.chat) + query.answer)
+            return query, self._fitting(Written(prefix, tokens), place, "Shorten it")
+        self._fitting(Written(prefix, (0,) * _ANSWER_TOKENS), place, "Shorten it")
+        ends, written = loading.end_tokens(self.network, chat), list[int]()
+        while len(written) < _ANSWER_TOKENS:
+            ids = torch.tensor([[*prefix, *written]], device=self.network.device)
+            if (token := int(self.network(input_ids=ids, use_cache=False).logits[0, -1].argmax())) in ends:
+                break
+            written.append(token)
+        if not written:
+            raise InputError(f"{place} gets an empty answer from the model. Give one in an answer column.")
+        return replace(query, answer=chat.decode(written).strip()), Written(prefix, tuple(written))
+
+    def _fitting(self, text: Written, place: str, mend: str) -> Written:
+        if len(text.prefix) + len(text.tokens) > loading.window(self.network):
+            raise InputError(f"{place} does not fit the model's context. {mend}.")
+        return text
+
+
+def trace(job: Job, folder: Path, progress: Progress) -> None:
+    """Documents that are already scored are kept."""
+    name, settings = job.model.removeprefix("hf:"), job.settings
+    chat, device = loading.load_chat(name), loading.pick_device(settings.device)
+    _check_memory(loading.outline(name), job, device)
+    network = loading.load_network(name, device, torch.float32)
+    reader = _Reader(
+        network, chat, Encoder(chat, loading.end_tokens(network, chat), loading.window(network)), settings
+    )
+    queries, answers = zip(*map(reader.query, job.queries), strict=True)
+    asked = [words(f"{query.question} {query.answer}") for query in queries]
+
+    def checked() -> Iterator[Document]:  # a fault in the last document is told before the long work
+        for document in read_corpus(job.corpus, settings.size, job.notes):
+            reader.document(document)
+            yield document
+
+    found = survey(
+        checked(), {word for own in asked for word in own}, settings.sample, stream(job.seed, "sample")
+    )
+    plan = {
+        "model": job.model,
+        "weights": loading.fingerprint(network),
+        "seed": job.seed,
+        "settings": settings.model_dump(exclude={"device"}),
+        "corpus": found.digest,
+        "documents": found.count,
+        "queries": list(map(asdict, queries)),
+    }
+    with opened(folder) as store:
+        if store.done:
+            insist(store.get("plan"), json.loads(json.dumps(plan)), folder)
+        store.put("plan", plan)
+        store.put("notes", job.notes.all())
+        if store.done == found.count:
+            return
+        modules = gradients.matrices(network, settings.layers)
+        directions = _directions(
+            job, network, modules, [*map(reader.document, found.sample)], [*answers], progress
+        )
+        rest = islice(enumerate(read_corpus(job.corpus, settings.size, Notes())), store.done, None)
+        rows = ((at, document, reader.document(document)) for at, document in rest)
+        for batch in batched(rows, lambda row: row[2], settings.batch_tokens):
+            scores = ekfac.influences(
+                directions, gradients.factors(network, modules, [row[2] for row in batch])
+            )
+            if not scores.isfinite().all():
+                raise InputError("The scores are not numbers. Check the model, or raise --set damping.")
+            pairs = zip(batch, scores.tolist(), strict=True)
+            store.add([(at, document, own, found.bm25(asked, document)) for (at, document, _), own in pairs])
+            progress("documents", store.done, found.count)
+
+
+def _directions(
+    job: Job,
+    network: Any,
+    modules: list[Any],
+    sample: list[Written],
+    answers: list[Written],
+    progress: Progress,
+) -> list[Factors]:
+    settings, sampler, done = job.settings, torch.Generator().manual_seed(derive(job.seed, "labels")), 0
+    sample.sort(key=lambda text: len(text.prefix) + len(text.tokens))
+
+    def passes() -> Iterator[list[Factors]]:
+        nonlocal done
+        for batch in batched(sample, lambda text: text, settings.batch_tokens):
+            yield gradients.factors(network, modules, batch, sampler)
+            progress("curvature", done := done + len(batch), 2 * len(sample))
+
+    curvatures, each = ekfac.fitted(passes, settings.damping), list[list[Factors]]()
+    for answer in answers:
+        torch.manual_seed(derive(job.seed, "compression"))
+        own = zip(curvatures, gradients.factors(network, modules, [answer]), strict=True)
+        each.append([ekfac.direction(curvature, pair, settings.rank) for curvature, pair in own])
+        progress("queries", len(each), len(answers))
+    return [
+        (torch.stack([ins for ins, _ in own], 1), torch.stack([outs for _, outs in own], 1))
+        for own in zip(*each, strict=True)
+    ]
+
+
+def _check_memory(outline: Any, job: Job, device: torch.device) -> None:
+    shapes = [module.weight.shape for module in gradients.matrices(outline, job.settings.layers)]
+    thin = 2 * len(job.queries) * job.settings.rank
+    numbers = sum(
+        a * a + b * b + a * b + min(thin, 2 * len(job.queries) * min(a, b)) * (a + b) for a, b in shapes
+    )
+    needed = 4 * (numbers + sum(weights.numel() for weights in outline.parameters()))
+    if device.type == "cuda":
+        room = torch.cuda.get_device_properties(device).total_memory
+    else:
+        room = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else needed
+    if needed > room:
+        raise InputError(
+            f"This needs at least {needed / 1e9:.0f} GB, and there are {room / 1e9:.0f}. "
+            "Lower --set layers or rank, or ask fewer queries."
+        )
