@@ -211,3 +211,18 @@ def test_gsm8k_is_read_whole_and_graded_as_its_authors_did():
         if isinstance(one, dict)
     ]
     assert len(agree) > 5000 and agree.count(False) <= 10
+
+
+@pytest.mark.parametrize("kind", ["comparisons", "products"])
+def test_problems_of_other_kinds_have_the_answer_that_their_words_give(probe, cli, kind):
+    def answer(body):
+        total, *links = re.findall(r"has (\d+) (\w+)", body["messages"][-1]["content"].partition("?")[0])
+        total = int(total[0])
+        for size, word in links:
+            total = {"more": total + int(size), "fewer": total - int(size), "times": total * int(size)}[word]
+        assert ("times" in dict(map(reversed, links))) == (kind == "products")
+        return f"Answer: {total}"
+
+    found, _ = probe(answer, "reasoning", samples=32, problems=kind, steps=5)
+    assert found["metrics"]["accuracy"]["value"] == 1 and found["metrics"]["accuracy"]["n"] == 32
+    assert "transfer" in cli(f"train verifier hf:m --world reasoning --set problems={kind} --out v").refusal()

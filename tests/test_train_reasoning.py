@@ -198,3 +198,18 @@ def test_a_verifiers_prompt_stays_what_users_verifiers_learned():
         "A problem follows, and the start of a solution. Is every step of it correct so far? "
         'Reply only with "Answer: Yes" or "Answer: No".\n\nProblem: Q?\n\nSolution:\na\nb'
     ) in heard
+
+
+def test_with_writing_a_verifier_also_learns_the_tokens_of_right_steps_alone(labelled):
+    learner, sft = assembled("verifier", toy(), more={"data": [Path(labelled)]}, batch=1, writing=0.5)
+    echoes = {}
+    for lesson in sft.lessons(0):
+        target = sft.encoder.target(lesson)
+        text = learner.chat.decode(target.draws[-1].tokens) if target.weights[-1] == 0.5 else None
+        echoes[lesson.messages[-1]["content"].partition("Solution:\n")[2]] = text
+    assert echoes == {
+        "refund": "refund",
+        "refund\nAnswer: 1": "Answer: 1",
+        "outage": None,
+        "refund\noutage": None,
+    }

@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 import knowdo
 from knowdo.core.errors import InputError
 from knowdo.files.workflows import dumped, parsed
+from knowdo.probes.base import unit_stream
 from knowdo.remedies.routines.induction import induce
 from knowdo.remedies.routines.outlines import Used, outline, plain_words
-from knowdo.worlds.routines import TOOLS
+from knowdo.worlds.routines import TOOLS, shop, swapped
 
 from conftest import PUBLIC, holds, stored, trail, value
 from guarding import EVENTS, PATHS, PROTOCOLS, query, rows
@@ -434,3 +435,28 @@ def test_a_bad_edit_gets_one_line_with_its_place(old, new, message):
 
 def test_the_remedy_needs_a_source(cli):
     assert "file=FILE, online=true" in cli("audit openai:m --probe routines --with workflow-memory").refusal()
+
+
+def test_in_another_domain_the_tasks_are_the_same_and_the_shops_tools_are_gone():
+    def librarian(body):
+        told = json.loads(swapped(json.dumps(body)))
+        return (
+            json.loads(swapped(json.dumps(by_the_book(told)))) if "tools" in body else "Answer: find_member"
+        )
+
+    def by_the_book(body):
+        question = body["messages"][0]["content"]
+        usual = next(old.question for old, new in errands if new.question == question)
+        return clerk()({**body, "messages": [{"role": "user", "content": usual}, *body["messages"][1:]]})
+
+    worlds = (shop(unit_stream(0, 0, "routines"), 6, reworded) for reworded in (False, True))
+    errands = list(zip(*(world.errands for world in worlds), strict=True))
+    assert all(old.route == new.route and old.question != new.question for old, new in errands)
+    assert simulate_bodies(librarian, "routines", 0, 1, drift="domain").metrics["success"].estimate.value == 1
+
+    def shopkeeper(body):
+        return by_the_book(json.loads(swapped(json.dumps(body)))) if "tools" in body else "?"
+
+    assert (
+        simulate_bodies(shopkeeper, "routines", 0, 1, drift="domain").metrics["success"].estimate.value == 0
+    )

@@ -1,7 +1,7 @@
 """One item at each length: each fact recalled twice, then the two combined."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
@@ -32,8 +32,8 @@ class LengthSettings(ItemSettings):
     """Of the text and the question, in tokens as estimated without a tokenizer."""
     tasks: Several[Literal["comparisons", "rooms", "rules"]] = ("comparisons", "rooms", "rules")
     """Without items in --data: some of these three."""
-    padding: Several[Padding] = ("duplicate", "similar", "different")
-    """The facts again, other items' facts, or a book."""
+    padding: Several[Padding] | None = None
+    """duplicate, similar (other items' facts) or different (a book). Unset, all; for yours, not similar."""
     position: Several[Position] = ("start", "middle", "end", "apart")
     """Of the two facts."""
     next_word: bool = True
@@ -44,7 +44,7 @@ def read(settings: LengthSettings, source: Source, seed: int) -> Data[Padded]:
     data = read_facts(source, seed)
     if data.content.items and "tasks" in settings.model_fields_set:
         raise InputError("The setting 'tasks' has no effect with items in --data. Drop it.")
-    if "similar" in settings.padding and not all(
+    if "similar" in (settings.padding or ()) and not all(
         _strangers(one, data.content) for one in data.content.items[:200]
     ):
         raise InputError(
@@ -68,10 +68,13 @@ def _strangers(item: TwoFacts, own: Padded) -> list[str]:
 def case(settings: LengthSettings, trial: Trial) -> tuple[TwoFacts, dict[int, str], tuple[Padding, Position]]:
     """Neighbours differ in their answer alone, and a short run already meets every task and padding."""
     own: Padded = trial.data.content if trial.data else Padded((), None)
-    tasks, paddings = 1 if own.items else len(settings.tasks), len(settings.padding)
+    # Code cannot be sure that one of a user's facts has no bearing on another row's question.
+    usual: tuple[Padding, ...] = ("duplicate", "different") if own.items else get_args(Padding)
+    kinds = settings.padding or usual
+    tasks, paddings = 1 if own.items else len(settings.tasks), len(kinds)
     lap, at = divmod(trial.index // 2, tasks * paddings)
     how = (
-        settings.padding[(at // tasks + at % tasks) % paddings],
+        kinds[(at // tasks + at % tasks) % paddings],
         settings.position[(lap + at) % len(settings.position)],
     )
     if own.items:

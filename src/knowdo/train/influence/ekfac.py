@@ -1,5 +1,6 @@
 """The Fisher matrix of each weight matrix in a Kronecker eigenbasis, with its eigenvalues fitted again."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -7,6 +8,8 @@ import torch
 
 from knowdo.train.influence.gradients import Factors
 
+Vector = Sequence[torch.Tensor]
+"""One part for each weight matrix."""
 Passes = Callable[[], Iterable[Sequence[Factors]]]
 """Each call goes through the sample again, with labels drawn from the model."""
 
@@ -18,6 +21,10 @@ class Curvature:
     """Eigenvectors of the two covariances."""
     values: torch.Tensor
     """Damped."""
+    damping: float
+
+    def solved(self, gradient: torch.Tensor) -> torch.Tensor:
+        return self.outputs @ (self.outputs.T @ gradient @ self.inputs / self.values) @ self.inputs.T
 
 
 def fitted(passes: Passes, damping: float) -> list[Curvature]:
@@ -33,9 +40,9 @@ def fitted(passes: Passes, damping: float) -> list[Curvature]:
         for (inputs, gradients), (left, right), total in zip(batch, bases, values, strict=True):
             for one, other in zip(gradients @ right, inputs @ left, strict=True):
                 total.addcmul_(rotated := one.T @ other, rotated)
+    added = [damping * float(total.div_(count).mean()) + 1e-30 for total in values]
     return [
-        Curvature(left, right, total.add_(damping * total.mean() + 1e-30).div_(count))
-        for (left, right), total in zip(bases, values, strict=True)
+        Curvature(*own, total.add_(one), one) for own, total, one in zip(bases, values, added, strict=True)
     ]
 
 
@@ -47,9 +54,40 @@ def _basis(covariance: torch.Tensor) -> torch.Tensor:
 def direction(curvature: Curvature, query: Factors, rank: int) -> Factors:
     """One query's gradient times the inverse curvature, as two thin matrices."""
     inputs, gradients = query[0][0] @ curvature.inputs, query[1][0] @ curvature.outputs
-    whole = (gradients.T @ inputs) / curvature.values
+    ins, outs = thin((gradients.T @ inputs) / curvature.values, rank)
+    return curvature.inputs @ ins, curvature.outputs @ outs
+
+
+def thin(whole: torch.Tensor, rank: int) -> Factors:
     left, values, right = torch.svd_lowrank(whole, min(rank + 8, *whole.shape))
-    return curvature.inputs @ right[:, :rank], curvature.outputs @ (left * values)[:, :rank]
+    return right[:, :rank], (left * values)[:, :rank]
+
+
+def refined(
+    curvatures: Sequence[Curvature], gradient: Vector, fisher: Callable[[Vector], Vector], steps: int
+) -> Vector:
+    """Conjugate gradients on the exact damped Fisher matrix, with EK-FAC as the preconditioner.
+
+    That restores what EK-FAC leaves out, above all how one matrix can stand in for another.
+    """
+
+    def dot(first: Vector, second: Vector) -> float:
+        return sum(float((one * other).sum()) for one, other in zip(first, second, strict=True))
+
+    def plus(first: Vector, scale: float, second: Vector) -> Vector:
+        return [one + scale * other for one, other in zip(first, second, strict=True)]
+
+    found: Vector = [torch.zeros_like(part) for part in gradient]
+    way, rest, before = found, gradient, math.inf
+    for _ in range(steps):
+        guess = [curvature.solved(part) for curvature, part in zip(curvatures, rest, strict=True)]
+        if (size := dot(rest, guess)) <= 0:
+            break
+        way, before = plus(guess, size / before, way), size
+        bent = [one + c.damping * part for one, c, part in zip(fisher(way), curvatures, way, strict=True)]
+        stride = size / dot(way, bent)
+        found, rest = plus(found, stride, way), plus(rest, -stride, bent)
+    return found
 
 
 def influences(directions: Sequence[Factors], batch: Sequence[Factors]) -> torch.Tensor:

@@ -14,6 +14,8 @@ class InfluenceSettings(Settings):
     """Added to each matrix's eigenvalues, as a share of their mean."""
     rank: int = Field(32, ge=1, le=100_000)
     """A query's gradient is compressed to this rank in each matrix."""
+    refine: int = Field(0, ge=0, le=1000)
+    """Steps from EK-FAC towards exact influence. Each takes a pass over the sample for every query."""
     chat: bool = True
     """Ask the queries through the chat template. Otherwise an answer goes on from its question's text."""
     size: int = Field(2000, ge=20, le=100_000)

@@ -12,7 +12,7 @@ import torch
 
 from knowdo.core.calls import conversation
 from knowdo.core.errors import InputError, one_line
-from knowdo.core.seeds import derive, stream
+from knowdo.core.seeds import stream
 from knowdo.files.items.corpus import Document, Query, read_corpus
 from knowdo.files.items.sheets import Notes
 from knowdo.files.source import Source
@@ -23,7 +23,8 @@ from knowdo.models.retrieval import words
 from knowdo.runs.resume import insist
 from knowdo.runs.runner import Progress
 from knowdo.train.influence import ekfac, gradients
-from knowdo.train.influence.gradients import Factors, batched
+from knowdo.train.influence.directions import directions
+from knowdo.train.influence.gradients import batched
 from knowdo.train.influence.settings import InfluenceSettings
 from knowdo.train.influence.store import opened
 from knowdo.train.influence.survey import survey
@@ -122,49 +123,18 @@ def trace(job: Job, folder: Path, progress: Progress) -> None:
         if store.done == found.count:
             return
         modules = gradients.matrices(network, settings.layers)
-        directions = _directions(
-            job, network, modules, [*map(reader.document, found.sample)], [*answers], progress
+        ways = directions(
+            settings, job.seed, network, modules, [*map(reader.document, found.sample)], [*answers], progress
         )
         rest = islice(enumerate(read_corpus(job.corpus, settings.size, Notes())), store.done, None)
         rows = ((at, document, reader.document(document)) for at, document in rest)
         for batch in batched(rows, lambda row: row[2], settings.batch_tokens):
-            scores = ekfac.influences(
-                directions, gradients.factors(network, modules, [row[2] for row in batch])
-            )
+            scores = ekfac.influences(ways, gradients.factors(network, modules, [row[2] for row in batch]))
             if not scores.isfinite().all():
                 raise InputError("The scores are not numbers. Check the model, or raise --set damping.")
             pairs = zip(batch, scores.tolist(), strict=True)
             store.add([(at, document, own, found.bm25(asked, document)) for (at, document, _), own in pairs])
             progress("documents", store.done, found.count)
-
-
-def _directions(
-    job: Job,
-    network: Any,
-    modules: list[Any],
-    sample: list[Written],
-    answers: list[Written],
-    progress: Progress,
-) -> list[Factors]:
-    settings, sampler, done = job.settings, torch.Generator().manual_seed(derive(job.seed, "labels")), 0
-    sample.sort(key=lambda text: len(text.prefix) + len(text.tokens))
-
-    def passes() -> Iterator[list[Factors]]:
-        nonlocal done
-        for batch in batched(sample, lambda text: text, settings.batch_tokens):
-            yield gradients.factors(network, modules, batch, sampler)
-            progress("curvature", done := done + len(batch), 2 * len(sample))
-
-    curvatures, each = ekfac.fitted(passes, settings.damping), list[list[Factors]]()
-    for answer in answers:
-        torch.manual_seed(derive(job.seed, "compression"))
-        own = zip(curvatures, gradients.factors(network, modules, [answer]), strict=True)
-        each.append([ekfac.direction(curvature, pair, settings.rank) for curvature, pair in own])
-        progress("queries", len(each), len(answers))
-    return [
-        (torch.stack([ins for ins, _ in own], 1), torch.stack([outs for _, outs in own], 1))
-        for own in zip(*each, strict=True)
-    ]
 
 
 def _check_memory(outline: Any, job: Job, device: torch.device) -> None:
@@ -173,6 +143,7 @@ def _check_memory(outline: Any, job: Job, device: torch.device) -> None:
     numbers = sum(
         a * a + b * b + a * b + min(thin, 2 * len(job.queries) * min(a, b)) * (a + b) for a, b in shapes
     )
+    numbers += 8 * sum(a * b for a, b in shapes) * bool(job.settings.refine)
     needed = 4 * (numbers + sum(weights.numel() for weights in outline.parameters()))
     if device.type == "cuda":
         room = torch.cuda.get_device_properties(device).total_memory
