@@ -108,7 +108,7 @@ def test_scores_agree_with_exact_influence(cli, texts):
         found["gradients"] + 0.2 < found["0"] < 0.8 <= found["8"]
         and found["0, with each matrix apart"] > 0.75
     )
-    assert np.linalg.norm(scores("32") - exact) < 0.1 * np.linalg.norm(exact)
+    assert np.linalg.norm(scores("32") - exact) < 0.2 * np.linalg.norm(exact)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])

@@ -35,7 +35,7 @@ def named(probe: str, specs: Sequence[Spec]) -> list[Candidate]:
 
 def suggested(probe: str, plan: Plan, diagnosis: ProbeFindings | None) -> list[Candidate]:
     """The likeliest to help come first, since a budget may not reach the last. With no diagnosis, all."""
-    rules = {"tools": _for_tools, "question": _for_questions, "problem": _for_problems, "label": _for_labels}
+    rules = {"tools": _for_tools, "question": _for_questions, "problem": _for_problems}
     rule = _for_routines if probe == "routines" else rules.get(PROBES[probe].kind, _for_choices)
     return [
         Candidate(nested(map(spec, stack.split(" + "))), reason)
@@ -96,10 +96,6 @@ def _for_questions(probe: str, plan: Plan, diagnosis: ProbeFindings | None) -> S
     )
     yield reason, ["validate-first", "verifier"]
     yield "It may find a flaw by working step by step.", ["plan"]
-
-
-def _for_labels(probe: str, plan: Plan, diagnosis: ProbeFindings | None) -> Suggestions:
-    yield "Its first reply may be a slip.", ["self-correct", "self-consistency"]
 
 
 def _for_routines(probe: str, plan: Plan, diagnosis: ProbeFindings | None) -> Suggestions:

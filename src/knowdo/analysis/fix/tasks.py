@@ -30,6 +30,8 @@ def tasks(plan: Plan, options: Options, named: Sequence[Spec], least_own: float)
         raise InputError(
             f"A fix governs one choice, and {' and '.join(choosing)} each have one. Name one --probe."
         )
+    if labelled := [name for name in plan.probes if PROBES[name].kind == "label"]:
+        raise InputError(f"No guard serves what {labelled[0]} asks. Try a remedy with audit --with.")
     if len(plan.probes) > 1 and (apart := [name for name in plan.probes if not PROBES[name].usual]):
         raise InputError(
             f"The remedies for {apart[0]} act in other probes too, so fix it alone. Name one --probe."
