@@ -50,6 +50,7 @@ def audit(
     seed: int | None = None,
     settings: Mapping[str, Any] | None = None,
     sweep: str | Mapping[str, Sequence[Any]] | None = None,
+    until: str | None = None,
     preset: str | None = None,
     config: StrPath | None = None,
     out: StrPath | None = None,

@@ -69,8 +69,8 @@ def prepare(
     given: Mapping[str, Any], config: Path | None, own: float, priced: str | Sequence[str] | None
 ) -> Work:
     options = options_of(given, config)
-    if options.sweep:
-        raise InputError(f"{config} has a sweep, which only audit can run. Remove it.")
+    if options.sweep or options.until:
+        raise InputError(f"{config} has a sweep or an until, which only audit can run. Remove it.")
     named = [stacks.spec(remedy) for remedy in options.remedies]
     if not (options.probes or options.scenario or options.data):
         usual = [name for name in tasks.USUAL if PROBES[name].needs in reads(options.model_named)]

@@ -37,6 +37,8 @@ class Outcome:
 
 def prepare(given: Mapping[str, Any], options: Options) -> Work:
     """Every value is checked before any is run."""
+    if options.until:
+        raise InputError("--until would give a sweep's points unlike samples. Drop one of the two.")
     found = swept(options)
     key = found.listing.key
     if key in (given.get("settings") or {}) or (key in ("model", "samples") and given.get(key) is not None):

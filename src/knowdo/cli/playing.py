@@ -38,6 +38,10 @@ def audit(
         list[str] | None,
         Option(metavar="KEY=A,B", help="Audit once for each value of a setting, or of model."),
     ] = None,
+    until: Annotated[
+        list[str] | None,
+        Option(metavar="RULE", help="Stop once this is shown true or false, such as 'tools.overcall<=0.1'."),
+    ] = None,
     preset: o.Preset = None,
     config: o.Config = None,
     out: Annotated[
@@ -52,7 +56,9 @@ def audit(
     given = _given(locals())
     if sweep and len(sweep) > 1:
         raise InputError("--sweep takes one setting. Run a sweep for each value of the other.")
-    given["sweep"] = sweep[0] if sweep else None
+    if until and len(until) > 1:
+        raise InputError("--until takes one rule. Test the others afterwards, with knowdo check.")
+    given |= {"sweep": sweep[0] if sweep else None, "until": until[0] if until else None}
     from knowdo.api import audits, sweeps
 
     outcome: dict[str, Any] | audits.Outcome | sweeps.Outcome

@@ -32,6 +32,9 @@ def show(findings: Findings, console: Console) -> None:
         for note in probe.result.notes:
             _line(console, f"Note: {note}")
         _line(console, basis(probe), "dim")
+        if until := probe.until:
+            _line(console, f"\n{until.rule}: {until.status}", f"bold {_RESULTS[until.status]}")
+            _line(console, until.grounds)
     console.print(Text("\nRanges are 95% intervals.", "dim"))
 
 

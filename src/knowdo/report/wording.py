@@ -27,6 +27,8 @@ def basis(probe: ProbeFindings) -> str:
     usage = probe.usage
     tokens = f"{'about ' if usage['estimated'] else ''}{usage['input_tokens'] + usage['output_tokens']:,}"
     cost = f"; {usage['calls']:,} calls, {tokens} tokens" if usage["calls"] else ""
+    if usage["cached_tokens"]:
+        cost += f", {usage['cached_tokens'] / max(usage['input_tokens'], 1):.0%} of the input cached"
     if probe.result.grader:
         calls = f" in {probe.judge_usage['calls']:,} calls" if probe.judge_usage else ""
         cost += f"; graded by {probe.result.grader}{calls}"

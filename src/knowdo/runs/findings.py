@@ -1,7 +1,7 @@
 """A stored run's results, worked out afresh from its records."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 
 from knowdo.core.agent import OUTCOMES
@@ -10,10 +10,11 @@ from knowdo.core.errors import InputError
 from knowdo.core.results import Example, Figure, Result, Verdict
 from knowdo.probes.registry import PROBES
 from knowdo.probes.verdicts import MOST_UNREAD, inconclusive
-from knowdo.runs import remedied
+from knowdo.runs import remedied, stopping
 from knowdo.runs.keys import by_judge
+from knowdo.runs.requirements import Requirement
 from knowdo.runs.stacks import title
-from knowdo.runs.store import Store
+from knowdo.runs.store import Store, Unit
 
 SUMMARY_FORMAT = 1
 _MENDS = {
@@ -36,6 +37,7 @@ class ProbeFindings:
     provenance: str
     judge_usage: Json | None
     remedies: Mapping[str, remedied.Account]
+    until: stopping.Ruling | None = None
 
     @property
     def complete(self) -> bool:
@@ -83,6 +85,8 @@ def stored_plan(store: Store) -> Json:
     for name, stored in plan["probes"].items():
         if name not in PROBES or stored["version"] > PROBES[name].version:
             raise InputError(f"This run's probe {name!r} is from a later knowdo. Upgrade knowdo.")
+    for name, samples in store.ends().items():
+        plan["probes"][name]["samples"] = samples
     return plan
 
 
@@ -129,9 +133,30 @@ def _probe(store: Store, name: str, plan: Json) -> ProbeFindings:
     graded = f"; free replies were graded by {result.grader}" if result.grader else ""
     provenance = f"{obtained}, and checked by code{graded}."
     judge_usage = _account(store, name, judge=True)[0] if judge else None
-    return ProbeFindings(
+    found = ProbeFindings(
         name, probe.question, settings, len(units), result, outcomes, usage, provenance, judge_usage, remedies
     )
+    rule = Requirement.read(plan["until"]) if plan.get("until") else None
+    return _ruled(found, rule, units) if rule and rule.probe == name else found
+
+
+def _ruled(probe: ProbeFindings, rule: Requirement, units: Sequence[Unit]) -> ProbeFindings:
+    until = stopping.ruling(rule, units, unfit(probe, [unit.record for unit in units]))
+    note = "The run's size depended on its results. Only the bounds of --until allow for that."
+    return replace(probe, until=until, result=replace(probe.result, notes=(*probe.result.notes, note)))
+
+
+def unfit(probe: ProbeFindings, records: Sequence[Json]) -> str:
+    """Why nothing in this probe can pass."""
+    total = sum(probe.outcomes.values())
+    if not probe.complete:
+        return f"The run is unfinished: {probe.units} of {probe.settings['samples']} samples are done."
+    if not total or total - probe.outcomes["ok"] > MOST_UNREAD * total:
+        return f"{total - probe.outcomes['ok']:,} of its {total:,} replies could not be read."
+    ungraded = [lost for record in records for lost in PROBES[probe.name].ungraded(record)]
+    if sum(ungraded) > MOST_UNREAD * len(ungraded):
+        return f"{sum(ungraded):,} of {len(ungraded):,} answers could not be graded; its report says why."
+    return ""
 
 
 def _shared_server(store: Store) -> list[str]:
@@ -184,6 +209,7 @@ def _probe_summary(probe: ProbeFindings) -> Json:
         "metrics": _metrics(result.metrics),
         "outcomes": probe.outcomes,
         **({"baselines": baselines} if baselines else {}),
+        **({"until": probe.until.summary()} if probe.until else {}),
         "units": probe.units,
         "usage": probe.usage,
         **({"judge_usage": probe.judge_usage} if probe.judge_usage else {}),

@@ -72,6 +72,7 @@ class Options(Settings):
     settings: dict[str, Any] = Field(default_factory=dict)
     sweep: dict[str, list[str]] | None = None
     """One key and its values."""
+    until: str | None = None
     out: Path | None = None
     max_calls: int | None = Field(None, ge=0)
     max_tokens_total: int | None = Field(None, ge=0)

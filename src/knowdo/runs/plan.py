@@ -16,9 +16,10 @@ from knowdo.probes.base import MAX_SAMPLES, ProbeSettings
 from knowdo.probes.registry import PROBES
 from knowdo.remedies.base import AskingSettings, Remedy
 from knowdo.remedies.stack import Layer
-from knowdo.runs import stacks
+from knowdo.runs import stacks, stopping
 from knowdo.runs.cast import AGENT, JUDGE, Named
 from knowdo.runs.options import Governed, Options, governed
+from knowdo.runs.requirements import Requirement
 from knowdo.runs.selection import select
 
 MODEL_PRESETS: dict[str, Json] = {"quick": {}, "paper": {"temperature": 0.0}}
@@ -39,6 +40,7 @@ class Plan:
     """The second model of each remedy that has one."""
     items: tuple[int, ...] | None = None
     """The item that each unit plays, where that is not the item of its own number."""
+    until: Requirement | None = None
 
     @property
     def roles(self) -> dict[str, Named]:
@@ -80,6 +82,7 @@ class Plan:
             "scenario": scenario and {**scenario, "action_order": list(scenario["actions"])},
             "data": {name: data.digest for name, data in self.data.items()} or None,
             "judge": judge,
+            **({"until": self.until.text} if self.until else {}),
             "probes": {
                 name: {"version": PROBES[name].version, **settings.model_dump()}
                 for name, settings in self.probes.items()
@@ -110,6 +113,9 @@ def make_plan(model: str, options: Options, stacked: bool = True) -> Plan:
     if scenario and options.choice:
         check_choice(options.choice, governed(scenario))
     source = Source(tuple(map(expanded, options.data)), options.columns) if options.data else None
+    until = None if options.until is None else stopping.rule_of(options.until)
+    if until and not options.probes:
+        options = options.model_copy(update={"probes": [until.probe]})
     probes = select(model, options, scenario, source)
 
     owners = {**kinds, **{probe.name: probe.settings for probe in probes}}
@@ -120,6 +126,10 @@ def make_plan(model: str, options: Options, stacked: bool = True) -> Plan:
         p.name: {**({"samples": p.brief} if brief and p.brief else {}), **p.presets.get(options.preset, {})}
         for p in probes
     }
+    if until:
+        if until.probe not in values:
+            raise InputError(f"--until is about {until.probe}, which is not run. Add --probe {until.probe}.")
+        values[until.probe]["samples"] = stopping.MOST_SAMPLES
     values["model"] = {k: v for k, v in MODEL_PRESETS[options.preset].items() if k in fields["model"]}
     values["judge"] = {}
     given = {**({"samples": options.samples} if options.samples else {}), **options.settings}
@@ -143,7 +153,8 @@ def make_plan(model: str, options: Options, stacked: bool = True) -> Plan:
             options.judge, chosen, str(judge_url or "") or _shared_url(model, options.judge, options.base_url)
         )
     agent = Named(model, model_settings, options.base_url)
-    return remedied(Plan(agent, settings, options.seed, scenario, data, judge), specs if stacked else ())
+    plan = Plan(agent, settings, options.seed, scenario, data, judge, until=until)
+    return remedied(plan, specs if stacked else ())
 
 
 def fitting(remedy: Remedy[Any]) -> list[str]:

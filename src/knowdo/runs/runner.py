@@ -13,6 +13,7 @@ from knowdo.runs.cast import AGENT, JUDGE, Cast
 from knowdo.runs.keys import role_of
 from knowdo.runs.meter import Meter
 from knowdo.runs.plan import Plan
+from knowdo.runs.queue import Queue
 from knowdo.runs.rehearsal import rehearse
 from knowdo.runs.resume import claim
 from knowdo.runs.store import Store
@@ -85,9 +86,9 @@ async def _probe(
     progress: Progress,
 ) -> None:
     """On a stop, calls in flight finish and are stored, since they are paid for; no new one starts."""
-    finished = {index for index in store.finished(name) if index < samples}
-    waiting = (index for index in range(samples) if index not in finished)
-    done = len(finished) * turns
+    lanes = min(plan.agent.settings.concurrency, samples)
+    queue = Queue(plan, name, samples, store, lanes)
+    done = len(queue.finished) * turns
     stops: list[KnowdoError] = []
     progress(name, done, samples * turns)
 
@@ -100,17 +101,18 @@ async def _probe(
             done, taken = done + by, taken + by
             progress(name, done, samples * turns)
 
-        while not stops and (index := next(waiting, None)) is not None:
+        while (index := await queue.next()) is not None:
             taken = 0
             try:
-                store.add_unit(name, index, await play_unit(plan, name, index, subject, caller, advance))
+                queue.finish(index, await play_unit(plan, name, index, subject, caller, advance))
             except KnowdoError as stop:
                 stops.append(stop)
+                queue.close()
             else:
                 advance(turns)
                 await asyncio.sleep(0)  # a policy never waits, and must still be open to interruption
 
-    workers = [asyncio.create_task(worker()) for _ in range(min(plan.agent.settings.concurrency, samples))]
+    workers = [asyncio.create_task(worker()) for _ in range(lanes)]
     try:
         await asyncio.gather(*workers)
     finally:

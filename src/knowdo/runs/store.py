@@ -114,17 +114,32 @@ class Store:
     def finished(self, probe: str) -> set[int]:
         return {index for (index,) in self._db.execute("SELECT unit FROM records WHERE probe = ?", (probe,))}
 
+    def end(self, probe: str, samples: int | None) -> None:
+        """Mark where `--until` ended a probe. Units that were in play beyond that are kept, and not read."""
+        self.put("ends", {probe: samples} if samples else {})
+
+    def ends(self) -> dict[str, int]:
+        return self.get("ends") or {}
+
+    def unit(self, probe: str, index: int) -> Unit:
+        query = "SELECT replies, record FROM records WHERE probe = ? AND unit = ?"
+        return _unit(*self._db.execute(query, (probe, index)).fetchone())
+
     def units(self, probe: str) -> list[Unit]:
         """The units up to the first unfinished one. Those that finish early are not a fair sample."""
-        units: list[Unit] = []
+        units, end = list[Unit](), self.ends().get(probe)
         rows = self._db.execute(
             "SELECT unit, replies, record FROM records WHERE probe = ? ORDER BY unit", (probe,)
         )
         for index, replies, record in rows.fetchall():
-            if index != len(units):
+            if index != len(units) or index == end:
                 break
-            units.append(Unit(json.loads(record), **json.loads(replies)))
+            units.append(_unit(replies, record))
         return units
+
+
+def _unit(replies: str, record: str) -> Unit:
+    return Unit(json.loads(record), **json.loads(replies))
 
 
 def _owner(key: str) -> tuple[str, int]:

@@ -2,14 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
 
 from knowdo.analysis.arms import Arm
 from knowdo.core.calls import Json
 from knowdo.core.results import Estimate, Figure
 from knowdo.probes.registry import PROBES
+from knowdo.runs.requirements import Result
 
-Result = Literal["pass", "fail", "inconclusive"]
 OVERTURN = "Replies that could not be read might overturn that."
 
 

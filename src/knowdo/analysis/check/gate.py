@@ -6,14 +6,15 @@ from pathlib import Path
 
 from knowdo.analysis import scans
 from knowdo.analysis.arms import arm
-from knowdo.analysis.check.cases import Case, Result
+from knowdo.analysis.check.cases import Case
 from knowdo.analysis.check.regressions import regressions
 from knowdo.analysis.check.scanned import cases as scan_cases
-from knowdo.analysis.check.thresholds import required, unfit
+from knowdo.analysis.check.thresholds import required
 from knowdo.core.calls import Json
 from knowdo.core.errors import InputError
 from knowdo.runs import store
-from knowdo.runs.findings import findings
+from knowdo.runs.findings import findings, unfit
+from knowdo.runs.requirements import Result
 
 FORMAT = 1
 TOLERANCE = 0.1
@@ -48,6 +49,6 @@ def check(folder: Path, requirements: Sequence[str], baseline: Path | None, tole
     if baseline is not None:
         cases += regressions(baseline, folder, tolerance)
     for name, (probe, played) in probes.items():
-        if why := unfit(probe, played):
+        if why := unfit(probe, played.records):
             cases.append(Case(f"{name}: a whole, readable run", "inconclusive", why))
     return Gate(tuple(cases))

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from knowdo.analysis.check.cases import Case
-from knowdo.analysis.check.thresholds import Requirement
 from knowdo.analysis.scans import comparable, contrast
 from knowdo.core.errors import unknown
 from knowdo.core.results import Estimate
+from knowdo.runs.requirements import Requirement
 from knowdo.scans.metrics import METRICS
 from knowdo.scans.results import Scan
 

@@ -1,0 +1,105 @@
+"""`--until`: reading a probe's samples in their seeded order, until a limit is shown to hold or to fail."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from knowdo.core.calls import Json
+from knowdo.core.errors import InputError, unknown
+from knowdo.core.results import Estimate, Figure
+from knowdo.probes.registry import PROBES
+from knowdo.runs.remedied import unit_name
+from knowdo.runs.requirements import Requirement, Result
+from knowdo.runs.store import Unit
+from knowdo.stats.sequential import lower_bound, shown_above
+
+MOST_SAMPLES = 1000
+"""Of generated cases, unless the user gives a number."""
+_SHARE = Figure(Estimate())
+
+
+def shares(probe: str) -> list[str]:
+    """The metrics that are a mean of one score from 0 to 1 for each sample."""
+    return [name for name, one in PROBES[probe].measures.items() if one.share and one.groups == 1]
+
+
+def rule_of(text: str) -> Requirement:
+    """The same rule, however it was written."""
+    rule = Requirement.read(text, "--until")
+    if rule.probe not in PROBES:
+        raise unknown("probe", rule.probe, PROBES)
+    if rule.metric not in (names := shares(rule.probe)):
+        raise InputError(
+            f"--until cannot stop on {rule.probe}.{rule.metric}. It takes a share that is scored sample by "
+            f"sample: {', '.join(names) or f'{rule.probe} has none'}. Use --samples, and then knowdo check."
+        )
+    limit = rule.limit(_SHARE)
+    if not 0 < limit.at < 1:
+        raise InputError(f"No sample can prove {rule.text}. Give --until a limit between 0 and 1.")
+    return Requirement.read(f"{rule.probe}.{rule.metric}{'<=' if limit.ceiling else '>='}{limit.at:.12g}")
+
+
+@dataclass(frozen=True)
+class Ruling:
+    rule: str
+    status: Result
+    figure: Figure
+    """Each end of its range is a one-sided 95% bound, which holds wherever the run stopped."""
+    why: str = ""
+    """It is inconclusive."""
+
+    def summary(self) -> Json:
+        return {"rule": self.rule, "status": self.status, **self.figure.summary()}
+
+    @property
+    def grounds(self) -> str:
+        said = f"It is {self.figure}, n = {self.figure.estimate.n}, by bounds that allow for stopping early."
+        return f"{said} {self.why}".strip()
+
+
+class Watch:
+    """A family counts once, by its first sample that has a score, since its others are not independent.
+
+    A reply that could not be read counts against each bound, as the worst that it might have been.
+    """
+
+    def __init__(self, rule: Requirement) -> None:
+        self._rule, self._limit = rule, rule.limit(_SHARE)
+        self._hits, self._misses, self._read = Counter[float](), Counter[float](), list[float]()
+        self.families: set[Hashable] = set()
+        self.samples = 0
+
+    def add(self, unit: Unit) -> None:
+        family, self.samples = unit_name(self.samples, unit), self.samples + 1
+        scores = PROBES[self._rule.probe].measures[self._rule.metric].scores(unit.record)
+        spans = [one.span or (one.value, one.value) for one in scores]
+        known = [(low, high) for low, high in spans if low is not None and high is not None]
+        if known and family not in self.families:
+            self.families.add(family)
+            self._hits[fmean(low for low, _ in known)] += 1
+            self._misses[1 - fmean(high for _, high in known)] += 1
+            if read := [one.value for one in scores if one.value is not None]:
+                self._read.append(fmean(read))
+
+    @property
+    def status(self) -> Result:
+        at = self._limit.at
+        return self._limit.given(shown_above(self._misses, 1 - at), shown_above(self._hits, at))
+
+    def ruling(self) -> Ruling:
+        bounds = lower_bound(self._hits), 1 - lower_bound(self._misses)
+        found = Estimate(fmean(self._read), *bounds, len(self.families)) if self._read else Estimate()
+        return Ruling(self._rule.text, self.status, Figure(found, fine=True))
+
+
+def ruling(rule: Requirement, units: Sequence[Unit], unfit: str = "") -> Ruling:
+    """`unfit` is why nothing can be concluded from these units, if so."""
+    watch = Watch(rule)
+    for unit in units:
+        watch.add(unit)
+    found = watch.ruling()
+    if unfit:
+        return replace(found, status="inconclusive", why=unfit)
+    why = f"The samples, or their families, ran out after {len(units):,} samples."
+    return replace(found, why=why) if found.status == "inconclusive" else found
