@@ -1,18 +1,14 @@
-"""HTTP to the upstream, bytes in and bytes out.
-
-It is aiohttp's, since httpx2 takes about half of the 2 ms that a request may spend in the guard.
-"""
+"""HTTP to the upstream, bytes in and bytes out."""
 
 from collections.abc import AsyncGenerator
 from functools import partial
-from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
-import httpx2
 from yarl import URL
 
 from knowdo.guard.exchange import Answer, Headers, Refusal, Stream
 from knowdo.models.secrets import redact
+from knowdo.models.session import UNREACHED, cause, session
 
 _HOP = {
     *("connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "te", "trailer", "upgrade"),
@@ -21,22 +17,15 @@ _HOP = {
 _NOT_SENT = frozenset({*_HOP, "host", "expect", "accept-encoding"})
 _NOT_RETURNED = frozenset({*_HOP, "content-encoding", "alt-svc"})
 _PLAIN = ("accept-encoding", "identity")  # a compressor would hold a stream's events back
-_IDLE = 4.0  # seconds; many servers hang up after five, and a request could meet that moment
 _FAILURES = (aiohttp.ClientError, TimeoutError)
 
 
 class Client:
     def __init__(self, base: str, timeout: float) -> None:
-        url, proxies = URL(base), getproxies()
-        proxy = None if proxy_bypass(url.host or "") else proxies.get(url.scheme) or proxies.get("all")
-        tls = httpx2.create_ssl_context()  # so that it trusts what an audit trusts
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE, ssl=tls),
-            timeout=aiohttp.ClientTimeout(sock_connect=min(timeout, 10), sock_read=timeout),
-            proxy=proxy and (proxy if "://" in proxy else f"http://{proxy}"),
-            cookie_jar=aiohttp.DummyCookieJar(),
+        self._session = session(
+            base,
+            aiohttp.ClientTimeout(sock_connect=min(timeout, 10), sock_read=timeout),
             skip_auto_headers=("accept", "content-type", "user-agent"),
-            max_field_size=65_536,
         )
 
     async def send(self, method: str, url: str, headers: Headers, body: bytes) -> Answer:
@@ -80,9 +69,10 @@ async def _release(response: aiohttp.ClientResponse) -> None:
 
 
 def _refusal(error: Exception) -> Refusal:
-    if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
-        cause = "the connection timed out" if isinstance(error, TimeoutError) else error.os_error
-        return Refusal(502, "upstream_unreachable", redact(f"The guard cannot reach its upstream: {cause}."))
+    if isinstance(error, UNREACHED):
+        return Refusal(
+            502, "upstream_unreachable", redact(f"The guard cannot reach its upstream: {cause(error)}.")
+        )
     if isinstance(error, TimeoutError):
         return Refusal(504, "upstream_timeout", "The upstream was silent for longer than upstream_timeout.")
     return Refusal(502, "upstream_broke", "The upstream broke off before its reply was whole.")

@@ -2,11 +2,10 @@
 
 import json
 import re
-from base64 import b64encode
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
 from yarl import URL
 
@@ -17,7 +16,7 @@ from knowdo.guard.client import Client
 from knowdo.guard.exchange import CREDENTIALS, Answer, Headers, Incoming, whole
 from knowdo.guard.replies import DIALECTS, read
 from knowdo.models.adapt import Adapter, first_adapter
-from knowdo.models.endpoint import endpoint
+from knowdo.models.endpoint import endpoint, login_of
 from knowdo.models.http import DEFAULT_MAX_TOKENS, MAX_REPLY_BYTES
 from knowdo.models.secrets import redactor
 from knowdo.models.settings import HttpSettings
@@ -34,8 +33,7 @@ class HttpUpstream:
         self._base, self._settings, self._redact = urlsplit(url), settings, redactor()
         self._key = _key(kind, url, settings.key_variable) if lends_key else None
         self._client = Client(url, timeout)
-        password = f"{unquote(self._base.username or '')}:{unquote(self._base.password or '')}".encode()
-        self._login = f"Basic {b64encode(password).decode()}" if "@" in self._base.netloc else None
+        self._login = login_of(url)
         self._origin = str(URL(url).origin())
         self._adapter = lru_cache(64)(self._new_adapter)
 

@@ -1,8 +1,11 @@
 """Where an API is, and which key it takes."""
 
 import os
+from base64 import b64encode
 from dataclasses import dataclass, field
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
+
+from yarl import URL
 
 from knowdo.core.errors import InputError
 from knowdo.wire import anthropic, chat, responses
@@ -36,6 +39,7 @@ def endpoint(kind: str, base_url: str | None, key_variable: str | None = None) -
         parts = urlsplit(given)
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or " " in given:
             raise ValueError
+        URL(given)
     except ValueError:
         raise InputError("--base-url is not a URL. Write it like http://localhost:8000/v1.") from None
     path = parts.path.rstrip("/").removesuffix(wire.path)
@@ -56,6 +60,13 @@ def endpoint(kind: str, base_url: str | None, key_variable: str | None = None) -
     if key and not (key.isascii() and key.isprintable()):
         raise InputError(f"{name} holds a character that no key has. Paste it again.")
     return Endpoint(wire, host, without_secrets(parts.geturl()), name, parts.geturl(), key)
+
+
+def login_of(url: str) -> str | None:
+    """The authorization header for a URL that holds a user and a password."""
+    parts = urlsplit(url)
+    password = f"{unquote(parts.username or '')}:{unquote(parts.password or '')}".encode()
+    return f"Basic {b64encode(password).decode()}" if "@" in parts.netloc else None
 
 
 def without_secrets(url: str) -> str:

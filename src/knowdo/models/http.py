@@ -7,14 +7,16 @@ import random
 import time
 from dataclasses import replace
 
-import httpx2
+import aiohttp
+from yarl import URL
 
 from knowdo.core.calls import Json, Reply, Request
 from knowdo.core.errors import InputError, KnowdoError, Stopped, one_line
 from knowdo.models.adapt import first_adapter
-from knowdo.models.endpoint import endpoint
+from knowdo.models.endpoint import endpoint, login_of
 from knowdo.models.overflow import overflow
-from knowdo.models.secrets import redact
+from knowdo.models.secrets import redactor
+from knowdo.models.session import UNREACHED, cause, session
 from knowdo.models.settings import HttpSettings
 from knowdo.wire.common import Params
 from knowdo.wire.failures import Failure, read
@@ -32,11 +34,12 @@ class HttpModel:
         self._at = endpoint(kind, base_url, settings.key_variable)
         self.identity: Json = {"base-url": self._at.shown}
         self._adapter = first_adapter(kind, self._at.host)
-        self._client = httpx2.AsyncClient(
-            headers={"content-type": "application/json", **self._at.wire.headers(self._at.key)},
-            timeout=httpx2.Timeout(None, connect=10),
-            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=settings.concurrency),
-        )
+        self._url = URL(self._at.url)
+        self._headers = {"content-type": "application/json", **self._at.wire.headers(self._at.key)}
+        if login := login_of(self._at.url):
+            self._url, self._headers["authorization"] = self._url.with_user(None), login
+        self._session: aiohttp.ClientSession | None = None
+        self._redact = redactor()
         self._paused_until = 0.0
         self._reached = False
         self._served = self._rejected = 0
@@ -55,7 +58,8 @@ class HttpModel:
             raise
 
     async def close(self) -> None:
-        await self._client.aclose()
+        if self._session:
+            await self._session.close()
 
     async def attempt(self, request: Request) -> Reply:
         """As `complete`, but a fatal failure is this call's alone."""
@@ -103,26 +107,28 @@ class HttpModel:
             raise self._fatal
 
     async def _post(self, body: Json) -> Reply | Failure:
+        self._session = self._session or session(self._at.url, aiohttp.ClientTimeout(sock_connect=10))
+        sent = json.dumps(body).encode()
         try:
             async with (
                 asyncio.timeout(self._settings.timeout),
-                self._client.stream("POST", self._at.url, content=json.dumps(body)) as response,
+                self._session.post(
+                    self._url, data=sent, headers=self._headers, allow_redirects=False
+                ) as reply,
             ):
                 self._reached = True
                 data = bytearray()
-                async for chunk in response.aiter_bytes():
+                while chunk := await reply.content.readany():
                     data += chunk
                     if len(data) > MAX_REPLY_BYTES:
                         return Failure("request", 0, f"the reply is over {MAX_REPLY_BYTES:,} bytes")
-        except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError, httpx2.InvalidURL) as error:
-            return Failure("transient", 0, redact(str(error)) or "the connection timed out", param="connect")
+        except UNREACHED as error:
+            return Failure("transient", 0, self._redact(cause(error)), param="connect")
         except TimeoutError:
             return Failure("transient", 0, f"no reply in {self._settings.timeout:g} s; see --set timeout=N")
-        except httpx2.HTTPError as error:
-            return Failure("transient", 0, redact(f"{type(error).__name__}: {error}"))
-        return read(
-            self._at.wire, response.status_code, response.headers, redact(data.decode(errors="replace"))
-        )
+        except aiohttp.ClientError as error:  # its text may quote the URL's query
+            return Failure("transient", 0, f"the reply broke off ({type(error).__name__})")
+        return read(self._at.wire, reply.status, reply.headers, self._redact(data.decode(errors="replace")))
 
     def _finished(self, reply: Reply, request: Request) -> Reply:
         stop = self._settings.stop

@@ -70,7 +70,7 @@ async def rehearse(plan: Plan, probe: str, subject: Subject, units: int) -> Rehe
             option = choose(request.answers.options)
             sure = {option: 1.0} if subject.abilities.scores else None
             return Reply(f"{request.answers.marker}: {option}", probabilities=sure)
-        return _random_reply(request, plan, subject)
+        return random_reply(request, plan, subject)
 
     def count_turn() -> None:
         found.turns += 1
@@ -85,7 +85,7 @@ async def rehearse(plan: Plan, probe: str, subject: Subject, units: int) -> Rehe
     return found
 
 
-def _random_reply(request: Request, plan: Plan, subject: Subject) -> Reply:
+def random_reply(request: Request, plan: Plan, subject: Subject) -> Reply:
     rng = np.random.default_rng(request.seed)
     if answers := request.answers:
         even = dict.fromkeys(answers.options, 1 / len(answers.options)) if subject.abilities.scores else None

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from knowdo.core.calls import Json, Reply, ToolCall, Usage
 from knowdo.core.errors import InputError, Stopped
-from knowdo.models.secrets import redact
+from knowdo.models.secrets import redactor
 
 FORMAT = 1
 SWEEP, INFLUENCE = "sweep.json", "influence.db"
@@ -51,7 +51,7 @@ class Store:
     """Each write is its own transaction, so a killed process loses only the calls in flight."""
 
     def __init__(self, connection: sqlite3.Connection) -> None:
-        self._db = connection
+        self._db, self._redact = connection, redactor()
 
     @property
     def connection(self) -> sqlite3.Connection:
@@ -66,7 +66,7 @@ class Store:
         return json.loads(row[0]) if row else None
 
     def put(self, name: str, value: Any) -> None:
-        self._db.execute("INSERT OR REPLACE INTO meta VALUES (?, ?)", (name, redact(json.dumps(value))))
+        self._db.execute("INSERT OR REPLACE INTO meta VALUES (?, ?)", (name, self._redact(json.dumps(value))))
 
     def is_empty(self) -> bool:
         return not self._db.execute("SELECT 1 FROM calls UNION ALL SELECT 1 FROM records LIMIT 1").fetchone()
@@ -80,8 +80,8 @@ class Store:
 
     def add_call(self, key: str, digest: str, request: str, reply: Reply, seconds: float) -> Reply:
         """Store a call, and return the reply exactly as a resumed run would read it."""
-        text = redact(json.dumps({**vars(reply), **_nested(reply)}))
-        row = (key, *_owner(key), digest, seconds, text, redact(request))
+        text = self._redact(json.dumps({**vars(reply), **_nested(reply)}))
+        row = (key, *_owner(key), digest, seconds, text, self._redact(request))
         self._db.execute("INSERT OR REPLACE INTO calls VALUES (?, ?, ?, ?, ?, ?, ?)", row)
         return _reply(text)
 
@@ -107,8 +107,8 @@ class Store:
 
     def add_unit(self, probe: str, index: int, unit: Unit) -> None:
         trail = {"trail": unit.trail} if unit.trail else {}
-        replies = redact(json.dumps({"outcomes": unit.outcomes, "unread": unit.unread, **trail}))
-        row = (probe, index, replies, redact(json.dumps(unit.record, allow_nan=False)))
+        replies = self._redact(json.dumps({"outcomes": unit.outcomes, "unread": unit.unread, **trail}))
+        row = (probe, index, replies, self._redact(json.dumps(unit.record, allow_nan=False)))
         self._db.execute("INSERT INTO records VALUES (?, ?, ?, ?)", row)
 
     def finished(self, probe: str) -> set[int]:

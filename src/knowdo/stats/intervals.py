@@ -19,6 +19,7 @@ SIGNED: Bounds = (-1.0, 1.0)
 TAIL = 0.025
 """The chance that the truth lies beyond one end. A correction for several comparisons lowers it."""
 _RESAMPLES = 2000
+_BLOCK = 50  # resamples that are held as floats at one time
 STUDENT_ABOVE = 2000  # units; beyond this the bootstrap and Student's t agree
 
 
@@ -89,7 +90,7 @@ def _t_quantiles(residuals: Floats, bottoms: Floats, tail: float) -> tuple[float
     if n > STUDENT_ABOVE:
         return 0.0, 0.0
     moments = np.column_stack([residuals, bottoms, residuals**2, residuals * bottoms, bottoms**2])
-    r, b, rr, rb, bb = (_resamples(n) @ moments).T
+    r, b, rr, rb, bb = np.vstack([block @ moments for block in _resamples(n)]).T
     with np.errstate(divide="ignore", invalid="ignore"):
         shift = r / b
         spread = np.maximum(rr - 2 * shift * rb + shift**2 * bb, 0) * n / (n - 1)
@@ -99,6 +100,7 @@ def _t_quantiles(residuals: Floats, bottoms: Floats, tail: float) -> tuple[float
 
 
 @lru_cache(maxsize=8)
-def _resamples(n: int) -> Floats:
+def _resamples(n: int) -> list[NDArray[np.uint8]]:
     """How often each unit is drawn in each resample. Seeded, so equal data gives equal intervals."""
-    return np.random.default_rng(n).multinomial(n, np.full(n, 1 / n), _RESAMPLES).astype(float)
+    rng, evenly, rows = np.random.default_rng(n), np.full(n, 1 / n), _RESAMPLES if n <= 64 else _BLOCK
+    return [rng.multinomial(n, evenly, rows).astype(np.uint8) for _ in range(_RESAMPLES // rows)]
