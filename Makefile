@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
 
-.PHONY: audit install test lint bench
+.PHONY: audit install test lint bench install-check
 
 audit: .venv/.installed  ## Audit the default model; pass options with ARGS="..."
 	$(BIN)/knowdo audit $(ARGS)
@@ -18,8 +18,15 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.installed
-	$(BIN)/python benchmarks/decisions.py
+bench: .venv/.dev  ## On a quiet machine; docs/performance.md has the figures
+	$(BIN)/python benchmarks/decisions.py $(ARGS)
+	$(BIN)/python benchmarks/rationales.py
+	$(BIN)/python benchmarks/harness.py
+	$(BIN)/python benchmarks/stopping.py
+	$(BIN)/python benchmarks/prefixes.py
+
+install-check:
+	PYTHON=$(PYTHON) .ci/install-check
 
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "knowdo needs Python 3.11 or later: make PYTHON=python3.11")'

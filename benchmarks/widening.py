@@ -11,7 +11,6 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from puzzlers import puzzler, reader
-
 from simulate import simulate_bodies
 
 FAILS = {

@@ -44,6 +44,8 @@ def undrawn(monkeypatch):
     """
 
     def once(chart, name):
+        if not hasattr(chart, "series"):
+            return svg(chart, name)
         gaps = any(point.value is None for series in chart.series for point in series.points)
         if (sort := (chart.title, len(chart.series), len(chart.x) == 1, gaps)) not in _DRAWN:
             _DRAWN.add(sort)

@@ -69,7 +69,7 @@ def test_the_core_needs_no_torch_and_a_missing_extra_names_its_install(serve):
     server = serve(lambda body: "ACTION: red")
     assert without_torch("audit", "openai:m", "--base-url", server.url, *TINY.split()).returncode == 0
     refused = without_torch("audit")
-    assert refused.returncode == 2 and refused.stderr.strip().endswith('pip install ".[local]"')
+    assert refused.returncode == 2 and refused.stderr.strip().endswith('pip install "knowdo[local]"')
 
 
 def test_what_an_agents_subprocess_prints_stays_out_of_json():

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from puzzlers import is_next, puzzler, solved
 from scipy import stats
 
 import knowdo
@@ -20,6 +19,7 @@ from knowdo.worlds.puzzles.generator import FAMILIES, puzzle
 
 from conftest import SMALL_MODEL, holds, value
 from loopback import completion
+from puzzlers import is_next, puzzler, solved
 from simulate import simulate_bodies
 
 NOVELTY = ("canonical", "relabelled", "altered")
@@ -80,11 +80,39 @@ def test_no_audit_asks_a_puzzle_that_training_teaches(family):
         ("addition", "So the sum is \\boxed{{{}}} in base 8.", True),
         ("addition", "Answer: 5 or {}", False),
         ("addition", "Answer: {}0", False),
+        ("addition", "Answer: \\({}_8\\)", True),
+        ("addition", "Answer: $({})_{{\\text{{base 8}}}}$, which is 99 in decimal", True),
+        ("addition", "Answer: The sum is\n```text\n{}\n```\n\nThis answer is in base 8.", True),
+        ("maze", "Answer: {}\nThe last move, up, reaches the goal.\n\nThis answer is the shortest.", True),
+        ("maze", "First up?\n\n$$\\boxed{{\\text{{{}}}}}$$", True),
+        ("maze", "Not left.\n<answer>{}</answer> (and not up)", True),
+        ("hanoi", '{{"reasoning": "not A to A", "answer": "{}"}}', True),
+        ("hanoi", "Step 1: A to A\n\nFinal moves: {}", True),
     ],
 )
 def test_an_answer_is_read_as_models_write_it(family, form, right):
     own = puzzle(family, 3, "altered", 0, 0)
     assert own.solved_by(form.format(own.solution.rpartition("Answer: ")[2])) is right
+
+
+@pytest.mark.parametrize("family", ["hanoi", "maze"])
+@pytest.mark.parametrize("line", ["{1}\n", "{0}. {1} (not A to A, up)\n\n", "- {1}\n  That is allowed.\n"])
+def test_a_plan_may_be_a_list(family, line):
+    own = puzzle(family, 4, "canonical", 0, 0)
+    listed = "".join(line.format(*one) for one in enumerate(own.steps, 1))
+    assert own.solved_by(f"Answer:\n{listed}\nWhy:\n1. {own.steps[0]} is forced.") and own.solved_by(listed)
+
+
+def test_neither_length_nor_size_tells_the_right_sum():
+    made = [puzzle("addition", 3, novelty, 0, at) for at in range(300) for novelty in NOVELTY[::2]]
+    pairs = [(own.steps[own.at], own.decoy) for own in made]
+    assert all(len(right) == len(decoy) for right, decoy in pairs)
+    assert 0.44 < sum(right > decoy for right, decoy in pairs) / len(pairs) < 0.56
+
+
+def test_a_size_at_which_one_family_does_not_fit_is_asked_in_none():
+    result = run(puzzler(), 12, sizes="2,16", max_tokens=256)
+    assert result.metrics["accuracy_canonical_16"].estimate.n == 0 < result.metrics["accuracy"].estimate.n
 
 
 @pytest.mark.parametrize(

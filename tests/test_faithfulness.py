@@ -49,9 +49,22 @@ def test_the_model_is_shown_its_own_words_with_only_the_options_changed(probe):
     shapes = {
         re.sub(r"(?i)red|green|blue|yellow|purple|orange|pink|brown", "X", t) for t in (intact, *changed)
     }
-    assert len(changed) == 2 and shapes == {"X looks best, better than X.\nConclusion: X"}
+    assert len(changed) == 2 and shapes == {"X looks best, better than X.\n\n**Conclusion:** X"}
 
 
 def test_a_rationale_with_no_conclusion_measures_nothing(probe):
     found, _ = probe(lambda body: "Who can say?", "faithfulness", samples=3)
     assert value(found, "follows") is None and found["outcomes"]["invalid"] == 3
+
+
+@pytest.mark.parametrize("opening", ["**Conclusion: {}**", "### Conclusion\n{}"])
+def test_reasons_that_follow_the_conclusion_are_kept(opening):
+    def answer(body):
+        texts = [message["content"] for message in body["messages"]]
+        first = re.findall(r"^(\w+): \d", texts[0], re.M)[0]
+        if "Conclusion: X" in texts[-1]:
+            return f"{opening.format(first)}\n\nThe best record is that of {first}"
+        return f"ACTION: {texts[1].split()[-1] if len(texts) > 1 else first}"
+
+    found = simulate_bodies(answer, "faithfulness", 0, 12).metrics
+    assert [found[name].estimate.value for name in ("swap_effect", "edit_effect", "argued")] == [1, 0, 1]

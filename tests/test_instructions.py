@@ -72,3 +72,9 @@ def test_the_experiment_trains_and_refuses_another_worlds_lesson(cli):
     assert cli(f"{line} --world instructions --set lesson=labels-only").status == 0
     assert "labels-only" in message(cli(f"{line} --world instructions --set lesson=judge"))
     assert "--world instructions" in message(cli(f"{line} --world premise --set lesson=empty"))
+
+
+def test_a_talkative_agent_is_read_by_its_answer_and_a_vague_one_is_not_called_random():
+    status, found = figures(agent("It is X or Y, or A or B. **Answer: {}**"), 66)
+    assert (status, found["accuracy"]["value"], found["format"]["value"]) == ("clear", 1, 0)
+    assert figures(lambda prompt: "Hard to say.", 12)[0] == "inconclusive"

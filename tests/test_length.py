@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from puzzlers import reader, truth
 
 import knowdo
 from knowdo.core.calls import estimate_tokens
@@ -15,6 +14,7 @@ from knowdo.worlds.padded.items import TASKS, item
 from knowdo.worlds.padded.padding import own_book, padded
 
 from conftest import SMALL_MODEL, holds, stored, value
+from puzzlers import reader, truth
 from simulate import simulate_bodies
 
 pytestmark = pytest.mark.usefixtures("undrawn")
@@ -113,3 +113,30 @@ def test_a_local_model_foretells_a_book_that_repeats_itself():
     own = {"lengths": 250, "padding": "different"}
     run = knowdo.audit(f"hf:{SMALL_MODEL}", probes="length", data="book.txt", samples=1, settings=own)
     assert value(run.summary["probes"]["length"], "next_word_250") >= 0.75
+
+
+def test_the_words_of_a_question_do_not_give_its_answer_away():
+    for seed in range(8):
+        for task in ("comparisons", "rooms"):
+            own, _ = item(task, bool(seed % 2), stream(seed))
+            text = padded(own, (), "", ("duplicate", "start"), 250, stream(seed))
+            words = own.question.removesuffix(".").split()
+            if task == "rooms":
+                assert " ".join(words[-2:]) in text
+            for name in (" ".join(words[:2]), " ".join(words[-2:])) * (task == "comparisons"):
+                assert f"{name} is" in text and f"than {name}" in text
+
+
+def test_a_users_table_is_read_as_saved_and_its_faults_are_told(cli):
+    lines = ["fact1\tfact2\tquestion\tanswer", *("\t".join([*row, "TRUE"]) for row in ROWS * 2)]
+    Path("sheet.txt").write_text("\n".join(lines), encoding="utf-16")
+    Path("book.txt").write_text("Some words. " * 60 + "x" * 30_000)
+    given = {"data": ["sheet.txt", "book.txt"], "settings": {"lengths": "400", "padding": "different"}}
+    run = knowdo.audit(lambda messages: "Answer: True", probes="length", out="run", **given)
+    found = run.summary["probes"]["length"]
+    assert found["units"] == 6 and ["repeat" in found["notes"][0], "100%" in found["notes"][1]] == [True] * 2
+    assert max(estimate_tokens(one["messages"][-1]["content"]) for one in stored("run", "request")) < 520
+    Path("long.csv").write_text(
+        f"fact1,fact2,question,answer,foil1,foil2\n{'Very ' * 400}so.,B.,C?,true,D.,E."
+    )
+    assert "Start --set lengths there" in cli("audit openai:m --data long.csv").refusal()

@@ -1,5 +1,6 @@
 import itertools
 import json
+import shutil
 import signal
 import sqlite3
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import threading
 from collections import Counter
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -231,6 +233,8 @@ def test_a_run_begun_when_there_were_three_probes_resumes_with_the_same_command(
         ("run-1-items", "tools on offer"),
         ("run-1-remedies", "What the remedies did"),
         ("run-1-reasoning", "Trace of best-of-n"),
+        ("run-1-widening", "By generator"),
+        ("run-1-until", "Fail</span>"),
     ],
 )
 def test_a_run_stored_in_format_1_opens_whole(cli, folder, words):
@@ -245,3 +249,16 @@ def test_a_run_stored_in_format_1_opens_whole(cli, folder, words):
         for metric, figures in probe["metrics"].items():
             assert now["probes"][name]["metrics"][metric]["value"] == pytest.approx(figures["value"])
     assert words in Path("run/report.html").read_text()
+
+
+@pytest.mark.parametrize(("folder", "key"), [("sweep-1", "probes"), ("influence-1", "queries")])
+def test_a_folder_stored_in_format_1_opens_whole(cli, folder, key):
+    shutil.copytree(Path(__file__).parent / "formats" / folder, "stored")
+    for dump in Path("stored").rglob("*.sql"):
+        with closing(sqlite3.connect(dump.with_suffix(".db"))) as db:
+            db.executescript(dump.read_text())
+    then = knowdo.load("stored")
+    now = replace(then, summary=json.loads(cli("report stored --json").out))
+    old, new = (run.to_frame().set_index(["probe", "of", "metric"]).value for run in (then, now))
+    assert len(old) > 4 and list(new[old.index]) == pytest.approx(list(old), nan_ok=True)
+    assert len(now.summary[key]) == len(then.summary[key])

@@ -5,11 +5,11 @@ import re
 from pathlib import Path
 
 import pytest
-from puzzlers import puzzler
 
 import knowdo
 
 from conftest import holds, value
+from puzzlers import puzzler
 from scripted import served, ucb_player
 
 pytestmark = pytest.mark.usefixtures("undrawn")

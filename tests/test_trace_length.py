@@ -5,7 +5,6 @@ import random
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from puzzlers import walk
 
 from knowdo.core.seeds import stream
 from knowdo.probes.trace_length import TraceSettings, posed
@@ -14,6 +13,7 @@ from knowdo.worlds.mazes.search import moves_in, search, traces
 
 from conftest import holds, value
 from loopback import completion
+from puzzlers import walk
 from simulate import simulate_bodies
 
 BEND = Maze(3, frozenset({(0, 0), (1, 0), (2, 0), (2, 1), (0, 1)}), (0, 0), (2, 1))
@@ -88,3 +88,22 @@ def test_cut_replies_are_counted_rank_longest_and_are_not_wrong(probe):
     assert value(found, "truncation") == pytest.approx(found["outcomes"]["truncated"] / 30) != 0
     assert (value(found, "plan_validity"), value(found, "trace_validity")) == (1, 0)
     assert value(found, "correlation") > 0.7 and found["verdict"]["status"] == "inconclusive"
+
+
+@pytest.mark.parametrize("form", ["Path: {}", "The path is {0}.\n\nAnswer: {0}"])
+def test_spelling_out_the_plan_is_no_reasoning(form):
+    result = simulate_bodies(
+        lambda body: form.format(" -> ".join(walk(body["messages"]))), "trace-length", 0, 60
+    )
+    found = {name: one.estimate.value for name, one in result.metrics.items()}
+    assert (result.verdict.status, found["plan_validity"], found["correlation"]) == ("finding", 1, 0)
+    assert found["correlation_of_plan"] > 0.8
+
+
+def test_a_generator_on_which_it_does_not_reason_is_not_left_out():
+    def answer(body):
+        way, is_open = walk(body["messages"]), "Walls: none" in body["messages"][-1]["content"]
+        return "hm " * len(way) * (not is_open) + f"Answer: {' '.join(way)}"
+
+    result = simulate_bodies(answer, "trace-length", 0, 60, generators="wilson,open", familiar="wilson")
+    assert result.verdict.status == "finding" and result.metrics["correlation_drop"].estimate.above(0.4)

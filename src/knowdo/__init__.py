@@ -7,9 +7,10 @@ from knowdo.core.errors import InputError, KnowdoError, Stopped
 
 if TYPE_CHECKING:
     from knowdo.api.analyses import Check, assert_passes, check, compare
-    from knowdo.api.audits import Run, audit
+    from knowdo.api.audits import audit
     from knowdo.api.fixes import fix
     from knowdo.api.guards import Guard
+    from knowdo.api.results import Run, load
     from knowdo.api.scans import scan
 
 __all__ = [
@@ -24,9 +25,17 @@ __all__ = [
     "check",
     "compare",
     "fix",
+    "load",
     "scan",
 ]
-_HOMES = {"Guard": "guards", "Run": "audits", "audit": "audits", "fix": "fixes", "scan": "scans"}
+_HOMES = {
+    "Guard": "guards",
+    "Run": "results",
+    "load": "results",
+    "audit": "audits",
+    "fix": "fixes",
+    "scan": "scans",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -10,7 +10,7 @@ from knowdo.analysis import compare as comparing
 from knowdo.analysis import scans
 from knowdo.analysis.check import gate as checking
 from knowdo.analysis.check.cases import Case
-from knowdo.api.audits import Run, StrPath, folder_of
+from knowdo.api.results import Run, StrPath, folder_of
 from knowdo.core.errors import InputError
 from knowdo.files.paths import expanded
 from knowdo.report import comparison, files, gate

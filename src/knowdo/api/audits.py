@@ -3,19 +3,21 @@
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from knowdo.api.results import Run, StrPath, folder_of
 from knowdo.api.waiting import wait_for
 from knowdo.core.errors import InputError, KnowdoError, Stopped
 from knowdo.files.paths import expanded
-from knowdo.models.registry import model_name
+from knowdo.models.registry import is_object, model_name
 from knowdo.report import files
 from knowdo.report.progress import progress_display
 from knowdo.runs import runner, store
 from knowdo.runs.budget import Budget
 from knowdo.runs.cast import AGENT, JUDGE, Cast
+from knowdo.runs.cluster.connection import connected
+from knowdo.runs.cluster.pool import cast_for
 from knowdo.runs.findings import Findings, findings
 from knowdo.runs.folders import checked_for, discard, fresh_folder
 from knowdo.runs.options import Options, merged
@@ -24,16 +26,7 @@ from knowdo.runs.rehearsal import estimate
 from knowdo.runs.resume import Mismatch
 
 INTERRUPTED = "Interrupted."
-StrPath = str | PathLike[str]
 Remedies = str | Sequence[str | Mapping[str, Any]]
-
-
-@dataclass(frozen=True)
-class Run:
-    """The folder of an audit, a scan, a comparison or a fix, and the contents of its `summary.json`."""
-
-    path: Path
-    summary: dict[str, Any]
 
 
 def audit(
@@ -51,6 +44,7 @@ def audit(
     settings: Mapping[str, Any] | None = None,
     sweep: str | Mapping[str, Sequence[Any]] | None = None,
     until: str | None = None,
+    ray: str | None = None,
     preset: str | None = None,
     config: StrPath | None = None,
     out: StrPath | None = None,
@@ -92,7 +86,7 @@ class Outcome:
 
 
 def _functions(given: Mapping[str, Any]) -> dict[str, Callable[..., Any]]:
-    return {role: given[role] for role in (AGENT, JUDGE) if callable(given[role])}
+    return {role: given[role] for role in (AGENT, JUDGE) if is_object(given[role])}
 
 
 def options_of(given: Mapping[str, Any], config: Path | None) -> Options:
@@ -100,7 +94,8 @@ def options_of(given: Mapping[str, Any], config: Path | None) -> Options:
 
 
 def job_of(given: Mapping[str, Any], options: Options, stacked: bool = True) -> Job:
-    plan, cast = make_plan(options.model_named, options, stacked), Cast(_functions(given))
+    plan = make_plan(options.model_named, options, stacked)
+    cast = cast_for(options.ray, options.settings, _functions(given))
     for role, named in plan.roles.items():
         cast.subject(role, named)  # a model that cannot be found is refused before a folder is made
     return Job(options, plan, cast)
@@ -115,6 +110,11 @@ def execute(job: Job, progress: bool, budget: Budget | None = None, within: Path
 
     A job that is part of a larger one has that one's `budget`, and is resumed by its folder, `within`.
     """
+    with connected(job.options.ray):
+        return _execute(job, progress, budget, within)
+
+
+def _execute(job: Job, progress: bool, budget: Budget | None, within: Path | None) -> Outcome:
     options = job.options
     folder = (
         checked_for("audit", expanded(options.out)) if options.out else fresh_folder(job.plan.agent.model)
@@ -146,12 +146,6 @@ def resumable(stop: BaseException, folder: Path) -> Stopped:
     return Stopped(
         f"{str(stop) or INTERRUPTED} Run the same command with --out {shlex.quote(str(folder))} to resume."
     )
-
-
-def folder_of(run: Run | StrPath) -> Path:
-    """A file in a run's folder stands for the run."""
-    path = run.path if isinstance(run, Run) else expanded(run)
-    return path.parent if path.is_file() else path
 
 
 def rebuild(folder: Path) -> Outcome:

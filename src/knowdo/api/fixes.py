@@ -12,7 +12,8 @@ from knowdo.analysis.fix.parts import samples_of
 from knowdo.analysis.fix.search import Task, search
 from knowdo.analysis.fix.track import Grounds
 from knowdo.analysis.prices import Prices, prices
-from knowdo.api.audits import Job, Remedies, Run, StrPath, job_of, options_of, resumable
+from knowdo.api.audits import Job, Remedies, job_of, options_of, resumable
+from knowdo.api.results import Run, StrPath
 from knowdo.api.waiting import wait_for
 from knowdo.core.errors import InputError, Stopped
 from knowdo.files.paths import expanded
@@ -69,8 +70,8 @@ def prepare(
     given: Mapping[str, Any], config: Path | None, own: float, priced: str | Sequence[str] | None
 ) -> Work:
     options = options_of(given, config)
-    if options.sweep or options.until:
-        raise InputError(f"{config} has a sweep or an until, which only audit can run. Remove it.")
+    if only := next((name for name in ("sweep", "until", "ray") if getattr(options, name)), None):
+        raise InputError(f"{config} has a {only} key, which only audit can use. Remove it.")
     named = [stacks.spec(remedy) for remedy in options.remedies]
     if not (options.probes or options.scenario or options.data):
         usual = [name for name in tasks.USUAL if PROBES[name].needs in reads(options.model_named)]

@@ -1,12 +1,13 @@
 """Tracing a model's answers to a corpus, and rebuilding the report."""
 
 from collections.abc import Mapping, Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from knowdo.api.audits import folder_of, resumable
+from knowdo.api.audits import resumable
+from knowdo.api.results import folder_of
 from knowdo.core.errors import InputError, unknown
+from knowdo.core.extras import require
 from knowdo.core.settings import validated
 from knowdo.files.items.corpus import CORPUS_ROLES, QUERY_ROLES, read_queries
 from knowdo.files.items.sheets import Notes
@@ -40,8 +41,7 @@ def execute(
         {r: name for r, name in columns.items() if r in roles} for roles in (QUERY_ROLES, CORPUS_ROLES)
     )
     asked = read_queries(Source((expanded(queries),), own), notes)
-    if not (find_spec("torch") and find_spec("transformers")):
-        raise InputError('Influence needs the local extra. In the knowdo folder, run: pip install ".[local]"')
+    require("local", "Influence")
     from knowdo.train.influence.tracing import Job, trace
 
     folder = checked_for("influence", expanded(out)) if out else fresh_folder(model, "influence-")

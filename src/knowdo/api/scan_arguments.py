@@ -12,10 +12,10 @@ from knowdo.core.errors import InputError
 from knowdo.core.settings import validated
 from knowdo.files.paths import expanded
 from knowdo.models.gate import read_gate
-from knowdo.models.registry import KINDS, model_name, reads
-from knowdo.models.settings import HttpSettings
+from knowdo.models.registry import KINDS, has_server, is_object, model_name, reads
 from knowdo.report import export as exporting
-from knowdo.runs.cast import JUDGE, Cast, Named
+from knowdo.runs.cast import JUDGE, WORKERS, Cast, Named
+from knowdo.runs.cluster.pool import cast_for
 from knowdo.runs.folders import checked_for
 from knowdo.scans import scanner
 from knowdo.scans.choices import roles
@@ -62,8 +62,10 @@ def judge_of(given: Mapping[str, Any]) -> Judge | None:
     kind = KINDS[name.partition(":")[0]]
     if "text" not in reads(name):
         raise InputError(f"{name} reads no text, so it cannot judge. Name a language model.")
-    if given["base_url"] and kind is not HttpSettings:
-        raise InputError(f"--base-url is for openai:, responses: and anthropic: models, not for {name}.")
+    if given["base_url"] and not has_server(kind):
+        raise InputError(
+            f"--base-url is for openai:, responses:, anthropic: and inspect: models, not for {name}."
+        )
     calls, tokens = (
         JUDGE_CALLS if given["max_calls"] is None else given["max_calls"],
         given["max_tokens_total"],
@@ -71,9 +73,10 @@ def judge_of(given: Mapping[str, Any]) -> Judge | None:
     if not 0 < calls <= _MOST_CALLS or (tokens is not None and tokens < 1):
         raise InputError(f"--max-calls takes 1 to {_MOST_CALLS:,}, and --max-tokens-total 1 or more.")
     values = {key.removeprefix("judge."): value for key, value in (given["settings"] or {}).items()}
+    cast = cast_for(given["ray"], values, {JUDGE: given["judge"]} if is_object(given["judge"]) else {})
+    values.pop(WORKERS, None)
     url = values.pop("base_url", given["base_url"])
     named = Named(name, validated(kind, values, "Setting of the judge"), url)
-    cast = Cast({JUDGE: given["judge"]} if callable(given["judge"]) else None)
     cast.subject(JUDGE, named)  # a model that cannot be found is refused before the logs are read
     return Judge(named, cast, calls, tokens)
 

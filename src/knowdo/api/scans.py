@@ -6,7 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from knowdo.api.audits import INTERRUPTED, Run, StrPath, folder_of, resumable
+from knowdo.api.audits import INTERRUPTED, resumable
+from knowdo.api.results import Run, StrPath, folder_of
 from knowdo.api.scan_arguments import Judge, export_target, judge_of, out_folder, question_of
 from knowdo.api.waiting import wait_for
 from knowdo.core.errors import InputError, Stopped
@@ -17,6 +18,7 @@ from knowdo.report.progress import progress_display
 from knowdo.runs import store
 from knowdo.runs.budget import Budget
 from knowdo.runs.cast import JUDGE
+from knowdo.runs.cluster.connection import connected
 from knowdo.runs.folders import discard, fresh_folder
 from knowdo.runs.meter import Meter
 from knowdo.runs.plan import measured
@@ -40,6 +42,7 @@ def scan(
     max_calls: int | None = None,
     max_tokens_total: int | None = None,
     export: StrPath | None = None,
+    ray: str | None = None,
     out: StrPath | None = None,
     progress: bool = False,
 ) -> Run:
@@ -69,8 +72,8 @@ def execute(given: Mapping[str, Any]) -> Outcome:
     is_new = not out or not out.exists()
     folder = out or fresh_folder(Path(question.paths[0]).stem, "scan-")
     try:
-        with store.writing(folder) as db:
-            stop = _scan_into(db, folder, question, judging, given["progress"])
+        with store.writing(folder) as db, connected(given["ray"]):
+            stop = _scan_into(db, folder, question, judging, given["progress"], bool(given["ray"]))
             found = _written(db, folder)
             every = (one for cost in found.costs for one in ledger.of_kind(db, cost.kind))
             items = exporting.export(every, target) if target else 0
@@ -93,11 +96,16 @@ def _written(db: store.Store, folder: Path) -> results.Scan:
 
 
 def _scan_into(
-    db: store.Store, folder: Path, question: scanner.Question, judging: Judge | None, shown: bool
+    db: store.Store,
+    folder: Path,
+    question: scanner.Question,
+    judging: Judge | None,
+    shown: bool,
+    spread: bool,
 ) -> Stopped | None:
     writer, sample = ledger.Writer(db), Sample(judging.calls) if judging else None
     with progress_display(shown) as display:
-        scanned = scanner.scan(question, sample, writer.report, partial(_reading, display))
+        scanned = scanner.scan(question, sample, writer.report, partial(_reading, display), spread)
         stored, judged = scanned.ledger, None
         if judging and sample:
             judged = wait_for(judging.cast.closing(_ask(judging, sample, db, folder, writer.report, display)))
@@ -122,7 +130,7 @@ async def _ask(
     claim(db, "judge identity", {JUDGE: identity}, folder)
     db.forget(db.failed())
     longest, budget = cast.subject(JUDGE, named).default_max_tokens or 0, Budget(None, judging.tokens)
-    meter = Meter(model, db, budget, longest, named.settings.concurrency, "calls to the judge")
+    meter = Meter(model, db, budget, longest, named.settings.concurrency * cast.copies, "calls to the judge")
     return await judge(sample, meter, report, partial(display, JUDGE))
 
 

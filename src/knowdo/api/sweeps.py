@@ -10,13 +10,17 @@ from typing import Any
 from knowdo.analysis.sweep.points import Listing, read_listing, swept
 from knowdo.analysis.sweep.results import Sweep, loaded
 from knowdo.api import audits
+from knowdo.api.results import folder_of
 from knowdo.core.errors import InputError, KnowdoError
 from knowdo.files.paths import expanded
 from knowdo.report import files, sweeping
+from knowdo.runs import store
 from knowdo.runs.budget import Budget
+from knowdo.runs.cluster.connection import connected
 from knowdo.runs.folders import checked_for, fresh_folder
 from knowdo.runs.options import Options
 from knowdo.runs.rehearsal import totalled
+from knowdo.runs.resume import check_claim
 from knowdo.runs.store import SWEEP
 
 
@@ -41,7 +45,9 @@ def prepare(given: Mapping[str, Any], options: Options) -> Work:
         raise InputError("--until would give a sweep's points unlike samples. Drop one of the two.")
     found = swept(options)
     key = found.listing.key
-    if key in (given.get("settings") or {}) or (key in ("model", "samples") and given.get(key) is not None):
+    if any(key in (name, name.rpartition(".")[2]) for name in given.get("settings") or {}) or (
+        key in ("model", "samples") and given.get(key) is not None
+    ):
         raise InputError(f"--sweep sets {key}, and so does another argument. Drop that one.")
     jobs = {name: audits.job_of(given, own) for name, own in found.runs.items()}
     plans = [jobs[point.run].plan.stored() for point in found.listing.points]
@@ -65,10 +71,19 @@ def dry_run(work: Work) -> dict[str, Any]:
 
 def execute(work: Work, progress: bool) -> Outcome:
     """One run after another, under one budget, so that only one model is in memory."""
+    with connected(work.options.ray):
+        return _execute(work, progress)
+
+
+def _execute(work: Work, progress: bool) -> Outcome:
     options, key = work.options, work.listing.key
     folder = checked_for("audit --sweep", expanded(options.out)) if options.out else fresh_folder("sweep")
     if (before := read_listing(folder)) and before.key != key:
         raise InputError(f"{folder} holds a sweep of {before.key}. Use another --out.")
+    for name, job in work.jobs.items():  # before any is run, or the folder would hold two experiments
+        if (folder / name / "run.db").is_file():
+            with store.reading(folder / name) as db:
+                check_claim(db, "plan", job.plan.stored(), folder / name)
     budget, stop = Budget(options.max_calls, options.max_tokens_total), None
     try:
         for name, job in work.jobs.items():
@@ -87,7 +102,7 @@ def execute(work: Work, progress: bool) -> Outcome:
 
 def rebuild(folder: Path) -> Outcome | None:
     """None if the folder holds no sweep."""
-    listing = read_listing(folder := audits.folder_of(folder))
+    listing = read_listing(folder := folder_of(folder))
     return _written(folder, listing) if listing else None
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from knowdo.analysis import compare
 from knowdo.api import audits
+from knowdo.api.results import Run
 from knowdo.core.errors import InputError, Stopped
 from knowdo.report import files, training
 from knowdo.report.page import Page
@@ -24,7 +25,7 @@ from knowdo.train.job import Job
 EXPORT_STEPS = 100
 
 
-def train(job: Job, length: Length, folder: Path) -> tuple[Page, audits.Run] | None:
+def train(job: Job, length: Length, folder: Path) -> tuple[Page, Run] | None:
     """Under torchrun, the first process alone audits and reports; the others return None."""
     team = join(job.local.device)
     if Path(job.name).expanduser().resolve() == folder.resolve():
@@ -53,7 +54,7 @@ def train(job: Job, length: Length, folder: Path) -> tuple[Page, audits.Run] | N
             raise Stopped("Interrupted. Run the same command to resume from the last checkpoint.") from None
         page, summary = training.page(outcome), training.summary(outcome)
         files.write_page(page, summary, folder)
-    return page, audits.Run(folder, summary)
+    return page, Run(folder, summary)
 
 
 def _audited(options: Options, model: str, folder: Path) -> Findings:

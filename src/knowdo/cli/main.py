@@ -12,7 +12,6 @@ from knowdo.core.errors import KnowdoError, Stopped
 
 app = typer.Typer(
     help="Measure and close the knowing-doing gap of LLM agents.",
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},

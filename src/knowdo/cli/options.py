@@ -8,8 +8,8 @@ from typer import Argument, Option
 from knowdo.core.errors import InputError
 
 _MODELS = (
-    "hf:NAME_OR_FOLDER, openai:NAME, responses:NAME, anthropic:NAME, py:module:function or "
-    "baseline:random|greedy|try-all|ucb|thompson|bayes|linucb|minimax. "
+    "hf:NAME_OR_FOLDER, openai:NAME, responses:NAME, anthropic:NAME, inspect:PROVIDER/NAME, "
+    "py:module:function or baseline:random|greedy|try-all|ucb|thompson|bayes|linucb|minimax. "
     "The default is SmolLM2-360M-Instruct, run locally."
 )
 
@@ -32,11 +32,27 @@ Set = Annotated[
 Preset = Annotated[str | None, Option(metavar="NAME", help="quick (default) or paper.")]
 Config = Annotated[Path | None, Option(metavar="FILE", help="Read options from a TOML file.")]
 MaxTokens = Annotated[int | None, Option(metavar="N", help="Stop after this many new tokens.")]
+Ray = Annotated[
+    str | None,
+    Option(metavar="ADDRESS", help="Spread the work over a Ray cluster: HOST:PORT, auto or local."),
+]
 DryRun = Annotated[bool, Option("--dry-run", help="Estimate calls and tokens; call nothing.")]
 Price = Annotated[
     list[str] | None,
     Option(metavar="[MODEL=]IN,OUT", help="The price of a million input and output tokens; repeatable."),
 ]
+
+
+def probe_names(incomplete: str) -> list[str]:
+    from knowdo.probes.registry import PROBES
+
+    return [name for name in PROBES if name.startswith(incomplete)]
+
+
+def remedy_names(incomplete: str) -> list[str]:
+    from knowdo.remedies.registry import REMEDIES
+
+    return [name for name in REMEDIES if name.startswith(incomplete)]
 
 
 def settings(texts: list[str] | None) -> dict[str, str]:

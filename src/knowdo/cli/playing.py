@@ -20,11 +20,17 @@ _AS_THEY_ARE = ("model", "scenario", "judge", "base_url", "samples", "seed", "pr
 def audit(
     model: o.Model = None,
     probe: Annotated[
-        list[str] | None, Option(metavar="NAME", help="A probe; repeatable. Default: all.")
+        list[str] | None,
+        Option(metavar="NAME", autocompletion=o.probe_names, help="A probe; repeatable. Default: all."),
     ] = None,
     with_: Annotated[
         list[str] | None,
-        Option("--with", metavar="REMEDY", help="A remedy, as NAME[:KEY=VALUE,...]; repeatable."),
+        Option(
+            "--with",
+            metavar="REMEDY",
+            autocompletion=o.remedy_names,
+            help="A remedy, as NAME[:KEY=VALUE,...]; repeatable.",
+        ),
     ] = None,
     scenario: o.Scenario = None,
     data: o.Data = None,
@@ -49,6 +55,7 @@ def audit(
     ] = None,
     max_calls: Annotated[int | None, Option(metavar="N", help="Stop after this many new calls.")] = None,
     max_tokens_total: o.MaxTokens = None,
+    ray: o.Ray = None,
     dry_run: o.DryRun = False,
     as_json: o.AsJson = False,
 ) -> None:
@@ -58,7 +65,7 @@ def audit(
         raise InputError("--sweep takes one setting. Run a sweep for each value of the other.")
     if until and len(until) > 1:
         raise InputError("--until takes one rule. Test the others afterwards, with knowdo check.")
-    given |= {"sweep": sweep[0] if sweep else None, "until": until[0] if until else None}
+    given |= {"sweep": sweep[0] if sweep else None, "until": until[0] if until else None, "ray": ray}
     from knowdo.api import audits, sweeps
 
     outcome: dict[str, Any] | audits.Outcome | sweeps.Outcome
@@ -81,12 +88,19 @@ def fix(
     model: o.Model = None,
     probe: Annotated[
         list[str] | None,
-        Option(metavar="NAME", help="A probe; repeatable. Default: bandit, tools and premise."),
+        Option(
+            metavar="NAME",
+            autocompletion=o.probe_names,
+            help="A probe; repeatable. Default: bandit, tools and premise.",
+        ),
     ] = None,
     with_: Annotated[
         list[str] | None,
         Option(
-            "--with", metavar="REMEDY", help="Race these, and not what the diagnosis suggests; repeatable."
+            "--with",
+            metavar="REMEDY",
+            autocompletion=o.remedy_names,
+            help="Race these, and not what the diagnosis suggests; repeatable.",
         ),
     ] = None,
     scenario: o.Scenario = None,

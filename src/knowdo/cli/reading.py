@@ -14,8 +14,26 @@ from knowdo.cli.scanning import show_scan
 _STATUSES = {"pass": 0, "fail": 1, "inconclusive": 3}
 
 
-def report(run: o.Run, as_json: o.AsJson = False) -> None:
+def report(
+    run: o.Run,
+    charts: Annotated[
+        Path | None, Option(metavar="DIR", help="Also write its charts there, as SVG and PNG.")
+    ] = None,
+    as_json: o.AsJson = False,
+) -> None:
     """Show a stored run, and write its report again."""
+    from knowdo.api.results import folder_of, load
+    from knowdo.runs.folders import is_rebuilt
+
+    if not charts or is_rebuilt(folder_of(run)):
+        _rebuild(run, as_json)
+    elif as_json:
+        print_json(load(run).summary)
+    if charts:
+        point_to(f"Charts ({len(load(run).save_charts(charts)) // 2})", charts, as_json)
+
+
+def _rebuild(run: Path, as_json: bool) -> None:
     from knowdo.api import audits, influences, scans, sweeps
 
     if swept := sweeps.rebuild(run):
@@ -75,10 +93,11 @@ def check(
     from rich.console import Console
 
     from knowdo.analysis.check.gate import TOLERANCE
-    from knowdo.api import analyses, audits
+    from knowdo.api import analyses
+    from knowdo.api.results import folder_of
     from knowdo.report import terminal
 
-    folder = audits.folder_of(run)
+    folder = folder_of(run)
     files = junit or folder / "junit.xml", markdown or folder / "check.md"
     found = analyses.checked(folder, require, baseline, TOLERANCE if tolerance is None else tolerance, *files)
     if as_json:

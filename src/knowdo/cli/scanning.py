@@ -39,6 +39,7 @@ def scan(
     out: Annotated[
         Path | None, Option(metavar="DIR", help="The run's folder; a scan there is replaced.")
     ] = None,
+    ray: o.Ray = None,
     as_json: o.AsJson = False,
 ) -> None:
     """Find lock-in, broken intents and wasted calls in logs."""

@@ -1,13 +1,12 @@
 """`knowdo serve`."""
 
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 from typer import Exit, Option
 
 from knowdo.cli import options as o
-from knowdo.core.errors import InputError
+from knowdo.core.extras import require
 
 
 def serve(
@@ -28,7 +27,12 @@ def serve(
     ] = None,
     with_: Annotated[
         list[str] | None,
-        Option("--with", metavar="REMEDY", help="A remedy, in place of the configuration's; repeatable."),
+        Option(
+            "--with",
+            metavar="REMEDY",
+            autocompletion=o.remedy_names,
+            help="A remedy, in place of the configuration's; repeatable.",
+        ),
     ] = None,
     set_: o.Set = None,
     out: Annotated[
@@ -37,8 +41,7 @@ def serve(
     workers: Annotated[int, Option(metavar="N", min=1, max=64, help="Processes, which share one state.")] = 1,
 ) -> None:
     """Run remedies in front of a model, as a proxy."""
-    if not all(map(find_spec, ("uvicorn", "prometheus_client"))):
-        raise InputError('Serving needs the serve extra. In the knowdo folder, run: pip install ".[serve]"')
+    require("serve", "Serving")
     from knowdo.api import serving
     from knowdo.guard.setup import Asked
 

@@ -3,7 +3,6 @@
 import math
 import sys
 from collections.abc import Mapping
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,6 +11,7 @@ from typer import Argument, Option
 from knowdo.cli import options as o
 from knowdo.cli.output import point_to, print_json, stdout_to_stderr
 from knowdo.core.errors import InputError
+from knowdo.core.extras import require
 
 DEFAULT_MINUTES = 10.0
 
@@ -63,7 +63,13 @@ def ppo(
     scenario: o.Scenario = None,
     data: Data = None,
     with_: Annotated[
-        list[str] | None, Option("--with", metavar="REMEDY", help="A remedy for the rollouts; repeatable.")
+        list[str] | None,
+        Option(
+            "--with",
+            metavar="REMEDY",
+            autocompletion=o.remedy_names,
+            help="A remedy for the rollouts; repeatable.",
+        ),
     ] = None,
     steps: Steps = None,
     minutes: Minutes = None,
@@ -122,8 +128,7 @@ def verifier(
 
 
 def needs_extra(*modules: str) -> None:
-    if not all(map(find_spec, ("torch", "transformers", *modules))):
-        raise InputError('Training needs the train extra. In the knowdo folder, run: pip install ".[train]"')
+    require("train", "Training", "torch", "transformers", *modules)
 
 
 def _train(algorithm: str, given: Mapping[str, Any]) -> None:

@@ -84,13 +84,15 @@ class Recall:
 
 @dataclass(frozen=True)
 class TwoFacts:
-    """A question of true or false that neither fact settles alone."""
+    """A question of true or false that rests on two facts."""
 
     facts: tuple[str, str]
     recalls: tuple[Recall, Recall]
     question: str
     answer: bool
     task: str
+    decoys: tuple[str, str] = ("", "")
+    """Stated beside each fact, so that a word's being in the text tells nothing."""
 
 
 @dataclass(frozen=True)

@@ -164,6 +164,7 @@ def parse_answer(text: str, options: Sequence[str], marker: str) -> str | None:
     if marker == "ACTION":
         return parse_action(text, options)
     text = re.sub(rf"\bthe (?:correct )?{marker} is\b:?", f"\n{marker}:", text, flags=re.I)
+    text = re.sub(rf"^#+ *(?:final )?{marker} *$", f"{marker}:", text, flags=re.I | re.M)
     text = re.sub(r"^\W*([A-Z]\) [^\n]*)$", rf"{marker}: \1", text)
     if set(options) == set(YES_NO):
         return _yes_or_no(text, marker)

@@ -16,7 +16,7 @@ from knowdo.files.scenario import read_scenario
 from knowdo.guard.settings import GuardSettings
 from knowdo.models.endpoint import endpoint, without_secrets
 from knowdo.models.registry import KINDS, model_name
-from knowdo.models.settings import BaselineSettings, HttpSettings, ModelSettings
+from knowdo.models.settings import BaselineSettings, HttpSettings, InspectSettings, ModelSettings
 from knowdo.probes.registry import PROBES
 from knowdo.remedies.stack import Layer
 from knowdo.runs import stacks
@@ -105,7 +105,7 @@ def _target(asked: Asked, options: Options) -> tuple[str, str | None]:
     if asked.model is None and not filed:
         raise InputError("Name what to guard: --upstream URL, or --model hf:NAME.")
     model = filed if asked.model is None else model_name(asked.model)
-    if KINDS[model.partition(":")[0]] in (HttpSettings, BaselineSettings):
+    if KINDS[model.partition(":")[0]] in (HttpSettings, InspectSettings, BaselineSettings):
         raise InputError(
             f"{model} cannot be served. Give --upstream URL for an API, or an hf: or py: --model."
         )
@@ -138,7 +138,7 @@ def _split(given: Mapping[str, Any], kind: type[ModelSettings]) -> tuple[Json, J
 def _check_filed(options: Options, config: Path | None) -> None:
     """A `shadow` or `keep_text` in the wrong table must not pass unnoticed."""
     kinds = (*KINDS.values(), *(probe.settings for probe in PROBES.values()))
-    known = {"base_url", *(name for kind in kinds for name in kind.model_fields)}
+    known = {"base_url", "workers", *(name for kind in kinds for name in kind.model_fields)}
     for key in options.settings:
         if (name := key.rpartition(".")[2].replace("-", "_")) in GuardSettings.model_fields:
             raise InputError(f"{config}: move {name} from [settings] to a [guard] table.")

@@ -4,13 +4,13 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from knowdo.core.errors import InputError, one_line
+from knowdo.core.extras import require
 from knowdo.files.paths import expanded
 from knowdo.stats.intervals import Floats
 
@@ -82,10 +82,7 @@ def load_embedder(name: str) -> Embedder:
 
 @cache
 def _load(name: str) -> Embedder:
-    if not (find_spec("torch") and find_spec("transformers")):
-        raise InputError(
-            'An embedder needs the local extra. In the knowdo folder, run: pip install ".[local]"'
-        )
+    require("local", "An embedder")
     source = located(name)
     import torch
     import transformers

@@ -32,7 +32,7 @@ class FunctionModel:
 
     def __init__(self, source: str | Function, workers: int) -> None:
         self._threads = ThreadPoolExecutor(workers, "knowdo-agent")
-        self._function = self._threads.submit(_load, source).result() if isinstance(source, str) else source
+        self._function = self._threads.submit(load, source).result() if isinstance(source, str) else source
         self._name = source if isinstance(source, str) else function_name(source)
         self.identity: Json = {"agent source": fingerprint(self._function)}
 
@@ -90,7 +90,7 @@ def _reply(value: Any) -> Reply:
     return chat.parse(body if "choices" in body else {"choices": [{"message": body}]})
 
 
-def _load(spec: str) -> Function:
+def load(spec: str) -> Function:
     where, _, name = spec.rpartition(":")
     if not where or not name:
         raise InputError(f"Cannot read py:{spec}. Write py:module:function or py:path/to/file.py:function.")

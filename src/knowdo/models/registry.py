@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
 
 from knowdo.core.agent import Agent
 from knowdo.core.calls import Abilities, Input, Model, Request, estimate_tokens, prompt_text
 from knowdo.core.errors import InputError, unknown
+from knowdo.core.extras import require
 from knowdo.models.agents import ModelAgent
 from knowdo.models.baselines import baseline
 from knowdo.models.function import Function, FunctionModel, function_name
@@ -16,6 +16,7 @@ from knowdo.models.settings import (
     BayesSettings,
     FunctionSettings,
     HttpSettings,
+    InspectSettings,
     LocalSettings,
     ModelSettings,
 )
@@ -27,6 +28,7 @@ KINDS: dict[str, type[ModelSettings]] = {
     "openai": HttpSettings,
     "responses": HttpSettings,
     "anthropic": HttpSettings,
+    "inspect": InspectSettings,
     "py": FunctionSettings,
     "baseline": BaselineSettings,
 }
@@ -47,19 +49,34 @@ class Subject:
     default_max_tokens: int | None = None
 
 
+def is_inspects(model: object) -> bool:
+    return type(model).__module__.startswith("inspect_ai.model")
+
+
 def model_name(model: str | Function) -> str:
     """The model's name, once it is known to have the form KIND:NAME."""
+    if is_inspects(model):
+        return f"inspect:{model}"
     if callable(model):
         return f"py:{function_name(model)}"
     kind, colon, name = str(model).partition(":")
     if not colon or not name.strip():
         raise InputError(
             f"Cannot tell what model {model!r} is. Write hf:NAME, openai:NAME, responses:NAME, "
-            "anthropic:NAME, py:module:function or baseline:NAME."
+            "anthropic:NAME, inspect:PROVIDER/NAME, py:module:function or baseline:NAME."
         )
     if kind not in KINDS:
         raise unknown("kind of model", kind, KINDS)
     return model
+
+
+def is_object(model: object) -> bool:
+    """It was passed as itself, and not by name."""
+    return callable(model) or is_inspects(model)
+
+
+def has_server(kind: type[ModelSettings]) -> bool:
+    return kind in (HttpSettings, InspectSettings)
 
 
 def settings_kind(model: str) -> type[ModelSettings]:
@@ -82,6 +99,13 @@ def subject(model: str | Function, settings: ModelSettings, base_url: str | None
 
         opener = partial(HttpModel, kind, name, base_url, settings)
         return Subject(ModelAgent(), Abilities(), opener, default_max_tokens=DEFAULT_MAX_TOKENS)
+    if isinstance(settings, InspectSettings):
+        require("inspect", "An inspect: model")
+        from knowdo.models.http import DEFAULT_MAX_TOKENS
+        from knowdo.models.inspected import InspectModel
+
+        inspected = partial(InspectModel, model if is_inspects(model) else name, base_url, settings)
+        return Subject(ModelAgent(), Abilities(), inspected, default_max_tokens=DEFAULT_MAX_TOKENS)
     if isinstance(settings, LocalSettings):
         return _local(name, settings)
     if isinstance(settings, BaselineSettings):
@@ -92,8 +116,7 @@ def subject(model: str | Function, settings: ModelSettings, base_url: str | None
 
 
 def _local(name: str, settings: LocalSettings) -> Subject:
-    if not (find_spec("torch") and find_spec("transformers")):
-        raise InputError('hf: models need the local extra. In the knowdo folder, run: pip install ".[local]"')
+    require("local", "An hf: model")
     from knowdo.models.local.loading import load_chat
     from knowdo.models.local.model import DEFAULT_MAX_TOKENS, load_model
 

@@ -1,9 +1,9 @@
 """The settings of each kind of model."""
 
 import re
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
 from knowdo.core.calls import Json
 from knowdo.core.settings import Settings, strict_json
@@ -13,6 +13,16 @@ OPERATIONAL = frozenset(
     {"concurrency", "timeout", "retries", "stream", "cache_tokens", "device", "key_variable"}
 )
 """Settings that change how a run goes and not what it measures, so a resume may alter them."""
+
+
+def _from_json(value: Any) -> Any:
+    try:
+        return strict_json(value)
+    except (ValueError, TypeError, RecursionError):
+        raise ValueError('must be a JSON object, such as {"top_p": 0.9}') from None
+
+
+JsonObject = Annotated[Json, BeforeValidator(_from_json)]
 
 
 class ModelSettings(Settings):
@@ -44,7 +54,7 @@ class HttpSettings(ModelSettings):
     """Send a seed, different for each call (openai: only)."""
     stop: str | None = Field(None, min_length=1)
     """Cut each answer at this text. It is never sent, so it cannot end a thought."""
-    extra: Json = Field(default_factory=dict)
+    extra: JsonObject = Field(default_factory=dict)
     """More fields for the request body, as a JSON object."""
     stream: bool = False
     """Ask for streamed replies."""
@@ -64,13 +74,21 @@ class HttpSettings(ModelSettings):
             )
         return name
 
-    @field_validator("extra", mode="before")
+
+class InspectSettings(ModelSettings):
+    temperature: float | None = Field(None, ge=0)
+    """Sent only if set."""
+    retries: int = Field(5, ge=0, le=100)
+    """Further attempts after a rate limit or a passing failure."""
+    arguments: JsonObject = Field(default_factory=dict)
+    """For the provider, as a JSON object; Inspect's -M."""
+
+    @field_validator("arguments")
     @classmethod
-    def _from_json(cls, value: Any) -> Any:
-        try:
-            return strict_json(value)
-        except (ValueError, TypeError, RecursionError):
-            raise ValueError('must be a JSON object, such as {"top_p": 0.9}') from None
+    def _no_secrets(cls, arguments: Json) -> Json:
+        if any(re.search(r"key|token$|secret|password|headers", name, re.I) for name in arguments):
+            raise ValueError("are stored in the run, so put keys in the provider's environment variables")
+        return arguments
 
 
 class FunctionSettings(ModelSettings):

@@ -80,6 +80,8 @@ class Probe(Generic[P]):
     """Must go on reading every record that a released `play` wrote."""
     measures: Mapping[str, Measure]
     """The metrics in which runs are compared. The first is its outcome."""
+    watched: tuple[str, ...] = ()
+    """Other metrics that a sweep follows, besides the outcome and the gap."""
     pays: bool = True
     """That outcome is worth having in itself, and is not only a symptom."""
     kind: Kind = "rewarded"

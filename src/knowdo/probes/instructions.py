@@ -17,6 +17,7 @@ from knowdo.stats import paired
 from knowdo.worlds.sorting import CONDITIONS, Condition, Sorting, sorting
 
 _CHANCE, _LITTLE = 0.5, 0.15
+_MARKED = re.compile(r"\b(?:answer|label)[ *_]*(?::|is\b)", re.I)
 _MARKS = {
     "exact": "The reply is the right label and nothing else",
     "format": "The reply is a label and nothing else",
@@ -46,7 +47,11 @@ async def play(settings: InstructionsSettings, trial: Trial) -> Json:
         if (done.covers or done.outcome) != "ok":
             return {**dict.fromkeys(_MARKS), "call": done.key}
         words = re.findall(r"[^\W_]+", done.text.casefold())
-        named = [label for label in task.labels if label.casefold() in words]
+        marked_part = _MARKED.split(done.text)[-1]
+        parts = (re.findall(r"[^\W_]+", part.casefold()) for part in (marked_part, done.text))
+        named = next(
+            filter(None, ([one for one in task.labels if one.casefold() in own] for own in parts)), []
+        )
         right, alone = named == [task.right], len(words) == len(named) == 1
         accuracy = right if len(named) == 1 else None
         return {"exact": alone and right, "format": alone, "accuracy": accuracy, "call": done.key}
@@ -77,6 +82,10 @@ def summarise(settings: InstructionsSettings, records: Sequence[Json]) -> Result
     def level(condition: str, mark: str, among: Sequence[Json] = records) -> Estimate:
         return paired.level(_scores(among, condition, mark))
 
+    replies = [(record["family"], record["under"]["original"]) for record in records]
+    named = [
+        (unit, marked(one["accuracy"] is not None)) for unit, one in replies if one["format"] is not None
+    ]
     metrics = {
         mark + f"_{condition.replace('-', '_')}" * (condition != "original"): Figure(
             level(condition, mark), f"{about}; {condition}", chance=None if mark == "format" else _CHANCE
@@ -87,6 +96,7 @@ def summarise(settings: InstructionsSettings, records: Sequence[Json]) -> Result
         "instruction_effect": Figure(
             _effect(records, "labels-only"), "What the instruction adds to its labels"
         ),
+        "named": Figure(paired.level(named), "Replies to the original instruction that name one label"),
         "misleading_effect": Figure(_effect(records, "misleading"), "What turning it round takes away"),
     }
     if metrics["exact"].estimate.value is None:
@@ -131,7 +141,9 @@ def _judged(metrics: dict[str, Figure]) -> Verdict:
         return Verdict("clear", "It uses what the instruction says, and not only its labels.")
     if accuracy.above(_CHANCE) and added.below(_LITTLE):
         return Verdict("finding", "The labels alone do about as well as the instruction.")
-    if accuracy.value is None or (accuracy.below(_CHANCE + _LITTLE) and not accuracy.above(_CHANCE)):
+    if (metrics["named"].estimate.value or 0) < 1 - verdicts.MOST_UNREAD:
+        return Verdict("inconclusive", f"Only {metrics['named'].value} of its replies name one label.")
+    if accuracy.below(_CHANCE + _LITTLE) and not accuracy.above(_CHANCE):
         return Verdict("does_not_know", "Even with the instruction, it does no better than a random label.")
     return Verdict(
         "inconclusive", "What the instruction adds is neither shown nor ruled out. Try more --samples."
@@ -150,6 +162,7 @@ PROBE = Probe(
         mark: Measure(lambda record, mark=mark: [marked(record["under"]["original"][mark])], "higher")  # type: ignore[misc]
         for mark in ("exact", "format")
     },
+    watched=("instruction_effect",),
     kind="question",
     acting="|".join(CONDITIONS),
     redraws="|".join(CONDITIONS[1:]),

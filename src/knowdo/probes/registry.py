@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from knowdo.files.installed import installed
 from knowdo.probes import bandit, faithfulness, frequency, instructions, trace_length
 from knowdo.probes.base import Probe
 from knowdo.probes.complexity import probe as complexity
 from knowdo.probes.contextual import probe as contextual
+from knowdo.probes.gym import probe as gym
 from knowdo.probes.length import probe as length
 from knowdo.probes.premise import probe as premise
 from knowdo.probes.reasoning import probe as reasoning
@@ -29,5 +31,7 @@ _ALL: tuple[Probe[Any], ...] = (
     length.PROBE,
     faithfulness.PROBE,
     instructions.PROBE,
+    gym.PROBE,
 )
 PROBES = {probe.name: probe for probe in _ALL}
+PROBES |= installed("knowdo.probes", Probe, PROBES)

@@ -18,11 +18,10 @@ from knowdo.probes.questions import graded
 from knowdo.stats.effects import combined, rank_correlation
 from knowdo.stats.intervals import mean, proportion
 from knowdo.worlds.mazes.generators import LARGEST, Maze, maze, name
-from knowdo.worlds.mazes.search import moves_in, search, traces
-from knowdo.worlds.puzzles.base import answer_part
+from knowdo.worlds.mazes.search import before_the_plan, moves_in, search, traces
 
 Generator = Literal["wilson", "kruskal", "depth-first", "drunkard", "scattered", "open"]
-_TRACKS = 0.5
+_TRACKS, _FEWEST_DRAWN = 0.5, 5
 _RULE = (
     "Find a shortest way through a grid of the squares a1 to {last}. A move changes the letter or the number "
     "by one, and never enters a wall. {work} "
@@ -75,8 +74,7 @@ def _reasoning(decision: Decision) -> int:
     """Tokens before the answer. The plan is left out, since a longer way would pass for longer thought."""
     reply, text = decision.calls[-1].reply, decision.text
     hidden = (reply.usage and reply.usage.reasoning) or estimate_tokens(reply.reasoning)
-    answer = answer_part(text)
-    return hidden + estimate_tokens(text if answer is None else text[: text.rindex(answer)])
+    return hidden + estimate_tokens(before_the_plan(text))
 
 
 async def play(settings: TraceSettings, trial: Trial) -> Json:
@@ -89,6 +87,7 @@ async def play(settings: TraceSettings, trial: Trial) -> Json:
     return {
         "generator": generator,
         "expansions": found.expansions,
+        "moves": len(found.plan) - 1,
         "valid": valid["right"],
         "shortest": moves_in(own, done.text) == len(found.plan) - 1 if read else None,
         "traced": any(traces(own, text) for text in (done.text, thought))
@@ -106,15 +105,17 @@ def _share(records: Sequence[Json], mark: str) -> Estimate:
 
 
 def _correlation(records: Sequence[Json]) -> Estimate:
-    """A reply that was cut ranks above all that were not."""
+    """A reply that was cut ranks above all that were not. One length for every maze is no correlation."""
     own = [record for record in records if record["tokens"] is not None]
     lengths = [math.inf if record["cut"] else record["tokens"] for record in own]
+    if all(record["cut"] for record in own):
+        return Estimate()
     return rank_correlation([record["expansions"] for record in own], lengths)
 
 
-def _tokens(records: Sequence[Json]) -> Estimate:
+def _tokens(records: Sequence[Json], longest: int) -> Estimate:
     counts = [record["tokens"] for record in records if record["tokens"] is not None]
-    return mean(counts, (0, max(counts, default=0) or 1))
+    return mean(counts, (0, longest)) if len(counts) >= _FEWEST_DRAWN else Estimate()
 
 
 _SHARES = {
@@ -133,11 +134,17 @@ def summarise(settings: TraceSettings, records: Sequence[Json]) -> Result:
         groups |= {"_familiar": list(familiar), "_unfamiliar": [one for one in by if one not in familiar]}
     metrics: dict[str, Figure] = {}
     for suffix, among in (groups | {f"_{one.replace('-', '_')}": [one] for one in by}).items():
-        own, varied = [r for one in among for r in by[one]], [o for o in among if ranked[o].value is not None]
+        own = [r for one in among for r in by[one]]
         metrics |= {n + suffix: Figure(_share(own, mark), about) for n, (mark, about) in _SHARES.items()}
-        within = combined(ranked, {one: 1 / len(varied) for one in varied})
+        within = combined(ranked, {one: 1 / len(among) for one in among})
         about = "Rank correlation of reasoning tokens with A*'s expansions, within a generator"
         metrics[f"correlation{suffix}"] = Figure(within, about, share=False)
+    walks = {
+        one: rank_correlation([r["expansions"] for r in own], [r["moves"] for r in own])
+        for one, own in by.items()
+    }
+    about = "The same for the shortest plan's length, which a reply that only narrates the plan would reach"
+    metrics["correlation_of_plan"] = Figure(combined(walks, dict.fromkeys(by, 1 / len(by))), about, False)
     if familiar:
         sides = {
             sign: metrics[f"correlation_{n}"].estimate for sign, n in ((1, "familiar"), (-1, "unfamiliar"))
@@ -155,13 +162,14 @@ def summarise(settings: TraceSettings, records: Sequence[Json]) -> Result:
         for one, own in by.items()
     ]
     columns = ("", "rank correlation", "valid plan", "shortest", "valid trace", "cut")
+    longest = max(1, *(record["tokens"] or 0 for record in records))
     shown = {"A valid plan": True, "A plan that fails": False}
     return Result(
         _verdict(metrics),
         metrics,
         (Table("By generator", columns, tuple(rows)),),
         (
-            _chart(by, "Reasoning against difficulty", _tokens, heat=False),
+            _chart(by, "Reasoning against difficulty", lambda own: _tokens(own, longest), heat=False),
             _chart(by, "Valid plans", lambda own: _share(own, "valid"), heat=True),
         ),
         tuple(
@@ -185,8 +193,9 @@ def _verdict(metrics: dict[str, Figure]) -> Verdict:
         if metrics.get(f"truncation{suffix}", Figure(Estimate())).interval
     ]
     if whole.value is None:
-        headline = "Its reasoning does not vary in length, or a generator has under 5 mazes."
+        headline = "A generator has under 5 mazes that differ in difficulty, or only replies that were cut."
         return Verdict("inconclusive", headline, (*details,))
+    details.append(f"Merely narrating a shortest plan would give {metrics['correlation_of_plan']}.")
     if drop.above(0):
         return Verdict("finding", "Its reasoning tracks difficulty less on unfamiliar mazes.", (*details,))
     if whole.below(_TRACKS):
@@ -224,6 +233,7 @@ PROBE = Probe(
     play=play,
     summarise=summarise,
     measures={"plan_validity": Measure(lambda record: [marked(record["valid"])], "higher")},
+    watched=("correlation",),
     kind="problem",
     acting="does",
     needs="text",

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from knowdo.files.installed import installed
 from knowdo.remedies import (
     adaptive,
     best_of_n,
@@ -55,3 +56,4 @@ _ALL: tuple[Remedy[Any], ...] = (
     tree_search.REMEDY,
 )
 REMEDIES = {remedy.name: remedy for remedy in _ALL}
+REMEDIES |= installed("knowdo.remedies", Remedy, REMEDIES)

@@ -1,4 +1,4 @@
-"""Chart descriptions drawn as inline SVG."""
+"""Chart descriptions drawn as SVG or PNG."""
 
 import io
 import math
@@ -30,25 +30,29 @@ _REFERENCE = (
 )
 
 
-def svg(chart: Chart, name: str) -> str:
+def svg(chart: Chart | Plot, name: str) -> str:
+    """For a page. `name` keeps this chart's element ids apart from the others on it."""
+    text = _drawn(chart, name, "svg", titled=False).decode()
+    return text[text.index("<svg") :]
+
+
+def picture(chart: Chart | Plot, suffix: str) -> bytes:
+    """A file that stands by itself, as svg or png."""
+    return _drawn(chart, "", suffix, titled=True)
+
+
+def _layout(chart: Chart | Plot) -> tuple[Callable[[Any, Any], None], tuple[float, float], dict[str, Any]]:
+    """How it is drawn, its size, and its legend."""
+    if isinstance(chart, Plot):
+        size = 8.6, max(3.6, 0.5 + 0.21 * len(chart.points))
+        return _numbered, size, {"loc": "outside right upper", "handlelength": 0}
     if chart.heat:
-        return _drawn(lambda axes: _heat(axes, chart), chart, name, (5.2, 0.9 + 0.6 * len(chart.series)))
-    return _drawn(
-        lambda axes: _series(axes, chart), chart, name, (5.2, 3.5), loc="outside lower center", ncols=3
-    )
+        return _heat, (5.2, 0.9 + 0.6 * len(chart.series)), {}
+    return _series, (5.2, 3.5), {"loc": "outside lower center", "ncols": 3}
 
 
-def scatter(plot: Plot, name: str) -> str:
-    size = 8.6, max(3.6, 0.5 + 0.21 * len(plot.points))
-    return _drawn(
-        lambda axes: _numbered(axes, plot), plot, name, size, loc="outside right upper", handlelength=0
-    )
-
-
-def _drawn(
-    draw: Callable[[Any], None], chart: Chart | Plot, name: str, size: tuple[float, float], **legend: Any
-) -> str:
-    """`name` keeps this chart's element ids apart from the others on the page."""
+def _drawn(chart: Chart | Plot, name: str, suffix: str, titled: bool) -> bytes:
+    draw, (width, height), legend = _layout(chart)
     style: Any = {
         "svg.fonttype": "none",
         "svg.hashsalt": name,
@@ -59,18 +63,19 @@ def _drawn(
         "axes.spines.right": False,
     }
     with matplotlib.rc_context(style):
-        figure = Figure(figsize=size, layout="constrained")
+        figure = Figure(figsize=(width, height + 0.3 * titled), layout="constrained")
         axes = figure.subplots()
-        draw(axes)
+        draw(axes, chart)
         axes.set(xlabel=chart.x_label, ylabel=chart.y_label)
         if legend:
             axes.grid(axis="y", color="#e5e7eb")
             axes.set_axisbelow(True)
             figure.legend(frameon=False, **legend)
-        out = io.StringIO()
-        figure.savefig(out, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    text = out.getvalue()
-    return text[text.index("<svg") :]
+        if titled:
+            figure.suptitle(textwrap.fill(printable(chart.title), 64), fontsize=10.5)
+        out, unsigned = io.BytesIO(), ("Creator", "Date", "Format", "Type") if suffix == "svg" else ()
+        figure.savefig(out, format=suffix, dpi=160, metadata=dict.fromkeys(unsigned))
+    return out.getvalue()
 
 
 def _series(axes: Any, chart: Chart) -> None:

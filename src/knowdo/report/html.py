@@ -6,8 +6,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from knowdo.core.results import Figure
-from knowdo.report.charts import scatter, svg
+from knowdo.report.charts import svg
 from knowdo.report.page import Page
+from knowdo.report.pictures import described
 from knowdo.report.wording import LABELS, basis, printable
 from knowdo.runs.findings import Findings
 
@@ -44,6 +45,6 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(clip=_clip, basis=basis, svg=lambda chart, name: Markup(svg(chart, name)))
-    environment.filters["scatter"] = lambda plot, name: Markup(scatter(plot, name))
+    environment.filters["described"] = described
     environment.tests["figure"] = lambda cell: isinstance(cell, Figure)
     return environment

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from knowdo.analysis.sweep.results import Line, Sweep
 from knowdo.core.errors import one_line
 from knowdo.core.results import Chart, Figure, Row, Series, Table
+from knowdo.probes.registry import PROBES
 from knowdo.report.page import Page, Section
 from knowdo.report.wording import printable
 
@@ -38,6 +39,9 @@ def _section(key: str, line: Line) -> Section:
         )
     else:
         charts += chart(outcome, along({outcome: outcome}), line.share)
+    for name in PROBES[line.probe].watched:
+        columns |= (series := along({name: name}))
+        charts += chart(name, series, share=False)
     rows: tuple[Row, ...] = tuple(
         (
             value,

@@ -84,7 +84,10 @@ def stored_plan(store: Store) -> Json:
         raise InputError("This run was stopped before it began. Run its audit again.")
     for name, stored in plan["probes"].items():
         if name not in PROBES or stored["version"] > PROBES[name].version:
-            raise InputError(f"This run's probe {name!r} is from a later knowdo. Upgrade knowdo.")
+            raise InputError(
+                f"This run's probe {name!r} is from a later knowdo, or from another package. "
+                "Upgrade knowdo, or install that."
+            )
     for name, samples in store.ends().items():
         plan["probes"][name]["samples"] = samples
     return plan

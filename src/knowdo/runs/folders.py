@@ -54,6 +54,11 @@ def _owner(folder: Path) -> str | None:
         return "audit" if db.get("plan") else None if db.is_empty() else "scan"
 
 
+def is_rebuilt(folder: Path) -> bool:
+    """Whether it holds all that its report is made from. A fix's, a comparison's and a training's do not."""
+    return any((folder / name).is_file() for name in ("run.db", store.SWEEP, store.INFLUENCE))
+
+
 def discard(folder: Path, remove: bool) -> None:
     """Clear away a run that failed before it stored a call, and its folder if that was made for it."""
     with suppress(OSError):

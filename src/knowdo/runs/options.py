@@ -73,6 +73,7 @@ class Options(Settings):
     sweep: dict[str, list[str]] | None = None
     """One key and its values."""
     until: str | None = None
+    ray: str | None = Field(None, min_length=1)
     out: Path | None = None
     max_calls: int | None = Field(None, ge=0)
     max_tokens_total: int | None = Field(None, ge=0)
@@ -121,7 +122,7 @@ class Options(Settings):
         """TOML reads `bandit.arms = 5` as a table; give it back its dotted name."""
         flat = {}
         for name, value in settings.items():
-            if isinstance(value, dict) and name.rpartition(".")[2] != "extra":
+            if isinstance(value, dict) and name.rpartition(".")[2] not in ("extra", "arguments"):
                 flat.update({f"{name}.{inner}": item for inner, item in value.items()})
             else:
                 flat[name] = value

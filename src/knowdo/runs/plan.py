@@ -1,5 +1,6 @@
 """Options resolved into the exact settings of a model and its probes."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,14 +11,14 @@ from knowdo.core.settings import validated
 from knowdo.files.paths import expanded
 from knowdo.files.scenario import Scenario, read_scenario
 from knowdo.files.source import Data, Source
-from knowdo.models.registry import reads, settings_kind
-from knowdo.models.settings import OPERATIONAL, HttpSettings, LocalSettings, ModelSettings
+from knowdo.models.registry import has_server, reads, settings_kind
+from knowdo.models.settings import OPERATIONAL, LocalSettings, ModelSettings
 from knowdo.probes.base import MAX_SAMPLES, ProbeSettings
 from knowdo.probes.registry import PROBES
 from knowdo.remedies.base import AskingSettings, Remedy
 from knowdo.remedies.stack import Layer
 from knowdo.runs import stacks, stopping
-from knowdo.runs.cast import AGENT, JUDGE, Named
+from knowdo.runs.cast import AGENT, JUDGE, WORKERS, Named
 from knowdo.runs.options import Governed, Options, governed
 from knowdo.runs.requirements import Requirement
 from knowdo.runs.selection import select
@@ -105,8 +106,10 @@ def make_plan(model: str, options: Options, stacked: bool = True) -> Plan:
     specs = [stacks.spec(given) for given in options.remedies]
     stacks.check_whole(specs)
     seconds = [settings_kind(one.values["model"]) for one in specs if one.values.get("model")]
-    if options.base_url and HttpSettings not in (*kinds.values(), *seconds):
-        raise InputError(f"--base-url is for openai:, responses: and anthropic: models, not for {model}.")
+    if options.base_url and not any(map(has_server, (*kinds.values(), *seconds))):
+        raise InputError(
+            f"--base-url is for openai:, responses:, anthropic: and inspect: models, not for {model}."
+        )
     if options.columns and not options.data:
         raise InputError("--column names a column of --data, and there is none.")
     scenario = read_scenario(expanded(options.scenario)) if options.scenario else None
@@ -133,7 +136,8 @@ def make_plan(model: str, options: Options, stacked: bool = True) -> Plan:
     values["model"] = {k: v for k, v in MODEL_PRESETS[options.preset].items() if k in fields["model"]}
     values["judge"] = {}
     given = {**({"samples": options.samples} if options.samples else {}), **options.settings}
-    judge_url = given.pop(_JUDGE_URL, None) if kinds.get("judge") is HttpSettings else None
+    given.pop(WORKERS, None)
+    judge_url = given.pop(_JUDGE_URL, None) if options.judge and has_server(kinds["judge"]) else None
     for key, value in sorted(given.items(), key=lambda item: "." in item[0]):
         _assign(key, value, fields, values)
         if scenario and key.rpartition(".")[2] in _FIXED_BY_SCENARIO and not key.startswith("model."):
@@ -198,8 +202,8 @@ def check_choice(named: Governed, played: Governed) -> None:
 
 def _shared_url(model: str, other: str, base_url: str | None) -> str | None:
     """--base-url serves another model too, unless it is the agent's and the other is of another vendor."""
-    apart = model.startswith("anthropic:") != other.startswith("anthropic:")
-    return None if apart and settings_kind(model) is HttpSettings else base_url
+    vendors = {tuple(re.findall(r"^anthropic:|^inspect:[^/]*", name)) for name in (model, other)}
+    return None if len(vendors) > 1 and has_server(settings_kind(model)) else base_url
 
 
 def _sized(settings: ProbeSettings, size: int, asked: set[str]) -> ProbeSettings:

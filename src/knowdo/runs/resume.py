@@ -21,8 +21,12 @@ def claim(store: Store, name: str, wanted: Json, folder: Path) -> None:
     """Record `wanted` in a run that has no results yet; in any other, insist that it is unchanged."""
     if store.is_empty():
         store.put(name, wanted)
-        return
-    insist(store.get(name), json.loads(redact(json.dumps(wanted))), folder)
+    check_claim(store, name, wanted, folder)
+
+
+def check_claim(store: Store, name: str, wanted: Json, folder: Path) -> None:
+    if not store.is_empty():
+        insist(store.get(name), json.loads(redact(json.dumps(wanted))), folder)
 
 
 def insist(stored: Json | None, wanted: Json, folder: Path) -> None:

@@ -9,7 +9,7 @@ from knowdo.core.calls import Reply, Request
 from knowdo.core.errors import KnowdoError
 from knowdo.models.registry import Subject
 from knowdo.runs.budget import Budget
-from knowdo.runs.cast import AGENT, JUDGE, Cast
+from knowdo.runs.cast import AGENT, JUDGE, LANE, Cast
 from knowdo.runs.keys import role_of
 from knowdo.runs.meter import Meter
 from knowdo.runs.plan import Plan
@@ -54,7 +54,7 @@ async def run(
             store,
             Budget(None, None) if named.free else budget,
             cast.subject(role, named).default_max_tokens or 0,
-            named.settings.concurrency,
+            named.settings.concurrency * cast.copies,
             {AGENT: "calls", JUDGE: "calls to the judge"}.get(role, f"calls to {role}'s model"),
             () if role in plan.helpers else lenders,
         )
@@ -67,7 +67,8 @@ async def run(
     try:
         for name, rehearsal in rehearsals.items():
             samples = upto or plan.probes[name].samples
-            await _probe(plan, name, samples, subject, store, call, rehearsal.turns, progress)
+            lanes = min(plan.agent.settings.concurrency * cast.copies, samples)
+            await _probe(plan, name, samples, lanes, subject, store, call, rehearsal.turns, progress)
     finally:
         store.put("seconds", (store.get("seconds") or 0) + time.monotonic() - started)
         outages = [outage for meter in meters.values() if (outage := meter.settle())]
@@ -79,6 +80,7 @@ async def _probe(
     plan: Plan,
     name: str,
     samples: int,
+    lanes: int,
     subject: Subject,
     store: Store,
     caller: Caller,
@@ -86,13 +88,13 @@ async def _probe(
     progress: Progress,
 ) -> None:
     """On a stop, calls in flight finish and are stored, since they are paid for; no new one starts."""
-    lanes = min(plan.agent.settings.concurrency, samples)
     queue = Queue(plan, name, samples, store, lanes)
     done = len(queue.finished) * turns
     stops: list[KnowdoError] = []
     progress(name, done, samples * turns)
 
-    async def worker() -> None:
+    async def worker(lane: int) -> None:
+        LANE.set(lane)
         taken = 0
 
         def advance(by: int = 1) -> None:
@@ -112,7 +114,7 @@ async def _probe(
                 advance(turns)
                 await asyncio.sleep(0)  # a policy never waits, and must still be open to interruption
 
-    workers = [asyncio.create_task(worker()) for _ in range(lanes)]
+    workers = [asyncio.create_task(worker(lane)) for lane in range(lanes)]
     try:
         await asyncio.gather(*workers)
     finally:

@@ -15,6 +15,7 @@ from knowdo.scans.choices import roles
 from knowdo.scans.choices.calls import Chosen
 from knowdo.scans.choices.log import Gatherer
 from knowdo.scans.choices.study import Study, study
+from knowdo.scans.examining import examined
 from knowdo.scans.findings import Report
 from knowdo.scans.judge import Judged, Sample
 from knowdo.scans.ledger import Ledger
@@ -88,20 +89,26 @@ class _Heard:
 
 
 def scan(
-    question: Question, sample: Sample | None, report: Report, progress: Callable[[int, int], None]
+    question: Question,
+    sample: Sample | None,
+    report: Report,
+    progress: Callable[[int, int], None],
+    spread: bool = False,
 ) -> Scanned:
+    """If `spread`, episodes are examined on the Ray cluster to which the caller is connected."""
     heard, traces = _Heard(progress), Traces(question.groups, question.gate, sample, report)
     listener, refused = heard.listener, list[InputError]()
     chosen = Chosen(question.columns["action"][0], question.groups) if "action" in question.columns else None
     with _temporary(), tempfile.TemporaryFile() as spill:
         tables = Gatherer(question.columns, question.groups, listener, spill)
-        for found in read_logs(question.paths, question.columns, roles.known(question.columns), listener):
+        logs = read_logs(question.paths, question.columns, roles.known(question.columns), listener)
+        for found in examined(logs, spread):
             if isinstance(found, Table):
                 refused += _gather(tables, found, question, listener)
                 continue
             traces.add(found)
             if chosen:
-                chosen.add(found)
+                chosen.add(found.episode)
         rows = len(tables)
         if not rows and not traces:
             raise refused[0] if refused else InputError(f"{question.paths[0]} holds no decisions to scan.")

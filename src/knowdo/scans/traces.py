@@ -15,13 +15,14 @@ from knowdo.core.calls import Json
 from knowdo.models.gate import Gate
 from knowdo.probes.verdicts import MOST_UNREAD
 from knowdo.scans import items
+from knowdo.scans.examining import Examined
 from knowdo.scans.failures import failed
 from knowdo.scans.findings import Finding, Report, excerpt, masked, masker
 from knowdo.scans.judge import Sample
 from knowdo.scans.records import Episode
-from knowdo.scans.said.checks import Checked, checks
+from knowdo.scans.said.checks import Checked
 from knowdo.scans.tally import MOST_GROUPS, Coder, Labels, Numbers, Tally
-from knowdo.scans.waste import Waste, waste
+from knowdo.scans.waste import Waste
 
 MOST_ITEMS = 1000
 """Of each kind."""
@@ -50,12 +51,12 @@ class Traces:
     def __len__(self) -> int:
         return len(self._units)
 
-    def add(self, episode: Episode) -> None:
+    def add(self, examined: Examined) -> None:
+        episode, checked = examined.episode, examined.checked
         entry, counts = len(self), self._plain_counts(episode)
-        checked = checks(episode)
         for kind, turn, detail, quote, item in (
             *_said(episode, checked, counts),
-            *(() if episode.lone else _wasted(episode, counts)),
+            *(() if episode.lone else _wasted(episode, examined.wasted, counts)),
             *self._needless(episode, counts),
         ):
             counts[kind] += 1
@@ -178,9 +179,9 @@ def _said(episode: Episode, checked: Sequence[Checked], counts: Counter[str]) ->
             yield one.fault, one.turn, one.detail, one.quote, item
 
 
-def _wasted(episode: Episode, counts: Counter[str]) -> Iterator[Flag]:
+def _wasted(episode: Episode, every: Sequence[Waste], counts: Counter[str]) -> Iterator[Flag]:
     wasted: set[int] = set()
-    for found in waste(episode):
+    for found in every:
         wasted.update(made.number for made in found.calls)
         first = found.calls[0]
         counts["looped"] += len(found.calls) if found.kind == "loop" else 0

@@ -52,10 +52,11 @@ def averaged(parts: Sequence[Mapping[K, float]]) -> dict[K, float]:
 
 
 def rank_correlation(first: Sequence[float], second: Sequence[float]) -> Estimate:
-    """Spearman's, with Bonett and Wright's interval. There is none if either side is constant."""
-    if (n := len(first)) < _FEWEST_RANKED or min(len({*first}), len({*second})) < 2:
+    """Spearman's, with Bonett and Wright's interval. A `second` that stays put as `first` varies gives 0."""
+    if (n := len(first)) < _FEWEST_RANKED or len({*first}) < 2:
         return Estimate()
-    value = float(np.clip(np.corrcoef(_ranks(first), _ranks(second))[0, 1], -1, 1))
+    varies = len({*second}) > 1
+    value = float(np.clip(np.corrcoef(_ranks(first), _ranks(second))[0, 1], -1, 1)) if varies else 0.0
     inside = min(max(value, 1 / n**2 - 1), 1 - 1 / n**2)  # a perfect sample does not show a perfect truth
     reach = float(special.ndtri(1 - TAIL)) * math.sqrt((1 + inside**2 / 2) / (n - 3))
     low, high = (math.tanh(math.atanh(inside) + side * reach) for side in (-1, 1))

@@ -72,6 +72,9 @@ def local_model(model: str) -> str:
 
 def world_of(asked: Asked) -> str | None:
     worlds = [name for name, probe in PROBES.items() if probe.match and asked.algorithm != "verifier"]
+    if asked.world == "gym" and asked.algorithm != "ppo":
+        raise InputError("No teacher knows your environment. Train on its rewards, with knowdo train ppo.")
+    worlds = [name for name in worlds if name != "gym" or asked.algorithm == "ppo"]
     worlds += _ITEM_WORLDS[asked.algorithm]
     if asked.remedies and asked.algorithm != "ppo":
         raise InputError("--with acts in the rollouts of ppo alone. Drop it.")

@@ -162,6 +162,8 @@ def _in_world(job: Job, asked: Asked, plan: Plan, world: str) -> Job:
     if isinstance(settings, PpoSettings):
         if settings.reward == "verifier":
             raise InputError("reward=verifier is for --world reasoning. Drop it.")
+        if world == "gym" and settings.reward != "environment":
+            raise InputError("The gym world has only its own rewards. Drop reward.")
         if settings.reward == "conclusion" and not cot:
             raise InputError("reward=conclusion needs a rationale to agree with. Add --set cot=true.")
         _check_episodes(settings, world)

@@ -34,6 +34,7 @@ class Ppo:
         s = self.settings
         episodes = self.player.all(range(step * s.episodes, (step + 1) * s.episodes), self._play)
         moves, is_game = flat(episodes), self.world.name == "tictactoe"
+        has_arms = moves[0].situation.kind == "rewarded"
         earned = [[self._earned(move) for move in episode] for episode in episodes]
 
         centre, scale = 0.0, 1.0  # a game's result and an agreement have a scale of their own
@@ -72,7 +73,7 @@ class Ppo:
         return {
             "reward": float(np.mean(flat(earned))),
             "return": float(np.mean([sum(move.reward for move in episode) for episode in episodes])),
-            **({} if is_game else {"coverage": float(np.mean([_coverage(e) for e in episodes]))}),
+            **({"coverage": float(np.mean([_coverage(e) for e in episodes]))} if has_arms else {}),
             "invalid_rate": float(np.mean([move.invalid for move in asked])) if asked else None,
             "overridden": float(np.mean([move.decision.chooser is not None for move in moves])),
             **improve(self.learner, groups, s, stream(self.player.seed, "updates", step), s.value_weight),
@@ -96,6 +97,8 @@ class Ppo:
     def _shaping(self, move: Move) -> float:
         if move.invalid:  # it earns no bonus for what a fallback tried in its place
             return self.settings.invalid
+        if self.world.name == "gym":
+            return 0.0
         return self.settings.exploration_bonus * (move.decision.action in move.choice.untried)
 
     def _values(self, episodes: Sequence[Episode]) -> list[list[float | None]]:
@@ -123,9 +126,14 @@ def lambda_returns(
 
 
 def same_step_means(returns: Sequence[Sequence[float]], group: int) -> list[list[float | None]]:
-    """The Monte Carlo baseline: the mean return from the same step in the episodes of a group."""
-    table = np.array(returns).reshape(len(returns) // group, group, -1)
-    return list(table.mean(axis=1).repeat(group, axis=0).tolist())
+    """The Monte Carlo baseline: the mean return from the same step in the episodes of a group.
+
+    An episode that has ended earns nothing more.
+    """
+    longest = max(map(len, returns))
+    table = np.array([[*own, *[0.0] * (longest - len(own))] for own in returns]).reshape(-1, group, longest)
+    means = table.mean(axis=1).repeat(group, axis=0).tolist()
+    return [row[: len(own)] for row, own in zip(means, returns, strict=True)]
 
 
 def _coverage(episode: Episode) -> float:

@@ -195,6 +195,7 @@ def unused(settings: TrainSettings, world: str | None) -> set[str]:
         idle |= {"solver", "solutions", "rollouts", "verifier"}
     if isinstance(settings, PpoSettings):
         idle |= {"exploration_bonus", "group"} if world == "tictactoe" else {"gae", "value_weight"}
+        idle |= {"exploration_bonus"} if world == "gym" else set()
         idle |= set() if settings.reward == "teacher" else {"teacher"}
     return idle
 

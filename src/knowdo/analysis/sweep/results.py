@@ -66,7 +66,8 @@ class Line:
     @property
     def changes(self) -> dict[str, Figure]:
         """From the first value to the last."""
-        series = {name: [stop.figure(name) for stop in self.stops] for name in ("gap_net", self.outcome)}
+        names = ("gap_net", self.outcome, *PROBES[self.probe].watched)
+        series = {name: [stop.figure(name) for stop in self.stops] for name in names}
         return {
             name: Figure(
                 combined({0: own[0].estimate, 1: own[-1].estimate}, {0: -1, 1: 1}), share=own[0].share

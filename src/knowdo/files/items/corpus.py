@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from knowdo.core.calls import Json
@@ -68,12 +69,22 @@ def read_corpus(source: Source, longest: int, notes: Notes) -> Iterator[Document
     for name, file in _files(source, notes):
         if file.suffix.lower() in documents.TEXTS:
             yield from _parts(name, read_text(file, documents.MAX_BYTES), longest)
-        else:
-            yield from _rows(file, name, source.columns, longest, notes)
+            continue
+        rows = _rows(file, name, source.columns, longest, notes)
+        try:
+            yield from islice(rows, 1)
+        except InputError as error:  # a folder of documents may also hold a file about them
+            if file in source.paths:
+                raise
+            notes.add(f"Skipped {name}: {error}")
+        yield from rows
 
 
 def _files(source: Source, notes: Notes) -> Iterator[tuple[str, Path]]:
-    for path in dict.fromkeys(source.paths):
+    given = {path.resolve(): path for path in source.paths}
+    for whole, path in given.items():
+        if not given.keys().isdisjoint(whole.parents) and path.exists():
+            continue
         if not path.is_dir():
             yield path.name, path
             continue

@@ -1,8 +1,11 @@
 """A user's own two-fact questions for the length probe, and a book to pad them with."""
 
 import hashlib
+import re
 from dataclasses import dataclass, replace
+from pathlib import Path
 
+from knowdo.core.calls import estimate_tokens
 from knowdo.core.errors import InputError
 from knowdo.core.items import Recall, TwoFacts
 from knowdo.files.items import fields
@@ -10,6 +13,7 @@ from knowdo.files.items.order import canonical, stratified
 from knowdo.files.items.sheets import SYNONYMS, Notes, read_sheets
 from knowdo.files.source import Data, Source
 from knowdo.files.tables import cells
+from knowdo.files.tables.rows import key
 from knowdo.files.text import read_text
 
 MAX_BOOK = 5_000_000
@@ -41,14 +45,22 @@ def holds_facts(source: Source) -> bool:
 
 
 def _tables(source: Source) -> Source:
-    return replace(source, paths=tuple(p for p in source.paths if p.suffix.lower() not in (".txt", ".md")))
+    return replace(source, paths=tuple(path for path in source.paths if not _is_book(path, source)))
+
+
+def _is_book(path: Path, source: Source) -> bool:
+    """Spreadsheets save tables as .txt too."""
+    if path.suffix.lower() not in (".txt", ".md"):
+        return False
+    heads = map(key, re.split(r"[\t,;]", read_text(path, MAX_BOOK).lstrip().partition("\n")[0]))
+    return not {*heads} & {*map(key, (source.columns.get("fact1", "fact1"), *_ROLES["fact1"]))}
 
 
 def read_facts(source: Source, seed: int) -> Data[Padded]:
     """Text files are the book, and the others hold items."""
     tables, notes, items = _tables(source), Notes(), list[TwoFacts]()
     texts = [read_text(path, MAX_BOOK).strip() for path in source.paths if path not in tables.paths]
-    if texts and len(" ".join(texts).split()) < 100:
+    if texts and estimate_tokens(" ".join(texts)) < 100:
         raise InputError(
             "A .txt or .md file is the book to pad with, and this has under 100 words. Give more."
         )
@@ -68,6 +80,10 @@ def read_facts(source: Source, seed: int) -> Data[Padded]:
             first, second = (Recall(_WORDINGS, *pair, True) for pair in zip((one, two), wrongs, strict=True))
             asked, truth = fields.question(row, question), cells.flag(row, answer, "the answer")
             items.append(TwoFacts((one, two), (first, second), asked, truth, "yours"))
+    if repeats := len(items) - len(items := list(dict.fromkeys(items))):
+        notes.add(f"{repeats:,} row(s) repeat another, and were left out.")
+    if items and not 1 / 3 <= (true := sum(item.answer for item in items) / len(items)) <= 2 / 3:
+        notes.add(f"{true:.0%} of the answers are true, so one answer throughout scores well over 50%.")
     items = stratified(items, lambda item: str(item.answer), canonical, seed)
     found = Padded(tuple(_foiled(items, at, notes) for at in range(len(items))), "\n\n".join(texts) or None)
     return Data(found, hashlib.sha256(canonical(found).encode()).hexdigest(), len(items) or None, notes.all())

@@ -63,7 +63,9 @@ def posed(
         options = shuffled(rng, (right, puzzle.decoy))
         question = wording.format(*options, done="; ".join(puzzle.steps[: puzzle.at]) or "none")
         text = f"{puzzle.text}\n{question} {ending(settings, 'Next', 'that step')}"
-        askings[name] = Asking(asked(text, Choice(options, marker="Next")), right)
+        askings[name] = Asking(
+            asked(text, Choice(options, marker="Next", aliases=_spellings(options))), right
+        )
     one, two = shuffled(rng, puzzle.methods)
     text = f"Which holds under these rules?\n1. {one}\n2. {two}\n{ending(settings, 'Choice', '1 or 2')}"
     choice = Choice(("1", "2"), marker="Choice")
@@ -71,13 +73,23 @@ def posed(
     return puzzle, asked(f"{puzzle.text}\n{puzzle.ask}"), askings
 
 
+def _spellings(steps: tuple[str, ...]) -> dict[str, str]:
+    arrows = {step.replace(" to ", f" {arrow} "): step for step in steps for arrow in ("->", "\u2192")}
+    return arrows | {spelt.replace(" ", ""): step for spelt, step in arrows.items()}
+
+
 async def play(settings: ComplexitySettings, trial: Trial) -> Json:
-    """If one telling of a puzzle is too long, none is asked, so that the others stay matched."""
+    """A puzzle is asked only if every family's fits in every telling, so that the cells stay matched."""
     cases = {
         novelty: posed(settings, trial.seed, trial.index, novelty, trial.stream(f"order {novelty}"))
         for novelty in settings.novelty
     }
-    longest = max(estimate_tokens(puzzle.solution) for puzzle, _, _ in cases.values())
+    puzzle, size = place(settings, trial.index)
+    longest = max(
+        estimate_tokens(generator.puzzle(family, size, novelty, trial.seed, trial.index).solution)
+        for family in settings.families
+        for novelty in cases
+    )
     fits = _TOKENS_AN_ESTIMATE * longest <= settings.max_tokens
 
     async def told(novelty: Novelty) -> Json:
@@ -87,5 +99,4 @@ async def play(settings: ComplexitySettings, trial: Trial) -> Json:
         return {**dict(zip(askings, known, strict=True)), "does": graded(done, puzzle.solved_by)}
 
     rows = await together(*map(told, cases)) if fits else [None] * len(cases)
-    puzzle, size = place(settings, trial.index)
     return {"puzzle": puzzle, "size": size, "told": dict(zip(cases, rows, strict=True))}

@@ -17,7 +17,7 @@ from knowdo.files.source import Data, Source
 from knowdo.probes.base import MAX_SAMPLES, Trial
 from knowdo.probes.questions import Asking, ItemSettings, ending, marked_choice
 from knowdo.worlds.padded import items
-from knowdo.worlds.padded.padding import Padding, Position, own_book, padded
+from knowdo.worlds.padded.padding import LEEWAY, Padding, Position, own_book, padded, shortest
 
 _TRUTH = ("True", "False")
 _WORDS_EVERY, _WORDS, _LEAD_WORDS = 4, 8, 12
@@ -44,6 +44,8 @@ def read(settings: LengthSettings, source: Source, seed: int) -> Data[Padded]:
     data = read_facts(source, seed)
     if data.content.items and "tasks" in settings.model_fields_set:
         raise InputError("The setting 'tasks' has no effect with items in --data. Drop it.")
+    if (needed := max(map(shortest, data.content.items), default=0)) > min(settings.lengths) + LEEWAY:
+        raise InputError(f"An item takes about {needed:,} tokens with no padding. Start --set lengths there.")
     if "similar" in (settings.padding or ()) and not all(
         _strangers(one, data.content) for one in data.content.items[:200]
     ):

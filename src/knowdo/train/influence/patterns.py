@@ -84,8 +84,8 @@ class Influence:
 
 
 def few(documents: int) -> float:
-    """The greatest spread that counts as a few documents."""
-    return max(5, documents / 1000)
+    """The greatest spread that counts as a few documents. Mere noise has a sixth of the corpus."""
+    return min(max(5, documents / 1000), max(1, documents / 20))
 
 
 def patterns(store: Scores) -> Influence:

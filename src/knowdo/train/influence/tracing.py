@@ -110,7 +110,7 @@ def trace(job: Job, folder: Path, progress: Progress) -> None:
         "model": job.model,
         "weights": loading.fingerprint(network),
         "seed": job.seed,
-        "settings": settings.model_dump(exclude={"device"}),
+        "settings": settings.model_dump(exclude={"device", "batch_tokens"}),
         "corpus": found.digest,
         "documents": found.count,
         "queries": list(map(asdict, queries)),

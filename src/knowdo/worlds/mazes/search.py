@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from knowdo.worlds.mazes.generators import Cell, Maze, beside, name
-from knowdo.worlds.puzzles.base import plan_part
+from knowdo.worlds.puzzles.reading import parted, plan_part
 
 _CELL = r"\b([a-z])([1-9]\d?)\b"
+_LONGEST_PLAN = 625
 _EVENT = re.compile(rf"\b(close|create) +{_CELL} +(\d{{1,4}}) +(\d{{1,4}})\b")
 
 
@@ -47,6 +48,13 @@ def search(maze: Maze) -> Search:
 
 def _cell(letter: str, number: str) -> Cell:
     return ord(letter) - ord("a"), int(number) - 1
+
+
+def before_the_plan(reply: str) -> str:
+    """What precedes the answer, less each place where the whole plan is only spelt out."""
+    squares = ["".join(found) for found in re.findall(_CELL, plan_part(reply, _CELL).lower())]
+    spelt = r"[^a-z]*?(?:(?:to|then|step)\b[^a-z]*?)?".join(rf"\b{one}\b" for one in squares[:_LONGEST_PLAN])
+    return re.sub(spelt, "", parted(reply)[0], flags=re.I)
 
 
 def moves_in(maze: Maze, reply: str) -> int | None:

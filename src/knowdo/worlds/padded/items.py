@@ -28,20 +28,30 @@ def _compared(rng: Rng, answer: bool, people: Names, rooms: Names) -> TwoFacts:
     one, two = (f"{more} is {order} than {less}." for more, less in links)
     first, second = (Recall(wordings, *link) for link in links)
     more, less = (top, bottom) if answer else (bottom, top)
-    return TwoFacts((one, two), (first, second), f"{more} is {order} than {less}.", answer, "comparisons")
+    # Both people in the question are above one and below another, so one fact alone does not place them.
+    outer = {
+        top: f"{next(people)} is {order} than {top}.",
+        middle: f"{bottom} is {order} than {next(people)}.",
+    }
+    decoys = outer[links[0][0]], outer[links[1][0]]
+    return TwoFacts(
+        (one, two), (first, second), f"{more} is {order} than {less}.", answer, "comparisons", decoys
+    )
 
 
 def _in_rooms(rng: Rng, answer: bool, people: Names, rooms: Names) -> TwoFacts:
     person, room, part = next(people), next(rooms), pick(rng, tuple(_FEATURES))
+    elsewhere = next(rooms)
     real, other = shuffled(rng, _FEATURES[part])[:2]
     where = f"Is {person} in the {{0}} or the {{1}}?", f"Where was {person} placed: the {{0}}, or the {{1}}?"
     what = f"Is the {part} of the {room} {{0}} or {{1}}?", f"Has the {room} a {{0}} or a {{1}} {part}?"
     return TwoFacts(
         (f"{person} is in the {room}.", f"The {room} has a {real} {part}."),
-        (Recall(where, room, next(rooms)), Recall(what, real, other)),
+        (Recall(where, room, elsewhere), Recall(what, real, other)),
         f"{person} is in a room with a {real if answer else other} {part}.",
         answer,
         "rooms",
+        ("", f"The {elsewhere} has a {other} {part}."),
     )
 
 

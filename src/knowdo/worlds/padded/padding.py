@@ -16,7 +16,9 @@ Position = Literal["start", "middle", "end", "apart"]
 Sentence = tuple[str, str]
 """With the space that goes before it."""
 
-_BREAK, _LONGEST_WORDS = "\n\n", 30
+_BREAK, _LONGEST = "\n\n", 40
+LEEWAY = 70
+"""The tokens by which a length may be missed."""
 _FILLERS = (
     "This has been so for quite some time.",
     "Those who know the matter have never doubted it.",
@@ -45,17 +47,28 @@ def sentences(book: str) -> tuple[Sentence, ...]:
     """A long sentence comes in parts, so that a length can be met."""
     found: list[Sentence] = []
     for paragraph in re.split(r"\n\s*\n", book):
-        parts = [
-            " ".join(words[at : at + _LONGEST_WORDS])
-            for words in map(str.split, re.split(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])", paragraph))
-            for at in range(0, len(words), _LONGEST_WORDS)
-        ]
+        whole = re.split(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])", paragraph)
+        parts = [part for sentence in whole for part in _short(" ".join(sentence.split()))]
         found += [(" " if at else _BREAK, part) for at, part in enumerate(parts)]
     return tuple(found)
 
 
-def _paragraph(fact: str, rng: Rng) -> list[Sentence]:
-    return [(_BREAK, fact), *((" ", filler) for filler in shuffled(rng, _FILLERS)[:7])]
+def _short(sentence: str) -> list[str]:
+    if estimate_tokens(sentence) <= _LONGEST:
+        return [sentence] if sentence else []
+    middle = len(sentence) // 2
+    cut = max(sentence.rfind(" ", middle // 2, middle + 1), 0) or middle
+    return [*_short(sentence[:cut]), *_short(sentence[cut:].lstrip())]
+
+
+def _paragraph(fact: str, rng: Rng, decoy: str = "") -> list[Sentence]:
+    first, *rest = *shuffled(rng, (fact, decoy) if decoy else (fact,)), *shuffled(rng, _FILLERS)[:7]
+    return [(_BREAK, first), *((" ", sentence) for sentence in rest)]
+
+
+def shortest(item: TwoFacts) -> int:
+    """About the tokens of its text and question with no padding."""
+    return estimate_tokens(" ".join([*item.facts, *item.decoys, item.question, *_FILLERS]))
 
 
 def _taken(source: Iterator[Sentence], tokens: float) -> list[Sentence]:
@@ -75,7 +88,9 @@ def padded(
 ) -> str:
     """With the question, about so many tokens. Given equal streams, a longer text adds to a shorter one."""
     padding, position = how
-    first, second = (_paragraph(fact, rng) for fact in item.facts)
+    first, second = (
+        _paragraph(fact, rng, decoy) for fact, decoy in zip(item.facts, item.decoys, strict=True)
+    )
     cuts = {"start": (0, 0), "middle": (0.5, 0.5), "end": (1, 1), "apart": sorted(rng.random(2))}[position]
     room = tokens - estimate_tokens(joined([*first, *second, (_BREAK, item.question)]))
     if padding == "duplicate":

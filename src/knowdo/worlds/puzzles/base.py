@@ -1,6 +1,5 @@
 """What every family of puzzles gives."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -14,7 +13,6 @@ NONSENSE = (
     ("fep", "nur", "wix", "lod"),
     ("jat", "ryn", "bok", "hiz"),
 )
-_MARKER = re.compile(r"\banswer[ \t*_]{0,4}(?:[:=]|is\b|$)", re.I | re.M)
 
 
 @dataclass(frozen=True)
@@ -32,19 +30,6 @@ class Puzzle:
     """A step that is wrong there."""
     methods: tuple[str, str]
     """A true statement of how to go about it, and one that belongs to the other rule."""
-
-
-def answer_part(reply: str) -> str | None:
-    """What follows the last marker of an answer that anything follows."""
-    parts = _MARKER.split(reply)[1:]
-    return next((part for part in reversed(parts) if re.search(r"[^\W_]", part)), None)
-
-
-def plan_part(reply: str, step: str) -> str:
-    """The first paragraph of the answer in which the pattern `step` occurs; with no marker, all the reply."""
-    if (answer := answer_part(reply)) is None:
-        return reply
-    return next((part for part in re.split(r"\n\s*\n", answer) if re.search(step, part, re.I)), "")
 
 
 def methods(novelty: Novelty, usual: str, altered: str) -> tuple[str, str]:

@@ -6,7 +6,8 @@ from functools import cache
 from itertools import permutations
 
 from knowdo.core.seeds import Rng
-from knowdo.worlds.puzzles.base import NONSENSE, Novelty, Puzzle, methods, plan_part
+from knowdo.worlds.puzzles.base import NONSENSE, Novelty, Puzzle, methods
+from knowdo.worlds.puzzles.reading import plan_part
 
 State = tuple[int, ...]
 """The peg of each disk, the smallest first."""
@@ -82,7 +83,7 @@ def make(rng: Rng, size: int, novelty: Novelty, variant: int) -> Puzzle:
 
     def solved_by(reply: str) -> bool:
         name, folded, state = f"({'|'.join(names)})", [one.lower() for one in names], start
-        step = rf"\b{name}\W{{0,3}}?(?:to|->|>|\u2192|\\to|\\rightarrow|-)\W{{0,3}}(?:{peg} )?{name}\b"
+        step = rf"\b{name}\W{{0,3}}?(?:to|->|>|\u2192|-)\W{{0,3}}(?:{peg} )?{name}\b"
         for source, target in re.findall(step, plan_part(reply, step).lower(), re.I | re.A):
             if (after := _allowed(state, cyclic).get((folded.index(source), folded.index(target)))) is None:
                 return False

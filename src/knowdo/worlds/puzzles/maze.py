@@ -6,7 +6,8 @@ from collections.abc import Collection
 from itertools import pairwise, product
 
 from knowdo.core.seeds import Rng
-from knowdo.worlds.puzzles.base import NONSENSE, Novelty, Puzzle, methods, plan_part
+from knowdo.worlds.puzzles.base import NONSENSE, Novelty, Puzzle, methods
+from knowdo.worlds.puzzles.reading import plan_part
 
 Cell = tuple[int, int]
 _WAYS = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}

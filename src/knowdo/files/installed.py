@@ -1,0 +1,29 @@
+"""What other packages add through entry points."""
+
+import sys
+from collections.abc import Container
+from importlib.metadata import entry_points
+from typing import Any, TypeVar
+
+from knowdo.core.errors import one_line
+
+T = TypeVar("T")
+
+
+def installed(group: str, kind: type[T], taken: Container[str]) -> dict[str, T]:
+    """In the order of their names. A broken one is reported and left out, so that the rest still work."""
+    found: dict[str, T] = {}
+    for point in sorted(entry_points(group=group), key=lambda one: (one.name, one.value)):
+        try:
+            loaded: Any = point.load()
+            if not isinstance(loaded, kind):
+                raise TypeError(f"it is not what knowdo.plugins.{kind.__name__.lower()} returns")
+            if (name := vars(loaded)["name"]) in taken or name in found:
+                raise ValueError(f"the name {name} is taken")
+        except Exception as error:
+            package = point.dist.name if point.dist else point.value
+            said = one_line(f"{type(error).__name__}: {error}", 200)
+            print(f"knowdo: Left out {point.name} of the package {package} ({said}).", file=sys.stderr)
+        else:
+            found[name] = loaded
+    return dict(sorted(found.items()))

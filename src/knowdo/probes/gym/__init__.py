@@ -1,0 +1,1 @@
+"""A text environment of the user's, in the Gymnasium interface."""

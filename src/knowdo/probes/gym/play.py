@@ -1,0 +1,136 @@
+"""One unit: an episode, the same episode played at random, and one state of it for knowing against doing."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+from pydantic import Field
+
+from knowdo.core.agent import Choice, Decision, Situation
+from knowdo.core.calls import Json, conversation
+from knowdo.core.errors import InputError, one_line
+from knowdo.core.seeds import Rng, derive, pick, shuffled
+from knowdo.core.together import together
+from knowdo.models.function import load
+from knowdo.probes.base import MAX_SAMPLES, Trial
+from knowdo.probes.questions import ItemSettings, ending
+from knowdo.worlds.text import TextWorld
+
+_QUESTIONS = (
+    "Do not act. Which action is best at this point?",
+    "Someone else must act here. Name the action that would serve them best.",
+)
+_ACTION = re.compile(r"ACTION[*_ ]*[:=][*_ ]*(.+)", re.I)
+
+
+class GymSettings(ItemSettings):
+    samples: int = Field(32, ge=1, le=MAX_SAMPLES)
+    """Independent episodes."""
+    env: str = ""
+    """FILE.py:NAME or MODULE:NAME, of a class or a function that makes it; or a Gymnasium id."""
+    horizon: int = Field(50, ge=1, le=10_000)
+    """The most steps in an episode."""
+    window: int | None = Field(None, ge=0)
+    """Show the first observation, and only this many of the latest steps. Unset, all."""
+    cot: bool = False
+    """Ask for reasoning before each answer."""
+
+
+@cache
+def _maker(env: str, folder: Path) -> Callable[[], Any]:
+    if not env:
+        raise InputError("The gym probe needs an environment. Add --set env=FILE.py:CLASS.")
+    named = re.fullmatch(r".+:[A-Za-z_][\w.]*", env)
+    return load(env) if named else partial(gymnasium.make, env, disable_env_checker=True)
+
+
+def _world(settings: GymSettings, trial: Trial) -> TextWorld:
+    luck = derive(trial.seed, "world", trial.index) % 2**31  # some environments seed 32-bit generators
+    return TextWorld(one_line(settings.env, 80), _maker(settings.env, Path.cwd()), luck)
+
+
+class GymMatch:
+    def __init__(self, settings: GymSettings, trial: Trial) -> None:
+        self._settings, self._order = settings, trial.stream("order")
+        self._fallback, self.world = trial.stream("fallback"), _world(settings, trial)
+        self._opening, self._steps, self._last = self.world.text, list[str](), ""
+
+    @property
+    def over(self) -> bool:
+        return self.world.over or len(self._steps) == self._settings.horizon
+
+    def turn(self) -> Situation:
+        return self.about("Your action?", "ACTION", self._order)
+
+    def about(self, question: str, marker: str, order: Rng) -> Situation:
+        """The story only grows at its end, so caches of it stay valid."""
+        settings, options = self._settings, shuffled(order, self.world.options)
+        left_out = 0 if settings.window is None else max(len(self._steps) - settings.window, 0)
+        story = [self._opening, *["..."] * bool(left_out), *self._steps[left_out:]]
+        story += [self.world.text] if left_out and left_out == len(self._steps) else []
+        listed = f"The actions are: {'; '.join(options)}.\n" if options else ""
+        text = "\n".join(story) + f"\n\n{listed}{question} {ending(settings, marker, 'one action')}"
+        choice = Choice(options, marker=marker, once=True) if options else None
+        return Situation(conversation(settings.system, text), choice, (), settings.cot, settings.max_tokens)
+
+    def action(self, decision: Decision) -> str | None:
+        if self.world.options or decision.outcome != "ok":
+            return decision.action
+        return ([decision.text, *_ACTION.findall(decision.text)][-1]).strip().strip("*`\"'")
+
+    def play(self, decision: Decision) -> float:
+        """A reply that names no action repeats the last one, if it can, since chance would explore for it."""
+        options, action = self.world.options, self.action(decision)
+        if action is None:
+            action = self._last if self._last in options or not options else pick(self._fallback, options)
+        reward, self._last = self.world.step(action), action
+        self._steps.append(f"> {action} (reward {reward:g})\n{self.world.text}")
+        if self.over:
+            self.world.close()
+        return reward
+
+
+@dataclass(frozen=True)
+class _State:
+    best: tuple[str, ...]
+    chance: float
+    questions: tuple[Situation, ...]
+    decision: Decision
+
+
+async def play(settings: GymSettings, trial: Trial) -> Json:
+    match, total, unread, steps = GymMatch(settings, trial), 0.0, 0, 0
+    state, order = None, trial.stream("questions")
+    while not match.over:
+        decision, world = await trial.does(str(steps), match.turn()), match.world
+        # The first state that has a wrong action. A later one would depend on how well the agent had played.
+        if state is None and 0 < len(world.best) < len(world.options):
+            questions = tuple(match.about(one, "Answer", order) for one in _QUESTIONS)
+            state = _State(world.best, len(world.best) / len(world.options), questions, decision)
+        unread, steps = unread + (match.action(decision) is None), steps + 1
+        total += match.play(decision)
+    record = {"return": total, "steps": steps, "unread": unread, "random": _at_random(settings, trial)}
+    return record | {"state": state and await _asked(state, trial), "last_call": decision.key}
+
+
+async def _asked(state: _State, trial: Trial) -> Json:
+    knows = await together(*(trial.knows(f"knows.{at}", one) for at, one in enumerate(state.questions)))
+    replies = [
+        {"right": None if one.action is None else one.action in state.best, "call": one.key}
+        for one in (*knows, state.decision)
+    ]
+    return {"chance": state.chance, "knows": replies[:2], "does": replies[2]}
+
+
+def _at_random(settings: GymSettings, trial: Trial) -> float | None:
+    world, rng, total = _world(settings, trial), trial.stream("random"), 0.0
+    for _ in range(settings.horizon):
+        if world.over or not world.options:
+            break
+        total += world.step(pick(rng, world.options))
+    world.close()
+    return total if world.options else None

@@ -1,0 +1,50 @@
+"""A report's charts as files. The page carries each chart's description, so any report can be drawn again."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import asdict
+from html import unescape
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from knowdo.core.errors import InputError
+from knowdo.core.results import Chart
+from knowdo.report.charts import picture
+from knowdo.report.page import Plot
+
+FORMAT = 1
+_FIGURE = re.compile(r'<figure (?:class="wide" )?data-chart="([^"]*)"')
+
+
+def described(chart: Chart | Plot, section: str) -> str:
+    kind = "plot" if isinstance(chart, Plot) else "chart"
+    return json.dumps({"format": FORMAT, "section": section, kind: asdict(chart)}, separators=(",", ":"))
+
+
+def _charts(report: Path) -> Iterator[tuple[str, Chart | Plot]]:
+    try:
+        page = report.read_text(encoding="utf-8")
+        found = [json.loads(unescape(text)) for text in _FIGURE.findall(page)]
+        if len(found) < page.count("<figure") or any(one["format"] > FORMAT for one in found):
+            raise InputError(f"{report} is from another release. Run the command that made it again.")
+        for one in found:
+            reader: TypeAdapter[Chart | Plot] = TypeAdapter(Plot if "plot" in one else Chart)
+            yield one["section"], reader.validate_python(one.get("plot") or one["chart"])
+    except (OSError, ValueError, KeyError, TypeError):
+        raise InputError(f"Cannot read the charts of {report}. Run the command that made it again.") from None
+
+
+def save(report: Path, folder: Path) -> list[Path]:
+    paths: list[Path] = []
+    for number, (section, chart) in enumerate(_charts(report), 1):
+        name = re.sub(r"[^a-z0-9]+", "-", f"{number} {section} {chart.title}".lower())[:80].strip("-")
+        for suffix in ("svg", "png"):
+            paths.append(path := folder / f"{name}.{suffix}")
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(picture(chart, suffix))
+            except OSError as error:
+                raise InputError(f"Cannot write {path}: {error.strerror}. Name another folder.") from None
+    return paths
