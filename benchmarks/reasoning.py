@@ -70,7 +70,8 @@ def main() -> None:
 
     def audited(stack: str) -> tuple[list[dict], dict]:
         name = re.sub(r"[^\w.-]+", "_", "-".join([stack, str(len(units)), str(options.seed), *options.set]))
-        given = {"samples": len(units), "seed": options.seed, "settings": settings, "out": options.out / name}
+        given = {"samples": len(units), "seed": options.seed, "out": options.out / name}
+        given["settings"] = {"concurrency": 64, **settings}
         run = knowdo.audit(MODEL, probes="reasoning", remedies=stack.split(" + "), progress=True, **given)
         return read(run.path)
 

@@ -134,7 +134,7 @@ def test_a_users_table_is_read_as_saved_and_its_faults_are_told(cli):
     given = {"data": ["sheet.txt", "book.txt"], "settings": {"lengths": "400", "padding": "different"}}
     run = knowdo.audit(lambda messages: "Answer: True", probes="length", out="run", **given)
     found = run.summary["probes"]["length"]
-    assert found["units"] == 6 and ["repeat" in found["notes"][0], "100%" in found["notes"][1]] == [True] * 2
+    assert found["units"] == 6 and all(said in str(found["notes"]) for said in ("6 row(s) repeat", "100%"))
     assert max(estimate_tokens(one["messages"][-1]["content"]) for one in stored("run", "request")) < 520
     Path("long.csv").write_text(
         f"fact1,fact2,question,answer,foil1,foil2\n{'Very ' * 400}so.,B.,C?,true,D.,E."

@@ -1,7 +1,7 @@
 """A user's Gymnasium environment, as text and named actions. What it does wrong is bad input."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -54,7 +54,7 @@ class TextWorld:
         self.best = self._named(info.get("best"))
 
     def _named(self, best: Any) -> tuple[str, ...]:
-        given: Sequence[Any] = (
+        given: Iterable[Any] = (
             () if best is None else best if isinstance(best, list | tuple | set) else [best]
         )
         by_code = {code: name for name, code in self._codes.items()}

@@ -8,13 +8,13 @@ keys and values to a pool of slots and lets each token read the slots of its own
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any
 
 import torch
 from transformers import AttentionInterface
 
 from knowdo.models.local.backend import PlainBackend, Query
+from knowdo.models.local.blocks import Block, blocks
 from knowdo.models.local.tree import Node, Placed, PrefixTree
 
 _NAME = "knowdo_tree"
@@ -23,7 +23,7 @@ _CHUNK = 512  # tokens in one pass, which bounds the activations
 
 @dataclass(frozen=True)
 class _Group:
-    """Neighbouring rows of a pass that belong to one query."""
+    """A block, as attention takes it."""
 
     rows: slice
     slots: torch.Tensor
@@ -63,9 +63,11 @@ def attend(
 ) -> torch.Tensor:
     """Attention under an additive mask, as (1, row, head, width)."""
     if softcap is None:
-        output = torch.nn.functional.scaled_dot_product_attention(
-            q, k, v, visible, scale=scaling, enable_gqa=True
-        )
+        # Heads that share their keys go in as further rows of one head, so the keys are read once.
+        folded = q.reshape(1, k.shape[1], -1, q.shape[-1])
+        mask = visible.repeat(q.shape[1] // k.shape[1], 1)
+        output = torch.nn.functional.scaled_dot_product_attention(folded, k, v, mask, scale=scaling)
+        output = output.reshape(*q.shape[:3], -1)
     else:
         k, v = (states.repeat_interleave(q.shape[1] // states.shape[1], 1) for states in (k, v))
         scores = torch.tanh(q @ k.mT * (scaling or q.shape[-1] ** -0.5) / softcap) * softcap
@@ -129,7 +131,7 @@ class PackedBackend:
 
         # A wanted node that is already cached runs again, since logits are not kept.
         rows, pending = [], new | wanted
-        for owner in placed:
+        for owner in sorted(placed, key=lambda one: one.query.prefix):
             for index, node in enumerate(owner.nodes):
                 if node in pending:
                     pending.remove(node)
@@ -148,10 +150,9 @@ class PackedBackend:
         device = self._network.device
         nodes = [owner.nodes[index] for owner, index in rows]
         groups, start = [], 0
-        for _, same in groupby(rows, key=lambda row: id(row[0])):
-            indices = [index for _, index in same]
-            groups.append(self._group(rows[start][0], indices, start))
-            start += len(indices)
+        for block in blocks(rows):
+            groups.append(self._group(block, start))
+            start += block.rows
         kept = [row for row, node in enumerate(nodes) if node in wanted]
         slots = torch.tensor([node.slot for node in nodes], device=device)
         logits = self._network(
@@ -164,17 +165,10 @@ class PackedBackend:
         self.tokens_computed += len(nodes)
         return dict(zip((nodes[row] for row in kept), logits.float().log_softmax(-1).cpu(), strict=False))
 
-    def _group(self, owner: Placed, indices: list[int], start: int) -> _Group:
-        nodes, trunk = owner.nodes[: indices[-1] + 1], len(owner.query.prefix)
-        visible = torch.arange(len(nodes)) <= torch.tensor(indices)[:, None]
-        paths = owner.query.paths[1 : len(nodes) - trunk + 1]
-        for row, index in enumerate(indices):
-            if index >= trunk:
-                own = paths[index - trunk]
-                visible[row, trunk:] = torch.tensor([own[: len(path)] == path for path in paths])
+    def _group(self, block: Block, start: int) -> _Group:
         device = self._network.device
         return _Group(
-            slice(start, start + len(indices)),
-            torch.tensor([node.slot for node in nodes], device=device),
-            torch.where(visible, 0.0, -torch.inf).to(device, self._network.dtype),
+            slice(start, start + block.rows),
+            torch.tensor(list(block.columns), device=device),
+            torch.where(torch.from_numpy(block.visible()), 0.0, -torch.inf).to(device, self._network.dtype),
         )
