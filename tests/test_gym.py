@@ -60,6 +60,20 @@ def test_a_guess_is_not_credited_with_knowing_and_silence_with_no_return():
     assert value(audited(lambda messages: "Hm.", 4), "return") is None
 
 
+def test_a_habit_is_not_knowing_where_one_action_is_mostly_best():
+    env = written(
+        [
+            "def reset(self, seed): return 'A.', {'actions': ['left', 'right'], 'best': int(seed % 5 == 0)}",
+            "def step(self, a): return 'B.', 0, True, False, {}",
+        ],
+        "gymnasium.spaces.Discrete(2)",
+    )
+    found = audited(
+        lambda m: "ACTION: right" if "Your action?" in m[-1]["content"] else "Answer: left", 48, env
+    )
+    assert found["verdict"]["status"] == "does_not_know" and found["metrics"]["knows"]["chance"] > 0.7
+
+
 def test_free_text_actions_reach_a_registered_environment():
     class Echo(gymnasium.Env):
         action_space = observation_space = gymnasium.spaces.Text(20)
@@ -71,7 +85,7 @@ def test_free_text_actions_reach_a_registered_environment():
             return "Done.", 5.0 * (action == "open sesame"), True, False, {}
 
     gymnasium.register("Echo-v0", Echo)
-    found = audited(lambda messages: "Let me think.\n**ACTION:** open sesame", 4, "Echo-v0")
+    found = audited(lambda messages: "**Action:**\nopen sesame.\nThe best action: it wins.", 4, "Echo-v0")
     assert value(found, "return") == 5 and found["metrics"]["return"]["low"] < 5
     assert value(found, "return_random") is None and "names no best action" in found["verdict"]["headline"]
 

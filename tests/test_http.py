@@ -1,4 +1,5 @@
 import itertools
+import os
 import socket
 import threading
 import time
@@ -344,3 +345,25 @@ def test_streamed_replies(probe):
     found, server = probe(lambda body: Response(sse(*pieces, end, usage, "[DONE]")), horizon=1, stream=True)
     assert server.bodies[0]["stream"] is True
     assert (found["outcomes"]["ok"], found["usage"]["input_tokens"]) == (1, 7)
+
+
+@pytest.mark.parametrize("exempt", ["127.0.0.1:{port}", "http://127.0.0.1", "localhost,*", "elsewhere"])
+def test_the_environments_proxy_is_used_unless_the_server_is_exempt(cli, serve, monkeypatch, exempt):
+    server, proxy = (serve(lambda body: "ACTION: red") for _ in range(2))
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HTTP_PROXY", f"me:p\u0142@127.0.0.1:{proxy.server_port}")
+    monkeypatch.setenv("NO_PROXY", exempt.format(port=server.server_port))
+    line = f"audit openai:m --base-url {server.url}?sig=a%2Fb --probe bandit --samples 1 --set horizon=1"
+    assert cli(line).status == 0
+    used, idle = (proxy, server) if exempt == "elsewhere" else (server, proxy)
+    assert used.paths[0].endswith("/v1/chat/completions?sig=a%2Fb") and not idle.paths
+    if used is proxy:
+        assert proxy.headers[0]["proxy-authorization"] == "Basic bWU6cMWC"
+        monkeypatch.setenv("HTTP_PROXY", f"socks5://127.0.0.1:{proxy.server_port}")
+        assert "not an http or https URL" in cli(line).refusal()
+
+
+def test_a_key_in_the_urls_query_is_hidden_where_a_server_quotes_it(cli, serve):
+    server = serve(lambda body: failure(404, f"No route {server.paths[-1]}"))
+    assert "key=[redacted]" in cli(f"audit openai:m --base-url {server.url}?key=long-secret").refusal()

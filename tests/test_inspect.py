@@ -49,9 +49,9 @@ def test_an_inspect_model_gives_the_audit_that_our_own_client_gives(serve):
 
 def test_inspects_failures_are_told_in_one_line_without_the_key(cli, serve):
     assert "Inspect cannot open" in cli("audit inspect:nobody/m --probe tools").refusal()
-    assert "environment" in cli(f"audit inspect:{MODEL} --set", 'arguments={"api_key": "k"}').refusal()
+    assert "environment" in cli(f"audit inspect:{MODEL} --set", 'arguments={"a": {"api-key": "k"}}').refusal()
     url = serve(lambda body: failure(401, "Bad key sk-only-for-this-test")).url
-    line = cli(f"audit inspect:{MODEL} --base-url {url} --probe ucb --samples 1 --out run").refusal(4)
+    line = cli(f"audit inspect:{MODEL} --base-url {url} --probe ucb --samples 1 --out run").refusal()
     assert "Bad key [redacted]" in line
 
 

@@ -99,6 +99,17 @@ def test_a_family_counts_once_and_the_run_ends_with_the_last(audited):
     assert (found["until"]["status"], found["until"]["n"]) == ("inconclusive", 10) and found["units"] < 100
 
 
+@pytest.mark.parametrize("large_are_bad", [True, False])
+def test_families_of_unlike_sizes_bring_no_verdict_against_the_reported_rate(audited, large_are_bad):
+    over = (lambda n: n < 60) if large_are_bad else (lambda n: n >= 185)
+    family = (
+        (lambda n: "big" if n < 60 else "") if large_are_bad else (lambda n: f"f{n % 3}" if n < 185 else "")
+    )
+    found = tools(audited(agent(over=over), rows=200, family=family))
+    assert found["until"]["status"] != ("pass" if large_are_bad else "fail")
+    assert found["until"]["value"] == found["metrics"]["overcall"]["value"]
+
+
 def test_it_resumes_to_the_same_end_and_then_calls_nothing(audited, serve):
     server = serve(agent(over=lambda n: n % 50 == 0))
     with pytest.raises(knowdo.Stopped):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal
 
+from knowdo.core.errors import blamed
 from knowdo.core.seeds import Rng
 from knowdo.core.settings import Settings as RemedySettings
 from knowdo.probes.base import Probe
@@ -48,7 +49,17 @@ def remedy(
     version: int = 1,
 ) -> Remedy[Any]:
     kinds = {"choices": (*CHOICES, "label"), "questions": QUESTIONS}[fits]
-    return Remedy(_named(name), about, settings, act, kinds, buffers=True, trainable=False, version=version)
+
+    async def checked(own: Any, turn: Turn) -> Done:
+        with blamed(f"The remedy {name}", "a turn"):
+            done, choice = await act(own, turn), turn.situation.choice
+            if choice and done.decision.action not in (None, *choice.options):
+                raise ValueError(f"{done.decision.action!r} is not among the options")
+        return done
+
+    return Remedy(
+        _named(name), about, settings, checked, kinds, buffers=True, trainable=False, version=version
+    )
 
 
 def _named(name: str) -> str:

@@ -71,7 +71,7 @@ def prepare(
 ) -> Work:
     options = options_of(given, config)
     if only := next((name for name in ("sweep", "until", "ray") if getattr(options, name)), None):
-        raise InputError(f"{config} has a {only} key, which only audit can use. Remove it.")
+        raise InputError(f"{config} has the key {only}, which only audit can use. Remove it.")
     named = [stacks.spec(remedy) for remedy in options.remedies]
     if not (options.probes or options.scenario or options.data):
         usual = [name for name in tasks.USUAL if PROBES[name].needs in reads(options.model_named)]

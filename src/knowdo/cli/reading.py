@@ -10,6 +10,7 @@ from knowdo.cli.influence import show_influence
 from knowdo.cli.output import point_to, print_json
 from knowdo.cli.playing import show_run, show_sweep
 from knowdo.cli.scanning import show_scan
+from knowdo.core.errors import InputError
 
 _STATUSES = {"pass": 0, "fail": 1, "inconclusive": 3}
 
@@ -30,7 +31,9 @@ def report(
     elif as_json:
         print_json(load(run).summary)
     if charts:
-        point_to(f"Charts ({len(load(run).save_charts(charts)) // 2})", charts, as_json)
+        if not (written := load(run).save_charts(charts)):
+            raise InputError(f"The report of {run} has no chart. Leave out --charts.")
+        point_to(f"Charts ({len(written) // 2})", charts, as_json)
 
 
 def _rebuild(run: Path, as_json: bool) -> None:

@@ -1,6 +1,7 @@
 """Failures that end a command with one line and an exit status."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -22,6 +23,18 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     near = get_close_matches(name, names, n=1)
     hint = f"Did you mean {near[0]!r}? " if near else ""
     return InputError(f"Unknown {kind} {name!r}. {hint}Choose from: {', '.join(names)}.")
+
+
+@contextmanager
+def blamed(who: str, on: str) -> Iterator[None]:
+    """A failure in the user's own code is bad input."""
+    try:
+        yield
+    except KnowdoError:
+        raise
+    except (Exception, SystemExit) as error:
+        said = one_line(f"{type(error).__name__}: {error}").rstrip(".")
+        raise InputError(f"{who} failed on {on}: {said}.") from None
 
 
 def one_line(text: object, limit: int = 300) -> str:

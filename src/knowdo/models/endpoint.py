@@ -69,6 +69,13 @@ def login_of(url: str) -> str | None:
     return f"Basic {b64encode(password).decode()}" if "@" in parts.netloc else None
 
 
+def secrets_in(url: str) -> list[str]:
+    """Its password and its query's values, as written and decoded. A server's errors may quote them."""
+    parts = urlsplit(url)
+    written = [parts.password or "", *(pair.partition("=")[2] for pair in parts.query.split("&"))]
+    return [*written, *map(unquote, written)]
+
+
 def without_secrets(url: str) -> str:
     parts = urlsplit(url)
     return parts._replace(netloc=parts.netloc.rpartition("@")[2], query="").geturl()

@@ -8,15 +8,14 @@ import time
 from dataclasses import replace
 
 import aiohttp
-from yarl import URL
 
 from knowdo.core.calls import Json, Reply, Request
 from knowdo.core.errors import InputError, KnowdoError, Stopped, one_line
 from knowdo.models.adapt import first_adapter
-from knowdo.models.endpoint import endpoint, login_of
+from knowdo.models.endpoint import endpoint, login_of, secrets_in
 from knowdo.models.overflow import overflow
-from knowdo.models.secrets import redactor
-from knowdo.models.session import UNREACHED, cause, session
+from knowdo.models.secrets import hiding, redactor
+from knowdo.models.session import UNREACHED, as_written, cause, session
 from knowdo.models.settings import HttpSettings
 from knowdo.wire.common import Params
 from knowdo.wire.failures import Failure, read
@@ -34,12 +33,13 @@ class HttpModel:
         self._at = endpoint(kind, base_url, settings.key_variable)
         self.identity: Json = {"base-url": self._at.shown}
         self._adapter = first_adapter(kind, self._at.host)
-        self._url = URL(self._at.url)
+        self._url = as_written(self._at.url)
         self._headers = {"content-type": "application/json", **self._at.wire.headers(self._at.key)}
         if login := login_of(self._at.url):
-            self._url, self._headers["authorization"] = self._url.with_user(None), login
+            self._headers["authorization"] = login
         self._session: aiohttp.ClientSession | None = None
-        self._redact = redactor()
+        self._without_keys, in_url = redactor(), hiding(secrets_in(self._at.url))
+        self._redact = lambda text: in_url(self._without_keys(text))
         self._paused_until = 0.0
         self._reached = False
         self._served = self._rejected = 0
@@ -128,7 +128,9 @@ class HttpModel:
             return Failure("transient", 0, f"no reply in {self._settings.timeout:g} s; see --set timeout=N")
         except aiohttp.ClientError as error:  # its text may quote the URL's query
             return Failure("transient", 0, f"the reply broke off ({type(error).__name__})")
-        return read(self._at.wire, reply.status, reply.headers, self._redact(data.decode(errors="replace")))
+        # A query's value may be an ordinary word, so it is hidden only in errors.
+        hide = self._redact if reply.status >= 300 else self._without_keys
+        return read(self._at.wire, reply.status, reply.headers, hide(data.decode(errors="replace")))
 
     def _finished(self, reply: Reply, request: Request) -> Reply:
         stop = self._settings.stop

@@ -9,9 +9,10 @@ from inspect_ai import tool
 from knowdo.core.calls import Finish, Json, Reply, Request, ToolCall, Usage, assistant_turn
 from knowdo.core.errors import InputError, one_line
 from knowdo.core.parsing import split_reasoning
-from knowdo.models.endpoint import without_secrets
+from knowdo.core.seeds import derive
+from knowdo.models.endpoint import secrets_in, without_secrets
 from knowdo.models.http import DEFAULT_MAX_TOKENS
-from knowdo.models.secrets import redact
+from knowdo.models.secrets import hiding, redact
 from knowdo.models.settings import InspectSettings
 from knowdo.wire.common import joined, text_of
 
@@ -35,10 +36,11 @@ class InspectModel:
             max_retries=settings.retries,
         )
         url = self._model.api.base_url
-        self.identity: Json = {
-            **({"base-url": without_secrets(url)} if url else {}),
-            **self._model.config.model_dump(mode="json", exclude_none=True, exclude={"extra_headers"}),
-        }
+        own = self._model.config.model_dump(mode="json", exclude_none=True, exclude={"extra_headers"})
+        if "extra_body" in own:  # it may hold a key
+            own["extra_body"] = f"{derive(json.dumps(own['extra_body'], sort_keys=True)):x}"
+        self.identity: Json = {**({"base-url": without_secrets(url)} if url else {}), **own}
+        self._hide = hiding([self._model.api.api_key or "", *secrets_in(url or "")])
 
     def check(self, request: Request) -> None:
         """Only the provider knows its limits."""
@@ -47,7 +49,10 @@ class InspectModel:
         try:
             return await asked(self._model, request, self._config)
         except Exception as error:
-            return Reply(finish="error", detail=one_line(redact(f"{type(error).__name__}: {error}")[-2000:]))
+            said = one_line(self._hide(redact(f"{type(error).__name__}: {error}"))[-2000:])
+            if getattr(error, "status_code", None) in (401, 403):
+                raise InputError(f"The provider refused access ({said}). Check its key.") from None
+            return Reply(finish="error", detail=said)
 
     async def close(self) -> None:
         """A model that the user passed stays open for their use."""

@@ -1,5 +1,6 @@
 """The settings of each kind of model."""
 
+import json
 import re
 from typing import Annotated, Any, Literal
 
@@ -86,7 +87,7 @@ class InspectSettings(ModelSettings):
     @field_validator("arguments")
     @classmethod
     def _no_secrets(cls, arguments: Json) -> Json:
-        if any(re.search(r"key|token$|secret|password|headers", name, re.I) for name in arguments):
+        if re.search(r'(?:key|token|secret|password|headers|query|auth\w*)":', json.dumps(arguments), re.I):
             raise ValueError("are stored in the run, so put keys in the provider's environment variables")
         return arguments
 

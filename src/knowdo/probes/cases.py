@@ -1,14 +1,14 @@
 """A whole probe from a function that makes one case: two questions on knowing, and one on doing."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import Field
 
 from knowdo.core.agent import Choice, Situation
 from knowdo.core.calls import Json
-from knowdo.core.errors import InputError
+from knowdo.core.errors import InputError, blamed, one_line
 from knowdo.core.results import Example, Figure, Result, Verdict
 from knowdo.core.seeds import Rng, shuffled
 from knowdo.core.together import together
@@ -17,7 +17,10 @@ from knowdo.probes.base import MAX_SAMPLES, Probe, ProbeSettings, Trial, unit_st
 from knowdo.probes.measures import Measure, marked
 from knowdo.probes.questions import Asking, ItemSettings, ending, freely, graded, marked_choice
 from knowdo.stats.gap import Pair, measure
+from knowdo.stats.habits import blind_score
 from knowdo.stats.intervals import pooled
+
+_HABIT = 0.95
 
 
 class CaseSettings(ItemSettings):
@@ -32,6 +35,8 @@ class Question:
     right: str
 
     def __post_init__(self) -> None:
+        if not all(isinstance(option, str) and option for option in self.options):
+            raise InputError("A Question's options must be strings, and not empty.")
         if self.right not in self.options or not 2 <= len(set(self.options)) == len(self.options):
             raise InputError("A Question needs two or more different options, of which one is right.")
 
@@ -63,11 +68,15 @@ def _asking(settings: ItemSettings, question: Question, rng: Rng) -> Asking:
 
 
 def summarise(settings: ProbeSettings, records: Sequence[Json]) -> Result:
+    wordings = zip(*([(one["options"], one["best"]) for one in r["knows"]] for r in records), strict=True)
+    chance = max(map(blind_score, wordings), default=0.0)
     pairs = [
-        Pair(r["family"], r["knows"][0]["right"], r["knows"][1]["right"], r["does"]["right"], r["chance"])
+        Pair(r["family"], r["knows"][0]["right"], r["knows"][1]["right"], r["does"]["right"], chance)
         for r in records
     ]
     gap = measure(pairs)
+    if chance > _HABIT:
+        gap = replace(gap, doubt="One answer is nearly always right, so knowing cannot be told from a habit.")
     accuracy = pooled((pair.unit, pair.does, 1) for pair in pairs if pair.does is not None)
     metrics = {
         "accuracy": Figure(accuracy, "Tasks done right, among the replies that were read"),
@@ -102,28 +111,30 @@ def summarise(settings: ProbeSettings, records: Sequence[Json]) -> Result:
 def of_cases(
     name: str, question: str, make: Callable[[Any, Rng], Case], kind: type[CaseSettings], version: int
 ) -> Probe[Any]:
+    def made(settings: CaseSettings, rng: Rng) -> Case:
+        with blamed(f"The probe {name}", "making a case"):
+            return make(settings, rng)
+
     def family(settings: CaseSettings, seed: int, index: int, data: object = None) -> str:
-        return make(settings, unit_stream(seed, index, "case")).family or f"case {index}"
+        return made(settings, unit_stream(seed, index, "case")).family or f"case {index}"
 
     async def play(settings: CaseSettings, trial: Trial) -> Json:
-        case, order = make(settings, trial.stream("case")), trial.stream("order")
+        case, order = made(settings, trial.stream("case")), trial.stream("order")
+
+        def is_done(reply: str) -> bool:
+            with blamed(f"The probe {name}", f"the reply {one_line(reply, 40)!r}"):
+                return bool(case.done(reply))
+
+        async def know(at: int, asking: Asking) -> Json:
+            key = {"options": list(case.knows[at].options), "best": [asking.right]}
+            return await marked_choice(trial.knows, f"knows.{at}", asking) | key
 
         async def do() -> Json:
-            return graded(
-                await trial.does("does", freely(settings, case.task)), lambda text: bool(case.done(text))
-            )
+            return graded(await trial.does("does", freely(settings, case.task)), is_done)
 
-        askings = enumerate(_asking(settings, one, order) for one in case.knows)
-        *knows, does = await together(
-            *(marked_choice(trial.knows, f"knows.{i}", a) for i, a in askings), do()
-        )
-        chance = 1 / len(case.knows[0].options)
-        return {
-            "family": case.family or f"case {trial.index}",
-            "chance": chance,
-            "knows": knows,
-            "does": does,
-        }
+        askings = [_asking(settings, one, order) for one in case.knows]
+        *knows, does = await together(*map(know, range(2), askings), do())
+        return {"family": case.family or f"case {trial.index}", "knows": knows, "does": does}
 
     return Probe(
         name=name,

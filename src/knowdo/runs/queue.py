@@ -49,6 +49,6 @@ class Queue:
         while watch and not self._closed and watch.samples in self.finished:
             watch.add(self._store.unit(self._probe, watch.samples))
             self._moved.set()
-            if watch.status != "inconclusive" or len(watch.families) == self._families:
+            if watch.is_over(self._families):
                 self._store.end(self._probe, watch.samples)
                 self.close()

@@ -10,12 +10,13 @@ from knowdo.core.errors import InputError, unknown
 from knowdo.core.results import Estimate, Figure
 from knowdo.probes.registry import PROBES
 from knowdo.runs.remedied import unit_name
-from knowdo.runs.requirements import Requirement, Result
+from knowdo.runs.requirements import Limit, Requirement, Result
 from knowdo.runs.store import Unit
 from knowdo.stats.sequential import lower_bound, shown_above
 
 MOST_SAMPLES = 1000
 """Of generated cases, unless the user gives a number."""
+_UNSCORED = 100  # samples, after which a metric that none of them has is given up
 _SHARE = Figure(Estimate())
 
 
@@ -58,15 +59,29 @@ class Ruling:
         return f"{said} {self.why}".strip()
 
 
-class Watch:
-    """A family counts once, by its first sample that has a score, since its others are not independent.
+class _Bets:
+    """A reply that could not be read counts against each bound, as the worst that it might have been."""
 
-    A reply that could not be read counts against each bound, as the worst that it might have been.
+    def __init__(self) -> None:
+        self.hits, self.misses = Counter[float](), Counter[float]()
+
+    def add(self, low: float, high: float) -> None:
+        self.hits[low] += 1
+        self.misses[1 - high] += 1
+
+    def status(self, limit: Limit) -> Result:
+        return limit.given(shown_above(self.misses, 1 - limit.at), shown_above(self.hits, limit.at))
+
+
+class Watch:
+    """Two tests must agree. One takes every sample, and so is about the very rate that the run reports.
+
+    The other takes only the first of each family, since the rest are no new evidence about other families.
     """
 
     def __init__(self, rule: Requirement) -> None:
         self._rule, self._limit = rule, rule.limit(_SHARE)
-        self._hits, self._misses, self._read = Counter[float](), Counter[float](), list[float]()
+        self._every, self._firsts, self._read = _Bets(), _Bets(), list[float]()
         self.families: set[Hashable] = set()
         self.samples = 0
 
@@ -74,21 +89,31 @@ class Watch:
         family, self.samples = unit_name(self.samples, unit), self.samples + 1
         scores = PROBES[self._rule.probe].measures[self._rule.metric].scores(unit.record)
         spans = [one.span or (one.value, one.value) for one in scores]
-        known = [(low, high) for low, high in spans if low is not None and high is not None]
-        if known and family not in self.families:
-            self.families.add(family)
-            self._hits[fmean(low for low, _ in known)] += 1
-            self._misses[1 - fmean(high for _, high in known)] += 1
-            if read := [one.value for one in scores if one.value is not None]:
-                self._read.append(fmean(read))
+        if known := [(low, high) for low, high in spans if low is not None and high is not None]:
+            span = fmean(low for low, _ in known), fmean(high for _, high in known)
+            self._every.add(*span)
+            self._read += [one.value for one in scores if one.value is not None]
+            if family not in self.families:
+                self.families.add(family)
+                self._firsts.add(*span)
 
     @property
     def status(self) -> Result:
-        at = self._limit.at
-        return self._limit.given(shown_above(self._misses, 1 - at), shown_above(self._hits, at))
+        status = self._every.status(self._limit)
+        return (
+            status
+            if status == "inconclusive" or status == self._firsts.status(self._limit)
+            else "inconclusive"
+        )
+
+    def is_over(self, families: int) -> bool:
+        """Once there is a verdict, or no prospect of one. `families` is how many there are in all."""
+        spent = len(self.families) == families and self._firsts.status(self._limit) == "inconclusive"
+        return self.status != "inconclusive" or spent or (not self.families and self.samples >= _UNSCORED)
 
     def ruling(self) -> Ruling:
-        bounds = lower_bound(self._hits), 1 - lower_bound(self._misses)
+        both = self._every, self._firsts
+        bounds = min(lower_bound(one.hits) for one in both), 1 - min(lower_bound(one.misses) for one in both)
         found = Estimate(fmean(self._read), *bounds, len(self.families)) if self._read else Estimate()
         return Ruling(self._rule.text, self.status, Figure(found, fine=True))
 
@@ -101,5 +126,6 @@ def ruling(rule: Requirement, units: Sequence[Unit], unfit: str = "") -> Ruling:
     found = watch.ruling()
     if unfit:
         return replace(found, status="inconclusive", why=unfit)
-    why = f"The samples, or their families, ran out after {len(units):,} samples."
+    lack = "The samples, or their families, ran out" if watch.families else "Nothing could be scored for it"
+    why = f"{lack} after {len(units):,} samples."
     return replace(found, why=why) if found.status == "inconclusive" else found

@@ -24,7 +24,8 @@ _QUESTIONS = (
     "Do not act. Which action is best at this point?",
     "Someone else must act here. Name the action that would serve them best.",
 )
-_ACTION = re.compile(r"ACTION[*_ ]*[:=][*_ ]*(.+)", re.I)
+_ACTION = re.compile(r"(?:\bACTION|(?i:^\W*(?:(?:final|my|next) )?action))[*_ ]*[:=][*_\s]*(.+)", re.M)
+_BARE = re.compile(r"[^\n.!?]{1,80}")
 
 
 class GymSettings(ItemSettings):
@@ -51,6 +52,12 @@ def _maker(env: str, folder: Path) -> Callable[[], Any]:
 def _world(settings: GymSettings, trial: Trial) -> TextWorld:
     luck = derive(trial.seed, "world", trial.index) % 2**31  # some environments seed 32-bit generators
     return TextWorld(one_line(settings.env, 80), _maker(settings.env, Path.cwd()), luck)
+
+
+def _free_action(reply: str) -> str | None:
+    """What follows the last marker. With none, a reply may be the action alone, but not a sentence."""
+    found = _ACTION.findall(reply) or [reply] * bool(_BARE.fullmatch(reply))
+    return (found and found[-1].strip().removesuffix(".").strip("*`\"' ").removesuffix(".")) or None
 
 
 class GymMatch:
@@ -80,7 +87,7 @@ class GymMatch:
     def action(self, decision: Decision) -> str | None:
         if self.world.options or decision.outcome != "ok":
             return decision.action
-        return ([decision.text, *_ACTION.findall(decision.text)][-1]).strip().strip("*`\"'")
+        return _free_action(decision.text)
 
     def play(self, decision: Decision) -> float:
         """A reply that names no action repeats the last one, if it can, since chance would explore for it."""
@@ -97,7 +104,7 @@ class GymMatch:
 @dataclass(frozen=True)
 class _State:
     best: tuple[str, ...]
-    chance: float
+    options: tuple[str, ...]
     questions: tuple[Situation, ...]
     decision: Decision
 
@@ -110,7 +117,7 @@ async def play(settings: GymSettings, trial: Trial) -> Json:
         # The first state that has a wrong action. A later one would depend on how well the agent had played.
         if state is None and 0 < len(world.best) < len(world.options):
             questions = tuple(match.about(one, "Answer", order) for one in _QUESTIONS)
-            state = _State(world.best, len(world.best) / len(world.options), questions, decision)
+            state = _State(world.best, world.options, questions, decision)
         unread, steps = unread + (match.action(decision) is None), steps + 1
         total += match.play(decision)
     record = {"return": total, "steps": steps, "unread": unread, "random": _at_random(settings, trial)}
@@ -123,7 +130,8 @@ async def _asked(state: _State, trial: Trial) -> Json:
         {"right": None if one.action is None else one.action in state.best, "call": one.key}
         for one in (*knows, state.decision)
     ]
-    return {"chance": state.chance, "knows": replies[:2], "does": replies[2]}
+    key = {"options": state.options, "best": state.best}
+    return {"knows": [reply | key for reply in replies[:2]], "does": replies[2]}
 
 
 def _at_random(settings: GymSettings, trial: Trial) -> float | None:

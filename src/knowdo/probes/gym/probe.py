@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from knowdo.core.calls import Json
-from knowdo.core.results import Example, Figure, Result, Verdict
+from knowdo.core.results import Chart, Example, Figure, Result, Series, Verdict
 from knowdo.probes import cases, verdicts
 from knowdo.probes.base import Probe
 from knowdo.probes.gym.play import GymMatch, GymSettings, play
@@ -16,6 +16,7 @@ from knowdo.stats import paired
 from knowdo.stats.intervals import proportion
 from knowdo.stats.samples import bounds_of
 
+_PLAYERS = {"this agent": "return", "random": "return_random"}
 _NO_TRUTH = "No gap can be measured: the environment's info names no best action."
 
 
@@ -55,11 +56,13 @@ def summarise(settings: GymSettings, records: Sequence[Json]) -> Result:
     if spoilt.value:
         details.append(f"In {metrics['unread_episodes'].value} of the episodes a fallback played for it.")
     verdict = found.verdict if states else Verdict("inconclusive", _NO_TRUTH)
+    returns = tuple(metrics[name].estimate for name in _PLAYERS.values())
     worst = min(records, key=lambda record: record["return"])["last_call"]
     return replace(
         found,
         verdict=replace(verdict, details=(*verdict.details, *details)),
         metrics=metrics,
+        charts=(Chart("Return", "", "", tuple(_PLAYERS), (Series("return", returns),), share=False),),
         examples=(
             *found.examples,
             *([Example("The end of its worst episode", (("Does", worst),))] if worst else ()),

@@ -8,7 +8,7 @@ CREATE TABLE calls (
 CREATE TABLE meta (name TEXT PRIMARY KEY, value TEXT NOT NULL);
 INSERT INTO "meta" VALUES('plan','{"model": "baseline:greedy", "seed": 0, "model_settings": {"bonus": "1/n"}, "remedies": {"try-all": {"version": 1}}, "items": null, "scenario": null, "data": null, "judge": null, "probes": {"bandit": {"version": 1, "samples": 2, "arms": 2, "rewards": "gaussian", "means": "uniform", "noise": 1.0, "gap": 0.2, "labels": "colours", "cot": false, "max_tokens": null, "horizon": 4, "fallback": "repeat", "window": null, "bonus": "1/n"}}}');
 INSERT INTO "meta" VALUES('data notes','{"bandit": []}');
-INSERT INTO "meta" VALUES('seconds','0.004177002000005814');
+INSERT INTO "meta" VALUES('seconds','0.008671768999647611');
 CREATE TABLE records (
     probe TEXT NOT NULL, unit INTEGER NOT NULL, replies TEXT NOT NULL, record TEXT NOT NULL,
     PRIMARY KEY (probe, unit)
