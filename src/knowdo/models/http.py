@@ -5,6 +5,7 @@ import contextlib
 import json
 import random
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 import aiohttp
@@ -39,7 +40,7 @@ class HttpModel:
             self._headers["authorization"] = login
         self._session: aiohttp.ClientSession | None = None
         self._without_keys, in_url = redactor(), hiding(secrets_in(self._at.url))
-        self._redact = lambda text: in_url(self._without_keys(text))
+        self._redact: Callable[[str], str] = lambda text: in_url(self._without_keys(text))
         self._paused_until = 0.0
         self._reached = False
         self._served = self._rejected = 0
