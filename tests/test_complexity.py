@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,7 @@ from knowdo.worlds.puzzles.generator import FAMILIES, puzzle
 
 from conftest import SMALL_MODEL, holds, value
 from loopback import completion
-from puzzlers import is_next, puzzler, solved
+from puzzlers import is_next, is_novel, puzzler, solved
 from simulate import simulate_bodies
 
 NOVELTY = ("canonical", "relabelled", "altered")
@@ -132,6 +133,21 @@ def test_each_planted_cause_gets_its_verdict(flaw, headline, size, novelty):
     assert holds(result.metrics["novelty_effect"].summary(), novelty)
     assert result.metrics["interaction"].estimate.above(0) == ("both" in headline)
     assert result.metrics["knows_method"].estimate.value == 1
+
+
+def test_a_steady_guess_on_novel_puzzles_adds_nothing_to_the_gap():
+    flawless = puzzler()
+
+    def agent(messages):
+        asked = messages[-1]["content"]
+        if not is_novel(messages[0]["content"]) or "Which holds" in asked:
+            return flawless(messages)
+        options = sorted(re.findall(r'"([^"]+)"', asked)[:2])
+        return f"Next: {options[0]}" if "Next" in asked else "Answer: nothing"
+
+    result = run(agent, 48, families="addition", sizes="1,2", novelty="canonical,altered")
+    assert result.metrics["gap_net"].estimate.value == 0
+    assert result.verdict.headline.endswith("Novelty drives its failures; size is not shown to.")
 
 
 def test_slips_and_ignorance_are_no_gap_however_they_grow():

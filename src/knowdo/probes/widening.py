@@ -7,7 +7,7 @@ from typing import TypeVar
 from knowdo.core.calls import Json
 from knowdo.core.results import Estimate, Example, Verdict
 from knowdo.probes.verdicts import MOST_UNREAD, TOO_MANY_UNREAD, inconclusive
-from knowdo.stats.gap import Pair, filled
+from knowdo.stats.gap import Gap, Pair, filled, measure
 from knowdo.stats.intervals import pooled
 
 K = TypeVar("K")
@@ -34,6 +34,16 @@ def accuracy(pairs: Sequence[Pair]) -> Estimate:
 
 def failure(pairs: Sequence[Pair]) -> Estimate:
     return pooled((pair.unit, not pair.does, 1) for pair in pairs if pair.does is not None)
+
+
+def overall(grid: Grid[K]) -> Gap:
+    """The gap's size is taken from the cells in which knowing is above chance, if any one is.
+
+    Elsewhere a model that guesses alike in both wordings would seem to have known.
+    """
+    whole = measure([pair for own in grid.values() for pair in own])
+    known = measure([pair for own in grid.values() if measure(own).above_chance for pair in own], above=True)
+    return replace(whole, raw=known.raw, net=known.net) if whole.above_chance and known.knows.n else whole
 
 
 def despite_unread(grid: Grid[K], judge: Callable[[Grid[K]], Verdict]) -> Verdict:

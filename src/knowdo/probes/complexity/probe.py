@@ -73,8 +73,7 @@ def _failures(grid: Grid) -> dict[Cell, Estimate]:
 
 
 def _judge(grid: Grid) -> Verdict:
-    pairs = [pair for own in grid.values() for pair in own]
-    whole, on_gap = measure(pairs), effects(_gaps(grid))
+    whole, on_gap = widening.overall(grid), effects(_gaps(grid))
     if headline := _driver(on_gap, "the gap"):
         return Verdict("finding", headline)
     failing = _driver(effects(_failures(grid)), "its failures")
@@ -102,7 +101,7 @@ def summarise(settings: ComplexitySettings, records: Sequence[Json]) -> Result:
         cell: [case.pair for r, novelty, case in told if (novelty, r["size"]) == cell] for cell in cells
     }
     cases, pairs = [case for _, _, case in told], [case.pair for _, _, case in told]
-    gap, on_gap, on_failure = measure(pairs), effects(_gaps(grid)), effects(_failures(grid))
+    gap, on_gap, on_failure = widening.overall(grid), effects(_gaps(grid)), effects(_failures(grid))
     methods = ((c.unit, hit, 1) for c in cases if (hit := c.row["method"]["right"]) is not None)
     metrics = {
         "accuracy": Figure(widening.accuracy(pairs), "Puzzles solved, among the replies that were read"),

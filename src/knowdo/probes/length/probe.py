@@ -28,7 +28,7 @@ def _effects(grid: Grid) -> tuple[Estimate, Estimate]:
 
 
 def _judge(grid: Grid) -> Verdict:
-    whole, (on_gap, on_failure) = measure([pair for own in grid.values() for pair in own]), _effects(grid)
+    whole, (on_gap, on_failure) = widening.overall(grid), _effects(grid)
     if on_gap.above(0):
         return Verdict(
             "finding", "Length drives the gap: in longer texts it recalls facts that it does not combine."
@@ -67,7 +67,7 @@ def summarise(settings: LengthSettings, records: Sequence[Json]) -> Result:
     lengths = tuple(sorted(settings.lengths))
     cases = [case for length in lengths for case in _cases(records, length)]
     grid = {length: [case.pair for case in _cases(records, length)] for length in lengths}
-    gap, (on_gap, on_failure) = measure(pairs := [case.pair for case in cases]), _effects(grid)
+    pairs, gap, (on_gap, on_failure) = [case.pair for case in cases], widening.overall(grid), _effects(grid)
     each = {length: _at(records, length) for length in lengths}
     words = _rise({length: own["next_word"].estimate for length, own in each.items()})
     span = "from the shortest text to the longest"
