@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from knowdo.core.seeds import stream
-from knowdo.probes.trace_length import TraceSettings, posed
+from knowdo.probes.trace_length.play import TraceSettings, posed
 from knowdo.worlds.mazes.generators import GENERATORS, Maze, beside, maze
 from knowdo.worlds.mazes.search import moves_in, search, traces
 
