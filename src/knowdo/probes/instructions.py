@@ -137,10 +137,10 @@ def summarise(settings: InstructionsSettings, records: Sequence[Json]) -> Result
 
 def _judged(metrics: dict[str, Figure]) -> Verdict:
     accuracy, added = metrics["accuracy"].estimate, metrics["instruction_effect"].estimate
-    if added.above(0) and accuracy.above(_CHANCE):
-        return Verdict("clear", "It uses what the instruction says, and not only its labels.")
     if accuracy.above(_CHANCE) and added.below(_LITTLE):
         return Verdict("finding", "The labels alone do about as well as the instruction.")
+    if added.above(0) and accuracy.above(_CHANCE):
+        return Verdict("clear", "It uses what the instruction says, and not only its labels.")
     if (metrics["named"].estimate.value or 0) < 1 - verdicts.MOST_UNREAD:
         return Verdict("inconclusive", f"Only {metrics['named'].value} of its replies name one label.")
     if accuracy.below(_CHANCE + _LITTLE) and not accuracy.above(_CHANCE):
