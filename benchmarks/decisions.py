@@ -69,9 +69,11 @@ def with_llama(network, episodes: list[list[list[int]]], ours: float) -> None:
     for kind in llama_peer.KINDS:
         with tempfile.TemporaryDirectory() as folder:
             llama_peer.convert(network, kind, path := Path(folder, "model.gguf"))
+            alone = [llama_peer.rate(path, episodes[:1], 1, on, len(expected))[0] for on in (False, True)]
+            flash = alone[1] > alone[0]  # flash attention is used where it is the faster
             for together in (1, 4, len(episodes)):
                 own = episodes[-max(together, 2) :]
-                peer, logits = llama_peer.rate(path, own, together, len(expected))
+                peer, logits = llama_peer.rate(path, own, together, flash, len(expected))
                 off = (torch.from_numpy(logits).log_softmax(-1) - expected)[expected.topk(10).indices]
                 name = f"llama.cpp, {kind}, {together} at once"
                 print(f"{name:30} {peer:6.2f} {ours / peer:5.2f}  logs off by {off.abs().max():.3f}")

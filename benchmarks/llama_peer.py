@@ -4,6 +4,7 @@
 holds the next step of several episodes.
 """
 
+import logging
 import os
 import time
 from pathlib import Path
@@ -13,6 +14,7 @@ import llama_cpp as llama
 import numpy as np
 
 KINDS = ("F32", "Q8_0")
+logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
 Episodes = list[list[list[int]]]
 
 
@@ -41,12 +43,14 @@ def convert(network, kind: str, path: Path) -> None:
     writer.close()
 
 
-def rate(path: Path, episodes: Episodes, together: int, vocabulary: int) -> tuple[float, np.ndarray]:
+def rate(
+    path: Path, episodes: Episodes, together: int, flash: bool, vocabulary: int
+) -> tuple[float, np.ndarray]:
     """Decisions a second with so many episodes in a batch, and the logits of the last decision."""
     model = llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())
     settings = llama.llama_context_default_params()
     settings.n_seq_max, settings.n_ctx = together, together * (len(episodes[0][-1]) + 64)
-    settings.n_batch = 4096
+    settings.n_batch, settings.flash_attn_type = 4096, int(flash)
     settings.n_threads = settings.n_threads_batch = os.cpu_count()
     context, batch = llama.llama_init_from_model(model, settings), llama.llama_batch_init(4096, 0, 1)
     held, started = [[] for _ in range(together)], time.perf_counter()
