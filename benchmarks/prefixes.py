@@ -38,4 +38,4 @@ async def share(probe: str) -> float:
 
 
 if __name__ == "__main__":
-    print(", ".join(f"`{probe}` {asyncio.run(share(probe)):.0%}" for probe in PROBES))
+    print(", ".join(f"`{probe}` {asyncio.run(share(probe)):.0%}" for probe in PROBES if probe != "gym"))
