@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -154,6 +155,31 @@ def test_a_cache_too_small_for_the_batch_or_a_long_prompt_changes_nothing():
     name, rounds = tiny("llama"), growing(4)
     rounds[2].append(Request(user("long " * 700), answers=Answers(OPTIONS)))
     assert_scores_are_plain(name, local(name, cache_tokens=16), rounds)
+
+
+@pytest.mark.parametrize("cache_tokens", [300, 12288])
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_a_large_pass_runs_in_two_lanes_and_scores_the_same(monkeypatch, kind, cache_tokens):
+    name, before, ran = tiny(kind), torch.get_num_threads(), set()
+    forward = PackedBackend._forward
+
+    def noted(self, rows, wanted):
+        ran.add((threading.current_thread().name.split("_")[0], torch.get_num_threads()))
+        return forward(self, rows, wanted)
+
+    rounds = growing(3, episodes=8)
+    shared = "The same long opening, which no lane may read before it is written. " * 5
+    rounds.append([Request(user(shared + f"Case {n}. " * 6), answers=Answers(OPTIONS)) for n in range(8)])
+    rounds.append([Request(user(f"{n} is new. " * 12), answers=Answers(OPTIONS)) for n in range(4)] * 2)
+    torch.set_num_threads(2)
+    try:
+        model = local(name, cache_tokens=cache_tokens)
+        monkeypatch.setattr(PackedBackend, "_forward", noted)
+        assert_scores_are_plain(name, model, rounds)
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(before)
+    assert ran == {("knowdo-lane", 1), ("knowdo-model", 2)}
 
 
 def test_a_growing_history_costs_only_its_new_tokens():

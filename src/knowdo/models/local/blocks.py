@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from knowdo.models.local.tree import Placed
 
 # What a call of attention costs, and what a row costs for each slot, in units of fetching one slot.
-_CALL, _ROW = 200, 0.35
+_CALL, ROW_COST = 200, 0.35
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Block:
 
 
 def _cost(slots: int, rows: int) -> float:
-    return _CALL + slots * (1 + _ROW * rows)
+    return _CALL + slots * (1 + ROW_COST * rows)
 
 
 def _own(owner: Placed, indices: list[int]) -> NDArray[np.bool_]:

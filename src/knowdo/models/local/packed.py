@@ -8,26 +8,34 @@ keys and values to a pool of slots and lets each token read the slots of its own
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from transformers import AttentionInterface
 
 from knowdo.models.local.backend import PlainBackend, Query
-from knowdo.models.local.blocks import Block, blocks
-from knowdo.models.local.tree import Node, Placed, PrefixTree
+from knowdo.models.local.lanes import Lanes, Rows
+from knowdo.models.local.stacks import Stack, stacks
+from knowdo.models.local.tree import Node, PrefixTree
 
 _NAME = "knowdo_tree"
 _CHUNK = 512  # tokens in one pass, which bounds the activations
 
 
-@dataclass(frozen=True)
 class _Group:
-    """A block, as attention takes it."""
+    """A stack, as attention takes it."""
 
-    rows: slice
-    slots: torch.Tensor
-    visible: torch.Tensor
+    def __init__(self, stack: Stack, device: torch.device, dtype: torch.dtype) -> None:
+        self.size = len(stack.rows)
+        self.rows = torch.from_numpy(stack.rows).flatten().to(device)
+        self.slots = torch.from_numpy(stack.slots).flatten().to(device)
+        visible = torch.from_numpy(stack.visible)[:, None]
+        self.visible = torch.where(visible, 0.0, -torch.inf).to(device, dtype)
+
+    def pick(self, states: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+        """From (place, head, width) to (block, head, place, width)."""
+        return states.index_select(0, places).view(self.size, -1, *states.shape[1:]).transpose(1, 2)
 
 
 @dataclass
@@ -36,6 +44,7 @@ class _Pass:
     capacity: int
     slots: torch.Tensor
     groups: list[_Group]
+    places: torch.Tensor
     layer: int = 0
 
     def store(self, key: torch.Tensor, value: torch.Tensor) -> list[torch.Tensor]:
@@ -61,11 +70,11 @@ def attend(
     scaling: float | None,
     softcap: float | None,
 ) -> torch.Tensor:
-    """Attention under an additive mask, as (1, row, head, width)."""
+    """Attention under an additive mask, as (block, row, head, width)."""
     if softcap is None:
         # Heads that share their keys go in as further rows of one head, so the keys are read once.
-        folded = q.reshape(1, k.shape[1], -1, q.shape[-1])
-        mask = visible.repeat(q.shape[1] // k.shape[1], 1)
+        folded = q.reshape(len(q), k.shape[1], -1, q.shape[-1])
+        mask = visible.tile(q.shape[1] // k.shape[1], 1)
         output = torch.nn.functional.scaled_dot_product_attention(folded, k, v, mask, scale=scaling)
         output = output.reshape(*q.shape[:3], -1)
     else:
@@ -99,13 +108,12 @@ def _attention(
     **unused: Any,
 ) -> tuple[torch.Tensor, None]:
     keys, values = tree_pass.store(key, value)
-    outputs = []
+    queries, outputs = query[0].transpose(0, 1), []
     for group in tree_pass.groups:
-        q = query[:, :, group.rows]
-        k = keys.index_select(0, group.slots).transpose(0, 1)[None]
-        v = values.index_select(0, group.slots).transpose(0, 1)[None]
-        outputs.append(attend(q, k, v, group.visible, scaling, softcap))
-    return torch.cat(outputs, 1), None
+        k, v = group.pick(keys, group.slots), group.pick(values, group.slots)
+        output = attend(group.pick(queries, group.rows), k, v, group.visible, scaling, softcap)
+        outputs.append(output.flatten(0, 1))
+    return torch.cat(outputs).index_select(0, tree_pass.places)[None], None
 
 
 AttentionInterface.register(_NAME, _attention)
@@ -114,11 +122,13 @@ AttentionInterface.register(_NAME, _attention)
 class PackedBackend:
     """Sequences longer than `reach` tokens take the plain path."""
 
-    def __init__(self, network: Any, capacity: int, reach: int) -> None:
-        self._network, self.reach = network, reach
+    def __init__(self, network: Any, capacity: int, reach: int, lanes: Lanes | None = None) -> None:
+        self._network, self.reach, self._lanes = network, reach, lanes
         self._plain = PlainBackend(network)
         self._tree = PrefixTree(capacity)
         self._pools: list[list[torch.Tensor]] = []
+        self._pooled = 0
+        """The slots that every layer's pools have. Lanes must not be the ones to grow them."""
         self.tokens_computed = 0
 
     @torch.inference_mode()
@@ -140,19 +150,26 @@ class PackedBackend:
         try:
             with attention(self._network, _NAME):
                 for start in range(0, len(rows), _CHUNK):
-                    logprobs.update(self._forward(rows[start : start + _CHUNK], wanted))
+                    logprobs.update(self._pass(rows[start : start + _CHUNK], wanted))
         except BaseException:
             self._tree = PrefixTree(self._tree.capacity)  # it lists slots that were never written
             raise
         return answers | {query: torch.stack([logprobs[n] for n in nodes]) for query, nodes in ends.items()}
 
-    def _forward(self, rows: list[tuple[Placed, int]], wanted: set[Node]) -> dict[Node, torch.Tensor]:
+    def _pass(self, rows: Rows, wanted: set[Node]) -> dict[Node, torch.Tensor]:
+        forward = partial(self._forward, wanted=wanted)
+        ready = self._pooled == self._tree.capacity
+        parts = self._lanes.run(forward, rows) if self._lanes and ready else [forward(rows)]
+        self._pooled = self._tree.capacity
+        self.tokens_computed += len(rows)
+        return {node: row for part in parts for node, row in part.items()}
+
+    @torch.inference_mode()
+    def _forward(self, rows: Rows, wanted: set[Node]) -> dict[Node, torch.Tensor]:
         device = self._network.device
         nodes = [owner.nodes[index] for owner, index in rows]
-        groups, start = [], 0
-        for block in blocks(rows):
-            groups.append(self._group(block, start))
-            start += block.rows
+        stacked, places = stacks(rows)
+        groups = [_Group(stack, device, self._network.dtype) for stack in stacked]
         kept = [row for row, node in enumerate(nodes) if node in wanted]
         slots = torch.tensor([node.slot for node in nodes], device=device)
         logits = self._network(
@@ -160,15 +177,8 @@ class PackedBackend:
             position_ids=torch.tensor([[node.position for node in nodes]], device=device),
             logits_to_keep=torch.tensor(kept or [0], device=device),
             use_cache=False,
-            tree_pass=_Pass(self._pools, self._tree.capacity, slots, groups),
+            tree_pass=_Pass(
+                self._pools, self._tree.capacity, slots, groups, torch.from_numpy(places).to(device)
+            ),
         ).logits[0]
-        self.tokens_computed += len(nodes)
         return dict(zip((nodes[row] for row in kept), logits.float().log_softmax(-1).cpu(), strict=False))
-
-    def _group(self, block: Block, start: int) -> _Group:
-        device = self._network.device
-        return _Group(
-            slice(start, start + block.rows),
-            torch.tensor(list(block.columns), device=device),
-            torch.where(torch.from_numpy(block.visible()), 0.0, -torch.inf).to(device, self._network.dtype),
-        )

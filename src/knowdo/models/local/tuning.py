@@ -9,6 +9,7 @@ import torch
 
 from knowdo.models.local.backend import Backend, PlainBackend, Query
 from knowdo.models.local.chat import Chat, Tokens
+from knowdo.models.local.lanes import lanes_for
 from knowdo.models.local.packed import PackedBackend
 
 # Past these lengths a model masks or rotates by rules that the packed backend does not apply.
@@ -29,7 +30,7 @@ def best_backend(network: Any, sample: Tokens, capacity: int) -> Backend:
     agrees = _agreement(network, sample, reach)
     swapped = _prepack(network)
     if agrees():
-        return PackedBackend(network, capacity, reach)
+        return PackedBackend(network, capacity, reach, lanes_for(network.device))
     for parent, name, layer in swapped:
         setattr(parent, name, layer.unpacked())
     return PackedBackend(network, capacity, reach) if swapped and agrees() else PlainBackend(network)
