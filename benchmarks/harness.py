@@ -64,7 +64,9 @@ class Cost:
 
 def measured(folder: str, program: str, *arguments: object) -> Cost:
     before, started = Instant.served, time.perf_counter()
-    quiet = {"stdout": subprocess.DEVNULL, "cwd": folder, "env": os.environ | {"OPENAI_API_KEY": "none"}}
+    # Both programs keep their bytecode, as they do once installed.
+    env = os.environ | {"OPENAI_API_KEY": "none", "PYTHONDONTWRITEBYTECODE": ""}
+    quiet = {"stdout": subprocess.DEVNULL, "cwd": folder, "env": env}
     child = subprocess.Popen([BIN / program, *map(str, arguments)], **quiet)
     _, status, used = os.wait4(child.pid, 0)
     child.returncode = status
@@ -90,6 +92,7 @@ def main() -> None:
 
         def audits(probe: str, samples: int) -> float:
             command = ("knowdo", "audit", "openai:m", "--base-url", url, "--probe", probe)
+            measured(folder, *command, "--samples", 4, "--out", f"warm-{probe}")
             sizes = (samples, 10 * samples)
             costs = [measured(folder, *command, "--samples", n, "--out", f"{probe}{n}") for n in sizes]
             return row(f"knowdo, `{probe}`", *costs)
@@ -102,6 +105,7 @@ def main() -> None:
         Path(folder, "task.py").write_text(TASK)
         command = ("inspect", "eval", "task.py", "--model", "openai/m", "--model-base-url", url)
         command += ("-M", "responses_api=false", "--max-connections", "8", "--display", "none")
+        measured(folder, *command, "--limit", 8)  # to warm up
         peer = row("Inspect", *(measured(folder, *command, "--limit", n) for n in (PEER_CALLS, 1000)))
         print(f"\nInspect takes {peer / ours[0]:.1f} and {peer / ours[1]:.1f} times the CPU a call.")
         helps = [

@@ -13,7 +13,7 @@ import gguf
 import llama_cpp as llama
 import numpy as np
 
-KINDS = ("F32", "Q8_0")
+KINDS = ("F32", "BF16", "Q8_0")
 logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
 Episodes = list[list[list[int]]]
 

@@ -16,8 +16,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import knowdo
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-AUDIT = {"probes": "ucb", "samples": 4, "settings": {"cot": True, "max_tokens": 128}}
-SIZES = (4, 8, 16, 32)
+AUDIT = {"probes": "ucb", "samples": 16, "settings": {"cot": True, "max_tokens": 128}}
+SIZES = (8, 16, 32, 64)
 
 
 def audited() -> tuple[float, str, list[tuple[list[dict], int]]]:
