@@ -65,7 +65,7 @@ def product_limit(network, episodes: list[list[list[int]]]) -> tuple[float, floa
 def with_llama(network, episodes: list[list[list[int]]], ours: float) -> None:
     import llama_peer
 
-    expected = network(torch.tensor([episodes[-1][-1]])).logits[0, -1].float().log_softmax(-1)
+    expected = network.float()(torch.tensor([episodes[-1][-1]])).logits[0, -1].log_softmax(-1)
     for kind in llama_peer.KINDS:
         with tempfile.TemporaryDirectory() as folder:
             llama_peer.convert(network, kind, path := Path(folder, "model.gguf"))

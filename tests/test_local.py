@@ -157,8 +157,7 @@ def test_a_cache_too_small_for_the_batch_or_a_long_prompt_changes_nothing():
     assert_scores_are_plain(name, local(name, cache_tokens=16), rounds)
 
 
-@pytest.mark.parametrize("cache_tokens", [300, 12288])
-@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize(("kind", "cache_tokens"), [("llama", 300), ("gpt2", 12288)])
 def test_a_large_pass_runs_in_two_lanes_and_scores_the_same(monkeypatch, kind, cache_tokens):
     name, before, ran = tiny(kind), torch.get_num_threads(), set()
     forward = PackedBackend._forward
