@@ -91,8 +91,10 @@ def test_a_game_trains_its_value_head_and_lora_changes_only_linear_layers(train)
     assert rows[-1]["kl"] > 0 and all(row["value_loss"] > 0 for row in rows)
     assert torch.load("out/checkpoint.pt")["learner"]["weights"]["critic"].abs().sum() > 0
     assert summary()["trained_weights"] == 2 * 2 * (64 + 48 + 48 + 64 + 3 * 96)
-    changed = (weights("out") != weights("toy")).sum()
-    assert changed == 2 * (2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 64)
+    before = network("toy").state_dict()
+    for name, after in network("out").state_dict().items():
+        changed = (after != before[name]).float().mean()
+        assert changed > 0.99 if "_proj." in name else changed == 0, name  # a tiny update can round away
 
 
 @pytest.mark.parametrize(("kind", "lora"), [("llama", 0), ("llama", 2), ("gpt2", 0)])
