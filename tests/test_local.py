@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import os
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,7 @@ import knowdo
 from knowdo.core.calls import Answers, Request
 from knowdo.models.local.backend import PlainBackend
 from knowdo.models.local.chat import Chat
+from knowdo.models.local.lanes import Lanes, lanes_for
 from knowdo.models.local.loading import load_chat, pick_dtype
 from knowdo.models.local.model import load_model
 from knowdo.models.local.packed import PackedBackend
@@ -170,6 +173,7 @@ def test_a_large_pass_runs_in_two_lanes_and_scores_the_same(monkeypatch, kind, c
     shared = "The same long opening, which no lane may read before it is written. " * 5
     rounds.append([Request(user(shared + f"Case {n}. " * 6), answers=Answers(OPTIONS)) for n in range(8)])
     rounds.append([Request(user(f"{n} is new. " * 12), answers=Answers(OPTIONS)) for n in range(4)] * 2)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
     torch.set_num_threads(2)
     try:
         model = local(name, cache_tokens=cache_tokens)
@@ -179,6 +183,26 @@ def test_a_large_pass_runs_in_two_lanes_and_scores_the_same(monkeypatch, kind, c
     finally:
         torch.set_num_threads(before)
     assert ran == {("knowdo-lane", 1), ("knowdo-model", 2)}
+
+
+def test_a_thread_pinned_to_one_core_gets_no_lanes(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0}, raising=False)
+    assert lanes_for(torch.device("cpu")) is None
+
+
+def test_lanes_leave_new_threads_the_count_they_had():
+    def in_new_thread(call, *args):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(call, *args).result()
+
+    before = in_new_thread(torch.get_num_threads)
+    in_new_thread(torch.set_num_threads, 3)
+    try:
+        Lanes(2)
+        assert in_new_thread(torch.get_num_threads) == 3
+    finally:
+        in_new_thread(torch.set_num_threads, before)
 
 
 def test_a_growing_history_costs_only_its_new_tokens():

@@ -4,6 +4,7 @@ A pass is a thousand short operations, and threads that share each one spend muc
 another and for Python.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
@@ -34,10 +35,12 @@ def halves(rows: Rows) -> list[Rows]:
 class Lanes:
     def __init__(self, threads: int) -> None:
         self._lanes = [ThreadPoolExecutor(1, "knowdo-lane") for _ in range(2)]
-        for lane in self._lanes:
-            lane.submit(_narrow, threads // 2).result()
-        # Each thread has its own count, but new ones take the last that was set.
-        torch.set_num_threads(threads)
+        # Each thread has its own count, but new ones take the last that was set, so that is put back.
+        with ThreadPoolExecutor(1) as fresh:
+            default = fresh.submit(torch.get_num_threads).result()
+            for lane in self._lanes:
+                lane.submit(_narrow, threads // 2).result()
+            fresh.submit(torch.set_num_threads, default).result()
 
     def run(self, forward: Callable[[Rows], Result], rows: Rows) -> list[Result]:
         if len(parts := halves(rows)) == 1:
@@ -49,7 +52,9 @@ class Lanes:
 
 def lanes_for(device: torch.device) -> Lanes | None:
     threads = torch.get_num_threads()
-    return Lanes(threads) if device.type == "cpu" and threads in _THREADS else None
+    # Lanes inherit this thread's cores, and OMP_PROC_BIND leaves it only one.
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else threads
+    return Lanes(threads) if device.type == "cpu" and threads in _THREADS and cores >= threads else None
 
 
 def _narrow(threads: int) -> None:
