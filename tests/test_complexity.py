@@ -226,3 +226,23 @@ def test_training_teaches_solving_and_the_next_step_on_the_probes_own_prompts(cl
     for *messages, reply in chats:
         if reply["content"].startswith("Next") or messages[0]["content"].startswith("Add"):
             assert reply["content"].endswith(puzzler()(messages))
+
+
+def test_no_factor_drives_a_gap_that_is_not_there():
+    flawless = puzzler()
+
+    def agent(messages):
+        """Its knowing answers slip on the smallest sums, and it fails as often on the largest."""
+        asked = messages[-1]["content"]
+        terms = re.match(r"(\d+) \+ \d+", asked)
+        reply = flawless(messages)
+        if "Which holds" in asked or random.Random(asked).random() > 0.25:
+            return reply
+        if reply.startswith("Next"):
+            wrong = [one for one in re.findall(r'"([^"]+)"', asked)[:2] if reply != f"Next: {one}"]
+            return f"Next: {wrong[0]}" if len(terms[1]) == 2 else reply
+        return "Answer: nothing" if len(terms[1]) == 4 else reply
+
+    result = run(agent, 192, families="addition", sizes="2,4", novelty="canonical")
+    assert result.metrics["size_effect"].estimate.above(0) and not result.metrics["gap_net"].estimate.above(0)
+    assert result.verdict.status == "inconclusive"

@@ -36,13 +36,22 @@ def failure(pairs: Sequence[Pair]) -> Estimate:
     return pooled((pair.unit, not pair.does, 1) for pair in pairs if pair.does is not None)
 
 
+def _where_known(grid: Grid[K]) -> Gap:
+    return measure([pair for own in grid.values() if measure(own).above_chance for pair in own], above=True)
+
+
+def has_gap(grid: Grid[K]) -> bool:
+    """Asked before a factor is named, or each factor would be one more chance of a false finding."""
+    return _where_known(grid).net.above(0)
+
+
 def overall(grid: Grid[K]) -> Gap:
     """The gap's size is taken from the cells in which knowing is above chance, if any one is.
 
     Elsewhere a model that guesses alike in both wordings would seem to have known.
     """
     whole = measure([pair for own in grid.values() for pair in own])
-    known = measure([pair for own in grid.values() if measure(own).above_chance for pair in own], above=True)
+    known = _where_known(grid)
     return replace(whole, raw=known.raw, net=known.net) if whole.above_chance and known.knows.n else whole
 
 

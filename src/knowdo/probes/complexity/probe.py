@@ -74,7 +74,7 @@ def _failures(grid: Grid) -> dict[Cell, Estimate]:
 
 def _judge(grid: Grid) -> Verdict:
     whole, on_gap = widening.overall(grid), effects(_gaps(grid))
-    if headline := _driver(on_gap, "the gap"):
+    if widening.has_gap(grid) and (headline := _driver(on_gap, "the gap")):
         return Verdict("finding", headline)
     failing = _driver(effects(_failures(grid)), "its failures")
     main = [on_gap[name] for name in ("size_effect", "novelty_effect") if on_gap[name].value is not None]

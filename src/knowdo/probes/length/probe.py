@@ -29,7 +29,7 @@ def _effects(grid: Grid) -> tuple[Estimate, Estimate]:
 
 def _judge(grid: Grid) -> Verdict:
     whole, (on_gap, on_failure) = widening.overall(grid), _effects(grid)
-    if on_gap.above(0):
+    if on_gap.above(0) and widening.has_gap(grid):
         return Verdict(
             "finding", "Length drives the gap: in longer texts it recalls facts that it does not combine."
         )
