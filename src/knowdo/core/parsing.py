@@ -1,11 +1,12 @@
-"""Reading reasoning, actions and numbers out of a model's text."""
+"""Reading actions and numbers out of a model's text."""
 
 import re
 from collections.abc import Sequence
 
-_THINK = "think|thinking|thought"
-_OPEN = re.compile(rf"<(?:{_THINK})>", re.I)
-_CLOSE = re.compile(rf"</(?:{_THINK})>", re.I)
+from knowdo.core.thoughts import may_open_thought as may_open_thought
+from knowdo.core.thoughts import open_thought as open_thought
+from knowdo.core.thoughts import opening_tag as opening_tag
+from knowdo.core.thoughts import split_reasoning as split_reasoning
 
 _NUMBER = (
     r"[-+\u2212]?[$\u20ac\u00a3]?"
@@ -42,34 +43,6 @@ _YES_NO = re.compile(
 )
 _LINE = 300  # characters after an answer that are read for second thoughts
 _MAX_LEADS = 12
-
-
-def split_reasoning(text: str) -> tuple[str, str]:
-    """Part inline thinking from the answer: (reasoning, answer).
-
-    Either tag may be missing. A chat template can open the thought inside the prompt, and a token
-    limit can cut it before it closes; a thought that never closes holds no answer.
-    """
-    thoughts, answer, at = [], [], 0
-    opened, closed = _OPEN.search(text), _CLOSE.search(text)
-    if closed and (not opened or closed.start() < opened.start()):
-        thoughts.append(text[: closed.start()])
-        at = closed.end()
-    while opened := _OPEN.search(text, at):
-        answer.append(text[at : opened.start()])
-        closed = _CLOSE.search(text, opened.end())
-        thoughts.append(text[opened.end() : closed.start() if closed else None])
-        at = closed.end() if closed else len(text)
-    answer.append(text[at:])
-    return "\n".join(thought.strip() for thought in thoughts).strip(), "".join(answer).strip()
-
-
-def open_thought(text: str) -> str | None:
-    """The tag that would close the thought that `text` ends inside, if it does."""
-    opened = [*_OPEN.finditer(text)]
-    if opened and not _CLOSE.search(text, opened[-1].end()):
-        return "</" + opened[-1].group()[1:]
-    return None
 
 
 def _to_float(number: str) -> float:
@@ -163,6 +136,7 @@ def parse_answer(text: str, options: Sequence[str], marker: str) -> str | None:
     """An answer to a question may also come as a sentence, or under the marker of an action."""
     if marker == "ACTION":
         return parse_action(text, options)
+    text = re.sub(r"\A\s*<answer>(.*)</answer>\s*\Z", r"\1", text, flags=re.S).strip()
     text = re.sub(rf"\bthe (?:correct )?{marker} is\b:?", f"\n{marker}:", text, flags=re.I)
     text = re.sub(rf"^#+ *(?:final )?{marker} *$", f"{marker}:", text, flags=re.I | re.M)
     text = re.sub(r"^\W*([A-Z]\) [^\n]*)$", rf"{marker}: \1", text)

@@ -14,7 +14,9 @@ from knowdo.core.errors import one_line
 from knowdo.wire import sse
 from knowdo.wire.common import Format, Malformed, obj, objects
 
-Kind = Literal["rate", "money", "transient", "overflow", "policy", "auth", "missing", "generation", "request"]
+Kind = Literal[
+    "rate", "money", "transient", "overflow", "policy", "auth", "missing", "generation", "tools", "request"
+]
 
 MAX_DEPTH = 100
 
