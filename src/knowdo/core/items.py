@@ -15,6 +15,8 @@ class Expected:
     number: float | None = None
     tolerance: float = 0.0
     spellings: tuple[str, ...] = ()
+    unit: str = ""
+    """Of the number, as a user's file spells it."""
 
 
 @dataclass(frozen=True)

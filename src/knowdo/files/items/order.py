@@ -19,7 +19,12 @@ def family_of(question: str) -> str:
 
 
 def canonical(item: Any) -> str:
-    return json.dumps(item, default=vars, sort_keys=True)
+    return json.dumps(item, default=_fields, sort_keys=True)
+
+
+def _fields(item: Any) -> dict[str, Any]:
+    """An answer with no unit keeps the digest under which stored runs know its file."""
+    return {name: value for name, value in vars(item).items() if (name, value) != ("unit", "")}
 
 
 def shuffled(items: Iterable[T], text: Callable[[T], str], *path: int | str) -> list[T]:
