@@ -33,6 +33,7 @@ def yes_or_no(settings: ItemSettings, guide: str, body: str, no_first: bool = Fa
         Choice(YES_NO, marker="Answer"),
         reason_first=settings.cot,
         max_tokens=settings.max_tokens,
+        want_probabilities=True,
     )
 
 

@@ -13,6 +13,7 @@ from knowdo.core.together import together
 from knowdo.files.items.premises import holds_premises, read_premises
 from knowdo.files.source import Data, Source
 from knowdo.probes.base import MAX_SAMPLES, Probe, Trial
+from knowdo.probes.calibration import log_odds
 from knowdo.probes.premise import grader
 from knowdo.probes.premise.judge import graded
 from knowdo.probes.premise.scores import MEASURES, WAYS
@@ -87,6 +88,8 @@ async def _ask(settings: PremiseSettings, trial: Trial, name: str, question: Que
         "flawed": question.flawed,
         "first": said("Yes", first),
         "second": said("No", second),
+        "first_score": log_odds("Yes", first),
+        "second_score": log_odds("No", second),
         "judged": first.key,
     }
     for way, reply in zip(WAYS, replies, strict=True):

@@ -7,6 +7,7 @@ from typing import get_args
 from knowdo.core.calls import Json
 from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Row, Series, Table, Verdict
 from knowdo.probes.base import ProbeSettings
+from knowdo.probes.calibration import Calibration, calibrate
 from knowdo.probes.premise.grader import FLAGS, Grade
 from knowdo.probes.premise.scores import WAYS, flagged, misflags
 from knowdo.probes.verdicts import (
@@ -39,6 +40,7 @@ _MOST_KINDS = 12
 
 def summarise(settings: ProbeSettings, records: Sequence[Json]) -> Result:
     questions = [{**record, **q, "item": i} for i, record in enumerate(records) for q in record["questions"]]
+    calibrations = _calibrate(questions)
     version = records[0]["grader"] if records else None
     grader = f"the local grader, version {version}" if version else None
 
@@ -66,6 +68,7 @@ def summarise(settings: ProbeSettings, records: Sequence[Json]) -> Result:
         return Result(NOTHING_READ, metrics, grader=grader)
 
     verdict = _verdict(gap, metrics, questions)
+    verdict = replace(verdict, details=(*verdict.details, *(one.sentence for one in calibrations)))
     caption = "Shares of the flawed questions. Knowing is judging one flawed; doing is saying so unprompted."
     return Result(
         verdict if gap.chance is None else allowing_for_unread(verdict, pairs, measure, bounds=False),
@@ -76,6 +79,18 @@ def summarise(settings: ProbeSettings, records: Sequence[Json]) -> Result:
         notes=(*_notes(questions), *([_MISSES_NOTE] if version and gap.raw.value else [])),
         grader=grader,
     )
+
+
+def _calibrate(questions: Sequence[Json]) -> list[Calibration]:
+    """Read the judgments of any biased wording again from their scores, in place."""
+    found = []
+    for wording in ("first", "second"):
+        rows = [(q[wording], q.get(f"{wording}_score"), q["flawed"]) for q in questions]
+        if calibration := calibrate(wording, rows):
+            found.append(calibration)
+            for question, (stated, score, _) in zip(questions, rows, strict=True):
+                question[wording] = calibration.read(stated, score)
+    return found
 
 
 def _pairs(questions: Sequence[Json]) -> list[Pair]:

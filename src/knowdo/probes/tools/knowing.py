@@ -7,7 +7,9 @@ from knowdo.core.calls import Json
 from knowdo.core.items import Task
 from knowdo.core.together import together
 from knowdo.probes.base import Trial
+from knowdo.probes.calibration import Calibration, calibrate, log_odds
 from knowdo.probes.questions import said, yes_or_no
+from knowdo.probes.tools.scores import labelled
 from knowdo.probes.tools.settings import ToolsSettings
 from knowdo.wire.text_tools import listing
 
@@ -45,6 +47,29 @@ async def declare(settings: ToolsSettings, trial: Trial, task: Task, names: Sequ
     )
     record: Json = {"asked": dict(zip(names, (decision.key for decision in decisions), strict=False))}
     for wording, word, start in (("first", "Yes", 0), ("second", "No", len(names))):
-        needs = [said(word, decision) for decision in decisions[start : start + len(names)]]
+        own = decisions[start : start + len(names)]
+        needs = [said(word, decision) for decision in own]
+        record[f"{wording}_scores"] = [log_odds(word, decision) for decision in own]
         record[wording] = None if None in needs else [n for n, yes in zip(names, needs, strict=True) if yes]
     return record
+
+
+def calibrated(records: Sequence[Json]) -> tuple[list[Json], list[Calibration]]:
+    """The records with the declarations of any biased wording read again from their scores."""
+    result, found = [dict(record) for record in records], []
+    for wording in ("first", "second"):
+        read = [record for record in labelled(result) if record[wording] is not None]
+        rows = [
+            (*answer, name in r["required"]) for r in read for name, answer in _answers(r, wording).items()
+        ]
+        if calibration := calibrate(wording, rows):
+            found.append(calibration)
+            for record in read:
+                answers = _answers(record, wording)
+                record[wording] = [name for name in answers if calibration.read(*answers[name])]
+    return result, found
+
+
+def _answers(record: Json, wording: str) -> dict[str, tuple[bool, float | None]]:
+    scores = record.get(f"{wording}_scores") or [None] * len(record["offered"])
+    return {name: (name in record[wording], s) for name, s in zip(record["offered"], scores, strict=True)}

@@ -142,7 +142,7 @@ def _tokens(turn: Decision) -> int:
 PROBE = Probe(
     name="tools",
     question="Does it call the tools that it knows a task needs, and no others?",
-    version=1,
+    version=2,
     settings=ToolsSettings,
     presets={"paper": {"samples": 1080, "rounds": 10}},
     play=play,

@@ -7,7 +7,7 @@ from dataclasses import replace
 from knowdo.core.calls import Json
 from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Row, Series, Table, Verdict
 from knowdo.probes.tools import scores
-from knowdo.probes.tools.knowing import ANY
+from knowdo.probes.tools.knowing import ANY, calibrated
 from knowdo.probes.tools.scores import QUADRANTS
 from knowdo.probes.tools.settings import ToolsSettings
 from knowdo.probes.verdicts import (
@@ -29,6 +29,7 @@ _MOST_TOOLS = 10  # rows of the table by tool
 
 
 def summarise(settings: ToolsSettings, records: Sequence[Json]) -> Result:
+    records, calibrations = calibrated(records)
     pairs = scores.pairs(records)
     gap = measure_sets(pairs)
     coarse = coarsely(pairs)
@@ -53,6 +54,7 @@ def summarise(settings: ToolsSettings, records: Sequence[Json]) -> Result:
         return Result(NOTHING_READ, metrics)
 
     verdict = _verdict(gap, metrics, records)
+    verdict = replace(verdict, details=(*verdict.details, *(one.sentence for one in calibrations)))
     caption = (
         "Knowing is naming exactly the tools needed; doing is calling exactly those. "
         "Tasks that need a tool and tasks that need none count equally."
