@@ -10,6 +10,7 @@ from typing import Any
 
 from knowdo.core.errors import InputError
 from knowdo.core.settings import validated
+from knowdo.core.token_limit import token_limit
 from knowdo.files.paths import expanded
 from knowdo.models.gate import read_gate
 from knowdo.models.registry import KINDS, has_server, is_object, model_name, reads
@@ -31,6 +32,8 @@ class Judge:
     cast: Cast
     calls: int
     tokens: int | None
+    max_tokens: int | None
+    """For each reply, thinking included."""
 
 
 def question_of(given: Mapping[str, Any]) -> scanner.Question:
@@ -76,9 +79,10 @@ def judge_of(given: Mapping[str, Any]) -> Judge | None:
     cast = cast_for(given["ray"], values, {JUDGE: given["judge"]} if is_object(given["judge"]) else {})
     values.pop(WORKERS, None)
     url = values.pop("base_url", given["base_url"])
+    limit = token_limit(values.pop("max_tokens", None), "Setting of the judge")
     named = Named(name, validated(kind, values, "Setting of the judge"), url)
     cast.subject(JUDGE, named)  # a model that cannot be found is refused before the logs are read
-    return Judge(named, cast, calls, tokens)
+    return Judge(named, cast, calls, tokens, limit)
 
 
 def out_folder(folder: Path, logs: Sequence[str]) -> Path:

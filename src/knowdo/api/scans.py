@@ -131,7 +131,7 @@ async def _ask(
     db.forget(db.failed())
     longest, budget = cast.subject(JUDGE, named).default_max_tokens or 0, Budget(None, judging.tokens)
     meter = Meter(model, db, budget, longest, named.settings.concurrency * cast.copies, "calls to the judge")
-    return await judge(sample, meter, report, partial(display, JUDGE))
+    return await judge(sample, meter, report, partial(display, JUDGE), judging.max_tokens)
 
 
 def _tidy(folder: Path, is_new: bool) -> None:

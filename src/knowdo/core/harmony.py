@@ -62,7 +62,7 @@ def _goes_on(text: str) -> bool:
 
 
 def _is_bare(text: str) -> bool:
-    if _BARE_STARTS.match(text) or _BARE_NEXT.search(text):
+    if _BARE_STARTS.match(text) or ("assistant" in text and _BARE_NEXT.search(text)):
         return True
     return text.startswith("analysis") and ("assistantfinal" in text or "assistantcommentary" in text)
 

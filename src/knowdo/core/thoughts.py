@@ -91,7 +91,8 @@ def _parts(text: str) -> _Parts:
         if text.lstrip().startswith(opener) and closer in text:
             thought, _, rest = text.lstrip().removeprefix(opener).partition(closer)
             return _Parts([thought], rest)
-    return _tagged(text) if _TAG.search(text) else _Parts([], text)
+    may_hold_a_tag = "<" in text or "[" in text or "\u25c1" in text  # far quicker than the search
+    return _tagged(text) if may_hold_a_tag and _TAG.search(text) else _Parts([], text)
 
 
 def _tagged(text: str) -> _Parts:

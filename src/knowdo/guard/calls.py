@@ -10,14 +10,12 @@ from knowdo.core.calls import Json, Reply, Request
 from knowdo.guard.case import Case
 from knowdo.guard.exchange import Answer, Refusal, Upstream, whole
 from knowdo.guard.models import SecondModels
-from knowdo.guard.replies import read, refused
+from knowdo.guard.replies import blames_request, read, refused
 from knowdo.guard.state.entry import Entry
 from knowdo.models.http import MAX_REPLY_BYTES
 from knowdo.wire.common import obj
 from knowdo.wire.dialects.usage import summed
 
-REJECTIONS = (400, 413, 422)
-"""Statuses that blame the request."""
 _LONG = 100_000  # bytes, which take some milliseconds to read
 
 
@@ -34,10 +32,8 @@ class Made:
     """A second model took it."""
     lost: bool = False
     """It was given up on, and may have been paid for."""
-
-    @property
-    def rejected(self) -> bool:
-        return self.answer is not None and self.answer.status in REJECTIONS
+    rejected: bool = False
+    """The upstream refused a call of the agent's for what was in it."""
 
 
 class Calls:
@@ -90,15 +86,17 @@ class Calls:
         return made
 
     async def finished(self, answer: Answer, plain: bool) -> Made:
-        reading = partial(read, self._case.dialect, answer)
+        reading = partial(read, self._case.dialect, answer, self._case.body)
         long = isinstance(answer.body, bytes) and len(answer.body) > _LONG
         reply, _ = await asyncio.to_thread(reading) if long else reading()
         lost = reply.finish == "error" and (answer.status < 300 or answer.status == 504)
-        self.made.append(made := Made(reply, answer, plain, lost=lost))
+        rejected = blames_request(self._case.dialect, answer)
+        self.made.append(made := Made(reply, answer, plain, lost=lost, rejected=rejected))
         return made
 
     async def own(self, remedy: str, request: Request) -> Made:
         case, foreign, lost = self._case, remedy in self._seconds, False
+        request = replace(request, max_tokens=request.max_tokens or case.room)
         self.sent += 1
         try:
             async with asyncio.timeout(self._timeout):
@@ -117,7 +115,9 @@ class Calls:
         """An error of the upstream's that the client's own request would have met too."""
         for at, made in enumerate(self.made):
             answer = made.answer or made.reply.raw
-            if isinstance(answer, Answer) and (answer.status in (401, 402, 404, 429) or answer.status >= 500):
+            if not isinstance(answer, Answer) or blames_request(self._case.dialect, answer):
+                continue
+            if answer.status in (401, 402, 404, 429) or answer.status >= 500:
                 self.made[at] = replace(made, answer=answer)
                 return self.made[at]
         return None

@@ -10,12 +10,15 @@ from knowdo.guard.choices import Posed, names_all, posed
 from knowdo.guard.exchange import Incoming, Refusal
 from knowdo.guard.replies import DIALECTS
 from knowdo.guard.setup import Setup
+from knowdo.models.http import DEFAULT_MAX_TOKENS
 from knowdo.remedies.base import QUESTIONS
 from knowdo.remedies.prompts import request_of
 from knowdo.remedies.stack import Layer
+from knowdo.wire.common import limit_of
 from knowdo.wire.dialects.base import Dialect, View
 
 LONGEST_LABEL = 200
+_LOCAL_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class Case:
     """Why those that fit may not."""
     context: str
     episode: str
+    room: int | None
+    """Tokens for a remedy's own call that sets no limit. None leaves them to the model's default."""
 
     @property
     def model(self) -> str:
@@ -70,9 +75,15 @@ def read_case(incoming: Incoming, setup: Setup) -> Case:
         _label(incoming, "context") or _found_in(request_of(situation), setup.contexts) if choice else ""
     )
     episode = _label(incoming, "episode")
-    return Case(
-        incoming, dialect, body, view, situation, choice, () if skipped else layers, skipped, context, episode
-    )
+    acting, room = () if skipped else layers, _room(body, setup)
+    return Case(incoming, dialect, body, view, situation, choice, acting, skipped, context, episode, room)
+
+
+def _room(body: Json, setup: Setup) -> int | None:
+    """A client's limit is for its own reply, so one that is short does not cut a remedy's."""
+    limit = limit_of(body) or 0
+    least = DEFAULT_MAX_TOKENS if setup.agent.base_url else _LOCAL_TOKENS
+    return setup.max_tokens or (limit if limit > least else None)
 
 
 def _uncontested(found: Posed, view: View, setup: Setup, otherwise: Kind) -> Posed | None:

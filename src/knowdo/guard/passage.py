@@ -4,13 +4,13 @@ import time
 from dataclasses import replace
 from functools import partial
 
-from knowdo.guard.calls import REJECTIONS, Calls, Made
+from knowdo.guard.calls import Calls, Made
 from knowdo.guard.case import Case
 from knowdo.guard.exchange import Answer, Refusal
 from knowdo.guard.parts import Parts
 from knowdo.guard.record import Record
 from knowdo.guard.relay import relayed
-from knowdo.guard.replies import amended, refused
+from knowdo.guard.replies import amended, blames_request, refused
 from knowdo.guard.ruling import REJECTED, UNWRITTEN, RemedyFailed, Ruler, Ruling
 from knowdo.guard.shadow import rehearse
 from knowdo.wire.dialects.base import Change
@@ -67,7 +67,7 @@ class Passage:
             self._warn(cause)  # the remedy has already fallen back on its own
         if situation := ruling.deferred:
             answer, plain = await self._calls.send(situation), self._calls.is_plain(situation)
-            if not plain and answer.status in REJECTIONS and isinstance(answer.body, bytes):
+            if not plain and blames_request(self._case.dialect, answer):
                 raise RemedyFailed(f"{blamed}: {REJECTED}", await self._calls.finished(answer, plain))
             return await self._passed(answer, plain)
         assert ruling.made

@@ -13,13 +13,23 @@ from knowdo.wire.failures import Failure
 DIALECTS = {f"/v1{one.format.path}": one for one in (chat.DIALECT, responses.DIALECT, anthropic.DIALECT)}
 
 
-def read(dialect: Dialect, answer: Answer) -> tuple[Reply, Failure | None]:
+def read(dialect: Dialect, answer: Answer, sent: Json | None = None) -> tuple[Reply, Failure | None]:
     """Of a whole answer. One that failed is a reply that says why, without quoting the server."""
     assert isinstance(answer.body, bytes)
-    found = failures.read(dialect.format, answer.status, {}, answer.body.decode(errors="replace"))
+    found = failures.read(dialect.format, answer.status, {}, answer.body.decode(errors="replace"), sent)
     if isinstance(found, Reply):
         return found, None
     return Reply(finish="error", detail=f"HTTP {answer.status} ({found.kind})"), found
+
+
+def blames_request(dialect: Dialect, answer: Answer) -> bool:
+    """Whether the upstream refused what it was sent, as some do under a 404 or a 500."""
+    if answer.status < 400 or not isinstance(answer.body, bytes):
+        return False
+    if answer.status in (400, 413, 422):
+        return True
+    failure = read(dialect, answer)[1]
+    return bool(failure and failure.kind in ("request", "overflow", "tools"))
 
 
 def refused(path: str, refusal: Refusal) -> Answer:

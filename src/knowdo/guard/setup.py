@@ -11,6 +11,7 @@ from knowdo.core.agent import Kind
 from knowdo.core.calls import Json
 from knowdo.core.errors import InputError, unknown
 from knowdo.core.settings import validated
+from knowdo.core.token_limit import token_limit
 from knowdo.files.paths import expanded
 from knowdo.files.scenario import read_scenario
 from knowdo.guard.settings import GuardSettings
@@ -51,6 +52,8 @@ class Setup:
     folder: Path
     closed: bool
     """Replies to questions end on short answers. Otherwise a remedy that compares those is for the choice."""
+    max_tokens: int | None = None
+    """For the remedies' own calls, in place of the client's."""
 
     def fitting(self, kind: Kind) -> tuple[Layer, ...]:
         return tuple(layer for layer in self.layers if kind in layer.remedy.fits)
@@ -70,7 +73,9 @@ def configure(asked: Asked) -> Setup:
     options = merged({"remedies": asked.remedies}, config)
     model, url = _target(asked, options)
     kind = KINDS[model.partition(":")[0]]
-    own, model_values = _split(asked.settings, kind)
+    given = dict(asked.settings)
+    limit = token_limit(given.pop("max_tokens", options.settings.get("max_tokens")), "Setting")
+    own, model_values = _split(given, kind)
     _check_filed(options, config)
     table = {key.replace("-", "_"): value for key, value in options.guard.items()}
     validated(GuardSettings, table, f"{config}, [guard]")
@@ -86,7 +91,7 @@ def configure(asked: Asked) -> Setup:
         if (second := second_model(spec, layer, agent))
     }
     folder, closed = expanded(asked.out or DEFAULT_FOLDER), not choice or "reasoning" in options.probes
-    setup = Setup(agent, settings, layers, helpers, choice, contexts, folder, closed)
+    setup = Setup(agent, settings, layers, helpers, choice, contexts, folder, closed, limit)
     _check_fit(setup)
     return setup
 
@@ -131,7 +136,7 @@ def _split(given: Mapping[str, Any], kind: type[ModelSettings]) -> tuple[Json, J
         elif (name := key.removeprefix("model.")) in kind.model_fields:
             model[name] = value
         else:
-            raise unknown("setting", key, (*GuardSettings.model_fields, *kind.model_fields))
+            raise unknown("setting", key, (*GuardSettings.model_fields, "max_tokens", *kind.model_fields))
     return own, model
 
 

@@ -10,20 +10,22 @@ from urllib.parse import urlsplit
 from yarl import URL
 
 from knowdo.core.agent import Choice
-from knowdo.core.calls import Reply, Request
+from knowdo.core.calls import Json, Reply, Request
 from knowdo.core.errors import InputError
 from knowdo.guard.client import Client
 from knowdo.guard.exchange import CREDENTIALS, Answer, Headers, Incoming, whole
 from knowdo.guard.replies import DIALECTS, read
+from knowdo.guard.room import thinking_of
 from knowdo.models.adapt import Adapter, first_adapter
 from knowdo.models.endpoint import endpoint, login_of
 from knowdo.models.http import DEFAULT_MAX_TOKENS, MAX_REPLY_BYTES
 from knowdo.models.secrets import redactor
 from knowdo.models.settings import HttpSettings
-from knowdo.wire.common import Params, bearer
+from knowdo.wire.common import LIMITS, Params, bearer, limit_of
+from knowdo.wire.dialects.requests import without
 from knowdo.wire.logprobs import answer_probabilities
 
-_ATTEMPTS = 5
+_ATTEMPTS = 8
 _STREAM = re.compile(rb'"stream"\s*:\s*true')
 
 
@@ -54,17 +56,17 @@ class HttpUpstream:
         return answer
 
     async def ask(self, incoming: Incoming, model: str, request: Request) -> Reply:
-        dialect, settings = DIALECTS[incoming.path], self._settings
-        temperature = request.temperature or settings.temperature
-        params = Params(request.max_tokens or DEFAULT_MAX_TOKENS, temperature, settings.reasoning_effort)
-        wanted, adapter = dialect.format.build(model, request, params), self._adapter(dialect.kind, model)
+        dialect = DIALECTS[incoming.path]
+        wanted, adapter = self._wanted(incoming, model, request), self._adapter(dialect.kind, model)
         for _ in range(_ATTEMPTS):
             body = adapter.apply(wanted)[0]
-            sent = incoming.again(json.dumps(body | settings.extra).encode())
+            sent = incoming.again(json.dumps(body).encode())
             answer = await whole(await self.send(sent), MAX_REPLY_BYTES, or_refuse=True)
-            reply, failure = read(dialect, answer)
+            reply, failure = read(dialect, answer, body)
             if failure is None or not adapter.learn(body, failure):
                 break
+        if failure and failure.kind == "generation":
+            return Reply(detail=reply.detail)  # the model's reply is invalid; the upstream is well
         if failure:
             return replace(reply, raw=answer)
         if request.want_probabilities and request.answers:
@@ -73,6 +75,17 @@ class HttpUpstream:
 
     async def close(self) -> None:
         await self._client.close()
+
+    def _wanted(self, incoming: Incoming, model: str, request: Request) -> Json:
+        """A remedy's own call. It thinks as the client's does, and is unlimited if the client's is."""
+        dialect, settings, client = DIALECTS[incoming.path], self._settings, json.loads(incoming.body)
+        limit = request.max_tokens or DEFAULT_MAX_TOKENS
+        params = Params(limit, request.temperature or settings.temperature, settings.reasoning_effort)
+        body = dialect.format.build(model, request, params)
+        if unlimited := not (request.max_tokens or limit_of(client) or dialect.kind == "anthropic"):
+            body = without(body, *LIMITS)
+        thinking = thinking_of(client, None if unlimited else limit, bool(settings.reasoning_effort))
+        return thinking | body | settings.extra
 
     def _address(self, path: str, query: str) -> str:
         base, rest = self._base, path.removeprefix("/v1")

@@ -1,67 +1,104 @@
 """Learning which parameters a server refuses, from its errors and never from a model's name."""
 
 import re
+from typing import Any
 
 from knowdo.core.calls import Json
+from knowdo.wire.common import LIMITS, obj
 from knowdo.wire.failures import Failure
 
-_LIMITS = ("max_tokens", "max_completion_tokens")
+_NAMES = ("max_tokens", "max_completion_tokens")
+_NO_EFFORT = "The model has no reasoning_effort, so it was dropped: the model's default applied."
+_EFFORTS = {
+    "reasoning_effort": r"reasoning.?effort|support (thinking|reasoning)",
+    "reasoning": r"reasoning",
+    "output_config": r"output_config|effort",
+    "think": r"\bthink(ing)?\b",
+}
+"""Each API's field for the effort, and how an error names it."""
+_THINKING = {**_EFFORTS, "chat_template_kwargs": r"chat.?template"}
 _DROPPED = {
     "logprobs": "The server refused log-probabilities.",
     "seed": "The server refused seed, so it was dropped: this run is unseeded.",
     "temperature": "The server refused temperature, so it was dropped: the server's default applied.",
     "tool_choice": "The server refused tool_choice, so a call could only be asked for in words.",
     "stream_options": "The server refused stream_options, so token counts may be estimates.",
+    **dict.fromkeys(_EFFORTS, _NO_EFFORT),
+    "chat_template_kwargs": "The server refused chat_template_kwargs, so the template's defaults applied.",
 }
 _SWITCHED = "The server refused {}, so the same cap was sent as {}. Reasoning counts against that cap."
-_UNSUPPORTED = re.compile(
-    "support|unknown|unrecogni|unexpected|deprecated|removed|instead"
-    "|not (allowed|permitted|available|enabled)",
+_LOWERED = "The model writes at most {:,} tokens, so max_tokens was lowered to that."
+_RAISED = "The server takes no max_tokens below {:,}, so it was raised to that."
+
+_NO_SUCH_FIELD = re.compile(
+    r"extra.(inputs|fields|forbidden)|extraneous key|additional properties|support parameters?\b"
+    r"|(unknown|unrecogni[sz]ed|unexpected|unsupported) (name|field|param|key|(request )?argument)",
     re.I,
 )
-_RANGE = re.compile("too (large|small|big)|at (most|least)|less than|greater than|exceed|between", re.I)
+_UNSUPPORTED = re.compile(
+    "support|unknown|unrecogni|unexpected|deprecated|removed|instead|only enabled"
+    "|not (allowed|permitted|available|enabled|accepted)",
+    re.I,
+)
+_FIXED = re.compile(
+    r"only (the default|be (set to )?\d|\d[\d.]* is)|(cannot|can't) be (set|changed|modified)(?! (to|above))"
+    r"|must be (set to |exactly |equal to )?1(\.0)?(?![\d.]?\d| or)",
+    re.I,
+)
+_RANGE = re.compile(
+    r"too (large|small|big)|at (most|least)|less than|greater than|exceed|between|\brange\b|[<>]="
+    r"|(above max|below min)imum",
+    re.I,
+)
+_VALUE = re.compile(r"\bvalues?\b|\blevels?\b|one of|should be|must be|variant", re.I)
+_ABOUT_LIMIT = re.compile(r"max(imum)?.?(new.?|output.?|completion.?)?tokens|max_gen_len", re.I)
+_COUNT = r"[ :`'\"(]*(\d{1,3}(?:,\d{3})+|\d{1,9})(?!\d)"
+_CAP = re.compile(
+    r"(?:at most|less (?:than )?or equal to|<=|\d > |limit (?:of|is)|(?:not|cannot) (?:exceed|be \w+ than)"
+    r"|(?:no|not) (?:more|greater) than|up to|(?:maximum|max)(?: \w+){0,5} (?:is|of)|maximum(?: allowed)?:"
+    r"|[\[(]\s*[01],\s*|between [01] and|from [01] (?:\(inclusive\) )?to|(?P<below>less than|lower than))"
+    rf"{_COUNT}(?P<open> \(exclusive\))?",
+    re.I,
+)
+_FLOOR = re.compile(rf"(?:at least|>=|greater than or equal to){_COUNT}", re.I)
 
 
 class Adapter:
     """Each change is made once and then holds for the rest of the run."""
 
     def __init__(self, limit: str, may_switch: bool) -> None:
-        self._limit, self._may_switch = limit, may_switch
+        self._renamed, self._may_switch = {"max_tokens": limit}, may_switch
         self._changes: dict[str, str] = {}
+        self._floor = 0
         self._suspected = False
+        self.cap: int | None = None
+        """The most tokens that the model writes, once an error has named it."""
 
     def apply(self, body: Json) -> tuple[Json, tuple[str, ...]]:
         """The body to send, and a note for each change made to it."""
-        notes = tuple(note for name, note in self._changes.items() if name in body)
+        notes = [note for name, note in self._changes.items() if name in body]
         dropped = self._changes.keys() & _DROPPED.keys()
         if "logprobs" in dropped:
             dropped.add("top_logprobs")
-        return {
-            self._limit if k == "max_tokens" else k: v for k, v in body.items() if k not in dropped
-        }, notes
+        sent = {self._renamed.get(k, k): v for k, v in body.items() if k not in dropped}
+        for name, limit in _limits(sent).items():
+            if self.cap and limit > self.cap:
+                sent[name] = self.cap
+                notes.append(_LOWERED.format(self.cap))
+            elif limit < self._floor:
+                sent[name] = self._floor
+                notes.append(_RAISED.format(self._floor))
+        return sent, tuple(dict.fromkeys(notes))
 
     def learn(self, sent: Json, failure: Failure) -> bool:
-        """Whether the failure blames a parameter that the next attempt will not carry."""
+        """Whether the failure blames a parameter that the next attempt will not carry as it was."""
         if failure.kind not in ("request", "auth") or failure.status == 401:
             return False
         said = f"{failure.param} {failure.message}"
-        for name in _LIMITS:
-            if name in sent and name in said:
-                other = _LIMITS[name == _LIMITS[0]]
-                if name != self._limit:
-                    return True  # another call in flight has switched already
-                if (
-                    self._may_switch
-                    and (other in said or _UNSUPPORTED.search(said))
-                    and not _RANGE.search(said)
-                ):
-                    self._limit, self._may_switch = other, False
-                    self._changes["max_tokens"] = _SWITCHED.format(name, other)
-                    return True
-        for name, note in _DROPPED.items():
-            if name in sent and name in said.lower() and _refuses(name, said):
-                self._changes[name] = note
-                return True
+        if self._is_current(sent):  # otherwise another call in flight has learnt it already
+            _ = self._bound(sent, said) or self._switch(sent, said) or self._drop(sent, said)
+        if not self._is_current(sent):
+            return True
         if "logprobs" not in sent:
             return False
         # They are our own request, so a refusal that gives no reason, twice, is put down to them.
@@ -70,6 +107,43 @@ class Adapter:
         self._suspected = True
         return True
 
+    def _is_current(self, sent: Json) -> bool:
+        return self.apply(sent)[0] == sent
+
+    def _bound(self, sent: Json, said: str) -> bool:
+        limit = max(_limits(sent).values(), default=0)
+        if not (limit and (about := _ABOUT_LIMIT.search(said))) or "budget" in said:
+            return False
+        for found in _CAP.finditer(said, max(0, about.start() - 60)):
+            cap = int(found[2].replace(",", "")) - bool(found["below"] or found["open"])
+            if max(self._floor, 1) < cap < limit:
+                self.cap = cap
+                return True
+        floor = int(least[1].replace(",", "")) if (least := _FLOOR.search(said, about.start())) else 0
+        if limit < floor <= (self.cap or floor):
+            self._floor = floor
+            return True
+        return False
+
+    def _switch(self, sent: Json, said: str) -> bool:
+        name = self._renamed.get("max_tokens", "max_tokens")
+        other = _NAMES[name == _NAMES[0]]
+        if not (self._may_switch and name in sent and name in said and (other in said or _unsupported(said))):
+            return False
+        if _RANGE.search(said):
+            return False
+        self._renamed, self._may_switch = dict.fromkeys(_NAMES, other), False
+        self._changes["max_tokens"] = _SWITCHED.format(name, other)
+        return True
+
+    def _drop(self, sent: Json, said: str) -> bool:
+        for name, note in _DROPPED.items():
+            named = name in sent and re.search(_THINKING.get(name, name), said, re.I)
+            if named and _refuses(name, sent[name], said):
+                self._changes[name] = note
+                return True
+        return False
+
 
 def first_adapter(kind: str, host: str) -> Adapter:
     # Ollama silently ignores the newer name, and OpenAI's reasoning models refuse the older one.
@@ -77,6 +151,24 @@ def first_adapter(kind: str, host: str) -> Adapter:
     return Adapter("max_completion_tokens" if newer else "max_tokens", kind == "openai")
 
 
-def _refuses(name: str, said: str) -> bool:
-    """A temperature that is merely out of range is the user's to mend, not ours to drop."""
-    return name != "temperature" or bool(_UNSUPPORTED.search(said) and not _RANGE.search(said))
+def _limits(body: Json) -> dict[str, int]:
+    return {name: body[name] for name in LIMITS if isinstance(body.get(name), int) and body[name] > 0}
+
+
+def _unsupported(said: str) -> bool:
+    return bool(_NO_SUCH_FIELD.search(said) or _UNSUPPORTED.search(said))
+
+
+def _refuses(name: str, value: Any, said: str) -> bool:
+    """A value that is merely wrong is the user's to mend, not ours to drop."""
+    if name == "temperature":
+        return bool(_FIXED.search(said)) or (_unsupported(said) and not _RANGE.search(said))
+    if name not in _THINKING:
+        return True
+    if name in _EFFORTS and re.search(r"\b(tools?|temperature|top_p|summary|max\w*_tokens)\b", said):
+        return False  # it is refused only beside another parameter, or is not what was refused
+    if _NO_SUCH_FIELD.search(said):
+        return True
+    effort = obj(value).get("effort", value)
+    quoted = isinstance(effort, str) and re.search(rf"(?<![\w-]){re.escape(effort)}(?![\w-])", said)
+    return _unsupported(said) and not quoted and not _VALUE.search(said)

@@ -82,7 +82,13 @@ class Judged:
     stop: Stopped | None = None
 
 
-async def judge(sample: Sample, meter: Meter, report: Report, progress: Callable[[int, int], None]) -> Judged:
+async def judge(
+    sample: Sample,
+    meter: Meter,
+    report: Report,
+    progress: Callable[[int, int], None],
+    max_tokens: int | None = None,
+) -> Judged:
     drawn, judged = sample.drawn(), Judged()
     grades: dict[int, str] = {}
 
@@ -93,7 +99,9 @@ async def judge(sample: Sample, meter: Meter, report: Report, progress: Callable
             return Call(key, await meter.call(key, replace(request, seed=derive(0, key))))
 
         context = Context(key, stream(0, key), {}, call, lambda _: context)
-        grades[number] = (await ModelAgent().act(_situation(candidate), context)).action or "unread"
+        grades[number] = (
+            await ModelAgent().act(_situation(candidate, max_tokens), context)
+        ).action or "unread"
         progress(len(grades), len(drawn))
 
     try:
@@ -114,9 +122,9 @@ async def judge(sample: Sample, meter: Meter, report: Report, progress: Callable
     return judged
 
 
-def _situation(candidate: Candidate) -> Situation:
+def _situation(candidate: Candidate, max_tokens: int | None) -> Situation:
     text = (
         f"{_GUIDE}\n\n<said>\n{candidate.found.quote}\n</said>\n<did>\n{candidate.did}.\n</did>\n\n"
         f'End with "Answer: X", where X is one of {", ".join(_GRADES)}.'
     )
-    return Situation(conversation(None, text), Choice(_GRADES, marker="Answer"))
+    return Situation(conversation(None, text), Choice(_GRADES, marker="Answer"), max_tokens=max_tokens)

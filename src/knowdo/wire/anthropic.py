@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 
 from knowdo.core.calls import Finish, Json, Reply, Request, ToolCall, Usage, assistant_turn
-from knowdo.core.parsing import split_reasoning
+from knowdo.core.thoughts import split_reasoning
+from knowdo.wire import thinking
 from knowdo.wire.common import (
     Format,
     Malformed,
     Params,
     arguments_text,
     count,
-    joined,
     obj,
     objects,
     present,
@@ -109,7 +109,7 @@ def parse(body: Json) -> Reply:
     explanation = text_of(obj(body.get("stop_details")).get("explanation"))
     return Reply(
         text,
-        joined(*(text_of(block.get("thinking")) for block in blocks), inline),
+        thinking.once(thinking.in_parts(blocks), inline),
         calls,
         finish,
         _usage(obj(body.get("usage"))),
@@ -135,6 +135,7 @@ def _usage(usage: Json) -> Usage | None:
 def assemble(events: Iterable[Json]) -> Json:
     body: Json = {}
     blocks: dict[int, Json] = {}
+    stopped = False
     for event in events:
         kind, index, delta = event.get("type"), count(event.get("index")), obj(event.get("delta"))
         if kind == "error":
@@ -149,7 +150,8 @@ def assemble(events: Iterable[Json]) -> Json:
                 block[name] = text_of(block.get(name)) + text_of(delta[name])
         elif kind == "message_delta":
             body.update(delta, usage={**obj(body.get("usage")), **present(**obj(event.get("usage")))})
-    if not body.get("stop_reason"):
+        stopped = stopped or kind == "message_stop"
+    if not body.get("stop_reason") and not (stopped and blocks):
         raise Malformed("the stream ended with no stop reason")
     for block in blocks.values():
         if written := text_of(block.pop("partial_json", "")):

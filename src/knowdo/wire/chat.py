@@ -1,10 +1,9 @@
 """OpenAI Chat Completions, as OpenAI and its many imitators speak it."""
 
-from collections.abc import Iterable
-from typing import Any
-
 from knowdo.core.calls import Finish, Json, Reply, Request, ToolCall, Usage, assistant_turn
-from knowdo.core.parsing import split_reasoning
+from knowdo.core.thoughts import split_reasoning
+from knowdo.wire import thinking
+from knowdo.wire.chat_stream import assemble
 from knowdo.wire.common import (
     Format,
     Malformed,
@@ -23,12 +22,14 @@ _FINISH: dict[str, Finish] = {
     "length": "length",
     "max_tokens": "length",
     "model_length": "length",
-    "content_filter": "refused",
+    "max_output_tokens": "length",
+    "model_context_window_exceeded": "length",
+    **dict.fromkeys(("content_filter", "content_filtered", "guardrail_intervened", "refusal"), "refused"),
+    **dict.fromkeys(("safety", "recitation", "prohibited_content", "blocklist", "spii"), "refused"),
     "error": "error",
     "abort": "error",
     "insufficient_system_resource": "error",
 }
-_TEXT_FIELDS = ("content", "refusal", "reasoning", "reasoning_content")
 
 
 def build(model: str, request: Request, params: Params) -> Json:
@@ -52,7 +53,9 @@ def build(model: str, request: Request, params: Params) -> Json:
 def parse(body: Json) -> Reply:
     choice = next(iter(objects(body.get("choices"))), {})
     reason = str(choice.get("finish_reason"))
-    finish = _FINISH.get(reason.partition(":")[0], "stop")
+    finish = _FINISH.get(reason.partition(":")[0].lower(), "stop")
+    if "malformed_function_call" in f"{reason} {choice.get('native_finish_reason')}".lower():
+        return Reply(usage=_usage(body), detail="the server threw away a malformed tool call", raw=body)
     if not isinstance(choice.get("message"), dict) and finish == "stop":
         raise Malformed("the body is not a Chat Completions reply")
     message = obj(choice.get("message"))
@@ -62,7 +65,7 @@ def parse(body: Json) -> Reply:
     calls = _tool_calls(message)
     return Reply(
         text,
-        joined(_reasoning(message), *(text_of(part.get("thinking")) for part in parts), inline),
+        thinking.once(thinking.in_fields(message), thinking.in_parts(message.get("content")), inline),
         calls,
         "refused" if refusal else finish,
         _usage(body),
@@ -83,25 +86,20 @@ def _turn(message: Json, calls: tuple[ToolCall, ...]) -> Json:
     }
 
 
-def _reasoning(message: Json) -> str:
-    details = objects(message.get("reasoning_details"))
-    return (
-        text_of(message.get("reasoning"))
-        or text_of(message.get("reasoning_content"))
-        or "".join(text_of(detail.get("text") or detail.get("summary")) for detail in details)
-    ).strip()
-
-
 def _tool_calls(message: Json) -> tuple[ToolCall, ...]:
     calls = objects(message.get("tool_calls"))
     if not calls and obj(message.get("function_call")):
         calls = [{"function": message["function_call"]}]
-    found = []
+    found: dict[str, ToolCall] = {}
     for index, call in enumerate(calls):
         inner = obj(call.get("function")) or obj(call.get("custom"))
         arguments = arguments_text(inner.get("arguments", inner.get("input")))
-        found.append(ToolCall(str(call.get("id") or f"call_{index}"), text_of(inner.get("name")), arguments))
-    return tuple(found)
+        call_id = str(call.get("id") or f"call_{index}")
+        while call_id in found:  # a result must name one call
+            call_id += f"_{index}"
+        name = text_of(inner.get("name")).partition("<|")[0]  # vLLM can leave a channel marker on it
+        found[call_id] = ToolCall(call_id, name, arguments)
+    return tuple(found.values())
 
 
 def _usage(body: Json) -> Usage | None:
@@ -116,73 +114,6 @@ def _usage(body: Json) -> Usage | None:
     )
     reasoning = count(obj(usage.get("completion_tokens_details")).get("reasoning_tokens"))
     return Usage(prompt, written + hidden, count(cached), reasoning or hidden)
-
-
-def assemble(events: Iterable[Json]) -> Json:
-    body: Json = {}
-    choices: dict[int, Json] = {}
-    for event in events:
-        if event.get("error"):
-            return {"error": event["error"]}
-        body.update(present(**{name: value for name, value in event.items() if name != "choices"}))
-        body.update(present(usage=obj(event.get("x_groq")).get("usage")))
-        for piece in objects(event.get("choices")):
-            index = count(piece.get("index"))
-            _add(choices.setdefault(index, {"index": index, "message": {"role": "assistant"}}), piece)
-    if not choices or not all(choice.get("finish_reason") for choice in choices.values()):
-        raise Malformed("the stream ended with no finish reason")
-    for choice in choices.values():
-        for call in choice["message"].get("tool_calls", ()):
-            del call["index"]
-    return {**body, "object": "chat.completion", "choices": [choices[index] for index in sorted(choices)]}
-
-
-def _add(choice: Json, piece: Json) -> None:
-    choice.update(present(finish_reason=piece.get("finish_reason") or None, error=piece.get("error")))
-    if tokens := objects(obj(piece.get("logprobs")).get("content")):
-        choice.setdefault("logprobs", {"content": []})["content"] += tokens
-    message = choice["message"]
-    for name, value in present(**obj(piece.get("delta"))).items():
-        if name in _TEXT_FIELDS:
-            message[name] = message.get(name, "") + text_of(value)
-        elif name == "tool_calls":
-            for fragment in objects(value):
-                _add_call(message.setdefault(name, []), fragment)
-        elif name == "function_call":
-            _add_function(message.setdefault(name, {}), value)
-        elif name == "reasoning_details":
-            message.setdefault(name, []).extend(objects(value))
-        else:
-            message[name] = value
-
-
-def _add_call(calls: list[Json], fragment: Json) -> None:
-    """A new id starts a new call even at a used index; with no id, a fragment extends the latest."""
-    index, call_id = fragment.get("index"), fragment.get("id")
-    call = next((c for c in reversed(calls) if index is None or c["index"] == index), None)
-    if call_id and call and call.get("id") not in (None, call_id):
-        call = next((c for c in calls if c.get("id") == call_id), None)
-    elif not call_id and call and obj(fragment.get("function")).get("name") and _is_whole(call):
-        call = None
-    if call is None:
-        call = {"index": index}
-        calls.append(call)
-    for name, value in fragment.items():
-        if name in ("function", "custom"):
-            _add_function(call.setdefault(name, {}), value)
-        elif value:
-            call[name] = value
-
-
-def _is_whole(call: Json) -> bool:
-    arguments = obj(call.get("function")).get("arguments")
-    return bool(arguments) and ToolCall("", "", arguments or "").parsed() is not None
-
-
-def _add_function(function: Json, fragment: Any) -> None:
-    for name, value in present(**obj(fragment)).items():
-        if name != "name" or value != function.get(name):  # some servers repeat the name in every fragment
-            function[name] = function.get(name, "") + arguments_text(value)
 
 
 FORMAT = Format("/chat/completions", bearer, build, parse, assemble)

@@ -7,6 +7,12 @@ from typing import Any
 
 from knowdo.core.calls import Json, Reply, Request
 
+LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
+_THOUGHTS = (
+    *("thinking", "think", "thought", "redacted_thinking"),
+    *("reasoning", "reasoning_text", "reasoning_content", "reasoning.text", "reasoning.summary"),
+)
+
 
 class Malformed(ValueError):
     """A body or stream that is not a whole reply in the expected format."""
@@ -53,11 +59,29 @@ def count(value: Any) -> int:
     return int(value) if isinstance(value, int | float) and 0 <= value < 2**53 else 0
 
 
+def parts_of(content: Any) -> list[Json]:
+    """Of a list of parts, or of one that comes alone."""
+    return [content] if isinstance(content, dict) else objects(content)
+
+
+def is_thought(part: Json) -> bool:
+    kind = part.get("type")
+    return kind in _THOUGHTS or part.get("thought") is True or (not kind and "reasoningContent" in part)
+
+
 def text_of(content: Any) -> str:
-    """The text of a string, or of a list of parts."""
+    """The text of a string, or of a list of parts without those that are thoughts."""
     if isinstance(content, str):
         return content
-    return "".join(part["text"] for part in objects(content) if isinstance(part.get("text"), str))
+    parts = parts_of(content)
+    return "".join(
+        part["text"] for part in parts if isinstance(part.get("text"), str) and not is_thought(part)
+    )
+
+
+def limit_of(body: Json) -> int | None:
+    """The most tokens that a request allows its reply."""
+    return next(filter(None, (count(body.get(name)) for name in LIMITS)), None)
 
 
 def arguments_text(arguments: Any) -> str:

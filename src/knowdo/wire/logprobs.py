@@ -5,6 +5,7 @@ import re
 
 from knowdo.core.calls import Answers, Json
 from knowdo.core.parsing import find_answer
+from knowdo.core.thoughts import split_reasoning
 from knowdo.wire.common import obj, objects, text_of
 
 _DECORATION = " \t\n*_`\"'[(<=:"
@@ -21,8 +22,10 @@ def answer_probabilities(body: Json, answers: Answers) -> dict[str, float] | Non
     tokens = objects(obj(choice.get("logprobs")).get("content"))
     texts = [text_of(token.get("token")) for token in tokens]
     text = "".join(texts)
-    found = find_answer(text, answers.options, answers.marker)
-    named = re.compile(re.escape(found[0]), re.I).search(text, found[1]) if found else None
+    answer = split_reasoning(text)[1]
+    start = max(0, text.rfind(answer))  # the tokens of a thought are listed too
+    found = find_answer(answer, answers.options, answers.marker)
+    named = re.compile(re.escape(found[0]), re.I).search(text, start + found[1]) if found else None
     if not named:
         return None
     end = 0

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator
 
 from knowdo.core.calls import Finish, Json, Reply, Request, ToolCall, Usage, assistant_turn
-from knowdo.core.parsing import split_reasoning
+from knowdo.core.thoughts import split_reasoning
+from knowdo.wire import thinking
 from knowdo.wire.common import (
     Format,
     Malformed,
@@ -61,10 +62,12 @@ def parse(body: Json) -> Reply:
     items = objects(body["output"])
     messages = [item for item in items if item.get("type") == "message"]
     thoughts = [
-        text_of(item.get("content")) or joined(*(text_of([part]) for part in objects(item.get("summary"))))
+        thinking.words_of(item.get("content")).strip()
+        or joined(*map(thinking.words_of, objects(item.get("summary"))))
         for item in items
         if item.get("type") == "reasoning"
     ]
+    thoughts += [thinking.in_parts(m.get("content")) for m in messages]
     thoughts += [text_of(m.get("content")) for m in messages if m.get("phase") == "commentary"]
     inline, text = split_reasoning(
         joined(*(text_of(m.get("content")) for m in messages if m.get("phase") != "commentary"))

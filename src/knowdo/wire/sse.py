@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator
 from knowdo.core.calls import Json
 from knowdo.wire.common import Malformed
 
-_START = re.compile(r"\ufeff?\s*(?:data:|event:|id:|retry:|:)")
+_START = re.compile(r"\ufeff?\s*(?:data:|error:|event:|id:|retry:|:)")
 _BLANK_LINE = re.compile(rb"\n\n|[\r\n]\r\n?")
 _BOM = "\ufeff".encode()
+DONE: Json = {}
+"""Stands for `[DONE]` among events. It is told by identity, and reads as an event that says nothing."""
 
 
 def is_stream(text: str) -> bool:
@@ -17,16 +19,19 @@ def is_stream(text: str) -> bool:
 
 
 def events(text: str) -> Iterator[Json]:
-    """The JSON payload of each event, up to `[DONE]`."""
+    """The JSON payload of each event, and `DONE` last if the stream says so."""
     # Not splitlines: that also splits at characters which JSON strings may hold unescaped.
     lines = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n").split("\n")
     data: list[str] = []
     for line in [*lines, ""]:
         if line.startswith("data:"):
             data.append(line[5:].removeprefix(" "))
+        elif line.startswith("error:"):  # llama.cpp's own field
+            data.append(f'{{"error": {line[6:]}}}')
         elif not line and data:
             payload, data = "\n".join(data).strip(), []
             if payload == "[DONE]":
+                yield DONE
                 return
             try:
                 event = json.loads(payload or "null")

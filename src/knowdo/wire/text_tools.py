@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from knowdo.core.calls import Json, ToolCall
+from knowdo.wire.call_syntax import MARKER, Found, glm_call, named_calls, python_calls
 from knowdo.wire.common import arguments_text, obj, objects, text_of
 
 START, _END = "<tool_call>", "</tool_call>"
@@ -13,9 +14,6 @@ _NOTHING = r"""<tool_call>[\s\[{"']*(?:name["':\s]*)?(?:(?:none|null)\b[^<]{0,40
 UNTIL = rf"(?is)(?!{_NOTHING})<tool_call>.*?</tool_call>"
 """Matches a reply that holds a whole call."""
 _NO_CALL = re.compile(_NOTHING, re.I)
-_FOREIGN = re.compile(
-    r"(?:<function=|\[TOOL_CALLS\] ?)([\w.-]+)(?:>|\[ARGS\])?(\{[^<\[]*)?"
-)  # Llama, Mistral
 _OFFER = "You have these tools:"
 _RULE = (
     "To call a tool, reply with only its name and arguments, in this form:\n"
@@ -24,10 +22,15 @@ _RULE = (
 _MAY_CALL, _MUST_CALL = "If you need no tool, answer directly.", "This request needs a tool, so call one."
 _GO_ON = "Now answer my request in plain words, unless you need another tool."
 _BLOCK = re.compile(r"<tool_call>(.*?)(?:</tool_call>|(?=<tool_call>)|\Z)", re.S | re.I)
-_RESULT = re.compile(r"<tool_response>|^Result of [\w.-]+:", re.I | re.M)
+_RESULT = re.compile(
+    r"<tool_response>|\[TOOL_RESULTS\]|<\|observation\|>|<.tool.outputs?.begin.>|^Result of [\w.-]+:",
+    re.I | re.M,
+)
 _FENCE = re.compile(r"```\w*")
+_EMPTY = re.compile(r"\s*\[\s*\]")
 _OPENS = re.compile(r"[\[{]")
 _NAME = re.compile(r"""["']name["']\s*:\s*["']([^"'\n]{1,100})["']""")
+_ARGUMENTS = ("arguments", "parameters", "args")
 _MOST_VALUES = 64  # JSON values tried in one block, which bounds the time that junk can take
 
 
@@ -99,25 +102,36 @@ def calls_in(text: str, names: Sequence[str], prefix: str = "call") -> tuple[Too
     A call with broken arguments, or with no tags around it, is still the decision to call. Whatever
     follows a result that the model wrote for itself is left unread.
     """
-    if (opened := _BLOCK.search(text)) and (result := _RESULT.search(text, opened.start())):
+    if (opened := _BLOCK.search(text) or MARKER.search(text)) and (
+        result := _RESULT.search(text, opened.start())
+    ):
         text = text[: result.start()]
     if blocks := _BLOCK.findall(text := _NO_CALL.sub("", text)):
         found = [call for block in blocks for call in _tagged(block, names)]
         if not found:
+            return None
+    elif marker := MARKER.search(text):
+        marked = text[marker.start() :]
+        found = named_calls(marked) or [call for one in MARKER.split(marked) for call in _tagged(one, names)]
+        if not found and not _EMPTY.match(text, marker.end()):
             return None
     else:
         found = _untagged(_FENCE.sub("", text), names)
     return tuple(ToolCall(f"{prefix}_{index}", *call) for index, call in enumerate(found))
 
 
-def _untagged(text: str, names: Sequence[str]) -> list[tuple[str, str]]:
+def _untagged(text: str, names: Sequence[str]) -> list[Found]:
     whole = [call for call in _from_json(text) if call[0] in names]
-    foreign = [(name, arguments.strip()) for name, arguments in _FOREIGN.findall(text) if name in names]
+    foreign = [call for call in named_calls(text) if call[0] in names]
     begun = _NAME.findall(text)[:1] if text.lstrip().startswith(("{", "[")) else []
     return whole or foreign or [(name, text) for name in begun if name in names] or _bare(text, names)
 
 
-def _tagged(block: str, names: Sequence[str]) -> list[tuple[str, str]]:
+def _tagged(block: str, names: Sequence[str]) -> list[Found]:
+    if not block.lstrip().startswith(("{", "[{")) and (
+        own := glm_call(block) or python_calls(block) or named_calls(block)
+    ):
+        return own
     whole = [*_from_json(block)]
     named = [name for name in _NAME.findall(block) if name in names and name not in dict(whole)]
     found = whole + [(name, block.strip()) for name in named]
@@ -127,7 +141,7 @@ def _tagged(block: str, names: Sequence[str]) -> list[tuple[str, str]]:
     return found or _bare(block, names) or [(name, block.strip()) for name in begun[:1]]
 
 
-def _from_json(text: str) -> Iterator[tuple[str, str]]:
+def _from_json(text: str) -> Iterator[Found]:
     decoder, at = json.JSONDecoder(), 0
     for _ in range(_MOST_VALUES):
         if not (opening := _OPENS.search(text, at)):
@@ -140,14 +154,17 @@ def _from_json(text: str) -> Iterator[tuple[str, str]]:
             continue
         for entry in objects(value if isinstance(value, list) else [value]):
             call = obj(entry.get("function")) or entry
-            if isinstance(call.get("name"), str) and call.keys() & {"arguments", "parameters"}:
-                yield call["name"], arguments_text(call.get("arguments", call.get("parameters")))
+            name = call.get("name") or call.get("tool_name") or call.get("function")
+            if isinstance(name, str) and (key := next((key for key in _ARGUMENTS if key in call), None)):
+                yield name, arguments_text(call[key])
 
 
-def _bare(text: str, names: Sequence[str]) -> list[tuple[str, str]]:
+def _bare(text: str, names: Sequence[str]) -> list[Found]:
     """Nothing but `tool(...)` lines, after at most a sentence. Amid prose or code, one is an example."""
     lines = [line for line in text.splitlines() if line.strip()]
     lines = lines[1:] if lines and lines[0].rstrip().endswith(".") else lines
+    if (calls := python_calls("\n".join(lines))) and all(name in names for name, _ in calls):
+        return calls
     found = [re.fullmatch(r"[-\s`\[]*([\w.-]+)[(\[](.*)[)\]][`,\s]*", line) for line in lines]
     if not all(match and match[1] in names for match in found):
         return []

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from knowdo.core.calls import Json, Reply, Usage, assistant_turn
+from knowdo.core.thoughts import may_open_thought
 from knowdo.wire.common import present
 
 _UNSETTLED = re.compile(r"\s*(?:\ufffd{1,4}|</?[a-z]{0,8})\Z", re.I)
@@ -16,7 +17,7 @@ _UNSETTLED = re.compile(r"\s*(?:\ufffd{1,4}|</?[a-z]{0,8})\Z", re.I)
 
 def settled(text: str, stops: tuple[str, ...]) -> str:
     """As much of a reply so far as no later token can take back."""
-    text = _UNSETTLED.sub("", text)
+    text = "" if may_open_thought(text) else _UNSETTLED.sub("", text)
     longest = max(map(len, stops), default=0)
     for at in range(max(0, len(text) - longest), len(text)):
         if any(stop.startswith(text[at:]) for stop in stops):

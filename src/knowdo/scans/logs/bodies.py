@@ -63,7 +63,9 @@ def _items(body: Any) -> list[Any] | None:
         parts = objects(body)
         if any("tool.name" in part or "name" in obj(part.get("function")) for part in parts):
             return [{"tool_calls": parts}]
-        if any(part.get("type") in ("text", "tool_use", "thinking", "tool_call") for part in parts):
+        if any(
+            part.get("type") in ("text", "tool_use", "thinking", "reasoning", "tool_call") for part in parts
+        ):
             return [{"content": parts}]
         return None
     whole = obj(body)

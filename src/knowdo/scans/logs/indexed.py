@@ -13,7 +13,17 @@ _LISTS = (
     *("llm.tools.", "llm.request.functions."),
 )
 _BARE = frozenset({"role", "finish_reason"})
-_BLOCKS = ("text", "input_text", "output_text", "image", "image_url", "thinking", "tool_use", "tool_result")
+_BLOCKS = (
+    "text",
+    "input_text",
+    "output_text",
+    "image",
+    "image_url",
+    "thinking",
+    "reasoning",
+    "tool_use",
+    "tool_result",
+)
 _WRAPPERS = frozenset({"message", "tool_call", "message_content", "tool"})
 _MAX_PATH = 10
 

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from knowdo.core.calls import Json
-from knowdo.core.parsing import split_reasoning
+from knowdo.core.thoughts import split_reasoning
 from knowdo.scans.logs.parts import CHAT, RESPONSES, Message, is_result, plain, read_parts, result_of, use_of
 from knowdo.scans.logs.values import decoded, first, listed, word
+from knowdo.wire import thinking
 from knowdo.wire.common import joined, obj, objects
 
 _ROLES = (
@@ -140,11 +141,10 @@ def _finish(message: Message, item: Json) -> None:
         # Some frameworks give each call twice: as a block, and in this list.
         if len(calls) >= len(message.uses):
             message.uses = [use_of(call) for call in calls]
-        thought = first(item, "reasoning_content", "reasoning", "thinking", "reasoning_details")
-        message.reasoning = message.reasoning or plain(thought or extra.get("reasoning_content"))
+        if not message.reasoning.strip():
+            message.reasoning = thinking.in_fields(item) or thinking.in_fields(extra)
         message.text = message.text or plain(item.get("refusal"))
         message.cut = is_cut(first(item, "finish_reason", "stop_reason", "status"))
-    if "<" in message.text:
-        thought, answer = split_reasoning(message.text)
-        if answer != message.text.strip():
-            message.reasoning, message.text = joined(message.reasoning, thought), answer
+    thought, answer = split_reasoning(message.text)
+    if answer != message.text.strip():
+        message.reasoning, message.text = thinking.once(message.reasoning, thought), answer

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from knowdo.core.calls import Json
 from knowdo.scans.logs.values import decoded, first, word, written
-from knowdo.wire.common import joined, obj, objects
+from knowdo.wire.common import is_thought, joined, obj, objects
+from knowdo.wire.thinking import words_of
 
 CHAT, RESPONSES, ANTHROPIC = "OpenAI chat", "OpenAI Responses", "Anthropic messages"
 
-_THOUGHTS = frozenset({"thinking", "reasoning", "redacted_thinking"})
 _CALLS = ("_call", "tool_use", "tool-call")
 _RESULTS = ("_call_output", "_call_response", "tool_result", "tool-result")
 _NESTED_RESULT = ("function_response", "functionResponse", "toolResult")
@@ -68,11 +68,11 @@ def read_parts(message: Message, parts: list[Any]) -> None:
             message.dialect = ANTHROPIC
         elif kind in ("output_text", "input_text"):
             message.dialect = RESPONSES
-        if kind in _TEXTS:
+        if is_thought(part):
+            raw = "" if part.get("redacted") else words_of({**part, "summary": None})
+            thoughts.append(raw if raw.strip() else plain(part.get("summary")))
+        elif kind in _TEXTS:
             texts.append(word(part.get("text") or part.get("content")))
-        elif kind in _THOUGHTS or part.get("thought") is True:
-            raw = None if part.get("redacted") else first(part, "thinking", "reasoning", "text", "content")
-            thoughts.append(plain(raw) or plain(part.get("summary")))
         elif is_result(part):
             inner = obj(first(part, *_NESTED_RESULT)) or part
             message.results.append(result_of(inner, first(inner, "response", "output", "result", "content")))

@@ -3,7 +3,7 @@
 from copy import deepcopy
 
 from knowdo.core.calls import Json
-from knowdo.wire.chat import assemble
+from knowdo.wire.call_fragments import grouped
 from knowdo.wire.common import count, obj, objects, text_of
 from knowdo.wire.dialects.base import Change
 from knowdo.wire.dialects.content import after_thinking, replaced
@@ -36,7 +36,7 @@ def edited_stream(text: str, change: Change) -> str:
             position, name, arguments = change.call
             deltas = [_delta(event) for event in events]
             if fragments := [fragment for delta in deltas for fragment in objects(delta.get("tool_calls"))]:
-                _set_call(_fragments_of(fragments, position), name, arguments)
+                _set_call(grouped(fragments)[position], name, arguments)
             else:
                 _set_legacy(deltas, position, name, arguments)
         return events
@@ -62,10 +62,12 @@ def _with_text(events: list[Json], text: str) -> list[Json]:
     if speaking or not text:
         return events
     # A chunk of its own: some clients read no content beside a call or a finish reason.
-    at = next(
+    ends = (
         at for at, e in enumerate(events) if _choice(e).get("finish_reason") or _delta(e).get("tool_calls")
     )
-    head = {name: events[at][name] for name in _HEAD if name in events[at]}
+    at = next(ends, 1 + max(at for at, event in enumerate(events) if _choice(event)))
+    beside = events[min(at, len(events) - 1)]
+    head = {name: beside[name] for name in _HEAD if name in beside}
     chunk = {**head, "choices": [{"index": 0, "delta": {"content": text}, "finish_reason": None}]}
     return [*events[:at], chunk, *events[at:]]
 
@@ -80,15 +82,6 @@ def _forget(choice: Json, message: Json) -> None:
         choice["logprobs"] = None
     if message.get("annotations"):
         message["annotations"] = []
-
-
-def _fragments_of(fragments: list[Json], position: int) -> list[Json]:
-    """Those of one call. Each is marked with a field that `assemble` carries to the call it joins."""
-    marks = {f"fragment {at}": fragment for at, fragment in enumerate(fragments)}
-    delta = {"tool_calls": [{**fragment, mark: True} for mark, fragment in marks.items()]}
-    body = assemble([{"choices": [{"delta": delta, "finish_reason": "stop"}]}])
-    call = body["choices"][0]["message"]["tool_calls"][position]
-    return [fragment for mark, fragment in marks.items() if mark in call]
 
 
 def _set_call(fragments: list[Json], name: str, arguments: str) -> None:

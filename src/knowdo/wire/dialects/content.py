@@ -3,16 +3,15 @@
 from typing import Any
 
 from knowdo.core.calls import Json
-from knowdo.core.parsing import split_reasoning
-from knowdo.wire.common import joined, obj, text_of
+from knowdo.core.thoughts import split_reasoning
+from knowdo.wire.common import is_thought, joined, obj, text_of
 
 _ABOUT_THE_TEXT = ("annotations", "citations", "logprobs")
 
 
 def is_text(part: Any) -> bool:
-    return obj(part).get("type") in ("text", "input_text", "output_text") and isinstance(
-        part.get("text"), str
-    )
+    typed = obj(part).get("type") in ("text", "input_text", "output_text")
+    return typed and isinstance(part.get("text"), str) and not is_thought(part)
 
 
 def flattened(content: Any) -> str | list[Any]:
@@ -46,6 +45,7 @@ def after_thinking(old: str, text: str) -> str:
     thought, answer = split_reasoning(old)
     if not thought:
         return text
-    if answer and old.rstrip().endswith(answer):
-        return old.rstrip().removesuffix(answer) + text
+    before, _, after = old.rstrip().rpartition(answer) if answer else (old, "", "")
+    if split_reasoning(new := before + text + after) == (thought, text.strip()):
+        return new
     return f"<think>{thought}</think>\n\n{text}"
