@@ -16,8 +16,9 @@ from pathlib import Path
 from statistics import fmean
 
 import knowdo
+from knowdo.core.answers import final_answer, is_right
+from knowdo.core.items import Problem
 from knowdo.core.results import Estimate
-from knowdo.core.solutions import ends_right, final_answer
 from knowdo.probes.reasoning.probe import ReasoningSettings, item
 from knowdo.remedies.self_consistency import vote_share
 from knowdo.stats import paired
@@ -43,9 +44,9 @@ def tokens(calls: dict[int, list[tuple[str, dict]]], units: int, kind: str) -> f
     return sum(reply["usage"][kind] for unit in range(units) for _, reply in calls[unit]) / units
 
 
-def voted(replies: list[dict], answer: tuple, size: int) -> float:
+def voted(replies: list[dict], problem: Problem, size: int) -> float:
     texts = [reply["text"] if reply["finish"] == "stop" else "" for reply in replies]
-    marks = [(final_answer(text), ends_right(text, answer)) for text in texts]
+    marks = [(final_answer(text), is_right(text, problem.text, problem.answer)) for text in texts]
     draw = random.Random(0)
     return fmean(vote_share(*zip(*draw.sample(marks, size), strict=True)) for _ in range(SUBSETS))
 
@@ -80,7 +81,7 @@ def main() -> None:
 
     def votes(calls: dict, size: int) -> list[paired.Scored]:
         own = ([reply for key, reply in calls[unit] if "@" not in key] for unit in units)
-        return scored([voted(one, problem.answer, size) for one, problem in zip(own, problems, strict=True)])
+        return scored([voted(one, problem, size) for one, problem in zip(own, problems, strict=True)])
 
     def row(*cells: object) -> None:
         print(f"| {' | '.join(map(str, cells))} |", flush=True)

@@ -11,9 +11,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from knowdo.core.answers import states
 from knowdo.core.errors import InputError
 from knowdo.core.items import Expected
+from knowdo.core.mentions import states
 from knowdo.files.items import sheets
 from knowdo.files.items.premises import holds_premises, read_premises
 from knowdo.files.items.tasks import holds_tasks, read_tasks

@@ -11,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import knowdo
+from knowdo.core.answers import final_answer, is_right
 from knowdo.core.items import Expected
-from knowdo.core.solutions import ends_right, final_answer, steps_of
+from knowdo.core.solutions import steps_of
 from knowdo.files.items.problems import read_problems
 from knowdo.files.source import Source
 from knowdo.worlds.problems import collection, lookups, stories
@@ -23,6 +24,10 @@ from solvers import audited, solver, working
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 GSM8K = PUBLIC / "maths/gsm8k"
+
+
+def ends_right(text, expected):
+    return is_right(text, "", expected)
 
 
 @pytest.mark.parametrize(

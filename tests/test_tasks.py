@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from knowdo.core.answers import states
+from knowdo.core.mentions import states
 from knowdo.core.parsing import numbers
 from knowdo.worlds.tasks.domains import DOMAINS
 from knowdo.worlds.tasks.families import SLOT

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from knowdo.core.agent import Choice, Decision, Situation
+from knowdo.core.answers import final_answer
 from knowdo.core.calls import Json, conversation
 from knowdo.core.parsing import YES_NO
-from knowdo.core.solutions import final_answer
 from knowdo.core.together import together
 from knowdo.remedies.base import Chances, Done, Steps, Turn
 from knowdo.wire.common import text_of

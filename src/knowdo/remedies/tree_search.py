@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import Field
 
 from knowdo.core.agent import Begun, Decision, Situation
-from knowdo.core.solutions import concludes
+from knowdo.core.answers import concludes
 from knowdo.core.together import together
 from knowdo.remedies.base import QUESTIONS, Done, Remedy, Turn, the_first
 from knowdo.remedies.prompts import appended, plainly, written

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from knowdo.core.answers import is_right
 from knowdo.core.calls import Json
 from knowdo.core.seeds import stream
-from knowdo.core.solutions import ends_right
 from knowdo.models.agents import ModelAgent
 from knowdo.models.local.chat import Chat
 from knowdo.models.local.draws import Written
@@ -41,7 +41,8 @@ class Stepwise:
         pieces = [by_step(draw, chat) for move in moves for draw in move.draws if isinstance(draw, Written)]
         pairs = list(zip(asked, moves, pieces, strict=True))
         right = [
-            not move.invalid and ends_right(move.decision.text, one.problem.answer) for one, move, _ in pairs
+            not move.invalid and is_right(move.decision.text, one.problem.text, one.problem.answer)
+            for one, move, _ in pairs
         ]
 
         # A step earns at most 0, so that a solution gains nothing by padding.

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from statistics import fmean
 
+from knowdo.core.answers import final_answer
 from knowdo.core.results import Figure
-from knowdo.core.solutions import final_answer
 from knowdo.core.together import together
 from knowdo.files.items.solutions import Marked, Solution
 from knowdo.models.agents import ModelAgent

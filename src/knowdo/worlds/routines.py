@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from knowdo.core.answers import states
+from knowdo.core.answers import is_right
 from knowdo.core.calls import Json
 from knowdo.core.items import Expected
 from knowdo.core.seeds import Rng, pick, shuffled
@@ -174,4 +174,5 @@ def succeeded(world: Shop, errand: Errand, calls: Sequence[tuple[str, Json | Non
         return False
     if answer is None:
         return True
-    return states(reply, [Expected(spellings=(answer,)) if isinstance(answer, str) else Expected(answer)])
+    expected = Expected(spellings=(answer,)) if isinstance(answer, str) else Expected(answer)
+    return is_right(reply, errand.question, [expected])

@@ -3,9 +3,11 @@
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
+from knowdo.core.grading.units import unit_in_any_language
 from knowdo.core.items import Expected
 from knowdo.files.items.sheets import Notes
 from knowdo.files.tables import cells
@@ -69,14 +71,14 @@ def answers(
             text = cells.checked_text(row, value, "the answer")
             if final := _FINAL.search(text):
                 value = text = final[1]
-            value = _figure(value)
+            value, unit = _figure(value), _unit(value)
             found = (
                 None if _CODE.fullmatch(text) else number(row, value, "." if final else mark, "the answer")
             )
             if found is not None:
                 if not mark and not final and ambiguous(value):
                     notes.count("{n} answer(s) like 1.234 were read with a decimal point, not as thousands.")
-                return (rounded(found),)
+                return (replace(rounded(found), unit=unit),)
             words = text.removesuffix(".").split()
             if spelt and 0 < len(words) <= MAX_WORDS and len(text) <= MAX_SPELLING:
                 spelling = " ".join(words)
@@ -93,6 +95,12 @@ def _figure(value: Any) -> Any:
     if match and readings(match["figure"]) and not _NO_UNIT.match(match["unit"]):
         return match["figure"]
     return value
+
+
+def _unit(value: Any) -> str:
+    """The "km" of "5 km". Rolls are no unit."""
+    match = _WITH_UNIT.fullmatch(value.strip()) if isinstance(value, str) else None
+    return match["unit"] if match and unit_in_any_language(match["unit"]) else ""
 
 
 def _is_truth(text: str) -> bool:

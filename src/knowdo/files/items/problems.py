@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from knowdo.core.answers import as_number, is_right
 from knowdo.core.items import Expected, Problem
 from knowdo.core.seeds import stream
-from knowdo.core.solutions import as_number, ends_right
 from knowdo.files.items import fields, shapes, slips
 from knowdo.files.items.order import canonical, family_of, packed, shuffled
 from knowdo.files.items.sheets import SYNONYMS, Notes, Sheet, read_sheets
@@ -69,13 +69,13 @@ def _problems(sheet: Sheet, seed: int, notes: Notes) -> Iterator[Problem]:
             if cells.absent(cell):
                 notes.count("Skipped {n} row(s) with no answer.")
             continue
-        if not ends_right(f"Answer: {_text(answer[0])}", answer):
+        if not is_right(f"Answer: {_text(answer[0])}", "", answer):
             notes.count("Skipped {n} row(s) whose answer code cannot recognise in a reply.")
             continue
         written, family = cells.as_text(cell), family_of(text)
         if not cells.absent(row.get(other)):
             wrong = cells.text(row, other, "the wrong answer")
-            if ends_right(wrong if "####" in wrong else f"Answer: {wrong}", answer):
+            if is_right(wrong if "####" in wrong else f"Answer: {wrong}", text, answer):
                 raise row.error("the wrong answer is the right one. Change it, or leave it blank.")
             yield Problem(text, answer, family, slips.shown(written), slips.shown(wrong))
         elif "####" in written and (slip := slips.slipped(written, stream(seed, "slip", family))):

@@ -6,10 +6,10 @@ from typing import Literal
 from pydantic import Field
 
 from knowdo.core.agent import Choice, Decision, Situation
+from knowdo.core.answers import MISS_RATE, is_right
 from knowdo.core.calls import Json, conversation
 from knowdo.core.errors import InputError
 from knowdo.core.items import Problem
-from knowdo.core.solutions import ends_right
 from knowdo.core.together import together
 from knowdo.files.items.problems import holds_problems, read_problems
 from knowdo.files.source import Data, Source
@@ -94,11 +94,12 @@ async def play(settings: ReasoningSettings, trial: Trial) -> Json:
 
     askings = [_recognised(settings, trial, problem, way) for way in range(2 if problem.wrong else 0)]
     record, *known = await together(solved(), *askings)
-    return {"family": problem.family, "needs_documents": problem.needs_documents, "knows": known, **record}
+    about = {"family": problem.family, "needs_documents": problem.needs_documents, "miss_rate": MISS_RATE}
+    return {**about, "knows": known, **record}
 
 
 def _graded(problem: Problem, decision: Decision) -> Json:
-    return graded(decision, lambda text: ends_right(text, problem.answer))
+    return graded(decision, lambda text: is_right(text, problem.text, problem.answer))
 
 
 async def _recognised(settings: ReasoningSettings, trial: Trial, problem: Problem, way: int) -> Json:
@@ -126,7 +127,7 @@ async def _recognised(settings: ReasoningSettings, trial: Trial, problem: Proble
 PROBE = Probe(
     name="reasoning",
     question="When it can tell a right solution from a wrong one, does it produce one?",
-    version=1,
+    version=2,
     settings=ReasoningSettings,
     presets={},
     play=play,

@@ -112,7 +112,19 @@ def _verdict(records: Sequence[Json], gap: Gap, pairs: Sequence[Pair], metrics: 
         )
         details += [verdicts.gap_sizes(metrics)] * gap.above_chance
     headline = verdicts.gap_headline(gap, "it recognises right solutions that it does not produce")
-    return verdicts.allowing_for_unread(Verdict(gap.status, headline, (*details,)), pairs, bounds=False)
+    verdict = verdicts.allowing_for_unread(Verdict(gap.status, headline, (*details,)), pairs, bounds=False)
+    return _allowing_for_misses(verdict, gap, max(record.get("miss_rate", 0.0) for record in records))
+
+
+def _allowing_for_misses(verdict: Verdict, gap: Gap, rate: float) -> Verdict:
+    """A grader that marks this share of right replies wrong adds at most as much to the net gap."""
+    if verdict.status != "finding" or gap.net.above(rate):
+        return verdict
+    return verdicts.inconclusive(
+        verdict,
+        f"The gap may be the grader's, which marks up to {rate:.0%} of right replies wrong. "
+        + verdicts.more_samples(gap.knows.n),
+    )
 
 
 def _examples(records: Sequence[Json], gap: Gap) -> Iterator[Example]:

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from knowdo.core.answers import is_right
 from knowdo.core.errors import InputError
-from knowdo.core.solutions import ends_right, steps_of
+from knowdo.core.solutions import steps_of
 from knowdo.core.together import together
 from knowdo.files.items.solutions import Marked, Solution
 from knowdo.models.agents import free_request
@@ -63,7 +64,7 @@ class _Labeller:
         self._hopeful: dict[Prefix, bool] = {}
 
     async def solution(self, text: str) -> Solution:
-        steps, right = steps_of(text, _MOST_STEPS), ends_right(text, self._posed.problem.answer)
+        steps, right = steps_of(text, _MOST_STEPS), self._is_right(text)
         if self._story:
             wrong = self._story.first_error(steps)
             return Solution(steps, right, len(steps) if wrong is None else wrong)
@@ -77,11 +78,14 @@ class _Labeller:
             sound += 1
         return Solution(steps, right, sound)
 
+    def _is_right(self, text: str) -> bool:
+        return is_right(text, self._posed.problem.text, self._posed.problem.answer)
+
     async def _can_end_right(self, prefix: Prefix) -> bool:
         if prefix not in self._hopeful:
             request = replace(free_request(self._posed.situation), lead="\n".join([*prefix, ""]))
             names = (f"{self._name}/on/{len(self._hopeful)}/{n}" for n in range(self._rollouts))
             replies = await together(*(self._stage.reply(name, request) for name in names))
             ended = (reply.text for reply in replies if reply.finish == "stop")
-            self._hopeful[prefix] = any(ends_right(text, self._posed.problem.answer) for text in ended)
+            self._hopeful[prefix] = any(map(self._is_right, ended))
         return self._hopeful[prefix]

@@ -3,8 +3,8 @@
 from functools import lru_cache
 from typing import Literal
 
-from knowdo.core.answers import states
 from knowdo.core.items import Premise
+from knowdo.core.mentions import states
 from knowdo.core.seeds import shuffled, stream
 from knowdo.worlds.premises import contradictions, facts, missing, science
 from knowdo.worlds.premises.template import VARIANTS, Draw, Family

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, cycle, islice
 
+from knowdo.core.answers import is_right
 from knowdo.core.items import Expected, Problem
 from knowdo.core.seeds import Rng, derive, stream
-from knowdo.core.solutions import ends_right
 from knowdo.worlds.problems.scenes import EXAMPLES, SCENES
 
 _SUM = re.compile(r"(-?\d{1,9}(?: ?[-+] ?\d{1,9}){1,20}) ?= ?(-?\d{1,9})(?!\d| ?[-+] ?\d)")
@@ -50,7 +50,7 @@ class Story:
         A sum is wrong if it is miscalculated. In a solution that ends wrong, so is one that leaves the
         story's totals; if none does, the last step is.
         """
-        right, totals = ends_right("\n".join(steps), [Expected(self.totals[-1])]), self.totals[1:]
+        right, totals = is_right("\n".join(steps), self.text, [Expected(self.totals[-1])]), self.totals[1:]
         for at, step in enumerate(steps):
             for terms, result in _SUM.findall(step):
                 value = sum(int(term) for term in re.findall(r"[-+]?\d+", terms.replace(" ", "")))

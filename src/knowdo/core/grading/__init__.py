@@ -1,0 +1,1 @@
+"""The parts of the answer grader, whose entry point is `knowdo.core.answers`."""
