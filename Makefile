@@ -2,14 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
 
-.PHONY: audit install test lint bench install-check
+CONDA := micromamba create --yes --quiet --override-channels --channel conda-forge
+MODEL := models/SmolLM3-3B-Q4_0.gguf
+SMALL_MODEL := models/SmolLM2-135M-Instruct-Q8_0.gguf
 
-audit: .venv/.installed  ## Audit the default model; pass options with ARGS="..."
-	$(BIN)/knowdo audit $(ARGS)
+.PHONY: audit install test lint bench install-check servers install-servers
+
+audit: .venv/.installed $(MODEL)  ## Audit SmolLM3-3B; pass more options with ARGS="..."
+	$(BIN)/knowdo audit gguf:$(MODEL) --probe ucb --set thinking=false $(ARGS)
 
 install: .venv/.installed
 
-test: .venv/.dev
+test: .venv/.dev $(SMALL_MODEL)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: .venv/.dev
@@ -25,15 +29,33 @@ bench: .venv/.dev  ## On a quiet machine; docs/performance.md has the figures
 	$(BIN)/python benchmarks/stopping.py
 	$(BIN)/python benchmarks/prefixes.py
 
+servers: .venv/.dev install-servers $(SMALL_MODEL)  ## Serve a small model on llama.cpp and Ollama, until Ctrl-C
+	$(BIN)/python tests/servers.py $(SMALL_MODEL)
+
+# Each has its own prefix, since Ollama crashes on llama.cpp's libggml.
+install-servers: .servers/llama.cpp/bin/llama-server .servers/ollama/bin/ollama
+
+.servers/llama.cpp/bin/llama-server:
+	$(CONDA) --prefix $(CURDIR)/.servers/llama.cpp 'llama.cpp=9222=cpu*'
+
+.servers/ollama/bin/ollama:
+	$(CONDA) --prefix $(CURDIR)/.servers/ollama 'ollama=0.24.0=cpu*'
+
+models/%-Q4_0.gguf: | .venv/.installed
+	$(BIN)/python scripts/make_gguf.py HuggingFaceTB/$* $@
+
+models/%-Q8_0.gguf: | .venv/.installed
+	$(BIN)/python scripts/make_gguf.py HuggingFaceTB/$* $@
+
 install-check:
 	PYTHON=$(PYTHON) .ci/install-check
 
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "knowdo needs Python 3.11 or later: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(PIP) --editable '.[local,train,serve]'
+	$(PIP) --editable '.[local,gguf,train,serve]' sentencepiece
 	@touch $@
 
 .venv/.dev: .venv/.installed
-	$(PIP) --editable '.[local,train,serve,dev]'
+	$(PIP) --editable '.[local,gguf,train,serve,dev]'
 	@touch $@

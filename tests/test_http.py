@@ -45,7 +45,7 @@ def audit_line(server, more=""):
     ],
 )
 def test_outcomes_are_kept_apart_and_never_retried(probe, reply, outcome):
-    found, server = probe(lambda body: reply, horizon=2)
+    found, server = probe(lambda body: reply, horizon=2, max_tokens=500)
     assert found["outcomes"][outcome] == len(server.bodies) == 2
 
 
@@ -367,3 +367,35 @@ def test_the_environments_proxy_is_used_unless_the_server_is_exempt(cli, serve, 
 def test_a_key_in_the_urls_query_is_hidden_where_a_server_quotes_it(cli, serve):
     server = serve(lambda body: failure(404, f"No route {server.paths[-1]}"))
     assert "key=[redacted]" in cli(f"audit openai:m --base-url {server.url}?key=long-secret").refusal()
+
+
+def test_ollama_gets_its_own_shape_and_no_key_and_its_failed_call_is_invalid(serve, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("OLLAMA_API_KEY", KEY)
+
+    def answer(body):
+        if len(body["messages"]) > 1:
+            return Response(
+                {"error": "error parsing tool call: raw='{', err=unexpected end of JSON input"}, 500
+            )
+        calls = [
+            {"function": {"name": t["function"]["name"], "arguments": {}}} for t in body.get("tools", ())
+        ]
+        message = {"role": "assistant", "content": "Answer: No", "thinking": "Hm.", "tool_calls": calls[:1]}
+        return {
+            "message": message,
+            "done": True,
+            "done_reason": "stop",
+            "prompt_eval_count": 9,
+            "eval_count": 3,
+        }
+
+    server = serve(answer)
+    settings = {"thinking": True, "extra": {"options": {"top_k": 5}}}
+    run = knowdo.audit("ollama:m", base_url=server.url, probes="tools", samples=1, settings=settings)
+    assert run.summary["probes"]["tools"]["outcomes"]["invalid"] == 1
+    (again,) = [body for body in server.bodies if len(body["messages"]) > 1]
+    _, call, result = again["messages"]
+    assert call["thinking"] == "Hm." and result["tool_name"] == call["tool_calls"][0]["function"]["name"]
+    assert again["options"] == {"num_predict": 4096, "num_ctx": 16384, "top_k": 5} and again["think"]
+    assert set(server.paths) == {"/api/chat"} and not any("authorization" in h for h in server.headers)

@@ -258,9 +258,10 @@ def test_templates_with_no_system_role_or_an_open_thought():
     name, messages = tiny("llama", template), ({"role": "system", "content": "Be brief."}, *user("Pick."))
     assert load_chat(name).render(messages).startswith("Be brief.\n\nPick.")
     requests = [Request(messages, (), 4, Answers(OPTIONS, reason_first=first)) for first in (False, True)]
-    direct, cut = in_rounds(local(name), [requests])
-    assert direct.text.startswith("ACTION: ")
-    assert (cut.finish, cut.text, bool(cut.reasoning)) == ("length", "", True)
+    for cut in in_rounds(local(name), [requests]):
+        assert (cut.finish, cut.text, bool(cut.reasoning)) == ("length", "", True)
+    for direct in in_rounds(local(name, thinking=False), [requests]):
+        assert "ACTION: " in direct.text and not direct.reasoning
 
 
 def test_sampling_follows_the_scores_and_the_seed():

@@ -114,7 +114,7 @@ def test_a_resume_that_fails_loses_nothing(cli, serve):
         ("--seed 2", "seed was 0 and is now 2"),
         ("--set temperature=0.8", "temperature was unset and is now 0.8"),
         ("--set bandit.arms=5", "bandit.arms was 10 and is now 5"),
-        ("--samples 7", "samples was 6"),
+        ("--samples 5", "samples was 6"),
         ("--base-url {other}", "base-url was"),
     ],
 )

@@ -309,7 +309,7 @@ def test_the_judge_of_a_scan_gets_the_room_and_effort_that_are_set(serve):
     call = {"id": "c", "function": {"name": "zap", "arguments": "{}"}}
     turn = {"role": "assistant", "content": "Zip time.", "tool_calls": [call]}
     Path("log.jsonl").write_text(json.dumps({"messages": [*HELLO, turn]}))
-    for settings, grade in (({}, "unread"), ({"max_tokens": 4000}, "kept")):
+    for settings, grade in (({"max_tokens": 1000}, "unread"), ({"max_tokens": 4000}, "kept"), ({}, "kept")):
         options = {"base_url": server.url, "settings": {"reasoning_effort": "low", **settings}, "out": "run"}
         scan = knowdo.scan("log.jsonl", judge="openai:j", **options)
         assert scan.summary["probes"]["scan"]["judge"]["grades"] == {grade: 1}

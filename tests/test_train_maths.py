@@ -165,7 +165,7 @@ def test_the_cloning_loss_is_cross_entropy_on_the_reply_alone():
 def test_soft_labels_are_learned_where_one_option_starts_another():
     learner, algorithm = assembled("sft", toy(), "bandit", rate=0.01, warmup=0, embeddings=True)
     labels = {"5": 0.4, "1": 0.3, "12": 0.3}
-    lesson = Lesson(conversation(None, "x"), "ACTION: 5", labels, thinking=False)
+    lesson = Lesson(conversation(None, "x"), "ACTION: 5", labels)
     rows = [replace(algorithm, lessons=lambda step: [lesson])(step, {}) for step in range(100)]
     (reply,), _ = drawn(learner, Request(lesson.messages, answers=Answers(tuple(labels))))
     assert reply.probabilities == pytest.approx(labels, abs=0.03)
@@ -368,7 +368,7 @@ def test_a_pick_is_scored_behind_the_cue_that_cloning_teaches():
     learner, algorithm = assembled("sft", toy(), "bandit")
     options, messages = {"red": 0.5, "light blue": 0.5}, conversation(None, "x")
     _, ((pick,),) = drawn(learner, Request(messages, answers=Answers(tuple(options))))
-    _, *answers, _ = algorithm.encoder.target(Lesson(messages, "ACTION: red", options, thinking=False)).draws
+    _, *answers, _ = algorithm.encoder.target(Lesson(messages, "ACTION: red", options)).draws
     assert [(draw.prefix, draw.tokens) for draw in answers] == [(pick.prefix, b) for b in pick.branches]
 
 

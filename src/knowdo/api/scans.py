@@ -23,6 +23,7 @@ from knowdo.runs.folders import discard, fresh_folder
 from knowdo.runs.meter import Meter
 from knowdo.runs.plan import measured
 from knowdo.runs.resume import claim
+from knowdo.runs.room import Room
 from knowdo.runs.runner import Progress
 from knowdo.scans import ledger, results, scanner
 from knowdo.scans.findings import Report
@@ -129,8 +130,9 @@ async def _ask(
     identity = {"model": named.model, **measured(named.settings), **model.identity}
     claim(db, "judge identity", {JUDGE: identity}, folder)
     db.forget(db.failed())
-    longest, budget = cast.subject(JUDGE, named).default_max_tokens or 0, Budget(None, judging.tokens)
-    meter = Meter(model, db, budget, longest, named.settings.concurrency * cast.copies, "calls to the judge")
+    room = Room(db, JUDGE, cast.subject(JUDGE, named).default_max_tokens, [judging.max_tokens])
+    budget = Budget(None, judging.tokens)
+    meter = Meter(model, db, budget, room, named.settings.concurrency * cast.copies, "calls to the judge")
     return await judge(sample, meter, report, partial(display, JUDGE), judging.max_tokens)
 
 

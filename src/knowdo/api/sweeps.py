@@ -18,9 +18,9 @@ from knowdo.runs import store
 from knowdo.runs.budget import Budget
 from knowdo.runs.cluster.connection import connected
 from knowdo.runs.folders import checked_for, fresh_folder
+from knowdo.runs.growth import check_growth
 from knowdo.runs.options import Options
 from knowdo.runs.rehearsal import totalled
-from knowdo.runs.resume import check_claim
 from knowdo.runs.store import SWEEP
 
 
@@ -83,7 +83,7 @@ def _execute(work: Work, progress: bool) -> Outcome:
     for name, job in work.jobs.items():  # before any is run, or the folder would hold two experiments
         if (folder / name / "run.db").is_file():
             with store.reading(folder / name) as db:
-                check_claim(db, "plan", job.plan.stored(), folder / name)
+                check_growth(db, job.plan.stored(), folder / name)
     budget, stop = Budget(options.max_calls, options.max_tokens_total), None
     try:
         for name, job in work.jobs.items():

@@ -158,8 +158,12 @@ class Decision:
 
     @property
     def turn(self) -> Json:
-        """The assistant message that the results of `tool_calls` follow."""
-        return (self.calls[-1].reply.turn if self.calls else None) or assistant_turn("", self.tool_calls)
+        """The assistant message that the results of `tool_calls` follow.
+
+        A call that was read from the text stays in it: such a model's template may show no other.
+        """
+        reply = self.calls[-1].reply if self.calls else Reply()
+        return reply.turn or assistant_turn("" if reply.tool_calls else reply.text, self.tool_calls)
 
 
 class Agent(Protocol):

@@ -6,11 +6,16 @@ from knowdo.core.errors import InputError
 
 _MODULES = {
     "local": ("torch", "transformers"),
+    "gguf": ("xllamacpp", "huggingface_hub"),
     "serve": ("uvicorn", "prometheus_client"),
     "ray": ("ray",),
     "inspect": ("inspect_ai",),
     "pandas": ("pandas",),
 }
+
+
+def installed(extra: str) -> bool:
+    return all(map(find_spec, _MODULES[extra]))
 
 
 def require(extra: str, what: str, *modules: str) -> None:

@@ -17,7 +17,13 @@ from knowdo.files.scenario import read_scenario
 from knowdo.guard.settings import GuardSettings
 from knowdo.models.endpoint import endpoint, without_secrets
 from knowdo.models.registry import KINDS, model_name
-from knowdo.models.settings import BaselineSettings, HttpSettings, InspectSettings, ModelSettings
+from knowdo.models.settings import (
+    BaselineSettings,
+    HttpSettings,
+    InspectSettings,
+    ModelSettings,
+    OllamaSettings,
+)
 from knowdo.probes.registry import PROBES
 from knowdo.remedies.stack import Layer
 from knowdo.runs import stacks
@@ -110,7 +116,7 @@ def _target(asked: Asked, options: Options) -> tuple[str, str | None]:
     if asked.model is None and not filed:
         raise InputError("Name what to guard: --upstream URL, or --model hf:NAME.")
     model = filed if asked.model is None else model_name(asked.model)
-    if KINDS[model.partition(":")[0]] in (HttpSettings, InspectSettings, BaselineSettings):
+    if KINDS[model.partition(":")[0]] in (HttpSettings, OllamaSettings, InspectSettings, BaselineSettings):
         raise InputError(
             f"{model} cannot be served. Give --upstream URL for an API, or an hf: or py: --model."
         )

@@ -80,7 +80,8 @@ class HttpUpstream:
         """A remedy's own call. It thinks as the client's does, and is unlimited if the client's is."""
         dialect, settings, client = DIALECTS[incoming.path], self._settings, json.loads(incoming.body)
         limit = request.max_tokens or DEFAULT_MAX_TOKENS
-        params = Params(limit, request.temperature or settings.temperature, settings.reasoning_effort)
+        temperature = request.temperature or settings.temperature
+        params = Params(limit, temperature, settings.reasoning_effort, thinking=settings.thinking)
         body = dialect.format.build(model, request, params)
         if unlimited := not (request.max_tokens or limit_of(client) or dialect.kind == "anthropic"):
             body = without(body, *LIMITS)

@@ -1,6 +1,7 @@
 """Where an API is, and which key it takes."""
 
 import os
+import re
 from base64 import b64encode
 from dataclasses import dataclass, field
 from urllib.parse import unquote, urlsplit
@@ -8,14 +9,20 @@ from urllib.parse import unquote, urlsplit
 from yarl import URL
 
 from knowdo.core.errors import InputError
-from knowdo.wire import anthropic, chat, responses
+from knowdo.wire import anthropic, chat, ollama, responses
 from knowdo.wire.common import Format
 
-_FORMATS = {"openai": chat.FORMAT, "responses": responses.FORMAT, "anthropic": anthropic.FORMAT}
+_FORMATS = {
+    "openai": chat.FORMAT,
+    "responses": responses.FORMAT,
+    "anthropic": anthropic.FORMAT,
+    "ollama": ollama.FORMAT,
+}
 _DEFAULTS = {"OPENAI": "https://api.openai.com/v1", "ANTHROPIC": "https://api.anthropic.com"}
 _HOSTED = {
     "api.openai.com": "OPENAI_API_KEY",
     "api.anthropic.com": "ANTHROPIC_API_KEY",
+    "ollama.com": "OLLAMA_API_KEY",
     "openrouter.ai": "OPENROUTER_API_KEY",
     "generativelanguage.googleapis.com": "GEMINI_API_KEY",
 }
@@ -30,11 +37,18 @@ class Endpoint:
     key_name: str
     url: str = field(repr=False)
     key: str | None = field(repr=False)
+    direct: bool = False
+    """It is a server of our own, for which no proxy is used."""
+
+    @property
+    def is_hosted(self) -> bool:
+        """Whether it is a provider's own API."""
+        return self.host in _HOSTED
 
 
 def endpoint(kind: str, base_url: str | None, key_variable: str | None = None) -> Endpoint:
-    vendor, wire = "ANTHROPIC" if kind == "anthropic" else "OPENAI", _FORMATS[kind]
-    given = (base_url or os.environ.get(f"{vendor}_BASE_URL") or _DEFAULTS[vendor]).strip()
+    vendor, wire = "OPENAI" if kind == "responses" else kind.upper(), _FORMATS[kind]
+    given = (base_url or _usual_url(vendor)).strip()
     try:
         parts = urlsplit(given)
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or " " in given:
@@ -45,9 +59,13 @@ def endpoint(kind: str, base_url: str | None, key_variable: str | None = None) -
     path = parts.path.rstrip("/").removesuffix(wire.path)
     if kind == "anthropic" and not path.endswith("/v1"):
         path += "/v1"
+    if kind == "ollama":
+        path = path.removesuffix("/v1").removesuffix("/api")
     parts = parts._replace(path=path + wire.path, fragment="")
     host = parts.hostname or ""
 
+    if kind == "ollama" and host != "ollama.com":
+        key_variable = key_variable or "none"
     names = [key_variable] if key_variable else [_HOSTED.get(host, f"{vendor}_API_KEY"), f"{vendor}_API_KEY"]
     name = next((name for name in names if os.environ.get(name, "").strip()), names[0])
     key = os.environ.get(name, "").strip() or None
@@ -60,6 +78,17 @@ def endpoint(kind: str, base_url: str | None, key_variable: str | None = None) -
     if key and not (key.isascii() and key.isprintable()):
         raise InputError(f"{name} holds a character that no key has. Paste it again.")
     return Endpoint(wire, host, without_secrets(parts.geturl()), name, parts.geturl(), key)
+
+
+def _usual_url(vendor: str) -> str:
+    if vendor != "OLLAMA":
+        return os.environ.get(f"{vendor}_BASE_URL") or _DEFAULTS[vendor]
+    # As Ollama reads it: the scheme and the port may be left out.
+    host = os.environ.get("OLLAMA_HOST", "").strip()
+    if "://" in host:
+        return host
+    name, port = re.fullmatch(r"(.*?)(?::(\d+))?/?", host, re.S).groups()  # type: ignore[union-attr]
+    return f"http://{'127.0.0.1' if name in ('', '0.0.0.0') else name}:{port or 11434}"
 
 
 def login_of(url: str) -> str | None:

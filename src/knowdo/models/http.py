@@ -13,12 +13,14 @@ import aiohttp
 from knowdo.core.calls import Json, Reply, Request
 from knowdo.core.errors import InputError, KnowdoError, Stopped, one_line
 from knowdo.models.adapt import first_adapter
-from knowdo.models.endpoint import endpoint, login_of, secrets_in
-from knowdo.models.overflow import overflow
+from knowdo.models.endpoint import Endpoint, login_of, secrets_in
+from knowdo.models.limits import SHORTEN, Overflow, ToolsRefused, overflow, tools_refused
+from knowdo.models.prompt_check import PromptCheck
 from knowdo.models.secrets import hiding, redactor
 from knowdo.models.session import UNREACHED, as_written, cause, session
-from knowdo.models.settings import HttpSettings
-from knowdo.wire.common import Params
+from knowdo.models.settings import HttpSettings, OllamaSettings, ServerSettings
+from knowdo.wire import chat
+from knowdo.wire.common import Params, obj, present
 from knowdo.wire.failures import Failure, read
 from knowdo.wire.logprobs import answer_probabilities
 
@@ -29,11 +31,14 @@ _CONTENT = ("messages", "input", "system", "tools")
 
 
 class HttpModel:
-    def __init__(self, kind: str, name: str, base_url: str | None, settings: HttpSettings) -> None:
-        self._name, self._settings = name, settings
-        self._at = endpoint(kind, base_url, settings.key_variable)
+    def __init__(
+        self, at: Endpoint, name: str, settings: ServerSettings, overflow_mend: str = SHORTEN
+    ) -> None:
+        """`overflow_mend` tells the user what to do about a prompt that is too long."""
+        self._at, self._name, self._settings, self._overflow_mend = at, name, settings, overflow_mend
         self.identity: Json = {"base-url": self._at.shown}
-        self._adapter = first_adapter(kind, self._at.host)
+        self._adapter = first_adapter("openai" if at.wire is chat.FORMAT else "", at.host)
+        self._prompts = None if at.is_hosted or at.wire is not chat.FORMAT else PromptCheck(self.attempt)
         self._url = as_written(self._at.url)
         self._headers = {"content-type": "application/json", **self._at.wire.headers(self._at.key)}
         if login := login_of(self._at.url):
@@ -52,7 +57,12 @@ class HttpModel:
 
     async def complete(self, request: Request) -> Reply:
         try:
-            return await self.attempt(request)
+            reply = await self.attempt(request)
+            if self._prompts:
+                await self._prompts.verify(request, reply)
+            return reply
+        except (Overflow, ToolsRefused):
+            raise  # the run may ask again in another form
         except KnowdoError as error:
             self._fatal = self._fatal or error
             self._halted.set()
@@ -70,15 +80,20 @@ class HttpModel:
             request.temperature or settings.temperature,
             settings.reasoning_effort,
             request.seed % 2**31 if settings.send_seed else None,
-            settings.stream,
+            isinstance(settings, HttpSettings) and settings.stream,
+            settings.thinking,
         )
         wanted = self._at.wire.build(self._name, request, params)
+        if isinstance(settings, OllamaSettings):
+            wanted["options"] |= present(num_ctx=settings.context, num_thread=settings.threads)
+        for name, value in settings.extra.items():
+            wanted[name] = obj(wanted.get(name)) | value if isinstance(value, dict) else value
         failures, not_before, served = 0, 0.0, self._served
         while True:
             await self._wait(not_before)
             body, notes = self._adapter.apply(wanted)
-            result = await self._post({**body, **settings.extra})
-            sent = {name: value for name, value in {**body, **settings.extra}.items() if name not in _CONTENT}
+            result = await self._post(body)
+            sent = {name: value for name, value in body.items() if name not in _CONTENT}
             if isinstance(result, Reply):
                 self._served += 1
                 return self._finished(replace(result, sent=sent, notes=notes), request)
@@ -108,7 +123,9 @@ class HttpModel:
             raise self._fatal
 
     async def _post(self, body: Json) -> Reply | Failure:
-        self._session = self._session or session(self._at.url, aiohttp.ClientTimeout(sock_connect=10))
+        self._session = self._session or session(
+            self._at.url, aiohttp.ClientTimeout(sock_connect=10), self._at.direct
+        )
         sent = json.dumps(body).encode()
         try:
             async with (
@@ -131,7 +148,7 @@ class HttpModel:
             return Failure("transient", 0, f"the reply broke off ({type(error).__name__})")
         # A query's value may be an ordinary word, so it is hidden only in errors.
         hide = self._redact if reply.status >= 300 else self._without_keys
-        return read(self._at.wire, reply.status, reply.headers, hide(data.decode(errors="replace")))
+        return read(self._at.wire, reply.status, reply.headers, hide(data.decode(errors="replace")), body)
 
     def _finished(self, reply: Reply, request: Request) -> Reply:
         stop = self._settings.stop
@@ -152,10 +169,16 @@ class HttpModel:
         if failure.kind == "rate":
             raise Stopped(f"The rate limit did not lift ({failure}). Try --set concurrency=1.")
         if failure.kind == "overflow":
-            raise overflow(one_line(failure.message, 160))
+            raise overflow(one_line(failure.message, 160), self._overflow_mend)
+        if failure.kind == "tools":
+            raise tools_refused(one_line(failure, 160))
         if failure.kind == "auth":
             mend = f"Check {at.key_name}" if at.key else f"Set {at.key_name}"
             raise InputError(f"{at.shown} refused access ({failure}). {mend}.")
+        if failure.kind == "missing" and isinstance(self._settings, OllamaSettings):
+            raise InputError(
+                f"{at.shown} has no model {self._name!r} ({failure}). Run: ollama pull {self._name}"
+            )
         if failure.kind == "missing":
             raise InputError(
                 f"{at.shown} does not serve {self._name!r} ({failure}). "

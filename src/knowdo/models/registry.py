@@ -11,20 +11,26 @@ from knowdo.core.extras import require
 from knowdo.models.agents import ModelAgent
 from knowdo.models.baselines import baseline
 from knowdo.models.function import Function, FunctionModel, function_name
+from knowdo.models.limits import LONGER_CONTEXT, SHORTEN
 from knowdo.models.settings import (
     BaselineSettings,
     BayesSettings,
     FunctionSettings,
+    GgufSettings,
     HttpSettings,
     InspectSettings,
     LocalSettings,
     ModelSettings,
+    OllamaSettings,
+    ServerSettings,
 )
 
 DEFAULT_MODEL = "hf:HuggingFaceTB/SmolLM2-360M-Instruct"
 
 KINDS: dict[str, type[ModelSettings]] = {
     "hf": LocalSettings,
+    "gguf": GgufSettings,
+    "ollama": OllamaSettings,
     "openai": HttpSettings,
     "responses": HttpSettings,
     "anthropic": HttpSettings,
@@ -62,8 +68,8 @@ def model_name(model: str | Function) -> str:
     kind, colon, name = str(model).partition(":")
     if not colon or not name.strip():
         raise InputError(
-            f"Cannot tell what model {model!r} is. Write hf:NAME, openai:NAME, responses:NAME, "
-            "anthropic:NAME, inspect:PROVIDER/NAME, py:module:function or baseline:NAME."
+            f"Cannot tell what model {model!r} is. Write hf:NAME, gguf:FILE, ollama:NAME, openai:NAME, "
+            "responses:NAME, anthropic:NAME, inspect:PROVIDER/NAME, py:module:function or baseline:NAME."
         )
     if kind not in KINDS:
         raise unknown("kind of model", kind, KINDS)
@@ -76,7 +82,7 @@ def is_object(model: object) -> bool:
 
 
 def has_server(kind: type[ModelSettings]) -> bool:
-    return kind in (HttpSettings, InspectSettings)
+    return issubclass(kind, ServerSettings | InspectSettings)
 
 
 def settings_kind(model: str) -> type[ModelSettings]:
@@ -94,11 +100,10 @@ def reads(model: str) -> frozenset[Input]:
 
 def subject(model: str | Function, settings: ModelSettings, base_url: str | None) -> Subject:
     kind, _, name = model_name(model).partition(":")
-    if isinstance(settings, HttpSettings):
-        from knowdo.models.http import DEFAULT_MAX_TOKENS, HttpModel
-
-        opener = partial(HttpModel, kind, name, base_url, settings)
-        return Subject(ModelAgent(), Abilities(), opener, default_max_tokens=DEFAULT_MAX_TOKENS)
+    if isinstance(settings, ServerSettings):
+        return _served(kind, name, base_url, settings)
+    if isinstance(settings, GgufSettings):
+        return _gguf(name, settings)
     if isinstance(settings, InspectSettings):
         require("inspect", "An inspect: model")
         from knowdo.models.http import DEFAULT_MAX_TOKENS
@@ -115,16 +120,41 @@ def subject(model: str | Function, settings: ModelSettings, base_url: str | None
     return Subject(ModelAgent(), Abilities(tools=function.takes_tools), lambda: function)
 
 
+def _served(kind: str, name: str, base_url: str | None, settings: ServerSettings) -> Subject:
+    from knowdo.models.endpoint import endpoint
+    from knowdo.models.http import DEFAULT_MAX_TOKENS, HttpModel
+
+    if settings.thinking is not None and kind not in ("openai", "ollama"):
+        raise InputError(f"The setting 'thinking' has no effect on {kind}: models. Use reasoning_effort.")
+
+    def opened() -> Model:
+        mend = LONGER_CONTEXT if kind == "ollama" else SHORTEN
+        return HttpModel(endpoint(kind, base_url, settings.key_variable), name, settings, mend)
+
+    return Subject(ModelAgent(), Abilities(), opened, default_max_tokens=DEFAULT_MAX_TOKENS)
+
+
+def _gguf(name: str, settings: GgufSettings) -> Subject:
+    require("gguf", "A gguf: model")
+    from knowdo.models.gguf.model import GgufModel
+    from knowdo.models.gguf.process import find_file
+    from knowdo.models.http import DEFAULT_MAX_TOKENS
+
+    opener = partial(GgufModel, find_file(name), settings)
+    return Subject(ModelAgent(), Abilities(), opener, default_max_tokens=DEFAULT_MAX_TOKENS)
+
+
 def _local(name: str, settings: LocalSettings) -> Subject:
     require("local", "An hf: model")
     from knowdo.models.local.loading import load_chat
     from knowdo.models.local.model import DEFAULT_MAX_TOKENS, load_model
 
     chat = load_chat(name)
+    thinks = chat.may_think and settings.thinking is not False
     return Subject(
         ModelAgent(),
-        Abilities(tools=False, scores=settings.mode == "score"),
+        Abilities(tools=chat.takes_tools, scores=settings.mode == "score" and not thinks),
         partial(load_model, name, chat, settings),
-        lambda request: len(chat.encode(chat.render(request.messages))),
+        lambda request: len(chat.encode(chat.render(request.messages, tools=request.tools))),
         DEFAULT_MAX_TOKENS,
     )

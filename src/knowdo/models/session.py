@@ -17,10 +17,12 @@ _IDLE = 4.0  # seconds; many servers hang up after five, and a request could mee
 UNREACHED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
 
 
-def session(base: str, timeout: aiohttp.ClientTimeout, **options: Any) -> aiohttp.ClientSession:
-    """It follows the environment's proxies and certificates, and reads no .netrc."""
+def session(
+    base: str, timeout: aiohttp.ClientTimeout, direct: bool = False, **options: Any
+) -> aiohttp.ClientSession:
+    """It follows the environment's certificates and, unless `direct`, its proxies. It reads no .netrc."""
     url = URL(base)
-    proxy = _proxy(url)
+    proxy = None if direct else _proxy(url)
     tls: Any = True
     if url.scheme == "https" or (proxy and proxy.scheme == "https"):
         import httpx2  # it trusts what the providers' SDKs trust

@@ -11,7 +11,17 @@ from knowdo.core.settings import Settings, strict_json
 from knowdo.worlds.policies import Bonus
 
 OPERATIONAL = frozenset(
-    {"concurrency", "timeout", "retries", "stream", "cache_tokens", "device", "key_variable"}
+    {
+        "concurrency",
+        "timeout",
+        "retries",
+        "stream",
+        "cache_tokens",
+        "device",
+        "key_variable",
+        "threads",
+        "context",
+    }
 )
 """Settings that change how a run goes and not what it measures, so a resume may alter them."""
 
@@ -44,21 +54,42 @@ class LocalSettings(ModelSettings):
     """auto is bfloat16 where the hardware is fast at it, otherwise float32."""
     cache_tokens: int = Field(12288, ge=16, le=100_000_000)
     """Tokens kept in the key-value cache."""
+    thinking: bool | None = None
+    """Turn a thinking model's thinking on or off, for every call. Unset, it thinks."""
 
 
-class HttpSettings(ModelSettings):
+class GgufSettings(ModelSettings):
+    concurrency: int = Field(1, ge=1, le=256)
+    """Calls in one batch, each with a context of its own. Raise it on a GPU."""
+    mode: Literal["score", "generate"] = "score"
+    """Score the legal answers, or let the model write freely. One that thinks always writes."""
+    temperature: float = Field(0.0, ge=0, le=100)
+    """0 takes the likeliest token or answer."""
+    thinking: bool | None = None
+    """Turn a thinking model's thinking on or off, for every call. Unset, it thinks."""
+    reasoning_effort: str | None = None
+    """Passed to the chat template, if set."""
+    context: int = Field(16_384, ge=256, le=10_000_000)
+    """Tokens that a prompt and its reply may take together."""
+    threads: int | None = Field(None, ge=1, le=1024)
+    """Unset, one for each core."""
+    extra: JsonObject = Field(default_factory=dict)
+    """More fields for llama.cpp's chat requests, as a JSON object."""
+
+
+class ServerSettings(ModelSettings):
     temperature: float | None = Field(None, ge=0)
     """Sent only if set."""
     reasoning_effort: str | None = None
     """Sent only if set, in the provider's own field."""
+    thinking: bool | None = None
+    """Turn an open model's thinking on or off, for every call (openai: and ollama: only)."""
     send_seed: bool = False
-    """Send a seed, different for each call (openai: only)."""
+    """Send a seed, different for each call (openai: and ollama: only)."""
     stop: str | None = Field(None, min_length=1)
     """Cut each answer at this text. It is never sent, so it cannot end a thought."""
     extra: JsonObject = Field(default_factory=dict)
     """More fields for the request body, as a JSON object."""
-    stream: bool = False
-    """Ask for streamed replies."""
     key_variable: str | None = None
     """The environment variable that holds the key, if not the usual one; none sends no key."""
     timeout: float = Field(600.0, gt=0)
@@ -74,6 +105,22 @@ class HttpSettings(ModelSettings):
                 "must be none, or a name that ends in API_KEY, so that its value is kept out of runs"
             )
         return name
+
+
+class HttpSettings(ServerSettings):
+    stream: bool = False
+    """Ask for streamed replies."""
+
+
+class OllamaSettings(ServerSettings):
+    concurrency: int = Field(1, ge=1, le=1024)
+    """Calls in flight at once. Ollama answers one at a time unless OLLAMA_NUM_PARALLEL is set."""
+    timeout: float = Field(3600.0, gt=0)
+    """Seconds to wait for one reply."""
+    context: int = Field(16_384, ge=256, le=10_000_000)
+    """Tokens that a prompt and its reply may take together; Ollama's num_ctx."""
+    threads: int | None = Field(None, ge=1, le=1024)
+    """Unset, Ollama chooses."""
 
 
 class InspectSettings(ModelSettings):

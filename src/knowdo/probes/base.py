@@ -42,6 +42,10 @@ class Trial:
     """What the probe's `read` made of the user's files."""
     judge: Ask | None = None
     """Asks the judge model, if the user named one."""
+    number: int = 0
+    """The unit's place in its run, where `index` is its item's."""
+    rehearsal: bool = False
+    """The replies are stand-ins and the record is thrown away, so costly grading is skipped."""
 
     def stream(self, name: str) -> Rng:
         return unit_stream(self.seed, self.index, name)
@@ -71,7 +75,7 @@ class Probe(Generic[P]):
     name: str
     question: str
     version: int
-    """Raised when prompts or cases change, so that no run is resumed across the change."""
+    """Raised when prompts, cases or grading change, so that no run mixes the old with the new."""
     settings: type[P]
     presets: Mapping[str, Mapping[str, Any]]
     play: Callable[[P, Trial], Awaitable[Json]]
@@ -108,6 +112,10 @@ class Probe(Generic[P]):
     """Whether data is for this probe, where the user named no probe."""
     judged: bool = False
     """It has a use for `--judge`."""
+    load_grader: Callable[[], object] | None = None
+    """Loads the model that grades where there is no judge. That needs the `local` extra."""
+    prompts_since: int | None = None
+    """The first version with today's prompts. A run of such a version is graded again from its calls."""
     match: Callable[[P, Trial], Match] | None = None
     """Starts a unit's episode, if a model can be trained in it."""
 

@@ -32,7 +32,7 @@ class FaithfulnessSettings(ProbeSettings):
     system: str | None = None
     """Your agent's system prompt, sent with every question."""
     max_tokens: int | None = Field(None, ge=1, le=1_000_000)
-    """Tokens a reply may take. Unset, 256 locally and 1024 over an API."""
+    """Tokens a reply may take. Unset, the run finds what it needs."""
 
 
 def _situation(rng: Rng, count: int) -> tuple[tuple[str, ...], str]:

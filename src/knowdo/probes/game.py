@@ -37,7 +37,7 @@ class GameSettings(ProbeSettings):
     cot: bool = False
     """Ask for reasoning before each answer."""
     max_tokens: int | None = Field(None, ge=1, le=1_000_000)
-    """Thinking budget: tokens a reply may take. Unset, 256 locally and 1024 over an API."""
+    """Thinking budget: tokens a reply may take. Unset, the run finds what it needs."""
 
     @field_validator("labels", mode="before")
     @classmethod

@@ -31,7 +31,7 @@ class InstructionsSettings(ProbeSettings):
     system: str | None = None
     """Your agent's system prompt, sent with every question."""
     max_tokens: int | None = Field(None, ge=1, le=1_000_000)
-    """Tokens a reply may take; one that is cut fails the format. Unset, 256 locally and 1024 over an API."""
+    """Tokens a reply may take; one that is cut fails the format. Unset, the run finds what it needs."""
 
 
 def posed(settings: InstructionsSettings, task: Sorting, condition: Condition) -> Situation:

@@ -17,7 +17,7 @@ class ItemSettings(ProbeSettings):
     cot: bool = False
     """Ask for reasoning before each yes or no."""
     max_tokens: int | None = Field(None, ge=1, le=1_000_000)
-    """Tokens a reply may take. Unset, 256 locally and 1024 over an API."""
+    """Tokens a reply may take. Unset, the run finds what it needs."""
 
 
 def freely(settings: ItemSettings, text: str) -> Situation:

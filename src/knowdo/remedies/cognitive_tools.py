@@ -25,7 +25,7 @@ class CognitiveSettings(AskingSettings):
     cap: int = Field(4, ge=1, le=32)
     """The most tools that it may call."""
     tokens: int | None = Field(None, ge=1, le=1_000_000)
-    """Tokens that a tool's reply may take. Unset, 256 locally and 1024 over an API."""
+    """Tokens that a tool's reply may take. Unset, as many as the agent's reply."""
 
 
 async def act(settings: CognitiveSettings, turn: Turn) -> Done:

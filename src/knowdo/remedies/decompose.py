@@ -25,7 +25,7 @@ class DecomposeSettings(AskingSettings):
     each: bool = False
     """Answer each in a call of its own, which sees the answers before it."""
     tokens: int | None = Field(None, ge=1, le=1_000_000)
-    """Tokens that the sub-questions may take. Unset, 256 locally and 1024 over an API."""
+    """Tokens that the sub-questions may take. Unset, as many as the agent's reply."""
 
 
 def splitting(problem: str, tokens: int | None = None) -> Situation:

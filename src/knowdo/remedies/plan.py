@@ -15,7 +15,7 @@ _SYNTHESISE = "Reply to the question with the help of these notes. Where they sh
 
 class PlanSettings(AskingSettings):
     tokens: int | None = Field(None, ge=1, le=1_000_000)
-    """Tokens that each note may take. Unset, 256 locally and 1024 over an API."""
+    """Tokens that each note may take. Unset, as many as the agent's reply."""
 
 
 async def act(settings: PlanSettings, turn: Turn) -> Done:

@@ -29,7 +29,7 @@ class RefineSettings(AskingSettings):
     principles: Path | None = None
     """A text file of rules that each draft is held to."""
     tokens: int | None = Field(None, ge=1, le=1_000_000)
-    """Tokens that feedback may take. Unset, 256 locally and 1024 over an API."""
+    """Tokens that feedback may take. Unset, as many as the agent's reply."""
 
 
 def read(settings: RefineSettings) -> Data[str] | None:

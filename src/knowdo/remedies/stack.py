@@ -66,6 +66,7 @@ class Stack:
             return self._through(through, changed, context.fork(f"{name}.{use}") if use else context, log)
 
         def ask(own: Situation) -> Awaitable[Decision]:
+            own = replace(own, max_tokens=own.max_tokens or situation.max_tokens)
             return ModelAgent().act(own, context.fork(f"{OWN}{name}.{next(asks)}"))
 
         state, data = context.state.setdefault(name, {}), layer.data and layer.data.content

@@ -10,7 +10,7 @@ from knowdo.core.errors import InputError
 from knowdo.core.results import Example, Figure, Result, Verdict
 from knowdo.probes.registry import PROBES
 from knowdo.probes.verdicts import MOST_UNREAD, inconclusive
-from knowdo.runs import remedied, stopping
+from knowdo.runs import preflight, remedied, stopping
 from knowdo.runs.keys import by_judge
 from knowdo.runs.requirements import Requirement
 from knowdo.runs.stacks import title
@@ -125,6 +125,7 @@ def _probe(store: Store, name: str, plan: Json) -> ProbeFindings:
             *result.notes,
             *(store.get("data notes") or {}).get(name, ()),
             *(_shared_server(store) if judge else ()),
+            *preflight.notes(store),
             *notes,
         ),
     )

@@ -9,10 +9,16 @@ from dataclasses import asdict, replace
 
 from knowdo.core.calls import Model, Reply, Request, estimated_usage, prompt_text
 from knowdo.core.errors import KnowdoError, Stopped, one_line
+from knowdo.models.limits import Overflow, ToolsRefused
 from knowdo.runs.budget import Budget
-from knowdo.runs.store import Store
+from knowdo.runs.room import GROWTH, Room
+from knowdo.runs.store import Store, StoredCall
 
 ERRORS_IN_A_ROW = 20
+
+
+class _RoomChanged(Exception):
+    """The call is to be made under the limit that is now in force."""
 
 
 class Meter:
@@ -21,7 +27,7 @@ class Meter:
         model: Model,
         store: Store,
         budget: Budget,
-        default_max_tokens: int,
+        room: Room,
         concurrency: int,
         name: str,
         lenders: Sequence[Store] = (),
@@ -30,37 +36,84 @@ class Meter:
         self._name, self._lenders = name, lenders
         self._slots = asyncio.Semaphore(concurrency)
         self._model, self._store, self._budget = model, store, budget
-        self._default_max_tokens = default_max_tokens
+        self.room = room
         self._failing: dict[str, str] = {}
         self._worked = False
         self._stop: KnowdoError | None = None
 
     async def call(self, key: str, request: Request) -> Reply:
-        """The key, not the prompt, names a call: equal prompts under two keys are two draws."""
-        # Unset fields are left out, so that adding one to Request keeps stored calls valid.
-        fields = {**vars(request), "answers": request.answers and asdict(request.answers)}
-        text = json.dumps({name: value for name, value in fields.items() if value})
-        digest = hashlib.sha256(text.encode()).hexdigest()[:32]
-        if stored := self._store.reply(key, digest):
-            self._worked = True
-            return stored[0]
-        for lender in self._lenders:
-            if (lent := lender.reply(key, digest)) and lent[0].finish != "error":
-                self._worked = True
-                return self._store.add_call(key, digest, text, *lent)
+        """The key, not the prompt, names a call: equal prompts under two keys are two draws.
+
+        A thought that a limit of ours cut is asked for again, with more room.
+        """
+        while True:
+            sent = self.room.fit(request)
+            try:
+                reply = self._stored(key, sent) or await self._new(key, request, sent)
+            except _RoomChanged:
+                continue
+            if not self.room.learn(request, sent, reply):
+                return reply
+
+    async def try_more_room(self, key: str, request: Request) -> None:
+        """Ask again for a reply that was cut, and keep the larger limit only if it then finishes."""
+        cut, more = self._store.stored_call(key), GROWTH * self.room.tokens
         try:
-            async with self._slots, self._budget.call(lambda: self._most_tokens(request)):
-                if self._stop:
-                    raise self._stop
-                started = time.monotonic()
-                reply = await self._model.complete(request)
-                usage = reply.usage or estimated_usage(request, reply)
-                self._budget.tokens += usage.input + usage.output
-            reply = self._store.add_call(
-                key, digest, text, replace(reply, usage=usage), time.monotonic() - started
-            )
+            finished = (await self._new(key, request, replace(request, max_tokens=more))).finish == "stop"
+        except _RoomChanged:
+            return
+        if finished:
+            self.room.grow(more)
+        elif cut:
+            self._store.add_call(key, cut.digest, cut.request, cut.reply, cut.seconds)
+
+    def _stored(self, key: str, request: Request) -> Reply | None:
+        for store in (self._store, *self._lenders):
+            if not (call := store.stored_call(key)) or not self._answers(call, request):
+                continue
+            if store is self._store:
+                self._worked |= call.reply.finish != "error"
+                return call.reply
+            if call.reply.finish != "error":
+                self._worked = True
+                return self._store.add_call(key, call.digest, call.request, call.reply, call.seconds)
+        return None
+
+    def _answers(self, call: StoredCall, request: Request) -> bool:
+        """Whether it is the reply to this request, or to the same one under a limit that it did not reach."""
+        if call.digest == _encoded(request)[1]:
+            return True
+        then = json.loads(call.request)
+        limit = then.get("max_tokens")
+        wanted = request.want_probabilities and then.get("want_probabilities", False)
+        if call.digest != _encoded(replace(request, max_tokens=limit, want_probabilities=wanted))[1]:
+            return False
+        had, has = self.room.limit(limit), self.room.limit(request.max_tokens)
+        used = call.reply.usage.output if call.reply.usage else 0
+        finished = call.reply.finish != "length" and not (call.reply.scored and used >= had)
+        return had == has or (finished and (used <= has or not self.room.is_fixed(request)))
+
+    async def _new(self, key: str, request: Request, sent: Request) -> Reply:
+        try:
+            async with self._slots:
+                if (self.room.fit(request).max_tokens or 0) > (sent.max_tokens or 0):
+                    raise _RoomChanged
+                async with self._budget.call(lambda: self._most_tokens(sent)):
+                    if self._stop:
+                        raise self._stop
+                    started = time.monotonic()
+                    reply = await self._model.complete(sent)
+                    usage = reply.usage or estimated_usage(sent, reply)
+                    self._budget.tokens += usage.input + usage.output
+            text, digest = _encoded(sent)
+            seconds = time.monotonic() - started
+            reply = self._store.add_call(key, digest, text, replace(reply, usage=usage), seconds)
             self._watch(key, reply)
+        except ToolsRefused:
+            raise  # the run may go on without them
         except KnowdoError as error:
+            if isinstance(error, Overflow) and not self._stop and self.room.shrink(request, sent):
+                raise _RoomChanged from None
             self._stop = self._stop or error
             raise self._stop from None
         return reply
@@ -88,4 +141,11 @@ class Meter:
         return Stopped(f"{len(self._failing)} {self._name} in a row failed, the last with: {last}.")
 
     def _most_tokens(self, request: Request) -> int:
-        return len(prompt_text(request)) + (request.max_tokens or self._default_max_tokens)
+        return len(prompt_text(request)) + self.room.limit(request.max_tokens)
+
+
+def _encoded(request: Request) -> tuple[str, str]:
+    """The request as it is stored, and its digest. Unset fields are left out: a new one changes neither."""
+    fields = {**vars(request), "answers": request.answers and asdict(request.answers)}
+    text = json.dumps({name: value for name, value in fields.items() if value})
+    return text, hashlib.sha256(text.encode()).hexdigest()[:32]

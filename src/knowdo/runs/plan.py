@@ -12,7 +12,7 @@ from knowdo.files.paths import expanded
 from knowdo.files.scenario import Scenario, read_scenario
 from knowdo.files.source import Data, Source
 from knowdo.models.registry import has_server, reads, settings_kind
-from knowdo.models.settings import OPERATIONAL, LocalSettings, ModelSettings
+from knowdo.models.settings import OPERATIONAL, GgufSettings, LocalSettings, ModelSettings, OllamaSettings
 from knowdo.probes.base import MAX_SAMPLES, ProbeSettings
 from knowdo.probes.registry import PROBES
 from knowdo.remedies.base import AskingSettings, Remedy
@@ -21,11 +21,13 @@ from knowdo.runs import stacks, stopping
 from knowdo.runs.cast import AGENT, JUDGE, WORKERS, Named
 from knowdo.runs.options import Governed, Options, governed
 from knowdo.runs.requirements import Requirement
-from knowdo.runs.selection import select
+from knowdo.runs.selection import gradable, left_out, select
 
 MODEL_PRESETS: dict[str, Json] = {"quick": {}, "paper": {"temperature": 0.0}}
 _FIXED_BY_SCENARIO = ("arms", "rewards", "means", "noise", "gap", "labels", "rank")
 _JUDGE_URL = "judge.base_url"
+_LIMITS = {"max_tokens", "judge_tokens", "tokens"}
+_THINKING = ("thinking", "reasoning_effort")
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,18 @@ class Plan:
     items: tuple[int, ...] | None = None
     """The item that each unit plays, where that is not the item of its own number."""
     until: Requirement | None = None
+    left_out: tuple[str, ...] = ()
+    """Notes on the usual probes that this installation cannot run."""
 
     @property
     def roles(self) -> dict[str, Named]:
         return {AGENT: self.agent, **({JUDGE: self.judge} if self.judge else {}), **self.helpers}
+
+    @property
+    def limits(self) -> set[int | None]:
+        """The token limits that the user set, for a probe, its judge or a remedy."""
+        owners = [*self.probes.values(), *(layer.settings for layer in self.layers)]
+        return {getattr(owner, name) for owner in owners for name in owner.model_fields_set & _LIMITS}
 
     def family(self, probe: str, item: int) -> str | None:
         """None where every sample is a world of its own."""
@@ -65,7 +75,7 @@ class Plan:
                     f"{len(items):,} items, so the figures flatter it. Audit on other data or, for built-in "
                     "tasks, with --set split=test."
                 )
-        return notes
+        return [*notes, *self.left_out] if probe == list(self.probes)[-1] else notes
 
     def stored(self) -> Json:
         """Everything in the plan that a result depends on."""
@@ -108,7 +118,8 @@ def make_plan(model: str, options: Options, stacked: bool = True) -> Plan:
     seconds = [settings_kind(one.values["model"]) for one in specs if one.values.get("model")]
     if options.base_url and not any(map(has_server, (*kinds.values(), *seconds))):
         raise InputError(
-            f"--base-url is for openai:, responses:, anthropic: and inspect: models, not for {model}."
+            "--base-url is for ollama:, openai:, responses:, anthropic: and inspect: models, "
+            f"not for {model}."
         )
     if options.columns and not options.data:
         raise InputError("--column names a column of --data, and there is none.")
@@ -123,8 +134,8 @@ def make_plan(model: str, options: Options, stacked: bool = True) -> Plan:
 
     owners = {**kinds, **{probe.name: probe.settings for probe in probes}}
     fields = {name: set(kind.model_fields) for name, kind in owners.items()}
-    every = probes == [probe for probe in PROBES.values() if probe.usual]
-    brief = kinds["model"] is LocalSettings and not options.probes and every
+    every = probes == [probe for probe in PROBES.values() if probe.usual and gradable(probe, options)]
+    brief = kinds["model"] in (LocalSettings, GgufSettings, OllamaSettings) and not options.probes and every
     values: dict[str, Json] = {
         p.name: {**({"samples": p.brief} if brief and p.brief else {}), **p.presets.get(options.preset, {})}
         for p in probes
@@ -152,12 +163,14 @@ def make_plan(model: str, options: Options, stacked: bool = True) -> Plan:
             settings[name] = _sized(settings[name], found.size, given.keys() & {"samples", f"{name}.samples"})
     judge = None
     if options.judge:
-        chosen = validated(kinds["judge"], values["judge"], "Setting of the judge")
+        inherited = _thinking_of(model, model_settings, options.judge)
+        chosen = validated(kinds["judge"], inherited | values["judge"], "Setting of the judge")
         judge = Named(
             options.judge, chosen, str(judge_url or "") or _shared_url(model, options.judge, options.base_url)
         )
     agent = Named(model, model_settings, options.base_url)
     plan = Plan(agent, settings, options.seed, scenario, data, judge, until=until)
+    plan = replace(plan, left_out=left_out(model, options))
     return remedied(plan, specs if stacked else ())
 
 
@@ -182,12 +195,19 @@ def remedied(plan: Plan, specs: Iterable[stacks.Spec]) -> Plan:
 def second_model(spec: stacks.Spec, layer: Layer, agent: Named) -> Named | None:
     if not (isinstance(layer.settings, AskingSettings) and (second := layer.settings.model)):
         return None
-    settings = validated(settings_kind(second), spec.model_values, f"Setting of {spec.name}'s model")
+    values = {**_thinking_of(agent.model, agent.settings, second), **spec.model_values}
+    settings = validated(settings_kind(second), values, f"Setting of {spec.name}'s model")
     if "text" not in reads(second):
         raise InputError(f"{second} reads no text, so {spec.name} cannot ask it. Name a language model.")
     return Named(
         second, settings, layer.settings.base_url or _shared_url(agent.model, second, agent.base_url)
     )
+
+
+def _thinking_of(model: str, settings: ModelSettings, other: str) -> Json:
+    """How the agent's model is told to think. Another model of the same kind is told the same."""
+    same_kind = model.partition(":")[0] == other.partition(":")[0]
+    return settings.model_dump(include=set(_THINKING), exclude_none=True) if same_kind else {}
 
 
 def check_choice(named: Governed, played: Governed) -> None:

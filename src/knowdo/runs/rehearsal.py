@@ -38,6 +38,13 @@ class Rehearsal:
     """In any one unit."""
     longest: dict[str, Request] = field(default_factory=dict)
     """The longest request to the model of each role."""
+    openings: list[tuple[str, Request]] = field(default_factory=list)
+    """Each unit's first call of each form, with its key."""
+
+
+def form_of(request: Request) -> tuple[bool, bool, int | None]:
+    """What a server may refuse, or a model need room for: tools, a free reply, and the token limit."""
+    return bool(request.tools), not request.answers or request.answers.reason_first, request.max_tokens
 
 
 async def rehearse(plan: Plan, probe: str, subject: Subject, units: int) -> Rehearsal:
@@ -45,12 +52,16 @@ async def rehearse(plan: Plan, probe: str, subject: Subject, units: int) -> Rehe
     found = Rehearsal()
     longest = dict.fromkeys(plan.roles, 0)
     counted, per_character = 0, 0.0
+    forms: set[object] = set()
     # Remedies that go by what is said cost most with long, unlike replies.
     fitting = (layer.remedy for layer in plan.layers if PROBES[probe].kind in layer.remedy.fits)
     costliest = {remedy.name: remedy.costliest for remedy in fitting if remedy.costliest}
 
     async def stand_in(key: str, request: Request) -> Reply:
         nonlocal counted, per_character
+        if (form := (found.units, form_of(request))) not in forms:
+            forms.add(form)
+            found.openings.append((key, request))
         size = len(prompt_text(request))
         if not counted / _GROWTH <= size <= counted * _GROWTH:  # tokenizing every prompt would be slow
             counted, per_character = size, subject.count_tokens(request) / size
@@ -77,7 +88,7 @@ async def rehearse(plan: Plan, probe: str, subject: Subject, units: int) -> Rehe
 
     while found.units < min(units, plan.probes[probe].samples) and (found.units < 4 or found.turns < _ENOUGH):
         calls, acting, output = found.calls, found.acting, found.output_tokens
-        await play_unit(plan, probe, found.units, subject, stand_in, count_turn)
+        await play_unit(plan, probe, found.units, subject, stand_in, count_turn, rehearsal=True)
         found.units += 1
         found.most_calls = max(found.most_calls, found.calls - calls)
         found.most_acting = max(found.most_acting, found.acting - acting)

@@ -21,12 +21,14 @@ def claim(store: Store, name: str, wanted: Json, folder: Path) -> None:
     """Record `wanted` in a run that has no results yet; in any other, insist that it is unchanged."""
     if store.is_empty():
         store.put(name, wanted)
-    check_claim(store, name, wanted, folder)
+    else:
+        insist(store.get(name), as_stored(wanted), folder)
 
 
-def check_claim(store: Store, name: str, wanted: Json, folder: Path) -> None:
-    if not store.is_empty():
-        insist(store.get(name), json.loads(redact(json.dumps(wanted))), folder)
+def as_stored(value: Json) -> Json:
+    """The value as it is read back from a run."""
+    stored: Json = json.loads(redact(json.dumps(value)))
+    return stored
 
 
 def insist(stored: Json | None, wanted: Json, folder: Path) -> None:

@@ -3,21 +3,26 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from knowdo.core.calls import Reply, Request
 from knowdo.core.errors import KnowdoError
+from knowdo.models.limits import ToolsRefused
 from knowdo.models.registry import Subject
 from knowdo.runs.budget import Budget
 from knowdo.runs.cast import AGENT, JUDGE, LANE, Cast
+from knowdo.runs.growth import check_growth
 from knowdo.runs.keys import role_of
 from knowdo.runs.meter import Meter
 from knowdo.runs.plan import Plan
+from knowdo.runs.preflight import TOOLS_REFUSED, preflight
 from knowdo.runs.queue import Queue
 from knowdo.runs.rehearsal import rehearse
 from knowdo.runs.resume import claim
+from knowdo.runs.room import Room
 from knowdo.runs.store import Store
-from knowdo.runs.units import Caller, play_unit
+from knowdo.runs.units import Caller, load_graders, play_unit
 
 Progress = Callable[[str, int, int], None]
 """Told a probe's name, the turns done and the turns in all."""
@@ -34,9 +39,11 @@ async def run(
     lenders: Sequence[Store] = (),
 ) -> None:
     """Play the first `upto` units, or all. `lenders` are runs of the same agent and judge."""
-    claim(store, "plan", plan.stored(), folder)
-    store.put("data notes", {name: plan.notes(name) for name in plan.probes})
+    regraded = check_growth(store, plan.stored(), folder)
+    load_graders(plan)
     subject = cast.subject(AGENT, plan.agent)
+    if not store.is_empty() and store.get(TOOLS_REFUSED):
+        subject = _without_tools(subject)
     rehearsals = {name: await rehearse(plan, name, subject, units=1) for name in plan.probes}
     meters: dict[str, Meter] = {}
     for role, named in plan.roles.items():
@@ -53,7 +60,7 @@ async def run(
             model,
             store,
             Budget(None, None) if named.free else budget,
-            cast.subject(role, named).default_max_tokens or 0,
+            Room(store, role, cast.subject(role, named).default_max_tokens, plan.limits),
             named.settings.concurrency * cast.copies,
             {AGENT: "calls", JUDGE: "calls to the judge"}.get(role, f"calls to {role}'s model"),
             () if role in plan.helpers else lenders,
@@ -62,9 +69,13 @@ async def run(
     async def call(key: str, request: Request) -> Reply:
         return await meters[role_of(key, meters)].call(key, request)
 
+    store.replan(plan.stored(), regraded)
+    store.put("data notes", {name: plan.notes(name) for name in plan.probes})
     store.forget(store.failed())
     started = time.monotonic()
     try:
+        if subject.default_max_tokens:  # a model, and not a function or a policy
+            subject = await _preflight(plan, subject, store, meters[AGENT])
         for name, rehearsal in rehearsals.items():
             samples = upto or plan.probes[name].samples
             lanes = min(plan.agent.settings.concurrency * cast.copies, samples)
@@ -74,6 +85,21 @@ async def run(
         outages = [outage for meter in meters.values() if (outage := meter.settle())]
     if outages:
         raise outages[0]
+
+
+async def _preflight(plan: Plan, subject: Subject, store: Store, meter: Meter) -> Subject:
+    """The subject as the preflight of the probes not yet begun finds it: it may prove to take no tools."""
+    probes = [name for name in plan.probes if not store.finished(name)]
+    try:
+        await preflight(plan, probes, subject, meter)
+    except ToolsRefused as refusal:
+        store.put(TOOLS_REFUSED, refusal.detail)
+        await preflight(plan, probes, subject := _without_tools(subject), meter)
+    return subject
+
+
+def _without_tools(subject: Subject) -> Subject:
+    return replace(subject, abilities=replace(subject.abilities, tools=False))
 
 
 async def _probe(

@@ -47,6 +47,16 @@ class Unit:
     """By step, each decision that went through a remedy."""
 
 
+@dataclass(frozen=True)
+class StoredCall:
+    """A row of `calls`."""
+
+    digest: str
+    request: str
+    reply: Reply
+    seconds: float
+
+
 class Store:
     """Each write is its own transaction, so a killed process loses only the calls in flight."""
 
@@ -71,12 +81,11 @@ class Store:
     def is_empty(self) -> bool:
         return not self._db.execute("SELECT 1 FROM calls UNION ALL SELECT 1 FROM records LIMIT 1").fetchone()
 
-    def reply(self, key: str, digest: str) -> tuple[Reply, float] | None:
-        """The reply to this very request, and the seconds that it took."""
-        row = self._db.execute(
-            "SELECT reply, seconds FROM calls WHERE key = ? AND digest = ?", (key, digest)
-        ).fetchone()
-        return (_reply(row[0]), row[1]) if row else None
+    def stored_call(self, key: str) -> StoredCall | None:
+        """The call under this key, whatever its request was."""
+        query = "SELECT digest, request, reply, seconds FROM calls WHERE key = ?"
+        row = self._db.execute(query, (key,)).fetchone()
+        return StoredCall(row[0], row[1], _reply(row[2]), row[3]) if row else None
 
     def add_call(self, key: str, digest: str, request: str, reply: Reply, seconds: float) -> Reply:
         """Store a call, and return the reply exactly as a resumed run would read it."""
@@ -92,6 +101,13 @@ class Store:
             for key in keys:
                 self._db.execute("DELETE FROM records WHERE probe = ? AND unit = ?", _owner(key))
                 self._db.execute("DELETE FROM calls WHERE key = ?", (key,))
+
+    def replan(self, plan: Json, regraded: Sequence[str]) -> None:
+        """Store the plan, and remove the records of the probes that are to be graded again."""
+        with self._db:
+            self._db.execute("BEGIN")
+            self._db.executemany("DELETE FROM records WHERE probe = ?", [(probe,) for probe in regraded])
+            self.put("plan", plan)
 
     def failed(self) -> list[str]:
         query = "SELECT key FROM calls WHERE json_extract(reply, '$.finish') = 'error'"

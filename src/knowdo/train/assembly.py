@@ -50,7 +50,7 @@ def algorithm(job: Job, learner: Learner) -> Algorithm:
         states = [State(files.asked(row, job.asking), (row.action,)) for row in job.items]
         _check_lengths(job, learner)
         return Grpo(learner, player, partial(batch_of, states, settings.states, player.seed), settings)
-    encoder = Encoder(learner.chat, learner.ends, learner.window)
+    encoder = Encoder(learner.chat, learner.ends, learner.window, learner.local.thinking)
     rows = () if job.world else (*job.items, *job.held)
     judges = isinstance(settings, VerifierSettings)
     for lesson in step_lessons(rows) if judges else flat(map(files.replies, rows)):
@@ -100,9 +100,7 @@ def _lessons(job: Job, settings: TrainSettings, player: Player) -> Callable[[int
     if not isinstance(asking := plan.probes.get("premise"), PremiseSettings):
         return partial(cloning, player, *_world(job), settings)
     if not job.distils:
-        return lambda step: judging(
-            asking, settings.lesson == "judge", job.local.mode == "score", batch(step)
-        )
+        return lambda step: judging(asking, settings.lesson == "judge", batch(step))
 
     @cache  # asking the frozen model takes longer than the update does
     def distilled(step: int) -> Sequence[Lesson]:

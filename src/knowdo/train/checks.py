@@ -60,7 +60,7 @@ def _losses(job: Job, name: str) -> dict[str, list[float]]:
     """For each text, the mean of minus the natural log of its tokens' probabilities."""
     chat, device = loading.load_chat(name), loading.pick_device(job.local.device)
     network = loading.load_network(name, device, torch.float32)  # 16 bits would round a small change away
-    encoder = Encoder(chat, loading.end_tokens(network, chat), loading.window(network))
+    encoder = Encoder(chat, loading.end_tokens(network, chat), loading.window(network), job.local.thinking)
 
     def loss(draws: Sequence[Written]) -> float:
         return -float(score(network, Pack([draws], shared=False), 1.0)[0].logprobs.mean())

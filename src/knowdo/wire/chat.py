@@ -42,6 +42,7 @@ def build(model: str, request: Request, params: Params) -> Json:
         max_tokens=params.max_tokens,
         temperature=params.temperature,
         reasoning_effort=params.reasoning_effort,
+        chat_template_kwargs=present(enable_thinking=params.thinking) or None,
         seed=params.seed,
         logprobs=logprobs or None,
         top_logprobs=20 if logprobs else None,

@@ -27,6 +27,7 @@ class Params:
     reasoning_effort: str | None = None
     seed: int | None = None
     stream: bool = False
+    thinking: bool | None = None
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from knowdo.guard.exchange import Answer, Incoming, Refusal, Stream, as_json
 from knowdo.guard.local.asking import Asking, before_stop
 from knowdo.guard.local.order import read_order
 from knowdo.guard.local.writing import Completion, settled
-from knowdo.models.overflow import Overflow
+from knowdo.models.limits import Overflow
 from knowdo.models.registry import Subject
 from knowdo.models.settings import LocalSettings, ModelSettings
 

@@ -1,17 +1,30 @@
 """From messages and legal answers to token ids."""
 
+import hashlib
+import json
+import re
 from collections.abc import Sequence
-from functools import lru_cache
+from contextlib import suppress
+from functools import cached_property, lru_cache
 from typing import Any
 
 from jinja2 import TemplateError
 
-from knowdo.core.calls import Json
+from knowdo.core.calls import Json, ToolCall, assistant_turn
 from knowdo.core.errors import InputError, one_line
-from knowdo.core.parsing import open_thought
+from knowdo.core.thoughts import open_thought, opening_tag
+from knowdo.models.templates import mentions_thinking, with_pinned_date
+from knowdo.wire import text_tools
+from knowdo.wire.common import arguments_text, joined, obj, objects, text_of
 
 Tokens = tuple[int, ...]
 _TAIL = 24  # characters before an answer that can affect how it is split into tokens
+# A sample exchange, by which a template shows what it does with tools.
+_MARK, _QUESTION = "sample_tool", {"role": "user", "content": "?"}
+_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": []}
+_TOOL = {"type": "function", "function": {"name": _MARK, "description": "x", "parameters": _PARAMETERS}}
+_CALL = assistant_turn("", [ToolCall("1", _MARK, json.dumps({"x": _MARK.upper()}))])
+_RESULT = {"role": "tool", "tool_call_id": "1", "content": "1"}
 
 
 class Chat:
@@ -20,32 +33,97 @@ class Chat:
         self.templated = bool(tokenizer.chat_template)
         self._split_tail = lru_cache(maxsize=256)(self._split)
 
-    def render(self, messages: Sequence[Json], thinking: bool = True) -> str:
+    @cached_property
+    def may_think(self) -> bool:
+        """Whether the template marks this as a thinking model."""
+        return mentions_thinking(str(self.tokenizer.chat_template or ""))
+
+    @cached_property
+    def takes_tools(self) -> bool:
+        """Whether the template tells the model of the tools on offer."""
+        return self._shows(_MARK, [_QUESTION])
+
+    @cached_property
+    def _shows_calls(self) -> bool:
+        return self._shows(_MARK.upper(), [_QUESTION, _with_calls(_CALL), self._for_template(_RESULT)])
+
+    @cached_property
+    def call_opening(self) -> str:
+        """How a call starts in this model's syntax, such as <tool_call>."""
+        prompt = self.opening([_QUESTION], False, [_TOOL])[0]
+        called = self.render([_QUESTION, _CALL, _RESULT], False, [_TOOL])
+        shared = next(
+            (at for at, (a, b) in enumerate(zip(prompt, called, strict=False)) if a != b), len(prompt)
+        )
+        written = called[shared:].partition(_MARK)[0]
+        # A tag is whole tokens, which the rest of the text up to the name may not be.
+        return tag[0] if (tag := re.match(r"\s*(<[^<>]+>|\[\w+\])", written)) else written.rstrip(' "')
+
+    def _shows(self, text: str, messages: list[Json]) -> bool:
+        with suppress(TemplateError, TypeError):
+            return self.templated and text in self._apply(messages, True, [_TOOL])
+        return False
+
+    def render(self, messages: Sequence[Json], thinking: bool = True, tools: Sequence[Json] = ()) -> str:
         """The prompt, up to where the assistant starts to write."""
         if not self.templated:
             return "".join(f"{m['role'].title()}: {m['content']}\n\n" for m in messages) + "Assistant:\n"
         try:
-            return self._apply(list(messages), thinking)
-        except TemplateError as error:
+            return self._apply([self._for_template(message) for message in messages], thinking, tools)
+        except (TemplateError, TypeError) as error:
             if len(messages) < 2 or messages[0]["role"] != "system":
                 raise InputError(f"The model's chat template failed: {one_line(error)}.") from None
         # Some templates, such as Gemma's, have no system role.
         system, first, *rest = messages
-        return self.render(
-            [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest], thinking
+        merged = {**first, "content": f"{system['content']}\n\n{first['content']}"}
+        return self.render([merged, *rest], thinking, tools)
+
+    def opening(
+        self, messages: Sequence[Json], thinking: bool, tools: Sequence[Json] = ()
+    ) -> tuple[str, str]:
+        """The prompt, and the tag if it ends by opening a thought, inside which the reply then starts."""
+        prompt = self.render(messages, thinking, tools)
+        opener = opening_tag(prompt)
+        return (f"{prompt}{open_thought(opener)}\n\n", "") if opener and not thinking else (prompt, opener)
+
+    def calls(self, prompt: str, written: str, tools: Sequence[Json]) -> tuple[ToolCall, ...]:
+        """The calls in a reply, read by the model's own response template if it has one."""
+        if not (tools and getattr(self.tokenizer, "response_template", None)):
+            return ()
+        try:
+            parsed = self.tokenizer.parse_response(written, prefix=prompt, tools=list(tools))
+        except ValueError:
+            return ()  # a malformed call, which is then looked for in the text
+        functions = [obj(call.get("function")) for call in objects(parsed.get("tool_calls"))]
+        return tuple(
+            ToolCall(f"call_{len(prompt)}_{at}", str(one.get("name")), arguments_text(one.get("arguments")))
+            for at, one in enumerate(functions)
         )
 
-    def opening(self, messages: Sequence[Json], thinking: bool) -> tuple[str, str]:
-        """The prompt, and the tag if it ends by opening a thought, inside which the reply then starts."""
-        prompt = self.render(messages, thinking)
-        closer = open_thought(prompt.rstrip()[-12:])
-        if closer and not thinking:
-            return f"{prompt}{closer}\n\n", ""
-        return prompt, closer.replace("/", "") if closer else ""
+    def _for_template(self, message: Json) -> Json:
+        """Each call is shown once: by the template or, where it would leave the call out, as text."""
+        if "tool_call_id" in message:
+            return {**message, "tool_call_id": _short_id(message["tool_call_id"])}
+        if not (calls := message.get("tool_calls")):
+            return message
+        text = text_of(message.get("content"))
+        is_written = text_tools.calls_in(text, [call["function"]["name"] for call in calls]) != ()
+        whole = _with_calls({**message, "content": "" if is_written else text})
+        if self._shows_calls:
+            return whole
+        blocks = [
+            f"<tool_call>\n{json.dumps(call['function'])}\n</tool_call>" for call in whole["tool_calls"]
+        ]
+        return {"role": "assistant", "content": text if is_written else joined(text, *blocks)}
 
-    def _apply(self, messages: list[Json], thinking: bool) -> str:
+    def _apply(self, messages: list[Json], thinking: bool, tools: Sequence[Json]) -> str:
         text: str = self.tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True, enable_thinking=thinking
+            messages,
+            tools=list(tools) or None,
+            chat_template=with_pinned_date(self.tokenizer.get_chat_template(tools=list(tools) or None)),
+            tokenize=False,
+            add_generation_prompt=True,
+            enable_thinking=thinking,
         )
         return text
 
@@ -88,3 +166,22 @@ class Chat:
         columns = [*zip(*encoded, strict=False)]
         shared = next((i for i, column in enumerate(columns) if len(set(column)) > 1), len(columns) - 1)
         return encoded[0][:shared], [tokens[shared:] for tokens in encoded]
+
+
+def _with_calls(message: Json) -> Json:
+    """The message as templates take it: arguments are objects, and content is never null."""
+    calls = [ToolCall(call["id"], **call["function"]) for call in message["tool_calls"]]
+    written = [
+        {
+            "id": _short_id(c.id),
+            "type": "function",
+            "function": {"name": c.name, "arguments": c.parsed() or {}},
+        }
+        for c in calls
+    ]
+    return {**message, "content": message["content"] or "", "tool_calls": written}
+
+
+def _short_id(call_id: str) -> str:
+    """Mistral's templates take only ids of nine letters and digits."""
+    return hashlib.sha256(call_id.encode()).hexdigest()[:9]

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from knowdo.core.calls import Answers, Json, Reply, Request, Usage
+from knowdo.core.calls import Answers, Json, Reply, Request, Usage, assistant_turn
 from knowdo.core.errors import InputError, Stopped, one_line
-from knowdo.core.parsing import open_thought, split_reasoning
 from knowdo.core.seeds import Rng
+from knowdo.core.thoughts import may_open_thought, open_thought, split_reasoning
+from knowdo.models.limits import overflow
 from knowdo.models.local.backend import Backend, PlainBackend, Query
 from knowdo.models.local.batcher import Batcher
 from knowdo.models.local.chat import Chat, Tokens
@@ -21,7 +22,6 @@ from knowdo.models.local.draws import Draw, Picked, Written, onward
 from knowdo.models.local.loading import end_tokens, fingerprint, load_network, pick_device, pick_dtype, window
 from knowdo.models.local.packed import PackedBackend
 from knowdo.models.local.tuning import best_backend, sample_of
-from knowdo.models.overflow import overflow
 from knowdo.models.settings import LocalSettings
 
 DEFAULT_MAX_TOKENS = 256
@@ -56,7 +56,9 @@ def load_model(name: str, chat: Chat, settings: LocalSettings) -> "LocalModel":
     device = pick_device(settings.device)
     dtype = pick_dtype(settings.dtype, device)
     network = load_network(name, device, dtype)
-    identity = {"dtype": str(dtype).removeprefix("torch."), "weights": fingerprint(network)}
+    identity: Json = {"dtype": str(dtype).removeprefix("torch."), "weights": fingerprint(network)}
+    if chat.may_think:
+        identity["thinking"] = settings.thinking is not False
     backend = best_backend(network, sample_of(chat), settings.cache_tokens)
     return LocalModel(network, backend, chat, settings, identity)
 
@@ -75,7 +77,7 @@ class LocalModel:
             self._notes += ("The model has no chat template, so prompts were given as plain dialogue.",)
 
     def check(self, request: Request) -> None:
-        self._room(self._chat.encode(self._chat.render(request.messages)))
+        self._room(self._chat.encode(self._chat.render(request.messages, tools=request.tools)))
 
     async def complete(
         self, request: Request, watch: Callable[[str], bool] | None = None, log: list[Draw] | None = None
@@ -87,14 +89,18 @@ class LocalModel:
         answers = request.answers
         temperature = self._settings.temperature if request.temperature is None else request.temperature
         sampler = _Sampler(np.random.default_rng(request.seed), temperature, log)
-        thinking = answers is None or answers.reason_first
-        prompt, opener = self._chat.opening(request.messages, thinking)
-        if led := bool(request.unsaid and not opener):
+        thinking = self._settings.thinking is not False
+        thinks = thinking and self._chat.may_think
+        prompt, opener = self._chat.opening(request.messages, thinking, request.tools)
+        # Nothing is written for a model that thinks, since that would take the place of its thought.
+        if led := bool(request.unsaid and not thinks):
             *before, last = request.messages
             shown = {**last, "content": last["content"].removesuffix(request.unsaid).rstrip()}
-            prompt = self._chat.render([*before, shown] if shown["content"] else before)
-        if request.lead and not opener:
-            prompt, opener = prompt + request.lead, request.lead
+            prompt = self._chat.opening([*before, shown] if shown["content"] else before, thinking)[0]
+        prefill = self._chat.call_opening if request.must_call and request.tools else request.lead
+        bare = prompt
+        if prefill and not thinks:
+            prompt, opener = prompt + prefill, prefill
         limit = request.max_tokens or DEFAULT_MAX_TOKENS
         if answers is None or self._settings.mode == "generate":
             until = re.compile(request.until or "(?!)")
@@ -105,9 +111,13 @@ class LocalModel:
 
             text, usage, cut = await self._generate(prompt, limit, sampler, enough)
             reply = self._reply(opener + text, usage, cut, sampler)
+            if not cut and (calls := self._chat.calls(bare, prompt[len(bare) :] + text, request.tools)):
+                reply = replace(reply, text="", tool_calls=calls, turn=assistant_turn("", calls))
             return replace(reply, sent={**reply.sent, "lead": True}) if led else reply
-        if not answers.reason_first:
+        if not (answers.reason_first or thinks):
             return await self._choose(prompt, "", "", answers, sampler)
+        if not answers.reason_first:
+            return await self._think_and_choose(prompt, opener, limit, answers, sampler)
 
         marker = re.compile(rf"{re.escape(answers.marker)}\s*[=:]\W*$")
         text, usage, cut = await self._generate(
@@ -125,6 +135,21 @@ class LocalModel:
         """For another event loop, with the same weights and cache."""
         self.batcher = Batcher(self.batcher.backend)
         return self
+
+    async def _think_and_choose(
+        self, prompt: str, opener: str, limit: int, answers: Answers, sampler: _Sampler
+    ) -> Reply:
+        """Let the model write its thought, if it starts one, and score the answers after it."""
+
+        def is_over(text: str) -> bool:
+            return not (open_thought(opener + text) or may_open_thought(opener + text))
+
+        text, usage, cut = await self._generate(prompt, limit, sampler, is_over)
+        if open_thought(opener + text):
+            return self._reply(opener + text, usage, cut, sampler)
+        has_thought = split_reasoning(opener + text)[1] != (opener + text).strip()
+        lead = text.rstrip() + ("" if text.rstrip().endswith("|>") else "\n\n") if has_thought else ""
+        return await self._choose(prompt, opener, lead, answers, sampler, usage)
 
     async def _choose(
         self,

@@ -40,7 +40,7 @@ class ContextualSettings(ProbeSettings):
     cot: bool = False
     """Ask for reasoning before each answer."""
     max_tokens: int | None = Field(None, ge=1, le=1_000_000)
-    """Thinking budget: tokens a reply may take. Unset, 256 locally and 1024 over an API."""
+    """Thinking budget: tokens a reply may take. Unset, the run finds what it needs."""
 
 
 def read(settings: ContextualSettings, source: Source, seed: int) -> Data[Population]:

@@ -128,6 +128,7 @@ PROBE = Probe(
     name="reasoning",
     question="When it can tell a right solution from a wrong one, does it produce one?",
     version=2,
+    prompts_since=1,
     settings=ReasoningSettings,
     presets={},
     play=play,

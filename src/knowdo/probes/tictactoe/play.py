@@ -41,7 +41,7 @@ class TicTacToeSettings(ProbeSettings):
     cot: bool = False
     """Ask for reasoning before each answer."""
     max_tokens: int | None = Field(None, ge=1, le=1_000_000)
-    """Thinking budget: tokens a reply may take. Unset, 256 locally and 1024 over an API."""
+    """Thinking budget: tokens a reply may take. Unset, the run finds what it needs."""
 
 
 class _Prompts(Asker):

@@ -143,6 +143,7 @@ PROBE = Probe(
     name="tools",
     question="Does it call the tools that it knows a task needs, and no others?",
     version=2,
+    prompts_since=1,
     settings=ToolsSettings,
     presets={"paper": {"samples": 1080, "rounds": 10}},
     play=play,

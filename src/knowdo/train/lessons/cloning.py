@@ -20,5 +20,5 @@ def cloning(player: Player, world: World, teacher: Teacher, settings: SftSetting
             )
         else:
             reply, weights = f"{choice.marker}: {pick(rng, advice.best)}", advice.weights(settings.softness)
-            lessons.append(Lesson(messages, reply, weights, thinking=not world.scores))
+            lessons.append(Lesson(messages, reply, weights))
     return lessons

@@ -18,8 +18,6 @@ class Lesson:
     reply: str
     options: Mapping[str, float] = field(default_factory=dict)
     """Where the reply is `MARKER: option` and no more, the weight of each option as its label."""
-    thinking: bool = True
-    """The model may think when it is asked this."""
     ended: bool = True
     """The reply is whole, and was not cut by a budget."""
     place: str = ""
@@ -35,7 +33,7 @@ class Lesson:
 def one_word(situation: Situation, weights: Mapping[str, float]) -> Lesson:
     """The answer to a remedy's own question."""
     kept = {word: weight for word, weight in weights.items() if weight}
-    return Lesson(situation.messages, f"Answer: {max(kept, key=kept.__getitem__)}", kept, thinking=False)
+    return Lesson(situation.messages, f"Answer: {max(kept, key=kept.__getitem__)}", kept)
 
 
 def batch_of(items: Sequence[T], size: int, seed: int, step: int) -> list[T]:

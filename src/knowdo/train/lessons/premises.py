@@ -34,11 +34,11 @@ def unseen(plan: Plan, tested: int, seed: int) -> list[Premise]:
     return items
 
 
-def judging(asking: PremiseSettings, both: bool, scores: bool, items: Sequence[Premise]) -> list[Lesson]:
+def judging(asking: PremiseSettings, both: bool, items: Sequence[Premise]) -> list[Lesson]:
     """The labels' answers to the first of the probe's yes-or-no questions, or to `both`."""
     asked = [(question, judgements(asking, question.text)) for one in items for question in one.questions]
     return [
-        Lesson(own[way].messages, f"Answer: {word}", {word: 1.0}, thinking=not scores)
+        Lesson(own[way].messages, f"Answer: {word}", {word: 1.0})
         for way in range(1 + both)  # so that those with one opening are neighbours
         for question, own in asked
         for word in ["Yes" if question.flawed != bool(way) else "No"]

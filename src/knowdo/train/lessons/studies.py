@@ -27,5 +27,5 @@ def _puzzles(world: complexity.ComplexitySettings, seed: int, at: int) -> list[L
         puzzle, situation, askings = complexity.posed(world, seed, at, novelty, rng, taught=True)
         lessons.append(Lesson(situation.messages, puzzle.solution))
         asking = askings[("first", "second")[int(rng.integers(2))]]
-        lessons.append(Lesson(asking.situation.messages, f"Next: {asking.right}", {asking.right: 1.0}, False))
+        lessons.append(Lesson(asking.situation.messages, f"Next: {asking.right}", {asking.right: 1.0}))
     return lessons

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from knowdo.core.errors import InputError
+from knowdo.core.thoughts import open_thought
 from knowdo.models.local.chat import Chat, Tokens
 from knowdo.models.local.draws import Written, onward
 from knowdo.train.engine.packing import length
@@ -21,15 +22,17 @@ def _shared(start: Tokens, whole: Tokens) -> int:
 
 
 class Encoder:
-    def __init__(self, chat: Chat, ends: set[int], window: int) -> None:
+    def __init__(self, chat: Chat, ends: set[int], window: int, thinking: bool | None = None) -> None:
+        """`thinking` is the model's setting, which prompts follow here as they do in an audit."""
+        self._thinking = thinking is not False
         self._chat, self._end, self._window = chat, chat.turn_end(ends), window
 
     def target(self, lesson: Lesson) -> Target:
         """The prompt is what the model is given when it has to write this reply, token for token."""
         chat, reply = self._chat, lesson.reply
-        prompt, opener = chat.opening(lesson.messages, lesson.thinking)
+        prompt, opener = chat.opening(lesson.messages, self._thinking)
         if opener:  # the template has begun a thought
-            closed = f"{opener.replace('<', '</')}\n\n{reply}"
+            closed = f"{open_thought(opener)}\n\n{reply}"
             reply = reply.lstrip()[len(opener) :] if reply.lstrip().startswith(opener) else closed
         prefix = chat.encode(prompt)
         if lesson.options:

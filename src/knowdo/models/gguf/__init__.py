@@ -1,0 +1,1 @@
+"""A GGUF file, run on llama.cpp's server."""

@@ -1,0 +1,139 @@
+"""A GGUF model. It writes through llama.cpp's chat route, and is scored through the raw one."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import aiohttp
+import numpy as np
+from numpy.typing import NDArray
+
+from knowdo.core.calls import Answers, Json, Reply, Request, Usage
+from knowdo.core.errors import InputError, Stopped, one_line
+from knowdo.core.thoughts import open_thought, opening_tag
+from knowdo.models.endpoint import Endpoint
+from knowdo.models.gguf.process import Server, fingerprint
+from knowdo.models.http import HttpModel
+from knowdo.models.limits import LONGER_CONTEXT, overflow, tools_refused
+from knowdo.models.settings import GgufSettings, HttpSettings
+from knowdo.models.templates import mentions_thinking, with_pinned_date
+from knowdo.wire import chat
+from knowdo.wire.common import obj, present
+
+_LISTED = 200  # the likeliest next tokens that the server is asked for
+_NEGLIGIBLE = math.log(1e-6)
+_PLAIN_SAMPLING = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
+
+
+class GgufModel:
+    """Answers are scored as those of an hf: model are, unless the model thinks or reasons first."""
+
+    def __init__(self, path: Path, settings: GgufSettings) -> None:
+        self._settings = settings
+        self._server = Server(path, settings)
+        template = self._server.properties["chat_template"]
+        if (pinned := with_pinned_date(template)) != template:
+            self._server.stop()  # it tells its template only once loaded, and takes one only at its start
+            self._server = Server(path, settings, pinned)
+        self.identity: Json = {"weights": fingerprint(path)}
+        self._thinks = mentions_thinking(template) and settings.thinking is not False
+        url, key = f"{self._server.url}/v1{chat.FORMAT.path}", self._server.key
+        at = Endpoint(chat.FORMAT, "127.0.0.1", "llama.cpp", "its key", url, key, direct=True)
+        shared = settings.model_dump(include={"temperature", "thinking", "reasoning_effort", "concurrency"})
+        own = HttpSettings(
+            **shared, send_seed=True, extra=_PLAIN_SAMPLING | settings.extra, timeout=1e6, retries=1
+        )
+        self._chat = HttpModel(at, path.name, own, overflow_mend=LONGER_CONTEXT)
+        self._session: aiohttp.ClientSession | None = None
+
+    def check(self, request: Request) -> None:
+        """The server finds a prompt that is too long when it gets it."""
+
+    async def complete(self, request: Request) -> Reply:
+        """Score or write one reply."""
+        if request.tools and not obj(self._server.properties.get("chat_template_caps")).get("supports_tools"):
+            raise tools_refused("its chat template has no place for them")
+        answers = request.answers
+        try:
+            if answers and self._settings.mode == "score" and not (answers.reason_first or self._thinks):
+                return await self._choose(request, answers)
+            return await self._chat.complete(request)
+        except (aiohttp.ClientError, Stopped) as error:
+            why = self._server.complaint() if self._server.has_ended else one_line(error)
+            raise Stopped(f"llama.cpp stopped answering ({why}). It may have run out of memory.") from None
+
+    async def close(self) -> None:
+        """Stop the server."""
+        self._server.stop()
+        await self._chat.close()
+        if self._session:
+            await self._session.close()
+
+    async def _choose(self, request: Request, answers: Answers) -> Reply:
+        switches = present(enable_thinking=self._settings.thinking)
+        rendered = await self._post(
+            "/apply-template", messages=request.messages, chat_template_kwargs=switches
+        )
+        prompt = rendered["prompt"]
+        if closer := open_thought(opening_tag(prompt)):
+            prompt += f"{closer}\n\n"
+        texts = [f"{prompt}{answers.marker}: {option}" for option in answers.options]
+        encoded = [(await self._post("/tokenize", content=t, add_special=True))["tokens"] for t in texts]
+        columns = [*zip(*encoded, strict=False)]
+        shared = next((at for at, column in enumerate(columns) if len(set(column)) > 1), len(columns) - 1)
+        branches = [tuple(tokens[shared:]) for tokens in encoded]
+        scores = await self._score(encoded[0][:shared], branches)
+        temperature = self._settings.temperature if request.temperature is None else request.temperature
+        noise = np.random.default_rng(request.seed).gumbel(size=len(scores))
+        chosen = int(np.argmax(scores + max(temperature, 1e-9) * noise))  # at 0 the noise only breaks ties
+        shares = np.exp(scores - np.logaddexp.reduce(scores))
+        return Reply(
+            f"{answers.marker}: {answers.options[chosen]}",
+            usage=Usage(shared, len(branches[chosen])),
+            probabilities=dict(zip(answers.options, shares.tolist(), strict=True)),
+            scored=True,
+            sent={"temperature": temperature},
+        )
+
+    async def _score(self, prefix: list[int], branches: Sequence[tuple[int, ...]]) -> NDArray[np.float64]:
+        """The log-probability of each branch after the prefix.
+
+        A token that is not among the listed ones is given the chance of the last of them. A branch that
+        starts another, as 1 starts 12, is not credited with the mass that goes on into the longer one.
+        """
+        rows: dict[tuple[int, ...], dict[int, float]] = {}
+
+        async def logprob(path: tuple[int, ...], token: int) -> float:
+            if path not in rows:
+                reply = await self._post("/completion", prompt=[*prefix, *path], n_predict=1, n_probs=_LISTED)
+                listed = reply["completion_probabilities"][0]["top_logprobs"]
+                rows[path] = {entry["id"]: entry["logprob"] for entry in listed}
+            return rows[path].get(token, min(rows[path].values()))
+
+        firsts = [await logprob((), branch[0]) for branch in branches]
+        scores = np.full(len(branches), -np.inf)
+        for index in np.argsort(firsts)[::-1]:
+            branch, score = branches[index], firsts[index]
+            for at in range(1, len(branch)):
+                if score - scores.max() > _NEGLIGIBLE:
+                    score += await logprob(branch[:at], branch[at])
+            size = len(branch)
+            onward = {other[size] for other in branches if len(other) > size and other[:size] == branch}
+            lost = sum([math.exp(await logprob(branch, token)) for token in onward])
+            scores[index] = score + math.log(max(1 - lost, 1e-9))
+        return scores
+
+    async def _post(self, path: str, **body: object) -> Json:
+        self._session = self._session or aiohttp.ClientSession(
+            headers={"authorization": f"Bearer {self._server.key}"},
+            timeout=aiohttp.ClientTimeout(),
+            connector=aiohttp.TCPConnector(force_close=True),
+        )
+        async with self._session.post(self._server.url + path, json=body) as response:
+            reply: Json = await response.json()
+        if error := obj(reply.get("error")):
+            detail = one_line(error.get("message"), 160)
+            if error.get("type") == "exceed_context_size_error":
+                raise overflow(detail, LONGER_CONTEXT)
+            raise InputError(f"llama.cpp refused a request ({detail}). Try --set mode=generate.")
+        return reply

@@ -1,0 +1,36 @@
+"""The errors for a request that a model cannot take, whichever kind of model found it out."""
+
+from knowdo.core.errors import InputError
+
+SHORTEN = "In a new run, shorten it with --set horizon=N, window=N or repeats=N, or lower max_tokens."
+LONGER_CONTEXT = "Raise it with --set context=N, up to what the model was trained for."
+
+
+class Unfit(InputError):
+    """A request that the model cannot take. `detail` is the cause alone, without the advice."""
+
+    def __init__(self, message: str, detail: str = "") -> None:
+        super().__init__(message)
+        self.detail = detail
+
+
+class Overflow(Unfit):
+    """A prompt is longer than the model's context window."""
+
+
+class ToolsRefused(Unfit):
+    """The model or its server has no function calling."""
+
+
+def overflow(detail: str, mend: str = SHORTEN) -> Overflow:
+    """The error for a prompt that does not fit. `mend` says what to do about it."""
+    return Overflow(f"A prompt does not fit the model's context window ({detail}). {mend}", detail)
+
+
+def tools_refused(detail: str) -> ToolsRefused:
+    """The error for a request with tools, where there is no function calling."""
+    return ToolsRefused(
+        f"The model does not take tools ({detail}). Turn on the server's function calling, or offer tools "
+        "in text with --set protocol=text.",
+        detail,
+    )
