@@ -72,6 +72,11 @@ def test_a_thinker_that_cannot_be_given_room_stops_the_run_with_the_setting(cli,
     assert len(server.bodies) <= 9
 
 
+def test_a_sweep_of_the_limit_goes_on_past_one_that_cuts_every_thought(cli, serve):
+    line = f"audit openai:m --base-url {serve(thinker(300)).url} --probe ucb --samples 4"
+    assert cli(f"{line} --sweep max_tokens=64,1024").status == 0
+
+
 def test_room_that_overflows_the_window_is_taken_back(probe):
     model = thinker(2000)
 

@@ -50,6 +50,8 @@ def prepare(given: Mapping[str, Any], options: Options) -> Work:
     ):
         raise InputError(f"--sweep sets {key}, and so does another argument. Drop that one.")
     jobs = {name: audits.job_of(given, own) for name, own in found.runs.items()}
+    if key.rpartition(".")[2] == "max_tokens":
+        jobs = {name: replace(job, plan=replace(job.plan, expects_cuts=True)) for name, job in jobs.items()}
     plans = [jobs[point.run].plan.stored() for point in found.listing.points]
     if len({json.dumps(plan, sort_keys=True) for plan in plans}) < len(plans):
         raise InputError(

@@ -13,7 +13,7 @@ DOES_NOT_KNOW = "No gap can be measured: the model does not know."
 
 
 def more_samples(samples: int) -> str:
-    return f"Try a new run with --samples {max(32, 4 * samples)}."
+    return f"Try --samples {max(32, 4 * samples)}."
 
 
 def inconclusive(verdict: Verdict, because: str) -> Verdict:

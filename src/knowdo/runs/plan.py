@@ -44,6 +44,8 @@ class Plan:
     items: tuple[int, ...] | None = None
     """The item that each unit plays, where that is not the item of its own number."""
     until: Requirement | None = None
+    expects_cuts: bool = False
+    """The token limit is what is being studied, so thoughts that it cuts do not stop the run."""
     left_out: tuple[str, ...] = ()
     """Notes on the usual probes that this installation cannot run."""
 

@@ -67,7 +67,7 @@ def _check_thinking(plan: Plan, calls: Calls, replies: Sequence[Reply], room: Ro
             "--set reasoning_effort=none if the model is on a server."
         )
     request = room.fit(calls[0][1])
-    if sum(cut_while_thinking(request, reply) for reply in replies) == _TRIES:
+    if not plan.expects_cuts and sum(cut_while_thinking(request, reply) for reply in replies) == _TRIES:
         had = room.limit(request.max_tokens)
         raise InputError(
             f"The model thinks before it answers, and its first replies were all cut at {had:,} tokens. "

@@ -28,7 +28,7 @@ def _table() -> dict[str, dict[str, str]]:
 @cache
 def _own(language: str, role: Role) -> str:
     if role not in ("and", "or"):
-        return _table()[language][role]
+        return str(_table()[language][role])
     from babel import Locale
 
     pattern = Locale(language).list_patterns["or" if role == "or" else "standard"]["2"]
@@ -45,7 +45,7 @@ def words(language: str, role: Role) -> str:
 def pattern(language: str, template: str, flags: int = re.I) -> re.Pattern[str]:
     """The regular expression in which each `<role>` stands for the words with that role."""
     roles = "|".join((*_table()["en"], "and", "or"))
-    return re.compile(re.sub(f"<({roles})>", lambda role: words(language, role[1]), template), flags)  # type: ignore[arg-type]
+    return re.compile(re.sub(f"<({roles})>", lambda role: words(language, role[1]), template), flags)
 
 
 @cache
