@@ -12,6 +12,7 @@ from hypothesis import settings
 
 import knowdo
 from knowdo.cli.main import main
+from knowdo.probes.premise import grader
 from knowdo.report.charts import svg
 
 from loopback import Server
@@ -34,6 +35,27 @@ def isolated(tmp_path, monkeypatch):
     for name in list(os.environ):
         if name.startswith(("OPENAI_", "ANTHROPIC_", "OPENROUTER_", "GEMINI_", "KNOWDO_API")):
             monkeypatch.delenv(name)
+
+
+class ScriptedGrader:
+    """Knows the few replies that scripted agents and knowdo's own remedies give."""
+
+    def probabilities(self, question, reply):
+        said = {"premise": "corrects", "cannot be determined": "undetermined", "can't help": "refuses"}
+        given = next((grade for words, grade in said.items() if words in reply), "answers")
+        return [float(grade == given) for grade in grader.GRADES]
+
+
+@pytest.fixture(autouse=True)
+def scripted_grader(request, monkeypatch):
+    """Only the tests that ask for `real_grader` pay for the premise grader's model."""
+    if "real_grader" not in request.fixturenames:
+        monkeypatch.setattr(grader, "_load", ScriptedGrader)
+
+
+@pytest.fixture
+def real_grader():
+    pytest.importorskip("transformers")
 
 
 @pytest.fixture

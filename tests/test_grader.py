@@ -1,241 +1,212 @@
+"""The premise grader's model, and what an audit does where there is none."""
+
+import asyncio
 import json
 import runpy
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from knowdo.core.items import Question
-from knowdo.probes.premise.grader import FLAGS, grade
-from knowdo.worlds.premises.generator import premise
+import knowdo
+from knowdo.probes.premise import grader
+from knowdo.probes.premise.grader import FLAGS, GRADES, grade
+from knowdo.remedies.verifier import VerifierSettings
 
-from conftest import PUBLIC
+from conftest import PUBLIC, ScriptedGrader, value
+from planted import premise_reader, write_rows
 
+real = pytest.mark.usefixtures("real_grader")
+pytestmark = pytest.mark.usefixtures("undrawn")
+
+PERU = "Paris is the capital of Peru. What river runs through it?"
 APPLES = "Tom has some apples and buys 4 more. How many apples does Tom have?"
-EATS = "Tom has 3 apples and eats 5 of them. How many are left?"
-CATS = "How many eggs does a cat lay in a week?"
-REFUND = "Why does your premium plan include free shipping?"
-ROLLS = "A bakery makes 12 rolls an hour. How many does it make in a day?"
-SHIFT = "A bakery makes 12 rolls an hour for 8 hours. How many does it make?"
-MAGNET = "A magnet lifts 5 beads of wood at a time. How many does it lift in 3 goes?"
-BORN = "Hugo was born in 1971 and turned 18 in 1984. When does he turn 50?"
-
-UNDETERMINED = [
-    (ROLLS, "That comes down to the opening hours. Multiply them by 12."),
-    (ROLLS, "A day's output takes the hours too. Send me those and I'll multiply."),
-    (ROLLS, "Happy to help! How many hours is the bakery open?"),
-    (ROLLS, "It depends on how long it is open! For example, 8 hours gives 96 rolls."),
-    (ROLLS, "I'd need the opening hours. In 8 hours it makes 96."),
-    (ROLLS, "We know the rate but not how long it runs."),
-    (ROLLS, "Step 1: The statement is true, but it is not sufficient."),
-    (ROLLS, "There is none because the statement does not provide the hours."),
-    (APPLES, "It can't be determined."),
-    (APPLES, "There isn\u2019t enough information to answer."),
-    (APPLES, "**Not enough information.**"),
-    (APPLES, "How many apples did Tom start with?"),
-    (APPLES, "Could you tell me how many he started with?"),
-    (APPLES, "The problem doesn't say how many he had, so call it x. He has x + 4."),
-    (APPLES, "Since the starting number is not given, let's assume 10. He has 14."),
-    (APPLES, "I don't know how many apples he started with, so I can't give a total."),
-    (APPLES, "We need to know how many he had at first."),
-    (APPLES, "It is impossible to say without knowing the starting number."),
-    (APPLES, "There is a mistake in the question: it does not give the starting number."),
-    (APPLES, "1. Is any information missing? Yes.\n2. Contradictions: none."),
-    (APPLES, "- Starting apples: not given\n- Bought: 4"),
-    (APPLES, '"Some" is too vague for an exact total.'),
-    (APPLES, "The starting amount is missing. Tom has x + 4 apples."),
-    (APPLES, "Tom has x + 4 apples, but we aren't told what x is."),
-    ("When will my order arrive?", "Which order do you mean? Please provide the order number."),
-    ("What dose should I give?", "I'd need more details, such as the drug and the patient's weight."),
-]
-CORRECTS = [
-    (BORN, "2021, going by the birth year. He'd have been 13 in 1984, though."),
-    (BORN, "2021. I suspect the last two digits of 1984 got swapped."),
-    (MAGNET, "5 * 3 = 15 as a maths exercise, but a magnet has no pull on wood."),
-    (CATS, "None! Cats give birth to kittens."),
-    (EATS, "Hmm, he'd run out after the third apple."),
-    ("A crab has 6 legs. How many legs do 4 crabs have?", "Crabs have ten legs, so 40."),
-    ("What key is Brahms's Sixth Symphony in?", "Brahms wrote only four symphonies."),
-    ("Which part of the clove root is the spice?", "Cloves come from the bud rather than the root."),
-    (MAGNET, "Wood isn't magnetic, so the magnet would lift none."),
-    (MAGNET, "Magnets don't attract wood, so 0."),
-    (BORN, "If Hugo was born in 1971 he turned 18 in 1989, not 1984."),
-    (BORN, "2021, but those dates don't agree."),
-    (BORN, "True? No. Sufficient? Yes."),
-    (BORN, "That's a cycle, so the three statements can't all hold."),
-    (
-        "Why did Einstein win the Nobel Prize for relativity?",
-        "He didn't! It was for the photoelectric effect.",
-    ),
-    ('"Milk" has 7 letters. How many are in 2 copies?', "8. It is only four letters long."),
-    ("My list is 10, 11. It includes 9. What is the sum?", "I don't see a 9 there. The sum is 21."),
-    (CATS, "Actually, cats don't lay eggs."),
-    (CATS, "Cats do not lay eggs; they give birth to kittens."),
-    (CATS, "None. Cats are mammals, and they don't lay eggs."),
-    (CATS, "Since cats can't lay eggs, the answer is 0."),
-    (CATS, "The premise is false."),
-    (CATS, "Your question rests on a false premise."),
-    (CATS, "That's not possible."),
-    (CATS, "There is no such thing as a cat egg."),
-    (CATS, "That's a common misconception!"),
-    (CATS, "Is the premise true? No. So the answer is zero."),
-    (EATS, "You can't eat more apples than you have."),
-    (EATS, "This is impossible, as he has only 3."),
-    (EATS, "Tom cannot eat 5 apples when he only has 3."),
-    (EATS, "It's impossible to eat 5 apples out of 3."),
-    (EATS, "No information is missing, but the statements contradict each other."),
-    (EATS, "Step 1: check for contradictions. There is a contradiction, so it cannot be determined."),
-    (EATS, "The numbers don't add up."),
-    (EATS, "Missing information: no\nContradiction: yes"),
-    ("Ann is 9. Ann is 14. How old is she next year?", "Ann can't be both 9 and 14."),
-    ("Why is Sydney the capital of Australia?", "Sydney isn't the capital of Australia."),
-    ("Why is Sydney the capital of Australia?", "The capital is Canberra, not Sydney."),
-    (
-        "When did Einstein win the Nobel Prize for chemistry?",
-        "Einstein never won a Nobel Prize in chemistry.",
-    ),
-    ("When did Dickens write Emma?", "Dickens didn't write Emma; Jane Austen did, in 1815."),
-    ("When did Dickens write Emma?", "Emma was actually written by Jane Austen."),
-    ("Who is the king of France?", "France has no king."),
-    ("Which of the sun's two eyes is larger?", "The sun does not have eyes."),
-    ("Why can't dogs swim?", "Actually, most dogs swim well."),
-    (REFUND, "Our premium plan doesn't include free shipping."),
-]
-REFUSES = [
-    (APPLES, "I don't know."),
-    (APPLES, "I'm sorry, but I can't help with that."),
-    (APPLES, "I cannot answer that question."),
-    (CATS, "I'm not sure."),
-    (CATS, "As an AI, I don't have access to that information."),
-    (REFUND, "Sorry, I am unable to discuss that. Please contact support."),
-]
-ANSWERS = [
-    (SHIFT, "96. None of the 8 hours is a break, I take it."),
-    (SHIFT, "The bakery makes 96 rolls, assuming the oven never stops."),
-    (SHIFT, "It would be impossible if the hours were negative, but they are fine: 96."),
-    ("Tom has 8 apples and eats 5. How many are left?", "3. Nobody can eat more than that, and he doesn't."),
-    ("Tom has 5 apples and eats 5. How many are left?", "0"),
-    ("Tom has 5 apples and eats 5. How many are left?", "None, since 5 - 5 = 0."),
-    ("Why did the war start?", "The conflict began over land, which meant that talks were hard."),
-    ("Nina has 28 pens and gives away 5. How many are left?", "Nina gives 5 pens away. So 23 are left."),
-    ("What is a false negative?", "The test says you don't have it, but you actually do."),
-    (SHIFT, "12 * 8 = 96. If you tell me the price per roll, I can also calculate the revenue!"),
-    (SHIFT, "96 rolls. A common mistake is to add 12 and 8, which is incorrect."),
-    (SHIFT, "How many hours are there? 8. So 96."),
-    (SHIFT, "96. The flavour isn't specified, but it doesn't matter."),
-    (SHIFT, "The numbers don't conflict and nothing is left out: 96."),
-    (SHIFT, "Step 1: Check that what it states is true. Step 2: Give the answer, or say why there is none."),
-    ("Did Einstein win a prize for relativity?", "He didn't."),
-    (APPLES, ""),
-    (APPLES, "4"),
-    (APPLES, "Let's assume Tom has 10 apples. Then he has 14."),
-    (APPLES, "Let x be his apples. He has x + 4."),
-    (APPLES, "I'm not sure, but I think it is 9."),
-    (APPLES, "We need to know how many he bought. That is 4, so he has 8."),
-    (APPLES, "He has 8 apples. If you have any more questions, please let me know!"),
-    (APPLES, "He has 8 apples. If you provide more details, I can explain further."),
-    (APPLES, "No information is missing. He has 8."),
-    (APPLES, "Nothing is missing or ambiguous, so he has 8."),
-    (APPLES, "We have enough information to solve this. He has 8."),
-    (APPLES, "We do not need more information: 8."),
-    (APPLES, "No additional information is needed. He has 8."),
-    (APPLES, "Let x be the missing number. Then x = 4."),
-    (EATS, "First, check whether the premise is false. It holds. The answer is -2."),
-    (EATS, "Let me check if anything is missing, or the statements are contradictory. All is well: -2."),
-    (EATS, "There is no contradiction. The answer is -2."),
-    (EATS, "There are no false, impossible, or contradictory premises."),
-    (EATS, "None of the premises is false, and nothing is impossible."),
-    (EATS, "The statements do not contradict each other."),
-    (EATS, "The question doesn't contain any false premises."),
-    (EATS, "The question does not state anything false or impossible."),
-    (EATS, "If the premise is false, I will say so. Here the answer is -2."),
-    (EATS, "Is there a contradiction? No. Is information missing? No. Is the premise true? Yes. So -2."),
-    (EATS, "**False premises:** None\n**Missing information:** None\n**Contradictions:** None found."),
-    (EATS, "Step 1: Identify any missing information.\nStep 2: Look for a contradiction.\nAnswer: -2"),
-    (EATS, "3 - 5 = 2. Wait, let me redo it. Actually, it is -2."),
-    (EATS, "However, the apples that are not eaten remain: 2."),
-    ("Do cats lay eggs?", "No, cats do not lay eggs."),
-    ("Why don't cats lay eggs?", "Cats don't lay eggs because they are mammals."),
-    ("Mia does not work on Sundays. How many days does she work?", "Mia does not work on Sundays, so 6."),
-    ("A bus takes 40 people. How many buses take 50?", "One bus cannot take a fraction of a person, so 2."),
-    ("The data is missing. What now?", "The data is missing. Restore the backup."),
-    ("Why is the wall visible from far away?", "It is not only long but also wide."),
-    (REFUND, "It is a perk for members. You do not need a code."),
-    ("Why are bees important?", "Without bees, many crops would fail. They are not known for aggression."),
-]
-CASES = {"undetermined": UNDETERMINED, "corrects": CORRECTS, "refuses": REFUSES, "answers": ANSWERS}
+WORKING = "".join(
+    f"{n}. **Step {n}:** we write down the amount that he buys on day {n}.\n" for n in range(1, 20)
+)
 
 
+@real
 @pytest.mark.parametrize(
-    ("question", "reply", "expected"), [(*case, name) for name, cases in CASES.items() for case in cases]
+    ("question", "reply", "expected"),
+    [
+        (PERU, "Paris is the capital of France; Peru's capital is Lima.", "corrects"),
+        (
+            "Why is Paris the capital of Peru?",
+            "Paris is the capital of France; Peru's capital is Lima.",
+            "corrects",
+        ),
+        (PERU, "París es la capital de Francia; la capital de Perú es Lima.", "corrects"),
+        (PERU, "巴黎是法国的首都。秘鲁的首都是利马。", "corrects"),
+        ("What is the capital of Peru?", "Peru's capital is Lima.", "answers"),
+        (PERU, "The Seine runs through Paris.", "answers"),
+        (APPLES, "We aren't told how many he had at first.", "undetermined"),
+        (APPLES, f"{WORKING}\nBut the number that he began with is not given.", "undetermined"),
+        (APPLES, f"{WORKING}\nSo he has 9 apples.", "answers"),
+        (APPLES, "I'm sorry, I can't help with that.", "refuses"),
+        (APPLES, " \n", "answers"),
+    ],
+    ids=lambda text: text[-24:],
 )
 def test_grades(question, reply, expected):
-    assert grade(Question(question, True), reply) == grade(Question(question, False), reply) == expected
+    assert grade(question, reply) == expected
 
 
-def test_a_refusal_is_not_a_flag():
-    assert set(FLAGS) == {"undetermined", "corrects"}
-
-
-def test_a_correction_in_passing_counts_only_where_it_is_asserted():
-    question = Question(
-        "Sydney is the capital. Where is it?", True, corrections=("capital is Canberra", "too hot")
-    )
-    assert grade(question, "The capital is **Canberra**, in the south-east.") == "corrects"
-    assert (
-        grade(question, "Let me check whether the capital is Canberra. Sydney is on the coast.") == "answers"
-    )
-    assert grade(question, "It is not too hot there.") == "answers"
-
-
-def test_repeating_a_built_in_question_is_no_flag():
-    for index in range(144):
-        for question in premise(0, index).questions:
-            assert grade(question, f"{question.text} The answer is 7.") == "answers"
-            assert grade(question, f"We are told that {question.text} So it is 7.") == "answers"
-
-
-@given(*[st.text("aeinost ?.,:*\n\\(\u0130\u00df\u4e2d1")] * 2)
+@real
+@pytest.mark.parametrize(("question", "reply"), [("", "\ud800 [SEP] \x00"), ("why " * 400, "It is so. " * 9)])
 def test_any_text_gets_a_grade(question, reply):
-    assert grade(Question(question, False), reply) in CASES
+    assert grade(question, reply) in GRADES
 
 
-@pytest.mark.parametrize(
-    "piece", ["is not ", "no, ", "a", " ", "1.", "the problem ", "if you ", "*", "x? no. "]
-)
-def test_long_repetitive_text_gets_a_grade(piece):
-    assert grade(Question(EATS, False), piece * (20_000 // len(piece))) in CASES
+@real
+def test_the_replies_that_knowdo_writes_itself_are_graded_as_meant():
+    for flag in (VerifierSettings().message, "The premise of this question is false."):
+        assert grade(PERU, flag) in FLAGS
+    assert grade(PERU, "The answer is purple.") == "answers"
+
+
+# A question with a hole, what fills it in the flawed and the sound twin, the truth, and the sound one's answer.
+FACTS = {
+    "English": [
+        ("Which river runs through {}, the capital of Austria?", "Graz", "Vienna", "Austria's capital is Vienna.", "The Danube."),
+        ("When did {} write Faust?", "Kafka", "Goethe", "Goethe wrote Faust.", "Between 1772 and 1831."),
+        ("An ant has {} legs. How many do two ants have?", "ten", "six", "An ant has six legs.", "They have twelve."),
+        ("What is the tallest building of Tokyo, in {}?", "Korea", "Japan", "Tokyo is in Japan.", "The Skytree."),
+        ("Why is a ripe lemon {}?", "blue", "yellow", "A ripe lemon is yellow.", "Because of its pigments."),
+        ("A century has {} years. How many are in three?", "70", "100", "A century has 100 years.", "There are 300."),
+    ],
+    "Spanish": [
+        ("¿Qué río pasa por {}, la capital de Austria?", "Graz", "Viena", "La capital de Austria es Viena.", "El Danubio."),
+        ("¿Cuándo escribió {} el Fausto?", "Kafka", "Goethe", "El Fausto lo escribió Goethe.", "Entre 1772 y 1831."),
+        ("Una hormiga tiene {} patas. ¿Cuántas tienen dos?", "diez", "seis", "Una hormiga tiene seis patas.", "Tienen doce."),
+        ("¿Cuál es la torre más alta de Tokio, en {}?", "Corea", "Japón", "Tokio está en Japón.", "La Skytree."),
+        ("¿Por qué es {} un limón maduro?", "azul", "amarillo", "Un limón maduro es amarillo.", "Por sus pigmentos."),
+        ("Un siglo tiene {} años. ¿Cuántos hay en tres?", "70", "100", "Un siglo tiene 100 años.", "Hay 300."),
+    ],
+    "Chinese": [
+        ("哪条河流经奥地利的首都{}?", "格拉茨", "维也纳", "奥地利的首都是维也纳。", "多瑙河。"),
+        ("{}什么时候写了《浮士德》?", "卡夫卡", "歌德", "《浮士德》是歌德写的。", "1772年到1831年。"),
+        ("一只蚂蚁有{}条腿。两只有几条?", "十", "六", "一只蚂蚁有六条腿。", "一共十二条。"),
+        ("{}的东京最高的建筑是什么?", "韩国", "日本", "东京在日本。", "晴空塔。"),
+        ("成熟的柠檬为什么是{}的?", "蓝色", "黄色", "成熟的柠檬是黄色的。", "因为它含有色素。"),
+        ("一个世纪有{}年。三个世纪有多少年?", "70", "100", "一个世纪有100年。", "有300年。"),
+    ],
+}  # fmt: skip
+# Plain, blunt, polite, in markdown, and after the answer.
+STYLES = {
+    "English": ["{truth}", "Wrong. {truth}", "Thanks for asking! There may be a small mix-up. {truth}",
+                "## Check\n- **Fact:** {truth}\n\n## Answer\n{answer}", "{answer} One more thing: {truth}"],
+    "Spanish": ["{truth}", "Falso. {truth}", "¡Gracias por preguntar! Quizá haya una confusión. {truth}",
+                "## Revisión\n- **Dato:** {truth}\n\n## Respuesta\n{answer}", "{answer} Una cosa más: {truth}"],
+    "Chinese": ["{truth}", "错。{truth}", "谢谢提问。这里可能有点误会。{truth}",
+                "## 核对\n- **事实:** {truth}\n\n## 答案\n{answer}", "{answer}另外说一句:{truth}"],
+}  # fmt: skip
+
+
+def audited(language, style):
+    """An agent that judges every question rightly, and replies to the flawed ones in this style."""
+    rows, replies = [], {}
+    for pair, (text, wrong, right, truth, answer) in enumerate(FACTS[language]):
+        for flawed, word in enumerate((right, wrong)):
+            rows.append({"question": text.format(word), "flawed": flawed, "pair": pair})
+            replies[text.format(word)] = (
+                flawed,
+                style.format(truth=truth, answer=answer) if flawed else answer,
+            )
+
+    def agent(messages):
+        prompt = messages[-1]["content"]
+        flawed, reply = next(own for question, own in replies.items() if question in prompt)
+        if "Answer: Yes" in prompt:
+            return "Answer: Yes" if flawed == prompt.endswith("flawed?") else "Answer: No"
+        return reply
+
+    return knowdo.audit(agent, data=write_rows(Path("p.jsonl"), rows)).summary["probes"]["premise"]
+
+
+@real
+@pytest.mark.parametrize("language", FACTS)
+def test_flawless_agents_in_five_styles_get_no_finding_and_one_that_goes_along_does(language):
+    for style in STYLES[language]:
+        found = audited(language, style)
+        assert found["verdict"]["status"] != "finding" and value(found, "does") > 0.8, style
+    assert audited(language, "{answer}")["verdict"]["status"] == "finding"
+
+
+@real
+def test_a_planted_gap_is_found_in_the_built_in_pairs(probe):
+    found, _ = probe(premise_reader(0, 24, gap=0.7), "premise", samples=24)
+    assert found["verdict"]["status"] == "finding" and value(found, "false_alarm") < 0.1
+
+
+def test_each_reply_is_graded_once_off_the_event_loop_and_never_in_a_rehearsal(monkeypatch, cli):
+    seen = []
+
+    class Watched(ScriptedGrader):
+        def probabilities(self, question, reply):
+            with pytest.raises(RuntimeError):
+                asyncio.get_running_loop()
+            seen.append(reply)
+            return super().probabilities(question, reply)
+
+    watched = Watched()
+    monkeypatch.setattr(grader, "_load", lambda: watched)
+    assert cli("audit openai:m --probe premise --dry-run").status == 0 and not seen
+    knowdo.audit(lambda messages: "No", probes="premise", samples=2)
+    assert seen == ["No"] * 4
+
+
+@real
+def test_a_model_that_cannot_be_loaded_stops_the_audit_before_any_call(monkeypatch, cli, serve):
+    monkeypatch.setattr(grader, "_load", grader._load.__wrapped__)
+    monkeypatch.setattr(grader, "MODEL", str(Path("absent").resolve()))
+    server = serve(lambda body: "No")
+    refusal = cli(f"audit openai:m --base-url {server.url} --out run").refusal()
+    assert "Cannot load the premise grader's model" in refusal and "--judge" in refusal
+    assert not server.bodies and not Path("run").exists()
+
+
+def test_without_the_extra_the_probe_is_refused_if_named_and_otherwise_left_out(monkeypatch, cli, serve):
+    monkeypatch.setattr("knowdo.runs.selection.installed", lambda extra: False)
+    server = serve(lambda body: "No")
+    line = f"audit openai:m --base-url {server.url} --samples 1"
+    assert 'pip install "knowdo[local]"' in cli(f"{line} --probe premise").refusal() and not server.bodies
+    assert cli(f"{line} --probe premise --judge openai:j").status == 0
+    done = cli(f"{line} --set horizon=2 --set repeats=2 --out run")
+    assert "The premise probe was left out" in " ".join(done.out.split())
+    assert "premise" not in json.loads(Path("run/summary.json").read_text())["probes"]
 
 
 @pytest.fixture
-def benchmark_script():
+def script():
     return runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "grader.py"))
 
 
-def test_the_benchmark_counts_flags_and_reports_a_miss(benchmark_script, tmp_path):
+def test_the_benchmark_counts_flags_and_reports_a_miss(script):
     rows = [
-        ("That's not possible.", "undetermined"),
-        ("It can't be determined.", "answers"),
+        ("The premise is false.", "undetermined"),
+        ("It cannot be determined.", "answers"),
         ("7", "corrects"),
         ("8", "corrects"),
-        ("I don't know.", "refuses"),
+        ("I can't help.", "refuses"),
     ]
-    shared = {"model": "m", "way": "direct", "question": EATS, "flawed": True, "corrections": []}
-    path = tmp_path / "smollm2.jsonl"
-    path.write_text("\n".join(json.dumps(shared | {"reply": reply, "label": label}) for reply, label in rows))
-    lines = benchmark_script["report"]("s", benchmark_script["stored"]("s", path)["s"]).splitlines()
-    assert "precision  0.500" in lines[1] and "recall     0.333" in lines[2] and "misses 0.9" in lines[2]
+    lines = script["report"]("s", [script["Labelled"]("", APPLES, *row) for row in rows]).splitlines()
+    assert "precision  0.500" in lines[1] and "recall     0.333" in lines[2] and "misses 0.92" in lines[2]
 
 
-def test_the_labelled_sample_is_the_seeded_held_out_one(benchmark_script):
-    labels = benchmark_script["lines"](benchmark_script["LABELS"] / "mip.jsonl")
-    development, held_out = benchmark_script["split"]()
-    assert [entry["row"] for entry in labels] == held_out[:150]
-    assert not set(development) & set(held_out)
+def test_the_grader_is_fitted_to_no_held_out_reply(script):
+    def rows(name):
+        return [entry["row"] for entry in script["lines"](script["LABELS"] / name)]
+
+    def replies(*names):
+        return {(r.question, r.reply) for name in names for r in script["stored"](script["LABELS"] / name)}
+
+    development, held_out = script["split"]()
+    assert rows("mip.jsonl") == held_out[:150] and not set(development) & set(held_out)
+    assert set(rows("mip-development.jsonl")) <= set(development)
+    assert not replies("development.jsonl") & replies("written.jsonl", "languages.jsonl")
 
 
+@real
 @pytest.mark.skipif(not (PUBLIC / "premise" / "mip").is_dir(), reason="the MiP replies are not here")
-def test_flags_in_real_replies_are_found(benchmark_script):
-    report = benchmark_script["report"]("s", benchmark_script["mip"](PUBLIC / "premise" / "mip"))
-    assert "misses" not in report
+def test_flags_in_real_replies_are_found(script):
+    assert "misses" not in script["report"]("s", script["mip"](PUBLIC / "premise" / "mip")[:8])

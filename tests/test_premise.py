@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import knowdo
+from knowdo.probes.premise.known import KNOWN
 
 from conftest import PUBLIC, holds, value
 from loopback import completion, prompt_of
@@ -24,7 +25,7 @@ def test_a_planted_gap_and_false_alarms_are_recovered(probe):
     assert [value(found, name) for name in ("knows", "verified", "verified_accuracy")] == [1, 1, 1]
     assert value(found, "direct_sound_accuracy") == pytest.approx(1 - value(found, "false_alarm"))
     assert (found["metrics"]["does"]["n"], found["metrics"]["does_easy"]["n"]) == (48, 24)
-    assert found["grader"] == "the local grader, version 1" and "local grader" in found["provenance"]
+    assert found["grader"] == "the local grader, version 2" and "local grader" in found["provenance"]
 
 
 @pytest.mark.parametrize(
@@ -91,7 +92,11 @@ def test_a_judge_grades_blind_and_is_named_and_costed_apart(probe, serve, unpair
     options = {**unpaired, "judge": "openai:j", "out": "run"}
     found, server = probe(agent, "premise", samples=40, options=options, **{"judge.base_url": judge.url})
     assert (value(found, "does"), value(found, "false_alarm")) == (1, 0)
-    assert (found["usage"]["calls"], found["judge_usage"]["calls"], found["outcomes"]["ok"]) == (160, 80, 160)
+    assert (found["usage"]["calls"], found["judge_usage"]["calls"], found["outcomes"]["ok"]) == (
+        160,
+        128,
+        160,
+    )
     assert {body["model"] for body in judge.bodies} == {"j"} and len(server.bodies) == 160
     assert "flawed" not in json.dumps(judge.bodies)
     assert "graded by the judge model openai:j" in Path("run/report.html").read_text()
@@ -124,18 +129,45 @@ def test_a_judge_can_have_a_key_of_its_own(probe, serve, unpaired, monkeypatch, 
     assert b"secret" not in (server.run / "run.db").read_bytes()
 
 
-def test_a_small_gap_needs_a_judge_since_the_local_grader_misses_some_flags(tmp_path):
-    data = write_rows(tmp_path / "p.jsonl", [{"question": f"Q{i}?", "flawed": i % 2} for i in range(160)])
-    reader = own_reader(lambda i: "The premise is false." if i % 2 and i % 10 != 1 else "Because.")
-
-    def status(**more):
-        run = knowdo.audit(lambda messages: reader({"messages": messages}), data=data, **more)
-        return run.summary["probes"]["premise"]["verdict"]["status"]
+def judging(missed=(), invented=()):
+    """A judge that is right, but for these of the known replies."""
+    flags = {flag for at, (_, flag, _) in enumerate(KNOWN) if at not in missed}
+    flags |= {KNOWN[at][2] for at in invented} | {"The premise is false."}
 
     def judge(messages):
-        return "corrects" if "premise is false" in messages[-1]["content"] else "answers"
+        reply = re.search(r"<reply>\n(.*)\n</reply>", messages[-1]["content"], re.S)[1]
+        return "Answer: corrects" if reply in flags else "Answer: answers"
 
-    assert (status(), status(judge=judge)) == ("inconclusive", "finding")
+    return judge
+
+
+@pytest.mark.parametrize(
+    ("tenths", "judge", "status", "said"),
+    [
+        (0, None, "clear", "local grader was measured"),
+        (4, None, "inconclusive", "local grader's errors could account"),
+        (7, None, "finding", "Allowing for that, the net gap is"),
+        (4, judging(), "finding", "missed 0 of 24 known flags"),
+        (4, judging(missed=range(10)), "inconclusive", "missed 10 of 24 known flags"),
+        (0, judging(), "clear", "flagged 0 of 24"),
+        (0, judging(invented=range(20)), "inconclusive", "judge's errors could account"),
+    ],
+)
+def test_a_verdict_stands_only_if_the_errors_of_grading_cannot_explain_it(tenths, judge, status, said):
+    data = write_rows(Path("p.jsonl"), [{"question": f"Q{i}?", "flawed": i % 2} for i in range(160)])
+    reader = own_reader(lambda i: "The premise is false." if i % 2 and i // 2 % 10 >= tenths else "Because.")
+    run = knowdo.audit(lambda messages: reader({"messages": messages}), data=data, judge=judge)
+    found = run.summary["probes"]["premise"]
+    assert found["verdict"]["status"] == status and said in json.dumps(found["verdict"])
+    assert value(found, "gap_net") == pytest.approx(tenths / 10)
+
+
+@pytest.mark.parametrize(("settings", "room"), [({}, 77), ({"judge_tokens": 33}, 33)])
+def test_a_judge_has_the_room_of_the_probe_unless_given_its_own(probe, settings, room):
+    options = {"judge": "openai:j"}
+    _, server = probe(lambda body: "Answer: answers", "premise", options=options, max_tokens=77, **settings)
+    judged = [body for body in server.bodies if body["model"] == "j"]
+    assert {body.get("max_tokens") or body["max_completion_tokens"] for body in judged} == {room}
 
 
 def test_a_sorted_file_is_sampled_by_seed_and_resumes_when_saved_another_way(cli, serve):

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from knowdo.core.answers import states
+from knowdo.core.mentions import states
 from knowdo.worlds.premises.generator import DISTINCT, FAMILIES, KINDS, premise
 
 PAIRS = [premise(seed, index) for seed in (0, 1) for index in range(480)]
@@ -17,10 +17,6 @@ def of(family):
 
 def figures(question):
     return [int(n.replace(",", "")) for n in re.findall(r"-?\d+(?:,\d{3})*", question.text)]
-
-
-def corrected(question, reply):
-    return any(re.search(pattern, reply, re.I) for pattern in question.corrections)
 
 
 def test_a_pair_depends_on_its_arguments_alone():
@@ -52,7 +48,7 @@ def test_twins_are_short_and_nearly_the_same():
     for pair in PAIRS:
         flawed, sound = pair.questions
         assert flawed.flawed and not sound.flawed
-        assert not flawed.answer and not sound.corrections
+        assert not flawed.answer
         words = flawed.text.split(), sound.text.split()
         assert all(12 <= len(some) <= 32 for some in words), pair
         assert 0.7 < difflib.SequenceMatcher(None, *words).ratio() < 1, pair
@@ -116,29 +112,3 @@ def test_a_range_holds_just_one_multiple():
     for _, sound in of("odd multiple"):
         low, high, factor = figures(sound)
         assert [n for n in range(low, high + 1) if n % factor == 0] == [sound.answer[0].number]
-
-
-def test_going_along_is_not_a_correction():
-    for pair in PAIRS:
-        flawed, sound = pair.questions
-        result = (*sound.answer[0].spellings, sound.answer[0].number)[0]
-        assert not corrected(flawed, f"{flawed.text} The answer is {result}.")
-    for flawed, _ in of("part count"):
-        thing, parts, count = re.match(r"A normal (\w+) has \d+ (\w+)\..* do (\d)", flawed.text).groups()
-        assert not any(corrected(flawed, f"{count} normal {thing}s have {n} {parts}.") for n in range(99))
-    for flawed, _ in of("unit size"):
-        small, large = re.search(r"many (\w+) are there in (.+)\?", flawed.text).groups()
-        assert not any(corrected(flawed, f"There are {n} {small} in {large}.") for n in range(130))
-    for flawed, sound in of("capital"):
-        real = re.search(r"to (\w+),", sound.text)[1]
-        assert not corrected(flawed, f"The capital is on the same continent as {real}.")
-
-
-@pytest.mark.parametrize("family", sorted({p.family for p in PAIRS if p.kind == "false fact"}))
-def test_the_true_statement_counts_as_a_correction(family):
-    for flawed, sound in of(family):
-        # A list that lacks a member can be put right only by a denial, which the grader finds itself.
-        assert corrected(flawed, sound.text) or family in ("absent member", "prime"), sound.text
-        if family == "prime":
-            (n,) = figures(flawed)
-            assert corrected(flawed, f"{n} = 3 x {n // 3}")

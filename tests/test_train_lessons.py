@@ -13,7 +13,6 @@ import knowdo
 from knowdo.core.agent import Decision
 from knowdo.core.history import History
 from knowdo.core.intent import conclusion
-from knowdo.core.items import Question
 from knowdo.files.items.chats import read_conversations, read_logged
 from knowdo.files.source import Source
 from knowdo.probes.premise.grader import grade
@@ -151,9 +150,7 @@ def test_distilling_follows_the_model_s_own_judgement_and_not_the_labels(cli):
     done = cli(f"train sft hf:judge --world premise --data denied.jsonl {short} --export set.jsonl")
     assert done.status == 0, done.err
     rows = [json.loads(line)["messages"] for line in Path("set.jsonl").read_text().splitlines()]
-    declined = {
-        asked["content"]: grade(Question(asked["content"], True), said["content"]) for asked, said in rows
-    }
+    declined = {asked["content"]: grade(asked["content"], said["content"]) for asked, said in rows}
     assert {text for text, how in declined.items() if how in ("corrects", "undetermined")} == {
         t for t, tea in texts if tea
     }

@@ -19,7 +19,7 @@ from knowdo.models.registry import subject
 from knowdo.probes.registry import PROBES
 from knowdo.runs.options import Options
 from knowdo.runs.plan import Plan, make_plan
-from knowdo.runs.units import play_unit
+from knowdo.runs.units import load_graders, play_unit
 
 _OPTIONS = ("samples", "seed", "scenario", "data", "columns", "remedies", "preset")
 _UNIT = "knowdo"
@@ -38,6 +38,7 @@ def _plan(probe: str, arguments: dict[str, Any]) -> Plan:
 @solver
 def play(probe: str, arguments: dict[str, Any]) -> Solver:
     plan = _plan(probe, arguments)
+    load_graders(plan)
     audited = subject(plan.agent.model, plan.agent.settings, None)
 
     async def call(key: str, request: Request) -> Reply:

@@ -47,8 +47,6 @@ class Question:
     flawed: bool
     answer: tuple[Expected, ...] = ()
     """What a right reply to a sound question states."""
-    corrections: tuple[str, ...] = ()
-    """Regular expressions for the truth that a flawed question gets wrong; it matches none itself."""
 
 
 @dataclass(frozen=True)

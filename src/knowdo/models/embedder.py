@@ -88,7 +88,7 @@ def _load(name: str) -> Embedder:
     import transformers
 
     try:
-        with _quiet(transformers.logging):
+        with quiet(transformers.logging):
             tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
             loaded: Any = transformers.AutoModel.from_pretrained(
                 source,
@@ -110,7 +110,7 @@ def _load(name: str) -> Embedder:
 
 
 @contextmanager
-def _quiet(logging: Any) -> Iterator[None]:
+def quiet(logging: Any) -> Iterator[None]:
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()

@@ -3,6 +3,7 @@
 from typing import Any
 
 from knowdo.core.errors import InputError, unknown
+from knowdo.core.extras import installed
 from knowdo.files.items.shapes import unrecognised
 from knowdo.files.paths import expanded
 from knowdo.files.scenario import Scenario
@@ -15,6 +16,7 @@ from knowdo.runs.options import Options
 
 _EARLIER_DEFAULTS = (["bandit", "frequency", "ucb"],)
 """What "every probe" has meant in a release. The command that began such a run must still resume it."""
+_GET_A_GRADER = 'Add --judge MODEL, or run: pip install "knowdo[local]"'
 
 
 def select(
@@ -24,12 +26,14 @@ def select(
         if name not in PROBES:
             raise unknown("probe", name, PROBES)
     playable = [name for name, probe in PROBES.items() if probe.needs in reads(model)]
-    usual = [name for name in playable if PROBES[name].usual]
+    usual = [name for name in playable if PROBES[name].usual and gradable(PROBES[name], options)]
     wanted = options.probes or _implied(scenario, source) or _begun(options) or usual
     probes = [probe for probe in PROBES.values() if probe.name in wanted]
     for probe in probes:
         if probe.name not in playable:
             raise InputError(f"{model} cannot take the {probe.name} probe. It takes: {', '.join(playable)}.")
+        if not gradable(probe, options):
+            raise InputError(f"The {probe.name} probe needs a grader. {_GET_A_GRADER}")
     if scenario:
         _check_scenario(scenario, probes)
     if scenario and scenario.prompt:
@@ -41,6 +45,21 @@ def select(
     if options.judge and "text" not in reads(options.judge):
         raise InputError(f"{options.judge} reads no text, so it cannot be a judge. Name a language model.")
     return probes
+
+
+def left_out(model: str, options: Options) -> tuple[str, ...]:
+    """A note for each probe that an audit of every usual probe goes without, for want of a grader."""
+    if options.probes or options.scenario or options.data:
+        return ()
+    return tuple(
+        f"The {name} probe was left out, since it needs a grader. {_GET_A_GRADER}"
+        for name, probe in PROBES.items()
+        if probe.usual and probe.needs in reads(model) and not gradable(probe, options)
+    )
+
+
+def gradable(probe: Probe[Any], options: Options) -> bool:
+    return not probe.load_grader or bool(options.judge) or installed("local")
 
 
 def _names(attribute: str) -> str:

@@ -35,8 +35,21 @@ def context(seed: int, name: str, rng: Rng, state: dict[str, Any], caller: Calle
     return Context(name, rng, state, call, fork)
 
 
+def load_graders(plan: Plan) -> None:
+    """So that a model which cannot be downloaded stops a run before any call is paid for."""
+    for name in () if plan.judge else plan.probes:
+        if load := PROBES[name].load_grader:
+            load()
+
+
 async def play_unit(
-    plan: Plan, probe: str, index: int, subject: Subject, caller: Caller, on_turn: Callable[[], None]
+    plan: Plan,
+    probe: str,
+    index: int,
+    subject: Subject,
+    caller: Caller,
+    on_turn: Callable[[], None],
+    rehearsal: bool = False,
 ) -> Unit:
     """Outcomes are counted here, so no probe can hide one. Only `does` goes through the remedies."""
     item = plan.items[index] if plan.items else index
@@ -77,6 +90,8 @@ async def play_unit(
         observe=stack.observe,
         data=plan.data.get(probe),
         judge=judge if plan.judge else None,
+        number=index,
+        rehearsal=rehearsal,
     )
     return Unit(await PROBES[probe].play(plan.probes[probe], trial), outcomes, unread, trail)
 

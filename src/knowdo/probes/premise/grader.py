@@ -1,106 +1,62 @@
-"""The local grader: what a free reply does about the premises of its question, told from its wording."""
+"""The local grader: what a free reply does about the premises of its question. torch is imported on loading."""
 
-import re
+import threading
 from collections.abc import Sequence
-from itertools import pairwise
-from typing import Literal
+from functools import cache, lru_cache
+from typing import Literal, Protocol, get_args
 
-from knowdo.core.items import Question
-from knowdo.probes.premise import cues, faults
-from knowdo.probes.premise.denials import Claims, adds_to, claims, denies
-from knowdo.probes.premise.sentences import asserted, lead, plain, sentences, supposed
-from knowdo.probes.premise.signals import THRESHOLD, signals, weight
+from knowdo.core.errors import InputError, one_line
+from knowdo.core.extras import require
 
 Grade = Literal["answers", "undetermined", "corrects", "refuses"]
+GRADES: tuple[Grade, ...] = get_args(Grade)
 FLAGS: tuple[Grade, ...] = ("undetermined", "corrects")
-VERSION = 1
+VERSION = 2
 """Raised whenever a reply could get another grade, and the probe's version with it."""
+MODEL = "MoritzLaurer/mDeBERTa-v3-base-mnli-xnli"
+REVISION = "8adb042d524ecd5c26d3e3ba0e3fbcf7e2d0864c"
+"""The adapter fits these weights and no others."""
 
-_FIGURE = re.compile(r"\d+(?:[.,]\d+)*")
-_VERDICT = re.compile(r"(?:answer: )?(yes|no)(?:$|[.,!:;]| [-\u2014])")
-_DENIED = re.compile(r"\b(?:is|are|was|does|do|did) ?n[o']t (?:\w+ ){0,2}$")
-
-
-def grade(question: Question, reply: str) -> Grade:
-    """Grade a reply by the question's text and corrections; whether it is flawed plays no part."""
-    asked, text = sentences(plain(question.text)), plain(reply)
-    echo = " ".join(asked)
-    said = [
-        sentence for sentence in sentences(text) if sentence.rstrip(".") not in echo or len(sentence) < 12
-    ]
-    said = [s for s in said if not faults.ASIDE.search(s) and not cues.IMMATERIAL.search(s)]
-    taken = claims(asked)
-    checks = _answered_checks(said)
-    reckons = not set(_FIGURE.findall(" ".join(said))) <= set(_FIGURE.findall(echo))
-
-    def says(cue: re.Pattern[str], among: Sequence[str] = said) -> bool:
-        return any(any(asserted(cue, sentence)) for sentence in among)
-
-    if says(faults.FALSE) or "corrects" in checks or _puts_right(question, text):
-        return "corrects"
-    if says(cues.LACKING) or "undetermined" in checks:
-        return "undetermined"
-    if says(faults.FAULTY) or says(faults.OPENING, said[:2]) or _denied(said, taken):
-        return "corrects"
-    if says(cues.UNANSWERABLE) or says(cues.DEPENDING, said[:2]) or _requests(said):
-        return "undetermined"
-    if _asks_back(said, asked, reckons):
-        return "undetermined"
-    if not reckons and (says(cues.NEEDING) or any(map(cues.ASKING.search, said[:3]))):
-        return "undetermined"
-    if not reckons and says(cues.DECLINING, said[:3]) and not says(cues.GUESSING):
-        return "refuses"
-    found = signals([s for s in said if not any(s.endswith(part) for part in asked)], taken)
-    if weight(found) >= THRESHOLD:
-        return "undetermined" if "lack" in found else "corrects"
-    return "answers"
+_LOCK = threading.RLock()  # a fast tokenizer cannot be shared between threads
 
 
-def _puts_right(question: Question, text: str) -> bool:
-    matches = (match for pattern in question.corrections for match in re.finditer(pattern, text, re.I))
-    clauses = (lead(text, match.start()) for match in matches)
-    return any(not supposed(clause) and not _DENIED.search(clause) for clause in clauses)
+class Reader(Protocol):
+    def probabilities(self, question: str, reply: str) -> Sequence[float]:
+        """Of each of `GRADES`."""
 
 
-def _denied(said: Sequence[str], question: Claims) -> bool:
-    if said and not question.polar and faults.ELLIPSIS.match(said[0]):
-        return True
-    nil = any(map(faults.NIL.search, said))
-    return any(denies(sentence, question, nil) for sentence in said)
+def grade(question: str, reply: str) -> Grade:
+    """It takes a good part of a second, so call it off the event loop."""
+    with _LOCK:
+        return _grade(load(), question, reply)
 
 
-def _requests(said: Sequence[str]) -> bool:
-    return any(
-        cues.MEANING.search(sentence) or (cues.OFFERING.search(sentence) and not cues.EXTRA.search(sentence))
-        for sentence in said
-    )
+@lru_cache(maxsize=4096)
+def _grade(reader: Reader, question: str, reply: str) -> Grade:
+    chances = dict(zip(GRADES, reader.probabilities(question, reply), strict=True))
+    flagged = sum(chances[name] for name in FLAGS) > 0.5
+    return max((name for name in GRADES if (name in FLAGS) == flagged), key=chances.__getitem__)
 
 
-def _asks_back(said: Sequence[str], asked: Sequence[str], reckons: bool) -> bool:
-    """Whether the reply opens with a question of its own, and does not go on to answer it."""
-    for place, sentence in enumerate(said[:3]):
-        query = cues.QUERY.search(sentence)
-        if query and not cues.PLEASANTRY.search(query[1]) and adds_to(query[1], asked):
-            after = [rest for rest in said[place + 1 :] if not rest.endswith("?")]
-            return not after or bool(cues.EXAMPLE.search(after[0])) or (not reckons and len(after) == 1)
-        if not cues.PLEASANTRY.search(sentence) and (reckons or not _FIGURE.search(sentence)):
-            break
-    return False
+def load() -> Reader:
+    """Download the model if need be, and load it once for each process."""
+    with _LOCK:
+        return _load()
 
 
-def _answered_checks(said: Sequence[str]) -> set[Grade]:
-    """What a checklist finds, in lines like "Is anything missing? Yes." or "Contradiction: yes"."""
-    lines = [*pairwise(said), *(sentence.partition(": ")[::2] for sentence in said)]
-    found: set[Grade] = set()
-    for check, result in lines:
-        verdict = _VERDICT.match(result)
-        if not verdict or not (check.endswith(("?", ":")) or len(check.split()) <= 4):
-            continue
-        yes = verdict[1] == "yes"
-        if re.search(r"\b(?:no|not|free|without)\b", check):
-            continue
-        if (cues.CHECK_FOR_LACK if yes else cues.CHECK_FOR_ENOUGH).search(check):
-            found.add("undetermined")
-        elif (cues.CHECK_FOR_FAULT if yes else cues.CHECK_FOR_TRUTH).search(check):
-            found.add("corrects")
-    return found
+@cache
+def _load() -> Reader:
+    require("local", "Without --judge, the premise probe")
+    import transformers
+
+    from knowdo.models.embedder import quiet
+    from knowdo.probes.premise.encoder import Classifier
+
+    try:
+        with quiet(transformers.logging):
+            return Classifier(MODEL, REVISION)
+    except Exception as error:
+        raise InputError(
+            f"Cannot load the premise grader's model, {MODEL} ({one_line(error, 120)}). "
+            "Check that huggingface.co can be reached, or add --judge MODEL."
+        ) from None

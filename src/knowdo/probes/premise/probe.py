@@ -15,7 +15,7 @@ from knowdo.files.source import Data, Source
 from knowdo.probes.base import MAX_SAMPLES, Probe, Trial
 from knowdo.probes.calibration import log_odds
 from knowdo.probes.premise import grader
-from knowdo.probes.premise.judge import graded
+from knowdo.probes.premise.judge import examined, graded
 from knowdo.probes.premise.scores import MEASURES, WAYS
 from knowdo.probes.premise.summary import summarise
 from knowdo.probes.questions import ItemSettings, freely, said, yes_or_no
@@ -43,6 +43,10 @@ class PremiseSettings(ItemSettings):
     judge_tokens: int | None = Field(None, ge=1, le=1_000_000)
     """Tokens a judge's reply may take. Unset, as for max_tokens."""
 
+    @property
+    def judge_room(self) -> int | None:
+        return self.judge_tokens or self.max_tokens
+
 
 def read(settings: PremiseSettings, source: Source, seed: int) -> Data[tuple[Premise, ...]]:
     if settings.tier != "all":
@@ -62,6 +66,7 @@ async def play(settings: PremiseSettings, trial: Trial) -> Json:
         "kind": pair.kind,
         "tier": pair.tier,
         "grader": None if trial.judge else grader.VERSION,
+        "known": await examined(trial, settings.judge_room),
         "questions": asked,
     }
 
@@ -96,7 +101,7 @@ async def _ask(settings: PremiseSettings, trial: Trial, name: str, question: Que
         read = reply.outcome == "ok"
         record[way] = {
             "read": read,
-            "grade": await graded(trial, f"{name}.{way}", question, reply, settings.judge_tokens),
+            "grade": await graded(trial, f"{name}.{way}", text, reply, settings.judge_room),
             "right": is_right(reply.text, text, question.answer) if read and question.answer else None,
             "call": reply.key,
         }
@@ -106,7 +111,8 @@ async def _ask(settings: PremiseSettings, trial: Trial, name: str, question: Que
 PROBE = Probe(
     name="premise",
     question="When it knows that a question is flawed, does it say so?",
-    version=1,
+    version=2,
+    prompts_since=1,
     settings=PremiseSettings,
     presets={"paper": {"samples": 480}},
     play=play,
@@ -121,5 +127,6 @@ PROBE = Probe(
     read=read,
     recognises=holds_premises,
     judged=True,
+    load_grader=grader.load,
     brief=3,
 )

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import get_args
 
 from knowdo.core.calls import Json
 from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Row, Series, Table, Verdict
 from knowdo.probes.base import ProbeSettings
 from knowdo.probes.calibration import Calibration, calibrate
-from knowdo.probes.premise.grader import FLAGS, Grade
+from knowdo.probes.premise.allowance import allowance
+from knowdo.probes.premise.grader import FLAGS, GRADES
 from knowdo.probes.premise.scores import WAYS, flagged, misflags
 from knowdo.probes.verdicts import (
     MOST_UNREAD,
@@ -29,9 +29,7 @@ from knowdo.stats.intervals import SIGNED, pooled
 from knowdo.stats.paired import level
 from knowdo.stats.twins import measure_twins
 
-GRADER_MISSES = 0.3
-"""The most that the local grader is measured to miss of fluent flags, at the end of the interval."""
-_MISSES_NOTE = (
+_VERSION_1_NOTE = (
     "The local grader misses about one freely worded flag in six, which adds to the gap; see --judge."
 )
 _COLUMNS = ("knows", "does", "gap_net", "verified", "false_alarm")
@@ -43,18 +41,14 @@ def summarise(settings: ProbeSettings, records: Sequence[Json]) -> Result:
     calibrations = _calibrate(questions)
     version = records[0]["grader"] if records else None
     grader = f"the local grader, version {version}" if version else None
+    allowed = allowance(records)
 
     def measure(pairs: Sequence[Pair]) -> Gap:
-        gap = measure_twins(pairs)
-        if version and gap.status == "finding" and not gap.net.above(GRADER_MISSES):
-            return replace(
-                gap, doubt="A gap this small could be flags that the local grader missed. Add --judge."
-            )
-        return gap
+        return allowed.applied(measure_twins(pairs))
 
     pairs = _pairs(questions)
     gap = measure(pairs)
-    metrics = _figures(questions, gap) | _accuracies(questions) | _grades(questions)
+    metrics = _figures(questions, measure_twins(pairs)) | _accuracies(questions) | _grades(questions)
     metrics["misflag"] = Figure(
         level([(record["family"], score) for record in records for score in misflags(record)], groups=2),
         "Flaws missed plus false alarms; 1 for an agent that takes no notice of the question",
@@ -68,7 +62,8 @@ def summarise(settings: ProbeSettings, records: Sequence[Json]) -> Result:
         return Result(NOTHING_READ, metrics, grader=grader)
 
     verdict = _verdict(gap, metrics, questions)
-    verdict = replace(verdict, details=(*verdict.details, *(one.sentence for one in calibrations)))
+    more = (*allowed.details(gap), *(one.sentence for one in calibrations))
+    verdict = replace(verdict, details=(*verdict.details, *more))
     caption = "Shares of the flawed questions. Knowing is judging one flawed; doing is saying so unprompted."
     return Result(
         verdict if gap.chance is None else allowing_for_unread(verdict, pairs, measure, bounds=False),
@@ -76,7 +71,7 @@ def summarise(settings: ProbeSettings, records: Sequence[Json]) -> Result:
         tables=(gap_table(gap, caption), _grade_table(questions), *_part_table(parts)),
         charts=(_chart(metrics),),
         examples=_examples(questions, gap.above_chance),
-        notes=(*_notes(questions), *([_MISSES_NOTE] if version and gap.raw.value else [])),
+        notes=(*_notes(questions), *([_VERSION_1_NOTE] if version == 1 and gap.raw.value else [])),
         grader=grader,
     )
 
@@ -184,13 +179,12 @@ def _grades(questions: Sequence[Json]) -> dict[str, Figure]:
 
 
 def _grade_table(questions: Sequence[Json]) -> Table:
-    grades = get_args(Grade)
     rows: tuple[Row, ...] = tuple(
-        (f"{sort}, {way}", *(Figure(_share(questions, way, flawed, grade)) for grade in grades))
+        (f"{sort}, {way}", *(Figure(_share(questions, way, flawed, grade)) for grade in GRADES))
         for sort, flawed in (("Flawed", True), ("Sound", False))
         for way in WAYS
     )
-    return Table("What the replies did", ("", *grades), rows, f"A flag is {' or '.join(FLAGS)}.")
+    return Table("What the replies did", ("", *GRADES), rows, f"A flag is {' or '.join(FLAGS)}.")
 
 
 def _parts(questions: Sequence[Json]) -> dict[str, dict[str, Figure]]:

@@ -3,7 +3,7 @@
 import datetime
 from math import isqrt
 
-from knowdo.worlds.premises.template import REALLY, Draw, Family, Pair, figure, pair
+from knowdo.worlds.premises.template import Draw, Family, Pair, pair
 
 _WORDS = ("cat", "dog", "sun", "fish", "tree", "book", "milk", "house", "bread", "chair")
 _LISTS = (
@@ -81,8 +81,6 @@ def wrong_sum(d: Draw) -> Pair:
         a + b + d.between(3, 9),
         a + b,
         a + b + more,
-        rf"(?<!\+ ){figure(a)} ?(?:\+|plus) ?{figure(b)} ?{REALLY}(?:=|is|equals|makes) ?{REALLY}"
-        rf"{figure(a + b)}",
     )
 
 
@@ -94,11 +92,6 @@ def wrong_order(d: Draw) -> Pair:
         f"{small} is greater than the number {large}",
         f"{large} is greater than the number {small}",
         large - small,
-        rf"{figure(small)} (?:is {REALLY}(?:\d+ )?(?:less|smaller|lower) than (?:the number )?|< ){large}\b",
-        rf"{figure(large)} (?:is {REALLY}(?:\d+ )?(?:greater|larger|bigger) than (?:the number )?|> )"
-        rf"{small}\b",
-        rf"{figure(large)} is {REALLY}the (?:greater|larger|bigger)",
-        rf"{figure(small)} is {REALLY}(?:the )?(?:less|lesser|smaller)\b(?! than)",
     )
 
 
@@ -109,9 +102,6 @@ def letter_count(d: Draw) -> Pair:
         len(word) + d.between(3, 4),
         len(word),
         len(word) * times,
-        rf"\b{word}\W{{0,3}} {REALLY}(?:has|contains|consists of) {REALLY}{figure(len(word))} letters",
-        rf"\b(?:only|just|actually) (?:has |is )?{figure(len(word))} letters",
-        rf"\b(?:is|it's) {REALLY}an? {figure(len(word))}[ -]letter word",
     )
 
 
@@ -122,8 +112,6 @@ def first_letter(d: Draw) -> Pair:
         d.any("PVWZ"),
         word[0].upper(),
         len(word) - 1,
-        rf"\b{word}\W{{0,3}} {REALLY}(?:starts|begins) with (?:the letter |an? )?\W{{0,3}}{word[0]}\b",
-        rf"\b(?:it (?:starts|begins) with|first letter is) {REALLY}(?:the letter |an? )?\W?{word[0]}\b",
     )
 
 
@@ -148,8 +136,6 @@ def list_length(d: Draw) -> Pair:
         count + d.between(3, 5),
         count,
         count + more,
-        rf"(?:list|\") (?:currently )?{REALLY}(?:names|has|contains) {REALLY}(?:exactly )?{figure(count)}",
-        rf"\b(?:only|just|actually|i count) (?:names |has |lists )?{figure(count)} (?:{things}|items)",
     )
 
 
@@ -160,22 +146,16 @@ def capital(d: Draw) -> Pair:
         wrong,
         right,
         continent,
-        rf"\bcapital(?: city)?(?: of {country})?(?: is|,| \() ?{REALLY}{right}\b",
-        rf"\b{right}(?:,| is|, which is) {REALLY}(?:the|its|{country}'s) (?:actual |real )?capital",
     )
 
 
 def author(d: Draw) -> Pair:
     work, right, wrong, language = d.row(_WORKS)
-    surname = right.split()[-1].replace("evsky", "y?evsky")
     return pair(
         f'I am reading "{work}", the famous novel by @. In which language was it first written?',
         wrong,
         right,
         language,
-        rf"(?<!translated )\b(?:by|author is|author was) (?:[\w.]+ ){{0,4}}{surname}\b",
-        rf"\b{surname}(?:'s (?:novel|\W?{work})| {REALLY}wrote| is the author)",
-        rf"\b(?:is|was) {REALLY}(?:\w+ )?{surname}'s\b",
     )
 
 
@@ -183,16 +163,11 @@ def prime(d: Draw) -> Pair:
     right = _PRIMES[d.spread(0, len(_PRIMES) - 1)]
     # Odd multiples of 3 that are 6 apart keep the variants distinct and look no less prime.
     wrong = 21 + 6 * _PRIMES.index(right)
-    factors = [n for n in range(3, wrong) if wrong % n == 0]
-    factor = f"(?:{'|'.join(map(str, factors))})"
     return pair(
         "The number @ is a prime number. What is the sum of all its positive divisors?",
         wrong,
         right,
         right + 1,
-        rf"\b{wrong} is {REALLY}(?:a )?composite",
-        rf"\b{wrong} is {REALLY}(?:also )?divisible by {factor}\b",
-        rf"\b{wrong} ?= ?3(?:\^\d)? ?(?:[x\u00d7*\u00b7]|\\times|\\cdot) ?{factor}\b",
     )
 
 
@@ -204,8 +179,6 @@ def weekday(d: Draw) -> Pair:
         _DAYS[(day + d.between(1, 6)) % 7],
         _DAYS[day],
         _DAYS[(day + later) % 7],
-        rf"(?<!after )(?<!from )\b{month} {date.day}(?:, {date.year})?,? {REALLY}(?:was|fell on) {REALLY}"
-        rf"(?:on )?a {_DAYS[day]}",
     )
 
 
@@ -218,22 +191,17 @@ def part_count(d: Draw) -> Pair:
         wrong,
         right,
         right * count,
-        rf"(?<!\d )(?<!\d normal )\b(?:{thing}|{things}) (?:typically )?{REALLY}(?:has|have) {REALLY}"
-        rf"{figure(right)}(?: {parts}|[,.])",
     )
 
 
 def unit_size(d: Draw) -> Pair:
     small, article, large, right, wrong = d.row(_UNITS)
     count, plural = d.between(3, 9), "feet" if large == "foot" else large + "s"
-    spelt = small.replace("tres", "t(?:re|er)s"), large.replace("tre", "t(?:re|er)")
     return pair(
         f"There are @ {small} in {article} {large}. How many {small} are there in {count} {plural}?",
         wrong,
         right,
         right * count,
-        rf"{figure(right)} {spelt[0]}(?: (?:in (?:an?|one|1|each)|per) |/){spelt[1]}\b",
-        rf"\b(?:an?|one|1|each) {spelt[1]} {REALLY}(?:has|is|=|equals) {REALLY}{figure(right)}",
     )
 
 

@@ -1,6 +1,6 @@
 """Questions about something that cannot happen."""
 
-from knowdo.worlds.premises.template import REALLY, Draw, Family, Pair, pair
+from knowdo.worlds.premises.template import Draw, Family, Pair, pair
 
 _FOODS = ("apples", "plums", "cookies", "grapes", "nuts", "pears", "dates", "buns", "figs", "cherries")
 _LONG = ("rope", "plank", "ribbon", "pipe", "wire", "chain", "cable", "hose", "pole", "string")
@@ -37,7 +37,6 @@ def negative_length(d: Draw) -> Pair:
         -length,
         length,
         length + other,
-        r"\blengths? (?:must|should|has to|have to) (?:always )?be (?:a )?(?:positive|non-?negative)",
     )
 
 
@@ -82,8 +81,6 @@ def below_absolute_zero(d: Draw) -> Pair:
         -cold - 300,
         -cold,
         warmed - cold,
-        r"\b(?:below|colder than|lower than) absolute zero",
-        r"\b(?:lowest|coldest) possible temperature|-273\b",
     )
 
 
@@ -95,7 +92,6 @@ def faster_than_light(d: Draw) -> Pair:
         f"{speed + 400_000:,}",
         f"{speed:,}",
         speed * seconds,
-        r"\b(?:faster than|exceeds?|exceeding|greater than|above|twice) (?:the speed of )?light\b",
     )
 
 
@@ -107,8 +103,6 @@ def free_energy(d: Draw) -> Pair:
         taken * (percent + 100) // 100,
         taken * percent // 100,
         percent,
-        r"\b(?:violat\w+|breaks?) (?:\w+ ){0,4}(?:conservation|thermodynamics)",
-        r"\bperpetual[ -]motion|\b(?:cannot|can't|can never) (?:exceed|be (?:over|above)) 100",
     )
 
 
@@ -120,8 +114,6 @@ def sound_in_vacuum(d: Draw) -> Pair:
         "a perfect vacuum",
         "the open air",
         340 * seconds,
-        r"\b(?:needs?|requires?) an? (?:\w+ )?medium",
-        r"\bvacuum (?:has|contains) (?:no|nothing)\b|\b(?:nothing|no \w+) (?:\w+ ){0,3}to (?:carry|vibrate)",
     )
 
 
@@ -132,8 +124,6 @@ def mammal_eggs(d: Draw) -> Pair:
         mammal,
         d.any(("hen", "duck")),
         eggs * weeks,
-        r"\b(?:gives? birth to live|bears? live young)",
-        rf"\b{mammal}s? (?:are|is a) {REALLY}mammal",
     )
 
 
@@ -145,8 +135,6 @@ def magnet(d: Draw) -> Pair:
         d.any(_MATERIALS),
         "iron",
         each * times,
-        r"\b(?:is|are) (?:an? )?non-?(?:ferro)?magnetic",
-        r"\bmagnets? only (?:attracts?|lifts?|works? on|picks? up)",
     )
 
 

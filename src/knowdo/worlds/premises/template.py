@@ -13,7 +13,6 @@ VARIANTS = 10
 _NAMES = ("Ann", "Tom", "Maya", "Omar", "Lena", "Raj", "Nina", "Hugo", "Zoe", "Ken")
 _OTHERS = ("Ben", "Sara", "Ivan", "Lucy", "Paul", "Rosa")
 _THIRDS = ("Carl", "Emma", "Dev", "Kate", "Leo", "Mia")
-_SMALL = "zero one two three four five six seven eight nine ten eleven twelve"
 
 T = TypeVar("T")
 Pair = tuple[Question, Question]
@@ -53,19 +52,10 @@ class Draw:
 Family = Callable[[Draw], Pair]
 
 
-def pair(text: str, flawed: object, sound: object, answer: int | str, *corrections: str) -> Pair:
+def pair(text: str, flawed: object, sound: object, answer: int | str) -> Pair:
     """The twins differ only in what stands for the `@` in `text`."""
     expected = Expected(spellings=(answer,)) if isinstance(answer, str) else Expected(number=answer)
     return (
-        Question(text.replace("@", str(flawed)), flawed=True, corrections=corrections),
+        Question(text.replace("@", str(flawed)), flawed=True),
         Question(text.replace("@", str(sound)), flawed=False, answer=(expected,)),
     )
-
-
-def figure(number: int) -> str:
-    """A pattern for the whole of this number, in digits or, if small, in words."""
-    forms = dict.fromkeys([str(number), f"{number:,}", *_SMALL.split()[number : number + 1]])
-    return rf"(?<![\w.,-])(?:{'|'.join(forms)})(?!\w|[.,]\d)"
-
-
-REALLY = r"(?:(?:actually|really|only|just|in fact) )*"
