@@ -271,7 +271,10 @@ def test_no_key_reaches_the_trail_and_text_can_be_left_out(guarded, monkeypatch)
 
 def test_the_environments_key_is_used_only_if_the_client_brings_none(guarded, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-from-the-environment")
-    guard = guarded(lambda body: failure(401, f"Bad key {guard.server.headers[-1]['authorization']}"))
+    guard = guarded(
+        lambda body: failure(401, f"Bad key {guard.server.headers[-1]['authorization']}"),
+        key_variable="OPENAI_API_KEY",
+    )
     assert post(guard, routing()).json()["error"]["message"] == "Bad key Bearer [redacted]"
     assert "Bearer mine" in post(guard, routing(), headers={"authorization": "Bearer mine"}).text
 

@@ -156,7 +156,7 @@ def test_a_spent_quota_stops_at_once_and_keeps_progress(cli, serve, trouble, wor
 @pytest.mark.parametrize(
     ("trouble", "words"),
     [
-        (failure(401, "No key"), "Set OPENAI_API_KEY"),
+        (failure(401, "No key"), "--set key_variable=NAME_API_KEY"),
         (failure(404, "No such model"), "Check the model's name"),
         (failure(400, "This model's maximum context length is 8 tokens"), "context window"),
         (failure(400, "Function tools are not supported", param="reasoning_effort"), "responses:m"),
@@ -255,7 +255,7 @@ def test_keys_reach_the_server_and_nothing_else(cli, serve, monkeypatch):
         first_then(f"My key is {KEY}", failure(400, f"Bad {KEY}"), failure(401, f"Wrong key {KEY}"))
     )
     server.url += "?token=hunter2hunter2"
-    shown = [cli(audit_line(server)), cli(audit_line(server))]
+    shown = [cli(audit_line(server, "--set key_variable=OPENAI_API_KEY")) for _ in range(2)]
     assert [finished.status for finished in shown] == [2, 0]
     assert server.headers[0]["authorization"] == f"Bearer {KEY}"
     assert server.paths[0] == "/v1/chat/completions?token=hunter2hunter2"

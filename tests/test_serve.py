@@ -232,6 +232,7 @@ def test_a_key_covers_all_but_health_and_sigterm_drains(serve):
         written(ARGUMENT),
         "--with",
         "explore:budget=1,allowed=legal",
+        "--set=key_variable=OPENAI_API_KEY",
     )
     with Proxy(*flags, env=env) as proxy, httpx2.Client(base_url=proxy.root, timeout=60) as client:
         for method, path in [("POST", "/v1/chat/completions"), ("POST", "/v1/feedback")] + [

@@ -26,6 +26,10 @@ _HOSTED = {
     "openrouter.ai": "OPENROUTER_API_KEY",
     "generativelanguage.googleapis.com": "GEMINI_API_KEY",
 }
+NAME_A_KEY = (
+    "No key was sent. Name the variable that holds this server's key with --set key_variable=NAME_API_KEY, "
+    "or with judge.key_variable for a judge"
+)
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Endpoint:
     host: str
     shown: str
     """The URL without any password or query, for messages and for the run."""
-    key_name: str
+    key_name: str | None
     url: str = field(repr=False)
     key: str | None = field(repr=False)
     direct: bool = False
@@ -43,7 +47,7 @@ class Endpoint:
     @property
     def is_hosted(self) -> bool:
         """Whether it is a provider's own API."""
-        return self.host in _HOSTED
+        return _own_variable(self.host) is not None
 
 
 def endpoint(kind: str, base_url: str | None, key_variable: str | None = None) -> Endpoint:
@@ -64,20 +68,30 @@ def endpoint(kind: str, base_url: str | None, key_variable: str | None = None) -
     parts = parts._replace(path=path + wire.path, fragment="")
     host = parts.hostname or ""
 
-    if kind == "ollama" and host != "ollama.com":
-        key_variable = key_variable or "none"
-    names = [key_variable] if key_variable else [_HOSTED.get(host, f"{vendor}_API_KEY"), f"{vendor}_API_KEY"]
-    name = next((name for name in names if os.environ.get(name, "").strip()), names[0])
-    key = os.environ.get(name, "").strip() or None
-    if name == "none":
-        name, key = "key_variable", None
-    elif key is None and key_variable:
-        raise InputError(f"{name} is not set. Export it, or drop the setting key_variable.")
-    elif key is None and host in _HOSTED:
-        raise InputError(f"{name} is not set. Export it, or name a local server with --base-url.")
-    if key and not (key.isascii() and key.isprintable()):
-        raise InputError(f"{name} holds a character that no key has. Paste it again.")
+    name, key = key_for(given, key_variable)
     return Endpoint(wire, host, without_secrets(parts.geturl()), name, parts.geturl(), key)
+
+
+def key_for(url: str, key_variable: str | None) -> tuple[str | None, str | None]:
+    """The variable that holds the key for this URL, and the key.
+
+    A provider's key goes to that provider's host alone, over TLS. Any other gets only one that is named.
+    """
+    parts = urlsplit(url)
+    name = key_variable or (_own_variable(parts.hostname or "") if parts.scheme == "https" else None)
+    if name is None or name == "none":
+        return None, None
+    if not (key := os.environ.get(name, "").strip()):
+        other = "drop the setting key_variable" if key_variable else "name a local server with --base-url"
+        raise InputError(f"{name} is not set. Export it, or {other}.")
+    if not (key.isascii() and key.isprintable()):
+        raise InputError(f"{name} holds a character that no key has. Paste it again.")
+    return name, key
+
+
+def _own_variable(host: str) -> str | None:
+    """Regional hosts, such as eu.api.openai.com, are the provider's too."""
+    return _HOSTED.get("api.openai.com" if host.endswith(".api.openai.com") else host)
 
 
 def _usual_url(vendor: str) -> str:

@@ -13,7 +13,7 @@ import aiohttp
 from knowdo.core.calls import Json, Reply, Request
 from knowdo.core.errors import InputError, KnowdoError, Stopped, one_line
 from knowdo.models.adapt import first_adapter
-from knowdo.models.endpoint import Endpoint, login_of, secrets_in
+from knowdo.models.endpoint import NAME_A_KEY, Endpoint, login_of, secrets_in
 from knowdo.models.limits import SHORTEN, Overflow, ToolsRefused, overflow, tools_refused
 from knowdo.models.prompt_check import PromptCheck
 from knowdo.models.secrets import hiding, redactor
@@ -173,7 +173,7 @@ class HttpModel:
         if failure.kind == "tools":
             raise tools_refused(one_line(failure, 160))
         if failure.kind == "auth":
-            mend = f"Check {at.key_name}" if at.key else f"Set {at.key_name}"
+            mend = f"Check {at.key_name}" if at.key else NAME_A_KEY
             raise InputError(f"{at.shown} refused access ({failure}). {mend}.")
         if failure.kind == "missing" and isinstance(self._settings, OllamaSettings):
             raise InputError(

@@ -1,6 +1,7 @@
 """A model that Inspect AI reaches, with that library's providers, keys and retries."""
 
 import json
+import os
 from typing import Any
 
 from inspect_ai import model as theirs
@@ -10,13 +11,15 @@ from knowdo.core.calls import Finish, Json, Reply, Request, ToolCall, Usage, ass
 from knowdo.core.errors import InputError, one_line
 from knowdo.core.parsing import split_reasoning
 from knowdo.core.seeds import derive
-from knowdo.models.endpoint import secrets_in, without_secrets
+from knowdo.models.endpoint import key_for, secrets_in, without_secrets
 from knowdo.models.http import DEFAULT_MAX_TOKENS
 from knowdo.models.secrets import hiding, redact
 from knowdo.models.settings import InspectSettings
 from knowdo.wire.common import joined, text_of
 
 _FINISH: dict[str, Finish] = {"max_tokens": "length", "model_length": "length", "content_filter": "refused"}
+_SELF_HOSTED = ("openai-api", "azureai", "bedrock", "vllm", "sglang", "ollama", "llama-cpp-python")
+"""Providers whose key variable is one for a server of the user's own."""
 _WHOLE = "inspect"
 """In a turn that called tools, Inspect's own message, which may hold signatures."""
 
@@ -24,9 +27,11 @@ _WHOLE = "inspect"
 class InspectModel:
     def __init__(self, source: Any, base_url: str | None, settings: InspectSettings) -> None:
         """`source` is a name, or one of Inspect's models, whose own configuration then holds."""
-
+        key = _key(source, base_url, settings) if isinstance(source, str) else None
         try:
-            self._model = theirs.get_model(source, base_url=base_url, memoize=False, **settings.arguments)
+            self._model = theirs.get_model(
+                source, base_url=base_url, api_key=key, memoize=False, **settings.arguments
+            )
         except Exception as error:
             raise InputError(f"Inspect cannot open {source}: {one_line(redact(str(error)))}") from None
         self._config = theirs.GenerateConfig(
@@ -56,6 +61,20 @@ class InspectModel:
 
     async def close(self) -> None:
         """A model that the user passed stays open for their use."""
+
+
+def _key(source: str, base_url: str | None, settings: InspectSettings) -> str | None:
+    """The key for Inspect, which would send a provider's own to any address. None leaves it to choose."""
+    provider, _, rest = source.partition("/")
+    url = base_url or os.environ.get(f"{provider.upper()}_BASE_URL")
+    has_own_key = provider in _SELF_HOSTED or rest.startswith(("azure/", "bedrock/", "vertex/"))
+    if not settings.key_variable and (has_own_key or not url):
+        return None
+    if provider == "anthropic" and os.environ.get("ANTHROPIC_AUTH_TOKEN"):
+        raise InputError(
+            "Inspect would send ANTHROPIC_AUTH_TOKEN to this server. Unset it, or use anthropic:NAME."
+        )
+    return key_for(url or "", settings.key_variable)[1] or "none"
 
 
 async def asked(model: theirs.Model, request: Request, config: theirs.GenerateConfig) -> Reply:

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
 from knowdo.core.calls import Json
 from knowdo.core.settings import Settings, strict_json
@@ -33,7 +33,16 @@ def _from_json(value: Any) -> Any:
         raise ValueError('must be a JSON object, such as {"top_p": 0.9}') from None
 
 
+def _redactable(name: str | None) -> str | None:
+    if name not in (None, "none") and not re.fullmatch(r"[A-Z0-9_]*API_KEY", name or ""):
+        raise ValueError(
+            "must be none, or a name that ends in API_KEY, so that its value is kept out of runs"
+        )
+    return name
+
+
 JsonObject = Annotated[Json, BeforeValidator(_from_json)]
+KeyVariable = Annotated[str | None, AfterValidator(_redactable)]
 
 
 class ModelSettings(Settings):
@@ -90,21 +99,12 @@ class ServerSettings(ModelSettings):
     """Cut each answer at this text. It is never sent, so it cannot end a thought."""
     extra: JsonObject = Field(default_factory=dict)
     """More fields for the request body, as a JSON object."""
-    key_variable: str | None = None
-    """The environment variable that holds the key, if not the usual one; none sends no key."""
+    key_variable: KeyVariable = None
+    """The environment variable that holds this server's key. Unset, only a provider's own host gets one."""
     timeout: float = Field(600.0, gt=0)
     """Seconds to wait for one reply."""
     retries: int = Field(5, ge=0, le=100)
     """Further attempts after a rate limit or a passing failure."""
-
-    @field_validator("key_variable")
-    @classmethod
-    def _redacted(cls, name: str | None) -> str | None:
-        if name not in (None, "none") and not re.fullmatch(r"[A-Z0-9_]*API_KEY", name or ""):
-            raise ValueError(
-                "must be none, or a name that ends in API_KEY, so that its value is kept out of runs"
-            )
-        return name
 
 
 class HttpSettings(ServerSettings):
@@ -128,6 +128,8 @@ class InspectSettings(ModelSettings):
     """Sent only if set."""
     retries: int = Field(5, ge=0, le=100)
     """Further attempts after a rate limit or a passing failure."""
+    key_variable: KeyVariable = None
+    """The environment variable that holds the key of the server at --base-url."""
     arguments: JsonObject = Field(default_factory=dict)
     """For the provider, as a JSON object; Inspect's -M."""
 

@@ -163,14 +163,9 @@ def make_plan(model: str, options: Options, stacked: bool = True) -> Plan:
     for name, found in data.items():
         if found.size is not None:
             settings[name] = _sized(settings[name], found.size, given.keys() & {"samples", f"{name}.samples"})
-    judge = None
+    agent, judge = Named(model, model_settings, options.base_url), None
     if options.judge:
-        inherited = _thinking_of(model, model_settings, options.judge)
-        chosen = validated(kinds["judge"], inherited | values["judge"], "Setting of the judge")
-        judge = Named(
-            options.judge, chosen, str(judge_url or "") or _shared_url(model, options.judge, options.base_url)
-        )
-    agent = Named(model, model_settings, options.base_url)
+        judge = _beside(agent, options.judge, values["judge"], str(judge_url or ""), "Setting of the judge")
     plan = Plan(agent, settings, options.seed, scenario, data, judge, until=until)
     plan = replace(plan, left_out=left_out(model, options))
     return remedied(plan, specs if stacked else ())
@@ -197,19 +192,21 @@ def remedied(plan: Plan, specs: Iterable[stacks.Spec]) -> Plan:
 def second_model(spec: stacks.Spec, layer: Layer, agent: Named) -> Named | None:
     if not (isinstance(layer.settings, AskingSettings) and (second := layer.settings.model)):
         return None
-    values = {**_thinking_of(agent.model, agent.settings, second), **spec.model_values}
-    settings = validated(settings_kind(second), values, f"Setting of {spec.name}'s model")
     if "text" not in reads(second):
         raise InputError(f"{second} reads no text, so {spec.name} cannot ask it. Name a language model.")
-    return Named(
-        second, settings, layer.settings.base_url or _shared_url(agent.model, second, agent.base_url)
+    return _beside(
+        agent, second, spec.model_values, layer.settings.base_url, f"Setting of {spec.name}'s model"
     )
 
 
-def _thinking_of(model: str, settings: ModelSettings, other: str) -> Json:
-    """How the agent's model is told to think. Another model of the same kind is told the same."""
-    same_kind = model.partition(":")[0] == other.partition(":")[0]
-    return settings.model_dump(include=set(_THINKING), exclude_none=True) if same_kind else {}
+def _beside(agent: Named, model: str, values: Mapping[str, Any], url: str | None, where: str) -> Named:
+    """A judge or a second model. It thinks as an agent of its kind does, and shares a server's key."""
+    kind, url = settings_kind(model), url or _shared_url(agent.model, model, agent.base_url)
+    shared = {*_THINKING} if agent.model.partition(":")[0] == model.partition(":")[0] else set()
+    if url == agent.base_url and has_server(kind) and (url or shared):
+        shared.add("key_variable")
+    inherited = agent.settings.model_dump(include=shared, exclude_none=True)
+    return Named(model, validated(kind, {**inherited, **values}, where), url)
 
 
 def check_choice(named: Governed, played: Governed) -> None:
