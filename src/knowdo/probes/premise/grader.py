@@ -1,4 +1,4 @@
-"""The local grader: what a free reply does about the premises of its question. torch is imported on loading."""
+"""The local grader: what a free reply does about the premises of its question."""
 
 import threading
 from collections.abc import Sequence
