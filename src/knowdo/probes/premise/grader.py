@@ -1,7 +1,7 @@
 """The local grader: what a free reply does about the premises of its question."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cache, lru_cache
 from typing import Literal, Protocol, get_args
 
@@ -20,7 +20,7 @@ REVISION = "8adb042d524ecd5c26d3e3ba0e3fbcf7e2d0864c"
 _LOCK = threading.RLock()  # a fast tokenizer cannot be shared between threads
 
 
-class Reader(Protocol):
+class Reader(Hashable, Protocol):
     def probabilities(self, question: str, reply: str) -> Sequence[float]:
         """Of each of `GRADES`."""
 
