@@ -12,6 +12,7 @@ from knowdo.analysis.check import gate as checking
 from knowdo.analysis.check.cases import Case
 from knowdo.api.results import Run, StrPath, folder_of
 from knowdo.core.errors import InputError
+from knowdo.files import permissions
 from knowdo.files.paths import expanded
 from knowdo.report import comparison, files, gate
 from knowdo.report.page import Page
@@ -43,6 +44,7 @@ def compare(
     return compared(given, listed(metrics), prices, out)[1]
 
 
+@permissions.scope()
 def compared(
     runs: Sequence[Stored], metrics: Sequence[str], prices: Texts | None, out: StrPath | None
 ) -> tuple[Page, Run]:
@@ -75,6 +77,7 @@ def check(
     return Check(found.status, found.summary())
 
 
+@permissions.scope()
 def checked(
     run: Stored,
     require: Texts | None,

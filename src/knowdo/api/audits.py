@@ -9,6 +9,7 @@ from typing import Any
 from knowdo.api.results import Run, StrPath, folder_of
 from knowdo.api.waiting import wait_for
 from knowdo.core.errors import InputError, KnowdoError, Stopped
+from knowdo.files import permissions
 from knowdo.files.paths import expanded
 from knowdo.models.registry import is_object, model_name
 from knowdo.report import files
@@ -29,6 +30,7 @@ INTERRUPTED = "Interrupted."
 Remedies = str | Sequence[str | Mapping[str, Any]]
 
 
+@permissions.scope()
 def audit(
     model: str | Callable[..., Any] | None = None,
     *,

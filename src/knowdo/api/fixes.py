@@ -16,6 +16,7 @@ from knowdo.api.audits import Job, Remedies, job_of, options_of, resumable
 from knowdo.api.results import Run, StrPath
 from knowdo.api.waiting import wait_for
 from knowdo.core.errors import InputError, Stopped
+from knowdo.files import permissions
 from knowdo.files.paths import expanded
 from knowdo.models.registry import reads
 from knowdo.models.secrets import redact
@@ -28,6 +29,7 @@ from knowdo.runs.folders import checked_for, fresh_folder
 from knowdo.runs.options import Options
 
 
+@permissions.scope()
 def fix(
     model: str | Callable[..., Any] | None = None,
     *,

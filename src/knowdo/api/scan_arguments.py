@@ -20,7 +20,7 @@ from knowdo.runs.cluster.pool import cast_for
 from knowdo.runs.folders import checked_for
 from knowdo.scans import scanner
 from knowdo.scans.choices import roles
-from knowdo.scans.logs.sources import is_export
+from knowdo.scans.logs.sources import is_export, sources
 
 JUDGE_CALLS = 200
 _MOST_CALLS = 100_000
@@ -40,8 +40,10 @@ def question_of(given: Mapping[str, Any]) -> scanner.Question:
     logs = [one for log in given["logs"] for one in ([log] if isinstance(log, str | PathLike) else log)]
     if not logs or not all(map(os.fspath, logs)):
         raise InputError("Name a log to scan: a file, a folder, or - for standard input.")
+    paths = tuple(str(expanded(log)) for log in logs)
+    sources(paths, lambda _: None)  # so that a private log is known before anything is written
     return scanner.Question(
-        tuple(str(expanded(log)) for log in logs),
+        paths,
         roles.checked(given["columns"] or {}),
         _names(given["by"]),
         _names(given["options"]),

@@ -11,6 +11,7 @@ from knowdo.api.results import Run, StrPath, folder_of
 from knowdo.api.scan_arguments import Judge, export_target, judge_of, out_folder, question_of
 from knowdo.api.waiting import wait_for
 from knowdo.core.errors import InputError, Stopped
+from knowdo.files import permissions
 from knowdo.files.paths import expanded
 from knowdo.report import export as exporting
 from knowdo.report import files, scanning
@@ -31,6 +32,7 @@ from knowdo.scans.judge import Judged, Sample, judge
 from knowdo.scans.summary import summary
 
 
+@permissions.scope()
 def scan(
     *logs: StrPath | Sequence[StrPath],
     columns: Mapping[str, str | Sequence[str]] | None = None,

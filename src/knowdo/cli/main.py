@@ -9,6 +9,7 @@ from typer import Option
 
 from knowdo.cli import influence, playing, reading, scanning, serving, train
 from knowdo.core.errors import KnowdoError, Stopped
+from knowdo.files import permissions
 
 app = typer.Typer(
     help="Measure and close the knowing-doing gap of LLM agents.",
@@ -56,6 +57,7 @@ def _fail(message: str, status: int) -> NoReturn:
     sys.exit(status)
 
 
+@permissions.scope()
 def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

@@ -4,6 +4,7 @@ import codecs
 from pathlib import Path
 
 from knowdo.core.errors import InputError
+from knowdo.files import permissions
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -15,6 +16,7 @@ _MARKS = (
 
 def read_text(path: Path, limit: int) -> str:
     """The file's text with Unix line ends. A file of more than `limit` bytes is refused."""
+    permissions.inherit(path)
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)

@@ -11,6 +11,7 @@ from typing import Any
 import tomli_w
 
 from knowdo.core.errors import InputError, one_line, unknown
+from knowdo.files import permissions
 from knowdo.files.source import Data
 from knowdo.files.text import read_text
 from knowdo.files.toml import MAX_BYTES, read_toml
@@ -232,6 +233,7 @@ def write_workflows(path: Path, routines: Sequence[Routine]) -> None:
     text = f"{_HEADER}\n{dumped(routines)}"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        permissions.prepare(path)
         path.write_text(f"{_seal(text)}\n{text}", encoding="utf-8")
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None

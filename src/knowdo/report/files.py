@@ -9,6 +9,7 @@ from typing import TextIO
 
 from knowdo.core.calls import Json
 from knowdo.core.errors import InputError
+from knowdo.files import permissions
 from knowdo.report import html
 from knowdo.report.page import Page
 from knowdo.runs.findings import Findings
@@ -42,6 +43,7 @@ def replacing(path: Path, comfort: str = " The results are safe in run.db.") -> 
             return
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.resolve().with_name(f".{path.name}.{os.getpid()}")
+        permissions.prepare(draft)
         with draft.open("w", encoding="utf-8", newline="") as file:
             yield file
         draft.replace(path.resolve())

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 
 from knowdo.core.errors import InputError
 from knowdo.core.results import Chart
+from knowdo.files import permissions
 from knowdo.report.charts import picture
 from knowdo.report.page import Plot
 
@@ -36,7 +37,9 @@ def _charts(report: Path) -> Iterator[tuple[str, Chart | Plot]]:
         raise InputError(f"Cannot read the charts of {report}. Run the command that made it again.") from None
 
 
+@permissions.scope()
 def save(report: Path, folder: Path) -> list[Path]:
+    permissions.inherit(report)
     paths: list[Path] = []
     for number, (section, chart) in enumerate(_charts(report), 1):
         name = re.sub(r"[^a-z0-9]+", "-", f"{number} {section} {chart.title}".lower())[:80].strip("-")
@@ -44,6 +47,7 @@ def save(report: Path, folder: Path) -> list[Path]:
             paths.append(path := folder / f"{name}.{suffix}")
             try:
                 folder.mkdir(parents=True, exist_ok=True)
+                permissions.prepare(path)
                 path.write_bytes(picture(chart, suffix))
             except OSError as error:
                 raise InputError(f"Cannot write {path}: {error.strerror}. Name another folder.") from None

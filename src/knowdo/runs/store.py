@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from knowdo.core.calls import Json, Reply, ToolCall, Usage
 from knowdo.core.errors import InputError, Stopped
+from knowdo.files import permissions
 from knowdo.models.secrets import redactor
 
 FORMAT = 1
@@ -185,6 +186,7 @@ def writing(folder: Path) -> Iterator[Store]:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(FileLock(folder / ".lock", timeout=0))
+            permissions.prepare_database(path)
         except Timeout:
             raise InputError(
                 f"Another audit is writing to {folder}. Wait for it, or use another --out."
@@ -216,6 +218,7 @@ def reading(folder: Path) -> Iterator[Store]:
         raise InputError(
             f"{folder} is not a run: it holds no run.db. Give the folder that an audit or a scan wrote."
         )
+    permissions.inherit(path)
     with _connect(path) as db:
         _check(db, path)
         db.execute("BEGIN")  # one view throughout, even while an audit goes on writing

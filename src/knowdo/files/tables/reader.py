@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO, TextIO
 
 from knowdo.core.errors import InputError
+from knowdo.files import permissions
 from knowdo.files.tables.delimited import delimited_table
 from knowdo.files.tables.documents import json_tables
 from knowdo.files.tables.encoding import encoding_of
@@ -33,6 +34,7 @@ def read_tables(path: Path, reading: Reading) -> Iterator[Table]:
 
     Delimited text and JSON Lines are streamed, so read a table's rows before asking for the next table.
     """
+    permissions.inherit(path)
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):

@@ -11,6 +11,7 @@ from typing import Any
 from filelock import FileLock
 
 from knowdo.core.errors import InputError
+from knowdo.files import permissions
 
 FILE = "guard.db"
 FORMAT = 1
@@ -73,6 +74,7 @@ def _check(db: sqlite3.Connection, path: Path) -> None:
 @contextmanager
 def reading(path: Path) -> Iterator[sqlite3.Connection]:
     """One consistent view of the file, which a running guard goes on writing."""
+    permissions.inherit(path)
     # In a folder that cannot be written, SQLite opens this kind of file only if told that it is at rest.
     at_rest = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
     address = f"{path.resolve().as_uri()}?{'immutable=1' if at_rest else 'mode=ro'}"
@@ -89,18 +91,27 @@ def prepare(folder: Path) -> Path:
     """Make the file, or refuse one that cannot be carried on."""
     path = folder / FILE
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / ".guard.lock"):
-            path.touch(0o600)  # it holds users' messages
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        with FileLock(lock := folder / ".guard.lock", mode=0o600):
+            path.touch(0o600)
             with closing(sqlite3.connect(path, isolation_level=None)) as db:
                 if not db.execute("SELECT 1 FROM sqlite_master").fetchone():
                     db.executescript(_SCHEMA)
                 _check(db, path)
+                for file in (path, lock, Path(f"{path}-wal"), Path(f"{path}-shm")):
+                    _make_private(file)
                 db.execute("PRAGMA journal_mode = WAL")
     except (OSError, ValueError, sqlite3.Error) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot keep the guard's state in {path}: {cause}. Choose another --out.") from None
     return path
+
+
+def _make_private(file: Path) -> None:
+    """A copy or a backup is often open to all. One that is shared with a group alone stays so."""
+    with suppress(FileNotFoundError, PermissionError):
+        if file.stat().st_mode & 0o007:
+            file.chmod(0o600)
 
 
 def checkpoint(path: Path) -> None:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from knowdo.core.errors import InputError
+from knowdo.files import permissions
 from knowdo.files.paths import expanded
 from knowdo.scans.logs.limits import Loss
 from knowdo.scans.logs.packing import Allowance, Damaged, packing_of, unpacked
@@ -58,6 +59,8 @@ def sources(paths: Sequence[str], skip: Callable[[str], None]) -> list[Source]:
             if identity not in found or not folder:
                 size = status.st_size if stat.S_ISREG(status.st_mode) else None
                 found[identity] = Source(_name(path), path, size, not folder)
+    for source in found.values():
+        permissions.inherit(source.path)
     return list(found.values())
 
 

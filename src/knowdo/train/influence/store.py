@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from knowdo.core.errors import InputError, one_line
+from knowdo.files import permissions
 from knowdo.files.items.corpus import Document
 from knowdo.runs.store import INFLUENCE
 
@@ -75,6 +76,7 @@ def opened(folder: Path) -> Iterator[Scores]:
     path = folder / INFLUENCE
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        permissions.prepare_database(path)
         with closing(sqlite3.connect(path)) as db:
             (version,) = db.execute("PRAGMA user_version").fetchone()
             if version > FORMAT:
