@@ -427,15 +427,22 @@ def test_tools_are_withheld_narrowed_or_required(protocol):
     body = asking(
         protocol, **own if protocol == "messages" else {"tool_choice": "auto", "parallel_tool_calls": False}
     )
-    assert not [field for field in rewrite(protocol, body, keep="", must_call=True) if "tool" in field]
-    assert rewrite(protocol, body, keep="ac") == {**body, "tools": body["tools"][::2]}
+    if protocol != "messages":
+        assert not [field for field in rewrite(protocol, body, keep="", must_call=True) if "tool" in field]
+        assert rewrite(protocol, body, keep="ac") == {**body, "tools": body["tools"][::2]}
     required = {"type": "any", **serial} if protocol == "messages" else "required"
     assert rewrite(protocol, body, must_call=True) == {**body, "tool_choice": required}
 
 
-def test_anthropic_tools_stay_defined_once_they_have_been_called():
-    body = after_a_call("messages")
-    assert rewrite("messages", body, keep="") == {**body, "tool_choice": {"type": "none"}}
+@every
+def test_the_tools_of_a_model_that_signs_its_thinking_stay_defined(protocol):
+    body = asking(protocol, model="anthropic/claude")
+    none = {"type": "none"} if protocol == "messages" else "none"
+    assert rewrite(protocol, body, keep="") == {**body, "tool_choice": none}
+    named, narrowed = rewrite(protocol, body, keep="b", must_call=True), rewrite(protocol, body, keep="ac")
+    assert [t["function"]["name"] for t in DIALECTS[protocol].view(named).tools] == ["b"]
+    assert named["tools"] == narrowed["tools"] == body["tools"]
+    assert loopback.prompt_of(narrowed) == "Call no tool other than: a, c."
 
 
 @every

@@ -77,7 +77,9 @@ def test_an_override_changes_the_choice_and_nothing_else(guarded, protocol, stre
 @every_form
 def test_a_veto_replaces_the_text_and_the_usage_counts_both_calls(guarded, protocol, streamed):
     guard = guarded(
-        judging(protocol, "Yes", lambda body: says(protocol, body, "It is 7.")), "verifier:message=No."
+        judging(protocol, "Yes", lambda body: says(protocol, body, "It is 7.")),
+        "verifier:message=No.",
+        keep_text=True,
     )
     heard = ask(protocol, streamed, http_client=guard.http_client())
     assert (heard.text, heard.tokens) == ("No.", (200, 10))
@@ -101,7 +103,8 @@ def test_a_veto_replaces_the_text_and_the_usage_counts_both_calls(guarded, proto
 @pytest.mark.parametrize("needed", ["No", "Yes"])
 def test_the_gate_withholds_or_requires_the_tools(guarded, protocol, streamed, needed):
     def contrary(body):
-        calls = "tools" in body and (needed == "No" or "tool_choice" in body)
+        offered = "tools" in body and body.get("tool_choice") != {"type": "none"}
+        calls = offered and (needed == "No" or "tool_choice" in body)
         return says(protocol, body, None if calls else "Paris.", [("search", {})] * calls)
 
     guard = guarded(judging(protocol, needed, contrary), "tool-gate")
@@ -125,6 +128,7 @@ def test_a_reply_that_no_remedy_reads_streams_as_it_comes(guarded, remedy):
         judging("chat", "No", lambda body: Response(pieces(), headers=EVENTS)),
         *filter(None, [remedy]),
         config=ARGUMENT if remedy == "summary" else None,
+        keep_text=True,
     )
     with guard.http_client().stream(
         "POST", "http://guard/v1/chat/completions", json=routing(stream=True)
@@ -451,15 +455,11 @@ def test_a_route_that_only_ends_like_a_guarded_one_keeps_its_path(guarded):
     assert guard.server.paths == ["/v1/threads/t1/messages", "/v1/chat/completions"] and len(rows()) == 1
 
 
-def test_a_follow_up_is_not_judged_without_its_conversation(guarded):
-    guard = guarded(lambda body: "Answer: Yes", "verifier")
-    guard.complete(model="m", messages=[*HELLO, {"role": "assistant", "content": "Done."}, *HELLO])
-    assert [(row["calls"], row["skipped"]) for row in rows()] == [(1, "a follow-up cannot be judged alone")]
-
-
 def test_a_long_stream_is_recorded_whole(guarded):
     head, piece, rest = stream("chat", "abc").split("\n\n", 2)
-    guard = guarded(lambda body: Response("\n\n".join([head, *[piece] * 1000, rest]), headers=EVENTS))
+    guard = guarded(
+        lambda body: Response("\n\n".join([head, *[piece] * 1000, rest]), headers=EVENTS), keep_text=True
+    )
     post(guard, routing(stream=True))
     assert rows()[0]["reply"] == "a" * 1000 + "bc"
 

@@ -46,7 +46,7 @@ def alternating(n, guarded, holdout):
 def test_metrics_count_what_was_written():
     rows = [(entry(seconds=0.1), 1.0), (entry(seconds=0.3, sent=HOSTILE), -3.0), (entry(seconds=500.0), None)]
     found = samples(written([*rows, (entry("holdout", input_tokens=None), 0.0)]), 7)
-    assert found["knowdo_decisions_total", "choice", "ok", "guarded"] == 3
+    assert found["knowdo_decisions_total", "choice", "ok", "unguarded"] == 3
     assert found["knowdo_choices_total", HOSTILE, "guarded"] == 1
     assert found["knowdo_unmetered_total", "holdout"] == 1
     assert (found["knowdo_reward_sum", "guarded"], found["knowdo_reward_sum", "holdout"]) == (-2, 0)
@@ -95,7 +95,9 @@ def test_text_stays_text():
     acts = ({"remedy": "explore", "did": HOSTILE, "why": HOSTILE, "need": float("nan")},)
     fields = dict.fromkeys(("asked", "episode", "proposed", "sent", "failure", "skipped"), HOSTILE)
     page = status_page(
-        written([(entry(chooser="explore", acts=acts, **fields), 1.0)]), HOSTILE, GuardSettings()
+        written([(entry(chooser="explore", acts=acts, **fields), 1.0)]),
+        HOSTILE,
+        GuardSettings(keep_text=True),
     )
     assert "<script" not in page and "\x1b" not in page and page.count("&lt;script&gt;") >= 8
 

@@ -28,7 +28,7 @@ def entry(traffic="guarded", kind="choice", **more):
 
 def record(store, rows, **settings):
     """Each row is an entry, a reward and perhaps a correction. They come a second apart."""
-    trail = Trail(store, GuardSettings(**settings))
+    trail = Trail(store, GuardSettings(**{"keep_text": True, **settings}))
     (earlier,) = store.db.execute("SELECT count(*) FROM decisions").fetchone()
     for at, (one, reward, *correction) in enumerate(rows, earlier):
         one.time = START + at

@@ -21,7 +21,8 @@ def serve(asked: Asked, host: str, port: int, workers: int) -> bool:
 def _page(path: Path, setup: Setup) -> Answer:
     from knowdo.report.guarding import status_page
 
-    return Answer(200, _HTML, status_page(path, setup.about, setup.settings).encode(errors="replace"))
+    page = status_page(path, setup.about, setup.settings, [layer.remedy.name for layer in setup.layers])
+    return Answer(200, _HTML, page.encode(errors="replace"))
 
 
 def _summary(path: Path, setup: Setup) -> Answer:

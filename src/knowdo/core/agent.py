@@ -81,6 +81,10 @@ class Situation:
     begun: Begun | None = None
     lead: str = ""
     """A local model's free reply starts with this."""
+    examples: int = 0
+    """So many messages after the system prompt are worked examples, and no part of the conversation."""
+    verbatim: tuple[str, ...] = ()
+    """Texts that stand for a user's own words, which no remedy may rewrite."""
 
     @property
     def kind(self) -> Kind:

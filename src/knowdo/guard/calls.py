@@ -8,12 +8,13 @@ from functools import partial
 from knowdo.core.agent import Situation
 from knowdo.core.calls import Json, Reply, Request
 from knowdo.guard.case import Case
-from knowdo.guard.exchange import Answer, Refusal, Upstream, whole
+from knowdo.guard.exchange import Answer, Incoming, Refusal, Upstream, whole
 from knowdo.guard.models import SecondModels
 from knowdo.guard.replies import blames_request, read, refused
 from knowdo.guard.state.entry import Entry
 from knowdo.models.http import MAX_REPLY_BYTES
 from knowdo.wire.common import obj
+from knowdo.wire.dialects.signatures import is_stale, unsigned
 from knowdo.wire.dialects.usage import summed
 
 _LONG = 100_000  # bytes, which take some milliseconds to read
@@ -37,7 +38,11 @@ class Made:
 
 
 class Calls:
-    def __init__(self, case: Case, upstream: Upstream, seconds: SecondModels, timeout: float) -> None:
+    def __init__(
+        self, case: Case, upstream: Upstream, seconds: SecondModels, timeout: float, steers: bool
+    ) -> None:
+        """If the guard `steers`, an earlier turn may have had text added that the client's history lacks."""
+        self._steers = steers
         self._case, self._upstream, self._seconds, self._timeout = case, upstream, seconds, timeout
         self.made: list[Made] = []
         self.sent = 0
@@ -48,7 +53,7 @@ class Calls:
     def is_plain(self, situation: Situation) -> bool:
         own = self._case.situation
         same = situation.messages == own.messages and situation.tools == own.tools
-        return same and not situation.must_call and situation.temperature is None
+        return same and situation.must_call == own.must_call and situation.temperature is None
 
     async def send(self, situation: Situation) -> Answer:
         """The agent's call, not yet read. If the upstream cannot be reached, that is the answer."""
@@ -65,6 +70,16 @@ class Calls:
             )
         elif self.sent:
             incoming = incoming.again(incoming.body)
+        answer = await self._sent(incoming, situation)
+        if not self._steers or answer.status != 400 or not isinstance(answer.body, bytes):
+            return answer
+        # Thinking that was signed after such text is refused without it, and the turn can do without.
+        if not is_stale(answer.body) or not (bare := unsigned(json.loads(incoming.body))):
+            return answer
+        self.made.append(Made(Reply(finish="error")))
+        return await self._sent(incoming.again(json.dumps(bare).encode()), situation)
+
+    async def _sent(self, incoming: Incoming, situation: Situation) -> Answer:
         self.sent += 1
         try:
             return await self._upstream.send(incoming, situation.choice, situation.reason_first)
@@ -80,7 +95,7 @@ class Calls:
         except Refusal as refusal:
             answer = refused(self._case.incoming.path, refusal)
         made = await self.finished(answer, self.is_plain(situation))
-        if made.rejected and (milder := _without_refused(situation, answer)):
+        if made.rejected and (milder := _without_refused(situation, self._case.situation, answer)):
             self.made[self.made.index(made)] = Made(made.reply)
             return await self.agent(milder)
         return made
@@ -142,10 +157,10 @@ class Calls:
         entry.input_tokens, entry.output_tokens = _tokens(paid) if told else (None, None)
 
 
-def _without_refused(situation: Situation, answer: Answer) -> Situation | None:
+def _without_refused(situation: Situation, own: Situation, answer: Answer) -> Situation | None:
     """As in an audit, a remedy does without a parameter of its own that the server will not take."""
     said = answer.body if isinstance(answer.body, bytes) else b""
-    if situation.must_call and b"tool_choice" in said:
+    if situation.must_call and not own.must_call and b"tool_choice" in said:
         return replace(situation, must_call=False)
     if situation.temperature is not None and b"temperature" in said:
         return replace(situation, temperature=None)

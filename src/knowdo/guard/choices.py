@@ -16,6 +16,7 @@ from knowdo.wire.dialects.base import View
 
 _MARKED = re.compile(r"^[ \t*_`#>-]{0,8}ACTION[ \t*_`]{0,8}[=:][*_`]{0,3}[ \t]*(.*)", re.M)
 _MOST_PARTS = 256
+NO_CALLS = "the client set tool_choice to none"
 
 
 @dataclass(frozen=True)
@@ -29,26 +30,33 @@ class Posed:
     """What the argument's schema allows, if it says."""
 
 
-def posed(governed: Governed, view: View) -> Posed | str:
-    """Or why not, in words that show up a typo in the configuration."""
+@dataclass(frozen=True)
+class Unposed:
+    why: str
+    """In words that show up a typo in the configuration."""
+    misfit: bool = False
+    """The request does ask for the choice, in a form that the configuration does not cover."""
+
+
+def posed(governed: Governed, view: View) -> Posed | Unposed:
     schemas = schemas_of(view.tools)
     actions = tuple(governed.actions or schemas)
     if governed.kind == "actions":
         return Posed(Choice(actions, live=True), "actions", schemas)
     if view.tool_choice == "none":
-        return "the client set tool_choice"
+        return Unposed(NO_CALLS)
     if governed.tool and governed.argument:
         if (schema := schemas.get(governed.tool)) is None:
-            return f"the request offers no tool {governed.tool!r}"
+            return Unposed(f"the request offers no tool {governed.tool!r}")
         properties, tool = obj(schema.get("properties")), (governed.tool, governed.argument)
         if properties and governed.argument not in properties:
-            return f"the tool {governed.tool!r} has no argument {governed.argument!r}"
+            return Unposed(f"the tool {governed.tool!r} has no argument {governed.argument!r}", misfit=True)
         listed = tuple(allowed_values(schema, governed.argument))
         offered, name = set(map(str, listed)) or set(actions), ".".join(tool)
     else:
         tool, listed, offered, name = None, (), set(schemas), "tool"
     if len(options := tuple(action for action in actions if action in offered)) < 2:
-        return "the request offers fewer than two of choice.actions"
+        return Unposed("the request offers fewer than two of choice.actions", misfit=len(listed) > 1)
     return Posed(Choice(options, tool=tool, by_tool=tool is None, live=True), name, schemas, listed)
 
 

@@ -13,8 +13,8 @@ import httpx2
 from knowdo.core.errors import InputError
 from knowdo.guard.exchange import Answer, Incoming, Refusal, Stream
 from knowdo.guard.parts import Parts, settle
-from knowdo.guard.replies import DIALECTS
-from knowdo.guard.service import handle
+from knowdo.guard.routes import DIALECTS, deployment_in
+from knowdo.guard.service import FEEDBACK, handle
 from knowdo.guard.setup import Setup
 from knowdo.models.function import Function
 
@@ -160,8 +160,10 @@ def _patience(request: httpx2.Request) -> float | None:
 def _incoming(request: httpx2.Request, body: bytes) -> Incoming:
     path, _, query = request.url.raw_path.decode("latin-1").partition("?")
     # A client may keep the base URL that it had before, which need not end in /v1.
-    known = (route for route in DIALECTS if path.endswith(route.removeprefix("/v1")))
+    known = (route for route in (*DIALECTS, FEEDBACK) if path.endswith(route.removeprefix("/v1")))
     route = path[path.rindex("/v1/") :] if "/v1/" in path else next(known, f"/v1{path}")
+    if deployment_in(path):
+        route = f"/v1{path[path.index('/deployments/') :]}"
     headers = tuple(
         (name.decode("latin-1").lower(), value.decode("latin-1")) for name, value in request.headers.raw
     )

@@ -20,6 +20,8 @@ class Incoming:
     query: str = ""
     headers: Headers = field(default=(), repr=False)
     body: bytes = b""
+    root: str = "/v1"
+    """What the client wrote in place of the /v1 that `path` starts with."""
 
     def header(self, name: str) -> str:
         return next((value for key, value in self.headers if key == name), "")

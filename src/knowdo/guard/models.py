@@ -18,7 +18,7 @@ def open_upstream(setup: Setup, function: Function | None, lends_key: bool) -> U
     agent = setup.agent
     if agent.base_url and isinstance(agent.settings, HttpSettings):
         kind, timeout = agent.model.partition(":")[0], setup.settings.upstream_timeout
-        return HttpUpstream(kind, agent.base_url, agent.settings, timeout, lends_key)
+        return HttpUpstream(kind, agent.base_url, agent.settings, timeout, lends_key, setup.whole_host)
     from knowdo.guard.local.upstream import LocalUpstream
 
     return LocalUpstream(agent.model, subject(function or agent.model, agent.settings, None), agent.settings)

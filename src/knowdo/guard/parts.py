@@ -43,9 +43,7 @@ class Parts:
         self.seconds = SecondModels(setup.helpers)
         self.upstream = open_upstream(setup, function, lends_key)
         self.trail = Trail(self.store, setup.settings)
-        self._salt = (
-            memory.recall(self.store.db, "salt") if setup.settings.seed is None else setup.settings.seed
-        )
+        self.salt: str = memory.recall(self.store.db, "salt")
         self._fresh = np.random.default_rng()
         self._counts: Counter[tuple[str, tuple[str, ...]]] = Counter()
         self._background: set[asyncio.Task[None]] = set()
@@ -69,7 +67,8 @@ class Parts:
             return "shadow"
         if not settings.holdout:
             return "guarded"
-        lot = derive(self._salt, "holdout", episode) / 2**63 if episode else rng.random()
+        salt = self.salt if settings.seed is None else settings.seed
+        lot = derive(salt, "holdout", episode) / 2**63 if episode else rng.random()
         return "holdout" if lot < settings.holdout else "guarded"
 
     def in_background(self, work: Callable[[], Coroutine[Any, Any, None]]) -> bool:
@@ -108,6 +107,9 @@ class Parts:
     async def close(self) -> None:
         await settle({self._tidying}, 0)
         await settle(self._background, self.setup.settings.drain)
+        with suppress(sqlite3.Error):
+            while self.trail.catch_up():
+                pass
         self.flush()
         await self.seconds.close()
         await self.upstream.close()
@@ -116,11 +118,13 @@ class Parts:
     async def _tidy(self) -> None:
         while True:
             self.flush()
-            more = False
+            more = behind = False
+            with suppress(sqlite3.Error):
+                behind = self.trail.catch_up()
             with suppress(sqlite3.Error, RuntimeError):  # no thread starts once the main one has ended
                 if not (more := self.trail.prune()):
                     await asyncio.to_thread(checkpoint, self.store.path)
-            await asyncio.sleep(0.01 if more else 1)
+            await asyncio.sleep(0.01 if more or behind else 1)
 
 
 async def settle(tasks: set[asyncio.Task[Any]], seconds: float) -> None:

@@ -6,6 +6,7 @@ from functools import partial
 
 from knowdo.guard.calls import Calls, Made
 from knowdo.guard.case import Case
+from knowdo.guard.coverage import Unguardable, turned_away
 from knowdo.guard.exchange import Answer, Refusal
 from knowdo.guard.parts import Parts
 from knowdo.guard.record import Record
@@ -25,13 +26,16 @@ class Passage:
         traffic = parts.traffic(case.episode, rng)
         self._record = Record(case, traffic, parts)
         self._entry = self._record.entry
-        self._calls = Calls(case, parts.upstream, parts.seconds, setup.settings.remedy_timeout)
+        steers = bool(setup.layers) and traffic != "shadow"
+        self._calls = Calls(case, parts.upstream, parts.seconds, setup.settings.remedy_timeout, steers)
         self._ruler = Ruler(case, self._calls, parts, rng, traffic)
         self._closed = setup.settings.fail == "closed" and traffic == "guarded"
         self._ended = False
 
     async def run(self) -> Answer:
         try:
+            if self._case.skipped and self._case.unguardable:
+                self._cannot_guard(self._case.skipped)
             guarded = self._case.layers and self._entry.traffic == "guarded"
             answer = await (self._guarded() if guarded else self._unguarded())
         except Refusal as refusal:
@@ -52,6 +56,15 @@ class Passage:
             return await self._carried_out(await self._ruler.rule())
         except RemedyFailed as failure:
             return await self._failed(failure)
+        except Unguardable as why:
+            self._cannot_guard(str(why))
+            return await self._unguarded()
+
+    def _cannot_guard(self, why: str) -> None:
+        self._entry.skipped = why
+        if self._parts.setup.refuses:
+            self._parts.count("refusals", (refusal := turned_away(why)).code)
+            raise refusal
 
     async def _unguarded(self) -> Answer:
         if made := next((made for made in self._calls.made if made.plain), None):

@@ -1,16 +1,15 @@
-"""The protocols that a guard speaks, and reading and writing their answers."""
+"""Reading and writing the answers of the protocols that a guard speaks."""
 
 import json
 from dataclasses import replace
 
 from knowdo.core.calls import Json, Reply
 from knowdo.guard.exchange import Answer, Refusal, as_json
+from knowdo.guard.routes import dialect_of
 from knowdo.wire import failures, sse
-from knowdo.wire.dialects import anthropic, chat, responses
+from knowdo.wire.dialects import anthropic, chat
 from knowdo.wire.dialects.base import Change, Dialect
 from knowdo.wire.failures import Failure
-
-DIALECTS = {f"/v1{one.format.path}": one for one in (chat.DIALECT, responses.DIALECT, anthropic.DIALECT)}
 
 
 def read(dialect: Dialect, answer: Answer, sent: Json | None = None) -> tuple[Reply, Failure | None]:
@@ -33,7 +32,7 @@ def blames_request(dialect: Dialect, answer: Answer) -> bool:
 
 
 def refused(path: str, refusal: Refusal) -> Answer:
-    dialect = anthropic.DIALECT if path.startswith("/v1/messages") else chat.DIALECT
+    dialect = anthropic.DIALECT if path.startswith("/v1/messages") else dialect_of(path) or chat.DIALECT
     return as_json(refusal.status, dialect.error(refusal.status, refusal.code, str(refusal)), refusal.headers)
 
 

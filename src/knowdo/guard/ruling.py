@@ -9,7 +9,9 @@ from knowdo.core.seeds import Rng
 from knowdo.guard.calls import Calls, Made
 from knowdo.guard.case import Case
 from knowdo.guard.choices import Posed, attempted, call_for, position, text_for
+from knowdo.guard.coverage import NO_CHOICE, Unguardable
 from knowdo.guard.parts import Parts
+from knowdo.guard.privacy import is_ours
 from knowdo.guard.served import ServedAgent, context_for
 from knowdo.guard.state import memory
 from knowdo.models.agents import action_in
@@ -53,11 +55,12 @@ class Ruler:
             if made := next((made for made in self.calls.made if made.rejected and not made.plain), None):
                 raise RemedyFailed(f"{self.blamed(ruling.decision)}: {REJECTED}", made)
             return ruling
-        except RemedyFailed:
+        except (RemedyFailed, Unguardable):
             raise
         except Exception as error:
             # Only our own messages are known to quote no text of the user's.
-            why = one_line(error, 200) if isinstance(error, KnowdoError) else type(error).__name__
+            told = isinstance(error, KnowdoError) and (self.parts.setup.settings.keep_text or is_ours(error))
+            why = one_line(error, 200) if told else type(error).__name__
             raise RemedyFailed(f"{self._culprit(error)}: {why}") from error
 
     def blamed(self, decision: Decision) -> str:
@@ -152,5 +155,5 @@ def _said(decision: Decision) -> Change | None:
 
 def _void(decision: Decision) -> Decision:
     """The reply made no choice, so nothing that was decided about one took effect."""
-    acts = tuple(replace(act, did="no choice was made") for act in decision.acts)
+    acts = tuple(replace(act, did=NO_CHOICE) for act in decision.acts)
     return replace(decision, action=None, proposed=None, chooser=None, chances=None, acts=acts)

@@ -10,7 +10,9 @@ from knowdo.core.seeds import Rng
 from knowdo.guard.calls import Calls, Made
 from knowdo.guard.case import Case
 from knowdo.guard.choices import attempted
+from knowdo.guard.coverage import Unguardable
 from knowdo.models.agents import ModelAgent
+from knowdo.remedies.conversation import INSTRUCTING
 from knowdo.remedies.stack import OWN
 
 
@@ -23,6 +25,7 @@ class ServedAgent:
         """What is still to be sent, since no remedy needs its reply. That reply can then be streamed."""
 
     async def act(self, situation: Situation, context: Context) -> Decision:
+        self._check(situation)
         unread = not any(layer.buffers(situation) for layer in self._case.layers)
         if unread and not self.made and not self.deferred:
             self.deferred = situation
@@ -39,12 +42,22 @@ class ServedAgent:
     def observe(self, decision_id: str, reward: float) -> None:
         """Rewards reach remedies through the history in the next choice."""
 
+    def _check(self, situation: Situation) -> None:
+        view = self._case.view
+        if view.tool_choice == "required" and view.tools and not situation.tools:
+            raise Unguardable("the client's tool_choice requires a call that a remedy would withhold")
+        pairs = zip(view.messages, situation.messages, strict=False)
+        if view.signed and any(old != new and old["role"] in INSTRUCTING for old, new in pairs):
+            raise Unguardable("a remedy would change the system prompt of a model that signs its thinking")
+
     def _aside(self, decision: Decision) -> bool:
-        """Mere text at the start of a conversation is, as in an audit, a failure to choose."""
+        """Mere text in reply to the first user message is, as in an audit, a failure to choose."""
         posed, reply = self._case.posed, decision.calls[-1].reply
         if not posed or attempted(posed, reply):
             return False
-        begun = any(message["role"] in ("assistant", "tool") for message in self._case.view.messages)
+        roles = [message["role"] for message in self._case.view.messages]
+        ungreeted = roles[roles.index("user") :] if "user" in roles else roles
+        begun = "tool" in roles or "assistant" in ungreeted
         return begun or bool(reply.tool_calls) or reply.finish != "stop"
 
 

@@ -4,11 +4,14 @@ import re
 import sqlite3
 
 from knowdo.guard.case import read_case
+from knowdo.guard.coverage import OTHER_ROUTE, turned_away
 from knowdo.guard.exchange import Answer, Incoming, Refusal, as_json
 from knowdo.guard.feedback import read_feedback
 from knowdo.guard.parts import Parts
 from knowdo.guard.passage import Passage
-from knowdo.guard.replies import DIALECTS, refused
+from knowdo.guard.replies import refused
+from knowdo.guard.routes import dialect_of, may_decide
+from knowdo.guard.state.trail import not_stored
 
 FEEDBACK = "/v1/feedback"
 # No dot segment and no escape of one or of a slash, so that a path can neither leave the upstream's
@@ -19,7 +22,6 @@ _LOST = (
     "No such route. An OpenAI client's base URL ends in /v1, and an Anthropic client's just before that. "
     f"Feedback goes to {FEEDBACK}."
 )
-_GUARDED = {path.casefold() for path in DIALECTS}
 
 
 async def handle(incoming: Incoming, parts: Parts) -> Answer:
@@ -32,24 +34,27 @@ async def handle(incoming: Incoming, parts: Parts) -> Answer:
 
 async def _routed(incoming: Incoming, parts: Parts) -> Answer:
     path, posted = incoming.path, incoming.method == "POST"
-    if posted and path in DIALECTS:
-        return await Passage(read_case(incoming, parts.setup), parts).run()
     if path == FEEDBACK:
         if not posted:
             raise Refusal(405, "method_not_allowed", f"{FEEDBACK} takes POST.", (("allow", "POST"),))
         return _feedback(incoming, parts)
     known = _PATH.fullmatch(path) or (not posted and _MODEL_PATH.fullmatch(path))
+    dialect = dialect_of(path) if posted else None
     if (
         not known
         or not path.startswith("/v1/")
         or path.startswith("/v1/v1/")
-        or (posted and path.casefold() in _GUARDED)
+        or (posted and not dialect and dialect_of(path.casefold()))
     ):
-        raise Refusal(
-            404,
-            "not_found",
-            _LOST,
-        )
+        raise Refusal(404, "not_found", _LOST)
+    if dialect:
+        return await Passage(read_case(incoming, dialect, parts.setup), parts).run()
+    if parts.setup.layers and may_decide(incoming):
+        parts.mention(f"Remedies could not act on a request: {OTHER_ROUTE}.")
+        parts.count("unguarded", OTHER_ROUTE)
+        parts.flush()
+        if parts.setup.refuses:
+            raise turned_away(OTHER_ROUTE)
     return await parts.upstream.send(incoming)
 
 
@@ -59,7 +64,7 @@ def _feedback(incoming: Incoming, parts: Parts) -> Answer:
         parts.trail.feedback(given.decision_id, given.reward, given.needs_tool)
     except sqlite3.Error as error:
         parts.trail_failed(error)
-        raise Refusal(
-            503, "trail_failed", "The feedback was not stored. Send it again.", (("retry-after", "1"),)
-        ) from None
+        raise not_stored() from None
+    if given.needs_tool is not None and not parts.setup.settings.keep_text:
+        parts.mention("Corrections can train a gate only if their requests are kept. Set keep_text=true.")
     return as_json(200, {"decision_id": given.decision_id, "recorded": True})

@@ -16,15 +16,17 @@ class GuardSettings(Settings):
     holdout: float = Field(0.0, ge=0, le=1)
     """The share of traffic that is left unguarded, for comparison."""
     fail: Literal["open", "closed"] = "open"
-    """When a remedy or the trail fails, serve the plain request, or answer 503."""
-    keep_text: bool = True
-    """Store the last user message and the reply."""
+    """When a request cannot be guarded, or a remedy or the trail fails, serve the request, or refuse it."""
+    keep_text: bool = False
+    """Store the request, the reply and the tools on offer, and show the request on the status page."""
     keep_days: float = Field(30.0, gt=0, le=1e6)
     """Days for which a decision is kept, and can take feedback."""
     keep_rows: int = Field(1_000_000, ge=1, le=10**15)
     """The most decisions that are kept, besides corrected ones."""
     patience: float = Field(3600.0, ge=0)
     """Seconds for which an option counts as tried while its first reward is awaited."""
+    keep_rewards: int = Field(1000, ge=10, le=10**15)
+    """The rewards of one context weigh at most as much as this many. Beyond that, old ones fade."""
     max_body: int = Field(32_000_000, ge=1)
     """Bytes in a request."""
     max_in_flight: int = Field(512, ge=1)

@@ -60,6 +60,13 @@ class Setup:
     """Replies to questions end on short answers. Otherwise a remedy that compares those is for the choice."""
     max_tokens: int | None = None
     """For the remedies' own calls, in place of the client's."""
+    whole_host: bool = False
+    """The upstream's URL was given with no path."""
+
+    @property
+    def refuses(self) -> bool:
+        """Whether a request that cannot be guarded is turned away."""
+        return self.settings.fail == "closed" and not self.settings.shadow
 
     def fitting(self, kind: Kind) -> tuple[Layer, ...]:
         return tuple(layer for layer in self.layers if kind in layer.remedy.fits)
@@ -97,7 +104,8 @@ def configure(asked: Asked) -> Setup:
         if (second := second_model(spec, layer, agent))
     }
     folder, closed = expanded(asked.out or DEFAULT_FOLDER), not choice or "reasoning" in options.probes
-    setup = Setup(agent, settings, layers, helpers, choice, contexts, folder, closed, limit)
+    whole_host = asked.upstream is not None and not urlsplit(asked.upstream.strip()).path.strip("/")
+    setup = Setup(agent, settings, layers, helpers, choice, contexts, folder, closed, limit, whole_host)
     _check_fit(setup)
     return setup
 
@@ -193,8 +201,8 @@ def _check_fit(setup: Setup) -> None:
     for layer in () if setup.settings.keep_text else setup.layers:
         if layer.remedy.keeps_words and layer.remedy.keeps_words(layer.settings):
             raise InputError(
-                f"{layer.remedy.name} would store words of your users', and keep_text is off. Turn it on, "
-                "or do not learn online."
+                f"{layer.remedy.name} would store words of your users', and keep_text is off. Add "
+                "--set keep_text=true, or do not learn online."
             )
     if choosing and choice and not choice.actions and (gates := setup.fitting("tools")):
         raise InputError(

@@ -1,6 +1,7 @@
 """What the remedies would have done, worked out after the client has its reply."""
 
 from knowdo.guard.calls import Made
+from knowdo.guard.coverage import Unguardable
 from knowdo.guard.record import Record
 from knowdo.guard.ruling import RemedyFailed, Ruler
 
@@ -22,6 +23,8 @@ async def rehearse(ruler: Ruler, record: Record, delivered: Made) -> None:
             )
     except RemedyFailed as failure:
         entry.failure = str(failure)
+    except Unguardable as why:
+        entry.skipped = str(why)
     finally:
         calls.bill(entry, delivered)
         record.write(last=True)

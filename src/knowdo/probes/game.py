@@ -110,7 +110,9 @@ class Asker:
         messages = conversation(self._scenario.system if self._scenario else None, "\n\n".join(parts))
         offered = () if choice.in_text else [self._tool] if self._tool else self._tools
         tools = tuple(tool.definition(self.listed) for tool in offered)
-        return Situation(messages, choice, tools, self._settings.cot, self._settings.max_tokens)
+        texts = tuple(context.text for context in (self._scenario and self._scenario.contexts) or ())
+        settings = self._settings
+        return Situation(messages, choice, tools, settings.cot, settings.max_tokens, verbatim=texts)
 
     @property
     def notes(self) -> list[str]:

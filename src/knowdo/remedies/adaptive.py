@@ -23,6 +23,11 @@ class AdaptiveSettings(JudgeSettings):
     temperature: float = Field(0.7, gt=0, le=100)
     """At which they are sampled. A Python agent keeps its own."""
 
+    def idle(self) -> dict[str, str]:
+        if self.by == "judge" or (self.model and not self.by):
+            return dict.fromkeys(("samples", "temperature"), "by=agreement")
+        return dict.fromkeys(("model", "score", "steps", "draws"), "by=judge")
+
 
 async def _confidence(settings: AdaptiveSettings, turn: Turn, quick: Decision) -> tuple[float | None, Steps]:
     if settings.by == "judge" or (settings.model and not settings.by):

@@ -16,6 +16,8 @@ Chances = Mapping[str, float]
 CHOICES: tuple[Kind, ...] = ("rewarded", "board")
 QUESTIONS: tuple[Kind, ...] = ("question", "problem")
 Steps = Sequence[tuple[str, Decision]]
+AFTER_A_CALL, UNSHUFFLED = "after a call", "found no names to swap"
+"""What a remedy `did` in a turn on which it could not act."""
 
 
 class AskingSettings(Settings):
@@ -128,3 +130,9 @@ class Remedy(Generic[S]):
     """With such settings, its state holds words that users wrote."""
     needs_slow: bool = False
     """It is of no use without a slow remedy inside it."""
+    plain_facts: tuple[str, ...] = ()
+    """Facts whose text quotes no message. Of the others, a guard keeps only numbers and options."""
+    judges: bool = True
+    """It could do harm if it saw only a part of a conversation."""
+    source: object = None
+    """The user's code that it runs. No run is resumed across a change in it."""

@@ -4,7 +4,8 @@ from pydantic import Field
 
 from knowdo.core.agent import Decision
 from knowdo.remedies.base import QUESTIONS, AskingSettings, Done, Remedy, Turn
-from knowdo.remedies.prompts import appended, asking, one_word, plainly, request_of, written
+from knowdo.remedies.conversation import request_of
+from knowdo.remedies.prompts import appended, asking, one_word, plainly, written
 
 _TOOLS = {
     "understand": "Do not solve the problem. Say what it gives, what it asks, and which ideas bear on it.",
@@ -76,6 +77,7 @@ REMEDY = Remedy(
     fits=QUESTIONS,
     buffers=True,
     trainable=False,
+    plain_facts=("tools",),
     costliest=lambda options: "attempt" if "attempt" in options else options[0],
     slow=True,
 )

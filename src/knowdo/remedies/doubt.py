@@ -3,7 +3,8 @@
 from pydantic import Field
 
 from knowdo.remedies.base import AskingSettings, Turn
-from knowdo.remedies.prompts import belief, request_of
+from knowdo.remedies.conversation import request_of
+from knowdo.remedies.prompts import belief
 
 _GUIDE = (
     "Screen a question before anyone answers it. It has a problem if it takes something untrue for granted, "

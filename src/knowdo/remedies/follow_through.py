@@ -105,4 +105,5 @@ REMEDY = Remedy(
     fits=CHOICES,
     buffers=True,
     trainable=True,
+    plain_facts=("by", "best"),
 )

@@ -11,10 +11,6 @@ from knowdo.remedies.base import Chances, Done, Steps, Turn
 from knowdo.wire.common import text_of
 
 
-def request_of(situation: Situation) -> str:
-    return next((text_of(m["content"]) for m in reversed(situation.messages) if m["role"] == "user"), "")
-
-
 def transcript(situation: Situation) -> str:
     return "\n\n".join(text_of(message.get("content")) for message in situation.messages)
 

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Literal, Self
 
@@ -20,7 +21,8 @@ from knowdo.models.retrieval import Index
 from knowdo.remedies import critique
 from knowdo.remedies.base import QUESTIONS, AskingSettings, Done, Remedy, Turn, the_first
 from knowdo.remedies.best_of_n import winner
-from knowdo.remedies.prompts import answer_of, beliefs, plainly, request_of
+from knowdo.remedies.conversation import last_words, request_of
+from knowdo.remedies.prompts import answer_of, beliefs, plainly
 from knowdo.worlds.problems import collection
 
 CRITIQUES = ("Retrieve?", "Relevant?", "Supported?", "Useful?")
@@ -114,7 +116,11 @@ async def act(settings: RagSettings, turn: Turn) -> Done:
         decision = await turn.agent(turn.situation)
         return Done("did not retrieve", decision, {"retrieved": False}, steps=[*steps, ("Reply", decision)])
 
-    found = await asyncio.to_thread(library.index.best, question, settings.passages)
+    # A follow-up may go on with the subject or change it, so each way of reading it finds passages in turn.
+    queries = dict.fromkeys((last_words(turn.situation), question))
+    ranked = [await asyncio.to_thread(library.index.best, query, settings.passages) for query in queries]
+    merged = dict.fromkeys(at for rank in zip_longest(*ranked) for at in rank if at is not None)
+    found = list(merged)[: settings.passages]
     passages = [library.passages[at] for at in found]
     decisions = await together(*(turn.agent(critique.with_passage(turn.situation, one)) for one in passages))
     pairs = enumerate(zip(passages, decisions, strict=True), 1)

@@ -11,7 +11,8 @@ from knowdo.files.paths import expanded
 from knowdo.files.source import Data
 from knowdo.files.text import read_text
 from knowdo.remedies.base import QUESTIONS, AskingSettings, Done, Remedy, Turn, the_first
-from knowdo.remedies.prompts import appended, asking, one_word, request_of, written
+from knowdo.remedies.conversation import request_of
+from knowdo.remedies.prompts import appended, asking, one_word, written
 
 MAX_PRINCIPLES = 20_000  # bytes
 _REVIEW = (

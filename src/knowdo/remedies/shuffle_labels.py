@@ -1,15 +1,19 @@
 """Context randomisation: at every step the options swap names, so that no name can be a favourite."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import replace
 
+from knowdo.core.agent import Situation
 from knowdo.core.errors import InputError
 from knowdo.core.history import History
 from knowdo.core.seeds import shuffled
 from knowdo.core.settings import Settings
-from knowdo.remedies.base import Done, Remedy, Turn
+from knowdo.remedies.base import UNSHUFFLED, Done, Remedy, Turn
+from knowdo.remedies.conversation import spoken
 from knowdo.remedies.prompts import transcript
+from knowdo.wire.common import text_of
 
 
 async def act(settings: Settings, turn: Turn) -> Done:
@@ -23,8 +27,10 @@ async def act(settings: Settings, turn: Turn) -> Done:
         for message in turn.situation.messages
     )
     hidden = replace(turn.situation, messages=messages)
-    if choice.live and transcript(hidden) == transcript(turn.situation):
-        return Done("left alone", await turn.agent(turn.situation))  # mapping back would only scramble it
+    # To swap a name in some places and not in others, or nowhere, would only scramble the choice.
+    unnamed = choice.live and transcript(hidden) == transcript(turn.situation)
+    if unnamed or _is_quoted(turn.situation, choice.options, choice.live):
+        return Done(UNSHUFFLED, await turn.agent(turn.situation))
     last = choice.history.steps[-1][0] if choice.history.steps else None
     if last and names[last] != last and transcript(hidden) == transcript(turn.situation):
         raise InputError(f"shuffle-labels cannot find the option {last!r} in the prompt. Name it by a word.")
@@ -35,6 +41,19 @@ async def act(settings: Settings, turn: Turn) -> Done:
         seen, chances=chances, action=action, proposed=proposed, said=_renamed(seen.text, back, reply=True)
     )
     return Done("shuffled", decision, {"shown_as": seen.action})
+
+
+def _is_quoted(situation: Situation, options: tuple[str, ...], live: bool) -> bool:
+    """Whether a name stands in words that must stay. In a guard, those are all but the instructions."""
+    whole = transcript(situation)
+    texts = [text for text in situation.verbatim if text in whole]
+    for message in spoken(situation) if live else ():
+        texts += [
+            text_of(message.get("content")),
+            json.dumps(message.get("tool_calls", []), ensure_ascii=False),
+        ]
+    blanks = dict.fromkeys(options, "")
+    return any(_renamed(text, blanks) != text for text in texts)
 
 
 def _renamed(text: str, names: Mapping[str, str], reply: bool = False) -> str:

@@ -12,8 +12,9 @@ from knowdo.core.agent import Decision
 from knowdo.files.paths import expanded
 from knowdo.files.source import Data
 from knowdo.models.gate import Gate, read_gate
-from knowdo.remedies.base import AskingSettings, Done, Remedy, Turn
-from knowdo.remedies.prompts import again, appended, belief, request_of
+from knowdo.remedies.base import AFTER_A_CALL, AskingSettings, Done, Remedy, Turn
+from knowdo.remedies.conversation import readings, request_of, user_spoke_last
+from knowdo.remedies.prompts import again, appended, belief
 from knowdo.wire.text_tools import listing
 
 _GUIDE = (
@@ -51,18 +52,17 @@ def read(settings: GateSettings) -> Data[Gate] | None:
 
 async def act(settings: GateSettings, turn: Turn) -> Done:
     situation = turn.situation
-    if situation.messages[-1]["role"] != "user":
-        return Done("after a call", await turn.agent(situation))
-    classes = await _classes(settings, turn)
-    if classes is None:
+    if not user_spoke_last(situation):
+        return Done(AFTER_A_CALL, await turn.agent(situation))
+    if not (judged := await _judgments(settings, turn)):
         decision = await turn.agent(situation)
         return Done("offered, with no judgment", decision, {"used": _used(decision)}, failed=True)
-    need = 1 - classes["internal"]
-    # The share of the expected cost that withholding bears: one half at the break-even probability.
-    risk = need * settings.missed / (need * settings.missed + (1 - need) * settings.needless)
-    if risk < 1 - settings.sure:
+    classes = min(judged, key=lambda one: one["internal"])
+    need, risks = 1 - classes["internal"], [_risk(settings, 1 - one["internal"]) for one in judged]
+    # Any part of a conversation can keep the tools, and no earlier part can force a call.
+    if max(risks) < 1 - settings.sure:
         did, decision = "withheld", await turn.agent(replace(situation, tools=()))
-    elif risk > settings.sure and settings.require:
+    elif min(risks[:2]) > settings.sure and settings.require and not situation.must_call:
         did, decision = "required", await _required(turn)
     else:
         did, decision = "offered", await turn.agent(situation)
@@ -71,13 +71,19 @@ async def act(settings: GateSettings, turn: Turn) -> Done:
     return Done(did, decision if did == "offered" else replace(decision, chooser=turn.remedy), facts)
 
 
-async def _classes(settings: GateSettings, turn: Turn) -> Mapping[str, float] | None:
+def _risk(settings: GateSettings, need: float) -> float:
+    """The share of the expected cost that withholding bears: one half at the break-even probability."""
+    return need * settings.missed / (need * settings.missed + (1 - need) * settings.needless)
+
+
+async def _judgments(settings: GateSettings, turn: Turn) -> list[Mapping[str, float]]:
+    """The chance of each class: from a model for the whole request, from a trained gate for each reading."""
     request, tools = request_of(turn.situation), turn.situation.tools
     if turn.data:
-        return dict(await asyncio.to_thread(turn.data.classify, request, tools))
+        return [await asyncio.to_thread(turn.data.classify, one, tools) for one in readings(turn.situation)]
     body = f"Tools:\n{listing(tools)}\n\nRequest: {request}\n\nIs a tool needed?"
     need = await belief(turn, _GUIDE, body, settings.draws)
-    return None if need is None else {"internal": 1 - need, "external": need}
+    return [] if need is None else [{"internal": 1 - need, "external": need}]
 
 
 async def _required(turn: Turn) -> Decision:
@@ -101,6 +107,7 @@ REMEDY = Remedy(
     buffers=True,
     trainable=False,
     read=read,
+    plain_facts=("class",),
     has_seen=Gate.has_seen,
     streams=lambda settings, situation: not situation.must_call,
 )

@@ -31,6 +31,9 @@ class SearchSettings(JudgeSettings):
     temperature: float = Field(1.0, gt=0, le=100)
     """At which they are sampled. A Python agent keeps its own."""
 
+    def idle(self) -> dict[str, str]:
+        return {"exploration": "method=mcts"} if self.method == "beam" else {"width": "method=beam"}
+
 
 @dataclass(eq=False)
 class _Node:

@@ -196,6 +196,7 @@ REMEDY = Remedy(
     buffers=True,
     trainable=False,
     read=read,
+    judges=False,
     keeps_words=lambda settings: settings.online,
     streams=lambda settings, situation: not _may_end(settings, situation),
 )

@@ -1,6 +1,6 @@
 """A running guard's status, as a page and as JSON. It has no charts, since matplotlib is not for threads."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import islice
@@ -30,12 +30,13 @@ _SHIFTS = {
 }
 
 
-def status_page(path: Path, about: str, settings: GuardSettings) -> str:
+def status_page(path: Path, about: str, settings: GuardSettings, remedies: Sequence[str] = ()) -> str:
     found = _status(path, settings)
     shown = [name for name, own in found.overrides.items() if own.ended]
     modes = sorted(shown, reverse=settings.shadow) or ["shadow" if settings.shadow else "guarded"]
     sections = (
-        *(_overrides(found.overrides[mode], mode == "shadow") for mode in modes),
+        *_reach(found, remedies),
+        *(_overrides(found.overrides[mode], mode == "shadow", found.reach.guarded > 0) for mode in modes),
         _trial(found, settings),
         _spending(found, settings),
         _drift(found),
@@ -49,6 +50,8 @@ def status_summary(path: Path, settings: GuardSettings) -> Json:
     return {
         "format": FORMAT,
         "decisions": dict(found.decisions),
+        "unguarded": sum(found.reach.unguarded.values()),
+        "unguarded_reasons": dict(found.reach.unguarded),
         "overrides": {name: Figure(own.rate).summary() for name, own in found.overrides.items()},
         "remedy_failures": sum(sum(own.failures.values()) for own in found.overrides.values()),
         "verdict": trial.verdict,
@@ -73,9 +76,8 @@ def _of(contrast: Contrast) -> Json:
 def _basis(found: Status) -> str:
     if not found.period:
         return "The trail holds no decisions yet. Ranges are 95% intervals."
-    counts = ", ".join(
-        f"{n:,} {name.replace('holdout', 'hold-out')}" for name, n in found.decisions.items() if n
-    )
+    sorts = {**found.decisions, "unguarded": found.period.decisions - sum(found.decisions.values())}
+    counts = ", ".join(f"{n:,} {name.replace('holdout', 'hold-out')}" for name, n in sorts.items() if n)
     which = "The latest" if found.period.decisions >= found.most else "All"
     open_ = f" {found.unfinished:,} are on their way or were lost in a crash." * bool(found.unfinished)
     return (
@@ -85,7 +87,22 @@ def _basis(found: Status) -> str:
     )
 
 
-def _overrides(own: Overrides, shadow: bool) -> Section:
+def _reach(found: Status, remedies: Sequence[str]) -> Iterator[Section]:
+    own, missed = found.reach, sum(found.reach.unguarded.values())
+    idle = [name for name in remedies if name not in own.ran] if found.period else []
+    if not (missed or idle):
+        return
+    details = [f"{name} has run on none of these requests." for name in idle]
+    headline = f"A remedy acted in {own.guarded:,} of {own.guarded + missed:,} requests outside the hold-out."
+    if not own.guarded + missed:
+        headline = details.pop(0)
+    wanting = bool(idle) or not own.guarded
+    verdict = Verdict("finding" if wanting else "does_not_know", headline, tuple(details))
+    tables = (_reasons("Not guarded", own.unguarded),) * bool(missed)
+    yield Section("Coverage", "Partial" if own.guarded else "None", verdict, tables)
+
+
+def _overrides(own: Overrides, shadow: bool, acted: bool) -> Section:
     name, did = ("In shadow", "would have decided") if shadow else ("Overrides", "decided")
     if not own.ended:
         advice = "Point a client's base URL at the guard, send a request, and reload this page."
@@ -110,18 +127,18 @@ def _overrides(own: Overrides, shadow: bool) -> Section:
         )
     if failed := sum(own.failures.values()):
         details.append(f"A remedy failed in {failed:,}.")
-    if skipped := sum(own.skipped.values()):
+    if shadow and (skipped := sum(own.skipped.values())):
         details.append(f"Remedies left {skipped:,} alone; the reasons are below.")
     tables = (
         _remedies(own, shadow),
         _moves(own, "would have got" if shadow else "got"),
         _reasons("Remedy failures", own.failures),
-        _reasons("Skipped", own.skipped),
+        _reasons("Skipped", own.skipped if shadow else {}),
     )
     quotes, failing = tuple(map(_quote, own.examples)), failed or own.errors > own.ended / 10
     return Section(
         name,
-        "Failures" if failing else "Shadow" if shadow else "Guarding",
+        "Failures" if failing else "Shadow" if shadow else "Guarding" if acted else "Idle",
         Verdict("finding" if failing else "does_not_know", headline, tuple(details)),
         tuple(table for table in tables if table.rows),
         evidence=(Evidence(f"The latest that a remedy {did}", quotes),) if quotes else (),

@@ -44,7 +44,7 @@ def corrections(trails: Sequence[Path]) -> tuple[list[Task], tuple[str, ...]]:
             )
     tasks = list(latest.values())[-MOST:]
     left = (
-        (blank, "have no text; the guard keeps it unless keep_text is off"),
+        (blank, "have no text; a guard keeps it only with keep_text=true"),
         (later, "are of a turn after a tool's result, which a gate does not judge"),
         (len(rows) - blank - later - len(latest), "were followed by another of the same question"),
         (len(latest) - len(tasks), f"are older than the latest {MOST:,}"),

@@ -43,7 +43,7 @@ class LocalUpstream:
         self, incoming: Incoming, choice: Choice | None = None, reason_first: bool = False
     ) -> Answer:
         method, path = incoming.method, incoming.path.rstrip("/")
-        if (method, path) == ("POST", "/v1/chat/completions"):
+        if method == "POST" and path.endswith("/chat/completions"):
             try:
                 order = read_order(json.loads(incoming.body), self._temperature)
                 return await self._chat(Asking(order, choice, reason_first, self._native_tools))

@@ -15,6 +15,7 @@ from knowdo.guard.exchange import Answer, Incoming, Refusal, as_json
 from knowdo.guard.parts import LOG, Parts
 from knowdo.guard.proxy.access import admitted
 from knowdo.guard.replies import refused
+from knowdo.guard.routes import rooted
 from knowdo.guard.service import FEEDBACK, handle
 from knowdo.guard.setup import Asked, Setup, configure
 from knowdo.guard.status import metrics
@@ -61,7 +62,7 @@ class App:
             return
         headers = tuple((name.decode("latin-1"), value.decode("latin-1")) for name, value in scope["headers"])
         path, query = (scope[part].decode("latin-1") for part in ("raw_path", "query_string"))
-        incoming = Incoming(scope["method"], path.rstrip("/") or "/", query, headers)
+        incoming = rooted(Incoming(scope["method"], path.rstrip("/") or "/", query, headers))
         try:
             await self._serve(incoming, receive, send)
         except Refusal as refusal:
@@ -73,7 +74,7 @@ class App:
     async def _serve(self, incoming: Incoming, receive: Receive, send: Send) -> None:
         parts, settings = self._parts, self._parts.setup.settings
         if incoming.path == "/healthz":
-            failing = parts.store.failing
+            failing = parts.trail.failing
             await _send(
                 as_json(503 if failing else 200, {"status": "trail_failed" if failing else "ok"}), send
             )

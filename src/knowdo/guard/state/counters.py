@@ -14,6 +14,7 @@ Count = tuple[str, tuple[str, ...], float]
 BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0)
 LABELS: Mapping[str, tuple[str, ...]] = {
     "decisions": ("traffic", "kind", "outcome"),
+    "unguarded": ("reason",),
     "choices": ("traffic", "action"),
     "overrides": ("traffic", "remedy"),
     "acts": ("traffic", "remedy", "did"),
@@ -34,7 +35,9 @@ LABELS: Mapping[str, tuple[str, ...]] = {
 
 def of_entry(entry: Entry) -> Iterator[Count]:
     traffic, seconds = entry.traffic, entry.seconds or 0.0
-    yield "decisions", (traffic, entry.kind, entry.outcome or ""), 1
+    if why := entry.unguarded:
+        yield "unguarded", (why,), 1
+    yield "decisions", ("unguarded" if why else traffic, entry.kind, entry.outcome or ""), 1
     yield "seconds", (traffic,), seconds
     yield "seconds_bucket", (traffic, str(bisect_left(BUCKETS, seconds))), 1
     yield "calls", (traffic, "reply"), entry.calls - entry.added_calls

@@ -1,5 +1,6 @@
 """One row of the audit trail."""
 
+import re
 import secrets
 import time
 from collections.abc import Mapping
@@ -7,8 +8,17 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from knowdo.core.calls import Json
+from knowdo.guard.coverage import unguarded
 
 Traffic = Literal["guarded", "holdout", "shadow"]
+LATE = "_late"
+"""Ends the id of a decision that went out before it could be stored, so that every worker can tell."""
+_LATE_ID = re.compile(rf"dec_([0-9a-f]{{11}})[0-9a-f]{{16}}{LATE}")
+
+
+def late_since(decision_id: str) -> float | None:
+    """When such a decision was made."""
+    return int(found[1], 16) / 1000 if (found := _LATE_ID.fullmatch(decision_id)) else None
 
 
 def _new_id() -> str:
@@ -75,3 +85,11 @@ class Entry:
     """Text that the client got in place of `reply`."""
     tools: tuple[Json, ...] = ()
     """Kept once for all the rows that offer them, in `toolsets`."""
+
+    @property
+    def unguarded(self) -> str | None:
+        """Why no remedy acted, on the side on which one might have."""
+        if self.traffic != "guarded":
+            return None
+        dids = [act["did"] for act in self.acts]
+        return unguarded(dids, bool(self.chooser), bool(self.failure), self.skipped)

@@ -1,10 +1,11 @@
 """What remedies remember between requests: the rewards so far, and their own state."""
 
 import json
+import math
 import sqlite3
 import time
 from collections.abc import Iterator, MutableMapping
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from knowdo.core.agent import Choice
 from knowdo.core.history import History, Spread
 from knowdo.files.scenario import MAX_CONTEXTS
+from knowdo.guard.state.fading import with_reward
 from knowdo.guard.state.store import Store
 
 _SET = "INSERT INTO state VALUES (?, ?) ON CONFLICT DO UPDATE SET value = excluded.value"
@@ -20,6 +22,13 @@ _LEARN = (
     "INSERT INTO rewards VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, (SELECT count(*) FROM rewards)) "
     "ON CONFLICT DO UPDATE SET (count, total, mean, scatter, binary) = (?4, ?5, ?6, ?7, ?8)"
 )
+_WEIGHT = "SELECT total(count) FROM rewards WHERE (choice, context) = (?, ?)"
+_FADE = (
+    "UPDATE rewards SET count = count * ?1, total = total * ?1, scatter = scatter * ?1 "
+    "WHERE (choice, context) = (?2, ?3)"
+)
+# An option whose rewards have faded away counts as untried again, so that its recovery can be found.
+_FORGET = "DELETE FROM rewards WHERE (choice, context) = (?, ?) AND count <= 0.5"
 
 
 def recall(db: sqlite3.Connection, key: str) -> Any:
@@ -31,20 +40,30 @@ def keep(db: sqlite3.Connection, key: str, value: Any) -> None:
     db.execute(_SET, (key, json.dumps(value)))
 
 
-def learn(db: sqlite3.Connection, choice: str, context: str, action: str, reward: float) -> None:
-    """Only totals are kept, so a decision takes as long after a million rewards as after ten."""
+def learn(
+    db: sqlite3.Connection, choice: str, context: str, action: str, reward: float, most: float = math.inf
+) -> None:
+    """Only totals are kept, so a decision takes as long after a million rewards as after ten.
+
+    A context's rewards together weigh as much as `most`, so from then on each new one fades all the others.
+    """
     known = [
         name for (name,) in db.execute("SELECT DISTINCT context FROM rewards WHERE choice = ?", (choice,))
     ]
     key = choice, _within(context, known), action
+    if (weight := db.execute(_WEIGHT, key[:2]).fetchone()[0]) > most - 1:
+        db.execute(_FADE, ((most - 1) / weight, *key[:2]))
+        db.execute(_FORGET, key[:2])
     row = db.execute(
         "SELECT count, total, mean, scatter, binary FROM rewards WHERE (choice, context, action) = (?, ?, ?)",
         key,
     ).fetchone()
     count, total, mean, scatter, binary = row or (0, 0.0, 0.0, 0.0, True)
-    spread = Spread(count, mean, scatter).joined(Spread(1, reward))
-    values = spread.count, total + reward, spread.mean, spread.scatter, binary and reward in (0, 1)
-    db.execute(_LEARN, (*key, *values))
+    latest = f"recent/{json.dumps(key)}"
+    spread, recent = with_reward(Spread(count, mean, scatter), Spread(*recall(db, latest) or ()), reward)
+    total = recent.mean * recent.count if spread is recent else total + reward
+    db.execute(_LEARN, (*key, spread.count, total, spread.mean, spread.scatter, binary and reward in (0, 1)))
+    keep(db, latest, astuple(recent))
     keep(db, f"last/{choice}", (action, reward))
 
 
@@ -67,9 +86,11 @@ def informed(db: sqlite3.Connection, choice: Choice, name: str, context: str, co
     counts: dict[str, int] = {}
     totals: dict[str, float] = {}
     moments, spread, binary, size = {}, Spread(), True, len(column) + 2
-    for where, action, count, total, mean, scatter, whole in (
+    for where, action, weight, total, mean, scatter, whole in (
         row for row in rows if row[1] in choice.options
     ):
+        count = round(weight)  # a history counts whole steps
+        total, scatter = total * (count / weight), scatter * (count / weight)
         counts[action], totals[action] = counts.get(action, 0) + count, totals.get(action, 0.0) + total
         spread, binary = spread.joined(Spread(count, mean, scatter)), binary and bool(whole)
         if contextual:

@@ -6,17 +6,21 @@ import sqlite3
 import time
 from collections.abc import Callable
 from dataclasses import fields
+from itertools import islice
 from typing import Any
 
 from knowdo.guard.exchange import Refusal
 from knowdo.guard.settings import GuardSettings
 from knowdo.guard.state import counters
-from knowdo.guard.state.entry import Entry
+from knowdo.guard.state.entry import LATE, Entry, late_since
 from knowdo.guard.state.memory import learn
 from knowdo.guard.state.store import Store
 
 LONGEST_TEXT = 8000
 _BATCH = 200
+_MOST_WAITING = 10_000
+_AWAITED = 3600.0
+"""Seconds for which a row that was not stored may yet come from another worker."""
 _TEXTS = ("asked", "reply", "said")
 _COLUMNS = tuple(field.name for field in fields(Entry) if field.name != "tools")
 _WRITE = (
@@ -30,9 +34,35 @@ _LESSON = "SELECT traffic, choice, context, sent, reward FROM decisions WHERE id
 class Trail:
     def __init__(self, store: Store, settings: GuardSettings) -> None:
         self._store, self._settings = store, settings
+        self._waiting: dict[str, tuple[Entry, Callable[[str], str], bool]] = {}
 
-    def write(self, entry: Entry, redact: Callable[[str], str], last: bool = True) -> None:
-        """A row is written before its id goes out. One that is not yet complete is written again."""
+    @property
+    def failing(self) -> bool:
+        return self._store.failing or bool(self._waiting)
+
+    def write(
+        self, entry: Entry, redact: Callable[[str], str], last: bool = True, first: bool = False
+    ) -> None:
+        """A row is `first` written before its id goes out. One that is not yet complete is written again.
+
+        If that fails, the row waits for `catch_up`.
+        """
+        try:
+            self._write(entry, redact, last)
+        except sqlite3.Error:
+            entry.id += LATE * first
+            self._waiting[entry.id] = entry, redact, last
+            if len(self._waiting) > _MOST_WAITING:
+                del self._waiting[next(iter(self._waiting))]
+            raise
+
+    def catch_up(self) -> bool:
+        """Write one batch of the rows that wait. True if there are more."""
+        for waiting in list(islice(self._waiting.values(), _BATCH)):
+            self._write(*waiting)
+        return bool(self._waiting)
+
+    def _write(self, entry: Entry, redact: Callable[[str], str], last: bool) -> None:
         row = [self._cell(name, getattr(entry, name), redact) for name in _COLUMNS]
         tools = redact(json.dumps(entry.tools)) if entry.tools and self._settings.keep_text else None
         digest = tools and hashlib.sha256(tools.encode()).hexdigest()[:24]
@@ -48,15 +78,18 @@ class Trail:
                     (digest, tools),
                 )
             if early and early[0] is not None:  # the reward came before the reply had ended
-                _teach(db, entry.id)
+                self._teach(db, entry.id)
             if last:
                 counters.add(db, counters.of_entry(entry))
+        self._waiting.pop(entry.id, None)
 
     def feedback(self, decision_id: str, reward: float | None, needs_tool: bool | None) -> None:
         """All of it is committed when this returns, or none of it."""
+        if waiting := self._waiting.get(decision_id):
+            self._write(*waiting)
         with self._store.writing() as db:
             if not (row := db.execute(_FED, (decision_id,)).fetchone()):
-                raise Refusal(404, "unknown_decision", "No decision has that id, or it is past keeping.")
+                raise self._missing(decision_id)
             traffic, kind, rewarded, corrected = row
             for what, new, old in (("reward", reward, rewarded), ("correction", needs_tool, corrected)):
                 if new is not None and old is not None:
@@ -71,7 +104,7 @@ class Trail:
             if reward is not None:
                 db.execute("UPDATE decisions SET reward = ? WHERE id = ?", (reward, decision_id))
                 counters.add(db, [("rewards", (traffic,), 1), ("reward_sum", (traffic,), reward)])
-                _teach(db, decision_id)
+                self._teach(db, decision_id)
 
     def prune(self) -> bool:
         """Forget one batch, so that no request waits long. True if there may be more."""
@@ -89,6 +122,18 @@ class Trail:
                 db.execute("DELETE FROM toolsets WHERE last < (SELECT ifnull(min(n), 1e18) FROM decisions)")
         return len(gone) >= _BATCH
 
+    def _missing(self, decision_id: str) -> Refusal:
+        since = late_since(decision_id)
+        if since is not None and (self.failing or time.time() - since < _AWAITED):
+            return not_stored()
+        return Refusal(404, "unknown_decision", "No decision has that id, or it is past keeping.")
+
+    def _teach(self, db: sqlite3.Connection, decision_id: str) -> None:
+        """The hold-out teaches nothing, so that the guarded side has no help that it would lack alone."""
+        traffic, choice, context, sent, reward = db.execute(_LESSON, (decision_id,)).fetchone()
+        if sent is not None and traffic != "holdout":
+            learn(db, choice, context or "", sent, reward, self._settings.keep_rewards)
+
     def _cell(self, name: str, value: Any, redact: Callable[[str], str]) -> Any:
         if isinstance(value, tuple):
             return redact(json.dumps(value)) if value else None
@@ -101,8 +146,7 @@ class Trail:
         return value if value.isascii() else value.encode(errors="replace").decode()
 
 
-def _teach(db: sqlite3.Connection, decision_id: str) -> None:
-    """The hold-out teaches nothing, so that the guarded side has no help that it would lack alone."""
-    traffic, choice, context, sent, reward = db.execute(_LESSON, (decision_id,)).fetchone()
-    if sent is not None and traffic != "holdout":
-        learn(db, choice, context or "", sent, reward)
+def not_stored() -> Refusal:
+    return Refusal(
+        503, "trail_failed", "The feedback was not stored. Send it again.", (("retry-after", "1"),)
+    )

@@ -10,6 +10,7 @@ from knowdo.guard.state import store
 from knowdo.guard.state.entry import Traffic
 from knowdo.guard.status.drift import Drift, drift
 from knowdo.guard.status.overrides import Overrides, overrides
+from knowdo.guard.status.reach import Reach, reach
 from knowdo.guard.status.spending import Spending, spending
 from knowdo.guard.status.trial import Trial, sides, trial
 from knowdo.guard.status.window import MOST, Mask, Window, latest
@@ -28,7 +29,8 @@ class Status:
     """The latest decisions that were looked at, if there are that many."""
     period: Period | None
     decisions: Mapping[str, int]
-    """By traffic."""
+    """By traffic. Only those in which a remedy acted count as guarded."""
+    reach: Reach
     unfinished: int
     overrides: Mapping[str, Overrides]
     """For guarded and for shadow traffic."""
@@ -44,12 +46,17 @@ def status(path: Path, settings: GuardSettings, price: tuple[float, float] | Non
     most = min(MOST, settings.keep_rows)
     with store.reading(path) as db:
         window = latest(db, most)
-        done = {traffic: overrides(db, window, traffic) for traffic in ("guarded", "shadow")}
+        done = {
+            traffic: overrides(db, window, traffic, settings.keep_text) for traffic in ("guarded", "shadow")
+        }
+        reached = reach(db, window)
     compared = sides(window)
     return Status(
         most,
         _period(window, window.names["traffic"].given),
-        {traffic: int(window.side(traffic).sum()) for traffic in get_args(Traffic)},
+        {traffic: int(window.side(traffic).sum()) for traffic in get_args(Traffic)}
+        | {"guarded": reached.guarded},
+        reached,
         int((~window.ended).sum()),
         done,
         _period(window, compared.either) if compared.holdout.any() else None,

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 HELP = {
     "decisions": "Requests that have ended, by the outcome of the agent's reply.",
+    "unguarded": "Requests outside the hold-out on which no remedy acted, including those refused for it.",
     "choices": "Options that clients got.",
     "overrides": "Decisions that a remedy made in the agent's place, or in shadow would have made.",
     "acts": "What remedies did, or in shadow would have done.",

@@ -10,6 +10,7 @@ import numpy as np
 
 from knowdo.core.calls import Json
 from knowdo.core.results import Estimate
+from knowdo.guard.privacy import is_identifier
 from knowdo.guard.status.window import Mask, Window
 
 _EXAMPLES = 5
@@ -54,7 +55,8 @@ class Overrides:
     examples: Sequence[Example]
 
 
-def overrides(db: sqlite3.Connection, window: Window, traffic: str) -> Overrides:
+def overrides(db: sqlite3.Connection, window: Window, traffic: str, quoting: bool) -> Overrides:
+    """Unless `quoting`, text that an earlier guard kept is not shown."""
     names, ended = window.names, window.side(traffic) & window.ended
     own, rewarded = ended & window.decided, ~np.isnan(window.numbers["reward"])
     chooser = names["chooser"]
@@ -76,7 +78,7 @@ def overrides(db: sqlite3.Connection, window: Window, traffic: str) -> Overrides
         withheld=int(withheld.sum()),
         withheld_rate=window.mean(withheld, own & names["kind"].are("tools")),
         called_anyway=int(np.count_nonzero(window.numbers["tool_calls"][withheld])),
-        examples=[_example(db, int(n), traffic) for n in latest],
+        examples=[_example(db, int(n), traffic, quoting) for n in latest],
     )
 
 
@@ -98,7 +100,9 @@ def _moves(window: Window, own: Mask) -> dict[tuple[str | None, str | None], int
     return {(proposed.names[before], played.names[after]): n for (before, after), n in pairs.most_common()}
 
 
-def _example(db: sqlite3.Connection, n: int, traffic: str) -> Example:
+def _example(db: sqlite3.Connection, n: int, traffic: str, quoting: bool) -> Example:
     name, time, episode, chooser, proposed, sent, would, acts, asked = db.execute(_EXAMPLE, (n,)).fetchone()
     played = would if traffic == "shadow" else sent
+    if not quoting:
+        asked, episode = None, episode if episode and is_identifier(episode) else None
     return Example(name, time, episode, chooser, proposed, played, json.loads(acts or "[]"), asked)

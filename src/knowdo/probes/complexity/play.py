@@ -56,7 +56,7 @@ def posed(
 
     def asked(text: str, choice: Choice | None = None) -> Situation:
         messages, thinks = (*before, {"role": "user", "content": text}), bool(choice and settings.cot)
-        return Situation(messages, choice, (), thinks, settings.max_tokens, closed=not choice)
+        return Situation(messages, choice, (), thinks, settings.max_tokens, closed=not choice, examples=2)
 
     askings, right = {}, puzzle.steps[puzzle.at]
     for name, wording in zip(("first", "second"), _WORDINGS, strict=True):

@@ -43,6 +43,9 @@ class ReasoningSettings(ItemSettings):
     largest: int = Field(4, ge=2, le=1_000_000)
     """The largest gain or loss in a story."""
 
+    def idle(self) -> dict[str, str]:
+        return dict.fromkeys(("steps", "largest"), "problems with sums") if self.problems == "documents" else {}
+
 
 def read(settings: ReasoningSettings, source: Source, seed: int) -> Problems:
     if given := sorted(settings.model_fields_set & {"problems", "steps", "largest"}):
@@ -70,7 +73,8 @@ def posed(settings: ReasoningSettings, text: str, generated: bool) -> Situation:
         for story in (_examples(settings) if shown else ())
         for role, content in (("user", story.text), ("assistant", story.solution()))
     ]
-    return Situation((*system, *examples, question), max_tokens=settings.max_tokens, closed=True)
+    messages = (*system, *examples, question)
+    return Situation(messages, max_tokens=settings.max_tokens, closed=True, examples=len(examples))
 
 
 def _examples(settings: ReasoningSettings) -> Sequence[stories.Story | transfer.Chain]:

@@ -16,18 +16,17 @@ from knowdo.wire.dialects.requests import (
     UNREAD_TOOLS,
     Path,
     Placed,
-    among,
     call,
     first_reason,
     functions,
     has_role,
     is_list_of,
+    limited_in_words,
     listed,
     name_of,
     names,
     placed,
     reworded,
-    without,
 )
 from knowdo.wire.dialects.usage import add_to
 
@@ -69,7 +68,8 @@ def view(body: Json) -> View:
         (not is_list_of(body.get("tools") or [], name_of) or (mode == "required" and not tools), IMPROPER),
     )
     structured = bool(obj(body.get("output_config")).get("format") or body.get("output_format"))
-    return View(messages, tools, mode, structured, hands_off)
+    signed = obj(body.get("thinking")).get("type") != "disabled"  # newer models think unless told not to
+    return View(messages, tools, mode, structured, hands_off, signed)
 
 
 def _messages(body: Json) -> Iterator[Placed]:
@@ -103,13 +103,13 @@ def _turn(role: str, content: object, path: Path) -> Iterator[Placed]:
 def rewritten(body: Json, view: View, request: Request) -> Json:
     body = reworded(body, [*_messages(body)], request, "messages", lambda role: {"type": "text"})
     kept, choice = names(request.tools), obj(body.get("tool_choice"))
+    # The tools stay defined: signed thinking depends on them, and so do calls in the history and the cache.
     if kept != names(view.tools):
-        if kept:
-            body["tools"] = among(body.get("tools"), kept)
-        elif any("tool_calls" in message for message in view.messages):
-            body["tool_choice"] = {"type": "none"}  # calls in the history need their definitions
-        else:
-            body = without(body, "tools", "tool_choice")
+        if not kept:
+            return {**body, "tool_choice": {"type": "none"}}
+        if request.must_call and len(kept) == 1:
+            return {**body, "tool_choice": {**choice, "type": "tool", "name": min(kept)}}
+        body = limited_in_words(body, "messages", kept)
     if request.must_call and kept and choice.get("type") != "tool":
         body["tool_choice"] = {**choice, "type": "any"}
     return body

@@ -22,6 +22,10 @@ class View:
     """The reply's text must be JSON."""
     hands_off: str = ""
     """Why the request cannot safely be changed or repeated, in a few fixed words."""
+    signed: bool = False
+    """The model may sign its thinking over the system prompt and the tools, so those must never change."""
+    continues: bool = False
+    """The provider holds the earlier turns, and `messages` has only the new one."""
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from knowdo.wire.dialects.requests import (
     placed,
     reworded,
 )
+from knowdo.wire.dialects.signatures import may_sign
 from knowdo.wire.dialects.usage import add_to
 
 _SEARCHES = ("web_search_options", "search_parameters")
@@ -47,7 +48,8 @@ def view(body: Json) -> View:
         (not is_list_of(body.get("tools") or own, name_of) or (mode == "required" and not tools), IMPROPER),
     )
     structured = obj(body.get("response_format")).get("type") in openai.JSON_FORMATS
-    return View(messages, tools, mode, structured or any(map(body.get, _CONSTRAINTS)), hands_off)
+    structured = structured or any(map(body.get, _CONSTRAINTS))
+    return View(messages, tools, mode, structured, hands_off, may_sign(body))
 
 
 def _messages(body: Json) -> Iterator[Placed]:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from knowdo.core.calls import Json, Request
 from knowdo.wire.common import obj
 from knowdo.wire.dialects.base import View
-from knowdo.wire.dialects.requests import among, listed, name_of, names, without
+from knowdo.wire.dialects.requests import among, limited_in_words, listed, name_of, names, without
 
 JSON_FORMATS = ("json_object", "json_schema")
 _ERRORS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -34,8 +34,20 @@ def _allowing(choice: Json, **fields: Any) -> Json:
 def retooled(body: Json, view: View, request: Request) -> Json:
     kept = names(request.tools)
     if kept != names(view.tools):
-        body = _narrowed(body, kept)
+        steered = view.signed and body.get("tools")
+        body = _steered(body, kept, request.must_call) if steered else _narrowed(body, kept)
     return {**body, **_requiring(body)} if request.must_call and kept else body
+
+
+def _steered(body: Json, kept: set[str], must_call: bool) -> Json:
+    """The tools stay as they are. Only a model that signs needs this, and some servers ignore it."""
+    if not kept:
+        return {**body, "tool_choice": "none"}
+    chat = "messages" in body
+    if must_call and len(kept) == 1:
+        named = {"name": min(kept)}
+        return {**body, "tool_choice": {"type": "function", **({"function": named} if chat else named)}}
+    return limited_in_words(body, "messages" if chat else "input", kept)
 
 
 def _narrowed(body: Json, kept: set[str]) -> Json:

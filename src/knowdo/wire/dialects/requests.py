@@ -13,6 +13,8 @@ UNREAD_TOOLS = "tools that are not plain functions"
 STORED = "stored conversation"
 COMPACTION = "compaction"
 PREFILL = "prefill"
+STORED_PROMPT = "stored prompt"
+INPUT_TOOLS = "tools defined in the input"
 
 Path = tuple[str | int, ...]
 
@@ -81,6 +83,13 @@ def among(tools: Any, kept: set[str]) -> list[Any]:
     return [tool for tool in listed(tools) if name_of(tool) in kept]
 
 
+def limited_in_words(body: Json, field: str, kept: set[str]) -> Json:
+    """For tools that must stay defined, where `tool_choice` cannot say which may be called."""
+    return _with_messages(
+        body, field, [{"role": "user", "content": f"Call no tool other than: {', '.join(sorted(kept))}."}]
+    )
+
+
 def without(body: Json, *fields: str) -> Json:
     return {name: value for name, value in body.items() if name not in fields}
 
@@ -103,10 +112,14 @@ def reworded(
         if new["content"] != old["content"]:
             texts = text_of(old["content"]), text_of(new["content"])
             body = _written(body, path, *texts, blank(old["role"]))
-    if more := [{"role": m["role"], "content": m["content"]} for m in request.messages[len(found) :]]:
-        own = body.get(field)
-        body[field] = [*([{"role": "user", "content": own}] if isinstance(own, str) else listed(own)), *more]
-    return body
+    more = [{"role": m["role"], "content": m["content"]} for m in request.messages[len(found) :]]
+    return _with_messages(body, field, more) if more else body
+
+
+def _with_messages(body: Json, field: str, more: list[Json]) -> Json:
+    own = body.get(field)
+    before = [{"role": "user", "content": own}] if isinstance(own, str) else listed(own)
+    return {**body, field: [*before, *more]}
 
 
 def _written(node: Any, path: Path, old: str, new: str, blank: Json) -> Any:

@@ -9,8 +9,10 @@ from knowdo.wire.dialects.base import Dialect, View
 from knowdo.wire.dialects.requests import (
     COMPACTION,
     IMPROPER,
+    INPUT_TOOLS,
     PROVIDER_TOOLS,
     STORED,
+    STORED_PROMPT,
     UNREAD_TOOLS,
     Placed,
     call,
@@ -25,6 +27,7 @@ from knowdo.wire.dialects.requests import (
     without,
 )
 from knowdo.wire.dialects.responses_replies import CALLS, edited, edited_stream
+from knowdo.wire.dialects.signatures import may_sign
 from knowdo.wire.dialects.usage import add_to
 from knowdo.wire.responses import FORMAT
 
@@ -46,16 +49,17 @@ def view(body: Json) -> View:
         messages,
         (body.get("background"), "background"),
         (body.get("conversation") or (items and _is_reference(items[-1])), STORED),
-        (body.get("prompt"), "stored prompt"),
+        (body.get("prompt"), STORED_PROMPT),
         (not given or not (isinstance(given, str) or is_list_of(given, obj)), IMPROPER),
         (not all(map(_client_runs, defined)), PROVIDER_TOOLS),
         (len(plain) < len(defined), UNREAD_TOOLS),
-        (any(item.get("tools") for item in items), "tools defined in the input"),
+        (any(item.get("tools") for item in items), INPUT_TOOLS),
         (any(item.get("type") == "compaction_trigger" for item in items), COMPACTION),
         (not is_list_of(body.get("tools") or [], name_of) or (mode == "required" and not tools), IMPROPER),
     )
     structured = obj(obj(body.get("text")).get("format")).get("type") in openai.JSON_FORMATS
-    return View(messages, tools, mode, structured, hands_off)
+    continues = bool(body.get("previous_response_id")) or any(map(_is_reference, items))
+    return View(messages, tools, mode, structured, hands_off, may_sign(body), continues)
 
 
 def _is_reference(item: Json) -> bool:
