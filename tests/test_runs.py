@@ -210,7 +210,7 @@ def test_a_foreign_database_is_refused_and_left_alone(cli, spoil, words):
     assert Path("run/run.db").read_bytes() == before
 
 
-def test_a_run_begun_when_there_were_three_probes_resumes_with_the_same_command(cli, serve):
+def test_a_run_stored_in_format_1_resumes_from_its_calls(cli, serve):
     server = serve(lambda body: "ACTION: red")
     Path("run").mkdir()
     with closing(sqlite3.connect("run/run.db")) as db:
@@ -220,7 +220,8 @@ def test_a_run_begun_when_there_were_three_probes_resumes_with_the_same_command(
         db.execute("DELETE FROM records")
         db.commit()
     settings = ("arms=3", "horizon=4", "repeats=2", "stride=1", "draws=2", "rationales=true")
-    line = f"audit openai:scripted --base-url {server.url} --samples 2 --out run --json"
+    probes = "--probe bandit,frequency,ucb"
+    line = f"audit openai:scripted --base-url {server.url} {probes} --samples 2 --out run --json"
     summary = json.loads(cli(line, *(f"--set={setting}" for setting in settings)).out)
     assert list(summary["probes"]) == ["bandit", "frequency", "ucb"]
     assert summary["complete"] and not server.bodies

@@ -5,17 +5,13 @@ from typing import Any
 from knowdo.core.errors import InputError, unknown
 from knowdo.core.extras import installed
 from knowdo.files.items.shapes import unrecognised
-from knowdo.files.paths import expanded
 from knowdo.files.scenario import Scenario
 from knowdo.files.source import Source
 from knowdo.models.registry import reads
 from knowdo.probes.base import Probe
 from knowdo.probes.registry import PROBES
-from knowdo.runs import store
 from knowdo.runs.options import Options
 
-_EARLIER_DEFAULTS = (["bandit", "frequency", "ucb"],)
-"""What "every probe" has meant in a release. The command that began such a run must still resume it."""
 _GET_A_GRADER = 'Add --judge MODEL, or run: pip install "knowdo[local]"'
 
 
@@ -27,7 +23,7 @@ def select(
             raise unknown("probe", name, PROBES)
     playable = [name for name, probe in PROBES.items() if probe.needs in reads(model)]
     usual = [name for name in playable if PROBES[name].usual and gradable(PROBES[name], options)]
-    wanted = options.probes or _implied(scenario, source) or _begun(options) or usual
+    wanted = options.probes or _implied(scenario, source) or usual
     probes = [probe for probe in PROBES.values() if probe.name in wanted]
     for probe in probes:
         if probe.name not in playable:
@@ -79,17 +75,6 @@ def _implied(scenario: Scenario | None, source: Source | None) -> list[str]:
     if len(names) == bool(scenario):
         raise unrecognised(source)
     return names
-
-
-def _begun(options: Options) -> list[str]:
-    if options.out is None:
-        return []
-    try:
-        with store.reading(expanded(options.out)) as db:
-            names = list((db.get("plan") or {}).get("probes", ()))
-    except (InputError, OSError):  # no run yet; a broken one is reported when it is opened to write
-        return []
-    return names if names in _EARLIER_DEFAULTS else []
 
 
 def _check_prompted(options: Options) -> None:
