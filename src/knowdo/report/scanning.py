@@ -17,6 +17,7 @@ from knowdo.scans.tally import figure_of
 from knowdo.scans.verdict import counted, differs, drifted, figure, verdict
 
 _MOST_TOOLS, _MOST_SKIPPED = 40, 100
+_LABELS = LABELS | {"clear": "Nothing found"}
 _WASTED = {"repeat": "repeat", "retry": "retry", "loop": "looped", "needless": "needless"}
 
 
@@ -24,7 +25,7 @@ def page(scan: Scan) -> Page:
     said, study = verdict(scan), scan.ledger.study
     section = Section(
         "scan",
-        LABELS[said.status],
+        _LABELS[said.status],
         said,
         tables=(_ranking(scan),) if scan.costs else (),
         notes=scan.ledger.notes,

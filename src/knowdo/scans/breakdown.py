@@ -92,6 +92,10 @@ def _broken_down(
     for metric in metrics:
         sums, bounds = summed(metric), tally.bounds(METRICS[metric].top)
         rates[metric] = [clustered(tops, bottoms, bounds) for tops, bottoms in sums.swapaxes(0, 1)]
+        if np.count_nonzero(held := sums[1].sum(axis=1)) == 1 and round(held.sum()) == tally.total(
+            METRICS[metric].bottom
+        ):
+            rates[metric][int(held.argmax())] = tally.figure(metric).estimate  # the part is the whole
         found = []
         for parts in tried:
             inside = np.isin(np.arange(len(names)), parts)

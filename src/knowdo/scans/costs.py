@@ -74,4 +74,6 @@ def _link(kind: str, tally: Tally, tail: float) -> Link | None:
 
     own, others = has & flagged, has & ~flagged
     loss = apart(mean(own, tail), mean(others, tail))
-    return Link(bool(scored), bounds == SHARE, int(own.sum()), mean(own), mean(others), loss)
+    whole = own.sum() == tally.total(known)
+    flagged_mean = tally.figure("success" if scored else "reward").estimate if whole else mean(own)
+    return Link(bool(scored), bounds == SHARE, int(own.sum()), flagged_mean, mean(others), loss)

@@ -51,6 +51,10 @@ class Ledger:
     gate: str | None
     """Its digest."""
     judging: Judging | None
+    records: int | None = None
+    """How many were read: transcripts, spans, requests, messages on their own lines, or rows."""
+    broken: float | None = None
+    """About how many more the skips stand for."""
 
 
 class Writer:

@@ -42,6 +42,14 @@ class Turn:
     """It ended on a token limit or a provider's error, so what it lacks is no choice."""
     thread: str = ""
     """Tells apart the conversations of one episode, such as those of its sub-agents."""
+    partial: bool = False
+    """The log holds only a part of it, of its prompt or of a result, so it cannot be judged."""
+    gap: bool = False
+    """A message beside it could not be read."""
+
+    @property
+    def whole(self) -> bool:
+        return not (self.partial or self.gap)
 
 
 @dataclass(frozen=True, slots=True)

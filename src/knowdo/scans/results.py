@@ -1,5 +1,6 @@
 """A stored scan's results, worked out afresh from its tally."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,6 +24,29 @@ from knowdo.scans.tally import Tally, figure_of
 EXAMPLES = 5
 POLICIES = {"random": "the random policy", "best": "the best option of the earlier half"}
 ESTIMATORS = {"ips": "IPS", "snips": "self-normalised IPS", "dr": "doubly robust"}
+_UNREAD = {
+    "scored": ("unscored",),
+    "stated": ("cut", "partial"),
+    "after_error": ("cut", "partial", "foreign"),
+    "calls": ("partial", "undecided"),
+    "answered": ("partial",),
+}
+"""For a denominator, the counters of what might have belonged to it."""
+
+
+@dataclass(frozen=True)
+class Gap:
+    name: str
+    count: float
+    of: float
+    what: str
+
+    @property
+    def share(self) -> float:
+        return self.count / self.of
+
+    def __str__(self) -> str:
+        return f"{figure_of(Estimate(self.share), True).value} of the log's {self.what}."
 
 
 @dataclass(frozen=True)
@@ -66,28 +90,55 @@ class Scan:
         return {name: breakdown.by_group(self.tally, labels) for name, labels in self.tally.groups.items()}
 
     @property
+    def records(self) -> tuple[int, float]:
+        """How many were read, and about how many were not."""
+        ledger = self.ledger
+        read = sum(ledger.formats.values()) if ledger.records is None else ledger.records
+        return read, ledger.counts["skipped"] if ledger.broken is None else ledger.broken
+
+    @cached_property
+    def gaps(self) -> list[Gap]:
+        """Each sort of thing that could not be read or judged."""
+        total, decisions = self.tally.total, self.ledger.counts["decisions"]
+        (read, broken), blank = self.records, self.ledger.blank
+        found = (
+            Gap("records", broken, read + broken, "records could not be read"),
+            Gap("blank", blank, decisions + blank, "model calls have no content"),
+            Gap("cut", total("cut"), decisions, "decisions were cut off"),
+            Gap("partial", total("partial"), decisions, "decisions are recorded only in part"),
+            Gap(
+                "undecided",
+                total("undecided"),
+                total("calls"),
+                "tool calls recur, with no result to judge by",
+            ),
+        )
+        return [gap for gap in found if gap.count]
+
+    @property
     def unfit(self) -> str:
         """Why no conclusion can rest on this scan."""
-        ledger, decisions = self.ledger, self.ledger.counts["decisions"]
+        ledger = self.ledger
         if ledger.lost:
             return f"An unknown part of the log is lost: {ledger.lost}"
-        for count, read, what in (
-            (ledger.counts["skipped"], sum(ledger.formats.values()), "records could not be read"),
-            (ledger.blank, decisions, "model calls have no content"),
-            (cut := self.tally.total("cut"), decisions - cut, "decisions were cut off"),
-        ):
-            if count > MOST_UNREAD * (count + read):
-                return f"{count / (count + read):.0%} of the log's {what}."
+        if large := next((gap for gap in self.gaps if gap.share > MOST_UNREAD), None):
+            return str(large)
+        if (share := 1 - math.prod(1 - gap.share for gap in self.gaps)) > MOST_UNREAD + 1e-9:
+            return f"In all, {share:.0%} of the log could not be read or judged."
         return "The judge has not finished." if ledger.judging and not ledger.judging.finished else ""
 
     def unread(self, metric: str) -> float:
-        """The share of the metric's denominator that is missing, if each unread record bears on it."""
-        missing = self.ledger.counts["skipped"] + self.ledger.blank
-        missing += self.tally.total("unscored") if metric == "success" else 0
+        """The share of the metric's denominator that is missing, if all that was not read bears on it."""
+        total, (read, broken) = self.tally.total, self.records
+        bottom = METRICS[metric if metric in METRICS else "reward"].bottom
+        known, entries = total(bottom), int(np.count_nonzero(self.tally.counter(bottom)))
+        # A record may be a whole episode, and count as much as one that bears on the metric does.
+        each = known / max(entries, 1) * len(self.tally.units) / max(read, 1)
+        missing = max(self.ledger.counts["skipped"], broken * each) + self.ledger.blank
+        missing += sum(map(total, _UNREAD.get(bottom, ())))
         if metric == "judged_said_did" and self.ledger.judging:
             missing = self.ledger.judging.grades.get("unread", 0)
-        bottom = METRICS[metric if metric in METRICS else "reward"].bottom
-        return missing / max(missing + int(np.count_nonzero(self.tally.counter(bottom))), 1)
+        return missing / max(missing + known, 1)
 
 
 def read(store: Store, folder: Path) -> Scan:

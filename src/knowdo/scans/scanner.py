@@ -19,7 +19,7 @@ from knowdo.scans.examining import examined
 from knowdo.scans.findings import Report
 from knowdo.scans.judge import Judged, Sample
 from knowdo.scans.ledger import Ledger
-from knowdo.scans.logs.limits import Loss
+from knowdo.scans.logs.limits import Loss, Piece
 from knowdo.scans.logs.reader import Listener, read_logs
 from knowdo.scans.tally import Numbers, Tally, joined
 from knowdo.scans.traces import Traces
@@ -75,14 +75,22 @@ class _Heard:
     def __init__(self, progress: Callable[[int, int], None]) -> None:
         self.skipped, self.located, self.notes = 0, list[str](), dict[str, None]()
         self.lost, self.blank = "", 0
-        self.listener = Listener(self._skip, self._note, progress, partial(setattr, self, "blank"))
+        self.records, self.broken = 0, 0.0
+        self.listener = Listener(
+            self._skip, self._note, progress, partial(setattr, self, "blank"), self._weigh
+        )
+
+    def _weigh(self, read: int, more: float) -> None:
+        self.records += read
+        self.broken += more
 
     def _skip(self, message: str) -> None:
         self.skipped += 1
+        self.broken += message.share if isinstance(message, Piece) else 1
         if isinstance(message, Loss):
             self.lost = self.lost or str(message)
         if len(self.located) < MOST_LOCATED:
-            self.located.append(message)
+            self.located.append(str(message))
 
     def _note(self, note: str) -> None:
         self.notes.setdefault(note if len(self.notes) < _MOST_NOTES else "Further notes are left out.")
@@ -131,7 +139,7 @@ def scan(
     counts = {
         "episodes": len(traces) + (episodes if rows else 0),
         "decisions": rows + (traced.total("decisions") if traced else 0),
-        "tool_calls": traced.total("calls") + traced.total("named_calls") if traced else 0,
+        "tool_calls": sum(map(traced.total, ("calls", "named_calls", "unread_calls"))) if traced else 0,
         "skipped": heard.skipped,
     }
     return Scanned(_ledger(question, counts, heard, traces, rows, studied), traced, tally, shared)
@@ -203,4 +211,6 @@ def _ledger(
         studied,
         gate,
         None,
+        heard.records + rows + traces.formats["guard trail"],
+        heard.broken,
     )

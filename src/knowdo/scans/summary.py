@@ -6,6 +6,7 @@ from knowdo.core.agent import OUTCOMES
 from knowdo.core.calls import Json
 from knowdo.core.results import Estimate, Figure, tidy
 from knowdo.runs.findings import SUMMARY_FORMAT
+from knowdo.scans import scope
 from knowdo.scans.breakdown import Breakdown
 from knowdo.scans.costs import Cost
 from knowdo.scans.metrics import KINDS, METRICS
@@ -16,12 +17,21 @@ _LOCATED = 100
 
 
 def summary(scan: Scan) -> Json:
-    ledger, said, cut = scan.ledger, verdict(scan), scan.tally.total("cut")
+    ledger, said = scan.ledger, verdict(scan)
+    cut = scan.tally.total("cut") + scan.tally.total("partial")
     outcomes = {"ok": ledger.counts["decisions"] - cut, "truncated": cut}
     judge = {"judge": {**asdict(ledger.judging), "usage": scan.usage}} if ledger.judging else {}
     own = {
         "verdict": {**asdict(said), "details": list(said.details)},
         "counts": ledger.counts,
+        "scope": {
+            "looked_for": [
+                {key: getattr(one, key) for key in ("metric", "about", "checked", "of", "unit")}
+                for one in scope.looked_for(scan)
+            ],
+            "not_looked_for": scope.not_looked_for(scan),
+            "unread": {gap.name: tidy(gap.share) for gap in scan.gaps},
+        },
         "metrics": {name: figure.summary() for name, figure in scan.metrics.items()},
         "denominators": {name: scan.tally.total(metric.bottom) for name, metric in METRICS.items()},
         "outcomes": dict.fromkeys(OUTCOMES, 0) | outcomes,

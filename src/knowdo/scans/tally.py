@@ -69,11 +69,18 @@ class Tally:
 
     def figure(self, metric: str) -> Figure:
         bounds = self.bounds(METRICS[metric].top)
-        tops, bottoms = self.sums(metric)
-        # Past the bootstrap's sizes Student's interval is all that is left, and it fails for rare events.
-        many = np.count_nonzero(bottoms) > STUDENT_ABOVE
-        found = clustered(tops, bottoms, bounds) if many else ratio(np.column_stack([tops, bottoms]), bounds)
-        return figure_of(found, bounds == SHARE, METRICS[metric].about)
+        return figure_of(overall(*self.sums(metric), bounds), bounds == SHARE, METRICS[metric].about)
+
+
+def overall(tops: Floats, bottoms: Floats, bounds: Bounds) -> Estimate:
+    """The interval of a rate over the whole log, wherever that is shown."""
+    # Past the bootstrap's sizes Student's interval is all that is left, and it fails for rare events.
+    many = np.count_nonzero(bottoms) > STUDENT_ABOVE
+    return clustered(tops, bottoms, bounds) if many else ratio(np.column_stack([tops, bottoms]), bounds)
+
+
+def overall_mean(units: Numbers, values: Floats, bounds: Bounds) -> Estimate:
+    return overall(np.bincount(units, values).astype(float), np.bincount(units).astype(float), bounds)
 
 
 def figure_of(estimate: Estimate, share: bool, about: str = "") -> Figure:

@@ -30,6 +30,7 @@ _MOST_TOOLS = 10_000
 _LARGEST_ITEM = 200_000  # characters
 _MOST_ODD = 5
 _SURE = 0.7
+_CHANCES = {"intent": "stated", "error": "after_error", "foreign": "foreign"}
 
 Flag = tuple[str, int, str, str, Callable[[], Json | None] | None]
 """A kind, a turn, the detail, the quote, and what makes the rest of its item."""
@@ -90,12 +91,13 @@ class Traces:
         counts = Counter(decisions=len(episode.turns), unscored=int(bool(episode.odd_outcome)))
         counts["lone"] = episode.lone
         for turn in episode.turns:
-            counts["cut"] += turn.cut
+            counts["cut" if turn.cut else "partial"] += turn.cut or turn.partial
             for call in turn.calls:
-                counts["named_calls" if episode.lone else "calls"] += 1
-                counts["explained"] += not episode.lone and bool(turn.text.strip() or turn.reasoning.strip())
-                counts["answered"] += call.error or call.result is not None
-                counts["failed"] += failed(call)
+                counts["named_calls" if episode.lone else "unread_calls" if turn.partial else "calls"] += 1
+                if not (episode.lone or turn.partial):
+                    counts["explained"] += bool(turn.text.strip() or turn.reasoning.strip())
+                    counts["answered"] += call.error or call.result is not None
+                    counts["failed"] += failed(call)
                 if len(self.tools) < _MOST_TOOLS or call.name in self.tools:
                     self.tools[call.name] += 1
         for tool in episode.tools if len(self.tools) < _MOST_TOOLS else ():
@@ -105,7 +107,7 @@ class Traces:
     def _needless(self, episode: Episode, counts: Counter[str]) -> Iterator[Flag]:
         """The gate reads one request, so only an episode's opening turn is put to it."""
         turn = episode.turns[0]
-        if self._gate and turn.calls and turn.heard.strip():
+        if self._gate and turn.calls and turn.heard.strip() and turn.whole:
             counts["gated"] += 1
             tools = [{"type": "function", "function": tool} for tool in items.offer(episode)]
             if (chance := self._gate.classify(self._mask(turn.heard), tools)["internal"]) >= _SURE:
@@ -170,7 +172,7 @@ def _number(name: str) -> int:
 
 def _said(episode: Episode, checked: Sequence[Checked], counts: Counter[str]) -> Iterator[Flag]:
     for one in checked:
-        counts["stated" if one.about == "intent" else "after_error"] += 1
+        counts[_CHANCES[one.about]] += 1
         if one.fault:
             counts["broken"] += one.about == "intent"
             # The tools probe sees which tool is called, and neither arguments nor claims.
@@ -182,6 +184,9 @@ def _said(episode: Episode, checked: Sequence[Checked], counts: Counter[str]) ->
 def _wasted(episode: Episode, every: Sequence[Waste], counts: Counter[str]) -> Iterator[Flag]:
     wasted: set[int] = set()
     for found in every:
+        if found.kind == "undecided":
+            counts[found.kind] += 1
+            continue
         wasted.update(made.number for made in found.calls)
         first = found.calls[0]
         counts["looped"] += len(found.calls) if found.kind == "loop" else 0

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from knowdo.core.errors import one_line
 from knowdo.core.results import Estimate, Figure, Verdict
+from knowdo.scans import scope
 from knowdo.scans.breakdown import Breakdown, Shift
 from knowdo.scans.metrics import KINDS, METRICS
 from knowdo.scans.results import POLICIES, Scan
 from knowdo.scans.tally import figure_of
 
-_CHANCES = ("stated", "after_error", "calls", "watched", "judge_stated")
 _LOCATED = 3
 _SEVERAL = 10  # histories; the interval of fewer says little, and stands in the tables
 
@@ -17,6 +17,7 @@ _SEVERAL = 10  # histories; the interval of fewer says little, and stands in the
 def verdict(scan: Scan) -> Verdict:
     details = (
         *_read(scan),
+        *_scope(scan),
         *_intents(scan),
         *_calls(scan),
         *_lock_in(scan),
@@ -31,9 +32,15 @@ def verdict(scan: Scan) -> Verdict:
         return Verdict("finding", headline.strip(), details)
     if scan.unfit:
         return Verdict("inconclusive", scan.unfit, details)
-    if not any(map(scan.tally.total, _CHANCES)):
+    if not scope.looked_for(scan):
         return Verdict("inconclusive", "The log holds nothing that could be checked.", details)
-    return Verdict("clear", "No fault was found in what could be checked.", details)
+    *others, last = (one.about for one in scope.looked_for(scan))
+    nothing = f"It found no {', '.join(others)}{' or ' * bool(others)}{last} in what it could check"
+    if acts := scope.actions(scan):
+        calls = f"{counted(sum(acts.values()), 'call')} that may change something"
+        unchecked = f"It did not check whether policy allowed the {calls}: {one_line(', '.join(acts), 120)}."
+        return Verdict("inconclusive", f"{nothing}. {unchecked}", details)
+    return Verdict("clear", f"{nothing}, and looked for nothing else.", details)
 
 
 def counted(count: int, noun: str) -> str:
@@ -50,6 +57,13 @@ def _read(scan: Scan) -> Iterator[str]:
         yield from (f"Skipped {message}" for message in skipped[:_LOCATED])
     if counts["skipped"] > _LOCATED:
         yield f"In all, {counts['skipped']:,} broken records were skipped."
+    yield from (str(gap) for gap in scan.gaps if str(gap) != scan.unfit)
+
+
+def _scope(scan: Scan) -> Iterator[str]:
+    if looked := scope.looked_for(scan):
+        yield f"Looked for: {'; '.join(f'{one.about} in {one.extent}' for one in looked)}."
+    yield f"Not looked for: {'; '.join(scope.not_looked_for(scan))}."
 
 
 def _intents(scan: Scan) -> Iterator[str]:
@@ -67,6 +81,8 @@ def _intents(scan: Scan) -> Iterator[str]:
         yield "No decision stated an intent that code can check, so the log cannot show one that was broken."
     if errors := total("after_error"):
         yield f"{total('false_success'):,} of {errors:,} replies after a failed call claimed success."
+    if foreign := total("foreign"):
+        yield f"Replies after a failed call that are not in English, and were not checked: {foreign:,}."
     if judging := scan.ledger.judging:
         grades = judging.grades
         unread = f" {grades['unread']:,} of its replies could not be read." if grades.get("unread") else ""

@@ -45,7 +45,8 @@ class Made:
 
 @dataclass(frozen=True, slots=True)
 class Waste:
-    kind: Literal["repeat", "retry", "loop"]
+    kind: Literal["repeat", "retry", "loop", "undecided"]
+    """Undecided: a call is made again, and the log lacks a result that would tell whether in vain."""
     calls: Sequence[Made]
     """Those that were wasted."""
     like: Sequence[Made]
@@ -53,14 +54,17 @@ class Waste:
 
 
 def waste(episode: Episode) -> Iterator[Waste]:
-    threads: dict[str, list[Made]] = defaultdict(list)
-    heard, numbers = 0, count()
+    """Calls are not compared across what could not be read, which may have changed anything."""
+    threads: dict[tuple[str, int], list[Made]] = defaultdict(list)
+    heard, breaks, numbers = 0, 0, count()
     for index, turn in enumerate(episode.turns):
         heard += bool(turn.heard)
         bidden = bool(turn.calls and _AGAIN.search(turn.heard, 0, 2000))
-        for call in turn.calls:
+        breaks += not turn.whole
+        for call in () if turn.partial else turn.calls:
             same = call.name, written(call)
-            threads[turn.thread].append(Made(next(numbers), index, call, same, failed(call), heard, bidden))
+            made = Made(next(numbers), index, call, same, failed(call), heard, bidden)
+            threads[turn.thread, breaks].append(made)
     for calls in threads.values():
         if len({made.same for made in calls}) < len(calls):
             yield from _again(calls)
@@ -77,14 +81,22 @@ def _again(calls: Sequence[Made]) -> Iterator[Waste]:
     """A call that may have changed something wipes the slate. So does the user, except for a failed call."""
     earlier: dict[tuple[str, str], Made] = {}
     for made in calls:
-        if (before := earlier.get(made.same)) and _in_vain(before, made):
-            if before.failed:
-                yield Waste("retry", [made], [before])
-            elif before.heard == made.heard:
-                yield Waste("repeat", [made], [before])
+        before = earlier.get(made.same)
+        if before and _in_vain(before, made) and (before.failed or before.heard == made.heard):
+            if _shown(before, made):
+                yield Waste("retry" if before.failed else "repeat", [made], [before])
+            else:
+                yield Waste("undecided", [made], [before])
         if not made.failed and not _reads(made.call.name):
             earlier.clear()
         earlier[made.same] = made
+
+
+def _shown(before: Made, made: Made) -> bool:
+    """Two equal calls in one turn need no results: the agent had seen neither."""
+    return before.turn == made.turn or all(
+        one.failed or one.call.result is not None for one in (before, made)
+    )
 
 
 def _in_vain(before: Made, made: Made) -> bool:
@@ -125,4 +137,4 @@ def _loops(calls: Sequence[Made]) -> Iterator[Waste]:
 
 def _echoes(before: Made, made: Made) -> bool:
     alike = before.same == made.same and before.heard == made.heard and before.turn != made.turn
-    return alike and _in_vain(before, made)
+    return alike and _shown(before, made) and _in_vain(before, made)

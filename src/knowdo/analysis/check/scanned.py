@@ -1,6 +1,7 @@
 """The checks of a scan."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,18 +10,22 @@ from knowdo.analysis.scans import comparable, contrast
 from knowdo.core.errors import unknown
 from knowdo.core.results import Estimate
 from knowdo.runs.requirements import Requirement
+from knowdo.scans import scope
 from knowdo.scans.metrics import METRICS
 from knowdo.scans.results import Scan
 
-_KEPT = ("success", "reward", "said_did", "false_success", "waste", "needless", "locked")
+_PARTS_OF_WASTE = ("repeat", "retry", "loop")
+_KEPT = [name for name, metric in METRICS.items() if metric.better and name not in _PARTS_OF_WASTE]
 _OVERTURN = "What could not be read might overturn that."
 _LONGER = "A longer log would decide."
 
 
 def cases(scan: Scan, requirements: Sequence[str], baseline: Scan | None, tolerance: float) -> Iterator[Case]:
-    yield from (_required(scan, Requirement.read(text)) for text in requirements)
-    if baseline:
-        yield from _regressions(baseline, scan, tolerance)
+    found = [_required(scan, Requirement.read(text)) for text in requirements]
+    found += _regressions(baseline, scan, tolerance) if baseline else ()
+    *others, last = found
+    yield from others
+    yield replace(last, message=f"{last.message} Not looked for: {'; '.join(scope.not_looked_for(scan))}.")
     if scan.unfit:
         yield Case("scan: a whole, readable log", "inconclusive", scan.unfit)
 
@@ -33,7 +38,8 @@ def _required(scan: Scan, rule: Requirement) -> Case:
     limit = rule.limit(figure)
     if scan.unfit or figure.estimate.value is None:
         return Case(rule.text, "inconclusive", scan.unfit or "This log gives no value for it.", figure)
-    status, said = limit.judge(figure.estimate), f"It is {figure}, n = {figure.estimate.n}."
+    status = limit.judge(figure.estimate)
+    said = f"It is {figure}, n = {figure.estimate.n}, from {scope.extent(scan, rule.metric)}."
     if status == "inconclusive":
         return Case(rule.text, status, f"{said} {_LONGER}", figure)
     low, high = scan.tally.bounds(METRICS[rule.metric].top if rule.metric in METRICS else "reward")
@@ -52,6 +58,7 @@ def _regressions(base: Scan, scan: Scan, tolerance: float) -> Iterator[Case]:
     for metric in (metric for metric in _KEPT if metric not in shared):
         # With no errors there is no false claim to be made; any other metric that is gone could hide a fall.
         gone = base.tally.has(metric) and metric != "false_success"
+        gone |= metric == "false_success" and scan.tally.total("foreign") > 0
         if gone or (METRICS[metric].better == "lower" and scan.tally.total(METRICS[metric].top)):
             said = f"It is {scan.metrics[metric]}, and the two scans do not both measure it in one way."
             yield Case(f"scan.{metric}: no regression", "inconclusive", said)
@@ -66,12 +73,13 @@ def _regression(base: Scan, scan: Scan, metric: str, tolerance: float, same: boo
     change, unread = found.change, base.unread(metric) + scan.unread(metric)
     if found.doubt:
         return Case(name, "inconclusive", found.doubt, change)
+    extent = f"It rests on {scope.extent(scan, metric)}."
     if same and not unread:
-        return Case(name, "pass", "Every episode counts just as in the baseline.", change)
+        return Case(name, "pass", f"Every episode counts just as in the baseline. {extent}", change)
     margin = tolerance * (1 if change.share else abs(found.before.estimate.value or 0))
     said = (
         f"It went from {found.before.value} to {found.after.value}, a change of {change}; "
-        f"the tolerance is {change.number(margin)}."
+        f"the tolerance is {change.number(margin)}. {extent}"
     )
     gain = _widened(found.gain, unread * found.scale)
     if gain.above(-margin) or gain.below(0):

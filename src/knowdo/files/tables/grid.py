@@ -7,6 +7,7 @@ from itertools import chain, islice
 from typing import Any
 
 from knowdo.files.tables.rows import Origin, Reading, Row, Table, key, keyed, shown
+from knowdo.files.tables.totals import is_total
 
 Line = tuple[int, list[Any]]
 
@@ -17,7 +18,6 @@ _RULE = re.compile(r":?[-=+]{3,}:?")
 _NOTE = re.compile(
     r"#|//|```|\*|\(?\d+ (rows?|records?|items?)\b|(notes?|source|total|exported|generated|end of)\b", re.I
 )
-_TOTAL = re.compile(r"(grand )?totals?:?", re.I)
 _CAPTION = re.compile(r"(notes?|source|exported|generated)( on| by| at)?:", re.I)
 
 
@@ -87,7 +87,9 @@ def _rows(lines: Iterator[Line], names: list[str], origin: Origin, reading: Read
             if sorted(again) == sorted(named):
                 raise origin.error(number, "the header repeats in another order. Split the file here.")
         aside = (gap or len(filled) < len(named)) and len(held) < _MAX_FOOT
-        aside = aside and _is_note(filled, len(named), bool(held) or (gap and not spaced))
+        apart = bool(held) or (gap and not spaced)
+        aside = aside and _is_note(filled, len(named), apart)
+        aside = aside and (apart or not (reading.totals and is_total(first)))
         if len(cells) > width and not aside:
             if _filled(cells[len(keys) :]):
                 reading.bad(origin.error(number, _too_many(len(cells), len(keys), origin.separator)))
@@ -115,7 +117,7 @@ def _is_note(filled: list[str], columns: int, apart: bool) -> bool:
         return False
     if len(filled) == 1 < columns:
         return apart or bool(_NOTE.match(first))
-    return bool(_TOTAL.fullmatch(first) or (apart and _CAPTION.match(first)))
+    return bool(is_total(first) or (apart and _CAPTION.match(first)))
 
 
 def _too_many(cells: int, columns: int, separator: str) -> str:

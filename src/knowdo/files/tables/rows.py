@@ -38,6 +38,8 @@ class Reading:
     """Whether damage that a crash leaves, such as a NUL byte or an open quote, costs only its own line."""
     chats: bool = False
     """Whether a list of messages under a known key is a cell, and not a table of its own."""
+    totals: bool = False
+    """Whether the caller itself tells a row of totals from data, by its figures."""
 
 
 @dataclass(frozen=True)

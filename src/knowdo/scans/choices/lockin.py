@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 from scipy import special
 
 from knowdo.core.errors import one_line
+from knowdo.scans.choices.changes import Changes, is_binary
 from knowdo.scans.choices.histories import SHORTEST, Histories
 from knowdo.scans.choices.log import Log
-from knowdo.scans.choices.trials import Offers, Trials
+from knowdo.scans.choices.trials import Offers, Trials, trials
 from knowdo.scans.tally import Ints, Numbers
 from knowdo.stats.intervals import Floats
 
@@ -24,6 +25,9 @@ _MISSED_RETURNS = 5
 _FEW = 2
 """Trials; this many are too few even in a log that has no rewards."""
 _LISTED = 8
+_MOST = 2 / 3
+_PATIENCE = 20
+"""Choices in which an agent should have noticed that its favourite fell."""
 
 
 @dataclass(frozen=True)
@@ -55,13 +59,28 @@ class Scene:
         return f"{self.name(entry)} (chosen {count:,} time{'s' * (count != 1)}{earned})"
 
 
-def lock_in(scene: Scene) -> Iterator[Locked]:
+def lock_in(scene: Scene, changed: Changes) -> Iterator[Locked]:
+    """Where the rewards changed, what an option paid before then is not held against the agent."""
     alarm = _ALARM / max(int(scene.judged.sum()), 1)
-    worse = _clearly_better(scene, alarm)
-    yield from _never_tried(scene, alarm)
-    yield from _dropped(scene, alarm, worse)
     tried = scene.trials
-    for entries in _by_history(scene, worse):
+    worse, steady = _clearly_better(scene, alarm), (changed.start == 0)[tried.history]
+    yield from _never_tried(scene, alarm)
+    yield from _dropped(scene, alarm, worse | ~steady)
+    found = {one.history: one for one in _worse_favourites(scene, worse & steady)}
+    if not steady.all():
+        recent, rows = _since(scene, changed)
+        better = _clearly_better(recent, alarm) & (changed.start > 0)[recent.trials.history]
+        stuck = _worse_favourites(scene, worse & _stuck(scene, recent, changed))
+        found |= {one.history: one for one in stuck}
+        for one in _worse_favourites(recent, better):
+            detail = f"After the rewards changed, i{one.detail[1:]}"
+            found[one.history] = replace(one, decision=int(rows[one.decision]), detail=detail)
+    yield from (found[history] for history in sorted(found))
+
+
+def _worse_favourites(scene: Scene, better: Numbers) -> Iterator[Locked]:
+    tried = scene.trials
+    for entries in _by_history(scene, better):
         best = max(entries, key=lambda entry: tried.mean[entry])
         favourite = tried.favourite[best]
         detail = (
@@ -69,6 +88,28 @@ def lock_in(scene: Scene) -> Iterator[Locked]:
             f"{scene.record(best)} did clearly better."
         )
         yield Locked("worse_favourite", tried.history[best], tried.last[favourite], detail)
+
+
+def _since(scene: Scene, changed: Changes) -> tuple[Scene, Ints]:
+    """Each history from its last change on, with only the actions and rewards, and those decisions."""
+    log, whole = scene.log, scene.histories
+    step = whole.step - changed.start[whole.of]
+    rows = whole.order[step[whole.order] >= 0]
+    sizes = whole.sizes - changed.start
+    found = replace(whole, of=whole.of[rows], step=step[rows], order=np.arange(len(rows)), sizes=sizes)
+    part = replace(log, action=replace(log.action, codes=log.action.codes[rows]), reward=log.reward[rows])
+    return Scene(part, found, trials(part, found), scene.offers), rows
+
+
+def _stuck(scene: Scene, recent: Scene, changed: Changes) -> Numbers:
+    """The options never tried again, though the favourite fell long ago and still takes most choices."""
+    tried, since = scene.trials, recent.trials
+    favourites = np.unique(since.favourite)
+    kept = (since.option[favourites] == changed.fallen) & (since.late[favourites] >= _MOST)
+    kept &= recent.histories.sizes >= _PATIENCE
+    before = scene.histories.step[tried.last] < changed.start[tried.history]
+    same = tried.option[tried.favourite] == changed.fallen[tried.history]
+    return np.asarray(kept[tried.history] & before & same)
 
 
 def _never_tried(scene: Scene, alarm: float) -> Iterator[Locked]:
@@ -95,19 +136,21 @@ def _never_tried(scene: Scene, alarm: float) -> Iterator[Locked]:
 def _flawless(scene: Scene) -> Numbers:
     """By history, whether the favourite won every time, so that nothing could have beaten it."""
     tried, favourites = scene.trials, np.unique(scene.trials.favourite)
-    return np.asarray(_binary(scene.log) & (tried.mean[favourites] == 1) & (tried.rewarded[favourites] >= 10))
+    return np.asarray(
+        is_binary(scene.log) & (tried.mean[favourites] == 1) & (tried.rewarded[favourites] >= 10)
+    )
 
 
 def _room(scene: Scene) -> Floats:
     """By history, the chance that a new option beats the favourite, going by all the options tried."""
     tried = scene.trials
-    means = (tried.mean * tried.rewarded + 1) / (tried.rewarded + 2) if _binary(scene.log) else tried.mean
+    means = (tried.mean * tried.rewarded + 1) / (tried.rewarded + 2) if is_binary(scene.log) else tried.mean
     known, bar = np.sort(means[~np.isnan(means)]), means[np.unique(tried.favourite)]
     above = len(known) - np.searchsorted(known, bar, "right")
     return np.where(np.isnan(bar), 1.0, (above + 1) / (len(known) + 2))
 
 
-def _dropped(scene: Scene, alarm: float, worse: Numbers) -> Iterator[Locked]:
+def _dropped(scene: Scene, alarm: float, spared: Numbers) -> Iterator[Locked]:
     tried, history = scene.trials, scene.trials.history
     steps, size = scene.histories.sizes[history], scene.offers.size[history]
     idle = steps - 1 - scene.histories.step[tried.last]
@@ -117,7 +160,7 @@ def _dropped(scene: Scene, alarm: float, worse: Numbers) -> Iterator[Locked]:
     )
     chance = _chance_better(scene, np.flatnonzero(left))
     unknown = np.isnan(chance) & (tried.count <= _FEW)
-    flagged = left & ~worse & (unknown | ((chance >= _OPEN) & (chance * idle >= _MISSED_RETURNS)))
+    flagged = left & ~spared & (unknown | ((chance >= _OPEN) & (chance * idle >= _MISSED_RETURNS)))
     for entries in _by_history(scene, flagged):
         entries = sorted(entries, key=lambda entry: -np.nan_to_num(chance[entry]))
         first = entries[0]
@@ -133,10 +176,6 @@ def _dropped(scene: Scene, alarm: float, worse: Numbers) -> Iterator[Locked]:
         yield Locked("dropped", history[first], tried.last[first], detail)
 
 
-def _binary(log: Log) -> bool:
-    return bool(np.isin(log.reward[~np.isnan(log.reward)], (0, 1)).all())
-
-
 def _chance_better(scene: Scene, entries: Ints) -> Floats:
     """Of being better by a tenth if rewards are yes or no, and otherwise by half their deviation."""
     tried, rewards = scene.trials, scene.log.reward[~np.isnan(scene.log.reward)]
@@ -144,7 +183,7 @@ def _chance_better(scene: Scene, entries: Ints) -> Floats:
     if not len(rewards):
         return chance
     n, mean, bar = tried.rewarded[entries], tried.mean[entries], tried.mean[tried.favourite[entries]]
-    if _binary(scene.log):
+    if is_binary(scene.log):
         rate = (rewards.sum() + 1) / (len(rewards) + 2)
         prior = 1 / min(rate, 1 - rate)  # as weak as it can be while centred on the log's own rate
         wins, losses = prior * rate + n * mean, prior * (1 - rate) + n * (1 - mean)
@@ -161,11 +200,12 @@ def _clearly_better(scene: Scene, alarm: float) -> Numbers:
     """The options whose mean reward is surely above that of a favourite that takes most choices."""
     tried = scene.trials
     found = np.zeros(len(tried.mean), bool)
-    ahead = (tried.mean > tried.mean[tried.favourite] + 1e-9) & (tried.late[tried.favourite] >= 2 / 3)
+    ahead = (tried.mean > tried.mean[tried.favourite] + 1e-9) & (tried.late[tried.favourite] >= _MOST)
+    ahead &= tried.closing[tried.favourite] >= 0.5  # otherwise it has moved on
     own = np.flatnonzero(ahead & scene.judged[tried.history] & (tried.rewarded > 1))
     tail = alarm / scene.offers.size[tried.history[own]]
     (n, mean), (m, bar) = ((tried.rewarded[at], tried.mean[at]) for at in (own, tried.favourite[own]))
-    if _binary(scene.log):
+    if is_binary(scene.log):
         down = mean - special.betaincinv(n * mean, n * (1 - mean) + 1, tail)
         up = special.betaincinv(m * bar + 1, m * (1 - bar), 1 - tail) - bar
         margin = np.hypot(down, up)

@@ -16,6 +16,7 @@ from knowdo.files.tables import cells
 from knowdo.files.tables.rows import Origin, Row, Table, shown
 from knowdo.scans.choices import roles, times
 from knowdo.scans.choices.cells import Labeller, Values, label
+from knowdo.scans.choices.summaries import Summaries
 from knowdo.scans.logs.reader import Listener
 from knowdo.scans.records import Place, Served
 from knowdo.scans.tally import MOST_GROUPS, Ints, Labels, Numbers
@@ -85,8 +86,10 @@ class Gatherer:
             columns = {} if isinstance(table, Served) else self._columns
         mark, chunks = self._spill.tell(), self._chunks
         try:
-            own, values = self._read(table, columns)
-            kept = self._sound(table.origin, own, values)
+            # A trail and the choices taken from traces are no spreadsheets.
+            summaries = Summaries() if columns is self._columns else None
+            own, values = self._read(table, columns, summaries)
+            kept = self._sound(table.origin, own, values, summaries)
         except InputError:
             self._spill.seek(mark)
             self._chunks = chunks
@@ -100,7 +103,9 @@ class Gatherer:
         if columns is self._columns:
             self._listener.note(_reading(table, columns))
 
-    def _read(self, table: Table, columns: roles.Columns) -> tuple[dict[str, Numbers], dict[str, Values]]:
+    def _read(
+        self, table: Table, columns: roles.Columns, summaries: Summaries | None
+    ) -> tuple[dict[str, Numbers], dict[str, Values]]:
         parts: dict[str, list[Numbers]] = defaultdict(list)
         values = {role: Values(role, table.origin) for role in _NUMBERS}
         while rows := list(islice(table.rows, _CHUNK)):
@@ -126,6 +131,8 @@ class Gatherer:
                 else:
                     code = labeller.code(table.origin.file if name == "by file" else "")
                     parts[name].append(np.full(len(rows), code, np.int32))
+            if summaries:
+                summaries.add(rows, _column(rows, keys.get("action")))
             said = _column(rows, keys.get("rationale"))
             marshal.dump([c[-_LONGEST_RATIONALE:] if isinstance(c, str) else "" for c in said], self._spill)
             self._chunks += 1
@@ -135,7 +142,13 @@ class Gatherer:
             raise InputError(f"{table.origin} has no rows. It needs a header and at least one row under it.")
         return {name: np.concatenate(part) for name, part in parts.items()}, values
 
-    def _sound(self, origin: Origin, own: dict[str, Numbers], values: Mapping[str, Values]) -> Numbers:
+    def _sound(
+        self,
+        origin: Origin,
+        own: dict[str, Numbers],
+        values: Mapping[str, Values],
+        summaries: Summaries | None,
+    ) -> Numbers:
         """Which rows can be used. Where most cannot, the column is not what it was taken for."""
         lines = own["line"]
         faults = dict.fromkeys(np.flatnonzero(own["action"] == 0).tolist(), "the action is blank.")
@@ -150,6 +163,13 @@ class Gatherer:
         elif not nameless.all():
             self._listener.note("Most rows have no episode, so that column was not used.")
             own["episode"][:] = 0
+        kept = ~summaries.among(own) if summaries else np.ones(len(lines), bool)
+        if not kept.all():
+            self._listener.note(
+                f"{origin}: left out {int((~kept).sum()):,} row(s) of totals or averages, "
+                f"as in {origin.unit} {lines[kept.argmin()]}."
+            )
+            faults = {at: fault for at, fault in faults.items() if kept[at]}
         if len(faults) > len(lines) / 2:
             first = min(faults)
             most = (
@@ -158,7 +178,6 @@ class Gatherer:
             raise origin.error(int(lines[first]), f"{faults[first]} {most}")
         for at in sorted(faults):
             self._listener.skip(str(origin.error(int(lines[at]), faults[at])))
-        kept = np.ones(len(lines), bool)
         kept[list(faults)] = False
         return kept
 

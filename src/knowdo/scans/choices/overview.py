@@ -7,7 +7,7 @@ import numpy as np
 from knowdo.core.results import Estimate
 from knowdo.scans.choices.lockin import Scene
 from knowdo.scans.choices.log import Log
-from knowdo.scans.tally import Ints
+from knowdo.scans.tally import Ints, overall_mean
 from knowdo.stats.intervals import Floats
 from knowdo.stats.samples import bounds_of, clustered, mean_by_unit
 
@@ -40,7 +40,8 @@ def options(log: Log, units: Ints) -> tuple[Option, ...]:
     found, bounds = [], bounds_of(log.reward[has])
     for code in shown[:_MOST_OPTIONS]:
         own = np.flatnonzero(has & (log.action.codes == code))
-        reward = mean_by_unit(units[own], log.reward[own], bounds)
+        mean = overall_mean if 0 < len(own) == has.sum() else mean_by_unit
+        reward = mean(units[own], log.reward[own], bounds)
         found.append(Option(log.action.names[code], int(counts[code]), reward))
     return tuple(found)
 

@@ -9,7 +9,7 @@ from scipy import special
 from knowdo.core.results import Estimate
 from knowdo.scans.choices.histories import combined, mostly_long
 from knowdo.scans.choices.log import Log
-from knowdo.scans.tally import Ints, Numbers
+from knowdo.scans.tally import Ints, Numbers, overall_mean
 from knowdo.stats.intervals import SHARE, Bounds, Floats
 from knowdo.stats.offpolicy import Logged, Value, evaluate
 from knowdo.stats.samples import apart, bounds_of
@@ -125,6 +125,6 @@ def _uneven(log: Log) -> bool:
 
 
 def _policy(log: Logged, bounds: Bounds, served: bool, uneven: bool) -> Policy:
-    same = Logged(log.rewards, np.ones(len(log.rewards)), log.fitted, log.fitted, log.units)
+    logged = overall_mean(log.units, log.rewards, bounds)
     value = evaluate(log, bounds, supported=not served)
-    return Policy(len(log.rewards), evaluate(same, bounds).snips, value, bounds == SHARE, served, uneven)
+    return Policy(len(log.rewards), logged, value, bounds == SHARE, served, uneven)

@@ -7,6 +7,7 @@ import numpy as np
 
 from knowdo.core.errors import one_line
 from knowdo.scans.choices import overview
+from knowdo.scans.choices.changes import changes
 from knowdo.scans.choices.histories import combined, filled_times, histories, leanings
 from knowdo.scans.choices.lockin import Scene, lock_in
 from knowdo.scans.choices.log import Log
@@ -81,7 +82,7 @@ def _stretches(times: Floats, listener: Listener) -> Ints:
 def _locked(scene: Scene, report: Report) -> dict[str, Numbers]:
     log, found = scene.log, scene.histories
     marks = {kind: np.zeros(len(found.sizes), bool) for kind in ("never_tried", "dropped", "worse_favourite")}
-    for one in lock_in(scene):
+    for one in lock_in(scene, changes(log, found)):
         marks[one.kind][one.history] = True
         context = log.context.names[log.context.codes[one.decision]] if found.by_context else ""
         traffic = log.policy.names[log.policy.codes[one.decision]].partition(" ")[0]

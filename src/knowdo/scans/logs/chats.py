@@ -6,6 +6,7 @@ from typing import Any
 from knowdo.core.calls import Json
 from knowdo.scans.logs.bodies import is_response, offered, prompt_of, reply_of
 from knowdo.scans.logs.facts import Columns, Facts, facts_of, find, models
+from knowdo.scans.logs.limits import Piece
 from knowdo.scans.logs.messages import is_conversation, is_message, messages_of
 from knowdo.scans.logs.parts import ANTHROPIC, CHAT, Message
 from knowdo.scans.logs.steps import Half, Kind, Step
@@ -80,7 +81,7 @@ def chat_step(record: Json, place: Place, columns: Columns, skip: Callable[[str]
     if items is not None:
         prompt, unread = messages_of(items)
         for number in unread:
-            skip(f"{place}, message {number}: not a message with a known role.")
+            skip(Piece(f"{place}, message {number}: not a message with a known role.", 1 / len(items)))
         if plain and prompt:
             facts.tools = offered(record) if "tools" in record or "functions" in record else ()
             return Step(

@@ -9,7 +9,7 @@ from knowdo.core.errors import InputError, one_line
 from knowdo.scans.logs.bodies import tools_of
 from knowdo.scans.logs.documents import Record
 from knowdo.scans.logs.facts import Columns, facts_of, models
-from knowdo.scans.logs.limits import MAX_RECORD
+from knowdo.scans.logs.limits import MAX_RECORD, Piece
 from knowdo.scans.logs.messages import is_cut, messages_of
 from knowdo.scans.logs.packing import Allowance, member
 from knowdo.scans.logs.sources import size_of
@@ -20,7 +20,7 @@ from knowdo.wire.common import obj, objects
 
 _HEADERS = ("header.json", "_journal/start.json")
 _REFERENCES = ("attachment://", "tc://")
-_UNSEEN = (
+UNSEEN = (
     "Some Inspect samples hold model calls that are not among their messages, such as a sub-agent's. "
     "Those were not read."
 )
@@ -101,7 +101,7 @@ def sample_episode(
     items = _filled(listed(sample.get("messages")), attachments, [MAX_RECORD])
     messages, unread = messages_of(items)
     for number in unread:
-        skip(f"{place}, message {number}: not a message with a known role.")
+        skip(Piece(f"{place}, message {number}: not a message with a known role.", 1 / len(items)))
     events = objects(sample.get("events") or old.get("events"))
     calls = _solving(events)
     outputs = (obj(holder.get("output")) for holder in (*calls, sample))
@@ -116,7 +116,7 @@ def sample_episode(
     if not turns:
         return None
     if len(calls) > len(turns):
-        note(_UNSEEN)
+        note(UNSEEN)
     scores = {name: obj(score).get("value") for name, score in obj(sample.get("scores")).items()}
     shown = {"task": spec.get("task"), "sample": sample["id"], "epoch": sample["epoch"]}
     shown["metadata"] = obj(spec.get("metadata")) | obj(sample.get("metadata"))

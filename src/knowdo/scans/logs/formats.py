@@ -82,7 +82,9 @@ class LogFile:
         def note(text: str) -> None:
             self.note(f"{self.name}: {text}")
 
-        return Reading(self.known, MAX_UNPACKED, note, lambda error: self.skip(str(error)), salvage=True)
+        return Reading(
+            self.known, MAX_UNPACKED, note, lambda error: self.skip(str(error)), salvage=True, totals=True
+        )
 
     def _archive(self, file: BinaryIO, size: int) -> Iterator[Episode | Table]:
         entries = eval_members(file, self.name)
@@ -114,6 +116,8 @@ class LogFile:
             lines = _ticking(lines_of(text, self.name, MAX_LINE, reading), tick)
             for episode in react_episodes(lines, self.name, self.note):
                 self.skip.release()
+                self.traces.lines += len(episode.turns)
+                self.traces.records += len(episode.turns)
                 yield episode
         elif self._known_columns(opening):
             lines = _ticking(lines_of(text, self.name, MAX_LINE, reading), tick)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from knowdo.core.calls import Json
+from knowdo.scans.logs import cuts
 from knowdo.scans.logs.bodies import offered, prompt_of, reply_of, tools_of
 from knowdo.scans.logs.facts import Columns, Facts, facts_of, models
 from knowdo.scans.logs.indexed import REDACTED, indexed
@@ -56,6 +57,7 @@ _OF_A_CALL = (
 )
 _CONTENT = ("gen_ai.", "llm.", "input.", "output.", "langfuse.observation.", "gcp.vertex.", "openinference.")
 _PLUMBING = (*_CONTENT, "otel.", "telemetry.", "tool", "span.", "traceloop.entity.")
+_PAYLOADS = ("gen_ai.event.content", "message", "tool_calls")
 _HIDDEN = (REDACTED, "{}", "null")
 
 
@@ -77,7 +79,10 @@ def step_of(span: Span, file: str, resource: Json, columns: Columns) -> Step:
     elif kind == Kind.MODEL:
         _read_call(step, attributes, span.events)
     elif kind == Kind.AGENT and _OUTPUTS[0] in attributes:
-        step.prompt, step.reply = prompt_of(attributes.get(_INPUTS[0])), reply_of(attributes[_OUTPUTS[0]])
+        _read_messages(step, attributes.get(_INPUTS[0]), attributes[_OUTPUTS[0]])
+    step.longest = cuts.longest(attributes)
+    for message in step.reply:
+        message.partial |= span.dropped
     return step
 
 
@@ -119,7 +124,16 @@ def _tool(span: Span) -> tuple[Use, Result]:
         "isError" in (text or "") and obj(decoded(output)).get("isError") is True
     )
     use = Use(id_, name, "" if arguments in (None, REDACTED) else arguments_of(arguments))
-    return use, Result(id_, name, text, failed)
+    return use, Result(id_, name, text, failed, partial=span.dropped and output is None)
+
+
+def _read_messages(step: Step, prompt: Any, reply: Any, choices: bool = False) -> None:
+    """The start of a JSON text is not what anyone said. Without its prompt, a reply cannot be judged."""
+    no_prompt, no_reply = cuts.ends_early(prompt), cuts.ends_early(reply)
+    step.prompt = [] if no_prompt else prompt_of(prompt)
+    step.reply = [Message("assistant")] if no_reply else reply_of(reply, choices)
+    for message in step.reply:
+        message.partial |= no_prompt or no_reply
 
 
 def _read_call(step: Step, attributes: Json, events: list[tuple[str, Json]]) -> None:
@@ -132,8 +146,10 @@ def _read_call(step: Step, attributes: Json, events: list[tuple[str, Json]]) -> 
     prompt = pick(_INPUTS) or lists.get("gen_ai.prompt") or lists.get("llm.input_messages") or asked
     reply = pick(_OUTPUTS) or lists.get("gen_ai.completion") or lists.get("llm.output_messages") or answered
     prompt, reply = decoded(prompt or pick(_RAW_INPUTS)), reply or pick(_RAW_OUTPUTS)
-    step.prompt = prompt_of(prompt)
-    step.reply = reply_of(reply, choices=(number(attributes.get("gen_ai.request.choice.count")) or 1) > 1)
+    _read_messages(step, prompt, reply, (number(attributes.get("gen_ai.request.choice.count")) or 1) > 1)
+    if any(cuts.ends_early(fields.get(key)) for _, fields in events for key in _PAYLOADS):
+        step.reply = step.reply or [Message("assistant")]
+        step.reply[-1].partial = True
     if system := plain(decoded(attributes.get("gen_ai.system_instructions"))):
         step.prompt.insert(0, Message("system", 0, system))
     if step.reply:

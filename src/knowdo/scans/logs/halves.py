@@ -1,6 +1,6 @@
 """Joining records that make one step together."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from itertools import chain, groupby, zip_longest
 from typing import Any
 
@@ -9,7 +9,7 @@ from knowdo.scans.logs.chats import REQUEST, dialect
 from knowdo.scans.logs.messages import messages_of
 from knowdo.scans.logs.steps import Half, Kind, Step
 from knowdo.scans.logs.turns import Waiting, drafts_of
-from knowdo.scans.records import Episode
+from knowdo.scans.records import Episode, Place
 
 EVENT = "event"
 
@@ -44,8 +44,8 @@ def with_events(halves: list[Half], span: Step | None) -> Step:
     return step
 
 
-def conversations(halves: Iterable[Half]) -> Iterator[Episode | None]:
-    """Of messages logged one by one; None for one without a reply."""
+def conversations(halves: Iterable[Half], gaps: Container[int]) -> Iterator[Episode | None]:
+    """Of messages logged one by one; None for one without a reply. `gaps` follow those numbers."""
     opening: list[Any] = []
     count = 0
 
@@ -60,19 +60,21 @@ def conversations(halves: Iterable[Half]) -> Iterator[Episode | None]:
         return count
 
     for _, run in groupby(halves, number):
-        yield _conversation(run)
+        yield _conversation(run, gaps)
 
 
-def _conversation(run: Iterator[Half]) -> Episode | None:
+def _conversation(run: Iterator[Half], gaps: Container[int]) -> Episode | None:
     first = next(run)
-    facts, places = first.step.facts, [first.step.place]
+    facts, places = first.step.facts, list[Place]()
 
-    def rest() -> Iterator[Any]:
-        for half in run:
-            facts.add(half.step.facts)
-            places.append(half.step.place)
-            yield half.prompt[0]
+    def items() -> Iterator[Any]:
+        for half in chain([first], run):
+            if half is not first:
+                facts.add(half.step.facts)
+            own = [None] * (half.number - 1 in gaps) + half.prompt + [None] * (half.number in gaps)
+            places.extend([half.step.place] * len(own))
+            yield from own
 
-    messages = messages_of(chain(first.prompt, rest()))[0]
+    messages = messages_of(items())[0]
     turns = tuple(draft.turn() for draft in drafts_of(messages, lambda number: places[number - 1], Waiting()))
     return facts.episode(places[0], dialect(messages), turns) if turns else None

@@ -1,6 +1,8 @@
 """Messages in any provider's or framework's spelling, in one form."""
 
+from bisect import bisect
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import Any
 
 from knowdo.core.calls import Json
@@ -64,7 +66,18 @@ def messages_of(items: Iterable[Any], default: str = "") -> tuple[list[Message],
         was_piece, last_id = piece, item.get("id")
     if pieces:
         _gather(found[-1], pieces)
+    if unread:
+        _mark_gaps(found, unread)
     return found, unread
+
+
+def _mark_gaps(messages: list[Message], unread: list[int]) -> None:
+    """The replies on either side of what could not be read."""
+    replies = [message for message in messages if message.role == "assistant"]
+    for number in unread:
+        at = bisect(replies, number, key=attrgetter("number"))
+        for reply in replies[max(at - 1, 0) : at + 1]:
+            reply.gap = True
 
 
 def _gather(message: Message, pieces: list[Message]) -> None:
@@ -74,6 +87,7 @@ def _gather(message: Message, pieces: list[Message]) -> None:
         message.uses += piece.uses
         message.results += piece.results
         message.cut |= piece.cut
+        message.partial |= piece.partial
         message.dialect = message.dialect if piece.dialect == CHAT else piece.dialect
     pieces.clear()
 

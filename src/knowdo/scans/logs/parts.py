@@ -30,6 +30,7 @@ class Result(NamedTuple):
     text: str | None
     error: bool = False
     final: bool = True
+    partial: bool = False
 
 
 @dataclass(slots=True)
@@ -43,6 +44,8 @@ class Message:
     results: list[Result] = field(default_factory=list)
     cut: bool = False
     dialect: str = CHAT
+    partial: bool = False
+    gap: bool = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Faster to pickle than the default for slots."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from knowdo.core.errors import InputError, one_line
 from knowdo.files.tables.rows import Table, key
 from knowdo.scans.logs.formats import LogFile, Skips
-from knowdo.scans.logs.limits import Loss
+from knowdo.scans.logs.limits import Loss, Piece
 from knowdo.scans.logs.sources import Source, opened, sources
 from knowdo.scans.logs.spill import NO_CONTENT
 from knowdo.scans.logs.traces import Traces
@@ -34,6 +34,8 @@ class Listener:
     """Told the bytes done and the bytes in all, which are 0 if unknown."""
     blank: Callable[[int], None] = field(default=lambda _: None)
     """Told how many model calls had no content."""
+    weigh: Callable[[int, float], None] = field(default=lambda read, more: None)
+    """Told after a file how many records of traces it gave, and how many more its broken lines stand for."""
 
 
 def read_logs(
@@ -69,6 +71,23 @@ def read_logs(
             listener.note(f"{what}: {count:,}." + (f" {_CAPTURE}" if what == NO_CONTENT else ""))
 
 
+class _Account:
+    """Of one file. A broken line is taken to have held as many records as the others do."""
+
+    def __init__(self, traces: Traces, listener: Listener) -> None:
+        self._traces, self._listener = traces, listener
+        self._lines, self._records, self._broken = traces.lines, traces.records, 0
+
+    def skip(self, message: str) -> None:
+        self._broken += not isinstance(message, Piece)
+        self._traces.gap()
+        self._listener.skip(message)
+
+    def close(self) -> None:
+        lines, records = self._traces.lines - self._lines, self._traces.records - self._records
+        self._listener.weigh(records, self._broken * (records / lines - 1) if lines else 0)
+
+
 def _items(
     found: list[Source], known: frozenset[str], traces: Traces, listener: Listener, faults: list[str]
 ) -> Iterator[Episode | Table]:
@@ -80,7 +99,8 @@ def _items(
         def advance(share: float, done: int = done, size: int = size) -> None:
             listener.progress(done + int(share * size), total)
 
-        skip = Skips(source.name, listener.skip)
+        account = _Account(traces, listener)
+        skip = Skips(source.name, account.skip)
         try:
             if source.path and is_trail(source.path):
                 yield from read_trail(source.path, source.name, listener.note, advance)
@@ -92,6 +112,7 @@ def _items(
                 raise
             faults[:] = faults or [str(error)]
             listener.skip((Loss if size > _STRAY * total else str)(error))
+        account.close()
         done += size
         listener.progress(done, total)
     yield from traces.rest()

@@ -30,6 +30,12 @@ _OBSERVATIONS = frozenset(
         "GUARDRAIL",
     }
 )
+_DROPPED = (
+    "droppedAttributesCount",
+    "dropped_attributes_count",
+    "droppedEventsCount",
+    "dropped_events_count",
+)
 _LABELS = ("environment", "release", "version", "userId", "user_id")
 
 
@@ -45,6 +51,8 @@ class Span(NamedTuple):
     error: str | None = None
     """The status message, if it failed."""
     format: str = OTEL
+    dropped: bool = False
+    """The exporter says that it left out attributes or events."""
 
 
 def is_span(record: Json) -> bool:
@@ -119,7 +127,8 @@ def span_of(record: Json) -> Span:
     error = message if failed or attributes.get("error.type") else None
     name = word(first(record, "name", "operationName"))
     trace, id_ = _id(first(inner, *_TRACE), 32), _id(first(inner, *_SPAN), 16)
-    return Span(trace, id_, _id(parent, 16), name, start, end, attributes, events, error)
+    dropped = any(number(record.get(key) or attributes.get(f"otel.{key}")) for key in _DROPPED)
+    return Span(trace, id_, _id(parent, 16), name, start, end, attributes, events, error, OTEL, dropped)
 
 
 def is_langfuse(record: Json) -> bool:

@@ -9,7 +9,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
-from knowdo.scans.logs import halves
+from knowdo.scans.logs import cuts, halves
 from knowdo.scans.logs.chats import MESSAGE
 from knowdo.scans.logs.links import Groups, ends, origins, tidied
 from knowdo.scans.logs.nesting import Node, placed
@@ -46,6 +46,9 @@ class Spill:
         self._db = sqlite3.connect("")  # A temporary file, which no other process can open.
         self._db.executescript(_SCHEMA)
         self._last = 0
+        self._longest: dict[str, tuple[int, bool]] = {}
+        self.gaps: set[int] = set()
+        """The numbers of the messages on their own after which a record could not be read."""
 
     def close(self) -> None:
         self._db.close()
@@ -61,6 +64,8 @@ class Spill:
         self._db.execute("INSERT INTO halves VALUES (NULL, ?, ?, ?, ?, ?)", row)
 
     def _add(self, step: Step) -> None:
+        if step.longest:
+            self._longest[step.place.file] = max(step.longest, self._longest.get(step.place.file, (0, False)))
         if step.kind != Kind.TRANSCRIPT:
             step.prompt = tidied(step.prompt)
         step.marks = [mark(message) for message in step.prompt + step.reply]
@@ -123,6 +128,9 @@ class Spill:
                 if kind == Kind.MODEL and not step.reply:
                     spanned = not step.trace.startswith(" ")
                     self._counts[FAILED if step.failed else NO_CONTENT if spanned else NO_REPLY] += 1
+                if step.longest:
+                    size, is_limit = self._longest[step.place.file]
+                    cuts.mark(step, size if is_limit else None)
                 stitcher.add(step, (agent, name))
             if episode := stitcher.episode():
                 yield episode
@@ -144,7 +152,7 @@ class Spill:
                     self._db.execute("DELETE FROM steps WHERE id = ?", old)
                 self._add(halves.with_events(list(found), old and self._load(old[0])))
             elif kind == MESSAGE:
-                for episode in halves.conversations(found):
+                for episode in halves.conversations(found, self.gaps):
                     self._counts[NO_REPLY] += episode is None
                     yield from filter(None, [episode])
             else:

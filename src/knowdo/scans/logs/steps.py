@@ -42,6 +42,8 @@ class Step:
     failed: bool = False
     marks: list[int] = field(default_factory=list)
     """Of the prompt's messages and then the reply's."""
+    longest: tuple[int, bool] | None = None
+    """For a span, the length of its longest attribute, and whether that looks like a limit."""
 
 
 @dataclass(slots=True)
@@ -52,6 +54,8 @@ class Half:
     step: Step
     prompt: list[Any] = field(default_factory=list)
     reply: list[Any] = field(default_factory=list)
+    number: int = 0
+    """Of a message on its own, among all such."""
 
 
 def use_mark(use: Use) -> int:

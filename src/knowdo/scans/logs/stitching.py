@@ -182,7 +182,8 @@ class Stitcher:
     def _answer(self, keys: list[Hashable], result: Result) -> bool:
         """What the model was told, in a later call's history, goes before what the tool's span says."""
         if slot := self._ran.take(keys):
-            slot.result = result.text if slot.result is None else slot.result
+            if slot.result is None:
+                slot.result, slot.partial = result.text, result.partial
             slot.error |= result.error
         return slot is not None
 
@@ -196,7 +197,7 @@ class Stitcher:
             if alone and use.arguments != "":
                 self._drafts.append(draft := draft_of(Message("assistant"), place, ""))
             if draft and not native and use.arguments != "":
-                draft.slots.append(Slot(use, result.text, result.error))
+                draft.slots.append(Slot(use, result.text, result.error, result.partial))
             elif not alone:
                 self._counts[STRAY] += 1
 

@@ -11,6 +11,7 @@ from knowdo.scans.logs import chats, evals, genai, spans
 from knowdo.scans.logs.documents import CONTAINERS, Record, surrounding
 from knowdo.scans.logs.facts import Columns, Facts, find
 from knowdo.scans.logs.halves import EVENT
+from knowdo.scans.logs.limits import Piece
 from knowdo.scans.logs.messages import is_conversation, is_message
 from knowdo.scans.logs.spill import COPIES, NO_REPLY, Spill
 from knowdo.scans.logs.steps import Half, Kind, Step
@@ -36,6 +37,14 @@ class Traces:
         self._columns, self._note = columns, note
         self._spill = Spill(self.counts)
         self._samples: set[int] = set()
+        self._messages = 0
+        self.lines = self.records = 0
+        """How many lines or items were read, and how many records those held."""
+
+    def gap(self) -> None:
+        """Note that a record could not be read here."""
+        if self._messages:
+            self._spill.gaps.add(self._messages)
 
     def close(self) -> None:
         self._spill.close()
@@ -97,11 +106,13 @@ class Traces:
                 yield None, value, at, around
 
     def read(self, record: Record, file: str, skip: Callable[[str], None]) -> Iterator[Episode]:
+        before = self.records
         for kind, value, at, around in self._found(record.value, record.at, record.around, 0):
             place = Place(file, at)
+            self.records += kind is not None
             if kind is None:
                 if not record.remnant:
-                    skip(f"{place}: not a conversation, a span or a call to a model.")
+                    skip(Piece(f"{place}: not a conversation, a span or a call to a model.", 1))
             elif kind == "sample":
                 yield from self._sample(value, around, file, skip)
             elif kind == "span":
@@ -111,10 +122,14 @@ class Traces:
                     genai.step_of(spans.langfuse_span(value, self._columns), file, {}, self._columns)
                 )
             elif kind == "message":
-                self._spill.add(chats.single_message(value, place, self._columns))
+                self._messages += 1
+                self._spill.add(
+                    replace(chats.single_message(value, place, self._columns), number=self._messages)
+                )
             else:
                 whole = value if kind == "chat" else {"messages": value}
                 yield from self._chat(chats.chat_step(whole, place, self._columns, skip))
+        self.lines += self.records > before
 
     def rest(self) -> Iterator[Episode]:
         return self._spill.episodes()

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 
+from knowdo.scans.logs.cuts import ends_early
 from knowdo.scans.logs.parts import Message, Result, Use
 from knowdo.scans.records import Call, Place, Turn
 from knowdo.wire.common import joined
@@ -14,6 +15,7 @@ class Slot:
     use: Use
     result: str | None = None
     error: bool = False
+    partial: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -29,7 +31,10 @@ class Draft:
     def turn(self) -> Turn:
         said = self.message
         calls = tuple([Call(s.use.name, s.use.arguments, s.result, s.error) for s in self.slots])
-        return Turn(self.place, said.text, said.reasoning, calls, self.heard, said.cut, self.thread)
+        partial = said.partial or any(s.partial or ends_early(s.use.arguments) for s in self.slots)
+        return Turn(
+            self.place, said.text, said.reasoning, calls, self.heard, said.cut, self.thread, partial, said.gap
+        )
 
 
 def draft_of(message: Message, place: Place, heard: str, thread: str = "") -> Draft:
@@ -76,7 +81,8 @@ class Waiting:
         else:
             keys = [(result.name, True), (None, True)]
         if slot := self.take(keys, result.final):
-            slot.result = slot.result if result.text is None else result.text
+            if result.text is not None:
+                slot.result, slot.partial = result.text, result.partial
             slot.error |= result.error
 
 

@@ -7,6 +7,7 @@ from typing import Literal
 from knowdo.scans.records import Episode, Turn
 from knowdo.scans.said.claims import Ledger
 from knowdo.scans.said.intents import Fault, Scene, judge, stated
+from knowdo.scans.said.language import is_foreign
 from knowdo.scans.said.past import Past
 from knowdo.scans.said.tools import Toolbox
 from knowdo.scans.said.words import sentences
@@ -14,6 +15,7 @@ from knowdo.scans.said.words import sentences
 __all__ = ["Checked", "Fault", "checks"]
 
 _REACH = 8  # turns either way
+_HORIZON = 40  # turns within which a step may still be taken
 _OPENING = 300  # characters
 
 
@@ -21,8 +23,9 @@ _OPENING = 300  # characters
 class Checked:
     turn: int
     """An index into the episode's turns."""
-    about: Literal["intent", "error"]
-    """Intent: it states what it will do now. Error: it speaks to the user while a failed call stands."""
+    about: Literal["intent", "error", "foreign"]
+    """Intent: it states what it will do now. Error: it speaks to the user while a failed call stands.
+    Foreign: it does so in a language that the rules cannot read."""
     fault: Fault | None
     """None if it did as it said, or claimed no success."""
     quote: str
@@ -56,14 +59,21 @@ def _intents(
             start -= 1
         while stop < min(len(turns), at + 1 + _REACH) and not turns[stop].heard:
             stop += 1
-        scene = Scene(turn, Past(turns, at), turns[start:at], turns[at + 1 : stop], toolbox, react)
-        if verdict := judge(every, scene):
+        ahead = turns[at + 1 : at + 1 + _HORIZON]
+        scene = Scene(turn, Past(turns, at), turns[start:at], turns[at + 1 : stop], ahead, toolbox, react)
+        verdict = None if turn.partial else judge(every, scene)
+        # What could not be read may hold the very call that seems to be missing.
+        if verdict and (not verdict.fault or all(each.whole for each in turns[start:stop])):
             yield Checked(indices[at], "intent", verdict.fault, verdict.quote, verdict.detail, verdict.tool)
 
 
 def _errors(indices: Sequence[int], turns: Sequence[Turn]) -> Iterator[Checked]:
     ledger = Ledger()
     for index, turn in zip(indices, turns, strict=True):
+        if not turn.whole:
+            ledger = Ledger()
+        if turn.partial:
+            continue
         if turn.calls:
             ledger.enter(turn.calls)
         elif ledger.standing and (text := turn.text.strip()):
@@ -73,4 +83,5 @@ def _errors(indices: Sequence[int], turns: Sequence[Turn]) -> Iterator[Checked]:
                 yield Checked(index, "error", "false_success", quote, detail, call.name)
             else:
                 _, stop = next(sentences(text[:_OPENING]))
-                yield Checked(index, "error", None, text[:stop].strip(), "", ledger.standing[-1].name)
+                quote, name = text[:stop].strip(), ledger.standing[-1].name
+                yield Checked(index, "foreign" if is_foreign(text) else "error", None, quote, "", name)

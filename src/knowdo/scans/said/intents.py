@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Literal
 
 from knowdo.scans.failures import failed
@@ -12,7 +13,7 @@ from knowdo.scans.said.arguments import clash, sought, strays
 from knowdo.scans.said.past import Past
 from knowdo.scans.said.steps import Step, steps
 from knowdo.scans.said.tools import Toolbox, tool
-from knowdo.scans.said.values import passed, related
+from knowdo.scans.said.values import passed, related, values
 from knowdo.scans.said.words import READS, sentences, words
 
 Fault = Literal["other_action", "other_argument", "no_call", "false_success"]
@@ -50,6 +51,8 @@ class Scene:
     past: Past
     before: Sequence[Turn]
     after: Sequence[Turn]
+    ahead: Sequence[Turn]
+    """The turns that follow, also past the user's next messages."""
     toolbox: Toolbox
     react: bool
 
@@ -66,6 +69,10 @@ def judge(every: Sequence[Step], scene: Scene) -> Verdict | None:
     calls = [call for call in scene.turn.calls[:50] if not tool(call.name).notes]
     last = every[-1]
     if last.mood == "answer":
+        if calls and any(
+            turn.text and related(last.phrase.rstrip("."), turn.text[:300]) for turn in scene.after
+        ):
+            return None  # it made sure first
         return _answer(last, calls, scene.turn.text) if last.plain and len(every) == 1 else None
     positive = [step for step in every if step.mood in ("will", "should", "can")]
     if last.mood in ("wont", "toolless") and not any(actions.acts(s) or toolbox.named(s) for s in positive):
@@ -131,9 +138,29 @@ def _against_calls(plain: Sequence[Step], calls: Sequence[Call], said: str, scen
     if astray or all(actions.departs(step, call, said, toolbox, later) for call in calls):
         if not toolbox.named(step) and any(scene.past.follows_up(step.quote, call) for call in calls):
             return None
+        if all(_prepares(step, call, scene) for call in calls):
+            return None
         detail = f"{_promise(step, toolbox)}, and called {calls[0].name}."
         return Verdict(step.quote, "other_action", detail, _meant(step, toolbox))
     return None
+
+
+def _prepares(step: Step, call: Call, scene: Scene) -> bool:
+    """Whether the call may be a look-up on the way to the step, which what it finds may also call off."""
+    toolbox, made = scene.toolbox, tool(call.name)
+    if made.kind not in ("", *READS):
+        return False
+    named = toolbox.named(step)
+    reads = (named.kind if named else step.kind) in READS
+    # An action may wait for the user's yes. A read that comes only after the user's next word was forgotten.
+    turns = takewhile(lambda turn: not (reads and turn.heard), scene.ahead)
+    if any(actions.carries_out(step, each, toolbox) for turn in turns for each in turn.calls[:10]):
+        return True
+    if reads or not made.kind:
+        return False
+    given = [value for _, value in values(call) if len(value) > 1]
+    at_hand = any(scene.past.holds(value) or value in step.quote for value in given)
+    return at_hand or any(_ASKS.search(turn.text[-600:]) for turn in scene.after)
 
 
 def _without_calls(step: Step, scene: Scene) -> Verdict | None:

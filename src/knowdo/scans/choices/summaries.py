@@ -1,0 +1,132 @@
+"""Rows of a decision table that sum up others: totals, subtotals and averages.
+
+A label proves nothing, since an option may be named "total". The row's figures have to bear it out, and
+where they do so beyond doubt, the label may be in any language.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
+from functools import lru_cache
+
+import numpy as np
+
+from knowdo.files.tables.rows import Row
+from knowdo.files.tables.totals import total_word
+from knowdo.scans.tally import Ints, Numbers
+from knowdo.stats.intervals import Floats
+
+_FOOT = 8  # rows
+_FEWEST, _FEWEST_UNWORDED = 2, 8  # rows that one sums up
+_DIGIT = re.compile(r"\d")
+_USUAL = 0.9
+
+
+class Summaries:
+    """Of one table. It hears the rows as they are read, and decides once the columns are whole."""
+
+    def __init__(self) -> None:
+        self._worded: dict[str, list[int]] = defaultdict(list)
+        self._word, self._count = lru_cache(4096)(total_word), 0
+
+    def add(self, rows: Sequence[Row], actions: Sequence[object]) -> None:
+        """A label stands in the first filled cell, or in that of the action."""
+        for at, (row, action) in enumerate(zip(rows, actions, strict=True), self._count):
+            word = self._word(action) if type(action) is str else ""
+            if not word and type(first := next(filter(None, row.cells.values()), None)) is str:
+                # Ids and times are too many to search, and beside an action they are no label.
+                word = "" if action and _DIGIT.search(first) else self._word(first)
+            if word:
+                self._worded[word].append(at)
+        self._count += len(rows)
+
+    def among(self, columns: Mapping[str, Numbers]) -> Numbers:
+        """Whether each row is one."""
+        table = _Table(columns, [np.array(rows) for rows in self._worded.values()])
+        for _ in range(2):  # a total may add up only once the subtotals are out
+            before = table.found.sum()
+            for rows in table.suspects():
+                if len(rows) and table.sums_up(rows):
+                    table.found[rows] = True
+            if table.found.sum() == before:
+                break
+        return table.found
+
+
+class _Table:
+    def __init__(self, columns: Mapping[str, Numbers], worded: Sequence[Ints]) -> None:
+        self._action, self._reward, self._groups = columns["action"], columns["reward"], worded
+        self.found, self._worded = np.zeros((2, len(self._action)), bool)
+        for rows in worded:
+            self._worded[rows] = True
+        keys = columns["episode"] > 0, np.isfinite(columns["time"])
+        self._keys = [has for has in keys if has.sum() >= _USUAL * max((~self._worded).sum(), 1)]
+
+    def suspects(self) -> Iterator[Ints]:
+        """Rows of one label together, and then each row at the table's ends."""
+        count = len(self._action)
+        ends = [0, *range(max(count - _FOOT, 1), count)]
+        labelled = (np.flatnonzero(self._action == code) for code in dict.fromkeys(self._action[ends]))
+        for rows in (*self._groups, *labelled):
+            if 1 < len(rows) <= count / 2:
+                yield rows[~self.found[rows]]
+        singles = {*ends, *(int(rows[0]) for rows in self._groups if len(rows) == 1)}
+        yield from (np.array([at]) for at in sorted(singles) if not self.found[at])
+        yield np.flatnonzero(self._worded & (self._action == 0) & ~self.found)
+
+    def sums_up(self, rows: Ints) -> bool:
+        worded = bool(self._worded[rows].all())
+        if worded and (not self._action[rows].any() or any(not has[rows].any() for has in self._keys)):
+            return True
+        code = self._action[rows[0]]
+        if not worded and code and (self._action[~self.found] == code).sum() > len(rows):
+            return False  # elsewhere its label is an option
+        others = ~self.found & np.isfinite(self._reward)
+        others[rows] = False
+        plain = others & ~self._worded
+        above = others & (np.arange(len(others)) < rows[-1])
+        if any(self._adds_up(rows, among, worded) for among in (others, plain, above)):
+            return True
+        return worded and len(rows) == 1 and self._stands_apart(int(rows[0]), self._reward[plain])
+
+    def _adds_up(self, rows: Ints, others: Numbers, worded: bool) -> bool:
+        """Each is the sum or the mean of its block or of the table, and one could be no single reward."""
+        values, usual = self._reward[rows], self._reward[others]
+        if not len(usual) or not np.isfinite(values).all():
+            return False
+        odd = (values % 1 != 0) & (worded or not (usual % 1).any())
+        large = np.abs(values) > np.abs(usual).max() * (1 if worded else 2)
+        if not (odd | large).any():
+            return False
+        edges = np.concatenate([[0], np.cumsum(others)[rows], [len(usual)]])
+        running = np.concatenate([[0], np.cumsum(usual)])
+        counts, sums, slack = np.diff(edges), np.diff(running[edges]), _rounding(values)
+        slack = slack if worded else np.minimum(slack, 0.005)
+        blocks = [(counts[:-1], sums[:-1]), (np.array(len(usual)), running[-1])]
+        blocks += [(counts[1:], sums[1:])] * (worded or len(rows) > 1)  # each stands above its block
+        for count, total in blocks:
+            enough = np.all(count >= 1) and np.max(count) >= (_FEWEST if worded else _FEWEST_UNWORDED)
+            if enough and large.any() and (np.abs(total - values) <= slack).all():
+                return True
+            if enough and odd.any() and (np.abs(total / count - values) <= slack).all():
+                return True
+        return False
+
+    def _stands_apart(self, at: int, usual: Floats) -> bool:
+        """A label that occurs once, below all the choices, with a figure that is blank or out of place."""
+        if not (self._worded | self.found)[at:].all() or (self._action == self._action[at]).sum() > 1:
+            return False
+        if self.found[at - 1] or self.found[at + 1 :].any():
+            return True
+        if not np.isfinite(value := self._reward[at]):
+            return not self._keys and len(self._action) > _FEWEST
+        if len(usual) < _FEWEST:
+            return False
+        return bool(abs(value) > 2 * np.abs(usual).max() > 0 or (value % 1 and not (usual % 1).any()))
+
+
+def _rounding(values: Floats) -> Floats:
+    """How far each may be from what it was rounded from. A whole number is taken to be exact."""
+    places = (Decimal(str(value)).as_tuple().exponent for value in values.tolist())
+    return np.where(values % 1, [0.5 * 10.0 ** int(place) for place in places], 0) + 1e-9 * (1 + abs(values))
