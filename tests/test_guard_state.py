@@ -9,7 +9,6 @@ from pathlib import Path
 import httpx2
 import pytest
 
-import knowdo
 from knowdo.core.errors import InputError
 from knowdo.guard.settings import GuardSettings
 from knowdo.remedies.base import Done
@@ -80,8 +79,6 @@ def test_text_from_before_stays_but_is_no_longer_shown_or_open_to_others(guarded
         False,
     ]
     assert PRIVATE in rows()[0]["asked"] and path.stat().st_mode & 0o777 == 0o600
-    with pytest.raises(knowdo.InputError, match="--set keep_text=true"):
-        guarded(loyal, "workflow-memory:online=true")
 
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="the disk is filled by a limit on file sizes")

@@ -325,18 +325,18 @@ def judging(body):
 
 def test_a_guard_learns_keeps_no_value_and_gives_up_its_routines(guarded, cli):
     asking = request([{"role": "user", "content": "My newest purchase?"}])
-    guard = guarded(judging, ONLINE, keep_text=True)
+    guard = guarded(judging, ONLINE)
     guard.complete(**request(conversation("Zorvath", 1111)))
     guard.complete(**request(conversation("Zorvath", 1111, ("get_order", {"order_id": "R1111"}, {}))))
     guard.complete(**asking)
     assert not shown(prompt_of(guard.server.bodies[-1]))  # one conversation does not recur
     guard.complete(**request(conversation("Quillon", 2222)))
     guard.close()
-    guard = guarded(judging, ONLINE, keep_text=True)
+    guard = guarded(judging, ONLINE)
     guard.complete(**asking)
     assert shown(prompt_of(guard.server.bodies[-1])) == [["find_customer", "last_order"]]
     kept = json.dumps([query("SELECT value FROM state"), [row["acts"] for row in rows()]]).lower()
-    assert not re.search(r"zorvath|quillon|[cr]\d{4}\b|secret", kept)
+    assert not re.search(r"zorvath|quillon|[cr]\d{4}\b|secret|newest|purchase", kept)
 
     assert cli("train workflows runs/guard --out w.toml").status == 0
     frozen = guarded(judging, "workflow-memory:file=w.toml", out="frozen")
@@ -346,7 +346,7 @@ def test_a_guard_learns_keeps_no_value_and_gives_up_its_routines(guarded, cli):
 
 
 def test_a_guards_memory_is_bounded(guarded):
-    guard = guarded(judging, ONLINE, keep_text=True)
+    guard = guarded(judging, ONLINE)
     for n in range(9):
         guard.complete(**request(conversation(f"Name{n}", 1000 + n)))
     (state,) = query("SELECT value FROM state WHERE key LIKE '%workflow-memory%'")

@@ -29,7 +29,7 @@ def rooted(incoming: Incoming) -> Incoming:
 
 def dialect_of(path: str) -> Dialect | None:
     """Whatever stands before the route, such as a deployment. A thread's messages are another matter."""
-    if path.endswith(anthropic.FORMAT.path) and "/threads/" in path:
+    if path.endswith(anthropic.DIALECT.format.path) and "/threads/" in path:
         return None
     return next((one for one in DIALECTS.values() if path.endswith(one.format.path)), None)
 

@@ -76,7 +76,9 @@ class Ruler:
             replace(case.situation, choice=self._informed(case.posed)) if case.posed else case.situation
         )
         context = context_for("", self.rng, dict(states), self.calls)
-        decision = await Stack(agent, case.layers).act(situation, context)
+        decision = await Stack(agent, case.layers, self.parts.setup.settings.keep_text).act(
+            situation, context
+        )
         if agent.deferred:
             return Ruling(decision, agent.deferred)
         if not case.posed:

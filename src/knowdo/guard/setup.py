@@ -198,12 +198,6 @@ def _check_fit(setup: Setup) -> None:
             f"{idle[0].remedy.name} acts on a choice, and none is named. Give --config a file with a "
             "[choice] table, such as the guard.toml that knowdo fix writes."
         )
-    for layer in () if setup.settings.keep_text else setup.layers:
-        if layer.remedy.keeps_words and layer.remedy.keeps_words(layer.settings):
-            raise InputError(
-                f"{layer.remedy.name} would store words of your users', and keep_text is off. Add "
-                "--set keep_text=true, or do not learn online."
-            )
     if choosing and choice and not choice.actions and (gates := setup.fitting("tools")):
         raise InputError(
             f"{gates[0].remedy.name} would never act, since every request with tools is the governed choice. "

@@ -46,6 +46,8 @@ class Turn:
     """The remedy's own, kept from turn to turn. Its values are JSON, and are replaced whole."""
     data: Any = None
     """What the remedy's `read` made of its files."""
+    keeps_text: bool = True
+    """`state` may hold words that users wrote."""
 
     @property
     def choice(self) -> Choice:
@@ -126,8 +128,6 @@ class Remedy(Generic[S]):
     """It spends calls on a better answer, so `adaptive` may skip it."""
     costliest: Callable[[tuple[str, ...]], str] | None = None
     """Set if its calls depend on what is said: of the answers to its own question, the one that adds most."""
-    keeps_words: Callable[[S], bool] | None = None
-    """With such settings, its state holds words that users wrote."""
     needs_slow: bool = False
     """It is of no use without a slow remedy inside it."""
     plain_facts: tuple[str, ...] = ()

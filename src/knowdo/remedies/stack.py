@@ -36,6 +36,7 @@ class Stack:
 
     agent: Agent
     layers: tuple[Layer, ...]
+    keeps_text: bool = True
 
     async def act(self, situation: Situation, context: Context) -> Decision:
         fitting = [layer for layer in self.layers if situation.kind in layer.remedy.fits]
@@ -71,7 +72,8 @@ class Stack:
 
         state, data = context.state.setdefault(name, {}), layer.data and layer.data.content
         quick = partial(agent, [one for one in inner if not one.remedy.slow])
-        turn = Turn(name, situation, partial(agent, inner), quick, ask, context.fork(name).rng, state, data)
+        rng = context.fork(name).rng
+        turn = Turn(name, situation, partial(agent, inner), quick, ask, rng, state, data, self.keeps_text)
         done = await layer.remedy.act(layer.settings, turn)
         facts = {**done.facts, **({"failed": True} if done.failed else {})}
         steps = tuple((label, step.key) for label, step in done.steps if step.key)

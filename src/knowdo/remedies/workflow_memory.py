@@ -19,7 +19,7 @@ from knowdo.models.retrieval import Index
 from knowdo.remedies.base import AskingSettings, Done, Remedy, Turn
 from knowdo.remedies.prompts import one_word
 from knowdo.remedies.routines import memory
-from knowdo.remedies.routines.outlines import Used
+from knowdo.remedies.routines.outlines import Used, with_hashes
 from knowdo.wire.common import obj, objects, text_of
 
 _LEAD = (
@@ -73,7 +73,7 @@ async def act(settings: WorkflowSettings, turn: Turn) -> Done:
     if chances.get("Yes", 0.0) <= 0.5:
         return Done("judged the task a failure", decision, facts, steps=steps)
     calls = _used(turn.situation)[:_MOST_CALLS]
-    turn.state[memory.KEY] = memory.with_success(turn.state.get(memory.KEY), calls)
+    turn.state[memory.KEY] = memory.with_success(turn.state.get(memory.KEY), calls, turn.keeps_text)
     return Done("learned from the task", decision, facts, steps=steps)
 
 
@@ -96,7 +96,7 @@ def _fitting(routines: Sequence[Routine], situation: Situation, count: int) -> l
     said = [text_of(message["content"]) for message in situation.messages if message["role"] == "user"]
     if not usable or not said:
         return []
-    best = _index(tuple(map(_words, usable))).best(" ".join(said)[-_LONGEST_QUERY:], count)
+    best = _index(tuple(map(_words, usable))).best(with_hashes(" ".join(said)[-_LONGEST_QUERY:]), count)
     return [usable[at] for at in best]
 
 
@@ -197,6 +197,5 @@ REMEDY = Remedy(
     trainable=False,
     read=read,
     judges=False,
-    keeps_words=lambda settings: settings.online,
     streams=lambda settings, situation: not _may_end(settings, situation),
 )

@@ -12,6 +12,7 @@ from knowdo.remedies.routines.outlines import (
     Move,
     Outline,
     Used,
+    hashed,
     outline,
     plain_words,
     task_of,
@@ -41,7 +42,7 @@ def outlines_in(memory: Json | None) -> list[Outline]:
     ]
 
 
-def with_success(memory: Json | None, calls: Sequence[Used]) -> Json:
+def with_success(memory: Json | None, calls: Sequence[Used], spelt_out: bool = True) -> Json:
     """Few episodes with the same tools are kept, so that a common task does not crowd out the rare ones."""
     new = outline(task_of(calls), calls)
     earlier = [one for one in outlines_in(memory) if one.task != new.task]
@@ -51,8 +52,9 @@ def with_success(memory: Json | None, calls: Sequence[Used]) -> Json:
         if alike[one.tools] <= _MOST_ALIKE:
             kept.append(one)
     kept = kept[:_MOST_OUTLINES][::-1]
-    words = keywords_in(memory).union(plain_words(calls)) - value_words(calls)
+    values = value_words(calls)
+    words = keywords_in(memory).union(plain_words(calls)) - values - set(map(hashed, values))
     return {
         "outlines": [[one.task, one.moves, one.marks] for one in kept],
-        "workflows": as_document(induce(kept, words)),
+        "workflows": as_document(induce(kept, words if spelt_out else map(hashed, words))),
     }

@@ -13,6 +13,7 @@ from knowdo.files.workflows import ARGUMENT, TOOL
 _MOST_ARGUMENTS, _MOST_LEAVES, _MOST_WORDS, _LONGEST_TEXT = 16, 2000, 48, 50_000
 _SHORT_VALUE = 3  # words
 _LETTERS = re.compile(r"[^\W\d_]+")
+_HASHED = re.compile(r"k[0-9]{8}")
 _PLAIN_WORD = re.compile(r"(?<![^\s(])[^\W\d_]{3,20}(?=[.,;:!?)]*(?:\s|$))")
 _FILLER = frozenset(
     re.findall(
@@ -63,7 +64,17 @@ class Outline:
 
 
 def mark(word: str) -> int:
-    return derive("word", word) % 2**24
+    return int(word[1:]) if _HASHED.fullmatch(word) else derive("word", word) % 2**24
+
+
+def hashed(word: str) -> str:
+    """A keyword that does not spell the word out, and has the same mark."""
+    return f"k{mark(word):08}"
+
+
+def with_hashes(text: str) -> str:
+    """So that a search for the text also finds the hashed keywords of its words."""
+    return " ".join([text, *map(hashed, _LETTERS.findall(text.lower()))])
 
 
 def task_of(calls: Sequence[Used]) -> int:

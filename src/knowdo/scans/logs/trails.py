@@ -118,7 +118,7 @@ def _episode(row: tuple[Any, ...], name: str, tools: Callable[[str], tuple[Json,
 
 def _notes(traffic: Counter[str], choices: int, left: int) -> Iterator[str]:
     if len(traffic) > 1:
-        counts = ", ".join(f"{count:,} {name}" for name, count in traffic.most_common())
+        counts = ", ".join(f"{count:,} on the {name} side" for name, count in traffic.most_common())
         yield (
             f"Its decisions are {counts}. Rates are over all of them, and are shown by traffic too. Lock-in "
             "is looked for in each apart, and other policies are estimated from guarded choices alone."
