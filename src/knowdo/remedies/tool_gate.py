@@ -38,6 +38,9 @@ class GateSettings(AskingSettings):
     draws: int = Field(3, ge=1, le=64)
     """Judgments that vote, where the model gives no probabilities."""
 
+    def idle(self) -> dict[str, str]:
+        return {"draws": "a model that judges in place of the gate"} if self.gate else {}
+
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         if self.gate and self.model:
