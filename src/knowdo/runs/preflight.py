@@ -10,7 +10,7 @@ from knowdo.core.errors import InputError, one_line
 from knowdo.core.together import together
 from knowdo.models.registry import Subject
 from knowdo.runs.cast import AGENT
-from knowdo.runs.keys import remedy_of, role_of
+from knowdo.runs.keys import role_of
 from knowdo.runs.meter import Meter
 from knowdo.runs.plan import Plan
 from knowdo.runs.rehearsal import form_of, rehearse
@@ -31,7 +31,7 @@ async def preflight(plan: Plan, probes: Sequence[str], subject: Subject, meter: 
     forms: dict[tuple[object, ...], list[tuple[str, Request]]] = {}
     for probe in probes:
         for key, request in (await rehearse(plan, probe, subject, _TRIES)).openings:
-            if role_of(key, plan.roles) == AGENT and not remedy_of(key):
+            if role_of(key, plan.roles) == AGENT:
                 forms.setdefault(form_of(request), []).append((key, request))
     rejection = ""
     for form in sorted(forms, key=lambda form: not form[0]):  # a refusal of tools changes the other calls

@@ -52,16 +52,18 @@ async def rehearse(plan: Plan, probe: str, subject: Subject, units: int) -> Rehe
     found = Rehearsal()
     longest = dict.fromkeys(plan.roles, 0)
     counted, per_character = 0, 0.0
-    forms: set[object] = set()
+    seen: set[object] = set()
     # Remedies that go by what is said cost most with long, unlike replies.
     fitting = (layer.remedy for layer in plan.layers if PROBES[probe].kind in layer.remedy.fits)
     costliest = {remedy.name: remedy.costliest for remedy in fitting if remedy.costliest}
 
     async def stand_in(key: str, request: Request) -> Reply:
         nonlocal counted, per_character
-        if (form := (found.units, form_of(request))) not in forms:
-            forms.add(form)
+        # A later call of a turn depends on what the stand-in said, so a real run may never make it.
+        if (turn := (found.units, step_of(key))) not in seen and (found.units, form_of(request)) not in seen:
+            seen.add((found.units, form_of(request)))
             found.openings.append((key, request))
+        seen.add(turn)
         size = len(prompt_text(request))
         if not counted / _GROWTH <= size <= counted * _GROWTH:  # tokenizing every prompt would be slow
             counted, per_character = size, subject.count_tokens(request) / size
