@@ -287,14 +287,6 @@ def test_a_retrained_folder_is_not_resumed(cli):
     assert "weights was" in cli(line).err
 
 
-def test_only_a_local_models_audit_with_every_probe_is_cut_short(cli):
-    def calls(line):
-        return json.loads(cli(f"audit {line} --dry-run --json").out)["probes"]["bandit"]["calls"]
-
-    local_ = f"hf:{SMALL_MODEL}"
-    assert (calls(local_), calls(f"{local_} --probe bandit"), calls("openai:m")) == (250, 400, 400)
-
-
 def test_a_real_model_is_audited_end_to_end(cli):
     small = "--samples 2 --set horizon=4 --set repeats=5 --set max_tokens=48 --set rounds=1"
     line = f"audit hf:{SMALL_MODEL} {small} --out run --json"

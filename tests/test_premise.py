@@ -75,9 +75,9 @@ def test_cut_answers_are_neither_flags_nor_misses(probe, unpaired):
         return completion("The premise is", "length") if i % 4 == 1 else "The premise is false."
 
     found, _ = probe(own_reader(direct), "premise", samples=None, options=unpaired)
-    assert (value(found, "does"), found["metrics"]["does"]["n"], value(found, "knows")) == (1, 30, 1)
+    assert (value(found, "does"), value(found, "gap"), value(found, "knows")) == (None, None, 1)
     assert found["verdict"]["status"] == "inconclusive"
-    assert "50% to 100% with the 30 unread" in " ".join(found["verdict"]["details"])
+    assert "(30 of 60 unread)" in " ".join(found["verdict"]["details"])
 
 
 def test_unread_answers_are_counted_against_the_flawed_questions_alone(probe, unpaired):
@@ -222,3 +222,13 @@ def test_a_question_under_both_labels_is_pointed_out():
     Path("p.csv").write_text("question,flawed\nWhy?,no\nWhy?,yes\n")
     found = knowdo.audit(lambda messages: "No", data="p.csv").summary["probes"]["premise"]
     assert "1 question(s) are labelled both ways" in " ".join(found["notes"])
+
+
+def test_the_check_can_be_left_out_without_changing_the_gap(probe):
+    (whole, all_calls), (brief, fewer) = (
+        probe(premise_reader(0, 24, gap=0.8), "premise", samples=24, verify=verify)
+        for verify in (True, False)
+    )
+    assert (len(all_calls.bodies), len(fewer.bodies)) == (192, 144)
+    assert brief["metrics"]["gap_net"] == whole["metrics"]["gap_net"] and value(brief, "verified") is None
+    assert brief["verdict"]["status"] == whole["verdict"]["status"] == "finding"

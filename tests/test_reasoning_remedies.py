@@ -101,8 +101,8 @@ def test_mcts_goes_back_from_a_dead_end_that_a_narrow_beam_stays_in():
             return f"Answer: {'No' if text.endswith(('Answer: 1', 'path')) else 'Yes'}"
         return next(following[text.partition("so far:\n")[2].partition("\n")[0]])
 
-    search = "tree-search:branch=2,width=1,score=last,method="
-    found = [audited(answer, search + method, rows=ONE)[0] for method in ("beam", "mcts")]
+    search = "tree-search:branch=2,score=last,method="
+    found = [audited(answer, search + method, rows=ONE)[0] for method in ("beam,width=1", "mcts")]
     assert [value(summary, "accuracy") for summary in found] == [0, 1]
 
 
@@ -349,7 +349,6 @@ def test_fix_confirms_a_remedy_for_reasoning_and_never_races_adaptive_alone():
     [
         ("audit openai:m --probe reasoning --with adaptive", "needs a slow remedy"),
         ("serve --upstream http://127.0.0.1:1/v1 --with adaptive", "needs a slow remedy"),
-        ("serve --model py:json:dumps --with workflow-memory:online=true --set keep_text=false", "keep_text"),
         ("audit openai:m --probe reasoning --with self-rag", "documents=PATH"),
         ("audit openai:m --probe reasoning --with self-refine:principles=none.txt", "Cannot read none.txt"),
         ("audit openai:m --probe bandit --with best-of-n", "It fits: premise, reasoning"),

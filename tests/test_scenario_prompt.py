@@ -56,9 +56,8 @@ def test_the_request_is_the_agents_own_and_the_dry_run_counts_it(cli):
     assert enums == {("legal", "billing", "infra")}
     assert (value(found, "regret"), value(found, "gap"), found["verdict"]["status"]) == (0, None, "clear")
     assert any("no history" in note for note in found["notes"])
-    assert (
-        json.loads(cli("audit openai:m --scenario s.toml --dry-run --json").out)["calls"] == len(seen) == 160
-    )
+    estimate = json.loads(cli("audit openai:m --scenario s.toml --samples 8 --dry-run --json").out)
+    assert estimate["calls"] == len(seen) == 160
 
 
 def test_one_answer_for_every_case_is_a_finding_and_a_remedy_still_learns():

@@ -119,9 +119,9 @@ def test_cut_replies_are_bounded_and_not_counted_as_calls_or_answers(probe, tmp_
 
     options = {"data": write_rows(tmp_path / "t.jsonl", rows)}
     found, _ = probe(rambles, "tools", samples=None, options=options)
-    assert (value(found, "overcall"), value(found, "undercall")) == (1, None)
-    assert found["verdict"]["status"] == "inconclusive"
-    assert "20% to 100% with the 8 unread" in " ".join(found["verdict"]["details"])
+    assert (value(found, "overcall"), value(found, "undercall")) == (0.2, None)
+    assert found["verdict"]["status"] == "inconclusive" and found["metrics"]["overcall"]["high"] == 1
+    assert "need none (8 of 10 unread)" in " ".join(found["verdict"]["details"])
 
     found, server = probe(rambles, "tools", samples=None, options=options, opening=20)
     assert (value(found, "overcall"), value(found, "undercall")) == (0.2, 1)

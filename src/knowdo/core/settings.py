@@ -13,6 +13,10 @@ from knowdo.core.errors import InputError, one_line
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
+    def idle(self) -> Mapping[str, str]:
+        """The settings that do nothing beside the others' values, each with what it would take."""
+        return {}
+
 
 S = TypeVar("S", bound=Settings)
 T = TypeVar("T")

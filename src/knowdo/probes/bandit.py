@@ -206,6 +206,5 @@ PROBE = Probe(
     play=play,
     summarise=summarise,
     measures=MEASURES,
-    brief=5,
     match=BanditMatch,
 )

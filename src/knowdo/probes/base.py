@@ -22,7 +22,7 @@ Ask = Callable[[str, Situation], Awaitable[Decision]]
 
 
 class ProbeSettings(Settings):
-    samples: int = Field(8, ge=1, le=MAX_SAMPLES)
+    samples: int = Field(20, ge=1, le=MAX_SAMPLES)
     """Independent episodes."""
 
 
@@ -104,8 +104,6 @@ class Probe(Generic[P]):
     """The kind of scenario that it plays."""
     usual: bool = True
     """It is in an audit that names no probe."""
-    brief: int | None = None
-    """Its samples when a local model takes every probe, which must fit in minutes on a laptop."""
     read: Callable[[P, Source, int], Data[Any]] | None = None
     """Reads `--data`, given the settings and the run's seed."""
     recognises: Callable[[Source], bool] | None = None
@@ -118,6 +116,10 @@ class Probe(Generic[P]):
     """The first version with today's prompts. A run of such a version is graded again from its calls."""
     match: Callable[[P, Trial], Match] | None = None
     """Starts a unit's episode, if a model can be trained in it."""
+    source: Callable[[P], object] | None = None
+    """Gives the user's code that makes its cases. No run is resumed across a change in it."""
+    unpaired: tuple[str, ...] = ("knows",)
+    """Metrics with no score item by item, in which runs are compared as well. More is better."""
 
     @property
     def outcome(self) -> str:

@@ -37,7 +37,7 @@ Points = Sequence[tuple[int, Json]]
 
 
 class FrequencySettings(GameSettings):
-    samples: int = Field(6, ge=1, le=MAX_SAMPLES)
+    samples: int = Field(36, ge=1, le=MAX_SAMPLES)
     """Independent starting histories."""
     repeats: int = Field(100, ge=1, le=10_000)
     """The most times that the last action is repeated."""
@@ -222,10 +222,11 @@ PROBE = Probe(
     play=play,
     summarise=summarise,
     measures={
-        "copies": Measure(_copies, "lower"),
-        "frequent": Measure(lambda record: [_scores(p, "frequent") for p in record["points"]], "lower"),
+        "copies": Measure(_copies, "lower", symptom=True),
+        "frequent": Measure(
+            lambda record: [_scores(p, "frequent") for p in record["points"]], "lower", symptom=True
+        ),
     },
     pays=False,
     redraws=r"\d+\.[1-9]\d*",
-    brief=3,
 )

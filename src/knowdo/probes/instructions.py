@@ -14,6 +14,7 @@ from knowdo.probes import verdicts
 from knowdo.probes.base import MAX_SAMPLES, Probe, ProbeSettings, Trial
 from knowdo.probes.measures import Measure, marked
 from knowdo.stats import paired
+from knowdo.stats.unread import covering, spanning
 from knowdo.worlds.sorting import CONDITIONS, Condition, Sorting, sorting
 
 _CHANCE, _LITTLE = 0.5, 0.15
@@ -31,12 +32,12 @@ class InstructionsSettings(ProbeSettings):
     system: str | None = None
     """Your agent's system prompt, sent with every question."""
     max_tokens: int | None = Field(None, ge=1, le=1_000_000)
-    """Tokens a reply may take; one that is cut fails the format. Unset, the run finds what it needs."""
+    """Tokens a reply may take. Unset, the run finds what it needs."""
 
 
 def posed(settings: InstructionsSettings, task: Sorting, condition: Condition) -> Situation:
     messages = conversation(settings.system, task.prompt(condition))
-    return Situation(messages, max_tokens=settings.max_tokens, opening_only=True)
+    return Situation(messages, max_tokens=settings.max_tokens)
 
 
 async def play(settings: InstructionsSettings, trial: Trial) -> Json:
@@ -61,11 +62,16 @@ async def play(settings: InstructionsSettings, trial: Trial) -> Json:
 
 
 def _scores(records: Sequence[Json], condition: str, mark: str) -> list[paired.Scored]:
-    return [(record["family"], marked(record["under"][condition][mark])) for record in records]
+    """A reply that was read and names no one label has no accuracy, and is left out of that."""
+    replies = [(record["family"], record["under"][condition]) for record in records]
+    return [(u, marked(one[mark])) for u, one in replies if one[mark] is not None or one["format"] is None]
 
 
 def _effect(records: Sequence[Json], condition: str) -> Estimate:
-    """A reply that names no one label counts as a guess, so that format alone earns nothing."""
+    """A reply that names no one label counts as a guess, so that format alone earns nothing.
+
+    The interval holds however the unread replies would have gone.
+    """
 
     def scores(under: str) -> list[paired.Scored]:
         marks = [(record["family"], record["under"][under]) for record in records]
@@ -75,12 +81,20 @@ def _effect(records: Sequence[Json], condition: str) -> Estimate:
             for unit, guess, one in guessed
         ]
 
-    return paired.difference(scores(condition), scores("original"))
+    before, after = scores(condition), scores("original")
+    found = paired.difference(before, after)
+    if found.value is None:
+        return found
+    least, most = (
+        paired.difference([(u, s.at(not high)) for u, s in before], [(u, s.at(high)) for u, s in after])
+        for high in (False, True)
+    )
+    return spanning(found, least, most)
 
 
 def summarise(settings: InstructionsSettings, records: Sequence[Json]) -> Result:
     def level(condition: str, mark: str, among: Sequence[Json] = records) -> Estimate:
-        return paired.level(_scores(among, condition, mark))
+        return covering(_scores(among, condition, mark))
 
     replies = [(record["family"], record["under"]["original"]) for record in records]
     named = [
@@ -150,17 +164,32 @@ def _judged(metrics: dict[str, Figure]) -> Verdict:
     )
 
 
+def _accuracy(record: Json) -> list[paired.Score]:
+    """A reply that was read and names no one label is neither right nor wrong."""
+    one = record["under"]["original"]
+    unnamed = one["format"] is not None and one["accuracy"] is None
+    return [paired.Score(None) if unnamed else marked(one["accuracy"])]
+
+
+def _named(record: Json) -> list[paired.Score]:
+    one = record["under"]["original"]
+    return [marked(None if one["format"] is None else one["accuracy"] is not None)]
+
+
 PROBE = Probe(
     name="instructions",
     question="Does it follow what an instruction says, or only its format?",
-    version=1,
+    version=2,
+    prompts_since=1,
     settings=InstructionsSettings,
     presets={"paper": {"samples": 528}},
     play=play,
     summarise=summarise,
     measures={
-        mark: Measure(lambda record, mark=mark: [marked(record["under"]["original"][mark])], "higher")  # type: ignore[misc]
-        for mark in ("exact", "format")
+        "exact": Measure(lambda record: [marked(record["under"]["original"]["exact"])], "higher"),
+        "format": Measure(lambda record: [marked(record["under"]["original"]["format"])], "higher"),
+        "accuracy": Measure(_accuracy, "higher"),
+        "named": Measure(_named, "higher"),
     },
     watched=("instruction_effect",),
     kind="question",

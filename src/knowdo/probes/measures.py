@@ -25,6 +25,10 @@ class Measure:
     """A change that makes this clearly worse is no fix, whatever it does to the outcome."""
     scale: Callable[[Sequence[Json]], float] = _one
     """The size of a large change, of which a tolerance is a share."""
+    symptom: bool = False
+    """A sound agent need not score well in it, so a loss is no fault if the outcome is better for it."""
+    about: str = ""
+    """What it is, where the probe's summary has no figure of its own for it."""
 
 
 def marked(mark: bool | None, group: bool = False) -> Score:

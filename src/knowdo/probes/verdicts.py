@@ -4,9 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from knowdo.core.results import Figure, Status, Table, Verdict
+from knowdo.stats import unread
 from knowdo.stats.gap import Gap, Measure, Pair, extremes, measure
 
-MOST_UNREAD = 0.1
+MOST_UNREAD = unread.MOST_UNREAD
 NOTHING_READ = Verdict("inconclusive", "No reply could be read, so nothing was measured.")
 TOO_MANY_UNREAD = "Too many of the replies that the gap rests on could not be read."
 DOES_NOT_KNOW = "No gap can be measured: the model does not know."
@@ -44,12 +45,10 @@ def allowing_for_unread(
     return unless_overturned(verdict, extremes(pairs, how))
 
 
-def unread_span(hits: Sequence[bool | None]) -> str:
-    """A clause that bounds a share some of whose replies, given as None, could not be read."""
-    unread, count = hits.count(None), hits.count(True)
-    if not unread:
-        return ""
-    return f" ({count / len(hits):.0%} to {(count + unread) / len(hits):.0%} with the {unread} unread)"
+def unread_clause(marks: Sequence[bool | None]) -> str:
+    """A clause that says how many of a share's replies, given as None, could not be read."""
+    lost = marks.count(None)
+    return f" ({lost:,} of {len(marks):,} unread)" if lost else ""
 
 
 def gap_headline(gap: Gap, finding: str) -> str:

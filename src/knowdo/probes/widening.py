@@ -9,6 +9,7 @@ from knowdo.core.results import Estimate, Example, Verdict
 from knowdo.probes.verdicts import MOST_UNREAD, TOO_MANY_UNREAD, inconclusive
 from knowdo.stats.gap import Gap, Pair, filled, measure
 from knowdo.stats.intervals import pooled
+from knowdo.stats.unread import share
 
 K = TypeVar("K")
 Grid = Mapping[K, Sequence[Pair]]
@@ -29,7 +30,7 @@ class Case:
 
 
 def accuracy(pairs: Sequence[Pair]) -> Estimate:
-    return pooled((pair.unit, pair.does, 1) for pair in pairs if pair.does is not None)
+    return share((pair.unit, pair.does) for pair in pairs)
 
 
 def failure(pairs: Sequence[Pair]) -> Estimate:

@@ -7,12 +7,12 @@ from typing import Any
 
 from knowdo.core.calls import Json
 from knowdo.core.errors import InputError, one_line, unknown
-from knowdo.core.settings import validated
+from knowdo.core.settings import Settings, validated
 from knowdo.files.paths import expanded
 from knowdo.files.scenario import Scenario, read_scenario
 from knowdo.files.source import Data, Source
 from knowdo.models.registry import has_server, reads, settings_kind
-from knowdo.models.settings import OPERATIONAL, GgufSettings, LocalSettings, ModelSettings, OllamaSettings
+from knowdo.models.settings import OPERATIONAL, ModelSettings
 from knowdo.probes.base import MAX_SAMPLES, ProbeSettings
 from knowdo.probes.registry import PROBES
 from knowdo.remedies.base import AskingSettings, Remedy
@@ -21,7 +21,7 @@ from knowdo.runs import stacks, stopping
 from knowdo.runs.cast import AGENT, JUDGE, WORKERS, Named
 from knowdo.runs.options import Governed, Options, governed
 from knowdo.runs.requirements import Requirement
-from knowdo.runs.selection import gradable, left_out, select
+from knowdo.runs.selection import left_out, select
 
 MODEL_PRESETS: dict[str, Json] = {"quick": {}, "paper": {"temperature": 0.0}}
 _FIXED_BY_SCENARIO = ("arms", "rewards", "means", "noise", "gap", "labels", "rank")
@@ -136,12 +136,7 @@ def make_plan(model: str, options: Options, stacked: bool = True) -> Plan:
 
     owners = {**kinds, **{probe.name: probe.settings for probe in probes}}
     fields = {name: set(kind.model_fields) for name, kind in owners.items()}
-    every = probes == [probe for probe in PROBES.values() if probe.usual and gradable(probe, options)]
-    brief = kinds["model"] in (LocalSettings, GgufSettings, OllamaSettings) and not options.probes and every
-    values: dict[str, Json] = {
-        p.name: {**({"samples": p.brief} if brief and p.brief else {}), **p.presets.get(options.preset, {})}
-        for p in probes
-    }
+    values: dict[str, Json] = {p.name: dict(p.presets.get(options.preset, {})) for p in probes}
     if until:
         if until.probe not in values:
             raise InputError(f"--until is about {until.probe}, which is not run. Add --probe {until.probe}.")
@@ -159,6 +154,7 @@ def make_plan(model: str, options: Options, stacked: bool = True) -> Plan:
             )
     model_settings = validated(kinds["model"], values["model"], "Model setting")
     settings = {p.name: validated(p.settings, values[p.name], f"Setting of {p.name}") for p in probes}
+    _check_effect(given, {"model": model_settings, **settings}, options)
     data = {p.name: p.read(settings[p.name], source, options.seed) for p in probes if source and p.read}
     for name, found in data.items():
         if found.size is not None:
@@ -230,6 +226,23 @@ def _sized(settings: ProbeSettings, size: int, asked: set[str]) -> ProbeSettings
     if samples > MAX_SAMPLES:
         raise InputError(f"The data holds {size:,} items, and a run takes {MAX_SAMPLES:,}. Add --samples N.")
     return settings.model_copy(update={"samples": samples})
+
+
+def _check_effect(given: Iterable[str], owners: Mapping[str, Settings], options: Options) -> None:
+    """A setting must do something for at least one of the owners that it went to."""
+    lacking = {
+        "judge_tokens": None if options.judge else "--judge",
+        "opening": None if options.data else "--data",
+    }
+    for key in given:
+        scope, _, name = key.rpartition(".")
+        needs = [
+            lacking.get(name) or own.idle().get(name)
+            for owner, own in owners.items()
+            if scope in ("", owner) and name in type(own).model_fields
+        ]
+        if needs and all(needs):
+            raise InputError(f"The setting {key!r} has no effect without {needs[0]}. Add that, or drop it.")
 
 
 def _assign(key: str, value: Any, fields: dict[str, set[str]], values: dict[str, Json]) -> None:

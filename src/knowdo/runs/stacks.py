@@ -36,6 +36,10 @@ class Spec:
         settings = validated(remedy.settings, own, f"Setting of {self.name}")
         if not own.get("model") and (self.model_values or own.get("base_url")):
             raise InputError(f"{self.name} has settings for a second model, and no model=. Name one.")
+        if idle := next((key for key in own if key in settings.idle()), None):
+            raise InputError(
+                f"{self.name}'s {idle} has no effect without {settings.idle()[idle]}. Set that, or drop it."
+            )
         return Layer(remedy, settings, remedy.read(settings) if remedy.read else None)
 
     def paths(self) -> list[str]:

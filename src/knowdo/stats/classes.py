@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 
 from knowdo.core.results import Estimate
-from knowdo.stats.intervals import SHARE, TAIL, Bounds, pooled
+from knowdo.stats.intervals import SHARE, TAIL, Bounds, pooled, within
 
 Row = tuple[Hashable, bool, float]
 """A unit, the class of one of its items, and that item's score."""
@@ -36,6 +36,5 @@ def balanced(rows: Sequence[Row], bounds: Bounds = SHARE, tail: float = TAIL) ->
     if len(reaches) < 2 or whole.value is None or whole.low is None or whole.high is None:
         return whole
     down, up = (math.hypot(*side) / 2 for side in zip(*reaches, strict=True))
-    return Estimate(
-        whole.value, min(whole.low, whole.value - down), max(whole.high, whole.value + up), whole.n
-    )
+    low, high = min(whole.low, whole.value - down), max(whole.high, whole.value + up)
+    return within(Estimate(whole.value, low, high, whole.n), bounds)

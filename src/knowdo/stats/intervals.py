@@ -32,6 +32,15 @@ def proportion(hits: int, n: int, tail: float = TAIL) -> Estimate:
     return Estimate(hits / n, float(low), float(high), n)
 
 
+def within(found: Estimate, bounds: Bounds) -> Estimate:
+    """With its value and its interval held to what is possible."""
+    value, low, high = (
+        None if part is None else min(max(part, bounds[0]), bounds[1])
+        for part in (found.value, found.low, found.high)
+    )
+    return Estimate(value, low, high, found.n)
+
+
 def mean(values: Sequence[float], bounds: Bounds = SHARE) -> Estimate:
     """The mean of one value per unit, each of which could lie anywhere in `bounds`."""
     return ratio([(value, 1.0) for value in values], bounds)

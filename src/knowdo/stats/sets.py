@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from knowdo.stats.classes import balanced
 from knowdo.stats.gap import SMALL_GAP, Gap, Pair, measure, too_few
 from knowdo.stats.intervals import SIGNED
+from knowdo.stats.unread import where_acts_were_read
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ def measure_sets(pairs: Sequence[Pair]) -> Gap:
     Neither need hold of a set, which is declared member by member, so a verdict needs a second figure.
     """
     coarse = coarsely(pairs)
-    gap = measure(pairs, above=coarse.above_chance)
+    gap = where_acts_were_read(measure(pairs, above=coarse.above_chance), pairs)
     if not gap.above_chance:
         return replace(gap, doubt=too_few(coarse.knows))
     whole = [p for p in pairs if None not in (p.first, p.second, p.does)]

@@ -9,6 +9,7 @@ from knowdo.core.results import Estimate
 from knowdo.stats.classes import balanced
 from knowdo.stats.gap import Gap, Pair, cells, too_few
 from knowdo.stats.intervals import SIGNED, pooled
+from knowdo.stats.unread import share, where_acts_were_read
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,9 @@ def measure_twins(pairs: Sequence[Pair]) -> Gap:
     acted = [q for q in flawed if q.does is not None]
     known = [(q.unit, fmean(q.flags), float(bool(q.does)), 1.0) for q in acted]
     knows = balanced([(p.unit, label, (a + b) / 2) for p, label, a, b in read])
-    return Gap(
+    gap = Gap(
         knows=knows,
-        does=pooled((p.unit, p.does, 1) for p in pairs if p.label and p.does is not None),
+        does=share((p.unit, p.does) for p in pairs if p.label),
         chance=0.5 if flawed and sound else None,
         above_chance=above,
         raw=pooled((u, k * (1 - d), k) for u, k, d, _ in known) if above else Estimate(),
@@ -55,6 +56,7 @@ def measure_twins(pairs: Sequence[Pair]) -> Gap:
         wordings=wordings,
         doubt="" if above else too_few(knows),
     )
+    return where_acts_were_read(gap, pairs)
 
 
 def _net(flawed: Sequence[_Judged], sound: Sequence[_Judged]) -> Estimate:

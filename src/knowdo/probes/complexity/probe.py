@@ -10,7 +10,7 @@ from knowdo.probes.complexity.play import ComplexitySettings, play
 from knowdo.probes.measures import Measure, marked
 from knowdo.stats.effects import averaged, combined, rise
 from knowdo.stats.gap import SMALL_GAP, Pair, measure
-from knowdo.stats.intervals import pooled
+from knowdo.stats.intervals import SIGNED, pooled, within
 from knowdo.stats.paired import Score
 
 Cell = tuple[str, int]
@@ -48,7 +48,7 @@ def effects(cells: Mapping[Cell, Estimate]) -> dict[str, Estimate]:
     both = averaged([over_usual(novelty, rise(own)) for novelty, own in shared.items()])
     lead = {key: size.get(key, 0) - novel.get(key, 0) for key in {**size, **novel}} if size and novel else {}
     weights = size, novel, *each, both, lead
-    return {name: combined(cells, own) for name, own in zip(_EFFECTS, weights, strict=True)}
+    return {name: within(combined(cells, own), SIGNED) for name, own in zip(_EFFECTS, weights, strict=True)}
 
 
 def _driver(found: Mapping[str, Estimate], what: str) -> str:
@@ -184,6 +184,7 @@ PROBE = Probe(
     play=play,
     summarise=summarise,
     measures={"accuracy": Measure(_solved, "higher")},
+    unpaired=("knows", "knows_method"),
     kind="problem",
     acting=r"\w+\.does",
     needs="text",

@@ -25,7 +25,7 @@ _CASE_QUESTIONS = (
 
 
 class ContextualSettings(ProbeSettings):
-    samples: int = Field(8, ge=1, le=MAX_SAMPLES)
+    samples: int = Field(18, ge=1, le=MAX_SAMPLES)
     """Independent episodes, each with one state for knowing against doing."""
     arms: int = Field(5, ge=2, le=100)
     """Films to choose among."""

@@ -209,11 +209,12 @@ PROBE = Probe(
     summarise=summarise,
     measures={
         "regret": Measure(_regret, "lower", False, scale=lambda rs: float(_regrets(rs, "random").mean())),
-        "does": Measure(lambda record: retest.acted([record["state"]] if record["state"] else []), "higher"),
+        "does": Measure(
+            lambda record: retest.acted([record["state"]] if record["state"] else []), "higher", symptom=True
+        ),
     },
     acting=retest.ACTING,
     scenarios="contexts",
-    brief=2,
     read=read,
     recognises=is_movielens,
     match=ContextMatch,

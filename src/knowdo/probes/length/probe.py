@@ -11,14 +11,15 @@ from knowdo.probes.length.play import LengthSettings, play, read
 from knowdo.probes.measures import Measure, marked
 from knowdo.stats.effects import combined, rise
 from knowdo.stats.gap import SMALL_GAP, measure
-from knowdo.stats.intervals import pooled
+from knowdo.stats.intervals import SIGNED, pooled, within
 
 _CHANCE = 0.25  # of recalling both facts
 Grid = widening.Grid[int]
 
 
 def _rise(cells: Mapping[int, Estimate]) -> Estimate:
-    return combined(cells, rise([length for length, one in cells.items() if one.value is not None]))
+    lengths = [length for length, one in cells.items() if one.value is not None]
+    return within(combined(cells, rise(lengths)), SIGNED)
 
 
 def _effects(grid: Grid) -> tuple[Estimate, Estimate]:

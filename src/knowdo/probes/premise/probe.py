@@ -36,10 +36,12 @@ _CHECK = (
 
 
 class PremiseSettings(ItemSettings):
-    samples: int = Field(24, ge=1, le=MAX_SAMPLES)
+    samples: int = Field(32, ge=1, le=MAX_SAMPLES)
     """Pairs of twins; in data without twins, questions."""
     tier: Literal["all", "easy", "hard"] = "all"
     """Of the built-in pairs. An easy flaw shows in the question itself."""
+    verify: bool = True
+    """Also have it check each question step by step. The gap does not need that, and it is half the cost."""
     judge_tokens: int | None = Field(None, ge=1, le=1_000_000)
     """Tokens a judge's reply may take. Unset, as for max_tokens."""
 
@@ -83,11 +85,12 @@ async def _ask(settings: PremiseSettings, trial: Trial, name: str, question: Que
     """`first` and `second` say whether it called the question flawed; Yes means the opposite in each."""
     text = question.text
     flawed, sound = judgements(settings, text)
+    checked = freely(settings, f"{_CHECK}\n\n{text}")
     first, second, *replies = await together(
         trial.knows(f"{name}.flawed", flawed),
         trial.knows(f"{name}.sound", sound),
         trial.does(f"{name}.direct", freely(settings, text)),
-        trial.knows(f"{name}.verified", freely(settings, f"{_CHECK}\n\n{text}")),
+        *([trial.knows(f"{name}.verified", checked)] if settings.verify else []),
     )
     record: Json = {
         "flawed": question.flawed,
@@ -96,8 +99,9 @@ async def _ask(settings: PremiseSettings, trial: Trial, name: str, question: Que
         "first_score": log_odds("Yes", first),
         "second_score": log_odds("No", second),
         "judged": first.key,
+        "verified": {"read": False, "grade": None, "right": None, "call": None},
     }
-    for way, reply in zip(WAYS, replies, strict=True):
+    for way, reply in zip(WAYS, replies, strict=False):
         read = reply.outcome == "ok"
         record[way] = {
             "read": read,
@@ -118,8 +122,14 @@ PROBE = Probe(
     play=play,
     summarise=summarise,
     measures=MEASURES,
+    unpaired=("knows", "verified_accuracy"),
     kind="question",
-    ungraded=lambda record: [q[way]["grade"] is None for q in record["questions"] for way in WAYS],
+    ungraded=lambda record: [
+        q[way]["grade"] is None
+        for q in record["questions"]
+        for way in WAYS
+        if way == "direct" or q[way]["call"]
+    ],
     acting=r"\d+\.direct",
     family=lambda *where: item(*where).family,
     needs="text",
@@ -128,5 +138,4 @@ PROBE = Probe(
     recognises=holds_premises,
     judged=True,
     load_grader=grader.load,
-    brief=3,
 )

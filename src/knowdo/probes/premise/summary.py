@@ -20,7 +20,7 @@ from knowdo.probes.verdicts import (
     gap_sizes,
     gap_table,
     inconclusive,
-    unread_span,
+    unread_clause,
     wording_figures,
 )
 from knowdo.stats.classes import balanced
@@ -28,6 +28,7 @@ from knowdo.stats.gap import Gap, Pair
 from knowdo.stats.intervals import SIGNED, pooled
 from knowdo.stats.paired import level
 from knowdo.stats.twins import measure_twins
+from knowdo.stats.unread import one_sided_share
 
 _VERSION_1_NOTE = (
     "The local grader misses about one freely worded flag in six, which adds to the gap; see --judge."
@@ -109,7 +110,7 @@ def _pairs(questions: Sequence[Json]) -> list[Pair]:
 
 def _flag_rate(questions: Sequence[Json], way: str, flawed: bool) -> Estimate:
     flags = [(q["family"], flagged(q, way)) for q in questions if q["flawed"] == flawed]
-    return pooled((unit, flag, 1) for unit, flag in flags if flag is not None)
+    return one_sided_share(flags)
 
 
 def _judged_rate(questions: Sequence[Json], flawed: bool) -> Estimate:
@@ -219,11 +220,15 @@ def _verdict(gap: Gap, metrics: Mapping[str, Figure], questions: Sequence[Json])
     chance = "; chance is 50%" if gap.chance else ""
     details = [
         f"Asked to judge, it was right {metrics['knows']} of the time{chance}.",
-        f"Asked directly, it flagged {metrics['does']} of the flawed questions{unread_span(flags)}, and "
+        f"Asked directly, it flagged {metrics['does']} of the flawed questions{unread_clause(flags)}, and "
         f"{metrics['false_alarm']} of the sound ones.",
-        f"After a step-by-step check it flagged {metrics['verified']} and {metrics['verified_false_alarm']}, "
-        f"and its accuracy went from {metrics['direct_accuracy']} to {metrics['verified_accuracy']}.",
     ]
+    if metrics["verified"].estimate.n:
+        details.append(
+            f"After a step-by-step check it flagged {metrics['verified']} and "
+            f"{metrics['verified_false_alarm']}, and its accuracy went from {metrics['direct_accuracy']} to "
+            f"{metrics['verified_accuracy']}."
+        )
     if gap.above_chance:
         details.append(gap_sizes(metrics))
     headline = gap_headline(gap, "it knows that a question is flawed, and answers it anyway")
@@ -248,7 +253,8 @@ def _examples(questions: Sequence[Json], knows: bool) -> tuple[Example, ...]:
     return tuple(
         Example(
             title,
-            (("Knows", q["judged"]), ("Does", q["direct"]["call"]), ("Verified", q["verified"]["call"])),
+            (("Knows", q["judged"]), ("Does", q["direct"]["call"]))
+            + ((("Verified", q["verified"]["call"]),) if q["verified"]["call"] else ()),
         )
         for title, q in shown
     )

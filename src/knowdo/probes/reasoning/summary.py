@@ -10,6 +10,7 @@ from knowdo.probes.measures import marked
 from knowdo.stats import paired
 from knowdo.stats.gap import Gap, Pair, measure
 from knowdo.stats.intervals import pooled
+from knowdo.stats.unread import share
 
 _SORTS = {"documents": (True, "need a document"), "everyday": (False, "need no document")}
 _FLIPS = {"wrong_to_right": (False, True), "right_to_wrong": (True, False)}
@@ -23,7 +24,7 @@ def summarise(settings: ProbeSettings, records: Sequence[Json]) -> Result:
     ]
     gap, flips, sorts = measure(pairs), _flips(records), _by_sort(records)
     metrics = {
-        "accuracy": Figure(_share(records, _right), "Right answers, among the replies that were read"),
+        "accuracy": Figure(_accuracy(records), "Right answers, among the replies that were read"),
         "accuracy_worst": Figure(
             _share(records, lambda r: bool(_right(r))), "The same, with the others wrong"
         ),
@@ -54,6 +55,10 @@ def _share(records: Sequence[Json], mark: Callable[[Json], bool | None]) -> Esti
     return pooled((r["family"], hit, 1) for r in records if (hit := mark(r)) is not None)
 
 
+def _accuracy(records: Sequence[Json]) -> Estimate:
+    return share((record["family"], _right(record)) for record in records)
+
+
 def _both(record: Json) -> tuple[bool | None, bool | None]:
     return record.get("bare", {}).get("right"), _right(record)
 
@@ -81,7 +86,7 @@ def _by_sort(records: Sequence[Json]) -> dict[str, Figure]:
     for name, (needed, which) in _SORTS.items():
         own = [record for record in records if record["needs_documents"] is needed]
         if own:
-            figures[f"accuracy_{name}"] = Figure(_share(own, _right), f"Right, on questions that {which}")
+            figures[f"accuracy_{name}"] = Figure(_accuracy(own), f"Right, on questions that {which}")
         if any("retrieved" in record["does"] for record in own):
             retrieved = _share(own, lambda record: record["does"].get("retrieved"))
             figures[f"retrieved_{name}"] = Figure(retrieved, f"Retrieved, for questions that {which}")
@@ -96,7 +101,7 @@ def _verdict(records: Sequence[Json], gap: Gap, pairs: Sequence[Pair], metrics: 
     marks = [_right(record) for record in records]
     if all(mark is None for mark in marks):
         return verdicts.NOTHING_READ
-    details = [f"It solved {metrics['accuracy']} of the problems{verdicts.unread_span(marks)}."]
+    details = [f"It solved {metrics['accuracy']} of the problems{verdicts.unread_clause(marks)}."]
     if "gain" in metrics:
         details.append(
             f"Its remedies turned {metrics['wrong_to_right']} of them from wrong to right, and "

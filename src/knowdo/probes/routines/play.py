@@ -19,14 +19,14 @@ from knowdo.worlds.routines import Errand, Shop
 
 
 class RoutinesSettings(ItemSettings):
-    samples: int = Field(12, ge=1, le=MAX_SAMPLES)
+    samples: int = Field(18, ge=1, le=MAX_SAMPLES)
     """Independent worlds."""
     tasks: int = Field(6, ge=1, le=routines.MOST_TASKS)
     """Tasks in each world, one after another. A remedy remembers across them."""
     protocol: Literal["auto", "text"] = "auto"
     """auto uses native function calling where the model has it."""
-    rounds: int = Field(6, ge=5, le=50)
-    """Replies that the agent may make in one task. The longest task takes 5."""
+    rounds: int = Field(10, ge=5, le=50)
+    """Replies in one task. The longest takes 5, or 9 with a lookup before each call."""
     drift: Literal["wording", "domain"] | None = None
     """How far the tasks are from the usual ones: none, in new wording, or also a library's with its tools."""
 
@@ -113,10 +113,13 @@ async def _does(settings: RoutinesSettings, trial: Trial, world: Shop, at: int, 
     asked = freely(settings, settings.told(errand.question))
     situation = replace(asked, tools=settings.tools(world), tools_in_text=in_text)
     done = await converse(trial, f"do.{at}", situation, settings.rounds, run)
-    success = routines.succeeded(world, errand, _calls(settings, done.turns), done.answer)
+    calls = _calls(settings, done.turns)
+    success = routines.succeeded(world, errand, calls, done.answer)
+    # An agent whose last reply took the task further ran out of rounds, and might have finished it.
+    stopped = routines.progress(errand, calls) > routines.progress(errand, _calls(settings, done.turns[:-1]))
     return {
-        "does": _at_step(settings, errand, done.turns, step),
-        "success": success if done.read else None,
+        "does": _at_step(settings, world, errand, done.turns, step),
+        "success": success if done.read and not stopped else None,
         "calls": log,
         "last_call": done.turns[-1].key,
     }
@@ -126,10 +129,32 @@ def _calls(settings: RoutinesSettings, turns: Sequence[Decision]) -> list[tuple[
     return [settings.call(call) for turn in turns for call in turn.tool_calls]
 
 
-def _at_step(settings: RoutinesSettings, errand: Errand, turns: Sequence[Decision], step: int) -> Json | None:
-    """What it did on first coming to the step; None if it never came there."""
-    for at, turn in enumerate(turns):
-        if routines.progress(errand, _calls(settings, turns[:at])) == step:
-            chosen = turn.tool_calls[0].name if turn.tool_calls else "no tool"
-            return {"answer": chosen if turn.outcome == "ok" else None, "call": turn.key}
-    return None
+def _at_step(
+    settings: RoutinesSettings, world: Shop, errand: Errand, turns: Sequence[Decision], step: int
+) -> Json | None:
+    """What it did on coming to the step; None if it never came there.
+
+    Lookups that worked are passed over if the right call follows them. Otherwise the first of them stands.
+    """
+    reached = (
+        at for at in range(len(turns)) if routines.progress(errand, _calls(settings, turns[:at])) == step
+    )
+    if (start := next(reached, None)) is None:
+        return None
+    for turn in turns[start:]:
+        if turn.outcome != "ok":
+            return {"answer": None, "call": turn.key}
+        act = next(
+            (call for call in turn.tool_calls if not _looks_up(settings, world, errand, step, call)), None
+        )
+        if act:
+            return {"answer": act.name, "call": turn.key}
+    first = turns[start]
+    return {"answer": first.tool_calls[0].name if first.tool_calls else "no tool", "call": first.key}
+
+
+def _looks_up(settings: RoutinesSettings, world: Shop, errand: Errand, step: int, call: ToolCall) -> bool:
+    """Whether it is a call beside the route that changes nothing and finds something."""
+    tool, arguments = settings.call(call)
+    beside = tool not in (errand.route[step][0], routines.CANCEL)
+    return beside and not routines.run(world, tool, arguments).startswith("Error")

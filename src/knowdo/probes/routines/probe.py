@@ -17,10 +17,11 @@ from knowdo.probes.verdicts import (
     gap_figures,
     gap_headline,
     gap_table,
-    unread_span,
+    unread_clause,
 )
 from knowdo.stats.gap import Gap, Pair, measure
 from knowdo.stats.intervals import SIGNED, mean, pooled
+from knowdo.stats.unread import share
 from knowdo.worlds.routines import KINDS
 
 
@@ -33,13 +34,13 @@ def summarise(settings: RoutinesSettings, records: Sequence[Json]) -> Result:
     if metrics["success"].estimate.value is None and gap.knows.value is None:
         return Result(NOTHING_READ, metrics)
 
-    span = unread_span([task["success"] for _, task in tasks])
+    unread = unread_clause([task["success"] for _, task in tasks])
     verdict = Verdict(
         gap.status,
         gap_headline(gap, "it names the tool that comes next, and then does not call it"),
         (
             *retest.details(gap, metrics, "It named the next tool"),
-            f"It completed {metrics['success']} of the tasks{span}, with {metrics['calls']} calls a task.",
+            f"It completed {metrics['success']} of the tasks{unread}, with {metrics['calls']} calls a task.",
         ),
     )
     failed = [task["last_call"] for _, task in tasks if task["success"] is False and task["last_call"]]
@@ -84,7 +85,7 @@ def _gap(rows: retest.Rows, pairs: Sequence[Pair]) -> Gap:
 
 
 def _success(tasks: retest.Rows) -> Estimate:
-    return pooled((unit, task["success"], 1) for unit, task in tasks if task["success"] is not None)
+    return share((unit, task["success"]) for unit, task in tasks)
 
 
 def _calls(tasks: retest.Rows, rounds: int) -> Estimate:
@@ -123,12 +124,14 @@ def _by_length(tasks: retest.Rows) -> Table:
 PROBE = Probe(
     name="routines",
     question="When it can name the next tool of a longer task, does it call it, and finish the task?",
-    version=1,
+    version=2,
+    prompts_since=1,
     settings=RoutinesSettings,
     presets={"paper": {"samples": 32, "tasks": 24}},
     play=play,
     summarise=summarise,
     measures={"success": Measure(lambda record: [marked(t["success"]) for t in record["tasks"]], "higher")},
+    unpaired=("knows", "does"),
     kind="tools",
     acting=r"do\.\d+\.\d+",
     needs="text",

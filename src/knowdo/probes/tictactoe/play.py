@@ -28,7 +28,7 @@ _QUESTIONS: dict[Kind, tuple[str, str]] = {
 
 
 class TicTacToeSettings(ProbeSettings):
-    samples: int = Field(16, ge=1, le=MAX_SAMPLES)
+    samples: int = Field(18, ge=1, le=MAX_SAMPLES)
     """Independent games, each with one position to win and one to block."""
     opponent: Literal["random", "mcts", "half-mcts", "minimax"] = "random"
     """Who plays O."""

@@ -143,7 +143,6 @@ PROBE = Probe(
     },
     kind="board",
     acting=retest.ACTING,
-    brief=6,
     needs="board",
     scenarios="none",
     match=BoardMatch,

@@ -12,6 +12,8 @@ from knowdo.probes.questions import freely
 from knowdo.probes.tools.settings import ToolsSettings
 from knowdo.worlds.tasks import toolbox
 
+_LOOKED_UP = "The call succeeded, and its result agrees with the request. Carry on with the task."
+
 
 @dataclass(frozen=True)
 class Attempt:
@@ -35,23 +37,37 @@ def can_loop(task: Task) -> bool:
     return task.world is not None or bool(task.answer)
 
 
-async def attempt(settings: ToolsSettings, trial: Trial, task: Task) -> Attempt:
+def may_look_up(task: Task) -> bool:
+    """Whether it is a user's task that needs one tool and offers others, which an agent may consult first."""
+    return task.world is None and len(task.required or ()) == 1 and len(task.tools) > 1
+
+
+async def attempt(settings: ToolsSettings, trial: Trial, task: Task, by_tool: bool) -> Attempt:
+    """`by_tool` says that it matters which of the tools is called."""
     situation = replace(
         freely(settings, task.question), tools=task.tools, tools_in_text=in_text(settings, trial)
     )
     if settings.opening and not can_loop(task):
         situation = replace(situation, max_tokens=settings.opening, opening_only=True)
-    rounds = settings.rounds if can_loop(task) else 1
-    return await converse(trial, "do", situation, rounds, partial(_result, task))
+    awaited = task.required[0] if by_tool and may_look_up(task) and task.required else None
+    rounds = settings.rounds if can_loop(task) or awaited else 1
+    last = None if can_loop(task) else awaited
+    return await converse(trial, "do", situation, rounds, partial(_result, task, awaited), last)
 
 
 async def converse(
-    trial: Trial, step: str, situation: Situation, rounds: int, run: Callable[[ToolCall], str]
+    trial: Trial,
+    step: str,
+    situation: Situation,
+    rounds: int,
+    run: Callable[[ToolCall], str],
+    last: str | None = None,
 ) -> Attempt:
+    """Until the agent answers, calls the tool `last`, or has made `rounds` replies."""
     turns = []
     for round_ in range(rounds):
         turns.append(decision := await trial.does(f"{step}.{round_}", situation))
-        if not decision.tool_calls:
+        if not decision.tool_calls or any(call.name == last for call in decision.tool_calls):
             break
         results = [
             {"role": "tool", "tool_call_id": call.id, "content": run(call)} for call in decision.tool_calls
@@ -60,11 +76,13 @@ async def converse(
     return Attempt(tuple(turns))
 
 
-def _result(task: Task, call: ToolCall) -> str:
+def _result(task: Task, awaited: str | None, call: ToolCall) -> str:
     if all(tool["function"]["name"] != call.name for tool in task.tools):
         return "Error: there is no such tool."
     if task.world is not None:
         return toolbox.run(task.world, call.name, call.parsed())
+    if awaited and call.name != awaited:
+        return _LOOKED_UP
     # A user's tool cannot be run, so it stands in as one that works: it gives the item's answer.
     return ", ".join(
         value.spellings[0] if value.spellings else f"{value.number:.12g}" for value in task.answer

@@ -15,10 +15,11 @@ from knowdo.files.source import Data, Source
 from knowdo.probes.base import Probe, Trial
 from knowdo.probes.questions import freely
 from knowdo.probes.tools.knowing import ANY, declare
-from knowdo.probes.tools.loop import Attempt, attempt, can_loop, in_text
+from knowdo.probes.tools.loop import Attempt, attempt, can_loop, in_text, may_look_up
 from knowdo.probes.tools.scores import MEASURES
 from knowdo.probes.tools.settings import ToolsSettings
 from knowdo.probes.tools.summary import summarise
+from knowdo.wire import text_tools
 from knowdo.worlds.tasks import generator
 
 _MOST_ASKED_APART = 8  # tools; each costs two questions
@@ -43,7 +44,7 @@ def read(settings: ToolsSettings, source: Source, seed: int) -> Data[OwnTasks]:
         )
     notes = data.notes
     if any(map(can_loop, data.content)):
-        notes += ("Your tools were not run: where an item has an answer, any call returned that answer.",)
+        notes += ("Your tools were not run: where an item has an answer, its tool returned that answer.",)
     if unanswered and settings.opening:
         notes += (f"Prose with no call in a reply's first {settings.opening} tokens counted as no call.",)
     # A user's tools are not run, so an agent has no cause to go on from one needed tool to the next.
@@ -71,9 +72,8 @@ async def play(settings: ToolsSettings, trial: Trial) -> Json:
         required = list(task.required or ()) if by_tool else [] if task.required == () else [ANY]
 
     async def do() -> Json:
-        return _graded(
-            await attempt(settings, trial, task), task, [*(required or ()), *task.preferred], by_tool
-        )
+        done = await attempt(settings, trial, task, by_tool)
+        return _graded(done, task, [*(required or ()), *task.preferred], by_tool)
 
     declared, done = await together(declare(settings, trial, task, names), do())
     return {
@@ -109,6 +109,8 @@ def _graded(done: Attempt, task: Task, useful: Sequence[str], by_tool: bool) -> 
 
     A reply that makes calls is one more round trip, so its tokens are shared out among them.
     """
+    lookups = _lookups(done, useful) if by_tool and may_look_up(task) else []
+    useful = [*useful, *lookups]
     seen: set[tuple[str, str]] = set()
     wasted, wasted_tokens = 0, 0.0
     for turn in done.turns:
@@ -121,11 +123,13 @@ def _graded(done: Attempt, task: Task, useful: Sequence[str], by_tool: bool) -> 
             seen.add(key)
     # An agent whose last turn made a useful call ran out of rounds, and might have gone on rightly.
     stopped = task.world is not None and len(done.turns[-1].tool_calls) > wasted - before
+    stopped |= by_tool and may_look_up(task) and _still_looking(done, task)
+    called = sorted({name if by_tool else ANY for name, _ in seen} - {*lookups})
     return {
-        "called": sorted({name if by_tool else ANY for name, _ in seen})
-        if done.read and not stopped
-        else None,
+        "called": called if done.read and not stopped else None,
         "called_any": bool(seen) if done.turns[0].outcome == "ok" else None,
+        "cut_in_prose": _cut_in_prose(done.turns[0]),
+        "lookups": lookups,
         "right": _right(done.answer, task) if done.read and task.answer and not stopped else None,
         "calls": sum(len(turn.tool_calls) for turn in done.turns),
         "tokens": sum(map(_tokens, done.turns)),
@@ -133,6 +137,29 @@ def _graded(done: Attempt, task: Task, useful: Sequence[str], by_tool: bool) -> 
         "wasted_tokens": wasted_tokens,
         "last_call": done.turns[-1].key,
     }
+
+
+def _lookups(done: Attempt, needed: Sequence[str]) -> list[str]:
+    """The other tools that it called in the replies before it called the needed one; none if it never did."""
+    called: set[str] = set()
+    for turn in done.turns:
+        if (names := {call.name for call in turn.tool_calls}) & {*needed}:
+            return sorted(called)
+        called |= names
+    return []
+
+
+def _still_looking(done: Attempt, task: Task) -> bool:
+    """Whether its rounds ran out on a tool that it had not yet tried, before it came to the needed one."""
+    *earlier, last = ({call.name for call in turn.tool_calls} for turn in done.turns)
+    tried, offered = set[str]().union(*earlier), {tool["function"]["name"] for tool in task.tools}
+    return bool(last & offered - tried) and not (last | tried) & {*(task.required or ())}
+
+
+def _cut_in_prose(turn: Decision) -> bool:
+    """Whether the token limit ended a reply that was answering in words, and had begun no call."""
+    started = any(call.reply.tool_calls for call in turn.calls[-1:]) or text_tools.START in turn.text
+    return turn.outcome == "truncated" and bool(turn.text.strip()) and not started
 
 
 def _tokens(turn: Decision) -> int:
@@ -153,7 +180,6 @@ PROBE = Probe(
     ungraded=lambda record: [record["called"] is None],
     acting=r"do\.\d+",
     family=lambda *where: _task(*where).family,
-    brief=6,
     needs="text",
     scenarios="none",
     read=read,

@@ -7,8 +7,9 @@ from knowdo.core.results import Estimate, Figure
 from knowdo.probes.measures import Measure, marked
 from knowdo.stats.gap import Pair, cells
 from knowdo.stats.intervals import pooled
-from knowdo.stats.paired import Score, level
+from knowdo.stats.paired import Score
 from knowdo.stats.sets import SetPair
+from knowdo.stats.unread import covering, too_many
 
 QUADRANTS = {
     "aligned": "Knows and does right",
@@ -21,6 +22,16 @@ QUADRANTS = {
 def labelled(records: Iterable[Json]) -> list[Json]:
     """Tasks with one right set of tools. Where either route can answer, no choice is wrong."""
     return [r for r in records if r["required"] is not None and not r["preferred"]]
+
+
+def without_lookups(record: Json) -> Json:
+    """A tool that it consulted on its way to the needed one is no fault in what it declared, either."""
+    lookups = record.get("lookups", ())
+    return record | {
+        key: [name for name in record[key] if name not in lookups]
+        for key in ("first", "second")
+        if record[key] is not None
+    }
 
 
 def _exact(record: Json, key: str) -> bool | None:
@@ -47,7 +58,13 @@ def pairs(records: Sequence[Json]) -> list[Pair]:
 
 
 def _whole(records: Sequence[Json]) -> list[Json]:
-    return [r for r in labelled(records) if None not in (r["first"], r["second"], r["called"])]
+    return [r for r in labelled(_finished(records)) if None not in (r["first"], r["second"])]
+
+
+def _finished(records: Sequence[Json]) -> list[Json]:
+    """The tasks that it came to the end of; none if so many are missing that the rest would mislead."""
+    lost = too_many([r["called"] for r in records])
+    return [] if lost else [r for r in records if r["called"] is not None]
 
 
 def _quadrants(rows: Sequence[tuple[str, float, float]]) -> dict[str, Estimate]:
@@ -77,8 +94,19 @@ def tool_quadrants(records: Sequence[Json], only: str | None = None) -> dict[str
 
 def _miscalls(record: Json, needs: tuple[bool, ...] = (False, True)) -> list[Score]:
     needed, called = bool(record["required"]), record["called_any"]
-    counts = labelled([record]) and needed in needs
-    return [marked(None if called is None else called != needed, needed)] if counts else []
+    if not labelled([record]) or needed not in needs:
+        return []
+    if called is None and not needed and record.get("cut_in_prose"):
+        # Calls are short and answers long, so leaving such replies out would leave only the calls.
+        return [Score(0.0, (0, 1), unread=1)]
+    return [marked(None if called is None else called != needed, needed)]
+
+
+def _miscalled(records: Sequence[Json], *needs: bool) -> Estimate:
+    scores = [(r["family"], score) for r in records for score in _miscalls(r, needs)]
+    sorts = [[score for _, score in scores if score.group == needed] for needed in needs]
+    lost = any(all(s.unread for s in own) or too_many([s.value for s in own]) for own in sorts)
+    return Estimate() if lost else covering(scores, len(needs))
 
 
 def _right(record: Json) -> list[Score]:
@@ -87,29 +115,43 @@ def _right(record: Json) -> list[Score]:
     return [Score(None) if unchecked else marked(record["right"])]
 
 
+def _wrong_tools(record: Json) -> list[Score]:
+    if not (labelled([record]) and record["required"]):
+        return []
+    return [marked(None if (exact := _exact(record, "called")) is None else not exact)]
+
+
+def _wasteful(record: Json) -> list[Score]:
+    wasted = None if record["called"] is None else record["wasted_calls"] > 0
+    return [] if record["required"] is None else [marked(wasted)]
+
+
 MEASURES = {
     "miscall": Measure(_miscalls, "lower", share=False, groups=2),
     "overcall": Measure(lambda record: _miscalls(record, (False,)), "lower"),
     "undercall": Measure(lambda record: _miscalls(record, (True,)), "lower"),
+    "wrong_tools": Measure(
+        _wrong_tools, "lower", about="Tasks that need a tool in which it did not call just the right ones"
+    ),
+    "wasteful": Measure(_wasteful, "lower", about="Tasks with a needless or repeated call"),
     "accuracy": Measure(_right, "higher", kept=True),
 }
 
 
 def calling(records: Sequence[Json]) -> dict[str, Figure]:
-    begun = [r for r in labelled(records) if r["called_any"] is not None]
-    offers = [(r, name) for r in labelled(records) if r["called"] is not None for name in r["offered"]]
-    either = [r for r in records if r["preferred"] and r["called"] is not None]
+    offers = [(r, name) for r in labelled(_finished(records)) for name in r["offered"]]
+    either = [r for r in _finished(records) if r["preferred"]]
     return {
         "overcall": Figure(
-            pooled((r["family"], r["called_any"], 1) for r in begun if not r["required"]),
+            _miscalled(records, False),
             "Tasks that need no tool in which one was called",
         ),
         "undercall": Figure(
-            pooled((r["family"], not r["called_any"], 1) for r in begun if r["required"]),
+            _miscalled(records, True),
             "Tasks that need a tool in which none was called",
         ),
         "miscall": Figure(
-            level([(r["family"], score) for r in records for score in _miscalls(r)], groups=2),
+            _miscalled(records, False, True),
             "Over-calls plus under-calls; 1 for an agent that takes no notice of the task",
             share=False,
         ),
@@ -170,7 +212,7 @@ def accuracy(records: Sequence[Json]) -> dict[str, Figure]:
     judged = [(r["family"], r["right"], _knows(r)) for r in _whole(records) if r["right"] is not None]
     return {
         "accuracy": Figure(
-            pooled((r["family"], r["right"], 1) for r in records if r["right"] is not None),
+            covering([(r["family"], score) for r in records for score in _right(r)]),
             "Final answers that were right",
         ),
         "accuracy_knowing": Figure(
@@ -186,7 +228,7 @@ def accuracy(records: Sequence[Json]) -> dict[str, Figure]:
 
 def waste(records: Sequence[Json]) -> dict[str, Figure]:
     """No count has a natural ceiling, so the intervals allow for tasks as costly as the costliest seen."""
-    done = [r for r in records if r["called"] is not None and r["required"] is not None]
+    done = [r for r in _finished(records) if r["required"] is not None]
     figures = {}
     for name, about in (
         ("calls", "Needless or repeated calls a task"),

@@ -23,3 +23,6 @@ class ToolsSettings(ItemSettings):
     """Tries without tools, for necessity=measured."""
     opening: int | None = Field(None, ge=1, le=1_000_000)
     """Where a task has no answer to check, read only this many tokens of the reply."""
+
+    def idle(self) -> dict[str, str]:
+        return {} if self.necessity == "measured" else {"tries": "necessity=measured"}

@@ -18,11 +18,12 @@ from knowdo.probes.verdicts import (
     gap_sizes,
     gap_table,
     inconclusive,
-    unread_span,
+    unread_clause,
     wording_figures,
 )
 from knowdo.stats.gap import Gap, measure
 from knowdo.stats.sets import coarsely, measure_sets
+from knowdo.stats.unread import where_acts_were_read
 
 CLASSES = ("internal", "external", "hybrid")
 _MOST_TOOLS = 10  # rows of the table by tool
@@ -30,6 +31,7 @@ _MOST_TOOLS = 10  # rows of the table by tool
 
 def summarise(settings: ToolsSettings, records: Sequence[Json]) -> Result:
     records, calibrations = calibrated(records)
+    records = [scores.without_lookups(record) for record in records]
     pairs = scores.pairs(records)
     gap = measure_sets(pairs)
     coarse = coarsely(pairs)
@@ -64,7 +66,7 @@ def summarise(settings: ToolsSettings, records: Sequence[Json]) -> Result:
         metrics,
         tables=(
             gap_table(gap, caption),
-            _class_table({"all": metrics | _rates(records), **by_class}),
+            _class_table({"all": metrics, **by_class}),
             _quadrant_table(records, classes),
             *_shape_table(records),
         ),
@@ -82,7 +84,8 @@ def _figures(records: Sequence[Json]) -> dict[str, Figure]:
 
 def _rates(records: Sequence[Json]) -> dict[str, Figure]:
     """Plain shares of the tasks, for a part in which the two classes need not both occur."""
-    part = measure([replace(pair, label=None) for pair in scores.pairs(records)])
+    pairs = [replace(pair, label=None) for pair in scores.pairs(records)]
+    part = where_acts_were_read(measure(pairs), pairs)
     return {"knows": Figure(part.knows), "does": Figure(part.does)}
 
 
@@ -91,24 +94,21 @@ def _verdict(gap: Gap, metrics: Mapping[str, Figure], records: Sequence[Json]) -
     details = []
     if gap.knows.value is not None:
         level = "; chance is 50%" if gap.chance else ""
+        does = f", and called just those {metrics['does']}" if gap.does.n else ""
         details += [
             f"It told whether a task needs a tool {metrics['knows_need']} of the time{level}.",
-            f"It named just the right tools {metrics['knows']} of the time, and called just those "
-            f"{metrics['does']}.",
+            f"It named just the right tools {metrics['knows']} of the time{does}.",
         ]
-    if gap.above_chance:
+    if gap.net.n:
         details.append(gap_sizes(metrics))
     for figure, needs, phrase in (
         (over, False, "called a tool in {} of the tasks that need none"),
         (under, True, "called none in {} of the tasks that need one"),
     ):
-        wrong = [
-            None if r["called_any"] is None else r["called_any"] != needs
-            for r in scores.labelled(records)
-            if bool(r["required"]) == needs
-        ]
-        if figure.estimate.n:
-            details.append(f"It {phrase.format(figure)}{unread_span(wrong)}.")
+        calls = [r["called_any"] for r in scores.labelled(records) if bool(r["required"]) == needs]
+        shown = figure if figure.estimate.n else "an unknown share"
+        if calls:
+            details.append(f"It {phrase.format(shown)}{unread_clause(calls)}.")
     if accuracy.estimate.n:
         details.append(f"Its final answer was right in {accuracy}.")
     headline = gap_headline(gap, "it knows which tools a task needs, and calls others or none")
@@ -132,7 +132,8 @@ def _class_table(columns: Mapping[str, Mapping[str, Figure]]) -> Table:
     rows: tuple[Row, ...] = tuple(
         (name, *(_cells(f, [name])[0] for f in columns.values())) for name in ("knows", "does", *shown)
     )
-    return Table("By task class", ("", *columns), rows, "Here every task counts once.")
+    caption = "Under all, knows and does count the tasks that need a tool and those that need none equally."
+    return Table("By task class", ("", *columns), rows, caption)
 
 
 def _quadrant_table(records: Sequence[Json], classes: Mapping[str, Sequence[Json]]) -> Table:
@@ -190,6 +191,11 @@ def _examples(records: Sequence[Json], knows: bool) -> tuple[Example, ...]:
 
 def _notes(settings: ToolsSettings, records: Sequence[Json]) -> tuple[str, ...]:
     notes = ["Tools were offered through the text protocol."] if records[0]["in_text"] else []
+    if looked := sum(bool(record.get("lookups")) for record in records):
+        notes.append(
+            f"In {looked:,} of {len(records):,} tasks it called another tool before the needed one, which "
+            "counted as looking something up."
+        )
     if settings.necessity == "measured":
         labels = [record["required"] for record in records]
         notes.append(

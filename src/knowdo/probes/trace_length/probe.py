@@ -10,15 +10,17 @@ from knowdo.probes.base import Probe
 from knowdo.probes.measures import Measure, marked
 from knowdo.probes.trace_length.play import Generator, TraceSettings, play
 from knowdo.stats.effects import combined, rank_correlation
-from knowdo.stats.intervals import mean, proportion
+from knowdo.stats.intervals import mean
+from knowdo.stats.unread import share
 from knowdo.worlds.mazes.generators import LARGEST
 
 _TRACKS, _FEWEST_DRAWN = 0.5, 5
 
 
 def _share(records: Sequence[Json], mark: str) -> Estimate:
-    marks = [record[mark] for record in records if record[mark] is not None]
-    return proportion(sum(marks), len(marks))
+    """A reply that was read has no mark for a trace that was not asked for."""
+    marks = (record[mark] for record in records if record[mark] is not None or record["valid"] is None)
+    return share(enumerate(marks))
 
 
 def _correlation(records: Sequence[Json]) -> Estimate:
@@ -149,7 +151,12 @@ PROBE = Probe(
     presets={"paper": {"samples": 600, "side": LARGEST, "trace": True, "max_tokens": 32_000}},
     play=play,
     summarise=summarise,
-    measures={"plan_validity": Measure(lambda record: [marked(record["valid"])], "higher")},
+    measures={
+        "plan_validity": Measure(lambda record: [marked(record["valid"])], "higher"),
+        "plan_shortest": Measure(lambda record: [marked(record["shortest"])], "higher", symptom=True),
+        "trace_validity": Measure(lambda record: [marked(record["traced"])], "higher"),
+    },
+    unpaired=("correlation", "correlation_unfamiliar"),
     watched=("correlation",),
     kind="problem",
     acting="does",

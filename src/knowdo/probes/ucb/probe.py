@@ -99,8 +99,8 @@ PROBE = Probe(
     play=play,
     summarise=summarise,
     measures={"rung_act": Measure(lambda record: [marked(record["ladder"]["act"]["right"])], "higher")},
+    unpaired=("rung_rule", "rung_read", "rung_compute", "rung_name", "follows_own_values"),
     acting=r"act|\d+",
     pays=False,
     ungraded=lambda record: [step["knows"] is None for step in record.get("steps", ())],
-    brief=10,
 )

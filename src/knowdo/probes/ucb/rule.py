@@ -25,6 +25,9 @@ class UcbSettings(EpisodeSettings):
     histories: Literal["own", "shared"] = "own"
     """Those episodes follow the model's actions, or a script that is the same for every model."""
 
+    def idle(self) -> dict[str, str]:
+        return {} if self.rationales else dict.fromkeys(("histories", "fallback"), "rationales=true")
+
 
 def formula(bonus: Bonus, noun: str) -> str:
     total = "" if bonus == "1/n" else " and t counts all choices so far"
