@@ -254,7 +254,8 @@ def test_a_run_ends_with_audits_before_and_after(cli):
     again = knowdo.audit("hf:out", probes=["bandit", "ucb"], samples=2, settings={"arms": 3, "horizon": 3})
     assert found["after"] == again.summary and found["before"]["model"] == "hf:toy"
     assert {reply["sent"]["temperature"] for reply in stored("out/audit/after")} == {0}
-    for text in (cli(f"{line} --set ability=false").out, Path("out/report.html").read_text()):
+    assert "would lose" in message(cli(f"{line} --set ability=false"))
+    for text in (cli(line).out, Path("out/report.html").read_text()):
         assert "Knowing against doing, before" in text and "Knowing against doing, after" in text
 
 
@@ -324,8 +325,9 @@ def test_two_processes_give_the_gradient_of_one(train):
     assert one != other and size == 2
 
     for name, line in lines.items():
-        train(f"{line} --steps 1", name)
-        alone = train(f"{line} --steps 2", name)
+        whole = line.replace("shard=True", "shard=False")
+        train(f"{whole} --steps 1", name)
+        alone = train(f"{whole} --steps 2", name)
         assert summary(f"two-{name}")["processes"] == 2
         for ours, theirs in zip(timeless(log(f"two-{name}")), timeless(alone), strict=True):
             for figure in theirs.keys() - {"tokens"}:  # each process reads the shared prompt for itself

@@ -34,6 +34,7 @@ def export(cli):
     toy()
 
     def run(line):
+        Path("set.jsonl").unlink(missing_ok=True)
         done = cli(f"train sft hf:toy {line} --export set.jsonl")
         assert done.status == 0, done.err
         rows = [json.loads(line) for line in Path("set.jsonl").read_text().splitlines()]

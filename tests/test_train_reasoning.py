@@ -24,6 +24,7 @@ PLAIN = "--set dtype=float32 --set device=cpu"
 
 
 def exported(cli, line):
+    Path("set.jsonl").unlink(missing_ok=True)
     done = cli(f"train {line} --export set.jsonl")
     assert done.status == 0, done.err
     rows = map(json.loads, Path("set.jsonl").read_text().splitlines())

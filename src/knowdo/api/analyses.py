@@ -14,9 +14,9 @@ from knowdo.api.results import Run, StrPath, folder_of
 from knowdo.core.errors import InputError
 from knowdo.files import permissions
 from knowdo.files.paths import expanded
-from knowdo.report import comparison, files, gate
+from knowdo.report import comparison, files, gate, ownership
 from knowdo.report.page import Page
-from knowdo.runs.folders import checked_for, fresh_folder
+from knowdo.runs.folders import checked_for_comparison, fresh_folder
 
 Stored = Run | StrPath
 Texts = str | Sequence[str]
@@ -58,7 +58,7 @@ def compared(
     else:
         found = comparing.compare(folders, metrics, prices)
         page, summary = comparison.page(found), found.summary()
-    folder = checked_for("compare", expanded(out)) if out else fresh_folder("compare")
+    folder = checked_for_comparison(summary, expanded(out)) if out else fresh_folder("compare")
     files.write_page(page, summary, folder)
     return page, Run(folder, summary)
 
@@ -94,11 +94,16 @@ def checked(
     ):
         raise InputError(f"{own} has the name of one of a run's own files. Choose another.")
     against = None if baseline is None else folder_of(baseline)
+    free = {path: render for path, render in reports.items() if ownership.is_free(path, ownership.is_check)}
     try:
+        if taken := next((path for path in reports if path not in free), None):
+            raise InputError(f"{taken} holds something other than a check's result. Name another file.")
+        if junit and markdown and len(reports) == 1:
+            raise InputError("--junit and --markdown name the same file. Give each its own.")
         found = checking.check(folder_of(run), listed(require), against, tolerance)
     except InputError as error:
         # An earlier check's pass must not be published for this one.
-        for path, render in reports.items():
+        for path, render in free.items():
             with suppress(InputError, OSError):
                 if path.is_file():
                     files.write_text(

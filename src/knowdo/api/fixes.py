@@ -21,12 +21,13 @@ from knowdo.files.paths import expanded
 from knowdo.models.registry import reads
 from knowdo.models.secrets import redact
 from knowdo.probes.registry import PROBES
-from knowdo.report import files, fixing
+from knowdo.report import files, fixing, ownership
 from knowdo.report.progress import progress_display
 from knowdo.runs import stacks
 from knowdo.runs.budget import Budget
 from knowdo.runs.folders import checked_for, fresh_folder
 from knowdo.runs.options import Options
+from knowdo.runs.selection import gradable
 
 
 @permissions.scope()
@@ -76,7 +77,8 @@ def prepare(
         raise InputError(f"{config} has the key {only}, which only audit can use. Remove it.")
     named = [stacks.spec(remedy) for remedy in options.remedies]
     if not (options.probes or options.scenario or options.data):
-        usual = [name for name in tasks.USUAL if PROBES[name].needs in reads(options.model_named)]
+        playable = [PROBES[name] for name in tasks.USUAL if PROBES[name].needs in reads(options.model_named)]
+        usual = [probe.name for probe in playable if gradable(probe, options)]
         options = options.model_copy(update={"probes": usual or ["tictactoe"]})
     job = job_of(given, options, stacked=False)
     models = {job.plan.agent.model, *(one.values["model"] for one in named if one.values.get("model"))}
@@ -121,5 +123,11 @@ def execute(work: Work, progress: bool) -> tuple[Search, Path]:
         for path, findings in target.reports.items():
             files.write(findings, folder / path)
     files.write_page(fixing.page(found), found.summary(), folder)
-    files.write_text(folder / "guard.toml", redact(guard_file(found, options, plan, folder)))
+    _write_guard(folder / "guard.toml", redact(guard_file(found, options, plan, folder)))
     return found, folder
+
+
+def _write_guard(path: Path, text: str) -> None:
+    if not ownership.is_free(path, lambda old: ownership.is_sealed(old) or old == text.encode()):
+        raise InputError(f"{path} was edited, so it is kept. To have it written anew, move it and run again.")
+    files.write_text(path, ownership.sealed(text))

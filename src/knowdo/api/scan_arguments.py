@@ -100,15 +100,14 @@ def out_folder(folder: Path, logs: Sequence[str]) -> Path:
 
 
 def export_target(target: Path, logs: Sequence[str]) -> Path:
-    """An export must replace neither a log nor items that the user wrote."""
+    """An export must replace nothing but an earlier export."""
     findings, items = exporting.paths(target)
     for path in (findings, items):
         with suppress(OSError):  # a file that cannot be looked at is reported when it is written
             if path.is_file() and path.stat().st_size and not is_export(path):
                 if log := next((log for log in logs if _holds(log, path)), None):
                     raise InputError(f"--export would replace {path}, which is among the logs in {log}.")
-                if path == items:
-                    raise InputError(f"--export would replace {path}, which is no export of a scan.")
+                raise InputError(f"--export would replace {path}, which is no export of a scan.")
     return target
 
 

@@ -4,13 +4,14 @@ import gc
 import json
 import shutil
 from contextlib import nullcontext, suppress
+from itertools import zip_longest
 from pathlib import Path
 
 from knowdo.analysis import compare
 from knowdo.api import audits
 from knowdo.api.results import Run
 from knowdo.core.errors import InputError, Stopped
-from knowdo.report import files, training
+from knowdo.report import files, ownership, training
 from knowdo.report.page import Page
 from knowdo.runs.cast import AGENT, JUDGE
 from knowdo.runs.findings import Findings
@@ -21,6 +22,7 @@ from knowdo.train.engine.folder import claimed
 from knowdo.train.engine.loop import Length
 from knowdo.train.engine.team import join
 from knowdo.train.job import Job
+from knowdo.train.rerun import check_nothing_lost
 
 EXPORT_STEPS = 100
 
@@ -30,6 +32,11 @@ def train(job: Job, length: Length, folder: Path) -> tuple[Page, Run] | None:
     team = join(job.local.device)
     if Path(job.name).expanduser().resolve() == folder.resolve():
         raise InputError(f"{folder} holds the model that training starts from. Use another --out.")
+    if job.settings.shard and team.size == 1:
+        raise InputError(
+            "shard splits the weights over processes, and there is one. Use torchrun, or drop it."
+        )
+    check_nothing_lost(job, length, folder)
     with claimed(folder) if team.leads else nullcontext():
         try:
             with training.progress(team.leads, job.notes) as on_step:
@@ -62,7 +69,7 @@ def _audited(options: Options, model: str, folder: Path) -> Findings:
     job = audits.job_of({AGENT: model, JUDGE: None}, options)
     try:
         outcome = audits.execute(job, progress=True)
-    except Mismatch:  # the audit's size or probes have changed since
+    except Mismatch:  # the audit's settings have changed since
         shutil.rmtree(folder)
         outcome = audits.execute(job, progress=True)
     if outcome.stop:
@@ -74,9 +81,20 @@ def export(job: Job, steps: int | None, path: Path) -> int:
     """Returns how many conversations were written."""
     if steps and job.items:
         raise InputError("--export writes this set once through. Leave out --steps.")
+    lines = (json.dumps(chat) + "\n" for chat in assembly.exported(job, steps or EXPORT_STEPS))
     count = 0
-    with files.replacing(path, "") as file:
-        for chat in assembly.exported(job, steps or EXPORT_STEPS):
-            file.write(json.dumps(chat) + "\n")
-            count += 1
+
+    def is_same(content: bytes) -> bool:
+        """Nothing in such a file tells who wrote it, so only these very lessons may stand there."""
+        nonlocal count
+        count = len(old := content.splitlines(keepends=True))
+        return all(one == other for one, other in zip_longest(old, map(str.encode, lines)))
+
+    if not ownership.is_free(path, is_same):
+        raise InputError(f"--export would replace {path}. Remove it, or name another file.")
+    if not count:
+        with files.replacing(path, "") as file:
+            for line in lines:
+                file.write(line)
+                count += 1
     return count

@@ -13,6 +13,7 @@ from knowdo.core.errors import InputError
 from knowdo.core.results import Chart
 from knowdo.files import permissions
 from knowdo.report.charts import picture
+from knowdo.report.ownership import is_free
 from knowdo.report.page import Plot
 
 FORMAT = 1
@@ -40,15 +41,17 @@ def _charts(report: Path) -> Iterator[tuple[str, Chart | Plot]]:
 @permissions.scope()
 def save(report: Path, folder: Path) -> list[Path]:
     permissions.inherit(report)
-    paths: list[Path] = []
+    drawn: dict[Path, bytes] = {}
     for number, (section, chart) in enumerate(_charts(report), 1):
         name = re.sub(r"[^a-z0-9]+", "-", f"{number} {section} {chart.title}".lower())[:80].strip("-")
-        for suffix in ("svg", "png"):
-            paths.append(path := folder / f"{name}.{suffix}")
-            try:
-                folder.mkdir(parents=True, exist_ok=True)
-                permissions.prepare(path)
-                path.write_bytes(picture(chart, suffix))
-            except OSError as error:
-                raise InputError(f"Cannot write {path}: {error.strerror}. Name another folder.") from None
-    return paths
+        drawn |= {folder / f"{name}.{suffix}": picture(chart, suffix) for suffix in ("svg", "png")}
+    if taken := next((path for path, content in drawn.items() if not is_free(path, content.__eq__)), None):
+        raise InputError(f"{taken} holds another picture. Remove it, or name another folder.")
+    for path, content in drawn.items():
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            permissions.prepare(path)
+            path.write_bytes(content)
+        except OSError as error:
+            raise InputError(f"Cannot write {path}: {error.strerror}. Name another folder.") from None
+    return list(drawn)

@@ -1,11 +1,13 @@
 """Where a command's files go."""
 
 import itertools
+import json
 import re
 import time
 from contextlib import suppress
 from pathlib import Path
 
+from knowdo.core.calls import Json
 from knowdo.core.errors import InputError
 from knowdo.runs import store
 
@@ -29,11 +31,35 @@ def fresh_folder(model: str, prefix: str = "") -> Path:
 
 
 def checked_for(command: str, folder: Path) -> Path:
-    """Each command writes a summary.json and a report.html, so none may use the folder of another."""
+    """The folder, if it is this command's own or holds no file of a name that the command writes."""
     with suppress(OSError):  # a folder that cannot be read is reported when it is written
-        if (owner := _owner(folder) or command) != command:
+        if (owner := _owner(folder)) not in (None, command):
             raise InputError(f"{folder} holds the results of knowdo {owner}. Use another --out.")
+        names = ("summary.json", "report.html", *(["guard.toml"] if command == "fix" else []))
+        if not owner and (taken := next((name for name in names if (folder / name).exists()), None)):
+            raise InputError(f"knowdo {command} would replace {folder / taken}. Use another --out.")
     return folder
+
+
+def checked_for_comparison(summary: Json, folder: Path) -> Path:
+    """The folder, unless it holds a comparison of other runs than this summary's."""
+    checked_for("compare", folder)
+    if (before := _compared_in(folder)) and before != _runs(summary):
+        raise InputError(f"{folder} holds a comparison of other runs. Use another --out.")
+    return folder
+
+
+def _compared_in(folder: Path) -> set[str]:
+    """The runs of the comparison that the folder holds, if it holds one."""
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        summary = json.loads((folder / "summary.json").read_bytes())
+        if "comparisons" in summary:
+            return _runs(summary)
+    return set()
+
+
+def _runs(comparison: Json) -> set[str]:
+    return {side["run"] for probe in comparison["probes"].values() for side in probe["runs"]}
 
 
 def _owner(folder: Path) -> str | None:
@@ -45,6 +71,8 @@ def _owner(folder: Path) -> str | None:
         return "influence"
     if any(folder.glob("*/search/bare/run.db")):
         return "fix"
+    if _compared_in(folder):
+        return "compare"
     if not (folder / "run.db").is_file() or not (folder / "run.db").stat().st_size:
         return None
     with store.reading(folder) as db:

@@ -17,6 +17,7 @@ from knowdo.runs.options import Options
 from knowdo.runs.plan import Plan, make_plan, measured, remedied
 from knowdo.train import problems
 from knowdo.train.asked import Asked, check_keys, check_use, is_models, local_model, world_of
+from knowdo.train.idle import check_effect
 from knowdo.train.lessons import files, premises, roles
 from knowdo.train.settings import (
     OPERATIONAL,
@@ -84,6 +85,12 @@ class Job:
 
 
 def make_job(asked: Asked) -> Job:
+    job = _resolved(asked)
+    check_effect(asked, job, make_plan(job.model, job.audit) if job.audit and not asked.export else None)
+    return job
+
+
+def _resolved(asked: Asked) -> Job:
     model, world = local_model(asked.model), world_of(asked)
     if asked.preset not in (None, "quick", "paper"):
         raise unknown("preset", asked.preset, ("quick", "paper"))

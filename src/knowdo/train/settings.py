@@ -14,7 +14,7 @@ OPERATIONAL = frozenset({"pack_tokens", "shard", "checkpoint_minutes", "tensorbo
 """Settings that do not change what is learned, beyond rounding, so a resume may alter them."""
 UPDATING = {
     *("rate", "warmup", "final_share", "optimiser", "max_norm", "lora", "embeddings", "shuffle"),
-    *("softness", "batch", "layers", "writing"),
+    *("softness", "batch", "layers", "writing", "shard", "pack_tokens", "checkpoint_minutes", "tensorboard"),
 }
 """Settings that change how the lessons are learned, and not what an export of them holds."""
 
