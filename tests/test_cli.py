@@ -16,7 +16,7 @@ TINY = "--probe bandit --samples 2 --set horizon=3"
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("audit gpt-4o", "Write hf:NAME, openai:NAME"),
+        ("audit gpt-4o", "Write hf:NAME, gguf:FILE"),
         ("audit opnai:m", "Did you mean 'openai'?"),
         ("audit baseline:ubc", "Did you mean 'ucb'?"),
         ("audit baseline:ucb --probe bandits", "Did you mean 'bandit'?"),
@@ -105,7 +105,7 @@ def test_the_summary_keeps_its_contract(cli):
             assert (
                 metric["value"] is None or metric["low"] <= metric["value"] <= metric["high"] > metric["low"]
             )
-            assert metric["rough"] == (metric["value"] is not None)
+            assert metric["rough"] == (metric["value"] is not None and metric["n"] < 30)
     shown, page = " ".join(cli("report run").out.split()), Path("run/report.html").read_text()
     for probe in summary["probes"].values():
         assert probe["verdict"]["headline"] in shown and probe["verdict"]["headline"] in page

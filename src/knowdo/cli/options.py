@@ -8,7 +8,8 @@ from typer import Argument, Option
 from knowdo.core.errors import InputError
 
 _MODELS = (
-    "hf:NAME_OR_FOLDER, openai:NAME, responses:NAME, anthropic:NAME, inspect:PROVIDER/NAME, "
+    "hf:NAME_OR_FOLDER, gguf:FILE, ollama:NAME, openai:NAME, responses:NAME, anthropic:NAME, "
+    "inspect:PROVIDER/NAME, "
     "py:module:function or baseline:random|greedy|try-all|ucb|thompson|bayes|linucb|minimax. "
     "The default is SmolLM2-360M-Instruct, run locally."
 )
