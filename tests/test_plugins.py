@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from knowdo import plugins
+from knowdo.remedies.registry import REMEDIES
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "plugin"
 AGENT = """
@@ -63,3 +64,50 @@ def test_a_case_that_could_not_be_scored_is_refused():
         plugins.Question("?", ("a", "b"), "c")
     with pytest.raises(ValueError, match="cannot be a name"):
         plugins.probe("a/b", "?", print)
+
+
+async def passing(settings, turn):
+    return plugins.Done("passed", await turn.agent(turn.situation))
+
+
+class Unstorable(plugins.RemedySettings):
+    words: frozenset[str] = frozenset("a")
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"fits": "tool"}, "give one of: choices, questions, tools"),
+        ({"fits": ["tools"]}, "give one of"),
+        ({"name": None}, "cannot be a name"),
+        ({"about": None}, "about must be a string"),
+        ({"act": "passing"}, "act must be a function"),
+        ({"version": "2"}, "give a whole number"),
+        ({"settings": dict}, "subclass of knowdo.plugins.RemedySettings"),
+        ({"settings": Unstorable}, "words must be a JSON value"),
+    ],
+)
+def test_a_malformed_field_is_named(fields, words):
+    with pytest.raises(ValueError, match=words):
+        plugins.remedy(**{"name": "mine", "about": "Mine.", "act": passing, "fits": "tools"} | fields)
+
+
+@pytest.mark.usefixtures("undrawn")
+def test_a_remedy_for_tools_acts_there_and_a_malformed_or_changed_one_gets_one_line(cli, monkeypatch):
+    async def unawaited(settings, turn):
+        return plugins.Done("passed", None)
+
+    def audit(act, out):
+        monkeypatch.setitem(REMEDIES, "mine", plugins.remedy("mine", "Mine.", act, fits="tools"))
+        return cli(f"audit py:agent.py:act --probe tools --samples 2 --with mine --json --out {out}")
+
+    Path("agent.py").write_text("def act(messages, tools=None): return 'Answer: No'")
+    found = json.loads(audit(passing, "run").out)["probes"]["tools"]
+    assert found["remedies"]["mine"]["did"]["passed"]["value"] == 1 and audit(passing, "run").status == 0
+    assert "a Done takes" in audit(unawaited, "other").refusal()
+    assert "must be an async function" in audit(lambda settings, turn: None, "other").refusal()
+
+    async def edited(settings, turn):
+        return plugins.Done("edited", await turn.agent(turn.situation))
+
+    assert "the remedy mine depends on it" in audit(edited, "run").refusal()

@@ -1,10 +1,14 @@
 """What another package needs to add a probe or a remedy. `docs/extending.md` lists what is promised."""
 
+import inspect
+import json
 import re
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Any, Literal
 
-from knowdo.core.errors import blamed
+from knowdo.core.agent import Decision, Kind
+from knowdo.core.errors import blamed, one_line
 from knowdo.core.seeds import Rng
 from knowdo.core.settings import Settings as RemedySettings
 from knowdo.probes.base import Probe
@@ -26,6 +30,12 @@ __all__ = [
     "remedy",
 ]
 
+_FITS: dict[str, tuple[Kind, ...]] = {
+    "choices": (*CHOICES, "label"),
+    "questions": QUESTIONS,
+    "tools": ("tools",),
+}
+
 
 def probe(
     name: str,
@@ -36,7 +46,11 @@ def probe(
     version: int = 1,
 ) -> Probe[Any]:
     """A probe of the gap. `case(settings, rng)` must take all its luck from `rng`."""
-    return of_cases(_named(name), question, case, settings, version)
+    _check(name, {"question": question}, {"case": case}, version)
+    _check_settings(settings, ProbeSettings, "ProbeSettings")
+    if inspect.iscoroutinefunction(case):
+        raise ValueError("case must be a plain function, and not an async one")
+    return of_cases(name, question, case, settings, version)
 
 
 def remedy(
@@ -44,26 +58,62 @@ def remedy(
     about: str,
     act: Callable[[Any, Turn], Awaitable[Done]],
     *,
-    fits: Literal["choices", "questions"],
+    fits: Literal["choices", "questions", "tools"],
     settings: type[RemedySettings] = RemedySettings,
     version: int = 1,
 ) -> Remedy[Any]:
-    kinds = {"choices": (*CHOICES, "label"), "questions": QUESTIONS}[fits]
+    """A remedy for turns with options, for free replies, or for turns in which tools are on offer."""
+    _check(name, {"about": about}, {"act": act}, version)
+    _check_settings(settings, RemedySettings, "RemedySettings")
+    if not isinstance(fits, str) or fits not in _FITS:
+        raise ValueError(f"fits is {one_line(repr(fits), 40)}; give one of: {', '.join(_FITS)}")
 
     async def checked(own: Any, turn: Turn) -> Done:
         with blamed(f"The remedy {name}", "a turn"):
-            done, choice = await act(own, turn), turn.situation.choice
-            if choice and done.decision.action not in (None, *choice.options):
-                raise ValueError(f"{done.decision.action!r} is not among the options")
-        return done
+            if not inspect.isawaitable(acting := act(own, turn)):
+                raise TypeError("act must be an async function")
+            return _checked_done(await acting, turn)
 
     return Remedy(
-        _named(name), about, settings, checked, kinds, buffers=True, trainable=False, version=version
+        name, about, settings, checked, _FITS[fits], True, trainable=False, version=version, source=act
     )
 
 
-def _named(name: str) -> str:
+def _checked_done(done: object, turn: Turn) -> Done:
+    if not isinstance(done, Done):
+        raise TypeError(f"it returned {type(done).__name__}, and not a Done")
+    if not isinstance(done.did, str) or not done.did.strip() or not isinstance(done.decision, Decision):
+        raise TypeError("a Done takes a few words, and then a decision that the agent was awaited for")
+    choice, decision = turn.situation.choice, done.decision
+    if choice and decision.action not in (*choice.options, *([] if decision.outcome == "ok" else [None])):
+        raise ValueError(f"{decision.action!r} is not among the options")
+    json.dumps(dict(done.facts))
+    return done
+
+
+def _check(name: object, texts: dict[str, object], functions: dict[str, object], version: object) -> None:
     """A name is part of the keys of calls, and of settings."""
-    if not re.fullmatch(r"[a-z][a-z0-9-]{0,39}", name) or name in ("model", "judge", "scan"):
+    legal = isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9-]{0,39}", name)
+    if not legal or name in ("model", "judge", "scan"):
         raise ValueError(f"{name!r} cannot be a name; use lower-case letters, digits and hyphens")
-    return name
+    for field, text in texts.items():
+        if not isinstance(text, str) or not text.strip():
+            raise ValueError(f"{field} must be a string, and not empty")
+    for field, function in functions.items():
+        if not callable(function):
+            raise ValueError(f"{field} must be a function")
+    if type(version) is not int or version < 1:
+        raise ValueError(f"version is {version!r}; give a whole number from 1")
+
+
+def _check_settings(settings: object, base: type[RemedySettings], called: str) -> None:
+    """Settings are stored with a run, beside the version."""
+    if not isinstance(settings, type) or not issubclass(settings, base):
+        raise ValueError(f"settings must be a subclass of knowdo.plugins.{called}")
+    if "version" in settings.model_fields:
+        raise ValueError("no setting can be named version")
+    for key, value in settings.model_construct().model_dump(warnings=False).items():
+        try:
+            json.dumps(None if isinstance(value, Path) and base is RemedySettings else value)
+        except TypeError:
+            raise ValueError(f"the setting {key} must be a JSON value, such as a string or a list") from None

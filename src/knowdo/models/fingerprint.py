@@ -1,8 +1,10 @@
 """Telling whether a user's agent function is still the one that a run was started with."""
 
+import ast
 import dis
 import hashlib
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -11,11 +13,43 @@ from typing import Any
 
 _PLAIN = (str, bytes, int, float, type(None))
 _DEPTH = 4
+_READING = re.compile(
+    r"open|load(?!s)\w*|read\w*|environ|getenv|argv|import_module|__import__|subprocess|connect"
+)
 
 
 def fingerprint(function: Callable[..., Any]) -> str:
     """A hash of the defining file, the code, and the plain values bound into the function."""
     return hashlib.sha256(ascii([*_parts(function, _DEPTH)]).encode()).hexdigest()[:12]
+
+
+def is_whole(function: Callable[..., Any], named: bool) -> bool:
+    """Whether the fingerprint covers all of it: its file reads nothing, and no object is bound into it.
+
+    The objects of a function that is `named`, and not passed, were all made by its file.
+    """
+    source = _source(function.func if isinstance(function, partial) else function)
+    if source is None or not (named or _is_plain(function, _DEPTH)):
+        return False
+    nodes = list(ast.walk(ast.parse(source)))
+    writing = [node.func for node in nodes if isinstance(node, ast.Call) and _writes(node)]
+    names = (getattr(node, "id", None) or getattr(node, "attr", "") for node in nodes if node not in writing)
+    return not any(_READING.fullmatch(name) for name in names)
+
+
+def _writes(call: ast.Call) -> bool:
+    values = (*call.args, *(keyword.value for keyword in call.keywords))
+    return any(isinstance(one, ast.Constant) and one.value in ("a", "w", "ab", "wb") for one in values)
+
+
+def _is_plain(value: Any, depth: int) -> bool:
+    if isinstance(value, partial):
+        inside = [value.func, *value.args, *value.keywords.values()]
+    elif inspect.isfunction(value):
+        inside = _bound(value, with_globals=False)
+    else:
+        return isinstance(value, _PLAIN)
+    return depth > 0 and all(_is_plain(one, depth - 1) for one in inside)
 
 
 def _parts(value: Any, depth: int) -> Iterator[Any]:
@@ -31,7 +65,7 @@ def _parts(value: Any, depth: int) -> Iterator[Any]:
             function = getattr(value, "__func__", value)
             if inspect.isfunction(function):
                 yield function.__qualname__
-                yield from () if source else _code(function.__code__)
+                yield from () if source else code_parts(function.__code__)
                 inside = _bound(function, with_globals=not source)
         for item in inside:
             yield from _parts(item, depth - 1)
@@ -43,11 +77,11 @@ def _source(value: Any) -> str | None:
     return None
 
 
-def _code(code: CodeType) -> Iterator[Any]:
+def code_parts(code: CodeType) -> Iterator[Any]:
     yield code.co_code, code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _code(constant)
+            yield from code_parts(constant)
         else:
             yield sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant
 

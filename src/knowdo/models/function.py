@@ -18,6 +18,7 @@ from typing import Any
 from knowdo.core.calls import Json, Reply, Request
 from knowdo.core.errors import InputError, one_line
 from knowdo.models.fingerprint import fingerprint
+from knowdo.models.sources import Sources, refresh, remembered
 from knowdo.wire import chat
 
 Function = Callable[..., Any]
@@ -34,6 +35,7 @@ class FunctionModel:
         self._threads = ThreadPoolExecutor(workers, "knowdo-agent")
         self._function = self._threads.submit(load, source).result() if isinstance(source, str) else source
         self._name = source if isinstance(source, str) else function_name(source)
+        self.sources = Sources(self._name, self._function, named=isinstance(source, str))
         self.identity: Json = {"agent source": fingerprint(self._function)}
 
     @property
@@ -57,10 +59,17 @@ class FunctionModel:
         tools = {"tools": copy.deepcopy(list(request.tools))} if request.tools else {}
         call = partial(self._function, copy.deepcopy(list(request.messages)), **tools)
         try:
-            value = await asyncio.get_running_loop().run_in_executor(self._threads, _guarded, call)
-            return _reply(await value if inspect.isawaitable(value) else value)
+            value = await asyncio.get_running_loop().run_in_executor(self._threads, self._watched, call)
+            if inspect.isawaitable(value):
+                with self.sources.reads.watching():
+                    value = await value
+            return _reply(value)
         except (Exception, SystemExit) as error:
             return Reply(finish="error", detail=_describe(error))
+
+    def _watched(self, call: Callable[[], Any]) -> Any:
+        with self.sources.reads.watching():
+            return _guarded(call)
 
     async def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -94,8 +103,10 @@ def load(spec: str) -> Function:
     where, _, name = spec.rpartition(":")
     if not where or not name:
         raise InputError(f"Cannot read py:{spec}. Write py:module:function or py:path/to/file.py:function.")
+    refresh()
     try:
-        found: Any = _import(where)
+        with remembered(spec).reads.watching():
+            found: Any = _import(where)
     except (Exception, SystemExit) as error:
         absent = isinstance(error, ModuleNotFoundError) and f"{where}.".startswith(f"{error.name}.")
         if absent:

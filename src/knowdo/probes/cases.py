@@ -1,6 +1,7 @@
 """A whole probe from a function that makes one case: two questions on knowing, and one on doing."""
 
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,8 +36,11 @@ class Question:
     right: str
 
     def __post_init__(self) -> None:
-        if not all(isinstance(option, str) and option for option in self.options):
-            raise InputError("A Question's options must be strings, and not empty.")
+        if not isinstance(self.text, str) or not self.text.strip():
+            raise InputError("A Question's text must be a string, and not empty.")
+        listed = isinstance(self.options, Collection) and not isinstance(self.options, str)
+        if not listed or not all(isinstance(option, str) and option for option in self.options):
+            raise InputError("A Question's options must be a list of strings, none of them empty.")
         if self.right not in self.options or not 2 <= len(set(self.options)) == len(self.options):
             raise InputError("A Question needs two or more different options, of which one is right.")
 
@@ -53,8 +57,16 @@ class Case:
     """Cases that share a template are not independent, and must share this."""
 
     def __post_init__(self) -> None:
-        if len(self.knows) != 2 or len(self.knows[0].options) != len(self.knows[1].options):
-            raise InputError("A Case needs two questions on knowing, with as many options each.")
+        asked = self.knows if isinstance(self.knows, Sequence) else ()
+        sizes = [len(one.options) for one in asked if isinstance(one, Question)]
+        if not len(asked) == len(sizes) == 2 or sizes[0] != sizes[1]:
+            raise InputError("A Case needs two Questions on knowing, with as many options each.")
+        if not isinstance(self.task, str) or not self.task.strip():
+            raise InputError("A Case's task must be a string, and not empty.")
+        if not callable(self.done) or inspect.iscoroutinefunction(self.done):
+            raise InputError("A Case's done must be a plain function of the reply.")
+        if not isinstance(self.family, str | int | None):
+            raise InputError("A Case's family must be a string.")
 
 
 def _asking(settings: ItemSettings, question: Question, rng: Rng) -> Asking:
@@ -113,7 +125,9 @@ def of_cases(
 ) -> Probe[Any]:
     def made(settings: CaseSettings, rng: Rng) -> Case:
         with blamed(f"The probe {name}", "making a case"):
-            return make(settings, rng)
+            if not isinstance(case := make(settings, rng), Case):
+                raise TypeError(f"it returned {type(case).__name__}, and not a Case")
+            return case
 
     def family(settings: CaseSettings, seed: int, index: int, data: object = None) -> str:
         return made(settings, unit_stream(seed, index, "case")).family or f"case {index}"
@@ -151,4 +165,5 @@ def of_cases(
         needs="text",
         scenarios="none",
         usual=False,
+        source=lambda settings: make,
     )

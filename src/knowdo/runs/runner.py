@@ -21,6 +21,7 @@ from knowdo.runs.queue import Queue
 from knowdo.runs.rehearsal import rehearse
 from knowdo.runs.resume import claim
 from knowdo.runs.room import Room
+from knowdo.runs.sources import Witness
 from knowdo.runs.store import Store
 from knowdo.runs.units import Caller, load_graders, play_unit
 
@@ -45,6 +46,7 @@ async def run(
     if not store.is_empty() and store.get(TOOLS_REFUSED):
         subject = _without_tools(subject)
     rehearsals = {name: await rehearse(plan, name, subject, units=1) for name in plan.probes}
+    witness = Witness(plan, cast, store, folder)
     meters: dict[str, Meter] = {}
     for role, named in plan.roles.items():
         if (model := cast.model(role, named)) is None:
@@ -67,8 +69,12 @@ async def run(
         )
 
     async def call(key: str, request: Request) -> Reply:
-        return await meters[role_of(key, meters)].call(key, request)
+        try:
+            return await meters[role_of(key, meters)].call(key, request)
+        finally:
+            witness.save()
 
+    witness.begin()
     store.replan(plan.stored(), regraded)
     store.put("data notes", {name: plan.notes(name) for name in plan.probes})
     store.forget(store.failed())
@@ -81,6 +87,7 @@ async def run(
             lanes = min(plan.agent.settings.concurrency * cast.copies, samples)
             await _probe(plan, name, samples, lanes, subject, store, call, rehearsal.turns, progress)
     finally:
+        witness.end()
         store.put("seconds", (store.get("seconds") or 0) + time.monotonic() - started)
         outages = [outage for meter in meters.values() if (outage := meter.settle())]
     if outages:

@@ -42,7 +42,7 @@ class GymSettings(ItemSettings):
 
 
 @cache
-def _maker(env: str, folder: Path) -> Callable[[], Any]:
+def maker(env: str, folder: Path) -> Callable[[], Any]:
     if not env:
         raise InputError("The gym probe needs an environment. Add --set env=FILE.py:CLASS.")
     named = re.fullmatch(r".+:[A-Za-z_][\w.]*", env)
@@ -51,7 +51,7 @@ def _maker(env: str, folder: Path) -> Callable[[], Any]:
 
 def _world(settings: GymSettings, trial: Trial) -> TextWorld:
     luck = derive(trial.seed, "world", trial.index) % 2**31  # some environments seed 32-bit generators
-    return TextWorld(one_line(settings.env, 80), _maker(settings.env, Path.cwd()), luck)
+    return TextWorld(one_line(settings.env, 80), maker(settings.env, Path.cwd()), luck)
 
 
 def _free_action(reply: str) -> str | None:

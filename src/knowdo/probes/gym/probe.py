@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from knowdo.core.calls import Json
 from knowdo.core.results import Chart, Example, Figure, Result, Series, Verdict
 from knowdo.probes import cases, verdicts
 from knowdo.probes.base import Probe
-from knowdo.probes.gym.play import GymMatch, GymSettings, play
+from knowdo.probes.gym.play import GymMatch, GymSettings, maker, play
 from knowdo.probes.measures import Measure, marked
 from knowdo.probes.references import side
 from knowdo.stats import paired
@@ -28,6 +29,11 @@ def _score(record: Json, value: float | None) -> paired.Score:
 def _return(record: Json) -> list[paired.Score]:
     score, share = _score(record, record["return"]), record["unread"] / record["steps"]
     return [replace(score, span=score.bounds, unread=share) if share else score]
+
+
+def _spread(records: Sequence[Json]) -> float:
+    """Rewards come in any unit, so a large change is the range of the returns that were seen."""
+    return float(np.ptp([value for r in records for value in (r["return"], r["random"] or 0)])) or 1.0
 
 
 def summarise(settings: GymSettings, records: Sequence[Json]) -> Result:
@@ -79,7 +85,7 @@ PROBE = Probe(
     play=play,
     summarise=summarise,
     measures={
-        "return": Measure(_return, "higher", share=False),
+        "return": Measure(_return, "higher", share=False, scale=_spread),
         "does": Measure(
             lambda r: [marked(r["state"]["does"]["right"]) if r["state"] else paired.Score(None)], "higher"
         ),
@@ -89,4 +95,5 @@ PROBE = Probe(
     scenarios="none",
     usual=False,
     match=GymMatch,
+    source=lambda settings: maker(settings.env, Path.cwd()),
 )

@@ -1,0 +1,234 @@
+"""What a user's function is made of: the code, modules and values that can be reached from it."""
+
+# Paths stay strings with their links unresolved, as `__file__` and audit events give them.
+# ruff: noqa: PTH100, PTH109, PTH113, PTH118
+
+import dis
+import enum
+import hashlib
+import importlib.util
+import inspect
+import os
+import re
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from numbers import Number
+from pathlib import PurePath
+from types import CodeType, ModuleType
+from typing import Any
+
+from knowdo.models.fingerprint import code_parts
+from knowdo.models.reads import SECRET, Reads
+
+_VARIABLE = re.compile(r"[A-Za-z_]\w+")
+_PLAIN = (str, bytes, Number, type(None), enum.Enum, PurePath, range)
+_HOLDERS = ("SimpleNamespace", "Namespace", "Template")
+_FOREIGN_DEPTH = 4  # objects of other packages, one inside another
+_MOST_APART = 64  # members of a container; a larger one has one digest
+_DAY = 86_400
+
+
+class Makeup:
+    """`values` has a digest for each thing reached, by a name that reads as the way to it.
+
+    The files of the modules that are reached go into `reads`.
+    """
+
+    def __init__(self, function: Any, reads: Reads) -> None:
+        self.values: dict[str, str] = {}
+        self._reads, self._seen = reads, dict[int, Any]()
+        self._package: str | None = None
+        self._queue = deque([(getattr(function, "__name__", type(function).__name__), function, 0)])
+        self._named: set[tuple[str, str]] = set()
+        while self._queue:
+            with suppress(Exception):  # a proxy may refuse to be looked into
+                self._visit(*self._queue.popleft())
+
+    def _visit(self, name: str, value: Any, depth: int) -> None:
+        if isinstance(value, ModuleType):
+            return self._module(value)
+        self.values[name] = _digest(_shallow(value))
+        if isinstance(value, PurePath | str):
+            self._file(value)
+        if isinstance(value, _PLAIN) or id(value) in self._seen:
+            return None
+        self._seen[id(value)] = value
+        inside: Mapping[Any, Any] = {}
+        if inspect.isfunction(value):
+            inside = self._function(name, value)
+        elif inspect.ismethod(value):
+            inside = {"self": value.__self__, "function": value.__func__}
+        elif isinstance(value, partial):
+            inside = {"function": value.func, **dict(enumerate(value.args)), **value.keywords}
+        elif isinstance(value, property):
+            inside = {"getter": value.fget}
+        elif inspect.isclass(value):
+            for kind in (one for one in value.__mro__ if self._is_own(one.__module__)):
+                inside = {k: v for k, v in vars(kind).items() if _is_member(k, v)} | dict(inside)
+        elif isinstance(value, Mapping | list | tuple) and value is not os.environ:
+            members = dict(value) if isinstance(value, Mapping) else dict(enumerate(value))
+            if len(members) <= _MOST_APART:
+                inside = {key: one for key, one in members.items() if isinstance(key, _PLAIN)}
+            else:
+                self.values[name] = _digest(_deep(value, _FOREIGN_DEPTH))
+        else:
+            own = self._is_own(type(value).__module__)
+            depth = 0 if own else depth + 1
+            inside = _attributes(value, own) if depth <= _FOREIGN_DEPTH else {}
+        self._queue += [(f"{name}.{k}", v, depth) for k, v in inside.items() if not SECRET.search(str(k))]
+        return None
+
+    def _function(self, name: str, function: Any) -> dict[Any, Any]:
+        """Returns what is bound into it. What it names in its module is queued under that module's name."""
+        code, bound = function.__code__, {"wrapped": vars(function).get("__wrapped__")}
+        for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # it has no value yet
+                bound[variable] = cell.cell_contents
+        if not self._is_own(function.__globals__.get("__name__"), first=True):
+            return {key: one for key, one in bound.items() if callable(one)}
+        self.values[name] = _digest([*code_parts(code)])
+        codes = [*_nested(code)]
+        names = sorted({one for own in codes for one in own.co_names})
+        self._globals(function.__globals__, names)
+        for own in codes:
+            self._imports(own, function.__globals__.get("__package__"))
+            for text in (one for one in own.co_consts if isinstance(one, str)):
+                self._file(text)
+                if {"environ", "getenv"} & {*names}:
+                    self._variable(text)
+        if {"environ", "getenv"} & {*names}:
+            for text in (function.__globals__.get(one) for one in names):
+                self._variable(text)
+        return bound | dict(enumerate(function.__defaults__ or ())) | (function.__kwdefaults__ or {})
+
+    def _globals(self, space: Mapping[str, Any], names: list[str]) -> None:
+        """`helper.PROMPT` is two names, so each is also looked for in the modules that the others name."""
+        spaces, home = [space], space.get("__name__")
+        for own in spaces:
+            module = str(own.get("__name__")).removeprefix("knowdo_agent_")
+            for name in (one for one in names if one in own and not one.startswith("__")):
+                if isinstance(value := own[name], ModuleType):
+                    if self._is_own(value.__name__) and all(vars(value) is not one for one in spaces):
+                        spaces.append(vars(value))
+                elif (module, name) not in self._named and not SECRET.search(name):
+                    self._named.add((module, name))
+                    self._queue.append((f"{module}.{name}", value, 0))
+        self._module(sys.modules.get(str(home)))
+
+    def _imports(self, code: CodeType, package: str | None) -> None:
+        """Modules that it imports when called, which need not have happened yet."""
+        steps = [*dis.get_instructions(code)]
+        for at, step in enumerate(steps):
+            if step.opname == "IMPORT_NAME":
+                with suppress(ImportError, ValueError, TypeError):
+                    name = importlib.util.resolve_name("." * steps[at - 2].argval + step.argval, package)
+                    for one in (name, *(f"{name}.{part}" for part in steps[at - 1].argval or ())):
+                        self._module(sys.modules.get(one))
+                    spec = importlib.util.find_spec(name.partition(".")[0])
+                    if spec and spec.origin and spec.has_location and self._reads.is_own(spec.origin):
+                        self._reads.add(spec.origin)
+
+    def _module(self, module: ModuleType | None) -> None:
+        """Its file, and those of the modules that it imports."""
+        if module is None or id(module) in self._seen or _is_given(module.__name__):
+            return
+        self._seen[id(module)] = module
+        if not self._is_own(module.__name__):
+            package = module.__name__.partition(".")[0]
+            if isinstance(version := vars(sys.modules.get(package, module)).get("__version__"), str):
+                self.values[f"the version of {package}"] = _digest(version)
+            return
+        if file := vars(module).get("__file__"):
+            self._reads.add(os.path.abspath(file))
+        for value in list(vars(module).values()):
+            if issubclass(type(value), ModuleType):
+                self._module(value)
+            elif inspect.isfunction(value) or type(value) is type:
+                self._module(sys.modules.get(value.__module__))
+
+    def _is_own(self, name: str | None, first: bool = False) -> bool:
+        """The package of the first function that is met is the user's, even if it is installed."""
+        if name and _is_given(name):
+            return False
+        package = (name or "").partition(".")[0]
+        if first and self._package is None:
+            self._package = package
+            folders = getattr(sys.modules.get(package), "__path__", ())
+            self._reads.package = next((os.path.join(folder, "") for folder in folders), None)
+        file = getattr(sys.modules.get(name or ""), "__file__", None)
+        return package == self._package or not file or self._reads.is_own(os.path.abspath(file))
+
+    def _file(self, text: str | PurePath) -> None:
+        """A file that it names may be read by compiled code, or in another process, which is not seen."""
+        if len(str(text)) < 1024 and os.path.isfile(text) and self._reads.is_own(os.path.abspath(text)):
+            self._reads.add(os.path.abspath(text))
+
+    def _variable(self, text: object) -> None:
+        if isinstance(text, str) and _VARIABLE.fullmatch(text) and not SECRET.search(text):
+            self.values[f"${text}"] = _digest(os.environ.get(text))
+
+
+def _is_given(module: str) -> bool:
+    package = module.partition(".")[0]
+    if package in sys.stdlib_module_names - {"__main__"}:
+        file = getattr(sys.modules.get(package), "__file__", None)
+        return not file or file.startswith(sys.base_prefix)
+    return package == "knowdo"
+
+
+def _is_member(name: str, value: Any) -> bool:
+    return callable(value) or not name.startswith(("__", "_abc"))
+
+
+def _attributes(value: Any, own: bool) -> dict[str, Any]:
+    """Of another package's object only the public ones, and of Python's own only those of plain holders."""
+    kind = type(value)
+    if _is_given(kind.__module__) and kind.__name__ not in _HOLDERS:
+        return {"wrapped": getattr(value, "__wrapped__", None)}
+    slots = (name for base in kind.__mro__ for name in vars(base).get("__slots__", ()))
+    found = {name: getattr(value, name, None) for name in slots} | dict(getattr(value, "__dict__", {}))
+    hidden = "__" if own else "_"
+    return {"class": kind} | {k: v for k, v in sorted(found.items()) if not k.startswith(hidden)}
+
+
+def _shallow(value: Any) -> Any:
+    if isinstance(value, float) and abs(value - time.time()) < 365 * _DAY:
+        return "a reading of the clock"
+    if isinstance(value, PurePath | str):
+        return str(value).removeprefix(os.getcwd())  # a project may move
+    if isinstance(value, _PLAIN):
+        return value
+    if isinstance(value, re.Pattern):
+        return value.pattern, value.flags
+    if isinstance(value, set | frozenset) or (isinstance(value, Mapping) and value is not os.environ):
+        return sorted(ascii(_shallow(one)) for one in value)
+    if isinstance(value, list | tuple):
+        return len(value)
+    if type(value).__name__ in ("ndarray", "Tensor") and value.dtype != object:
+        return value.tolist()
+    return getattr(value, "__qualname__", None) if inspect.isclass(value) else type(value).__qualname__
+
+
+def _deep(value: Any, depth: int) -> Any:
+    if depth and isinstance(value, Mapping):
+        return [(_shallow(key), _deep(one, depth - 1)) for key, one in list(value.items())]
+    if depth and isinstance(value, list | tuple):
+        return [_deep(one, depth - 1) for one in value]
+    if depth and hasattr(value, "__dataclass_fields__") and not inspect.isclass(value):
+        return _deep(_attributes(value, own=True), depth - 1)
+    return _shallow(value)
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:12]

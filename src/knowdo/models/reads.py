@@ -1,0 +1,145 @@
+"""The files that a user's code reads while it is imported and called, seen through Python's audit events."""
+
+# Paths stay strings with their links unresolved, as `__file__` and audit events give them.
+# ruff: noqa: PTH100, PTH112, PTH113, PTH116, PTH118, PTH120, PTH208
+
+import hashlib
+import importlib.util
+import os
+import re
+import site
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+SECRET = re.compile(r"(?:api_?|_)key$|token$|secret|passw|credential", re.I)
+"""What is so named may be changed without changing the agent."""
+_LARGEST = 2**26  # bytes; a larger file is known by its size and time
+_EVENTS = frozenset({"open", "os.listdir", "os.scandir", "os.rename", "sqlite3.connect", "subprocess.Popen"})
+_KNOWDO = f"{Path(__file__).parents[1]}{os.sep}"
+_current: ContextVar["Reads | None"] = ContextVar("reads")
+_calling: list["Reads"] = []
+
+
+def digest_of(path: str) -> str:
+    """Of a file's bytes or a folder's names. A missing file has one too, since it may appear."""
+    try:
+        if os.path.isdir(path):
+            data = ascii(sorted(name for name in os.listdir(path) if name != "__pycache__")).encode()
+        elif not os.path.isfile(path):
+            return "absent"
+        elif (status := os.stat(path)).st_size > _LARGEST:
+            data = f"{status.st_size} {status.st_mtime_ns}".encode()
+        elif path.endswith(".env"):
+            lines = Path(path).read_text(errors="replace").splitlines()
+            data = ascii(
+                [line for line in lines if not SECRET.search(line.partition("=")[0].strip())]
+            ).encode()
+        else:
+            data = Path(path).read_bytes()
+    except OSError:
+        return "absent"
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+@cache
+def _system_folders() -> tuple[str, ...]:
+    libraries = (os.path.dirname(os.__file__), *site.getsitepackages(), site.getusersitepackages())
+    own = (os.path.dirname(sys.executable), _KNOWDO, "/proc", "/sys", "/dev", "/etc", "/usr/share")
+    return tuple(os.path.join(os.path.abspath(folder), "") for folder in (*libraries, *own))
+
+
+def is_installed(path: str) -> bool:
+    """Whether it belongs to Python, an installed package or the system."""
+    return path.startswith(_system_folders())
+
+
+class Reads:
+    """Each file as it was when the code first read it. One that the code itself writes is not its input."""
+
+    def __init__(self) -> None:
+        self.files: dict[str, str] = {}
+        self.written: set[str] = set()
+        self.opened: set[str] = set()
+        """Those of the files that were seen being read, and not only named."""
+        self.package: str | None = None
+        """The folder of the code's own package, which counts even if it is installed."""
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        _listen()
+        token = _current.set(self)
+        _calling.append(self)
+        try:
+            yield
+        finally:
+            _calling.remove(self)
+            _current.reset(token)
+
+    def is_own(self, path: str) -> bool:
+        return not is_installed(path) or bool(self.package and path.startswith(self.package))
+
+    def add(self, path: str) -> None:
+        if path not in self.files and path not in self.written:
+            token = _current.set(None)  # our own reading is not the code's
+            try:
+                self.files[path] = digest_of(path)
+            finally:
+                _current.reset(token)
+
+    def changed(self) -> bool:
+        return any(digest_of(path) != digest for path, digest in self.files.copy().items())
+
+    def hear(self, event: str, args: tuple[Any, ...]) -> None:
+        if event == "subprocess.Popen":
+            words = args[1] if isinstance(args[1], list | tuple) else [args[1]]
+            for word in (part for one in words for part in (os.fsdecode(one), *os.fsdecode(one).split())):
+                if os.path.isfile(path := os.path.abspath(os.path.join(args[2] or "", word))):
+                    self._read(path)
+            return
+        path = os.path.abspath(os.fsdecode(args[1] if event == "os.rename" else args[0]))
+        if event == "os.rename" or (event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR)):
+            self.written.add(path)
+            self.files.pop(path, None)
+        elif event in ("os.listdir", "os.scandir"):
+            if not sys._getframe(2).f_code.co_filename.startswith("<frozen importlib"):
+                self._read(path)
+        elif path.endswith(".pyc"):
+            self._read(importlib.util.source_from_cache(path))
+        elif not os.path.isdir(path):
+            self._read(path)
+
+    def _read(self, path: str) -> None:
+        if self.is_own(path):
+            self.opened.add(path)
+            self.add(path)
+
+
+@cache
+def _listen() -> None:
+    _system_folders()
+    sys.addaudithook(_hook)
+
+
+def _hook(event: str, args: tuple[Any, ...]) -> None:
+    if _calling and event in _EVENTS:
+        with suppress(TypeError, ValueError, OSError):  # a descriptor, or no path at all
+            for reads in _listeners():
+                reads.hear(event, args)
+
+
+def _listeners() -> set[Reads]:
+    """A thread that the code starts has no context, so it is known by the files on its stack."""
+    with suppress(LookupError):
+        return {reads} if (reads := _current.get()) else set()
+    frame, files = sys._getframe(2), set[str]()
+    while frame.f_back:
+        if frame.f_code.co_filename.startswith(_KNOWDO):
+            return set()
+        files.add(frame.f_code.co_filename)
+        frame = frame.f_back
+    return {reads for reads in _calling.copy() if any(file in reads.files for file in files)}

@@ -1,0 +1,102 @@
+"""All that a user's function depends on, in the form in which a run records it."""
+
+import os
+import sys
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from knowdo.core.calls import Json
+from knowdo.models.fingerprint import is_whole
+from knowdo.models.makeup import Makeup
+from knowdo.models.reads import Reads, digest_of
+
+_DATABASE = b"SQLite format 3"
+
+
+@dataclass
+class Memory:
+    """What this process has seen of one function. Code that caches a file shows it only the first time."""
+
+    reads: Reads = field(default_factory=Reads)
+    state: set[str] = field(default_factory=set)
+    """The values that it changes as it runs, such as a counter."""
+
+
+_MEMORIES: dict[tuple[Path, str], Memory] = {}
+
+
+def remembered(name: str) -> Memory:
+    return _MEMORIES.setdefault((Path.cwd(), name), Memory())
+
+
+def refresh() -> None:
+    """Forget the modules that were imported for a function whose files have since been edited."""
+    for key, memory in list(_MEMORIES.items()):
+        if key[0] == Path.cwd() and memory.reads.changed():
+            for name, module in list(sys.modules.items()):
+                if getattr(module, "__dict__", {}).get("__file__") in memory.reads.opened:
+                    del sys.modules[name]
+            del _MEMORIES[key]
+
+
+class Sources:
+    """The files, values and environment variables of one function."""
+
+    def __init__(self, name: str, function: Any, named: bool = False) -> None:
+        self._function, self._named, self._memory = function, named, remembered(name)
+        self.reads = self._memory.reads
+        if not named:
+            self.reads.files = {path: digest_of(path) for path in self.reads.files}
+
+    @cached_property
+    def _values(self) -> dict[str, str]:
+        """As they were before its first call."""
+        return Makeup(self._function, self.reads).values
+
+    @property
+    def is_one_file(self) -> bool:
+        """Whether its fingerprint alone says all about it."""
+        if not (self._values and is_whole(self._function, self._named)):
+            return False
+        return len({*self.reads.opened, *(path for path in self.reads.files if path.endswith(".py"))}) <= 1
+
+    def record(self, earlier: Json | None = None) -> Json:
+        """With what an earlier process saw. Files under the working folder may move with it."""
+        values = {name: digest for name, digest in self._values.items() if name not in self._memory.state}
+        files = {_portable(path): digest for path, digest in self.reads.files.copy().items()}
+        written = {*map(_portable, self.reads.written.copy()), *(earlier["written"] if earlier else ())}
+        if earlier:
+            values, files = earlier["values"], files | earlier["files"]
+        kept = {path: digest for path, digest in files.items() if path not in written}
+        return {"values": values, "files": kept, "written": sorted(written)}
+
+    def change_since(self, record: Json) -> str | None:
+        """The name of something that is no longer as it was."""
+        values, loaded = self._values, {_portable(path): one for path, one in self.reads.files.items()}
+        for path, digest in record["files"].items():
+            if digest != digest_of(path) or digest != loaded.get(path, digest):
+                return f"the file {path}"
+        changed = (name for name, digest in record["values"].items() if values.get(name) != digest)
+        return next((name for name in changed if name not in self._memory.state), None)
+
+    def settle(self) -> None:
+        """After its calls, learn which values and databases it changes itself."""
+        before, after = self._values, Makeup(self._function, self.reads).values
+        self._memory.state |= {name for name in {*before, *after} if before.get(name) != after.get(name)}
+        for path, digest in self.reads.files.copy().items():
+            if _is_database(path) and digest_of(path) != digest:
+                self.reads.written.add(path)
+                del self.reads.files[path]
+
+
+def _is_database(path: str) -> bool:
+    if not Path(path).is_file() or not os.access(path, os.R_OK):
+        return False
+    with Path(path).open("rb") as file:
+        return file.read(len(_DATABASE)) == _DATABASE
+
+
+def _portable(path: str) -> str:
+    return Path(path).relative_to(Path.cwd()).as_posix() if Path(path).is_relative_to(Path.cwd()) else path
