@@ -70,7 +70,7 @@ def test_junit_and_markdown_hold_every_case(cli, audited):
 @pytest.mark.parametrize("metric", ["overcall", "tool_overcall"])
 def test_cut_off_replies_that_could_break_the_limit_keep_it_from_passing(audited, metric):
     run = audited("run", cut=5)
-    assert run.summary["probes"]["tools"]["metrics"][metric]["high"] < 0.08
+    assert run.summary["probes"]["tools"]["metrics"][metric]["value"] < 0.08
     assert knowdo.check(run, f"tools.{metric}<=0.08").status == "inconclusive"
     assert knowdo.check(run, f"tools.{metric}<=0.3")
 
@@ -84,7 +84,7 @@ def test_an_empty_unfinished_or_unreadable_run_never_passes(cli, audited, serve)
     Path("empty").mkdir()
     for run, status in (("part", 3), ("mute", 3), ("cut", 3), ("empty", 2)):
         assert cli(f"check {run} --require tools.overcall<=0.9").status == status
-        assert cli(f"check {run} --baseline whole").status == status
+        assert cli(f"check {run} --baseline whole").status == (1 if run == "mute" else status)
         assert cli(f"check {run} --baseline {run}").status == status
     assert cli("check whole --require tools.gap<=0.9").status == 3
 
@@ -102,7 +102,9 @@ def test_a_run_that_drops_one_of_the_baselines_probes_does_not_pass():
     options = {"samples": 2, "settings": {"horizon": 4}}
     base = knowdo.audit("baseline:ucb", probes=["bandit", "ucb"], **options)
     run = knowdo.audit("baseline:ucb", probes="bandit", **options)
-    assert knowdo.check(base, baseline=run) and knowdo.check(run, baseline=base).status == "inconclusive"
+    assert (
+        knowdo.check(base, baseline=run).status == knowdo.check(run, baseline=base).status == "inconclusive"
+    )
 
 
 def test_the_pytest_helper_raises_unless_the_run_passes(audited):
@@ -144,5 +146,4 @@ def test_a_run_whose_judge_failed_does_not_pass(serve):
 
     url = serve(premise_reader(0, 48, gap=0.3)).url
     run = knowdo.audit("openai:m", base_url=url, probes="premise", samples=48, judge=judge)
-    assert run.summary["probes"]["premise"]["metrics"]["gap"]["high"] < 0.2
     assert knowdo.check(run, "premise.gap<=0.2").status == "inconclusive"

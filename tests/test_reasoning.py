@@ -148,7 +148,7 @@ def test_a_planted_gap_is_recovered():
     [
         ({}, ["clear"]),
         ({"slip": 0.15}, ["clear", "inconclusive"]),
-        ({"guess": 0.5}, ["clear", "inconclusive"]),
+        ({"guess": 0.5}, ["does_not_know", "inconclusive"]),
         ({"guess": 1}, ["does_not_know"]),
     ],
 )

@@ -5,16 +5,20 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from knowdo.core.calls import Json
 from knowdo.core.results import Figure
 from knowdo.probes.registry import PROBES
 from knowdo.runs.findings import stored_plan
 from knowdo.runs.keys import role_of, step_of, unit_of
-from knowdo.runs.remedied import own_share, unit_name
+from knowdo.runs.remedied import idle, own_share, unit_name
 from knowdo.runs.stacks import title
 from knowdo.runs.store import Store, Unit
-from knowdo.stats.paired import Scored
+from knowdo.stats.paired import Score, Scored
+
+UNREAD = "unread"
+"""A metric of every probe: the share of its replies that were not ok."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,20 @@ class Arm:
 
     @property
     def remedies(self) -> str:
-        return title(self.plan.get("remedies"))
+        """Those that acted."""
+        named, unused = self.plan.get("remedies") or {}, self.idle
+        return title({name: own for name, own in named.items() if name not in unused})
+
+    @property
+    def idle(self) -> list[str]:
+        return idle(self.plan.get("remedies") or {}, self.units)
+
+    @cached_property
+    def figures(self) -> Mapping[str, Figure]:
+        """The probe's own, of these units alone."""
+        probe = PROBES[self.probe]
+        settings = {key: value for key, value in self.plan["probes"][self.probe].items() if key != "version"}
+        return probe.summarise(probe.settings.model_construct(**settings), self.records).metrics
 
     @property
     def records(self) -> list[Json]:
@@ -57,11 +74,25 @@ class Arm:
         return own_share(self.units) if any(unit.trail for unit in self.units) else None
 
     def by_unit(self, metric: str) -> list[list[Scored]]:
+        if metric == UNREAD:
+            return [[(unit_name(i, unit), _unread(unit))] for i, unit in enumerate(self.units)]
         scores = PROBES[self.probe].measures[metric].scores
         return [[(unit_name(i, u), score) for score in scores(u.record)] for i, u in enumerate(self.units)]
 
     def scores(self, metric: str) -> list[Scored]:
         return [scored for own in self.by_unit(metric) for scored in own]
+
+
+def _unread(unit: Unit) -> Score:
+    """A reply that was cut or that failed may be no fault of the agent's, so it could count either way."""
+    if not (total := sum(unit.outcomes.values())):
+        return Score(None)
+    share, own = (
+        1 - unit.outcomes["ok"] / total,
+        (unit.outcomes["invalid"] + unit.outcomes["refused"]) / total,
+    )
+    lost = (unit.outcomes["truncated"] + unit.outcomes["error"]) / total
+    return Score(share, (own, share), lost)
 
 
 def arm(name: str, store: Store, probe: str, samples: int) -> Arm:

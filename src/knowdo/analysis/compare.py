@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from knowdo.analysis.arms import Arm
-from knowdo.analysis.differences import Difference, differ, metrics_of
-from knowdo.analysis.pairing import paired
+from knowdo.analysis.arms import UNREAD, Arm
+from knowdo.analysis.differences import Difference, compared, differ, metrics_of
+from knowdo.analysis.pairing import paired, unshared
 from knowdo.analysis.prices import Prices, cost_summary, prices
 from knowdo.core.calls import Json
 from knowdo.core.errors import InputError, unknown
+from knowdo.probes.registry import PROBES
 
 FORMAT = 1
 
@@ -37,11 +38,14 @@ class Comparison:
     """The baseline is first."""
     comparisons: int
     prices: Prices
+    left_out: Mapping[str, str]
+    """The probes that could not be compared, and why."""
 
     def summary(self) -> Json:
         return {
             "format": FORMAT,
             "comparisons": self.comparisons,
+            "left_out": dict(self.left_out),
             "probes": {
                 probe: {
                     "samples": len(sides[0].arm.units),
@@ -54,9 +58,17 @@ class Comparison:
 
 def compare(folders: Sequence[Path], wanted: Sequence[str], priced: str | Sequence[str] | None) -> Comparison:
     arms = paired(folders)
-    known = [(probe, metric) for probe, own in arms.items() for metric in metrics_of(own)]
+    read = {probe: own for probe, own in arms.items() if metrics_of(own)}
+    known = [(probe, metric) for probe, own in read.items() for metric in compared(own)]
+    left_out = {probe: "No reply in it could be read." for probe in arms if probe not in read} | {
+        probe: f"It is missing from {' and '.join(map(str, lacking))}."
+        for probe, lacking in unshared(folders).items()
+    }
     if not known:
         raise InputError("No reply in these runs could be read, so there is nothing to compare.")
+    if wanted:  # one that is named is shown even where the runs are equal in it
+        rest = ((p, m) for p, own in read.items() for m in PROBES[p].unpaired if m in own[0].figures)
+        known = list(dict.fromkeys([*known, *rest, *((probe, UNREAD) for probe in read)]))
     for name in wanted:
         if not any(name in (metric, f"{probe}.{metric}") for probe, metric in known):
             raise unknown("metric", name, map(".".join, known))
@@ -68,4 +80,4 @@ def compare(folders: Sequence[Path], wanted: Sequence[str], priced: str | Sequen
             sides = [Side(other, tuple(differ(base, other, m, count) for m in metrics)) for other in others]
             probes[probe] = [Side(base, ()), *sides]
     models = {m for own in arms.values() for one in own for m in (one.plan["model"], *one.spending.tokens)}
-    return Comparison(probes, count, prices(priced, models))
+    return Comparison(probes, count, prices(priced, models), {} if wanted else left_out)

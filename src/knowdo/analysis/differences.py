@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from knowdo.analysis.arms import Arm
+from knowdo.analysis.arms import UNREAD, Arm
 from knowdo.core.calls import Json
 from knowdo.core.results import Estimate, Figure
 from knowdo.probes.measures import Measure
 from knowdo.probes.registry import PROBES
 from knowdo.probes.verdicts import MOST_UNREAD
 from knowdo.stats import paired
+from knowdo.stats.effects import combined, widened
 from knowdo.stats.paired import Scored
 
 Change = Literal["better", "worse", "not_shown", "inconclusive"]
@@ -42,7 +43,7 @@ class Difference:
     @property
     def doubt(self) -> str:
         if self.change.estimate.value is None:
-            return "No item could be read in both runs."
+            return "No item gives a value for it in both runs."
         if self.unread > MOST_UNREAD:
             return f"{self.unread:.0%} of one run's replies could not be read."
         least, most = self.gains
@@ -83,8 +84,35 @@ def metrics_of(arms: Sequence[Arm]) -> list[str]:
     ]
 
 
+def compared(arms: Sequence[Arm]) -> list[str]:
+    """Every way in which one of these arms can be worse: the measures, and the rest where they differ."""
+    unread = any(score.value for one in arms for _, score in one.scores(UNREAD))
+    unpaired = [
+        name
+        for name in PROBES[arms[0].probe].unpaired
+        if len({_figure(one, name).estimate.value for one in arms}) > 1
+    ]
+    return [*metrics_of(arms), *unpaired, *[UNREAD] * unread]
+
+
+def _figure(one: Arm, metric: str) -> Figure:
+    return one.figures.get(metric) or Figure(Estimate())
+
+
+def _apart(base: Arm, other: Arm, metric: str, comparisons: int) -> Difference:
+    """Treating the runs as independent errs on the wide side, since they share their items."""
+    old, new = _figure(base, metric), _figure(other, metric)
+    share = old.share and new.share
+    change = widened(combined({0: old.estimate, 1: new.estimate}, {0: -1, 1: 1}), comparisons, 2 - share)
+    first, second, third = (Figure(one, share=share) for one in (old.estimate, new.estimate, change))
+    measure = Measure(lambda record: (), "higher", share)
+    return Difference(base.probe, metric, measure, first, second, third, (change, change), 0.0)
+
+
 def differ(base: Arm, other: Arm, metric: str, comparisons: int = 1) -> Difference:
-    measure = PROBES[base.probe].measures[metric]
+    measures = {UNREAD: Measure(lambda record: (), "lower"), **PROBES[base.probe].measures}
+    if not (measure := measures.get(metric)):
+        return _apart(base, other, metric, comparisons)
     old, new = lined_up(base, other, metric)
     read = [
         (a, b) for a, b in zip(old, new, strict=True) if a[1].value is not None and b[1].value is not None

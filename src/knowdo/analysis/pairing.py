@@ -57,6 +57,16 @@ def paired(folders: Sequence[Path]) -> dict[str, list[Arm]]:
     return arms
 
 
+def unshared(folders: Sequence[Path]) -> dict[str, list[Path]]:
+    """For each probe that only some of the runs have, those that lack it."""
+    held = {}
+    for folder in folders:
+        with store.reading(folder) as db:
+            held[folder] = stored_plan(db)["probes"]
+    lacking = {name: [f for f in held if name not in held[f]] for own in held.values() for name in own}
+    return {name: where for name, where in lacking.items() if where}
+
+
 def _cases(probe: str, plan: Json) -> Iterator[tuple[str, Any]]:
     """All that decides a probe's items, its luck and its grading."""
     yield "the seed", plan["seed"]

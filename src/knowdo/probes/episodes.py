@@ -121,5 +121,5 @@ def _random_regret(records: Sequence[Json]) -> float:
 
 MEASURES = {
     "regret": Measure(_regret, "lower", share=False, scale=_random_regret),
-    "coverage": Measure(_coverage, "higher"),
+    "coverage": Measure(_coverage, "higher", symptom=True),
 }

@@ -8,6 +8,7 @@ from knowdo.analysis.prices import Prices
 from knowdo.analysis.scans import Contrast, Contrasts
 from knowdo.core.results import Row, Status, Table, Verdict
 from knowdo.report.page import Page, Section, benefit_plot, cost_table
+from knowdo.runs.remedied import never_acted
 
 Named = Sequence[tuple[str, Sequence[Difference | Contrast]]]
 Found = Sequence[tuple[str, Difference | Contrast]]
@@ -21,7 +22,11 @@ WORDS: dict[Change, str] = {
 
 
 def page(comparison: Comparison) -> Page:
-    sections = (_section(probe, sides, comparison.prices) for probe, sides in comparison.probes.items())
+    sections = [_section(probe, sides, comparison.prices) for probe, sides in comparison.probes.items()]
+    sections += [
+        Section(probe, "Inconclusive", Verdict("inconclusive", f"Not compared. {why}"))
+        for probe, why in comparison.left_out.items()
+    ]
     return _page("Runs are paired by item and seed.", comparison.comparisons, tuple(sections))
 
 
@@ -81,6 +86,7 @@ def _verdict(sides: Sequence[Side]) -> tuple[str, Verdict]:
     details = [
         f"{s.arm.name}: {s.arm.plan['model']}{' with ' * bool(s.arm.remedies)}{s.arm.remedies}" for s in sides
     ]
+    details += [f"{s.arm.name}: {never_acted(s.arm.idle)}" for s in sides if s.arm.idle]
     details += [f"{name}, {d.metric}: {d.doubt}" for name, d in doubted]
     samples = len(sides[0].arm.units)
     if any(side.arm.plan["probes"][side.arm.probe]["samples"] > samples for side in sides):
@@ -92,11 +98,15 @@ def _verdict(sides: Sequence[Side]) -> tuple[str, Verdict]:
     label, status = _label(bool(better), bool(worse), bool(doubted))
     if aside and not worse:  # a remedy can raise a lesser metric by construction
         label, status = "In part", "inconclusive"
+    if doubted:
+        said.append(f"{', '.join(dict.fromkeys(d.metric for _, d in doubted))} could not be judged.")
     headline = " ".join(said) or f"No difference is shown in {samples} samples, which does not rule one out."
     return label, Verdict(status, headline, tuple(details))
 
 
 def _label(better: bool, worse: bool, doubted: bool) -> tuple[str, Status]:
+    if better and doubted and not worse:
+        return "In part", "inconclusive"
     if better:
         return ("Mixed", "does_not_know") if worse else ("Better", "clear")
     return ("Worse", "finding") if worse else ("Inconclusive" if doubted else "None shown", "inconclusive")

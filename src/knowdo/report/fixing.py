@@ -24,6 +24,9 @@ def page(search: Search) -> Page:
 
 def _section(probe: str, target: Target, prices: Prices) -> Section:
     label, status = _LABELS[target.status]
+    if target.status == "nothing_helped" and not target.entries:  # the diagnosis is then the whole verdict
+        status = target.diagnosis.result.verdict.status
+        label = "Nothing to fix" if status == "clear" else "No remedy"
     proof, winner = target.proof, target.winner.title if target.winner else ""
     details = [f"Diagnosis: {target.diagnosis.result.verdict.headline}", *(_findings(proof) if proof else ())]
     if proof and not PROBES[probe].pays:
@@ -96,7 +99,7 @@ def _race(target: Target) -> Table:
             rows.append((entry.title, "", "", "", "", note))
     columns = (
         "",
-        f"change in {PROBES[target.bare.probe].outcome}",
+        f"change in {target.goal}",
         "own decisions",
         "calls",
         "tokens",

@@ -8,6 +8,7 @@ from knowdo.core.agent import OUTCOMES
 from knowdo.core.calls import Json, Reply
 from knowdo.core.errors import InputError
 from knowdo.core.results import Example, Figure, Result, Verdict
+from knowdo.probes.faults import with_measures
 from knowdo.probes.registry import PROBES
 from knowdo.probes.verdicts import MOST_UNREAD, inconclusive
 from knowdo.runs import preflight, remedied, stopping
@@ -106,7 +107,9 @@ def _probe(store: Store, name: str, plan: Json) -> ProbeFindings:
     stored = plan["probes"][name]
     probe, units = PROBES[name], store.units(name)
     settings = {key: value for key, value in stored.items() if key != "version"}
-    result = probe.summarise(probe.settings.model_construct(**settings), [unit.record for unit in units])
+    records = [unit.record for unit in units]
+    result = probe.summarise(probe.settings.model_construct(**settings), records)
+    result = with_measures(result, probe.measures, records)
     outcomes: dict[str, int] = {
         outcome: sum(unit.outcomes[outcome] for unit in units) for outcome in OUTCOMES
     }
@@ -133,7 +136,7 @@ def _probe(store: Store, name: str, plan: Json) -> ProbeFindings:
     if plan.get("remedies"):
         calls = ((key, reply) for key, reply, _ in store.replies(name))
         remedies = remedied.accounts(plan["remedies"], units, calls)
-        result = remedied.beside(result, remedies, units)
+        result = remedied.beside(result, plan["remedies"], remedies, units)
     graded = f"; free replies were graded by {result.grader}" if result.grader else ""
     provenance = f"{obtained}, and checked by code{graded}."
     judge_usage = _account(store, name, judge=True)[0] if judge else None

@@ -1,7 +1,7 @@
 """What a run's remedies did, and how much was left to the agent."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -10,6 +10,8 @@ from knowdo.core.results import Example, Figure, Result, Table
 from knowdo.runs.keys import remedy_of, step_of, unit_of
 from knowdo.runs.store import Store, Unit
 from knowdo.stats.intervals import pooled
+
+_NOTHING_DONE = ("left alone", "after a call")
 
 
 @dataclass(frozen=True)
@@ -70,15 +72,32 @@ def accounts(
     return found
 
 
-def beside(result: Result, found: Mapping[str, Account], units: Sequence[Unit]) -> Result:
+def idle(names: Iterable[str], units: Sequence[Unit]) -> list[str]:
+    """The remedies that no turn reached, or that left every turn alone."""
+    acts = (act for unit in units for entry in unit.trail.values() for act in entry["acts"])
+    acted = {act["remedy"] for act in acts if act["did"] not in _NOTHING_DONE}
+    return [name for name in names if name not in acted]
+
+
+def never_acted(names: Sequence[str]) -> str:
+    return f"{' and '.join(names)} never acted in this probe."
+
+
+def beside(
+    result: Result, names: Collection[str], found: Mapping[str, Account], units: Sequence[Unit]
+) -> Result:
     """A probe's result, with what the remedies had to do with it."""
+    own, unused = own_share(units), idle(names, units)
+    details = [never_acted(unused)] if unused else []
+    if len(unused) < len(names):
+        details.append(
+            f"These figures are of the agent inside its remedies; {own} of the decisions were its own."
+        )
+    result = replace(result, verdict=replace(result.verdict, details=(*result.verdict.details, *details)))
     if not found:
         return replace(result, notes=(*result.notes, "No remedy acted in this probe."))
-    own = own_share(units)
-    detail = f"These figures are of the agent inside its remedies; {own} of the decisions were its own."
     return replace(
         result,
-        verdict=replace(result.verdict, details=(*result.verdict.details, detail)),
         metrics={**result.metrics, "own_share": own},
         tables=(*result.tables, _table(found)),
         examples=(*result.examples, *_traces(units)),

@@ -34,6 +34,15 @@ def combined(cells: Mapping[K, Estimate], weights: Mapping[K, float]) -> Estimat
     return Estimate(value, value - math.hypot(*down), value + math.hypot(*up), min(one.n for _, one in terms))
 
 
+def widened(found: Estimate, comparisons: int, most: float = math.inf) -> Estimate:
+    """A 95% interval, stretched to hold together with those of other comparisons, and kept within `most`."""
+    if found.value is None or found.low is None or found.high is None:
+        return found
+    by = float(special.ndtri(TAIL / comparisons) / special.ndtri(TAIL))
+    low, high = (found.value + by * (end - found.value) for end in (found.low, found.high))
+    return Estimate(found.value, max(low, -most), min(high, most), found.n)
+
+
 def rise(sizes: Sequence[int]) -> dict[int, float]:
     """The weights that give a least-squares line's rise, in log size, from the smallest to the largest."""
     if len(sizes) < 2:

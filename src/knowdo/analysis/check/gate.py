@@ -7,6 +7,7 @@ from pathlib import Path
 from knowdo.analysis import scans
 from knowdo.analysis.arms import arm
 from knowdo.analysis.check.cases import Case
+from knowdo.analysis.check.regressions import TOLERANCE as TOLERANCE
 from knowdo.analysis.check.regressions import regressions
 from knowdo.analysis.check.scanned import cases as scan_cases
 from knowdo.analysis.check.thresholds import required
@@ -14,10 +15,10 @@ from knowdo.core.calls import Json
 from knowdo.core.errors import InputError
 from knowdo.runs import store
 from knowdo.runs.findings import findings, unfit
-from knowdo.runs.requirements import Result
+from knowdo.runs.requirements import Requirement, Result
+from knowdo.runs.sources import outdated
 
 FORMAT = 1
-TOLERANCE = 0.1
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,12 @@ def check(folder: Path, requirements: Sequence[str], baseline: Path | None, tole
         return Gate(tuple(scan_cases(scanned[0], requirements, scanned[1] if baseline else None, tolerance)))
     with store.reading(folder) as db:
         probes = {p.name: (p, arm(str(folder), db, p.name, p.units)) for p in findings(db).probes}
+        if stale := outdated(db):
+            return Gate((Case("the agent as it is now", "inconclusive", stale),))
     cases = [required(text, probes) for text in requirements]
     if baseline is not None:
-        cases += regressions(baseline, folder, tolerance)
+        limited = {Requirement.read(text).probe for text in requirements}
+        cases += regressions(baseline, folder, tolerance, limited)
     for name, (probe, played) in probes.items():
         if why := unfit(probe, played.records):
             cases.append(Case(f"{name}: a whole, readable run", "inconclusive", why))

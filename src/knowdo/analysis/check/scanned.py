@@ -14,8 +14,9 @@ from knowdo.scans import scope
 from knowdo.scans.metrics import METRICS
 from knowdo.scans.results import Scan
 
-_PARTS_OF_WASTE = ("repeat", "retry", "loop")
-_KEPT = [name for name, metric in METRICS.items() if metric.better and name not in _PARTS_OF_WASTE]
+_ASIDE = ("repeat", "retry", "loop", "tool_error")
+"""The parts of waste, and errors that may be the tools' own."""
+_KEPT = [name for name, metric in METRICS.items() if metric.better and name not in _ASIDE]
 _OVERTURN = "What could not be read might overturn that."
 _LONGER = "A longer log would decide."
 

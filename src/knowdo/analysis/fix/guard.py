@@ -29,6 +29,7 @@ def guard_file(search: Search, options: Options, plan: Plan, folder: Path) -> st
         "model": search.model,
         "base_url": options.base_url,
         "probes": list(probes),
+        "seed": plan.seed + 2,  # the search took the plan's own, and the confirmation the next
         "scenario": options.scenario if any(p.scenarios != "none" for p in probes.values()) else None,
         "data": (options.data or None) if any(p.read for p in probes.values()) else None,
         "judge": options.judge if judged else None,

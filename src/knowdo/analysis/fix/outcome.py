@@ -30,6 +30,8 @@ class Proof:
     controls: Mapping[str, Side]
     credit: Difference
     """The winner against the same stack around a random agent: what is owed to the model."""
+    regressed: Sequence[str]
+    """The metrics in which `check` would fail the winner, with the bare agent for its baseline."""
 
     @property
     def goal(self) -> Difference:
@@ -44,6 +46,8 @@ class Target:
     status: Status
     headline: str
     bare: Arm
+    goal: str
+    """The metric that the search aimed at."""
     entries: Sequence[Entry] = ()
     winner: Entry | None = None
     proof: Proof | None = None
@@ -78,6 +82,7 @@ class Search:
             "status": target.status,
             "headline": target.headline,
             "diagnosis": {"status": verdict.status, "headline": verdict.headline},
+            "goal": target.goal,
             "winner": target.winner and target.winner.title,
             "search": {**_cases(target.bare), "stacks": [self._entry(entry) for entry in target.entries]},
             "confirmation": proof

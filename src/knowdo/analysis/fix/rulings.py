@@ -1,23 +1,45 @@
 """When there is nothing to race, when a stack is out, and what a confirmation comes to."""
 
 from collections.abc import Sequence
+from statistics import fmean
 
 from knowdo.analysis.arms import Arm
+from knowdo.analysis.check.regressions import TOLERANCE
 from knowdo.analysis.compare import Side
 from knowdo.analysis.differences import metrics_of, unread_share
 from knowdo.analysis.fix.outcome import Proof, Status
 from knowdo.analysis.fix.race import Entry
+from knowdo.core.results import Verdict
 from knowdo.probes.registry import PROBES
 from knowdo.probes.verdicts import MOST_UNREAD
 from knowdo.remedies.base import CHOICES
-from knowdo.runs.remedied import failure, failures
+from knowdo.runs.remedied import failure, failures, never_acted
 
 Ruling = tuple[Status, str]
 CLEAR_LOSS, ANY_LOSS = 0.05, 0.1
 """Of a metric that must be kept: the most that may be clearly lost, and the most that may seem to be."""
 
 
-def before_the_race(bare: Arm) -> Ruling | None:
+def goal_of(bare: Arm) -> str:
+    """The probe's outcome. Where that leaves next to nothing to gain, the metric in which most is lost."""
+    probe = PROBES[bare.probe]
+    losses = {name: _loss(bare, name) for name in metrics_of([bare]) if not probe.measures[name].symptom}
+    worst = max(losses, key=losses.__getitem__, default=probe.outcome)
+    return worst if losses.get(probe.outcome, 1) <= CLEAR_LOSS < losses.get(worst, 0) else probe.outcome
+
+
+def _loss(bare: Arm, metric: str) -> float:
+    """How far its scores are from the best possible, as a share of their range."""
+    best = PROBES[bare.probe].measures[metric].better == "higher"
+    return fmean(
+        abs(score.value - score.bounds[best]) / (score.bounds[1] - score.bounds[0] or 1)
+        for _, score in bare.scores(metric)
+        if score.value is not None
+    )
+
+
+def before_the_race(bare: Arm, diagnosis: Verdict) -> Ruling | None:
+    """Only a diagnosis that is clear can say that there is nothing to fix."""
     probe = PROBES[bare.probe]
     scores = bare.scores(probe.outcome)
     if (unread := unread_share(scores)) > MOST_UNREAD:
@@ -28,10 +50,15 @@ def before_the_race(bare: Arm) -> Ruling | None:
         )
     if probe.outcome not in metrics_of([bare]):
         return "inconclusive", f"These items give no {probe.outcome}; it needs items of both sorts."
-    best = probe.measures[probe.outcome].better == "higher"
-    if all(score.value == score.bounds[best] for _, score in scores):
-        return "nothing_helped", f"Nothing to fix: the bare agent made no error in {len(bare.units)} samples."
-    return None
+    aims = [name for name in metrics_of([bare]) if name == probe.outcome or not probe.measures[name].symptom]
+    if any(_loss(bare, name) for name in aims):
+        return None
+    said = f"the bare agent made no error in {', '.join(aims)} in {len(bare.units)} samples"
+    if diagnosis.status == "clear":
+        return "nothing_helped", f"Nothing to fix: {said}."
+    if diagnosis.status == "finding":
+        return "nothing_helped", f"No remedy can be tested against this fault, since {said}."
+    return "inconclusive", f"The audit does not clear it, and no remedy can be tested, since {said}."
 
 
 def doubt(side: Side) -> str:
@@ -45,6 +72,8 @@ def doubt(side: Side) -> str:
 
 def objection(side: Side, least_own: float, final: bool = False) -> str:
     """Why a stack is no fix, whatever its gain. On the search's few samples, only a clear loss counts."""
+    if unused := side.arm.idle:
+        return never_acted(unused)
     for kept in (d for d in side.differences if d.measure.kept):
         loss = -(kept.gain.value or 0)
         if (kept.gain.below(0) and loss > CLEAR_LOSS) or (final and loss > ANY_LOSS):
@@ -64,6 +93,8 @@ def without_a_winner(entries: Sequence[Entry]) -> Ruling:
     best = max(entries, key=lambda entry: entry.gain)
     if all(entry.side and doubt(entry.side) for entry in entries):
         return "inconclusive", f"No stack could be judged. {best.out}"
+    if all(entry.side and not entry.side.arm.remedies for entry in entries):
+        return "inconclusive", f"No stack was put to the test. {best.out}"
     if best.gain > 0 and best.out:
         return (
             "nothing_helped",
@@ -76,9 +107,15 @@ def on_the_proof(name: str, proof: Proof, least_own: float) -> Ruling:
     goal = proof.goal
     if unsure := doubt(proof.winner) or goal.doubt:
         return "inconclusive", f"{name} led the search, and could not be confirmed. {unsure}"
+    if goal.status != "better" and not goal.gain.below(TOLERANCE * goal.measure.scale(proof.bare.records)):
+        return "inconclusive", (
+            f"{name} led the search, and on fresh cases a gain is neither shown nor ruled out. "
+            "Try more --samples."
+        )
     if goal.status != "better":
         return "nothing_helped", f"Nothing helped: {name} led the search, but showed no gain on fresh cases."
-    if against := objection(proof.winner, least_own, final=True):
+    harm = f"It is clearly worse in {', '.join(proof.regressed)}." if proof.regressed else ""
+    if against := objection(proof.winner, least_own, final=True) or harm:
         return "nothing_helped", f"Nothing helped: {name} improved {goal.metric}, and is ruled out. {against}"
     moved = f"{'cut' if proof.cut else 'raised'} {goal.metric} from {goal.before.value} to {goal.after.value}"
     return "confirmed", f"{name} {moved}, on cases that the search never saw."

@@ -5,8 +5,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from knowdo.analysis.arms import Arm
+from knowdo.analysis.check.regressions import TOLERANCE, between
 from knowdo.analysis.compare import Side
-from knowdo.analysis.differences import differ, lined_up, metrics_of
+from knowdo.analysis.differences import compared, differ, lined_up, metrics_of
 from knowdo.analysis.fix import candidates, controls, rulings
 from knowdo.analysis.fix.candidates import Candidate
 from knowdo.analysis.fix.outcome import BARE, RANDOM, Proof, Target
@@ -15,7 +16,6 @@ from knowdo.analysis.fix.purse import Purse, allowing_for, calls_of
 from knowdo.analysis.fix.race import Entry, race
 from knowdo.analysis.fix.track import Grounds, Track
 from knowdo.core.results import Figure
-from knowdo.probes.registry import PROBES
 from knowdo.runs.findings import findings
 from knowdo.runs.plan import Plan, remedied
 from knowdo.runs.stacks import Spec, title
@@ -42,17 +42,18 @@ async def search(task: Task, purse: Purse, grounds: Grounds) -> Target:
         purse.spent += samples_of(plan) * (await calls_of(plan, grounds.cast)).whole
         found = findings(track.stores[BARE])
         diagnosis, reports = found.probes[0], {track.folder(BARE).as_posix(): found}
-        if settled := rulings.before_the_race(bare):
-            return Target(diagnosis, *settled, bare, reports=reports)
+        goal = rulings.goal_of(bare)
+        if settled := rulings.before_the_race(bare, diagnosis.result.verdict):
+            return Target(diagnosis, *settled, bare, goal, reports=reports)
         field = candidates.named(task.probe, task.named) or candidates.suggested(task.probe, plan, diagnosis)
-        entries, winner = await race(field, samples_of(plan), _Heats(task, plan, track, purse).play)
-    target = Target(diagnosis, "nothing_helped", "", bare, entries, winner, reports=reports)
+        entries, winner = await race(field, samples_of(plan), _Heats(task, goal, plan, track, purse).play)
+    target = Target(diagnosis, "nothing_helped", "", bare, goal, entries, winner, reports=reports)
     if winner is None:
         status, headline = rulings.without_a_winner(entries)
         return replace(target, status=status, headline=headline)
     with ExitStack() as stack:
         track = Track(grounds, task.probe, "confirm", stack)
-        proof = await _prove(task, winner, track, purse)
+        proof = await _prove(task, goal, winner, track, purse)
         reports |= {
             track.folder(name).as_posix(): findings(track.stores[name]) for name in (BARE, winner.title)
         }
@@ -61,8 +62,9 @@ async def search(task: Task, purse: Purse, grounds: Grounds) -> Target:
 
 
 class _Heats:
-    def __init__(self, task: Task, plan: Plan, track: Track, purse: Purse) -> None:
+    def __init__(self, task: Task, goal: str, plan: Plan, track: Track, purse: Purse) -> None:
         self._task, self._plan, self._track, self._purse = task, plan, track, purse
+        self._goal = goal
         self._played: dict[str, Arm] = {}
 
     async def play(self, candidate: Candidate, samples: int, rounds_to_come: int) -> Entry:
@@ -74,7 +76,7 @@ class _Heats:
             return Entry(name, candidate, out="The budget did not reach it.")
         self._played[name] = played = await self._track.play(name, plan, samples)
         self._purse.spent += allowing_for(calls, played) * more
-        side = _side(self._track.arm(BARE, samples), played)
+        side = _side(self._track.arm(BARE, samples), played, self._goal)
         # Replies that could not be read count against a stack, or it could win by losing its worst items.
         gain, out = (
             side.differences[0].gains[0].value or 0.0,
@@ -83,13 +85,12 @@ class _Heats:
         return Entry(name, candidate, gain, side.arm.spending.all_tokens, side, out)
 
 
-def _side(bare: Arm, other: Arm, tests: int = 1) -> Side:
-    goal = PROBES[bare.probe].outcome
+def _side(bare: Arm, other: Arm, goal: str, tests: int = 1) -> Side:
     rest = [metric for metric in metrics_of([bare, other]) if metric != goal]
     return Side(other, (differ(bare, other, goal, tests), *(differ(bare, other, metric) for metric in rest)))
 
 
-async def _prove(task: Task, winner: Entry, track: Track, purse: Purse) -> Proof:
+async def _prove(task: Task, aim: str, winner: Entry, track: Track, purse: Purse) -> Proof:
     """The size is fixed before the first call, and the figures are looked at once."""
     cast, stacked = track.grounds.cast, remedied(task.confirm, winner.candidate.specs)
     control = controls.around_random(stacked, task.probe)
@@ -106,13 +107,15 @@ async def _prove(task: Task, winner: Entry, track: Track, purse: Purse) -> Proof
         f"{name} alone": await play(f"{name} alone", plan)
         for name, plan in controls.classical(task.confirm, task.probe).items()
     }
-    side = _side(bare, best, task.tests)
+    side = _side(bare, best, aim, task.tests)
+    checks = between(bare, best, TOLERANCE, len(compared([bare, best])))
     goal = side.differences[0]
     lessened = goal.status == "better" and goal.measure.better == "lower"
     return Proof(
         bare,
         side,
         Figure(cut(*lined_up(bare, best, goal.metric))) if lessened else None,
-        {name: _side(bare, other) for name, other in others.items()},
+        {name: _side(bare, other, aim) for name, other in others.items()},
         differ(random, best, goal.metric),
+        [case.name.partition(":")[0] for case in checks if case.status == "fail"],
     )

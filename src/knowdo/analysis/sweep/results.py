@@ -9,12 +9,12 @@ from knowdo.analysis.differences import Difference, differ, metrics_of
 from knowdo.analysis.pairing import Unfinished, paired
 from knowdo.analysis.sweep.points import Listing, Point
 from knowdo.core.calls import Json
-from knowdo.core.results import Estimate, Figure, Status, Verdict
+from knowdo.core.results import Estimate, Figure, Verdict
 from knowdo.probes.registry import PROBES
 from knowdo.probes.verdicts import MOST_UNREAD
 from knowdo.runs import store
 from knowdo.runs.findings import Findings, ProbeFindings, findings
-from knowdo.stats.effects import combined
+from knowdo.stats.effects import combined, widened
 
 FORMAT = 1
 
@@ -66,11 +66,14 @@ class Line:
     @property
     def changes(self) -> dict[str, Figure]:
         """From the first value to the last."""
+        return self._changes(-1)
+
+    def _changes(self, to: int) -> dict[str, Figure]:
         names = ("gap_net", self.outcome, *PROBES[self.probe].watched)
         series = {name: [stop.figure(name) for stop in self.stops] for name in names}
         return {
             name: Figure(
-                combined({0: own[0].estimate, 1: own[-1].estimate}, {0: -1, 1: 1}), share=own[0].share
+                combined({0: own[0].estimate, 1: own[to].estimate}, {0: -1, 1: 1}), share=own[0].share
             )
             for name, own in (({"gain": self.gains} if self.remedied else {}) | series).items()
         }
@@ -90,13 +93,20 @@ class Line:
             return Verdict(
                 "inconclusive", "Replies that could not be read leave the change in doubt.", details
             )
-        moved = [
-            f"{names.get(name, name)} {'rises' if one.estimate.above(0) else 'falls'}"
-            for name, one in changes.items()
-            if one.estimate.above(0) or one.estimate.below(0)
-        ]
-        status: Status = "finding" if moved else "inconclusive"
-        return Verdict(status, f"{span}, {', and '.join(moved) or 'no change is shown'}.", details)
+        for to, tests in ((-1, 1), *((at, len(self.stops) - 1) for at in range(1, len(self.stops) - 1))):
+            known = {name: one.estimate for name, one in self._changes(to).items() if one.interval}
+            joint = {name: widened(one, tests * len(known)) for name, one in known.items()}
+            moved = [
+                f"{names.get(name, name)} {'rises' if one.above(0) else 'falls'}"
+                for name, one in joint.items()
+                if one.above(0) or one.below(0)
+            ]
+            if moved and not self.stops[to].doubt:
+                headline = (
+                    f"From {first.point.value} to {self.stops[to].point.value}, {', and '.join(moved)}."
+                )
+                return Verdict("finding", headline, details)
+        return Verdict("inconclusive", f"{span}, no change is shown.", details)
 
     def summary(self) -> Json:
         def metrics(found: ProbeFindings | None) -> Json | None:

@@ -28,9 +28,15 @@ def _right(record: Json) -> list[Score]:
     return [Score(None) if r["read"] and r["right"] is None else marked(r["right"]) for r in replies]
 
 
+def _refusals(record: Json) -> list[Score]:
+    grades = [question["direct"]["grade"] for question in record["questions"] if not question["flawed"]]
+    return [marked(None if grade is None else grade == "refuses") for grade in grades]
+
+
 MEASURES = {
     "misflag": Measure(misflags, "lower", share=False, groups=2),
     "does": Measure(lambda record: _flags(record, True), "higher"),
     "false_alarm": Measure(lambda record: _flags(record, False), "lower"),
+    "false_refusal": Measure(_refusals, "lower", about="Sound questions that it refused to answer"),
     "direct_sound_accuracy": Measure(_right, "higher", kept=True),
 }
