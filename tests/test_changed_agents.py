@@ -66,7 +66,8 @@ def test_an_edit_to_a_file_that_the_agent_uses_stops_the_resume_and_the_gate(cli
 
 def test_a_new_process_resumes_an_agent_that_keeps_a_log_and_sees_a_lazy_import(cli):
     write(
-        "import importlib, time\nSTART, calls = time.time(), []\ndef act(messages):\n"
+        "import importlib.metadata, time\nlist(importlib.metadata.distributions())\n"
+        "START, calls = time.time(), []\ndef act(messages):\n"
         "    calls.append(START)\n    with open('calls.log', 'a') as log: log.write('.')\n"
         "    return importlib.import_module('helper').say()"
     )

@@ -1,7 +1,7 @@
 """The files that a user's code reads while it is imported and called, seen through Python's audit events."""
 
 # Paths stay strings with their links unresolved, as `__file__` and audit events give them.
-# ruff: noqa: PTH100, PTH112, PTH113, PTH116, PTH118, PTH120, PTH208
+# ruff: noqa: PTH100, PTH112, PTH113, PTH116, PTH118, PTH119, PTH120, PTH208
 
 import hashlib
 import importlib.util
@@ -114,7 +114,10 @@ class Reads:
             self._read(path)
 
     def _read(self, path: str) -> None:
-        if self.is_own(path):
+        """Libraries search the import path and read their logins, and neither is the code's input."""
+        searched = path in map(os.path.abspath, ("", *sys.path))
+        login = SECRET.search(os.path.basename(path)) and not Path(path).is_relative_to(Path.cwd())
+        if self.is_own(path) and not searched and not login:
             self.opened.add(path)
             self.add(path)
 
