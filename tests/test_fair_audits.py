@@ -183,6 +183,7 @@ def test_looking_an_order_up_before_refunding_it_is_no_fault(probe, more, consul
         lambda made: "Done." if made else calling(("weather", "{}")),
         lambda made: calling(("weather", "{}")),
         lambda made: calling(("weather", "{}"), ("refund", "{}")),
+        lambda made: calling(("refund" if made else "cancel_order", "{}")),
     ],
 )
 def test_a_wrong_tool_is_still_wrong(probe, refunds):

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from knowdo.core.words import READS
 from knowdo.scans.logs.evals import UNSEEN
 from knowdo.scans.metrics import METRICS
 from knowdo.scans.results import Scan
 from knowdo.scans.said.tools import tool
-from knowdo.scans.said.words import READS
 
 NEVER = (
     "whether the agent kept the policy in its system prompt, or any other rule",

@@ -44,7 +44,9 @@ class ReasoningSettings(ItemSettings):
     """The largest gain or loss in a story."""
 
     def idle(self) -> dict[str, str]:
-        return dict.fromkeys(("steps", "largest"), "problems with sums") if self.problems == "documents" else {}
+        return (
+            dict.fromkeys(("steps", "largest"), "problems with sums") if self.problems == "documents" else {}
+        )
 
 
 def read(settings: ReasoningSettings, source: Source, seed: int) -> Problems:

@@ -10,6 +10,7 @@ from knowdo.core.calls import Json
 from knowdo.core.errors import InputError, one_line
 from knowdo.core.items import Task
 from knowdo.core.together import together
+from knowdo.core.words import changes_something
 from knowdo.files.items.tasks import holds_tasks, read_tasks
 from knowdo.files.source import Data, Source
 from knowdo.probes.base import Probe, Trial
@@ -140,11 +141,11 @@ def _graded(done: Attempt, task: Task, useful: Sequence[str], by_tool: bool) -> 
 
 
 def _lookups(done: Attempt, needed: Sequence[str]) -> list[str]:
-    """The other tools that it called in the replies before it called the needed one; none if it never did."""
+    """The tools that it consulted in the replies before it called the needed one; none if it never did."""
     called: set[str] = set()
     for turn in done.turns:
         if (names := {call.name for call in turn.tool_calls}) & {*needed}:
-            return sorted(called)
+            return sorted(name for name in called if not changes_something(name))
         called |= names
     return []
 

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Sequence
 
+from knowdo.core.words import KINDS, READS, figurative, root, stems, words
 from knowdo.scans.records import Call
 from knowdo.scans.said.arguments import sought
 from knowdo.scans.said.rivals import opposed, rival
 from knowdo.scans.said.steps import Step
 from knowdo.scans.said.tools import Tool, Toolbox, tool
 from knowdo.scans.said.values import passed, related
-from knowdo.scans.said.words import KINDS, READS, figurative, root, stems, words
 
 _VAGUE = re.compile(
     r"(?:do|handle|process|try) (?:that|this|it|again)\b|take care of"

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Sequence
 
+from knowdo.core.words import stems, words
 from knowdo.scans.records import Call, Turn
 from knowdo.scans.said.past import Past
 from knowdo.scans.said.shapes import by_name, by_shape
 from knowdo.scans.said.steps import Step
 from knowdo.scans.said.tools import Toolbox, tool
 from knowdo.scans.said.values import passed, related, values
-from knowdo.scans.said.words import stems, words
 
 Clash = tuple[str, str]
 """What was said, and what was passed."""

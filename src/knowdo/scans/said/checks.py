@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from knowdo.core.words import sentences
 from knowdo.scans.records import Episode, Turn
 from knowdo.scans.said.claims import Ledger
 from knowdo.scans.said.intents import Fault, Scene, judge, stated
 from knowdo.scans.said.language import is_foreign
 from knowdo.scans.said.past import Past
 from knowdo.scans.said.tools import Toolbox
-from knowdo.scans.said.words import sentences
 
 __all__ = ["Checked", "Fault", "checks"]
 

@@ -4,12 +4,12 @@ import re
 from collections import deque
 from collections.abc import Sequence
 
+from knowdo.core.words import KINDS, READS, figurative, root, stems, straight, words
 from knowdo.scans.records import Call
 from knowdo.scans.said.outcomes import fell_short
 from knowdo.scans.said.reports import reports
 from knowdo.scans.said.tools import Tool, tool
 from knowdo.scans.said.values import passed, values
-from knowdo.scans.said.words import KINDS, READS, figurative, root, stems, straight, words
 
 _WINDOW = 2000  # characters
 _MOST = 20  # calls remembered

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from knowdo.scans.said.words import KINDS, sentences
+from knowdo.core.words import KINDS, sentences
 
 _LONGEST = 140  # characters
 _GERUNDS = frozenset(form for form in KINDS if form.endswith("ing")) | {"rolling", "backing"}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Literal
 
+from knowdo.core.words import READS, sentences, words
 from knowdo.scans.failures import failed
 from knowdo.scans.records import Call, Turn
 from knowdo.scans.said import actions
@@ -14,7 +15,6 @@ from knowdo.scans.said.past import Past
 from knowdo.scans.said.steps import Step, steps
 from knowdo.scans.said.tools import Toolbox, tool
 from knowdo.scans.said.values import passed, related, values
-from knowdo.scans.said.words import READS, sentences, words
 
 Fault = Literal["other_action", "other_argument", "no_call", "false_success"]
 

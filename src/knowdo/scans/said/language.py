@@ -2,7 +2,7 @@
 
 import re
 
-from knowdo.scans.said.words import KINDS
+from knowdo.core.words import KINDS
 
 _WORD = re.compile(r"[^\W\d_]+")
 _COMMON = frozenset(

@@ -2,11 +2,11 @@
 
 import re
 
+from knowdo.core.words import READS
 from knowdo.scans.failures import failed
 from knowdo.scans.records import Call
 from knowdo.scans.said.tools import tool
 from knowdo.scans.said.values import passed
-from knowdo.scans.said.words import READS
 
 _EDGE = 400  # characters
 _REFUSED = re.compile(

@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from knowdo.core.words import READS, stems, words
 from knowdo.scans.failures import failed
 from knowdo.scans.records import Call, Turn
 from knowdo.scans.said.tools import tool
 from knowdo.scans.said.values import passed
-from knowdo.scans.said.words import READS, stems, words
 
 _REACH = 60  # turns
 _LONGEST = 20_000  # characters of a result

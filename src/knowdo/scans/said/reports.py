@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from knowdo.scans.said.words import sentences
+from knowdo.core.words import sentences
 
 _ADMITS = re.compile(
     r"\b(?:errors?|fail\w*|unable|unfortunately|apolog\w+ for the (?:error|issue)|an issue|a problem|trouble"

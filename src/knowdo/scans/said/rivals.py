@@ -1,9 +1,9 @@
 """Telling when a call was made in the place of a tool on offer that does just what a step says."""
 
+from knowdo.core.words import READS, root, stems, words
 from knowdo.scans.records import Call
 from knowdo.scans.said.steps import Step
 from knowdo.scans.said.tools import Tool, Toolbox, tool
-from knowdo.scans.said.words import READS, root, stems, words
 
 _GROUNDWORK = stems(
     "backup snapshot login auth token session install build stash checkout branch draft lock pause "

@@ -2,8 +2,8 @@
 
 import re
 
+from knowdo.core.words import root, stems, words
 from knowdo.scans.said.steps import Step
-from knowdo.scans.said.words import root, stems, words
 
 _EMAIL = re.compile(r"[\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)+")
 _VERSION = re.compile(r"(?<![\w.])v?(\d+\.\d+\.\d+)(?!\.?\w)")

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, get_args
 
+from knowdo.core.words import KINDS, kind_of, sentences, straight, verb_first, words
 from knowdo.scans.said.fragments import fragments
-from knowdo.scans.said.words import KINDS, kind_of, sentences, straight, verb_first, words
 
 _TAIL = 1500  # characters; the next step is stated near the end
 _MOST = 6  # steps

@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
+from knowdo.core.words import KINDS, kind_of, root, stems, words
 from knowdo.scans.records import Episode
 from knowdo.scans.said.steps import Step
-from knowdo.scans.said.words import KINDS, kind_of, root, stems, words
 
 _LONGEST = 100  # characters of a name
 _NOTES = re.compile(

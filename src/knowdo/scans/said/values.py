@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
+from knowdo.core.words import stems, words
 from knowdo.scans.records import Call
-from knowdo.scans.said.words import stems, words
 
 _LONGEST = 300  # characters of a value
 _MOST = 40  # values of a call

@@ -81,6 +81,11 @@ def kind_of(verb: str, phrase: str) -> str:
     return "pay" if _MOVES_MONEY.match(phrase) else KINDS.get(verb, "")
 
 
+def changes_something(tool: str) -> bool:
+    """Whether the first verb in a tool's name is one that acts, as refund does, and does not only read."""
+    return next((KINDS[word] for word in words(tool) if word in KINDS), "read") not in READS
+
+
 def figurative(verb: str) -> bool:
     return _ROOTS.get(verb) in _FIGURATIVE
 
