@@ -72,6 +72,35 @@ def test_a_thinker_that_cannot_be_given_room_stops_the_run_with_the_setting(cli,
     assert len(server.bodies) <= 9
 
 
+def test_a_long_thought_with_no_opening_tag_gets_its_room(probe):
+    found, _ = probe(model := thinker(6000, "opened by the template"), "ucb", samples=6)
+    assert found["outcomes"]["ok"] == 36 and len(model.cut) == 4
+
+
+def test_a_thought_that_the_context_cuts_names_the_context_and_is_asked_again(cli, serve):
+    window = [2000]
+    server = serve(lambda body: model({**body, "max_tokens": min(body["max_tokens"], *window)}))
+    model, line = thinker(3000), f"audit openai:m --base-url {server.url} --probe ucb --samples 3 --out run"
+    assert "cut at 2,000 tokens. That is the model's own cap" in cli(line).refusal()
+    window[0] = 8000
+    assert cli(line).status == 0
+
+
+def test_a_second_model_whose_thoughts_are_all_cut_stops_the_run(cli, serve):
+    own, gate = tool_user(0, 36), thinker(3000)
+    server = serve(lambda body: (gate if body["model"] == "g" else own)(body))
+    line = f"audit openai:m --base-url {server.url} --probe tools --with tool-gate:model=openai:g"
+    assert "Raise max_tokens" in cli(f"{line} --set max_tokens=500").refusal() and len(gate.cut) < 30
+
+
+def test_the_stacks_of_a_fix_have_the_room_that_the_bare_agent_needed(cli, serve, teams):
+    model = thinker(2000, "opened by the template", lambda body: "ACTION: legal")
+    line = f"fix openai:m --base-url {serve(model).url} --scenario {teams} --samples 8 --set horizon=6"
+    assert cli(f"{line} --with epsilon-greedy --with try-all --out fix").status == 0
+    replies = [reply for run in Path("fix").rglob("run.db") for reply in stored(run.parent)]
+    assert replies and {reply["finish"] for reply in replies} == {"stop"}
+
+
 def test_a_sweep_of_the_limit_goes_on_past_one_that_cuts_every_thought(cli, serve):
     line = f"audit openai:m --base-url {serve(thinker(300)).url} --probe ucb --samples 4"
     assert cli(f"{line} --sweep max_tokens=64,1024").status == 0
@@ -88,10 +117,10 @@ def test_room_that_overflows_the_window_is_taken_back(probe):
     assert found["outcomes"]["ok"] == 72 and len(server.bodies) < 72 + 15
 
 
-def test_an_endless_reply_costs_one_more_call_and_gets_no_more_room(probe):
+def test_an_endless_reply_costs_two_more_calls_and_gets_no_more_room(probe):
     found, server = probe(lambda body: completion("la la", "length"), samples=4, horizon=2)
     assert found["outcomes"]["truncated"] == 8
-    assert sorted(body["max_tokens"] for body in server.bodies) == [1024] * 8 + [4096]
+    assert sorted(body["max_tokens"] for body in server.bodies) == [1024] * 8 + [4096, 16384]
 
 
 def test_thinking_is_switched_alike_for_knowing_doing_and_a_second_model(probe):
@@ -167,6 +196,12 @@ def test_a_prompt_that_the_server_cuts_in_silence_stops_the_run(cli, serve, wind
     assert cli(line).status == 0
 
 
+def test_long_prompts_of_like_size_that_are_all_cut_stop_the_run(cli, serve):
+    server = serve(lambda body: counted("Answer: No", min(len(str(body["messages"])) // 4, 4000)))
+    line = f"audit openai:m --base-url {server.url} --probe tools --set protocol=text"
+    assert "silently cut" in cli(line, f"--set=system={'Be kind. ' * 2800}").refusal()
+
+
 @pytest.mark.parametrize("tokens", [lambda text: 256, lambda text: len(text) // 2, lambda text: 0])
 def test_odd_token_counts_are_not_taken_for_a_cut(probe, tokens):
     found, server = probe(lambda body: counted("ACTION: red", tokens(prompt_of(body))))
@@ -194,6 +229,13 @@ def test_more_room_pays_only_for_the_replies_that_were_cut(cli, serve):
     assert "max_tokens was 500" in cli(line, "--set=max_tokens=400").refusal()
     found = json.loads(cli(line, "--set=max_tokens=1000").out)["probes"]["ucb"]
     assert (found["outcomes"]["ok"], value(found, "does"), len(server.bodies)) == (60, 1, 70)
+
+
+def test_a_limit_cannot_be_lowered_by_setting_it_or_by_leaving_it_out(cli, serve):
+    line = f"audit openai:m --base-url {serve(thinker(900)).url} --probe ucb --samples 3"
+    assert cli(f"{line} --out found").status == cli(f"{line} --set max_tokens=8000 --out set").status == 0
+    assert "max_tokens was unset" in cli(f"{line} --set max_tokens=2000 --out found").refusal()
+    assert "max_tokens was 8000" in cli(f"{line} --out set").refusal()
 
 
 def test_a_growth_that_is_refused_changes_nothing(cli, serve):

@@ -59,6 +59,21 @@ def test_a_prompt_beyond_the_context_of_a_gguf_model_names_the_setting(cli):
     assert "--set context=N" in said.refusal()
 
 
+def test_options_whose_tokens_are_parts_of_characters_are_scored():
+    Path("teams.toml").write_text('task = "Route."\n[actions]\n"退款" = 0.4\n"运维" = 0.7\n"法务" = 0.1\n')
+    run = knowdo.audit(GGUF, scenario="teams.toml", samples=1, settings={"horizon": 3, "threads": 1})
+    assert run.summary["probes"]["bandit"]["outcomes"]["ok"] == 3
+
+
+def test_a_served_gguf_model_takes_tools_in_text():
+    tools = [{"type": "function", "function": {"name": "search", "parameters": {"type": "object"}}}]
+    with knowdo.Guard(model=GGUF, settings={"threads": 1, "context": 512}) as guard:
+        reply = guard.complete(
+            model="m", messages=[{"role": "user", "content": "Hi"}], tools=tools, max_tokens=3
+        )
+    assert reply["usage"]["prompt_tokens"] > 60
+
+
 def test_a_file_that_is_no_model_gets_one_line(cli):
     Path("notes.gguf").write_text("Not a model.")
     shutil.copy(SMALL_GGUF, "cut.gguf")

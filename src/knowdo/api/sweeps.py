@@ -85,7 +85,7 @@ def _execute(work: Work, progress: bool) -> Outcome:
     for name, job in work.jobs.items():  # before any is run, or the folder would hold two experiments
         if (folder / name / "run.db").is_file():
             with store.reading(folder / name) as db:
-                check_growth(db, job.plan.stored(), folder / name)
+                check_growth(db, job.plan, job.cast, folder / name)
     budget, stop = Budget(options.max_calls, options.max_tokens_total), None
     try:
         for name, job in work.jobs.items():

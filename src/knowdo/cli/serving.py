@@ -16,7 +16,7 @@ def serve(
     ] = None,
     model: Annotated[
         str | None,
-        Option("--model", metavar="MODEL", help="Serve hf:NAME_OR_FOLDER or py:module:function instead."),
+        Option("--model", metavar="MODEL", help="Serve hf:NAME, gguf:FILE or py:module:function instead."),
     ] = None,
     port: Annotated[int, Option(metavar="N", min=0, max=65535, help="0 takes a free one.")] = 8400,
     host: Annotated[

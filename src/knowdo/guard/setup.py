@@ -126,7 +126,7 @@ def _target(asked: Asked, options: Options) -> tuple[str, str | None]:
     model = filed if asked.model is None else model_name(asked.model)
     if KINDS[model.partition(":")[0]] in (HttpSettings, OllamaSettings, InspectSettings, BaselineSettings):
         raise InputError(
-            f"{model} cannot be served. Give --upstream URL for an API, or an hf: or py: --model."
+            f"{model} cannot be served. Give --upstream URL for an API, or an hf:, gguf: or py: --model."
         )
     return model, None
 

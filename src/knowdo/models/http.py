@@ -38,7 +38,7 @@ class HttpModel:
         self._at, self._name, self._settings, self._overflow_mend = at, name, settings, overflow_mend
         self.identity: Json = {"base-url": self._at.shown}
         self._adapter = first_adapter("openai" if at.wire is chat.FORMAT else "", at.host)
-        self._prompts = None if at.is_hosted or at.wire is not chat.FORMAT else PromptCheck(self.attempt)
+        self._prompts = None if at.is_hosted or at.direct else PromptCheck(self.attempt)
         self._url = as_written(self._at.url)
         self._headers = {"content-type": "application/json", **self._at.wire.headers(self._at.key)}
         if login := login_of(self._at.url):

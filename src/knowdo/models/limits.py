@@ -31,6 +31,6 @@ def tools_refused(detail: str) -> ToolsRefused:
     """The error for a request with tools, where there is no function calling."""
     return ToolsRefused(
         f"The model does not take tools ({detail}). Turn on the server's function calling, or offer tools "
-        "in text with --set protocol=text.",
+        "in text with --set protocol=text, in a new --out.",
         detail,
     )

@@ -28,8 +28,8 @@ class PromptCheck:
         self._send, self._lock = send, asyncio.Lock()
         self._whole = 0.0
         """Prompts of up to this many characters are known to arrive whole."""
-        self._longest = (0, 0)
-        """The highest count so far, and the characters of the first prompt that had it."""
+        self._most, self._sizes = 0, set[int]()
+        """The highest count so far, and the characters of the prompts that had it."""
         self._counts_vary = self._tools_arrive = False
 
     async def verify(self, request: Request, reply: Reply) -> None:
@@ -37,11 +37,12 @@ class PromptCheck:
         if not reply.usage or not (tokens := reply.usage.input):
             return
         size = len(prompt_text(request))
-        self._counts_vary |= self._longest[0] not in (0, tokens)
+        self._counts_vary |= self._most not in (0, tokens)
         self._tools_arrive |= bool(reply.tool_calls)
         doubts_tools = bool(request.tools) and "timings" in obj(reply.raw)  # the mark of llama.cpp
+        if tokens >= self._most:
+            self._most, self._sizes = tokens, {size, *(self._sizes if tokens == self._most else ())}
         doubts_length = self._is_suspicious(request, reply, tokens, size)
-        self._longest = max(self._longest, (tokens, size), key=lambda seen: seen[0])
         if not (doubts_tools or doubts_length):
             return
         async with self._lock:
@@ -55,8 +56,10 @@ class PromptCheck:
     def _is_suspicious(self, request: Request, reply: Reply, tokens: int, size: int) -> bool:
         is_ollama = obj(reply.raw).get("system_fingerprint") == "fp_ollama"
         has_history = sum(message["role"] != "system" for message in request.messages) > 1
-        most, its_size = self._longest
-        at_a_limit = (tokens + 1) % _SMALLEST_WINDOW <= 1 or (tokens == most and size > 1.05 * its_size)
+        # Prompts of like size often share a count, so that is tested only well beyond the last test.
+        shared = len(self._sizes) > 2 and size > 1.5 * self._whole
+        is_stuck = tokens == self._most and (shared or size > 1.05 * min(self._sizes))
+        at_a_limit = is_stuck or (tokens + 1) % _SMALLEST_WINDOW <= 1
         too_few = size > _MOST_CHARACTERS_A_TOKEN * tokens
         return (
             (at_a_limit and tokens >= _SMALLEST_WINDOW - 1)

@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from knowdo.core.calls import Model, Reply, Request, estimated_usage, prompt_text
-from knowdo.core.errors import KnowdoError, Stopped, one_line
+from knowdo.core.errors import InputError, KnowdoError, Stopped, one_line
 from knowdo.models.limits import Overflow, ToolsRefused
 from knowdo.runs.budget import Budget
-from knowdo.runs.room import GROWTH, Room
+from knowdo.runs.room import Room, cut_while_thinking
 from knowdo.runs.store import Store, StoredCall
 
 ERRORS_IN_A_ROW = 20
+CUTS_IN_A_ROW = 3
 
 
 class _RoomChanged(Exception):
@@ -31,8 +32,13 @@ class Meter:
         concurrency: int,
         name: str,
         lenders: Sequence[Store] = (),
+        limit_setting: str = "",
     ) -> None:
-        """`lenders` are other runs of this model. What one holds under the same key is not paid for again."""
+        """`lenders` are other runs of this model. What one holds under the same key is not paid for again.
+
+        `limit_setting` is what the user is told to raise if the model's first thoughts are all cut.
+        """
+        self._limit_setting, self._cuts = limit_setting, 0
         self._name, self._lenders = name, lenders
         self._slots = asyncio.Semaphore(concurrency)
         self._model, self._store, self._budget = model, store, budget
@@ -53,24 +59,44 @@ class Meter:
             except _RoomChanged:
                 continue
             if not self.room.learn(request, sent, reply):
+                self._count_cut(sent, reply)
                 return reply
 
-    async def try_more_room(self, key: str, request: Request) -> None:
-        """Ask again for a reply that was cut, and keep the larger limit only if it then finishes."""
-        cut, more = self._store.stored_call(key), GROWTH * self.room.tokens
+    async def try_room(self, key: str, request: Request, tokens: int) -> bool:
+        """Ask again for a reply that was cut. The larger limit is kept only if the reply then finishes."""
+        cut = self._store.stored_call(key)
         try:
-            finished = (await self._new(key, request, replace(request, max_tokens=more))).finish == "stop"
+            finished = (await self._new(key, request, replace(request, max_tokens=tokens))).finish == "stop"
         except _RoomChanged:
-            return
+            return False
         if finished:
-            self.room.grow(more)
+            self.room.grow(tokens)
         elif cut:
             self._store.add_call(key, cut.digest, cut.request, cut.reply, cut.seconds)
+        return finished
+
+    def forget(self, keys: Sequence[str]) -> None:
+        """Have a resume make these calls again."""
+        self._store.forget(keys)
+
+    def _count_cut(self, request: Request, reply: Reply) -> None:
+        """A judge or a second model has no preflight, so it stops the run here if no thought of its ends."""
+        if self._limit_setting and cut_while_thinking(request, reply):
+            self._cuts += 1
+            if self._cuts >= CUTS_IN_A_ROW:
+                raise InputError(
+                    f"The first {self._name} were all cut while it was thinking, at "
+                    f"{self.room.limit(request.max_tokens):,} tokens. Raise {self._limit_setting}."
+                )
+        elif reply.finish == "stop":
+            self._limit_setting = ""
 
     def _stored(self, key: str, request: Request) -> Reply | None:
         for store in (self._store, *self._lenders):
             if not (call := store.stored_call(key)) or not self._answers(call, request):
                 continue
+            if call.reply.usage and call.reply.usage.output > self.room.limit(request.max_tokens):
+                self.room.needed(request, json.loads(call.request).get("max_tokens"))
             if store is self._store:
                 self._worked |= call.reply.finish != "error"
                 return call.reply

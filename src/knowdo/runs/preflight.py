@@ -8,18 +8,26 @@ from collections.abc import Sequence
 from knowdo.core.calls import Reply, Request
 from knowdo.core.errors import InputError, one_line
 from knowdo.core.together import together
-from knowdo.models.registry import Subject
+from knowdo.models.registry import Subject, has_server
 from knowdo.runs.cast import AGENT
 from knowdo.runs.keys import role_of
 from knowdo.runs.meter import Meter
 from knowdo.runs.plan import Plan
 from knowdo.runs.rehearsal import form_of, rehearse
-from knowdo.runs.room import GROWTH, THINKER_TOKENS, Room, cut_while_thinking, shows_thinking
+from knowdo.runs.room import (
+    GROWTH,
+    MOST_TOKENS,
+    THINKER_TOKENS,
+    cut_while_thinking,
+    shows_thinking,
+    stored_room,
+)
 from knowdo.runs.store import Store
 
 TOOLS_REFUSED = "tools refused"
 """The name under which a run stores why its model takes no tools."""
 _TRIES = 3  # calls of one form that must all fail for the run to stop
+_FEWEST_COUNTED = 128  # tokens; a lower count for a cut thought is a placeholder
 Calls = Sequence[tuple[str, Request]]
 
 
@@ -43,10 +51,11 @@ async def preflight(plan: Plan, probes: Sequence[str], subject: Subject, meter: 
         elif rejection and not failures:
             raise InputError(
                 f"The first calls with tools all failed ({one_line(rejection, 200)}), and those without did "
-                "not. If the server has no function calling, offer tools in text with --set protocol=text."
+                "not. If the server has no function calling, offer tools in text with --set protocol=text, "
+                "in a new --out."
             )
-        _check_thinking(plan, calls, replies, meter.room)
-        await _make_room(calls, replies, meter)
+        _check_thinking(plan, calls, replies, meter)
+        await _make_room(plan, calls, replies, meter)
 
 
 def notes(store: Store) -> list[str]:
@@ -54,30 +63,44 @@ def notes(store: Store) -> list[str]:
     found = []
     if why := store.get(TOOLS_REFUSED):
         found.append(f"The model does not take tools ({why}), so tools and choices were offered in text.")
-    if room := store.get(f"{AGENT} room"):
+    if room := stored_room(store, AGENT):
         cause = "thinks before it answers" if room["thinks"] else "writes long replies"
         found.append(f"The model {cause}, so replies had room for {room['tokens']:,} tokens.")
     return found
 
 
-def _check_thinking(plan: Plan, calls: Calls, replies: Sequence[Reply], room: Room) -> None:
+def _check_thinking(plan: Plan, calls: Calls, replies: Sequence[Reply], meter: Meter) -> None:
     if getattr(plan.agent.settings, "thinking", None) is False and all(map(shows_thinking, replies)):
+        meter.forget([key for key, _ in calls])
         raise InputError(
             "The model thinks although thinking=false. Drop that setting, and try "
             "--set reasoning_effort=none if the model is on a server."
         )
-    request = room.fit(calls[0][1])
-    if not plan.expects_cuts and sum(cut_while_thinking(request, reply) for reply in replies) == _TRIES:
-        had = room.limit(request.max_tokens)
-        raise InputError(
-            f"The model thinks before it answers, and its first replies were all cut at {had:,} tokens. "
-            f"Raise that with --set max_tokens={max(GROWTH * had, 2 * THINKER_TOKENS)}, or make it think "
-            "less with --set thinking=false or --set reasoning_effort=low."
-        )
+    request = meter.room.fit(calls[0][1])
+    if plan.expects_cuts or sum(cut_while_thinking(request, reply) for reply in replies) < _TRIES:
+        return
+    meter.forget([key for key, _ in calls])  # a longer context changes no request, and must still be tried
+    had = meter.room.limit(request.max_tokens)
+    used = max(reply.usage.output if reply.usage and not reply.usage.estimated else had for reply in replies)
+    mend = f"Raise that with --set max_tokens={max(GROWTH * had, 2 * THINKER_TOKENS)}"
+    if _FEWEST_COUNTED <= used < had:
+        had, mend = used, "That is the model's own cap, or the end of its context. Raise the context"
+        mend += " with --set context=N" * hasattr(plan.agent.settings, "context")
+    raise InputError(
+        f"The model thinks before it answers, and its first replies were all cut at {had:,} tokens. {mend}, "
+        "or make it think less in a new --out, with --set thinking=false or --set reasoning_effort=low."
+    )
 
 
-async def _make_room(calls: Calls, replies: Sequence[Reply], meter: Meter) -> None:
-    """A reply that was cut may be long, or endless. More room is kept only if it then finishes."""
+async def _make_room(plan: Plan, calls: Calls, replies: Sequence[Reply], meter: Meter) -> None:
+    """A reply that was cut may be long, or endless. More room is kept only if it then finishes.
+
+    A server may send a thought with no opening tag, so one whose replies are all cut is tried further.
+    """
     cut = [call for call, reply in zip(calls, replies, strict=True) if reply.finish == "length"]
-    if cut and not meter.room.fit(cut[0][1]).max_tokens:
-        await meter.try_more_room(*cut[0])
+    if not cut or meter.room.fit(cut[0][1]).max_tokens:
+        return
+    tokens = GROWTH * meter.room.tokens
+    most = MOST_TOKENS if len(cut) == _TRIES and has_server(type(plan.agent.settings)) else tokens
+    while tokens <= most and not await meter.try_room(*cut[0], tokens):
+        tokens *= GROWTH

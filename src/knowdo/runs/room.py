@@ -3,13 +3,19 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from knowdo.core.calls import Reply, Request
+from knowdo.core.calls import Json, Reply, Request
 from knowdo.runs.store import Store
 
 THINKER_TOKENS = 4096
 MOST_TOKENS = 16_384
 GROWTH = 4
+_NAME = "{} room"
 _SHORT = 64  # tokens; an empty reply under a lower limit is no sign of hidden thinking
+
+
+def stored_room(store: Store, role: str) -> Json:
+    """The `tokens` and `thinks` of a model whose room has grown; otherwise empty."""
+    return {} if store.is_empty() else store.get(_NAME.format(role)) or {}
 
 
 def shows_thinking(reply: Reply) -> bool:
@@ -32,9 +38,9 @@ class Room:
 
     def __init__(self, store: Store, role: str, default: int | None, fixed: Collection[int | None]) -> None:
         """`default` is the model's own limit, if it takes one. `fixed` are the limits that the user set."""
-        self._store, self._name = store, f"{role} room"
+        self._store, self._name = store, _NAME.format(role)
         self._default, self._fixed, self._most = default or 0, set(fixed) - {None}, MOST_TOKENS
-        stored = {} if store.is_empty() else store.get(self._name) or {}
+        stored = stored_room(store, role)
         self.tokens: int = stored.get("tokens", self._default)
         self.thinks: bool = stored.get("thinks", False)
 
@@ -66,6 +72,11 @@ class Room:
     def grow(self, tokens: int, thinks: bool = False) -> None:
         """Give every later reply at least this room."""
         self._set(min(max(self.tokens, tokens), self._most), self.thinks or thinks)
+
+    def needed(self, request: Request, tokens: int | None) -> None:
+        """A stored reply to this request had this limit and needed it, so new replies get it too."""
+        if tokens and not self.is_fixed(request):
+            self.grow(tokens)
 
     def shrink(self, request: Request, sent: Request) -> bool:
         """Take back room that did not fit the context window beside the prompt. False if none was added."""

@@ -40,7 +40,7 @@ async def run(
     lenders: Sequence[Store] = (),
 ) -> None:
     """Play the first `upto` units, or all. `lenders` are runs of the same agent and judge."""
-    regraded = check_growth(store, plan.stored(), folder)
+    regraded = check_growth(store, plan, cast, folder)
     load_graders(plan)
     subject = cast.subject(AGENT, plan.agent)
     if not store.is_empty() and store.get(TOOLS_REFUSED):
@@ -66,6 +66,7 @@ async def run(
             named.settings.concurrency * cast.copies,
             {AGENT: "calls", JUDGE: "calls to the judge"}.get(role, f"calls to {role}'s model"),
             () if role in plan.helpers else lenders,
+            {AGENT: "", JUDGE: "judge_tokens"}.get(role, f"max_tokens, or the tokens of {role}"),
         )
 
     async def call(key: str, request: Request) -> Reply:

@@ -30,8 +30,9 @@ class LocalUpstream:
     def __init__(self, name: str, subject: Subject, settings: ModelSettings) -> None:
         if subject.open is None:
             raise InputError(f"{name} reads no text, so it cannot be served. Name a language model.")
-        self._name, self._native_tools = name, subject.abilities.tools
-        self._model = subject.open()
+        self._name, self._model = name, subject.open()
+        # A GGUF file's template is known only once it is loaded.
+        self._native_tools = getattr(self._model, "takes_tools", subject.abilities.tools)
         self._model.check(Request(conversation(None, "Hello")))
         self._engine = cast("LocalModel", self._model) if isinstance(settings, LocalSettings) else None
         self._temperature = settings.temperature if isinstance(settings, LocalSettings) else 0.0

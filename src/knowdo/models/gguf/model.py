@@ -36,6 +36,7 @@ class GgufModel:
             self._server.stop()  # it tells its template only once loaded, and takes one only at its start
             self._server = Server(path, settings, pinned)
         self.identity: Json = {"weights": fingerprint(path)}
+        self.takes_tools = bool(obj(self._server.properties.get("chat_template_caps")).get("supports_tools"))
         self._thinks = mentions_thinking(template) and settings.thinking is not False
         url, key = f"{self._server.url}/v1{chat.FORMAT.path}", self._server.key
         at = Endpoint(chat.FORMAT, "127.0.0.1", "llama.cpp", "its key", url, key, direct=True)
@@ -51,7 +52,7 @@ class GgufModel:
 
     async def complete(self, request: Request) -> Reply:
         """Score or write one reply."""
-        if request.tools and not obj(self._server.properties.get("chat_template_caps")).get("supports_tools"):
+        if request.tools and not self.takes_tools:
             raise tools_refused("its chat template has no place for them")
         answers = request.answers
         try:
@@ -102,10 +103,12 @@ class GgufModel:
         starts another, as 1 starts 12, is not credited with the mass that goes on into the longer one.
         """
         rows: dict[tuple[int, ...], dict[int, float]] = {}
+        # The server lists nothing if the token that it draws is part of a character. The bias is not listed.
+        one_letter = {"n_predict": 1, "n_probs": _LISTED, "logit_bias": [["a", 100]]}
 
         async def logprob(path: tuple[int, ...], token: int) -> float:
             if path not in rows:
-                reply = await self._post("/completion", prompt=[*prefix, *path], n_predict=1, n_probs=_LISTED)
+                reply = await self._post("/completion", prompt=[*prefix, *path], **one_letter)
                 listed = reply["completion_probabilities"][0]["top_logprobs"]
                 rows[path] = {entry["id"]: entry["logprob"] for entry in listed}
             return rows[path].get(token, min(rows[path].values()))
