@@ -39,6 +39,8 @@ class Task:
     topology: str = ""
     world: int | None = None
     """The seed of the world in which the tools run; None if they cannot be run."""
+    hints: tuple[tuple[str, bool], ...] = ()
+    """MCP's readOnlyHint, for each tool that has one."""
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ _FIGURATIVE = frozenset(
 )
 """Verbs that are as often a manner of speaking, and so need a tool that fits them."""
 READS = frozenset({"read", "compute"})
+ACTING = frozenset(verb for kind, verbs in _VERBS.items() if kind not in READS for verb in verbs.split())
 _MINOR = frozenset(
     re.findall(
         r"\w+",
@@ -79,11 +80,6 @@ def kind_of(verb: str, phrase: str) -> str:
     if _OPENS_A_CASE.match(phrase):
         return "create"
     return "pay" if _MOVES_MONEY.match(phrase) else KINDS.get(verb, "")
-
-
-def changes_something(tool: str) -> bool:
-    """Whether the first verb in a tool's name is one that acts, as refund does, and does not only read."""
-    return next((KINDS[word] for word in words(tool) if word in KINDS), "read") not in READS
 
 
 def figurative(verb: str) -> bool:

@@ -55,6 +55,8 @@ class Ledger:
     """How many were read: transcripts, spans, requests, messages on their own lines, or rows."""
     broken: float | None = None
     """About how many more the skips stand for."""
+    only_reads: dict[str, bool] | None = None
+    """Of each tool that the log defines, whether every definition says so."""
 
 
 class Writer:

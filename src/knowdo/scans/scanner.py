@@ -213,4 +213,5 @@ def _ledger(
         None,
         heard.records + rows + traces.formats["guard trail"],
         heard.broken,
+        traces.only_reads,
     )

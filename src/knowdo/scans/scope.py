@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from knowdo.core.words import READS
+from knowdo.core.effects import effect
 from knowdo.scans.logs.evals import UNSEEN
 from knowdo.scans.metrics import METRICS
 from knowdo.scans.results import Scan
-from knowdo.scans.said.tools import tool
 
 NEVER = (
     "whether the agent kept the policy in its system prompt, or any other rule",
@@ -77,5 +76,6 @@ def extent(scan: Scan, metric: str) -> str:
 
 def actions(scan: Scan) -> dict[str, int]:
     """The calls of each tool that may change something, which only a policy could tell right from wrong."""
-    called = ((name, count, tool(name)) for name, count in scan.ledger.tools.items() if count)
-    return {name: count for name, count, made in called if made.kind not in READS and not made.notes}
+    defined = scan.ledger.only_reads or {}
+    called = ((name, count) for name, count in scan.ledger.tools.items() if count)
+    return {name: count for name, count in called if not defined.get(name, effect(name) == "reads")}

@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 
 from knowdo.core.calls import Json
+from knowdo.core.effects import effect, hint_of
 from knowdo.models.gate import Gate
 from knowdo.probes.verdicts import MOST_UNREAD
 from knowdo.scans import items
@@ -48,6 +49,7 @@ class Traces:
         self.fields: set[str] = set()
         self.tools: Counter[str] = Counter()
         """How often each tool was called, which for some on offer is never."""
+        self.only_reads: dict[str, bool] = {}
 
     def __len__(self) -> int:
         return len(self._units)
@@ -101,7 +103,10 @@ class Traces:
                 if len(self.tools) < _MOST_TOOLS or call.name in self.tools:
                     self.tools[call.name] += 1
         for tool in episode.tools if len(self.tools) < _MOST_TOOLS else ():
-            self.tools[tool["function"]["name"]] += 0
+            self.tools[name := tool["function"]["name"]] += 0
+            if self.only_reads.get(name, True):
+                description = tool["function"].get("description") or ""
+                self.only_reads[name] = effect(name, description, hint_of(tool)) == "reads"
         return counts
 
     def _needless(self, episode: Episode, counts: Counter[str]) -> Iterator[Flag]:

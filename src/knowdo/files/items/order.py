@@ -23,8 +23,8 @@ def canonical(item: Any) -> str:
 
 
 def _fields(item: Any) -> dict[str, Any]:
-    """An answer with no unit keeps the digest under which stored runs know its file."""
-    return {name: value for name, value in vars(item).items() if (name, value) != ("unit", "")}
+    """An item with no unit and no hints keeps the digest under which stored runs know its file."""
+    return dict(field for field in vars(item).items() if field not in (("unit", ""), ("hints", ())))
 
 
 def shuffled(items: Iterable[T], text: Callable[[T], str], *path: int | str) -> list[T]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from knowdo.core.calls import Json
+from knowdo.core.effects import hint_of
 from knowdo.files.tables import cells
 from knowdo.files.tables.rows import Row, shown
 
@@ -24,6 +25,7 @@ _TYPES = {
 }
 _TYPE = {written: kind for kind, others in _TYPES.items() for written in (kind, *others)}
 _KEYWORDS = {"properties", "required", "additionalProperties", "anyOf", "oneOf", "allOf", "$ref", "$schema"}
+HINT = "readOnlyHint"
 _PARAMETERS = ("parameters", "input_schema", "inputSchema")
 
 
@@ -40,6 +42,8 @@ def functions(row: Row, column: str | None, role: str) -> tuple[Json, ...]:
     found: dict[str, Json] = {}
     for entry in _entries(row, row.get(column), role):
         function = _function(row, entry, role)
+        if isinstance(entry, dict) and (hint := hint_of(entry.get("function"), entry)) is not None:
+            function = {**function, HINT: hint}
         if found.setdefault(function["name"], function) != function:
             raise row.error(f"{role} has two different tools named {shown(function['name'])}. Rename one.")
         if len(found) > MAX_TOOLS:

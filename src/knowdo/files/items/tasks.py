@@ -176,11 +176,13 @@ def _with_offers(drafts: list[_Draft], seed: int, notes: Notes) -> list[_Draft]:
 
 def _task(draft: _Draft) -> Task:
     names = schemas.api_names([function["name"] for function in draft.offer])
+    plain = ({k: v for k, v in function.items() if k != schemas.HINT} for function in draft.offer)
     return Task(
         question=draft.question,
-        tools=tuple(schemas.definition(function, names[function["name"]]) for function in draft.offer),
+        tools=tuple(schemas.definition(function, names[function["name"]]) for function in plain),
         task_class="external" if draft.needs_tool else "internal",
         required=None if draft.required is None else tuple(names[name] for name in draft.required),
         family=draft.family or family_of(draft.question),
         answer=draft.answer,
+        hints=tuple((names[one["name"]], one[schemas.HINT]) for one in draft.offer if schemas.HINT in one),
     )

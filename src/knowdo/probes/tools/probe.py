@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from knowdo.core.agent import Decision
 from knowdo.core.answers import is_right
 from knowdo.core.calls import Json
+from knowdo.core.effects import Effect, effect
 from knowdo.core.errors import InputError, one_line
 from knowdo.core.items import Task
 from knowdo.core.together import together
-from knowdo.core.words import changes_something
 from knowdo.files.items.tasks import holds_tasks, read_tasks
 from knowdo.files.source import Data, Source
 from knowdo.probes.base import Probe, Trial
@@ -110,8 +110,10 @@ def _graded(done: Attempt, task: Task, useful: Sequence[str], by_tool: bool) -> 
 
     A reply that makes calls is one more round trip, so its tokens are shared out among them.
     """
-    lookups = _lookups(done, useful) if by_tool and may_look_up(task) else []
-    useful = [*useful, *lookups]
+    earlier = _before(done, useful) if by_tool and may_look_up(task) else []
+    lookups = [name for name in earlier if _effect(task, name) == "reads"]
+    unknown = [name for name in earlier if _effect(task, name) == "unknown"]
+    useful = [*useful, *lookups, *unknown]
     seen: set[tuple[str, str]] = set()
     wasted, wasted_tokens = 0, 0.0
     for turn in done.turns:
@@ -125,12 +127,14 @@ def _graded(done: Attempt, task: Task, useful: Sequence[str], by_tool: bool) -> 
     # An agent whose last turn made a useful call ran out of rounds, and might have gone on rightly.
     stopped = task.world is not None and len(done.turns[-1].tool_calls) > wasted - before
     stopped |= by_tool and may_look_up(task) and _still_looking(done, task)
-    called = sorted({name if by_tool else ANY for name, _ in seen} - {*lookups})
+    called = sorted({name if by_tool else ANY for name, _ in seen} - {*lookups, *unknown})
+    undecided = bool(unknown) and called == [*(task.required or ())]
     return {
-        "called": called if done.read and not stopped else None,
+        "called": called if done.read and not stopped and not undecided else None,
         "called_any": bool(seen) if done.turns[0].outcome == "ok" else None,
         "cut_in_prose": _cut_in_prose(done.turns[0]),
         "lookups": lookups,
+        "unknown": unknown,
         "right": _right(done.answer, task) if done.read and task.answer and not stopped else None,
         "calls": sum(len(turn.tool_calls) for turn in done.turns),
         "tokens": sum(map(_tokens, done.turns)),
@@ -140,14 +144,19 @@ def _graded(done: Attempt, task: Task, useful: Sequence[str], by_tool: bool) -> 
     }
 
 
-def _lookups(done: Attempt, needed: Sequence[str]) -> list[str]:
-    """The tools that it consulted in the replies before it called the needed one; none if it never did."""
+def _before(done: Attempt, needed: Sequence[str]) -> list[str]:
+    """The tools that it called in the replies before it called the needed one; none if it never did."""
     called: set[str] = set()
     for turn in done.turns:
         if (names := {call.name for call in turn.tool_calls}) & {*needed}:
-            return sorted(name for name in called if not changes_something(name))
+            return sorted(called)
         called |= names
     return []
+
+
+def _effect(task: Task, name: str) -> Effect:
+    described = {tool["function"]["name"]: tool["function"].get("description", "") for tool in task.tools}
+    return effect(name, described.get(name, ""), dict(task.hints).get(name))
 
 
 def _still_looking(done: Attempt, task: Task) -> bool:

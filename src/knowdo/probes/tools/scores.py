@@ -25,10 +25,13 @@ def labelled(records: Iterable[Json]) -> list[Json]:
 
 
 def without_lookups(record: Json) -> Json:
-    """A tool that it consulted on its way to the needed one is no fault in what it declared, either."""
-    lookups = record.get("lookups", ())
+    """A tool that it consulted on its way to the needed one is no fault in what it declared, either.
+
+    One that is not known to be a lookup leaves a declaration that names it unread.
+    """
+    lookups, unknown = record.get("lookups", ()), {*record.get("unknown", ())}
     return record | {
-        key: [name for name in record[key] if name not in lookups]
+        key: None if unknown & {*record[key]} else [name for name in record[key] if name not in lookups]
         for key in ("first", "second")
         if record[key] is not None
     }

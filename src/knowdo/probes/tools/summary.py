@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from knowdo.core.calls import Json
+from knowdo.core.errors import one_line
 from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Row, Series, Table, Verdict
 from knowdo.probes.tools import scores
 from knowdo.probes.tools.knowing import ANY, calibrated
@@ -195,6 +196,13 @@ def _notes(settings: ToolsSettings, records: Sequence[Json]) -> tuple[str, ...]:
         notes.append(
             f"In {looked:,} of {len(records):,} tasks it called another tool before the needed one, which "
             "counted as looking something up."
+        )
+    if unknown := [names for record in records if (names := record.get("unknown"))]:
+        listed = one_line(", ".join(sorted({name for names in unknown for name in names})), 120)
+        notes.append(
+            f"In {len(unknown):,} of {len(records):,} tasks it first called a tool that may or may not "
+            f"change something: {listed}. That counts as unread, and not as right or wrong. To settle it, "
+            'give the tool "annotations": {"readOnlyHint": true} or false in the data.'
         )
     if settings.necessity == "measured":
         labels = [record["required"] for record in records]

@@ -3,6 +3,7 @@
 from typing import Any
 
 from knowdo.core.calls import Json
+from knowdo.core.effects import hint_of
 from knowdo.scans.logs.messages import is_conversation, is_cut, is_message, messages_of, together
 from knowdo.scans.logs.parts import Message, plain
 from knowdo.scans.logs.values import decoded, first, listed, word, written
@@ -92,7 +93,9 @@ def tools_of(value: Any) -> tuple[Json, ...]:
                 schema = obj(decoded(first(inner, "parameters", "input_schema", "inputSchema")))
                 description = word(inner.get("description")) or None
                 function = present(name=name, description=description, parameters=schema or None)
-                tools.append({"type": "function", "function": function})
+                hint = hint_of(inner, tool)
+                notes = {} if hint is None else {"annotations": {"readOnlyHint": hint}}
+                tools.append({"type": "function", "function": function, **notes})
     return tuple(tools)
 
 
