@@ -11,6 +11,8 @@ from knowdo.analysis.prices import Prices, cost_summary, prices
 from knowdo.core.calls import Json
 from knowdo.core.errors import InputError, unknown
 from knowdo.probes.registry import PROBES
+from knowdo.runs import store
+from knowdo.runs.sources import outdated
 
 FORMAT = 1
 
@@ -40,12 +42,15 @@ class Comparison:
     prices: Prices
     left_out: Mapping[str, str]
     """The probes that could not be compared, and why."""
+    outdated: Mapping[str, str]
+    """The runs whose agent has changed since, and how that is known."""
 
     def summary(self) -> Json:
         return {
             "format": FORMAT,
             "comparisons": self.comparisons,
             "left_out": dict(self.left_out),
+            "outdated": dict(self.outdated),
             "probes": {
                 probe: {
                     "samples": len(sides[0].arm.units),
@@ -80,4 +85,13 @@ def compare(folders: Sequence[Path], wanted: Sequence[str], priced: str | Sequen
             sides = [Side(other, tuple(differ(base, other, m, count) for m in metrics)) for other in others]
             probes[probe] = [Side(base, ()), *sides]
     models = {m for own in arms.values() for one in own for m in (one.plan["model"], *one.spending.tokens)}
-    return Comparison(probes, count, prices(priced, models), {} if wanted else left_out)
+    return Comparison(probes, count, prices(priced, models), {} if wanted else left_out, _outdated(folders))
+
+
+def _outdated(folders: Sequence[Path]) -> dict[str, str]:
+    found = {}
+    for folder in folders:
+        with store.reading(folder) as db:
+            if why := outdated(db):
+                found[str(folder)] = why
+    return found

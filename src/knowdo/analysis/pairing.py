@@ -80,6 +80,16 @@ def _cases(probe: str, plan: Json) -> Iterator[tuple[str, Any]]:
 
 
 def _check_cases(probe: str, first: Path, base: Json, other: Path, plan: Json) -> None:
+    versions = {first: base["probes"][probe]["version"], other: plan["probes"][probe]["version"]}
+    if (oldest := min(versions.values())) != max(versions.values()):
+        older = first if versions[first] == oldest else other
+        mend = "Audit its agent again with a new --out."
+        if (PROBES[probe].prompts_since or PROBES[probe].version) <= oldest:
+            mend = f"Repeat its audit with --out {older}, which grades its stored replies again."
+        raise InputError(
+            f"Cannot pair {first} with {other}: {older} was made by an earlier release, whose {probe} probe "
+            f"differs. {mend}"
+        )
     old, new = dict(_cases(probe, base)), dict(_cases(probe, plan))
     for name in {**old, **new}:
         if old.get(name) != new.get(name):

@@ -22,7 +22,12 @@ WORDS: dict[Change, str] = {
 
 
 def page(comparison: Comparison) -> Page:
-    sections = [_section(probe, sides, comparison.prices) for probe, sides in comparison.probes.items()]
+    changed = "Its agent has changed since, so the figures below are not those of the agent as it is now."
+    sections = [
+        Section(run, "Outdated", Verdict("inconclusive", changed, (why,)))
+        for run, why in comparison.outdated.items()
+    ]
+    sections += [_section(probe, sides, comparison.prices) for probe, sides in comparison.probes.items()]
     sections += [
         Section(probe, "Inconclusive", Verdict("inconclusive", f"Not compared. {why}"))
         for probe, why in comparison.left_out.items()
