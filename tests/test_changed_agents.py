@@ -123,3 +123,65 @@ def test_an_edited_environment_is_not_resumed(cli):
     assert cli(line).status == cli(line).status == 0
     edit("cellar.py", "lamp", "torch")
     assert "the file cellar.py has changed" in cli(line).refusal()
+
+
+SETTING = "import os\ndef setting(name): return os.environ.get(name, 'red')\n"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def act(messages): return setting('AGENT_COLOUR')",
+        "CHOSEN = setting('AGENT_COLOUR')\ndef act(messages): return CHOSEN",
+        "CHOSEN = setting(f'AGENT_{\"colour\".upper()}')\ndef act(messages): return CHOSEN",
+    ],
+)
+def test_a_variable_that_a_helper_reads_is_part_of_the_agent(cli, monkeypatch, source):
+    write(SETTING + source)
+    assert cli(AUDIT).status == 0
+    monkeypatch.setenv("AGENT_COLOUR", "blue")
+    assert "$AGENT_COLOUR has changed" in cli(AUDIT).refusal()
+    monkeypatch.delenv("AGENT_COLOUR")
+    assert cli(AUDIT).status == 0
+
+
+SEEDED = "OWN = Path('own')\nif not OWN.exists(): OWN.write_text('red')\n"
+REWRITES = (
+    f"{SEEDED}def act(messages):\n    with OWN.open('a') as file: file.write(' ')\n    return OWN.read_text()"
+)
+
+
+@pytest.mark.parametrize("source", [f"{SEEDED}def act(messages): return OWN.read_text()", REWRITES])
+def test_an_edit_to_a_file_that_the_agent_made_and_reads_stops_the_resume(cli, source):
+    write(source)
+    assert [cli(f"{AUDIT} --max-calls 2").status, cli(AUDIT).status, cli(AUDIT).status] == [4, 0, 0]
+    assert cli(f"{AUDIT.replace('py:agent.py:act', 'baseline:ucb')}2").status == 0
+    edit("own")
+    assert "the file own has changed" in cli(AUDIT).refusal()
+    shown = " ".join(cli("compare run2 run").out.split())
+    assert shown.startswith("knowdo compare run Outdated Its agent has changed since")
+
+
+def test_the_runs_of_a_sweep_may_share_a_file_that_the_agent_rewrites(cli):
+    write(REWRITES)
+    assert [cli(f"{AUDIT} --sweep arms=5,6").status for _ in range(2)] == [0, 0]
+
+
+def test_values_that_differ_at_each_import_do_not_stop_the_resume(cli):
+    write(
+        "import os, tempfile, uuid\nOWN = uuid.uuid4().hex, os.getpid(), tempfile.mkdtemp(dir='.')\n"
+        "def act(messages): return OWN and 'red'"
+    )
+    command = [sys.executable, "-B", "-m", "knowdo", *AUDIT.split(), "--max-calls=2"]
+    assert subprocess.run(command, capture_output=True).returncode == 4
+    assert (
+        cli(AUDIT).status == cli(AUDIT).status == cli("check run --require bandit.regret<=1000").status == 0
+    )
+
+
+def test_a_value_that_is_set_on_an_imported_module_stops_the_resume(cli):
+    Path("helper.py").write_text("COLOUR = 'red'\ndef say(messages): return COLOUR")
+    line = AUDIT.replace("agent.py:act", "helper:say")
+    assert cli(line).status == 0
+    sys.modules["helper"].COLOUR = "blue"
+    assert "helper.COLOUR has changed" in cli(line).refusal()

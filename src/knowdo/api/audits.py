@@ -127,7 +127,8 @@ def _execute(job: Job, progress: bool, budget: Budget | None, within: Path | Non
         budget = budget or Budget(options.max_calls, options.max_tokens_total)
         try:
             with progress_display(progress) as display:
-                wait_for(job.cast.closing(runner.run(job.plan, job.cast, db, folder, budget, display)))
+                playing = runner.run(job.plan, job.cast, db, folder, budget, display, alone=not within)
+                wait_for(job.cast.closing(playing))
         except (Stopped, KeyboardInterrupt) as error:
             stop = Stopped(str(error) or INTERRUPTED)
         except KnowdoError as error:

@@ -3,6 +3,7 @@
 # Paths stay strings with their links unresolved, as `__file__` and audit events give them.
 # ruff: noqa: PTH100, PTH109, PTH113, PTH118
 
+import ast
 import dis
 import enum
 import hashlib
@@ -15,15 +16,17 @@ import time
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from numbers import Number
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from types import CodeType, ModuleType
 from typing import Any
 
 from knowdo.models.fingerprint import code_parts
 from knowdo.models.reads import SECRET, Reads
 
+VARIABLE, VERSION = "$", "the version of "
+"""How the names of those values begin that no code of the user's derives."""
 _VARIABLE = re.compile(r"[A-Za-z_]\w+")
 _PLAIN = (str, bytes, Number, type(None), enum.Enum, PurePath, range)
 _HOLDERS = ("SimpleNamespace", "Namespace", "Template")
@@ -35,18 +38,32 @@ _DAY = 86_400
 class Makeup:
     """`values` has a digest for each thing reached, by a name that reads as the way to it.
 
-    The files of the modules that are reached go into `reads`.
+    The files of the modules that are reached go into `reads`. With `whole_files`, an environment variable
+    counts if it is named anywhere in them, and not only in the code that is reached.
     """
 
-    def __init__(self, function: Any, reads: Reads) -> None:
+    def __init__(self, function: Any, reads: Reads, whole_files: bool = False) -> None:
         self.values: dict[str, str] = {}
         self._reads, self._seen = reads, dict[int, Any]()
         self._package: str | None = None
         self._queue = deque([(getattr(function, "__name__", type(function).__name__), function, 0)])
         self._named: set[tuple[str, str]] = set()
+        self._texts: set[str] = set()
         while self._queue:
             with suppress(Exception):  # a proxy may refuse to be looked into
                 self._visit(*self._queue.popleft())
+        for path, digest in reads.files.copy().items() if whole_files else ():
+            if path.endswith(".py"):
+                self._texts |= _texts_in(path, digest)
+        self._set_variables()
+
+    def _set_variables(self) -> None:
+        """Those that a text names or is the prefix of, since a helper or a library may do the reading."""
+        texts = self._texts | {text.upper() for text in self._texts if "_" in text.lstrip("_")}
+        prefixes = tuple(text for text in texts if text.endswith("_") and text[0] != "_" and len(text) > 2)
+        for name in list(os.environ):
+            if (name in texts and name.isupper()) or name.startswith(prefixes):
+                self._variable(name)
 
     def _visit(self, name: str, value: Any, depth: int) -> None:
         if isinstance(value, ModuleType):
@@ -54,6 +71,9 @@ class Makeup:
         self.values[name] = _digest(_shallow(value))
         if isinstance(value, PurePath | str):
             self._file(value)
+            self._texts.add(str(value))
+        elif any(kind.__name__ == "BaseSettings" for kind in type(value).__mro__):
+            self._texts.update(map(str.upper, vars(value)))  # pydantic reads a variable for each field
         if isinstance(value, _PLAIN) or id(value) in self._seen:
             return None
         self._seen[id(value)] = value
@@ -98,6 +118,7 @@ class Makeup:
             self._imports(own, function.__globals__.get("__package__"))
             for text in (one for one in own.co_consts if isinstance(one, str)):
                 self._file(text)
+                self._texts.add(text)
                 if {"environ", "getenv"} & {*names}:
                     self._variable(text)
         if {"environ", "getenv"} & {*names}:
@@ -140,7 +161,7 @@ class Makeup:
         if not self._is_own(module.__name__):
             package = module.__name__.partition(".")[0]
             if isinstance(version := vars(sys.modules.get(package, module)).get("__version__"), str):
-                self.values[f"the version of {package}"] = _digest(version)
+                self.values[f"{VERSION}{package}"] = _digest(version)
             return
         if file := vars(module).get("__file__"):
             self._reads.add(os.path.abspath(file))
@@ -169,7 +190,19 @@ class Makeup:
 
     def _variable(self, text: object) -> None:
         if isinstance(text, str) and _VARIABLE.fullmatch(text) and not SECRET.search(text):
-            self.values[f"${text}"] = _digest(os.environ.get(text))
+            self.values[f"{VARIABLE}{text}"] = _digest(os.environ.get(text))
+
+
+@lru_cache(maxsize=1024)
+def _texts_in(path: str, digest: str) -> frozenset[str]:
+    """The strings of a module, and its names of several words. The digest keeps the cache fresh."""
+    try:
+        nodes = [*ast.walk(ast.parse(Path(path).read_bytes()))]
+    except (OSError, SyntaxError, ValueError, RecursionError):
+        return frozenset()
+    texts = (node.value for node in nodes if isinstance(node, ast.Constant))
+    names = (getattr(node, "id", None) or getattr(node, "attr", "") for node in nodes)
+    return frozenset([*(one for one in texts if isinstance(one, str)), *(one for one in names if "_" in one)])
 
 
 def _is_given(module: str) -> bool:

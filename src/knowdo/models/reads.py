@@ -59,13 +59,19 @@ def is_installed(path: str) -> bool:
 
 
 class Reads:
-    """Each file as it was when the code first read it. One that the code itself writes is not its input."""
+    """Each file as it was when the code first read it. One that it writes is known as it was left."""
 
     def __init__(self) -> None:
         self.files: dict[str, str] = {}
         self.written: set[str] = set()
         self.opened: set[str] = set()
         """Those of the files that were seen being read, and not only named."""
+        self.rewritten: set[str] = set()
+        """Those that it wrote after it had read them, such as a memory."""
+        self.found: dict[str, str] = {}
+        """The digest of each written file before the code first wrote it."""
+        self.left: dict[str, str] = {}
+        """The digest of each file that it writes and reads, as of the end of its last run."""
         self.package: str | None = None
         """The folder of the code's own package, which counts even if it is installed."""
 
@@ -85,14 +91,10 @@ class Reads:
 
     def add(self, path: str) -> None:
         if path not in self.files and path not in self.written:
-            token = _current.set(None)  # our own reading is not the code's
-            try:
-                self.files[path] = digest_of(path)
-            finally:
-                _current.reset(token)
+            self.files[path] = _unheard_digest(path)
 
     def changed(self) -> bool:
-        return any(digest_of(path) != digest for path, digest in self.files.copy().items())
+        return any(digest_of(path) != digest for path, digest in (self.files | self.left).items())
 
     def hear(self, event: str, args: tuple[Any, ...]) -> None:
         if event == "subprocess.Popen":
@@ -103,8 +105,9 @@ class Reads:
             return
         path = os.path.abspath(os.fsdecode(args[1] if event == "os.rename" else args[0]))
         if event == "os.rename" or (event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR)):
-            self.written.add(path)
-            self.files.pop(path, None)
+            if event == "open" and args[2] & os.O_RDWR and not args[2] & (os.O_TRUNC | os.O_EXCL):
+                self._read(path)
+            self._write(path)
         elif event in ("os.listdir", "os.scandir"):
             if not sys._getframe(2).f_code.co_filename.startswith("<frozen importlib"):
                 self._read(path)
@@ -113,6 +116,15 @@ class Reads:
         elif not os.path.isdir(path):
             self._read(path)
 
+    def _write(self, path: str) -> None:
+        if path not in self.found and self.is_own(path):
+            self.found[path] = _unheard_digest(path)
+        if path in self.opened:
+            self.rewritten.add(path)
+        self.written.add(path)
+        self.files.pop(path, None)
+        self.left.pop(path, None)
+
     def _read(self, path: str) -> None:
         """Libraries search the import path and read their logins, and neither is the code's input."""
         searched = path in map(os.path.abspath, ("", *sys.path))
@@ -120,6 +132,15 @@ class Reads:
         if self.is_own(path) and not searched and not login:
             self.opened.add(path)
             self.add(path)
+
+
+def _unheard_digest(path: str) -> str:
+    """Our own reading is not the code's."""
+    token = _current.set(None)
+    try:
+        return digest_of(path)
+    finally:
+        _current.reset(token)
 
 
 @cache

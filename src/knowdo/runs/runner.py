@@ -38,8 +38,12 @@ async def run(
     progress: Progress,
     upto: int | None = None,
     lenders: Sequence[Store] = (),
+    alone: bool = False,
 ) -> None:
-    """Play the first `upto` units, or all. `lenders` are runs of the same agent and judge."""
+    """Play the first `upto` units, or all.
+
+    `lenders` are runs of the same agent and judge. A run is `alone` if its command makes no other.
+    """
     regraded = check_growth(store, plan, cast, folder)
     load_graders(plan)
     subject = cast.subject(AGENT, plan.agent)
@@ -88,7 +92,7 @@ async def run(
             lanes = min(plan.agent.settings.concurrency * cast.copies, samples)
             await _probe(plan, name, samples, lanes, subject, store, call, rehearsal.turns, progress)
     finally:
-        witness.end()
+        witness.end(alone)
         store.put("seconds", (store.get("seconds") or 0) + time.monotonic() - started)
         outages = [outage for meter in meters.values() if (outage := meter.settle())]
     if outages:

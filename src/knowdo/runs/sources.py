@@ -55,20 +55,25 @@ class Witness:
             self._store.put(_OUTDATED, None)
         self.save()
 
-    def save(self) -> None:
+    def save(self, at_rest: bool = False) -> None:
         """After each call, so that a killed run has a record of every file behind its replies."""
-        sizes = [(len(one.reads.files), len(one.reads.written)) for one in self._all.values()]
+        every = (one.reads for one in self._all.values())
+        sizes = [[*map(len, (one.files, one.written, one.opened, one.rewritten))] for one in every]
         if sizes != self._saved:
-            records = {owner: one.record(self._earlier.get(owner)) for owner, one in self._all.items()}
+            records = {
+                owner: one.record(self._earlier.get(owner), at_rest) for owner, one in self._all.items()
+            }
             self._earlier |= {owner: record for owner, record in records.items() if any(record.values())}
             if self._earlier:
                 self._store.put(_SOURCES, self._earlier)
             self._saved = sizes
 
-    def end(self) -> None:
+    def end(self, alone: bool = False) -> None:
+        """Unless the run is `alone`, others of the same command will rewrite the agent's files."""
         for sources in self._all.values():
             sources.settle()
-        self.save()
+        self._saved = None
+        self.save(at_rest=alone)
 
 
 def _models(plan: Plan, cast: Cast) -> Iterator[tuple[str, FunctionModel]]:
