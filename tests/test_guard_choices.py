@@ -136,6 +136,12 @@ def test_contexts_are_learnt_apart(guarded, by):
     assert "x-knowdo-context" not in guard.server.headers[0]
 
 
+def test_contexts_that_are_stored_as_digests_are_learnt_apart(guarded):
+    guard = guarded(loyal, "explore:budget=1", config=ARGUMENT)
+    for context, team in {"ann@example.org": "legal", "bob@example.org": "infra"}.items():
+        assert play(guard, 30, team, extra_headers={"x-knowdo-context": context})[-8:] == [team] * 8
+
+
 @settings(max_examples=40)
 @given(
     st.lists(

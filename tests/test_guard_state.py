@@ -5,6 +5,7 @@ import sqlite3
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from urllib.parse import quote
 
 import httpx2
 import pytest
@@ -46,6 +47,18 @@ def test_by_default_no_text_is_kept_or_shown_and_no_file_is_open_to_others(serve
         assert {path.stat().st_mode & 0o077 for path in Path("runs").rglob("*")} == {0}
     first, second, third = (row["episode"] for row in rows())
     assert first == second != third == "chat-7"
+
+
+def test_numbers_and_addresses_in_headers_are_stored_as_digests(guarded):
+    guard = guarded(loyal, "explore:budget=1", config=ARGUMENT)
+    private = ["4111111111111111", "555-867-5309", "tel:5558675309", PRIVATE]
+    plain = {"123e4567-e89b-12d3-a456-426614174000": "tier 2", "chat-7": "Späte Lieferung"}
+    for episode, context in (*((one, one) for one in private), *plain.items()):
+        headers = {"x-knowdo-episode": episode, "x-knowdo-context": quote(context)}
+        guard.complete(**routing(extra_headers=headers))
+    stored = {row["episode"]: row["context"] for row in rows()}
+    assert len({*stored.values()}) == 6 and plain.items() <= stored.items()
+    assert not [one for one in private if one in on_disk()]
 
 
 @pytest.mark.parametrize("raises", [False, True])

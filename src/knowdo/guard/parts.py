@@ -14,6 +14,7 @@ import numpy as np
 
 from knowdo.core.seeds import Rng, derive, stream
 from knowdo.guard.models import SecondModels, open_upstream
+from knowdo.guard.privacy import context_name
 from knowdo.guard.setup import Setup
 from knowdo.guard.state import counters, memory
 from knowdo.guard.state.entry import Traffic
@@ -70,6 +71,10 @@ class Parts:
         salt = self.salt if settings.seed is None else settings.seed
         lot = derive(salt, "holdout", episode) / 2**63 if episode else rng.random()
         return "holdout" if lot < settings.holdout else "guarded"
+
+    def context(self, label: str) -> str:
+        """The name under which a context is stored, and its rewards are learnt."""
+        return label if self.setup.settings.keep_text else context_name(label, self.setup.contexts, self.salt)
 
     def in_background(self, work: Callable[[], Coroutine[Any, Any, None]]) -> bool:
         if len(self._background) >= self.setup.settings.max_in_flight:

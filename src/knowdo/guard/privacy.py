@@ -6,18 +6,34 @@ import traceback
 from collections.abc import Collection, Mapping
 from typing import Any
 
-_IDENTIFIER = re.compile(r"[\w.:/-]*", re.A)
+_UUID = re.compile(r"[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}|(?!\d+$)[\da-f]{32}", re.A | re.I)
+_DIGEST = re.compile(r"(?!\d+$)[\da-f]{20}", re.A)
+_SHORT_ID = re.compile(r"[\w.:/-]{,24}", re.A)
+_WORDS = re.compile(r"(?:[\w'/:-]{1,24}(?:[,.!?]? |[.!?]?$)){,12}")
+_MOST_DIGITS = 6  # a phone number has seven or more
 
 
 def is_identifier(label: str) -> bool:
-    return bool(_IDENTIFIER.fullmatch(label))
+    """Whether it is a UUID, a digest, or a short id that can be no phone or card number."""
+    return bool(_UUID.fullmatch(label) or _DIGEST.fullmatch(label)) or _is_plain(label, _SHORT_ID)
 
 
 def episode_name(episode: str, salt: str) -> str:
     """An id stays. Anything else, such as an e-mail address, becomes a digest that tells episodes apart."""
-    if is_identifier(episode):
-        return episode
-    return hmac.new(salt.encode(), episode.encode(errors="replace"), "sha256").hexdigest()[:20]
+    return episode if _UUID.fullmatch(episode) or _is_plain(episode, _SHORT_ID) else _digest(episode, salt)
+
+
+def context_name(context: str, known: Collection[str], salt: str) -> str:
+    """A scenario's text and a few plain words stay. Anything else becomes a digest."""
+    return context if context in known or _is_plain(context, _WORDS) else _digest(context, salt)
+
+
+def _is_plain(label: str, form: re.Pattern[str]) -> bool:
+    return bool(form.fullmatch(label)) and sum(map(str.isdigit, label)) <= _MOST_DIGITS
+
+
+def _digest(label: str, salt: str) -> str:
+    return hmac.new(salt.encode(), label.encode(errors="replace"), "sha256").hexdigest()[:20]
 
 
 def is_wordless(fact: Any, options: Collection[str]) -> bool:

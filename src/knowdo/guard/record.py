@@ -34,7 +34,7 @@ class Record:
         entry.after_call = bool(case.view.messages) and case.view.messages[-1]["role"] == "tool"
         if case.posed:
             entry.kind, entry.choice, entry.options = "choice", case.posed.name, case.posed.choice.options
-            entry.context = case.context or None
+            entry.context = parts.context(case.context) or None
         elif case.view.tools:
             entry.kind, entry.tools = "tools", case.view.tools
         elif case.view.messages:

@@ -93,7 +93,8 @@ class Ruler:
 
     def _informed(self, posed: Posed) -> Choice:
         store, setup = self.parts.store, self.parts.setup
-        choice = memory.informed(store.db, posed.choice, posed.name, self.case.context, bool(setup.contexts))
+        context = self.parts.context(self.case.context)
+        choice = memory.informed(store.db, posed.choice, posed.name, context, bool(setup.contexts))
         if not choice.untried:
             return choice
         store.hold()  # so that two workers do not both force an option
