@@ -1,6 +1,8 @@
 """No command replaces a file that is not its own earlier output."""
 
 import json
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -61,6 +63,26 @@ def test_a_scan_exports_only_over_its_own_export(cli, undrawn, name):
     assert "no export of a scan" in cli(f"scan {SUPPORT} --export {name}").refusal()
     assert Path(name).read_text() == "mine\n"
     assert [cli(f"scan {SUPPORT} --export new-{name}").status for _ in range(2)] == [0, 0]
+
+
+@pytest.mark.parametrize("name", ["found.csv", "found.items.jsonl"])
+def test_an_export_that_was_edited_is_kept(cli, undrawn, name):
+    assert cli(line := f"scan {SUPPORT} --export found.csv").status == 0
+    Path(name).write_bytes(edited := b"".join(Path(name).read_bytes().splitlines(keepends=True)[:-1]))
+    assert f"{name}, which was edited" in cli(line).refusal() and Path(name).read_bytes() == edited
+    Path(name).unlink()
+    assert cli(line).status == 0
+
+
+def test_a_baseline_of_an_earlier_release_is_graded_again_as_the_refusal_says(cli, undrawn):
+    Path("agent.py").write_text("def act(messages, tools=None): return 'Answer: no'")
+    line = "audit py:agent.py:act --probe tools --samples 4 --out"
+    assert cli(f"{line} old").status == cli(f"{line} new").status == 0
+    with closing(sqlite3.connect("old/run.db")) as db, db:
+        db.execute("UPDATE meta SET value = json_set(value, '$.probes.tools.version', 1) WHERE name = 'plan'")
+    said = cli("compare old new").refusal()
+    assert "old was made by an earlier release" in said and "Repeat its audit with --out old" in said
+    assert cli(f"{line} old").status == cli("compare old new").status == 0
 
 
 @pytest.mark.parametrize("option", ["--junit", "--markdown"])

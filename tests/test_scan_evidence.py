@@ -146,6 +146,8 @@ def blocks(label):
         [*ROWS, ["Summe", 30], ["Mittelwert", 0.75], ["Max", 1]],
         [*ROWS, ["合計", 30]],
         [*ROWS, ["Kokku", 30], ["Keskmine", 0.75]],
+        [*ROWS, ["Resolved", 30], ["Tickets", 40]],
+        [*ROWS, ["Tickets", 40], ["Resolved", 30], ["Open", 10]],
         [*ROWS, ["", 30]],
         [*ROWS, ["a total", 20], ["b total", 10]],
         [*blocks("Subtotal"), ["Grand Total", 30]],

@@ -100,14 +100,21 @@ def out_folder(folder: Path, logs: Sequence[str]) -> Path:
 
 
 def export_target(target: Path, logs: Sequence[str]) -> Path:
-    """An export must replace nothing but an earlier export."""
+    """An export must replace nothing but an earlier export that is unedited."""
     findings, items = exporting.paths(target)
     for path in (findings, items):
         with suppress(OSError):  # a file that cannot be looked at is reported when it is written
-            if path.is_file() and path.stat().st_size and not is_export(path):
+            if not path.is_file() or not path.stat().st_size:
+                continue
+            if not is_export(path):
                 if log := next((log for log in logs if _holds(log, path)), None):
                     raise InputError(f"--export would replace {path}, which is among the logs in {log}.")
                 raise InputError(f"--export would replace {path}, which is no export of a scan.")
+            if not exporting.is_unedited(path):
+                raise InputError(
+                    f"--export would replace {path}, which was edited, or moved, or written by an earlier "
+                    "release. Remove it, or name another file."
+                )
     return target
 
 

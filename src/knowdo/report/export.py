@@ -1,6 +1,7 @@
 """A scan's findings as CSV or JSON Lines, and its flagged situations as items."""
 
 import csv
+import hashlib
 import json
 from collections.abc import Iterable
 from pathlib import Path
@@ -45,7 +46,30 @@ def export(findings: Iterable[Finding], target: Path) -> int:
         file.writelines(json.dumps(item) + "\n" for item in items.values())
     if not items:
         beside.unlink()
+        _seal(beside).unlink(missing_ok=True)
+    for path in (target, beside):
+        if path.is_file():
+            with replacing(_seal(path)) as file:
+                file.write(_digest(path))
     return len(items)
+
+
+def is_unedited(path: Path) -> bool:
+    """Whether an export is as it was written. Saving it with other line ends is no edit."""
+    return _seal(path).is_file() and _seal(path).read_bytes().strip() == _digest(path).encode()
+
+
+def _seal(path: Path) -> Path:
+    """A hidden file beside it, since neither CSV nor JSON Lines has comments."""
+    return path.with_name(f".{path.name}.seal")
+
+
+def _digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        for line in file:
+            digest.update(line.rstrip(b"\r\n") + b"\n")
+    return digest.hexdigest()
 
 
 def _inert(cell: str) -> str:

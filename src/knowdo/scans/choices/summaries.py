@@ -88,10 +88,15 @@ class _Table:
         above = others & (np.arange(len(others)) < rows[-1])
         if any(self._adds_up(rows, among, worded) for among in (others, plain, above)):
             return True
-        return worded and len(rows) == 1 and self._stands_apart(int(rows[0]), self._reward[plain])
+        if len(rows) > 1:
+            return False
+        at = int(rows[0])
+        if worded:
+            return self._stands_apart(at, self._reward[plain])
+        return self._goes_on_a_footer(at, self._reward[above])
 
     def _adds_up(self, rows: Ints, others: Numbers, worded: bool) -> bool:
-        """Each is the sum or the mean of its block or of the table, and one could be no single reward."""
+        """Each is the sum, count or mean of its block or the table, and one could be no single reward."""
         values, usual = self._reward[rows], self._reward[others]
         if not len(usual) or not np.isfinite(values).all():
             return False
@@ -107,7 +112,7 @@ class _Table:
         blocks += [(counts[1:], sums[1:])] * (worded or len(rows) > 1)  # each stands above its block
         for count, total in blocks:
             enough = np.all(count >= 1) and np.max(count) >= (_FEWEST if worded else _FEWEST_UNWORDED)
-            if enough and large.any() and (np.abs(total - values) <= slack).all():
+            if enough and large.any() and ((np.abs(total - values) <= slack) | (count == values)).all():
                 return True
             if enough and odd.any() and (np.abs(total / count - values) <= slack).all():
                 return True
@@ -121,9 +126,19 @@ class _Table:
             return True
         if not np.isfinite(value := self._reward[at]):
             return not self._keys and len(self._action) > _FEWEST
-        if len(usual) < _FEWEST:
+        return _out_of_place(value, usual)
+
+    def _goes_on_a_footer(self, at: int, usual: Floats) -> bool:
+        """It follows a summary, no choice follows it, and its figure is out of place."""
+        if not (at and self.found[at - 1]) or np.isin(self._action[at:], self._action[:at]).any():
             return False
-        return bool(abs(value) > 2 * np.abs(usual).max() > 0 or (value % 1 and not (usual % 1).any()))
+        return bool(np.isfinite(self._reward[at])) and _out_of_place(self._reward[at], usual)
+
+
+def _out_of_place(value: float, usual: Floats) -> bool:
+    if len(usual) < _FEWEST:
+        return False
+    return bool(abs(value) > 2 * np.abs(usual).max() > 0 or (value % 1 and not (usual % 1).any()))
 
 
 def _rounding(values: Floats) -> Floats:
