@@ -122,7 +122,7 @@ def test_a_judge_can_have_a_key_of_its_own(probe, serve, unpaired, monkeypatch, 
     monkeypatch.setenv("OPENAI_API_KEY", "models-secret")
     monkeypatch.setenv("JUDGE_API_KEY", "judges-secret")
     judge = serve(lambda body: "judges-secret. Answer: answers")
-    settings = {"judge.base_url": judge.url, "judge.key_variable": variable}
+    settings = {"judge.base_url": judge.url, "judge.key_variable": variable, "key_variable": "OPENAI_API_KEY"}
     _, server = probe(lambda body: "No", "premise", options={**unpaired, "judge": "openai:j"}, **settings)
     assert {headers["authorization"] for headers in judge.headers} == {sent}
     assert {headers["authorization"] for headers in server.headers} == {"Bearer models-secret"}

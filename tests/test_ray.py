@@ -97,6 +97,7 @@ def test_a_cluster_gives_one_processes_results_though_workers_and_nodes_die(clus
     with pytest.raises(knowdo.Stopped, match="max-calls"):
         knowdo.audit("py:agent.py:act", ray=cluster, out="halved", max_calls=50, **SIZE)
     assert not Path("kill-node").exists() and len(stored("halved")) == 50
+    Path("kill-node").touch()  # as it was when the run began; outside the cluster it kills nothing
     assert knowdo.audit("py:agent.py:act", out="halved", **SIZE).summary == alone.summary
 
 

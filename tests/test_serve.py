@@ -74,7 +74,7 @@ def raw_request(proxy, target, body=b"", length=None):
 def test_the_official_sdks_work_through_it(bare, protocol, streamed):
     calls = [("lookup", {"id": 7}), ("route", {"team": "infra"})]
     bare.server.answer = lambda body: says(protocol, body, "On it.", calls, thinking=True)
-    heard = ask(protocol, streamed, [function()], bare.proxy.url)
+    heard = ask(protocol, streamed, [function(), function("lookup")], bare.proxy.url)
     assert (heard.text, heard.calls, heard.tokens) == ("On it.", calls, (100, 5))
     assert bare.server.paths[-1] == f"/v1{PATHS[protocol]}" and "sk-client-key" in str(
         bare.server.headers[-1]

@@ -16,6 +16,7 @@ from knowdo.core.errors import InputError
 from knowdo.core.settings import validated
 from knowdo.models.inspected import asked
 from knowdo.models.registry import subject
+from knowdo.probes.faults import with_measures
 from knowdo.probes.registry import PROBES
 from knowdo.runs.options import Options
 from knowdo.runs.plan import Plan, make_plan
@@ -60,8 +61,9 @@ def figures(probe: str, settings: dict[str, Any]) -> Metric:
         # Another epoch plays the same world again, and is no further sample.
         first = {int(one.sample_id or 0): one.score.metadata for one in reversed(scores)}
         units = [unit for _, unit in sorted(first.items()) if unit]
-        own = PROBES[probe]
-        metrics = own.summarise(own.settings.model_validate(settings), [u["record"] for u in units]).metrics
+        own, records = PROBES[probe], [unit["record"] for unit in units]
+        result = own.summarise(own.settings.model_validate(settings), records)
+        metrics = with_measures(result, own.measures, records).metrics
         outcomes = [(name, count) for unit in units for name, count in unit["outcomes"].items()]
         unread = sum(count for name, count in outcomes if name != "ok") / max(sum(n for _, n in outcomes), 1)
         found = {

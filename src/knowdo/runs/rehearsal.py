@@ -52,18 +52,19 @@ async def rehearse(plan: Plan, probe: str, subject: Subject, units: int) -> Rehe
     found = Rehearsal()
     longest = dict.fromkeys(plan.roles, 0)
     counted, per_character = 0, 0.0
-    seen: set[object] = set()
+    steps, forms = set[str](), set[object]()  # of the unit in play
     # Remedies that go by what is said cost most with long, unlike replies.
     fitting = (layer.remedy for layer in plan.layers if PROBES[probe].kind in layer.remedy.fits)
     costliest = {remedy.name: remedy.costliest for remedy in fitting if remedy.costliest}
 
     async def stand_in(key: str, request: Request) -> Reply:
         nonlocal counted, per_character
-        # A later call of a turn depends on what the stand-in said, so a real run may never make it.
-        if (turn := (found.units, step_of(key))) not in seen and (found.units, form_of(request)) not in seen:
-            seen.add((found.units, form_of(request)))
+        # A later call of a turn, or one that quotes a reply, rests on what the stand-in said.
+        quotes = steps and any(message["role"] == "assistant" for message in request.messages)
+        if not quotes and step_of(key) not in steps and form_of(request) not in forms:
+            forms.add(form_of(request))
             found.openings.append((key, request))
-        seen.add(turn)
+        steps.add(step_of(key))
         size = len(prompt_text(request))
         if not counted / _GROWTH <= size <= counted * _GROWTH:  # tokenizing every prompt would be slow
             counted, per_character = size, subject.count_tokens(request) / size
@@ -90,6 +91,8 @@ async def rehearse(plan: Plan, probe: str, subject: Subject, units: int) -> Rehe
 
     while found.units < min(units, plan.probes[probe].samples) and (found.units < 4 or found.turns < _ENOUGH):
         calls, acting, output = found.calls, found.acting, found.output_tokens
+        steps.clear()
+        forms.clear()
         await play_unit(plan, probe, found.units, subject, stand_in, count_turn, rehearsal=True)
         found.units += 1
         found.most_calls = max(found.most_calls, found.calls - calls)

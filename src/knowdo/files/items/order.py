@@ -8,6 +8,7 @@ from fractions import Fraction
 from typing import Any, TypeVar
 
 from knowdo.core.errors import InputError
+from knowdo.core.items import Question
 from knowdo.core.seeds import derive
 from knowdo.files.source import Data
 
@@ -23,8 +24,9 @@ def canonical(item: Any) -> str:
 
 
 def _fields(item: Any) -> dict[str, Any]:
-    """An item with no unit and no hints keeps the digest under which stored runs know its file."""
-    return dict(field for field in vars(item).items() if field not in (("unit", ""), ("hints", ())))
+    """The stored form, by whose digest runs know their data: no empty unit or hints, and `corrections`."""
+    fields = dict(field for field in vars(item).items() if field not in (("unit", ""), ("hints", ())))
+    return fields | {"corrections": ()} if isinstance(item, Question) else fields
 
 
 def shuffled(items: Iterable[T], text: Callable[[T], str], *path: int | str) -> list[T]:
