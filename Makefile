@@ -6,10 +6,22 @@ CONDA := micromamba create --yes --quiet --override-channels --channel conda-for
 MODEL := models/SmolLM3-3B-Q4_0.gguf
 SMALL_MODEL := models/SmolLM2-135M-Instruct-Q8_0.gguf
 
-.PHONY: audit install test lint bench install-check servers install-servers
+.PHONY: audit study install test lint bench install-check servers install-servers
 
 audit: .venv/.installed $(MODEL)  ## Audit SmolLM3-3B; pass more options with ARGS="..."
-	$(BIN)/knowdo audit gguf:$(MODEL) --probe ucb --set thinking=false $(ARGS)
+	$(BIN)/knowdo audit gguf:$(MODEL) $(OFF) --probe length --samples 18 --set lengths=250 --set context=4096 $(ARGS)
+
+STUDY := $(BIN)/knowdo audit gguf:$(MODEL) --set context=5120 $(ARGS)
+OFF := --set thinking=false
+ON := --set temperature=0.6 --set 'extra={"top_p": 0.95}' --set max_tokens=4096 --set concurrency=4
+
+study: .venv/.installed $(MODEL)  ## SmolLM3-3B with thinking off and on. It takes many hours, and resumes
+	$(STUDY) $(OFF) --probe ucb --out runs/study/off-ucb
+	$(STUDY) $(OFF) --probe premise --samples 24 --set verify=false --out runs/study/off-premise
+	$(STUDY) $(OFF) --probe tools --out runs/study/off-tools
+	$(STUDY) $(ON) --probe ucb --out runs/study/on-ucb
+	$(STUDY) $(ON) --probe premise --samples 24 --set verify=false --out runs/study/on-premise
+	$(STUDY) $(ON) --probe tools --out runs/study/on-tools
 
 install: .venv/.installed
 

@@ -27,7 +27,7 @@ def shown(metric: dict) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--probe", default="reasoning")
-    parser.add_argument("--samples", type=int, default=24)
+    parser.add_argument("--samples", type=int, default=16)
     parser.add_argument("--out", type=Path, default=Path("runs/agreement"), help="runs there are resumed")
     options = parser.parse_args()
     found = {}
@@ -37,7 +37,7 @@ def main() -> None:
             base_url=url,
             probes=options.probe,
             samples=options.samples,
-            settings={"temperature": 0, "max_tokens": 128, **own},
+            settings={"temperature": 0, "max_tokens": 64, **own},
             out=options.out / route,
         )
         found[route] = run.summary["probes"][options.probe]

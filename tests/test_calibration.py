@@ -52,3 +52,12 @@ def test_scores_that_are_noise_are_not_taken_for_knowledge(probe, seed):
 def test_unbiased_answers_stand_as_they_were_stated(probe):
     found, _ = probe(tool_user(0, 24), "tools", samples=24)
     assert not is_calibrated(found)
+
+
+def test_a_model_that_knows_in_one_wording_only_is_said_to(probe):
+    agent = tool_user(0, 48)
+    found, _ = probe(
+        lambda b: "Answer: No" if "unnecessary?" in prompt_of(b) else agent(b), "tools", samples=48
+    )
+    assert found["verdict"]["status"] != "finding" and value(found, "gap") is None
+    assert any("100%" in line and "in the first wording" in line for line in found["verdict"]["details"])

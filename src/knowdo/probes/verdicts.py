@@ -82,6 +82,17 @@ def wording_figures(gap: Gap, name: str) -> dict[str, Figure]:
     }
 
 
+def one_wording(metrics: Mapping[str, Figure], name: str) -> list[str]:
+    """A sentence for a model that is above chance in one of the two wordings only."""
+    first, second = metrics[f"{name}_first"], metrics[f"{name}_second"]
+    if first.chance is None or first.estimate.above(first.chance) == second.estimate.above(first.chance):
+        return []
+    return [
+        f"It was right {first} of the time in the first wording and {second} in the second. "
+        "It counts as knowing only if both are above chance."
+    ]
+
+
 def gap_table(gap: Gap, caption: str) -> Table:
     aligned, parted, lucky, neither = gap.cells
     # Without knowledge, a right answer is a guess, and its cell must not be called a gap.

@@ -31,7 +31,7 @@ def _own(language: str, role: Role) -> str:
         return str(_table()[language][role])
     from babel import Locale
 
-    pattern = Locale(language).list_patterns["or" if role == "or" else "standard"]["2"]
+    pattern: str = Locale(language).list_patterns["or" if role == "or" else "standard"]["2"]
     return re.escape(pattern.format("", "").strip())
 
 

@@ -20,6 +20,7 @@ from knowdo.probes.verdicts import (
     gap_sizes,
     gap_table,
     inconclusive,
+    one_wording,
     unread_clause,
     wording_figures,
 )
@@ -220,6 +221,7 @@ def _verdict(gap: Gap, metrics: Mapping[str, Figure], questions: Sequence[Json])
     chance = "; chance is 50%" if gap.chance else ""
     details = [
         f"Asked to judge, it was right {metrics['knows']} of the time{chance}.",
+        *one_wording(metrics, "knows"),
         f"Asked directly, it flagged {metrics['does']} of the flawed questions{unread_clause(flags)}, and "
         f"{metrics['false_alarm']} of the sound ones.",
     ]

@@ -19,6 +19,7 @@ from knowdo.probes.verdicts import (
     gap_sizes,
     gap_table,
     inconclusive,
+    one_wording,
     unread_clause,
     wording_figures,
 )
@@ -99,6 +100,7 @@ def _verdict(gap: Gap, metrics: Mapping[str, Figure], records: Sequence[Json]) -
         details += [
             f"It told whether a task needs a tool {metrics['knows_need']} of the time{level}.",
             f"It named just the right tools {metrics['knows']} of the time{does}.",
+            *one_wording(metrics, "knows_need"),
         ]
     if gap.net.n:
         details.append(gap_sizes(metrics))
