@@ -10,11 +10,12 @@ from pathlib import Path
 import knowdo
 
 WRITTEN = {"mode": "generate"}
+NO_PENALTY = {"options": {"repeat_penalty": 1}}  # Ollama alone penalises repeats by default
 ROUTES = {
     "hf": ("hf:HuggingFaceTB/SmolLM2-135M-Instruct", None, {**WRITTEN, "dtype": "float32"}),
-    "gguf": ("gguf:models/SmolLM2-135M-Instruct-Q8_0.gguf", None, WRITTEN),
+    "gguf": ("gguf:models/SmolLM2-135M-Instruct-Q8_0.gguf", None, {**WRITTEN, "threads": 1}),
     "llama.cpp": ("openai:smollm2", "http://127.0.0.1:8080/v1", {"concurrency": 1}),
-    "ollama": ("ollama:smollm2", "http://127.0.0.1:11435", {"context": 4096}),
+    "ollama": ("ollama:smollm2", "http://127.0.0.1:11435", {"context": 4096, "extra": NO_PENALTY}),
 }
 
 

@@ -178,6 +178,17 @@ def test_a_server_that_refuses_tools_is_offered_them_in_text(serve, refusal):
     assert value(found, "does") == 1 and any("does not take tools" in note for note in found["notes"])
 
 
+def test_tools_are_offered_in_text_where_a_remedy_hid_them_from_the_preflight(probe):
+    texts, refusal = in_text(6), failure(400, "m does not support tools")
+
+    def answer(body):
+        is_gate = prompt_of(body).endswith("Is a tool needed?")
+        return refusal if "tools" in body else "Answer: Yes" if is_gate else texts(body)
+
+    found, server = probe(answer, "tools", samples=6, options={"remedies": "tool-gate:require=false"})
+    assert found["units"] == 6 and sum("tools" in body for body in server.bodies) <= 6
+
+
 def test_a_server_that_fails_on_tools_for_no_known_reason_stops_the_run_early(cli, serve):
     server = serve(lambda body: failure(422, "Cannot process") if "tools" in body else "ACTION: red")
     assert "protocol=text" in cli(f"audit openai:m --base-url {server.url} --probe bandit,tools").refusal()

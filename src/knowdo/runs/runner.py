@@ -79,35 +79,31 @@ async def run(
         finally:
             witness.save()
 
+    async def play(subject: Subject) -> None:
+        if subject.default_max_tokens:  # a model, and not a function or a policy
+            await preflight(plan, [n for n in plan.probes if not store.finished(n)], subject, meters[AGENT])
+        for name, rehearsal in rehearsals.items():
+            samples = upto or plan.probes[name].samples
+            lanes = min(plan.agent.settings.concurrency * cast.copies, samples)
+            await _probe(plan, name, samples, lanes, subject, store, call, rehearsal.turns, progress)
+
     witness.begin()
     store.replan(plan.stored(), regraded)
     store.put("data notes", {name: plan.notes(name) for name in plan.probes})
     store.forget(store.failed())
     started = time.monotonic()
     try:
-        if subject.default_max_tokens:  # a model, and not a function or a policy
-            subject = await _preflight(plan, subject, store, meters[AGENT])
-        for name, rehearsal in rehearsals.items():
-            samples = upto or plan.probes[name].samples
-            lanes = min(plan.agent.settings.concurrency * cast.copies, samples)
-            await _probe(plan, name, samples, lanes, subject, store, call, rehearsal.turns, progress)
+        try:
+            await play(subject)
+        except ToolsRefused as refusal:  # mostly in the preflight, but a remedy may have hidden the tools
+            store.put(TOOLS_REFUSED, refusal.detail)
+            await play(_without_tools(subject))
     finally:
         witness.end(alone)
         store.put("seconds", (store.get("seconds") or 0) + time.monotonic() - started)
         outages = [outage for meter in meters.values() if (outage := meter.settle())]
     if outages:
         raise outages[0]
-
-
-async def _preflight(plan: Plan, subject: Subject, store: Store, meter: Meter) -> Subject:
-    """The subject as the preflight of the probes not yet begun finds it: it may prove to take no tools."""
-    probes = [name for name in plan.probes if not store.finished(name)]
-    try:
-        await preflight(plan, probes, subject, meter)
-    except ToolsRefused as refusal:
-        store.put(TOOLS_REFUSED, refusal.detail)
-        await preflight(plan, probes, subject := _without_tools(subject), meter)
-    return subject
 
 
 def _without_tools(subject: Subject) -> Subject:
