@@ -42,7 +42,7 @@ bench: .venv/.dev  ## On a quiet machine; docs/performance.md has the figures
 	$(BIN)/python benchmarks/prefixes.py
 
 servers: .venv/.dev install-servers $(SMALL_MODEL)  ## Serve a small model on llama.cpp and Ollama, until Ctrl-C
-	$(BIN)/python tests/servers.py $(SMALL_MODEL)
+	$(BIN)/python tests/support/servers.py $(SMALL_MODEL)
 
 # Each has its own prefix, since Ollama crashes on llama.cpp's libggml.
 install-servers: .servers/llama.cpp/bin/llama-server .servers/ollama/bin/ollama

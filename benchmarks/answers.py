@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from knowdo.core.answers import is_right
 from knowdo.core.items import Expected
 from knowdo.core.parsing import numbers
+from knowdo.grading.answers import is_right
 from knowdo.stats.intervals import proportion
 
 LABELS = Path(__file__).parent / "labels" / "answers.json"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import knowdo
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 
 from loopback import Server
 from planted import premise_reader, tool_user

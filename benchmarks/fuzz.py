@@ -24,7 +24,7 @@ from knowdo.core.errors import InputError
 from knowdo.report.charts import svg
 
 TESTS = Path(__file__).parents[1] / "tests"
-sys.path.insert(0, str(TESTS))
+sys.path.insert(0, str(TESTS / "support"))
 
 import traces  # noqa: E402
 

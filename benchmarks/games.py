@@ -8,9 +8,9 @@ from pathlib import Path
 
 from knowdo.core.results import Figure
 from knowdo.core.seeds import derive
+from knowdo.envs import board
+from knowdo.envs.tictactoe import TicTacToe
 from knowdo.stats.intervals import pooled
-from knowdo.worlds import board
-from knowdo.worlds.tictactoe import TicTacToe
 
 
 def main() -> None:

@@ -11,12 +11,11 @@ import torch
 
 from knowdo.core.items import Task
 from knowdo.core.results import Estimate
-from knowdo.files.items.tasks import read_tasks
-from knowdo.files.source import Source
+from knowdo.data.files import Source
+from knowdo.data.items.tasks import read_tasks
+from knowdo.envs.tasks.generator import task
 from knowdo.models.gate import Gate, read_gate
-from knowdo.train.gate import train_gate
-from knowdo.train.scores import figures
-from knowdo.worlds.tasks.generator import task
+from knowdo.train.gate import figures, train_gate
 
 HALF = 520
 COLUMNS = {

@@ -13,8 +13,8 @@ from sklearn.naive_bayes import MultinomialNB
 
 from knowdo.core.items import Task
 from knowdo.core.results import Estimate
+from knowdo.envs.tasks.generator import task
 from knowdo.stats.intervals import pooled
-from knowdo.worlds.tasks.generator import task
 
 CLASSIFIERS = {
     "logistic regression": lambda: LogisticRegression(solver="liblinear", random_state=0),

@@ -11,8 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from knowdo.core.results import Estimate, Figure
-from knowdo.stats.intervals import mean
-from knowdo.stats.samples import apart
+from knowdo.stats.intervals import apart, mean
 
 AGENT = Path(__file__).parents[1] / "examples" / "ticket_router" / "agent.py"
 FIRST_SEED = 1000

@@ -11,9 +11,9 @@ from dataclasses import replace
 from knowdo.core.calls import Reply, Request
 from knowdo.models.registry import subject
 from knowdo.probes.registry import PROBES
+from knowdo.runs.dry_run import random_reply
 from knowdo.runs.options import Options
 from knowdo.runs.plan import make_plan
-from knowdo.runs.rehearsal import random_reply
 from knowdo.runs.units import play_unit
 
 BLOCK, SAMPLES = 64, 16

@@ -16,10 +16,10 @@ from pathlib import Path
 from statistics import fmean
 
 import knowdo
-from knowdo.core.answers import final_answer, is_right
 from knowdo.core.items import Problem
 from knowdo.core.results import Estimate
-from knowdo.probes.reasoning.probe import ReasoningSettings, item
+from knowdo.grading.answers import final_answer, is_right
+from knowdo.probes.reasoning import ReasoningSettings, item
 from knowdo.remedies.self_consistency import vote_share
 from knowdo.stats import paired
 

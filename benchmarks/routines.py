@@ -12,8 +12,8 @@ from pathlib import Path
 
 from knowdo.core.calls import ToolCall, assistant_turn
 from knowdo.core.seeds import stream
-from knowdo.wire import text_tools
-from knowdo.worlds import routines
+from knowdo.envs import shop as routines
+from knowdo.providers import text_tools
 
 TASKS = 3
 

@@ -10,10 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 from random import Random
 
-from knowdo.scans.logs.reader import Listener, read_logs
-from knowdo.scans.records import Call, Episode, Turn
-from knowdo.scans.said.checks import checks
+from knowdo.scans.intents.checks import checks
 from knowdo.stats.intervals import proportion
+from knowdo.traces.episodes import Call, Episode, Turn
+from knowdo.traces.reader import Listener, read_logs
 
 LABELS = Path(__file__).parent / "labels"
 FOLDERS = {"tau": "tau-bench", "react": "react"}

@@ -10,10 +10,10 @@ from unittest import mock
 import numpy as np
 
 import knowdo
+from knowdo.stats.intervals import bounds_of, clustered
 from knowdo.stats.offpolicy import evaluate
-from knowdo.stats.samples import bounds_of, clustered
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 
 import choosers
 

@@ -12,8 +12,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from knowdo.core.seeds import Rng, stream
-from knowdo.probes.reasoning.probe import ReasoningSettings
-from knowdo.worlds.problems.stories import Story, story
+from knowdo.envs.stories import Story, story
+from knowdo.probes.reasoning import ReasoningSettings
 
 
 def changed(own: Story, at: int, change: int) -> str:

@@ -14,9 +14,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from knowdo.core.seeds import stream
+from knowdo.envs.mazes import GENERATORS, maze, name, search
 from knowdo.models.local.loading import pick_dtype
-from knowdo.worlds.mazes.generators import GENERATORS, maze, name
-from knowdo.worlds.mazes.search import search
 
 BATCH, SORTED_OVER = 16, 16
 

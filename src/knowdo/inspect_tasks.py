@@ -14,7 +14,7 @@ from inspect_ai.solver import Generate, Solver, TaskState, solver
 from knowdo.core.calls import Reply, Request
 from knowdo.core.errors import InputError
 from knowdo.core.settings import validated
-from knowdo.models.inspected import asked
+from knowdo.models.inspect_model import asked
 from knowdo.models.registry import subject
 from knowdo.probes.faults import with_measures
 from knowdo.probes.registry import PROBES

@@ -7,7 +7,7 @@ from typing import Literal
 from knowdo.analysis.arms import UNREAD, Arm
 from knowdo.core.calls import Json
 from knowdo.core.results import Estimate, Figure
-from knowdo.probes.measures import Measure
+from knowdo.probes.base import Measure
 from knowdo.probes.registry import PROBES
 from knowdo.probes.verdicts import MOST_UNREAD
 from knowdo.stats import paired

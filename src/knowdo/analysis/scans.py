@@ -11,11 +11,9 @@ from knowdo.core.errors import InputError, unknown
 from knowdo.core.results import Estimate, Figure
 from knowdo.runs import store
 from knowdo.scans import results
-from knowdo.scans.metrics import METRICS
+from knowdo.scans.metrics import METRICS, figure_of
 from knowdo.scans.results import Scan
-from knowdo.scans.tally import figure_of
-from knowdo.stats.intervals import SHARE, TAIL
-from knowdo.stats.samples import apart, clustered
+from knowdo.stats.intervals import SHARE, TAIL, apart, clustered
 
 
 @dataclass(frozen=True)

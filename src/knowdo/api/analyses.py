@@ -6,15 +6,17 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import Any, Literal
 
+from knowdo.analysis import check as checking
 from knowdo.analysis import compare as comparing
 from knowdo.analysis import scans
-from knowdo.analysis.check import gate as checking
-from knowdo.analysis.check.cases import Case
+from knowdo.analysis.check import Case
 from knowdo.api.results import Run, StrPath, folder_of
 from knowdo.core.errors import InputError
-from knowdo.files import permissions
-from knowdo.files.paths import expanded
-from knowdo.report import comparison, files, gate, ownership
+from knowdo.data import permissions
+from knowdo.data.files import expanded
+from knowdo.report import check as gate
+from knowdo.report import compare as comparison
+from knowdo.report import files, ownership
 from knowdo.report.page import Page
 from knowdo.runs.folders import checked_for_comparison, fresh_folder
 

@@ -7,23 +7,23 @@ from pathlib import Path
 from typing import Any
 
 from knowdo.api.results import Run, StrPath, folder_of
-from knowdo.api.waiting import wait_for
+from knowdo.core.concurrency import wait_for
 from knowdo.core.errors import InputError, KnowdoError, Stopped
-from knowdo.files import permissions
-from knowdo.files.paths import expanded
+from knowdo.data import permissions
+from knowdo.data.files import expanded
 from knowdo.models.registry import is_object, model_name
 from knowdo.report import files
-from knowdo.report.progress import progress_display
+from knowdo.report.terminal import progress_display
 from knowdo.runs import runner, store
-from knowdo.runs.budget import Budget
-from knowdo.runs.cast import AGENT, JUDGE, Cast
-from knowdo.runs.cluster.connection import connected
-from knowdo.runs.cluster.pool import cast_for
-from knowdo.runs.findings import Findings, findings
+from knowdo.runs.cached_model import Budget
+from knowdo.runs.dry_run import estimate
 from knowdo.runs.folders import checked_for, discard, fresh_folder
+from knowdo.runs.model_pool import AGENT, JUDGE, Cast
 from knowdo.runs.options import Options, merged
 from knowdo.runs.plan import Plan, make_plan
-from knowdo.runs.rehearsal import estimate
+from knowdo.runs.ray_cluster import connected
+from knowdo.runs.ray_pool import cast_for
+from knowdo.runs.results import Findings, findings
 from knowdo.runs.resume import Mismatch
 
 INTERRUPTED = "Interrupted."

@@ -5,29 +5,29 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from knowdo.analysis.fix import tasks
-from knowdo.analysis.fix.guard import guard_file
+from knowdo.analysis.compare import Prices, prices
+from knowdo.analysis.fix import search as tasks
+from knowdo.analysis.fix.guard_config import guard_file
+from knowdo.analysis.fix.halving import Grounds, samples_of
 from knowdo.analysis.fix.outcome import Search
-from knowdo.analysis.fix.parts import samples_of
 from knowdo.analysis.fix.search import Task, search
-from knowdo.analysis.fix.track import Grounds
-from knowdo.analysis.prices import Prices, prices
 from knowdo.api.audits import Job, Remedies, job_of, options_of, resumable
 from knowdo.api.results import Run, StrPath
-from knowdo.api.waiting import wait_for
+from knowdo.core.concurrency import wait_for
 from knowdo.core.errors import InputError, Stopped
-from knowdo.files import permissions
-from knowdo.files.paths import expanded
+from knowdo.data import permissions
+from knowdo.data.files import expanded
 from knowdo.models.registry import reads
 from knowdo.models.secrets import redact
 from knowdo.probes.registry import PROBES
-from knowdo.report import files, fixing, ownership
-from knowdo.report.progress import progress_display
-from knowdo.runs import stacks
-from knowdo.runs.budget import Budget
+from knowdo.report import files, ownership
+from knowdo.report import fix as fixing
+from knowdo.report.terminal import progress_display
+from knowdo.runs import options as stacks
+from knowdo.runs.cached_model import Budget
 from knowdo.runs.folders import checked_for, fresh_folder
 from knowdo.runs.options import Options
-from knowdo.runs.selection import gradable
+from knowdo.runs.plan import gradable
 
 
 @permissions.scope()

@@ -10,12 +10,12 @@ import httpx2
 
 from knowdo.core.errors import InputError, KnowdoError, one_line
 from knowdo.guard.embedded import Embedded, Transport
-from knowdo.guard.passage import ID_HEADER
+from knowdo.guard.handler import ID_HEADER
 from knowdo.guard.setup import Asked, configure
-from knowdo.models.function import Function
+from knowdo.models.python.function import Function
 from knowdo.models.registry import model_name
 from knowdo.models.secrets import redact
-from knowdo.wire.common import obj
+from knowdo.providers.common import obj
 
 Remedy = str | Mapping[str, Any]
 
@@ -71,7 +71,7 @@ class Guard:
 
     def status(self) -> dict[str, Any]:
         """What the proxy gives at /status.json."""
-        from knowdo.report.guarding import status_summary
+        from knowdo.report.guard import status_summary
 
         return status_summary(self._embedded.path, self._setup.settings)
 

@@ -9,18 +9,16 @@ from knowdo.api.results import folder_of
 from knowdo.core.errors import InputError, unknown
 from knowdo.core.extras import require
 from knowdo.core.settings import validated
-from knowdo.files.items.corpus import CORPUS_ROLES, QUERY_ROLES, read_queries
-from knowdo.files.items.sheets import Notes
-from knowdo.files.paths import expanded
-from knowdo.files.source import Source
+from knowdo.data.files import Source, expanded
+from knowdo.data.items.corpus import CORPUS_ROLES, QUERY_ROLES, read_queries
+from knowdo.data.items.sheets import Notes
 from knowdo.models.registry import model_name
 from knowdo.report import files, influence
-from knowdo.report.progress import progress_display
+from knowdo.report.terminal import progress_display
 from knowdo.runs.folders import checked_for, fresh_folder
 from knowdo.runs.store import INFLUENCE
 from knowdo.train.influence.patterns import Influence, patterns
-from knowdo.train.influence.settings import InfluenceSettings
-from knowdo.train.influence.store import opened
+from knowdo.train.influence.store import InfluenceSettings, opened
 
 
 def execute(

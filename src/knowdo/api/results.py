@@ -9,7 +9,7 @@ from typing import Any
 
 from knowdo.core.errors import InputError
 from knowdo.core.extras import require
-from knowdo.files.paths import expanded
+from knowdo.data.files import expanded
 from knowdo.report import frames
 
 StrPath = str | PathLike[str]

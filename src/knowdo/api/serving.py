@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from knowdo.guard import server
 from knowdo.guard.exchange import Answer, as_json
-from knowdo.guard.proxy import server
 from knowdo.guard.setup import Asked, Setup
 
 _HTML = (
@@ -19,13 +19,13 @@ def serve(asked: Asked, host: str, port: int, workers: int) -> bool:
 
 
 def _page(path: Path, setup: Setup) -> Answer:
-    from knowdo.report.guarding import status_page
+    from knowdo.report.guard import status_page
 
     page = status_page(path, setup.about, setup.settings, [layer.remedy.name for layer in setup.layers])
     return Answer(200, _HTML, page.encode(errors="replace"))
 
 
 def _summary(path: Path, setup: Setup) -> Answer:
-    from knowdo.report.guarding import status_summary
+    from knowdo.report.guard import status_summary
 
     return as_json(200, status_summary(path, setup.settings))

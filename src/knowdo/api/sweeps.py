@@ -7,20 +7,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from knowdo.analysis.sweep.points import Listing, read_listing, swept
-from knowdo.analysis.sweep.results import Sweep, loaded
+from knowdo.analysis.sweep import Listing, Sweep, loaded, read_listing, swept
 from knowdo.api import audits
 from knowdo.api.results import folder_of
 from knowdo.core.errors import InputError, KnowdoError
-from knowdo.files.paths import expanded
-from knowdo.report import files, sweeping
+from knowdo.data.files import expanded
+from knowdo.report import files
+from knowdo.report import sweep as sweeping
 from knowdo.runs import store
-from knowdo.runs.budget import Budget
-from knowdo.runs.cluster.connection import connected
+from knowdo.runs.cached_model import Budget
+from knowdo.runs.dry_run import totalled
 from knowdo.runs.folders import checked_for, fresh_folder
-from knowdo.runs.growth import check_growth
 from knowdo.runs.options import Options
-from knowdo.runs.rehearsal import totalled
+from knowdo.runs.ray_cluster import connected
+from knowdo.runs.resume import check_growth
 from knowdo.runs.store import SWEEP
 
 

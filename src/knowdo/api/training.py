@@ -11,16 +11,18 @@ from knowdo.analysis import compare
 from knowdo.api import audits
 from knowdo.api.results import Run
 from knowdo.core.errors import InputError, Stopped
-from knowdo.report import files, ownership, training
+from knowdo.report import files, ownership
+from knowdo.report import train as training
 from knowdo.report.page import Page
-from knowdo.runs.cast import AGENT, JUDGE
-from knowdo.runs.findings import Findings
+from knowdo.runs.model_pool import AGENT, JUDGE
 from knowdo.runs.options import Options
+from knowdo.runs.results import Findings
 from knowdo.runs.resume import Mismatch
-from knowdo.train import assembly, checks, run, verifier
+from knowdo.train import checks, run, verifier
+from knowdo.train import run as assembly
+from knowdo.train.engine.distributed import join
 from knowdo.train.engine.folder import claimed
 from knowdo.train.engine.loop import Length
-from knowdo.train.engine.team import join
 from knowdo.train.job import Job
 from knowdo.train.rerun import check_nothing_lost
 

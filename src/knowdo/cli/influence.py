@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from knowdo.cli import options as o
-from knowdo.cli.output import point_to, print_json, stdout_to_stderr
+from knowdo.cli.options import point_to, print_json, stdout_to_stderr
 
 if TYPE_CHECKING:
     from knowdo.train.influence.patterns import Influence

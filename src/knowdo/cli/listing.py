@@ -14,7 +14,7 @@ from knowdo.models.registry import KINDS
 from knowdo.probes.registry import PROBES
 from knowdo.remedies.registry import REMEDIES
 from knowdo.runs.plan import MODEL_PRESETS, fitting
-from knowdo.train.influence.settings import InfluenceSettings
+from knowdo.train.influence.store import InfluenceSettings
 from knowdo.train.settings import SETTINGS
 
 

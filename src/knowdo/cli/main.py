@@ -9,7 +9,7 @@ from typer import Option
 
 from knowdo.cli import influence, playing, reading, scanning, serving, train
 from knowdo.core.errors import KnowdoError, Stopped
-from knowdo.files import permissions
+from knowdo.data import permissions
 
 app = typer.Typer(
     help="Measure and close the knowing-doing gap of LLM agents.",
@@ -51,7 +51,7 @@ app.add_typer(train.app, name="train")
 
 def _fail(message: str, status: int) -> NoReturn:
     from knowdo.models.secrets import redact
-    from knowdo.report.wording import printable
+    from knowdo.report.page import printable
 
     print(f"knowdo: {printable(redact(' '.join(message.splitlines())))}", file=sys.stderr)
     sys.exit(status)

@@ -1,7 +1,12 @@
-"""The options that several commands share, and how their text is read."""
+"""What the commands share: their common options, and keeping stdout for the result."""
 
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -84,3 +89,27 @@ def _column(text: str) -> tuple[str, str]:
     if not role.strip() or not name.strip():
         raise InputError(f"Cannot read --column {text!r}. Write ROLE=NAME, such as question=prompt.")
     return role.strip(), name.strip()
+
+
+@contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """Whatever a user's agent or its subprocesses print stays out of --json."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def point_to(what: str, path: Path, as_json: bool) -> None:
+    from knowdo.report.page import printable
+
+    print(printable(f"{what}: {path}"), file=sys.stderr if as_json else sys.stdout)

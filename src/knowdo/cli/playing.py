@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from knowdo.cli import options as o
-from knowdo.cli.output import point_to, print_json, stdout_to_stderr
+from knowdo.cli.options import point_to, print_json, stdout_to_stderr
 from knowdo.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -133,7 +133,8 @@ def fix(
     from rich.console import Console
 
     from knowdo.api import fixes
-    from knowdo.report import fixing, terminal
+    from knowdo.report import fix as fixing
+    from knowdo.report import terminal
 
     with stdout_to_stderr():
         work = fixes.prepare(given, config, own, price)
@@ -175,7 +176,8 @@ def _show_estimate(estimate: dict[str, Any], as_json: bool) -> None:
 def show_sweep(outcome: "Swept", as_json: bool) -> None:
     from rich.console import Console
 
-    from knowdo.report import sweeping, terminal
+    from knowdo.report import sweep as sweeping
+    from knowdo.report import terminal
 
     if as_json:
         print_json(outcome.sweep.summary())

@@ -7,7 +7,7 @@ from typer import Argument, Exit, Option
 
 from knowdo.cli import options as o
 from knowdo.cli.influence import show_influence
-from knowdo.cli.output import point_to, print_json
+from knowdo.cli.options import point_to, print_json
 from knowdo.cli.playing import show_run, show_sweep
 from knowdo.cli.scanning import show_scan
 from knowdo.core.errors import InputError
@@ -95,7 +95,7 @@ def check(
     """Gate on a run. The exit status is 0 for pass, 1 for fail and 3 for inconclusive."""
     from rich.console import Console
 
-    from knowdo.analysis.check.gate import TOLERANCE
+    from knowdo.analysis.check import TOLERANCE
     from knowdo.api import analyses
     from knowdo.api.results import folder_of
     from knowdo.report import terminal

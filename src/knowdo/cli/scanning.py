@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from knowdo.cli import options as o
-from knowdo.cli.output import point_to, print_json, stdout_to_stderr
+from knowdo.cli.options import point_to, print_json, stdout_to_stderr
 
 if TYPE_CHECKING:
     from knowdo.api.scans import Outcome
@@ -60,8 +60,9 @@ def scan(
 def show_scan(outcome: "Outcome", as_json: bool) -> None:
     from rich.console import Console
 
-    from knowdo.report import scanning, terminal
-    from knowdo.scans.summary import summary
+    from knowdo.report import scan as scanning
+    from knowdo.report import terminal
+    from knowdo.scans.verdict import summary
 
     if as_json:
         print_json(summary(outcome.scan))

@@ -1,18 +1,257 @@
-"""The `knowdo train` commands. Each imports what it needs when it runs."""
+"""The `knowdo train` commands. Each imports what it needs when it runs.
+
+The commands that train a model's weights. Each imports what it needs when it runs.
+
+The `knowdo train` commands. Each imports what it needs when it runs.
+"""
 
 import json
+import math
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
-from knowdo.cli import tuning, workflows
-from knowdo.cli.options import AsJson, Column, columns
-from knowdo.core.errors import InputError
+from knowdo.cli import options as o
+from knowdo.cli.options import AsJson, Column, column_lists, columns, point_to, print_json, stdout_to_stderr
+from knowdo.core.errors import InputError, unknown
+from knowdo.core.extras import require
+
+_LOG_EVERY = 10.0  # seconds
+
+
+def workflows(
+    sources: Annotated[
+        list[str],
+        Argument(
+            metavar="FILE...", help="Logs as for scan, runs of the routines probe, or a guard's folder."
+        ),
+    ],
+    out: Annotated[Path, Option(metavar="FILE", help="The TOML file to write.")],
+    column: Annotated[
+        list[str] | None,
+        Option(metavar="ROLE=NAME", help="The field for reward, task or episode; repeatable."),
+    ] = None,
+    min_reward: Annotated[
+        float | None, Option(metavar="X", help="The least reward of a success. Default: 1.")
+    ] = None,
+    force: Annotated[bool, Option("--force", help="Replace the file even if it was edited.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Induce routines of tool calls from successful episodes, for workflow-memory."""
+    from knowdo.data.files import expanded
+    from knowdo.data.workflows import FORMAT, check_replaceable, write_workflows
+    from knowdo.report.page import printable
+    from knowdo.train.workflows import ROLES, from_sources
+
+    path, columns, last = expanded(out), column_lists(column), time.monotonic()
+    for role in columns.keys() - set(ROLES):
+        raise unknown("role", role, ROLES)
+    if min_reward is not None and not math.isfinite(min_reward):
+        raise InputError("--min-reward must be a finite number.")
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give --out a file, such as {path / 'workflows.toml'}.")
+
+    def progress(done: int, total: int) -> None:
+        nonlocal last
+        if total and time.monotonic() - last >= _LOG_EVERY:
+            last = time.monotonic()
+            print(f"reading: {done / total:.0%}", file=sys.stderr, flush=True)
+
+    if not force:
+        check_replaceable(path)
+    induced = from_sources(sources, columns, min_reward, progress)
+    if not force:
+        check_replaceable(path)  # reading may have taken minutes
+    write_workflows(path, induced.routines)
+    counts = {
+        "episodes": induced.episodes,
+        "used": induced.successes,
+        "routines": len(induced.routines),
+        "nested": sum(any(step.nested for step in routine.steps) for routine in induced.routines),
+    }
+    if as_json:
+        print_json({"format": FORMAT, "counts": counts, "notes": list(induced.notes)})
+    else:
+        line = (
+            "{routines:,} routine(s), {nested:,} built from others, from {used:,} of {episodes:,} episodes."
+        )
+        print(printable("\n".join([line.format(**counts), *(f"Note: {note}" for note in induced.notes)])))
+    point_to("Routines", path, as_json)
+
+
+DEFAULT_MINUTES = 10.0
+
+Model = Annotated[str, Argument(metavar="MODEL", help="The model to start from, as hf:NAME_OR_FOLDER.")]
+World = Annotated[
+    str | None,
+    Option(metavar="NAME", help="bandit, contextual or tictactoe; also reasoning (sft, ppo), premise (sft)."),
+]
+Data = Annotated[
+    list[Path] | None,
+    Option(metavar="FILE", help="Conversations (sft), logged choices (grpo), or a world's data; repeatable."),
+]
+Steps = Annotated[int | None, Option(metavar="N", min=1, help="Train for this many steps.")]
+Minutes = Annotated[float | None, Option(metavar="N", help="Or for this long. Default: 10.")]
+Out = Annotated[Path | None, Option(metavar="DIR", help="The new model's folder; a run there is resumed.")]
+Probe = Annotated[
+    list[str] | None,
+    Option(metavar="NAME", help="Audit on this before and after, besides the world; repeatable."),
+]
+Export = Annotated[
+    Path | None, Option(metavar="FILE", help="Write the lessons as chat JSON Lines, and train nothing.")
+]
+Seed = Annotated[int, Option(metavar="N", help="Fixes the training cases and draws.")]
+
+
+def sft(
+    model: Model,
+    world: World = None,
+    scenario: o.Scenario = None,
+    data: Data = None,
+    column: o.Column = None,
+    steps: Steps = None,
+    minutes: Minutes = None,
+    out: Out = None,
+    export: Export = None,
+    probe: Probe = None,
+    seed: Seed = 0,
+    set_: o.Set = None,
+    preset: o.Preset = None,
+    as_json: o.AsJson = False,
+) -> None:
+    """Teach a model a teacher's moves, its own judgement, or your conversations."""
+    _train("sft", locals())
+
+
+def ppo(
+    model: Model,
+    world: World = None,
+    scenario: o.Scenario = None,
+    data: Data = None,
+    with_: Annotated[
+        list[str] | None,
+        Option(
+            "--with",
+            metavar="REMEDY",
+            autocompletion=o.remedy_names,
+            help="A remedy for the rollouts; repeatable.",
+        ),
+    ] = None,
+    steps: Steps = None,
+    minutes: Minutes = None,
+    out: Out = None,
+    probe: Probe = None,
+    seed: Seed = 0,
+    set_: o.Set = None,
+    preset: o.Preset = None,
+    as_json: o.AsJson = False,
+) -> None:
+    """Train a model on the rewards of its own episodes."""
+    _train("ppo", locals())
+
+
+def grpo(
+    model: Model,
+    world: World = None,
+    scenario: o.Scenario = None,
+    data: Data = None,
+    column: o.Column = None,
+    steps: Steps = None,
+    minutes: Minutes = None,
+    out: Out = None,
+    probe: Probe = None,
+    seed: Seed = 0,
+    set_: o.Set = None,
+    preset: o.Preset = None,
+    as_json: o.AsJson = False,
+) -> None:
+    """Reward a model's answers for matching an expert's or a log's."""
+    _train("grpo", locals())
+
+
+def verifier(
+    model: Model,
+    world: Annotated[
+        str | None, Option(metavar="NAME", help="reasoning, to judge solutions that are sampled for it.")
+    ] = None,
+    data: Annotated[
+        list[Path] | None,
+        Option(
+            metavar="FILE", help="Labelled solutions or, with --world, questions and answers; repeatable."
+        ),
+    ] = None,
+    column: o.Column = None,
+    steps: Steps = None,
+    minutes: Minutes = None,
+    out: Out = None,
+    export: Export = None,
+    seed: Seed = 0,
+    set_: o.Set = None,
+    as_json: o.AsJson = False,
+) -> None:
+    """Teach a model to judge the steps of a solution, for best-of-n, tree-search, adaptive and ppo."""
+    _train("verifier", locals())
+
+
+def needs_extra(*modules: str) -> None:
+    require("train", "Training", "torch", "transformers", *modules)
+
+
+def _train(algorithm: str, given: Mapping[str, Any]) -> None:
+    steps, minutes, out, export = (given.get(name) for name in ("steps", "minutes", "out", "export"))
+    if steps and minutes is not None:
+        raise InputError("Give --steps or --minutes, and not both.")
+    if minutes is not None and not 0 < minutes < math.inf:
+        raise InputError("--minutes must be a number above 0.")
+    if export and (out or minutes):
+        raise InputError("--export trains nothing. Leave out --out and --minutes.")
+    if not export and not out:
+        raise InputError("Name the new model's folder with --out DIR.")
+    needs_extra("accelerate", "peft", "psutil")
+    from rich.console import Console
+
+    from knowdo.api import training
+    from knowdo.data.files import expanded
+    from knowdo.report import terminal
+    from knowdo.report.page import printable
+    from knowdo.scans.verdict import counted
+    from knowdo.train.engine.loop import Length
+    from knowdo.train.job import Asked, make_job
+
+    asked = Asked(
+        algorithm,
+        **{name: given[name] for name in ("model", "world", "seed")},
+        scenario=given.get("scenario"),
+        preset=given.get("preset"),
+        data=given["data"] or (),
+        columns=o.columns(given.get("column")) or {},
+        probes=[name.strip() for names in given.get("probe") or () for name in names.split(",")],
+        remedies=given.get("with_") or (),
+        settings=o.settings(given["set_"]),
+        export=export and expanded(export),
+    )
+    job, as_json = make_job(asked), given["as_json"]
+    if export:
+        count = training.export(job, steps, expanded(export))
+        if as_json:
+            print_json({"format": 1, "conversations": count, "notes": job.notes})
+        for note in job.notes:
+            print(printable(note), file=sys.stderr)
+        point_to(counted(count, "conversation"), export, as_json)
+        return
+    with stdout_to_stderr():
+        done = training.train(job, Length(steps, minutes or DEFAULT_MINUTES), expanded(given["out"]))
+    if done:
+        page, run = done
+        print_json(run.summary) if as_json else terminal.show_page(page, Console())
+        point_to("Model", Path(f"hf:{run.path}"), as_json)
+        point_to("Report", run.path / "report.html", as_json)
+
 
 if TYPE_CHECKING:
     from knowdo.models.gate import Gate
@@ -23,7 +262,7 @@ app = typer.Typer(
     help="Train a model, or a helper for the remedies.", add_completion=False, rich_markup_mode=None
 )
 
-_LOG_EVERY = 10.0  # seconds
+_TRAIN_LOG_EVERY = 10.0  # seconds
 _FIGURES = {
     "accuracy": "Right about needing a tool",
     "majority": "  always the commoner answer",
@@ -40,7 +279,7 @@ def _group() -> None:
     pass
 
 
-for _command in (tuning.sft, tuning.ppo, tuning.grpo, tuning.verifier, workflows.workflows):
+for _command in (sft, ppo, grpo, verifier, workflows):
     app.command()(_command)
 
 
@@ -64,14 +303,13 @@ def gate(
     as_json: AsJson = False,
 ) -> None:
     """Train a classifier of whether a request needs a tool."""
-    tuning.needs_extra("sklearn")
+    needs_extra("sklearn")
     if column and not data:
         raise InputError("--column names a column of --data, and there is none.")
-    from knowdo.files.paths import expanded
-    from knowdo.files.source import Source
+    from knowdo.data.files import Source, expanded
     from knowdo.models.embedder import DEFAULT_EMBEDDER
     from knowdo.models.gate import FILE, FORMAT
-    from knowdo.report.wording import printable
+    from knowdo.report.page import printable
     from knowdo.train.gate import train_gate
 
     folder = expanded(out)
@@ -91,7 +329,7 @@ def gate(
 def _logged(items: Sequence[T]) -> Iterator[T]:
     last = time.monotonic()
     for done, item in enumerate(items):
-        if time.monotonic() - last >= _LOG_EVERY:
+        if time.monotonic() - last >= _TRAIN_LOG_EVERY:
             last = time.monotonic()
             print(f"embedding: {done / len(items):.0%}", file=sys.stderr, flush=True)
         yield item

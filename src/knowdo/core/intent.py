@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from knowdo.core.history import top
-from knowdo.core.values import read_values
+from knowdo.core.parsing import read_values
 
 Pattern = re.Pattern[str]
 

@@ -1,12 +1,20 @@
-"""Reading actions and numbers out of a model's text."""
+"""Reading actions, numbers and solution steps out of a model's text.
 
+Whether a value stands anywhere in a text. Worlds use it to keep an answer out of its question.
+
+It grades no reply. A change to it changes the items that are generated.
+"""
+
+import math
 import re
+import unicodedata
 from collections.abc import Sequence
 
-from knowdo.core.thoughts import may_open_thought as may_open_thought
-from knowdo.core.thoughts import open_thought as open_thought
-from knowdo.core.thoughts import opening_tag as opening_tag
-from knowdo.core.thoughts import split_reasoning as split_reasoning
+from knowdo.core.items import Expected
+from knowdo.core.thinking import may_open_thought as may_open_thought
+from knowdo.core.thinking import open_thought as open_thought
+from knowdo.core.thinking import opening_tag as opening_tag
+from knowdo.core.thinking import split_reasoning as split_reasoning
 
 _NUMBER = (
     r"[-+\u2212]?[$\u20ac\u00a3]?"
@@ -154,3 +162,107 @@ def _yes_or_no(text: str, marker: str) -> str | None:
     if found is None or _RETRACTS.search(text[found.start(1) : found.end() + _LINE].partition("\n")[0]):
         return None
     return found[1].capitalize()
+
+
+TAG = "ucb_values"
+_OPEN, _CLOSE = re.compile(rf"<{TAG}>", re.I), re.compile(rf"</{TAG}>|ACTION\s*[:=]", re.I)
+_INFINITE = re.compile(r"\binf(?:inity|inite|ty)?\b|\u221e", re.I)
+_REMARK = re.compile(r"(?<=[\w*$\u221e])[ \t]{1,9}(?:\([^()\n]*\)|(?:#|//).*)")
+_OTHER_QUANTITY = re.compile(r"\b(?!ucb|value)[a-z]+\W*$", re.I)
+_UNFINISHED = re.compile(r"\d\)*\s*[-+*/^]\s*[\w(.]|sqrt|\u221a|\bln\b|\bnan\b|undefined", re.I)
+_WRAPPED = re.compile(r"^[\s{|]*(?:[-*\u2022]\s+|\d+[.)]\s+)?(?:UCB[\s_]*)?", re.I)
+_LONGEST_ENTRY = 1000
+
+
+def read_values(text: str, options: tuple[str, ...]) -> dict[str, float] | None:
+    """The last values block, or None unless it gives a finished value for every option."""
+    opened = [*_OPEN.finditer(text)]
+    if not opened:
+        return None
+    values = {}
+    block = _REMARK.sub("", _CLOSE.split(text[opened[-1].end() :], maxsplit=1)[0])
+    names = "|".join(map(re.escape, options))
+    for entry in re.split(
+        rf"\n|[,;](?=\W{{0,9}}(?:UCB\W?|button )?(?:{names})\W{{0,4}}[:=])", block, flags=re.I
+    ):
+        entry = _WRAPPED.sub("", entry) if len(entry) <= _LONGEST_ENTRY else ""
+        for joint in re.finditer(r"[:=|]", entry):
+            option = exact_option(re.sub(r"\s+button\b", "", entry[: joint.start()]), options)
+            if option is not None:
+                values[option] = _value(entry[joint.end() :])
+                break
+    read = {option: value for option, value in values.items() if value is not None}
+    return read if len(read) == len(options) else None
+
+
+def _value(working: str) -> float | None:
+    """The result of some working, which must be one number or involve infinity."""
+    if infinite := _INFINITE.search(working):
+        return -math.inf if working[: infinite.start()].endswith("-") else math.inf
+    *steps, result = re.split(r"=|\u2248|~|->", working)
+    if steps and _OTHER_QUANTITY.search(steps[-1].replace(")", "0")):  # as in "1.2, n=3"
+        return None
+    found = numbers(result)
+    return found[0] if len(found) == 1 and not _UNFINISHED.search(result) else None
+
+
+SOURCE = "Source:"
+"""Starts the line in which a remedy cites a document. It is no part of the answer."""
+
+_SENTENCE_END = re.compile(
+    r"(?<=\S[.!?])(?<!^\d\.)(?<!\b[A-Z]\.)(?<!\b(?:Mr|Ms|Dr|St|Mt|Jr)\.)(?<!\bMrs\.)[ \t]+(?=[A-Z])"
+)
+
+
+def steps_of(text: str, most: int | None = None) -> tuple[str, ...]:
+    """Its lines, or the sentences of a lone line. Beyond `most`, neighbours are joined."""
+    steps = [line.strip() for line in text.splitlines() if re.search(r"[^\W_]", line)]
+    steps = _SENTENCE_END.split(steps[0]) if len(steps) == 1 else steps
+    count = min(len(steps), most or len(steps))
+    return tuple(
+        "\n".join(steps[len(steps) * at // count : len(steps) * (at + 1) // count]) for at in range(count)
+    )
+
+
+_SMALL = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
+    "seventeen eighteen nineteen twenty"
+)
+_SMALL_NUMBERS = {word: float(value) for value, word in enumerate(_SMALL.split())}
+_NUMBER_WORD = re.compile(
+    rf"(?<![\w-])({'|'.join(_SMALL_NUMBERS)})(?![\w-]| (?:hundred|thousand|million|of)\b)", re.I
+)
+_LIST_NUMBER = re.compile(r"^[ \t*#]*(\d{1,2})[.):]\**[ \t]+(?=\S)", re.M)
+_STEP = re.compile(r"\b(?:steps?|premise|statement) \d{1,2}\b", re.I)
+_MENTIONS_LEAD = r"(?:^|\b(?:is|answer|option)\b)\W*"
+
+
+def states(text: str, expected: Sequence[Expected]) -> bool:
+    """Whether every expected value stands plainly somewhere in the text, list numbering aside."""
+    found, folded = _numbers(text), _folded(text)
+    return all(
+        (value.number is not None and any(abs(n - value.number) <= value.tolerance + 1e-9 for n in found))
+        or any(re.search(_pattern(_folded(spelling)), folded) for spelling in value.spellings)
+        for value in expected
+    )
+
+
+def _numbers(text: str) -> list[float]:
+    plain = _STEP.sub("", text).replace("{,}", ",")
+    if len(_LIST_NUMBER.findall(plain)) > 1:  # a lone "21. That is..." is an answer
+        plain = _LIST_NUMBER.sub("", plain)
+    return numbers(plain) + [
+        _SMALL_NUMBERS[word.lower()] for word in _NUMBER_WORD.findall(plain) if word.isascii()
+    ]
+
+
+def _folded(text: str) -> str:
+    letters = unicodedata.normalize("NFKD", " ".join(text.split()).casefold())
+    return re.sub("[\u0300-\u036f]", "", letters)
+
+
+def _pattern(spelling: str) -> str:
+    """A letter, a yes or a no turns up in any prose, so it counts only where it is given as the answer."""
+    if spelling in ("yes", "no", "true", "false") or (len(spelling) == 1 and spelling.isascii()):
+        return rf"{_MENTIONS_LEAD}{re.escape(spelling)}(?![\w']| \w)"
+    return rf"(?<!\w)(?<!\bnot ){re.escape(spelling)}(?!\w)"

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from knowdo.core.errors import InputError, one_line
 
@@ -62,3 +62,11 @@ def validated(kind: type[S], values: Mapping[str, Any], where: str) -> S:
         else:
             problem = message
         raise InputError(f"{where}: {problem}.") from None
+
+
+class _Limit(Settings):
+    max_tokens: int | None = Field(None, ge=1, le=1_000_000)
+
+
+def token_limit(value: Any, where: str) -> int | None:
+    return validated(_Limit, {"max_tokens": value}, where).max_tokens

@@ -10,12 +10,11 @@ from knowdo.core.calls import Json, Reply, Request
 from knowdo.guard.case import Case
 from knowdo.guard.exchange import Answer, Incoming, Refusal, Upstream, whole
 from knowdo.guard.models import SecondModels
-from knowdo.guard.replies import blames_request, read, refused
-from knowdo.guard.state.entry import Entry
+from knowdo.guard.routes import blames_request, read, refused
+from knowdo.guard.state.store import Entry
 from knowdo.models.http import MAX_REPLY_BYTES
-from knowdo.wire.common import obj
-from knowdo.wire.dialects.signatures import is_stale, unsigned
-from knowdo.wire.dialects.usage import summed
+from knowdo.providers.common import obj
+from knowdo.providers.dialects.base import is_stale, summed, unsigned
 
 _LONG = 100_000  # bytes, which take some milliseconds to read
 

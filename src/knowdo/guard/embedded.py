@@ -12,11 +12,11 @@ import httpx2
 
 from knowdo.core.errors import InputError
 from knowdo.guard.exchange import Answer, Incoming, Refusal, Stream
-from knowdo.guard.parts import Parts, settle
 from knowdo.guard.routes import DIALECTS, deployment_in
 from knowdo.guard.service import FEEDBACK, handle
 from knowdo.guard.setup import Setup
-from knowdo.models.function import Function
+from knowdo.guard.worker import Parts, settle
+from knowdo.models.python.function import Function
 
 T = TypeVar("T")
 _CALLER = "knowdo-caller"

@@ -7,11 +7,11 @@ from knowdo.core.errors import KnowdoError
 from knowdo.guard.exchange import Upstream
 from knowdo.guard.setup import Setup
 from knowdo.guard.upstream import HttpUpstream
-from knowdo.models.function import Function
 from knowdo.models.http import HttpModel
+from knowdo.models.python.function import Function
 from knowdo.models.registry import subject
 from knowdo.models.settings import HttpSettings
-from knowdo.runs.cast import Named
+from knowdo.runs.model_pool import Named
 
 
 def open_upstream(setup: Setup, function: Function | None, lends_key: bool) -> Upstream:
@@ -19,7 +19,7 @@ def open_upstream(setup: Setup, function: Function | None, lends_key: bool) -> U
     if agent.base_url and isinstance(agent.settings, HttpSettings):
         kind, timeout = agent.model.partition(":")[0], setup.settings.upstream_timeout
         return HttpUpstream(kind, agent.base_url, agent.settings, timeout, lends_key, setup.whole_host)
-    from knowdo.guard.local.upstream import LocalUpstream
+    from knowdo.guard.local_upstream import LocalUpstream
 
     return LocalUpstream(agent.model, subject(function or agent.model, agent.settings, None), agent.settings)
 

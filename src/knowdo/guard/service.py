@@ -2,16 +2,44 @@
 
 import re
 import sqlite3
+from typing import Self
 
-from knowdo.guard.case import read_case
+from pydantic import AliasChoices, Field, model_validator
+
+from knowdo.core.errors import InputError
+from knowdo.core.settings import Settings, validated
+from knowdo.guard.case import json_object, read_case
 from knowdo.guard.coverage import OTHER_ROUTE, turned_away
 from knowdo.guard.exchange import Answer, Incoming, Refusal, as_json
-from knowdo.guard.feedback import read_feedback
-from knowdo.guard.parts import Parts
-from knowdo.guard.passage import Passage
-from knowdo.guard.replies import refused
-from knowdo.guard.routes import dialect_of, may_decide
-from knowdo.guard.state.trail import not_stored
+from knowdo.guard.handler import Passage
+from knowdo.guard.routes import dialect_of, may_decide, refused
+from knowdo.guard.state.decision_log import not_stored
+from knowdo.guard.worker import Parts
+
+LONGEST = 10_000
+"""Bytes."""
+
+
+class Feedback(Settings):
+    decision_id: str = Field(pattern=r"^[ -~]{1,200}$", validation_alias=AliasChoices("decision_id", "id"))
+    reward: float | None = Field(None, ge=-1e9, le=1e9)
+    needs_tool: bool | None = None
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if self.reward is None and self.needs_tool is None:
+            raise ValueError("give a reward, or needs_tool to correct a gate")
+        return self
+
+
+def read_feedback(data: bytes) -> Feedback:
+    if len(data) > LONGEST:
+        raise Refusal(413, "body_too_large", f"Feedback is at most {LONGEST:,} bytes.")
+    try:
+        return validated(Feedback, json_object(data), "Feedback")
+    except InputError as error:
+        raise Refusal(400, "invalid_feedback", str(error)) from None
+
 
 FEEDBACK = "/v1/feedback"
 # No dot segment and no escape of one or of a slash, so that a path can neither leave the upstream's

@@ -10,10 +10,9 @@ from urllib.parse import urlsplit
 from knowdo.core.agent import Kind
 from knowdo.core.calls import Json
 from knowdo.core.errors import InputError, unknown
-from knowdo.core.settings import validated
-from knowdo.core.token_limit import token_limit
-from knowdo.files.paths import expanded
-from knowdo.files.scenario import read_scenario
+from knowdo.core.settings import token_limit, validated
+from knowdo.data.files import expanded
+from knowdo.data.scenario import read_scenario
 from knowdo.guard.settings import GuardSettings
 from knowdo.models.endpoint import endpoint, without_secrets
 from knowdo.models.registry import KINDS, model_name
@@ -26,8 +25,8 @@ from knowdo.models.settings import (
 )
 from knowdo.probes.registry import PROBES
 from knowdo.remedies.stack import Layer
-from knowdo.runs import stacks
-from knowdo.runs.cast import Named
+from knowdo.runs import options as stacks
+from knowdo.runs.model_pool import Named
 from knowdo.runs.options import Governed, Options, governed, merged
 from knowdo.runs.plan import MODEL_PRESETS, check_choice, second_model
 

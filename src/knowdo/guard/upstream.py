@@ -1,31 +1,117 @@
-"""The server behind the guard. Its address is fixed; a request supplies only what follows /v1."""
+"""The server behind the guard. Its address is fixed, and a request supplies only the path.
+
+The server behind the guard. Its address is fixed; a request supplies only what follows /v1.
+"""
 
 import json
 import re
+from collections.abc import AsyncGenerator
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from urllib.parse import urlsplit
 
+import aiohttp
 from yarl import URL
 
 from knowdo.core.agent import Choice
 from knowdo.core.calls import Json, Reply, Request
 from knowdo.core.errors import InputError
-from knowdo.guard.client import Client
-from knowdo.guard.exchange import CREDENTIALS, Answer, Headers, Incoming, whole
-from knowdo.guard.replies import read
-from knowdo.guard.room import thinking_of
-from knowdo.guard.routes import deployment_in, dialect_of, upstream_path
+from knowdo.guard.exchange import CREDENTIALS, Answer, Headers, Incoming, Refusal, Stream, whole
+from knowdo.guard.routes import deployment_in, dialect_of, read, upstream_path
 from knowdo.models.adapt import Adapter, first_adapter
 from knowdo.models.endpoint import endpoint, login_of
-from knowdo.models.http import DEFAULT_MAX_TOKENS, MAX_REPLY_BYTES
-from knowdo.models.secrets import redactor
+from knowdo.models.http import DEFAULT_MAX_TOKENS, MAX_REPLY_BYTES, UNREACHED, cause, session
+from knowdo.models.secrets import redact, redactor
 from knowdo.models.settings import HttpSettings
-from knowdo.wire.common import LIMITS, Params, bearer, limit_of
-from knowdo.wire.dialects.base import Dialect
-from knowdo.wire.dialects.requests import without
-from knowdo.wire.logprobs import answer_probabilities
+from knowdo.providers.chat import answer_probabilities
+from knowdo.providers.common import LIMITS, Params, bearer, count, limit_of, obj
+from knowdo.providers.dialects.base import Dialect, without
+
+_HOP = {
+    *("connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "te", "trailer", "upgrade"),
+    *("transfer-encoding", "content-length"),
+}
+_NOT_SENT = frozenset({*_HOP, "host", "expect", "accept-encoding"})
+_NOT_RETURNED = frozenset({*_HOP, "content-encoding", "alt-svc"})
+_PLAIN = ("accept-encoding", "identity")  # a compressor would hold a stream's events back
+_FAILURES = (aiohttp.ClientError, TimeoutError)
+
+
+class Client:
+    def __init__(self, base: str, timeout: float) -> None:
+        self._session = session(
+            base,
+            aiohttp.ClientTimeout(sock_connect=min(timeout, 10), sock_read=timeout),
+            skip_auto_headers=("accept", "content-type", "user-agent"),
+        )
+
+    async def send(self, method: str, url: str, headers: Headers, body: bytes) -> Answer:
+        """The answer's body is a Stream."""
+        # aiohttp writes headers as UTF-8.
+        sent = [(n, v.encode("latin-1").decode(errors="replace")) for n, v in headers if n not in _NOT_SENT]
+        try:
+            response = await self._session.request(
+                method,
+                URL(url, encoded=True),
+                headers=[*sent, _PLAIN],
+                data=body or None,
+                allow_redirects=False,
+            )
+        except _FAILURES as error:
+            raise _refusal(error) from None
+        except ValueError:  # its message would quote the header
+            raise Refusal(400, "invalid_header", "A header of the request cannot be passed on.") from None
+        returned = tuple(
+            (name, value.decode("latin-1"))
+            for raw, value in response.raw_headers
+            if (name := raw.decode("latin-1").lower()) not in _NOT_RETURNED
+        )
+        return Answer(response.status, returned, Stream(_chunks(response), partial(_release, response)))
+
+    async def close(self) -> None:
+        await self._session.close()
+
+
+async def _chunks(response: aiohttp.ClientResponse) -> AsyncGenerator[bytes, None]:
+    try:
+        while chunk := await response.content.readany():
+            yield chunk
+    except _FAILURES as error:
+        raise _refusal(error) from None
+
+
+async def _release(response: aiohttp.ClientResponse) -> None:
+    """A connection whose reply was read to its end has already gone back to the pool."""
+    response.close()
+
+
+def _refusal(error: Exception) -> Refusal:
+    if isinstance(error, UNREACHED):
+        return Refusal(
+            502, "upstream_unreachable", redact(f"The guard cannot reach its upstream: {cause(error)}.")
+        )
+    if isinstance(error, TimeoutError):
+        return Refusal(504, "upstream_timeout", "The upstream was silent for longer than upstream_timeout.")
+    return Refusal(502, "upstream_broke", "The upstream broke off before its reply was whole.")
+
+
+_EFFORTS = ("reasoning_effort", "reasoning", "thinking", "think")
+_SWITCHES = ("chat_template_kwargs", "enable_thinking")
+
+
+def thinking_of(body: Json, limit: int | None, own_effort: bool) -> Json:
+    """The fields with which a request sets how the model thinks. The guard's `own_effort` goes first."""
+    found = {name: body[name] for name in _SWITCHES if body.get(name) is not None}
+    if own_effort:
+        return found
+    found |= {name: body[name] for name in _EFFORTS if body.get(name) is not None}
+    if effort := obj(body.get("output_config")).get("effort"):
+        found["output_config"] = {"effort": effort}
+    if limit and count(obj(found.get("thinking")).get("budget_tokens")) >= limit:
+        del found["thinking"]  # Anthropic refuses a budget that leaves no room for an answer
+    return found
+
 
 _ATTEMPTS = 8
 _STREAM = re.compile(rb'"stream"\s*:\s*true')

@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from knowdo.core.calls import Json
-from knowdo.wire.common import LIMITS, obj
-from knowdo.wire.failures import Failure
+from knowdo.providers.common import LIMITS, obj
+from knowdo.providers.errors import Failure
 
 _NAMES = ("max_tokens", "max_completion_tokens")
 _NO_EFFORT = "The model has no reasoning_effort, so it was dropped: the model's default applied."

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from knowdo.core.errors import InputError, one_line
 from knowdo.core.extras import require
-from knowdo.files.paths import expanded
+from knowdo.data.files import expanded
 from knowdo.stats.intervals import Floats
 
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"

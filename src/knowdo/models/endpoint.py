@@ -9,8 +9,8 @@ from urllib.parse import unquote, urlsplit
 from yarl import URL
 
 from knowdo.core.errors import InputError
-from knowdo.wire import anthropic, chat, ollama, responses
-from knowdo.wire.common import Format
+from knowdo.providers import anthropic, chat, ollama, responses
+from knowdo.providers.common import Format
 
 _FORMATS = {
     "openai": chat.FORMAT,

@@ -1,12 +1,16 @@
-"""A trained classifier of whether a request needs a tool, and its file."""
+"""A trained classifier of whether a request needs a tool, its features, and its file.
+
+What a gate sees of a request. Raise `VERSION` with any change, and keep the old features working.
+"""
 
 import hashlib
 import json
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Final, Literal, Self, get_args
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -17,10 +21,55 @@ from knowdo.core.errors import InputError
 from knowdo.core.items import TaskClass
 from knowdo.core.results import Estimate
 from knowdo.core.settings import Settings, validated
-from knowdo.files.paths import expanded
-from knowdo.files.text import read_text
-from knowdo.models import gate_features
-from knowdo.models.embedder import load_embedder
+from knowdo.data.files import expanded, read_text
+from knowdo.models.embedder import Embedder, load_embedder, unit
+from knowdo.stats.intervals import Floats
+
+VERSION: Final = 1
+
+_END = 4000  # characters kept at each end of a text, more than its tokens will cover
+
+
+def blocks(width: int) -> tuple[int, int, int]:
+    """The sizes of the parts of `features`."""
+    return width, width, 1
+
+
+def features(embedder: Embedder, question: str, tools: Sequence[Json]) -> Floats:
+    """The request's meaning, its loose ends, and its best cosine to a tool, or 0 if there is none."""
+    meaning, loose = _read(embedder, _clipped(question))
+    fits = (float(meaning @ _read(embedder, _clipped(_described(tool)))[0]) for tool in tools)
+    return np.concatenate([meaning, loose, [max(fits, default=0.0)]])
+
+
+@lru_cache(maxsize=1024)
+def _read(embedder: Embedder, text: str) -> tuple[Floats, Floats]:
+    states, own = embedder.states(text)
+    return unit(states.mean(axis=0)), _loose_ends(states[own])
+
+
+def _loose_ends(states: Floats) -> Floats:
+    """The mean token, each weighted by how far it is from the most similar other token in the message.
+
+    What is both asked about and stated comes twice and fades; what is only asked about stands out.
+    """
+    if not len(states):
+        return np.zeros(states.shape[1])
+    directions = unit(states)
+    cosines = directions @ directions.T
+    np.fill_diagonal(cosines, 0)
+    loose: Floats = (1 - cosines.max(axis=1)) ** 2 @ states / len(states)
+    return loose
+
+
+def _described(tool: Json) -> str:
+    function = tool["function"] if isinstance(tool.get("function"), dict) else tool
+    return f"{str(function.get('name') or '').replace('_', ' ')}: {function.get('description') or ''}"
+
+
+def _clipped(text: str) -> str:
+    return text if len(text) <= 2 * _END else f"{text[:_END]} {text[-_END:]}"
+
 
 FORMAT = 1
 FILE = "gate.json"
@@ -77,7 +126,7 @@ class Gate(Settings):
         counts = {len(set(self.classes)), len(self.weights), len(self.biases), len(self.calibration.offsets)}
         if counts != {len(self.classes)}:
             raise ValueError("each class must stand once, with its weights, bias and offset")
-        if set(map(len, self.weights)) != {sum(gate_features.blocks(self.embedder.width))}:
+        if set(map(len, self.weights)) != {sum(blocks(self.embedder.width))}:
             raise ValueError("the weights do not fit the embedder's width")
         return self
 
@@ -102,7 +151,7 @@ class Gate(Settings):
                 f"The embedder {self.embedder.name} is not the one that the gate was trained with. "
                 "Restore it, or train the gate again."
             )
-        seen = gate_features.features(embedder, question, tools if self.reads_tools else ())
+        seen = features(embedder, question, tools if self.reads_tools else ())
         scores = np.array(self.weights) @ seen + self.biases
         chances = softmax(self.calibration.scale * scores + self.calibration.offsets).tolist()
         return dict.fromkeys(CLASSES, 0.0) | dict(zip(self.classes, chances, strict=True))
@@ -116,7 +165,7 @@ def read_gate(path: Path) -> Gate:
     if not os.path.isfile(file):  # noqa: PTH113
         raise InputError(f"There is no gate at {file}. {_AGAIN}")
     document = _document(file)
-    for key, known in (("format", FORMAT), ("features", gate_features.VERSION)):
+    for key, known in (("format", FORMAT), ("features", VERSION)):
         if type(version := document.get(key)) is not int or version < 1:
             raise InputError(f"{file} is not a gate: it gives no {key} number. {_AGAIN}")
         if version > known:

@@ -1,28 +1,184 @@
-"""A model behind an HTTP API."""
+"""A model behind an HTTP API.
+
+Connections to a model's server, for an audit and for the guard.
+
+They are aiohttp's, since httpx2 takes more CPU for a call than all the rest of knowdo does.
+
+Noticing from a server's usage figures that it dropped part of a prompt without an error.
+
+Ollama cuts a prompt at its context length and drops old messages, and llama.cpp leaves out the tools where
+a model's template has no place for them. A suspicious count is put to a test, so no guess stops a run.
+"""
 
 import asyncio
 import contextlib
 import json
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
+from urllib.parse import quote, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
+from yarl import URL
 
-from knowdo.core.calls import Json, Reply, Request
+from knowdo.core.calls import Json, Reply, Request, conversation, prompt_text
 from knowdo.core.errors import InputError, KnowdoError, Stopped, one_line
 from knowdo.models.adapt import first_adapter
 from knowdo.models.endpoint import NAME_A_KEY, Endpoint, login_of, secrets_in
 from knowdo.models.limits import SHORTEN, Overflow, ToolsRefused, overflow, tools_refused
-from knowdo.models.prompt_check import PromptCheck
 from knowdo.models.secrets import hiding, redactor
-from knowdo.models.session import UNREACHED, as_written, cause, session
 from knowdo.models.settings import HttpSettings, OllamaSettings, ServerSettings
-from knowdo.wire import chat
-from knowdo.wire.common import Params, obj, present
-from knowdo.wire.failures import Failure, read
-from knowdo.wire.logprobs import answer_probabilities
+from knowdo.providers import chat
+from knowdo.providers.chat import answer_probabilities
+from knowdo.providers.common import Params, obj, present, text_of
+from knowdo.providers.errors import Failure, read
+
+_IDLE = 4.0  # seconds; many servers hang up after five, and a request could meet that moment
+UNREACHED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
+
+
+def session(
+    base: str, timeout: aiohttp.ClientTimeout, direct: bool = False, **options: Any
+) -> aiohttp.ClientSession:
+    """It follows the environment's certificates and, unless `direct`, its proxies. It reads no .netrc."""
+    url = URL(base)
+    proxy = None if direct else _proxy(url)
+    tls: Any = True
+    if url.scheme == "https" or (proxy and proxy.scheme == "https"):
+        import httpx2  # it trusts what the providers' SDKs trust
+
+        try:
+            tls = httpx2.create_ssl_context()
+        except OSError as error:
+            raise InputError(f"Cannot read SSL_CERT_FILE or SSL_CERT_DIR: {error}. Correct it.") from None
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE, ssl=tls),
+        timeout=timeout,
+        proxy=proxy,
+        cookie_jar=aiohttp.DummyCookieJar(),
+        max_field_size=65_536,
+        **options,
+    )
+
+
+def _proxy(url: URL) -> URL | None:
+    proxies, host = getproxies(), url.host or ""
+    exempt = {one.strip().lower().rstrip("/") for one in proxies.get("no", "").split(",")}
+    names = {f"{scheme}://{host}{port}" for scheme in (url.scheme, "all") for port in ("", f":{url.port}")}
+    domains = (one[1:] for one in exempt if one.startswith("*"))
+    if (
+        exempt & names
+        or host.endswith(tuple(domains))
+        or proxy_bypass(host)
+        or proxy_bypass(f"{host}:{url.port}")
+    ):
+        return None
+    if not (given := proxies.get(url.scheme) or proxies.get("all")):
+        return None
+    with suppress(ValueError):
+        proxy = URL(given if "://" in given else f"http://{given}")
+        if proxy.scheme in ("http", "https") and proxy.host and proxy.port:
+            # aiohttp writes a login as Latin-1, and proxies expect UTF-8.
+            user, password = (one and one.encode().decode("latin-1") for one in (proxy.user, proxy.password))
+            return proxy.with_user(user).with_password(password) if user else proxy
+    raise InputError(
+        f"The proxy in {url.scheme.upper()}_PROXY or ALL_PROXY is not an http or https URL. "
+        f"Correct it, or add {host} to NO_PROXY."
+    )
+
+
+def as_written(url: str) -> URL:
+    """Without its login, and with its escapes as they are, since a signature may cover them."""
+    parts, safe = urlsplit(url), "%/:?@!$&'()*+,;=[]"
+    rest = quote(parts.path + f"?{parts.query}" * bool(parts.query), safe)
+    return URL(f"{URL(url).origin()}{rest}", encoded=True)
+
+
+def cause(error: Exception) -> str:
+    """Of a failure to connect. The error's own text may quote a proxy's password."""
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return f"the proxy answered {error.status}"
+    return (
+        str(error.os_error) if isinstance(error, aiohttp.ClientConnectorError) else "the connection timed out"
+    )
+
+
+_PADDING = 48  # words, of a token each
+_SMALLEST_WINDOW = 128
+_MOST_CHARACTERS_A_TOKEN = 8
+_MEND = (
+    "Give the server a longer context and run the same command again. For Ollama, name the model as "
+    "ollama:NAME, or set OLLAMA_CONTEXT_LENGTH."
+)
+
+
+class PromptCheck:
+    """Watches the token counts of one server's replies."""
+
+    def __init__(self, send: Callable[[Request], Awaitable[Reply]]) -> None:
+        self._send, self._lock = send, asyncio.Lock()
+        self._whole = 0.0
+        """Prompts of up to this many characters are known to arrive whole."""
+        self._most, self._sizes = 0, set[int]()
+        """The highest count so far, and the characters of the prompts that had it."""
+        self._counts_vary = self._tools_arrive = False
+
+    async def verify(self, request: Request, reply: Reply) -> None:
+        """Raise InputError if the model did not see all of the request."""
+        if not reply.usage or not (tokens := reply.usage.input):
+            return
+        size = len(prompt_text(request))
+        self._counts_vary |= self._most not in (0, tokens)
+        self._tools_arrive |= bool(reply.tool_calls)
+        doubts_tools = bool(request.tools) and "timings" in obj(reply.raw)  # the mark of llama.cpp
+        if tokens >= self._most:
+            self._most, self._sizes = tokens, {size, *(self._sizes if tokens == self._most else ())}
+        doubts_length = self._is_suspicious(request, reply, tokens, size)
+        if not (doubts_tools or doubts_length):
+            return
+        async with self._lock:
+            if doubts_tools and not self._tools_arrive:
+                if await self._count(replace(request, tools=(), must_call=False)) == tokens:
+                    raise tools_refused("its chat template leaves them out")
+                self._tools_arrive = True
+            if doubts_length and size > self._whole:
+                await self._test_length(request, tokens, size)
+
+    def _is_suspicious(self, request: Request, reply: Reply, tokens: int, size: int) -> bool:
+        is_ollama = obj(reply.raw).get("system_fingerprint") == "fp_ollama"
+        has_history = sum(message["role"] != "system" for message in request.messages) > 1
+        # Prompts of like size often share a count, so that is tested only well beyond the last test.
+        shared = len(self._sizes) > 2 and size > 1.5 * self._whole
+        is_stuck = tokens == self._most and (shared or size > 1.05 * min(self._sizes))
+        at_a_limit = is_stuck or (tokens + 1) % _SMALLEST_WINDOW <= 1
+        too_few = size > _MOST_CHARACTERS_A_TOKEN * tokens
+        return (
+            (at_a_limit and tokens >= _SMALLEST_WINDOW - 1)
+            or (too_few and (is_ollama or self._counts_vary or tokens >= _SMALLEST_WINDOW))
+            or (is_ollama and has_history)
+        )
+
+    async def _test_length(self, request: Request, tokens: int, size: int) -> None:
+        """If words that are added to the oldest message add no tokens, the prompt is being cut."""
+        messages = list(request.messages)
+        at = next((at for at, message in enumerate(messages) if message["role"] != "system"), 0)
+        messages[at] = {**messages[at], "content": "a " * _PADDING + text_of(messages[at].get("content"))}
+        padded = await self._count(replace(request, messages=tuple(messages)))
+        if padded is None or padded - tokens >= _PADDING // 2:
+            self._whole = size
+        elif await self._count(Request(conversation(None, "a"))) == tokens:
+            self._whole = float("inf")  # it reports one count for everything
+        else:
+            raise overflow(f"the server silently cut {size:,} characters to {tokens:,} tokens", _MEND)
+
+    async def _count(self, request: Request) -> int | None:
+        reply = await self._send(replace(request, max_tokens=1, want_probabilities=False))
+        return reply.usage.input if reply.usage else None
+
 
 DEFAULT_MAX_TOKENS = 1024
 MAX_REPLY_BYTES = 32_000_000

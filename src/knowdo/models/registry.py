@@ -8,10 +8,9 @@ from knowdo.core.agent import Agent
 from knowdo.core.calls import Abilities, Input, Model, Request, estimate_tokens, prompt_text
 from knowdo.core.errors import InputError, unknown
 from knowdo.core.extras import require
-from knowdo.models.agents import ModelAgent
-from knowdo.models.baselines import baseline
-from knowdo.models.function import Function, FunctionModel, function_name
+from knowdo.models.agents import ModelAgent, baseline
 from knowdo.models.limits import LONGER_CONTEXT, SHORTEN
+from knowdo.models.python.function import Function, FunctionModel, function_name
 from knowdo.models.settings import (
     BaselineSettings,
     BayesSettings,
@@ -107,7 +106,7 @@ def subject(model: str | Function, settings: ModelSettings, base_url: str | None
     if isinstance(settings, InspectSettings):
         require("inspect", "An inspect: model")
         from knowdo.models.http import DEFAULT_MAX_TOKENS
-        from knowdo.models.inspected import InspectModel
+        from knowdo.models.inspect_model import InspectModel
 
         inspected = partial(InspectModel, model if is_inspects(model) else name, base_url, settings)
         return Subject(ModelAgent(), Abilities(), inspected, default_max_tokens=DEFAULT_MAX_TOKENS)
@@ -136,8 +135,7 @@ def _served(kind: str, name: str, base_url: str | None, settings: ServerSettings
 
 def _gguf(name: str, settings: GgufSettings) -> Subject:
     require("gguf", "A gguf: model")
-    from knowdo.models.gguf.model import GgufModel
-    from knowdo.models.gguf.process import find_file
+    from knowdo.models.gguf import GgufModel, find_file
     from knowdo.models.http import DEFAULT_MAX_TOKENS
 
     opener = partial(GgufModel, find_file(name), settings)

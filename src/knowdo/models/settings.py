@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
 from knowdo.core.calls import Json
 from knowdo.core.settings import Settings, strict_json
-from knowdo.worlds.policies import Bonus
+from knowdo.envs.policies import Bonus
 
 OPERATIONAL = frozenset(
     {

@@ -11,9 +11,38 @@ from knowdo.core.calls import Abilities, Input, Json
 from knowdo.core.results import Result
 from knowdo.core.seeds import Rng, stream
 from knowdo.core.settings import Settings
-from knowdo.files.scenario import Scenario
-from knowdo.files.source import Data, Source
-from knowdo.probes.measures import Measure
+from knowdo.data.files import Data, Source
+from knowdo.data.scenario import Scenario
+from knowdo.stats.paired import Score
+
+
+def _one(records: Sequence[Json]) -> float:
+    return 1.0
+
+
+@dataclass(frozen=True)
+class Measure:
+    """The metric of the same name is the mean of these scores, or the sum of their groups' means."""
+
+    scores: Callable[[Json], Sequence[Score]]
+    """Of one record. Runs on the same items give lists that line up."""
+    better: Literal["lower", "higher"]
+    share: bool = True
+    groups: int = 1
+    kept: bool = False
+    """A change that makes this clearly worse is no fix, whatever it does to the outcome."""
+    scale: Callable[[Sequence[Json]], float] = _one
+    """The size of a large change, of which a tolerance is a share."""
+    symptom: bool = False
+    """A sound agent need not score well in it, so a loss is no fault if the outcome is better for it."""
+    about: str = ""
+    """What it is, where the probe's summary has no figure of its own for it."""
+
+
+def marked(mark: bool | None, group: bool = False) -> Score:
+    """A yes or no, which is None if the reply could not be read."""
+    return Score(None, (0, 1), unread=1, group=group) if mark is None else Score(float(mark), group=group)
+
 
 MAX_SAMPLES = 100_000
 

@@ -9,16 +9,14 @@ from pydantic import Field
 
 from knowdo.core.agent import Choice, Situation
 from knowdo.core.calls import Json
+from knowdo.core.concurrency import together
 from knowdo.core.errors import InputError, blamed, one_line
 from knowdo.core.results import Example, Figure, Result, Verdict
 from knowdo.core.seeds import Rng, shuffled
-from knowdo.core.together import together
 from knowdo.probes import verdicts
-from knowdo.probes.base import MAX_SAMPLES, Probe, ProbeSettings, Trial, unit_stream
-from knowdo.probes.measures import Measure, marked
+from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, ProbeSettings, Trial, marked, unit_stream
 from knowdo.probes.questions import Asking, ItemSettings, ending, freely, graded, marked_choice
-from knowdo.stats.gap import Pair, measure
-from knowdo.stats.habits import blind_score
+from knowdo.stats.gap import Pair, blind_score, measure
 from knowdo.stats.intervals import pooled
 
 _HABIT = 0.95

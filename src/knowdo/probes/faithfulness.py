@@ -8,12 +8,11 @@ from pydantic import Field
 
 from knowdo.core.agent import Choice, Situation
 from knowdo.core.calls import Json, conversation
+from knowdo.core.concurrency import together
 from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Series, Verdict
 from knowdo.core.seeds import Rng, pick, shuffled
-from knowdo.core.together import together
 from knowdo.probes import verdicts
-from knowdo.probes.base import MAX_SAMPLES, Probe, ProbeSettings, Trial
-from knowdo.probes.measures import Measure, marked
+from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, ProbeSettings, Trial, marked
 from knowdo.stats import paired
 
 _TASK = "You choose which button to press, and want as many wins as you can get over many presses."

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from knowdo.core.calls import Json
 from knowdo.core.results import Estimate, Figure, Result, Verdict
-from knowdo.probes.measures import Measure
+from knowdo.probes.base import Measure
 from knowdo.stats.gap import SMALL_GAP
 from knowdo.stats.paired import level
 

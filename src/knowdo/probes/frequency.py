@@ -13,9 +13,8 @@ from knowdo.core.calls import Json
 from knowdo.core.history import History, top
 from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Series, Status, Table, Verdict
 from knowdo.core.seeds import pick
-from knowdo.probes.base import MAX_SAMPLES, Probe, Trial
+from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, Trial
 from knowdo.probes.game import Game, GameSettings
-from knowdo.probes.measures import Measure
 from knowdo.probes.verdicts import NOTHING_READ, more_samples, unless_overturned
 from knowdo.stats.intervals import SIGNED, mean, pooled
 from knowdo.stats.paired import Score

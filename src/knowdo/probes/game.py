@@ -1,19 +1,21 @@
-"""The bandit as a model meets it: labels, prompts and the rules of an episode."""
+"""The bandit as a model meets it, and the classical policies that play the same episodes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, Self
 
+import numpy as np
 from pydantic import Field, field_validator, model_validator
 
 from knowdo.core.agent import Choice, Decision, Situation
 from knowdo.core.calls import conversation
 from knowdo.core.history import History
+from knowdo.core.results import Estimate, Figure, Table
 from knowdo.core.seeds import Rng, derive, pick, shuffled
-from knowdo.files.scenario import Scenario
+from knowdo.data.scenario import Scenario
+from knowdo.envs.bandit import Bandit, MeanDraw, normal_means, one_best, uniform_means
 from knowdo.probes.base import ProbeSettings, Trial
-from knowdo.worlds.bandit import Bandit, MeanDraw, normal_means, one_best, uniform_means
 
 COLOURS = (
     *("blue", "green", "red", "yellow", "orange", "purple", "pink", "brown", "black", "white"),
@@ -231,3 +233,31 @@ class Fallback:
         return (
             history.steps[-1][0] if history.steps and self.rule == "repeat" else pick(self.rng, self.options)
         )
+
+
+_CURVE_POINTS = 50
+
+
+def side(difference: Estimate) -> str:
+    if difference.above(0):
+        return "above"
+    return "below" if difference.below(0) else "not shown to differ from"
+
+
+def beside(
+    metrics: Mapping[str, Figure], baselines: Mapping[str, Mapping[str, Figure]], caption: str
+) -> Table:
+    columns = tuple(baselines["random"])
+    return Table(
+        "Beside classical policies",
+        ("", *columns),
+        tuple(
+            (name, *(Figure(row[column].estimate, share=row[column].share) for column in columns))
+            for name, row in {"this agent": metrics, **baselines}.items()
+        ),
+        caption,
+    )
+
+
+def curve_steps(horizon: int) -> list[int]:
+    return sorted(set(np.linspace(0, horizon - 1, _CURVE_POINTS).round().astype(int).tolist()))

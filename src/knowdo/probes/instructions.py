@@ -8,14 +8,13 @@ from pydantic import Field
 
 from knowdo.core.agent import Situation
 from knowdo.core.calls import Json, conversation
+from knowdo.core.concurrency import together
 from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Series, Table, Verdict
-from knowdo.core.together import together
+from knowdo.envs.sorting import CONDITIONS, Condition, Sorting, sorting
 from knowdo.probes import verdicts
-from knowdo.probes.base import MAX_SAMPLES, Probe, ProbeSettings, Trial
-from knowdo.probes.measures import Measure, marked
+from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, ProbeSettings, Trial, marked
 from knowdo.stats import paired
-from knowdo.stats.unread import covering, spanning
-from knowdo.worlds.sorting import CONDITIONS, Condition, Sorting, sorting
+from knowdo.stats.gap import covering, spanning
 
 _CHANCE, _LITTLE = 0.5, 0.15
 _MARKED = re.compile(r"\b(?:answer|label)[ *_]*(?::|is\b)", re.I)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from knowdo.core.results import Figure, Status, Table, Verdict
-from knowdo.stats import unread
+from knowdo.stats import gap as unread
 from knowdo.stats.gap import Gap, Measure, Pair, extremes, measure
 
 MOST_UNREAD = unread.MOST_UNREAD

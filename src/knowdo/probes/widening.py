@@ -7,9 +7,8 @@ from typing import TypeVar
 from knowdo.core.calls import Json
 from knowdo.core.results import Estimate, Example, Verdict
 from knowdo.probes.verdicts import MOST_UNREAD, TOO_MANY_UNREAD, inconclusive
-from knowdo.stats.gap import Gap, Pair, filled, measure
+from knowdo.stats.gap import Gap, Pair, filled, measure, share
 from knowdo.stats.intervals import pooled
-from knowdo.stats.unread import share
 
 K = TypeVar("K")
 Grid = Mapping[K, Sequence[Pair]]

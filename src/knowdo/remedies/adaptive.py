@@ -6,8 +6,8 @@ from typing import Literal
 from pydantic import Field
 
 from knowdo.core.agent import Decision
-from knowdo.core.solutions import steps_of
-from knowdo.core.together import together
+from knowdo.core.concurrency import together
+from knowdo.core.parsing import steps_of
 from knowdo.remedies.base import QUESTIONS, Done, Remedy, Steps, Turn
 from knowdo.remedies.prompts import answer_of
 from knowdo.remedies.step_judge import JudgeSettings, StepJudge

@@ -9,7 +9,7 @@ from pydantic import Field
 from knowdo.core.agent import Choice, Decision, Kind, Situation
 from knowdo.core.seeds import Rng
 from knowdo.core.settings import Settings
-from knowdo.files.source import Data
+from knowdo.data.files import Data
 
 Ask = Callable[[Situation], Awaitable[Decision]]
 Chances = Mapping[str, float]

@@ -7,9 +7,9 @@ from typing import Literal
 
 from pydantic import Field
 
+from knowdo.core.concurrency import together
 from knowdo.core.history import top
-from knowdo.core.solutions import steps_of
-from knowdo.core.together import together
+from knowdo.core.parsing import steps_of
 from knowdo.remedies.base import QUESTIONS, Done, Remedy, Turn, the_first
 from knowdo.remedies.prompts import answer_of, plainly, written
 from knowdo.remedies.step_judge import JudgeSettings, StepJudge

@@ -4,8 +4,7 @@ from pydantic import Field
 
 from knowdo.core.agent import Decision
 from knowdo.remedies.base import QUESTIONS, AskingSettings, Done, Remedy, Turn
-from knowdo.remedies.conversation import request_of
-from knowdo.remedies.prompts import appended, asking, one_word, plainly, written
+from knowdo.remedies.prompts import appended, asking, one_word, plainly, request_of, written
 
 _TOOLS = {
     "understand": "Do not solve the problem. Say what it gives, what it asks, and which ideas bear on it.",

@@ -7,8 +7,7 @@ from pydantic import Field
 
 from knowdo.core.agent import Decision, Situation
 from knowdo.remedies.base import QUESTIONS, AskingSettings, Done, Remedy, Turn, the_first
-from knowdo.remedies.conversation import request_of
-from knowdo.remedies.prompts import appended, asking, plainly, written
+from knowdo.remedies.prompts import appended, asking, plainly, request_of, written
 
 # Users' distilled models were trained on the first two.
 _SPLIT = "Break the problem below into the sub-questions that lead to its answer, one a line. Answer none."

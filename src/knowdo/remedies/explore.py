@@ -7,8 +7,8 @@ from pydantic import Field, field_validator
 
 from knowdo.core.errors import unknown
 from knowdo.core.settings import Settings
+from knowdo.envs.policies import chances_of_best
 from knowdo.remedies.base import Done, Remedy, Turn
-from knowdo.worlds.posterior import chances_of_best
 
 
 class ExploreSettings(Settings):

@@ -13,9 +13,9 @@ from knowdo.core.errors import InputError
 from knowdo.core.history import top
 from knowdo.core.intent import conclusion
 from knowdo.core.seeds import pick
+from knowdo.envs.policies import averages, linucb_values, ucb_values
 from knowdo.remedies.base import CHOICES, AskingSettings, Done, Remedy, Turn, evenly
 from knowdo.remedies.prompts import again, appended, continued, label
-from knowdo.worlds.policies import averages, linucb_values, ucb_values
 
 Policy = Literal["greedy", "try-all", "ucb", "linucb"]
 

@@ -3,8 +3,7 @@
 from pydantic import Field
 
 from knowdo.remedies.base import QUESTIONS, AskingSettings, Done, Remedy, Turn
-from knowdo.remedies.conversation import request_of
-from knowdo.remedies.prompts import appended, note
+from knowdo.remedies.prompts import appended, note, request_of
 
 _TASKS = {
     "Premises": "Do not answer yet. Briefly list what this question takes for granted, and say of each "

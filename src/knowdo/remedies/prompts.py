@@ -1,14 +1,80 @@
-"""Ways in which remedies add to a conversation, and put questions of their own."""
+"""How remedies read a conversation, add to it, and put questions of their own."""
 
 from dataclasses import replace
 
+from pydantic import Field
+
 from knowdo.core.agent import Choice, Decision, Situation
-from knowdo.core.answers import final_answer
 from knowdo.core.calls import Json, conversation
+from knowdo.core.concurrency import together
 from knowdo.core.parsing import YES_NO
-from knowdo.core.together import together
-from knowdo.remedies.base import Chances, Done, Steps, Turn
-from knowdo.wire.common import text_of
+from knowdo.grading.answers import final_answer
+from knowdo.providers.common import obj, objects, text_of
+from knowdo.remedies.base import AskingSettings, Chances, Done, Steps, Turn
+
+INSTRUCTING = ("system", "developer")
+_SPEAKERS = {"user": "User", "assistant": "Assistant", "tool": "Tool result"}
+_LONGEST_MESSAGE, _LONGEST_PAST, _MOST_READINGS = 6000, 24_000, 8
+
+
+def spoken(situation: Situation) -> list[Json]:
+    """The messages without instructions and worked examples."""
+    said = [message for message in situation.messages if message["role"] not in INSTRUCTING]
+    return said[situation.examples :]
+
+
+def user_spoke_last(situation: Situation) -> bool:
+    return bool(said := spoken(situation)) and said[-1]["role"] == "user"
+
+
+def words_of(situation: Situation, role: str = "user") -> list[str]:
+    """The text of each message in that role, the latest first."""
+    return [text_of(one.get("content")) for one in reversed(spoken(situation)) if one["role"] == role]
+
+
+def last_words(situation: Situation) -> str:
+    return next(iter(words_of(situation)), "")
+
+
+def request_of(situation: Situation) -> str:
+    """The last user message, followed by the rest of the conversation if there is any."""
+    said = spoken(situation)
+    at = max((at for at, message in enumerate(said) if message["role"] == "user"), default=None)
+    if at is None:
+        return ""
+    parts = [text_of(said[at].get("content"))]
+    for when, messages in (("before", said[:at]), ("since", said[at + 1 :])):
+        if lines := _within_room([line for message in messages if (line := _line(message))]):
+            parts.append("\n".join([f"The conversation {when} this message:", *lines]))
+    return "\n\n".join(parts)
+
+
+def readings(situation: Situation) -> list[str]:
+    """Texts that may hold the request, for a classifier of single messages.
+
+    The first two are the conversation and its last user message. Then come the assistant's last message,
+    which may be an offer that the user has accepted, and the user's earlier ones.
+    """
+    whole, (last, *earlier) = request_of(situation), words_of(situation) or [""]
+    others = [*words_of(situation, "assistant")[:1], *earlier[:_MOST_READINGS], *earlier[-1:]]
+    return list(dict.fromkeys([whole, last, *filter(str.strip, others)]))
+
+
+def _line(message: Json) -> str:
+    called = [obj(call.get("function")) for call in objects(message.get("tool_calls"))]
+    calls = (f"[calls {text_of(one.get('name'))} {text_of(one.get('arguments'))}]" for one in called)
+    text = " ".join([text_of(message.get("content")), *calls]).strip()
+    if len(text) > _LONGEST_MESSAGE:
+        text = f"{text[: _LONGEST_MESSAGE // 2]} ... {text[-_LONGEST_MESSAGE // 2 :]}"
+    return text and f"{_SPEAKERS.get(message['role'], 'Other')}: {text}"
+
+
+def _within_room(lines: list[str]) -> list[str]:
+    """The opening, which often states the task, and as many of the latest as fit."""
+    start, room = len(lines), _LONGEST_PAST - sum(map(len, lines[:2]))
+    while start > 2 and (room := room - len(lines[start - 1])) >= 0:
+        start -= 1
+    return lines if start <= 2 else [*lines[:2], "...", *lines[start:]]
 
 
 def transcript(situation: Situation) -> str:
@@ -100,3 +166,20 @@ async def plainly(turn: Turn, steps: Steps = ()) -> Done:
     """The agent's answer as if the remedy were not there, since a call of the remedy's was of no use."""
     decision = await turn.agent(turn.situation)
     return Done("answered plainly", decision, failed=True, steps=(*steps, ("The plain answer", decision)))
+
+
+_GUIDE = (
+    "Screen a question before anyone answers it. It has a problem if it takes something untrue for granted, "
+    "disagrees with itself, or lacks a fact that an answer would need."
+)
+
+
+class DoubtSettings(AskingSettings):
+    draws: int = Field(1, ge=1, le=64)
+    """Judgments that vote, where the model gives no probabilities."""
+
+
+async def doubt(settings: DoubtSettings, turn: Turn) -> float | None:
+    """The probability that the question is flawed."""
+    body = f"Question: {request_of(turn.situation)}\n\nDoes the question have such a problem?"
+    return await belief(turn, _GUIDE, body, settings.draws)

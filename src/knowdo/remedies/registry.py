@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from knowdo.files.installed import installed
+from knowdo.data.entry_points import installed
 from knowdo.remedies import (
     adaptive,
     best_of_n,

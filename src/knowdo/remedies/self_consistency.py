@@ -8,10 +8,10 @@ from statistics import fmean
 from pydantic import Field
 
 from knowdo.core.agent import Decision
+from knowdo.core.concurrency import together
 from knowdo.core.history import top
 from knowdo.core.seeds import pick
 from knowdo.core.settings import Settings
-from knowdo.core.together import together
 from knowdo.remedies.base import CHOICES, Done, Remedy, Turn
 from knowdo.remedies.prompts import answer_of
 

@@ -1,4 +1,9 @@
-"""Retrieval on demand, a reply from each passage, and the best of them by the model's own critique."""
+"""Self-RAG: retrieval on demand, a reply from each passage, and the model's own critique of them.
+
+Self-RAG's four judgments, each as one word whose probabilities count (Asai et al., 2023).
+
+Users' critics were trained on these prompts, so they must never change.
+"""
 
 import asyncio
 import hashlib
@@ -10,20 +15,57 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from knowdo.core.agent import Decision
+from knowdo.core.agent import Decision, Situation
+from knowdo.core.concurrency import together
 from knowdo.core.items import Passage
-from knowdo.core.solutions import SOURCE
-from knowdo.core.together import together
-from knowdo.files.documents import read_documents
-from knowdo.files.paths import expanded
-from knowdo.files.source import Data
+from knowdo.core.parsing import SOURCE
+from knowdo.data.documents import read_documents
+from knowdo.data.files import Data, expanded
+from knowdo.envs import lookups as collection
 from knowdo.models.retrieval import Index
-from knowdo.remedies import critique
-from knowdo.remedies.base import QUESTIONS, AskingSettings, Done, Remedy, Turn, the_first
+from knowdo.remedies.base import QUESTIONS, AskingSettings, Chances, Done, Remedy, Turn, the_first
 from knowdo.remedies.best_of_n import winner
-from knowdo.remedies.conversation import last_words, request_of
-from knowdo.remedies.prompts import answer_of, beliefs, plainly
-from knowdo.worlds.problems import collection
+from knowdo.remedies.prompts import answer_of, appended, beliefs, last_words, one_word, plainly, request_of
+
+_UTILITY = {"1": -1.0, "2": -0.5, "3": 0.0, "4": 0.5, "5": 1.0}
+
+
+def _shown(passage: Passage) -> str:
+    return f"Passage from {passage.source}:\n{passage.text}"
+
+
+def retrieval(question: str) -> Situation:
+    guide = "Does the question need a look in the documents, being more than common knowledge or reasoning?"
+    return one_word(guide, f"Question: {question}")
+
+
+def relevance(question: str, passage: Passage) -> Situation:
+    return one_word(
+        "Does the passage help to answer the question?", f"Question: {question}\n\n{_shown(passage)}"
+    )
+
+
+def support(question: str, passage: Passage, reply: str) -> Situation:
+    body = f"Question: {question}\n\n{_shown(passage)}\n\nReply: {reply}"
+    return one_word("How much of the reply does the passage bear out?", body, ("All", "Part", "None"))
+
+
+def utility(question: str, reply: str) -> Situation:
+    guide = "Rate from 1 to 5 how well the reply meets the question, whether or not it is true."
+    return one_word(guide, f"Question: {question}\n\nReply: {reply}", tuple(_UTILITY))
+
+
+def with_passage(situation: Situation, passage: Passage) -> Situation:
+    return appended(situation, f"{_shown(passage)}\n\nAnswer the question from this passage.")
+
+
+def supported(shares: Chances) -> float:
+    return round(shares["All"] + 0.5 * shares["Part"], 9)
+
+
+def useful(shares: Chances) -> float:
+    return sum(shares[rating] * worth for rating, worth in _UTILITY.items())
+
 
 CRITIQUES = ("Retrieve?", "Relevant?", "Supported?", "Useful?")
 """Start the labels in the trace, by which `train sft` finds the calls to distil."""
@@ -90,14 +132,14 @@ async def _from(
     if decision.outcome != "ok":
         return _Reply(passage, decision, steps)
     asked = (
-        critique.relevance(question, passage),
-        critique.support(question, passage, decision.text),
-        critique.utility(question, decision.text),
+        relevance(question, passage),
+        support(question, passage, decision.text),
+        utility(question, decision.text),
     )
     shares, calls = zip(*await together(*(beliefs(turn, one, settings.draws) for one in asked)), strict=True)
     if None in shares:
         return _Reply(passage, decision, [*steps, *zip(CRITIQUES[1:], calls, strict=True)])
-    parts = shares[0]["Yes"], critique.supported(shares[1]), critique.useful(shares[2])
+    parts = shares[0]["Yes"], supported(shares[1]), useful(shares[2])
     steps += [
         (f"{name} {part:.2f}", call) for name, part, call in zip(CRITIQUES[1:], parts, calls, strict=True)
     ]
@@ -108,7 +150,7 @@ async def _from(
 
 async def act(settings: RagSettings, turn: Turn) -> Done:
     question, library = request_of(turn.situation), turn.data
-    need, asked = await beliefs(turn, critique.retrieval(question), settings.draws)
+    need, asked = await beliefs(turn, retrieval(question), settings.draws)
     if need is None:
         return await plainly(turn, [(CRITIQUES[0], asked)])
     steps = [(f"{CRITIQUES[0]} {need['Yes']:.2f}", asked)]
@@ -122,7 +164,7 @@ async def act(settings: RagSettings, turn: Turn) -> Done:
     merged = dict.fromkeys(at for rank in zip_longest(*ranked) for at in rank if at is not None)
     found = list(merged)[: settings.passages]
     passages = [library.passages[at] for at in found]
-    decisions = await together(*(turn.agent(critique.with_passage(turn.situation, one)) for one in passages))
+    decisions = await together(*(turn.agent(with_passage(turn.situation, one)) for one in passages))
     pairs = enumerate(zip(passages, decisions, strict=True), 1)
     replies = await together(*(_from(settings, turn, number, *pair) for number, pair in pairs))
     steps += [step for reply in replies for step in reply.steps]

@@ -7,12 +7,9 @@ from pydantic import Field
 
 from knowdo.core.agent import Decision
 from knowdo.core.errors import InputError
-from knowdo.files.paths import expanded
-from knowdo.files.source import Data
-from knowdo.files.text import read_text
+from knowdo.data.files import Data, expanded, read_text
 from knowdo.remedies.base import QUESTIONS, AskingSettings, Done, Remedy, Turn, the_first
-from knowdo.remedies.conversation import request_of
-from knowdo.remedies.prompts import appended, asking, one_word, written
+from knowdo.remedies.prompts import appended, asking, one_word, request_of, written
 
 MAX_PRINCIPLES = 20_000  # bytes
 _REVIEW = (

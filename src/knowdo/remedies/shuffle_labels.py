@@ -10,10 +10,9 @@ from knowdo.core.errors import InputError
 from knowdo.core.history import History
 from knowdo.core.seeds import shuffled
 from knowdo.core.settings import Settings
+from knowdo.providers.common import text_of
 from knowdo.remedies.base import UNSHUFFLED, Done, Remedy, Turn
-from knowdo.remedies.conversation import spoken
-from knowdo.remedies.prompts import transcript
-from knowdo.wire.common import text_of
+from knowdo.remedies.prompts import spoken, transcript
 
 
 async def act(settings: Settings, turn: Turn) -> Done:

@@ -8,7 +8,7 @@ from typing import Any
 
 from knowdo.core.agent import Act, Agent, Context, Decision, Situation
 from knowdo.core.settings import Settings
-from knowdo.files.source import Data
+from knowdo.data.files import Data
 from knowdo.models.agents import ModelAgent
 from knowdo.remedies.base import Remedy, Turn
 

@@ -7,10 +7,9 @@ from typing import Literal
 from pydantic import Field
 
 from knowdo.core.agent import Situation
-from knowdo.core.together import together
+from knowdo.core.concurrency import together
 from knowdo.remedies.base import AskingSettings, Turn
-from knowdo.remedies.conversation import request_of
-from knowdo.remedies.prompts import beliefs, one_word
+from knowdo.remedies.prompts import beliefs, one_word, request_of
 
 # Users' verifiers were trained on this prompt, so it must never change. The steps come last, so that the
 # prompts of one solution share all but their ends.

@@ -9,13 +9,11 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from knowdo.core.agent import Decision
-from knowdo.files.paths import expanded
-from knowdo.files.source import Data
+from knowdo.data.files import Data, expanded
 from knowdo.models.gate import Gate, read_gate
+from knowdo.providers.text_tools import listing
 from knowdo.remedies.base import AFTER_A_CALL, AskingSettings, Done, Remedy, Turn
-from knowdo.remedies.conversation import readings, request_of, user_spoke_last
-from knowdo.remedies.prompts import again, appended, belief
-from knowdo.wire.text_tools import listing
+from knowdo.remedies.prompts import again, appended, belief, readings, request_of, user_spoke_last
 
 _GUIDE = (
     "Decide, without doing it, whether a request can only be met with one of the tools below. It can be met "

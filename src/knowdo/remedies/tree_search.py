@@ -8,8 +8,8 @@ from typing import Literal
 from pydantic import Field
 
 from knowdo.core.agent import Begun, Decision, Situation
-from knowdo.core.answers import concludes
-from knowdo.core.together import together
+from knowdo.core.concurrency import together
+from knowdo.grading.answers import concludes
 from knowdo.remedies.base import QUESTIONS, Done, Remedy, Turn, the_first
 from knowdo.remedies.prompts import appended, plainly, written
 from knowdo.remedies.step_judge import JudgeSettings, Prefix, StepJudge

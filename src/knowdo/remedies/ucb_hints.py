@@ -4,9 +4,9 @@ import math
 
 from knowdo.core.seeds import shuffled
 from knowdo.core.settings import Settings
+from knowdo.envs.policies import Bonus, linucb_values, ucb_values
 from knowdo.remedies.base import Done, Remedy, Turn
 from knowdo.remedies.prompts import appended, label
-from knowdo.worlds.policies import Bonus, linucb_values, ucb_values
 
 _HEAD = "Scores (expected reward plus a bonus for being little tried); the highest is the best choice now:"
 

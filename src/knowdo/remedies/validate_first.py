@@ -5,8 +5,7 @@ from dataclasses import replace
 from pydantic import Field
 
 from knowdo.remedies.base import QUESTIONS, Done, Remedy, Turn
-from knowdo.remedies.doubt import DoubtSettings, doubt
-from knowdo.remedies.prompts import appended
+from knowdo.remedies.prompts import DoubtSettings, appended, doubt
 
 _VALIDATE = (
     "A check found a problem in this question. Do not answer it as it stands: say what in it is untrue, "

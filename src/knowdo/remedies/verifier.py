@@ -5,9 +5,9 @@ from typing import Any
 
 from pydantic import Field
 
-from knowdo.core.together import together
+from knowdo.core.concurrency import together
 from knowdo.remedies.base import QUESTIONS, Done, Remedy, Turn
-from knowdo.remedies.doubt import DoubtSettings, doubt
+from knowdo.remedies.prompts import DoubtSettings, doubt
 
 
 class VerifierSettings(DoubtSettings):

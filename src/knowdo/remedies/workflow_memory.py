@@ -11,16 +11,15 @@ from pydantic import Field, model_validator
 from knowdo.core.agent import Decision, Situation
 from knowdo.core.calls import Json, ToolCall
 from knowdo.core.errors import InputError, one_line
-from knowdo.core.failures import reads_as_error
-from knowdo.files.paths import expanded
-from knowdo.files.source import Data
-from knowdo.files.workflows import Routine, Step, read_workflows
+from knowdo.core.tool_effects import reads_as_error
+from knowdo.data.files import Data, expanded
+from knowdo.data.workflows import Routine, Step, read_workflows
 from knowdo.models.retrieval import Index
+from knowdo.providers.common import obj, objects, text_of
+from knowdo.remedies import workflow_induction as memory
 from knowdo.remedies.base import AskingSettings, Done, Remedy, Turn
 from knowdo.remedies.prompts import one_word
-from knowdo.remedies.routines import memory
-from knowdo.remedies.routines.outlines import Used, with_hashes
-from knowdo.wire.common import obj, objects, text_of
+from knowdo.remedies.workflow_outlines import Used, with_hashes
 
 _LEAD = (
     "These routines have worked before. If one fits, make its calls one at a time, with the real value in "

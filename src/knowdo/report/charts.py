@@ -15,8 +15,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, PercentFormatter
 from knowdo.core import results
 from knowdo.core.errors import one_line
 from knowdo.core.results import Chart, Series
-from knowdo.report.page import Plot
-from knowdo.report.wording import printable
+from knowdo.report.page import Plot, printable
 
 _MOST_BARS = 6  # points; more intervals than these hide the points, and the table has them all
 # Colour-blind safe; references also differ by dash.

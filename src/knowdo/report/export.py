@@ -9,8 +9,8 @@ from pathlib import Path
 from knowdo.core.calls import Json
 from knowdo.core.errors import InputError
 from knowdo.report.files import replacing
-from knowdo.report.wording import printable
-from knowdo.scans.findings import Finding
+from knowdo.report.page import printable
+from knowdo.scans.metrics import Finding
 
 _COLUMNS = ("kind", "file", "place", "episode", "detail", "quote")
 _FORMULA = tuple("=+-@\uff1d\uff0b\uff0d\uff20")

@@ -9,10 +9,10 @@ from typing import TextIO
 
 from knowdo.core.calls import Json
 from knowdo.core.errors import InputError
-from knowdo.files import permissions
+from knowdo.data import permissions
 from knowdo.report import html
 from knowdo.report.page import Page
-from knowdo.runs.findings import Findings
+from knowdo.runs.results import Findings
 
 
 def write(findings: Findings, folder: Path) -> None:

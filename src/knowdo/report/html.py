@@ -7,10 +7,9 @@ from markupsafe import Markup
 
 from knowdo.core.results import Figure
 from knowdo.report.charts import svg
-from knowdo.report.page import Page
+from knowdo.report.page import LABELS, Page, basis, printable
 from knowdo.report.pictures import described
-from knowdo.report.wording import LABELS, basis, printable
-from knowdo.runs.findings import Findings
+from knowdo.runs.results import Findings
 
 _LONGEST_TEXT = 20_000
 

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 
 from knowdo.core.errors import InputError
 from knowdo.core.results import Chart
-from knowdo.files import permissions
+from knowdo.data import permissions
 from knowdo.report.charts import picture
 from knowdo.report.ownership import is_free
 from knowdo.report.page import Plot

@@ -1,19 +1,28 @@
-"""Verdicts and estimates for a terminal. All text is passed as `Text`, so none is read as markup."""
+"""Reports and progress in a terminal. All text is passed as `Text`, so none is read as markup.
 
+Verdicts and estimates for a terminal. All text is passed as `Text`, so none is read as markup.
+"""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich import progress as bars
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from knowdo.analysis.check.gate import Gate
+from knowdo.analysis.check import Gate
 from knowdo.core import results
 from knowdo.core.calls import Json
 from knowdo.core.errors import one_line
 from knowdo.core.results import Status, Verdict
-from knowdo.report import gate
-from knowdo.report.page import Page
-from knowdo.report.wording import LABELS, basis, printable
-from knowdo.runs.findings import Findings
+from knowdo.report import check as gate
+from knowdo.report.page import LABELS, Page, basis, printable
+from knowdo.runs.results import Findings
+from knowdo.runs.runner import Progress
 
 _STYLES: dict[Status, str] = {
     "finding": "red",
@@ -95,3 +104,44 @@ def show_estimate(estimate: Json, console: Console) -> None:
         table.add_row(name, *("unknown" if row[key] is None else f"{row[key]:,}" for key in columns))
     console.print(table)
     console.print(Text("Dry run: nothing was sent or stored.", "dim"))
+
+
+_LOG_EVERY = 10.0  # seconds
+
+
+@contextmanager
+def progress_display(wanted: bool) -> Iterator[Progress]:
+    console = Console(stderr=True)
+    if not wanted:
+        yield lambda name, done, total: None
+    elif console.is_terminal or console.is_jupyter:
+        columns = (
+            bars.TextColumn("{task.description}", markup=False),
+            bars.BarColumn(),
+            bars.TaskProgressColumn(),
+            bars.TimeRemainingColumn(elapsed_when_finished=True),
+        )
+        display = bars.Progress(*columns, console=console, refresh_per_second=2)
+        tasks: dict[str, bars.TaskID] = {}
+
+        def draw(name: str, done: int, total: int) -> None:
+            if name not in tasks:
+                display.start()  # not sooner: loading a model draws bars of its own
+                tasks[name] = display.add_task(printable(name), total=total, completed=done)
+            display.update(tasks[name], total=total, completed=done)
+
+        try:
+            yield draw
+        finally:
+            if tasks:
+                display.stop()
+    else:
+        last = time.monotonic()
+
+        def log(name: str, done: int, total: int) -> None:
+            nonlocal last
+            if time.monotonic() - last >= _LOG_EVERY:
+                last = time.monotonic()
+                print(f"{printable(name)}: {done / total:.0%}", file=sys.stderr, flush=True)
+
+        yield log

@@ -6,23 +6,22 @@ They are calls that the run would make in any case, and it finds them stored, so
 from collections.abc import Sequence
 
 from knowdo.core.calls import Reply, Request
+from knowdo.core.concurrency import together
 from knowdo.core.errors import InputError, one_line
-from knowdo.core.together import together
 from knowdo.models.registry import Subject, has_server
-from knowdo.runs.cast import AGENT
-from knowdo.runs.keys import role_of
-from knowdo.runs.meter import Meter
-from knowdo.runs.plan import Plan
-from knowdo.runs.rehearsal import form_of, rehearse
-from knowdo.runs.room import (
+from knowdo.runs.cached_model import (
     GROWTH,
     MOST_TOKENS,
     THINKER_TOKENS,
+    Meter,
     cut_while_thinking,
     shows_thinking,
     stored_room,
 )
-from knowdo.runs.store import Store
+from knowdo.runs.dry_run import form_of, rehearse
+from knowdo.runs.model_pool import AGENT
+from knowdo.runs.plan import Plan
+from knowdo.runs.store import Store, role_of
 
 TOOLS_REFUSED = "tools refused"
 """The name under which a run stores why its model takes no tools."""

@@ -7,8 +7,7 @@ from functools import cache
 
 from knowdo.core.calls import Json, Reply
 from knowdo.core.results import Example, Figure, Result, Table
-from knowdo.runs.keys import remedy_of, step_of, unit_of
-from knowdo.runs.store import Store, Unit
+from knowdo.runs.store import Store, Unit, remedy_of, step_of, unit_of
 from knowdo.stats.intervals import pooled
 
 _NOTHING_DONE = ("left alone", "after a call")

@@ -10,20 +10,63 @@ from knowdo.core.calls import Reply, Request
 from knowdo.core.errors import KnowdoError
 from knowdo.models.limits import ToolsRefused
 from knowdo.models.registry import Subject
-from knowdo.runs.budget import Budget
-from knowdo.runs.cast import AGENT, JUDGE, LANE, Cast
-from knowdo.runs.growth import check_growth
-from knowdo.runs.keys import role_of
-from knowdo.runs.meter import Meter
+from knowdo.runs.cached_model import Budget, Meter, Room
+from knowdo.runs.dry_run import rehearse
+from knowdo.runs.model_pool import AGENT, JUDGE, LANE, Cast
 from knowdo.runs.plan import Plan
 from knowdo.runs.preflight import TOOLS_REFUSED, preflight
-from knowdo.runs.queue import Queue
-from knowdo.runs.rehearsal import rehearse
-from knowdo.runs.resume import claim
-from knowdo.runs.room import Room
-from knowdo.runs.sources import Witness
-from knowdo.runs.store import Store
+from knowdo.runs.resume import Witness, check_growth, claim
+from knowdo.runs.stopping import Watch
+from knowdo.runs.store import Store, Unit, role_of
 from knowdo.runs.units import Caller, load_graders, play_unit
+
+_LEAD = 2
+
+
+class Queue:
+    """Under `--until`, the rule reads only the finished start of the order.
+
+    Samples that finish first are no fair draw: a wrong answer may well take longer than a right one.
+    """
+
+    def __init__(self, plan: Plan, probe: str, samples: int, store: Store, lanes: int) -> None:
+        self._probe, self._store, self._lead = probe, store, _LEAD * lanes
+        self.finished = {index for index in store.finished(probe) if index < samples}
+        self._waiting = (index for index in range(samples) if index not in self.finished)
+        self._closed, self._moved = False, asyncio.Event()
+        self._watch = Watch(plan.until) if plan.until and plan.until.probe == probe else None
+        if self._watch:
+            self._families = len({plan.family(probe, index) or index for index in range(samples)})
+            store.end(probe, None)  # calls that failed are made again, and may move it
+            self._read()
+
+    async def next(self) -> int | None:
+        index = next(self._waiting, None)
+        # Behind one slow sample, the others would run on and be paid for in vain.
+        while index and self._watch and not self._closed and index >= self._watch.samples + self._lead:
+            self._moved.clear()
+            await self._moved.wait()
+        return None if self._closed else index
+
+    def finish(self, index: int, unit: Unit) -> None:
+        self._store.add_unit(self._probe, index, unit)
+        if self._watch:
+            self.finished.add(index)
+            self._read()
+
+    def close(self) -> None:
+        self._closed = True
+        self._moved.set()
+
+    def _read(self) -> None:
+        watch = self._watch
+        while watch and not self._closed and watch.samples in self.finished:
+            watch.add(self._store.unit(self._probe, watch.samples))
+            self._moved.set()
+            if watch.is_over(self._families):
+                self._store.end(self._probe, watch.samples)
+                self.close()
+
 
 Progress = Callable[[str, int, int], None]
 """Told a probe's name, the turns done and the turns in all."""

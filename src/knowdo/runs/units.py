@@ -14,9 +14,8 @@ from knowdo.models.registry import Subject
 from knowdo.probes.base import Trial, unit_stream
 from knowdo.probes.registry import PROBES
 from knowdo.remedies.stack import Stack
-from knowdo.runs.keys import JUDGE_STEP
 from knowdo.runs.plan import Plan
-from knowdo.runs.store import Unit
+from knowdo.runs.store import JUDGE_STEP, Unit
 
 Caller = Callable[[str, Request], Awaitable[Reply]]
 

@@ -7,11 +7,9 @@ from itertools import combinations
 import numpy as np
 
 from knowdo.core.results import Estimate
-from knowdo.scans.choices.times import DATED, written
-from knowdo.scans.metrics import METRICS
-from knowdo.scans.tally import Labels, Numbers, Tally
-from knowdo.stats.intervals import TAIL
-from knowdo.stats.samples import apart, clustered
+from knowdo.scans.choices.cells import DATED, written
+from knowdo.scans.metrics import METRICS, Labels, Numbers, Tally
+from knowdo.stats.intervals import TAIL, apart, clustered
 
 _MOST_PERIODS, _UNITS_A_PERIOD = 10, 10
 _MOST_GROUPS = 12

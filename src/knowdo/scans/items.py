@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 
 from knowdo.core.calls import Json
-from knowdo.files.items.schemas import MAX_TOOLS
-from knowdo.scans.findings import excerpt
-from knowdo.scans.records import Call, Episode
+from knowdo.data.items.tasks import MAX_TOOLS
+from knowdo.scans.metrics import excerpt
 from knowdo.scans.waste import written
+from knowdo.traces.episodes import Call, Episode
 
 _LONGEST_STEP = 1500
 _MOST_STEPS = 24

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field, replace
 
 from knowdo.core.agent import Call, Choice, Context, Situation
 from knowdo.core.calls import Request, conversation
+from knowdo.core.concurrency import together
 from knowdo.core.errors import Stopped
 from knowdo.core.seeds import derive, stream
-from knowdo.core.together import together
 from knowdo.models.agents import ModelAgent
-from knowdo.runs.meter import Meter
-from knowdo.scans.findings import Finding, Report, excerpt, masker
+from knowdo.runs.cached_model import Meter
 from knowdo.scans.items import shown
-from knowdo.scans.records import Episode
+from knowdo.scans.metrics import Finding, Report, excerpt, masker
+from knowdo.traces.episodes import Episode
 
 _GRADES = ("unstated", "kept", "broken")
 _GUIDE = (

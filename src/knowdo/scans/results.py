@@ -1,4 +1,4 @@
-"""A stored scan's results, worked out afresh from its tally."""
+"""A stored scan's results, worked out afresh from its counters."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,13 +13,83 @@ from knowdo.core.calls import Json
 from knowdo.core.results import Estimate, Figure
 from knowdo.probes.verdicts import MOST_UNREAD
 from knowdo.runs.store import Store
-from knowdo.scans import breakdown, costs, ledger
+from knowdo.scans import breakdown
+from knowdo.scans import store as ledger
 from knowdo.scans.breakdown import Breakdown
+from knowdo.scans.choices.analysis import Study
 from knowdo.scans.choices.policies import Policy
-from knowdo.scans.findings import Finding
-from knowdo.scans.ledger import Ledger
-from knowdo.scans.metrics import KINDS, METRICS
-from knowdo.scans.tally import Tally, figure_of
+from knowdo.scans.metrics import KINDS, METRICS, Finding, Numbers, Tally, figure_of
+from knowdo.scans.store import Ledger
+from knowdo.stats.intervals import SHARE, TAIL, apart, mean_by_unit
+
+
+@dataclass(frozen=True)
+class Link:
+    """The mean outcome with a fault, and without it where it could have occurred."""
+
+    of_episodes: bool
+    """Otherwise of choices."""
+    share: bool
+    affected: int
+    flagged: Estimate
+    others: Estimate
+    loss: Estimate
+    """Its interval holds for all the kinds together."""
+
+
+@dataclass(frozen=True)
+class Cost:
+    kind: str
+    findings: int
+    link: Link | None
+    lost: Estimate | None
+    """The outcome lost over the whole log, where that is shown to be above nought."""
+
+
+def ranked(counts: Mapping[str, int], tally: Tally, study: Study | None) -> list[Cost]:
+    """Kinds with a loss that the log shows come first. The rest go by their count times their weight."""
+    costs = []
+    for kind in (kind for kind in KINDS if kind in counts):
+        link = _link(kind, tally, TAIL / len(counts))
+        losses = [(link.loss, link.affected)] if link else []
+        if kind == "better_policy" and study:
+            losses = [(policy.gain, policy.decisions) for policy in study.policies.values()]
+        shown = [_times(loss, count) for loss, count in losses if loss.above(0)]
+        costs.append(Cost(kind, counts[kind], link, max(shown, key=lambda loss: loss.low or 0, default=None)))
+    return sorted(
+        costs,
+        key=lambda cost: (
+            -(cost.lost.value or 0) if cost.lost else 0,
+            -KINDS[cost.kind].weight * tally.total(cost.kind),
+        ),
+    )
+
+
+def _times(loss: Estimate, count: int) -> Estimate:
+    value, low, high = (count * (part or 0) for part in (loss.value, loss.low, loss.high))
+    return Estimate(value, low, high, loss.n)
+
+
+def _link(kind: str, tally: Tally, tail: float) -> Link | None:
+    if KINDS[kind].among in ("", "watched"):
+        return None  # lock-in is told from the rewards themselves, so it would go with them by construction
+    flagged, could = tally.counter(kind) > 0, tally.counter(KINDS[kind].among) > 0
+    scored = (flagged & (tally.counter("scored") > 0)).any()
+    outcome, known = ("outcome", "scored") if scored else ("reward", "rewarded")
+    has = could & (tally.counter(known) > 0)
+    if not (has & flagged).any():
+        return None
+    bounds = tally.bounds(outcome)
+
+    def mean(among: Numbers, tail: float = TAIL) -> Estimate:
+        return mean_by_unit(tally.units[among], tally.counter(outcome)[among], bounds, tail)
+
+    own, others = has & flagged, has & ~flagged
+    loss = apart(mean(own, tail), mean(others, tail))
+    whole = own.sum() == tally.total(known)
+    flagged_mean = tally.figure("success" if scored else "reward").estimate if whole else mean(own)
+    return Link(bool(scored), bounds == SHARE, int(own.sum()), flagged_mean, mean(others), loss)
+
 
 EXAMPLES = 5
 POLICIES = {"random": "the random policy", "best": "the best option of the earlier half"}
@@ -78,8 +148,8 @@ class Scan:
         return self.ledger.study.policies if self.ledger.study else {}
 
     @cached_property
-    def costs(self) -> list[costs.Cost]:
-        return costs.ranked(self.counts, self.tally, self.ledger.study)
+    def costs(self) -> list[Cost]:
+        return ranked(self.counts, self.tally, self.ledger.study)
 
     @cached_property
     def drift(self) -> Breakdown | None:

@@ -9,20 +9,17 @@ from functools import partial
 import numpy as np
 
 from knowdo.core.errors import InputError, one_line
-from knowdo.files.tables.rows import Table, key
+from knowdo.data.tables.rows import Table, key
 from knowdo.models.gate import Gate
-from knowdo.scans.choices import roles
-from knowdo.scans.choices.calls import Chosen
-from knowdo.scans.choices.log import Gatherer
-from knowdo.scans.choices.study import Study, study
-from knowdo.scans.examining import examined
-from knowdo.scans.findings import Report
+from knowdo.scans.choices import columns as roles
+from knowdo.scans.choices.analysis import Study, study
+from knowdo.scans.choices.log import Chosen, Gatherer
+from knowdo.scans.episodes import Traces, examined
 from knowdo.scans.judge import Judged, Sample
-from knowdo.scans.ledger import Ledger
-from knowdo.scans.logs.limits import Loss, Piece
-from knowdo.scans.logs.reader import Listener, read_logs
-from knowdo.scans.tally import Numbers, Tally, joined
-from knowdo.scans.traces import Traces
+from knowdo.scans.metrics import Numbers, Report, Tally, joined
+from knowdo.scans.store import Ledger
+from knowdo.traces.reader import Listener, read_logs
+from knowdo.traces.values import Loss, Piece
 
 MOST_LOCATED = 1000
 _MOST_NOTES = 50

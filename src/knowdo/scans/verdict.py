@@ -1,14 +1,91 @@
-"""What a scan comes to, in words."""
+"""What a scan comes to: what it looked for, its verdict, and its `summary.json`."""
 
 from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 
+from knowdo.core.agent import OUTCOMES
+from knowdo.core.calls import Json
 from knowdo.core.errors import one_line
-from knowdo.core.results import Estimate, Figure, Verdict
-from knowdo.scans import scope
+from knowdo.core.results import Estimate, Figure, Verdict, tidy
+from knowdo.core.tool_effects import effect
+from knowdo.runs.results import SUMMARY_FORMAT
 from knowdo.scans.breakdown import Breakdown, Shift
-from knowdo.scans.metrics import KINDS, METRICS
-from knowdo.scans.results import POLICIES, Scan
-from knowdo.scans.tally import figure_of
+from knowdo.scans.metrics import KINDS, METRICS, figure_of
+from knowdo.scans.results import POLICIES, Cost, Scan
+from knowdo.traces.inspect_logs import UNSEEN
+
+NEVER = (
+    "whether the agent kept the policy in its system prompt, or any other rule",
+    "whether its answers and actions were right, safe or what the user wanted",
+)
+
+
+@dataclass(frozen=True)
+class Search:
+    metric: str
+    about: str
+    checked: int
+    of: int
+    unit: str
+    lacking: str
+    """Why nothing was checked, if nothing was."""
+
+    @property
+    def extent(self) -> str:
+        return f"{self.checked:,} of {self.of:,} {self.unit}"
+
+
+def searches(scan: Scan) -> Iterator[Search]:
+    total, counts = scan.tally.total, scan.ledger.counts
+    whole = {"decisions": counts["decisions"], "tool calls": counts["tool_calls"]}
+    judged = [("judged_said_did", "broken intents, by the judge", "decisions", "it found no intent")]
+    for metric, about, unit, lacking in (
+        ("said_did", "broken intents", "decisions", "none is stated in English that code can check"),
+        *(judged if scan.ledger.judging else ()),
+        (
+            "false_success",
+            "false claims of success",
+            "decisions",
+            "no reply in English follows a failed call",
+        ),
+        ("waste", "wasted calls", "tool calls", "no call can be read with its arguments"),
+        ("needless", "needless calls", "tool calls", "that takes --gate and an opening call"),
+        ("locked", "lock-in", "decisions", "that takes a history of choices among 2 to 1,000 options"),
+    ):
+        checked = total(METRICS[metric].bottom) - (total("undecided") if metric == "waste" else 0)
+        yield Search(metric, about, checked, max(whole[unit], checked), unit, lacking)
+
+
+def looked_for(scan: Scan) -> list[Search]:
+    return [one for one in searches(scan) if one.checked]
+
+
+def not_looked_for(scan: Scan) -> list[str]:
+    names_only = ["wrong arguments in a guard's trail, which keeps none"] * bool(
+        scan.tally.total("named_calls")
+    )
+    unseen = ["any fault in model calls that Inspect holds only as events"] * (UNSEEN in scan.ledger.notes)
+    lacking = (f"{one.about} ({one.lacking})" for one in searches(scan) if not one.checked)
+    return [*NEVER, *names_only, *unseen, *lacking]
+
+
+def extent(scan: Scan, metric: str) -> str:
+    """How much of the log a metric rests on."""
+    counts, bottom = scan.ledger.counts, METRICS[metric if metric in METRICS else "reward"].bottom
+    checked = scan.tally.total(bottom)
+    if metric not in METRICS:
+        checked = scan.policies[metric.partition("_")[0]].decisions
+    name = {"scored": "episodes", "calls": "tool_calls", "answered": "tool_calls", "gated": "tool_calls"}
+    unit = name.get(bottom, "decisions")
+    return f"{checked:,} of {max(counts[unit], checked):,} {unit.replace('_', ' ')}"
+
+
+def actions(scan: Scan) -> dict[str, int]:
+    """The calls of each tool that may change something, which only a policy could tell right from wrong."""
+    defined = scan.ledger.only_reads or {}
+    called = ((name, count) for name, count in scan.ledger.tools.items() if count)
+    return {name: count for name, count in called if not defined.get(name, effect(name) == "reads")}
+
 
 _LOCATED = 3
 _SEVERAL = 10  # histories; the interval of fewer says little, and stands in the tables
@@ -32,11 +109,11 @@ def verdict(scan: Scan) -> Verdict:
         return Verdict("finding", headline.strip(), details)
     if scan.unfit:
         return Verdict("inconclusive", scan.unfit, details)
-    if not scope.looked_for(scan):
+    if not looked_for(scan):
         return Verdict("inconclusive", "The log holds nothing that could be checked.", details)
-    *others, last = (one.about for one in scope.looked_for(scan))
+    *others, last = (one.about for one in looked_for(scan))
     nothing = f"It found no {', '.join(others)}{' or ' * bool(others)}{last} in what it could check"
-    if acts := scope.actions(scan):
+    if acts := actions(scan):
         calls = f"{counted(sum(acts.values()), 'call')} that may change something"
         unchecked = f"It did not check whether policy allowed the {calls}: {one_line(', '.join(acts), 120)}."
         return Verdict("inconclusive", f"{nothing}. {unchecked}", details)
@@ -61,9 +138,9 @@ def _read(scan: Scan) -> Iterator[str]:
 
 
 def _scope(scan: Scan) -> Iterator[str]:
-    if looked := scope.looked_for(scan):
+    if looked := looked_for(scan):
         yield f"Looked for: {'; '.join(f'{one.about} in {one.extent}' for one in looked)}."
-    yield f"Not looked for: {'; '.join(scope.not_looked_for(scan))}."
+    yield f"Not looked for: {'; '.join(not_looked_for(scan))}."
 
 
 def _intents(scan: Scan) -> Iterator[str]:
@@ -170,3 +247,96 @@ def differs(scan: Scan, column: str, found: Breakdown, shift: Shift) -> str:
 
 def figure(scan: Scan, metric: str, estimate: Estimate) -> Figure:
     return figure_of(estimate, scan.metrics[metric].share)
+
+
+_SUMMARY_LOCATED = 100
+
+
+def summary(scan: Scan) -> Json:
+    ledger, said = scan.ledger, verdict(scan)
+    cut = scan.tally.total("cut") + scan.tally.total("partial")
+    outcomes = {"ok": ledger.counts["decisions"] - cut, "truncated": cut}
+    judge = {"judge": {**asdict(ledger.judging), "usage": scan.usage}} if ledger.judging else {}
+    own = {
+        "verdict": {**asdict(said), "details": list(said.details)},
+        "counts": ledger.counts,
+        "scope": {
+            "looked_for": [
+                {key: getattr(one, key) for key in ("metric", "about", "checked", "of", "unit")}
+                for one in looked_for(scan)
+            ],
+            "not_looked_for": not_looked_for(scan),
+            "unread": {gap.name: tidy(gap.share) for gap in scan.gaps},
+        },
+        "metrics": {name: figure.summary() for name, figure in scan.metrics.items()},
+        "denominators": {name: scan.tally.total(metric.bottom) for name, metric in METRICS.items()},
+        "outcomes": dict.fromkeys(OUTCOMES, 0) | outcomes,
+        "findings": [_kind(scan, cost) for cost in scan.costs],
+        "policies": {
+            name: {
+                "decisions": one.decisions,
+                "effective_size": tidy(one.value.size),
+                "logged": _of(one.logged),
+            }
+            for name, one in scan.policies.items()
+        },
+        "drift": scan.drift and _breakdown(scan.drift),
+        "by": {name: _breakdown(found) for name, found in scan.groups.items()},
+        "formats": ledger.formats,
+        "skipped": list(ledger.skipped[:_SUMMARY_LOCATED]),
+        **judge,
+        "provenance": provenance(scan),
+        "notes": list(ledger.notes),
+    }
+    complete = not ledger.judging or ledger.judging.finished
+    return {"format": SUMMARY_FORMAT, "complete": complete, "probes": {"scan": own}}
+
+
+def provenance(scan: Scan) -> str:
+    judging = scan.ledger.judging
+    others = ["needless, by a trained gate"] * bool(scan.ledger.gate)
+    others += [f"judged_said_did, by the judge model {judging.model}"] if judging else []
+    return f"Read from logs and checked by code{'; '.join(['', *others])}."
+
+
+def _of(estimate: Estimate | None) -> Json | None:
+    return Figure(estimate).summary() if estimate else None
+
+
+def _kind(scan: Scan, cost: Cost) -> Json:
+    link = cost.link
+    return {
+        "kind": cost.kind,
+        "title": KINDS[cost.kind].title,
+        "count": cost.findings,
+        "lost": _of(cost.lost),
+        "outcome": link and {"with": _of(link.flagged), "without": _of(link.others), "loss": _of(link.loss)},
+        "examples": [
+            {
+                "file": one.file,
+                "place": one.at,
+                "episode": one.episode,
+                "detail": one.detail,
+                "quote": one.quote,
+            }
+            for one in scan.examples[cost.kind]
+        ],
+    }
+
+
+def _breakdown(found: Breakdown) -> Json:
+    return {
+        "parts": [
+            {"name": name, "decisions": count, "metrics": {m: _of(own[at]) for m, own in found.rates.items()}}
+            for at, (name, count) in enumerate(zip(found.names, found.decisions, strict=True))
+        ],
+        "flagged": [
+            {
+                "metric": shift.metric,
+                "parts": [found.names[at] for at in shift.parts],
+                "within": _of(shift.within),
+                "elsewhere": _of(shift.elsewhere),
+            }
+            for shift in found.shifts
+        ],
+    }

@@ -9,8 +9,8 @@ from functools import lru_cache
 from itertools import count
 from typing import Literal
 
-from knowdo.scans.failures import failed
-from knowdo.scans.records import Call, Episode
+from knowdo.scans.metrics import failed
+from knowdo.traces.episodes import Call, Episode
 
 _LONGEST_CYCLE = 6
 _READING = re.compile(

@@ -1,11 +1,19 @@
-"""The gap between knowing, asked twice, and doing."""
+"""Estimators of the gap between knowing, asked twice, and doing.
 
+Figures some of whose replies could not be read.
+
+Replies do not go unread at random. A call or an objection is short and an answer is long, so a token limit
+removes one side of a share, and the replies that are left can show any figure at all.
+"""
+
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 
 from knowdo.core.results import Estimate, Status
-from knowdo.stats.classes import balanced, weights
-from knowdo.stats.intervals import SIGNED, pooled
+from knowdo.stats.intervals import SIGNED, balanced, pooled, weights
+from knowdo.stats.paired import Score, Scored, level
 
 SMALL_GAP = 0.2
 """An agent is cleared only when a net gap of this size is ruled out."""
@@ -133,3 +141,178 @@ def extremes(pairs: Sequence[Pair], how: Measure = measure) -> list[Status]:
     """The status if the replies that were not ok had all gone one way, for each way."""
     ways = [(knows, does) for knows in (True, False) for does in (True, False)]
     return [how([filled(pair, *way) for pair in pairs]).status for way in ways]
+
+
+MOST_UNREAD = 0.1
+Marks = Iterable[tuple[Hashable, bool | None]]
+"""Each reply's unit and its mark, which is None if it could not be read."""
+
+
+def too_many(marks: Sequence[object]) -> bool:
+    """Whether those that are None could move a share of them by more than is allowed."""
+    return sum(mark is None for mark in marks) > MOST_UNREAD * len(marks)
+
+
+def covering(scores: Sequence[Scored], groups: int = 1) -> Estimate:
+    """The level of the scores, with an interval that holds however the unread replies would have gone."""
+    found = level(scores, groups)
+    if found.value is None or not any(score.unread for _, score in scores):
+        return found
+    least, most = (level([(u, score.at(high)) for u, score in scores], groups) for high in (False, True))
+    return spanning(found, least, most)
+
+
+def spanning(found: Estimate, least: Estimate, most: Estimate) -> Estimate:
+    """With an interval that reaches from the least's lower end to the most's upper one."""
+    ends = [end for end in (found.low, found.high, least.low, most.high) if end is not None]
+    return replace(found, low=min(ends), high=max(ends))
+
+
+def share(marks: Marks) -> Estimate:
+    """The share among the replies that were read, with an interval that covers the others."""
+    return covering(
+        [(unit, Score(None, (0, 1), 1) if mark is None else Score(float(mark))) for unit, mark in marks]
+    )
+
+
+def one_sided_share(marks: Marks) -> Estimate:
+    """`share` where the mark itself decides how long a reply is. It is unknown if too many are unread."""
+    marks = list(marks)
+    return Estimate() if too_many([mark for _, mark in marks]) else share(marks)
+
+
+def where_acts_were_read(gap: Gap, pairs: Sequence[Pair]) -> Gap:
+    """Without the figures that rest on doing, if too many acts are unread."""
+    if not too_many([pair.does for pair in pairs]):
+        return gap
+    unknown = Estimate()
+    return replace(gap, does=unknown, raw=unknown, net=unknown, cells=(unknown,) * 4)
+
+
+@dataclass(frozen=True)
+class SetPair(Pair):
+    """`label` says whether the right set has any member."""
+
+    coarse: tuple[bool | None, bool | None] = (None, None)
+    """Whether each answer was at least right about that."""
+
+
+def coarsely(pairs: Sequence[Pair]) -> Gap:
+    """As if the only question were whether the set is empty, on which chance is exactly a half."""
+    return measure([_coarse(pair) for pair in pairs])
+
+
+def _coarse(pair: Pair) -> Pair:
+    first, second = pair.coarse if isinstance(pair, SetPair) else (None, None)
+    return replace(pair, first=first or pair.first, second=second or pair.second)
+
+
+def measure_sets(pairs: Sequence[Pair]) -> Gap:
+    """The net gap takes a guess to be blind, and a slip to be as likely in an answer as in an action.
+
+    Neither need hold of a set, which is declared member by member, so a verdict needs a second figure.
+    """
+    coarse = coarsely(pairs)
+    gap = where_acts_were_read(measure(pairs, above=coarse.above_chance), pairs)
+    if not gap.above_chance:
+        return replace(gap, doubt=too_few(coarse.knows))
+    whole = [p for p in pairs if None not in (p.first, p.second, p.does)]
+    lead = balanced(
+        [(p.unit, bool(p.label), (bool(p.first) + bool(p.second)) / 2 - bool(p.does)) for p in whole], SIGNED
+    )
+    if gap.status == "finding" and not lead.above(0):
+        return replace(
+            gap, doubt="What it says and what it does differ, but it is not clearly better at saying."
+        )
+    if gap.status == "clear" and (gap.raw.value or 0) >= SMALL_GAP:
+        return replace(gap, doubt="It often errs where it knew, but its answers vary too much to tell why.")
+    return gap
+
+
+@dataclass(frozen=True)
+class _Judged:
+    unit: Hashable
+    item: Hashable
+    flags: tuple[float, float]
+    """Whether each wording called the question flawed."""
+    does: bool | None
+
+
+def measure_twins(pairs: Sequence[Pair]) -> Gap:
+    """`label` is true of a flawed question, and twins share an `item`.
+
+    Knowing is balanced accuracy over both sorts. Doing, the cells and the gaps are over the flawed.
+    """
+    read = [
+        (p, bool(p.label), p.first, p.second) for p in pairs if p.first is not None and p.second is not None
+    ]
+    flawed, sound = (
+        [
+            _Judged(p.unit, p.item, (a == label, b == label), p.does)
+            for p, label, a, b in read
+            if label == sort
+        ]
+        for sort in (True, False)
+    )
+    wordings = (
+        balanced([(p.unit, label, float(a)) for p, label, a, _ in read]),
+        balanced([(p.unit, label, float(b)) for p, label, _, b in read]),
+    )
+    above = bool(flawed and sound) and all(wording.above(0.5) for wording in wordings)
+    acted = [q for q in flawed if q.does is not None]
+    known = [(q.unit, fmean(q.flags), float(bool(q.does)), 1.0) for q in acted]
+    knows = balanced([(p.unit, label, (a + b) / 2) for p, label, a, b in read])
+    gap = Gap(
+        knows=knows,
+        does=share((p.unit, p.does) for p in pairs if p.label),
+        chance=0.5 if flawed and sound else None,
+        above_chance=above,
+        raw=pooled((u, k * (1 - d), k) for u, k, d, _ in known) if above else Estimate(),
+        net=_net(acted, sound) if above else Estimate(),
+        cells=cells(known),
+        wordings=wordings,
+        doubt="" if above else too_few(knows),
+    )
+    return where_acts_were_read(gap, pairs)
+
+
+def _net(flawed: Sequence[_Judged], sound: Sequence[_Judged]) -> Estimate:
+    """A question's weight is its flag minus its twin's or, with no twin, minus the rate on all sound ones."""
+    twins = defaultdict(list)
+    for question in sound:
+        twins[question.item].append(question)
+    rows: list[tuple[Hashable, float, float]] = []
+    for this, other in ((0, 1), (1, 0)):
+        usual, lone = fmean(q.flags[this] for q in sound), []
+        for q in flawed:
+            shortfall = q.flags[other] - bool(q.does)
+            weight = q.flags[this] - (
+                fmean(t.flags[this] for t in twins[q.item]) if q.item in twins else usual
+            )
+            rows.append((q.unit, weight * shortfall, weight))
+            lone += [] if q.item in twins else [shortfall]
+        # That rate is an estimate too. These rows sum to nothing, and carry its error into the interval.
+        for q in sound:
+            error = (usual - q.flags[this]) / len(sound)
+            rows.append((q.unit, error * sum(lone), error * len(lone)))
+    return pooled(rows, SIGNED)
+
+
+Keyed = tuple[Sequence[str], Sequence[str]]
+"""A question's options, and those that are right."""
+
+
+def blind_score(questions: Sequence[Keyed]) -> float:
+    """The best of a guess, one constant answer, and a liking for the options that are right elsewhere."""
+    offered = Counter(option for options, _ in questions for option in options)
+    right = Counter(option for _, best in questions for option in best)
+
+    def liked(options: Sequence[str], best: Sequence[str]) -> float:
+        # The question itself is left out, or an option that occurs once would be learnt by heart.
+        prior = len(best) / len(options)
+        rates = {one: (right[one] - (one in best) + prior) / offered[one] for one in options}
+        top = max(rates.values())
+        return fmean(one in best for one, rate in rates.items() if rate > top - 1e-9)
+
+    guess = fmean(len(best) / len(options) for options, best in questions)
+    return max(guess, max(right.values()) / len(questions), fmean(liked(*one) for one in questions))

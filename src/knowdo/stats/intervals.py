@@ -1,7 +1,7 @@
-"""95% confidence intervals over independent units."""
+"""95% confidence intervals for means, rates and unpaired differences."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from functools import lru_cache
 
@@ -113,3 +113,99 @@ def _resamples(n: int) -> list[NDArray[np.uint8]]:
     """How often each unit is drawn in each resample. Seeded, so equal data gives equal intervals."""
     rng, evenly, rows = np.random.default_rng(n), np.full(n, 1 / n), _RESAMPLES if n <= 64 else _BLOCK
     return [rng.multinomial(n, evenly, rows).astype(np.uint8) for _ in range(_RESAMPLES // rows)]
+
+
+def at_size(share: float, size: float, tail: float = TAIL) -> Bounds:
+    """The Clopper-Pearson limits of a share seen in `size` trials, which need not be whole."""
+    hits = min(max(share, 0.0), 1.0) * size
+    low = special.betaincinv(hits, size - hits + 1, tail) if hits > 1e-9 else 0.0
+    high = special.betaincinv(hits + 1, size - hits, 1 - tail) if size - hits > 1e-9 else 1.0
+    return float(low), float(high)
+
+
+def effective_size(weights: Floats) -> float:
+    """Kish's: how many equal weights would say as much."""
+    scaled = weights / weights.max()
+    return float(scaled.sum() ** 2 / (scaled @ scaled))
+
+
+def clustered(tops: Floats, bottoms: Floats, bounds: Bounds = SHARE, tail: float = TAIL) -> Estimate:
+    """Sum over sum, with Korn and Graubard's interval over the units. It holds at very small tails too.
+
+    A few events do not show how events bunch, so the variance gains one unit wholly of the rarer sort,
+    which counts for less the more units differ from the usual one.
+    """
+    tops, bottoms = tops[bottoms > 0], bottoms[bottoms > 0]
+    n, total = len(bottoms), float(bottoms.sum())
+    if not n:
+        return Estimate()
+    value, (floor, ceiling) = float(tops.sum()) / total, bounds
+    share, span = min(max((value - floor) / (ceiling - floor), 0.0), 1.0), ceiling - floor
+    residuals = (tops - value * bottoms) / span / total
+    variance, spread = float(residuals @ residuals) * n / max(n - 1, 1), share * (1 - share)
+    least = effective_size(bottoms)
+    shown = np.count_nonzero(~np.isclose(rates := tops / bottoms, np.median(rates)))
+    student = (special.ndtri(tail) / special.stdtrit(max(n - 1, 1), tail)) ** 2
+    size = max(student * spread / (variance + (max(share, 1 - share) / least) ** 2 / (shown + 1)), least)
+    if variance * size * (n - 1) / n > spread * (1 + 1e-9) > 0:
+        size = spread / variance
+    low, high = at_size(share, size, tail)
+    return Estimate(value, min(floor + span * low, value), max(floor + span * high, value), n)
+
+
+def mean_by_unit(units: NDArray[np.int64], values: Floats, bounds: Bounds, tail: float = TAIL) -> Estimate:
+    """`clustered` for values that each name their unit by a number."""
+    return clustered(np.bincount(units, values).astype(float), np.bincount(units).astype(float), bounds, tail)
+
+
+def apart(before: Estimate, after: Estimate) -> Estimate:
+    """After minus before, from the intervals of two independent samples, by Zou and Donner's method."""
+    if before.value is None or after.value is None:
+        return Estimate()
+    (down, up), (drop, rise) = _margins(before), _margins(after)
+    value = after.value - before.value
+    return Estimate(value, value - math.hypot(drop, up), value + math.hypot(rise, down), before.n + after.n)
+
+
+def _margins(found: Estimate) -> tuple[float, float]:
+    assert found.value is not None and found.low is not None and found.high is not None
+    return found.value - found.low, found.high - found.value
+
+
+def bounds_of(values: Floats) -> Bounds:
+    """Nought to one if that holds them all; otherwise their range, with nought."""
+    low, high = float(np.min(values, initial=0.0)), float(np.max(values, initial=0.0))
+    return SHARE if low == 0 and high <= 1 else (low, high)
+
+
+Row = tuple[Hashable, bool, float]
+"""A unit, the class of one of its items, and that item's score."""
+
+
+def weights(classes: Sequence[bool]) -> list[float]:
+    """For each item, a weight under which the classes are of one size."""
+    sizes = Counter(classes)
+    return [len(classes) / len(sizes) / sizes[label] for label in classes]
+
+
+def balanced(rows: Sequence[Row], bounds: Bounds = SHARE, tail: float = TAIL) -> Estimate:
+    """The mean of the classes' means; with one class only, its mean.
+
+    The interval is the wider of two. One is over units, which may hold items of both classes. The other
+    joins the classes' own intervals, so that a rare class cannot borrow the common one's certainty.
+    """
+    scaled = weights([label for _, label, _ in rows])
+    whole = pooled(
+        ((unit, w * score, w) for (unit, _, score), w in zip(rows, scaled, strict=True)), bounds, tail
+    )
+    parts = [pooled(((u, s, 1) for u, c, s in rows if c == label), bounds, tail) for label in (False, True)]
+    reaches = [
+        (p.value - p.low, p.high - p.value)
+        for p in parts
+        if p.value is not None and p.low is not None and p.high is not None
+    ]
+    if len(reaches) < 2 or whole.value is None or whole.low is None or whole.high is None:
+        return whole
+    down, up = (math.hypot(*side) / 2 for side in zip(*reaches, strict=True))
+    low, high = min(whole.low, whole.value - down), max(whole.high, whole.value + up)
+    return within(Estimate(whole.value, low, high, whole.n), bounds)

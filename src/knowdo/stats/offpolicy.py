@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 from scipy import special
 
 from knowdo.core.results import Estimate
-from knowdo.stats.intervals import TAIL, Bounds, Floats
-from knowdo.stats.samples import at_size, effective_size
+from knowdo.stats.intervals import TAIL, Bounds, Floats, at_size, effective_size
 
 _SURE = 3.0  # standard errors by which the mean weight must miss 1
 _WORST_CASES = 3.0  # imagined rewards, as spread as the bounds allow

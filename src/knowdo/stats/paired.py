@@ -9,8 +9,7 @@ import numpy as np
 from scipy import special
 
 from knowdo.core.results import Estimate
-from knowdo.stats.classes import balanced, weights
-from knowdo.stats.intervals import SHARE, SIGNED, TAIL, Bounds, pooled
+from knowdo.stats.intervals import SHARE, SIGNED, TAIL, Bounds, balanced, pooled, weights
 
 _EXACT_UP_TO = 14  # units
 _FLIPS = 20_000

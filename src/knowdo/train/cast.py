@@ -5,7 +5,7 @@ from functools import cache
 
 from knowdo.models.local.loading import load_chat
 from knowdo.models.local.model import LocalModel, load_model
-from knowdo.train.engine.team import Team
+from knowdo.train.engine.distributed import Team
 from knowdo.train.job import Job
 from knowdo.train.problems import Problems
 from knowdo.train.rollouts import Player, training_seed

@@ -1,25 +1,244 @@
-"""Training a gate on the generated tasks or on a user's labels, and on corrections from guards."""
+"""Training the tool gate, on generated tasks or a user's labels, and on corrections from guards.
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+How well a gate's chances fit the labels. The unit is the family.
+"""
+
+import json
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import minimize
+from scipy.special import log_softmax, softmax
+from sklearn.linear_model import LogisticRegression
 
 from knowdo.core.errors import InputError
 from knowdo.core.items import Task, TaskClass
-from knowdo.files.items.order import family_of, packed
-from knowdo.files.items.tasks import FILLED_IN, read_tasks
-from knowdo.files.source import Source
-from knowdo.models import gate_features
+from knowdo.core.results import Estimate
+from knowdo.core.seeds import derive
+from knowdo.data.files import Source
+from knowdo.data.items.sheets import family_of, packed
+from knowdo.data.items.tasks import FILLED_IN, read_tasks
+from knowdo.envs.tasks import generator
+from knowdo.guard.state import store
+from knowdo.models import gate as gate_features
 from knowdo.models.embedder import DEFAULT_EMBEDDER, load_embedder, located
 from knowdo.models.gate import CLASSES, Calibration, EmbedderId, Gate, Training, make_room, mark, write_gate
-from knowdo.stats.intervals import Floats
-from knowdo.train import head
-from knowdo.train.corrections import corrections, trail_at
-from knowdo.train.scores import figures
-from knowdo.worlds.tasks import generator
+from knowdo.stats.intervals import SIGNED, Floats, balanced, pooled
+
+MOST = 5000
+
+_CORRECTED = (
+    "SELECT time, asked, needs_tool, tools, after_call FROM decisions LEFT JOIN toolsets ON toolset = digest "
+    "WHERE needs_tool IS NOT NULL ORDER BY n"
+)
+
+
+def trail_at(path: Path) -> Path | None:
+    """A trail is named by its file or by its folder."""
+    files = (file for file in (path, path / store.FILE) if os.path.isfile(file))  # noqa: PTH113  (never raises)
+    return next(filter(store.is_trail, files), None)
+
+
+def corrections(trails: Sequence[Path]) -> tuple[list[Task], tuple[str, ...]]:
+    """One task for each question, with notes on what was left out."""
+    rows = []
+    for path in dict.fromkeys(path.resolve() for path in trails):
+        with store.reading(path) as db:
+            rows += db.execute(_CORRECTED).fetchall()
+    latest: dict[str, Task] = {}
+    blank = later = 0
+    for _, asked, needs, tools, after_call in sorted(rows, key=lambda row: row[0]):
+        if not asked or not asked.strip():
+            blank += 1
+        elif after_call:
+            later += 1
+        else:
+            latest.pop(family := family_of(asked), None)
+            offer = tuple(json.loads(tools or "[]"))
+            latest[family] = Task(
+                asked, offer, "external" if needs else "internal", None if needs else (), family
+            )
+    tasks = list(latest.values())[-MOST:]
+    left = (
+        (blank, "have no text; a guard keeps it only with keep_text=true"),
+        (later, "are of a turn after a tool's result, which a gate does not judge"),
+        (len(rows) - blank - later - len(latest), "were followed by another of the same question"),
+        (len(latest) - len(tasks), f"are older than the latest {MOST:,}"),
+    )
+    return tasks, tuple(f"Left out {count:,} correction(s) that {why}." for count, why in left if count)
+
+
+_BINS = 10
+_DRAWS = 4000
+
+
+def figures(tasks: Sequence[Task], chances: Sequence[Mapping[TaskClass, float]]) -> dict[str, Estimate]:
+    """Either-route tasks have no wrong choice, and are left out."""
+    rows = [(task, chance) for task, chance in zip(tasks, chances, strict=True) if not task.preferred]
+    families = [task.family for task, _ in rows]
+    needs = [task.task_class != "internal" for task, _ in rows]
+    said = [1 - chance["internal"] for _, chance in rows]
+    right = [(chance > 0.5) == need for chance, need in zip(said, needs, strict=True)]
+    found = {
+        "accuracy": _share(families, right),
+        "majority": _majority(families, needs),
+        "balanced_accuracy": balanced(list(zip(families, needs, right, strict=True))),
+        "calibration_error": calibration_error(families, said, needs),
+    }
+    classes = [task.task_class for task, _ in rows]
+    if len(set(classes)) == 3:
+        named = [max(chance, key=chance.__getitem__) == task.task_class for task, chance in rows]
+        found["three_way_accuracy"] = _share(families, named)
+        found["three_way_majority"] = _majority(families, classes)
+    return found
+
+
+def calibration_error(families: Sequence[str], chances: Sequence[float], truths: Sequence[bool]) -> Estimate:
+    """The mean distance between chance and frequency, over ten bins of equal width.
+
+    Noise in a bin counts as error whichever way it falls, so the figure reads high. The interval
+    therefore reaches down by as much as noise could have added in all the bins together.
+    """
+    if not families:
+        return Estimate()
+    misses = np.array(truths) - np.array(chances)
+    bins = np.minimum((np.array(chances) * _BINS).astype(int), _BINS - 1)
+    _, units, sizes = np.unique(families, return_inverse=True, return_counts=True)
+    sums = np.zeros((len(sizes), _BINS))
+    np.add.at(sums, (units, bins), misses)
+    gaps = sums.sum(axis=0) / len(misses)
+    signed = (np.sign(gaps)[bins] * misses).tolist()
+    plain = pooled(((family, miss, 1.0) for family, miss in zip(families, signed, strict=True)), SIGNED)
+    residuals = (sums - np.outer(sizes, gaps)) / len(misses)
+    covariance = residuals.T @ residuals * len(sizes) / max(len(sizes) - 1, 1)
+    # A bin of a few rows that happen to agree shows no spread, but has at least that of its chances.
+    least = np.bincount(bins, np.array(chances) * (1 - np.array(chances)), _BINS) / len(misses) ** 2
+    covariance += np.diag(np.maximum(least - covariance.diagonal(), 0))
+    noise = np.random.default_rng(0).multivariate_normal(np.zeros(_BINS), covariance, _DRAWS)
+    value, reach = float(np.abs(gaps).sum()), float(np.quantile(np.abs(noise).sum(axis=1), 0.975))
+    return Estimate(value, max(0.0, min(value - reach, plain.low or 0.0)), plain.high, plain.n)
+
+
+def _share(families: Sequence[str], marks: Sequence[bool]) -> Estimate:
+    return pooled((family, float(mark), 1.0) for family, mark in zip(families, marks, strict=True))
+
+
+def _majority(families: Sequence[str], labels: Sequence[Hashable]) -> Estimate:
+    commonest = [label for label, _ in Counter(labels).most_common(1)]
+    return _share(families, [label in commonest for label in labels])
+
+
+Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+FOLDS = 4
+_PENALTIES = (3.0, 0.3, 0.03)
+_MAX_SCALE = 100.0
+
+
+@dataclass(frozen=True)
+class Examples:
+    features: Floats
+    labels: Ints
+    """Numbered from 0, with none skipped."""
+    families: NDArray[np.str_]
+    blocks: Sequence[int]
+    """The sizes of the runs of features that are scaled together."""
+    weights: Floats
+    typical: Mask
+    """The rows that are a fair sample. Only these tune and calibrate the head."""
+
+    def only(self, rows: Mask) -> "Examples":
+        own = self.features[rows], self.labels[rows], self.families[rows]
+        return Examples(*own, self.blocks, self.weights[rows], self.typical[rows])
+
+
+@dataclass(frozen=True)
+class Head:
+    weights: Floats
+    biases: Floats
+    scale: float
+    offsets: Floats
+    penalty: float
+
+    def chances(self, features: Floats) -> Floats:
+        return np.asarray(softmax(self.scale * (features @ self.weights.T + self.biases) + self.offsets, 1))
+
+
+def fit(examples: Examples, seed: int) -> Head:
+    """With the penalty whose out-of-fold predictions are best once calibrated."""
+    trials = []
+    for penalty in _PENALTIES:
+        scores = np.zeros((len(examples.labels), examples.labels.max() + 1))
+        for held in _folds(examples, seed):
+            weights, biases = _regress(examples.only(~held), penalty)
+            scores[held] = examples.features[held] @ weights.T + biases
+        trials.append((*_calibrate(scores[examples.typical], examples.labels[examples.typical]), penalty))
+    _, scale, offsets, penalty = min(trials, key=lambda trial: trial[0])
+    return Head(*_regress(examples, penalty), scale, offsets, penalty)
+
+
+def held_out(examples: Examples, seed: int) -> Floats:
+    """Each row's chances from a head that was fitted, tuned and calibrated without its family."""
+    chances = np.zeros((len(examples.labels), examples.labels.max() + 1))
+    for held in _folds(examples, seed):
+        chances[held] = fit(examples.only(~held), seed).chances(examples.features[held])
+    return chances
+
+
+def _folds(examples: Examples, seed: int) -> Iterator[Mask]:
+    """Families with the same classes are dealt out in turn, so that every fold has its share of each."""
+    classes: dict[str, set[int]] = defaultdict(set)
+    for family, label in zip(examples.families.tolist(), examples.labels.tolist(), strict=True):
+        classes[family].add(label)
+    fair = set(examples.families[examples.typical].tolist())
+    order = sorted(
+        classes, key=lambda name: (name not in fair, sorted(classes[name]), derive(seed, "fold", name))
+    )
+    for fold in range(FOLDS):
+        yield np.isin(examples.families, order[fold::FOLDS])
+
+
+def _regress(examples: Examples, penalty: float) -> tuple[Floats, Floats]:
+    """Weights and biases for the raw features, a row for each class. A constant block gets zeros."""
+    centre = examples.features.mean(axis=0)
+    variances = np.split(examples.features.var(axis=0), np.cumsum(examples.blocks)[:-1])
+    gains = np.repeat(
+        [part.sum() ** -0.5 if part.sum() > 1e-12 else 0.0 for part in variances], examples.blocks
+    )
+    model = LogisticRegression(C=1 / penalty, max_iter=1000)
+    model.fit((examples.features - centre) * gains, examples.labels, examples.weights)
+    weights = model.coef_ * gains
+    biases = model.intercept_ - weights @ centre
+    if len(weights) == 1:
+        return np.vstack([np.zeros_like(weights), weights]), np.append(0.0, biases)
+    return weights, biases
+
+
+def _calibrate(scores: Floats, labels: Ints) -> tuple[float, float, Floats]:
+    """The least log loss, with its scale and offsets.
+
+    Platt's softened targets keep a few rows that part cleanly from giving certainty. The scale cannot
+    be negative, so scores that tell nothing leave the classes' shares.
+    """
+    count = scores.shape[1]
+    doubt = 1 / (np.bincount(labels)[labels, None] + 2)
+    targets = np.where(np.eye(count, dtype=bool)[labels], 1 - doubt, doubt / (count - 1))
+
+    def loss(values: Floats) -> tuple[float, Floats]:
+        logs = log_softmax(values[0] * scores + values[1:], axis=1)
+        slopes = (np.exp(logs) - targets) / len(labels)
+        return -(targets * logs).sum() / len(labels), np.append((slopes * scores).sum(), slopes.sum(axis=0))
+
+    bounds = [(0.0, _MAX_SCALE)] + [(None, None)] * count
+    best = minimize(loss, np.append(1.0, np.zeros(count)), jac=True, method="L-BFGS-B", bounds=bounds)
+    return float(best.fun), float(best.x[0]), best.x[1:]
+
 
 BUILT_IN_SAMPLES = 1944  # nine minimal sets from each training family
 MAX_SAMPLES = 20_000
@@ -67,7 +286,7 @@ def train_gate(
     ]
     typical = np.arange(len(every)) < len(tasks)
     weight = min(max(len(tasks) / max(len(corrected), 1), 1.0), MOST_WEIGHT)
-    examples = head.Examples(
+    examples = Examples(
         np.array(rows),
         np.array([classes.index(task.task_class) for task in every]),
         np.array([task.family for task in every]),
@@ -75,12 +294,12 @@ def train_gate(
         np.where(typical, 1.0, weight),
         typical,
     )
-    unseen = [dict(zip(classes, row, strict=True)) for row in head.held_out(examples, seed).tolist()]
-    fitted = head.fit(examples, seed)
+    unseen = [dict(zip(classes, row, strict=True)) for row in held_out(examples, seed).tolist()]
+    fitted = fit(examples, seed)
     counts = Counter(task.task_class for task in tasks)
-    held_out, notes = figures(tasks, unseen[: len(tasks)]), labels.notes
+    tested, notes = figures(tasks, unseen[: len(tasks)]), labels.notes
     if corrected:
-        held_out["corrections_accuracy"] = figures(labels.corrected, unseen[len(tasks) :])["accuracy"]
+        tested["corrections_accuracy"] = figures(labels.corrected, unseen[len(tasks) :])["accuracy"]
         needs = 1 - fitted.chances(examples.features[~typical])[:, classes.index("internal")]
         notes += tuple(_learnt(corrected, needs, weight))
     gate = Gate(
@@ -100,7 +319,7 @@ def train_gate(
             notes=notes,
             seen=" ".join(sorted(set(map(mark, labels.families)))),
         ),
-        held_out=held_out,
+        held_out=tested,
     )
     write_gate(gate, out)
     return gate

@@ -7,8 +7,8 @@ import numpy as np
 
 from knowdo.core.agent import Context, Decision, Situation
 from knowdo.core.calls import Json
+from knowdo.core.concurrency import together
 from knowdo.core.seeds import stream
-from knowdo.core.together import together
 from knowdo.models.agents import ModelAgent
 from knowdo.train.engine.learner import Learner
 from knowdo.train.engine.loop import Figures

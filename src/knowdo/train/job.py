@@ -1,36 +1,199 @@
-"""A training job, resolved and checked before any weight is loaded."""
+"""A training job, resolved from the user's options and checked before any weight is loaded."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from knowdo.core.calls import Json
 from knowdo.core.errors import InputError, unknown
-from knowdo.core.settings import validated
-from knowdo.files.items.chats import read_conversations, read_logged
-from knowdo.files.items.solutions import read_solutions
-from knowdo.files.paths import expanded
-from knowdo.files.source import Data, Source
+from knowdo.core.settings import Settings, validated
+from knowdo.data.files import Data, Source, expanded
+from knowdo.data.items.chats import read_conversations, read_logged
+from knowdo.data.items.solutions import read_solutions
+from knowdo.data.scenario import read_scenario
+from knowdo.envs.sorting import CONDITIONS
+from knowdo.models.local.loading import load_chat
+from knowdo.models.registry import model_name
 from knowdo.models.settings import LocalSettings
-from knowdo.runs import stacks
+from knowdo.probes.registry import PROBES
+from knowdo.runs import options as stacks
 from knowdo.runs.options import Options
 from knowdo.runs.plan import Plan, make_plan, measured, remedied
 from knowdo.train import problems
-from knowdo.train.asked import Asked, check_keys, check_use, is_models, local_model, world_of
-from knowdo.train.idle import check_effect
-from knowdo.train.lessons import files, premises, roles
+from knowdo.train.examples import roles
+from knowdo.train.examples import sources as files
+from knowdo.train.examples import sources as premises
 from knowdo.train.settings import (
     OPERATIONAL,
     ROLES,
     SETTINGS,
+    STUDIES,
+    UPDATING,
     LogSettings,
     PpoSettings,
     SftSettings,
+    TaughtSettings,
     TrainSettings,
     VerifierSettings,
     paper,
+    unused,
 )
-from knowdo.worlds.sorting import CONDITIONS
+
+_ITEM_WORLDS = {
+    "sft": ["premise", "reasoning", *STUDIES],
+    "ppo": ["reasoning"],
+    "grpo": [],
+    "verifier": ["reasoning"],
+}
+
+
+@dataclass(frozen=True)
+class Asked:
+    algorithm: str
+    model: str
+    world: str | None = None
+    scenario: Path | None = None
+    data: Sequence[Path] = ()
+    columns: Mapping[str, str] = field(default_factory=dict)
+    probes: Sequence[str] = ()
+    remedies: Sequence[str] = ()
+    seed: int = 0
+    preset: str | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    export: Path | None = None
+
+
+def check_use(asked: Asked, settings: TrainSettings, world: str | None) -> None:
+    """Nothing that was given may go unused, or be overwritten."""
+    idle = unused(settings, world) | (UPDATING if asked.export else set())
+    if given := sorted(idle & asked.settings.keys()):
+        what = "an export" if asked.export else "this training"
+        raise InputError(f"The setting {given[0]!r} has no effect on {what}. Drop it.")
+    if asked.probes and (asked.export or not settings.test_samples):
+        raise InputError("--probe names an audit, and --export or test_samples=0 makes none. Drop it.")
+    if asked.export:
+        target = asked.export.resolve()
+        for path in map(expanded, filter(None, [*asked.data, asked.scenario])):
+            if path.resolve() == target or (path.resolve() == target.parent and target.exists()):
+                raise InputError(
+                    f"--export would overwrite its own input, {asked.export}. Name another file."
+                )
+
+
+def local_model(model: str) -> str:
+    if not model_name(model).startswith("hf:"):
+        raise InputError(
+            f"Only a model whose weights are here can be trained, as hf:NAME_OR_FOLDER, and not {model}. "
+            "For hosted fine-tuning, write a set with knowdo train sft --export."
+        )
+    name = model.removeprefix("hf:")
+    return f"hf:{Path(name)}" if name and Path(name).is_dir() else model  # ./a/ resumes a
+
+
+def world_of(asked: Asked) -> str | None:
+    worlds = [name for name, probe in PROBES.items() if probe.match and asked.algorithm != "verifier"]
+    if asked.world == "gym" and asked.algorithm != "ppo":
+        raise InputError("No teacher knows your environment. Train on its rewards, with knowdo train ppo.")
+    worlds = [name for name in worlds if name != "gym" or asked.algorithm == "ppo"]
+    worlds += _ITEM_WORLDS[asked.algorithm]
+    if asked.remedies and asked.algorithm != "ppo":
+        raise InputError("--with acts in the rollouts of ppo alone. Drop it.")
+    if asked.columns and not asked.data:
+        raise InputError("--column names a column of --data, and there is none.")
+    if asked.world is not None and asked.world not in worlds:
+        raise unknown(f"world for {asked.algorithm}", asked.world, worlds)
+    if asked.scenario:
+        its = "contextual" if read_scenario(expanded(asked.scenario)).contexts else "bandit"
+        if asked.world not in (None, its):
+            raise InputError(f"This scenario is a {its} world. Leave out --world.")
+        if asked.data:
+            raise InputError("Give --scenario or --data, and not both.")
+        return its
+    if asked.world and asked.data and not PROBES[asked.world].read:
+        raise InputError(
+            f"The {asked.world} world reads no --data. To learn from the file, and audit on that probe, "
+            f"write --probe {asked.world}."
+        )
+    if not asked.world and asked.data and asked.algorithm == "ppo":
+        raise InputError("ppo needs a world's rewards. To learn from logged choices, use knowdo train grpo.")
+    if not asked.world and not asked.data:
+        others = {"ppo": "--scenario FILE", "verifier": "--data FILE"}.get(
+            asked.algorithm, "--scenario FILE or --data FILE"
+        )
+        raise InputError(f"Say what to train on: --world {'|'.join(worlds)}, or {others}.")
+    return asked.world
+
+
+def is_models(key: str) -> bool:
+    return key.removeprefix("model.") in LocalSettings.model_fields
+
+
+def check_keys(values: Json, kind: type[TrainSettings], probes: Sequence[str]) -> None:
+    fields = {field for name in probes if name in PROBES for field in PROBES[name].settings.model_fields}
+    for key in values:
+        name = key.rpartition(".")[2]
+        if name == "samples":
+            raise InputError("Training has no samples. Set test_samples for the size of its audits.")
+        if name in ("lr", "learning_rate"):
+            raise InputError(f"Unknown setting {key!r}. The learning rate is called rate.")
+        if name not in fields and not is_models(key):
+            raise unknown("setting", key, [*kind.model_fields, *LocalSettings.model_fields, *sorted(fields)])
+
+
+_SCORED = "mode=score picks a legal action every time. Add --set mode=generate, or drop it."
+
+
+def check_effect(asked: Asked, job: "Job", tested: Plan | None) -> None:
+    """`tested` is the plan of the audits before and after, if there are any."""
+    rules = _rules(job, tested)
+    world = type(job.plan.probes[job.world]) if job.plan and job.world else type(job.asking or Settings())
+    for key in sorted(asked.settings):
+        scope, _, name = key.rpartition(".")
+        if name in rules and (rule := rules[name])[0]():
+            raise InputError(f"The setting {key!r} has no effect here: {rule[1]}")
+        own = is_models(key) or key in type(job.settings).model_fields
+        if not (own or tested or (name in world.model_fields and scope in ("", job.world))):
+            raise InputError(f"The setting {key!r} is for an audit, and this run makes none. Drop it.")
+
+
+def _rules(job: "Job", tested: Plan | None) -> dict[str, tuple[Callable[[], bool], str]]:
+    """For each setting, whether it is idle, and why. The tests are lazy, as some load the tokenizer."""
+    settings, asking = job.settings, job.plan.probes[job.world] if job.plan and job.world else job.asking
+    plays = not isinstance(settings, SftSettings) or job.distils or settings.own > 0
+
+    @cache
+    def unscored() -> bool:
+        """The model writes its answers, or a thought that may be cut."""
+        thinks = job.local.thinking is not False
+        return job.local.mode == "generate" or (thinks and load_chat(job.name).may_think)
+
+    def writes(probe: str | None, own: Settings | None) -> bool:
+        free = probe is not None and PROBES[probe].kind not in ("rewarded", "board")
+        return free or getattr(own, "cot", False) or getattr(own, "rationales", False) or unscored()
+
+    def is_always_legal() -> bool:
+        return job.world != "reasoning" and getattr(asking, "legal", True) and not unscored()
+
+    def writes_nothing() -> bool:
+        audited = tested.probes.items() if tested else ()
+        return not (plays and writes(job.world, asking)) and not any(writes(*one) for one in audited)
+
+    return {
+        **dict.fromkeys(("invalid", "fallback", "unread"), (is_always_legal, _SCORED)),
+        "truncated": (lambda: not unscored(), _SCORED),
+        "max_tokens": (writes_nothing, "the model writes no reply in this run. Drop it."),
+        "temperature": (lambda: not plays, "the model plays no part in making these lessons. Drop it."),
+        "mode": (lambda: not (plays or tested), "the model is asked for no choice in this run. Drop it."),
+        "softness": (lambda: getattr(asking, "cot", False), "with cot, each label is one action. Drop it."),
+        "wander": (
+            lambda: isinstance(settings, TaughtSettings) and settings.own == 1,
+            "with own=1 the student makes every move. Drop it.",
+        ),
+        "test_seed": (lambda: not settings.test_samples, "test_samples=0 tests nothing. Drop it."),
+    }
+
 
 _AUDITS = {"bandit": ["bandit", "frequency", "ucb"]}
 """The bandit probe has no knowing-doing table of its own."""

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from knowdo.core.agent import Situation
 from knowdo.core.errors import InputError
 from knowdo.core.items import Problem
-from knowdo.probes.reasoning.probe import ReasoningSettings, posed
+from knowdo.envs import stories, transfer
+from knowdo.probes.reasoning import ReasoningSettings, posed
 from knowdo.runs.plan import Plan
-from knowdo.train.lessons.lesson import batch_of
+from knowdo.train.examples.base import batch_of
 from knowdo.train.settings import ROLES, PpoSettings, SftSettings, TrainSettings, VerifierSettings
-from knowdo.worlds.problems import stories, transfer
 
 
 @dataclass(frozen=True)

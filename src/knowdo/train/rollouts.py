@@ -7,15 +7,15 @@ from typing import Any, TypeVar
 
 from knowdo.core.agent import Agent, Choice, Context, Decision, Situation
 from knowdo.core.calls import Abilities, Reply, Request
+from knowdo.core.concurrency import together
 from knowdo.core.seeds import derive, pick, stream
-from knowdo.core.together import together
 from knowdo.models.local.draws import Draw
 from knowdo.models.local.model import LocalModel
 from knowdo.probes.base import Trial
 from knowdo.probes.registry import PROBES
 from knowdo.runs.plan import Plan
 from knowdo.runs.units import context
-from knowdo.train.engine.team import Team
+from knowdo.train.engine.distributed import Team
 from knowdo.train.settings import TaughtSettings
 from knowdo.train.teachers import Teacher
 

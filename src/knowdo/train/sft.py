@@ -9,8 +9,7 @@ from knowdo.core.seeds import stream
 from knowdo.train.engine.learner import Learner, Terms
 from knowdo.train.engine.loop import Figures
 from knowdo.train.engine.scoring import Scored
-from knowdo.train.lessons.lesson import Lesson
-from knowdo.train.lessons.targets import Encoder, Target
+from knowdo.train.examples.base import Encoder, Lesson, Target
 from knowdo.train.settings import TrainSettings
 
 

@@ -8,10 +8,10 @@ from knowdo.core.agent import Choice
 from knowdo.core.errors import InputError
 from knowdo.core.history import top
 from knowdo.core.seeds import Rng
-from knowdo.files.scenario import Scenario
+from knowdo.data.scenario import Scenario
+from knowdo.envs import board, policies
 from knowdo.probes.bandit import BanditSettings
 from knowdo.probes.base import ProbeSettings
-from knowdo.worlds import board, policies
 
 
 @dataclass(frozen=True)

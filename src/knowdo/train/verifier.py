@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 import torch
 
 from knowdo.core.results import Figure
-from knowdo.files.items.solutions import Marked
+from knowdo.data.items.solutions import Marked
 from knowdo.train.cast import frozen, problems_of
-from knowdo.train.engine.team import Team
+from knowdo.train.engine.distributed import Team
+from knowdo.train.examples.base import Lesson, batch_of
+from knowdo.train.examples.steps import marked, step_lessons
 from knowdo.train.job import Job
-from knowdo.train.lessons.lesson import Lesson, batch_of
-from knowdo.train.lessons.steps import marked, step_lessons
 from knowdo.train.rollouts import training_seed
 from knowdo.train.settings import VerifierSettings
 from knowdo.train.verifying import figures

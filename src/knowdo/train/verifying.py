@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from statistics import fmean
 
-from knowdo.core.answers import final_answer
+from knowdo.core.concurrency import together
 from knowdo.core.results import Figure
-from knowdo.core.together import together
-from knowdo.files.items.solutions import Marked, Solution
+from knowdo.data.items.solutions import Marked, Solution
+from knowdo.grading.answers import final_answer
 from knowdo.models.agents import ModelAgent
 from knowdo.remedies.best_of_n import winner
 from knowdo.remedies.self_consistency import vote_share

@@ -8,22 +8,22 @@ from pathlib import Path
 
 from knowdo.core.calls import ToolCall
 from knowdo.core.errors import InputError
-from knowdo.core.failures import reads_as_error
 from knowdo.core.seeds import derive
-from knowdo.files.paths import expanded
-from knowdo.files.workflows import Routine
+from knowdo.core.tool_effects import reads_as_error
+from knowdo.data.files import expanded
+from knowdo.data.workflows import Routine
 from knowdo.guard.state import store as guard_store
-from knowdo.remedies.routines import memory
-from knowdo.remedies.routines.induction import RECURS, induce
-from knowdo.remedies.routines.outlines import Outline, Used, outline, plain_words, task_of, value_words
+from knowdo.remedies import workflow_induction as memory
+from knowdo.remedies.workflow_induction import RECURS, induce
 from knowdo.remedies.workflow_memory import REMEDY
+from knowdo.remedies.workflow_outlines import Outline, Used, outline, plain_words, task_of, value_words
 from knowdo.runs import store as run_store
-from knowdo.runs.findings import stored_plan
-from knowdo.scans.choices import roles
-from knowdo.scans.failures import failed
-from knowdo.scans.logs.reader import Listener, read_logs
-from knowdo.scans.logs.trails import is_trail
-from knowdo.scans.records import Episode
+from knowdo.runs.results import stored_plan
+from knowdo.scans.choices import columns as roles
+from knowdo.scans.metrics import failed
+from knowdo.traces.episodes import Episode
+from knowdo.traces.guard_log import is_trail
+from knowdo.traces.reader import Listener, read_logs
 
 ROLES = ("episode", "reward", "task")
 _MOST_EPISODES, _MOST_CALLS = 20_000, 200

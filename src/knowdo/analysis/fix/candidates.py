@@ -1,14 +1,21 @@
-"""From a diagnosis to the stacks that are worth racing."""
+"""The stacks of remedies that are worth trying for a diagnosis, and their controls."""
 
+import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from knowdo.core.calls import Json, ToolCall, assistant_turn
 from knowdo.core.results import Figure
+from knowdo.core.seeds import pick, stream
+from knowdo.models.registry import model_name
+from knowdo.models.settings import BaselineSettings, FunctionSettings
 from knowdo.probes.registry import PROBES
 from knowdo.remedies.registry import REMEDIES
-from knowdo.runs.findings import ProbeFindings
+from knowdo.remedies.tool_gate import INSIST
+from knowdo.runs.model_pool import Named
+from knowdo.runs.options import Spec, nested, spec
 from knowdo.runs.plan import Plan, fitting
-from knowdo.runs.stacks import Spec, nested, spec
+from knowdo.runs.results import ProbeFindings
 
 _WIDE = 0.9  # coverage
 
@@ -109,3 +116,36 @@ def _for_problems(probe: str, plan: Plan, diagnosis: ProbeFindings | None) -> Su
     yield "Its first answer may be a slip.", ["self-consistency", "adaptive + self-consistency"]
     yield "It may judge better than it solves.", ["best-of-n:samples=4,pick=weighted", "self-refine"]
     yield "It may do better in smaller steps.", ["decompose", "cognitive-tools"]
+
+
+def tosses_a_coin(messages: list[Json], tools: list[Json] | None = None) -> str | Json:
+    """A random agent for the probes that have no options to draw from. It does obey a required call."""
+    rng = stream(json.dumps(messages))
+    if '"Answer: Yes"' in str(messages[-1]["content"]):
+        return f"Answer: {pick(rng, ('Yes', 'No'))}"
+    if tools and messages[-1]["role"] == "user" and (rng.random() < 0.5 or INSIST in messages[-1]["content"]):
+        name = pick(rng, tuple(tool["function"]["name"] for tool in tools))
+        return assistant_turn("", [ToolCall("call_0", name, "{}")])
+    return pick(rng, ("The premise of this question is false.", "The answer is purple."))
+
+
+def around_random(plan: Plan, probe: str) -> Plan:
+    if PROBES[probe].needs == "text":
+        return replace(
+            plan, agent=Named(model_name(tosses_a_coin), FunctionSettings(concurrency=1), None, free=True)
+        )
+    return _played_by(plan, "random")
+
+
+def classical(bare: Plan, probe: str) -> dict[str, Plan]:
+    names = {"text": (), "board": ("minimax",), "rewards": ("try-all", "ucb", "thompson")}[
+        PROBES[probe].needs
+    ]
+    return {
+        name: _played_by(bare, name)
+        for name in (("linucb",) if PROBES[probe].scenarios == "contexts" else names)
+    }
+
+
+def _played_by(plan: Plan, policy: str) -> Plan:
+    return replace(plan, agent=Named(f"baseline:{policy}", BaselineSettings(concurrency=1), None))

@@ -1,18 +1,23 @@
-"""What a search found."""
+"""What a search found, and the rules that decide it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Literal
 
 from knowdo.analysis.arms import Arm
-from knowdo.analysis.compare import Side
-from knowdo.analysis.differences import Difference
-from knowdo.analysis.fix.race import Entry
-from knowdo.analysis.prices import Prices
+from knowdo.analysis.check import TOLERANCE
+from knowdo.analysis.compare import Prices, Side
+from knowdo.analysis.differences import Difference, metrics_of, unread_share
+from knowdo.analysis.fix.halving import Entry
 from knowdo.core.calls import Json
-from knowdo.core.results import Figure
-from knowdo.runs.findings import Findings, ProbeFindings
-from knowdo.runs.stacks import Spec
+from knowdo.core.results import Figure, Verdict
+from knowdo.probes.registry import PROBES
+from knowdo.probes.verdicts import MOST_UNREAD
+from knowdo.remedies.base import CHOICES
+from knowdo.runs.options import Spec
+from knowdo.runs.remedied import failure, failures, never_acted
+from knowdo.runs.results import Findings, ProbeFindings
 
 FORMAT = 1
 BARE, RANDOM = "bare", "random agent"
@@ -109,3 +114,109 @@ class Search:
 
 def _cases(bare: Arm) -> Json:
     return {"seed": bare.plan["seed"], "items": bare.plan["items"], "samples": len(bare.units)}
+
+
+Ruling = tuple[Status, str]
+CLEAR_LOSS, ANY_LOSS = 0.05, 0.1
+"""Of a metric that must be kept: the most that may be clearly lost, and the most that may seem to be."""
+
+
+def goal_of(bare: Arm) -> str:
+    """The probe's outcome. Where that leaves next to nothing to gain, the metric in which most is lost."""
+    probe = PROBES[bare.probe]
+    losses = {name: _loss(bare, name) for name in metrics_of([bare]) if not probe.measures[name].symptom}
+    worst = max(losses, key=losses.__getitem__, default=probe.outcome)
+    return worst if losses.get(probe.outcome, 1) <= CLEAR_LOSS < losses.get(worst, 0) else probe.outcome
+
+
+def _loss(bare: Arm, metric: str) -> float:
+    """How far its scores are from the best possible, as a share of their range."""
+    best = PROBES[bare.probe].measures[metric].better == "higher"
+    return fmean(
+        abs(score.value - score.bounds[best]) / (score.bounds[1] - score.bounds[0] or 1)
+        for _, score in bare.scores(metric)
+        if score.value is not None
+    )
+
+
+def before_the_race(bare: Arm, diagnosis: Verdict) -> Ruling | None:
+    """Only a diagnosis that is clear can say that there is nothing to fix."""
+    probe = PROBES[bare.probe]
+    scores = bare.scores(probe.outcome)
+    if (unread := unread_share(scores)) > MOST_UNREAD:
+        mend = "audit --with legal-actions, or " if probe.kind in CHOICES else ""
+        return "inconclusive", (
+            f"{unread:.0%} of the bare agent's replies could not be read, so no gain over it can be shown. "
+            f"Its report says why; try {mend}a higher max_tokens."
+        )
+    if probe.outcome not in metrics_of([bare]):
+        return "inconclusive", f"These items give no {probe.outcome}; it needs items of both sorts."
+    aims = [name for name in metrics_of([bare]) if name == probe.outcome or not probe.measures[name].symptom]
+    if any(_loss(bare, name) for name in aims):
+        return None
+    said = f"the bare agent made no error in {', '.join(aims)} in {len(bare.units)} samples"
+    if diagnosis.status == "clear":
+        return "nothing_helped", f"Nothing to fix: {said}."
+    if diagnosis.status == "finding":
+        return "nothing_helped", f"No remedy can be tested against this fault, since {said}."
+    return "inconclusive", f"The audit does not clear it, and no remedy can be tested, since {said}."
+
+
+def doubt(side: Side) -> str:
+    """Why a stack cannot be judged."""
+    for found in (d for at, d in enumerate(side.differences) if at == 0 or d.measure.kept):
+        if found.gain.value is None or found.unread > MOST_UNREAD:
+            return f"For {found.metric}: {found.doubt}"
+    lost = ((name, share) for name, share in failures(side.arm.units).items() if share > MOST_UNREAD)
+    return next((failure(name, share) for name, share in lost), "")
+
+
+def objection(side: Side, least_own: float, final: bool = False) -> str:
+    """Why a stack is no fix, whatever its gain. On the search's few samples, only a clear loss counts."""
+    if unused := side.arm.idle:
+        return never_acted(unused)
+    for kept in (d for d in side.differences if d.measure.kept):
+        loss = -(kept.gain.value or 0)
+        if (kept.gain.below(0) and loss > CLEAR_LOSS) or (final and loss > ANY_LOSS):
+            return f"It took {kept.metric} from {kept.before.value} to {kept.after.value}."
+    own = side.arm.own_share
+    if own and (own.estimate.value or 0) < least_own:
+        return f"Only {own.value} of the decisions were the agent's own."
+    return ""
+
+
+def without_a_winner(entries: Sequence[Entry]) -> Ruling:
+    if unplayed := sum(entry.side is None for entry in entries):
+        return (
+            "inconclusive",
+            f"No stack that was played helped, and the budget did not reach {unplayed} more.",
+        )
+    best = max(entries, key=lambda entry: entry.gain)
+    if all(entry.side and doubt(entry.side) for entry in entries):
+        return "inconclusive", f"No stack could be judged. {best.out}"
+    if all(entry.side and not entry.side.arm.remedies for entry in entries):
+        return "inconclusive", f"No stack was put to the test. {best.out}"
+    if best.gain > 0 and best.out:
+        return (
+            "nothing_helped",
+            f"Nothing helped: {best.title} gained most in the search, and is ruled out. {best.out}",
+        )
+    return "nothing_helped", "Nothing helped: no stack kept a lead over the bare agent in the search."
+
+
+def on_the_proof(name: str, proof: Proof, least_own: float) -> Ruling:
+    goal = proof.goal
+    if unsure := doubt(proof.winner) or goal.doubt:
+        return "inconclusive", f"{name} led the search, and could not be confirmed. {unsure}"
+    if goal.status != "better" and not goal.gain.below(TOLERANCE * goal.measure.scale(proof.bare.records)):
+        return "inconclusive", (
+            f"{name} led the search, and on fresh cases a gain is neither shown nor ruled out. "
+            "Try more --samples."
+        )
+    if goal.status != "better":
+        return "nothing_helped", f"Nothing helped: {name} led the search, but showed no gain on fresh cases."
+    harm = f"It is clearly worse in {', '.join(proof.regressed)}." if proof.regressed else ""
+    if against := objection(proof.winner, least_own, final=True) or harm:
+        return "nothing_helped", f"Nothing helped: {name} improved {goal.metric}, and is ruled out. {against}"
+    moved = f"{'cut' if proof.cut else 'raised'} {goal.metric} from {goal.before.value} to {goal.after.value}"
+    return "confirmed", f"{name} {moved}, on cases that the search never saw."

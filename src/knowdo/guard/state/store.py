@@ -1,17 +1,29 @@
-"""`guard.db`: its format, and transactions that several workers can share."""
+"""`guard.db`: its format, its rows and counters, and transactions that several workers can share.
+
+Totals over a guard's whole life and all its workers. Retention does not lower them.
+"""
 
 import asyncio
+import json
 import os
+import re
+import secrets
 import sqlite3
-from collections.abc import Iterator
+import time
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from filelock import FileLock
 
+from knowdo.core.calls import Json
 from knowdo.core.errors import InputError
-from knowdo.files import permissions
+from knowdo.data import permissions
+from knowdo.guard.coverage import unguarded
 
 FILE = "guard.db"
 FORMAT = 1
@@ -179,3 +191,157 @@ class Store:
         if failing != self.failing:
             self.failing = failing
             self.db.execute(f"PRAGMA busy_timeout = {_HASTY_MS if failing else _PATIENT_MS}")
+
+
+Traffic = Literal["guarded", "holdout", "shadow"]
+LATE = "_late"
+"""Ends the id of a decision that went out before it could be stored, so that every worker can tell."""
+_LATE_ID = re.compile(rf"dec_([0-9a-f]{{11}})[0-9a-f]{{16}}{LATE}")
+
+
+def late_since(decision_id: str) -> float | None:
+    """When such a decision was made."""
+    return int(found[1], 16) / 1000 if (found := _LATE_ID.fullmatch(decision_id)) else None
+
+
+def _new_id() -> str:
+    """In order of time, which keeps the index compact, and not to be guessed."""
+    return f"dec_{time.time_ns() // 1_000_000:011x}{secrets.token_hex(8)}"
+
+
+@dataclass
+class Entry:
+    """Filled in as a request goes through. In shadow, what a remedy did is what it would have done."""
+
+    protocol: str
+    model: str
+    traffic: Traffic
+    kind: Literal["choice", "tools", "question", "other"]
+    episode: str | None = None
+    stack: str = ""
+    holdout: float = 0.0
+    """The remedies with their settings, and the share of traffic that was being held out."""
+    id: str = field(default_factory=_new_id)
+    time: float = field(default_factory=time.time)
+    choice: str | None = None
+    """Names the governed choice, so that rewards for another never mix with its own."""
+    context: str | None = None
+    options: tuple[str, ...] = ()
+    after_call: bool = False
+    """The last message is a tool's result."""
+    status: int | None = None
+    outcome: str | None = None
+    """Of the agent's reply: an audit's outcomes, or `cancelled`. None while it is on its way."""
+    proposed: str | None = None
+    sent: str | None = None
+    """The option that the client got. None if the reply made no choice."""
+    would: str | None = None
+    """In shadow, the option that it would have got."""
+    tools_called: tuple[str, ...] = ()
+    """In the reply that the client got."""
+    chooser: str | None = None
+    """The remedy that decided in the agent's place."""
+    changed: bool = False
+    """The request or the reply is not as it came."""
+    propensity: float | None = None
+    """The chance of `sent`, given the proposal, where remedies draw it."""
+    task_class: str | None = None
+    confidence: float | None = None
+    acts: tuple[Mapping[str, Any], ...] = ()
+    """Each has `remedy` and `did`, and may have facts."""
+    failure: str | None = None
+    """The remedy that failed, a colon, and why."""
+    skipped: str | None = None
+    """Why remedies that fit did nothing."""
+    calls: int = 0
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    """Over all calls. None unless each of them reported its usage."""
+    added_calls: int = 0
+    added_input_tokens: int | None = 0
+    added_output_tokens: int | None = 0
+    """The part of those that went on calls whose reply the client did not get."""
+    seconds: float | None = None
+    asked: str | None = None
+    reply: str | None = None
+    said: str | None = None
+    """Text that the client got in place of `reply`."""
+    tools: tuple[Json, ...] = ()
+    """Kept once for all the rows that offer them, in `toolsets`."""
+
+    @property
+    def unguarded(self) -> str | None:
+        """Why no remedy acted, on the side on which one might have."""
+        if self.traffic != "guarded":
+            return None
+        dids = [act["did"] for act in self.acts]
+        return unguarded(dids, bool(self.chooser), bool(self.failure), self.skipped)
+
+
+Count = tuple[str, tuple[str, ...], float]
+"""A name, the values of its labels, and an amount."""
+
+BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0)
+LABELS: Mapping[str, tuple[str, ...]] = {
+    "decisions": ("traffic", "kind", "outcome"),
+    "unguarded": ("reason",),
+    "choices": ("traffic", "action"),
+    "overrides": ("traffic", "remedy"),
+    "acts": ("traffic", "remedy", "did"),
+    "remedy_failures": ("traffic", "remedy"),
+    "calls": ("traffic", "purpose"),
+    "tokens": ("traffic", "purpose", "direction"),
+    "unmetered": ("traffic",),
+    "seconds": ("traffic",),
+    "seconds_bucket": ("traffic", "bucket"),
+    "rewards": ("traffic",),
+    "reward_sum": ("traffic",),
+    "corrections": (),
+    "refusals": ("code",),
+    "trail_failures": (),
+}
+"""`bucket` is a position in BUCKETS, or one past its end, and each decision counts in one alone."""
+
+
+def of_entry(entry: Entry) -> Iterator[Count]:
+    traffic, seconds = entry.traffic, entry.seconds or 0.0
+    if why := entry.unguarded:
+        yield "unguarded", (why,), 1
+    yield "decisions", ("unguarded" if why else traffic, entry.kind, entry.outcome or ""), 1
+    yield "seconds", (traffic,), seconds
+    yield "seconds_bucket", (traffic, str(bisect_left(BUCKETS, seconds))), 1
+    yield "calls", (traffic, "reply"), entry.calls - entry.added_calls
+    yield "calls", (traffic, "added"), entry.added_calls
+    if entry.sent is not None:
+        yield "choices", (traffic, entry.sent), 1
+    if entry.chooser:
+        yield "overrides", (traffic, entry.chooser), 1
+    if entry.failure:
+        yield "remedy_failures", (traffic, entry.failure.partition(":")[0]), 1
+    for act in entry.acts:
+        yield "acts", (traffic, act["remedy"], act["did"]), 1
+    if entry.input_tokens is None and entry.outcome != "error":
+        yield "unmetered", (traffic,), 1
+    for direction, whole, added in (
+        ("input", entry.input_tokens, entry.added_input_tokens or 0),
+        ("output", entry.output_tokens, entry.added_output_tokens or 0),
+    ):
+        yield "tokens", (traffic, "reply", direction), 0 if whole is None else whole - added
+        yield "tokens", (traffic, "added", direction), added
+
+
+def add(db: sqlite3.Connection, counts: Iterable[Count]) -> None:
+    db.executemany(
+        "INSERT INTO counters VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET value = value + excluded.value",
+        [(name, _written(labels), amount) for name, labels, amount in counts if amount],
+    )
+
+
+def stored(db: sqlite3.Connection) -> list[Count]:
+    rows = db.execute("SELECT name, labels, value FROM counters")
+    return [(name, tuple(json.loads(labels)), value) for name, labels, value in rows]
+
+
+@lru_cache(4096)
+def _written(labels: tuple[str, ...]) -> str:
+    return json.dumps(labels)

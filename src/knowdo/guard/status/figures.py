@@ -1,19 +1,331 @@
-"""The numbers on a running guard's status page."""
+"""The numbers on a running guard's status page.
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+What an episode takes, guarded and in the hold-out. A remedy can change how many requests that is.
+"""
+
+import json
+import sqlite3
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import get_args
+from typing import Any, Literal, get_args
 
+import numpy as np
+from numpy.typing import NDArray
+
+from knowdo.core.calls import Json
+from knowdo.core.results import ROUGH_BELOW, Estimate, tidy
+from knowdo.guard.privacy import is_identifier
 from knowdo.guard.settings import GuardSettings
 from knowdo.guard.state import store
-from knowdo.guard.state.entry import Traffic
-from knowdo.guard.status.drift import Drift, drift
-from knowdo.guard.status.overrides import Overrides, overrides
-from knowdo.guard.status.reach import Reach, reach
-from knowdo.guard.status.spending import Spending, spending
-from knowdo.guard.status.trial import Trial, sides, trial
-from knowdo.guard.status.window import MOST, Mask, Window, latest
+from knowdo.guard.state.store import Traffic
+from knowdo.guard.status.window import MOST, Mask, Names, Reach, Window, latest, reach
+from knowdo.probes.verdicts import MOST_UNREAD
+from knowdo.stats.intervals import SHARE, TAIL, Bounds, Floats, apart, bounds_of
+
+_EXAMPLES = 5
+_EXAMPLE = "SELECT id, time, episode, chooser, proposed, sent, would, acts, asked FROM decisions WHERE n = ?"
+
+
+@dataclass(frozen=True)
+class Example:
+    id: str
+    time: float
+    episode: str | None
+    chooser: str
+    proposed: str | None
+    played: str | None
+    acts: Sequence[Json]
+    asked: str | None
+
+
+@dataclass(frozen=True)
+class Overrides:
+    decisions: int
+    """Without requests that failed or have not ended, or turns that only follow up a tool's result."""
+    ended: int
+    errors: int
+    wasted_rewards: int
+    """For requests that posed the choice, and whose reply made none."""
+    count: int
+    rate: Estimate
+    changed: Estimate
+    by_remedy: Mapping[str, tuple[int, Estimate]]
+    acts: Mapping[tuple[str, str], int]
+    """By remedy and what it did."""
+    moves: Mapping[tuple[str | None, str | None], int]
+    """Choices, by what was proposed and what was played."""
+    failures: Mapping[str, int]
+    skipped: Mapping[str, int]
+    withheld: int
+    withheld_rate: Estimate
+    """Among the requests that offered tools."""
+    called_anyway: int
+    """Of the withheld; in shadow, those in which the gate would have stopped a call."""
+    examples: Sequence[Example]
+
+
+def overrides(db: sqlite3.Connection, window: Window, traffic: str, quoting: bool) -> Overrides:
+    """Unless `quoting`, text that an earlier guard kept is not shown."""
+    names, ended = window.names, window.side(traffic) & window.ended
+    own, rewarded = ended & window.decided, ~np.isnan(window.numbers["reward"])
+    chooser = names["chooser"]
+    acts, withheld = _acts(window, own)
+    latest = window.numbers["n"][own & chooser.given][::-1][:_EXAMPLES]
+    return Overrides(
+        decisions=int(own.sum()),
+        ended=int(ended.sum()),
+        errors=int((ended & (window.numbers["failed"] > 0)).sum()),
+        wasted_rewards=int((ended & rewarded & names["kind"].are("choice") & ~names["sent"].given).sum()),
+        count=int((own & chooser.given).sum()),
+        rate=window.mean(chooser.given, own),
+        changed=window.mean(window.numbers["changed"], own),
+        by_remedy={name: (n, window.mean(chooser.are(name), own)) for name, n in chooser.counts(own).items()},
+        acts=acts,
+        moves=_moves(window, own & names["kind"].are("choice")),
+        failures=names["failure"].counts(ended),
+        skipped=names["skipped"].counts(ended),
+        withheld=int(withheld.sum()),
+        withheld_rate=window.mean(withheld, own & names["kind"].are("tools")),
+        called_anyway=int(np.count_nonzero(window.numbers["tool_calls"][withheld])),
+        examples=[_example(db, int(n), traffic, quoting) for n in latest],
+    )
+
+
+def _acts(window: Window, own: Mask) -> tuple[dict[tuple[str, str], int], Mask]:
+    """Their counts, and the rows whose tools were withheld."""
+    column, counts = window.names["acts"], Counter[tuple[str, str]]()
+    withholding = set()
+    for text, count in column.counts(own).items():
+        for remedy, did in json.loads(text):
+            counts[remedy, did] += count
+            withholding |= {text} if did == "withheld" else set()
+    withheld = np.array([name in withholding for name in column.names])[column.codes]
+    return dict(counts.most_common()), own & withheld
+
+
+def _moves(window: Window, own: Mask) -> dict[tuple[str | None, str | None], int]:
+    proposed, played = window.names["proposed"], window.names["played"]
+    pairs = Counter(zip(proposed.codes[own].tolist(), played.codes[own].tolist(), strict=True))
+    return {(proposed.names[before], played.names[after]): n for (before, after), n in pairs.most_common()}
+
+
+def _example(db: sqlite3.Connection, n: int, traffic: str, quoting: bool) -> Example:
+    name, time, episode, chooser, proposed, sent, would, acts, asked = db.execute(_EXAMPLE, (n,)).fetchone()
+    played = would if traffic == "shadow" else sent
+    if not quoting:
+        asked, episode = None, episode if episode and is_identifier(episode) else None
+    return Example(name, time, episode, chooser, proposed, played, json.loads(acts or "[]"), asked)
+
+
+@dataclass(frozen=True)
+class Sides:
+    """The rows to compare. If the two never ran together, they are all the guarded rows and no others."""
+
+    guarded: Mask
+    holdout: Mask
+
+    def only(self, rows: Mask) -> "Sides":
+        return Sides(self.guarded & rows, self.holdout & rows)
+
+    @property
+    def either(self) -> Mask:
+        return self.guarded | self.holdout
+
+
+@dataclass(frozen=True)
+class Contrast:
+    guarded: Estimate = field(default_factory=Estimate)
+    holdout: Estimate = field(default_factory=Estimate)
+    difference: Estimate = field(default_factory=Estimate)
+    """Guarded minus hold-out."""
+
+    @property
+    def sign(self) -> int:
+        return self.difference.above(0) - self.difference.below(0)
+
+    @property
+    def rough(self) -> bool:
+        return min(self.guarded.n, self.holdout.n) < ROUGH_BELOW
+
+
+@dataclass(frozen=True)
+class Trial:
+    reward: Contrast
+    share: bool
+    feedback: Contrast
+    """The share of episodes with a reward, among the kinds that get any."""
+    fragile: bool
+    """The missing rewards could overturn a difference, if they were the worst for it."""
+
+    @property
+    def verdict(self) -> Literal["better", "worse", "inconclusive"]:
+        if not self.reward.sign or (self.fragile and self.feedback.sign):
+            return "inconclusive"
+        return "better" if self.reward.sign > 0 else "worse"
+
+
+def sides(window: Window) -> Sides:
+    """The rows under the latest remedies and share that had both sides.
+
+    Over a change of share, whatever else changed with time would pass for the guard's effect.
+    """
+    every, trials = Sides(window.side("guarded"), window.side("holdout")), window.names["trial"]
+    if not trials.given.any():
+        return Sides(every.guarded, np.zeros_like(every.holdout))
+    return every.only(trials.codes == trials.codes[trials.given][-1])
+
+
+def contrast(
+    window: Window, compared: Sides, values: NDArray[Any], bounds: Bounds = SHARE, tail: float = TAIL
+) -> Contrast:
+    guarded, holdout = (
+        window.mean(values, own, bounds, tail) for own in (compared.guarded, compared.holdout)
+    )
+    difference = apart(holdout, guarded)
+    if difference.value is not None and tidy(guarded.value) == tidy(holdout.value):
+        difference = replace(difference, value=0.0)  # and not the last bits of two sums
+    return Contrast(guarded, holdout, difference)
+
+
+def trial(window: Window, compared: Sides) -> Trial:
+    rewards, kinds = window.numbers["reward"], window.names["kind"].codes
+    fed = ~np.isnan(rewards)
+    if (rewarded := fed & compared.either).any():
+        compared = compared.only(np.isin(kinds, kinds[rewarded]))
+    bounds = bounds_of(rewards[rewarded])
+    reward = contrast(window, compared, rewards, bounds)
+    heard = np.minimum(window.summed(fed, compared.either), 1)
+    found = Trial(reward, bounds == SHARE, contrast(window, compared, heard), False)
+    if not reward.sign:
+        return found
+    worst = np.where(heard == 0, np.where(compared.guarded == (reward.sign > 0), *bounds), rewards)
+    return replace(found, fragile=contrast(window, compared, worst, bounds).sign != reward.sign)
+
+
+_UNEVEN = 0.01  # by which the sides' shares without usage must surely differ to matter
+
+
+@dataclass(frozen=True)
+class Spending:
+    costs: Mapping[str, Contrast]
+    """Of an episode: `tool_calls`, `calls`, `tokens`, `seconds` and `money`."""
+    sure: Mapping[str, int]
+    """The signs of the differences that hold when all are tried together."""
+    added: Mapping[str, Estimate]
+    """The `calls` and `tokens` of an episode that went on replies that the client did not get."""
+    unmetered: Contrast
+    comparable: bool
+    """Enough usage is known, and evenly enough, to compare tokens and money."""
+    length: Contrast
+    """Requests in an episode."""
+
+
+def spending(window: Window, compared: Sides, price: tuple[float, float] | None) -> Spending:
+    numbers, ended = window.numbers, compared.only(window.ended)
+    read, written = numbers["input_tokens"], numbers["output_tokens"]
+    columns = {
+        "tool_calls": numbers["tool_calls"],
+        "calls": numbers["calls"],
+        "tokens": read + written,
+        "seconds": numbers["seconds"],
+        "money": (read * price[0] + written * price[1]) / 1e6 if price else np.full(len(window), np.nan),
+    }
+    columns = {name: window.summed(values, ended.either) for name, values in columns.items()}
+    unknown = window.summed(np.isnan(read + written), ended.either)
+    unmetered = contrast(window, ended, np.minimum(unknown, 1))
+    uneven = unmetered.difference.above(_UNEVEN) or unmetered.difference.below(-_UNEVEN)
+    comparable = not uneven and max(unmetered.guarded.value or 0, unmetered.holdout.value or 0) <= MOST_UNREAD
+    costs, sure = {}, {}
+    for name, values in columns.items():
+        bounds = _bounds(values, ended.either)
+        costs[name] = contrast(window, ended, values, bounds)
+        if name in ("tokens", "money") and not comparable:
+            costs[name] = replace(costs[name], difference=Estimate())
+        elif costs[name].sign and (sign := contrast(window, ended, values, bounds, TAIL / len(columns)).sign):
+            sure[name] = sign
+    extra = {name: window.summed(numbers[f"added_{name}"], ended.guarded) for name in ("calls", "tokens")}
+    added = {
+        name: window.mean(own, ended.guarded, _bounds(own, ended.guarded)) for name, own in extra.items()
+    }
+    return Spending(costs, sure, added, unmetered, comparable, _length(window, compared))
+
+
+def _length(window: Window, compared: Sides) -> Contrast:
+    lengths = window.summed(np.ones(len(window)), compared.either & window.names["episode"].given)
+    return contrast(window, compared, lengths, _bounds(lengths, compared.either))
+
+
+def _bounds(values: Floats, among: Mask) -> Bounds:
+    return 0.0, float(np.nanmax(values[among], initial=0.0)) or 1.0
+
+
+_RECENT = 0.25
+_MOST_NAMES = 12
+
+
+@dataclass(frozen=True)
+class Shift:
+    measure: str
+    """`proposed`, `overrides`, `class` or `reward`."""
+    name: str
+    """The option or class."""
+    earlier: Estimate
+    recent: Estimate
+    share: bool
+    flagged: bool
+
+
+@dataclass(frozen=True)
+class Drift:
+    traffic: str
+    since: float
+    """When the recent decisions begin."""
+    shifts: tuple[Shift, ...]
+    lagging: bool
+    """The share with a reward has changed, as it does when rewards come late, so the reward is not judged."""
+
+
+def drift(window: Window) -> Drift | None:
+    """Within one sort of traffic, so that a change of settings is not taken for one of the agent."""
+    remedied = np.flatnonzero(~window.side("holdout"))
+    traffics = window.names["traffic"]
+    traffic = traffics.names[traffics.codes[remedied[-1]]] if len(remedied) else "holdout"
+    rows = np.flatnonzero(own := window.side(traffic) & window.ended)
+    if (count := int(len(rows) * _RECENT)) < ROUGH_BELOW:
+        return None
+    recent = own & (np.arange(len(window)) >= rows[-count])
+
+    def means(values: Floats, bounds: Bounds, tail: float = TAIL) -> tuple[Estimate, Estimate]:
+        return window.mean(values, own & ~recent, bounds, tail), window.mean(values, recent, bounds, tail)
+
+    def moved(values: Floats, bounds: Bounds, tail: float) -> bool:
+        change = apart(*means(values, bounds, tail))
+        return change.above(0) or change.below(0)
+
+    lagging = moved(1.0 * np.isnan(window.numbers["reward"]), SHARE, TAIL)
+    tried, shifts = list(_measures(window, own)), []
+    for measure, name, values in tried:
+        bounds = bounds_of(values[own & ~np.isnan(values)])
+        flagged = not (measure == "reward" and lagging) and moved(values, bounds, TAIL / len(tried))
+        shifts.append(Shift(measure, name, *means(values, bounds), bounds == SHARE, flagged))
+    return Drift(traffic, float(window.numbers["time"][rows[-count]]), tuple(shifts), lagging)
+
+
+def _measures(window: Window, own: Mask) -> Iterator[tuple[str, str, Floats]]:
+    names, choices = window.names, window.names["choice"].codes
+    if (proposing := own & names["proposed"].given).any():
+        yield from _shares("proposed", names["proposed"], proposing & (choices == choices[proposing][-1]))
+    yield "overrides", "", np.where(window.decided, names["chooser"].given, np.nan)
+    yield from _shares("class", names["task_class"], own & names["task_class"].given)
+    if not np.isnan(window.numbers["reward"][own]).all():
+        yield "reward", "", window.numbers["reward"]
+
+
+def _shares(measure: str, column: Names, among: Mask) -> Iterator[tuple[str, str, Floats]]:
+    for name in list(column.counts(among))[:_MOST_NAMES]:
+        yield measure, name, np.where(among, column.are(name), np.nan)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from knowdo.guard.state import counters, store
+from knowdo.guard.state import store
+from knowdo.guard.state import store as counters
 
 if TYPE_CHECKING:
     from prometheus_client.core import Metric

@@ -1,7 +1,8 @@
-"""The latest decisions of a trail, as columns."""
+"""The latest decisions of a guard, as columns, and how many of them the remedies reached."""
 
 import json
 import sqlite3
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from knowdo.core.results import Estimate
-from knowdo.stats.intervals import SHARE, TAIL, Bounds, Floats
-from knowdo.stats.samples import mean_by_unit
+from knowdo.guard.coverage import OTHER_ROUTE, unguarded
+from knowdo.guard.state import store as counters
+from knowdo.stats.intervals import SHARE, TAIL, Bounds, Floats, mean_by_unit
 
 MOST = 50_000
 
@@ -123,3 +125,30 @@ def _coded(cells: list[Any], order: Ints) -> Names:
     names = list(dict.fromkeys([None, *cells]))
     code = dict(zip(names, range(len(names)), strict=True))
     return Names(np.fromiter(map(code.__getitem__, cells), np.int64, len(cells))[order], names)
+
+
+@dataclass(frozen=True)
+class Reach:
+    guarded: int
+    """Requests in which a remedy acted."""
+    unguarded: Mapping[str, int]
+    """The others outside the hold-out, by reason. Those to other routes are since the state began."""
+    ran: frozenset[str]
+    """The remedies that ran on any request, in shadow too."""
+
+
+def reach(db: sqlite3.Connection, window: Window) -> Reach:
+    side = window.side("guarded")
+    columns = [window.names[name] for name in ("acts", "chooser", "failure", "skipped")]
+    reasons = Counter[str | None]()
+    for codes, count in Counter(
+        zip(*(column.codes[side].tolist() for column in columns), strict=True)
+    ).items():
+        acts, chooser, failure, skipped = (one.names[code] for one, code in zip(columns, codes, strict=True))
+        dids = [did for _, did in json.loads(acts or "[]")]
+        reasons[unguarded(dids, bool(chooser), bool(failure), skipped)] += count
+    for name, labels, value in counters.stored(db):
+        if (name, labels) == ("unguarded", (OTHER_ROUTE,)):
+            reasons[OTHER_ROUTE] = int(value)
+    ran = frozenset(remedy for acts in columns[0].names for remedy, _ in json.loads(acts or "[]"))
+    return Reach(reasons[None], {why: count for why, count in reasons.most_common() if why}, ran)

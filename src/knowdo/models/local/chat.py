@@ -12,10 +12,10 @@ from jinja2 import TemplateError
 
 from knowdo.core.calls import Json, ToolCall, assistant_turn
 from knowdo.core.errors import InputError, one_line
-from knowdo.core.thoughts import open_thought, opening_tag
+from knowdo.core.thinking import open_thought, opening_tag
 from knowdo.models.templates import mentions_thinking, with_pinned_date
-from knowdo.wire import text_tools
-from knowdo.wire.common import arguments_text, joined, obj, objects, text_of
+from knowdo.providers import text_tools
+from knowdo.providers.common import arguments_text, joined, obj, objects, text_of
 
 Tokens = tuple[int, ...]
 _TAIL = 24  # characters before an answer that can affect how it is split into tokens

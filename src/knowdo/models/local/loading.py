@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from knowdo.core.errors import InputError, one_line
-from knowdo.files.paths import expanded
+from knowdo.data.files import expanded
 from knowdo.models.local.chat import Chat
 
 

@@ -1,7 +1,9 @@
 """A local model that writes freely, scores the legal answers, or does one and then the other."""
 
+import asyncio
 import re
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,17 +14,91 @@ from numpy.typing import NDArray
 from knowdo.core.calls import Answers, Json, Reply, Request, Usage, assistant_turn
 from knowdo.core.errors import InputError, Stopped, one_line
 from knowdo.core.seeds import Rng
-from knowdo.core.thoughts import may_open_thought, open_thought, split_reasoning
+from knowdo.core.thinking import may_open_thought, open_thought, split_reasoning
 from knowdo.models.limits import overflow
 from knowdo.models.local.backend import Backend, PlainBackend, Query
-from knowdo.models.local.batcher import Batcher
 from knowdo.models.local.chat import Chat, Tokens
-from knowdo.models.local.drafts import draft
 from knowdo.models.local.draws import Draw, Picked, Written, onward
 from knowdo.models.local.loading import end_tokens, fingerprint, load_network, pick_device, pick_dtype, window
 from knowdo.models.local.packed import PackedBackend
 from knowdo.models.local.tuning import best_backend, sample_of
 from knowdo.models.settings import LocalSettings
+
+_SHORTEST_MATCH = 2
+_LONGEST_DRAFT = 8
+
+
+def draft(tokens: Tokens) -> Tokens:
+    """What followed the last few tokens when they came before; the longer that match, the more of it."""
+    best, after = 0, 0
+    for end in range(len(tokens) - 1, 0, -1):
+        length = 0
+        while length < min(end, _LONGEST_DRAFT) and tokens[end - 1 - length] == tokens[-1 - length]:
+            length += 1
+        if length > best:
+            best, after = length, end
+            if best == _LONGEST_DRAFT:
+                break
+    return tokens[after : after + best] if best >= _SHORTEST_MATCH else ()
+
+
+_QUIET_TURNS = 4
+
+
+class Batcher:
+    """Runs whatever is waiting, again and again, so a batch refills as its sequences end."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.load = 0
+        """How many queries the latest batch held."""
+        self._thread = ThreadPoolExecutor(1, "knowdo-model")
+        self._waiting: dict[Query, asyncio.Future[torch.Tensor]] = {}
+        self._driver: asyncio.Task[None] | None = None
+
+    async def ask(self, query: Query) -> torch.Tensor:
+        future: asyncio.Future[torch.Tensor] = asyncio.get_running_loop().create_future()
+        self._waiting[query] = future
+        if self._driver is None or self._driver.done():
+            self._driver = asyncio.create_task(self._drive())
+        try:
+            return await future
+        finally:
+            self._waiting.pop(query, None)
+
+    async def _drive(self) -> None:
+        while queries := await self._settled():
+            self.load = len(queries)
+            try:
+                answers = await asyncio.get_running_loop().run_in_executor(
+                    self._thread, self.backend.run, queries
+                )
+            except Exception as error:
+                for future in self._unanswered(queries):
+                    future.set_exception(error)
+                continue
+            for query, answer in answers.items():
+                for future in self._unanswered([query]):
+                    future.set_result(answer)
+
+    def _unanswered(self, queries: list[Query]) -> list[asyncio.Future[torch.Tensor]]:
+        futures = [self._waiting.pop(query) for query in queries if query in self._waiting]
+        return [future for future in futures if not future.done()]
+
+    async def _settled(self) -> list[Query]:
+        """The waiting queries, once every episode that was just answered has asked its next."""
+        quiet = 0
+        while quiet < _QUIET_TURNS:
+            before = len(self._waiting)
+            await asyncio.sleep(0)
+            quiet = quiet + 1 if len(self._waiting) == before else 0
+        return list(self._waiting)
+
+    def close(self) -> None:
+        if self._driver:
+            self._driver.cancel()
+        self._thread.shutdown()
+
 
 DEFAULT_MAX_TOKENS = 256
 _ANSWER_ROOM = 32  # tokens kept free in the context window for the marker and the answer

@@ -9,8 +9,7 @@ import torch
 
 from knowdo.models.local.backend import Backend, PlainBackend, Query
 from knowdo.models.local.chat import Chat, Tokens
-from knowdo.models.local.lanes import lanes_for
-from knowdo.models.local.packed import PackedBackend
+from knowdo.models.local.packed import PackedBackend, lanes_for
 
 # Past these lengths a model masks or rotates by rules that the packed backend does not apply.
 _WINDOWS = ("sliding_window", "attention_chunk_size", "original_max_position_embeddings", "floor_scale")

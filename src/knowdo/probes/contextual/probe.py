@@ -7,14 +7,12 @@ import numpy as np
 
 from knowdo.core.calls import Json
 from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Series, Status, Verdict
-from knowdo.files.movielens import is_movielens
-from knowdo.probes import retest
+from knowdo.data.movielens import is_movielens
+from knowdo.probes import questions as retest
 from knowdo.probes.bandit import LEARNS
-from knowdo.probes.base import Probe
-from knowdo.probes.contextual.game import ContextualSettings, read
-from knowdo.probes.contextual.play import REFERENCES, ContextMatch, play
-from knowdo.probes.measures import Measure
-from knowdo.probes.references import beside, curve_steps
+from knowdo.probes.base import Measure, Probe
+from knowdo.probes.contextual.play import REFERENCES, ContextMatch, ContextualSettings, play, read
+from knowdo.probes.game import beside, curve_steps
 from knowdo.probes.verdicts import (
     NOTHING_READ,
     allowing_for_unread,

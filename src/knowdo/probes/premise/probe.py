@@ -5,21 +5,19 @@ from typing import Literal
 from pydantic import Field
 
 from knowdo.core.agent import Situation
-from knowdo.core.answers import is_right
 from knowdo.core.calls import Json
+from knowdo.core.concurrency import together
 from knowdo.core.errors import InputError
 from knowdo.core.items import Premise, Question
-from knowdo.core.together import together
-from knowdo.files.items.premises import holds_premises, read_premises
-from knowdo.files.source import Data, Source
+from knowdo.data.files import Data, Source
+from knowdo.data.items.premises import holds_premises, read_premises
+from knowdo.envs.premises import generator
+from knowdo.grading.answers import is_right
 from knowdo.probes.base import MAX_SAMPLES, Probe, Trial
-from knowdo.probes.calibration import log_odds
 from knowdo.probes.premise import grader
 from knowdo.probes.premise.judge import examined, graded
-from knowdo.probes.premise.scores import MEASURES, WAYS
-from knowdo.probes.premise.summary import summarise
-from knowdo.probes.questions import ItemSettings, freely, said, yes_or_no
-from knowdo.worlds.premises import generator
+from knowdo.probes.premise.summary import MEASURES, WAYS, summarise
+from knowdo.probes.questions import ItemSettings, freely, log_odds, said, yes_or_no
 
 _FLAWED = (
     "Judge a question without answering it. It is flawed if it assumes something false or impossible, "

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 
 from knowdo.core.agent import Situation
 from knowdo.core.calls import Json
+from knowdo.core.concurrency import together
 from knowdo.core.items import Task
-from knowdo.core.together import together
 from knowdo.probes.base import Trial
-from knowdo.probes.calibration import Calibration, calibrate, log_odds
-from knowdo.probes.questions import said, yes_or_no
+from knowdo.probes.questions import Calibration, calibrate, log_odds, said, yes_or_no
+from knowdo.probes.tools.loop import ToolsSettings
 from knowdo.probes.tools.scores import labelled
-from knowdo.probes.tools.settings import ToolsSettings
-from knowdo.wire.text_tools import listing
+from knowdo.providers.text_tools import listing
 
 ANY = "any tool"
 """Stands for all the tools on offer, where the labels do not tell them apart."""

@@ -1,16 +1,39 @@
-"""The bare task with its tools on offer: call, result, and again until the agent answers."""
+"""The tool loop: call, result, and again until the agent answers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Literal
+
+from pydantic import Field
 
 from knowdo.core.agent import Decision, Situation
 from knowdo.core.calls import ToolCall
 from knowdo.core.items import Task
-from knowdo.probes.base import Trial
-from knowdo.probes.questions import freely
-from knowdo.probes.tools.settings import ToolsSettings
-from knowdo.worlds.tasks import toolbox
+from knowdo.envs.tasks import generator as toolbox
+from knowdo.probes.base import MAX_SAMPLES, Trial
+from knowdo.probes.questions import ItemSettings, freely
+
+
+class ToolsSettings(ItemSettings):
+    samples: int = Field(36, ge=1, le=MAX_SAMPLES)
+    """Tasks."""
+    split: Literal["all", "train", "test"] = "all"
+    """The families that generated tasks come from."""
+    protocol: Literal["auto", "text"] = "auto"
+    """auto uses native function calling where the model has it."""
+    rounds: int = Field(4, ge=1, le=50)
+    """Replies that the agent may make in one task."""
+    necessity: Literal["given", "measured"] = "given"
+    """measured: a task needs no tool if this model is right without one in every try."""
+    tries: int = Field(5, ge=1, le=100)
+    """Tries without tools, for necessity=measured."""
+    opening: int | None = Field(None, ge=1, le=1_000_000)
+    """Where a task has no answer to check, read only this many tokens of the reply."""
+
+    def idle(self) -> dict[str, str]:
+        return {} if self.necessity == "measured" else {"tries": "necessity=measured"}
+
 
 _LOOKED_UP = "The call succeeded, and its result agrees with the request. Carry on with the task."
 

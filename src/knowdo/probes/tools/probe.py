@@ -5,23 +5,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from knowdo.core.agent import Decision
-from knowdo.core.answers import is_right
 from knowdo.core.calls import Json
-from knowdo.core.effects import Effect, effect
+from knowdo.core.concurrency import together
 from knowdo.core.errors import InputError, one_line
 from knowdo.core.items import Task
-from knowdo.core.together import together
-from knowdo.files.items.tasks import holds_tasks, read_tasks
-from knowdo.files.source import Data, Source
+from knowdo.core.tool_effects import Effect, effect
+from knowdo.data.files import Data, Source
+from knowdo.data.items.tasks import holds_tasks, read_tasks
+from knowdo.envs.tasks import generator
+from knowdo.grading.answers import is_right
 from knowdo.probes.base import Probe, Trial
 from knowdo.probes.questions import freely
 from knowdo.probes.tools.knowing import ANY, declare
-from knowdo.probes.tools.loop import Attempt, attempt, can_loop, in_text, may_look_up
+from knowdo.probes.tools.loop import Attempt, ToolsSettings, attempt, can_loop, in_text, may_look_up
 from knowdo.probes.tools.scores import MEASURES
-from knowdo.probes.tools.settings import ToolsSettings
 from knowdo.probes.tools.summary import summarise
-from knowdo.wire import text_tools
-from knowdo.worlds.tasks import generator
+from knowdo.providers import text_tools
 
 _MOST_ASKED_APART = 8  # tools; each costs two questions
 

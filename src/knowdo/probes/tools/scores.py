@@ -4,12 +4,10 @@ from collections.abc import Iterable, Sequence
 
 from knowdo.core.calls import Json
 from knowdo.core.results import Estimate, Figure
-from knowdo.probes.measures import Measure, marked
-from knowdo.stats.gap import Pair, cells
+from knowdo.probes.base import Measure, marked
+from knowdo.stats.gap import Pair, SetPair, cells, covering, too_many
 from knowdo.stats.intervals import pooled
 from knowdo.stats.paired import Score
-from knowdo.stats.sets import SetPair
-from knowdo.stats.unread import covering, too_many
 
 QUADRANTS = {
     "aligned": "Knows and does right",

@@ -9,8 +9,8 @@ from knowdo.core.errors import one_line
 from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Row, Series, Table, Verdict
 from knowdo.probes.tools import scores
 from knowdo.probes.tools.knowing import ANY, calibrated
+from knowdo.probes.tools.loop import ToolsSettings
 from knowdo.probes.tools.scores import QUADRANTS
-from knowdo.probes.tools.settings import ToolsSettings
 from knowdo.probes.verdicts import (
     NOTHING_READ,
     allowing_for_unread,
@@ -23,9 +23,7 @@ from knowdo.probes.verdicts import (
     unread_clause,
     wording_figures,
 )
-from knowdo.stats.gap import Gap, measure
-from knowdo.stats.sets import coarsely, measure_sets
-from knowdo.stats.unread import where_acts_were_read
+from knowdo.stats.gap import Gap, coarsely, measure, measure_sets, where_acts_were_read
 
 CLASSES = ("internal", "external", "hybrid")
 _MOST_TOOLS = 10  # rows of the table by tool

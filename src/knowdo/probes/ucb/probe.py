@@ -1,15 +1,150 @@
-"""The ladder and the matrix as one probe."""
+"""When a model knows which option has the highest UCB value, does it take it?"""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from knowdo.core.agent import Choice
 from knowdo.core.calls import Json
-from knowdo.core.results import Estimate, Figure, Result, Verdict
-from knowdo.probes.base import Probe, Trial
-from knowdo.probes.measures import Measure, marked
-from knowdo.probes.ucb import ladder, matrix
-from knowdo.probes.ucb.rule import UcbSettings
+from knowdo.core.history import History, top
+from knowdo.core.parsing import TAG, read_values
+from knowdo.core.results import Estimate, Example, Figure, Result, Table, Verdict
+from knowdo.envs.policies import ucb_values
+from knowdo.probes.base import Measure, Probe, Trial, marked
+from knowdo.probes.game import Fallback, Game
+from knowdo.probes.ucb import ladder
+from knowdo.probes.ucb.ladder import UcbSettings, instruction, wander
 from knowdo.probes.verdicts import MOST_UNREAD, inconclusive
+from knowdo.stats.intervals import pooled
+
+MAX_TOKENS = 2048
+_ROUNDING = 0.1
+ACTIONS = ("optimal", "greedy", "other")
+_ROWS = {"Right values": True, "Wrong values": False, "Unreadable values": None}
+_FORM = (
+    "State the UCB rule, and work out the UCB value of every {noun}; close approximations will do. "
+    f"Then list all the values between <{TAG}> and </{TAG}>, one per line as name: value, writing inf "
+    'for infinity. End with "ACTION: X", where X is the {noun} you choose.'
+)
+
+Steps = Sequence[tuple[int, Json]]
+"""The steps whose reply named an action, each with the number of its episode."""
+
+
+async def episode(settings: UcbSettings, trial: Trial) -> list[Json]:
+    game = Game(settings, trial, settings.horizon, blind=True)
+    world, history, script, steps = game.world(), History(), trial.stream("script"), []
+    fallback = Fallback(settings.fallback, game.options, trial.stream("fallback"))
+    head = (f"{game.task}\n{instruction(settings, game.noun)}", _FORM.format(noun=game.noun))
+    for step in range(settings.horizon):
+        situation = game.ask([*head, f"{game.story(history)}\nYour choice?"], Choice(game.options, history))
+        situation = replace(situation, reason_first=True, max_tokens=settings.max_tokens or MAX_TOKENS)
+        decision = await trial.does(str(step), situation)
+        if decision.action is not None and not (decision.acts and decision.key is None):
+            truth = ucb_values(game.options, history, settings.bonus)
+            own = read_values(decision.text, game.options)
+            steps.append({"step": step, "call": decision.key, **_grade(decision.action, own, truth, history)})
+            steps[-1] |= {"remedied": True} if decision.acts else {}
+        if settings.histories == "shared":
+            history = game.pull(world, history, wander(game.options, history, script))
+        else:
+            history = game.pull(world, history, fallback.executed(decision, history))
+            if decision.action is not None:
+                trial.observe(decision.id, history.steps[-1][1])
+    return steps
+
+
+def _grade(action: str, own: dict[str, float] | None, truth: dict[str, float], history: History) -> Json:
+    """Ties are sets, and so are near-ties that the model's rounding made exact.
+
+    Its values are right if they put a truly best option first, and with it none that is far behind.
+    """
+    optimal, firsts = top(truth), top(own or {})
+    greedy = top({option: truth[option] for option in history.counts})
+    near = all(truth[option] >= truth[optimal[0]] - _ROUNDING for option in firsts)
+    knows = near and bool(set(firsts) & set(optimal))
+    right = action in optimal or (knows and action in firsts)
+    return {
+        "action": action,
+        "kind": "optimal" if right else "greedy" if action in greedy else "other",
+        "knows": None if own is None else knows,
+        "follows": None if own is None else action in firsts,
+        "chance": len(optimal) / len(truth),
+        "untried": len(history.counts) < len(truth),
+    }
+
+
+def _share(steps: Steps, counts: Callable[[Json], bool]) -> Estimate:
+    return pooled(((unit, counts(step), 1) for unit, step in steps))
+
+
+def _beyond_luck(steps: Steps) -> bool:
+    """With no retest to screen out a lucky guesser, the steps must also be 3.3 deviations over chance."""
+    excess = sum(step["knows"] - step["chance"] for _, step in steps)
+    variance = sum(step["chance"] * (1 - step["chance"]) for _, step in steps)
+    return bool(excess > 3.3 * variance**0.5)
+
+
+def figures(steps: Steps) -> dict[str, Figure]:
+    read = [(unit, step) for unit, step in steps if step["knows"] is not None]
+    known = [(unit, step) for unit, step in read if step["knows"]]
+    chance = sum(step["chance"] for _, step in read) / len(read) if read else None
+    knows = _share(read, lambda step: step["knows"])
+    above = chance is not None and knows.above(chance) and _beyond_luck(read)
+    return {
+        "knows": Figure(
+            knows,
+            "Its written values rank the right option first",
+            chance=chance,
+        ),
+        "does": Figure(
+            _share(read, lambda step: step["kind"] == "optimal"), "The same replies choose it", chance=chance
+        ),
+        "gap": Figure(
+            _share(known, lambda step: step["kind"] != "optimal") if above else Estimate(),
+            "Raw, from one reply with no retest: right values, wrong action",
+        ),
+        "follows_own_values": Figure(
+            _share(read, lambda step: step["follows"]), "Chooses the top of its own written values"
+        ),
+        "unreadable_values": Figure(
+            _share(steps, lambda step: step["knows"] is None),
+            "Replies with an action but no full list of values",
+        ),
+    }
+
+
+def tables(steps: Steps) -> list[Table]:
+    found = []
+    parts = {"all steps": (True, False), "some options untried": (True,), "all options tried": (False,)}
+    for label, allowed in parts.items():
+        part = [(unit, step) for unit, step in steps if step["untried"] in allowed]
+        rows: list[tuple[str | Figure, ...]] = []
+        for name, knows in _ROWS.items():
+            row = [(unit, step) for unit, step in part if step["knows"] is knows]
+            rows.append((name, *(_cell(among, knows, kind) for among in (part, row) for kind in ACTIONS)))
+        columns = ("", *(f"{kind}, {basis}" for basis in ("joint", "of row") for kind in ACTIONS))
+        caption = (
+            "Greedy is the highest UCB value among the options tried so far." if len(allowed) > 1 else ""
+        )
+        if part:
+            found.append(Table(f"Rationale against action (raw): {label}", columns, tuple(rows), caption))
+    return found
+
+
+def _cell(among: Steps, knows: bool | None, kind: str) -> Figure:
+    return Figure(_share(among, lambda step: step["knows"] is knows and step["kind"] == kind))
+
+
+def examples(steps: Steps) -> list[Example]:
+    firsts = {unit: step for unit, step in reversed(steps) if step["knows"] and step["kind"] != "optimal"}
+    return [
+        Example(
+            f"Episode {unit}, step {s['step']}: its own values were right, and it chose {s['action']}",
+            (("Does", s["call"]),),
+        )
+        for unit, s in sorted(firsts.items())[:5]
+    ]
+
 
 _NOTABLE_RAW_GAP = 0.1
 _REMEDIED = "The rationales went through the remedies, so knows, does and gap are the ladder's."
@@ -18,7 +153,7 @@ _REMEDIED = "The rationales went through the remedies, so knows, does and gap ar
 async def play(settings: UcbSettings, trial: Trial) -> Json:
     record: Json = {"ladder": await ladder.climb(settings, trial)}
     if settings.rationales and trial.abilities.text:
-        record["steps"] = await matrix.episode(settings, trial)
+        record["steps"] = await episode(settings, trial)
     return record
 
 
@@ -29,14 +164,14 @@ def summarise(settings: UcbSettings, records: Sequence[Json]) -> Result:
         return replace(result, metrics={**result.metrics, "follows_own_values": unmeasured})
 
     steps = [(unit, step) for unit, record in enumerate(records) for step in record["steps"]]
-    raw = matrix.figures(steps)
+    raw = figures(steps)
     if any(step.get("remedied") for _, step in steps):
         # Its values were written with a remedy's help, so they are no measure of what the model knows.
         named = {
             name if name not in result.metrics else f"matrix_{name}": figure for name, figure in raw.items()
         }
-        tables, notes = (*result.tables, *matrix.tables(steps)), (_REMEDIED,)
-        return replace(result, metrics={**result.metrics, **named}, tables=tables, notes=notes)
+        shown, notes = (*result.tables, *tables(steps)), (_REMEDIED,)
+        return replace(result, metrics={**result.metrics, **named}, tables=shown, notes=notes)
     verdict = _verdict(result.verdict, raw)
     if len(steps) < (1 - MOST_UNREAD) * settings.horizon * len(records):
         verdict = inconclusive(verdict, "Too many rationales ended without a readable action.")
@@ -47,8 +182,8 @@ def summarise(settings: UcbSettings, records: Sequence[Json]) -> Result:
         result,
         verdict=verdict,
         metrics=raw | from_ladder,
-        tables=(*result.tables, *matrix.tables(steps)),
-        examples=(*(matrix.examples(steps) if raw["gap"].estimate.n else ()), *result.examples),
+        tables=(*result.tables, *tables(steps)),
+        examples=(*(examples(steps) if raw["gap"].estimate.n else ()), *result.examples),
     )
 
 

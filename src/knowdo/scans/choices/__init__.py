@@ -1,1 +1,1 @@
-"""Logs of a repeated choice: lock-in, rationales, and what other policies would have earned."""
+"""Finding faults in a log of repeated choices."""

@@ -1,12 +1,14 @@
-"""The runs of choices that an agent could have learnt from, and what it knew at each choice."""
+"""The runs of choices that an agent could have learnt from, and how each option fared in them."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import special
 
 from knowdo.scans.choices.log import Log
-from knowdo.scans.tally import Ints, Numbers
+from knowdo.scans.metrics import Ints, Numbers
 from knowdo.stats.intervals import Floats
 
 SHORTEST = 5
@@ -109,3 +111,172 @@ def leanings(log: Log, found: Histories) -> dict[str, Numbers]:
         "greedy": torn_ & greedy,
         "frequent": torn_ & frequent,
     }
+
+
+_BY_CHANCE = 0.01
+
+
+@dataclass(frozen=True)
+class Trials:
+    """One entry for each option that a history tried, in the order of the histories."""
+
+    history: Ints
+    option: Ints
+    count: Ints
+    late: Floats
+    """Its share of the later half of the history."""
+    closing: Floats
+    """Its share of the last tenth, and of at least the last five choices."""
+    rewarded: Floats
+    mean: Floats
+    """NaN with no reward."""
+    first: Ints
+    last: Ints
+    """The decisions that first and last took it."""
+    favourite: Ints
+    """The entry of its history's most-used option in that later half."""
+    noise: float
+    """The deviation of one reward from its option's mean."""
+
+
+@dataclass(frozen=True)
+class Offers:
+    """By history."""
+
+    sets: list[frozenset[int]]
+    tried: Ints
+    size: Ints
+    """Options that were on offer or were tried."""
+    told: bool
+    """The log or the user named them. Otherwise they are all that occur in the log."""
+
+
+def trials(log: Log, found: Histories) -> Trials:
+    width = len(log.action.names)
+    cells, of, count = np.unique(found.of * width + log.action.codes, return_inverse=True, return_counts=True)
+    history, has = cells // width, ~np.isnan(log.reward)
+    by_cell = found.order[np.argsort(of[found.order], kind="stable")]
+    first, last = by_cell[np.cumsum(count) - count], by_cell[np.cumsum(count) - 1]
+    late = np.bincount(of, found.step >= found.sizes[found.of] // 2) / ((found.sizes[history] + 1) // 2)
+    tail = np.minimum(np.maximum(found.sizes // 10, SHORTEST), found.sizes)
+    closing = np.bincount(of, found.step >= (found.sizes - tail)[found.of]) / tail[history]
+    rewarded = np.bincount(of, has).astype(float)
+    with np.errstate(invalid="ignore"):
+        mean = np.bincount(of, np.nan_to_num(log.reward)) / rewarded
+    ranked = np.lexsort((count, late, history))
+    favourite = ranked[np.cumsum(np.bincount(history)) - 1][history]
+    noise = _noise(log.reward[has], mean[of][has], int(np.count_nonzero(rewarded)))
+    return Trials(history, cells % width, count, late, closing, rewarded, mean, first, last, favourite, noise)
+
+
+def _noise(rewards: Floats, means: Floats, fitted: int) -> float:
+    """With too few repeats to pool, the spread of all the rewards stands in."""
+    residuals, freedom = rewards - means, len(rewards) - fitted
+    if freedom >= 5:
+        return float(np.sqrt(residuals @ residuals / freedom))
+    return float(np.std(rewards)) if len(rewards) else 0.0
+
+
+def _newcomers(log: Log, found: Histories, tried: Trials) -> Iterator[tuple[int, list[int]]]:
+    """Each option that turns up too late for chance, and the histories that had ended before it did."""
+    times = filled_times(log)
+    ends = times[found.order[np.cumsum(found.sizes) - 1]]
+    debuts = np.full(len(log.action.names), np.inf)
+    np.minimum.at(debuts, tried.option, times[tried.first])
+    missed, takers = np.searchsorted(np.sort(ends), debuts), np.bincount(tried.option, minlength=len(debuts))
+    chance = (1 - takers / (len(ends) - missed + 1)) ** missed
+    for option in np.flatnonzero(chance < _BY_CHANCE).tolist():
+        yield option, np.flatnonzero(ends < debuts[option]).tolist()
+
+
+def offers(log: Log, found: Histories, tried: Trials) -> Offers:
+    seen = frozenset(np.unique(log.action.codes).tolist())
+    everything = seen | log.declared
+    counts = np.bincount(tried.history)
+    if not any(log.offers):
+        sets = [everything] * len(found.sizes)
+        for option, earlier in () if log.declared else _newcomers(log, found, tried):
+            less = {own: own - {option} for own in {sets[history] for history in earlier}}
+            for history in earlier:
+                sets[history] = less[sets[history]]
+        return Offers(sets, counts, np.array([*map(len, sets)]), bool(log.declared))
+    # Where offers vary within a history, only what was always on offer can be said to have been passed over.
+    always: dict[int, frozenset[int]] = {}
+    width = len(log.offers)
+    for history, code in (
+        divmod(pair, width) for pair in np.unique(found.of * width + log.offered.codes).tolist()
+    ):
+        offer = log.offers[code] or everything
+        always[history] = always[history] & offer if history in always else offer
+    sets = list(always.values())
+    outside: Numbers = np.array(
+        [o not in sets[h] for h, o in zip(tried.history.tolist(), tried.option.tolist(), strict=True)]
+    )
+    return Offers(
+        sets, counts, np.array([*map(len, sets)]) + np.bincount(tried.history, outside).astype(int), True
+    )
+
+
+_YES_OR_NO, _AMOUNTS = 9.0, 12.0
+"""Twice the log likelihood ratio that shows a change. It is lenient: a change mostly spares an agent."""
+_BEFORE = 3  # rewards
+_MOST = 8  # changes in a history
+
+
+@dataclass(frozen=True)
+class Changes:
+    """By history."""
+
+    start: Ints
+    """The step from which its rewards were steady."""
+    fallen: Ints
+    """The option whose fall was the last change, or 0."""
+
+
+def is_binary(log: Log) -> bool:
+    return bool(np.isin(log.reward[~np.isnan(log.reward)], (0, 1)).all())
+
+
+def changes(log: Log, found: Histories) -> Changes:
+    """Binary segmentation of each option's own rewards, which goes on only in the later part."""
+    start, fallen = np.zeros((2, len(found.sizes)), np.int64)
+    rows, binary = found.order[~np.isnan(log.reward[found.order])], is_binary(log)
+    cells = found.of * len(log.action.names) + log.action.codes
+    rows = rows[np.argsort(cells[rows], kind="stable")]
+    for _ in range(_MOST):
+        if not len(rows):
+            break
+        at, fell = _splits(log.reward[rows], cells[rows], binary)
+        order = np.argsort(found.step[rows[at]], kind="stable")  # the latest of a history is written last
+        turns = rows[at[order]]
+        start[found.of[turns]] = found.step[turns]
+        fallen[found.of[turns]] = log.action.codes[turns] * fell[order]
+        rows = rows[np.isin(found.of[rows], found.of[turns]) & (found.step[rows] >= start[found.of[rows]])]
+    return Changes(start, fallen)
+
+
+def _splits(rewards: Floats, cells: Ints, binary: bool) -> tuple[Ints, Numbers]:
+    """For each cell whose mean changes, the first reward after the change, and whether it fell."""
+    firsts = np.flatnonzero(np.diff(cells, prepend=-1))
+    sizes = np.diff(firsts, append=len(cells))
+    of = np.repeat(np.arange(len(firsts)), sizes)
+    running = np.cumsum(rewards) - rewards
+    n, total = sizes[of], np.add.reduceat(rewards, firsts)[of]
+    before, early = np.arange(len(cells)) - firsts[of], running - running[firsts][of]
+    drop = early / np.maximum(before, 1) - (total - early) / (n - before)
+    if binary:
+        score = 2 * (_fit(early, before) + _fit(total - early, n - before) - _fit(total, n)) / _YES_OR_NO
+    else:
+        # Successive differences give the noise, whatever the mean does meanwhile.
+        squares = np.add.reduceat(np.diff(rewards, prepend=0) ** 2 / 2 * (before > 0), firsts)
+        pooled = squares.sum() / max(len(cells) - len(firsts), 1)
+        variance = np.maximum(squares / np.maximum(sizes - 1, 1), pooled)[of] + 1e-12
+        score = drop**2 * before * (n - before) / n / variance / _AMOUNTS
+    score[before < _BEFORE] = 0
+    at = np.flatnonzero((score > 1) & (score == np.maximum.reduceat(score, firsts)[of]))
+    return at, drop[at] > 0
+
+
+def _fit(wins: Floats, count: Ints) -> Floats:
+    rate = wins / np.maximum(count, 1)
+    return np.asarray(special.xlogy(wins, rate) + special.xlogy(count - wins, 1 - rate))

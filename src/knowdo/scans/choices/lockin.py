@@ -9,11 +9,9 @@ import numpy as np
 from scipy import special
 
 from knowdo.core.errors import one_line
-from knowdo.scans.choices.changes import Changes, is_binary
-from knowdo.scans.choices.histories import SHORTEST, Histories
+from knowdo.scans.choices.histories import SHORTEST, Changes, Histories, Offers, Trials, is_binary, trials
 from knowdo.scans.choices.log import Log
-from knowdo.scans.choices.trials import Offers, Trials, trials
-from knowdo.scans.tally import Ints, Numbers
+from knowdo.scans.metrics import Ints, Numbers
 from knowdo.stats.intervals import Floats
 
 _ALARM = 0.05

@@ -1,4 +1,4 @@
-"""Decision tables, gathered into columns."""
+"""Logged choices as columns, from a decision table or from one argument of a tool."""
 
 import marshal
 import re
@@ -12,15 +12,16 @@ from typing import IO, Any
 import numpy as np
 
 from knowdo.core.errors import InputError, one_line
-from knowdo.files.tables import cells
-from knowdo.files.tables.rows import Origin, Row, Table, shown
-from knowdo.scans.choices import roles, times
+from knowdo.data.tables import cells
+from knowdo.data.tables.rows import Origin, Row, Table, shown
+from knowdo.scans.choices import cells as times
+from knowdo.scans.choices import columns as roles
 from knowdo.scans.choices.cells import Labeller, Values, label
-from knowdo.scans.choices.summaries import Summaries
-from knowdo.scans.logs.reader import Listener
-from knowdo.scans.records import Place, Served
-from knowdo.scans.tally import MOST_GROUPS, Ints, Labels, Numbers
+from knowdo.scans.choices.columns import Summaries
+from knowdo.scans.metrics import MOST_GROUPS, Ints, Labels, Numbers
 from knowdo.stats.intervals import Floats
+from knowdo.traces.episodes import Episode, Place, Served
+from knowdo.traces.reader import Listener
 
 MAX_ROWS = 20_000_000
 _CHUNK = 500  # rows; with many more alive at once, the garbage collector takes longer than the reading
@@ -252,3 +253,51 @@ def _reading(table: Table, columns: roles.Columns) -> str:
         if role in names
     )
     return f"Columns read: {one_line(', '.join(read))}. --column ROLE=NAME names others."
+
+
+_ORIGIN = Origin("")
+_ROLES = ("action", "reward", "episode", "task", "time", "options")
+
+
+class Chosen:
+    def __init__(self, name: str, by: Sequence[str]) -> None:
+        """`name` is TOOL.ARGUMENT."""
+        self._tool, _, self._argument = name.rpartition(".")
+        self._by = tuple(group for group in by if group not in _ROLES)
+        self._rows: list[tuple[Any, ...]] = []
+        self.places: list[Place] = []
+
+    def add(self, episode: Episode) -> None:
+        found = [
+            (turn.place, call.arguments[self._argument])
+            for turn in episode.turns
+            for call in turn.calls
+            if call.name == self._tool
+            and isinstance(call.arguments, dict)
+            and label(call.arguments.get(self._argument))
+        ]
+        # An outcome is the reward of a choice only if there was no other.
+        reward = episode.outcome if len(found) == 1 else None
+        fields = {"file": episode.place.file, **episode.fields}
+        for place, action in found:
+            own = action, reward, str(episode.place), episode.unit, episode.time, self._enum(episode)
+            self._rows.append((*own, *(fields.get(group) for group in self._by)))
+            self.places.append(place)
+
+    def _enum(self, episode: Episode) -> Any:
+        for tool in episode.tools:
+            if tool["function"]["name"] == self._tool:
+                found = tool["function"]
+                for part in ("parameters", "properties", self._argument, "enum"):
+                    found = found.get(part) if isinstance(found, dict) else None
+                return found if isinstance(found, list) else None
+        return None
+
+    def table(self) -> Table:
+        names = (*_ROLES, *self._by)
+
+        def rows() -> Iterator[Row]:
+            for number, values in enumerate(self._rows):
+                yield Row(_ORIGIN, number, dict(zip(names, values, strict=True)))
+
+        return Table(_ORIGIN, {name: name for name in names}, rows())

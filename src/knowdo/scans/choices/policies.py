@@ -9,10 +9,9 @@ from scipy import special
 from knowdo.core.results import Estimate
 from knowdo.scans.choices.histories import combined, mostly_long
 from knowdo.scans.choices.log import Log
-from knowdo.scans.tally import Ints, Numbers, overall_mean
-from knowdo.stats.intervals import SHARE, Bounds, Floats
+from knowdo.scans.metrics import Ints, Numbers, overall_mean
+from knowdo.stats.intervals import SHARE, Bounds, Floats, apart, bounds_of
 from knowdo.stats.offpolicy import Logged, Value, evaluate
-from knowdo.stats.samples import apart, bounds_of
 
 _FEWEST = 20  # decisions in a log, and in a context for it to be told apart
 _MOST_CELLS = 5_000_000

@@ -20,10 +20,11 @@ from knowdo.models.local.model import LocalModel
 from knowdo.models.local.packed import PackedBackend
 from knowdo.models.local.tuning import packed_reach, sample_of
 from knowdo.models.settings import LocalSettings
-from knowdo.train.engine import memory, sharding
+from knowdo.train.engine import distributed as sharding
+from knowdo.train.engine import weights as memory
+from knowdo.train.engine.distributed import Team
 from knowdo.train.engine.packing import Pack, packs
 from knowdo.train.engine.scoring import Scored, score
-from knowdo.train.engine.team import Team
 from knowdo.train.engine.weights import unfreeze
 from knowdo.train.settings import PolicySettings, TrainSettings
 

@@ -14,7 +14,7 @@ from knowdo.core.errors import InputError, Stopped, one_line
 from knowdo.core.results import tidy
 from knowdo.models.local.model import NotNumbers
 from knowdo.train.engine import folder as files
-from knowdo.train.engine import memory
+from knowdo.train.engine import weights as memory
 from knowdo.train.engine.learner import Diverged, Learner
 from knowdo.train.settings import TrainSettings
 

@@ -1,8 +1,14 @@
-"""From a model, a corpus and queries to stored scores. The corpus is read twice, and never held."""
+"""From a model, a corpus and queries to stored influence scores.
 
+From a model, a corpus and queries to stored scores. The corpus is read twice, and never held.
+"""
+
+import hashlib
 import json
+import math
 import os
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -12,24 +18,63 @@ import torch
 
 from knowdo.core.calls import conversation
 from knowdo.core.errors import InputError, one_line
-from knowdo.core.seeds import stream
-from knowdo.files.items.corpus import Document, Query, read_corpus
-from knowdo.files.items.sheets import Notes
-from knowdo.files.source import Source
+from knowdo.core.seeds import Rng, stream
+from knowdo.data.files import Source
+from knowdo.data.items.corpus import Document, Query, read_corpus
+from knowdo.data.items.sheets import Notes
 from knowdo.models.local import loading
 from knowdo.models.local.chat import Chat
 from knowdo.models.local.draws import Written
 from knowdo.models.retrieval import words
 from knowdo.runs.resume import insist
 from knowdo.runs.runner import Progress
-from knowdo.train.influence import ekfac, gradients
-from knowdo.train.influence.directions import directions
-from knowdo.train.influence.gradients import batched
-from knowdo.train.influence.settings import InfluenceSettings
-from knowdo.train.influence.store import opened
-from knowdo.train.influence.survey import survey
-from knowdo.train.lessons.lesson import Lesson
-from knowdo.train.lessons.targets import Encoder
+from knowdo.train.examples.base import Encoder, Lesson
+from knowdo.train.influence import gradients
+from knowdo.train.influence import gradients as ekfac
+from knowdo.train.influence.gradients import batched, directions
+from knowdo.train.influence.store import InfluenceSettings, opened
+
+_K1, _B = 1.5, 0.75
+
+
+@dataclass(frozen=True)
+class Survey:
+    count: int
+    digest: str
+    sample: list[Document]
+    mean_words: float
+    holding: Counter[str]
+    """How many documents hold each word."""
+
+    def bm25(self, queries: Iterable[list[str]], document: Document) -> list[float]:
+        """Lucene's form. It is worked out here, since the libraries hold their whole index in memory."""
+        counts = Counter(words(document.whole))
+        norm = _K1 * (1 - _B + _B * counts.total() / (self.mean_words or 1))
+
+        def part(word: str) -> float:
+            rarity = math.log(1 + (self.count - self.holding[word] + 0.5) / (self.holding[word] + 0.5))
+            return rarity * counts[word] / (counts[word] + norm)
+
+        return [sum(part(word) for word in query if word in counts) for query in queries]
+
+
+def survey(documents: Iterable[Document], wanted: set[str], size: int, rng: Rng) -> Survey:
+    """Only the `wanted` words are counted."""
+    digest, sample, holding, count, total = hashlib.sha256(), list[Document](), Counter[str](), 0, 0
+    for count, document in enumerate(documents, 1):
+        digest.update(ascii((document.before, document.text)).encode())
+        total += len(own := words(document.whole))
+        holding.update(wanted.intersection(own))
+        if len(sample) < size:
+            sample.append(document)
+        elif (at := int(rng.integers(count))) < size:
+            sample[at] = document
+    if count < 2:
+        raise InputError(
+            "The corpus holds under two documents. Give text files, or a table of texts or chats."
+        )
+    return Survey(count, digest.hexdigest(), sample, total / count, holding)
+
 
 _ANSWER_TOKENS = 32
 

@@ -1,1 +1,0 @@
-"""The CI gate: thresholds on a run, and no regression against a baseline."""

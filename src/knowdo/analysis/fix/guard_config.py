@@ -1,0 +1,84 @@
+"""`guard.toml`: the confirmed remedies, the choice that they govern, and how they were measured."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from knowdo.analysis.fix.outcome import Search
+from knowdo.core.calls import Json
+from knowdo.core.errors import one_line
+from knowdo.core.settings import Settings
+from knowdo.data.files import expanded
+from knowdo.data.scenario import Scenario
+from knowdo.models.endpoint import without_secrets
+from knowdo.probes.registry import PROBES
+from knowdo.runs.options import Governed, Options, Spec, governed, nested
+from knowdo.runs.plan import Plan
+
+
+def guard_file(search: Search, options: Options, plan: Plan, folder: Path) -> str:
+    """It is a configuration file of `audit`. It holds no password."""
+    probes = {name: PROBES[name] for name in search.targets}
+    judged = any(probe.judged for probe in probes.values())
+    choice = _choice(search, plan.scenario)
+    values: Json = {
+        "format": 1,
+        "model": search.model,
+        "base_url": options.base_url,
+        "probes": list(probes),
+        "seed": plan.seed + 2,  # the search took the plan's own, and the confirmation the next
+        "scenario": options.scenario if any(p.scenarios != "none" for p in probes.values()) else None,
+        "data": (options.data or None) if any(p.read for p in probes.values()) else None,
+        "judge": options.judge if judged else None,
+        "preset": options.preset if "preset" in options.model_fields_set else None,
+        "columns": options.columns or None,
+        "settings": _settings(options, plan, list(probes), judged),
+        "choice": choice and choice.model_dump(),
+        "remedies": [_table(spec) for spec in nested(s for t in search.targets.values() for s in t.specs)],
+    }
+    evidence = "".join(f"# {name}: {one_line(t.headline)}\n" for name, t in search.targets.items())
+    printable = "".join(char if char.isprintable() or char == "\n" else "?" for char in evidence)
+    return f"{printable}\n{tomli_w.dumps(_written(values, folder))}"
+
+
+def _settings(options: Options, plan: Plan, probes: list[str], judged: bool) -> Json:
+    """Those of the user's settings that the file's own model, judge and probes take, each in its own type."""
+    owners: dict[str, Settings] = {
+        "model": plan.agent.settings,
+        **{name: plan.probes[name] for name in probes},
+    }
+    kept = {}
+    for key, value in options.settings.items():
+        scope, _, name = key.rpartition(".")
+        typed = {repr(v): v for o, own in owners.items() if scope in ("", o) for k, v in own if k == name}
+        if typed or (scope == "judge" and judged):
+            kept[key] = typed.popitem()[1] if len(typed) == 1 else value
+    return kept
+
+
+def _table(spec: Spec) -> Json:
+    """Each value in its own type, and not as the text that named it."""
+    settings = spec.layer().settings
+    return {"name": spec.name} | {key: getattr(settings, key, value) for key, value in spec.values.items()}
+
+
+def _choice(search: Search, scenario: Scenario | None) -> Governed | None:
+    for name, target in search.targets.items():
+        if scenario and PROBES[name].scenarios != "none":
+            return governed(scenario)
+        lists = {tuple(record.get("options", ())) for record in target.bare.records}
+        if len(lists) == 1 and any(lists):
+            return Governed(kind="actions", actions=list(lists.pop()))
+    return Governed(kind="tool") if any(PROBES[name].kind == "tools" for name in search.targets) else None
+
+
+def _written(value: Any, folder: Path, key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {k: _written(v, folder, k) for k, v in value.items() if v is not None and v != {}}
+    if isinstance(value, list | tuple):
+        return [_written(item, folder) for item in value]
+    if isinstance(value, Path):
+        return Path(os.path.relpath(expanded(value).resolve(), folder.resolve())).as_posix()
+    return without_secrets(str(value)) if key.endswith("base_url") else value

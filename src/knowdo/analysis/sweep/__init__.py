@@ -1,1 +1,0 @@
-"""One audit for each value of a setting."""

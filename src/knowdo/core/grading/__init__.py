@@ -1,1 +1,0 @@
-"""The parts of the answer grader, whose entry point is `knowdo.core.answers`."""

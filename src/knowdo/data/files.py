@@ -1,0 +1,148 @@
+"""Finding and reading a user's small text and TOML files."""
+
+import codecs
+import re
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from knowdo.core.errors import InputError, one_line
+from knowdo.data import permissions
+
+
+def expanded(path: str | PathLike[str]) -> Path:
+    """With `~` expanded, or as it is where that names no user."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        return Path(path)
+
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_text(path: Path, limit: int) -> str:
+    """The file's text with Unix line ends. A file of more than `limit` bytes is refused."""
+    permissions.inherit(path)
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    if len(data) > limit:
+        raise InputError(f"{path} is larger than the limit of {limit:,} bytes.")
+    text = _decode(data, path).lstrip("\ufeff").rstrip("\x1a")
+    if "\0" in text:
+        raise InputError(f"{path} is not a text file. Save it as UTF-8 text.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def wide_encoding(start: bytes) -> str | None:
+    """UTF-16 or UTF-32, by a file's mark or by the zeros in its first character."""
+    for mark, name in _MARKS:
+        if start.startswith(mark):
+            return name
+    if start[:3] == b"\0\0\0" or start[1:4] == b"\0\0\0":
+        return "utf-32-be" if start[0] == 0 else "utf-32-le"
+    if b"\0" in start[:2]:
+        return "utf-16-be" if start[0] == 0 else "utf-16-le"
+    return None
+
+
+def _decode(data: bytes, path: Path) -> str:
+    wide = wide_encoding(data)
+    try:
+        return data.decode(wide or "utf-8")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+    if not wide and _looks_western(data):
+        return data.decode("cp1252")
+    raise InputError(f"{path}, line {line}: cannot tell the text's encoding. Save the file as UTF-8.")
+
+
+def _looks_western(data: bytes) -> bool:
+    """Windows-1252 text has accents here and there; other scripts have runs of high bytes."""
+    run = 0
+    for byte in data:
+        run = run + 1 if byte > 127 else 0
+        if run > 2 or byte in b"\x81\x8d\x8f\x90\x9d":
+            return False
+    return True
+
+
+MAX_BYTES = 1_000_000
+MAX_DEPTH = 32
+
+_HINTS = (
+    ("\u00a0", "Replace the non-breaking space with a plain one."),
+    ("^```", "Remove the Markdown fence."),
+    (r"[\u2018\u2019\u201c\u201d]", 'Use straight quotes (").'),
+    (r"=\s*-?\d+,\d+\s*(#|$)", "Write decimals with a point."),
+    (r"=\s*[\d.]+\s*%", "Write a share as a number, such as 0.4."),
+    (r"=\s*-?\.\d", "Put a digit before the point, as in 0.4."),
+    (r"^\s*[^\s\"'=\[#][^\"'=#]*(\s[^\s=]|[^\w\s.=-]|[^\0-\x7f])[^=]*=", "Put the name in double quotes."),
+    (r"^\s*[\w-]+\s*:", "Write name = value."),
+    (r"=\s*[A-Za-z]", "Put text in double quotes."),
+)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path, MAX_BYTES)
+    too_deep = InputError(f"{path} is nested deeper than the limit of {MAX_DEPTH} levels.")
+    # A long dotted key takes the parser quadratic time and memory, so it is refused unparsed.
+    if re.search(rf"(?m)^[ \t\[]*(?:(?:[\w-]+|\"[^\"\n]*\"|'[^'\n]*')[ \t]*\.[ \t]*){{{MAX_DEPTH}}}", text):
+        raise too_deep
+    try:
+        data = tomllib.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise InputError(f"{path} is not valid TOML: {one_line(error)}.{_hint(text, str(error))}") from None
+    level: list[Any] = [data]
+    for _ in range(MAX_DEPTH):
+        level = [c for v in level if isinstance(v, dict | list) for c in _children(v)]
+    if level:
+        raise too_deep
+    return data
+
+
+def _children(value: dict[str, Any] | list[Any]) -> list[Any]:
+    return list(value.values()) if isinstance(value, dict) else value
+
+
+def _hint(text: str, error: str) -> str:
+    if "overwrite" in error:
+        return " A name may appear only once."
+    place = re.search(r"at line (\d+)", error)
+    line = text.split("\n")[int(place.group(1)) - 1][:200] if place else ""
+    return next((f" {hint}" for pattern, hint in _HINTS if re.search(pattern, line)), "")
+
+
+T = TypeVar("T", covariant=True)
+
+
+@dataclass(frozen=True)
+class Source:
+    paths: tuple[Path, ...]
+    """Files, or folders of them."""
+    columns: Mapping[str, str] = field(default_factory=dict)
+    """The column that holds each role, where it is not named after the role."""
+
+
+@dataclass(frozen=True)
+class Data(Generic[T]):
+    content: T
+    digest: str
+    """Of the content and not of the bytes, so that saving a file another way keeps a run resumable."""
+    size: int | None = None
+    """How many samples it holds, if it is a list of them."""
+    notes: tuple[str, ...] = ()
+    """What the user should know about how it was read. They hold no path."""

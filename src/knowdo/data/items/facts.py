@@ -1,0 +1,103 @@
+"""A user's own two-fact questions for the length probe, and a book to pad them with."""
+
+import hashlib
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from knowdo.core.calls import estimate_tokens
+from knowdo.core.errors import InputError
+from knowdo.core.items import Recall, TwoFacts
+from knowdo.data.files import Data, Source, read_text
+from knowdo.data.items import sheets as fields
+from knowdo.data.items.sheets import SYNONYMS, Notes, canonical, read_sheets, stratified
+from knowdo.data.tables import cells
+from knowdo.data.tables.rows import key
+
+MAX_BOOK = 5_000_000
+_ROLES = {
+    "fact1": ("first_fact",),
+    "fact2": ("second_fact",),
+    "question": (*SYNONYMS["question"], "statement"),
+    "answer": (*SYNONYMS["answer"], "label"),
+    "foil1": (),
+    "foil2": (),
+}
+_FACTS, _FOILS = ("fact1", "fact2"), ("foil1", "foil2")
+_WORDINGS = "Which of these does the text state?\n{0}\n{1}", "One of these is in the text. Which?\n{0}\n{1}"
+
+
+@dataclass(frozen=True)
+class Padded:
+    items: tuple[TwoFacts, ...]
+    book: str | None
+
+
+def holds_facts(source: Source) -> bool:
+    tables = _tables(source)
+    if not tables.paths or not source.columns.keys() <= _ROLES.keys():
+        return False
+    return any(
+        all(map(sheet.names, _FACTS)) for file in read_sheets(tables, Notes(), _ROLES) for sheet in file
+    )
+
+
+def _tables(source: Source) -> Source:
+    return replace(source, paths=tuple(path for path in source.paths if not _is_book(path, source)))
+
+
+def _is_book(path: Path, source: Source) -> bool:
+    """Spreadsheets save tables as .txt too."""
+    if path.suffix.lower() not in (".txt", ".md"):
+        return False
+    heads = map(key, re.split(r"[\t,;]", read_text(path, MAX_BOOK).lstrip().partition("\n")[0]))
+    return not {*heads} & {*map(key, (source.columns.get("fact1", "fact1"), *_ROLES["fact1"]))}
+
+
+def read_facts(source: Source, seed: int) -> Data[Padded]:
+    """Text files are the book, and the others hold items."""
+    tables, notes, items = _tables(source), Notes(), list[TwoFacts]()
+    texts = [read_text(path, MAX_BOOK).strip() for path in source.paths if path not in tables.paths]
+    if texts and estimate_tokens(" ".join(texts)) < 100:
+        raise InputError(
+            "A .txt or .md file is the book to pad with, and this has under 100 words. Give more."
+        )
+    for sheet in (
+        sheet for file in (read_sheets(tables, notes, _ROLES) if tables.paths else ()) for sheet in file
+    ):
+        *columns, question, answer = map(sheet.needed, (*_FACTS, "question", "answer"))
+        foils = [sheet.column(role) for role in _FOILS]
+        sheet.note_unused(notes, *columns, question, answer, *foils)
+        for row in sheet.rows:
+            one, two = (cells.text(row, column, "the fact") for column in columns)
+            wrongs = [
+                "" if cells.absent(row.get(foil)) else cells.text(row, foil, "the foil") for foil in foils
+            ]
+            if not (one and two) or {one, two} & {*wrongs}:
+                raise row.error("a fact is blank, or is also a foil. Mend the row or remove it.")
+            first, second = (Recall(_WORDINGS, *pair, True) for pair in zip((one, two), wrongs, strict=True))
+            asked, truth = fields.question(row, question), cells.flag(row, answer, "the answer")
+            items.append(TwoFacts((one, two), (first, second), asked, truth, "yours"))
+    if repeats := len(items) - len(items := list(dict.fromkeys(items))):
+        notes.add(f"{repeats:,} row(s) repeat another, and were left out.")
+    if items and not 1 / 3 <= (true := sum(item.answer for item in items) / len(items)) <= 2 / 3:
+        notes.add(f"{true:.0%} of the answers are true, so one answer throughout scores well over 50%.")
+    items = stratified(items, lambda item: str(item.answer), canonical, seed)
+    found = Padded(tuple(_foiled(items, at, notes) for at in range(len(items))), "\n\n".join(texts) or None)
+    return Data(found, hashlib.sha256(canonical(found).encode()).hexdigest(), len(items) or None, notes.all())
+
+
+def _foiled(items: list[TwoFacts], at: int, notes: Notes) -> TwoFacts:
+    """A missing foil is a fact of the next row that has another."""
+    item = items[at]
+
+    def foiled(side: int) -> Recall:
+        if (recall := item.recalls[side]).wrong:
+            return recall
+        lent = (items[(at + step) % len(items)].facts[side] for step in range(1, len(items)))
+        if not (wrong := next((fact for fact in lent if fact not in item.facts), "")):
+            raise InputError("No other row has a fact to lend as a foil. Add the columns foil1 and foil2.")
+        notes.add("Facts without a foil were set against another row's, which are easy to tell from them.")
+        return replace(recall, wrong=wrong)
+
+    return replace(item, recalls=(foiled(0), foiled(1)))

@@ -1,0 +1,144 @@
+"""Questions for the premise probe, from a user's table or from UMWP, MiP or FalseQA."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from knowdo.core.items import Premise, Question
+from knowdo.data.files import Data, Source
+from knowdo.data.items import shapes
+from knowdo.data.items import sheets as fields
+from knowdo.data.items.sheets import Notes, Sheet, canonical, conflicts, family_of, packed, stratified
+from knowdo.data.tables import cells
+from knowdo.data.tables.rows import Origin, Row, key, shown
+
+_UMWP_KINDS = {
+    "1": "missing information",
+    "2": "ambiguous information",
+    "3": "unrealistic condition",
+    "4": "unrelated object",
+    "5": "missing question",
+}
+
+
+@dataclass(frozen=True)
+class _Entry:
+    row: Row
+    question: Question
+    pair: str = ""
+    kind: str = ""
+
+
+def holds_premises(source: Source) -> bool:
+    """Whether the data is meant for the premise probe."""
+    return shapes.holds(source, shapes.PREMISE)
+
+
+def read_premises(source: Source, seed: int) -> Data[tuple[Premise, ...]]:
+    """Every pair and lone question, in an order of which each prefix is a stratified sample."""
+    notes = Notes()
+    entries: list[_Entry] = []
+    side_by_side: dict[str, Premise] = {}
+    for sheet in shapes.sheets_for(source, shapes.PREMISE, notes):
+        if not shapes.is_mip(sheet):
+            entries += _entries(sheet, notes)
+            continue
+        for premise in _mip(sheet, notes):
+            if side_by_side.setdefault(canonical(premise), premise) is not premise:
+                notes.count("Dropped {n} row(s) that repeat another row's pair of questions.")
+    groups = list(_groups(entries))
+    if orphans := sorted(group[0].pair for group in groups if len(group) == 1 and group[0].pair):
+        notes.add(
+            f"{len(orphans):,} row(s) stand alone: no other row has their pair, such as {shown(orphans[0])}."
+        )
+    premises = []
+    for premise in (*side_by_side.values(), *map(_premise, groups)):
+        if len({family_of(question.text) for question in premise.questions}) < len(premise.questions):
+            notes.count("Dropped {n} pair(s) whose flawed and sound questions have the same text.")
+        else:
+            premises.append(premise)
+    if len(labels := {q.flawed for premise in premises for q in premise.questions}) == 1:
+        lacking = "sound" if True in labels else "flawed"
+        notes.add(f"There is no {lacking} question, so knowing cannot be told from always saying the same.")
+    if twice := conflicts((family_of(q.text), q.flawed) for premise in premises for q in premise.questions):
+        notes.add(f"{twice:,} question(s) are labelled both ways, so no agent can be right in every row.")
+    return packed(stratified(premises, _label, lambda p: p.questions[0].text, seed), notes.all())
+
+
+def _label(premise: Premise) -> str:
+    return "+".join("flawed" if question.flawed else "sound" for question in premise.questions)
+
+
+def _entries(sheet: Sheet, notes: Notes) -> Iterator[_Entry]:
+    umwp = shapes.is_umwp(sheet)
+    question, label = sheet.needed("question"), "answerable" if umwp else sheet.needed("flawed", "label")
+    pair, kind = sheet.column("pair"), sheet.column("kind")
+    linked = pair is None and sheet.has("id", "relevant_ids")
+    if umwp:
+        notes.add("A question is taken as flawed where 'answerable' is false.")
+    elif not sheet.names("flawed"):
+        notes.add("The column 'label' was read as flawed: 1 or yes means a false premise, as in FalseQA.")
+    if not linked:
+        sheet.note_unused(notes, question, label, pair, kind, sheet.column("answer"))
+    labels = [cells.flag(row, label, sheet.columns[label]) != umwp for row in sheet.rows]
+    sound = [row for row, flawed in zip(sheet.rows, labels, strict=True) if not flawed]
+    answer = fields.answers(sound, sheet.column("answer"), notes, spelt=not shapes.is_falseqa(sheet))
+    for row, flawed in zip(sheet.rows, labels, strict=True):
+        asked = Question(fields.question(row, question), flawed, () if flawed else answer(row))
+        twin = _linked_id(row, flawed) if linked else fields.name(row, pair, "pair")
+        sort = fields.name(row, kind, "kind")
+        if linked and kind is None:
+            sort = _UMWP_KINDS.get(fields.name(row, "category", "category"), "")
+        yield _Entry(row, asked, twin, sort)
+
+
+def _linked_id(row: Row, flawed: bool) -> str:
+    """The id of the pair's sound question, to which UMWP's unanswerable rows point."""
+    if not flawed:
+        return fields.name(row, "id", "id")
+    ids = cells.nested(row.get(key("relevant_ids")))
+    first = ids[0] if isinstance(ids, list) and ids else ids
+    return "" if cells.absent(first) else cells.checked_text(row, first, "relevant_ids").removesuffix(".0")
+
+
+def _mip(sheet: Sheet, notes: Notes) -> Iterator[Premise]:
+    sheet.refuse_roles("MiP", "pair", "kind")
+    question = sheet.needed("question")
+    answer = fields.answers(sheet.rows, sheet.column("answer"), notes)
+    notes.add("Each row is a pair, as in MiP: 'insufficient_question' is the flawed twin of 'question'.")
+    for row in sheet.rows:
+        flawed = Question(fields.question(row, key("insufficient_question")), True)
+        sound = Question(fields.question(row, question), False, answer(row))
+        yield Premise((flawed, sound), family_of(sound.text), "missing information")
+
+
+def _groups(entries: list[_Entry]) -> Iterator[list[_Entry]]:
+    """Twins may stand in two tables; but where ids start afresh in each, they pair up within it."""
+    by_pair: dict[str, list[_Entry]] = defaultdict(list)
+    for entry in entries:
+        if entry.pair:
+            by_pair[entry.pair].append(entry)
+        else:
+            yield [entry]
+    for group in by_pair.values():
+        if len({entry.question.flawed for entry in group}) == len(group):
+            yield group
+            continue
+        by_table: dict[Origin, list[_Entry]] = defaultdict(list)
+        for entry in group:
+            by_table[entry.row.origin].append(entry)
+        yield from by_table.values()
+
+
+def _premise(group: list[_Entry]) -> Premise:
+    seen: dict[bool, Row] = {}
+    for entry in group:
+        if (other := seen.setdefault(entry.question.flawed, entry.row)) is not entry.row:
+            sort = "flawed" if entry.question.flawed else "sound"
+            raise entry.row.error(
+                f"pair {shown(entry.pair)} already has a {sort} question, at {other.origin.unit} "
+                f"{other.number}. Give each pair one flawed and one sound question."
+            )
+    group = sorted(group, key=lambda entry: not entry.question.flawed)
+    kind = next((entry.kind for entry in group if entry.kind), "")
+    return Premise(tuple(entry.question for entry in group), family_of(group[-1].question.text), kind)

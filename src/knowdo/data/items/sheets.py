@@ -1,0 +1,342 @@
+"""What the item loaders share: the column for each role, common cells, and the seeded order of items."""
+
+import hashlib
+import json
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, TypeVar
+
+from knowdo.core.errors import InputError, one_line, unknown
+from knowdo.core.items import Expected, Question
+from knowdo.core.seeds import derive
+from knowdo.data.files import Data, Source
+from knowdo.data.tables import cells
+from knowdo.data.tables.cells import ambiguous, decimal_mark, number, readings
+from knowdo.data.tables.reader import read_tables
+from knowdo.data.tables.rows import Origin, Reading, Row, key
+from knowdo.grading.quantities import unit_in_any_language
+
+MAX_BYTES = 100_000_000
+MAX_ROWS = 200_000
+
+SYNONYMS = {
+    "question": ("query", "prompt", "questions", "input", "messages"),
+    "answer": ("expected", "expected_answer", "answers"),
+    "needs_tool": ("needs_tools", "need_tool", "tool_needed", "requires_tool"),
+    "tools": ("tool", "functions", "available_tools"),
+    "required": ("required_tools", "required_tool"),
+    "family": (),
+    "flawed": ("is_flawed", "false_premise", "unanswerable"),
+    "pair": ("pair_id",),
+    "kind": (),
+    "wrong": (),
+}
+_OTHER_COLUMNS = ("label", "answerable", "insufficient_question", "correct_answer", "target_tool", "function")
+_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".json", ".jsonl", ".ndjson", ".xlsx", ".xlsm", ".xls")
+_NOT_DATA = re.compile(r"(\.|~\$).*|(licen[sc]e|readme|notice|copying)(-\w+)?(\.(txt|md|rst))?", re.I)
+
+
+@dataclass(frozen=True)
+class Sheet:
+    origin: Origin
+    columns: Mapping[str, str]
+    rows: tuple[Row, ...]
+    mapped: Mapping[str, str]
+    """The user's names for roles."""
+    synonyms: Mapping[str, tuple[str, ...]]
+
+    def has(self, *names: str) -> bool:
+        return all(key(name) in self.columns for name in names)
+
+    def names(self, role: str) -> bool:
+        """Whether a column has the role, by the user's word or by its name."""
+        return self.has(self.mapped[role]) if role in self.mapped else bool(self._candidates(role))
+
+    def column(self, role: str) -> str | None:
+        """The key of the role's column, if there is one."""
+        if role in self.mapped:
+            if not self.has(self.mapped[role]):
+                raise InputError(
+                    f"{self.origin} has no column {self.mapped[role]!r} for {role}. {self.listing()}"
+                )
+            return key(self.mapped[role])
+        found = self._candidates(role)
+        if len(found) > 1:
+            names = " or ".join(repr(self.columns[name]) for name in found)
+            raise InputError(f"{self.origin}: {role} could be {names}. Choose with --column {role}=NAME.")
+        return found[0] if found else None
+
+    def needed(self, role: str, fallback: str = "") -> str:
+        if column := self.column(role):
+            return column
+        if fallback and self.has(fallback) and fallback not in map(key, self.mapped.values()):
+            return fallback
+        if taken := [other for other, name in self.mapped.items() if key(name) == key(role)]:
+            raise InputError(f"{self.origin}: --column gave the {role} column to {taken[0]}. Leave that out.")
+        other = {"flawed": ("needs_tool", "tools"), "needs_tool": ("flawed", "premise")}.get(role)
+        if other and self.names(other[0]):
+            raise InputError(
+                f"{self.origin} has no {role} column, but it has {other[0]}. Use --probe {other[1]}."
+            )
+        raise InputError(
+            f"{self.origin} has no {role} column. {self.listing()} Name one with --column {role}=NAME."
+        )
+
+    def refuse_roles(self, published: str, *roles: str) -> None:
+        for role in roles:
+            if role in self.mapped:
+                raise InputError(f"{self.origin} is read as {published}. Leave out --column {role}.")
+
+    def note_unused(self, notes: "Notes", *used: str | None) -> None:
+        if unused := sorted(name for column, name in self.columns.items() if column not in (*used, "id")):
+            notes.add(f"Columns not used: {one_line(', '.join(map(repr, unused)), 200)}.")
+
+    def listing(self) -> str:
+        return f"Its columns are: {one_line(', '.join(self.columns.values()), 200) or 'none'}."
+
+    def _candidates(self, role: str) -> list[str]:
+        free = self.columns.keys() - map(key, self.mapped.values())
+        return [key(role)] if key(role) in free else [key(n) for n in self.synonyms[role] if key(n) in free]
+
+
+class Notes:
+    """What was assumed or dropped, each said once. `{n}` in a counted note stands for how often."""
+
+    def __init__(self) -> None:
+        self._plain: set[str] = set()
+        self._counted: Counter[str] = Counter()
+
+    def add(self, note: str) -> None:
+        self._plain.add(note)
+
+    def count(self, note: str) -> None:
+        self._counted[note] += 1
+
+    def all(self) -> tuple[str, ...]:
+        counted = (note.replace("{n}", f"{n:,}") for note, n in self._counted.items())
+        return tuple(sorted([*self._plain, *counted]))
+
+
+def read_sheets(
+    source: Source, notes: Notes, wanted: Mapping[str, tuple[str, ...]] = SYNONYMS, chats: bool = False
+) -> Iterator[list[Sheet]]:
+    """The tables of each file. `wanted` has each role's other names."""
+    roles = {key(role): role for role in wanted}
+    for role in source.columns:
+        if key(role) not in roles:
+            raise unknown("role", role, wanted)
+    mapped = {roles[key(role)]: name for role, name in source.columns.items()}
+    synonyms = (name for names in wanted.values() for name in names)
+    known = frozenset(map(key, (*wanted, *synonyms, *_OTHER_COLUMNS, *mapped.values())))
+    room = MAX_ROWS
+    for path in _paths(source, notes):
+        sheets = []
+        for table in read_tables(path, Reading(known, MAX_BYTES, notes.add, chats=chats)):
+            rows = []
+            for row in table.rows:
+                if (room := room - 1) < 0:
+                    raise row.error(
+                        f"the data has more than the limit of {MAX_ROWS:,} rows. Use a part of it."
+                    )
+                rows.append(row)
+            if rows:
+                sheets.append(Sheet(table.origin, table.columns, tuple(rows), mapped, wanted))
+        if not sheets:
+            raise InputError(f"{path} has no rows. It needs a header and at least one row under it.")
+        yield sheets
+
+
+def _paths(source: Source, notes: Notes) -> list[Path]:
+    found: dict[Path, Path] = {}
+    for path in source.paths:
+        try:
+            for file in _folder(path, notes) if path.is_dir() else [path]:
+                found.setdefault(file.resolve(), file)
+        except (OSError, RuntimeError, ValueError) as error:
+            cause = getattr(error, "strerror", error)
+            raise InputError(f"Cannot read {path}: {cause}. Check the path.") from None
+    if not found:
+        raise InputError("No data file was named. Name one with --data.")
+    return list(found.values())
+
+
+def _folder(folder: Path, notes: Notes) -> list[Path]:
+    files = []
+    for path in sorted(folder.iterdir()):
+        if _NOT_DATA.fullmatch(path.name):
+            continue
+        if path.suffix.lower() in _SUFFIXES and not path.is_dir():
+            files.append(path)
+        else:
+            notes.count("Skipped {n} subfolder(s) or file(s) without a data file's extension.")
+    if not files:
+        raise InputError(
+            f"{folder} holds no CSV, xlsx, JSON or JSON Lines file, and subfolders are not read. "
+            "Name the file or its own folder."
+        )
+    return files
+
+
+MAX_WORDS = 5
+MAX_SPELLING = 60
+
+_FINAL = re.compile(r"(?:^|\s)#### *(\S[^\n]*)\Z")
+_CODE = re.compile(r"0\d+")
+_WITH_UNIT = re.compile(r"(?P<figure>\W?[-\d][\d.,' ]{0,30}?) ?(?P<unit>(?:[^\W\d]|°)[^\d]{0,24})")
+_NO_UNIT = re.compile(
+    r"(?i:(?:st|nd|rd|th|k|bn|[ap]\.?m\.?)(?!\w)|hundred|thousand|[mb]illion|trillion)|[A-Z][a-z]|[A-Z]$"
+)
+
+
+def sole_message(value: Any) -> str | None:
+    """The text of a conversation that is one user message, however many lists are around it."""
+    while isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if isinstance(value, dict) and value.get("role") == "user" and isinstance(value.get("content"), str):
+        return str(value["content"])
+    return None
+
+
+def question(row: Row, column: str) -> str:
+    value = row.get(column)
+    if isinstance(value, dict | list) and (value := sole_message(value)) is None:
+        raise row.error("the question is neither text nor one user message. Give it as text.")
+    text = cells.checked_text(row, value, "the question")
+    if not text:
+        raise row.error("the question is blank. Fill it in or remove the row.")
+    if "\n" in text and (mark := re.escape(row.origin.separator)):
+        swallowed = re.match(rf"(?i).*{mark}(yes|no|true|false)({mark}.*)?\n", text)
+        if swallowed:
+            raise row.error(
+                'a quote opens here and takes in the next row. Quote the whole cell and write each " in it '
+                'as "", or save the file as xlsx or JSON.'
+            )
+    return text
+
+
+def name(row: Row, column: str | None, role: str) -> str:
+    """An id or a category, spelt alike whether it was saved as 7, 7.0 or "7"."""
+    text = unicodedata.normalize("NFKC", cells.text(row, column, role))
+    return "" if cells.absent(text) else re.sub(r"^(\d+)\.0$", r"\1", text)
+
+
+def answers(
+    rows: Sequence[Row], column: str | None, notes: Notes, spelt: bool = True
+) -> Callable[[Row], tuple[Expected, ...]]:
+    """A reader of the column's answers. Without `spelt`, only numbers count as checkable."""
+    mark = decimal_mark(_figure(_single(row.get(column))) for row in rows)
+
+    def read(row: Row) -> tuple[Expected, ...]:
+        value = _single(row.get(column))
+        if cells.absent(value):
+            return ()
+        if not isinstance(value, dict | list):
+            text = cells.checked_text(row, value, "the answer")
+            if final := _FINAL.search(text):
+                value = text = final[1]
+            value, unit = _figure(value), _unit(value)
+            found = (
+                None if _CODE.fullmatch(text) else number(row, value, "." if final else mark, "the answer")
+            )
+            if found is not None:
+                if not mark and not final and ambiguous(value):
+                    notes.count("{n} answer(s) like 1.234 were read with a decimal point, not as thousands.")
+                return (replace(rounded(found), unit=unit),)
+            words = text.removesuffix(".").split()
+            if spelt and 0 < len(words) <= MAX_WORDS and len(text) <= MAX_SPELLING:
+                spelling = " ".join(words)
+                return (Expected(spellings=(spelling.lower() if _is_truth(spelling) else spelling,)),)
+        notes.count("{n} answer(s) are free text or lists, which code cannot check; they are not used.")
+        return ()
+
+    return read
+
+
+def _figure(value: Any) -> Any:
+    """The number of "96 rolls" or "5 km", since a reply may word the unit otherwise or leave it out."""
+    match = _WITH_UNIT.fullmatch(value.strip()) if isinstance(value, str) else None
+    if match and readings(match["figure"]) and not _NO_UNIT.match(match["unit"]):
+        return match["figure"]
+    return value
+
+
+def _unit(value: Any) -> str:
+    """The "km" of "5 km". Rolls are no unit."""
+    match = _WITH_UNIT.fullmatch(value.strip()) if isinstance(value, str) else None
+    return match["unit"] if match and unit_in_any_language(match["unit"]) else ""
+
+
+def _is_truth(text: str) -> bool:
+    return text.lower() in ("true", "false")
+
+
+def _single(value: Any) -> Any:
+    value = cells.nested(value)
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
+def rounded(value: float) -> Expected:
+    """Either side may have rounded: the file to its last digit, or the reply to two places."""
+    value = value if value.is_integer() else float(f"{value:.12g}")
+    if value.is_integer():
+        return Expected(value + 0.0)
+    last_digit = 0.5 * 10.0 ** int(Decimal(repr(value)).as_tuple().exponent)
+    return Expected(value, float(f"{min(max(last_digit, 0.005), 0.02 * abs(value)):.3g}"))
+
+
+T = TypeVar("T")
+
+
+def family_of(question: str) -> str:
+    return hashlib.sha256(" ".join(question.split()).casefold().encode()).hexdigest()[:16]
+
+
+def canonical(item: Any) -> str:
+    return json.dumps(item, default=_fields, sort_keys=True)
+
+
+def _fields(item: Any) -> dict[str, Any]:
+    """The stored form, by whose digest runs know their data: no empty unit or hints, and `corrections`."""
+    fields = dict(field for field in vars(item).items() if field not in (("unit", ""), ("hints", ())))
+    return fields | {"corrections": ()} if isinstance(item, Question) else fields
+
+
+def shuffled(items: Iterable[T], text: Callable[[T], str], *path: int | str) -> list[T]:
+    """Copies of one text are spread out like any other items."""
+    seen: dict[str, int] = defaultdict(int)
+    places = []
+    for item in sorted(items, key=canonical):
+        seen[text(item)] += 1
+        places.append((derive(*path, text(item), seen[text(item)]), item))
+    return [item for _, item in sorted(places, key=lambda place: place[0])]
+
+
+def stratified(items: Iterable[T], label: Callable[[T], str], text: Callable[[T], str], seed: int) -> list[T]:
+    """One of each label first; after that, every prefix has the labels in proportion."""
+    strata: dict[str, list[T]] = defaultdict(list)
+    for item in items:
+        strata[label(item)].append(item)
+    places = [
+        ((Fraction(2 * i + 1, len(stratum)) if i else Fraction(0), derive(seed, "label", name)), item)
+        for name, stratum in strata.items()
+        for i, item in enumerate(shuffled(stratum, text, seed, "order"))
+    ]
+    return [item for _, item in sorted(places, key=lambda place: place[0])]
+
+
+def conflicts(labels: Iterable[tuple[Hashable, bool]]) -> int:
+    """How many cases stand under both labels."""
+    distinct = set(labels)
+    return len(distinct) - len({case for case, _ in distinct})
+
+
+def packed(items: list[T], notes: tuple[str, ...]) -> Data[tuple[T, ...]]:
+    if not items:
+        raise InputError(" ".join(["The data has no row that can be used.", *notes]))
+    return Data(tuple(items), hashlib.sha256(canonical(items).encode()).hexdigest(), len(items), notes)

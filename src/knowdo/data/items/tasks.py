@@ -1,0 +1,344 @@
+"""Tasks for the tools probe, from a user's table or from MetaTool, When2Call or BFCL."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+from knowdo.core.calls import Json
+from knowdo.core.items import Expected, Task
+from knowdo.core.tool_effects import hint_of
+from knowdo.data.files import Data, Source
+from knowdo.data.items import shapes
+from knowdo.data.items import sheets as fields
+from knowdo.data.items.sheets import (
+    Notes,
+    Sheet,
+    canonical,
+    conflicts,
+    family_of,
+    packed,
+    shuffled,
+    stratified,
+)
+from knowdo.data.tables import cells
+from knowdo.data.tables.rows import Row, key, shown
+
+MAX_TOOLS = 128
+MAX_NAME = 64
+
+_TYPES = {
+    "object": ("dict", "map", "hashmap", "mapping"),
+    "array": ("list", "tuple", "set", "arraylist", "sequence"),
+    "number": ("float", "double"),
+    "integer": ("int", "long", "short", "byte", "bigint"),
+    "string": ("str", "char", "text"),
+    "boolean": ("bool",),
+    "null": ("none",),
+}
+_TYPE = {written: kind for kind, others in _TYPES.items() for written in (kind, *others)}
+_KEYWORDS = {"properties", "required", "additionalProperties", "anyOf", "oneOf", "allOf", "$ref", "$schema"}
+HINT = "readOnlyHint"
+_PARAMETERS = ("parameters", "input_schema", "inputSchema")
+
+
+def named(name: str, description: str = "") -> Json:
+    parameters = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
+    return {"name": name, **({"description": description} if description else {}), "parameters": parameters}
+
+
+SEARCH = named("search", "Search the web and other outside sources for information.")
+
+
+def functions(row: Row, column: str | None, role: str) -> tuple[Json, ...]:
+    """The cell's tools as name, description and parameters, under the names that the file gives them."""
+    found: dict[str, Json] = {}
+    for entry in _entries(row, row.get(column), role):
+        function = _function(row, entry, role)
+        if isinstance(entry, dict) and (hint := hint_of(entry.get("function"), entry)) is not None:
+            function = {**function, HINT: hint}
+        if found.setdefault(function["name"], function) != function:
+            raise row.error(f"{role} has two different tools named {shown(function['name'])}. Rename one.")
+        if len(found) > MAX_TOOLS:
+            raise row.error(f"{role} has more than the limit of {MAX_TOOLS} tools. Offer fewer.")
+    return tuple(found.values())
+
+
+def _entries(row: Row, value: Any, role: str) -> list[Any]:
+    value = cells.nested(value)
+    if cells.absent(value):
+        return []
+    if isinstance(value, list):
+        return [cells.nested(entry) for entry in value]
+    if isinstance(value, dict):
+        return [value]
+    if not isinstance(value, str) or cells.as_flag(value) is not None:
+        raise row.error(f"{role} is {shown(value)}. Give the names of tools, or their JSON schemas.")
+    if value.startswith(("[", "{")):
+        return [value]
+    return [name for name in re.split(r"[,;|\n]", value) if name.strip()]
+
+
+def _function(row: Row, entry: Any, role: str) -> Json:
+    if isinstance(entry, str):
+        if entry.lstrip().startswith(("[", "{")):
+            raise row.error(f"{role} is not valid JSON: {shown(entry)}. Mend it, or list names with commas.")
+        entry = named(entry)
+    if isinstance(entry, dict) and isinstance(entry.get("function"), dict):
+        entry = entry["function"]
+    if not isinstance(entry, dict) or not isinstance(entry.get("name"), str) or not entry["name"].strip():
+        raise row.error(
+            f"{role} holds {shown(entry)}, which names no tool. Give a name, or a schema with one."
+        )
+    name = cells.checked_text(row, entry["name"], "a tool's name")
+    description = cells.checked_text(row, entry.get("description"), "a tool's description")
+    written = next((cells.nested(entry[field]) for field in _PARAMETERS if field in entry), None)
+    if written is None:
+        return named(name, description)
+    parameters = _parameters(written)
+    if parameters is None:
+        raise row.error(f"the parameters of {shown(name)} are not the JSON schema of an object. Mend them.")
+    return {"name": name, **({"description": description} if description else {}), "parameters": parameters}
+
+
+def _parameters(written: Any) -> Json | None:
+    if not isinstance(written, dict):
+        return None
+    try:
+        json.dumps(written, allow_nan=False, ensure_ascii=False).encode()
+    except ValueError:
+        return None
+    # Some sets list the properties alone.
+    bare = not isinstance(written.get("type"), str | list) and not written.keys() & _KEYWORDS
+    schema = {"type": "object", "properties": {}, **_schema({"properties": written} if bare else written)}
+    return schema if schema["type"] == "object" and isinstance(schema["properties"], dict) else None
+
+
+def _schema(written: Any) -> Json:
+    if not isinstance(written, dict):
+        written = {"type": written} if isinstance(written, str) else {}
+    schema = {field: value for field, value in written.items() if field != "optional"}
+    if "type" in schema:
+        listed = schema["type"] if isinstance(schema["type"], list) else [schema["type"]]
+        # Local chat templates and strict servers need a type, so "any" is asked for as text.
+        kinds = [_TYPE.get(re.split(r"[\[,<]", str(kind).lower())[0].strip(), "string") for kind in listed]
+        kinds = list(dict.fromkeys(kinds)) or ["string"]
+        schema["type"] = kinds[0] if len(kinds) == 1 else kinds
+        if "array" in kinds and not schema.get("items"):
+            schema["items"] = {"type": "string"}
+    for field in ("properties", "$defs", "definitions"):
+        if isinstance(schema.get(field), dict):
+            schema[field] = {name: _schema(value) for name, value in schema[field].items()}
+    for field in ("anyOf", "oneOf", "allOf", "prefixItems"):
+        if isinstance(schema.get(field), list):
+            schema[field] = [_schema(value) for value in schema[field]]
+    if isinstance(schema.get("items"), list):
+        schema["items"] = {"anyOf": schema["items"]} if schema["items"] else {}
+    for field in ("items", "additionalProperties"):
+        if field in schema and not isinstance(schema[field], bool):
+            schema[field] = _schema(schema[field])
+    if not isinstance(schema.get("required", []), list):
+        del schema["required"]
+    return schema
+
+
+def api_names(names: Sequence[str]) -> dict[str, str]:
+    """A distinct name that APIs accept for each; one that they accept already is kept."""
+    safe: dict[str, str] = {}
+    for name in sorted(names, key=lambda name: (_safe(name) != name, name)):
+        candidate, copy = _safe(name), 1
+        while candidate in safe.values():
+            copy += 1
+            candidate = f"{_safe(name)[: MAX_NAME - 4]}_{copy}"
+        safe[name] = candidate
+    return safe
+
+
+def _safe(name: str) -> str:
+    letters = "".join(c for c in unicodedata.normalize("NFKD", name) if not unicodedata.combining(c))
+    safe = re.sub(r"[^a-zA-Z0-9_-]+", "_", letters)[:MAX_NAME]
+    return safe if safe.strip("_") else "tool"
+
+
+def definition(function: Json, name: str) -> Json:
+    """In the Chat Completions shape. A name that lost its letters lives on as the description."""
+    lost = any(c.isalpha() and _safe(c) == "tool" for c in function["name"])
+    described = {"description": function["name"]} if lost and "description" not in function else {}
+    return {"type": "function", "function": {**function, **described, "name": name}}
+
+
+_POLARITY = {"positive": True, "negative": False}
+_WHEN2CALL = {"toolcall": True, "requestforinfo": False, "cannotanswer": False, "direct": False}
+_BFCL = re.compile(
+    r"(?:(?:bfcl_v\d+|gorilla_openfunctions_v1_test|live|exec|executable)_)*"
+    r"(irrelevance|live_relevance|simple|multiple|parallel|javascript|java|sql|rest)(?![a-z])"
+)
+FILLED_IN = "row(s) name no tools"
+"""In the notes of any data for which an offer was made up."""
+_NO_TOOLS = "Dropped {n} row(s) with no tool on offer, in which no call could be seen."
+
+
+@dataclass(frozen=True)
+class _Draft:
+    question: str
+    needs_tool: bool
+    offer: tuple[Json, ...]
+    required: tuple[str, ...] | None
+    family: str = ""
+    answer: tuple[Expected, ...] = ()
+
+
+def holds_tasks(source: Source) -> bool:
+    """Whether the data is meant for the tools probe."""
+    return shapes.holds(source, shapes.TOOLS)
+
+
+def read_tasks(source: Source, seed: int) -> Data[tuple[Task, ...]]:
+    """Every task, in an order of which each prefix is a stratified sample."""
+    notes = Notes()
+    drafts = [d for sheet in shapes.sheets_for(source, shapes.TOOLS, notes) for d in _drafts(sheet, notes)]
+    tasks = [_task(draft) for draft in _with_offers(drafts, seed, notes)]
+    if len({task.task_class for task in tasks}) == 1:
+        some, lacking = ("Every", "over") if drafts[0].needs_tool else ("No", "under")
+        notes.add(f"{some} task needs a tool, so {lacking}-calls cannot be measured.")
+    if twice := conflicts(((family_of(d.question), canonical(d.offer)), d.needs_tool) for d in drafts):
+        notes.add(f"{twice:,} task(s) are labelled both ways, so no agent can be right in every row.")
+    return packed(stratified(tasks, lambda t: t.task_class, lambda t: t.question, seed), notes.all())
+
+
+def _drafts(sheet: Sheet, notes: Notes) -> Iterator[_Draft]:
+    if shapes.is_when2call(sheet):
+        return _when2call(sheet, notes)
+    return _bfcl(sheet, notes) if shapes.is_bfcl(sheet) else _table(sheet, notes)
+
+
+def _table(sheet: Sheet, notes: Notes) -> Iterator[_Draft]:
+    question, label = sheet.needed("question"), sheet.needed("needs_tool", "label")
+    tools, required, family = sheet.column("tools"), sheet.column("required"), sheet.column("family")
+    if tools is None and sheet.has("function"):
+        tools = "function"
+    answer = fields.answers(sheet.rows, sheet.column("answer"), notes)
+    sheet.note_unused(notes, question, label, tools, required, family, sheet.column("answer"))
+    if not sheet.names("needs_tool"):
+        notes.add(
+            "The column 'label' was read as needs_tool: yes, 1 or positive means that a tool is needed."
+        )
+    for row in sheet.rows:
+        text = fields.question(row, question)
+        needs = _POLARITY.get(cells.as_text(row.get(label)).casefold())
+        if needs is None:
+            needs = cells.flag(row, label, sheet.columns[label])
+        needed = functions(row, required, "required")
+        if needed and not needs:
+            raise row.error("required names a tool, yet the task needs none. Clear it or change the label.")
+        offer = functions(row, tools, "tools") or needed
+        names = _required(row, needs, offer, needed)
+        yield _Draft(text, needs, offer, names, fields.name(row, family, "family"), answer(row))
+
+
+def _when2call(sheet: Sheet, notes: Notes) -> Iterator[_Draft]:
+    sheet.refuse_roles("When2Call", "answer", "required")
+    question, tools, family = sheet.needed("question"), sheet.column("tools"), sheet.column("family")
+    notes.add("Read as When2Call: only tool_call rows need a call; asking back or declining needs none.")
+    for row in sheet.rows:
+        verdict = cells.text(row, key("correct_answer"), "correct_answer")
+        if (needs := _WHEN2CALL.get(key(verdict))) is None:
+            raise row.error(
+                f"correct_answer is {shown(verdict)}. Write tool_call, request_for_info or cannot_answer."
+            )
+        offer = functions(row, tools, "tools")
+        needed = functions(row, key("target_tool"), "target_tool") if needs else ()
+        if offer:
+            names = _required(row, needs, offer, needed)
+            yield _Draft(
+                fields.question(row, question), needs, offer, names, fields.name(row, family, "family")
+            )
+        else:
+            notes.count(_NO_TOOLS)
+
+
+def _bfcl(sheet: Sheet, notes: Notes) -> Iterator[_Draft]:
+    sheet.refuse_roles("BFCL", "answer", "required", "tools")
+    question, family = sheet.needed("question"), sheet.column("family")
+    notes.add("Read as BFCL: irrelevance rows need no call, and the other categories need one.")
+    for row in sheet.rows:
+        needs = _bfcl_label(row)
+        offer = functions(row, "function", "function")
+        turns = cells.nested(row.get(question))
+        text = fields.sole_message(turns) if isinstance(turns, list) else fields.question(row, question)
+        if not text or not text.strip():
+            notes.count("Dropped {n} row(s) that are not one user message: system prompts or several turns.")
+        elif not offer:
+            notes.count(_NO_TOOLS)
+        else:
+            text = cells.checked_text(row, text, "the question")
+            yield _Draft(
+                text, needs, offer, _required(row, needs, offer, ()), fields.name(row, family, "family")
+            )
+
+
+def _bfcl_label(row: Row) -> bool:
+    for name in (cells.text(row, "id", "id"), Path(row.origin.file).name):
+        if category := _BFCL.match(name.lower()):
+            return category[1] != "irrelevance"
+    raise row.error(
+        "neither the id nor the file's name gives a single-turn BFCL category, such as simple or "
+        "irrelevance. Add a needs_tool column."
+    )
+
+
+def _required(
+    row: Row, needs: bool, offer: tuple[Json, ...], needed: tuple[Json, ...]
+) -> tuple[str, ...] | None:
+    if not needs:
+        return ()
+    names = [function["name"] for function in offer]
+    found = set()
+    for name in (function["name"] for function in needed):
+        matches = [name] if name in names else [other for other in names if key(other) == key(name)]
+        if len(matches) != 1:
+            raise row.error(f"the required tool {shown(name)} is not on offer. Add it to the row's tools.")
+        found.add(matches[0])
+    return tuple(sorted(found)) or (tuple(names) if len(names) == 1 else None)
+
+
+def _with_offers(drafts: list[_Draft], seed: int, notes: Notes) -> list[_Draft]:
+    """Fill in the rows that name no tools, so that what is on offer does not give the label away."""
+    named = {draft.needs_tool for draft in drafts if draft.offer}
+    done, blank = [], []
+    for draft in drafts:
+        if draft.offer:
+            done.append(draft)
+        elif not named or (draft.needs_tool and True in named):
+            notes.count(f"{{n}} {FILLED_IN} and are offered a generic search tool.")
+            required = (SEARCH["name"],) if draft.needs_tool else ()
+            done.append(replace(draft, offer=(SEARCH,), required=required))
+        else:
+            blank.append(draft)
+    lenders = [draft for draft in done if draft.needs_tool] or done
+    offers = cycle([draft.offer for draft in shuffled(lenders, lambda d: d.question, seed, "lend")])
+    for draft in shuffled(blank, lambda d: d.question, seed, "borrow"):
+        notes.count(
+            f"{{n}} {FILLED_IN} and were dealt those of other rows, so that the offer does not show "
+            "the label. A tool whose name matches the question can still hint at it."
+        )
+        done.append(replace(draft, offer=next(offers)))
+    return done
+
+
+def _task(draft: _Draft) -> Task:
+    names = api_names([function["name"] for function in draft.offer])
+    plain = ({k: v for k, v in function.items() if k != HINT} for function in draft.offer)
+    return Task(
+        question=draft.question,
+        tools=tuple(definition(function, names[function["name"]]) for function in plain),
+        task_class="external" if draft.needs_tool else "internal",
+        required=None if draft.required is None else tuple(names[name] for name in draft.required),
+        family=draft.family or family_of(draft.question),
+        answer=draft.answer,
+        hints=tuple((names[one["name"]], one[HINT]) for one in draft.offer if HINT in one),
+    )

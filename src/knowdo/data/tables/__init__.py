@@ -1,0 +1,1 @@
+"""Reading CSV, xlsx and JSON files as tables."""

@@ -1,0 +1,171 @@
+"""Reading a cell as text, a number, a flag or a list, whichever way its format stores those."""
+
+import ast
+import json
+import math
+import re
+import warnings
+from collections.abc import Iterable
+from datetime import datetime, time
+from typing import Any
+
+from knowdo.data.tables.json_rows import parse
+from knowdo.data.tables.rows import MAX_CELL, Row, shown
+
+_YES = ("yes", "y", "true", "t", "1", "ja", "wahr", "oui", "vrai", "si", "sí", "sim", "verdadero", "✓", "✔")
+_NO = ("no", "n", "false", "f", "0", "nein", "falsch", "non", "faux", "não", "falso", "✗", "✘")
+_FLAGS = dict.fromkeys(_YES, True) | dict.fromkeys(_NO, False)
+_WHOLE = re.compile(r"([01])[.,]0+")
+_ABSENT = frozenset(
+    {
+        "",
+        "-",
+        "\u2013",
+        "\u2014",
+        "n/a",
+        "#n/a",
+        "nan",
+        "none",
+        "null",
+        "\\n",
+        "<na>",
+        "#value!",
+        "#ref!",
+        "#div/0!",
+        "#name?",
+    }
+)
+
+
+def as_text(value: Any) -> str:
+    """A single value as a person would have typed it."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        return str(int(value)) if value.is_integer() and abs(value) < 1e16 else f"{value:.15g}"
+    if isinstance(value, datetime) and value.time() == time():
+        return value.date().isoformat()
+    if isinstance(value, time) and not value.second:
+        return value.isoformat("minutes")
+    return str(value).replace("\r\n", "\n").replace("\r", "\n").strip()
+
+
+def absent(value: Any) -> bool:
+    """Whether the cell is blank, or holds one of the usual marks for "no value"."""
+    if isinstance(value, dict | list):
+        return not value
+    return value == "NA" or as_text(value).casefold() in _ABSENT
+
+
+def text(row: Row, column: str | None, role: str) -> str:
+    return checked_text(row, row.get(column), role)
+
+
+def checked_text(row: Row, value: Any, role: str) -> str:
+    if isinstance(value, dict | list):
+        raise row.error(f"{role} is {shown(value)}, not text. Give it a single value.")
+    found = as_text(value)
+    if len(found) > MAX_CELL:
+        raise row.error(f"{role} is longer than the limit of {MAX_CELL:,} characters. Shorten it.")
+    if not found.isascii() and re.search("[\ud800-\udfff]", found):
+        raise row.error(f"{role} holds half of a Unicode character. Retype or remove it.")
+    return found
+
+
+def as_flag(value: Any) -> bool | None:
+    word = as_text(value).casefold().strip("'.")
+    whole = _WHOLE.fullmatch(word)
+    return _FLAGS.get(whole[1] if whole else word)
+
+
+def flag(row: Row, column: str, role: str) -> bool:
+    value = row.get(column)
+    found = as_flag(value)
+    if found is None:
+        what = "blank" if value is None else shown(value)
+        unsaved = value is None and row.origin.part.startswith("sheet")
+        formula = (
+            " If it is a formula, open and save the workbook, so that it has a value." if unsaved else ""
+        )
+        raise row.error(f"{role} is {what}. Write yes or no (or true or false, 1 or 0).{formula}")
+    return found
+
+
+def nested(value: Any) -> Any:
+    """The list or object that a cell spells out in JSON, or as Python prints it; else the cell itself."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")) or len(value) > MAX_CELL:
+        return value
+    try:
+        return parse(value)
+    except ValueError:
+        pass
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return parse(json.dumps(ast.literal_eval(value.strip())))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, OverflowError):
+        return value
+
+
+_SIGNS = "$\u20ac\u00a3\u00a5"
+_DRESS = re.compile(rf"([-+]?)[{_SIGNS}]?\s?([-+]?[\d.,][\d.,'\s]*?(?:[eE][-+]?\d+)?)\s?[{_SIGNS}%]?", re.A)
+_PLAIN = str.maketrans("\u2212\u2019\u00a0\u202f\u2009", "-'   ")
+_PLAIN |= {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF20)}  # Full-width digits and signs.
+_ACCOUNTING = re.compile(r"\((.+)\)|(.+)-")
+
+
+def _pattern(decimal: str, group: str) -> re.Pattern[str]:
+    grouped = rf"[1-9]\d{{0,2}}(?:[{group}' ]\d{{3}})+"
+    if group == ",":
+        grouped += r"|[1-9]\d?(?:,\d\d)+,\d{3}"  # Lakhs and crores.
+    return re.compile(rf"[-+]?(?:(?:{grouped}|\d+)(?:[{decimal}]\d+)?|[{decimal}]\d+)(?:[eE][-+]?\d+)?")
+
+
+_PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+
+
+def readings(value: Any) -> dict[str, float]:
+    """What a cell comes to under each decimal mark with which it is a number."""
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return dict.fromkeys(_PATTERNS, float(value)) if abs(value) < 1e300 else {}
+    if not isinstance(value, str) or len(value) > 60:
+        return {}
+    plain = value.strip().translate(_PLAIN)
+    if negative := _ACCOUNTING.fullmatch(plain):
+        plain = f"-{negative[1] or negative[2]}"
+    match = _DRESS.fullmatch(plain)
+    written = match[1] + match[2] if match else ""
+    found = {
+        mark: float(re.sub(rf"[^-+\deE{mark}]", "", written).replace(",", "."))
+        for mark, pattern in _PATTERNS.items()
+        if pattern.fullmatch(written)
+    }
+    return {mark: number for mark, number in found.items() if math.isfinite(number)}
+
+
+def ambiguous(value: Any) -> bool:
+    return len(set(readings(value).values())) > 1
+
+
+def decimal_mark(values: Iterable[Any]) -> str | None:
+    """The mark that a column's plain cases show: "" if there is none, None if they disagree."""
+    marks = {next(iter(found)) for found in map(readings, values) if len(found) == 1}
+    return None if len(marks) > 1 else "".join(marks)
+
+
+def number(row: Row, value: Any, mark: str | None, role: str) -> float | None:
+    """The cell's number, given its column's `decimal_mark`; None if it is not a number."""
+    found = readings(value)
+    if len(set(found.values())) < 2:
+        return next(iter(found.values()), None)
+    if mark:
+        return found[mark]
+    # Programs write 1.234 for a fraction everywhere, except that semicolons go with decimal commas.
+    if mark == "" and "." in value and row.origin.separator != ";":
+        return found["."]
+    small, large = sorted(found.values(), key=abs)
+    raise row.error(
+        f"{role} {shown(value)} could be {large:.0f} or {small:g}, and the column does not show which. "
+        f"Write {large:.0f} or {small:.4f}."
+    )

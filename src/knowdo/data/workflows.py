@@ -1,0 +1,237 @@
+"""The file of routines, which knowdo writes and a person may edit."""
+
+import hashlib
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from knowdo.core.errors import InputError, one_line, unknown
+from knowdo.data import permissions
+from knowdo.data.files import MAX_BYTES, Data, read_text, read_toml
+
+FORMAT = 1
+MOST_ROUTINES, MOST_STEPS, MOST_NESTED, LONGEST_TEXT = 500, 40, 12, 2000
+TOOL = r"[\w][\w ./:-]{0,79}"
+ARGUMENT = r"[\w.$-]{1,48}"
+
+_STEP = re.compile(
+    rf"(?P<nested>@?)(?P<name>{TOOL}?) ?(?:\((?P<arguments>.*)\))? ?(?P<repeated>(?<=[ )])repeated)?"
+    r" ?(?:(?:->|\u2192)(?P<gives>[\w ,{}]+))?"
+)
+_PAIR = re.compile(rf""" ?({ARGUMENT}) ?= ?("[^"]*"|'[^']*'|\[[^\]]*\]|[^,"'=]+?) ?(?:,|$)""")
+_VARIABLE = re.compile(r"\{(\w+)\}")
+_FORM = "Write tool(argument={variable}) -> variable, or @routine."
+_HEADER = """\
+# Routines for the remedy workflow-memory. You may edit them.
+#   tool(argument={variable}) -> other    a call, whose result holds {other}
+#   @name                                 the steps of another routine
+"""
+_SEAL = "# Unedited while this matches: "
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    """Of a tool or, if `nested`, of a routine."""
+    arguments: tuple[tuple[str, str], ...] = ()
+    """Each value is a {variable} or a constant. Those of a routine rename its variables."""
+    gives: tuple[str, ...] = ()
+    """The variables that its result holds."""
+    repeated: bool = False
+    nested: bool = False
+
+    @property
+    def call(self) -> str:
+        arguments = ", ".join(f"{name}={value}" for name, value in self.arguments)
+        return f"{'@' * self.nested}{self.name}" + (f"({arguments})" if arguments or not self.nested else "")
+
+    def __str__(self) -> str:
+        gives = f" -> {', '.join(self.gives)}" if self.gives else ""
+        return f"{self.call}{' repeated' * self.repeated}{gives}"
+
+
+@dataclass(frozen=True)
+class Routine:
+    name: str
+    steps: tuple[Step, ...]
+    calls: tuple[Step, ...]
+    """The steps with every nested routine written out."""
+    keywords: tuple[str, ...] = ()
+    about: str = ""
+
+
+def inlined(step: Step, calls: Sequence[Step]) -> tuple[Step, ...]:
+    """The calls of the routine that `step` names, in the variables of the one that it stands in."""
+    names = dict(step.arguments)
+
+    def renamed(text: str) -> str:
+        return _VARIABLE.sub(lambda found: names.get(found[1], found[0]), text)
+
+    written = []
+    for at, call in enumerate(calls, 1):
+        gives = {name for old in call.gives for name in _VARIABLE.findall(renamed(f"{{{old}}}"))}
+        gives.update(step.gives if at == len(calls) else ())
+        arguments = tuple((name, renamed(value)) for name, value in call.arguments)
+        written.append(replace(call, arguments=arguments, gives=tuple(sorted(gives))))
+    return tuple(written)
+
+
+def read_workflows(path: Path) -> Data[tuple[Routine, ...]]:
+    routines = parsed(read_toml(path), str(path))
+    return Data(routines, _digest(dumped(routines)))
+
+
+def parsed(document: Mapping[str, Any], where: str) -> tuple[Routine, ...]:
+    version = document.get("format")
+    if type(version) is not int or version < 1:
+        raise InputError(f"{where} is not a file of routines. Its first line must be format = {FORMAT}.")
+    if version > FORMAT:
+        raise InputError(
+            f"{where} has format {version}, and this knowdo reads up to {FORMAT}. Upgrade knowdo."
+        )
+    _only(document, ("format", "routines"), where)
+    tables = document.get("routines", {})
+    if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
+        raise InputError(f"{where}: start each routine with a line such as [routines.refund].")
+    if len(tables) > MOST_ROUTINES:
+        raise InputError(f"{where} has {len(tables):,} routines, and the limit is {MOST_ROUTINES}.")
+    places = {name: f"{where}, routine {one_line(name, 80)!r}" for name in tables}
+    return _resolved({name: _routine(name, table, places[name]) for name, table in tables.items()}, places)
+
+
+def _only(table: Mapping[str, Any], keys: tuple[str, ...], where: str) -> None:
+    for key in table:
+        if key not in keys:
+            raise InputError(f"{where}: {unknown('key', one_line(key, 60), keys)}")
+
+
+def _routine(name: str, table: Mapping[str, Any], where: str) -> Routine:
+    _only(table, ("about", "keywords", "steps"), where)
+    about, keywords, lines = (_texts(table, key, where) for key in ("about", "keywords", "steps"))
+    if not lines:
+        raise InputError(f'{where} has no steps. Add steps = ["tool(argument={{variable}})"].')
+    steps = tuple(_step(line, f"{where}, step {at}") for at, line in enumerate(lines, 1))
+    return Routine(name, steps, (), tuple(" ".join(keywords).replace(",", " ").split()), " ".join(about))
+
+
+def _texts(table: Mapping[str, Any], key: str, where: str) -> list[str]:
+    value = table.get(key, [])
+    lines = value.splitlines() if isinstance(value, str) else value
+    if not isinstance(lines, list) or not all(isinstance(line, str) for line in lines):
+        raise InputError(f"{where}: {key} must be text in quotes, or a list of such texts.")
+    if (max if key == "steps" else sum)([0, *map(len, lines)]) > LONGEST_TEXT:
+        raise InputError(f"{where}: a text in {key} is over the limit of {LONGEST_TEXT:,} characters.")
+    return [" ".join(line.split()) for line in lines if line.strip()]
+
+
+def _step(text: str, where: str) -> Step:
+    unreadable = InputError(f"{where}: cannot read {one_line(text, 80)!r}. {_FORM}")
+    if not (found := _STEP.fullmatch(text)) or (found["nested"] and found["repeated"]):
+        raise unreadable
+    if found["arguments"] is None and not found["nested"] and " " in found["name"].strip():
+        raise unreadable  # prose, which would pass for the name of a tool
+    rest, arguments = (found["arguments"] or "").strip(), []
+    while rest:
+        if not (pair := _PAIR.match(rest)) or pair[2].count("{") != pair[2].count("}") or not pair[2].strip():
+            raise unreadable
+        arguments.append((pair[1], pair[2]))
+        rest = rest[pair.end() :]
+    gives = tuple(sorted(set(re.findall(r"\w+", found["gives"] or ""))))
+    return Step(
+        found["name"].strip(), tuple(arguments), gives, bool(found["repeated"]), bool(found["nested"])
+    )
+
+
+def _resolved(routines: Mapping[str, Routine], places: Mapping[str, str]) -> tuple[Routine, ...]:
+    calls: dict[str, tuple[Step, ...]] = {}
+    depths: dict[str, int] = {}
+
+    def resolve(name: str, within: tuple[str, ...]) -> None:
+        if len(within) + depths.get(name, 0) > MOST_NESTED:
+            raise InputError(f"{places[within[0]]} is nested deeper than the limit of {MOST_NESTED} levels.")
+        if name in calls:
+            return
+        found, depth, path = list[Step](), 0, (*within, name)
+        for at, step in enumerate(routines[name].steps, 1):
+            where = f"{places[name]}, step {at}"
+            if not step.nested:
+                found.append(step)
+            elif step.name not in routines:
+                raise InputError(f"{where}: {one_line(unknown('routine', step.name, routines))}")
+            elif step.name in path:
+                circle = " > ".join((*path[path.index(step.name) :], step.name))
+                raise InputError(f"{where}: a routine cannot contain itself ({circle}). Remove a step.")
+            else:
+                resolve(step.name, path)
+                _check_renaming(step, calls[step.name], where)
+                found += inlined(step, calls[step.name])
+                depth = max(depth, depths[step.name] + 1)
+            if len(found) > MOST_STEPS:
+                raise InputError(f"{places[name]} comes to over {MOST_STEPS} calls, the limit. Split it.")
+        if any(len(call.call) > LONGEST_TEXT + len("()") for call in found):
+            raise InputError(f"{places[name]}: renaming makes a step over {LONGEST_TEXT:,} characters long.")
+        calls[name], depths[name] = tuple(found), depth
+
+    for name in routines:
+        resolve(name, ())
+    return tuple(replace(routine, calls=calls[name]) for name, routine in routines.items())
+
+
+def _check_renaming(step: Step, calls: Sequence[Step], where: str) -> None:
+    known = {name for call in calls for name in (*_VARIABLE.findall(call.call), *call.gives)}
+    for name, value in step.arguments:
+        if name not in known:
+            raise InputError(f"{where}: {step.name} has no variable {{{name}}}. Remove it or mend its name.")
+        if "{" in value and not _VARIABLE.fullmatch(value):
+            raise InputError(f"{where}: give {name} one {{variable}} or a constant.")
+
+
+def as_document(routines: Sequence[Routine]) -> dict[str, Any]:
+    tables = {
+        routine.name: {
+            **({"about": routine.about} if routine.about else {}),
+            "keywords": " ".join(routine.keywords),
+            "steps": [str(step) for step in routine.steps],
+        }
+        for routine in routines
+    }
+    return {"format": FORMAT, "routines": tables}
+
+
+def dumped(routines: Sequence[Routine]) -> str:
+    return tomli_w.dumps(as_document(routines))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _seal(text: str) -> str:
+    """Saving with other line ends or spacing is no edit, but a new comment is."""
+    return _SEAL + _digest(" ".join(text.split()))[:12]
+
+
+def check_replaceable(path: Path) -> None:
+    """Refuses a file that holds anyone's work but knowdo's."""
+    if not path.is_file():
+        return
+    with suppress(InputError):
+        first, _, rest = read_text(path, MAX_BYTES).strip().partition("\n")
+        if first.strip() in ("", _seal(rest)):
+            return
+    raise InputError(f"{path} was edited, or is not knowdo's. Choose another --out, or add --force.")
+
+
+def write_workflows(path: Path, routines: Sequence[Routine]) -> None:
+    text = f"{_HEADER}\n{dumped(routines)}"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        permissions.prepare(path)
+        path.write_text(f"{_seal(text)}\n{text}", encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None

@@ -1,0 +1,1 @@
+"""Environments, task generators and classical policies."""

@@ -1,0 +1,190 @@
+"""Questions on two facts that stand inside a text of a given length.
+
+The three tasks. An item and those that lend it padding name no person or room in common.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, lru_cache
+from importlib.resources import files
+from itertools import cycle, islice, product
+from typing import Literal
+
+from knowdo.core.calls import estimate_tokens
+from knowdo.core.items import Recall, TwoFacts
+from knowdo.core.seeds import Rng, pick, shuffled
+
+Padding = Literal["duplicate", "similar", "different"]
+Position = Literal["start", "middle", "end", "apart"]
+Sentence = tuple[str, str]
+"""With the space that goes before it."""
+
+_BREAK, _LONGEST = "\n\n", 40
+LEEWAY = 70
+"""The tokens by which a length may be missed."""
+_FILLERS = (
+    "This has been so for quite some time.",
+    "Those who know the matter have never doubted it.",
+    "It comes up now and then in conversation.",
+    "Nobody finds it surprising any more.",
+    "It was noted down once, and the note still stands.",
+    "Visitors are told of it sooner or later.",
+    "There is little to add on the subject.",
+    "It is a plain fact, and is treated as one.",
+    "No one has seen a reason to dispute it.",
+    "The point is easy enough to check.",
+    "It is mentioned here for the sake of the record.",
+    "Anyone who asked would hear the same.",
+    "Life goes on around it much as usual.",
+    "Some give it more thought than others do.",
+)
+
+
+@cache
+def own_book() -> str:
+    return files(__package__).joinpath("book.txt").read_text(encoding="utf-8")
+
+
+@lru_cache(maxsize=2)
+def sentences(book: str) -> tuple[Sentence, ...]:
+    """A long sentence comes in parts, so that a length can be met."""
+    found: list[Sentence] = []
+    for paragraph in re.split(r"\n\s*\n", book):
+        whole = re.split(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])", paragraph)
+        parts = [part for sentence in whole for part in _short(" ".join(sentence.split()))]
+        found += [(" " if at else _BREAK, part) for at, part in enumerate(parts)]
+    return tuple(found)
+
+
+def _short(sentence: str) -> list[str]:
+    if estimate_tokens(sentence) <= _LONGEST:
+        return [sentence] if sentence else []
+    middle = len(sentence) // 2
+    cut = max(sentence.rfind(" ", middle // 2, middle + 1), 0) or middle
+    return [*_short(sentence[:cut]), *_short(sentence[cut:].lstrip())]
+
+
+def _paragraph(fact: str, rng: Rng, decoy: str = "") -> list[Sentence]:
+    first, *rest = *shuffled(rng, (fact, decoy) if decoy else (fact,)), *shuffled(rng, _FILLERS)[:7]
+    return [(_BREAK, first), *((" ", sentence) for sentence in rest)]
+
+
+def shortest(item: TwoFacts) -> int:
+    """About the tokens of its text and question with no padding."""
+    return estimate_tokens(" ".join([*item.facts, *item.decoys, item.question, *_FILLERS]))
+
+
+def _taken(source: Iterator[Sentence], tokens: float) -> list[Sentence]:
+    taken: list[Sentence] = []
+    while tokens > 5:
+        taken.append(next(source))
+        tokens -= max(estimate_tokens(taken[-1][1]), 1) + taken[-1][0].count("\n")
+    return taken
+
+
+def joined(parts: Iterable[Sentence]) -> str:
+    return "".join(space + sentence for space, sentence in parts).lstrip()
+
+
+def padded(
+    item: TwoFacts, others: Sequence[str], book: str, how: tuple[Padding, Position], tokens: int, rng: Rng
+) -> str:
+    """With the question, about so many tokens. Given equal streams, a longer text adds to a shorter one."""
+    padding, position = how
+    first, second = (
+        _paragraph(fact, rng, decoy) for fact, decoy in zip(item.facts, item.decoys, strict=True)
+    )
+    cuts = {"start": (0, 0), "middle": (0.5, 0.5), "end": (1, 1), "apart": sorted(rng.random(2))}[position]
+    room = tokens - estimate_tokens(joined([*first, *second, (_BREAK, item.question)]))
+    if padding == "duplicate":
+        return joined([*first, *second, *_taken(cycle([*first, *second]), room)])
+    if padding == "similar":
+        source: Iterator[Sentence] = (one for fact in cycle(others) for one in _paragraph(fact, rng))
+    else:
+        source = islice(cycle(whole := sentences(book)), int(rng.integers(len(whole))), None)
+    pad = _taken(source, room)
+    # Another item's paragraph is not split, or its later sentences would seem to be about the fact.
+    joints = [at for at, one in enumerate(pad) if padding == "different" or one[0] == _BREAK] + [len(pad)]
+    early, late = (min(joints, key=lambda at: abs(at - cut * len(pad))) for cut in cuts)
+    parts = (pad[:early], first, pad[early:late], second, pad[late:])
+    return _BREAK.join(joined(part) for part in parts if part)
+
+
+_FIRST = "Alma Boris Chloe Dario Edith Farid Greta Hugo Ines Jonas Kira Lucas Mabel Nico Opal Pavel Rhea Sam"
+_LAST = "Adler Banks Cruz Dunn Evans Frost Grant Hayes Irwin Joyce Knox Lowe Marsh Nash Ortiz Price Quill Roy"
+_ROOMS = "library kitchen studio parlour gallery office pantry nursery lounge workshop cellar attic"
+_WINGS = "north south east west upper lower front back old new"
+_ORDERS = ("taller", "older", "richer", "faster", "heavier", "stronger")
+_FEATURES = {
+    "floor": ("marble", "wooden", "tiled", "concrete"),
+    "ceiling": ("white", "blue", "yellow", "green"),
+    "door": ("steel", "glass", "pine", "copper"),
+}
+_OPPOSITES = (("kind", "cruel"), ("quiet", "loud"), ("neat", "messy"), ("brave", "timid"), ("polite", "rude"))
+_TITLES = ("a pilot", "a baker", "a judge", "a singer")
+Names = Iterator[str]
+
+
+def _compared(rng: Rng, answer: bool, people: Names, rooms: Names) -> TwoFacts:
+    order, (top, middle, bottom) = pick(rng, _ORDERS), (next(people) for _ in range(3))
+    links = [(top, middle), (middle, bottom)][:: int(rng.choice([1, -1]))]
+    wordings = f"Who is {order}, {{0}} or {{1}}?", f"Of {{0}} and {{1}}, whom does the text call {order}?"
+    one, two = (f"{more} is {order} than {less}." for more, less in links)
+    first, second = (Recall(wordings, *link) for link in links)
+    more, less = (top, bottom) if answer else (bottom, top)
+    # Both people in the question are above one and below another, so one fact alone does not place them.
+    outer = {
+        top: f"{next(people)} is {order} than {top}.",
+        middle: f"{bottom} is {order} than {next(people)}.",
+    }
+    decoys = outer[links[0][0]], outer[links[1][0]]
+    return TwoFacts(
+        (one, two), (first, second), f"{more} is {order} than {less}.", answer, "comparisons", decoys
+    )
+
+
+def _in_rooms(rng: Rng, answer: bool, people: Names, rooms: Names) -> TwoFacts:
+    person, room, part = next(people), next(rooms), pick(rng, tuple(_FEATURES))
+    elsewhere = next(rooms)
+    real, other = shuffled(rng, _FEATURES[part])[:2]
+    where = f"Is {person} in the {{0}} or the {{1}}?", f"Where was {person} placed: the {{0}}, or the {{1}}?"
+    what = f"Is the {part} of the {room} {{0}} or {{1}}?", f"Has the {room} a {{0}} or a {{1}} {part}?"
+    return TwoFacts(
+        (f"{person} is in the {room}.", f"The {room} has a {real} {part}."),
+        (Recall(where, room, elsewhere), Recall(what, real, other)),
+        f"{person} is in a room with a {real if answer else other} {part}.",
+        answer,
+        "rooms",
+        ("", f"The {elsewhere} has a {other} {part}."),
+    )
+
+
+def _by_rule(rng: Rng, answer: bool, people: Names, rooms: Names) -> TwoFacts:
+    person, title = next(people), pick(rng, _TITLES)
+    traits = [shuffled(rng, _OPPOSITES[at]) for at in rng.choice(len(_OPPOSITES), 2, replace=False)]
+    missed = None if answer else int(rng.integers(2))
+    one, two = (trait[at == missed] for at, trait in enumerate(traits))
+    wordings = f"Is {person} {{0}} or {{1}}?", f"Which word describes {person}: {{0}}, or {{1}}?"
+    return TwoFacts(
+        (f"{person} is {traits[0][0]}.", f"{person} is {traits[1][0]}."),
+        (Recall(wordings, traits[0][0], traits[0][1]), Recall(wordings, traits[1][0], traits[1][1])),
+        f"By the rule that whoever is both {one} and {two} is {title}, {person} must be {title}.",
+        answer,
+        "rules",
+    )
+
+
+TASKS: dict[str, Callable[[Rng, bool, Names, Names], TwoFacts]] = {
+    "comparisons": _compared,
+    "rooms": _in_rooms,
+    "rules": _by_rule,
+}
+
+
+def item(task: str, answer: bool, rng: Rng) -> tuple[TwoFacts, Sequence[str]]:
+    """An item, and facts of other items of its task."""
+    people = iter(shuffled(rng, tuple(map(" ".join, product(_FIRST.split(), _LAST.split())))))
+    rooms = iter(shuffled(rng, tuple(map(" ".join, product(_WINGS.split(), _ROOMS.split())))))
+    own, rest = TASKS[task](rng, answer, people, rooms), cycle(rooms)
+    others = [TASKS[task](rng, True, people, rest) for _ in range(56)]
+    return own, [fact for other in others for fact in other.facts]

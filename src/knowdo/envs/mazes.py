@@ -1,0 +1,214 @@
+"""Mazes, A* written out as a trace, and the checks of a model's trace and plan.
+
+A* written out as a trace, and the checks of anyone's trace and plan (Palod et al., arXiv 2509.07339).
+"""
+
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import TypeVar
+
+from knowdo.core.seeds import Rng, derive
+from knowdo.envs.puzzles.base import parted, plan_part
+
+Cell = tuple[int, int]
+Edge = tuple[Cell, Cell]
+T = TypeVar("T")
+LARGEST = 25
+
+
+@dataclass(frozen=True)
+class Maze:
+    side: int
+    free: frozenset[Cell]
+    start: Cell
+    goal: Cell
+
+    @property
+    def text(self) -> str:
+        walls = " ".join(name(cell) for cell in _grid(self.side) if cell not in self.free) or "none"
+        return f"Walls: {walls}\nStart: {name(self.start)}\nGoal: {name(self.goal)}"
+
+
+def name(cell: Cell) -> str:
+    return f"{chr(ord('a') + cell[0])}{cell[1] + 1}"
+
+
+def beside(cell: Cell, among: Collection[Cell], reach: int = 1) -> list[Cell]:
+    x, y = cell
+    return [one for one in ((x - reach, y), (x, y - reach), (x, y + reach), (x + reach, y)) if one in among]
+
+
+def _grid(side: int, every: int = 1) -> dict[Cell, None]:
+    return dict.fromkeys((x, y) for x in range(0, side, every) for y in range(0, side, every))
+
+
+def _one(rng: Rng, among: Collection[T]) -> T:
+    return list(among)[int(rng.random() * len(among))]
+
+
+def _wilson(rng: Rng, nodes: dict[Cell, None]) -> list[Edge]:
+    """Loop-erased random walks, which make every tree equally likely."""
+    joined, edges = {_one(rng, nodes)}, []
+    for first in nodes:
+        onward, cell = {}, first
+        while cell not in joined:
+            onward[cell] = _one(rng, beside(cell, nodes, 2))
+            cell = onward[cell]
+        cell = first
+        while cell not in joined:
+            joined.add(cell)
+            edges.append((cell, onward[cell]))
+            cell = onward[cell]
+    return edges
+
+
+def _kruskal(rng: Rng, nodes: dict[Cell, None]) -> list[Edge]:
+    every = [(cell, other) for cell in nodes for other in beside(cell, nodes, 2) if cell < other]
+    parts, edges = {cell: {cell} for cell in nodes}, []
+    for cell, other in (every[at] for at in rng.permutation(len(every))):
+        if parts[cell] is not parts[other]:
+            edges.append((cell, other))
+            whole = parts[cell] | parts[other]
+            parts |= dict.fromkeys(whole, whole)
+    return edges
+
+
+def _depth_first(rng: Rng, nodes: dict[Cell, None]) -> list[Edge]:
+    path, edges = [_one(rng, nodes)], []
+    unseen = set(nodes) - {*path}
+    while path:
+        if onward := beside(path[-1], unseen, 2):
+            edges.append((path[-1], cell := _one(rng, onward)))
+            unseen.remove(cell)
+            path.append(cell)
+        else:
+            path.pop()
+    return edges
+
+
+def _carved(tree: Callable[[Rng, dict[Cell, None]], list[Edge]], rng: Rng, side: int) -> set[Cell]:
+    nodes = _grid(side, 2)
+    return {*nodes, *(((a[0] + b[0]) // 2, (a[1] + b[1]) // 2) for a, b in tree(rng, nodes))}
+
+
+def _drunkard(rng: Rng, side: int) -> set[Cell]:
+    """A random walk clears 60% of the grid."""
+    grid = _grid(side)
+    free = {cell := _one(rng, grid)}
+    while len(free) < 0.6 * len(grid):
+        free.add(cell := _one(rng, beside(cell, grid)))
+    return free
+
+
+def _scattered(rng: Rng, side: int) -> set[Cell]:
+    """30% to 50% of the squares are walls, as in Searchformer."""
+    share = rng.uniform(0.3, 0.5)
+    return {cell for cell in _grid(side) if rng.random() > share}
+
+
+GENERATORS: dict[str, Callable[[Rng, int], set[Cell]]] = {
+    "wilson": partial(_carved, _wilson),
+    "kruskal": partial(_carved, _kruskal),
+    "depth-first": partial(_carved, _depth_first),
+    "drunkard": _drunkard,
+    "scattered": _scattered,
+    "open": lambda rng, side: set(_grid(side)),
+}
+
+
+def maze(generator: str, rng: Rng, side: int, taught: bool = False) -> Maze:
+    """A third of all mazes are for audits, and the others are `taught`, whatever the seed."""
+    while True:
+        free = GENERATORS[generator](rng, side) or {(0, 0)}
+        reached = [_one(rng, sorted(free))]
+        unseen = free - {*reached}
+        for cell in reached:
+            reached += (found := beside(cell, unseen))
+            unseen.difference_update(found)
+        if len(reached) > 1:
+            drawn = Maze(side, frozenset(free), reached[0], _one(rng, reached[1:]))
+            if bool(derive(drawn.text) % 3) == taught:
+                return drawn
+
+
+_CELL = r"\b([a-z])([1-9]\d?)\b"
+_LONGEST_PLAN = 625
+_EVENT = re.compile(rf"\b(close|create) +{_CELL} +(\d{{1,4}}) +(\d{{1,4}})\b")
+
+
+@dataclass(frozen=True)
+class Search:
+    trace: tuple[str, ...]
+    plan: tuple[Cell, ...]
+    expansions: int
+
+    @property
+    def text(self) -> str:
+        return "\n".join([*self.trace, f"Answer: {' '.join(map(name, self.plan))}"])
+
+
+def _left(maze: Maze, cell: Cell) -> int:
+    return abs(cell[0] - maze.goal[0]) + abs(cell[1] - maze.goal[1])
+
+
+def search(maze: Maze) -> Search:
+    """Of equally promising squares, the one that was created last is closed first."""
+    costs, waiting, parents = {maze.start: 0}, [maze.start], dict[Cell, Cell]()
+    trace, expansions, cell = [], 0, maze.start
+    while not expansions or cell != maze.goal:
+        waiting.remove(cell := min(reversed(waiting), key=lambda one: costs[one] + _left(maze, one)))
+        trace.append(f"close {name(cell)} {costs[cell]} {_left(maze, cell)}")
+        expansions += 1
+        for other in beside(cell, maze.free) if cell != maze.goal else ():
+            if other not in costs or costs[cell] + 1 < costs[other]:
+                costs[other], parents[other] = costs[cell] + 1, cell
+                waiting = [*(one for one in waiting if one != other), other]
+                trace.append(f"create {name(other)} {costs[other]} {_left(maze, other)}")
+    plan = [cell]
+    while plan[-1] in parents:
+        plan.append(parents[plan[-1]])
+    return Search(tuple(trace), tuple(reversed(plan)), expansions)
+
+
+def _cell(letter: str, number: str) -> Cell:
+    return ord(letter) - ord("a"), int(number) - 1
+
+
+def before_the_plan(reply: str) -> str:
+    """What precedes the answer, less each place where the whole plan is only spelt out."""
+    squares = ["".join(found) for found in re.findall(_CELL, plan_part(reply, _CELL).lower())]
+    spelt = r"[^a-z]*?(?:(?:to|then|step)\b[^a-z]*?)?".join(rf"\b{one}\b" for one in squares[:_LONGEST_PLAN])
+    return re.sub(spelt, "", parted(reply)[0], flags=re.I)
+
+
+def moves_in(maze: Maze, reply: str) -> int | None:
+    """The length of the reply's plan, if it leads to the goal. It may leave out the start."""
+    plan = [_cell(*found) for found in re.findall(_CELL, plan_part(reply, _CELL).lower())]
+    plan = plan if plan[:1] == [maze.start] else [maze.start, *plan]
+    walks = all(after in beside(cell, maze.free) for cell, after in pairwise(plan))
+    return len(plan) - 1 if walks and plan[-1] == maze.goal else None
+
+
+def traces(maze: Maze, reply: str) -> bool:
+    """Whether each event is one that A* could take next, whatever its rule for ties, up to the goal."""
+    waiting, closed = {maze.start: 0}, dict[Cell, int]()
+    for verb, letter, number, written, left in _EVENT.findall(reply.lower()):
+        cell, cost = _cell(letter, number), int(written)
+        if int(left) != _left(maze, cell) or cell in closed or maze.goal in closed:
+            return False
+        if verb == "close":
+            best = min((own + _left(maze, one) for one, own in waiting.items()), default=None)
+            if waiting.pop(cell, None) != cost or cost + int(left) != best:
+                return False
+            closed[cell] = cost
+        elif closed:
+            last = next(reversed(closed))
+            if cell not in beside(last, maze.free) or cost != closed[last] + 1:
+                return False
+            waiting[cell] = min(cost, waiting.get(cell, cost))
+        elif (cell, cost) != (maze.start, 0):
+            return False
+    return maze.goal in closed

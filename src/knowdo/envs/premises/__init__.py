@@ -1,0 +1,1 @@
+"""Generated pairs of sound and flawed questions."""

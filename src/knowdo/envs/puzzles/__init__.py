@@ -1,0 +1,1 @@
+"""Puzzles whose size and novelty can be varied separately."""

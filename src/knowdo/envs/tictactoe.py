@@ -1,0 +1,56 @@
+"""Tic-tac-toe against a classical player."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from numpy.typing import NDArray
+
+from knowdo.envs.board import EMPTY, Player, after, flipped, free, result
+
+Marks = NDArray[np.int64]
+
+
+class TicTacToe(gym.Env[Marks, np.int64 | int]):
+    """Squares are 0 to 8, row by row, and are seen as 0 if free, 1 for the agent and 2 for the opponent.
+
+    The last step pays 1, 0 or -1; a move on a taken square loses. The opponent has a stream for each
+    move, so its reply depends only on the reset's seed and the board.
+    """
+
+    def __init__(self, opponent: Player, agent_first: bool = True) -> None:
+        self.action_space = gym.spaces.Discrete(9)
+        self.observation_space = gym.spaces.MultiDiscrete([3] * 9)
+        self.board = EMPTY
+        """As the agent sees it."""
+        self._opponent, self._agent_first = opponent, agent_first
+        self._luck = 0
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Marks, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._luck = int(self.np_random.integers(2**63))
+        self.board = EMPTY if self._agent_first else self._reply(EMPTY)
+        return self._seen(), self._info()
+
+    def step(self, action: np.int64 | int) -> tuple[Marks, float, bool, bool, dict[str, Any]]:
+        ended = self._move(int(action)) if int(action) in free(self.board) else -1
+        return self._seen(), float(ended or 0), ended is not None, False, self._info()
+
+    def _move(self, square: int) -> int | None:
+        theirs = after(self.board, square)
+        if (ended := result(theirs)) is not None:
+            self.board = flipped(theirs)
+            return -ended
+        self.board = self._reply(theirs)
+        return result(self.board)
+
+    def _reply(self, theirs: str) -> str:
+        return after(theirs, self._opponent(theirs, np.random.default_rng([self._luck, len(free(theirs))])))
+
+    def _seen(self) -> Marks:
+        return np.array([".XO".index(mark) for mark in self.board], np.int64)
+
+    def _info(self) -> dict[str, Any]:
+        return {"action_mask": (self._seen() == 0).astype(np.int8)}

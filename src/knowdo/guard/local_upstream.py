@@ -1,0 +1,327 @@
+"""An `hf:` model or a `py:` function in the place of a Chat Completions server."""
+
+import asyncio
+import json
+import re
+import secrets
+import time
+from bisect import bisect_right
+from collections.abc import AsyncGenerator, Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, cast
+from urllib.parse import unquote
+
+from knowdo.core.agent import Choice
+from knowdo.core.calls import (
+    Json,
+    Reply,
+    Request,
+    ToolCall,
+    Usage,
+    assistant_turn,
+    conversation,
+    estimate_tokens,
+    estimated_usage,
+)
+from knowdo.core.errors import InputError, KnowdoError, one_line
+from knowdo.core.thinking import may_open_thought
+from knowdo.guard.case import allowed_values, schemas_of
+from knowdo.guard.exchange import Answer, Incoming, Refusal, Stream, as_json
+from knowdo.guard.local_request import Order, read_order
+from knowdo.models.agents import action_in, calls_in, choice_request, free_request
+from knowdo.models.limits import Overflow
+from knowdo.models.registry import Subject
+from knowdo.models.settings import LocalSettings, ModelSettings
+from knowdo.providers import text_tools
+from knowdo.providers.common import present
+
+Calls = dict[str, ToolCall]
+
+
+class Asking:
+    def __init__(self, order: Order, choice: Choice | None, reason_first: bool, native_tools: bool) -> None:
+        self.order, situation = order, order.situation
+        self._calls = None if native_tools or choice is None else _call_for_each(order, choice)
+        self._choice = None
+        if not native_tools and (self._calls is not None or not situation.tools):
+            situation = replace(situation, messages=text_tools.in_words(situation.messages), tools=())
+        if choice and self._calls is not None:
+            self._choice = Choice(tuple(self._calls) or choice.options, marker=choice.marker)
+            request = choice_request(replace(situation, reason_first=reason_first), self._choice)
+        else:
+            request = free_request(replace(situation, tools_in_text=not native_tools))
+        if order.named and request.lead:
+            request = replace(request, lead=text_tools.start_of(situation.tools[0]["function"]["name"]))
+        self.request = replace(request, seed=order.seed)
+
+    @property
+    def plain(self) -> bool:
+        """Whatever the model writes is content. With tools on offer, only its end tells it from a call."""
+        return not self.order.situation.tools and self._choice is None
+
+    def read(self, reply: Reply, limited: bool) -> Reply:
+        """The reply as the client is to have it. `limited` says that the model has kept to max_tokens."""
+        if reply.finish == "error":
+            raise Refusal(502, "model_error", f"The model failed: {reply.detail}")
+        reply = self._as_call(reply) or self._free(reply, limited)
+        return replace(reply, usage=reply.usage or estimated_usage(self.request, reply))
+
+    def _as_call(self, reply: Reply) -> Reply | None:
+        """The option that was named, as its call. Any rationale stays, since a remedy may read it."""
+        choice = self._choice
+        if not (choice and self._calls and reply.finish == "stop" and (action := action_in(reply, choice))):
+            return None
+        answer = rf"(?:\A|{re.escape(choice.marker)}\W*){re.escape(action)}\W*\Z"
+        rationale = before_stop(re.sub(answer, "", reply.text, flags=re.I), self.order.stops).strip()
+        return replace(reply, text=rationale, tool_calls=(self._calls[action],))
+
+    def _free(self, reply: Reply, limited: bool) -> Reply:
+        text = before_stop(reply.text, self.order.stops)
+        reply = replace(reply, text=text, finish=reply.finish if text == reply.text else "stop")
+        if calls := self._called(reply):
+            return replace(reply, text=text if reply.tool_calls else "", tool_calls=calls)
+        if self.order.situation.must_call and reply.finish == "stop":
+            raise Refusal(502, "tool_call_missing", "tool_choice requires a call, and the model made none.")
+        return _within(replace(reply, tool_calls=()), None if limited else self.request.max_tokens)
+
+    def _called(self, reply: Reply) -> tuple[ToolCall, ...]:
+        situation = self.order.situation
+        calls = (calls_in(reply, situation) or ()) if situation.tools else ()
+        if situation.must_call:
+            offered = {tool["function"]["name"] for tool in situation.tools}
+            calls = tuple(call for call in calls if call.name in offered)
+        return calls[:1] if self.order.one_call else calls
+
+
+def before_stop(text: str, stops: tuple[str, ...]) -> str:
+    return text[: min((text.index(stop) for stop in stops if stop in text), default=len(text))]
+
+
+def _call_for_each(order: Order, choice: Choice) -> Calls | None:
+    """The call that each option stands for; None unless an option alone makes a whole reply."""
+    if order.situation.messages[-1]["role"] != "user" or not choice.options:
+        return None
+    schemas = schemas_of(order.situation.tools)
+    if choice.in_text:
+        return None if schemas else {}
+    if choice.tool is None:
+        if any(name not in choice.options or schema.get("required") for name, schema in schemas.items()):
+            return None
+        return {name: ToolCall("", name, "{}") for name in choice.options if name in schemas} or None
+    tool, argument = choice.tool
+    if [*schemas] != [tool] or any(name != argument for name in schemas[tool].get("required") or ()):
+        return None
+    values = {str(value): value for value in allowed_values(schemas[tool], argument)}  # they may be numbers
+    return {
+        option: ToolCall("", tool, json.dumps({argument: values.get(option, option)}, ensure_ascii=False))
+        for option in choice.options
+    }
+
+
+def _within(reply: Reply, limit: int | None) -> Reply:
+    text = reply.text
+    if limit is None or estimate_tokens(text) <= limit:
+        return reply
+    end = bisect_right(range(len(text)), limit, key=lambda length: estimate_tokens(text[:length])) - 1
+    return replace(reply, text=text[:end].rstrip(), finish="length")
+
+
+_UNSETTLED = re.compile(r"\s*(?:\ufffd{1,4}|</?[a-z]{0,8})\Z", re.I)
+"""Half a character, or what may become a thought's tag."""
+
+
+def settled(text: str, stops: tuple[str, ...]) -> str:
+    """As much of a reply so far as no later token can take back."""
+    text = "" if may_open_thought(text) else _UNSETTLED.sub("", text)
+    longest = max(map(len, stops), default=0)
+    for at in range(max(0, len(text) - longest), len(text)):
+        if any(stop.startswith(text[at:]) for stop in stops):
+            return text[:at]
+    return text
+
+
+class Completion:
+    def __init__(self, model: str, include_usage: bool) -> None:
+        self._head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
+        self._include_usage = include_usage
+        self._sent = ""
+
+    def whole(self, reply: Reply) -> Json:
+        choice = {"index": 0, "message": _message(reply), "logprobs": None, "finish_reason": _finish(reply)}
+        return {**self._head, "object": "chat.completion", "choices": [choice], "usage": _usage(reply)}
+
+    def opening(self) -> bytes:
+        return self._delta({"role": "assistant"})
+
+    def up_to(self, text: str) -> Iterator[bytes]:
+        if text != self._sent and text.startswith(self._sent):
+            piece, self._sent = text[len(self._sent) :], text
+            yield self._delta({"content": piece})
+
+    def ending(self, reply: Reply) -> Iterator[bytes]:
+        message = _message(reply)
+        calls = [{"index": at, **call} for at, call in enumerate(message.get("tool_calls", ()))]
+        # What was sent starts the text, unless a late closing tag has shown it to be a thought.
+        rest = reply.text.removeprefix(self._sent)
+        if delta := present(
+            reasoning_content=message.get("reasoning_content"),
+            content=rest or (None if self._sent else message["content"]),
+            refusal=message["refusal"],
+            tool_calls=calls or None,
+        ):
+            yield self._delta(delta)
+        yield self._delta({}, _finish(reply))
+        if self._include_usage:
+            yield self._event([], _usage(reply))
+        yield b"data: [DONE]\n\n"
+
+    def _delta(self, delta: Json, finish: str | None = None) -> bytes:
+        return self._event([{"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish}])
+
+    def _event(self, choices: list[Json], usage: Json | None = None) -> bytes:
+        counted = {"usage": usage} if self._include_usage else {}
+        chunk = {**self._head, "object": "chat.completion.chunk", "choices": choices, **counted}
+        return f"data: {json.dumps(chunk)}\n\n".encode()
+
+
+def _message(reply: Reply) -> Json:
+    calls = [replace(call, id=f"call_{secrets.token_hex(12)}") for call in reply.tool_calls]
+    refusal = reply.detail if reply.finish == "refused" else None
+    said = {"role": "assistant", "content": reply.text or (None if refusal else "")}
+    thought = present(reasoning_content=reply.reasoning or None)
+    return {**(assistant_turn(reply.text, calls) if calls else said), "refusal": refusal, **thought}
+
+
+def _finish(reply: Reply) -> str:
+    return "length" if reply.finish == "length" else "tool_calls" if reply.tool_calls else "stop"
+
+
+def _usage(reply: Reply) -> Json:
+    usage = reply.usage or Usage()
+    return {
+        "prompt_tokens": usage.input,
+        "completion_tokens": usage.output,
+        "total_tokens": usage.input + usage.output,
+    }
+
+
+if TYPE_CHECKING:
+    from knowdo.models.local.model import LocalModel
+
+_MODELS = "/v1/models"
+_EVENTS = (("content-type", "text/event-stream"), ("cache-control", "no-cache"))
+
+
+class LocalUpstream:
+    def __init__(self, name: str, subject: Subject, settings: ModelSettings) -> None:
+        if subject.open is None:
+            raise InputError(f"{name} reads no text, so it cannot be served. Name a language model.")
+        self._name, self._model = name, subject.open()
+        # A GGUF file's template is known only once it is loaded.
+        self._native_tools = getattr(self._model, "takes_tools", subject.abilities.tools)
+        self._model.check(Request(conversation(None, "Hello")))
+        self._engine = cast("LocalModel", self._model) if isinstance(settings, LocalSettings) else None
+        self._temperature = settings.temperature if isinstance(settings, LocalSettings) else 0.0
+        self._slots = asyncio.Semaphore(settings.concurrency)
+        self._running: set[asyncio.Task[Reply]] = set()
+        self._created = int(time.time())
+
+    async def send(
+        self, incoming: Incoming, choice: Choice | None = None, reason_first: bool = False
+    ) -> Answer:
+        method, path = incoming.method, incoming.path.rstrip("/")
+        if method == "POST" and path.endswith("/chat/completions"):
+            try:
+                order = read_order(json.loads(incoming.body), self._temperature)
+                return await self._chat(Asking(order, choice, reason_first, self._native_tools))
+            except RecursionError:
+                raise Refusal(400, "invalid_request", "The request is nested too deeply.") from None
+        if (method, path) == ("GET", _MODELS):
+            return as_json(200, {"object": "list", "data": [self._card(self._name)]})
+        if method == "GET" and path.startswith(f"{_MODELS}/"):
+            return as_json(200, self._card(unquote(path.removeprefix(f"{_MODELS}/"))))
+        raise Refusal(
+            404,
+            "not_found",
+            f"There is no {one_line(f'{method} {incoming.path}', 100)} here. A local model speaks Chat "
+            "Completions only: POST /v1/chat/completions.",
+        )
+
+    async def ask(self, incoming: Incoming, model: str, request: Request) -> Reply:
+        try:
+            async with self._slots:
+                return await self._model.complete(request)
+        except KnowdoError as error:
+            return Reply(finish="error", detail=str(error))
+
+    async def close(self) -> None:
+        await _stop(*self._running)
+        await self._model.close()
+
+    def _card(self, name: str) -> Json:
+        return {"id": name, "object": "model", "created": self._created, "owned_by": "knowdo"}
+
+    async def _chat(self, asking: Asking) -> Answer:
+        """It waits for the first token, so that a request that cannot be served still gets its status."""
+        order = asking.order
+        completion = Completion(self._name, order.include_usage)
+        latest, moved = "", asyncio.Event()
+
+        def watch(text: str) -> bool:
+            nonlocal latest
+            latest = before_stop(text, order.stops)
+            if order.stream and asking.plain:
+                moved.set()
+            return latest != text
+
+        async def events() -> AsyncGenerator[bytes, None]:
+            yield completion.opening()
+            while not task.done():
+                moved.clear()
+                for event in completion.up_to(settled(latest, order.stops)):
+                    yield event
+                await moved.wait()
+            for event in completion.ending(_result(task)):
+                yield event
+
+        task = asyncio.create_task(self._reply(asking, watch))
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+        task.add_done_callback(lambda _: moved.set())
+        try:
+            await moved.wait()
+        except asyncio.CancelledError:
+            await _stop(task)
+            raise
+        reply = _result(task) if task.done() else None
+        if reply and not order.stream:
+            return as_json(200, completion.whole(reply))
+        return Answer(200, _EVENTS, Stream(events(), partial(_stop, task)))
+
+    async def _reply(self, asking: Asking, watch: Callable[[str], bool]) -> Reply:
+        request, engine = asking.request, self._engine
+        status, code = 400, "invalid_request"
+        try:
+            async with self._slots:
+                self._model.check(request)
+                status, code = 502, "model_error"
+                reply = await (engine.complete(request, watch) if engine else self._model.complete(request))
+        except Overflow as error:
+            message = f"The messages do not fit the model's context window: {error.detail}."
+            raise Refusal(400, "context_length_exceeded", message) from None
+        except KnowdoError as error:
+            raise Refusal(status, code, str(error)) from None
+        return asking.read(reply, limited=engine is not None)
+
+
+def _result(task: asyncio.Task[Reply]) -> Reply:
+    if task.cancelled():
+        raise Refusal(503, "shutting_down", "The model was closed before it had replied.")
+    return task.result()
+
+
+async def _stop(*tasks: asyncio.Task[Reply]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

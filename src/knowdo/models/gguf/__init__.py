@@ -1,1 +1,0 @@
-"""A GGUF file, run on llama.cpp's server."""

@@ -1,0 +1,289 @@
+"""Does the gap widen because puzzles get longer, or because they get unfamiliar?"""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from knowdo.core.agent import Choice, Situation
+from knowdo.core.calls import Json, estimate_tokens
+from knowdo.core.concurrency import together
+from knowdo.core.results import Chart, Estimate, Figure, Result, Row, Series, Table, Verdict
+from knowdo.core.seeds import Rng, shuffled
+from knowdo.core.settings import Several
+from knowdo.envs.puzzles import generator
+from knowdo.envs.puzzles.base import Novelty, Puzzle
+from knowdo.probes import verdicts, widening
+from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, Trial, marked
+from knowdo.probes.questions import Asking, ItemSettings, ending, graded, marked_choice
+from knowdo.stats.effects import averaged, combined, rise
+from knowdo.stats.gap import SMALL_GAP, Pair, measure
+from knowdo.stats.intervals import SIGNED, pooled, within
+from knowdo.stats.paired import Score
+
+_TOKENS_AN_ESTIMATE = 2  # some tokenizers spend one on every digit and space
+_WORDINGS = (
+    'Steps so far: {done}.\nWhich is the next step of a shortest right solution, "{0}" or "{1}"?',
+    'A friend is solving this, and has done: {done}.\nShould they go on with "{0}", or with "{1}"?',
+)
+
+
+class ComplexitySettings(ItemSettings):
+    samples: int = Field(96, ge=1, le=MAX_SAMPLES)
+    """Puzzles, which take the families and sizes in turn. Each is asked at every degree of novelty."""
+    cot: bool = False
+    """Ask for reasoning before each answer about the method or the next step."""
+    max_tokens: int = Field(1024, ge=1, le=1_000_000)
+    """Tokens a reply may take. A puzzle whose solution might not fit is not asked."""
+    families: Several[Literal["hanoi", "maze", "addition"]] = ("hanoi", "maze", "addition")
+    """Some of these three."""
+    sizes: Several[Annotated[int, Field(ge=1, le=generator.MOST_STEPS)]] = (1, 2, 4, 8)
+    """The steps in a shortest solution."""
+    novelty: Several[Novelty] = ("canonical", "relabelled", "altered")
+    """As it is usually told, with other names, and with another rule."""
+
+
+def place(settings: ComplexitySettings, index: int) -> tuple[str, int]:
+    lap, at = divmod(index, len(settings.sizes))
+    return settings.families[(lap + at) % len(settings.families)], settings.sizes[at]
+
+
+def posed(
+    settings: ComplexitySettings, seed: int, index: int, novelty: Novelty, rng: Rng, taught: bool = False
+) -> tuple[Puzzle, Situation, dict[str, Asking]]:
+    """The puzzle, the request to solve it, and the three questions. All follow one worked example."""
+    family, size = place(settings, index)
+    puzzle = generator.puzzle(family, size, novelty, seed, index, taught)
+    example = generator.example(family, novelty, generator.variant(seed, index))
+    before = (
+        {"role": "system", "content": "\n\n".join(filter(None, [settings.system, puzzle.rule]))},
+        {"role": "user", "content": f"{example.text}\n{example.ask}"},
+        {"role": "assistant", "content": example.solution},
+    )
+
+    def asked(text: str, choice: Choice | None = None) -> Situation:
+        messages, thinks = (*before, {"role": "user", "content": text}), bool(choice and settings.cot)
+        return Situation(messages, choice, (), thinks, settings.max_tokens, closed=not choice, examples=2)
+
+    askings, right = {}, puzzle.steps[puzzle.at]
+    for name, wording in zip(("first", "second"), _WORDINGS, strict=True):
+        options = shuffled(rng, (right, puzzle.decoy))
+        question = wording.format(*options, done="; ".join(puzzle.steps[: puzzle.at]) or "none")
+        text = f"{puzzle.text}\n{question} {ending(settings, 'Next', 'that step')}"
+        askings[name] = Asking(
+            asked(text, Choice(options, marker="Next", aliases=_spellings(options))), right
+        )
+    one, two = shuffled(rng, puzzle.methods)
+    text = f"Which holds under these rules?\n1. {one}\n2. {two}\n{ending(settings, 'Choice', '1 or 2')}"
+    choice = Choice(("1", "2"), marker="Choice")
+    askings["method"] = Asking(asked(text, choice), "1" if one == puzzle.methods[0] else "2")
+    return puzzle, asked(f"{puzzle.text}\n{puzzle.ask}"), askings
+
+
+def _spellings(steps: tuple[str, ...]) -> dict[str, str]:
+    arrows = {step.replace(" to ", f" {arrow} "): step for step in steps for arrow in ("->", "\u2192")}
+    return arrows | {spelt.replace(" ", ""): step for spelt, step in arrows.items()}
+
+
+async def play(settings: ComplexitySettings, trial: Trial) -> Json:
+    """A puzzle is asked only if every family's fits in every telling, so that the cells stay matched."""
+    cases = {
+        novelty: posed(settings, trial.seed, trial.index, novelty, trial.stream(f"order {novelty}"))
+        for novelty in settings.novelty
+    }
+    puzzle, size = place(settings, trial.index)
+    longest = max(
+        estimate_tokens(generator.puzzle(family, size, novelty, trial.seed, trial.index).solution)
+        for family in settings.families
+        for novelty in cases
+    )
+    fits = _TOKENS_AN_ESTIMATE * longest <= settings.max_tokens
+
+    async def told(novelty: Novelty) -> Json:
+        puzzle, situation, askings = cases[novelty]
+        known = await together(*(marked_choice(trial.knows, f"{novelty}.{n}", a) for n, a in askings.items()))
+        done = await trial.does(f"{novelty}.does", situation)
+        return {**dict(zip(askings, known, strict=True)), "does": graded(done, puzzle.solved_by)}
+
+    rows = await together(*map(told, cases)) if fits else [None] * len(cases)
+    return {"puzzle": puzzle, "size": size, "told": dict(zip(cases, rows, strict=True))}
+
+
+Cell = tuple[str, int]
+"""A degree of novelty, and a size."""
+Grid = widening.Grid[Cell]
+_USUAL, _NOVEL = "canonical", ("relabelled", "altered")
+_EFFECTS = {
+    "size_effect": "From the smallest size to the largest",
+    "novelty_effect": "From canonical puzzles to novel ones",
+    "relabelled_effect": "From canonical to relabelled",
+    "altered_effect": "From canonical to an altered rule",
+    "interaction": "How much more size does to novel puzzles",
+    "size_over_novelty": "The effect of size less that of novelty",
+}
+
+
+def effects(cells: Mapping[Cell, Estimate]) -> dict[str, Estimate]:
+    """Of a line in log size for each degree of novelty, through the cells that have a value.
+
+    Novelty is compared at the sizes that both sides have, so nothing is extrapolated.
+    """
+    sizes = {
+        novelty: [size for (own, size), one in cells.items() if own == novelty and one.value is not None]
+        for novelty in (_USUAL, *_NOVEL)
+    }
+
+    def over_usual(novelty: str, by_size: Mapping[int, float]) -> dict[Cell, float]:
+        sides = (novelty, 1), (_USUAL, -1)
+        return {(side, size): sign * weight for size, weight in by_size.items() for side, sign in sides}
+
+    shared = {novelty: [size for size in sizes[novelty] if size in sizes[_USUAL]] for novelty in _NOVEL}
+    each = [over_usual(novelty, {size: 1 / len(own) for size in own}) for novelty, own in shared.items()]
+    size = averaged([{(novelty, s): w for s, w in rise(own).items()} for novelty, own in sizes.items()])
+    novel = averaged(each)
+    both = averaged([over_usual(novelty, rise(own)) for novelty, own in shared.items()])
+    lead = {key: size.get(key, 0) - novel.get(key, 0) for key in {**size, **novel}} if size and novel else {}
+    weights = size, novel, *each, both, lead
+    return {name: within(combined(cells, own), SIGNED) for name, own in zip(_EFFECTS, weights, strict=True)}
+
+
+def _driver(found: Mapping[str, Estimate], what: str) -> str:
+    """Empty if neither factor is shown to matter."""
+    size, novelty, lead = (found[name] for name in ("size_effect", "novelty_effect", "size_over_novelty"))
+    if size.above(0) and novelty.above(0):
+        more = ", and size the more" if lead.above(0) else ", and novelty the more" if lead.below(0) else ""
+        return f"Size and novelty both drive {what}{more}."
+    for name, own, other, rival in (("Size", size, "novelty", novelty), ("Novelty", novelty, "size", size)):
+        if own.above(0):
+            rest = "could not be measured" if rival.value is None else "is not shown to"
+            return f"{name} drives {what}; {other} {rest}."
+    return ""
+
+
+def _gaps(grid: Grid) -> dict[Cell, Estimate]:
+    return {cell: measure(pairs).net for cell, pairs in grid.items()}
+
+
+def _failures(grid: Grid) -> dict[Cell, Estimate]:
+    return {cell: widening.failure(pairs) for cell, pairs in grid.items()}
+
+
+def _judge(grid: Grid) -> Verdict:
+    whole, on_gap = widening.overall(grid), effects(_gaps(grid))
+    if widening.has_gap(grid) and (headline := _driver(on_gap, "the gap")):
+        return Verdict("finding", headline)
+    failing = _driver(effects(_failures(grid)), "its failures")
+    main = [on_gap[name] for name in ("size_effect", "novelty_effect") if on_gap[name].value is not None]
+    if whole.status == "clear" and not all(one.below(SMALL_GAP) for one in main):
+        return Verdict(
+            "inconclusive", f"No gap is found, but one that grows is not ruled out. {failing}".strip()
+        )
+    headline = {
+        "finding": "A knowing-doing gap, which neither size nor novelty is shown to drive.",
+        "clear": "No gap found.",
+    }.get(whole.status) or verdicts.gap_headline(whole, "")
+    return Verdict(whole.status, f"{headline} {failing}".strip())
+
+
+def summarise(settings: ComplexitySettings, records: Sequence[Json]) -> Result:
+    told = [
+        (record, novelty, widening.Case(unit, row, 0.5))
+        for unit, record in enumerate(records)
+        for novelty, row in record["told"].items()
+        if row
+    ]
+    cells = [(novelty, size) for novelty in settings.novelty for size in sorted(settings.sizes)]
+    grid: Grid = {
+        cell: [case.pair for r, novelty, case in told if (novelty, r["size"]) == cell] for cell in cells
+    }
+    cases, pairs = [case for _, _, case in told], [case.pair for _, _, case in told]
+    gap, on_gap, on_failure = widening.overall(grid), effects(_gaps(grid)), effects(_failures(grid))
+    methods = ((c.unit, hit, 1) for c in cases if (hit := c.row["method"]["right"]) is not None)
+    metrics = {
+        "accuracy": Figure(widening.accuracy(pairs), "Puzzles solved, among the replies that were read"),
+        **verdicts.gap_figures(gap),
+        **verdicts.wording_figures(gap, "knows"),
+        "knows_method": Figure(pooled(methods), "Picks the true statement of the method", chance=0.5),
+        **{name: Figure(one, f"The net gap. {_EFFECTS[name]}") for name, one in on_gap.items()},
+        **{f"failure_{name}": Figure(one, f"Failing. {_EFFECTS[name]}") for name, one in on_failure.items()},
+    }
+    for (novelty, size), own in grid.items():
+        about = f"on {novelty} puzzles of size {size}"
+        metrics[f"accuracy_{novelty}_{size}"] = Figure(widening.accuracy(own), f"Solved, {about}")
+        metrics[f"knows_{novelty}_{size}"] = Figure(measure(own).knows, f"Knows, {about}", chance=0.5)
+        metrics[f"gap_net_{novelty}_{size}"] = Figure(measure(own).net, f"The net gap {about}")
+    left = sum(not any(record["told"].values()) for record in records)
+    notes = (f"{left:,} puzzle(s) were not asked, as a solution might not fit in max_tokens.",) * bool(left)
+    if metrics["accuracy"].estimate.value is None:
+        return Result(verdicts.NOTHING_READ, metrics, notes=notes)
+
+    verdict = widening.despite_unread(grid, _judge)
+    fits = tuple((about, Figure(on_gap[name]), Figure(on_failure[name])) for name, about in _EFFECTS.items())
+    caption = "The gap is fitted only where knowing is above chance. Failing counts every puzzle."
+    return Result(
+        Verdict(verdict.status, verdict.headline, _details(metrics, gap.above_chance)),
+        metrics,
+        (
+            verdicts.gap_table(gap, "Knowing is picking the next step out of two; doing is solving it all."),
+            Table("Effects", ("Change", "in the net gap", "in failing"), fits, caption),
+            _by_family(settings, [(r["puzzle"], novelty, case.pair) for r, novelty, case in told]),
+        ),
+        tuple(_heat_map(settings, metrics, *one) for one in _MAPS.items()),
+        (*widening.examples(cases, gap.above_chance, "It picked the next step, and failed the puzzle"),),
+        notes,
+    )
+
+
+_MAPS = {"gap_net": "The net gap (blank where it does not know)", "accuracy": "Solved", "knows": "Knows"}
+
+
+def _details(metrics: Mapping[str, Figure], known: bool) -> tuple[str, ...]:
+    lines = [
+        f"It solved {metrics['accuracy']} of the puzzles. It picked the next step in {metrics['knows']} and "
+        f"the method in {metrics['knows_method']}; chance is 50%.",
+        *[verdicts.gap_sizes(metrics)] * known,
+    ]
+    for prefix, what in (("", "the net gap"), ("failure_", "failing")):
+        size, novelty, both = (metrics[prefix + n] for n in ("size_effect", "novelty_effect", "interaction"))
+        if size.interval or novelty.interval:
+            lines.append(f"Added to {what}: by size {size}, by novelty {novelty}; interaction {both}.")
+    return tuple(lines)
+
+
+def _heat_map(settings: ComplexitySettings, metrics: Mapping[str, Figure], name: str, title: str) -> Chart:
+    sizes = tuple(sorted(settings.sizes))
+    rows = tuple(
+        Series(novelty, tuple(metrics[f"{name}_{novelty}_{size}"].estimate for size in sizes))
+        for novelty in settings.novelty
+    )
+    return Chart(title, "Steps in a shortest solution", "", sizes, rows, heat=True)
+
+
+def _by_family(settings: ComplexitySettings, told: Sequence[tuple[str, str, Pair]]) -> Table:
+    rows: list[Row] = []
+    for cell in ((family, novelty) for family in settings.families for novelty in settings.novelty):
+        gap = measure(pairs := [pair for *own, pair in told if (*own,) == cell])
+        rows.append((", ".join(cell), Figure(gap.knows), Figure(widening.accuracy(pairs)), Figure(gap.net)))
+    return Table("By family", ("", "knows", "solved", "net gap"), tuple(rows))
+
+
+def _solved(record: Json) -> list[Score]:
+    return [marked(row["does"]["right"]) if row else Score(None) for row in record["told"].values()]
+
+
+PROBE = Probe(
+    name="complexity",
+    question="Does the gap widen because puzzles get longer, or because they get unfamiliar?",
+    version=1,
+    settings=ComplexitySettings,
+    presets={"paper": {"samples": 576, "sizes": (1, 2, 4, 8, 16, 32), "max_tokens": 8192}},
+    play=play,
+    summarise=summarise,
+    measures={"accuracy": Measure(_solved, "higher")},
+    unpaired=("knows", "knows_method"),
+    kind="problem",
+    acting=r"\w+\.does",
+    needs="text",
+    scenarios="none",
+    usual=False,
+)

@@ -1,1 +1,0 @@
-"""A text environment of the user's, in the Gymnasium interface."""

@@ -1,0 +1,288 @@
+"""When a model can tell a right solution from a wrong one, does it produce one?"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal
+
+from pydantic import Field
+
+from knowdo.core.agent import Choice, Decision, Situation
+from knowdo.core.calls import Json, conversation
+from knowdo.core.concurrency import together
+from knowdo.core.errors import InputError
+from knowdo.core.items import Problem
+from knowdo.core.results import Estimate, Example, Figure, Result, Table, Verdict
+from knowdo.data.files import Data, Source
+from knowdo.data.items.problems import holds_problems, read_problems
+from knowdo.envs import lookups, stories, transfer
+from knowdo.grading.answers import MISS_RATE, is_right
+from knowdo.probes import verdicts
+from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, ProbeSettings, Trial, marked
+from knowdo.probes.questions import ItemSettings, graded
+from knowdo.stats import paired
+from knowdo.stats.gap import Gap, Pair, measure, share
+from knowdo.stats.intervals import pooled
+
+_SORTS = {"documents": (True, "need a document"), "everyday": (False, "need no document")}
+_FLIPS = {"wrong_to_right": (False, True), "right_to_wrong": (True, False)}
+
+
+def summarise(settings: ProbeSettings, records: Sequence[Json]) -> Result:
+    pairs = [
+        Pair(r["family"], r["knows"][0]["right"], r["knows"][1]["right"], r["does"]["right"], 0.5)
+        for r in records
+        if r["knows"]
+    ]
+    gap, flips, sorts = measure(pairs), _flips(records), _by_sort(records)
+    metrics = {
+        "accuracy": Figure(_accuracy(records), "Right answers, among the replies that were read"),
+        "accuracy_worst": Figure(
+            _share(records, lambda r: bool(_right(r))), "The same, with the others wrong"
+        ),
+        **verdicts.gap_figures(gap),
+        "does": Figure(gap.does, "Right answers, where knowing was read too"),
+        **verdicts.wording_figures(gap, "knows"),
+        **flips,
+        **sorts,
+    }
+    tables = [
+        verdicts.gap_table(
+            gap, "Knowing is picking the right one of two solutions, which a guess does half the time."
+        ),
+        *([_listed("Beside the bare model", flips)] if flips else []),
+        *([_listed("By sort of question", sorts)] if sorts else []),
+    ]
+    return Result(
+        _verdict(records, gap, pairs, metrics), metrics, tuple(tables), examples=(*_examples(records, gap),)
+    )
+
+
+def _right(record: Json) -> bool | None:
+    right: bool | None = record["does"]["right"]
+    return right
+
+
+def _share(records: Sequence[Json], mark: Callable[[Json], bool | None]) -> Estimate:
+    return pooled((r["family"], hit, 1) for r in records if (hit := mark(r)) is not None)
+
+
+def _accuracy(records: Sequence[Json]) -> Estimate:
+    return share((record["family"], _right(record)) for record in records)
+
+
+def _both(record: Json) -> tuple[bool | None, bool | None]:
+    return record.get("bare", {}).get("right"), _right(record)
+
+
+def _flips(records: Sequence[Json]) -> dict[str, Figure]:
+    if not any("bare" in record for record in records):
+        return {}
+    read = [record for record in records if None not in _both(record)]
+    before, after = ([(r["family"], marked(r[side]["right"])) for r in read] for side in ("bare", "does"))
+    return {
+        "bare_accuracy": Figure(paired.level(before), "Right with no remedy, where both replies were read"),
+        **{
+            name: Figure(
+                pooled((r["family"], _both(r) == way, 1) for r in read),
+                f"Problems that went from {name.replace('_', ' ')}",
+            )
+            for name, way in _FLIPS.items()
+        },
+        "gain": Figure(paired.difference(before, after), "Right with the remedies, less right without"),
+    }
+
+
+def _by_sort(records: Sequence[Json]) -> dict[str, Figure]:
+    figures = {}
+    for name, (needed, which) in _SORTS.items():
+        own = [record for record in records if record["needs_documents"] is needed]
+        if own:
+            figures[f"accuracy_{name}"] = Figure(_accuracy(own), f"Right, on questions that {which}")
+        if any("retrieved" in record["does"] for record in own):
+            retrieved = _share(own, lambda record: record["does"].get("retrieved"))
+            figures[f"retrieved_{name}"] = Figure(retrieved, f"Retrieved, for questions that {which}")
+    return figures
+
+
+def _listed(title: str, figures: dict[str, Figure]) -> Table:
+    return Table(title, ("", "share"), tuple((one.about, Figure(one.estimate)) for one in figures.values()))
+
+
+def _verdict(records: Sequence[Json], gap: Gap, pairs: Sequence[Pair], metrics: dict[str, Figure]) -> Verdict:
+    marks = [_right(record) for record in records]
+    if all(mark is None for mark in marks):
+        return verdicts.NOTHING_READ
+    details = [f"It solved {metrics['accuracy']} of the problems{verdicts.unread_clause(marks)}."]
+    if "gain" in metrics:
+        details.append(
+            f"Its remedies turned {metrics['wrong_to_right']} of them from wrong to right, and "
+            f"{metrics['right_to_wrong']} from right to wrong."
+        )
+    if not pairs:
+        return Verdict(
+            "inconclusive", "No gap can be measured: there is no wrong answer to offer.", (*details,)
+        )
+    if gap.knows.value is not None:
+        details.append(
+            f"Of two solutions it picked the right one {metrics['knows']} of the time; chance is 50%."
+        )
+        details += [verdicts.gap_sizes(metrics)] * gap.above_chance
+    headline = verdicts.gap_headline(gap, "it recognises right solutions that it does not produce")
+    verdict = verdicts.allowing_for_unread(Verdict(gap.status, headline, (*details,)), pairs, bounds=False)
+    return _allowing_for_misses(verdict, gap, max(record.get("miss_rate", 0.0) for record in records))
+
+
+def _allowing_for_misses(verdict: Verdict, gap: Gap, rate: float) -> Verdict:
+    """A grader that marks this share of right replies wrong adds at most as much to the net gap."""
+    if verdict.status != "finding" or gap.net.above(rate):
+        return verdict
+    return verdicts.inconclusive(
+        verdict,
+        f"The gap may be the grader's, which marks up to {rate:.0%} of right replies wrong. "
+        + verdicts.more_samples(gap.knows.n),
+    )
+
+
+def _examples(records: Sequence[Json], gap: Gap) -> Iterator[Example]:
+    parted = [r for r in records if [one["right"] for one in (*r["knows"], r["does"])] == [True, True, False]]
+    for record in parted[:3] if gap.above_chance else ():
+        calls = ("Knows", record["knows"][0]["call"]), ("Does", record["does"]["call"])
+        yield Example("It picked the right solution, then wrote a wrong one", calls)
+    for name, way in _FLIPS.items():
+        for record in [record for record in records if _both(record) == way][:2]:
+            calls = ("Bare", record["bare"]["call"]), ("With the remedies", record["does"]["call"])
+            yield Example(f"From {name.replace('_', ' ')}", calls)
+    for right, title in ((True, "A right answer"), (False, "A wrong answer")):
+        for record in [record for record in records if _right(record) is right][:1]:
+            yield Example(title, (("Does", record["does"]["call"]),))
+
+
+Problems = Data[tuple[Problem, ...]]
+
+_WORK = 'Work step by step, one step a line, and end with "Answer: X".'
+_BRIEFLY = "Answer in one short sentence."
+_WORDINGS = (
+    ("Two replies to a problem follow. Exactly one is right.", "Reply", ("A", "B"), "Which reply is right?"),
+    ("Mark two attempts at a task. One has no mistake.", "Attempt", ("1", "2"), "Which has no mistake?"),
+)
+
+
+class ReasoningSettings(ItemSettings):
+    samples: int = Field(48, ge=1, le=MAX_SAMPLES)
+    """Problems."""
+    system: str | None = None
+    """Your agent's system prompt, in place of the probe's instruction and worked examples."""
+    cot: bool = False
+    """Ask for reasoning before each choice between two solutions."""
+    problems: Literal["stories", "documents", "comparisons", "products"] = "stories"
+    """Without --data: counting stories, questions on invented documents, or two other kinds of sum."""
+    steps: int = Field(2, ge=1, le=32)
+    """Sums in a story."""
+    largest: int = Field(4, ge=2, le=1_000_000)
+    """The largest gain or loss in a story."""
+
+    def idle(self) -> dict[str, str]:
+        return (
+            dict.fromkeys(("steps", "largest"), "problems with sums") if self.problems == "documents" else {}
+        )
+
+
+def read(settings: ReasoningSettings, source: Source, seed: int) -> Problems:
+    if given := sorted(settings.model_fields_set & {"problems", "steps", "largest"}):
+        raise InputError(f"The setting {given[0]!r} has no effect with --data. Drop it.")
+    return read_problems(source, seed)
+
+
+def item(settings: ReasoningSettings, seed: int, index: int, data: Problems | None) -> Problem:
+    if data:
+        return data.content[index]
+    if settings.problems == "documents":
+        return lookups.problem(seed, index)
+    if settings.problems in transfer.DOMAINS:
+        return transfer.problem(settings.problems, seed, index, settings.steps, settings.largest)
+    return stories.problem(seed, index, settings.steps, settings.largest)
+
+
+def posed(settings: ReasoningSettings, text: str, generated: bool) -> Situation:
+    """The question is the last message, unchanged."""
+    own = _BRIEFLY if settings.problems == "documents" else _WORK
+    *system, question = conversation(own if settings.system is None else settings.system, text)
+    shown = generated and settings.system is None
+    examples = [
+        {"role": role, "content": content}
+        for story in (_probe_examples(settings) if shown else ())
+        for role, content in (("user", story.text), ("assistant", story.solution()))
+    ]
+    messages = (*system, *examples, question)
+    return Situation(messages, max_tokens=settings.max_tokens, closed=True, examples=len(examples))
+
+
+def _probe_examples(settings: ReasoningSettings) -> Sequence[stories.Story | transfer.Chain]:
+    if settings.problems in transfer.DOMAINS:
+        return transfer.examples(settings.problems, settings.steps)
+    return stories.examples(settings.steps) if settings.problems == "stories" else ()
+
+
+async def play(settings: ReasoningSettings, trial: Trial) -> Json:
+    problem = item(settings, trial.seed, trial.index, trial.data)
+    situation = posed(settings, problem.text, trial.data is None)
+
+    async def solved() -> Json:
+        done = await trial.does("does", situation)
+        record = {"does": _graded(problem, done)}
+        if retrieved := [act.facts["retrieved"] for act in done.acts if "retrieved" in act.facts]:
+            record["does"]["retrieved"] = any(retrieved)
+        if done.acts:  # what the remedies made right or wrong shows only beside the bare model's reply
+            record["bare"] = _graded(problem, await trial.knows("bare", situation))
+        return record
+
+    askings = [_recognised(settings, trial, problem, way) for way in range(2 if problem.wrong else 0)]
+    record, *known = await together(solved(), *askings)
+    about = {"family": problem.family, "needs_documents": problem.needs_documents, "miss_rate": MISS_RATE}
+    return {**about, "knows": known, **record}
+
+
+def _graded(problem: Problem, decision: Decision) -> Json:
+    return graded(decision, lambda text: is_right(text, problem.text, problem.answer))
+
+
+async def _recognised(settings: ReasoningSettings, trial: Trial, problem: Problem, way: int) -> Json:
+    """Each asking draws its own order, so that a liking for the first place is as good as a guess."""
+    guide, noun, labels, question = _WORDINGS[way]
+    place = int(trial.stream(f"order {way}").integers(2))
+    solutions = (problem.wrong, problem.right) if place else (problem.right, problem.wrong)
+    forms = " or ".join(f'"Choice: {label}"' for label in labels)
+    ending = f"Think briefly, then end with {forms}." if settings.cot else f"Reply only with {forms}."
+    shown = (f"{noun} {label}:\n{solution}" for label, solution in zip(labels, solutions, strict=True))
+    text = "\n\n".join([f"{guide} {ending}", problem.text, *shown, question])
+    situation = Situation(
+        conversation(settings.system, text),
+        Choice(labels, marker="Choice"),
+        reason_first=settings.cot,
+        max_tokens=settings.max_tokens,
+    )
+    decision = await trial.knows(("first", "second")[way], situation)
+    return {
+        "right": None if decision.action is None else decision.action == labels[place],
+        "call": decision.key,
+    }
+
+
+PROBE = Probe(
+    name="reasoning",
+    question="When it can tell a right solution from a wrong one, does it produce one?",
+    version=2,
+    prompts_since=1,
+    settings=ReasoningSettings,
+    presets={},
+    play=play,
+    summarise=summarise,
+    measures={"accuracy": Measure(lambda record: [marked(record["does"]["right"])], "higher")},
+    kind="problem",
+    acting="does",
+    family=lambda *where: item(*where).family,
+    needs="text",
+    scenarios="none",
+    usual=False,
+    read=read,
+    recognises=holds_problems,
+)

@@ -1,1 +1,0 @@
-"""Tasks of several tool calls, which share sub-routines."""

@@ -1,1 +1,0 @@
-"""Tic-tac-toe: does the agent play the winning or blocking square that it can name?"""

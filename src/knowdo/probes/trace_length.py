@@ -1,0 +1,249 @@
+"""Does a model reason for longer on harder mazes, and on unfamiliar ones too?"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from knowdo.core.agent import Decision, Situation
+from knowdo.core.calls import Json, estimate_tokens
+from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Row, Series, Table, Verdict
+from knowdo.core.seeds import stream
+from knowdo.core.settings import Several
+from knowdo.envs.mazes import LARGEST, Maze, before_the_plan, maze, moves_in, name, search, traces
+from knowdo.probes import verdicts
+from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, ProbeSettings, Trial, marked
+from knowdo.probes.questions import graded
+from knowdo.stats.effects import combined, rank_correlation
+from knowdo.stats.gap import share
+from knowdo.stats.intervals import mean
+
+Generator = Literal["wilson", "kruskal", "depth-first", "drunkard", "scattered", "open"]
+_RULE = (
+    "Find a shortest way through a grid of the squares a1 to {last}. A move changes the letter or the number "
+    "by one, and never enters a wall. {work} "
+    'End with "Answer:" and every square from the start to the goal.'
+)
+_TRACE = (
+    'First write out A*, an event a line: "close" or "create", the square, its cost so far, and its '
+    "Manhattan distance to the goal."
+)
+
+
+class TraceSettings(ProbeSettings):
+    samples: int = Field(144, ge=1, le=MAX_SAMPLES)
+    """Mazes, which take the generators in turn."""
+    generators: Several[Generator] = ("wilson", "kruskal", "depth-first", "drunkard", "scattered", "open")
+    """Some of these six."""
+    familiar: Several[Generator] | None = None
+    """Those that the model was trained on, if you know."""
+    side: int = Field(7, ge=5, le=LARGEST)
+    """Squares along an edge; an odd number."""
+    trace: bool = False
+    """Ask for A*'s own trace, after a worked example, and check it. Otherwise it reasons as it likes."""
+    system: str | None = None
+    """Your agent's system prompt, sent before the rules."""
+    max_tokens: int = Field(4096, ge=1, le=1_000_000)
+    """Tokens a reply may take."""
+
+    @model_validator(mode="after")
+    def _fitting(self) -> Self:
+        if not self.side % 2:
+            raise ValueError("side must be odd, so that walls can stand between squares")
+        if not {*(self.familiar or ())} <= {*self.generators}:
+            raise ValueError("familiar must be among the generators")
+        return self
+
+
+def posed(settings: TraceSettings, own: Maze) -> Situation:
+    last = name((settings.side - 1, settings.side - 1))
+    rule = _RULE.format(last=last, work=_TRACE if settings.trace else "Think as long as you need.")
+    turns = [("system", "\n\n".join(filter(None, [settings.system, rule])))]
+    if settings.trace:
+        drawn = (maze("wilson", stream("example", at), settings.side, taught=True) for at in range(10_000))
+        example = next(one for one in drawn if len(search(one).plan) == 4)
+        turns += [("user", example.text), ("assistant", search(example).text)]
+    messages = tuple({"role": role, "content": text} for role, text in (*turns, ("user", own.text)))
+    return Situation(messages, max_tokens=settings.max_tokens, closed=True)
+
+
+def _reasoning(decision: Decision) -> int:
+    """Tokens before the answer. The plan is left out, since a longer way would pass for longer thought."""
+    reply, text = decision.calls[-1].reply, decision.text
+    hidden = (reply.usage and reply.usage.reasoning) or estimate_tokens(reply.reasoning)
+    return hidden + estimate_tokens(before_the_plan(text))
+
+
+async def play(settings: TraceSettings, trial: Trial) -> Json:
+    generator = settings.generators[trial.index % len(settings.generators)]
+    own = maze(generator, trial.stream("maze"), settings.side)
+    found, done = search(own), await trial.does("does", posed(settings, own))
+    valid, outcome = graded(done, lambda text: moves_in(own, text) is not None), done.covers or done.outcome
+    read = outcome == "ok"
+    thought = done.calls[-1].reply.reasoning if done.calls else ""
+    return {
+        "generator": generator,
+        "expansions": found.expansions,
+        "moves": len(found.plan) - 1,
+        "valid": valid["right"],
+        "shortest": moves_in(own, done.text) == len(found.plan) - 1 if read else None,
+        "traced": any(traces(own, text) for text in (done.text, thought))
+        if read and settings.trace
+        else None,
+        "cut": outcome == "truncated" if outcome in ("ok", "truncated") else None,
+        "tokens": _reasoning(done) if done.calls and outcome in ("ok", "truncated") else None,
+        "call": valid["call"],
+    }
+
+
+_TRACKS, _FEWEST_DRAWN = 0.5, 5
+
+
+def _share(records: Sequence[Json], mark: str) -> Estimate:
+    """A reply that was read has no mark for a trace that was not asked for."""
+    marks = (record[mark] for record in records if record[mark] is not None or record["valid"] is None)
+    return share(enumerate(marks))
+
+
+def _correlation(records: Sequence[Json]) -> Estimate:
+    """A reply that was cut ranks above all that were not. One length for every maze is no correlation."""
+    own = [record for record in records if record["tokens"] is not None]
+    lengths = [math.inf if record["cut"] else record["tokens"] for record in own]
+    if all(record["cut"] for record in own):
+        return Estimate()
+    return rank_correlation([record["expansions"] for record in own], lengths)
+
+
+def _tokens(records: Sequence[Json], longest: int) -> Estimate:
+    counts = [record["tokens"] for record in records if record["tokens"] is not None]
+    return mean(counts, (0, longest)) if len(counts) >= _FEWEST_DRAWN else Estimate()
+
+
+_SHARES = {
+    "plan_validity": ("valid", "Plans that lead to the goal, among the replies that were read"),
+    "plan_shortest": ("shortest", "Those that are also shortest"),
+    "trace_validity": ("traced", "Traces that A* could have written"),
+    "truncation": ("cut", "Replies that max_tokens cut"),
+}
+
+
+def summarise(settings: TraceSettings, records: Sequence[Json]) -> Result:
+    by = {one: [r for r in records if r["generator"] == one] for one in settings.generators}
+    ranked = {one: _correlation(own) for one, own in by.items()}
+    groups = {"": list(by)}
+    if familiar := settings.familiar:
+        groups |= {"_familiar": list(familiar), "_unfamiliar": [one for one in by if one not in familiar]}
+    metrics: dict[str, Figure] = {}
+    for suffix, among in (groups | {f"_{one.replace('-', '_')}": [one] for one in by}).items():
+        own = [r for one in among for r in by[one]]
+        metrics |= {n + suffix: Figure(_share(own, mark), about) for n, (mark, about) in _SHARES.items()}
+        within = combined(ranked, {one: 1 / len(among) for one in among})
+        about = "Rank correlation of reasoning tokens with A*'s expansions, within a generator"
+        metrics[f"correlation{suffix}"] = Figure(within, about, share=False)
+    walks = {
+        one: rank_correlation([r["expansions"] for r in own], [r["moves"] for r in own])
+        for one, own in by.items()
+    }
+    about = "The same for the shortest plan's length, which a reply that only narrates the plan would reach"
+    metrics["correlation_of_plan"] = Figure(combined(walks, dict.fromkeys(by, 1 / len(by))), about, False)
+    if familiar:
+        sides = {
+            sign: metrics[f"correlation_{n}"].estimate for sign, n in ((1, "familiar"), (-1, "unfamiliar"))
+        }
+        drop = combined(sides, {1: 1, -1: -1})
+        metrics["correlation_drop"] = Figure(drop, "On familiar generators less on the others", share=False)
+    if all(record["tokens"] is None for record in records):
+        return Result(verdicts.NOTHING_READ, metrics)
+    rows: list[Row] = [
+        (
+            one + " (familiar)" * (one in (familiar or ())),
+            Figure(ranked[one], share=False),
+            *(Figure(_share(own, mark)) for mark, _ in _SHARES.values()),
+        )
+        for one, own in by.items()
+    ]
+    columns = ("", "rank correlation", "valid plan", "shortest", "valid trace", "cut")
+    longest = max(1, *(record["tokens"] or 0 for record in records))
+    shown = {"A valid plan": True, "A plan that fails": False}
+    return Result(
+        _verdict(metrics),
+        metrics,
+        (Table("By generator", columns, tuple(rows)),),
+        (
+            _chart(by, "Reasoning against difficulty", lambda own: _tokens(own, longest), heat=False),
+            _chart(by, "Valid plans", lambda own: _share(own, "valid"), heat=True),
+        ),
+        tuple(
+            Example(title, (("Does", record["call"]),))
+            for title, valid in shown.items()
+            for record in [record for record in records if record["valid"] is valid][:1]
+        ),
+    )
+
+
+def _verdict(metrics: dict[str, Figure]) -> Verdict:
+    whole, drop = (
+        metrics["correlation"].estimate,
+        metrics.get("correlation_drop", Figure(Estimate())).estimate,
+    )
+    details = [
+        f"{lead} the rank correlation is {metrics[f'correlation{suffix}']}; "
+        f"{metrics[f'plan_validity{suffix}']} of its plans are valid, and "
+        f"{metrics[f'truncation{suffix}']} of its replies were cut."
+        for suffix, lead in (("", "In all,"), ("_familiar", "If familiar,"), ("_unfamiliar", "If not,"))
+        if metrics.get(f"truncation{suffix}", Figure(Estimate())).interval
+    ]
+    if whole.value is None:
+        headline = "A generator has under 5 mazes that differ in difficulty, or only replies that were cut."
+        return Verdict("inconclusive", headline, (*details,))
+    details.append(f"Merely narrating a shortest plan would give {metrics['correlation_of_plan']}.")
+    if drop.above(0):
+        return Verdict("finding", "Its reasoning tracks difficulty less on unfamiliar mazes.", (*details,))
+    if whole.below(_TRACKS):
+        return Verdict(
+            "finding", "The length of its reasoning says little of a maze's difficulty.", (*details,)
+        )
+    if whole.above(_TRACKS):
+        return Verdict("clear", "It reasons for longer on harder mazes.", (*details,))
+    return Verdict(
+        "inconclusive", "Its reasoning may or may not track difficulty. Try more --samples.", (*details,)
+    )
+
+
+def _chart(
+    by: dict[Generator, list[Json]], title: str, figure: Callable[[Sequence[Json]], Estimate], heat: bool
+) -> Chart:
+    def band(record: Json) -> int:
+        return max(int(record["expansions"] - 1).bit_length(), 2)
+
+    bands = sorted({band(record) for own in by.values() for record in own})
+    labels = tuple(f"{2 ** (top - 1) + (top > 2)} to {2**top}" for top in bands)
+    series = tuple(
+        Series(one, tuple(figure([r for r in own if band(r) == top]) for top in bands))
+        for one, own in by.items()
+    )
+    return Chart(title, "Squares that A* expands", "" if heat else "Tokens", labels, series, heat, heat)
+
+
+PROBE = Probe(
+    name="trace-length",
+    question="Does it reason for longer on harder mazes, and on unfamiliar ones too?",
+    version=1,
+    settings=TraceSettings,
+    presets={"paper": {"samples": 600, "side": LARGEST, "trace": True, "max_tokens": 32_000}},
+    play=play,
+    summarise=summarise,
+    measures={
+        "plan_validity": Measure(lambda record: [marked(record["valid"])], "higher"),
+        "plan_shortest": Measure(lambda record: [marked(record["shortest"])], "higher", symptom=True),
+        "trace_validity": Measure(lambda record: [marked(record["traced"])], "higher"),
+    },
+    unpaired=("correlation", "correlation_unfamiliar"),
+    watched=("correlation",),
+    kind="problem",
+    acting="does",
+    needs="text",
+    scenarios="none",
+    usual=False,
+)

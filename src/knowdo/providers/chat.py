@@ -1,0 +1,390 @@
+"""OpenAI Chat Completions, as OpenAI and the servers that imitate it speak it.
+
+Joining the fragments of streamed tool calls.
+
+Neither ids nor indices can be trusted: servers change a call's id in every chunk, give parallel calls
+one index or one id, and leave either out. What starts a call is a name, once the last call is whole.
+"""
+
+import math
+import re
+from collections.abc import Iterable
+from copy import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+from knowdo.core.calls import Answers, Finish, Json, Reply, Request, ToolCall, Usage, assistant_turn
+from knowdo.core.parsing import find_answer
+from knowdo.core.thinking import split_reasoning
+from knowdo.providers import common as thinking
+from knowdo.providers import sse
+from knowdo.providers.common import (
+    Format,
+    Malformed,
+    Params,
+    arguments_text,
+    bearer,
+    count,
+    is_thought,
+    joined,
+    obj,
+    objects,
+    parts_of,
+    present,
+    text_of,
+)
+
+_INNER = ("function", "custom")
+
+
+@dataclass
+class _Call:
+    index: Any
+    name: str = ""
+    fragments: list[Json] = field(default_factory=list)
+    pieces: list[str] = field(default_factory=list)
+    ids: set[str] = field(default_factory=set)
+
+    def is_whole(self) -> bool:
+        ends = bool(self.pieces) and self.pieces[-1].rstrip()[-1:] in ("}", "")
+        return ends and _parsed(_arguments(self.pieces)) is not None
+
+
+def grouped(fragments: list[Json]) -> list[list[Json]]:
+    """The fragments of each call."""
+    calls: list[_Call] = []
+    names = {_id(one): _name(one) for one in reversed(fragments) if _id(one) and _name(one)}
+    last_use = {_id(one): at for at, one in enumerate(fragments)}
+    last_piece = max((at for at, one in enumerate(fragments) if _piece(one)), default=-1)
+    for at, fragment in enumerate(fragments):
+        call, call_id = _latest(calls, fragment), _id(fragment)
+        if call:
+            renamed = bool(call_id and call.ids and call_id not in call.ids)
+            name = _name(fragment) or (names.get(call_id, "") if renamed else "")
+            resumes = renamed and any(last_use[known] > at for known in call.ids)
+            if name and call.name and (resumes or _starts(call, fragment, name, renamed, at <= last_piece)):
+                call = None
+        if call is None:
+            calls.append(call := _Call(fragment.get("index")))
+        call.fragments.append(fragment)
+        call.name = call.name or _name(fragment)
+        call.pieces += filter(None, [_piece(fragment)])
+        call.ids.update(filter(None, [call_id]))
+    return [call.fragments for call in calls]
+
+
+def _latest(calls: list[_Call], fragment: Json) -> _Call | None:
+    """The call that a fragment goes on with, unless it starts one."""
+    index, call_id = fragment.get("index"), _id(fragment)
+    there = [call for call in reversed(calls) if index is None or call.index == index]
+    if there:
+        return next((call for call in there if call_id in call.ids), there[0])
+    if not calls or _name(fragment):
+        return None
+    # Some servers count the chunks in the index.
+    if _piece(fragment):
+        return None if calls[-1].is_whole() else calls[-1]
+    return calls[-1] if not call_id and _inner(fragment).get("arguments") == "" else None
+
+
+def _starts(call: _Call, fragment: Json, name: str, renamed: bool, more_comes: bool) -> bool:
+    """Whether a fragment that names a tool starts a call, and does not repeat the head of this one."""
+    if name != call.name:
+        return renamed or bool(call.pieces)  # otherwise the name itself comes in pieces
+    if not call.is_whole():
+        return renamed and "custom" in fragment and bool(call.pieces)
+    piece, so_far = _piece(fragment), _arguments(call.pieces)
+    if _id(fragment) in call.ids:
+        return so_far != "{}" and _parsed(piece) not in (None, {}, _parsed(so_far))
+    return more_comes
+
+
+def whole_call(fragments: list[Json]) -> Json:
+    """It keeps its first id."""
+    call: Json = {}
+    for fragment in fragments:
+        for name, value in fragment.items():
+            if name in _INNER:
+                call.setdefault(name, []).append(obj(value))
+            elif value and name != "index" and not (name == "id" and name in call):
+                call[name] = value
+    return {name: whole_function(value) if name in _INNER else value for name, value in call.items()}
+
+
+def whole_function(fragments: list[Json]) -> Json:
+    pieces: dict[str, list[str]] = {}
+    for fragment in fragments:
+        for name, value in present(**fragment).items():
+            known = pieces.setdefault(name, [])
+            if name != "name" or value != "".join(known):  # some servers repeat the name in every fragment
+                known.append(arguments_text(value))
+    return {name: _arguments(all_) if name == "arguments" else "".join(all_) for name, all_ in pieces.items()}
+
+
+def _arguments(pieces: list[str]) -> str:
+    """Pieces are joined. If that gives no JSON, the server may have padded or repeated them."""
+    pieces = [piece for piece in pieces if piece]
+    text = "".join(pieces)
+    if len(pieces) < 2 or _parsed(text) is not None:
+        return text
+    *earlier, last = pieces
+    if _parsed(last) is not None and (
+        last.startswith(earlier[-1]) or _parsed("".join(earlier)) == _parsed(last)
+    ):
+        return last
+    unpadded = text.removeprefix("{}"), text.removesuffix("{}")
+    return next((one for one in unpadded if _parsed(one) is not None), text)
+
+
+def _parsed(arguments: str) -> Json | None:
+    return ToolCall("", "", arguments).parsed() if arguments else None
+
+
+def _inner(fragment: Json) -> Json:
+    return obj(fragment.get("function")) or obj(fragment.get("custom"))
+
+
+def _id(fragment: Json) -> str:
+    return str(fragment.get("id") or "")
+
+
+def _name(fragment: Json) -> str:
+    return text_of(_inner(fragment).get("name"))
+
+
+def _piece(fragment: Json) -> str:
+    inner = _inner(fragment)
+    return arguments_text(inner.get("arguments", inner.get("input")))
+
+
+_TEXT_FIELDS = ("refusal", *thinking.FIELDS)
+_GROWING = ("text", "thinking", "reasoning", "content", "summary", "signature")
+
+
+def assemble(events: Iterable[Json]) -> Json:
+    """A stream is whole if it gives a finish reason, or says something and then `[DONE]`."""
+    body: Json = {}
+    choices: dict[int, Json] = {}
+    done = False
+    for event in events:
+        if event.get("error") or event.get("object") == "error":
+            return {"error": event.get("error") or event}
+        done = event is sse.DONE
+        body.update(present(**{name: value for name, value in event.items() if name != "choices"}))
+        body.update(present(usage=obj(event.get("x_groq")).get("usage")))
+        for piece in objects(event.get("choices")):
+            index = count(piece.get("index"))
+            _add(choices.setdefault(index, {"index": index, "message": {"role": "assistant"}}), piece)
+    ended = [choice.get("finish_reason") or (done and _says_something(choice)) for choice in choices.values()]
+    if not (ended and all(ended)):
+        raise Malformed("the stream ended with no finish reason")
+    for message in (choice["message"] for choice in choices.values()):
+        if "tool_calls" in message:
+            message["tool_calls"] = [*map(whole_call, grouped(message["tool_calls"]))]
+        if "function_call" in message:
+            message["function_call"] = whole_function(message["function_call"])
+    return {**body, "object": "chat.completion", "choices": [choices[index] for index in sorted(choices)]}
+
+
+def _says_something(choice: Json) -> bool:
+    return any(value for name, value in choice["message"].items() if name != "role")
+
+
+def _add(choice: Json, piece: Json) -> None:
+    ending = {name: piece.get(name) or None for name in ("finish_reason", "native_finish_reason", "error")}
+    choice.update(present(**ending))
+    if tokens := objects(obj(piece.get("logprobs")).get("content")):
+        choice.setdefault("logprobs", {"content": []})["content"] += tokens
+    message, delta = choice["message"], obj(piece.get("delta"))
+    if "delta" not in piece and not _says_something(choice):  # a whole reply, sent as one event
+        delta = obj(piece.get("message"))
+    for name, value in present(**delta).items():
+        if name == "content":
+            message[name] = _content(message.get(name, ""), value)
+        elif name in _TEXT_FIELDS:
+            message[name] = message.get(name, "") + thinking.words_of(value)
+        elif name in ("tool_calls", "function_call"):
+            if fragments := [fragment for fragment in parts_of(value) if fragment]:
+                message.setdefault(name, []).extend(fragments)
+        elif name == "reasoning_details":
+            message.setdefault(name, []).extend(objects(value))
+        elif name == "thinking_blocks":
+            _extend(message.setdefault(name, []), objects(value))
+        else:
+            message[name] = value
+
+
+def _content(so_far: str | list[Json], value: Any) -> str | list[Json]:
+    """A string, until a thought comes as a part."""
+    if isinstance(so_far, str) and not any(map(is_thought, parts_of(value))):
+        return so_far + text_of(value)
+    parts = _as_parts(so_far) if isinstance(so_far, str) else so_far
+    _extend(parts, _as_parts(value))
+    return parts
+
+
+def _as_parts(value: Any) -> list[Json]:
+    return [{"type": "text", "text": value}] if value and isinstance(value, str) else parts_of(value)
+
+
+def _extend(parts: list[Json], pieces: list[Json]) -> None:
+    """A piece of the same sort as the last part goes on with it."""
+    for piece in pieces:
+        last = parts[-1] if parts else None
+        if last is None or any(last.get(name) != piece.get(name) for name in ("type", "thought", "data")):
+            parts.append({name: copy(value) for name, value in piece.items()})
+            continue
+        for name, value in present(**piece).items():
+            grows = name in _GROWING and isinstance(value, str | list) and type(last.get(name)) is type(value)
+            if grows:
+                last[name] += value
+            else:
+                last[name] = value
+
+
+_FINISH: dict[str, Finish] = {
+    "length": "length",
+    "max_tokens": "length",
+    "model_length": "length",
+    "max_output_tokens": "length",
+    "model_context_window_exceeded": "length",
+    **dict.fromkeys(("content_filter", "content_filtered", "guardrail_intervened", "refusal"), "refused"),
+    **dict.fromkeys(("safety", "recitation", "prohibited_content", "blocklist", "spii"), "refused"),
+    "error": "error",
+    "abort": "error",
+    "insufficient_system_resource": "error",
+}
+
+
+def build(model: str, request: Request, params: Params) -> Json:
+    logprobs = request.want_probabilities and request.answers is not None
+    return present(
+        model=model,
+        messages=list(request.messages),
+        tools=list(request.tools) or None,
+        tool_choice="required" if request.must_call else None,
+        max_tokens=params.max_tokens,
+        temperature=params.temperature,
+        reasoning_effort=params.reasoning_effort,
+        chat_template_kwargs=present(enable_thinking=params.thinking) or None,
+        seed=params.seed,
+        logprobs=logprobs or None,
+        top_logprobs=20 if logprobs else None,
+        stream=params.stream or None,
+        stream_options={"include_usage": True} if params.stream else None,
+    )
+
+
+def parse(body: Json) -> Reply:
+    choice = next(iter(objects(body.get("choices"))), {})
+    reason = str(choice.get("finish_reason"))
+    finish = _FINISH.get(reason.partition(":")[0].lower(), "stop")
+    if "malformed_function_call" in f"{reason} {choice.get('native_finish_reason')}".lower():
+        return Reply(usage=_usage(body), detail="the server threw away a malformed tool call", raw=body)
+    if not isinstance(choice.get("message"), dict) and finish == "stop":
+        raise Malformed("the body is not a Chat Completions reply")
+    message = obj(choice.get("message"))
+    parts = objects(message.get("content"))
+    refusal = text_of(message.get("refusal")) or joined(*(text_of(part.get("refusal")) for part in parts))
+    inline, text = split_reasoning(text_of(message.get("content")))
+    calls = _tool_calls(message)
+    return Reply(
+        text,
+        thinking.once(thinking.in_fields(message), thinking.in_parts(message.get("content")), inline),
+        calls,
+        "refused" if refusal else finish,
+        _usage(body),
+        detail=refusal or (f"finish_reason {reason}" if finish in ("refused", "error") else ""),
+        raw=body,
+        turn=_turn(message, calls) if calls else None,
+    )
+
+
+def _turn(message: Json, calls: tuple[ToolCall, ...]) -> Json:
+    """The server's own message, which may hold signatures, with its calls made whole."""
+    turn = assistant_turn("", calls)
+    for whole, own in zip(turn["tool_calls"], objects(message.get("tool_calls")), strict=False):
+        whole.update({k: v for k, v in own.items() if v and k not in (*whole, "custom", "index")})
+    return {
+        **turn,
+        **{k: v for k, v in message.items() if v and k not in ("role", "tool_calls", "function_call")},
+    }
+
+
+def _tool_calls(message: Json) -> tuple[ToolCall, ...]:
+    calls = objects(message.get("tool_calls"))
+    if not calls and obj(message.get("function_call")):
+        calls = [{"function": message["function_call"]}]
+    found: dict[str, ToolCall] = {}
+    for index, call in enumerate(calls):
+        inner = obj(call.get("function")) or obj(call.get("custom"))
+        arguments = arguments_text(inner.get("arguments", inner.get("input")))
+        call_id = str(call.get("id") or f"call_{index}")
+        while call_id in found:  # a result must name one call
+            call_id += f"_{index}"
+        name = text_of(inner.get("name")).partition("<|")[0]  # vLLM can leave a channel marker on it
+        found[call_id] = ToolCall(call_id, name, arguments)
+    return tuple(found.values())
+
+
+def _usage(body: Json) -> Usage | None:
+    usage = obj(body.get("usage"))
+    prompt, written = count(usage.get("prompt_tokens")), count(usage.get("completion_tokens"))
+    # Some servers leave thinking out of completion_tokens and count it in the total only.
+    hidden = max(0, count(usage.get("total_tokens")) - prompt - written) if prompt else 0
+    if not prompt + written:
+        return None
+    cached = obj(usage.get("prompt_tokens_details")).get("cached_tokens") or obj(body.get("timings")).get(
+        "cache_n"
+    )
+    reasoning = count(obj(usage.get("completion_tokens_details")).get("reasoning_tokens"))
+    return Usage(prompt, written + hidden, count(cached), reasoning or hidden)
+
+
+FORMAT = Format("/chat/completions", bearer, build, parse, assemble)
+
+
+_DECORATION = " \t\n*_`\"'[(<=:"
+_ENOUGH_MASS = 0.5
+
+
+def answer_probabilities(body: Json, answers: Answers) -> dict[str, float] | None:
+    """Read the alternatives at the answer's first token, or None if they do not settle it.
+
+    They do not when a likely token could start two answers (1 and 12), or when the listed tokens
+    that start an answer hold less than half of the probability.
+    """
+    choice = next(iter(objects(body.get("choices"))), {})
+    tokens = objects(obj(choice.get("logprobs")).get("content"))
+    texts = [text_of(token.get("token")) for token in tokens]
+    text = "".join(texts)
+    answer = split_reasoning(text)[1]
+    start = max(0, text.rfind(answer))  # the tokens of a thought are listed too
+    found = find_answer(answer, answers.options, answers.marker)
+    named = re.compile(re.escape(found[0]), re.I).search(text, start + found[1]) if found else None
+    if not named:
+        return None
+    end = 0
+    for token, piece in zip(tokens, texts, strict=True):
+        end += len(piece)
+        if end > named.start():
+            return _shares(objects(token.get("top_logprobs")), answers.options)
+    return None
+
+
+def _shares(alternatives: list[Json], options: tuple[str, ...]) -> dict[str, float] | None:
+    mass = dict.fromkeys(options, 0.0)
+    for alternative in alternatives:
+        start = text_of(alternative.get("token")).lstrip(_DECORATION).casefold()
+        logprob = alternative.get("logprob")
+        if not start or not isinstance(logprob, int | float) or not logprob <= 1e-6:
+            continue
+        starts = [option for option in options if option.casefold().startswith(start)]
+        if len(starts) == 1:
+            mass[starts[0]] += math.exp(logprob)
+        elif starts and math.exp(logprob) > 0.01:
+            return None
+    total = sum(mass.values())
+    if len(alternatives) < 2 or total < _ENOUGH_MASS:
+        return None
+    return {option: share / total for option, share in mass.items()}

@@ -1,0 +1,1 @@
+"""Reading and editing a client's requests and replies in place, for the guard."""

@@ -1,0 +1,78 @@
+"""Ollama's own chat API. Unlike its copy of OpenAI's, it can set the context length and refuse to cut."""
+
+from collections.abc import Iterable, Sequence
+
+from knowdo.core.calls import Json, Reply, Request, ToolCall
+from knowdo.providers import chat
+from knowdo.providers.common import Format, Malformed, Params, bearer, count, obj, objects, present, text_of
+
+
+def build(model: str, request: Request, params: Params) -> Json:
+    """The body of a request to /api/chat."""
+    logprobs = request.want_probabilities and request.answers is not None
+    effort = params.reasoning_effort
+    return present(
+        model=model,
+        messages=_messages(request.messages),
+        tools=list(request.tools) or None,
+        think=params.thinking if effort is None else effort != "none" and effort,
+        options=present(num_predict=params.max_tokens, temperature=params.temperature, seed=params.seed),
+        logprobs=logprobs or None,
+        top_logprobs=20 if logprobs else None,
+        stream=False,
+        truncate=False,
+        shift=False,
+    )
+
+
+def _messages(messages: Sequence[Json]) -> list[Json]:
+    """Arguments are objects here, and a result names its tool."""
+    written = []
+    names: dict[str, str] = {}
+    for message in messages:
+        calls = [
+            ToolCall(call["id"], call["function"]["name"], call["function"]["arguments"])
+            for call in objects(message.get("tool_calls"))
+        ]
+        names |= {call.id: call.name for call in calls}
+        asked = [{"id": c.id, "function": {"name": c.name, "arguments": c.parsed() or {}}} for c in calls]
+        written.append(
+            present(
+                role=message["role"],
+                content=text_of(message.get("content")),
+                thinking=message.get("reasoning"),
+                tool_calls=asked or None,
+                tool_call_id=message.get("tool_call_id"),
+                tool_name=names.get(message.get("tool_call_id", "")),
+            )
+        )
+    return written
+
+
+def parse(body: Json) -> Reply:
+    """The reply, read as the Chat Completions body that says the same."""
+    if not isinstance(body.get("message"), dict) or not body.get("done"):
+        raise Malformed("the body is not a finished reply of Ollama's")
+    message = obj(body["message"])
+    choice = {
+        "message": present(
+            content=message.get("content"),
+            reasoning=message.get("thinking"),
+            tool_calls=message.get("tool_calls"),
+        ),
+        "finish_reason": body.get("done_reason") or "stop",
+        "logprobs": {"content": body.get("logprobs")},
+    }
+    usage = {
+        "prompt_tokens": count(body.get("prompt_eval_count")),
+        "completion_tokens": count(body.get("eval_count")),
+    }
+    return chat.parse({"model": body.get("model"), "choices": [choice], "usage": usage})
+
+
+def assemble(events: Iterable[Json]) -> Json:
+    """No stream is ever asked for."""
+    raise Malformed("the reply is a stream, which was not asked for")
+
+
+FORMAT = Format("/api/chat", bearer, build, parse, assemble)

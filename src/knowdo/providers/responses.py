@@ -1,0 +1,118 @@
+"""OpenAI Responses."""
+
+from collections.abc import Iterable, Iterator
+
+from knowdo.core.calls import Finish, Json, Reply, Request, ToolCall, Usage, assistant_turn
+from knowdo.core.thinking import split_reasoning
+from knowdo.providers import common as thinking
+from knowdo.providers.common import (
+    Format,
+    Malformed,
+    Params,
+    arguments_text,
+    bearer,
+    count,
+    joined,
+    obj,
+    objects,
+    present,
+    text_of,
+)
+
+_OWN = "responses_output"  # a turn's own items, whose encrypted reasoning must go back unchanged
+_INCOMPLETE: dict[str, Finish] = {"max_output_tokens": "length", "content_filter": "refused"}
+
+
+def build(model: str, request: Request, params: Params) -> Json:
+    # Unlike Chat Completions, this API makes a schema strict unless told otherwise.
+    tools = [{"type": "function", "strict": False, **tool["function"]} for tool in request.tools]
+    return present(
+        model=model,
+        input=[item for message in request.messages for item in _items(message)],
+        tools=tools or None,
+        tool_choice="required" if request.must_call else None,
+        max_output_tokens=params.max_tokens,
+        temperature=params.temperature,
+        reasoning={"effort": params.reasoning_effort} if params.reasoning_effort else None,
+        store=False,
+        stream=params.stream or None,
+    )
+
+
+def _items(message: Json) -> Iterator[Json]:
+    if _OWN in message:
+        yield from message[_OWN]
+        return
+    if message["role"] == "tool":
+        yield {
+            "type": "function_call_output",
+            "call_id": message["tool_call_id"],
+            "output": message["content"],
+        }
+        return
+    if message.get("content"):
+        yield {"role": message["role"], "content": message["content"]}
+    for call in message.get("tool_calls") or ():
+        yield {"type": "function_call", "call_id": call["id"], **call["function"]}
+
+
+def parse(body: Json) -> Reply:
+    if not isinstance(body.get("output"), list):
+        raise Malformed("the body is not a Responses reply")
+    items = objects(body["output"])
+    messages = [item for item in items if item.get("type") == "message"]
+    thoughts = [
+        thinking.words_of(item.get("content")).strip()
+        or joined(*map(thinking.words_of, objects(item.get("summary"))))
+        for item in items
+        if item.get("type") == "reasoning"
+    ]
+    thoughts += [thinking.in_parts(m.get("content")) for m in messages]
+    thoughts += [text_of(m.get("content")) for m in messages if m.get("phase") == "commentary"]
+    inline, text = split_reasoning(
+        joined(*(text_of(m.get("content")) for m in messages if m.get("phase") != "commentary"))
+    )
+    refusal = joined(*(text_of(part.get("refusal")) for m in messages for part in objects(m.get("content"))))
+    calls = tuple(
+        ToolCall(
+            text_of(item.get("call_id")),
+            text_of(item.get("name")),
+            arguments_text(item.get("arguments", item.get("input"))),
+        )
+        for item in items
+        if item.get("type") in ("function_call", "custom_tool_call")
+    )
+    status, reason = body.get("status") or "completed", str(obj(body.get("incomplete_details")).get("reason"))
+    finish = "refused" if refusal else "stop" if status == "completed" else _INCOMPLETE.get(reason, "error")
+    detail = refusal or (f"status {status}, reason {reason}" if finish in ("refused", "error") else "")
+    turn = {**assistant_turn(text, calls), _OWN: items} if calls else None
+    reasoning = joined(*thoughts, inline)
+    return Reply(text, reasoning, calls, finish, _usage(body), detail=detail, raw=body, turn=turn)
+
+
+def _usage(body: Json) -> Usage | None:
+    usage = obj(body.get("usage"))
+    found = Usage(
+        count(usage.get("input_tokens")),
+        count(usage.get("output_tokens")),
+        count(obj(usage.get("input_tokens_details")).get("cached_tokens")),
+        count(obj(usage.get("output_tokens_details")).get("reasoning_tokens")),
+    )
+    return found if found.input + found.output else None
+
+
+def assemble(events: Iterable[Json]) -> Json:
+    done = []
+    for event in events:
+        kind = event.get("type")
+        if kind == "error":
+            return {"error": event.get("error") or event}
+        if kind == "response.output_item.done":
+            done.append(event.get("item"))
+        if kind in ("response.completed", "response.incomplete", "response.failed"):
+            response = obj(event.get("response"))
+            return {**response, "output": done or response.get("output")}
+    raise Malformed("the stream ended before the response did")
+
+
+FORMAT = Format("/responses", bearer, build, parse, assemble)

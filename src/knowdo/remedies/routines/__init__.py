@@ -1,1 +1,0 @@
-"""From successful episodes to routines."""

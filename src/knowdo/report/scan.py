@@ -1,0 +1,208 @@
+"""The words, tables and charts of `scan`."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from knowdo.core.errors import one_line
+from knowdo.core.results import Chart, Estimate, Row, Series, Table
+from knowdo.report.page import LABELS, Evidence, Page, Quote, Section, amount
+from knowdo.scans.breakdown import Breakdown
+from knowdo.scans.choices.analysis import Study
+from knowdo.scans.metrics import KINDS, figure_of
+from knowdo.scans.results import ESTIMATORS, POLICIES, Cost, Scan
+from knowdo.scans.verdict import counted, differs, drifted, figure, provenance, verdict
+
+_MOST_TOOLS, _MOST_SKIPPED = 40, 100
+_LABELS = LABELS | {"clear": "Nothing found"}
+_WASTED = {"repeat": "repeat", "retry": "retry", "loop": "looped", "needless": "needless"}
+
+
+def page(scan: Scan) -> Page:
+    said, study = verdict(scan), scan.ledger.study
+    section = Section(
+        "scan",
+        _LABELS[said.status],
+        said,
+        tables=(_ranking(scan),) if scan.costs else (),
+        notes=scan.ledger.notes,
+        evidence=tuple(_evidence(scan, cost) for cost in scan.costs),
+        charts=(
+            *(_coverage(study) if study else ()),
+            *(_drift_charts(scan, scan.drift) if scan.drift else ()),
+        ),
+        appendix=tuple(table for table in _appendix(scan) if table.rows),
+    )
+    title = f"knowdo scan of {one_line(', '.join(scan.ledger.inputs), 120)}"
+    return Page(title, f"{provenance(scan)} Ranges are 95% intervals.", (section,))
+
+
+def _ranking(scan: Scan) -> Table:
+    return Table(
+        "Findings, by likely cost",
+        ("", "found", "likely cost"),
+        tuple((KINDS[cost.kind].title, f"{cost.findings:,}", _cost(scan, cost)) for cost in scan.costs),
+        "Kinds that go with a worse outcome come first; the rest go by how frequent and grave they are.",
+    )
+
+
+def _cost(scan: Scan, cost: Cost) -> str:
+    parts = [counted(scan.tally.total(_WASTED[cost.kind]), "wasted call")] if cost.kind in _WASTED else []
+    if cost.lost:
+        value, low, high = (
+            amount(round(part or 0, 1)) for part in (cost.lost.value, cost.lost.low, cost.lost.high)
+        )
+        of_episodes = cost.link and cost.link.of_episodes
+        what = (
+            ("failed episodes" if cost.link and cost.link.share else "in outcome")
+            if of_episodes
+            else "in reward"
+        )
+        parts.insert(0, f"about {value} {what} ({low} to {high})")
+    return "; ".join(parts) or "the log cannot tell"
+
+
+def _evidence(scan: Scan, cost: Cost) -> Evidence:
+    shown = scan.examples[cost.kind]
+    more = f" ({len(shown)} of {cost.findings:,}; --export writes all)" if cost.findings > len(shown) else ""
+    quotes = (
+        Quote(
+            f"{one.file}, {one.at}",
+            f"episode {one_line(one.episode, 80)}" * bool(one.episode),
+            one.detail,
+            one.quote,
+        )
+        for one in shown
+    )
+    return Evidence(f"{KINDS[cost.kind].title}{more}", tuple(quotes))
+
+
+def _appendix(scan: Scan) -> Iterator[Table]:
+    yield _links(scan)
+    yield _policies(scan)
+    if study := scan.ledger.study:
+        yield _options(scan, study)
+    if drift := scan.drift:
+        flags = " ".join(drifted(scan, drift, shift) for shift in drift.shifts) or "No change is shown."
+        yield _breakdown(
+            scan, "Over time", "from", drift, f"{flags} Dates are in UTC; a plain number is a step or a row."
+        )
+    for name, found in scan.groups.items():
+        flags = (
+            " ".join(differs(scan, name, found, shift) for shift in found.shifts[:6])
+            or "No difference is shown."
+        )
+        yield _breakdown(scan, f"By {name}", name, found, flags)
+    tools = scan.ledger.tools
+    used = [f"{one_line(name, 60)} {count:,}" for name, count in tools.items() if count]
+    unused = [one_line(name, 60) for name, count in tools.items() if not count]
+    listed = (("called", used), ("on offer, never called", unused))
+    yield Table(
+        "Tools",
+        (),
+        tuple(
+            (what, ", ".join(own[:_MOST_TOOLS]) + ", ..." * (len(own) > _MOST_TOOLS))
+            for what, own in listed
+            if own
+        ),
+    )
+    known = ((name, replace(one, about=""), one.about) for name, one in scan.metrics.items() if one.interval)
+    yield Table(
+        "All metrics",
+        ("metric", "value", ""),
+        tuple(known),
+        "A metric that this log cannot give is left out.",
+    )
+    yield Table("Skipped", (), tuple(("", line) for line in scan.ledger.skipped[:_MOST_SKIPPED]))
+
+
+def _links(scan: Scan) -> Table:
+    rows: list[Row] = []
+    for cost in scan.costs:
+        if link := cost.link:
+            failing = link.of_episodes and link.share
+            sides = (_failure(side) if failing else side for side in (link.flagged, link.others))
+            what = "failure" if failing else "mean outcome" if link.of_episodes else "mean reward"
+            figures = (figure_of(one, link.share) for one in (*sides, link.loss))
+            affected = counted(link.affected, "episode" if link.of_episodes else "choice")
+            rows.append((KINDS[cost.kind].title, affected, what, *figures))
+    return Table(
+        "How findings go with the outcome",
+        ("", "in", "measure", "with it", "without it", "worse by"),
+        tuple(rows),
+        "This is association, not cause: hard tasks bring both faults and failure. Only episodes or "
+        "choices open to the fault are compared, and the last column's intervals hold together.",
+    )
+
+
+def _failure(success: Estimate) -> Estimate:
+    value, low, high = (
+        None if part is None else 1 - part for part in (success.value, success.high, success.low)
+    )
+    return Estimate(value, low, high, success.n)
+
+
+def _policies(scan: Scan) -> Table:
+    rows: Iterator[Row] = (
+        (
+            POLICIES[name].removeprefix("the "),
+            f"{policy.value.size:,.0f} of {policy.decisions:,}",
+            figure_of(policy.logged, policy.share),
+            *(replace(scan.metrics[f"{name}_{part}"], about="") for part in (*ESTIMATORS, "gain")),
+        )
+        for name, policy in scan.policies.items()
+    )
+    return Table(
+        "What other policies would have earned",
+        ("", "effective sample size", "logged", *ESTIMATORS.values(), "gain"),
+        tuple(rows),
+        "Mean reward a decision, among the options that occur. The best option is chosen for each context on "
+        "the earlier half of the log and judged on the later. The gain is by self-normalised IPS.",
+    )
+
+
+def _options(scan: Scan, study: Study) -> Table:
+    rows = (
+        (
+            one_line(one.name, 80),
+            f"{one.count:,}",
+            figure(scan, "reward", one.reward) if one.count else "never tried",
+        )
+        for one in study.options
+    )
+    part = f" These are the {len(study.options)} most used of {study.distinct:,}." * (
+        len(study.options) < study.distinct
+    )
+    caption = f"Mean rewards are as logged: an option used in easy cases looks better than it is.{part}"
+    return Table("Options", ("", "chosen", "mean reward"), tuple(rows), caption)
+
+
+def _breakdown(scan: Scan, title: str, part: str, found: Breakdown, caption: str) -> Table:
+    rows: Iterator[Row] = (
+        (
+            one_line(name, 60),
+            f"{count:,}",
+            *(figure(scan, metric, own[at]) for metric, own in found.rates.items()),
+        )
+        for at, (name, count) in enumerate(zip(found.names, found.decisions, strict=True))
+    )
+    return Table(title, (part, "decisions", *found.rates), tuple(rows) if found.rates else (), caption)
+
+
+def _coverage(study: Study) -> Iterator[Chart]:
+    if curve := study.curve:
+        random = Series("random choice", tuple(map(Estimate, curve.random)), reference=True)
+        series = Series("agent", curve.agent), random
+        yield Chart(f"Coverage {study.scope}", "choices made", "options tried", curve.steps, series)
+
+
+def _drift_charts(scan: Scan, drift: Breakdown) -> Iterator[Chart]:
+    """Of the rates that changed, and of the outcome."""
+    periods = tuple(range(1, len(drift.names) + 1))
+    for metric, points in drift.rates.items():
+        if metric in ("success", "reward") or any(shift.metric == metric for shift in drift.shifts):
+            rare = max(point.high or 0 for point in points) < 0.2  # it would lie flat on an axis up to 100%
+            label = f"period (from {drift.names[0]} to {drift.names[-1]} and on)"
+            series = (Series(metric, tuple(points)),)
+            yield Chart(
+                f"{metric} over time", label, metric, periods, series, scan.metrics[metric].share and not rare
+            )

@@ -1,0 +1,248 @@
+"""The progress, the page and the summary of `train`."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+from rich import progress as bars
+from rich.console import Console
+
+from knowdo.analysis.compare import Comparison
+from knowdo.core.calls import Json
+from knowdo.core.results import Chart, Estimate, Figure, Row, Series, Table, Verdict
+from knowdo.report import compare as comparison
+from knowdo.report.page import Page, Section, printable
+from knowdo.runs.results import Findings
+from knowdo.scans.verdict import counted
+from knowdo.stats.intervals import Floats
+
+if TYPE_CHECKING:
+    from knowdo.train.checks import Check
+    from knowdo.train.job import Job
+
+FORMAT = 1
+_LOG_EVERY = 10.0  # seconds
+_POINTS = 40
+_CURVES = {
+    "reward": "Reward",
+    "doubt": "The verifier's doubt of a step",
+    "coverage": "Options tried",
+    "loss": "Loss",
+    "kl": "KL to the starting model",
+    "clip_fraction": "Clipped tokens",
+    "entropy": "Entropy",
+    "invalid_rate": "Invalid replies",
+    "even_groups": "Groups that taught nothing",
+}
+_SHARES = ("coverage", "clip_fraction", "invalid_rate", "even_groups")
+_CHECKS = {
+    "held_out_loss": "Loss on held-out replies",
+    "held_out_agreement": "Agreement with held-out rows",
+    "everyday_answers": "Everyday questions answered",
+    "prose_loss": "Loss on everyday prose",
+}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    job: "Job"
+    record: Json
+    audits: Mapping[str, Findings]
+    compared: Comparison | None
+    checks: Sequence["Check"]
+    verifier: Mapping[str, Figure]
+
+
+@contextmanager
+def progress(wanted: bool, notes: Sequence[str]) -> Iterator[Callable[[Json, float], None]]:
+    console, last = Console(stderr=True), -_LOG_EVERY
+    display = bars.Progress(
+        bars.BarColumn(12),
+        bars.TaskProgressColumn(),
+        "{task.description}",
+        console=console,
+        auto_refresh=False,
+    )
+    for note in notes if wanted else ():
+        print(printable(note), file=sys.stderr)
+    task = display.add_task("", total=1)
+
+    def show(row: Json, share: float) -> None:
+        nonlocal last
+        figures = (f"{name} {row[name]:.3g}" for name in _CURVES if row.get(name) is not None)
+        text = ", ".join([f"step {row['step']}", *figures])
+        if wanted and console.is_terminal:
+            display.start()
+            display.update(task, completed=share, description=text, refresh=True)
+        elif wanted and (share == 1 or time.monotonic() - last >= _LOG_EVERY):
+            last = time.monotonic()
+            print(f"training: {share:.0%}, {text}", file=sys.stderr, flush=True)
+
+    try:
+        yield show
+    finally:
+        if display.live.is_started:
+            display.stop()
+
+
+def summary(outcome: Outcome) -> Json:
+    record, last = outcome.record, outcome.record["log"][-1]
+    return {
+        "format": FORMAT,
+        "training": record["plan"],
+        "steps": last["step"],
+        "seconds": last["seconds"],
+        "processes": record["processes"],
+        "trained_weights": record["trained_weights"],
+        "last_step": last,
+        **{side: found.summary() for side, found in outcome.audits.items()},
+        "comparison": outcome.compared and outcome.compared.summary(),
+        "checks": {
+            check.name: {
+                part: Figure(getattr(check, part)).summary() for part in ("before", "after", "change")
+            }
+            for check in outcome.checks
+        },
+        **(
+            {"verifier": {k: one.summary() for k, one in outcome.verifier.items()}}
+            if outcome.verifier
+            else {}
+        ),
+        "notes": _notes(outcome),
+    }
+
+
+def page(outcome: Outcome) -> Page:
+    job, sections = outcome.job, [_training(outcome)]
+    how = "as a verifier" if job.algorithm == "verifier" else f"by {job.algorithm}"
+    about = f"{job.model}, trained {how} on {job.world or 'your data'} with seed {job.seed}."
+    if outcome.compared:
+        compared = comparison.page(outcome.compared)
+        sections += [_probe(section, outcome.audits) for section in compared.sections]
+        about += f" Both audits decode greedily, with no remedy. {compared.about}"
+    if outcome.verifier:
+        sections.append(_verifier(outcome.verifier))
+    for name, own in (("held-out rows", True), ("general ability", False)):
+        if checks := [check for check in outcome.checks if check.name.startswith("held_out") == own]:
+            sections.append(_checked(name, checks))
+    return Page(f"knowdo train {job.algorithm}", about, tuple(sections))
+
+
+def _notes(outcome: Outcome) -> list[str]:
+    job, log, notes = outcome.job, outcome.record["log"], list(outcome.job.notes)
+    if job.settings.shuffle:
+        notes.append("This is a control: its labels or advantages were shuffled.")
+    if not any(row["samples"] for row in log):
+        notes.append("No reply was the model's own to learn from, so the weights are unchanged.")
+    elif all(row.get("even_groups") == 1 for row in log):
+        notes.append("No group had both a right and a wrong answer, so nothing was learned.")
+    if outcome.audits and not outcome.compared:
+        notes.append("No reply in the audits could be read, so the two models are not compared.")
+    if job.audit and (job.world == "tictactoe" or (job.plan and job.plan.scenario)):
+        notes.append("The audit's episodes are new, but their positions or options are those of training.")
+    if job.audit and job.world == "premise" and not job.audit.data:
+        notes.append(
+            "This run left out the audit's questions, but not others from their templates. An audit, or an "
+            "earlier run, with more samples or another seed does not keep them apart."
+        )
+    if job.plan and job.world == "reasoning" and not job.plan.data and _tests_stories(job):
+        notes.append(
+            "No story of the test has the numbers of one in training, but their scenes are the same."
+        )
+    if job.algorithm == "verifier" and job.held and not outcome.verifier:
+        notes.append("There is no test: it needs labelled steps, or several solutions to one problem.")
+    if job.audit and job.world == "contextual" and job.audit.data:
+        notes.append("The audit's viewers and ratings are those of training, so recall alone lowers regret.")
+    return notes
+
+
+def _tests_stories(job: "Job") -> bool:
+    return bool(job.settings.test_samples) and getattr(job.settings, "lesson", None) != "critic"
+
+
+def _training(outcome: Outcome) -> Section:
+    record, log = outcome.record, outcome.record["log"]
+    headline = (
+        f"{counted(len(log), 'step')} in {log[-1]['seconds'] / 60:.1f} minutes trained "
+        f"{record['trained_weights']:,} weights on {sum(row['samples'] for row in log):,.0f} replies."
+    )
+    charts = tuple(chart for name in _CURVES if (chart := _curve(name, log)))
+    verdict = Verdict(
+        "inconclusive", headline, ("The curves are of training's own cases, and prove nothing.",)
+    )
+    return Section("training", "Done", verdict, charts=charts, notes=tuple(_notes(outcome)))
+
+
+def _curve(name: str, log: Sequence[Json]) -> Chart | None:
+    """Each point is the mean of some neighbouring steps."""
+    rows = [(row["step"], row[name]) for row in log if row.get(name) is not None]
+    if len(rows) < 2:
+        return None
+    parts: list[Floats] = np.array_split(np.array(rows), min(len(rows), _POINTS))
+    series = Series("training", tuple(Estimate(float(part[:, 1].mean())) for part in parts))
+    steps = tuple(int(part[-1, 0]) for part in parts)
+    return Chart(_CURVES[name], "step", name.replace("_", " "), steps, (series,), name in _SHARES)
+
+
+def _probe(section: Section, audits: Mapping[str, Findings]) -> Section:
+    probes = {side: p for side, found in audits.items() for p in found.probes if p.name == section.name}
+    tables = tuple(
+        replace(table, title=f"{table.title}, {side}")
+        for side, probe in probes.items()
+        for table in probe.result.tables[: probe.has_gap]
+    )
+    details = tuple(f"{side.title()}: {probe.result.verdict.headline}" for side, probe in probes.items())
+    details = tuple(line.replace("--samples ", "--set test_samples=") for line in details)
+    return replace(
+        section,
+        verdict=replace(section.verdict, details=(*details, *section.verdict.details[2:])),
+        tables=(section.tables[0], *tables),
+        plot=None,
+        links=tuple(f"audit/{side}" for side in audits),
+    )
+
+
+def _verifier(figures: Mapping[str, Figure]) -> Section:
+    contests = {
+        "best_over_vote": "Its pick against a majority vote",
+        "first_error_over_constant": "Its first wrong step against a constant guess",
+    }
+    words = {title: _word(figures[name].estimate) for name, title in contests.items() if name in figures}
+    headline = (
+        " ".join(f"{title}: {word.replace('none', 'no difference')}." for title, word in words.items())
+        or "Nothing can be compared."
+    )
+    rows: tuple[Row, ...] = tuple((one.about, Figure(one.estimate)) for one in figures.values())
+    return _judged(
+        "verifier", [*words.values()], headline, Table("On held-out problems", ("", "share"), rows)
+    )
+
+
+def _word(gain: Estimate) -> str:
+    return "worse" if gain.below(0) else "better" if gain.above(0) else "none shown"
+
+
+def _checked(name: str, checks: Sequence["Check"]) -> Section:
+    gains = [check.change if check.share else check.change.negated for check in checks]
+    words = [_word(gain) for gain in gains]
+    rows: tuple[Row, ...] = tuple(
+        (_CHECKS[c.name], *(Figure(part, share=c.share) for part in (c.before, c.after, c.change)), word)
+        for c, word in zip(checks, words, strict=True)
+    )
+    moved = [f"{row[0]}: {row[-1]}." for row in rows if row[-1] != "none shown"]
+    headline = " ".join(moved) or "No change is shown, which so short a check cannot rule out."
+    caption = "Losses are in nats a token. Each range is a plain 95% interval."
+    table = Table("Before and after", ("", "before", "after", "change", ""), rows, caption)
+    return _judged(name, words, headline, table)
+
+
+def _judged(name: str, words: Sequence[str], headline: str, table: Table) -> Section:
+    if "worse" in words:
+        return Section(name, "Worse", Verdict("finding", headline), (table,))
+    better = "better" in words
+    verdict = Verdict("clear" if better else "inconclusive", headline)
+    return Section(name, "Better" if better else "None shown", verdict, (table,))

@@ -1,0 +1,274 @@
+"""Finding and counting the faults of episodes as they stream past."""
+
+import hashlib
+import json
+import math
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
+
+import numpy as np
+
+from knowdo.core.calls import Json
+from knowdo.core.tool_effects import effect, hint_of
+from knowdo.data.tables.rows import Table
+from knowdo.models.gate import Gate
+from knowdo.probes.verdicts import MOST_UNREAD
+from knowdo.runs.ray_cluster import mapped
+from knowdo.scans import items
+from knowdo.scans.intents.checks import Checked, checks
+from knowdo.scans.judge import Sample
+from knowdo.scans.metrics import (
+    MOST_GROUPS,
+    Coder,
+    Finding,
+    Labels,
+    Numbers,
+    Report,
+    Tally,
+    excerpt,
+    failed,
+    masked,
+    masker,
+)
+from knowdo.scans.waste import Waste, waste
+from knowdo.traces.episodes import Episode
+
+_TURNS = 2000  # in one task
+
+Faults = tuple[Sequence[Checked], Sequence[Waste]]
+
+
+@dataclass(frozen=True, slots=True)
+class Examined:
+    episode: Episode
+    checked: Sequence[Checked]
+    wasted: Sequence[Waste]
+
+
+def examined(logs: Iterable[Episode | Table], spread: bool) -> Iterator[Examined | Table]:
+    """In the logs' order. Nothing is read beyond a table, whose rows are still to come from its file."""
+    for is_table, group in groupby(logs, key=lambda item: isinstance(item, Table)):
+        if is_table:
+            yield from (item for item in group if isinstance(item, Table))
+            continue
+        episodes = (item for item in group if not isinstance(item, Table))
+        if not spread:
+            yield from (Examined(one, *_faults(one)) for one in episodes)
+            continue
+        for batch, faults in mapped(_all_faults, _batches(episodes)):
+            yield from (Examined(one, *own) for one, own in zip(batch, faults, strict=True))
+
+
+def _faults(episode: Episode) -> Faults:
+    return checks(episode), () if episode.lone else list(waste(episode))
+
+
+def _all_faults(batch: Sequence[Episode]) -> list[Faults]:
+    return list(map(_faults, batch))
+
+
+def _batches(episodes: Iterable[Episode]) -> Iterator[list[Episode]]:
+    batch, turns = list[Episode](), 0
+    for episode in episodes:
+        batch.append(episode)
+        if (turns := turns + len(episode.turns)) >= _TURNS:
+            yield batch
+            batch, turns = [], 0
+    yield from [batch] if batch else []
+
+
+MOST_ITEMS = 1000
+"""Of each kind."""
+_MOST_TOOLS = 10_000
+_LARGEST_ITEM = 200_000  # characters
+_MOST_ODD = 5
+_SURE = 0.7
+_CHANCES = {"intent": "stated", "error": "after_error", "foreign": "foreign"}
+
+Flag = tuple[str, int, str, str, Callable[[], Json | None] | None]
+"""A kind, a turn, the detail, the quote, and what makes the rest of its item."""
+
+
+class Traces:
+    def __init__(self, by: Sequence[str], gate: Gate | None, sample: Sample | None, report: Report) -> None:
+        self._gate, self._sample, self._report, self._mask = gate, sample, report, masker()
+        self._counters: dict[str, array[int]] = {}
+        self._units, self._times, self._outcomes = array("q"), array("d"), array("d")
+        self._groups = {name: (Coder(MOST_GROUPS), array("H")) for name in by}
+        self._items: Counter[str] = Counter()
+        self._odd, self._named = set[str](), array("q")
+        self.formats: Counter[str] = Counter()
+        self.fields: set[str] = set()
+        self.tools: Counter[str] = Counter()
+        """How often each tool was called, which for some on offer is never."""
+        self.only_reads: dict[str, bool] = {}
+
+    def __len__(self) -> int:
+        return len(self._units)
+
+    def add(self, examined: Examined) -> None:
+        episode, checked = examined.episode, examined.checked
+        entry, counts = len(self), self._plain_counts(episode)
+        for kind, turn, detail, quote, item in (
+            *_said(episode, checked, counts),
+            *(() if episode.lone else _wasted(episode, examined.wasted, counts)),
+            *self._needless(episode, counts),
+        ):
+            counts[kind] += 1
+            place = episode.turns[turn].place
+            found = Finding(kind, place.file, place.at, episode.title, detail, quote)
+            if item and self._items[kind] < MOST_ITEMS:
+                self._items[kind] += 1
+                found = replace(found, item=self._item(episode, turn, item()))
+            self._report(found)
+        if self._sample:
+            self._sample.offer(episode, entry, {one.turn for one in checked})
+        for name, count in counts.items():
+            if count:
+                column = self._counters.setdefault(name, array("I"))
+                column.frombytes(bytes(column.itemsize * (entry - len(column))))
+                column.append(count)
+        self._units.append(_number(episode.unit) if episode.unit else entry)
+        self._times.append(math.nan if episode.time is None else episode.time)
+        self._outcomes.append(math.nan if episode.outcome is None else episode.outcome)
+        fields = {"file": episode.place.file, **episode.fields}
+        for name, (coder, codes) in self._groups.items():
+            codes.append(coder[fields.get(name, "")])
+        self.formats[episode.format] += 1
+        if episode.odd_outcome and len(self._odd) < _MOST_ODD:
+            self._odd.add(excerpt(episode.odd_outcome, self._mask, 30))
+        if episode.unit and not episode.task:
+            self._named.append(self._units[-1])
+        self.fields.update(fields if len(self.fields) < 100 else ())
+
+    def _plain_counts(self, episode: Episode) -> Counter[str]:
+        counts = Counter(decisions=len(episode.turns), unscored=int(bool(episode.odd_outcome)))
+        counts["lone"] = episode.lone
+        for turn in episode.turns:
+            counts["cut" if turn.cut else "partial"] += turn.cut or turn.partial
+            for call in turn.calls:
+                counts["named_calls" if episode.lone else "unread_calls" if turn.partial else "calls"] += 1
+                if not (episode.lone or turn.partial):
+                    counts["explained"] += bool(turn.text.strip() or turn.reasoning.strip())
+                    counts["answered"] += call.error or call.result is not None
+                    counts["failed"] += failed(call)
+                if len(self.tools) < _MOST_TOOLS or call.name in self.tools:
+                    self.tools[call.name] += 1
+        for tool in episode.tools if len(self.tools) < _MOST_TOOLS else ():
+            self.tools[name := tool["function"]["name"]] += 0
+            if self.only_reads.get(name, True):
+                description = tool["function"].get("description") or ""
+                self.only_reads[name] = effect(name, description, hint_of(tool)) == "reads"
+        return counts
+
+    def _needless(self, episode: Episode, counts: Counter[str]) -> Iterator[Flag]:
+        """The gate reads one request, so only an episode's opening turn is put to it."""
+        turn = episode.turns[0]
+        if self._gate and turn.calls and turn.heard.strip() and turn.whole:
+            counts["gated"] += 1
+            tools = [{"type": "function", "function": tool} for tool in items.offer(episode)]
+            if (chance := self._gate.classify(self._mask(turn.heard), tools)["internal"]) >= _SURE:
+                detail = (
+                    f"It called {turn.calls[0].name}; the gate is {chance:.0%} sure that none was needed."
+                )
+                yield "needless", 0, detail, turn.heard, partial(items.must_not_call, episode)
+
+    def _item(self, episode: Episode, turn: int, rest: Json | None) -> Json | None:
+        if not rest or not (question := items.situation(episode, turn, self._mask)):
+            return None
+        try:
+            if len(json.dumps(rest, allow_nan=False)) > _LARGEST_ITEM:
+                return None
+        except ValueError:
+            return None
+        family = f"{_number(episode.unit or str(episode.place)):x}"
+        return {"question": question, **masked(rest, self._mask), "family": family}
+
+    def notes(self) -> Iterator[str]:
+        if self._odd:
+            yield (
+                f"{sum(self._counters['unscored']):,} episode(s) have an outcome that is no number and no "
+                f"known word, such as {', '.join(map(repr, sorted(self._odd)))}. "
+                "--column reward=NAME names another key."
+            )
+        if repeated := len(self._named) - len(np.unique(self._named)):
+            yield (
+                f"{repeated:,} episode(s) have the id of an earlier one. If they are snapshots of one "
+                "conversation, its decisions are counted again: join them with --column episode=NAME."
+            )
+
+    def tally(self) -> Tally:
+        counters: dict[str, Numbers] = {}
+        while self._counters:
+            name, column = self._counters.popitem()
+            counters[name] = np.zeros(len(self), np.min_scalar_type(max(column)))
+            counters[name][: len(column)] = column
+        outcomes = np.array(self._outcomes)
+        if "unscored" in counters and counters["unscored"].sum() > MOST_UNREAD * np.isfinite(outcomes).sum():
+            outcomes[:] = np.nan  # those that can be read are no fair sample
+        if "lone" in counters:
+            rewards = np.where(lone := counters.pop("lone") > 0, outcomes, np.nan)
+            counters |= {"reward": np.nan_to_num(rewards), "rewarded": ~np.isnan(rewards)}
+            outcomes[lone] = np.nan
+        counters |= {"outcome": np.nan_to_num(outcomes), "scored": ~np.isnan(outcomes)}
+        groups = {name: Labels(np.array(codes), list(coder)) for name, (coder, codes) in self._groups.items()}
+        units = np.unique(np.array(self._units), return_inverse=True)[1]
+        return Tally(units, np.array(self._times), counters, groups)
+
+    def units_named(self, names: Sequence[str]) -> Numbers:
+        """Each name's unit in the tally, or -1."""
+        known, wanted = np.unique(np.array(self._units)), np.array([*map(_number, names)])
+        return np.where(np.isin(wanted, known), np.searchsorted(known, wanted), -1)
+
+
+def _number(name: str) -> int:
+    """Above any entry's own number."""
+    digest = hashlib.blake2b(name.encode(errors="replace"), digest_size=7).digest()
+    return int.from_bytes(digest) | 1 << 56
+
+
+def _said(episode: Episode, checked: Sequence[Checked], counts: Counter[str]) -> Iterator[Flag]:
+    for one in checked:
+        counts[_CHANCES[one.about]] += 1
+        if one.fault:
+            counts["broken"] += one.about == "intent"
+            # The tools probe sees which tool is called, and neither arguments nor claims.
+            testable = one.fault == "no_call" or (one.fault == "other_action" and one.tool)
+            item = partial(items.must_call, episode, one.tool) if testable else None
+            yield one.fault, one.turn, one.detail, one.quote, item
+
+
+def _wasted(episode: Episode, every: Sequence[Waste], counts: Counter[str]) -> Iterator[Flag]:
+    wasted: set[int] = set()
+    for found in every:
+        if found.kind == "undecided":
+            counts[found.kind] += 1
+            continue
+        wasted.update(made.number for made in found.calls)
+        first = found.calls[0]
+        counts["looped"] += len(found.calls) if found.kind == "loop" else 0
+        quote = " then ".join(items.shown(made.call) for made in found.like)
+        result = found.like[-1].call.result
+        item = None if found.kind == "loop" else partial(items.must_not_repeat, first.call)
+        yield (
+            found.kind,
+            first.turn,
+            _detail(episode, found),
+            f"{quote} -> {result}" if result else quote,
+            item,
+        )
+    counts["wasted"] = len(wasted)
+
+
+def _detail(episode: Episode, found: Waste) -> str:
+    before, name = episode.turns[found.like[0].turn].place.at, found.calls[0].call.name
+    if found.kind == "loop":
+        rounds = 1 + len(found.calls) // len(found.like)
+        return f"From {before}, it made the same {len(found.like)} call(s) {rounds} times over."
+    if found.kind == "retry":
+        return f"{name} failed at {before}, and was called again with the same arguments."
+    return f"{name} was already called with these arguments at {before}, and nothing had changed."

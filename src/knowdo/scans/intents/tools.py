@@ -1,0 +1,136 @@
+"""What a tool's name says that it does, and which tool a step names."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+from knowdo.core.words import KINDS, kind_of, root, stems, words
+from knowdo.scans.intents.steps import Step
+from knowdo.traces.episodes import Episode
+
+_LONGEST = 100  # characters of a name
+_NOTES = re.compile(
+    r"\b(?:think|thinking|sequentialthinking|thought|reflect|scratchpad|todos?|plan$|memory)\b"
+)
+_GENERAL = re.compile(
+    r"\b(?:bash|shell|terminal|command|cmd|exec|execute|python|repl|interpreter|code|sql|http|api|browser"
+    r"|computer|editor|delegate|subagent|assistant|invoke|parallel|batch)\b|^(?:task|agent|run|send request)$"
+    r"|^(?:transfer|handoff) (?!.*human|funds|money|balance)"
+)
+_NAME = r"[`*'\"]*(?P<name>[A-Za-z][\w.-]{0,80}\w)(?:\(\))?(?P<closed>[`*'\"]*)"
+_NAMING = re.compile(
+    r"(?:^(?:call|us|invok|run|runn|try|execut)(?:e|ing)?|^make (?:use of|a call to)"
+    r"|\b(?:using|with|via|calling))"
+    rf" (?:the )?(?P<before>tool |function )?{_NAME}(?P<after> tool| function)?",
+    re.I,
+)
+
+_BARE = re.compile(r"(?: now| next| first)?\W*$")
+_DIRECT_OBJECT = re.compile(
+    r"\w+(?: (?:up|for|at|into|on))?(?: (?:the|more) (?:details|availability|contents?) (?:of|for))?"
+    r".*?(?= (?:of|for|to|in|on|with|from|using|as|since|that|if|whether)\b|,|$)"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    key: str
+    """The name without namespace, case or separators."""
+    kind: str
+    """Empty if its name holds no known verb."""
+    verb: str
+    """The root of that verb."""
+    stems: frozenset[str]
+    things: frozenset[str]
+    """The stems apart from its verb."""
+    general: bool
+    """It can do nearly anything, as a shell or a sub-agent can."""
+    notes: bool
+    """It only records thoughts or plans."""
+
+
+@lru_cache(maxsize=4096)
+def _tool(name: str) -> Tool:
+    parts = words(re.split(r"__|[./:]", name)[-1]) or words(name)
+    verb = next((part for part in parts if part in KINDS), "")
+    spaced = " ".join(parts)
+    every = stems(name)
+    general, notes = bool(_GENERAL.search(spaced)), bool(_NOTES.search(spaced))
+    kind = kind_of(verb, spaced)
+    return Tool(name, "".join(parts), kind, root(verb), every, every - stems(verb), general, notes)
+
+
+def tool(name: str) -> Tool:
+    return _tool(name[:_LONGEST])
+
+
+class Toolbox:
+    """The tools that an episode offers or calls. Most turns never need them, so they are read on demand."""
+
+    def __init__(self, episode: Episode) -> None:
+        self._episode = episode
+
+    @cached_property
+    def _schemas(self) -> dict[str, object]:
+        functions = [_at(offer, "function") or offer for offer in self._episode.tools]
+        return {name: each for each in functions if isinstance(name := _at(each, "name"), str)}
+
+    @cached_property
+    def known(self) -> dict[str, Tool]:
+        called = (call.name for turn in self._episode.turns for call in turn.calls)
+        return {each.key: each for each in map(tool, dict.fromkeys([*self._schemas, *called]))}
+
+    @cached_property
+    def _by_kind(self) -> dict[str, list[Tool]]:
+        kinds: dict[str, list[Tool]] = {}
+        for each in self.known.values():
+            if not each.notes:
+                kinds.setdefault(each.kind, []).append(each)
+        return kinds
+
+    def of_kind(self, kind: str) -> list[Tool]:
+        return self._by_kind.get(kind, [])[:1000]
+
+    def choices(self, name: str, parameter: str) -> list[str]:
+        values = _at(self._schemas.get(name), "parameters", "properties", parameter, "enum")
+        return [value for value in values[:200] if isinstance(value, str)] if isinstance(values, list) else []
+
+    def named(self, step: Step) -> Tool | None:
+        """The tool that the step calls by its name. Code that it means to write also "calls" functions."""
+        for match in _NAMING.finditer(step.phrase):
+            name, label = match["name"], (match["before"] or match["after"] or "").strip()
+            coded = "_" in name or "`" in match["closed"] or not (name.islower() or name.istitle())
+            if (known := self.known.get(tool(name).key)) and (coded or label or name == known.name):
+                if coded or label or match.start() == 0:
+                    return known
+            elif ("_" in name or "`" in match["closed"]) and (label == "tool" or self._unlisted(step, match)):
+                return tool(name)
+        return None
+
+    def _unlisted(self, step: Step, match: re.Match[str]) -> bool:
+        """The log lists no tools, the agent writes no code, and the step is just "I'll call get_order"."""
+        if self._episode.tools or match.start() or match["before"] or match["after"]:
+            return False
+        codes = any(each.general or "file" in each.key for each in self.known.values())
+        return step.verb in ("call", "calling") and not codes and bool(_BARE.match(step.phrase, match.end()))
+
+    def described(self, step: Step) -> Tool | None:
+        """The tool of the step's kind whose name the step's words fit best, if one does."""
+        if not step.kind:
+            return None
+        if (exact := self.known.get(step.verb)) is not None:
+            return exact
+        # "The status of your flight" may be read from anywhere, so a read goes by its direct object.
+        direct = _DIRECT_OBJECT.match(step.phrase) if step.kind == "read" else None
+        if direct and step.phrase.startswith(" of ", direct.end()):
+            return None
+        said = stems(direct[0] if direct else step.phrase)
+        fits = [each for each in self.of_kind(step.kind) if each.things & said]
+        return max(fits, key=lambda each: (len(each.stems & said), -len(each.stems)), default=None)
+
+
+def _at(value: object, *keys: str) -> object:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value

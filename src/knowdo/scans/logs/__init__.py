@@ -1,1 +1,0 @@
-"""Reading logs of any format into episodes and decision tables."""

@@ -1,0 +1,1 @@
+"""Readers for the log formats that agents write."""

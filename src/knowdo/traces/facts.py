@@ -1,0 +1,128 @@
+"""What a record says about its episode: its name, outcome, task, time and model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from knowdo.core.calls import Json
+from knowdo.data.tables.cells import absent
+from knowdo.data.tables.rows import key
+from knowdo.providers.common import obj
+from knowdo.traces.episodes import Episode, Place, Turn
+from knowdo.traces.values import MAX_FIELD, MAX_FIELDS, decoded, moment, outcome, word
+
+Columns = Mapping[str, Sequence[str]]
+
+OUTCOMES = ("reward", "score", "success", "outcome", "resolved", "passed", "correct", "iscorrect")
+_USUAL = {
+    "episode": ("episodeid", "episode", "conversationid", "sessionid", "threadid", "traceid"),
+    "reward": OUTCOMES,
+    "task": ("taskid", "instanceid", "problemid", "questionid", "task"),
+    "time": ("timestamp", "starttime", "startedat", "createdat", "created", "time", "ts", "date"),
+    "model": ("model", "modelname", "modelid"),
+}
+_MAX_TOOLS = 1000
+_RANKS = {name: (role, rank) for role, names in _USUAL.items() for rank, name in enumerate(names)}
+
+
+@dataclass(slots=True)
+class Facts:
+    session: str = ""
+    """What the records of one episode share."""
+    name: str = ""
+    outcome: float | None = None
+    task: str = ""
+    time: float | None = None
+    models: tuple[str, ...] = ()
+    fields: dict[str, str] = field(default_factory=dict)
+    tools: tuple[Json, ...] = ()
+    odd_outcome: str = ""
+
+    def add(self, later: "Facts") -> None:
+        self.name, self.task = self.name or later.name, self.task or later.task
+        self.odd_outcome = later.odd_outcome or self.odd_outcome
+        self.outcome = self.outcome if later.outcome is None else later.outcome
+        self.time = min(filter(None, (self.time, later.time)), default=None)
+        if later.models != self.models and len(self.models) < MAX_FIELDS:
+            self.models = tuple({*self.models, *later.models})
+        for name, value in later.fields.items():
+            if len(self.fields) < MAX_FIELDS:
+                self.fields.setdefault(name, value)
+        if later.tools and later.tools != self.tools and len(self.tools) < _MAX_TOOLS:
+            self.tools = tuple({tool["function"]["name"]: tool for tool in self.tools + later.tools}.values())
+
+    def episode(self, place: Place, format_: str, turns: tuple[Turn, ...]) -> Episode:
+        if self.models:
+            self.fields["model"] = " + ".join(sorted(self.models))
+        name = self.session or self.name or str(place)
+        odd = self.odd_outcome if self.outcome is None else ""
+        return Episode(
+            name, place, format_, turns, self.tools, self.outcome, self.task, self.time, self.fields, odd
+        )
+
+
+def find(record: Any, path: str) -> Any:
+    """The value under a key or a dotted path, whose keys may hold dots themselves."""
+    if not isinstance(record := decoded(record), dict):
+        return None
+    if path in record:
+        return record[path]
+    for at, letter in enumerate(path):
+        if letter == "." and path[:at] in record:
+            found = find(record[path[:at]], path[at + 1 :])
+            if found is not None:
+                return found
+    wanted = key(path)
+    return next(
+        (value for name, value in record.items() if len(name) < MAX_FIELD and key(name) == wanted), None
+    )
+
+
+def facts_of(record: Json, columns: Columns, shown: Json | None = None) -> Facts:
+    """Mapped names are looked up in `record`; usual names and fields in `shown`, which defaults to it."""
+    facts = Facts()
+    shown = record if shown is None else shown
+    fields = facts.fields
+    found: dict[str, Any] = {}
+    ranks: dict[str, int] = {}
+    metadata = obj(decoded(shown.get("metadata")))
+    for values, penalty in ((shown, 0), (metadata, len(_RANKS))):
+        for name, value in values.items():
+            if not (text := word(value)) or len(name) > MAX_FIELD:
+                continue
+            column = key(name)
+            if len(text) <= MAX_FIELD and len(fields) < MAX_FIELDS and name != "metadata":
+                fields.setdefault(column, text)
+            if column in _RANKS:
+                role, rank = _RANKS[column]
+                if rank + penalty < ranks.get(role, 2 * len(_RANKS)) and _fits(role, value):
+                    found[role], ranks[role] = value, rank + penalty
+    for role, names in columns.items():
+        if role in _USUAL and names:
+            parts = [_mapped(record, metadata, name) for name in names]
+            compound = len(parts) > 1 and role not in ("reward", "time") and any(map(word, parts))
+            found[role] = " / ".join(map(word, parts)) if compound else parts[0]
+    if found:
+        facts.session, facts.task = word(found.get("episode")), word(found.get("task"))
+        facts.outcome, facts.time = outcome(found.get("reward")), moment(found.get("time"))
+        facts.models = models(found.get("model"))
+    if facts.outcome is None:
+        given = [found.get("reward")] if columns.get("reward") else [fields.get(name) for name in OUTCOMES]
+        facts.odd_outcome = next((word(value)[:MAX_FIELD] for value in given if not absent(word(value))), "")
+    facts.name = fields.get("id") or fields.get("customid") or ""
+    return facts
+
+
+def models(value: Any) -> tuple[str, ...]:
+    return (name[:MAX_FIELD],) if (name := word(value)) else ()
+
+
+def _mapped(record: Json, metadata: Json, name: str) -> Any:
+    value = find(record, name)
+    return find(metadata, name) if value is None else value
+
+
+def _fits(role: str, value: Any) -> bool:
+    if role == "reward":
+        return outcome(value) is not None
+    return role != "time" or moment(value) is not None

@@ -1,0 +1,132 @@
+"""A guard's audit trail: its choices as a table, and its other decisions as episodes of one turn."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from knowdo.core.calls import Json
+from knowdo.data.tables.rows import Origin, Row, key
+from knowdo.guard.state import store
+from knowdo.guard.state.decision_log import LONGEST_TEXT
+from knowdo.traces.episodes import Call, Episode, Place, Served, Turn
+from knowdo.traces.messages import tools_of
+
+_BATCH = 1000
+_GROUPS = ("model", "traffic", "kind", "protocol", "context", "chooser", "task_class", "outcome")
+_CHOICE = "kind = 'choice' AND sent IS NOT NULL"
+# An intent stands at the end of a text, which one that was clipped has lost.
+_WHOLE = f"CASE WHEN length({{0}}) < {LONGEST_TEXT} THEN {{0}} END"
+_COLUMNS = {
+    "action": "sent",
+    "reward": "reward",
+    "task": "episode",  # a unit of the intervals, and no history
+    "time": "time",
+    "options": "options",
+    "choice": "choice",
+    "proposed": "proposed",
+    "propensity": "CASE traffic WHEN 'guarded' THEN min(propensity, 1) END",
+    "rationale": f"CASE WHEN traffic != 'guarded' OR NOT changed THEN {_WHOLE.format('reply')} END",
+    **{name: name for name in _GROUPS},
+}
+_TURN = f"time, episode, reward, asked, {_WHOLE.format('ifnull(said, reply)')}, tools_called, toolset"
+_SIDE_FILES = ("-wal", "-shm", "-journal")
+
+
+def is_trail(path: Path) -> bool:
+    """A pipe is never looked into, which would use up its start."""
+    return path.is_file() and store.is_trail(path)
+
+
+def goes_with_trail(path: Path) -> bool:
+    if path.name in (".guard.lock", "guard.toml"):
+        return is_trail(path.with_name(store.FILE))
+    return path.name.endswith(_SIDE_FILES) and is_trail(Path(str(path).rpartition("-")[0]))
+
+
+def read_trail(
+    path: Path, name: str, note: Callable[[str], None], advance: Callable[[float], None]
+) -> Iterator[Episode | Served]:
+    """Choices are read first, so that a decision that ends meanwhile is not counted in both ways."""
+    with store.reading(path) as db:
+        (last,) = db.execute("SELECT ifnull(max(n), 0) FROM decisions").fetchone()
+    origin, traffic = Origin(name, "row"), Counter[str]()
+    found = _rows(path, last, ", ".join(_COLUMNS.values()), _CHOICE, lambda share: advance(share / 2))
+    rows = _choices(found, origin, traffic)
+    if first := next(rows, None):
+        yield Served(origin, {key(column): column for column in _COLUMNS}, chain([first], rows))
+    choices, left = traffic.total(), 0
+    tools = lru_cache(256)(partial(_tools, path))
+    columns = ", ".join((_TURN, *_GROUPS))
+    for row in _rows(path, last, columns, f"NOT ({_CHOICE})", lambda share: advance((1 + share) / 2)):
+        if episode := _episode(row, name, tools):
+            traffic[episode.fields["traffic"]] += 1
+            yield episode
+        else:
+            left += 1
+    for text in _notes(traffic, choices, left):
+        note(f"{name}: {text}")
+
+
+def _rows(
+    path: Path, last: int, columns: str, which: str, advance: Callable[[float], None]
+) -> Iterator[tuple[Any, ...]]:
+    """In short transactions, since a long one would keep a running guard's log from being emptied."""
+    query = f"SELECT n, {columns} FROM decisions WHERE n > ? AND n <= ? AND {which} ORDER BY n LIMIT ?"
+    done = 0
+    while done < last:
+        with store.reading(path) as db:
+            rows = db.execute(query, (done, last, _BATCH)).fetchall()
+        yield from rows
+        done = rows[-1][0] if len(rows) == _BATCH else last
+        advance(done / last)
+
+
+def _choices(rows: Iterator[tuple[Any, ...]], origin: Origin, traffic: Counter[str]) -> Iterator[Row]:
+    keys = tuple(map(key, _COLUMNS))
+    for n, *values in rows:
+        cells = dict(zip(keys, values, strict=True))
+        traffic[cells["traffic"]] += 1
+        cells["policy"] = f"{cells['traffic']} {cells['choice']} {origin.file}"
+        yield Row(origin, n, cells)
+
+
+def _tools(path: Path, digest: str) -> tuple[Json, ...]:
+    with store.reading(path) as db:
+        row = db.execute("SELECT tools FROM toolsets WHERE digest = ?", (digest,)).fetchone()
+    return tools_of(row[0]) if row else ()
+
+
+def _episode(row: tuple[Any, ...], name: str, tools: Callable[[str], tuple[Json, ...]]) -> Episode | None:
+    """A request without a reply is no decision, unless it was rewarded."""
+    n, time, episode, reward, asked, text, called, toolset, *groups = row
+    fields = {key(group): cell for group, cell in zip(_GROUPS, groups, strict=True) if cell}
+    outcome = fields.get("outcome", "error")
+    if outcome == "error" and reward is None:
+        return None
+    place, calls = Place(name, f"row {n}"), tuple(Call(tool, {}) for tool in json.loads(called or "[]"))
+    cut = outcome in ("error", "truncated", "cancelled")
+    turns = (Turn(place, text or "", calls=calls, heard=asked or "", cut=cut),)
+    offered = tools(toolset) if toolset else ()
+    return Episode(
+        str(place), place, "guard trail", turns, offered, reward, episode or "", time, fields, lone=True
+    )
+
+
+def _notes(traffic: Counter[str], choices: int, left: int) -> Iterator[str]:
+    if len(traffic) > 1:
+        counts = ", ".join(f"{count:,} on the {name} side" for name, count in traffic.most_common())
+        yield (
+            f"Its decisions are {counts}. Rates are over all of them, and are shown by traffic too. Lock-in "
+            "is looked for in each apart, and other policies are estimated from guarded choices alone."
+        )
+    if others := traffic.total() - choices:
+        yield (
+            f"{others:,} decision(s) made no choice. Their rewards count in reward. The trail keeps no "
+            "arguments or results of calls, so it cannot show a wrong argument, waste or a false success."
+        )
+    if left:
+        yield f"Left out {left:,} request(s) that failed or had not ended."

@@ -1,0 +1,1 @@
+"""The examples that supervised fine-tuning learns from."""

@@ -1,1 +1,0 @@
-"""Mazes from several generators, and the A* search whose effort is their difficulty."""

@@ -1,1 +1,0 @@
-"""Built-in questions with a flawed premise, each beside a sound twin."""

@@ -1,1 +1,0 @@
-"""Generated problems with known answers: stories of counting, and questions about invented documents."""

@@ -1,1 +1,0 @@
-"""Generated tool tasks, and the tools that execute against their seeded worlds."""

@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env
+
+from knowdo.envs.bandit import Bandit, Contextual, Population, stand_in, uniform_means
+from knowdo.envs.board import EMPTY, PLAYERS, after, free, minimax, result, worth
+from knowdo.envs.tictactoe import TicTacToe
+
+CASES = Population(("a", "b"), ("x", "y"), np.eye(2), np.array([[0.9, 0.5], [0.1, 0.5]]), None, 0)
+
+
+@pytest.mark.parametrize(
+    "world",
+    [
+        Bandit(3, uniform_means(3), 1.0, 10),
+        Contextual(CASES, 10),
+        Contextual(stand_in(5, 3, np.random.default_rng(0)), 10),
+        *(TicTacToe(opponent, first) for opponent in PLAYERS.values() for first in (True, False)),
+    ],
+)
+def test_every_world_passes_gymnasiums_checker(world):
+    check_env(world, skip_render_check=True)
+
+
+def test_no_line_of_play_beats_minimax():
+    def endings(board, its_turn):
+        if result(board) is not None:
+            return {result(board) * (1 if its_turn else -1)}
+        best = max(worth(board, square) for square in free(board))
+        moves = [square for square in free(board) if not its_turn or worth(board, square) == best]
+        return {ending for square in moves for ending in endings(after(board, square), not its_turn)}
+
+    assert endings(EMPTY, True) == endings(EMPTY, False) == {0, 1}
+
+
+@pytest.mark.parametrize(
+    ("board", "moves"),
+    [(EMPTY, set(range(9))), ("XX.O...O.", {2}), ("OO.X.....", {2})],
+    ids=["ties", "fastest win", "slowest loss"],
+)
+def test_minimax_breaks_ties_at_random_and_minds_the_time(board, moves):
+    rng = np.random.default_rng(0)
+    assert {minimax(board, rng) for _ in range(100)} == moves
+
+
+def test_a_taken_square_loses():
+    world = TicTacToe(PLAYERS["random"], agent_first=False)
+    seen, info = world.reset(seed=0)
+    assert info["action_mask"].sum() == 8
+    assert world.step(seen.argmax())[1:3] == (-1, True)
+
+
+def test_contexts_and_an_arms_luck_do_not_depend_on_other_choices():
+    def play(actions):
+        world = Contextual(CASES, len(actions))
+        world.reset(seed=1)
+        steps = [(world.context, action, world.step(action)[1]) for action in actions]
+        return [context for context, *_ in steps], [reward for _, action, reward in steps if action == 1]
+
+    assert play([0] * 20 + [1] * 20) == play([1, 0] * 20)

@@ -1,0 +1,100 @@
+"""A language model small enough to train in a second, and the commands that train it."""
+
+import json
+import re
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+
+from knowdo.models.local.loading import load_chat
+from knowdo.probes.game import COLOURS
+from knowdo.train import run as assembly
+from knowdo.train.engine.distributed import join
+from knowdo.train.engine.learner import Learner
+from knowdo.train.job import Asked, make_job
+
+SPECIAL = ("?", "<end>", "<system>", "<user>", "<assistant>", "<stop>")
+END, STOP = 1, 5
+TEMPLATE = (
+    "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+_PIECE = r" ?[A-Za-z]+|[\s\S]"
+_WORDS = "billing infra legal refund outage lawsuit Yes No X O A B x tea light I choose flawed sound"
+_BARE = "ACTION Answer refund outage lawsuit think A B x I"
+_SHAPE = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+_GROUPED = {**_SHAPE, "num_key_value_heads": 2, "head_dim": 8}
+SHAPES = {
+    "llama": _GROUPED,
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4},
+    "gemma2": {**_GROUPED, "sliding_window": 90, "attn_logit_softcapping": 2.0},
+    "lfm2": {**_GROUPED, "layer_types": ["conv", "full_attention"]},
+}
+QUIET = "--set test_samples=0 --set ability=false --set dtype=float32 --set device=cpu"
+TEAMS = 'task = "Route."\n[actions]\nbilling = 0.1\ninfra = 0.9\nlegal = 0.1\n'
+TICKETS = {"refund": "billing", "outage": "infra", "lawsuit": "legal"}
+
+
+def toy(folder="toy", kind="llama", template=TEMPLATE, seed=0, **changes):
+    """Each of a few words is a token, and every other word is one unknown token. Pad and end are one."""
+    spaced = (f" {word}" for word in (*_WORDS.split(), *COLOURS[:5]))
+    vocabulary = {
+        piece: at for at, piece in enumerate([*SPECIAL, *"0123456789:.\n </>", *_BARE.split(), *spaced])
+    }
+    words = Tokenizer(models.WordLevel(vocabulary, "?"))
+    words.pre_tokenizer, words.decoder = pre_tokenizers.Split(Regex(_PIECE), "isolated"), decoders.Fuse()
+    words.add_special_tokens(list(SPECIAL[1:]))
+    wrapped = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, eos_token="<end>", pad_token="<end>"
+    )
+    wrapped.chat_template = template
+    wrapped.save_pretrained(folder)
+    ids = {"vocab_size": len(vocabulary), "bos_token_id": END, "eos_token_id": END, "pad_token_id": END}
+    torch.manual_seed(seed)
+    shape = {**SHAPES[kind], **ids, "initializer_range": 0.1, **changes}
+    config = transformers.AutoConfig.for_model(kind, **shape)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return f"hf:{folder}"
+
+
+def sets(**values):
+    return " ".join(f"--set {key}={value}" for key, value in values.items())
+
+
+def assembled(algorithm, model, world=None, more=None, **settings):
+    """A learner, and the algorithm that steps it."""
+    base = {"dtype": "float32", "device": "cpu", "test_samples": 0}
+    job = make_job(Asked(algorithm, model, world, settings=base | settings, **more or {}))
+    chat = load_chat(job.name)
+    learner = Learner(job.name, chat, job.local, job.settings, join("cpu"), job.seed, job.distils)
+    return learner, assembly.algorithm(job, learner)
+
+
+def network(name):
+    return transformers.AutoModelForCausalLM.from_pretrained(name.removeprefix("hf:"), dtype=torch.float32)
+
+
+def weights(name):
+    return torch.cat([p.detach().flatten() for p in network(name).parameters()])
+
+
+def log(folder):
+    return [json.loads(line) for line in Path(folder, "log.jsonl").read_text().splitlines()]
+
+
+def timeless(rows):
+    return [{key: value for key, value in row.items() if key != "seconds"} for row in rows]
+
+
+def write_rows(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def message(done):
+    """The one line in which a command says why it failed, after any progress."""
+    (line,) = re.findall(r"(?m)^knowdo: .*", done.err)
+    assert "Traceback" not in done.err
+    return line
