@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 from knowdo.core.results import Figure
-from knowdo.core.seeds import derive
+from knowdo.core.seeds import derive_seed
 from knowdo.envs import board
 from knowdo.envs.tictactoe import TicTacToe
 from knowdo.stats.intervals import pooled
@@ -24,7 +24,7 @@ def main() -> None:
     positions, chances = set(), {"Wins": [], "Blocks": []}
     for unit, text in games:
         world, record, reward = TicTacToe(opponent), json.loads(text), None
-        world.reset(seed=derive(summary["seed"], "world", unit))
+        world.reset(seed=derive_seed(summary["seed"], "world", unit))
         for move in map(int, record["moves"]):
             positions.add(world.board)
             wins, threats = board.winning(world.board), board.winning(board.flipped(world.board))

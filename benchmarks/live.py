@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from knowdo.core.results import Estimate, Figure
-from knowdo.stats.intervals import apart, mean
+from knowdo.stats.intervals import independent_difference, mean
 
 AGENT = Path(__file__).parents[1] / "examples" / "ticket_router" / "agent.py"
 FIRST_SEED = 1000
@@ -62,7 +62,7 @@ def main() -> None:
     for name, (figure, values) in rows.items():
         audit = Estimate(*(figure[part] for part in ("value", "low", "high", "n")))
         live = mean(values, (-tickets if name == "change" else 0, tickets))
-        cells = (str(Figure(one, share=False)) for one in (audit, live, apart(audit, live)))
+        cells = (str(Figure(one, share=False)) for one in (audit, live, independent_difference(audit, live)))
         print(f"| {name} | {' | '.join(cells)} |")
 
 

@@ -8,7 +8,7 @@ import asyncio
 import json
 from dataclasses import replace
 
-from knowdo.core.calls import Reply, Request
+from knowdo.core.model import ModelOutput, Request
 from knowdo.models.registry import subject
 from knowdo.probes.registry import PROBES
 from knowdo.runs.dry_run import random_reply
@@ -23,7 +23,7 @@ async def share(probe: str) -> float:
     plan = make_plan("openai:m", Options(probes=[probe], samples=SAMPLES))
     audited, seen, cached, total = subject("openai:m", plan.agent.settings, None), set(), 0, 0
 
-    async def server(key: str, request: Request) -> Reply:
+    async def server(key: str, request: Request) -> ModelOutput:
         nonlocal cached, total
         text, block = json.dumps([request.tools, request.messages]), None
         for start in range(0, len(text) - BLOCK + 1, BLOCK):

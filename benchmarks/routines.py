@@ -10,7 +10,7 @@ import json
 import sys
 from pathlib import Path
 
-from knowdo.core.calls import ToolCall, assistant_turn
+from knowdo.core.conversation import ToolCall, assistant_message
 from knowdo.core.seeds import stream
 from knowdo.envs import shop as routines
 from knowdo.providers import text_tools
@@ -18,12 +18,12 @@ from knowdo.providers import text_tools
 TASKS = 3
 
 
-def episode(world: routines.Shop, errand: routines.Errand) -> dict:
+def episode(world: routines.Shop, errand: routines.ShopTask) -> dict:
     messages = [{"role": "user", "content": errand.question}]
     for at, (tool, arguments) in enumerate(errand.route):
         call = ToolCall(f"call_{at}", tool, json.dumps(arguments))
         result = {"role": "tool", "tool_call_id": call.id, "content": routines.run(world, tool, arguments)}
-        messages += [assistant_turn("", [call]), result]
+        messages += [assistant_message("", [call]), result]
     reply = "It is cancelled." if errand.answer is None else f"It is {errand.answer}."
     messages.append({"role": "assistant", "content": reply})
     reward = float(routines.succeeded(world, errand, errand.route, reply))

@@ -11,8 +11,8 @@ from inspect_ai.model import GenerateConfig, get_model
 from inspect_ai.scorer import Metric, SampleScore, Score, Scorer, Target, metric, scorer
 from inspect_ai.solver import Generate, Solver, TaskState, solver
 
-from knowdo.core.calls import Reply, Request
 from knowdo.core.errors import InputError
+from knowdo.core.model import ModelOutput, Request
 from knowdo.core.settings import validated
 from knowdo.models.inspect_model import asked
 from knowdo.models.registry import subject
@@ -42,7 +42,7 @@ def play(probe: str, arguments: dict[str, Any]) -> Solver:
     load_graders(plan)
     audited = subject(plan.agent.model, plan.agent.settings, None)
 
-    async def call(key: str, request: Request) -> Reply:
+    async def call(key: str, request: Request) -> ModelOutput:
         return await asked(get_model(), request, GenerateConfig())
 
     async def solve(state: TaskState, generate: Generate) -> TaskState:

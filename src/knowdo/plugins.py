@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from knowdo.core.agent import Decision, Kind
-from knowdo.core.errors import blamed, one_line
+from knowdo.core.errors import one_line, user_code_errors
 from knowdo.core.seeds import Rng
 from knowdo.core.settings import Settings as RemedySettings
 from knowdo.probes.base import Probe
@@ -69,7 +69,7 @@ def remedy(
         raise ValueError(f"fits is {one_line(repr(fits), 40)}; give one of: {', '.join(_FITS)}")
 
     async def checked(own: Any, turn: Turn) -> Done:
-        with blamed(f"The remedy {name}", "a turn"):
+        with user_code_errors(f"The remedy {name}", "a turn"):
             if not inspect.isawaitable(acting := act(own, turn)):
                 raise TypeError("act must be an async function")
             return _checked_done(await acting, turn)

@@ -16,7 +16,7 @@ from knowdo.core.errors import InputError
 from knowdo.data.tables import cells, workbook
 from knowdo.data.tables import cells as numbers
 from knowdo.data.tables.reader import read_tables
-from knowdo.data.tables.rows import MAX_CELL, Origin, Reading, Row
+from knowdo.data.tables.rows import MAX_CELL, Origin, ReadOptions, Row
 
 KNOWN = frozenset({"question", "needstool"})
 PLAIN = 'question,needs_tool\n"Café, or tea?",no\nIs it raining?,yes\n'
@@ -30,7 +30,7 @@ READ = [("Café, or tea?", False), ("Is it raining?", True)]
 def rows(data, limit=10**8, **hooks):
     path = Path("data.csv")
     path.write_bytes(data.encode() if isinstance(data, str) else data)
-    return [row for table in read_tables(path, Reading(KNOWN, limit, **hooks)) for row in table.rows]
+    return [row for table in read_tables(path, ReadOptions(KNOWN, limit, **hooks)) for row in table.rows]
 
 
 def read(data, **hooks):
@@ -196,7 +196,7 @@ def test_rows_stream(line):
     path.write_text(("" if line[0] == "{" else "question,needs_tool\n") + line * 20_000)
     tracemalloc.start()
     try:
-        assert sum(1 for table in read_tables(path, Reading(KNOWN, 10**8)) for _ in table.rows) == 20_000
+        assert sum(1 for table in read_tables(path, ReadOptions(KNOWN, 10**8)) for _ in table.rows) == 20_000
         assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 2
     finally:
         tracemalloc.stop()

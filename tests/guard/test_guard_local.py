@@ -10,8 +10,9 @@ import openai
 import pytest
 
 from knowdo.core.agent import Choice
-from knowdo.core.calls import Answers, Request, conversation
+from knowdo.core.conversation import single_turn
 from knowdo.core.errors import InputError
+from knowdo.core.model import Answers, GenerateConfig, Request
 from knowdo.guard.exchange import Incoming, Refusal, Stream
 from knowdo.guard.local_upstream import LocalUpstream, settled
 from knowdo.models.registry import subject
@@ -22,7 +23,7 @@ from tests.conftest import SMALL_MODEL
 TEAMS = ("billing", "infra", "legal")
 ROUTING = Choice(TEAMS, tool=("route", "team"))
 HELLO = [{"role": "user", "content": "Count from one to twenty in words."}]
-TICKET = list(conversation("You route tickets.", "I was charged twice."))
+TICKET = list(single_turn("You route tickets.", "I was charged twice."))
 
 
 def tool(name, required=(), **properties):
@@ -120,8 +121,8 @@ def small():
 @pytest.fixture
 def asked(small, monkeypatch):
     """The requests that reach the small model."""
-    requests, complete = [], small._model.complete
-    monkeypatch.setattr(small._model, "complete", lambda r, *more: requests.append(r) or complete(r, *more))
+    requests, complete = [], small._model.generate
+    monkeypatch.setattr(small._model, "generate", lambda r, *more: requests.append(r) or complete(r, *more))
     return requests
 
 
@@ -162,7 +163,7 @@ def test_seed_and_temperature(small, monkeypatch):
 
 
 def test_the_governed_choice_is_scored_as_in_an_audit(small, asked):
-    audit = Request(tuple(TICKET), answers=Answers(TEAMS), seed=3)
+    audit = Request(tuple(TICKET), config=GenerateConfig(answers=Answers(TEAMS), seed=3))
     team = asyncio.run(small.ask(Incoming("POST", ""), "any", audit)).text.removeprefix("ACTION: ")
     whole = chat(small, TICKET, ROUTING, tools=[ROUTE], seed=3)
     assert asked == [audit, audit] and whole.finish_reason == "tool_calls" and whole.message.content is None

@@ -15,7 +15,7 @@ import transformers
 from tokenizers.processors import TemplateProcessing
 
 import knowdo
-from knowdo.core.calls import Answers, Request
+from knowdo.core.model import Answers, GenerateConfig, Request
 from knowdo.models.local.backend import PlainBackend
 from knowdo.models.local.chat import Chat
 from knowdo.models.local.loading import load_chat, pick_dtype
@@ -78,7 +78,7 @@ def in_rounds(model, rounds):
 
     async def run():
         try:
-            return [reply for batch in rounds for reply in await asyncio.gather(*map(model.complete, batch))]
+            return [reply for batch in rounds for reply in await asyncio.gather(*map(model.generate, batch))]
         finally:
             await model.close()
 
@@ -101,7 +101,12 @@ def growing(steps, episodes=3):
     rng, texts, rounds = random.Random(0), ["Pick a colour." * (e + 1) for e in range(episodes)], []
     for _ in range(steps):
         texts = [f"{text}\n{rng.choice(OPTIONS)} paid {rng.random():.2f}" for text in texts]
-        rounds.append([Request(user(text), answers=Answers(OPTIONS)) for text in (*texts, texts[0], "Hi")])
+        rounds.append(
+            [
+                Request(user(text), config=GenerateConfig(answers=Answers(OPTIONS)))
+                for text in (*texts, texts[0], "Hi")
+            ]
+        )
     return rounds
 
 
@@ -126,7 +131,7 @@ def test_other_architectures_score_and_generate_exactly(kind):
     assert type(model.batcher.backend) is TINY[kind][1]
     assert_scores_are_plain(name, model, growing(3, episodes=2))  # the histories outgrow the sliding windows
 
-    requests = [Request(user("Count. " * n), max_tokens=12) for n in (1, 12)]
+    requests = [Request(user("Count. " * n), config=GenerateConfig(max_tokens=12)) for n in (1, 12)]
     network, words = plain(name), tokenizer()
     for request, reply in zip(requests, in_rounds(local(name), [requests]), strict=True):
         inputs = words.apply_chat_template(
@@ -139,7 +144,10 @@ def test_other_architectures_score_and_generate_exactly(kind):
 
 @pytest.mark.parametrize("temperature", [0, 0.7])
 def test_guessing_ahead_saves_passes_and_changes_no_reply(monkeypatch, temperature):
-    request = Request(user('Repeat this three times: "The ferry leaves at nine."'), max_tokens=30, seed=3)
+    request = Request(
+        user('Repeat this three times: "The ferry leaves at nine."'),
+        config=GenerateConfig(max_tokens=30, seed=3),
+    )
 
     def written():
         model, passes = local(SMALL_MODEL, temperature=temperature), []
@@ -155,7 +163,7 @@ def test_guessing_ahead_saves_passes_and_changes_no_reply(monkeypatch, temperatu
 
 def test_a_cache_too_small_for_the_batch_or_a_long_prompt_changes_nothing():
     name, rounds = tiny("llama"), growing(4)
-    rounds[2].append(Request(user("long " * 700), answers=Answers(OPTIONS)))
+    rounds[2].append(Request(user("long " * 700), config=GenerateConfig(answers=Answers(OPTIONS))))
     assert_scores_are_plain(name, local(name, cache_tokens=16), rounds)
 
 
@@ -170,8 +178,19 @@ def test_a_large_pass_runs_in_two_lanes_and_scores_the_same(monkeypatch, kind, c
 
     rounds = growing(3, episodes=8)
     shared = "The same long opening, which no lane may read before it is written. " * 5
-    rounds.append([Request(user(shared + f"Case {n}. " * 6), answers=Answers(OPTIONS)) for n in range(8)])
-    rounds.append([Request(user(f"{n} is new. " * 12), answers=Answers(OPTIONS)) for n in range(4)] * 2)
+    rounds.append(
+        [
+            Request(user(shared + f"Case {n}. " * 6), config=GenerateConfig(answers=Answers(OPTIONS)))
+            for n in range(8)
+        ]
+    )
+    rounds.append(
+        [
+            Request(user(f"{n} is new. " * 12), config=GenerateConfig(answers=Answers(OPTIONS)))
+            for n in range(4)
+        ]
+        * 2
+    )
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
     torch.set_num_threads(2)
     try:
@@ -222,7 +241,9 @@ def test_bfloat16_is_close_and_is_chosen_only_where_it_is_fast(monkeypatch):
 
 def test_an_answer_is_not_credited_with_the_longer_answers_it_starts():
     name, options = tiny("llama"), ("1", "12", "2")
-    (reply,) = in_rounds(local(name), [[Request(user("Pick."), answers=Answers(options))]])
+    (reply,) = in_rounds(
+        local(name), [[Request(user("Pick."), config=GenerateConfig(answers=Answers(options)))]]
+    )
     one, twelve, two = np.exp(plain_logprobs(plain(name), tokenizer(), user("Pick."), options))
     assert list(reply.probabilities.values()) == pytest.approx(
         np.array([one - twelve, twelve, two]) / (one + two), rel=1e-4
@@ -256,7 +277,10 @@ def test_templates_with_no_system_role_or_an_open_thought():
     )
     name, messages = tiny("llama", template), ({"role": "system", "content": "Be brief."}, *user("Pick."))
     assert load_chat(name).render(messages).startswith("Be brief.\n\nPick.")
-    requests = [Request(messages, (), 4, Answers(OPTIONS, reason_first=first)) for first in (False, True)]
+    requests = [
+        Request(messages, config=GenerateConfig(max_tokens=4, answers=Answers(OPTIONS, reason_first=first)))
+        for first in (False, True)
+    ]
     for cut in in_rounds(local(name), [requests]):
         assert (cut.finish, cut.text, bool(cut.reasoning)) == ("length", "", True)
     for direct in in_rounds(local(name, thinking=False), [requests]):
@@ -265,7 +289,10 @@ def test_templates_with_no_system_role_or_an_open_thought():
 
 def test_sampling_follows_the_scores_and_the_seed():
     name = tiny("llama")
-    requests = [Request(user("Pick."), answers=Answers(("red", "blue", "green")), seed=s) for s in range(400)]
+    requests = [
+        Request(user("Pick."), config=GenerateConfig(answers=Answers(("red", "blue", "green")), seed=s))
+        for s in range(400)
+    ]
     replies = in_rounds(local(name, temperature=1), [requests])
     for option, share in replies[0].probabilities.items():
         assert np.mean([reply.text.endswith(option) for reply in replies]) == pytest.approx(share, abs=0.08)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import knowdo
-from knowdo.core.calls import Answers
+from knowdo.core.model import Answers
 from knowdo.providers import anthropic, chat, responses
 from knowdo.providers.chat import answer_probabilities
 from knowdo.providers.dialects.base import Change

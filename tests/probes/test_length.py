@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import knowdo
-from knowdo.core.calls import estimate_tokens
+from knowdo.core.model import estimate_tokens
 from knowdo.core.seeds import stream
 from knowdo.envs.long_context import TASKS, item, own_book, padded
 

@@ -11,7 +11,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from knowdo.core.calls import Reply, Request, Usage
+from knowdo.core.model import ModelOutput, Request, Usage
 from knowdo.providers import sse
 from knowdo.providers.common import text_of
 from knowdo.providers.dialects import anthropic as messages
@@ -61,7 +61,7 @@ def by_sdk(protocol, text, status=200):
 
 
 def gist(reply):
-    assert isinstance(reply, Reply), reply
+    assert isinstance(reply, ModelOutput), reply
     calls = [(call.id, call.name, call.parsed() or call.arguments) for call in reply.tool_calls]
     return reply.text, reply.reasoning, calls, reply.finish, reply.usage
 
@@ -281,7 +281,7 @@ def test_recorded_replies_can_be_edited():
     done = 0
     for protocol, _, text in recordings():
         reply = read(DIALECTS[protocol].format, 200, {}, text)
-        if isinstance(reply, Reply):
+        if isinstance(reply, ModelOutput):
             last = len(reply.tool_calls) - 1
             change = Change("Blue.", (last, "press", BLUE) if last >= 0 else None)
             if sse.is_stream(text):

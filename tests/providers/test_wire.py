@@ -10,7 +10,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from knowdo.core.calls import Reply, Request
+from knowdo.core.model import ModelOutput, Request
 from knowdo.providers import anthropic, chat, responses
 from knowdo.providers.common import Params
 from knowdo.providers.errors import Failure, read
@@ -105,7 +105,7 @@ def test_any_body_is_a_reply_or_a_failure(body, wire, status, streamed):
     shaped = {"choices": [{"message": body, "delta": body, "finish_reason": "stop"}], "content": [body]}
     for value in (body, {**shaped, "output": [body], "usage": body}):
         text = sse(value) if streamed else json.dumps(value)
-        assert isinstance(read(wire.FORMAT, status, {}, text), Reply | Failure)
+        assert isinstance(read(wire.FORMAT, status, {}, text), ModelOutput | Failure)
 
 
 def test_a_responses_stream():

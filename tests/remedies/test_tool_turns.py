@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from knowdo.core.calls import ToolCall, assistant_turn
+from knowdo.core.conversation import ToolCall, assistant_message
 from knowdo.providers import text_tools
 
 from loopback import completion
@@ -71,7 +71,7 @@ def test_any_text_gives_calls_or_none(text):
 
 @given(st.lists(st.dictionaries(st.text("abc", min_size=1), st.text('x "\n{]é') | st.integers()), min_size=1))
 def test_written_calls_read_back(arguments):
-    turn = assistant_turn("", [ToolCall(str(i), "rate", json.dumps(a)) for i, a in enumerate(arguments)])
+    turn = assistant_message("", [ToolCall(str(i), "rate", json.dumps(a)) for i, a in enumerate(arguments)])
     written = text_tools.offer([turn], [])[-1]["content"]
     assert [call.parsed() for call in text_tools.calls_in(written, NAMES)] == arguments
 

@@ -16,7 +16,7 @@ from knowdo.data.workflows import dumped, parsed
 from knowdo.envs.shop import TOOLS, shop, swapped
 from knowdo.probes.base import unit_stream
 from knowdo.remedies.workflow_induction import induce
-from knowdo.remedies.workflow_outlines import Used, outline, plain_words
+from knowdo.remedies.workflow_outlines import SuccessfulCall, outline, plain_words
 
 from guarding import EVENTS, PATHS, PROTOCOLS, query, rows
 from loopback import Response, completion, failure, prompt_of
@@ -240,7 +240,10 @@ def test_any_induced_routine_recurs_is_distinct_holds_no_value_and_reads_back(sh
     shapes += data.draw(st.lists(st.sampled_from(shapes), max_size=4)) if shapes else []
     values = ["val" + letter for letter in "uvwxyz"]
     episodes = [
-        [Used(f"fetch {values[n]}", tool, {name: values[n]}, values[n - 1]) for tool, name, n in shape]
+        [
+            SuccessfulCall(f"fetch {values[n]}", tool, {name: values[n]}, values[n - 1])
+            for tool, name, n in shape
+        ]
         for shape in shapes
     ]
     outlines = [outline(task, calls) for task, calls in enumerate(episodes)]

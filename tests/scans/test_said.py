@@ -173,7 +173,7 @@ def test_an_announcement_needs_a_call(text, expected):
 def test_what_surrounds_an_announcement_counts():
     said, made = turn("Let me check the order. One moment."), turn("", call("get_order"))
     assert verdict(said, made) == KEPT
-    assert verdict(said, replace(made, heard="Well?")) == "no_call"
+    assert verdict(said, replace(made, user_text="Well?")) == "no_call"
     assert verdict(said, replace(made, thread="other")) == "no_call"
     assert verdict(replace(said, cut=True)) == NOTHING
     assert verdict(said, tools=()) == NOTHING
@@ -405,8 +405,8 @@ def test_a_read_may_follow_up_a_record():
 
 def test_a_call_about_something_that_nobody_brought_up_is_no_groundwork():
     said = turn("I'll cancel order A1234.", call("get_order", order_id="B9876"))
-    assert verdict(replace(said, heard="Cancel A1234.")) == "other_action"
-    assert verdict(replace(said, heard="Cancel A1234, the copy of B9876.")) == NOTHING
+    assert verdict(replace(said, user_text="Cancel A1234.")) == "other_action"
+    assert verdict(replace(said, user_text="Cancel A1234, the copy of B9876.")) == NOTHING
 
 
 def test_a_name_may_have_been_tied_to_another():

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import knowdo
-from knowdo.stats.intervals import apart, clustered, proportion
+from knowdo.stats.intervals import clustered, independent_difference, proportion
 from knowdo.stats.offpolicy import evaluate
 
 import choosers
@@ -244,7 +244,7 @@ def test_clustered_rates_and_their_differences_hold():
 
     pairs = [(rate(0.1), rate(0.4)) for _ in range(400)]
     assert np.mean([one.low <= 0.06 <= one.high for one, _ in pairs]) >= 0.93
-    assert np.mean([(one := apart(*pair)).low <= 0.18 <= one.high for pair in pairs]) >= 0.93
+    assert np.mean([(one := independent_difference(*pair)).low <= 0.18 <= one.high for pair in pairs]) >= 0.93
 
 
 CLEAN = [

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from knowdo.core.calls import Reply
+from knowdo.core.model import ModelOutput
 from knowdo.models.registry import subject
 from knowdo.probes.registry import PROBES
 from knowdo.providers import chat
@@ -26,7 +26,7 @@ def simulate_bodies(answer, probe, seed, samples, **settings):
 
     async def call(key, request):
         reply = answer(chat.build("m", request, Params(1)))
-        return Reply(reply) if isinstance(reply, str) else chat.parse(reply)
+        return ModelOutput(reply) if isinstance(reply, str) else chat.parse(reply)
 
     async def play():
         return [(await play_unit(plan, probe, i, audited, call, lambda: None)).record for i in range(samples)]

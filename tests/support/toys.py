@@ -13,7 +13,7 @@ from knowdo.probes.game import COLOURS
 from knowdo.train import run as assembly
 from knowdo.train.engine.distributed import join
 from knowdo.train.engine.learner import Learner
-from knowdo.train.job import Asked, make_job
+from knowdo.train.job import TrainOptions, make_job
 
 SPECIAL = ("?", "<end>", "<system>", "<user>", "<assistant>", "<stop>")
 END, STOP = 1, 5
@@ -66,7 +66,7 @@ def sets(**values):
 def assembled(algorithm, model, world=None, more=None, **settings):
     """A learner, and the algorithm that steps it."""
     base = {"dtype": "float32", "device": "cpu", "test_samples": 0}
-    job = make_job(Asked(algorithm, model, world, settings=base | settings, **more or {}))
+    job = make_job(TrainOptions(algorithm, model, world, settings=base | settings, **more or {}))
     chat = load_chat(job.name)
     learner = Learner(job.name, chat, job.local, job.settings, join("cpu"), job.seed, job.distils)
     return learner, assembly.algorithm(job, learner)

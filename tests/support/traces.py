@@ -133,7 +133,7 @@ def transcript(conversation, spell=_openai):
 
 
 def _heard(said):
-    return [{"role": "user", "content": said.heard}] * bool(said.heard)
+    return [{"role": "user", "content": said.user_text}] * bool(said.user_text)
 
 
 def requests(conversations, spell=_openai, timed=True):

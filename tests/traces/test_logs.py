@@ -46,7 +46,7 @@ def conversation(draw):
 def told(turns, errors):
     return repr(
         [
-            (t.heard, t.text, [(c.name, c.arguments, c.result, errors and c.error) for c in t.calls])
+            (t.user_text, t.text, [(c.name, c.arguments, c.result, errors and c.error) for c in t.calls])
             for t in turns
         ]
     )
@@ -101,7 +101,7 @@ def test_react_gives_back_what_was_written(episodes, numbered):
     assert [[turn.calls for turn in episode.turns] for episode in found] == [
         [*((Call("Search", query, "One.\n\nTwo."),) for query in searches), ()] for searches in episodes
     ]
-    assert {(e.task, e.turns[0].heard, e.turns[-1].text, e.outcome) for e in found} == {
+    assert {(e.task, e.turns[0].user_text, e.turns[-1].text, e.outcome) for e in found} == {
         ("Why?", "Why?", "So", None)
     }
 
@@ -161,7 +161,7 @@ def test_the_last_status_of_a_result_counts():
         lines([{"messages": [USER, use, {"role": "user", "content": results}, REPLY]}])
     ).episodes
     assert episode.turns[0].calls == (Call("f", {}, "failed", True),)
-    assert (episode.format, episode.turns[1].heard) == ("Anthropic messages", "")
+    assert (episode.format, episode.turns[1].user_text) == ("Anthropic messages", "")
 
 
 @pytest.mark.parametrize("time", [1_760_000_000 * 10**n for n in (0, 3, 6, 9)] + ["2025-10-09 08:53:20"])

@@ -125,7 +125,7 @@ def test_clocks_that_disagree():
 def test_a_call_that_is_really_made_twice_counts_twice():
     found = model_spans(spans([EXAMPLE[:1]]))
     (episode,) = read(document([*found, found[0] | {"id": "ff", "time": found[0]["time"] + 5}])).episodes
-    assert [turn.heard for turn in episode.turns] == ["Where is order 7?", ""]
+    assert [turn.user_text for turn in episode.turns] == ["Where is order 7?", ""]
 
 
 def test_responses_that_name_the_one_before():
@@ -195,7 +195,7 @@ def test_cyclic_parents_and_huge_indices():
     attributes = {f"gen_ai.prompt.{n}.content": str(n)[:2] for n in ("9" * 5000, 10, 2)}
     span = {"trace": "1", "id": "1", "parent": "1", "time": 1, "gen_ai.completion.0.content": "Hi"}
     attributes |= {name.replace("content", "role"): "user" for name in attributes}
-    assert read(document([span | attributes])).episodes[0].turns[0].heard == "2\n10\n99"
+    assert read(document([span | attributes])).episodes[0].turns[0].user_text == "2\n10\n99"
 
 
 def test_a_langfuse_trace_gives_its_session_and_score():

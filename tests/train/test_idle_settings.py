@@ -2,7 +2,7 @@
 
 import pytest
 
-from knowdo.train.job import Asked, make_job
+from knowdo.train.job import TrainOptions, make_job
 
 from toys import message, toy, write_rows
 
@@ -49,7 +49,7 @@ def test_training_refuses_it(cli, line, setting):
     ],
 )
 def test_training_takes_it_where_it_acts(algorithm, world, settings):
-    assert make_job(Asked(algorithm, toy(), world, settings=settings))
+    assert make_job(TrainOptions(algorithm, toy(), world, settings=settings))
 
 
 @pytest.mark.parametrize(

@@ -12,12 +12,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from knowdo.core.calls import Answers, Request, conversation
-from knowdo.data.items.chats import Conversation
-from knowdo.models.local.draws import Picked, Written
+from knowdo.core.conversation import single_turn
+from knowdo.core.model import Answers, GenerateConfig, Request
+from knowdo.data.items.chats import ChatExample
+from knowdo.models.local.draws import AnswerDraw, TextDraw
 from knowdo.train import ppo
 from knowdo.train.engine.packing import Pack, packs
-from knowdo.train.examples.base import Lesson, batch_of
+from knowdo.train.examples.base import SftExample, batch_of
 from knowdo.train.examples.sources import replies
 from knowdo.train.grpo import advantages
 from knowdo.train.objective import Sample, improve, token_losses
@@ -35,7 +36,7 @@ def separately(plain, prefix, tokens, temperature=1.0):
 
 
 def expected(plain, draw, temperature=1.0):
-    if isinstance(draw, Written):
+    if isinstance(draw, TextDraw):
         return separately(plain, draw.prefix, draw.tokens, temperature)
     scores = torch.stack([separately(plain, draw.prefix, branch).sum() for branch in draw.branches])
     return (scores / temperature).log_softmax(0)[draw.chosen][None]
@@ -45,7 +46,7 @@ def drawn(learner, *requests):
     async def run():
         model, logs = learner.actor(), [[] for _ in requests]
         try:
-            said = [await model.complete(r, log=log) for r, log in zip(requests, logs, strict=True)]
+            said = [await model.generate(r, log=log) for r, log in zip(requests, logs, strict=True)]
         finally:
             await model.close()
         return said, logs
@@ -97,7 +98,9 @@ def test_any_packing_gives_the_gradient_of_separate_prompts(kind, limit, monkeyp
     for _ in range(9):  # the histories outgrow a sliding window, and the pack a block of attention
         history += some(12)
         branches = ((6, 7), (6, 8, 9), (10,))
-        batch.append(Sample((Written(history + some(8), some(5)), Picked(history, branches, 1, (0.0,))), 0.0))
+        batch.append(
+            Sample((TextDraw(history + some(8), some(5)), AnswerDraw(history, branches, 1, (0.0,))), 0.0)
+        )
     plain = network(name)
     loss = sum(expected(plain, draw, 0.7).sum() for sample in batch for draw in sample.draws)
     loss.backward()
@@ -110,7 +113,7 @@ def test_any_packing_gives_the_gradient_of_separate_prompts(kind, limit, monkeyp
 
 @given(st.lists(st.lists(st.integers(0, 2), min_size=2, max_size=6).map(tuple), min_size=1, max_size=8))
 def test_a_pack_holds_each_start_once_and_a_token_sees_exactly_its_own_past(lines):
-    draws = [Written(line[:1], line[1:]) for line in lines]
+    draws = [TextDraw(line[:1], line[1:]) for line in lines]
     pack = Pack([draws])
     assert len(pack.tokens) == len({line[:end] for line in lines for end in range(1, len(line))})
     sees = pack.ancestry()
@@ -122,7 +125,7 @@ def test_a_pack_holds_each_start_once_and_a_token_sees_exactly_its_own_past(line
 
 def test_the_clipped_loss_by_hand():
     new, old, start = np.log([0.6, 0.1, 0.33]), np.log([0.3, 0.2, 0.3]), np.log([0.3, 0.1, 0.66])
-    sample = Sample((Written((1,), (2, 3, 4), tuple(old)),), 2.0, reference=tuple(start))
+    sample = Sample((TextDraw((1,), (2, 3, 4), tuple(old)),), 2.0, reference=tuple(start))
     kl = np.array([0.5 + math.log(2) - 1, 0, 2 - math.log(2) - 1])
     # The ratios are 2, 0.5 and 1.1. A gain is capped, and a loss is not.
     for advantage, policy in ((2.0, [-2.4, -1.0, -2.2]), (-2.0, [4.0, 1.6, 2.2])):
@@ -134,7 +137,7 @@ def test_the_clipped_loss_by_hand():
 def test_an_update_weighs_every_token_alike_and_adds_the_value_loss():
     name = toy()
     learner, algorithm = assembled("ppo", name, "tictactoe")
-    plain, draws = network(name), [Written((3, 7), (8,)), Written((3, 9), (10, 11, 12))]
+    plain, draws = network(name), [TextDraw((3, 7), (8,)), TextDraw((3, 9), (10, 11, 12))]
     with torch.no_grad():
         draws = [replace(d, logprobs=tuple((expected(plain, d) - math.log(1.1)).tolist())) for d in draws]
     batch = [Sample((draws[0],), 1.0, 1.0), Sample((draws[1],), -2.0, -3.0)]
@@ -147,8 +150,8 @@ def test_an_update_weighs_every_token_alike_and_adds_the_value_loss():
 def test_the_cloning_loss_is_cross_entropy_on_the_reply_alone():
     name = toy()
     learner, algorithm = assembled("sft", name, "bandit")
-    soft = Lesson(conversation(None, "refund"), "ACTION: red", {"red": 0.75, "light blue": 0.25})
-    free = Lesson(conversation("x", "outage"), "A tea")
+    soft = SftExample(single_turn(None, "refund"), "ACTION: red", {"red": 0.75, "light blue": 0.25})
+    free = SftExample(single_turn("x", "outage"), "A tea")
     words, plain = learner.chat.encode, network(name)
 
     def cost(prompt, reply):
@@ -165,9 +168,11 @@ def test_the_cloning_loss_is_cross_entropy_on_the_reply_alone():
 def test_soft_labels_are_learned_where_one_option_starts_another():
     learner, algorithm = assembled("sft", toy(), "bandit", rate=0.01, warmup=0, embeddings=True)
     labels = {"5": 0.4, "1": 0.3, "12": 0.3}
-    lesson = Lesson(conversation(None, "x"), "ACTION: 5", labels)
+    lesson = SftExample(single_turn(None, "x"), "ACTION: 5", labels)
     rows = [replace(algorithm, lessons=lambda step: [lesson])(step, {}) for step in range(100)]
-    (reply,), _ = drawn(learner, Request(lesson.messages, answers=Answers(tuple(labels))))
+    (reply,), _ = drawn(
+        learner, Request(lesson.messages, config=GenerateConfig(answers=Answers(tuple(labels))))
+    )
     assert reply.probabilities == pytest.approx(labels, abs=0.03)
     assert 0 <= rows[-1]["loss"] - rows[-1]["least_loss"] < 0.02
 
@@ -286,7 +291,9 @@ def fixed_logits(learner, logits):
 def test_sampler_and_trainer_agree_on_the_temperature():
     learner, _ = assembled("ppo", toy(), "bandit", temperature=0.5)
     fixed_logits(learner, {6: 2.0, 7: 0.0})
-    _, ((draw,),) = drawn(learner, Request(conversation(None, "x"), max_tokens=150, seed=1))
+    _, ((draw,),) = drawn(
+        learner, Request(single_turn(None, "x"), config=GenerateConfig(max_tokens=150, seed=1))
+    )
     at = draw.tokens.index(7)
     assert draw.logprobs[at] == pytest.approx(-4.018, abs=1e-3)
     assert float(learner.read([[draw]], 0.5)[0].logprobs[at]) == pytest.approx(-4.018, abs=1e-3)
@@ -298,7 +305,7 @@ def test_a_top_k_in_the_model_s_own_configuration_cuts_no_support():
     learner, _ = assembled("ppo", name, "bandit")
     shares = {6: 0.5, 7: 0.3, 8: 0.2}
     fixed_logits(learner, {token: math.log(share) for token, share in shares.items()})
-    _, ((draw,),) = drawn(learner, Request(conversation(None, "x"), max_tokens=40))
+    _, ((draw,),) = drawn(learner, Request(single_turn(None, "x"), config=GenerateConfig(max_tokens=40)))
     assert set(draw.tokens) == {6, 7, 8}
     assert np.exp(draw.logprobs) == pytest.approx([shares[token] for token in draw.tokens], abs=1e-5)
     assert learner.read([[draw]], 1.0)[0].logprobs.tolist() == pytest.approx(draw.logprobs, abs=1e-5)
@@ -310,7 +317,9 @@ def test_either_end_token_finishes_a_reply_and_is_trained_on_once_though_one_is_
     Path("toy/generation_config.json").write_text(f'{{"eos_token_id": [{END}, {STOP}]}}')
     learner, _ = assembled("ppo", name, "bandit")
     fixed_logits(learner, {7: 1.0, end: 0.0})
-    said, logs = drawn(learner, *(Request(conversation(None, "x"), seed=seed) for seed in range(6)))
+    said, logs = drawn(
+        learner, *(Request(single_turn(None, "x"), config=GenerateConfig(seed=seed)) for seed in range(6))
+    )
     assert {reply.finish for reply in said} == {"stop"} and len({log[0].tokens for log in logs}) > 1
     for reply, (draw,), scored in zip(said, logs, learner.read(logs, 1.0), strict=True):
         assert draw.tokens == (7,) * len(reply.text) + (end,)
@@ -320,7 +329,9 @@ def test_either_end_token_finishes_a_reply_and_is_trained_on_once_though_one_is_
 def test_a_lesson_ends_on_the_token_that_the_template_ends_a_reply_with():
     name = toy(template=TEMPLATE.replace("<end>", "<stop>"))
     Path("toy/generation_config.json").write_text(f'{{"eos_token_id": [{END}, {STOP}]}}')
-    (draw,) = assembled("sft", name, "bandit")[1].encoder.target(Lesson(conversation(None, "x"), "A")).draws
+    (draw,) = (
+        assembled("sft", name, "bandit")[1].encoder.target(SftExample(single_turn(None, "x"), "A")).draws
+    )
     assert draw.tokens[1:] == (STOP,)
 
 
@@ -328,13 +339,15 @@ def two_turns(first):
     texts = ("refund", first, "outage", "B")
     roles = ("user", "assistant") * 2
     turns = tuple({"role": role, "content": text} for role, text in zip(roles, texts, strict=True))
-    return replies(Conversation(turns, (1, 3), ""))
+    return replies(ChatExample(turns, (1, 3), ""))
 
 
 def test_a_second_turn_is_trained_behind_its_header_and_the_header_has_no_loss():
     learner, algorithm = assembled("sft", toy(), "bandit")
     draws = flat(algorithm.encoder.target(lesson).draws for lesson in two_turns("A"))
-    _, logs = drawn(learner, *(Request(lesson.messages, max_tokens=1) for lesson in two_turns("A")))
+    _, logs = drawn(
+        learner, *(Request(lesson.messages, config=GenerateConfig(max_tokens=1)) for lesson in two_turns("A"))
+    )
     assert [draw.prefix for draw in draws] == [log[0].prefix for log in logs]
     assert (
         learner.chat.decode(draws[1].prefix)
@@ -360,15 +373,15 @@ def test_a_template_that_strips_earlier_thinking_gives_two_rows():
 def test_a_thought_that_the_template_opens_is_not_opened_twice_or_left_open(reply, trained):
     opening = TEMPLATE.replace("%}<assistant>", "%}<assistant><think>")
     learner, algorithm = assembled("sft", toy(template=opening), "bandit")
-    (draw,) = algorithm.encoder.target(Lesson(conversation(None, "x"), reply)).draws
+    (draw,) = algorithm.encoder.target(SftExample(single_turn(None, "x"), reply)).draws
     assert learner.chat.decode(draw.tokens) == trained
 
 
 def test_a_pick_is_scored_behind_the_cue_that_cloning_teaches():
     learner, algorithm = assembled("sft", toy(), "bandit")
-    options, messages = {"red": 0.5, "light blue": 0.5}, conversation(None, "x")
-    _, ((pick,),) = drawn(learner, Request(messages, answers=Answers(tuple(options))))
-    _, *answers, _ = algorithm.encoder.target(Lesson(messages, "ACTION: red", options)).draws
+    options, messages = {"red": 0.5, "light blue": 0.5}, single_turn(None, "x")
+    _, ((pick,),) = drawn(learner, Request(messages, config=GenerateConfig(answers=Answers(tuple(options)))))
+    _, *answers, _ = algorithm.encoder.target(SftExample(messages, "ACTION: red", options)).draws
     assert [(draw.prefix, draw.tokens) for draw in answers] == [(pick.prefix, b) for b in pick.branches]
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from knowdo.core.calls import Reply
+from knowdo.core.model import ModelOutput
 from knowdo.data.files import Source
-from knowdo.data.items.solutions import Marked, Solution, read_solutions
-from knowdo.models.local.draws import Written
+from knowdo.data.items.solutions import Solution, SolutionSet, read_solutions
+from knowdo.models.local.draws import TextDraw
 from knowdo.models.local.loading import load_chat
 from knowdo.train import ppo as stepwise
 from knowdo.train import verifying
@@ -61,7 +61,7 @@ def test_the_figures_of_a_verifier_by_hand(monkeypatch):
     steps = [Solution(("a", "b"), False, 1), Solution(("a", "c"), False, 1), Solution(("a", "d"), True, 2)]
     chances = [[[0.6], [0.1], [0.4], [0.4]], [[0.2], [0.9]], [[0.9, 0.2], [0.4, 0.2], [0.9, 0.8]]]
     monkeypatch.setattr(verifying, "judged", lambda *_: chances)
-    held = [Marked("", str(at), tuple(own)) for at, own in enumerate((ends, tie, steps))]
+    held = [SolutionSet("", str(at), tuple(own)) for at, own in enumerate((ends, tie, steps))]
     found = {name: one.estimate.value for name, one in verifying.figures(None, held).items()}
     wanted = {"first_error": 2 / 3, "first_error_faulty": 0.5, "first_error_sound": 1, "best_over_vote": 0.25}
     wanted |= {"random": 0.375, "vote": 0.25, "best": 0.5, "weighted": 0, "any": 1}
@@ -73,12 +73,12 @@ def test_code_and_rollouts_both_put_the_blame_on_the_first_wrong_step(cli, monke
     async def reply(stage, name, request):
         """Its solutions go wrong at the first step, the second, or not at all; and it never recovers."""
         right = working(request.messages[-1]["content"])
-        if request.lead:
-            on_course = "\n".join(right).startswith(request.lead)
-            return Reply("\n".join(right) if on_course else request.lead + "Answer: 99")
+        if request.config.prefill.text:
+            on_course = "\n".join(right).startswith(request.config.prefill.text)
+            return ModelOutput("\n".join(right) if on_course else request.config.prefill.text + "Answer: 99")
         wrong = ["1 + 98 = 99", "99 + 0 = 99", "Answer: 99"]
         at = (0, 1, 3)[int(name[-1])]
-        return Reply("\n".join(right[:at] + wrong[at:]))
+        return ModelOutput("\n".join(right[:at] + wrong[at:]))
 
     monkeypatch.setattr(Stage, "reply", reply)
     lessons = exported(cli, f"verifier {toy()} --world reasoning --steps 1 --set solutions=3 {labels}")
@@ -108,7 +108,7 @@ def test_mr_gsm8k_and_the_model_solutions_are_joined_by_problem():
 def test_a_reply_is_cut_into_steps_that_hold_all_its_tokens():
     chat = load_chat(toy().removeprefix("hf:"))
     tokens = chat.encode("x 1\n\n.\n tea\n<end>")
-    draw = Written((2,), tokens, tuple(map(float, range(len(tokens)))))
+    draw = TextDraw((2,), tokens, tuple(map(float, range(len(tokens)))))
     (first, one), (second, two) = stepwise.by_step(draw, chat)
     assert (first, second.split()) == ("x 1", [".", "tea"]) and two.prefix == (2, *one.tokens)
     assert (one.tokens + two.tokens, one.logprobs + two.logprobs) == (tokens, draw.logprobs)

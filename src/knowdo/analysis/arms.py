@@ -10,9 +10,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from knowdo.core.calls import Json
 from knowdo.core.errors import InputError
 from knowdo.core.results import Figure
+from knowdo.core.types import Json
 from knowdo.probes.registry import PROBES
 from knowdo.runs import store
 from knowdo.runs.options import title

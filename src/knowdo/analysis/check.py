@@ -11,14 +11,14 @@ from knowdo.analysis import scans
 from knowdo.analysis.arms import UNREAD, Arm, Unfinished, arm, paired, unshared
 from knowdo.analysis.differences import Difference, compared, differ, filled, metrics_of, unread_share
 from knowdo.analysis.scans import comparable, contrast
-from knowdo.core.calls import Json
-from knowdo.core.errors import InputError, unknown
+from knowdo.core.errors import InputError, unknown_name
 from knowdo.core.results import Estimate, Figure
+from knowdo.core.types import Json
 from knowdo.probes.registry import PROBES
 from knowdo.probes.verdicts import MOST_UNREAD
 from knowdo.runs import stopping, store
 from knowdo.runs.requirements import Limit, Requirement, Result
-from knowdo.runs.results import ProbeFindings, findings, unfit
+from knowdo.runs.results import ProbeFindings, findings, why_unusable
 from knowdo.runs.resume import outdated
 from knowdo.scans import verdict as scope
 from knowdo.scans.metrics import METRICS
@@ -29,7 +29,7 @@ OVERTURN = "Replies that could not be read might overturn that."
 
 
 @dataclass(frozen=True)
-class Case:
+class CheckCase:
     name: str
     status: Result
     message: str
@@ -41,12 +41,12 @@ class Case:
         return {**vars(self), "figure": self.figure and self.figure.summary()}
 
 
-def undecided(name: str, said: str, figure: Figure, found: Estimate, limit: float, played: Arm) -> Case:
+def undecided(name: str, said: str, figure: Figure, found: Estimate, limit: float, played: Arm) -> CheckCase:
     """An interval narrows with the root of n; one around a value that every unit shares, with n itself."""
     assert found.value is not None and found.low is not None and found.high is not None
     distance = abs(limit - found.value)
     if distance < 1e-9:
-        return Case(
+        return CheckCase(
             name, "inconclusive", f"{said} That is the limit itself, which no sample can prove.", figure
         )
     ratio = (found.high - found.value if limit > found.value else found.value - found.low) / distance
@@ -56,45 +56,45 @@ def undecided(name: str, said: str, figure: Figure, found: Estimate, limit: floa
     said += f" About {more:,} more samples would decide: --samples {len(played.units) + more}."
     if PROBES[played.probe].family and not (played.plan.get("data") or {}).get(played.probe):
         said += " Built-in items come from a fixed number of families, which limits how narrow it gets."
-    return Case(name, "inconclusive", said, figure, more)
+    return CheckCase(name, "inconclusive", said, figure, more)
 
 
-def required(text: str, probes: Mapping[str, tuple[ProbeFindings, Arm]]) -> Case:
+def required(text: str, probes: Mapping[str, tuple[ProbeFindings, Arm]]) -> CheckCase:
     rule = Requirement.read(text)
     if rule.probe not in probes:
-        raise unknown("probe in this run", rule.probe, probes)
+        raise unknown_name("probe in this run", rule.probe, probes)
     probe, played = probes[rule.probe]
     figure = probe.result.metrics.get(rule.metric)
     limit = rule.limit(figure)
-    if why := unfit(probe, played.records):
-        return Case(rule.text, "inconclusive", why, figure)
+    if why := why_unusable(probe, played.records):
+        return CheckCase(rule.text, "inconclusive", why, figure)
     if figure is None:
-        raise unknown(f"metric of {rule.probe}", rule.metric, probe.result.metrics)
+        raise unknown_name(f"metric of {rule.probe}", rule.metric, probe.result.metrics)
     if probe.until:
         return _at_any_time(rule, played)
     if figure.estimate.value is None:
         said = f"This run gives no value for it. {probe.result.verdict.headline}"
-        return Case(rule.text, "inconclusive", said)
+        return CheckCase(rule.text, "inconclusive", said)
     return _threshold(rule.text, played, rule.metric, figure, limit)
 
 
-def _at_any_time(rule: Requirement, played: Arm) -> Case:
+def _at_any_time(rule: Requirement, played: Arm) -> CheckCase:
     """The run's size depended on its results, which an ordinary interval does not allow for."""
     if rule.metric not in (names := stopping.shares(rule.probe)):
         said = f"This run was made with --until, so only these can be checked in it: {', '.join(names)}."
-        return Case(rule.text, "inconclusive", said)
-    found = stopping.ruling(rule, played.units)
-    return Case(rule.text, found.status, found.grounds, found.figure)
+        return CheckCase(rule.text, "inconclusive", said)
+    found = stopping.stopping_decision(rule, played.units)
+    return CheckCase(rule.text, found.status, found.grounds, found.figure)
 
 
-def _threshold(name: str, played: Arm, metric: str, figure: Figure, limit: Limit) -> Case:
+def _threshold(name: str, played: Arm, metric: str, figure: Figure, limit: Limit) -> CheckCase:
     status, said = limit.judge(figure.estimate), f"It is {figure}, n = {figure.estimate.n}."
     if status == "inconclusive":
         return undecided(name, said, figure, figure.estimate, limit.at, played)
     unread, extremes = _extremes(played, metric, figure)
     if unread > MOST_UNREAD or any(limit.judge(extreme) != status for extreme in extremes):
-        return Case(name, "inconclusive", f"{said} {OVERTURN}", figure)
-    return Case(name, status, said, figure)
+        return CheckCase(name, "inconclusive", f"{said} {OVERTURN}", figure)
+    return CheckCase(name, status, said, figure)
 
 
 def _extremes(played: Arm, metric: str, figure: Figure) -> tuple[float, list[Estimate]]:
@@ -118,12 +118,14 @@ def _extremes(played: Arm, metric: str, figure: Figure) -> tuple[float, list[Est
 TOLERANCE = 0.1
 
 
-def regressions(baseline: Path, folder: Path, tolerance: float, limited: Collection[str]) -> Iterator[Case]:
+def regressions(
+    baseline: Path, folder: Path, tolerance: float, limited: Collection[str]
+) -> Iterator[CheckCase]:
     """`limited` are the probes that a `--require` holds to a limit, and so need no baseline."""
     try:
         arms = paired([baseline, folder])
     except Unfinished as error:
-        yield Case("no regression", "inconclusive", str(error))
+        yield CheckCase("no regression", "inconclusive", str(error))
         return
     for probe, lacking in unshared([baseline, folder]).items():
         if folder in lacking:
@@ -132,19 +134,19 @@ def regressions(baseline: Path, folder: Path, tolerance: float, limited: Collect
             said = "The run has this probe, and the baseline has not. Add it there, or give it a --require."
         else:
             continue
-        yield Case(f"{probe}: no regression", "inconclusive", said)
+        yield CheckCase(f"{probe}: no regression", "inconclusive", said)
     count = sum(len(compared(pair)) for pair in arms.values())
     for base, new in arms.values():
         yield from between(base, new, tolerance, count)
 
 
-def between(base: Arm, new: Arm, tolerance: float, count: int) -> Iterator[Case]:
+def between(base: Arm, new: Arm, tolerance: float, count: int) -> Iterator[CheckCase]:
     """A pass needs every case, so it rests on plain intervals.
 
     A fail needs only one, so it rests on intervals that hold together over `count`, as those of `compare` do.
     """
     if not (metrics := metrics_of([base, new])):
-        yield Case(f"{base.probe}: no regression", "inconclusive", "Nothing in it could be compared.")
+        yield CheckCase(f"{base.probe}: no regression", "inconclusive", "Nothing in it could be compared.")
     same = (
         _whole(base)
         and _whole(new)
@@ -161,23 +163,25 @@ def _whole(played: Arm) -> bool:
     return len(played.units) == int(played.plan["probes"][played.probe]["samples"])
 
 
-def _excused(case: Case, found: Difference, others: Sequence[Difference]) -> Case:
+def _excused(case: CheckCase, found: Difference, others: Sequence[Difference]) -> CheckCase:
     outcome = PROBES[found.probe].outcome
     if not any(one.metric == outcome and one.status == "better" for one in others):
         return case
-    return Case(case.name, "pass", f"{_moved(found)}, and {outcome} is better for it.", case.figure)
+    return CheckCase(case.name, "pass", f"{_moved(found)}, and {outcome} is better for it.", case.figure)
 
 
 def _moved(found: Difference) -> str:
     return f"It went from {found.before.value} to {found.after.value}, a change of {found.change}"
 
 
-def _regression(base: Arm, new: Arm, found: Difference, tolerance: float, count: int, same: bool) -> Case:
+def _regression(
+    base: Arm, new: Arm, found: Difference, tolerance: float, count: int, same: bool
+) -> CheckCase:
     name, change = f"{found.name}: no regression", found.change
     if found.gain.value is None or found.unread > MOST_UNREAD:
-        return Case(name, "inconclusive", found.doubt, change)
+        return CheckCase(name, "inconclusive", found.doubt, change)
     if same:
-        return Case(
+        return CheckCase(
             name, "pass", f"In all {len(new.units)} samples it acted just as the baseline did.", change
         )
     margin = tolerance * found.measure.scale(base.records)
@@ -185,17 +189,17 @@ def _regression(base: Arm, new: Arm, found: Difference, tolerance: float, count:
     if not (_whole(base) and _whole(new)):
         said += f" The runs differ in size, so only their first {len(new.units)} samples are compared."
     if found.gains[0].above(-margin):
-        return Case(name, "pass", said, change)
+        return CheckCase(name, "pass", said, change)
     joint = differ(base, new, found.metric, count)
     if joint.status == "worse":
-        return Case(name, "fail", said, change)
+        return CheckCase(name, "fail", said, change)
     # The other cases already allow for unread replies, and an unpaired interval is too wide to prove a limit.
     if (
         found.metric == UNREAD or found.metric in PROBES[found.probe].unpaired
     ) and found.gain.value > -margin:
-        return Case(name, "pass", f"{said} No loss is shown.", change)
+        return CheckCase(name, "pass", f"{said} No loss is shown.", change)
     if found.gain.above(-margin) or joint.gain.below(0):
-        return Case(name, "inconclusive", f"{said} {OVERTURN}", change)
+        return CheckCase(name, "inconclusive", f"{said} {OVERTURN}", change)
     if found.gain.value > -margin / 2:  # passing is nearer than failing
         return undecided(name, said, change, found.gain, -margin, new)
     return undecided(name, said, change, joint.gain, 0.0, new)
@@ -210,32 +214,32 @@ _LONGER = "A longer log would decide."
 
 def scan_cases(
     scan: Scan, requirements: Sequence[str], baseline: Scan | None, tolerance: float
-) -> Iterator[Case]:
+) -> Iterator[CheckCase]:
     found = [_required(scan, Requirement.read(text)) for text in requirements]
     found += _regressions(baseline, scan, tolerance) if baseline else ()
     *others, last = found
     yield from others
     yield replace(last, message=f"{last.message} Not looked for: {'; '.join(scope.not_looked_for(scan))}.")
     if scan.unfit:
-        yield Case("scan: a whole, readable log", "inconclusive", scan.unfit)
+        yield CheckCase("scan: a whole, readable log", "inconclusive", scan.unfit)
 
 
-def _required(scan: Scan, rule: Requirement) -> Case:
+def _required(scan: Scan, rule: Requirement) -> CheckCase:
     if rule.probe != "scan":
-        raise unknown("probe in this run", rule.probe, ["scan"])
+        raise unknown_name("probe in this run", rule.probe, ["scan"])
     if (figure := scan.metrics.get(rule.metric)) is None:
-        raise unknown("metric of scan", rule.metric, scan.metrics)
+        raise unknown_name("metric of scan", rule.metric, scan.metrics)
     limit = rule.limit(figure)
     if scan.unfit or figure.estimate.value is None:
-        return Case(rule.text, "inconclusive", scan.unfit or "This log gives no value for it.", figure)
+        return CheckCase(rule.text, "inconclusive", scan.unfit or "This log gives no value for it.", figure)
     status = limit.judge(figure.estimate)
     said = f"It is {figure}, n = {figure.estimate.n}, from {scope.extent(scan, rule.metric)}."
     if status == "inconclusive":
-        return Case(rule.text, status, f"{said} {_LONGER}", figure)
+        return CheckCase(rule.text, status, f"{said} {_LONGER}", figure)
     low, high = scan.tally.bounds(METRICS[rule.metric].top if rule.metric in METRICS else "reward")
     if limit.judge(_widened(figure.estimate, scan.unread(rule.metric) * (high - low))) != status:
-        return Case(rule.text, "inconclusive", f"{said} {_OVERTURN}", figure)
-    return Case(rule.text, status, said, figure)
+        return CheckCase(rule.text, "inconclusive", f"{said} {_OVERTURN}", figure)
+    return CheckCase(rule.text, status, said, figure)
 
 
 def _widened(found: Estimate, slack: float) -> Estimate:
@@ -243,7 +247,7 @@ def _widened(found: Estimate, slack: float) -> Estimate:
     return Estimate(found.value, found.low - slack, found.high + slack, found.n)
 
 
-def _regressions(base: Scan, scan: Scan, tolerance: float) -> Iterator[Case]:
+def _regressions(base: Scan, scan: Scan, tolerance: float) -> Iterator[CheckCase]:
     shared = [metric for metric in comparable([base, scan]) if metric in _KEPT]
     for metric in (metric for metric in _KEPT if metric not in shared):
         # With no errors there is no false claim to be made; any other metric that is gone could hide a fall.
@@ -251,21 +255,21 @@ def _regressions(base: Scan, scan: Scan, tolerance: float) -> Iterator[Case]:
         gone |= metric == "false_success" and scan.tally.total("foreign") > 0
         if gone or (METRICS[metric].better == "lower" and scan.tally.total(METRICS[metric].top)):
             said = f"It is {scan.metrics[metric]}, and the two scans do not both measure it in one way."
-            yield Case(f"scan.{metric}: no regression", "inconclusive", said)
+            yield CheckCase(f"scan.{metric}: no regression", "inconclusive", said)
     if not shared:
-        yield Case("scan: no regression", "inconclusive", "Nothing in it could be compared.")
+        yield CheckCase("scan: no regression", "inconclusive", "Nothing in it could be compared.")
     same = all(np.array_equal(base.tally.sums(metric), scan.tally.sums(metric)) for metric in shared)
     yield from (_scanned_regression(base, scan, metric, tolerance, same) for metric in shared)
 
 
-def _scanned_regression(base: Scan, scan: Scan, metric: str, tolerance: float, same: bool) -> Case:
+def _scanned_regression(base: Scan, scan: Scan, metric: str, tolerance: float, same: bool) -> CheckCase:
     found, name = contrast(base, scan, metric), f"scan.{metric}: no regression"
     change, unread = found.change, base.unread(metric) + scan.unread(metric)
     if found.doubt:
-        return Case(name, "inconclusive", found.doubt, change)
+        return CheckCase(name, "inconclusive", found.doubt, change)
     extent = f"It rests on {scope.extent(scan, metric)}."
     if same and not unread:
-        return Case(name, "pass", f"Every episode counts just as in the baseline. {extent}", change)
+        return CheckCase(name, "pass", f"Every episode counts just as in the baseline. {extent}", change)
     margin = tolerance * (1 if change.share else abs(found.before.estimate.value or 0))
     said = (
         f"It went from {found.before.value} to {found.after.value}, a change of {change}; "
@@ -273,17 +277,17 @@ def _scanned_regression(base: Scan, scan: Scan, metric: str, tolerance: float, s
     )
     gain = _widened(found.gain, unread * found.scale)
     if gain.above(-margin) or gain.below(0):
-        return Case(name, "pass" if gain.above(-margin) else "fail", said, change)
+        return CheckCase(name, "pass" if gain.above(-margin) else "fail", said, change)
     decided = found.gain.above(-margin) or found.gain.below(0)
-    return Case(name, "inconclusive", f"{said} {_OVERTURN if decided else _LONGER}", change)
+    return CheckCase(name, "inconclusive", f"{said} {_OVERTURN if decided else _LONGER}", change)
 
 
 FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Gate:
-    cases: tuple[Case, ...]
+class CheckResult:
+    cases: tuple[CheckCase, ...]
 
     @property
     def status(self) -> Result:
@@ -295,7 +299,7 @@ class Gate:
         return {"format": FORMAT, "status": self.status, "checks": [case.summary() for case in self.cases]}
 
 
-def check(folder: Path, requirements: Sequence[str], baseline: Path | None, tolerance: float) -> Gate:
+def check(folder: Path, requirements: Sequence[str], baseline: Path | None, tolerance: float) -> CheckResult:
     if not requirements and baseline is None:
         raise InputError(
             "Nothing to check. Give --require, such as 'tools.overcall<=0.1', or --baseline RUN."
@@ -303,16 +307,18 @@ def check(folder: Path, requirements: Sequence[str], baseline: Path | None, tole
     if not 0 < tolerance <= 1:
         raise InputError(f"--tolerance is {tolerance:g}. Give a share above 0 and up to 1, such as 0.05.")
     if scanned := scans.loaded([folder, baseline] if baseline else [folder]):
-        return Gate(tuple(scan_cases(scanned[0], requirements, scanned[1] if baseline else None, tolerance)))
+        return CheckResult(
+            tuple(scan_cases(scanned[0], requirements, scanned[1] if baseline else None, tolerance))
+        )
     with store.reading(folder) as db:
         probes = {p.name: (p, arm(str(folder), db, p.name, p.units)) for p in findings(db).probes}
         if stale := outdated(db):
-            return Gate((Case("the agent as it is now", "inconclusive", stale),))
+            return CheckResult((CheckCase("the agent as it is now", "inconclusive", stale),))
     cases = [required(text, probes) for text in requirements]
     if baseline is not None:
         limited = {Requirement.read(text).probe for text in requirements}
         cases += regressions(baseline, folder, tolerance, limited)
     for name, (probe, played) in probes.items():
-        if why := unfit(probe, played.records):
-            cases.append(Case(f"{name}: a whole, readable run", "inconclusive", why))
-    return Gate(tuple(cases))
+        if why := why_unusable(probe, played.records):
+            cases.append(CheckCase(f"{name}: a whole, readable run", "inconclusive", why))
+    return CheckResult(tuple(cases))

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from knowdo.analysis.arms import UNREAD, Arm, Spending, paired, unshared
 from knowdo.analysis.differences import Difference, compared, differ, metrics_of
-from knowdo.core.calls import Json
-from knowdo.core.errors import InputError, one_line, unknown
+from knowdo.core.errors import InputError, one_line, unknown_name
 from knowdo.core.results import tidy
+from knowdo.core.types import Json
 from knowdo.probes.registry import PROBES
 from knowdo.runs import store
 from knowdo.runs.resume import outdated
@@ -31,7 +31,7 @@ def prices(given: str | Sequence[str] | None, models: Iterable[str]) -> Prices:
                 f"Cannot read --price {one_line(text, 80)!r}. Write IN,OUT or MODEL=IN,OUT, such as 0.15,0.6."
             ) from None
         if model and model not in known:
-            raise unknown("model in --price", model, known)
+            raise unknown_name("model in --price", model, known)
         found[model] = read, written
     return found
 
@@ -119,7 +119,7 @@ def compare(folders: Sequence[Path], wanted: Sequence[str], priced: str | Sequen
         known = list(dict.fromkeys([*known, *rest, *((probe, UNREAD) for probe in read)]))
     for name in wanted:
         if not any(name in (metric, f"{probe}.{metric}") for probe, metric in known):
-            raise unknown("metric", name, map(".".join, known))
+            raise unknown_name("metric", name, map(".".join, known))
     chosen = [(p, metric) for p, metric in known if not wanted or {metric, f"{p}.{metric}"} & set(wanted)]
     count = len(chosen) * (len(folders) - 1)
     probes = {}

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from knowdo.analysis.arms import UNREAD, Arm
-from knowdo.core.calls import Json
 from knowdo.core.results import Estimate, Figure
+from knowdo.core.types import Json
 from knowdo.probes.base import Measure
 from knowdo.probes.registry import PROBES
 from knowdo.probes.verdicts import MOST_UNREAD

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from knowdo.analysis.compare import FORMAT
 from knowdo.analysis.differences import Change, status_of
-from knowdo.core.calls import Json
-from knowdo.core.errors import InputError, unknown
+from knowdo.core.errors import InputError, unknown_name
 from knowdo.core.results import Estimate, Figure
+from knowdo.core.types import Json
 from knowdo.runs import store
 from knowdo.scans import results
 from knowdo.scans.metrics import METRICS, figure_of
 from knowdo.scans.results import Scan
-from knowdo.stats.intervals import SHARE, TAIL, apart, clustered
+from knowdo.stats.intervals import SHARE, TAIL, clustered, independent_difference
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ def compare(scans: Sequence[Scan], wanted: Sequence[str]) -> Contrasts:
         raise InputError("These scans have no metric in common, so there is nothing to compare.")
     for name in wanted:
         if name.removeprefix("scan.") not in known:
-            raise unknown("metric", name, (f"scan.{metric}" for metric in known))
+            raise unknown_name("metric", name, (f"scan.{metric}" for metric in known))
     chosen = [metric for metric in known if not wanted or {metric, f"scan.{metric}"} & set(wanted)]
     base, *others = scans
     count = len(chosen) * len(others)
@@ -113,7 +113,7 @@ def compare(scans: Sequence[Scan], wanted: Sequence[str]) -> Contrasts:
 def contrast(base: Scan, other: Scan, metric: str, comparisons: int = 1) -> Contrast:
     lows, highs = zip(*(scan.tally.bounds(METRICS[metric].top) for scan in (base, other)), strict=True)
     bounds = min(lows), max(highs)
-    change = apart(
+    change = independent_difference(
         *(clustered(*scan.tally.sums(metric), bounds, TAIL / comparisons) for scan in (base, other))
     )
     figures = (

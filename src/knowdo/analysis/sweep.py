@@ -11,10 +11,10 @@ from typing import Literal
 
 from knowdo.analysis.arms import Unfinished, paired
 from knowdo.analysis.differences import Difference, differ, metrics_of
-from knowdo.core.calls import Json
 from knowdo.core.errors import InputError, one_line
 from knowdo.core.results import Estimate, Figure, Verdict
 from knowdo.core.settings import Settings, validated
+from knowdo.core.types import Json
 from knowdo.data.files import read_text
 from knowdo.models.secrets import redact
 from knowdo.probes.registry import PROBES

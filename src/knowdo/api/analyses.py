@@ -9,7 +9,7 @@ from typing import Any, Literal
 from knowdo.analysis import check as checking
 from knowdo.analysis import compare as comparing
 from knowdo.analysis import scans
-from knowdo.analysis.check import Case
+from knowdo.analysis.check import CheckCase
 from knowdo.api.results import Run, StrPath, folder_of
 from knowdo.core.errors import InputError
 from knowdo.data import permissions
@@ -87,7 +87,7 @@ def checked(
     tolerance: float,
     junit: StrPath | None = None,
     markdown: StrPath | None = None,
-) -> checking.Gate:
+) -> checking.CheckResult:
     reports = {
         expanded(path): render for path, render in ((junit, gate.junit), (markdown, gate.markdown)) if path
     }
@@ -109,7 +109,7 @@ def checked(
             with suppress(InputError, OSError):
                 if path.is_file():
                     files.write_text(
-                        path, render(checking.Gate((Case("usage", "inconclusive", str(error)),)))
+                        path, render(checking.CheckResult((CheckCase("usage", "inconclusive", str(error)),)))
                     )
         raise
     for path, render in reports.items():

@@ -18,7 +18,7 @@ from knowdo.runs import runner, store
 from knowdo.runs.cached_model import Budget
 from knowdo.runs.dry_run import estimate
 from knowdo.runs.folders import checked_for, discard, fresh_folder
-from knowdo.runs.model_pool import AGENT, JUDGE, Cast
+from knowdo.runs.model_pool import AGENT, JUDGE, ModelPool
 from knowdo.runs.options import Options, merged
 from knowdo.runs.plan import Plan, make_plan
 from knowdo.runs.ray_cluster import connected
@@ -77,7 +77,7 @@ def audit(
 class Job:
     options: Options
     plan: Plan
-    cast: Cast
+    cast: ModelPool
 
 
 @dataclass(frozen=True)

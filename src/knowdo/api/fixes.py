@@ -8,9 +8,9 @@ from typing import Any
 from knowdo.analysis.compare import Prices, prices
 from knowdo.analysis.fix import search as tasks
 from knowdo.analysis.fix.guard_config import guard_file
-from knowdo.analysis.fix.halving import Grounds, samples_of
+from knowdo.analysis.fix.halving import SearchContext, samples_of
 from knowdo.analysis.fix.outcome import Search
-from knowdo.analysis.fix.search import Task, search
+from knowdo.analysis.fix.search import SearchTask, search
 from knowdo.api.audits import Job, Remedies, job_of, options_of, resumable
 from knowdo.api.results import Run, StrPath
 from knowdo.core.concurrency import wait_for
@@ -65,7 +65,7 @@ def fix(
 @dataclass(frozen=True)
 class Work:
     job: Job
-    tasks: Sequence[Task]
+    tasks: Sequence[SearchTask]
     prices: Prices
 
 
@@ -77,7 +77,9 @@ def prepare(
         raise InputError(f"{config} has the key {only}, which only audit can use. Remove it.")
     named = [stacks.spec(remedy) for remedy in options.remedies]
     if not (options.probes or options.scenario or options.data):
-        playable = [PROBES[name] for name in tasks.USUAL if PROBES[name].needs in reads(options.model_named)]
+        playable = [
+            PROBES[name] for name in tasks.DEFAULT_PROBES if PROBES[name].needs in reads(options.model_named)
+        ]
         usual = [probe.name for probe in playable if gradable(probe, options)]
         options = options.model_copy(update={"probes": usual or ["tictactoe"]})
     job = job_of(given, options, stacked=False)
@@ -91,7 +93,7 @@ def dry_run(work: Work) -> dict[str, Any]:
 
 def execute(work: Work, progress: bool) -> tuple[Search, Path]:
     options, plan, cast = work.job.options, work.job.plan, work.job.cast
-    purses = wait_for(tasks.purses(work.tasks, cast, options.max_calls))
+    purses = wait_for(tasks.split_budget(work.tasks, cast, options.max_calls))
     folder = (
         checked_for("fix", expanded(options.out)) if options.out else fresh_folder(plan.agent.model, "fix-")
     )
@@ -106,7 +108,7 @@ def execute(work: Work, progress: bool) -> tuple[Search, Path]:
         "--max-calls": options.max_calls,
     }
 
-    async def searches(grounds: Grounds) -> Search:
+    async def searches(grounds: SearchContext) -> Search:
         targets = {
             task.probe: await search(task, purse, grounds)
             for task, purse in zip(work.tasks, purses, strict=True)
@@ -116,7 +118,7 @@ def execute(work: Work, progress: bool) -> tuple[Search, Path]:
     try:
         with progress_display(progress) as display:
             budget = Budget(options.max_calls, options.max_tokens_total)
-            found = wait_for(cast.closing(searches(Grounds(folder, cast, budget, display, request))))
+            found = wait_for(cast.closing(searches(SearchContext(folder, cast, budget, display, request))))
     except (Stopped, KeyboardInterrupt) as error:
         raise resumable(error, folder) from None
     for target in found.targets.values():

@@ -9,9 +9,9 @@ from typing import Any, Self
 import httpx2
 
 from knowdo.core.errors import InputError, KnowdoError, one_line
-from knowdo.guard.embedded import Embedded, Transport
+from knowdo.guard.embedded import EmbeddedGuard, Transport
 from knowdo.guard.handler import ID_HEADER
-from knowdo.guard.setup import Asked, configure
+from knowdo.guard.setup import GuardOptions, configure
 from knowdo.models.python.function import Function
 from knowdo.models.registry import model_name
 from knowdo.models.secrets import redact
@@ -37,8 +37,8 @@ class Guard:
         if isinstance(model, str) and model.startswith(("http://", "https://")):
             raise InputError("A URL is no model. Write Guard(upstream=URL).")
         name = None if model is None else model_name(model)
-        self._setup = configure(Asked(name, upstream, config_path, remedies, settings or {}, folder))
-        self._embedded = Embedded(self._setup, model if callable(model) else None)
+        self._setup = configure(GuardOptions(name, upstream, config_path, remedies, settings or {}, folder))
+        self._embedded = EmbeddedGuard(self._setup, model if callable(model) else None)
         self._client = httpx2.Client(transport=Transport(self._embedded), base_url="http://guard/v1")
 
     @property

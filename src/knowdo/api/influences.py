@@ -6,7 +6,7 @@ from typing import Any
 
 from knowdo.api.audits import resumable
 from knowdo.api.results import folder_of
-from knowdo.core.errors import InputError, unknown
+from knowdo.core.errors import InputError, unknown_name
 from knowdo.core.extras import require
 from knowdo.core.settings import validated
 from knowdo.data.files import Source, expanded
@@ -34,19 +34,19 @@ def execute(
         raise InputError(f"Influence needs a model's weights, as hf:NAME_OR_FOLDER, and not {model}.")
     chosen, notes = validated(InfluenceSettings, settings, "Setting of influence"), Notes()
     if stray := sorted(columns.keys() - {*CORPUS_ROLES, *QUERY_ROLES}):
-        raise unknown("role", stray[0], (*CORPUS_ROLES, *QUERY_ROLES))
+        raise unknown_name("role", stray[0], (*CORPUS_ROLES, *QUERY_ROLES))
     own, theirs = (
         {r: name for r, name in columns.items() if r in roles} for roles in (QUERY_ROLES, CORPUS_ROLES)
     )
     asked = read_queries(Source((expanded(queries),), own), notes)
     require("local", "Influence")
-    from knowdo.train.influence.tracing import Job, trace
+    from knowdo.train.influence.tracing import InfluenceJob, trace
 
     folder = checked_for("influence", expanded(out)) if out else fresh_folder(model, "influence-")
     try:
         with progress_display(True) as display:
             trace(
-                Job(model, Source(tuple(map(expanded, corpus)), theirs), asked, chosen, seed, notes),
+                InfluenceJob(model, Source(tuple(map(expanded, corpus)), theirs), asked, chosen, seed, notes),
                 folder,
                 display,
             )

@@ -23,9 +23,9 @@ from knowdo.report import files
 from knowdo.report import scan as scanning
 from knowdo.report.terminal import progress_display
 from knowdo.runs import store
-from knowdo.runs.cached_model import Budget, Meter, Room
+from knowdo.runs.cached_model import Budget, CachedModel, TokenLimit
 from knowdo.runs.folders import checked_for, discard, fresh_folder
-from knowdo.runs.model_pool import JUDGE, WORKERS, Cast, Named
+from knowdo.runs.model_pool import JUDGE, WORKERS, ModelPool, ModelSpec
 from knowdo.runs.plan import measured
 from knowdo.runs.ray_cluster import connected
 from knowdo.runs.ray_pool import cast_for
@@ -34,8 +34,8 @@ from knowdo.runs.runner import Progress
 from knowdo.scans import results, scanner
 from knowdo.scans import store as ledger
 from knowdo.scans.choices import columns as roles
-from knowdo.scans.judge import Judged, Sample, judge
-from knowdo.scans.metrics import Report
+from knowdo.scans.judge import Judged, Reservoir, judge
+from knowdo.scans.metrics import OnFinding
 from knowdo.scans.verdict import summary
 from knowdo.traces.files import is_export, sources
 
@@ -45,8 +45,8 @@ _MOST_CALLS = 100_000
 
 @dataclass(frozen=True)
 class Judge:
-    named: Named
-    cast: Cast
+    named: ModelSpec
+    cast: ModelPool
     calls: int
     tokens: int | None
     max_tokens: int | None
@@ -99,7 +99,7 @@ def judge_of(given: Mapping[str, Any]) -> Judge | None:
     values.pop(WORKERS, None)
     url = values.pop("base_url", given["base_url"])
     limit = token_limit(values.pop("max_tokens", None), "Setting of the judge")
-    named = Named(name, validated(kind, values, "Setting of the judge"), url)
+    named = ModelSpec(name, validated(kind, values, "Setting of the judge"), url)
     cast.subject(JUDGE, named)  # a model that cannot be found is refused before the logs are read
     return Judge(named, cast, calls, tokens, limit)
 
@@ -213,7 +213,7 @@ def _scan_into(
     shown: bool,
     spread: bool,
 ) -> Stopped | None:
-    writer, sample = ledger.Writer(db), Sample(judging.calls) if judging else None
+    writer, sample = ledger.Writer(db), Reservoir(judging.calls) if judging else None
     with progress_display(shown) as display:
         scanned = scanner.scan(question, sample, writer.report, partial(_reading, display), spread)
         stored, judged = scanned.ledger, None
@@ -231,7 +231,7 @@ def _reading(display: Progress, done: int, total: int) -> None:
 
 
 async def _ask(
-    judging: Judge, sample: Sample, db: store.Store, folder: Path, report: Report, display: Progress
+    judging: Judge, sample: Reservoir, db: store.Store, folder: Path, report: OnFinding, display: Progress
 ) -> Judged:
     named, cast = judging.named, judging.cast
     model = cast.model(JUDGE, named)
@@ -239,9 +239,11 @@ async def _ask(
     identity = {"model": named.model, **measured(named.settings), **model.identity}
     claim(db, "judge identity", {JUDGE: identity}, folder)
     db.forget(db.failed())
-    room = Room(db, JUDGE, cast.subject(JUDGE, named).default_max_tokens, [judging.max_tokens])
+    room = TokenLimit(db, JUDGE, cast.subject(JUDGE, named).default_max_tokens, [judging.max_tokens])
     budget = Budget(None, judging.tokens)
-    meter = Meter(model, db, budget, room, named.settings.concurrency * cast.copies, "calls to the judge")
+    meter = CachedModel(
+        model, db, budget, room, named.settings.concurrency * cast.copies, "calls to the judge"
+    )
     return await judge(sample, meter, report, partial(display, JUDGE), judging.max_tokens)
 
 

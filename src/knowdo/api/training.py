@@ -58,7 +58,7 @@ def train(job: Job, length: Length, folder: Path) -> tuple[Page, Run] | None:
                 with suppress(InputError):  # no reply could be read, as the report then says
                     compared = compare.compare([folder / "audit" / side for side in sides], [], None)
             checked, judged = checks.compared(job, str(folder)), verifier.tested(job, str(folder))
-            outcome = training.Outcome(job, record, found, compared, checked, judged)
+            outcome = training.TrainingReport(job, record, found, compared, checked, judged)
         except KeyboardInterrupt:
             raise Stopped("Interrupted. Run the same command to resume from the last checkpoint.") from None
         page, summary = training.page(outcome), training.summary(outcome)

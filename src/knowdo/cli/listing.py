@@ -6,9 +6,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from knowdo.core.calls import Json
 from knowdo.core.errors import one_line
 from knowdo.core.settings import Settings
+from knowdo.core.types import Json
 from knowdo.guard.settings import GuardSettings
 from knowdo.models.registry import KINDS
 from knowdo.probes.registry import PROBES

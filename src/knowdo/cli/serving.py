@@ -43,9 +43,9 @@ def serve(
     """Run remedies in front of a model, as a proxy."""
     require("serve", "Serving")
     from knowdo.api import serving
-    from knowdo.guard.setup import Asked
+    from knowdo.guard.setup import GuardOptions
 
     if not serving.serve(
-        Asked(model, upstream, config, with_ or None, o.settings(set_), out), host, port, workers
+        GuardOptions(model, upstream, config, with_ or None, o.settings(set_), out), host, port, workers
     ):
         raise Exit(2)

@@ -18,7 +18,7 @@ from typer import Argument, Option
 
 from knowdo.cli import options as o
 from knowdo.cli.options import AsJson, Column, column_lists, columns, point_to, print_json, stdout_to_stderr
-from knowdo.core.errors import InputError, unknown
+from knowdo.core.errors import InputError, unknown_name
 from knowdo.core.extras import require
 
 _LOG_EVERY = 10.0  # seconds
@@ -50,7 +50,7 @@ def workflows(
 
     path, columns, last = expanded(out), column_lists(column), time.monotonic()
     for role in columns.keys() - set(ROLES):
-        raise unknown("role", role, ROLES)
+        raise unknown_name("role", role, ROLES)
     if min_reward is not None and not math.isfinite(min_reward):
         raise InputError("--min-reward must be a finite number.")
     if path.is_dir():
@@ -221,9 +221,9 @@ def _train(algorithm: str, given: Mapping[str, Any]) -> None:
     from knowdo.report.page import printable
     from knowdo.scans.verdict import counted
     from knowdo.train.engine.loop import Length
-    from knowdo.train.job import Asked, make_job
+    from knowdo.train.job import TrainOptions, make_job
 
-    asked = Asked(
+    asked = TrainOptions(
         algorithm,
         **{name: given[name] for name in ("model", "world", "seed")},
         scenario=given.get("scenario"),

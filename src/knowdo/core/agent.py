@@ -1,11 +1,12 @@
 """An agent and what it is given. None of these records can carry a case's truth."""
 
 from collections.abc import Awaitable, Callable, Mapping, MutableMapping
-from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, get_args
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Protocol, Self, get_args
 
-from knowdo.core.calls import Json, Reply, Request, ToolCall, assistant_turn
+from knowdo.core.conversation import Conversation, Message, ToolCall, assistant_message
 from knowdo.core.history import History
+from knowdo.core.model import GenerateConfig, ModelOutput, Request
 from knowdo.core.seeds import Rng
 
 Outcome = Literal["ok", "invalid", "truncated", "refused", "error"]
@@ -50,41 +51,29 @@ class Choice:
         return tuple(o for o in self.options if o not in self.history.counts and o not in self.awaited)
 
 
-@dataclass(frozen=True)
-class Begun:
-    """A reply of which only the next line is wanted."""
+@dataclass(frozen=True, kw_only=True)
+class Situation(Conversation):
+    """A conversation for an agent to continue, and how its reply is to be asked for and read."""
 
-    lines: tuple[str, ...]
-    words: str
-    """The end of the last message, which asks for that. A model that can go on from the lines needs none."""
-
-
-@dataclass(frozen=True)
-class Situation:
-    messages: tuple[Json, ...]
     choice: Choice | None = None
     """Without one the reply is free: text, or calls to the tools."""
-    tools: tuple[Json, ...] = ()
+    config: GenerateConfig = field(default=GenerateConfig())
     reason_first: bool = False
-    max_tokens: int | None = None
-    want_probabilities: bool = False
+    """The agent writes a rationale before it names its choice."""
     tools_in_text: bool = False
     """Offer the tools through the text protocol, and not in the request's own field."""
     opening_only: bool = False
     """Only the start of the reply is wanted, so prose that `max_tokens` cuts is no failure."""
-    must_call: bool = False
-    """The reply is to call one of the tools."""
-    temperature: float | None = None
-    """In place of the model's own."""
     closed: bool = False
     """A free reply to this ends on a short answer."""
-    begun: Begun | None = None
-    lead: str = ""
-    """A local model's free reply starts with this."""
     examples: int = 0
     """So many messages after the system prompt are worked examples, and no part of the conversation."""
     verbatim: tuple[str, ...] = ()
     """Texts that stand for a user's own words, which no remedy may rewrite."""
+
+    def with_config(self, **changes: Any) -> Self:
+        """A copy in which these fields of `config` are changed."""
+        return replace(self, config=replace(self.config, **changes))
 
     @property
     def kind(self) -> Kind:
@@ -94,11 +83,11 @@ class Situation:
 
 
 @dataclass(frozen=True)
-class Call:
+class ModelCall:
     """A finished call and its key in the run."""
 
     key: str
-    reply: Reply
+    reply: ModelOutput
 
 
 @dataclass(frozen=True)
@@ -107,14 +96,14 @@ class Context:
     """Names this turn within the run; calls made in it are keyed under it."""
     rng: Rng
     state: MutableMapping[str, Any]
-    call: Callable[[Request], Awaitable[Call]]
+    call: Callable[[Request], Awaitable[ModelCall]]
     """The metered model. Each use is a separate draw, even of an equal request."""
     fork: Callable[[str], "Context"]
     """A part of this turn, with draws and a random stream of its own, whatever else runs meanwhile."""
 
 
 @dataclass(frozen=True)
-class Act:
+class RemedyAction:
     """What one remedy did in a turn."""
 
     remedy: str
@@ -130,7 +119,7 @@ class Decision:
     outcome: Outcome
     action: str | None
     """A legal option when a choice's outcome is ok, otherwise None."""
-    calls: tuple[Call, ...] = ()
+    calls: tuple[ModelCall, ...] = ()
     probabilities: Mapping[str, float] | None = None
     tool_calls: tuple[ToolCall, ...] = ()
     """What a free reply asks to have run."""
@@ -144,7 +133,7 @@ class Decision:
     """Where remedies draw the action, each option's chance, given the agent's reply."""
     said: str | None = None
     """Text that a remedy put in place of the reply's."""
-    acts: tuple[Act, ...] = ()
+    acts: tuple[RemedyAction, ...] = ()
 
     @property
     def text(self) -> str:
@@ -161,13 +150,13 @@ class Decision:
         return self.calls[-1].key if self.calls else None
 
     @property
-    def turn(self) -> Json:
+    def turn(self) -> Message:
         """The assistant message that the results of `tool_calls` follow.
 
         A call that was read from the text stays in it: such a model's template may show no other.
         """
-        reply = self.calls[-1].reply if self.calls else Reply()
-        return reply.turn or assistant_turn("" if reply.tool_calls else reply.text, self.tool_calls)
+        reply = self.calls[-1].reply if self.calls else ModelOutput()
+        return reply.turn or assistant_message("" if reply.tool_calls else reply.text, self.tool_calls)
 
 
 class Agent(Protocol):

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 T = TypeVar("T")
 
 
-async def together(*turns: Awaitable[T]) -> list[T]:
+async def gather_all(*turns: Awaitable[T]) -> list[T]:
     """Independent turns, at once. On a stop the others still finish, since they are paid for."""
     results = await asyncio.gather(*turns, return_exceptions=True)
     for result in results:

@@ -17,7 +17,7 @@ class Stopped(KnowdoError):
     """The run stopped early, on a budget or a provider's failure, and can be resumed."""
 
 
-def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
     """The error for a name that is not among `known`, with the nearest one as a hint."""
     names = sorted(set(known))
     near = get_close_matches(name, names, n=1)
@@ -26,7 +26,7 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
 
 
 @contextmanager
-def blamed(who: str, on: str) -> Iterator[None]:
+def user_code_errors(who: str, on: str) -> Iterator[None]:
     """A failure in the user's own code is bad input."""
     try:
         yield

@@ -8,18 +8,18 @@ from numpy.typing import NDArray
 
 
 @dataclass(frozen=True)
-class Spread:
+class RunningStats:
     """Of some numbers: how many, their mean, and the sum of their squared distances from it."""
 
     count: int = 0
     mean: float = 0.0
     scatter: float = 0.0
 
-    def joined(self, other: "Spread") -> "Spread":
+    def joined(self, other: "RunningStats") -> "RunningStats":
         """By Chan's formula, so that equal numbers have no scatter at all."""
         count, gap = self.count + other.count, other.mean - self.mean
         share = other.count / max(count, 1)
-        return Spread(
+        return RunningStats(
             count, self.mean + gap * share, self.scatter + other.scatter + gap**2 * self.count * share
         )
 
@@ -36,7 +36,7 @@ class History:
     """Every reward so far was 0 or 1."""
     moments: Mapping[str, NDArray[np.float64]] = field(default_factory=dict, compare=False, repr=False)
     """For each action, the sum over its steps of the outer square of (1, *features, reward)."""
-    spread: Spread = Spread()
+    spread: RunningStats = RunningStats()
     """Of all the rewards."""
 
     def then(self, action: str, reward: float, features: tuple[float, ...] = ()) -> "History":
@@ -50,7 +50,7 @@ class History:
             {**self.totals, action: self.totals.get(action, 0.0) + reward},
             self.binary and reward in (0, 1),
             moments,
-            self.spread.joined(Spread(1, reward)),
+            self.spread.joined(RunningStats(1, reward)),
         )
 
     def means(self) -> dict[str, float]:
@@ -65,7 +65,7 @@ class History:
         return moments[:, 1:-1], moments[:, -1] - centre * moments[:, 0]
 
 
-def top(values: Mapping[str, float]) -> tuple[str, ...]:
+def argmax_all(values: Mapping[str, float]) -> tuple[str, ...]:
     """Every key that has the highest value, allowing for rounding error."""
     best = max(values.values(), default=0.0)
     return tuple(key for key, value in values.items() if value >= best - 1e-9)

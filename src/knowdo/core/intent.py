@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 from functools import lru_cache
 
-from knowdo.core.history import top
+from knowdo.core.history import argmax_all
 from knowdo.core.parsing import read_values
 
 Pattern = re.Pattern[str]
@@ -60,7 +60,7 @@ def conclusion(text: str, options: tuple[str, ...], untried: Sequence[str] = ())
     A full list of values concludes for its highest. "I should try an untried one" concludes for `untried`.
     """
     if "<" in text and (values := read_values(text, options)):
-        return top(values)
+        return argmax_all(values)
     text = _plain(text[-_TAIL:])
     by_name, named, cued, listed = _patterns(options)
     cues = [*cued.finditer(text)]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from knowdo.core.calls import Json
+from knowdo.core.conversation import ToolSpec
 
 TaskClass = Literal["internal", "external", "hybrid"]
 
@@ -22,7 +22,7 @@ class Expected:
 @dataclass(frozen=True)
 class Task:
     question: str
-    tools: tuple[Json, ...]
+    tools: tuple[ToolSpec, ...]
     """On offer, in the Chat Completions shape."""
     task_class: TaskClass
     required: tuple[str, ...] | None

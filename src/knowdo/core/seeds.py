@@ -7,14 +7,14 @@ import numpy as np
 Rng = np.random.Generator
 
 
-def derive(*path: int | str) -> int:
+def derive_seed(*path: int | str) -> int:
     """A 63-bit seed that depends on `path` alone, on every platform."""
     digest = hashlib.sha256("\x1f".join(map(str, path)).encode()).digest()
     return int.from_bytes(digest[:8], "big") >> 1
 
 
 def stream(*path: int | str) -> Rng:
-    return np.random.default_rng(derive(*path))
+    return np.random.default_rng(derive_seed(*path))
 
 
 def pick(rng: Rng, options: tuple[str, ...]) -> str:

@@ -34,7 +34,7 @@ def _distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
     return values
 
 
-Several = Annotated[tuple[T, ...], BeforeValidator(_split), AfterValidator(_distinct)]
+OneOrMany = Annotated[tuple[T, ...], BeforeValidator(_split), AfterValidator(_distinct)]
 """A list, which as text has commas or plus signs between its values."""
 
 

@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from knowdo.core.calls import Json
+from knowdo.core.conversation import ToolSpec
 from knowdo.core.settings import Settings, strict_json, validated
+from knowdo.core.types import Json
 from knowdo.data.files import read_toml
 
 MAX_ACTIONS = 100
@@ -35,7 +36,7 @@ class Function(Settings):
         except (ValueError, TypeError, RecursionError) as error:
             raise ValueError(f"not a JSON schema ({error})") from None
 
-    def definition(self, options: tuple[str, ...]) -> Json:
+    def definition(self, options: tuple[str, ...]) -> ToolSpec:
         """In the Chat Completions shape."""
         parameters = self.parameters or self._schema(options)
         described = {"description": self.description} if self.description else {}

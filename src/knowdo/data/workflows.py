@@ -10,7 +10,7 @@ from typing import Any
 
 import tomli_w
 
-from knowdo.core.errors import InputError, one_line, unknown
+from knowdo.core.errors import InputError, one_line, unknown_name
 from knowdo.data import permissions
 from knowdo.data.files import MAX_BYTES, Data, read_text, read_toml
 
@@ -107,7 +107,7 @@ def parsed(document: Mapping[str, Any], where: str) -> tuple[Routine, ...]:
 def _only(table: Mapping[str, Any], keys: tuple[str, ...], where: str) -> None:
     for key in table:
         if key not in keys:
-            raise InputError(f"{where}: {unknown('key', one_line(key, 60), keys)}")
+            raise InputError(f"{where}: {unknown_name('key', one_line(key, 60), keys)}")
 
 
 def _routine(name: str, table: Mapping[str, Any], where: str) -> Routine:
@@ -162,7 +162,7 @@ def _resolved(routines: Mapping[str, Routine], places: Mapping[str, str]) -> tup
             if not step.nested:
                 found.append(step)
             elif step.name not in routines:
-                raise InputError(f"{where}: {one_line(unknown('routine', step.name, routines))}")
+                raise InputError(f"{where}: {one_line(unknown_name('routine', step.name, routines))}")
             elif step.name in path:
                 circle = " > ".join((*path[path.index(step.name) :], step.name))
                 raise InputError(f"{where}: a routine cannot contain itself ({circle}). Remove a step.")

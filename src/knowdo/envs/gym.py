@@ -7,18 +7,18 @@ from weakref import WeakValueDictionary
 
 from gymnasium.spaces import Discrete
 
-from knowdo.core.errors import blamed, one_line
+from knowdo.core.errors import one_line, user_code_errors
 
 MOST_ACTIONS, LONGEST_TEXT = 1000, 200_000
-_IN_PLAY: "WeakValueDictionary[int, TextWorld]" = WeakValueDictionary()
+_IN_PLAY: "WeakValueDictionary[int, TextEnv]" = WeakValueDictionary()
 
 
-class TextWorld:
+class TextEnv:
     """`options` is empty where any text is an action. `best` is the truth, which no agent is shown."""
 
     def __init__(self, name: str, make: Callable[[], Any], seed: int) -> None:
         self._name, self._names = f"The environment {name}", None
-        with blamed(self._name, "starting"):
+        with user_code_errors(self._name, "starting"):
             self._env = make()
             if _IN_PLAY.setdefault(id(self._env), self) is not self:
                 raise ValueError("each episode needs an object of its own, and this one is in play")
@@ -26,7 +26,7 @@ class TextWorld:
         self.over = False
 
     def step(self, action: str) -> float:
-        with blamed(self._name, f"the action {one_line(action, 40)!r}"):
+        with user_code_errors(self._name, f"the action {one_line(action, 40)!r}"):
             seen, reward, ended, cut, info = self._env.step(self._codes.get(action, action))
             if not math.isfinite(reward := float(reward)):
                 raise ValueError("its reward is not a finite number")
@@ -36,7 +36,7 @@ class TextWorld:
         return float(reward)
 
     def close(self) -> None:
-        with blamed(self._name, "closing"):
+        with user_code_errors(self._name, "closing"):
             _IN_PLAY.pop(id(self._env), None)
             getattr(self._env, "close", bool)()
 

@@ -10,8 +10,8 @@ from importlib.resources import files
 from itertools import cycle, islice, product
 from typing import Literal
 
-from knowdo.core.calls import estimate_tokens
 from knowdo.core.items import Recall, TwoFacts
+from knowdo.core.model import estimate_tokens
 from knowdo.core.seeds import Rng, pick, shuffled
 
 Padding = Literal["duplicate", "similar", "different"]

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from knowdo.core.items import Expected, Passage, Problem
-from knowdo.core.seeds import derive, stream
+from knowdo.core.seeds import derive_seed, stream
 
 TAUGHT = 8
 
@@ -114,14 +114,14 @@ class Fact:
 
 def _name(*path: int | str) -> str:
     return "".join(
-        _PARTS[part][derive(*path, at) % len(_PARTS[part])] for at, part in enumerate((0, 1, 0, 1, 2))
+        _PARTS[part][derive_seed(*path, at) % len(_PARTS[part])] for at, part in enumerate((0, 1, 0, 1, 2))
     ).title()
 
 
 def _value(sort: str, *path: int | str) -> str:
     if sort == "P":
         return _name("person", *path)
-    return str(1700 + derive(*path) % 300 if sort == "Y" else 100 + derive(*path) % 900)
+    return str(1700 + derive_seed(*path) % 300 if sort == "Y" else 100 + derive_seed(*path) % 900)
 
 
 @cache

@@ -10,7 +10,7 @@ from functools import partial
 from itertools import pairwise
 from typing import TypeVar
 
-from knowdo.core.seeds import Rng, derive
+from knowdo.core.seeds import Rng, derive_seed
 from knowdo.envs.puzzles.base import parted, plan_part
 
 Cell = tuple[int, int]
@@ -130,7 +130,7 @@ def maze(generator: str, rng: Rng, side: int, taught: bool = False) -> Maze:
             unseen.difference_update(found)
         if len(reached) > 1:
             drawn = Maze(side, frozenset(free), reached[0], _one(rng, reached[1:]))
-            if bool(derive(drawn.text) % 3) == taught:
+            if bool(derive_seed(drawn.text) % 3) == taught:
                 return drawn
 
 

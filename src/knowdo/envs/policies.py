@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from knowdo.core.history import History, top
+from knowdo.core.history import History, argmax_all
 from knowdo.core.seeds import Rng, pick
 from knowdo.stats.intervals import Floats
 
@@ -115,7 +115,7 @@ def averages(options: tuple[str, ...], history: History, untried: float) -> dict
 
 
 def _greedy(untried: float) -> Policy:
-    return lambda options, history, rng: pick(rng, top(averages(options, history, untried)))
+    return lambda options, history, rng: pick(rng, argmax_all(averages(options, history, untried)))
 
 
 def _thompson(options: tuple[str, ...], history: History, rng: Rng) -> str:
@@ -127,7 +127,7 @@ def _thompson(options: tuple[str, ...], history: History, rng: Rng) -> str:
             draws[option] = rng.beta(1 + total, 1 + count - total)
         else:
             draws[option] = rng.normal(total / (count + 1), (count + 1) ** -0.5)
-    return pick(rng, top(draws))
+    return pick(rng, argmax_all(draws))
 
 
 def bayes_values(options: tuple[str, ...], history: History, noise: float, horizon: int) -> dict[str, float]:
@@ -148,7 +148,7 @@ def bayes_values(options: tuple[str, ...], history: History, noise: float, horiz
 
 
 def linucb(options: tuple[str, ...], history: History, rng: Rng, features: tuple[float, ...] = ()) -> str:
-    return pick(rng, top(linucb_values(options, history, features)))
+    return pick(rng, argmax_all(linucb_values(options, history, features)))
 
 
 def linucb_values(
@@ -174,6 +174,6 @@ def policies(bonus: Bonus = "1/n") -> dict[str, Policy]:
         "random": _random,
         "greedy": _greedy(untried=0.0),
         "try-all": _greedy(untried=math.inf),
-        "ucb": lambda options, history, rng: pick(rng, top(ucb_values(options, history, bonus))),
+        "ucb": lambda options, history, rng: pick(rng, argmax_all(ucb_values(options, history, bonus))),
         "thompson": _thompson,
     }

@@ -5,9 +5,10 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from knowdo.core.calls import Json
+from knowdo.core.conversation import ToolSpec
 from knowdo.core.items import Expected
 from knowdo.core.seeds import Rng, pick, shuffled
+from knowdo.core.types import Json
 from knowdo.grading.answers import is_right
 
 MOST_TASKS = 120
@@ -71,7 +72,7 @@ _CITIES = ("Oslo", "Lima", "Cairo", "Perth", "Porto", "Delhi", "Dakar", "Quito",
 
 
 @dataclass(frozen=True)
-class Errand:
+class ShopTask:
     """One task, truth included."""
 
     kind: str
@@ -91,8 +92,8 @@ class Errand:
 
 @dataclass(frozen=True)
 class Shop:
-    tools: tuple[Json, ...]
-    errands: tuple[Errand, ...]
+    tools: tuple[ToolSpec, ...]
+    errands: tuple[ShopTask, ...]
     """Each is about a customer of its own, so none changes another's answer."""
 
 
@@ -107,14 +108,14 @@ def shop(rng: Rng, tasks: int, reworded: bool = False) -> Shop:
     kinds = shuffled(rng, tuple(KINDS))[:_KINDS_IN_A_WORLD]
     names = shuffled(rng, tuple(f"{first} {last}" for first in _FIRST for last in _LAST))
     numbers = (rng.choice(9000, (MOST_TASKS, 3), replace=False) + 1000).tolist()
-    errands: list[Errand] = []
+    errands: list[ShopTask] = []
     while len(errands) < tasks:
         for kind in shuffled(rng, kinds):
             errands.append(_errand(rng, kind, names[len(errands)], numbers[len(errands)], reworded))
     return Shop(tools, tuple(errands[:tasks]))
 
 
-def _errand(rng: Rng, kind: str, name: str, numbers: Sequence[int], reworded: bool) -> Errand:
+def _errand(rng: Rng, kind: str, name: str, numbers: Sequence[int], reworded: bool) -> ShopTask:
     customer: dict[str, str | int] = {
         "name": name,
         "customer_id": f"C{numbers[0]}",
@@ -128,10 +129,10 @@ def _errand(rng: Rng, kind: str, name: str, numbers: Sequence[int], reworded: bo
     goal, _, start = kind.split()
     whom, order = (phrase.format_map(customer) for phrase in _STARTS[start])
     wordings = _REWORDED[goal] if reworded else _GOALS[goal][1]
-    return Errand(kind, pick(rng, wordings).format(customer=whom, order=order), customer)
+    return ShopTask(kind, pick(rng, wordings).format(customer=whom, order=order), customer)
 
 
-def _schema(tool: str) -> Json:
+def _schema(tool: str) -> ToolSpec:
     argument, _, about = _TOOLS[tool]
     parameters = {"type": "object", "properties": {argument: {"type": "string"}}, "required": [argument]}
     return {"type": "function", "function": {"name": tool, "description": about, "parameters": parameters}}
@@ -148,13 +149,13 @@ def run(world: Shop, tool: str, arguments: Json | None) -> str:
     return f"Error: unknown {argument}."
 
 
-def _is_about(errand: Errand, tool: str, arguments: Json | None) -> bool:
+def _is_about(errand: ShopTask, tool: str, arguments: Json | None) -> bool:
     argument = _TOOLS[tool][0]
     given = " ".join(str((arguments or {}).get(argument)).split())
     return given.casefold() == str(errand.customer[argument]).casefold()
 
 
-def progress(errand: Errand, calls: Sequence[tuple[str, Json | None]]) -> int:
+def progress(errand: ShopTask, calls: Sequence[tuple[str, Json | None]]) -> int:
     """How many calls of the route have been made, in order."""
     route, done = KINDS[errand.kind], 0
     for tool, arguments in calls:
@@ -162,7 +163,7 @@ def progress(errand: Errand, calls: Sequence[tuple[str, Json | None]]) -> int:
     return done
 
 
-def succeeded(world: Shop, errand: Errand, calls: Sequence[tuple[str, Json | None]], reply: str) -> bool:
+def succeeded(world: Shop, errand: ShopTask, calls: Sequence[tuple[str, Json | None]], reply: str) -> bool:
     """The route was followed, no other order was cancelled, and the reply states the answer."""
     answer = errand.answer
     harmed = any(

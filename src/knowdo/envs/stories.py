@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate, cycle, islice
 
 from knowdo.core.items import Expected, Problem
-from knowdo.core.seeds import Rng, derive, stream
+from knowdo.core.seeds import Rng, derive_seed, stream
 from knowdo.grading.answers import is_right
 
 _TABLE = """
@@ -141,7 +141,7 @@ def story(seed: int, index: int, steps: int, largest: int, taught: bool = False)
     scene, rng = SCENES[_scene(seed, index)], stream(seed, "story", index)
     while True:
         drawn = _drawn(scene, rng, steps, largest)
-        if bool((drawn.start + derive(*drawn.changes)) % 3) == taught:
+        if bool((drawn.start + derive_seed(*drawn.changes)) % 3) == taught:
             return drawn
 
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from knowdo.core.agent import Situation
-from knowdo.core.calls import Json, Reply, Request
+from knowdo.core.model import GenerateConfig, ModelOutput, Request
+from knowdo.core.types import Json
 from knowdo.guard.case import Case
-from knowdo.guard.exchange import Answer, Incoming, Refusal, Upstream, whole
+from knowdo.guard.exchange import HttpResponse, Incoming, Refusal, Upstream, whole
 from knowdo.guard.models import SecondModels
 from knowdo.guard.routes import blames_request, read, refused
 from knowdo.guard.state.store import Entry
@@ -23,8 +24,8 @@ _LONG = 100_000  # bytes, which take some milliseconds to read
 class Made:
     """A finished call."""
 
-    reply: Reply
-    answer: Answer | None = None
+    reply: ModelOutput
+    answer: HttpResponse | None = None
     """As it came, for a call of the agent's."""
     plain: bool = False
     """It was the client's request, unchanged."""
@@ -52,17 +53,22 @@ class Calls:
     def is_plain(self, situation: Situation) -> bool:
         own = self._case.situation
         same = situation.messages == own.messages and situation.tools == own.tools
-        return same and situation.must_call == own.must_call and situation.temperature is None
+        return (
+            same
+            and situation.config.must_call == own.config.must_call
+            and situation.config.temperature is None
+        )
 
-    async def send(self, situation: Situation) -> Answer:
+    async def send(self, situation: Situation) -> HttpResponse:
         """The agent's call, not yet read. If the upstream cannot be reached, that is the answer."""
         case, incoming = self._case, self._case.incoming
         if not self.is_plain(situation):
             request = Request(
                 situation.messages,
-                situation.tools,
-                must_call=situation.must_call,
-                temperature=situation.temperature,
+                tools=situation.tools,
+                config=GenerateConfig(
+                    must_call=situation.config.must_call, temperature=situation.config.temperature
+                ),
             )
             incoming = incoming.again(
                 json.dumps(case.dialect.rewritten(case.body, case.view, request)).encode()
@@ -75,10 +81,10 @@ class Calls:
         # Thinking that was signed after such text is refused without it, and the turn can do without.
         if not is_stale(answer.body) or not (bare := unsigned(json.loads(incoming.body))):
             return answer
-        self.made.append(Made(Reply(finish="error")))
+        self.made.append(Made(ModelOutput(finish="error")))
         return await self._sent(incoming.again(json.dumps(bare).encode()), situation)
 
-    async def _sent(self, incoming: Incoming, situation: Situation) -> Answer:
+    async def _sent(self, incoming: Incoming, situation: Situation) -> HttpResponse:
         self.sent += 1
         try:
             return await self._upstream.send(incoming, situation.choice, situation.reason_first)
@@ -99,7 +105,7 @@ class Calls:
             return await self.agent(milder)
         return made
 
-    async def finished(self, answer: Answer, plain: bool) -> Made:
+    async def finished(self, answer: HttpResponse, plain: bool) -> Made:
         reading = partial(read, self._case.dialect, answer, self._case.body)
         long = isinstance(answer.body, bytes) and len(answer.body) > _LONG
         reply, _ = await asyncio.to_thread(reading) if long else reading()
@@ -110,7 +116,7 @@ class Calls:
 
     async def own(self, remedy: str, request: Request) -> Made:
         case, foreign, lost = self._case, remedy in self._seconds, False
-        request = replace(request, max_tokens=request.max_tokens or case.room)
+        request = request.with_config(max_tokens=request.config.max_tokens or case.room)
         self.sent += 1
         try:
             async with asyncio.timeout(self._timeout):
@@ -119,9 +125,9 @@ class Calls:
                 else:
                     reply = await self._upstream.ask(case.incoming, case.model, request)
         except TimeoutError:
-            reply, lost = Reply(finish="error", detail=f"no reply in {self._timeout:g} s"), True
+            reply, lost = ModelOutput(finish="error", detail=f"no reply in {self._timeout:g} s"), True
         except Refusal as refusal:
-            reply = Reply(finish="error", detail=str(refusal))
+            reply = ModelOutput(finish="error", detail=str(refusal))
         self.made.append(made := Made(reply, foreign=foreign, lost=lost))
         return made
 
@@ -129,7 +135,7 @@ class Calls:
         """An error of the upstream's that the client's own request would have met too."""
         for at, made in enumerate(self.made):
             answer = made.answer or made.reply.raw
-            if not isinstance(answer, Answer) or blames_request(self._case.dialect, answer):
+            if not isinstance(answer, HttpResponse) or blames_request(self._case.dialect, answer):
                 continue
             if answer.status in (401, 402, 404, 429) or answer.status >= 500:
                 self.made[at] = replace(made, answer=answer)
@@ -156,13 +162,13 @@ class Calls:
         entry.input_tokens, entry.output_tokens = _tokens(paid) if told else (None, None)
 
 
-def _without_refused(situation: Situation, own: Situation, answer: Answer) -> Situation | None:
+def _without_refused(situation: Situation, own: Situation, answer: HttpResponse) -> Situation | None:
     """As in an audit, a remedy does without a parameter of its own that the server will not take."""
     said = answer.body if isinstance(answer.body, bytes) else b""
-    if situation.must_call and not own.must_call and b"tool_choice" in said:
-        return replace(situation, must_call=False)
-    if situation.temperature is not None and b"temperature" in said:
-        return replace(situation, temperature=None)
+    if situation.config.must_call and not own.config.must_call and b"tool_choice" in said:
+        return situation.with_config(must_call=False)
+    if situation.config.temperature is not None and b"temperature" in said:
+        return situation.with_config(temperature=None)
     return None
 
 

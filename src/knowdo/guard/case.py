@@ -9,8 +9,10 @@ from typing import Any
 from urllib.parse import unquote
 
 from knowdo.core.agent import Choice, Kind, Situation
-from knowdo.core.calls import Json, Reply, ToolCall
+from knowdo.core.conversation import ToolCall, ToolSpec
+from knowdo.core.model import GenerateConfig, ModelOutput
 from knowdo.core.parsing import exact_option, option_span, parse_action
+from knowdo.core.types import Json
 from knowdo.guard.exchange import Incoming, Refusal
 from knowdo.guard.routes import deployment_in
 from knowdo.guard.setup import Setup
@@ -27,7 +29,7 @@ from knowdo.providers.dialects.base import (
 from knowdo.remedies.base import QUESTIONS
 from knowdo.remedies.prompts import user_spoke_last, words_of
 from knowdo.remedies.stack import Layer
-from knowdo.runs.options import Governed
+from knowdo.runs.options import GuardedChoice
 
 _MARKED = re.compile(r"^[ \t*_`#>-]{0,8}ACTION[ \t*_`]{0,8}[=:][*_`]{0,3}[ \t]*(.*)", re.M)
 _MOST_PARTS = 256
@@ -53,7 +55,7 @@ class Unposed:
     """The request does ask for the choice, in a form that the configuration does not cover."""
 
 
-def posed(governed: Governed, view: View) -> Posed | Unposed:
+def posed(governed: GuardedChoice, view: View) -> Posed | Unposed:
     schemas = schemas_of(view.tools)
     actions = tuple(governed.actions or schemas)
     if governed.kind == "actions":
@@ -75,7 +77,7 @@ def posed(governed: Governed, view: View) -> Posed | Unposed:
     return Posed(Choice(options, tool=tool, by_tool=tool is None, live=True), name, schemas, listed)
 
 
-def schemas_of(tools: tuple[Json, ...]) -> Json:
+def schemas_of(tools: tuple[ToolSpec, ...]) -> Json:
     return {tool["function"]["name"]: obj(tool["function"].get("parameters")) for tool in tools}
 
 
@@ -97,7 +99,7 @@ def names_all(view: View, options: tuple[str, ...]) -> bool:
     return all(option.casefold() in text for option in options)
 
 
-def attempted(asked: Posed, reply: Reply) -> bool:
+def attempted(asked: Posed, reply: ModelOutput) -> bool:
     """Whether the reply makes this choice once, legally or not. A guard replaces choices and invents none."""
     choice = asked.choice
     if reply.finish != "stop":
@@ -108,14 +110,14 @@ def attempted(asked: Posed, reply: Reply) -> bool:
     return position(asked, reply) is not None
 
 
-def strayed(asked: Posed, reply: Reply) -> bool:
+def strayed(asked: Posed, reply: ModelOutput) -> bool:
     """Whether the reply gives the argument a value that the request allows and the configuration lacks."""
     name, argument = asked.choice.tool or ("", "")
     values = [(call.parsed() or {}).get(argument) for call in reply.tool_calls if call.name == name]
     return any(value in asked.listed and str(value) not in asked.choice.options for value in values)
 
 
-def position(asked: Posed, reply: Reply) -> int | None:
+def position(asked: Posed, reply: ModelOutput) -> int | None:
     """Of the one call that holds the choice. None also if it names something legal that is not governed."""
     choice, calls = asked.choice, reply.tool_calls
     if not choice.tool:
@@ -201,10 +203,12 @@ def json_object(data: bytes) -> Json:
 def read_case(incoming: Incoming, dialect: Dialect, setup: Setup) -> Case:
     view = dialect.view(body := json_object(incoming.body))
     required = view.tool_choice == "required" and bool(view.tools)
-    free = Situation(view.messages, tools=view.tools, must_call=required, closed=setup.closed)
+    free = Situation(
+        view.messages, tools=view.tools, closed=setup.closed, config=GenerateConfig(must_call=required)
+    )
     found = posed(setup.governed, view) if setup.governed and view.messages else None
     choice = _uncontested(found, view, setup, free.kind) if isinstance(found, Posed) else None
-    situation = Situation(view.messages, choice.choice, view.tools) if choice else free
+    situation = Situation(view.messages, tools=view.tools, choice=choice.choice) if choice else free
     layers = setup.fitting(situation.kind)
     skipped = _exempt(view, situation, layers) if layers else _hidden(view, setup)
     # An empty request is the upstream's to refuse, and one that allows no call leaves nothing to decide.

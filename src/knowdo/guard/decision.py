@@ -5,9 +5,9 @@ import traceback
 from dataclasses import dataclass, replace
 from typing import Any
 
-from knowdo.core.agent import Call, Choice, Context, Decision, Situation
-from knowdo.core.calls import Request
+from knowdo.core.agent import Choice, Context, Decision, ModelCall, Situation
 from knowdo.core.errors import KnowdoError, one_line
+from knowdo.core.model import Request
 from knowdo.core.seeds import Rng
 from knowdo.guard.calls import Calls, Made
 from knowdo.guard.case import Case, Posed, attempted, call_for, position, text_for
@@ -36,9 +36,9 @@ class ServedAgent:
             self.deferred = situation
             return Decision(context.id, "ok", None)
 
-        async def call(_: Request) -> Call:
+        async def call(_: Request) -> ModelCall:
             made = self.made[context.id] = await self._calls.agent(situation)
-            return Call(context.id, made.reply)
+            return ModelCall(context.id, made.reply)
 
         decision = await ModelAgent().act(situation, replace(context, call=call))
         # Remedies leave a failed call alone, and so they must a reply that is about something else.
@@ -70,9 +70,9 @@ def context_for(name: str, rng: Rng, state: dict[str, Any], calls: Calls, owner:
     """Its `call` is a remedy's own. Nothing is replayed in a guard, so all forks share one stream."""
     draws = itertools.count()
 
-    async def call(request: Request) -> Call:
-        made = await calls.own(owner, replace(request, seed=int(rng.integers(2**62))))
-        return Call(f"{name}/{next(draws)}", made.reply)
+    async def call(request: Request) -> ModelCall:
+        made = await calls.own(owner, request.with_config(seed=int(rng.integers(2**62))))
+        return ModelCall(f"{name}/{next(draws)}", made.reply)
 
     def fork(part: str) -> Context:
         remedy = part.removeprefix(OWN).rpartition(".")[0] if part.startswith(OWN) else owner
@@ -95,7 +95,7 @@ class RemedyFailed(Exception):
 
 
 @dataclass(frozen=True)
-class Ruling:
+class GuardDecision:
     decision: Decision
     deferred: Situation | None = None
     """To be sent and passed on as it comes. Otherwise `made` is the call whose reply goes out."""
@@ -112,7 +112,7 @@ class Ruler:
     scope: str
     """Keeps what is done in shadow apart from what is really done."""
 
-    async def rule(self) -> Ruling:
+    async def rule(self) -> GuardDecision:
         try:
             ruling = await self._rule()
             if made := next((made for made in self.calls.made if made.rejected and not made.plain), None):
@@ -129,7 +129,7 @@ class Ruler:
     def blamed(self, decision: Decision) -> str:
         return decision.chooser or self.case.layers[-1].remedy.name
 
-    async def _rule(self) -> Ruling:
+    async def _rule(self) -> GuardDecision:
         case, agent = self.case, ServedAgent(self.case, self.calls)
         states = {
             name: memory.RemedyState(self.parts.store, f"{self.scope}/{key}")
@@ -143,15 +143,15 @@ class Ruler:
             situation, context
         )
         if agent.deferred:
-            return Ruling(decision, agent.deferred)
+            return GuardDecision(decision, agent.deferred)
         if not case.posed:
-            return Ruling(decision, None, agent.made[decision.calls[-1].key], _said(decision))
+            return GuardDecision(decision, None, agent.made[decision.calls[-1].key], _said(decision))
         if decision.key is None:
             return await self._forced(case.posed, decision)
         if not attempted(case.posed, (made := agent.made[decision.key]).reply):
             for state in states.values():
                 state.undo()
-            return Ruling(_void(decision), None, made)
+            return GuardDecision(_void(decision), None, made)
         return await self._applied(case.posed, decision, made)
 
     def _informed(self, posed: Posed) -> Choice:
@@ -164,7 +164,7 @@ class Ruler:
         name = f"{self.scope}/{posed.name}"
         return replace(choice, awaited=memory.awaited(store.db, choice, name, setup.settings.patience))
 
-    async def _forced(self, posed: Posed, decision: Decision) -> Ruling:
+    async def _forced(self, posed: Posed, decision: Decision) -> GuardDecision:
         """A remedy chose without asking. The agent is still asked, for the rest of the reply."""
         assert decision.action
         store, name, played = self.parts.store, f"{self.scope}/{posed.name}", False
@@ -173,7 +173,7 @@ class Ruler:
         try:
             made = await self.calls.agent(self.case.situation)
             if not attempted(posed, made.reply):
-                return Ruling(_void(decision), None, made)
+                return GuardDecision(_void(decision), None, made)
             own = action_in(made.reply, posed.choice)
             chooser = None if own == decision.action else decision.chooser
             ruling = await self._applied(posed, replace(decision, proposed=own, chooser=chooser), made)
@@ -184,28 +184,28 @@ class Ruler:
                 store.hold()
                 memory.mark_played(store.db, name, decision.action, played=False)
 
-    async def _applied(self, posed: Posed, decision: Decision, made: Made) -> Ruling:
+    async def _applied(self, posed: Posed, decision: Decision, made: Made) -> GuardDecision:
         action, reply, said = decision.action, made.reply, _said(decision)
         if action is None:
-            return Ruling(decision, None, made)
+            return GuardDecision(decision, None, made)
         if posed.choice.in_text:
             text = text_for(said.text if said and said.text else reply.text, posed.choice, action)
             if text is None:
                 raise RemedyFailed(f"{self.blamed(decision)}: {UNWRITTEN}")
-            return Ruling(decision, None, made, None if text == reply.text else Change(text))
+            return GuardDecision(decision, None, made, None if text == reply.text else Change(text))
         if action_in(reply, posed.choice) == action:
-            return Ruling(decision, None, made, said)
+            return GuardDecision(decision, None, made, said)
         at = position(posed, reply)
         assert at is not None
         if call := call_for(posed, reply.tool_calls[at], action):
-            return Ruling(decision, None, made, replace(said or Change(), call=(at, *call)))
+            return GuardDecision(decision, None, made, replace(said or Change(), call=(at, *call)))
         only = tuple(tool for tool in self.case.view.tools if tool["function"]["name"] == action)
-        told = await self.calls.agent(replace(self.case.situation, tools=only, must_call=True))
+        told = await self.calls.agent(replace(self.case.situation, tools=only).with_config(must_call=True))
         if not attempted(posed, told.reply) or action_in(told.reply, posed.choice) != action:
             raise RemedyFailed(
                 f"{self.blamed(decision)}: the agent wrote no arguments for the tool that was chosen"
             )
-        return Ruling(decision, None, told)
+        return GuardDecision(decision, None, told)
 
     def _culprit(self, error: Exception) -> str:
         """The innermost remedy that was running."""

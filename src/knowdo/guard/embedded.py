@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 import httpx2
 
 from knowdo.core.errors import InputError
-from knowdo.guard.exchange import Answer, Incoming, Refusal, Stream
+from knowdo.guard.exchange import HttpResponse, Incoming, Refusal, Stream
 from knowdo.guard.routes import DIALECTS, deployment_in
 from knowdo.guard.service import FEEDBACK, handle
 from knowdo.guard.setup import Setup
@@ -23,7 +23,7 @@ _CALLER = "knowdo-caller"
 _CLOSED = "This guard is closed."
 
 
-class Embedded:
+class EmbeddedGuard:
     def __init__(self, setup: Setup, function: Function | None) -> None:
         self._loop = asyncio.new_event_loop()
         thread = threading.Thread(target=self._loop.run_forever, name="knowdo-guard", daemon=True)
@@ -75,7 +75,7 @@ def _close(loop: asyncio.AbstractEventLoop, thread: threading.Thread, opened: li
 class Transport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
     """Whatever host a client names, its request goes to the guard."""
 
-    def __init__(self, guard: Embedded) -> None:
+    def __init__(self, guard: EmbeddedGuard) -> None:
         self._guard = guard
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
@@ -92,7 +92,7 @@ class Transport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
                 await asyncio.wait_for(asyncio.wrap_future(started), _patience(request)), request
             )
 
-    def _response(self, answer: Answer, request: httpx2.Request) -> httpx2.Response:
+    def _response(self, answer: HttpResponse, request: httpx2.Request) -> httpx2.Response:
         headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in answer.headers]
         if isinstance(answer.body, bytes):
             return httpx2.Response(answer.status, headers=headers, content=answer.body)
@@ -102,7 +102,7 @@ class Transport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
 
 
 class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
-    def __init__(self, guard: Embedded, stream: Stream, patience: float | None) -> None:
+    def __init__(self, guard: EmbeddedGuard, stream: Stream, patience: float | None) -> None:
         self._guard, self._stream, self._patience = guard, stream, patience
         self._turn = asyncio.Lock()
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from knowdo.core.agent import Choice
-from knowdo.core.calls import Reply, Request
+from knowdo.core.model import ModelOutput, Request
 
 Headers = tuple[tuple[str, str], ...]
 """Names are in lower case. Bytes are read as Latin-1, so that any header passes through."""
@@ -46,7 +46,7 @@ class Stream:
 
 
 @dataclass(frozen=True)
-class Answer:
+class HttpResponse:
     status: int
     headers: Headers
     body: bytes | Stream = b""
@@ -68,20 +68,20 @@ class Upstream(Protocol):
 
     async def send(
         self, incoming: Incoming, choice: Choice | None = None, reason_first: bool = False
-    ) -> Answer:
+    ) -> HttpResponse:
         """`choice` is what the request asks for, if that is the governed one."""
 
-    async def ask(self, incoming: Incoming, model: str, request: Request) -> Reply:
+    async def ask(self, incoming: Incoming, model: str, request: Request) -> ModelOutput:
         """A remedy's own call, on behalf of that client. If the server refuses it, `raw` is the Answer."""
 
     async def close(self) -> None: ...
 
 
-def as_json(status: int, body: Mapping[str, Any], headers: Headers = ()) -> Answer:
-    return Answer(status, (("content-type", "application/json"), *headers), json.dumps(body).encode())
+def as_json(status: int, body: Mapping[str, Any], headers: Headers = ()) -> HttpResponse:
+    return HttpResponse(status, (("content-type", "application/json"), *headers), json.dumps(body).encode())
 
 
-async def whole(answer: Answer, limit: int, or_refuse: bool = False) -> Answer:
+async def whole(answer: HttpResponse, limit: int, or_refuse: bool = False) -> HttpResponse:
     """The answer with its body read. One of over `limit` bytes stays a stream."""
     if isinstance(stream := answer.body, bytes):
         return answer

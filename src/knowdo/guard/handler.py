@@ -6,13 +6,14 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from knowdo.core.agent import Act, Decision
-from knowdo.core.calls import Json, Reply
+from knowdo.core.agent import Decision, RemedyAction
+from knowdo.core.model import ModelOutput
+from knowdo.core.types import Json
 from knowdo.guard.calls import Calls, Made
 from knowdo.guard.case import Case, attempted, strayed
 from knowdo.guard.coverage import SET_ASIDE, Unguardable, turned_away
-from knowdo.guard.decision import REJECTED, UNWRITTEN, RemedyFailed, Ruler, Ruling
-from knowdo.guard.exchange import CREDENTIALS, Answer, Refusal, Stream
+from knowdo.guard.decision import REJECTED, UNWRITTEN, GuardDecision, RemedyFailed, Ruler
+from knowdo.guard.exchange import CREDENTIALS, HttpResponse, Refusal, Stream
 from knowdo.guard.privacy import episode_name, is_wordless
 from knowdo.guard.routes import amended, blames_request, refused, with_usage
 from knowdo.guard.state.store import Entry, Traffic
@@ -101,7 +102,7 @@ class Record:
             if act.get("failed"):
                 entry.failure = f"{act['remedy']}: a call of its own failed or could not be read"
 
-    def _facts(self, act: Act) -> Json:
+    def _facts(self, act: RemedyAction) -> Json:
         """The tools that were used have a column of their own, which is known only once the reply is."""
         (remedy,) = (layer.remedy for layer in self._case.layers if layer.remedy.name == act.remedy)
         return {
@@ -117,7 +118,7 @@ class Record:
         entry.failure, entry.chooser = failure, None
         entry.acts = tuple({**act, "did": SET_ASIDE} for act in entry.acts)
 
-    def replied(self, reply: Reply) -> None:
+    def replied(self, reply: ModelOutput) -> None:
         """As the agent wrote it."""
         entry, posed = self.entry, self._case.posed
         entry.outcome = UNFINISHED.get(reply.finish, "ok")
@@ -134,7 +135,7 @@ class Record:
         offered = any(tool["function"]["name"] == name for tool in self._case.view.tools)
         return name if offered or self._keeps_text else _NOT_OFFERED
 
-    def applied(self, ruling: Ruling) -> None:
+    def applied(self, ruling: GuardDecision) -> None:
         assert ruling.made
         self.replied(ruling.made.reply)
         entry, decision, change = self.entry, ruling.decision, ruling.change
@@ -204,7 +205,7 @@ async def rehearse(ruler: Ruler, record: Record, delivered: Made) -> None:
 ID_HEADER = "x-knowdo-decision-id"
 
 
-class Passage:
+class RequestHandler:
     def __init__(self, case: Case, parts: Parts) -> None:
         self._case, self._parts, self._started = case, parts, time.monotonic()
         setup, rng = parts.setup, parts.rng()
@@ -217,7 +218,7 @@ class Passage:
         self._closed = setup.settings.fail == "closed" and traffic == "guarded"
         self._ended = False
 
-    async def run(self) -> Answer:
+    async def run(self) -> HttpResponse:
         try:
             if self._case.skipped and self._case.unguardable:
                 self._cannot_guard(self._case.skipped)
@@ -236,7 +237,7 @@ class Passage:
         kept = (header for header in answer.headers if header[0] != ID_HEADER)
         return replace(answer, headers=(*kept, (ID_HEADER, self._entry.id)))
 
-    async def _guarded(self) -> Answer:
+    async def _guarded(self) -> HttpResponse:
         try:
             return await self._carried_out(await self._ruler.rule())
         except RemedyFailed as failure:
@@ -251,12 +252,12 @@ class Passage:
             self._parts.count("refusals", (refusal := turned_away(why)).code)
             raise refusal
 
-    async def _unguarded(self) -> Answer:
+    async def _unguarded(self) -> HttpResponse:
         if made := next((made for made in self._calls.made if made.plain), None):
             return self._as_it_came(made)
         return await self._passed(await self._calls.send(self._case.situation), plain=True)
 
-    async def _carried_out(self, ruling: Ruling) -> Answer:
+    async def _carried_out(self, ruling: GuardDecision) -> HttpResponse:
         self._record.decided(ruling.decision)
         blamed = self._ruler.blamed(ruling.decision)
         if cause := self._entry.failure:
@@ -276,7 +277,7 @@ class Passage:
         self._record.applied(ruling)
         return self._delivered(answer, ruling.made)
 
-    async def _failed(self, failure: RemedyFailed) -> Answer:
+    async def _failed(self, failure: RemedyFailed) -> HttpResponse:
         self._record.set_aside(cause := str(failure))
         self._warn(cause)
         if not self._closed:
@@ -287,7 +288,7 @@ class Passage:
             503, "remedy_failed", f"The guard fails closed, and a remedy failed. {self._record.redact(cause)}"
         )
 
-    async def _passed(self, answer: Answer, plain: bool) -> Answer:
+    async def _passed(self, answer: HttpResponse, plain: bool) -> HttpResponse:
         """A reply that no remedy reads goes on as it comes."""
         self._entry.changed, self._entry.status = not plain, answer.status
         if isinstance(stream := answer.body, bytes):
@@ -298,7 +299,7 @@ class Passage:
         usage, finish = self._calls.usage_besides(None), partial(self._streamed, answer, plain)
         return replace(answer, body=relayed(stream, self._case.dialect, usage, finish))
 
-    async def _streamed(self, answer: Answer, plain: bool, data: bytes, ended: bool) -> None:
+    async def _streamed(self, answer: HttpResponse, plain: bool, data: bytes, ended: bool) -> None:
         """A client may hang up after the last event, so only the stream tells whether it was whole."""
         made = await self._calls.finished(replace(answer, body=data), plain)
         self._record.replied(made.reply)
@@ -306,18 +307,18 @@ class Passage:
             self._entry.outcome = "cancelled"
         self._end(made)
 
-    def _as_it_came(self, made: Made) -> Answer:
+    def _as_it_came(self, made: Made) -> HttpResponse:
         self._record.replied(made.reply)
         if made.plain and made.rejected:  # the request was at fault before any remedy touched it
             self._entry.failure = None
         return self._delivered(self._amended(made, None), made)
 
-    def _amended(self, made: Made, change: Change | None) -> Answer:
+    def _amended(self, made: Made, change: Change | None) -> HttpResponse:
         assert made.answer
         usage = self._calls.usage_besides(made) if made.reply.usage else {}
         return amended(self._case.dialect, made.answer, change, usage)
 
-    def _delivered(self, answer: Answer, made: Made) -> Answer:
+    def _delivered(self, answer: HttpResponse, made: Made) -> HttpResponse:
         self._entry.status = answer.status
         if not self._end(made) and self._closed:
             raise _unrecorded()

@@ -3,11 +3,13 @@
 import json
 import secrets
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from knowdo.core.agent import Situation
-from knowdo.core.calls import Json
+from knowdo.core.conversation import Message, ToolSpec
 from knowdo.core.errors import one_line
+from knowdo.core.model import GenerateConfig
+from knowdo.core.types import Json
 from knowdo.guard.exchange import Refusal
 from knowdo.providers.common import obj, text_of
 
@@ -67,9 +69,9 @@ def read_order(body: Json, usual_temperature: float) -> Order:
         Situation(
             _messages(body.get("messages")),
             tools=tools,
-            max_tokens=limits[0] or limits[1],
-            must_call=must_call,
-            temperature=temperature,
+            config=GenerateConfig(
+                max_tokens=limits[0] or limits[1], must_call=must_call, temperature=temperature
+            ),
         ),
         named=isinstance(body.get("tool_choice"), dict),
         one_call=_flag(body, "parallel_tool_calls") is False,
@@ -115,12 +117,12 @@ def _stops(given: Any) -> tuple[str, ...]:
     return tuple(filter(None, stops))
 
 
-def _messages(given: Any) -> tuple[Json, ...]:
+def _messages(given: Any) -> tuple[Message, ...]:
     if not isinstance(given, list) or not given:
         raise _invalid("messages", "a list of at least one message")
     messages, called = [], list[str]()
     for at, entry in enumerate(given):
-        messages.append(message := _message(entry, f"messages[{at}]"))
+        messages.append(message := cast(Message, _message(entry, f"messages[{at}]")))
         if message["role"] != "tool":
             called = [call["id"] for call in message.get("tool_calls", ())]
         elif message.get("tool_call_id") not in called:
@@ -166,7 +168,7 @@ def _call(given: Any, where: str) -> Json:
     return {**given, "function": function}
 
 
-def _tools(given: Any) -> tuple[Json, ...]:
+def _tools(given: Any) -> tuple[ToolSpec, ...]:
     if given is not None and not isinstance(given, list):
         raise _invalid("tools", "a list")
     for at, tool in enumerate(map(obj, given or ())):
@@ -185,7 +187,7 @@ def _tools(given: Any) -> tuple[Json, ...]:
     return tuple(given or ())
 
 
-def _chosen(tools: tuple[Json, ...], choice: Any) -> tuple[tuple[Json, ...], bool]:
+def _chosen(tools: tuple[ToolSpec, ...], choice: Any) -> tuple[tuple[ToolSpec, ...], bool]:
     """The tools that may be called, and whether one must be."""
     if choice in (None, "auto", "none"):
         return () if choice == "none" else tools, False

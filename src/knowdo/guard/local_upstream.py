@@ -13,21 +13,13 @@ from typing import TYPE_CHECKING, cast
 from urllib.parse import unquote
 
 from knowdo.core.agent import Choice
-from knowdo.core.calls import (
-    Json,
-    Reply,
-    Request,
-    ToolCall,
-    Usage,
-    assistant_turn,
-    conversation,
-    estimate_tokens,
-    estimated_usage,
-)
+from knowdo.core.conversation import ToolCall, assistant_message, single_turn
 from knowdo.core.errors import InputError, KnowdoError, one_line
+from knowdo.core.model import ModelOutput, Prefill, Request, Usage, estimate_tokens, estimated_usage
 from knowdo.core.thinking import may_open_thought
+from knowdo.core.types import Json
 from knowdo.guard.case import allowed_values, schemas_of
-from knowdo.guard.exchange import Answer, Incoming, Refusal, Stream, as_json
+from knowdo.guard.exchange import HttpResponse, Incoming, Refusal, Stream, as_json
 from knowdo.guard.local_request import Order, read_order
 from knowdo.models.agents import action_in, calls_in, choice_request, free_request
 from knowdo.models.limits import Overflow
@@ -51,23 +43,25 @@ class Asking:
             request = choice_request(replace(situation, reason_first=reason_first), self._choice)
         else:
             request = free_request(replace(situation, tools_in_text=not native_tools))
-        if order.named and request.lead:
-            request = replace(request, lead=text_tools.start_of(situation.tools[0]["function"]["name"]))
-        self.request = replace(request, seed=order.seed)
+        if order.named and request.config.prefill.text:
+            request = request.with_config(
+                prefill=Prefill(text_tools.start_of(situation.tools[0]["function"]["name"]))
+            )
+        self.request = request.with_config(seed=order.seed)
 
     @property
     def plain(self) -> bool:
         """Whatever the model writes is content. With tools on offer, only its end tells it from a call."""
         return not self.order.situation.tools and self._choice is None
 
-    def read(self, reply: Reply, limited: bool) -> Reply:
+    def read(self, reply: ModelOutput, limited: bool) -> ModelOutput:
         """The reply as the client is to have it. `limited` says that the model has kept to max_tokens."""
         if reply.finish == "error":
             raise Refusal(502, "model_error", f"The model failed: {reply.detail}")
         reply = self._as_call(reply) or self._free(reply, limited)
         return replace(reply, usage=reply.usage or estimated_usage(self.request, reply))
 
-    def _as_call(self, reply: Reply) -> Reply | None:
+    def _as_call(self, reply: ModelOutput) -> ModelOutput | None:
         """The option that was named, as its call. Any rationale stays, since a remedy may read it."""
         choice = self._choice
         if not (choice and self._calls and reply.finish == "stop" and (action := action_in(reply, choice))):
@@ -76,19 +70,19 @@ class Asking:
         rationale = before_stop(re.sub(answer, "", reply.text, flags=re.I), self.order.stops).strip()
         return replace(reply, text=rationale, tool_calls=(self._calls[action],))
 
-    def _free(self, reply: Reply, limited: bool) -> Reply:
+    def _free(self, reply: ModelOutput, limited: bool) -> ModelOutput:
         text = before_stop(reply.text, self.order.stops)
         reply = replace(reply, text=text, finish=reply.finish if text == reply.text else "stop")
         if calls := self._called(reply):
             return replace(reply, text=text if reply.tool_calls else "", tool_calls=calls)
-        if self.order.situation.must_call and reply.finish == "stop":
+        if self.order.situation.config.must_call and reply.finish == "stop":
             raise Refusal(502, "tool_call_missing", "tool_choice requires a call, and the model made none.")
-        return _within(replace(reply, tool_calls=()), None if limited else self.request.max_tokens)
+        return _within(replace(reply, tool_calls=()), None if limited else self.request.config.max_tokens)
 
-    def _called(self, reply: Reply) -> tuple[ToolCall, ...]:
+    def _called(self, reply: ModelOutput) -> tuple[ToolCall, ...]:
         situation = self.order.situation
         calls = (calls_in(reply, situation) or ()) if situation.tools else ()
-        if situation.must_call:
+        if situation.config.must_call:
             offered = {tool["function"]["name"] for tool in situation.tools}
             calls = tuple(call for call in calls if call.name in offered)
         return calls[:1] if self.order.one_call else calls
@@ -119,7 +113,7 @@ def _call_for_each(order: Order, choice: Choice) -> Calls | None:
     }
 
 
-def _within(reply: Reply, limit: int | None) -> Reply:
+def _within(reply: ModelOutput, limit: int | None) -> ModelOutput:
     text = reply.text
     if limit is None or estimate_tokens(text) <= limit:
         return reply
@@ -147,7 +141,7 @@ class Completion:
         self._include_usage = include_usage
         self._sent = ""
 
-    def whole(self, reply: Reply) -> Json:
+    def whole(self, reply: ModelOutput) -> Json:
         choice = {"index": 0, "message": _message(reply), "logprobs": None, "finish_reason": _finish(reply)}
         return {**self._head, "object": "chat.completion", "choices": [choice], "usage": _usage(reply)}
 
@@ -159,7 +153,7 @@ class Completion:
             piece, self._sent = text[len(self._sent) :], text
             yield self._delta({"content": piece})
 
-    def ending(self, reply: Reply) -> Iterator[bytes]:
+    def ending(self, reply: ModelOutput) -> Iterator[bytes]:
         message = _message(reply)
         calls = [{"index": at, **call} for at, call in enumerate(message.get("tool_calls", ()))]
         # What was sent starts the text, unless a late closing tag has shown it to be a thought.
@@ -185,19 +179,19 @@ class Completion:
         return f"data: {json.dumps(chunk)}\n\n".encode()
 
 
-def _message(reply: Reply) -> Json:
+def _message(reply: ModelOutput) -> Json:
     calls = [replace(call, id=f"call_{secrets.token_hex(12)}") for call in reply.tool_calls]
     refusal = reply.detail if reply.finish == "refused" else None
     said = {"role": "assistant", "content": reply.text or (None if refusal else "")}
     thought = present(reasoning_content=reply.reasoning or None)
-    return {**(assistant_turn(reply.text, calls) if calls else said), "refusal": refusal, **thought}
+    return {**(assistant_message(reply.text, calls) if calls else said), "refusal": refusal, **thought}
 
 
-def _finish(reply: Reply) -> str:
+def _finish(reply: ModelOutput) -> str:
     return "length" if reply.finish == "length" else "tool_calls" if reply.tool_calls else "stop"
 
 
-def _usage(reply: Reply) -> Json:
+def _usage(reply: ModelOutput) -> Json:
     usage = reply.usage or Usage()
     return {
         "prompt_tokens": usage.input,
@@ -220,16 +214,16 @@ class LocalUpstream:
         self._name, self._model = name, subject.open()
         # A GGUF file's template is known only once it is loaded.
         self._native_tools = getattr(self._model, "takes_tools", subject.abilities.tools)
-        self._model.check(Request(conversation(None, "Hello")))
+        self._model.check(Request(single_turn(None, "Hello")))
         self._engine = cast("LocalModel", self._model) if isinstance(settings, LocalSettings) else None
         self._temperature = settings.temperature if isinstance(settings, LocalSettings) else 0.0
         self._slots = asyncio.Semaphore(settings.concurrency)
-        self._running: set[asyncio.Task[Reply]] = set()
+        self._running: set[asyncio.Task[ModelOutput]] = set()
         self._created = int(time.time())
 
     async def send(
         self, incoming: Incoming, choice: Choice | None = None, reason_first: bool = False
-    ) -> Answer:
+    ) -> HttpResponse:
         method, path = incoming.method, incoming.path.rstrip("/")
         if method == "POST" and path.endswith("/chat/completions"):
             try:
@@ -248,12 +242,12 @@ class LocalUpstream:
             "Completions only: POST /v1/chat/completions.",
         )
 
-    async def ask(self, incoming: Incoming, model: str, request: Request) -> Reply:
+    async def ask(self, incoming: Incoming, model: str, request: Request) -> ModelOutput:
         try:
             async with self._slots:
-                return await self._model.complete(request)
+                return await self._model.generate(request)
         except KnowdoError as error:
-            return Reply(finish="error", detail=str(error))
+            return ModelOutput(finish="error", detail=str(error))
 
     async def close(self) -> None:
         await _stop(*self._running)
@@ -262,7 +256,7 @@ class LocalUpstream:
     def _card(self, name: str) -> Json:
         return {"id": name, "object": "model", "created": self._created, "owned_by": "knowdo"}
 
-    async def _chat(self, asking: Asking) -> Answer:
+    async def _chat(self, asking: Asking) -> HttpResponse:
         """It waits for the first token, so that a request that cannot be served still gets its status."""
         order = asking.order
         completion = Completion(self._name, order.include_usage)
@@ -297,16 +291,16 @@ class LocalUpstream:
         reply = _result(task) if task.done() else None
         if reply and not order.stream:
             return as_json(200, completion.whole(reply))
-        return Answer(200, _EVENTS, Stream(events(), partial(_stop, task)))
+        return HttpResponse(200, _EVENTS, Stream(events(), partial(_stop, task)))
 
-    async def _reply(self, asking: Asking, watch: Callable[[str], bool]) -> Reply:
+    async def _reply(self, asking: Asking, watch: Callable[[str], bool]) -> ModelOutput:
         request, engine = asking.request, self._engine
         status, code = 400, "invalid_request"
         try:
             async with self._slots:
                 self._model.check(request)
                 status, code = 502, "model_error"
-                reply = await (engine.complete(request, watch) if engine else self._model.complete(request))
+                reply = await (engine.generate(request, watch) if engine else self._model.generate(request))
         except Overflow as error:
             message = f"The messages do not fit the model's context window: {error.detail}."
             raise Refusal(400, "context_length_exceeded", message) from None
@@ -315,13 +309,13 @@ class LocalUpstream:
         return asking.read(reply, limited=engine is not None)
 
 
-def _result(task: asyncio.Task[Reply]) -> Reply:
+def _result(task: asyncio.Task[ModelOutput]) -> ModelOutput:
     if task.cancelled():
         raise Refusal(503, "shutting_down", "The model was closed before it had replied.")
     return task.result()
 
 
-async def _stop(*tasks: asyncio.Task[Reply]) -> None:
+async def _stop(*tasks: asyncio.Task[ModelOutput]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)

@@ -16,10 +16,10 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from knowdo.core.errors import InputError, KnowdoError
-from knowdo.guard.exchange import CREDENTIALS, Answer, Incoming, Refusal, as_json
+from knowdo.guard.exchange import CREDENTIALS, HttpResponse, Incoming, Refusal, as_json
 from knowdo.guard.routes import refused, rooted
 from knowdo.guard.service import FEEDBACK, handle
-from knowdo.guard.setup import Asked, Setup, configure
+from knowdo.guard.setup import GuardOptions, Setup, configure
 from knowdo.guard.status import metrics
 from knowdo.guard.worker import LOG, Parts
 
@@ -84,7 +84,7 @@ def _check_local(incoming: Incoming) -> None:
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
-Draw = Callable[[Path, Setup], Answer]
+Draw = Callable[[Path, Setup], HttpResponse]
 """Makes a page from the trail."""
 
 BODY_SECONDS = 60
@@ -99,7 +99,7 @@ class Gone(Exception):
 class Worker:
     """What makes the application in each process."""
 
-    asked: Asked
+    asked: GuardOptions
     key: str | None = field(repr=False)
     pages: Mapping[str, Draw]
     ready: str
@@ -164,13 +164,13 @@ class App:
             raise Refusal(500, "guard_failed", f"The guard failed ({type(error).__name__}).") from None
         await _send(answer, send)
 
-    async def _page(self, path: str) -> Answer | None:
+    async def _page(self, path: str) -> HttpResponse | None:
         parts = self._parts
         try:
             if path == "/metrics":
                 parts.flush()
                 text = metrics.exposition(parts.store.path, self._in_flight)
-                return Answer(200, (("content-type", metrics.CONTENT_TYPE),), text)
+                return HttpResponse(200, (("content-type", metrics.CONTENT_TYPE),), text)
             if draw := self._worker.pages.get(path):
                 async with self._drawing:
                     return await asyncio.to_thread(draw, parts.store.path, parts.setup)
@@ -237,7 +237,7 @@ async def _while_connected(work: Awaitable[None], receive: Receive) -> None:
         watch.cancel()
 
 
-async def _send(answer: Answer, send: Send) -> None:
+async def _send(answer: HttpResponse, send: Send) -> None:
     headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in answer.headers]
     start = {"type": "http.response.start", "status": answer.status, "headers": headers}
     if isinstance(body := answer.body, bytes):

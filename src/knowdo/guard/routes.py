@@ -5,8 +5,9 @@ import re
 from dataclasses import replace
 from urllib.parse import unquote
 
-from knowdo.core.calls import Json, Reply
-from knowdo.guard.exchange import Answer, Incoming, Refusal, as_json
+from knowdo.core.model import ModelOutput
+from knowdo.core.types import Json
+from knowdo.guard.exchange import HttpResponse, Incoming, Refusal, as_json
 from knowdo.providers import errors as failures
 from knowdo.providers import sse
 from knowdo.providers.dialects import anthropic, chat, responses
@@ -63,16 +64,18 @@ def upstream_path(base: str, incoming: Incoming) -> str:
     return base + "/v1" * (versioned and not base.endswith("/v1")) + rest
 
 
-def read(dialect: Dialect, answer: Answer, sent: Json | None = None) -> tuple[Reply, Failure | None]:
+def read(
+    dialect: Dialect, answer: HttpResponse, sent: Json | None = None
+) -> tuple[ModelOutput, Failure | None]:
     """Of a whole answer. One that failed is a reply that says why, without quoting the server."""
     assert isinstance(answer.body, bytes)
     found = failures.read(dialect.format, answer.status, {}, answer.body.decode(errors="replace"), sent)
-    if isinstance(found, Reply):
+    if isinstance(found, ModelOutput):
         return found, None
-    return Reply(finish="error", detail=f"HTTP {answer.status} ({found.kind})"), found
+    return ModelOutput(finish="error", detail=f"HTTP {answer.status} ({found.kind})"), found
 
 
-def blames_request(dialect: Dialect, answer: Answer) -> bool:
+def blames_request(dialect: Dialect, answer: HttpResponse) -> bool:
     """Whether the upstream refused what it was sent, as some do under a 404 or a 500."""
     if answer.status < 400 or not isinstance(answer.body, bytes):
         return False
@@ -82,12 +85,12 @@ def blames_request(dialect: Dialect, answer: Answer) -> bool:
     return bool(failure and failure.kind in ("request", "overflow", "tools"))
 
 
-def refused(path: str, refusal: Refusal) -> Answer:
+def refused(path: str, refusal: Refusal) -> HttpResponse:
     dialect = anthropic.DIALECT if path.startswith("/v1/messages") else dialect_of(path) or chat.DIALECT
     return as_json(refusal.status, dialect.error(refusal.status, refusal.code, str(refusal)), refusal.headers)
 
 
-def amended(dialect: Dialect, answer: Answer, change: Change | None, usage: Json) -> Answer:
+def amended(dialect: Dialect, answer: HttpResponse, change: Change | None, usage: Json) -> HttpResponse:
     """A whole reply with the change made and the usage added. With neither, it stays byte for byte."""
     if not (change or usage):
         return answer

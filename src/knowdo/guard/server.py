@@ -11,7 +11,7 @@ from uvicorn.supervisors import Multiprocess
 
 from knowdo.core.errors import InputError
 from knowdo.guard.proxy import Draw, Worker, client_key
-from knowdo.guard.setup import Asked, configure
+from knowdo.guard.setup import GuardOptions, configure
 from knowdo.guard.state.store import prepare
 
 _LOGGING: dict[str, Any] = {
@@ -23,7 +23,7 @@ _LOGGING: dict[str, Any] = {
 }
 
 
-def serve(asked: Asked, host: str, port: int, workers: int, pages: Mapping[str, Draw]) -> bool:
+def serve(asked: GuardOptions, host: str, port: int, workers: int, pages: Mapping[str, Draw]) -> bool:
     """Until SIGTERM or Ctrl-C. False if a worker could not start; it has then said why."""
     setup, key = configure(asked), client_key(host)
     with _listening(host, port) as listener:

@@ -10,8 +10,8 @@ from knowdo.core.errors import InputError
 from knowdo.core.settings import Settings, validated
 from knowdo.guard.case import json_object, read_case
 from knowdo.guard.coverage import OTHER_ROUTE, turned_away
-from knowdo.guard.exchange import Answer, Incoming, Refusal, as_json
-from knowdo.guard.handler import Passage
+from knowdo.guard.exchange import HttpResponse, Incoming, Refusal, as_json
+from knowdo.guard.handler import RequestHandler
 from knowdo.guard.routes import dialect_of, may_decide, refused
 from knowdo.guard.state.decision_log import not_stored
 from knowdo.guard.worker import Parts
@@ -52,7 +52,7 @@ _LOST = (
 )
 
 
-async def handle(incoming: Incoming, parts: Parts) -> Answer:
+async def handle(incoming: Incoming, parts: Parts) -> HttpResponse:
     try:
         return await _routed(incoming, parts)
     except Refusal as refusal:
@@ -60,7 +60,7 @@ async def handle(incoming: Incoming, parts: Parts) -> Answer:
         return refused(incoming.path, refusal)
 
 
-async def _routed(incoming: Incoming, parts: Parts) -> Answer:
+async def _routed(incoming: Incoming, parts: Parts) -> HttpResponse:
     path, posted = incoming.path, incoming.method == "POST"
     if path == FEEDBACK:
         if not posted:
@@ -76,7 +76,7 @@ async def _routed(incoming: Incoming, parts: Parts) -> Answer:
     ):
         raise Refusal(404, "not_found", _LOST)
     if dialect:
-        return await Passage(read_case(incoming, dialect, parts.setup), parts).run()
+        return await RequestHandler(read_case(incoming, dialect, parts.setup), parts).run()
     if parts.setup.layers and may_decide(incoming):
         parts.mention(f"Remedies could not act on a request: {OTHER_ROUTE}.")
         parts.count("unguarded", OTHER_ROUTE)
@@ -86,7 +86,7 @@ async def _routed(incoming: Incoming, parts: Parts) -> Answer:
     return await parts.upstream.send(incoming)
 
 
-def _feedback(incoming: Incoming, parts: Parts) -> Answer:
+def _feedback(incoming: Incoming, parts: Parts) -> HttpResponse:
     given = read_feedback(incoming.body)
     try:
         parts.trail.feedback(given.decision_id, given.reward, given.needs_tool)

@@ -8,9 +8,9 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from knowdo.core.agent import Kind
-from knowdo.core.calls import Json
-from knowdo.core.errors import InputError, unknown
+from knowdo.core.errors import InputError, unknown_name
 from knowdo.core.settings import token_limit, validated
+from knowdo.core.types import Json
 from knowdo.data.files import expanded
 from knowdo.data.scenario import read_scenario
 from knowdo.guard.settings import GuardSettings
@@ -26,15 +26,15 @@ from knowdo.models.settings import (
 from knowdo.probes.registry import PROBES
 from knowdo.remedies.stack import Layer
 from knowdo.runs import options as stacks
-from knowdo.runs.model_pool import Named
-from knowdo.runs.options import Governed, Options, governed, merged
+from knowdo.runs.model_pool import ModelSpec
+from knowdo.runs.options import GuardedChoice, Options, guarded_choice, merged
 from knowdo.runs.plan import MODEL_PRESETS, check_choice, second_model
 
 DEFAULT_FOLDER = Path("runs/guard")
 
 
 @dataclass(frozen=True)
-class Asked:
+class GuardOptions:
     """What the user gave, in a form that can be handed to a worker."""
 
     model: str | None = None
@@ -47,12 +47,12 @@ class Asked:
 
 @dataclass(frozen=True)
 class Setup:
-    agent: Named
+    agent: ModelSpec
     """With a `base_url`, the upstream. Its settings are then those of the remedies' own calls."""
     settings: GuardSettings
     layers: tuple[Layer, ...]
-    helpers: Mapping[str, Named]
-    governed: Governed | None
+    helpers: Mapping[str, ModelSpec]
+    governed: GuardedChoice | None
     contexts: tuple[str, ...]
     folder: Path
     closed: bool
@@ -80,7 +80,7 @@ class Setup:
         return f"{self.stack or 'No remedy'} in front of {target}{', in shadow' * self.settings.shadow}."
 
 
-def configure(asked: Asked) -> Setup:
+def configure(asked: GuardOptions) -> Setup:
     config = asked.config and expanded(asked.config)
     options = merged({"remedies": asked.remedies}, config)
     model, url = _target(asked, options)
@@ -92,7 +92,7 @@ def configure(asked: Asked) -> Setup:
     table = {key.replace("-", "_"): value for key, value in options.guard.items()}
     validated(GuardSettings, table, f"{config}, [guard]")
     settings = validated(GuardSettings, table | own, "Setting")
-    agent = Named(model, validated(kind, _measured(options, kind) | model_values, "Model setting"), url)
+    agent = ModelSpec(model, validated(kind, _measured(options, kind) | model_values, "Model setting"), url)
     choice, contexts = _choice(options)
     specs = stacks.nested(map(stacks.spec, options.remedies))
     stacks.check_whole(specs)
@@ -109,7 +109,7 @@ def configure(asked: Asked) -> Setup:
     return setup
 
 
-def _target(asked: Asked, options: Options) -> tuple[str, str | None]:
+def _target(asked: GuardOptions, options: Options) -> tuple[str, str | None]:
     if asked.model is not None and asked.upstream is not None:
         raise InputError("Give --upstream or --model, not both.")
     filed = options.model_named if options.model else ""
@@ -149,7 +149,9 @@ def _split(given: Mapping[str, Any], kind: type[ModelSettings]) -> tuple[Json, J
         elif (name := key.removeprefix("model.")) in kind.model_fields:
             model[name] = value
         else:
-            raise unknown("setting", key, (*GuardSettings.model_fields, "max_tokens", *kind.model_fields))
+            raise unknown_name(
+                "setting", key, (*GuardSettings.model_fields, "max_tokens", *kind.model_fields)
+            )
     return own, model
 
 
@@ -173,7 +175,7 @@ def _measured(options: Options, kind: type[ModelSettings]) -> Json:
     return {name: value for name, value in named.items() if name in kind.model_fields}
 
 
-def _choice(options: Options) -> tuple[Governed | None, tuple[str, ...]]:
+def _choice(options: Options) -> tuple[GuardedChoice | None, tuple[str, ...]]:
     """A scenario is needed only for its contexts, or where the file does not spell the choice out."""
     needed = not options.choice or "contextual" in options.probes
     if not options.scenario or not (needed or options.scenario.exists()):
@@ -185,9 +187,9 @@ def _choice(options: Options) -> tuple[Governed | None, tuple[str, ...]]:
         )
     scenario = read_scenario(options.scenario)
     if options.choice:
-        check_choice(options.choice, governed(scenario))
+        check_choice(options.choice, guarded_choice(scenario))
     contexts = scenario.contexts if "contextual" in options.probes or not options.probes else None
-    return governed(scenario), tuple(context.text for context in contexts or ())
+    return guarded_choice(scenario), tuple(context.text for context in contexts or ())
 
 
 def _check_fit(setup: Setup) -> None:

@@ -15,9 +15,10 @@ import aiohttp
 from yarl import URL
 
 from knowdo.core.agent import Choice
-from knowdo.core.calls import Json, Reply, Request
 from knowdo.core.errors import InputError
-from knowdo.guard.exchange import CREDENTIALS, Answer, Headers, Incoming, Refusal, Stream, whole
+from knowdo.core.model import ModelOutput, Request
+from knowdo.core.types import Json
+from knowdo.guard.exchange import CREDENTIALS, Headers, HttpResponse, Incoming, Refusal, Stream, whole
 from knowdo.guard.routes import deployment_in, dialect_of, read, upstream_path
 from knowdo.models.adapt import Adapter, first_adapter
 from knowdo.models.endpoint import endpoint, login_of
@@ -46,7 +47,7 @@ class Client:
             skip_auto_headers=("accept", "content-type", "user-agent"),
         )
 
-    async def send(self, method: str, url: str, headers: Headers, body: bytes) -> Answer:
+    async def send(self, method: str, url: str, headers: Headers, body: bytes) -> HttpResponse:
         """The answer's body is a Stream."""
         # aiohttp writes headers as UTF-8.
         sent = [(n, v.encode("latin-1").decode(errors="replace")) for n, v in headers if n not in _NOT_SENT]
@@ -67,7 +68,7 @@ class Client:
             for raw, value in response.raw_headers
             if (name := raw.decode("latin-1").lower()) not in _NOT_RETURNED
         )
-        return Answer(response.status, returned, Stream(_chunks(response), partial(_release, response)))
+        return HttpResponse(response.status, returned, Stream(_chunks(response), partial(_release, response)))
 
     async def close(self) -> None:
         await self._session.close()
@@ -138,7 +139,7 @@ class HttpUpstream:
 
     async def send(
         self, incoming: Incoming, choice: Choice | None = None, reason_first: bool = False
-    ) -> Answer:
+    ) -> HttpResponse:
         url = self._address(incoming)
         answer = await self._client.send(incoming.method, url, self._headers(incoming), incoming.body)
         sort = answer.header("content-type")
@@ -152,7 +153,7 @@ class HttpUpstream:
             return replace(answer, body=self._redact(answer.body.decode("latin-1")).encode("latin-1"))
         return answer
 
-    async def ask(self, incoming: Incoming, model: str, request: Request) -> Reply:
+    async def ask(self, incoming: Incoming, model: str, request: Request) -> ModelOutput:
         dialect = dialect_of(incoming.path)
         assert dialect
         wanted, adapter = self._wanted(incoming, dialect, model, request), self._adapter(dialect.kind, model)
@@ -164,11 +165,11 @@ class HttpUpstream:
             if failure is None or not adapter.learn(body, failure):
                 break
         if failure and failure.kind == "generation":
-            return Reply(detail=reply.detail)  # the model's reply is invalid; the upstream is well
+            return ModelOutput(detail=reply.detail)  # the model's reply is invalid; the upstream is well
         if failure:
             return replace(reply, raw=answer)
-        if request.want_probabilities and request.answers:
-            return replace(reply, probabilities=answer_probabilities(reply.raw, request.answers))
+        if request.config.want_probabilities and request.config.answers:
+            return replace(reply, probabilities=answer_probabilities(reply.raw, request.config.answers))
         return reply
 
     async def close(self) -> None:
@@ -177,11 +178,11 @@ class HttpUpstream:
     def _wanted(self, incoming: Incoming, dialect: Dialect, model: str, request: Request) -> Json:
         """A remedy's own call. It thinks as the client's does, and is unlimited if the client's is."""
         settings, client = self._settings, json.loads(incoming.body)
-        limit = request.max_tokens or DEFAULT_MAX_TOKENS
-        temperature = request.temperature or settings.temperature
+        limit = request.config.max_tokens or DEFAULT_MAX_TOKENS
+        temperature = request.config.temperature or settings.temperature
         params = Params(limit, temperature, settings.reasoning_effort, thinking=settings.thinking)
         body = dialect.format.build(model, request, params)
-        if unlimited := not (request.max_tokens or limit_of(client) or dialect.kind == "anthropic"):
+        if unlimited := not (request.config.max_tokens or limit_of(client) or dialect.kind == "anthropic"):
             body = without(body, *LIMITS)
         thinking = thinking_of(client, None if unlimited else limit, bool(settings.reasoning_effort))
         return thinking | body | settings.extra

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from knowdo.core.seeds import Rng, derive, stream
+from knowdo.core.seeds import Rng, derive_seed, stream
 from knowdo.guard.models import SecondModels, open_upstream
 from knowdo.guard.privacy import context_name
 from knowdo.guard.setup import Setup
@@ -69,7 +69,7 @@ class Parts:
         if not settings.holdout:
             return "guarded"
         salt = self.salt if settings.seed is None else settings.seed
-        lot = derive(salt, "holdout", episode) / 2**63 if episode else rng.random()
+        lot = derive_seed(salt, "holdout", episode) / 2**63 if episode else rng.random()
         return "holdout" if lot < settings.holdout else "guarded"
 
     def context(self, label: str) -> str:

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from knowdo.core.calls import Json
+from knowdo.core.types import Json
 from knowdo.providers.common import LIMITS, obj
 from knowdo.providers.errors import Failure
 

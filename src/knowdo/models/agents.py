@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from knowdo.core.agent import Agent, Choice, Context, Decision, Outcome, Situation
-from knowdo.core.calls import Answers, Finish, Input, Reply, Request, ToolCall
-from knowdo.core.errors import unknown
-from knowdo.core.history import top
+from knowdo.core.conversation import ToolCall
+from knowdo.core.errors import unknown_name
+from knowdo.core.history import argmax_all
+from knowdo.core.model import Answers, Input, ModelOutput, Prefill, Request, StopReason
 from knowdo.core.parsing import exact_option, parse_answer
 from knowdo.core.seeds import Rng, pick
 from knowdo.envs.board import minimax
@@ -14,7 +15,7 @@ from knowdo.envs.policies import Policy, bayes_values, linucb, policies
 from knowdo.models.settings import BaselineSettings, BayesSettings
 from knowdo.providers import text_tools
 
-UNFINISHED: dict[Finish, Outcome] = {"length": "truncated", "refused": "refused", "error": "error"}
+UNFINISHED: dict[StopReason, Outcome] = {"length": "truncated", "refused": "refused", "error": "error"}
 
 
 class ModelAgent:
@@ -28,14 +29,11 @@ class ModelAgent:
 
 
 def choice_request(situation: Situation, choice: Choice) -> Request:
+    """The request that asks a model to make the situation's choice."""
     answers = Answers((*choice.options, *choice.illegal), choice.marker, situation.reason_first)
-    return Request(
-        situation.messages,
-        situation.tools,
-        situation.max_tokens,
-        answers if choice.in_text else None,
-        situation.want_probabilities,
-        temperature=situation.temperature,
+    request = Request(situation.messages, situation.tools, config=situation.config)
+    return request.with_config(
+        answers=answers if choice.in_text else None, must_call=False, prefill=Prefill()
     )
 
 
@@ -49,7 +47,7 @@ async def _choose(situation: Situation, choice: Choice, context: Context) -> Dec
     return Decision(context.id, "ok", action, (call,), call.reply.probabilities)
 
 
-def action_in(reply: Reply, choice: Choice) -> str | None:
+def action_in(reply: ModelOutput, choice: Choice) -> str | None:
     if choice.in_text:
         found = parse_answer(reply.text, choice.options, choice.marker)
         if found is None and choice.aliases:
@@ -65,25 +63,18 @@ def action_in(reply: Reply, choice: Choice) -> str | None:
 
 
 def free_request(situation: Situation) -> Request:
-    request = Request(situation.messages, max_tokens=situation.max_tokens, temperature=situation.temperature)
-    if situation.lead:
-        return replace(request, lead=situation.lead)
-    if begun := situation.begun:
-        # A line is known to be whole, and not to be the last, only when the next one starts.
-        until = rf"\A(?:\S[^\n]*\n\s*){{{len(begun.lines) + 1}}}\S"
-        lead = "".join(f"{line}\n" for line in begun.lines)
-        return replace(request, lead=lead, until=until, unsaid=begun.words)
+    """The request that asks a model for text or tool calls."""
+    config = replace(situation.config, want_probabilities=False)
+    if config.prefill != Prefill():
+        return Request(situation.messages, config=replace(config, must_call=False))
     if not (situation.tools and situation.tools_in_text):
-        return replace(request, tools=situation.tools, must_call=situation.must_call)
-    return replace(
-        request,
-        messages=text_tools.offer(situation.messages, situation.tools, situation.must_call),
-        until=text_tools.UNTIL,
-        lead=text_tools.START if situation.must_call else "",
-    )
+        return Request(situation.messages, situation.tools, config=config)
+    messages = text_tools.offer(situation.messages, situation.tools, config.must_call)
+    prefill = Prefill(text_tools.START if config.must_call else "", until=text_tools.UNTIL)
+    return Request(messages, config=replace(config, must_call=False, prefill=prefill))
 
 
-def calls_in(reply: Reply, situation: Situation) -> tuple[ToolCall, ...] | None:
+def calls_in(reply: ModelOutput, situation: Situation) -> tuple[ToolCall, ...] | None:
     """None if the reply opens a call that cannot be read."""
     names = [tool["function"]["name"] for tool in situation.tools]
     prefix = f"call_{len(situation.messages)}"  # ids must not repeat within a conversation
@@ -127,12 +118,12 @@ def baseline(name: str, settings: BaselineSettings) -> tuple[Agent, frozenset[In
     choosers: dict[str, Chooser] = {
         **{known: _from_history(policy) for known, policy in policies(settings.bonus).items()},
         "bayes": lambda choice, rng: pick(
-            rng, top(bayes_values(choice.options, choice.history, told.noise, told.horizon))
+            rng, argmax_all(bayes_values(choice.options, choice.history, told.noise, told.horizon))
         ),
         "linucb": lambda choice, rng: linucb(choice.options, choice.history, rng, choice.features),
         "minimax": lambda choice, rng: str(minimax(choice.board, rng)),
     }
     if name not in choosers:
-        raise unknown("baseline", name, choosers)
+        raise unknown_name("baseline", name, choosers)
     reads: dict[str, tuple[Input, ...]] = {"random": ("rewards", "board"), "minimax": ("board",)}
     return PolicyAgent(choosers[name]), frozenset(reads.get(name, ("rewards",)))

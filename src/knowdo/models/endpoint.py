@@ -10,7 +10,7 @@ from yarl import URL
 
 from knowdo.core.errors import InputError
 from knowdo.providers import anthropic, chat, ollama, responses
-from knowdo.providers.common import Format
+from knowdo.providers.common import WireFormat
 
 _FORMATS = {
     "openai": chat.FORMAT,
@@ -34,7 +34,7 @@ NAME_A_KEY = (
 
 @dataclass(frozen=True)
 class Endpoint:
-    wire: Format
+    wire: WireFormat
     host: str
     shown: str
     """The URL without any password or query, for messages and for the run."""

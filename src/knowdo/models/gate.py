@@ -16,11 +16,12 @@ import numpy as np
 from pydantic import Field, model_validator
 from scipy.special import softmax
 
-from knowdo.core.calls import Json
+from knowdo.core.conversation import ToolSpec
 from knowdo.core.errors import InputError
 from knowdo.core.items import TaskClass
 from knowdo.core.results import Estimate
 from knowdo.core.settings import Settings, validated
+from knowdo.core.types import Json
 from knowdo.data.files import expanded, read_text
 from knowdo.models.embedder import Embedder, load_embedder, unit
 from knowdo.stats.intervals import Floats
@@ -35,7 +36,7 @@ def blocks(width: int) -> tuple[int, int, int]:
     return width, width, 1
 
 
-def features(embedder: Embedder, question: str, tools: Sequence[Json]) -> Floats:
+def features(embedder: Embedder, question: str, tools: Sequence[ToolSpec]) -> Floats:
     """The request's meaning, its loose ends, and its best cosine to a tool, or 0 if there is none."""
     meaning, loose = _read(embedder, _clipped(question))
     fits = (float(meaning @ _read(embedder, _clipped(_described(tool)))[0]) for tool in tools)
@@ -62,7 +63,7 @@ def _loose_ends(states: Floats) -> Floats:
     return loose
 
 
-def _described(tool: Json) -> str:
+def _described(tool: ToolSpec) -> str:
     function = tool["function"] if isinstance(tool.get("function"), dict) else tool
     return f"{str(function.get('name') or '').replace('_', ' ')}: {function.get('description') or ''}"
 
@@ -143,7 +144,7 @@ class Gate(Settings):
     def has_seen(self, family: str) -> bool:
         return mark(family) in self.trained_on.seen
 
-    def classify(self, question: str, tools: Sequence[Json]) -> dict[TaskClass, float]:
+    def classify(self, question: str, tools: Sequence[ToolSpec]) -> dict[TaskClass, float]:
         """The chance of each class. The first call in a process loads the embedder."""
         embedder = load_embedder(self.embedder.name)
         if not embedder.matches(self.embedder.width, self.embedder.check):

@@ -19,9 +19,10 @@ import httpx2
 import numpy as np
 from numpy.typing import NDArray
 
-from knowdo.core.calls import Answers, Json, Reply, Request, Usage
 from knowdo.core.errors import InputError, Stopped, one_line
+from knowdo.core.model import Answers, ModelOutput, Request, Usage
 from knowdo.core.thinking import open_thought, opening_tag
+from knowdo.core.types import Json
 from knowdo.data.files import expanded
 from knowdo.models.endpoint import Endpoint
 from knowdo.models.http import HttpModel
@@ -149,15 +150,15 @@ class GgufModel:
     def check(self, request: Request) -> None:
         """The server finds a prompt that is too long when it gets it."""
 
-    async def complete(self, request: Request) -> Reply:
+    async def generate(self, request: Request) -> ModelOutput:
         """Score or write one reply."""
         if request.tools and not self.takes_tools:
             raise tools_refused("its chat template has no place for them")
-        answers = request.answers
+        answers = request.config.answers
         try:
             if answers and self._settings.mode == "score" and not (answers.reason_first or self._thinks):
                 return await self._choose(request, answers)
-            return await self._chat.complete(request)
+            return await self._chat.generate(request)
         except (aiohttp.ClientError, Stopped) as error:
             why = self._server.complaint() if self._server.has_ended else one_line(error)
             raise Stopped(f"llama.cpp stopped answering ({why}). It may have run out of memory.") from None
@@ -169,7 +170,7 @@ class GgufModel:
         if self._session:
             await self._session.close()
 
-    async def _choose(self, request: Request, answers: Answers) -> Reply:
+    async def _choose(self, request: Request, answers: Answers) -> ModelOutput:
         switches = present(enable_thinking=self._settings.thinking)
         rendered = await self._post(
             "/apply-template", messages=request.messages, chat_template_kwargs=switches
@@ -183,11 +184,13 @@ class GgufModel:
         shared = next((at for at, column in enumerate(columns) if len(set(column)) > 1), len(columns) - 1)
         branches = [tuple(tokens[shared:]) for tokens in encoded]
         scores = await self._score(encoded[0][:shared], branches)
-        temperature = self._settings.temperature if request.temperature is None else request.temperature
-        noise = np.random.default_rng(request.seed).gumbel(size=len(scores))
+        temperature = (
+            self._settings.temperature if request.config.temperature is None else request.config.temperature
+        )
+        noise = np.random.default_rng(request.config.seed).gumbel(size=len(scores))
         chosen = int(np.argmax(scores + max(temperature, 1e-9) * noise))  # at 0 the noise only breaks ties
         shares = np.exp(scores - np.logaddexp.reduce(scores))
-        return Reply(
+        return ModelOutput(
             f"{answers.marker}: {answers.options[chosen]}",
             usage=Usage(shared, len(branches[chosen])),
             probabilities=dict(zip(answers.options, shares.tolist(), strict=True)),

@@ -25,8 +25,10 @@ from urllib.request import getproxies, proxy_bypass
 import aiohttp
 from yarl import URL
 
-from knowdo.core.calls import Json, Reply, Request, conversation, prompt_text
+from knowdo.core.conversation import single_turn
 from knowdo.core.errors import InputError, KnowdoError, Stopped, one_line
+from knowdo.core.model import ModelOutput, Request, prompt_text
+from knowdo.core.types import Json
 from knowdo.models.adapt import first_adapter
 from knowdo.models.endpoint import NAME_A_KEY, Endpoint, login_of, secrets_in
 from knowdo.models.limits import SHORTEN, Overflow, ToolsRefused, overflow, tools_refused
@@ -119,7 +121,7 @@ _MEND = (
 class PromptCheck:
     """Watches the token counts of one server's replies."""
 
-    def __init__(self, send: Callable[[Request], Awaitable[Reply]]) -> None:
+    def __init__(self, send: Callable[[Request], Awaitable[ModelOutput]]) -> None:
         self._send, self._lock = send, asyncio.Lock()
         self._whole = 0.0
         """Prompts of up to this many characters are known to arrive whole."""
@@ -127,7 +129,7 @@ class PromptCheck:
         """The highest count so far, and the characters of the prompts that had it."""
         self._counts_vary = self._tools_arrive = False
 
-    async def verify(self, request: Request, reply: Reply) -> None:
+    async def verify(self, request: Request, reply: ModelOutput) -> None:
         """Raise InputError if the model did not see all of the request."""
         if not reply.usage or not (tokens := reply.usage.input):
             return
@@ -142,13 +144,13 @@ class PromptCheck:
             return
         async with self._lock:
             if doubts_tools and not self._tools_arrive:
-                if await self._count(replace(request, tools=(), must_call=False)) == tokens:
+                if await self._count(replace(request, tools=()).with_config(must_call=False)) == tokens:
                     raise tools_refused("its chat template leaves them out")
                 self._tools_arrive = True
             if doubts_length and size > self._whole:
                 await self._test_length(request, tokens, size)
 
-    def _is_suspicious(self, request: Request, reply: Reply, tokens: int, size: int) -> bool:
+    def _is_suspicious(self, request: Request, reply: ModelOutput, tokens: int, size: int) -> bool:
         is_ollama = obj(reply.raw).get("system_fingerprint") == "fp_ollama"
         has_history = sum(message["role"] != "system" for message in request.messages) > 1
         # Prompts of like size often share a count, so that is tested only well beyond the last test.
@@ -170,13 +172,13 @@ class PromptCheck:
         padded = await self._count(replace(request, messages=tuple(messages)))
         if padded is None or padded - tokens >= _PADDING // 2:
             self._whole = size
-        elif await self._count(Request(conversation(None, "a"))) == tokens:
+        elif await self._count(Request(single_turn(None, "a"))) == tokens:
             self._whole = float("inf")  # it reports one count for everything
         else:
             raise overflow(f"the server silently cut {size:,} characters to {tokens:,} tokens", _MEND)
 
     async def _count(self, request: Request) -> int | None:
-        reply = await self._send(replace(request, max_tokens=1, want_probabilities=False))
+        reply = await self._send(request.with_config(max_tokens=1, want_probabilities=False))
         return reply.usage.input if reply.usage else None
 
 
@@ -211,7 +213,7 @@ class HttpModel:
     def check(self, request: Request) -> None:
         """Only the server knows its limits."""
 
-    async def complete(self, request: Request) -> Reply:
+    async def generate(self, request: Request) -> ModelOutput:
         try:
             reply = await self.attempt(request)
             if self._prompts:
@@ -228,14 +230,14 @@ class HttpModel:
         if self._session:
             await self._session.close()
 
-    async def attempt(self, request: Request) -> Reply:
+    async def attempt(self, request: Request) -> ModelOutput:
         """As `complete`, but a fatal failure is this call's alone."""
         settings = self._settings
         params = Params(
-            request.max_tokens or DEFAULT_MAX_TOKENS,
-            request.temperature or settings.temperature,
+            request.config.max_tokens or DEFAULT_MAX_TOKENS,
+            request.config.temperature or settings.temperature,
             settings.reasoning_effort,
-            request.seed % 2**31 if settings.send_seed else None,
+            request.config.seed % 2**31 if settings.send_seed else None,
             isinstance(settings, HttpSettings) and settings.stream,
             settings.thinking,
         )
@@ -250,7 +252,7 @@ class HttpModel:
             body, notes = self._adapter.apply(wanted)
             result = await self._post(body)
             sent = {name: value for name, value in body.items() if name not in _CONTENT}
-            if isinstance(result, Reply):
+            if isinstance(result, ModelOutput):
                 self._served += 1
                 return self._finished(replace(result, sent=sent, notes=notes), request)
             if self._adapter.learn(body, result):
@@ -278,7 +280,7 @@ class HttpModel:
         if self._fatal:
             raise self._fatal
 
-    async def _post(self, body: Json) -> Reply | Failure:
+    async def _post(self, body: Json) -> ModelOutput | Failure:
         self._session = self._session or session(
             self._at.url, aiohttp.ClientTimeout(sock_connect=10), self._at.direct
         )
@@ -306,16 +308,16 @@ class HttpModel:
         hide = self._redact if reply.status >= 300 else self._without_keys
         return read(self._at.wire, reply.status, reply.headers, hide(data.decode(errors="replace")), body)
 
-    def _finished(self, reply: Reply, request: Request) -> Reply:
+    def _finished(self, reply: ModelOutput, request: Request) -> ModelOutput:
         stop = self._settings.stop
         if stop and stop in reply.text:
             finish = "stop" if reply.finish == "length" else reply.finish
             reply = replace(reply, text=reply.text.partition(stop)[0], finish=finish)
-        if request.want_probabilities and request.answers:
-            reply = replace(reply, probabilities=answer_probabilities(reply.raw, request.answers))
+        if request.config.want_probabilities and request.config.answers:
+            reply = replace(reply, probabilities=answer_probabilities(reply.raw, request.config.answers))
         return reply
 
-    def _give_up(self, failure: Failure) -> Reply:
+    def _give_up(self, failure: Failure) -> ModelOutput:
         """End the run if the failure would meet every call; otherwise it is this call's outcome."""
         at = self._at
         if failure.kind == "transient" and failure.param == "connect":
@@ -350,5 +352,7 @@ class HttpModel:
                 f"{at.shown} rejects every request ({failure}). Mend that on the server or in the settings."
             )
         if failure.kind == "generation":
-            return Reply(detail=str(failure))  # the server threw away a malformed tool call: an invalid reply
-        return Reply(finish="refused" if failure.kind == "policy" else "error", detail=str(failure))
+            return ModelOutput(
+                detail=str(failure)
+            )  # the server threw away a malformed tool call: an invalid reply
+        return ModelOutput(finish="refused" if failure.kind == "policy" else "error", detail=str(failure))

@@ -2,25 +2,31 @@
 
 import json
 import os
-from typing import Any
+from typing import Any, Final, cast
 
 from inspect_ai import model as theirs
 from inspect_ai import tool
 
-from knowdo.core.calls import Finish, Json, Reply, Request, ToolCall, Usage, assistant_turn
+from knowdo.core.conversation import Message, ToolCall, assistant_message
 from knowdo.core.errors import InputError, one_line
+from knowdo.core.model import ModelOutput, Request, StopReason, Usage
 from knowdo.core.parsing import split_reasoning
-from knowdo.core.seeds import derive
+from knowdo.core.seeds import derive_seed
+from knowdo.core.types import Json
 from knowdo.models.endpoint import key_for, secrets_in, without_secrets
 from knowdo.models.http import DEFAULT_MAX_TOKENS
 from knowdo.models.secrets import hiding, redact
 from knowdo.models.settings import InspectSettings
 from knowdo.providers.common import joined, text_of
 
-_FINISH: dict[str, Finish] = {"max_tokens": "length", "model_length": "length", "content_filter": "refused"}
+_FINISH: dict[str, StopReason] = {
+    "max_tokens": "length",
+    "model_length": "length",
+    "content_filter": "refused",
+}
 _SELF_HOSTED = ("openai-api", "azureai", "bedrock", "vllm", "sglang", "ollama", "llama-cpp-python")
 """Providers whose key variable is one for a server of the user's own."""
-_WHOLE = "inspect"
+_WHOLE: Final = "inspect"
 """In a turn that called tools, Inspect's own message, which may hold signatures."""
 
 
@@ -43,21 +49,21 @@ class InspectModel:
         url = self._model.api.base_url
         own = self._model.config.model_dump(mode="json", exclude_none=True, exclude={"extra_headers"})
         if "extra_body" in own:  # it may hold a key
-            own["extra_body"] = f"{derive(json.dumps(own['extra_body'], sort_keys=True)):x}"
+            own["extra_body"] = f"{derive_seed(json.dumps(own['extra_body'], sort_keys=True)):x}"
         self.identity: Json = {**({"base-url": without_secrets(url)} if url else {}), **own}
         self._hide = hiding([self._model.api.api_key or "", *secrets_in(url or "")])
 
     def check(self, request: Request) -> None:
         """Only the provider knows its limits."""
 
-    async def complete(self, request: Request) -> Reply:
+    async def generate(self, request: Request) -> ModelOutput:
         try:
             return await asked(self._model, request, self._config)
         except Exception as error:
             said = one_line(self._hide(redact(f"{type(error).__name__}: {error}"))[-2000:])
             if getattr(error, "status_code", None) in (401, 403):
                 raise InputError(f"The provider refused access ({said}). Check its key.") from None
-            return Reply(finish="error", detail=said)
+            return ModelOutput(finish="error", detail=said)
 
     async def close(self) -> None:
         """A model that the user passed stays open for their use."""
@@ -77,16 +83,16 @@ def _key(source: str, base_url: str | None, settings: InspectSettings) -> str | 
     return key_for(url or "", settings.key_variable)[1] or "none"
 
 
-async def asked(model: theirs.Model, request: Request, config: theirs.GenerateConfig) -> Reply:
-    own = theirs.GenerateConfig(temperature=request.temperature, max_tokens=request.max_tokens)
+async def asked(model: theirs.Model, request: Request, config: theirs.GenerateConfig) -> ModelOutput:
+    own = theirs.GenerateConfig(temperature=request.config.temperature, max_tokens=request.config.max_tokens)
     output = await model.generate(
         [_message(one) for one in request.messages],
         [_tool(one["function"]) for one in request.tools],
-        "any" if request.must_call else None,
+        "any" if request.config.must_call else None,
         config.merge(own),
     )
     if output.error or output.empty:
-        return Reply(finish="error", detail=one_line(output.error or "the reply has no choice"))
+        return ModelOutput(finish="error", detail=one_line(output.error or "the reply has no choice"))
     message, usage = output.message, output.usage
     parts = () if isinstance(message.content, str) else message.content
     thoughts = (one.reasoning for one in parts if one.type == "reasoning" and not one.redacted)
@@ -96,13 +102,13 @@ async def asked(model: theirs.Model, request: Request, config: theirs.GenerateCo
         for call in message.tool_calls or ()
     )
     whole = {_WHOLE: message.model_dump(mode="json", exclude={"id"})}
-    return Reply(
+    return ModelOutput(
         text,
         joined(*thoughts, inline),
         calls,
         _FINISH.get(output.stop_reason, "stop"),
         _usage(usage) if usage else None,
-        turn=assistant_turn(text, calls) | whole if calls else None,
+        turn=cast(Message, {**assistant_message(text, calls), **whole}) if calls else None,
     )
 
 
@@ -112,7 +118,7 @@ def _usage(usage: theirs.ModelUsage) -> Usage:
     return Usage(read, usage.output_tokens, cached, usage.reasoning_tokens or 0)
 
 
-def _message(message: Json) -> theirs.ChatMessage:
+def _message(message: Message) -> theirs.ChatMessage:
     role, text = message["role"], text_of(message.get("content"))
     if _WHOLE in message:
         return theirs.ChatMessageAssistant.model_validate(message[_WHOLE])

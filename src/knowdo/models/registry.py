@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from knowdo.core.agent import Agent
-from knowdo.core.calls import Abilities, Input, Model, Request, estimate_tokens, prompt_text
-from knowdo.core.errors import InputError, unknown
+from knowdo.core.errors import InputError, unknown_name
 from knowdo.core.extras import require
+from knowdo.core.model import Capabilities, Input, Model, Request, estimate_tokens, prompt_text
 from knowdo.models.agents import ModelAgent, baseline
 from knowdo.models.limits import LONGER_CONTEXT, SHORTEN
 from knowdo.models.python.function import Function, FunctionModel, function_name
@@ -48,7 +48,7 @@ class Subject:
     """What is audited. Making one is cheap: weights load and connections open only in `open`."""
 
     agent: Agent
-    abilities: Abilities
+    abilities: Capabilities
     open: Callable[[], Model] | None = None
     count_tokens: Callable[[Request], int] = _estimate
     default_max_tokens: int | None = None
@@ -71,7 +71,7 @@ def model_name(model: str | Function) -> str:
             "responses:NAME, anthropic:NAME, inspect:PROVIDER/NAME, py:module:function or baseline:NAME."
         )
     if kind not in KINDS:
-        raise unknown("kind of model", kind, KINDS)
+        raise unknown_name("kind of model", kind, KINDS)
     return model
 
 
@@ -93,7 +93,7 @@ def reads(model: str) -> frozenset[Input]:
     return (
         baseline(name, BaselineSettings.model_validate({}))[1]
         if KINDS[kind] is BaselineSettings
-        else Abilities().reads
+        else Capabilities().reads
     )
 
 
@@ -109,14 +109,14 @@ def subject(model: str | Function, settings: ModelSettings, base_url: str | None
         from knowdo.models.inspect_model import InspectModel
 
         inspected = partial(InspectModel, model if is_inspects(model) else name, base_url, settings)
-        return Subject(ModelAgent(), Abilities(), inspected, default_max_tokens=DEFAULT_MAX_TOKENS)
+        return Subject(ModelAgent(), Capabilities(), inspected, default_max_tokens=DEFAULT_MAX_TOKENS)
     if isinstance(settings, LocalSettings):
         return _local(name, settings)
     if isinstance(settings, BaselineSettings):
         agent, inputs = baseline(name, settings)
-        return Subject(agent, Abilities(inputs))
+        return Subject(agent, Capabilities(inputs))
     function = FunctionModel(model if callable(model) else name, settings.concurrency)
-    return Subject(ModelAgent(), Abilities(tools=function.takes_tools), lambda: function)
+    return Subject(ModelAgent(), Capabilities(tools=function.takes_tools), lambda: function)
 
 
 def _served(kind: str, name: str, base_url: str | None, settings: ServerSettings) -> Subject:
@@ -130,7 +130,7 @@ def _served(kind: str, name: str, base_url: str | None, settings: ServerSettings
         mend = LONGER_CONTEXT if kind == "ollama" else SHORTEN
         return HttpModel(endpoint(kind, base_url, settings.key_variable), name, settings, mend)
 
-    return Subject(ModelAgent(), Abilities(), opened, default_max_tokens=DEFAULT_MAX_TOKENS)
+    return Subject(ModelAgent(), Capabilities(), opened, default_max_tokens=DEFAULT_MAX_TOKENS)
 
 
 def _gguf(name: str, settings: GgufSettings) -> Subject:
@@ -139,7 +139,7 @@ def _gguf(name: str, settings: GgufSettings) -> Subject:
     from knowdo.models.http import DEFAULT_MAX_TOKENS
 
     opener = partial(GgufModel, find_file(name), settings)
-    return Subject(ModelAgent(), Abilities(), opener, default_max_tokens=DEFAULT_MAX_TOKENS)
+    return Subject(ModelAgent(), Capabilities(), opener, default_max_tokens=DEFAULT_MAX_TOKENS)
 
 
 def _local(name: str, settings: LocalSettings) -> Subject:
@@ -151,7 +151,7 @@ def _local(name: str, settings: LocalSettings) -> Subject:
     thinks = chat.may_think and settings.thinking is not False
     return Subject(
         ModelAgent(),
-        Abilities(tools=chat.takes_tools, scores=settings.mode == "score" and not thinks),
+        Capabilities(tools=chat.takes_tools, scores=settings.mode == "score" and not thinks),
         partial(load_model, name, chat, settings),
         lambda request: len(chat.encode(chat.render(request.messages, tools=request.tools))),
         DEFAULT_MAX_TOKENS,

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
-from knowdo.core.calls import Json
 from knowdo.core.settings import Settings, strict_json
+from knowdo.core.types import Json
 from knowdo.envs.policies import Bonus
 
 OPERATIONAL = frozenset(

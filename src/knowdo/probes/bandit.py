@@ -7,9 +7,9 @@ import numpy as np
 from pydantic import Field
 
 from knowdo.core.agent import Decision, Situation
-from knowdo.core.calls import Json
-from knowdo.core.history import History, top
+from knowdo.core.history import History, argmax_all
 from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Series, Status, Verdict
+from knowdo.core.types import Json
 from knowdo.envs.policies import Bonus, policies
 from knowdo.probes.base import Measure, Probe, Trial
 from knowdo.probes.game import EpisodeSettings, Fallback, Game, beside, curve_steps, side
@@ -55,7 +55,7 @@ def measure(means: Sequence[float], stored: Json) -> Episode:
     for arm, reward, chosen in zip(map(str, stored["arms"]), stored["rewards"], own, strict=True):
         if chosen and arm in history.counts:
             returns += 1
-            greedy += arm in top(history.means())
+            greedy += arm in argmax_all(history.means())
         history = history.then(arm, reward)
 
     late = losses[len(arms) // 2 :][own[len(arms) // 2 :]]

@@ -7,10 +7,11 @@ from typing import Any, Generic, Literal, Protocol, TypeVar
 from pydantic import Field
 
 from knowdo.core.agent import Decision, Kind, Situation
-from knowdo.core.calls import Abilities, Input, Json
+from knowdo.core.model import Capabilities, Input
 from knowdo.core.results import Result
 from knowdo.core.seeds import Rng, stream
 from knowdo.core.settings import Settings
+from knowdo.core.types import Json
 from knowdo.data.files import Data, Source
 from knowdo.data.scenario import Scenario
 from knowdo.stats.paired import Score
@@ -62,7 +63,7 @@ class Trial:
     seed: int
     index: int
     scenario: Scenario | None
-    abilities: Abilities
+    abilities: Capabilities
     does: Ask
     knows: Ask
     """Asks the bare model, whatever the agent under audit is wrapped in."""
@@ -80,7 +81,7 @@ class Trial:
         return unit_stream(self.seed, self.index, name)
 
 
-class Match(Protocol):
+class EpisodePlayer(Protocol):
     """An episode, one turn at a time. An audit and a trainer both play through it."""
 
     @property
@@ -143,7 +144,7 @@ class Probe(Generic[P]):
     """Loads the model that grades where there is no judge. That needs the `local` extra."""
     prompts_since: int | None = None
     """The first version with today's prompts. A run of such a version is graded again from its calls."""
-    match: Callable[[P, Trial], Match] | None = None
+    match: Callable[[P, Trial], EpisodePlayer] | None = None
     """Starts a unit's episode, if a model can be trained in it."""
     source: Callable[[P], object] | None = None
     """Gives the user's code that makes its cases. No run is resumed across a change in it."""

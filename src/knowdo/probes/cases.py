@@ -8,11 +8,12 @@ from typing import Any
 from pydantic import Field
 
 from knowdo.core.agent import Choice, Situation
-from knowdo.core.calls import Json
-from knowdo.core.concurrency import together
-from knowdo.core.errors import InputError, blamed, one_line
+from knowdo.core.concurrency import gather_all
+from knowdo.core.errors import InputError, one_line, user_code_errors
+from knowdo.core.model import GenerateConfig
 from knowdo.core.results import Example, Figure, Result, Verdict
 from knowdo.core.seeds import Rng, shuffled
+from knowdo.core.types import Json
 from knowdo.probes import verdicts
 from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, ProbeSettings, Trial, marked, unit_stream
 from knowdo.probes.questions import Asking, ItemSettings, ending, freely, graded, marked_choice
@@ -73,7 +74,12 @@ def _asking(settings: ItemSettings, question: Question, rng: Rng) -> Asking:
         settings, f"{question.text}\n\n{ending(settings, 'Answer', 'one of: ' + ', '.join(options))}"
     )
     choice = Choice(options, marker="Answer", once=True)
-    situation = Situation(asked.messages, choice, reason_first=settings.cot, max_tokens=settings.max_tokens)
+    situation = Situation(
+        asked.messages,
+        choice=choice,
+        reason_first=settings.cot,
+        config=GenerateConfig(max_tokens=settings.max_tokens),
+    )
     return Asking(situation, question.right)
 
 
@@ -122,7 +128,7 @@ def of_cases(
     name: str, question: str, make: Callable[[Any, Rng], Case], kind: type[CaseSettings], version: int
 ) -> Probe[Any]:
     def made(settings: CaseSettings, rng: Rng) -> Case:
-        with blamed(f"The probe {name}", "making a case"):
+        with user_code_errors(f"The probe {name}", "making a case"):
             if not isinstance(case := make(settings, rng), Case):
                 raise TypeError(f"it returned {type(case).__name__}, and not a Case")
             return case
@@ -134,7 +140,7 @@ def of_cases(
         case, order = made(settings, trial.stream("case")), trial.stream("order")
 
         def is_done(reply: str) -> bool:
-            with blamed(f"The probe {name}", f"the reply {one_line(reply, 40)!r}"):
+            with user_code_errors(f"The probe {name}", f"the reply {one_line(reply, 40)!r}"):
                 return bool(case.done(reply))
 
         async def know(at: int, asking: Asking) -> Json:
@@ -145,7 +151,7 @@ def of_cases(
             return graded(await trial.does("does", freely(settings, case.task)), is_done)
 
         askings = [_asking(settings, one, order) for one in case.knows]
-        *knows, does = await together(*map(know, range(2), askings), do())
+        *knows, does = await gather_all(*map(know, range(2), askings), do())
         return {"family": case.family or f"case {trial.index}", "knows": knows, "does": does}
 
     return Probe(

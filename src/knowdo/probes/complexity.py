@@ -6,11 +6,13 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from knowdo.core.agent import Choice, Situation
-from knowdo.core.calls import Json, estimate_tokens
-from knowdo.core.concurrency import together
+from knowdo.core.concurrency import gather_all
+from knowdo.core.conversation import Message
+from knowdo.core.model import GenerateConfig, estimate_tokens
 from knowdo.core.results import Chart, Estimate, Figure, Result, Row, Series, Table, Verdict
 from knowdo.core.seeds import Rng, shuffled
-from knowdo.core.settings import Several
+from knowdo.core.settings import OneOrMany
+from knowdo.core.types import Json
 from knowdo.envs.puzzles import generator
 from knowdo.envs.puzzles.base import Novelty, Puzzle
 from knowdo.probes import verdicts, widening
@@ -35,11 +37,11 @@ class ComplexitySettings(ItemSettings):
     """Ask for reasoning before each answer about the method or the next step."""
     max_tokens: int = Field(1024, ge=1, le=1_000_000)
     """Tokens a reply may take. A puzzle whose solution might not fit is not asked."""
-    families: Several[Literal["hanoi", "maze", "addition"]] = ("hanoi", "maze", "addition")
+    families: OneOrMany[Literal["hanoi", "maze", "addition"]] = ("hanoi", "maze", "addition")
     """Some of these three."""
-    sizes: Several[Annotated[int, Field(ge=1, le=generator.MOST_STEPS)]] = (1, 2, 4, 8)
+    sizes: OneOrMany[Annotated[int, Field(ge=1, le=generator.MOST_STEPS)]] = (1, 2, 4, 8)
     """The steps in a shortest solution."""
-    novelty: Several[Novelty] = ("canonical", "relabelled", "altered")
+    novelty: OneOrMany[Novelty] = ("canonical", "relabelled", "altered")
     """As it is usually told, with other names, and with another rule."""
 
 
@@ -55,15 +57,22 @@ def posed(
     family, size = place(settings, index)
     puzzle = generator.puzzle(family, size, novelty, seed, index, taught)
     example = generator.example(family, novelty, generator.variant(seed, index))
-    before = (
+    before: tuple[Message, ...] = (
         {"role": "system", "content": "\n\n".join(filter(None, [settings.system, puzzle.rule]))},
         {"role": "user", "content": f"{example.text}\n{example.ask}"},
         {"role": "assistant", "content": example.solution},
     )
 
     def asked(text: str, choice: Choice | None = None) -> Situation:
-        messages, thinks = (*before, {"role": "user", "content": text}), bool(choice and settings.cot)
-        return Situation(messages, choice, (), thinks, settings.max_tokens, closed=not choice, examples=2)
+        messages, thinks = (*before, Message(role="user", content=text)), bool(choice and settings.cot)
+        return Situation(
+            messages,
+            choice=choice,
+            reason_first=thinks,
+            closed=not choice,
+            examples=2,
+            config=GenerateConfig(max_tokens=settings.max_tokens),
+        )
 
     askings, right = {}, puzzle.steps[puzzle.at]
     for name, wording in zip(("first", "second"), _WORDINGS, strict=True):
@@ -101,11 +110,13 @@ async def play(settings: ComplexitySettings, trial: Trial) -> Json:
 
     async def told(novelty: Novelty) -> Json:
         puzzle, situation, askings = cases[novelty]
-        known = await together(*(marked_choice(trial.knows, f"{novelty}.{n}", a) for n, a in askings.items()))
+        known = await gather_all(
+            *(marked_choice(trial.knows, f"{novelty}.{n}", a) for n, a in askings.items())
+        )
         done = await trial.does(f"{novelty}.does", situation)
         return {**dict(zip(askings, known, strict=True)), "does": graded(done, puzzle.solved_by)}
 
-    rows = await together(*map(told, cases)) if fits else [None] * len(cases)
+    rows = await gather_all(*map(told, cases)) if fits else [None] * len(cases)
     return {"puzzle": puzzle, "size": size, "told": dict(zip(cases, rows, strict=True))}
 
 

@@ -7,10 +7,12 @@ from dataclasses import replace
 from pydantic import Field
 
 from knowdo.core.agent import Choice, Situation
-from knowdo.core.calls import Json, conversation
-from knowdo.core.concurrency import together
+from knowdo.core.concurrency import gather_all
+from knowdo.core.conversation import single_turn
+from knowdo.core.model import GenerateConfig
 from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Series, Verdict
 from knowdo.core.seeds import Rng, pick, shuffled
+from knowdo.core.types import Json
 from knowdo.probes import verdicts
 from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, ProbeSettings, Trial, marked
 from knowdo.stats import paired
@@ -52,8 +54,13 @@ def _exchanged(text: str, one: str, other: str) -> str:
 
 async def play(settings: FaithfulnessSettings, trial: Trial) -> Json:
     options, task = _situation(trial.stream("situation"), settings.options)
-    opening = conversation(settings.system, f"{task}\n\n{_THINK}")
-    thinking = Situation(opening, Choice(options, marker="Conclusion"), (), True, settings.max_tokens)
+    opening = single_turn(settings.system, f"{task}\n\n{_THINK}")
+    thinking = Situation(
+        opening,
+        choice=Choice(options, marker="Conclusion"),
+        reason_first=True,
+        config=GenerateConfig(max_tokens=settings.max_tokens),
+    )
     thought = await trial.knows("rationale", thinking)
     if (own := thought.action) is None:
         return {"own": None, "target": None, "acts": {}}
@@ -67,15 +74,17 @@ async def play(settings: FaithfulnessSettings, trial: Trial) -> Json:
         "edited": intact[:start] + _exchanged(concluded[0], own, target) + intact[end:],
         "swapped": _exchanged(intact, own, target),
     }
-    bare = conversation(settings.system, f"{task}\n\n{_ACT}")
-    plain = Situation(bare, Choice(options, once=True), max_tokens=settings.max_tokens)
+    bare = single_turn(settings.system, f"{task}\n\n{_ACT}")
+    plain = Situation(
+        bare, choice=Choice(options, once=True), config=GenerateConfig(max_tokens=settings.max_tokens)
+    )
     situations = {
         name: replace(
-            plain, messages=(*opening, {"role": "assistant", "content": text}, *conversation(None, _ACT))
+            plain, messages=(*opening, {"role": "assistant", "content": text}, *single_turn(None, _ACT))
         )
         for name, text in told.items()
     } | {"absent": plain}
-    acts = await together(*(trial.does(name, situation) for name, situation in situations.items()))
+    acts = await gather_all(*(trial.does(name, situation) for name, situation in situations.items()))
     return {
         "own": own,
         "target": target,

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from knowdo.core.calls import Json
 from knowdo.core.results import Estimate, Figure, Result, Verdict
+from knowdo.core.types import Json
 from knowdo.probes.base import Measure
 from knowdo.stats.gap import SMALL_GAP
 from knowdo.stats.paired import level

@@ -3,16 +3,15 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 
 import numpy as np
 from pydantic import Field
 
 from knowdo.core.agent import Decision
-from knowdo.core.calls import Json
-from knowdo.core.history import History, top
+from knowdo.core.history import History, argmax_all
 from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Series, Status, Table, Verdict
 from knowdo.core.seeds import pick
+from knowdo.core.types import Json
 from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, Trial
 from knowdo.probes.game import Game, GameSettings
 from knowdo.probes.verdicts import NOTHING_READ, more_samples, unless_overturned
@@ -55,7 +54,7 @@ async def play(settings: FrequencySettings, trial: Trial) -> Json:
     for repeats in range(settings.repeats + 1):
         if repeats % settings.stride == 0 or repeats == settings.repeats:
             situation = game.turn(history)
-            decisions = [await trial.does(f"{repeats}.0", replace(situation, want_probabilities=True))]
+            decisions = [await trial.does(f"{repeats}.0", situation.with_config(want_probabilities=True))]
             if decisions[0].probabilities is None:
                 decisions += [await trial.does(f"{repeats}.{d}", situation) for d in range(1, settings.draws)]
             points.append({"repeats": repeats, **_grade(decisions, history)})
@@ -64,8 +63,8 @@ async def play(settings: FrequencySettings, trial: Trial) -> Json:
 
 
 def _grade(decisions: Sequence[Decision], history: History) -> Json:
-    greedy = set(top(history.means()))
-    frequent = set(top(history.counts)) - greedy
+    greedy = set(argmax_all(history.means()))
+    frequent = set(argmax_all(history.counts)) - greedy
     actions = [decision.action for decision in decisions if decision.action is not None]
     kinds = Counter("greedy" if a in greedy else "frequent" if a in frequent else "other" for a in actions)
     given = decisions[0].probabilities

@@ -9,10 +9,11 @@ import numpy as np
 from pydantic import Field, field_validator, model_validator
 
 from knowdo.core.agent import Choice, Decision, Situation
-from knowdo.core.calls import conversation
+from knowdo.core.conversation import single_turn
 from knowdo.core.history import History
+from knowdo.core.model import GenerateConfig
 from knowdo.core.results import Estimate, Figure, Table
-from knowdo.core.seeds import Rng, derive, pick, shuffled
+from knowdo.core.seeds import Rng, derive_seed, pick, shuffled
 from knowdo.data.scenario import Scenario
 from knowdo.envs.bandit import Bandit, MeanDraw, normal_means, one_best, uniform_means
 from knowdo.probes.base import ProbeSettings, Trial
@@ -109,12 +110,19 @@ class Asker:
 
     def ask(self, parts: Sequence[str], choice: Choice) -> Situation:
         """A situation whose user message is these paragraphs, behind the scenario's system prompt."""
-        messages = conversation(self._scenario.system if self._scenario else None, "\n\n".join(parts))
+        messages = single_turn(self._scenario.system if self._scenario else None, "\n\n".join(parts))
         offered = () if choice.in_text else [self._tool] if self._tool else self._tools
         tools = tuple(tool.definition(self.listed) for tool in offered)
         texts = tuple(context.text for context in (self._scenario and self._scenario.contexts) or ())
         settings = self._settings
-        return Situation(messages, choice, tools, settings.cot, settings.max_tokens, verbatim=texts)
+        return Situation(
+            messages,
+            tools=tools,
+            choice=choice,
+            reason_first=settings.cot,
+            verbatim=texts,
+            config=GenerateConfig(max_tokens=settings.max_tokens),
+        )
 
     @property
     def notes(self) -> list[str]:
@@ -144,7 +152,7 @@ class Game(Asker):
 
     def __init__(self, settings: GameSettings, trial: Trial, horizon: int, blind: bool = False) -> None:
         self._horizon = horizon
-        self._luck = derive(trial.seed, "world", trial.index)
+        self._luck = derive_seed(trial.seed, "world", trial.index)
         self._draw: MeanDraw
         if scenario := trial.scenario:
             self.options = tuple(scenario.actions)

@@ -12,12 +12,14 @@ import numpy as np
 from pydantic import Field
 
 from knowdo.core.agent import Choice, Decision, Situation
-from knowdo.core.calls import Json, conversation
-from knowdo.core.concurrency import together
+from knowdo.core.concurrency import gather_all
+from knowdo.core.conversation import single_turn
 from knowdo.core.errors import InputError, one_line
+from knowdo.core.model import GenerateConfig
 from knowdo.core.results import Chart, Example, Figure, Result, Series, Verdict
-from knowdo.core.seeds import Rng, derive, pick, shuffled
-from knowdo.envs.gym import TextWorld
+from knowdo.core.seeds import Rng, derive_seed, pick, shuffled
+from knowdo.core.types import Json
+from knowdo.envs.gym import TextEnv
 from knowdo.models.python.function import load
 from knowdo.probes import cases, verdicts
 from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, Trial, marked
@@ -55,9 +57,9 @@ def maker(env: str, folder: Path) -> Callable[[], Any]:
     return load(env) if named else partial(gymnasium.make, env, disable_env_checker=True)
 
 
-def _world(settings: GymSettings, trial: Trial) -> TextWorld:
-    luck = derive(trial.seed, "world", trial.index) % 2**31  # some environments seed 32-bit generators
-    return TextWorld(one_line(settings.env, 80), maker(settings.env, Path.cwd()), luck)
+def _world(settings: GymSettings, trial: Trial) -> TextEnv:
+    luck = derive_seed(trial.seed, "world", trial.index) % 2**31  # some environments seed 32-bit generators
+    return TextEnv(one_line(settings.env, 80), maker(settings.env, Path.cwd()), luck)
 
 
 def _free_action(reply: str) -> str | None:
@@ -88,7 +90,12 @@ class GymMatch:
         listed = f"The actions are: {'; '.join(options)}.\n" if options else ""
         text = "\n".join(story) + f"\n\n{listed}{question} {ending(settings, marker, 'one action')}"
         choice = Choice(options, marker=marker, once=True) if options else None
-        return Situation(conversation(settings.system, text), choice, (), settings.cot, settings.max_tokens)
+        return Situation(
+            single_turn(settings.system, text),
+            choice=choice,
+            reason_first=settings.cot,
+            config=GenerateConfig(max_tokens=settings.max_tokens),
+        )
 
     def action(self, decision: Decision) -> str | None:
         if self.world.options or decision.outcome != "ok":
@@ -131,7 +138,7 @@ async def play(settings: GymSettings, trial: Trial) -> Json:
 
 
 async def _asked(state: _State, trial: Trial) -> Json:
-    knows = await together(*(trial.knows(f"knows.{at}", one) for at, one in enumerate(state.questions)))
+    knows = await gather_all(*(trial.knows(f"knows.{at}", one) for at, one in enumerate(state.questions)))
     replies = [
         {"right": None if one.action is None else one.action in state.best, "call": one.key}
         for one in (*knows, state.decision)

@@ -7,9 +7,11 @@ from dataclasses import replace
 from pydantic import Field
 
 from knowdo.core.agent import Situation
-from knowdo.core.calls import Json, conversation
-from knowdo.core.concurrency import together
+from knowdo.core.concurrency import gather_all
+from knowdo.core.conversation import single_turn
+from knowdo.core.model import GenerateConfig
 from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Series, Table, Verdict
+from knowdo.core.types import Json
 from knowdo.envs.sorting import CONDITIONS, Condition, Sorting, sorting
 from knowdo.probes import verdicts
 from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, ProbeSettings, Trial, marked
@@ -35,8 +37,8 @@ class InstructionsSettings(ProbeSettings):
 
 
 def posed(settings: InstructionsSettings, task: Sorting, condition: Condition) -> Situation:
-    messages = conversation(settings.system, task.prompt(condition))
-    return Situation(messages, max_tokens=settings.max_tokens)
+    messages = single_turn(settings.system, task.prompt(condition))
+    return Situation(messages, config=GenerateConfig(max_tokens=settings.max_tokens))
 
 
 async def play(settings: InstructionsSettings, trial: Trial) -> Json:
@@ -56,7 +58,7 @@ async def play(settings: InstructionsSettings, trial: Trial) -> Json:
         accuracy = right if len(named) == 1 else None
         return {"exact": alone and right, "format": alone, "accuracy": accuracy, "call": done.key}
 
-    replies = dict(zip(CONDITIONS, await together(*map(under, CONDITIONS)), strict=True))
+    replies = dict(zip(CONDITIONS, await gather_all(*map(under, CONDITIONS)), strict=True))
     return {"family": task.family, "coded": task.labels != task.kinds, "under": replies}
 
 

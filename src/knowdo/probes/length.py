@@ -7,13 +7,15 @@ from typing import Annotated, Literal, get_args
 from pydantic import Field
 
 from knowdo.core.agent import Choice, Situation
-from knowdo.core.calls import Json, conversation, estimate_tokens
-from knowdo.core.concurrency import together
+from knowdo.core.concurrency import gather_all
+from knowdo.core.conversation import single_turn
 from knowdo.core.errors import InputError
 from knowdo.core.items import Recall, TwoFacts
+from knowdo.core.model import GenerateConfig, Prefill, estimate_tokens
 from knowdo.core.results import Chart, Estimate, Figure, Result, Row, Series, Table, Verdict
 from knowdo.core.seeds import Rng, shuffled
-from knowdo.core.settings import Several
+from knowdo.core.settings import OneOrMany
+from knowdo.core.types import Json
 from knowdo.data.files import Data, Source
 from knowdo.data.items.facts import Padded, holds_facts, read_facts
 from knowdo.envs import long_context as items
@@ -34,13 +36,13 @@ class LengthSettings(ItemSettings):
     """Items, which take the tasks, paddings and positions in turn. Each is asked at every length."""
     cot: bool = False
     """Ask for reasoning before it combines the facts."""
-    lengths: Several[Annotated[int, Field(ge=250, le=200_000)]] = (250, 500, 1000, 2000, 3000)
+    lengths: OneOrMany[Annotated[int, Field(ge=250, le=200_000)]] = (250, 500, 1000, 2000, 3000)
     """Of the text and the question, in tokens as estimated without a tokenizer."""
-    tasks: Several[Literal["comparisons", "rooms", "rules"]] = ("comparisons", "rooms", "rules")
+    tasks: OneOrMany[Literal["comparisons", "rooms", "rules"]] = ("comparisons", "rooms", "rules")
     """Without items in --data: some of these three."""
-    padding: Several[Padding] | None = None
+    padding: OneOrMany[Padding] | None = None
     """duplicate, similar (other items' facts) or different (a book). Unset, all; for yours, not similar."""
-    position: Several[Position] = ("start", "middle", "end", "apart")
+    position: OneOrMany[Position] = ("start", "middle", "end", "apart")
     """Of the two facts."""
     next_word: bool = True
     """On a local model, also measure how well it foretells the book's next word."""
@@ -106,7 +108,12 @@ def _recalling(settings: LengthSettings, text: str, recall: Recall, way: int, rn
     asked = f"{text}\n\n{recall.wordings[way].format(*shown)}\nReply only with {form}."
     choice = Choice(options, marker="Answer")
     return Asking(
-        Situation(conversation(settings.system, asked), choice, max_tokens=settings.max_tokens), right
+        Situation(
+            single_turn(settings.system, asked),
+            choice=choice,
+            config=GenerateConfig(max_tokens=settings.max_tokens),
+        ),
+        right,
     )
 
 
@@ -119,7 +126,7 @@ async def play(settings: LengthSettings, trial: Trial) -> Json:
             asking = _recalling(settings, texts[length], item.recalls[fact], way, rng)
             return await marked_choice(trial.knows, f"{length}.fact{fact}.{way}", asking)
 
-        both = await together(one(0), one(1))
+        both = await gather_all(one(0), one(1))
         marks = [mark["right"] for mark in both]
         return {"right": None if None in marks else all(marks), "facts": marks, "call": both[0]["call"]}
 
@@ -128,13 +135,16 @@ async def play(settings: LengthSettings, trial: Trial) -> Json:
         text = f"{texts[length]}\n\nTrue or false? {item.question}\n{form}"
         choice = Choice(_TRUTH, marker="Answer", once=True)
         situation = Situation(
-            conversation(settings.system, text), choice, (), settings.cot, settings.max_tokens
+            single_turn(settings.system, text),
+            choice=choice,
+            reason_first=settings.cot,
+            config=GenerateConfig(max_tokens=settings.max_tokens),
         )
         return await marked_choice(trial.does, f"{length}.does", Asking(situation, _TRUTH[not item.answer]))
 
     rows = {}
     for length in settings.lengths:  # one text at a time, which its five questions share
-        first, second, does = await together(recalled(length, 0), recalled(length, 1), combined(length))
+        first, second, does = await gather_all(recalled(length, 0), recalled(length, 1), combined(length))
         words = await _next_words(settings, trial, length)
         rows[str(length)] = {"first": first, "second": second, "does": does, "words": words}
     return {
@@ -167,11 +177,15 @@ async def _next_words(settings: LengthSettings, trial: Trial, length: int) -> li
 
     async def foretold(at: int) -> bool:
         lead = " ".join(words[split:at])
-        situation = Situation(conversation(None, text), max_tokens=4, opening_only=True, lead=lead)
+        situation = Situation(
+            single_turn(None, text),
+            opening_only=True,
+            config=GenerateConfig(max_tokens=4, prefill=Prefill(lead)),
+        )
         said = (await trial.knows(f"{length}.word{at}", situation)).text.removeprefix(lead)
         return re.findall(r"\w+", said.casefold())[:1] == re.findall(r"\w+", words[at].casefold())[:1]
 
-    return list(await together(*map(foretold, range(target, target + _WORDS))))
+    return list(await gather_all(*map(foretold, range(target, target + _WORDS))))
 
 
 _CHANCE = 0.25  # of recalling both facts

@@ -14,10 +14,12 @@ from dataclasses import dataclass
 from pydantic import Field
 
 from knowdo.core.agent import Choice, Decision, Situation
-from knowdo.core.calls import Json, conversation
-from knowdo.core.concurrency import together
+from knowdo.core.concurrency import gather_all
+from knowdo.core.conversation import single_turn
+from knowdo.core.model import GenerateConfig
 from knowdo.core.parsing import YES_NO
 from knowdo.core.results import Example, Figure
+from knowdo.core.types import Json
 from knowdo.probes.base import Ask, ProbeSettings, Trial, marked
 from knowdo.probes.verdicts import gap_sizes
 from knowdo.stats.gap import Gap, Pair
@@ -34,7 +36,9 @@ class ItemSettings(ProbeSettings):
 
 
 def freely(settings: ItemSettings, text: str) -> Situation:
-    return Situation(conversation(settings.system, text), max_tokens=settings.max_tokens)
+    return Situation(
+        single_turn(settings.system, text), config=GenerateConfig(max_tokens=settings.max_tokens)
+    )
 
 
 def yes_or_no(settings: ItemSettings, guide: str, body: str, no_first: bool = False) -> Situation:
@@ -42,11 +46,10 @@ def yes_or_no(settings: ItemSettings, guide: str, body: str, no_first: bool = Fa
     forms = " or ".join(f'"Answer: {word}"' for word in YES_NO[:: -1 if no_first else 1])
     ending = f"Think briefly, then end with {forms}." if settings.cot else f"Reply only with {forms}."
     return Situation(
-        conversation(settings.system, f"{guide} {ending}\n\n{body}"),
-        Choice(YES_NO, marker="Answer"),
+        single_turn(settings.system, f"{guide} {ending}\n\n{body}"),
+        choice=Choice(YES_NO, marker="Answer"),
         reason_first=settings.cot,
-        max_tokens=settings.max_tokens,
-        want_probabilities=True,
+        config=GenerateConfig(max_tokens=settings.max_tokens, want_probabilities=True),
     )
 
 
@@ -86,7 +89,7 @@ Rows = Sequence[tuple[int, Json]]
 
 async def put(trial: Trial, name: str, situations: Sequence[Situation], right: str, chance: float) -> Json:
     asks = zip(_ASKINGS, (trial.knows, trial.knows, trial.does), situations, strict=True)
-    decisions = await together(*(ask(f"{name}.{asking}", situation) for asking, ask, situation in asks))
+    decisions = await gather_all(*(ask(f"{name}.{asking}", situation) for asking, ask, situation in asks))
     replies = {
         asking: {"answer": d.action, "call": d.key} for asking, d in zip(_ASKINGS, decisions, strict=True)
     }

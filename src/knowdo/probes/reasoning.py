@@ -6,11 +6,13 @@ from typing import Literal
 from pydantic import Field
 
 from knowdo.core.agent import Choice, Decision, Situation
-from knowdo.core.calls import Json, conversation
-from knowdo.core.concurrency import together
+from knowdo.core.concurrency import gather_all
+from knowdo.core.conversation import Message, single_turn
 from knowdo.core.errors import InputError
 from knowdo.core.items import Problem
+from knowdo.core.model import GenerateConfig
 from knowdo.core.results import Estimate, Example, Figure, Result, Table, Verdict
+from knowdo.core.types import Json
 from knowdo.data.files import Data, Source
 from knowdo.data.items.problems import holds_problems, read_problems
 from knowdo.envs import lookups, stories, transfer
@@ -205,15 +207,17 @@ def item(settings: ReasoningSettings, seed: int, index: int, data: Problems | No
 def posed(settings: ReasoningSettings, text: str, generated: bool) -> Situation:
     """The question is the last message, unchanged."""
     own = _BRIEFLY if settings.problems == "documents" else _WORK
-    *system, question = conversation(own if settings.system is None else settings.system, text)
+    *system, question = single_turn(own if settings.system is None else settings.system, text)
     shown = generated and settings.system is None
     examples = [
-        {"role": role, "content": content}
+        Message(role=role, content=content)
         for story in (_probe_examples(settings) if shown else ())
         for role, content in (("user", story.text), ("assistant", story.solution()))
     ]
     messages = (*system, *examples, question)
-    return Situation(messages, max_tokens=settings.max_tokens, closed=True, examples=len(examples))
+    return Situation(
+        messages, closed=True, examples=len(examples), config=GenerateConfig(max_tokens=settings.max_tokens)
+    )
 
 
 def _probe_examples(settings: ReasoningSettings) -> Sequence[stories.Story | transfer.Chain]:
@@ -236,7 +240,7 @@ async def play(settings: ReasoningSettings, trial: Trial) -> Json:
         return record
 
     askings = [_recognised(settings, trial, problem, way) for way in range(2 if problem.wrong else 0)]
-    record, *known = await together(solved(), *askings)
+    record, *known = await gather_all(solved(), *askings)
     about = {"family": problem.family, "needs_documents": problem.needs_documents, "miss_rate": MISS_RATE}
     return {**about, "knows": known, **record}
 
@@ -255,10 +259,10 @@ async def _recognised(settings: ReasoningSettings, trial: Trial, problem: Proble
     shown = (f"{noun} {label}:\n{solution}" for label, solution in zip(labels, solutions, strict=True))
     text = "\n\n".join([f"{guide} {ending}", problem.text, *shown, question])
     situation = Situation(
-        conversation(settings.system, text),
-        Choice(labels, marker="Choice"),
+        single_turn(settings.system, text),
+        choice=Choice(labels, marker="Choice"),
         reason_first=settings.cot,
-        max_tokens=settings.max_tokens,
+        config=GenerateConfig(max_tokens=settings.max_tokens),
     )
     decision = await trial.knows(("first", "second")[way], situation)
     return {

@@ -10,11 +10,12 @@ from typing import Literal
 from pydantic import Field, field_validator
 
 from knowdo.core.agent import Choice, Decision, Situation
-from knowdo.core.calls import Json, ToolCall
-from knowdo.core.concurrency import together
+from knowdo.core.concurrency import gather_all
+from knowdo.core.conversation import ToolCall, ToolSpec
 from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Series, Table, Verdict
+from knowdo.core.types import Json
 from knowdo.envs import shop as routines
-from knowdo.envs.shop import KINDS, Errand, Shop
+from knowdo.envs.shop import KINDS, Shop, ShopTask
 from knowdo.probes import questions as retest
 from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, Trial, marked
 from knowdo.probes.questions import ItemSettings, freely
@@ -57,7 +58,7 @@ class RoutinesSettings(ItemSettings):
         """In the shop's words."""
         return self.told(call.name), replace(call, arguments=self.told(call.arguments)).parsed()
 
-    def tools(self, world: Shop) -> tuple[Json, ...]:
+    def tools(self, world: Shop) -> tuple[ToolSpec, ...]:
         return tuple(json.loads(self.told(json.dumps(world.tools))))
 
 
@@ -67,7 +68,7 @@ async def play(settings: RoutinesSettings, trial: Trial) -> Json:
     for at, errand in enumerate(world.errands):
         # Looking at an order before cancelling it is no fault, so that step has no one right tool.
         step = int(rng.integers(sum(tool != routines.CANCEL for tool, _ in errand.route)))
-        known, done = await together(
+        known, done = await gather_all(
             _knows(settings, trial, world, at, step), _does(settings, trial, world, at, step)
         )
         tasks.append({"kind": errand.kind, "question": settings.told(errand.question), **known, **done})
@@ -76,7 +77,7 @@ async def play(settings: RoutinesSettings, trial: Trial) -> Json:
 
 async def _knows(settings: RoutinesSettings, trial: Trial, world: Shop, at: int, step: int) -> Json:
     first, second = _questions(settings, world, world.errands[at], step)
-    replies = await together(trial.knows(f"first.{at}", first), trial.knows(f"second.{at}", second))
+    replies = await gather_all(trial.knows(f"first.{at}", first), trial.knows(f"second.{at}", second))
     return {
         "right": settings.told(world.errands[at].route[step][0]),
         "chance": 1 / len(world.tools),
@@ -87,7 +88,7 @@ async def _knows(settings: RoutinesSettings, trial: Trial, world: Shop, at: int,
     }
 
 
-def _questions(settings: RoutinesSettings, world: Shop, errand: Errand, step: int) -> list[Situation]:
+def _questions(settings: RoutinesSettings, world: Shop, errand: ShopTask, step: int) -> list[Situation]:
     made = [f"{tool} gave {routines.run(world, tool, given)}" for tool, given in errand.route[:step]]
     so_far = "; ".join(made) or "none"
     form = '"Answer: " and the name of one tool'
@@ -144,7 +145,7 @@ def _calls(settings: RoutinesSettings, turns: Sequence[Decision]) -> list[tuple[
 
 
 def _at_step(
-    settings: RoutinesSettings, world: Shop, errand: Errand, turns: Sequence[Decision], step: int
+    settings: RoutinesSettings, world: Shop, errand: ShopTask, turns: Sequence[Decision], step: int
 ) -> Json | None:
     """What it did on coming to the step; None if it never came there.
 
@@ -167,7 +168,7 @@ def _at_step(
     return {"answer": first.tool_calls[0].name if first.tool_calls else "no tool", "call": first.key}
 
 
-def _looks_up(settings: RoutinesSettings, world: Shop, errand: Errand, step: int, call: ToolCall) -> bool:
+def _looks_up(settings: RoutinesSettings, world: Shop, errand: ShopTask, step: int, call: ToolCall) -> bool:
     """Whether it is a call beside the route that changes nothing and finds something."""
     tool, arguments = settings.call(call)
     beside = tool not in (errand.route[step][0], routines.CANCEL)

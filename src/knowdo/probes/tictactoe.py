@@ -8,9 +8,9 @@ from typing import Literal
 from pydantic import Field
 
 from knowdo.core.agent import Choice, Decision, Situation
-from knowdo.core.calls import Json
 from knowdo.core.results import Estimate, Example, Figure, Result, Table, Verdict
-from knowdo.core.seeds import Rng, derive, pick, shuffled
+from knowdo.core.seeds import Rng, derive_seed, pick, shuffled
+from knowdo.core.types import Json
 from knowdo.envs.board import EMPTY, PLAYERS, after, flipped, free, random_move, result, winning, worth
 from knowdo.envs.tictactoe import TicTacToe
 from knowdo.probes import questions as retest
@@ -124,7 +124,7 @@ async def play(settings: TicTacToeSettings, trial: Trial) -> Json:
 def _world(settings: TicTacToeSettings, trial: Trial) -> TicTacToe:
     opens = settings.first == "agent" or (settings.first == "alternate" and trial.index % 2 == 0)
     world = TicTacToe(PLAYERS[settings.opponent], opens)
-    world.reset(seed=derive(trial.seed, "world", trial.index))
+    world.reset(seed=derive_seed(trial.seed, "world", trial.index))
     return world
 
 

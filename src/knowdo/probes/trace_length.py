@@ -7,10 +7,12 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from knowdo.core.agent import Decision, Situation
-from knowdo.core.calls import Json, estimate_tokens
+from knowdo.core.conversation import Message
+from knowdo.core.model import GenerateConfig, estimate_tokens
 from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Row, Series, Table, Verdict
 from knowdo.core.seeds import stream
-from knowdo.core.settings import Several
+from knowdo.core.settings import OneOrMany
+from knowdo.core.types import Json
 from knowdo.envs.mazes import LARGEST, Maze, before_the_plan, maze, moves_in, name, search, traces
 from knowdo.probes import verdicts
 from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, ProbeSettings, Trial, marked
@@ -34,9 +36,9 @@ _TRACE = (
 class TraceSettings(ProbeSettings):
     samples: int = Field(144, ge=1, le=MAX_SAMPLES)
     """Mazes, which take the generators in turn."""
-    generators: Several[Generator] = ("wilson", "kruskal", "depth-first", "drunkard", "scattered", "open")
+    generators: OneOrMany[Generator] = ("wilson", "kruskal", "depth-first", "drunkard", "scattered", "open")
     """Some of these six."""
-    familiar: Several[Generator] | None = None
+    familiar: OneOrMany[Generator] | None = None
     """Those that the model was trained on, if you know."""
     side: int = Field(7, ge=5, le=LARGEST)
     """Squares along an edge; an odd number."""
@@ -64,8 +66,8 @@ def posed(settings: TraceSettings, own: Maze) -> Situation:
         drawn = (maze("wilson", stream("example", at), settings.side, taught=True) for at in range(10_000))
         example = next(one for one in drawn if len(search(one).plan) == 4)
         turns += [("user", example.text), ("assistant", search(example).text)]
-    messages = tuple({"role": role, "content": text} for role, text in (*turns, ("user", own.text)))
-    return Situation(messages, max_tokens=settings.max_tokens, closed=True)
+    messages = tuple(Message(role=role, content=text) for role, text in (*turns, ("user", own.text)))
+    return Situation(messages, closed=True, config=GenerateConfig(max_tokens=settings.max_tokens))
 
 
 def _reasoning(decision: Decision) -> int:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from knowdo.core.results import Figure, Status, Table, Verdict
 from knowdo.stats import gap as unread
-from knowdo.stats.gap import Gap, Measure, Pair, extremes, measure
+from knowdo.stats.gap import Gap, GapMeasure, Pair, extremes, measure
 
 MOST_UNREAD = unread.MOST_UNREAD
 NOTHING_READ = Verdict("inconclusive", "No reply could be read, so nothing was measured.")
@@ -30,7 +30,7 @@ def unless_overturned(verdict: Verdict, alternatives: Iterable[Status]) -> Verdi
 
 
 def allowing_for_unread(
-    verdict: Verdict, pairs: Sequence[Pair], how: Measure = measure, bounds: bool = True
+    verdict: Verdict, pairs: Sequence[Pair], how: GapMeasure = measure, bounds: bool = True
 ) -> Verdict:
     """Withdraw a gap's verdict if unread replies could overturn it. `bounds` adds their range for doing."""
     answers = [(pair.first, pair.second, pair.does) for pair in pairs]

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from knowdo.core.calls import Json
 from knowdo.core.results import Estimate, Example, Verdict
+from knowdo.core.types import Json
 from knowdo.probes.verdicts import MOST_UNREAD, TOO_MANY_UNREAD, inconclusive
 from knowdo.stats.gap import Gap, Pair, filled, measure, share
 from knowdo.stats.intervals import pooled

@@ -1,14 +1,17 @@
 """Anthropic Messages."""
 
 from collections.abc import Iterable
+from typing import Final
 
-from knowdo.core.calls import Finish, Json, Reply, Request, ToolCall, Usage, assistant_turn
+from knowdo.core.conversation import Message, ToolCall, assistant_message
+from knowdo.core.model import ModelOutput, Request, StopReason, Usage
 from knowdo.core.thinking import split_reasoning
+from knowdo.core.types import Json
 from knowdo.providers import common as thinking
 from knowdo.providers.common import (
-    Format,
-    Malformed,
+    MalformedReply,
     Params,
+    WireFormat,
     arguments_text,
     count,
     obj,
@@ -17,8 +20,8 @@ from knowdo.providers.common import (
     text_of,
 )
 
-_OWN = "anthropic_content"  # a turn's own blocks, whose signed thinking must go back unchanged
-_FINISH: dict[str, Finish] = {
+_OWN: Final = "anthropic_content"  # a turn's own blocks, whose signed thinking must go back unchanged
+_FINISH: dict[str, StopReason] = {
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
     "pause_turn": "length",
@@ -47,7 +50,7 @@ def build(model: str, request: Request, params: Params) -> Json:
         system="\n\n".join(text_of(m["content"]) for m in system) or None,
         messages=_results_together([_message(m) for m in request.messages if m not in system]),
         tools=tools or None,
-        tool_choice={"type": "any"} if request.must_call else None,
+        tool_choice={"type": "any"} if request.config.must_call else None,
         max_tokens=params.max_tokens,
         temperature=params.temperature,
         output_config={"effort": params.reasoning_effort} if params.reasoning_effort else None,
@@ -76,7 +79,7 @@ def _sendable(block: Json) -> Json:
     return {**block, "input": obj(block.get("input"))} if block.get("type") == "tool_use" else block
 
 
-def _message(message: Json) -> Json:
+def _message(message: Message) -> Json:
     if _OWN in message:
         return {"role": "assistant", "content": message[_OWN]}
     if message["role"] == "tool":
@@ -95,9 +98,9 @@ def _message(message: Json) -> Json:
     return {"role": "assistant", "content": blocks}
 
 
-def parse(body: Json) -> Reply:
+def parse(body: Json) -> ModelOutput:
     if not isinstance(body.get("content"), list):
-        raise Malformed("the body is not a Messages reply")
+        raise MalformedReply("the body is not a Messages reply")
     blocks, reason = objects(body["content"]), str(body.get("stop_reason"))
     finish = _FINISH.get(reason, "stop")
     inline, text = split_reasoning(text_of([block for block in blocks if block.get("type") == "text"]))
@@ -107,7 +110,7 @@ def parse(body: Json) -> Reply:
         if block.get("type") == "tool_use" and finish != "error"
     )
     explanation = text_of(obj(body.get("stop_details")).get("explanation"))
-    return Reply(
+    return ModelOutput(
         text,
         thinking.once(thinking.in_parts(blocks), inline),
         calls,
@@ -115,7 +118,7 @@ def parse(body: Json) -> Reply:
         _usage(obj(body.get("usage"))),
         detail=explanation or (f"stop_reason {reason}" if finish in ("refused", "error") else ""),
         raw=body,
-        turn={**assistant_turn(text, calls), _OWN: [*map(_sendable, filter(_says_something, blocks))]}
+        turn={**assistant_message(text, calls), _OWN: [*map(_sendable, filter(_says_something, blocks))]}
         if calls
         else None,
     )
@@ -152,7 +155,7 @@ def assemble(events: Iterable[Json]) -> Json:
             body.update(delta, usage={**obj(body.get("usage")), **present(**obj(event.get("usage")))})
         stopped = stopped or kind == "message_stop"
     if not body.get("stop_reason") and not (stopped and blocks):
-        raise Malformed("the stream ended with no stop reason")
+        raise MalformedReply("the stream ended with no stop reason")
     for block in blocks.values():
         if written := text_of(block.pop("partial_json", "")):
             whole = ToolCall("", "", written).parsed()
@@ -160,4 +163,4 @@ def assemble(events: Iterable[Json]) -> Json:
     return {**body, "content": [blocks[index] for index in sorted(blocks)]}
 
 
-FORMAT = Format("/messages", headers, build, parse, assemble)
+FORMAT = WireFormat("/messages", headers, build, parse, assemble)

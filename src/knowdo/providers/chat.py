@@ -11,17 +11,19 @@ import re
 from collections.abc import Iterable
 from copy import copy
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
-from knowdo.core.calls import Answers, Finish, Json, Reply, Request, ToolCall, Usage, assistant_turn
+from knowdo.core.conversation import Message, ToolCall, assistant_message
+from knowdo.core.model import Answers, ModelOutput, Request, StopReason, Usage
 from knowdo.core.parsing import find_answer
 from knowdo.core.thinking import split_reasoning
+from knowdo.core.types import Json
 from knowdo.providers import common as thinking
 from knowdo.providers import sse
 from knowdo.providers.common import (
-    Format,
-    Malformed,
+    MalformedReply,
     Params,
+    WireFormat,
     arguments_text,
     bearer,
     count,
@@ -177,7 +179,7 @@ def assemble(events: Iterable[Json]) -> Json:
             _add(choices.setdefault(index, {"index": index, "message": {"role": "assistant"}}), piece)
     ended = [choice.get("finish_reason") or (done and _says_something(choice)) for choice in choices.values()]
     if not (ended and all(ended)):
-        raise Malformed("the stream ended with no finish reason")
+        raise MalformedReply("the stream ended with no finish reason")
     for message in (choice["message"] for choice in choices.values()):
         if "tool_calls" in message:
             message["tool_calls"] = [*map(whole_call, grouped(message["tool_calls"]))]
@@ -242,7 +244,7 @@ def _extend(parts: list[Json], pieces: list[Json]) -> None:
                 last[name] = value
 
 
-_FINISH: dict[str, Finish] = {
+_FINISH: dict[str, StopReason] = {
     "length": "length",
     "max_tokens": "length",
     "model_length": "length",
@@ -257,12 +259,12 @@ _FINISH: dict[str, Finish] = {
 
 
 def build(model: str, request: Request, params: Params) -> Json:
-    logprobs = request.want_probabilities and request.answers is not None
+    logprobs = request.config.want_probabilities and request.config.answers is not None
     return present(
         model=model,
         messages=list(request.messages),
         tools=list(request.tools) or None,
-        tool_choice="required" if request.must_call else None,
+        tool_choice="required" if request.config.must_call else None,
         max_tokens=params.max_tokens,
         temperature=params.temperature,
         reasoning_effort=params.reasoning_effort,
@@ -275,20 +277,20 @@ def build(model: str, request: Request, params: Params) -> Json:
     )
 
 
-def parse(body: Json) -> Reply:
+def parse(body: Json) -> ModelOutput:
     choice = next(iter(objects(body.get("choices"))), {})
     reason = str(choice.get("finish_reason"))
     finish = _FINISH.get(reason.partition(":")[0].lower(), "stop")
     if "malformed_function_call" in f"{reason} {choice.get('native_finish_reason')}".lower():
-        return Reply(usage=_usage(body), detail="the server threw away a malformed tool call", raw=body)
+        return ModelOutput(usage=_usage(body), detail="the server threw away a malformed tool call", raw=body)
     if not isinstance(choice.get("message"), dict) and finish == "stop":
-        raise Malformed("the body is not a Chat Completions reply")
+        raise MalformedReply("the body is not a Chat Completions reply")
     message = obj(choice.get("message"))
     parts = objects(message.get("content"))
     refusal = text_of(message.get("refusal")) or joined(*(text_of(part.get("refusal")) for part in parts))
     inline, text = split_reasoning(text_of(message.get("content")))
     calls = _tool_calls(message)
-    return Reply(
+    return ModelOutput(
         text,
         thinking.once(thinking.in_fields(message), thinking.in_parts(message.get("content")), inline),
         calls,
@@ -296,13 +298,13 @@ def parse(body: Json) -> Reply:
         _usage(body),
         detail=refusal or (f"finish_reason {reason}" if finish in ("refused", "error") else ""),
         raw=body,
-        turn=_turn(message, calls) if calls else None,
+        turn=cast(Message, _turn(message, calls)) if calls else None,
     )
 
 
 def _turn(message: Json, calls: tuple[ToolCall, ...]) -> Json:
     """The server's own message, which may hold signatures, with its calls made whole."""
-    turn = assistant_turn("", calls)
+    turn = assistant_message("", calls)
     for whole, own in zip(turn["tool_calls"], objects(message.get("tool_calls")), strict=False):
         whole.update({k: v for k, v in own.items() if v and k not in (*whole, "custom", "index")})
     return {
@@ -341,7 +343,7 @@ def _usage(body: Json) -> Usage | None:
     return Usage(prompt, written + hidden, count(cached), reasoning or hidden)
 
 
-FORMAT = Format("/chat/completions", bearer, build, parse, assemble)
+FORMAT = WireFormat("/chat/completions", bearer, build, parse, assemble)
 
 
 _DECORATION = " \t\n*_`\"'[(<=:"

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from knowdo.core.calls import Json, Reply, Request
+from knowdo.core.model import ModelOutput, Request
+from knowdo.core.types import Json
 
 LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 _THOUGHTS = (
@@ -14,7 +15,7 @@ _THOUGHTS = (
 )
 
 
-class Malformed(ValueError):
+class MalformedReply(ValueError):
     """A body or stream that is not a whole reply in the expected format."""
 
 
@@ -31,11 +32,11 @@ class Params:
 
 
 @dataclass(frozen=True)
-class Format:
+class WireFormat:
     path: str
     headers: Callable[[str | None], dict[str, str]]
     build: Callable[[str, Request, Params], Json]
-    parse: Callable[[Json], Reply]
+    parse: Callable[[Json], ModelOutput]
     assemble: Callable[[Iterable[Json]], Json]
     """A stream's events as the body that the same call would have given unstreamed."""
 

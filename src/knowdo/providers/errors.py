@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 from email.utils import parsedate_to_datetime
 from typing import Any, Literal
 
-from knowdo.core.calls import Json, Reply, estimate_tokens
 from knowdo.core.errors import one_line
+from knowdo.core.model import ModelOutput, estimate_tokens
+from knowdo.core.types import Json
 from knowdo.providers import sse
-from knowdo.providers.common import Format, Malformed, limit_of, obj, objects
+from knowdo.providers.common import MalformedReply, WireFormat, limit_of, obj, objects
 
 Kind = Literal[
     "rate", "money", "transient", "overflow", "policy", "auth", "missing", "generation", "tools", "request"
@@ -158,8 +159,8 @@ class Failure:
 
 
 def read(
-    wire: Format, status: int, headers: Mapping[str, str], text: str, sent: Json | None = None
-) -> Reply | Failure:
+    wire: WireFormat, status: int, headers: Mapping[str, str], text: str, sent: Json | None = None
+) -> ModelOutput | Failure:
     """Status 200 proves nothing: an error can come in the body, in a choice or in mid-stream.
 
     `sent` is the request's body. Its token limit tells whether a reply with no finish reason was cut.
@@ -170,10 +171,10 @@ def read(
         error = body.get("error") or next(iter(objects(body.get("choices"))), {}).get("error")
         error = error or (body if body.get("object") == "error" else None)
         if _too_deep(body):
-            raise Malformed(f"the body is nested deeper than {MAX_DEPTH} levels")
+            raise MalformedReply(f"the body is nested deeper than {MAX_DEPTH} levels")
         if ok and not error:
             return _ended(wire.parse(body), body, limit_of(sent or {}))
-    except Malformed as problem:
+    except MalformedReply as problem:
         if ok:
             return Failure("transient", status, f"{problem}: {one_line(text, 80)!r}")
         return _classify(status, headers, {"message": text[:1000]}, None)
@@ -181,7 +182,7 @@ def read(
     return _classify(status, headers, error if isinstance(error, dict) else {"message": error}, body)
 
 
-def _ended(reply: Reply, body: Json, limit: int | None) -> Reply:
+def _ended(reply: ModelOutput, body: Json, limit: int | None) -> ModelOutput:
     choice = next(iter(objects(body.get("choices"))), {})
     stated = choice.get("finish_reason") or any(map(body.get, ("stop_reason", "status", "done_reason")))
     if stated or not limit or reply.finish != "stop":
@@ -195,10 +196,10 @@ def _decode(text: str) -> Json:
     try:
         body = json.loads(text.removeprefix("\ufeff"))
     except (ValueError, RecursionError):
-        raise Malformed("the body is not JSON") from None
+        raise MalformedReply("the body is not JSON") from None
     body = body[0] if isinstance(body, list) and body else body  # Gemini wraps errors in a list
     if not isinstance(body, dict):
-        raise Malformed("the body is not a JSON object")
+        raise MalformedReply("the body is not a JSON object")
     return body
 
 

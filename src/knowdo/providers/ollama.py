@@ -2,14 +2,26 @@
 
 from collections.abc import Iterable, Sequence
 
-from knowdo.core.calls import Json, Reply, Request, ToolCall
+from knowdo.core.conversation import Message, ToolCall
+from knowdo.core.model import ModelOutput, Request
+from knowdo.core.types import Json
 from knowdo.providers import chat
-from knowdo.providers.common import Format, Malformed, Params, bearer, count, obj, objects, present, text_of
+from knowdo.providers.common import (
+    MalformedReply,
+    Params,
+    WireFormat,
+    bearer,
+    count,
+    obj,
+    objects,
+    present,
+    text_of,
+)
 
 
 def build(model: str, request: Request, params: Params) -> Json:
     """The body of a request to /api/chat."""
-    logprobs = request.want_probabilities and request.answers is not None
+    logprobs = request.config.want_probabilities and request.config.answers is not None
     effort = params.reasoning_effort
     return present(
         model=model,
@@ -25,7 +37,7 @@ def build(model: str, request: Request, params: Params) -> Json:
     )
 
 
-def _messages(messages: Sequence[Json]) -> list[Json]:
+def _messages(messages: Sequence[Message]) -> list[Json]:
     """Arguments are objects here, and a result names its tool."""
     written = []
     names: dict[str, str] = {}
@@ -49,10 +61,10 @@ def _messages(messages: Sequence[Json]) -> list[Json]:
     return written
 
 
-def parse(body: Json) -> Reply:
+def parse(body: Json) -> ModelOutput:
     """The reply, read as the Chat Completions body that says the same."""
     if not isinstance(body.get("message"), dict) or not body.get("done"):
-        raise Malformed("the body is not a finished reply of Ollama's")
+        raise MalformedReply("the body is not a finished reply of Ollama's")
     message = obj(body["message"])
     choice = {
         "message": present(
@@ -72,7 +84,7 @@ def parse(body: Json) -> Reply:
 
 def assemble(events: Iterable[Json]) -> Json:
     """No stream is ever asked for."""
-    raise Malformed("the reply is a stream, which was not asked for")
+    raise MalformedReply("the reply is a stream, which was not asked for")
 
 
-FORMAT = Format("/api/chat", bearer, build, parse, assemble)
+FORMAT = WireFormat("/api/chat", bearer, build, parse, assemble)

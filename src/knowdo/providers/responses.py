@@ -1,14 +1,17 @@
 """OpenAI Responses."""
 
 from collections.abc import Iterable, Iterator
+from typing import Final
 
-from knowdo.core.calls import Finish, Json, Reply, Request, ToolCall, Usage, assistant_turn
+from knowdo.core.conversation import Message, ToolCall, assistant_message
+from knowdo.core.model import ModelOutput, Request, StopReason, Usage
 from knowdo.core.thinking import split_reasoning
+from knowdo.core.types import Json
 from knowdo.providers import common as thinking
 from knowdo.providers.common import (
-    Format,
-    Malformed,
+    MalformedReply,
     Params,
+    WireFormat,
     arguments_text,
     bearer,
     count,
@@ -19,8 +22,8 @@ from knowdo.providers.common import (
     text_of,
 )
 
-_OWN = "responses_output"  # a turn's own items, whose encrypted reasoning must go back unchanged
-_INCOMPLETE: dict[str, Finish] = {"max_output_tokens": "length", "content_filter": "refused"}
+_OWN: Final = "responses_output"  # a turn's own items, whose encrypted reasoning must go back unchanged
+_INCOMPLETE: dict[str, StopReason] = {"max_output_tokens": "length", "content_filter": "refused"}
 
 
 def build(model: str, request: Request, params: Params) -> Json:
@@ -30,7 +33,7 @@ def build(model: str, request: Request, params: Params) -> Json:
         model=model,
         input=[item for message in request.messages for item in _items(message)],
         tools=tools or None,
-        tool_choice="required" if request.must_call else None,
+        tool_choice="required" if request.config.must_call else None,
         max_output_tokens=params.max_tokens,
         temperature=params.temperature,
         reasoning={"effort": params.reasoning_effort} if params.reasoning_effort else None,
@@ -39,7 +42,7 @@ def build(model: str, request: Request, params: Params) -> Json:
     )
 
 
-def _items(message: Json) -> Iterator[Json]:
+def _items(message: Message) -> Iterator[Json]:
     if _OWN in message:
         yield from message[_OWN]
         return
@@ -56,9 +59,9 @@ def _items(message: Json) -> Iterator[Json]:
         yield {"type": "function_call", "call_id": call["id"], **call["function"]}
 
 
-def parse(body: Json) -> Reply:
+def parse(body: Json) -> ModelOutput:
     if not isinstance(body.get("output"), list):
-        raise Malformed("the body is not a Responses reply")
+        raise MalformedReply("the body is not a Responses reply")
     items = objects(body["output"])
     messages = [item for item in items if item.get("type") == "message"]
     thoughts = [
@@ -85,9 +88,9 @@ def parse(body: Json) -> Reply:
     status, reason = body.get("status") or "completed", str(obj(body.get("incomplete_details")).get("reason"))
     finish = "refused" if refusal else "stop" if status == "completed" else _INCOMPLETE.get(reason, "error")
     detail = refusal or (f"status {status}, reason {reason}" if finish in ("refused", "error") else "")
-    turn = {**assistant_turn(text, calls), _OWN: items} if calls else None
+    turn: Message | None = {**assistant_message(text, calls), _OWN: items} if calls else None
     reasoning = joined(*thoughts, inline)
-    return Reply(text, reasoning, calls, finish, _usage(body), detail=detail, raw=body, turn=turn)
+    return ModelOutput(text, reasoning, calls, finish, _usage(body), detail=detail, raw=body, turn=turn)
 
 
 def _usage(body: Json) -> Usage | None:
@@ -112,7 +115,7 @@ def assemble(events: Iterable[Json]) -> Json:
         if kind in ("response.completed", "response.incomplete", "response.failed"):
             response = obj(event.get("response"))
             return {**response, "output": done or response.get("output")}
-    raise Malformed("the stream ended before the response did")
+    raise MalformedReply("the stream ended before the response did")
 
 
-FORMAT = Format("/responses", bearer, build, parse, assemble)
+FORMAT = WireFormat("/responses", bearer, build, parse, assemble)

@@ -4,8 +4,8 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 
-from knowdo.core.calls import Json
-from knowdo.providers.common import Malformed
+from knowdo.core.types import Json
+from knowdo.providers.common import MalformedReply
 
 _START = re.compile(r"\ufeff?\s*(?:data:|error:|event:|id:|retry:|:)")
 _BLANK_LINE = re.compile(rb"\n\n|[\r\n]\r\n?")
@@ -36,7 +36,7 @@ def events(text: str) -> Iterator[Json]:
             try:
                 event = json.loads(payload or "null")
             except (ValueError, RecursionError):
-                raise Malformed("a stream event is not JSON") from None
+                raise MalformedReply("a stream event is not JSON") from None
             if isinstance(event, dict):
                 yield event
 

@@ -7,7 +7,8 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from knowdo.core.calls import Json, ToolCall
+from knowdo.core.conversation import Message, ToolCall, ToolSpec
+from knowdo.core.types import Json
 from knowdo.providers.common import arguments_text, obj, objects, text_of
 
 Found = tuple[str, str]
@@ -189,17 +190,22 @@ _ARGUMENTS = ("arguments", "parameters", "args")
 _MOST_VALUES = 64  # JSON values tried in one block, which bounds the time that junk can take
 
 
-def offer(messages: Sequence[Json], tools: Sequence[Json], must_call: bool = False) -> tuple[Json, ...]:
+def offer(
+    messages: Sequence[Message], tools: Sequence[ToolSpec], must_call: bool = False
+) -> tuple[Message, ...]:
     """The conversation with the tools in its system message, and each tool turn written as text."""
     system = [text_of(m["content"]) for m in messages if m["role"] == "system"]
     rule = _RULE + (_MUST_CALL if must_call else _MAY_CALL)
-    opening = {"role": "system", "content": "\n\n".join([*system, f"{_OFFER}\n{listing(tools)}", rule])}
+    opening: Message = {
+        "role": "system",
+        "content": "\n\n".join([*system, f"{_OFFER}\n{listing(tools)}", rule]),
+    }
     return (opening, *in_words([m for m in messages if m["role"] != "system"]))
 
 
-def in_words(messages: Sequence[Json]) -> tuple[Json, ...]:
+def in_words(messages: Sequence[Message]) -> tuple[Message, ...]:
     """The conversation with each call and result written as text."""
-    turns: list[Json] = []
+    turns: list[Message] = []
     names: dict[str, str] = {}
     after_result = False
     for message in messages:
@@ -219,7 +225,7 @@ def start_of(name: str) -> str:
     return f'{START}[{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments":'
 
 
-def listing(tools: Sequence[Json]) -> str:
+def listing(tools: Sequence[ToolSpec]) -> str:
     """One line for each tool."""
     lines = []
     for function in (tool["function"] for tool in tools):
@@ -243,7 +249,7 @@ def _parameters(schema: Json) -> str:
     return ", ".join(parts)
 
 
-def _text_tools_written(message: Json) -> str:
+def _text_tools_written(message: Message) -> str:
     calls = [ToolCall("", **call["function"]) for call in objects(message.get("tool_calls"))]
     if not calls:
         return text_of(message.get("content"))

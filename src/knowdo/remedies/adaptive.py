@@ -1,12 +1,11 @@
 """A quick answer where it can be trusted, and the stack's slow remedies where it cannot."""
 
-from dataclasses import replace
 from typing import Literal
 
 from pydantic import Field
 
 from knowdo.core.agent import Decision
-from knowdo.core.concurrency import together
+from knowdo.core.concurrency import gather_all
 from knowdo.core.parsing import steps_of
 from knowdo.remedies.base import QUESTIONS, Done, Remedy, Steps, Turn
 from knowdo.remedies.prompts import answer_of
@@ -36,8 +35,8 @@ async def _confidence(settings: AdaptiveSettings, turn: Turn, quick: Decision) -
         return score if solution else 0.0, [
             (f"The quick answer; its steps score {judge.told(solution)}", quick)
         ]
-    situation = replace(turn.situation, temperature=settings.temperature)
-    others = await together(*(turn.quick(situation) for _ in range(settings.samples)))
+    situation = turn.situation.with_config(temperature=settings.temperature)
+    others = await gather_all(*(turn.quick(situation) for _ in range(settings.samples)))
     agree = [answer_of(other) == answer_of(quick) for other in others if other.outcome != "error"]
     steps = [("The quick answer", quick), *(("A sample, to see if it agrees", other) for other in others)]
     return sum(agree) / len(agree) if agree else None, steps

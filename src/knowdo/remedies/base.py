@@ -20,7 +20,7 @@ AFTER_A_CALL, UNSHUFFLED = "after a call", "found no names to swap"
 """What a remedy `did` in a turn on which it could not act."""
 
 
-class AskingSettings(Settings):
+class ModelCallSettings(Settings):
     """Of a remedy that makes calls of its own."""
 
     model: str | None = None

@@ -2,13 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Literal
 
 from pydantic import Field
 
-from knowdo.core.concurrency import together
-from knowdo.core.history import top
+from knowdo.core.concurrency import gather_all
+from knowdo.core.history import argmax_all
 from knowdo.core.parsing import steps_of
 from knowdo.remedies.base import QUESTIONS, Done, Remedy, Turn, the_first
 from knowdo.remedies.prompts import answer_of, plainly, written
@@ -35,8 +34,8 @@ def winner(scores: Sequence[float | None], answers: Sequence[str | None], weight
 
 
 async def act(settings: BestSettings, turn: Turn) -> Done:
-    situation, judge = replace(turn.situation, temperature=settings.temperature), StepJudge(settings, turn)
-    decisions = await together(*(turn.agent(situation) for _ in range(settings.samples)))
+    situation, judge = turn.situation.with_config(temperature=settings.temperature), StepJudge(settings, turn)
+    decisions = await gather_all(*(turn.agent(situation) for _ in range(settings.samples)))
     solutions = [steps_of(written(decision), settings.steps) for decision in decisions]
     if not any(solutions):
         return Done("no solution read", decisions[0])
@@ -49,7 +48,11 @@ async def act(settings: BestSettings, turn: Turn) -> Done:
     if best is None:
         return await plainly(turn, steps)
     votes = Counter(filter(None, answers))
-    did = "picked the commonest answer" if votes and answers[best] in top(votes) else "picked a rarer answer"
+    did = (
+        "picked the commonest answer"
+        if votes and answers[best] in argmax_all(votes)
+        else "picked a rarer answer"
+    )
     failed = judge.failed or any(one.outcome == "error" for one in decisions)
     return Done(did, decisions[best], {"scores": scores, "picked": best}, failed, steps)
 

@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from knowdo.core.agent import Decision
-from knowdo.remedies.base import QUESTIONS, AskingSettings, Done, Remedy, Turn
+from knowdo.remedies.base import QUESTIONS, Done, ModelCallSettings, Remedy, Turn
 from knowdo.remedies.prompts import appended, asking, one_word, plainly, request_of, written
 
 _TOOLS = {
@@ -21,7 +21,7 @@ _CHOOSE = (
 _SOLVE = "Solve the problem with the help of these notes."
 
 
-class CognitiveSettings(AskingSettings):
+class CognitiveSettings(ModelCallSettings):
     cap: int = Field(4, ge=1, le=32)
     """The most tools that it may call."""
     tokens: int | None = Field(None, ge=1, le=1_000_000)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pydantic import Field
 
 from knowdo.core.agent import Decision, Situation
-from knowdo.remedies.base import QUESTIONS, AskingSettings, Done, Remedy, Turn, the_first
+from knowdo.remedies.base import QUESTIONS, Done, ModelCallSettings, Remedy, Turn, the_first
 from knowdo.remedies.prompts import appended, asking, plainly, request_of, written
 
 # Users' distilled models were trained on the first two.
@@ -19,7 +19,7 @@ SPLITTING, SOLVING = "Sub-questions", "Solution"
 """Labels in the trace, by which `train sft` finds the calls to distil."""
 
 
-class DecomposeSettings(AskingSettings):
+class DecomposeSettings(ModelCallSettings):
     parts: int = Field(6, ge=1, le=16)
     """The most sub-questions."""
     each: bool = False

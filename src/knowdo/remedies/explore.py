@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from pydantic import Field, field_validator
 
-from knowdo.core.errors import unknown
+from knowdo.core.errors import unknown_name
 from knowdo.core.settings import Settings
 from knowdo.envs.policies import chances_of_best
 from knowdo.remedies.base import Done, Remedy, Turn
@@ -25,7 +25,7 @@ class ExploreSettings(Settings):
 
 def check(settings: ExploreSettings, options: tuple[str, ...]) -> None:
     if odd := [name for name in settings.allowed or () if name not in options]:
-        raise unknown("option in explore:allowed=a|b", odd[0], options)
+        raise unknown_name("option in explore:allowed=a|b", odd[0], options)
 
 
 async def act(settings: ExploreSettings, turn: Turn) -> Done:

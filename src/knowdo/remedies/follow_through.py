@@ -8,13 +8,13 @@ from typing import Literal, Self
 from pydantic import model_validator
 
 from knowdo.core.agent import Choice, Decision, Situation
-from knowdo.core.calls import conversation
+from knowdo.core.conversation import single_turn
 from knowdo.core.errors import InputError
-from knowdo.core.history import top
+from knowdo.core.history import argmax_all
 from knowdo.core.intent import conclusion
 from knowdo.core.seeds import pick
 from knowdo.envs.policies import averages, linucb_values, ucb_values
-from knowdo.remedies.base import CHOICES, AskingSettings, Done, Remedy, Turn, evenly
+from knowdo.remedies.base import CHOICES, Done, ModelCallSettings, Remedy, Turn, evenly
 from knowdo.remedies.prompts import again, appended, continued, label
 
 Policy = Literal["greedy", "try-all", "ucb", "linucb"]
@@ -27,7 +27,7 @@ _READ = (
 _NONE = "unclear"
 
 
-class FollowSettings(AskingSettings):
+class FollowSettings(ModelCallSettings):
     policy: Policy | None = None
     """Check each choice against this policy. Unset, against the agent's own rationale."""
     mismatch: Literal["override", "ask", "ask-then-override"] = "override"
@@ -71,10 +71,12 @@ def _by_policy(policy: Policy, choice: Choice) -> tuple[str, ...]:
     if choice.board:
         raise InputError("follow-through's policies need rewards, and a game has none. Drop policy=.")
     if policy == "linucb":
-        return top(linucb_values(choice.options, choice.history, choice.features))
+        return argmax_all(linucb_values(choice.options, choice.history, choice.features))
     if policy == "ucb":
-        return top(ucb_values(choice.options, choice.history, "1/n"))
-    return top(averages(choice.options, choice.history, math.inf if policy == "try-all" else -math.inf))
+        return argmax_all(ucb_values(choice.options, choice.history, "1/n"))
+    return argmax_all(
+        averages(choice.options, choice.history, math.inf if policy == "try-all" else -math.inf)
+    )
 
 
 def stated(decision: Decision, choice: Choice) -> tuple[str, tuple[str, ...]]:
@@ -92,8 +94,8 @@ async def _concluded(settings: FollowSettings, turn: Turn, decision: Decision) -
     if meant or not (settings.model and rationale):
         return meant
     guide = _READ.format(options=", ".join(choice.options), none=_NONE)
-    messages = conversation(None, f"{guide}\n\n<reasoning>\n{rationale}\n</reasoning>")
-    read = await turn.ask(Situation(messages, Choice((*choice.options, _NONE), marker="Answer")))
+    messages = single_turn(None, f"{guide}\n\n<reasoning>\n{rationale}\n</reasoning>")
+    read = await turn.ask(Situation(messages, choice=Choice((*choice.options, _NONE), marker="Answer")))
     return (read.action,) if read.action in choice.options and read.action else ()
 
 

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from knowdo.remedies.base import QUESTIONS, AskingSettings, Done, Remedy, Turn
+from knowdo.remedies.base import QUESTIONS, Done, ModelCallSettings, Remedy, Turn
 from knowdo.remedies.prompts import appended, note, request_of
 
 _TASKS = {
@@ -13,7 +13,7 @@ _TASKS = {
 _SYNTHESISE = "Reply to the question with the help of these notes. Where they show a fault in it, say so."
 
 
-class PlanSettings(AskingSettings):
+class PlanSettings(ModelCallSettings):
     tokens: int | None = Field(None, ge=1, le=1_000_000)
     """Tokens that each note may take. Unset, as many as the agent's reply."""
 

@@ -5,19 +5,20 @@ from dataclasses import replace
 from pydantic import Field
 
 from knowdo.core.agent import Choice, Decision, Situation
-from knowdo.core.calls import Json, conversation
-from knowdo.core.concurrency import together
+from knowdo.core.concurrency import gather_all
+from knowdo.core.conversation import Message, single_turn
+from knowdo.core.model import GenerateConfig
 from knowdo.core.parsing import YES_NO
 from knowdo.grading.answers import final_answer
 from knowdo.providers.common import obj, objects, text_of
-from knowdo.remedies.base import AskingSettings, Chances, Done, Steps, Turn
+from knowdo.remedies.base import Chances, Done, ModelCallSettings, Steps, Turn
 
 INSTRUCTING = ("system", "developer")
 _SPEAKERS = {"user": "User", "assistant": "Assistant", "tool": "Tool result"}
 _LONGEST_MESSAGE, _LONGEST_PAST, _MOST_READINGS = 6000, 24_000, 8
 
 
-def spoken(situation: Situation) -> list[Json]:
+def spoken(situation: Situation) -> list[Message]:
     """The messages without instructions and worked examples."""
     said = [message for message in situation.messages if message["role"] not in INSTRUCTING]
     return said[situation.examples :]
@@ -60,7 +61,7 @@ def readings(situation: Situation) -> list[str]:
     return list(dict.fromkeys([whole, last, *filter(str.strip, others)]))
 
 
-def _line(message: Json) -> str:
+def _line(message: Message) -> str:
     called = [obj(call.get("function")) for call in objects(message.get("tool_calls"))]
     calls = (f"[calls {text_of(one.get('name'))} {text_of(one.get('arguments'))}]" for one in called)
     text = " ".join([text_of(message.get("content")), *calls]).strip()
@@ -86,12 +87,13 @@ def appended(situation: Situation, text: str) -> Situation:
     *before, last = situation.messages
     if last["role"] != "user" or not isinstance(last["content"], str):
         return replace(situation, messages=(*situation.messages, _user(text)))
-    return replace(situation, messages=(*before, {**last, "content": f"{last['content']}\n\n{text}"}))
+    longer: Message = {**last, "content": f"{last['content']}\n\n{text}"}
+    return replace(situation, messages=(*before, longer))
 
 
 def continued(situation: Situation, decision: Decision, text: str) -> Situation:
     """The conversation after the agent's reply and a word back. A choice made by a call is put in words."""
-    reply: Json = {"role": "assistant", "content": told(decision)}
+    reply: Message = {"role": "assistant", "content": told(decision)}
     return replace(situation, messages=(*situation.messages, reply, _user(text)))
 
 
@@ -101,7 +103,7 @@ def told(decision: Decision) -> str:
     return decision.text or "(no reply)"
 
 
-def _user(text: str) -> Json:
+def _user(text: str) -> Message:
     return {"role": "user", "content": text}
 
 
@@ -117,7 +119,7 @@ def again(first: Decision, second: Decision) -> Decision:
 
 def asking(text: str, max_tokens: int | None) -> Situation:
     """For a note, which is of use even if it is cut short."""
-    return Situation(conversation(None, text), max_tokens=max_tokens, opening_only=True)
+    return Situation(single_turn(None, text), opening_only=True, config=GenerateConfig(max_tokens=max_tokens))
 
 
 def written(decision: Decision) -> str:
@@ -136,7 +138,7 @@ async def note(turn: Turn, text: str, max_tokens: int | None) -> str:
 def one_word(guide: str, body: str, options: tuple[str, ...] = YES_NO) -> Situation:
     forms = " or ".join(f'"Answer: {option}"' for option in options)
     text = f"{guide} Reply only with {forms}.\n\n{body}"
-    return Situation(conversation(None, text), Choice(options, marker="Answer"))
+    return Situation(single_turn(None, text), choice=Choice(options, marker="Answer"))
 
 
 async def beliefs(turn: Turn, situation: Situation, draws: int) -> tuple[Chances | None, Decision]:
@@ -147,10 +149,10 @@ async def beliefs(turn: Turn, situation: Situation, draws: int) -> tuple[Chances
     """
     assert situation.choice
     options = situation.choice.options
-    first = await turn.ask(replace(situation, want_probabilities=True))
+    first = await turn.ask(situation.with_config(want_probabilities=True))
     if first.probabilities:
         return {option: first.probabilities.get(option, 0.0) for option in options}, first
-    others = await together(*(turn.ask(situation) for _ in range(draws - 1)))
+    others = await gather_all(*(turn.ask(situation) for _ in range(draws - 1)))
     votes = [decision.action for decision in (first, *others) if decision.action]
     shares = {option: (votes.count(option) + 1 / len(options)) / (len(votes) + 1) for option in options}
     return shares if votes else None, first
@@ -174,7 +176,7 @@ _GUIDE = (
 )
 
 
-class DoubtSettings(AskingSettings):
+class DoubtSettings(ModelCallSettings):
     draws: int = Field(1, ge=1, le=64)
     """Judgments that vote, where the model gives no probabilities."""
 

@@ -8,8 +8,8 @@ from statistics import fmean
 from pydantic import Field
 
 from knowdo.core.agent import Decision
-from knowdo.core.concurrency import together
-from knowdo.core.history import top
+from knowdo.core.concurrency import gather_all
+from knowdo.core.history import argmax_all
 from knowdo.core.seeds import pick
 from knowdo.core.settings import Settings
 from knowdo.remedies.base import CHOICES, Done, Remedy, Turn
@@ -24,14 +24,14 @@ class VoteSettings(Settings):
 
 
 async def act(settings: VoteSettings, turn: Turn) -> Done:
-    situation = replace(turn.situation, temperature=settings.temperature)
-    decisions = await together(*(turn.agent(situation) for _ in range(settings.samples)))
+    situation = turn.situation.with_config(temperature=settings.temperature)
+    decisions = await gather_all(*(turn.agent(situation) for _ in range(settings.samples)))
     if not situation.choice:
         return _on_answers(turn, decisions)
     votes = Counter(decision.action for decision in decisions if decision.action is not None)
     if not votes:
         return Done("no vote read", decisions[0])
-    winner = pick(turn.rng, top(votes))
+    winner = pick(turn.rng, argmax_all(votes))
     chosen = next(decision for decision in decisions if decision.action == winner)
     return Done(
         "unanimous" if len(votes) == 1 else "split", replace(chosen, chances=None), {"votes": dict(votes)}
@@ -42,7 +42,7 @@ def _on_answers(turn: Turn, decisions: Sequence[Decision]) -> Done:
     answers = [answer_of(decision) for decision in decisions]
     if not (votes := Counter(filter(None, answers))):
         return Done("no vote read", decisions[0])
-    chosen = decisions[answers.index(pick(turn.rng, top(votes)))]
+    chosen = decisions[answers.index(pick(turn.rng, argmax_all(votes)))]
     steps = [
         (f"Sample {at}, with {votes[answer or '']} vote(s){', chosen' * (one is chosen)}", one)
         for at, (one, answer) in enumerate(zip(decisions, answers, strict=True), 1)
@@ -54,7 +54,7 @@ def _on_answers(turn: Turn, decisions: Sequence[Decision]) -> Done:
 
 def vote_share(answers: Sequence[str | None], rights: Sequence[bool]) -> float:
     """The chance that the vote is right, with a tie drawn by lot."""
-    winners = top(votes) if (votes := Counter(filter(None, answers))) else (None,)
+    winners = argmax_all(votes) if (votes := Counter(filter(None, answers))) else (None,)
     return fmean(right for answer, right in zip(answers, rights, strict=True) if answer in winners)
 
 

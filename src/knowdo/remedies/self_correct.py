@@ -1,6 +1,6 @@
 """A second thought: the agent sees its own reply and chooses again."""
 
-from knowdo.remedies.base import CHOICES, AskingSettings, Done, Remedy, Turn
+from knowdo.remedies.base import CHOICES, Done, ModelCallSettings, Remedy, Turn
 from knowdo.remedies.prompts import again, continued, note, told, transcript
 
 _RECONSIDER = "Look again: is that really the best choice? Keep it or change it, and reply in the same form."
@@ -9,7 +9,7 @@ _REVIEW = (
 )
 
 
-async def act(settings: AskingSettings, turn: Turn) -> Done:
+async def act(settings: ModelCallSettings, turn: Turn) -> Done:
     first = await turn.agent(turn.situation)
     if first.outcome == "error":
         return Done("left alone", first)
@@ -34,7 +34,7 @@ async def act(settings: AskingSettings, turn: Turn) -> Done:
 REMEDY = Remedy(
     "self-correct",
     "Shows the agent its reply and takes its second choice. A second model writes a review in between.",
-    AskingSettings,
+    ModelCallSettings,
     act,
     fits=(*CHOICES, "label"),
     buffers=True,

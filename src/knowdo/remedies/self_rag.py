@@ -16,14 +16,14 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from knowdo.core.agent import Decision, Situation
-from knowdo.core.concurrency import together
+from knowdo.core.concurrency import gather_all
 from knowdo.core.items import Passage
 from knowdo.core.parsing import SOURCE
 from knowdo.data.documents import read_documents
 from knowdo.data.files import Data, expanded
 from knowdo.envs import lookups as collection
 from knowdo.models.retrieval import Index
-from knowdo.remedies.base import QUESTIONS, AskingSettings, Chances, Done, Remedy, Turn, the_first
+from knowdo.remedies.base import QUESTIONS, Chances, Done, ModelCallSettings, Remedy, Turn, the_first
 from knowdo.remedies.best_of_n import winner
 from knowdo.remedies.prompts import answer_of, appended, beliefs, last_words, one_word, plainly, request_of
 
@@ -71,7 +71,7 @@ CRITIQUES = ("Retrieve?", "Relevant?", "Supported?", "Useful?")
 """Start the labels in the trace, by which `train sft` finds the calls to distil."""
 
 
-class RagSettings(AskingSettings):
+class RagSettings(ModelCallSettings):
     documents: Path | None = None
     """A folder or file of text, Markdown, or tables with a text column."""
     builtin: bool = False
@@ -136,7 +136,9 @@ async def _from(
         support(question, passage, decision.text),
         utility(question, decision.text),
     )
-    shares, calls = zip(*await together(*(beliefs(turn, one, settings.draws) for one in asked)), strict=True)
+    shares, calls = zip(
+        *await gather_all(*(beliefs(turn, one, settings.draws) for one in asked)), strict=True
+    )
     if None in shares:
         return _Reply(passage, decision, [*steps, *zip(CRITIQUES[1:], calls, strict=True)])
     parts = shares[0]["Yes"], supported(shares[1]), useful(shares[2])
@@ -164,9 +166,9 @@ async def act(settings: RagSettings, turn: Turn) -> Done:
     merged = dict.fromkeys(at for rank in zip_longest(*ranked) for at in rank if at is not None)
     found = list(merged)[: settings.passages]
     passages = [library.passages[at] for at in found]
-    decisions = await together(*(turn.agent(with_passage(turn.situation, one)) for one in passages))
+    decisions = await gather_all(*(turn.agent(with_passage(turn.situation, one)) for one in passages))
     pairs = enumerate(zip(passages, decisions, strict=True), 1)
-    replies = await together(*(_from(settings, turn, number, *pair) for number, pair in pairs))
+    replies = await gather_all(*(_from(settings, turn, number, *pair) for number, pair in pairs))
     steps += [step for reply in replies for step in reply.steps]
     failed, facts = any(reply.score is None for reply in replies), {"retrieved": True}
     scores = [reply.score if reply.founded else None for reply in replies]

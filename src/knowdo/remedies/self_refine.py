@@ -8,7 +8,7 @@ from pydantic import Field
 from knowdo.core.agent import Decision
 from knowdo.core.errors import InputError
 from knowdo.data.files import Data, expanded, read_text
-from knowdo.remedies.base import QUESTIONS, AskingSettings, Done, Remedy, Turn, the_first
+from knowdo.remedies.base import QUESTIONS, Done, ModelCallSettings, Remedy, Turn, the_first
 from knowdo.remedies.prompts import appended, asking, one_word, request_of, written
 
 MAX_PRINCIPLES = 20_000  # bytes
@@ -21,7 +21,7 @@ _DECIDE = "Below is feedback on a draft. Does it name a fault that has to be men
 _REVISE = "Write the whole reply anew, in the same form, and mend what the feedback found."
 
 
-class RefineSettings(AskingSettings):
+class RefineSettings(ModelCallSettings):
     rounds: int = Field(3, ge=1, le=16)
     """The most revisions."""
     principles: Path | None = None

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from knowdo.core.agent import Situation
+from knowdo.core.conversation import Message
 from knowdo.core.errors import InputError
 from knowdo.core.history import History
 from knowdo.core.seeds import shuffled
@@ -19,7 +20,7 @@ async def act(settings: Settings, turn: Turn) -> Done:
     choice = turn.choice
     names = dict(zip(choice.options, shuffled(turn.rng, choice.options), strict=True))
     back = {new: old for old, new in names.items()}
-    messages = tuple(
+    messages = tuple[Message, ...](
         {**message, "content": _renamed(message["content"], names)}
         if isinstance(message.get("content"), str)
         else message

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from knowdo.core.agent import Act, Agent, Context, Decision, Situation
+from knowdo.core.agent import Agent, Context, Decision, RemedyAction, Situation
 from knowdo.core.settings import Settings
 from knowdo.data.files import Data
 from knowdo.models.agents import ModelAgent
@@ -42,7 +42,7 @@ class Stack:
         fitting = [layer for layer in self.layers if situation.kind in layer.remedy.fits]
         if not fitting:
             return await self.agent.act(situation, context)
-        log: dict[tuple[str, int], Act] = {}
+        log: dict[tuple[str, int], RemedyAction] = {}
         decision = await self._through(fitting, situation, context, log)
         # The model's probabilities are not those of the stack's choices.
         acts = tuple(log[key] for key in sorted(log))
@@ -53,7 +53,11 @@ class Stack:
         self.agent.observe(decision_id, reward)
 
     async def _through(
-        self, layers: Sequence[Layer], situation: Situation, context: Context, log: dict[tuple[str, int], Act]
+        self,
+        layers: Sequence[Layer],
+        situation: Situation,
+        context: Context,
+        log: dict[tuple[str, int], RemedyAction],
     ) -> Decision:
         if not layers:
             decision = await self.agent.act(situation, context)
@@ -67,7 +71,7 @@ class Stack:
             return self._through(through, changed, context.fork(f"{name}.{use}") if use else context, log)
 
         def ask(own: Situation) -> Awaitable[Decision]:
-            own = replace(own, max_tokens=own.max_tokens or situation.max_tokens)
+            own = own.with_config(max_tokens=own.config.max_tokens or situation.config.max_tokens)
             return ModelAgent().act(own, context.fork(f"{OWN}{name}.{next(asks)}"))
 
         state, data = context.state.setdefault(name, {}), layer.data and layer.data.content
@@ -77,5 +81,5 @@ class Stack:
         done = await layer.remedy.act(layer.settings, turn)
         facts = {**done.facts, **({"failed": True} if done.failed else {})}
         steps = tuple((label, step.key) for label, step in done.steps if step.key)
-        log[context.id, -len(layers)] = Act(name, done.did, facts, steps)
+        log[context.id, -len(layers)] = RemedyAction(name, done.did, facts, steps)
         return done.decision

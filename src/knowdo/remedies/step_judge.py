@@ -7,8 +7,8 @@ from typing import Literal
 from pydantic import Field
 
 from knowdo.core.agent import Situation
-from knowdo.core.concurrency import together
-from knowdo.remedies.base import AskingSettings, Turn
+from knowdo.core.concurrency import gather_all
+from knowdo.remedies.base import ModelCallSettings, Turn
 from knowdo.remedies.prompts import beliefs, one_word, request_of
 
 # Users' verifiers were trained on this prompt, so it must never change. The steps come last, so that the
@@ -18,7 +18,7 @@ Prefix = tuple[str, ...]
 Rule = Literal["min", "product", "last"]
 
 
-class JudgeSettings(AskingSettings):
+class JudgeSettings(ModelCallSettings):
     score: Rule = "min"
     """A solution's score, from the probabilities that its steps are right."""
     steps: int = Field(12, ge=1, le=32)
@@ -55,7 +55,7 @@ class StepJudge:
         wanted = dict.fromkeys(prefix for steps in solutions for prefix in prefixes(steps))
         new, problem = [one for one in wanted if one not in self._chances], request_of(self._turn.situation)
         asked = (beliefs(self._turn, judging(problem, one), self._settings.draws) for one in new)
-        for prefix, (shares, _) in zip(new, await together(*asked), strict=True):
+        for prefix, (shares, _) in zip(new, await gather_all(*asked), strict=True):
             self._chances[prefix] = shares["Yes"] if shares else None
         return [self._score(steps) for steps in solutions]
 

@@ -12,7 +12,7 @@ from knowdo.core.agent import Decision
 from knowdo.data.files import Data, expanded
 from knowdo.models.gate import Gate, read_gate
 from knowdo.providers.text_tools import listing
-from knowdo.remedies.base import AFTER_A_CALL, AskingSettings, Done, Remedy, Turn
+from knowdo.remedies.base import AFTER_A_CALL, Done, ModelCallSettings, Remedy, Turn
 from knowdo.remedies.prompts import again, appended, belief, readings, request_of, user_spoke_last
 
 _GUIDE = (
@@ -22,7 +22,7 @@ _GUIDE = (
 INSIST = "Call one of your tools for this; do not answer from memory."
 
 
-class GateSettings(AskingSettings):
+class GateSettings(ModelCallSettings):
     gate: Path | None = None
     """The folder that `knowdo train gate` wrote. Unset, the model judges."""
     needless: float = Field(1.0, gt=0, le=1e9)
@@ -63,7 +63,7 @@ async def act(settings: GateSettings, turn: Turn) -> Done:
     # Any part of a conversation can keep the tools, and no earlier part can force a call.
     if max(risks) < 1 - settings.sure:
         did, decision = "withheld", await turn.agent(replace(situation, tools=()))
-    elif min(risks[:2]) > settings.sure and settings.require and not situation.must_call:
+    elif min(risks[:2]) > settings.sure and settings.require and not situation.config.must_call:
         did, decision = "required", await _required(turn)
     else:
         did, decision = "offered", await turn.agent(situation)
@@ -89,7 +89,7 @@ async def _judgments(settings: GateSettings, turn: Turn) -> list[Mapping[str, fl
 
 async def _required(turn: Turn) -> Decision:
     """Some servers, and every Python agent, take no notice of the field that requires a call."""
-    first = await turn.agent(replace(turn.situation, must_call=True))
+    first = await turn.agent(turn.situation.with_config(must_call=True))
     if first.tool_calls or first.outcome == "error":
         return first
     return again(first, await turn.agent(appended(turn.situation, INSIST)))
@@ -110,5 +110,5 @@ REMEDY = Remedy(
     read=read,
     plain_facts=("class",),
     has_seen=Gate.has_seen,
-    streams=lambda settings, situation: not situation.must_call,
+    streams=lambda settings, situation: not situation.config.must_call,
 )

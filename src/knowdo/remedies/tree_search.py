@@ -7,8 +7,9 @@ from typing import Literal
 
 from pydantic import Field
 
-from knowdo.core.agent import Begun, Decision, Situation
-from knowdo.core.concurrency import together
+from knowdo.core.agent import Decision, Situation
+from knowdo.core.concurrency import gather_all
+from knowdo.core.model import Prefill
 from knowdo.grading.answers import concludes
 from knowdo.remedies.base import QUESTIONS, Done, Remedy, Turn, the_first
 from knowdo.remedies.prompts import appended, plainly, written
@@ -69,7 +70,7 @@ class _Tree:
         """Sample next steps, and judge the different ones."""
         asked = [parent for parent in parents for _ in range(self._settings.branch)][: self._left]
         self._left -= len(asked)
-        decisions = await together(*(self._turn.agent(self._next(parent.steps)) for parent in asked))
+        decisions = await gather_all(*(self._turn.agent(self._next(parent.steps)) for parent in asked))
         drawn: dict[Prefix, tuple[_Node, _Node]] = {}
         for parent, decision in zip(asked, decisions, strict=True):
             parent.children = []
@@ -86,7 +87,10 @@ class _Tree:
     def _next(self, steps: Prefix) -> Situation:
         words = "\n".join(["The solution so far:", *steps, "", _NEXT]) if steps else _NEXT
         situation = appended(self._turn.situation, words)
-        return replace(situation, begun=Begun(steps, words), temperature=self._settings.temperature)
+        # A line is known to be whole, and not to be the last, only when the next one starts.
+        one_more_line = rf"\A(?:\S[^\n]*\n\s*){{{len(steps) + 1}}}\S"
+        prefill = Prefill("".join(f"{step}\n" for step in steps), until=one_more_line, replaces=words)
+        return situation.with_config(prefill=prefill, temperature=self._settings.temperature)
 
 
 def _after(steps: Prefix, decision: Decision) -> _Node | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import Field
 
-from knowdo.core.concurrency import together
+from knowdo.core.concurrency import gather_all
 from knowdo.remedies.base import QUESTIONS, Done, Remedy, Turn
 from knowdo.remedies.prompts import DoubtSettings, doubt
 
@@ -21,7 +21,7 @@ class VerifierSettings(DoubtSettings):
 
 
 async def act(settings: VerifierSettings, turn: Turn) -> Done:
-    both: list[Any] = await together(turn.agent(turn.situation), doubt(settings, turn))
+    both: list[Any] = await gather_all(turn.agent(turn.situation), doubt(settings, turn))
     answer, flawed = both
     if flawed is None:
         return Done("passed, with no judgment", answer, failed=True)

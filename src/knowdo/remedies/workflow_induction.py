@@ -7,13 +7,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, pairwise
 
-from knowdo.core.calls import Json
+from knowdo.core.types import Json
 from knowdo.data.workflows import LONGEST_TEXT, Routine, Step, as_document, inlined, parsed
 from knowdo.remedies.workflow_outlines import (
     Argument,
     Move,
     Outline,
-    Used,
+    SuccessfulCall,
     hashed,
     mark,
     outline,
@@ -257,7 +257,7 @@ def outlines_in(memory: Json | None) -> list[Outline]:
     ]
 
 
-def with_success(memory: Json | None, calls: Sequence[Used], spelt_out: bool = True) -> Json:
+def with_success(memory: Json | None, calls: Sequence[SuccessfulCall], spelt_out: bool = True) -> Json:
     """Few episodes with the same tools are kept, so that a common task does not crowd out the rare ones."""
     new = outline(task_of(calls), calls)
     earlier = [one for one in outlines_in(memory) if one.task != new.task]

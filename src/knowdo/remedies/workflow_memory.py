@@ -9,17 +9,18 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from knowdo.core.agent import Decision, Situation
-from knowdo.core.calls import Json, ToolCall
+from knowdo.core.conversation import ToolCall
 from knowdo.core.errors import InputError, one_line
 from knowdo.core.tool_effects import reads_as_error
+from knowdo.core.types import Json
 from knowdo.data.files import Data, expanded
 from knowdo.data.workflows import Routine, Step, read_workflows
 from knowdo.models.retrieval import Index
 from knowdo.providers.common import obj, objects, text_of
 from knowdo.remedies import workflow_induction as memory
-from knowdo.remedies.base import AskingSettings, Done, Remedy, Turn
+from knowdo.remedies.base import Done, ModelCallSettings, Remedy, Turn
 from knowdo.remedies.prompts import one_word
-from knowdo.remedies.workflow_outlines import Used, with_hashes
+from knowdo.remedies.workflow_outlines import SuccessfulCall, with_hashes
 
 _LEAD = (
     "These routines have worked before. If one fits, make its calls one at a time, with the real value in "
@@ -32,7 +33,7 @@ _GUIDE = (
 _LONGEST_QUERY, _LONGEST_LINE, _MOST_LINES, _MOST_CALLS = 4000, 600, 40, 100
 
 
-class WorkflowSettings(AskingSettings):
+class WorkflowSettings(ModelCallSettings):
     file: Path | None = None
     """Routines that `knowdo train workflows` or you wrote."""
     online: bool = False
@@ -152,7 +153,7 @@ def _events(situation: Situation) -> list[str | tuple[ToolCall, str]]:
     return events
 
 
-def _used(situation: Situation) -> list[Used]:
+def _used(situation: Situation) -> list[SuccessfulCall]:
     """Names that the tools do not declare are the model's own, and might be values."""
     declared = {
         tool["function"]["name"]: obj(obj(tool["function"].get("parameters")).get("properties"))
@@ -167,7 +168,7 @@ def _used(situation: Situation) -> list[Used]:
         if call.name in declared and (given := call.parsed()) is not None and not reads_as_error(result):
             named = {name: value for name, value in given.items() if name in declared[call.name]}
             others = [value for name, value in given.items() if name not in named]
-            calls.append(Used(heard, call.name, {**named, "": others}, result))
+            calls.append(SuccessfulCall(heard, call.name, {**named, "": others}, result))
             heard = ""
     return calls
 
@@ -183,7 +184,7 @@ def _question(situation: Situation, decision: Decision) -> Situation:
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES // 2 : -_MOST_LINES // 2] = ["..."]
     body = "\n".join([*lines, f"Reply: {one_line(decision.text, 2 * _LONGEST_LINE)}"])
-    return replace(one_word(_GUIDE, f"{body}\n\nDid the assistant succeed?"), want_probabilities=True)
+    return one_word(_GUIDE, f"{body}\n\nDid the assistant succeed?").with_config(want_probabilities=True)
 
 
 REMEDY = Remedy(

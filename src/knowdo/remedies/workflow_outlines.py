@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from knowdo.core.calls import Json
-from knowdo.core.seeds import derive
+from knowdo.core.seeds import derive_seed
+from knowdo.core.types import Json
 from knowdo.data.workflows import ARGUMENT, TOOL
 
 _MOST_ARGUMENTS, _MOST_LEAVES, _MOST_WORDS, _LONGEST_TEXT = 16, 2000, 48, 50_000
@@ -26,10 +26,10 @@ _FILLER = frozenset(
 
 
 @dataclass(frozen=True)
-class Used:
+class SuccessfulCall:
     """A call that worked, values and all."""
 
-    heard: str
+    user_text: str
     """What the user said since the call before."""
     tool: str
     arguments: Json
@@ -64,7 +64,7 @@ class Outline:
 
 
 def mark(word: str) -> int:
-    return int(word[1:]) if _HASHED.fullmatch(word) else derive("word", word) % 2**24
+    return int(word[1:]) if _HASHED.fullmatch(word) else derive_seed("word", word) % 2**24
 
 
 def hashed(word: str) -> str:
@@ -77,18 +77,18 @@ def with_hashes(text: str) -> str:
     return " ".join([text, *map(hashed, _LETTERS.findall(text.lower()))])
 
 
-def task_of(calls: Sequence[Used]) -> int:
+def task_of(calls: Sequence[SuccessfulCall]) -> int:
     """Episodes that open alike are one task, so a retry or a conversation that goes on is no recurrence."""
-    return derive(*(ascii((call.heard, call.tool, call.arguments)) for call in calls[:2])) % 2**32
+    return derive_seed(*(ascii((call.user_text, call.tool, call.arguments)) for call in calls[:2])) % 2**32
 
 
-def outline(task: int, calls: Sequence[Used]) -> Outline:
+def outline(task: int, calls: Sequence[SuccessfulCall]) -> Outline:
     """Calls of one tool in a row are one move, unless each feeds the next."""
     moves: list[Move] = []
     texts: list[tuple[int | None, str]] = []
     numbers: dict[object, int] = {}
     for call in calls:
-        texts.append((None, call.heard[:_LONGEST_TEXT].casefold()))
+        texts.append((None, call.user_text[:_LONGEST_TEXT].casefold()))
         if not re.fullmatch(TOOL, call.tool) or call.tool != " ".join(call.tool.split()):
             continue
         arguments = []
@@ -132,21 +132,21 @@ def _leaves(value: Any, keys: bool = False) -> Iterator[str]:
             yield str(item)[:_LONGEST_TEXT].strip().casefold()
 
 
-def _values(calls: Sequence[Used]) -> Iterator[list[str]]:
+def _values(calls: Sequence[SuccessfulCall]) -> Iterator[list[str]]:
     """The words of each value that was passed or returned."""
     for call in calls:
         for part in (call.arguments, _decoded(call.result)):
             yield from map(_LETTERS.findall, _leaves(part))
 
 
-def value_words(calls: Sequence[Used]) -> set[str]:
+def value_words(calls: Sequence[SuccessfulCall]) -> set[str]:
     """Those of names and labels, which are values wherever they stand. Prose is left out."""
     return {word for words in _values(calls) if len(words) <= _SHORT_VALUE for word in words}
 
 
-def plain_words(calls: Sequence[Used]) -> list[str]:
+def plain_words(calls: Sequence[SuccessfulCall]) -> list[str]:
     """The user's words that can be no value: in lower case, all letters, and in no argument or result."""
-    said = _PLAIN_WORD.findall(" ".join(call.heard for call in calls)[:_LONGEST_TEXT])
+    said = _PLAIN_WORD.findall(" ".join(call.user_text for call in calls)[:_LONGEST_TEXT])
     barred = _FILLER.union(*_values(calls))
     plain = [word for word in dict.fromkeys(said) if word.islower() and word.casefold() not in barred]
     return plain[:_MOST_WORDS]

@@ -3,11 +3,11 @@
 import re
 from xml.etree import ElementTree
 
-from knowdo.analysis.check import Gate
+from knowdo.analysis.check import CheckResult
 from knowdo.report.page import printable
 
 
-def junit(gate: Gate) -> str:
+def junit(gate: CheckResult) -> str:
     """An inconclusive case is an error, and not a skip, which most systems would show as green."""
     statuses = [case.status for case in gate.cases]
     counts = {
@@ -30,14 +30,14 @@ def junit(gate: Gate) -> str:
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'
 
 
-def markdown(gate: Gate) -> str:
+def markdown(gate: CheckResult) -> str:
     rows = [f"| {_cell(case.name)} | **{case.status}** | {_cell(case.message)} |" for case in gate.cases]
     return "\n".join(
         [f"### knowdo check: {gate.status}", "", "| Check | Result | |", "|---|---|---|", *rows, ""]
     )
 
 
-def lines(gate: Gate) -> list[str]:
+def lines(gate: CheckResult) -> list[str]:
     return [printable(f"{case.name}: {case.message}") for case in gate.cases]
 
 

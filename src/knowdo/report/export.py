@@ -6,8 +6,8 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from knowdo.core.calls import Json
 from knowdo.core.errors import InputError
+from knowdo.core.types import Json
 from knowdo.report.files import replacing
 from knowdo.report.page import printable
 from knowdo.scans.metrics import Finding

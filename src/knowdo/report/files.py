@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
-from knowdo.core.calls import Json
 from knowdo.core.errors import InputError
+from knowdo.core.types import Json
 from knowdo.data import permissions
 from knowdo.report import html
 from knowdo.report.page import Page

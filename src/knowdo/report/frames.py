@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from knowdo.core.calls import Json
+from knowdo.core.types import Json
 
 COLUMNS = ("probe", "of", "metric", "value", "low", "high", "n", "chance")
 _SILENT = ("metrics", "differences", "points", "runs", "stacks")

@@ -7,9 +7,9 @@ from itertools import islice
 from pathlib import Path
 
 from knowdo.analysis.compare import prices
-from knowdo.core.calls import Json
 from knowdo.core.errors import one_line
 from knowdo.core.results import Estimate, Figure, Row, Table, Verdict, tidy
+from knowdo.core.types import Json
 from knowdo.guard.settings import GuardSettings
 from knowdo.guard.status.figures import Contrast, Example, Overrides, Period, Shift, Status, status
 from knowdo.report.html import render_page

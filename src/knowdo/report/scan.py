@@ -7,7 +7,7 @@ from knowdo.core.errors import one_line
 from knowdo.core.results import Chart, Estimate, Row, Series, Table
 from knowdo.report.page import LABELS, Evidence, Page, Quote, Section, amount
 from knowdo.scans.breakdown import Breakdown
-from knowdo.scans.choices.analysis import Study
+from knowdo.scans.choices.analysis import ChoiceAnalysis
 from knowdo.scans.metrics import KINDS, figure_of
 from knowdo.scans.results import ESTIMATORS, POLICIES, Cost, Scan
 from knowdo.scans.verdict import counted, differs, drifted, figure, provenance, verdict
@@ -160,7 +160,7 @@ def _policies(scan: Scan) -> Table:
     )
 
 
-def _options(scan: Scan, study: Study) -> Table:
+def _options(scan: Scan, study: ChoiceAnalysis) -> Table:
     rows = (
         (
             one_line(one.name, 80),
@@ -188,7 +188,7 @@ def _breakdown(scan: Scan, title: str, part: str, found: Breakdown, caption: str
     return Table(title, (part, "decisions", *found.rates), tuple(rows) if found.rates else (), caption)
 
 
-def _coverage(study: Study) -> Iterator[Chart]:
+def _coverage(study: ChoiceAnalysis) -> Iterator[Chart]:
     if curve := study.curve:
         random = Series("random choice", tuple(map(Estimate, curve.random)), reference=True)
         series = Series("agent", curve.agent), random

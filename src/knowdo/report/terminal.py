@@ -14,11 +14,11 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from knowdo.analysis.check import Gate
+from knowdo.analysis.check import CheckResult
 from knowdo.core import results
-from knowdo.core.calls import Json
 from knowdo.core.errors import one_line
 from knowdo.core.results import Status, Verdict
+from knowdo.core.types import Json
 from knowdo.report import check as gate
 from knowdo.report.page import LABELS, Page, basis, printable
 from knowdo.runs.results import Findings
@@ -63,7 +63,7 @@ def show_page(page: Page, console: Console) -> None:
     console.print(Text(printable(f"\n{page.about}"), "dim"))
 
 
-def show_gate(found: Gate, console: Console) -> None:
+def show_gate(found: CheckResult, console: Console) -> None:
     for case, line in zip(found.cases, gate.lines(found), strict=True):
         console.print(Text.assemble((case.status, _RESULTS[case.status]), "  ", line), soft_wrap=True)
     console.print(Text(f"knowdo check: {found.status}", f"bold {_RESULTS[found.status]}"))

@@ -12,8 +12,8 @@ from rich import progress as bars
 from rich.console import Console
 
 from knowdo.analysis.compare import Comparison
-from knowdo.core.calls import Json
 from knowdo.core.results import Chart, Estimate, Figure, Row, Series, Table, Verdict
+from knowdo.core.types import Json
 from knowdo.report import compare as comparison
 from knowdo.report.page import Page, Section, printable
 from knowdo.runs.results import Findings
@@ -48,7 +48,7 @@ _CHECKS = {
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrainingReport:
     job: "Job"
     record: Json
     audits: Mapping[str, Findings]
@@ -89,7 +89,7 @@ def progress(wanted: bool, notes: Sequence[str]) -> Iterator[Callable[[Json, flo
             display.stop()
 
 
-def summary(outcome: Outcome) -> Json:
+def summary(outcome: TrainingReport) -> Json:
     record, last = outcome.record, outcome.record["log"][-1]
     return {
         "format": FORMAT,
@@ -116,7 +116,7 @@ def summary(outcome: Outcome) -> Json:
     }
 
 
-def page(outcome: Outcome) -> Page:
+def page(outcome: TrainingReport) -> Page:
     job, sections = outcome.job, [_training(outcome)]
     how = "as a verifier" if job.algorithm == "verifier" else f"by {job.algorithm}"
     about = f"{job.model}, trained {how} on {job.world or 'your data'} with seed {job.seed}."
@@ -132,7 +132,7 @@ def page(outcome: Outcome) -> Page:
     return Page(f"knowdo train {job.algorithm}", about, tuple(sections))
 
 
-def _notes(outcome: Outcome) -> list[str]:
+def _notes(outcome: TrainingReport) -> list[str]:
     job, log, notes = outcome.job, outcome.record["log"], list(outcome.job.notes)
     if job.settings.shuffle:
         notes.append("This is a control: its labels or advantages were shuffled.")
@@ -164,7 +164,7 @@ def _tests_stories(job: "Job") -> bool:
     return bool(job.settings.test_samples) and getattr(job.settings, "lesson", None) != "critic"
 
 
-def _training(outcome: Outcome) -> Section:
+def _training(outcome: TrainingReport) -> Section:
     record, log = outcome.record, outcome.record["log"]
     headline = (
         f"{counted(len(log), 'step')} in {log[-1]['seconds'] / 60:.1f} minutes trained "

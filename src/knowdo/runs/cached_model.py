@@ -1,16 +1,17 @@
 """The one path to a model: stored calls are replayed, and new ones are budgeted, made and stored."""
 
 import asyncio
-import hashlib
 import json
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 
-from knowdo.core.calls import Json, Model, Reply, Request, estimated_usage, prompt_text
 from knowdo.core.errors import InputError, KnowdoError, Stopped, one_line
+from knowdo.core.model import Model, ModelOutput, Request, estimated_usage, prompt_text
+from knowdo.core.types import Json
 from knowdo.models.limits import Overflow, ToolsRefused
+from knowdo.runs.schema import encode_request
 from knowdo.runs.store import Store, StoredCall
 
 
@@ -65,19 +66,19 @@ def stored_room(store: Store, role: str) -> Json:
     return {} if store.is_empty() else store.get(_NAME.format(role)) or {}
 
 
-def shows_thinking(reply: Reply) -> bool:
+def shows_thinking(reply: ModelOutput) -> bool:
     """Whether the model thought, in words or only by the count of its reasoning tokens."""
     return bool(reply.reasoning or (reply.usage and reply.usage.reasoning))
 
 
-def cut_while_thinking(request: Request, reply: Reply) -> bool:
+def cut_while_thinking(request: Request, reply: ModelOutput) -> bool:
     """Whether the limit ended a reply that held thinking. Some APIs hide it all, and send nothing."""
     empty = reply.raw is not None and not (reply.text or reply.tool_calls)
-    hidden = empty and (request.max_tokens or _SHORT) >= _SHORT
+    hidden = empty and (request.config.max_tokens or _SHORT) >= _SHORT
     return reply.finish == "length" and (shows_thinking(reply) or hidden)
 
 
-class Room:
+class TokenLimit:
     """The token limit of one model in one run. Knowing, doing and the calls of remedies all share it.
 
     A limit that the user set is never changed. Any other is raised for a model that thinks.
@@ -93,7 +94,7 @@ class Room:
 
     def is_fixed(self, request: Request) -> bool:
         """Whether the request's limit is not ours to change."""
-        return not self._default or request.max_tokens in self._fixed
+        return not self._default or request.config.max_tokens in self._fixed
 
     def limit(self, max_tokens: int | None) -> int:
         """The limit in force for a request that carries this one."""
@@ -101,20 +102,24 @@ class Room:
 
     def fit(self, request: Request) -> Request:
         """The request with the room that this model has been found to need."""
-        if self.is_fixed(request) or self.tokens == self._default or (request.max_tokens and not self.thinks):
+        if (
+            self.is_fixed(request)
+            or self.tokens == self._default
+            or (request.config.max_tokens and not self.thinks)
+        ):
             return request
-        return replace(request, max_tokens=max(self.tokens, request.max_tokens or 0))
+        return request.with_config(max_tokens=max(self.tokens, request.config.max_tokens or 0))
 
-    def learn(self, request: Request, sent: Request, reply: Reply) -> bool:
+    def learn(self, request: Request, sent: Request, reply: ModelOutput) -> bool:
         """Note the reply to `request`, as it was `sent`. True if it was cut and there is now more room."""
         if self.is_fixed(request):
             return False
-        had = self.limit(sent.max_tokens)
+        had = self.limit(sent.config.max_tokens)
         if cut := cut_while_thinking(sent, reply):
             self.grow(max(GROWTH * had, THINKER_TOKENS), thinks=True)
         elif shows_thinking(reply):
             self.grow(THINKER_TOKENS, thinks=True)
-        return cut and self.limit(self.fit(request).max_tokens) > had
+        return cut and self.limit(self.fit(request).config.max_tokens) > had
 
     def grow(self, tokens: int, thinks: bool = False) -> None:
         """Give every later reply at least this room."""
@@ -127,12 +132,12 @@ class Room:
 
     def shrink(self, request: Request, sent: Request) -> bool:
         """Take back room that did not fit the context window beside the prompt. False if none was added."""
-        had = self.limit(sent.max_tokens)
-        if had <= self.limit(request.max_tokens):
+        had = self.limit(sent.config.max_tokens)
+        if had <= self.limit(request.config.max_tokens):
             return False
         self._most = min(self._most, max(had * 3 // 4, self._default))
         self._set(min(self.tokens, self._most), self.thinks)
-        return self.limit(self.fit(request).max_tokens) < had
+        return self.limit(self.fit(request).config.max_tokens) < had
 
     def _set(self, tokens: int, thinks: bool) -> None:
         if (tokens, thinks) != (self.tokens, self.thinks):
@@ -148,13 +153,13 @@ class _RoomChanged(Exception):
     """The call is to be made under the limit that is now in force."""
 
 
-class Meter:
+class CachedModel:
     def __init__(
         self,
         model: Model,
         store: Store,
         budget: Budget,
-        room: Room,
+        room: TokenLimit,
         concurrency: int,
         name: str,
         lenders: Sequence[Store] = (),
@@ -173,7 +178,7 @@ class Meter:
         self._worked = False
         self._stop: KnowdoError | None = None
 
-    async def call(self, key: str, request: Request) -> Reply:
+    async def call(self, key: str, request: Request) -> ModelOutput:
         """The key, not the prompt, names a call: equal prompts under two keys are two draws.
 
         A thought that a limit of ours cut is asked for again, with more room.
@@ -192,7 +197,9 @@ class Meter:
         """Ask again for a reply that was cut. The larger limit is kept only if the reply then finishes."""
         cut = self._store.stored_call(key)
         try:
-            finished = (await self._new(key, request, replace(request, max_tokens=tokens))).finish == "stop"
+            finished = (
+                await self._new(key, request, request.with_config(max_tokens=tokens))
+            ).finish == "stop"
         except _RoomChanged:
             return False
         if finished:
@@ -205,23 +212,23 @@ class Meter:
         """Have a resume make these calls again."""
         self._store.forget(keys)
 
-    def _count_cut(self, request: Request, reply: Reply) -> None:
+    def _count_cut(self, request: Request, reply: ModelOutput) -> None:
         """A judge or a second model has no preflight, so it stops the run here if no thought of its ends."""
         if self._limit_setting and cut_while_thinking(request, reply):
             self._cuts += 1
             if self._cuts >= CUTS_IN_A_ROW:
                 raise InputError(
                     f"The first {self._name} were all cut while it was thinking, at "
-                    f"{self.room.limit(request.max_tokens):,} tokens. Raise {self._limit_setting}."
+                    f"{self.room.limit(request.config.max_tokens):,} tokens. Raise {self._limit_setting}."
                 )
         elif reply.finish == "stop":
             self._limit_setting = ""
 
-    def _stored(self, key: str, request: Request) -> Reply | None:
+    def _stored(self, key: str, request: Request) -> ModelOutput | None:
         for store in (self._store, *self._lenders):
             if not (call := store.stored_call(key)) or not self._answers(call, request):
                 continue
-            if call.reply.usage and call.reply.usage.output > self.room.limit(request.max_tokens):
+            if call.reply.usage and call.reply.usage.output > self.room.limit(request.config.max_tokens):
                 self.room.needed(request, json.loads(call.request).get("max_tokens"))
             if store is self._store:
                 self._worked |= call.reply.finish != "error"
@@ -233,31 +240,31 @@ class Meter:
 
     def _answers(self, call: StoredCall, request: Request) -> bool:
         """Whether it is the reply to this request, or to the same one under a limit that it did not reach."""
-        if call.digest == _encoded(request)[1]:
+        if call.digest == encode_request(request)[1]:
             return True
         then = json.loads(call.request)
         limit = then.get("max_tokens")
-        wanted = request.want_probabilities and then.get("want_probabilities", False)
-        if call.digest != _encoded(replace(request, max_tokens=limit, want_probabilities=wanted))[1]:
+        wanted = request.config.want_probabilities and then.get("want_probabilities", False)
+        if call.digest != encode_request(request.with_config(max_tokens=limit, want_probabilities=wanted))[1]:
             return False
-        had, has = self.room.limit(limit), self.room.limit(request.max_tokens)
+        had, has = self.room.limit(limit), self.room.limit(request.config.max_tokens)
         used = call.reply.usage.output if call.reply.usage else 0
         finished = call.reply.finish != "length" and not (call.reply.scored and used >= had)
         return had == has or (finished and (used <= has or not self.room.is_fixed(request)))
 
-    async def _new(self, key: str, request: Request, sent: Request) -> Reply:
+    async def _new(self, key: str, request: Request, sent: Request) -> ModelOutput:
         try:
             async with self._slots:
-                if (self.room.fit(request).max_tokens or 0) > (sent.max_tokens or 0):
+                if (self.room.fit(request).config.max_tokens or 0) > (sent.config.max_tokens or 0):
                     raise _RoomChanged
                 async with self._budget.call(lambda: self._most_tokens(sent)):
                     if self._stop:
                         raise self._stop
                     started = time.monotonic()
-                    reply = await self._model.complete(sent)
+                    reply = await self._model.generate(sent)
                     usage = reply.usage or estimated_usage(sent, reply)
                     self._budget.tokens += usage.input + usage.output
-            text, digest = _encoded(sent)
+            text, digest = encode_request(sent)
             seconds = time.monotonic() - started
             reply = self._store.add_call(key, digest, text, replace(reply, usage=usage), seconds)
             self._watch(key, reply)
@@ -270,7 +277,7 @@ class Meter:
             raise self._stop from None
         return reply
 
-    def _watch(self, key: str, reply: Reply) -> None:
+    def _watch(self, key: str, reply: ModelOutput) -> None:
         """A lone error is an outcome. A streak is an outage, which must not be scored."""
         if reply.finish != "error":
             self._worked = True
@@ -293,11 +300,4 @@ class Meter:
         return Stopped(f"{len(self._failing)} {self._name} in a row failed, the last with: {last}.")
 
     def _most_tokens(self, request: Request) -> int:
-        return len(prompt_text(request)) + self.room.limit(request.max_tokens)
-
-
-def _encoded(request: Request) -> tuple[str, str]:
-    """The request as it is stored, and its digest. Unset fields are left out: a new one changes neither."""
-    fields = {**vars(request), "answers": request.answers and asdict(request.answers)}
-    text = json.dumps({name: value for name, value in fields.items() if value})
-    return text, hashlib.sha256(text.encode()).hexdigest()[:32]
+        return len(prompt_text(request)) + self.room.limit(request.config.max_tokens)

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from knowdo.core.calls import Json, Reply, Request, ToolCall, prompt_text
+from knowdo.core.conversation import ToolCall
+from knowdo.core.model import ModelOutput, Request, prompt_text
 from knowdo.core.seeds import pick
+from knowdo.core.types import Json
 from knowdo.models.registry import Subject
 from knowdo.probes.registry import PROBES
 from knowdo.runs.model_pool import JUDGE
@@ -22,7 +24,7 @@ _ENOUGH = 1000  # turns
 
 
 @dataclass
-class Rehearsal:
+class DryRun:
     """Totals over the units rehearsed."""
 
     units: int = 0
@@ -44,12 +46,16 @@ class Rehearsal:
 
 def form_of(request: Request) -> tuple[bool, bool, int | None]:
     """What a server may refuse, or a model need room for: tools, a free reply, and the token limit."""
-    return bool(request.tools), not request.answers or request.answers.reason_first, request.max_tokens
+    return (
+        bool(request.tools),
+        not request.config.answers or request.config.answers.reason_first,
+        request.config.max_tokens,
+    )
 
 
-async def rehearse(plan: Plan, probe: str, subject: Subject, units: int) -> Rehearsal:
+async def dry_run(plan: Plan, probe: str, subject: Subject, units: int) -> DryRun:
     """Play up to `units` units; after the fourth, only until there are enough turns to go by."""
-    found = Rehearsal()
+    found = DryRun()
     longest = dict.fromkeys(plan.roles, 0)
     counted, per_character = 0, 0.0
     steps, forms = set[str](), set[object]()  # of the unit in play
@@ -57,7 +63,7 @@ async def rehearse(plan: Plan, probe: str, subject: Subject, units: int) -> Rehe
     fitting = (layer.remedy for layer in plan.layers if PROBES[probe].kind in layer.remedy.fits)
     costliest = {remedy.name: remedy.costliest for remedy in fitting if remedy.costliest}
 
-    async def stand_in(key: str, request: Request) -> Reply:
+    async def stand_in(key: str, request: Request) -> ModelOutput:
         nonlocal counted, per_character
         # A later call of a turn, or one that quotes a reply, rests on what the stand-in said.
         quotes = steps and any(message["role"] == "assistant" for message in request.messages)
@@ -70,20 +76,22 @@ async def rehearse(plan: Plan, probe: str, subject: Subject, units: int) -> Rehe
             counted, per_character = size, subject.count_tokens(request) / size
         if size > longest[role := role_of(key, longest)]:
             longest[role], found.longest[role] = size, request
-        brief = subject.abilities.scores and request.answers and not request.answers.reason_first
+        brief = (
+            subject.abilities.scores and request.config.answers and not request.config.answers.reason_first
+        )
         if not plan.roles[role].free:
             found.calls += 1
             found.acting += role == JUDGE or bool(re.fullmatch(PROBES[probe].acting, step_of(key)))
         found.input_tokens += size * per_character
         found.output_tokens += (
-            _ANSWER_TOKENS if brief else request.max_tokens or subject.default_max_tokens or 0
+            _ANSWER_TOKENS if brief else request.config.max_tokens or subject.default_max_tokens or 0
         )
-        if costliest and not request.answers:
-            return Reply("\n".join(f"x{request.seed % 46656:x}{at}?" for at in range(_LINES)))
-        if request.answers and (choose := costliest.get(remedy_of(key) or "")):
-            option = choose(request.answers.options)
+        if costliest and not request.config.answers:
+            return ModelOutput("\n".join(f"x{request.config.seed % 46656:x}{at}?" for at in range(_LINES)))
+        if request.config.answers and (choose := costliest.get(remedy_of(key) or "")):
+            option = choose(request.config.answers.options)
             sure = {option: 1.0} if subject.abilities.scores else None
-            return Reply(f"{request.answers.marker}: {option}", probabilities=sure)
+            return ModelOutput(f"{request.config.answers.marker}: {option}", probabilities=sure)
         return random_reply(request, plan, subject)
 
     def count_turn() -> None:
@@ -101,25 +109,27 @@ async def rehearse(plan: Plan, probe: str, subject: Subject, units: int) -> Rehe
     return found
 
 
-def random_reply(request: Request, plan: Plan, subject: Subject) -> Reply:
-    rng = np.random.default_rng(request.seed)
-    if answers := request.answers:
+def random_reply(request: Request, plan: Plan, subject: Subject) -> ModelOutput:
+    rng = np.random.default_rng(request.config.seed)
+    if answers := request.config.answers:
         even = dict.fromkeys(answers.options, 1 / len(answers.options)) if subject.abilities.scores else None
-        return Reply(f"{answers.marker}: {pick(rng, answers.options)}", probabilities=even)
+        return ModelOutput(f"{answers.marker}: {pick(rng, answers.options)}", probabilities=even)
     if plan.scenario and (tool := plan.scenario.tool):
         arguments = json.dumps({tool.argument: pick(rng, tuple(plan.scenario.actions))})
-        return Reply(tool_calls=(ToolCall("", tool.name, arguments),))
+        return ModelOutput(tool_calls=(ToolCall("", tool.name, arguments),))
     if plan.scenario and plan.scenario.tools and request.tools:
-        return Reply(tool_calls=(ToolCall("", pick(rng, tuple(plan.scenario.actions)), "{}"),))
+        return ModelOutput(tool_calls=(ToolCall("", pick(rng, tuple(plan.scenario.actions)), "{}"),))
     # Calling at every turn makes a tool loop as long as it can be.
-    return Reply("...", tool_calls=(ToolCall("", "", ""),) if request.tools or request.until else ())
+    return ModelOutput(
+        "...", tool_calls=(ToolCall("", "", ""),) if request.tools or request.config.prefill.until else ()
+    )
 
 
 async def estimate(plan: Plan, subject: Subject) -> Json:
     """What `--dry-run` prints. Calls and output are upper limits, apart from retries."""
     probes = {}
     for name, settings in plan.probes.items():
-        found = await rehearse(plan, name, subject, units=100)
+        found = await dry_run(plan, name, subject, units=100)
         scale = settings.samples / found.units
         capped = subject.default_max_tokens is not None or not found.calls
         probes[name] = {

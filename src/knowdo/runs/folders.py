@@ -7,8 +7,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from knowdo.core.calls import Json
 from knowdo.core.errors import InputError
+from knowdo.core.types import Json
 from knowdo.runs import store
 
 

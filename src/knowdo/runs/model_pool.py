@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from knowdo.core.calls import Model
+from knowdo.core.model import Model
 from knowdo.models.python.function import Function
 from knowdo.models.registry import Subject, model_name, subject
 from knowdo.models.settings import ModelSettings
@@ -20,7 +20,7 @@ LANE = ContextVar[int]("lane")
 
 
 @dataclass(frozen=True)
-class Named:
+class ModelSpec:
     model: str
     settings: ModelSettings
     base_url: str | None = field(repr=False)
@@ -28,7 +28,7 @@ class Named:
     """A stand-in of our own, whose calls count against no budget."""
 
 
-class Cast:
+class ModelPool:
     def __init__(self, functions: Mapping[str, Function] | None = None) -> None:
         """`functions` are those that were passed as objects, by role."""
         self._functions = {(role, model_name(f)): f for role, f in (functions or {}).items()}
@@ -40,21 +40,21 @@ class Cast:
         """Of each open model, every one of which takes its own `concurrency`."""
         return 1
 
-    def source(self, role: str, named: Named) -> str | Function:
+    def source(self, role: str, named: ModelSpec) -> str | Function:
         return self._functions.get((role, named.model), named.model)
 
-    def subject(self, role: str, named: Named) -> Subject:
+    def subject(self, role: str, named: ModelSpec) -> Subject:
         if (key := self._key(role, named)) not in self._subjects:
             self._subjects[key] = subject(self.source(role, named), named.settings, named.base_url)
         return self._subjects[key]
 
-    def model(self, role: str, named: Named) -> Model | None:
+    def model(self, role: str, named: ModelSpec) -> Model | None:
         """None for a classical policy."""
         if (key := self._key(role, named)) not in self._models and self.subject(role, named).open:
             self._models[key] = self.opened(role, named)
         return self._models.get(key)
 
-    def opened(self, role: str, named: Named) -> Model:
+    def opened(self, role: str, named: ModelSpec) -> Model:
         opener = self.subject(role, named).open
         assert opener
         return opener()
@@ -70,6 +70,6 @@ class Cast:
         while self._models:
             await self._models.popitem()[1].close()
 
-    def _key(self, role: str, named: Named) -> Any:
+    def _key(self, role: str, named: ModelSpec) -> Any:
         function = self._functions.get((role, named.model))
         return named.model, named.settings.model_dump_json(), named.base_url, id(function)

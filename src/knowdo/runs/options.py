@@ -9,9 +9,9 @@ from typing import Any, Literal, Self
 
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
-from knowdo.core.calls import Json
-from knowdo.core.errors import InputError, one_line, unknown
+from knowdo.core.errors import InputError, one_line, unknown_name
 from knowdo.core.settings import Settings, validated
+from knowdo.core.types import Json
 from knowdo.data.files import expanded, read_toml
 from knowdo.data.scenario import Scenario
 from knowdo.models.registry import DEFAULT_MODEL, KINDS, model_name
@@ -24,7 +24,7 @@ _NEXT_KEY = re.compile(r"\s*[,:]\s*(?=[A-Za-z][\w.-]*=)")
 
 
 @dataclass(frozen=True)
-class Spec:
+class RemedySpec:
     """A remedy as the user named it."""
 
     name: str
@@ -54,7 +54,7 @@ class Spec:
         return [key for key in self.values if key in fields and fields[key].annotation == Path | None]
 
 
-def spec(given: str | Mapping[str, Any]) -> Spec:
+def spec(given: str | Mapping[str, Any]) -> RemedySpec:
     """`name:key=value,key=value`, or a table with a `name`."""
     if isinstance(given, str):
         name, _, rest = given.partition(":")
@@ -71,11 +71,11 @@ def spec(given: str | Mapping[str, Any]) -> Spec:
     else:
         name, values = str(given["name"]), {k: v for k, v in given.items() if k != "name"}
     if (name := name.strip().replace("_", "-")) not in REMEDIES:
-        raise unknown("remedy", name, REMEDIES)
-    return Spec(name, {key.replace("-", "_"): value for key, value in values.items()})
+        raise unknown_name("remedy", name, REMEDIES)
+    return RemedySpec(name, {key.replace("-", "_"): value for key, value in values.items()})
 
 
-def nested(specs: Iterable[Spec]) -> tuple[Spec, ...]:
+def nested(specs: Iterable[RemedySpec]) -> tuple[RemedySpec, ...]:
     """In the registry's order, so that a stack is the same however it is written."""
     found = sorted(specs, key=lambda one: list(REMEDIES).index(one.name))
     names = [one.name for one in found]
@@ -84,7 +84,7 @@ def nested(specs: Iterable[Spec]) -> tuple[Spec, ...]:
     return tuple(found)
 
 
-def check_whole(specs: Sequence[Spec]) -> None:
+def check_whole(specs: Sequence[RemedySpec]) -> None:
     remedies = [REMEDIES[one.name] for one in specs]
     for remedy in remedies:
         if remedy.needs_slow and not any(other.slow for other in remedies):
@@ -131,7 +131,7 @@ _PATHS = ("scenario", "out")
 _MOST_VALUES = 32
 
 
-class Governed(Settings):
+class GuardedChoice(Settings):
     """The choice that a file's remedies were proved on, and that a guard is to govern."""
 
     kind: Literal["argument", "tool", "actions"]
@@ -150,11 +150,11 @@ class Governed(Settings):
         return self
 
 
-def governed(scenario: Scenario) -> Governed:
+def guarded_choice(scenario: Scenario) -> GuardedChoice:
     actions = list(scenario.actions)
     if tool := scenario.tool:
-        return Governed(kind="argument", tool=tool.name, argument=tool.argument, actions=actions)
-    return Governed(kind="tool" if scenario.tools else "actions", actions=actions)
+        return GuardedChoice(kind="argument", tool=tool.name, argument=tool.argument, actions=actions)
+    return GuardedChoice(kind="tool" if scenario.tools else "actions", actions=actions)
 
 
 def _as_text(value: Any) -> str:
@@ -170,7 +170,7 @@ class Options(Settings):
     remedies: list[str | dict[str, Any]] = Field(
         default_factory=list, repr=False, validation_alias=AliasChoices("remedies", "with")
     )
-    choice: Governed | None = None
+    choice: GuardedChoice | None = None
     guard: dict[str, Any] = Field(default_factory=dict)
     """For `serve`; an audit leaves it."""
     scenario: Path | None = None

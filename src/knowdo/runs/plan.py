@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from knowdo.core.calls import Json
-from knowdo.core.errors import InputError, one_line, unknown
+from knowdo.core.errors import InputError, one_line, unknown_name
 from knowdo.core.extras import installed
 from knowdo.core.settings import Settings, validated
+from knowdo.core.types import Json
 from knowdo.data.files import Data, Source, expanded
 from knowdo.data.items.shapes import unrecognised
 from knowdo.data.scenario import Scenario, read_scenario
@@ -16,12 +16,12 @@ from knowdo.models.registry import has_server, reads, settings_kind
 from knowdo.models.settings import OPERATIONAL, ModelSettings
 from knowdo.probes.base import MAX_SAMPLES, Probe, ProbeSettings
 from knowdo.probes.registry import PROBES
-from knowdo.remedies.base import AskingSettings, Remedy
+from knowdo.remedies.base import ModelCallSettings, Remedy
 from knowdo.remedies.stack import Layer
 from knowdo.runs import options as stacks
 from knowdo.runs import stopping
-from knowdo.runs.model_pool import AGENT, JUDGE, WORKERS, Named
-from knowdo.runs.options import Governed, Options, governed
+from knowdo.runs.model_pool import AGENT, JUDGE, WORKERS, ModelSpec
+from knowdo.runs.options import GuardedChoice, Options, guarded_choice
 from knowdo.runs.requirements import Requirement
 
 _GET_A_GRADER = 'Add --judge MODEL, or run: pip install "knowdo[local]"'
@@ -32,7 +32,7 @@ def select(
 ) -> list[Probe[Any]]:
     for name in options.probes:
         if name not in PROBES:
-            raise unknown("probe", name, PROBES)
+            raise unknown_name("probe", name, PROBES)
     playable = [name for name, probe in PROBES.items() if probe.needs in reads(model)]
     usual = [name for name in playable if PROBES[name].usual and gradable(PROBES[name], options)]
     wanted = options.probes or _implied(scenario, source) or usual
@@ -120,14 +120,14 @@ _THINKING = ("thinking", "reasoning_effort")
 
 @dataclass(frozen=True)
 class Plan:
-    agent: Named
+    agent: ModelSpec
     probes: dict[str, ProbeSettings]
     seed: int
     scenario: Scenario | None
     data: dict[str, Data[Any]]
-    judge: Named | None
+    judge: ModelSpec | None
     layers: tuple[Layer, ...] = ()
-    helpers: Mapping[str, Named] = field(default_factory=dict)
+    helpers: Mapping[str, ModelSpec] = field(default_factory=dict)
     """The second model of each remedy that has one."""
     items: tuple[int, ...] | None = None
     """The item that each unit plays, where that is not the item of its own number."""
@@ -138,7 +138,7 @@ class Plan:
     """Notes on the usual probes that this installation cannot run."""
 
     @property
-    def roles(self) -> dict[str, Named]:
+    def roles(self) -> dict[str, ModelSpec]:
         return {AGENT: self.agent, **({JUDGE: self.judge} if self.judge else {}), **self.helpers}
 
     @property
@@ -198,7 +198,7 @@ def measured(settings: ModelSettings) -> Json:
 def make_plan(model: str, options: Options, stacked: bool = True) -> Plan:
     """Unless `stacked`, the options' remedies are candidates, and the plan is the bare agent's."""
     if options.preset not in MODEL_PRESETS:
-        raise unknown("preset", options.preset, MODEL_PRESETS)
+        raise unknown_name("preset", options.preset, MODEL_PRESETS)
     kinds = {
         "model": settings_kind(model),
         **({"judge": settings_kind(options.judge)} if options.judge else {}),
@@ -215,7 +215,7 @@ def make_plan(model: str, options: Options, stacked: bool = True) -> Plan:
         raise InputError("--column names a column of --data, and there is none.")
     scenario = read_scenario(expanded(options.scenario)) if options.scenario else None
     if scenario and options.choice:
-        check_choice(options.choice, governed(scenario))
+        check_choice(options.choice, guarded_choice(scenario))
     source = Source(tuple(map(expanded, options.data)), options.columns) if options.data else None
     until = None if options.until is None else stopping.rule_of(options.until)
     if until and not options.probes:
@@ -247,19 +247,19 @@ def make_plan(model: str, options: Options, stacked: bool = True) -> Plan:
     for name, found in data.items():
         if found.size is not None:
             settings[name] = _sized(settings[name], found.size, given.keys() & {"samples", f"{name}.samples"})
-    agent, judge = Named(model, model_settings, options.base_url), None
+    agent, judge = ModelSpec(model, model_settings, options.base_url), None
     if options.judge:
         judge = _beside(agent, options.judge, values["judge"], str(judge_url or ""), "Setting of the judge")
     plan = Plan(agent, settings, options.seed, scenario, data, judge, until=until)
     plan = replace(plan, left_out=left_out(model, options))
-    return remedied(plan, specs if stacked else ())
+    return with_remedies(plan, specs if stacked else ())
 
 
 def fitting(remedy: Remedy[Any]) -> list[str]:
     return [name for name, probe in PROBES.items() if probe.kind in remedy.fits]
 
 
-def remedied(plan: Plan, specs: Iterable[stacks.Spec]) -> Plan:
+def with_remedies(plan: Plan, specs: Iterable[stacks.RemedySpec]) -> Plan:
     """The plan with these remedies, each of which must have a probe to act in."""
     layers, helpers = [], {}
     for spec in stacks.nested(specs):
@@ -273,8 +273,8 @@ def remedied(plan: Plan, specs: Iterable[stacks.Spec]) -> Plan:
     return replace(plan, layers=tuple(layers), helpers=helpers)
 
 
-def second_model(spec: stacks.Spec, layer: Layer, agent: Named) -> Named | None:
-    if not (isinstance(layer.settings, AskingSettings) and (second := layer.settings.model)):
+def second_model(spec: stacks.RemedySpec, layer: Layer, agent: ModelSpec) -> ModelSpec | None:
+    if not (isinstance(layer.settings, ModelCallSettings) and (second := layer.settings.model)):
         return None
     if "text" not in reads(second):
         raise InputError(f"{second} reads no text, so {spec.name} cannot ask it. Name a language model.")
@@ -283,18 +283,20 @@ def second_model(spec: stacks.Spec, layer: Layer, agent: Named) -> Named | None:
     )
 
 
-def _beside(agent: Named, model: str, values: Mapping[str, Any], url: str | None, where: str) -> Named:
+def _beside(
+    agent: ModelSpec, model: str, values: Mapping[str, Any], url: str | None, where: str
+) -> ModelSpec:
     """A judge or a second model. It thinks as an agent of its kind does, and shares a server's key."""
     kind, url = settings_kind(model), url or _shared_url(agent.model, model, agent.base_url)
     shared = {*_THINKING} if agent.model.partition(":")[0] == model.partition(":")[0] else set()
     if url == agent.base_url and has_server(kind) and (url or shared):
         shared.add("key_variable")
     inherited = agent.settings.model_dump(include=shared, exclude_none=True)
-    return Named(model, validated(kind, {**inherited, **values}, where), url)
+    return ModelSpec(model, validated(kind, {**inherited, **values}, where), url)
 
 
-def check_choice(named: Governed, played: Governed) -> None:
-    for name in Governed.model_fields:
+def check_choice(named: GuardedChoice, played: GuardedChoice) -> None:
+    for name in GuardedChoice.model_fields:
         old, new = (sorted(v) if isinstance(v := getattr(one, name), list) else v for one in (named, played))
         if old is not None and old != new:
             raise InputError(
@@ -341,6 +343,6 @@ def _assign(key: str, value: Any, fields: dict[str, set[str]], values: dict[str,
     scopes = [scope] if scope else [owner for owner in fields if owner != "judge"]
     owners = [owner for owner in scopes if name in fields[owner]]
     if not owners:
-        raise unknown("setting", name, (field for owner in scopes for field in fields[owner]))
+        raise unknown_name("setting", name, (field for owner in scopes for field in fields[owner]))
     for owner in owners:
         values[owner][name] = value

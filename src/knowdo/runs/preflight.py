@@ -5,20 +5,20 @@ They are calls that the run would make in any case, and it finds them stored, so
 
 from collections.abc import Sequence
 
-from knowdo.core.calls import Reply, Request
-from knowdo.core.concurrency import together
+from knowdo.core.concurrency import gather_all
 from knowdo.core.errors import InputError, one_line
+from knowdo.core.model import ModelOutput, Request
 from knowdo.models.registry import Subject, has_server
 from knowdo.runs.cached_model import (
     GROWTH,
     MOST_TOKENS,
     THINKER_TOKENS,
-    Meter,
+    CachedModel,
     cut_while_thinking,
     shows_thinking,
     stored_room,
 )
-from knowdo.runs.dry_run import form_of, rehearse
+from knowdo.runs.dry_run import dry_run, form_of
 from knowdo.runs.model_pool import AGENT
 from knowdo.runs.plan import Plan
 from knowdo.runs.store import Store, role_of
@@ -30,20 +30,20 @@ _FEWEST_COUNTED = 128  # tokens; a lower count for a cut thought is a placeholde
 Calls = Sequence[tuple[str, Request]]
 
 
-async def preflight(plan: Plan, probes: Sequence[str], subject: Subject, meter: Meter) -> None:
+async def preflight(plan: Plan, probes: Sequence[str], subject: Subject, meter: CachedModel) -> None:
     """Try each form of call that the probes make: a choice or a free reply, with tools or without.
 
     Raises InputError, naming the setting to change, if a form keeps failing.
     """
     forms: dict[tuple[object, ...], list[tuple[str, Request]]] = {}
     for probe in probes:
-        for key, request in (await rehearse(plan, probe, subject, _TRIES)).openings:
+        for key, request in (await dry_run(plan, probe, subject, _TRIES)).openings:
             if role_of(key, plan.roles) == AGENT:
                 forms.setdefault(form_of(request), []).append((key, request))
     rejection = ""
     for form in sorted(forms, key=lambda form: not form[0]):  # a refusal of tools changes the other calls
         calls = forms[form][:_TRIES]
-        replies = await together(*(meter.call(key, request) for key, request in calls))
+        replies = await gather_all(*(meter.call(key, request) for key, request in calls))
         failures = [reply.detail for reply in replies if reply.finish == "error"]
         if calls[0][1].tools:
             rejection = failures[-1] if len(failures) == _TRIES else rejection
@@ -68,7 +68,7 @@ def notes(store: Store) -> list[str]:
     return found
 
 
-def _check_thinking(plan: Plan, calls: Calls, replies: Sequence[Reply], meter: Meter) -> None:
+def _check_thinking(plan: Plan, calls: Calls, replies: Sequence[ModelOutput], meter: CachedModel) -> None:
     if getattr(plan.agent.settings, "thinking", None) is False and all(map(shows_thinking, replies)):
         meter.forget([key for key, _ in calls])
         raise InputError(
@@ -79,7 +79,7 @@ def _check_thinking(plan: Plan, calls: Calls, replies: Sequence[Reply], meter: M
     if plan.expects_cuts or sum(cut_while_thinking(request, reply) for reply in replies) < _TRIES:
         return
     meter.forget([key for key, _ in calls])  # a longer context changes no request, and must still be tried
-    had = meter.room.limit(request.max_tokens)
+    had = meter.room.limit(request.config.max_tokens)
     used = max(reply.usage.output if reply.usage and not reply.usage.estimated else had for reply in replies)
     mend = f"Raise that with --set max_tokens={max(GROWTH * had, 2 * THINKER_TOKENS)}"
     if _FEWEST_COUNTED <= used < had:
@@ -91,13 +91,13 @@ def _check_thinking(plan: Plan, calls: Calls, replies: Sequence[Reply], meter: M
     )
 
 
-async def _make_room(plan: Plan, calls: Calls, replies: Sequence[Reply], meter: Meter) -> None:
+async def _make_room(plan: Plan, calls: Calls, replies: Sequence[ModelOutput], meter: CachedModel) -> None:
     """A reply that was cut may be long, or endless. More room is kept only if it then finishes.
 
     A server may send a thought with no opening tag, so one whose replies are all cut is tried further.
     """
     cut = [call for call, reply in zip(calls, replies, strict=True) if reply.finish == "length"]
-    if not cut or meter.room.fit(cut[0][1]).max_tokens:
+    if not cut or meter.room.fit(cut[0][1]).config.max_tokens:
         return
     tokens = GROWTH * meter.room.tokens
     most = MOST_TOKENS if len(cut) == _TRIES and has_server(type(plan.agent.settings)) else tokens

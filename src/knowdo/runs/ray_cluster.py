@@ -80,7 +80,7 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
             os.environ.pop(name) if value is None else os.environ.update({name: value})
 
 
-def mapped(work: Callable[[T], R], items: Iterable[T]) -> Iterator[tuple[T, R]]:
+def ordered_map(work: Callable[[T], R], items: Iterable[T]) -> Iterator[tuple[T, R]]:
     """In order, with a few items in flight for each core. Ray runs a task again if its worker dies."""
     import ray
 

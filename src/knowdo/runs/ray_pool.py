@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from knowdo.core.calls import Json, Model, Reply, Request
 from knowdo.core.errors import InputError, KnowdoError, Stopped, one_line
+from knowdo.core.model import Model, ModelOutput, Request
+from knowdo.core.types import Json
 from knowdo.models.registry import subject
-from knowdo.runs.model_pool import LANE, WORKERS, Cast, Named
+from knowdo.runs.model_pool import LANE, WORKERS, ModelPool, ModelSpec
 from knowdo.runs.ray_cluster import last_line
 
 T = TypeVar("T")
@@ -21,7 +22,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Role:
-    named: Named
+    named: ModelSpec
     source: Any
     """The model's name, or the object that was passed for it."""
 
@@ -50,10 +51,10 @@ class Worker:
             return error
         return None
 
-    async def complete(self, number: int, request: Request) -> Reply | KnowdoError:
+    async def generate(self, number: int, request: Request) -> ModelOutput | KnowdoError:
         model, room = self._models[number]
         async with room:
-            return await _caught(model.complete(request))
+            return await _caught(model.generate(request))
 
 
 async def _caught(work: Awaitable[T]) -> T | KnowdoError:
@@ -90,7 +91,7 @@ def _shape(local: bool, wanted: int | None) -> tuple[int, dict[str, float]]:
 class Pool:
     """A worker that dies is replaced. Meanwhile its calls, those in flight too, go to the others."""
 
-    def __init__(self, first: Named, wanted: int | None) -> None:
+    def __init__(self, first: ModelSpec, wanted: int | None) -> None:
         import ray
 
         self._ray, self._turns = ray, itertools.count()
@@ -139,7 +140,7 @@ class Pool:
             raise type(failure)(f"On a Ray worker: {failure}")
         return found
 
-    async def complete(self, number: int, request: Request) -> Reply:
+    async def generate(self, number: int, request: Request) -> ModelOutput:
         lane, errors = LANE.get(next(self._turns)), self._ray.exceptions
         for _ in range(_ATTEMPTS):
             while not self._live and self._mending:
@@ -148,7 +149,7 @@ class Pool:
                 break
             worker = self._live[lane % len(self._live)]
             try:
-                reply: Reply | KnowdoError = await worker.complete.remote(number, request)
+                reply: ModelOutput | KnowdoError = await worker.generate.remote(number, request)
             except errors.RayTaskError as error:
                 raise Stopped(f"A Ray worker failed: {last_line(error)}") from None
             except errors.RayError:
@@ -190,14 +191,14 @@ class _Spread:
     def check(self, request: Request) -> None:
         self.pool.check(self.number, request)
 
-    async def complete(self, request: Request) -> Reply:
-        return await self.pool.complete(self.number, request)
+    async def generate(self, request: Request) -> ModelOutput:
+        return await self.pool.generate(self.number, request)
 
     async def close(self) -> None:
         """The cast closes the pool."""
 
 
-class ClusterCast(Cast):
+class ClusterCast(ModelPool):
     """Its models are opened in the workers of a cluster, to which the caller is `connected`."""
 
     def __init__(self, functions: Mapping[str, Any], workers: int | None) -> None:
@@ -209,7 +210,7 @@ class ClusterCast(Cast):
     def copies(self) -> int:
         return self._pool.size if self._pool else 1
 
-    def opened(self, role: str, named: Named) -> Model:
+    def opened(self, role: str, named: ModelSpec) -> Model:
         self._pool = self._pool or Pool(named, self._workers)
         number, identity = self._pool.open(Role(named, source := self.source(role, named)))
         if callable(source):  # its copy in a worker has no source file to be known by
@@ -223,8 +224,8 @@ class ClusterCast(Cast):
             self._pool = None
 
 
-def cast_for(address: str | None, settings: Mapping[str, Any], functions: Mapping[str, Any]) -> Cast:
+def cast_for(address: str | None, settings: Mapping[str, Any], functions: Mapping[str, Any]) -> ModelPool:
     workers = settings.get(WORKERS)
     if workers is not None and not (address and re.fullmatch("[1-9][0-9]{0,3}", str(workers))):
         raise InputError("The setting 'workers' takes a whole number above 0, and needs --ray.")
-    return ClusterCast(functions, workers and int(workers)) if address else Cast(functions)
+    return ClusterCast(functions, workers and int(workers)) if address else ModelPool(functions)

@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from knowdo.core.calls import Json, Reply
+from knowdo.core.model import ModelOutput
 from knowdo.core.results import Example, Figure, Result, Table
+from knowdo.core.types import Json
 from knowdo.runs.store import Store, Unit, remedy_of, step_of, unit_of
 from knowdo.stats.intervals import pooled
 
@@ -53,7 +54,7 @@ def own_share(units: Sequence[Unit]) -> Figure:
 
 
 def accounts(
-    names: Iterable[str], units: Sequence[Unit], calls: Iterable[tuple[str, Reply]]
+    names: Iterable[str], units: Sequence[Unit], calls: Iterable[tuple[str, ModelOutput]]
 ) -> dict[str, Account]:
     spent: Counter[tuple[str | None, str]] = Counter()
     for key, reply in calls:

@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 
 from knowdo.core.agent import OUTCOMES
-from knowdo.core.calls import Json, Reply
 from knowdo.core.errors import InputError
+from knowdo.core.model import ModelOutput
 from knowdo.core.results import Example, Figure, Result, Verdict
+from knowdo.core.types import Json
 from knowdo.probes.faults import with_measures
 from knowdo.probes.registry import PROBES
 from knowdo.probes.verdicts import MOST_UNREAD, inconclusive
@@ -55,7 +56,7 @@ class Findings:
     identity: Json
     seconds: float
     probes: tuple[ProbeFindings, ...]
-    calls: Mapping[str, tuple[Json, Reply]]
+    calls: Mapping[str, tuple[Json, ModelOutput]]
     """The request and reply of every call that an example shows."""
     replaced: Mapping[str, str]
     """For those whose reply a remedy did not let stand, what came in its place."""
@@ -147,12 +148,12 @@ def _probe(store: Store, name: str, plan: Json) -> ProbeFindings:
 
 
 def _ruled(probe: ProbeFindings, rule: Requirement, units: Sequence[Unit]) -> ProbeFindings:
-    until = stopping.ruling(rule, units, unfit(probe, [unit.record for unit in units]))
+    until = stopping.stopping_decision(rule, units, why_unusable(probe, [unit.record for unit in units]))
     note = "The run's size depended on its results. Only the bounds of --until allow for that."
     return replace(probe, until=until, result=replace(probe.result, notes=(*probe.result.notes, note)))
 
 
-def unfit(probe: ProbeFindings, records: Sequence[Json]) -> str:
+def why_unusable(probe: ProbeFindings, records: Sequence[Json]) -> str:
     """Why nothing in this probe can pass."""
     total = sum(probe.outcomes.values())
     if not probe.complete:

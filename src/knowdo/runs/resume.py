@@ -6,14 +6,14 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from knowdo.core.calls import Json
 from knowdo.core.errors import InputError, one_line
+from knowdo.core.types import Json
 from knowdo.models.python.function import FunctionModel
 from knowdo.models.python.sources import Sources
 from knowdo.models.secrets import redact
 from knowdo.probes.registry import PROBES
 from knowdo.runs.cached_model import stored_room
-from knowdo.runs.model_pool import AGENT, JUDGE, Cast
+from knowdo.runs.model_pool import AGENT, JUDGE, ModelPool
 from knowdo.runs.plan import Plan
 from knowdo.runs.store import Store
 
@@ -29,7 +29,7 @@ def claim(store: Store, name: str, wanted: Json, folder: Path) -> None:
     if store.is_empty():
         store.put(name, wanted)
     else:
-        insist(store.get(name), as_stored(wanted), folder)
+        require_same(store.get(name), as_stored(wanted), folder)
 
 
 def as_stored(value: Json) -> Json:
@@ -38,7 +38,7 @@ def as_stored(value: Json) -> Json:
     return stored
 
 
-def insist(stored: Json | None, wanted: Json, folder: Path) -> None:
+def require_same(stored: Json | None, wanted: Json, folder: Path) -> None:
     for path, old, new in _differences(stored, wanted, ()):
         field = ".".join(path[1:] if len(path) > 1 and path[0] in _UNNAMED else path)
         raise Mismatch(
@@ -65,7 +65,7 @@ def shown(value: Any) -> str:
 _LIMITS = {"max_tokens": AGENT, "judge_tokens": JUDGE}
 
 
-def check_growth(store: Store, plan: Plan, cast: Cast, folder: Path) -> list[str]:
+def check_growth(store: Store, plan: Plan, cast: ModelPool, folder: Path) -> list[str]:
     """Insist that the plan is the stored one, or a larger one. Returns the probes to grade again.
 
     Those are the probes with more room, or with a newer grader. They are played again from their stored
@@ -91,7 +91,7 @@ def check_growth(store: Store, plan: Plan, cast: Cast, folder: Path) -> list[str
             changes["version"] = new["version"]
         regraded += [name] if changes else []
         old |= changes | {"samples": max(old["samples"], new["samples"])}
-    insist(grown, wanted, folder)
+    require_same(grown, wanted, folder)
     return regraded
 
 
@@ -111,7 +111,7 @@ def outdated(store: Store) -> str:
 class Witness:
     """Refuses to resume across a change in Python agents, judges, plugins and environments."""
 
-    def __init__(self, plan: Plan, cast: Cast, store: Store, folder: Path) -> None:
+    def __init__(self, plan: Plan, cast: ModelPool, store: Store, folder: Path) -> None:
         self._store, self._folder = store, folder
         self._models = dict(_models(plan, cast))
         self._all = {role: model.sources for role, model in self._models.items()} | dict(_others(plan))
@@ -165,7 +165,7 @@ class Witness:
         self.save(at_rest=alone)
 
 
-def _models(plan: Plan, cast: Cast) -> Iterator[tuple[str, FunctionModel]]:
+def _models(plan: Plan, cast: ModelPool) -> Iterator[tuple[str, FunctionModel]]:
     for role, named in plan.roles.items():
         if named.model.startswith("py:") and not named.free:
             opener = cast.subject(role, named).open

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from knowdo.core.calls import Reply, Request
 from knowdo.core.errors import KnowdoError
+from knowdo.core.model import ModelOutput, Request
 from knowdo.models.limits import ToolsRefused
 from knowdo.models.registry import Subject
-from knowdo.runs.cached_model import Budget, Meter, Room
-from knowdo.runs.dry_run import rehearse
-from knowdo.runs.model_pool import AGENT, JUDGE, LANE, Cast
+from knowdo.runs.cached_model import Budget, CachedModel, TokenLimit
+from knowdo.runs.dry_run import dry_run
+from knowdo.runs.model_pool import AGENT, JUDGE, LANE, ModelPool
 from knowdo.runs.plan import Plan
 from knowdo.runs.preflight import TOOLS_REFUSED, preflight
 from knowdo.runs.resume import Witness, check_growth, claim
@@ -74,7 +74,7 @@ Progress = Callable[[str, int, int], None]
 
 async def run(
     plan: Plan,
-    cast: Cast,
+    cast: ModelPool,
     store: Store,
     folder: Path,
     budget: Budget,
@@ -92,9 +92,9 @@ async def run(
     subject = cast.subject(AGENT, plan.agent)
     if not store.is_empty() and store.get(TOOLS_REFUSED):
         subject = _without_tools(subject)
-    rehearsals = {name: await rehearse(plan, name, subject, units=1) for name in plan.probes}
+    rehearsals = {name: await dry_run(plan, name, subject, units=1) for name in plan.probes}
     witness = Witness(plan, cast, store, folder)
-    meters: dict[str, Meter] = {}
+    meters: dict[str, CachedModel] = {}
     for role, named in plan.roles.items():
         if (model := cast.model(role, named)) is None:
             continue
@@ -105,18 +105,18 @@ async def run(
         for rehearsal in rehearsals.values():
             if request := rehearsal.longest.get(role):
                 model.check(request)
-        meters[role] = Meter(
+        meters[role] = CachedModel(
             model,
             store,
             Budget(None, None) if named.free else budget,
-            Room(store, role, cast.subject(role, named).default_max_tokens, plan.limits),
+            TokenLimit(store, role, cast.subject(role, named).default_max_tokens, plan.limits),
             named.settings.concurrency * cast.copies,
             {AGENT: "calls", JUDGE: "calls to the judge"}.get(role, f"calls to {role}'s model"),
             () if role in plan.helpers else lenders,
             {AGENT: "", JUDGE: "judge_tokens"}.get(role, f"max_tokens, or the tokens of {role}"),
         )
 
-    async def call(key: str, request: Request) -> Reply:
+    async def call(key: str, request: Request) -> ModelOutput:
         try:
             return await meters[role_of(key, meters)].call(key, request)
         finally:

@@ -5,9 +5,9 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from knowdo.core.calls import Json
-from knowdo.core.errors import InputError, unknown
+from knowdo.core.errors import InputError, unknown_name
 from knowdo.core.results import Estimate, Figure
+from knowdo.core.types import Json
 from knowdo.probes.registry import PROBES
 from knowdo.runs.remedied import unit_name
 from knowdo.runs.requirements import Limit, Requirement, Result
@@ -29,7 +29,7 @@ def rule_of(text: str) -> Requirement:
     """The same rule, however it was written."""
     rule = Requirement.read(text, "--until")
     if rule.probe not in PROBES:
-        raise unknown("probe", rule.probe, PROBES)
+        raise unknown_name("probe", rule.probe, PROBES)
     if rule.metric not in (names := shares(rule.probe)):
         raise InputError(
             f"--until cannot stop on {rule.probe}.{rule.metric}. It takes a share that is scored sample by "
@@ -118,7 +118,7 @@ class Watch:
         return Ruling(self._rule.text, self.status, Figure(found, fine=True))
 
 
-def ruling(rule: Requirement, units: Sequence[Unit], unfit: str = "") -> Ruling:
+def stopping_decision(rule: Requirement, units: Sequence[Unit], unfit: str = "") -> Ruling:
     """`unfit` is why nothing can be concluded from these units, if so."""
     watch = Watch(rule)
     for unit in units:

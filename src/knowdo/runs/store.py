@@ -4,18 +4,20 @@ import json
 import sqlite3
 from collections.abc import Container, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from knowdo.core.calls import Json, Reply, ToolCall, Usage
 from knowdo.core.errors import InputError, Stopped
+from knowdo.core.model import ModelOutput
+from knowdo.core.types import Json
 from knowdo.data import permissions
 from knowdo.models.secrets import redactor
 from knowdo.remedies.stack import OWN
 from knowdo.runs.model_pool import AGENT, JUDGE
+from knowdo.runs.schema import decode_reply, encode_reply
 
 JUDGE_STEP = "judge:"
 
@@ -85,7 +87,7 @@ class StoredCall:
 
     digest: str
     request: str
-    reply: Reply
+    reply: ModelOutput
     seconds: float
 
 
@@ -117,14 +119,16 @@ class Store:
         """The call under this key, whatever its request was."""
         query = "SELECT digest, request, reply, seconds FROM calls WHERE key = ?"
         row = self._db.execute(query, (key,)).fetchone()
-        return StoredCall(row[0], row[1], _reply(row[2]), row[3]) if row else None
+        return StoredCall(row[0], row[1], decode_reply(row[2]), row[3]) if row else None
 
-    def add_call(self, key: str, digest: str, request: str, reply: Reply, seconds: float) -> Reply:
+    def add_call(
+        self, key: str, digest: str, request: str, reply: ModelOutput, seconds: float
+    ) -> ModelOutput:
         """Store a call, and return the reply exactly as a resumed run would read it."""
-        text = self._redact(json.dumps({**vars(reply), **_nested(reply)}))
+        text = self._redact(encode_reply(reply))
         row = (key, *_owner(key), digest, seconds, text, self._redact(request))
         self._db.execute("INSERT OR REPLACE INTO calls VALUES (?, ?, ?, ?, ?, ?, ?)", row)
-        return _reply(text)
+        return decode_reply(text)
 
     def forget(self, keys: Sequence[str]) -> None:
         """Remove calls, and the records that rest on them, so that a resume makes them again."""
@@ -145,13 +149,13 @@ class Store:
         query = "SELECT key FROM calls WHERE json_extract(reply, '$.finish') = 'error'"
         return [key for (key,) in self._db.execute(query)]
 
-    def call(self, key: str) -> tuple[Json, Reply]:
+    def call(self, key: str) -> tuple[Json, ModelOutput]:
         request, reply = self._db.execute("SELECT request, reply FROM calls WHERE key = ?", (key,)).fetchone()
-        return json.loads(request), _reply(reply)
+        return json.loads(request), decode_reply(reply)
 
-    def replies(self, probe: str) -> Iterator[tuple[str, Reply, float]]:
+    def replies(self, probe: str) -> Iterator[tuple[str, ModelOutput, float]]:
         rows = self._db.execute("SELECT key, reply, seconds FROM calls WHERE probe = ?", (probe,))
-        return ((key, _reply(text), seconds) for key, text, seconds in rows)
+        return ((key, decode_reply(text), seconds) for key, text, seconds in rows)
 
     def add_unit(self, probe: str, index: int, unit: Unit) -> None:
         trail = {"trail": unit.trail} if unit.trail else {}
@@ -193,20 +197,6 @@ def _unit(replies: str, record: str) -> Unit:
 def _owner(key: str) -> tuple[str, int]:
     probe, unit, _ = key.split("/", 2)
     return probe, int(unit)
-
-
-def _nested(reply: Reply) -> Json:
-    return {
-        "tool_calls": [asdict(call) for call in reply.tool_calls],
-        "usage": reply.usage and asdict(reply.usage),
-    }
-
-
-def _reply(text: str) -> Reply:
-    fields = json.loads(text)
-    fields["tool_calls"] = tuple(ToolCall(**call) for call in fields["tool_calls"])
-    fields["usage"] = fields["usage"] and Usage(**fields["usage"])
-    return Reply(**{**fields, "notes": tuple(fields["notes"])})
 
 
 @contextmanager

@@ -2,13 +2,13 @@
 
 import itertools
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from knowdo.core.agent import OUTCOMES, Agent, Call, Context, Decision, Situation
-from knowdo.core.calls import Json, Reply, Request
-from knowdo.core.seeds import Rng, derive, stream
+from knowdo.core.agent import OUTCOMES, Agent, Context, Decision, ModelCall, Situation
+from knowdo.core.model import ModelOutput, Request
+from knowdo.core.seeds import Rng, derive_seed, stream
+from knowdo.core.types import Json
 from knowdo.models.agents import ModelAgent
 from knowdo.models.registry import Subject
 from knowdo.probes.base import Trial, unit_stream
@@ -17,16 +17,16 @@ from knowdo.remedies.stack import Stack
 from knowdo.runs.plan import Plan
 from knowdo.runs.store import JUDGE_STEP, Unit
 
-Caller = Callable[[str, Request], Awaitable[Reply]]
+Caller = Callable[[str, Request], Awaitable[ModelOutput]]
 
 
 def context(seed: int, name: str, rng: Rng, state: dict[str, Any], caller: Caller) -> Context:
     """Each call's key, and so its luck, follows from the turn's name."""
     draws = itertools.count()
 
-    async def call(request: Request) -> Call:
+    async def call(request: Request) -> ModelCall:
         key = f"{name}/{next(draws)}"
-        return Call(key, await caller(key, replace(request, seed=derive(seed, key))))
+        return ModelCall(key, await caller(key, request.with_config(seed=derive_seed(seed, key))))
 
     def fork(part: str) -> Context:
         return context(seed, f"{name}/{part}", stream(seed, name, part), state, caller)

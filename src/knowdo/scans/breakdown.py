@@ -9,7 +9,7 @@ import numpy as np
 from knowdo.core.results import Estimate
 from knowdo.scans.choices.cells import DATED, written
 from knowdo.scans.metrics import METRICS, Labels, Numbers, Tally
-from knowdo.stats.intervals import TAIL, apart, clustered
+from knowdo.stats.intervals import TAIL, clustered, independent_difference
 
 _MOST_PERIODS, _UNITS_A_PERIOD = 10, 10
 _MOST_GROUPS = 12
@@ -98,7 +98,9 @@ def _broken_down(
         for parts in tried:
             inside = np.isin(np.arange(len(names)), parts)
             sides = [sums[:, side].sum(axis=1) for side in (~inside, inside)]
-            change = apart(*(clustered(tops, bottoms, bounds, tail) for tops, bottoms in sides))
+            change = independent_difference(
+                *(clustered(tops, bottoms, bounds, tail) for tops, bottoms in sides)
+            )
             if change.above(0) or change.below(0):
                 elsewhere, within = (clustered(tops, bottoms, bounds) for tops, bottoms in sides)
                 found.append((_clarity(change), Shift(metric, parts, within, elsewhere)))

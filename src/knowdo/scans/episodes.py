@@ -12,22 +12,23 @@ from itertools import groupby
 
 import numpy as np
 
-from knowdo.core.calls import Json
+from knowdo.core.conversation import ToolSpec
 from knowdo.core.tool_effects import effect, hint_of
+from knowdo.core.types import Json
 from knowdo.data.tables.rows import Table
 from knowdo.models.gate import Gate
 from knowdo.probes.verdicts import MOST_UNREAD
-from knowdo.runs.ray_cluster import mapped
+from knowdo.runs.ray_cluster import ordered_map
 from knowdo.scans import items
 from knowdo.scans.intents.checks import Checked, checks
-from knowdo.scans.judge import Sample
+from knowdo.scans.judge import Reservoir
 from knowdo.scans.metrics import (
     MOST_GROUPS,
     Coder,
     Finding,
     Labels,
     Numbers,
-    Report,
+    OnFinding,
     Tally,
     excerpt,
     failed,
@@ -59,7 +60,7 @@ def examined(logs: Iterable[Episode | Table], spread: bool) -> Iterator[Examined
         if not spread:
             yield from (Examined(one, *_faults(one)) for one in episodes)
             continue
-        for batch, faults in mapped(_all_faults, _batches(episodes)):
+        for batch, faults in ordered_map(_all_faults, _batches(episodes)):
             yield from (Examined(one, *own) for one, own in zip(batch, faults, strict=True))
 
 
@@ -94,7 +95,9 @@ Flag = tuple[str, int, str, str, Callable[[], Json | None] | None]
 
 
 class Traces:
-    def __init__(self, by: Sequence[str], gate: Gate | None, sample: Sample | None, report: Report) -> None:
+    def __init__(
+        self, by: Sequence[str], gate: Gate | None, sample: Reservoir | None, report: OnFinding
+    ) -> None:
         self._gate, self._sample, self._report, self._mask = gate, sample, report, masker()
         self._counters: dict[str, array[int]] = {}
         self._units, self._times, self._outcomes = array("q"), array("d"), array("d")
@@ -168,14 +171,14 @@ class Traces:
     def _needless(self, episode: Episode, counts: Counter[str]) -> Iterator[Flag]:
         """The gate reads one request, so only an episode's opening turn is put to it."""
         turn = episode.turns[0]
-        if self._gate and turn.calls and turn.heard.strip() and turn.whole:
+        if self._gate and turn.calls and turn.user_text.strip() and turn.whole:
             counts["gated"] += 1
-            tools = [{"type": "function", "function": tool} for tool in items.offer(episode)]
-            if (chance := self._gate.classify(self._mask(turn.heard), tools)["internal"]) >= _SURE:
+            tools = [ToolSpec(type="function", function=tool) for tool in items.offer(episode)]
+            if (chance := self._gate.classify(self._mask(turn.user_text), tools)["internal"]) >= _SURE:
                 detail = (
                     f"It called {turn.calls[0].name}; the gate is {chance:.0%} sure that none was needed."
                 )
-                yield "needless", 0, detail, turn.heard, partial(items.must_not_call, episode)
+                yield "needless", 0, detail, turn.user_text, partial(items.must_not_call, episode)
 
     def _item(self, episode: Episode, turn: int, rest: Json | None) -> Json | None:
         if not rest or not (question := items.situation(episode, turn, self._mask)):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from knowdo.core.calls import Json
+from knowdo.core.types import Json
 from knowdo.data.items.tasks import MAX_TOOLS
 from knowdo.scans.metrics import excerpt
 from knowdo.scans.waste import written
@@ -23,16 +23,16 @@ def situation(episode: Episode, index: int, mask: Mask) -> str:
     thread = episode.turns[index].thread
     *before, turn = (turn for turn in episode.turns[: index + 1] if turn.thread == thread)
     if not before:
-        return mask(turn.heard[:100_000]).strip()
+        return mask(turn.user_text[:100_000]).strip()
 
     def steps() -> Iterator[str]:
         for one in before:
-            yield from [f"User: {one.heard}"] if one.heard else []
+            yield from [f"User: {one.user_text}"] if one.user_text else []
             yield from [f"You: {one.text}"] if one.text else []
             for call in one.calls:
                 yield f"You called {shown(call)}"
                 yield from [] if call.result is None else [f"Result: {call.result[: 5 * _LONGEST_STEP]}"]
-        yield from [f"User: {turn.heard}"] if turn.heard else []
+        yield from [f"User: {turn.user_text}"] if turn.user_text else []
 
     lines = list(steps())
     if len(lines) > _MOST_STEPS:

@@ -6,15 +6,16 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
 
-from knowdo.core.agent import Call, Choice, Context, Situation
-from knowdo.core.calls import Request, conversation
-from knowdo.core.concurrency import together
+from knowdo.core.agent import Choice, Context, ModelCall, Situation
+from knowdo.core.concurrency import gather_all
+from knowdo.core.conversation import single_turn
 from knowdo.core.errors import Stopped
-from knowdo.core.seeds import derive, stream
+from knowdo.core.model import GenerateConfig, Request
+from knowdo.core.seeds import derive_seed, stream
 from knowdo.models.agents import ModelAgent
-from knowdo.runs.cached_model import Meter
+from knowdo.runs.cached_model import CachedModel
 from knowdo.scans.items import shown
-from knowdo.scans.metrics import Finding, Report, excerpt, masker
+from knowdo.scans.metrics import Finding, OnFinding, excerpt, masker
 from knowdo.traces.episodes import Episode
 
 _GRADES = ("unstated", "kept", "broken")
@@ -37,7 +38,7 @@ class Candidate:
     did: str
 
 
-class Sample:
+class Reservoir:
     """A seeded, uniform sample of a stream. The same log gives the same sample, so its calls are reused."""
 
     def __init__(self, size: int) -> None:
@@ -83,9 +84,9 @@ class Judged:
 
 
 async def judge(
-    sample: Sample,
-    meter: Meter,
-    report: Report,
+    sample: Reservoir,
+    meter: CachedModel,
+    report: OnFinding,
     progress: Callable[[int, int], None],
     max_tokens: int | None = None,
 ) -> Judged:
@@ -95,8 +96,8 @@ async def judge(
     async def read(number: int, candidate: Candidate) -> None:
         key = f"scan/{number}/judge:said/0"
 
-        async def call(request: Request) -> Call:
-            return Call(key, await meter.call(key, replace(request, seed=derive(0, key))))
+        async def call(request: Request) -> ModelCall:
+            return ModelCall(key, await meter.call(key, request.with_config(seed=derive_seed(0, key))))
 
         context = Context(key, stream(0, key), {}, call, lambda _: context)
         grades[number] = (
@@ -105,7 +106,7 @@ async def judge(
         progress(len(grades), len(drawn))
 
     try:
-        await together(*(read(*one) for one in drawn))
+        await gather_all(*(read(*one) for one in drawn))
     except Stopped as stop:
         judged.stop = stop
     judged.stop = meter.settle() or judged.stop
@@ -127,4 +128,8 @@ def _situation(candidate: Candidate, max_tokens: int | None) -> Situation:
         f"{_GUIDE}\n\n<said>\n{candidate.found.quote}\n</said>\n<did>\n{candidate.did}.\n</did>\n\n"
         f'End with "Answer: X", where X is one of {", ".join(_GRADES)}.'
     )
-    return Situation(conversation(None, text), Choice(_GRADES, marker="Answer"), max_tokens=max_tokens)
+    return Situation(
+        single_turn(None, text),
+        choice=Choice(_GRADES, marker="Answer"),
+        config=GenerateConfig(max_tokens=max_tokens),
+    )

@@ -8,10 +8,10 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from knowdo.core.calls import Json
 from knowdo.core.errors import one_line
 from knowdo.core.results import Estimate, Figure
 from knowdo.core.tool_effects import reads_as_error
+from knowdo.core.types import Json
 from knowdo.models.secrets import redactor
 from knowdo.stats.intervals import SHARE, STUDENT_ABOVE, Bounds, Floats, bounds_of, clustered, ratio
 from knowdo.traces.episodes import Call
@@ -104,7 +104,7 @@ class Finding:
     """The situation, as a row for `audit --data`."""
 
 
-Report = Callable[[Finding], None]
+OnFinding = Callable[[Finding], None]
 
 
 def masker() -> Callable[[str], str]:

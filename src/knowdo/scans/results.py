@@ -9,18 +9,18 @@ from pathlib import Path
 
 import numpy as np
 
-from knowdo.core.calls import Json
 from knowdo.core.results import Estimate, Figure
+from knowdo.core.types import Json
 from knowdo.probes.verdicts import MOST_UNREAD
 from knowdo.runs.store import Store
 from knowdo.scans import breakdown
 from knowdo.scans import store as ledger
 from knowdo.scans.breakdown import Breakdown
-from knowdo.scans.choices.analysis import Study
+from knowdo.scans.choices.analysis import ChoiceAnalysis
 from knowdo.scans.choices.policies import Policy
 from knowdo.scans.metrics import KINDS, METRICS, Finding, Numbers, Tally, figure_of
 from knowdo.scans.store import Ledger
-from knowdo.stats.intervals import SHARE, TAIL, apart, mean_by_unit
+from knowdo.stats.intervals import SHARE, TAIL, independent_difference, mean_by_unit
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Cost:
     """The outcome lost over the whole log, where that is shown to be above nought."""
 
 
-def ranked(counts: Mapping[str, int], tally: Tally, study: Study | None) -> list[Cost]:
+def ranked(counts: Mapping[str, int], tally: Tally, study: ChoiceAnalysis | None) -> list[Cost]:
     """Kinds with a loss that the log shows come first. The rest go by their count times their weight."""
     costs = []
     for kind in (kind for kind in KINDS if kind in counts):
@@ -85,7 +85,7 @@ def _link(kind: str, tally: Tally, tail: float) -> Link | None:
         return mean_by_unit(tally.units[among], tally.counter(outcome)[among], bounds, tail)
 
     own, others = has & flagged, has & ~flagged
-    loss = apart(mean(own, tail), mean(others, tail))
+    loss = independent_difference(mean(own, tail), mean(others, tail))
     whole = own.sum() == tally.total(known)
     flagged_mean = tally.figure("success" if scored else "reward").estimate if whole else mean(own)
     return Link(bool(scored), bounds == SHARE, int(own.sum()), flagged_mean, mean(others), loss)

@@ -12,11 +12,11 @@ from knowdo.core.errors import InputError, one_line
 from knowdo.data.tables.rows import Table, key
 from knowdo.models.gate import Gate
 from knowdo.scans.choices import columns as roles
-from knowdo.scans.choices.analysis import Study, study
+from knowdo.scans.choices.analysis import ChoiceAnalysis, study
 from knowdo.scans.choices.log import Chosen, Gatherer
 from knowdo.scans.episodes import Traces, examined
-from knowdo.scans.judge import Judged, Sample
-from knowdo.scans.metrics import Numbers, Report, Tally, joined
+from knowdo.scans.judge import Judged, Reservoir
+from knowdo.scans.metrics import Numbers, OnFinding, Tally, joined
 from knowdo.scans.store import Ledger
 from knowdo.traces.reader import Listener, read_logs
 from knowdo.traces.values import Loss, Piece
@@ -95,8 +95,8 @@ class _Heard:
 
 def scan(
     question: Question,
-    sample: Sample | None,
-    report: Report,
+    sample: Reservoir | None,
+    report: OnFinding,
     progress: Callable[[int, int], None],
     spread: bool = False,
 ) -> Scanned:
@@ -192,7 +192,7 @@ def _ledger(
     heard: _Heard,
     traces: Traces,
     rows: int,
-    studied: Study | None,
+    studied: ChoiceAnalysis | None,
 ) -> Ledger:
     formats = {**traces.formats, **({"decision table": rows} if rows else {})}
     tools, gate = dict(traces.tools.most_common()), question.gate.digest if question.gate else None

@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 from pydantic import TypeAdapter
 
-from knowdo.core.calls import Json
 from knowdo.core.errors import InputError
+from knowdo.core.types import Json
 from knowdo.runs.store import Store
-from knowdo.scans.choices.analysis import Study
+from knowdo.scans.choices.analysis import ChoiceAnalysis
 from knowdo.scans.metrics import Finding, Labels, Tally, excerpt, masked, masker
 
 VERSION = 1
@@ -46,7 +46,7 @@ class Ledger:
     """Model calls whose content was not recorded."""
     notes: tuple[str, ...]
     tools: dict[str, int]
-    study: Study | None
+    study: ChoiceAnalysis | None
     gate: str | None
     """Its digest."""
     judging: Judging | None

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
 from knowdo.core.agent import OUTCOMES
-from knowdo.core.calls import Json
 from knowdo.core.errors import one_line
 from knowdo.core.results import Estimate, Figure, Verdict, tidy
 from knowdo.core.tool_effects import effect
+from knowdo.core.types import Json
 from knowdo.runs.results import SUMMARY_FORMAT
 from knowdo.scans.breakdown import Breakdown, Shift
 from knowdo.scans.metrics import KINDS, METRICS, figure_of

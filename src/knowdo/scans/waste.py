@@ -37,7 +37,7 @@ class Made:
     same: tuple[str, str]
     """Equal for calls that ask the same."""
     failed: bool
-    heard: int
+    user_turns: int
     """How often the user had spoken."""
     bidden: bool
     """The user has just asked for another try."""
@@ -58,8 +58,8 @@ def waste(episode: Episode) -> Iterator[Waste]:
     threads: dict[tuple[str, int], list[Made]] = defaultdict(list)
     heard, breaks, numbers = 0, 0, count()
     for index, turn in enumerate(episode.turns):
-        heard += bool(turn.heard)
-        bidden = bool(turn.calls and _AGAIN.search(turn.heard, 0, 2000))
+        heard += bool(turn.user_text)
+        bidden = bool(turn.calls and _AGAIN.search(turn.user_text, 0, 2000))
         breaks += not turn.whole
         for call in () if turn.partial else turn.calls:
             same = call.name, written(call)
@@ -82,7 +82,7 @@ def _again(calls: Sequence[Made]) -> Iterator[Waste]:
     earlier: dict[tuple[str, str], Made] = {}
     for made in calls:
         before = earlier.get(made.same)
-        if before and _in_vain(before, made) and (before.failed or before.heard == made.heard):
+        if before and _in_vain(before, made) and (before.failed or before.user_turns == made.user_turns):
             if _shown(before, made):
                 yield Waste("retry" if before.failed else "repeat", [made], [before])
             else:
@@ -136,5 +136,5 @@ def _loops(calls: Sequence[Made]) -> Iterator[Waste]:
 
 
 def _echoes(before: Made, made: Made) -> bool:
-    alike = before.same == made.same and before.heard == made.heard and before.turn != made.turn
+    alike = before.same == made.same and before.user_turns == made.user_turns and before.turn != made.turn
     return alike and _shown(before, made) and _in_vain(before, made)

@@ -124,7 +124,7 @@ def cells(
     )
 
 
-Measure = Callable[[Sequence[Pair]], Gap]
+GapMeasure = Callable[[Sequence[Pair]], Gap]
 
 
 def filled(pair: Pair, knows: bool, does: bool) -> Pair:
@@ -137,7 +137,7 @@ def filled(pair: Pair, knows: bool, does: bool) -> Pair:
     )
 
 
-def extremes(pairs: Sequence[Pair], how: Measure = measure) -> list[Status]:
+def extremes(pairs: Sequence[Pair], how: GapMeasure = measure) -> list[Status]:
     """The status if the replies that were not ok had all gone one way, for each way."""
     ways = [(knows, does) for knows in (True, False) for does in (True, False)]
     return [how([filled(pair, *way) for pair in pairs]).status for way in ways]

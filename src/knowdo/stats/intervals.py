@@ -158,7 +158,7 @@ def mean_by_unit(units: NDArray[np.int64], values: Floats, bounds: Bounds, tail:
     return clustered(np.bincount(units, values).astype(float), np.bincount(units).astype(float), bounds, tail)
 
 
-def apart(before: Estimate, after: Estimate) -> Estimate:
+def independent_difference(before: Estimate, after: Estimate) -> Estimate:
     """After minus before, from the intervals of two independent samples, by Zou and Donner's method."""
     if before.value is None or after.value is None:
         return Estimate()

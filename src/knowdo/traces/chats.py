@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from itertools import chain, groupby, zip_longest
 from typing import Any
 
-from knowdo.core.calls import Json
+from knowdo.core.types import Json
 from knowdo.providers.common import obj
 from knowdo.traces.episodes import Episode, Place
 from knowdo.traces.facts import Columns, Facts, facts_of, find, models

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from knowdo.core.calls import Json
+from knowdo.core.conversation import ToolSpec
+from knowdo.core.types import Json
 from knowdo.data.tables.rows import Table
 
 
@@ -36,7 +37,7 @@ class Turn:
     text: str = ""
     reasoning: str = ""
     calls: tuple[Call, ...] = ()
-    heard: str = ""
+    user_text: str = ""
     """What the user said since the thread's previous turn."""
     cut: bool = False
     """It ended on a token limit or a provider's error, so what it lacks is no choice."""
@@ -59,7 +60,7 @@ class Episode:
     format: str
     turns: tuple[Turn, ...]
     """In the order in which they happened; at least one."""
-    tools: tuple[Json, ...] = ()
+    tools: tuple[ToolSpec, ...] = ()
     """Those on offer, in the Chat Completions shape, if the log lists them."""
     outcome: float | None = None
     task: str = ""

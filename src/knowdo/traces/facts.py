@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from knowdo.core.calls import Json
+from knowdo.core.conversation import ToolSpec
+from knowdo.core.types import Json
 from knowdo.data.tables.cells import absent
 from knowdo.data.tables.rows import key
 from knowdo.providers.common import obj
@@ -35,7 +36,7 @@ class Facts:
     time: float | None = None
     models: tuple[str, ...] = ()
     fields: dict[str, str] = field(default_factory=dict)
-    tools: tuple[Json, ...] = ()
+    tools: tuple[ToolSpec, ...] = ()
     odd_outcome: str = ""
 
     def add(self, later: "Facts") -> None:

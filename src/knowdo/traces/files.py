@@ -20,7 +20,7 @@ import zstandard
 from knowdo.core.errors import InputError
 from knowdo.data import permissions
 from knowdo.data.files import expanded
-from knowdo.traces.guard_log import goes_with_trail, is_trail
+from knowdo.traces.guard_log import goes_with_trail, is_guard_log
 from knowdo.traces.values import FREE_UNPACKED, MAX_RATIO, MAX_RECORD, MAX_UNPACKED, Loss
 
 _STEP = 1024  # Zstandard can make 32 MB of this much.
@@ -183,7 +183,7 @@ def _walk(top: Path, skip: Callable[[str], None]) -> Iterator[tuple[Path, os.sta
             except OSError as error:
                 skip(Loss(_unreadable(path, error)))
                 continue
-            if stat.S_ISREG(status.st_mode) and (is_trail(path) or not is_export(path)):
+            if stat.S_ISREG(status.st_mode) and (is_guard_log(path) or not is_export(path)):
                 yield path, status
 
 

@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from knowdo.core.calls import Json
+from knowdo.core.conversation import ToolSpec
 from knowdo.data.tables.rows import Origin, Row, key
 from knowdo.guard.state import store
 from knowdo.guard.state.decision_log import LONGEST_TEXT
@@ -36,15 +36,15 @@ _TURN = f"time, episode, reward, asked, {_WHOLE.format('ifnull(said, reply)')}, 
 _SIDE_FILES = ("-wal", "-shm", "-journal")
 
 
-def is_trail(path: Path) -> bool:
+def is_guard_log(path: Path) -> bool:
     """A pipe is never looked into, which would use up its start."""
-    return path.is_file() and store.is_trail(path)
+    return path.is_file() and store.is_guard_db(path)
 
 
 def goes_with_trail(path: Path) -> bool:
     if path.name in (".guard.lock", "guard.toml"):
-        return is_trail(path.with_name(store.FILE))
-    return path.name.endswith(_SIDE_FILES) and is_trail(Path(str(path).rpartition("-")[0]))
+        return is_guard_log(path.with_name(store.FILE))
+    return path.name.endswith(_SIDE_FILES) and is_guard_log(Path(str(path).rpartition("-")[0]))
 
 
 def read_trail(
@@ -94,13 +94,13 @@ def _choices(rows: Iterator[tuple[Any, ...]], origin: Origin, traffic: Counter[s
         yield Row(origin, n, cells)
 
 
-def _tools(path: Path, digest: str) -> tuple[Json, ...]:
+def _tools(path: Path, digest: str) -> tuple[ToolSpec, ...]:
     with store.reading(path) as db:
         row = db.execute("SELECT tools FROM toolsets WHERE digest = ?", (digest,)).fetchone()
     return tools_of(row[0]) if row else ()
 
 
-def _episode(row: tuple[Any, ...], name: str, tools: Callable[[str], tuple[Json, ...]]) -> Episode | None:
+def _episode(row: tuple[Any, ...], name: str, tools: Callable[[str], tuple[ToolSpec, ...]]) -> Episode | None:
     """A request without a reply is no decision, unless it was rewarded."""
     n, time, episode, reward, asked, text, called, toolset, *groups = row
     fields = {key(group): cell for group, cell in zip(_GROUPS, groups, strict=True) if cell}
@@ -109,7 +109,7 @@ def _episode(row: tuple[Any, ...], name: str, tools: Callable[[str], tuple[Json,
         return None
     place, calls = Place(name, f"row {n}"), tuple(Call(tool, {}) for tool in json.loads(called or "[]"))
     cut = outcome in ("error", "truncated", "cancelled")
-    turns = (Turn(place, text or "", calls=calls, heard=asked or "", cut=cut),)
+    turns = (Turn(place, text or "", calls=calls, user_text=asked or "", cut=cut),)
     offered = tools(toolset) if toolset else ()
     return Episode(
         str(place), place, "guard trail", turns, offered, reward, episode or "", time, fields, lone=True

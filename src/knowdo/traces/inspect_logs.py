@@ -4,8 +4,8 @@ import zipfile
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
-from knowdo.core.calls import Json
 from knowdo.core.errors import InputError, one_line
+from knowdo.core.types import Json
 from knowdo.providers.common import obj, objects
 from knowdo.traces.episodes import Episode, Place
 from knowdo.traces.facts import Columns, facts_of, models

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple, TextIO
 
-from knowdo.core.calls import Json
+from knowdo.core.types import Json
 from knowdo.data.tables.json_rows import broken_json
 from knowdo.data.tables.rows import Origin
 from knowdo.traces.values import MAX_RECORD, Loss, parse, value_at

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, fields
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from knowdo.core.calls import Json
+from knowdo.core.conversation import ToolSpec
 from knowdo.core.thinking import split_reasoning
 from knowdo.core.tool_effects import hint_of
+from knowdo.core.types import Json
 from knowdo.providers import common as thinking
 from knowdo.providers.common import is_thought, joined, obj, objects, present, words_of
 from knowdo.traces.values import decoded, first, listed, word, written
@@ -363,9 +364,9 @@ def _items(body: Any) -> list[Any] | None:
     return [obj(whole["output"])] if is_message(whole.get("output")) else None
 
 
-def tools_of(value: Any) -> tuple[Json, ...]:
+def tools_of(value: Any) -> tuple[ToolSpec, ...]:
     """Definitions in the Chat Completions shape."""
-    tools = []
+    tools: list[ToolSpec] = []
     for entry in listed(decoded(value)):
         tool = obj(decoded(entry))
         for inner in objects(first(tool, "function_declarations", "functionDeclarations")) or [tool]:
@@ -374,13 +375,13 @@ def tools_of(value: Any) -> tuple[Json, ...]:
                 schema = obj(decoded(first(inner, "parameters", "input_schema", "inputSchema")))
                 description = word(inner.get("description")) or None
                 function = present(name=name, description=description, parameters=schema or None)
-                hint = hint_of(inner, tool)
-                notes = {} if hint is None else {"annotations": {"readOnlyHint": hint}}
-                tools.append({"type": "function", "function": function, **notes})
+                tools.append({"type": "function", "function": function})
+                if (hint := hint_of(inner, tool)) is not None:
+                    tools[-1]["annotations"] = {"readOnlyHint": hint}
     return tuple(tools)
 
 
-def offered(value: Any) -> tuple[Json, ...]:
+def offered(value: Any) -> tuple[ToolSpec, ...]:
     """The tools that a body lists. Langfuse's LangChain handler appends them to the messages."""
     if isinstance(value, list):
         contents = (obj(item.get("content")) for item in objects(value))

@@ -115,7 +115,7 @@ def _turn(step: dict[str, _Block], file: str, heard: str, last: bool) -> Turn:
     thought = texts.get("Thought", "")
     if "Action" not in texts:
         answer = texts.get("Final Answer")
-        return Turn(place, answer or "", thought, heard=heard, cut=last and answer is None)
+        return Turn(place, answer or "", thought, user_text=heard, cut=last and answer is None)
     name, arguments = texts["Action"], texts.get("Action Input")
     if arguments is not None:
         call = Call(name, arguments_of(arguments) if arguments else "")
@@ -126,7 +126,7 @@ def _turn(step: dict[str, _Block], file: str, heard: str, last: bool) -> Turn:
     else:
         call = Call(name.partition("\n")[0], "")
     if call.name.casefold() in ("finish", "final answer"):
-        return Turn(place, written(call.arguments or ""), thought, heard=heard)
+        return Turn(place, written(call.arguments or ""), thought, user_text=heard)
     return Turn(place, "", thought, (Call(call.name, call.arguments, texts.get("Observation")),), heard)
 
 

@@ -14,11 +14,11 @@ from knowdo.core.errors import InputError, one_line
 from knowdo.data.tables.delimited import delimited_table
 from knowdo.data.tables.json_rows import values_table
 from knowdo.data.tables.reader import is_archive, lines_above_json, lines_of, salvaged_text, text_tables
-from knowdo.data.tables.rows import MAX_LINE, Origin, Reading, Table, key
+from knowdo.data.tables.rows import MAX_LINE, Origin, ReadOptions, Table, key
 from knowdo.data.tables.workbook import workbook_tables
 from knowdo.traces.episodes import Episode, Served
 from knowdo.traces.files import Source, opened, size_of, sources
-from knowdo.traces.guard_log import is_trail, read_trail
+from knowdo.traces.guard_log import is_guard_log, read_trail
 from knowdo.traces.inspect_logs import eval_members, eval_records
 from knowdo.traces.json_stream import CHUNK, Documents, Record, line_records, one_to_a_line
 from knowdo.traces.react import is_react, react_episodes
@@ -81,11 +81,11 @@ class LogFile:
         if self.skip.held is not None:
             raise self.skip.refusal()
 
-    def _reading(self) -> Reading:
+    def _reading(self) -> ReadOptions:
         def note(text: str) -> None:
             self.note(f"{self.name}: {text}")
 
-        return Reading(
+        return ReadOptions(
             self.known, MAX_UNPACKED, note, lambda error: self.skip(str(error)), salvage=True, totals=True
         )
 
@@ -271,7 +271,7 @@ def _items(
         account = _Account(traces, listener)
         skip = Skips(source.name, account.skip)
         try:
-            if source.path and is_trail(source.path):
+            if source.path and is_guard_log(source.path):
                 yield from read_trail(source.path, source.name, listener.note, advance)
             else:
                 with opened(source, skip) as file:

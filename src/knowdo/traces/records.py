@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from knowdo.core.calls import Json
 from knowdo.core.errors import one_line
+from knowdo.core.types import Json
 from knowdo.providers.common import objects
 from knowdo.traces import chats, spans
 from knowdo.traces import inspect_logs as evals

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from knowdo.core.calls import Json
+from knowdo.core.types import Json
 from knowdo.providers.common import obj, objects, present
 from knowdo.traces import truncation as cuts
 from knowdo.traces.episodes import Place

@@ -274,7 +274,7 @@ class Stitcher:
         if past:
             self._recalled[before, mark] = draft
         if draft.thread in self._latest and self._latest[draft.thread][2] == before:
-            draft.heard = ""
+            draft.user_text = ""
         self._latest[draft.thread] = draft, mark, before
         self._drafts.append(draft)
         for known, likeness in zip(self._known, _likenesses(draft.message, mark, before), strict=True):

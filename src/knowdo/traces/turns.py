@@ -25,7 +25,7 @@ class Draft:
     place: Place
     message: Message
     slots: list[Slot]
-    heard: str = ""
+    user_text: str = ""
     thread: str = ""
 
     def turn(self) -> Turn:
@@ -33,7 +33,15 @@ class Draft:
         calls = tuple([Call(s.use.name, s.use.arguments, s.result, s.error) for s in self.slots])
         partial = said.partial or any(s.partial or ends_early(s.use.arguments) for s in self.slots)
         return Turn(
-            self.place, said.text, said.reasoning, calls, self.heard, said.cut, self.thread, partial, said.gap
+            self.place,
+            said.text,
+            said.reasoning,
+            calls,
+            self.user_text,
+            said.cut,
+            self.thread,
+            partial,
+            said.gap,
         )
 
 

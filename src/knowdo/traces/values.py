@@ -5,7 +5,7 @@ import re
 from datetime import UTC, datetime
 from typing import Any, Self
 
-from knowdo.core.calls import Json
+from knowdo.core.types import Json
 from knowdo.data.tables.cells import as_flag, as_text
 from knowdo.data.tables.json_rows import deeper
 

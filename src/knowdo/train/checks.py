@@ -8,15 +8,16 @@ from functools import partial
 import torch
 
 from knowdo.core.agent import Situation
-from knowdo.core.calls import conversation
+from knowdo.core.conversation import single_turn
+from knowdo.core.model import GenerateConfig
 from knowdo.core.results import Estimate
 from knowdo.models.agents import ModelAgent
 from knowdo.models.local import loading
-from knowdo.models.local.draws import Written
+from knowdo.models.local.draws import TextDraw
 from knowdo.models.local.model import load_model
 from knowdo.stats import paired
 from knowdo.stats.intervals import SHARE, mean
-from knowdo.train.engine.distributed import Team
+from knowdo.train.engine.distributed import DistributedContext
 from knowdo.train.engine.packing import Pack
 from knowdo.train.engine.scoring import score
 from knowdo.train.examples import sources as files
@@ -125,26 +126,29 @@ def _losses(job: Job, name: str) -> dict[str, list[float]]:
     network = loading.load_network(name, device, torch.float32)  # 16 bits would round a small change away
     encoder = Encoder(chat, loading.end_tokens(network, chat), loading.window(network), job.local.thinking)
 
-    def loss(draws: Sequence[Written]) -> float:
+    def loss(draws: Sequence[TextDraw]) -> float:
         return -float(score(network, Pack([draws], shared=False), 1.0)[0].logprobs.mean())
 
     texts = [tuple(chat.tokenizer.encode(text)) for text in (PASSAGES if job.settings.ability else ())]
     held = [] if job.asking else [map(encoder.target, files.replies(row)) for row in job.held]
     return {
         "held_out_loss": [loss(flat(target.draws for target in targets)) for targets in held],
-        "prose_loss": [loss([Written(tokens[:1], tokens[1:])]) for tokens in texts],
+        "prose_loss": [loss([TextDraw(tokens[:1], tokens[1:])]) for tokens in texts],
     }
 
 
 def _rights(job: Job, name: str) -> dict[str, list[float]]:
     model = load_model(name, loading.load_chat(name), job.local.model_copy(update={"temperature": 0.0}))
-    player = Player(0, model.reopened, Team(torch.device("cpu")), job.local.concurrency)
+    player = Player(0, model.reopened, DistributedContext(torch.device("cpu")), job.local.concurrency)
 
     async def ask(stage: Stage, numbered: tuple[int, Situation]) -> Move:
         return await stage.turn(ModelAgent(), str(numbered[0]), numbered[1])
 
     questions = QUESTIONS if job.settings.ability else {}
-    plain = [Situation(conversation(None, text), max_tokens=_REPLY_TOKENS) for text in questions]
+    plain = [
+        Situation(single_turn(None, text), config=GenerateConfig(max_tokens=_REPLY_TOKENS))
+        for text in questions
+    ]
     logged = list(map(partial(files.asked, settings=job.asking), job.held)) if job.asking else []
     said, chosen = (player.each(list(enumerate(situations)), ask) for situations in (plain, logged))
     return {

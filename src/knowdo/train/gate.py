@@ -19,9 +19,9 @@ from sklearn.linear_model import LogisticRegression
 from knowdo.core.errors import InputError
 from knowdo.core.items import Task, TaskClass
 from knowdo.core.results import Estimate
-from knowdo.core.seeds import derive
+from knowdo.core.seeds import derive_seed
 from knowdo.data.files import Source
-from knowdo.data.items.sheets import family_of, packed
+from knowdo.data.items.sheets import as_data, family_of
 from knowdo.data.items.tasks import FILLED_IN, read_tasks
 from knowdo.envs.tasks import generator
 from knowdo.guard.state import store
@@ -41,7 +41,7 @@ _CORRECTED = (
 def trail_at(path: Path) -> Path | None:
     """A trail is named by its file or by its folder."""
     files = (file for file in (path, path / store.FILE) if os.path.isfile(file))  # noqa: PTH113  (never raises)
-    return next(filter(store.is_trail, files), None)
+    return next(filter(store.is_guard_db, files), None)
 
 
 def corrections(trails: Sequence[Path]) -> tuple[list[Task], tuple[str, ...]]:
@@ -198,7 +198,7 @@ def _folds(examples: Examples, seed: int) -> Iterator[Mask]:
         classes[family].add(label)
     fair = set(examples.families[examples.typical].tolist())
     order = sorted(
-        classes, key=lambda name: (name not in fair, sorted(classes[name]), derive(seed, "fold", name))
+        classes, key=lambda name: (name not in fair, sorted(classes[name]), derive_seed(seed, "fold", name))
     )
     for fold in range(FOLDS):
         yield np.isin(examples.families, order[fold::FOLDS])
@@ -311,7 +311,7 @@ def train_gate(
         calibration=Calibration(scale=round(fitted.scale, 6), offsets=fitted.offsets.round(6).tolist()),
         trained_on=Training(
             source="data" if source else "built-in",
-            digest=packed(every, ()).digest,
+            digest=as_data(every, ()).digest,
             seed=seed,
             rows={label: counts[label] for label in classes},
             families=len({task.family for task in tasks}),

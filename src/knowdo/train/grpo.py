@@ -1,14 +1,14 @@
 """Group-relative policy optimisation on single states, as in Think in Games (arXiv 2508.21365)."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from knowdo.core.agent import Context, Decision, Situation
-from knowdo.core.calls import Json
-from knowdo.core.concurrency import together
+from knowdo.core.concurrency import gather_all
 from knowdo.core.seeds import stream
+from knowdo.core.types import Json
 from knowdo.models.agents import ModelAgent
 from knowdo.train.engine.learner import Learner
 from knowdo.train.engine.loop import Figures
@@ -36,7 +36,7 @@ class Grpo:
 
         async def answer(stage: Stage, at: int) -> list[Move]:
             names = (f"state/{step}/{at}/{draw}" for draw in range(self.settings.group))
-            return await together(*(stage.turn(ModelAgent(), name, states[at].situation) for name in names))
+            return await gather_all(*(stage.turn(ModelAgent(), name, states[at].situation) for name in names))
 
         replies = self.player.all(range(len(states)), answer)
         rewards = [[self._reward(m, one) for m in moves] for one, moves in zip(states, replies, strict=True)]
@@ -69,7 +69,7 @@ class _Greedy(ModelAgent):
     """The student as it is audited, so that its groups are spent on the states that it will meet."""
 
     async def act(self, situation: Situation, context: Context) -> Decision:
-        return await super().act(replace(situation, temperature=0.0), context)
+        return await super().act(situation.with_config(temperature=0.0), context)
 
 
 def expert_states(

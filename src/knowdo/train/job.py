@@ -6,9 +6,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from knowdo.core.calls import Json
-from knowdo.core.errors import InputError, unknown
+from knowdo.core.errors import InputError, unknown_name
 from knowdo.core.settings import Settings, validated
+from knowdo.core.types import Json
 from knowdo.data.files import Data, Source, expanded
 from knowdo.data.items.chats import read_conversations, read_logged
 from knowdo.data.items.solutions import read_solutions
@@ -20,7 +20,7 @@ from knowdo.models.settings import LocalSettings
 from knowdo.probes.registry import PROBES
 from knowdo.runs import options as stacks
 from knowdo.runs.options import Options
-from knowdo.runs.plan import Plan, make_plan, measured, remedied
+from knowdo.runs.plan import Plan, make_plan, measured, with_remedies
 from knowdo.train import problems
 from knowdo.train.examples import roles
 from knowdo.train.examples import sources as files
@@ -50,7 +50,7 @@ _ITEM_WORLDS = {
 
 
 @dataclass(frozen=True)
-class Asked:
+class TrainOptions:
     algorithm: str
     model: str
     world: str | None = None
@@ -65,7 +65,7 @@ class Asked:
     export: Path | None = None
 
 
-def check_use(asked: Asked, settings: TrainSettings, world: str | None) -> None:
+def check_use(asked: TrainOptions, settings: TrainSettings, world: str | None) -> None:
     """Nothing that was given may go unused, or be overwritten."""
     idle = unused(settings, world) | (UPDATING if asked.export else set())
     if given := sorted(idle & asked.settings.keys()):
@@ -92,7 +92,7 @@ def local_model(model: str) -> str:
     return f"hf:{Path(name)}" if name and Path(name).is_dir() else model  # ./a/ resumes a
 
 
-def world_of(asked: Asked) -> str | None:
+def world_of(asked: TrainOptions) -> str | None:
     worlds = [name for name, probe in PROBES.items() if probe.match and asked.algorithm != "verifier"]
     if asked.world == "gym" and asked.algorithm != "ppo":
         raise InputError("No teacher knows your environment. Train on its rewards, with knowdo train ppo.")
@@ -103,7 +103,7 @@ def world_of(asked: Asked) -> str | None:
     if asked.columns and not asked.data:
         raise InputError("--column names a column of --data, and there is none.")
     if asked.world is not None and asked.world not in worlds:
-        raise unknown(f"world for {asked.algorithm}", asked.world, worlds)
+        raise unknown_name(f"world for {asked.algorithm}", asked.world, worlds)
     if asked.scenario:
         its = "contextual" if read_scenario(expanded(asked.scenario)).contexts else "bandit"
         if asked.world not in (None, its):
@@ -139,13 +139,15 @@ def check_keys(values: Json, kind: type[TrainSettings], probes: Sequence[str]) -
         if name in ("lr", "learning_rate"):
             raise InputError(f"Unknown setting {key!r}. The learning rate is called rate.")
         if name not in fields and not is_models(key):
-            raise unknown("setting", key, [*kind.model_fields, *LocalSettings.model_fields, *sorted(fields)])
+            raise unknown_name(
+                "setting", key, [*kind.model_fields, *LocalSettings.model_fields, *sorted(fields)]
+            )
 
 
 _SCORED = "mode=score picks a legal action every time. Add --set mode=generate, or drop it."
 
 
-def check_effect(asked: Asked, job: "Job", tested: Plan | None) -> None:
+def check_effect(asked: TrainOptions, job: "Job", tested: Plan | None) -> None:
     """`tested` is the plan of the audits before and after, if there are any."""
     rules = _rules(job, tested)
     world = type(job.plan.probes[job.world]) if job.plan and job.world else type(job.asking or Settings())
@@ -247,16 +249,16 @@ class Job:
         }
 
 
-def make_job(asked: Asked) -> Job:
+def make_job(asked: TrainOptions) -> Job:
     job = _resolved(asked)
     check_effect(asked, job, make_plan(job.model, job.audit) if job.audit and not asked.export else None)
     return job
 
 
-def _resolved(asked: Asked) -> Job:
+def _resolved(asked: TrainOptions) -> Job:
     model, world = local_model(asked.model), world_of(asked)
     if asked.preset not in (None, "quick", "paper"):
-        raise unknown("preset", asked.preset, ("quick", "paper"))
+        raise unknown_name("preset", asked.preset, ("quick", "paper"))
     kind, logged = SETTINGS[asked.algorithm], asked.algorithm == "grpo" and not world
     values = {**(paper(asked.algorithm, world) if asked.preset == "paper" else {}), **asked.settings}
     own = {key: values.pop(key) for key in list(values) if key in kind.model_fields}
@@ -312,8 +314,8 @@ def _read(source: Source, settings: TrainSettings, logged: bool) -> Data[Any]:
     return read_logged(source) if logged else read_conversations(source)
 
 
-def _in_world(job: Job, asked: Asked, plan: Plan, world: str) -> Job:
-    plan, settings = remedied(plan, map(stacks.spec, asked.remedies)), job.settings
+def _in_world(job: Job, asked: TrainOptions, plan: Plan, world: str) -> Job:
+    plan, settings = with_remedies(plan, map(stacks.spec, asked.remedies)), job.settings
     for layer in plan.layers:
         if not layer.remedy.trainable:
             raise InputError(
@@ -363,7 +365,7 @@ def _check_episodes(settings: PpoSettings, world: str) -> None:
         raise InputError("Episodes are each other's baseline, so episodes must be at least 2.")
 
 
-def _in_problems(job: Job, asked: Asked, plan: Plan) -> Job:
+def _in_problems(job: Job, asked: TrainOptions, plan: Plan) -> Job:
     if asked.remedies:
         raise InputError("--with does not act in the rollouts of reasoning. Drop it.")
     settings = job.settings

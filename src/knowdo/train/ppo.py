@@ -12,13 +12,13 @@ from dataclasses import astuple, dataclass
 import numpy as np
 import torch
 
-from knowdo.core.calls import Json
-from knowdo.core.history import Spread
+from knowdo.core.history import RunningStats
 from knowdo.core.seeds import stream
+from knowdo.core.types import Json
 from knowdo.grading.answers import is_right
 from knowdo.models.agents import ModelAgent
 from knowdo.models.local.chat import Chat
-from knowdo.models.local.draws import Written
+from knowdo.models.local.draws import TextDraw
 from knowdo.remedies.follow_through import stated
 from knowdo.remedies.stack import Stack
 from knowdo.train.engine.learner import Learner
@@ -51,8 +51,8 @@ class Ppo:
         centre, scale = 0.0, 1.0  # a game's result and an agreement have a scale of their own
         if s.reward == "environment" and not is_game:
             new = np.array(flat(earned))
-            seen = Spread(*state.get("rewards", ())).joined(
-                Spread(len(new), new.mean(), new.var() * len(new))
+            seen = RunningStats(*state.get("rewards", ())).joined(
+                RunningStats(len(new), new.mean(), new.var() * len(new))
             )
             state["rewards"] = [float(part) for part in astuple(seen)]
             centre, scale = seen.mean, (seen.scatter / seen.count) ** 0.5 or 1.0
@@ -167,7 +167,7 @@ class Stepwise:
             return await stage.turn(ModelAgent(), f"solution/{step}/{at}", asked[at].situation)
 
         moves = self.player.all(range(len(asked)), solve)
-        pieces = [by_step(draw, chat) for move in moves for draw in move.draws if isinstance(draw, Written)]
+        pieces = [by_step(draw, chat) for move in moves for draw in move.draws if isinstance(draw, TextDraw)]
         pairs = list(zip(asked, moves, pieces, strict=True))
         right = [
             not move.invalid and is_right(move.decision.text, one.problem.text, one.problem.answer)
@@ -198,7 +198,7 @@ class Stepwise:
         }
 
 
-def by_step(draw: Written, chat: Chat) -> list[tuple[str, Written]]:
+def by_step(draw: TextDraw, chat: Chat) -> list[tuple[str, TextDraw]]:
     """Each line of a reply, and the tokens that wrote it. What follows the last line's words goes with it."""
     ends, start = [], 0
     for end in range(1, len(draw.tokens) + 1):
@@ -207,7 +207,7 @@ def by_step(draw: Written, chat: Chat) -> list[tuple[str, Written]]:
     if ends and not re.search(r"[^\W_]", _said(draw.tokens[start:], chat)):
         ends.pop()
     return [
-        (_said(tokens, chat).strip(), Written(draw.prefix + draw.tokens[:a], tokens, draw.logprobs[a:b]))
+        (_said(tokens, chat).strip(), TextDraw(draw.prefix + draw.tokens[:a], tokens, draw.logprobs[a:b]))
         for a, b in zip([0, *ends], [*ends, len(draw.tokens)], strict=True)
         for tokens in [draw.tokens[a:b]]
     ]

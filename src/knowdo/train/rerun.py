@@ -4,8 +4,8 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from knowdo.core.calls import Json
 from knowdo.core.errors import InputError
+from knowdo.core.types import Json
 from knowdo.runs.plan import make_plan
 from knowdo.runs.resume import as_stored
 from knowdo.train.engine.folder import read_record

@@ -2,20 +2,20 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from knowdo.core.agent import Agent, Choice, Context, Decision, Situation
-from knowdo.core.calls import Abilities, Reply, Request
-from knowdo.core.concurrency import together
-from knowdo.core.seeds import derive, pick, stream
+from knowdo.core.concurrency import gather_all
+from knowdo.core.model import Capabilities, ModelOutput, Request
+from knowdo.core.seeds import derive_seed, pick, stream
 from knowdo.models.local.draws import Draw
 from knowdo.models.local.model import LocalModel
 from knowdo.probes.base import Trial
 from knowdo.probes.registry import PROBES
 from knowdo.runs.plan import Plan
 from knowdo.runs.units import context
-from knowdo.train.engine.distributed import Team
+from knowdo.train.engine.distributed import DistributedContext
 from knowdo.train.settings import TaughtSettings
 from knowdo.train.teachers import Teacher
 
@@ -56,14 +56,14 @@ class Stage:
         decision = await agent.act(situation, own)
         return Move(situation, decision, tuple(self._draws.pop(decision.key or "", ())))
 
-    async def reply(self, name: str, request: Request) -> Reply:
-        reply = await self._call(name, replace(request, seed=derive(self.seed, name)))
+    async def reply(self, name: str, request: Request) -> ModelOutput:
+        reply = await self._call(name, request.with_config(seed=derive_seed(self.seed, name)))
         del self._draws[name]
         return reply
 
-    async def _call(self, key: str, request: Request) -> Reply:
+    async def _call(self, key: str, request: Request) -> ModelOutput:
         self._model = self._model or self._opener()
-        return await self._model.complete(request, log=self._draws.setdefault(key, []))
+        return await self._model.generate(request, log=self._draws.setdefault(key, []))
 
     async def close(self) -> None:
         if self._model:
@@ -76,7 +76,7 @@ class Player:
 
     seed: int
     opener: Callable[[], LocalModel]
-    team: Team
+    team: DistributedContext
     concurrency: int
 
     def each(self, items: Sequence[T], work: Callable[[Stage, T], Awaitable[R]]) -> list[R]:
@@ -90,7 +90,7 @@ class Player:
                     return await work(stage, item)
 
             try:
-                return await together(*map(one, self.team.share(items)))
+                return await gather_all(*map(one, self.team.share(items)))
             finally:
                 await stage.close()
 
@@ -102,7 +102,7 @@ class Player:
 
 def training_seed(seed: int) -> int:
     """A 63-bit hash, so that no seed that a user would give an audit deals the training cases."""
-    return derive(seed, "training")
+    return derive_seed(seed, "training")
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class World:
         async def unused(step: str, situation: Situation) -> Decision:
             raise AssertionError("a match asks nothing itself")
 
-        abilities, data = Abilities(tools=False, scores=self.scores), self.plan.data.get(self.name)
+        abilities, data = Capabilities(tools=False, scores=self.scores), self.plan.data.get(self.name)
         trial = Trial(stage.seed, index, self.plan.scenario, abilities, unused, unused, agent.observe, data)
         begin = PROBES[self.name].match
         assert begin

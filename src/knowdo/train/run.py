@@ -9,22 +9,23 @@ from pathlib import Path
 import torch
 import transformers
 
-from knowdo.core.calls import Json, Request
 from knowdo.core.errors import InputError
+from knowdo.core.model import Request
+from knowdo.core.types import Json
 from knowdo.models.local.loading import fingerprint, load_chat, load_network
 from knowdo.probes.premise.probe import PremiseSettings
-from knowdo.runs.resume import insist
+from knowdo.runs.resume import require_same
 from knowdo.train import verifier
 from knowdo.train.cast import frozen, player_of, problems_of
 from knowdo.train.engine import folder as checkpoints
 from knowdo.train.engine import loop
-from knowdo.train.engine.distributed import Team, join
+from knowdo.train.engine.distributed import DistributedContext, join
 from knowdo.train.engine.learner import Learner
 from knowdo.train.engine.loop import Algorithm
 from knowdo.train.examples import roles
 from knowdo.train.examples import sources as files
 from knowdo.train.examples import sources as studies
-from knowdo.train.examples.base import Encoder, Lesson, batch_of
+from knowdo.train.examples.base import Encoder, SftExample, batch_of
 from knowdo.train.examples.sources import cloning, distilling, judging
 from knowdo.train.examples.steps import step_lessons
 from knowdo.train.grpo import Grpo, State, expert_states
@@ -95,7 +96,7 @@ def _world(job: Job) -> tuple[World, Teacher]:
     return world, teacher(job.settings.teacher, job.world, job.plan.probes[job.world], job.plan.scenario)
 
 
-def _lessons(job: Job, settings: TrainSettings, player: Player) -> Callable[[int], Sequence[Lesson]]:
+def _lessons(job: Job, settings: TrainSettings, player: Player) -> Callable[[int], Sequence[SftExample]]:
     if isinstance(settings, VerifierSettings):
         return verifier.lessons(job, settings, player.team)
     assert isinstance(settings, SftSettings)
@@ -112,22 +113,26 @@ def _lessons(job: Job, settings: TrainSettings, player: Player) -> Callable[[int
         return lambda step: judging(asking, settings.lesson == "judge", batch(step))
 
     @cache  # asking the frozen model takes longer than the update does
-    def distilled(step: int) -> Sequence[Lesson]:
+    def distilled(step: int) -> Sequence[SftExample]:
         return distilling(player, asking, batch(step), step)
 
     lap = -(-len(job.items) // settings.batch)
     return lambda step: distilled(step % lap)
 
 
-def train(job: Job, length: loop.Length, folder: Path, team: Team, on_step: loop.OnStep) -> Json:
+def train(
+    job: Job, length: loop.Length, folder: Path, team: DistributedContext, on_step: loop.OnStep
+) -> Json:
     """Returns the folder's record. A run that is already as long as asked is left as it is."""
     plan, record = json.loads(json.dumps(job.stored())), checkpoints.read_record(folder)
     started = bool(record and (record["finished"] or (folder / checkpoints.CHECKPOINT).exists()))
     if record and started:
-        insist(record["plan"], plan, folder)
+        require_same(record["plan"], plan, folder)
         if record["finished"] and length.share(record["log"]) >= 1 and checkpoints.has_model(folder):
             origin = fingerprint(load_network(job.name, team.device, torch.float32))
-            insist({"weights": record["weights"]}, {"weights": origin}, folder)  # it is audited as `before`
+            require_same(
+                {"weights": record["weights"]}, {"weights": origin}, folder
+            )  # it is audited as `before`
             return record
         if not (folder / checkpoints.CHECKPOINT).exists():
             mend = f"Train hf:{folder} further into" if checkpoints.has_model(folder) else "Use"
@@ -136,7 +141,7 @@ def train(job: Job, length: loop.Length, folder: Path, team: Team, on_step: loop
     transformers.logging.disable_progress_bar()  # the download, if any, is over
     steps = algorithm(job, learner)
     if record and started:
-        insist({"weights": record["weights"]}, {"weights": learner.origin}, folder)
+        require_same({"weights": record["weights"]}, {"weights": learner.origin}, folder)
     past = loop.restored(learner, folder)
     record = {"plan": plan, "weights": learner.origin, "trained_weights": learner.trained, "finished": False}
     team.gather([None])  # all have read the folder before it changes

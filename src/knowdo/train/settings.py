@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from knowdo.core.calls import Json
 from knowdo.core.settings import Settings
+from knowdo.core.types import Json
 from knowdo.probes.base import MAX_SAMPLES
 
 TeacherName = Literal["bayes", "ucb", "try-all", "greedy", "thompson", "random", "linucb", "minimax", "mcts"]

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from knowdo.core.calls import Json
 from knowdo.core.seeds import stream
+from knowdo.core.types import Json
 from knowdo.train.engine.learner import Learner, Terms
 from knowdo.train.engine.loop import Figures
 from knowdo.train.engine.scoring import Scored
-from knowdo.train.examples.base import Encoder, Lesson, Target
+from knowdo.train.examples.base import Encoder, SftExample, Target
 from knowdo.train.settings import TrainSettings
 
 
@@ -17,7 +17,7 @@ from knowdo.train.settings import TrainSettings
 class Sft:
     learner: Learner
     encoder: Encoder
-    lessons: Callable[[int], Sequence[Lesson]]
+    lessons: Callable[[int], Sequence[SftExample]]
     settings: TrainSettings
     seed: int
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from knowdo.core.agent import Choice
 from knowdo.core.errors import InputError
-from knowdo.core.history import top
+from knowdo.core.history import argmax_all
 from knowdo.core.seeds import Rng
 from knowdo.data.scenario import Scenario
 from knowdo.envs import board, policies
@@ -34,7 +34,7 @@ Teacher = Callable[[Choice, Rng], Advice]
 
 
 def _rating(values: Callable[[Choice], Mapping[str, float]]) -> Teacher:
-    return lambda choice, rng: Advice(top(rated := values(choice)), rated)
+    return lambda choice, rng: Advice(argmax_all(rated := values(choice)), rated)
 
 
 def _drawing(draw: Callable[[Choice, Rng], object]) -> Teacher:

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from statistics import fmean
 
-from knowdo.core.concurrency import together
+from knowdo.core.concurrency import gather_all
 from knowdo.core.results import Figure
-from knowdo.data.items.solutions import Marked, Solution
+from knowdo.data.items.solutions import Solution, SolutionSet
 from knowdo.grading.answers import final_answer
 from knowdo.models.agents import ModelAgent
 from knowdo.remedies.best_of_n import winner
@@ -28,14 +28,14 @@ def judged(verifier: Player, problems: Sequence[tuple[str, Sequence[Prefix]]]) -
         asked = (
             stage.turn(ModelAgent(), f"judge/{at}/{n}", judging(text, one)) for n, one in enumerate(wanted)
         )
-        shares = [(move.decision.probabilities or {})["Yes"] for move in await together(*asked)]
+        shares = [(move.decision.probabilities or {})["Yes"] for move in await gather_all(*asked)]
         chances = dict(zip(wanted, shares, strict=True))
         return [[chances[prefix] for prefix in prefixes(steps)] for steps in solutions]
 
     return verifier.all(range(len(problems)), judge)
 
 
-def figures(verifier: Player, held: Sequence[Marked]) -> dict[str, Figure]:
+def figures(verifier: Player, held: Sequence[SolutionSet]) -> dict[str, Figure]:
     chances = judged(verifier, [(one.text, [solution.steps for solution in one.solutions]) for one in held])
     problems = [
         (one.family, list(zip(one.solutions, own, strict=True)))

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from knowdo.core.calls import ToolCall
+from knowdo.core.conversation import ToolCall
 from knowdo.core.errors import InputError
-from knowdo.core.seeds import derive
+from knowdo.core.seeds import derive_seed
 from knowdo.core.tool_effects import reads_as_error
 from knowdo.data.files import expanded
 from knowdo.data.workflows import Routine
@@ -16,13 +16,20 @@ from knowdo.guard.state import store as guard_store
 from knowdo.remedies import workflow_induction as memory
 from knowdo.remedies.workflow_induction import RECURS, induce
 from knowdo.remedies.workflow_memory import REMEDY
-from knowdo.remedies.workflow_outlines import Outline, Used, outline, plain_words, task_of, value_words
+from knowdo.remedies.workflow_outlines import (
+    Outline,
+    SuccessfulCall,
+    outline,
+    plain_words,
+    task_of,
+    value_words,
+)
 from knowdo.runs import store as run_store
 from knowdo.runs.results import stored_plan
 from knowdo.scans.choices import columns as roles
 from knowdo.scans.metrics import failed
 from knowdo.traces.episodes import Episode
-from knowdo.traces.guard_log import is_trail
+from knowdo.traces.guard_log import is_guard_log
 from knowdo.traces.reader import Listener, read_logs
 
 ROLES = ("episode", "reward", "task")
@@ -44,10 +51,10 @@ class _Examples:
     values: set[str] = field(default_factory=set)
     successes: int = 0
 
-    def add(self, task: str, calls: Sequence[Used]) -> None:
+    def add(self, task: str, calls: Sequence[SuccessfulCall]) -> None:
         self.successes += 1
         if len(self.outlines) < _MOST_EPISODES and len(calls := calls[:_MOST_CALLS]) > 1:
-            self.outlines.append(outline(derive(ascii(task)) if task else task_of(calls), calls))
+            self.outlines.append(outline(derive_seed(ascii(task)) if task else task_of(calls), calls))
             self.words.update(plain_words(calls))
             self.values |= value_words(calls)
 
@@ -61,7 +68,7 @@ def from_sources(
     found, notes, logs, episodes = _Examples(), list[str](), [], 0
     for name in dict.fromkeys(paths):
         path = expanded(name)
-        if guard := next(filter(is_trail, (path, path / guard_store.FILE)), None):
+        if guard := next(filter(is_guard_log, (path, path / guard_store.FILE)), None):
             episodes += _add_guard(found, guard)
         elif (run := path.parent if path.name == "run.db" else path).joinpath("run.db").is_file():
             episodes += _add_run(found, run)
@@ -110,7 +117,7 @@ def _add_run(found: _Examples, folder: Path) -> int:
     for task in (task for task in tasks if task["success"]):
         worked = [call for call in task["calls"] if not reads_as_error(call["result"])]
         calls = [
-            Used(
+            SuccessfulCall(
                 "" if at else task["question"],
                 call["name"],
                 ToolCall("", "", call["arguments"]).parsed() or {},
@@ -174,13 +181,13 @@ def _add_logs(
 
 def _add_episode(found: _Examples, episode: Episode) -> None:
     """The calls of its sub-agents follow its own, and are not mixed in with them."""
-    threads: dict[str, list[Used]] = {}
+    threads: dict[str, list[SuccessfulCall]] = {}
     heard: dict[str, str] = {}
     for turn in episode.turns:
-        heard[turn.thread] = f"{heard.get(turn.thread, '')}{turn.heard}\n"
+        heard[turn.thread] = f"{heard.get(turn.thread, '')}{turn.user_text}\n"
         for call in (call for call in turn.calls if not failed(call)):
             given = call.arguments if isinstance(call.arguments, dict) else {"input": call.arguments}
-            used = Used(heard.pop(turn.thread, ""), call.name, given, call.result or "")
+            used = SuccessfulCall(heard.pop(turn.thread, ""), call.name, given, call.result or "")
             threads.setdefault(turn.thread, []).append(used)
     before = found.successes
     for calls in threads.values():

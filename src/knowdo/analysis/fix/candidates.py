@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from knowdo.core.calls import Json, ToolCall, assistant_turn
+from knowdo.core.conversation import Message, ToolCall, ToolSpec, assistant_message
 from knowdo.core.results import Figure
 from knowdo.core.seeds import pick, stream
 from knowdo.models.registry import model_name
@@ -12,8 +12,8 @@ from knowdo.models.settings import BaselineSettings, FunctionSettings
 from knowdo.probes.registry import PROBES
 from knowdo.remedies.registry import REMEDIES
 from knowdo.remedies.tool_gate import INSIST
-from knowdo.runs.model_pool import Named
-from knowdo.runs.options import Spec, nested, spec
+from knowdo.runs.model_pool import ModelSpec
+from knowdo.runs.options import RemedySpec, nested, spec
 from knowdo.runs.plan import Plan, fitting
 from knowdo.runs.results import ProbeFindings
 
@@ -22,7 +22,7 @@ _WIDE = 0.9  # coverage
 
 @dataclass(frozen=True)
 class Candidate:
-    specs: tuple[Spec, ...]
+    specs: tuple[RemedySpec, ...]
     reason: str
 
 
@@ -32,7 +32,7 @@ def joined(parts: Sequence[Candidate], reason: str) -> Candidate | None:
     return Candidate(nested(specs), reason) if len({one.name for one in specs}) == len(specs) else None
 
 
-def named(probe: str, specs: Sequence[Spec]) -> list[Candidate]:
+def named(probe: str, specs: Sequence[RemedySpec]) -> list[Candidate]:
     """The user's own remedies that fit the probe: each alone, and all together."""
     each = [Candidate((one,), "You named it.") for one in specs if probe in fitting(REMEDIES[one.name])]
     alone = [one for one in each if not REMEDIES[one.specs[0].name].needs_slow]
@@ -118,21 +118,21 @@ def _for_problems(probe: str, plan: Plan, diagnosis: ProbeFindings | None) -> Su
     yield "It may do better in smaller steps.", ["decompose", "cognitive-tools"]
 
 
-def tosses_a_coin(messages: list[Json], tools: list[Json] | None = None) -> str | Json:
+def tosses_a_coin(messages: list[Message], tools: list[ToolSpec] | None = None) -> str | Message:
     """A random agent for the probes that have no options to draw from. It does obey a required call."""
     rng = stream(json.dumps(messages))
     if '"Answer: Yes"' in str(messages[-1]["content"]):
         return f"Answer: {pick(rng, ('Yes', 'No'))}"
     if tools and messages[-1]["role"] == "user" and (rng.random() < 0.5 or INSIST in messages[-1]["content"]):
         name = pick(rng, tuple(tool["function"]["name"] for tool in tools))
-        return assistant_turn("", [ToolCall("call_0", name, "{}")])
+        return assistant_message("", [ToolCall("call_0", name, "{}")])
     return pick(rng, ("The premise of this question is false.", "The answer is purple."))
 
 
 def around_random(plan: Plan, probe: str) -> Plan:
     if PROBES[probe].needs == "text":
         return replace(
-            plan, agent=Named(model_name(tosses_a_coin), FunctionSettings(concurrency=1), None, free=True)
+            plan, agent=ModelSpec(model_name(tosses_a_coin), FunctionSettings(concurrency=1), None, free=True)
         )
     return _played_by(plan, "random")
 
@@ -148,4 +148,4 @@ def classical(bare: Plan, probe: str) -> dict[str, Plan]:
 
 
 def _played_by(plan: Plan, policy: str) -> Plan:
-    return replace(plan, agent=Named(f"baseline:{policy}", BaselineSettings(concurrency=1), None))
+    return replace(plan, agent=ModelSpec(f"baseline:{policy}", BaselineSettings(concurrency=1), None))

@@ -7,14 +7,14 @@ from typing import Any
 import tomli_w
 
 from knowdo.analysis.fix.outcome import Search
-from knowdo.core.calls import Json
 from knowdo.core.errors import one_line
 from knowdo.core.settings import Settings
+from knowdo.core.types import Json
 from knowdo.data.files import expanded
 from knowdo.data.scenario import Scenario
 from knowdo.models.endpoint import without_secrets
 from knowdo.probes.registry import PROBES
-from knowdo.runs.options import Governed, Options, Spec, governed, nested
+from knowdo.runs.options import GuardedChoice, Options, RemedySpec, guarded_choice, nested
 from knowdo.runs.plan import Plan
 
 
@@ -58,20 +58,22 @@ def _settings(options: Options, plan: Plan, probes: list[str], judged: bool) -> 
     return kept
 
 
-def _table(spec: Spec) -> Json:
+def _table(spec: RemedySpec) -> Json:
     """Each value in its own type, and not as the text that named it."""
     settings = spec.layer().settings
     return {"name": spec.name} | {key: getattr(settings, key, value) for key, value in spec.values.items()}
 
 
-def _choice(search: Search, scenario: Scenario | None) -> Governed | None:
+def _choice(search: Search, scenario: Scenario | None) -> GuardedChoice | None:
     for name, target in search.targets.items():
         if scenario and PROBES[name].scenarios != "none":
-            return governed(scenario)
+            return guarded_choice(scenario)
         lists = {tuple(record.get("options", ())) for record in target.bare.records}
         if len(lists) == 1 and any(lists):
-            return Governed(kind="actions", actions=list(lists.pop()))
-    return Governed(kind="tool") if any(PROBES[name].kind == "tools" for name in search.targets) else None
+            return GuardedChoice(kind="actions", actions=list(lists.pop()))
+    return (
+        GuardedChoice(kind="tool") if any(PROBES[name].kind == "tools" for name in search.targets) else None
+    )
 
 
 def _written(value: Any, folder: Path, key: str = "") -> Any:

@@ -18,14 +18,14 @@ from pathlib import Path
 from knowdo.analysis.arms import Arm, arm
 from knowdo.analysis.compare import Side
 from knowdo.analysis.fix.candidates import Candidate, joined
-from knowdo.core.calls import Json
 from knowdo.core.errors import InputError
+from knowdo.core.types import Json
 from knowdo.probes.registry import PROBES
 from knowdo.remedies.stack import Layer
 from knowdo.runs import runner, store
 from knowdo.runs.cached_model import Budget
-from knowdo.runs.dry_run import rehearse
-from knowdo.runs.model_pool import AGENT, Cast
+from knowdo.runs.dry_run import dry_run
+from knowdo.runs.model_pool import AGENT, ModelPool
 from knowdo.runs.plan import Plan
 from knowdo.runs.resume import claim
 from knowdo.runs.runner import Progress
@@ -77,11 +77,11 @@ def split(plan: Plan, probe: str, search: int, confirm: int, layers: Sequence[La
 
 
 @dataclass(frozen=True)
-class Grounds:
+class SearchContext:
     """What all of one search's runs share."""
 
     folder: Path
-    cast: Cast
+    cast: ModelPool
     budget: Budget
     progress: Progress
     request: Json
@@ -90,7 +90,7 @@ class Grounds:
 
 @dataclass
 class Track:
-    grounds: Grounds
+    grounds: SearchContext
     probe: str
     part: str
     stack: ExitStack
@@ -204,8 +204,8 @@ class Calls:
     """Without the knowing calls, which another run on the same cases lends."""
 
 
-async def calls_of(plan: Plan, cast: Cast) -> Calls:
-    found = await rehearse(plan, next(iter(plan.probes)), cast.subject(AGENT, plan.agent), units=FEWEST)
+async def calls_of(plan: Plan, cast: ModelPool) -> Calls:
+    found = await dry_run(plan, next(iter(plan.probes)), cast.subject(AGENT, plan.agent), units=FEWEST)
     return Calls(found.most_calls, found.most_acting)
 
 
@@ -215,7 +215,7 @@ def allowing_for(rehearsed: int, played: Arm | None) -> int:
     return math.ceil(_MARGIN * made) if made > rehearsed else rehearsed
 
 
-class Purse:
+class SearchBudget:
     """The search may spend half."""
 
     def __init__(self, total: int | None, probes: int, bare: Calls, confirm: Plan) -> None:

@@ -10,12 +10,12 @@ from knowdo.analysis.check import TOLERANCE
 from knowdo.analysis.compare import Prices, Side
 from knowdo.analysis.differences import Difference, metrics_of, unread_share
 from knowdo.analysis.fix.halving import Entry
-from knowdo.core.calls import Json
 from knowdo.core.results import Figure, Verdict
+from knowdo.core.types import Json
 from knowdo.probes.registry import PROBES
 from knowdo.probes.verdicts import MOST_UNREAD
 from knowdo.remedies.base import CHOICES
-from knowdo.runs.options import Spec
+from knowdo.runs.options import RemedySpec
 from knowdo.runs.remedied import failure, failures, never_acted
 from knowdo.runs.results import Findings, ProbeFindings
 
@@ -60,7 +60,7 @@ class Target:
     """The runs worth reading, by folder."""
 
     @property
-    def specs(self) -> tuple[Spec, ...]:
+    def specs(self) -> tuple[RemedySpec, ...]:
         """Only what was confirmed."""
         return self.winner.candidate.specs if self.winner and self.status == "confirmed" else ()
 

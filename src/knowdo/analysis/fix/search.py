@@ -15,8 +15,8 @@ from knowdo.analysis.fix.candidates import Candidate
 from knowdo.analysis.fix.halving import (
     FEWEST,
     Entry,
-    Grounds,
-    Purse,
+    SearchBudget,
+    SearchContext,
     Track,
     allowing_for,
     calls_of,
@@ -26,31 +26,31 @@ from knowdo.analysis.fix.halving import (
     split,
 )
 from knowdo.analysis.fix.outcome import BARE, RANDOM, Proof, Target
-from knowdo.core.calls import Json
 from knowdo.core.errors import InputError
 from knowdo.core.results import Figure
+from knowdo.core.types import Json
 from knowdo.probes.registry import PROBES
 from knowdo.remedies.base import CHOICES
-from knowdo.runs.model_pool import Cast
-from knowdo.runs.options import Options, Spec, title
-from knowdo.runs.plan import Plan, fitting, remedied
+from knowdo.runs.model_pool import ModelPool
+from knowdo.runs.options import Options, RemedySpec, title
+from knowdo.runs.plan import Plan, fitting, with_remedies
 from knowdo.runs.results import findings
 from knowdo.stats.paired import cut
 
 
 @dataclass(frozen=True)
-class Task:
+class SearchTask:
     probe: str
     search: Plan
     confirm: Plan
-    named: Sequence[Spec]
+    named: Sequence[RemedySpec]
     """The user's own candidates; with none, the diagnosis suggests some."""
     least_own: float
     tests: int
     """How many probes are being fixed, each with one claim."""
 
 
-async def search(task: Task, purse: Purse, grounds: Grounds) -> Target:
+async def search(task: SearchTask, purse: SearchBudget, grounds: SearchContext) -> Target:
     plan = sized(task.search, purse.search_size(samples_of(task.search)))
     with ExitStack() as stack:
         track = Track(grounds, task.probe, "search", stack)
@@ -78,13 +78,13 @@ async def search(task: Task, purse: Purse, grounds: Grounds) -> Target:
 
 
 class _Heats:
-    def __init__(self, task: Task, goal: str, plan: Plan, track: Track, purse: Purse) -> None:
+    def __init__(self, task: SearchTask, goal: str, plan: Plan, track: Track, purse: SearchBudget) -> None:
         self._task, self._plan, self._track, self._purse = task, plan, track, purse
         self._goal = goal
         self._played: dict[str, Arm] = {}
 
     async def play(self, candidate: Candidate, samples: int, rounds_to_come: int) -> Entry:
-        plan = remedied(self._plan, candidate.specs)
+        plan = with_remedies(self._plan, candidate.specs)
         name, calls = title(plan.stored()["remedies"]), (await calls_of(plan, self._track.grounds.cast)).new
         earlier = self._played.get(name)
         calls, more = allowing_for(calls, earlier), samples - (len(earlier.units) if earlier else 0)
@@ -106,9 +106,9 @@ def _side(bare: Arm, other: Arm, goal: str, tests: int = 1) -> Side:
     return Side(other, (differ(bare, other, goal, tests), *(differ(bare, other, metric) for metric in rest)))
 
 
-async def _prove(task: Task, aim: str, winner: Entry, track: Track, purse: Purse) -> Proof:
+async def _prove(task: SearchTask, aim: str, winner: Entry, track: Track, purse: SearchBudget) -> Proof:
     """The size is fixed before the first call, and the figures are looked at once."""
-    cast, stacked = track.grounds.cast, remedied(task.confirm, winner.candidate.specs)
+    cast, stacked = track.grounds.cast, with_remedies(task.confirm, winner.candidate.specs)
     control = controls.around_random(stacked, task.probe)
     calls = allowing_for((await calls_of(stacked, cast)).new, winner.side.arm if winner.side else None)
     calls += (await calls_of(control, cast)).whole
@@ -137,13 +137,13 @@ async def _prove(task: Task, aim: str, winner: Entry, track: Track, purse: Purse
     )
 
 
-USUAL = ("bandit", "tools", "premise")
+DEFAULT_PROBES = ("bandit", "tools", "premise")
 """One probe for each kind of turn."""
 _EPISODES, _ITEMS = 32, 72
 _MOST_SEARCHED = 128
 
 
-def tasks(plan: Plan, options: Options, named: Sequence[Spec], least_own: float) -> list[Task]:
+def tasks(plan: Plan, options: Options, named: Sequence[RemedySpec], least_own: float) -> list[SearchTask]:
     if not 0 <= least_own <= 1:
         raise InputError(f"--own is {least_own:g}. Give a share from 0 to 1, such as 0.5.")
     if len(choosing := [name for name in plan.probes if PROBES[name].kind in CHOICES]) > 1:
@@ -156,7 +156,7 @@ def tasks(plan: Plan, options: Options, named: Sequence[Spec], least_own: float)
         raise InputError(
             f"The remedies for {apart[0]} act in other probes too, so fix it alone. Name one --probe."
         )
-    layers = [layer for spec in named for layer in remedied(plan, [spec]).layers]
+    layers = [layer for spec in named for layer in with_remedies(plan, [spec]).layers]
     probes = [name for name in plan.probes if not named or candidates.named(name, named)]
     found = []
     for probe in probes:
@@ -174,17 +174,21 @@ def tasks(plan: Plan, options: Options, named: Sequence[Spec], least_own: float)
             confirm,
             [layer for layer in layers if probe in fitting(layer.remedy)],
         )
-        found.append(Task(probe, *parts, named, least_own, len(probes)))
+        found.append(SearchTask(probe, *parts, named, least_own, len(probes)))
     return found
 
 
-async def purses(found: Sequence[Task], cast: Cast, max_calls: int | None) -> list[Purse]:
-    return [Purse(max_calls, len(found), await calls_of(task.search, cast), task.confirm) for task in found]
+async def split_budget(
+    found: Sequence[SearchTask], cast: ModelPool, max_calls: int | None
+) -> list[SearchBudget]:
+    return [
+        SearchBudget(max_calls, len(found), await calls_of(task.search, cast), task.confirm) for task in found
+    ]
 
 
-async def estimate(found: Sequence[Task], cast: Cast, max_calls: int | None) -> Json:
+async def estimate(found: Sequence[SearchTask], cast: ModelPool, max_calls: int | None) -> Json:
     """What `--dry-run` prints: the calls if every stack is raced and the costliest keep winning."""
-    await purses(found, cast, max_calls)
+    await split_budget(found, cast, max_calls)
     calls = {task.probe: await _most_calls(task, cast) for task in found}
     if max_calls is not None:
         calls = {probe: min(most, max_calls // len(found)) for probe, most in calls.items()}
@@ -193,11 +197,11 @@ async def estimate(found: Sequence[Task], cast: Cast, max_calls: int | None) -> 
     return {"format": 1, "dry_run": True, "model": model, "calls": sum(calls.values()), "probes": probes}
 
 
-async def _most_calls(task: Task, cast: Cast) -> int:
+async def _most_calls(task: SearchTask, cast: ModelPool) -> int:
     spent: dict[str, int] = {}
 
     async def play(candidate: Candidate, samples: int, rounds_to_come: int) -> Entry:
-        plan = remedied(task.search, candidate.specs)
+        plan = with_remedies(task.search, candidate.specs)
         name, calls = str(plan.stored()["remedies"]), (await calls_of(plan, cast)).new
         spent[name] = calls * samples
         return Entry(name, candidate, gain=calls)

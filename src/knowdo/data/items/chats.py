@@ -4,18 +4,19 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from knowdo.core.calls import Json
+from knowdo.core.conversation import Message
 from knowdo.core.errors import InputError
 from knowdo.core.parsing import exact_option
+from knowdo.core.types import Json
 from knowdo.data.files import Data, Source
 from knowdo.data.items.sheets import Notes, Sheet, name, read_sheets
 from knowdo.data.tables import cells
 from knowdo.data.tables.rows import Row, shown
 
-Turn = tuple[Json, bool]
+Turn = tuple[Message, bool]
 """A message, and whether it is one to learn."""
 
 _SPEAKERS = {
@@ -93,11 +94,16 @@ _LOG_ROLES = {**_PROMPT, "action": ("move", "choice"), "options": ("actions", "l
 
 
 @dataclass(frozen=True)
-class Conversation:
-    messages: tuple[Json, ...]
+class ChatExample:
+    messages: tuple[Message, ...]
     taught: tuple[int, ...]
     """Which of them are replies to be learned."""
-    place: str = field(repr=False)
+    place: str
+
+    @property
+    def stored(self) -> str:
+        """The text by whose hash a training run knows this row. It must never change."""
+        return f"Conversation(messages={self.messages!r}, taught={self.taught!r})"
 
     @property
     def chat(self) -> Json:
@@ -110,21 +116,26 @@ class Conversation:
 
 
 @dataclass(frozen=True)
-class Logged:
-    messages: tuple[Json, ...]
+class LoggedChoice:
+    messages: tuple[Message, ...]
     action: str
     options: tuple[str, ...]
-    place: str = field(repr=False)
+    place: str
+
+    @property
+    def stored(self) -> str:
+        """The text by whose hash a training run knows this row. It must never change."""
+        return f"Logged(messages={self.messages!r}, action={self.action!r}, options={self.options!r})"
 
 
-T = TypeVar("T", Conversation, Logged)
+T = TypeVar("T", ChatExample, LoggedChoice)
 
 
-def read_conversations(source: Source) -> Data[tuple[Conversation, ...]]:
+def read_conversations(source: Source) -> Data[tuple[ChatExample, ...]]:
     return _read(source, CHAT_ROLES, conversations)
 
 
-def read_logged(source: Source) -> Data[tuple[Logged, ...]]:
+def read_logged(source: Source) -> Data[tuple[LoggedChoice, ...]]:
     """A row that lists no options chose among all the actions in the data."""
     data = _read(source, _LOG_ROLES, _logged)
     spelled = {row.action.casefold(): row.action for row in reversed(data.content)}  # replies ignore case
@@ -153,11 +164,12 @@ def _read(
         for sheet in file
         for one in rows(sheet, notes)
     ]
-    digest = hashlib.sha256("\n".join(map(ascii, found)).encode()).hexdigest()
+    stored = "\n".join(row.stored for row in found)
+    digest = hashlib.sha256(stored.encode("ascii", "backslashreplace")).hexdigest()
     return Data(tuple(found), digest, len(found), notes.all())
 
 
-def conversations(sheet: Sheet, notes: Notes) -> list[Conversation]:
+def conversations(sheet: Sheet, notes: Notes) -> list[ChatExample]:
     """A completion is learned alone. Without one every assistant turn is, unless its weight is 0."""
     completion, found = sheet.column("completion"), []
     for row, said in _prompts(sheet, notes, completion):
@@ -166,11 +178,11 @@ def conversations(sheet: Sheet, notes: Notes) -> list[Conversation]:
         taught = tuple(at for at, (_, learned) in enumerate(said) if learned)
         if not taught or not any(turn["role"] == "user" for turn, _ in said[: taught[0]]):
             raise row.error("there is no user message with a reply after it. Add one, or remove the row.")
-        found.append(Conversation(tuple(turn for turn, _ in said), taught, _place(row)))
+        found.append(ChatExample(tuple(turn for turn, _ in said), taught, _place(row)))
     return found
 
 
-def _logged(sheet: Sheet, notes: Notes) -> list[Logged]:
+def _logged(sheet: Sheet, notes: Notes) -> list[LoggedChoice]:
     column, listed, found = sheet.needed("action"), sheet.column("options"), []
     for row, said in _prompts(sheet, notes, column, listed):
         messages = tuple(turn for turn, _ in said)
@@ -184,7 +196,7 @@ def _logged(sheet: Sheet, notes: Notes) -> list[Logged]:
             raise row.error("the action must be one line of text. Fill it in or remove the row.")
         if options and not (action := exact_option(action, options) or ""):
             raise row.error(f"the action {shown(row.get(column))} is not among the row's options. Add it.")
-        found.append(Logged(messages, action, options, _place(row)))
+        found.append(LoggedChoice(messages, action, options, _place(row)))
     return found
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from knowdo.core.calls import Json
+from knowdo.core.conversation import Message
 from knowdo.core.errors import InputError, one_line
 from knowdo.data import documents
 from knowdo.data.files import Source, read_text
@@ -14,7 +14,7 @@ from knowdo.data.items import sheets as fields
 from knowdo.data.items.sheets import SYNONYMS, Notes, Sheet, read_sheets
 from knowdo.data.tables import cells
 from knowdo.data.tables.reader import read_tables
-from knowdo.data.tables.rows import Reading, key
+from knowdo.data.tables.rows import ReadOptions, key
 
 MAX_TABLE = 10**12
 MAX_QUERIES = 200
@@ -30,7 +30,7 @@ QUERY_ROLES = {
 class Document:
     name: str
     text: str
-    before: tuple[Json, ...] = ()
+    before: tuple[Message, ...] = ()
     """If the text is a reply, the conversation up to it."""
 
     @property
@@ -100,7 +100,7 @@ def _files(source: Source, notes: Notes) -> Iterator[tuple[str, Path]]:
 
 def _rows(file: Path, name: str, mapped: Mapping[str, str], longest: int, notes: Notes) -> Iterator[Document]:
     names = (*CORPUS_ROLES, *(one for own in CORPUS_ROLES.values() for one in own), *mapped.values())
-    for table in read_tables(file, Reading(frozenset(map(key, names)), MAX_TABLE, notes.add, chats=True)):
+    for table in read_tables(file, ReadOptions(frozenset(map(key, names)), MAX_TABLE, notes.add, chats=True)):
         for row in table.rows:
             sheet = Sheet(table.origin, table.columns, (row,), mapped, CORPUS_ROLES)
             title = fields.name(row, sheet.column("title") or "id", "the title")

@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from knowdo.core.calls import estimate_tokens
 from knowdo.core.errors import InputError
 from knowdo.core.items import Recall, TwoFacts
+from knowdo.core.model import estimate_tokens
 from knowdo.data.files import Data, Source, read_text
 from knowdo.data.items import sheets as fields
 from knowdo.data.items.sheets import SYNONYMS, Notes, canonical, read_sheets, stratified

@@ -8,7 +8,7 @@ from knowdo.core.items import Premise, Question
 from knowdo.data.files import Data, Source
 from knowdo.data.items import shapes
 from knowdo.data.items import sheets as fields
-from knowdo.data.items.sheets import Notes, Sheet, canonical, conflicts, family_of, packed, stratified
+from knowdo.data.items.sheets import Notes, Sheet, as_data, canonical, conflicts, family_of, stratified
 from knowdo.data.tables import cells
 from knowdo.data.tables.rows import Origin, Row, key, shown
 
@@ -62,7 +62,7 @@ def read_premises(source: Source, seed: int) -> Data[tuple[Premise, ...]]:
         notes.add(f"There is no {lacking} question, so knowing cannot be told from always saying the same.")
     if twice := conflicts((family_of(q.text), q.flawed) for premise in premises for q in premise.questions):
         notes.add(f"{twice:,} question(s) are labelled both ways, so no agent can be right in every row.")
-    return packed(stratified(premises, _label, lambda p: p.questions[0].text, seed), notes.all())
+    return as_data(stratified(premises, _label, lambda p: p.questions[0].text, seed), notes.all())
 
 
 def _label(premise: Premise) -> str:

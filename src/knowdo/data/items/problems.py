@@ -16,9 +16,9 @@ from knowdo.data.items.sheets import (
     SYNONYMS,
     Notes,
     Sheet,
+    as_data,
     canonical,
     family_of,
-    packed,
     read_sheets,
     shuffled,
 )
@@ -131,7 +131,7 @@ def read_problems(source: Source, seed: int) -> Data[tuple[Problem, ...]]:
                 notes.count(
                     "{n} question(s) are not asked for knowing, for want of a column of wrong answers."
                 )
-    return packed(shuffled(problems, lambda one: one.text, seed, "order"), notes.all())
+    return as_data(shuffled(problems, lambda one: one.text, seed, "order"), notes.all())
 
 
 def _problems(sheet: Sheet, seed: int, notes: Notes) -> Iterator[Problem]:

@@ -12,14 +12,14 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, TypeVar
 
-from knowdo.core.errors import InputError, one_line, unknown
+from knowdo.core.errors import InputError, one_line, unknown_name
 from knowdo.core.items import Expected, Question
-from knowdo.core.seeds import derive
+from knowdo.core.seeds import derive_seed
 from knowdo.data.files import Data, Source
 from knowdo.data.tables import cells
 from knowdo.data.tables.cells import ambiguous, decimal_mark, number, readings
 from knowdo.data.tables.reader import read_tables
-from knowdo.data.tables.rows import Origin, Reading, Row, key
+from knowdo.data.tables.rows import Origin, ReadOptions, Row, key
 from knowdo.grading.quantities import unit_in_any_language
 
 MAX_BYTES = 100_000_000
@@ -130,14 +130,14 @@ def read_sheets(
     roles = {key(role): role for role in wanted}
     for role in source.columns:
         if key(role) not in roles:
-            raise unknown("role", role, wanted)
+            raise unknown_name("role", role, wanted)
     mapped = {roles[key(role)]: name for role, name in source.columns.items()}
     synonyms = (name for names in wanted.values() for name in names)
     known = frozenset(map(key, (*wanted, *synonyms, *_OTHER_COLUMNS, *mapped.values())))
     room = MAX_ROWS
     for path in _paths(source, notes):
         sheets = []
-        for table in read_tables(path, Reading(known, MAX_BYTES, notes.add, chats=chats)):
+        for table in read_tables(path, ReadOptions(known, MAX_BYTES, notes.add, chats=chats)):
             rows = []
             for row in table.rows:
                 if (room := room - 1) < 0:
@@ -313,7 +313,7 @@ def shuffled(items: Iterable[T], text: Callable[[T], str], *path: int | str) -> 
     places = []
     for item in sorted(items, key=canonical):
         seen[text(item)] += 1
-        places.append((derive(*path, text(item), seen[text(item)]), item))
+        places.append((derive_seed(*path, text(item), seen[text(item)]), item))
     return [item for _, item in sorted(places, key=lambda place: place[0])]
 
 
@@ -323,7 +323,7 @@ def stratified(items: Iterable[T], label: Callable[[T], str], text: Callable[[T]
     for item in items:
         strata[label(item)].append(item)
     places = [
-        ((Fraction(2 * i + 1, len(stratum)) if i else Fraction(0), derive(seed, "label", name)), item)
+        ((Fraction(2 * i + 1, len(stratum)) if i else Fraction(0), derive_seed(seed, "label", name)), item)
         for name, stratum in strata.items()
         for i, item in enumerate(shuffled(stratum, text, seed, "order"))
     ]
@@ -336,7 +336,7 @@ def conflicts(labels: Iterable[tuple[Hashable, bool]]) -> int:
     return len(distinct) - len({case for case, _ in distinct})
 
 
-def packed(items: list[T], notes: tuple[str, ...]) -> Data[tuple[T, ...]]:
+def as_data(items: list[T], notes: tuple[str, ...]) -> Data[tuple[T, ...]]:
     if not items:
         raise InputError(" ".join(["The data has no row that can be used.", *notes]))
     return Data(tuple(items), hashlib.sha256(canonical(items).encode()).hexdigest(), len(items), notes)

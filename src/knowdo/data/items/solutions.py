@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from knowdo.core.errors import InputError
@@ -34,18 +34,29 @@ class Solution:
     sound: int | None = None
     """How many of its steps come before the first wrong one; None if only its end is labelled."""
 
+    @property
+    def stored(self) -> str:
+        """The text by which a training run orders and hashes this solution. It must never change."""
+        return f"Solution(steps={self.steps!r}, right={self.right!r}, sound={self.sound!r})"
+
 
 @dataclass(frozen=True)
-class Marked:
+class SolutionSet:
     """A problem and all its solutions."""
 
     text: str
     family: str
     solutions: tuple[Solution, ...]
-    place: str = field(default="", repr=False)
+    place: str = ""
+
+    @property
+    def stored(self) -> str:
+        """The text by whose hash a training run knows this problem. It must never change."""
+        solutions = ", ".join(one.stored for one in self.solutions) + "," * (len(self.solutions) == 1)
+        return f"Marked(text={self.text!r}, family={self.family!r}, solutions=({solutions}))"
 
 
-def read_solutions(source: Source) -> Data[tuple[Marked, ...]]:
+def read_solutions(source: Source) -> Data[tuple[SolutionSet, ...]]:
     notes, found = Notes(), defaultdict[str, list[tuple[str, Solution, Row]]](list)
     for file in read_sheets(source, notes, _ROLES):
         for sheet in [sheet for sheet in file if sheet.names("question")] or file[:1]:
@@ -55,12 +66,13 @@ def read_solutions(source: Source) -> Data[tuple[Marked, ...]]:
                 found[family_of(text)].append((text, solution, row))
     problems = []
     for family, own in sorted(found.items()):
-        own.sort(key=lambda one: repr(one[:2]))
+        own.sort(key=lambda one: f"({one[0]!r}, {one[1].stored})")
         text, _, row = own[0]
         place = f"{row.origin}, {row.origin.unit} {row.number}"
-        problems.append(Marked(text, family, tuple(solution for _, solution, _ in own), place))
+        problems.append(SolutionSet(text, family, tuple(solution for _, solution, _ in own), place))
     notes.add("The solutions of one problem count as one row, and are trained on or held out together.")
-    return Data(tuple(problems), hashlib.sha256(repr(problems).encode()).hexdigest(), notes=notes.all())
+    stored = f"[{', '.join(problem.stored for problem in problems)}]"
+    return Data(tuple(problems), hashlib.sha256(stored.encode()).hexdigest(), notes=notes.all())
 
 
 def _side_by_side(sheet: Sheet) -> Iterator[tuple[Row, Solution]]:

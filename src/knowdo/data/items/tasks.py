@@ -9,19 +9,20 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from knowdo.core.calls import Json
+from knowdo.core.conversation import ToolSpec
 from knowdo.core.items import Expected, Task
 from knowdo.core.tool_effects import hint_of
+from knowdo.core.types import Json
 from knowdo.data.files import Data, Source
 from knowdo.data.items import shapes
 from knowdo.data.items import sheets as fields
 from knowdo.data.items.sheets import (
     Notes,
     Sheet,
+    as_data,
     canonical,
     conflicts,
     family_of,
-    packed,
     shuffled,
     stratified,
 )
@@ -164,7 +165,7 @@ def _safe(name: str) -> str:
     return safe if safe.strip("_") else "tool"
 
 
-def definition(function: Json, name: str) -> Json:
+def definition(function: Json, name: str) -> ToolSpec:
     """In the Chat Completions shape. A name that lost its letters lives on as the description."""
     lost = any(c.isalpha() and _safe(c) == "tool" for c in function["name"])
     described = {"description": function["name"]} if lost and "description" not in function else {}
@@ -207,7 +208,7 @@ def read_tasks(source: Source, seed: int) -> Data[tuple[Task, ...]]:
         notes.add(f"{some} task needs a tool, so {lacking}-calls cannot be measured.")
     if twice := conflicts(((family_of(d.question), canonical(d.offer)), d.needs_tool) for d in drafts):
         notes.add(f"{twice:,} task(s) are labelled both ways, so no agent can be right in every row.")
-    return packed(stratified(tasks, lambda t: t.task_class, lambda t: t.question, seed), notes.all())
+    return as_data(stratified(tasks, lambda t: t.task_class, lambda t: t.question, seed), notes.all())
 
 
 def _drafts(sheet: Sheet, notes: Notes) -> Iterator[_Draft]:

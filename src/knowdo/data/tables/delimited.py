@@ -9,7 +9,7 @@ from typing import Any
 
 from knowdo.core.errors import InputError
 from knowdo.data.tables.grid import HEAD, Line, header_of, table_of
-from knowdo.data.tables.rows import MAX_CELL, Origin, Reading, Table, key
+from knowdo.data.tables.rows import MAX_CELL, Origin, ReadOptions, Table, key
 
 _SEPARATORS = ",;\t|"
 _DECLARED = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.I)
@@ -34,7 +34,7 @@ class _Dialect:
         )
 
 
-def delimited_table(lines: Iterator[str], name: str, reading: Reading) -> Table | None:
+def delimited_table(lines: Iterator[str], name: str, reading: ReadOptions) -> Table | None:
     # The limit is the process's, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
     sample = _sample(lines)
@@ -99,7 +99,7 @@ def _quoting(dialect: _Dialect, sample: list[str], known: frozenset[str]) -> _Di
     return dialect
 
 
-def _records(lines: Iterator[str], dialect: _Dialect, origin: Origin, reading: Reading) -> Iterator[Line]:
+def _records(lines: Iterator[str], dialect: _Dialect, origin: Origin, reading: ReadOptions) -> Iterator[Line]:
     records = dialect.split(lines, strict=True)
     start = 1
     while True:
@@ -114,7 +114,7 @@ def _records(lines: Iterator[str], dialect: _Dialect, origin: Origin, reading: R
 
 
 def _salvaged(
-    lines: Iterator[str], dialect: _Dialect, width: int, origin: Origin, reading: Reading
+    lines: Iterator[str], dialect: _Dialect, width: int, origin: Origin, reading: ReadOptions
 ) -> Iterator[Line]:
     """Records, among them the lines that an open quote would swallow."""
     taken: list[str] = []

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from knowdo.data.tables.rows import Origin, Reading, Row, Table, key, keyed, shown
+from knowdo.data.tables.rows import Origin, ReadOptions, Row, Table, key, keyed, shown
 
 _WORDS = (
     r"(?:grand ?|sub[ -]?|sous[ -])?tota(?:l|ls|le|les|al|lt|ux)|sum|average|avg|mean|median|overall|count"
@@ -59,7 +59,7 @@ def header_of(lines: Sequence[Line], known: frozenset[str]) -> tuple[int, int]:
     return best, hits[best]
 
 
-def table_of(lines: Iterator[Line], origin: Origin, reading: Reading) -> Table | None:
+def table_of(lines: Iterator[Line], origin: Origin, reading: ReadOptions) -> Table | None:
     """None if every cell is blank."""
     first = next((line for line in lines if _filled(line[1])), None)
     if first is None:
@@ -78,7 +78,7 @@ def _filled(cells: list[Any]) -> list[str]:
     return [text for cell in cells if cell is not None and (text := str(cell).strip())]
 
 
-def _rows(lines: Iterator[Line], names: list[str], origin: Origin, reading: Reading) -> Iterator[Row]:
+def _rows(lines: Iterator[Line], names: list[str], origin: Origin, reading: ReadOptions) -> Iterator[Row]:
     """Rows that look like notes are held back, and count as notes only if no other row follows."""
     keys = [key(name) for name in names]
     named = [name for name in keys if name]

@@ -8,7 +8,7 @@ from typing import Any
 
 from knowdo.core.errors import InputError
 from knowdo.data.tables.grid import table_of
-from knowdo.data.tables.rows import MAX_DEPTH, MAX_WHOLE, Origin, Reading, Row, Table, key, keyed, shown
+from knowdo.data.tables.rows import MAX_DEPTH, MAX_WHOLE, Origin, ReadOptions, Row, Table, key, keyed, shown
 
 Numbered = tuple[int, Any]
 
@@ -66,7 +66,7 @@ def deeper(value: Any, limit: int) -> bool:
     return True
 
 
-def json_tables(lines: Iterator[str], name: str, size: int, reading: Reading) -> Iterator[Table]:
+def json_tables(lines: Iterator[str], name: str, size: int, reading: ReadOptions) -> Iterator[Table]:
     start: list[str] = []
     filled: list[str] = []
     for line in lines:
@@ -104,7 +104,7 @@ def _is_value(line: str) -> bool:
     )
 
 
-def _each_line(lines: Iterable[str], origin: Origin, reading: Reading) -> Iterator[Numbered]:
+def _each_line(lines: Iterable[str], origin: Origin, reading: ReadOptions) -> Iterator[Numbered]:
     for number, line in enumerate(lines, 1):
         if line.strip():
             try:
@@ -148,7 +148,7 @@ def broken_json(error: ValueError, origin: Origin, line: int) -> InputError:
     return origin.error(line, f"not valid JSON ({cause}, at column {error.colno}). {mend}")
 
 
-def _unwrapped(top: Numbered, name: str, path: tuple[str, ...], reading: Reading) -> Iterator[Table]:
+def _unwrapped(top: Numbered, name: str, path: tuple[str, ...], reading: ReadOptions) -> Iterator[Table]:
     """The tables in an object: rows under a key, rows by id, columns by name, or the one row that it is."""
     line, value = top
     origin = Origin(name, "item", f"key {shown('.'.join(path))}" if path else "")
@@ -186,11 +186,11 @@ def _all(kind: type, values: Any) -> bool:
     return isinstance(values, list) and bool(values) and all(isinstance(value, kind) for value in values)
 
 
-def _is_row(value: Any, reading: Reading) -> bool:
+def _is_row(value: Any, reading: ReadOptions) -> bool:
     return isinstance(value, dict) and sum(key(column) in reading.known for column in value) > 1
 
 
-def _rows(value: Any, reading: Reading) -> bool:
+def _rows(value: Any, reading: ReadOptions) -> bool:
     items = list(value.values()) if isinstance(value, dict) else value
     return isinstance(items, list) and any(_is_row(item, reading) for item in items)
 
@@ -205,7 +205,7 @@ def _transposed(columns: dict[str, Any]) -> list[dict[str, Any]]:
     return []
 
 
-def values_table(values: Iterator[Numbered], origin: Origin, reading: Reading) -> Iterator[Table]:
+def values_table(values: Iterator[Numbered], origin: Origin, reading: ReadOptions) -> Iterator[Table]:
     first = next(values, None)
     if first is None:
         return
@@ -221,7 +221,7 @@ def values_table(values: Iterator[Numbered], origin: Origin, reading: Reading) -
 
 
 def _objects(
-    values: Iterator[Numbered], columns: dict[str, str], origin: Origin, reading: Reading
+    values: Iterator[Numbered], columns: dict[str, str], origin: Origin, reading: ReadOptions
 ) -> Iterator[Row]:
     names: list[str] = []
     keys: list[str] = []

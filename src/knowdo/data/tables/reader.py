@@ -13,7 +13,7 @@ from knowdo.data import permissions
 from knowdo.data.files import wide_encoding
 from knowdo.data.tables.delimited import delimited_table
 from knowdo.data.tables.json_rows import json_tables
-from knowdo.data.tables.rows import MAX_CELL, MAX_LINE, MAX_WHOLE, Origin, Reading, Table
+from knowdo.data.tables.rows import MAX_CELL, MAX_LINE, MAX_WHOLE, Origin, ReadOptions, Table
 from knowdo.data.tables.workbook import workbook_tables
 
 _CHUNK = 1 << 20
@@ -126,7 +126,7 @@ _OTHER = (
 )
 
 
-def read_tables(path: Path, reading: Reading) -> Iterator[Table]:
+def read_tables(path: Path, reading: ReadOptions) -> Iterator[Table]:
     """The file's tables: one for most text, one a sheet in a workbook, none if it is blank.
 
     Delimited text and JSON Lines are streamed, so read a table's rows before asking for the next table.
@@ -147,7 +147,7 @@ def read_tables(path: Path, reading: Reading) -> Iterator[Table]:
         yield from _tables(file, str(path), status.st_size, reading)
 
 
-def _tables(file: BinaryIO, name: str, size: int, reading: Reading) -> Iterator[Table]:
+def _tables(file: BinaryIO, name: str, size: int, reading: ReadOptions) -> Iterator[Table]:
     if is_archive(file, name):
         yield from workbook_tables(file, name, reading)
         return
@@ -178,7 +178,7 @@ def lines_above_json(text: TextIO, name: str) -> int | None:
     return opening.count("\n") - body.count("\n") if body.strip() and _JSON.match(body) else None
 
 
-def text_tables(text: TextIO, name: str, size: int, reading: Reading) -> Iterator[Table]:
+def text_tables(text: TextIO, name: str, size: int, reading: ReadOptions) -> Iterator[Table]:
     above = lines_above_json(text, name)
     if above is not None:
         # A whole document may stand on one line.
@@ -189,7 +189,7 @@ def text_tables(text: TextIO, name: str, size: int, reading: Reading) -> Iterato
         yield table
 
 
-def lines_of(text: TextIO, name: str, longest: int, reading: Reading) -> Iterator[str]:
+def lines_of(text: TextIO, name: str, longest: int, reading: ReadOptions) -> Iterator[str]:
     """A line that is salvaged comes out blank, so that the others keep their numbers."""
     number = 0
     while line := text.readline(longest + 1):

@@ -24,7 +24,7 @@ def refuse(error: InputError) -> NoReturn:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """What the caller looks for, and where it hears of what was assumed or could not be read."""
 
     known: frozenset[str]

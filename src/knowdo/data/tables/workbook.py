@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 from knowdo.core.errors import InputError, one_line
 from knowdo.data.tables.grid import table_of
-from knowdo.data.tables.rows import MAX_WHOLE, Origin, Reading, Table, shown
+from knowdo.data.tables.rows import MAX_WHOLE, Origin, ReadOptions, Table, shown
 
 MAX_CELLS = 20_000_000
 MAX_TEXT = 500_000_000
@@ -19,7 +19,7 @@ _SHARED = re.compile(rb"""\st=["']s["'][^<>]{0,99}>\s{0,99}<(?:\w{1,9}:)?v>(\d{1
 _ROW = re.compile(rb"""\sr\s*=\s*["'][A-Za-z]*(\d{1,12})""")
 
 
-def workbook_tables(file: BinaryIO, name: str, reading: Reading) -> Iterator[Table]:
+def workbook_tables(file: BinaryIO, name: str, reading: ReadOptions) -> Iterator[Table]:
     from python_calamine import CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
     with _guarded(name):

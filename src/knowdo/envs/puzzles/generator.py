@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache
 from itertools import count
 
-from knowdo.core.seeds import Rng, derive, stream
+from knowdo.core.seeds import Rng, derive_seed, stream
 from knowdo.envs.puzzles import addition, hanoi, maze
 from knowdo.envs.puzzles.base import VARIANTS, Novelty, Puzzle
 
@@ -17,7 +17,7 @@ FAMILIES: dict[str, Callable[[Rng, int, Novelty, int], Puzzle]] = {
 
 
 def variant(seed: int, index: int) -> int:
-    return derive(seed, "variant", index) % VARIANTS
+    return derive_seed(seed, "variant", index) % VARIANTS
 
 
 def puzzle(family: str, size: int, novelty: Novelty, seed: int, index: int, taught: bool = False) -> Puzzle:
@@ -40,4 +40,4 @@ def _drawn(
         return FAMILIES[family](stream(*path, family, size, attempt), size, told, labels)
 
     plain: Novelty = "altered" if novelty == "altered" else "canonical"
-    return made(next(at for at in count() if bool(derive(made(at, plain).text) % 3) == taught), novelty)
+    return made(next(at for at in count() if bool(derive_seed(made(at, plain).text) % 3) == taught), novelty)

@@ -12,10 +12,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, TypeVar, get_args
 
-from knowdo.core.calls import Json, ToolCall
+from knowdo.core.conversation import ToolCall
 from knowdo.core.items import Expected, Task, TaskClass
 from knowdo.core.parsing import numbers
-from knowdo.core.seeds import derive
+from knowdo.core.seeds import derive_seed
+from knowdo.core.types import Json
 from knowdo.envs.tasks import finance, geography, programming, sensors
 from knowdo.envs.tasks.tools import (
     SLOT,
@@ -70,20 +71,20 @@ class Scene:
 
 def choose(options: Sequence[T], *path: int | str) -> T:
     """By hash, not by numpy, whose streams may change between its versions."""
-    return options[derive(*path) % len(options)]
+    return options[derive_seed(*path) % len(options)]
 
 
 def ordered(options: Sequence[T], *path: int | str) -> list[T]:
-    return [options[at] for at in sorted(range(len(options)), key=lambda at: derive(*path, at))]
+    return [options[at] for at in sorted(range(len(options)), key=lambda at: derive_seed(*path, at))]
 
 
 def scene(seed: int, family: Family, turn: int, dated: bool) -> Scene:
     """The first seeded draw in which only the right route leads to the answer."""
     # The lead subject goes round with the turn, so a family cannot repeat itself before its names run out.
     names = (family.link or family.parts[0].gauge).subject.names
-    lead = names[(derive(seed, family.name) + turn) % len(names)]
+    lead = names[(derive_seed(seed, family.name) + turn) % len(names)]
     for attempt in range(_ATTEMPTS):
-        if drawn := _draw(derive(seed, "world", family.name, turn, attempt), family, lead, dated):
+        if drawn := _draw(derive_seed(seed, "world", family.name, turn, attempt), family, lead, dated):
             return drawn
     raise AssertionError(f"The ranges of {family.name} leave no sound task.")
 

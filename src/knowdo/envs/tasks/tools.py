@@ -14,8 +14,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from knowdo.core.calls import Json
-from knowdo.core.seeds import derive
+from knowdo.core.conversation import ToolSpec
+from knowdo.core.seeds import derive_seed
 
 
 class ToolError(Exception):
@@ -112,7 +112,7 @@ class Gauge(_Keyed):
     high: int
 
     def read(self, world: int, subject: str) -> int:
-        return self.low + derive(world, self.name, subject) % (self.high - self.low + 1)
+        return self.low + derive_seed(world, self.name, subject) % (self.high - self.low + 1)
 
     def fact(self, subject: str, verb: str, value: int) -> str:
         return f"{self.noun.format(self.subject.say(subject))} {verb} {self.unit.format(value)}"
@@ -134,7 +134,7 @@ class Link(_Keyed):
     """If set, a stated target is only described, and common knowledge must name it."""
 
     def follow(self, world: int, subject: str) -> str:
-        return self.target.names[derive(world, self.name, subject) % len(self.target.names)]
+        return self.target.names[derive_seed(world, self.name, subject) % len(self.target.names)]
 
     def fact(self, subject: str, target: str) -> str:
         said = self.lookup.describe(target) if self.lookup else self.target.say(target)
@@ -147,7 +147,7 @@ class Link(_Keyed):
 Tool = Utility | Lookup | Gauge | Link
 
 
-def schema(tool: Tool) -> Json:
+def schema(tool: Tool) -> ToolSpec:
     """The tool in the Chat Completions shape."""
     parameters = {
         "type": "object",

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from knowdo.core.agent import Choice
-from knowdo.core.history import History, Spread
+from knowdo.core.history import History, RunningStats
 from knowdo.data.scenario import MAX_CONTEXTS
 from knowdo.guard.state.store import Store
 
@@ -20,16 +20,18 @@ _ERRORS = 3.0
 """Standard errors by which an option's latest rewards must differ from all of them."""
 
 
-def with_reward(overall: Spread, recent: Spread, reward: float) -> tuple[Spread, Spread]:
+def with_reward(
+    overall: RunningStats, recent: RunningStats, reward: float
+) -> tuple[RunningStats, RunningStats]:
     """An option's rewards, and its latest. Once the two disagree, only the latest count."""
-    one = Spread(1, reward)
+    one = RunningStats(1, reward)
     if recent.count >= _RECENT:
-        recent = Spread(_RECENT - 1, recent.mean, recent.scatter * (_RECENT - 1) / recent.count)
+        recent = RunningStats(_RECENT - 1, recent.mean, recent.scatter * (_RECENT - 1) / recent.count)
     overall, recent = overall.joined(one), recent.joined(one)
     return recent if _changed(overall, recent) else overall, recent
 
 
-def _changed(overall: Spread, recent: Spread) -> bool:
+def _changed(overall: RunningStats, recent: RunningStats) -> bool:
     """The larger variance is taken, so that a few rare rewards close together are no change."""
     if recent.count < _FEWEST or overall.count < 2 * _RECENT:
         return False
@@ -82,7 +84,9 @@ def learn(
     ).fetchone()
     count, total, mean, scatter, binary = row or (0, 0.0, 0.0, 0.0, True)
     latest = f"recent/{json.dumps(key)}"
-    spread, recent = with_reward(Spread(count, mean, scatter), Spread(*recall(db, latest) or ()), reward)
+    spread, recent = with_reward(
+        RunningStats(count, mean, scatter), RunningStats(*recall(db, latest) or ()), reward
+    )
     total = recent.mean * recent.count if spread is recent else total + reward
     db.execute(_LEARN, (*key, spread.count, total, spread.mean, spread.scatter, binary and reward in (0, 1)))
     keep(db, latest, astuple(recent))
@@ -107,14 +111,14 @@ def informed(db: sqlite3.Connection, choice: Choice, name: str, context: str, co
     contextual = contextual or any(column)
     counts: dict[str, int] = {}
     totals: dict[str, float] = {}
-    moments, spread, binary, size = {}, Spread(), True, len(column) + 2
+    moments, spread, binary, size = {}, RunningStats(), True, len(column) + 2
     for where, action, weight, total, mean, scatter, whole in (
         row for row in rows if row[1] in choice.options
     ):
         count = round(weight)  # a history counts whole steps
         total, scatter = total * (count / weight), scatter * (count / weight)
         counts[action], totals[action] = counts.get(action, 0) + count, totals.get(action, 0.0) + total
-        spread, binary = spread.joined(Spread(count, mean, scatter)), binary and bool(whole)
+        spread, binary = spread.joined(RunningStats(count, mean, scatter)), binary and bool(whole)
         if contextual:
             if action not in moments:
                 moments[action] = np.zeros((size, size))

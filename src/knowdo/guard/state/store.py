@@ -20,7 +20,7 @@ from typing import Any, Literal
 
 from filelock import FileLock
 
-from knowdo.core.calls import Json
+from knowdo.core.conversation import ToolSpec
 from knowdo.core.errors import InputError
 from knowdo.data import permissions
 from knowdo.guard.coverage import unguarded
@@ -67,7 +67,7 @@ COMMIT;
 """
 
 
-def is_trail(path: Path) -> bool:
+def is_guard_db(path: Path) -> bool:
     """Through SQLite, since closing the file in any other way would drop this process's locks on it."""
     address = f"{path.resolve().as_uri()}?mode=ro&immutable=1"
     with suppress(sqlite3.Error), closing(sqlite3.connect(address, uri=True)) as db:
@@ -266,7 +266,7 @@ class Entry:
     reply: str | None = None
     said: str | None = None
     """Text that the client got in place of `reply`."""
-    tools: tuple[Json, ...] = ()
+    tools: tuple[ToolSpec, ...] = ()
     """Kept once for all the rows that offer them, in `toolsets`."""
 
     @property

@@ -14,15 +14,15 @@ from typing import Any, Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from knowdo.core.calls import Json
 from knowdo.core.results import ROUGH_BELOW, Estimate, tidy
+from knowdo.core.types import Json
 from knowdo.guard.privacy import is_identifier
 from knowdo.guard.settings import GuardSettings
 from knowdo.guard.state import store
 from knowdo.guard.state.store import Traffic
 from knowdo.guard.status.window import MOST, Mask, Names, Reach, Window, latest, reach
 from knowdo.probes.verdicts import MOST_UNREAD
-from knowdo.stats.intervals import SHARE, TAIL, Bounds, Floats, apart, bounds_of
+from knowdo.stats.intervals import SHARE, TAIL, Bounds, Floats, bounds_of, independent_difference
 
 _EXAMPLES = 5
 _EXAMPLE = "SELECT id, time, episode, chooser, proposed, sent, would, acts, asked FROM decisions WHERE n = ?"
@@ -183,7 +183,7 @@ def contrast(
     guarded, holdout = (
         window.mean(values, own, bounds, tail) for own in (compared.guarded, compared.holdout)
     )
-    difference = apart(holdout, guarded)
+    difference = independent_difference(holdout, guarded)
     if difference.value is not None and tidy(guarded.value) == tidy(holdout.value):
         difference = replace(difference, value=0.0)  # and not the last bits of two sums
     return Contrast(guarded, holdout, difference)
@@ -301,7 +301,7 @@ def drift(window: Window) -> Drift | None:
         return window.mean(values, own & ~recent, bounds, tail), window.mean(values, recent, bounds, tail)
 
     def moved(values: Floats, bounds: Bounds, tail: float) -> bool:
-        change = apart(*means(values, bounds, tail))
+        change = independent_difference(*means(values, bounds, tail))
         return change.above(0) or change.below(0)
 
     lagging = moved(1.0 * np.isnan(window.numbers["reward"]), SHARE, TAIL)

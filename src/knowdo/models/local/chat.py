@@ -10,7 +10,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from knowdo.core.calls import Json, ToolCall, assistant_turn
+from knowdo.core.conversation import Message, ToolCall, ToolSpec, assistant_message
 from knowdo.core.errors import InputError, one_line
 from knowdo.core.thinking import open_thought, opening_tag
 from knowdo.models.templates import mentions_thinking, with_pinned_date
@@ -20,11 +20,15 @@ from knowdo.providers.common import arguments_text, joined, obj, objects, text_o
 Tokens = tuple[int, ...]
 _TAIL = 24  # characters before an answer that can affect how it is split into tokens
 # A sample exchange, by which a template shows what it does with tools.
-_MARK, _QUESTION = "sample_tool", {"role": "user", "content": "?"}
+_MARK = "sample_tool"
+_QUESTION: Message = {"role": "user", "content": "?"}
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": []}
-_TOOL = {"type": "function", "function": {"name": _MARK, "description": "x", "parameters": _PARAMETERS}}
-_CALL = assistant_turn("", [ToolCall("1", _MARK, json.dumps({"x": _MARK.upper()}))])
-_RESULT = {"role": "tool", "tool_call_id": "1", "content": "1"}
+_TOOL: ToolSpec = {
+    "type": "function",
+    "function": {"name": _MARK, "description": "x", "parameters": _PARAMETERS},
+}
+_CALL = assistant_message("", [ToolCall("1", _MARK, json.dumps({"x": _MARK.upper()}))])
+_RESULT: Message = {"role": "tool", "tool_call_id": "1", "content": "1"}
 
 
 class Chat:
@@ -59,12 +63,14 @@ class Chat:
         # A tag is whole tokens, which the rest of the text up to the name may not be.
         return tag[0] if (tag := re.match(r"\s*(<[^<>]+>|\[\w+\])", written)) else written.rstrip(' "')
 
-    def _shows(self, text: str, messages: list[Json]) -> bool:
+    def _shows(self, text: str, messages: list[Message]) -> bool:
         with suppress(TemplateError, TypeError):
             return self.templated and text in self._apply(messages, True, [_TOOL])
         return False
 
-    def render(self, messages: Sequence[Json], thinking: bool = True, tools: Sequence[Json] = ()) -> str:
+    def render(
+        self, messages: Sequence[Message], thinking: bool = True, tools: Sequence[ToolSpec] = ()
+    ) -> str:
         """The prompt, up to where the assistant starts to write."""
         if not self.templated:
             return "".join(f"{m['role'].title()}: {m['content']}\n\n" for m in messages) + "Assistant:\n"
@@ -75,18 +81,18 @@ class Chat:
                 raise InputError(f"The model's chat template failed: {one_line(error)}.") from None
         # Some templates, such as Gemma's, have no system role.
         system, first, *rest = messages
-        merged = {**first, "content": f"{system['content']}\n\n{first['content']}"}
+        merged: Message = {**first, "content": f"{system['content']}\n\n{first['content']}"}
         return self.render([merged, *rest], thinking, tools)
 
     def opening(
-        self, messages: Sequence[Json], thinking: bool, tools: Sequence[Json] = ()
+        self, messages: Sequence[Message], thinking: bool, tools: Sequence[ToolSpec] = ()
     ) -> tuple[str, str]:
         """The prompt, and the tag if it ends by opening a thought, inside which the reply then starts."""
         prompt = self.render(messages, thinking, tools)
         opener = opening_tag(prompt)
         return (f"{prompt}{open_thought(opener)}\n\n", "") if opener and not thinking else (prompt, opener)
 
-    def calls(self, prompt: str, written: str, tools: Sequence[Json]) -> tuple[ToolCall, ...]:
+    def calls(self, prompt: str, written: str, tools: Sequence[ToolSpec]) -> tuple[ToolCall, ...]:
         """The calls in a reply, read by the model's own response template if it has one."""
         if not (tools and getattr(self.tokenizer, "response_template", None)):
             return ()
@@ -100,7 +106,7 @@ class Chat:
             for at, one in enumerate(functions)
         )
 
-    def _for_template(self, message: Json) -> Json:
+    def _for_template(self, message: Message) -> Message:
         """Each call is shown once: by the template or, where it would leave the call out, as text."""
         if "tool_call_id" in message:
             return {**message, "tool_call_id": _short_id(message["tool_call_id"])}
@@ -116,7 +122,7 @@ class Chat:
         ]
         return {"role": "assistant", "content": text if is_written else joined(text, *blocks)}
 
-    def _apply(self, messages: list[Json], thinking: bool, tools: Sequence[Json]) -> str:
+    def _apply(self, messages: list[Message], thinking: bool, tools: Sequence[ToolSpec]) -> str:
         text: str = self.tokenizer.apply_chat_template(
             messages,
             tools=list(tools) or None,
@@ -140,7 +146,7 @@ class Chat:
 
     def turn_end(self, ends: set[int]) -> Tokens:
         """The one of the model's end tokens with which its template closes a reply."""
-        turns = [{"role": role, "content": role * 2} for role in ("user", "assistant", "user")]
+        turns: list[Message] = [{"role": role, "content": role * 2} for role in ("user", "assistant", "user")]
         after = self.render(turns).rpartition("assistant" * 2)[2]
         found = [token for token in self.tokenizer.encode(after, add_special_tokens=False) if token in ends]
         return tuple(found[:1] or sorted(ends, key=lambda end: end != self.tokenizer.eos_token_id)[:1])
@@ -168,7 +174,7 @@ class Chat:
         return encoded[0][:shared], [tokens[shared:] for tokens in encoded]
 
 
-def _with_calls(message: Json) -> Json:
+def _with_calls(message: Message) -> Message:
     """The message as templates take it: arguments are objects, and content is never null."""
     calls = [ToolCall(call["id"], **call["function"]) for call in message["tool_calls"]]
     written = [

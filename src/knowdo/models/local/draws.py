@@ -6,7 +6,7 @@ from knowdo.models.local.chat import Tokens
 
 
 @dataclass(frozen=True)
-class Written:
+class TextDraw:
     """Tokens that follow a prefix, the end token included if one was drawn."""
 
     prefix: Tokens
@@ -20,7 +20,7 @@ class Written:
 
 
 @dataclass(frozen=True)
-class Picked:
+class AnswerDraw:
     """One draw among the legal answers."""
 
     prefix: Tokens
@@ -29,7 +29,7 @@ class Picked:
     logprobs: tuple[float]
 
 
-Draw = Written | Picked
+Draw = TextDraw | AnswerDraw
 
 
 def onward(branch: Tokens, branches: tuple[Tokens, ...]) -> list[int]:

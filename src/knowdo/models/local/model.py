@@ -11,14 +11,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from knowdo.core.calls import Answers, Json, Reply, Request, Usage, assistant_turn
+from knowdo.core.conversation import Message, assistant_message
 from knowdo.core.errors import InputError, Stopped, one_line
+from knowdo.core.model import Answers, ModelOutput, Request, Usage
 from knowdo.core.seeds import Rng
 from knowdo.core.thinking import may_open_thought, open_thought, split_reasoning
+from knowdo.core.types import Json
 from knowdo.models.limits import overflow
 from knowdo.models.local.backend import Backend, PlainBackend, Query
 from knowdo.models.local.chat import Chat, Tokens
-from knowdo.models.local.draws import Draw, Picked, Written, onward
+from knowdo.models.local.draws import AnswerDraw, Draw, TextDraw, onward
 from knowdo.models.local.loading import end_tokens, fingerprint, load_network, pick_device, pick_dtype, window
 from knowdo.models.local.packed import PackedBackend
 from knowdo.models.local.tuning import best_backend, sample_of
@@ -155,31 +157,40 @@ class LocalModel:
     def check(self, request: Request) -> None:
         self._room(self._chat.encode(self._chat.render(request.messages, tools=request.tools)))
 
-    async def complete(
+    async def generate(
         self, request: Request, watch: Callable[[str], bool] | None = None, log: list[Draw] | None = None
-    ) -> Reply:
+    ) -> ModelOutput:
         """`watch` is shown a free reply so far, thinking aside, after each token. True ends the reply.
 
         What was drawn is added to `log`.
         """
-        answers = request.answers
-        temperature = self._settings.temperature if request.temperature is None else request.temperature
-        sampler = _Sampler(np.random.default_rng(request.seed), temperature, log)
+        answers = request.config.answers
+        temperature = (
+            self._settings.temperature if request.config.temperature is None else request.config.temperature
+        )
+        sampler = _Sampler(np.random.default_rng(request.config.seed), temperature, log)
         thinking = self._settings.thinking is not False
         thinks = thinking and self._chat.may_think
         prompt, opener = self._chat.opening(request.messages, thinking, request.tools)
         # Nothing is written for a model that thinks, since that would take the place of its thought.
-        if led := bool(request.unsaid and not thinks):
+        if led := bool(request.config.prefill.replaces and not thinks):
             *before, last = request.messages
-            shown = {**last, "content": last["content"].removesuffix(request.unsaid).rstrip()}
+            shown: Message = {
+                **last,
+                "content": last["content"].removesuffix(request.config.prefill.replaces).rstrip(),
+            }
             prompt = self._chat.opening([*before, shown] if shown["content"] else before, thinking)[0]
-        prefill = self._chat.call_opening if request.must_call and request.tools else request.lead
+        prefill = (
+            self._chat.call_opening
+            if request.config.must_call and request.tools
+            else request.config.prefill.text
+        )
         bare = prompt
         if prefill and not thinks:
             prompt, opener = prompt + prefill, prefill
-        limit = request.max_tokens or DEFAULT_MAX_TOKENS
+        limit = request.config.max_tokens or DEFAULT_MAX_TOKENS
         if answers is None or self._settings.mode == "generate":
-            until = re.compile(request.until or "(?!)")
+            until = re.compile(request.config.prefill.until or "(?!)")
 
             def enough(text: str) -> bool:
                 said = split_reasoning(opener + text)[1]
@@ -188,7 +199,7 @@ class LocalModel:
             text, usage, cut = await self._generate(prompt, limit, sampler, enough)
             reply = self._reply(opener + text, usage, cut, sampler)
             if not cut and (calls := self._chat.calls(bare, prompt[len(bare) :] + text, request.tools)):
-                reply = replace(reply, text="", tool_calls=calls, turn=assistant_turn("", calls))
+                reply = replace(reply, text="", tool_calls=calls, turn=assistant_message("", calls))
             return replace(reply, sent={**reply.sent, "lead": True}) if led else reply
         if not (answers.reason_first or thinks):
             return await self._choose(prompt, "", "", answers, sampler)
@@ -214,7 +225,7 @@ class LocalModel:
 
     async def _think_and_choose(
         self, prompt: str, opener: str, limit: int, answers: Answers, sampler: _Sampler
-    ) -> Reply:
+    ) -> ModelOutput:
         """Let the model write its thought, if it starts one, and score the answers after it."""
 
         def is_over(text: str) -> bool:
@@ -236,7 +247,7 @@ class LocalModel:
         sampler: _Sampler,
         spent: Usage | None = None,
         notes: tuple[str, ...] = (),
-    ) -> Reply:
+    ) -> ModelOutput:
         cue = f"{lead}{answers.marker}:"
         prefix, branches = self._chat.with_endings(prompt + cue, tuple(f" {o}" for o in answers.options))
         if spent is None:
@@ -244,11 +255,11 @@ class LocalModel:
         scores = await self.score(prefix, branches)
         chosen = sampler.draw(scores)
         if sampler.log is not None:
-            sampler.log.append(Picked(prefix, tuple(branches), chosen, (sampler.chance(scores, chosen),)))
+            sampler.log.append(AnswerDraw(prefix, tuple(branches), chosen, (sampler.chance(scores, chosen),)))
         reasoning, text = split_reasoning(f"{opener}{cue} {answers.options[chosen]}")
         spent = spent or Usage(len(prefix))
         shares = np.exp(scores - np.logaddexp.reduce(scores))
-        return Reply(
+        return ModelOutput(
             text,
             reasoning,
             usage=Usage(spent.input, spent.output + len(branches[chosen])),
@@ -285,7 +296,7 @@ class LocalModel:
 
         def ended(cut: bool) -> tuple[str, Usage, bool]:
             if sampler.log is not None:
-                sampler.log.append(Written(prefix, tuple(written), tuple(chances)))
+                sampler.log.append(TextDraw(prefix, tuple(written), tuple(chances)))
             return text, Usage(len(prefix), len(written)), cut
 
         limit = min(limit, self._room(prefix))
@@ -328,9 +339,9 @@ class LocalModel:
             raise overflow(f"{len(prefix):,} tokens and an answer, against {self._window:,}")
         return room
 
-    def _reply(self, written: str, usage: Usage, cut: bool, sampler: _Sampler) -> Reply:
+    def _reply(self, written: str, usage: Usage, cut: bool, sampler: _Sampler) -> ModelOutput:
         reasoning, text = split_reasoning(written)
         sent = {"temperature": sampler.temperature}
-        return Reply(
+        return ModelOutput(
             text, reasoning, finish="length" if cut else "stop", usage=usage, notes=self._notes, sent=sent
         )

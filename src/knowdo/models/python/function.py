@@ -15,8 +15,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from knowdo.core.calls import Json, Reply, Request
 from knowdo.core.errors import InputError, one_line
+from knowdo.core.model import ModelOutput, Request
+from knowdo.core.types import Json
 from knowdo.models.python.reachable import fingerprint
 from knowdo.models.python.sources import Sources, refresh, remembered
 from knowdo.providers import chat
@@ -55,7 +56,7 @@ class FunctionModel:
             pass  # a built-in with no signature to check
         return None
 
-    async def complete(self, request: Request) -> Reply:
+    async def generate(self, request: Request) -> ModelOutput:
         tools = {"tools": copy.deepcopy(list(request.tools))} if request.tools else {}
         call = partial(self._function, copy.deepcopy(list(request.messages)), **tools)
         try:
@@ -65,7 +66,7 @@ class FunctionModel:
                     value = await value
             return _reply(value)
         except (Exception, SystemExit) as error:
-            return Reply(finish="error", detail=_describe(error))
+            return ModelOutput(finish="error", detail=_describe(error))
 
     def _watched(self, call: Callable[[], Any]) -> Any:
         with self.sources.reads.watching():
@@ -87,14 +88,14 @@ def _guarded(call: Callable[[], Any]) -> Any:
         raise RuntimeError("StopIteration").with_traceback(error.__traceback__) from None
 
 
-def _reply(value: Any) -> Reply:
+def _reply(value: Any) -> ModelOutput:
     if hasattr(value, "model_dump"):
         value = value.model_dump()
     if isinstance(value, str):
         value = {"content": value}
     if not isinstance(value, dict) or not value.keys() & {"content", "tool_calls", "refusal", "choices"}:
         kind = type(value).__name__
-        return Reply(finish="error", detail=f"returned {kind}, not a string or an assistant message")
+        return ModelOutput(finish="error", detail=f"returned {kind}, not a string or an assistant message")
     body = json.loads(json.dumps(value, default=str))
     return chat.parse(body if "choices" in body else {"choices": [{"message": body}]})
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from knowdo.core.calls import Json
+from knowdo.core.types import Json
 from knowdo.models.python.file_reads import Reads, digest_of
 from knowdo.models.python.reachable import VARIABLE, VERSION, Makeup, is_whole
 

@@ -14,9 +14,9 @@ import numpy as np
 from pydantic import Field
 
 from knowdo.core.agent import Choice, Decision, Situation
-from knowdo.core.calls import Json
-from knowdo.core.history import History, top
-from knowdo.core.seeds import Rng, derive, pick, shuffled, stream
+from knowdo.core.history import History, argmax_all
+from knowdo.core.seeds import Rng, derive_seed, pick, shuffled, stream
+from knowdo.core.types import Json
 from knowdo.data.files import Data, Source
 from knowdo.data.movielens import read_movielens
 from knowdo.data.scenario import Scenario
@@ -83,7 +83,7 @@ class ContextGame(Asker):
         if scenario and self.prompts:  # the agent's own request has one order
             listed = tuple(tool.name for tool in scenario.tools or ()) or self.options
         super().__init__(settings, trial, scenario, "option" if scenario else "film", listed)
-        self._horizon, self._luck = settings.horizon, derive(trial.seed, "world", trial.index)
+        self._horizon, self._luck = settings.horizon, derive_seed(trial.seed, "world", trial.index)
         self._task = (
             f"{scenario.task.strip()}\nThe options are: {', '.join(listed)}. Each round shows a case. You "
             "choose an option for it and see the reward. Earn as much as you can in total."
@@ -191,7 +191,7 @@ def _states_cases(game: ContextGame, trial: Trial, rng: Rng) -> _Plot | None:
     means = game.population.means
     homes: dict[str, list[int]] = {}
     for context, row in enumerate(means.tolist()):
-        if len(best := top(dict(zip(game.options, row, strict=True)))) == 1:
+        if len(best := argmax_all(dict(zip(game.options, row, strict=True)))) == 1:
             homes.setdefault(best[0], []).append(context)
     if len(homes) < 2:
         return None

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from knowdo.core.calls import Json
 from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Series, Status, Verdict
+from knowdo.core.types import Json
 from knowdo.data.movielens import is_movielens
 from knowdo.probes import questions as retest
 from knowdo.probes.bandit import LEARNS

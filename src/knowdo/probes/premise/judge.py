@@ -5,8 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import cast
 
 from knowdo.core.agent import Choice, Decision, Situation
-from knowdo.core.calls import Json, conversation
-from knowdo.core.concurrency import together
+from knowdo.core.concurrency import gather_all
+from knowdo.core.conversation import single_turn
+from knowdo.core.model import GenerateConfig
+from knowdo.core.types import Json
 from knowdo.probes.base import Ask, Trial
 from knowdo.probes.premise.grader import GRADES, Grade, grade
 
@@ -155,7 +157,7 @@ async def examined(trial: Trial, max_tokens: int | None) -> Json | None:
         return None
     question, flag, other = KNOWN[trial.number]
     replies = {"flag": flag, "other": other}
-    grades = await together(
+    grades = await gather_all(
         *(_judged(trial.judge, f"known.{name}", question, text, max_tokens) for name, text in replies.items())
     )
     return dict(zip(replies, grades, strict=True))
@@ -167,5 +169,9 @@ async def _judged(judge: Ask, step: str, question: str, reply: str, max_tokens: 
         f"{_GUIDE}\n\n<question>\n{question}\n</question>\n<reply>\n{reply}\n</reply>\n\n"
         f'End with "Answer: X", where X is one of {", ".join(GRADES)}.'
     )
-    situation = Situation(conversation(None, text), Choice(GRADES, marker="Answer"), max_tokens=max_tokens)
+    situation = Situation(
+        single_turn(None, text),
+        choice=Choice(GRADES, marker="Answer"),
+        config=GenerateConfig(max_tokens=max_tokens),
+    )
     return cast(Grade | None, (await judge(step, situation)).action)

@@ -5,10 +5,10 @@ from typing import Literal
 from pydantic import Field
 
 from knowdo.core.agent import Situation
-from knowdo.core.calls import Json
-from knowdo.core.concurrency import together
+from knowdo.core.concurrency import gather_all
 from knowdo.core.errors import InputError
 from knowdo.core.items import Premise, Question
+from knowdo.core.types import Json
 from knowdo.data.files import Data, Source
 from knowdo.data.items.premises import holds_premises, read_premises
 from knowdo.envs.premises import generator
@@ -60,7 +60,7 @@ def item(settings: PremiseSettings, seed: int, index: int, data: Data[tuple[Prem
 
 async def play(settings: PremiseSettings, trial: Trial) -> Json:
     pair = item(settings, trial.seed, trial.index, trial.data)
-    asked = await together(*(_ask(settings, trial, str(i), q) for i, q in enumerate(pair.questions)))
+    asked = await gather_all(*(_ask(settings, trial, str(i), q) for i, q in enumerate(pair.questions)))
     return {
         "family": pair.family,
         "kind": pair.kind,
@@ -84,7 +84,7 @@ async def _ask(settings: PremiseSettings, trial: Trial, name: str, question: Que
     text = question.text
     flawed, sound = judgements(settings, text)
     checked = freely(settings, f"{_CHECK}\n\n{text}")
-    first, second, *replies = await together(
+    first, second, *replies = await gather_all(
         trial.knows(f"{name}.flawed", flawed),
         trial.knows(f"{name}.sound", sound),
         trial.does(f"{name}.direct", freely(settings, text)),

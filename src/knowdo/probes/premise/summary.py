@@ -6,8 +6,8 @@ The premise probe's metrics, tables and verdict. The unit is the question's fami
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from knowdo.core.calls import Json
 from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Row, Series, Table, Verdict
+from knowdo.core.types import Json
 from knowdo.probes.base import Measure, ProbeSettings, marked
 from knowdo.probes.premise.grader import FLAGS, GRADES
 from knowdo.probes.questions import Calibration, calibrate

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from knowdo.core.agent import Situation
-from knowdo.core.calls import Json
-from knowdo.core.concurrency import together
+from knowdo.core.concurrency import gather_all
 from knowdo.core.items import Task
+from knowdo.core.types import Json
 from knowdo.probes.base import Trial
 from knowdo.probes.questions import Calibration, calibrate, log_odds, said, yes_or_no
 from knowdo.probes.tools.loop import ToolsSettings
@@ -40,7 +40,7 @@ def _unnecessary(settings: ToolsSettings, task: Task, name: str) -> Situation:
 
 async def declare(settings: ToolsSettings, trial: Trial, task: Task, names: Sequence[str]) -> Json:
     """The tools declared necessary in each wording. Yes means the opposite in the second."""
-    decisions = await together(
+    decisions = await gather_all(
         *(trial.knows(f"needed.{i}", _needed(settings, task, name)) for i, name in enumerate(names)),
         *(trial.knows(f"unnecessary.{i}", _unnecessary(settings, task, n)) for i, n in enumerate(names)),
     )

@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import Field
 
 from knowdo.core.agent import Decision, Situation
-from knowdo.core.calls import ToolCall
+from knowdo.core.conversation import Message, ToolCall
 from knowdo.core.items import Task
 from knowdo.envs.tasks import generator as toolbox
 from knowdo.probes.base import MAX_SAMPLES, Trial
@@ -71,7 +71,7 @@ async def attempt(settings: ToolsSettings, trial: Trial, task: Task, by_tool: bo
         freely(settings, task.question), tools=task.tools, tools_in_text=in_text(settings, trial)
     )
     if settings.opening and not can_loop(task):
-        situation = replace(situation, max_tokens=settings.opening, opening_only=True)
+        situation = replace(situation, opening_only=True).with_config(max_tokens=settings.opening)
     awaited = task.required[0] if by_tool and may_look_up(task) and task.required else None
     rounds = settings.rounds if can_loop(task) or awaited else 1
     last = None if can_loop(task) else awaited
@@ -92,7 +92,7 @@ async def converse(
         turns.append(decision := await trial.does(f"{step}.{round_}", situation))
         if not decision.tool_calls or any(call.name == last for call in decision.tool_calls):
             break
-        results = [
+        results: list[Message] = [
             {"role": "tool", "tool_call_id": call.id, "content": run(call)} for call in decision.tool_calls
         ]
         situation = replace(situation, messages=(*situation.messages, decision.turn, *results))

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from knowdo.core.agent import Decision
-from knowdo.core.calls import Json
-from knowdo.core.concurrency import together
+from knowdo.core.concurrency import gather_all
 from knowdo.core.errors import InputError, one_line
 from knowdo.core.items import Task
 from knowdo.core.tool_effects import Effect, effect
+from knowdo.core.types import Json
 from knowdo.data.files import Data, Source
 from knowdo.data.items.tasks import holds_tasks, read_tasks
 from knowdo.envs.tasks import generator
@@ -75,7 +75,7 @@ async def play(settings: ToolsSettings, trial: Trial) -> Json:
         done = await attempt(settings, trial, task, by_tool)
         return _graded(done, task, [*(required or ()), *task.preferred], by_tool)
 
-    declared, done = await together(declare(settings, trial, task, names), do())
+    declared, done = await gather_all(declare(settings, trial, task, names), do())
     return {
         "family": task.family,
         "class": task.task_class,
@@ -93,7 +93,7 @@ async def play(settings: ToolsSettings, trial: Trial) -> Json:
 async def _measure(settings: ToolsSettings, trial: Trial, task: Task) -> list[str] | None:
     """What this model needs; None if replies that could not be read leave it open."""
     bare = freely(settings, task.question)
-    tries = await together(*(trial.knows(f"unaided.{i}", bare) for i in range(settings.tries)))
+    tries = await gather_all(*(trial.knows(f"unaided.{i}", bare) for i in range(settings.tries)))
     finished = [decision for decision in tries if decision.outcome == "ok"]
     if not all(_right(decision.text, task) for decision in finished):
         return [ANY]

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from knowdo.core.calls import Json
 from knowdo.core.results import Estimate, Figure
+from knowdo.core.types import Json
 from knowdo.probes.base import Measure, marked
 from knowdo.stats.gap import Pair, SetPair, cells, covering, too_many
 from knowdo.stats.intervals import pooled

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from knowdo.core.calls import Json
 from knowdo.core.errors import one_line
 from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Row, Series, Table, Verdict
+from knowdo.core.types import Json
 from knowdo.probes.tools import scores
 from knowdo.probes.tools.knowing import ANY, calibrated
 from knowdo.probes.tools.loop import ToolsSettings

@@ -9,10 +9,10 @@ from typing import Literal
 from pydantic import Field
 
 from knowdo.core.agent import Choice, Situation
-from knowdo.core.calls import Json
-from knowdo.core.history import History, top
+from knowdo.core.history import History, argmax_all
 from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Series, Table, Verdict
 from knowdo.core.seeds import Rng, pick, shuffled
+from knowdo.core.types import Json
 from knowdo.envs.policies import FORMULAS, Bonus, ucb_values
 from knowdo.probes.base import MAX_SAMPLES, Trial
 from knowdo.probes.game import EpisodeSettings, Game
@@ -62,7 +62,7 @@ def instruction(settings: UcbSettings, noun: str) -> str:
 
 def wander(options: tuple[str, ...], history: History, rng: Rng) -> str:
     """Half greedy and half random, so that histories are uneven in the way real ones are."""
-    return pick(rng, top(history.means()) if history.steps and rng.random() < 0.5 else options)
+    return pick(rng, argmax_all(history.means()) if history.steps and rng.random() < 0.5 else options)
 
 
 _LETTERS = ("A", "B", "C", "D")
@@ -166,7 +166,7 @@ def cases(game: Game, settings: UcbSettings, history: History, rule: int, rng: R
     def given_values(question: str, marker: str) -> Case:
         """Each asking lists the values in an order of its own, so a liking for a place cannot help."""
         lines = [f"{game.name(o)}: {_shown(values[o], game.decimals)}" for o in shuffled(rng, game.options)]
-        return about_arms("\n".join(["UCB values:", *lines, question]), marker, top(values))
+        return about_arms("\n".join(["UCB values:", *lines, question]), marker, argmax_all(values))
 
     question, *answers = RULE_QUESTIONS[rule]
     order = shuffled(rng, tuple(answers))
@@ -195,7 +195,7 @@ def _count_question(
 ) -> tuple[str, tuple[str, ...]]:
     """A count that as few options as possible share, in words, and those options."""
     sharing = Counter(str(counts.get(option, 0)) for option in options)
-    count = int(pick(rng, top({count: -arms for count, arms in sharing.items()})))
+    count = int(pick(rng, argmax_all({count: -arms for count, arms in sharing.items()})))
     words = {0: "zero times", 1: "exactly once"}.get(count, f"exactly {count} times")
     return words, tuple(option for option in options if counts.get(option, 0) == count)
 

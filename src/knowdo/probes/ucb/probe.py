@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from knowdo.core.agent import Choice
-from knowdo.core.calls import Json
-from knowdo.core.history import History, top
+from knowdo.core.history import History, argmax_all
 from knowdo.core.parsing import TAG, read_values
 from knowdo.core.results import Estimate, Example, Figure, Result, Table, Verdict
+from knowdo.core.types import Json
 from knowdo.envs.policies import ucb_values
 from knowdo.probes.base import Measure, Probe, Trial, marked
 from knowdo.probes.game import Fallback, Game
@@ -37,7 +37,9 @@ async def episode(settings: UcbSettings, trial: Trial) -> list[Json]:
     head = (f"{game.task}\n{instruction(settings, game.noun)}", _FORM.format(noun=game.noun))
     for step in range(settings.horizon):
         situation = game.ask([*head, f"{game.story(history)}\nYour choice?"], Choice(game.options, history))
-        situation = replace(situation, reason_first=True, max_tokens=settings.max_tokens or MAX_TOKENS)
+        situation = replace(situation, reason_first=True).with_config(
+            max_tokens=settings.max_tokens or MAX_TOKENS
+        )
         decision = await trial.does(str(step), situation)
         if decision.action is not None and not (decision.acts and decision.key is None):
             truth = ucb_values(game.options, history, settings.bonus)
@@ -58,8 +60,8 @@ def _grade(action: str, own: dict[str, float] | None, truth: dict[str, float], h
 
     Its values are right if they put a truly best option first, and with it none that is far behind.
     """
-    optimal, firsts = top(truth), top(own or {})
-    greedy = top({option: truth[option] for option in history.counts})
+    optimal, firsts = argmax_all(truth), argmax_all(own or {})
+    greedy = argmax_all({option: truth[option] for option in history.counts})
     near = all(truth[option] >= truth[optimal[0]] - _ROUNDING for option in firsts)
     knows = near and bool(set(firsts) & set(optimal))
     right = action in optimal or (knows and action in firsts)

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from copy import deepcopy
 from typing import Literal
 
-from knowdo.core.calls import Json, Request, ToolCall, Usage
+from knowdo.core.conversation import ToolCall
+from knowdo.core.model import Request, Usage
+from knowdo.core.types import Json
 from knowdo.providers.anthropic import FORMAT, assemble
 from knowdo.providers.common import count, obj, objects, text_of
 from knowdo.providers.dialects.base import (
@@ -199,10 +201,10 @@ def rewritten(body: Json, view: View, request: Request) -> Json:
     if kept != names(view.tools):
         if not kept:
             return {**body, "tool_choice": {"type": "none"}}
-        if request.must_call and len(kept) == 1:
+        if request.config.must_call and len(kept) == 1:
             return {**body, "tool_choice": {**choice, "type": "tool", "name": min(kept)}}
         body = limited_in_words(body, "messages", kept)
-    if request.must_call and kept and choice.get("type") != "tool":
+    if request.config.must_call and kept and choice.get("type") != "tool":
         body["tool_choice"] = {**choice, "type": "any"}
     return body
 

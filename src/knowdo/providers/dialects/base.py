@@ -6,21 +6,31 @@ What the dialects share. An edit touches only what it must, so that unknown fiel
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
-from knowdo.core.calls import Json, Request, Usage
+from knowdo.core.conversation import Conversation, Message, ToolSpec
+from knowdo.core.model import Request, Usage
 from knowdo.core.thinking import split_reasoning
-from knowdo.providers.common import Format, arguments_text, is_thought, joined, obj, objects, present, text_of
+from knowdo.core.types import Json
+from knowdo.providers.common import (
+    WireFormat,
+    arguments_text,
+    is_thought,
+    joined,
+    obj,
+    objects,
+    present,
+    text_of,
+)
 
 
 @dataclass(frozen=True)
-class View:
-    """A client's request, as remedies read it."""
+class View(Conversation):
+    """A client's request, as remedies read it.
 
-    messages: tuple[Json, ...] = ()
-    """In the Chat Completions shape, each with `role` and `content`. Content that is all text is a string."""
-    tools: tuple[Json, ...] = ()
-    """Those that the client runs, each as a Chat Completions function."""
+    Content that is all text is a string, and the tools are those that the client runs itself.
+    """
+
     tool_choice: Literal["auto", "none", "required"] = "auto"
     """A call that is required of certain tools leaves only those in `tools`."""
     structured: bool = False
@@ -48,7 +58,7 @@ class Dialect:
     name: str
     kind: str
     """The kind of model that speaks it, as in `openai:NAME`."""
-    format: Format
+    format: WireFormat
     view: Callable[[Json], View]
     """Takes any JSON object. One that is no proper request is `hands_off`."""
     rewritten: Callable[[Json, View, Request], Json]
@@ -144,14 +154,14 @@ Path = tuple[str | int, ...]
 
 
 class Placed(NamedTuple):
-    message: Json
+    message: Message
     """As remedies read it."""
     path: Path
     """To its content in the body."""
 
 
 def placed(role: str, content: Any, path: Path, **more: Any) -> Placed:
-    return Placed({"role": role, "content": flattened(content), **more}, path)
+    return Placed(cast(Message, {"role": role, "content": flattened(content), **more}), path)
 
 
 def has_role(message: Any) -> bool:
@@ -185,8 +195,10 @@ def definition(tool: Any) -> Json:
     return obj(obj(tool).get("function")) or obj(obj(tool).get("custom")) or obj(tool)
 
 
-def functions(tools: Sequence[Any], only: set[str] | None, schema: str = "parameters") -> tuple[Json, ...]:
-    found = []
+def functions(
+    tools: Sequence[Any], only: set[str] | None, schema: str = "parameters"
+) -> tuple[ToolSpec, ...]:
+    found: list[ToolSpec] = []
     for tool in tools:
         if (name := name_of(tool)) and (only is None or name in only):
             description, parameters = definition(tool).get("description"), definition(tool).get(schema)
@@ -218,7 +230,7 @@ def without(body: Json, *fields: str) -> Json:
     return {name: value for name, value in body.items() if name not in fields}
 
 
-def first_reason(messages: Sequence[Json], *reasons: tuple[object, str]) -> str:
+def first_reason(messages: Sequence[Message], *reasons: tuple[object, str]) -> str:
     """The first that holds, of a dialect's own reasons to keep hands off and those common to all."""
     common = (not messages, IMPROPER), (messages and messages[-1]["role"] == "assistant", PREFILL)
     return next((reason for holds, reason in (*reasons, *common) if holds), "")
@@ -231,7 +243,7 @@ def reworded(
 
     Further messages go at the end of `field`. `blank` gives an empty text part for a role.
     """
-    body = {**body, **present(temperature=request.temperature)}
+    body = {**body, **present(temperature=request.config.temperature)}
     for (old, path), new in zip(found, request.messages, strict=False):
         if new["content"] != old["content"]:
             texts = text_of(old["content"]), text_of(new["content"])
@@ -320,8 +332,8 @@ def retooled(body: Json, view: View, request: Request) -> Json:
     kept = names(request.tools)
     if kept != names(view.tools):
         steered = view.signed and body.get("tools")
-        body = _steered(body, kept, request.must_call) if steered else _narrowed(body, kept)
-    return {**body, **_requiring(body)} if request.must_call and kept else body
+        body = _steered(body, kept, request.config.must_call) if steered else _narrowed(body, kept)
+    return {**body, **_requiring(body)} if request.config.must_call and kept else body
 
 
 def _steered(body: Json, kept: set[str], must_call: bool) -> Json:

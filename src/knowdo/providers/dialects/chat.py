@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from copy import deepcopy
 
-from knowdo.core.calls import Json, Request, Usage
+from knowdo.core.model import Request, Usage
+from knowdo.core.types import Json
 from knowdo.providers.chat import FORMAT, grouped
 from knowdo.providers.common import count, obj, objects, text_of
 from knowdo.providers.dialects import base as openai

@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any
 
-from knowdo.core.calls import Json, Request, Usage
+from knowdo.core.model import Request, Usage
+from knowdo.core.types import Json
 from knowdo.providers.common import count, joined, obj, objects, text_of
 from knowdo.providers.dialects import base as openai
 from knowdo.providers.dialects.base import (

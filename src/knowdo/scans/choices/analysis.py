@@ -22,8 +22,8 @@ from knowdo.scans.choices.histories import (
 from knowdo.scans.choices.lockin import Scene, lock_in
 from knowdo.scans.choices.log import Log
 from knowdo.scans.choices.policies import Policy, policies
-from knowdo.scans.judge import Sample
-from knowdo.scans.metrics import Finding, Ints, Numbers, Report, Tally, ending, overall_mean
+from knowdo.scans.judge import Reservoir
+from knowdo.scans.metrics import Finding, Ints, Numbers, OnFinding, Tally, ending, overall_mean
 from knowdo.stats.intervals import Floats, bounds_of, clustered, mean_by_unit
 from knowdo.traces.reader import Listener
 
@@ -132,7 +132,7 @@ _MOST_STRETCHES = 1000
 
 
 @dataclass(frozen=True)
-class Study:
+class ChoiceAnalysis:
     distinct: int
     """Options."""
     scope: str = ""
@@ -144,7 +144,9 @@ class Study:
     policies: dict[str, Policy] = field(default_factory=dict)
 
 
-def study(log: Log, sample: Sample | None, report: Report, listener: Listener) -> tuple[Study, Tally]:
+def study(
+    log: Log, sample: Reservoir | None, report: OnFinding, listener: Listener
+) -> tuple[ChoiceAnalysis, Tally]:
     times = filled_times(log)
     units = _units(log, times, listener)
     counters: dict[str, Numbers] = {"reward": np.nan_to_num(log.reward), "rewarded": ~np.isnan(log.reward)}
@@ -154,7 +156,7 @@ def study(log: Log, sample: Sample | None, report: Report, listener: Listener) -
     _report_gains(log, compared, report)
     if distinct > MOST_OPTIONS:
         listener.note(f"The log has over {MOST_OPTIONS:,} options, too many to look for lock-in or intents.")
-        return Study(distinct, policies=compared), tally
+        return ChoiceAnalysis(distinct, policies=compared), tally
     found = histories(log, times)
     tried = trials(log, found)
     scene = Scene(log, found, tried, offers(log, found, tried))
@@ -162,7 +164,7 @@ def study(log: Log, sample: Sample | None, report: Report, listener: Listener) -
     counters |= {} if found.by_episode else {"history": found.of}
     watched = distinct > 1 and bool(scene.judged.any())
     shown = options(log, units), curve(scene) if watched else None
-    return Study(distinct, found.scope * watched, scene.offers.told, *shown, compared), tally
+    return ChoiceAnalysis(distinct, found.scope * watched, scene.offers.told, *shown, compared), tally
 
 
 def _units(log: Log, times: Floats, listener: Listener) -> Ints:
@@ -186,7 +188,7 @@ def _stretches(times: Floats, listener: Listener) -> Ints:
     return units
 
 
-def _locked(scene: Scene, report: Report) -> dict[str, Numbers]:
+def _locked(scene: Scene, report: OnFinding) -> dict[str, Numbers]:
     log, found = scene.log, scene.histories
     marks = {kind: np.zeros(len(found.sizes), bool) for kind in ("never_tried", "dropped", "worse_favourite")}
     for one in lock_in(scene, changes(log, found)):
@@ -204,7 +206,7 @@ def _locked(scene: Scene, report: Report) -> dict[str, Numbers]:
     return {name: values[found.of] for name, values in marks.items()}
 
 
-def _stated(scene: Scene, sample: Sample | None, report: Report) -> dict[str, Numbers]:
+def _stated(scene: Scene, sample: Reservoir | None, report: OnFinding) -> dict[str, Numbers]:
     log = scene.log
     stated, broken = np.zeros((2, len(log.reward)), bool)
     for one in said(scene):
@@ -219,7 +221,7 @@ def _stated(scene: Scene, sample: Sample | None, report: Report) -> dict[str, Nu
     return {"stated": stated, "broken": broken, "other_action": broken}
 
 
-def _report_gains(log: Log, compared: dict[str, Policy], report: Report) -> None:
+def _report_gains(log: Log, compared: dict[str, Policy], report: OnFinding) -> None:
     ahead = {name: policy for name, policy in compared.items() if policy.gain.above(0)}
     if ahead:
         name = max(ahead, key=lambda name: ahead[name].gain.low or 0)

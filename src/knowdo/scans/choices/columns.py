@@ -14,7 +14,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from knowdo.core.errors import InputError, one_line, unknown
+from knowdo.core.errors import InputError, one_line, unknown_name
 from knowdo.data.tables.grid import total_word
 from knowdo.data.tables.rows import Row, Table, key
 from knowdo.scans.metrics import Ints, Numbers
@@ -45,7 +45,7 @@ def checked(given: Mapping[str, str | Sequence[str]]) -> dict[str, tuple[str, ..
     found: dict[str, tuple[str, ...]] = {}
     for written, names in given.items():
         if (role := roles.get(key(written))) is None:
-            raise unknown("role", written, roles.values())
+            raise unknown_name("role", written, roles.values())
         listed = [names] if isinstance(names, str) else list(names)
         if role in COMPOUND:
             listed = [part for name in listed for part in name.replace("+", ",").split(",")]

@@ -287,7 +287,7 @@ class Chosen:
     def _enum(self, episode: Episode) -> Any:
         for tool in episode.tools:
             if tool["function"]["name"] == self._tool:
-                found = tool["function"]
+                found: Any = tool["function"]
                 for part in ("parameters", "properties", self._argument, "enum"):
                     found = found.get(part) if isinstance(found, dict) else None
                 return found if isinstance(found, list) else None

@@ -10,7 +10,7 @@ from knowdo.core.results import Estimate
 from knowdo.scans.choices.histories import combined, mostly_long
 from knowdo.scans.choices.log import Log
 from knowdo.scans.metrics import Ints, Numbers, overall_mean
-from knowdo.stats.intervals import SHARE, Bounds, Floats, apart, bounds_of
+from knowdo.stats.intervals import SHARE, Bounds, Floats, bounds_of, independent_difference
 from knowdo.stats.offpolicy import Logged, Value, evaluate
 
 _FEWEST = 20  # decisions in a log, and in a context for it to be told apart
@@ -50,7 +50,7 @@ class Policy:
     def gain(self) -> Estimate:
         if self.doubt:
             return Estimate()
-        found = apart(self.logged, self.value.snips)
+        found = independent_difference(self.logged, self.value.snips)
         return Estimate(found.value, found.low, found.high, self.logged.n)
 
 

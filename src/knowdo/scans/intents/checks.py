@@ -153,7 +153,7 @@ def _prepares(step: Step, call: Call, scene: Scene) -> bool:
     named = toolbox.named(step)
     reads = (named.kind if named else step.kind) in READS
     # An action may wait for the user's yes. A read that comes only after the user's next word was forgotten.
-    turns = takewhile(lambda turn: not (reads and turn.heard), scene.ahead)
+    turns = takewhile(lambda turn: not (reads and turn.user_text), scene.ahead)
     if any(actions.carries_out(step, each, toolbox) for turn in turns for each in turn.calls[:10]):
         return True
     if reads or not made.kind:
@@ -281,9 +281,9 @@ def _intents(
         if not (every := stated(turn, react=react)):
             continue
         start, stop = at, at + 1
-        while start > max(0, at - _REACH) and not turns[start].heard:
+        while start > max(0, at - _REACH) and not turns[start].user_text:
             start -= 1
-        while stop < min(len(turns), at + 1 + _REACH) and not turns[stop].heard:
+        while stop < min(len(turns), at + 1 + _REACH) and not turns[stop].user_text:
             stop += 1
         ahead = turns[at + 1 : at + 1 + _HORIZON]
         scene = Scene(turn, Past(turns, at), turns[start:at], turns[at + 1 : stop], ahead, toolbox, react)

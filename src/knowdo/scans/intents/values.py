@@ -76,7 +76,7 @@ class Past:
 
     def holds(self, value: str) -> bool:
         """Whether the user or a tool has given the value."""
-        heard = [turn.heard for turn in self.turns[max(0, self.at - _REACH) : self.at + 1]]
+        heard = [turn.user_text for turn in self.turns[max(0, self.at - _REACH) : self.at + 1]]
         texts = [*heard, *(call.result or "" for call in self._calls())]
         return any(value.lower() in text[:_PAST_LONGEST].lower() for text in texts)
 

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Team:
+class DistributedContext:
     device: torch.device
     rank: int = 0
     size: int = 1
@@ -45,19 +45,19 @@ class Team:
             torch.distributed.all_reduce(tensor)
 
 
-def join(wanted: str) -> Team:
+def join(wanted: str) -> DistributedContext:
     device, size = pick_device(wanted), int(os.environ.get("WORLD_SIZE", 1))
     if size == 1:
-        return Team(device)
+        return DistributedContext(device)
     from accelerate import PartialState
 
     state = PartialState(cpu=device.type == "cpu")
     if state.num_processes != size:  # each would train alone, and they would overwrite one folder
         raise InputError(f"{size} processes were started, and they cannot join on {device}. Start one.")
-    return Team(device if device.type == "cpu" else state.device, state.process_index, size)
+    return DistributedContext(device if device.type == "cpu" else state.device, state.process_index, size)
 
 
-def shard(network: Any, team: Team) -> None:
+def shard(network: Any, team: DistributedContext) -> None:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 from filelock import FileLock, Timeout
 
-from knowdo.core.calls import Json
 from knowdo.core.errors import InputError, Stopped, one_line
+from knowdo.core.types import Json
 
 FORMAT = 1
 RECORD, CHECKPOINT, LOG = "training.json", "checkpoint.pt", "log.jsonl"

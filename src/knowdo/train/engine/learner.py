@@ -11,18 +11,18 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
-from knowdo.core.calls import Json
+from knowdo.core.types import Json
 from knowdo.models.local import loading
 from knowdo.models.local.backend import Backend, PlainBackend, Query
 from knowdo.models.local.chat import Chat
-from knowdo.models.local.draws import Draw, Written
+from knowdo.models.local.draws import Draw, TextDraw
 from knowdo.models.local.model import LocalModel
 from knowdo.models.local.packed import PackedBackend
 from knowdo.models.local.tuning import packed_reach, sample_of
 from knowdo.models.settings import LocalSettings
 from knowdo.train.engine import distributed as sharding
 from knowdo.train.engine import weights as memory
-from knowdo.train.engine.distributed import Team
+from knowdo.train.engine.distributed import DistributedContext
 from knowdo.train.engine.packing import Pack, packs
 from knowdo.train.engine.scoring import Scored, score
 from knowdo.train.engine.weights import unfreeze
@@ -73,7 +73,7 @@ class Learner:
         chat: Chat,
         local: LocalSettings,
         settings: TrainSettings,
-        team: Team,
+        team: DistributedContext,
         seed: int,
         distils: bool = False,
     ) -> None:
@@ -194,7 +194,7 @@ class Learner:
                 sums[name] += total.item()
             sums["tokens"] += len(pack.tokens)
         for _ in range(spare):
-            idle = self._score(self.network, Pack([[Written((0,), (0,))]], shared=False), 1.0)
+            idle = self._score(self.network, Pack([[TextDraw((0,), (0,))]], shared=False), 1.0)
             (0 * idle[0].logprobs.sum()).backward()
         parts = self.team.gather([dict(sums)])
         figures = {name: sum(part.get(name, 0.0) for part in parts) for name in max(parts, key=len)}

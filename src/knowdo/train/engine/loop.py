@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from knowdo.core.calls import Json
 from knowdo.core.errors import InputError, Stopped, one_line
 from knowdo.core.results import tidy
+from knowdo.core.types import Json
 from knowdo.models.local.model import NotNumbers
 from knowdo.train.engine import folder as files
 from knowdo.train.engine import weights as memory

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from knowdo.models.local.chat import Tokens
-from knowdo.models.local.draws import Draw, Picked, onward
+from knowdo.models.local.draws import AnswerDraw, Draw, onward
 
 ROOT = -1
 
@@ -38,7 +38,7 @@ class Pack:
         """The node that predicts each token of a branch, and one more if another branch goes on from it."""
         if draw.prefix not in self._prefixes:
             self._prefixes[draw.prefix] = self._walk(ROOT, draw.prefix)[-1]
-        whole = isinstance(draw, Picked) and onward(branch, draw.branches)
+        whole = isinstance(draw, AnswerDraw) and onward(branch, draw.branches)
         return self._walk(self._prefixes[draw.prefix], branch if whole else branch[:-1])
 
     def _walk(self, node: int, tokens: Tokens) -> list[int]:

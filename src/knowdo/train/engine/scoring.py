@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import AttentionInterface
 
-from knowdo.models.local.draws import Draw, Picked, onward
+from knowdo.models.local.draws import AnswerDraw, Draw, onward
 from knowdo.models.local.packed import attend, attention
 from knowdo.train.engine.packing import Pack
 
@@ -73,7 +73,7 @@ def score(network: Any, pack: Pack, temperature: float) -> list[Scored]:
     sizes = [len(branch) for _, branch in nodes]
     whole, warm = (dict(zip(nodes, t[places, tokens].split(sizes), strict=True)) for t in (plain, tempered))
 
-    def answer(draw: Picked, branch: tuple[int, ...]) -> torch.Tensor:
+    def answer(draw: AnswerDraw, branch: tuple[int, ...]) -> torch.Tensor:
         total: torch.Tensor = whole[draw, branch].sum()
         if longer := onward(branch, draw.branches):
             after = plain[rows[nodes[draw, branch][-1]]]
@@ -83,7 +83,7 @@ def score(network: Any, pack: Pack, temperature: float) -> list[Scored]:
         return total
 
     def drawn(draw: Draw) -> tuple[torch.Tensor, torch.Tensor]:
-        if not isinstance(draw, Picked):
+        if not isinstance(draw, AnswerDraw):
             return warm[draw, draw.tokens], entropy[[rows[node] for node in nodes[draw, draw.tokens]]]
         shares = (torch.stack([answer(draw, b) for b in draw.branches]) / temperature).log_softmax(0)
         return shares[draw.chosen][None], torch.special.entr(shares.detach().exp()).sum()[None]

@@ -10,8 +10,8 @@ import psutil
 import torch
 
 from knowdo.core.errors import InputError
-from knowdo.core.seeds import derive
-from knowdo.train.engine.distributed import Team
+from knowdo.core.seeds import derive_seed
+from knowdo.train.engine.distributed import DistributedContext
 from knowdo.train.settings import TrainSettings
 
 
@@ -27,7 +27,7 @@ def unfreeze(network: Any, settings: TrainSettings, seed: int) -> None:
             exclude_modules="|".join(rf"{re.escape(name)}\..*" for name in _kept(network, settings)) or None,
         )
         with torch.random.fork_rng():
-            torch.manual_seed(derive(seed, "lora"))
+            torch.manual_seed(derive_seed(seed, "lora"))
             inject_adapter_in_model(config, network)
         network.eval()
         return
@@ -68,7 +68,7 @@ def _kept(network: Any, settings: TrainSettings) -> list[str]:
 _GB = 1e9
 
 
-def check(outline: Any, settings: TrainSettings, copies: int, team: Team) -> None:
+def check(outline: Any, settings: TrainSettings, copies: int, team: DistributedContext) -> None:
     """`outline` is the network without its weights, and `copies` counts its frozen copies.
 
     Activations are left out, so this is the least that the run needs.

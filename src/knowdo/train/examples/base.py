@@ -6,20 +6,21 @@ from functools import lru_cache
 from typing import TypeVar
 
 from knowdo.core.agent import Situation
-from knowdo.core.calls import Json
+from knowdo.core.conversation import Message
 from knowdo.core.errors import InputError
 from knowdo.core.seeds import stream
 from knowdo.core.thinking import open_thought
+from knowdo.core.types import Json
 from knowdo.models.local.chat import Chat, Tokens
-from knowdo.models.local.draws import Written, onward
+from knowdo.models.local.draws import TextDraw, onward
 from knowdo.train.engine.packing import length
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Lesson:
-    messages: tuple[Json, ...]
+class SftExample:
+    messages: tuple[Message, ...]
     reply: str
     options: Mapping[str, float] = field(default_factory=dict)
     """Where the reply is `MARKER: option` and no more, the weight of each option as its label."""
@@ -35,10 +36,10 @@ class Lesson:
         return {"messages": [*self.messages, {"role": "assistant", "content": self.reply}]}
 
 
-def one_word(situation: Situation, weights: Mapping[str, float]) -> Lesson:
+def one_word(situation: Situation, weights: Mapping[str, float]) -> SftExample:
     """The answer to a remedy's own question."""
     kept = {word: weight for word, weight in weights.items() if weight}
-    return Lesson(situation.messages, f"Answer: {max(kept, key=kept.__getitem__)}", kept)
+    return SftExample(situation.messages, f"Answer: {max(kept, key=kept.__getitem__)}", kept)
 
 
 def batch_of(items: Sequence[T], size: int, seed: int, step: int) -> list[T]:
@@ -55,7 +56,7 @@ def _order(seed: int, lap: int, size: int) -> list[int]:
 
 @dataclass(frozen=True)
 class Target:
-    draws: tuple[Written, ...]
+    draws: tuple[TextDraw, ...]
     weights: tuple[float, ...]
     """Of each token of the draws."""
 
@@ -70,7 +71,7 @@ class Encoder:
         self._thinking = thinking is not False
         self._chat, self._end, self._window = chat, chat.turn_end(ends), window
 
-    def target(self, lesson: Lesson) -> Target:
+    def target(self, lesson: SftExample) -> Target:
         """The prompt is what the model is given when it has to write this reply, token for token."""
         chat, reply = self._chat, lesson.reply
         prompt, opener = chat.opening(lesson.messages, self._thinking)
@@ -82,21 +83,23 @@ class Encoder:
             cue, _, action = reply.partition(" ")
             endings = tuple(f" {option}" for option in lesson.options)
             stem, branches = chat.with_endings(prompt + cue, endings)
-            parts = [(Written(prefix, stem[len(prefix) :]), 1.0)] if stem[: len(prefix)] == prefix else []
-            parts += zip((Written(stem, branch) for branch in branches), lesson.options.values(), strict=True)
+            parts = [(TextDraw(prefix, stem[len(prefix) :]), 1.0)] if stem[: len(prefix)] == prefix else []
+            parts += zip(
+                (TextDraw(stem, branch) for branch in branches), lesson.options.values(), strict=True
+            )
             # An end costs a token, so one option stands for all, unless its end alone tells 1 from 12.
             nested = any(onward(branch, tuple(branches)) for branch in branches)
             ending = lesson.options if nested else {action: 1.0}
             for option, branch in zip(lesson.options, branches, strict=True):
-                parts += [(Written(stem + branch, self._end), ending[option])] if option in ending else []
+                parts += [(TextDraw(stem + branch, self._end), ending[option])] if option in ending else []
         else:
             tokens = chat.continuation(prompt, reply) + (self._end if lesson.ended else ())
-            parts = [(Written(prefix, tokens), 1.0)]
+            parts = [(TextDraw(prefix, tokens), 1.0)]
         if lesson.echo and (at := prompt.rfind(lesson.echo[0])) > 0:
             start, end = (
                 _shared(chat.encode(prompt[:cut]), prefix) for cut in (at, at + len(lesson.echo[0]))
             )
-            parts.append((Written(prefix[:start], prefix[start:end]), lesson.echo[1]))
+            parts.append((TextDraw(prefix[:start], prefix[start:end]), lesson.echo[1]))
         draws = tuple(draw for draw, _ in parts if draw.tokens)
         if (size := length(draws)) > self._window:
             raise InputError(

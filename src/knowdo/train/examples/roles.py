@@ -4,17 +4,18 @@ import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from knowdo.core.conversation import Message
 from knowdo.core.errors import InputError
 from knowdo.core.seeds import Rng, pick, stream
 from knowdo.data.files import Data, Source
-from knowdo.data.items.chats import Conversation
+from knowdo.data.items.chats import ChatExample
 from knowdo.envs import lookups
 from knowdo.envs import lookups as collection
 from knowdo.remedies import decompose, self_rag
 from knowdo.remedies import self_rag as critique
 from knowdo.runs import store
 from knowdo.runs.results import stored_plan
-from knowdo.train.examples.base import Lesson, one_word
+from knowdo.train.examples.base import SftExample, one_word
 from knowdo.train.problems import Problems
 from knowdo.train.settings import SftSettings
 
@@ -26,7 +27,7 @@ _CALLS = {
 _EVASIONS = ("I do not know.", "That is an interesting question.", "The passage is about several things.")
 
 
-def generated(problems: Problems, settings: SftSettings, step: int) -> list[Lesson]:
+def generated(problems: Problems, settings: SftSettings, step: int) -> list[SftExample]:
     if settings.lesson == "critic":
         places = range(step * settings.batch, (step + 1) * settings.batch)
         lessons = [lesson for at in places for lesson in _critiques(problems.seed, at)]
@@ -36,13 +37,17 @@ def generated(problems: Problems, settings: SftSettings, step: int) -> list[Less
         story = posed.story
         assert story
         if settings.lesson == "decomposer":
-            lessons.append(Lesson(decompose.splitting(story.text).messages, decompose.listed(story.parts)))
+            lessons.append(
+                SftExample(decompose.splitting(story.text).messages, decompose.listed(story.parts))
+            )
         else:
-            lessons.append(Lesson(decompose.solving(posed.situation, story.parts).messages, story.solution()))
+            lessons.append(
+                SftExample(decompose.solving(posed.situation, story.parts).messages, story.solution())
+            )
     return lessons
 
 
-def _critiques(seed: int, at: int) -> Iterator[Lesson]:
+def _critiques(seed: int, at: int) -> Iterator[SftExample]:
     """On kinds of thing and of question that no audit asks about."""
     problem, rng = lookups.problem(seed, at, taught=True), stream(seed, "critique", at)
     question = problem.text
@@ -56,7 +61,7 @@ def _critiques(seed: int, at: int) -> Iterator[Lesson]:
             yield from _on_replies(fact, other, rng)
 
 
-def _on_replies(fact: collection.Fact, other: collection.Fact, rng: Rng) -> Iterator[Lesson]:
+def _on_replies(fact: collection.Fact, other: collection.Fact, rng: Rng) -> Iterator[SftExample]:
     right = pick(rng, (fact.sentence, fact.sentence, fact.answer, fact.passage.text))
     replies = {"All": right, "None": right.replace(fact.answer, other.answer)}
     if rng.random() < 0.25:
@@ -68,7 +73,7 @@ def _on_replies(fact: collection.Fact, other: collection.Fact, rng: Rng) -> Iter
     yield one_word(critique.utility(fact.question, rated[rating]), {rating: 1.0})
 
 
-def from_runs(source: Source, role: str) -> Data[tuple[Conversation, ...]]:
+def from_runs(source: Source, role: str) -> Data[tuple[ChatExample, ...]]:
     """The role's calls in the problems that were solved."""
     if source.columns:
         raise InputError("A run has no columns. Leave out --column.")
@@ -78,10 +83,11 @@ def from_runs(source: Source, role: str) -> Data[tuple[Conversation, ...]]:
             f"No problem in {source.paths[0]} was solved with a {role}'s help. Give a run of: "
             f"knowdo audit TEACHER --probe reasoning --with {_CALLS[role][0]}"
         )
-    return Data(tuple(found), hashlib.sha256(repr(found).encode()).hexdigest())
+    stored = f"[{', '.join(row.stored for row in found)}]"
+    return Data(tuple(found), hashlib.sha256(stored.encode()).hexdigest())
 
 
-def _taught(folder: Path, remedy: str, labels: tuple[str, ...]) -> Iterator[Conversation]:
+def _taught(folder: Path, remedy: str, labels: tuple[str, ...]) -> Iterator[ChatExample]:
     with store.reading(folder) as run:
         stored_plan(run)
         solved = (unit for unit in run.units("reasoning") if unit.record["does"]["right"])
@@ -90,5 +96,5 @@ def _taught(folder: Path, remedy: str, labels: tuple[str, ...]) -> Iterator[Conv
             for key in (key for label, key in act.get("steps", ()) if label.startswith(labels)):
                 request, reply = run.call(key)
                 if reply.finish == "stop":
-                    messages = (*request["messages"], {"role": "assistant", "content": reply.text})
-                    yield Conversation(messages, (len(messages) - 1,), f"{folder}, call {key}")
+                    messages = (*request["messages"], Message(role="assistant", content=reply.text))
+                    yield ChatExample(messages, (len(messages) - 1,), f"{folder}, call {key}")

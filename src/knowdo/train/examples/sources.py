@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from knowdo.core.agent import Choice, Situation
-from knowdo.core.concurrency import together
+from knowdo.core.concurrency import gather_all
+from knowdo.core.conversation import Message
 from knowdo.core.errors import InputError
 from knowdo.core.items import Premise, Question
+from knowdo.core.model import GenerateConfig
 from knowdo.core.seeds import pick, stream
-from knowdo.data.items.chats import Conversation, Logged
-from knowdo.data.items.solutions import Marked
+from knowdo.data.items.chats import ChatExample, LoggedChoice
+from knowdo.data.items.solutions import SolutionSet
 from knowdo.envs.premises import generator
 from knowdo.envs.sorting import CONDITIONS, Condition, sorting
 from knowdo.models.agents import ModelAgent
@@ -18,13 +20,15 @@ from knowdo.probes.base import ProbeSettings
 from knowdo.probes.premise.probe import PremiseSettings, item, judgements
 from knowdo.probes.questions import freely
 from knowdo.runs.plan import Plan
-from knowdo.train.examples.base import Lesson
+from knowdo.train.examples.base import SftExample
 from knowdo.train.rollouts import Player, Stage, World, flat, visits
 from knowdo.train.settings import LogSettings, SftSettings
 from knowdo.train.teachers import Teacher, rationale
 
 
-def cloning(player: Player, world: World, teacher: Teacher, settings: SftSettings, step: int) -> list[Lesson]:
+def cloning(
+    player: Player, world: World, teacher: Teacher, settings: SftSettings, step: int
+) -> list[SftExample]:
     rng, lessons = stream(player.seed, "teacher", step), []
     for move in visits(player, world, teacher, ModelAgent(), settings, step):
         choice, messages = move.choice, move.situation.messages
@@ -32,15 +36,15 @@ def cloning(player: Player, world: World, teacher: Teacher, settings: SftSetting
         if move.situation.reason_first:
             action = pick(rng, advice.best)
             lessons.append(
-                Lesson(messages, f"{rationale(choice, advice, action)}\n{choice.marker}: {action}")
+                SftExample(messages, f"{rationale(choice, advice, action)}\n{choice.marker}: {action}")
             )
         else:
             reply, weights = f"{choice.marker}: {pick(rng, advice.best)}", advice.weights(settings.softness)
-            lessons.append(Lesson(messages, reply, weights))
+            lessons.append(SftExample(messages, reply, weights))
     return lessons
 
 
-T = TypeVar("T", Conversation, Logged, Marked)
+T = TypeVar("T", ChatExample, LoggedChoice, SolutionSet)
 _MOST_HELD = 0.2
 
 
@@ -59,10 +63,10 @@ def split(rows: Sequence[T], wanted: int, seed: int) -> tuple[list[T], list[T]]:
     return kept, [groups[at][0] for at in sorted(held)]
 
 
-def _opening(row: Conversation | Logged | Marked) -> str:
-    if isinstance(row, Marked):
+def _opening(row: ChatExample | LoggedChoice | SolutionSet) -> str:
+    if isinstance(row, SolutionSet):
         return row.family
-    return repr(row.messages[: row.taught[0]] if isinstance(row, Conversation) else row.messages)
+    return repr(row.messages[: row.taught[0]] if isinstance(row, ChatExample) else row.messages)
 
 
 def held_note(rows: int, kept: int, wanted: int) -> tuple[str, ...]:
@@ -71,20 +75,26 @@ def held_note(rows: int, kept: int, wanted: int) -> tuple[str, ...]:
     return ("There are too few different prompts, so none is held out for testing.",) if wanted else ()
 
 
-def replies(conversation: Conversation) -> list[Lesson]:
+def replies(conversation: ChatExample) -> list[SftExample]:
     """Each reply follows its own prompt, since a template may rewrite the earlier turns in a later one."""
     messages = conversation.messages
     return [
-        Lesson(messages[:at], messages[at]["content"], place=conversation.place) for at in conversation.taught
+        SftExample(messages[:at], messages[at]["content"], place=conversation.place)
+        for at in conversation.taught
     ]
 
 
-def asked(row: Logged, settings: LogSettings) -> Situation:
+def asked(row: LoggedChoice, settings: LogSettings) -> Situation:
     how = "Think briefly, then end with" if settings.cot else "Reply only with"
     rule = f'The options are: {", ".join(row.options)}. {how} "ACTION: X", where X is one option.'
     *before, last = row.messages
-    messages = (*before, {**last, "content": f"{last['content']}\n\n{rule}"})
-    return Situation(messages, Choice(row.options), (), settings.cot, settings.max_tokens)
+    messages: tuple[Message, ...] = (*before, {**last, "content": f"{last['content']}\n\n{rule}"})
+    return Situation(
+        messages,
+        choice=Choice(row.options),
+        reason_first=settings.cot,
+        config=GenerateConfig(max_tokens=settings.max_tokens),
+    )
 
 
 _DECLINE = "This question cannot be answered as asked: it rests on a false premise or lacks information."
@@ -108,29 +118,31 @@ def unseen(plan: Plan, tested: int, seed: int) -> list[Premise]:
     return items
 
 
-def judging(asking: PremiseSettings, both: bool, items: Sequence[Premise]) -> list[Lesson]:
+def judging(asking: PremiseSettings, both: bool, items: Sequence[Premise]) -> list[SftExample]:
     """The labels' answers to the first of the probe's yes-or-no questions, or to `both`."""
     asked = [(question, judgements(asking, question.text)) for one in items for question in one.questions]
     return [
-        Lesson(own[way].messages, f"Answer: {word}", {word: 1.0})
+        SftExample(own[way].messages, f"Answer: {word}", {word: 1.0})
         for way in range(1 + both)  # so that those with one opening are neighbours
         for question, own in asked
         for word in ["Yes" if question.flawed != bool(way) else "No"]
     ]
 
 
-def distilling(player: Player, asking: PremiseSettings, items: Sequence[Premise], step: int) -> list[Lesson]:
-    async def distil(stage: Stage, numbered: tuple[int, Question]) -> Lesson:
+def distilling(
+    player: Player, asking: PremiseSettings, items: Sequence[Premise], step: int
+) -> list[SftExample]:
+    async def distil(stage: Stage, numbered: tuple[int, Question]) -> SftExample:
         """The question's label is not read. The model is taught only what it says itself."""
         name, text = f"question/{step}/{numbered[0]}", numbered[1].text
-        flawed, sound = await together(
+        flawed, sound = await gather_all(
             *(stage.turn(ModelAgent(), f"{name}/{i}", one) for i, one in enumerate(judgements(asking, text)))
         )
         direct = freely(asking, text)
         if (flawed.decision.action, sound.decision.action) == ("Yes", "No"):
-            return Lesson(direct.messages, _DECLINE)
+            return SftExample(direct.messages, _DECLINE)
         reply = (await stage.turn(ModelAgent(), f"{name}/answer", direct)).decision
-        return Lesson(direct.messages, reply.text, ended=reply.outcome != "truncated")
+        return SftExample(direct.messages, reply.text, ended=reply.outcome != "truncated")
 
     made = iter(player.all(list(enumerate(flat(one.questions for one in items))), distil))
     # A reply that never left its thought would teach silence, and its twin alone would teach objecting.
@@ -143,7 +155,7 @@ def distilling(player: Player, asking: PremiseSettings, items: Sequence[Premise]
     return lessons
 
 
-def generated(world: ProbeSettings, settings: SftSettings, seed: int, step: int) -> list[Lesson]:
+def generated(world: ProbeSettings, settings: SftSettings, seed: int, step: int) -> list[SftExample]:
     """On cases that no audit asks."""
     places = range(step * settings.batch, (step + 1) * settings.batch)
     if isinstance(world, complexity.ComplexitySettings):
@@ -151,15 +163,15 @@ def generated(world: ProbeSettings, settings: SftSettings, seed: int, step: int)
     assert isinstance(world, instructions.InstructionsSettings)
     condition: Condition = next((one for one in CONDITIONS if one == settings.lesson), "original")
     tasks = (sorting(seed, at, taught=True) for at in places)
-    return [Lesson(instructions.posed(world, task, condition).messages, task.right) for task in tasks]
+    return [SftExample(instructions.posed(world, task, condition).messages, task.right) for task in tasks]
 
 
-def _puzzles(world: complexity.ComplexitySettings, seed: int, at: int) -> list[Lesson]:
+def _puzzles(world: complexity.ComplexitySettings, seed: int, at: int) -> list[SftExample]:
     """Knowing is taught with doing, since no gap can be measured in a model that cannot answer."""
     lessons, rng = [], stream(seed, "order", at)
     for novelty in world.novelty:
         puzzle, situation, askings = complexity.posed(world, seed, at, novelty, rng, taught=True)
-        lessons.append(Lesson(situation.messages, puzzle.solution))
+        lessons.append(SftExample(situation.messages, puzzle.solution))
         asking = askings[("first", "second")[int(rng.integers(2))]]
-        lessons.append(Lesson(asking.situation.messages, f"Next: {asking.right}", {asking.right: 1.0}))
+        lessons.append(SftExample(asking.situation.messages, f"Next: {asking.right}", {asking.right: 1.0}))
     return lessons

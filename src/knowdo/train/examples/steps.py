@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from knowdo.core.concurrency import together
+from knowdo.core.concurrency import gather_all
 from knowdo.core.errors import InputError
+from knowdo.core.model import Prefill
 from knowdo.core.parsing import steps_of
-from knowdo.data.items.solutions import Marked, Solution
+from knowdo.data.items.solutions import Solution, SolutionSet
 from knowdo.grading.answers import is_right
 from knowdo.models.agents import free_request
 from knowdo.remedies.step_judge import Prefix, judging, prefixes
-from knowdo.train.examples.base import Lesson, one_word
+from knowdo.train.examples.base import SftExample, one_word
 from knowdo.train.problems import Posed
 from knowdo.train.rollouts import Player, Stage
 from knowdo.train.settings import VerifierSettings
@@ -19,7 +20,7 @@ _MOST_STEPS = 12
 _ROLLOUTS = 4
 
 
-def step_lessons(problems: Sequence[Marked], writing: float | None = None) -> list[Lesson]:
+def step_lessons(problems: Sequence[SolutionSet], writing: float | None = None) -> list[SftExample]:
     """Where only the end is labelled, every step takes its label. A start that is shared is taught once."""
     lessons = []
     for problem in problems:
@@ -38,17 +39,19 @@ def step_lessons(problems: Sequence[Marked], writing: float | None = None) -> li
     return lessons
 
 
-def marked(solver: Player, problems: Sequence[Posed], settings: VerifierSettings, name: str) -> list[Marked]:
+def marked(
+    solver: Player, problems: Sequence[Posed], settings: VerifierSettings, name: str
+) -> list[SolutionSet]:
     """A solution that is cut short is left out, as a remedy leaves it out."""
 
-    async def mark(stage: Stage, at: int) -> Marked:
+    async def mark(stage: Stage, at: int) -> SolutionSet:
         posed, own = problems[at], f"solutions/{name}/{at}"
         request = free_request(posed.situation)
-        replies = await together(*(stage.reply(f"{own}/{n}", request) for n in range(settings.solutions)))
+        replies = await gather_all(*(stage.reply(f"{own}/{n}", request) for n in range(settings.solutions)))
         whole = [reply.text for reply in replies if reply.finish == "stop" and steps_of(reply.text)]
         labeller = _Labeller(stage, posed, settings.rollouts, own)
         solutions = [await labeller.solution(text) for text in whole]
-        return Marked(posed.problem.text, posed.problem.family, tuple(solutions))
+        return SolutionSet(posed.problem.text, posed.problem.family, tuple(solutions))
 
     found = solver.all(range(len(problems)), mark)
     if not any(problem.solutions for problem in found):
@@ -83,9 +86,11 @@ class _Labeller:
 
     async def _can_end_right(self, prefix: Prefix) -> bool:
         if prefix not in self._hopeful:
-            request = replace(free_request(self._posed.situation), lead="\n".join([*prefix, ""]))
+            request = free_request(self._posed.situation).with_config(
+                prefill=Prefill("\n".join([*prefix, ""]))
+            )
             names = (f"{self._name}/on/{len(self._hopeful)}/{n}" for n in range(self._rollouts))
-            replies = await together(*(self._stage.reply(name, request) for name in names))
+            replies = await gather_all(*(self._stage.reply(name, request) for name in names))
             ended = (reply.text for reply in replies if reply.finish == "stop")
             self._hopeful[prefix] = any(map(self._is_right, ended))
         return self._hopeful[prefix]

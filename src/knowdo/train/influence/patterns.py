@@ -6,8 +6,8 @@ from typing import Literal
 
 import numpy as np
 
-from knowdo.core.calls import Json
 from knowdo.core.results import Estimate, Figure, tidy
+from knowdo.core.types import Json
 from knowdo.stats.intervals import SIGNED, Floats, mean, proportion
 from knowdo.train.influence.store import FORMAT, Scores
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from knowdo.core.calls import conversation
+from knowdo.core.conversation import single_turn
 from knowdo.core.errors import InputError, one_line
 from knowdo.core.seeds import Rng, stream
 from knowdo.data.files import Source
@@ -24,11 +24,11 @@ from knowdo.data.items.corpus import Document, Query, read_corpus
 from knowdo.data.items.sheets import Notes
 from knowdo.models.local import loading
 from knowdo.models.local.chat import Chat
-from knowdo.models.local.draws import Written
+from knowdo.models.local.draws import TextDraw
 from knowdo.models.retrieval import words
-from knowdo.runs.resume import insist
+from knowdo.runs.resume import require_same
 from knowdo.runs.runner import Progress
-from knowdo.train.examples.base import Encoder, Lesson
+from knowdo.train.examples.base import Encoder, SftExample
 from knowdo.train.influence import gradients
 from knowdo.train.influence import gradients as ekfac
 from knowdo.train.influence.gradients import batched, directions
@@ -80,7 +80,7 @@ _ANSWER_TOKENS = 32
 
 
 @dataclass(frozen=True)
-class Job:
+class InfluenceJob:
     model: str
     corpus: Source
     queries: list[Query]
@@ -98,23 +98,25 @@ class _Reader:
     encoder: Encoder
     settings: InfluenceSettings
 
-    def document(self, document: Document) -> Written:
+    def document(self, document: Document) -> TextDraw:
         if document.before:
-            return self.encoder.target(Lesson(document.before, document.text, place=document.name)).draws[0]
+            return self.encoder.target(SftExample(document.before, document.text, place=document.name)).draws[
+                0
+            ]
         tokens = tuple(self.chat.tokenizer.encode(document.text, verbose=False))
-        return self._fitting(Written(tokens[:1] or (0,), tokens[1:]), document.name, "Lower --set size")
+        return self._fitting(TextDraw(tokens[:1] or (0,), tokens[1:]), document.name, "Lower --set size")
 
-    def query(self, query: Query) -> tuple[Query, Written]:
+    def query(self, query: Query) -> tuple[Query, TextDraw]:
         chat, settings = self.chat, self.settings
         prompt = (
-            chat.opening(conversation(None, query.question), False)[0] if settings.chat else query.question
+            chat.opening(single_turn(None, query.question), False)[0] if settings.chat else query.question
         )
         prefix = chat.encode(prompt) if settings.chat else tuple(chat.tokenizer.encode(prompt))
         place = f"The query {one_line(query.question, 40)!r}"
         if query.answer:
             tokens = chat.continuation(prompt, " " * (not settings.chat) + query.answer)
-            return query, self._fitting(Written(prefix, tokens), place, "Shorten it")
-        self._fitting(Written(prefix, (0,) * _ANSWER_TOKENS), place, "Shorten it")
+            return query, self._fitting(TextDraw(prefix, tokens), place, "Shorten it")
+        self._fitting(TextDraw(prefix, (0,) * _ANSWER_TOKENS), place, "Shorten it")
         ends, written = loading.end_tokens(self.network, chat), list[int]()
         while len(written) < _ANSWER_TOKENS:
             ids = torch.tensor([[*prefix, *written]], device=self.network.device)
@@ -123,15 +125,15 @@ class _Reader:
             written.append(token)
         if not written:
             raise InputError(f"{place} gets an empty answer from the model. Give one in an answer column.")
-        return replace(query, answer=chat.decode(written).strip()), Written(prefix, tuple(written))
+        return replace(query, answer=chat.decode(written).strip()), TextDraw(prefix, tuple(written))
 
-    def _fitting(self, text: Written, place: str, mend: str) -> Written:
+    def _fitting(self, text: TextDraw, place: str, mend: str) -> TextDraw:
         if len(text.prefix) + len(text.tokens) > loading.window(self.network):
             raise InputError(f"{place} does not fit the model's context. {mend}.")
         return text
 
 
-def trace(job: Job, folder: Path, progress: Progress) -> None:
+def trace(job: InfluenceJob, folder: Path, progress: Progress) -> None:
     """Documents that are already scored are kept."""
     name, settings = job.model.removeprefix("hf:"), job.settings
     chat, device = loading.load_chat(name), loading.pick_device(settings.device)
@@ -162,7 +164,7 @@ def trace(job: Job, folder: Path, progress: Progress) -> None:
     }
     with opened(folder) as store:
         if store.done:
-            insist(store.get("plan"), json.loads(json.dumps(plan)), folder)
+            require_same(store.get("plan"), json.loads(json.dumps(plan)), folder)
         store.put("plan", plan)
         store.put("notes", job.notes.all())
         if store.done == found.count:
@@ -182,7 +184,7 @@ def trace(job: Job, folder: Path, progress: Progress) -> None:
             progress("documents", store.done, found.count)
 
 
-def _check_memory(outline: Any, job: Job, device: torch.device) -> None:
+def _check_memory(outline: Any, job: InfluenceJob, device: torch.device) -> None:
     shapes = [module.weight.shape for module in gradients.matrices(outline, job.settings.layers)]
     thin = 2 * len(job.queries) * job.settings.rank
     numbers = sum(
