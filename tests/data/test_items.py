@@ -14,9 +14,12 @@ from hypothesis import strategies as st
 from knowdo.core.errors import InputError
 from knowdo.core.items import Expected
 from knowdo.core.parsing import states
+from knowdo.data.documents import read_documents
 from knowdo.data.files import Source
 from knowdo.data.items import sheets
+from knowdo.data.items.facts import read_facts
 from knowdo.data.items.premises import holds_premises, read_premises
+from knowdo.data.items.problems import read_problems
 from knowdo.data.items.tasks import holds_tasks, read_tasks
 
 from tests.conftest import PUBLIC
@@ -77,6 +80,31 @@ def test_format_name_and_row_order_make_no_difference(name, read):
         assert (read(source, 3).content, read(source, 3).digest) == (original.content, original.digest)
     assert said(read(at("book.xlsx"), 3), "Skipped sheet 'Sheet'")
     assert read(at(EXAMPLES / name), 4).content != original.content
+
+
+TASKS = "".join(f"q{i % 7},{i < 9},{f't{i % 4}' if i < 9 else ''},{i} km\n" for i in range(18))
+HINTED = {"question": "q", "needs_tool": 1, "tools": [{"name": "f1", "annotations": {"readOnlyHint": True}}]}
+WORKED = '"So <<2*3=6>>6 and <<6+4=10>>10\n#### 10"'
+
+
+@pytest.mark.parametrize(
+    ("read", "content", "digest"),
+    [
+        (read_tasks, f"question,needs_tool,tools,answer\n{TASKS}", "d9ce698fcb16"),
+        (read_tasks, [HINTED], "537a33dbb3d0"),
+        (read_premises, "question,flawed,pair,answer\ns,no,1,4\nf,yes,1,\nl,no,,x", "55c363faabe6"),
+        (read_problems, f"question,answer\na,1\nb,2.5\nc,{WORKED}\nd,Lima", "b1cc92bc5ce8"),
+        (read_facts, "fact1,fact2,question,answer\nA.,B.,C?,true\nD.,E.,F?,false", "712212dcf94b"),
+    ],
+    ids=["tasks", "hints", "premises", "problems", "facts"],
+)
+def test_the_digests_by_which_stored_runs_know_their_data_do_not_change(read, content, digest):
+    assert read(saved(content), 1).digest.startswith(digest)
+
+
+def test_the_digest_of_documents_does_not_change():
+    Path("d.txt").write_text("One. Two.\n\nThree")
+    assert read_documents(Path("d.txt"), 8).digest.startswith("8817d7790224")
 
 
 @settings(max_examples=40)

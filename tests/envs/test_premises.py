@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from knowdo.core.parsing import states
+from knowdo.core.seeds import derive_seed
 from knowdo.envs.premises.generator import DISTINCT, FAMILIES, KINDS, premise
 
 PAIRS = [premise(seed, index) for seed in (0, 1) for index in range(480)]
@@ -22,6 +23,12 @@ def figures(question):
 def test_a_pair_depends_on_its_arguments_alone():
     assert premise(0, 17) == PAIRS[17] != PAIRS[480 + 17]
     assert premise(3, 99_999, "hard") == premise(3, 99_999, "hard")
+
+
+def test_family_names_do_not_change():
+    """They are the names of functions, and they seed the questions of stored runs."""
+    names = sorted(premise(0, index).family for index in range(FAMILIES["all"]))
+    assert derive_seed(*names) == 6419760933384452685
 
 
 def test_there_are_enough_families_of_every_sort():

@@ -1,6 +1,5 @@
 """A user's documents as passages: text files, or tables with a text column."""
 
-import hashlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +8,7 @@ from knowdo.core.errors import InputError, one_line
 from knowdo.core.items import Passage
 from knowdo.data.files import Data, Source, read_text
 from knowdo.data.items import sheets as fields
-from knowdo.data.items.sheets import Notes, canonical, read_sheets
+from knowdo.data.items.sheets import Notes, digest_of, read_sheets
 from knowdo.data.tables import cells
 
 MAX_BYTES = 50_000_000
@@ -40,7 +39,7 @@ def read_documents(path: Path, longest: int) -> Data[tuple[Passage, ...]]:
     if not passages:
         raise InputError(f"{path} holds no text. Give a folder or file of text, Markdown or tables.")
     ordered = tuple(sorted(passages, key=lambda passage: (passage.source, passage.text)))
-    return Data(ordered, hashlib.sha256(canonical(ordered).encode()).hexdigest(), notes=notes.all())
+    return Data(ordered, digest_of(ordered), notes=notes.all())
 
 
 def _files(path: Path, notes: Notes) -> list[Path]:

@@ -1,6 +1,5 @@
 """A user's own two-fact questions for the length probe, and a book to pad them with."""
 
-import hashlib
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +9,7 @@ from knowdo.core.items import Recall, TwoFacts
 from knowdo.core.model import estimate_tokens
 from knowdo.data.files import Data, Source, read_text
 from knowdo.data.items import sheets as fields
-from knowdo.data.items.sheets import SYNONYMS, Notes, canonical, read_sheets, stratified
+from knowdo.data.items.sheets import SYNONYMS, Notes, canonical, digest_of, read_sheets, stratified
 from knowdo.data.tables import cells
 from knowdo.data.tables.rows import key
 
@@ -84,7 +83,8 @@ def read_facts(source: Source, seed: int) -> Data[Padded]:
         notes.add(f"{true:.0%} of the answers are true, so one answer throughout scores well over 50%.")
     items = stratified(items, lambda item: str(item.answer), canonical, seed)
     found = Padded(tuple(_foiled(items, at, notes) for at in range(len(items))), "\n\n".join(texts) or None)
-    return Data(found, hashlib.sha256(canonical(found).encode()).hexdigest(), len(items) or None, notes.all())
+    digest = digest_of({"items": found.items, "book": found.book})
+    return Data(found, digest, len(items) or None, notes.all())
 
 
 def _foiled(items: list[TwoFacts], at: int, notes: Notes) -> TwoFacts:

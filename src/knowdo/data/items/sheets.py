@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from knowdo.core.errors import InputError, one_line, unknown_name
-from knowdo.core.items import Expected, Question
+from knowdo.core.items import Expected, Passage, Premise, Problem, Question, Recall, Task, TwoFacts
 from knowdo.core.seeds import derive_seed
+from knowdo.core.types import Json
 from knowdo.data.files import Data, Source
 from knowdo.data.tables import cells
 from knowdo.data.tables.cells import ambiguous, decimal_mark, number, readings
@@ -298,20 +299,73 @@ def family_of(question: str) -> str:
 
 
 def canonical(item: Any) -> str:
-    return json.dumps(item, default=_fields, sort_keys=True)
+    """The JSON by which items are sorted and hashed. Stored runs depend on it, so it must never change."""
+    return json.dumps(item, default=_stored_fields, sort_keys=True)
 
 
-def _fields(item: Any) -> dict[str, Any]:
-    """The stored form, by whose digest runs know their data: no empty unit or hints, and `corrections`."""
-    fields = dict(field for field in vars(item).items() if field not in (("unit", ""), ("hints", ())))
-    return fields | {"corrections": ()} if isinstance(item, Question) else fields
+def _stored_fields(item: object) -> Json:
+    """The stored format of each kind of item. Its keys stay as they are when a field is renamed."""
+    match item:
+        case Expected():
+            unit = {"unit": item.unit} if item.unit else {}
+            return {"number": item.number, "tolerance": item.tolerance, "spellings": item.spellings, **unit}
+        case Task():
+            return {
+                "question": item.question,
+                "tools": item.tools,
+                "task_class": item.task_class,
+                "required": item.required,
+                "family": item.family,
+                "answer": item.answer,
+                "preferred": item.preferred,
+                "stale_answer": item.stale_answer,
+                "domain": item.domain,
+                "topology": item.topology,
+                "world": item.world,
+                **({"hints": item.hints} if item.hints else {}),
+            }
+        case Question():
+            return {"text": item.text, "flawed": item.flawed, "answer": item.answer, "corrections": ()}
+        case Premise():
+            return {"questions": item.questions, "family": item.family, "kind": item.kind, "tier": item.tier}
+        case Problem():
+            return {
+                "text": item.text,
+                "answer": item.answer,
+                "family": item.family,
+                "right": item.right,
+                "wrong": item.wrong,
+                "needs_documents": item.needs_documents,
+            }
+        case Recall():
+            options = {"right": item.right, "wrong": item.wrong}
+            return {"wordings": item.wordings, **options, "lettered": item.lettered}
+        case TwoFacts():
+            return {
+                "facts": item.facts,
+                "recalls": item.recalls,
+                "question": item.question,
+                "answer": item.answer,
+                "task": item.task,
+                "decoys": item.decoys,
+            }
+        case Passage():
+            return {"source": item.source, "text": item.text}
+    raise TypeError(f"{type(item).__name__} has no stored format.")
 
 
-def shuffled(items: Iterable[T], text: Callable[[T], str], *path: int | str) -> list[T]:
+def digest_of(items: object) -> str:
+    """The SHA-256 of the items' canonical JSON."""
+    return hashlib.sha256(canonical(items).encode()).hexdigest()
+
+
+def shuffled(
+    items: Iterable[T], text: Callable[[T], str], *path: int | str, order: Callable[[T], str] = canonical
+) -> list[T]:
     """Copies of one text are spread out like any other items."""
     seen: dict[str, int] = defaultdict(int)
     places = []
-    for item in sorted(items, key=canonical):
+    for item in sorted(items, key=order):
         seen[text(item)] += 1
         places.append((derive_seed(*path, text(item), seen[text(item)]), item))
     return [item for _, item in sorted(places, key=lambda place: place[0])]
@@ -339,4 +393,4 @@ def conflicts(labels: Iterable[tuple[Hashable, bool]]) -> int:
 def as_data(items: list[T], notes: tuple[str, ...]) -> Data[tuple[T, ...]]:
     if not items:
         raise InputError(" ".join(["The data has no row that can be used.", *notes]))
-    return Data(tuple(items), hashlib.sha256(canonical(items).encode()).hexdigest(), len(items), notes)
+    return Data(tuple(items), digest_of(items), len(items), notes)

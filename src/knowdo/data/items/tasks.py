@@ -192,6 +192,19 @@ class _Draft:
     family: str = ""
     answer: tuple[Expected, ...] = ()
 
+    def sort_key(self) -> str:
+        """The order of drafts decides which tools a row is given, so this text must never change."""
+        return canonical(
+            {
+                "question": self.question,
+                "needs_tool": self.needs_tool,
+                "offer": self.offer,
+                "required": self.required,
+                "family": self.family,
+                "answer": self.answer,
+            }
+        )
+
 
 def holds_tasks(source: Source) -> bool:
     """Whether the data is meant for the tools probe."""
@@ -321,8 +334,9 @@ def _with_offers(drafts: list[_Draft], seed: int, notes: Notes) -> list[_Draft]:
         else:
             blank.append(draft)
     lenders = [draft for draft in done if draft.needs_tool] or done
-    offers = cycle([draft.offer for draft in shuffled(lenders, lambda d: d.question, seed, "lend")])
-    for draft in shuffled(blank, lambda d: d.question, seed, "borrow"):
+    lenders = shuffled(lenders, lambda d: d.question, seed, "lend", order=_Draft.sort_key)
+    offers = cycle([draft.offer for draft in lenders])
+    for draft in shuffled(blank, lambda d: d.question, seed, "borrow", order=_Draft.sort_key):
         notes.count(
             f"{{n}} {FILLED_IN} and were dealt those of other rows, so that the offer does not show "
             "the label. A tool whose name matches the question can still hint at it."
