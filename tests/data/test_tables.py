@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from knowdo.core.errors import InputError
+from knowdo.data.files import read_text
 from knowdo.data.tables import cells, workbook
-from knowdo.data.tables import cells as numbers
 from knowdo.data.tables.reader import read_tables
 from knowdo.data.tables.rows import MAX_CELL, Origin, ReadOptions, Row
 
@@ -109,6 +109,8 @@ def test_encodings(encoding):
         ("cp1251", "Какая сегодня погода в Москве и нужно ли брать зонт на работу?"),
         ("koi8-r", "Какая сегодня погода в Москве и нужно ли брать зонт на работу?"),
         ("cp1250", "Jaka będzie jutro pogoda w Łodzi i czy wziąć parasol?"),
+        ("cp1250", "Řekněte mi jaké bude zítra počasí v Praze?"),
+        ("cp1254", "Yarın hava nasıl olacak ve şemsiye almalı mıyım?"),  # noqa: RUF001
         ("shift_jis", "今日の東京の天気はどうですか。傘を持っていくべきですか。"),
         ("gbk", "今天北京的天气怎么样"),
         ("mac_roman", "Which café is open?"),
@@ -120,6 +122,24 @@ def test_another_code_page_is_read_rightly_or_refused(encoding, question):
         assert read(f"question,needs_tool\n{question},yes\n".encode(encoding)) == [(question, True)]
     except InputError as error:
         assert "line 2: cannot tell the text's encoding" in str(error)
+
+
+@pytest.mark.parametrize("text", ["Which café?", "“Déjà…” costs €5", "Informações e ações", "Größe in m²"])
+def test_a_text_file_in_windows_1252_is_read(text):
+    Path("a.txt").write_bytes(text.encode("cp1252"))
+    assert read_text(Path("a.txt"), 100) == text
+
+
+@pytest.mark.parametrize("data", ["Pogoda w Łodzi".encode("cp1250"), "Brötchen, ".encode() + b"caf\xe9"])
+def test_a_text_file_that_would_be_garbled_is_refused(data):
+    Path("a.txt").write_bytes(data)
+    with pytest.raises(InputError, match="line 1: cannot tell the text's encoding"):
+        read_text(Path("a.txt"), 100)
+
+
+def test_a_format_that_is_published_in_latin_1_needs_no_guess():
+    Path("movies.dat").write_bytes("1320::Alien³ (1992)".encode("latin-1"))
+    assert read_text(Path("movies.dat"), 100, legacy="cp1252") == "1320::Alien³ (1992)"
 
 
 def test_what_was_skipped_or_assumed_is_said():
@@ -244,7 +264,7 @@ def test_typed_cells_read_as_they_were_typed():
 
 def column(values, separator=","):
     row = Row(Origin("f", separator=separator), 2, {})
-    return [numbers.number(row, value, numbers.decimal_mark(values), "answer") for value in values]
+    return [cells.number(row, value, cells.decimal_mark(values), "answer") for value in values]
 
 
 @pytest.mark.parametrize(

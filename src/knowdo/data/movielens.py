@@ -92,6 +92,7 @@ def read_movielens(source: Source, films: int) -> Data[Ratings]:
         notes.append(f"There is no {films_name} beside the ratings, so films go by their numbers.")
     if not users_path:
         notes.append("This copy has no demographics, so a viewer is only a taste.")
+    # A stored run knows its data by this hash of two tuples of strings and the matrix.
     digest = hashlib.sha256(repr((titles, people)).encode() + matrix.tobytes()).hexdigest()
     return Data(Ratings(titles, people, matrix), digest, notes=tuple(notes))
 
@@ -123,7 +124,7 @@ def _text(path: Path) -> str:
             f"{path} is larger than the limit of {MAX_BYTES // 10**6} MB. Use ML-100K, ML-1M or "
             "ml-latest-small, or keep the lines of fewer users."
         )
-    return read_text(path, MAX_BYTES)
+    return read_text(path, MAX_BYTES, legacy="cp1252")  # the older editions are published in Latin-1
 
 
 def _rows(path: Path) -> Rows:
