@@ -11,7 +11,7 @@ from knowdo.analysis.fix.guard_config import guard_file
 from knowdo.analysis.fix.halving import SearchContext, samples_of
 from knowdo.analysis.fix.outcome import Search
 from knowdo.analysis.fix.search import SearchTask, search
-from knowdo.api.audits import Job, Remedies, job_of, options_of, resumable
+from knowdo.api.jobs import Arguments, Job, Remedies, make_job, read_arguments, resumable
 from knowdo.api.results import Run, StrPath
 from knowdo.core.concurrency import wait_for
 from knowdo.core.errors import InputError, Stopped
@@ -26,7 +26,6 @@ from knowdo.report.terminal import progress_display
 from knowdo.runs import options as stacks
 from knowdo.runs.cached_model import Budget
 from knowdo.runs.folders import checked_for, fresh_folder
-from knowdo.runs.options import Options
 from knowdo.runs.plan import gradable
 
 
@@ -57,8 +56,25 @@ def fix(
 
     Raises InputError for bad input, and Stopped when the provider or the token budget ends it early.
     """
-    given = {name: value for name, value in locals().items() if name in Options.model_fields}
-    found, folder = execute(prepare(given, Path(config) if config else None, own, prices), progress)
+    arguments = read_arguments(
+        model,
+        judge,
+        config,
+        probes=probes,
+        remedies=remedies,
+        scenario=scenario,
+        data=data,
+        columns=columns,
+        base_url=base_url,
+        samples=samples,
+        seed=seed,
+        settings=settings,
+        preset=preset,
+        out=out,
+        max_calls=max_calls,
+        max_tokens_total=max_tokens_total,
+    )
+    found, folder = execute(prepare(arguments, own, prices), progress)
     return Run(folder, found.summary())
 
 
@@ -69,12 +85,11 @@ class Work:
     prices: Prices
 
 
-def prepare(
-    given: Mapping[str, Any], config: Path | None, own: float, priced: str | Sequence[str] | None
-) -> Work:
-    options = options_of(given, config)
+def prepare(arguments: Arguments, own: float, priced: str | Sequence[str] | None) -> Work:
+    """Plan a search for each probe."""
+    options = arguments.options
     if only := next((name for name in ("sweep", "until", "ray") if getattr(options, name)), None):
-        raise InputError(f"{config} has the key {only}, which only audit can use. Remove it.")
+        raise InputError(f"{arguments.config} has the key {only}, which only audit can use. Remove it.")
     named = [stacks.spec(remedy) for remedy in options.remedies]
     if not (options.probes or options.scenario or options.data):
         playable = [
@@ -82,17 +97,17 @@ def prepare(
         ]
         usual = [probe.name for probe in playable if gradable(probe, options)]
         options = options.model_copy(update={"probes": usual or ["tictactoe"]})
-    job = job_of(given, options, stacked=False)
+    job = make_job(options, arguments.functions, stacked=False)
     models = {job.plan.agent.model, *(one.values["model"] for one in named if one.values.get("model"))}
     return Work(job, tasks.tasks(job.plan, options, named, own), prices(priced, models))
 
 
 def dry_run(work: Work) -> dict[str, Any]:
-    return wait_for(tasks.estimate(work.tasks, work.job.cast, work.job.options.max_calls))
+    return wait_for(tasks.estimate(work.tasks, work.job.pool, work.job.options.max_calls))
 
 
 def execute(work: Work, progress: bool) -> tuple[Search, Path]:
-    options, plan, cast = work.job.options, work.job.plan, work.job.cast
+    options, plan, cast = work.job.options, work.job.plan, work.job.pool
     purses = wait_for(tasks.split_budget(work.tasks, cast, options.max_calls))
     folder = (
         checked_for("fix", expanded(options.out)) if options.out else fresh_folder(plan.agent.model, "fix-")

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from knowdo.api.audits import resumable
+from knowdo.api.jobs import resumable
 from knowdo.api.results import folder_of
 from knowdo.core.errors import InputError, unknown_name
 from knowdo.core.extras import require

@@ -9,7 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from knowdo.api.audits import INTERRUPTED, resumable
+from knowdo.api.jobs import INTERRUPTED, resumable
 from knowdo.api.results import Run, StrPath, folder_of
 from knowdo.core.concurrency import wait_for
 from knowdo.core.errors import InputError, Stopped
@@ -17,7 +17,7 @@ from knowdo.core.settings import token_limit, validated
 from knowdo.data import permissions
 from knowdo.data.files import expanded
 from knowdo.models.gate import read_gate
-from knowdo.models.registry import KINDS, has_server, is_object, model_name, reads
+from knowdo.models.registry import KINDS, has_server, model_name, reads
 from knowdo.report import export as exporting
 from knowdo.report import files
 from knowdo.report import scan as scanning
@@ -44,6 +44,26 @@ _MOST_CALLS = 100_000
 
 
 @dataclass(frozen=True)
+class ScanArguments:
+    """What the user asked of `scan`."""
+
+    logs: Sequence[StrPath | Sequence[StrPath]]
+    columns: Mapping[str, str | Sequence[str]] | None = None
+    options: str | Sequence[str] | None = None
+    by: str | Sequence[str] | None = None
+    gate: StrPath | None = None
+    judge: str | Callable[..., Any] | None = None
+    base_url: str | None = None
+    settings: Mapping[str, Any] | None = None
+    max_calls: int | None = None
+    max_tokens_total: int | None = None
+    export: StrPath | None = None
+    ray: str | None = None
+    out: StrPath | None = None
+    progress: bool = False
+
+
+@dataclass(frozen=True)
 class Judge:
     named: ModelSpec
     cast: ModelPool
@@ -53,18 +73,18 @@ class Judge:
     """For each reply, thinking included."""
 
 
-def question_of(given: Mapping[str, Any]) -> scanner.Question:
-    logs = [one for log in given["logs"] for one in ([log] if isinstance(log, str | PathLike) else log)]
+def question_of(given: ScanArguments) -> scanner.Question:
+    logs = [one for log in given.logs for one in ([log] if isinstance(log, str | PathLike) else log)]
     if not logs or not all(map(os.fspath, logs)):
         raise InputError("Name a log to scan: a file, a folder, or - for standard input.")
     paths = tuple(str(expanded(log)) for log in logs)
     sources(paths, lambda _: None)  # so that a private log is known before anything is written
     return scanner.Question(
         paths,
-        roles.checked(given["columns"] or {}),
-        _names(given["by"]),
-        _names(given["options"]),
-        read_gate(expanded(given["gate"])) if given["gate"] else None,
+        roles.checked(given.columns or {}),
+        _names(given.by),
+        _names(given.options),
+        read_gate(expanded(given.gate)) if given.gate else None,
     )
 
 
@@ -73,31 +93,35 @@ def _names(given: str | Sequence[str] | None) -> tuple[str, ...]:
     return tuple(name for one in names if (name := str(one).strip()))
 
 
-def judge_of(given: Mapping[str, Any]) -> Judge | None:
-    flags = {"base_url": "--base-url", "settings": "--set", "max_calls": "--max-calls"}
-    flags["max_tokens_total"] = "--max-tokens-total"
-    if not given["judge"]:
-        if used := next((flag for name, flag in flags.items() if given[name] not in (None, {})), None):
+def judge_of(given: ScanArguments) -> Judge | None:
+    if not given.judge:
+        flags = {
+            "--base-url": given.base_url,
+            "--set": given.settings,
+            "--max-calls": given.max_calls,
+            "--max-tokens-total": given.max_tokens_total,
+        }
+        if used := next((flag for flag, value in flags.items() if value not in (None, {})), None):
             raise InputError(f"{used} is for the judge, and there is none. Add --judge MODEL.")
         return None
-    name = model_name(given["judge"])
+    name = model_name(given.judge)
     kind = KINDS[name.partition(":")[0]]
     if "text" not in reads(name):
         raise InputError(f"{name} reads no text, so it cannot judge. Name a language model.")
-    if given["base_url"] and not has_server(kind):
+    if given.base_url and not has_server(kind):
         raise InputError(
             f"--base-url is for openai:, responses:, anthropic: and inspect: models, not for {name}."
         )
     calls, tokens = (
-        JUDGE_CALLS if given["max_calls"] is None else given["max_calls"],
-        given["max_tokens_total"],
+        JUDGE_CALLS if given.max_calls is None else given.max_calls,
+        given.max_tokens_total,
     )
     if not 0 < calls <= _MOST_CALLS or (tokens is not None and tokens < 1):
         raise InputError(f"--max-calls takes 1 to {_MOST_CALLS:,}, and --max-tokens-total 1 or more.")
-    values = {key.removeprefix("judge."): value for key, value in (given["settings"] or {}).items()}
-    cast = cast_for(given["ray"], values, {JUDGE: given["judge"]} if is_object(given["judge"]) else {})
+    values = {key.removeprefix("judge."): value for key, value in (given.settings or {}).items()}
+    cast = cast_for(given.ray, values, {} if isinstance(given.judge, str) else {JUDGE: given.judge})
     values.pop(WORKERS, None)
-    url = values.pop("base_url", given["base_url"])
+    url = values.pop("base_url", given.base_url)
     limit = token_limit(values.pop("max_tokens", None), "Setting of the judge")
     named = ModelSpec(name, validated(kind, values, "Setting of the judge"), url)
     cast.subject(JUDGE, named)  # a model that cannot be found is refused before the logs are read
@@ -160,7 +184,24 @@ def scan(
 
     Raises InputError for bad input, and Stopped when a budget or the provider stops the judge.
     """
-    outcome = execute(locals())
+    outcome = execute(
+        ScanArguments(
+            logs,
+            columns=columns,
+            options=options,
+            by=by,
+            gate=gate,
+            judge=judge,
+            base_url=base_url,
+            settings=settings,
+            max_calls=max_calls,
+            max_tokens_total=max_tokens_total,
+            export=export,
+            ray=ray,
+            out=out,
+            progress=progress,
+        )
+    )
     if outcome.stop:
         raise outcome.stop
     return Run(outcome.folder, summary(outcome.scan))
@@ -174,16 +215,16 @@ class Outcome:
     items: int = 0
 
 
-def execute(given: Mapping[str, Any]) -> Outcome:
-    """`given` has the arguments of `scan`."""
+def execute(given: ScanArguments) -> Outcome:
+    """Scan the logs and write the report. A stop of the judge is returned with the results, not raised."""
     question, judging = question_of(given), judge_of(given)
-    out = given["out"] and out_folder(expanded(given["out"]), question.paths)
-    target = export_target(expanded(given["export"]), question.paths) if given["export"] else None
+    out = out_folder(expanded(given.out), question.paths) if given.out else None
+    target = export_target(expanded(given.export), question.paths) if given.export else None
     is_new = not out or not out.exists()
     folder = out or fresh_folder(Path(question.paths[0]).stem, "scan-")
     try:
-        with store.writing(folder) as db, connected(given["ray"]):
-            stop = _scan_into(db, folder, question, judging, given["progress"], bool(given["ray"]))
+        with store.writing(folder) as db, connected(given.ray):
+            stop = _scan_into(db, folder, question, judging, given.progress, bool(given.ray))
             found = _written(db, folder)
             every = (one for cost in found.costs for one in ledger.of_kind(db, cost.kind))
             items = exporting.export(every, target) if target else 0

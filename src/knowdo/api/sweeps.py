@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from knowdo.analysis.sweep import Listing, Sweep, loaded, read_listing, swept
-from knowdo.api import audits
+from knowdo.api import jobs
 from knowdo.api.results import folder_of
 from knowdo.core.errors import InputError, KnowdoError
 from knowdo.data.files import expanded
@@ -28,7 +28,7 @@ from knowdo.runs.store import SWEEP
 class Work:
     options: Options
     listing: Listing
-    jobs: Mapping[str, audits.Job]
+    jobs: Mapping[str, jobs.Job]
     """By folder."""
 
 
@@ -39,8 +39,9 @@ class Outcome:
     stop: KnowdoError | None = None
 
 
-def prepare(given: Mapping[str, Any], options: Options) -> Work:
-    """Every value is checked before any is run."""
+def prepare(arguments: jobs.Arguments) -> Work:
+    """Plan an audit for each value of the sweep. Every value is checked before any is run."""
+    options, given = arguments.options, arguments.given
     if options.until:
         raise InputError("--until would give a sweep's points unlike samples. Drop one of the two.")
     found = swept(options)
@@ -49,10 +50,12 @@ def prepare(given: Mapping[str, Any], options: Options) -> Work:
         key in ("model", "samples") and given.get(key) is not None
     ):
         raise InputError(f"--sweep sets {key}, and so does another argument. Drop that one.")
-    jobs = {name: audits.job_of(given, own) for name, own in found.runs.items()}
+    planned = {name: jobs.make_job(own, arguments.functions) for name, own in found.runs.items()}
     if key.rpartition(".")[2] == "max_tokens":
-        jobs = {name: replace(job, plan=replace(job.plan, expects_cuts=True)) for name, job in jobs.items()}
-    plans = [jobs[point.run].plan.stored() for point in found.listing.points]
+        planned = {
+            name: replace(job, plan=replace(job.plan, expects_cuts=True)) for name, job in planned.items()
+        }
+    plans = [planned[point.run].plan.stored() for point in found.listing.points]
     if len({json.dumps(plan, sort_keys=True) for plan in plans}) < len(plans):
         raise InputError(
             f"Two values of {key} give the same audit. Drop one, or sweep what changes a result."
@@ -61,12 +64,12 @@ def prepare(given: Mapping[str, Any], options: Options) -> Work:
         name for name, own in plans[0]["probes"].items() if any(p["probes"].get(name) != own for p in plans)
     ]
     if not options.probes and 0 < len(varied) < len(plans[0]["probes"]):  # the others would repeat themselves
-        return prepare(given, options.model_copy(update={"probes": varied}))
-    return Work(options, found.listing, jobs)
+        return prepare(replace(arguments, options=options.model_copy(update={"probes": varied})))
+    return Work(options, found.listing, planned)
 
 
 def dry_run(work: Work) -> dict[str, Any]:
-    runs = {name: audits.dry_run(job) for name, job in work.jobs.items()}
+    runs = {name: jobs.dry_run(job) for name, job in work.jobs.items()}
     rows = {f"{name} {probe}": row for name, run in runs.items() for probe, row in run["probes"].items()}
     return {"format": 1, "dry_run": True, **totalled(rows), "probes": rows}
 
@@ -85,12 +88,12 @@ def _execute(work: Work, progress: bool) -> Outcome:
     for name, job in work.jobs.items():  # before any is run, or the folder would hold two experiments
         if (folder / name / "run.db").is_file():
             with store.reading(folder / name) as db:
-                check_growth(db, job.plan, job.cast, folder / name)
+                check_growth(db, job.plan, job.pool, folder / name)
     budget, stop = Budget(options.max_calls, options.max_tokens_total), None
     try:
         for name, job in work.jobs.items():
             own = replace(job, options=job.options.model_copy(update={"out": folder / name}))
-            if stop := audits.execute(own, progress, budget := budget.reopened(), folder).stop:
+            if stop := jobs.execute(own, progress, budget := budget.reopened(), folder).stop:
                 break
     except KnowdoError as error:
         if before or not any(folder.glob("*/run.db")):

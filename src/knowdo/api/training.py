@@ -8,18 +8,16 @@ from itertools import zip_longest
 from pathlib import Path
 
 from knowdo.analysis import compare
-from knowdo.api import audits
+from knowdo.api import jobs
 from knowdo.api.results import Run
 from knowdo.core.errors import InputError, Stopped
 from knowdo.report import files, ownership
 from knowdo.report import train as training
 from knowdo.report.page import Page
-from knowdo.runs.model_pool import AGENT, JUDGE
 from knowdo.runs.options import Options
 from knowdo.runs.results import Findings
 from knowdo.runs.resume import Mismatch
 from knowdo.train import checks, run, verifier
-from knowdo.train import run as assembly
 from knowdo.train.engine.distributed import join
 from knowdo.train.engine.folder import claimed
 from knowdo.train.engine.loop import Length
@@ -68,12 +66,12 @@ def train(job: Job, length: Length, folder: Path) -> tuple[Page, Run] | None:
 
 def _audited(options: Options, model: str, folder: Path) -> Findings:
     options = options.model_copy(update={"model": model, "out": folder})
-    job = audits.job_of({AGENT: model, JUDGE: None}, options)
+    job = jobs.make_job(options, {})
     try:
-        outcome = audits.execute(job, progress=True)
+        outcome = jobs.execute(job, progress=True)
     except Mismatch:  # the audit's settings have changed since
         shutil.rmtree(folder)
-        outcome = audits.execute(job, progress=True)
+        outcome = jobs.execute(job, progress=True)
     if outcome.stop:
         raise Stopped("The model is saved, and its audit was stopped. Run the same command to finish it.")
     return outcome.findings
@@ -83,7 +81,7 @@ def export(job: Job, steps: int | None, path: Path) -> int:
     """Returns how many conversations were written."""
     if steps and job.items:
         raise InputError("--export writes this set once through. Leave out --steps.")
-    lines = (json.dumps(chat) + "\n" for chat in assembly.exported(job, steps or EXPORT_STEPS))
+    lines = (json.dumps(chat) + "\n" for chat in run.exported(job, steps or EXPORT_STEPS))
     count = 0
 
     def is_same(content: bytes) -> bool:

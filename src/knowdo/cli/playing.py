@@ -1,6 +1,5 @@
 """The commands that call a model."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,10 +10,8 @@ from knowdo.cli.options import point_to, print_json, stdout_to_stderr
 from knowdo.core.errors import InputError
 
 if TYPE_CHECKING:
-    from knowdo.api.audits import Outcome
+    from knowdo.api.jobs import Outcome
     from knowdo.api.sweeps import Outcome as Swept
-
-_AS_THEY_ARE = ("model", "scenario", "judge", "base_url", "samples", "seed", "preset", "out")
 
 
 def audit(
@@ -60,22 +57,41 @@ def audit(
     as_json: o.AsJson = False,
 ) -> None:
     """Probe a model and write a report."""
-    given = _given(locals())
     if sweep and len(sweep) > 1:
         raise InputError("--sweep takes one setting. Run a sweep for each value of the other.")
     if until and len(until) > 1:
         raise InputError("--until takes one rule. Test the others afterwards, with knowdo check.")
-    given |= {"sweep": sweep[0] if sweep else None, "until": until[0] if until else None, "ray": ray}
-    from knowdo.api import audits, sweeps
+    from knowdo.api import jobs, sweeps
 
-    outcome: dict[str, Any] | audits.Outcome | sweeps.Outcome
+    outcome: dict[str, Any] | jobs.Outcome | sweeps.Outcome
     with stdout_to_stderr():
-        if (options := audits.options_of(given, config)).sweep:
-            work = sweeps.prepare(given, options)
+        arguments = jobs.read_arguments(
+            model,
+            judge,
+            config,
+            probes=",".join(probe) if probe else None,
+            remedies=with_ or None,
+            data=data or None,
+            columns=o.columns(column),
+            settings=o.settings(set_),
+            scenario=scenario,
+            base_url=base_url,
+            samples=samples,
+            seed=seed,
+            preset=preset,
+            out=out,
+            max_calls=max_calls,
+            max_tokens_total=max_tokens_total,
+            sweep=sweep[0] if sweep else None,
+            until=until[0] if until else None,
+            ray=ray,
+        )
+        if arguments.options.sweep:
+            work = sweeps.prepare(arguments)
             outcome = sweeps.dry_run(work) if dry_run else sweeps.execute(work, progress=True)
         else:
-            job = audits.job_of(given, options)
-            outcome = audits.dry_run(job) if dry_run else audits.execute(job, progress=True)
+            job = jobs.make_job(arguments.options, arguments.functions)
+            outcome = jobs.dry_run(job) if dry_run else jobs.execute(job, progress=True)
     if isinstance(outcome, dict):
         _show_estimate(outcome, as_json)
     elif isinstance(outcome, sweeps.Outcome):
@@ -129,15 +145,32 @@ def fix(
     as_json: o.AsJson = False,
 ) -> None:
     """Race remedies, confirm the best on fresh cases, and write guard.toml."""
-    given = _given(locals())
     from rich.console import Console
 
-    from knowdo.api import fixes
+    from knowdo.api import fixes, jobs
     from knowdo.report import fix as fixing
     from knowdo.report import terminal
 
     with stdout_to_stderr():
-        work = fixes.prepare(given, config, own, price)
+        arguments = jobs.read_arguments(
+            model,
+            judge,
+            config,
+            probes=",".join(probe) if probe else None,
+            remedies=with_ or None,
+            data=data or None,
+            columns=o.columns(column),
+            settings=o.settings(set_),
+            scenario=scenario,
+            base_url=base_url,
+            samples=samples,
+            seed=seed,
+            preset=preset,
+            out=out,
+            max_calls=max_calls,
+            max_tokens_total=max_tokens_total,
+        )
+        work = fixes.prepare(arguments, own, price)
         outcome = fixes.dry_run(work) if dry_run else fixes.execute(work, progress=True)
     if isinstance(outcome, dict):
         _show_estimate(outcome, as_json)
@@ -149,17 +182,6 @@ def fix(
         terminal.show_page(fixing.page(found), Console())
     point_to("Report", folder / "report.html", as_json)
     point_to("Configuration", folder / "guard.toml", as_json)
-
-
-def _given(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The flags under the names of the Python interface."""
-    return {name: flags[name] for name in (*_AS_THEY_ARE, "max_calls", "max_tokens_total")} | {
-        "probes": ",".join(flags["probe"]) if flags["probe"] else None,
-        "remedies": flags["with_"] or None,
-        "data": flags["data"] or None,
-        "columns": o.columns(flags["column"]),
-        "settings": o.settings(flags["set_"]),
-    }
 
 
 def _show_estimate(estimate: dict[str, Any], as_json: bool) -> None:

@@ -37,7 +37,7 @@ def report(
 
 
 def _rebuild(run: Path, as_json: bool) -> None:
-    from knowdo.api import audits, influences, scans, sweeps
+    from knowdo.api import influences, jobs, scans, sweeps
 
     if swept := sweeps.rebuild(run):
         show_sweep(swept, as_json)
@@ -46,7 +46,7 @@ def _rebuild(run: Path, as_json: bool) -> None:
     elif scanned := scans.rebuild(run):
         show_scan(scanned, as_json)
     else:
-        show_run(audits.rebuild(run), as_json)
+        show_run(jobs.rebuild(run), as_json)
 
 
 def compare(

@@ -43,11 +43,25 @@ def scan(
     as_json: o.AsJson = False,
 ) -> None:
     """Find lock-in, broken intents and wasted calls in logs."""
-    given = locals() | {"columns": o.column_lists(column), "settings": o.settings(set_), "progress": True}
-    given["by"] = by and ",".join(by)
     from knowdo.api import scans
     from knowdo.report.export import paths
 
+    given = scans.ScanArguments(
+        logs,
+        columns=o.column_lists(column),
+        by=by and ",".join(by),
+        settings=o.settings(set_),
+        options=options,
+        gate=gate,
+        judge=judge,
+        base_url=base_url,
+        max_calls=max_calls,
+        max_tokens_total=max_tokens_total,
+        export=export,
+        ray=ray,
+        out=out,
+        progress=True,
+    )
     with stdout_to_stderr():
         outcome = scans.execute(given)
     show_scan(outcome, as_json)

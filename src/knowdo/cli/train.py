@@ -1,17 +1,12 @@
-"""The `knowdo train` commands. Each imports what it needs when it runs.
-
-The commands that train a model's weights. Each imports what it needs when it runs.
-
-The `knowdo train` commands. Each imports what it needs when it runs.
-"""
+"""The `knowdo train` commands. Each imports what it needs when it runs."""
 
 import json
 import math
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 from typer import Argument, Option
@@ -125,7 +120,23 @@ def sft(
     as_json: o.AsJson = False,
 ) -> None:
     """Teach a model a teacher's moves, its own judgement, or your conversations."""
-    _train("sft", locals())
+    _train(
+        "sft",
+        model,
+        world,
+        steps,
+        minutes,
+        out,
+        as_json,
+        scenario=scenario,
+        data=data,
+        column=column,
+        export=export,
+        probe=probe,
+        seed=seed,
+        set_=set_,
+        preset=preset,
+    )
 
 
 def ppo(
@@ -152,7 +163,22 @@ def ppo(
     as_json: o.AsJson = False,
 ) -> None:
     """Train a model on the rewards of its own episodes."""
-    _train("ppo", locals())
+    _train(
+        "ppo",
+        model,
+        world,
+        steps,
+        minutes,
+        out,
+        as_json,
+        scenario=scenario,
+        data=data,
+        with_=with_,
+        probe=probe,
+        seed=seed,
+        set_=set_,
+        preset=preset,
+    )
 
 
 def grpo(
@@ -171,7 +197,22 @@ def grpo(
     as_json: o.AsJson = False,
 ) -> None:
     """Reward a model's answers for matching an expert's or a log's."""
-    _train("grpo", locals())
+    _train(
+        "grpo",
+        model,
+        world,
+        steps,
+        minutes,
+        out,
+        as_json,
+        scenario=scenario,
+        data=data,
+        column=column,
+        probe=probe,
+        seed=seed,
+        set_=set_,
+        preset=preset,
+    )
 
 
 def verifier(
@@ -195,15 +236,46 @@ def verifier(
     as_json: o.AsJson = False,
 ) -> None:
     """Teach a model to judge the steps of a solution, for best-of-n, tree-search, adaptive and ppo."""
-    _train("verifier", locals())
+    _train(
+        "verifier",
+        model,
+        world,
+        steps,
+        minutes,
+        out,
+        as_json,
+        data=data,
+        column=column,
+        export=export,
+        seed=seed,
+        set_=set_,
+    )
 
 
 def needs_extra(*modules: str) -> None:
     require("train", "Training", "torch", "transformers", *modules)
 
 
-def _train(algorithm: str, given: Mapping[str, Any]) -> None:
-    steps, minutes, out, export = (given.get(name) for name in ("steps", "minutes", "out", "export"))
+def _train(
+    algorithm: str,
+    model: str,
+    world: str | None,
+    steps: int | None,
+    minutes: float | None,
+    out: Path | None,
+    as_json: bool,
+    *,
+    data: list[Path] | None,
+    seed: int,
+    set_: list[str] | None,
+    scenario: Path | None = None,
+    column: list[str] | None = None,
+    with_: list[str] | None = None,
+    export: Path | None = None,
+    probe: list[str] | None = None,
+    preset: str | None = None,
+) -> None:
+    """Check the flags that the four commands share, and then train or export."""
     if steps and minutes is not None:
         raise InputError("Give --steps or --minutes, and not both.")
     if minutes is not None and not 0 < minutes < math.inf:
@@ -225,17 +297,19 @@ def _train(algorithm: str, given: Mapping[str, Any]) -> None:
 
     asked = TrainOptions(
         algorithm,
-        **{name: given[name] for name in ("model", "world", "seed")},
-        scenario=given.get("scenario"),
-        preset=given.get("preset"),
-        data=given["data"] or (),
-        columns=o.columns(given.get("column")) or {},
-        probes=[name.strip() for names in given.get("probe") or () for name in names.split(",")],
-        remedies=given.get("with_") or (),
-        settings=o.settings(given["set_"]),
+        model=model,
+        world=world,
+        seed=seed,
+        scenario=scenario,
+        preset=preset,
+        data=data or (),
+        columns=o.columns(column) or {},
+        probes=[name.strip() for names in probe or () for name in names.split(",")],
+        remedies=with_ or (),
+        settings=o.settings(set_),
         export=export and expanded(export),
     )
-    job, as_json = make_job(asked), given["as_json"]
+    job = make_job(asked)
     if export:
         count = training.export(job, steps, expanded(export))
         if as_json:
@@ -244,8 +318,9 @@ def _train(algorithm: str, given: Mapping[str, Any]) -> None:
             print(printable(note), file=sys.stderr)
         point_to(counted(count, "conversation"), export, as_json)
         return
+    assert out
     with stdout_to_stderr():
-        done = training.train(job, Length(steps, minutes or DEFAULT_MINUTES), expanded(given["out"]))
+        done = training.train(job, Length(steps, minutes or DEFAULT_MINUTES), expanded(out))
     if done:
         page, run = done
         print_json(run.summary) if as_json else terminal.show_page(page, Console())
@@ -262,7 +337,6 @@ app = typer.Typer(
     help="Train a model, or a helper for the remedies.", add_completion=False, rich_markup_mode=None
 )
 
-_TRAIN_LOG_EVERY = 10.0  # seconds
 _FIGURES = {
     "accuracy": "Right about needing a tool",
     "majority": "  always the commoner answer",
@@ -329,7 +403,7 @@ def gate(
 def _logged(items: Sequence[T]) -> Iterator[T]:
     last = time.monotonic()
     for done, item in enumerate(items):
-        if time.monotonic() - last >= _TRAIN_LOG_EVERY:
+        if time.monotonic() - last >= _LOG_EVERY:
             last = time.monotonic()
             print(f"embedding: {done / len(items):.0%}", file=sys.stderr, flush=True)
         yield item
