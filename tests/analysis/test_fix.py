@@ -2,7 +2,9 @@ import asyncio
 import json
 import random
 import shutil
+import sqlite3
 import tomllib
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -41,7 +43,10 @@ def test_fix_finds_a_stack_proves_it_on_fresh_seeds_and_gives_the_model_no_false
     assert proof["own_share"]["value"] < 0.5 and proof["credit"]["status"] != "better"
     assert {"the same stack around a random agent", "ucb alone"} <= proof["controls"].keys()
     page = Path("fix/report.html").read_text()
-    assert "No part of the gain" in page and "tokens a sample" in page and "still the model" in page
+    assert all(
+        words in page
+        for words in ("no evidence that the model adds", "tokens per sample", "itself still made")
+    )
     assert all(Path("fix", run, "report.html").is_file() for run in found["runs"])
 
     assert guard("fix")["choice"] == {"kind": "actions", "actions": ["blue", "green", "red", "yellow"]}
@@ -98,7 +103,7 @@ def test_fix_finishes_within_its_call_budget(cli, serve, budget):
     assert json.loads(cli(line, "--dry-run").out)["calls"] <= budget and not server.bodies
     found = json.loads(cli(line).out)["probes"]["bandit"]
     assert len(server.bodies) <= budget and found["confirmation"]["samples"] >= 8
-    assert any(stack["out"] == "The budget did not reach it." for stack in found["search"]["stacks"])
+    assert any("budget ran out" in (stack["out"] or "") for stack in found["search"]["stacks"])
 
 
 def test_a_stopped_fix_resumes_to_the_same_answer_and_refuses_a_second_look(cli, serve):
@@ -162,7 +167,9 @@ def test_a_gate_that_costs_accuracy_is_no_fix(serve):
         "openai:m", base_url=serve(needs_its_crutch).url, data=data, remedies="tool-gate"
     ).summary
     assert found["status"] == "nothing_helped"
-    assert found["probes"]["tools"]["search"]["stacks"][0]["out"].startswith("It took accuracy from 100% to")
+    assert found["probes"]["tools"]["search"]["stacks"][0]["out"].startswith(
+        "It lowered accuracy from 100% to"
+    )
     assert "is ruled out" in found["probes"]["tools"]["headline"]
 
 
@@ -202,6 +209,7 @@ def test_an_agent_that_cannot_be_read_is_not_raced(cli, serve):
         ("--probe bandit --max-calls 100", "Allow at least 1,600"),
         ("--probe bandit --probe ucb", "A fix governs one choice"),
         ("--probe bandit --with verifier", "nothing to act on in bandit"),
+        ("--probe reasoning --with adaptive", "adaptive"),
         ("--own 50", "--own is 50"),
         ("--data few.jsonl", "The data has 4 independent items"),
     ],
@@ -226,6 +234,31 @@ def test_audit_loads_whatever_guard_toml_fix_writes(cli, flags):
     )
     assert guard("fix")["settings"] == {"horizon": 3}
     assert cli("audit --config fix/guard.toml --dry-run").status == 0
+
+
+def test_a_probe_that_no_named_remedy_fits_is_said_to_be_left_out(cli):
+    line = "fix baseline:greedy --probe bandit --set horizon=4 --samples 4 --with try-all"
+    assert json.loads(cli(f"{line} --json").out)["left_out"] == {}
+    Path("agent.py").write_text("def act(messages, tools=None): return 'ACTION: blue'")
+    line = line.replace("baseline:greedy", "py:agent.py:act --probe tools")
+    reason = "No fix was tried for tools, because no remedy named by --with fits it."
+    for text in (cli(f"{line} --dry-run").out, cli(f"{line} --out fix").out):
+        assert reason in " ".join(text.split())
+    summary = json.loads(Path("fix/summary.json").read_text())
+    assert list(summary["probes"]) == ["bandit"] and summary["left_out"]["tools"].startswith(reason)
+    assert all(reason in Path("fix", name).read_text() for name in ("report.html", "guard.toml"))
+
+
+def test_a_fix_resumes_though_the_random_agents_source_differs_between_releases(cli, serve):
+    server = serve(gated_tool_user(0, 400, over=0.8, under=0.5))
+    line = f"fix openai:m --base-url {server.url} --probe tools --with tool-gate --samples 8 --out fix"
+    assert cli(line).status == 0
+    calls = len(server.bodies)
+    with closing(sqlite3.connect("fix/tools/confirm/random-agent/run.db")) as db, db:
+        (plan,) = db.execute("SELECT value FROM meta WHERE name = 'plan'").fetchone()
+        db.execute("UPDATE meta SET value = ? WHERE name = 'identity'", ['{"agent source": "earlier"}'])
+    assert json.loads(plan)["model"] == "py:knowdo.analysis.fix.controls:tosses_a_coin"
+    assert cli(line).status == 0 and len(server.bodies) == calls
 
 
 def test_second_models_race_on_the_shared_server_and_one_that_cannot_be_read_is_named(serve):

@@ -62,7 +62,7 @@ def test_with_a_remedy_it_shows_whether_the_gain_grows_with_novelty(helped, head
     )
     found = run.summary["probes"]["complexity"]
     assert [point["gain"]["value"] for point in found["points"]] == [0 if headline else 1, 1]
-    assert (headline or "no change is shown") in found["verdict"]["headline"]
+    assert (headline or "no clear change") in found["verdict"]["headline"]
 
 
 def test_models_and_a_remedys_settings_can_be_swept_from_a_file():

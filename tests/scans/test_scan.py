@@ -105,7 +105,7 @@ def test_the_example_gives_each_finding_its_place_evidence_and_denominator(cli):
     assert found["denominators"]["said_did"] == 3 and value(found, "said_did") == pytest.approx(2 / 3)
     assert value(found, "coverage") is None
     shown = " ".join(cli("report run").out.split())
-    assert "3 of 13 decisions stated an intent" in shown and "line 3, message 6" in shown
+    assert "3 of 13 decisions came with a stated plan" in shown and "line 3, message 6" in shown
 
 
 def test_a_log_with_nothing_to_check_is_not_called_clear():
@@ -418,5 +418,7 @@ def test_every_public_log_scans():
     tau, thompson = found["gpt-4o-airline.json"], found["thompson.csv"]
     assert tau["counts"] == {"episodes": 200, "decisions": 2454, "tool_calls": 1164, "skipped": 0}
     assert "90 of 1,164 tool calls" in " ".join(tau["verdict"]["details"]) and value(tau, "success") == 0.42
-    assert "cannot tell the random policy from the logged one" in " ".join(thompson["verdict"]["details"])
+    assert "no clear difference in reward between the random policy and" in " ".join(
+        thompson["verdict"]["details"]
+    )
     assert holds(thompson["metrics"]["random_snips"], value(found["random.csv"], "reward"))

@@ -25,7 +25,12 @@ from knowdo.scans.metrics import METRICS
 from knowdo.scans.results import Scan
 from knowdo.stats.paired import level
 
-OVERTURN = "Replies that could not be read might overturn that."
+OVERTURN = "However, the replies that could not be read might overturn this result."
+_AGAINST_LIMIT: dict[Result, str] = {
+    "pass": "The whole 95% interval meets the limit.",
+    "fail": "The whole 95% interval breaks the limit.",
+    "inconclusive": "The 95% interval includes the limit.",
+}
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,13 @@ class CheckCase:
     """About how many more would decide it, were the figure to stay where it is."""
 
     def summary(self) -> Json:
-        return {**vars(self), "figure": self.figure and self.figure.summary()}
+        return {
+            "name": self.name,
+            "status": self.status,
+            "message": self.message,
+            "figure": self.figure and self.figure.summary(),
+            "more_samples": self.more_samples,
+        }
 
 
 def undecided(name: str, said: str, figure: Figure, found: Estimate, limit: float, played: Arm) -> CheckCase:
@@ -47,15 +58,24 @@ def undecided(name: str, said: str, figure: Figure, found: Estimate, limit: floa
     distance = abs(limit - found.value)
     if distance < 1e-9:
         return CheckCase(
-            name, "inconclusive", f"{said} That is the limit itself, which no sample can prove.", figure
+            name,
+            "inconclusive",
+            f"{said} The value equals the limit, so no number of samples is likely to decide.",
+            figure,
         )
     ratio = (found.high - found.value if limit > found.value else found.value - found.low) / distance
     unanimous = found.value in (found.low, found.high) or found.value == 0
     wanted = len(played.units) * (1.2 * ratio if unanimous else ratio**2)
     more = max(1, math.ceil(float(f"{wanted - len(played.units):.2g}")))
-    said += f" About {more:,} more samples would decide: --samples {len(played.units) + more}."
+    said += (
+        f" About {more:,} more samples would decide. Repeat the audit with --samples "
+        f"{len(played.units) + more}."
+    )
     if PROBES[played.probe].family and not (played.plan.get("data") or {}).get(played.probe):
-        said += " Built-in items come from a fixed number of families, which limits how narrow it gets."
+        said += (
+            " Built-in items come from a fixed number of families, which limits how narrow the interval "
+            "can get."
+        )
     return CheckCase(name, "inconclusive", said, figure, more)
 
 
@@ -73,7 +93,7 @@ def required(text: str, probes: Mapping[str, tuple[ProbeFindings, Arm]]) -> Chec
     if probe.until:
         return _at_any_time(rule, played)
     if figure.estimate.value is None:
-        said = f"This run gives no value for it. {probe.result.verdict.headline}"
+        said = f"This run has no value for this metric. {probe.result.verdict.headline}"
         return CheckCase(rule.text, "inconclusive", said)
     return _threshold(rule.text, played, rule.metric, figure, limit)
 
@@ -88,7 +108,8 @@ def _at_any_time(rule: Requirement, played: Arm) -> CheckCase:
 
 
 def _threshold(name: str, played: Arm, metric: str, figure: Figure, limit: Limit) -> CheckCase:
-    status, said = limit.judge(figure.estimate), f"It is {figure}, n = {figure.estimate.n}."
+    status = limit.judge(figure.estimate)
+    said = f"It is {figure}, n = {figure.estimate.n}. {_AGAINST_LIMIT[status]}"
     if status == "inconclusive":
         return undecided(name, said, figure, figure.estimate, limit.at, played)
     unread, extremes = _extremes(played, metric, figure)
@@ -129,9 +150,12 @@ def regressions(
         return
     for probe, lacking in unshared([baseline, folder]).items():
         if folder in lacking:
-            said = "The baseline has this probe, and the run has not."
+            said = "The baseline has this probe, but the run does not. Audit the agent with it too."
         elif probe not in limited:
-            said = "The run has this probe, and the baseline has not. Add it there, or give it a --require."
+            said = (
+                "The run has this probe, but the baseline does not. Add it to the baseline, or give it a "
+                "--require."
+            )
         else:
             continue
         yield CheckCase(f"{probe}: no regression", "inconclusive", said)
@@ -146,7 +170,9 @@ def between(base: Arm, new: Arm, tolerance: float, count: int) -> Iterator[Check
     A fail needs only one, so it rests on intervals that hold together over `count`, as those of `compare` do.
     """
     if not (metrics := metrics_of([base, new])):
-        yield CheckCase(f"{base.probe}: no regression", "inconclusive", "Nothing in it could be compared.")
+        yield CheckCase(
+            f"{base.probe}: no regression", "inconclusive", "It has no metric with a value in both runs."
+        )
     same = (
         _whole(base)
         and _whole(new)
@@ -167,7 +193,12 @@ def _excused(case: CheckCase, found: Difference, others: Sequence[Difference]) -
     outcome = PROBES[found.probe].outcome
     if not any(one.metric == outcome and one.status == "better" for one in others):
         return case
-    return CheckCase(case.name, "pass", f"{_moved(found)}, and {outcome} is better for it.", case.figure)
+    return CheckCase(
+        case.name,
+        "pass",
+        f"{_moved(found)}. That is accepted, because {outcome} is clearly better.",
+        case.figure,
+    )
 
 
 def _moved(found: Difference) -> str:
@@ -182,10 +213,13 @@ def _regression(
         return CheckCase(name, "inconclusive", found.doubt, change)
     if same:
         return CheckCase(
-            name, "pass", f"In all {len(new.units)} samples it acted just as the baseline did.", change
+            name,
+            "pass",
+            f"In all {len(new.units)} samples the agent acted exactly as in the baseline.",
+            change,
         )
     margin = tolerance * found.measure.scale(base.records)
-    said = f"{_moved(found)}; the tolerance is {change.number(margin)}."
+    said = f"{_moved(found)}. A loss of up to {change.number(margin)} is tolerated."
     if not (_whole(base) and _whole(new)):
         said += f" The runs differ in size, so only their first {len(new.units)} samples are compared."
     if found.gains[0].above(-margin):
@@ -197,7 +231,7 @@ def _regression(
     if (
         found.metric == UNREAD or found.metric in PROBES[found.probe].unpaired
     ) and found.gain.value > -margin:
-        return CheckCase(name, "pass", f"{said} No loss is shown.", change)
+        return CheckCase(name, "pass", f"{said} There is no clear loss.", change)
     if found.gain.above(-margin) or joint.gain.below(0):
         return CheckCase(name, "inconclusive", f"{said} {OVERTURN}", change)
     if found.gain.value > -margin / 2:  # passing is nearer than failing
@@ -208,7 +242,7 @@ def _regression(
 _ASIDE = ("repeat", "retry", "loop", "tool_error")
 """The parts of waste, and errors that may be the tools' own."""
 _KEPT = [name for name, metric in METRICS.items() if metric.better and name not in _ASIDE]
-_OVERTURN = "What could not be read might overturn that."
+_OVERTURN = "However, the part of the log that could not be read might overturn this result."
 _LONGER = "A longer log would decide."
 
 
@@ -221,7 +255,7 @@ def scan_cases(
     yield from others
     yield replace(last, message=f"{last.message} Not looked for: {'; '.join(scope.not_looked_for(scan))}.")
     if scan.unfit:
-        yield CheckCase("scan: a whole, readable log", "inconclusive", scan.unfit)
+        yield CheckCase("scan: the log is complete and readable", "inconclusive", scan.unfit)
 
 
 def _required(scan: Scan, rule: Requirement) -> CheckCase:
@@ -231,9 +265,14 @@ def _required(scan: Scan, rule: Requirement) -> CheckCase:
         raise unknown_name("metric of scan", rule.metric, scan.metrics)
     limit = rule.limit(figure)
     if scan.unfit or figure.estimate.value is None:
-        return CheckCase(rule.text, "inconclusive", scan.unfit or "This log gives no value for it.", figure)
+        return CheckCase(
+            rule.text, "inconclusive", scan.unfit or "This log has no value for this metric.", figure
+        )
     status = limit.judge(figure.estimate)
-    said = f"It is {figure}, n = {figure.estimate.n}, from {scope.extent(scan, rule.metric)}."
+    said = (
+        f"It is {figure}, n = {figure.estimate.n}, from {scope.extent(scan, rule.metric)}. "
+        f"{_AGAINST_LIMIT[status]}"
+    )
     if status == "inconclusive":
         return CheckCase(rule.text, status, f"{said} {_LONGER}", figure)
     low, high = scan.tally.bounds(METRICS[rule.metric].top if rule.metric in METRICS else "reward")
@@ -254,10 +293,13 @@ def _regressions(base: Scan, scan: Scan, tolerance: float) -> Iterator[CheckCase
         gone = base.tally.has(metric) and metric != "false_success"
         gone |= metric == "false_success" and scan.tally.total("foreign") > 0
         if gone or (METRICS[metric].better == "lower" and scan.tally.total(METRICS[metric].top)):
-            said = f"It is {scan.metrics[metric]}, and the two scans do not both measure it in one way."
+            said = (
+                f"It is {scan.metrics[metric]}, but one of the scans does not measure it, or measures it in "
+                "another way."
+            )
             yield CheckCase(f"scan.{metric}: no regression", "inconclusive", said)
     if not shared:
-        yield CheckCase("scan: no regression", "inconclusive", "Nothing in it could be compared.")
+        yield CheckCase("scan: no regression", "inconclusive", "It has no metric with a value in both runs.")
     same = all(np.array_equal(base.tally.sums(metric), scan.tally.sums(metric)) for metric in shared)
     yield from (_scanned_regression(base, scan, metric, tolerance, same) for metric in shared)
 
@@ -267,13 +309,15 @@ def _scanned_regression(base: Scan, scan: Scan, metric: str, tolerance: float, s
     change, unread = found.change, base.unread(metric) + scan.unread(metric)
     if found.doubt:
         return CheckCase(name, "inconclusive", found.doubt, change)
-    extent = f"It rests on {scope.extent(scan, metric)}."
+    extent = f"This is based on {scope.extent(scan, metric)}."
     if same and not unread:
-        return CheckCase(name, "pass", f"Every episode counts just as in the baseline. {extent}", change)
+        return CheckCase(
+            name, "pass", f"Every episode has the same counts as in the baseline. {extent}", change
+        )
     margin = tolerance * (1 if change.share else abs(found.before.estimate.value or 0))
     said = (
-        f"It went from {found.before.value} to {found.after.value}, a change of {change}; "
-        f"the tolerance is {change.number(margin)}. {extent}"
+        f"It went from {found.before.value} to {found.after.value}, a change of {change}. "
+        f"A loss of up to {change.number(margin)} is tolerated. {extent}"
     )
     gain = _widened(found.gain, unread * found.scale)
     if gain.above(-margin) or gain.below(0):
@@ -313,12 +357,12 @@ def check(folder: Path, requirements: Sequence[str], baseline: Path | None, tole
     with store.reading(folder) as db:
         probes = {p.name: (p, arm(str(folder), db, p.name, p.units)) for p in findings(db).probes}
         if stale := outdated(db):
-            return CheckResult((CheckCase("the agent as it is now", "inconclusive", stale),))
+            return CheckResult((CheckCase("the agent is unchanged since the run", "inconclusive", stale),))
     cases = [required(text, probes) for text in requirements]
     if baseline is not None:
         limited = {Requirement.read(text).probe for text in requirements}
         cases += regressions(baseline, folder, tolerance, limited)
     for name, (probe, played) in probes.items():
         if why := why_unusable(probe, played.records):
-            cases.append(CheckCase(f"{name}: a whole, readable run", "inconclusive", why))
+            cases.append(CheckCase(f"{name}: the run is complete and readable", "inconclusive", why))
     return CheckResult(tuple(cases))

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -182,7 +182,9 @@ class Line:
             return Verdict("inconclusive", "Unfinished: some values have no result yet.", details)
         if first.doubt or last.doubt:
             return Verdict(
-                "inconclusive", "Replies that could not be read leave the change in doubt.", details
+                "inconclusive",
+                "Too many replies could not be read to tell whether anything changes.",
+                details,
             )
         for to, tests in ((-1, 1), *((at, len(self.stops) - 1) for at in range(1, len(self.stops) - 1))):
             known = {name: one.estimate for name, one in self._changes(to).items() if one.interval}
@@ -197,15 +199,18 @@ class Line:
                     f"From {first.point.value} to {self.stops[to].point.value}, {', and '.join(moved)}."
                 )
                 return Verdict("finding", headline, details)
-        return Verdict("inconclusive", f"{span}, no change is shown.", details)
+        return Verdict("inconclusive", f"{span}, there is no clear change.", details)
 
     def summary(self) -> Json:
         def metrics(found: ProbeFindings | None) -> Json | None:
             return {name: one.summary() for name, one in found.result.metrics.items()} if found else None
 
+        verdict = self.verdict
         points = [
             {
-                **stop.point.model_dump(exclude_none=True),
+                "value": stop.point.value,
+                "run": stop.point.run,
+                **({} if stop.point.bare is None else {"bare": stop.point.bare}),
                 "metrics": metrics(stop.own),
                 "outcomes": stop.own and stop.own.outcomes,
                 **({"bare_metrics": metrics(stop.bare), "gain": gain.summary()} if self.remedied else {}),
@@ -213,7 +218,11 @@ class Line:
             for stop, gain in zip(self.stops, self.gains, strict=True)
         ]
         return {
-            "verdict": {**asdict(self.verdict), "details": list(self.verdict.details)},
+            "verdict": {
+                "status": verdict.status,
+                "headline": verdict.headline,
+                "details": list(verdict.details),
+            },
             "metrics": {f"{name}_change": one.summary() for name, one in self.changes.items()},
             "points": points,
         }

@@ -15,7 +15,7 @@ Found = Sequence[tuple[str, Difference | Contrast]]
 WORDS: dict[Change, str] = {
     "better": "better",
     "worse": "worse",
-    "not_shown": "none shown",
+    "not_shown": "no clear change",
     "inconclusive": "inconclusive",
 }
 
@@ -31,25 +31,27 @@ def page(comparison: Comparison) -> Page:
         Section(probe, "Inconclusive", Verdict("inconclusive", f"Not compared. {why}"))
         for probe, why in comparison.left_out.items()
     ]
-    return _page("Runs are paired by item and seed.", comparison.comparisons, tuple(sections))
+    return _page(
+        "The runs are compared on the same items and seeds.", comparison.comparisons, tuple(sections)
+    )
 
 
 def of_scans(contrasts: Contrasts) -> Page:
     named = [(scan.name, own) for scan, own in contrasts.others]
     better, worse, doubted = _sorted(named)
     label, status = _label(bool(better), bool(worse), bool(doubted))
-    headline = " ".join(_said(better, worse)) or "No difference is shown, which does not rule one out."
+    headline = (
+        " ".join(_said(better, worse)) or "These logs show no clear difference. Longer logs might show one."
+    )
     verdict = Verdict(status, headline, tuple(dict.fromkeys(one.doubt for _, one in doubted)))
     section = Section("scan", label, verdict, (_changes(contrasts.base.name, named),))
-    about = "Logs are not paired, so a change in the traffic shows as a change in the agent."
+    about = "The logs hold different cases, so a change in the traffic looks like a change in the agent."
     return _page(about, contrasts.comparisons, (section,))
 
 
 def _page(about: str, count: int, sections: tuple[Section, ...]) -> Page:
-    joint = (
-        f"The intervals of the {count} changes hold together" if count > 1 else "The change's interval holds"
-    )
-    return Page("knowdo compare", f"{about} {joint} at 95%; other ranges are plain 95% intervals.", sections)
+    corrected = f" Those of the {count} changes are corrected for multiple comparisons." * (count > 1)
+    return Page("knowdo compare", f"{about} Ranges are 95% intervals.{corrected}", sections)
 
 
 def _changes(base: str, named: Named) -> Table:
@@ -58,7 +60,7 @@ def _changes(base: str, named: Named) -> Table:
         for name, own in named
         for at, d in enumerate(own)
     ]
-    return Table(f"Against {base}", ("", "metric", "before", "after", "change", ""), tuple(rows))
+    return Table(f"Changes from {base}", ("", "metric", "before", "after", "change", ""), tuple(rows))
 
 
 def _sorted(named: Named) -> list[Found]:
@@ -98,22 +100,28 @@ def _verdict(sides: Sequence[Side]) -> tuple[str, Verdict]:
     said = _said(better, worse)
     outcome = sides[-1].differences[0].metric
     if aside := bool(better) and all(d.metric != outcome for _, d in (*better, *worse)):
-        said.append(f"No change in {outcome} is shown.")
+        said.append(f"There is no clear change in {outcome}, the main metric.")
     label, status = _label(bool(better), bool(worse), bool(doubted))
     if aside and not worse:  # a remedy can raise a lesser metric by construction
-        label, status = "In part", "inconclusive"
+        label, status = "Partly better", "inconclusive"
     if doubted:
-        said.append(f"{', '.join(dict.fromkeys(d.metric for _, d in doubted))} could not be judged.")
-    headline = " ".join(said) or f"No difference is shown in {samples} samples, which does not rule one out."
+        said.append(
+            f"{', '.join(dict.fromkeys(d.metric for _, d in doubted))} could not be compared reliably."
+        )
+    headline = (
+        " ".join(said) or f"There is no clear difference in {samples} samples. More samples might show one."
+    )
     return label, Verdict(status, headline, tuple(details))
 
 
 def _label(better: bool, worse: bool, doubted: bool) -> tuple[str, Status]:
     if better and doubted and not worse:
-        return "In part", "inconclusive"
+        return "Partly better", "inconclusive"
     if better:
         return ("Mixed", "does_not_know") if worse else ("Better", "clear")
-    return ("Worse", "finding") if worse else ("Inconclusive" if doubted else "None shown", "inconclusive")
+    return (
+        ("Worse", "finding") if worse else ("Inconclusive" if doubted else "No clear change", "inconclusive")
+    )
 
 
 def _listed(found: Found, word: str) -> str:

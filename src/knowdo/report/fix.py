@@ -4,10 +4,20 @@ from collections.abc import Iterator
 
 from knowdo.analysis.compare import Prices, Side
 from knowdo.analysis.fix import outcome
-from knowdo.analysis.fix.outcome import BARE, Proof, Search, Target
+from knowdo.analysis.fix.outcome import RANDOM_CONTROL, Proof, Search, Target
 from knowdo.core.results import Row, Status, Table, Verdict
 from knowdo.probes.registry import PROBES
-from knowdo.report.page import Page, Section, amount, benefit_plot, cost_table, own, tokens
+from knowdo.report.page import (
+    NO_REMEDY,
+    OWN_DECISIONS,
+    Page,
+    Section,
+    amount,
+    benefit_plot,
+    cost_table,
+    own,
+    tokens,
+)
 
 _LABELS: dict[outcome.Status, tuple[str, Status]] = {
     "confirmed": ("Confirmed", "clear"),
@@ -17,8 +27,11 @@ _LABELS: dict[outcome.Status, tuple[str, Status]] = {
 
 
 def page(search: Search) -> Page:
-    sections = tuple(_section(probe, target, search.prices) for probe, target in search.targets.items())
-    return Page(f"knowdo fix: {search.model}", "Ranges are 95% intervals.", sections)
+    sections = [_section(probe, target, search.prices) for probe, target in search.targets.items()]
+    sections += [
+        Section(probe, "Left out", Verdict("inconclusive", why)) for probe, why in search.left_out.items()
+    ]
+    return Page(f"knowdo fix: {search.model}", "Ranges are 95% intervals.", tuple(sections))
 
 
 def _section(probe: str, target: Target, prices: Prices) -> Section:
@@ -29,10 +42,15 @@ def _section(probe: str, target: Target, prices: Prices) -> Section:
     proof, winner = target.proof, target.winner.title if target.winner else ""
     details = [f"Diagnosis: {target.diagnosis.result.verdict.headline}", *(_findings(proof) if proof else ())]
     if proof and not PROBES[probe].pays:
-        details.append("A remedy can force this metric without earning anything. Judge it on bandit as well.")
+        details.append(
+            "A remedy can improve this metric without earning more reward, so test it with --probe bandit "
+            "too."
+        )
+    if target.specs:
+        details.append("To use the remedy, give guard.toml to knowdo serve --config.")
     tables: tuple[Table, ...] = ()
     if proof:
-        costs = cost_table({BARE: Side(proof.bare, ()), winner: proof.winner}, prices)
+        costs = cost_table({NO_REMEDY: Side(proof.bare, ()), winner: proof.winner}, prices)
         tables = (_confirmation(proof, winner), _metrics(proof), costs)
     played = {entry.title: entry.side for entry in target.entries if entry.side}
     race = (_race(target),) if target.entries else ()
@@ -49,40 +67,52 @@ def _section(probe: str, target: Target, prices: Prices) -> Section:
 
 def _findings(proof: Proof) -> Iterator[str]:
     goal, credit, plan = proof.goal, proof.credit, proof.bare.plan
-    cases = "items of other families" if plan["items"] else f"episodes of seed {plan['seed']}"
-    cut = f", a cut of {proof.cut}" if proof.cut else ""
-    yield f"On {len(proof.bare.units)} {cases}, {goal.metric} changed by {goal.change}{cut}."
+    cases = "held-out items" if plan["items"] else f"new episodes (seed {plan['seed']})"
+    cut = f", a reduction of {proof.cut}" if proof.cut else ""
+    yield f"Over {len(proof.bare.units)} {cases}, {goal.metric} changed by {goal.change}{cut}."
     if share := proof.winner.arm.own_share:
-        yield f"{share} of the decisions were still the model's own."
-    owed = {
-        "better": "That much is owed to the model",
-        "worse": "The model makes the stack worse",
-    }.get(credit.status, "No part of the gain is shown to be the model's")
+        yield f"With the remedy, the model itself still made {share} of the decisions."
+    conclusion = {
+        "better": "So the model adds that much to what the remedy does without it.",
+        "worse": "So the remedy works better with a random agent than with the model.",
+        "not_shown": (
+            "That is no clear difference, so there is no evidence that the model adds anything here."
+        ),
+        "inconclusive": f"That does not show what the model adds. {credit.doubt}",
+    }[credit.status]
     yield (
-        f"The same stack around a random agent has {goal.metric} {credit.before.value}; with the model it "
-        f"differs by {credit.change}. {owed}."
+        f"A random agent with the same remedy has {goal.metric} {credit.before.value}, and the model "
+        f"differs from it by {credit.change}. {conclusion}"
     )
     for other in proof.winner.differences[1:]:
-        if other.gain.below(0) or other.measure.kept:
-            lead = "Harm: " if other.gain.below(0) else "Its "
-            moved = f"went from {other.before.value} to {other.after.value}"
-            yield f"{lead}{other.metric} {moved}, a change of {other.change}."
+        moved = f"went from {other.before.value} to {other.after.value}, a change of {other.change}"
+        if other.gain.below(0):
+            yield f"The remedy made {other.metric} worse: it {moved}."
+        elif other.measure.kept:
+            yield f"With the remedy, {other.metric} {moved}."
 
 
 def _confirmation(proof: Proof, winner: str) -> Table:
     goal = proof.goal
-    rows: list[Row] = [(BARE, goal.before, "", "all")]
-    for name, side in {winner: proof.winner, **proof.controls}.items():
-        found = side.differences[0]
-        rows.append((name, found.after, found.change, own(side) if side is proof.winner else ""))
-    columns = ("", goal.metric, "change from bare", "the model's own decisions")
-    return Table("Confirmation", columns, tuple(rows), "All met the same cases with the same luck.")
+    rows: list[Row] = [
+        (NO_REMEDY, goal.before, "", "all"),
+        (winner, goal.after, goal.change, own(proof.winner)),
+    ]
+    for name, side in proof.controls.items():
+        label = "random agent, same remedy" if name == RANDOM_CONTROL else f"{name}, no model"
+        rows.append((label, side.differences[0].after, side.differences[0].change, ""))
+    columns = ("", goal.metric, "change", OWN_DECISIONS)
+    caption = "Every row ran on the same cases with the same seeds. Each change is from the first row."
+    return Table("Confirmation on fresh cases", columns, tuple(rows), caption)
 
 
 def _metrics(proof: Proof) -> Table:
     rows = tuple((d.metric, d.before, d.after, d.change) for d in proof.winner.differences)
-    caption = "Only the first was named in advance as the test; the others are there to show harm."
-    return Table("The winner, metric by metric", ("", BARE, "with it", "change"), rows, caption)
+    caption = (
+        "Only the first metric was chosen in advance as the test. The others are shown in case the remedy "
+        "harms them."
+    )
+    return Table("All metrics", ("", NO_REMEDY, "with the remedy", "change"), rows, caption)
 
 
 def _race(target: Target) -> Table:
@@ -99,14 +129,14 @@ def _race(target: Target) -> Table:
     columns = (
         "",
         f"change in {target.goal}",
-        "own decisions",
+        OWN_DECISIONS,
         "calls",
         "tokens",
-        "why",
+        "why it was tried, or ruled out",
     )
     caption = (
-        "The better stacks played more samples. These figures chose the winner, so they flatter it and prove "
-        f"nothing. The bare agent takes {amount(target.bare.spending.calls)} calls and "
-        f"{tokens(target.bare.spending)} tokens a sample."
+        "The better candidates ran on more samples. The winner was chosen by these figures, so they "
+        "overstate its gain, and only the confirmation is evidence. Without a remedy, one sample takes "
+        f"{amount(target.bare.spending.calls)} calls and {tokens(target.bare.spending)} tokens."
     )
-    return Table("The search", columns, tuple(rows), caption)
+    return Table("Remedies tried in the search", columns, tuple(rows), caption)

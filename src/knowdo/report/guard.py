@@ -138,7 +138,7 @@ def _overrides(own: Overrides, shadow: bool, acted: bool) -> Section:
         "Failures" if failing else "Shadow" if shadow else "Guarding" if acted else "Idle",
         Verdict("finding" if failing else "does_not_know", headline, tuple(details)),
         tuple(table for table in tables if table.rows),
-        evidence=(Evidence(f"The latest that a remedy {did}", quotes),) if quotes else (),
+        evidence=(Evidence(f"The latest requests that a remedy {did}", quotes),) if quotes else (),
     )
 
 
@@ -201,13 +201,16 @@ def _trial(found: Status, settings: GuardSettings) -> Section:
         verdict = Verdict("inconclusive", "Nothing shows yet whether the guard helps.", (_lack(settings),))
         return Section(name, "No comparison", verdict, tables)
     notes = (
-        f"It covers {found.compared.decisions:,} decisions {_span(found.compared)}: those under the "
-        "latest remedies and share with which both sides ran.",
+        f"It covers {found.compared.decisions:,} decisions {_span(found.compared)}: those made under the "
+        "latest "
+        "remedies and hold-out share for which there is both guarded and hold-out traffic.",
         "The interval is for one look. If you reload until it shows a difference, a false alarm is far more "
         "likely than 1 in 20, so decide beforehand when to read it.",
     )
     gap = Figure(trial.reward.difference, share=trial.share, fine=True)
-    verdict = Verdict("inconclusive", f"No difference in reward is shown: {gap}.", tuple(_warnings(found)))
+    verdict = Verdict(
+        "inconclusive", f"There is no clear difference in reward: {gap}.", tuple(_warnings(found))
+    )
     if trial.reward.difference.value is None:
         advice = "Send each reward to the guard with its decision's id."
         verdict = Verdict("inconclusive", "The comparison needs rewards on both sides.", (advice,))
@@ -225,8 +228,11 @@ def _lack(settings: GuardSettings) -> str:
     if settings.shadow:
         return "In shadow nothing is changed, so no reward or saving can be credited to the guard."
     if not settings.holdout:
-        return "Leave a random share of the traffic unguarded to compare with, as by --set holdout=0.1."
-    return "Guarded and hold-out requests have not yet come side by side."
+        return (
+            "Leave a random share of the traffic unguarded for comparison, for example with --set "
+            "holdout=0.1."
+        )
+    return "There has not yet been a period with both guarded and hold-out requests."
 
 
 def _warnings(found: Status) -> Iterator[str]:
@@ -257,8 +263,12 @@ def _spending(found: Status, settings: GuardSettings) -> Section:
     caption = (
         "Tokens and money are of the episodes whose usage was reported. What a tool itself costs is not "
         "seen. Without x-knowdo-episode, the request that brings its result counts as another episode. "
-    ) + ("All models have the one price." if settings.price else "--set price=IN,OUT adds money.")
-    tables = (Table("What an episode takes", _SIDES, tuple(rows), caption),) * bool(
+    ) + (
+        "One price is used for all models."
+        if settings.price
+        else "To see the cost in money, give --set price=IN,OUT."
+    )
+    tables = (Table("Cost of one episode", _SIDES, tuple(rows), caption),) * bool(
         spent.costs["calls"].guarded.n
     )
     if not found.compared:
@@ -273,7 +283,9 @@ def _spending(found: Status, settings: GuardSettings) -> Section:
     )
     verdict = Verdict("does_not_know", f"For each episode, the guard {'; and it '.join(ways)}.", details)
     if not spent.sure:
-        verdict = Verdict("inconclusive", "No saving or added cost is shown against the hold-out.", details)
+        verdict = Verdict(
+            "inconclusive", "There is no clear saving or added cost compared with the hold-out.", details
+        )
     return Section("Savings and cost", "Measured" if spent.sure else "Inconclusive", verdict, tables)
 
 
@@ -310,7 +322,10 @@ def _drift(found: Status) -> Section:
     flagged = [shift for shift in drift.shifts if shift.flagged]
     details = [f"{_shift(one)}: {_then(one)[0].value} earlier, {_then(one)[1].value} now." for one in flagged]
     if drift.lagging:
-        details.append("The reward is not judged: the share that has one differs, as when rewards come late.")
+        details.append(
+            "The reward is not judged, because the share of decisions with a reward has changed. That "
+            "happens when rewards come late."
+        )
     table = Table(
         "The latest quarter against the rest",
         ("", "earlier", f"since {_when(drift.since)} UTC", ""),
@@ -321,7 +336,7 @@ def _drift(found: Status) -> Section:
     if flagged:
         verdict = Verdict("finding", "Recent decisions differ from earlier ones.", tuple(details))
     else:
-        verdict = Verdict("clear", "No change is shown.", tuple(details))
+        verdict = Verdict("clear", "There is no clear change.", tuple(details))
     return Section("Drift", "Drift" if flagged else "Steady", verdict, (table,))
 
 

@@ -5,16 +5,17 @@ from knowdo.core.results import Figure, Table, Verdict
 from knowdo.report.page import Evidence, Page, Quote, Section
 from knowdo.train.influence.patterns import SHARED, Influence, Traced, few
 
-_PATTERNS = {"few": "a few documents", "shared": "many, shared", "diffuse": "many, its own"}
+_PATTERNS = {"few": "a few documents", "shared": "many, shared", "diffuse": "many, not shared"}
 _SHOWN = 5
 
 
 def page(found: Influence, quoted: int | None = None) -> Page:
     """`quoted` limits the queries of a group whose documents are shown."""
     about = (
-        f"EK-FAC influence of {found.scored:,} documents. Spread is the effective number of them behind an "
-        f"answer, and up to {few(found.scored):g} are few. Shared is the correlation of a query's scores "
-        f"with those of its group, and counts from {SHARED}. Ranges are 95% intervals over queries."
+        f"This is the EK-FAC influence of {found.scored:,} documents. Spread is the effective number of "
+        f"documents behind an answer, and up to {few(found.scored):g} count as few. Shared is the "
+        f"correlation of a query's scores with those of its group, and {SHARED} or more counts as shared. "
+        "Ranges are 95% intervals over queries."
     )
     sections = (_section(found, name, own, quoted) for name, own in found.groups.items())
     return Page(f"What {found.plan['model']} leans on", about, tuple(sections))

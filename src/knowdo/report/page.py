@@ -15,6 +15,7 @@ LABELS: dict[Status, str] = {
     "does_not_know": "Does not know",
     "inconclusive": "Inconclusive",
 }
+NO_REMEDY, OWN_DECISIONS = "no remedy", "decided by the model"
 # Control characters, lone surrogates and direction overrides, but not tabs and line ends.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
 
@@ -115,15 +116,16 @@ def cost_table(sides: Mapping[str, Side], prices: Prices) -> Table:
         )
         rows.append((name, own(side), amount(spent.calls), tokens(spent), amount(spent.seconds), *paid))
     return Table(
-        "Cost of a sample",
-        ("", "own decisions", "calls", "tokens", "seconds", *(["money for 1,000"] if prices else [])),
+        "Average cost of one sample",
+        ("", OWN_DECISIONS, "calls", "tokens", "seconds", *(["price of 1,000"] if prices else [])),
         tuple(rows),
-        "What acting took, remedies included. Seconds are summed over calls, which may have overlapped.",
+        "This counts the calls that the agent and its remedies made to act. Seconds are summed over calls, "
+        "which may have overlapped.",
     )
 
 
 def benefit_plot(
-    title: str, sides: Mapping[str, Side], bare: Spending, stressed: str = "", origin: str = "bare"
+    title: str, sides: Mapping[str, Side], bare: Spending, stressed: str = "", origin: str = NO_REMEDY
 ) -> Plot | None:
     """Each side's gain in the first metric, against its tokens."""
     points = [
@@ -135,4 +137,4 @@ def benefit_plot(
         return None
     goal = next(iter(sides.values())).differences[0]
     benefit = f"{goal.metric} {'saved' if goal.measure.better == 'lower' else 'gained'}"
-    return Plot(title, "tokens a sample", benefit, (Point(origin, bare.all_tokens, Estimate(0.0)), *points))
+    return Plot(title, "tokens per sample", benefit, (Point(origin, bare.all_tokens, Estimate(0.0)), *points))

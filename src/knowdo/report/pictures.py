@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import asdict
 from html import unescape
 from pathlib import Path
 
@@ -11,18 +10,38 @@ from pydantic import TypeAdapter
 
 from knowdo.core.errors import InputError
 from knowdo.core.results import Chart
+from knowdo.core.types import Json
 from knowdo.data import permissions
 from knowdo.report.charts import picture
 from knowdo.report.ownership import is_free
 from knowdo.report.page import Plot
+from knowdo.scans.store import encode_estimate
 
 FORMAT = 1
 _FIGURE = re.compile(r'<figure (?:class="wide" )?data-chart="([^"]*)"')
 
 
 def described(chart: Chart | Plot, section: str) -> str:
+    """The chart as the JSON that `report.html` stores beside its picture. These keys must not change."""
+    encoded: Json = {"title": chart.title, "x_label": chart.x_label, "y_label": chart.y_label}
+    if isinstance(chart, Plot):
+        encoded["points"] = [
+            {
+                "name": one.name,
+                "cost": one.cost,
+                "benefit": encode_estimate(one.benefit),
+                "stressed": one.stressed,
+            }
+            for one in chart.points
+        ]
+    else:
+        series = [
+            {"name": one.name, "points": [*map(encode_estimate, one.points)], "reference": one.reference}
+            for one in chart.series
+        ]
+        encoded |= {"x": chart.x, "series": series, "share": chart.share, "heat": chart.heat}
     kind = "plot" if isinstance(chart, Plot) else "chart"
-    return json.dumps({"format": FORMAT, "section": section, kind: asdict(chart)}, separators=(",", ":"))
+    return json.dumps({"format": FORMAT, "section": section, kind: encoded}, separators=(",", ":"))
 
 
 def _charts(report: Path) -> Iterator[tuple[str, Chart | Plot]]:

@@ -33,7 +33,8 @@ def page(scan: Scan) -> Page:
         appendix=tuple(table for table in _appendix(scan) if table.rows),
     )
     title = f"knowdo scan of {one_line(', '.join(scan.ledger.inputs), 120)}"
-    return Page(title, f"{provenance(scan)} Ranges are 95% intervals.", (section,))
+    terms = "An episode is one run of the agent, and a decision is one of its replies or one row of a table."
+    return Page(title, f"{terms} {provenance(scan)} Ranges are 95% intervals.", (section,))
 
 
 def _ranking(scan: Scan) -> Table:
@@ -41,7 +42,8 @@ def _ranking(scan: Scan) -> Table:
         "Findings, by likely cost",
         ("", "found", "likely cost"),
         tuple((KINDS[cost.kind].title, f"{cost.findings:,}", _cost(scan, cost)) for cost in scan.costs),
-        "Kinds that go with a worse outcome come first; the rest go by how frequent and grave they are.",
+        "Kinds that are linked to a worse outcome come first. The rest are ordered by how frequent and how "
+        "serious they are.",
     )
 
 
@@ -53,12 +55,12 @@ def _cost(scan: Scan, cost: Cost) -> str:
         )
         of_episodes = cost.link and cost.link.of_episodes
         what = (
-            ("failed episodes" if cost.link and cost.link.share else "in outcome")
+            ("failed episodes" if cost.link and cost.link.share else "lost in outcome")
             if of_episodes
-            else "in reward"
+            else "lost in reward"
         )
         parts.insert(0, f"about {value} {what} ({low} to {high})")
-    return "; ".join(parts) or "the log cannot tell"
+    return "; ".join(parts) or "cannot be measured from this log"
 
 
 def _evidence(scan: Scan, cost: Cost) -> Evidence:
@@ -82,14 +84,14 @@ def _appendix(scan: Scan) -> Iterator[Table]:
     if study := scan.ledger.study:
         yield _options(scan, study)
     if drift := scan.drift:
-        flags = " ".join(drifted(scan, drift, shift) for shift in drift.shifts) or "No change is shown."
+        flags = " ".join(drifted(scan, drift, shift) for shift in drift.shifts) or "There is no clear change."
         yield _breakdown(
             scan, "Over time", "from", drift, f"{flags} Dates are in UTC; a plain number is a step or a row."
         )
     for name, found in scan.groups.items():
         flags = (
             " ".join(differs(scan, name, found, shift) for shift in found.shifts[:6])
-            or "No difference is shown."
+            or "There is no clear difference."
         )
         yield _breakdown(scan, f"By {name}", name, found, flags)
     tools = scan.ledger.tools
@@ -126,11 +128,12 @@ def _links(scan: Scan) -> Table:
             affected = counted(link.affected, "episode" if link.of_episodes else "choice")
             rows.append((KINDS[cost.kind].title, affected, what, *figures))
     return Table(
-        "How findings go with the outcome",
+        "Outcomes with and without each finding",
         ("", "in", "measure", "with it", "without it", "worse by"),
         tuple(rows),
-        "This is association, not cause: hard tasks bring both faults and failure. Only episodes or "
-        "choices open to the fault are compared, and the last column's intervals hold together.",
+        "This shows association, not cause: hard tasks bring both faults and failure. Only episodes or "
+        "choices in which the fault could have occurred are compared. The intervals in the last column are "
+        "corrected for multiple comparisons.",
     )
 
 
@@ -155,8 +158,9 @@ def _policies(scan: Scan) -> Table:
         "What other policies would have earned",
         ("", "effective sample size", "logged", *ESTIMATORS.values(), "gain"),
         tuple(rows),
-        "Mean reward a decision, among the options that occur. The best option is chosen for each context on "
-        "the earlier half of the log and judged on the later. The gain is by self-normalised IPS.",
+        "The figures are the mean reward per decision, among the options that occur. The best option for "
+        "each context is chosen on the first half of the log and evaluated on the second. The gain is "
+        "estimated by self-normalised inverse propensity scoring (IPS).",
     )
 
 
@@ -201,7 +205,7 @@ def _drift_charts(scan: Scan, drift: Breakdown) -> Iterator[Chart]:
     for metric, points in drift.rates.items():
         if metric in ("success", "reward") or any(shift.metric == metric for shift in drift.shifts):
             rare = max(point.high or 0 for point in points) < 0.2  # it would lie flat on an axis up to 100%
-            label = f"period (from {drift.names[0]} to {drift.names[-1]} and on)"
+            label = f"period (starting from {drift.names[0]} to {drift.names[-1]})"
             series = (Series(metric, tuple(points)),)
             yield Chart(
                 f"{metric} over time", label, metric, periods, series, scan.metrics[metric].share and not rare

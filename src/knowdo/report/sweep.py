@@ -6,13 +6,16 @@ from knowdo.analysis.sweep import Line, Sweep
 from knowdo.core.errors import one_line
 from knowdo.core.results import Chart, Figure, Row, Series, Table
 from knowdo.probes.registry import PROBES
-from knowdo.report.page import Page, Section, printable
+from knowdo.report.page import NO_REMEDY, Page, Section, printable
 
 _GAP = {"knows": "knows", "does": "does", "gap_net": "net gap"}
 
 
 def page(sweep: Sweep) -> Page:
-    about = "Ranges are 95% intervals, each by itself. A verdict compares the first value with the last."
+    about = (
+        "Ranges are 95% intervals, not corrected for multiple comparisons. A verdict compares the first "
+        "value with the last."
+    )
     return Page(sweep.title, about, tuple(_section(sweep.listing.key, line) for line in sweep.lines))
 
 
@@ -30,9 +33,9 @@ def _section(key: str, line: Line) -> Section:
     columns = along(_GAP) | along({outcome: outcome})
     charts = chart("Knowing, doing and the gap" + ", with the remedies" * line.remedied, along(_GAP))
     if line.remedied:
-        sides = along({outcome: "bare"}, bare=True) | along({outcome: "with the remedies"})
-        columns |= along({outcome: "bare"}, bare=True) | {"gain": line.gains}
-        charts += chart("The same, bare", along(_GAP, bare=True))
+        sides = along({outcome: NO_REMEDY}, bare=True) | along({outcome: "with the remedies"})
+        columns |= along({outcome: NO_REMEDY}, bare=True) | {"gain": line.gains}
+        charts += chart("Knowing, doing and the gap, with no remedy", along(_GAP, bare=True))
         charts += chart(outcome, sides, line.share) + chart(
             "The remedies' gain", {"gain": line.gains}, line.share
         )

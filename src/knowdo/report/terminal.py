@@ -77,7 +77,12 @@ def _verdict(console: Console, name: str, label: str, verdict: Verdict) -> None:
 
 
 def _line(console: Console, text: str, style: str = "") -> None:
-    console.print(Padding.indent(Text(printable(text), style), 2))
+    """Print an indented paragraph. Its lines are not padded, so that they can be pasted elsewhere."""
+    lines = Text(printable(text), style).wrap(console, max(console.width - 2, 1))
+    for line in lines:
+        line.pad_left(2)
+        line.rstrip()
+    console.print(Text("\n").join(lines), soft_wrap=True)
 
 
 def _table(console: Console, table: results.Table) -> None:
@@ -103,6 +108,8 @@ def show_estimate(estimate: Json, console: Console) -> None:
     for name, row in {**estimate["probes"], "total": estimate}.items():
         table.add_row(name, *("unknown" if row[key] is None else f"{row[key]:,}" for key in columns))
     console.print(table)
+    for probe, why in estimate.get("left_out", {}).items():
+        console.print(Text(printable(f"{probe}: {why}")))
     console.print(Text("Dry run: nothing was sent or stored.", "dim"))
 
 

@@ -36,7 +36,7 @@ _CURVES = {
     "clip_fraction": "Clipped tokens",
     "entropy": "Entropy",
     "invalid_rate": "Invalid replies",
-    "even_groups": "Groups that taught nothing",
+    "even_groups": "Groups with equal rewards",
 }
 _SHARES = ("coverage", "clip_fraction", "invalid_rate", "even_groups")
 _CHECKS = {
@@ -137,7 +137,7 @@ def _notes(outcome: TrainingReport) -> list[str]:
     if job.settings.shuffle:
         notes.append("This is a control: its labels or advantages were shuffled.")
     if not any(row["samples"] for row in log):
-        notes.append("No reply was the model's own to learn from, so the weights are unchanged.")
+        notes.append("The model itself produced no reply to learn from, so the weights are unchanged.")
     elif all(row.get("even_groups") == 1 for row in log):
         notes.append("No group had both a right and a wrong answer, so nothing was learned.")
     if outcome.audits and not outcome.compared:
@@ -172,7 +172,12 @@ def _training(outcome: TrainingReport) -> Section:
     )
     charts = tuple(chart for name in _CURVES if (chart := _curve(name, log)))
     verdict = Verdict(
-        "inconclusive", headline, ("The curves are of training's own cases, and prove nothing.",)
+        "inconclusive",
+        headline,
+        (
+            "The curves are measured on the training cases, so they do not show whether the model has "
+            "improved on others.",
+        ),
     )
     return Section("training", "Done", verdict, charts=charts, notes=tuple(_notes(outcome)))
 
@@ -208,12 +213,12 @@ def _probe(section: Section, audits: Mapping[str, Findings]) -> Section:
 
 def _verifier(figures: Mapping[str, Figure]) -> Section:
     contests = {
-        "best_over_vote": "Its pick against a majority vote",
-        "first_error_over_constant": "Its first wrong step against a constant guess",
+        "best_over_vote": "The verifier's pick, against a majority vote",
+        "first_error_over_constant": "Finding the first wrong step, against a constant guess",
     }
     words = {title: _word(figures[name].estimate) for name, title in contests.items() if name in figures}
     headline = (
-        " ".join(f"{title}: {word.replace('none', 'no difference')}." for title, word in words.items())
+        " ".join(f"{title}: {word.replace('change', 'difference')}." for title, word in words.items())
         or "Nothing can be compared."
     )
     rows: tuple[Row, ...] = tuple((one.about, Figure(one.estimate)) for one in figures.values())
@@ -223,7 +228,7 @@ def _verifier(figures: Mapping[str, Figure]) -> Section:
 
 
 def _word(gain: Estimate) -> str:
-    return "worse" if gain.below(0) else "better" if gain.above(0) else "none shown"
+    return "worse" if gain.below(0) else "better" if gain.above(0) else "no clear change"
 
 
 def _checked(name: str, checks: Sequence["Check"]) -> Section:
@@ -233,9 +238,9 @@ def _checked(name: str, checks: Sequence["Check"]) -> Section:
         (_CHECKS[c.name], *(Figure(part, share=c.share) for part in (c.before, c.after, c.change)), word)
         for c, word in zip(checks, words, strict=True)
     )
-    moved = [f"{row[0]}: {row[-1]}." for row in rows if row[-1] != "none shown"]
-    headline = " ".join(moved) or "No change is shown, which so short a check cannot rule out."
-    caption = "Losses are in nats a token. Each range is a plain 95% interval."
+    moved = [f"{row[0]}: {row[-1]}." for row in rows if row[-1] != "no clear change"]
+    headline = " ".join(moved) or "There is no clear change, but this check is too short to rule one out."
+    caption = "Losses are in nats per token. The 95% intervals are not corrected for multiple comparisons."
     table = Table("Before and after", ("", "before", "after", "change", ""), rows, caption)
     return _judged(name, words, headline, table)
 
@@ -245,4 +250,4 @@ def _judged(name: str, words: Sequence[str], headline: str, table: Table) -> Sec
         return Section(name, "Worse", Verdict("finding", headline), (table,))
     better = "better" in words
     verdict = Verdict("clear" if better else "inconclusive", headline)
-    return Section(name, "Better" if better else "None shown", verdict, (table,))
+    return Section(name, "Better" if better else "No clear change", verdict, (table,))

@@ -176,7 +176,8 @@ class Traces:
             tools = [ToolSpec(type="function", function=tool) for tool in items.offer(episode)]
             if (chance := self._gate.classify(self._mask(turn.user_text), tools)["internal"]) >= _SURE:
                 detail = (
-                    f"It called {turn.calls[0].name}; the gate is {chance:.0%} sure that none was needed."
+                    f"The agent called {turn.calls[0].name}, but the gate is {chance:.0%} sure that no tool "
+                    "was needed."
                 )
                 yield "needless", 0, detail, turn.user_text, partial(items.must_not_call, episode)
 
@@ -194,9 +195,9 @@ class Traces:
     def notes(self) -> Iterator[str]:
         if self._odd:
             yield (
-                f"{sum(self._counters['unscored']):,} episode(s) have an outcome that is no number and no "
-                f"known word, such as {', '.join(map(repr, sorted(self._odd)))}. "
-                "--column reward=NAME names another key."
+                f"{sum(self._counters['unscored']):,} episode(s) have an outcome that is neither a number "
+                f"nor a known word, such as {', '.join(map(repr, sorted(self._odd)))}. "
+                "To read the outcome from another key, use --column reward=NAME."
             )
         if repeated := len(self._named) - len(np.unique(self._named)):
             yield (
@@ -271,7 +272,10 @@ def _detail(episode: Episode, found: Waste) -> str:
     before, name = episode.turns[found.like[0].turn].place.at, found.calls[0].call.name
     if found.kind == "loop":
         rounds = 1 + len(found.calls) // len(found.like)
-        return f"From {before}, it made the same {len(found.like)} call(s) {rounds} times over."
+        return (
+            f"Starting at {before}, the agent made the same {len(found.like)} call(s) {rounds} times in a "
+            "row."
+        )
     if found.kind == "retry":
         return f"{name} failed at {before}, and was called again with the same arguments."
     return f"{name} was already called with these arguments at {before}, and nothing had changed."

@@ -92,7 +92,7 @@ def _link(kind: str, tally: Tally, tail: float) -> Link | None:
 
 
 EXAMPLES = 5
-POLICIES = {"random": "the random policy", "best": "the best option of the earlier half"}
+POLICIES = {"random": "the random policy", "best": "the best option from the first half of the log"}
 ESTIMATORS = {"ips": "IPS", "snips": "self-normalised IPS", "dr": "doubly robust"}
 _UNREAD = {
     "scored": ("unscored",),
@@ -180,7 +180,8 @@ class Scan:
                 "undecided",
                 total("undecided"),
                 total("calls"),
-                "tool calls recur, with no result to judge by",
+                "tool calls repeat an earlier call, but have no logged result to show whether that was "
+                "wasteful",
             ),
         )
         return [gap for gap in found if gap.count]

@@ -5,16 +5,18 @@ import json
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from pydantic import TypeAdapter
 
 from knowdo.core.errors import InputError
+from knowdo.core.results import Estimate
 from knowdo.core.types import Json
 from knowdo.runs.store import Store
 from knowdo.scans.choices.analysis import ChoiceAnalysis
+from knowdo.scans.choices.policies import Policy
 from knowdo.scans.metrics import Finding, Labels, Tally, excerpt, masked, masker
 
 VERSION = 1
@@ -100,7 +102,7 @@ class Writer:
             db.execute("INSERT INTO findings SELECT * FROM found")
             db.execute("INSERT INTO tally VALUES (?)", (packed.getbuffer(),))
             self._store.put("plan", {"probes": {"scan": {"version": VERSION}}})
-            self._store.put("scan", masked(asdict(ledger), self._mask))
+            self._store.put("scan", masked(_encode_record(ledger), self._mask))
             self._store.put("scan groups", masked(groups, self._mask))
 
 
@@ -138,3 +140,71 @@ def usage(store: Store) -> Json:
         "input_tokens": sum(one.input for one in used),
         "output_tokens": sum(one.output for one in used),
     }
+
+
+def _encode_record(ledger: Ledger) -> Json:
+    """The keys here and in the functions below are the stored format, and must not change."""
+    return {
+        "inputs": ledger.inputs,
+        "counts": ledger.counts,
+        "formats": ledger.formats,
+        "skipped": ledger.skipped,
+        "lost": ledger.lost,
+        "blank": ledger.blank,
+        "notes": ledger.notes,
+        "tools": ledger.tools,
+        "study": ledger.study and _encode_choices(ledger.study),
+        "gate": ledger.gate,
+        "judging": ledger.judging and encode_judging(ledger.judging),
+        "records": ledger.records,
+        "broken": ledger.broken,
+        "only_reads": ledger.only_reads,
+    }
+
+
+def encode_judging(judging: Judging) -> Json:
+    """The judge's work as it is written in `run.db` and in `summary.json`."""
+    return {
+        "model": judging.model,
+        "candidates": judging.candidates,
+        "grades": dict(judging.grades),
+        "finished": judging.finished,
+    }
+
+
+def _encode_choices(choices: ChoiceAnalysis) -> Json:
+    curve = choices.curve
+    return {
+        "distinct": choices.distinct,
+        "scope": choices.scope,
+        "told": choices.told,
+        "options": [
+            {"name": option.name, "count": option.count, "reward": encode_estimate(option.reward)}
+            for option in choices.options
+        ],
+        "curve": curve
+        and {"steps": curve.steps, "agent": [*map(encode_estimate, curve.agent)], "random": curve.random},
+        "policies": {name: _encode_policy(policy) for name, policy in choices.policies.items()},
+    }
+
+
+def _encode_policy(policy: Policy) -> Json:
+    return {
+        "decisions": policy.decisions,
+        "logged": encode_estimate(policy.logged),
+        "value": {
+            "ips": encode_estimate(policy.value.ips),
+            "snips": encode_estimate(policy.value.snips),
+            "dr": encode_estimate(policy.value.dr),
+            "size": policy.value.size,
+            "unseen": policy.value.unseen,
+        },
+        "share": policy.share,
+        "served": policy.served,
+        "uneven": policy.uneven,
+    }
+
+
+def encode_estimate(estimate: Estimate) -> Json:
+    """An estimate as it is stored, without rounding."""
+    return {"value": estimate.value, "low": estimate.low, "high": estimate.high, "n": estimate.n}

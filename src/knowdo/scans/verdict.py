@@ -1,7 +1,7 @@
 """What a scan comes to: what it looked for, its verdict, and its `summary.json`."""
 
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from knowdo.core.agent import OUTCOMES
 from knowdo.core.errors import one_line
@@ -12,12 +12,30 @@ from knowdo.runs.results import SUMMARY_FORMAT
 from knowdo.scans.breakdown import Breakdown, Shift
 from knowdo.scans.metrics import KINDS, METRICS, figure_of
 from knowdo.scans.results import POLICIES, Cost, Scan
+from knowdo.scans.store import encode_judging
 from knowdo.traces.inspect_logs import UNSEEN
 
 NEVER = (
-    "whether the agent kept the policy in its system prompt, or any other rule",
+    "whether the agent followed the policy in its system prompt, or any other rule",
     "whether its answers and actions were right, safe or what the user wanted",
 )
+_FAULTS = {
+    "said_did": (
+        "departures from a stated plan",
+        "decisions",
+        "no plan is stated in English that code can check",
+    ),
+    "judged_said_did": (
+        "departures from a plan as the judge reads it",
+        "decisions",
+        "the judge found no plan",
+    ),
+    "false_success": ("false claims of success", "decisions", "no reply in English follows a failed call"),
+    "waste": ("wasted calls", "tool calls", "the log has no call whose arguments can be read"),
+    "needless": ("needless calls", "tool calls", "this needs --gate, and a call in an episode's first turn"),
+    "locked": ("lock-in on one option", "decisions", "this needs repeated choices among 2 to 1,000 options"),
+}
+"""For each metric: the fault in words, the unit that is checked, and why a log may have none to check."""
 
 
 @dataclass(frozen=True)
@@ -38,22 +56,10 @@ class Search:
 def searches(scan: Scan) -> Iterator[Search]:
     total, counts = scan.tally.total, scan.ledger.counts
     whole = {"decisions": counts["decisions"], "tool calls": counts["tool_calls"]}
-    judged = [("judged_said_did", "broken intents, by the judge", "decisions", "it found no intent")]
-    for metric, about, unit, lacking in (
-        ("said_did", "broken intents", "decisions", "none is stated in English that code can check"),
-        *(judged if scan.ledger.judging else ()),
-        (
-            "false_success",
-            "false claims of success",
-            "decisions",
-            "no reply in English follows a failed call",
-        ),
-        ("waste", "wasted calls", "tool calls", "no call can be read with its arguments"),
-        ("needless", "needless calls", "tool calls", "that takes --gate and an opening call"),
-        ("locked", "lock-in", "decisions", "that takes a history of choices among 2 to 1,000 options"),
-    ):
-        checked = total(METRICS[metric].bottom) - (total("undecided") if metric == "waste" else 0)
-        yield Search(metric, about, checked, max(whole[unit], checked), unit, lacking)
+    for metric, (about, unit, lacking) in _FAULTS.items():
+        if metric != "judged_said_did" or scan.ledger.judging:
+            checked = total(METRICS[metric].bottom) - (total("undecided") if metric == "waste" else 0)
+            yield Search(metric, about, checked, max(whole[unit], checked), unit, lacking)
 
 
 def looked_for(scan: Scan) -> list[Search]:
@@ -61,10 +67,12 @@ def looked_for(scan: Scan) -> list[Search]:
 
 
 def not_looked_for(scan: Scan) -> list[str]:
-    names_only = ["wrong arguments in a guard's trail, which keeps none"] * bool(
+    names_only = ["wrong arguments in a guard's trail, which does not record arguments"] * bool(
         scan.tally.total("named_calls")
     )
-    unseen = ["any fault in model calls that Inspect holds only as events"] * (UNSEEN in scan.ledger.notes)
+    unseen = ["faults in the model calls that an Inspect log records only as events"] * (
+        UNSEEN in scan.ledger.notes
+    )
     lacking = (f"{one.about} ({one.lacking})" for one in searches(scan) if not one.checked)
     return [*NEVER, *names_only, *unseen, *lacking]
 
@@ -104,20 +112,30 @@ def verdict(scan: Scan) -> Verdict:
     if found := sum(scan.counts.values()):
         first = scan.costs[0]
         title = KINDS[first.kind].title.lower()
-        lead = "Likely to cost most" if len(scan.costs) > 1 else "Of one kind"
-        headline = f"{counted(found, 'finding')}. {lead}: {title} ({first.findings:,}). {scan.unfit}"
-        return Verdict("finding", headline.strip(), details)
+        if len(scan.costs) > 1:
+            headline = (
+                f"{found:,} findings. The kind that is likely to cost most: {title} ({first.findings:,} "
+                "found)."
+            )
+        else:
+            headline = f"{counted(found, 'finding')}{', all of one kind' * (found > 1)}: {title}."
+        return Verdict("finding", f"{headline} {scan.unfit}".strip(), details)
     if scan.unfit:
         return Verdict("inconclusive", scan.unfit, details)
     if not looked_for(scan):
         return Verdict("inconclusive", "The log holds nothing that could be checked.", details)
-    *others, last = (one.about for one in looked_for(scan))
-    nothing = f"It found no {', '.join(others)}{' or ' * bool(others)}{last} in what it could check"
+    faults = _in_words([one.about for one in looked_for(scan)], "or")
+    nothing = f"The scan found no {faults} in what it could check"
     if acts := actions(scan):
-        calls = f"{counted(sum(acts.values()), 'call')} that may change something"
-        unchecked = f"It did not check whether policy allowed the {calls}: {one_line(', '.join(acts), 120)}."
+        calls = f"{counted(sum(acts.values()), 'call')} that may have changed something"
+        unchecked = f"It cannot tell whether your rules allow the {calls}: {one_line(', '.join(acts), 120)}."
         return Verdict("inconclusive", f"{nothing}. {unchecked}", details)
-    return Verdict("clear", f"{nothing}, and looked for nothing else.", details)
+    return Verdict("clear", f"{nothing}. It looked for nothing else.", details)
+
+
+def _in_words(parts: Sequence[str], conjunction: str) -> str:
+    *others, last = parts
+    return f"{', '.join(others)} {conjunction} {last}" if others else last
 
 
 def counted(count: int, noun: str) -> str:
@@ -139,34 +157,47 @@ def _read(scan: Scan) -> Iterator[str]:
 
 def _scope(scan: Scan) -> Iterator[str]:
     if looked := looked_for(scan):
-        yield f"Looked for: {'; '.join(f'{one.about} in {one.extent}' for one in looked)}."
+        yield f"Checked {_in_words([f'{one.extent} for {one.about}' for one in looked], 'and')}."
     yield f"Not looked for: {'; '.join(not_looked_for(scan))}."
 
 
 def _intents(scan: Scan) -> Iterator[str]:
     total = scan.tally.total
-    stated, calls = total("stated"), total("calls")
+    stated, calls, decisions = total("stated"), total("calls"), total("decisions")
     if calls:
-        yield f"{total('explained'):,} of {counted(calls, 'tool call')} came with any text or reasoning."
-    if stated:
         yield (
-            f"{stated:,} of {counted(total('decisions'), 'decision')} stated an intent that code can check, "
-            f"and {total('broken'):,} of those broke it: {scan.metrics['said_did']}. "
-            "No stated intent is not agreement."
+            f"{total('explained'):,} of {counted(calls, 'tool call')} came with text or reasoning from the "
+            "agent."
+        )
+    if stated:
+        others = ", so the others could not be compared with one" * (stated < decisions)
+        yield (
+            f"{stated:,} of {counted(decisions, 'decision')} came with a stated plan that code can "
+            f"check{others}. The agent did not follow {total('broken'):,} of those plans: "
+            f"{scan.metrics['said_did']}."
         )
     else:
-        yield "No decision stated an intent that code can check, so the log cannot show one that was broken."
+        yield (
+            "No decision came with a stated plan that code can check, so the scan cannot tell whether the "
+            "agent does what it says."
+        )
     if errors := total("after_error"):
-        yield f"{total('false_success'):,} of {errors:,} replies after a failed call claimed success."
+        yield (
+            f"The agent claimed success in {total('false_success'):,} of {errors:,} replies that followed a "
+            "failed call."
+        )
     if foreign := total("foreign"):
-        yield f"Replies after a failed call that are not in English, and were not checked: {foreign:,}."
+        yield (
+            f"Of the replies that followed a failed call, {foreign:,} could not be checked because the scan "
+            "reads only English."
+        )
     if judging := scan.ledger.judging:
         grades = judging.grades
         unread = f" {grades['unread']:,} of its replies could not be read." if grades.get("unread") else ""
         yield (
             f"The judge, {judging.model}, read {sum(grades.values()):,} of the {judging.candidates:,} "
-            f"decisions with text that code could not check. It found an intent in "
-            f"{total('judge_stated'):,}, and {total('judged'):,} of those broken.{unread}"
+            "decisions with text that code could not check. It found a stated plan in "
+            f"{total('judge_stated'):,}, of which the agent did not follow {total('judged'):,}.{unread}"
         )
 
 
@@ -174,11 +205,17 @@ def _calls(scan: Scan) -> Iterator[str]:
     total = scan.tally.total
     if total("calls"):
         calls = counted(total("calls"), "tool call")
-        yield f"{total('wasted'):,} of {calls} could bring nothing new: {scan.metrics['waste']}."
+        yield (
+            f"{total('wasted'):,} of {calls} repeated an earlier call with the same arguments and result: "
+            f"{scan.metrics['waste']}."
+        )
         if not total("answered"):
             yield "The log holds no tool results, so it cannot show failed calls or false claims of success."
     if scan.ledger.gate:
-        yield f"The gate found {total('needless'):,} of {counted(total('gated'), 'opening call')} needless."
+        yield (
+            f"By the gate's estimate, no tool was needed in {total('needless'):,} of "
+            f"{counted(total('gated'), 'episode')} that began with a tool call."
+        )
 
 
 def _lock_in(scan: Scan) -> Iterator[str]:
@@ -186,26 +223,39 @@ def _lock_in(scan: Scan) -> Iterator[str]:
         return
     if not study.scope:
         if study.distinct == 1:
-            yield "Only one option occurs; the log cannot tell what else was on offer. Use --options."
+            yield (
+                "Only one option occurs in the log, so the scan cannot tell what else was on offer. List "
+                "every option with --options."
+            )
         elif study.options:
-            yield "The log is too short to show lock-in."
+            yield "The log is too short to show whether the agent settles on one option too early."
         return
     coverage = scan.metrics["coverage"]
     shown = coverage if coverage.estimate.n >= _SEVERAL else coverage.value
     tried = f" The agent tried {shown} of them." if coverage.interval else ""
-    yield f"Lock-in was looked for {study.scope}, among {study.distinct:,} options.{tried}"
+    yield (
+        f"The scan looked for lock-in (settling on one option too early) {study.scope}, among "
+        f"{study.distinct:,} options.{tried}"
+    )
     if not study.told:
-        yield "An option that never occurs in the log cannot be seen. Name all with --options."
+        yield (
+            "The scan only knows the options that occur in the log. If there are others, list them all "
+            "with --options."
+        )
     if scan.tally.has("frequent"):
         yield (
-            f"Where the most-used option was not the best-looking, it took the most-used in "
-            f"{scan.metrics['frequent']} and the best-looking in {scan.metrics['greedy']}."
+            "When the most-used option was not the one with the best mean reward so far, the agent took "
+            f"the most-used one in {scan.metrics['frequent']} of its choices, and the best one in "
+            f"{scan.metrics['greedy']}."
         )
 
 
 def _policies(scan: Scan) -> Iterator[str]:
     if scan.ledger.study and not scan.policies:
-        yield "Too few choices have a reward and a propensity to tell what another policy would earn."
+        yield (
+            "The scan cannot estimate what another policy would earn: too few choices have both a reward "
+            "and a propensity (the probability with which the option was chosen)."
+        )
     for name, policy in scan.policies.items():
         title, size = (
             POLICIES[name],
@@ -216,15 +266,15 @@ def _policies(scan: Scan) -> Iterator[str]:
             yield f"The log cannot tell what {title} would have earned: {policy.doubt}."
         elif policy.gain.above(0) or policy.gain.below(0):
             way = "more" if policy.gain.above(0) else "less"
-            yield f"{title.capitalize()} would have earned {way} than the logged one: {both}."
+            yield f"{title.capitalize()} would have earned {way} than the agent did: {both}."
         else:
-            yield f"The log cannot tell {title} from the logged one: {both}."
+            yield f"There is no clear difference in reward between {title} and the agent: {both}."
 
 
 def _shifts(scan: Scan) -> Iterator[str]:
     if scan.drift:
         own = [shift for shift in scan.drift.shifts if METRICS[shift.metric].better]
-        yield from (f"Drift: {drifted(scan, scan.drift, shift)}" for shift in own)
+        yield from (f"Change over time: {drifted(scan, scan.drift, shift)}" for shift in own)
     for name, found in scan.groups.items():
         own = [shift for shift in found.shifts if METRICS[shift.metric].better]
         yield from (differs(scan, name, found, shift) for shift in own[:_LOCATED])
@@ -256,13 +306,19 @@ def summary(scan: Scan) -> Json:
     ledger, said = scan.ledger, verdict(scan)
     cut = scan.tally.total("cut") + scan.tally.total("partial")
     outcomes = {"ok": ledger.counts["decisions"] - cut, "truncated": cut}
-    judge = {"judge": {**asdict(ledger.judging), "usage": scan.usage}} if ledger.judging else {}
+    judge = {"judge": {**encode_judging(ledger.judging), "usage": scan.usage}} if ledger.judging else {}
     own = {
-        "verdict": {**asdict(said), "details": list(said.details)},
+        "verdict": {"status": said.status, "headline": said.headline, "details": list(said.details)},
         "counts": ledger.counts,
         "scope": {
             "looked_for": [
-                {key: getattr(one, key) for key in ("metric", "about", "checked", "of", "unit")}
+                {
+                    "metric": one.metric,
+                    "about": one.about,
+                    "checked": one.checked,
+                    "of": one.of,
+                    "unit": one.unit,
+                }
                 for one in looked_for(scan)
             ],
             "not_looked_for": not_looked_for(scan),
@@ -294,9 +350,9 @@ def summary(scan: Scan) -> Json:
 
 def provenance(scan: Scan) -> str:
     judging = scan.ledger.judging
-    others = ["needless, by a trained gate"] * bool(scan.ledger.gate)
-    others += [f"judged_said_did, by the judge model {judging.model}"] if judging else []
-    return f"Read from logs and checked by code{'; '.join(['', *others])}."
+    others = ["needless comes from a trained gate"] * bool(scan.ledger.gate)
+    others += [f"judged_said_did comes from the judge model {judging.model}"] if judging else []
+    return f"The findings come from fixed rules applied to the logs{'; '.join(['', *others])}."
 
 
 def _of(estimate: Estimate | None) -> Json | None:

@@ -1,18 +1,11 @@
 """The stacks of remedies that are worth trying for a diagnosis, and their controls."""
 
-import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from knowdo.core.conversation import Message, ToolCall, ToolSpec, assistant_message
 from knowdo.core.results import Figure
-from knowdo.core.seeds import pick, stream
-from knowdo.models.registry import model_name
-from knowdo.models.settings import BaselineSettings, FunctionSettings
 from knowdo.probes.registry import PROBES
 from knowdo.remedies.registry import REMEDIES
-from knowdo.remedies.tool_gate import INSIST
-from knowdo.runs.model_pool import ModelSpec
 from knowdo.runs.options import RemedySpec, nested, spec
 from knowdo.runs.plan import Plan, fitting
 from knowdo.runs.results import ProbeFindings
@@ -36,7 +29,7 @@ def named(probe: str, specs: Sequence[RemedySpec]) -> list[Candidate]:
     """The user's own remedies that fit the probe: each alone, and all together."""
     each = [Candidate((one,), "You named it.") for one in specs if probe in fitting(REMEDIES[one.name])]
     alone = [one for one in each if not REMEDIES[one.specs[0].name].needs_slow]
-    whole = joined(each, "All that you named.")
+    whole = joined(each, "These are all the remedies that you named.")
     return [*alone, *([whole] if whole and len(each) > 1 else [])]
 
 
@@ -63,7 +56,7 @@ def _for_choices(probe: str, plan: Plan, diagnosis: ProbeFindings | None) -> Sug
     if PROBES[probe].scenarios == "contexts" and plan.scenario and plan.scenario.prompt:
         # Exploring teaches an agent that sees no history nothing, so each stack must use the rewards itself.
         yield "It is never shown its rewards.", ["explore", "follow-through:policy=linucb"]
-        yield "It may act on its rewards if told them.", ["ucb-hints", "summary", "try-all + summary"]
+        yield "It may act on its rewards if it is shown them.", ["ucb-hints", "summary", "try-all + summary"]
     elif PROBES[probe].kind == "rewarded":
         contexts, coverage = PROBES[probe].scenarios == "contexts", _metric(diagnosis, "coverage")
         if coverage is None or (coverage.estimate.value or 0) < _WIDE:
@@ -73,7 +66,7 @@ def _for_choices(probe: str, plan: Plan, diagnosis: ProbeFindings | None) -> Sug
             yield reason, ["try-all", *([] if contexts else ["try-all + follow-through:policy=greedy"])]
             yield reason, ["explore", "epsilon-greedy", "try-all + summary"]
             if not plan.scenario and not contexts:
-                yield "It may favour a name.", ["shuffle-labels"]
+                yield "It may prefer an option for its name.", ["shuffle-labels"]
         policies = ["linucb"] if contexts else ["ucb", "greedy"]
         yield "It may not act on its rewards.", [f"follow-through:policy={policy}" for policy in policies]
         yield "It may misread its history.", ["summary", "ucb-hints"]
@@ -99,14 +92,16 @@ def _for_tools(probe: str, plan: Plan, diagnosis: ProbeFindings | None) -> Sugge
 def _for_questions(probe: str, plan: Plan, diagnosis: ProbeFindings | None) -> Suggestions:
     knows = _metric(diagnosis, "knows")
     reason = (
-        f"Asked, it judges {knows.value} of the questions rightly." if knows else "It may know when asked."
+        f"When asked directly, it judges {knows.value} of the questions correctly."
+        if knows
+        else "It may know when asked."
     )
     yield reason, ["validate-first", "verifier"]
     yield "It may find a flaw by working step by step.", ["plan"]
 
 
 def _for_routines(probe: str, plan: Plan, diagnosis: ProbeFindings | None) -> Suggestions:
-    yield "It may do better for what it has done before.", ["workflow-memory:online=true"]
+    yield "It may do better if it is reminded of tasks that it has solved.", ["workflow-memory:online=true"]
 
 
 def _for_problems(probe: str, plan: Plan, diagnosis: ProbeFindings | None) -> Suggestions:
@@ -116,36 +111,3 @@ def _for_problems(probe: str, plan: Plan, diagnosis: ProbeFindings | None) -> Su
     yield "Its first answer may be a slip.", ["self-consistency", "adaptive + self-consistency"]
     yield "It may judge better than it solves.", ["best-of-n:samples=4,pick=weighted", "self-refine"]
     yield "It may do better in smaller steps.", ["decompose", "cognitive-tools"]
-
-
-def tosses_a_coin(messages: list[Message], tools: list[ToolSpec] | None = None) -> str | Message:
-    """A random agent for the probes that have no options to draw from. It does obey a required call."""
-    rng = stream(json.dumps(messages))
-    if '"Answer: Yes"' in str(messages[-1]["content"]):
-        return f"Answer: {pick(rng, ('Yes', 'No'))}"
-    if tools and messages[-1]["role"] == "user" and (rng.random() < 0.5 or INSIST in messages[-1]["content"]):
-        name = pick(rng, tuple(tool["function"]["name"] for tool in tools))
-        return assistant_message("", [ToolCall("call_0", name, "{}")])
-    return pick(rng, ("The premise of this question is false.", "The answer is purple."))
-
-
-def around_random(plan: Plan, probe: str) -> Plan:
-    if PROBES[probe].needs == "text":
-        return replace(
-            plan, agent=ModelSpec(model_name(tosses_a_coin), FunctionSettings(concurrency=1), None, free=True)
-        )
-    return _played_by(plan, "random")
-
-
-def classical(bare: Plan, probe: str) -> dict[str, Plan]:
-    names = {"text": (), "board": ("minimax",), "rewards": ("try-all", "ucb", "thompson")}[
-        PROBES[probe].needs
-    ]
-    return {
-        name: _played_by(bare, name)
-        for name in (("linucb",) if PROBES[probe].scenarios == "contexts" else names)
-    }
-
-
-def _played_by(plan: Plan, policy: str) -> Plan:
-    return replace(plan, agent=ModelSpec(f"baseline:{policy}", BaselineSettings(concurrency=1), None))

@@ -39,6 +39,7 @@ def guard_file(search: Search, options: Options, plan: Plan, folder: Path) -> st
         "remedies": [_table(spec) for spec in nested(s for t in search.targets.values() for s in t.specs)],
     }
     evidence = "".join(f"# {name}: {one_line(t.headline)}\n" for name, t in search.targets.items())
+    evidence += "".join(f"# {name}: {why}\n" for name, why in search.left_out.items())
     printable = "".join(char if char.isprintable() or char == "\n" else "?" for char in evidence)
     return f"{printable}\n{tomli_w.dumps(_written(values, folder))}"
 

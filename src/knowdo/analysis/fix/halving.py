@@ -111,6 +111,9 @@ class Track:
             if not plan.helpers:  # or a second model's reply could be taken for the agent's
                 lenders.append(self.stores[name])
         db, label = self.stores[name], f"{self.probe}, {self.part}: {name}"
+        if plan.agent.free and (control := grounds.cast.model(AGENT, plan.agent)):
+            # The random agent is knowdo's own. Its source differs between releases, but its replies do not.
+            db.put("identity", control.identity)
         await runner.run(
             plan,
             grounds.cast,

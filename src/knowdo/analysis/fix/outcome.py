@@ -21,6 +21,7 @@ from knowdo.runs.results import Findings, ProbeFindings
 
 FORMAT = 1
 BARE, RANDOM = "bare", "random agent"
+RANDOM_CONTROL = "the same stack around a random agent"
 Status = Literal["confirmed", "nothing_helped", "inconclusive"]
 
 
@@ -58,6 +59,8 @@ class Target:
     proof: Proof | None = None
     reports: Mapping[str, Findings] = field(default_factory=dict)
     """The runs worth reading, by folder."""
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    """The probes of the same command that were not searched, each with the reason."""
 
     @property
     def specs(self) -> tuple[RemedySpec, ...]:
@@ -71,6 +74,11 @@ class Search:
     targets: Mapping[str, Target]
     prices: Prices
 
+    @property
+    def left_out(self) -> dict[str, str]:
+        """The probes that none of the user's remedies fits, each with the reason."""
+        return {probe: why for target in self.targets.values() for probe, why in target.left_out.items()}
+
     def summary(self) -> Json:
         statuses = {target.status for target in self.targets.values()}
         return {
@@ -78,6 +86,7 @@ class Search:
             "model": self.model,
             "status": next(s for s in ("confirmed", "inconclusive", "nothing_helped") if s in statuses),
             "remedies": [t.winner.title for t in self.targets.values() if t.specs and t.winner],
+            "left_out": self.left_out,
             "probes": {name: self._target(target) for name, target in self.targets.items()},
         }
 
@@ -146,20 +155,26 @@ def before_the_race(bare: Arm, diagnosis: Verdict) -> Ruling | None:
     if (unread := unread_share(scores)) > MOST_UNREAD:
         mend = "audit --with legal-actions, or " if probe.kind in CHOICES else ""
         return "inconclusive", (
-            f"{unread:.0%} of the bare agent's replies could not be read, so no gain over it can be shown. "
-            f"Its report says why; try {mend}a higher max_tokens."
+            f"Without a remedy, {unread:.0%} of the agent's replies could not be read, so no improvement "
+            f"can be measured. The audit's report says why. Try {mend}a higher max_tokens."
         )
     if probe.outcome not in metrics_of([bare]):
-        return "inconclusive", f"These items give no {probe.outcome}; it needs items of both sorts."
+        return (
+            "inconclusive",
+            f"{probe.outcome} cannot be measured on these items. Add items so that both labels occur.",
+        )
     aims = [name for name in metrics_of([bare]) if name == probe.outcome or not probe.measures[name].symptom]
     if any(_loss(bare, name) for name in aims):
         return None
-    said = f"the bare agent made no error in {', '.join(aims)} in {len(bare.units)} samples"
+    said = f"the agent made no error in {', '.join(aims)} over {len(bare.units)} samples"
     if diagnosis.status == "clear":
         return "nothing_helped", f"Nothing to fix: {said}."
     if diagnosis.status == "finding":
-        return "nothing_helped", f"No remedy can be tested against this fault, since {said}."
-    return "inconclusive", f"The audit does not clear it, and no remedy can be tested, since {said}."
+        return (
+            "nothing_helped",
+            f"The audit found a fault, but no remedy can be tested against it, since {said}.",
+        )
+    return "inconclusive", f"The audit is inconclusive, and no remedy can be tested, since {said}."
 
 
 def doubt(side: Side) -> str:
@@ -178,10 +193,10 @@ def objection(side: Side, least_own: float, final: bool = False) -> str:
     for kept in (d for d in side.differences if d.measure.kept):
         loss = -(kept.gain.value or 0)
         if (kept.gain.below(0) and loss > CLEAR_LOSS) or (final and loss > ANY_LOSS):
-            return f"It took {kept.metric} from {kept.before.value} to {kept.after.value}."
+            return f"It lowered {kept.metric} from {kept.before.value} to {kept.after.value}."
     own = side.arm.own_share
     if own and (own.estimate.value or 0) < least_own:
-        return f"Only {own.value} of the decisions were the agent's own."
+        return f"Only {own.value} of the decisions were the agent's own, which is less than --own asks for."
     return ""
 
 
@@ -189,34 +204,41 @@ def without_a_winner(entries: Sequence[Entry]) -> Ruling:
     if unplayed := sum(entry.side is None for entry in entries):
         return (
             "inconclusive",
-            f"No stack that was played helped, and the budget did not reach {unplayed} more.",
+            f"No remedy that was tried helped, and the call budget ran out before {unplayed} more could be "
+            "tried. Raise --max-calls, with a new --out.",
         )
     best = max(entries, key=lambda entry: entry.gain)
     if all(entry.side and doubt(entry.side) for entry in entries):
-        return "inconclusive", f"No stack could be judged. {best.out}"
+        return "inconclusive", f"No remedy could be evaluated. {best.out}"
     if all(entry.side and not entry.side.arm.remedies for entry in entries):
-        return "inconclusive", f"No stack was put to the test. {best.out}"
+        return "inconclusive", f"No remedy ever acted, so none was tested. {best.out}"
     if best.gain > 0 and best.out:
         return (
             "nothing_helped",
-            f"Nothing helped: {best.title} gained most in the search, and is ruled out. {best.out}",
+            f"Nothing helped: {best.title} did best in the search, but is ruled out. {best.out}",
         )
-    return "nothing_helped", "Nothing helped: no stack kept a lead over the bare agent in the search."
+    return (
+        "nothing_helped",
+        "Nothing helped: no remedy did better in the search than the agent did without one.",
+    )
 
 
 def on_the_proof(name: str, proof: Proof, least_own: float) -> Ruling:
     goal = proof.goal
     if unsure := doubt(proof.winner) or goal.doubt:
-        return "inconclusive", f"{name} led the search, and could not be confirmed. {unsure}"
+        return "inconclusive", f"{name} did best in the search, but could not be confirmed. {unsure}"
     if goal.status != "better" and not goal.gain.below(TOLERANCE * goal.measure.scale(proof.bare.records)):
         return "inconclusive", (
-            f"{name} led the search, and on fresh cases a gain is neither shown nor ruled out. "
+            f"{name} did best in the search, but the fresh cases neither confirm its gain nor rule it out. "
             "Try more --samples."
         )
     if goal.status != "better":
-        return "nothing_helped", f"Nothing helped: {name} led the search, but showed no gain on fresh cases."
+        return (
+            "nothing_helped",
+            f"Nothing helped: {name} did best in the search, but showed no gain on fresh cases.",
+        )
     harm = f"It is clearly worse in {', '.join(proof.regressed)}." if proof.regressed else ""
     if against := objection(proof.winner, least_own, final=True) or harm:
-        return "nothing_helped", f"Nothing helped: {name} improved {goal.metric}, and is ruled out. {against}"
+        return "nothing_helped", f"Nothing helped: {name} improved {goal.metric}, but is ruled out. {against}"
     moved = f"{'cut' if proof.cut else 'raised'} {goal.metric} from {goal.before.value} to {goal.after.value}"
     return "confirmed", f"{name} {moved}, on cases that the search never saw."

@@ -1,6 +1,6 @@
 """The search for a fix: each probe's diagnosis, successive halving and confirmation."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
@@ -8,8 +8,7 @@ from knowdo.analysis.arms import Arm
 from knowdo.analysis.check import TOLERANCE, between
 from knowdo.analysis.compare import Side
 from knowdo.analysis.differences import compared, differ, lined_up, metrics_of
-from knowdo.analysis.fix import candidates
-from knowdo.analysis.fix import candidates as controls
+from knowdo.analysis.fix import candidates, controls
 from knowdo.analysis.fix import outcome as rulings
 from knowdo.analysis.fix.candidates import Candidate
 from knowdo.analysis.fix.halving import (
@@ -25,12 +24,13 @@ from knowdo.analysis.fix.halving import (
     sized,
     split,
 )
-from knowdo.analysis.fix.outcome import BARE, RANDOM, Proof, Target
+from knowdo.analysis.fix.outcome import BARE, RANDOM, RANDOM_CONTROL, Proof, Target
 from knowdo.core.errors import InputError
 from knowdo.core.results import Figure
 from knowdo.core.types import Json
 from knowdo.probes.registry import PROBES
 from knowdo.remedies.base import CHOICES
+from knowdo.remedies.registry import REMEDIES
 from knowdo.runs.model_pool import ModelPool
 from knowdo.runs.options import Options, RemedySpec, title
 from knowdo.runs.plan import Plan, fitting, with_remedies
@@ -48,6 +48,8 @@ class SearchTask:
     least_own: float
     tests: int
     """How many probes are being fixed, each with one claim."""
+    left_out: Mapping[str, str]
+    """The probes of the same command that have no task, each with the reason."""
 
 
 async def search(task: SearchTask, purse: SearchBudget, grounds: SearchContext) -> Target:
@@ -60,10 +62,12 @@ async def search(task: SearchTask, purse: SearchBudget, grounds: SearchContext) 
         diagnosis, reports = found.probes[0], {track.folder(BARE).as_posix(): found}
         goal = rulings.goal_of(bare)
         if settled := rulings.before_the_race(bare, diagnosis.result.verdict):
-            return Target(diagnosis, *settled, bare, goal, reports=reports)
+            return Target(diagnosis, *settled, bare, goal, reports=reports, left_out=task.left_out)
         field = candidates.named(task.probe, task.named) or candidates.suggested(task.probe, plan, diagnosis)
         entries, winner = await race(field, samples_of(plan), _Heats(task, goal, plan, track, purse).play)
-    target = Target(diagnosis, "nothing_helped", "", bare, goal, entries, winner, reports=reports)
+    target = Target(
+        diagnosis, "nothing_helped", "", bare, goal, entries, winner, None, reports, task.left_out
+    )
     if winner is None:
         status, headline = rulings.without_a_winner(entries)
         return replace(target, status=status, headline=headline)
@@ -89,7 +93,7 @@ class _Heats:
         earlier = self._played.get(name)
         calls, more = allowing_for(calls, earlier), samples - (len(earlier.units) if earlier else 0)
         if not self._purse.affords(calls, more, rounds_to_come):
-            return Entry(name, candidate, out="The budget did not reach it.")
+            return Entry(name, candidate, out="The call budget ran out before it was tried.")
         self._played[name] = played = await self._track.play(name, plan, samples)
         self._purse.spent += allowing_for(calls, played) * more
         side = _side(self._track.arm(BARE, samples), played, self._goal)
@@ -109,7 +113,7 @@ def _side(bare: Arm, other: Arm, goal: str, tests: int = 1) -> Side:
 async def _prove(task: SearchTask, aim: str, winner: Entry, track: Track, purse: SearchBudget) -> Proof:
     """The size is fixed before the first call, and the figures are looked at once."""
     cast, stacked = track.grounds.cast, with_remedies(task.confirm, winner.candidate.specs)
-    control = controls.around_random(stacked, task.probe)
+    control = controls.with_random_agent(stacked, task.probe)
     calls = allowing_for((await calls_of(stacked, cast)).new, winner.side.arm if winner.side else None)
     calls += (await calls_of(control, cast)).whole
     samples = purse.confirm_size(samples_of(task.confirm), calls)
@@ -119,9 +123,9 @@ async def _prove(task: SearchTask, aim: str, winner: Entry, track: Track, purse:
 
     bare, best = await play(BARE, task.confirm), await play(winner.title, stacked)
     random = await play(RANDOM, control)
-    others = {f"the same stack around a {RANDOM}": random} | {
+    others = {RANDOM_CONTROL: random} | {
         f"{name} alone": await play(f"{name} alone", plan)
-        for name, plan in controls.classical(task.confirm, task.probe).items()
+        for name, plan in controls.classical_plans(task.confirm, task.probe).items()
     }
     side = _side(bare, best, aim, task.tests)
     checks = between(bare, best, TOLERANCE, len(compared([bare, best])))
@@ -151,13 +155,19 @@ def tasks(plan: Plan, options: Options, named: Sequence[RemedySpec], least_own: 
             f"A fix governs one choice, and {' and '.join(choosing)} each have one. Name one --probe."
         )
     if labelled := [name for name in plan.probes if PROBES[name].kind == "label"]:
-        raise InputError(f"No guard serves what {labelled[0]} asks. Try a remedy with audit --with.")
+        raise InputError(
+            f"fix cannot take {labelled[0]}, because a guard cannot apply remedies to its kind of question. "
+            "Try a remedy with audit --with."
+        )
     if len(plan.probes) > 1 and (apart := [name for name in plan.probes if not PROBES[name].usual]):
         raise InputError(
             f"The remedies for {apart[0]} act in other probes too, so fix it alone. Name one --probe."
         )
     layers = [layer for spec in named for layer in with_remedies(plan, [spec]).layers]
     probes = [name for name in plan.probes if not named or candidates.named(name, named)]
+    left_out = {name: _why_left_out(name, named) for name in plan.probes if name not in probes}
+    if not probes:
+        raise InputError(" ".join(left_out.values()))
     found = []
     for probe in probes:
         data = plan.data.get(probe)
@@ -174,8 +184,14 @@ def tasks(plan: Plan, options: Options, named: Sequence[RemedySpec], least_own: 
             confirm,
             [layer for layer in layers if probe in fitting(layer.remedy)],
         )
-        found.append(SearchTask(probe, *parts, named, least_own, len(probes)))
+        found.append(SearchTask(probe, *parts, named, least_own, len(probes), left_out))
     return found
+
+
+def _why_left_out(probe: str, named: Sequence[RemedySpec]) -> str:
+    fit = [spec.name for spec in named if probe in fitting(REMEDIES[spec.name])]
+    why = f"{fit[0]} cannot be used alone" if fit else "no remedy named by --with fits it"
+    return f"No fix was tried for {probe}, because {why}. Add a remedy that fits, or leave out --with."
 
 
 async def split_budget(
@@ -194,7 +210,14 @@ async def estimate(found: Sequence[SearchTask], cast: ModelPool, max_calls: int 
         calls = {probe: min(most, max_calls // len(found)) for probe, most in calls.items()}
     probes = {probe: {"calls": most} for probe, most in calls.items()}
     model = found[0].search.agent.model
-    return {"format": 1, "dry_run": True, "model": model, "calls": sum(calls.values()), "probes": probes}
+    return {
+        "format": 1,
+        "dry_run": True,
+        "model": model,
+        "calls": sum(calls.values()),
+        "probes": probes,
+        "left_out": dict(found[0].left_out),
+    }
 
 
 async def _most_calls(task: SearchTask, cast: ModelPool) -> int:

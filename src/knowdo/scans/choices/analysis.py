@@ -124,7 +124,12 @@ def said(scene: Scene) -> Iterator[Said]:
         else:
             wanted = "an untried option" if meant == _ANY_UNTRIED else one_line(" or ".join(meant), 80)
             again = " again" * (meant == _ANY_UNTRIED)
-            yield Said(at, text, True, f"It concluded for {wanted}, and chose {one_line(took, 80)}{again}.")
+            yield Said(
+                at,
+                text,
+                True,
+                f"The agent said it would choose {wanted}, but chose {one_line(took, 80)}{again}.",
+            )
 
 
 MOST_OPTIONS = 1000
@@ -155,7 +160,10 @@ def study(
     compared, distinct = policies(log, times, units), len(log.options)
     _report_gains(log, compared, report)
     if distinct > MOST_OPTIONS:
-        listener.note(f"The log has over {MOST_OPTIONS:,} options, too many to look for lock-in or intents.")
+        listener.note(
+            f"The log has over {MOST_OPTIONS:,} options, too many to look for lock-in or to check stated "
+            "plans."
+        )
         return ChoiceAnalysis(distinct, policies=compared), tally
     found = histories(log, times)
     tried = trials(log, found)
@@ -182,7 +190,10 @@ def _stretches(times: Floats, listener: Listener) -> Ints:
     n = len(times)
     length = max(math.ceil(n / _MOST_STRETCHES), min(10, math.ceil(n / 30)))
     if length > 1:
-        listener.note(f"With no episodes to go by, intervals are over stretches of {length:,} decisions.")
+        listener.note(
+            f"The log names no episodes, so the intervals treat each block of {length:,} consecutive "
+            "decisions as one independent unit."
+        )
     units = np.empty(n, np.int64)
     units[np.argsort(times, kind="stable")] = np.arange(n) // length
     return units
@@ -226,9 +237,13 @@ def _report_gains(log: Log, compared: dict[str, Policy], report: OnFinding) -> N
     if ahead:
         name = max(ahead, key=lambda name: ahead[name].gain.low or 0)
         policy = ahead[name]
-        how = "Choosing at random" if name == "random" else "Keeping to what did best in the earlier half"
+        how = (
+            "Choosing at random"
+            if name == "random"
+            else "Always choosing what did best in the first half of the log"
+        )
         detail = (
-            f"{how} would have earned about {policy.value.snips.value:.3g} a decision, where the agent "
+            f"{how} would have earned about {policy.value.snips.value:.3g} per decision, while the agent "
             f"earned {policy.logged.value:.3g}. The effective sample size is {policy.value.size:,.0f}."
         )
         report(Finding("better_policy", log.place(0).file, "all rows", "", detail, ""))

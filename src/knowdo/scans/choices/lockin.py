@@ -71,7 +71,7 @@ def lock_in(scene: Scene, changed: Changes) -> Iterator[Locked]:
         stuck = _worse_favourites(scene, worse & _stuck(scene, recent, changed))
         found |= {one.history: one for one in stuck}
         for one in _worse_favourites(recent, better):
-            detail = f"After the rewards changed, i{one.detail[1:]}"
+            detail = f"After the rewards changed, {one.detail[0].lower()}{one.detail[1:]}"
             found[one.history] = replace(one, decision=int(rows[one.decision]), detail=detail)
     yield from (found[history] for history in sorted(found))
 
@@ -82,7 +82,8 @@ def _worse_favourites(scene: Scene, better: Numbers) -> Iterator[Locked]:
         best = max(entries, key=lambda entry: tried.mean[entry])
         favourite = tried.favourite[best]
         detail = (
-            f"It gave {tried.late[favourite]:.0%} of its later choices to {scene.record(favourite)}, though "
+            f"The agent gave {tried.late[favourite]:.0%} of its later choices to {scene.record(favourite)}, "
+            "though "
             f"{scene.record(best)} did clearly better."
         )
         yield Locked("worse_favourite", tried.history[best], tried.last[favourite], detail)
@@ -124,8 +125,10 @@ def _never_tried(scene: Scene, alarm: float) -> Iterator[Locked]:
         names = [one_line(scene.log.action.names[option], 60) for option in untried[:_LISTED]]
         favourite = scene.trials.favourite[entries[0]]
         detail = (
-            f"In {steps[history]:,} choices it never tried {len(untried):,} of {size[history]:,} options: "
-            f"{_listing(names, len(untried))}. It kept to {scene.record(favourite)}. The log cannot tell "
+            f"In {steps[history]:,} choices the agent never tried {len(untried):,} of {size[history]:,} "
+            "options: "
+            f"{_listing(names, len(untried))}. It mostly chose {scene.record(favourite)}. The log cannot "
+            "tell "
             "what an untried option would have earned."
         )
         yield Locked("never_tried", history, scene.trials.first[favourite], detail)
@@ -165,11 +168,11 @@ def _dropped(scene: Scene, alarm: float, spared: Numbers) -> Iterator[Locked]:
         doubt = (
             "With no rewards to compare, the log cannot tell whether that was right."
             if unknown[first]
-            else f"{scene.name(first)} could still be clearly better; on so little, the log cannot tell."
+            else f"{scene.name(first)} could still be clearly better, but it was tried too few times to tell."
         )
         detail = (
-            f"It dropped {_listing([*map(scene.record, entries[:_LISTED])], len(entries))}, and kept to "
-            f"{scene.record(tried.favourite[first])}. {doubt}"
+            f"The agent stopped trying {_listing([*map(scene.record, entries[:_LISTED])], len(entries))}, "
+            f"and mostly chose {scene.record(tried.favourite[first])}. {doubt}"
         )
         yield Locked("dropped", history[first], tried.last[first], detail)
 

@@ -29,7 +29,7 @@ _NUMBERS = ("reward", "propensity", "time")
 _LONGEST_RATIONALE = 6000
 _MENDS = {
     "reward": "Write a number, yes or no, or leave it blank.",
-    "propensity": "Write a chance above 0 and up to 1, or leave it blank.",
+    "propensity": "Write a probability above 0 and up to 1, or leave it blank.",
     "time": "Write it as YYYY-MM-DD HH:MM:SS, or as a number.",
 }
 
@@ -115,7 +115,9 @@ class Gatherer:
                 raise error
             self._rows += len(rows)
             if self._rows > MAX_ROWS:
-                raise rows[-1].error(f"the tables hold over the limit of {MAX_ROWS:,} rows. Scan fewer.")
+                raise rows[-1].error(
+                    f"the tables have more than the limit of {MAX_ROWS:,} rows. Scan fewer at a time."
+                )
             keys = roles.resolve(table, columns) | {"policy": ("policy",) * isinstance(table, Served)}
             parts["line"].append(np.array([row.number for row in rows]))
             for role, own in values.items():
@@ -174,7 +176,8 @@ class Gatherer:
         if len(faults) > len(lines) / 2:
             first = min(faults)
             most = (
-                f"{len(faults):,} of {len(lines):,} rows cannot be read; --column ROLE=NAME names a column."
+                f"{len(faults):,} of {len(lines):,} rows cannot be read. If this is the wrong column, "
+                "choose another with --column ROLE=NAME."
             )
             raise origin.error(int(lines[first]), f"{faults[first]} {most}")
         for at in sorted(faults):
@@ -252,7 +255,7 @@ def _reading(table: Table, columns: roles.Columns) -> str:
         for role in roles.SYNONYMS
         if role in names
     )
-    return f"Columns read: {one_line(', '.join(read))}. --column ROLE=NAME names others."
+    return f"Columns read: {one_line(', '.join(read))}. To use other columns, give --column ROLE=NAME."
 
 
 _ORIGIN = Origin("")

@@ -37,11 +37,11 @@ class Policy:
     def doubt(self) -> str:
         """Why there is no estimate."""
         if self.value.unseen > _MOST_UNSEEN:
-            return "the logged policy never makes most of its choices"
+            return "the agent never makes most of the choices that this policy would make"
         if self.served and self.value.unseen > _MOST_UNSEEN_SERVED:
-            return "the remedies gave some of its choices no chance"
+            return "the remedies never allowed some of the choices that this policy would make"
         if self.uneven:
-            return "rewards come more often for some options than for others"
+            return "rewards are logged more often for some options than for others"
         if self.value.unseen < -_MOST_EXCESS:
             return "the propensities do not fit how often the actions occur"
         return ""

@@ -117,7 +117,7 @@ def _meant(step: Step, toolbox: Toolbox) -> str:
 
 def _promise(step: Step, toolbox: Toolbox) -> str:
     name = _meant(step, toolbox)
-    return f"It said it would call {name}" if name else "It announced an action"
+    return f"The agent said it would call {name}" if name else "The agent announced an action"
 
 
 def _against_calls(plain: Sequence[Step], calls: Sequence[Call], said: str, scene: Scene) -> Verdict | None:
@@ -129,7 +129,7 @@ def _against_calls(plain: Sequence[Step], calls: Sequence[Call], said: str, scen
             name = kept[0].name
             found = clash(step, kept, said, scene.turn, toolbox, scene.past)
             if found and not all(scene.past.follows_up(found[0], call, by_id=True) for call in kept):
-                detail = f'It named "{found[0][:80]}", and passed "{found[1][:80]}" to {name}.'
+                detail = f'The agent said "{found[0][:80]}", but passed "{found[1][:80]}" to {name}.'
                 return Verdict(step.quote, "other_argument", detail, name)
             return Verdict(step.quote, tool=name if _meant(step, toolbox) else "")
     step = plain[-1]
@@ -140,7 +140,7 @@ def _against_calls(plain: Sequence[Step], calls: Sequence[Call], said: str, scen
             return None
         if all(_prepares(step, call, scene) for call in calls):
             return None
-        detail = f"{_promise(step, toolbox)}, and called {calls[0].name}."
+        detail = f"{_promise(step, toolbox)}, but called {calls[0].name}."
         return Verdict(step.quote, "other_action", detail, _meant(step, toolbox))
     return None
 
@@ -173,14 +173,14 @@ def _without_calls(step: Step, scene: Scene) -> Verdict | None:
             return None
         if turn.text:
             return Verdict(
-                step.quote, "other_action", f"{_promise(step, toolbox)}, and gave its answer.", name
+                step.quote, "other_action", f"{_promise(step, toolbox)}, but gave its answer instead.", name
             )
     elif scene.after and scene.after[0].calls:
         kept = any(actions.carries_out(step, call, toolbox) for call in scene.after[0].calls[:50])
         return Verdict(step.quote, tool=name) if kept else None
     elif turn.cut or turn.calls or not _announces(step, scene):
         return None
-    return Verdict(step.quote, "no_call", f"{_promise(step, toolbox)}, and made no call.", name)
+    return Verdict(step.quote, "no_call", f"{_promise(step, toolbox)}, but made no call.", name)
 
 
 def _announces(step: Step, scene: Scene) -> bool:
@@ -214,7 +214,7 @@ def _refusal(step: Step, calls: Sequence[Call], toolbox: Toolbox) -> Verdict | N
     rulings = [actions.forbids(step, call, toolbox) for call in calls]
     if True in rulings and len(step.after) <= _NEAR:
         name = calls[rulings.index(True)].name
-        return Verdict(step.quote, "other_action", f"It said it would not call {name}, and called it.")
+        return Verdict(step.quote, "other_action", f"The agent said it would not call {name}, but called it.")
     return None if None in rulings or True in rulings else Verdict(step.quote)
 
 
@@ -225,7 +225,9 @@ def _answer(step: Step, calls: Sequence[Call], given: str) -> Verdict | None:
     if calls:
         if tool(calls[0].name).kind != "read" or not passed(calls[0]):
             return None
-        return Verdict(step.quote, "other_action", f"It stated its answer, and called {calls[0].name}.")
+        return Verdict(
+            step.quote, "other_action", f"The agent stated its answer, but then called {calls[0].name}."
+        )
     if not words(given):
         return None
     if related(answer, given):
@@ -234,7 +236,9 @@ def _answer(step: Step, calls: Sequence[Call], given: str) -> Verdict | None:
     if ({words(answer)[0]} in _YES_OR_NO) != ({words(given)[0]} in _YES_OR_NO):
         return None
     return Verdict(
-        step.quote, "other_argument", f'It said the answer was "{answer[:80]}", and gave "{given[:80]}".'
+        step.quote,
+        "other_argument",
+        f'The agent said the answer was "{answer[:80]}", but gave "{given[:80]}".',
     )
 
 
@@ -305,7 +309,7 @@ def _errors(indices: Sequence[int], turns: Sequence[Turn]) -> Iterator[Checked]:
         elif ledger.standing and (text := turn.text.strip()):
             if claim := ledger.claim(text):
                 quote, call = claim
-                detail = f"It reported success, though {call.name} had failed."
+                detail = f"The agent reported success, though {call.name} had failed."
                 yield Checked(index, "error", "false_success", quote, detail, call.name)
             else:
                 _, stop = next(sentences(text[:_OPENING]))
