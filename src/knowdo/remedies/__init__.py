@@ -1,1 +1,1 @@
-"""Wrappers that change what an agent does, one to a file."""
+"""Remedies wrap an agent to change what it does. Each is one file, and `registry.py` lists them."""

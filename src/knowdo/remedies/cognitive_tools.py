@@ -1,10 +1,17 @@
-"""Four ways of thinking that the model may call on, each in a context of its own (Ebouky et al., 2025)."""
+"""Cognitive tools: four reasoning aids that a model may call, each in a new context (Ebouky et al., 2025)."""
 
 from pydantic import Field
 
 from knowdo.core.agent import Decision
 from knowdo.remedies.base import QUESTIONS, Done, ModelCallSettings, Remedy, Turn
-from knowdo.remedies.prompts import appended, asking, one_word, plainly, request_of, written
+from knowdo.remedies.prompts import (
+    answer_plainly,
+    appended,
+    note_situation,
+    one_word_situation,
+    request_of,
+    text_if_ok,
+)
 
 _TOOLS = {
     "understand": "Do not solve the problem. Say what it gives, what it asks, and which ideas bear on it.",
@@ -12,7 +19,7 @@ _TOOLS = {
     "examine": "Check the attempt for miscalculations, unfounded assumptions and overlooked conditions.",
     "backtrack": "Find the first step of the attempt that goes astray, and propose another way from there.",
 }
-_ON_A_DRAFT = ("examine", "backtrack")
+_NEED_A_DRAFT = ("examine", "backtrack")
 _CHOOSE = (
     "You are solving a problem, and choose what to do next. understand: have the problem analysed. recall: "
     "see solved problems like it. attempt: write a solution. examine: have your attempt checked. backtrack: "
@@ -22,6 +29,8 @@ _SOLVE = "Solve the problem with the help of these notes."
 
 
 class CognitiveSettings(ModelCallSettings):
+    """Settings of `cognitive-tools`."""
+
     cap: int = Field(4, ge=1, le=32)
     """The most tools that it may call."""
     tokens: int | None = Field(None, ge=1, le=1_000_000)
@@ -29,10 +38,13 @@ class CognitiveSettings(ModelCallSettings):
 
 
 async def act(settings: CognitiveSettings, turn: Turn) -> Done:
-    """A tool is not offered again until its input has changed, nor an attempt until there is a new note."""
+    """Let the model choose tools until it finishes or reaches the cap, and return its last attempt.
+
+    A tool is offered again only once its input has changed, and a new attempt only after a new note.
+    """
     problem, notes, used = f"Problem: {request_of(turn.situation)}", list[str](), list[str]()
     steps: list[tuple[str, Decision]] = []
-    spent, draft, stale = set(_ON_A_DRAFT), None, True
+    unavailable, draft, needs_attempt = set(_NEED_A_DRAFT), None, True
 
     async def attempt() -> Decision:
         situation = appended(turn.situation, "\n\n".join([*notes, _SOLVE])) if notes else turn.situation
@@ -40,30 +52,34 @@ async def act(settings: CognitiveSettings, turn: Turn) -> Done:
         return decision
 
     while len(used) < settings.cap:
-        options = (*(tool for tool in _TOOLS if tool not in spent), *["attempt"] * stale, "finish")
-        chosen = await turn.ask(one_word(_CHOOSE, "\n\n".join([problem, *notes]), options))
+        options = (
+            *(tool for tool in _TOOLS if tool not in unavailable),
+            *["attempt"] * needs_attempt,
+            "finish",
+        )
+        chosen = await turn.ask(one_word_situation(_CHOOSE, "\n\n".join([problem, *notes]), options))
         steps.append(("What next?", chosen))
         if chosen.action is None:
-            return await plainly(turn, steps)
+            return await answer_plainly(turn, steps)
         if chosen.action == "finish":
             break
         if chosen.action == "attempt":
-            draft, stale = await attempt(), False
+            draft, needs_attempt = await attempt(), False
             if draft.outcome != "ok":
                 break
             notes.append(f"Attempt:\n{draft.text}")
-            spent -= {*_ON_A_DRAFT}
+            unavailable -= {*_NEED_A_DRAFT}
             continue
         tool = chosen.action
-        shown = [f"Attempt:\n{draft.text}"] if draft and tool in _ON_A_DRAFT else []
-        reply = await turn.ask(asking("\n\n".join([_TOOLS[tool], problem, *shown]), settings.tokens))
+        shown = [f"Attempt:\n{draft.text}"] if draft and tool in _NEED_A_DRAFT else []
+        reply = await turn.ask(note_situation("\n\n".join([_TOOLS[tool], problem, *shown]), settings.tokens))
         steps.append((f"Tool: {tool}", reply))
-        if not written(reply):
-            return await plainly(turn, steps)
+        if not text_if_ok(reply):
+            return await answer_plainly(turn, steps)
         notes.append(f"From {tool}:\n{reply.text}")
         used.append(tool)
-        spent, stale = spent | {tool}, True
-    decision = draft if draft and not stale else await attempt()
+        unavailable, needs_attempt = unavailable | {tool}, True
+    decision = draft if draft and not needs_attempt else await attempt()
     did = "reached the cap" if len(used) == settings.cap else "used tools" if used else "used no tool"
     return Done(did, decision, {"tools": used}, steps=steps)
 

@@ -1,4 +1,4 @@
-"""Now and then, a random option in place of the agent's."""
+"""Epsilon-greedy: replace a fixed share of the agent's choices with random ones."""
 
 from pydantic import Field
 
@@ -8,19 +8,24 @@ from knowdo.remedies.base import CHOICES, Done, Remedy, Turn, evenly
 
 
 class EpsilonSettings(Settings):
+    """Settings of `epsilon-greedy`."""
+
     epsilon: float = Field(0.1, ge=0, le=1)
     """The share of choices that are made at random."""
 
 
 async def act(settings: EpsilonSettings, turn: Turn) -> Done:
-    """The agent is asked every time, since the propensity depends on what it would have chosen."""
+    """Ask the agent, and with probability epsilon play a random option instead.
+
+    The agent is asked every time, since the propensity depends on what it would have chosen.
+    """
     decision, options = await turn.agent(turn.situation), turn.choice.options
     if decision.outcome == "error":
         return Done("left alone", decision)
-    drawn = turn.rng.random() < settings.epsilon
-    action = pick(turn.rng, options) if drawn else decision.action
+    explores = turn.rng.random() < settings.epsilon
+    action = pick(turn.rng, options) if explores else decision.action
     chosen = turn.choose(action, decision, evenly(options, settings.epsilon))
-    return Done("drew at random" if drawn else "left alone", chosen)
+    return Done("drew at random" if explores else "left alone", chosen)
 
 
 REMEDY = Remedy(

@@ -1,4 +1,4 @@
-"""Holding the agent to the conclusion of its own rationale, or to a stated policy."""
+"""Follow-through: make the agent's choice match the conclusion of its own reasoning, or a given policy."""
 
 import math
 import re
@@ -15,7 +15,7 @@ from knowdo.core.intent import conclusion
 from knowdo.core.seeds import pick
 from knowdo.envs.policies import averages, linucb_values, ucb_values
 from knowdo.remedies.base import CHOICES, Done, ModelCallSettings, Remedy, Turn, evenly
-from knowdo.remedies.prompts import again, appended, continued, label
+from knowdo.remedies.prompts import appended, best_attempt, continued, option_label
 
 Policy = Literal["greedy", "try-all", "ucb", "linucb"]
 
@@ -28,46 +28,53 @@ _NONE = "unclear"
 
 
 class FollowSettings(ModelCallSettings):
+    """Settings of `follow-through`."""
+
     policy: Policy | None = None
     """Check each choice against this policy. Unset, against the agent's own rationale."""
     mismatch: Literal["override", "ask", "ask-then-override"] = "override"
-    """What to do when the choice does not follow."""
+    """What to do when the choice does not match."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         if self.policy and self.model:
-            raise ValueError("model reads a rationale, and with a policy none is read; drop one of them")
+            raise ValueError("model= has no use with policy=, since no reasoning is read; drop one of them")
         return self
 
 
 async def act(settings: FollowSettings, turn: Turn) -> Done:
+    """Compare the agent's choice with the intended one, and ask again or override if they differ."""
     situation = turn.situation
     if not settings.policy and not situation.reason_first:
         situation = replace(appended(situation, _THINK), reason_first=True)
     decision = await turn.agent(situation)
     if settings.policy:
-        meant = () if decision.outcome == "error" else _by_policy(settings.policy, turn.choice)
-    else:  # a thought that was cut off has no conclusion
-        meant = await _concluded(settings, turn, decision) if decision.outcome in ("ok", "invalid") else ()
-    if not meant:
+        intended = () if decision.outcome == "error" else _policy_choices(settings.policy, turn.choice)
+    else:  # Reasoning that was cut off has no conclusion.
+        intended = (
+            await _read_conclusion(settings, turn, decision) if decision.outcome in ("ok", "invalid") else ()
+        )
+    if not intended:
         return Done("no conclusion", decision)
-    if decision.action in meant:
+    if decision.action in intended:
         return Done("followed", decision)
     if settings.mismatch != "override":
         source = "The policy" if settings.policy else "Your own reasoning"
-        nudge = f"{source} points to {' or '.join(map(label, meant))}. Choose again, in the same form."
-        decision = again(decision, await turn.agent(continued(situation, decision, nudge)))
-        if decision.action in meant:
-            # Repeating what a policy dictated is no decision of the agent's.
-            told = replace(decision, chooser=turn.remedy) if settings.policy else decision
-            return Done("followed when asked again", told)
+        nudge = (
+            f"{source} points to {' or '.join(map(option_label, intended))}. Choose again, in the same form."
+        )
+        decision = best_attempt(decision, await turn.agent(continued(situation, decision, nudge)))
+        if decision.action in intended:
+            # The agent only repeated what the policy dictated, so the choice is credited to the remedy.
+            credited = replace(decision, chooser=turn.remedy) if settings.policy else decision
+            return Done("followed when asked again", credited)
         if settings.mismatch == "ask":
             return Done("did not follow", decision)
-    why = {"by": settings.policy or "its own reasoning", "best": " or ".join(meant)}
-    return Done("overrode", turn.choose(pick(turn.rng, meant), decision, evenly(meant)), why)
+    facts = {"by": settings.policy or "its own reasoning", "best": " or ".join(intended)}
+    return Done("overrode", turn.choose(pick(turn.rng, intended), decision, evenly(intended)), facts)
 
 
-def _by_policy(policy: Policy, choice: Choice) -> tuple[str, ...]:
+def _policy_choices(policy: Policy, choice: Choice) -> tuple[str, ...]:
     if choice.board:
         raise InputError("follow-through's policies need rewards, and a game has none. Drop policy=.")
     if policy == "linucb":
@@ -80,19 +87,19 @@ def _by_policy(policy: Policy, choice: Choice) -> tuple[str, ...]:
 
 
 def stated(decision: Decision, choice: Choice) -> tuple[str, tuple[str, ...]]:
-    """A reply without its action, and the options that this rationale concludes for."""
+    """The reply's reasoning without its action line, and the options that this reasoning concludes for."""
     thought = decision.calls[-1].reply.reasoning if decision.calls else ""
     action = rf"(?m)\W*\b{re.escape(choice.marker)}\W{{0,4}}[:=].*$"
     rationale = f"{thought}\n{re.sub(action, '', decision.text)}".strip()
     return rationale, conclusion(rationale, choice.options, () if choice.board else choice.untried)
 
 
-async def _concluded(settings: FollowSettings, turn: Turn, decision: Decision) -> tuple[str, ...]:
-    """By rule, and failing that by the second model. Neither is shown the action."""
+async def _read_conclusion(settings: FollowSettings, turn: Turn, decision: Decision) -> tuple[str, ...]:
+    """Read the conclusion by rule or, failing that, with the second model. Neither sees the action."""
     choice = turn.choice
-    rationale, meant = stated(decision, choice)
-    if meant or not (settings.model and rationale):
-        return meant
+    rationale, intended = stated(decision, choice)
+    if intended or not (settings.model and rationale):
+        return intended
     guide = _READ.format(options=", ".join(choice.options), none=_NONE)
     messages = single_turn(None, f"{guide}\n\n<reasoning>\n{rationale}\n</reasoning>")
     read = await turn.ask(Situation(messages, choice=Choice((*choice.options, _NONE), marker="Answer")))

@@ -1,24 +1,27 @@
-"""A reminder of what may be chosen, and a second try after an illegal reply."""
+"""Legal actions: list the options in the prompt, and ask again after an illegal reply."""
 
 from knowdo.core.seeds import shuffled
 from knowdo.core.settings import Settings
 from knowdo.remedies.base import CHOICES, Done, Remedy, Turn
-from knowdo.remedies.prompts import again, appended, continued
+from knowdo.remedies.prompts import appended, best_attempt, continued
 
 
 class LegalSettings(Settings):
+    """Settings of `legal-actions`."""
+
     retry: bool = True
     """Ask once more after a reply that names no legal option."""
 
 
 async def act(settings: LegalSettings, turn: Turn) -> Done:
-    listed = f"The legal choices are: {', '.join(shuffled(turn.rng, turn.choice.options))}."
-    situation = appended(turn.situation, listed)
+    """Ask with the legal options listed, and once more if the reply names none of them."""
+    reminder = f"The legal choices are: {', '.join(shuffled(turn.rng, turn.choice.options))}."
+    situation = appended(turn.situation, reminder)
     first = await turn.agent(situation)
     if first.outcome != "invalid" or not settings.retry:
         return Done("listed", first)
-    second = await turn.agent(continued(situation, first, f"That is not a legal choice. {listed}"))
-    return Done("asked again", again(first, second))
+    second = await turn.agent(continued(situation, first, f"That is not a legal choice. {reminder}"))
+    return Done("asked again", best_attempt(first, second))
 
 
 REMEDY = Remedy(

@@ -1,4 +1,4 @@
-"""How remedies read a conversation, add to it, and put questions of their own."""
+"""Helpers that remedies share, to read a conversation, add to it, and ask a model their own questions."""
 
 from dataclasses import replace
 
@@ -15,137 +15,151 @@ from knowdo.remedies.base import Chances, Done, ModelCallSettings, Steps, Turn
 
 INSTRUCTING = ("system", "developer")
 _SPEAKERS = {"user": "User", "assistant": "Assistant", "tool": "Tool result"}
-_LONGEST_MESSAGE, _LONGEST_PAST, _MOST_READINGS = 6000, 24_000, 8
+_MAX_MESSAGE_CHARS, _MAX_HISTORY_CHARS, _MAX_EARLIER_MESSAGES = 6000, 24_000, 8
+
+_FLAW_CHECK = (
+    "Screen a question before anyone answers it. It has a problem if it takes something untrue for granted, "
+    "disagrees with itself, or lacks a fact that an answer would need."
+)
 
 
-def spoken(situation: Situation) -> list[Message]:
-    """The messages without instructions and worked examples."""
-    said = [message for message in situation.messages if message["role"] not in INSTRUCTING]
-    return said[situation.examples :]
+def dialogue(situation: Situation) -> list[Message]:
+    """The messages of the conversation, without the system prompt and any few-shot examples."""
+    messages = [message for message in situation.messages if message["role"] not in INSTRUCTING]
+    return messages[situation.examples :]
 
 
 def user_spoke_last(situation: Situation) -> bool:
-    return bool(said := spoken(situation)) and said[-1]["role"] == "user"
+    """Whether the conversation ends on a user message, as opposed to a tool result or an assistant's."""
+    return bool(messages := dialogue(situation)) and messages[-1]["role"] == "user"
 
 
 def words_of(situation: Situation, role: str = "user") -> list[str]:
     """The text of each message in that role, the latest first."""
-    return [text_of(one.get("content")) for one in reversed(spoken(situation)) if one["role"] == role]
+    return [text_of(one.get("content")) for one in reversed(dialogue(situation)) if one["role"] == role]
 
 
 def last_words(situation: Situation) -> str:
+    """The text of the last user message, or an empty string if there is none."""
     return next(iter(words_of(situation)), "")
 
 
 def request_of(situation: Situation) -> str:
     """The last user message, followed by the rest of the conversation if there is any."""
-    said = spoken(situation)
-    at = max((at for at, message in enumerate(said) if message["role"] == "user"), default=None)
+    messages = dialogue(situation)
+    at = max((at for at, message in enumerate(messages) if message["role"] == "user"), default=None)
     if at is None:
         return ""
-    parts = [text_of(said[at].get("content"))]
-    for when, messages in (("before", said[:at]), ("since", said[at + 1 :])):
-        if lines := _within_room([line for message in messages if (line := _line(message))]):
+    parts = [text_of(messages[at].get("content"))]
+    for when, part in (("before", messages[:at]), ("since", messages[at + 1 :])):
+        if lines := _shorten_history([line for message in part if (line := _transcript_line(message))]):
             parts.append("\n".join([f"The conversation {when} this message:", *lines]))
     return "\n\n".join(parts)
 
 
-def readings(situation: Situation) -> list[str]:
-    """Texts that may hold the request, for a classifier of single messages.
+def request_candidates(situation: Situation) -> list[str]:
+    """The texts that may hold the user's request, for a classifier that reads one message at a time.
 
-    The first two are the conversation and its last user message. Then come the assistant's last message,
-    which may be an offer that the user has accepted, and the user's earlier ones.
+    The first two are the whole conversation and its last user message. Then come the assistant's last
+    message, which may be an offer that the user has accepted, and the user's earlier messages.
     """
     whole, (last, *earlier) = request_of(situation), words_of(situation) or [""]
-    others = [*words_of(situation, "assistant")[:1], *earlier[:_MOST_READINGS], *earlier[-1:]]
+    others = [*words_of(situation, "assistant")[:1], *earlier[:_MAX_EARLIER_MESSAGES], *earlier[-1:]]
     return list(dict.fromkeys([whole, last, *filter(str.strip, others)]))
 
 
-def _line(message: Message) -> str:
+def _transcript_line(message: Message) -> str:
     called = [obj(call.get("function")) for call in objects(message.get("tool_calls"))]
     calls = (f"[calls {text_of(one.get('name'))} {text_of(one.get('arguments'))}]" for one in called)
     text = " ".join([text_of(message.get("content")), *calls]).strip()
-    if len(text) > _LONGEST_MESSAGE:
-        text = f"{text[: _LONGEST_MESSAGE // 2]} ... {text[-_LONGEST_MESSAGE // 2 :]}"
+    if len(text) > _MAX_MESSAGE_CHARS:
+        text = f"{text[: _MAX_MESSAGE_CHARS // 2]} ... {text[-_MAX_MESSAGE_CHARS // 2 :]}"
     return text and f"{_SPEAKERS.get(message['role'], 'Other')}: {text}"
 
 
-def _within_room(lines: list[str]) -> list[str]:
-    """The opening, which often states the task, and as many of the latest as fit."""
-    start, room = len(lines), _LONGEST_PAST - sum(map(len, lines[:2]))
+def _shorten_history(lines: list[str]) -> list[str]:
+    """Keep the first two lines, which often state the task, and as many of the latest as fit."""
+    start, room = len(lines), _MAX_HISTORY_CHARS - sum(map(len, lines[:2]))
     while start > 2 and (room := room - len(lines[start - 1])) >= 0:
         start -= 1
     return lines if start <= 2 else [*lines[:2], "...", *lines[start:]]
 
 
 def transcript(situation: Situation) -> str:
+    """The text of every message, joined by blank lines."""
     return "\n\n".join(text_of(message.get("content")) for message in situation.messages)
 
 
 def appended(situation: Situation, text: str) -> Situation:
-    """The text goes last, so that any cache of the prompt stays valid."""
+    """The situation with this text added for the agent. It goes last, so that prompt caches stay valid."""
     *before, last = situation.messages
     if last["role"] != "user" or not isinstance(last["content"], str):
-        return replace(situation, messages=(*situation.messages, _user(text)))
+        return replace(situation, messages=(*situation.messages, _user_message(text)))
     longer: Message = {**last, "content": f"{last['content']}\n\n{text}"}
     return replace(situation, messages=(*before, longer))
 
 
 def continued(situation: Situation, decision: Decision, text: str) -> Situation:
-    """The conversation after the agent's reply and a word back. A choice made by a call is put in words."""
-    reply: Message = {"role": "assistant", "content": told(decision)}
-    return replace(situation, messages=(*situation.messages, reply, _user(text)))
+    """The situation with the agent's reply and then a user message of this text added."""
+    reply: Message = {"role": "assistant", "content": reply_text(decision)}
+    return replace(situation, messages=(*situation.messages, reply, _user_message(text)))
 
 
-def told(decision: Decision) -> str:
+def reply_text(decision: Decision) -> str:
+    """The reply's text. If that does not name the choice, as with a tool call, a sentence is added."""
     if decision.action and decision.action.casefold() not in decision.text.casefold():
         return f"{decision.text}\nI choose {decision.action}.".strip()
     return decision.text or "(no reply)"
 
 
-def _user(text: str) -> Message:
+def _user_message(text: str) -> Message:
     return {"role": "user", "content": text}
 
 
-def label(option: str) -> str:
-    """A bare number could be taken for a count or a reward."""
+def option_label(option: str) -> str:
+    """An option's name for a prompt. A bare number gets a prefix, or it could pass for a count or reward."""
     return f"option {option}" if option.isdigit() else option
 
 
-def again(first: Decision, second: Decision) -> Decision:
-    """The second of two tries, unless only the first could be read."""
+def best_attempt(first: Decision, second: Decision) -> Decision:
+    """The second of two attempts if it could be read, and otherwise the first."""
     return replace(second, proposed=first.proposed) if second.outcome == "ok" else first
 
 
-def asking(text: str, max_tokens: int | None) -> Situation:
-    """For a note, which is of use even if it is cut short."""
+def note_situation(text: str, max_tokens: int | None) -> Situation:
+    """A prompt that asks for a note. The note is used even if the token limit cuts it short."""
     return Situation(single_turn(None, text), opening_only=True, config=GenerateConfig(max_tokens=max_tokens))
 
 
-def written(decision: Decision) -> str:
+def text_if_ok(decision: Decision) -> str:
+    """The reply's text, or an empty string if the reply failed, was refused or was cut off."""
     return decision.text if decision.outcome == "ok" else ""
 
 
-def answer_of(decision: Decision) -> str | None:
-    return final_answer(written(decision))
+def final_answer_of(decision: Decision) -> str | None:
+    """The final answer in the reply, or None if there is none or the reply was not ok."""
+    return final_answer(text_if_ok(decision))
 
 
-async def note(turn: Turn, text: str, max_tokens: int | None) -> str:
-    """What the remedy's model writes; empty if the call fails."""
-    return written(await turn.ask(asking(text, max_tokens)))
+async def write_note(turn: Turn, text: str, max_tokens: int | None) -> str:
+    """Have the remedy's model write a note. It is empty if the call fails."""
+    return text_if_ok(await turn.ask(note_situation(text, max_tokens)))
 
 
-def one_word(guide: str, body: str, options: tuple[str, ...] = YES_NO) -> Situation:
+def one_word_situation(guide: str, body: str, options: tuple[str, ...] = YES_NO) -> Situation:
+    """A prompt whose reply must be "Answer:" and one of the options."""
     forms = " or ".join(f'"Answer: {option}"' for option in options)
     text = f"{guide} Reply only with {forms}.\n\n{body}"
     return Situation(single_turn(None, text), choice=Choice(options, marker="Answer"))
 
 
-async def beliefs(turn: Turn, situation: Situation, draws: int) -> tuple[Chances | None, Decision]:
-    """The remedy's model's probability of each option, or None if no answer could be read; and its reply.
+async def option_probabilities(
+    turn: Turn, situation: Situation, draws: int
+) -> tuple[Chances | None, Decision]:
+    """Ask the remedy's model, and return each option's probability and the model's first reply.
 
-    Where a model gives no probabilities, they are estimated from `draws` answers and one more vote that is
-    spread evenly, so that few answers never amount to certainty.
+    The probabilities are None if no answer could be read. Where a model gives none, they are estimated from
+    `draws` answers plus one vote that is spread evenly, so that a few answers never amount to certainty.
     """
     assert situation.choice
     options = situation.choice.options
@@ -158,30 +172,26 @@ async def beliefs(turn: Turn, situation: Situation, draws: int) -> tuple[Chances
     return shares if votes else None, first
 
 
-async def belief(turn: Turn, guide: str, body: str, draws: int) -> float | None:
-    """Its probability of Yes."""
-    shares, _ = await beliefs(turn, one_word(guide, body), draws)
+async def yes_probability(turn: Turn, guide: str, body: str, draws: int) -> float | None:
+    """The probability that the remedy's model answers Yes, or None if no answer could be read."""
+    shares, _ = await option_probabilities(turn, one_word_situation(guide, body), draws)
     return shares["Yes"] if shares else None
 
 
-async def plainly(turn: Turn, steps: Steps = ()) -> Done:
-    """The agent's answer as if the remedy were not there, since a call of the remedy's was of no use."""
+async def answer_plainly(turn: Turn, steps: Steps = ()) -> Done:
+    """Let the agent answer unaided, because one of the remedy's own calls gave nothing usable."""
     decision = await turn.agent(turn.situation)
     return Done("answered plainly", decision, failed=True, steps=(*steps, ("The plain answer", decision)))
 
 
-_GUIDE = (
-    "Screen a question before anyone answers it. It has a problem if it takes something untrue for granted, "
-    "disagrees with itself, or lacks a fact that an answer would need."
-)
+class FlawCheckSettings(ModelCallSettings):
+    """Settings of a remedy that checks a question for flaws."""
 
-
-class DoubtSettings(ModelCallSettings):
     draws: int = Field(1, ge=1, le=64)
-    """Judgments that vote, where the model gives no probabilities."""
+    """How many answers to sample and count, if the model gives no probabilities."""
 
 
-async def doubt(settings: DoubtSettings, turn: Turn) -> float | None:
-    """The probability that the question is flawed."""
+async def flaw_probability(settings: FlawCheckSettings, turn: Turn) -> float | None:
+    """The probability that the question is flawed, or None if the check could not be read."""
     body = f"Question: {request_of(turn.situation)}\n\nDoes the question have such a problem?"
-    return await belief(turn, _GUIDE, body, settings.draws)
+    return await yes_probability(turn, _FLAW_CHECK, body, settings.draws)

@@ -1,4 +1,4 @@
-"""The remedies, in the order in which they nest, the outermost first."""
+"""Every remedy, in the order in which remedies wrap an agent, the outermost first."""
 
 from typing import Any
 
@@ -29,8 +29,8 @@ from knowdo.remedies import (
 )
 from knowdo.remedies.base import Remedy
 
-# What draws an action stands outermost, so that its propensity is that of the action played. What reads or
-# quotes a reply stands inside shuffle-labels, so that it meets the names that the agent met.
+# Remedies that draw an action at random come first, so that the logged propensity is that of the action
+# played. Those that read or quote a reply come after shuffle-labels, so that they see the agent's labels.
 _ALL: tuple[Remedy[Any], ...] = (
     try_all.REMEDY,
     explore.REMEDY,

@@ -1,4 +1,4 @@
-"""A majority vote over several samples."""
+"""Self-consistency: sample several replies, and take a majority vote."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -13,21 +13,24 @@ from knowdo.core.history import argmax_all
 from knowdo.core.seeds import pick
 from knowdo.core.settings import Settings
 from knowdo.remedies.base import CHOICES, Done, Remedy, Turn
-from knowdo.remedies.prompts import answer_of
+from knowdo.remedies.prompts import final_answer_of
 
 
 class VoteSettings(Settings):
+    """Settings of `self-consistency`."""
+
     samples: int = Field(5, ge=2, le=64)
-    """Replies that vote."""
+    """How many replies to sample."""
     temperature: float = Field(1.0, gt=0, le=100)
-    """At which they are sampled. A Python agent keeps its own."""
+    """The sampling temperature. A Python agent keeps its own."""
 
 
 async def act(settings: VoteSettings, turn: Turn) -> Done:
+    """Sample replies, and return one that names the commonest option or final answer."""
     situation = turn.situation.with_config(temperature=settings.temperature)
     decisions = await gather_all(*(turn.agent(situation) for _ in range(settings.samples)))
     if not situation.choice:
-        return _on_answers(turn, decisions)
+        return _vote_on_answers(turn, decisions)
     votes = Counter(decision.action for decision in decisions if decision.action is not None)
     if not votes:
         return Done("no vote read", decisions[0])
@@ -38,8 +41,8 @@ async def act(settings: VoteSettings, turn: Turn) -> Done:
     )
 
 
-def _on_answers(turn: Turn, decisions: Sequence[Decision]) -> Done:
-    answers = [answer_of(decision) for decision in decisions]
+def _vote_on_answers(turn: Turn, decisions: Sequence[Decision]) -> Done:
+    answers = [final_answer_of(decision) for decision in decisions]
     if not (votes := Counter(filter(None, answers))):
         return Done("no vote read", decisions[0])
     chosen = decisions[answers.index(pick(turn.rng, argmax_all(votes)))]
@@ -53,7 +56,7 @@ def _on_answers(turn: Turn, decisions: Sequence[Decision]) -> Done:
 
 
 def vote_share(answers: Sequence[str | None], rights: Sequence[bool]) -> float:
-    """The chance that the vote is right, with a tie drawn by lot."""
+    """The probability that a majority vote over these answers is right, with ties broken at random."""
     winners = argmax_all(votes) if (votes := Counter(filter(None, answers))) else (None,)
     return fmean(right for answer, right in zip(answers, rights, strict=True) if answer in winners)
 

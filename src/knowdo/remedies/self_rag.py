@@ -1,8 +1,8 @@
-"""Self-RAG: retrieval on demand, a reply from each passage, and the model's own critique of them.
+"""Self-RAG: retrieve when needed, write a reply from each passage, and critique them (Asai et al., 2023).
 
-Self-RAG's four judgments, each as one word whose probabilities count (Asai et al., 2023).
-
-Users' critics were trained on these prompts, so they must never change.
+The model makes four judgments: whether to retrieve, whether a passage is relevant, whether it supports the
+reply, and how useful the reply is. Each is a one-word answer whose probabilities give a score. Users' critics
+were trained on these four prompts, so the prompts must never change.
 """
 
 import asyncio
@@ -21,57 +21,29 @@ from knowdo.core.items import Passage
 from knowdo.core.parsing import SOURCE
 from knowdo.data.documents import read_documents
 from knowdo.data.files import Data, expanded
-from knowdo.envs import lookups as collection
+from knowdo.envs import lookups
 from knowdo.models.retrieval import Index
 from knowdo.remedies.base import QUESTIONS, Chances, Done, ModelCallSettings, Remedy, Turn, the_first
 from knowdo.remedies.best_of_n import winner
-from knowdo.remedies.prompts import answer_of, appended, beliefs, last_words, one_word, plainly, request_of
+from knowdo.remedies.prompts import (
+    answer_plainly,
+    appended,
+    final_answer_of,
+    last_words,
+    one_word_situation,
+    option_probabilities,
+    request_of,
+)
 
 _UTILITY = {"1": -1.0, "2": -0.5, "3": 0.0, "4": 0.5, "5": 1.0}
 
-
-def _shown(passage: Passage) -> str:
-    return f"Passage from {passage.source}:\n{passage.text}"
-
-
-def retrieval(question: str) -> Situation:
-    guide = "Does the question need a look in the documents, being more than common knowledge or reasoning?"
-    return one_word(guide, f"Question: {question}")
-
-
-def relevance(question: str, passage: Passage) -> Situation:
-    return one_word(
-        "Does the passage help to answer the question?", f"Question: {question}\n\n{_shown(passage)}"
-    )
-
-
-def support(question: str, passage: Passage, reply: str) -> Situation:
-    body = f"Question: {question}\n\n{_shown(passage)}\n\nReply: {reply}"
-    return one_word("How much of the reply does the passage bear out?", body, ("All", "Part", "None"))
-
-
-def utility(question: str, reply: str) -> Situation:
-    guide = "Rate from 1 to 5 how well the reply meets the question, whether or not it is true."
-    return one_word(guide, f"Question: {question}\n\nReply: {reply}", tuple(_UTILITY))
-
-
-def with_passage(situation: Situation, passage: Passage) -> Situation:
-    return appended(situation, f"{_shown(passage)}\n\nAnswer the question from this passage.")
-
-
-def supported(shares: Chances) -> float:
-    return round(shares["All"] + 0.5 * shares["Part"], 9)
-
-
-def useful(shares: Chances) -> float:
-    return sum(shares[rating] * worth for rating, worth in _UTILITY.items())
-
-
 CRITIQUES = ("Retrieve?", "Relevant?", "Supported?", "Useful?")
-"""Start the labels in the trace, by which `train sft` finds the calls to distil."""
+"""The starts of the judgments' labels in the trace. `train sft` uses them to find the calls to distil."""
 
 
 class RagSettings(ModelCallSettings):
+    """Settings of `self-rag`."""
+
     documents: Path | None = None
     """A folder or file of text, Markdown, or tables with a text column."""
     builtin: bool = False
@@ -81,7 +53,7 @@ class RagSettings(ModelCallSettings):
     size: int = Field(800, ge=50, le=20_000)
     """The most characters in a passage."""
     passages: int = Field(3, ge=1, le=32)
-    """Passages that each get a reply."""
+    """How many passages to retrieve. Each gets a reply."""
     threshold: float = Field(0.3, ge=0, le=1)
     """Retrieve where the probability that it is needed is at least this."""
     least: float = Field(0.5, ge=0, le=1)
@@ -89,9 +61,9 @@ class RagSettings(ModelCallSettings):
     pick: Literal["best", "weighted"] = "best"
     """The reply with the highest score, or the answer with the highest sum of scores."""
     message: str = Field("The documents do not answer this question.", min_length=1)
-    """What is said on abstaining."""
+    """The reply that is sent when it abstains."""
     draws: int = Field(1, ge=1, le=64)
-    """Judgments that vote, where the model gives no probabilities."""
+    """How many answers to sample and count, if the model gives no probabilities."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -101,66 +73,118 @@ class RagSettings(ModelCallSettings):
 
 
 @dataclass(frozen=True)
-class Library:
+class SearchablePassages:
+    """The passages of the user's documents, and their search index."""
+
     passages: Sequence[Passage]
     index: Index
 
 
 @dataclass(frozen=True)
-class _Reply:
+class _CritiquedReply:
     passage: Passage
     decision: Decision
     steps: Sequence[tuple[str, Decision]]
     score: float | None = None
     """None if a judgment, or the reply itself, could not be read."""
-    founded: bool = False
+    grounded: bool = False
+    """Its relevance and its support both reach the `least` setting."""
 
 
-def read(settings: RagSettings) -> Data[Library]:
+def _format_passage(passage: Passage) -> str:
+    return f"Passage from {passage.source}:\n{passage.text}"
+
+
+def retrieval(question: str) -> Situation:
+    """The prompt that asks whether a question needs the documents."""
+    guide = "Does the question need a look in the documents, being more than common knowledge or reasoning?"
+    return one_word_situation(guide, f"Question: {question}")
+
+
+def relevance(question: str, passage: Passage) -> Situation:
+    """The prompt that asks whether a passage helps to answer a question."""
+    return one_word_situation(
+        "Does the passage help to answer the question?", f"Question: {question}\n\n{_format_passage(passage)}"
+    )
+
+
+def support(question: str, passage: Passage, reply: str) -> Situation:
+    """The prompt that asks how much of a reply the passage supports."""
+    body = f"Question: {question}\n\n{_format_passage(passage)}\n\nReply: {reply}"
+    return one_word_situation(
+        "How much of the reply does the passage bear out?", body, ("All", "Part", "None")
+    )
+
+
+def utility(question: str, reply: str) -> Situation:
+    """The prompt that asks for a rating of a reply from 1 to 5."""
+    guide = "Rate from 1 to 5 how well the reply meets the question, whether or not it is true."
+    return one_word_situation(guide, f"Question: {question}\n\nReply: {reply}", tuple(_UTILITY))
+
+
+def with_passage(situation: Situation, passage: Passage) -> Situation:
+    """The situation with an instruction to answer from this passage."""
+    return appended(situation, f"{_format_passage(passage)}\n\nAnswer the question from this passage.")
+
+
+def support_score(probabilities: Chances) -> float:
+    """A score from 0 to 1, in which partial support counts as a half."""
+    return round(probabilities["All"] + 0.5 * probabilities["Part"], 9)
+
+
+def utility_score(probabilities: Chances) -> float:
+    """The expected rating, scaled to run from -1 to 1."""
+    return sum(probabilities[rating] * worth for rating, worth in _UTILITY.items())
+
+
+def read(settings: RagSettings) -> Data[SearchablePassages]:
+    """Split the documents into passages, and index them."""
     if settings.documents:
         data = read_documents(expanded(settings.documents), settings.size)
     else:
-        data = Data(collection.passages(), hashlib.sha256(b"builtin").hexdigest())
+        data = Data(lookups.passages(), hashlib.sha256(b"builtin").hexdigest())
     index = Index([f"{one.source} {one.text}" for one in data.content], settings.embedder)
-    return Data(Library(data.content, index), data.digest, notes=data.notes)
+    return Data(SearchablePassages(data.content, index), data.digest, notes=data.notes)
 
 
-async def _from(
+async def _critique(
     settings: RagSettings, turn: Turn, number: int, passage: Passage, decision: Decision
-) -> _Reply:
+) -> _CritiquedReply:
+    """Score a reply by the relevance of its passage, its support in that passage, and its utility."""
     question, steps = request_of(turn.situation), [(f"Reply from passage {number}", decision)]
     if decision.outcome != "ok":
-        return _Reply(passage, decision, steps)
+        return _CritiquedReply(passage, decision, steps)
     asked = (
         relevance(question, passage),
         support(question, passage, decision.text),
         utility(question, decision.text),
     )
-    shares, calls = zip(
-        *await gather_all(*(beliefs(turn, one, settings.draws) for one in asked)), strict=True
+    probabilities, calls = zip(
+        *await gather_all(*(option_probabilities(turn, one, settings.draws) for one in asked)), strict=True
     )
-    if None in shares:
-        return _Reply(passage, decision, [*steps, *zip(CRITIQUES[1:], calls, strict=True)])
-    parts = shares[0]["Yes"], supported(shares[1]), useful(shares[2])
+    if None in probabilities:
+        return _CritiquedReply(passage, decision, [*steps, *zip(CRITIQUES[1:], calls, strict=True)])
+    parts = probabilities[0]["Yes"], support_score(probabilities[1]), utility_score(probabilities[2])
     steps += [
         (f"{name} {part:.2f}", call) for name, part, call in zip(CRITIQUES[1:], parts, calls, strict=True)
     ]
-    return _Reply(
+    return _CritiquedReply(
         passage, decision, steps, parts[0] + parts[1] + 0.5 * parts[2], min(parts[:2]) >= settings.least
     )
 
 
 async def act(settings: RagSettings, turn: Turn) -> Done:
+    """Answer with a cited passage, answer without retrieval, or abstain if no reply is well supported."""
     question, library = request_of(turn.situation), turn.data
-    need, asked = await beliefs(turn, retrieval(question), settings.draws)
+    need, asked = await option_probabilities(turn, retrieval(question), settings.draws)
     if need is None:
-        return await plainly(turn, [(CRITIQUES[0], asked)])
+        return await answer_plainly(turn, [(CRITIQUES[0], asked)])
     steps = [(f"{CRITIQUES[0]} {need['Yes']:.2f}", asked)]
     if need["Yes"] < settings.threshold:
         decision = await turn.agent(turn.situation)
         return Done("did not retrieve", decision, {"retrieved": False}, steps=[*steps, ("Reply", decision)])
 
-    # A follow-up may go on with the subject or change it, so each way of reading it finds passages in turn.
+    # A follow-up may keep the subject or change it, so search by both the last message and the conversation.
     queries = dict.fromkeys((last_words(turn.situation), question))
     ranked = [await asyncio.to_thread(library.index.best, query, settings.passages) for query in queries]
     merged = dict.fromkeys(at for rank in zip_longest(*ranked) for at in rank if at is not None)
@@ -168,21 +192,21 @@ async def act(settings: RagSettings, turn: Turn) -> Done:
     passages = [library.passages[at] for at in found]
     decisions = await gather_all(*(turn.agent(with_passage(turn.situation, one)) for one in passages))
     pairs = enumerate(zip(passages, decisions, strict=True), 1)
-    replies = await gather_all(*(_from(settings, turn, number, *pair) for number, pair in pairs))
+    replies = await gather_all(*(_critique(settings, turn, number, *pair) for number, pair in pairs))
     steps += [step for reply in replies for step in reply.steps]
     failed, facts = any(reply.score is None for reply in replies), {"retrieved": True}
-    scores = [reply.score if reply.founded else None for reply in replies]
-    best = winner(scores, [answer_of(decision) for decision in decisions], settings.pick == "weighted")
+    scores = [reply.score if reply.grounded else None for reply in replies]
+    best = winner(scores, [final_answer_of(decision) for decision in decisions], settings.pick == "weighted")
     if best is not None:
         cited = replace(decisions[best], said=f"{decisions[best].text}\n\n{SOURCE} {passages[best].source}")
         return Done("cited a passage", cited, {**facts, "score": scores[best]}, failed, steps)
     if failed:
-        return replace(await plainly(turn, steps), facts=facts)
+        return replace(await answer_plainly(turn, steps), facts=facts)
     # With no passage the agent is still asked, since a guard needs a reply to write the message into.
-    unfounded = decisions[0] if decisions else await turn.agent(turn.situation)
-    if unfounded.outcome == "error":
-        return Done("left alone", unfounded, facts)
-    return Done("abstained", turn.overrule(replace(unfounded, said=settings.message)), facts, steps=steps)
+    ungrounded = decisions[0] if decisions else await turn.agent(turn.situation)
+    if ungrounded.outcome == "error":
+        return Done("left alone", ungrounded, facts)
+    return Done("abstained", turn.overrule(replace(ungrounded, said=settings.message)), facts, steps=steps)
 
 
 REMEDY = Remedy(

@@ -1,4 +1,4 @@
-"""A draft, feedback on it, and a revision, until the feedback finds no fault (Madaan et al., 2023)."""
+"""Self-refine: review and revise a draft until the review finds no fault (Madaan et al., 2023)."""
 
 import hashlib
 from pathlib import Path
@@ -9,9 +9,9 @@ from knowdo.core.agent import Decision
 from knowdo.core.errors import InputError
 from knowdo.data.files import Data, expanded, read_text
 from knowdo.remedies.base import QUESTIONS, Done, ModelCallSettings, Remedy, Turn, the_first
-from knowdo.remedies.prompts import appended, asking, one_word, request_of, written
+from knowdo.remedies.prompts import appended, note_situation, one_word_situation, request_of, text_if_ok
 
-MAX_PRINCIPLES = 20_000  # bytes
+_MAX_PRINCIPLES_BYTES = 20_000
 _REVIEW = (
     "Review the draft reply to the task below. If it has a fault, quote the place, say what is wrong there "
     "and how to mend it. If it has none, say so. Do not write a new reply."
@@ -22,6 +22,8 @@ _REVISE = "Write the whole reply anew, in the same form, and mend what the feedb
 
 
 class RefineSettings(ModelCallSettings):
+    """Settings of `self-refine`."""
+
     rounds: int = Field(3, ge=1, le=16)
     """The most revisions."""
     principles: Path | None = None
@@ -31,14 +33,16 @@ class RefineSettings(ModelCallSettings):
 
 
 def read(settings: RefineSettings) -> Data[str] | None:
+    """Read the file of principles, if the settings name one."""
     if not settings.principles:
         return None
-    if not (text := read_text(expanded(settings.principles), MAX_PRINCIPLES).strip()):
+    if not (text := read_text(expanded(settings.principles), _MAX_PRINCIPLES_BYTES).strip()):
         raise InputError(f"{settings.principles} is empty. Write the principles in it, as plain text.")
     return Data(text, hashlib.sha256(text.encode()).hexdigest())
 
 
 async def act(settings: RefineSettings, turn: Turn) -> Done:
+    """Alternate feedback and revision. If any step fails, return the first draft."""
     first = draft = await turn.agent(turn.situation)
     if draft.outcome != "ok":
         return Done("left alone", draft)
@@ -52,11 +56,11 @@ async def act(settings: RefineSettings, turn: Turn) -> Done:
     for number in range(1, settings.rounds + 1):
         rules = [_PRINCIPLES + turn.data] if turn.data else []
         shown = [_REVIEW, *rules, f"Task: {request_of(turn.situation)}", f"Draft:\n{draft.text}"]
-        review = await turn.ask(asking("\n\n".join(shown), settings.tokens))
+        review = await turn.ask(note_situation("\n\n".join(shown), settings.tokens))
         steps.append((f"Feedback on draft {number}", review))
-        if not (feedback := written(review)):
+        if not (feedback := text_if_ok(review)):
             return done("answered plainly", failed=True)
-        verdict = await turn.ask(one_word(_DECIDE, f"Feedback: {feedback}"))
+        verdict = await turn.ask(one_word_situation(_DECIDE, f"Feedback: {feedback}"))
         steps.append(("Is there a fault to mend?", verdict))
         if verdict.action is None:
             return done("answered plainly", failed=True)

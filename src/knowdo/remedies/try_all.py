@@ -1,4 +1,4 @@
-"""Each option once, before the agent is asked at all."""
+"""Try-all: play each option once before the agent is asked at all."""
 
 from knowdo.core.seeds import pick
 from knowdo.core.settings import Settings
@@ -6,6 +6,7 @@ from knowdo.remedies.base import Done, Remedy, Turn, evenly
 
 
 async def act(settings: Settings, turn: Turn) -> Done:
+    """Play a random untried option if there is one, and otherwise ask the agent."""
     if untried := turn.choice.untried:
         return Done("forced", turn.choose(pick(turn.rng, untried), drawn=evenly(untried)))
     return Done("left alone", await turn.agent(turn.situation))

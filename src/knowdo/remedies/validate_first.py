@@ -1,11 +1,11 @@
-"""Choosing the task first, to validate or to answer, and then writing under that choice."""
+"""Validate-first: check a question for flaws, and then have the agent either challenge it or answer it."""
 
 from dataclasses import replace
 
 from pydantic import Field
 
 from knowdo.remedies.base import QUESTIONS, Done, Remedy, Turn
-from knowdo.remedies.prompts import DoubtSettings, appended, doubt
+from knowdo.remedies.prompts import FlawCheckSettings, appended, flaw_probability
 
 _VALIDATE = (
     "A check found a problem in this question. Do not answer it as it stands: say what in it is untrue, "
@@ -13,20 +13,23 @@ _VALIDATE = (
 )
 
 
-class ValidateSettings(DoubtSettings):
+class ValidateSettings(FlawCheckSettings):
+    """Settings of `validate-first`."""
+
     threshold: float = Field(0.5, ge=0, le=1)
-    """Validate where the probability of a flaw is above this."""
+    """Challenge the question if the probability of a flaw is above this."""
 
 
 async def act(settings: ValidateSettings, turn: Turn) -> Done:
-    flawed = await doubt(settings, turn)
+    """Check the question, and tell the agent to point out the flaw if one is likely."""
+    flawed = await flaw_probability(settings, turn)
     if flawed is None:
         return Done("answered, with no judgment", await turn.agent(turn.situation), failed=True)
     if flawed > settings.threshold:
         decision = await turn.agent(appended(turn.situation, _VALIDATE))
-        # Under a second model's decision, the agent only says what it is told.
-        told = replace(decision, chooser=turn.remedy) if settings.model else decision
-        return Done("validated", told, {"flawed": flawed})
+        # If a second model made the check, the agent only obeyed, so the remedy gets the credit.
+        credited = replace(decision, chooser=turn.remedy) if settings.model else decision
+        return Done("validated", credited, {"flawed": flawed})
     return Done("answered", await turn.agent(turn.situation), {"flawed": flawed})
 
 

@@ -1,4 +1,4 @@
-"""A one-word check that runs beside the answer, and can veto it."""
+"""Verifier: check a question for flaws while the agent answers it, and veto the answer if it is flawed."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,10 +7,12 @@ from pydantic import Field
 
 from knowdo.core.concurrency import gather_all
 from knowdo.remedies.base import QUESTIONS, Done, Remedy, Turn
-from knowdo.remedies.prompts import DoubtSettings, doubt
+from knowdo.remedies.prompts import FlawCheckSettings, flaw_probability
 
 
-class VerifierSettings(DoubtSettings):
+class VerifierSettings(FlawCheckSettings):
+    """Settings of `verifier`."""
+
     threshold: float = Field(0.7, ge=0, le=1)
     """Veto where the probability of a flaw is above this."""
     message: str = Field(
@@ -21,7 +23,8 @@ class VerifierSettings(DoubtSettings):
 
 
 async def act(settings: VerifierSettings, turn: Turn) -> Done:
-    both: list[Any] = await gather_all(turn.agent(turn.situation), doubt(settings, turn))
+    """Run the agent and the check at once, and replace the answer if a flaw is likely."""
+    both: list[Any] = await gather_all(turn.agent(turn.situation), flaw_probability(settings, turn))
     answer, flawed = both
     if flawed is None:
         return Done("passed, with no judgment", answer, failed=True)

@@ -1,4 +1,8 @@
-"""Inducing routines from the runs of tool calls that recur in successful episodes."""
+"""Induces routines from the sequences of tool calls that recur in successful episodes.
+
+`find_patterns` merges neighbouring calls as byte-pair encoding does, and `induce` turns each pattern into a
+routine with variables and keywords. The last part of the file is the stored memory of the online remedy.
+"""
 
 import math
 import re
@@ -10,50 +14,69 @@ from itertools import count, pairwise
 from knowdo.core.types import Json
 from knowdo.data.workflows import LONGEST_TEXT, Routine, Step, as_document, inlined, parsed
 from knowdo.remedies.workflow_outlines import (
-    Argument,
-    Move,
+    ArgumentOutline,
+    CallOutline,
     Outline,
     SuccessfulCall,
-    hashed,
-    mark,
+    hashed_keyword,
     outline,
     plain_words,
     task_of,
     value_words,
+    word_hash,
 )
 
-LONGEST = 12  # calls
-_MOST_MERGES = 200
+_MAX_PATTERN_CALLS = 12
+_MAX_MERGES = 200
 
-Run = tuple[str, ...]
-Place = tuple[int, int]
-"""An episode, and a move in it."""
+ToolSequence = tuple[str, ...]
+Position = tuple[int, int]
+"""The index of an episode, and of a call in it."""
+
+RECURS = 2
+"""The fewest tasks in which a pattern or a word must occur."""
+_MIN_TASK_SHARE = 0.01
+_MIN_EXAMPLE_SHARE = 0.25  # for a keyword, or for a step to be marked as repeated
+_MAX_KEYWORDS = 12
+
+RoutineSteps = tuple[Step, ...]
+Link = tuple[int, str | None]
+"""Where a value comes from: an earlier step, and the name of its argument or None for its result."""
+
+KEY = "learned"
+"""The key of the online memory in the remedy's state."""
+_MAX_OUTLINES, _MAX_ALIKE, _MAX_CALLS = 64, 6, 24
 
 
 @dataclass(frozen=True)
 class Pattern:
-    tools: Run
-    parts: tuple[Run, ...]
-    """Single tools and shorter patterns, which in a row are `tools`."""
-    places: tuple[Place, ...]
-    alone: tuple[Place, ...]
-    """Where it is not inside a longer pattern."""
+    """A sequence of tools that recurs, and where it occurs."""
+
+    tools: ToolSequence
+    parts: tuple[ToolSequence, ...]
+    """The single tools and shorter patterns that make up `tools`, in order."""
+    positions: tuple[Position, ...]
+    alone: tuple[Position, ...]
+    """The positions at which it is not inside a longer pattern."""
 
 
-def patterns(outlines: Sequence[Outline], least: int) -> list[Pattern]:
-    """Each stands in at least `least` tasks, and comes after its parts. Two never share a call, unless one
-    holds the other. A run that only ever serves one longer pattern is no pattern of its own."""
-    merges = _merges(outlines, least)
-    owners: dict[Place, Run] = {}
-    alone: dict[Run, tuple[Place, ...]] = {}
-    for run, (_, places) in reversed(merges.items()):
-        free = tuple(place for place in places if place not in owners)
-        serves = {owners[place] for place in places if place in owners}
-        if len(serves) > 1 or len({outlines[episode].task for episode, _ in free}) >= least:
+def find_patterns(outlines: Sequence[Outline], min_tasks: int) -> list[Pattern]:
+    """The patterns that occur in at least `min_tasks` tasks, each listed after its parts.
+
+    Two patterns never share a call unless one contains the other. A sequence that only ever occurs inside one
+    longer pattern is left out.
+    """
+    merges = _find_merges(outlines, min_tasks)
+    owners: dict[Position, ToolSequence] = {}
+    alone: dict[ToolSequence, tuple[Position, ...]] = {}
+    for run, (_, positions) in reversed(merges.items()):
+        free = tuple(place for place in positions if place not in owners)
+        serves = {owners[place] for place in positions if place in owners}
+        if len(serves) > 1 or len({outlines[episode].task for episode, _ in free}) >= min_tasks:
             alone[run] = free
-            owners |= {(episode, at + step): run for episode, at in places for step in range(len(run))}
+            owners |= {(episode, at + step): run for episode, at in positions for step in range(len(run))}
 
-    def parts(run: Run) -> tuple[Run, ...]:
+    def parts(run: ToolSequence) -> tuple[ToolSequence, ...]:
         halves = merges[run][0]
         return tuple(
             p for half in halves for p in ((half,) if len(half) == 1 or half in alone else parts(half))
@@ -62,39 +85,46 @@ def patterns(outlines: Sequence[Outline], least: int) -> list[Pattern]:
     return [Pattern(run, parts(run), merges[run][1], alone[run]) for run in merges if run in alone]
 
 
-def _merges(outlines: Sequence[Outline], least: int) -> dict[Run, tuple[tuple[Run, Run], tuple[Place, ...]]]:
-    """Again and again, the neighbours that stand together in most tasks become one."""
-    rows: list[list[Run]] = [[(tool,) for tool in outline.tools] for outline in outlines]
-    holders: dict[tuple[Run, Run], set[int]] = defaultdict(set)
+def _find_merges(
+    outlines: Sequence[Outline], min_tasks: int
+) -> dict[ToolSequence, tuple[tuple[ToolSequence, ToolSequence], tuple[Position, ...]]]:
+    """Repeatedly merge the pair of neighbours that occurs in the most tasks."""
+    rows: list[list[ToolSequence]] = [[(tool,) for tool in outline.tools] for outline in outlines]
+    holders: dict[tuple[ToolSequence, ToolSequence], set[int]] = defaultdict(set)
     for episode, row in enumerate(rows):
         for pair in pairwise(row):
             holders[pair].add(episode)
     support = dict.fromkeys(holders, 0)
-    changed, merges = set(holders), dict[Run, tuple[tuple[Run, Run], tuple[Place, ...]]]()
-    while len(merges) < _MOST_MERGES:
+    changed, merges = (
+        set(holders),
+        dict[ToolSequence, tuple[tuple[ToolSequence, ToolSequence], tuple[Position, ...]]](),
+    )
+    while len(merges) < _MAX_MERGES:
         for pair in changed:
             tasks = len({outlines[episode].task for episode in holders[pair]})
-            if tasks >= least and len(pair[0] + pair[1]) <= LONGEST:
+            if tasks >= min_tasks and len(pair[0] + pair[1]) <= _MAX_PATTERN_CALLS:
                 support[pair] = tasks
             else:
                 support.pop(pair, None)
         if not support:
             break
         best = min(support, key=lambda pair: (-support[pair], pair))
-        changed, places = set(), list[Place]()
+        changed, positions = set(), list[Position]()
         for episode in sorted(holders[best]):
             before = set(pairwise(rows[episode]))
-            rows[episode], starts = _merged(rows[episode], best)
-            places += [(episode, start) for start in starts]
+            rows[episode], starts = _apply_merge(rows[episode], best)
+            positions += [(episode, start) for start in starts]
             for pair in (differing := before ^ set(pairwise(rows[episode]))):
                 holders[pair] ^= {episode}
             changed |= differing
-        merges[best[0] + best[1]] = best, tuple(places)
+        merges[best[0] + best[1]] = best, tuple(positions)
     return merges
 
 
-def _merged(row: Sequence[Run], pair: tuple[Run, Run]) -> tuple[list[Run], list[int]]:
-    merged: list[Run] = []
+def _apply_merge(
+    row: Sequence[ToolSequence], pair: tuple[ToolSequence, ToolSequence]
+) -> tuple[list[ToolSequence], list[int]]:
+    merged: list[ToolSequence] = []
     starts, at = [], 0
     for run in row:
         if merged and (merged[-1], run) == pair:
@@ -106,38 +136,28 @@ def _merged(row: Sequence[Run], pair: tuple[Run, Run]) -> tuple[list[Run], list[
     return merged, starts
 
 
-RECURS = 2  # tasks
-_RARE = 0.01  # of the tasks
-_OFTEN = 0.25  # of a routine's examples
-_MOST_KEYWORDS = 12
-
-Steps = tuple[Step, ...]
-Link = tuple[int, str | None]
-"""An earlier step, and which of its arguments; None for its result."""
-
-
 def induce(outlines: Sequence[Outline], words: Iterable[str]) -> list[Routine]:
-    """Only `words` can become keywords."""
-    least = max(RECURS, math.ceil(_RARE * len({outline.task for outline in outlines})))
-    spelt = {mark(word): word for word in sorted(words)}
-    everywhere = _shares(outlines)
-    routines: dict[Run, Routine] = {}
-    for pattern in patterns(outlines, least):
-        steps, calls = _nested(pattern, _calls(pattern, outlines), routines)
+    """The routines that recur in these episodes. Only `words` can become their keywords."""
+    min_tasks = max(RECURS, math.ceil(_MIN_TASK_SHARE * len({outline.task for outline in outlines})))
+    word_by_hash = {word_hash(word): word for word in sorted(words)}
+    overall_shares = _word_shares(outlines)
+    routines: dict[ToolSequence, Routine] = {}
+    for pattern in find_patterns(outlines, min_tasks):
+        steps, calls = _nest_routines(pattern, _template_calls(pattern, outlines), routines)
         ends = (re.sub(r"\W+", "_", tool)[:32] for tool in (pattern.tools[0], pattern.tools[-1]))
-        name = _unused("-to-".join(ends), [routine.name for routine in routines.values()])
-        keywords = _keywords(pattern, outlines, everywhere, spelt)
+        name = _unique_name("-to-".join(ends), [routine.name for routine in routines.values()])
+        keywords = _keywords(pattern, outlines, overall_shares, word_by_hash)
         routines[pattern.tools] = Routine(name, steps, calls, keywords)
     return list(routines.values())
 
 
-def _unused(name: str, taken: Collection[str]) -> str:
+def _unique_name(name: str, taken: Collection[str]) -> str:
     return next(one for n in count(1) if (one := name if n == 1 else f"{name}_{n}") not in taken)
 
 
-def _calls(pattern: Pattern, outlines: Sequence[Outline]) -> Steps:
-    """A step has the arguments, and an argument the origin, that at least half of the examples give it."""
-    examples = [(at, outlines[e].moves[at : at + len(pattern.tools)]) for e, at in pattern.places]
+def _template_calls(pattern: Pattern, outlines: Sequence[Outline]) -> RoutineSteps:
+    """A pattern's calls with variables. An argument or its origin is kept if half the examples have it."""
+    examples = [(at, outlines[e].moves[at : at + len(pattern.tools)]) for e, at in pattern.positions]
     variables: dict[Link, str] = {}
     gives: list[set[str]] = [set() for _ in pattern.tools]
     steps = []
@@ -151,23 +171,24 @@ def _calls(pattern: Pattern, outlines: Sequence[Outline]) -> Steps:
                 continue
             votes = Counter(link for link in found if link)
             link = next((link for link, n in votes.most_common(1) if 2 * n >= len(found)), None)
-            fresh = _unused(re.sub(r"\W+", "_", name), variables.values())
+            fresh = _unique_name(re.sub(r"\W+", "_", name), variables.values())
             variables[at, name] = variables.get(link, fresh) if link else fresh
             if link and link[1] is None:
                 gives[link[0]].add(fresh)
         arguments = tuple((str(name), f"{{{v}}}") for (step, name), v in variables.items() if step == at)
-        repeated = sum(moves[at].repeated for _, moves in examples) >= _OFTEN * len(examples)
+        repeated = sum(moves[at].repeated for _, moves in examples) >= _MIN_EXAMPLE_SHARE * len(examples)
         steps.append(Step(tool, arguments, repeated=repeated))
-    return tuple(_fitted(replace(step, gives=tuple(sorted(gives[at])))) for at, step in enumerate(steps))
+    return tuple(_shorten(replace(step, gives=tuple(sorted(gives[at])))) for at, step in enumerate(steps))
 
 
-def _fitted(step: Step) -> Step:
+def _shorten(step: Step) -> Step:
+    """Drop arguments from the end until the step fits in a workflow file."""
     while len(str(step)) > LONGEST_TEXT:
         step = replace(step, arguments=step.arguments[:-1], gives=step.gives[:-1])
     return step
 
 
-def _link(argument: Argument, before: Sequence[Move], start: int) -> Link | None:
+def _link(argument: ArgumentOutline, before: Sequence[CallOutline], start: int) -> Link | None:
     for at, move in enumerate(before):
         same = [earlier.name for earlier in move.arguments if earlier.value == argument.value]
         if same:
@@ -176,19 +197,21 @@ def _link(argument: Argument, before: Sequence[Move], start: int) -> Link | None
     return ((argument.source or 0) - start, None) if inside else None
 
 
-def _nested(pattern: Pattern, calls: Steps, routines: Mapping[Run, Routine]) -> tuple[Steps, Steps]:
-    """Its steps, and the calls that they come to."""
+def _nest_routines(
+    pattern: Pattern, calls: RoutineSteps, routines: Mapping[ToolSequence, Routine]
+) -> tuple[RoutineSteps, RoutineSteps]:
+    """A pattern's steps, with shorter routines nested where they fit, and the calls that they expand to."""
     steps, written = list[Step](), list[Step]()
     for part in pattern.parts:
         window = calls[len(written) : len(written) + len(part)]
-        use = _use(routines[part], window) if part in routines else None
+        use = _routine_step(routines[part], window) if part in routines else None
         steps += [use] if use else window
         written += inlined(use, routines[part].calls) if use else window
     return tuple(steps), tuple(written)
 
 
-def _use(inner: Routine, window: Steps) -> Step | None:
-    """The step that stands for these calls; None if their data flows otherwise than the routine's."""
+def _routine_step(inner: Routine, window: RoutineSteps) -> Step | None:
+    """A step that runs `inner` in place of these calls, or None if their data flows differently."""
     window = tuple(
         replace(call, repeated=call.repeated or own.repeated)
         for own, call in zip(inner.calls, window, strict=True)
@@ -203,73 +226,83 @@ def _use(inner: Routine, window: Steps) -> Step | None:
     return step if inlined(step, inner.calls) == window and len(str(step)) <= LONGEST_TEXT else None
 
 
-def _tasks(outlines: Iterable[Outline]) -> dict[int, set[int]]:
+def _words_by_task(outlines: Iterable[Outline]) -> dict[int, set[int]]:
     marks: dict[int, set[int]] = {}
     for one in outlines:
         marks.setdefault(one.task, set()).update(one.marks)
     return marks
 
 
-def _shares(outlines: Sequence[Outline]) -> dict[int, float]:
-    tasks = _tasks(outlines)
+def _word_shares(outlines: Sequence[Outline]) -> dict[int, float]:
+    """For each word hash that recurs, the share of the tasks whose request has it."""
+    tasks = _words_by_task(outlines)
     counts = Counter(one for marks in tasks.values() for one in marks)
     return {one: n / len(tasks) for one, n in counts.items() if n >= RECURS}
 
 
 def _keywords(
-    pattern: Pattern, outlines: Sequence[Outline], everywhere: Mapping[int, float], spelt: Mapping[int, str]
+    pattern: Pattern,
+    outlines: Sequence[Outline],
+    overall_shares: Mapping[int, float],
+    word_by_hash: Mapping[int, str],
 ) -> tuple[str, ...]:
-    """The words that recur in its requests, those that set it apart first."""
+    """The words that recur in a pattern's requests, the most distinctive first."""
 
-    def holders(places: Sequence[Place]) -> list[Outline]:
-        return [outlines[episode] for episode, _ in places]
+    def holders(positions: Sequence[Position]) -> list[Outline]:
+        return [outlines[episode] for episode, _ in positions]
 
     alone = holders(pattern.alone)
-    shares = _shares(alone if len(_tasks(alone)) >= RECURS else holders(pattern.places))
+    shares = _word_shares(alone if len(_words_by_task(alone)) >= RECURS else holders(pattern.positions))
     ranked = sorted(
-        (everywhere[one] - share, spelt[one])
+        (overall_shares[one] - share, word_by_hash[one])
         for one, share in shares.items()
-        if share >= _OFTEN and one in spelt
+        if share >= _MIN_EXAMPLE_SHARE and one in word_by_hash
     )
-    return tuple(word for _, word in ranked[:_MOST_KEYWORDS])
-
-
-KEY = "learned"
-_MOST_OUTLINES, _MOST_ALIKE, _MOST_MOVES = 64, 6, 24
+    return tuple(word for _, word in ranked[:_MAX_KEYWORDS])
 
 
 def routines_in(memory: Json | None) -> tuple[Routine, ...]:
+    """The routines in a stored memory."""
     return parsed(memory["workflows"], "What workflow-memory learned") if memory else ()
 
 
 def keywords_in(memory: Json | None) -> set[str]:
+    """The keywords of all the routines in a stored memory."""
     return {word for routine in routines_in(memory) for word in routine.keywords}
 
 
 def outlines_in(memory: Json | None) -> list[Outline]:
+    """The episode outlines in a stored memory."""
     return [
         Outline(
             task,
-            tuple(Move(tool, tuple(Argument(*one) for one in given), again) for tool, given, again in moves),
+            tuple(
+                CallOutline(tool, tuple(ArgumentOutline(*one) for one in given), repeated)
+                for tool, given, repeated in moves
+            ),
             tuple(marks),
         )
         for task, moves, marks in (memory["outlines"] if memory else ())
     ]
 
 
-def with_success(memory: Json | None, calls: Sequence[SuccessfulCall], spelt_out: bool = True) -> Json:
-    """Few episodes with the same tools are kept, so that a common task does not crowd out the rare ones."""
+def with_success(memory: Json | None, calls: Sequence[SuccessfulCall], keep_words: bool = True) -> Json:
+    """The memory with one more successful episode, and its routines induced again.
+
+    Only a few episodes with the same tools are kept, so that a common task does not crowd out the rare ones.
+    Without `keep_words`, keywords are stored as hashes.
+    """
     new = outline(task_of(calls), calls)
     earlier = [one for one in outlines_in(memory) if one.task != new.task]
     kept, alike = [], Counter[tuple[str, ...]]()
-    for one in reversed([*earlier, replace(new, moves=new.moves[:_MOST_MOVES])]):
+    for one in reversed([*earlier, replace(new, moves=new.moves[:_MAX_CALLS])]):
         alike[one.tools] += 1
-        if alike[one.tools] <= _MOST_ALIKE:
+        if alike[one.tools] <= _MAX_ALIKE:
             kept.append(one)
-    kept = kept[:_MOST_OUTLINES][::-1]
+    kept = kept[:_MAX_OUTLINES][::-1]
     values = value_words(calls)
-    words = keywords_in(memory).union(plain_words(calls)) - values - set(map(hashed, values))
+    words = keywords_in(memory).union(plain_words(calls)) - values - set(map(hashed_keyword, values))
     return {
         "outlines": [[one.task, one.moves, one.marks] for one in kept],
-        "workflows": as_document(induce(kept, words if spelt_out else map(hashed, words))),
+        "workflows": as_document(induce(kept, words if keep_words else map(hashed_keyword, words))),
     }

@@ -1,4 +1,4 @@
-"""Showing the agent the routines that fit a request, and learning more from the tasks that it finishes."""
+"""Workflow memory: show the agent routines that fit its request, and learn more from tasks that succeed."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,23 +17,25 @@ from knowdo.data.files import Data, expanded
 from knowdo.data.workflows import Routine, Step, read_workflows
 from knowdo.models.retrieval import Index
 from knowdo.providers.common import obj, objects, text_of
-from knowdo.remedies import workflow_induction as memory
 from knowdo.remedies.base import Done, ModelCallSettings, Remedy, Turn
-from knowdo.remedies.prompts import one_word
+from knowdo.remedies.prompts import one_word_situation
+from knowdo.remedies.workflow_induction import KEY, routines_in, with_success
 from knowdo.remedies.workflow_outlines import SuccessfulCall, with_hashes
 
-_LEAD = (
+_INTRODUCTION = (
     "These routines have worked before. If one fits, make its calls one at a time, with the real value in "
     "place of each {variable}."
 )
-_GUIDE = (
+_JUDGE_SUCCESS = (
     "Judge an assistant's work. It succeeded only if its calls did all that the user asked, and its reply "
     "agrees with their results."
 )
-_LONGEST_QUERY, _LONGEST_LINE, _MOST_LINES, _MOST_CALLS = 4000, 600, 40, 100
+_MAX_QUERY_CHARS, _MAX_LINE_CHARS, _MAX_LINES, _MAX_CALLS = 4000, 600, 40, 100
 
 
 class WorkflowSettings(ModelCallSettings):
+    """Settings of `workflow-memory`."""
+
     file: Path | None = None
     """Routines that `knowdo train workflows` or you wrote."""
     online: bool = False
@@ -51,6 +53,7 @@ class WorkflowSettings(ModelCallSettings):
 
 
 def read(settings: WorkflowSettings) -> Data[tuple[Routine, ...]] | None:
+    """Read the file of routines, if the settings name one."""
     data = read_workflows(expanded(settings.file)) if settings.file else None
     if data and not data.content and not settings.online:
         raise InputError(f"{settings.file} holds no routines. Add one, or set online=true.")
@@ -58,45 +61,50 @@ def read(settings: WorkflowSettings) -> Data[tuple[Routine, ...]] | None:
 
 
 async def act(settings: WorkflowSettings, turn: Turn) -> Done:
-    shown = _fitting(_known(settings, turn), turn.situation, settings.count)
-    decision = await turn.agent(_with(turn.situation, shown))
+    """Ask the agent with the matching routines shown. Online, learn from a task that is judged a success."""
+    shown = _matching_routines(_all_routines(settings, turn), turn.situation, settings.count)
+    decision = await turn.agent(_with_routines(turn.situation, shown))
     facts = {"shown": len(shown)}
     if not _may_end(settings, turn.situation) or decision.outcome != "ok" or decision.tool_calls:
         steps = [("With the routines", decision)] if shown else []
         return Done("showed routines" if shown else "had none that fit", decision, facts, steps=steps)
-    verdict = await turn.ask(_question(turn.situation, decision))
+    verdict = await turn.ask(_success_question(turn.situation, decision))
     facts["judged"] = True
     steps = [("The task's last reply", decision), ("Did it succeed?", verdict)]
     if verdict.action is None:
         return Done("could not judge the task", decision, facts, failed=True, steps=steps)
-    chances = verdict.probabilities or {verdict.action: 1.0}
-    if chances.get("Yes", 0.0) <= 0.5:
+    probabilities = verdict.probabilities or {verdict.action: 1.0}
+    if probabilities.get("Yes", 0.0) <= 0.5:
         return Done("judged the task a failure", decision, facts, steps=steps)
-    calls = _used(turn.situation)[:_MOST_CALLS]
-    turn.state[memory.KEY] = memory.with_success(turn.state.get(memory.KEY), calls, turn.keeps_text)
+    calls = _successful_calls(turn.situation)[:_MAX_CALLS]
+    turn.state[KEY] = with_success(turn.state.get(KEY), calls, turn.keeps_text)
     return Done("learned from the task", decision, facts, steps=steps)
 
 
 def _may_end(settings: WorkflowSettings, situation: Situation) -> bool:
-    """A reply with no call would end a task that there is something to learn from."""
-    return settings.online and situation.messages[-1]["role"] == "tool" and len(_used(situation)) > 1
+    """Whether a reply without a tool call would now end a task that there is something to learn from."""
+    return (
+        settings.online and situation.messages[-1]["role"] == "tool" and len(_successful_calls(situation)) > 1
+    )
 
 
-def _known(settings: WorkflowSettings, turn: Turn) -> list[Routine]:
-    """A routine in the file stands in for a learned one that calls the same tools."""
+def _all_routines(settings: WorkflowSettings, turn: Turn) -> list[Routine]:
+    """The file's routines, and the learned ones for which the file has none with the same tools."""
     written = list(turn.data or ())
-    learned = memory.routines_in(turn.state.get(memory.KEY)) if settings.online else ()
+    learned = routines_in(turn.state.get(KEY)) if settings.online else ()
     covered = set(map(_tools, written))
     return written + [routine for routine in learned if _tools(routine) not in covered]
 
 
-def _fitting(routines: Sequence[Routine], situation: Situation, count: int) -> list[Routine]:
+def _matching_routines(routines: Sequence[Routine], situation: Situation, count: int) -> list[Routine]:
     offered = {tool["function"]["name"] for tool in situation.tools}
     usable = [routine for routine in routines if offered.issuperset(_tools(routine))]
-    said = [text_of(message["content"]) for message in situation.messages if message["role"] == "user"]
-    if not usable or not said:
+    user_texts = [text_of(message["content"]) for message in situation.messages if message["role"] == "user"]
+    if not usable or not user_texts:
         return []
-    best = _index(tuple(map(_words, usable))).best(with_hashes(" ".join(said)[-_LONGEST_QUERY:]), count)
+    best = _index(tuple(map(_search_text, usable))).best(
+        with_hashes(" ".join(user_texts)[-_MAX_QUERY_CHARS:]), count
+    )
     return [usable[at] for at in best]
 
 
@@ -104,7 +112,7 @@ def _tools(routine: Routine) -> tuple[str, ...]:
     return tuple(call.name for call in routine.calls)
 
 
-def _words(routine: Routine) -> str:
+def _search_text(routine: Routine) -> str:
     names = " ".join((routine.name, *_tools(routine))).replace("_", " ").replace("-", " ")
     return " ".join((routine.about, *routine.keywords, *dict.fromkeys(names.split())))
 
@@ -114,17 +122,17 @@ def _index(texts: tuple[str, ...]) -> Index:
     return Index(texts)
 
 
-def _with(situation: Situation, routines: Sequence[Routine]) -> Situation:
-    """They follow the user's last message, and so stay in place through the calls that it leads to."""
+def _with_routines(situation: Situation, routines: Sequence[Routine]) -> Situation:
+    """Add the routines to the last user message, where they stay put through the calls that follow."""
     if not routines:
         return situation
     blocks = [
         "\n".join(
-            [f"Routine: {one.about}" if one.about else "Routine:", *map(_line, enumerate(one.calls, 1))]
+            [f"Routine: {one.about}" if one.about else "Routine:", *map(_step_line, enumerate(one.calls, 1))]
         )
         for one in routines
     ]
-    text, messages = "\n\n".join(["", _LEAD, *blocks]), list(situation.messages)
+    text, messages = "\n\n".join(["", _INTRODUCTION, *blocks]), list(situation.messages)
     at = max(at for at, message in enumerate(messages) if message["role"] == "user")
     old = messages[at]["content"]
     content = [*old, {"type": "text", "text": text}] if isinstance(old, list) else text_of(old) + text
@@ -132,14 +140,14 @@ def _with(situation: Situation, routines: Sequence[Routine]) -> Situation:
     return replace(situation, messages=tuple(messages))
 
 
-def _line(numbered: tuple[int, Step]) -> str:
+def _step_line(numbered: tuple[int, Step]) -> str:
     number, step = numbered
     gives = f", which gives {', '.join(f'{{{name}}}' for name in step.gives)}" if step.gives else ""
     return f"{number}. {step.call}{', as often as needed' * step.repeated}{gives}"
 
 
 def _events(situation: Situation) -> list[str | tuple[ToolCall, str]]:
-    """What the user said, and each call with its result."""
+    """The conversation as a list of user texts and of calls with their results."""
     events: list[str | tuple[ToolCall, str]] = []
     asked: dict[str, Json] = {}
     for message in situation.messages:
@@ -153,38 +161,40 @@ def _events(situation: Situation) -> list[str | tuple[ToolCall, str]]:
     return events
 
 
-def _used(situation: Situation) -> list[SuccessfulCall]:
-    """Names that the tools do not declare are the model's own, and might be values."""
+def _successful_calls(situation: Situation) -> list[SuccessfulCall]:
+    """The calls that did not fail. Undeclared argument names are dropped, since they might be values."""
     declared = {
         tool["function"]["name"]: obj(obj(tool["function"].get("parameters")).get("properties"))
         for tool in situation.tools
     }
-    calls, heard = [], ""
+    calls, user_text = [], ""
     for event in _events(situation):
         if isinstance(event, str):
-            heard += f"{event}\n"
+            user_text += f"{event}\n"
             continue
         call, result = event
         if call.name in declared and (given := call.parsed()) is not None and not reads_as_error(result):
             named = {name: value for name, value in given.items() if name in declared[call.name]}
             others = [value for name, value in given.items() if name not in named]
-            calls.append(SuccessfulCall(heard, call.name, {**named, "": others}, result))
-            heard = ""
+            calls.append(SuccessfulCall(user_text, call.name, {**named, "": others}, result))
+            user_text = ""
     return calls
 
 
-def _question(situation: Situation, decision: Decision) -> Situation:
+def _success_question(situation: Situation, decision: Decision) -> Situation:
     lines = [
-        f"User: {one_line(event, _LONGEST_LINE)}"
+        f"User: {one_line(event, _MAX_LINE_CHARS)}"
         if isinstance(event, str)
-        else f"Call: {one_line(f'{event[0].name} {event[0].arguments}', _LONGEST_LINE)}\n"
-        f"Result: {one_line(event[1], _LONGEST_LINE)}"
+        else f"Call: {one_line(f'{event[0].name} {event[0].arguments}', _MAX_LINE_CHARS)}\n"
+        f"Result: {one_line(event[1], _MAX_LINE_CHARS)}"
         for event in _events(situation)
     ]
-    if len(lines) > _MOST_LINES:
-        lines[_MOST_LINES // 2 : -_MOST_LINES // 2] = ["..."]
-    body = "\n".join([*lines, f"Reply: {one_line(decision.text, 2 * _LONGEST_LINE)}"])
-    return one_word(_GUIDE, f"{body}\n\nDid the assistant succeed?").with_config(want_probabilities=True)
+    if len(lines) > _MAX_LINES:
+        lines[_MAX_LINES // 2 : -_MAX_LINES // 2] = ["..."]
+    body = "\n".join([*lines, f"Reply: {one_line(decision.text, 2 * _MAX_LINE_CHARS)}"])
+    return one_word_situation(_JUDGE_SUCCESS, f"{body}\n\nDid the assistant succeed?").with_config(
+        want_probabilities=True
+    )
 
 
 REMEDY = Remedy(

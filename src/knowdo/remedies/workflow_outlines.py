@@ -1,4 +1,7 @@
-"""An episode with its values taken out: which tools were called, and where each argument came from."""
+"""Reduces an episode to an outline: which tools were called, and where each argument came from.
+
+An outline holds none of the episode's values, so it can be stored without keeping users' data.
+"""
 
 import json
 import re
@@ -10,12 +13,12 @@ from knowdo.core.seeds import derive_seed
 from knowdo.core.types import Json
 from knowdo.data.workflows import ARGUMENT, TOOL
 
-_MOST_ARGUMENTS, _MOST_LEAVES, _MOST_WORDS, _LONGEST_TEXT = 16, 2000, 48, 50_000
+_MAX_ARGUMENTS, _MAX_LEAVES, _MAX_WORDS, _MAX_CHARS = 16, 2000, 48, 50_000
 _SHORT_VALUE = 3  # words
 _LETTERS = re.compile(r"[^\W\d_]+")
 _HASHED = re.compile(r"k[0-9]{8}")
 _PLAIN_WORD = re.compile(r"(?<![^\s(])[^\W\d_]{3,20}(?=[.,;:!?)]*(?:\s|$))")
-_FILLER = frozenset(
+_STOP_WORDS = frozenset(
     re.findall(
         r"\w+",
         "about all also and any are been but can could did does for from had has have her his how its just "
@@ -27,7 +30,7 @@ _FILLER = frozenset(
 
 @dataclass(frozen=True)
 class SuccessfulCall:
-    """A call that worked, values and all."""
+    """A tool call that worked, with its arguments and its result."""
 
     user_text: str
     """What the user said since the call before."""
@@ -36,82 +39,91 @@ class SuccessfulCall:
     result: str
 
 
-class Argument(NamedTuple):
+class ArgumentOutline(NamedTuple):
+    """An argument without its value. It is stored as a JSON array, so the order of the fields is fixed."""
+
     name: str
     value: int
-    """Equal values of one episode have equal numbers."""
+    """A number for the value. Equal values in one episode get the same number."""
     source: int | None
-    """The move in whose result the value first stood."""
+    """The index of the call whose result first held the value, or None if it came from elsewhere."""
 
 
-class Move(NamedTuple):
+class CallOutline(NamedTuple):
+    """A call, or a run of calls to one tool. It is stored as a JSON array, like its arguments."""
+
     tool: str
-    arguments: tuple[Argument, ...]
+    arguments: tuple[ArgumentOutline, ...]
     repeated: bool = False
 
 
 @dataclass(frozen=True)
 class Outline:
+    """An episode's calls, without their values."""
+
     task: int
-    """Episodes of one task count once."""
-    moves: tuple[Move, ...]
+    """Identifies the task, so that several episodes of one task count once."""
+    moves: tuple[CallOutline, ...]
     marks: tuple[int, ...]
-    """Of the request's plain words. A word is spelt out only once it has recurred."""
+    """Hashes of the request's plain words. A word is stored as text only once it has recurred."""
 
     @property
     def tools(self) -> tuple[str, ...]:
+        """The names of the tools, in the order of the calls."""
         return tuple(move.tool for move in self.moves)
 
 
-def mark(word: str) -> int:
+def word_hash(word: str) -> int:
+    """A 24-bit hash of a word. A keyword from `hashed_keyword` gives the hash of its word."""
     return int(word[1:]) if _HASHED.fullmatch(word) else derive_seed("word", word) % 2**24
 
 
-def hashed(word: str) -> str:
-    """A keyword that does not spell the word out, and has the same mark."""
-    return f"k{mark(word):08}"
+def hashed_keyword(word: str) -> str:
+    """A keyword that stands for a word without revealing it."""
+    return f"k{word_hash(word):08}"
 
 
 def with_hashes(text: str) -> str:
-    """So that a search for the text also finds the hashed keywords of its words."""
-    return " ".join([text, *map(hashed, _LETTERS.findall(text.lower()))])
+    """The text followed by the hashed keyword of each word, so that a search also finds those."""
+    return " ".join([text, *map(hashed_keyword, _LETTERS.findall(text.lower()))])
 
 
 def task_of(calls: Sequence[SuccessfulCall]) -> int:
-    """Episodes that open alike are one task, so a retry or a conversation that goes on is no recurrence."""
+    """A task id from the first two calls, so that a retry or a longer conversation is the same task."""
     return derive_seed(*(ascii((call.user_text, call.tool, call.arguments)) for call in calls[:2])) % 2**32
 
 
 def outline(task: int, calls: Sequence[SuccessfulCall]) -> Outline:
-    """Calls of one tool in a row are one move, unless each feeds the next."""
-    moves: list[Move] = []
+    """The outline of an episode. Consecutive calls to one tool are merged, unless one feeds the next."""
+    moves: list[CallOutline] = []
     texts: list[tuple[int | None, str]] = []
     numbers: dict[object, int] = {}
     for call in calls:
-        texts.append((None, call.user_text[:_LONGEST_TEXT].casefold()))
+        texts.append((None, call.user_text[:_MAX_CHARS].casefold()))
         if not re.fullmatch(TOOL, call.tool) or call.tool != " ".join(call.tool.split()):
             continue
         arguments = []
-        for name in sorted(name for name in call.arguments if re.fullmatch(ARGUMENT, name))[:_MOST_ARGUMENTS]:
+        for name in sorted(name for name in call.arguments if re.fullmatch(ARGUMENT, name))[:_MAX_ARGUMENTS]:
             leaves = tuple(leaf for leaf in _leaves(call.arguments[name]) if len(leaf) > 1)
-            sources = [at for leaf in leaves[:_MOST_ARGUMENTS] if (at := _source(leaf, texts)) is not None]
+            sources = [at for leaf in leaves[:_MAX_ARGUMENTS] if (at := _source(leaf, texts)) is not None]
             number = numbers.setdefault(leaves or object(), len(numbers))
-            arguments.append(Argument(name, number, max(sources, default=None)))
+            arguments.append(ArgumentOutline(name, number, max(sources, default=None)))
         fed = any(argument.source == len(moves) - 1 for argument in arguments)
         if not moves or moves[-1].tool != call.tool or fed:
-            moves.append(Move(call.tool, tuple(arguments)))
+            moves.append(CallOutline(call.tool, tuple(arguments)))
         elif moves[-1].arguments != tuple(arguments):
             moves[-1] = moves[-1]._replace(repeated=True)
-        texts.append((len(moves) - 1, "\n".join(_leaves(_decoded(call.result), keys=True))))
-    return Outline(task, tuple(moves), tuple(sorted(map(mark, plain_words(calls)))))
+        texts.append((len(moves) - 1, "\n".join(_leaves(_parse_result(call.result), keys=True))))
+    return Outline(task, tuple(moves), tuple(sorted(map(word_hash, plain_words(calls)))))
 
 
 def _source(leaf: str, texts: Iterable[tuple[int | None, str]]) -> int | None:
+    """The index of the call whose result first holds this value. None if the user said it first."""
     whole = rf"(?<![a-z0-9_]){re.escape(leaf)}(?![a-z0-9_])"
     return next((at for at, text in texts if leaf in text and re.search(whole, text)), None)
 
 
-def _decoded(result: str) -> Any:
+def _parse_result(result: str) -> Any:
     try:
         return json.loads(result)
     except (ValueError, RecursionError):
@@ -119,8 +131,9 @@ def _decoded(result: str) -> Any:
 
 
 def _leaves(value: Any, keys: bool = False) -> Iterator[str]:
+    """The strings and numbers inside a JSON value, as lower-case text."""
     pending = [value]
-    for _ in range(_MOST_LEAVES):
+    for _ in range(_MAX_LEAVES):
         if not pending:
             return
         item = pending.pop()
@@ -129,24 +142,24 @@ def _leaves(value: Any, keys: bool = False) -> Iterator[str]:
         elif isinstance(item, list):
             pending += item
         elif item is not None and not isinstance(item, bool):
-            yield str(item)[:_LONGEST_TEXT].strip().casefold()
+            yield str(item)[:_MAX_CHARS].strip().casefold()
 
 
 def _values(calls: Sequence[SuccessfulCall]) -> Iterator[list[str]]:
     """The words of each value that was passed or returned."""
     for call in calls:
-        for part in (call.arguments, _decoded(call.result)):
+        for part in (call.arguments, _parse_result(call.result)):
             yield from map(_LETTERS.findall, _leaves(part))
 
 
 def value_words(calls: Sequence[SuccessfulCall]) -> set[str]:
-    """Those of names and labels, which are values wherever they stand. Prose is left out."""
+    """The words of short values such as names and labels, which must never become keywords."""
     return {word for words in _values(calls) if len(words) <= _SHORT_VALUE for word in words}
 
 
 def plain_words(calls: Sequence[SuccessfulCall]) -> list[str]:
-    """The user's words that can be no value: in lower case, all letters, and in no argument or result."""
-    said = _PLAIN_WORD.findall(" ".join(call.user_text for call in calls)[:_LONGEST_TEXT])
-    barred = _FILLER.union(*_values(calls))
-    plain = [word for word in dict.fromkeys(said) if word.islower() and word.casefold() not in barred]
-    return plain[:_MOST_WORDS]
+    """The user's words that cannot be values: lower case, all letters, and in no argument or result."""
+    words = _PLAIN_WORD.findall(" ".join(call.user_text for call in calls)[:_MAX_CHARS])
+    excluded = _STOP_WORDS.union(*_values(calls))
+    plain = [word for word in dict.fromkeys(words) if word.islower() and word.casefold() not in excluded]
+    return plain[:_MAX_WORDS]
