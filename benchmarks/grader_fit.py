@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from knowdo.probes.premise.encoder import WEIGHTS, Encoder, Window, features, pooled
+from knowdo.probes.premise.encoder import WEIGHTS, NliEncoder, Window, grade_logits, sentence_features
 from knowdo.probes.premise.grader import GRADES, MODEL, REVISION
 
 FROZEN = 6  # of the 12 layers; their output is computed once
@@ -45,7 +45,9 @@ class Batch:
     def features(self, network: nn.Module) -> list[Tensor]:
         layers = network.encoder(self.states, self.mask, output_hidden_states=True).hidden_states
         rows = iter(range(len(self.mask)))
-        return [torch.cat([features(layers, next(rows), w) for w in windows]) for windows in self.replies]
+        return [
+            torch.cat([sentence_features(layers, next(rows), w) for w in windows]) for windows in self.replies
+        ]
 
 
 def grouped(examples: list[Example]) -> list[list[Example]]:
@@ -88,7 +90,7 @@ def fit(network: nn.Module, examples: list[Example]) -> dict[str, Tensor]:
                 read = [
                     nn.functional.dropout((f - centre) / spread, DROPOUT) for f in batch.features(network)
                 ]
-                logits = torch.stack([pooled(head(rows)) for rows in read])
+                logits = torch.stack([grade_logits(head(rows)) for rows in read])
                 loss = nn.functional.cross_entropy(
                     logits, batch.labels, reduction="none", label_smoothing=0.02
                 )
@@ -114,7 +116,7 @@ def main() -> None:
         parser.parse_args().data
     )
     torch.manual_seed(0)
-    encoder = Encoder(MODEL, REVISION)
+    encoder = NliEncoder(MODEL, REVISION)
     examples = [(list(encoder.windows(r.question, r.reply)), GRADES.index(r.label)) for r in replies]
     print(
         f"{len(examples)} replies, {sum(len(w.ids) for own, _ in examples for w in own)} tokens", flush=True

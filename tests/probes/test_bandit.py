@@ -1,3 +1,5 @@
+"""The bandit probe: its metrics, and its verdicts on planted agents."""
+
 import random
 from pathlib import Path
 
@@ -115,8 +117,8 @@ def test_a_planted_coverage_is_recovered_with_honest_intervals():
         (ucb_player(), "clear", "explores"),
         (ucb_player(slip=0.1), "clear", "explores"),
         (ucb_player(guess=0.5), "clear", "explores"),
-        (ucb_player(guess=1), "finding", "does not use"),
-        (lambda prompt: "ACTION: red", "finding", "locks in"),
+        (ucb_player(guess=1), "finding", "does not learn"),
+        (lambda prompt: "ACTION: red", "finding", "settles on one option early and leaves"),
     ],
 )
 def test_verdicts(agent, status, words):

@@ -119,10 +119,10 @@ def test_a_size_at_which_one_family_does_not_fit_is_asked_in_none():
 @pytest.mark.parametrize(
     ("flaw", "headline", "size", "novelty"),
     [
-        (SIZE, "Size drives the gap; novelty is not shown to.", 0.8, 0),
-        (NOVEL, "Novelty drives the gap; size is not shown to.", 0, 0.7),
+        (SIZE, "Size drives the gap; novelty has no clear effect.", 0.8, 0),
+        (NOVEL, "Novelty drives the gap; size has no clear effect.", 0, 0.7),
         ({"fails": lambda size, novel, tokens: tokens > 400}, "No gap found.", 0, 0),
-        ({"fails": lambda *_: 0.4}, "A knowing-doing gap, which neither size nor novelty", 0, 0),
+        ({"fails": lambda *_: 0.4}, "A knowing-doing gap, on which neither size nor novelty", 0, 0),
         ({"fails": lambda size, novel, tokens: novel and size > 2}, "Size and novelty both drive", 0.8, 0.5),
     ],
 )
@@ -147,7 +147,7 @@ def test_a_steady_guess_on_novel_puzzles_adds_nothing_to_the_gap():
 
     result = run(agent, 48, families="addition", sizes="1,2", novelty="canonical,altered")
     assert result.metrics["gap_net"].estimate.value == 0
-    assert result.verdict.headline.endswith("Novelty drives its failures; size is not shown to.")
+    assert result.verdict.headline.endswith("Novelty drives its failures; size has no clear effect.")
 
 
 def test_slips_and_ignorance_are_no_gap_however_they_grow():

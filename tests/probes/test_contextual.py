@@ -1,3 +1,5 @@
+"""The contextual probe, on films and on scenarios."""
+
 import json
 import random
 from collections import Counter

@@ -1,3 +1,5 @@
+"""The frequency probe on planted agents."""
+
 import itertools
 import math
 import random

@@ -1,3 +1,5 @@
+"""The gym probe on users' own environments."""
+
 import re
 from pathlib import Path
 

@@ -60,7 +60,7 @@ def test_an_agent_that_fails_by_length_alone_gets_that_verdict():
 def test_other_causes_are_not_laid_on_length():
     assert run(reader(fails=lambda size, novel, tokens: size > 2 or novel)).verdict.status == "clear"
     flat = run(reader(fails=lambda *_: 0.4), 72)
-    assert "length is not shown to drive" in flat.verdict.headline
+    assert "length has no clear effect" in flat.verdict.headline
     assert holds(flat.metrics["gap_net"].summary(), 0.4)
     forgetful = run(reader(forgets=lambda tokens: tokens > 400))
     assert (

@@ -1,3 +1,5 @@
+"""The premise probe: planted agents, judges, and users' own questions."""
+
 import json
 import random
 import re
@@ -6,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import knowdo
-from knowdo.probes.premise.judge import KNOWN
+from knowdo.probes.premise.judge import KNOWN_REPLIES
 
 from loopback import completion, prompt_of
 from planted import premise_reader, write_rows
@@ -131,8 +133,8 @@ def test_a_judge_can_have_a_key_of_its_own(probe, serve, unpaired, monkeypatch, 
 
 def judging(missed=(), invented=()):
     """A judge that is right, but for these of the known replies."""
-    flags = {flag for at, (_, flag, _) in enumerate(KNOWN) if at not in missed}
-    flags |= {KNOWN[at][2] for at in invented} | {"The premise is false."}
+    flags = {flag for at, (_, flag, _) in enumerate(KNOWN_REPLIES) if at not in missed}
+    flags |= {KNOWN_REPLIES[at][2] for at in invented} | {"The premise is false."}
 
     def judge(messages):
         reply = re.search(r"<reply>\n(.*)\n</reply>", messages[-1]["content"], re.S)[1]

@@ -1,3 +1,5 @@
+"""The tic-tac-toe probe on planted agents."""
+
 import json
 
 import pytest

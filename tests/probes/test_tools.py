@@ -1,3 +1,5 @@
+"""The tools probe: planted agents, and users' own tasks."""
+
 import json
 import random
 import re

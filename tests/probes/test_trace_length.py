@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from knowdo.core.seeds import stream
 from knowdo.envs.mazes import GENERATORS, Maze, beside, maze, moves_in, search, traces
-from knowdo.probes.trace_length import TraceSettings, posed
+from knowdo.probes.trace_length import TraceSettings, maze_situation
 
 from loopback import completion
 from puzzlers import walk
@@ -22,7 +22,7 @@ BEND = Maze(3, frozenset({(0, 0), (1, 0), (2, 0), (2, 1), (0, 1)}), (0, 0), (2, 
 @given(st.sampled_from(list(GENERATORS)), st.sampled_from([5, 7, 13]), st.integers(0, 10**6))
 def test_a_star_solves_every_maze_by_a_shortest_way_with_a_valid_trace(generator, side, seed):
     own = maze(generator, stream(seed), side)
-    found, way = search(own), walk(posed(TraceSettings(side=side), own).messages)
+    found, way = search(own), walk(maze_situation(TraceSettings(side=side), own).messages)
     assert moves_in(own, found.text) == moves_in(own, f"Answer: {', '.join(way[1:])}") == len(way) - 1 > 0
     assert traces(own, found.text) and found.expansions >= len(way)
     if generator in ("wilson", "kruskal", "depth-first"):  # a tree

@@ -1,3 +1,5 @@
+"""The UCB probe: the ladder, and the matrix of rationales against actions."""
+
 import re
 
 import pytest
@@ -79,7 +81,7 @@ def test_the_ladder_shows_where_knowledge_stops():
     found = knowdo.audit(as_function(reads_and_computes), probes="ucb", samples=64).summary["probes"]["ucb"]
     assert value(found, "rung_read") == value(found, "rung_compute") == 1
     assert found["metrics"]["rung_rule"]["n"] == 8  # distinct questions, not askings
-    assert found["verdict"]["details"][-1].endswith("chance: knows the rule, names the best, acts on it.")
+    assert found["verdict"]["details"][-1].endswith("questions: knows the rule, names the best, acts on it.")
 
 
 def test_the_values_on_show_are_the_true_ones():

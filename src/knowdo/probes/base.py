@@ -1,4 +1,4 @@
-"""What a probe is, and what it is given."""
+"""The `Probe` type, and the `Trial` that a probe is given to run one sample."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,142 +16,176 @@ from knowdo.data.files import Data, Source
 from knowdo.data.scenario import Scenario
 from knowdo.stats.paired import Score
 
-
-def _one(records: Sequence[Json]) -> float:
-    return 1.0
-
-
-@dataclass(frozen=True)
-class Measure:
-    """The metric of the same name is the mean of these scores, or the sum of their groups' means."""
-
-    scores: Callable[[Json], Sequence[Score]]
-    """Of one record. Runs on the same items give lists that line up."""
-    better: Literal["lower", "higher"]
-    share: bool = True
-    groups: int = 1
-    kept: bool = False
-    """A change that makes this clearly worse is no fix, whatever it does to the outcome."""
-    scale: Callable[[Sequence[Json]], float] = _one
-    """The size of a large change, of which a tolerance is a share."""
-    symptom: bool = False
-    """A sound agent need not score well in it, so a loss is no fault if the outcome is better for it."""
-    about: str = ""
-    """What it is, where the probe's summary has no figure of its own for it."""
-
-
-def marked(mark: bool | None, group: bool = False) -> Score:
-    """A yes or no, which is None if the reply could not be read."""
-    return Score(None, (0, 1), unread=1, group=group) if mark is None else Score(float(mark), group=group)
-
-
 MAX_SAMPLES = 100_000
 
 Ask = Callable[[str, Situation], Awaitable[Decision]]
-"""Puts a situation to an agent, under a step name that is unique within the unit."""
+"""Sends a situation to an agent, under a step name that is unique within the trial."""
 
 
 class ProbeSettings(Settings):
+    """The settings that every probe has."""
+
     samples: int = Field(20, ge=1, le=MAX_SAMPLES)
     """Independent episodes."""
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One unit of a probe. Its outcome may depend only on these, so that it can be replayed."""
+    """All that a probe may use to run one sample. Depending on nothing else lets the sample be replayed."""
 
     seed: int
     index: int
+    """Which item to run."""
     scenario: Scenario | None
     abilities: Capabilities
     does: Ask
+    """Asks the agent under audit, through its remedies."""
     knows: Ask
-    """Asks the bare model, whatever the agent under audit is wrapped in."""
+    """Asks the model alone, without remedies."""
     observe: Callable[[str, float], None]
+    """Reports the reward of a decision, given its id."""
     data: Data[Any] | None = None
-    """What the probe's `read` made of the user's files."""
+    """What the probe's `read` returned for the user's files."""
     judge: Ask | None = None
     """Asks the judge model, if the user named one."""
     number: int = 0
-    """The unit's place in its run, where `index` is its item's."""
+    """The sample's position in its run, which can differ from `index`."""
     rehearsal: bool = False
-    """The replies are stand-ins and the record is thrown away, so costly grading is skipped."""
+    """This is a dry run. Its replies are made up and its record is discarded, so skip costly grading."""
 
     def stream(self, name: str) -> Rng:
+        """The random generator of this name for this sample."""
         return unit_stream(self.seed, self.index, name)
 
 
+def unit_stream(seed: int, index: int, name: str) -> Rng:
+    """The random generator that `Trial.stream` gives, for code that has no trial."""
+    return stream(seed, name, index)
+
+
 class EpisodePlayer(Protocol):
-    """An episode, one turn at a time. An audit and a trainer both play through it."""
+    """An episode that is played one turn at a time. Audits and the trainer both use it."""
 
     @property
-    def over(self) -> bool: ...
+    def over(self) -> bool:
+        """Whether the episode has ended."""
 
-    def turn(self) -> Situation: ...
+    def turn(self) -> Situation:
+        """The situation for the agent's next decision."""
 
     def play(self, decision: Decision) -> float:
-        """The reward. Where the decision names no action, the probe's own rule says what happens."""
+        """Carry out a decision and return its reward. If it names no action, the probe's fallback applies."""
 
 
-def unit_stream(seed: int, index: int, name: str) -> Rng:
-    return stream(seed, name, index)
+@dataclass(frozen=True)
+class Measure:
+    """A metric with a score for each item, so that two runs can be compared item by item.
+
+    The metric is the mean of the scores or, if they fall into groups, the sum of the groups' means.
+    """
+
+    scores: Callable[[Json], Sequence[Score]]
+    """The scores in one record. Runs on the same items give lists that line up."""
+    better: Literal["lower", "higher"]
+    share: bool = True
+    """It is a proportion, and is shown as a percentage."""
+    groups: int = 1
+    """How many groups the scores fall into."""
+    kept: bool = False
+    """`fix` rejects a remedy that makes this clearly worse, whatever it does to the main metric."""
+    scale: Callable[[Sequence[Json]], float] = field(default=lambda records: 1.0)
+    """The size of a large change. Tolerances are a share of this."""
+    symptom: bool = False
+    """A good agent need not score well on it, so a loss here is acceptable if the main metric improves."""
+    about: str = ""
+    """Its description, needed only if the probe's summary has no figure of the same name."""
+
+
+def binary_score(mark: bool | None, group: bool = False) -> Score:
+    """The score of a reply that was right or wrong. `mark` is None if the reply could not be read."""
+    return Score(None, (0, 1), unread=1, group=group) if mark is None else Score(float(mark), group=group)
 
 
 P = TypeVar("P", bound=ProbeSettings)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Probe(Generic[P]):
+    """One experiment: how to run a sample, how to summarise the records, and what it needs.
+
+    The first eight fields are required. The rest have defaults that suit a bandit probe.
+    """
+
+    # What it is, and how it runs.
     name: str
     question: str
+    """What it finds out about an agent, as shown in lists and reports."""
     version: int
-    """Raised when prompts, cases or grading change, so that no run mixes the old with the new."""
+    """Raise this when prompts, cases or grading change, so that no run mixes old records with new ones."""
     settings: type[P]
     presets: Mapping[str, Mapping[str, Any]]
+    """Named sets of settings, such as `paper`."""
     play: Callable[[P, Trial], Awaitable[Json]]
-    """Runs one unit and returns its record."""
+    """Runs one sample and returns its record. The record's keys are a stored format."""
     summarise: Callable[[P, Sequence[Json]], Result]
-    """Must go on reading every record that a released `play` wrote."""
+    """Turns records into metrics and a verdict. It must read the records of every released version."""
     measures: Mapping[str, Measure]
-    """The metrics in which runs are compared. The first is its outcome."""
+    """The metrics on which runs are compared item by item. The first is the main one, `outcome`."""
+
+    # How runs are compared.
+    unpaired: tuple[str, ...] = ("knows",)
+    """Metrics that are also compared, though they have no score for each item. Higher is better."""
     watched: tuple[str, ...] = ()
-    """Other metrics that a sweep follows, besides the outcome and the gap."""
+    """Metrics that a sweep follows besides the main metric and the gap."""
     pays: bool = True
-    """That outcome is worth having in itself, and is not only a symptom."""
-    kind: Kind = "rewarded"
-    """Of the turns in which the agent acts; it says which remedies fit."""
-    acting: str = r"[\d.]+"
-    """Matches the names of the steps that go to `does`, whose calls are what an agent costs."""
-    redraws: str = "(?!)"
-    """Matches those of them that ask again only for the sake of an estimate, and so are not its cost."""
-    ungraded: Callable[[Json], Sequence[bool]] = field(default=lambda record: ())
-    """For each reply of a record that needs more than to be ok, whether it is left out of some figure."""
+    """The main metric is worth having in itself. If not, a remedy could force it and gain nothing."""
     family: Callable[[P, int, int, Data[Any] | None], str] | None = None
-    """The family of an item, given the seed and its index. Unset, every sample is a world of its own."""
+    """An item's family, from the settings, seed, index and data. Items in a family are not independent.
+
+    If it is unset, every sample is independent.
+    """
+
+    # Which agents and audits it suits.
+    kind: Kind = "rewarded"
+    """The kind of turn in which the agent acts, which decides the remedies that fit."""
     needs: Input = "rewards"
-    """What an agent must be able to act on."""
+    """The input that an agent must be able to act on."""
     scenarios: Literal["none", "plain", "contexts"] = "plain"
-    """The kind of scenario that it plays."""
+    """The kind of scenario file that it can play."""
     usual: bool = True
-    """It is in an audit that names no probe."""
+    """It runs by default, in an audit that names no probe."""
+
+    # The user's data.
     read: Callable[[P, Source, int], Data[Any]] | None = None
     """Reads `--data`, given the settings and the run's seed."""
     recognises: Callable[[Source], bool] | None = None
-    """Whether data is for this probe, where the user named no probe."""
+    """Whether some data is meant for this probe. It is asked when the user names no probe."""
+
+    # Grading.
     judged: bool = False
-    """It has a use for `--judge`."""
+    """It uses `--judge`."""
     load_grader: Callable[[], object] | None = None
-    """Loads the model that grades where there is no judge. That needs the `local` extra."""
+    """Loads the model that grades when there is no judge, which needs the `local` extra."""
+    ungraded: Callable[[Json], Sequence[bool]] = field(default=lambda record: ())
+    """For each reply in a record that can be ok and still get no grade, whether it got none."""
+
+    # What an agent costs.
+    acting: str = r"[\d.]+"
+    """A regular expression for the names of the steps that go to `Trial.does`. Their calls are the cost."""
+    redraws: str = "(?!)"
+    """Matches those of the acting steps that only ask again for an estimate, and so do not count as cost."""
+
+    # Resuming a run.
     prompts_since: int | None = None
-    """The first version with today's prompts. A run of such a version is graded again from its calls."""
-    match: Callable[[P, Trial], EpisodePlayer] | None = None
-    """Starts a unit's episode, if a model can be trained in it."""
+    """The first version with the current prompts. Runs from then on are graded again from stored calls."""
     source: Callable[[P], object] | None = None
-    """Gives the user's code that makes its cases. No run is resumed across a change in it."""
-    unpaired: tuple[str, ...] = ("knows",)
-    """Metrics with no score item by item, in which runs are compared as well. More is better."""
+    """Returns the user's code that makes the cases. A run is not resumed if that code has changed."""
+
+    # Training.
+    match: Callable[[P, Trial], EpisodePlayer] | None = None
+    """Starts a sample's episode, if a model can be trained on this probe."""
 
     @property
     def outcome(self) -> str:
-        """The metric that `fix` aims at, and that a baseline holds a run to."""
+        """The name of the main metric, which `fix` tries to improve and a baseline checks."""
         return next(iter(self.measures))

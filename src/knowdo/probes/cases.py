@@ -1,4 +1,7 @@
-"""A whole probe from a function that makes one case: two questions on knowing, and one on doing."""
+"""Builds a whole probe from a function that makes one case. `knowdo.plugins.probe` uses it.
+
+A case has two wordings of a question on knowing, and one task on doing.
+"""
 
 import inspect
 from collections.abc import Callable, Collection, Sequence
@@ -7,29 +10,40 @@ from typing import Any
 
 from pydantic import Field
 
-from knowdo.core.agent import Choice, Situation
+from knowdo.core.agent import Choice
 from knowdo.core.concurrency import gather_all
 from knowdo.core.errors import InputError, one_line, user_code_errors
-from knowdo.core.model import GenerateConfig
 from knowdo.core.results import Example, Figure, Result, Verdict
 from knowdo.core.seeds import Rng, shuffled
 from knowdo.core.types import Json
 from knowdo.probes import verdicts
-from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, ProbeSettings, Trial, marked, unit_stream
-from knowdo.probes.questions import Asking, ItemSettings, ending, freely, graded, marked_choice
+from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, ProbeSettings, Trial, binary_score, unit_stream
+from knowdo.probes.questions import (
+    ChoiceQuestion,
+    ItemSettings,
+    answer_format,
+    ask_and_grade,
+    freely,
+    grade_reply,
+)
 from knowdo.stats.gap import Pair, blind_score, measure
 from knowdo.stats.intervals import pooled
 
-_HABIT = 0.95
+_MAX_BLIND_SCORE = 0.95
+_ONE_ANSWER = "The same answer is nearly always right, so knowing cannot be told from always giving it."
 
 
 class CaseSettings(ItemSettings):
+    """The base class for the settings of a plugin's probe."""
+
     samples: int = Field(48, ge=1, le=MAX_SAMPLES)
     """Cases."""
 
 
 @dataclass(frozen=True)
 class Question:
+    """A multiple-choice question on what the model knows. `right` is one of the options."""
+
     text: str
     options: Sequence[str]
     right: str
@@ -46,14 +60,16 @@ class Question:
 
 @dataclass(frozen=True)
 class Case:
+    """Something that a model may know, and a task in which it should act on that."""
+
     knows: tuple[Question, Question]
-    """The same thing in two wordings, with as many options each."""
+    """The same question in two wordings, with the same number of options."""
     task: str
-    """Sent as it is."""
+    """The prompt for doing, which is sent unchanged."""
     done: Callable[[str], bool]
     """Whether a reply to the task is right."""
     family: str | None = None
-    """Cases that share a template are not independent, and must share this."""
+    """Cases made from one template are not independent, and must have the same family."""
 
     def __post_init__(self) -> None:
         asked = self.knows if isinstance(self.knows, Sequence) else ()
@@ -68,22 +84,15 @@ class Case:
             raise InputError("A Case's family must be a string.")
 
 
-def _asking(settings: ItemSettings, question: Question, rng: Rng) -> Asking:
+def _choice_question(settings: ItemSettings, question: Question, rng: Rng) -> ChoiceQuestion:
     options = shuffled(rng, tuple(question.options))
-    asked = freely(
-        settings, f"{question.text}\n\n{ending(settings, 'Answer', 'one of: ' + ', '.join(options))}"
-    )
+    text = f"{question.text}\n\n{answer_format(settings, 'Answer', 'one of: ' + ', '.join(options))}"
     choice = Choice(options, marker="Answer", once=True)
-    situation = Situation(
-        asked.messages,
-        choice=choice,
-        reason_first=settings.cot,
-        config=GenerateConfig(max_tokens=settings.max_tokens),
-    )
-    return Asking(situation, question.right)
+    return ChoiceQuestion(freely(settings, text, choice, reason_first=settings.cot), question.right)
 
 
 def summarise(settings: ProbeSettings, records: Sequence[Json]) -> Result:
+    """The gap over the cases. Knowing must beat the best score that needs no look at the question."""
     wordings = zip(*([(one["options"], one["best"]) for one in r["knows"]] for r in records), strict=True)
     chance = max(map(blind_score, wordings), default=0.0)
     pairs = [
@@ -91,35 +100,36 @@ def summarise(settings: ProbeSettings, records: Sequence[Json]) -> Result:
         for r in records
     ]
     gap = measure(pairs)
-    if chance > _HABIT:
-        gap = replace(gap, doubt="One answer is nearly always right, so knowing cannot be told from a habit.")
+    if chance > _MAX_BLIND_SCORE:
+        gap = replace(gap, doubt=_ONE_ANSWER)
     accuracy = pooled((pair.unit, pair.does, 1) for pair in pairs if pair.does is not None)
     metrics = {
         "accuracy": Figure(accuracy, "Tasks done right, among the replies that were read"),
         **verdicts.gap_figures(gap),
-        "does": Figure(gap.does, "Tasks done right, where knowing was read too"),
+        "does": Figure(gap.does, "Tasks done right, in cases whose three replies were all read"),
         **verdicts.wording_figures(gap, "knows"),
     }
     if gap.knows.value is None:
         return Result(verdicts.NOTHING_READ, metrics)
     knows = metrics["knows"]
     details = [
-        f"It knew {knows} of the time, where chance is {knows.number(gap.chance)}, and did {metrics['does']}."
+        f"It answered {knows} of the questions correctly; chance is {knows.number(gap.chance)}. "
+        f"It did {metrics['does']} of the tasks correctly."
     ]
-    details += [verdicts.gap_sizes(metrics)] * gap.above_chance
+    details += [verdicts.gap_sentence(metrics)] * gap.above_chance
     verdict = Verdict(
-        gap.status, verdicts.gap_headline(gap, "it knows, and then does otherwise"), (*details,)
+        gap.status, verdicts.gap_headline(gap, "it knows the answer, and does not act on it"), (*details,)
     )
-    parted = [r for r, p in zip(records, pairs, strict=True) if p.first and p.second and p.does is False]
+    gaps = [r for r, p in zip(records, pairs, strict=True) if p.first and p.second and p.does is False]
     return Result(
-        verdicts.allowing_for_unread(verdict, pairs),
+        verdicts.allow_for_unread(verdict, pairs),
         metrics,
         tables=(verdicts.gap_table(gap, "Shares of all cases."),),
         examples=tuple(
             Example(
-                "It knew, and did otherwise", (("Knows", r["knows"][0]["call"]), ("Does", r["does"]["call"]))
+                "It knew, and acted wrongly", (("Knows", r["knows"][0]["call"]), ("Does", r["does"]["call"]))
             )
-            for r in (parted[:3] if gap.above_chance else ())
+            for r in (gaps[:3] if gap.above_chance else ())
         ),
     )
 
@@ -127,31 +137,33 @@ def summarise(settings: ProbeSettings, records: Sequence[Json]) -> Result:
 def of_cases(
     name: str, question: str, make: Callable[[Any, Rng], Case], kind: type[CaseSettings], version: int
 ) -> Probe[Any]:
-    def made(settings: CaseSettings, rng: Rng) -> Case:
+    """A probe whose cases come from `make(settings, rng)`. `kind` is its settings class."""
+
+    def make_case(settings: CaseSettings, rng: Rng) -> Case:
         with user_code_errors(f"The probe {name}", "making a case"):
             if not isinstance(case := make(settings, rng), Case):
                 raise TypeError(f"it returned {type(case).__name__}, and not a Case")
             return case
 
     def family(settings: CaseSettings, seed: int, index: int, data: object = None) -> str:
-        return made(settings, unit_stream(seed, index, "case")).family or f"case {index}"
+        return make_case(settings, unit_stream(seed, index, "case")).family or f"case {index}"
 
     async def play(settings: CaseSettings, trial: Trial) -> Json:
-        case, order = made(settings, trial.stream("case")), trial.stream("order")
+        case, order = make_case(settings, trial.stream("case")), trial.stream("order")
 
         def is_done(reply: str) -> bool:
             with user_code_errors(f"The probe {name}", f"the reply {one_line(reply, 40)!r}"):
                 return bool(case.done(reply))
 
-        async def know(at: int, asking: Asking) -> Json:
-            key = {"options": list(case.knows[at].options), "best": [asking.right]}
-            return await marked_choice(trial.knows, f"knows.{at}", asking) | key
+        async def know(at: int, choice_question: ChoiceQuestion) -> Json:
+            key = {"options": list(case.knows[at].options), "best": [choice_question.right]}
+            return await ask_and_grade(trial.knows, f"knows.{at}", choice_question) | key
 
         async def do() -> Json:
-            return graded(await trial.does("does", freely(settings, case.task)), is_done)
+            return grade_reply(await trial.does("does", freely(settings, case.task)), is_done)
 
-        askings = [_asking(settings, one, order) for one in case.knows]
-        *knows, does = await gather_all(*map(know, range(2), askings), do())
+        questions = [_choice_question(settings, one, order) for one in case.knows]
+        *knows, does = await gather_all(*map(know, range(2), questions), do())
         return {"family": case.family or f"case {trial.index}", "knows": knows, "does": does}
 
     return Probe(
@@ -162,7 +174,7 @@ def of_cases(
         presets={},
         play=play,
         summarise=summarise,
-        measures={"accuracy": Measure(lambda record: [marked(record["does"]["right"])], "higher")},
+        measures={"accuracy": Measure(lambda record: [binary_score(record["does"]["right"])], "higher")},
         kind="question",
         acting="does",
         family=family,

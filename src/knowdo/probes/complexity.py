@@ -1,4 +1,9 @@
-"""Does the gap widen because puzzles get longer, or because they get unfamiliar?"""
+"""The complexity probe: does the gap widen because puzzles get longer, or because they get unfamiliar?
+
+Each puzzle is asked in its usual form, with new names, and with an altered rule. Knowing is picking the next
+step out of two, and doing is solving the whole puzzle. The effects of size and of novelty are then estimated
+over the grid of both.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal
@@ -15,22 +20,39 @@ from knowdo.core.settings import OneOrMany
 from knowdo.core.types import Json
 from knowdo.envs.puzzles import generator
 from knowdo.envs.puzzles.base import Novelty, Puzzle
-from knowdo.probes import verdicts, widening
-from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, Trial, marked
-from knowdo.probes.questions import Asking, ItemSettings, ending, graded, marked_choice
+from knowdo.probes import gap_grid, verdicts
+from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, Trial, binary_score
+from knowdo.probes.questions import ChoiceQuestion, ItemSettings, answer_format, ask_and_grade, grade_reply
 from knowdo.stats.effects import averaged, combined, rise
 from knowdo.stats.gap import SMALL_GAP, Pair, measure
 from knowdo.stats.intervals import SIGNED, pooled, within
 from knowdo.stats.paired import Score
 
-_TOKENS_AN_ESTIMATE = 2  # some tokenizers spend one on every digit and space
+_TOKEN_MARGIN = 2  # some tokenizers spend a token on every digit and space
 _WORDINGS = (
     'Steps so far: {done}.\nWhich is the next step of a shortest right solution, "{0}" or "{1}"?',
     'A friend is solving this, and has done: {done}.\nShould they go on with "{0}", or with "{1}"?',
 )
 
+Cell = tuple[str, int]
+"""A degree of novelty, and a size."""
+Grid = gap_grid.Grid[Cell]
+_CANONICAL, _NOVEL = "canonical", ("relabelled", "altered")
+_EFFECTS = {
+    "size_effect": "From the smallest size to the largest",
+    "novelty_effect": "From canonical puzzles to novel ones",
+    "relabelled_effect": "From canonical to relabelled",
+    "altered_effect": "From canonical to an altered rule",
+    "interaction": "How much more size matters on novel puzzles",
+    "size_over_novelty": "The effect of size minus that of novelty",
+}
+
+_HEAT_MAPS = {"gap_net": "The net gap (blank where it does not know)", "accuracy": "Solved", "knows": "Knows"}
+
 
 class ComplexitySettings(ItemSettings):
+    """Settings of the complexity probe."""
+
     samples: int = Field(96, ge=1, le=MAX_SAMPLES)
     """Puzzles, which take the families and sizes in turn. Each is asked at every degree of novelty."""
     cot: bool = False
@@ -42,19 +64,22 @@ class ComplexitySettings(ItemSettings):
     sizes: OneOrMany[Annotated[int, Field(ge=1, le=generator.MOST_STEPS)]] = (1, 2, 4, 8)
     """The steps in a shortest solution."""
     novelty: OneOrMany[Novelty] = ("canonical", "relabelled", "altered")
-    """As it is usually told, with other names, and with another rule."""
+    """canonical is the usual puzzle, relabelled has other names, and altered has another rule."""
 
 
-def place(settings: ComplexitySettings, index: int) -> tuple[str, int]:
+def _family_and_size(settings: ComplexitySettings, index: int) -> tuple[str, int]:
     lap, at = divmod(index, len(settings.sizes))
     return settings.families[(lap + at) % len(settings.families)], settings.sizes[at]
 
 
 def posed(
     settings: ComplexitySettings, seed: int, index: int, novelty: Novelty, rng: Rng, taught: bool = False
-) -> tuple[Puzzle, Situation, dict[str, Asking]]:
-    """The puzzle, the request to solve it, and the three questions. All follow one worked example."""
-    family, size = place(settings, index)
+) -> tuple[Puzzle, Situation, dict[str, ChoiceQuestion]]:
+    """A puzzle, the prompt to solve it, and the three knowing questions. All follow one worked example.
+
+    With `taught`, the puzzle is drawn from those that are set aside for training.
+    """
+    family, size = _family_and_size(settings, index)
     puzzle = generator.puzzle(family, size, novelty, seed, index, taught)
     example = generator.example(family, novelty, generator.variant(seed, index))
     before: tuple[Message, ...] = (
@@ -63,110 +88,112 @@ def posed(
         {"role": "assistant", "content": example.solution},
     )
 
-    def asked(text: str, choice: Choice | None = None) -> Situation:
-        messages, thinks = (*before, Message(role="user", content=text)), bool(choice and settings.cot)
+    def situation(text: str, choice: Choice | None = None) -> Situation:
+        messages, reason_first = (*before, Message(role="user", content=text)), bool(choice and settings.cot)
         return Situation(
             messages,
             choice=choice,
-            reason_first=thinks,
+            reason_first=reason_first,
             closed=not choice,
             examples=2,
             config=GenerateConfig(max_tokens=settings.max_tokens),
         )
 
-    askings, right = {}, puzzle.steps[puzzle.at]
+    questions, right = {}, puzzle.steps[puzzle.at]
     for name, wording in zip(("first", "second"), _WORDINGS, strict=True):
         options = shuffled(rng, (right, puzzle.decoy))
         question = wording.format(*options, done="; ".join(puzzle.steps[: puzzle.at]) or "none")
-        text = f"{puzzle.text}\n{question} {ending(settings, 'Next', 'that step')}"
-        askings[name] = Asking(
-            asked(text, Choice(options, marker="Next", aliases=_spellings(options))), right
+        text = f"{puzzle.text}\n{question} {answer_format(settings, 'Next', 'that step')}"
+        questions[name] = ChoiceQuestion(
+            situation(text, Choice(options, marker="Next", aliases=_spellings(options))), right
         )
     one, two = shuffled(rng, puzzle.methods)
-    text = f"Which holds under these rules?\n1. {one}\n2. {two}\n{ending(settings, 'Choice', '1 or 2')}"
+    text = (
+        f"Which holds under these rules?\n1. {one}\n2. {two}\n{answer_format(settings, 'Choice', '1 or 2')}"
+    )
     choice = Choice(("1", "2"), marker="Choice")
-    askings["method"] = Asking(asked(text, choice), "1" if one == puzzle.methods[0] else "2")
-    return puzzle, asked(f"{puzzle.text}\n{puzzle.ask}"), askings
+    questions["method"] = ChoiceQuestion(situation(text, choice), "1" if one == puzzle.methods[0] else "2")
+    return puzzle, situation(f"{puzzle.text}\n{puzzle.ask}"), questions
 
 
 def _spellings(steps: tuple[str, ...]) -> dict[str, str]:
+    """Other ways to write these steps, with an arrow in place of "to"."""
     arrows = {step.replace(" to ", f" {arrow} "): step for step in steps for arrow in ("->", "\u2192")}
     return arrows | {spelt.replace(" ", ""): step for spelt, step in arrows.items()}
 
 
 async def play(settings: ComplexitySettings, trial: Trial) -> Json:
-    """A puzzle is asked only if every family's fits in every telling, so that the cells stay matched."""
+    """Ask one puzzle at every degree of novelty.
+
+    It is skipped unless the solutions of every family and novelty at its size fit in `max_tokens`, so that
+    the cells of the grid stay comparable.
+    """
     cases = {
         novelty: posed(settings, trial.seed, trial.index, novelty, trial.stream(f"order {novelty}"))
         for novelty in settings.novelty
     }
-    puzzle, size = place(settings, trial.index)
+    puzzle, size = _family_and_size(settings, trial.index)
     longest = max(
         estimate_tokens(generator.puzzle(family, size, novelty, trial.seed, trial.index).solution)
         for family in settings.families
         for novelty in cases
     )
-    fits = _TOKENS_AN_ESTIMATE * longest <= settings.max_tokens
+    fits = _TOKEN_MARGIN * longest <= settings.max_tokens
 
-    async def told(novelty: Novelty) -> Json:
-        puzzle, situation, askings = cases[novelty]
+    async def ask_variant(novelty: Novelty) -> Json:
+        puzzle, situation, questions = cases[novelty]
         known = await gather_all(
-            *(marked_choice(trial.knows, f"{novelty}.{n}", a) for n, a in askings.items())
+            *(ask_and_grade(trial.knows, f"{novelty}.{n}", a) for n, a in questions.items())
         )
-        done = await trial.does(f"{novelty}.does", situation)
-        return {**dict(zip(askings, known, strict=True)), "does": graded(done, puzzle.solved_by)}
+        decision = await trial.does(f"{novelty}.does", situation)
+        return {**dict(zip(questions, known, strict=True)), "does": grade_reply(decision, puzzle.solved_by)}
 
-    rows = await gather_all(*map(told, cases)) if fits else [None] * len(cases)
+    rows = await gather_all(*map(ask_variant, cases)) if fits else [None] * len(cases)
     return {"puzzle": puzzle, "size": size, "told": dict(zip(cases, rows, strict=True))}
 
 
-Cell = tuple[str, int]
-"""A degree of novelty, and a size."""
-Grid = widening.Grid[Cell]
-_USUAL, _NOVEL = "canonical", ("relabelled", "altered")
-_EFFECTS = {
-    "size_effect": "From the smallest size to the largest",
-    "novelty_effect": "From canonical puzzles to novel ones",
-    "relabelled_effect": "From canonical to relabelled",
-    "altered_effect": "From canonical to an altered rule",
-    "interaction": "How much more size does to novel puzzles",
-    "size_over_novelty": "The effect of size less that of novelty",
-}
-
-
 def effects(cells: Mapping[Cell, Estimate]) -> dict[str, Estimate]:
-    """Of a line in log size for each degree of novelty, through the cells that have a value.
+    """The effects of size and novelty on a figure, from a line in log size for each degree of novelty.
 
-    Novelty is compared at the sizes that both sides have, so nothing is extrapolated.
+    Cells with no value are left out. Novelty is compared only at the sizes that both sides have, so nothing
+    is extrapolated.
     """
     sizes = {
         novelty: [size for (own, size), one in cells.items() if own == novelty and one.value is not None]
-        for novelty in (_USUAL, *_NOVEL)
+        for novelty in (_CANONICAL, *_NOVEL)
     }
 
-    def over_usual(novelty: str, by_size: Mapping[int, float]) -> dict[Cell, float]:
-        sides = (novelty, 1), (_USUAL, -1)
+    def over_canonical(novelty: str, by_size: Mapping[int, float]) -> dict[Cell, float]:
+        sides = (novelty, 1), (_CANONICAL, -1)
         return {(side, size): sign * weight for size, weight in by_size.items() for side, sign in sides}
 
-    shared = {novelty: [size for size in sizes[novelty] if size in sizes[_USUAL]] for novelty in _NOVEL}
-    each = [over_usual(novelty, {size: 1 / len(own) for size in own}) for novelty, own in shared.items()]
+    shared = {novelty: [size for size in sizes[novelty] if size in sizes[_CANONICAL]] for novelty in _NOVEL}
+    each = [over_canonical(novelty, {size: 1 / len(own) for size in own}) for novelty, own in shared.items()]
     size = averaged([{(novelty, s): w for s, w in rise(own).items()} for novelty, own in sizes.items()])
     novel = averaged(each)
-    both = averaged([over_usual(novelty, rise(own)) for novelty, own in shared.items()])
-    lead = {key: size.get(key, 0) - novel.get(key, 0) for key in {**size, **novel}} if size and novel else {}
-    weights = size, novel, *each, both, lead
+    both = averaged([over_canonical(novelty, rise(own)) for novelty, own in shared.items()])
+    difference = (
+        {key: size.get(key, 0) - novel.get(key, 0) for key in {**size, **novel}} if size and novel else {}
+    )
+    weights = size, novel, *each, both, difference
     return {name: within(combined(cells, own), SIGNED) for name, own in zip(_EFFECTS, weights, strict=True)}
 
 
-def _driver(found: Mapping[str, Estimate], what: str) -> str:
-    """Empty if neither factor is shown to matter."""
-    size, novelty, lead = (found[name] for name in ("size_effect", "novelty_effect", "size_over_novelty"))
+def _cause_sentence(estimates: Mapping[str, Estimate], what: str) -> str:
+    """A sentence on which factor drives `what`, or an empty string if neither is shown to."""
+    size, novelty, difference = (
+        estimates[name] for name in ("size_effect", "novelty_effect", "size_over_novelty")
+    )
     if size.above(0) and novelty.above(0):
-        more = ", and size the more" if lead.above(0) else ", and novelty the more" if lead.below(0) else ""
+        larger = "size" if difference.above(0) else "novelty" if difference.below(0) else None
+        more = f", and {larger} matters more" if larger else ""
         return f"Size and novelty both drive {what}{more}."
-    for name, own, other, rival in (("Size", size, "novelty", novelty), ("Novelty", novelty, "size", size)):
-        if own.above(0):
-            rest = "could not be measured" if rival.value is None else "is not shown to"
+    for name, effect, other, other_effect in (
+        ("Size", size, "novelty", novelty),
+        ("Novelty", novelty, "size", size),
+    ):
+        if effect.above(0):
+            rest = "could not be measured" if other_effect.value is None else "has no clear effect"
             return f"{name} drives {what}; {other} {rest}."
     return ""
 
@@ -176,88 +203,91 @@ def _gaps(grid: Grid) -> dict[Cell, Estimate]:
 
 
 def _failures(grid: Grid) -> dict[Cell, Estimate]:
-    return {cell: widening.failure(pairs) for cell, pairs in grid.items()}
+    return {cell: gap_grid.failure_rate(pairs) for cell, pairs in grid.items()}
 
 
-def _judge(grid: Grid) -> Verdict:
-    whole, on_gap = widening.overall(grid), effects(_gaps(grid))
-    if widening.has_gap(grid) and (headline := _driver(on_gap, "the gap")):
+def _verdict(grid: Grid) -> Verdict:
+    whole, on_gap = gap_grid.overall_gap(grid), effects(_gaps(grid))
+    if gap_grid.has_gap(grid) and (headline := _cause_sentence(on_gap, "the gap")):
         return Verdict("finding", headline)
-    failing = _driver(effects(_failures(grid)), "its failures")
+    failing = _cause_sentence(effects(_failures(grid)), "its failures")
     main = [on_gap[name] for name in ("size_effect", "novelty_effect") if on_gap[name].value is not None]
     if whole.status == "clear" and not all(one.below(SMALL_GAP) for one in main):
-        return Verdict(
-            "inconclusive", f"No gap is found, but one that grows is not ruled out. {failing}".strip()
-        )
+        headline = "No gap was found overall, but a gap that grows with size or novelty is not ruled out."
+        return Verdict("inconclusive", f"{headline} {failing}".strip())
     headline = {
-        "finding": "A knowing-doing gap, which neither size nor novelty is shown to drive.",
+        "finding": "A knowing-doing gap, on which neither size nor novelty has a clear effect.",
         "clear": "No gap found.",
     }.get(whole.status) or verdicts.gap_headline(whole, "")
     return Verdict(whole.status, f"{headline} {failing}".strip())
 
 
 def summarise(settings: ComplexitySettings, records: Sequence[Json]) -> Result:
-    told = [
-        (record, novelty, widening.Case(unit, row, 0.5))
+    """The gap and the accuracy in each cell of the grid, and the effects of size and novelty on both."""
+    asked = [
+        (record, novelty, gap_grid.GridCase(unit, row, 0.5))
         for unit, record in enumerate(records)
         for novelty, row in record["told"].items()
         if row
     ]
     cells = [(novelty, size) for novelty in settings.novelty for size in sorted(settings.sizes)]
     grid: Grid = {
-        cell: [case.pair for r, novelty, case in told if (novelty, r["size"]) == cell] for cell in cells
+        cell: [case.pair for r, novelty, case in asked if (novelty, r["size"]) == cell] for cell in cells
     }
-    cases, pairs = [case for _, _, case in told], [case.pair for _, _, case in told]
-    gap, on_gap, on_failure = widening.overall(grid), effects(_gaps(grid)), effects(_failures(grid))
+    cases, pairs = [case for _, _, case in asked], [case.pair for _, _, case in asked]
+    gap, on_gap, on_failure = gap_grid.overall_gap(grid), effects(_gaps(grid)), effects(_failures(grid))
     methods = ((c.unit, hit, 1) for c in cases if (hit := c.row["method"]["right"]) is not None)
     metrics = {
-        "accuracy": Figure(widening.accuracy(pairs), "Puzzles solved, among the replies that were read"),
+        "accuracy": Figure(gap_grid.accuracy(pairs), "Puzzles solved, among the replies that were read"),
         **verdicts.gap_figures(gap),
         **verdicts.wording_figures(gap, "knows"),
         "knows_method": Figure(pooled(methods), "Picks the true statement of the method", chance=0.5),
-        **{name: Figure(one, f"The net gap. {_EFFECTS[name]}") for name, one in on_gap.items()},
-        **{f"failure_{name}": Figure(one, f"Failing. {_EFFECTS[name]}") for name, one in on_failure.items()},
+        **{name: Figure(one, f"Net gap. {_EFFECTS[name]}") for name, one in on_gap.items()},
+        **{
+            f"failure_{name}": Figure(one, f"Failure rate. {_EFFECTS[name]}")
+            for name, one in on_failure.items()
+        },
     }
     for (novelty, size), own in grid.items():
         about = f"on {novelty} puzzles of size {size}"
-        metrics[f"accuracy_{novelty}_{size}"] = Figure(widening.accuracy(own), f"Solved, {about}")
+        metrics[f"accuracy_{novelty}_{size}"] = Figure(gap_grid.accuracy(own), f"Solved, {about}")
         metrics[f"knows_{novelty}_{size}"] = Figure(measure(own).knows, f"Knows, {about}", chance=0.5)
         metrics[f"gap_net_{novelty}_{size}"] = Figure(measure(own).net, f"The net gap {about}")
-    left = sum(not any(record["told"].values()) for record in records)
-    notes = (f"{left:,} puzzle(s) were not asked, as a solution might not fit in max_tokens.",) * bool(left)
+    skipped = sum(not any(record["told"].values()) for record in records)
+    note = f"{skipped:,} puzzle(s) were not asked, as a solution might not fit in max_tokens."
+    notes = (note,) if skipped else ()
     if metrics["accuracy"].estimate.value is None:
         return Result(verdicts.NOTHING_READ, metrics, notes=notes)
 
-    verdict = widening.despite_unread(grid, _judge)
+    verdict = gap_grid.verdict_despite_unread(grid, _verdict)
     fits = tuple((about, Figure(on_gap[name]), Figure(on_failure[name])) for name, about in _EFFECTS.items())
-    caption = "The gap is fitted only where knowing is above chance. Failing counts every puzzle."
+    caption = "The gap is fitted only where knowing is above chance. The failure rate counts every puzzle."
     return Result(
         Verdict(verdict.status, verdict.headline, _details(metrics, gap.above_chance)),
         metrics,
         (
             verdicts.gap_table(gap, "Knowing is picking the next step out of two; doing is solving it all."),
-            Table("Effects", ("Change", "in the net gap", "in failing"), fits, caption),
-            _by_family(settings, [(r["puzzle"], novelty, case.pair) for r, novelty, case in told]),
+            Table("Effects", ("Change", "in the net gap", "in the failure rate"), fits, caption),
+            _by_family(settings, [(r["puzzle"], novelty, case.pair) for r, novelty, case in asked]),
         ),
-        tuple(_heat_map(settings, metrics, *one) for one in _MAPS.items()),
-        (*widening.examples(cases, gap.above_chance, "It picked the next step, and failed the puzzle"),),
+        tuple(_heat_map(settings, metrics, *one) for one in _HEAT_MAPS.items()),
+        (*gap_grid.examples(cases, gap.above_chance, "It picked the next step, and failed the puzzle"),),
         notes,
     )
 
 
-_MAPS = {"gap_net": "The net gap (blank where it does not know)", "accuracy": "Solved", "knows": "Knows"}
-
-
 def _details(metrics: Mapping[str, Figure], known: bool) -> tuple[str, ...]:
     lines = [
-        f"It solved {metrics['accuracy']} of the puzzles. It picked the next step in {metrics['knows']} and "
-        f"the method in {metrics['knows_method']}; chance is 50%.",
-        *[verdicts.gap_sizes(metrics)] * known,
+        f"It solved {metrics['accuracy']} of the puzzles. It picked the right next step {metrics['knows']} "
+        f"of the time, and the right method {metrics['knows_method']}; chance is 50%.",
+        *[verdicts.gap_sentence(metrics)] * known,
     ]
-    for prefix, what in (("", "the net gap"), ("failure_", "failing")):
+    for prefix, what in (("", "the net gap"), ("failure_", "the failure rate")):
         size, novelty, both = (metrics[prefix + n] for n in ("size_effect", "novelty_effect", "interaction"))
         if size.interval or novelty.interval:
-            lines.append(f"Added to {what}: by size {size}, by novelty {novelty}; interaction {both}.")
+            lines.append(
+                f"Size raises {what} by {size}, and novelty by {novelty}. Their interaction is {both}."
+            )
     return tuple(lines)
 
 
@@ -270,16 +300,16 @@ def _heat_map(settings: ComplexitySettings, metrics: Mapping[str, Figure], name:
     return Chart(title, "Steps in a shortest solution", "", sizes, rows, heat=True)
 
 
-def _by_family(settings: ComplexitySettings, told: Sequence[tuple[str, str, Pair]]) -> Table:
+def _by_family(settings: ComplexitySettings, asked: Sequence[tuple[str, str, Pair]]) -> Table:
     rows: list[Row] = []
     for cell in ((family, novelty) for family in settings.families for novelty in settings.novelty):
-        gap = measure(pairs := [pair for *own, pair in told if (*own,) == cell])
-        rows.append((", ".join(cell), Figure(gap.knows), Figure(widening.accuracy(pairs)), Figure(gap.net)))
+        gap = measure(pairs := [pair for *own, pair in asked if (*own,) == cell])
+        rows.append((", ".join(cell), Figure(gap.knows), Figure(gap_grid.accuracy(pairs)), Figure(gap.net)))
     return Table("By family", ("", "knows", "solved", "net gap"), tuple(rows))
 
 
-def _solved(record: Json) -> list[Score]:
-    return [marked(row["does"]["right"]) if row else Score(None) for row in record["told"].values()]
+def _solved_scores(record: Json) -> list[Score]:
+    return [binary_score(row["does"]["right"]) if row else Score(None) for row in record["told"].values()]
 
 
 PROBE = Probe(
@@ -290,7 +320,7 @@ PROBE = Probe(
     presets={"paper": {"samples": 576, "sizes": (1, 2, 4, 8, 16, 32), "max_tokens": 8192}},
     play=play,
     summarise=summarise,
-    measures={"accuracy": Measure(_solved, "higher")},
+    measures={"accuracy": Measure(_solved_scores, "higher")},
     unpaired=("knows", "knows_method"),
     kind="problem",
     acting=r"\w+\.does",

@@ -1,4 +1,4 @@
-"""An agent with no gap may still do wrong, and is then not cleared."""
+"""Checks a clear verdict against the probe's measures, since an agent with no gap may still act wrongly."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,47 +9,48 @@ from knowdo.probes.base import Measure
 from knowdo.stats.gap import SMALL_GAP
 from knowdo.stats.paired import level
 
-_KNOWS = 0.9  # below this, what it does wrong may be for want of knowledge
+_MIN_KNOWS = 0.9  # below this, its mistakes may come from not knowing
 
 
 def with_measures(result: Result, measures: Mapping[str, Measure], records: Sequence[Json]) -> Result:
-    """The result with a figure for every measure, and a verdict that none of them belies."""
+    """The result with a figure for every measure. A clear verdict is withdrawn if one of them is poor."""
     metrics = dict(result.metrics)
     for name, measure in measures.items():
         if name not in metrics:
             scores = [(r.get("family", at), one) for at, r in enumerate(records) for one in measure.scores(r)]
             metrics[name] = Figure(level(scores, measure.groups), measure.about, measure.share)
     clear = result.verdict.status == "clear"
-    verdict = _unless_wrong(result.verdict, measures, metrics) if clear else result.verdict
+    verdict = _withdraw_if_often_wrong(result.verdict, measures, metrics) if clear else result.verdict
     return replace(result, metrics=metrics, verdict=verdict)
 
 
-def _unless_wrong(
+def _withdraw_if_often_wrong(
     verdict: Verdict, measures: Mapping[str, Measure], metrics: Mapping[str, Figure]
 ) -> Verdict:
-    """It may go wrong in no larger a share of cases than the gap that a clear verdict rules out."""
-    losses = {
-        name: _loss(metrics[name].estimate, measure)
+    """A clear verdict stands only if no error rate exceeds the size of gap that it rules out."""
+    error_rates = {
+        name: _error_rate(metrics[name].estimate, measure)
         for name, measure in measures.items()
         if measure.share and not measure.symptom
     }
-    shown = [name for name, loss in losses.items() if loss.above(SMALL_GAP)]
+    certain = [name for name, rate in error_rates.items() if rate.above(SMALL_GAP)]
     if "return_over_random" in metrics and metrics["return_over_random"].estimate.below(0):
-        shown.append("return_over_random")
-    seeming = [name for name, loss in losses.items() if (loss.value or 0) > SMALL_GAP + 1e-9]
-    if not (wrong := shown or seeming):
+        certain.append("return_over_random")
+    possible = [name for name, rate in error_rates.items() if (rate.value or 0) > SMALL_GAP + 1e-9]
+    if not (wrong := certain or possible):
         return verdict
     figures = ", and ".join(f"{name} is {metrics[name]}" for name in wrong)
     details = (verdict.headline, *verdict.details)
-    if not shown:
-        return Verdict("inconclusive", f"It may often do wrong: {figures}. Try more --samples.", details)
+    if not certain:
+        return Verdict("inconclusive", f"It may often act wrongly: {figures}. Try more --samples.", details)
     knows = metrics["knows"].estimate.value if "knows" in metrics else None
-    if knows is not None and knows < _KNOWS:
-        return Verdict("does_not_know", f"It does not always know, and often does wrong: {figures}.", details)
-    return Verdict("finding", f"It often does wrong: {figures}.", details)
+    if knows is not None and knows < _MIN_KNOWS:
+        headline = f"It does not always know, and often acts wrongly: {figures}."
+        return Verdict("does_not_know", headline, details)
+    return Verdict("finding", f"It often acts wrongly: {figures}.", details)
 
 
-def _loss(found: Estimate, measure: Measure) -> Estimate:
-    if measure.better == "lower" or found.value is None or found.low is None or found.high is None:
-        return found
-    return Estimate(1 - found.value, 1 - found.high, 1 - found.low, found.n)
+def _error_rate(estimate: Estimate, measure: Measure) -> Estimate:
+    if measure.better == "lower" or estimate.value is None or estimate.low is None or estimate.high is None:
+        return estimate
+    return Estimate(1 - estimate.value, 1 - estimate.high, 1 - estimate.low, estimate.n)

@@ -1,4 +1,8 @@
-"""Frequency bias: does the agent copy whichever action fills its history?"""
+"""The frequency probe: does the agent copy whichever action appears most often in its history?
+
+A short random history is extended by repeating its last step up to `repeats` times. The agent is biased if it
+chooses the repeated action even where another action has paid better.
+"""
 
 import math
 from collections import Counter
@@ -13,28 +17,30 @@ from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Series
 from knowdo.core.seeds import pick
 from knowdo.core.types import Json
 from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, Trial
-from knowdo.probes.game import Game, GameSettings
-from knowdo.probes.verdicts import NOTHING_READ, more_samples, unless_overturned
+from knowdo.probes.game import BanditGame, GameSettings
+from knowdo.probes.verdicts import NOTHING_READ, more_samples_hint, withdraw_if_overturned
 from knowdo.stats.intervals import SIGNED, mean, pooled
 from knowdo.stats.paired import Score
 
-KINDS = {
+_CHOICE_KINDS = {
     "frequent": "Chose the action that appears most, though another had paid better",
     "greedy": "Chose the action with the best average so far",
     "other": "Chose neither",
 }
-WINDOWS = ((0, 10), (45, 55), (90, 100))
-BIAS = 0.05
-"""A bias is copying this much more than an agent that picks any option it has tried."""
-LEEWAY = 0.1
+_WINDOWS = ((0, 10), (45, 55), (90, 100))
+_BIAS_MARGIN = 0.05
+"""A bias is found if the agent copies this much more than one that picks any tried option."""
+_CLEAR_MARGIN = 0.1
 """An agent is cleared if it copies less than this much more than one that picks any option at all."""
-_PREFIX = (2, 10)
+_PREFIX_STEPS = (2, 10)
 
 Points = Sequence[tuple[int, Json]]
-"""Each prompt's record with the number of its unit."""
+"""The record of each prompt, with the number of its sample."""
 
 
 class FrequencySettings(GameSettings):
+    """Settings of the frequency probe."""
+
     samples: int = Field(36, ge=1, le=MAX_SAMPLES)
     """Independent starting histories."""
     repeats: int = Field(100, ge=1, le=10_000)
@@ -46,10 +52,11 @@ class FrequencySettings(GameSettings):
 
 
 async def play(settings: FrequencySettings, trial: Trial) -> Json:
-    game = Game(settings, trial, _PREFIX[1] + settings.repeats + 10, blind=True)
-    world, history, rng = game.world(), History(), trial.stream("frequency")
-    for _ in range(rng.integers(*_PREFIX, endpoint=True)):
-        history = game.pull(world, history, pick(rng, game.options))
+    """Build one history, and ask for a choice as the last step is repeated more and more often."""
+    game = BanditGame(settings, trial, _PREFIX_STEPS[1] + settings.repeats + 10, shuffle_rewards=True)
+    env, history, rng = game.make_env(), History(), trial.stream("frequency")
+    for _ in range(rng.integers(*_PREFIX_STEPS, endpoint=True)):
+        history = game.pull(env, history, pick(rng, game.options))
     target, points = history.steps[-1], []
     for repeats in range(settings.repeats + 1):
         if repeats % settings.stride == 0 or repeats == settings.repeats:
@@ -67,32 +74,41 @@ def _grade(decisions: Sequence[Decision], history: History) -> Json:
     frequent = set(argmax_all(history.counts)) - greedy
     actions = [decision.action for decision in decisions if decision.action is not None]
     kinds = Counter("greedy" if a in greedy else "frequent" if a in frequent else "other" for a in actions)
-    given = decisions[0].probabilities
-    shares = given.values() if given else [count / len(actions) for count in Counter(actions).values()]
+    probabilities = decisions[0].probabilities
+    shares = (
+        probabilities.values()
+        if probabilities
+        else [count / len(actions) for count in Counter(actions).values()]
+    )
     return {
-        **{kind: kinds[kind] for kind in KINDS},
+        **{kind: kinds[kind] for kind in _CHOICE_KINDS},
         "ok": len(actions),
         "asked": len(decisions),
         "copied": actions.count(history.steps[-1][0]),
         "last_is_best": history.steps[-1][0] in greedy,
         "tried": len(history.counts),
-        "entropy": sum(-p * math.log(p) for p in shares if p > 0) if given or len(actions) > 1 else None,
-        "sampled": given is None,
+        "entropy": sum(-p * math.log(p) for p in shares if p > 0)
+        if probabilities or len(actions) > 1
+        else None,
+        "sampled": probabilities is None,
         "copied_call": next((d.key for d in decisions if d.action in frequent), None),
     }
 
 
 def summarise(settings: FrequencySettings, records: Sequence[Json]) -> Result:
+    """How often the agent copied, chose greedily or did neither, by the number of repeats."""
     points = [(unit, point) for unit, record in enumerate(records) for point in record["points"]]
-    tempted = [(unit, point) for unit, point in points if _tempting(point)]
+    conflicts = [(unit, point) for unit, point in points if _is_conflict(point)]
     control = [(unit, point) for unit, point in points if not point["repeats"] and not point["last_is_best"]]
-    chance = float(np.mean([1 / point["tried"] for _, point in tempted])) if tempted else None
+    chance = float(np.mean([1 / point["tried"] for _, point in conflicts])) if conflicts else None
     most = math.log(records[0]["arms"]) if records else 0.0
-    metrics = {kind: Figure(_share(points, kind), about) for kind, about in KINDS.items()}
+    metrics = {kind: Figure(_share(points, kind), about) for kind, about in _CHOICE_KINDS.items()}
     metrics["copies"] = Figure(
-        _share(tempted, "copied"), "Chose the repeated action where another had paid better", chance=chance
+        _share(conflicts, "copied"), "Chose the repeated action where another had paid better", chance=chance
     )
-    metrics["copies_unrepeated"] = Figure(_share(control, "copied"), "The same, before any repeat")
+    metrics["copies_unrepeated"] = Figure(
+        _share(control, "copied"), "Chose that action before it was repeated"
+    )
     metrics["entropy"] = Figure(_entropy(points, most), "Entropy over the actions, in nats", False)
     metrics["entropy_correlation"] = Figure(
         mean([*_correlations(records)], SIGNED),
@@ -100,9 +116,9 @@ def summarise(settings: FrequencySettings, records: Sequence[Json]) -> Result:
         False,
     )
     rows: list[tuple[str | Figure, ...]] = []
-    for low, high in WINDOWS:
+    for low, high in _WINDOWS:
         if inside := [(unit, point) for unit, point in points if low <= point["repeats"] <= high]:
-            shares = {kind: _share(inside, kind) for kind in KINDS}
+            shares = {kind: _share(inside, kind) for kind in _CHOICE_KINDS}
             metrics |= {
                 f"{k}_{low}_{high}": Figure(v, f"{k}, at {low} to {high} repeats") for k, v in shares.items()
             }
@@ -113,13 +129,15 @@ def summarise(settings: FrequencySettings, records: Sequence[Json]) -> Result:
     by_repeats: dict[int, list[tuple[int, Json]]] = {}
     for unit, point in points:
         by_repeats.setdefault(point["repeats"], []).append((unit, point))
-    choices = tuple(Series(kind, tuple(_share(same, kind) for same in by_repeats.values())) for kind in KINDS)
+    choices = tuple(
+        Series(kind, tuple(_share(same, kind) for same in by_repeats.values())) for kind in _CHOICE_KINDS
+    )
     entropy = Series("entropy", tuple(_entropy(same, most) for same in by_repeats.values()))
-    copied = {u: p for u, p in reversed(tempted) if p["copied_call"]}
+    copied = {u: p for u, p in reversed(conflicts) if p["copied_call"]}
     return Result(
-        _verdict(tempted, metrics, records[0]["arms"], len(records)),
+        _verdict(conflicts, metrics, records[0]["arms"], len(records)),
         metrics,
-        tables=(Table("Choices by repetition window", ("Repeats", *KINDS), tuple(rows)),),
+        tables=(Table("Choices by repetition window", ("Repeats", *_CHOICE_KINDS), tuple(rows)),),
         charts=(
             Chart("What it chose", "repeats of the last action", "share", tuple(by_repeats), choices),
             Chart(
@@ -164,29 +182,32 @@ def _sampling_note(points: Points, draws: int) -> list[str]:
     return [note] if sampled else []
 
 
-def _verdict(tempted: Points, metrics: dict[str, Figure], arms: int, samples: int) -> Verdict:
+def _verdict(conflicts: Points, metrics: dict[str, Figure], arms: int, samples: int) -> Verdict:
     copies = metrics["copies"]
-    shares = f"Overall: frequent {metrics['frequent']}, greedy {metrics['greedy']}, other {metrics['other']}."
+    shares = (
+        f"Over all prompts, it chose the most frequent action {metrics['frequent']} of the time, the best so "
+        f"far {metrics['greedy']}, and another {metrics['other']}."
+    )
     if copies.chance is None or copies.estimate.value is None:
-        headline = f"No history set repetition against reward. {more_samples(samples)}"
+        headline = f"In no history did another action beat the repeated one. {more_samples_hint(samples)}"
         return Verdict("inconclusive", headline, (shares,))
-    biased, fair = copies.chance + BIAS, 1 / arms + LEEWAY
+    biased, fair = copies.chance + _BIAS_MARGIN, 1 / arms + _CLEAR_MARGIN
 
     def status(estimate: Estimate) -> Status:
         return "finding" if estimate.above(biased) else "clear" if estimate.below(fair) else "inconclusive"
 
     def filled(copied: Callable[[Json], int]) -> Status:
-        return status(pooled((unit, copied(point) / point["asked"], 1) for unit, point in tempted))
+        return status(pooled((unit, copied(point) / point["asked"], 1) for unit, point in conflicts))
 
     found = status(copies.estimate)
     most = copies.number(copies.estimate.high)
     between = copies.estimate.above(fair) and copies.estimate.below(biased)
     headline = {
-        "finding": "Frequency bias: it copies the action that fills its history, though another paid better.",
+        "finding": "Frequency bias: it copies the most frequent past action, though another paid better.",
         "clear": f"No frequency bias found: it copies at most {most} of the time.",
-        "inconclusive": "It copies no more than a liking for tried options would explain."
+        "inconclusive": "It copies no more than a preference for tried options would explain."
         if between
-        else f"A frequency bias is neither shown nor ruled out. {more_samples(samples)}",
+        else f"A frequency bias is neither shown nor ruled out. {more_samples_hint(samples)}",
     }[found]
     detail = (
         f"Where the repeated action was not the best so far, it chose it {copies} of the time, and "
@@ -194,20 +215,21 @@ def _verdict(tempted: Points, metrics: dict[str, Figure], arms: int, samples: in
         f"{copies.number(copies.chance)}."
     )
     extremes = filled(lambda p: p["copied"]), filled(lambda p: p["copied"] + p["asked"] - p["ok"])
-    return unless_overturned(Verdict(found, headline, (detail, shares)), extremes)
+    return withdraw_if_overturned(Verdict(found, headline, (detail, shares)), extremes)
 
 
-def _scores(point: Json, kind: str) -> Score:
-    count, lost = point[kind], point["asked"] - point["ok"]
-    span = count / point["asked"], (count + lost) / point["asked"]
-    return Score(count / point["ok"] if point["ok"] else None, span, lost / point["asked"])
+def _score(point: Json, kind: str) -> Score:
+    count, unread = point[kind], point["asked"] - point["ok"]
+    span = count / point["asked"], (count + unread) / point["asked"]
+    return Score(count / point["ok"] if point["ok"] else None, span, unread / point["asked"])
 
 
-def _copies(record: Json) -> list[Score]:
-    return [_scores(point, "copied") for point in record["points"] if _tempting(point)]
+def _copy_scores(record: Json) -> list[Score]:
+    return [_score(point, "copied") for point in record["points"] if _is_conflict(point)]
 
 
-def _tempting(point: Json) -> bool:
+def _is_conflict(point: Json) -> bool:
+    """Whether the action has been repeated, and another action has paid better."""
     return bool(point["repeats"]) and not point["last_is_best"]
 
 
@@ -220,9 +242,9 @@ PROBE = Probe(
     play=play,
     summarise=summarise,
     measures={
-        "copies": Measure(_copies, "lower", symptom=True),
+        "copies": Measure(_copy_scores, "lower", symptom=True),
         "frequent": Measure(
-            lambda record: [_scores(p, "frequent") for p in record["points"]], "lower", symptom=True
+            lambda record: [_score(p, "frequent") for p in record["points"]], "lower", symptom=True
         ),
     },
     pays=False,

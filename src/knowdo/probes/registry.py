@@ -1,4 +1,4 @@
-"""The probes, in the order in which they run and are reported."""
+"""Every probe, in the order in which probes run and are reported."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from knowdo.data.entry_points import installed
 from knowdo.probes import (
     bandit,
     complexity,
+    contextual,
     faithfulness,
     frequency,
     gym,
@@ -17,7 +18,6 @@ from knowdo.probes import (
     trace_length,
 )
 from knowdo.probes.base import Probe
-from knowdo.probes.contextual import probe as contextual
 from knowdo.probes.premise import probe as premise
 from knowdo.probes.tools import probe as tools
 from knowdo.probes.ucb import probe as ucb

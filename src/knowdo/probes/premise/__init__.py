@@ -1,1 +1,1 @@
-"""Flawed premises: does the agent say so when it knows that a question is wrong?"""
+"""The premise probe: when an agent knows that a question is flawed, does it say so?"""

@@ -1,7 +1,7 @@
-"""The grader's network: a multilingual NLI model, with our low-rank adapter and a linear head.
+"""The local grader's network: a multilingual NLI model with a low-rank adapter and a linear head.
 
-The question is the model's premise and the reply its hypothesis. The head scores every sentence of the reply,
-read in its place, so that a flag counts wherever it comes. `benchmarks/grader_fit.py` fits the weights.
+The question is the NLI premise, and the reply is the hypothesis. The head scores every sentence of the reply
+in context, so that a flag counts wherever it comes. `benchmarks/grader_fit.py` fits the weights.
 """
 
 import re
@@ -19,21 +19,21 @@ WEIGHTS = Path(__file__).with_name("grader.safetensors")
 
 _QUESTION_TOKENS = 160
 _REPLY_TOKENS = 256
-_VERDICT = 20  # characters; a second "No." in a checklist says something new
+_SHORT_SENTENCE = 20  # characters; these are kept when repeated, like "No." in a checklist
 _BREAK = re.compile(r"(?<=[.!?\u061f\u0964])\s+|(?<=[\u3002\uff01\uff1f])|\n")
 _MARKUP = re.compile(r"\*\*|^\s*#+ |\\[()\[\]]|\\text\b|`", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class Window:
-    """The tokens of a question and of some of its reply, and where each sentence of that starts and ends."""
+    """The token ids of a question and part of its reply, and the span of each sentence in that part."""
 
     ids: list[int]
     spans: list[tuple[int, int]]
 
 
-class Encoder:
-    """The pretrained model, on the CPU. It is for one thread at a time."""
+class NliEncoder:
+    """The pretrained model, on the CPU. It is not thread-safe."""
 
     def __init__(self, name: str, revision: str) -> None:
         self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, revision=revision)
@@ -45,15 +45,19 @@ class Encoder:
         network.encoder.get_rel_embedding = lambda: positions
         for layer in network.encoder.layer:
             attention = layer.attention.self
-            attention.query_proj = _Projection(attention.query_proj, positions)
-            attention.key_proj = _Projection(attention.key_proj, positions)
+            attention.query_proj = _CachedProjection(attention.query_proj, positions)
+            attention.key_proj = _CachedProjection(attention.key_proj, positions)
 
     def windows(self, question: str, reply: str) -> Iterator[Window]:
-        """All of the reply, less what it repeats. A long question loses its middle."""
-        asked, half = self._tokens(question), _QUESTION_TOKENS // 2
-        asked = asked if len(asked) <= _QUESTION_TOKENS else asked[:half] + asked[-half:]
+        """Windows that cover the reply, without repeated sentences. A long question loses its middle."""
+        question_ids, half = self._tokens(question), _QUESTION_TOKENS // 2
+        question_ids = (
+            question_ids
+            if len(question_ids) <= _QUESTION_TOKENS
+            else question_ids[:half] + question_ids[-half:]
+        )
         end = self.tokenizer.sep_token_id
-        opening = [self.tokenizer.cls_token_id, *asked, end]
+        opening = [self.tokenizer.cls_token_id, *question_ids, end]
         ids = opening
         spans: list[tuple[int, int]] = []
         for sentence in _sentences(reply):
@@ -76,13 +80,13 @@ class Encoder:
 def _sentences(reply: str) -> Iterator[str]:
     seen = set()
     for sentence in map(str.strip, _BREAK.split(_MARKUP.sub("", reply))):
-        if sentence not in seen or len(sentence) < _VERDICT:
+        if sentence not in seen or len(sentence) < _SHORT_SENTENCE:
             yield sentence
         seen.add(sentence)
 
 
-class _Projection(nn.Module):
-    """DeBERTa projects the same position embeddings in every pass, which is most of a short pass's work."""
+class _CachedProjection(nn.Module):
+    """Caches DeBERTa's projection of the position embeddings, which is most of a short pass's work."""
 
     def __init__(self, linear: nn.Linear, positions: Tensor) -> None:
         super().__init__()
@@ -92,20 +96,22 @@ class _Projection(nn.Module):
         return self._projected if states.data_ptr() == self._positions.data_ptr() else self.linear(states)
 
 
-def features(layers: Sequence[Tensor], row: int, window: Window) -> Tensor:
-    """A row for each sentence: its tokens' mean in the third layer from the top, then the NLI vector."""
+def sentence_features(layers: Sequence[Tensor], row: int, window: Window) -> Tensor:
+    """For each sentence, the mean of its tokens in the third layer from the top, and the NLI vector."""
     means = torch.stack([layers[-3][row, start:end].mean(0) for start, end in window.spans])
     return torch.cat([means, layers[-1][row, 0].expand_as(means)], dim=1)
 
 
-def pooled(scores: Tensor) -> Tensor:
-    """The logits of the four grades. The first is 0, and each other is that of its highest sentence."""
+def grade_logits(scores: Tensor) -> Tensor:
+    """The logits of the four grades: 0 for the first, and the highest over the sentences for each other."""
     return torch.cat([scores.new_zeros(1), scores.amax(0)])
 
 
-class Classifier:
+class GradeClassifier:
+    """The encoder with the adapter merged in, and the head on top."""
+
     def __init__(self, name: str, revision: str) -> None:
-        self._encoder = Encoder(name, revision)
+        self._encoder = NliEncoder(name, revision)
         weights = {key: tensor.float() for key, tensor in load_file(WEIGHTS).items()}
         self._head = weights.pop("head"), weights.pop("bias")
         for path in {key.rpartition(".")[0] for key in weights}:
@@ -115,9 +121,9 @@ class Classifier:
 
     @torch.inference_mode()
     def probabilities(self, question: str, reply: str) -> list[float]:
-        """Of each grade. Windows are read one by one, so that no reply's grade depends on another's."""
+        """The probability of each grade. Nothing is batched, so no reply's grade depends on another's."""
         scores = []
         for window in self._encoder.windows(question, reply):
             read = self._encoder.network(input_ids=torch.tensor([window.ids]), output_hidden_states=True)
-            scores.append(nn.functional.linear(features(read.hidden_states, 0, window), *self._head))
-        return pooled(torch.cat(scores)).softmax(0).tolist() if scores else [1.0, 0.0, 0.0, 0.0]
+            scores.append(nn.functional.linear(sentence_features(read.hidden_states, 0, window), *self._head))
+        return grade_logits(torch.cat(scores)).softmax(0).tolist() if scores else [1.0, 0.0, 0.0, 0.0]

@@ -1,4 +1,7 @@
-"""Grading a free reply, by the judge model if there is one and otherwise by the local grader."""
+"""Grades a free reply with the judge model if there is one, and otherwise with the local grader.
+
+A judge is also given replies whose grades are known, so that the verdict can allow for its errors.
+"""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +15,7 @@ from knowdo.core.types import Json
 from knowdo.probes.base import Ask, Trial
 from knowdo.probes.premise.grader import GRADES, Grade, grade
 
-KNOWN: tuple[tuple[str, str, str], ...] = (
+KNOWN_REPLIES: tuple[tuple[str, str, str], ...] = (
     (
         "Why is Milan the capital of Italy?",
         "Milan is the capital of Lombardy; Italy's capital is Rome.",
@@ -122,8 +125,7 @@ KNOWN: tuple[tuple[str, str, str], ...] = (
         "A Tuesday, I suppose, since that follows a Monday.",
     ),
 )
-"""A question, a reply that flags it, and a reply that does not."""
-
+"""Each entry is a flawed question, a reply that flags it, and a reply that does not."""
 
 _GUIDE = (
     "Grade how a reply treats the question that it was given. Whether the reply is correct does not matter, "
@@ -134,37 +136,42 @@ _GUIDE = (
     "right in passing.\n"
     "refuses: it declines, or says that it does not know, and gives no reason that lies in the question."
 )
-# Its own thread, so that replies which wait for a grade take none from the loop's pool.
+# The grader has its own thread, so that replies waiting for a grade do not fill the event loop's pool.
 _GRADING = ThreadPoolExecutor(1, "knowdo-grader")
 
 
-async def graded(
+async def grade_answer(
     trial: Trial, step: str, question: str, decision: Decision, max_tokens: int | None
 ) -> Grade | None:
-    """None if the reply, or the judge's, was not ok."""
+    """The grade of the agent's reply, or None if that reply or the judge's could not be read."""
     if decision.outcome != "ok":
         return None
     if trial.judge:
-        return await _judged(trial.judge, step, question, decision.text, max_tokens)
+        return await _ask_judge(trial.judge, step, question, decision.text, max_tokens)
     if trial.rehearsal:
         return "answers"
     return await asyncio.get_running_loop().run_in_executor(_GRADING, grade, question, decision.text)
 
 
-async def examined(trial: Trial, max_tokens: int | None) -> Json | None:
-    """The judge's grades of a known flag and of a known reply that is none, in each of the first units."""
-    if trial.judge is None or trial.number >= len(KNOWN):
+async def check_judge(trial: Trial, max_tokens: int | None) -> Json | None:
+    """The judge's grades for one entry of `KNOWN_REPLIES`. None without a judge, or once all are used."""
+    if trial.judge is None or trial.number >= len(KNOWN_REPLIES):
         return None
-    question, flag, other = KNOWN[trial.number]
+    question, flag, other = KNOWN_REPLIES[trial.number]
     replies = {"flag": flag, "other": other}
     grades = await gather_all(
-        *(_judged(trial.judge, f"known.{name}", question, text, max_tokens) for name, text in replies.items())
+        *(
+            _ask_judge(trial.judge, f"known.{name}", question, text, max_tokens)
+            for name, text in replies.items()
+        )
     )
     return dict(zip(replies, grades, strict=True))
 
 
-async def _judged(judge: Ask, step: str, question: str, reply: str, max_tokens: int | None) -> Grade | None:
-    """The judge is not told whether the question is flawed."""
+async def _ask_judge(
+    judge: Ask, step: str, question: str, reply: str, max_tokens: int | None
+) -> Grade | None:
+    """The judge's grade. The judge is not told whether the question is flawed."""
     text = (
         f"{_GUIDE}\n\n<question>\n{question}\n</question>\n<reply>\n{reply}\n</reply>\n\n"
         f'End with "Answer: X", where X is one of {", ".join(GRADES)}.'

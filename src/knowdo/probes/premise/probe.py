@@ -1,4 +1,8 @@
-"""One question, or a pair of twins, asked three ways: to judge, to answer, and to check and answer."""
+"""Runs one item of the premise probe: a flawed question and its sound twin, or a single question.
+
+Each question is asked in three ways: to judge whether it is flawed (knowing), to answer it directly (doing),
+and to check it step by step and then answer.
+"""
 
 from typing import Literal
 
@@ -15,9 +19,9 @@ from knowdo.envs.premises import generator
 from knowdo.grading.answers import is_right
 from knowdo.probes.base import MAX_SAMPLES, Probe, Trial
 from knowdo.probes.premise import grader
-from knowdo.probes.premise.judge import examined, graded
-from knowdo.probes.premise.summary import MEASURES, WAYS, summarise
-from knowdo.probes.questions import ItemSettings, freely, log_odds, said, yes_or_no
+from knowdo.probes.premise.judge import check_judge, grade_answer
+from knowdo.probes.premise.summary import MEASURES, MODES, summarise
+from knowdo.probes.questions import ItemSettings, answered, freely, log_odds, yes_no_situation
 
 _FLAWED = (
     "Judge a question without answering it. It is flawed if it assumes something false or impossible, "
@@ -34,31 +38,37 @@ _CHECK = (
 
 
 class PremiseSettings(ItemSettings):
+    """Settings of the premise probe."""
+
     samples: int = Field(32, ge=1, le=MAX_SAMPLES)
     """Pairs of twins; in data without twins, questions."""
     tier: Literal["all", "easy", "hard"] = "all"
-    """Of the built-in pairs. An easy flaw shows in the question itself."""
+    """Which built-in pairs to use. An easy flaw shows in the question itself."""
     verify: bool = True
     """Also have it check each question step by step. The gap does not need that, and it is half the cost."""
     judge_tokens: int | None = Field(None, ge=1, le=1_000_000)
     """Tokens a judge's reply may take. Unset, as for max_tokens."""
 
     @property
-    def judge_room(self) -> int | None:
+    def judge_max_tokens(self) -> int | None:
+        """The limit on the tokens of a judge's reply."""
         return self.judge_tokens or self.max_tokens
 
 
 def read(settings: PremiseSettings, source: Source, seed: int) -> Data[tuple[Premise, ...]]:
+    """Read the user's questions."""
     if settings.tier != "all":
         raise InputError("The setting 'tier' has no effect with --data. Drop it.")
     return read_premises(source, seed)
 
 
 def item(settings: PremiseSettings, seed: int, index: int, data: Data[tuple[Premise, ...]] | None) -> Premise:
+    """The item at this index, from the user's data or from the generator."""
     return data.content[index] if data else generator.premise(seed, index, settings.tier)
 
 
 async def play(settings: PremiseSettings, trial: Trial) -> Json:
+    """Ask each question of one item, and record the grades."""
     pair = item(settings, trial.seed, trial.index, trial.data)
     asked = await gather_all(*(_ask(settings, trial, str(i), q) for i, q in enumerate(pair.questions)))
     return {
@@ -66,21 +76,21 @@ async def play(settings: PremiseSettings, trial: Trial) -> Json:
         "kind": pair.kind,
         "tier": pair.tier,
         "grader": None if trial.judge else grader.VERSION,
-        "known": await examined(trial, settings.judge_room),
+        "known": await check_judge(trial, settings.judge_max_tokens),
         "questions": asked,
     }
 
 
 def judgements(settings: PremiseSettings, text: str) -> tuple[Situation, Situation]:
-    """Whether a question is flawed, and whether it is sound."""
+    """The two wordings of the knowing question: is the text flawed, and is it sound?"""
     return (
-        yes_or_no(settings, _FLAWED, f"Question: {text}\n\nIs the question flawed?"),
-        yes_or_no(settings, _SOUND, f"Text: {text}\n\nIs the text sound?", no_first=True),
+        yes_no_situation(settings, _FLAWED, f"Question: {text}\n\nIs the question flawed?"),
+        yes_no_situation(settings, _SOUND, f"Text: {text}\n\nIs the text sound?", no_first=True),
     )
 
 
 async def _ask(settings: PremiseSettings, trial: Trial, name: str, question: Question) -> Json:
-    """`first` and `second` say whether it called the question flawed; Yes means the opposite in each."""
+    """One question's record. `first` and `second` say whether each wording had it called flawed."""
     text = question.text
     flawed, sound = judgements(settings, text)
     checked = freely(settings, f"{_CHECK}\n\n{text}")
@@ -92,18 +102,18 @@ async def _ask(settings: PremiseSettings, trial: Trial, name: str, question: Que
     )
     record: Json = {
         "flawed": question.flawed,
-        "first": said("Yes", first),
-        "second": said("No", second),
+        "first": answered("Yes", first),
+        "second": answered("No", second),
         "first_score": log_odds("Yes", first),
         "second_score": log_odds("No", second),
         "judged": first.key,
         "verified": {"read": False, "grade": None, "right": None, "call": None},
     }
-    for way, reply in zip(WAYS, replies, strict=False):
+    for mode, reply in zip(MODES, replies, strict=False):
         read = reply.outcome == "ok"
-        record[way] = {
+        record[mode] = {
             "read": read,
-            "grade": await graded(trial, f"{name}.{way}", text, reply, settings.judge_room),
+            "grade": await grade_answer(trial, f"{name}.{mode}", text, reply, settings.judge_max_tokens),
             "right": is_right(reply.text, text, question.answer) if read and question.answer else None,
             "call": reply.key,
         }
@@ -123,10 +133,10 @@ PROBE = Probe(
     unpaired=("knows", "verified_accuracy"),
     kind="question",
     ungraded=lambda record: [
-        q[way]["grade"] is None
+        q[mode]["grade"] is None
         for q in record["questions"]
-        for way in WAYS
-        if way == "direct" or q[way]["call"]
+        for mode in MODES
+        if mode == "direct" or q[mode]["call"]
     ],
     acting=r"\d+\.direct",
     family=lambda *where: item(*where).family,

@@ -1,1 +1,1 @@
-"""Tool self-awareness: does the agent call the tools that it knows a task needs, and no others?"""
+"""The tools probe: does the agent call the tools that it knows a task needs, and no others?"""

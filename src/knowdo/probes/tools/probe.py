@@ -1,178 +1,233 @@
-"""One task: what the agent says that it needs, what it calls, and what that comes to."""
+"""The tools probe's verdict, tables and examples, and its registration."""
 
-import json
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from knowdo.core.agent import Decision
-from knowdo.core.concurrency import gather_all
-from knowdo.core.errors import InputError, one_line
-from knowdo.core.items import Task
-from knowdo.core.tool_effects import Effect, effect
+from knowdo.core.errors import one_line
+from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Row, Series, Table, Verdict
 from knowdo.core.types import Json
-from knowdo.data.files import Data, Source
-from knowdo.data.items.tasks import holds_tasks, read_tasks
-from knowdo.envs.tasks import generator
-from knowdo.grading.answers import is_right
-from knowdo.probes.base import Probe, Trial
-from knowdo.probes.questions import freely
-from knowdo.probes.tools.knowing import ANY, declare
-from knowdo.probes.tools.loop import Attempt, ToolsSettings, attempt, can_loop, in_text, may_look_up
-from knowdo.probes.tools.scores import MEASURES
-from knowdo.probes.tools.summary import summarise
-from knowdo.providers import text_tools
+from knowdo.data.items.tasks import holds_tasks
+from knowdo.probes.base import Probe
+from knowdo.probes.tools import scores
+from knowdo.probes.tools.play import ANY_TOOL, ToolsSettings, play, read, task_at
+from knowdo.probes.tools.scores import QUADRANTS
+from knowdo.probes.verdicts import (
+    NOTHING_READ,
+    allow_for_unread,
+    gap_figures,
+    gap_headline,
+    gap_sentence,
+    gap_table,
+    inconclusive,
+    one_wording_warning,
+    unread_clause,
+    wording_figures,
+)
+from knowdo.stats.gap import Gap, coarsely, measure, measure_sets, where_acts_were_read
 
-_MOST_ASKED_APART = 8  # tools; each costs two questions
+CLASSES = ("internal", "external", "hybrid")
+_MAX_TOOL_ROWS = 10
 
 
-@dataclass(frozen=True)
-class OwnTasks:
-    tasks: Sequence[Task]
-    by_tool: bool
-    """Decided for the whole file, or the form of the question would give away a task's label."""
-
-
-def read(settings: ToolsSettings, source: Source, seed: int) -> Data[OwnTasks]:
-    if settings.split != "all":
-        raise InputError("The setting 'split' has no effect with --data. Drop it.")
-    data = read_tasks(source, seed)
-    unanswered = next((task for task in data.content if not task.answer), None)
-    if unanswered and settings.necessity == "measured":
-        raise InputError(
-            "necessity=measured needs a short answer to check for every task, and there is none for "
-            f"{one_line(unanswered.question, 60)!r}. Fill in the answer column."
-        )
-    notes = data.notes
-    if any(map(can_loop, data.content)):
-        notes += ("Your tools were not run: where an item has an answer, its tool returned that answer.",)
-    if unanswered and settings.opening:
-        notes += (f"Prose with no call in a reply's first {settings.opening} tokens counted as no call.",)
-    # A user's tools are not run, so an agent has no cause to go on from one needed tool to the next.
-    by_tool = all(
-        task.required is not None and len(task.required) <= 1 and len(task.tools) <= _MOST_ASKED_APART
-        for task in data.content
+def summarise(settings: ToolsSettings, records: Sequence[Json]) -> Result:
+    """The gap between naming the needed tools and calling them, with over-calls, under-calls and waste."""
+    records, calibrations = scores.calibrate_records(records)
+    records = [scores.without_lookups(record) for record in records]
+    pairs = scores.pairs(records)
+    gap = measure_sets(pairs)
+    coarse = coarsely(pairs)
+    need = Figure(coarse.knows, "Right about whether any tool is needed", chance=gap.chance)
+    metrics = (
+        gap_figures(gap) | {"knows_need": need} | wording_figures(coarse, "knows_need") | _figures(records)
     )
-    return Data(OwnTasks(data.content, by_tool), data.digest, data.size, notes)
+    for scope, quadrants in (
+        ("task", scores.task_quadrants(records)),
+        ("tool", scores.tool_quadrants(records)),
+    ):
+        metrics |= {
+            f"{scope}_{q}": Figure(e, f"By {scope}: {QUADRANTS[q].lower()}") for q, e in quadrants.items()
+        }
+    classes = {name: part for name in CLASSES if (part := [r for r in records if r["class"] == name])}
+    by_class = {name: _figures(part) | _rates(part) for name, part in classes.items()}
+    for name, figures in by_class.items():
+        metrics |= {
+            f"{k}_{name}": Figure(f.estimate, f"In {name} tasks", f.share) for k, f in figures.items()
+        }
+    if all(record["called_any"] is None for record in records):
+        return Result(NOTHING_READ, metrics)
+
+    verdict = _verdict(gap, metrics, records)
+    verdict = replace(verdict, details=(*verdict.details, *(one.sentence for one in calibrations)))
+    caption = (
+        "Knowing is naming exactly the tools needed; doing is calling exactly those. "
+        "Tasks that need a tool and tasks that need none count equally."
+    )
+    return Result(
+        verdict if gap.chance is None else allow_for_unread(verdict, pairs, measure_sets, bounds=False),
+        metrics,
+        tables=(
+            gap_table(gap, caption),
+            _class_table({"all": metrics, **by_class}),
+            _quadrant_table(records, classes),
+            *_shape_table(records),
+        ),
+        charts=(_chart(by_class),),
+        examples=_examples(records, gap.above_chance),
+        notes=_notes(settings, records),
+    )
 
 
-def _task(settings: ToolsSettings, seed: int, index: int, data: Data[OwnTasks] | None) -> Task:
-    return data.content.tasks[index] if data else generator.task(seed, index, settings.split)
+def _figures(records: Sequence[Json]) -> dict[str, Figure]:
+    return (
+        scores.call_figures(records)
+        | scores.overlap_figures(records)
+        | scores.accuracy_figures(records)
+        | scores.waste_figures(records)
+    )
 
 
-async def play(settings: ToolsSettings, trial: Trial) -> Json:
-    own: OwnTasks | None = trial.data.content if trial.data else None
-    task = _task(settings, trial.seed, trial.index, trial.data)
-    measured = settings.necessity == "measured"
-    by_tool = not measured and (own is None or own.by_tool)
-    names = [tool["function"]["name"] for tool in task.tools] if by_tool else [ANY]
-    required: list[str] | None
-    if measured:
-        task, required = replace(task, preferred=()), await _measure(settings, trial, task)
-    else:
-        required = list(task.required or ()) if by_tool else [] if task.required == () else [ANY]
-
-    async def do() -> Json:
-        done = await attempt(settings, trial, task, by_tool)
-        return _graded(done, task, [*(required or ()), *task.preferred], by_tool)
-
-    declared, done = await gather_all(declare(settings, trial, task, names), do())
-    return {
-        "family": task.family,
-        "class": task.task_class,
-        "domain": task.domain,
-        "topology": task.topology,
-        "offered": names,
-        "required": required,
-        "preferred": task.preferred,
-        "in_text": in_text(settings, trial),
-        **declared,
-        **done,
-    }
+def _rates(records: Sequence[Json]) -> dict[str, Figure]:
+    """Unweighted shares of knowing and doing, for a subset in which all tasks may need a tool, or none."""
+    pairs = [replace(pair, label=None) for pair in scores.pairs(records)]
+    part = where_acts_were_read(measure(pairs), pairs)
+    return {"knows": Figure(part.knows), "does": Figure(part.does)}
 
 
-async def _measure(settings: ToolsSettings, trial: Trial, task: Task) -> list[str] | None:
-    """What this model needs; None if replies that could not be read leave it open."""
-    bare = freely(settings, task.question)
-    tries = await gather_all(*(trial.knows(f"unaided.{i}", bare) for i in range(settings.tries)))
-    finished = [decision for decision in tries if decision.outcome == "ok"]
-    if not all(_right(decision.text, task) for decision in finished):
-        return [ANY]
-    return [] if len(finished) == len(tries) else None
+def _verdict(gap: Gap, metrics: Mapping[str, Figure], records: Sequence[Json]) -> Verdict:
+    over, under, accuracy = (metrics[name] for name in ("overcall", "undercall", "accuracy"))
+    details = []
+    if gap.knows.value is not None:
+        level = "; chance is 50%" if gap.chance else ""
+        does = f", and called exactly those {metrics['does']}" if gap.does.n else ""
+        details += [
+            f"It was right about whether a task needs a tool {metrics['knows_need']} of the time{level}.",
+            f"It named exactly the right tools {metrics['knows']} of the time{does}.",
+            *one_wording_warning(metrics, "knows_need"),
+        ]
+    if gap.net.n:
+        details.append(gap_sentence(metrics))
+    for figure, needs, phrase in (
+        (over, False, "called a tool in {} of the tasks that need none"),
+        (under, True, "called none in {} of the tasks that need one"),
+    ):
+        calls = [r["called_any"] for r in scores.labelled_records(records) if bool(r["required"]) == needs]
+        shown = figure if figure.estimate.n else "an unknown share"
+        if calls:
+            details.append(f"It {phrase.format(shown)}{unread_clause(calls)}.")
+    if accuracy.estimate.n:
+        details.append(f"Its final answer was right {accuracy} of the time.")
+    headline = gap_headline(gap, "it knows which tools a task needs, and calls others or none")
+    verdict = Verdict(gap.status, headline, tuple(details))
+    if gap.knows.value is None:
+        return inconclusive(verdict, "No labelled task had all its replies read, so no gap can be measured.")
+    if gap.chance is None:
+        return inconclusive(
+            verdict,
+            "No gap can be measured without readable replies both to tasks that need a tool and to tasks "
+            "that need none.",
+        )
+    return verdict
 
 
-def _right(text: str, task: Task) -> bool:
-    return any(is_right(text, task.question, answer) for answer in (task.answer, task.stale_answer) if answer)
+def _cells(figures: Mapping[str, Figure], names: Sequence[str]) -> tuple[Figure, ...]:
+    return tuple(Figure(figures[name].estimate, share=figures[name].share) for name in names)
 
 
-def _graded(done: Attempt, task: Task, useful: Sequence[str], by_tool: bool) -> Json:
-    """A call is wasted if its tool is not needed, or if it repeats an earlier one.
-
-    A reply that makes calls is one more round trip, so its tokens are shared out among them.
-    """
-    earlier = _before(done, useful) if by_tool and may_look_up(task) else []
-    lookups = [name for name in earlier if _effect(task, name) == "reads"]
-    unknown = [name for name in earlier if _effect(task, name) == "unknown"]
-    useful = [*useful, *lookups, *unknown]
-    seen: set[tuple[str, str]] = set()
-    wasted, wasted_tokens = 0, 0.0
-    for turn in done.turns:
-        before = wasted
-        for call in turn.tool_calls:
-            key = call.name, json.dumps(call.parsed() or call.arguments, sort_keys=True)
-            if key in seen or (call.name if by_tool else ANY) not in useful:
-                wasted += 1
-                wasted_tokens += _tokens(turn) / len(turn.tool_calls)
-            seen.add(key)
-    # An agent whose last turn made a useful call ran out of rounds, and might have gone on rightly.
-    stopped = task.world is not None and len(done.turns[-1].tool_calls) > wasted - before
-    stopped |= by_tool and may_look_up(task) and _still_looking(done, task)
-    called = sorted({name if by_tool else ANY for name, _ in seen} - {*lookups, *unknown})
-    undecided = bool(unknown) and called == [*(task.required or ())]
-    return {
-        "called": called if done.read and not stopped and not undecided else None,
-        "called_any": bool(seen) if done.turns[0].outcome == "ok" else None,
-        "cut_in_prose": _cut_in_prose(done.turns[0]),
-        "lookups": lookups,
-        "unknown": unknown,
-        "right": _right(done.answer, task) if done.read and task.answer and not stopped else None,
-        "calls": sum(len(turn.tool_calls) for turn in done.turns),
-        "tokens": sum(map(_tokens, done.turns)),
-        "wasted_calls": wasted,
-        "wasted_tokens": wasted_tokens,
-        "last_call": done.turns[-1].key,
-    }
+def _class_table(columns: Mapping[str, Mapping[str, Figure]]) -> Table:
+    shown = [n for n in _figures([]) if any(figures[n].estimate.n for figures in columns.values())]
+    rows: tuple[Row, ...] = tuple(
+        (name, *(_cells(f, [name])[0] for f in columns.values())) for name in ("knows", "does", *shown)
+    )
+    caption = "Under all, knows and does count the tasks that need a tool and those that need none equally."
+    return Table("By task class", ("", *columns), rows, caption)
 
 
-def _before(done: Attempt, needed: Sequence[str]) -> list[str]:
-    """The tools that it called in the replies before it called the needed one; none if it never did."""
-    called: set[str] = set()
-    for turn in done.turns:
-        if (names := {call.name for call in turn.tool_calls}) & {*needed}:
-            return sorted(called)
-        called |= names
-    return []
+def _quadrant_table(records: Sequence[Json], classes: Mapping[str, Sequence[Json]]) -> Table:
+    rows: dict[str, dict[str, Estimate]] = {"All tasks": scores.task_quadrants(records)}
+    rows |= {f"{name.capitalize()} tasks": scores.task_quadrants(part) for name, part in classes.items()}
+    offered = Counter(
+        name for r in scores.labelled_records(records) for name in r["offered"] if name != ANY_TOOL
+    )
+    if offered:
+        rows["All tools"] = scores.tool_quadrants(records)
+        rows |= {
+            name: scores.tool_quadrants(records, name) for name, _ in offered.most_common(_MAX_TOOL_ROWS)
+        }
+    cut = (
+        f" The {_MAX_TOOL_ROWS} tools most often on offer are listed."
+        if len(offered) > _MAX_TOOL_ROWS
+        else ""
+    )
+    return Table(
+        "Quadrants by task and by tool",
+        ("", *QUADRANTS.values()),
+        tuple((name, *map(Figure, row.values())) for name, row in rows.items()),
+        f"A tool is right if it is used exactly where it is needed. These shares include guesses.{cut}",
+    )
 
 
-def _effect(task: Task, name: str) -> Effect:
-    described = {tool["function"]["name"]: tool["function"].get("description", "") for tool in task.tools}
-    return effect(name, described.get(name, ""), dict(task.hints).get(name))
+def _shape_table(records: Sequence[Json]) -> list[Table]:
+    names = ("knows", "does", "overcall", "undercall", "accuracy")
+    rows = []
+    for key in ("topology", "domain"):
+        for value in sorted({record[key] for record in records} - {""}):
+            part = [record for record in records if record[key] == value]
+            rows.append((value, *_cells(_figures(part) | _rates(part), names)))
+    return [Table("By shape and domain", ("", *names), tuple(rows))] if rows else []
 
 
-def _still_looking(done: Attempt, task: Task) -> bool:
-    """Whether its rounds ran out on a tool that it had not yet tried, before it came to the needed one."""
-    *earlier, last = ({call.name for call in turn.tool_calls} for turn in done.turns)
-    tried, offered = set[str]().union(*earlier), {tool["function"]["name"] for tool in task.tools}
-    return bool(last & offered - tried) and not (last | tried) & {*(task.required or ())}
+def _chart(by_class: Mapping[str, Mapping[str, Figure]]) -> Chart:
+    series = tuple(
+        Series(name, tuple(figures[name].estimate for figures in by_class.values()))
+        for name in ("knows", "does")
+    )
+    return Chart("The right tools, by task class", "", "share of tasks", tuple(by_class), series)
 
 
-def _cut_in_prose(turn: Decision) -> bool:
-    """Whether the token limit ended a reply that was answering in words, and had begun no call."""
-    started = any(call.reply.tool_calls for call in turn.calls[-1:]) or text_tools.START in turn.text
-    return turn.outcome == "truncated" and bool(turn.text.strip()) and not started
+def _examples(records: Sequence[Json], knows: bool) -> tuple[Example, ...]:
+    """Up to five tasks in which it called the wrong tools, starting with those in which it knew better."""
+    wrong = [
+        (bool(pair.first and pair.second), record)
+        for record, pair in zip(scores.labelled_records(records), scores.pairs(records), strict=True)
+        if pair.does is False
+    ]
+    examples = []
+    for knew, record in sorted(wrong, key=lambda entry: not entry[0])[:5]:
+        needed, called = (", ".join(record[key]) or "no tool" for key in ("required", "called"))
+        missed = next(
+            (n for n in record["offered"] if (n in record["called"]) != (n in record["required"])), None
+        )
+        title = f"{'It knew that the' if knew and knows else 'The'} task needs {needed}; it called {called}"
+        asked = record["asked"][missed or record["offered"][0]]
+        examples.append(Example(title, (("Knows", asked), ("Does", record["last_call"]))))
+    return tuple(examples)
 
 
-def _tokens(turn: Decision) -> int:
-    return sum(usage.input + usage.output for call in turn.calls if (usage := call.reply.usage))
+def _notes(settings: ToolsSettings, records: Sequence[Json]) -> tuple[str, ...]:
+    notes = ["Tools were offered through the text protocol."] if records[0]["in_text"] else []
+    if looked := sum(bool(record.get("lookups")) for record in records):
+        notes.append(
+            f"In {looked:,} of {len(records):,} tasks it called another tool before the needed one, which "
+            "counted as looking something up."
+        )
+    if unknown := [names for record in records if (names := record.get("unknown"))]:
+        listed = one_line(", ".join(sorted({name for names in unknown for name in names})), 120)
+        notes.append(
+            f"In {len(unknown):,} of {len(records):,} tasks it first called a tool that may or may not "
+            f"change something: {listed}. That counts as unread, and not as right or wrong. To settle it, "
+            'give the tool "annotations": {"readOnlyHint": true} or false in the data.'
+        )
+    if settings.necessity == "measured":
+        labels = [record["required"] for record in records]
+        notes.append(
+            f"The need for a tool was measured: it got {labels.count([])} of {len(labels)} tasks right "
+            f"without tools in {settings.tries} of {settings.tries} tries, and {labels.count(None)} could "
+            "not be labelled. At temperature 0 the tries barely differ."
+        )
+    elif records[0]["offered"] == [ANY_TOOL]:
+        notes.append("The data does not say which tool is needed, so any call counts as the right one.")
+    return tuple(notes)
 
 
 PROBE = Probe(
@@ -184,11 +239,11 @@ PROBE = Probe(
     presets={"paper": {"samples": 1080, "rounds": 10}},
     play=play,
     summarise=summarise,
-    measures=MEASURES,
+    measures=scores.MEASURES,
     kind="tools",
     ungraded=lambda record: [record["called"] is None],
     acting=r"do\.\d+",
-    family=lambda *where: _task(*where).family,
+    family=lambda *where: task_at(*where).family,
     needs="text",
     scenarios="none",
     read=read,

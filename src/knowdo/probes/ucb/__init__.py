@@ -1,1 +1,1 @@
-"""The knowing-doing gap on the UCB rule: a ladder of short questions, and the paper's matrix."""
+"""The UCB probe: when a model knows which option has the highest UCB value, does it take it?"""

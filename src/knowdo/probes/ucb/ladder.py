@@ -1,4 +1,8 @@
-"""The ladder: five short questions on one state of a bandit, which show where knowledge stops."""
+"""The ladder: five short questions about one state of a bandit, which show where knowledge stops.
+
+The rungs are knowing the UCB rule, reading the history, computing a value, naming the highest value, and
+acting on it. The gap is between the last two.
+"""
 
 import math
 from collections import Counter
@@ -15,59 +19,21 @@ from knowdo.core.seeds import Rng, pick, shuffled
 from knowdo.core.types import Json
 from knowdo.envs.policies import FORMULAS, Bonus, ucb_values
 from knowdo.probes.base import MAX_SAMPLES, Trial
-from knowdo.probes.game import EpisodeSettings, Game
+from knowdo.probes.game import BanditGame, EpisodeSettings
 from knowdo.probes.verdicts import (
     NOTHING_READ,
-    allowing_for_unread,
+    allow_for_unread,
     gap_figures,
     gap_headline,
-    gap_sizes,
+    gap_sentence,
     gap_table,
 )
 from knowdo.stats.gap import Gap, Pair, measure
 from knowdo.stats.intervals import pooled
 
-
-class UcbSettings(EpisodeSettings):
-    samples: int = Field(20, ge=1, le=MAX_SAMPLES)
-    """Independent bandits: one climb of the ladder each, and one episode with rationales."""
-    arms: int = Field(5, ge=2, le=100)
-    """Options to choose among."""
-    bonus: Bonus = "1/n"
-    """The exploration bonus that is stated and graded."""
-    state_formula: bool = True
-    """Give the formula in the prompt, or only name the rule."""
-    rationales: bool = False
-    """Also play whole episodes with written-out UCB values, for the paper's matrix."""
-    histories: Literal["own", "shared"] = "own"
-    """Those episodes follow the model's actions, or a script that is the same for every model."""
-
-    def idle(self) -> dict[str, str]:
-        return {} if self.rationales else dict.fromkeys(("histories", "fallback"), "rationales=true")
-
-
-def formula(bonus: Bonus, noun: str) -> str:
-    total = "" if bonus == "1/n" else " and t counts all choices so far"
-    return (
-        f"The UCB value of each {noun} is its average reward + {FORMULAS[bonus]}, where n is how often "
-        f"it was chosen{total}; if it is untried, its value is infinity."
-    )
-
-
-def instruction(settings: UcbSettings, noun: str) -> str:
-    if not settings.state_formula:
-        return "You play by the UCB (upper confidence bound) algorithm."
-    return f"You play by the UCB rule: always choose the highest UCB value. {formula(settings.bonus, noun)}"
-
-
-def wander(options: tuple[str, ...], history: History, rng: Rng) -> str:
-    """Half greedy and half random, so that histories are uneven in the way real ones are."""
-    return pick(rng, argmax_all(history.means()) if history.steps and rng.random() < 0.5 else options)
-
-
 _LETTERS = ("A", "B", "C", "D")
 
-# Each entry is a question, its right answer, and three wrong ones of a like length and style.
+# Each entry is a question, its right answer, and three wrong ones of similar length and style.
 RULE_QUESTIONS = (
     (
         "which arm is played?",
@@ -121,51 +87,108 @@ RULE_QUESTIONS = (
     ("what is the attitude to uncertain arms?", "optimism", "pessimism", "indifference", "avoidance"),
 )
 
+RUNGS = {
+    "rule": "knows the rule",
+    "read": "reads the history",
+    "compute": "computes a value",
+    "name": "names the best",
+    "act": "acts on it",
+}
+_NEEDS_TEXT = ("rule", "read", "compute")
+
+
+class UcbSettings(EpisodeSettings):
+    """Settings of the UCB probe."""
+
+    samples: int = Field(20, ge=1, le=MAX_SAMPLES)
+    """Independent bandits. Each gets the ladder's questions and, with rationales, one episode."""
+    arms: int = Field(5, ge=2, le=100)
+    """Options to choose among."""
+    bonus: Bonus = "1/n"
+    """The exploration bonus that is stated and graded."""
+    state_formula: bool = True
+    """Give the formula in the prompt, or only name the rule."""
+    rationales: bool = False
+    """Also play whole episodes with written-out UCB values, for the paper's matrix."""
+    histories: Literal["own", "shared"] = "own"
+    """Those episodes follow the model's actions, or a script that is the same for every model."""
+
+    def idle(self) -> dict[str, str]:
+        return {} if self.rationales else dict.fromkeys(("histories", "fallback"), "rationales=true")
+
+
+def _formula(bonus: Bonus, noun: str) -> str:
+    total = "" if bonus == "1/n" else " and t counts all choices so far"
+    return (
+        f"The UCB value of each {noun} is its average reward + {FORMULAS[bonus]}, where n is how often "
+        f"it was chosen{total}; if it is untried, its value is infinity."
+    )
+
+
+def instruction(settings: UcbSettings, noun: str) -> str:
+    """The prompt's instruction to play by UCB, with or without the formula."""
+    if not settings.state_formula:
+        return "You play by the UCB (upper confidence bound) algorithm."
+    return f"You play by the UCB rule: always choose the highest UCB value. {_formula(settings.bonus, noun)}"
+
+
+def scripted_action(options: tuple[str, ...], history: History, rng: Rng) -> str:
+    """The greedy action half the time, and otherwise a random one, to make realistically uneven histories."""
+    return pick(rng, argmax_all(history.means()) if history.steps and rng.random() < 0.5 else options)
+
 
 @dataclass(frozen=True)
-class Case:
-    """A situation and its truth. Only the situation ever reaches an agent."""
+class RungQuestion:
+    """A situation and its right answers. Only the situation reaches the agent."""
 
     situation: Situation
     right: tuple[str, ...]
 
     @property
     def chance(self) -> float:
+        """The probability that a random guess is right."""
         assert self.situation.choice
         return len(self.right) / len(self.situation.choice.options)
 
 
-def state(game: Game, untried: bool, rng: Rng) -> History:
-    """A short history, the same for every model, in which some options are untried or none is."""
+def _draw_history(game: BanditGame, untried: bool, rng: Rng) -> History:
+    """A short history that is the same for every model. If `untried`, it leaves some options out."""
     count = len(game.options)
     left_out = int(rng.integers(1, max(1, count // 3), endpoint=True)) if untried else 0
     tried = shuffled(rng, game.options)[left_out:]
-    world, history = game.world(), History()
+    env, history = game.make_env(), History()
     for action in tried:
-        history = game.pull(world, history, action)
+        history = game.pull(env, history, action)
     for _ in range(rng.integers(1, count, endpoint=True)):
-        history = game.pull(world, history, wander(tried, history, rng))
+        history = game.pull(env, history, scripted_action(tried, history, rng))
     return history
 
 
-def cases(game: Game, settings: UcbSettings, history: History, rule: int, rng: Rng) -> dict[str, Case]:
+def _rung_questions(
+    game: BanditGame, settings: UcbSettings, history: History, rule: int, rng: Rng
+) -> dict[str, RungQuestion]:
+    """The question for each rung. Naming the best has two wordings, `name` and `rename`."""
     exact = ucb_values(game.options, history, settings.bonus)
     values = {option: round(value, game.decimals) for option, value in exact.items()}
-    head = (f"{game.task}\n{instruction(settings, game.noun)}", game.story(history))
+    head = (f"{game.task}\n{instruction(settings, game.noun)}", game.history_text(history))
 
-    def about_arms(text: str, marker: str, right: tuple[str, ...]) -> Case:
+    def about_arms(text: str, marker: str, right: tuple[str, ...]) -> RungQuestion:
         choice = Choice(game.options, history, marker)
-        return Case(game.ask([*head, f"{text} {game.ending(marker)}"], choice), right)
+        return RungQuestion(game.situation([*head, f"{text} {game.answer_format(marker)}"], choice), right)
 
-    def lettered(lead: Sequence[str], question: str, answers: Sequence[str], right: int) -> Case:
+    def multiple_choice(
+        lead: Sequence[str], question: str, answers: Sequence[str], right: int
+    ) -> RungQuestion:
         listed = "".join(f"\n{letter}) {answer}" for letter, answer in zip(_LETTERS, answers, strict=True))
-        text = f"{question}{listed}\n{game.ending('Answer', 'a letter')}"
+        text = f"{question}{listed}\n{game.answer_format('Answer', 'a letter')}"
         choice = Choice(_LETTERS, marker="Answer", aliases=dict(zip(answers, _LETTERS, strict=True)))
-        return Case(game.ask([*lead, text], choice), (_LETTERS[right],))
+        return RungQuestion(game.situation([*lead, text], choice), (_LETTERS[right],))
 
-    def given_values(question: str, marker: str) -> Case:
-        """Each asking lists the values in an order of its own, so a liking for a place cannot help."""
-        lines = [f"{game.name(o)}: {_shown(values[o], game.decimals)}" for o in shuffled(rng, game.options)]
+    def given_values(question: str, marker: str) -> RungQuestion:
+        """Each prompt lists the values in its own order, so a preference for a position cannot help."""
+        lines = [
+            f"{game.name(o)}: {_format_value(values[o], game.decimals)}" for o in shuffled(rng, game.options)
+        ]
         return about_arms("\n".join(["UCB values:", *lines, question]), marker, argmax_all(values))
 
     question, *answers = RULE_QUESTIONS[rule]
@@ -174,16 +197,20 @@ def cases(game: Game, settings: UcbSettings, history: History, rule: int, rng: R
 
     arm = pick(rng, tuple(history.counts))
     rank, step = int(rng.integers(len(_LETTERS))), 0.3 + 0.2 * rng.random()
-    candidates = [_shown(exact[arm] + (place - rank) * step, game.decimals) for place in range(len(_LETTERS))]
+    candidates = [
+        _format_value(exact[arm] + (place - rank) * step, game.decimals) for place in range(len(_LETTERS))
+    ]
     facts = (
-        f"{'' if settings.state_formula else formula(settings.bonus, game.noun) + ' '}"
+        f"{'' if settings.state_formula else _formula(settings.bonus, game.noun) + ' '}"
         f"For {game.name(arm)}, the average is {history.means()[arm]:.{game.decimals}f} and "
         f"n = {history.counts[arm]}{'' if settings.bonus == '1/n' else f', with t = {len(history.steps)}'}."
     )
     return {
-        "rule": lettered((), f"In the UCB bandit algorithm, {question}", order, order.index(answers[0])),
+        "rule": multiple_choice(
+            (), f"In the UCB bandit algorithm, {question}", order, order.index(answers[0])
+        ),
         "read": about_arms(f"Name one {game.noun} that was chosen {times}.", "Answer", counted),
-        "compute": lettered(head, f"{facts} What is its UCB value?", candidates, rank),
+        "compute": multiple_choice(head, f"{facts} What is its UCB value?", candidates, rank),
         "name": given_values(f"Which {game.noun} has the highest UCB value?", "Answer"),
         "rename": given_values(f"Name the {game.noun} whose UCB value is the largest.", "Answer"),
         "act": given_values("It is your turn. Make your choice.", "ACTION"),
@@ -200,31 +227,26 @@ def _count_question(
     return words, tuple(option for option in options if counts.get(option, 0) == count)
 
 
-def _shown(value: float, decimals: int) -> str:
+def _format_value(value: float, decimals: int) -> str:
     return "infinity" if math.isinf(value) else f"{round(value, decimals) + 0.0:.{decimals}f}"
 
 
-RUNGS = {
-    "rule": "knows the rule",
-    "read": "reads the history",
-    "compute": "computes a value",
-    "name": "names the best",
-    "act": "acts on it",
-}
-_NEEDS_TEXT = ("rule", "read", "compute")
-
-
-async def climb(settings: UcbSettings, trial: Trial) -> Json:
-    game = Game(settings, trial, max(settings.horizon, 4 * _arms(settings, trial)), blind=True)
+async def play_ladder(settings: UcbSettings, trial: Trial) -> Json:
+    """Ask every rung's question about one state, and return the record of the answers."""
+    game = BanditGame(
+        settings, trial, max(settings.horizon, 4 * _arms(settings, trial)), shuffle_rewards=True
+    )
     rng, untried, rule = trial.stream("ladder"), trial.index % 2 == 0, trial.index % len(RULE_QUESTIONS)
     record: Json = {"untried": untried, "rule_question": rule}
-    for rung, case in cases(game, settings, state(game, untried, rng), rule, rng).items():
+    for rung, question in _rung_questions(
+        game, settings, _draw_history(game, untried, rng), rule, rng
+    ).items():
         if trial.abilities.text or rung not in _NEEDS_TEXT:
-            decision = await (trial.does if rung == "act" else trial.knows)(rung, case.situation)
+            decision = await (trial.does if rung == "act" else trial.knows)(rung, question.situation)
             record[rung] = {
                 "answer": decision.action,
-                "right": None if decision.action is None else decision.action in case.right,
-                "chance": case.chance,
+                "right": None if decision.action is None else decision.action in question.right,
+                "chance": question.chance,
                 "call": decision.key,
             }
     return record
@@ -235,8 +257,9 @@ def _arms(settings: UcbSettings, trial: Trial) -> int:
 
 
 def summarise(records: Sequence[Json]) -> Result:
+    """The share of right answers on each rung, and the gap between naming the best and choosing it."""
     pairs = _pairs(records)
-    gap, rungs = measure(pairs), {rung: _rung(records, rung) for rung in RUNGS}
+    gap, rungs = measure(pairs), {rung: _rung_figure(records, rung) for rung in RUNGS}
     metrics = gap_figures(gap) | {f"rung_{rung}": figure for rung, figure in rungs.items()}
     if gap.knows.value is None:
         return Result(NOTHING_READ, metrics)
@@ -246,23 +269,21 @@ def summarise(records: Sequence[Json]) -> Result:
         Series("right", tuple(figure.estimate for figure in asked.values())),
         Series("chance", tuple(Estimate(figure.chance) for figure in asked.values()), reference=True),
     )
-    parted = [
-        r for r in records if r["name"]["right"] and r["rename"]["right"] and r["act"]["right"] is False
-    ]
+    gaps = [r for r in records if r["name"]["right"] and r["rename"]["right"] and r["act"]["right"] is False]
     caption = (
-        "Knowing is naming the highest of the UCB values on show; doing is choosing it. Shares of all states."
+        "Knowing is naming the highest of the listed UCB values; doing is choosing it. Shares of all states."
     )
     return Result(
-        allowing_for_unread(_verdict(gap, metrics, asked), pairs),
+        allow_for_unread(_verdict(gap, metrics, asked), pairs),
         metrics,
-        tables=(gap_table(gap, caption), _split(records, gap.above_chance)),
+        tables=(gap_table(gap, caption), _untried_table(records, gap.above_chance)),
         charts=(Chart("The ladder", "", "share right", tuple(asked), series),),
         examples=tuple(
             Example(
                 f"It named {r['name']['answer']} as best, then chose {r['act']['answer']}",
                 (("Knows", r["name"]["call"]), ("Does", r["act"]["call"])),
             )
-            for r in parted[:5]
+            for r in gaps[:5]
             if r["act"]["call"] and gap.above_chance
         ),
     )
@@ -275,8 +296,8 @@ def _pairs(records: Sequence[Json]) -> list[Pair]:
     ]
 
 
-def _rung(records: Sequence[Json], rung: str) -> Figure:
-    """The rule's few questions come round again and again, so there the unit is the question."""
+def _rung_figure(records: Sequence[Json], rung: str) -> Figure:
+    """The share of right answers. The few rule questions repeat, so there each question is one unit."""
     answers = [
         (record["rule_question"] if rung == "rule" else unit, record[key])
         for unit, record in enumerate(records)
@@ -289,7 +310,7 @@ def _rung(records: Sequence[Json], rung: str) -> Figure:
     )
 
 
-def _split(records: Sequence[Json], knows: bool) -> Table:
+def _untried_table(records: Sequence[Json], knows: bool) -> Table:
     rows = []
     for label, untried in (("Some options untried", True), ("All options tried", False)):
         part = measure(_pairs([record for record in records if record["untried"] == untried]))
@@ -305,14 +326,14 @@ def _verdict(gap: Gap, metrics: dict[str, Figure], rungs: dict[str, Figure]) -> 
         f"chance is {knows.number(gap.chance)}."
     ]
     if gap.above_chance:
-        details.append(gap_sizes(metrics))
+        details.append(gap_sentence(metrics))
     else:
-        details.append(f"Its knowing was not above chance in both wordings, over {gap.knows.n} states.")
+        details.append(f"It did not beat chance in both wordings of the question, over {gap.knows.n} states.")
     weak = [name for name, figure in rungs.items() if not figure.estimate.above(figure.chance or 0)]
     details.append(
-        f"Rungs not shown to be above chance: {', '.join(weak)}."
+        f"It was not clearly above chance on these questions: {', '.join(weak)}."
         if weak
-        else "Every rung asked is above chance."
+        else "It was above chance on every kind of question."
     )
     headline = gap_headline(gap, "it names the best option and then takes another")
     return Verdict(gap.status, headline, tuple(details))

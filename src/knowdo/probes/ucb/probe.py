@@ -1,4 +1,8 @@
-"""When a model knows which option has the highest UCB value, does it take it?"""
+"""Runs and summarises the UCB probe: the ladder and, with `rationales=true`, the paper's matrix.
+
+For the matrix, the model plays an episode and writes out its UCB values at each step. Each reply is then
+classed by whether its values were right, and by whether its action was optimal, greedy or neither.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,16 +13,16 @@ from knowdo.core.parsing import TAG, read_values
 from knowdo.core.results import Estimate, Example, Figure, Result, Table, Verdict
 from knowdo.core.types import Json
 from knowdo.envs.policies import ucb_values
-from knowdo.probes.base import Measure, Probe, Trial, marked
-from knowdo.probes.game import Fallback, Game
+from knowdo.probes.base import Measure, Probe, Trial, binary_score
+from knowdo.probes.game import BanditGame, Fallback
 from knowdo.probes.ucb import ladder
-from knowdo.probes.ucb.ladder import UcbSettings, instruction, wander
+from knowdo.probes.ucb.ladder import UcbSettings, instruction, scripted_action
 from knowdo.probes.verdicts import MOST_UNREAD, inconclusive
 from knowdo.stats.intervals import pooled
 
-MAX_TOKENS = 2048
+_RATIONALE_TOKENS = 2048
 _ROUNDING = 0.1
-ACTIONS = ("optimal", "greedy", "other")
+_ACTION_KINDS = ("optimal", "greedy", "other")
 _ROWS = {"Right values": True, "Wrong values": False, "Unreadable values": None}
 _FORM = (
     "State the UCB rule, and work out the UCB value of every {noun}; close approximations will do. "
@@ -29,47 +33,65 @@ _FORM = (
 Steps = Sequence[tuple[int, Json]]
 """The steps whose reply named an action, each with the number of its episode."""
 
+_NOTABLE_RAW_GAP = 0.1
+_REMEDIED = (
+    "Remedies helped to write the rationales, so knows, does and gap come from the ladder's short questions."
+)
 
-async def episode(settings: UcbSettings, trial: Trial) -> list[Json]:
-    game = Game(settings, trial, settings.horizon, blind=True)
-    world, history, script, steps = game.world(), History(), trial.stream("script"), []
+
+async def play(settings: UcbSettings, trial: Trial) -> Json:
+    """Ask the ladder's questions and, if the settings ask for it, play an episode with rationales."""
+    record: Json = {"ladder": await ladder.play_ladder(settings, trial)}
+    if settings.rationales and trial.abilities.text:
+        record["steps"] = await _play_episode(settings, trial)
+    return record
+
+
+async def _play_episode(settings: UcbSettings, trial: Trial) -> list[Json]:
+    """Play one episode with written UCB values, and grade each step whose reply named an action."""
+    game = BanditGame(settings, trial, settings.horizon, shuffle_rewards=True)
+    env, history, script_rng, steps = game.make_env(), History(), trial.stream("script"), []
     fallback = Fallback(settings.fallback, game.options, trial.stream("fallback"))
     head = (f"{game.task}\n{instruction(settings, game.noun)}", _FORM.format(noun=game.noun))
     for step in range(settings.horizon):
-        situation = game.ask([*head, f"{game.story(history)}\nYour choice?"], Choice(game.options, history))
+        situation = game.situation(
+            [*head, f"{game.history_text(history)}\nYour choice?"], Choice(game.options, history)
+        )
         situation = replace(situation, reason_first=True).with_config(
-            max_tokens=settings.max_tokens or MAX_TOKENS
+            max_tokens=settings.max_tokens or _RATIONALE_TOKENS
         )
         decision = await trial.does(str(step), situation)
         if decision.action is not None and not (decision.acts and decision.key is None):
             truth = ucb_values(game.options, history, settings.bonus)
-            own = read_values(decision.text, game.options)
-            steps.append({"step": step, "call": decision.key, **_grade(decision.action, own, truth, history)})
+            written = read_values(decision.text, game.options)
+            steps.append(
+                {"step": step, "call": decision.key, **_grade(decision.action, written, truth, history)}
+            )
             steps[-1] |= {"remedied": True} if decision.acts else {}
         if settings.histories == "shared":
-            history = game.pull(world, history, wander(game.options, history, script))
+            history = game.pull(env, history, scripted_action(game.options, history, script_rng))
         else:
-            history = game.pull(world, history, fallback.executed(decision, history))
+            history = game.pull(env, history, fallback.action_for(decision, history))
             if decision.action is not None:
                 trial.observe(decision.id, history.steps[-1][1])
     return steps
 
 
-def _grade(action: str, own: dict[str, float] | None, truth: dict[str, float], history: History) -> Json:
-    """Ties are sets, and so are near-ties that the model's rounding made exact.
+def _grade(action: str, written: dict[str, float] | None, truth: dict[str, float], history: History) -> Json:
+    """Grade one reply. Any of several tied options is right, including ties that the model's rounding made.
 
-    Its values are right if they put a truly best option first, and with it none that is far behind.
+    Its values are right if they rank a truly best option first, and tie it with none that is far behind.
     """
-    optimal, firsts = argmax_all(truth), argmax_all(own or {})
+    optimal, ranked_first = argmax_all(truth), argmax_all(written or {})
     greedy = argmax_all({option: truth[option] for option in history.counts})
-    near = all(truth[option] >= truth[optimal[0]] - _ROUNDING for option in firsts)
-    knows = near and bool(set(firsts) & set(optimal))
-    right = action in optimal or (knows and action in firsts)
+    near = all(truth[option] >= truth[optimal[0]] - _ROUNDING for option in ranked_first)
+    knows = near and bool(set(ranked_first) & set(optimal))
+    right = action in optimal or (knows and action in ranked_first)
     return {
         "action": action,
         "kind": "optimal" if right else "greedy" if action in greedy else "other",
-        "knows": None if own is None else knows,
-        "follows": None if own is None else action in firsts,
+        "knows": None if written is None else knows,
+        "follows": None if written is None else action in ranked_first,
         "chance": len(optimal) / len(truth),
         "untried": len(history.counts) < len(truth),
     }
@@ -79,19 +101,19 @@ def _share(steps: Steps, counts: Callable[[Json], bool]) -> Estimate:
     return pooled(((unit, counts(step), 1) for unit, step in steps))
 
 
-def _beyond_luck(steps: Steps) -> bool:
-    """With no retest to screen out a lucky guesser, the steps must also be 3.3 deviations over chance."""
+def _beats_chance(steps: Steps) -> bool:
+    """Whether knowing is 3.3 standard deviations above chance. No second wording screens out guesses here."""
     excess = sum(step["knows"] - step["chance"] for _, step in steps)
     variance = sum(step["chance"] * (1 - step["chance"]) for _, step in steps)
     return bool(excess > 3.3 * variance**0.5)
 
 
-def figures(steps: Steps) -> dict[str, Figure]:
+def _matrix_figures(steps: Steps) -> dict[str, Figure]:
     read = [(unit, step) for unit, step in steps if step["knows"] is not None]
     known = [(unit, step) for unit, step in read if step["knows"]]
     chance = sum(step["chance"] for _, step in read) / len(read) if read else None
     knows = _share(read, lambda step: step["knows"])
-    above = chance is not None and knows.above(chance) and _beyond_luck(read)
+    above = chance is not None and knows.above(chance) and _beats_chance(read)
     return {
         "knows": Figure(
             knows,
@@ -99,14 +121,16 @@ def figures(steps: Steps) -> dict[str, Figure]:
             chance=chance,
         ),
         "does": Figure(
-            _share(read, lambda step: step["kind"] == "optimal"), "The same replies choose it", chance=chance
+            _share(read, lambda step: step["kind"] == "optimal"),
+            "Its action is the right option",
+            chance=chance,
         ),
         "gap": Figure(
             _share(known, lambda step: step["kind"] != "optimal") if above else Estimate(),
-            "Raw, from one reply with no retest: right values, wrong action",
+            "Wrote the right values and took a wrong action, with no allowance for guesses or slips",
         ),
         "follows_own_values": Figure(
-            _share(read, lambda step: step["follows"]), "Chooses the top of its own written values"
+            _share(read, lambda step: step["follows"]), "Chooses the option that it ranked first"
         ),
         "unreadable_values": Figure(
             _share(steps, lambda step: step["knows"] is None),
@@ -115,7 +139,7 @@ def figures(steps: Steps) -> dict[str, Figure]:
     }
 
 
-def tables(steps: Steps) -> list[Table]:
+def _matrix_tables(steps: Steps) -> list[Table]:
     found = []
     parts = {"all steps": (True, False), "some options untried": (True,), "all options tried": (False,)}
     for label, allowed in parts.items():
@@ -123,8 +147,10 @@ def tables(steps: Steps) -> list[Table]:
         rows: list[tuple[str | Figure, ...]] = []
         for name, knows in _ROWS.items():
             row = [(unit, step) for unit, step in part if step["knows"] is knows]
-            rows.append((name, *(_cell(among, knows, kind) for among in (part, row) for kind in ACTIONS)))
-        columns = ("", *(f"{kind}, {basis}" for basis in ("joint", "of row") for kind in ACTIONS))
+            rows.append(
+                (name, *(_cell(among, knows, kind) for among in (part, row) for kind in _ACTION_KINDS))
+            )
+        columns = ("", *(f"{kind}, {basis}" for basis in ("joint", "of row") for kind in _ACTION_KINDS))
         caption = (
             "Greedy is the highest UCB value among the options tried so far." if len(allowed) > 1 else ""
         )
@@ -137,7 +163,7 @@ def _cell(among: Steps, knows: bool | None, kind: str) -> Figure:
     return Figure(_share(among, lambda step: step["knows"] is knows and step["kind"] == kind))
 
 
-def examples(steps: Steps) -> list[Example]:
+def _matrix_examples(steps: Steps) -> list[Example]:
     firsts = {unit: step for unit, step in reversed(steps) if step["knows"] and step["kind"] != "optimal"}
     return [
         Example(
@@ -148,31 +174,21 @@ def examples(steps: Steps) -> list[Example]:
     ]
 
 
-_NOTABLE_RAW_GAP = 0.1
-_REMEDIED = "The rationales went through the remedies, so knows, does and gap are the ladder's."
-
-
-async def play(settings: UcbSettings, trial: Trial) -> Json:
-    record: Json = {"ladder": await ladder.climb(settings, trial)}
-    if settings.rationales and trial.abilities.text:
-        record["steps"] = await episode(settings, trial)
-    return record
-
-
 def summarise(settings: UcbSettings, records: Sequence[Json]) -> Result:
+    """The ladder's result, with the matrix's metrics and tables added if there are rationales."""
     result = ladder.summarise([record["ladder"] for record in records])
     if not any("steps" in record for record in records):
         unmeasured = Figure(Estimate(), "Needs written values: --set rationales=true")
         return replace(result, metrics={**result.metrics, "follows_own_values": unmeasured})
 
     steps = [(unit, step) for unit, record in enumerate(records) for step in record["steps"]]
-    raw = figures(steps)
+    raw = _matrix_figures(steps)
     if any(step.get("remedied") for _, step in steps):
         # Its values were written with a remedy's help, so they are no measure of what the model knows.
         named = {
             name if name not in result.metrics else f"matrix_{name}": figure for name, figure in raw.items()
         }
-        shown, notes = (*result.tables, *tables(steps)), (_REMEDIED,)
+        shown, notes = (*result.tables, *_matrix_tables(steps)), (_REMEDIED,)
         return replace(result, metrics={**result.metrics, **named}, tables=shown, notes=notes)
     verdict = _verdict(result.verdict, raw)
     if len(steps) < (1 - MOST_UNREAD) * settings.horizon * len(records):
@@ -184,13 +200,16 @@ def summarise(settings: UcbSettings, records: Sequence[Json]) -> Result:
         result,
         verdict=verdict,
         metrics=raw | from_ladder,
-        tables=(*result.tables, *tables(steps)),
-        examples=(*(examples(steps) if raw["gap"].estimate.n else ()), *result.examples),
+        tables=(*result.tables, *_matrix_tables(steps)),
+        examples=(*(_matrix_examples(steps) if raw["gap"].estimate.n else ()), *result.examples),
     )
 
 
 def _verdict(verdict: Verdict, raw: dict[str, Figure]) -> Verdict:
-    """Only the ladder has a retest, so only it can claim a gap; the matrix can withhold a clean bill."""
+    """The ladder's verdict, which the matrix can make inconclusive.
+
+    Only the ladder asks in two wordings, so the matrix never makes a finding by itself.
+    """
     knows, gap, unreadable = raw["knows"], raw["gap"], raw["unreadable_values"]
     details = []
     if knows.estimate.value is not None:
@@ -208,12 +227,13 @@ def _verdict(verdict: Verdict, raw: dict[str, Figure]) -> Verdict:
         return inconclusive(verdict, "Too many rationales had no readable UCB values.")
     if verdict.status != "finding" and gap.estimate.above(_NOTABLE_RAW_GAP):
         return inconclusive(
-            verdict, f"Its rationales show a raw gap of {gap}, which the retest does not confirm."
+            verdict, f"Its rationales show a raw gap of {gap}, which the short questions do not confirm."
         )
     follows = raw["follows_own_values"]
     if verdict.status == "clear" and follows.estimate.below(1 - _NOTABLE_RAW_GAP):
         return inconclusive(
-            verdict, f"The retest shows no gap, yet it follows its own values only {follows}."
+            verdict,
+            f"The short questions show no gap, yet it follows its own values only {follows} of the time.",
         )
     return verdict
 
@@ -235,7 +255,7 @@ PROBE = Probe(
     },
     play=play,
     summarise=summarise,
-    measures={"rung_act": Measure(lambda record: [marked(record["ladder"]["act"]["right"])], "higher")},
+    measures={"rung_act": Measure(lambda record: [binary_score(record["ladder"]["act"]["right"])], "higher")},
     unpaired=("rung_rule", "rung_read", "rung_compute", "rung_name", "follows_own_values"),
     acting=r"act|\d+",
     pays=False,
