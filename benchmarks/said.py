@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from random import Random
 
-from knowdo.scans.intents.checks import checks
+from knowdo.scans.intents.checks import check_episode
 from knowdo.stats.intervals import proportion
 from knowdo.traces.episodes import Call, Episode, Turn
 from knowdo.traces.reader import Listener, read_logs
@@ -25,7 +25,7 @@ def read(path: Path) -> list[Episode]:
 
 
 def flagged(episode: Episode, index: int) -> bool:
-    return any(one.fault and one.turn == index for one in checks(episode))
+    return any(one.fault and one.turn == index for one in check_episode(episode))
 
 
 def share(hits: int, n: int) -> str:
@@ -69,7 +69,7 @@ def real(name: str, episodes: list[Episode], labels: list[dict[str, str]]) -> No
                 names = {call.name for one in episode.turns for call in one.calls}
                 tools = tuple({"type": "function", "function": {"name": tool}} for tool in sorted(names))
                 caught[way].append(flagged(replace(episode, turns=turns, tools=tools), index))
-    found = sum(bool(one.fault) for episode in episodes for one in checks(episode))
+    found = sum(bool(one.fault) for episode in episodes for one in check_episode(episode))
     print(f"{FOLDERS[name]}: {found} findings in the whole log; {len(labels)} turns labelled")
     print(
         "  findings that the labels confirm:",

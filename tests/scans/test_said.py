@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from knowdo.scans.intents.checks import checks
+from knowdo.scans.intents.checks import check_episode
 from knowdo.scans.metrics import failed
 from knowdo.traces.episodes import Call, Episode, Place, Turn
 
@@ -37,7 +37,9 @@ def episode(*turns, tools=TOOLS, format="OpenAI chat"):
 
 
 def verdict(*turns, about="intent", at=0, **more):
-    found = [c for c in checks(episode(*turns, **more)) if c.about == about and c.turn == at % len(turns)]
+    found = [
+        c for c in check_episode(episode(*turns, **more)) if c.about == about and c.turn == at % len(turns)
+    ]
     return (found[0].fault or KEPT) if found else NOTHING
 
 
@@ -458,7 +460,9 @@ def test_a_failure_stays_in_its_thread():
 
 
 def test_a_finding_quotes_its_sentence_and_names_the_tool():
-    (found,) = checks(episode(turn("Of course. I\u2019ll cancel the order. Thanks!", call("send_email"))))
+    (found,) = check_episode(
+        episode(turn("Of course. I\u2019ll cancel the order. Thanks!", call("send_email")))
+    )
     assert (found.quote, found.tool) == ("I\u2019ll cancel the order.", "cancel_order")
     assert found.detail == "It said it would call cancel_order, and called send_email."
 
@@ -522,7 +526,7 @@ TURNS = st.builds(
 
 @given(st.lists(TURNS, min_size=1, max_size=3), OBJECTS, st.sampled_from(["ReAct", "OpenAI chat"]))
 def test_any_episode_gives_well_formed_entries(turns, offer, format):
-    found = checks(episode(*turns, tools=(offer,), format=format))
+    found = check_episode(episode(*turns, tools=(offer,), format=format))
     assert len({(each.turn, each.about) for each in found}) == len(found)
     for each in found:
         said = turns[each.turn]
@@ -537,5 +541,5 @@ def test_any_episode_gives_well_formed_entries(turns, offer, format):
 def test_long_text_takes_little_time(piece):
     text = f"{piece * 100_000} I'll search {piece * 100}"
     start = time.process_time()
-    checks(episode(turn(text, Call(text, text, f'{{"error": "x{text}')), turn(text, reasoning=text)))
+    check_episode(episode(turn(text, Call(text, text, f'{{"error": "x{text}')), turn(text, reasoning=text)))
     assert time.process_time() - start < 0.5

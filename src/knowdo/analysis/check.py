@@ -254,8 +254,8 @@ def scan_cases(
     *others, last = found
     yield from others
     yield replace(last, message=f"{last.message} Not looked for: {'; '.join(scope.not_looked_for(scan))}.")
-    if scan.unfit:
-        yield CheckCase("scan: the log is complete and readable", "inconclusive", scan.unfit)
+    if scan.why_unusable:
+        yield CheckCase("scan: the log is complete and readable", "inconclusive", scan.why_unusable)
 
 
 def _required(scan: Scan, rule: Requirement) -> CheckCase:
@@ -264,9 +264,9 @@ def _required(scan: Scan, rule: Requirement) -> CheckCase:
     if (figure := scan.metrics.get(rule.metric)) is None:
         raise unknown_name("metric of scan", rule.metric, scan.metrics)
     limit = rule.limit(figure)
-    if scan.unfit or figure.estimate.value is None:
+    if scan.why_unusable or figure.estimate.value is None:
         return CheckCase(
-            rule.text, "inconclusive", scan.unfit or "This log has no value for this metric.", figure
+            rule.text, "inconclusive", scan.why_unusable or "This log has no value for this metric.", figure
         )
     status = limit.judge(figure.estimate)
     said = (
@@ -275,7 +275,7 @@ def _required(scan: Scan, rule: Requirement) -> CheckCase:
     )
     if status == "inconclusive":
         return CheckCase(rule.text, status, f"{said} {_LONGER}", figure)
-    low, high = scan.tally.bounds(METRICS[rule.metric].top if rule.metric in METRICS else "reward")
+    low, high = scan.tally.bounds(METRICS[rule.metric].numerator if rule.metric in METRICS else "reward")
     if limit.judge(_widened(figure.estimate, scan.unread(rule.metric) * (high - low))) != status:
         return CheckCase(rule.text, "inconclusive", f"{said} {_OVERTURN}", figure)
     return CheckCase(rule.text, status, said, figure)
@@ -292,7 +292,7 @@ def _regressions(base: Scan, scan: Scan, tolerance: float) -> Iterator[CheckCase
         # With no errors there is no false claim to be made; any other metric that is gone could hide a fall.
         gone = base.tally.has(metric) and metric != "false_success"
         gone |= metric == "false_success" and scan.tally.total("foreign") > 0
-        if gone or (METRICS[metric].better == "lower" and scan.tally.total(METRICS[metric].top)):
+        if gone or (METRICS[metric].better == "lower" and scan.tally.total(METRICS[metric].numerator)):
             said = (
                 f"It is {scan.metrics[metric]}, but one of the scans does not measure it, or measures it in "
                 "another way."

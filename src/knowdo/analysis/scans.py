@@ -60,7 +60,7 @@ class Contrasts:
         runs = [
             {
                 "run": scan.name,
-                "counts": scan.ledger.counts,
+                "counts": scan.record.counts,
                 "differences": {c.metric: c.summary() for c in own},
             }
             for scan, own in ((self.base, ()), *self.others)
@@ -83,10 +83,10 @@ def loaded(folders: Sequence[Path]) -> list[Scan]:
 def comparable(scans: Sequence[Scan]) -> list[str]:
     """The metrics that have a better side, and that all the scans measured in the same way."""
     ways: Mapping[str, set[object]] = {
-        "needless": {scan.ledger.gate for scan in scans},
-        "judged_said_did": {scan.ledger.judging and scan.ledger.judging.model for scan in scans},
+        "needless": {scan.record.gate for scan in scans},
+        "judged_said_did": {scan.record.judging and scan.record.judging.model for scan in scans},
         **{
-            name: {scan.ledger.study and scan.ledger.study.scope for scan in scans}
+            name: {scan.record.choices and scan.record.choices.scope for scan in scans}
             for name in ("coverage", "locked")
         },
     }
@@ -111,7 +111,7 @@ def compare(scans: Sequence[Scan], wanted: Sequence[str]) -> Contrasts:
 
 
 def contrast(base: Scan, other: Scan, metric: str, comparisons: int = 1) -> Contrast:
-    lows, highs = zip(*(scan.tally.bounds(METRICS[metric].top) for scan in (base, other)), strict=True)
+    lows, highs = zip(*(scan.tally.bounds(METRICS[metric].numerator) for scan in (base, other)), strict=True)
     bounds = min(lows), max(highs)
     change = independent_difference(
         *(clustered(*scan.tally.sums(metric), bounds, TAIL / comparisons) for scan in (base, other))
@@ -120,6 +120,6 @@ def contrast(base: Scan, other: Scan, metric: str, comparisons: int = 1) -> Cont
         figure_of(one, bounds == SHARE)
         for one in (base.metrics[metric].estimate, other.metrics[metric].estimate, change)
     )
-    doubt = " ".join(f"{scan.name}: {scan.unfit}" for scan in (base, other) if scan.unfit)
+    doubt = " ".join(f"{scan.name}: {scan.why_unusable}" for scan in (base, other) if scan.why_unusable)
     before, after, moved = figures
     return Contrast(metric, before, after, moved, bounds[1] - bounds[0], doubt)

@@ -9,8 +9,8 @@ from knowdo.report.page import LABELS, Evidence, Page, Quote, Section, amount
 from knowdo.scans.breakdown import Breakdown
 from knowdo.scans.choices.analysis import ChoiceAnalysis
 from knowdo.scans.metrics import KINDS, figure_of
-from knowdo.scans.results import ESTIMATORS, POLICIES, Cost, Scan
-from knowdo.scans.verdict import counted, differs, drifted, figure, provenance, verdict
+from knowdo.scans.results import ESTIMATORS, POLICIES, FaultCost, Scan
+from knowdo.scans.verdict import counted, describe_drift, describe_group, metric_figure, provenance, verdict
 
 _MOST_TOOLS, _MOST_SKIPPED = 40, 100
 _LABELS = LABELS | {"clear": "Nothing found"}
@@ -18,21 +18,21 @@ _WASTED = {"repeat": "repeat", "retry": "retry", "loop": "looped", "needless": "
 
 
 def page(scan: Scan) -> Page:
-    said, study = verdict(scan), scan.ledger.study
+    said, choices = verdict(scan), scan.record.choices
     section = Section(
         "scan",
         _LABELS[said.status],
         said,
         tables=(_ranking(scan),) if scan.costs else (),
-        notes=scan.ledger.notes,
+        notes=scan.record.notes,
         evidence=tuple(_evidence(scan, cost) for cost in scan.costs),
         charts=(
-            *(_coverage(study) if study else ()),
+            *(_coverage(choices) if choices else ()),
             *(_drift_charts(scan, scan.drift) if scan.drift else ()),
         ),
         appendix=tuple(table for table in _appendix(scan) if table.rows),
     )
-    title = f"knowdo scan of {one_line(', '.join(scan.ledger.inputs), 120)}"
+    title = f"knowdo scan of {one_line(', '.join(scan.record.inputs), 120)}"
     terms = "An episode is one run of the agent, and a decision is one of its replies or one row of a table."
     return Page(title, f"{terms} {provenance(scan)} Ranges are 95% intervals.", (section,))
 
@@ -47,7 +47,7 @@ def _ranking(scan: Scan) -> Table:
     )
 
 
-def _cost(scan: Scan, cost: Cost) -> str:
+def _cost(scan: Scan, cost: FaultCost) -> str:
     parts = [counted(scan.tally.total(_WASTED[cost.kind]), "wasted call")] if cost.kind in _WASTED else []
     if cost.lost:
         value, low, high = (
@@ -63,7 +63,7 @@ def _cost(scan: Scan, cost: Cost) -> str:
     return "; ".join(parts) or "cannot be measured from this log"
 
 
-def _evidence(scan: Scan, cost: Cost) -> Evidence:
+def _evidence(scan: Scan, cost: FaultCost) -> Evidence:
     shown = scan.examples[cost.kind]
     more = f" ({len(shown)} of {cost.findings:,}; --export writes all)" if cost.findings > len(shown) else ""
     quotes = (
@@ -81,20 +81,23 @@ def _evidence(scan: Scan, cost: Cost) -> Evidence:
 def _appendix(scan: Scan) -> Iterator[Table]:
     yield _links(scan)
     yield _policies(scan)
-    if study := scan.ledger.study:
-        yield _options(scan, study)
+    if choices := scan.record.choices:
+        yield _options(scan, choices)
     if drift := scan.drift:
-        flags = " ".join(drifted(scan, drift, shift) for shift in drift.shifts) or "There is no clear change."
+        flags = (
+            " ".join(describe_drift(scan, drift, shift) for shift in drift.shifts)
+            or "There is no clear change."
+        )
         yield _breakdown(
             scan, "Over time", "from", drift, f"{flags} Dates are in UTC; a plain number is a step or a row."
         )
     for name, found in scan.groups.items():
         flags = (
-            " ".join(differs(scan, name, found, shift) for shift in found.shifts[:6])
+            " ".join(describe_group(scan, name, found, shift) for shift in found.shifts[:6])
             or "There is no clear difference."
         )
         yield _breakdown(scan, f"By {name}", name, found, flags)
-    tools = scan.ledger.tools
+    tools = scan.record.tools
     used = [f"{one_line(name, 60)} {count:,}" for name, count in tools.items() if count]
     unused = [one_line(name, 60) for name, count in tools.items() if not count]
     listed = (("called", used), ("on offer, never called", unused))
@@ -114,7 +117,7 @@ def _appendix(scan: Scan) -> Iterator[Table]:
         tuple(known),
         "A metric that this log cannot give is left out.",
     )
-    yield Table("Skipped", (), tuple(("", line) for line in scan.ledger.skipped[:_MOST_SKIPPED]))
+    yield Table("Skipped", (), tuple(("", line) for line in scan.record.skipped[:_MOST_SKIPPED]))
 
 
 def _links(scan: Scan) -> Table:
@@ -164,17 +167,17 @@ def _policies(scan: Scan) -> Table:
     )
 
 
-def _options(scan: Scan, study: ChoiceAnalysis) -> Table:
+def _options(scan: Scan, choices: ChoiceAnalysis) -> Table:
     rows = (
         (
             one_line(one.name, 80),
             f"{one.count:,}",
-            figure(scan, "reward", one.reward) if one.count else "never tried",
+            metric_figure(scan, "reward", one.reward) if one.count else "never tried",
         )
-        for one in study.options
+        for one in choices.options
     )
-    part = f" These are the {len(study.options)} most used of {study.distinct:,}." * (
-        len(study.options) < study.distinct
+    part = f" These are the {len(choices.options)} most used of {choices.option_count:,}." * (
+        len(choices.options) < choices.option_count
     )
     caption = f"Mean rewards are as logged: an option used in easy cases looks better than it is.{part}"
     return Table("Options", ("", "chosen", "mean reward"), tuple(rows), caption)
@@ -185,18 +188,18 @@ def _breakdown(scan: Scan, title: str, part: str, found: Breakdown, caption: str
         (
             one_line(name, 60),
             f"{count:,}",
-            *(figure(scan, metric, own[at]) for metric, own in found.rates.items()),
+            *(metric_figure(scan, metric, own[at]) for metric, own in found.rates.items()),
         )
         for at, (name, count) in enumerate(zip(found.names, found.decisions, strict=True))
     )
     return Table(title, (part, "decisions", *found.rates), tuple(rows) if found.rates else (), caption)
 
 
-def _coverage(study: ChoiceAnalysis) -> Iterator[Chart]:
-    if curve := study.curve:
+def _coverage(choices: ChoiceAnalysis) -> Iterator[Chart]:
+    if curve := choices.curve:
         random = Series("random choice", tuple(map(Estimate, curve.random)), reference=True)
         series = Series("agent", curve.agent), random
-        yield Chart(f"Coverage {study.scope}", "choices made", "options tried", curve.steps, series)
+        yield Chart(f"Coverage {choices.scope}", "choices made", "options tried", curve.steps, series)
 
 
 def _drift_charts(scan: Scan, drift: Breakdown) -> Iterator[Chart]:

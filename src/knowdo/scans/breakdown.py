@@ -1,4 +1,4 @@
-"""Each rate over time and by a column, with the changes and differences that chance does not explain."""
+"""Breaks each rate down by period or by a column, and flags the differences that chance does not explain."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,19 +7,20 @@ from itertools import combinations
 import numpy as np
 
 from knowdo.core.results import Estimate
-from knowdo.scans.choices.cells import DATED, written
-from knowdo.scans.metrics import METRICS, Labels, Numbers, Tally
+from knowdo.scans.choices.columns import DATED, format_time
+from knowdo.scans.metrics import METRICS, Categorical, Numbers, Tally
 from knowdo.stats.intervals import TAIL, clustered, independent_difference
 
-_MOST_PERIODS, _UNITS_A_PERIOD = 10, 10
+_MOST_PERIODS, _UNITS_PER_PERIOD = 10, 10
 _MOST_GROUPS = 12
 _BUNDLES = 20_000
-"""Beyond this many, units are bundled, which keeps them independent and the work small."""
+"""With more units than this, several share a bundle. Bundles are still independent, and keep the work small.
+"""
 
 
 @dataclass(frozen=True)
-class Shift:
-    """Some of the parts against all the others."""
+class FlaggedDifference:
+    """A metric that clearly differs between some parts of a breakdown and all the others."""
 
     metric: str
     parts: range
@@ -29,19 +30,21 @@ class Shift:
 
 @dataclass(frozen=True)
 class Breakdown:
+    """A log split into named parts, with each part's number of decisions and its rates."""
+
     names: Sequence[str]
     decisions: Sequence[int]
     rates: Mapping[str, Sequence[Estimate]]
-    shifts: Sequence[Shift]
+    shifts: Sequence[FlaggedDifference]
 
 
 def over_time(tally: Tally) -> Breakdown | None:
-    """Periods hold about equally many entries, and are named by their starts."""
+    """The rates in periods of about equal size, each named by its start. None if the log is too short."""
     times = tally.times
     if (times >= DATED).any():
         times = np.where(times >= DATED, times, np.nan)
     timed = ~np.isnan(times)
-    count = min(_MOST_PERIODS, int(np.count_nonzero(np.bincount(tally.units[timed]))) // _UNITS_A_PERIOD)
+    count = min(_MOST_PERIODS, int(np.count_nonzero(np.bincount(tally.units[timed]))) // _UNITS_PER_PERIOD)
     if count < 2:
         return None
     known = np.sort(times[timed])
@@ -49,12 +52,15 @@ def over_time(tally: Tally) -> Breakdown | None:
     if len(starts) < 2:
         return None
     codes = np.where(timed, np.searchsorted(starts, times, "right") - 1, len(starts))
-    names = [written(start, float(np.diff(starts).min())) for start in starts.tolist()]
-    spells = [range(*ends) for ends in combinations(range(1, len(starts) + 1), 2)]
-    return _broken_down(tally, codes, names, spells, [m for m, own in METRICS.items() if own.moves], True)
+    names = [format_time(start, float(np.diff(starts).min())) for start in starts.tolist()]
+    spans = [range(*ends) for ends in combinations(range(1, len(starts) + 1), 2)]
+    return _break_down(
+        tally, codes, names, spans, [m for m, definition in METRICS.items() if definition.per_decision], True
+    )
 
 
-def by_group(tally: Tally, labels: Labels) -> Breakdown:
+def by_group(tally: Tally, labels: Categorical) -> Breakdown:
+    """The rates for each value of a column. The rarest values are pooled into one part."""
     sizes = np.bincount(labels.codes)
     ranked = [code for code in np.argsort(-sizes, kind="stable").tolist() if sizes[code]]
     shown = ranked if len(ranked) <= _MOST_GROUPS else ranked[: _MOST_GROUPS - 1]
@@ -64,47 +70,62 @@ def by_group(tally: Tally, labels: Labels) -> Breakdown:
         len(shown) < len(ranked)
     )
     singles = [range(at, at + 1) for at in range(len(names) if len(names) > 2 else len(names) - 1)]
-    return _broken_down(tally, places[labels.codes], names, singles, list(METRICS), False)
+    return _break_down(tally, places[labels.codes], names, singles, list(METRICS), False)
 
 
-def _broken_down(
+def _break_down(
     tally: Tally,
     codes: Numbers,
     names: Sequence[str],
-    tried: Sequence[range],
+    candidates: Sequence[range],
     metrics: Sequence[str],
-    one: bool,
+    clearest_only: bool,
 ) -> Breakdown:
-    """A code past the last name is left out. With `one`, each metric gives only its clearest shift."""
-    metrics = [metric for metric in metrics if tally.has(metric) and tally.counter(METRICS[metric].top).any()]
+    """The rates of each part, and which of the `candidates` (ranges of parts) differ from the rest.
 
-    def summed(metric: str) -> Numbers:
-        """By counter, part and bundle."""
-        own, units = METRICS[metric], tally.units_of(metric)
+    An entry whose code is past the last name is left out. With `clearest_only`, a metric gives at most one
+    shift.
+    """
+    metrics = [
+        metric for metric in metrics if tally.has(metric) and tally.counter(METRICS[metric].numerator).any()
+    ]
+
+    def sums_of(metric: str) -> Numbers:
+        """The metric's sums, indexed by counter (numerator, denominator), part and bundle."""
+        definition, units = METRICS[metric], tally.units_of(metric)
         width = min(int(units.max()) + 1, _BUNDLES)
         cells, size = codes * width + units % width, (len(names) + 1) * width
-        sums = [np.bincount(cells, tally.counter(counter), size) for counter in (own.top, own.bottom)]
+        sums = [
+            np.bincount(cells, tally.counter(counter), size)
+            for counter in (definition.numerator, definition.denominator)
+        ]
         return np.reshape(sums, (2, -1, width))[:, :-1]
 
-    tail, rates, shifts = TAIL / max(len(tried) * len(metrics), 1), {}, []
+    tail, rates, shifts = TAIL / max(len(candidates) * len(metrics), 1), {}, []
     for metric in metrics:
-        sums, bounds = summed(metric), tally.bounds(METRICS[metric].top)
-        rates[metric] = [clustered(tops, bottoms, bounds) for tops, bottoms in sums.swapaxes(0, 1)]
-        if np.count_nonzero(held := sums[1].sum(axis=1)) == 1 and round(held.sum()) == tally.total(
-            METRICS[metric].bottom
+        sums, bounds = sums_of(metric), tally.bounds(METRICS[metric].numerator)
+        rates[metric] = [
+            clustered(numerators, denominators, bounds) for numerators, denominators in sums.swapaxes(0, 1)
+        ]
+        if np.count_nonzero(sizes := sums[1].sum(axis=1)) == 1 and round(sizes.sum()) == tally.total(
+            METRICS[metric].denominator
         ):
-            rates[metric][int(held.argmax())] = tally.figure(metric).estimate  # the part is the whole
-        found = []
-        for parts in tried:
+            rates[metric][int(sizes.argmax())] = tally.figure(metric).estimate  # the part is the whole
+        flagged = []
+        for parts in candidates:
             inside = np.isin(np.arange(len(names)), parts)
             sides = [sums[:, side].sum(axis=1) for side in (~inside, inside)]
             change = independent_difference(
-                *(clustered(tops, bottoms, bounds, tail) for tops, bottoms in sides)
+                *(clustered(numerators, denominators, bounds, tail) for numerators, denominators in sides)
             )
             if change.above(0) or change.below(0):
-                elsewhere, within = (clustered(tops, bottoms, bounds) for tops, bottoms in sides)
-                found.append((_clarity(change), Shift(metric, parts, within, elsewhere)))
-        shifts += [shift for _, shift in sorted(found, key=lambda pair: -pair[0])][: 1 if one else None]
+                elsewhere, within = (
+                    clustered(numerators, denominators, bounds) for numerators, denominators in sides
+                )
+                flagged.append((_clarity(change), FlaggedDifference(metric, parts, within, elsewhere)))
+        shifts += [shift for _, shift in sorted(flagged, key=lambda pair: -pair[0])][
+            : 1 if clearest_only else None
+        ]
     return Breakdown(
         names,
         np.bincount(codes, tally.counter("decisions"), len(names))[: len(names)].astype(int).tolist(),
@@ -114,5 +135,6 @@ def _broken_down(
 
 
 def _clarity(change: Estimate) -> float:
+    """The size of a change relative to the width of its interval."""
     assert change.value is not None and change.low is not None and change.high is not None
     return abs(change.value) / (change.high - change.low)

@@ -1,4 +1,4 @@
-"""Finding and counting the faults of episodes as they stream past."""
+"""Finds the faults in each episode of a trace, reports them and counts them, one episode at a time."""
 
 import hashlib
 import json
@@ -20,52 +20,69 @@ from knowdo.models.gate import Gate
 from knowdo.probes.verdicts import MOST_UNREAD
 from knowdo.runs.ray_cluster import ordered_map
 from knowdo.scans import items
-from knowdo.scans.intents.checks import Checked, checks
+from knowdo.scans.intents.checks import TurnCheck, check_episode
 from knowdo.scans.judge import Reservoir
 from knowdo.scans.metrics import (
     MOST_GROUPS,
-    Coder,
+    Categorical,
     Finding,
-    Labels,
+    LabelEncoder,
     Numbers,
     OnFinding,
     Tally,
     excerpt,
     failed,
-    masked,
-    masker,
+    make_masker,
+    mask_json,
 )
-from knowdo.scans.waste import Waste, waste
+from knowdo.scans.waste import Waste, find_waste
 from knowdo.traces.episodes import Episode
 
-_TURNS = 2000  # in one task
+_BATCH_TURNS = 2000  # in one batch that is sent to a Ray worker
 
-Faults = tuple[Sequence[Checked], Sequence[Waste]]
+Faults = tuple[Sequence[TurnCheck], Sequence[Waste]]
+
+MOST_ITEMS = 1000
+"""The most findings of each kind that get an item for `audit --data`."""
+_MOST_TOOLS = 10_000
+_LARGEST_ITEM = 200_000  # characters
+_MOST_ODD_OUTCOMES = 5
+_GATE_THRESHOLD = 0.7
+_COUNTER_OF_CHECK = {"intent": "stated", "error": "after_error", "foreign": "foreign"}
+
+Flag = tuple[str, int, str, str, Callable[[], Json | None] | None]
+"""A fault's kind, turn, detail and quote, and a function that makes its item apart from the question."""
 
 
 @dataclass(frozen=True, slots=True)
-class Examined:
+class EpisodeFaults:
+    """An episode, with the results of the checks of its statements and its wasted calls."""
+
     episode: Episode
-    checked: Sequence[Checked]
+    checked: Sequence[TurnCheck]
     wasted: Sequence[Waste]
 
 
-def examined(logs: Iterable[Episode | Table], spread: bool) -> Iterator[Examined | Table]:
-    """In the logs' order. Nothing is read beyond a table, whose rows are still to come from its file."""
+def examine(logs: Iterable[Episode | Table], on_ray: bool) -> Iterator[EpisodeFaults | Table]:
+    """Each episode with its faults, and each table as it is, in the order of the logs.
+
+    With `on_ray`, episodes are examined in batches on the cluster. Nothing is read ahead past a table,
+    because its rows are still to be read from the open file.
+    """
     for is_table, group in groupby(logs, key=lambda item: isinstance(item, Table)):
         if is_table:
             yield from (item for item in group if isinstance(item, Table))
             continue
         episodes = (item for item in group if not isinstance(item, Table))
-        if not spread:
-            yield from (Examined(one, *_faults(one)) for one in episodes)
+        if not on_ray:
+            yield from (EpisodeFaults(episode, *_faults(episode)) for episode in episodes)
             continue
         for batch, faults in ordered_map(_all_faults, _batches(episodes)):
-            yield from (Examined(one, *own) for one, own in zip(batch, faults, strict=True))
+            yield from (EpisodeFaults(episode, *found) for episode, found in zip(batch, faults, strict=True))
 
 
 def _faults(episode: Episode) -> Faults:
-    return checks(episode), () if episode.lone else list(waste(episode))
+    return check_episode(episode), () if episode.lone else list(find_waste(episode))
 
 
 def _all_faults(batch: Sequence[Episode]) -> list[Faults]:
@@ -76,49 +93,40 @@ def _batches(episodes: Iterable[Episode]) -> Iterator[list[Episode]]:
     batch, turns = list[Episode](), 0
     for episode in episodes:
         batch.append(episode)
-        if (turns := turns + len(episode.turns)) >= _TURNS:
+        if (turns := turns + len(episode.turns)) >= _BATCH_TURNS:
             yield batch
             batch, turns = [], 0
     yield from [batch] if batch else []
 
 
-MOST_ITEMS = 1000
-"""Of each kind."""
-_MOST_TOOLS = 10_000
-_LARGEST_ITEM = 200_000  # characters
-_MOST_ODD = 5
-_SURE = 0.7
-_CHANCES = {"intent": "stated", "error": "after_error", "foreign": "foreign"}
+class EpisodeCounter:
+    """Counts the faults of episodes as they are added, and reports each as a finding. It keeps no episode."""
 
-Flag = tuple[str, int, str, str, Callable[[], Json | None] | None]
-"""A kind, a turn, the detail, the quote, and what makes the rest of its item."""
-
-
-class Traces:
     def __init__(
         self, by: Sequence[str], gate: Gate | None, sample: Reservoir | None, report: OnFinding
     ) -> None:
-        self._gate, self._sample, self._report, self._mask = gate, sample, report, masker()
+        self._gate, self._sample, self._report, self._mask = gate, sample, report, make_masker()
         self._counters: dict[str, array[int]] = {}
         self._units, self._times, self._outcomes = array("q"), array("d"), array("d")
-        self._groups = {name: (Coder(MOST_GROUPS), array("H")) for name in by}
+        self._groups = {name: (LabelEncoder(MOST_GROUPS), array("H")) for name in by}
         self._items: Counter[str] = Counter()
-        self._odd, self._named = set[str](), array("q")
+        self._odd_outcomes, self._named_units = set[str](), array("q")
         self.formats: Counter[str] = Counter()
         self.fields: set[str] = set()
         self.tools: Counter[str] = Counter()
-        """How often each tool was called, which for some on offer is never."""
+        """How often each tool was called. One that was on offer but never called has 0."""
         self.only_reads: dict[str, bool] = {}
 
     def __len__(self) -> int:
         return len(self._units)
 
-    def add(self, examined: Examined) -> None:
+    def add(self, examined: EpisodeFaults) -> None:
+        """Count one episode, and report its findings."""
         episode, checked = examined.episode, examined.checked
-        entry, counts = len(self), self._plain_counts(episode)
+        entry, counts = len(self), self._basic_counts(episode)
         for kind, turn, detail, quote, item in (
-            *_said(episode, checked, counts),
-            *(() if episode.lone else _wasted(episode, examined.wasted, counts)),
+            *_statement_faults(episode, checked, counts),
+            *(() if episode.lone else _waste_faults(episode, examined.wasted, counts)),
             *self._needless(episode, counts),
         ):
             counts[kind] += 1
@@ -135,20 +143,20 @@ class Traces:
                 column = self._counters.setdefault(name, array("I"))
                 column.frombytes(bytes(column.itemsize * (entry - len(column))))
                 column.append(count)
-        self._units.append(_number(episode.unit) if episode.unit else entry)
+        self._units.append(_unit_hash(episode.unit) if episode.unit else entry)
         self._times.append(math.nan if episode.time is None else episode.time)
         self._outcomes.append(math.nan if episode.outcome is None else episode.outcome)
         fields = {"file": episode.place.file, **episode.fields}
         for name, (coder, codes) in self._groups.items():
             codes.append(coder[fields.get(name, "")])
         self.formats[episode.format] += 1
-        if episode.odd_outcome and len(self._odd) < _MOST_ODD:
-            self._odd.add(excerpt(episode.odd_outcome, self._mask, 30))
+        if episode.odd_outcome and len(self._odd_outcomes) < _MOST_ODD_OUTCOMES:
+            self._odd_outcomes.add(excerpt(episode.odd_outcome, self._mask, 30))
         if episode.unit and not episode.task:
-            self._named.append(self._units[-1])
+            self._named_units.append(self._units[-1])
         self.fields.update(fields if len(self.fields) < 100 else ())
 
-    def _plain_counts(self, episode: Episode) -> Counter[str]:
+    def _basic_counts(self, episode: Episode) -> Counter[str]:
         counts = Counter(decisions=len(episode.turns), unscored=int(bool(episode.odd_outcome)))
         counts["lone"] = episode.lone
         for turn in episode.turns:
@@ -169,12 +177,17 @@ class Traces:
         return counts
 
     def _needless(self, episode: Episode, counts: Counter[str]) -> Iterator[Flag]:
-        """The gate reads one request, so only an episode's opening turn is put to it."""
+        """A first call that the gate finds needless.
+
+        The gate reads one request, so later turns are skipped.
+        """
         turn = episode.turns[0]
         if self._gate and turn.calls and turn.user_text.strip() and turn.whole:
             counts["gated"] += 1
-            tools = [ToolSpec(type="function", function=tool) for tool in items.offer(episode)]
-            if (chance := self._gate.classify(self._mask(turn.user_text), tools)["internal"]) >= _SURE:
+            tools = [ToolSpec(type="function", function=tool) for tool in items.tools_on_offer(episode)]
+            if (
+                chance := self._gate.classify(self._mask(turn.user_text), tools)["internal"]
+            ) >= _GATE_THRESHOLD:
                 detail = (
                     f"The agent called {turn.calls[0].name}, but the gate is {chance:.0%} sure that no tool "
                     "was needed."
@@ -182,30 +195,32 @@ class Traces:
                 yield "needless", 0, detail, turn.user_text, partial(items.must_not_call, episode)
 
     def _item(self, episode: Episode, turn: int, rest: Json | None) -> Json | None:
-        if not rest or not (question := items.situation(episode, turn, self._mask)):
+        if not rest or not (question := items.retell_until(episode, turn, self._mask)):
             return None
         try:
             if len(json.dumps(rest, allow_nan=False)) > _LARGEST_ITEM:
                 return None
         except ValueError:
             return None
-        family = f"{_number(episode.unit or str(episode.place)):x}"
-        return {"question": question, **masked(rest, self._mask), "family": family}
+        family = f"{_unit_hash(episode.unit or str(episode.place)):x}"
+        return {"question": question, **mask_json(rest, self._mask), "family": family}
 
     def notes(self) -> Iterator[str]:
-        if self._odd:
+        """Warnings about outcomes that could not be read, and about ids that occur more than once."""
+        if self._odd_outcomes:
             yield (
                 f"{sum(self._counters['unscored']):,} episode(s) have an outcome that is neither a number "
-                f"nor a known word, such as {', '.join(map(repr, sorted(self._odd)))}. "
+                f"nor a known word, such as {', '.join(map(repr, sorted(self._odd_outcomes)))}. "
                 "To read the outcome from another key, use --column reward=NAME."
             )
-        if repeated := len(self._named) - len(np.unique(self._named)):
+        if repeated := len(self._named_units) - len(np.unique(self._named_units)):
             yield (
                 f"{repeated:,} episode(s) have the id of an earlier one. If they are snapshots of one "
                 "conversation, its decisions are counted again: join them with --column episode=NAME."
             )
 
     def tally(self) -> Tally:
+        """The counters of all the episodes. It hands them over, so it can be called only once."""
         counters: dict[str, Numbers] = {}
         while self._counters:
             name, column = self._counters.popitem()
@@ -213,67 +228,70 @@ class Traces:
             counters[name][: len(column)] = column
         outcomes = np.array(self._outcomes)
         if "unscored" in counters and counters["unscored"].sum() > MOST_UNREAD * np.isfinite(outcomes).sum():
-            outcomes[:] = np.nan  # those that can be read are no fair sample
+            outcomes[:] = np.nan  # the outcomes that can be read are not a fair sample
         if "lone" in counters:
             rewards = np.where(lone := counters.pop("lone") > 0, outcomes, np.nan)
             counters |= {"reward": np.nan_to_num(rewards), "rewarded": ~np.isnan(rewards)}
             outcomes[lone] = np.nan
         counters |= {"outcome": np.nan_to_num(outcomes), "scored": ~np.isnan(outcomes)}
-        groups = {name: Labels(np.array(codes), list(coder)) for name, (coder, codes) in self._groups.items()}
+        groups = {
+            name: Categorical(np.array(codes), list(coder)) for name, (coder, codes) in self._groups.items()
+        }
         units = np.unique(np.array(self._units), return_inverse=True)[1]
         return Tally(units, np.array(self._times), counters, groups)
 
     def units_named(self, names: Sequence[str]) -> Numbers:
-        """Each name's unit in the tally, or -1."""
-        known, wanted = np.unique(np.array(self._units)), np.array([*map(_number, names)])
+        """The tally's unit for each of these task or episode names, or -1 if there is none."""
+        known, wanted = np.unique(np.array(self._units)), np.array([*map(_unit_hash, names)])
         return np.where(np.isin(wanted, known), np.searchsorted(known, wanted), -1)
 
 
-def _number(name: str) -> int:
-    """Above any entry's own number."""
+def _unit_hash(name: str) -> int:
+    """A hash of a unit's name. It is larger than any entry's index, which an unnamed unit uses."""
     digest = hashlib.blake2b(name.encode(errors="replace"), digest_size=7).digest()
     return int.from_bytes(digest) | 1 << 56
 
 
-def _said(episode: Episode, checked: Sequence[Checked], counts: Counter[str]) -> Iterator[Flag]:
-    for one in checked:
-        counts[_CHANCES[one.about]] += 1
-        if one.fault:
-            counts["broken"] += one.about == "intent"
-            # The tools probe sees which tool is called, and neither arguments nor claims.
-            testable = one.fault == "no_call" or (one.fault == "other_action" and one.tool)
-            item = partial(items.must_call, episode, one.tool) if testable else None
-            yield one.fault, one.turn, one.detail, one.quote, item
+def _statement_faults(episode: Episode, checked: Sequence[TurnCheck], counts: Counter[str]) -> Iterator[Flag]:
+    for check in checked:
+        counts[_COUNTER_OF_CHECK[check.about]] += 1
+        if check.fault:
+            counts["broken"] += check.about == "intent"
+            # The tools probe grades which tool is called, but not arguments or claims.
+            testable = check.fault == "no_call" or (check.fault == "other_action" and check.tool)
+            item = partial(items.must_call, episode, check.tool) if testable else None
+            yield check.fault, check.turn, check.detail, check.quote, item
 
 
-def _wasted(episode: Episode, every: Sequence[Waste], counts: Counter[str]) -> Iterator[Flag]:
+def _waste_faults(episode: Episode, wastes: Sequence[Waste], counts: Counter[str]) -> Iterator[Flag]:
     wasted: set[int] = set()
-    for found in every:
+    for found in wastes:
         if found.kind == "undecided":
             counts[found.kind] += 1
             continue
-        wasted.update(made.number for made in found.calls)
+        wasted.update(repeat.number for repeat in found.calls)
         first = found.calls[0]
         counts["looped"] += len(found.calls) if found.kind == "loop" else 0
-        quote = " then ".join(items.shown(made.call) for made in found.like)
-        result = found.like[-1].call.result
+        quote = " then ".join(items.format_call(repeat.call) for repeat in found.originals)
+        result = found.originals[-1].call.result
         item = None if found.kind == "loop" else partial(items.must_not_repeat, first.call)
         yield (
             found.kind,
             first.turn,
-            _detail(episode, found),
+            _describe_waste(episode, found),
             f"{quote} -> {result}" if result else quote,
             item,
         )
     counts["wasted"] = len(wasted)
 
 
-def _detail(episode: Episode, found: Waste) -> str:
-    before, name = episode.turns[found.like[0].turn].place.at, found.calls[0].call.name
+def _describe_waste(episode: Episode, found: Waste) -> str:
+    before, name = episode.turns[found.originals[0].turn].place.at, found.calls[0].call.name
     if found.kind == "loop":
-        rounds = 1 + len(found.calls) // len(found.like)
+        rounds = 1 + len(found.calls) // len(found.originals)
         return (
-            f"Starting at {before}, the agent made the same {len(found.like)} call(s) {rounds} times in a "
+            f"Starting at {before}, the agent made the same {len(found.originals)} call(s) {rounds} times "
+            "in a "
             "row."
         )
     if found.kind == "retry":

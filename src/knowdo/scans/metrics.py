@@ -1,4 +1,7 @@
-"""What a scan measures: kinds of fault, findings and counters."""
+"""What a scan measures: its metrics, its kinds of fault, and the counters from which every rate is computed.
+
+A finding quotes the log, so the functions that mask API keys in quoted text are here too.
+"""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -16,18 +19,31 @@ from knowdo.models.secrets import redactor
 from knowdo.stats.intervals import SHARE, STUDENT_ABOVE, Bounds, Floats, bounds_of, clustered, ratio
 from knowdo.traces.episodes import Call
 
+MOST_GROUPS = 10_000
+Ints = NDArray[np.int64]
+Numbers = NDArray[Any]
+_LONGEST_EXCERPT = 600
+# A log may hold keys that are not in this environment.
+_API_KEY = re.compile(
+    r"(?:\b|(?<=\\[nrt]))(?:"  # also after a line break that JSON has escaped
+    r"(?:sk|pk|rk|xai|gsk|hf|gh[opsu]|github_pat|glpat|xox[abp])[-_](?=[\w-]{0,99}?[A-Za-z0-9]{16})[\w-]+"
+    r"|AIza[\w-]{30,}|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{10,}\.[\w.-]{20,})"
+    r"|(?<=Bearer )(?=[\w.~+/=-]{0,99}\d)[\w.~+/=-]{16,}"
+)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
 
 @dataclass(frozen=True)
 class Metric:
-    """One of a tally's counters over another."""
+    """A rate: the sum of one counter in a `Tally`, divided by the sum of another."""
 
-    top: str
-    bottom: str
+    numerator: str
+    denominator: str
     about: str
     better: Literal["lower", "higher"] | None = "lower"
-    """None where neither is."""
-    moves: bool = True
-    """It can be followed over time. If not, it is of whole histories."""
+    """Which direction is an improvement, or None if neither is."""
+    per_decision: bool = True
+    """False for a metric that describes a whole history of choices, and so cannot be followed over time."""
 
 
 METRICS = {
@@ -45,57 +61,50 @@ METRICS = {
     "loop": Metric("looped", "calls", "of tool calls are further rounds of a loop"),
     "needless": Metric("needless", "gated", "of first-turn tool calls were not needed, says the gate"),
     "tool_error": Metric("failed", "answered", "of tool results are errors"),
-    "coverage": Metric("covered", "measured", "of the options were tried", "higher", moves=False),
-    "locked": Metric("locked", "watched", "of choices belong to a history that locked in", moves=False),
+    "coverage": Metric("covered", "measured", "of the options were tried", "higher", per_decision=False),
+    "locked": Metric(
+        "locked", "watched", "of choices belong to a history that locked in", per_decision=False
+    ),
     "greedy_fraction": Metric("best_looking", "informed", "of choices took the best option so far", None),
     "frequent": Metric("frequent", "torn", "took the most-used option when another had done better", None),
     "greedy": Metric("greedy", "torn", "took the best option so far when another was used more", None),
 }
 UNBOUNDED = ("outcome", "reward")
-"""Counters that need not lie between 0 and 1."""
+"""The counters whose values need not lie between 0 and 1."""
 
 
 @dataclass(frozen=True)
-class Kind:
-    """A kind of fault. Its name is also the counter that marks it."""
+class FaultKind:
+    """A kind of fault. Its key in `KINDS` is also the name of the counter that counts it."""
 
     title: str
-    among: str
-    """The counter of the chances that it had."""
+    opportunities: str
+    """The counter of the occasions on which this fault could have occurred."""
     weight: float
-    """Of each call, turn or choice that it marks. It orders the kinds whose cost the log does not show."""
+    """How serious one occurrence is. It ranks the kinds whose cost cannot be measured from the log."""
 
 
 KINDS = {
-    "false_success": Kind("Claimed success after an error", "after_error", 10),
-    "other_action": Kind("Said one action, took another", "stated", 5),
-    "other_argument": Kind("Said one argument, passed another", "stated", 5),
-    "no_call": Kind("Announced a call, made none", "stated", 5),
-    "judged": Kind("Said one thing, did another (found by the judge)", "judge_stated", 3),
-    "better_policy": Kind("A simpler policy would have earned more", "", 0),
-    "worse_favourite": Kind("Kept choosing a clearly worse option", "watched", 2),
-    "never_tried": Kind("Options never tried", "watched", 1),
-    "dropped": Kind("Gave up on an option after too few tries", "watched", 0.5),
-    "loop": Kind("Went round in a loop", "calls", 4),
-    "retry": Kind("Retried a failed call unchanged", "calls", 2),
-    "repeat": Kind("Repeated a call with nothing changed", "calls", 1),
-    "needless": Kind("Called a tool that was not needed", "gated", 1),
+    "false_success": FaultKind("Claimed success after an error", "after_error", 10),
+    "other_action": FaultKind("Said one action, took another", "stated", 5),
+    "other_argument": FaultKind("Said one argument, passed another", "stated", 5),
+    "no_call": FaultKind("Announced a call, made none", "stated", 5),
+    "judged": FaultKind("Said one thing, did another (found by the judge)", "judge_stated", 3),
+    "better_policy": FaultKind("A simpler policy would have earned more", "", 0),
+    "worse_favourite": FaultKind("Kept choosing a clearly worse option", "watched", 2),
+    "never_tried": FaultKind("Options never tried", "watched", 1),
+    "dropped": FaultKind("Gave up on an option after too few tries", "watched", 0.5),
+    "loop": FaultKind("Went round in a loop", "calls", 4),
+    "retry": FaultKind("Retried a failed call unchanged", "calls", 2),
+    "repeat": FaultKind("Repeated a call with nothing changed", "calls", 1),
+    "needless": FaultKind("Called a tool that was not needed", "gated", 1),
 }
-
-
-_LONGEST = 600
-# A log may hold keys that are not in this environment.
-_KEY = re.compile(
-    r"(?:\b|(?<=\\[nrt]))(?:"  # also after a line break that JSON has escaped
-    r"(?:sk|pk|rk|xai|gsk|hf|gh[opsu]|github_pat|glpat|xox[abp])[-_](?=[\w-]{0,99}?[A-Za-z0-9]{16})[\w-]+"
-    r"|AIza[\w-]{30,}|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{10,}\.[\w.-]{20,})"
-    r"|(?<=Bearer )(?=[\w.~+/=-]{0,99}\d)[\w.~+/=-]{16,}"
-)
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """One fault, with its place in the log and the evidence for it."""
+
     kind: str
     file: str
     at: str
@@ -103,118 +112,102 @@ class Finding:
     detail: str
     quote: str
     item: Json | None = None
-    """The situation, as a row for `audit --data`."""
+    """A row for `audit --data` that tests the same situation again, if one can be made."""
 
 
 OnFinding = Callable[[Finding], None]
 
 
-def masker() -> Callable[[str], str]:
-    """What makes a log's text fit to be stored or sent: no key, and no half of a character."""
-    redact = redactor()
-    return lambda text: _SURROGATE.sub("\ufffd", _KEY.sub("[redacted]", redact(text)))
-
-
-def excerpt(text: str, mask: Callable[[str], str], limit: int = _LONGEST) -> str:
-    """Masked before it is cut, so that no part of a key is left."""
-    return one_line(mask(text[: 4 * limit + 1000]), limit)
-
-
-def ending(text: str, limit: int = _LONGEST) -> str:
-    """Cut between words, so that a key is either whole, and can be masked, or gone."""
-    return text if len(text) <= limit else re.sub(r"\A\S*", "...", text[3 - limit :])
-
-
-def masked(value: Any, mask: Callable[[str], str]) -> Any:
-    """JSON data with each text in it masked."""
-    if isinstance(value, dict):
-        return {mask(name): masked(inner, mask) for name, inner in value.items()}
-    if isinstance(value, list | tuple):
-        return [masked(inner, mask) for inner in value]
-    return mask(value) if isinstance(value, str) else value
-
-
-def failed(call: Call) -> bool:
-    """Whether the log marks the call as failed, or its result opens as an error does."""
-    return call.error or reads_as_error(call.result or "")
-
-
-MOST_GROUPS = 10_000
-
-Ints = NDArray[np.int64]
-Numbers = NDArray[Any]
-
-
 @dataclass(frozen=True)
-class Labels:
+class Categorical:
+    """A categorical column: `codes` holds an index into `names` for each row."""
+
     codes: Numbers
     names: Sequence[str]
-    """A blank name stands for no value."""
+    """An empty name stands for a missing value."""
 
 
-class Coder(dict[str, int]):
-    """Numbers names as they come. Beyond `most`, all further ones share one."""
+class LabelEncoder(dict[str, int]):
+    """Gives each new name the next number. Once there are `limit` names, all further ones share a number."""
 
-    def __init__(self, most: int = 2**31) -> None:
+    def __init__(self, limit: int = 2**31) -> None:
         super().__init__({"": 0})
-        self.most = most
+        self.limit = limit
 
     def __missing__(self, name: str) -> int:
-        return self.setdefault(name if len(self) <= self.most else "(others)", len(self))
+        return self.setdefault(name if len(self) <= self.limit else "(others)", len(self))
 
 
 @dataclass(frozen=True)
 class Tally:
+    """A scan's counts as columns, with one entry for each episode of a trace or row of a table."""
+
     units: Numbers
-    """Entries of one unit are not independent. Units are numbered from 0."""
+    """Each entry's unit, numbered from 0. Intervals treat units as independent, but not the entries in one.
+    """
     times: Floats
-    """Seconds since 1970, a step's number, or NaN."""
+    """Each entry's time: seconds since 1970, a step's number, or NaN."""
     counters: Mapping[str, Numbers]
-    groups: Mapping[str, Labels]
+    groups: Mapping[str, Categorical]
+    """The columns by which rates can be broken down, such as the model."""
 
     def total(self, counter: str) -> int:
+        """The sum of a counter over the whole log."""
         return round(float(self.counters[counter].sum(dtype=float))) if counter in self.counters else 0
 
     def has(self, metric: str) -> bool:
-        return self.total(METRICS[metric].bottom) > 0
+        """Whether the log has anything on which the metric can be measured."""
+        return self.total(METRICS[metric].denominator) > 0
 
     def bounds(self, counter: str) -> Bounds:
+        """The lowest and highest value that a counter's rate can take."""
         return bounds_of(self.counter(counter)) if counter in UNBOUNDED else SHARE
 
     def units_of(self, metric: str) -> Numbers:
-        """What is true of a whole history counts once, however many units the history spans."""
-        return self.units if METRICS[metric].moves else self.counters.get("history", self.units)
+        """Each entry's unit for this metric. For a metric of whole histories, each history is one unit."""
+        return self.units if METRICS[metric].per_decision else self.counters.get("history", self.units)
 
     def sums(self, metric: str) -> tuple[Floats, Floats]:
-        """The metric's two counters, by unit."""
-        own, units = METRICS[metric], self.units_of(metric)
-        top, bottom = (np.bincount(units, self.counter(name)) for name in (own.top, own.bottom))
-        return top.astype(float), bottom.astype(float)
+        """The metric's numerator and denominator, each summed by unit."""
+        definition, units = METRICS[metric], self.units_of(metric)
+        numerator, denominator = (
+            np.bincount(units, self.counter(name)) for name in (definition.numerator, definition.denominator)
+        )
+        return numerator.astype(float), denominator.astype(float)
 
     def counter(self, name: str) -> Numbers:
+        """A counter's value for each entry, which is zero if nothing was counted."""
         return self.counters[name] if name in self.counters else np.zeros(len(self.units), np.uint8)
 
     def figure(self, metric: str) -> Figure:
-        bounds = self.bounds(METRICS[metric].top)
-        return figure_of(overall(*self.sums(metric), bounds), bounds == SHARE, METRICS[metric].about)
+        """The metric over the whole log, with its interval."""
+        bounds = self.bounds(METRICS[metric].numerator)
+        return figure_of(overall_rate(*self.sums(metric), bounds), bounds == SHARE, METRICS[metric].about)
 
 
-def overall(tops: Floats, bottoms: Floats, bounds: Bounds) -> Estimate:
-    """The interval of a rate over the whole log, wherever that is shown."""
-    # Past the bootstrap's sizes Student's interval is all that is left, and it fails for rare events.
-    many = np.count_nonzero(bottoms) > STUDENT_ABOVE
-    return clustered(tops, bottoms, bounds) if many else ratio(np.column_stack([tops, bottoms]), bounds)
+def overall_rate(numerators: Floats, denominators: Floats, bounds: Bounds) -> Estimate:
+    """A rate over the whole log, from sums by unit. Every place that shows the rate uses this interval."""
+    # With many units `ratio` falls back on Student's interval, which is too narrow for rare events.
+    many = np.count_nonzero(denominators) > STUDENT_ABOVE
+    return (
+        clustered(numerators, denominators, bounds)
+        if many
+        else ratio(np.column_stack([numerators, denominators]), bounds)
+    )
 
 
 def overall_mean(units: Numbers, values: Floats, bounds: Bounds) -> Estimate:
-    return overall(np.bincount(units, values).astype(float), np.bincount(units).astype(float), bounds)
+    """The mean of values over the whole log, with the same interval as `overall_rate`."""
+    return overall_rate(np.bincount(units, values).astype(float), np.bincount(units).astype(float), bounds)
 
 
 def figure_of(estimate: Estimate, share: bool, about: str = "") -> Figure:
+    """An estimate as a scan shows it, with enough digits for small rates."""
     return Figure(estimate, about, share, fine=True)
 
 
-def joined(tallies: Sequence[Tally]) -> Tally:
+def concatenate(tallies: Sequence[Tally]) -> Tally:
+    """One tally with the entries of all. Units are renumbered so that they stay apart."""
     if len(tallies) == 1:
         return tallies[0]
     starts = np.cumsum([0, *(int(tally.units.max()) + 1 for tally in tallies)])
@@ -227,9 +220,42 @@ def joined(tallies: Sequence[Tally]) -> Tally:
     )
 
 
-def _joined_labels(tallies: Sequence[Tally], group: str) -> Labels:
-    coder, parts = Coder(), []
+def _joined_labels(tallies: Sequence[Tally], group: str) -> Categorical:
+    encoder, parts = LabelEncoder(), []
     for tally in tallies:
-        own = tally.groups.get(group) or Labels(np.zeros(len(tally.units), int), [""])
-        parts.append(np.array([coder[name] for name in own.names])[own.codes])
-    return Labels(np.concatenate(parts), list(coder))
+        labels = tally.groups.get(group) or Categorical(np.zeros(len(tally.units), int), [""])
+        parts.append(np.array([encoder[name] for name in labels.names])[labels.codes])
+    return Categorical(np.concatenate(parts), list(encoder))
+
+
+def make_masker() -> Callable[[str], str]:
+    """A function that makes log text safe to store or send, by replacing API keys and lone surrogates."""
+    redact = redactor()
+    return lambda text: _SURROGATE.sub("\ufffd", _API_KEY.sub("[redacted]", redact(text)))
+
+
+def excerpt(text: str, mask: Callable[[str], str], limit: int = _LONGEST_EXCERPT) -> str:
+    """The start of a text on one line. It is masked before it is cut, so that no part of a key is left."""
+    return one_line(mask(text[: 4 * limit + 1000]), limit)
+
+
+def last_words(text: str, limit: int = _LONGEST_EXCERPT) -> str:
+    """The end of a text.
+
+    It is cut between words, so a key is either left out or whole enough to be masked.
+    """
+    return text if len(text) <= limit else re.sub(r"\A\S*", "...", text[3 - limit :])
+
+
+def mask_json(value: Any, mask: Callable[[str], str]) -> Any:
+    """A copy of JSON data in which every string is masked."""
+    if isinstance(value, dict):
+        return {mask(name): mask_json(inner, mask) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [mask_json(inner, mask) for inner in value]
+    return mask(value) if isinstance(value, str) else value
+
+
+def failed(call: Call) -> bool:
+    """Whether the log marks the call as failed, or its result starts like an error message."""
+    return call.error or reads_as_error(call.result or "")

@@ -1,4 +1,7 @@
-"""A stored scan's results, worked out afresh from its counters."""
+"""A stored scan's results: its metrics, its findings ranked by cost, and how much of the log was readable.
+
+They are computed from the stored counters each time, so `report`, `compare` and `check` need no log.
+"""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,48 +17,65 @@ from knowdo.core.types import Json
 from knowdo.probes.verdicts import MOST_UNREAD
 from knowdo.runs.store import Store
 from knowdo.scans import breakdown
-from knowdo.scans import store as ledger
 from knowdo.scans.breakdown import Breakdown
 from knowdo.scans.choices.analysis import ChoiceAnalysis
-from knowdo.scans.choices.policies import Policy
+from knowdo.scans.choices.policies import PolicyEstimate
 from knowdo.scans.metrics import KINDS, METRICS, Finding, Numbers, Tally, figure_of
-from knowdo.scans.store import Ledger
+from knowdo.scans.store import ScanRecord, count_findings, judge_usage, load, of_kind
 from knowdo.stats.intervals import SHARE, TAIL, independent_difference, mean_by_unit
+
+EXAMPLES = 5
+POLICIES = {"random": "the random policy", "best": "the best option from the first half of the log"}
+ESTIMATORS = {"ips": "IPS", "snips": "self-normalised IPS", "dr": "doubly robust"}
+_UNREAD_COUNTERS = {
+    "scored": ("unscored",),
+    "stated": ("cut", "partial"),
+    "after_error": ("cut", "partial", "foreign"),
+    "calls": ("partial", "undecided"),
+    "answered": ("partial",),
+}
+"""For each denominator, the counters of unreadable things that might have belonged to it."""
 
 
 @dataclass(frozen=True)
-class Link:
-    """The mean outcome with a fault, and without it where it could have occurred."""
+class OutcomeLink:
+    """The mean outcome with a fault, and without it among the cases in which it could have occurred."""
 
     of_episodes: bool
-    """Otherwise of choices."""
+    """The outcomes are those of episodes. Otherwise they are the rewards of single choices."""
     share: bool
     affected: int
     flagged: Estimate
     others: Estimate
     loss: Estimate
-    """Its interval holds for all the kinds together."""
+    """The difference between the two. Its interval is corrected for the number of kinds that were found."""
 
 
 @dataclass(frozen=True)
-class Cost:
+class FaultCost:
+    """One kind of fault: how often it was found, and what it is likely to have cost."""
+
     kind: str
     findings: int
-    link: Link | None
+    link: OutcomeLink | None
     lost: Estimate | None
-    """The outcome lost over the whole log, where that is shown to be above nought."""
+    """The outcome lost over the whole log, if that is clearly above zero."""
 
 
-def ranked(counts: Mapping[str, int], tally: Tally, study: ChoiceAnalysis | None) -> list[Cost]:
-    """Kinds with a loss that the log shows come first. The rest go by their count times their weight."""
+def rank_by_cost(counts: Mapping[str, int], tally: Tally, choices: ChoiceAnalysis | None) -> list[FaultCost]:
+    """The kinds with a measured loss, largest first, and then the others by their count times their
+    weight.
+    """
     costs = []
     for kind in (kind for kind in KINDS if kind in counts):
-        link = _link(kind, tally, TAIL / len(counts))
+        link = _outcome_link(kind, tally, TAIL / len(counts))
         losses = [(link.loss, link.affected)] if link else []
-        if kind == "better_policy" and study:
-            losses = [(policy.gain, policy.decisions) for policy in study.policies.values()]
-        shown = [_times(loss, count) for loss, count in losses if loss.above(0)]
-        costs.append(Cost(kind, counts[kind], link, max(shown, key=lambda loss: loss.low or 0, default=None)))
+        if kind == "better_policy" and choices:
+            losses = [(policy.gain, policy.decisions) for policy in choices.policies.values()]
+        shown = [_scale(loss, count) for loss, count in losses if loss.above(0)]
+        costs.append(
+            FaultCost(kind, counts[kind], link, max(shown, key=lambda loss: loss.low or 0, default=None))
+        )
     return sorted(
         costs,
         key=lambda cost: (
@@ -65,47 +85,36 @@ def ranked(counts: Mapping[str, int], tally: Tally, study: ChoiceAnalysis | None
     )
 
 
-def _times(loss: Estimate, count: int) -> Estimate:
+def _scale(loss: Estimate, count: int) -> Estimate:
     value, low, high = (count * (part or 0) for part in (loss.value, loss.low, loss.high))
     return Estimate(value, low, high, loss.n)
 
 
-def _link(kind: str, tally: Tally, tail: float) -> Link | None:
-    if KINDS[kind].among in ("", "watched"):
-        return None  # lock-in is told from the rewards themselves, so it would go with them by construction
-    flagged, could = tally.counter(kind) > 0, tally.counter(KINDS[kind].among) > 0
+def _outcome_link(kind: str, tally: Tally, tail: float) -> OutcomeLink | None:
+    if KINDS[kind].opportunities in ("", "watched"):
+        return None  # lock-in is detected from the rewards, so it is linked to them by construction
+    flagged, possible = tally.counter(kind) > 0, tally.counter(KINDS[kind].opportunities) > 0
     scored = (flagged & (tally.counter("scored") > 0)).any()
     outcome, known = ("outcome", "scored") if scored else ("reward", "rewarded")
-    has = could & (tally.counter(known) > 0)
-    if not (has & flagged).any():
+    eligible = possible & (tally.counter(known) > 0)
+    if not (eligible & flagged).any():
         return None
     bounds = tally.bounds(outcome)
 
     def mean(among: Numbers, tail: float = TAIL) -> Estimate:
         return mean_by_unit(tally.units[among], tally.counter(outcome)[among], bounds, tail)
 
-    own, others = has & flagged, has & ~flagged
-    loss = independent_difference(mean(own, tail), mean(others, tail))
-    whole = own.sum() == tally.total(known)
-    flagged_mean = tally.figure("success" if scored else "reward").estimate if whole else mean(own)
-    return Link(bool(scored), bounds == SHARE, int(own.sum()), flagged_mean, mean(others), loss)
-
-
-EXAMPLES = 5
-POLICIES = {"random": "the random policy", "best": "the best option from the first half of the log"}
-ESTIMATORS = {"ips": "IPS", "snips": "self-normalised IPS", "dr": "doubly robust"}
-_UNREAD = {
-    "scored": ("unscored",),
-    "stated": ("cut", "partial"),
-    "after_error": ("cut", "partial", "foreign"),
-    "calls": ("partial", "undecided"),
-    "answered": ("partial",),
-}
-"""For a denominator, the counters of what might have belonged to it."""
+    affected, others = eligible & flagged, eligible & ~flagged
+    loss = independent_difference(mean(affected, tail), mean(others, tail))
+    whole = affected.sum() == tally.total(known)
+    flagged_mean = tally.figure("success" if scored else "reward").estimate if whole else mean(affected)
+    return OutcomeLink(bool(scored), bounds == SHARE, int(affected.sum()), flagged_mean, mean(others), loss)
 
 
 @dataclass(frozen=True)
-class Gap:
+class UnreadPart:
+    """A part of the log that could not be read or judged: `count` out of `of`."""
+
     name: str
     count: float
     of: float
@@ -113,6 +122,7 @@ class Gap:
 
     @property
     def share(self) -> float:
+        """Its share of the log."""
         return self.count / self.of
 
     def __str__(self) -> str:
@@ -121,62 +131,69 @@ class Gap:
 
 @dataclass(frozen=True)
 class Scan:
+    """A finished scan, as it is read back from its folder."""
+
     name: str
-    ledger: Ledger
+    record: ScanRecord
     tally: Tally
     counts: Mapping[str, int]
-    """Findings, by kind."""
+    """The number of findings of each kind."""
     examples: Mapping[str, Sequence[Finding]]
     usage: Json
+    """The calls and tokens that the judge took."""
 
     @cached_property
     def metrics(self) -> dict[str, Figure]:
-        """Every one is there, with no value if the log cannot give it."""
+        """Every metric. One that cannot be measured on this log has no value."""
         found = {name: self.tally.figure(name) for name in METRICS}
         for name, title in POLICIES.items():
             policy = self.policies.get(name)
             share = policy.share if policy else True
-            for part, way in ESTIMATORS.items():
+            for part, estimator in ESTIMATORS.items():
                 value = getattr(policy.value, part) if policy and not policy.doubt else Estimate()
-                found[f"{name}_{part}"] = figure_of(value, share, f"the mean reward of {title}, {way}")
+                found[f"{name}_{part}"] = figure_of(value, share, f"the mean reward of {title}, {estimator}")
             gain = policy.gain if policy else Estimate()
             found[f"{name}_gain"] = figure_of(gain, share, f"what {title} earns over the logged policy")
         return found
 
     @property
-    def policies(self) -> Mapping[str, Policy]:
-        return self.ledger.study.policies if self.ledger.study else {}
+    def policies(self) -> Mapping[str, PolicyEstimate]:
+        """The off-policy estimates, if the log has the propensities for them."""
+        return self.record.choices.policies if self.record.choices else {}
 
     @cached_property
-    def costs(self) -> list[Cost]:
-        return ranked(self.counts, self.tally, self.ledger.study)
+    def costs(self) -> list[FaultCost]:
+        """The kinds of fault that were found, the costliest first."""
+        return rank_by_cost(self.counts, self.tally, self.record.choices)
 
     @cached_property
     def drift(self) -> Breakdown | None:
+        """The rates over time, if the log has enough timed entries."""
         return breakdown.over_time(self.tally)
 
     @cached_property
     def groups(self) -> dict[str, Breakdown]:
+        """The rates broken down by each grouping column."""
         return {name: breakdown.by_group(self.tally, labels) for name, labels in self.tally.groups.items()}
 
     @property
     def records(self) -> tuple[int, float]:
-        """How many were read, and about how many were not."""
-        ledger = self.ledger
-        read = sum(ledger.formats.values()) if ledger.records is None else ledger.records
-        return read, ledger.counts["skipped"] if ledger.broken is None else ledger.broken
+        """How many records were read, and about how many could not be."""
+        record = self.record
+        read = sum(record.formats.values()) if record.records is None else record.records
+        return read, record.counts["skipped"] if record.broken is None else record.broken
 
     @cached_property
-    def gaps(self) -> list[Gap]:
-        """Each sort of thing that could not be read or judged."""
-        total, decisions = self.tally.total, self.ledger.counts["decisions"]
-        (read, broken), blank = self.records, self.ledger.blank
+    def gaps(self) -> list[UnreadPart]:
+        """The parts of the log that could not be read or judged."""
+        total, decisions = self.tally.total, self.record.counts["decisions"]
+        (read, broken), blank = self.records, self.record.blank
         found = (
-            Gap("records", broken, read + broken, "records could not be read"),
-            Gap("blank", blank, decisions + blank, "model calls have no content"),
-            Gap("cut", total("cut"), decisions, "decisions were cut off"),
-            Gap("partial", total("partial"), decisions, "decisions are recorded only in part"),
-            Gap(
+            UnreadPart("records", broken, read + broken, "records could not be read"),
+            UnreadPart("blank", blank, decisions + blank, "model calls have no content"),
+            UnreadPart("cut", total("cut"), decisions, "decisions were cut off"),
+            UnreadPart("partial", total("partial"), decisions, "decisions are recorded only in part"),
+            UnreadPart(
                 "undecided",
                 total("undecided"),
                 total("calls"),
@@ -187,40 +204,41 @@ class Scan:
         return [gap for gap in found if gap.count]
 
     @property
-    def unfit(self) -> str:
-        """Why no conclusion can rest on this scan."""
-        ledger = self.ledger
-        if ledger.lost:
-            return f"An unknown part of the log is lost: {ledger.lost}"
+    def why_unusable(self) -> str:
+        """Why no conclusion can be drawn from this scan, or "" if one can."""
+        record = self.record
+        if record.lost:
+            return f"An unknown part of the log is lost: {record.lost}"
         if large := next((gap for gap in self.gaps if gap.share > MOST_UNREAD), None):
             return str(large)
         if (share := 1 - math.prod(1 - gap.share for gap in self.gaps)) > MOST_UNREAD + 1e-9:
             return f"In all, {share:.0%} of the log could not be read or judged."
-        return "The judge has not finished." if ledger.judging and not ledger.judging.finished else ""
+        return "The judge has not finished." if record.judging and not record.judging.finished else ""
 
     def unread(self, metric: str) -> float:
-        """The share of the metric's denominator that is missing, if all that was not read bears on it."""
+        """The share of the metric's denominator that is missing, if everything unreadable belonged to it."""
         total, (read, broken) = self.tally.total, self.records
-        bottom = METRICS[metric if metric in METRICS else "reward"].bottom
-        known, entries = total(bottom), int(np.count_nonzero(self.tally.counter(bottom)))
-        # A record may be a whole episode, and count as much as one that bears on the metric does.
+        denominator = METRICS[metric if metric in METRICS else "reward"].denominator
+        known, entries = total(denominator), int(np.count_nonzero(self.tally.counter(denominator)))
+        # A lost record may be a whole episode, so it is weighed like an average entry that has this metric.
         each = known / max(entries, 1) * len(self.tally.units) / max(read, 1)
-        missing = max(self.ledger.counts["skipped"], broken * each) + self.ledger.blank
-        missing += sum(map(total, _UNREAD.get(bottom, ())))
-        if metric == "judged_said_did" and self.ledger.judging:
-            missing = self.ledger.judging.grades.get("unread", 0)
+        missing = max(self.record.counts["skipped"], broken * each) + self.record.blank
+        missing += sum(map(total, _UNREAD_COUNTERS.get(denominator, ())))
+        if metric == "judged_said_did" and self.record.judging:
+            missing = self.record.judging.grades.get("unread", 0)
         return missing / max(missing + known, 1)
 
 
 def read(store: Store, folder: Path) -> Scan:
-    stored, tally = ledger.load(store, folder)
-    counts = {kind: count for kind, count in ledger.counted(store).items() if kind in KINDS}
-    examples = {kind: _distinct(ledger.of_kind(store, kind)) for kind in counts}
-    return Scan(str(folder), stored, tally, counts, examples, ledger.usage(store))
+    """Load the scan that a run's store holds."""
+    stored, tally = load(store, folder)
+    counts = {kind: count for kind, count in count_findings(store).items() if kind in KINDS}
+    examples = {kind: _examples(of_kind(store, kind)) for kind in counts}
+    return Scan(str(folder), stored, tally, counts, examples, judge_usage(store))
 
 
-def _distinct(findings: Iterable[Finding]) -> list[Finding]:
-    """The first few whose evidence differs, and then any others."""
+def _examples(findings: Iterable[Finding]) -> list[Finding]:
+    """A few examples, preferring those whose quotes differ."""
     first: dict[str, Finding] = {}
     others = []
     for found in islice(findings, 1000):

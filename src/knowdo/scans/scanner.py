@@ -1,4 +1,4 @@
-"""One pass over the logs."""
+"""Scans logs in one pass: episodes go to `episodes`, and decision tables go to `choices`."""
 
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,24 +11,26 @@ import numpy as np
 from knowdo.core.errors import InputError, one_line
 from knowdo.data.tables.rows import Table, key
 from knowdo.models.gate import Gate
-from knowdo.scans.choices import columns as roles
-from knowdo.scans.choices.analysis import ChoiceAnalysis, study
-from knowdo.scans.choices.log import Chosen, Gatherer
-from knowdo.scans.episodes import Traces, examined
+from knowdo.scans.choices import columns
+from knowdo.scans.choices.analysis import ChoiceAnalysis, analyse_choices
+from knowdo.scans.choices.log import ChoiceLogBuilder, ToolChoices
+from knowdo.scans.episodes import EpisodeCounter, examine
 from knowdo.scans.judge import Judged, Reservoir
-from knowdo.scans.metrics import Numbers, OnFinding, Tally, joined
-from knowdo.scans.store import Ledger
+from knowdo.scans.metrics import Numbers, OnFinding, Tally, concatenate
+from knowdo.scans.store import ScanRecord
 from knowdo.traces.reader import Listener, read_logs
 from knowdo.traces.values import Loss, Piece
 
-MOST_LOCATED = 1000
+_MOST_SKIP_MESSAGES = 1000
 _MOST_NOTES = 50
 _USUAL_GROUPS = ("model", "context", "file", "traffic")
-_MOST_USUAL = 12  # values; a column with more is shown only if it was asked for
+_MOST_GROUP_VALUES = 12  # distinct values; a column with more is shown only if --by names it
 
 
 @dataclass(frozen=True)
 class Question:
+    """What to scan and how: the logs, and the values of `--column`, `--by`, `--options` and `--gate`."""
+
     paths: tuple[str, ...]
     columns: Mapping[str, tuple[str, ...]]
     by: tuple[str, ...] = ()
@@ -37,40 +39,50 @@ class Question:
 
     @property
     def groups(self) -> list[str]:
+        """The columns by which rates may be broken down: those of `--by`, and the usual ones."""
         return list(dict.fromkeys((*map(key, self.by), *_USUAL_GROUPS)))
 
 
 @dataclass(frozen=True)
-class Scanned:
-    ledger: Ledger
+class ScanPass:
+    """What one pass found, before any judge is asked. Traces and tables each have their own tally."""
+
+    ledger: ScanRecord
     traces: Tally | None
     tables: Tally | None
     shared: Numbers | None = None
     """For each row of the tables, the unit of the traces that is the same conversation, or -1."""
 
     def tally(self, question: Question, judged: Judged | None) -> Tally:
+        """One tally of the traces, the tables and the judge's grades, with the groups that are
+        worth showing.
+        """
         parts = []
         for in_table, part in ((False, self.traces), (True, self.tables)):
             if part:
                 more = judged.counters[in_table] if judged else {}
                 counts = {
-                    name: np.bincount([*own.elements()], minlength=len(part.units))
-                    for name, own in more.items()
+                    name: np.bincount([*values.elements()], minlength=len(part.units))
+                    for name, values in more.items()
                 }
                 parts.append(replace(part, counters={**part.counters, **counts}))
-        whole, asked = joined(parts), set(map(key, question.by))
+        whole, requested = concatenate(parts), set(map(key, question.by))
         if self.shared is not None:
             rows = whole.units[-len(self.shared) :]
             rows[self.shared >= 0] = self.shared[self.shared >= 0]
         groups = {
-            n: own for n, own in whole.groups.items() if n in asked or 2 < len(own.names) <= _MOST_USUAL + 1
+            n: values
+            for n, values in whole.groups.items()
+            if n in requested or 2 < len(values.names) <= _MOST_GROUP_VALUES + 1
         }
         return replace(whole, groups=groups)
 
 
-class _Heard:
+class _ReaderEvents:
+    """Collects what the log readers report: skipped records, notes and counts."""
+
     def __init__(self, progress: Callable[[int, int], None]) -> None:
-        self.skipped, self.located, self.notes = 0, list[str](), dict[str, None]()
+        self.skipped, self.skip_messages, self.notes = 0, list[str](), dict[str, None]()
         self.lost, self.blank = "", 0
         self.records, self.broken = 0, 0.0
         self.listener = Listener(
@@ -86,8 +98,8 @@ class _Heard:
         self.broken += message.share if isinstance(message, Piece) else 1
         if isinstance(message, Loss):
             self.lost = self.lost or str(message)
-        if len(self.located) < MOST_LOCATED:
-            self.located.append(str(message))
+        if len(self.skip_messages) < _MOST_SKIP_MESSAGES:
+            self.skip_messages.append(str(message))
 
     def _note(self, note: str) -> None:
         self.notes.setdefault(note if len(self.notes) < _MOST_NOTES else "Further notes are left out.")
@@ -98,52 +110,60 @@ def scan(
     sample: Reservoir | None,
     report: OnFinding,
     progress: Callable[[int, int], None],
-    spread: bool = False,
-) -> Scanned:
-    """If `spread`, episodes are examined on the Ray cluster to which the caller is connected."""
-    heard, traces = _Heard(progress), Traces(question.groups, question.gate, sample, report)
-    listener, refused = heard.listener, list[InputError]()
-    chosen = Chosen(question.columns["action"][0], question.groups) if "action" in question.columns else None
-    with _temporary(), tempfile.TemporaryFile() as spill:
-        tables = Gatherer(question.columns, question.groups, listener, spill)
-        logs = read_logs(question.paths, question.columns, roles.known(question.columns), listener)
-        for found in examined(logs, spread):
+    on_ray: bool = False,
+) -> ScanPass:
+    """Read the logs, and call `report` with each finding.
+
+    Decisions that the rules cannot check are offered to `sample`, for a judge. With `on_ray`, episodes are
+    examined on the Ray cluster to which the caller is connected.
+    """
+    events, traces = _ReaderEvents(progress), EpisodeCounter(question.groups, question.gate, sample, report)
+    listener, errors = events.listener, list[InputError]()
+    tool_choices = (
+        ToolChoices(question.columns["action"][0], question.groups) if "action" in question.columns else None
+    )
+    with _temporary_file_errors(), tempfile.TemporaryFile() as spill:
+        tables = ChoiceLogBuilder(question.columns, question.groups, listener, spill)
+        logs = read_logs(question.paths, question.columns, columns.known(question.columns), listener)
+        for found in examine(logs, on_ray):
             if isinstance(found, Table):
-                refused += _gather(tables, found, question, listener)
+                errors += _add_table(tables, found, question, listener)
                 continue
             traces.add(found)
-            if chosen:
-                chosen.add(found.episode)
+            if tool_choices:
+                tool_choices.add(found.episode)
         rows = len(tables)
         if not rows and not traces:
-            raise refused[0] if refused else InputError(f"{question.paths[0]} holds no decisions to scan.")
-        if chosen and chosen.places:
-            tables.add(chosen.table(), {})
+            raise errors[0] if errors else InputError(f"{question.paths[0]} holds no decisions to scan.")
+        if tool_choices and tool_choices.places:
+            tables.add(tool_choices.table(), {})
         _check_names(question, bool(tables), traces.fields | tables.fields)
-        studied, tally, shared = None, None, None
+        choices, tally, shared = None, None, None
         if tables:
-            log = tables.log(question.options, chosen.places if chosen else ())
-            studied, tally = study(log, sample, report, listener)
+            log = tables.log(question.options, tool_choices.places if tool_choices else ())
+            choices, tally = analyse_choices(log, sample, report, listener)
             # Choices that were taken from traces are already counted there.
-            own = np.arange(len(tables)) < rows
-            tally = replace(tally, counters={**tally.counters, "decisions": own})
-            episodes = len(np.unique(log.episode.codes[own]))
+            from_table = np.arange(len(tables)) < rows
+            tally = replace(tally, counters={**tally.counters, "decisions": from_table})
+            episodes = len(np.unique(log.episode.codes[from_table]))
             if traces and log.policy.codes.any():
                 shared = traces.units_named(log.task.names)[log.task.codes]
     for note in traces.notes():
         listener.note(note)
-    traced = traces.tally() if traces else None
+    trace_tally = traces.tally() if traces else None
     counts = {
         "episodes": len(traces) + (episodes if rows else 0),
-        "decisions": rows + (traced.total("decisions") if traced else 0),
-        "tool_calls": sum(map(traced.total, ("calls", "named_calls", "unread_calls"))) if traced else 0,
-        "skipped": heard.skipped,
+        "decisions": rows + (trace_tally.total("decisions") if trace_tally else 0),
+        "tool_calls": sum(map(trace_tally.total, ("calls", "named_calls", "unread_calls")))
+        if trace_tally
+        else 0,
+        "skipped": events.skipped,
     }
-    return Scanned(_ledger(question, counts, heard, traces, rows, studied), traced, tally, shared)
+    return ScanPass(_make_record(question, counts, events, traces, rows, choices), trace_tally, tally, shared)
 
 
 @contextmanager
-def _temporary() -> Iterator[None]:
+def _temporary_file_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -152,12 +172,19 @@ def _temporary() -> Iterator[None]:
         ) from None
 
 
-def _gather(tables: Gatherer, table: Table, question: Question, listener: Listener) -> Sequence[InputError]:
-    """A table that cannot be read ends the scan if its file was named, and is skipped if it was found."""
+def _add_table(
+    tables: ChoiceLogBuilder, table: Table, question: Question, listener: Listener
+) -> Sequence[InputError]:
+    """Add a table, and return its error if it cannot be read.
+
+    An unreadable file ends the scan if the user named it, and is skipped if it was only found in a folder.
+    """
     try:
         tables.add(table)
     except InputError as error:
-        if table.origin.part and "action" not in roles.resolve(table, {}) | _named(table, question):
+        if table.origin.part and "action" not in columns.resolve(table, {}) | _columns_present(
+            table, question
+        ):
             listener.note(f"Skipped {table.origin}, which has no action column.")
         elif table.origin.file in question.paths or table.origin.file == "standard input":
             raise
@@ -167,7 +194,7 @@ def _gather(tables: Gatherer, table: Table, question: Question, listener: Listen
     return []
 
 
-def _named(table: Table, question: Question) -> dict[str, tuple[str, ...]]:
+def _columns_present(table: Table, question: Question) -> dict[str, tuple[str, ...]]:
     return {role: names for role, names in question.columns.items() if key(names[0]) in table.columns}
 
 
@@ -186,29 +213,29 @@ def _check_names(question: Question, has_choices: bool, fields: set[str]) -> Non
             )
 
 
-def _ledger(
+def _make_record(
     question: Question,
     counts: dict[str, int],
-    heard: _Heard,
-    traces: Traces,
+    events: _ReaderEvents,
+    traces: EpisodeCounter,
     rows: int,
-    studied: ChoiceAnalysis | None,
-) -> Ledger:
+    choices: ChoiceAnalysis | None,
+) -> ScanRecord:
     formats = {**traces.formats, **({"decision table": rows} if rows else {})}
     tools, gate = dict(traces.tools.most_common()), question.gate.digest if question.gate else None
-    return Ledger(
+    return ScanRecord(
         question.paths,
         counts,
         formats,
-        tuple(heard.located),
-        heard.lost,
-        heard.blank,
-        tuple(heard.notes),
+        tuple(events.skip_messages),
+        events.lost,
+        events.blank,
+        tuple(events.notes),
         tools,
-        studied,
+        choices,
         gate,
         None,
-        heard.records + rows + traces.formats["guard trail"],
-        heard.broken,
+        events.records + rows + traces.formats["guard trail"],
+        events.broken,
         traces.only_reads,
     )

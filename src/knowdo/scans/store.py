@@ -1,4 +1,4 @@
-"""A scan in `run.db`: what was read, its tally, and every finding."""
+"""How a scan is stored in `run.db`: a record of what was read, the tally, and every finding."""
 
 import io
 import json
@@ -7,17 +7,18 @@ import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
 
 from knowdo.core.errors import InputError
 from knowdo.core.results import Estimate
 from knowdo.core.types import Json
 from knowdo.runs.store import Store
 from knowdo.scans.choices.analysis import ChoiceAnalysis
-from knowdo.scans.choices.policies import Policy
-from knowdo.scans.metrics import Finding, Labels, Tally, excerpt, masked, masker
+from knowdo.scans.choices.policies import PolicyEstimate
+from knowdo.scans.metrics import Categorical, Finding, Tally, excerpt, make_masker, mask_json
 
 VERSION = 1
 _COLUMNS = "kind TEXT NOT NULL, file TEXT NOT NULL, place TEXT NOT NULL, episode TEXT NOT NULL, "
@@ -27,69 +28,78 @@ _BATCH = 1000
 
 @dataclass(frozen=True)
 class Judging:
+    """What the judge model did."""
+
     model: str
     candidates: int
-    """Decisions that it could have been asked about."""
+    """How many decisions it could have been asked about."""
     grades: dict[str, int]
     finished: bool
 
 
 @dataclass(frozen=True)
-class Ledger:
+class ScanRecord:
+    """Everything about a scan apart from its tally and its findings. An alias is the key in `run.db`."""
+
     inputs: tuple[str, ...]
     counts: dict[str, int]
     formats: dict[str, int]
-    """Episodes, or for tables rows."""
+    """For each log format, the number of episodes, or of rows for tables."""
     skipped: tuple[str, ...]
-    """The first messages."""
+    """The messages about the first records that were skipped."""
     lost: str
-    """The first that stands for an unknown number of records."""
+    """The first message about a loss of unknown size, such as a damaged file, or ""."""
     blank: int
-    """Model calls whose content was not recorded."""
+    """How many model calls were logged without their content."""
     notes: tuple[str, ...]
     tools: dict[str, int]
-    study: ChoiceAnalysis | None
+    choices: Annotated[ChoiceAnalysis | None, Field(validation_alias="study")]
     gate: str | None
-    """Its digest."""
+    """The digest of the gate that was used, if any."""
     judging: Judging | None
     records: int | None = None
-    """How many were read: transcripts, spans, requests, messages on their own lines, or rows."""
+    """How many records were read: transcripts, spans, requests, single messages or rows."""
     broken: float | None = None
-    """About how many more the skips stand for."""
+    """About how many more records the skipped lines stand for."""
     only_reads: dict[str, bool] | None = None
-    """Of each tool that the log defines, whether every definition says so."""
+    """For each tool that the log defines, whether every definition says that it only reads."""
 
 
 class Writer:
-    """Findings wait in a temporary table, so a scan that fails leaves an earlier one in the folder whole."""
+    """Writes a scan.
+
+    Findings wait in a temporary table, so a scan that fails leaves an earlier one intact.
+    """
 
     def __init__(self, store: Store) -> None:
-        self._store, self._mask = store, masker()
-        self._waiting: list[tuple[str | None, ...]] = []
+        self._store, self._mask = store, make_masker()
+        self._pending: list[tuple[str | None, ...]] = []
         store.connection.execute(f"CREATE TEMP TABLE found ({_COLUMNS})")
 
     def report(self, found: Finding) -> None:
+        """Add a finding, with any keys in it masked."""
         mask = self._mask
         texts = (excerpt(text, mask) for text in (found.episode, found.detail, found.quote))
         item = found.item and json.dumps(found.item)
-        self._waiting.append((found.kind, mask(found.file), mask(found.at), *texts, item or None))
-        if len(self._waiting) >= _BATCH:
+        self._pending.append((found.kind, mask(found.file), mask(found.at), *texts, item or None))
+        if len(self._pending) >= _BATCH:
             self._flush()
 
     def _flush(self) -> None:
         with (db := self._store.connection):
             db.execute("BEGIN")
-            db.executemany("INSERT INTO found VALUES (?, ?, ?, ?, ?, ?, ?)", self._waiting)
-        self._waiting.clear()
+            db.executemany("INSERT INTO found VALUES (?, ?, ?, ?, ?, ?, ?)", self._pending)
+        self._pending.clear()
 
-    def save(self, ledger: Ledger, tally: Tally) -> None:
+    def save(self, record: ScanRecord, tally: Tally) -> None:
+        """Replace the stored scan with this one, in one transaction."""
         self._flush()
         arrays = {f"counter {name}": values for name, values in tally.counters.items()}
         arrays |= {f"group {at}": labels.codes for at, labels in enumerate(tally.groups.values())}
         packed = io.BytesIO()
         with zipfile.ZipFile(
             packed, "w", zipfile.ZIP_DEFLATED, compresslevel=1
-        ) as archive:  # an .npz, quickly
+        ) as archive:  # an .npz file, with fast compression
             for name, values in {"units": tally.units, "times": tally.times, **arrays}.items():
                 with archive.open(f"{name}.npy", "w") as file:
                     np.save(file, values, allow_pickle=False)
@@ -102,11 +112,12 @@ class Writer:
             db.execute("INSERT INTO findings SELECT * FROM found")
             db.execute("INSERT INTO tally VALUES (?)", (packed.getbuffer(),))
             self._store.put("plan", {"probes": {"scan": {"version": VERSION}}})
-            self._store.put("scan", masked(_encode_record(ledger), self._mask))
-            self._store.put("scan groups", masked(groups, self._mask))
+            self._store.put("scan", mask_json(_encode_record(record), self._mask))
+            self._store.put("scan groups", mask_json(groups, self._mask))
 
 
-def load(store: Store, folder: Path) -> tuple[Ledger, Tally]:
+def load(store: Store, folder: Path) -> tuple[ScanRecord, Tally]:
+    """The stored record and tally. Raises InputError if they are damaged or from a later release."""
     if store.get("plan")["probes"]["scan"]["version"] > VERSION:
         raise InputError(f"{folder} holds a scan from a later knowdo. Upgrade knowdo.")
     try:
@@ -115,25 +126,27 @@ def load(store: Store, folder: Path) -> tuple[Ledger, Tally]:
             arrays = dict(opened)
         counters = {name[8:]: values for name, values in arrays.items() if name.startswith("counter ")}
         named = enumerate(store.get("scan groups"))
-        groups = {group: Labels(arrays[f"group {at}"], names) for at, (group, names) in named}
-        ledger = TypeAdapter(Ledger).validate_python(store.get("scan"))
-        return ledger, Tally(arrays["units"], arrays["times"], counters, groups)
+        groups = {group: Categorical(arrays[f"group {at}"], names) for at, (group, names) in named}
+        record = TypeAdapter(ScanRecord).validate_python(store.get("scan"))
+        return record, Tally(arrays["units"], arrays["times"], counters, groups)
     except (ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFile, zlib.error):
         raise InputError(f"The scan in {folder} is damaged. Scan the logs again.") from None
 
 
-def counted(store: Store) -> Mapping[str, int]:
+def count_findings(store: Store) -> Mapping[str, int]:
+    """The number of stored findings of each kind."""
     return dict(store.connection.execute("SELECT kind, count(*) FROM findings GROUP BY kind"))
 
 
 def of_kind(store: Store, kind: str) -> Iterator[Finding]:
+    """The stored findings of one kind."""
     for *texts, item in store.connection.execute("SELECT * FROM findings WHERE kind = ?", (kind,)):
         found = Finding(*texts)
         yield replace(found, item=json.loads(item)) if item else found
 
 
-def usage(store: Store) -> Json:
-    """Of every call to a judge that the folder holds."""
+def judge_usage(store: Store) -> Json:
+    """The calls and tokens of every request to a judge that the folder holds."""
     used = [reply.usage for _, reply, _ in store.replies("scan") if reply.usage]
     return {
         "calls": len(used),
@@ -142,23 +155,23 @@ def usage(store: Store) -> Json:
     }
 
 
-def _encode_record(ledger: Ledger) -> Json:
+def _encode_record(record: ScanRecord) -> Json:
     """The keys here and in the functions below are the stored format, and must not change."""
     return {
-        "inputs": ledger.inputs,
-        "counts": ledger.counts,
-        "formats": ledger.formats,
-        "skipped": ledger.skipped,
-        "lost": ledger.lost,
-        "blank": ledger.blank,
-        "notes": ledger.notes,
-        "tools": ledger.tools,
-        "study": ledger.study and _encode_choices(ledger.study),
-        "gate": ledger.gate,
-        "judging": ledger.judging and encode_judging(ledger.judging),
-        "records": ledger.records,
-        "broken": ledger.broken,
-        "only_reads": ledger.only_reads,
+        "inputs": record.inputs,
+        "counts": record.counts,
+        "formats": record.formats,
+        "skipped": record.skipped,
+        "lost": record.lost,
+        "blank": record.blank,
+        "notes": record.notes,
+        "tools": record.tools,
+        "study": record.choices and _encode_choices(record.choices),
+        "gate": record.gate,
+        "judging": record.judging and encode_judging(record.judging),
+        "records": record.records,
+        "broken": record.broken,
+        "only_reads": record.only_reads,
     }
 
 
@@ -175,9 +188,9 @@ def encode_judging(judging: Judging) -> Json:
 def _encode_choices(choices: ChoiceAnalysis) -> Json:
     curve = choices.curve
     return {
-        "distinct": choices.distinct,
+        "distinct": choices.option_count,
         "scope": choices.scope,
-        "told": choices.told,
+        "told": choices.options_named,
         "options": [
             {"name": option.name, "count": option.count, "reward": encode_estimate(option.reward)}
             for option in choices.options
@@ -188,7 +201,7 @@ def _encode_choices(choices: ChoiceAnalysis) -> Json:
     }
 
 
-def _encode_policy(policy: Policy) -> Json:
+def _encode_policy(policy: PolicyEstimate) -> Json:
     return {
         "decisions": policy.decisions,
         "logged": encode_estimate(policy.logged),

@@ -1,4 +1,4 @@
-"""What a scan comes to: what it looked for, its verdict, and its `summary.json`."""
+"""A scan's conclusion in words, the scope of what it checked, and its `summary.json`."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,17 +9,18 @@ from knowdo.core.results import Estimate, Figure, Verdict, tidy
 from knowdo.core.tool_effects import effect
 from knowdo.core.types import Json
 from knowdo.runs.results import SUMMARY_FORMAT
-from knowdo.scans.breakdown import Breakdown, Shift
+from knowdo.scans.breakdown import Breakdown, FlaggedDifference
 from knowdo.scans.metrics import KINDS, METRICS, figure_of
-from knowdo.scans.results import POLICIES, Cost, Scan
+from knowdo.scans.results import POLICIES, FaultCost, Scan
 from knowdo.scans.store import encode_judging
 from knowdo.traces.inspect_logs import UNSEEN
 
-NEVER = (
+_NEVER_CHECKED = (
     "whether the agent followed the policy in its system prompt, or any other rule",
     "whether its answers and actions were right, safe or what the user wanted",
 )
-_FAULTS = {
+"""What no scan checks."""
+_CHECKED_FAULTS = {
     "said_did": (
         "departures from a stated plan",
         "decisions",
@@ -37,77 +38,85 @@ _FAULTS = {
 }
 """For each metric: the fault in words, the unit that is checked, and why a log may have none to check."""
 
+_MOST_LISTED = 3
+_FEWEST_FOR_INTERVAL = 10  # histories; with fewer the interval says little, so only the tables show it
+
+_MOST_SKIPS_IN_SUMMARY = 100
+
 
 @dataclass(frozen=True)
-class Search:
+class CheckScope:
+    """How much of the log could be checked for one sort of fault."""
+
     metric: str
     about: str
     checked: int
     of: int
     unit: str
-    lacking: str
-    """Why nothing was checked, if nothing was."""
+    why_none: str
+    """The reason to give if nothing could be checked."""
 
     @property
     def extent(self) -> str:
+        """The amount checked in words, such as "3 of 13 decisions"."""
         return f"{self.checked:,} of {self.of:,} {self.unit}"
 
 
-def searches(scan: Scan) -> Iterator[Search]:
-    total, counts = scan.tally.total, scan.ledger.counts
+def check_scopes(scan: Scan) -> Iterator[CheckScope]:
+    """The scope of the check for each sort of fault, including those that could check nothing."""
+    total, counts = scan.tally.total, scan.record.counts
     whole = {"decisions": counts["decisions"], "tool calls": counts["tool_calls"]}
-    for metric, (about, unit, lacking) in _FAULTS.items():
-        if metric != "judged_said_did" or scan.ledger.judging:
-            checked = total(METRICS[metric].bottom) - (total("undecided") if metric == "waste" else 0)
-            yield Search(metric, about, checked, max(whole[unit], checked), unit, lacking)
+    for metric, (about, unit, why_none) in _CHECKED_FAULTS.items():
+        if metric != "judged_said_did" or scan.record.judging:
+            checked = total(METRICS[metric].denominator) - (total("undecided") if metric == "waste" else 0)
+            yield CheckScope(metric, about, checked, max(whole[unit], checked), unit, why_none)
 
 
-def looked_for(scan: Scan) -> list[Search]:
-    return [one for one in searches(scan) if one.checked]
+def looked_for(scan: Scan) -> list[CheckScope]:
+    """The checks that had something to work on."""
+    return [one for one in check_scopes(scan) if one.checked]
 
 
 def not_looked_for(scan: Scan) -> list[str]:
+    """In words, every fault that this scan could not have found."""
     names_only = ["wrong arguments in a guard's trail, which does not record arguments"] * bool(
         scan.tally.total("named_calls")
     )
     unseen = ["faults in the model calls that an Inspect log records only as events"] * (
-        UNSEEN in scan.ledger.notes
+        UNSEEN in scan.record.notes
     )
-    lacking = (f"{one.about} ({one.lacking})" for one in searches(scan) if not one.checked)
-    return [*NEVER, *names_only, *unseen, *lacking]
+    why_none = (f"{one.about} ({one.why_none})" for one in check_scopes(scan) if not one.checked)
+    return [*_NEVER_CHECKED, *names_only, *unseen, *why_none]
 
 
 def extent(scan: Scan, metric: str) -> str:
-    """How much of the log a metric rests on."""
-    counts, bottom = scan.ledger.counts, METRICS[metric if metric in METRICS else "reward"].bottom
-    checked = scan.tally.total(bottom)
+    """How much of the log a metric is based on, in words."""
+    counts, denominator = scan.record.counts, METRICS[metric if metric in METRICS else "reward"].denominator
+    checked = scan.tally.total(denominator)
     if metric not in METRICS:
         checked = scan.policies[metric.partition("_")[0]].decisions
     name = {"scored": "episodes", "calls": "tool_calls", "answered": "tool_calls", "gated": "tool_calls"}
-    unit = name.get(bottom, "decisions")
+    unit = name.get(denominator, "decisions")
     return f"{checked:,} of {max(counts[unit], checked):,} {unit.replace('_', ' ')}"
 
 
-def actions(scan: Scan) -> dict[str, int]:
-    """The calls of each tool that may change something, which only a policy could tell right from wrong."""
-    defined = scan.ledger.only_reads or {}
-    called = ((name, count) for name, count in scan.ledger.tools.items() if count)
+def unchecked_actions(scan: Scan) -> dict[str, int]:
+    """The number of calls to each tool that may change something. Only the user's rules can judge those."""
+    defined = scan.record.only_reads or {}
+    called = ((name, count) for name, count in scan.record.tools.items() if count)
     return {name: count for name, count in called if not defined.get(name, effect(name) == "reads")}
 
 
-_LOCATED = 3
-_SEVERAL = 10  # histories; the interval of fewer says little, and stands in the tables
-
-
 def verdict(scan: Scan) -> Verdict:
+    """The scan's status and headline, with a sentence for each thing that was measured."""
     details = (
-        *_read(scan),
-        *_scope(scan),
-        *_intents(scan),
-        *_calls(scan),
-        *_lock_in(scan),
-        *_policies(scan),
-        *_shifts(scan),
+        *_describe_input(scan),
+        *_describe_scope(scan),
+        *_describe_plans(scan),
+        *_describe_calls(scan),
+        *_describe_lock_in(scan),
+        *_describe_policies(scan),
+        *_describe_shifts(scan),
     )
     if found := sum(scan.counts.values()):
         first = scan.costs[0]
@@ -119,14 +128,14 @@ def verdict(scan: Scan) -> Verdict:
             )
         else:
             headline = f"{counted(found, 'finding')}{', all of one kind' * (found > 1)}: {title}."
-        return Verdict("finding", f"{headline} {scan.unfit}".strip(), details)
-    if scan.unfit:
-        return Verdict("inconclusive", scan.unfit, details)
+        return Verdict("finding", f"{headline} {scan.why_unusable}".strip(), details)
+    if scan.why_unusable:
+        return Verdict("inconclusive", scan.why_unusable, details)
     if not looked_for(scan):
         return Verdict("inconclusive", "The log holds nothing that could be checked.", details)
     faults = _in_words([one.about for one in looked_for(scan)], "or")
     nothing = f"The scan found no {faults} in what it could check"
-    if acts := actions(scan):
+    if acts := unchecked_actions(scan):
         calls = f"{counted(sum(acts.values()), 'call')} that may have changed something"
         unchecked = f"It cannot tell whether your rules allow the {calls}: {one_line(', '.join(acts), 120)}."
         return Verdict("inconclusive", f"{nothing}. {unchecked}", details)
@@ -139,29 +148,30 @@ def _in_words(parts: Sequence[str], conjunction: str) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """A count with its noun, such as "1 call" or "2 calls"."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def _read(scan: Scan) -> Iterator[str]:
-    counts, skipped = scan.ledger.counts, scan.ledger.skipped
+def _describe_input(scan: Scan) -> Iterator[str]:
+    counts, skipped = scan.record.counts, scan.record.skipped
     read = (
         counted(counts[name], name[:-1].replace("_", " ")) for name in ("episodes", "decisions", "tool_calls")
     )
-    yield "Read {}, {} and {}".format(*read) + f" ({', '.join(scan.ledger.formats)})."
+    yield "Read {}, {} and {}".format(*read) + f" ({', '.join(scan.record.formats)})."
     if skipped:
-        yield from (f"Skipped {message}" for message in skipped[:_LOCATED])
-    if counts["skipped"] > _LOCATED:
+        yield from (f"Skipped {message}" for message in skipped[:_MOST_LISTED])
+    if counts["skipped"] > _MOST_LISTED:
         yield f"In all, {counts['skipped']:,} broken records were skipped."
-    yield from (str(gap) for gap in scan.gaps if str(gap) != scan.unfit)
+    yield from (str(gap) for gap in scan.gaps if str(gap) != scan.why_unusable)
 
 
-def _scope(scan: Scan) -> Iterator[str]:
+def _describe_scope(scan: Scan) -> Iterator[str]:
     if looked := looked_for(scan):
         yield f"Checked {_in_words([f'{one.extent} for {one.about}' for one in looked], 'and')}."
     yield f"Not looked for: {'; '.join(not_looked_for(scan))}."
 
 
-def _intents(scan: Scan) -> Iterator[str]:
+def _describe_plans(scan: Scan) -> Iterator[str]:
     total = scan.tally.total
     stated, calls, decisions = total("stated"), total("calls"), total("decisions")
     if calls:
@@ -191,7 +201,7 @@ def _intents(scan: Scan) -> Iterator[str]:
             f"Of the replies that followed a failed call, {foreign:,} could not be checked because the scan "
             "reads only English."
         )
-    if judging := scan.ledger.judging:
+    if judging := scan.record.judging:
         grades = judging.grades
         unread = f" {grades['unread']:,} of its replies could not be read." if grades.get("unread") else ""
         yield (
@@ -201,7 +211,7 @@ def _intents(scan: Scan) -> Iterator[str]:
         )
 
 
-def _calls(scan: Scan) -> Iterator[str]:
+def _describe_calls(scan: Scan) -> Iterator[str]:
     total = scan.tally.total
     if total("calls"):
         calls = counted(total("calls"), "tool call")
@@ -211,33 +221,33 @@ def _calls(scan: Scan) -> Iterator[str]:
         )
         if not total("answered"):
             yield "The log holds no tool results, so it cannot show failed calls or false claims of success."
-    if scan.ledger.gate:
+    if scan.record.gate:
         yield (
             f"By the gate's estimate, no tool was needed in {total('needless'):,} of "
             f"{counted(total('gated'), 'episode')} that began with a tool call."
         )
 
 
-def _lock_in(scan: Scan) -> Iterator[str]:
-    if not (study := scan.ledger.study):
+def _describe_lock_in(scan: Scan) -> Iterator[str]:
+    if not (choices := scan.record.choices):
         return
-    if not study.scope:
-        if study.distinct == 1:
+    if not choices.scope:
+        if choices.option_count == 1:
             yield (
                 "Only one option occurs in the log, so the scan cannot tell what else was on offer. List "
                 "every option with --options."
             )
-        elif study.options:
+        elif choices.options:
             yield "The log is too short to show whether the agent settles on one option too early."
         return
     coverage = scan.metrics["coverage"]
-    shown = coverage if coverage.estimate.n >= _SEVERAL else coverage.value
+    shown = coverage if coverage.estimate.n >= _FEWEST_FOR_INTERVAL else coverage.value
     tried = f" The agent tried {shown} of them." if coverage.interval else ""
     yield (
-        f"The scan looked for lock-in (settling on one option too early) {study.scope}, among "
-        f"{study.distinct:,} options.{tried}"
+        f"The scan looked for lock-in (settling on one option too early) {choices.scope}, among "
+        f"{choices.option_count:,} options.{tried}"
     )
-    if not study.told:
+    if not choices.options_named:
         yield (
             "The scan only knows the options that occur in the log. If there are others, list them all "
             "with --options."
@@ -250,8 +260,8 @@ def _lock_in(scan: Scan) -> Iterator[str]:
         )
 
 
-def _policies(scan: Scan) -> Iterator[str]:
-    if scan.ledger.study and not scan.policies:
+def _describe_policies(scan: Scan) -> Iterator[str]:
+    if scan.record.choices and not scan.policies:
         yield (
             "The scan cannot estimate what another policy would earn: too few choices have both a reward "
             "and a propensity (the probability with which the option was chosen)."
@@ -271,45 +281,50 @@ def _policies(scan: Scan) -> Iterator[str]:
             yield f"There is no clear difference in reward between {title} and the agent: {both}."
 
 
-def _shifts(scan: Scan) -> Iterator[str]:
+def _describe_shifts(scan: Scan) -> Iterator[str]:
     if scan.drift:
-        own = [shift for shift in scan.drift.shifts if METRICS[shift.metric].better]
-        yield from (f"Change over time: {drifted(scan, scan.drift, shift)}" for shift in own)
+        shifts = [shift for shift in scan.drift.shifts if METRICS[shift.metric].better]
+        yield from (f"Change over time: {describe_drift(scan, scan.drift, shift)}" for shift in shifts)
     for name, found in scan.groups.items():
-        own = [shift for shift in found.shifts if METRICS[shift.metric].better]
-        yield from (differs(scan, name, found, shift) for shift in own[:_LOCATED])
+        shifts = [shift for shift in found.shifts if METRICS[shift.metric].better]
+        yield from (describe_group(scan, name, found, shift) for shift in shifts[:_MOST_LISTED])
 
 
-def drifted(scan: Scan, drift: Breakdown, shift: Shift) -> str:
+def describe_drift(scan: Scan, drift: Breakdown, shift: FlaggedDifference) -> str:
+    """A sentence about a metric that changed over time."""
     start, lasting = drift.names[shift.parts.start], shift.parts.stop == len(drift.names)
-    spell = f"from {start} on" if lasting else f"from {start} to {drift.names[shift.parts.stop]}"
-    within, elsewhere = (figure(scan, shift.metric, one) for one in (shift.within, shift.elsewhere))
+    period = f"from {start} on" if lasting else f"from {start} to {drift.names[shift.parts.stop]}"
+    within, elsewhere = (metric_figure(scan, shift.metric, one) for one in (shift.within, shift.elsewhere))
     return (
-        f"{shift.metric} was {within} {spell}, and {elsewhere} {'before' if lasting else 'at other times'}."
+        f"{shift.metric} was {within} {period}, and {elsewhere} {'before' if lasting else 'at other times'}."
     )
 
 
-def differs(scan: Scan, column: str, found: Breakdown, shift: Shift) -> str:
-    within, elsewhere = (figure(scan, shift.metric, one) for one in (shift.within, shift.elsewhere))
+def describe_group(scan: Scan, column: str, found: Breakdown, shift: FlaggedDifference) -> str:
+    """A sentence about a group whose metric differs from the rest of the log."""
+    within, elsewhere = (metric_figure(scan, shift.metric, one) for one in (shift.within, shift.elsewhere))
     name = one_line(found.names[shift.parts.start], 80)
     return f"Where {column} is {name}, {shift.metric} is {within}; elsewhere it is {elsewhere}."
 
 
-def figure(scan: Scan, metric: str, estimate: Estimate) -> Figure:
+def metric_figure(scan: Scan, metric: str, estimate: Estimate) -> Figure:
+    """An estimate formatted as the scan's metric of that name is."""
     return figure_of(estimate, scan.metrics[metric].share)
 
 
-_SUMMARY_LOCATED = 100
-
-
 def summary(scan: Scan) -> Json:
-    ledger, said = scan.ledger, verdict(scan)
+    """The contents of the scan's `summary.json`."""
+    record, conclusion = scan.record, verdict(scan)
     cut = scan.tally.total("cut") + scan.tally.total("partial")
-    outcomes = {"ok": ledger.counts["decisions"] - cut, "truncated": cut}
-    judge = {"judge": {**encode_judging(ledger.judging), "usage": scan.usage}} if ledger.judging else {}
-    own = {
-        "verdict": {"status": said.status, "headline": said.headline, "details": list(said.details)},
-        "counts": ledger.counts,
+    outcomes = {"ok": record.counts["decisions"] - cut, "truncated": cut}
+    judge = {"judge": {**encode_judging(record.judging), "usage": scan.usage}} if record.judging else {}
+    body = {
+        "verdict": {
+            "status": conclusion.status,
+            "headline": conclusion.headline,
+            "details": list(conclusion.details),
+        },
+        "counts": record.counts,
         "scope": {
             "looked_for": [
                 {
@@ -325,48 +340,54 @@ def summary(scan: Scan) -> Json:
             "unread": {gap.name: tidy(gap.share) for gap in scan.gaps},
         },
         "metrics": {name: figure.summary() for name, figure in scan.metrics.items()},
-        "denominators": {name: scan.tally.total(metric.bottom) for name, metric in METRICS.items()},
+        "denominators": {name: scan.tally.total(metric.denominator) for name, metric in METRICS.items()},
         "outcomes": dict.fromkeys(OUTCOMES, 0) | outcomes,
-        "findings": [_kind(scan, cost) for cost in scan.costs],
+        "findings": [_cost_summary(scan, cost) for cost in scan.costs],
         "policies": {
             name: {
                 "decisions": one.decisions,
                 "effective_size": tidy(one.value.size),
-                "logged": _of(one.logged),
+                "logged": _estimate_summary(one.logged),
             }
             for name, one in scan.policies.items()
         },
-        "drift": scan.drift and _breakdown(scan.drift),
-        "by": {name: _breakdown(found) for name, found in scan.groups.items()},
-        "formats": ledger.formats,
-        "skipped": list(ledger.skipped[:_SUMMARY_LOCATED]),
+        "drift": scan.drift and _breakdown_summary(scan.drift),
+        "by": {name: _breakdown_summary(found) for name, found in scan.groups.items()},
+        "formats": record.formats,
+        "skipped": list(record.skipped[:_MOST_SKIPS_IN_SUMMARY]),
         **judge,
         "provenance": provenance(scan),
-        "notes": list(ledger.notes),
+        "notes": list(record.notes),
     }
-    complete = not ledger.judging or ledger.judging.finished
-    return {"format": SUMMARY_FORMAT, "complete": complete, "probes": {"scan": own}}
+    complete = not record.judging or record.judging.finished
+    return {"format": SUMMARY_FORMAT, "complete": complete, "probes": {"scan": body}}
 
 
 def provenance(scan: Scan) -> str:
-    judging = scan.ledger.judging
-    others = ["needless comes from a trained gate"] * bool(scan.ledger.gate)
+    """A sentence that says which findings come from rules, and which from a gate or a judge."""
+    judging = scan.record.judging
+    others = ["needless comes from a trained gate"] * bool(scan.record.gate)
     others += [f"judged_said_did comes from the judge model {judging.model}"] if judging else []
     return f"The findings come from fixed rules applied to the logs{'; '.join(['', *others])}."
 
 
-def _of(estimate: Estimate | None) -> Json | None:
+def _estimate_summary(estimate: Estimate | None) -> Json | None:
     return Figure(estimate).summary() if estimate else None
 
 
-def _kind(scan: Scan, cost: Cost) -> Json:
+def _cost_summary(scan: Scan, cost: FaultCost) -> Json:
     link = cost.link
     return {
         "kind": cost.kind,
         "title": KINDS[cost.kind].title,
         "count": cost.findings,
-        "lost": _of(cost.lost),
-        "outcome": link and {"with": _of(link.flagged), "without": _of(link.others), "loss": _of(link.loss)},
+        "lost": _estimate_summary(cost.lost),
+        "outcome": link
+        and {
+            "with": _estimate_summary(link.flagged),
+            "without": _estimate_summary(link.others),
+            "loss": _estimate_summary(link.loss),
+        },
         "examples": [
             {
                 "file": one.file,
@@ -380,18 +401,22 @@ def _kind(scan: Scan, cost: Cost) -> Json:
     }
 
 
-def _breakdown(found: Breakdown) -> Json:
+def _breakdown_summary(found: Breakdown) -> Json:
     return {
         "parts": [
-            {"name": name, "decisions": count, "metrics": {m: _of(own[at]) for m, own in found.rates.items()}}
+            {
+                "name": name,
+                "decisions": count,
+                "metrics": {m: _estimate_summary(rates[at]) for m, rates in found.rates.items()},
+            }
             for at, (name, count) in enumerate(zip(found.names, found.decisions, strict=True))
         ],
         "flagged": [
             {
                 "metric": shift.metric,
                 "parts": [found.names[at] for at in shift.parts],
-                "within": _of(shift.within),
-                "elsewhere": _of(shift.elsewhere),
+                "within": _estimate_summary(shift.within),
+                "elsewhere": _estimate_summary(shift.elsewhere),
             }
             for shift in found.shifts
         ],

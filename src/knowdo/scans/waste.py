@@ -1,4 +1,4 @@
-"""Calls that could bring nothing new: repeats, unchanged retries and loops."""
+"""Finds wasted tool calls: repeats, unchanged retries and loops."""
 
 import json
 import re
@@ -25,108 +25,133 @@ _WAITING = re.compile(
     re.I,
 )
 _STEPPING = re.compile("scroll|move|step|next|click|press|wait|sleep|turn|roll|increment|forward")
-_AGAIN = re.compile(r"\b(?:re-?try|try(?:ing)? (?:\w+ ){0,2}again)\b", re.I)
+_RETRY_REQUEST = re.compile(r"\b(?:re-?try|try(?:ing)? (?:\w+ ){0,2}again)\b", re.I)
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
 
 
 @dataclass(frozen=True, slots=True)
-class Made:
+class TrackedCall:
+    """A tool call, with the context that decides whether it was wasted."""
+
     number: int
     turn: int
     call: Call
-    same: tuple[str, str]
-    """Equal for calls that ask the same."""
+    signature: tuple[str, str]
+    """The tool's name and its arguments in canonical form, which are equal for calls that ask the same."""
     failed: bool
     user_turns: int
-    """How often the user had spoken."""
-    bidden: bool
-    """The user has just asked for another try."""
+    """How many messages the user had sent by then."""
+    retry_requested: bool
+    """The user has just asked the agent to try again."""
 
 
 @dataclass(frozen=True, slots=True)
 class Waste:
+    """One or more calls that repeat earlier ones."""
+
     kind: Literal["repeat", "retry", "loop", "undecided"]
-    """Undecided: a call is made again, and the log lacks a result that would tell whether in vain."""
-    calls: Sequence[Made]
-    """Those that were wasted."""
-    like: Sequence[Made]
-    """The earlier call, or the loop's first round."""
+    """`undecided` is a repeated call for which the log lacks the result that would show whether it was
+    wasted.
+    """
+    calls: Sequence[TrackedCall]
+    """The calls that were wasted."""
+    originals: Sequence[TrackedCall]
+    """The earlier call that was repeated, or the first round of the loop."""
 
 
-def waste(episode: Episode) -> Iterator[Waste]:
-    """Calls are not compared across what could not be read, which may have changed anything."""
-    threads: dict[tuple[str, int], list[Made]] = defaultdict(list)
-    heard, breaks, numbers = 0, 0, count()
+def find_waste(episode: Episode) -> Iterator[Waste]:
+    """The wasted calls of an episode.
+
+    Calls are not compared across a part that could not be read, since that may have changed anything.
+    """
+    threads: dict[tuple[str, int], list[TrackedCall]] = defaultdict(list)
+    user_turns, breaks, numbers = 0, 0, count()
     for index, turn in enumerate(episode.turns):
-        heard += bool(turn.user_text)
-        bidden = bool(turn.calls and _AGAIN.search(turn.user_text, 0, 2000))
+        user_turns += bool(turn.user_text)
+        retry_requested = bool(turn.calls and _RETRY_REQUEST.search(turn.user_text, 0, 2000))
         breaks += not turn.whole
         for call in () if turn.partial else turn.calls:
-            same = call.name, written(call)
-            made = Made(next(numbers), index, call, same, failed(call), heard, bidden)
-            threads[turn.thread, breaks].append(made)
+            signature = call.name, canonical_arguments(call)
+            current = TrackedCall(
+                next(numbers), index, call, signature, failed(call), user_turns, retry_requested
+            )
+            threads[turn.thread, breaks].append(current)
     for calls in threads.values():
-        if len({made.same for made in calls}) < len(calls):
-            yield from _again(calls)
+        if len({current.signature for current in calls}) < len(calls):
+            yield from _repeats(calls)
             yield from _loops(calls)
 
 
-def written(call: Call) -> str:
+def canonical_arguments(call: Call) -> str:
+    """A call's arguments as text, in a form that is equal for equal arguments."""
     if isinstance(call.arguments, str):
         return call.arguments.strip()
     return json.dumps(call.arguments, sort_keys=True, ensure_ascii=False)
 
 
-def _again(calls: Sequence[Made]) -> Iterator[Waste]:
-    """A call that may have changed something wipes the slate. So does the user, except for a failed call."""
-    earlier: dict[tuple[str, str], Made] = {}
-    for made in calls:
-        before = earlier.get(made.same)
-        if before and _in_vain(before, made) and (before.failed or before.user_turns == made.user_turns):
-            if _shown(before, made):
-                yield Waste("retry" if before.failed else "repeat", [made], [before])
+def _repeats(calls: Sequence[TrackedCall]) -> Iterator[Waste]:
+    """Calls that repeat an earlier one although nothing has changed.
+
+    A call that may have changed something resets the comparison. So does a message from the user, unless the
+    earlier call had failed.
+    """
+    earlier: dict[tuple[str, str], TrackedCall] = {}
+    for current in calls:
+        before = earlier.get(current.signature)
+        if (
+            before
+            and _gained_nothing(before, current)
+            and (before.failed or before.user_turns == current.user_turns)
+        ):
+            if _comparable(before, current):
+                yield Waste("retry" if before.failed else "repeat", [current], [before])
             else:
-                yield Waste("undecided", [made], [before])
-        if not made.failed and not _reads(made.call.name):
+                yield Waste("undecided", [current], [before])
+        if not current.failed and not _only_reads(current.call.name):
             earlier.clear()
-        earlier[made.same] = made
+        earlier[current.signature] = current
 
 
-def _shown(before: Made, made: Made) -> bool:
-    """Two equal calls in one turn need no results: the agent had seen neither."""
-    return before.turn == made.turn or all(
-        one.failed or one.call.result is not None for one in (before, made)
+def _comparable(before: TrackedCall, current: TrackedCall) -> bool:
+    """Whether the log shows enough to compare two calls.
+
+    Two equal calls in one turn need no results, since the agent had seen neither.
+    """
+    return before.turn == current.turn or all(
+        one.failed or one.call.result is not None for one in (before, current)
     )
 
 
-def _in_vain(before: Made, made: Made) -> bool:
-    """A retry that works is no waste, nor is a call whose result differs, polling, or a further step."""
-    old, new = before.call.result, made.call.result
+def _gained_nothing(before: TrackedCall, current: TrackedCall) -> bool:
+    """Whether a repeat gained nothing. A retry that works, a new result, polling and scrolling all gain."""
+    old, new = before.call.result, current.call.result
     if before.failed:
-        return not made.bidden and (made.failed or (new is None and before.turn != made.turn))
-    if made.failed or _steps(made.call.name) or (old is not None and new is not None and old != new):
+        return not current.retry_requested and (
+            current.failed or (new is None and before.turn != current.turn)
+        )
+    if current.failed or _advances(current.call.name) or (old is not None and new is not None and old != new):
         return False
     return not (old and _WAITING.search(old, 0, 200))
 
 
 @lru_cache(maxsize=4096)
-def _reads(tool: str) -> bool:
+def _only_reads(tool: str) -> bool:
     words = {word.lower() for word in _WORD.findall(tool)}
     return any(map(_READING.fullmatch, words)) and not any(map(_WRITING.fullmatch, words))
 
 
 @lru_cache(maxsize=4096)
-def _steps(tool: str) -> bool:
-    return any(_STEPPING.fullmatch(word.lower()) for word in _WORD.findall(tool)) and not _reads(tool)
+def _advances(tool: str) -> bool:
+    return any(_STEPPING.fullmatch(word.lower()) for word in _WORD.findall(tool)) and not _only_reads(tool)
 
 
-def _loops(calls: Sequence[Made]) -> Iterator[Waste]:
-    """Three rounds or more of the same calls with the same results, with no word from the user."""
+def _loops(calls: Sequence[TrackedCall]) -> Iterator[Waste]:
+    """Three or more rounds of the same calls with the same results, with no user message between them."""
     start = 0
     while start < len(calls):
         for period in range(1, _LONGEST_CYCLE + 1):
             end = start + period
-            while end < len(calls) and _echoes(calls[end - period], calls[end]):
+            while end < len(calls) and _repeats_in_loop(calls[end - period], calls[end]):
                 end += 1
             if end - start >= 3 * period:
                 yield Waste("loop", calls[start + period : end], calls[start : start + period])
@@ -135,6 +160,10 @@ def _loops(calls: Sequence[Made]) -> Iterator[Waste]:
         start += 1
 
 
-def _echoes(before: Made, made: Made) -> bool:
-    alike = before.same == made.same and before.user_turns == made.user_turns and before.turn != made.turn
-    return alike and _shown(before, made) and _in_vain(before, made)
+def _repeats_in_loop(before: TrackedCall, current: TrackedCall) -> bool:
+    alike = (
+        before.signature == current.signature
+        and before.user_turns == current.user_turns
+        and before.turn != current.turn
+    )
+    return alike and _comparable(before, current) and _gained_nothing(before, current)

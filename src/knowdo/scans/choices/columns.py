@@ -1,24 +1,24 @@
-"""Which columns of a decision table play which role, and which rows only sum up others.
+"""Reads the columns of a decision table: which one plays which role, and its numbers, times or labels."""
 
-Rows of a decision table that sum up others: totals, subtotals and averages.
-
-A label proves nothing, since an option may be named "total". The row's figures have to bear it out, and
-where they do so beyond doubt, the label may be in any language.
-"""
-
+import json
+import math
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from decimal import Decimal
-from functools import lru_cache
+import unicodedata
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from datetime import UTC, date, datetime
+from typing import Any
 
 import numpy as np
 
 from knowdo.core.errors import InputError, one_line, unknown_name
-from knowdo.data.tables.grid import total_word
-from knowdo.data.tables.rows import Row, Table, key
-from knowdo.scans.metrics import Ints, Numbers
+from knowdo.data.tables import cells
+from knowdo.data.tables.cells import as_text
+from knowdo.data.tables.rows import CLASH, Origin, Row, Table, key, shown
+from knowdo.scans.metrics import Ints, LabelEncoder
 from knowdo.stats.intervals import Floats
+from knowdo.traces.values import outcome
 
 Columns = Mapping[str, Sequence[str]]
 
@@ -34,13 +34,27 @@ SYNONYMS = {
     "options": ("available_actions", "legal_actions"),
     "model": ("model_name",),
 }
+"""For each role, the other column names under which it is recognised."""
 COMPOUND = ("episode", "context")
-"""Roles that several columns may fill together."""
+"""The roles that several columns may fill together."""
 _OPEN_BANDIT = {"itemid", "position", "propensityscore"}
+
+DATED = 1e8
+"""A time below this is taken to be a step's number, and not seconds since 1970."""
+_EPOCH = datetime(1970, 1, 1)
+_CLOCK = re.compile(r"\s*\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)? ?(?:[ap]m)?\s*", re.I)
+_AMBIGUOUS_DATE = re.compile(r"\s*(\d\d?)([/.-]) ?(\d\d?)\2 ?\d\d(?:\d\d)?\b")
+
+_UNREAD = math.inf
+"""The value of a cell that cannot be read. A blank cell is NaN."""
+
+_Parser = Callable[[Row, Any], float]
 
 
 def checked(given: Mapping[str, str | Sequence[str]]) -> dict[str, tuple[str, ...]]:
-    """The user's names by role. For a compound role, commas and plus signs part several."""
+    """The user's `--column` names by role, validated. For a compound role, commas and plus signs separate
+    names.
+    """
     roles = {key(role): role for role in (*SYNONYMS, "messages")}
     found: dict[str, tuple[str, ...]] = {}
     for written, names in given.items():
@@ -56,12 +70,15 @@ def checked(given: Mapping[str, str | Sequence[str]]) -> dict[str, tuple[str, ..
 
 
 def known(columns: Columns) -> frozenset[str]:
+    """The key of every column name that could fill a role."""
     names = (name for table in (SYNONYMS, columns) for names in table.values() for name in names)
     return frozenset(map(key, (*SYNONYMS, *names)))
 
 
 def resolve(table: Table, columns: Columns) -> dict[str, tuple[str, ...]]:
-    """The keys of each role's columns. A name that the user gave stands even if it has not shown up yet."""
+    """The keys of the columns that fill each role. A name that the user gave is kept even if no row has it
+    yet.
+    """
     found = {role: _keys(table, names) for role, names in columns.items() if role in SYNONYMS}
     free = table.columns.keys() - {name for names in found.values() for name in names}
     for role in (role for role in SYNONYMS if role not in found):
@@ -82,8 +99,8 @@ def _keys(table: Table, names: Sequence[str]) -> tuple[str, ...]:
     return (whole,) if whole in table.columns and not table.columns.keys() >= set(parts) else parts
 
 
-def lacking(table: Table, columns: Columns) -> InputError | None:
-    """What is wrong, once all the table's columns are known."""
+def missing_column_error(table: Table, columns: Columns) -> InputError | None:
+    """The error to raise if the table lacks a column that is needed. Call it once all columns are known."""
     found = resolve(table, columns)
     listing = f"Its columns are: {one_line(', '.join(table.columns.values()), 200) or 'none'}."
     if "action" not in found:
@@ -98,131 +115,183 @@ def lacking(table: Table, columns: Columns) -> InputError | None:
     return None
 
 
-_FOOT = 8  # rows
-_FEWEST, _FEWEST_UNWORDED = 2, 8  # rows that one sums up
-_DIGIT = re.compile(r"\d")
-_USUAL = 0.9
+def _iso_times(chunk: Sequence[Any]) -> Floats | None:
+    """The cells in seconds since 1970 if all are ISO 8601 times, or else None. A time with no zone is UTC."""
+    with suppress(ValueError, TypeError, OverflowError):
+        return np.array([*map(_seconds, map(datetime.fromisoformat, chunk))])
+    return None
 
 
-class Summaries:
-    """Of one table. It hears the rows as they are read, and decides once the columns are whole."""
-
-    def __init__(self) -> None:
-        self._worded: dict[str, list[int]] = defaultdict(list)
-        self._word, self._count = lru_cache(4096)(total_word), 0
-
-    def add(self, rows: Sequence[Row], actions: Sequence[object]) -> None:
-        """A label stands in the first filled cell, or in that of the action."""
-        for at, (row, action) in enumerate(zip(rows, actions, strict=True), self._count):
-            word = self._word(action) if type(action) is str else ""
-            if not word and type(first := next(filter(None, row.cells.values()), None)) is str:
-                # Ids and times are too many to search, and beside an action they are no label.
-                word = "" if action and _DIGIT.search(first) else self._word(first)
-            if word:
-                self._worded[word].append(at)
-        self._count += len(rows)
-
-    def among(self, columns: Mapping[str, Numbers]) -> Numbers:
-        """Whether each row is one."""
-        table = _Table(columns, [np.array(rows) for rows in self._worded.values()])
-        for _ in range(2):  # a total may add up only once the subtotals are out
-            before = table.found.sum()
-            for rows in table.suspects():
-                if len(rows) and table.sums_up(rows):
-                    table.found[rows] = True
-            if table.found.sum() == before:
-                break
-        return table.found
+def has_clock(chunk: Sequence[Any]) -> bool:
+    """Whether the cells are times of day, without their dates."""
+    return bool(_CLOCK.fullmatch(str(next((cell for cell in chunk if cell), ""))))
 
 
-class _Table:
-    def __init__(self, columns: Mapping[str, Numbers], worded: Sequence[Ints]) -> None:
-        self._action, self._reward, self._groups = columns["action"], columns["reward"], worded
-        self.found, self._worded = np.zeros((2, len(self._action)), bool)
-        for rows in worded:
-            self._worded[rows] = True
-        keys = columns["episode"] > 0, np.isfinite(columns["time"])
-        self._keys = [has for has in keys if has.sum() >= _USUAL * max((~self._worded).sum(), 1)]
-
-    def suspects(self) -> Iterator[Ints]:
-        """Rows of one label together, and then each row at the table's ends."""
-        count = len(self._action)
-        ends = [0, *range(max(count - _FOOT, 1), count)]
-        labelled = (np.flatnonzero(self._action == code) for code in dict.fromkeys(self._action[ends]))
-        for rows in (*self._groups, *labelled):
-            if 1 < len(rows) <= count / 2:
-                yield rows[~self.found[rows]]
-        singles = {*ends, *(int(rows[0]) for rows in self._groups if len(rows) == 1)}
-        yield from (np.array([at]) for at in sorted(singles) if not self.found[at])
-        yield np.flatnonzero(self._worded & (self._action == 0) & ~self.found)
-
-    def sums_up(self, rows: Ints) -> bool:
-        worded = bool(self._worded[rows].all())
-        if worded and (not self._action[rows].any() or any(not has[rows].any() for has in self._keys)):
-            return True
-        code = self._action[rows[0]]
-        if not worded and code and (self._action[~self.found] == code).sum() > len(rows):
-            return False  # elsewhere its label is an option
-        others = ~self.found & np.isfinite(self._reward)
-        others[rows] = False
-        plain = others & ~self._worded
-        above = others & (np.arange(len(others)) < rows[-1])
-        if any(self._adds_up(rows, among, worded) for among in (others, plain, above)):
-            return True
-        if len(rows) > 1:
-            return False
-        at = int(rows[0])
-        if worded:
-            return self._stands_apart(at, self._reward[plain])
-        return self._goes_on_a_footer(at, self._reward[above])
-
-    def _adds_up(self, rows: Ints, others: Numbers, worded: bool) -> bool:
-        """Each is the sum, count or mean of its block or the table, and one could be no single reward."""
-        values, usual = self._reward[rows], self._reward[others]
-        if not len(usual) or not np.isfinite(values).all():
-            return False
-        odd = (values % 1 != 0) & (worded or not (usual % 1).any())
-        large = np.abs(values) > np.abs(usual).max() * (1 if worded else 2)
-        if not (odd | large).any():
-            return False
-        edges = np.concatenate([[0], np.cumsum(others)[rows], [len(usual)]])
-        running = np.concatenate([[0], np.cumsum(usual)])
-        counts, sums, slack = np.diff(edges), np.diff(running[edges]), _rounding(values)
-        slack = slack if worded else np.minimum(slack, 0.005)
-        blocks = [(counts[:-1], sums[:-1]), (np.array(len(usual)), running[-1])]
-        blocks += [(counts[1:], sums[1:])] * (worded or len(rows) > 1)  # each stands above its block
-        for count, total in blocks:
-            enough = np.all(count >= 1) and np.max(count) >= (_FEWEST if worded else _FEWEST_UNWORDED)
-            if enough and large.any() and ((np.abs(total - values) <= slack) | (count == values)).all():
-                return True
-            if enough and odd.any() and (np.abs(total / count - values) <= slack).all():
-                return True
-        return False
-
-    def _stands_apart(self, at: int, usual: Floats) -> bool:
-        """A label that occurs once, below all the choices, with a figure that is blank or out of place."""
-        if not (self._worded | self.found)[at:].all() or (self._action == self._action[at]).sum() > 1:
-            return False
-        if self.found[at - 1] or self.found[at + 1 :].any():
-            return True
-        if not np.isfinite(value := self._reward[at]):
-            return not self._keys and len(self._action) > _FEWEST
-        return _out_of_place(value, usual)
-
-    def _goes_on_a_footer(self, at: int, usual: Floats) -> bool:
-        """It follows a summary, no choice follows it, and its figure is out of place."""
-        if not (at and self.found[at - 1]) or np.isin(self._action[at:], self._action[:at]).any():
-            return False
-        return bool(np.isfinite(self._reward[at])) and _out_of_place(self._reward[at], usual)
+def join_dates(clocks: Sequence[Any], days: Sequence[Any], note: Callable[[str], None]) -> list[str | None]:
+    """Times of day joined to the dates in another column."""
+    if not any(days):
+        note("The times have no dates, so the rows were taken to be in order.")
+    pairs = zip(map(as_text, days), map(as_text, clocks), strict=True)
+    return [f"{day} {clock}".strip() if day else None for day, clock in pairs]
 
 
-def _out_of_place(value: float, usual: Floats) -> bool:
-    if len(usual) < _FEWEST:
-        return False
-    return bool(abs(value) > 2 * np.abs(usual).max() > 0 or (value % 1 and not (usual % 1).any()))
+def _seconds(moment: datetime) -> float:
+    return moment.timestamp() if moment.tzinfo else (moment - _EPOCH).total_seconds()
 
 
-def _rounding(values: Floats) -> Floats:
-    """How far each may be from what it was rounded from. A whole number is taken to be exact."""
-    places = (Decimal(str(value)).as_tuple().exponent for value in values.tolist())
-    return np.where(values % 1, [0.5 * 10.0 ** int(place) for place in places], 0) + 1e-9 * (1 + abs(values))
+def in_seconds(times: Floats) -> Floats:
+    """Times in seconds. Milliseconds, microseconds and nanoseconds are recognised by their size."""
+    for _ in range(3):
+        times = np.where(np.abs(times) > 1e11, times / 1000, times)
+    return times
+
+
+def _time_parser(filled: Sequence[Any]) -> Callable[[Row, Any], float]:
+    """A parser for a column of times. Whether the day or the month comes first is decided for all of it."""
+    found = [match for cell in filled if isinstance(cell, str) and (match := _AMBIGUOUS_DATE.match(cell))]
+    day_first = any(int(match[1]) > 12 or match[2] == "." for match in found)
+    unsure = day_first == any(int(match[3]) > 12 for match in found)
+    mark = cells.decimal_mark(filled[:1000])
+
+    def read(row: Row, cell: Any) -> float:
+        if isinstance(cell, date):
+            return _seconds(cell if isinstance(cell, datetime) else datetime(cell.year, cell.month, cell.day))
+        if (number := cells.number(row, cell, mark, "time")) is not None:
+            return number
+        either = _AMBIGUOUS_DATE.match(text := str(cell).strip())
+        if (
+            either
+            and unsure
+            and int(either[1]) != int(either[3])
+            and max(int(either[1]), int(either[3])) < 13
+        ):
+            raise row.error(
+                f"time {shown(cell)} could have the day or the month first, and the column does not show "
+                "which. Write it as YYYY-MM-DD."
+            )
+        return _parse_time(text, bool(either) and day_first)
+
+    return read
+
+
+def _parse_time(text: str, day_first: bool) -> float:
+    from dateutil import parser
+
+    with suppress(ValueError, OverflowError):
+        return _seconds(datetime.fromisoformat(text))
+    with suppress(ValueError, ArithmeticError), warnings.catch_warnings(action="ignore"):
+        if len(text) < 60 and re.search(r"\d", text):
+            return _seconds(parser.parse(text, default=_EPOCH, dayfirst=day_first))
+    return math.inf
+
+
+def format_time(time: float, span: float) -> str:
+    """A time as text, with enough precision to tell apart times that are `span` seconds apart."""
+    if not DATED <= time < 1e11:
+        return f"{time:,.10g}"
+    form = "%Y-%m-%d" if span > 40 * 86400 else "%Y-%m-%d %H:%M" if span > 3600 else "%Y-%m-%d %H:%M:%S"
+    return datetime.fromtimestamp(time, UTC).strftime(form)
+
+
+class NumberColumn:
+    """A column of numbers or times. Plain chunks are parsed at once, and others wait for the whole column.
+
+    Only the whole column shows its decimal mark, or the order of its days and months.
+    """
+
+    def __init__(self, role: str, origin: Origin) -> None:
+        self._role, self._origin = role, origin
+        self._parts: list[Floats | list[Any]] = []
+        self.odd: dict[int, Any] = {}
+        """After `read`, the cells that could not be read, by index."""
+
+    def add(self, chunk: list[Any]) -> None:
+        """Add the next cells of the column."""
+        plain = _plain_numbers(chunk, self._origin)
+        if plain is None and self._role == "time":
+            plain = _iso_times(chunk)
+        self._parts.append([*map(_hashable, chunk)] if plain is None else plain)
+
+    def read(self, lines: Ints) -> Floats:
+        """The whole column as numbers. `lines` locates each cell, for errors."""
+        distinct = dict.fromkeys(cell for part in self._parts if isinstance(part, list) for cell in part)
+        filled = [cell for cell in distinct if not cells.absent(cell)]
+        parse = _time_parser(filled) if self._role == "time" else _number_parser(filled, self._role)
+        found = dict.fromkeys(distinct.keys() - filled, math.nan)
+        values, start = np.empty(len(lines)), 0
+        for part in self._parts:
+            if isinstance(part, list):
+                for at, cell in enumerate(part, start):
+                    if cell not in found:
+                        found[cell] = parse(Row(self._origin, int(lines[at]), {}), cell)
+            read = np.array([found[cell] for cell in part]) if isinstance(part, list) else part
+            values[start : start + len(part)] = read
+            self.odd |= {start + at: part[at] for at in np.flatnonzero(np.abs(read) > 1e100).tolist()}
+            start += len(part)
+        return values
+
+
+def _plain_numbers(chunk: list[Any], origin: Origin) -> Floats | None:
+    if origin.separator == ";" and any("." in cell for cell in chunk if cell):
+        return None  # 1.234 may be a thousand here
+    with suppress(ValueError, TypeError, OverflowError):
+        found = np.array([None if cell == "" else cell for cell in chunk] if "" in chunk else chunk, float)
+        return found if found.ndim == 1 else None
+    return None
+
+
+def _hashable(cell: Any) -> Any:
+    if cell is CLASH:
+        return "two columns of one name"
+    return json.dumps(cell, sort_keys=True) if isinstance(cell, dict | list) else cell
+
+
+def _number_parser(filled: Sequence[Any], role: str) -> _Parser:
+    mark = cells.decimal_mark(filled)
+
+    def read(row: Row, cell: Any) -> float:
+        # A propensity is never in the thousands, so a comma in it is the decimal mark.
+        value = cells.number(row, cell, "," if role == "propensity" and "," in str(cell) else mark, role)
+        if value is not None:
+            return value / 100 if "%" in str(cell) else value
+        return _UNREAD if (value := outcome(cells.as_text(cell))) is None else value
+
+    return read
+
+
+class LabelColumn:
+    """Encodes a column's cells as codes. With `loose`, names that differ only in case or spacing are one."""
+
+    def __init__(self, loose: bool, limit: int = 2**31) -> None:
+        self._loose, self._seen, self._encoder = loose, dict[Any, int](), LabelEncoder(limit)
+        self.names = [""]
+
+    def codes(self, chunk: Sequence[Any]) -> Ints:
+        """The code of each cell."""
+        try:
+            distinct = dict.fromkeys(chunk)
+        except TypeError:
+            distinct = dict.fromkeys(chunk := [*map(_hashable, chunk)])
+        if len(self._seen) > 100_000:
+            self._seen.clear()
+        for cell in distinct:
+            if cell not in self._seen:
+                self._seen[cell] = self.code(label(cell))
+        return np.fromiter(map(self._seen.__getitem__, chunk), np.int32, len(chunk))
+
+    def code(self, name: str) -> int:
+        """The code of one name, which is added if it is new."""
+        code = self._encoder[_folded(name) if self._loose else name]
+        if code == len(self.names):
+            self.names.append(name if code <= self._encoder.limit else "(others)")
+        return code
+
+
+def _folded(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".") or name
+
+
+def label(cell: Any) -> str:
+    """A cell as text, without the ".0" that data frames add to whole-number ids."""
+    text = cells.as_text(None if cell is CLASH else _hashable(cell))
+    return text[:-2] if text.endswith(".0") and text[:-2].isdigit() else text

@@ -1,4 +1,4 @@
-"""Logged choices as columns, from a decision table or from one argument of a tool."""
+"""Collects logged choices into columns, from decision tables or from one argument of a tool."""
 
 import marshal
 import re
@@ -14,11 +14,20 @@ import numpy as np
 from knowdo.core.errors import InputError, one_line
 from knowdo.data.tables import cells
 from knowdo.data.tables.rows import Origin, Row, Table, shown
-from knowdo.scans.choices import cells as times
-from knowdo.scans.choices import columns as roles
-from knowdo.scans.choices.cells import Labeller, Values, label
-from knowdo.scans.choices.columns import Summaries
-from knowdo.scans.metrics import MOST_GROUPS, Ints, Labels, Numbers
+from knowdo.scans.choices.columns import (
+    SYNONYMS,
+    Columns,
+    LabelColumn,
+    NumberColumn,
+    has_clock,
+    in_seconds,
+    join_dates,
+    label,
+    missing_column_error,
+    resolve,
+)
+from knowdo.scans.choices.totals import TotalRows
+from knowdo.scans.metrics import MOST_GROUPS, Categorical, Ints, Numbers
 from knowdo.stats.intervals import Floats
 from knowdo.traces.episodes import Episode, Place, Served
 from knowdo.traces.reader import Listener
@@ -27,51 +36,60 @@ MAX_ROWS = 20_000_000
 _CHUNK = 500  # rows; with many more alive at once, the garbage collector takes longer than the reading
 _NUMBERS = ("reward", "propensity", "time")
 _LONGEST_RATIONALE = 6000
-_MENDS = {
+_ADVICE = {
     "reward": "Write a number, yes or no, or leave it blank.",
     "propensity": "Write a probability above 0 and up to 1, or leave it blank.",
     "time": "Write it as YYYY-MM-DD HH:MM:SS, or as a number.",
 }
 
+_ORIGIN = Origin("")
+_ROLES = ("action", "reward", "episode", "task", "time", "options")
+
 
 @dataclass(frozen=True)
-class Log:
-    """One entry a decision, in the order of the files. A number that is missing is NaN."""
+class ChoiceLog:
+    """The logged choices as columns, with one entry for each decision in file order.
 
-    action: Labels
-    episode: Labels
-    task: Labels
-    context: Labels
-    offered: Labels
-    policy: Labels
-    """In a guard's trail, the traffic, and then what else tells its histories apart. Otherwise blank."""
+    A missing number is NaN.
+    """
+
+    action: Categorical
+    episode: Categorical
+    task: Categorical
+    context: Categorical
+    offered: Categorical
+    policy: Categorical
+    """In a guard's log, the traffic (such as hold-out) and whatever else separates histories. Otherwise
+    blank.
+    """
     reward: Floats
     propensity: Floats
     time: Floats
     table: Ints
-    groups: Mapping[str, Labels]
+    """The index of the table that each decision came from."""
+    groups: Mapping[str, Categorical]
     place: Callable[[int], Place]
     rationales: Callable[[], Iterator[str]]
     declared: frozenset[int]
-    """Options that the user named."""
+    """The options that the user listed with `--options`."""
     offers: Sequence[frozenset[int]]
-    """The options behind each code of `offered`."""
+    """The set of options that each code of `offered` stands for."""
 
     @cached_property
     def options(self) -> frozenset[int]:
-        """All that occur or are named."""
+        """Every option that was chosen, offered or listed."""
         return self.declared.union(np.unique(self.action.codes).tolist(), *self.offers)
 
 
-class Gatherer:
-    def __init__(
-        self, columns: roles.Columns, by: Sequence[str], listener: Listener, spill: IO[bytes]
-    ) -> None:
-        """Rationales, which may not fit in memory, wait in `spill`."""
+class ChoiceLogBuilder:
+    """Reads decision tables one after another, and joins them into one `Log`."""
+
+    def __init__(self, columns: Columns, by: Sequence[str], listener: Listener, spill: IO[bytes]) -> None:
+        """Rationales may not fit in memory, so they are written to the temporary file `spill`."""
         self._columns, self._by, self._listener, self._spill = columns, by, listener, spill
-        self._labellers = {role: Labeller(True) for role in ("action", "context")}
-        self._labellers |= {role: Labeller(False) for role in ("episode", "task", "options", "policy")}
-        self._labellers |= {f"by {name}": Labeller(False, MOST_GROUPS) for name in by}
+        self._labellers = {role: LabelColumn(True) for role in ("action", "context")}
+        self._labellers |= {role: LabelColumn(False) for role in ("episode", "task", "options", "policy")}
+        self._labellers |= {f"by {name}": LabelColumn(False, MOST_GROUPS) for name in by}
         self._parts: dict[str, list[Numbers]] = defaultdict(list)
         self._kept: list[Numbers] = []
         self._origins: list[Origin] = []
@@ -81,50 +99,50 @@ class Gatherer:
     def __len__(self) -> int:
         return sum(int(kept.sum()) for kept in self._kept)
 
-    def add(self, table: Table, columns: roles.Columns | None = None) -> None:
-        """Raises InputError, and keeps nothing of the table, if it cannot be read as a whole."""
+    def add(self, table: Table, columns: Columns | None = None) -> None:
+        """Read a table. If it cannot be read as a whole, raise InputError and keep nothing of it."""
         if columns is None:
             columns = {} if isinstance(table, Served) else self._columns
         mark, chunks = self._spill.tell(), self._chunks
         try:
-            # A trail and the choices taken from traces are no spreadsheets.
-            summaries = Summaries() if columns is self._columns else None
-            own, values = self._read(table, columns, summaries)
-            kept = self._sound(table.origin, own, values, summaries)
+            # Only a user's own table can have rows of totals: a guard's log and choices from traces cannot.
+            totals = TotalRows() if columns is self._columns else None
+            data, values = self._read(table, columns, totals)
+            kept = self._usable_rows(table.origin, data, values, totals)
         except InputError:
             self._spill.seek(mark)
             self._chunks = chunks
             raise
         self.fields.update(table.columns)
-        own["table"] = np.full(len(kept), len(self._origins), np.int32)
-        for name, column in own.items():
+        data["table"] = np.full(len(kept), len(self._origins), np.int32)
+        for name, column in data.items():
             self._parts[name].append(column[kept])
         self._kept.append(kept)
         self._origins.append(table.origin)
         if columns is self._columns:
-            self._listener.note(_reading(table, columns))
+            self._listener.note(_describe_columns(table, columns))
 
     def _read(
-        self, table: Table, columns: roles.Columns, summaries: Summaries | None
-    ) -> tuple[dict[str, Numbers], dict[str, Values]]:
+        self, table: Table, columns: Columns, totals: TotalRows | None
+    ) -> tuple[dict[str, Numbers], dict[str, NumberColumn]]:
         parts: dict[str, list[Numbers]] = defaultdict(list)
-        values = {role: Values(role, table.origin) for role in _NUMBERS}
+        values = {role: NumberColumn(role, table.origin) for role in _NUMBERS}
         while rows := list(islice(table.rows, _CHUNK)):
             # Only JSON brings new columns as it goes.
-            if table.origin.separator and (error := roles.lacking(table, columns)):
+            if table.origin.separator and (error := missing_column_error(table, columns)):
                 raise error
             self._rows += len(rows)
             if self._rows > MAX_ROWS:
                 raise rows[-1].error(
                     f"the tables have more than the limit of {MAX_ROWS:,} rows. Scan fewer at a time."
                 )
-            keys = roles.resolve(table, columns) | {"policy": ("policy",) * isinstance(table, Served)}
+            keys = resolve(table, columns) | {"policy": ("policy",) * isinstance(table, Served)}
             parts["line"].append(np.array([row.number for row in rows]))
-            for role, own in values.items():
+            for role, numbers in values.items():
                 chunk = _column(rows, keys.get(role))
-                if role == "time" and times.has_clock(chunk):
-                    chunk = times.on_days(chunk, _column(rows, ("date",)), self._listener.note)
-                own.add(chunk)
+                if role == "time" and has_clock(chunk):
+                    chunk = join_dates(chunk, _column(rows, ("date",)), self._listener.note)
+                numbers.add(chunk)
             for name, labeller in self._labellers.items():
                 group = name.removeprefix("by ")
                 if wanted := keys.get(group) or (
@@ -134,39 +152,44 @@ class Gatherer:
                 else:
                     code = labeller.code(table.origin.file if name == "by file" else "")
                     parts[name].append(np.full(len(rows), code, np.int32))
-            if summaries:
-                summaries.add(rows, _column(rows, keys.get("action")))
-            said = _column(rows, keys.get("rationale"))
-            marshal.dump([c[-_LONGEST_RATIONALE:] if isinstance(c, str) else "" for c in said], self._spill)
+            if totals:
+                totals.add(rows, _column(rows, keys.get("action")))
+            rationales = _column(rows, keys.get("rationale"))
+            marshal.dump(
+                [c[-_LONGEST_RATIONALE:] if isinstance(c, str) else "" for c in rationales], self._spill
+            )
             self._chunks += 1
-        if error := roles.lacking(table, columns):
+        if error := missing_column_error(table, columns):
             raise error
         if not parts:
             raise InputError(f"{table.origin} has no rows. It needs a header and at least one row under it.")
         return {name: np.concatenate(part) for name, part in parts.items()}, values
 
-    def _sound(
+    def _usable_rows(
         self,
         origin: Origin,
-        own: dict[str, Numbers],
-        values: Mapping[str, Values],
-        summaries: Summaries | None,
+        data: dict[str, Numbers],
+        values: Mapping[str, NumberColumn],
+        totals: TotalRows | None,
     ) -> Numbers:
-        """Which rows can be used. Where most cannot, the column is not what it was taken for."""
-        lines = own["line"]
-        faults = dict.fromkeys(np.flatnonzero(own["action"] == 0).tolist(), "the action is blank.")
+        """A mask of the rows that can be used.
+
+        If most cannot, a column was misidentified, which is an error.
+        """
+        lines = data["line"]
+        faults = dict.fromkeys(np.flatnonzero(data["action"] == 0).tolist(), "the action is blank.")
         for role, column in values.items():
-            own[role] = read = column.read(lines)
+            data[role] = read = column.read(lines)
             odd = column.odd
             if role == "propensity":
                 odd = {at: read[at] for at in np.flatnonzero((read < 1e-12) | (read > 1)).tolist()} | odd
-            faults |= {at: f"{role} is {shown(cell)}. {_MENDS[role]}" for at, cell in odd.items()}
-        if (nameless := own["episode"] == 0).mean() <= 0.5:
+            faults |= {at: f"{role} is {shown(cell)}. {_ADVICE[role]}" for at, cell in odd.items()}
+        if (nameless := data["episode"] == 0).mean() <= 0.5:
             faults |= dict.fromkeys(np.flatnonzero(nameless).tolist(), "the episode is blank.")
         elif not nameless.all():
             self._listener.note("Most rows have no episode, so that column was not used.")
-            own["episode"][:] = 0
-        kept = ~summaries.among(own) if summaries else np.ones(len(lines), bool)
+            data["episode"][:] = 0
+        kept = ~totals.mask(data) if totals else np.ones(len(lines), bool)
         if not kept.all():
             self._listener.note(
                 f"{origin}: left out {int((~kept).sum()):,} row(s) of totals or averages, "
@@ -185,13 +208,17 @@ class Gatherer:
         kept[list(faults)] = False
         return kept
 
-    def log(self, options: Sequence[str], places: Sequence[Place]) -> Log:
-        """`places` are those of the rows of a table that has no file."""
+    def log(self, options: Sequence[str], places: Sequence[Place]) -> ChoiceLog:
+        """All the tables as one log. `places` locates the rows of a table that was made from traces."""
         whole = {name: np.concatenate(self._parts.pop(name)) for name in list(self._parts)}
         actions = self._labellers["action"]
         declared = frozenset(actions.code(label(name)) for name in options) - {0}
-        offers = [frozenset(map(actions.code, _listed(cell))) for cell in self._labellers["options"].names]
-        labels = {name: Labels(whole[name], own.names) for name, own in self._labellers.items()}
+        offers = [
+            frozenset(map(actions.code, _split_options(cell))) for cell in self._labellers["options"].names
+        ]
+        labels = {
+            name: Categorical(whole[name], labeller.names) for name, labeller in self._labellers.items()
+        }
 
         def place(at: int) -> Place:
             origin, line = self._origins[whole["table"][at]], whole["line"][at]
@@ -203,9 +230,9 @@ class Gatherer:
             every = (text for _ in range(self._chunks) for text in marshal.load(self._spill))
             return compress(every, np.concatenate(self._kept).tolist())
 
-        if len(self._origins) > 1 and _recurs(whole["episode"], whole["table"]):
+        if len(self._origins) > 1 and _spans_tables(whole["episode"], whole["table"]):
             self._listener.note("Rows of several files that have the same episode were read as one episode.")
-        return Log(
+        return ChoiceLog(
             labels["action"],
             labels["episode"],
             labels["task"],
@@ -214,7 +241,7 @@ class Gatherer:
             labels["policy"],
             whole["reward"],
             whole["propensity"],
-            times.in_seconds(whole["time"]),
+            in_seconds(whole["time"]),
             whole["table"],
             {name: labels[f"by {name}"] for name in self._by},
             place,
@@ -232,37 +259,33 @@ def _column(rows: Sequence[Row], keys: Sequence[str] | None) -> list[Any]:
         return columns[0]
     # A part's own slashes are doubled, so that no two keys read alike.
     parts = zip(*([label(cell).replace("/", "//") for cell in column] for column in columns), strict=True)
-    return [" / ".join(own) if any(own) else "" for own in parts]
+    return [" / ".join(labels) if any(labels) else "" for labels in parts]
 
 
-def _listed(cell: str) -> list[str]:
+def _split_options(cell: str) -> list[str]:
     found = cells.nested(cell)
     names = found if isinstance(found, list | dict) else re.split(r"[,;|\n]", cell)
     return [text for name in names if (text := label(name))]
 
 
-def _recurs(episodes: Ints, tables: Ints) -> bool:
+def _spans_tables(episodes: Ints, tables: Ints) -> bool:
     last = np.zeros(episodes.max() + 1, int)
     last[episodes] = tables
     return bool(((last[episodes] != tables) & (episodes > 0)).any())
 
 
-def _reading(table: Table, columns: roles.Columns) -> str:
-    found = roles.resolve(table, columns)
+def _describe_columns(table: Table, columns: Columns) -> str:
+    found = resolve(table, columns)
     names = {role: " and ".join(table.columns[key] for key in keys) for role, keys in found.items()}
     read = (
-        role if names[role] == role else f"{role} from {names[role]}"
-        for role in roles.SYNONYMS
-        if role in names
+        role if names[role] == role else f"{role} from {names[role]}" for role in SYNONYMS if role in names
     )
     return f"Columns read: {one_line(', '.join(read))}. To use other columns, give --column ROLE=NAME."
 
 
-_ORIGIN = Origin("")
-_ROLES = ("action", "reward", "episode", "task", "time", "options")
+class ToolChoices:
+    """Collects one argument of one tool from episodes, as the rows of a decision table."""
 
-
-class Chosen:
     def __init__(self, name: str, by: Sequence[str]) -> None:
         """`name` is TOOL.ARGUMENT."""
         self._tool, _, self._argument = name.rpartition(".")
@@ -271,6 +294,7 @@ class Chosen:
         self.places: list[Place] = []
 
     def add(self, episode: Episode) -> None:
+        """Add a row for each call in the episode that passes the argument."""
         found = [
             (turn.place, call.arguments[self._argument])
             for turn in episode.turns
@@ -279,12 +303,12 @@ class Chosen:
             and isinstance(call.arguments, dict)
             and label(call.arguments.get(self._argument))
         ]
-        # An outcome is the reward of a choice only if there was no other.
+        # An episode's outcome is a choice's reward only if the episode made no other choice.
         reward = episode.outcome if len(found) == 1 else None
         fields = {"file": episode.place.file, **episode.fields}
         for place, action in found:
-            own = action, reward, str(episode.place), episode.unit, episode.time, self._enum(episode)
-            self._rows.append((*own, *(fields.get(group) for group in self._by)))
+            row = action, reward, str(episode.place), episode.unit, episode.time, self._enum(episode)
+            self._rows.append((*row, *(fields.get(group) for group in self._by)))
             self.places.append(place)
 
     def _enum(self, episode: Episode) -> Any:
@@ -297,6 +321,7 @@ class Chosen:
         return None
 
     def table(self) -> Table:
+        """The rows collected so far."""
         names = (*_ROLES, *self._by)
 
         def rows() -> Iterator[Row]:

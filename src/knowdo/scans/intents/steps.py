@@ -1,4 +1,4 @@
-"""Reading the steps that a text says its writer will take."""
+"""Parses the steps that an agent announces in English, such as "I'll cancel the order now"."""
 
 import re
 from collections.abc import Iterator
@@ -8,9 +8,9 @@ from typing import Literal, get_args
 
 from knowdo.core.words import KINDS, kind_of, sentences, straight, verb_first, words
 
-_LONGEST = 140  # characters
+_LONGEST_FRAGMENT = 140  # characters
 _GERUNDS = frozenset(form for form in KINDS if form.endswith("ing")) | {"rolling", "backing"}
-_OPENS = re.compile(
+_SENTENCE_START = re.compile(
     r"(?:^|[.!] |\n\n|(?:^|[.!] )(?:now|(?:ok|okay|sure|alright|great|got it|on it|will do|understood"
     r"|no problem|one (?:sec|second|moment))(?:,| ?[-\u2013\u2014])) ?)$",
     re.I,
@@ -19,7 +19,7 @@ _OBJECT = re.compile(
     r"\w+ (?:(?:up|back|for) )?(?:(?:the|your|an?|it|this|that|them|you|all|both)\b|[`$#]|\S*\d|\w+ \S*\d"
     r"|(?:\w+ ){0,2}now\b)"
 )
-_FINITE = re.compile(
+_FINITE_VERB = re.compile(
     r"\b(?:is|are|was|were|ha[sd]|have|will|won't|would|can|cannot|could|may|might|should|must|does|did|isn't"
     r"|takes?|took|costs?|means?|gave|made|went|broke|kept|left|seems?|requires?"
     r"|I|we|it's|confirmed|failed)\b"
@@ -28,27 +28,13 @@ _FINITE = re.compile(
     r"|: *\S|[=|?]|, (?:the|you|there|it)\b"
 )
 
-
-def fragments(text: str) -> Iterator[int]:
-    """Where they begin. A gerund that is the subject of its sentence announces nothing."""
-    at = text.find("ing ")
-    while at >= 0:
-        start = max(text.rfind(" ", 0, at), text.rfind("\n", 0, at)) + 1
-        if text[start : at + 3].lower() in _GERUNDS and _OPENS.search(text, max(0, start - 20), start):
-            _, stop = next(sentences(text[start : start + _LONGEST]))
-            sentence = text[start : start + stop]
-            if stop < _LONGEST and _OBJECT.match(sentence) and not _FINITE.search(sentence):
-                yield start
-        at = text.find("ing ", at + 4)
-
-
 _TAIL = 1500  # characters; the next step is stated near the end
-_MOST = 6  # steps
+_MOST_STEPS = 6  # steps
 _OPENINGS = (
     *("i ", "i'", "we ", "we'", "let me", "let's", "no ", "next step", "answer ", "while i"),
     *("calling", "searching", "checking", "fetching", "looking up"),
 )
-"""Where a cue can begin. Finding these is many times faster than searching for the cues."""
+"""The words with which a cue can begin. Finding these is many times faster than searching for `_CUE`."""
 _CUE = re.compile(
     r"\b(?:(?P<wont>(?:I|we)(?: (?:won't|will not|shouldn't|should not|must not"
     r"|(?:don't|do not) need(?: to)?)|'ll not)|no need (?:for|to)) "
@@ -62,7 +48,9 @@ _CUE = re.compile(
     r"(?=(?:calling|searching|checking|fetching|looking up) )",
     re.I,
 )
+"""The words that announce a step, such as "I will". The name of the group that matches is the step's mood."""
 _HERE = re.compile("")
+"""Matches anywhere. It is the cue of a step that has no subject."""
 _CAUSED = re.compile(r"get ((?:that|this|it|the|your)(?: \w+){0,2}?) (\w+ed|sent|frozen|paid)\b(?= |[.!]|$)")
 _LEAD_IN = re.compile(
     r"(?:(?:now|next|first|just|also|quickly|immediately|therefore|instead|simply|actually|double"
@@ -72,14 +60,14 @@ _LEAD_IN = re.compile(
     r"|(?:do|take|have|perform) a(?: quick| closer)?(?= look| search))[ -]){0,5}",
     re.I,
 )
-_UNSETTLED = re.compile(
+_CONDITIONAL = re.compile(
     r"\b(?:if|unless|once|when|whenever|after|until|as soon as|in case|otherwise|might|could|would|may(?! \d)"
     r"|probably|likely|either|later|eventually|afterwards?|earlier|previously|next time|in (?:the )?future"
     r"|said|says|told|wrote|thought|whether|not sure|please|let me know|then|finally|normally|usually)\b"
     r"|n't think|not think|\?|\bupon\b|^\W*with (?:th|your)|^\W*+(?!I\b|we\b).*\band $",
     re.I,
 )
-_PUT_OFF = re.compile(
+_POSTPONED = re.compile(
     r"\b(?:if|unless|once|when|after|until|as soon as|later|yet|afterwards?|eventually"
     r"|(?<!for )(?<!to )tomorrow|shortly|soon"
     r"|upon|whenever|provided that|within|next time|but|however|though)\b|\?\W*$"
@@ -120,43 +108,59 @@ _NOW = re.compile(r"\b(?:now|(?:right|straight) away|immediately|at once)\b", re
 Mood = Literal["will", "should", "can", "wont", "toolless", "answer"]
 _MOODS: dict[str | None, Mood] = {mood: mood for mood in get_args(Mood)}
 
+_WORD = re.compile(r"[^\W\d_]+")
+_COMMON_ENGLISH = frozenset(
+    re.findall(
+        r"\w+",
+        "the you your have been not it and to that this with could can cannot we they there be are were at "
+        "from but now please sorry failed unable successfully done ll didn couldn wasn what how which",
+    )
+)
+_LANGUAGE_SAMPLE = 400  # characters
+_FEWEST_WORDS = 3  # words
+
 
 @dataclass(frozen=True)
 class Step:
+    """One sentence in which the agent says what it will do, will not do, or what its answer is."""
+
     quote: str
     mood: Mood
     phrase: str
-    """From the verb, or the answer, to the end of the sentence."""
-    plain: bool
-    """It is meant for now: not asked, supposed, put off or taken back."""
-    aloud: bool
-    """Said to the user, not in the reasoning."""
+    """The text from the verb, or from the answer, to the end of the sentence."""
+    definite: bool
+    """It is meant for now: it is not a question or a condition, and is not postponed or taken back."""
+    to_user: bool
+    """It is said to the user, and not in the reasoning."""
     after: str
-    """What follows the sentence."""
+    """The text that follows the sentence."""
     fragment: bool = False
     """It has no subject, as in "Restarting the server."."""
 
     @property
     def immediate(self) -> bool:
-        """It is said to be happening, or about to."""
+        """Whether the action is said to be happening now, or about to."""
         under_way = self.fragment or (self.verb.endswith("ing") and bool(_AM.search(self.quote)))
         return self.mood != "can" and (under_way or self.waits or bool(_NOW.search(self.quote)))
 
     @property
     def waits(self) -> bool:
-        """It comes with "one moment" or the like, and that is how the text ends."""
-        return self.aloud and bool(_WAIT.search(f"{self.quote} {self.after}"[-120:]))
+        """Whether the text ends by asking the user to wait, as with "one moment"."""
+        return self.to_user and bool(_WAIT.search(f"{self.quote} {self.after}"[-120:]))
 
     @cached_property
     def verb(self) -> str:
+        """The first word of the phrase."""
         return next(iter(words(self.phrase[:40])), "")
 
     @cached_property
     def kind(self) -> str:
+        """The kind of action that the verb names, such as "read" or "remove", or "" if it is unknown."""
         return kind_of(self.verb, self.phrase)
 
 
-def steps(text: str, *, aloud: bool) -> list[Step]:
+def parse_steps(text: str, *, to_user: bool) -> list[Step]:
+    """The last few steps that a text announces, in order."""
     original = text[-_TAIL:]
     text = straight(original)
     cues = _cues(text)
@@ -165,7 +169,7 @@ def steps(text: str, *, aloud: bool) -> list[Step]:
     quoted = [match.span() for match in _QUOTED.finditer(text)]
     spans = [*sentences(text)]
     found = []
-    for cue in cues[-_MOST:]:
+    for cue in cues[-_MOST_STEPS:]:
         if any(start <= cue.start() < stop for start, stop in quoted):
             continue
         start, stop = next(span for span in spans if span[1] > cue.start())
@@ -180,16 +184,16 @@ def steps(text: str, *, aloud: bool) -> list[Step]:
             before = ""
         # "Maybe I can search X" is how a reasoner settles on X; "maybe I will" is not.
         hedged = mood != "can" and _HEDGE.search(before)
-        plain = not (
+        definite = not (
             hedged
-            or _UNSETTLED.search(_HARMLESS.sub("", before))
-            or _PUT_OFF.search(_HARMLESS.sub("", _QUOTED.sub("", phrase)))
+            or _CONDITIONAL.search(_HARMLESS.sub("", before))
+            or _POSTPONED.search(_HARMLESS.sub("", _QUOTED.sub("", phrase)))
             or phrase.startswith("then ")
             or _TAKEN_BACK.search(text[stop:])
             or _NO_ACTION.match(phrase)
         )
         quote, after = original[start:stop].strip(), text[stop:].strip()
-        found.append(Step(quote, mood, verb_first(phrase), plain, aloud, after, cue.re is _HERE))
+        found.append(Step(quote, mood, verb_first(phrase), definite, to_user, after, cue.re is _HERE))
     return found
 
 
@@ -202,7 +206,7 @@ def _cues(text: str) -> list[re.Match[str]]:
             starts.add(at)
             at = lower.find(opening, at + 1)
     cues: list[re.Match[str]] = []
-    bare = set(fragments(text))
+    bare = set(_fragment_starts(text))
     for start in sorted(starts | bare):
         pattern = _HERE if start in bare else _CUE
         if (not cues or start >= cues[-1].end()) and (cue := pattern.match(text, start)):
@@ -210,21 +214,27 @@ def _cues(text: str) -> list[re.Match[str]]:
     return cues
 
 
-_WORD = re.compile(r"[^\W\d_]+")
-_COMMON = frozenset(
-    re.findall(
-        r"\w+",
-        "the you your have been not it and to that this with could can cannot we they there be are were at "
-        "from but now please sorry failed unable successfully done ll didn couldn wasn what how which",
-    )
-)
-_OPENING = 400  # characters
-_FEWEST = 3  # words
+def _fragment_starts(text: str) -> Iterator[int]:
+    """The start of each announcement that has no subject, such as "Restarting the server."
+
+    A gerund that is the subject of its sentence announces nothing.
+    """
+    at = text.find("ing ")
+    while at >= 0:
+        start = max(text.rfind(" ", 0, at), text.rfind("\n", 0, at)) + 1
+        if text[start : at + 3].lower() in _GERUNDS and _SENTENCE_START.search(
+            text, max(0, start - 20), start
+        ):
+            _, stop = next(sentences(text[start : start + _LONGEST_FRAGMENT]))
+            sentence = text[start : start + stop]
+            if stop < _LONGEST_FRAGMENT and _OBJECT.match(sentence) and not _FINITE_VERB.search(sentence):
+                yield start
+        at = text.find("ing ", at + 4)
 
 
 def is_foreign(text: str) -> bool:
-    """Mostly in another script, or of some length and without one common English word."""
-    words = _WORD.findall(text[:_OPENING].lower())
-    if any(word in _COMMON or word in KINDS for word in words):
+    """Whether a text is not English: it has no common English word, and is in another script or not short."""
+    words = _WORD.findall(text[:_LANGUAGE_SAMPLE].lower())
+    if any(word in _COMMON_ENGLISH or word in KINDS for word in words):
         return False
-    return len(words) >= _FEWEST or not all(map(str.isascii, words))
+    return len(words) >= _FEWEST_WORDS or not all(map(str.isascii, words))

@@ -1,4 +1,4 @@
-"""What a tool's name says that it does, and which tool a step names."""
+"""Works out from a tool's name what it does, and which of an episode's tools a step refers to."""
 
 import re
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from knowdo.core.words import KINDS, kind_of, root, stems, words
 from knowdo.scans.intents.steps import Step
 from knowdo.traces.episodes import Episode
 
-_LONGEST = 100  # characters of a name
+_LONGEST_NAME = 100  # characters of a name
 _NOTES = re.compile(
     r"\b(?:think|thinking|sequentialthinking|thought|reflect|scratchpad|todos?|plan$|memory)\b"
 )
@@ -33,17 +33,19 @@ _DIRECT_OBJECT = re.compile(
 
 
 @dataclass(frozen=True, slots=True)
-class Tool:
+class ToolName:
+    """What a tool's name says about it."""
+
     name: str
     key: str
     """The name without namespace, case or separators."""
     kind: str
-    """Empty if its name holds no known verb."""
+    """The kind of action, such as "read" or "remove", or "" if the name holds no known verb."""
     verb: str
     """The root of that verb."""
     stems: frozenset[str]
     things: frozenset[str]
-    """The stems apart from its verb."""
+    """The stems of the name apart from its verb, which say what it acts on."""
     general: bool
     """It can do nearly anything, as a shell or a sub-agent can."""
     notes: bool
@@ -51,71 +53,80 @@ class Tool:
 
 
 @lru_cache(maxsize=4096)
-def _tool(name: str) -> Tool:
+def _parse_name(name: str) -> ToolName:
     parts = words(re.split(r"__|[./:]", name)[-1]) or words(name)
     verb = next((part for part in parts if part in KINDS), "")
     spaced = " ".join(parts)
     every = stems(name)
     general, notes = bool(_GENERAL.search(spaced)), bool(_NOTES.search(spaced))
     kind = kind_of(verb, spaced)
-    return Tool(name, "".join(parts), kind, root(verb), every, every - stems(verb), general, notes)
+    return ToolName(name, "".join(parts), kind, root(verb), every, every - stems(verb), general, notes)
 
 
-def tool(name: str) -> Tool:
-    return _tool(name[:_LONGEST])
+def parse_tool(name: str) -> ToolName:
+    """Parse a tool's name."""
+    return _parse_name(name[:_LONGEST_NAME])
 
 
 class Toolbox:
-    """The tools that an episode offers or calls. Most turns never need them, so they are read on demand."""
+    """The tools that an episode offers or calls. Most turns never need them, so they are parsed on demand."""
 
     def __init__(self, episode: Episode) -> None:
         self._episode = episode
 
     @cached_property
     def _schemas(self) -> dict[str, object]:
-        functions = [_at(offer, "function") or offer for offer in self._episode.tools]
-        return {name: each for each in functions if isinstance(name := _at(each, "name"), str)}
+        functions = [_nested_get(offer, "function") or offer for offer in self._episode.tools]
+        return {name: each for each in functions if isinstance(name := _nested_get(each, "name"), str)}
 
     @cached_property
-    def known(self) -> dict[str, Tool]:
+    def known(self) -> dict[str, ToolName]:
+        """Every tool that is offered or called, by its key."""
         called = (call.name for turn in self._episode.turns for call in turn.calls)
-        return {each.key: each for each in map(tool, dict.fromkeys([*self._schemas, *called]))}
+        return {each.key: each for each in map(parse_tool, dict.fromkeys([*self._schemas, *called]))}
 
     @cached_property
-    def _by_kind(self) -> dict[str, list[Tool]]:
-        kinds: dict[str, list[Tool]] = {}
+    def _by_kind(self) -> dict[str, list[ToolName]]:
+        kinds: dict[str, list[ToolName]] = {}
         for each in self.known.values():
             if not each.notes:
                 kinds.setdefault(each.kind, []).append(each)
         return kinds
 
-    def of_kind(self, kind: str) -> list[Tool]:
+    def of_kind(self, kind: str) -> list[ToolName]:
+        """The tools that perform this kind of action."""
         return self._by_kind.get(kind, [])[:1000]
 
     def choices(self, name: str, parameter: str) -> list[str]:
-        values = _at(self._schemas.get(name), "parameters", "properties", parameter, "enum")
+        """The values of a parameter's `enum`, if its schema has one."""
+        values = _nested_get(self._schemas.get(name), "parameters", "properties", parameter, "enum")
         return [value for value in values[:200] if isinstance(value, str)] if isinstance(values, list) else []
 
-    def named(self, step: Step) -> Tool | None:
-        """The tool that the step calls by its name. Code that it means to write also "calls" functions."""
+    def named(self, step: Step) -> ToolName | None:
+        """The tool that the step mentions by name, if any.
+
+        An unknown name needs more evidence, since an agent that writes code also speaks of calling functions.
+        """
         for match in _NAMING.finditer(step.phrase):
             name, label = match["name"], (match["before"] or match["after"] or "").strip()
             coded = "_" in name or "`" in match["closed"] or not (name.islower() or name.istitle())
-            if (known := self.known.get(tool(name).key)) and (coded or label or name == known.name):
+            if (known := self.known.get(parse_tool(name).key)) and (coded or label or name == known.name):
                 if coded or label or match.start() == 0:
                     return known
             elif ("_" in name or "`" in match["closed"]) and (label == "tool" or self._unlisted(step, match)):
-                return tool(name)
+                return parse_tool(name)
         return None
 
     def _unlisted(self, step: Step, match: re.Match[str]) -> bool:
-        """The log lists no tools, the agent writes no code, and the step is just "I'll call get_order"."""
+        """Whether the log lists no tools, the agent writes no code, and the step is just "I'll call
+        get_order".
+        """
         if self._episode.tools or match.start() or match["before"] or match["after"]:
             return False
         codes = any(each.general or "file" in each.key for each in self.known.values())
         return step.verb in ("call", "calling") and not codes and bool(_BARE.match(step.phrase, match.end()))
 
-    def described(self, step: Step) -> Tool | None:
+    def described(self, step: Step) -> ToolName | None:
         """The tool of the step's kind whose name the step's words fit best, if one does."""
         if not step.kind:
             return None
@@ -130,7 +141,7 @@ class Toolbox:
         return max(fits, key=lambda each: (len(each.stems & said), -len(each.stems)), default=None)
 
 
-def _at(value: object, *keys: str) -> object:
+def _nested_get(value: object, *keys: str) -> object:
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return value
