@@ -1,4 +1,7 @@
-"""One probe of one stored run in the form in which runs are compared, and whether two can be paired."""
+"""Loads runs as the arms of a comparison, and checks that they can be paired item by item.
+
+An arm is one probe of one stored run.
+"""
 
 import hashlib
 import re
@@ -23,109 +26,9 @@ from knowdo.runs.store import Store, Unit, role_of, step_of, unit_of
 from knowdo.stats.paired import Score, Scored
 
 UNREAD = "unread"
-"""A metric of every probe: the share of its replies that were not ok."""
+"""A metric that every probe has: the share of its replies that could not be read."""
 
-
-@dataclass(frozen=True)
-class Spending:
-    """What acting cost, for each sample. Knowing calls and the judge's are the audit's, not the agent's."""
-
-    calls: float
-    seconds: float
-    """Spent waiting for replies, summed over calls that may have overlapped."""
-    tokens: Mapping[str, tuple[float, float]]
-    """Input and output, by model."""
-    estimated: bool
-
-    @property
-    def all_tokens(self) -> float:
-        return sum(map(sum, self.tokens.values()))
-
-
-@dataclass(frozen=True)
-class Arm:
-    name: str
-    probe: str
-    plan: Json
-    units: Sequence[Unit]
-    spending: Spending
-    replies: str
-    """A digest of what the agent said when acting."""
-
-    @property
-    def remedies(self) -> str:
-        """Those that acted."""
-        named, unused = self.plan.get("remedies") or {}, self.idle
-        return title({name: own for name, own in named.items() if name not in unused})
-
-    @property
-    def idle(self) -> list[str]:
-        return idle(self.plan.get("remedies") or {}, self.units)
-
-    @cached_property
-    def figures(self) -> Mapping[str, Figure]:
-        """The probe's own, of these units alone."""
-        probe = PROBES[self.probe]
-        settings = {key: value for key, value in self.plan["probes"][self.probe].items() if key != "version"}
-        return probe.summarise(probe.settings.model_construct(**settings), self.records).metrics
-
-    @property
-    def records(self) -> list[Json]:
-        return [unit.record for unit in self.units]
-
-    @property
-    def own_share(self) -> Figure | None:
-        """None where no remedy acted."""
-        return own_share(self.units) if any(unit.trail for unit in self.units) else None
-
-    def by_unit(self, metric: str) -> list[list[Scored]]:
-        if metric == UNREAD:
-            return [[(unit_name(i, unit), _unread(unit))] for i, unit in enumerate(self.units)]
-        scores = PROBES[self.probe].measures[metric].scores
-        return [[(unit_name(i, u), score) for score in scores(u.record)] for i, u in enumerate(self.units)]
-
-    def scores(self, metric: str) -> list[Scored]:
-        return [scored for own in self.by_unit(metric) for scored in own]
-
-
-def _unread(unit: Unit) -> Score:
-    """A reply that was cut or that failed may be no fault of the agent's, so it could count either way."""
-    if not (total := sum(unit.outcomes.values())):
-        return Score(None)
-    share, own = (
-        1 - unit.outcomes["ok"] / total,
-        (unit.outcomes["invalid"] + unit.outcomes["refused"]) / total,
-    )
-    lost = (unit.outcomes["truncated"] + unit.outcomes["error"]) / total
-    return Score(share, (own, share), lost)
-
-
-def arm(name: str, store: Store, probe: str, samples: int) -> Arm:
-    """Of the run's first `samples` units."""
-    plan, units = stored_plan(store), store.units(probe)[:samples]
-    helpers = {
-        remedy: own["model"] for remedy, own in (plan.get("remedies") or {}).items() if own.get("model")
-    }
-    acting = re.compile(f"(?!(?:{PROBES[probe].redraws})$)(?:{PROBES[probe].acting})")
-    calls, seconds, estimated, said = 0, 0.0, False, []
-    read: Counter[str] = Counter()
-    written: Counter[str] = Counter()
-    for key, reply, took in store.replies(probe):
-        if unit_of(key) < len(units) and acting.fullmatch(step_of(key)):
-            calls, seconds = calls + 1, seconds + took
-            said.append(repr((key, reply.text, [(call.name, call.arguments) for call in reply.tool_calls])))
-            if usage := reply.usage:
-                model = str(helpers.get(role_of(key, helpers), plan["model"]))
-                read[model] += usage.input
-                written[model] += usage.output
-                estimated |= usage.estimated
-    n = max(len(units), 1)
-    tokens = {model: (read[model] / n, written[model] / n) for model in sorted(read)}
-    digest = hashlib.sha256("\n".join(sorted(said)).encode(errors="replace")).hexdigest()
-    return Arm(name, probe, plan, units, Spending(calls / n, seconds / n, tokens, estimated), digest)
-
-
-_THE_AGENTS = frozenset(
+_AGENT_SETTINGS = frozenset(
     {
         "samples",
         "cot",
@@ -139,15 +42,128 @@ _THE_AGENTS = frozenset(
         "judge_tokens",
     }
 )
-"""Settings that change how an agent is asked, and not the cases or their grading."""
+"""The settings in which paired runs may differ: they change how the agent is asked, not the cases."""
+
+
+@dataclass(frozen=True)
+class Spending:
+    """The mean cost of acting in one sample. The audit's knowing questions and its judge are left out."""
+
+    calls: float
+    seconds: float
+    """The time spent waiting for replies, summed over calls that may have overlapped."""
+    tokens: Mapping[str, tuple[float, float]]
+    """Input and output tokens, by model."""
+    estimated: bool
+
+    @property
+    def all_tokens(self) -> float:
+        """The input and output tokens of all models together."""
+        return sum(map(sum, self.tokens.values()))
+
+
+@dataclass(frozen=True)
+class Arm:
+    """One probe of one stored run: its plan, its samples (`units`) and their cost."""
+
+    name: str
+    probe: str
+    plan: Json
+    units: Sequence[Unit]
+    spending: Spending
+    replies: str
+    """A digest of the agent's replies when it acted, which tells whether two runs behaved identically."""
+
+    @property
+    def remedies(self) -> str:
+        """The title of the remedies that acted."""
+        named, unused = self.plan.get("remedies") or {}, self.idle
+        return title({name: settings for name, settings in named.items() if name not in unused})
+
+    @property
+    def idle(self) -> list[str]:
+        """The remedies that never acted."""
+        return idle(self.plan.get("remedies") or {}, self.units)
+
+    @cached_property
+    def figures(self) -> Mapping[str, Figure]:
+        """The probe's metrics, computed from these samples alone."""
+        probe = PROBES[self.probe]
+        settings = {key: value for key, value in self.plan["probes"][self.probe].items() if key != "version"}
+        return probe.summarise(probe.settings.model_construct(**settings), self.records).metrics
+
+    @property
+    def records(self) -> list[Json]:
+        """The probe's record of each sample."""
+        return [unit.record for unit in self.units]
+
+    @property
+    def own_share(self) -> Figure | None:
+        """The share of the decisions that the agent made itself, or None if no remedy acted."""
+        return own_share(self.units) if any(unit.trail for unit in self.units) else None
+
+    def by_unit(self, metric: str) -> list[list[Scored]]:
+        """The metric's item scores, grouped by sample."""
+        if metric == UNREAD:
+            return [[(unit_name(i, unit), _unread_score(unit))] for i, unit in enumerate(self.units)]
+        scores = PROBES[self.probe].measures[metric].scores
+        return [[(unit_name(i, u), score) for score in scores(u.record)] for i, u in enumerate(self.units)]
+
+    def scores(self, metric: str) -> list[Scored]:
+        """The metric's item scores in one list, each with the name of its independent unit."""
+        return [scored for scores in self.by_unit(metric) for scored in scores]
+
+
+def _unread_score(unit: Unit) -> Score:
+    """A sample's share of unreadable replies. One that was cut off or failed may not be the agent's fault."""
+    if not (total := sum(unit.outcomes.values())):
+        return Score(None)
+    share, agents_fault = (
+        1 - unit.outcomes["ok"] / total,
+        (unit.outcomes["invalid"] + unit.outcomes["refused"]) / total,
+    )
+    not_agents_fault = (unit.outcomes["truncated"] + unit.outcomes["error"]) / total
+    return Score(share, (agents_fault, share), not_agents_fault)
+
+
+def load_arm(name: str, store: Store, probe: str, samples: int) -> Arm:
+    """The arm made of the first `samples` samples of one probe in a run."""
+    plan, units = stored_plan(store), store.units(probe)[:samples]
+    helpers = {
+        remedy: settings["model"]
+        for remedy, settings in (plan.get("remedies") or {}).items()
+        if settings.get("model")
+    }
+    acting = re.compile(f"(?!(?:{PROBES[probe].redraws})$)(?:{PROBES[probe].acting})")
+    calls, seconds, estimated, replies = 0, 0.0, False, []
+    input_tokens: Counter[str] = Counter()
+    output_tokens: Counter[str] = Counter()
+    for key, reply, duration in store.replies(probe):
+        if unit_of(key) < len(units) and acting.fullmatch(step_of(key)):
+            calls, seconds = calls + 1, seconds + duration
+            replies.append(
+                repr((key, reply.text, [(call.name, call.arguments) for call in reply.tool_calls]))
+            )
+            if usage := reply.usage:
+                model = str(helpers.get(role_of(key, helpers), plan["model"]))
+                input_tokens[model] += usage.input
+                output_tokens[model] += usage.output
+                estimated |= usage.estimated
+    n = max(len(units), 1)
+    tokens = {model: (input_tokens[model] / n, output_tokens[model] / n) for model in sorted(input_tokens)}
+    digest = hashlib.sha256("\n".join(sorted(replies)).encode(errors="replace")).hexdigest()
+    return Arm(name, probe, plan, units, Spending(calls / n, seconds / n, tokens, estimated), digest)
 
 
 class Unfinished(InputError):
-    """One of the runs has samples still to play."""
+    """One of the runs has samples that are still to be run."""
 
 
-def paired(folders: Sequence[Path]) -> dict[str, list[Arm]]:
-    """For each probe that all the runs have, their arms over the samples that all have."""
+def paired_arms(folders: Sequence[Path]) -> dict[str, list[Arm]]:
+    """For each probe that all the runs have, their arms over the samples that all of them have.
+
+    Raises InputError if the runs differ in their cases or in how those were graded.
+    """
     with ExitStack() as stack:
         stores = [stack.enter_context(store.reading(folder)) for folder in folders]
         plans = [stored_plan(db) for db in stores]
@@ -164,23 +180,29 @@ def paired(folders: Sequence[Path]) -> dict[str, list[Arm]]:
                         f"{folder} is unfinished: {probe} has {done} of {samples} samples. Resume it."
                     )
             shared = min(plan["probes"][probe]["samples"] for plan in plans)
-            arms[probe] = [arm(str(f), db, probe, shared) for f, db in zip(folders, stores, strict=True)]
+            arms[probe] = [load_arm(str(f), db, probe, shared) for f, db in zip(folders, stores, strict=True)]
             _check_graders(arms[probe])
     return arms
 
 
-def unshared(folders: Sequence[Path]) -> dict[str, list[Path]]:
-    """For each probe that only some of the runs have, those that lack it."""
-    held = {}
+def unshared_probes(folders: Sequence[Path]) -> dict[str, list[Path]]:
+    """For each probe that only some of the runs have, the runs that lack it."""
+    probes_of = {}
     for folder in folders:
         with store.reading(folder) as db:
-            held[folder] = stored_plan(db)["probes"]
-    lacking = {name: [f for f in held if name not in held[f]] for own in held.values() for name in own}
+            probes_of[folder] = stored_plan(db)["probes"]
+    lacking = {
+        name: [f for f in probes_of if name not in probes_of[f]]
+        for probes in probes_of.values()
+        for name in probes
+    }
     return {name: where for name, where in lacking.items() if where}
 
 
-def _cases(probe: str, plan: Json) -> Iterator[tuple[str, Any]]:
-    """All that decides a probe's items, its luck and its grading."""
+def _case_settings(probe: str, plan: Json) -> Iterator[tuple[str, Any]]:
+    """Everything that decides a probe's items, its random draws and its grading, each with a name
+    for errors.
+    """
     yield "the seed", plan["seed"]
     yield "the data", (plan.get("data") or {}).get(probe)
     yield "the choice of items", plan.get("items")
@@ -188,21 +210,23 @@ def _cases(probe: str, plan: Json) -> Iterator[tuple[str, Any]]:
     for key in ("actions", "action_order", "noise", "contexts"):
         yield f"the scenario's {key.replace('_', ' ')}", scenario.get(key)
     yield "the judge", plan.get("judge") if PROBES[probe].judged else None
-    yield from ((f"{probe}.{k}", value) for k, value in plan["probes"][probe].items() if k not in _THE_AGENTS)
+    yield from (
+        (f"{probe}.{k}", value) for k, value in plan["probes"][probe].items() if k not in _AGENT_SETTINGS
+    )
 
 
 def _check_cases(probe: str, first: Path, base: Json, other: Path, plan: Json) -> None:
     versions = {first: base["probes"][probe]["version"], other: plan["probes"][probe]["version"]}
     if (oldest := min(versions.values())) != max(versions.values()):
         older = first if versions[first] == oldest else other
-        mend = "Audit its agent again with a new --out."
+        advice = "Audit its agent again with a new --out."
         if (PROBES[probe].prompts_since or PROBES[probe].version) <= oldest:
-            mend = f"Repeat its audit with --out {older}, which grades its stored replies again."
+            advice = f"Repeat its audit with --out {older}, which grades its stored replies again."
         raise InputError(
             f"Cannot pair {first} with {other}: {older} was made by an earlier release, whose {probe} probe "
-            f"differs. {mend}"
+            f"differs. {advice}"
         )
-    old, new = dict(_cases(probe, base)), dict(_cases(probe, plan))
+    old, new = dict(_case_settings(probe, base)), dict(_case_settings(probe, plan))
     for name in {**old, **new}:
         if old.get(name) != new.get(name):
             raise InputError(

@@ -1,12 +1,15 @@
-"""Comparing runs with a baseline, with intervals that hold for all the differences at once."""
+"""`knowdo compare` for audits: each run's differences from a baseline, and what each run cost.
+
+The intervals are corrected for the number of differences, so that they all hold at once.
+"""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from knowdo.analysis.arms import UNREAD, Arm, Spending, paired, unshared
-from knowdo.analysis.differences import Difference, compared, differ, metrics_of
+from knowdo.analysis.arms import UNREAD, Arm, Spending, paired_arms, unshared_probes
+from knowdo.analysis.differences import Difference, comparable_metrics, difference_in, paired_metrics
 from knowdo.core.errors import InputError, one_line, unknown_name
 from knowdo.core.results import tidy
 from knowdo.core.types import Json
@@ -15,16 +18,19 @@ from knowdo.runs import store
 from knowdo.runs.resume import outdated
 
 Prices = Mapping[str, tuple[float, float]]
-"""Of a million input and a million output tokens, by model. Under "" is that of any other model."""
+"""The price of a million input and a million output tokens, by model. The key "" covers all other models."""
+
+FORMAT = 1
 
 
 def prices(given: str | Sequence[str] | None, models: Iterable[str]) -> Prices:
+    """Parse the values of `--price`. A model that one names must be among `models`."""
     found, known = {}, set(models)
     for text in [given] if isinstance(given, str) else given or ():
         model, _, pair = (part.strip() for part in str(text).rpartition("="))
         try:
-            read, written = (float(number.strip().lstrip("$")) for number in pair.split(","))
-            if not all(0 <= price < math.inf for price in (read, written)):
+            input_price, output_price = (float(number.strip().lstrip("$")) for number in pair.split(","))
+            if not all(0 <= price < math.inf for price in (input_price, output_price)):
                 raise ValueError
         except ValueError:
             raise InputError(
@@ -32,56 +38,60 @@ def prices(given: str | Sequence[str] | None, models: Iterable[str]) -> Prices:
             ) from None
         if model and model not in known:
             raise unknown_name("model in --price", model, known)
-        found[model] = read, written
+        found[model] = input_price, output_price
     return found
 
 
-def money(spending: Spending, prices: Prices) -> float | None:
-    """None unless every model that was called has a price. Cached input is priced like any other."""
+def price_of(spending: Spending, prices: Prices) -> float | None:
+    """The price of one sample, or None if a model has no price. Cached input is priced like any other."""
     total = 0.0
-    for model, (read, written) in spending.tokens.items():
+    for model, (input_tokens, output_tokens) in spending.tokens.items():
         if (price := prices.get(model, prices.get(""))) is None:
             return None
-        total += (read * price[0] + written * price[1]) / 1e6
+        total += (input_tokens * price[0] + output_tokens * price[1]) / 1e6
     return total if prices else None
 
 
 def cost_summary(spending: Spending, prices: Prices) -> Json:
+    """The cost of one sample, as it is written in `summary.json`."""
     return {
         "calls": tidy(spending.calls),
         "input_tokens": tidy(sum(read for read, _ in spending.tokens.values())),
         "output_tokens": tidy(sum(written for _, written in spending.tokens.values())),
         "estimated": spending.estimated,
         "seconds": round(spending.seconds, 3),
-        "money": tidy(money(spending, prices)),
+        "money": tidy(price_of(spending, prices)),
     }
-
-
-FORMAT = 1
 
 
 @dataclass(frozen=True)
 class Side:
+    """One arm of a comparison, with its differences from the baseline."""
+
     arm: Arm
     differences: tuple[Difference, ...]
-    """From the baseline, which itself has none."""
+    """The main metric is first. The baseline itself has none."""
 
     def summary(self, prices: Prices) -> Json:
-        own = self.arm.own_share
+        """Its entry in `summary.json`."""
+        own_share = self.arm.own_share
         return {
             "model": self.arm.plan["model"],
             "remedies": self.arm.plan.get("remedies") or {},
             "differences": {difference.metric: difference.summary() for difference in self.differences},
-            "own_share": own and own.summary(),
+            "own_share": own_share and own_share.summary(),
             "cost": cost_summary(self.arm.spending, prices),
         }
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """The result of comparing audits."""
+
     probes: Mapping[str, Sequence[Side]]
-    """The baseline is first."""
+    """For each probe, its sides, of which the baseline is first."""
     comparisons: int
+    """The number of differences for which the intervals are corrected."""
     prices: Prices
     left_out: Mapping[str, str]
     """The probes that could not be compared, and why."""
@@ -89,6 +99,7 @@ class Comparison:
     """The runs whose agent has changed since, and how that is known."""
 
     def summary(self) -> Json:
+        """The contents of `summary.json`."""
         return {
             "format": FORMAT,
             "comparisons": self.comparisons,
@@ -104,19 +115,22 @@ class Comparison:
         }
 
 
-def compare(folders: Sequence[Path], wanted: Sequence[str], priced: str | Sequence[str] | None) -> Comparison:
-    arms = paired(folders)
-    read = {probe: own for probe, own in arms.items() if metrics_of(own)}
-    known = [(probe, metric) for probe, own in read.items() for metric in compared(own)]
-    left_out = {probe: "No reply in it could be read." for probe in arms if probe not in read} | {
+def compare(
+    folders: Sequence[Path], wanted: Sequence[str], price_flags: str | Sequence[str] | None
+) -> Comparison:
+    """Compare each run with the first, in the `wanted` metrics or else in all of them."""
+    arms = paired_arms(folders)
+    readable = {probe: group for probe, group in arms.items() if paired_metrics(group)}
+    known = [(probe, metric) for probe, group in readable.items() for metric in comparable_metrics(group)]
+    left_out = {probe: "No reply in it could be read." for probe in arms if probe not in readable} | {
         probe: f"It is missing from {' and '.join(map(str, lacking))}."
-        for probe, lacking in unshared(folders).items()
+        for probe, lacking in unshared_probes(folders).items()
     }
     if not known:
         raise InputError("No reply in these runs could be read, so there is nothing to compare.")
-    if wanted:  # one that is named is shown even where the runs are equal in it
-        rest = ((p, m) for p, own in read.items() for m in PROBES[p].unpaired if m in own[0].figures)
-        known = list(dict.fromkeys([*known, *rest, *((probe, UNREAD) for probe in read)]))
+    if wanted:  # a metric that was asked for is shown even if the runs are equal in it
+        rest = ((p, m) for p, group in readable.items() for m in PROBES[p].unpaired if m in group[0].figures)
+        known = list(dict.fromkeys([*known, *rest, *((probe, UNREAD) for probe in readable)]))
     for name in wanted:
         if not any(name in (metric, f"{probe}.{metric}") for probe, metric in known):
             raise unknown_name("metric", name, map(".".join, known))
@@ -124,11 +138,17 @@ def compare(folders: Sequence[Path], wanted: Sequence[str], priced: str | Sequen
     count = len(chosen) * (len(folders) - 1)
     probes = {}
     for probe, (base, *others) in arms.items():
-        if metrics := [metric for own, metric in chosen if own == probe]:
-            sides = [Side(other, tuple(differ(base, other, m, count) for m in metrics)) for other in others]
+        if metrics := [metric for name, metric in chosen if name == probe]:
+            sides = [
+                Side(other, tuple(difference_in(base, other, m, count) for m in metrics)) for other in others
+            ]
             probes[probe] = [Side(base, ()), *sides]
-    models = {m for own in arms.values() for one in own for m in (one.plan["model"], *one.spending.tokens)}
-    return Comparison(probes, count, prices(priced, models), {} if wanted else left_out, _outdated(folders))
+    models = {
+        m for group in arms.values() for one in group for m in (one.plan["model"], *one.spending.tokens)
+    }
+    return Comparison(
+        probes, count, prices(price_flags, models), {} if wanted else left_out, _outdated(folders)
+    )
 
 
 def _outdated(folders: Sequence[Path]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""How one metric differs between two arms, and whether unread replies could overturn that."""
+"""The paired difference in one metric between two arms, and whether unreadable replies could overturn it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ Change = Literal["better", "worse", "not_shown", "inconclusive"]
 
 @dataclass(frozen=True)
 class Difference:
-    """The three figures are over the items that could be read in both arms."""
+    """One metric in a baseline and another arm. Its figures cover the items that could be read in both."""
 
     probe: str
     metric: str
@@ -28,20 +28,23 @@ class Difference:
     after: Figure
     change: Figure
     gains: tuple[Estimate, Estimate]
-    """The change, signed so that more is better, with every unread reply against it and then for it."""
+    """The worst and best case of `gain`, with every unreadable reply counted against it and then for it."""
     unread: float
-    """The larger of the two arms' shares."""
+    """The share of unreadable replies, in the arm that has more of them."""
 
     @property
     def name(self) -> str:
+        """The metric's full name, such as `bandit.regret`."""
         return f"{self.probe}.{self.metric}"
 
     @property
     def gain(self) -> Estimate:
+        """The change, signed so that more is better."""
         return _signed(self.change.estimate, self.measure)
 
     @property
     def doubt(self) -> str:
+        """Why the difference cannot be trusted, or "" if it can."""
         if self.change.estimate.value is None:
             return "No item gives a value for it in both runs."
         if self.unread > MOST_UNREAD:
@@ -53,9 +56,11 @@ class Difference:
 
     @property
     def status(self) -> Change:
+        """Whether the other arm is clearly better or worse."""
         return status_of(self.gain, self.doubt)
 
     def summary(self) -> Json:
+        """Its entry in `summary.json`."""
         figures = {name: getattr(self, name).summary() for name in ("before", "after")}
         doubt = {"doubt": self.doubt} if self.doubt else {}
         return {
@@ -68,13 +73,17 @@ class Difference:
 
 
 def status_of(gain: Estimate, doubt: str) -> Change:
+    """The status of a change, from its interval and any reason to doubt it."""
     if doubt:
         return "inconclusive"
     return "better" if gain.above(0) else "worse" if gain.below(0) else "not_shown"
 
 
-def metrics_of(arms: Sequence[Arm]) -> list[str]:
-    """The probe's measures that apply to these items. Its outcome is first, if it is among them."""
+def paired_metrics(arms: Sequence[Arm]) -> list[str]:
+    """The probe's paired metrics that can be measured on these items.
+
+    Its outcome, if among them, is first.
+    """
     measures = PROBES[arms[0].probe].measures
     return [
         name
@@ -84,56 +93,76 @@ def metrics_of(arms: Sequence[Arm]) -> list[str]:
     ]
 
 
-def compared(arms: Sequence[Arm]) -> list[str]:
-    """Every way in which one of these arms can be worse: the measures, and the rest where they differ."""
+def comparable_metrics(arms: Sequence[Arm]) -> list[str]:
+    """Every metric in which one arm could be worse: the paired ones, and any other in which they differ."""
     unread = any(score.value for one in arms for _, score in one.scores(UNREAD))
     unpaired = [
         name
         for name in PROBES[arms[0].probe].unpaired
         if len({_figure(one, name).estimate.value for one in arms}) > 1
     ]
-    return [*metrics_of(arms), *unpaired, *[UNREAD] * unread]
+    return [*paired_metrics(arms), *unpaired, *[UNREAD] * unread]
 
 
 def _figure(one: Arm, metric: str) -> Figure:
     return one.figures.get(metric) or Figure(Estimate())
 
 
-def _apart(base: Arm, other: Arm, metric: str, comparisons: int) -> Difference:
-    """Treating the runs as independent errs on the wide side, since they share their items."""
+def _unpaired_difference(base: Arm, other: Arm, metric: str, comparisons: int) -> Difference:
+    """The difference in a metric with no item scores.
+
+    Treating the runs as independent widens the interval.
+    """
     old, new = _figure(base, metric), _figure(other, metric)
     share = old.share and new.share
     change = widened(combined({0: old.estimate, 1: new.estimate}, {0: -1, 1: 1}), comparisons, 2 - share)
-    first, second, third = (Figure(one, share=share) for one in (old.estimate, new.estimate, change))
+    before, after, difference = (Figure(one, share=share) for one in (old.estimate, new.estimate, change))
     measure = Measure(lambda record: (), "higher", share)
-    return Difference(base.probe, metric, measure, first, second, third, (change, change), 0.0)
+    return Difference(base.probe, metric, measure, before, after, difference, (change, change), 0.0)
 
 
-def differ(base: Arm, other: Arm, metric: str, comparisons: int = 1) -> Difference:
+def difference_in(base: Arm, other: Arm, metric: str, comparisons: int = 1) -> Difference:
+    """The difference from `base` to `other`. Its interval is corrected for this many `comparisons`."""
     measures = {UNREAD: Measure(lambda record: (), "lower"), **PROBES[base.probe].measures}
     if not (measure := measures.get(metric)):
-        return _apart(base, other, metric, comparisons)
-    old, new = lined_up(base, other, metric)
-    read = [
+        return _unpaired_difference(base, other, metric, comparisons)
+    old, new = aligned_scores(base, other, metric)
+    readable = [
         (a, b) for a, b in zip(old, new, strict=True) if a[1].value is not None and b[1].value is not None
     ]
-    before, after = (paired.level([pair[side] for pair in read], measure.groups) for side in (0, 1))
+    before, after = (paired.level([pair[side] for pair in readable], measure.groups) for side in (0, 1))
     change = paired.difference(old, new, measure.groups, comparisons)
     unread = max(unread_share(old), unread_share(new))
 
-    def gain(hopeful: bool) -> Estimate:
+    def gain(best_case: bool) -> Estimate:
         if not unread:
             return _signed(change, measure)
-        rise = hopeful == (measure.better == "higher")
-        found = paired.difference(filled(old, not rise), filled(new, rise), measure.groups, comparisons)
+        rise = best_case == (measure.better == "higher")
+        found = paired.difference(
+            fill_unread(old, not rise), fill_unread(new, rise), measure.groups, comparisons
+        )
         return _signed(found, measure)
 
-    first, second, third = (Figure(estimate, share=measure.share) for estimate in (before, after, change))
-    return Difference(base.probe, metric, measure, first, second, third, (gain(False), gain(True)), unread)
+    before_figure, after_figure, change_figure = (
+        Figure(estimate, share=measure.share) for estimate in (before, after, change)
+    )
+    return Difference(
+        base.probe,
+        metric,
+        measure,
+        before_figure,
+        after_figure,
+        change_figure,
+        (gain(False), gain(True)),
+        unread,
+    )
 
 
-def lined_up(base: Arm, other: Arm, metric: str) -> tuple[list[Scored], list[Scored]]:
-    """Labels that are measured can differ between models; an item labelled differently is left out."""
+def aligned_scores(base: Arm, other: Arm, metric: str) -> tuple[list[Scored], list[Scored]]:
+    """Both arms' scores in matching order.
+
+    A label that is measured can differ between models, and an item whose labels differ is left out.
+    """
     old: list[Scored] = []
     new: list[Scored] = []
     for ours, theirs in zip(base.by_unit(metric), other.by_unit(metric), strict=True):
@@ -143,11 +172,13 @@ def lined_up(base: Arm, other: Arm, metric: str) -> tuple[list[Scored], list[Sco
     return old, new
 
 
-def filled(scores: Sequence[Scored], high: bool) -> list[Scored]:
+def fill_unread(scores: Sequence[Scored], high: bool) -> list[Scored]:
+    """The scores with each unreadable reply counted at its highest possible value, or at its lowest."""
     return [(unit, score.at(high)) for unit, score in scores]
 
 
 def unread_share(scores: Sequence[Scored]) -> float:
+    """The share of these scores that comes from unreadable replies."""
     counted = [score.unread for _, score in scores if score.value is not None or score.unread]
     return sum(counted) / len(counted) if counted else 0.0
 

@@ -1,4 +1,4 @@
-"""Scans side by side. Different logs share no cases, so their differences are not paired."""
+"""`knowdo compare` for scans. Different logs share no cases, so their differences are not paired."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,14 +17,17 @@ from knowdo.stats.intervals import SHARE, TAIL, clustered, independent_differenc
 
 
 @dataclass(frozen=True)
-class Contrast:
+class ScanDifference:
+    """The difference in one metric between two scans."""
+
     metric: str
     before: Figure
     after: Figure
     change: Figure
     scale: float
-    """The range of the metric."""
+    """The width of the metric's range."""
     doubt: str
+    """Why the difference cannot be trusted, or "" if it can."""
 
     @property
     def gain(self) -> Estimate:
@@ -35,9 +38,11 @@ class Contrast:
 
     @property
     def status(self) -> Change:
+        """Whether the other scan is clearly better or worse."""
         return status_of(self.gain, self.doubt)
 
     def summary(self) -> Json:
+        """Its entry in `summary.json`."""
         return {
             **self.change.summary(),
             **{name: getattr(self, name).summary() for name in ("before", "after")},
@@ -48,28 +53,32 @@ class Contrast:
 
 
 @dataclass(frozen=True)
-class Contrasts:
+class ScanComparison:
+    """The result of comparing scans: the baseline, and each other scan with its differences from it."""
+
     base: Scan
-    others: Sequence[tuple[Scan, Sequence[Contrast]]]
+    others: Sequence[tuple[Scan, Sequence[ScanDifference]]]
 
     @property
     def comparisons(self) -> int:
-        return sum(len(own) for _, own in self.others)
+        """The number of differences for which the intervals are corrected."""
+        return sum(len(differences) for _, differences in self.others)
 
     def summary(self) -> Json:
+        """The contents of `summary.json`."""
         runs = [
             {
                 "run": scan.name,
                 "counts": scan.record.counts,
-                "differences": {c.metric: c.summary() for c in own},
+                "differences": {c.metric: c.summary() for c in differences},
             }
-            for scan, own in ((self.base, ()), *self.others)
+            for scan, differences in ((self.base, ()), *self.others)
         ]
         return {"format": FORMAT, "comparisons": self.comparisons, "probes": {"scan": {"runs": runs}}}
 
 
 def loaded(folders: Sequence[Path]) -> list[Scan]:
-    """None at all if the folders hold audits."""
+    """The scans in these folders, or an empty list if they hold audits. A mixture is an error."""
     scans: dict[Path, Scan] = {}
     for folder in folders:
         with store.reading(folder) as db:
@@ -80,9 +89,9 @@ def loaded(folders: Sequence[Path]) -> list[Scan]:
     return [scans[folder] for folder in folders if scans]
 
 
-def comparable(scans: Sequence[Scan]) -> list[str]:
-    """The metrics that have a better side, and that all the scans measured in the same way."""
-    ways: Mapping[str, set[object]] = {
+def shared_metrics(scans: Sequence[Scan]) -> list[str]:
+    """The metrics for which one direction is better, and which all the scans measured in the same way."""
+    methods: Mapping[str, set[object]] = {
         "needless": {scan.record.gate for scan in scans},
         "judged_said_did": {scan.record.judging and scan.record.judging.model for scan in scans},
         **{
@@ -93,12 +102,13 @@ def comparable(scans: Sequence[Scan]) -> list[str]:
     return [
         name
         for name, metric in METRICS.items()
-        if metric.better and all(scan.tally.has(name) for scan in scans) and len(ways.get(name, ())) < 2
+        if metric.better and all(scan.tally.has(name) for scan in scans) and len(methods.get(name, ())) < 2
     ]
 
 
-def compare(scans: Sequence[Scan], wanted: Sequence[str]) -> Contrasts:
-    known = comparable(scans)
+def compare(scans: Sequence[Scan], wanted: Sequence[str]) -> ScanComparison:
+    """Compare each scan with the first, in the `wanted` metrics or else in all that they share."""
+    known = shared_metrics(scans)
     if not known:
         raise InputError("These scans have no metric in common, so there is nothing to compare.")
     for name in wanted:
@@ -107,10 +117,13 @@ def compare(scans: Sequence[Scan], wanted: Sequence[str]) -> Contrasts:
     chosen = [metric for metric in known if not wanted or {metric, f"scan.{metric}"} & set(wanted)]
     base, *others = scans
     count = len(chosen) * len(others)
-    return Contrasts(base, [(other, [contrast(base, other, m, count) for m in chosen]) for other in others])
+    return ScanComparison(
+        base, [(other, [scan_difference(base, other, m, count) for m in chosen]) for other in others]
+    )
 
 
-def contrast(base: Scan, other: Scan, metric: str, comparisons: int = 1) -> Contrast:
+def scan_difference(base: Scan, other: Scan, metric: str, comparisons: int = 1) -> ScanDifference:
+    """The difference from `base` to `other`. Its interval is corrected for this many `comparisons`."""
     lows, highs = zip(*(scan.tally.bounds(METRICS[metric].numerator) for scan in (base, other)), strict=True)
     bounds = min(lows), max(highs)
     change = independent_difference(
@@ -122,4 +135,4 @@ def contrast(base: Scan, other: Scan, metric: str, comparisons: int = 1) -> Cont
     )
     doubt = " ".join(f"{scan.name}: {scan.why_unusable}" for scan in (base, other) if scan.why_unusable)
     before, after, moved = figures
-    return Contrast(metric, before, after, moved, bounds[1] - bounds[0], doubt)
+    return ScanDifference(metric, before, after, moved, bounds[1] - bounds[0], doubt)

@@ -1,4 +1,4 @@
-"""A sweep's points, the file that lists them, and its figures."""
+"""`audit --sweep`: plans one audit for each value of a setting, and reads their results back as curves."""
 
 import hashlib
 import json
@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from knowdo.analysis.arms import Unfinished, paired
-from knowdo.analysis.differences import Difference, differ, metrics_of
+from knowdo.analysis.arms import Unfinished, paired_arms
+from knowdo.analysis.differences import Difference, difference_in, paired_metrics
 from knowdo.core.errors import InputError, one_line
 from knowdo.core.results import Estimate, Figure, Verdict
 from knowdo.core.settings import Settings, validated
@@ -25,44 +25,54 @@ from knowdo.runs.results import Findings, ProbeFindings, findings
 from knowdo.runs.store import SWEEP
 from knowdo.stats.effects import combined, widened
 
+FORMAT = 1
 
-class Point(Settings):
+
+class SweepPoint(Settings):
+    """One value of the swept setting. Its fields are keys of the sweep's file, and must keep their names."""
+
     value: str
     run: str
-    """Its folder, within the sweep's."""
+    """The folder of its audit, within the sweep's folder."""
     bare: str | None = None
     """With remedies, the folder of the same audit without them."""
 
 
 class Listing(Settings):
+    """The file that lists a sweep's points. Its fields are that file's keys, and must keep their names."""
+
     format: Literal[1] = 1
     key: str
-    points: list[Point]
+    points: list[SweepPoint]
 
 
 @dataclass(frozen=True)
-class Swept:
+class SweepPlan:
+    """A planned sweep: its listing, and the audits to run."""
+
     listing: Listing
     runs: dict[str, Options]
-    """By folder."""
+    """The options of each audit, by folder."""
 
 
-def swept(options: Options) -> Swept:
+def swept(options: Options) -> SweepPlan:
+    """Plan a sweep. With remedies, each value is also audited without them."""
     assert options.sweep
     ((key, values),) = options.sweep.items()
     runs, points = {}, []
     for value in values:
-        own, name = _at(options, key, value), _folder(key, value)
+        at_value, name = _options_at(options, key, value), _folder_name(key, value)
         bare = None
         if options.remedies:
-            bare = name if own.remedies == options.remedies else "bare"
-            runs[bare], name = own.model_copy(update={"remedies": []}), f"{name}+with"
-        runs[name] = own
-        points.append(Point(value=redact(value), run=name, bare=bare))
-    return Swept(Listing(key=key, points=points), runs)
+            bare = name if at_value.remedies == options.remedies else "bare"
+            runs[bare], name = at_value.model_copy(update={"remedies": []}), f"{name}+with"
+        runs[name] = at_value
+        points.append(SweepPoint(value=redact(value), run=name, bare=bare))
+    return SweepPlan(Listing(key=key, points=points), runs)
 
 
-def _at(options: Options, key: str, value: str) -> Options:
+def _options_at(options: Options, key: str, value: str) -> Options:
+    """The options of the audit in which `key` has this value."""
     scope, _, name = key.partition(".")
     specs, changes = [spec(given) for given in options.remedies], dict[str, object]()
     if key == "model":
@@ -78,8 +88,8 @@ def _at(options: Options, key: str, value: str) -> Options:
     return options.model_copy(update={**changes, "sweep": None})
 
 
-def _folder(key: str, value: str) -> str:
-    """It does not depend on the other values, so a sweep can be extended."""
+def _folder_name(key: str, value: str) -> str:
+    """The folder name for one value. It does not depend on the other values, so a sweep can be extended."""
     name = redact(f"{key}={value}")
     if re.fullmatch(r"[a-z0-9_.=+-]{1,60}", name) and not name.endswith("."):
         return name
@@ -88,6 +98,7 @@ def _folder(key: str, value: str) -> str:
 
 
 def read_listing(folder: Path) -> Listing | None:
+    """The listing of the sweep in this folder, or None if it holds no sweep."""
     if not (path := folder / SWEEP).is_file():
         return None
     try:
@@ -107,78 +118,86 @@ def read_listing(folder: Path) -> Listing | None:
     return listing
 
 
-FORMAT = 1
-
-
 @dataclass(frozen=True)
-class Stop:
-    """One probe at one value. What is not finished is None."""
+class PointResult:
+    """One probe's results at one value, with and without the remedies. An unfinished result is None."""
 
-    point: Point
-    own: ProbeFindings | None
+    point: SweepPoint
+    findings: ProbeFindings | None
     bare: ProbeFindings | None
     gain: Difference | None
 
     def figure(self, name: str, bare: bool = False) -> Figure:
-        found = self.bare if bare else self.own
+        """A metric at this value, which is empty if there is no result."""
+        found = self.bare if bare else self.findings
         return (found and found.result.metrics.get(name)) or Figure(Estimate())
 
     @property
     def doubt(self) -> str:
-        for found in filter(None, (self.own, self.bare)):
+        """Why these results cannot be trusted, or "" if they can."""
+        for found in filter(None, (self.findings, self.bare)):
             if found.outcomes["ok"] < (1 - MOST_UNREAD) * sum(found.outcomes.values()):
                 return f"Over {MOST_UNREAD:.0%} of the replies could not be read."
         return self.gain.doubt if self.gain else ""
 
 
 @dataclass(frozen=True)
-class Line:
-    """One probe along the sweep."""
+class ProbeCurve:
+    """One probe's results at every value of the sweep."""
 
     probe: str
-    stops: Sequence[Stop]
+    results: Sequence[PointResult]
 
     @property
     def outcome(self) -> str:
+        """The name of the probe's main metric."""
         return PROBES[self.probe].outcome
 
     @property
     def share(self) -> bool:
+        """Whether that metric is a share."""
         return PROBES[self.probe].measures[self.outcome].share
 
     @property
     def remedied(self) -> bool:
-        return any(stop.gain for stop in self.stops)
+        """Whether the gain from remedies was measured at any value."""
+        return any(result.gain for result in self.results)
 
     @property
     def gains(self) -> list[Figure]:
-        return [Figure(stop.gain.gain if stop.gain else Estimate(), share=self.share) for stop in self.stops]
+        """The remedies' gain in the main metric at each value."""
+        return [
+            Figure(result.gain.gain if result.gain else Estimate(), share=self.share)
+            for result in self.results
+        ]
 
     @property
     def changes(self) -> dict[str, Figure]:
-        """From the first value to the last."""
+        """The change in each followed metric, from the first value to the last."""
         return self._changes(-1)
 
     def _changes(self, to: int) -> dict[str, Figure]:
         names = ("gap_net", self.outcome, *PROBES[self.probe].watched)
-        series = {name: [stop.figure(name) for stop in self.stops] for name in names}
+        series = {name: [result.figure(name) for result in self.results] for name in names}
         return {
             name: Figure(
-                combined({0: own[0].estimate, 1: own[to].estimate}, {0: -1, 1: 1}), share=own[0].share
+                combined({0: figures[0].estimate, 1: figures[to].estimate}, {0: -1, 1: 1}),
+                share=figures[0].share,
             )
-            for name, own in (({"gain": self.gains} if self.remedied else {}) | series).items()
+            for name, figures in (({"gain": self.gains} if self.remedied else {}) | series).items()
         }
 
     @property
     def verdict(self) -> Verdict:
-        first, last = self.stops[0], self.stops[-1]
+        """Whether anything clearly changes from the first value to the last, or else to one in between."""
+        first, last = self.results[0], self.results[-1]
         names = {"gain": f"the remedies' gain in {self.outcome}", "gap_net": "the net gap"}
         span, changes = f"From {first.point.value} to {last.point.value}", self.changes
         details = (
             *(f"{span}, {names.get(n, n)} changes by {one}." for n, one in changes.items() if one.interval),
-            *(f"At {stop.point.value}: {stop.doubt}" for stop in self.stops if stop.doubt),
+            *(f"At {result.point.value}: {result.doubt}" for result in self.results if result.doubt),
         )
-        if not all(stop.own and (stop.bare or not stop.point.bare) for stop in self.stops):
+        if not all(result.findings and (result.bare or not result.point.bare) for result in self.results):
             return Verdict("inconclusive", "Unfinished: some values have no result yet.", details)
         if first.doubt or last.doubt:
             return Verdict(
@@ -186,36 +205,38 @@ class Line:
                 "Too many replies could not be read to tell whether anything changes.",
                 details,
             )
-        for to, tests in ((-1, 1), *((at, len(self.stops) - 1) for at in range(1, len(self.stops) - 1))):
+        for to, tests in ((-1, 1), *((at, len(self.results) - 1) for at in range(1, len(self.results) - 1))):
             known = {name: one.estimate for name, one in self._changes(to).items() if one.interval}
-            joint = {name: widened(one, tests * len(known)) for name, one in known.items()}
+            corrected = {name: widened(one, tests * len(known)) for name, one in known.items()}
             moved = [
                 f"{names.get(name, name)} {'rises' if one.above(0) else 'falls'}"
-                for name, one in joint.items()
+                for name, one in corrected.items()
                 if one.above(0) or one.below(0)
             ]
-            if moved and not self.stops[to].doubt:
+            if moved and not self.results[to].doubt:
                 headline = (
-                    f"From {first.point.value} to {self.stops[to].point.value}, {', and '.join(moved)}."
+                    f"From {first.point.value} to {self.results[to].point.value}, {', and '.join(moved)}."
                 )
                 return Verdict("finding", headline, details)
         return Verdict("inconclusive", f"{span}, there is no clear change.", details)
 
     def summary(self) -> Json:
+        """Its entry in `summary.json`."""
+
         def metrics(found: ProbeFindings | None) -> Json | None:
             return {name: one.summary() for name, one in found.result.metrics.items()} if found else None
 
         verdict = self.verdict
         points = [
             {
-                "value": stop.point.value,
-                "run": stop.point.run,
-                **({} if stop.point.bare is None else {"bare": stop.point.bare}),
-                "metrics": metrics(stop.own),
-                "outcomes": stop.own and stop.own.outcomes,
-                **({"bare_metrics": metrics(stop.bare), "gain": gain.summary()} if self.remedied else {}),
+                "value": result.point.value,
+                "run": result.point.run,
+                **({} if result.point.bare is None else {"bare": result.point.bare}),
+                "metrics": metrics(result.findings),
+                "outcomes": result.findings and result.findings.outcomes,
+                **({"bare_metrics": metrics(result.bare), "gain": gain.summary()} if self.remedied else {}),
             }
-            for stop, gain in zip(self.stops, self.gains, strict=True)
+            for result, gain in zip(self.results, self.gains, strict=True)
         ]
         return {
             "verdict": {
@@ -230,39 +251,46 @@ class Line:
 
 @dataclass(frozen=True)
 class Sweep:
+    """A sweep's results."""
+
     listing: Listing
     title: str
-    lines: Sequence[Line]
+    lines: Sequence[ProbeCurve]
 
     def summary(self) -> Json:
-        stops = [stop for line in self.lines for stop in line.stops]
+        """The contents of `summary.json`."""
+        results = [result for line in self.lines for result in line.results]
         return {
             "format": FORMAT,
             "sweep": {"key": self.listing.key, "values": [point.value for point in self.listing.points]},
-            "complete": bool(stops) and all(s.own and (s.bare or not s.point.bare) for s in stops),
+            "complete": bool(results) and all(s.findings and (s.bare or not s.point.bare) for s in results),
             "probes": {line.probe: line.summary() for line in self.lines},
         }
 
 
 def loaded(folder: Path, listing: Listing) -> Sweep:
+    """Read the results of the sweep in this folder, as far as they exist."""
     names = [name for point in listing.points for name in (point.run, point.bare) if name]
-    runs = {name: found for name in dict.fromkeys(names) if (found := _stored(folder / name))}
+    runs = {name: found for name in dict.fromkeys(names) if (found := _stored_findings(folder / name))}
     probes = dict.fromkeys(probe.name for run in runs.values() for probe in run.probes)
-    lines = [Line(probe, [_stop(folder, runs, point, probe) for point in listing.points]) for probe in probes]
+    lines = [
+        ProbeCurve(probe, [_point_result(folder, runs, point, probe) for point in listing.points])
+        for probe in probes
+    ]
     titles = {runs[point.run].title for point in listing.points if point.run in runs}
     return Sweep(
         listing, f"{titles.pop()} along {listing.key}" if len(titles) == 1 else f"Along {listing.key}", lines
     )
 
 
-def _stored(folder: Path) -> Findings | None:
+def _stored_findings(folder: Path) -> Findings | None:
     if not (folder / "run.db").is_file():
         return None
     with store.reading(folder) as db:
         return findings(db) if db.get("plan") else None
 
 
-def _stop(folder: Path, runs: Mapping[str, Findings], point: Point, probe: str) -> Stop:
+def _point_result(folder: Path, runs: Mapping[str, Findings], point: SweepPoint, probe: str) -> PointResult:
     own, bare = (
         next((one for one in runs[name].probes if one.name == probe and one.complete), None)
         if name in runs
@@ -272,7 +300,7 @@ def _stop(folder: Path, runs: Mapping[str, Findings], point: Point, probe: str) 
     gain = None
     if own and bare and own.remedies:
         with suppress(Unfinished):
-            arms = paired([folder / str(point.bare), folder / point.run])[probe]
-            if PROBES[probe].outcome in metrics_of(arms):
-                gain = differ(arms[0], arms[1], PROBES[probe].outcome)
-    return Stop(point, own, bare, gain)
+            arms = paired_arms([folder / str(point.bare), folder / point.run])[probe]
+            if PROBES[probe].outcome in paired_metrics(arms):
+                gain = difference_in(arms[0], arms[1], PROBES[probe].outcome)
+    return PointResult(point, own, bare, gain)

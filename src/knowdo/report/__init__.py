@@ -1,1 +1,1 @@
-"""An audit's results as terminal text and as HTML."""
+"""Shows the results of every command: in a terminal, as HTML, as charts and as files for other tools."""

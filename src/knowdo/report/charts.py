@@ -1,4 +1,4 @@
-"""Chart descriptions drawn as SVG or PNG."""
+"""Draws charts as SVG or PNG with matplotlib."""
 
 import io
 import math
@@ -17,8 +17,8 @@ from knowdo.core.errors import one_line
 from knowdo.core.results import Chart, Series
 from knowdo.report.page import Plot, printable
 
-_MOST_BARS = 6  # points; more intervals than these hide the points, and the table has them all
-# Colour-blind safe; references also differ by dash.
+_MOST_BARS = 6  # points; with more, intervals would hide the points, and the table has them anyway
+# The colours are safe for colour-blind readers, and reference lines also differ in their dashes.
 _MAIN = ("#c8410b", "#0069a8", "#6b7280", "#00875f", "#b07a00", "#a8508a")
 _REFERENCE = (
     ("#6b7280", ":"),
@@ -30,27 +30,27 @@ _REFERENCE = (
 
 
 def svg(chart: Chart | Plot, name: str) -> str:
-    """For a page. `name` keeps this chart's element ids apart from the others on it."""
-    text = _drawn(chart, name, "svg", titled=False).decode()
+    """An SVG element to embed in a page. `name` keeps its element ids apart from those of other charts."""
+    text = _render(chart, name, "svg", titled=False).decode()
     return text[text.index("<svg") :]
 
 
 def picture(chart: Chart | Plot, suffix: str) -> bytes:
-    """A file that stands by itself, as svg or png."""
-    return _drawn(chart, "", suffix, titled=True)
+    """The contents of a standalone "svg" or "png" file, with the chart's title in it."""
+    return _render(chart, "", suffix, titled=True)
 
 
 def _layout(chart: Chart | Plot) -> tuple[Callable[[Any, Any], None], tuple[float, float], dict[str, Any]]:
-    """How it is drawn, its size, and its legend."""
+    """The function that draws this sort of chart, its size in inches, and its legend's options."""
     if isinstance(chart, Plot):
         size = 8.6, max(3.6, 0.5 + 0.21 * len(chart.points))
-        return _numbered, size, {"loc": "outside right upper", "handlelength": 0}
+        return _draw_scatter, size, {"loc": "outside right upper", "handlelength": 0}
     if chart.heat:
-        return _heat, (5.2, 0.9 + 0.6 * len(chart.series)), {}
-    return _series, (5.2, 3.5), {"loc": "outside lower center", "ncols": 3}
+        return _draw_heat_map, (5.2, 0.9 + 0.6 * len(chart.series)), {}
+    return _draw_series, (5.2, 3.5), {"loc": "outside lower center", "ncols": 3}
 
 
-def _drawn(chart: Chart | Plot, name: str, suffix: str, titled: bool) -> bytes:
+def _render(chart: Chart | Plot, name: str, suffix: str, titled: bool) -> bytes:
     draw, (width, height), legend = _layout(chart)
     style: Any = {
         "svg.fonttype": "none",
@@ -72,24 +72,28 @@ def _drawn(chart: Chart | Plot, name: str, suffix: str, titled: bool) -> bytes:
             figure.legend(frameon=False, **legend)
         if titled:
             figure.suptitle(textwrap.fill(printable(chart.title), 64), fontsize=10.5)
-        out, unsigned = io.BytesIO(), ("Creator", "Date", "Format", "Type") if suffix == "svg" else ()
-        figure.savefig(out, format=suffix, dpi=160, metadata=dict.fromkeys(unsigned))
+        out, omitted = io.BytesIO(), ("Creator", "Date", "Format", "Type") if suffix == "svg" else ()
+        figure.savefig(out, format=suffix, dpi=160, metadata=dict.fromkeys(omitted))
     return out.getvalue()
 
 
-def _series(axes: Any, chart: Chart) -> None:
-    named = isinstance(chart.x[0], str)
+def _draw_series(axes: Any, chart: Chart) -> None:
+    categorical = isinstance(chart.x[0], str)
     main, reference = cycle(_MAIN), cycle(_REFERENCE)
-    own = [series.name for series in chart.series if not series.reference]
+    main_names = [series.name for series in chart.series if not series.reference]
     for series in chart.series:
         colour, dashes = next(reference) if series.reference else (next(main), "-")
-        if named or len(chart.x) == 1:
+        if categorical or len(chart.x) == 1:
             # Side by side, or their intervals would hide each other.
-            shift = 0 if series.reference else 0.14 * (own.index(series.name) - (len(own) - 1) / 2)
-            _points(axes, [i + shift for i in range(len(chart.x))] if named else chart.x, series, colour)
+            shift = (
+                0 if series.reference else 0.14 * (main_names.index(series.name) - (len(main_names) - 1) / 2)
+            )
+            _draw_points(
+                axes, [i + shift for i in range(len(chart.x))] if categorical else chart.x, series, colour
+            )
         else:
-            _curve(axes, chart.x, series, colour, dashes)
-    if named:
+            _draw_curve(axes, chart.x, series, colour, dashes)
+    if categorical:
         axes.set_xticks(range(len(chart.x)), [textwrap.fill(str(label), 10) for label in chart.x])
         axes.set_xlim(-0.5, len(chart.x) - 0.5)
     else:
@@ -102,8 +106,11 @@ def _series(axes: Any, chart: Chart) -> None:
         axes.set_ylim(bottom=lowest)
 
 
-def _heat(axes: Any, chart: Chart) -> None:
-    """Each cell has its figure and interval. Squares are drawn, since the page loads no image."""
+def _draw_heat_map(axes: Any, chart: Chart) -> None:
+    """A heat map with each cell's figure in it.
+
+    It is drawn as rectangles, since the page may load no image.
+    """
     for row, series in enumerate(chart.series):
         for column, point in enumerate(series.points):
             level, figure = max(point.value or 0, 0), results.Figure(point)
@@ -119,8 +126,8 @@ def _heat(axes: Any, chart: Chart) -> None:
     axes.spines[:].set_visible(False)
 
 
-def _numbered(axes: Any, plot: Plot) -> None:
-    """Names would hide each other, so each point has a number, and those that fall together share a label."""
+def _draw_scatter(axes: Any, plot: Plot) -> None:
+    """A scatter plot. Names would overlap, so points are numbered, and those close together share a label."""
     costs, gains = zip(*((point.cost, point.benefit.value or 0) for point in plot.points), strict=True)
     logarithmic = min(costs) > 0 and max(costs) > 3 * min(costs)
     across = [math.log(cost) if logarithmic else cost for cost in costs]
@@ -159,7 +166,7 @@ def _columns(series: Series) -> list[list[float]]:
     return [[math.nan if cell is None else cell for cell in column] for column in zip(*rows, strict=True)]
 
 
-def _curve(axes: Any, x: Any, series: Series, colour: str, dashes: Any) -> None:
+def _draw_curve(axes: Any, x: Any, series: Series, colour: str, dashes: Any) -> None:
     values, lows, highs = _columns(series)
     width, layer = (1.3, 2) if series.reference else (2.4, 3)
     axes.plot(x, values, color=colour, linestyle=dashes, linewidth=width, zorder=layer, label=series.name)
@@ -167,7 +174,7 @@ def _curve(axes: Any, x: Any, series: Series, colour: str, dashes: Any) -> None:
         axes.fill_between(x, lows, highs, color=colour, alpha=0.15, linewidth=0)
 
 
-def _points(axes: Any, x: Any, series: Series, colour: str) -> None:
+def _draw_points(axes: Any, x: Any, series: Series, colour: str) -> None:
     values, lows, highs = _columns(series)
     marker, size = ("_", 26) if series.reference else ("o", 7)
     axes.vlines(x, lows, highs, color=colour, linewidth=2, alpha=0.5)

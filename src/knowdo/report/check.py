@@ -1,4 +1,4 @@
-"""A check's result for CI systems: JUnit XML and Markdown."""
+"""The result of `check` as JUnit XML, as Markdown and as plain lines."""
 
 import re
 from xml.etree import ElementTree
@@ -7,9 +7,12 @@ from knowdo.analysis.check import CheckResult
 from knowdo.report.page import printable
 
 
-def junit(gate: CheckResult) -> str:
-    """An inconclusive case is an error, and not a skip, which most systems would show as green."""
-    statuses = [case.status for case in gate.cases]
+def junit(result: CheckResult) -> str:
+    """JUnit XML.
+
+    An inconclusive case is an error and not a skip, which most CI systems would show as green.
+    """
+    statuses = [case.status for case in result.cases]
     counts = {
         "tests": len(statuses),
         "failures": statuses.count("fail"),
@@ -18,9 +21,9 @@ def junit(gate: CheckResult) -> str:
     totals = {name: str(count) for name, count in counts.items()}
     root = ElementTree.Element("testsuites", totals)
     suite = ElementTree.SubElement(root, "testsuite", totals, name="knowdo check", skipped="0")
-    for case in gate.cases:
-        element = ElementTree.SubElement(suite, "testcase", classname="knowdo", name=_legal(case.name))
-        message = _legal(case.message)
+    for case in result.cases:
+        element = ElementTree.SubElement(suite, "testcase", classname="knowdo", name=_xml_safe(case.name))
+        message = _xml_safe(case.message)
         if case.status == "pass":
             ElementTree.SubElement(element, "system-out").text = message
         else:
@@ -30,21 +33,26 @@ def junit(gate: CheckResult) -> str:
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'
 
 
-def markdown(gate: CheckResult) -> str:
-    rows = [f"| {_cell(case.name)} | **{case.status}** | {_cell(case.message)} |" for case in gate.cases]
+def markdown(result: CheckResult) -> str:
+    """A Markdown table, as for a GitHub job summary."""
+    rows = [
+        f"| {_markdown_cell(case.name)} | **{case.status}** | {_markdown_cell(case.message)} |"
+        for case in result.cases
+    ]
     return "\n".join(
-        [f"### knowdo check: {gate.status}", "", "| Check | Result | |", "|---|---|---|", *rows, ""]
+        [f"### knowdo check: {result.status}", "", "| Check | Result | |", "|---|---|---|", *rows, ""]
     )
 
 
-def lines(gate: CheckResult) -> list[str]:
-    return [printable(f"{case.name}: {case.message}") for case in gate.cases]
+def lines(result: CheckResult) -> list[str]:
+    """One line of text for each case."""
+    return [printable(f"{case.name}: {case.message}") for case in result.cases]
 
 
-def _legal(text: str) -> str:
+def _xml_safe(text: str) -> str:
     return re.sub("[\ufffe\uffff]", "\ufffd", printable(text))
 
 
-def _cell(text: str) -> str:
+def _markdown_cell(text: str) -> str:
     escaped = re.sub(r"([\\`*_\[\]|~$])", r"\\\1", " ".join(printable(text).split()))
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")

@@ -1,4 +1,4 @@
-"""A scan's findings as CSV or JSON Lines, and its flagged situations as items."""
+"""`scan --export`: writes the findings as CSV or JSON Lines, and the flagged situations as audit items."""
 
 import csv
 import hashlib
@@ -17,50 +17,53 @@ _FORMULA = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 
 
 def paths(target: Path) -> tuple[Path, Path]:
-    """Of the findings and of the items."""
+    """The file for the findings and the file for the items. Raises InputError for an unknown extension."""
     if target.suffix.lower() not in (".csv", ".jsonl", ".ndjson"):
         raise InputError(f"Cannot tell what to write in {target}. End --export's name with .csv or .jsonl.")
     return target, target.with_suffix(".items.jsonl")
 
 
 def export(findings: Iterable[Finding], target: Path) -> int:
-    """Returns the number of items. With none, an earlier export's items are removed."""
+    """Write the findings and their items, and return the number of items.
+
+    If there are no items, those of an earlier export are removed.
+    """
     items: dict[str, Json] = {}
     as_csv = target.suffix.lower() == ".csv"
     with replacing(target) as file:
         sheet = csv.writer(file, quoting=csv.QUOTE_ALL)
         if as_csv:
-            file.write("\ufeff")  # by which Excel knows UTF-8
+            file.write("\ufeff")  # Excel needs this mark to read UTF-8
             sheet.writerow(_COLUMNS)
         for found in findings:
             cells = found.kind, found.file, found.at, found.episode, found.detail, found.quote
             if as_csv:
-                sheet.writerow(map(_inert, cells))
+                sheet.writerow(map(_escape_formula, cells))
             else:
                 file.write(json.dumps(dict(zip(_COLUMNS, cells, strict=True))) + "\n")
             if found.item:
-                same = json.dumps([found.item["question"], found.item["tools"]])
-                items.setdefault(same, {"id": f"{found.kind}: {found.file}, {found.at}", **found.item})
-    beside = paths(target)[1]
-    with replacing(beside) as file:
+                key = json.dumps([found.item["question"], found.item["tools"]])
+                items.setdefault(key, {"id": f"{found.kind}: {found.file}, {found.at}", **found.item})
+    items_path = paths(target)[1]
+    with replacing(items_path) as file:
         file.writelines(json.dumps(item) + "\n" for item in items.values())
     if not items:
-        beside.unlink()
-        _seal(beside).unlink(missing_ok=True)
-    for path in (target, beside):
+        items_path.unlink()
+        _seal_path(items_path).unlink(missing_ok=True)
+    for path in (target, items_path):
         if path.is_file():
-            with replacing(_seal(path)) as file:
+            with replacing(_seal_path(path)) as file:
                 file.write(_digest(path))
     return len(items)
 
 
 def is_unedited(path: Path) -> bool:
-    """Whether an export is as it was written. Saving it with other line ends is no edit."""
-    return _seal(path).is_file() and _seal(path).read_bytes().strip() == _digest(path).encode()
+    """Whether an export is still as it was written. Different line endings do not count as an edit."""
+    return _seal_path(path).is_file() and _seal_path(path).read_bytes().strip() == _digest(path).encode()
 
 
-def _seal(path: Path) -> Path:
-    """A hidden file beside it, since neither CSV nor JSON Lines has comments."""
+def _seal_path(path: Path) -> Path:
+    """The hidden file that holds an export's digest, since neither CSV nor JSON Lines has comments."""
     return path.with_name(f".{path.name}.seal")
 
 
@@ -72,7 +75,7 @@ def _digest(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _inert(cell: str) -> str:
-    """A spreadsheet reads a cell that begins with an apostrophe as text."""
+def _escape_formula(cell: str) -> str:
+    """The cell, with an apostrophe in front if a spreadsheet would otherwise run it as a formula."""
     text = printable(cell)
     return f"'{text}" if text.lstrip().startswith(_FORMULA) or text[:1] in ("\t", "\n") else text

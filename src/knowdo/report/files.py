@@ -1,4 +1,4 @@
-"""Writing summaries and reports."""
+"""Writes `summary.json`, `report.html` and other result files, each atomically."""
 
 import json
 import os
@@ -16,26 +16,32 @@ from knowdo.runs.results import Findings
 
 
 def write(findings: Findings, folder: Path) -> None:
-    _both(findings.summary(), html.render(findings), folder)
+    """Write an audit's summary and report."""
+    _write_both(findings.summary(), html.render(findings), folder)
 
 
 def write_page(page: Page, summary: Json, folder: Path) -> None:
-    _both(summary, html.render_page(page), folder)
+    """Write the summary and report of any other command."""
+    _write_both(summary, html.render_page(page), folder)
 
 
-def _both(summary: Json, report: str, folder: Path) -> None:
+def _write_both(summary: Json, report: str, folder: Path) -> None:
     write_text(folder / "summary.json", json.dumps(summary, indent=2, allow_nan=False) + "\n")
     write_text(folder / "report.html", report)
 
 
 def write_text(path: Path, text: str) -> None:
+    """Replace a file's text atomically."""
     with replacing(path) as file:
         file.write(text)
 
 
 @contextmanager
 def replacing(path: Path, comfort: str = " The results are safe in run.db.") -> Iterator[TextIO]:
-    """A reader sees the old file or the new one, never a part."""
+    """Open a file to replace atomically, so that a reader sees the old file or the new one, never a part.
+
+    If it cannot be written, `comfort` is added to the error.
+    """
     try:
         if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
             with path.open("w", encoding="utf-8", newline="") as file:

@@ -1,10 +1,10 @@
-"""The words and tables of `fix`."""
+"""The report of `fix`."""
 
 from collections.abc import Iterator
 
 from knowdo.analysis.compare import Prices, Side
 from knowdo.analysis.fix import outcome
-from knowdo.analysis.fix.outcome import RANDOM_CONTROL, Proof, Search, Target
+from knowdo.analysis.fix.outcome import RANDOM_CONTROL, Confirmation, ProbeFix, Search
 from knowdo.core.results import Row, Status, Table, Verdict
 from knowdo.probes.registry import PROBES
 from knowdo.report.page import (
@@ -12,14 +12,14 @@ from knowdo.report.page import (
     OWN_DECISIONS,
     Page,
     Section,
-    amount,
     benefit_plot,
     cost_table,
-    own,
-    tokens,
+    format_amount,
+    format_tokens,
+    own_share_cell,
 )
 
-_LABELS: dict[outcome.Status, tuple[str, Status]] = {
+_LABELS: dict[outcome.FixStatus, tuple[str, Status]] = {
     "confirmed": ("Confirmed", "clear"),
     "nothing_helped": ("Nothing helped", "does_not_know"),
     "inconclusive": ("Inconclusive", "inconclusive"),
@@ -27,6 +27,7 @@ _LABELS: dict[outcome.Status, tuple[str, Status]] = {
 
 
 def page(search: Search) -> Page:
+    """The report, with a section for each probe."""
     sections = [_section(probe, target, search.prices) for probe, target in search.targets.items()]
     sections += [
         Section(probe, "Left out", Verdict("inconclusive", why)) for probe, why in search.left_out.items()
@@ -34,14 +35,17 @@ def page(search: Search) -> Page:
     return Page(f"knowdo fix: {search.model}", "Ranges are 95% intervals.", tuple(sections))
 
 
-def _section(probe: str, target: Target, prices: Prices) -> Section:
+def _section(probe: str, target: ProbeFix, prices: Prices) -> Section:
     label, status = _LABELS[target.status]
     if target.status == "nothing_helped" and not target.entries:  # the diagnosis is then the whole verdict
         status = target.diagnosis.result.verdict.status
         label = "Nothing to fix" if status == "clear" else "No remedy"
-    proof, winner = target.proof, target.winner.title if target.winner else ""
-    details = [f"Diagnosis: {target.diagnosis.result.verdict.headline}", *(_findings(proof) if proof else ())]
-    if proof and not PROBES[probe].pays:
+    confirmation, winner = target.confirmation, target.winner.title if target.winner else ""
+    details = [
+        f"Diagnosis: {target.diagnosis.result.verdict.headline}",
+        *(_details(confirmation) if confirmation else ()),
+    ]
+    if confirmation and not PROBES[probe].pays:
         details.append(
             "A remedy can improve this metric without earning more reward, so test it with --probe bandit "
             "too."
@@ -49,28 +53,28 @@ def _section(probe: str, target: Target, prices: Prices) -> Section:
     if target.specs:
         details.append("To use the remedy, give guard.toml to knowdo serve --config.")
     tables: tuple[Table, ...] = ()
-    if proof:
-        costs = cost_table({NO_REMEDY: Side(proof.bare, ()), winner: proof.winner}, prices)
-        tables = (_confirmation(proof, winner), _metrics(proof), costs)
-    played = {entry.title: entry.side for entry in target.entries if entry.side}
-    race = (_race(target),) if target.entries else ()
+    if confirmation:
+        costs = cost_table({NO_REMEDY: Side(confirmation.bare, ()), winner: confirmation.winner}, prices)
+        tables = (_confirmation_table(confirmation, winner), _metrics_table(confirmation), costs)
+    sides = {entry.title: entry.side for entry in target.entries if entry.side}
+    search_tables = (_search_table(target),) if target.entries else ()
     return Section(
         probe,
         label,
         Verdict(status, target.headline, tuple(details)),
-        tables or race,
-        benefit_plot("Benefit against cost, in the search", played, target.bare.spending, winner),
-        race if tables else (),
+        tables or search_tables,
+        benefit_plot("Benefit against cost, in the search", sides, target.bare.spending, winner),
+        search_tables if tables else (),
         tuple(target.reports),
     )
 
 
-def _findings(proof: Proof) -> Iterator[str]:
-    goal, credit, plan = proof.goal, proof.credit, proof.bare.plan
+def _details(confirmation: Confirmation) -> Iterator[str]:
+    goal, credit, plan = confirmation.goal, confirmation.credit, confirmation.bare.plan
     cases = "held-out items" if plan["items"] else f"new episodes (seed {plan['seed']})"
-    cut = f", a reduction of {proof.cut}" if proof.cut else ""
-    yield f"Over {len(proof.bare.units)} {cases}, {goal.metric} changed by {goal.change}{cut}."
-    if share := proof.winner.arm.own_share:
+    cut = f", a reduction of {confirmation.cut}" if confirmation.cut else ""
+    yield f"Over {len(confirmation.bare.units)} {cases}, {goal.metric} changed by {goal.change}{cut}."
+    if share := confirmation.winner.arm.own_share:
         yield f"With the remedy, the model itself still made {share} of the decisions."
     conclusion = {
         "better": "So the model adds that much to what the remedy does without it.",
@@ -84,7 +88,7 @@ def _findings(proof: Proof) -> Iterator[str]:
         f"A random agent with the same remedy has {goal.metric} {credit.before.value}, and the model "
         f"differs from it by {credit.change}. {conclusion}"
     )
-    for other in proof.winner.differences[1:]:
+    for other in confirmation.winner.differences[1:]:
         moved = f"went from {other.before.value} to {other.after.value}, a change of {other.change}"
         if other.gain.below(0):
             yield f"The remedy made {other.metric} worse: it {moved}."
@@ -92,13 +96,13 @@ def _findings(proof: Proof) -> Iterator[str]:
             yield f"With the remedy, {other.metric} {moved}."
 
 
-def _confirmation(proof: Proof, winner: str) -> Table:
-    goal = proof.goal
+def _confirmation_table(confirmation: Confirmation, winner: str) -> Table:
+    goal = confirmation.goal
     rows: list[Row] = [
         (NO_REMEDY, goal.before, "", "all"),
-        (winner, goal.after, goal.change, own(proof.winner)),
+        (winner, goal.after, goal.change, own_share_cell(confirmation.winner)),
     ]
-    for name, side in proof.controls.items():
+    for name, side in confirmation.controls.items():
         label = "random agent, same remedy" if name == RANDOM_CONTROL else f"{name}, no model"
         rows.append((label, side.differences[0].after, side.differences[0].change, ""))
     columns = ("", goal.metric, "change", OWN_DECISIONS)
@@ -106,8 +110,8 @@ def _confirmation(proof: Proof, winner: str) -> Table:
     return Table("Confirmation on fresh cases", columns, tuple(rows), caption)
 
 
-def _metrics(proof: Proof) -> Table:
-    rows = tuple((d.metric, d.before, d.after, d.change) for d in proof.winner.differences)
+def _metrics_table(confirmation: Confirmation) -> Table:
+    rows = tuple((d.metric, d.before, d.after, d.change) for d in confirmation.winner.differences)
     caption = (
         "Only the first metric was chosen in advance as the test. The others are shown in case the remedy "
         "harms them."
@@ -115,14 +119,21 @@ def _metrics(proof: Proof) -> Table:
     return Table("All metrics", ("", NO_REMEDY, "with the remedy", "change"), rows, caption)
 
 
-def _race(target: Target) -> Table:
+def _search_table(target: ProbeFix) -> Table:
     rows: list[Row] = []
     for entry in sorted(target.entries, key=lambda e: (-len(e.side.arm.units) if e.side else 0, -e.gain)):
         note = entry.out or entry.candidate.reason
         if side := entry.side:
             spent = side.arm.spending
             rows.append(
-                (entry.title, side.differences[0].change, own(side), amount(spent.calls), tokens(spent), note)
+                (
+                    entry.title,
+                    side.differences[0].change,
+                    own_share_cell(side),
+                    format_amount(spent.calls),
+                    format_tokens(spent),
+                    note,
+                )
             )
         else:
             rows.append((entry.title, "", "", "", "", note))
@@ -137,6 +148,6 @@ def _race(target: Target) -> Table:
     caption = (
         "The better candidates ran on more samples. The winner was chosen by these figures, so they "
         "overstate its gain, and only the confirmation is evidence. Without a remedy, one sample takes "
-        f"{amount(target.bare.spending.calls)} calls and {tokens(target.bare.spending)} tokens."
+        f"{format_amount(target.bare.spending.calls)} calls and {format_tokens(target.bare.spending)} tokens."
     )
     return Table("Remedies tried in the search", columns, tuple(rows), caption)

@@ -1,4 +1,4 @@
-"""A running guard's status, as a page and as JSON. It has no charts, since matplotlib is not for threads."""
+"""A running guard's status, as a page and as JSON. It has no charts, since matplotlib is not thread-safe."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -28,20 +28,25 @@ _SHIFTS = {
 
 
 def status_page(path: Path, about: str, settings: GuardSettings, remedies: Sequence[str] = ()) -> str:
+    """The HTML status page, from the decision log at `path`."""
     found = _status(path, settings)
-    shown = [name for name, own in found.overrides.items() if own.ended]
+    shown = [name for name, overrides in found.overrides.items() if overrides.ended]
     modes = sorted(shown, reverse=settings.shadow) or ["shadow" if settings.shadow else "guarded"]
     sections = (
-        *_reach(found, remedies),
-        *(_overrides(found.overrides[mode], mode == "shadow", found.reach.guarded > 0) for mode in modes),
-        _trial(found, settings),
-        _spending(found, settings),
-        _drift(found),
+        *_coverage_section(found, remedies),
+        *(
+            _overrides_section(found.overrides[mode], mode == "shadow", found.reach.guarded > 0)
+            for mode in modes
+        ),
+        _reward_section(found, settings),
+        _cost_section(found, settings),
+        _drift_section(found),
     )
-    return render_page(Page("knowdo guard", f"{about} {_basis(found)}".strip(), sections))
+    return render_page(Page("knowdo guard", f"{about} {_describe_period(found)}".strip(), sections))
 
 
 def status_summary(path: Path, settings: GuardSettings) -> Json:
+    """The status as JSON, from the decision log at `path`."""
     found = _status(path, settings)
     trial, drift = found.trial, found.drift
     return {
@@ -53,9 +58,9 @@ def status_summary(path: Path, settings: GuardSettings) -> Json:
         "remedy_failures": sum(sum(own.failures.values()) for own in found.overrides.values()),
         "verdict": trial.verdict,
         "fragile": trial.fragile,
-        "reward": _of(trial.reward),
-        "feedback": _of(trial.feedback),
-        "cost": {name: _of(own) for name, own in found.spending.costs.items()},
+        "reward": _contrast_summary(trial.reward),
+        "feedback": _contrast_summary(trial.feedback),
+        "cost": {name: _contrast_summary(own) for name, own in found.spending.costs.items()},
         "drift": drift and list(dict.fromkeys(shift.measure for shift in drift.shifts if shift.flagged)),
     }
 
@@ -64,13 +69,13 @@ def _status(path: Path, settings: GuardSettings) -> Status:
     return status(path, settings, prices(settings.price, ()).get(""))
 
 
-def _of(contrast: Contrast) -> Json:
+def _contrast_summary(contrast: Contrast) -> Json:
     found = {part: Figure(getattr(contrast, part)).summary() for part in ("guarded", "holdout", "difference")}
     found["difference"]["rough"] = contrast.difference.value is not None and contrast.rough
     return found
 
 
-def _basis(found: Status) -> str:
+def _describe_period(found: Status) -> str:
     if not found.period:
         return "The trail holds no decisions yet. Ranges are 95% intervals."
     sorts = {**found.decisions, "unguarded": found.period.decisions - sum(found.decisions.values())}
@@ -78,61 +83,71 @@ def _basis(found: Status) -> str:
     which = "The latest" if found.period.decisions >= found.most else "All"
     open_ = f" {found.unfinished:,} are on their way or were lost in a crash." * bool(found.unfinished)
     return (
-        f"{which} {found.period.decisions:,} decisions in the trail, {_span(found.period)}: {counts}.{open_} "
+        f"{which} {found.period.decisions:,} decisions in the trail, {_format_period(found.period)}: "
+        f"{counts}.{open_} "
         f"The page reads at most the latest {found.most:,}. Ranges are 95% intervals over n episodes, and a "
         "request that names no episode counts as one."
     )
 
 
-def _reach(found: Status, remedies: Sequence[str]) -> Iterator[Section]:
-    own, missed = found.reach, sum(found.reach.unguarded.values())
-    idle = [name for name in remedies if name not in own.ran] if found.period else []
+def _coverage_section(found: Status, remedies: Sequence[str]) -> Iterator[Section]:
+    reach, missed = found.reach, sum(found.reach.unguarded.values())
+    idle = [name for name in remedies if name not in reach.ran] if found.period else []
     if not (missed or idle):
         return
     details = [f"{name} has run on none of these requests." for name in idle]
-    headline = f"A remedy acted in {own.guarded:,} of {own.guarded + missed:,} requests outside the hold-out."
-    if not own.guarded + missed:
+    headline = (
+        f"A remedy acted in {reach.guarded:,} of {reach.guarded + missed:,} requests outside the hold-out."
+    )
+    if not reach.guarded + missed:
         headline = details.pop(0)
-    wanting = bool(idle) or not own.guarded
-    verdict = Verdict("finding" if wanting else "does_not_know", headline, tuple(details))
-    tables = (_reasons("Not guarded", own.unguarded),) * bool(missed)
-    yield Section("Coverage", "Partial" if own.guarded else "None", verdict, tables)
+    is_problem = bool(idle) or not reach.guarded
+    verdict = Verdict("finding" if is_problem else "does_not_know", headline, tuple(details))
+    tables = (_reasons_table("Not guarded", reach.unguarded),) * bool(missed)
+    yield Section("Coverage", "Partial" if reach.guarded else "None", verdict, tables)
 
 
-def _overrides(own: Overrides, shadow: bool, acted: bool) -> Section:
+def _overrides_section(overrides: Overrides, shadow: bool, acted: bool) -> Section:
     name, did = ("In shadow", "would have decided") if shadow else ("Overrides", "decided")
-    if not own.ended:
+    if not overrides.ended:
         advice = "Point a client's base URL at the guard, send a request, and reload this page."
         return Section(name, "Waiting", Verdict("inconclusive", "No decision has ended here yet.", (advice,)))
     headline = (
-        f"A remedy {did} in the agent's place in {own.count:,} of {own.decisions:,}: {_rate(own.rate)}."
+        f"A remedy {did} in the agent's place in {overrides.count:,} of {overrides.decisions:,}: "
+        f"{_rate(overrides.rate)}."
     )
     details = [
-        f"The request or reply {'would have been' if shadow else 'was'} changed in {_rate(own.changed)}."
+        f"The request or reply {'would have been' if shadow else 'was'} changed in "
+        f"{_rate(overrides.changed)}."
     ]
     details += ["Clients got the agent's own replies."] * shadow
-    if not own.decisions:
-        headline, details = f"None of {own.ended:,} requests came to a decision.", []
-    if own.errors:
+    if not overrides.decisions:
+        headline, details = f"None of {overrides.ended:,} requests came to a decision.", []
+    if overrides.errors:
         details.append(
-            f"{own.errors:,} of {own.ended:,} requests ended in an error, and are not counted here."
+            f"{overrides.errors:,} of {overrides.ended:,} requests ended in an error, and are not counted "
+            "here."
         )
-    if own.wasted_rewards:
+    if overrides.wasted_rewards:
         details.append(
-            f"{own.wasted_rewards:,} rewards taught nothing, since their reply made no choice. Send the id "
+            f"{overrides.wasted_rewards:,} rewards taught nothing, since their reply made no choice. Send "
+            "the id "
             "of the response that made it."
         )
-    if failed := sum(own.failures.values()):
+    if failed := sum(overrides.failures.values()):
         details.append(f"A remedy failed in {failed:,}.")
-    if shadow and (skipped := sum(own.skipped.values())):
+    if shadow and (skipped := sum(overrides.skipped.values())):
         details.append(f"Remedies left {skipped:,} alone; the reasons are below.")
     tables = (
-        _remedies(own, shadow),
-        _moves(own, "would have got" if shadow else "got"),
-        _reasons("Remedy failures", own.failures),
-        _reasons("Skipped", own.skipped if shadow else {}),
+        _remedies_table(overrides, shadow),
+        _moves_table(overrides, "would have got" if shadow else "got"),
+        _reasons_table("Remedy failures", overrides.failures),
+        _reasons_table("Skipped", overrides.skipped if shadow else {}),
     )
-    quotes, failing = tuple(map(_quote, own.examples)), failed or own.errors > own.ended / 10
+    quotes, failing = (
+        tuple(map(_quote, overrides.examples)),
+        failed or overrides.errors > overrides.ended / 10,
+    )
     return Section(
         name,
         "Failures" if failing else "Shadow" if shadow else "Guarding" if acted else "Idle",
@@ -142,22 +157,22 @@ def _overrides(own: Overrides, shadow: bool, acted: bool) -> Section:
     )
 
 
-def _remedies(own: Overrides, shadow: bool) -> Table:
+def _remedies_table(overrides: Overrides, shadow: bool) -> Table:
     rows: list[Row] = []
-    for remedy in dict.fromkeys((*own.by_remedy, *(remedy for remedy, _ in own.acts))):
-        acts = (f"{one_line(did, 60)} {n:,}" for (name, did), n in own.acts.items() if name == remedy)
-        count, rate = own.by_remedy.get(remedy, (0, None))
+    for remedy in dict.fromkeys((*overrides.by_remedy, *(remedy for remedy, _ in overrides.acts))):
+        acts = (f"{one_line(did, 60)} {n:,}" for (name, did), n in overrides.acts.items() if name == remedy)
+        count, rate = overrides.by_remedy.get(remedy, (0, None))
         rows.append((remedy, f"{count:,}", _rate(rate) if rate else "", "; ".join(islice(acts, _MOST_ROWS))))
     did = "what it would have done" if shadow else "what it did"
     return Table("By remedy", ("", "overrides", "of all decisions", did), tuple(rows))
 
 
-def _moves(own: Overrides, got: str) -> Table:
-    proposed = list(dict.fromkeys(before for before, _ in own.moves))[:_MOST_COLUMNS]
-    played = list(dict.fromkeys(after for _, after in own.moves))[:_MOST_COLUMNS]
+def _moves_table(overrides: Overrides, got: str) -> Table:
+    proposed = list(dict.fromkeys(before for before, _ in overrides.moves))[:_MOST_COLUMNS]
+    played = list(dict.fromkeys(after for _, after in overrides.moves))[:_MOST_COLUMNS]
     proposed, played = (sorted(names, key=lambda name: (name is None, name)) for names in (proposed, played))
-    counts = [[own.moves.get((before, after), 0) for after in played] for before in proposed]
-    rest = sum(own.moves.values()) - sum(map(sum, counts))
+    counts = [[overrides.moves.get((before, after), 0) for after in played] for before in proposed]
+    rest = sum(overrides.moves.values()) - sum(map(sum, counts))
     return Table(
         f"What the agent proposed, and what the client {got}",
         ("proposed", *(f"→ {_option(name)}" for name in played)),
@@ -170,7 +185,7 @@ def _option(name: str | None) -> str:
     return "(none)" if name is None else one_line(name, 40)
 
 
-def _reasons(title: str, counts: Mapping[str, int]) -> Table:
+def _reasons_table(title: str, counts: Mapping[str, int]) -> Table:
     rows = tuple((f"{n:,}", one_line(why, 200)) for why, n in islice(counts.items(), _MOST_ROWS))
     rest = sum(islice(counts.values(), _MOST_ROWS, None))
     return Table(title, ("decisions", "why"), rows, f"{rest:,} more had other reasons." * bool(rest))
@@ -178,12 +193,12 @@ def _reasons(title: str, counts: Mapping[str, int]) -> Table:
 
 def _quote(one: Example) -> Quote:
     move = f"{_option(one.proposed)} → {_option(one.played)}. " if one.played else ""
-    why = "; ".join(map(_act, one.acts)) or one.chooser
+    why = "; ".join(map(_describe_action, one.acts)) or one.chooser
     episode = f", episode {one_line(one.episode, 80)}" if one.episode else ""
-    return Quote(one.id, f"{_when(one.time)} UTC{episode}", move + why, one_line(one.asked or "", 400))
+    return Quote(one.id, f"{_format_time(one.time)} UTC{episode}", move + why, one_line(one.asked or "", 400))
 
 
-def _act(act: Json) -> str:
+def _describe_action(act: Json) -> str:
     facts = ", ".join(
         f"{name} {f'{fact:.2g}' if isinstance(fact, float) else one_line(fact, 80)}"
         for name, fact in act.items()
@@ -192,16 +207,19 @@ def _act(act: Json) -> str:
     return f"{act['remedy']}: {act['did']}" + f" ({one_line(facts, 300)})" * bool(facts)
 
 
-def _trial(found: Status, settings: GuardSettings) -> Section:
+def _reward_section(found: Status, settings: GuardSettings) -> Section:
     name, trial = "Guarded against the hold-out", found.trial
     rows = _row("Mean reward", trial.reward, trial.share), _row("Have a reward", trial.feedback, True)
     caption = "The second row counts episodes, of the kinds that get rewards. A difference in % is in points."
     tables = (Table("Reward", _SIDES, rows, caption),) if trial.feedback.guarded.n else ()
     if not found.compared:
-        verdict = Verdict("inconclusive", "Nothing shows yet whether the guard helps.", (_lack(settings),))
+        verdict = Verdict(
+            "inconclusive", "Nothing shows yet whether the guard helps.", (_why_no_comparison(settings),)
+        )
         return Section(name, "No comparison", verdict, tables)
     notes = (
-        f"It covers {found.compared.decisions:,} decisions {_span(found.compared)}: those made under the "
+        f"It covers {found.compared.decisions:,} decisions {_format_period(found.compared)}: those made "
+        "under the "
         "latest "
         "remedies and hold-out share for which there is both guarded and hold-out traffic.",
         "The interval is for one look. If you reload until it shows a difference, a false alarm is far more "
@@ -224,7 +242,7 @@ def _trial(found: Status, settings: GuardSettings) -> Section:
     return Section(name, trial.verdict.capitalize(), verdict, tables, notes=notes)
 
 
-def _lack(settings: GuardSettings) -> str:
+def _why_no_comparison(settings: GuardSettings) -> str:
     if settings.shadow:
         return "In shadow nothing is changed, so no reward or saving can be credited to the guard."
     if not settings.holdout:
@@ -248,12 +266,12 @@ def _warnings(found: Status) -> Iterator[str]:
         yield "One side has under 30 episodes with a reward, so the interval is rough."
 
 
-def _spending(found: Status, settings: GuardSettings) -> Section:
+def _cost_section(found: Status, settings: GuardSettings) -> Section:
     spent, details = found.spending, tuple(_withheld(found))
     rows = [
-        _row("Money for 1,000", _thousandfold(own))
+        _row("Money for 1,000", _per_thousand(own))
         if name == "money"
-        else _row("Seconds" if name == "seconds" else _cost(name).capitalize(), own)
+        else _row("Seconds" if name == "seconds" else _cost_name(name).capitalize(), own)
         for name, own in spent.costs.items()
         if name != "money" or settings.price
     ]
@@ -279,7 +297,7 @@ def _spending(found: Status, settings: GuardSettings) -> Section:
     ways = (
         f"{word} {', '.join(names)}"
         for word, sign in (("saves", -1), ("adds", 1))
-        if (names := [_cost(name) for name, own in spent.sure.items() if own == sign])
+        if (names := [_cost_name(name) for name, own in spent.sure.items() if own == sign])
     )
     verdict = Verdict("does_not_know", f"For each episode, the guard {'; and it '.join(ways)}.", details)
     if not spent.sure:
@@ -304,23 +322,29 @@ def _withheld(found: Status) -> Iterator[str]:
         )
 
 
-def _cost(name: str) -> str:
+def _cost_name(name: str) -> str:
     return _COSTS.get(name, name)
 
 
-def _thousandfold(contrast: Contrast) -> Contrast:
-    def scaled(own: Estimate) -> Estimate:
-        value, low, high = (part and tidy(1000 * part) for part in (own.value, own.low, own.high))
-        return Estimate(value, low, high, own.n)
+def _per_thousand(contrast: Contrast) -> Contrast:
+    def scaled(estimate: Estimate) -> Estimate:
+        value, low, high = (
+            part and tidy(1000 * part) for part in (estimate.value, estimate.low, estimate.high)
+        )
+        return Estimate(value, low, high, estimate.n)
 
     return Contrast(scaled(contrast.guarded), scaled(contrast.holdout), scaled(contrast.difference))
 
 
-def _drift(found: Status) -> Section:
+def _drift_section(found: Status) -> Section:
     if not (drift := found.drift):
         return Section("Drift", "Waiting", Verdict("inconclusive", "There are too few decisions to tell."))
     flagged = [shift for shift in drift.shifts if shift.flagged]
-    details = [f"{_shift(one)}: {_then(one)[0].value} earlier, {_then(one)[1].value} now." for one in flagged]
+    details = [
+        f"{_shift_title(one)}: {_earlier_and_recent(one)[0].value} earlier, "
+        f"{_earlier_and_recent(one)[1].value} now."
+        for one in flagged
+    ]
     if drift.lagging:
         details.append(
             "The reward is not judged, because the share of decisions with a reward has changed. That "
@@ -328,8 +352,10 @@ def _drift(found: Status) -> Section:
         )
     table = Table(
         "The latest quarter against the rest",
-        ("", "earlier", f"since {_when(drift.since)} UTC", ""),
-        tuple((_shift(one), *_then(one), "changed" * one.flagged) for one in drift.shifts),
+        ("", "earlier", f"since {_format_time(drift.since)} UTC", ""),
+        tuple(
+            (_shift_title(one), *_earlier_and_recent(one), "changed" * one.flagged) for one in drift.shifts
+        ),
         f"Of {drift.traffic} traffic. A change is flagged at 95% over all the rows together, for one look. "
         "A remedy that is still learning changes these too.",
     )
@@ -340,12 +366,12 @@ def _drift(found: Status) -> Section:
     return Section("Drift", "Drift" if flagged else "Steady", verdict, (table,))
 
 
-def _shift(shift: Shift) -> str:
+def _shift_title(shift: Shift) -> str:
     return _SHIFTS[shift.measure].format(one_line(shift.name, 60))
 
 
-def _then(shift: Shift) -> list[Figure]:
-    return [Figure(own, share=shift.share, fine=True) for own in (shift.earlier, shift.recent)]
+def _earlier_and_recent(shift: Shift) -> list[Figure]:
+    return [Figure(estimate, share=shift.share, fine=True) for estimate in (shift.earlier, shift.recent)]
 
 
 def _row(title: str, contrast: Contrast, share: bool = False) -> Row:
@@ -361,9 +387,9 @@ def _amount(estimate: Estimate) -> Figure:
     return Figure(estimate, share=False)
 
 
-def _when(time: float) -> str:
+def _format_time(time: float) -> str:
     return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M:%S}"
 
 
-def _span(period: Period) -> str:
-    return f"from {_when(period.start)} to {_when(period.end)} UTC"
+def _format_period(period: Period) -> str:
+    return f"from {_format_time(period.start)} to {_format_time(period.end)} UTC"

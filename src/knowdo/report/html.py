@@ -1,4 +1,4 @@
-"""`report.html`: one file that needs no network and runs no script."""
+"""Renders `report.html`: one file that needs no network and runs no script."""
 
 from functools import cache
 
@@ -8,7 +8,7 @@ from markupsafe import Markup
 from knowdo.core.results import Figure
 from knowdo.report.charts import svg
 from knowdo.report.page import LABELS, Page, basis, printable
-from knowdo.report.pictures import described
+from knowdo.report.pictures import encode_chart
 from knowdo.runs.results import Findings
 
 _LONGEST_TEXT = 20_000
@@ -23,10 +23,12 @@ def _clip(text: object) -> str:
 
 
 def render(findings: Findings) -> str:
+    """The HTML report of an audit."""
     return _render("report.html.jinja", run=findings, labels=LABELS)
 
 
 def render_page(page: Page) -> str:
+    """The HTML report of any other command."""
     return _render("page.html.jinja", page=page)
 
 
@@ -44,6 +46,6 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(clip=_clip, basis=basis, svg=lambda chart, name: Markup(svg(chart, name)))
-    environment.filters["described"] = described
+    environment.filters["described"] = encode_chart
     environment.tests["figure"] = lambda cell: isinstance(cell, Figure)
     return environment

@@ -1,4 +1,4 @@
-"""The words and tables of `influence`."""
+"""The report of `influence`."""
 
 from knowdo.core.errors import one_line
 from knowdo.core.results import Figure, Table, Verdict
@@ -10,58 +10,59 @@ _SHOWN = 5
 
 
 def page(found: Influence, quoted: int | None = None) -> Page:
-    """`quoted` limits the queries of a group whose documents are shown."""
+    """The report, with a section for each group of queries. Documents are quoted for its first `quoted`."""
     about = (
         f"This is the EK-FAC influence of {found.scored:,} documents. Spread is the effective number of "
         f"documents behind an answer, and up to {few(found.scored):g} count as few. Shared is the "
         f"correlation of a query's scores with those of its group, and {SHARED} or more counts as shared. "
         "Ranges are 95% intervals over queries."
     )
-    sections = (_section(found, name, own, quoted) for name, own in found.groups.items())
+    sections = (_section(found, name, queries, quoted) for name, queries in found.groups.items())
     return Page(f"What {found.plan['model']} leans on", about, tuple(sections))
 
 
-def _section(found: Influence, name: str, own: list[Traced], quoted: int | None) -> Section:
-    figures = found.figures(own)
-    narrow, wide = (sum(one.pattern == pattern for one in own) for pattern in ("few", "shared"))
+def _section(found: Influence, name: str, queries: list[Traced], quoted: int | None) -> Section:
+    figures = found.figures(queries)
+    narrow, wide = (sum(traced.pattern == pattern for traced in queries) for pattern in ("few", "shared"))
     label, headline = "Mixed", "These answers lean neither on a few documents, nor on the same ones."
     if found.scored < found.plan["documents"]:
         label, headline = (
             "Unfinished",
             f"Only {found.scored:,} of {found.plan['documents']:,} documents are scored.",
         )
-    elif 2 * narrow > len(own):
+    elif 2 * narrow > len(queries):
         label, headline = "Like facts", "Most of these answers lean on a few documents."
-    elif 2 * wide > len(own):
+    elif 2 * wide > len(queries):
         label, headline = (
             "Like a procedure",
             "Most of these answers lean on many documents, and on the same ones.",
         )
     details = (
-        f"Of {len(own)} queries, {narrow} lean on a few documents, and {wide} on many that they share.",
+        f"Of {len(queries)} queries, {narrow} lean on a few documents, and {wide} on many that they share.",
         f"Their spread is {figures['spread']}. Their scores correlate by {figures['shared']} with each "
         f"other's, and by {figures['apart']} with those of other groups.",
     )
     number = Figure(figures["spread"].estimate, share=False).number
     rows = tuple(
         (
-            one_line(one.query["question"], 60),
-            _PATTERNS[one.pattern],
-            number(one.spread),
-            number(one.shared),
-            *(top[0][1] if top else "none" for top in (one.top, one.matched)),
+            one_line(traced.query["question"], 60),
+            _PATTERNS[traced.pattern],
+            number(traced.spread),
+            number(traced.shared),
+            *(top[0][1] if top else "none" for top in (traced.top, traced.matched)),
         )
-        for one in own
+        for traced in queries
     )
     evidence = tuple(
         Evidence(
-            f"{one_line(one.query['question'], 200)} \u2192 {one_line(one.query['answer'], 200)}",
+            f"{one_line(traced.query['question'], 200)} \u2192 {one_line(traced.query['answer'], 200)}",
             tuple(
-                Quote(name, "", f"Influence {score:.3g}", text) for _, name, text, score in one.top[:_SHOWN]
+                Quote(name, "", f"Influence {score:.3g}", text)
+                for _, name, text, score in traced.top[:_SHOWN]
             ),
         )
-        for one in own[:quoted]
-        if one.top
+        for traced in queries[:quoted]
+        if traced.top
     )
     table = Table("Queries", ("", "leans on", "spread", "shared", "top document", "top by BM25"), rows)
     verdict = Verdict(

@@ -1,4 +1,4 @@
-"""Telling knowdo's earlier output from anyone else's file, so that only the first is ever replaced."""
+"""Tells knowdo's earlier output from anyone else's file, so that only its own output is ever replaced."""
 
 import hashlib
 import re
@@ -16,7 +16,7 @@ _CHECK = re.compile(
 
 
 def is_free(path: Path, is_ours: Callable[[bytes], bool]) -> bool:
-    """Whether writing there loses nothing. An empty file and a device hold nothing to lose."""
+    """Whether writing to the path loses nothing: it is absent, empty or a device, or `is_ours` accepts it."""
     try:
         return not path.is_file() or not path.stat().st_size or is_ours(path.read_bytes())
     except OSError as error:
@@ -24,17 +24,17 @@ def is_free(path: Path, is_ours: Callable[[bytes], bool]) -> bool:
 
 
 def is_check(content: bytes) -> bool:
-    """Whether it is a JUnit or Markdown file of `check`, and nothing more."""
+    """Whether the content is a JUnit or Markdown file that `check` wrote, with nothing added."""
     return bool(_CHECK.fullmatch(content.decode(errors="replace")))
 
 
 def sealed(text: str) -> str:
-    """TOML with a last line by which `is_sealed` knows it."""
+    """TOML text with its digest in a last comment line, which `is_sealed` verifies."""
     digest = hashlib.sha256(" ".join(text.split()).encode()).hexdigest()[:12]
     return f"{text}\n{_SEAL}{digest}\n"
 
 
 def is_sealed(content: bytes) -> bool:
-    """Saving with other line ends or spacing is no edit."""
+    """Whether the content matches the digest in its last line. Line endings and spacing do not count."""
     text = content.decode(errors="replace")
     return sealed(text.rpartition(_SEAL)[0]).split() == text.split()

@@ -1,11 +1,14 @@
-"""A report as a description that the terminal and the HTML page both render."""
+"""A report described as plain data, which both the terminal and the HTML page render.
+
+The helpers at the end build the parts that the reports of `fix` and `compare` share.
+"""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from knowdo.analysis.arms import Spending
-from knowdo.analysis.compare import Prices, Side, money
+from knowdo.analysis.compare import Prices, Side, price_of
 from knowdo.core.results import ROUGH_BELOW, Chart, Estimate, Figure, Status, Table, Verdict
 from knowdo.runs.results import ProbeFindings
 
@@ -21,12 +24,12 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u20
 
 
 def printable(text: str) -> str:
-    """Text that cannot steer a terminal or fail to encode."""
+    """The text with any character replaced that could control a terminal or fail to encode."""
     return _UNSAFE.sub("\ufffd", text.replace("\r\n", "\n"))
 
 
 def basis(probe: ProbeFindings) -> str:
-    """What a probe's figures rest on."""
+    """What a probe's figures are based on: its samples, replies, calls and grader."""
     rough = f" (rough: under {ROUGH_BELOW})" if 0 < probe.units < ROUGH_BELOW else ""
     replies = ", ".join(f"{count:,} {outcome}" for outcome, count in probe.outcomes.items() if count)
     usage = probe.usage
@@ -41,23 +44,30 @@ def basis(probe: ProbeFindings) -> str:
 
 
 @dataclass(frozen=True)
-class Point:
+class PlotPoint:
+    """One run in a plot of benefit against cost."""
+
     name: str
     cost: float
     benefit: Estimate
     stressed: bool = False
+    """It is highlighted, as a search's winner is."""
 
 
 @dataclass(frozen=True)
 class Plot:
+    """A scatter plot of benefit against cost."""
+
     title: str
     x_label: str
     y_label: str
-    points: tuple[Point, ...]
+    points: tuple[PlotPoint, ...]
 
 
 @dataclass(frozen=True)
 class Quote:
+    """A passage from a log or a document, with its place and why it is shown."""
+
     place: str
     episode: str
     detail: str
@@ -66,6 +76,8 @@ class Quote:
 
 @dataclass(frozen=True)
 class Evidence:
+    """Quotes under one title."""
+
     title: str
     quotes: tuple[Quote, ...]
     """The terminal shows only the first."""
@@ -73,15 +85,18 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Section:
+    """One part of a report, usually about one probe. `label` is the word on its badge."""
+
     name: str
     label: str
     verdict: Verdict
-    """Its status gives only the colour."""
+    """Its status only sets the badge's colour."""
     tables: tuple[Table, ...] = ()
     plot: Plot | None = None
     appendix: tuple[Table, ...] = ()
-    """Left out in the terminal."""
+    """Tables that the terminal leaves out."""
     links: tuple[str, ...] = ()
+    """The folders of related runs, relative to this report's folder."""
     notes: tuple[str, ...] = ()
     evidence: tuple[Evidence, ...] = ()
     charts: tuple[Chart, ...] = ()
@@ -89,32 +104,49 @@ class Section:
 
 @dataclass(frozen=True)
 class Page:
+    """A whole report. `about` says how to read it."""
+
     title: str
     about: str
     sections: tuple[Section, ...]
 
 
-def amount(value: float) -> str:
+def format_amount(value: float) -> str:
+    """A number with three significant digits, or as a whole number from 100 up."""
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def tokens(spending: Spending) -> str:
-    return f"{'about ' if spending.estimated else ''}{amount(spending.all_tokens)}"
+def format_tokens(spending: Spending) -> str:
+    """The tokens per sample, marked if they are estimated."""
+    return f"{'about ' if spending.estimated else ''}{format_amount(spending.all_tokens)}"
 
 
-def own(side: Side) -> str | Figure:
+def own_share_cell(side: Side) -> str | Figure:
+    """The table cell for the share of decisions that the model made itself."""
     share = side.arm.own_share
     return Figure(share.estimate) if share else "all"
 
 
 def cost_table(sides: Mapping[str, Side], prices: Prices) -> Table:
+    """A table of each side's cost per sample."""
     rows = []
     for name, side in sides.items():
         spent = side.arm.spending
         paid = (
-            ["no price" if (cost := money(spent, prices)) is None else amount(1000 * cost)] if prices else []
+            ["no price" if (cost := price_of(spent, prices)) is None else format_amount(1000 * cost)]
+            if prices
+            else []
         )
-        rows.append((name, own(side), amount(spent.calls), tokens(spent), amount(spent.seconds), *paid))
+        rows.append(
+            (
+                name,
+                own_share_cell(side),
+                format_amount(spent.calls),
+                format_tokens(spent),
+                format_amount(spent.seconds),
+                *paid,
+            )
+        )
     return Table(
         "Average cost of one sample",
         ("", OWN_DECISIONS, "calls", "tokens", "seconds", *(["price of 1,000"] if prices else [])),
@@ -127,9 +159,9 @@ def cost_table(sides: Mapping[str, Side], prices: Prices) -> Table:
 def benefit_plot(
     title: str, sides: Mapping[str, Side], bare: Spending, stressed: str = "", origin: str = NO_REMEDY
 ) -> Plot | None:
-    """Each side's gain in the first metric, against its tokens."""
+    """A plot of each side's gain in the first metric against its tokens, or None if none has a gain."""
     points = [
-        Point(name, side.arm.spending.all_tokens, side.differences[0].gain, name == stressed)
+        PlotPoint(name, side.arm.spending.all_tokens, side.differences[0].gain, name == stressed)
         for name, side in sides.items()
         if side.differences[0].gain.value is not None
     ]
@@ -137,4 +169,6 @@ def benefit_plot(
         return None
     goal = next(iter(sides.values())).differences[0]
     benefit = f"{goal.metric} {'saved' if goal.measure.better == 'lower' else 'gained'}"
-    return Plot(title, "tokens per sample", benefit, (Point(origin, bare.all_tokens, Estimate(0.0)), *points))
+    return Plot(
+        title, "tokens per sample", benefit, (PlotPoint(origin, bare.all_tokens, Estimate(0.0)), *points)
+    )

@@ -1,4 +1,4 @@
-"""A report's charts as files. The page carries each chart's description, so any report can be drawn again."""
+"""Saves a report's charts as files. The page stores each chart's data, so any report can be drawn again."""
 
 import json
 import re
@@ -21,7 +21,7 @@ FORMAT = 1
 _FIGURE = re.compile(r'<figure (?:class="wide" )?data-chart="([^"]*)"')
 
 
-def described(chart: Chart | Plot, section: str) -> str:
+def encode_chart(chart: Chart | Plot, section: str) -> str:
     """The chart as the JSON that `report.html` stores beside its picture. These keys must not change."""
     encoded: Json = {"title": chart.title, "x_label": chart.x_label, "y_label": chart.y_label}
     if isinstance(chart, Plot):
@@ -59,6 +59,7 @@ def _charts(report: Path) -> Iterator[tuple[str, Chart | Plot]]:
 
 @permissions.scope()
 def save(report: Path, folder: Path) -> list[Path]:
+    """Write each chart of a report into the folder as SVG and PNG, and return the paths."""
     permissions.inherit(report)
     drawn: dict[Path, bytes] = {}
     for number, (section, chart) in enumerate(_charts(report), 1):

@@ -1,11 +1,11 @@
-"""The words, tables and charts of `scan`."""
+"""The report of `scan`."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 from knowdo.core.errors import one_line
 from knowdo.core.results import Chart, Estimate, Row, Series, Table
-from knowdo.report.page import LABELS, Evidence, Page, Quote, Section, amount
+from knowdo.report.page import LABELS, Evidence, Page, Quote, Section, format_amount
 from knowdo.scans.breakdown import Breakdown
 from knowdo.scans.choices.analysis import ChoiceAnalysis
 from knowdo.scans.metrics import KINDS, figure_of
@@ -14,20 +14,21 @@ from knowdo.scans.verdict import counted, describe_drift, describe_group, metric
 
 _MOST_TOOLS, _MOST_SKIPPED = 40, 100
 _LABELS = LABELS | {"clear": "Nothing found"}
-_WASTED = {"repeat": "repeat", "retry": "retry", "loop": "looped", "needless": "needless"}
+_WASTE_COUNTERS = {"repeat": "repeat", "retry": "retry", "loop": "looped", "needless": "needless"}
 
 
 def page(scan: Scan) -> Page:
-    said, choices = verdict(scan), scan.record.choices
+    """The report: the verdict, the findings with their evidence, and the tables and charts behind them."""
+    conclusion, choices = verdict(scan), scan.record.choices
     section = Section(
         "scan",
-        _LABELS[said.status],
-        said,
-        tables=(_ranking(scan),) if scan.costs else (),
+        _LABELS[conclusion.status],
+        conclusion,
+        tables=(_ranking_table(scan),) if scan.costs else (),
         notes=scan.record.notes,
         evidence=tuple(_evidence(scan, cost) for cost in scan.costs),
         charts=(
-            *(_coverage(choices) if choices else ()),
+            *(_coverage_chart(choices) if choices else ()),
             *(_drift_charts(scan, scan.drift) if scan.drift else ()),
         ),
         appendix=tuple(table for table in _appendix(scan) if table.rows),
@@ -37,21 +38,27 @@ def page(scan: Scan) -> Page:
     return Page(title, f"{terms} {provenance(scan)} Ranges are 95% intervals.", (section,))
 
 
-def _ranking(scan: Scan) -> Table:
+def _ranking_table(scan: Scan) -> Table:
     return Table(
         "Findings, by likely cost",
         ("", "found", "likely cost"),
-        tuple((KINDS[cost.kind].title, f"{cost.findings:,}", _cost(scan, cost)) for cost in scan.costs),
+        tuple(
+            (KINDS[cost.kind].title, f"{cost.findings:,}", _describe_cost(scan, cost)) for cost in scan.costs
+        ),
         "Kinds that are linked to a worse outcome come first. The rest are ordered by how frequent and how "
         "serious they are.",
     )
 
 
-def _cost(scan: Scan, cost: FaultCost) -> str:
-    parts = [counted(scan.tally.total(_WASTED[cost.kind]), "wasted call")] if cost.kind in _WASTED else []
+def _describe_cost(scan: Scan, cost: FaultCost) -> str:
+    parts = (
+        [counted(scan.tally.total(_WASTE_COUNTERS[cost.kind]), "wasted call")]
+        if cost.kind in _WASTE_COUNTERS
+        else []
+    )
     if cost.lost:
         value, low, high = (
-            amount(round(part or 0, 1)) for part in (cost.lost.value, cost.lost.low, cost.lost.high)
+            format_amount(round(part or 0, 1)) for part in (cost.lost.value, cost.lost.low, cost.lost.high)
         )
         of_episodes = cost.link and cost.link.of_episodes
         what = (
@@ -79,16 +86,16 @@ def _evidence(scan: Scan, cost: FaultCost) -> Evidence:
 
 
 def _appendix(scan: Scan) -> Iterator[Table]:
-    yield _links(scan)
-    yield _policies(scan)
+    yield _outcomes_table(scan)
+    yield _policies_table(scan)
     if choices := scan.record.choices:
-        yield _options(scan, choices)
+        yield _options_table(scan, choices)
     if drift := scan.drift:
         flags = (
             " ".join(describe_drift(scan, drift, shift) for shift in drift.shifts)
             or "There is no clear change."
         )
-        yield _breakdown(
+        yield _breakdown_table(
             scan, "Over time", "from", drift, f"{flags} Dates are in UTC; a plain number is a step or a row."
         )
     for name, found in scan.groups.items():
@@ -96,7 +103,7 @@ def _appendix(scan: Scan) -> Iterator[Table]:
             " ".join(describe_group(scan, name, found, shift) for shift in found.shifts[:6])
             or "There is no clear difference."
         )
-        yield _breakdown(scan, f"By {name}", name, found, flags)
+        yield _breakdown_table(scan, f"By {name}", name, found, flags)
     tools = scan.record.tools
     used = [f"{one_line(name, 60)} {count:,}" for name, count in tools.items() if count]
     unused = [one_line(name, 60) for name, count in tools.items() if not count]
@@ -105,9 +112,9 @@ def _appendix(scan: Scan) -> Iterator[Table]:
         "Tools",
         (),
         tuple(
-            (what, ", ".join(own[:_MOST_TOOLS]) + ", ..." * (len(own) > _MOST_TOOLS))
-            for what, own in listed
-            if own
+            (what, ", ".join(names[:_MOST_TOOLS]) + ", ..." * (len(names) > _MOST_TOOLS))
+            for what, names in listed
+            if names
         ),
     )
     known = ((name, replace(one, about=""), one.about) for name, one in scan.metrics.items() if one.interval)
@@ -120,12 +127,12 @@ def _appendix(scan: Scan) -> Iterator[Table]:
     yield Table("Skipped", (), tuple(("", line) for line in scan.record.skipped[:_MOST_SKIPPED]))
 
 
-def _links(scan: Scan) -> Table:
+def _outcomes_table(scan: Scan) -> Table:
     rows: list[Row] = []
     for cost in scan.costs:
         if link := cost.link:
             failing = link.of_episodes and link.share
-            sides = (_failure(side) if failing else side for side in (link.flagged, link.others))
+            sides = (_failure_rate(side) if failing else side for side in (link.flagged, link.others))
             what = "failure" if failing else "mean outcome" if link.of_episodes else "mean reward"
             figures = (figure_of(one, link.share) for one in (*sides, link.loss))
             affected = counted(link.affected, "episode" if link.of_episodes else "choice")
@@ -140,14 +147,14 @@ def _links(scan: Scan) -> Table:
     )
 
 
-def _failure(success: Estimate) -> Estimate:
+def _failure_rate(success: Estimate) -> Estimate:
     value, low, high = (
         None if part is None else 1 - part for part in (success.value, success.high, success.low)
     )
     return Estimate(value, low, high, success.n)
 
 
-def _policies(scan: Scan) -> Table:
+def _policies_table(scan: Scan) -> Table:
     rows: Iterator[Row] = (
         (
             POLICIES[name].removeprefix("the "),
@@ -167,7 +174,7 @@ def _policies(scan: Scan) -> Table:
     )
 
 
-def _options(scan: Scan, choices: ChoiceAnalysis) -> Table:
+def _options_table(scan: Scan, choices: ChoiceAnalysis) -> Table:
     rows = (
         (
             one_line(one.name, 80),
@@ -183,19 +190,19 @@ def _options(scan: Scan, choices: ChoiceAnalysis) -> Table:
     return Table("Options", ("", "chosen", "mean reward"), tuple(rows), caption)
 
 
-def _breakdown(scan: Scan, title: str, part: str, found: Breakdown, caption: str) -> Table:
+def _breakdown_table(scan: Scan, title: str, part: str, found: Breakdown, caption: str) -> Table:
     rows: Iterator[Row] = (
         (
             one_line(name, 60),
             f"{count:,}",
-            *(metric_figure(scan, metric, own[at]) for metric, own in found.rates.items()),
+            *(metric_figure(scan, metric, rates[at]) for metric, rates in found.rates.items()),
         )
         for at, (name, count) in enumerate(zip(found.names, found.decisions, strict=True))
     )
     return Table(title, (part, "decisions", *found.rates), tuple(rows) if found.rates else (), caption)
 
 
-def _coverage(choices: ChoiceAnalysis) -> Iterator[Chart]:
+def _coverage_chart(choices: ChoiceAnalysis) -> Iterator[Chart]:
     if curve := choices.curve:
         random = Series("random choice", tuple(map(Estimate, curve.random)), reference=True)
         series = Series("agent", curve.agent), random
@@ -203,7 +210,7 @@ def _coverage(choices: ChoiceAnalysis) -> Iterator[Chart]:
 
 
 def _drift_charts(scan: Scan, drift: Breakdown) -> Iterator[Chart]:
-    """Of the rates that changed, and of the outcome."""
+    """A chart of the outcome over time, and one of each rate that changed."""
     periods = tuple(range(1, len(drift.names) + 1))
     for metric, points in drift.rates.items():
         if metric in ("success", "reward") or any(shift.metric == metric for shift in drift.shifts):

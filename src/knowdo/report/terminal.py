@@ -1,7 +1,4 @@
-"""Reports and progress in a terminal. All text is passed as `Text`, so none is read as markup.
-
-Verdicts and estimates for a terminal. All text is passed as `Text`, so none is read as markup.
-"""
+"""Prints reports and progress in a terminal. All text is passed as `Text`, so none is read as markup."""
 
 import sys
 import time
@@ -19,7 +16,7 @@ from knowdo.core import results
 from knowdo.core.errors import one_line
 from knowdo.core.results import Status, Verdict
 from knowdo.core.types import Json
-from knowdo.report import check as gate
+from knowdo.report import check
 from knowdo.report.page import LABELS, Page, basis, printable
 from knowdo.runs.results import Findings
 from knowdo.runs.runner import Progress
@@ -32,8 +29,11 @@ _STYLES: dict[Status, str] = {
 }
 _RESULTS = {"pass": "green", "fail": "red", "inconclusive": "yellow"}
 
+_LOG_EVERY = 10.0  # seconds
+
 
 def show(findings: Findings, console: Console) -> None:
+    """Print an audit's verdicts."""
     console.print(Text(printable(findings.title), "bold"))
     for probe in findings.probes:
         verdict = probe.result.verdict
@@ -48,6 +48,7 @@ def show(findings: Findings, console: Console) -> None:
 
 
 def show_page(page: Page, console: Console) -> None:
+    """Print the report of any other command, without its charts and appendix."""
     console.print(Text(printable(page.title), "bold"))
     for section in page.sections:
         _verdict(console, section.name, section.label, section.verdict)
@@ -64,7 +65,8 @@ def show_page(page: Page, console: Console) -> None:
 
 
 def show_gate(found: CheckResult, console: Console) -> None:
-    for case, line in zip(found.cases, gate.lines(found), strict=True):
+    """Print the result of `check`."""
+    for case, line in zip(found.cases, check.lines(found), strict=True):
         console.print(Text.assemble((case.status, _RESULTS[case.status]), "  ", line), soft_wrap=True)
     console.print(Text(f"knowdo check: {found.status}", f"bold {_RESULTS[found.status]}"))
 
@@ -88,7 +90,7 @@ def _line(console: Console, text: str, style: str = "") -> None:
 def _table(console: Console, table: results.Table) -> None:
     drawn = Table(box=None, pad_edge=False, header_style="dim")
     longest = max((len(word) for row in table.rows for word in str(row[0]).split()), default=0)
-    for at, column in enumerate(table.columns):  # a name is not broken in the middle
+    for at, column in enumerate(table.columns):  # the first column is wide enough not to break a name
         drawn.add_column(
             Text(column), overflow="fold", width=None if at or not 16 < longest < 36 else longest
         )
@@ -99,6 +101,7 @@ def _table(console: Console, table: results.Table) -> None:
 
 
 def show_estimate(estimate: Json, console: Console) -> None:
+    """Print the calls and tokens that a dry run predicts."""
     columns = {"calls": "calls, at most", "input_tokens": "input tokens, about"}
     columns["max_output_tokens"] = "output tokens, at most"
     columns = {key: title for key, title in columns.items() if key in estimate}
@@ -113,11 +116,9 @@ def show_estimate(estimate: Json, console: Console) -> None:
     console.print(Text("Dry run: nothing was sent or stored.", "dim"))
 
 
-_LOG_EVERY = 10.0  # seconds
-
-
 @contextmanager
 def progress_display(wanted: bool) -> Iterator[Progress]:
+    """A progress callback for stderr: bars in a terminal or a notebook, and otherwise an occasional line."""
     console = Console(stderr=True)
     if not wanted:
         yield lambda name, done, total: None

@@ -1,4 +1,4 @@
-"""The progress, the page and the summary of `train`."""
+"""The progress display, the report and the summary of `train`."""
 
 import sys
 import time
@@ -14,7 +14,7 @@ from rich.console import Console
 from knowdo.analysis.compare import Comparison
 from knowdo.core.results import Chart, Estimate, Figure, Row, Series, Table, Verdict
 from knowdo.core.types import Json
-from knowdo.report import compare as comparison
+from knowdo.report import compare
 from knowdo.report.page import Page, Section, printable
 from knowdo.runs.results import Findings
 from knowdo.scans.verdict import counted
@@ -49,6 +49,8 @@ _CHECKS = {
 
 @dataclass(frozen=True)
 class TrainingReport:
+    """What a training run's report is made from. `audits` are those before and after, by folder name."""
+
     job: "Job"
     record: Json
     audits: Mapping[str, Findings]
@@ -59,6 +61,7 @@ class TrainingReport:
 
 @contextmanager
 def progress(wanted: bool, notes: Sequence[str]) -> Iterator[Callable[[Json, float], None]]:
+    """Print the notes, and give a callback that shows each step's log row and the share that is done."""
     console, last = Console(stderr=True), -_LOG_EVERY
     display = bars.Progress(
         bars.BarColumn(12),
@@ -89,8 +92,9 @@ def progress(wanted: bool, notes: Sequence[str]) -> Iterator[Callable[[Json, flo
             display.stop()
 
 
-def summary(outcome: TrainingReport) -> Json:
-    record, last = outcome.record, outcome.record["log"][-1]
+def summary(report: TrainingReport) -> Json:
+    """The contents of `summary.json`."""
+    record, last = report.record, report.record["log"][-1]
     return {
         "format": FORMAT,
         "training": record["plan"],
@@ -99,48 +103,45 @@ def summary(outcome: TrainingReport) -> Json:
         "processes": record["processes"],
         "trained_weights": record["trained_weights"],
         "last_step": last,
-        **{side: found.summary() for side, found in outcome.audits.items()},
-        "comparison": outcome.compared and outcome.compared.summary(),
+        **{side: found.summary() for side, found in report.audits.items()},
+        "comparison": report.compared and report.compared.summary(),
         "checks": {
             check.name: {
                 part: Figure(getattr(check, part)).summary() for part in ("before", "after", "change")
             }
-            for check in outcome.checks
+            for check in report.checks
         },
-        **(
-            {"verifier": {k: one.summary() for k, one in outcome.verifier.items()}}
-            if outcome.verifier
-            else {}
-        ),
-        "notes": _notes(outcome),
+        **({"verifier": {k: one.summary() for k, one in report.verifier.items()}} if report.verifier else {}),
+        "notes": _notes(report),
     }
 
 
-def page(outcome: TrainingReport) -> Page:
-    job, sections = outcome.job, [_training(outcome)]
+def page(report: TrainingReport) -> Page:
+    """The report: the training curves, and the model before and after."""
+    job, sections = report.job, [_training_section(report)]
     how = "as a verifier" if job.algorithm == "verifier" else f"by {job.algorithm}"
     about = f"{job.model}, trained {how} on {job.world or 'your data'} with seed {job.seed}."
-    if outcome.compared:
-        compared = comparison.page(outcome.compared)
-        sections += [_probe(section, outcome.audits) for section in compared.sections]
+    if report.compared:
+        compared = compare.page(report.compared)
+        sections += [_probe_section(section, report.audits) for section in compared.sections]
         about += f" Both audits decode greedily, with no remedy. {compared.about}"
-    if outcome.verifier:
-        sections.append(_verifier(outcome.verifier))
-    for name, own in (("held-out rows", True), ("general ability", False)):
-        if checks := [check for check in outcome.checks if check.name.startswith("held_out") == own]:
-            sections.append(_checked(name, checks))
+    if report.verifier:
+        sections.append(_verifier_section(report.verifier))
+    for name, held_out in (("held-out rows", True), ("general ability", False)):
+        if checks := [check for check in report.checks if check.name.startswith("held_out") == held_out]:
+            sections.append(_checks_section(name, checks))
     return Page(f"knowdo train {job.algorithm}", about, tuple(sections))
 
 
-def _notes(outcome: TrainingReport) -> list[str]:
-    job, log, notes = outcome.job, outcome.record["log"], list(outcome.job.notes)
+def _notes(report: TrainingReport) -> list[str]:
+    job, log, notes = report.job, report.record["log"], list(report.job.notes)
     if job.settings.shuffle:
         notes.append("This is a control: its labels or advantages were shuffled.")
     if not any(row["samples"] for row in log):
         notes.append("The model itself produced no reply to learn from, so the weights are unchanged.")
     elif all(row.get("even_groups") == 1 for row in log):
         notes.append("No group had both a right and a wrong answer, so nothing was learned.")
-    if outcome.audits and not outcome.compared:
+    if report.audits and not report.compared:
         notes.append("No reply in the audits could be read, so the two models are not compared.")
     if job.audit and (job.world == "tictactoe" or (job.plan and job.plan.scenario)):
         notes.append("The audit's episodes are new, but their positions or options are those of training.")
@@ -153,7 +154,7 @@ def _notes(outcome: TrainingReport) -> list[str]:
         notes.append(
             "No story of the test has the numbers of one in training, but their scenes are the same."
         )
-    if job.algorithm == "verifier" and job.held and not outcome.verifier:
+    if job.algorithm == "verifier" and job.held and not report.verifier:
         notes.append("There is no test: it needs labelled steps, or several solutions to one problem.")
     if job.audit and job.world == "contextual" and job.audit.data:
         notes.append("The audit's viewers and ratings are those of training, so recall alone lowers regret.")
@@ -164,8 +165,8 @@ def _tests_stories(job: "Job") -> bool:
     return bool(job.settings.test_samples) and getattr(job.settings, "lesson", None) != "critic"
 
 
-def _training(outcome: TrainingReport) -> Section:
-    record, log = outcome.record, outcome.record["log"]
+def _training_section(report: TrainingReport) -> Section:
+    record, log = report.record, report.record["log"]
     headline = (
         f"{counted(len(log), 'step')} in {log[-1]['seconds'] / 60:.1f} minutes trained "
         f"{record['trained_weights']:,} weights on {sum(row['samples'] for row in log):,.0f} replies."
@@ -179,11 +180,11 @@ def _training(outcome: TrainingReport) -> Section:
             "improved on others.",
         ),
     )
-    return Section("training", "Done", verdict, charts=charts, notes=tuple(_notes(outcome)))
+    return Section("training", "Done", verdict, charts=charts, notes=tuple(_notes(report)))
 
 
 def _curve(name: str, log: Sequence[Json]) -> Chart | None:
-    """Each point is the mean of some neighbouring steps."""
+    """A chart of one logged value. Each point is the mean of some neighbouring steps."""
     rows = [(row["step"], row[name]) for row in log if row.get(name) is not None]
     if len(rows) < 2:
         return None
@@ -193,7 +194,7 @@ def _curve(name: str, log: Sequence[Json]) -> Chart | None:
     return Chart(_CURVES[name], "step", name.replace("_", " "), steps, (series,), name in _SHARES)
 
 
-def _probe(section: Section, audits: Mapping[str, Findings]) -> Section:
+def _probe_section(section: Section, audits: Mapping[str, Findings]) -> Section:
     probes = {side: p for side, found in audits.items() for p in found.probes if p.name == section.name}
     tables = tuple(
         replace(table, title=f"{table.title}, {side}")
@@ -211,29 +212,31 @@ def _probe(section: Section, audits: Mapping[str, Findings]) -> Section:
     )
 
 
-def _verifier(figures: Mapping[str, Figure]) -> Section:
+def _verifier_section(figures: Mapping[str, Figure]) -> Section:
     contests = {
         "best_over_vote": "The verifier's pick, against a majority vote",
         "first_error_over_constant": "Finding the first wrong step, against a constant guess",
     }
-    words = {title: _word(figures[name].estimate) for name, title in contests.items() if name in figures}
+    words = {
+        title: _change_word(figures[name].estimate) for name, title in contests.items() if name in figures
+    }
     headline = (
         " ".join(f"{title}: {word.replace('change', 'difference')}." for title, word in words.items())
         or "Nothing can be compared."
     )
     rows: tuple[Row, ...] = tuple((one.about, Figure(one.estimate)) for one in figures.values())
-    return _judged(
+    return _judged_section(
         "verifier", [*words.values()], headline, Table("On held-out problems", ("", "share"), rows)
     )
 
 
-def _word(gain: Estimate) -> str:
+def _change_word(gain: Estimate) -> str:
     return "worse" if gain.below(0) else "better" if gain.above(0) else "no clear change"
 
 
-def _checked(name: str, checks: Sequence["Check"]) -> Section:
+def _checks_section(name: str, checks: Sequence["Check"]) -> Section:
     gains = [check.change if check.share else check.change.negated for check in checks]
-    words = [_word(gain) for gain in gains]
+    words = [_change_word(gain) for gain in gains]
     rows: tuple[Row, ...] = tuple(
         (_CHECKS[c.name], *(Figure(part, share=c.share) for part in (c.before, c.after, c.change)), word)
         for c, word in zip(checks, words, strict=True)
@@ -242,10 +245,10 @@ def _checked(name: str, checks: Sequence["Check"]) -> Section:
     headline = " ".join(moved) or "There is no clear change, but this check is too short to rule one out."
     caption = "Losses are in nats per token. The 95% intervals are not corrected for multiple comparisons."
     table = Table("Before and after", ("", "before", "after", "change", ""), rows, caption)
-    return _judged(name, words, headline, table)
+    return _judged_section(name, words, headline, table)
 
 
-def _judged(name: str, words: Sequence[str], headline: str, table: Table) -> Section:
+def _judged_section(name: str, words: Sequence[str], headline: str, table: Table) -> Section:
     if "worse" in words:
         return Section(name, "Worse", Verdict("finding", headline), (table,))
     better = "better" in words

@@ -1,1 +1,1 @@
-"""Searching for the remedies that help an agent, and proving the winner."""
+"""`knowdo fix`: searches for the remedies that help an agent, and confirms the best on fresh cases."""

@@ -1,4 +1,4 @@
-"""The stacks of remedies that are worth trying for a diagnosis, and their controls."""
+"""Chooses the candidates for a search: the user's own remedies, or those that the diagnosis suggests."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,31 +10,39 @@ from knowdo.runs.options import RemedySpec, nested, spec
 from knowdo.runs.plan import Plan, fitting
 from knowdo.runs.results import ProbeFindings
 
-_WIDE = 0.9  # coverage
+_ENOUGH_COVERAGE = 0.9
+
+Suggestions = Iterator[tuple[str, Sequence[str]]]
+"""Each reason, with the stacks that it suggests."""
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A stack of one or more remedies, and why it is worth trying."""
+
     specs: tuple[RemedySpec, ...]
     reason: str
 
 
-def joined(parts: Sequence[Candidate], reason: str) -> Candidate | None:
-    """None if a remedy would be in it twice."""
+def combine(parts: Sequence[Candidate], reason: str) -> Candidate | None:
+    """One candidate with the remedies of all the parts, or None if a remedy would be in it twice."""
     specs = [one for part in parts for one in part.specs]
     return Candidate(nested(specs), reason) if len({one.name for one in specs}) == len(specs) else None
 
 
-def named(probe: str, specs: Sequence[RemedySpec]) -> list[Candidate]:
-    """The user's own remedies that fit the probe: each alone, and all together."""
+def from_user(probe: str, specs: Sequence[RemedySpec]) -> list[Candidate]:
+    """The candidates made of the user's remedies that fit the probe: each alone, and all together."""
     each = [Candidate((one,), "You named it.") for one in specs if probe in fitting(REMEDIES[one.name])]
     alone = [one for one in each if not REMEDIES[one.specs[0].name].needs_slow]
-    whole = joined(each, "These are all the remedies that you named.")
+    whole = combine(each, "These are all the remedies that you named.")
     return [*alone, *([whole] if whole and len(each) > 1 else [])]
 
 
-def suggested(probe: str, plan: Plan, diagnosis: ProbeFindings | None) -> list[Candidate]:
-    """The likeliest to help come first, since a budget may not reach the last. With no diagnosis, all."""
+def from_diagnosis(probe: str, plan: Plan, diagnosis: ProbeFindings | None) -> list[Candidate]:
+    """The candidates that a diagnosis suggests, or all of them if there is none.
+
+    Those most likely to help come first, since the budget may not reach the last.
+    """
     rules = {"tools": _for_tools, "question": _for_questions, "problem": _for_problems}
     rule = _for_routines if probe == "routines" else rules.get(PROBES[probe].kind, _for_choices)
     return [
@@ -42,9 +50,6 @@ def suggested(probe: str, plan: Plan, diagnosis: ProbeFindings | None) -> list[C
         for reason, stacks in rule(probe, plan, diagnosis)
         for stack in stacks
     ]
-
-
-Suggestions = Iterator[tuple[str, Sequence[str]]]
 
 
 def _metric(diagnosis: ProbeFindings | None, name: str) -> Figure | None:
@@ -59,7 +64,7 @@ def _for_choices(probe: str, plan: Plan, diagnosis: ProbeFindings | None) -> Sug
         yield "It may act on its rewards if it is shown them.", ["ucb-hints", "summary", "try-all + summary"]
     elif PROBES[probe].kind == "rewarded":
         contexts, coverage = PROBES[probe].scenarios == "contexts", _metric(diagnosis, "coverage")
-        if coverage is None or (coverage.estimate.value or 0) < _WIDE:
+        if coverage is None or (coverage.estimate.value or 0) < _ENOUGH_COVERAGE:
             reason = (
                 f"It tried {coverage.value} of its options." if coverage else "It may explore too little."
             )

@@ -1,4 +1,4 @@
-"""`guard.toml`: the confirmed remedies, the choice that they govern, and how they were measured."""
+"""Writes `guard.toml`: the confirmed remedies, the choice that they govern, and how they were measured."""
 
 import os
 from pathlib import Path
@@ -19,7 +19,7 @@ from knowdo.runs.plan import Plan
 
 
 def guard_file(search: Search, options: Options, plan: Plan, folder: Path) -> str:
-    """It is a configuration file of `audit`. It holds no password."""
+    """The text of `guard.toml`, which both `serve` and `audit` take as `--config`. It holds no password."""
     probes = {name: PROBES[name] for name in search.targets}
     judged = any(probe.judged for probe in probes.values())
     choice = _choice(search, plan.scenario)
@@ -28,7 +28,7 @@ def guard_file(search: Search, options: Options, plan: Plan, folder: Path) -> st
         "model": search.model,
         "base_url": options.base_url,
         "probes": list(probes),
-        "seed": plan.seed + 2,  # the search took the plan's own, and the confirmation the next
+        "seed": plan.seed + 2,  # the search used the plan's seed, and the confirmation the next
         "scenario": options.scenario if any(p.scenarios != "none" for p in probes.values()) else None,
         "data": (options.data or None) if any(p.read for p in probes.values()) else None,
         "judge": options.judge if judged else None,
@@ -36,16 +36,18 @@ def guard_file(search: Search, options: Options, plan: Plan, folder: Path) -> st
         "columns": options.columns or None,
         "settings": _settings(options, plan, list(probes), judged),
         "choice": choice and choice.model_dump(),
-        "remedies": [_table(spec) for spec in nested(s for t in search.targets.values() for s in t.specs)],
+        "remedies": [
+            _remedy_table(spec) for spec in nested(s for t in search.targets.values() for s in t.specs)
+        ],
     }
     evidence = "".join(f"# {name}: {one_line(t.headline)}\n" for name, t in search.targets.items())
     evidence += "".join(f"# {name}: {why}\n" for name, why in search.left_out.items())
     printable = "".join(char if char.isprintable() or char == "\n" else "?" for char in evidence)
-    return f"{printable}\n{tomli_w.dumps(_written(values, folder))}"
+    return f"{printable}\n{tomli_w.dumps(_for_toml(values, folder))}"
 
 
 def _settings(options: Options, plan: Plan, probes: list[str], judged: bool) -> Json:
-    """Those of the user's settings that the file's own model, judge and probes take, each in its own type."""
+    """The user's settings that apply to the file's model, judge and probes, each with its parsed type."""
     owners: dict[str, Settings] = {
         "model": plan.agent.settings,
         **{name: plan.probes[name] for name in probes},
@@ -53,14 +55,20 @@ def _settings(options: Options, plan: Plan, probes: list[str], judged: bool) -> 
     kept = {}
     for key, value in options.settings.items():
         scope, _, name = key.rpartition(".")
-        typed = {repr(v): v for o, own in owners.items() if scope in ("", o) for k, v in own if k == name}
+        typed = {
+            repr(v): v
+            for owner, settings in owners.items()
+            if scope in ("", owner)
+            for k, v in settings
+            if k == name
+        }
         if typed or (scope == "judge" and judged):
             kept[key] = typed.popitem()[1] if len(typed) == 1 else value
     return kept
 
 
-def _table(spec: RemedySpec) -> Json:
-    """Each value in its own type, and not as the text that named it."""
+def _remedy_table(spec: RemedySpec) -> Json:
+    """A remedy as a TOML table. Each value has its parsed type, and is not the text that the user gave."""
     settings = spec.layer().settings
     return {"name": spec.name} | {key: getattr(settings, key, value) for key, value in spec.values.items()}
 
@@ -77,11 +85,12 @@ def _choice(search: Search, scenario: Scenario | None) -> GuardedChoice | None:
     )
 
 
-def _written(value: Any, folder: Path, key: str = "") -> Any:
+def _for_toml(value: Any, folder: Path, key: str = "") -> Any:
+    """A value as TOML can hold it: nothing unset, paths relative to `folder`, and URLs without secrets."""
     if isinstance(value, dict):
-        return {k: _written(v, folder, k) for k, v in value.items() if v is not None and v != {}}
+        return {k: _for_toml(v, folder, k) for k, v in value.items() if v is not None and v != {}}
     if isinstance(value, list | tuple):
-        return [_written(item, folder) for item in value]
+        return [_for_toml(item, folder) for item in value]
     if isinstance(value, Path):
         return Path(os.path.relpath(expanded(value).resolve(), folder.resolve())).as_posix()
     return without_secrets(str(value)) if key.endswith("base_url") else value

@@ -1,4 +1,4 @@
-"""What a search found, and the rules that decide it."""
+"""The result of a fix, its `summary.json`, and the rules that decide its status."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,8 +8,8 @@ from typing import Literal
 from knowdo.analysis.arms import Arm
 from knowdo.analysis.check import TOLERANCE
 from knowdo.analysis.compare import Prices, Side
-from knowdo.analysis.differences import Difference, metrics_of, unread_share
-from knowdo.analysis.fix.halving import Entry
+from knowdo.analysis.differences import Difference, paired_metrics, unread_share
+from knowdo.analysis.fix.halving import CandidateResult
 from knowdo.core.results import Figure, Verdict
 from knowdo.core.types import Json
 from knowdo.probes.registry import PROBES
@@ -22,56 +22,64 @@ from knowdo.runs.results import Findings, ProbeFindings
 FORMAT = 1
 BARE, RANDOM = "bare", "random agent"
 RANDOM_CONTROL = "the same stack around a random agent"
-Status = Literal["confirmed", "nothing_helped", "inconclusive"]
+"""These three are stored, as the names of runs' folders and as a key of `summary.json`."""
+FixStatus = Literal["confirmed", "nothing_helped", "inconclusive"]
+
+Conclusion = tuple[FixStatus, str]
+CLEAR_LOSS, ANY_LOSS = 0.05, 0.1
+"""For a metric that a fix must not harm: the largest loss allowed if it is significant, and if it is not."""
 
 
 @dataclass(frozen=True)
-class Proof:
-    """The winner on cases that the search never saw. Every side is set against the bare agent."""
+class Confirmation:
+    """The winner's results on cases that the search never saw. Every side is compared with the bare agent."""
 
     bare: Arm
     winner: Side
     cut: Figure | None
-    """The share of the outcome that the winner took away, where less is better."""
+    """The relative reduction of the goal, for a goal in which less is better."""
     controls: Mapping[str, Side]
     credit: Difference
-    """The winner against the same stack around a random agent: what is owed to the model."""
+    """What the model adds: the winner, compared with the same remedies around a random agent."""
     regressed: Sequence[str]
-    """The metrics in which `check` would fail the winner, with the bare agent for its baseline."""
+    """The metrics in which `check` would fail the winner, with the bare agent as its baseline."""
 
     @property
     def goal(self) -> Difference:
+        """The winner's difference in the metric that the search aimed at."""
         return self.winner.differences[0]
 
 
 @dataclass(frozen=True)
-class Target:
-    """The search in one probe."""
+class ProbeFix:
+    """The result of the fix in one probe."""
 
     diagnosis: ProbeFindings
-    status: Status
+    status: FixStatus
     headline: str
     bare: Arm
     goal: str
     """The metric that the search aimed at."""
-    entries: Sequence[Entry] = ()
-    winner: Entry | None = None
-    proof: Proof | None = None
+    entries: Sequence[CandidateResult] = ()
+    winner: CandidateResult | None = None
+    confirmation: Confirmation | None = None
     reports: Mapping[str, Findings] = field(default_factory=dict)
-    """The runs worth reading, by folder."""
+    """The runs that get a report of their own, by folder."""
     left_out: Mapping[str, str] = field(default_factory=dict)
     """The probes of the same command that were not searched, each with the reason."""
 
     @property
     def specs(self) -> tuple[RemedySpec, ...]:
-        """Only what was confirmed."""
+        """The winner's remedies, if it was confirmed."""
         return self.winner.candidate.specs if self.winner and self.status == "confirmed" else ()
 
 
 @dataclass(frozen=True)
 class Search:
+    """The result of a fix, with a target for each probe that was searched."""
+
     model: str
-    targets: Mapping[str, Target]
+    targets: Mapping[str, ProbeFix]
     prices: Prices
 
     @property
@@ -80,6 +88,7 @@ class Search:
         return {probe: why for target in self.targets.values() for probe, why in target.left_out.items()}
 
     def summary(self) -> Json:
+        """The contents of `summary.json`."""
         statuses = {target.status for target in self.targets.values()}
         return {
             "format": FORMAT,
@@ -90,8 +99,8 @@ class Search:
             "probes": {name: self._target(target) for name, target in self.targets.items()},
         }
 
-    def _target(self, target: Target) -> Json:
-        verdict, proof = target.diagnosis.result.verdict, target.proof
+    def _target(self, target: ProbeFix) -> Json:
+        verdict, confirmation = target.diagnosis.result.verdict, target.confirmation
         return {
             "status": target.status,
             "headline": target.headline,
@@ -99,20 +108,20 @@ class Search:
             "goal": target.goal,
             "winner": target.winner and target.winner.title,
             "search": {**_cases(target.bare), "stacks": [self._entry(entry) for entry in target.entries]},
-            "confirmation": proof
+            "confirmation": confirmation
             and {
-                **_cases(proof.bare),
-                **proof.winner.summary(self.prices),
-                "cut": proof.cut and proof.cut.summary(),
-                "bare": Side(proof.bare, ()).summary(self.prices),
-                "controls": {name: side.summary(self.prices) for name, side in proof.controls.items()},
-                "credit": proof.credit.summary(),
+                **_cases(confirmation.bare),
+                **confirmation.winner.summary(self.prices),
+                "cut": confirmation.cut and confirmation.cut.summary(),
+                "bare": Side(confirmation.bare, ()).summary(self.prices),
+                "controls": {name: side.summary(self.prices) for name, side in confirmation.controls.items()},
+                "credit": confirmation.credit.summary(),
             },
             "runs": list(target.reports),
         }
 
-    def _entry(self, entry: Entry) -> Json:
-        """A figure of the search is no claim, so it has no status."""
+    def _entry(self, entry: CandidateResult) -> Json:
+        """A candidate's entry. The search's figures are not evidence, so they have no status."""
         played = (
             {"samples": len(entry.side.arm.units), **entry.side.summary(self.prices)} if entry.side else {}
         )
@@ -125,21 +134,16 @@ def _cases(bare: Arm) -> Json:
     return {"seed": bare.plan["seed"], "items": bare.plan["items"], "samples": len(bare.units)}
 
 
-Ruling = tuple[Status, str]
-CLEAR_LOSS, ANY_LOSS = 0.05, 0.1
-"""Of a metric that must be kept: the most that may be clearly lost, and the most that may seem to be."""
-
-
 def goal_of(bare: Arm) -> str:
-    """The probe's outcome. Where that leaves next to nothing to gain, the metric in which most is lost."""
+    """The metric to improve: the probe's outcome, or, if that is nearly perfect, the one that is worst."""
     probe = PROBES[bare.probe]
-    losses = {name: _loss(bare, name) for name in metrics_of([bare]) if not probe.measures[name].symptom}
+    losses = {name: _loss(bare, name) for name in paired_metrics([bare]) if not probe.measures[name].symptom}
     worst = max(losses, key=losses.__getitem__, default=probe.outcome)
     return worst if losses.get(probe.outcome, 1) <= CLEAR_LOSS < losses.get(worst, 0) else probe.outcome
 
 
 def _loss(bare: Arm, metric: str) -> float:
-    """How far its scores are from the best possible, as a share of their range."""
+    """How far the metric's scores are from the best possible, as a share of their range."""
     best = PROBES[bare.probe].measures[metric].better == "higher"
     return fmean(
         abs(score.value - score.bounds[best]) / (score.bounds[1] - score.bounds[0] or 1)
@@ -148,37 +152,42 @@ def _loss(bare: Arm, metric: str) -> float:
     )
 
 
-def before_the_race(bare: Arm, diagnosis: Verdict) -> Ruling | None:
-    """Only a diagnosis that is clear can say that there is nothing to fix."""
+def conclude_before_search(bare: Arm, diagnosis: Verdict) -> Conclusion | None:
+    """The status and headline if a search would be pointless, or else None.
+
+    Only a diagnosis that is clear can say that there is nothing to fix.
+    """
     probe = PROBES[bare.probe]
     scores = bare.scores(probe.outcome)
     if (unread := unread_share(scores)) > MOST_UNREAD:
-        mend = "audit --with legal-actions, or " if probe.kind in CHOICES else ""
+        advice = "audit --with legal-actions, or " if probe.kind in CHOICES else ""
         return "inconclusive", (
             f"Without a remedy, {unread:.0%} of the agent's replies could not be read, so no improvement "
-            f"can be measured. The audit's report says why. Try {mend}a higher max_tokens."
+            f"can be measured. The audit's report says why. Try {advice}a higher max_tokens."
         )
-    if probe.outcome not in metrics_of([bare]):
+    if probe.outcome not in paired_metrics([bare]):
         return (
             "inconclusive",
             f"{probe.outcome} cannot be measured on these items. Add items so that both labels occur.",
         )
-    aims = [name for name in metrics_of([bare]) if name == probe.outcome or not probe.measures[name].symptom]
+    aims = [
+        name for name in paired_metrics([bare]) if name == probe.outcome or not probe.measures[name].symptom
+    ]
     if any(_loss(bare, name) for name in aims):
         return None
-    said = f"the agent made no error in {', '.join(aims)} over {len(bare.units)} samples"
+    reason = f"the agent made no error in {', '.join(aims)} over {len(bare.units)} samples"
     if diagnosis.status == "clear":
-        return "nothing_helped", f"Nothing to fix: {said}."
+        return "nothing_helped", f"Nothing to fix: {reason}."
     if diagnosis.status == "finding":
         return (
             "nothing_helped",
-            f"The audit found a fault, but no remedy can be tested against it, since {said}.",
+            f"The audit found a fault, but no remedy can be tested against it, since {reason}.",
         )
-    return "inconclusive", f"The audit is inconclusive, and no remedy can be tested, since {said}."
+    return "inconclusive", f"The audit is inconclusive, and no remedy can be tested, since {reason}."
 
 
-def doubt(side: Side) -> str:
-    """Why a stack cannot be judged."""
+def why_unreliable(side: Side) -> str:
+    """Why a candidate cannot be evaluated, or "" if it can."""
     for found in (d for at, d in enumerate(side.differences) if at == 0 or d.measure.kept):
         if found.gain.value is None or found.unread > MOST_UNREAD:
             return f"For {found.metric}: {found.doubt}"
@@ -186,21 +195,28 @@ def doubt(side: Side) -> str:
     return next((failure(name, share) for name, share in lost), "")
 
 
-def objection(side: Side, least_own: float, final: bool = False) -> str:
-    """Why a stack is no fix, whatever its gain. On the search's few samples, only a clear loss counts."""
+def why_ruled_out(side: Side, least_own: float, final: bool = False) -> str:
+    """Why a candidate is no fix whatever its gain, or "".
+
+    The search has few samples, so only a significant loss counts until the `final` confirmation.
+    """
     if unused := side.arm.idle:
         return never_acted(unused)
     for kept in (d for d in side.differences if d.measure.kept):
         loss = -(kept.gain.value or 0)
         if (kept.gain.below(0) and loss > CLEAR_LOSS) or (final and loss > ANY_LOSS):
             return f"It lowered {kept.metric} from {kept.before.value} to {kept.after.value}."
-    own = side.arm.own_share
-    if own and (own.estimate.value or 0) < least_own:
-        return f"Only {own.value} of the decisions were the agent's own, which is less than --own asks for."
+    own_share = side.arm.own_share
+    if own_share and (own_share.estimate.value or 0) < least_own:
+        return (
+            f"Only {own_share.value} of the decisions were the agent's own, which is less than --own asks "
+            "for."
+        )
     return ""
 
 
-def without_a_winner(entries: Sequence[Entry]) -> Ruling:
+def conclude_without_winner(entries: Sequence[CandidateResult]) -> Conclusion:
+    """The status and headline of a search that had no winner."""
     if unplayed := sum(entry.side is None for entry in entries):
         return (
             "inconclusive",
@@ -208,7 +224,7 @@ def without_a_winner(entries: Sequence[Entry]) -> Ruling:
             "tried. Raise --max-calls, with a new --out.",
         )
     best = max(entries, key=lambda entry: entry.gain)
-    if all(entry.side and doubt(entry.side) for entry in entries):
+    if all(entry.side and why_unreliable(entry.side) for entry in entries):
         return "inconclusive", f"No remedy could be evaluated. {best.out}"
     if all(entry.side and not entry.side.arm.remedies for entry in entries):
         return "inconclusive", f"No remedy ever acted, so none was tested. {best.out}"
@@ -223,11 +239,14 @@ def without_a_winner(entries: Sequence[Entry]) -> Ruling:
     )
 
 
-def on_the_proof(name: str, proof: Proof, least_own: float) -> Ruling:
-    goal = proof.goal
-    if unsure := doubt(proof.winner) or goal.doubt:
+def conclude_from_confirmation(name: str, confirmation: Confirmation, least_own: float) -> Conclusion:
+    """The status and headline for a winner, from its confirmation."""
+    goal = confirmation.goal
+    if unsure := why_unreliable(confirmation.winner) or goal.doubt:
         return "inconclusive", f"{name} did best in the search, but could not be confirmed. {unsure}"
-    if goal.status != "better" and not goal.gain.below(TOLERANCE * goal.measure.scale(proof.bare.records)):
+    if goal.status != "better" and not goal.gain.below(
+        TOLERANCE * goal.measure.scale(confirmation.bare.records)
+    ):
         return "inconclusive", (
             f"{name} did best in the search, but the fresh cases neither confirm its gain nor rule it out. "
             "Try more --samples."
@@ -237,8 +256,11 @@ def on_the_proof(name: str, proof: Proof, least_own: float) -> Ruling:
             "nothing_helped",
             f"Nothing helped: {name} did best in the search, but showed no gain on fresh cases.",
         )
-    harm = f"It is clearly worse in {', '.join(proof.regressed)}." if proof.regressed else ""
-    if against := objection(proof.winner, least_own, final=True) or harm:
+    harm = f"It is clearly worse in {', '.join(confirmation.regressed)}." if confirmation.regressed else ""
+    if against := why_ruled_out(confirmation.winner, least_own, final=True) or harm:
         return "nothing_helped", f"Nothing helped: {name} improved {goal.metric}, but is ruled out. {against}"
-    moved = f"{'cut' if proof.cut else 'raised'} {goal.metric} from {goal.before.value} to {goal.after.value}"
+    moved = (
+        f"{'cut' if confirmation.cut else 'raised'} {goal.metric} from {goal.before.value} to "
+        f"{goal.after.value}"
+    )
     return "confirmed", f"{name} {moved}, on cases that the search never saw."
