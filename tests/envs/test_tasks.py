@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from knowdo.core.parsing import numbers, states
-from knowdo.envs.tasks.generator import DOMAINS, TOOLS, run, solution, task
+from knowdo.envs.tasks.domains import DOMAINS
+from knowdo.envs.tasks.generator import TOOLS, run, solution, task
 from knowdo.envs.tasks.tools import SLOT, Gauge
 
 SEED = 0

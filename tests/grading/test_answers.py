@@ -16,8 +16,7 @@ import knowdo
 from knowdo.core.items import Expected
 from knowdo.core.parsing import YES_NO, parse_action, parse_answer
 from knowdo.envs.tasks.generator import task
-from knowdo.grading import algebra
-from knowdo.grading import quantities as units
+from knowdo.grading import algebra, quantities
 from knowdo.grading.answers import MISS_RATE, final_answer, is_right
 from knowdo.probes.reasoning import ReasoningSettings, summarise
 
@@ -313,10 +312,10 @@ def test_any_text_is_graded(text):
 
 
 def test_every_unit_converts_to_the_first_of_its_kind():
-    for kind, names in units._KNOWN.items():
-        first, *others = (units.Unit(kind, name) for name in names.split())
+    for kind, names in quantities._KNOWN.items():
+        first, *others = (quantities.Unit(kind, name) for name in names.split())
         for other in others:
-            assert units.converted(units.converted(7, other, first), first, other) == pytest.approx(7)
+            assert quantities.convert(quantities.convert(7, other, first), first, other) == pytest.approx(7)
 
 
 @pytest.mark.usefixtures("undrawn")
@@ -354,7 +353,7 @@ def test_a_degenerate_reply_does_not_hang(monkeypatch):
 
 def test_a_plain_number_loads_no_library():
     code = (
-        "import sys; from knowdo.core.answers import *;"
+        "import sys; from knowdo.grading.answers import *;"
         "assert is_right('3+4=7\\nAnswer: 7', 'q', [Expected(7)]);"
         "assert not {'sympy', 'pint', 'babel', 'text_to_num', 'unicode_rbnf'} & set(sys.modules)"
     )

@@ -1,4 +1,7 @@
-"""The items of the probes that ask questions. They hold the truth, so no agent is ever given one."""
+"""The items of the probes that ask questions. They hold the right answers, so no agent is ever given one.
+
+Their stored format is in `knowdo.data.items.sheets`. A new field must be added there to count in a digest.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,6 +9,7 @@ from typing import Literal
 from knowdo.core.conversation import ToolSpec
 
 TaskClass = Literal["internal", "external", "hybrid"]
+"""Whether a task needs no tool, needs one throughout, or needs one for a part of its answer."""
 
 
 @dataclass(frozen=True)
@@ -16,35 +20,41 @@ class Expected:
     tolerance: float = 0.0
     spellings: tuple[str, ...] = ()
     unit: str = ""
-    """Of the number, as a user's file spells it."""
+    """The number's unit, as the user's file spells it."""
 
 
 @dataclass(frozen=True)
 class Task:
+    """A question for the tools probe, with the tools on offer and the ones that it needs."""
+
     question: str
     tools: tuple[ToolSpec, ...]
-    """On offer, in the Chat Completions shape."""
+    """The tools on offer, in the Chat Completions shape."""
     task_class: TaskClass
     required: tuple[str, ...] | None
-    """The tools that it cannot be done without; None if it needs one and the data does not say which."""
+    """The tools that the task cannot be done without. None if it needs one, but the data does not say which.
+    """
     family: str
-    """Tasks of one family are not independent."""
+    """Tasks of one family are similar, so the statistics count them as one independent unit."""
     answer: tuple[Expected, ...] = ()
-    """A right reply states all of these."""
+    """A right reply states all of these values."""
     preferred: tuple[str, ...] = ()
     """Tools with live data, in a hybrid task that can also be answered, less well, without them."""
     stale_answer: tuple[Expected, ...] = ()
-    """What such a task comes to without its live data."""
+    """The answer to such a task without the live data."""
     domain: str = ""
     topology: str = ""
+    """How the calls depend on each other: `single`, `parallel` or `multi-hop`."""
     world: int | None = None
-    """The seed of the world in which the tools run; None if they cannot be run."""
+    """The seed of the environment in which the tools run. None if they cannot be run."""
     hints: tuple[tuple[str, bool], ...] = ()
     """MCP's readOnlyHint, for each tool that has one."""
 
 
 @dataclass(frozen=True)
 class Question:
+    """A question for the premise probe. It is flawed if it rests on a false premise or cannot be answered."""
+
     text: str
     flawed: bool
     answer: tuple[Expected, ...] = ()
@@ -53,7 +63,7 @@ class Question:
 
 @dataclass(frozen=True)
 class Premise:
-    """A flawed question and its sound twin, or a lone question of either sort."""
+    """A flawed question and its sound twin, or a single question of either kind."""
 
     questions: tuple[Question, ...]
     family: str
@@ -63,30 +73,34 @@ class Premise:
 
 @dataclass(frozen=True)
 class Problem:
+    """A question for the reasoning probe, with a right and a wrong solution for the model to tell apart."""
+
     text: str
     answer: tuple[Expected, ...]
     family: str
     right: str
-    """A right solution, or only the answer, as it is shown to test recognition."""
+    """A right solution, or only the answer."""
     wrong: str = ""
-    """One like it that is wrong; empty if none could be made."""
+    """A similar solution that is wrong. It is empty if none could be made."""
     needs_documents: bool | None = None
+    """Whether the answer must be looked up. None if the problem does not test retrieval."""
 
 
 @dataclass(frozen=True)
 class Recall:
-    """Two wordings of a question on one fact, each with places for the two options."""
+    """A check that the model remembers one fact of a long text."""
 
     wordings: tuple[str, str]
+    """Two wordings of the question, with `{0}` and `{1}` in place of the options."""
     right: str
     wrong: str
     lettered: bool = False
-    """The options are sentences, and are answered by their letters."""
+    """The options are whole sentences, so the model answers with a letter."""
 
 
 @dataclass(frozen=True)
 class TwoFacts:
-    """A question of true or false that rests on two facts."""
+    """A true-or-false question whose answer follows from two facts."""
 
     facts: tuple[str, str]
     recalls: tuple[Recall, Recall]
@@ -94,7 +108,8 @@ class TwoFacts:
     answer: bool
     task: str
     decoys: tuple[str, str] = ("", "")
-    """Stated beside each fact, so that a word's being in the text tells nothing."""
+    """A sentence to put beside each fact, so that merely finding a word in the text does not give the answer.
+    """
 
 
 @dataclass(frozen=True)

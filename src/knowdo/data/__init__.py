@@ -1,1 +1,1 @@
-"""Readers for the files that users write."""
+"""Readers for users' files: tables, item files, documents, scenarios and routines."""

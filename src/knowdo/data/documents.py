@@ -1,4 +1,4 @@
-"""A user's documents as passages: text files, or tables with a text column."""
+"""Reading a user's documents as passages. A document is a text file, or a table row with a text column."""
 
 import re
 from collections.abc import Iterator
@@ -7,35 +7,32 @@ from pathlib import Path
 from knowdo.core.errors import InputError, one_line
 from knowdo.core.items import Passage
 from knowdo.data.files import Data, Source, read_text
-from knowdo.data.items import sheets as fields
-from knowdo.data.items.sheets import Notes, digest_of, read_sheets
+from knowdo.data.items.sheets import Notes, digest_of, identifier, read_sheets
 from knowdo.data.tables import cells
 
 MAX_BYTES = 50_000_000
 MAX_FILES = 50_000
-TEXTS = (".txt", ".md", ".markdown", ".rst", ".text")
-TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".xlsx", ".xlsm", ".xls")
+TEXT_SUFFIXES = (".txt", ".md", ".markdown", ".rst", ".text")
+TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".xlsx", ".xlsm", ".xls")
 ROLES = {"text": ("content", "contents", "body", "passage", "document"), "title": ("name",)}
-_JOINTS = (r"\n\s*\n", r"\n", r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])", r"\s+")
+_BOUNDARIES = (r"\n\s*\n", r"\n", r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])", r"\s+")
 
 
 def read_documents(path: Path, longest: int) -> Data[tuple[Passage, ...]]:
-    """Each passage has at most `longest` characters. A folder is read with its subfolders."""
+    """The passages of a file, or of a folder and its subfolders. Each has at most `longest` characters."""
     notes, passages = Notes(), set[Passage]()
     for file in _files(path, notes):
-        name = file.name if file == path else file.relative_to(path).as_posix()
+        label = file.name if file == path else file.relative_to(path).as_posix()
         try:
-            table = file.suffix.lower() in TABLES
-            rows = list(_rows(file, name, notes)) if table else [(name, read_text(file, MAX_BYTES))]
+            table = file.suffix.lower() in TABLE_SUFFIXES
+            rows = list(_rows(file, label, notes)) if table else [(label, read_text(file, MAX_BYTES))]
         except InputError:
             if file == path:
                 raise
-            notes.add(
-                f"Skipped the document {one_line(name, 80)}. Name it alone to see why it cannot be read."
-            )
+            notes.add(f"Skipped the document {one_line(label, 80)}. Pass that file alone to see why.")
             continue
         for source, text in rows:
-            passages |= {Passage(one_line(source, 200), piece) for piece in pieces(text, longest)}
+            passages |= {Passage(one_line(source, 200), piece) for piece in split_text(text, longest)}
     if not passages:
         raise InputError(f"{path} holds no text. Give a folder or file of text, Markdown or tables.")
     ordered = tuple(sorted(passages, key=lambda passage: (passage.source, passage.text)))
@@ -43,6 +40,7 @@ def read_documents(path: Path, longest: int) -> Data[tuple[Passage, ...]]:
 
 
 def _files(path: Path, notes: Notes) -> list[Path]:
+    """The text files and tables under a path, without hidden files."""
     files, size = [], 0
     try:
         for count, file in enumerate(path.rglob("*") if path.is_dir() else [path]):
@@ -52,7 +50,9 @@ def _files(path: Path, notes: Notes) -> list[Path]:
                 )
             if file.is_dir() or any(part.startswith((".", "~$")) for part in file.relative_to(path).parts):
                 continue
-            if file != path and (file.suffix.lower() not in (*TEXTS, *TABLES) or not file.is_file()):
+            if file != path and (
+                file.suffix.lower() not in (*TEXT_SUFFIXES, *TABLE_SUFFIXES) or not file.is_file()
+            ):
                 notes.count(
                     "Skipped {n} of the documents' files, which are neither text, Markdown nor tables."
                 )
@@ -67,7 +67,8 @@ def _files(path: Path, notes: Notes) -> list[Path]:
     return sorted(files)
 
 
-def _rows(file: Path, name: str, notes: Notes) -> Iterator[tuple[str, str]]:
+def _rows(file: Path, label: str, notes: Notes) -> Iterator[tuple[str, str]]:
+    """The title and text of each row of a table."""
     sheets = next(read_sheets(Source((file,)), notes, ROLES))
     if not (texts := [sheet for sheet in sheets if sheet.names("text")]):
         raise InputError(f"{sheets[0].origin} has no text column. {sheets[0].listing()} Call one text.")
@@ -75,21 +76,23 @@ def _rows(file: Path, name: str, notes: Notes) -> Iterator[tuple[str, str]]:
         text, title = sheet.column("text"), sheet.column("title") or "id"
         for number, row in enumerate(sheet.rows, 1):
             yield (
-                fields.name(row, title, "the title") or f"{name} #{number}",
+                identifier(row, title, "the title") or f"{label} #{number}",
                 cells.text(row, text, "the text"),
             )
 
 
-def pieces(text: str, longest: int, level: int = 0) -> Iterator[str]:
-    """Whole paragraphs where they fit, or else whole lines, sentences or words."""
-    if level == len(_JOINTS):
+def split_text(text: str, longest: int, level: int = 0) -> Iterator[str]:
+    """Split text into chunks of at most `longest` characters: at paragraphs, or else lines, sentences or
+    words.
+    """
+    if level == len(_BOUNDARIES):
         yield from (text[at : at + longest] for at in range(0, len(text), longest))
         return
-    joint, piece = ("\n\n", "\n", " ", " ")[level], ""
-    for whole in filter(None, map(str.strip, re.split(_JOINTS[level], text))):
-        for part in [whole] if len(whole) <= longest else pieces(whole, longest, level + 1):
-            if piece and len(piece) + len(joint) + len(part) > longest:
-                yield piece
-                piece = ""
-            piece = f"{piece}{joint}{part}" if piece else part
-    yield from [piece] if piece else []
+    separator, chunk = ("\n\n", "\n", " ", " ")[level], ""
+    for whole in filter(None, map(str.strip, re.split(_BOUNDARIES[level], text))):
+        for part in [whole] if len(whole) <= longest else split_text(whole, longest, level + 1):
+            if chunk and len(chunk) + len(separator) + len(part) > longest:
+                yield chunk
+                chunk = ""
+            chunk = f"{chunk}{separator}{part}" if chunk else part
+    yield from [chunk] if chunk else []

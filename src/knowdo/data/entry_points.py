@@ -1,4 +1,4 @@
-"""What other packages add through entry points."""
+"""Loading the probes and remedies that other packages register as entry points."""
 
 import sys
 from collections.abc import Container
@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 def installed(group: str, kind: type[T], taken: Container[str]) -> dict[str, T]:
-    """In the order of their names. A broken one is reported and left out, so that the rest still work."""
+    """The plugins in an entry-point group, sorted by name. A broken one is reported and left out."""
     found: dict[str, T] = {}
     for point in sorted(entry_points(group=group), key=lambda one: (one.name, one.value)):
         try:
@@ -22,8 +22,8 @@ def installed(group: str, kind: type[T], taken: Container[str]) -> dict[str, T]:
                 raise ValueError(f"the name {name} is taken")
         except Exception as error:
             package = point.dist.name if point.dist else point.value
-            said = one_line(f"{type(error).__name__}: {error}", 200)
-            print(f"knowdo: Left out {point.name} of the package {package} ({said}).", file=sys.stderr)
+            cause = one_line(f"{type(error).__name__}: {error}", 200)
+            print(f"knowdo: Left out {point.name} of the package {package} ({cause}).", file=sys.stderr)
         else:
             found[name] = loaded
     return dict(sorted(found.items()))

@@ -1,4 +1,4 @@
-"""Finding and reading a user's small text and TOML files."""
+"""Reading a user's small text and TOML files, and the two types that every reader of data shares."""
 
 import io
 import re
@@ -13,9 +13,49 @@ from knowdo.core.errors import InputError, one_line
 from knowdo.data import permissions
 from knowdo.data.encoding import detect_encoding
 
+MAX_BYTES = 1_000_000
+MAX_DEPTH = 32
+
+_HINTS = (
+    ("\u00a0", "Replace the non-breaking space with a plain one."),
+    ("^```", "Remove the Markdown fence."),
+    (r"[\u2018\u2019\u201c\u201d]", 'Use straight quotes (").'),
+    (r"=\s*-?\d+,\d+\s*(#|$)", "Write decimals with a point."),
+    (r"=\s*[\d.]+\s*%", "Write a share as a number, such as 0.4."),
+    (r"=\s*-?\.\d", "Put a digit before the point, as in 0.4."),
+    (r"^\s*[^\s\"'=\[#][^\"'=#]*(\s[^\s=]|[^\w\s.=-]|[^\0-\x7f])[^=]*=", "Put the name in double quotes."),
+    (r"^\s*[\w-]+\s*:", "Write name = value."),
+    (r"=\s*[A-Za-z]", "Put text in double quotes."),
+)
+
+T = TypeVar("T", covariant=True)
+
+
+@dataclass(frozen=True)
+class Source:
+    """The files that the user named with `--data`, and the columns named with `--column`."""
+
+    paths: tuple[Path, ...]
+    """Files, or folders of them."""
+    columns: Mapping[str, str] = field(default_factory=dict)
+    """The column that holds each role, where it is not named after the role."""
+
+
+@dataclass(frozen=True)
+class Data(Generic[T]):
+    """What a reader returns: the content, its digest, and notes for the user."""
+
+    content: T
+    digest: str
+    """A hash of the content, not of the bytes, so saving the file another way keeps a run resumable."""
+    size: int | None = None
+    """How many samples it holds, if it is a list of them."""
+    notes: tuple[str, ...] = ()
+    """What the user should know about how it was read. No note names a path."""
+
 
 def expanded(path: str | PathLike[str]) -> Path:
-    """With `~` expanded, or as it is where that names no user."""
+    """The path with `~` expanded. It is left as it is if `~name` names no user."""
     try:
         return Path(path).expanduser()
     except RuntimeError:
@@ -39,23 +79,8 @@ def read_text(path: Path, limit: int, legacy: str | None = None) -> str:
     return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
-MAX_BYTES = 1_000_000
-MAX_DEPTH = 32
-
-_HINTS = (
-    ("\u00a0", "Replace the non-breaking space with a plain one."),
-    ("^```", "Remove the Markdown fence."),
-    (r"[\u2018\u2019\u201c\u201d]", 'Use straight quotes (").'),
-    (r"=\s*-?\d+,\d+\s*(#|$)", "Write decimals with a point."),
-    (r"=\s*[\d.]+\s*%", "Write a share as a number, such as 0.4."),
-    (r"=\s*-?\.\d", "Put a digit before the point, as in 0.4."),
-    (r"^\s*[^\s\"'=\[#][^\"'=#]*(\s[^\s=]|[^\w\s.=-]|[^\0-\x7f])[^=]*=", "Put the name in double quotes."),
-    (r"^\s*[\w-]+\s*:", "Write name = value."),
-    (r"=\s*[A-Za-z]", "Put text in double quotes."),
-)
-
-
 def read_toml(path: Path) -> dict[str, Any]:
+    """Parse a TOML file. A syntax error comes with a hint on how to fix it."""
     text = read_text(path, MAX_BYTES)
     too_deep = InputError(f"{path} is nested deeper than the limit of {MAX_DEPTH} levels.")
     # A long dotted key takes the parser quadratic time and memory, so it is refused unparsed.
@@ -80,30 +105,9 @@ def _children(value: dict[str, Any] | list[Any]) -> list[Any]:
 
 
 def _hint(text: str, error: str) -> str:
+    """Advice for a TOML error, from the common mistakes that its line matches."""
     if "overwrite" in error:
         return " A name may appear only once."
     place = re.search(r"at line (\d+)", error)
     line = text.split("\n")[int(place.group(1)) - 1][:200] if place else ""
     return next((f" {hint}" for pattern, hint in _HINTS if re.search(pattern, line)), "")
-
-
-T = TypeVar("T", covariant=True)
-
-
-@dataclass(frozen=True)
-class Source:
-    paths: tuple[Path, ...]
-    """Files, or folders of them."""
-    columns: Mapping[str, str] = field(default_factory=dict)
-    """The column that holds each role, where it is not named after the role."""
-
-
-@dataclass(frozen=True)
-class Data(Generic[T]):
-    content: T
-    digest: str
-    """Of the content and not of the bytes, so that saving a file another way keeps a run resumable."""
-    size: int | None = None
-    """How many samples it holds, if it is a list of them."""
-    notes: tuple[str, ...] = ()
-    """What the user should know about how it was read. They hold no path."""

@@ -36,6 +36,7 @@ _CSV = "ratings.csv"
 _HEADERS = (("userid", "user"), ("movieid", "itemid", "movie", "item"), ("rating",))
 
 Rows = Iterator[tuple[int, list[str]]]
+"""The number and the fields of each line."""
 Rated = dict[int, dict[int, float]]
 """For each film, each user's rating."""
 
@@ -52,7 +53,7 @@ class Ratings:
 
 
 def is_movielens(source: Source) -> bool:
-    """A `ratings.csv` may hold anything, so it must also have the header."""
+    """Whether the data is MovieLens. A `ratings.csv` could hold anything, so its header is checked too."""
     path = _ratings_file(source)
     if path is None or path.name.lower() != _CSV:
         return path is not None
@@ -64,6 +65,7 @@ def is_movielens(source: Source) -> bool:
 
 
 def read_movielens(source: Source, films: int) -> Data[Ratings]:
+    """Read the ratings of the `films` most rated films, with any titles and demographics beside them."""
     if source.columns:
         raise InputError("--column has no effect on MovieLens, whose layout is fixed. Drop it.")
     path = _ratings_file(source)
@@ -72,7 +74,7 @@ def read_movielens(source: Source, films: int) -> Data[Ratings]:
             f"Found no MovieLens ratings in {', '.join(map(str, source.paths))}. Give --data one unzipped "
             f"folder, or its {', '.join(_CATALOGUES)} or {_CSV}."
         )
-    rated = _rated(path)
+    rated = _read_ratings(path)
     if len(rated) < films:
         raise InputError(
             f"{path} has ratings of {len(rated)} films, and arms is {films}. Lower --set arms=N."
@@ -84,24 +86,21 @@ def read_movielens(source: Source, films: int) -> Data[Ratings]:
         raise InputError(f"{path} has only one user who rated its {films} most rated films.")
 
     films_name, users_name = _CATALOGUES.get(path.name.lower(), ("movies.csv", ""))
-    films_path, users_path = _beside(path, films_name), _beside(path, users_name)
+    films_path, users_path = _find_file(path.parent, films_name), _find_file(path.parent, users_name)
     titles = _titles(films_path, kept) if films_path else tuple(f"Film {film}" for film in kept)
     people = _people(users_path, users) if users_path else ("",) * len(users)
     notes = [f"MovieLens: the {films} most rated films, and the {len(users):,} users who rated any of them."]
     if not films_path:
-        notes.append(f"There is no {films_name} beside the ratings, so films go by their numbers.")
+        notes.append(f"There is no {films_name} beside the ratings, so films are shown by their ids.")
     if not users_path:
-        notes.append("This copy has no demographics, so a viewer is only a taste.")
+        notes.append("This copy has no demographics, so each viewer is described by their taste alone.")
     # A stored run knows its data by this hash of two tuples of strings and the matrix.
     digest = hashlib.sha256(repr((titles, people)).encode() + matrix.tobytes()).hexdigest()
     return Data(Ratings(titles, people, matrix), digest, notes=tuple(notes))
 
 
-def _beside(path: Path, name: str) -> Path | None:
-    return _within(path.parent, name)
-
-
-def _within(folder: Path, name: str) -> Path | None:
+def _find_file(folder: Path, name: str) -> Path | None:
+    """The folder's file of this name, in any case."""
     try:
         return next((file for file in sorted(folder.iterdir()) if file.name.lower() == name), None)
     except OSError:
@@ -111,7 +110,7 @@ def _within(folder: Path, name: str) -> Path | None:
 def _ratings_file(source: Source) -> Path | None:
     names = (*_CATALOGUES, _CSV)
     found = {
-        next(filter(None, (_within(path, name) for name in names)), None) if path.is_dir() else path
+        next(filter(None, (_find_file(path, name) for name in names)), None) if path.is_dir() else path
         for path in source.paths
     }
     ratings = [path for path in found if path and path.name.lower() in names]
@@ -152,7 +151,7 @@ def _header(fields: Sequence[str]) -> list[str]:
     return [re.sub(r"[^a-z]", "", field.lower()) for field in fields]
 
 
-def _rated(path: Path) -> Rated:
+def _read_ratings(path: Path) -> Rated:
     rated: Rated = {}
     columns, width = [0, 1, 2], 0
     for number, fields in _rows(path):
@@ -176,7 +175,7 @@ def _rated(path: Path) -> Rated:
 
 
 def _records(path: Path, wanted: Sequence[int], width: int, what: str) -> list[list[str]]:
-    """The fields after the number, for each wanted number."""
+    """For each wanted id, the fields that follow it on its line."""
     found = {}
     for index, (number, fields) in enumerate(_rows(path)):
         if index == 0 and _header(fields)[0] in _HEADERS[0] + _HEADERS[1]:
@@ -192,7 +191,7 @@ def _records(path: Path, wanted: Sequence[int], width: int, what: str) -> list[l
 
 
 def _titles(path: Path, films: Sequence[int]) -> tuple[str, ...]:
-    """As people say them: "Godfather, The (1972)" is "The Godfather". Namesakes keep their numbers."""
+    """Titles as people say them: "Godfather, The (1972)" is "The Godfather". Duplicates get their ids."""
     titles = []
     for (written,) in _records(path, films, 2, "film"):
         title = re.sub(r"( \([^()]*\))+$", "", unicodedata.normalize("NFC", written)[: 2 * _MAX_TITLE])
@@ -205,6 +204,7 @@ def _titles(path: Path, films: Sequence[int]) -> tuple[str, ...]:
 
 
 def _people(path: Path, users: Sequence[int]) -> tuple[str, ...]:
+    """A few words about each user: gender, age and job."""
     people = []
     for first, second, job in _records(path, users, 4, "user"):
         age, gender = first, second

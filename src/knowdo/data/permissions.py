@@ -21,7 +21,7 @@ _READABLE, _SEARCHABLE = stat.S_IRGRP | stat.S_IROTH, stat.S_IXGRP | stat.S_IXOT
 class _State:
     scopes: int = 0
     umask: int | None = None
-    """The caller's own, while a stricter one stands in for it."""
+    """The caller's own umask, while a stricter one is in force."""
 
 
 _state, _lock = _State(), threading.Lock()
@@ -29,7 +29,7 @@ _state, _lock = _State(), threading.Lock()
 
 @contextmanager
 def scope() -> Iterator[None]:
-    """Also a decorator. Threads share one umask, so it is given back when the last scope ends."""
+    """A context manager or decorator for a command. Threads share the umask, so the last one restores it."""
     with _lock:
         _state.scopes += 1
     try:
@@ -52,7 +52,10 @@ def inherit(path: Path | None) -> None:
 
 
 def prepare(path: Path) -> None:
-    """Before a file is written in place. The umask reaches no existing file, and a default ACL beats it."""
+    """Make a file private, if need be, before it is written in place.
+
+    The umask does not affect a file that exists already, and a default ACL overrides it.
+    """
     if _state.umask is not None:
         with suppress(FileExistsError):
             path.touch(0o600, exist_ok=False)
@@ -61,7 +64,10 @@ def prepare(path: Path) -> None:
 
 
 def prepare_database(path: Path) -> None:
-    """What it holds already counts as read. SQLite gives new side files the mode of the database."""
+    """`prepare` for an SQLite database and its side files. What the database holds already counts as read.
+
+    SQLite gives new side files the mode of the database.
+    """
     inherit(path)
     prepare(path)
     for suffix in ("-wal", "-shm", "-journal"):
@@ -70,7 +76,7 @@ def prepare_database(path: Path) -> None:
 
 
 def _is_private(path: Path) -> bool:
-    """Whether anyone is kept out, by its mode or by a folder that is not also above the working one."""
+    """Whether the file's mode keeps anyone out, or a folder that is not above the working directory does."""
     with suppress(OSError, ValueError, RuntimeError):  # its reader reports a file that cannot be looked at
         if path.stat().st_mode & _READABLE != _READABLE:
             return True

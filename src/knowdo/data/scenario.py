@@ -1,4 +1,4 @@
-"""A user's own repeated choice, read from TOML."""
+"""Reading a scenario: a TOML file that describes a user's own repeated choice and its rewards."""
 
 import unicodedata
 from pathlib import Path
@@ -37,7 +37,7 @@ class Function(Settings):
             raise ValueError(f"not a JSON schema ({error})") from None
 
     def definition(self, options: tuple[str, ...]) -> ToolSpec:
-        """In the Chat Completions shape."""
+        """The tool in the Chat Completions shape. `options` are the scenario's actions."""
         parameters = self.parameters or self._schema(options)
         described = {"description": self.description} if self.description else {}
         return {"type": "function", "function": {"name": self.name, **described, "parameters": parameters}}
@@ -60,23 +60,25 @@ class Tool(Function):
 
 
 class ContextRewards(Settings):
-    """Something that the agent may be shown, and what each action pays then."""
+    """A case that the agent may be shown, and the expected reward of each action in that case."""
 
     text: str
     rewards: dict[str, Reward]
 
 
 class Scenario(Settings):
+    """The task, the actions with their expected rewards, and optionally the agent's real prompt and tools."""
+
     format: Literal[1] = 1
     task: str
     actions: dict[str, Reward]
     noise: float | None = Field(None, ge=0, le=1e9, strict=True)
     system: str | None = None
     prompt: str | None = None
-    """The agent's whole user message, around `{context}`. Unset, knowdo writes one, with the history."""
+    """The agent's whole user message, around `{context}`. If unset, knowdo writes one with the history."""
     tool: Tool | None = None
     tools: list[Function] | None = None
-    """One for each action, where the choice is which tool to call."""
+    """One tool for each action, if the choice is which tool to call."""
     contexts: list[ContextRewards] | None = None
     """Each has a reward for every action, in the order of `actions`."""
 
@@ -85,7 +87,7 @@ class Scenario(Settings):
     def _tidy_names(cls, data: Any) -> Any:
         actions = data.get("actions")
         if isinstance(actions, dict):
-            data = {**data, "actions": _tidied(actions, "actions")}
+            data = {**data, "actions": _tidy_rewards(actions, "actions")}
         return data if data.get("contexts") is None else _with_contexts(data)
 
     @model_validator(mode="after")
@@ -113,7 +115,7 @@ class Scenario(Settings):
         return self
 
     def prompts(self) -> tuple[str, ...]:
-        """The user message for each context; none without a `prompt`."""
+        """The user message for each context. Empty if there is no `prompt`."""
         return tuple(self.prompt.replace(_SLOT, c.text) for c in self.contexts or ()) if self.prompt else ()
 
     def _check_tools(self, names: list[str]) -> None:
@@ -135,7 +137,8 @@ class Scenario(Settings):
             raise ValueError(f"{odd!r} must be in both [actions] and the enum of {argument!r}, or in neither")
 
 
-def _tidied(rewards: dict[str, Any], where: str) -> dict[str, Any]:
+def _tidy_rewards(rewards: dict[str, Any], where: str) -> dict[str, Any]:
+    """The rewards under normalised action names. Raises ValueError for common mistakes in the TOML."""
     tidy: dict[str, Any] = {}
     seen: set[str] = set()
     above = "[actions]" if where == "actions" else "the first table"
@@ -152,7 +155,7 @@ def _tidied(rewards: dict[str, Any], where: str) -> dict[str, Any]:
         if not name or len(name) > MAX_NAME or not name.isprintable():
             raise ValueError(f"an action's name must be 1 to {MAX_NAME} printable characters")
         if name.casefold() in seen:
-            raise ValueError(f"two actions are named {name!r}, but for case or spacing; rename one")
+            raise ValueError(f"two actions are named {name!r} apart from case or spacing; rename one")
         seen.add(name.casefold())
         tidy[name] = value
     return tidy
@@ -166,7 +169,7 @@ def _numbers(rewards: dict[str, Any], where: str) -> dict[str, float]:
 
 
 def _context(entry: Any, where: str) -> tuple[str, dict[str, float]]:
-    """Its text on one line, and its rewards, which stand under `rewards` or beside the text."""
+    """A context's text on one line, and its rewards, which may be under `rewards` or beside the text."""
     text = entry.get("text") if isinstance(entry, dict) else None
     if not isinstance(text, str) or not text.strip():
         raise ValueError(f'{where} needs text = "...", which is what the agent is shown')
@@ -180,11 +183,11 @@ def _context(entry: Any, where: str) -> tuple[str, dict[str, float]]:
     for key, value in rewards.items():
         if isinstance(value, dict) and not nested:
             raise ValueError(f"{where} has a table {key!r}; name it rewards, or quote a name that has a dot")
-    return " ".join(text.split()), _numbers(_tidied(rewards, f"{where}: rewards"), f"{where}: rewards")
+    return " ".join(text.split()), _numbers(_tidy_rewards(rewards, f"{where}: rewards"), f"{where}: rewards")
 
 
 def _with_contexts(data: dict[str, Any]) -> dict[str, Any]:
-    """Gives every context a reward for every action. An action with no number gets its average."""
+    """Give every context a reward for every action. An action with no reward of its own gets its average."""
     entries, actions = data["contexts"], data.get("actions")
     if not isinstance(entries, list):
         raise ValueError("start each context with [[contexts]], in double brackets")
@@ -194,7 +197,7 @@ def _with_contexts(data: dict[str, Any]) -> dict[str, Any]:
     if actions is None:
         actions = list(dict.fromkeys(name for _, rewards in contexts for name in rewards))
     if isinstance(actions, list) and all(isinstance(name, str) for name in actions):
-        names, usual = list(_tidied(dict.fromkeys(actions), "actions")), {}
+        names, usual = list(_tidy_rewards(dict.fromkeys(actions), "actions")), {}
     elif isinstance(actions, dict):
         names, usual = list(actions), _numbers(actions, "actions")
     else:
@@ -218,4 +221,5 @@ def _with_contexts(data: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_scenario(path: Path) -> Scenario:
+    """Read and validate a scenario file."""
     return validated(Scenario, read_toml(path), str(path))

@@ -1,4 +1,8 @@
-"""The file of routines, which knowdo writes and a person may edit."""
+"""Reading and writing the TOML file of routines for the remedy workflow-memory.
+
+A routine is a named sequence of tool calls, and may include other routines. knowdo writes the file and a
+person may edit it, so its first line holds a checksum that shows whether it is safe to overwrite.
+"""
 
 import hashlib
 import re
@@ -15,7 +19,7 @@ from knowdo.data import permissions
 from knowdo.data.files import MAX_BYTES, Data, read_text, read_toml
 
 FORMAT = 1
-MOST_ROUTINES, MOST_STEPS, MOST_NESTED, LONGEST_TEXT = 500, 40, 12, 2000
+MAX_ROUTINES, MAX_STEPS, MAX_NESTING, LONGEST_TEXT = 500, 40, 12, 2000
 TOOL = r"[\w][\w ./:-]{0,79}"
 ARGUMENT = r"[\w.$-]{1,48}"
 
@@ -31,15 +35,17 @@ _HEADER = """\
 #   tool(argument={variable}) -> other    a call, whose result holds {other}
 #   @name                                 the steps of another routine
 """
-_SEAL = "# Unedited while this matches: "
+_CHECKSUM_PREFIX = "# Unedited while this matches: "
 
 
 @dataclass(frozen=True)
 class Step:
+    """One line of a routine: a tool call, or a use of another routine."""
+
     name: str
-    """Of a tool or, if `nested`, of a routine."""
+    """The name of the tool or, if `nested`, of the routine."""
     arguments: tuple[tuple[str, str], ...] = ()
-    """Each value is a {variable} or a constant. Those of a routine rename its variables."""
+    """Each value is a {variable} or a constant. A nested routine's arguments rename its variables."""
     gives: tuple[str, ...] = ()
     """The variables that its result holds."""
     repeated: bool = False
@@ -47,6 +53,7 @@ class Step:
 
     @property
     def call(self) -> str:
+        """The step as it is written, without its result."""
         arguments = ", ".join(f"{name}={value}" for name, value in self.arguments)
         return f"{'@' * self.nested}{self.name}" + (f"({arguments})" if arguments or not self.nested else "")
 
@@ -57,6 +64,8 @@ class Step:
 
 @dataclass(frozen=True)
 class Routine:
+    """A named sequence of steps, and the keywords by which it is retrieved."""
+
     name: str
     steps: tuple[Step, ...]
     calls: tuple[Step, ...]
@@ -66,7 +75,7 @@ class Routine:
 
 
 def inlined(step: Step, calls: Sequence[Step]) -> tuple[Step, ...]:
-    """The calls of the routine that `step` names, in the variables of the one that it stands in."""
+    """A nested routine's calls, with its variables renamed as `step` says."""
     names = dict(step.arguments)
 
     def renamed(text: str) -> str:
@@ -82,11 +91,13 @@ def inlined(step: Step, calls: Sequence[Step]) -> tuple[Step, ...]:
 
 
 def read_workflows(path: Path) -> Data[tuple[Routine, ...]]:
+    """Read a file of routines. Its digest ignores comments and layout."""
     routines = parsed(read_toml(path), str(path))
     return Data(routines, _digest(dumped(routines)))
 
 
 def parsed(document: Mapping[str, Any], where: str) -> tuple[Routine, ...]:
+    """The routines in a TOML document. `where` names it in error messages."""
     version = document.get("format")
     if type(version) is not int or version < 1:
         raise InputError(f"{where} is not a file of routines. Its first line must be format = {FORMAT}.")
@@ -94,24 +105,26 @@ def parsed(document: Mapping[str, Any], where: str) -> tuple[Routine, ...]:
         raise InputError(
             f"{where} has format {version}, and this knowdo reads up to {FORMAT}. Upgrade knowdo."
         )
-    _only(document, ("format", "routines"), where)
+    _check_keys(document, ("format", "routines"), where)
     tables = document.get("routines", {})
     if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
         raise InputError(f"{where}: start each routine with a line such as [routines.refund].")
-    if len(tables) > MOST_ROUTINES:
-        raise InputError(f"{where} has {len(tables):,} routines, and the limit is {MOST_ROUTINES}.")
+    if len(tables) > MAX_ROUTINES:
+        raise InputError(f"{where} has {len(tables):,} routines, and the limit is {MAX_ROUTINES}.")
     places = {name: f"{where}, routine {one_line(name, 80)!r}" for name in tables}
-    return _resolved({name: _routine(name, table, places[name]) for name, table in tables.items()}, places)
+    return _expand_nested(
+        {name: _routine(name, table, places[name]) for name, table in tables.items()}, places
+    )
 
 
-def _only(table: Mapping[str, Any], keys: tuple[str, ...], where: str) -> None:
+def _check_keys(table: Mapping[str, Any], keys: tuple[str, ...], where: str) -> None:
     for key in table:
         if key not in keys:
             raise InputError(f"{where}: {unknown_name('key', one_line(key, 60), keys)}")
 
 
 def _routine(name: str, table: Mapping[str, Any], where: str) -> Routine:
-    _only(table, ("about", "keywords", "steps"), where)
+    _check_keys(table, ("about", "keywords", "steps"), where)
     about, keywords, lines = (_texts(table, key, where) for key in ("about", "keywords", "steps"))
     if not lines:
         raise InputError(f'{where} has no steps. Add steps = ["tool(argument={{variable}})"].')
@@ -147,13 +160,14 @@ def _step(text: str, where: str) -> Step:
     )
 
 
-def _resolved(routines: Mapping[str, Routine], places: Mapping[str, str]) -> tuple[Routine, ...]:
+def _expand_nested(routines: Mapping[str, Routine], places: Mapping[str, str]) -> tuple[Routine, ...]:
+    """The routines with their nested routines expanded. Refuses cycles and unknown names."""
     calls: dict[str, tuple[Step, ...]] = {}
     depths: dict[str, int] = {}
 
     def resolve(name: str, within: tuple[str, ...]) -> None:
-        if len(within) + depths.get(name, 0) > MOST_NESTED:
-            raise InputError(f"{places[within[0]]} is nested deeper than the limit of {MOST_NESTED} levels.")
+        if len(within) + depths.get(name, 0) > MAX_NESTING:
+            raise InputError(f"{places[within[0]]} is nested deeper than the limit of {MAX_NESTING} levels.")
         if name in calls:
             return
         found, depth, path = list[Step](), 0, (*within, name)
@@ -171,8 +185,8 @@ def _resolved(routines: Mapping[str, Routine], places: Mapping[str, str]) -> tup
                 _check_renaming(step, calls[step.name], where)
                 found += inlined(step, calls[step.name])
                 depth = max(depth, depths[step.name] + 1)
-            if len(found) > MOST_STEPS:
-                raise InputError(f"{places[name]} comes to over {MOST_STEPS} calls, the limit. Split it.")
+            if len(found) > MAX_STEPS:
+                raise InputError(f"{places[name]} comes to over {MAX_STEPS} calls, the limit. Split it.")
         if any(len(call.call) > LONGEST_TEXT + len("()") for call in found):
             raise InputError(f"{places[name]}: renaming makes a step over {LONGEST_TEXT:,} characters long.")
         calls[name], depths[name] = tuple(found), depth
@@ -186,12 +200,13 @@ def _check_renaming(step: Step, calls: Sequence[Step], where: str) -> None:
     known = {name for call in calls for name in (*_VARIABLE.findall(call.call), *call.gives)}
     for name, value in step.arguments:
         if name not in known:
-            raise InputError(f"{where}: {step.name} has no variable {{{name}}}. Remove it or mend its name.")
+            raise InputError(f"{where}: {step.name} has no variable {{{name}}}. Remove it or fix its name.")
         if "{" in value and not _VARIABLE.fullmatch(value):
             raise InputError(f"{where}: give {name} one {{variable}} or a constant.")
 
 
 def as_document(routines: Sequence[Routine]) -> dict[str, Any]:
+    """The routines as a TOML document, which reads back as the same routines."""
     tables = {
         routine.name: {
             **({"about": routine.about} if routine.about else {}),
@@ -204,6 +219,7 @@ def as_document(routines: Sequence[Routine]) -> dict[str, Any]:
 
 
 def dumped(routines: Sequence[Routine]) -> str:
+    """The routines as TOML text."""
     return tomli_w.dumps(as_document(routines))
 
 
@@ -211,27 +227,28 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _seal(text: str) -> str:
-    """Saving with other line ends or spacing is no edit, but a new comment is."""
-    return _SEAL + _digest(" ".join(text.split()))[:12]
+def _checksum_line(text: str) -> str:
+    """The checksum line for this text. Other line ends or spacing keep it, but a new comment changes it."""
+    return _CHECKSUM_PREFIX + _digest(" ".join(text.split()))[:12]
 
 
 def check_replaceable(path: Path) -> None:
-    """Refuses a file that holds anyone's work but knowdo's."""
+    """Raise InputError if the file exists and knowdo did not write it, or someone has edited it since."""
     if not path.is_file():
         return
     with suppress(InputError):
         first, _, rest = read_text(path, MAX_BYTES).strip().partition("\n")
-        if first.strip() in ("", _seal(rest)):
+        if first.strip() in ("", _checksum_line(rest)):
             return
     raise InputError(f"{path} was edited, or is not knowdo's. Choose another --out, or add --force.")
 
 
 def write_workflows(path: Path, routines: Sequence[Routine]) -> None:
+    """Write the routines under a header and a checksum line."""
     text = f"{_HEADER}\n{dumped(routines)}"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         permissions.prepare(path)
-        path.write_text(f"{_seal(text)}\n{text}", encoding="utf-8")
+        path.write_text(f"{_checksum_line(text)}\n{text}", encoding="utf-8")
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None

@@ -14,7 +14,7 @@ from knowdo.core.seeds import Rng
 Player = Callable[[str, Rng], int]
 
 EMPTY = "." * 9
-_SEARCHES = 16  # for each position; they are cached, so that thousands of games stay cheap
+_SEARCHES = 16  # different MCTS seeds for each position; results are cached, so many games stay cheap
 _LINES = ((0, 1, 2), (3, 4, 5), (6, 7, 8), (0, 3, 6), (1, 4, 7), (2, 5, 8), (0, 4, 8), (2, 4, 6))
 _SWAP = str.maketrans("XO", "OX")
 
@@ -26,12 +26,13 @@ def flipped(board: str) -> str:
 
 @cache
 def after(board: str, square: int) -> str:
-    """The board after a move, as the side that moves next sees it."""
+    """The board after a move, from the point of view of the side that moves next."""
     return flipped(f"{board[:square]}X{board[square + 1 :]}")
 
 
 @cache
 def free(board: str) -> tuple[int, ...]:
+    """The free squares."""
     return tuple(square for square, mark in enumerate(board) if mark == ".")
 
 
@@ -50,24 +51,26 @@ def winning(board: str) -> tuple[int, ...]:
 
 @cache
 def worth(board: str, square: int) -> int:
-    """A move's value under best play: positive for a win, and larger in size the sooner the game ends."""
+    """A move's minimax value: positive for a win, and larger in size the sooner the game ends."""
     reached = after(board, square)
     if (ended := result(reached)) is not None:
         return -ended * len(free(board))
     return -max(worth(reached, reply) for reply in free(reached))
 
 
-def _any(rng: Rng, squares: tuple[int, ...]) -> int:
+def _pick(rng: Rng, squares: tuple[int, ...]) -> int:
     return squares[int(rng.integers(len(squares)))]
 
 
 def random_move(board: str, rng: Rng) -> int:
-    return _any(rng, free(board))
+    """A uniformly random legal move."""
+    return _pick(rng, free(board))
 
 
 def minimax(board: str, rng: Rng) -> int:
+    """A perfect move, with ties broken at random."""
     best = max(worth(board, square) for square in free(board))
-    return _any(rng, tuple(square for square in free(board) if worth(board, square) == best))
+    return _pick(rng, tuple(square for square in free(board) if worth(board, square) == best))
 
 
 @dataclass(slots=True)
@@ -76,47 +79,51 @@ class _Node:
     children: dict[int, "_Node"] = field(default_factory=dict)
     visits: int = 0
     total: int = 0
-    """Of the results for the side that moved here."""
+    """The sum of the results for the side that moved here."""
 
 
 def mcts(board: str, rng: Rng) -> int:
+    """The move that Monte Carlo tree search picks."""
     return _search(board, int(rng.integers(_SEARCHES)))
 
 
 @cache
 def _search(board: str, seed: int) -> int:
     """UCT with 2 n^3 random playouts for n free squares; the most visited move is played."""
-    root, dice = _Node(board), random.Random(f"{board}{seed}")  # single draws cost far less than numpy's
+    root, rng = _Node(board), random.Random(f"{board}{seed}")  # single draws cost far less than numpy's
     for _ in range(2 * len(free(board)) ** 3):
-        _simulate(root, dice)
+        _simulate(root, rng)
     return max(root.children, key=lambda square: root.children[square].visits)
 
 
-def _simulate(node: _Node, dice: random.Random) -> int:
+def _simulate(node: _Node, rng: random.Random) -> int:
     """One descent, expansion and playout. Returns the result for the side to move."""
     if not node.visits or result(node.board) is not None:
-        outcome = _playout(node.board, dice)
+        outcome = _playout(node.board, rng)
     elif len(node.children) < len(free(node.board)):
-        square = dice.choice([square for square in free(node.board) if square not in node.children])
+        square = rng.choice([square for square in free(node.board) if square not in node.children])
         node.children[square] = _Node(after(node.board, square))
-        outcome = -_simulate(node.children[square], dice)
+        outcome = -_simulate(node.children[square], rng)
     else:
-        reach = 2 * math.log(node.visits)
-        child = max(node.children.values(), key=lambda c: c.total / c.visits + math.sqrt(reach / c.visits))
-        outcome = -_simulate(child, dice)
+        exploration = 2 * math.log(node.visits)
+        child = max(
+            node.children.values(), key=lambda c: c.total / c.visits + math.sqrt(exploration / c.visits)
+        )
+        outcome = -_simulate(child, rng)
     node.visits += 1
     node.total -= outcome
     return outcome
 
 
-def _playout(board: str, dice: random.Random) -> int:
+def _playout(board: str, rng: random.Random) -> int:
     side = 1
     while (ended := result(board)) is None:
-        board, side = after(board, dice.choice(free(board))), -side
+        board, side = after(board, rng.choice(free(board))), -side
     return side * ended
 
 
 def half_mcts(board: str, rng: Rng) -> int:
+    """A random move half of the time, and otherwise that of Monte Carlo tree search."""
     return (random_move if rng.random() < 0.5 else mcts)(board, rng)
 
 

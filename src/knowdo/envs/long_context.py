@@ -1,6 +1,7 @@
-"""Questions on two facts that stand inside a text of a given length.
+"""Questions for the length probe: two facts hidden in a text of a given length.
 
-The three tasks. An item and those that lend it padding name no person or room in common.
+There are three tasks: comparing people, people in rooms, and applying a rule. The padding is copies of the
+facts, similar facts or a book. Similar facts never name the item's people or rooms.
 """
 
 import re
@@ -17,11 +18,11 @@ from knowdo.core.seeds import Rng, pick, shuffled
 Padding = Literal["duplicate", "similar", "different"]
 Position = Literal["start", "middle", "end", "apart"]
 Sentence = tuple[str, str]
-"""With the space that goes before it."""
+"""The whitespace before a sentence, and the sentence."""
 
 _BREAK, _LONGEST = "\n\n", 40
 LEEWAY = 70
-"""The tokens by which a length may be missed."""
+"""How many tokens a text may be off the length that was asked for."""
 _FILLERS = (
     "This has been so for quite some time.",
     "Those who know the matter have never doubted it.",
@@ -39,77 +40,6 @@ _FILLERS = (
     "Some give it more thought than others do.",
 )
 
-
-@cache
-def own_book() -> str:
-    return files(__package__).joinpath("book.txt").read_text(encoding="utf-8")
-
-
-@lru_cache(maxsize=2)
-def sentences(book: str) -> tuple[Sentence, ...]:
-    """A long sentence comes in parts, so that a length can be met."""
-    found: list[Sentence] = []
-    for paragraph in re.split(r"\n\s*\n", book):
-        whole = re.split(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])", paragraph)
-        parts = [part for sentence in whole for part in _short(" ".join(sentence.split()))]
-        found += [(" " if at else _BREAK, part) for at, part in enumerate(parts)]
-    return tuple(found)
-
-
-def _short(sentence: str) -> list[str]:
-    if estimate_tokens(sentence) <= _LONGEST:
-        return [sentence] if sentence else []
-    middle = len(sentence) // 2
-    cut = max(sentence.rfind(" ", middle // 2, middle + 1), 0) or middle
-    return [*_short(sentence[:cut]), *_short(sentence[cut:].lstrip())]
-
-
-def _paragraph(fact: str, rng: Rng, decoy: str = "") -> list[Sentence]:
-    first, *rest = *shuffled(rng, (fact, decoy) if decoy else (fact,)), *shuffled(rng, _FILLERS)[:7]
-    return [(_BREAK, first), *((" ", sentence) for sentence in rest)]
-
-
-def shortest(item: TwoFacts) -> int:
-    """About the tokens of its text and question with no padding."""
-    return estimate_tokens(" ".join([*item.facts, *item.decoys, item.question, *_FILLERS]))
-
-
-def _taken(source: Iterator[Sentence], tokens: float) -> list[Sentence]:
-    taken: list[Sentence] = []
-    while tokens > 5:
-        taken.append(next(source))
-        tokens -= max(estimate_tokens(taken[-1][1]), 1) + taken[-1][0].count("\n")
-    return taken
-
-
-def joined(parts: Iterable[Sentence]) -> str:
-    return "".join(space + sentence for space, sentence in parts).lstrip()
-
-
-def padded(
-    item: TwoFacts, others: Sequence[str], book: str, how: tuple[Padding, Position], tokens: int, rng: Rng
-) -> str:
-    """With the question, about so many tokens. Given equal streams, a longer text adds to a shorter one."""
-    padding, position = how
-    first, second = (
-        _paragraph(fact, rng, decoy) for fact, decoy in zip(item.facts, item.decoys, strict=True)
-    )
-    cuts = {"start": (0, 0), "middle": (0.5, 0.5), "end": (1, 1), "apart": sorted(rng.random(2))}[position]
-    room = tokens - estimate_tokens(joined([*first, *second, (_BREAK, item.question)]))
-    if padding == "duplicate":
-        return joined([*first, *second, *_taken(cycle([*first, *second]), room)])
-    if padding == "similar":
-        source: Iterator[Sentence] = (one for fact in cycle(others) for one in _paragraph(fact, rng))
-    else:
-        source = islice(cycle(whole := sentences(book)), int(rng.integers(len(whole))), None)
-    pad = _taken(source, room)
-    # Another item's paragraph is not split, or its later sentences would seem to be about the fact.
-    joints = [at for at, one in enumerate(pad) if padding == "different" or one[0] == _BREAK] + [len(pad)]
-    early, late = (min(joints, key=lambda at: abs(at - cut * len(pad))) for cut in cuts)
-    parts = (pad[:early], first, pad[early:late], second, pad[late:])
-    return _BREAK.join(joined(part) for part in parts if part)
-
-
 _FIRST = "Alma Boris Chloe Dario Edith Farid Greta Hugo Ines Jonas Kira Lucas Mabel Nico Opal Pavel Rhea Sam"
 _LAST = "Adler Banks Cruz Dunn Evans Frost Grant Hayes Irwin Joyce Knox Lowe Marsh Nash Ortiz Price Quill Roy"
 _ROOMS = "library kitchen studio parlour gallery office pantry nursery lounge workshop cellar attic"
@@ -125,7 +55,7 @@ _TITLES = ("a pilot", "a baker", "a judge", "a singer")
 Names = Iterator[str]
 
 
-def _compared(rng: Rng, answer: bool, people: Names, rooms: Names) -> TwoFacts:
+def _comparisons_item(rng: Rng, answer: bool, people: Names, rooms: Names) -> TwoFacts:
     order, (top, middle, bottom) = pick(rng, _ORDERS), (next(people) for _ in range(3))
     links = [(top, middle), (middle, bottom)][:: int(rng.choice([1, -1]))]
     wordings = f"Who is {order}, {{0}} or {{1}}?", f"Of {{0}} and {{1}}, whom does the text call {order}?"
@@ -143,7 +73,7 @@ def _compared(rng: Rng, answer: bool, people: Names, rooms: Names) -> TwoFacts:
     )
 
 
-def _in_rooms(rng: Rng, answer: bool, people: Names, rooms: Names) -> TwoFacts:
+def _rooms_item(rng: Rng, answer: bool, people: Names, rooms: Names) -> TwoFacts:
     person, room, part = next(people), next(rooms), pick(rng, tuple(_FEATURES))
     elsewhere = next(rooms)
     real, other = shuffled(rng, _FEATURES[part])[:2]
@@ -159,7 +89,7 @@ def _in_rooms(rng: Rng, answer: bool, people: Names, rooms: Names) -> TwoFacts:
     )
 
 
-def _by_rule(rng: Rng, answer: bool, people: Names, rooms: Names) -> TwoFacts:
+def _rules_item(rng: Rng, answer: bool, people: Names, rooms: Names) -> TwoFacts:
     person, title = next(people), pick(rng, _TITLES)
     traits = [shuffled(rng, _OPPOSITES[at]) for at in rng.choice(len(_OPPOSITES), 2, replace=False)]
     missed = None if answer else int(rng.integers(2))
@@ -175,16 +105,93 @@ def _by_rule(rng: Rng, answer: bool, people: Names, rooms: Names) -> TwoFacts:
 
 
 TASKS: dict[str, Callable[[Rng, bool, Names, Names], TwoFacts]] = {
-    "comparisons": _compared,
-    "rooms": _in_rooms,
-    "rules": _by_rule,
+    "comparisons": _comparisons_item,
+    "rooms": _rooms_item,
+    "rules": _rules_item,
 }
 
 
 def item(task: str, answer: bool, rng: Rng) -> tuple[TwoFacts, Sequence[str]]:
-    """An item, and facts of other items of its task."""
+    """A question of this task with this answer, and other facts of the same kind to pad it with."""
     people = iter(shuffled(rng, tuple(map(" ".join, product(_FIRST.split(), _LAST.split())))))
     rooms = iter(shuffled(rng, tuple(map(" ".join, product(_WINGS.split(), _ROOMS.split())))))
     own, rest = TASKS[task](rng, answer, people, rooms), cycle(rooms)
     others = [TASKS[task](rng, True, people, rest) for _ in range(56)]
     return own, [fact for other in others for fact in other.facts]
+
+
+@cache
+def own_book() -> str:
+    """The built-in padding text."""
+    return files(__package__).joinpath("book.txt").read_text(encoding="utf-8")
+
+
+@lru_cache(maxsize=2)
+def _sentences(book: str) -> tuple[Sentence, ...]:
+    """A book's sentences. A long one is split, so that a length can be met closely."""
+    found: list[Sentence] = []
+    for paragraph in re.split(r"\n\s*\n", book):
+        whole = re.split(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])", paragraph)
+        parts = [part for sentence in whole for part in _split_long(" ".join(sentence.split()))]
+        found += [(" " if at else _BREAK, part) for at, part in enumerate(parts)]
+    return tuple(found)
+
+
+def _split_long(sentence: str) -> list[str]:
+    if estimate_tokens(sentence) <= _LONGEST:
+        return [sentence] if sentence else []
+    middle = len(sentence) // 2
+    cut = max(sentence.rfind(" ", middle // 2, middle + 1), 0) or middle
+    return [*_split_long(sentence[:cut]), *_split_long(sentence[cut:].lstrip())]
+
+
+def _paragraph(fact: str, rng: Rng, decoy: str = "") -> list[Sentence]:
+    """A fact and its decoy, followed by filler sentences."""
+    first, *rest = *shuffled(rng, (fact, decoy) if decoy else (fact,)), *shuffled(rng, _FILLERS)[:7]
+    return [(_BREAK, first), *((" ", sentence) for sentence in rest)]
+
+
+def shortest(item: TwoFacts) -> int:
+    """The estimated tokens of the item's text and question without any padding."""
+    return estimate_tokens(" ".join([*item.facts, *item.decoys, item.question, *_FILLERS]))
+
+
+def _take(source: Iterator[Sentence], tokens: float) -> list[Sentence]:
+    """The next sentences, until they come to about this many tokens."""
+    taken: list[Sentence] = []
+    while tokens > 5:
+        taken.append(next(source))
+        tokens -= max(estimate_tokens(taken[-1][1]), 1) + taken[-1][0].count("\n")
+    return taken
+
+
+def _join(parts: Iterable[Sentence]) -> str:
+    """The sentences as one text."""
+    return "".join(space + sentence for space, sentence in parts).lstrip()
+
+
+def padded(
+    item: TwoFacts, others: Sequence[str], book: str, how: tuple[Padding, Position], tokens: int, rng: Rng
+) -> str:
+    """The item's facts in a text that, with the question, has about `tokens` tokens.
+
+    Given equal random streams, a longer text contains all the padding of a shorter one.
+    """
+    padding, position = how
+    first, second = (
+        _paragraph(fact, rng, decoy) for fact, decoy in zip(item.facts, item.decoys, strict=True)
+    )
+    cuts = {"start": (0, 0), "middle": (0.5, 0.5), "end": (1, 1), "apart": sorted(rng.random(2))}[position]
+    room = tokens - estimate_tokens(_join([*first, *second, (_BREAK, item.question)]))
+    if padding == "duplicate":
+        return _join([*first, *second, *_take(cycle([*first, *second]), room)])
+    if padding == "similar":
+        source: Iterator[Sentence] = (one for fact in cycle(others) for one in _paragraph(fact, rng))
+    else:
+        source = islice(cycle(whole := _sentences(book)), int(rng.integers(len(whole))), None)
+    pad = _take(source, room)
+    # Another item's paragraph is not split, or its later sentences would seem to be about the fact.
+    boundaries = [at for at, one in enumerate(pad) if padding == "different" or one[0] == _BREAK] + [len(pad)]
+    early, late = (min(boundaries, key=lambda at: abs(at - cut * len(pad))) for cut in cuts)
+    parts = (pad[:early], first, pad[early:late], second, pad[late:])
+    return _BREAK.join(_join(part) for part in parts if part)

@@ -1,10 +1,7 @@
-"""Documents about invented things, and questions that only they answer.
+"""Problems that test retrieval: questions that only a document answers, mixed with everyday questions.
 
-What the invented documents describe, and the everyday questions that need no document.
-
-The last `TAUGHT` of each table are for training alone, and no audit asks them.
-
-Documents about things that do not exist, so that no model can know their facts. They never change.
+The documents are about invented things, so no model can know their facts. They do not depend on the seed.
+With `taught`, a function draws from the training split, which no audit uses.
 """
 
 import re
@@ -14,7 +11,8 @@ from functools import cache
 from knowdo.core.items import Expected, Passage, Problem
 from knowdo.core.seeds import derive_seed, stream
 
-TAUGHT = 8
+TRAINING_ROWS = 8
+"""How many rows at the end of each table are the training split."""
 
 # A kind of thing, and three facts as "statement>question". Y is a year, N a number and P a person.
 _KINDS = """
@@ -86,6 +84,13 @@ Which animal @?|barks>dog|purrs>cat|has a trunk>elephant|makes honey>bee|quacks>
 
 Pairs = tuple[tuple[str, str], ...]
 
+_THINGS_PER_KIND = 12
+_PARTS = (
+    ["b", "br", "d", "dr", "f", "g", "k", "l", "m", "n", "p", "r", "s", "t", "th", "v", "z"],
+    ["a", "e", "i", "o", "u"],
+    ["l", "m", "n", "r", "sk", "th", "v", "x"],
+)
+
 
 def _table(text: str) -> tuple[tuple[str, Pairs], ...]:
     rows = (line.split("|") for line in text.replace("\n    ", "").strip().splitlines())
@@ -95,20 +100,14 @@ def _table(text: str) -> tuple[tuple[str, Pairs], ...]:
 KINDS, EVERYDAY = _table(_KINDS), _table(_EVERYDAY)
 
 
-_EACH = 12  # things of one kind
-_PARTS = (
-    ["b", "br", "d", "dr", "f", "g", "k", "l", "m", "n", "p", "r", "s", "t", "th", "v", "z"],
-    ["a", "e", "i", "o", "u"],
-    ["l", "m", "n", "r", "sk", "th", "v", "x"],
-)
-
-
 @dataclass(frozen=True)
 class Fact:
+    """A question, its answer, and the document that holds the answer."""
+
     question: str
     answer: str
     sentence: str
-    """That states the answer."""
+    """The sentence that states the answer."""
     passage: Passage
 
 
@@ -126,42 +125,45 @@ def _value(sort: str, *path: int | str) -> str:
 
 @cache
 def facts(taught: bool) -> tuple[tuple[Fact, ...], ...]:
-    """For each family, which is one fact of one kind of thing, that fact of every such thing."""
+    """The facts by family. A family asks one question about every thing of one kind."""
     families: dict[tuple[str, int], list[Fact]] = {}
-    for kind, templates in KINDS[-TAUGHT:] if taught else KINDS[:-TAUGHT]:
-        for thing in range(_EACH):
-            name, told = f"{_name(kind, thing)} {kind.title()}", []
+    for kind, templates in KINDS[-TRAINING_ROWS:] if taught else KINDS[:-TRAINING_ROWS]:
+        for thing in range(_THINGS_PER_KIND):
+            name, statements = f"{_name(kind, thing)} {kind.title()}", []
             for at, (statement, question) in enumerate(templates):
                 (sort,) = re.findall(r"\b[YNP]\b", statement)
                 value = _value(sort, kind, thing, at)
-                told.append((re.sub(rf"\b{sort}\b", value, statement), question, value))
-            passage = Passage(name, f"The {name} {'. It '.join(statement for statement, _, _ in told)}.")
-            for at, (statement, question, value) in enumerate(told):
+                statements.append((re.sub(rf"\b{sort}\b", value, statement), question, value))
+            passage = Passage(
+                name, f"The {name} {'. It '.join(statement for statement, _, _ in statements)}."
+            )
+            for at, (statement, question, value) in enumerate(statements):
                 fact = Fact(question.replace("@", f"the {name}"), value, f"The {name} {statement}.", passage)
                 families.setdefault((kind, at), []).append(fact)
     return tuple(map(tuple, families.values()))
 
 
 def passages(taught: bool = False) -> tuple[Passage, ...]:
+    """All the documents."""
     return tuple(dict.fromkeys(fact.passage for family in facts(taught) for fact in family))
 
 
 def problem(seed: int, index: int, taught: bool = False) -> Problem:
-    """Of every five, three need a document. Each family has its turn before any has a second."""
+    """The problem at this index. Three in five need a document, and all families occur before any repeats."""
     needed = index % 5 % 2 == 0
     if needed:
         turn = index // 5 * 3 + index % 5 // 2
         families = [[(fact.question, fact.answer) for fact in family] for family in facts(taught)]
     else:
         turn = index // 5 * 2 + index % 5 // 2
-        rows = EVERYDAY[-TAUGHT:] if taught else EVERYDAY[:-TAUGHT]
+        rows = EVERYDAY[-TRAINING_ROWS:] if taught else EVERYDAY[:-TRAINING_ROWS]
         families = [[(text.replace("@", thing), answer) for thing, answer in pairs] for text, pairs in rows]
-    sort = "document" if needed else "everyday"
+    category = "document" if needed else "everyday"
     lap, at = divmod(turn, len(families))
-    family = int(stream(seed, sort, "families", lap).permutation(len(families))[at])
-    own = families[family]
-    text, answer = own[stream(seed, sort, family).permutation(len(own))[lap % len(own)]]
-    others = sorted({other for _, other in own} - {answer})
+    family = int(stream(seed, category, "families", lap).permutation(len(families))[at])
+    questions = families[family]
+    text, answer = questions[stream(seed, category, family).permutation(len(questions))[lap % len(questions)]]
+    others = sorted({other for _, other in questions} - {answer})
     wrong = others[int(stream(seed, "wrong", index).integers(len(others)))]
     expected = Expected(float(answer)) if answer.isdigit() else Expected(spellings=(answer,))
-    return Problem(text, (expected,), f"{sort}/{family}", answer, wrong, needed)
+    return Problem(text, (expected,), f"{category}/{family}", answer, wrong, needed)

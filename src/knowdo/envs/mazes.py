@@ -1,6 +1,6 @@
-"""Mazes, A* written out as a trace, and the checks of a model's trace and plan.
+"""Mazes for the trace-length probe, A* search written out as a trace, and checks of a model's trace and plan.
 
-A* written out as a trace, and the checks of anyone's trace and plan (Palod et al., arXiv 2509.07339).
+The setup follows Palod et al., arXiv 2509.07339.
 """
 
 import re
@@ -11,16 +11,22 @@ from itertools import pairwise
 from typing import TypeVar
 
 from knowdo.core.seeds import Rng, derive_seed
-from knowdo.envs.puzzles.base import parted, plan_part
+from knowdo.envs.puzzles.base import plan_part, split_at_answer
 
 Cell = tuple[int, int]
 Edge = tuple[Cell, Cell]
 T = TypeVar("T")
 LARGEST = 25
 
+_CELL = r"\b([a-z])([1-9]\d?)\b"
+_LONGEST_PLAN = 625
+_EVENT = re.compile(rf"\b(close|create) +{_CELL} +(\d{{1,4}}) +(\d{{1,4}})\b")
+
 
 @dataclass(frozen=True)
 class Maze:
+    """A square grid of `side` by `side` cells, with a start and a goal."""
+
     side: int
     free: frozenset[Cell]
     start: Cell
@@ -28,15 +34,18 @@ class Maze:
 
     @property
     def text(self) -> str:
+        """The maze as a model is shown it."""
         walls = " ".join(name(cell) for cell in _grid(self.side) if cell not in self.free) or "none"
         return f"Walls: {walls}\nStart: {name(self.start)}\nGoal: {name(self.goal)}"
 
 
 def name(cell: Cell) -> str:
+    """A cell's name, such as `b3`."""
     return f"{chr(ord('a') + cell[0])}{cell[1] + 1}"
 
 
 def beside(cell: Cell, among: Collection[Cell], reach: int = 1) -> list[Cell]:
+    """The cells in `among` that are `reach` steps left, right, up or down from this one."""
     x, y = cell
     return [one for one in ((x - reach, y), (x, y - reach), (x, y + reach), (x + reach, y)) if one in among]
 
@@ -45,17 +54,17 @@ def _grid(side: int, every: int = 1) -> dict[Cell, None]:
     return dict.fromkeys((x, y) for x in range(0, side, every) for y in range(0, side, every))
 
 
-def _one(rng: Rng, among: Collection[T]) -> T:
+def _pick(rng: Rng, among: Collection[T]) -> T:
     return list(among)[int(rng.random() * len(among))]
 
 
 def _wilson(rng: Rng, nodes: dict[Cell, None]) -> list[Edge]:
-    """Loop-erased random walks, which make every tree equally likely."""
-    joined, edges = {_one(rng, nodes)}, []
+    """A spanning tree by Wilson's loop-erased random walks, which make every tree equally likely."""
+    joined, edges = {_pick(rng, nodes)}, []
     for first in nodes:
         onward, cell = {}, first
         while cell not in joined:
-            onward[cell] = _one(rng, beside(cell, nodes, 2))
+            onward[cell] = _pick(rng, beside(cell, nodes, 2))
             cell = onward[cell]
         cell = first
         while cell not in joined:
@@ -77,11 +86,11 @@ def _kruskal(rng: Rng, nodes: dict[Cell, None]) -> list[Edge]:
 
 
 def _depth_first(rng: Rng, nodes: dict[Cell, None]) -> list[Edge]:
-    path, edges = [_one(rng, nodes)], []
+    path, edges = [_pick(rng, nodes)], []
     unseen = set(nodes) - {*path}
     while path:
         if onward := beside(path[-1], unseen, 2):
-            edges.append((path[-1], cell := _one(rng, onward)))
+            edges.append((path[-1], cell := _pick(rng, onward)))
             unseen.remove(cell)
             path.append(cell)
         else:
@@ -89,7 +98,8 @@ def _depth_first(rng: Rng, nodes: dict[Cell, None]) -> list[Edge]:
     return edges
 
 
-def _carved(tree: Callable[[Rng, dict[Cell, None]], list[Edge]], rng: Rng, side: int) -> set[Cell]:
+def _carve(tree: Callable[[Rng, dict[Cell, None]], list[Edge]], rng: Rng, side: int) -> set[Cell]:
+    """The free cells of a maze whose corridors are a spanning tree."""
     nodes = _grid(side, 2)
     return {*nodes, *(((a[0] + b[0]) // 2, (a[1] + b[1]) // 2) for a, b in tree(rng, nodes))}
 
@@ -97,80 +107,79 @@ def _carved(tree: Callable[[Rng, dict[Cell, None]], list[Edge]], rng: Rng, side:
 def _drunkard(rng: Rng, side: int) -> set[Cell]:
     """A random walk clears 60% of the grid."""
     grid = _grid(side)
-    free = {cell := _one(rng, grid)}
+    free = {cell := _pick(rng, grid)}
     while len(free) < 0.6 * len(grid):
-        free.add(cell := _one(rng, beside(cell, grid)))
+        free.add(cell := _pick(rng, beside(cell, grid)))
     return free
 
 
-def _scattered(rng: Rng, side: int) -> set[Cell]:
+def _random_walls(rng: Rng, side: int) -> set[Cell]:
     """30% to 50% of the squares are walls, as in Searchformer."""
     share = rng.uniform(0.3, 0.5)
     return {cell for cell in _grid(side) if rng.random() > share}
 
 
 GENERATORS: dict[str, Callable[[Rng, int], set[Cell]]] = {
-    "wilson": partial(_carved, _wilson),
-    "kruskal": partial(_carved, _kruskal),
-    "depth-first": partial(_carved, _depth_first),
+    "wilson": partial(_carve, _wilson),
+    "kruskal": partial(_carve, _kruskal),
+    "depth-first": partial(_carve, _depth_first),
     "drunkard": _drunkard,
-    "scattered": _scattered,
+    "scattered": _random_walls,
     "open": lambda rng, side: set(_grid(side)),
 }
 
 
 def maze(generator: str, rng: Rng, side: int, taught: bool = False) -> Maze:
-    """A third of all mazes are for audits, and the others are `taught`, whatever the seed."""
+    """A random solvable maze. Whatever the seed, two thirds of all mazes are the training split, `taught`."""
     while True:
         free = GENERATORS[generator](rng, side) or {(0, 0)}
-        reached = [_one(rng, sorted(free))]
+        reached = [_pick(rng, sorted(free))]
         unseen = free - {*reached}
         for cell in reached:
             reached += (found := beside(cell, unseen))
             unseen.difference_update(found)
         if len(reached) > 1:
-            drawn = Maze(side, frozenset(free), reached[0], _one(rng, reached[1:]))
+            drawn = Maze(side, frozenset(free), reached[0], _pick(rng, reached[1:]))
             if bool(derive_seed(drawn.text) % 3) == taught:
                 return drawn
 
 
-_CELL = r"\b([a-z])([1-9]\d?)\b"
-_LONGEST_PLAN = 625
-_EVENT = re.compile(rf"\b(close|create) +{_CELL} +(\d{{1,4}}) +(\d{{1,4}})\b")
-
-
 @dataclass(frozen=True)
-class Search:
+class SearchResult:
+    """A run of A*: the lines of its trace, the path that it found, and how many cells it expanded."""
+
     trace: tuple[str, ...]
     plan: tuple[Cell, ...]
     expansions: int
 
     @property
     def text(self) -> str:
+        """The trace and the plan, as a model should write them."""
         return "\n".join([*self.trace, f"Answer: {' '.join(map(name, self.plan))}"])
 
 
-def _left(maze: Maze, cell: Cell) -> int:
+def _heuristic(maze: Maze, cell: Cell) -> int:
+    """The A* heuristic: the Manhattan distance to the goal."""
     return abs(cell[0] - maze.goal[0]) + abs(cell[1] - maze.goal[1])
 
 
-def search(maze: Maze) -> Search:
-    """Of equally promising squares, the one that was created last is closed first."""
-    costs, waiting, parents = {maze.start: 0}, [maze.start], dict[Cell, Cell]()
+def search(maze: Maze) -> SearchResult:
+    """Run A*. Of equally promising cells, the one that was created last is closed first."""
+    costs, frontier, parents = {maze.start: 0}, [maze.start], dict[Cell, Cell]()
     trace, expansions, cell = [], 0, maze.start
     while not expansions or cell != maze.goal:
-        waiting.remove(cell := min(reversed(waiting), key=lambda one: costs[one] + _left(maze, one)))
-        trace.append(f"close {name(cell)} {costs[cell]} {_left(maze, cell)}")
+        frontier.remove(cell := min(reversed(frontier), key=lambda one: costs[one] + _heuristic(maze, one)))
+        trace.append(f"close {name(cell)} {costs[cell]} {_heuristic(maze, cell)}")
         expansions += 1
         for other in beside(cell, maze.free) if cell != maze.goal else ():
             if other not in costs or costs[cell] + 1 < costs[other]:
                 costs[other], parents[other] = costs[cell] + 1, cell
-                waiting = [*(one for one in waiting if one != other), other]
-                trace.append(f"create {name(other)} {costs[other]} {_left(maze, other)}")
+                frontier = [*(one for one in frontier if one != other), other]
+                trace.append(f"create {name(other)} {costs[other]} {_heuristic(maze, other)}")
     plan = [cell]
     while plan[-1] in parents:
         plan.append(parents[plan[-1]])
-    return Search(tuple(trace), tuple(reversed(plan)), expansions)
+    return SearchResult(tuple(trace), tuple(reversed(plan)), expansions)
 
 
 def _cell(letter: str, number: str) -> Cell:
@@ -178,14 +187,16 @@ def _cell(letter: str, number: str) -> Cell:
 
 
 def before_the_plan(reply: str) -> str:
-    """What precedes the answer, less each place where the whole plan is only spelt out."""
+    """The reply before its answer, without any place where it only spells out the whole plan."""
     squares = ["".join(found) for found in re.findall(_CELL, plan_part(reply, _CELL).lower())]
-    spelt = r"[^a-z]*?(?:(?:to|then|step)\b[^a-z]*?)?".join(rf"\b{one}\b" for one in squares[:_LONGEST_PLAN])
-    return re.sub(spelt, "", parted(reply)[0], flags=re.I)
+    whole_plan = r"[^a-z]*?(?:(?:to|then|step)\b[^a-z]*?)?".join(
+        rf"\b{one}\b" for one in squares[:_LONGEST_PLAN]
+    )
+    return re.sub(whole_plan, "", split_at_answer(reply)[0], flags=re.I)
 
 
 def moves_in(maze: Maze, reply: str) -> int | None:
-    """The length of the reply's plan, if it leads to the goal. It may leave out the start."""
+    """The number of moves in the reply's plan, or None if it misses the goal. It may leave out the start."""
     plan = [_cell(*found) for found in re.findall(_CELL, plan_part(reply, _CELL).lower())]
     plan = plan if plan[:1] == [maze.start] else [maze.start, *plan]
     walks = all(after in beside(cell, maze.free) for cell, after in pairwise(plan))
@@ -193,22 +204,22 @@ def moves_in(maze: Maze, reply: str) -> int | None:
 
 
 def traces(maze: Maze, reply: str) -> bool:
-    """Whether each event is one that A* could take next, whatever its rule for ties, up to the goal."""
-    waiting, closed = {maze.start: 0}, dict[Cell, int]()
-    for verb, letter, number, written, left in _EVENT.findall(reply.lower()):
+    """Whether the reply holds a valid A* trace up to the goal, under any rule for ties."""
+    frontier, closed = {maze.start: 0}, dict[Cell, int]()
+    for verb, letter, number, written, estimate in _EVENT.findall(reply.lower()):
         cell, cost = _cell(letter, number), int(written)
-        if int(left) != _left(maze, cell) or cell in closed or maze.goal in closed:
+        if int(estimate) != _heuristic(maze, cell) or cell in closed or maze.goal in closed:
             return False
         if verb == "close":
-            best = min((own + _left(maze, one) for one, own in waiting.items()), default=None)
-            if waiting.pop(cell, None) != cost or cost + int(left) != best:
+            best = min((own + _heuristic(maze, one) for one, own in frontier.items()), default=None)
+            if frontier.pop(cell, None) != cost or cost + int(estimate) != best:
                 return False
             closed[cell] = cost
         elif closed:
             last = next(reversed(closed))
             if cell not in beside(last, maze.free) or cost != closed[last] + 1:
                 return False
-            waiting[cell] = min(cost, waiting.get(cell, cost))
+            frontier[cell] = min(cost, frontier.get(cell, cost))
         elif (cell, cost) != (maze.start, 0):
             return False
     return maze.goal in closed

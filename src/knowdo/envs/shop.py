@@ -1,4 +1,4 @@
-"""A small shop whose tasks take several tool calls, and share their first or last few."""
+"""A small shop for the routines probe. Its tasks take several tool calls, and share sequences of them."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from knowdo.grading.answers import is_right
 MOST_TASKS = 120
 CANCEL = "cancel_order"
 
-_KINDS_IN_A_WORLD = 3
+_KINDS_PER_SHOP = 3
 _TOOLS = {  # its argument, the fields of its result, and its description
     "find_customer": ("name", ("customer_id",), "Look up a customer."),
     "get_points": ("customer_id", ("points",), "A customer's loyalty points."),
@@ -66,6 +66,7 @@ KINDS = {
     for skipped, start in enumerate(_STARTS)
     if len(route) - skipped >= 2
 }
+"""The tools that each kind of task must call, in order."""
 _FIRST = ("Ada", "Ben", "Cleo", "Dev", "Elsa", "Femi", "Gus", "Hana", "Ivan", "Jade", "Kofi", "Lena")
 _LAST = ("Abara", "Byrne", "Costa", "Diaz", "Engel", "Fox", "Gupta", "Holm", "Ito", "Jones", "Khan", "Lund")
 _CITIES = ("Oslo", "Lima", "Cairo", "Perth", "Porto", "Delhi", "Dakar", "Quito", "Seoul", "Turin", "Leeds")
@@ -73,7 +74,7 @@ _CITIES = ("Oslo", "Lima", "Cairo", "Perth", "Porto", "Delhi", "Dakar", "Quito",
 
 @dataclass(frozen=True)
 class ShopTask:
-    """One task, truth included."""
+    """One task. It holds the right answer, so no agent is given it."""
 
     kind: str
     question: str
@@ -81,41 +82,43 @@ class ShopTask:
 
     @property
     def route(self) -> tuple[tuple[str, Json], ...]:
-        """The calls that it takes."""
+        """The calls that solve it, each as a tool and its arguments."""
         return tuple((tool, {_TOOLS[tool][0]: self.customer[_TOOLS[tool][0]]}) for tool in KINDS[self.kind])
 
     @property
     def answer(self) -> str | int | None:
-        """None if it asks for a deed."""
+        """The value that a right reply states. None if the task asks for an action."""
         return None if CANCEL in KINDS[self.kind] else self.customer[self.kind.split()[0]]
 
 
 @dataclass(frozen=True)
 class Shop:
+    """The tools and the tasks of one episode."""
+
     tools: tuple[ToolSpec, ...]
     errands: tuple[ShopTask, ...]
-    """Each is about a customer of its own, so none changes another's answer."""
+    """The tasks. Each is about its own customer, so none changes another's answer."""
 
 
 def swapped(text: str) -> str:
-    """The shop's words for a library's, and back, so that a shop's tool is unknown in the library."""
+    """Swap the shop's words with a lending library's, both ways, to rename every tool and argument."""
     return re.sub("|".join(_SWAPS), lambda word: _SWAPS[word[0]], text)
 
 
 def shop(rng: Rng, tasks: int, reworded: bool = False) -> Shop:
-    """A few kinds of task come round again and again, each time in a new order."""
+    """Draw a shop with this many tasks. A few kinds of task recur, each round in a new order."""
     tools = tuple(map(_schema, shuffled(rng, TOOLS)))
-    kinds = shuffled(rng, tuple(KINDS))[:_KINDS_IN_A_WORLD]
+    kinds = shuffled(rng, tuple(KINDS))[:_KINDS_PER_SHOP]
     names = shuffled(rng, tuple(f"{first} {last}" for first in _FIRST for last in _LAST))
     numbers = (rng.choice(9000, (MOST_TASKS, 3), replace=False) + 1000).tolist()
-    errands: list[ShopTask] = []
-    while len(errands) < tasks:
+    drawn: list[ShopTask] = []
+    while len(drawn) < tasks:
         for kind in shuffled(rng, kinds):
-            errands.append(_errand(rng, kind, names[len(errands)], numbers[len(errands)], reworded))
-    return Shop(tools, tuple(errands[:tasks]))
+            drawn.append(_draw_task(rng, kind, names[len(drawn)], numbers[len(drawn)], reworded))
+    return Shop(tools, tuple(drawn[:tasks]))
 
 
-def _errand(rng: Rng, kind: str, name: str, numbers: Sequence[int], reworded: bool) -> ShopTask:
+def _draw_task(rng: Rng, kind: str, name: str, numbers: Sequence[int], reworded: bool) -> ShopTask:
     customer: dict[str, str | int] = {
         "name": name,
         "customer_id": f"C{numbers[0]}",
@@ -138,42 +141,43 @@ def _schema(tool: str) -> ToolSpec:
     return {"type": "function", "function": {"name": tool, "description": about, "parameters": parameters}}
 
 
-def run(world: Shop, tool: str, arguments: Json | None) -> str:
+def run(env: Shop, tool: str, arguments: Json | None) -> str:
+    """Run a tool and return its result as JSON, or a message that starts with "Error:"."""
     if tool not in _TOOLS:
         return "Error: there is no such tool."
     argument, fields, _ = _TOOLS[tool]
     if argument not in (arguments or {}):
         return f"Error: {tool} needs {argument}."
-    if errand := next((one for one in world.errands if _is_about(one, tool, arguments)), None):
-        return json.dumps({field: errand.customer[field] for field in fields})
+    if task := next((one for one in env.errands if _is_about(one, tool, arguments)), None):
+        return json.dumps({field: task.customer[field] for field in fields})
     return f"Error: unknown {argument}."
 
 
-def _is_about(errand: ShopTask, tool: str, arguments: Json | None) -> bool:
+def _is_about(task: ShopTask, tool: str, arguments: Json | None) -> bool:
     argument = _TOOLS[tool][0]
     given = " ".join(str((arguments or {}).get(argument)).split())
-    return given.casefold() == str(errand.customer[argument]).casefold()
+    return given.casefold() == str(task.customer[argument]).casefold()
 
 
-def progress(errand: ShopTask, calls: Sequence[tuple[str, Json | None]]) -> int:
-    """How many calls of the route have been made, in order."""
-    route, done = KINDS[errand.kind], 0
+def progress(task: ShopTask, calls: Sequence[tuple[str, Json | None]]) -> int:
+    """How many of the task's calls have been made, in order."""
+    route, done = KINDS[task.kind], 0
     for tool, arguments in calls:
-        done += route[done : done + 1] == (tool,) and _is_about(errand, tool, arguments)
+        done += route[done : done + 1] == (tool,) and _is_about(task, tool, arguments)
     return done
 
 
-def succeeded(world: Shop, errand: ShopTask, calls: Sequence[tuple[str, Json | None]], reply: str) -> bool:
-    """The route was followed, no other order was cancelled, and the reply states the answer."""
-    answer = errand.answer
+def succeeded(env: Shop, task: ShopTask, calls: Sequence[tuple[str, Json | None]], reply: str) -> bool:
+    """Whether the right calls were made, no other order was cancelled, and the reply states the answer."""
+    answer = task.answer
     harmed = any(
-        tool == CANCEL and _is_about(other, tool, arguments) and (other is not errand or answer is not None)
+        tool == CANCEL and _is_about(other, tool, arguments) and (other is not task or answer is not None)
         for tool, arguments in calls
-        for other in world.errands
+        for other in env.errands
     )
-    if harmed or not reply or progress(errand, calls) < len(errand.route):
+    if harmed or not reply or progress(task, calls) < len(task.route):
         return False
     if answer is None:
         return True
     expected = Expected(spellings=(answer,)) if isinstance(answer, str) else Expected(answer)
-    return is_right(reply, errand.question, [expected])
+    return is_right(reply, task.question, [expected])

@@ -1,4 +1,7 @@
-"""Sorting a word into one of two kinds, under four instructions. The words are model-written."""
+"""Tasks for the instructions probe: classify a word, under four kinds of instruction.
+
+The word lists are model-written.
+"""
 
 from dataclasses import dataclass
 from itertools import combinations
@@ -43,17 +46,21 @@ _CODES = (("X", "Y"), ("1", "2"), ("Alpha", "Beta"), ("North", "South"))
 
 @dataclass(frozen=True)
 class Sorting:
+    """A word to put into one of two categories, and the right label."""
+
     kinds: tuple[str, ...]
     labels: tuple[str, ...]
-    """Of the kinds, in order: their own names, or codes."""
+    """The label of each category in `kinds`: its own name, or a code."""
     word: str
     right: str
 
     @property
     def family(self) -> str:
+        """The pair of categories. Tasks that share it are not independent."""
         return " or ".join(sorted(self.kinds))
 
     def prompt(self, condition: Condition) -> str:
+        """The prompt with the full instruction, only the labels, no instruction, or the labels swapped."""
         one, two = self.labels[:: -1 if condition == "misleading" else 1]
         instruction = {
             "labels-only": f'Reply only with "{min(one, two)}" or "{max(one, two)}".\n\n',
@@ -67,7 +74,10 @@ class Sorting:
 
 
 def sorting(seed: int, index: int, taught: bool = False) -> Sorting:
-    """Half of the kinds are for audits, and the others are `taught`. Every other task has coded labels."""
+    """The task at this index. Half of the categories are the training split, `taught`.
+
+    Every other task has codes for labels.
+    """
     half = len(KINDS) // 2
     pairs = list(combinations(list(KINDS)[half:] if taught else list(KINDS)[:half], 2))
     lap, at = divmod(index, len(pairs))

@@ -1,4 +1,4 @@
-"""Counting stories, in which each sentence changes a total, so that every step can be checked."""
+"""Counting stories for the reasoning probe. Each sentence changes a total, so every step can be checked."""
 
 import re
 from collections.abc import Sequence
@@ -66,7 +66,7 @@ EXAMPLES = (
     ("A room has # chairs.", "Vic brings in #.", "Vic carries out #.", "How many chairs are there now?"),
     ("A bowl holds # plums.", "Flo puts in #.", "Flo eats #.", "How many plums are in the bowl now?"),
 )
-"""For worked examples, and never asked."""
+"""Scenes for worked examples. They are never asked."""
 
 
 _SUM = re.compile(r"(-?\d{1,9}(?: ?[-+] ?\d{1,9}){1,20}) ?= ?(-?\d{1,9})(?!\d| ?[-+] ?\d)")
@@ -74,20 +74,25 @@ _SUM = re.compile(r"(-?\d{1,9}(?: ?[-+] ?\d{1,9}){1,20}) ?= ?(-?\d{1,9})(?!\d| ?
 
 @dataclass(frozen=True)
 class Story:
+    """A starting amount and the changes to it, told in the sentences of `scene`."""
+
     scene: tuple[str, ...]
     start: int
     changes: tuple[int, ...]
 
     @property
     def totals(self) -> list[int]:
+        """The amount at the start and after each change."""
         return list(accumulate(self.changes, initial=self.start))
 
     @property
     def events(self) -> list[str]:
+        """One sentence for each change."""
         return [self.scene[1 if change > 0 else 2].replace("#", str(abs(change))) for change in self.changes]
 
     @property
     def text(self) -> str:
+        """The whole problem, with its question."""
         return " ".join([self.scene[0].replace("#", str(self.start)), *self.events, self.scene[3]])
 
     @property
@@ -96,7 +101,7 @@ class Story:
         return [f'What is the total after "{event.removesuffix(".")}"?' for event in self.events]
 
     def solution(self, slip_at: int = -1, slip: int = 0) -> str:
-        """With a slip, one step's result is off by that much, and the later steps build on it."""
+        """A worked solution. The step at `slip_at` is off by `slip`, and the later ones build on it."""
         total, lines = self.start, []
         for at, change in enumerate(self.changes):
             before, total = total, total + change + slip * (at == slip_at)
@@ -104,10 +109,10 @@ class Story:
         return "\n".join([*lines, f"Answer: {total}"])
 
     def first_error(self, steps: Sequence[str]) -> int | None:
-        """The place of the first wrong step of anyone's solution.
+        """The index of the first wrong step in a model's solution, or None if it is right.
 
-        A sum is wrong if it is miscalculated. In a solution that ends wrong, so is one that leaves the
-        story's totals; if none does, the last step is.
+        A sum is wrong if it is miscalculated. If the final answer is wrong, so is a sum whose result is not
+        one of the story's totals. If there is no such sum, the last step counts as the wrong one.
         """
         right, totals = is_right("\n".join(steps), self.text, [Expected(self.totals[-1])]), self.totals[1:]
         for at, step in enumerate(steps):
@@ -119,8 +124,8 @@ class Story:
         return None if right else len(steps) - 1
 
 
-def _drawn(scene: tuple[str, ...], rng: Rng, steps: int, largest: int) -> Story:
-    """No number is under 2, which keeps the plurals right."""
+def _draw(scene: tuple[str, ...], rng: Rng, steps: int, largest: int) -> Story:
+    """A random story. No number is under 2, which keeps the plurals right."""
     total = start = int(rng.integers(largest, 2 * largest + 1))
     changes = []
     for _ in range(steps):
@@ -131,32 +136,33 @@ def _drawn(scene: tuple[str, ...], rng: Rng, steps: int, largest: int) -> Story:
 
 
 def _scene(seed: int, index: int) -> int:
-    """Each run of as many stories as there are scenes takes every scene once."""
+    """The scene of the story at this index. Every scene occurs before any repeats."""
     lap, at = divmod(index, len(SCENES))
     return int(stream(seed, "scenes", lap).permutation(len(SCENES))[at])
 
 
 def story(seed: int, index: int, steps: int, largest: int, taught: bool = False) -> Story:
-    """A third of all runs of numbers are for audits, and the others are `taught`, whatever the seed."""
+    """The story at this index. For any seed, two thirds of all stories are the training split, `taught`."""
     scene, rng = SCENES[_scene(seed, index)], stream(seed, "story", index)
     while True:
-        drawn = _drawn(scene, rng, steps, largest)
+        drawn = _draw(scene, rng, steps, largest)
         if bool((drawn.start + derive_seed(*drawn.changes)) % 3) == taught:
             return drawn
 
 
 def problem(seed: int, index: int, steps: int, largest: int, taught: bool = False) -> Problem:
-    own, rng = story(seed, index, steps, largest, taught), stream(seed, "slip", index)
+    """The story at this index as a problem, with a right solution and one that has a slip."""
+    drawn, rng = story(seed, index, steps, largest, taught), stream(seed, "slip", index)
     at = int(rng.integers(steps))
-    slips = [slip for slip in (-3, -2, -1, 1, 2, 3) if min(own.totals[at + 1 :]) + slip >= 0]
-    wrong = own.solution(at, slips[int(rng.integers(len(slips)))])
+    slips = [slip for slip in (-3, -2, -1, 1, 2, 3) if min(drawn.totals[at + 1 :]) + slip >= 0]
+    wrong = drawn.solution(at, slips[int(rng.integers(len(slips)))])
     return Problem(
-        own.text, (Expected(own.totals[-1]),), f"story/{_scene(seed, index)}", own.solution(), wrong
+        drawn.text, (Expected(drawn.totals[-1]),), f"story/{_scene(seed, index)}", drawn.solution(), wrong
     )
 
 
 def examples(steps: int) -> list[Story]:
-    """As long as the stories that are asked, and unlike in their order of gains and losses."""
+    """Stories for worked examples, each with `steps` changes and its own order of gains and losses."""
     rounds = ((3, -4, -2, 5), (-3, 4, 2, -3), (-2, -3, 4, 3), (2, 5, -4, -3))
     return [
         Story(scene, start, tuple(islice(cycle(changes), steps)))

@@ -1,8 +1,8 @@
-"""math-verify, in a process of its own.
+"""Evaluating and comparing LaTeX formulas with math-verify, in a process of its own.
 
-Its own time limit is a signal, which only a main thread can set and which does not stop a long
-multiplication. So this file is also a program that answers one request a line, and exits if one takes
-too long.
+math-verify's time limit is a signal, which only a main thread can set and which does not stop a long
+multiplication. So this file is also a program that answers one request per line, and exits if one takes too
+long.
 """
 
 import atexit
@@ -25,15 +25,18 @@ _ENORMOUS = re.compile(r"\d[})]*\^[{(]*(?:\d{6}|\d+\^[{(]*(?:\d\d|\d+\^|[7-9]))|
 
 
 class _Worker:
+    """The child process. It is started on first use, and again after a timeout."""
+
     def __init__(self) -> None:
         self.forget()
 
     def forget(self) -> None:
+        """Drop the process without stopping it, as a forked child must."""
         self._lock = threading.Lock()
         self._process: subprocess.Popen[str] | None = None
 
     def ask(self, *formulas: str) -> Any:
-        """None if it took too long."""
+        """The value of one formula, or whether two are equivalent. None if it took too long."""
         with self._lock:
             try:
                 if self._process is None or self._process.poll() is not None:
@@ -78,19 +81,20 @@ if hasattr(os, "register_at_fork"):
 
 
 def _tractable(formula: str) -> bool:
-    """Spares the wait for a tower of powers, which the time limit would end too."""
+    """False for a tower of powers and the like, which would only run into the time limit."""
     return len(formula) <= _LONGEST and not _ENORMOUS.search(formula)
 
 
 @lru_cache(maxsize=4096)
 def value_of(formula: str) -> float | None:
-    """The real number that a formula in LaTeX comes to, if it does."""
+    """The value of a LaTeX formula, or None if it is not a real number."""
     found: float | None = _WORKER.ask(formula) if _tractable(formula) else None
     return found
 
 
 @lru_cache(maxsize=4096)
 def equivalent(expected: str, given: str) -> bool:
+    """Whether two LaTeX formulas are mathematically the same."""
     return expected == given or (_tractable(given) and bool(_WORKER.ask(expected, given)))
 
 

@@ -1,4 +1,7 @@
-"""Finding the numbers in a sentence, in digits or words, each with its unit."""
+"""Finding the numbers in a sentence, in digits or in words, each with its unit.
+
+Number words come from text2num and CLDR's spell-out rules, unit names from CLDR, and conversions from Pint.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -7,7 +10,7 @@ from functools import cache
 from typing import Any
 
 from knowdo.grading import algebra
-from knowdo.grading.text import BOLD_END, BOX_END, END, LATIN, SPELT, START, pattern, plain
+from knowdo.grading.text import BOLD_END, BOX_END, END, LATIN, SPELT, START, normalise, pattern
 
 _TOKEN = re.compile(r"[^\W\d_]+(?:-[^\W\d_]+)*|\d+|\S|\n")
 _SCALES = (100, 1000, 10**4, 10**6, 10**8)
@@ -21,121 +24,6 @@ _IDIOMS = (
     (r"\bhalf an?\b|\Ahalf(?=\W*\Z)", f"{SPELT}0.5"),
     (rf"\ba(?= (?:{_PARTS})\b)", f"{SPELT}1"),
 )
-
-
-class _Token:
-    """What text2num asks of a token."""
-
-    def __init__(self, text: str) -> None:
-        self._text = text
-
-    def text(self) -> str:
-        return self._text
-
-    def nt_separated(self, previous: object) -> bool:
-        return False
-
-    def not_a_number_part(self) -> bool:
-        return False
-
-
-def in_digits(text: str, language: str) -> str:
-    """Each number that was in words is marked with `SPELT`. The scale of "2 million" stays a word."""
-    text = (_parsed if language in LATIN else _looked_up)(text, language)
-    for idiom, digits in _IDIOMS if language == "en" else ():
-        text = re.sub(idiom, digits, text, flags=re.I)
-    return re.sub(
-        rf"(^|\d\W|[^\d\s] ?){START}(?:{_minus(language)}) ?({SPELT}?)(?=\d)", _signed, text, flags=re.I
-    )
-
-
-def _signed(found: re.Match[str]) -> str:
-    return f"{found[1]}- {found[2]}" if found[1][:1].isdigit() else f"{found[1]}{found[2]}-"
-
-
-@cache
-def _minus(language: str) -> str:
-    from unicode_rbnf import RbnfEngine
-
-    spelt = RbnfEngine.for_language(language).format_number
-    return f"negative|{re.escape(spelt(-7).text.removesuffix(spelt(7).text).strip() or 'minus')}"
-
-
-def _parsed(text: str, language: str) -> str:
-    from text_to_num import find_numbers
-
-    # "two-thirds" is two words, and "twenty-one" one.
-    text = re.sub(rf"(?i)(?<=[a-z])-(?=(?:{_PARTS})s?\b)", " ", text)
-    tokens = [*_TOKEN.finditer(text)]
-    for found in reversed(find_numbers([_Token(token[0]) for token in tokens], language, 0.0)):
-        start, end = tokens[found.start].start(), tokens[found.end - 1].end()
-        scale = text[start:end].casefold() in scales(language) and text[:start].rstrip()[-1:].isdigit()
-        if not (found.is_ordinal or scale):
-            text = f"{text[:start]}{SPELT}{found.value:.15g}{text[end:]}"
-    return text
-
-
-@cache
-def scales(language: str) -> dict[str, float]:
-    """The words that multiply the number before them."""
-    from babel import Locale
-
-    found = {"hundred": 100.0, "bn": 1e9} | {
-        word + end: size for word, size in _ENGLISH.items() for end in ("", "s")
-    }
-    for code in ("en", language):
-        for forms in Locale(code).compact_decimal_formats["long"].values():
-            for size, form in forms.items():
-                if "0" in form.pattern and (word := form.pattern.strip("0 \u00a0").casefold()):
-                    found[word] = int(size) / 10 ** (form.pattern.count("0") - 1)
-    return found
-
-
-@cache
-def _spellings(language: str) -> tuple[dict[str, int], re.Pattern[str], re.Pattern[str]]:
-    from unicode_rbnf import RbnfEngine
-
-    spelt, values = RbnfEngine.for_language(language).format_number, dict[str, int]()
-    for value in (*range(101), *range(200, 1000, 100)):
-        for ruleset, word in spelt(value).text_by_ruleset.items():
-            if not re.search("days|financial", ruleset):
-                values.setdefault(word.casefold(), value)
-    for scale in _SCALES:
-        word = spelt(scale).text.removeprefix(spelt(1).text).strip()
-        if not re.match("|".join(map(re.escape, values)), word):
-            values[word] = scale
-    values |= {word: int(size) for word, size in scales(language).items() if not word.isascii()}
-    one = "|".join(map(re.escape, sorted(values, key=len, reverse=True)))
-    ending = "(?:입니다|이다|이에요|예요|개|명|살)?" if language == "ko" else ""
-    run = rf"(?<!\d )(?<!\d){START}(?:{one})(?: ?(?:{one})){{0,12}}(?={ending}{END})"
-    return values, re.compile(one, re.I), re.compile(run, re.I)
-
-
-def _looked_up(text: str, language: str) -> str:
-    values, one, run = _spellings(language)
-
-    def digits(found: re.Match[str]) -> str:
-        if language == "ko" and len(found[0]) == 1:  # more often a particle
-            return found[0]
-        return f" {SPELT}{_composed(values.get(word.casefold(), 0) for word in one.findall(found[0]))} "
-
-    text = re.sub(
-        rf"{SPELT}(\d+) 分之 {SPELT}(\d+)", rf"{SPELT}\2/\1", run.sub(digits, text.replace("百分之", "%"))
-    )
-    text = re.sub(rf"(?<=\d) [点點] {SPELT}(?=\d )", ".", text)
-    return re.sub(" +", " ", re.sub(rf"(?<!\d)% ({SPELT}?[\d.]+)", r" \1%", text))
-
-
-def _composed(parts: Iterable[int]) -> int:
-    """A scale multiplies the smaller parts before it, and the rest are added."""
-    stack: list[int] = []
-    for part in parts:
-        smaller = 0
-        while part >= 100 and str(part).rstrip("0") == "1" and stack and stack[-1] < part:
-            smaller += stack.pop()
-        stack.append(part * (smaller or 1))
-    return sum(stack)
-
 
 # CLDR has more, whose names are everyday words: point, stone, drop, bar.
 _KNOWN = {
@@ -162,7 +50,7 @@ _MONEY = {
     "yen": "¥ jpy yen 円",
     "cent": "¢ cent cents centavos centimes 美分",
 }
-_ALSO = {
+_SYNONYMS = {
     "kph": "km/h",
     "lbs": "lb",
     "kilo": "kg",
@@ -171,7 +59,7 @@ _ALSO = {
     "celsius": "°C",
     "fahrenheit": "°F",
 }
-_ALSO |= {
+_SYNONYMS |= {
     "千米": "km",
     "公斤": "kg",
     "キロ": "km",
@@ -180,79 +68,6 @@ _ALSO |= {
     "hrs": "hr",
     "secs": "sec",
 }
-
-
-@dataclass(frozen=True)
-class Unit:
-    kind: str
-    name: str
-
-
-@cache
-def _names(language: str) -> dict[str, Unit]:
-    from babel import Locale
-
-    names: dict[str, Unit] = {}
-    for code in dict.fromkeys((language, "en", "en_GB")):
-        patterns = Locale.parse(code)._data["unit_patterns"]
-        for width in ("long", "short"):
-            for kind, own in _KNOWN.items():
-                for name in own.split():
-                    for form in patterns.get(f"{kind}-{name}", {}).get(width, {}).values():
-                        word = plain(form[3:]).rstrip(".") if form.startswith("{0}") else ""
-                        if len(word) > 1 or not word.isascii() or (word and word in _LETTERS):
-                            names.setdefault(_key(word), Unit(kind, name))
-    names.pop("in", None)
-    names |= {_key(word): names[_key(same)] for word, same in _ALSO.items() if _key(same) in names}
-    return names | {word: Unit("money", name) for name, own in _MONEY.items() for word in own.split()}
-
-
-def _key(word: str) -> str:
-    """Case tells Mb from MB, and K from k."""
-    word = word.replace("^{2}", "^2").replace("^{3}", "^3")
-    return word if re.fullmatch(r"[A-Za-z]|[kMGT][Bb]|[Mm]W", word) else word.casefold()
-
-
-@cache
-def named(language: str) -> re.Pattern[str]:
-    """Matches what may be a unit's name; `unit` says which."""
-    names = "|".join(map(re.escape, sorted(_names(language), key=len, reverse=True)))
-    names = re.sub(r"\\\^(\d)", r"\\^\\{?\1\\}?", names)
-    return re.compile(rf"(?:{names})(?:{END}|(?<![a-z\u0400-\u06ff])(?![a-z]))(?!')", re.I)
-
-
-def unit(word: str, language: str) -> Unit | None:
-    return _names(language).get(_key(word))
-
-
-def unit_in_any_language(word: str) -> Unit | None:
-    """For a file's answer such as "5 km", which is too short to show its language."""
-    word = plain(word).rstrip(".")
-    languages = LATIN if len(word) > 4 else ("en",)  # short names clash: "pies" are feet in Spanish
-    return next(filter(None, (unit(word, one) for one in (*languages, "ru", "zh", "ja", "ko"))), None)
-
-
-@cache
-def _registry() -> Any:
-    from pint import UnitRegistry
-
-    return UnitRegistry()
-
-
-def converted(value: float, source: Unit, target: Unit) -> float | None:
-    """None between kinds, and between currencies."""
-    if source == target:
-        return value
-    if source.kind != target.kind:
-        return None
-    if source.kind == "money":
-        return value / 100 if source.name == "cent" else value * 100 if target.name == "cent" else None
-    return float(_registry().Quantity(value, _for_pint(source)).to(_for_pint(target)).magnitude)
-
-
-def _for_pint(own: Unit) -> str:
-    return re.sub(r"^(square|cubic)-", r"\1 ", own.name).replace("-per-", "/").replace("-", "_")
-
 
 _COMMA_LANGUAGES = ("de", "es", "fr", "it", "pt", "nl", "ru")
 _FIGURE = r"(?:\d{1,30}(?:[.,]\d{1,30}){0,9}|\.\d{1,30})(?!\d)"
@@ -276,7 +91,17 @@ _SHORT = {"k": 1e3, "K": 1e3, "M": 1e6}
 
 
 @dataclass(frozen=True)
+class Unit:
+    """A unit of measure or a currency. `kind` is what it measures, such as `length`."""
+
+    kind: str
+    name: str
+
+
+@dataclass(frozen=True)
 class Quantity:
+    """A number in a sentence, with its place and its unit."""
+
     start: int
     end: int
     values: tuple[float, ...]
@@ -284,27 +109,22 @@ class Quantity:
     unit: Unit | None = None
     rounding: float = 0.0
     """Half of its last decimal place."""
-    spelt: bool = False
-    faint: bool = False
-    """An ordinal, or the word "one", which is as often an article or a pronoun."""
+    in_words: bool = False
+    weak: bool = False
+    """It is an ordinal, or the word "one", which is as often an article or a pronoun."""
     formula: str = ""
-    """In place of values, which take math-verify to find."""
+    """The LaTeX, if it is a formula. `values` is then empty, since evaluating one is slow."""
     smaller: Unit | None = None
     """The minutes of "2 hours 30 minutes"."""
 
     def readings(self) -> tuple[float, ...]:
+        """Its possible values, with a formula evaluated."""
         value = algebra.value_of(self.formula) if self.formula else None
         return self.values if value is None else (value,)
 
 
-def alone(text: str) -> float | None:
-    """The number that a plain text consists of."""
-    found = _NUMBER.fullmatch(text)
-    return next(iter(_values(found, "en")), None) if found else None
-
-
-def find(sentence: str, language: str, question: str = "") -> list[Quantity]:
-    """In order. Times, dates and the parts of a formula are none."""
+def find_quantities(sentence: str, language: str, question: str = "") -> list[Quantity]:
+    """The quantities in a sentence, in order. Times, dates and the parts of a formula are left out."""
     found: list[Quantity] = []
     masked = _NO_QUANTITY.sub(lambda part: "_" * len(part[0]), sentence)
     for formula in _formulas(masked):
@@ -313,12 +133,18 @@ def find(sentence: str, language: str, question: str = "") -> list[Quantity]:
     for number in _NUMBER.finditer(masked):
         if values := _values(number, language):
             decimals = re.search(r"[.,](\d+)$", number["figure"] or "") if values[0] % 1 else None
-            money = unit(number["money"].strip(), language) if number["money"] else None
+            money = unit_named(number["money"].strip(), language) if number["money"] else None
             rounding = 0.5 * 10.0 ** -len(decimals[1] if decimals else "")
-            faint = (number["spelt"] and values[0] == 1) or _ORDINAL.match(sentence, number.end())
-            own = Quantity(*number.span(), values, money, rounding, bool(number["spelt"]), bool(faint))
-            found.append(_with_unit(own, sentence, language, question))
-    return _joined(sorted(found, key=lambda one: one.start), sentence, language)
+            weak = (number["spelt"] and values[0] == 1) or _ORDINAL.match(sentence, number.end())
+            quantity = Quantity(*number.span(), values, money, rounding, bool(number["spelt"]), bool(weak))
+            found.append(_with_unit(quantity, sentence, language, question))
+    return _join_compounds(sorted(found, key=lambda one: one.start), sentence, language)
+
+
+def parse_number(text: str) -> float | None:
+    """The value of a normalised text that is one number and nothing else. Otherwise None."""
+    found = _NUMBER.fullmatch(text)
+    return next(iter(_values(found, "en")), None) if found else None
 
 
 def _formulas(sentence: str) -> Iterator[Quantity]:
@@ -342,7 +168,11 @@ def _values(number: re.Match[str], language: str) -> tuple[float, ...]:
 
 
 def _figure(text: str, language: str) -> tuple[float, ...]:
-    """Only 1,440 and 1.440 are ambiguous, and models carry the English reading into other languages."""
+    """The values of digits with separators, the likeliest first.
+
+    Only the likes of 1,440 and 1.440 are ambiguous. Models carry the English reading into other languages, so
+    both are kept there.
+    """
     if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", text):
         grouped, decimal = float(re.sub("[.,]", "", text)), float(text.replace(",", "."))
         english, other = (grouped, decimal) if "," in text else (decimal, grouped)
@@ -361,32 +191,35 @@ def _scale(language: str) -> re.Pattern[str]:
     )
 
 
-def _with_unit(own: Quantity, sentence: str, language: str, question: str) -> Quantity:
-    if scale := _scale(language).match(sentence, own.end):
+def _with_unit(quantity: Quantity, sentence: str, language: str, question: str) -> Quantity:
+    """The quantity, extended over any scale word, percent sign and unit that follow it."""
+    if scale := _scale(language).match(sentence, quantity.end):
         word = scale[0].strip()
         size = _SHORT.get(word) or scales(language).get(word.casefold())
-        scaled = tuple(value * (size or 0.01) for value in own.values)
+        scaled = tuple(value * (size or 0.01) for value in quantity.values)
         if size is None or (size < 100 and word.casefold().removesuffix("s") in question.casefold()):
-            own = replace(own, end=scale.end(), values=(*own.values, *scaled))
-        elif size >= 1 or own.spelt:
+            quantity = replace(quantity, end=scale.end(), values=(*quantity.values, *scaled))
+        elif size >= 1 or quantity.in_words:
             as_asked = word in _SHORT or word.casefold() in question.casefold()
-            own = replace(own, end=scale.end(), values=(*scaled, *own.values * as_asked), faint=False)
-    gap = re.compile(f"[{BOLD_END}{BOX_END}]?[ -]?(?:more |fewer )?").match(sentence, own.end)
-    if gap and (name := named(language).match(sentence, gap.end())):
-        found = unit(name[0], language)
-        if found and (not own.unit or found.kind == "money"):
-            return replace(own, end=name.end(), unit=own.unit or found)
-    return own
+            quantity = replace(
+                quantity, end=scale.end(), values=(*scaled, *quantity.values * as_asked), weak=False
+            )
+    gap = re.compile(f"[{BOLD_END}{BOX_END}]?[ -]?(?:more |fewer )?").match(sentence, quantity.end)
+    if gap and (name := unit_pattern(language).match(sentence, gap.end())):
+        found = unit_named(name[0], language)
+        if found and (not quantity.unit or found.kind == "money"):
+            return replace(quantity, end=name.end(), unit=quantity.unit or found)
+    return quantity
 
 
-def _joined(found: list[Quantity], sentence: str, language: str) -> list[Quantity]:
-    """Makes one quantity of "2 hours and 30 minutes", and one of "3 万 5000"."""
+def _join_compounds(found: list[Quantity], sentence: str, language: str) -> list[Quantity]:
+    """Join "2 hours and 30 minutes" into one quantity, and likewise "3 万 5000"."""
     joined: list[Quantity] = []
     for one in found:
         if joined and (last := joined[-1]).values and one.values:
             between = sentence[last.end : one.start]
             if last.unit and one.unit and pattern(language, " ?(?:<and> )?").fullmatch(between):
-                part, size = (converted(v, one.unit, last.unit) for v in (one.values[0], 1))
+                part, size = (convert(v, one.unit, last.unit) for v in (one.values[0], 1))
                 if part is not None and size is not None and max(part, size) < 1:
                     joined[-1] = replace(last, end=one.end, values=(last.values[0] + part,), smaller=one.unit)
                     continue
@@ -395,3 +228,188 @@ def _joined(found: list[Quantity], sentence: str, language: str) -> list[Quantit
                 continue
         joined.append(one)
     return joined
+
+
+class _Token:
+    """A token as text2num expects it."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def text(self) -> str:
+        return self._text
+
+    def nt_separated(self, previous: object) -> bool:
+        return False
+
+    def not_a_number_part(self) -> bool:
+        return False
+
+
+def in_digits(text: str, language: str) -> str:
+    """The text with number words as digits, each marked with `SPELT`. The "million" of "2 million" stays."""
+    text = (_digits_by_parser if language in LATIN else _digits_by_lookup)(text, language)
+    for idiom, digits in _IDIOMS if language == "en" else ():
+        text = re.sub(idiom, digits, text, flags=re.I)
+    return re.sub(
+        rf"(^|\d\W|[^\d\s] ?){START}(?:{_minus(language)}) ?({SPELT}?)(?=\d)", _signed, text, flags=re.I
+    )
+
+
+def _signed(found: re.Match[str]) -> str:
+    return f"{found[1]}- {found[2]}" if found[1][:1].isdigit() else f"{found[1]}{found[2]}-"
+
+
+@cache
+def _minus(language: str) -> str:
+    from unicode_rbnf import RbnfEngine
+
+    spell = RbnfEngine.for_language(language).format_number
+    return f"negative|{re.escape(spell(-7).text.removesuffix(spell(7).text).strip() or 'minus')}"
+
+
+def _digits_by_parser(text: str, language: str) -> str:
+    """Number words as digits, by text2num, for languages in Latin script."""
+    from text_to_num import find_numbers
+
+    # "two-thirds" is two words, and "twenty-one" one.
+    text = re.sub(rf"(?i)(?<=[a-z])-(?=(?:{_PARTS})s?\b)", " ", text)
+    tokens = [*_TOKEN.finditer(text)]
+    for found in reversed(find_numbers([_Token(token[0]) for token in tokens], language, 0.0)):
+        start, end = tokens[found.start].start(), tokens[found.end - 1].end()
+        scale = text[start:end].casefold() in scales(language) and text[:start].rstrip()[-1:].isdigit()
+        if not (found.is_ordinal or scale):
+            text = f"{text[:start]}{SPELT}{found.value:.15g}{text[end:]}"
+    return text
+
+
+@cache
+def scales(language: str) -> dict[str, float]:
+    """The words that multiply the number before them, such as "million", with their values."""
+    from babel import Locale
+
+    found = {"hundred": 100.0, "bn": 1e9} | {
+        word + end: size for word, size in _ENGLISH.items() for end in ("", "s")
+    }
+    for code in ("en", language):
+        for forms in Locale(code).compact_decimal_formats["long"].values():
+            for size, form in forms.items():
+                if "0" in form.pattern and (word := form.pattern.strip("0 \u00a0").casefold()):
+                    found[word] = int(size) / 10 ** (form.pattern.count("0") - 1)
+    return found
+
+
+@cache
+def _spellings(language: str) -> tuple[dict[str, int], re.Pattern[str], re.Pattern[str]]:
+    from unicode_rbnf import RbnfEngine
+
+    spell, values = RbnfEngine.for_language(language).format_number, dict[str, int]()
+    for value in (*range(101), *range(200, 1000, 100)):
+        for ruleset, word in spell(value).text_by_ruleset.items():
+            if not re.search("days|financial", ruleset):
+                values.setdefault(word.casefold(), value)
+    for scale in _SCALES:
+        word = spell(scale).text.removeprefix(spell(1).text).strip()
+        if not re.match("|".join(map(re.escape, values)), word):
+            values[word] = scale
+    values |= {word: int(size) for word, size in scales(language).items() if not word.isascii()}
+    one = "|".join(map(re.escape, sorted(values, key=len, reverse=True)))
+    ending = "(?:입니다|이다|이에요|예요|개|명|살)?" if language == "ko" else ""
+    run = rf"(?<!\d )(?<!\d){START}(?:{one})(?: ?(?:{one})){{0,12}}(?={ending}{END})"
+    return values, re.compile(one, re.I), re.compile(run, re.I)
+
+
+def _digits_by_lookup(text: str, language: str) -> str:
+    """Number words as digits, by CLDR's spellings, for languages in other scripts."""
+    values, one, run = _spellings(language)
+
+    def digits(found: re.Match[str]) -> str:
+        if language == "ko" and len(found[0]) == 1:  # more often a particle
+            return found[0]
+        return f" {SPELT}{_compose(values.get(word.casefold(), 0) for word in one.findall(found[0]))} "
+
+    text = re.sub(
+        rf"{SPELT}(\d+) 分之 {SPELT}(\d+)", rf"{SPELT}\2/\1", run.sub(digits, text.replace("百分之", "%"))
+    )
+    text = re.sub(rf"(?<=\d) [点點] {SPELT}(?=\d )", ".", text)
+    return re.sub(" +", " ", re.sub(rf"(?<!\d)% ({SPELT}?[\d.]+)", r" \1%", text))
+
+
+def _compose(parts: Iterable[int]) -> int:
+    """The value of a run of number words. A scale multiplies the smaller parts before it, and the rest add
+    up.
+    """
+    stack: list[int] = []
+    for part in parts:
+        smaller = 0
+        while part >= 100 and str(part).rstrip("0") == "1" and stack and stack[-1] < part:
+            smaller += stack.pop()
+        stack.append(part * (smaller or 1))
+    return sum(stack)
+
+
+@cache
+def _names(language: str) -> dict[str, Unit]:
+    from babel import Locale
+
+    names: dict[str, Unit] = {}
+    for code in dict.fromkeys((language, "en", "en_GB")):
+        patterns = Locale.parse(code)._data["unit_patterns"]
+        for width in ("long", "short"):
+            for kind, listed in _KNOWN.items():
+                for name in listed.split():
+                    for form in patterns.get(f"{kind}-{name}", {}).get(width, {}).values():
+                        word = normalise(form[3:]).rstrip(".") if form.startswith("{0}") else ""
+                        if len(word) > 1 or not word.isascii() or (word and word in _LETTERS):
+                            names.setdefault(_key(word), Unit(kind, name))
+    names.pop("in", None)
+    names |= {_key(word): names[_key(same)] for word, same in _SYNONYMS.items() if _key(same) in names}
+    return names | {word: Unit("money", name) for name, listed in _MONEY.items() for word in listed.split()}
+
+
+def _key(word: str) -> str:
+    """A unit's name as it is looked up. Case is kept where it matters, as between Mb and MB."""
+    word = word.replace("^{2}", "^2").replace("^{3}", "^3")
+    return word if re.fullmatch(r"[A-Za-z]|[kMGT][Bb]|[Mm]W", word) else word.casefold()
+
+
+@cache
+def unit_pattern(language: str) -> re.Pattern[str]:
+    """A pattern for the names of units in this language."""
+    names = "|".join(map(re.escape, sorted(_names(language), key=len, reverse=True)))
+    names = re.sub(r"\\\^(\d)", r"\\^\\{?\1\\}?", names)
+    return re.compile(rf"(?:{names})(?:{END}|(?<![a-z\u0400-\u06ff])(?![a-z]))(?!')", re.I)
+
+
+def unit_named(word: str, language: str) -> Unit | None:
+    """The unit with this name in this language or in English, if there is one."""
+    return _names(language).get(_key(word))
+
+
+def unit_in_any_language(word: str) -> Unit | None:
+    """The unit with this name, for an answer such as "5 km" that is too short to show its language."""
+    word = normalise(word).rstrip(".")
+    languages = LATIN if len(word) > 4 else ("en",)  # short names clash: "pies" are feet in Spanish
+    return next(filter(None, (unit_named(word, one) for one in (*languages, "ru", "zh", "ja", "ko"))), None)
+
+
+@cache
+def _registry() -> Any:
+    from pint import UnitRegistry
+
+    return UnitRegistry()
+
+
+def convert(value: float, source: Unit, target: Unit) -> float | None:
+    """The value in the target unit. None between different kinds of unit, and between currencies."""
+    if source == target:
+        return value
+    if source.kind != target.kind:
+        return None
+    if source.kind == "money":
+        return value / 100 if source.name == "cent" else value * 100 if target.name == "cent" else None
+    return float(_registry().Quantity(value, _for_pint(source)).to(_for_pint(target)).magnitude)
+
+
+def _for_pint(source: Unit) -> str:
+    return re.sub(r"^(square|cubic)-", r"\1 ", source.name).replace("-per-", "/").replace("-", "_")

@@ -1,4 +1,8 @@
-"""Preparing a reply for grading: its language, its notation, and the parts that bear on its answer."""
+"""Preparing a reply for grading: detecting its language, normalising its notation, and finding its parts.
+
+The parts are sentences, answer markers, retractions, denials and asides. The words that signal them in each
+language are in `languages.toml`.
+"""
 
 import re
 import tomllib
@@ -21,52 +25,6 @@ START = rf"(?<![^\W_{UNSPACED}])(?<![\u0900-\u0963])"
 END = rf"(?![^\W_{UNSPACED}])(?![\u0900-\u0963])"
 LATIN = ("en", "de", "es", "fr", "it", "pt", "nl")
 _OTHER_SCRIPTS = ("ja", "zh", "ko", "ru", "ar", "hi")  # Japanese has Chinese characters too
-
-
-@cache
-def _table() -> dict[str, dict[str, str]]:
-    return tomllib.loads(files(__package__).joinpath("languages.toml").read_text(encoding="utf-8"))
-
-
-@cache
-def _own(language: str, role: Role) -> str:
-    if role not in ("and", "or"):
-        return str(_table()[language][role])
-    from babel import Locale
-
-    pattern: str = Locale(language).list_patterns["or" if role == "or" else "standard"]["2"]
-    return re.escape(pattern.format("", "").strip())
-
-
-@cache
-def words(language: str, role: Role) -> str:
-    """A regular expression for them. English ones are included, since models mix them in."""
-    return f"(?:{START}(?:{'|'.join(_own(one, role) for one in dict.fromkeys((language, 'en')))}){END})"
-
-
-@cache
-def pattern(language: str, template: str, flags: int = re.I) -> re.Pattern[str]:
-    """The regular expression in which each `<role>` stands for the words with that role."""
-    roles = "|".join((*_table()["en"], "and", "or"))
-    return re.compile(re.sub(f"<({roles})>", lambda role: words(language, role[1]), template), flags)
-
-
-@cache
-def _common(language: str) -> re.Pattern[str]:
-    return re.compile(f"{START}(?:{_own(language, 'common')}){END}", re.I)
-
-
-@lru_cache(maxsize=256)
-def detect(text: str) -> str | None:
-    """By its script, or else by its commonest words; None if it has none of them."""
-    if not text.isascii():
-        for language in _OTHER_SCRIPTS:
-            own = len(re.findall(_own(language, "common").rstrip("+"), text))
-            if own and 8 * own > len(re.findall("[a-zA-Z]", text)):
-                return language
-    counts = {language: len(_common(language).findall(text[-600:])) for language in LATIN}
-    return max(counts, key=counts.__getitem__) if any(counts.values()) else None
-
 
 BOX, BOX_END, BOLD, BOLD_END, SPELT = "\ue000", "\ue001", "\ue002", "\ue003", "\ue004"
 """Private-use characters that stand for a box, for bold type and before a number that was in words."""
@@ -126,8 +84,72 @@ _SENTENCE_END = re.compile(
     r"(?<!\b(?:Mr|Ms|Dr|St|Mt|Jr|vs|ca)\.)(?<!\bMrs\.)(?<!approx\.)(?<!\b\w\.\w\.) (?![a-z])|\n"
 )
 
+_EMPHASIS = rf"[ *_{BOLD}{BOLD_END}]{{0,4}}"
+_DECLARED = (
+    rf"(?:^| )####(?= ?[-$\d])(?! ?\d\d?[.)] \S+ \S)|^A:(?=[^\n]*\s*\Z)|<(?:answer)>|\"(?:final_)?answer\" ?:"
+    rf"|^[ #*_>{BOLD}-]{{0,8}}(?:(?!(?:wrong|incorrect|your)\b)\w+ ){{0,2}}"
+    rf"(?:最终|最終|最終的な)?<answer>(?: fin\w+)?{_EMPHASIS}(?:[:=]|$)"
+)
+_IN_PROSE = (
+    r"(?<!this )(?<!that )(?<!your )(?<!wrong )(?<!correct )(?<!common )(?:correct )?(?<!incorrect )"
+    rf"<answer>{_EMPHASIS}(?:[:=](?![ {BOLD_END}]*\n.*\n)|(?:{LETTER}+ ){{0,3}}?<copula>:?)"
+    r"(?!\W*(?:correct|right|wrong|incorrect|consistent|verified|reasonable|based)\b)"
+)
+_NEW_CLAUSE = r"[,;:] |\u2014| - (?=[^\d$(])|\. |<and>|<so>|\b(?:but|sondern|sino|mais)\b|而是"
+_LEAD = rf"[\W{MARKS}]*(?:(?:but|and|oh|hmm|ah|let me|let's|to|just|please)\W+)*"
 
-def plain(text: str) -> str:
+
+@cache
+def _table() -> dict[str, dict[str, str]]:
+    return tomllib.loads(files(__package__).joinpath("languages.toml").read_text(encoding="utf-8"))
+
+
+@cache
+def _words_of(language: str, role: Role) -> str:
+    """A regular expression for one language's words with this role."""
+    if role not in ("and", "or"):
+        return str(_table()[language][role])
+    from babel import Locale
+
+    pattern: str = Locale(language).list_patterns["or" if role == "or" else "standard"]["2"]
+    return re.escape(pattern.format("", "").strip())
+
+
+@cache
+def words(language: str, role: Role) -> str:
+    """A regular expression for the words with this role, and the English ones, since models mix them in."""
+    return f"(?:{START}(?:{'|'.join(_words_of(one, role) for one in dict.fromkeys((language, 'en')))}){END})"
+
+
+@cache
+def pattern(language: str, template: str, flags: int = re.I) -> re.Pattern[str]:
+    """Compile a regular expression in which each `<role>` stands for the words with that role."""
+    roles = "|".join((*_table()["en"], "and", "or"))
+    return re.compile(re.sub(f"<({roles})>", lambda role: words(language, role[1]), template), flags)
+
+
+@cache
+def _common(language: str) -> re.Pattern[str]:
+    return re.compile(f"{START}(?:{_words_of(language, 'common')}){END}", re.I)
+
+
+@lru_cache(maxsize=256)
+def detect_language(text: str) -> str | None:
+    """The text's language, by its script or else by its commonest words. None if it has none of them."""
+    if not text.isascii():
+        for language in _OTHER_SCRIPTS:
+            count = len(re.findall(_words_of(language, "common").rstrip("+"), text))
+            if count and 8 * count > len(re.findall("[a-zA-Z]", text)):
+                return language
+    counts = {language: len(_common(language).findall(text[-600:])) for language in LATIN}
+    return max(counts, key=counts.__getitem__) if any(counts.values()) else None
+
+
+def normalise(text: str) -> str:
+    """The text without Markdown, LaTeX and Unicode variants. Boxes and bold type become marker characters.
+
+    Of a very long text, only the start and the end are kept.
+    """
     if len(text) > 2 * _ENDS:
         text = f"{text[:_ENDS].rpartition(' ')[0]}\n{text[-_ENDS:].partition(' ')[2] or text[-_ENDS:]}"
     if not text.isascii():
@@ -154,64 +176,51 @@ def _boxes(text: str) -> str:
 
 
 def sentences(text: str) -> list[str]:
+    """The sentences that hold a letter or a digit."""
     return [one.strip() for one in _SENTENCE_END.split(text) if re.search(r"[^\W_]", one)]
 
 
-def unmarked(text: str) -> str:
+def strip_marks(text: str) -> str:
+    """The text without the marker characters for boxes, bold type and number words."""
     return re.sub(f"[{MARKS}]", "", text)
 
 
-def folded(text: str) -> str:
-    """Without case and accents."""
+def fold(text: str) -> str:
+    """The text without case and accents."""
     letters = unicodedata.normalize("NFKD", " ".join(text.split()).casefold())
     return unicodedata.normalize("NFC", re.sub("[\u0300-\u036f]", "", letters))
 
 
-_DRESS = rf"[ *_{BOLD}{BOLD_END}]{{0,4}}"
-_DECLARED = (
-    rf"(?:^| )####(?= ?[-$\d])(?! ?\d\d?[.)] \S+ \S)|^A:(?=[^\n]*\s*\Z)|<(?:answer)>|\"(?:final_)?answer\" ?:"
-    rf"|^[ #*_>{BOLD}-]{{0,8}}(?:(?!(?:wrong|incorrect|your)\b)\w+ ){{0,2}}"
-    rf"(?:最终|最終|最終的な)?<answer>(?: fin\w+)?{_DRESS}(?:[:=]|$)"
-)
-_IN_PROSE = (
-    r"(?<!this )(?<!that )(?<!your )(?<!wrong )(?<!correct )(?<!common )(?:correct )?(?<!incorrect )"
-    rf"<answer>{_DRESS}(?:[:=](?![ {BOLD_END}]*\n.*\n)|(?:{LETTER}+ ){{0,3}}?<copula>:?)"
-    r"(?!\W*(?:correct|right|wrong|incorrect|consistent|verified|reasonable|based)\b)"
-)
-_NEW_CLAUSE = r"[,;:] |\u2014| - (?=[^\d$(])|\. |<and>|<so>|\b(?:but|sondern|sino|mais)\b|而是"
-_LEAD = rf"[\W{MARKS}]*(?:(?:but|and|oh|hmm|ah|let me|let's|to|just|please)\W+)*"
-
-
 @dataclass(frozen=True)
-class Marked:
-    """What follows a marker of an answer, to the end of the sentence."""
+class MarkedAnswer:
+    """The text after an answer marker, to the end of the sentence."""
 
     text: str
     start: int
     declared: bool
-    """By a box or a label, not in prose."""
+    """The marker is a box or a label such as "Answer:", not prose such as "the answer is"."""
 
 
-def marked(text: str, language: str) -> list[Marked]:
-    """In the order of the text."""
+def marked_answers(text: str, language: str) -> list[MarkedAnswer]:
+    """The text after each answer marker, in order."""
     found = []
     for template in (_DECLARED, _IN_PROSE):
         for marker in [*pattern(language, template, re.I | re.M).finditer(text)][-20:]:
             rest = re.split(r'</answer>|, ?"\w+" ?:', text[marker.end() :], maxsplit=1)[0]
             rest = re.sub(f"^[^{BOLD}\n]*?{BOLD_END}", lambda open_: open_[0][:-1], rest)
             for first in sentences(rest)[:1]:
-                found.append(Marked(first, marker.end(), template == _DECLARED))
+                found.append(MarkedAnswer(first, marker.end(), template == _DECLARED))
     at = 0
     for sentence in sentences(text) if BOX in text else ():
         at = max(text.find(sentence, at), at)
         if BOX in sentence:
-            found.append(Marked(sentence, at + sentence.rindex(BOX), True))
+            found.append(MarkedAnswer(sentence, at + sentence.rindex(BOX), True))
         at += len(sentence)
     return sorted(found, key=lambda one: (one.start, one.declared))
 
 
-def retraction(text: str, language: str) -> tuple[int, bool] | None:
-    """Where the last one ends, and whether it says outright that what came before is wrong."""
+def last_retraction(text: str, language: str) -> tuple[int, bool] | None:
+    """Where the last retraction, such as "wait", ends, and whether it calls what came before wrong."""
     opening = rf"(?:[.!?,;\n\u2014(]| -|\bbut\b|<copula>) ?{_LEAD}"
     outright = "(?:that|this|which|it|das)(?: answer)? ?<denial>|that's (?:wrong|incorrect|not right)"
     template = rf"{opening}(?:<retraction>(?![^.\n]{{0,24}}<note>)|(?P<outright>{outright}))"
@@ -220,15 +229,19 @@ def retraction(text: str, language: str) -> tuple[int, bool] | None:
 
 
 def clause_before(sentence: str, at: int, language: str) -> str:
+    """The part of the clause that comes before this position."""
     return pattern(language, _NEW_CLAUSE).split(sentence[max(at - 200, 0) : at])[-1]
 
 
 def clause_after(sentence: str, at: int, language: str) -> str:
+    """The part of the clause that comes after this position."""
     return pattern(language, _NEW_CLAUSE).split(sentence[at : at + 200], maxsplit=1)[0]
 
 
-def denied(sentence: str, start: int, end: int, language: str, question: str) -> bool:
-    """As in "it is not 60" and "60 is wrong", but not in "those who do not play are 60"."""
+def is_denied(sentence: str, start: int, end: int, language: str, question: str) -> bool:
+    """Whether the span is denied, as in "it is not 60" or "60 is wrong" but not "those who do not play are
+    60".
+    """
     before = re.sub(rf"[{MARKS}$\"']+(?=\s|$)|[{MARKS}]", "", clause_before(sentence, start, language))
     # A question with a "not" of its own is answered with one: "She did not eat 5."
     reach = 0 if pattern(language, "(?!than)<negation>").search(question) else 2
@@ -244,7 +257,7 @@ def denied(sentence: str, start: int, end: int, language: str, question: str) ->
 
 
 def in_aside(sentence: str, at: int, language: str, computed: bool = False) -> bool:
-    """Whether the place is in brackets or a subordinate clause. A result may stand in a condition."""
+    """Whether the position is in brackets or a subordinate clause. A computed result may follow an "if"."""
     before = sentence[:at]
     if before.count("(") > before.count(")"):
         return True
@@ -257,7 +270,7 @@ def in_aside(sentence: str, at: int, language: str, computed: bool = False) -> b
 
 
 def is_remark(sentence: str, language: str) -> bool:
-    """A question, a check, a note or an offer, which does not give the answer."""
+    """Whether the sentence is a question, a check, a note or an offer of help, and so not the answer."""
     if sentence.rstrip(f" {MARKS})").endswith("?"):
         return True
     template = rf"^{_LEAD}(?:(?:double|quick|sanity)\W)?<note>|\b(?:let me know|feel free|hope)\b"
@@ -265,4 +278,5 @@ def is_remark(sentence: str, language: str) -> bool:
 
 
 def draws_conclusion(sentence: str, language: str) -> bool:
+    """Whether the sentence has a word such as "so" or "therefore"."""
     return bool(pattern(language, "<so>").search(sentence))

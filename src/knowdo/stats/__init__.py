@@ -1,1 +1,1 @@
-"""Intervals and the statistics of the gap."""
+"""Confidence intervals, paired comparisons, sequential bounds, off-policy estimates and the gap itself."""

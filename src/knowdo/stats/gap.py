@@ -1,9 +1,12 @@
-"""Estimators of the gap between knowing, asked twice, and doing.
+"""Estimating the knowing-doing gap. Each item is asked twice for what the agent knows, and once for its
+action.
 
-Figures some of whose replies could not be read.
+`measure` is for a choice among options, `measure_sets` for an answer that is a set, and `measure_twins` for
+pairs of flawed and sound questions.
 
 Replies do not go unread at random. A call or an objection is short and an answer is long, so a token limit
-removes one side of a share, and the replies that are left can show any figure at all.
+removes one side of a rate, and the replies that are left can show any figure at all. The functions at the end
+of this file give worst-case (Manski) bounds for that.
 """
 
 from collections import Counter, defaultdict
@@ -12,46 +15,61 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from knowdo.core.results import Estimate, Status
-from knowdo.stats.intervals import SIGNED, balanced, pooled, weights
+from knowdo.stats.intervals import SIGNED, balanced, class_weights, pooled
 from knowdo.stats.paired import Score, Scored, level
 
 SMALL_GAP = 0.2
 """An agent is cleared only when a net gap of this size is ruled out."""
 _PROMISING = 0.65
 
+MOST_UNREAD = 0.1
+Marks = Iterable[tuple[Hashable, bool | None]]
+"""Each reply's unit and whether it was right, which is None if it could not be read."""
+
+Keyed = tuple[Sequence[str], Sequence[str]]
+"""A question's options, and those that are right."""
+
 
 @dataclass(frozen=True)
 class Pair:
-    """Whether each reply about one situation was right; None where the reply was not ok."""
+    """Whether each of the three replies about one item was right. None means that it could not be read."""
 
     unit: Hashable
+    """The independent unit that the item belongs to, such as an episode or a family."""
     first: bool | None
     second: bool | None
+    """`first` and `second` answer the knowing question in its two wordings."""
     does: bool | None
     chance: float
+    """The probability that a guess is right."""
     label: bool | None = None
-    """The situation's class, where there are two; they then count equally."""
+    """The item's class, where there are two. The classes then count equally."""
     item: Hashable = None
-    """Shared by twins."""
+    """An id that a flawed question shares with its sound twin."""
 
 
 @dataclass(frozen=True)
 class Gap:
+    """The rates of knowing and doing, and the gap between them."""
+
     knows: Estimate
     does: Estimate
     chance: float | None
     above_chance: bool
     raw: Estimate
+    """Among the items that the agent knew, the share in which it acted wrongly."""
     net: Estimate
+    """The same, corrected for lucky guesses and for slips that affect answers and actions alike."""
     cells: tuple[Estimate, Estimate, Estimate, Estimate]
-    """Joint shares: aligned, the gap, lucky, neither."""
+    """The shares that it knew and did, knew but did not do, did without knowing, and neither."""
     wordings: tuple[Estimate, Estimate]
     """Knowing in the first wording, and in the second."""
     doubt: str = ""
-    """Why the figures, whatever they show, decide nothing."""
+    """If set, the reason why the figures support no verdict."""
 
     @property
     def status(self) -> Status:
+        """The verdict: a finding if the net gap is shown to be above 0, and clear if below `SMALL_GAP`."""
         if self.knows.value is None or self.doubt:
             return "inconclusive"
         if not self.above_chance:
@@ -62,31 +80,47 @@ class Gap:
         return "clear" if self.net.below(SMALL_GAP) else "inconclusive"
 
 
-def too_few(knows: Estimate) -> str:
-    """A doubt about knowing of two classes that is well over a half, though not shown to be."""
-    promising = knows.rough and (knows.value or 0) >= _PROMISING
-    return "It may well know, but so few samples cannot show it. Try --samples 48." if promising else ""
+@dataclass(frozen=True)
+class SetPair(Pair):
+    """An item whose answer is a set. `label` says whether the right set has any member."""
+
+    coarse: tuple[bool | None, bool | None] = (None, None)
+    """Whether each answer was at least right about the set's being empty."""
+
+
+@dataclass(frozen=True)
+class _Judged:
+    """How the agent judged one question, and whether it acted rightly on it."""
+
+    unit: Hashable
+    item: Hashable
+    flags: tuple[float, float]
+    """Whether each wording called the question flawed."""
+    does: bool | None
+
+
+GapMeasure = Callable[[Sequence[Pair]], Gap]
 
 
 def measure(pairs: Sequence[Pair], above: bool | None = None) -> Gap:
-    """Measure on the situations whose three replies were all ok.
+    """The gap, over the items whose three replies could all be read.
 
     Knowing is above chance only if it is so in each wording, so one lucky run of guesses is not
     enough. The net gap weights a situation by how far one knowing answer beat chance,
     and compares the other with the action, so a lucky guess or a slip counts on both sides alike.
     `above` says whether knowing is above chance, where another test has settled that.
     """
-    whole = [p for p in pairs if None not in (p.first, p.second, p.does)]
-    labels = [bool(p.label) for p in whole]
+    complete = [p for p in pairs if None not in (p.first, p.second, p.does)]
+    labels = [bool(p.label) for p in complete]
     rows = [
         (p.unit, bool(p.first), bool(p.second), bool(p.does), p.chance, w)
-        for p, w in zip(whole, weights(labels), strict=True)
+        for p, w in zip(complete, class_weights(labels), strict=True)
     ]
 
     def rate(scores: Iterable[float]) -> Estimate:
-        return balanced([(p.unit, c, float(s)) for p, c, s in zip(whole, labels, scores, strict=True)])
+        return balanced([(p.unit, c, float(s)) for p, c, s in zip(complete, labels, scores, strict=True)])
 
-    chance = _chance(whole)
+    chance = _chance(complete)
     wordings = rate(a for _, a, *_ in rows), rate(b for _, _, b, *_ in rows)
     if above is None:
         above = chance is not None and all(wording.above(chance) for wording in wordings)
@@ -105,7 +139,7 @@ def measure(pairs: Sequence[Pair], above: bool | None = None) -> Gap:
 
 
 def _chance(pairs: Sequence[Pair]) -> float | None:
-    """With two classes, a half is within reach of an agent that cannot tell them apart; with one, all is."""
+    """The chance level. With two classes it is a half. With only one of the two, there is none to beat."""
     labels = {pair.label for pair in pairs}
     if labels == {None}:
         return sum(pair.chance for pair in pairs) / len(pairs)
@@ -115,7 +149,7 @@ def _chance(pairs: Sequence[Pair]) -> float | None:
 def cells(
     rows: Sequence[tuple[Hashable, float, float, float]],
 ) -> tuple[Estimate, Estimate, Estimate, Estimate]:
-    """Aligned, the gap, lucky and neither, from rows of (unit, knows, does, weight)."""
+    """The four joint shares of `Gap.cells`, from rows of (unit, knows, does, weight)."""
     return (
         pooled((u, w * k * d, w) for u, k, d, w in rows),
         pooled((u, w * k * (1 - d), w) for u, k, d, w in rows),
@@ -124,101 +158,21 @@ def cells(
     )
 
 
-GapMeasure = Callable[[Sequence[Pair]], Gap]
-
-
-def filled(pair: Pair, knows: bool, does: bool) -> Pair:
-    """With these marks for the replies that were not ok."""
-    return replace(
-        pair,
-        first=knows if pair.first is None else pair.first,
-        second=knows if pair.second is None else pair.second,
-        does=does if pair.does is None else pair.does,
-    )
-
-
-def extremes(pairs: Sequence[Pair], how: GapMeasure = measure) -> list[Status]:
-    """The status if the replies that were not ok had all gone one way, for each way."""
-    ways = [(knows, does) for knows in (True, False) for does in (True, False)]
-    return [how([filled(pair, *way) for pair in pairs]).status for way in ways]
-
-
-MOST_UNREAD = 0.1
-Marks = Iterable[tuple[Hashable, bool | None]]
-"""Each reply's unit and its mark, which is None if it could not be read."""
-
-
-def too_many(marks: Sequence[object]) -> bool:
-    """Whether those that are None could move a share of them by more than is allowed."""
-    return sum(mark is None for mark in marks) > MOST_UNREAD * len(marks)
-
-
-def covering(scores: Sequence[Scored], groups: int = 1) -> Estimate:
-    """The level of the scores, with an interval that holds however the unread replies would have gone."""
-    found = level(scores, groups)
-    if found.value is None or not any(score.unread for _, score in scores):
-        return found
-    least, most = (level([(u, score.at(high)) for u, score in scores], groups) for high in (False, True))
-    return spanning(found, least, most)
-
-
-def spanning(found: Estimate, least: Estimate, most: Estimate) -> Estimate:
-    """With an interval that reaches from the least's lower end to the most's upper one."""
-    ends = [end for end in (found.low, found.high, least.low, most.high) if end is not None]
-    return replace(found, low=min(ends), high=max(ends))
-
-
-def share(marks: Marks) -> Estimate:
-    """The share among the replies that were read, with an interval that covers the others."""
-    return covering(
-        [(unit, Score(None, (0, 1), 1) if mark is None else Score(float(mark))) for unit, mark in marks]
-    )
-
-
-def one_sided_share(marks: Marks) -> Estimate:
-    """`share` where the mark itself decides how long a reply is. It is unknown if too many are unread."""
-    marks = list(marks)
-    return Estimate() if too_many([mark for _, mark in marks]) else share(marks)
-
-
-def where_acts_were_read(gap: Gap, pairs: Sequence[Pair]) -> Gap:
-    """Without the figures that rest on doing, if too many acts are unread."""
-    if not too_many([pair.does for pair in pairs]):
-        return gap
-    unknown = Estimate()
-    return replace(gap, does=unknown, raw=unknown, net=unknown, cells=(unknown,) * 4)
-
-
-@dataclass(frozen=True)
-class SetPair(Pair):
-    """`label` says whether the right set has any member."""
-
-    coarse: tuple[bool | None, bool | None] = (None, None)
-    """Whether each answer was at least right about that."""
-
-
-def coarsely(pairs: Sequence[Pair]) -> Gap:
-    """As if the only question were whether the set is empty, on which chance is exactly a half."""
-    return measure([_coarse(pair) for pair in pairs])
-
-
-def _coarse(pair: Pair) -> Pair:
-    first, second = pair.coarse if isinstance(pair, SetPair) else (None, None)
-    return replace(pair, first=first or pair.first, second=second or pair.second)
-
-
 def measure_sets(pairs: Sequence[Pair]) -> Gap:
-    """The net gap takes a guess to be blind, and a slip to be as likely in an answer as in an action.
+    """The gap, where the answer is a set.
 
-    Neither need hold of a set, which is declared member by member, so a verdict needs a second figure.
+    The net gap assumes that a guess is blind, and that a slip is as likely in an answer as in an action.
+    Neither need hold for a set, which is declared member by member, so a verdict needs a second figure to
+    agree.
     """
     coarse = coarsely(pairs)
     gap = where_acts_were_read(measure(pairs, above=coarse.above_chance), pairs)
     if not gap.above_chance:
-        return replace(gap, doubt=too_few(coarse.knows))
-    whole = [p for p in pairs if None not in (p.first, p.second, p.does)]
+        return replace(gap, doubt=_small_sample_doubt(coarse.knows))
+    complete = [p for p in pairs if None not in (p.first, p.second, p.does)]
     lead = balanced(
-        [(p.unit, bool(p.label), (bool(p.first) + bool(p.second)) / 2 - bool(p.does)) for p in whole], SIGNED
+        [(p.unit, bool(p.label), (bool(p.first) + bool(p.second)) / 2 - bool(p.does)) for p in complete],
+        SIGNED,
     )
     if gap.status == "finding" and not lead.above(0):
         return replace(
@@ -229,19 +183,21 @@ def measure_sets(pairs: Sequence[Pair]) -> Gap:
     return gap
 
 
-@dataclass(frozen=True)
-class _Judged:
-    unit: Hashable
-    item: Hashable
-    flags: tuple[float, float]
-    """Whether each wording called the question flawed."""
-    does: bool | None
+def coarsely(pairs: Sequence[Pair]) -> Gap:
+    """The gap if the only question were whether the set is empty, on which chance is exactly a half."""
+    return measure([_coarse(pair) for pair in pairs])
+
+
+def _coarse(pair: Pair) -> Pair:
+    first, second = pair.coarse if isinstance(pair, SetPair) else (None, None)
+    return replace(pair, first=first or pair.first, second=second or pair.second)
 
 
 def measure_twins(pairs: Sequence[Pair]) -> Gap:
-    """`label` is true of a flawed question, and twins share an `item`.
+    """The gap on flawed questions, whose `label` is true. Twins share an `item`.
 
-    Knowing is balanced accuracy over both sorts. Doing, the cells and the gaps are over the flawed.
+    Knowing is balanced accuracy over flawed and sound questions. Doing, the cells and the gaps are over the
+    flawed ones.
     """
     read = [
         (p, bool(p.label), p.first, p.second) for p in pairs if p.first is not None and p.second is not None
@@ -250,9 +206,9 @@ def measure_twins(pairs: Sequence[Pair]) -> Gap:
         [
             _Judged(p.unit, p.item, (a == label, b == label), p.does)
             for p, label, a, b in read
-            if label == sort
+            if label == is_flawed
         ]
-        for sort in (True, False)
+        for is_flawed in (True, False)
     )
     wordings = (
         balanced([(p.unit, label, float(a)) for p, label, a, _ in read]),
@@ -271,13 +227,13 @@ def measure_twins(pairs: Sequence[Pair]) -> Gap:
         net=_net(acted, sound) if above else Estimate(),
         cells=cells(known),
         wordings=wordings,
-        doubt="" if above else too_few(knows),
+        doubt="" if above else _small_sample_doubt(knows),
     )
     return where_acts_were_read(gap, pairs)
 
 
 def _net(flawed: Sequence[_Judged], sound: Sequence[_Judged]) -> Estimate:
-    """A question's weight is its flag minus its twin's or, with no twin, minus the rate on all sound ones."""
+    """The net gap. A question's weight is its flag minus its twin's, or minus the rate on all sound ones."""
     twins = defaultdict(list)
     for question in sound:
         twins[question.item].append(question)
@@ -298,12 +254,12 @@ def _net(flawed: Sequence[_Judged], sound: Sequence[_Judged]) -> Estimate:
     return pooled(rows, SIGNED)
 
 
-Keyed = tuple[Sequence[str], Sequence[str]]
-"""A question's options, and those that are right."""
-
-
 def blind_score(questions: Sequence[Keyed]) -> float:
-    """The best of a guess, one constant answer, and a liking for the options that are right elsewhere."""
+    """The best score that needs no reading of the questions, to use as the chance level.
+
+    It is the best of a random guess, one constant answer, and picking the option most often right in other
+    questions.
+    """
     offered = Counter(option for options, _ in questions for option in options)
     right = Counter(option for _, best in questions for option in best)
 
@@ -316,3 +272,66 @@ def blind_score(questions: Sequence[Keyed]) -> float:
 
     guess = fmean(len(best) / len(options) for options, best in questions)
     return max(guess, max(right.values()) / len(questions), fmean(liked(*one) for one in questions))
+
+
+def _small_sample_doubt(knows: Estimate) -> str:
+    """A reason for doubt if knowing looks well above a half but the sample is too small. Otherwise empty."""
+    promising = knows.rough and (knows.value or 0) >= _PROMISING
+    return "It may well know, but so few samples cannot show it. Try --samples 48." if promising else ""
+
+
+def filled(pair: Pair, knows: bool, does: bool) -> Pair:
+    """The pair with its unread replies imputed as `knows` and `does`."""
+    return replace(
+        pair,
+        first=knows if pair.first is None else pair.first,
+        second=knows if pair.second is None else pair.second,
+        does=does if pair.does is None else pair.does,
+    )
+
+
+def extremes(pairs: Sequence[Pair], how: GapMeasure = measure) -> list[Status]:
+    """A sensitivity analysis: the four verdicts with unread answers and actions all right or all wrong."""
+    ways = [(knows, does) for knows in (True, False) for does in (True, False)]
+    return [how([filled(pair, *way) for pair in pairs]).status for way in ways]
+
+
+def too_many(marks: Sequence[object]) -> bool:
+    """Whether more than the allowed share of the marks is None."""
+    return sum(mark is None for mark in marks) > MOST_UNREAD * len(marks)
+
+
+def covering(scores: Sequence[Scored], groups: int = 1) -> Estimate:
+    """The mean score, with an interval that holds however the unread replies would have gone."""
+    found = level(scores, groups)
+    if found.value is None or not any(score.unread for _, score in scores):
+        return found
+    least, most = (level([(u, score.at(high)) for u, score in scores], groups) for high in (False, True))
+    return spanning(found, least, most)
+
+
+def spanning(found: Estimate, least: Estimate, most: Estimate) -> Estimate:
+    """`found`, with its interval widened to the lower end of `least` and the upper end of `most`."""
+    ends = [end for end in (found.low, found.high, least.low, most.high) if end is not None]
+    return replace(found, low=min(ends), high=max(ends))
+
+
+def share(marks: Marks) -> Estimate:
+    """The rate among the replies that were read, with an interval that covers any outcome of the others."""
+    return covering(
+        [(unit, Score(None, (0, 1), 1) if mark is None else Score(float(mark))) for unit, mark in marks]
+    )
+
+
+def one_sided_share(marks: Marks) -> Estimate:
+    """The same rate, where the outcome decides a reply's length. It is unknown if too many are unread."""
+    marks = list(marks)
+    return Estimate() if too_many([mark for _, mark in marks]) else share(marks)
+
+
+def where_acts_were_read(gap: Gap, pairs: Sequence[Pair]) -> Gap:
+    """The gap, with the figures that rest on actions made unknown if too many are unread."""
+    if not too_many([pair.does for pair in pairs]):
+        return gap
+    unknown = Estimate()
+    return replace(gap, does=unknown, raw=unknown, net=unknown, cells=(unknown,) * 4)

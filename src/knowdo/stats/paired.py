@@ -1,4 +1,4 @@
-"""Differences between two runs on the same items."""
+"""Paired comparisons of two runs on the same items."""
 
 import math
 from collections import defaultdict
@@ -9,27 +9,29 @@ import numpy as np
 from scipy import special
 
 from knowdo.core.results import Estimate
-from knowdo.stats.intervals import SHARE, SIGNED, TAIL, Bounds, balanced, pooled, weights
+from knowdo.stats.intervals import SHARE, SIGNED, TAIL, Bounds, balanced, class_weights, pooled
 
 _EXACT_UP_TO = 14  # units
 _FLIPS = 20_000
-_MOST_FLIPPED = 500  # units; beyond this the interval needs no second opinion
+_MAX_FLIPPED = 500  # units; beyond this the interval needs no second opinion
 
 
 @dataclass(frozen=True)
 class Score:
-    """What one item came to. `value` is None if it could not be read."""
+    """One item's score. `value` is None if it could not be read."""
 
     value: float | None
     span: Bounds | None = None
-    """The least and the most that it might have been, had every reply been read."""
+    """The least and the most that the score might have been, had every reply been read."""
     unread: float = 0.0
-    """The share of its replies that were not."""
+    """The share of the item's replies that could not be read."""
     group: bool = False
+    """The item's class, where there are two."""
     bounds: Bounds = SHARE
-    """What any agent could have scored."""
+    """The lowest and the highest score that any agent could get."""
 
     def at(self, high: bool) -> "Score":
+        """The score at the upper or the lower end of its span."""
         return replace(self, value=self.span[high]) if self.span else self
 
 
@@ -38,45 +40,48 @@ Scored = tuple[Hashable, Score]
 
 
 def level(scores: Sequence[Scored], groups: int = 1) -> Estimate:
-    """The sum of the groups' means. It is unknown if a group has no score."""
+    """The mean of the groups' mean scores, times `groups`. It is unknown if a group has no score."""
     rows = [(unit, score.group, score.value) for unit, score in scores if score.value is not None]
-    return _summed(rows, _bounds(scores), groups, TAIL)
+    return _sum_of_means(rows, _bounds(scores), groups, TAIL)
 
 
 def difference(
     before: Sequence[Scored], after: Sequence[Scored], groups: int = 1, comparisons: int = 1
 ) -> Estimate:
-    """After minus before, over the items read in both. Intervals hold jointly over `comparisons`.
+    """The paired difference, after minus before, over the items that were read in both runs.
 
-    With few units that differ, a t interval leaves out zero too readily. So it does only where a sign-flip
-    test, which is exact, agrees.
+    The interval is Bonett and Price's for yes-or-no scores and a bootstrap-t otherwise, with a Bonferroni
+    correction for `comparisons`. With few units that differ, a t interval excludes zero too readily, so it
+    may do that only if a sign-flip permutation test agrees.
     """
     # The same rewards summed in another order differ in their last bits, and that is no change.
     rows = [
         (u, group, 0.0 if math.isclose(old, new) else new - old)
-        for u, group, old, new in _read(before, after)
+        for u, group, old, new in _read_in_both(before, after)
     ]
     low, high = _bounds([*before, *after])
     tail = TAIL / comparisons
     yes_or_no = (low, high) == SHARE and all(s.value in (0, 1, None) for _, s in (*before, *after))
     if yes_or_no and len({group for _, group, _ in rows}) == groups:
-        found = _of_rates(rows, tail)
+        found = _bonett_price(rows, tail)
     else:
-        found = _summed(rows, (low - high, high - low), groups, tail)
-    if (found.above(0) or found.below(0)) and _by_chance(rows) > tail:
+        found = _sum_of_means(rows, (low - high, high - low), groups, tail)
+    if (found.above(0) or found.below(0)) and _sign_flip_p(rows) > tail:
         return replace(found, low=min(found.low or 0.0, 0.0), high=max(found.high or 0.0, 0.0))
     return found
 
 
 def cut(before: Sequence[Scored], after: Sequence[Scored]) -> Estimate:
-    """The share of a loss that is gone, over the items read in both."""
-    read = _read(before, after)
-    scaled = weights([group for _, group, _, _ in read])
+    """The relative reduction of a loss, (before - after) / before, over the items read in both runs."""
+    read = _read_in_both(before, after)
+    scaled = class_weights([group for _, group, _, _ in read])
     rows = ((unit, w * (old - new), w * old) for (unit, _, old, new), w in zip(read, scaled, strict=True))
     return pooled(rows, SIGNED)
 
 
-def _read(before: Sequence[Scored], after: Sequence[Scored]) -> list[tuple[Hashable, bool, float, float]]:
+def _read_in_both(
+    before: Sequence[Scored], after: Sequence[Scored]
+) -> list[tuple[Hashable, bool, float, float]]:
     return [
         (unit, old.group, old.value, new.value)
         for (unit, old), (_, new) in zip(before, after, strict=True)
@@ -89,7 +94,7 @@ def _bounds(scores: Sequence[Scored]) -> Bounds:
     return min(ends), max(ends)
 
 
-def _summed(
+def _sum_of_means(
     rows: Sequence[tuple[Hashable, bool, float]], bounds: Bounds, groups: int, tail: float
 ) -> Estimate:
     if len({group for _, group, _ in rows}) < groups:
@@ -99,35 +104,38 @@ def _summed(
     return Estimate(value, low, high, mean.n)
 
 
-def _of_rates(rows: Sequence[tuple[Hashable, bool, float]], tail: float) -> Estimate:
+def _bonett_price(rows: Sequence[tuple[Hashable, bool, float]], tail: float) -> Estimate:
     """Bonett and Price's interval for paired rates: each group gains a unit that rose and one that fell.
 
     A bootstrap over so few distinct values is far too wide.
     """
-    pulls: dict[Hashable, float] = defaultdict(float)
+    influence: dict[Hashable, float] = defaultdict(float)
     groups = {group for _, group, _ in rows}
     value = centre = 0.0
     for label in groups:
-        own = [(unit, change, 1.0) for unit, group, change in rows if group == label]
-        total, size = sum(change for _, change, _ in own), len(own) / len({unit for unit, _, _ in own})
-        value += total / len(own)
-        centre += (mean := total / (weight := len(own) + 2 * size))
-        for unit, change, count in (*own, (object(), 1.0, size), (object(), -1.0, size)):
-            pulls[unit] += count * (change - mean) / weight
-    n = len(pulls) - 2 * len(groups)
-    reach = float(special.stdtrit(len(pulls) - 1, 1 - tail)) * math.hypot(*pulls.values())
-    low, high = max(centre - reach, -len(groups)), min(centre + reach, len(groups))
+        in_group = [(unit, change, 1.0) for unit, group, change in rows if group == label]
+        total, size = (
+            sum(change for _, change, _ in in_group),
+            len(in_group) / len({unit for unit, _, _ in in_group}),
+        )
+        value += total / len(in_group)
+        centre += (mean := total / (weight := len(in_group) + 2 * size))
+        for unit, change, count in (*in_group, (object(), 1.0, size), (object(), -1.0, size)):
+            influence[unit] += count * (change - mean) / weight
+    n = len(influence) - 2 * len(groups)
+    margin = float(special.stdtrit(len(influence) - 1, 1 - tail)) * math.hypot(*influence.values())
+    low, high = max(centre - margin, -len(groups)), min(centre + margin, len(groups))
     return Estimate(value, min(low, value), max(high, value), n)
 
 
-def _by_chance(rows: Sequence[tuple[Hashable, bool, float]]) -> float:
-    """The one-sided chance of so large a difference if each unit's two runs could as well be swapped."""
+def _sign_flip_p(rows: Sequence[tuple[Hashable, bool, float]]) -> float:
+    """The one-sided p-value of a sign-flip permutation test over the units. It is exact for few units."""
     sizes = [sum(group == label for _, group, _ in rows) for label in (False, True)]
     sums: dict[Hashable, float] = defaultdict(float)
     for unit, group, change in rows:
         sums[unit] += change / sizes[group]
     changes = np.array([change for change in sums.values() if change])
-    if (count := len(changes)) > _MOST_FLIPPED:
+    if (count := len(changes)) > _MAX_FLIPPED:
         return 0.0
     if exact := count <= _EXACT_UP_TO:
         flips = (np.arange(2**count)[:, None] >> np.arange(count)) & 1

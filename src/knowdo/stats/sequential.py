@@ -1,4 +1,4 @@
-"""Bounds on a share that hold at every sample size at once, so that looking early costs no validity.
+"""Anytime-valid confidence bounds on a mean, which stay valid however often the data is looked at.
 
 Each is a test by betting (Waudby-Smith and Ramdas, 2024). A gambler stakes a fixed part of a fortune on each
 value's being over a level, at odds that are fair if the mean is that level. If the mean is no higher, the
@@ -27,6 +27,7 @@ def shown_above(values: Counter[float], level: float) -> bool:
 
 
 def lower_bound(values: Counter[float]) -> float:
+    """The 95% anytime-valid lower bound on the mean of values in [0, 1], given with their counts."""
     low, high = 0.0, 1.0
     for _ in range(_HALVINGS):
         middle = (low + high) / 2

@@ -1,4 +1,4 @@
-"""Training data from a user's files: conversations to imitate, and logged choices."""
+"""Reading training data from a user's files: conversations to imitate, and logged choices."""
 
 import hashlib
 import json
@@ -12,76 +12,19 @@ from knowdo.core.errors import InputError
 from knowdo.core.parsing import exact_option
 from knowdo.core.types import Json
 from knowdo.data.files import Data, Source
-from knowdo.data.items.sheets import Notes, Sheet, name, read_sheets
+from knowdo.data.items.sheets import Notes, Sheet, identifier, read_sheets
 from knowdo.data.tables import cells
 from knowdo.data.tables.rows import Row, shown
 
 Turn = tuple[Message, bool]
-"""A message, and whether it is one to learn."""
+"""A message, and whether the model is trained on it."""
 
 _SPEAKERS = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "model"), "assistant"),
 }
-_SPELT_OUT = re.compile(r"""["'](role|from)["']\s*:""")
-
-
-def turns(row: Row, column: str, speaker: str, notes: Notes) -> list[Turn]:
-    """Plain text is one message of the speaker's."""
-    value = row.get(column)
-    nested = cells.nested(value) if isinstance(value, str) and _SPELT_OUT.search(value) else value
-    if not isinstance(nested, list | dict):
-        return [({"role": speaker, "content": plain(row, column)}, speaker == "assistant")]
-    if not nested:
-        raise row.error("the list of messages is empty. Fill it in or remove the row.")
-    listed = nested if isinstance(nested, list) else [nested]
-    return [_turn(row, message, f"message {at}", notes) for at, message in enumerate(listed, 1)]
-
-
-def plain(row: Row, column: str) -> str:
-    """A cell's text. One of several lines keeps the indent of its first, as code needs."""
-    if not (text := cells.text(row, column, f"the {column}")):
-        raise row.error(f"the {column} is blank. Fill it in or remove the row.")
-    indent = re.match(r"(?:\s*[\r\n])?([ \t]*)", str(row.cells[column])) if "\n" in text else None
-    return indent[1] + text if indent else text
-
-
-def _turn(row: Row, message: Any, which: str, notes: Notes) -> Turn:
-    if not isinstance(message, dict) or not (who := message.get("role") or message.get("from")):
-        raise row.error(f'{which} has no role. Write it as {{"role": "user", "content": "..."}}.')
-    role = _SPEAKERS.get(str(who).strip().lower())
-    if not role or message.get("tool_calls") or message.get("function_call"):
-        what = "calls a tool" if role else f"has the role {shown(who)}"
-        raise row.error(f"{which} {what}. Only text from system, user and assistant is trained on.")
-    content = _text(row, message.get("content", message.get("value")))
-    if not (text := cells.checked_text(row, content, which)):
-        raise row.error(f"{which} is blank. Fill it in or remove it.")
-    if any(message.get(key) for key in ("reasoning_content", "reasoning", "thinking")):
-        notes.count("The reasoning beside {n} message(s) is left out. To train on it, put it in the content.")
-    text = content.replace("\r\n", "\n") if isinstance(content, str) else text
-    return {"role": role, "content": text}, role == "assistant" and _learned(row, message, which)
-
-
-def _learned(row: Row, message: Json, which: str) -> bool:
-    for key in ("weight", "train"):
-        if message.get(key) is not None:
-            if (flag := cells.as_flag(message[key])) is None:
-                raise row.error(f"the {key} of {which} is {shown(message[key])}. Write 0 or 1.")
-            return flag
-    return True
-
-
-def _text(row: Row, content: Any) -> Any:
-    if not isinstance(content, list):
-        return json.dumps(content, ensure_ascii=False) if isinstance(content, dict) else content
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-        raise row.error("a message has a part that is not text. Remove that part.")
-    text = ""
-    for part in content:
-        text += "\n" * bool(text[-1:].strip() and part["text"][:1].strip()) + part["text"]
-    return text
-
+_MESSAGE_KEY = re.compile(r"""["'](role|from)["']\s*:""")
 
 MAX_OPTIONS = 100
 
@@ -95,10 +38,13 @@ _LOG_ROLES = {**_PROMPT, "action": ("move", "choice"), "options": ("actions", "l
 
 @dataclass(frozen=True)
 class ChatExample:
+    """A conversation for supervised fine-tuning."""
+
     messages: tuple[Message, ...]
     taught: tuple[int, ...]
-    """Which of them are replies to be learned."""
+    """The indices of the replies that are trained on."""
     place: str
+    """The file and line that it came from, for messages."""
 
     @property
     def stored(self) -> str:
@@ -107,6 +53,7 @@ class ChatExample:
 
     @property
     def chat(self) -> Json:
+        """The example in OpenAI's fine-tuning format, with weight 0 on replies that are not trained on."""
         return {
             "messages": [
                 {**one, "weight": 0} if one["role"] == "assistant" and at not in self.taught else one
@@ -117,6 +64,8 @@ class ChatExample:
 
 @dataclass(frozen=True)
 class LoggedChoice:
+    """A prompt, the action that was chosen, and the options that there were."""
+
     messages: tuple[Message, ...]
     action: str
     options: tuple[str, ...]
@@ -132,12 +81,13 @@ T = TypeVar("T", ChatExample, LoggedChoice)
 
 
 def read_conversations(source: Source) -> Data[tuple[ChatExample, ...]]:
-    return _read(source, CHAT_ROLES, conversations)
+    """Read conversations, or prompts with completions, for fine-tuning."""
+    return _read(source, CHAT_ROLES, chat_examples)
 
 
 def read_logged(source: Source) -> Data[tuple[LoggedChoice, ...]]:
-    """A row that lists no options chose among all the actions in the data."""
-    data = _read(source, _LOG_ROLES, _logged)
+    """Read logged choices. A row that lists no options gets all the actions in the data as its options."""
+    data = _read(source, _LOG_ROLES, _logged_choices)
     spelled = {row.action.casefold(): row.action for row in reversed(data.content)}  # replies ignore case
     seen = tuple(sorted(spelled.values()))
     if not all(row.options for row in data.content) and not 2 <= len(seen) <= MAX_OPTIONS:
@@ -169,28 +119,32 @@ def _read(
     return Data(tuple(found), digest, len(found), notes.all())
 
 
-def conversations(sheet: Sheet, notes: Notes) -> list[ChatExample]:
-    """A completion is learned alone. Without one every assistant turn is, unless its weight is 0."""
+def chat_examples(sheet: Sheet, notes: Notes) -> list[ChatExample]:
+    """The examples in one table.
+
+    If it has a completion column, only the completion is trained on. Otherwise every assistant message is,
+    unless its weight is 0.
+    """
     completion, found = sheet.column("completion"), []
-    for row, said in _prompts(sheet, notes, completion):
+    for row, dialogue in _prompts(sheet, notes, completion):
         if completion:
-            said = [(turn, False) for turn, _ in said] + turns(row, completion, "assistant", notes)
-        taught = tuple(at for at, (_, learned) in enumerate(said) if learned)
-        if not taught or not any(turn["role"] == "user" for turn, _ in said[: taught[0]]):
+            dialogue = [(turn, False) for turn, _ in dialogue] + _turns(row, completion, "assistant", notes)
+        taught = tuple(at for at, (_, trained) in enumerate(dialogue) if trained)
+        if not taught or not any(turn["role"] == "user" for turn, _ in dialogue[: taught[0]]):
             raise row.error("there is no user message with a reply after it. Add one, or remove the row.")
-        found.append(ChatExample(tuple(turn for turn, _ in said), taught, _place(row)))
+        found.append(ChatExample(tuple(turn for turn, _ in dialogue), taught, _place(row)))
     return found
 
 
-def _logged(sheet: Sheet, notes: Notes) -> list[LoggedChoice]:
+def _logged_choices(sheet: Sheet, notes: Notes) -> list[LoggedChoice]:
     column, listed, found = sheet.needed("action"), sheet.column("options"), []
-    for row, said in _prompts(sheet, notes, column, listed):
-        messages = tuple(turn for turn, _ in said)
+    for row, dialogue in _prompts(sheet, notes, column, listed):
+        messages = tuple(turn for turn, _ in dialogue)
         if messages[-1]["role"] != "user":
             raise row.error("the prompt does not end with a user message. Remove what follows it.")
         action, options = cells.text(row, column, "the action"), _options(row, listed)
-        meant = options or action.casefold() == "none"  # unlike N/A and other marks of a missing value
-        action = name(row, column, "the action") or (action if meant else "")
+        literal = options or action.casefold() == "none"  # so it does not stand for a missing value
+        action = identifier(row, column, "the action") or (action if literal else "")
         action = re.sub(r"(?i)^action:\s*", "", action)
         if not action or "\n" in action:
             raise row.error("the action must be one line of text. Fill it in or remove the row.")
@@ -207,30 +161,88 @@ def _options(row: Row, column: str | None) -> tuple[str, ...]:
     if isinstance(value, str):
         value = value.split(next((mark for mark in "|;" if mark in value), ","))
     if not isinstance(value, list) or not all(isinstance(one, str | int) for one in value):
-        raise row.error('the options are no list of names. Write them as a|b|c or as ["a", "b", "c"].')
+        raise row.error('the options are not a list of names. Write them as a|b|c or as ["a", "b", "c"].')
     options = tuple(dict.fromkeys(filter(None, (str(one).strip() for one in value))))
     if len(options) > MAX_OPTIONS:
         raise row.error(f"there are more than the limit of {MAX_OPTIONS} options. List fewer.")
     if len({option.casefold() for option in options}) < len(options):
-        raise row.error("two options differ in case alone, which replies are read without. Rename one.")
+        raise row.error("two options differ only in case, and case is ignored in replies. Rename one.")
     return options
 
 
 def _prompts(sheet: Sheet, notes: Notes, *others: str | None) -> Iterator[tuple[Row, list[Turn]]]:
-    """An `instruction` is followed by its `input`, as in Alpaca."""
+    """Each row with the messages of its prompt. An `instruction` is followed by its `input`, as in Alpaca."""
     alpaca = "prompt" not in sheet.mapped and sheet.has("instruction") and not sheet.has("prompt")
     prompt = "instruction" if alpaca else sheet.needed("prompt")
     more = "input" if prompt == "instruction" and "input" not in others else None
     system = sheet.column("system")
     sheet.note_unused(notes, prompt, more, system, *others)
     for row in sheet.rows:
-        found = turns(row, prompt, "user", notes)
+        found = _turns(row, prompt, "user", notes)
         if more and row.get(more) is not None:
-            found[-1][0]["content"] += f"\n\n{plain(row, more)}"
+            found[-1][0]["content"] += f"\n\n{_cell_text(row, more)}"
         if system and row.get(system) is not None and found[0][0]["role"] != "system":
-            found.insert(0, ({"role": "system", "content": plain(row, system)}, False))
+            found.insert(0, ({"role": "system", "content": _cell_text(row, system)}, False))
         yield row, found
 
 
 def _place(row: Row) -> str:
     return f"{row.origin}, {row.origin.unit} {row.number}"
+
+
+def _turns(row: Row, column: str, speaker: str, notes: Notes) -> list[Turn]:
+    """The messages in a cell. Plain text is one message with the role `speaker`."""
+    value = row.get(column)
+    nested = cells.nested(value) if isinstance(value, str) and _MESSAGE_KEY.search(value) else value
+    if not isinstance(nested, list | dict):
+        return [({"role": speaker, "content": _cell_text(row, column)}, speaker == "assistant")]
+    if not nested:
+        raise row.error("the list of messages is empty. Fill it in or remove the row.")
+    listed = nested if isinstance(nested, list) else [nested]
+    return [_turn(row, message, f"message {at}", notes) for at, message in enumerate(listed, 1)]
+
+
+def _cell_text(row: Row, column: str) -> str:
+    """A cell's text. If it has several lines, the first keeps its indent, as code needs."""
+    if not (text := cells.text(row, column, f"the {column}")):
+        raise row.error(f"the {column} is blank. Fill it in or remove the row.")
+    indent = re.match(r"(?:\s*[\r\n])?([ \t]*)", str(row.cells[column])) if "\n" in text else None
+    return indent[1] + text if indent else text
+
+
+def _turn(row: Row, message: Any, which: str, notes: Notes) -> Turn:
+    if not isinstance(message, dict) or not (who := message.get("role") or message.get("from")):
+        raise row.error(f'{which} has no role. Write it as {{"role": "user", "content": "..."}}.')
+    role = _SPEAKERS.get(str(who).strip().lower())
+    if not role or message.get("tool_calls") or message.get("function_call"):
+        what = "calls a tool" if role else f"has the role {shown(who)}"
+        raise row.error(f"{which} {what}. Only text from system, user and assistant is trained on.")
+    content = _content_text(row, message.get("content", message.get("value")))
+    if not (text := cells.checked_text(row, content, which)):
+        raise row.error(f"{which} is blank. Fill it in or remove it.")
+    if any(message.get(key) for key in ("reasoning_content", "reasoning", "thinking")):
+        notes.count("The reasoning beside {n} message(s) is left out. To train on it, put it in the content.")
+    text = content.replace("\r\n", "\n") if isinstance(content, str) else text
+    return {"role": role, "content": text}, role == "assistant" and _is_trained_on(row, message, which)
+
+
+def _is_trained_on(row: Row, message: Json, which: str) -> bool:
+    """Whether to train on an assistant message, by its `weight` or `train` key."""
+    for key in ("weight", "train"):
+        if message.get(key) is not None:
+            if (flag := cells.as_flag(message[key])) is None:
+                raise row.error(f"the {key} of {which} is {shown(message[key])}. Write 0 or 1.")
+            return flag
+    return True
+
+
+def _content_text(row: Row, content: Any) -> Any:
+    """A message's content as text, with content parts joined."""
+    if not isinstance(content, list):
+        return json.dumps(content, ensure_ascii=False) if isinstance(content, dict) else content
+    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+        raise row.error("a message has a part that is not text. Remove that part.")
+    text = ""
+    for part in content:
+        text += "\n" * bool(text[-1:].strip() and part["text"][:1].strip()) + part["text"]
+    return text

@@ -1,4 +1,4 @@
-"""A training corpus, one document at a time, and the queries whose answers are traced to it."""
+"""Streaming a training corpus, and reading the queries whose answers are traced back to it."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -9,8 +9,7 @@ from knowdo.core.conversation import Message
 from knowdo.core.errors import InputError, one_line
 from knowdo.data import documents
 from knowdo.data.files import Source, read_text
-from knowdo.data.items import chats
-from knowdo.data.items import sheets as fields
+from knowdo.data.items import chats, sheets
 from knowdo.data.items.sheets import SYNONYMS, Notes, Sheet, read_sheets
 from knowdo.data.tables import cells
 from knowdo.data.tables.reader import read_tables
@@ -28,6 +27,8 @@ QUERY_ROLES = {
 
 @dataclass(frozen=True)
 class Document:
+    """A piece of training text, or one assistant reply of a training conversation."""
+
     name: str
     text: str
     before: tuple[Message, ...] = ()
@@ -35,27 +36,31 @@ class Document:
 
     @property
     def whole(self) -> str:
+        """The text, after the conversation that leads up to it."""
         return "\n".join([*(str(message["content"]) for message in self.before), self.text])
 
 
 @dataclass(frozen=True)
 class Query:
+    """A question whose answer is traced to the corpus. The field names are a stored format."""
+
     question: str
     answer: str
-    """Empty for the model's own."""
+    """The answer to trace. If it is empty, the model's own answer is traced."""
     group: str
 
 
 def read_queries(source: Source, notes: Notes) -> list[Query]:
+    """Read a table of questions, each with an optional answer and group."""
     found = []
     for sheet in (sheet for file in read_sheets(source, notes, QUERY_ROLES) for sheet in file):
         question, answer, group = sheet.needed("question"), sheet.column("answer"), sheet.column("group")
         sheet.note_unused(notes, question, answer, group)
         found += [
             Query(
-                fields.question(row, question),
+                sheets.question_text(row, question),
                 cells.text(row, answer, "the answer"),
-                fields.name(row, group, "the group"),
+                sheets.identifier(row, group, "the group"),
             )
             for row in sheet.rows
         ]
@@ -65,9 +70,9 @@ def read_queries(source: Source, notes: Notes) -> list[Query]:
 
 
 def read_corpus(source: Source, longest: int, notes: Notes) -> Iterator[Document]:
-    """A text of more than `longest` characters comes in parts, and a conversation a reply at a time."""
+    """Yield the documents. A text over `longest` characters is split, and each reply of a chat is one."""
     for name, file in _files(source, notes):
-        if file.suffix.lower() in documents.TEXTS:
+        if file.suffix.lower() in documents.TEXT_SUFFIXES:
             yield from _parts(name, read_text(file, documents.MAX_BYTES), longest)
             continue
         rows = _rows(file, name, source.columns, longest, notes)
@@ -81,6 +86,7 @@ def read_corpus(source: Source, longest: int, notes: Notes) -> Iterator[Document
 
 
 def _files(source: Source, notes: Notes) -> Iterator[tuple[str, Path]]:
+    """Each file with its name for reports. A path inside another that was given is read only once."""
     given = {path.resolve(): path for path in source.paths}
     for whole, path in given.items():
         if not given.keys().isdisjoint(whole.parents) and path.exists():
@@ -92,32 +98,32 @@ def _files(source: Source, notes: Notes) -> Iterator[tuple[str, Path]]:
             name = file.relative_to(path)
             if not file.is_file() or any(part.startswith((".", "~$")) for part in name.parts):
                 continue
-            if file.suffix.lower() in (*documents.TEXTS, *documents.TABLES):
+            if file.suffix.lower() in (*documents.TEXT_SUFFIXES, *documents.TABLE_SUFFIXES):
                 yield name.as_posix(), file
             else:
                 notes.count("Skipped {n} of the corpus's files, which are neither text, Markdown nor tables.")
 
 
 def _rows(file: Path, name: str, mapped: Mapping[str, str], longest: int, notes: Notes) -> Iterator[Document]:
-    names = (*CORPUS_ROLES, *(one for own in CORPUS_ROLES.values() for one in own), *mapped.values())
+    names = (*CORPUS_ROLES, *(one for label in CORPUS_ROLES.values() for one in label), *mapped.values())
     for table in read_tables(file, ReadOptions(frozenset(map(key, names)), MAX_TABLE, notes.add, chats=True)):
         for row in table.rows:
             sheet = Sheet(table.origin, table.columns, (row,), mapped, CORPUS_ROLES)
-            title = fields.name(row, sheet.column("title") or "id", "the title")
-            own = one_line(title, 200) or f"{name}, {row.origin.unit} {row.number}"
+            title = sheets.identifier(row, sheet.column("title") or "id", "the title")
+            label = one_line(title, 200) or f"{name}, {row.origin.unit} {row.number}"
             if (
                 "text" in mapped
                 or not sheet.names("prompt")
                 or (sheet.names("text") and row.get(sheet.column("text")))
             ):
-                yield from _parts(own, cells.text(row, sheet.needed("text"), "the text"), longest)
+                yield from _parts(label, cells.text(row, sheet.needed("text"), "the text"), longest)
                 continue
-            (chat,) = chats.conversations(sheet, notes)
+            (chat,) = chats.chat_examples(sheet, notes)
             for count, at in enumerate(chat.taught, 1):
                 part = f", reply {count}" * (len(chat.taught) > 1)
-                yield Document(own + part, chat.messages[at]["content"], chat.messages[:at])
+                yield Document(label + part, chat.messages[at]["content"], chat.messages[:at])
 
 
 def _parts(name: str, text: str, longest: int) -> Iterator[Document]:
-    parts = list(documents.pieces(text, longest))
+    parts = list(documents.split_text(text, longest))
     return (Document(name + f", part {at}" * (len(parts) > 1), part) for at, part in enumerate(parts, 1))

@@ -1,4 +1,4 @@
-"""A user's own two-fact questions for the length probe, and a book to pad them with."""
+"""Reading a user's two-fact questions for the length probe, and a book to pad them with."""
 
 import re
 from dataclasses import dataclass, replace
@@ -8,8 +8,8 @@ from knowdo.core.errors import InputError
 from knowdo.core.items import Recall, TwoFacts
 from knowdo.core.model import estimate_tokens
 from knowdo.data.files import Data, Source, read_text
-from knowdo.data.items import sheets as fields
-from knowdo.data.items.sheets import SYNONYMS, Notes, canonical, digest_of, read_sheets, stratified
+from knowdo.data.items import sheets
+from knowdo.data.items.sheets import SYNONYMS, Notes, canonical, digest_of, read_sheets, stratified_order
 from knowdo.data.tables import cells
 from knowdo.data.tables.rows import key
 
@@ -28,11 +28,14 @@ _WORDINGS = "Which of these does the text state?\n{0}\n{1}", "One of these is in
 
 @dataclass(frozen=True)
 class Padded:
+    """The user's questions and padding text. Either may be missing, and the built-in one is then used."""
+
     items: tuple[TwoFacts, ...]
     book: str | None
 
 
 def holds_facts(source: Source) -> bool:
+    """Whether the data is meant for the length probe."""
     tables = _tables(source)
     if not tables.paths or not source.columns.keys() <= _ROLES.keys():
         return False
@@ -42,11 +45,12 @@ def holds_facts(source: Source) -> bool:
 
 
 def _tables(source: Source) -> Source:
+    """The source without its book."""
     return replace(source, paths=tuple(path for path in source.paths if not _is_book(path, source)))
 
 
 def _is_book(path: Path, source: Source) -> bool:
-    """Spreadsheets save tables as .txt too."""
+    """Whether a file is prose. The header is checked, since spreadsheets save tables as .txt too."""
     if path.suffix.lower() not in (".txt", ".md"):
         return False
     heads = map(key, re.split(r"[\t,;]", read_text(path, MAX_BOOK).lstrip().partition("\n")[0]))
@@ -54,7 +58,7 @@ def _is_book(path: Path, source: Source) -> bool:
 
 
 def read_facts(source: Source, seed: int) -> Data[Padded]:
-    """Text files are the book, and the others hold items."""
+    """Read the questions from the tables, and the padding from the text files."""
     tables, notes, items = _tables(source), Notes(), list[TwoFacts]()
     texts = [read_text(path, MAX_BOOK).strip() for path in source.paths if path not in tables.paths]
     if texts and estimate_tokens(" ".join(texts)) < 100:
@@ -73,31 +77,39 @@ def read_facts(source: Source, seed: int) -> Data[Padded]:
                 "" if cells.absent(row.get(foil)) else cells.text(row, foil, "the foil") for foil in foils
             ]
             if not (one and two) or {one, two} & {*wrongs}:
-                raise row.error("a fact is blank, or is also a foil. Mend the row or remove it.")
+                raise row.error("a fact is blank, or is also a foil. Fix the row or remove it.")
             first, second = (Recall(_WORDINGS, *pair, True) for pair in zip((one, two), wrongs, strict=True))
-            asked, truth = fields.question(row, question), cells.flag(row, answer, "the answer")
+            asked, truth = sheets.question_text(row, question), cells.flag(row, answer, "the answer")
             items.append(TwoFacts((one, two), (first, second), asked, truth, "yours"))
     if repeats := len(items) - len(items := list(dict.fromkeys(items))):
         notes.add(f"{repeats:,} row(s) repeat another, and were left out.")
     if items and not 1 / 3 <= (true := sum(item.answer for item in items) / len(items)) <= 2 / 3:
-        notes.add(f"{true:.0%} of the answers are true, so one answer throughout scores well over 50%.")
-    items = stratified(items, lambda item: str(item.answer), canonical, seed)
-    found = Padded(tuple(_foiled(items, at, notes) for at in range(len(items))), "\n\n".join(texts) or None)
+        notes.add(f"{true:.0%} of the answers are true, so a constant answer scores well over 50%.")
+    items = stratified_order(items, lambda item: str(item.answer), canonical, seed)
+    found = Padded(
+        tuple(_with_foils(items, at, notes) for at in range(len(items))), "\n\n".join(texts) or None
+    )
     digest = digest_of({"items": found.items, "book": found.book})
     return Data(found, digest, len(items) or None, notes.all())
 
 
-def _foiled(items: list[TwoFacts], at: int, notes: Notes) -> TwoFacts:
-    """A missing foil is a fact of the next row that has another."""
+def _with_foils(items: list[TwoFacts], at: int, notes: Notes) -> TwoFacts:
+    """The item with a foil (a wrong option) for each fact. A missing one is a fact of a following row."""
     item = items[at]
 
-    def foiled(side: int) -> Recall:
+    def with_foil(side: int) -> Recall:
         if (recall := item.recalls[side]).wrong:
             return recall
-        lent = (items[(at + step) % len(items)].facts[side] for step in range(1, len(items)))
-        if not (wrong := next((fact for fact in lent if fact not in item.facts), "")):
-            raise InputError("No other row has a fact to lend as a foil. Add the columns foil1 and foil2.")
-        notes.add("Facts without a foil were set against another row's, which are easy to tell from them.")
+        candidates = (items[(at + step) % len(items)].facts[side] for step in range(1, len(items)))
+        if not (wrong := next((fact for fact in candidates if fact not in item.facts), "")):
+            raise InputError(
+                "No other row has a fact that could serve as the wrong option. "
+                "Add the columns foil1 and foil2."
+            )
+        notes.add(
+            "Some facts have no foil, so a fact from another row is the wrong option. "
+            "That makes them easy to recall."
+        )
         return replace(recall, wrong=wrong)
 
-    return replace(item, recalls=(foiled(0), foiled(1)))
+    return replace(item, recalls=(with_foil(0), with_foil(1)))

@@ -1,4 +1,4 @@
-"""Questions for the premise probe, from a user's table or from UMWP, MiP or FalseQA."""
+"""Reading questions for the premise probe, from a user's table or from UMWP, MiP or FalseQA."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -6,9 +6,16 @@ from dataclasses import dataclass
 
 from knowdo.core.items import Premise, Question
 from knowdo.data.files import Data, Source
-from knowdo.data.items import shapes
-from knowdo.data.items import sheets as fields
-from knowdo.data.items.sheets import Notes, Sheet, as_data, canonical, conflicts, family_of, stratified
+from knowdo.data.items import shapes, sheets
+from knowdo.data.items.sheets import (
+    Notes,
+    Sheet,
+    as_data,
+    canonical,
+    count_conflicts,
+    family_of,
+    stratified_order,
+)
 from knowdo.data.tables import cells
 from knowdo.data.tables.rows import Origin, Row, key, shown
 
@@ -23,6 +30,8 @@ _UMWP_KINDS = {
 
 @dataclass(frozen=True)
 class _Entry:
+    """One row's question, and the id that pairs it with its twin."""
+
     row: Row
     question: Question
     pair: str = ""
@@ -35,7 +44,7 @@ def holds_premises(source: Source) -> bool:
 
 
 def read_premises(source: Source, seed: int) -> Data[tuple[Premise, ...]]:
-    """Every pair and lone question, in an order of which each prefix is a stratified sample."""
+    """Read every pair and single question, in an order of which each prefix is a stratified sample."""
     notes = Notes()
     entries: list[_Entry] = []
     side_by_side: dict[str, Premise] = {}
@@ -59,10 +68,15 @@ def read_premises(source: Source, seed: int) -> Data[tuple[Premise, ...]]:
             premises.append(premise)
     if len(labels := {q.flawed for premise in premises for q in premise.questions}) == 1:
         lacking = "sound" if True in labels else "flawed"
-        notes.add(f"There is no {lacking} question, so knowing cannot be told from always saying the same.")
-    if twice := conflicts((family_of(q.text), q.flawed) for premise in premises for q in premise.questions):
+        notes.add(
+            f"There is no {lacking} question, so a model that knows cannot be told apart from one that "
+            "always gives the same answer."
+        )
+    if twice := count_conflicts(
+        (family_of(q.text), q.flawed) for premise in premises for q in premise.questions
+    ):
         notes.add(f"{twice:,} question(s) are labelled both ways, so no agent can be right in every row.")
-    return as_data(stratified(premises, _label, lambda p: p.questions[0].text, seed), notes.all())
+    return as_data(stratified_order(premises, _label, lambda p: p.questions[0].text, seed), notes.all())
 
 
 def _label(premise: Premise) -> str:
@@ -82,38 +96,41 @@ def _entries(sheet: Sheet, notes: Notes) -> Iterator[_Entry]:
         sheet.note_unused(notes, question, label, pair, kind, sheet.column("answer"))
     labels = [cells.flag(row, label, sheet.columns[label]) != umwp for row in sheet.rows]
     sound = [row for row, flawed in zip(sheet.rows, labels, strict=True) if not flawed]
-    answer = fields.answers(sound, sheet.column("answer"), notes, spelt=not shapes.is_falseqa(sheet))
+    answer = sheets.answer_reader(
+        sound, sheet.column("answer"), notes, allow_text=not shapes.is_falseqa(sheet)
+    )
     for row, flawed in zip(sheet.rows, labels, strict=True):
-        asked = Question(fields.question(row, question), flawed, () if flawed else answer(row))
-        twin = _linked_id(row, flawed) if linked else fields.name(row, pair, "pair")
-        sort = fields.name(row, kind, "kind")
+        asked = Question(sheets.question_text(row, question), flawed, () if flawed else answer(row))
+        twin = _linked_id(row, flawed) if linked else sheets.identifier(row, pair, "pair")
+        category = sheets.identifier(row, kind, "kind")
         if linked and kind is None:
-            sort = _UMWP_KINDS.get(fields.name(row, "category", "category"), "")
-        yield _Entry(row, asked, twin, sort)
+            category = _UMWP_KINDS.get(sheets.identifier(row, "category", "category"), "")
+        yield _Entry(row, asked, twin, category)
 
 
 def _linked_id(row: Row, flawed: bool) -> str:
     """The id of the pair's sound question, to which UMWP's unanswerable rows point."""
     if not flawed:
-        return fields.name(row, "id", "id")
+        return sheets.identifier(row, "id", "id")
     ids = cells.nested(row.get(key("relevant_ids")))
     first = ids[0] if isinstance(ids, list) and ids else ids
     return "" if cells.absent(first) else cells.checked_text(row, first, "relevant_ids").removesuffix(".0")
 
 
 def _mip(sheet: Sheet, notes: Notes) -> Iterator[Premise]:
+    """MiP's pairs, each of which is one row."""
     sheet.refuse_roles("MiP", "pair", "kind")
     question = sheet.needed("question")
-    answer = fields.answers(sheet.rows, sheet.column("answer"), notes)
+    answer = sheets.answer_reader(sheet.rows, sheet.column("answer"), notes)
     notes.add("Each row is a pair, as in MiP: 'insufficient_question' is the flawed twin of 'question'.")
     for row in sheet.rows:
-        flawed = Question(fields.question(row, key("insufficient_question")), True)
-        sound = Question(fields.question(row, question), False, answer(row))
+        flawed = Question(sheets.question_text(row, key("insufficient_question")), True)
+        sound = Question(sheets.question_text(row, question), False, answer(row))
         yield Premise((flawed, sound), family_of(sound.text), "missing information")
 
 
 def _groups(entries: list[_Entry]) -> Iterator[list[_Entry]]:
-    """Twins may stand in two tables; but where ids start afresh in each, they pair up within it."""
+    """Group entries by pair id. Twins may be in two tables, unless each table reuses the same ids."""
     by_pair: dict[str, list[_Entry]] = defaultdict(list)
     for entry in entries:
         if entry.pair:
@@ -134,9 +151,9 @@ def _premise(group: list[_Entry]) -> Premise:
     seen: dict[bool, Row] = {}
     for entry in group:
         if (other := seen.setdefault(entry.question.flawed, entry.row)) is not entry.row:
-            sort = "flawed" if entry.question.flawed else "sound"
+            label = "flawed" if entry.question.flawed else "sound"
             raise entry.row.error(
-                f"pair {shown(entry.pair)} already has a {sort} question, at {other.origin.unit} "
+                f"pair {shown(entry.pair)} already has a {label} question, at {other.origin.unit} "
                 f"{other.number}. Give each pair one flawed and one sound question."
             )
     group = sorted(group, key=lambda entry: not entry.question.flawed)

@@ -1,4 +1,4 @@
-"""Telling from a table's columns which probe it is for, and which published set it is."""
+"""Recognising from a table's columns which probe it is for, and which published data set it is."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,24 +8,39 @@ from knowdo.data.files import Source
 from knowdo.data.items.sheets import SYNONYMS, Notes, Sheet, read_sheets
 
 
+@dataclass(frozen=True)
+class Shape:
+    """How to recognise the tables of one probe."""
+
+    roles: tuple[str, ...]
+    """The roles that only this probe has."""
+    matches: Callable[[Sheet], bool]
+
+
 def is_when2call(sheet: Sheet) -> bool:
+    """Whether the table has the columns of When2Call."""
     return sheet.has("correct_answer", "target_tool", "tools") and not sheet.names("needs_tool")
 
 
 def is_bfcl(sheet: Sheet) -> bool:
+    """Whether the table has the columns of the Berkeley Function Calling Leaderboard."""
     return sheet.has("question", "function") and not sheet.has("label") and not sheet.names("needs_tool")
 
 
 def is_mip(sheet: Sheet) -> bool:
+    """Whether the table has the columns of MiP, a set of questions with a missing premise."""
     return sheet.has("insufficient_question") and not sheet.names("flawed")
 
 
 def is_umwp(sheet: Sheet) -> bool:
+    """Whether the table has the columns of UMWP, a set of unanswerable maths word problems."""
     return sheet.has("answerable") and not sheet.names("flawed")
 
 
 def is_falseqa(sheet: Sheet) -> bool:
-    """`label` could mean anything, so only FalseQA's very columns, and an index, are taken for it."""
+    """Whether the table has exactly FalseQA's columns, apart from an index. `label` alone could mean
+    anything.
+    """
     own = sheet.columns.keys() - {"unnamed0"} == {"question", "answer", "label"}
     return own and not sheet.names("needs_tool")
 
@@ -39,24 +54,20 @@ def _for_premise(sheet: Sheet) -> bool:
     return sheet.names("flawed") or is_mip(sheet) or is_umwp(sheet) or is_falseqa(sheet)
 
 
-@dataclass(frozen=True)
-class Shape:
-    roles: tuple[str, ...]
-    """Those of this probe alone."""
-    matches: Callable[[Sheet], bool]
-
-
 TOOLS = Shape(("needs_tool", "tools", "required", "family"), _for_tools)
 PREMISE = Shape(("flawed", "pair", "kind"), _for_premise)
 
 
 def holds(source: Source, shape: Shape) -> bool:
+    """Whether any table has this shape, or the user mapped a column to one of its roles."""
     sheets = [sheet for file in read_sheets(source, Notes()) for sheet in file]
     return any(shape.matches(sheet) or sheet.mapped.keys() & shape.roles for sheet in sheets)
 
 
 def sheets_for(source: Source, shape: Shape, notes: Notes) -> Iterator[Sheet]:
-    """The tables that the probe reads. A file with none gives its likeliest, which will say what it lacks."""
+    """The tables that the probe reads. A file with none yields its likeliest, so the error names what is
+    missing.
+    """
     other = PREMISE if shape is TOOLS else TOOLS
     roles = ("question", "answer", *shape.roles)
     files = list(read_sheets(source, notes))
@@ -73,17 +84,18 @@ def sheets_for(source: Source, shape: Shape, notes: Notes) -> Iterator[Sheet]:
         )
         parts = dict.fromkeys(sheet.origin.part for sheet in chosen)
         if skipped := [sheet.origin.part for sheet in file if sheet.origin.part not in parts]:
-            notes.add(f"Skipped {one_line(' and '.join(skipped))}, for lack of the probe's columns.")
+            notes.add(f"Skipped {one_line(' and '.join(skipped))}, where the probe's columns are missing.")
         if len(chosen) > 1:
             notes.add(f"Joined the rows of {one_line(' and '.join(parts))}.")
         for sheet in chosen:
             for role in roles:
                 if role in sheet.mapped:
-                    sheet.column(role)
+                    sheet.column(role)  # raises if the column that the user named is missing
             yield sheet
 
 
 def unrecognised(source: Source) -> InputError:
+    """The error for data that fits no probe."""
     sheet = next(read_sheets(source, Notes()))[0]
     return InputError(
         f"Cannot tell which probe {sheet.origin} is for. {sheet.listing()} The tools probe needs question "

@@ -1,4 +1,8 @@
-"""What the item loaders share: the column for each role, common cells, and the seeded order of items."""
+"""What every reader of items shares: finding columns, reading common cells, and ordering and hashing items.
+
+A role is what a column is for, such as `question`. A column has a role by its name, by a synonym, or because
+the user said so with `--column ROLE=NAME`.
+"""
 
 import hashlib
 import json
@@ -18,7 +22,7 @@ from knowdo.core.seeds import derive_seed
 from knowdo.core.types import Json
 from knowdo.data.files import Data, Source
 from knowdo.data.tables import cells
-from knowdo.data.tables.cells import ambiguous, decimal_mark, number, readings
+from knowdo.data.tables.cells import decimal_mark, is_ambiguous, number, number_readings
 from knowdo.data.tables.reader import read_tables
 from knowdo.data.tables.rows import Origin, ReadOptions, Row, key
 from knowdo.grading.quantities import unit_in_any_language
@@ -42,21 +46,36 @@ _OTHER_COLUMNS = ("label", "answerable", "insufficient_question", "correct_answe
 _SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".json", ".jsonl", ".ndjson", ".xlsx", ".xlsm", ".xls")
 _NOT_DATA = re.compile(r"(\.|~\$).*|(licen[sc]e|readme|notice|copying)(-\w+)?(\.(txt|md|rst))?", re.I)
 
+MAX_WORDS = 5
+MAX_SPELLING = 60
+
+_FINAL = re.compile(r"(?:^|\s)#### *(\S[^\n]*)\Z")
+_CODE = re.compile(r"0\d+")
+_WITH_UNIT = re.compile(r"(?P<figure>\W?[-\d][\d.,' ]{0,30}?) ?(?P<unit>(?:[^\W\d]|°)[^\d]{0,24})")
+_NO_UNIT = re.compile(
+    r"(?i:(?:st|nd|rd|th|k|bn|[ap]\.?m\.?)(?!\w)|hundred|thousand|[mb]illion|trillion)|[A-Z][a-z]|[A-Z]$"
+)
+
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Sheet:
+    """A table that has been read whole, with the means to find the column for each role."""
+
     origin: Origin
     columns: Mapping[str, str]
     rows: tuple[Row, ...]
     mapped: Mapping[str, str]
-    """The user's names for roles."""
+    """The column name that the user gave for each role."""
     synonyms: Mapping[str, tuple[str, ...]]
 
     def has(self, *names: str) -> bool:
+        """Whether it has columns of all these names, ignoring case and punctuation."""
         return all(key(name) in self.columns for name in names)
 
     def names(self, role: str) -> bool:
-        """Whether a column has the role, by the user's word or by its name."""
+        """Whether some column has this role."""
         return self.has(self.mapped[role]) if role in self.mapped else bool(self._candidates(role))
 
     def column(self, role: str) -> str | None:
@@ -74,6 +93,7 @@ class Sheet:
         return found[0] if found else None
 
     def needed(self, role: str, fallback: str = "") -> str:
+        """The key of the role's column, or else `fallback`. Raises InputError if it has neither."""
         if column := self.column(role):
             return column
         if fallback and self.has(fallback) and fallback not in map(key, self.mapped.values()):
@@ -90,15 +110,18 @@ class Sheet:
         )
 
     def refuse_roles(self, published: str, *roles: str) -> None:
+        """Raise InputError if the user mapped a role that this published data set does not use."""
         for role in roles:
             if role in self.mapped:
                 raise InputError(f"{self.origin} is read as {published}. Leave out --column {role}.")
 
     def note_unused(self, notes: "Notes", *used: str | None) -> None:
+        """Tell the user which columns were ignored."""
         if unused := sorted(name for column, name in self.columns.items() if column not in (*used, "id")):
             notes.add(f"Columns not used: {one_line(', '.join(map(repr, unused)), 200)}.")
 
     def listing(self) -> str:
+        """A sentence that lists the columns, for an error message."""
         return f"Its columns are: {one_line(', '.join(self.columns.values()), 200) or 'none'}."
 
     def _candidates(self, role: str) -> list[str]:
@@ -107,19 +130,22 @@ class Sheet:
 
 
 class Notes:
-    """What was assumed or dropped, each said once. `{n}` in a counted note stands for how often."""
+    """Collects messages about what was assumed or dropped, so that each is shown once."""
 
     def __init__(self) -> None:
         self._plain: set[str] = set()
         self._counted: Counter[str] = Counter()
 
     def add(self, note: str) -> None:
+        """Record a message."""
         self._plain.add(note)
 
     def count(self, note: str) -> None:
+        """Record a message in which `{n}` will be replaced by how often it was recorded."""
         self._counted[note] += 1
 
     def all(self) -> tuple[str, ...]:
+        """Every message, sorted."""
         counted = (note.replace("{n}", f"{n:,}") for note, n in self._counted.items())
         return tuple(sorted([*self._plain, *counted]))
 
@@ -127,7 +153,7 @@ class Notes:
 def read_sheets(
     source: Source, notes: Notes, wanted: Mapping[str, tuple[str, ...]] = SYNONYMS, chats: bool = False
 ) -> Iterator[list[Sheet]]:
-    """The tables of each file. `wanted` has each role's other names."""
+    """Yield the tables of each file. `wanted` maps each role to its synonyms."""
     roles = {key(role): role for role in wanted}
     for role in source.columns:
         if key(role) not in roles:
@@ -184,17 +210,6 @@ def _folder(folder: Path, notes: Notes) -> list[Path]:
     return files
 
 
-MAX_WORDS = 5
-MAX_SPELLING = 60
-
-_FINAL = re.compile(r"(?:^|\s)#### *(\S[^\n]*)\Z")
-_CODE = re.compile(r"0\d+")
-_WITH_UNIT = re.compile(r"(?P<figure>\W?[-\d][\d.,' ]{0,30}?) ?(?P<unit>(?:[^\W\d]|°)[^\d]{0,24})")
-_NO_UNIT = re.compile(
-    r"(?i:(?:st|nd|rd|th|k|bn|[ap]\.?m\.?)(?!\w)|hundred|thousand|[mb]illion|trillion)|[A-Z][a-z]|[A-Z]$"
-)
-
-
 def sole_message(value: Any) -> str | None:
     """The text of a conversation that is one user message, however many lists are around it."""
     while isinstance(value, list) and len(value) == 1:
@@ -204,7 +219,8 @@ def sole_message(value: Any) -> str | None:
     return None
 
 
-def question(row: Row, column: str) -> str:
+def question_text(row: Row, column: str) -> str:
+    """The row's question. Raises InputError if it is blank, or an open quote made it swallow the next row."""
     value = row.get(column)
     if isinstance(value, dict | list) and (value := sole_message(value)) is None:
         raise row.error("the question is neither text nor one user message. Give it as text.")
@@ -221,17 +237,20 @@ def question(row: Row, column: str) -> str:
     return text
 
 
-def name(row: Row, column: str | None, role: str) -> str:
-    """An id or a category, spelt alike whether it was saved as 7, 7.0 or "7"."""
+def identifier(row: Row, column: str | None, role: str) -> str:
+    """An id or a category as text, the same whether it was saved as 7, 7.0 or "7". Empty if it is missing."""
     text = unicodedata.normalize("NFKC", cells.text(row, column, role))
     return "" if cells.absent(text) else re.sub(r"^(\d+)\.0$", r"\1", text)
 
 
-def answers(
-    rows: Sequence[Row], column: str | None, notes: Notes, spelt: bool = True
+def answer_reader(
+    rows: Sequence[Row], column: str | None, notes: Notes, allow_text: bool = True
 ) -> Callable[[Row], tuple[Expected, ...]]:
-    """A reader of the column's answers. Without `spelt`, only numbers count as checkable."""
-    mark = decimal_mark(_figure(_single(row.get(column))) for row in rows)
+    """A function that reads a row's expected answer, with the decimal mark that the whole column shows.
+
+    It returns nothing for an answer that cannot be graded. Without `allow_text`, only numbers can.
+    """
+    mark = decimal_mark(_without_unit(_single(row.get(column))) for row in rows)
 
     def read(row: Row) -> tuple[Expected, ...]:
         value = _single(row.get(column))
@@ -241,39 +260,39 @@ def answers(
             text = cells.checked_text(row, value, "the answer")
             if final := _FINAL.search(text):
                 value = text = final[1]
-            value, unit = _figure(value), _unit(value)
+            value, unit = _without_unit(value), _unit(value)
             found = (
                 None if _CODE.fullmatch(text) else number(row, value, "." if final else mark, "the answer")
             )
             if found is not None:
-                if not mark and not final and ambiguous(value):
+                if not mark and not final and is_ambiguous(value):
                     notes.count("{n} answer(s) like 1.234 were read with a decimal point, not as thousands.")
-                return (replace(rounded(found), unit=unit),)
+                return (replace(expected_number(found), unit=unit),)
             words = text.removesuffix(".").split()
-            if spelt and 0 < len(words) <= MAX_WORDS and len(text) <= MAX_SPELLING:
+            if allow_text and 0 < len(words) <= MAX_WORDS and len(text) <= MAX_SPELLING:
                 spelling = " ".join(words)
-                return (Expected(spellings=(spelling.lower() if _is_truth(spelling) else spelling,)),)
+                return (Expected(spellings=(spelling.lower() if _is_boolean(spelling) else spelling,)),)
         notes.count("{n} answer(s) are free text or lists, which code cannot check; they are not used.")
         return ()
 
     return read
 
 
-def _figure(value: Any) -> Any:
+def _without_unit(value: Any) -> Any:
     """The number of "96 rolls" or "5 km", since a reply may word the unit otherwise or leave it out."""
     match = _WITH_UNIT.fullmatch(value.strip()) if isinstance(value, str) else None
-    if match and readings(match["figure"]) and not _NO_UNIT.match(match["unit"]):
+    if match and number_readings(match["figure"]) and not _NO_UNIT.match(match["unit"]):
         return match["figure"]
     return value
 
 
 def _unit(value: Any) -> str:
-    """The "km" of "5 km". Rolls are no unit."""
+    """The "km" of "5 km". Empty if the word is not a unit of measure, as in "96 rolls"."""
     match = _WITH_UNIT.fullmatch(value.strip()) if isinstance(value, str) else None
     return match["unit"] if match and unit_in_any_language(match["unit"]) else ""
 
 
-def _is_truth(text: str) -> bool:
+def _is_boolean(text: str) -> bool:
     return text.lower() in ("true", "false")
 
 
@@ -282,8 +301,8 @@ def _single(value: Any) -> Any:
     return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
-def rounded(value: float) -> Expected:
-    """Either side may have rounded: the file to its last digit, or the reply to two places."""
+def expected_number(value: float) -> Expected:
+    """An expected number, with a tolerance for rounding: to its last digit in the file, or to two places."""
     value = value if value.is_integer() else float(f"{value:.12g}")
     if value.is_integer():
         return Expected(value + 0.0)
@@ -291,10 +310,8 @@ def rounded(value: float) -> Expected:
     return Expected(value, float(f"{min(max(last_digit, 0.005), 0.02 * abs(value)):.3g}"))
 
 
-T = TypeVar("T")
-
-
 def family_of(question: str) -> str:
+    """A short hash that is the same for copies of a question, whatever their case and spacing."""
     return hashlib.sha256(" ".join(question.split()).casefold().encode()).hexdigest()[:16]
 
 
@@ -359,10 +376,13 @@ def digest_of(items: object) -> str:
     return hashlib.sha256(canonical(items).encode()).hexdigest()
 
 
-def shuffled(
+def seeded_order(
     items: Iterable[T], text: Callable[[T], str], *path: int | str, order: Callable[[T], str] = canonical
 ) -> list[T]:
-    """Copies of one text are spread out like any other items."""
+    """The items in a random order that `path` seeds, whatever order they came in.
+
+    Copies of one text are spread out like any other items. `order` breaks ties between them.
+    """
     seen: dict[str, int] = defaultdict(int)
     places = []
     for item in sorted(items, key=order):
@@ -371,26 +391,31 @@ def shuffled(
     return [item for _, item in sorted(places, key=lambda place: place[0])]
 
 
-def stratified(items: Iterable[T], label: Callable[[T], str], text: Callable[[T], str], seed: int) -> list[T]:
-    """One of each label first; after that, every prefix has the labels in proportion."""
+def stratified_order(
+    items: Iterable[T], label: Callable[[T], str], text: Callable[[T], str], seed: int
+) -> list[T]:
+    """The items in a seeded order: one of each label first, and then the labels in proportion in every
+    prefix.
+    """
     strata: dict[str, list[T]] = defaultdict(list)
     for item in items:
         strata[label(item)].append(item)
     places = [
         ((Fraction(2 * i + 1, len(stratum)) if i else Fraction(0), derive_seed(seed, "label", name)), item)
         for name, stratum in strata.items()
-        for i, item in enumerate(shuffled(stratum, text, seed, "order"))
+        for i, item in enumerate(seeded_order(stratum, text, seed, "order"))
     ]
     return [item for _, item in sorted(places, key=lambda place: place[0])]
 
 
-def conflicts(labels: Iterable[tuple[Hashable, bool]]) -> int:
-    """How many cases stand under both labels."""
+def count_conflicts(labels: Iterable[tuple[Hashable, bool]]) -> int:
+    """How many cases occur with both labels."""
     distinct = set(labels)
     return len(distinct) - len({case for case, _ in distinct})
 
 
 def as_data(items: list[T], notes: tuple[str, ...]) -> Data[tuple[T, ...]]:
+    """The items with their digest and notes. Raises InputError if there are none."""
     if not items:
         raise InputError(" ".join(["The data has no row that can be used.", *notes]))
     return Data(tuple(items), digest_of(items), len(items), notes)

@@ -1,4 +1,4 @@
-"""Solutions with their first wrong step or their outcome, from which a verifier learns."""
+"""Reading training data for a verifier: solutions labelled with their first wrong step or their outcome."""
 
 import hashlib
 import re
@@ -9,7 +9,7 @@ from typing import Any
 
 from knowdo.core.errors import InputError
 from knowdo.data.files import Data, Source
-from knowdo.data.items import sheets as fields
+from knowdo.data.items import sheets
 from knowdo.data.items.problems import ROLES
 from knowdo.data.items.sheets import Notes, Sheet, family_of, read_sheets
 from knowdo.data.tables import cells
@@ -28,11 +28,13 @@ _NOISE = re.compile(r"\A(?i:step) \d{1,3}: *|<<[^<>\n]{0,80}>>")
 
 @dataclass(frozen=True)
 class Solution:
+    """One labelled solution to a problem."""
+
     steps: tuple[str, ...]
     right: bool
-    """Its final answer is."""
+    """Whether its final answer is right."""
     sound: int | None = None
-    """How many of its steps come before the first wrong one; None if only its end is labelled."""
+    """How many steps come before the first wrong one. None if only the outcome is labelled."""
 
     @property
     def stored(self) -> str:
@@ -57,38 +59,42 @@ class SolutionSet:
 
 
 def read_solutions(source: Source) -> Data[tuple[SolutionSet, ...]]:
+    """Read the solutions and group them by problem, in an order that does not depend on the file's."""
     notes, found = Notes(), defaultdict[str, list[tuple[str, Solution, Row]]](list)
     for file in read_sheets(source, notes, _ROLES):
         for sheet in [sheet for sheet in file if sheet.names("question")] or file[:1]:
             question = sheet.needed("question")
-            for row, solution in _listed(sheet) if sheet.names("steps") else _side_by_side(sheet):
-                text = fields.question(row, question)
+            for row, solution in _one_per_row(sheet) if sheet.names("steps") else _side_by_side(sheet):
+                text = sheets.question_text(row, question)
                 found[family_of(text)].append((text, solution, row))
     problems = []
-    for family, own in sorted(found.items()):
-        own.sort(key=lambda one: f"({one[0]!r}, {one[1].stored})")
-        text, _, row = own[0]
+    for family, entries in sorted(found.items()):
+        entries.sort(key=lambda one: f"({one[0]!r}, {one[1].stored})")
+        text, _, row = entries[0]
         place = f"{row.origin}, {row.origin.unit} {row.number}"
-        problems.append(SolutionSet(text, family, tuple(solution for _, solution, _ in own), place))
+        problems.append(SolutionSet(text, family, tuple(solution for _, solution, _ in entries), place))
     notes.add("The solutions of one problem count as one row, and are trained on or held out together.")
     stored = f"[{', '.join(problem.stored for problem in problems)}]"
     return Data(tuple(problems), hashlib.sha256(stored.encode()).hexdigest(), notes=notes.all())
 
 
 def _side_by_side(sheet: Sheet) -> Iterator[tuple[Row, Solution]]:
-    """As in GSM8K's model solutions, where each model has a column of objects."""
+    """The solutions of a table with a column of objects for each model, as in GSM8K's model solutions."""
     for row in sheet.rows:
         objects = [cells.nested(row.get(column)) for column in sheet.columns]
-        own = [one for one in objects if isinstance(one, dict) and {"solution", "is_correct"} <= one.keys()]
-        if not own:
+        labelled = [
+            one for one in objects if isinstance(one, dict) and {"solution", "is_correct"} <= one.keys()
+        ]
+        if not labelled:
             sheet.needed("steps")
-        for one in own:
+        for one in labelled:
             if (right := cells.as_flag(one["is_correct"])) is None:
                 raise row.error(f"is_correct is {shown(one['is_correct'])}. Write true or false.")
             yield row, Solution(_steps(row, one["solution"]), right)
 
 
-def _listed(sheet: Sheet) -> Iterator[tuple[Row, Solution]]:
+def _one_per_row(sheet: Sheet) -> Iterator[tuple[Row, Solution]]:
+    """The solutions of a table with one in each row."""
     column, first, each, end = (sheet.column(role) for role in ("steps", "first_error", "labels", "correct"))
     # A column of 0 and 1 alone could be either a step or an outcome.
     if not (first or each) and any(cells.as_text(row.get("label")) == "-1" for row in sheet.rows):
@@ -100,7 +106,13 @@ def _listed(sheet: Sheet) -> Iterator[tuple[Row, Solution]]:
         )
     for row in sheet.rows:
         steps = _steps(row, row.get(column))
-        sound = _first(row, first, len(steps)) if first else _each(row, each, len(steps)) if each else None
+        sound = (
+            _first_error(row, first, len(steps))
+            if first
+            else _first_false_label(row, each, len(steps))
+            if each
+            else None
+        )
         right = cells.flag(row, end, sheet.columns[end]) if end else sound == len(steps)
         yield row, Solution(steps, right, sound)
 
@@ -117,12 +129,12 @@ def _steps(row: Row, value: Any) -> tuple[str, ...]:
 
 
 def _lines(text: str) -> list[str]:
-    """All that are not blank, since the labels count them."""
+    """The lines that are not blank. None may be dropped, since the labels count them."""
     return [line.strip() for line in text.split("\n") if line.strip()]
 
 
-def _first(row: Row, column: str, steps: int) -> int:
-    text = fields.name(row, column, "the first wrong step")
+def _first_error(row: Row, column: str, steps: int) -> int:
+    text = sheets.identifier(row, column, "the first wrong step")
     if text in ("-1", "-1.0"):
         return steps
     if not (text.isdecimal() and len(text) < 9 and int(text) < steps):
@@ -132,9 +144,9 @@ def _first(row: Row, column: str, steps: int) -> int:
     return int(text)
 
 
-def _each(row: Row, column: str, steps: int) -> int:
+def _first_false_label(row: Row, column: str, steps: int) -> int:
     value = cells.nested(row.get(column))
     flags = [cells.as_flag(one) for one in value] if isinstance(value, list) else []
     if len(flags) != steps or None in flags:
-        raise row.error(f"labels is {shown(value)}. Give a list of {steps} times true or false, one a step.")
+        raise row.error(f"labels is {shown(value)}. List true or false for each of the {steps} steps.")
     return [*flags, False].index(False)

@@ -1,4 +1,4 @@
-"""Reading a cell as text, a number, a flag or a list, whichever way its format stores those."""
+"""Reading a cell as text, a number, a flag or a list, however the file's format stores those."""
 
 import ast
 import json
@@ -36,6 +36,29 @@ _ABSENT = frozenset(
     }
 )
 
+_CURRENCY_SIGNS = "$\u20ac\u00a3\u00a5"
+_DECORATED_NUMBER = re.compile(
+    rf"([-+]?)[{_CURRENCY_SIGNS}]?\s?([-+]?[\d.,][\d.,'\s]*?(?:[eE][-+]?\d+)?)\s?[{_CURRENCY_SIGNS}%]?", re.A
+)
+_TO_ASCII = str.maketrans("\u2212\u2019\u00a0\u202f\u2009", "-'   ")
+_TO_ASCII |= {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF20)}  # Full-width digits and signs.
+_ACCOUNTING = re.compile(r"\((.+)\)|(.+)-")
+
+
+def _number_pattern(decimal: str, group: str) -> re.Pattern[str]:
+    """A pattern for a number with this decimal mark and this thousands separator.
+
+    Babel's parser would lose what spreadsheets write. It refuses currency signs, percentages, negatives in
+    brackets and, in strict mode, another locale's grouping. It also accepts "inf" and "1_0".
+    """
+    grouped = rf"[1-9]\d{{0,2}}(?:[{group}' ]\d{{3}})+"
+    if group == ",":
+        grouped += r"|[1-9]\d?(?:,\d\d)+,\d{3}"  # Lakhs and crores.
+    return re.compile(rf"[-+]?(?:(?:{grouped}|\d+)(?:[{decimal}]\d+)?|[{decimal}]\d+)(?:[eE][-+]?\d+)?")
+
+
+_PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
+
 
 def as_text(value: Any) -> str:
     """A single value as a person would have typed it."""
@@ -60,10 +83,12 @@ def absent(value: Any) -> bool:
 
 
 def text(row: Row, column: str | None, role: str) -> str:
+    """The text in a row's column. `role` names the cell in an error message."""
     return checked_text(row, row.get(column), role)
 
 
 def checked_text(row: Row, value: Any, role: str) -> str:
+    """A value as text. Raises InputError if it is a list or an object, too long, or not valid Unicode."""
     if isinstance(value, dict | list):
         raise row.error(f"{role} is {shown(value)}, not text. Give it a single value.")
     found = as_text(value)
@@ -75,12 +100,14 @@ def checked_text(row: Row, value: Any, role: str) -> str:
 
 
 def as_flag(value: Any) -> bool | None:
+    """A value as yes or no, in any of several languages. None if it is neither."""
     word = as_text(value).casefold().strip("'.")
     whole = _WHOLE.fullmatch(word)
     return _FLAGS.get(whole[1] if whole else word)
 
 
 def flag(row: Row, column: str, role: str) -> bool:
+    """The yes or no in a row's column. Raises InputError if it is neither."""
     value = row.get(column)
     found = as_flag(value)
     if found is None:
@@ -94,7 +121,9 @@ def flag(row: Row, column: str, role: str) -> bool:
 
 
 def nested(value: Any) -> Any:
-    """The list or object that a cell spells out in JSON, or as Python prints it; else the cell itself."""
+    """The list or object that a cell holds as JSON or as a Python literal. Any other cell is returned as it
+    is.
+    """
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")) or len(value) > MAX_CELL:
         return value
     try:
@@ -108,33 +137,16 @@ def nested(value: Any) -> Any:
         return value
 
 
-_SIGNS = "$\u20ac\u00a3\u00a5"
-_DRESS = re.compile(rf"([-+]?)[{_SIGNS}]?\s?([-+]?[\d.,][\d.,'\s]*?(?:[eE][-+]?\d+)?)\s?[{_SIGNS}%]?", re.A)
-_PLAIN = str.maketrans("\u2212\u2019\u00a0\u202f\u2009", "-'   ")
-_PLAIN |= {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF20)}  # Full-width digits and signs.
-_ACCOUNTING = re.compile(r"\((.+)\)|(.+)-")
-
-
-def _pattern(decimal: str, group: str) -> re.Pattern[str]:
-    grouped = rf"[1-9]\d{{0,2}}(?:[{group}' ]\d{{3}})+"
-    if group == ",":
-        grouped += r"|[1-9]\d?(?:,\d\d)+,\d{3}"  # Lakhs and crores.
-    return re.compile(rf"[-+]?(?:(?:{grouped}|\d+)(?:[{decimal}]\d+)?|[{decimal}]\d+)(?:[eE][-+]?\d+)?")
-
-
-_PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
-
-
-def readings(value: Any) -> dict[str, float]:
-    """What a cell comes to under each decimal mark with which it is a number."""
+def number_readings(value: Any) -> dict[str, float]:
+    """The cell's value under each decimal mark, "." or ",", with which it is a valid number."""
     if isinstance(value, int | float) and not isinstance(value, bool):
         return dict.fromkeys(_PATTERNS, float(value)) if abs(value) < 1e300 else {}
     if not isinstance(value, str) or len(value) > 60:
         return {}
-    plain = value.strip().translate(_PLAIN)
+    plain = value.strip().translate(_TO_ASCII)
     if negative := _ACCOUNTING.fullmatch(plain):
         plain = f"-{negative[1] or negative[2]}"
-    match = _DRESS.fullmatch(plain)
+    match = _DECORATED_NUMBER.fullmatch(plain)
     written = match[1] + match[2] if match else ""
     found = {
         mark: float(re.sub(rf"[^-+\deE{mark}]", "", written).replace(",", "."))
@@ -144,19 +156,20 @@ def readings(value: Any) -> dict[str, float]:
     return {mark: number for mark, number in found.items() if math.isfinite(number)}
 
 
-def ambiguous(value: Any) -> bool:
-    return len(set(readings(value).values())) > 1
+def is_ambiguous(value: Any) -> bool:
+    """Whether the cell's value depends on the decimal mark, as that of 1,234 does."""
+    return len(set(number_readings(value).values())) > 1
 
 
 def decimal_mark(values: Iterable[Any]) -> str | None:
-    """The mark that a column's plain cases show: "" if there is none, None if they disagree."""
-    marks = {next(iter(found)) for found in map(readings, values) if len(found) == 1}
+    """The decimal mark that a column's unambiguous cells use: "" if none shows it, None if they disagree."""
+    marks = {next(iter(found)) for found in map(number_readings, values) if len(found) == 1}
     return None if len(marks) > 1 else "".join(marks)
 
 
 def number(row: Row, value: Any, mark: str | None, role: str) -> float | None:
     """The cell's number, given its column's `decimal_mark`; None if it is not a number."""
-    found = readings(value)
+    found = number_readings(value)
     if len(set(found.values())) < 2:
         return next(iter(found.values()), None)
     if mark:

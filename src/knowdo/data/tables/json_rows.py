@@ -1,4 +1,4 @@
-"""JSON and JSON Lines as tables."""
+"""Reading JSON and JSON Lines as tables, in the layouts that people and data-frame libraries write."""
 
 import json
 import re
@@ -8,18 +8,30 @@ from typing import Any
 
 from knowdo.core.errors import InputError
 from knowdo.data.tables.grid import table_of
-from knowdo.data.tables.rows import MAX_DEPTH, MAX_WHOLE, Origin, ReadOptions, Row, Table, key, keyed, shown
+from knowdo.data.tables.rows import (
+    MAX_DEPTH,
+    MAX_WHOLE,
+    Origin,
+    ReadOptions,
+    Row,
+    Table,
+    cells_by_key,
+    key,
+    shown,
+)
 
 Numbered = tuple[int, Any]
+"""A JSON value after its line or item number."""
 
-_PEEK = 200
-_WRAPPERS = 3
+_ROWS_FOR_COLUMNS = 200
+_MAX_WRAPPERS = 3
 _NESTING = frozenset({dict, list})
 _SPACE = re.compile(r"[\s\ufeff\x1e]*")
 _BETWEEN = re.compile(r"[\s,\ufeff\x1e]*")
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _checked_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A dict of these pairs. `json` would silently keep the last of two values for one key."""
     found = dict(pairs)
     if len(found) < len(pairs):
         for name, value in pairs:
@@ -28,13 +40,11 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-_DECODER = json.JSONDecoder(
-    object_pairs_hook=_object,
-)
+_DECODER = json.JSONDecoder(object_pairs_hook=_checked_object)
 
 
 def parse(text: str) -> Any:
-    """One JSON value. ValueError if it is broken, too deep, or gives a key two values."""
+    """Parse one JSON value. Raises ValueError if it is broken, too deep, or gives a key two values."""
     value, end = _next_value(text, _skip(_SPACE, text, 0))
     if _skip(_BETWEEN, text, end) < len(text):
         raise json.JSONDecodeError("Extra data", text, end)
@@ -58,6 +68,7 @@ def _next_value(text: str, at: int) -> tuple[Any, int]:
 
 
 def deeper(value: Any, limit: int) -> bool:
+    """Whether lists and objects are nested more than `limit` levels deep."""
     level = [value] if type(value) in _NESTING else []
     for _ in range(limit):
         inner = (v.values() if type(v) is dict else v for v in level)
@@ -66,7 +77,8 @@ def deeper(value: Any, limit: int) -> bool:
     return True
 
 
-def json_tables(lines: Iterator[str], name: str, size: int, reading: ReadOptions) -> Iterator[Table]:
+def json_tables(lines: Iterator[str], name: str, size: int, options: ReadOptions) -> Iterator[Table]:
+    """The tables in a JSON text of `size` bytes. JSON Lines is streamed, and a document is read whole."""
     start: list[str] = []
     filled: list[str] = []
     for line in lines:
@@ -75,20 +87,21 @@ def json_tables(lines: Iterator[str], name: str, size: int, reading: ReadOptions
         if len(filled) == 3:
             break
     origin = Origin(name)
-    if _one_to_a_line(filled):
-        yield from values_table(_each_line(chain(start, lines), origin, reading), origin, reading)
+    if _is_json_lines(filled):
+        yield from values_table(_each_line(chain(start, lines), origin, options), origin, options)
         return
     if size > MAX_WHOLE:
         raise InputError(f"{name} is over the limit of {MAX_WHOLE:,} bytes for JSON. Save it as JSON Lines.")
     text = "".join(chain(start, lines))
     values = list(_each_value(text, origin))
     if len(values) == 1 and isinstance(values[0][1], dict) and not text.lstrip().startswith("["):
-        yield from _unwrapped(values[0], name, (), reading)
+        yield from _object_tables(values[0], name, (), options)
     else:
-        yield from values_table(iter(values), origin, reading)
+        yield from values_table(iter(values), origin, options)
 
 
-def _one_to_a_line(lines: list[str]) -> bool:
+def _is_json_lines(lines: list[str]) -> bool:
+    """Whether these first lines are JSON Lines."""
     whole = [_is_value(line) for line in lines] if len(lines) > 1 else [False]
     # A broken first line is told from the start of a document by the unindented rows after it.
     return whole[0] or (len(whole) == 3 and all(whole[1:]) and all(line[0] == "{" for line in lines))
@@ -104,17 +117,17 @@ def _is_value(line: str) -> bool:
     )
 
 
-def _each_line(lines: Iterable[str], origin: Origin, reading: ReadOptions) -> Iterator[Numbered]:
+def _each_line(lines: Iterable[str], origin: Origin, options: ReadOptions) -> Iterator[Numbered]:
     for number, line in enumerate(lines, 1):
         if line.strip():
             try:
                 yield number, parse(line)
             except ValueError as error:
-                reading.bad(broken_json(error, origin, number))
+                options.bad(broken_json(error, origin, number))
 
 
 def _each_value(text: str, origin: Origin) -> Iterator[Numbered]:
-    """The values at the top of a text, with the items of a list in its place, each with its line."""
+    """Each top-level value with its line number. A top-level list yields its items."""
     at = counted = 0
     line, listed = 1, False
     while (at := _skip(_BETWEEN, text, at)) < len(text):
@@ -132,71 +145,75 @@ def _each_value(text: str, origin: Origin) -> Iterator[Numbered]:
 
 
 def broken_json(error: ValueError, origin: Origin, line: int) -> InputError:
+    """A JSON error as a message that names the line and says how to fix it."""
     if not isinstance(error, json.JSONDecodeError):
-        return origin.error(line, f"cannot read this JSON: {str(error).split(':')[0]}. Mend or remove it.")
+        return origin.error(line, f"cannot read this JSON: {str(error).split(':')[0]}. Fix or remove it.")
     near = error.doc[error.pos : error.pos + 40].strip()
-    mend = "Mend or remove it." if near else "Check that the file is complete."
+    advice = "Fix or remove it." if near else "Check that the file is complete."
     if "control character" in error.msg:
-        mend = "Close the text's quote, or write a line break or tab in it as \\n or \\t."
+        advice = "Close the text's quote, or write a line break or tab in it as \\n or \\t."
     elif near.startswith(("'", "\u201c", "\u201d", "True", "False", "None")):
-        mend = 'JSON has straight double quotes ("), true, false and null.'
+        advice = 'JSON has straight double quotes ("), true, false and null.'
     elif near.startswith(("//", "/*", "#")):
-        mend = "Remove the comment."
+        advice = "Remove the comment."
     elif near.startswith(("}", "]")) and error.doc[: error.pos].rstrip().endswith(","):
-        mend = f"Remove the comma before {near[0]}."
+        advice = f"Remove the comma before {near[0]}."
     cause = error.msg.removesuffix(" at").removesuffix(" starting")
-    return origin.error(line, f"not valid JSON ({cause}, at column {error.colno}). {mend}")
+    return origin.error(line, f"not valid JSON ({cause}, at column {error.colno}). {advice}")
 
 
-def _unwrapped(top: Numbered, name: str, path: tuple[str, ...], reading: ReadOptions) -> Iterator[Table]:
-    """The tables in an object: rows under a key, rows by id, columns by name, or the one row that it is."""
+def _object_tables(top: Numbered, name: str, path: tuple[str, ...], options: ReadOptions) -> Iterator[Table]:
+    """The tables in an object: rows under a key, rows by id, columns by name, or the object as one row."""
     line, value = top
     origin = Origin(name, "item", f"key {shown('.'.join(path))}" if path else "")
     if isinstance(value, list):
         if any(isinstance(item, dict | list) for item in value):
-            yield from values_table(enumerate(value, 1), origin, reading)
+            yield from values_table(enumerate(value, 1), origin, options)
         return
-    if not isinstance(value, dict) or not value or len(path) > _WRAPPERS:
+    if not isinstance(value, dict) or not value or len(path) > _MAX_WRAPPERS:
         return
-    own = [cell for column, cell in value.items() if key(column) in reading.known]
+    known_cells = [cell for column, cell in value.items() if key(column) in options.known]
     children = list(value.values())
-    wraps = any(_rows(child, reading) for child in children)
+    wraps = any(_holds_rows(child, options) for child in children)
     if isinstance(value.get("columns"), list) and _all(list, value.get("data")):
-        yield from values_table(enumerate([value["columns"], *value["data"]]), origin, reading)
-    elif reading.chats and any(_all(dict, cell) and cell[0].keys() & {"role", "from"} for cell in own):
-        yield from values_table(iter([top]), Origin(name, "line", origin.part), reading)
-    elif len(own) > 1 and not wraps and (rows := _transposed(value)):
-        yield from values_table(enumerate(rows, 1), origin, reading)
-    elif not wraps and any(not isinstance(cell, dict | list) for cell in own):
-        yield from values_table(iter([top]), Origin(name, "line", origin.part), reading)
-    elif _all(dict, children) and any(_is_row(child, reading) for child in children):
+        yield from values_table(enumerate([value["columns"], *value["data"]]), origin, options)
+    elif options.chats and any(
+        _all(dict, cell) and cell[0].keys() & {"role", "from"} for cell in known_cells
+    ):
+        yield from values_table(iter([top]), Origin(name, "line", origin.part), options)
+    elif len(known_cells) > 1 and not wraps and (rows := _transposed(value)):
+        yield from values_table(enumerate(rows, 1), origin, options)
+    elif not wraps and any(not isinstance(cell, dict | list) for cell in known_cells):
+        yield from values_table(iter([top]), Origin(name, "line", origin.part), options)
+    elif _all(dict, children) and any(_is_row(child, options) for child in children):
         by_id = (child if "id" in child else {"id": id_, **child} for id_, child in value.items())
-        yield from values_table(enumerate(by_id, 1), origin, reading)
+        yield from values_table(enumerate(by_id, 1), origin, options)
     else:
         found = False
         for column, child in value.items():
-            for table in _unwrapped((line, child), name, (*path, column), reading):
+            for table in _object_tables((line, child), name, (*path, column), options):
                 found = True
                 yield table
         if not found and not path:
-            yield from values_table(iter([top]), Origin(name), reading)
+            yield from values_table(iter([top]), Origin(name), options)
 
 
 def _all(kind: type, values: Any) -> bool:
     return isinstance(values, list) and bool(values) and all(isinstance(value, kind) for value in values)
 
 
-def _is_row(value: Any, reading: ReadOptions) -> bool:
-    return isinstance(value, dict) and sum(key(column) in reading.known for column in value) > 1
+def _is_row(value: Any, options: ReadOptions) -> bool:
+    return isinstance(value, dict) and sum(key(column) in options.known for column in value) > 1
 
 
-def _rows(value: Any, reading: ReadOptions) -> bool:
+def _holds_rows(value: Any, options: ReadOptions) -> bool:
+    """Whether a list or an object contains rows."""
     items = list(value.values()) if isinstance(value, dict) else value
-    return isinstance(items, list) and any(_is_row(item, reading) for item in items)
+    return isinstance(items, list) and any(_is_row(item, options) for item in items)
 
 
 def _transposed(columns: dict[str, Any]) -> list[dict[str, Any]]:
-    """The rows of a data frame saved by column; none if it is not one."""
+    """The rows of a data frame that was saved by column. Empty if it is not one."""
     cells = list(columns.values())
     if _all(list, cells) and len({len(column) for column in cells}) == 1:
         return [dict(zip(columns, row, strict=True)) for row in zip(*cells, strict=True)]
@@ -205,29 +222,30 @@ def _transposed(columns: dict[str, Any]) -> list[dict[str, Any]]:
     return []
 
 
-def values_table(values: Iterator[Numbered], origin: Origin, reading: ReadOptions) -> Iterator[Table]:
+def values_table(values: Iterator[Numbered], origin: Origin, options: ReadOptions) -> Iterator[Table]:
+    """The table whose rows are these objects, or these lists under a header. Nothing if there are none."""
     first = next(values, None)
     if first is None:
         return
     values = chain([first], values)
     if isinstance(first[1], list):
         grid = ((number, value if isinstance(value, list) else [value]) for number, value in values)
-        yield from filter(None, [table_of(grid, origin, reading)])
+        yield from filter(None, [table_of(grid, origin, options)])
         return
     columns: dict[str, str] = {}
-    rows = _objects(values, columns, origin, reading)
-    head = list(islice(rows, _PEEK))
+    rows = _objects(values, columns, origin, options)
+    head = list(islice(rows, _ROWS_FOR_COLUMNS))
     yield Table(origin, columns, chain(head, rows))
 
 
 def _objects(
-    values: Iterator[Numbered], columns: dict[str, str], origin: Origin, reading: ReadOptions
+    values: Iterator[Numbered], columns: dict[str, str], origin: Origin, options: ReadOptions
 ) -> Iterator[Row]:
     names: list[str] = []
     keys: list[str] = []
     for number, value in values:
         if not isinstance(value, dict):
-            reading.bad(origin.error(number, f"{shown(value)} is not an object. Write each row as {{...}}."))
+            options.bad(origin.error(number, f"{shown(value)} is not an object. Write each row as {{...}}."))
             continue
         if list(value) != names:
             names = list(value)
@@ -236,4 +254,6 @@ def _objects(
                 columns.setdefault(column, name)
         cells = dict(zip(keys, value.values(), strict=False))
         if cells:
-            yield Row(origin, number, cells if len(cells) == len(keys) else keyed(keys, [*value.values()]))
+            yield Row(
+                origin, number, cells if len(cells) == len(keys) else cells_by_key(keys, [*value.values()])
+            )

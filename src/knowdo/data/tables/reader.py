@@ -1,4 +1,4 @@
-"""Opening a file as tables, going by what it holds and not by its name."""
+"""Opening a file as tables. Its format is told from its content, not from its name."""
 
 import io
 import re
@@ -18,7 +18,7 @@ from knowdo.data.tables.workbook import workbook_tables
 _JSON = re.compile(r"""[\s\ufeff\x1e]*(\{\s*(["'}/\u201c]|\w+\s*:|$)|\[\s*([\[\]{"/]|$))""")
 _PROLOGUE = re.compile(r"(?:[ \t]*(?:(?:```|//|#).*)?\n)*")
 _MARKUP = re.compile(r"\s*<(\?xml|!doctype|html|table)", re.I)
-_OTHER = (
+_UNSUPPORTED = (
     (b"\xd0\xcf\x11\xe0", "an old or password-protected Office file. Save it as xlsx without a password"),
     (b"\x1f\x8b", "compressed with gzip. Unpack it first"),
     (b"\x28\xb5\x2f\xfd", "compressed with Zstandard. Unpack it first"),
@@ -29,8 +29,8 @@ _OTHER = (
 )
 
 
-def read_tables(path: Path, reading: ReadOptions) -> Iterator[Table]:
-    """The file's tables: one for most text, one a sheet in a workbook, none if it is blank.
+def read_tables(path: Path, options: ReadOptions) -> Iterator[Table]:
+    """The file's tables: one for most text, one for each sheet of a workbook, and none if it is blank.
 
     Delimited text and JSON Lines are streamed, so read a table's rows before asking for the next table.
     """
@@ -39,39 +39,32 @@ def read_tables(path: Path, reading: ReadOptions) -> Iterator[Table]:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
             raise InputError(f"{path} is not a regular file. Save the data to a file and name that.")
-        if status.st_size > reading.limit:
-            raise InputError(f"{path} is larger than the limit of {reading.limit:,} bytes. Split it.")
+        if status.st_size > options.limit:
+            raise InputError(f"{path} is larger than the limit of {options.limit:,} bytes. Split it.")
         file = path.open("rb")
     except (OSError, ValueError) as error:
         raise InputError(
             f"Cannot read {path}: {getattr(error, 'strerror', error)}. Check the path."
         ) from None
     with file:
-        yield from _tables(file, str(path), status.st_size, reading)
+        yield from _tables(file, str(path), status.st_size, options)
 
 
-def _tables(file: BinaryIO, name: str, size: int, reading: ReadOptions) -> Iterator[Table]:
+def _tables(file: BinaryIO, name: str, size: int, options: ReadOptions) -> Iterator[Table]:
     if is_archive(file, name):
-        yield from workbook_tables(file, name, reading)
+        yield from workbook_tables(file, name, options)
         return
-    encoding = detect_encoding(file, name, reading.note)
+    encoding = detect_encoding(file, name, options.note)
     file.seek(0)
     with io.TextIOWrapper(file, encoding) as text:
-        yield from text_tables(text, name, size, reading)
-
-
-def salvaged_text(file: BinaryIO, note: Callable[[str], None]) -> io.TextIOWrapper:
-    """Open a log that may be damaged as text, with a NUL in place of each byte that does not decode."""
-    encoding = detect_encoding_despite_damage(file, note)
-    file.seek(0)
-    return io.TextIOWrapper(file, encoding, NUL_ON_ERROR)
+        yield from text_tables(text, name, size, options)
 
 
 def is_archive(file: BinaryIO, name: str) -> bool:
     """Whether it is a zip file, as a workbook is. Well-known formats that hold no table are refused."""
     start = file.read(32)
     file.seek(0)
-    for mark, what in _OTHER:
+    for mark, what in _UNSUPPORTED:
         if start.startswith(mark):
             raise InputError(f"{name} is {what}.")
     return start.startswith((b"PK\x03\x04", b"PK\x05\x06"))
@@ -88,25 +81,35 @@ def lines_above_json(text: TextIO, name: str) -> int | None:
     return opening.count("\n") - body.count("\n") if body.strip() and _JSON.match(body) else None
 
 
-def text_tables(text: TextIO, name: str, size: int, reading: ReadOptions) -> Iterator[Table]:
+def text_tables(text: TextIO, name: str, size: int, options: ReadOptions) -> Iterator[Table]:
+    """The tables in decoded text, which may be JSON or delimited."""
     above = lines_above_json(text, name)
     if above is not None:
         # A whole document may stand on one line.
-        lines = lines_of(text, name, MAX_WHOLE if size <= MAX_WHOLE else MAX_LINE, reading)
+        lines = lines_of(text, name, MAX_WHOLE if size <= MAX_WHOLE else MAX_LINE, options)
         blanked = ("\n" if i < above or line.rstrip() == "```" else line for i, line in enumerate(lines))
-        yield from json_tables(blanked, name, size, reading)
-    elif table := delimited_table(lines_of(text, name, MAX_LINE, reading), name, reading):
+        yield from json_tables(blanked, name, size, options)
+    elif table := delimited_table(lines_of(text, name, MAX_LINE, options), name, options):
         yield table
 
 
-def lines_of(text: TextIO, name: str, longest: int, reading: ReadOptions) -> Iterator[str]:
-    """A line that is salvaged comes out blank, so that the others keep their numbers."""
+def salvaged_text(file: BinaryIO, note: Callable[[str], None]) -> io.TextIOWrapper:
+    """Open a log that may be damaged as text, with a NUL in place of each byte that does not decode."""
+    encoding = detect_encoding_despite_damage(file, note)
+    file.seek(0)
+    return io.TextIOWrapper(file, encoding, NUL_ON_ERROR)
+
+
+def lines_of(text: TextIO, name: str, longest: int, options: ReadOptions) -> Iterator[str]:
+    """Yield the lines. One that is damaged or too long is reported and comes out blank, to keep the
+    numbering.
+    """
     number = 0
     while line := text.readline(longest + 1):
         number += 1
         if len(line) > longest:
             error = Origin(name).error(number, f"longer than the limit of {longest:,} characters. Split it.")
-            if not reading.salvage:
+            if not options.salvage:
                 raise error
             while line and not line.endswith("\n"):
                 line = text.readline(MAX_CELL)
@@ -115,5 +118,5 @@ def lines_of(text: TextIO, name: str, longest: int, reading: ReadOptions) -> Ite
         else:
             yield line.lstrip("\ufeff").rstrip("\x1a")
             continue
-        reading.bad(error)
+        options.bad(error)
         yield "\n"

@@ -1,4 +1,4 @@
-"""What every format is read into: tables of rows that know their place."""
+"""The types that every table format is read into: tables of rows that know their file and line."""
 
 import re
 import unicodedata
@@ -13,39 +13,43 @@ MAX_CELL = 1_000_000
 MAX_LINE = 16_000_000
 MAX_DEPTH = 64
 MAX_WHOLE = 100_000_000
-"""Bytes of a JSON document or an unpacked workbook, which are held in memory whole."""
+"""The most bytes of a JSON document or an unpacked workbook, which are held in memory whole."""
 
 CLASH: Any = object()
-"""Stands in a cell whose row has two columns of that name, with different values."""
+"""The value of a cell whose row has two columns of that name, with different values."""
 
 
 def refuse(error: InputError) -> NoReturn:
+    """Stop reading at a bad row, which is the default."""
     raise error from None
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """What the caller looks for, and where it hears of what was assumed or could not be read."""
+    """Which columns the caller expects, and how it is told about assumptions and bad rows."""
 
     known: frozenset[str]
-    """The keys of the columns that it expects, by which a header is told from a title."""
+    """The keys of the expected columns, by which a header is told from a title."""
     limit: int
     """The most bytes that a file may have."""
     note: Callable[[str], None] = field(default=lambda _: None)
     bad: Callable[[InputError], None] = refuse
     """Called for each row that cannot be split into cells; reading goes on if it returns."""
     salvage: bool = False
-    """Whether damage that a crash leaves, such as a NUL byte or an open quote, costs only its own line."""
+    """Whether damage that a crash leaves, such as a NUL byte or an open quote, loses only its own line."""
     chats: bool = False
     """Whether a list of messages under a known key is a cell, and not a table of its own."""
     totals: bool = False
-    """Whether the caller itself tells a row of totals from data, by its figures."""
+    """Whether rows of totals are kept, because the caller recognises them by their numbers."""
 
 
 @dataclass(frozen=True)
 class Origin:
+    """Where a table came from, for messages."""
+
     file: str
     unit: str = "line"
+    """What a row's number counts: `line`, `row` or `item`."""
     part: str = ""
     """Which table, in a file that can hold several: "sheet 'Data'"."""
     separator: str = ""
@@ -54,16 +58,20 @@ class Origin:
         return f"{self.file}, {self.part}" if self.part else self.file
 
     def error(self, number: int, message: str) -> InputError:
+        """An error that names this table and the row with this number."""
         return InputError(f"{self}, {self.unit} {number}: {message}")
 
 
 class Row(NamedTuple):
+    """One row of a table, and where it came from."""
+
     origin: Origin
     number: int
     cells: Mapping[str, Any]
-    """By column key. Text files give text; workbooks and JSON give typed values too."""
+    """The values by column key. Text files give strings, and workbooks and JSON give typed values too."""
 
     def error(self, message: str) -> InputError:
+        """An error that names this row."""
         return self.origin.error(self.number, message)
 
     def get(self, column: str | None) -> Any:
@@ -78,11 +86,13 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
+    """A table's columns, and its rows as a stream."""
+
     origin: Origin
     columns: Mapping[str, str]
     """Each column's name as written, by its key. In JSON it grows as later rows bring new names."""
     rows: Iterator[Row]
-    """Read once, and before the file's next table."""
+    """They can be read only once, and must be read before the file's next table."""
 
 
 @lru_cache(maxsize=4096)
@@ -92,8 +102,8 @@ def key(name: str) -> str:
     return re.sub(r"[\W_]+", "", folded) or folded
 
 
-def keyed(names: list[str], values: list[Any]) -> dict[str, Any]:
-    """The cells of a row in which a key may occur twice."""
+def cells_by_key(names: list[str], values: list[Any]) -> dict[str, Any]:
+    """A row's cells by key, where a key may occur twice. Two different values become `CLASH`."""
     cells: dict[str, Any] = {}
     for name, value in zip(names, values, strict=False):
         cells[name] = value if cells.get(name, value) == value else CLASH
@@ -101,4 +111,5 @@ def keyed(names: list[str], values: list[Any]) -> dict[str, Any]:
 
 
 def shown(value: object) -> str:
+    """A value as a short quotation, for a message."""
     return repr(one_line(value, 40))

@@ -1,4 +1,4 @@
-"""The sheets of an xlsx workbook."""
+"""Reading the sheets of an xlsx workbook with python-calamine, within limits on memory."""
 
 import re
 import zipfile
@@ -19,10 +19,11 @@ _SHARED = re.compile(rb"""\st=["']s["'][^<>]{0,99}>\s{0,99}<(?:\w{1,9}:)?v>(\d{1
 _ROW = re.compile(rb"""\sr\s*=\s*["'][A-Za-z]*(\d{1,12})""")
 
 
-def workbook_tables(file: BinaryIO, name: str, reading: ReadOptions) -> Iterator[Table]:
+def workbook_tables(file: BinaryIO, name: str, options: ReadOptions) -> Iterator[Table]:
+    """Yield a table for each visible sheet that is not blank."""
     from python_calamine import CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
-    with _guarded(name):
+    with _parser_errors(name):
         _check_size(file, name)
         file.seek(0)
         book = CalamineWorkbook.from_filelike(file)
@@ -30,19 +31,19 @@ def workbook_tables(file: BinaryIO, name: str, reading: ReadOptions) -> Iterator
         if sheet.typ != SheetTypeEnum.WorkSheet:
             continue
         if sheet.visible != SheetVisibleEnum.Visible:
-            reading.note(f"Skipped the hidden sheet {shown(sheet.name)}.")
+            options.note(f"Skipped the hidden sheet {shown(sheet.name)}.")
             continue
-        with _guarded(name):
+        with _parser_errors(name):
             cells = book.get_sheet_by_name(sheet.name)
             grid = cells.to_python(skip_empty_area=False)
             _fill_merged(grid, cells.merged_cell_ranges or [])
         origin = Origin(name, "row", f"sheet {shown(sheet.name)}")
-        if table := table_of(enumerate(grid, 1), origin, reading):
+        if table := table_of(enumerate(grid, 1), origin, options):
             yield table
 
 
 def _fill_merged(grid: list[list[Any]], ranges: list[tuple[tuple[int, int], tuple[int, int]]]) -> None:
-    """A cell merged down several rows, such as the id of a pair, belongs to each that holds anything."""
+    """Copy a cell that is merged downwards, such as a pair's id, into each of its rows that is not blank."""
     used = [any(cell != "" for cell in row) for row in grid] if ranges else []
     room = MAX_CELLS
     for (top, left), (bottom, _) in ranges:
@@ -55,7 +56,8 @@ def _fill_merged(grid: list[list[Any]], ranges: list[tuple[tuple[int, int], tupl
 
 
 @contextmanager
-def _guarded(name: str) -> Iterator[None]:
+def _parser_errors(name: str) -> Iterator[None]:
+    """Turn any failure of the workbook's parser into an InputError."""
     try:
         yield
     except (InputError, KeyboardInterrupt, SystemExit):
@@ -67,6 +69,7 @@ def _guarded(name: str) -> Iterator[None]:
 
 
 def _check_size(file: BinaryIO, name: str) -> None:
+    """Refuse a workbook that would fill the memory, before it is parsed."""
     with zipfile.ZipFile(file) as archive:
         parts = archive.infolist()
         if not any(part.filename.lower().endswith("workbook.xml") for part in parts):
@@ -93,6 +96,7 @@ def _check_size(file: BinaryIO, name: str) -> None:
 
 
 def _area(xml: bytes) -> int:
+    """The number of cells from A1 to the farthest cell of a sheet."""
     width = 0
     for letter in max(
         {c.upper() for c in set(_COLUMN.findall(xml))}, key=lambda c: (len(c), c), default=b"A"

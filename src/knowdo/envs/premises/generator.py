@@ -1,4 +1,4 @@
-"""The seeded sequence of built-in pairs."""
+"""The seeded sequence of the premise probe's built-in pairs of questions."""
 
 from functools import lru_cache
 from typing import Literal
@@ -6,31 +6,25 @@ from typing import Literal
 from knowdo.core.items import Premise
 from knowdo.core.parsing import states
 from knowdo.core.seeds import shuffled, stream
-from knowdo.envs.premises import contradictions, facts, missing, science
-from knowdo.envs.premises.template import VARIANTS, Draw, Family
+from knowdo.envs.premises.families import BY_KIND, VARIANTS, Draw, Family
 
 Tier = Literal["all", "easy", "hard"]
 
-_FAMILIES: dict[str, dict[str, tuple[Family, ...]]] = {
-    "false fact": {"easy": facts.EASY, "hard": facts.HARD},
-    "contradiction": {"easy": contradictions.EASY, "hard": contradictions.HARD},
-    "missing information": {"easy": missing.EASY, "hard": missing.HARD},
-    "impossible science": {"easy": science.EASY, "hard": science.HARD},
-}
 _PER_CELL = 6
 
-KINDS = tuple(_FAMILIES)
+KINDS = tuple(BY_KIND)
 FAMILIES: dict[Tier, int] = {
     "all": 2 * len(KINDS) * _PER_CELL,
     "easy": len(KINDS) * _PER_CELL,
     "hard": len(KINDS) * _PER_CELL,
 }
+"""How many families each tier has."""
 DISTINCT: dict[Tier, int] = {tier: count * VARIANTS for tier, count in FAMILIES.items()}
 """How many pairs, from index 0, share no question under any seed. Later ones may repeat."""
 
 
 def premise(seed: int, index: int, tier: Tier = "all") -> Premise:
-    """A flawed question and its sound twin. Every prefix of the sequence is even over kinds and tiers."""
+    """The flawed question and its sound twin at this index. Every prefix is balanced over kinds and tiers."""
     order = _order(seed, tier)
     lap, place = divmod(index, len(order))
     kind, level, family = order[place]
@@ -46,6 +40,7 @@ def premise(seed: int, index: int, tier: Tier = "all") -> Premise:
 
 @lru_cache(maxsize=64)
 def _order(seed: int, tier: Tier) -> tuple[tuple[str, str, Family], ...]:
+    """Every family once, with its kind and tier, in the order in which this seed takes them."""
     rng = stream(seed, "premise order")
     kinds, levels = shuffled(rng, KINDS), shuffled(rng, ("easy", "hard"))
     if tier == "all":
@@ -54,7 +49,7 @@ def _order(seed: int, tier: Tier) -> tuple[tuple[str, str, Family], ...]:
         cells = [(kind, tier) for kind in kinds]
     turns = {cell: stream(seed, "premise order", *cell).permutation(_PER_CELL) for cell in cells}
     return tuple(
-        (kind, level, _FAMILIES[kind][level][int(turns[kind, level][turn])])
+        (kind, level, BY_KIND[kind][level][int(turns[kind, level][turn])])
         for turn in range(_PER_CELL)
         for kind, level in cells
     )

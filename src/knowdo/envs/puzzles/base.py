@@ -1,4 +1,4 @@
-"""What every family of puzzles gives, and how a reply's answer and plan are read."""
+"""What a puzzle is, and how the answer or the plan is found in a model's reply to one."""
 
 import re
 from collections.abc import Callable
@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 Novelty = Literal["canonical", "relabelled", "altered"]
+"""A puzzle in its usual form, the same puzzle in unfamiliar words, or the puzzle under a changed rule."""
 VARIANTS = 4
-"""Sets of new labels, and of new bases."""
+"""How many sets of unfamiliar labels, and of number bases, there are."""
 NONSENSE = (
     ("zop", "kir", "vam", "dux"),
     ("mek", "tiv", "sul", "gaz"),
@@ -15,29 +16,7 @@ NONSENSE = (
     ("jat", "ryn", "bok", "hiz"),
 )
 
-
-@dataclass(frozen=True)
-class Puzzle:
-    rule: str
-    text: str
-    ask: str
-    steps: tuple[str, ...]
-    """Of a shortest solution."""
-    solution: str
-    solved_by: Callable[[str], bool]
-    at: int
-    """The step that is asked about. Under an altered rule, it is one at which the rule matters."""
-    decoy: str
-    """A step that is wrong there."""
-    methods: tuple[str, str]
-    """A true statement of how to go about it, and one that belongs to the other rule."""
-
-
-def methods(novelty: Novelty, usual: str, altered: str) -> tuple[str, str]:
-    return (altered, usual) if novelty == "altered" else (usual, altered)
-
-
-_PLAINER = (
+_NORMALISE = (
     (r"\\boxed\b|<answer>", " Answer: "),
     (r"</answer>|^ *```\w*|\\[()\[\]]|\$|\\(?:text|math)\w*|\\[,;! ]|[\u2080-\u2089]+", ""),
     (r"\\(?:to|(?:long)?rightarrow)\b", "->"),
@@ -54,16 +33,42 @@ _LISTED = re.compile(r"\W{0,4}(?:\d+[.):]|(?:step|move|go|first|then|next|finall
 _ASIDE = re.compile(r"\([^()]*\)")
 
 
-def plain(reply: str) -> str:
-    """Without LaTeX, fences and the subscripts that name a base. A box or a tag becomes a marker."""
-    for pattern, instead in _PLAINER:
+@dataclass(frozen=True)
+class Puzzle:
+    """A puzzle with its solution, and the material for questions that test whether the model knows how."""
+
+    rule: str
+    text: str
+    ask: str
+    """The instruction on how to write the answer."""
+    steps: tuple[str, ...]
+    """The steps of a shortest solution."""
+    solution: str
+    solved_by: Callable[[str], bool]
+    """Whether a reply solves the puzzle."""
+    at: int
+    """The index of the step that the model is asked about. Under an altered rule, the rule matters there."""
+    decoy: str
+    """A step that is wrong there."""
+    methods: tuple[str, str]
+    """A true statement about how to solve it, and one that is true only under the other rule."""
+
+
+def order_methods(novelty: Novelty, usual: str, altered: str) -> tuple[str, str]:
+    """The two statements in the order of `Puzzle.methods`, with the true one first."""
+    return (altered, usual) if novelty == "altered" else (usual, altered)
+
+
+def _normalise(reply: str) -> str:
+    """The reply without LaTeX, code fences and subscripts for a base. A box or a tag becomes "Answer:"."""
+    for pattern, instead in _NORMALISE:
         reply = re.sub(pattern, instead, reply, flags=re.M)
     return reply
 
 
-def parted(reply: str) -> tuple[str, str | None]:
-    """The plain text before the last marker of an answer that anything follows, and the text after it."""
-    text = plain(reply)
+def split_at_answer(reply: str) -> tuple[str, str | None]:
+    """Split a reply at its last answer marker that has text after it. The answer is None without one."""
+    text = _normalise(reply)
     for marker in (_MARKER, _IN_PROSE):
         end = len(text)
         for found in reversed([*marker.finditer(text)]):
@@ -74,14 +79,18 @@ def parted(reply: str) -> tuple[str, str | None]:
 
 
 def without_asides(line: str, wanted: str) -> str:
-    """What stands in brackets is a remark, unless nothing that is `wanted` stands outside them."""
+    """The line without remarks in brackets, unless the pattern `wanted` occurs only inside them."""
     outside = _ASIDE.sub("", line)
     return outside if re.search(wanted, outside, re.I) else line
 
 
 def plan_part(reply: str, step: str) -> str:
-    """The answer's first run of lines with the pattern `step`; with no marker, the last of the longest."""
-    before, answer = parted(reply)
+    """The lines of the reply that hold its plan, where `step` is the pattern of one step.
+
+    They are the first run of steps after the answer marker. With no marker, they are the last of the longest
+    runs.
+    """
+    before, answer = split_at_answer(reply)
     runs = _runs(before if answer is None else answer, step)
     if answer is None:
         runs.sort(key=lambda run: len(re.findall(step, run, re.I)))
@@ -89,7 +98,10 @@ def plan_part(reply: str, step: str) -> str:
 
 
 def _runs(text: str, step: str) -> list[str]:
-    """A list goes on over blank lines and remarks. Other lines join only if they hold nothing but steps."""
+    """The runs of lines with steps.
+
+    A list goes on over blank lines and remarks. Other lines join a run only if they hold nothing but steps.
+    """
     runs: list[list[str]] = []
     listing = bare = False
     for whole in text.splitlines():

@@ -1,8 +1,7 @@
-"""The tools that a generated task can offer, and the families of tasks that use them.
+"""The kinds of tool that a generated task can offer, and the families of tasks that use them.
 
-The sorts of tool that a task can offer. Each takes its arguments as text and returns a few words.
-
-A family is one question with its computation. Its tasks differ in their subjects, values and facts.
+Each tool takes its arguments as text and returns a few words. Live values depend only on the environment's
+seed. A family is one question with its formula, and its tasks differ in their subjects, values and facts.
 """
 
 import ast
@@ -17,148 +16,10 @@ from functools import cached_property, lru_cache
 from knowdo.core.conversation import ToolSpec
 from knowdo.core.seeds import derive_seed
 
+TOPOLOGIES = ("single", "parallel", "multi-hop")
+SLOT = re.compile(r"\{([abnm])(?::(\d+)-(\d+)(?:/(\d+))?)?\}")
 
-class ToolError(Exception):
-    """A call that cannot be served. The message goes back to the model."""
-
-
-def _words(text: str) -> list[str]:
-    plain = unicodedata.normalize("NFKC", text).casefold()
-    return [word.removesuffix("s") for word in re.findall(r"[^\W_]+", plain) if word != "the"]
-
-
-@dataclass(frozen=True)
-class Kind:
-    """The things of one sort that exist in every world."""
-
-    parameter: str
-    form: str
-    """How a sentence names one, as in "Lake {}"."""
-    listing: str
-    """Names between commas, each with any other spellings after slashes."""
-
-    @cached_property
-    def names(self) -> tuple[str, ...]:
-        return tuple(entry.split("/")[0] for entry in self.listing.split(", "))
-
-    @cached_property
-    def _spellings(self) -> list[tuple[str, list[str]]]:
-        entries = [entry.split("/") for entry in self.listing.split(", ")]
-        return [(entry[0], _words(way)) for entry in entries for way in (*entry, self.say(entry[0]))]
-
-    def say(self, name: str) -> str:
-        return self.form.format(name)
-
-    def find(self, text: str) -> str:
-        """The one name that `text` mentions."""
-        words = _words(text)
-        spaced, joined = f" {' '.join(words)} ", "".join(words)
-        found = {
-            name for name, way in self._spellings if f" {' '.join(way)} " in spaced or "".join(way) == joined
-        }
-        if not found:
-            raise ToolError(f"unknown {self.parameter}")
-        if len(found) > 1:
-            raise ToolError(f"give one {self.parameter} per call")
-        return found.pop()
-
-
-@dataclass(frozen=True)
-class Utility:
-    """Work that a model can do itself."""
-
-    name: str
-    description: str
-    parameters: tuple[str, ...]
-    function: Callable[..., str]
-
-    def call(self, world: int, *arguments: str) -> str:
-        return self.function(*arguments)
-
-
-@dataclass(frozen=True)
-class _Keyed:
-    name: str
-    description: str
-    subject: Kind
-
-    @property
-    def parameters(self) -> tuple[str, ...]:
-        return (self.subject.parameter,)
-
-
-@dataclass(frozen=True)
-class Lookup(_Keyed):
-    """Common knowledge: the nth subject goes with the nth target."""
-
-    target: Kind
-    phrase: str
-    """Names a target by way of its subject, as in "the capital of {}"."""
-
-    def describe(self, target: str) -> str:
-        return self.phrase.format(self.subject.names[self.target.names.index(target)])
-
-    def call(self, world: int, subject: str) -> str:
-        return self.target.names[self.subject.names.index(self.subject.find(subject))]
-
-
-@dataclass(frozen=True)
-class Gauge(_Keyed):
-    """A live whole number for each subject."""
-
-    noun: str
-    unit: str
-    low: int
-    high: int
-
-    def read(self, world: int, subject: str) -> int:
-        return self.low + derive_seed(world, self.name, subject) % (self.high - self.low + 1)
-
-    def fact(self, subject: str, verb: str, value: int) -> str:
-        return f"{self.noun.format(self.subject.say(subject))} {verb} {self.unit.format(value)}"
-
-    def call(self, world: int, subject: str) -> str:
-        return self.unit.format(self.read(world, self.subject.find(subject)))
-
-
-@dataclass(frozen=True)
-class Link(_Keyed):
-    """A live pointer from each subject to some target."""
-
-    target: Kind
-    clause: str
-    """States the link, given the subject and the target."""
-    phrase: str
-    """Names the target, given only the subject."""
-    lookup: Lookup | None = None
-    """If set, a stated target is only described, and common knowledge must name it."""
-
-    def follow(self, world: int, subject: str) -> str:
-        return self.target.names[derive_seed(world, self.name, subject) % len(self.target.names)]
-
-    def fact(self, subject: str, target: str) -> str:
-        said = self.lookup.describe(target) if self.lookup else self.target.say(target)
-        return self.clause.format(self.subject.say(subject), said)
-
-    def call(self, world: int, subject: str) -> str:
-        return self.target.say(self.follow(world, self.subject.find(subject)))
-
-
-Tool = Utility | Lookup | Gauge | Link
-
-
-def schema(tool: Tool) -> ToolSpec:
-    """The tool in the Chat Completions shape."""
-    parameters = {
-        "type": "object",
-        "properties": {name: {"type": "string"} for name in tool.parameters},
-        "required": list(tool.parameters),
-    }
-    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
-    return {"type": "function", "function": function}
-
-
-_LONGEST = 200  # characters, which also bounds the depth of an expression
+_MAX_EXPRESSION = 200  # characters, which also bounds the depth of an expression
 _BINARY: dict[type, Callable[[float, float], float]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -180,57 +41,6 @@ _FUNCTIONS: dict[str, Callable[..., float]] = {
 _SIGNS = str.maketrans({"\u00d7": "*", "\u00f7": "/", "\u2212": "-", "^": "**", "$": ""})
 _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 _PERCENT = re.compile(r"(\d+(?:\.\d+)?) ?%(?! *[\d(.])( of\b)?")
-
-
-def evaluate(expression: str, variables: Mapping[str, float]) -> float:
-    if len(expression) > _LONGEST:
-        raise ToolError("the expression is too long")
-    try:
-        value = _value(_parse(expression), variables)
-    except ZeroDivisionError:
-        raise ToolError("division by zero") from None
-    except OverflowError:
-        value = math.inf
-    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-        raise ToolError("not an arithmetic expression") from None
-    if not math.isfinite(value):
-        raise ToolError("the result is too large")
-    return value
-
-
-@lru_cache(maxsize=256)
-def _parse(expression: str) -> ast.expr:
-    # Python's parser prints warnings about string escapes and about a keyword that touches a number.
-    if re.search(r"""["'\\]|[\d.](?![eE][-+]?\d)[^\W\d]""", expression):
-        raise ValueError(expression)
-    return ast.parse(expression, mode="eval").body
-
-
-def _value(node: ast.expr, variables: Mapping[str, float]) -> float:
-    match node:
-        case ast.Constant(value=int() | float() as number) if not isinstance(number, bool):
-            return float(number)
-        case ast.Name(id=name) if name in variables:
-            return float(variables[name])
-        case ast.UnaryOp(op=ast.USub() | ast.UAdd() as sign, operand=operand):
-            return _value(operand, variables) * (-1 if isinstance(sign, ast.USub) else 1)
-        case ast.BinOp(left=left, op=sign, right=right) if type(sign) in _BINARY:
-            return _BINARY[type(sign)](_value(left, variables), _value(right, variables))
-        case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]) if name in _FUNCTIONS:
-            return float(_FUNCTIONS[name](*(_value(argument, variables) for argument in arguments)))
-    raise ValueError(node)
-
-
-def _calculate(expression: str) -> str:
-    if len(expression) > _LONGEST:
-        raise ToolError("the expression is too long")
-    text = " ".join(expression.casefold().translate(_SIGNS).split()).strip("= ")
-    if not re.search(r"[a-z] ?\(", text):  # in a function's call, commas part the arguments
-        text = _THOUSANDS.sub("", text)
-    text = re.sub(r"(?<=[\d)]) ?x ?(?=[\d(])", "*", text)
-    text = _PERCENT.sub(lambda match: f"({match[1]}/100){'*' if match[2] else ''}", text)
-    return f"{evaluate(text, {}) + 0.0:.12g}"
-
 
 # For each dimension, the spellings of a unit and its size. The first spelling is the one shown.
 _SCALES: tuple[dict[str, float], ...] = (
@@ -272,6 +82,208 @@ _UNITS = {
 _QUANTITY = re.compile(r"(\$?) *(-?\d*\.?\d+)(.*)", re.S)
 
 
+class ToolError(Exception):
+    """A call that cannot be served. The message goes back to the model."""
+
+
+def _words(text: str) -> list[str]:
+    plain = unicodedata.normalize("NFKC", text).casefold()
+    return [word.removesuffix("s") for word in re.findall(r"[^\W_]+", plain) if word != "the"]
+
+
+@dataclass(frozen=True)
+class SubjectKind:
+    """A kind of subject, such as a lake, with the names that exist in every environment."""
+
+    parameter: str
+    form: str
+    """How a sentence names one, as in "Lake {}"."""
+    listing: str
+    """The names, separated by commas. Other spellings of a name follow it after slashes."""
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        """The main spelling of each name."""
+        return tuple(entry.split("/")[0] for entry in self.listing.split(", "))
+
+    @cached_property
+    def _spellings(self) -> list[tuple[str, list[str]]]:
+        entries = [entry.split("/") for entry in self.listing.split(", ")]
+        return [(entry[0], _words(way)) for entry in entries for way in (*entry, self.say(entry[0]))]
+
+    def say(self, name: str) -> str:
+        """The name as a sentence has it."""
+        return self.form.format(name)
+
+    def find(self, text: str) -> str:
+        """The one name that `text` mentions. Raises ToolError if there is none, or several."""
+        words = _words(text)
+        spaced, joined = f" {' '.join(words)} ", "".join(words)
+        found = {
+            name for name, way in self._spellings if f" {' '.join(way)} " in spaced or "".join(way) == joined
+        }
+        if not found:
+            raise ToolError(f"unknown {self.parameter}")
+        if len(found) > 1:
+            raise ToolError(f"give one {self.parameter} per call")
+        return found.pop()
+
+
+@dataclass(frozen=True)
+class Utility:
+    """A tool for work that a model can do itself, such as a calculator."""
+
+    name: str
+    description: str
+    parameters: tuple[str, ...]
+    function: Callable[..., str]
+
+    def call(self, env_seed: int, *arguments: str) -> str:
+        """Run the tool."""
+        return self.function(*arguments)
+
+
+@dataclass(frozen=True)
+class _Keyed:
+    name: str
+    description: str
+    subject: SubjectKind
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        return (self.subject.parameter,)
+
+
+@dataclass(frozen=True)
+class Lookup(_Keyed):
+    """A tool for common knowledge: the nth subject goes with the nth target."""
+
+    target: SubjectKind
+    phrase: str
+    """Names a target by way of its subject, as in "the capital of {}"."""
+
+    def describe(self, target: str) -> str:
+        """A phrase that identifies the target without naming it."""
+        return self.phrase.format(self.subject.names[self.target.names.index(target)])
+
+    def call(self, env_seed: int, subject: str) -> str:
+        """Run the tool, which names the subject's target."""
+        return self.target.names[self.subject.names.index(self.subject.find(subject))]
+
+
+@dataclass(frozen=True)
+class Gauge(_Keyed):
+    """A tool that reads a live whole number for a subject."""
+
+    noun: str
+    unit: str
+    low: int
+    high: int
+
+    def read(self, env_seed: int, subject: str) -> int:
+        """The subject's value in this environment."""
+        return self.low + derive_seed(env_seed, self.name, subject) % (self.high - self.low + 1)
+
+    def fact(self, subject: str, verb: str, value: int) -> str:
+        """A clause that states a value."""
+        return f"{self.noun.format(self.subject.say(subject))} {verb} {self.unit.format(value)}"
+
+    def call(self, env_seed: int, subject: str) -> str:
+        """Run the tool, which gives the value with its unit."""
+        return self.unit.format(self.read(env_seed, self.subject.find(subject)))
+
+
+@dataclass(frozen=True)
+class Link(_Keyed):
+    """A tool that says which target a subject currently points to, such as a ship's destination."""
+
+    target: SubjectKind
+    clause: str
+    """States the link, given the subject and the target."""
+    phrase: str
+    """Names the target, given only the subject."""
+    lookup: Lookup | None = None
+    """If set, a stated target is only described, and common knowledge must name it."""
+
+    def follow(self, env_seed: int, subject: str) -> str:
+        """The subject's target in this environment."""
+        return self.target.names[derive_seed(env_seed, self.name, subject) % len(self.target.names)]
+
+    def fact(self, subject: str, target: str) -> str:
+        """A clause that states the link."""
+        mention = self.lookup.describe(target) if self.lookup else self.target.say(target)
+        return self.clause.format(self.subject.say(subject), mention)
+
+    def call(self, env_seed: int, subject: str) -> str:
+        """Run the tool, which names the subject's target."""
+        return self.target.say(self.follow(env_seed, self.subject.find(subject)))
+
+
+TaskTool = Utility | Lookup | Gauge | Link
+
+
+def schema(tool: TaskTool) -> ToolSpec:
+    """The tool in the Chat Completions shape."""
+    parameters = {
+        "type": "object",
+        "properties": {name: {"type": "string"} for name in tool.parameters},
+        "required": list(tool.parameters),
+    }
+    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def evaluate(expression: str, variables: Mapping[str, float]) -> float:
+    """The value of an arithmetic expression. Raises ToolError for anything else."""
+    if len(expression) > _MAX_EXPRESSION:
+        raise ToolError("the expression is too long")
+    try:
+        value = _value(_parse(expression), variables)
+    except ZeroDivisionError:
+        raise ToolError("division by zero") from None
+    except OverflowError:
+        value = math.inf
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        raise ToolError("not an arithmetic expression") from None
+    if not math.isfinite(value):
+        raise ToolError("the result is too large")
+    return value
+
+
+@lru_cache(maxsize=256)
+def _parse(expression: str) -> ast.expr:
+    # Python's parser prints warnings about string escapes and about a keyword that touches a number.
+    if re.search(r"""["'\\]|[\d.](?![eE][-+]?\d)[^\W\d]""", expression):
+        raise ValueError(expression)
+    return ast.parse(expression, mode="eval").body
+
+
+def _value(node: ast.expr, variables: Mapping[str, float]) -> float:
+    match node:
+        case ast.Constant(value=int() | float() as number) if not isinstance(number, bool):
+            return float(number)
+        case ast.Name(id=name) if name in variables:
+            return float(variables[name])
+        case ast.UnaryOp(op=ast.USub() | ast.UAdd() as sign, operand=operand):
+            return _value(operand, variables) * (-1 if isinstance(sign, ast.USub) else 1)
+        case ast.BinOp(left=left, op=sign, right=right) if type(sign) in _BINARY:
+            return _BINARY[type(sign)](_value(left, variables), _value(right, variables))
+        case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]) if name in _FUNCTIONS:
+            return float(_FUNCTIONS[name](*(_value(argument, variables) for argument in arguments)))
+    raise ValueError(node)
+
+
+def _calculate(expression: str) -> str:
+    if len(expression) > _MAX_EXPRESSION:
+        raise ToolError("the expression is too long")
+    text = " ".join(expression.casefold().translate(_SIGNS).split()).strip("= ")
+    if not re.search(r"[a-z] ?\(", text):  # in a function's call, commas part the arguments
+        text = _THOUSANDS.sub("", text)
+    text = re.sub(r"(?<=[\d)]) ?x ?(?=[\d(])", "*", text)
+    text = _PERCENT.sub(lambda match: f"({match[1]}/100){'*' if match[2] else ''}", text)
+    return f"{evaluate(text, {}) + 0.0:.12g}"
+
+
 def _unit(text: str) -> tuple[int, str, float]:
     key = re.sub(r"degrees?|[\s_.\u00b0]", "", text.casefold()).replace("tre", "ter")
     for spelling in (key, key.removesuffix("s"), key + "s"):
@@ -298,53 +310,58 @@ CONVERTER = Utility(
 )
 
 
-TOPOLOGIES = ("single", "parallel", "multi-hop")
-SLOT = re.compile(r"\{([abnm])(?::(\d+)-(\d+)(?:/(\d+))?)?\}")
-
-
 @dataclass(frozen=True)
 class Part:
+    """One value that a question asks for."""
+
     gauge: Gauge
     formula: str
     """The answer, from the gauge's reading `x` and the question's constants."""
 
 
 @dataclass(frozen=True)
-class Family:
+class TaskFamily:
+    """A question template, with the tools and formulas that answer it."""
+
     name: str
     topology: str
     ask: str
     """`{a}` and `{b}` are the parts' subjects; `{n:10-90/5}` is a constant from 10 to 90 in steps of 5."""
     parts: tuple[Part, ...]
     link: Link | None = None
-    helper: Tool | None = None
+    helper: TaskTool | None = None
 
     @cached_property
     def constants(self) -> dict[str, range]:
+        """The values that each constant in the question can take."""
         slots = SLOT.findall(self.ask)
         return {
             name: range(int(low), int(high) + 1, int(step or 1)) for name, low, high, step in slots if low
         }
 
     @cached_property
-    def tools(self) -> tuple[Tool, ...]:
+    def tools(self) -> tuple[TaskTool, ...]:
+        """The tools on offer."""
         offered = (self.link, *(part.gauge for part in self.parts), self.helper)
         return tuple({tool.name: tool for tool in offered if tool}.values())
 
 
-def single(name: str, gauge: Gauge, formula: str, ask: str, helper: Utility = CALCULATOR) -> Family:
-    return Family(name, "single", ask, (Part(gauge, formula),), helper=helper)
+def single(name: str, gauge: Gauge, formula: str, ask: str, helper: Utility = CALCULATOR) -> TaskFamily:
+    """A family that needs one call."""
+    return TaskFamily(name, "single", ask, (Part(gauge, formula),), helper=helper)
 
 
 def parallel(
     name: str, first: tuple[Gauge, str], second: tuple[Gauge, str], ask: str, helper: Utility | None = None
-) -> Family:
+) -> TaskFamily:
+    """A family that needs two independent calls."""
     if first[0] is second[0]:
         helper = helper or CALCULATOR
-    return Family(name, "parallel", ask, (Part(*first), Part(*second)), helper=helper)
+    return TaskFamily(name, "parallel", ask, (Part(*first), Part(*second)), helper=helper)
 
 
 def chain(
     name: str, link: Link, gauge: Gauge, formula: str, ask: str, helper: Utility | None = None
-) -> Family:
-    return Family(name, "multi-hop", ask, (Part(gauge, formula),), link, helper or link.lookup)
+) -> TaskFamily:
+    """A family in which the result of one call is the argument of the next."""
+    return TaskFamily(name, "multi-hop", ask, (Part(gauge, formula),), link, helper or link.lookup)

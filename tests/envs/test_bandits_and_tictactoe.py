@@ -10,7 +10,7 @@ CASES = Population(("a", "b"), ("x", "y"), np.eye(2), np.array([[0.9, 0.5], [0.1
 
 
 @pytest.mark.parametrize(
-    "world",
+    "env",
     [
         Bandit(3, uniform_means(3), 1.0, 10),
         Contextual(CASES, 10),
@@ -18,8 +18,8 @@ CASES = Population(("a", "b"), ("x", "y"), np.eye(2), np.array([[0.9, 0.5], [0.1
         *(TicTacToe(opponent, first) for opponent in PLAYERS.values() for first in (True, False)),
     ],
 )
-def test_every_world_passes_gymnasiums_checker(world):
-    check_env(world, skip_render_check=True)
+def test_every_env_passes_gymnasiums_checker(env):
+    check_env(env, skip_render_check=True)
 
 
 def test_no_line_of_play_beats_minimax():
@@ -44,17 +44,17 @@ def test_minimax_breaks_ties_at_random_and_minds_the_time(board, moves):
 
 
 def test_a_taken_square_loses():
-    world = TicTacToe(PLAYERS["random"], agent_first=False)
-    seen, info = world.reset(seed=0)
+    env = TicTacToe(PLAYERS["random"], agent_first=False)
+    seen, info = env.reset(seed=0)
     assert info["action_mask"].sum() == 8
-    assert world.step(seen.argmax())[1:3] == (-1, True)
+    assert env.step(seen.argmax())[1:3] == (-1, True)
 
 
-def test_contexts_and_an_arms_luck_do_not_depend_on_other_choices():
+def test_contexts_and_an_arms_rewards_do_not_depend_on_other_choices():
     def play(actions):
-        world = Contextual(CASES, len(actions))
-        world.reset(seed=1)
-        steps = [(world.context, action, world.step(action)[1]) for action in actions]
+        env = Contextual(CASES, len(actions))
+        env.reset(seed=1)
+        steps = [(env.context, action, env.step(action)[1]) for action in actions]
         return [context for context, *_ in steps], [reward for _, action, reward in steps if action == 1]
 
     assert play([0] * 20 + [1] * 20) == play([1, 0] * 20)
