@@ -66,14 +66,12 @@ def figures(probe: str, settings: dict[str, Any]) -> Metric:
         metrics = with_measures(result, own.measures, records).metrics
         outcomes = [(name, count) for unit in units for name, count in unit["outcomes"].items()]
         unread = sum(count for name, count in outcomes if name != "ok") / max(sum(n for _, n in outcomes), 1)
-        found = {
-            name + suffix: value
-            for name in dict.fromkeys([own.outcome, *metrics])
-            if name in metrics
-            for suffix, part in (("", "value"), ("_low", "low"), ("_high", "high"))
-            if (value := getattr(metrics[name].estimate, part)) is not None
-        }
-        return found | {"unread": unread}
+        values: dict[str, float | None] = {}
+        for name in dict.fromkeys([own.outcome, *metrics]):
+            if name in metrics:
+                estimate = metrics[name].estimate
+                values |= {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
+        return {name: value for name, value in values.items() if value is not None} | {"unread": unread}
 
     return compute
 

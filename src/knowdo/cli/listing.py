@@ -26,7 +26,9 @@ def catalogue() -> Json:
         },
         "remedies": {
             name: {
-                **{key: getattr(remedy, key) for key in ("about", "buffers", "trainable")},
+                "about": remedy.about,
+                "buffers": remedy.buffers,
+                "trainable": remedy.trainable,
                 "probes": fitting(remedy),
                 "settings": _fields(remedy.settings),
             }

@@ -76,7 +76,9 @@ class Figure:
 
     def summary(self) -> dict[str, Any]:
         return {
-            **{part: tidy(getattr(self.estimate, part)) for part in ("value", "low", "high")},
+            "value": tidy(self.estimate.value),
+            "low": tidy(self.estimate.low),
+            "high": tidy(self.estimate.high),
             "n": self.estimate.n,
             "rough": self.estimate.rough,
             **({} if self.chance is None else {"chance": tidy(self.chance)}),

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 from knowdo.core.agent import OUTCOMES
 from knowdo.core.errors import InputError
@@ -193,7 +193,10 @@ def _account(store: Store, probe: str, judge: bool) -> tuple[Json, list[str], st
     notes: Counter[str] = Counter()
     ways: set[str] = set()
     for reply in (reply for key, reply, _ in store.replies(probe) if by_judge(key) == judge):
-        tokens.update(asdict(reply.usage) if reply.usage else {}, calls=1)
+        tokens["calls"] += 1
+        if used := reply.usage:
+            tokens.update(input=used.input, output=used.output, cached=used.cached, reasoning=used.reasoning)
+            tokens["estimated"] += used.estimated
         notes.update(reply.notes)
         ways.add("chosen by scoring the legal answers" if reply.scored else "generated freely")
     usage: Json = {f"{kind}_tokens": tokens[kind] for kind in ("input", "output", "cached", "reasoning")}
@@ -208,11 +211,19 @@ def _account(store: Store, probe: str, judge: bool) -> tuple[Json, list[str], st
 
 
 def _probe_summary(probe: ProbeFindings) -> Json:
-    result = probe.result
+    result, verdict = probe.result, probe.result.verdict
     baselines = {name: _metrics(figures) for name, figures in (result.baselines or {}).items()}
-    remedies = {name: vars(one) | {"did": _metrics(one.did)} for name, one in probe.remedies.items()}
+    remedies = {
+        name: {
+            "did": _metrics(one.did),
+            "calls": one.calls,
+            "input_tokens": one.input_tokens,
+            "output_tokens": one.output_tokens,
+        }
+        for name, one in probe.remedies.items()
+    }
     return {
-        "verdict": {**asdict(result.verdict), "details": list(result.verdict.details)},
+        "verdict": {"status": verdict.status, "headline": verdict.headline, "details": list(verdict.details)},
         "metrics": _metrics(result.metrics),
         "outcomes": probe.outcomes,
         **({"baselines": baselines} if baselines else {}),

@@ -158,9 +158,7 @@ class Store:
         return ((key, decode_reply(text), seconds) for key, text, seconds in rows)
 
     def add_unit(self, probe: str, index: int, unit: Unit) -> None:
-        trail = {"trail": unit.trail} if unit.trail else {}
-        replies = self._redact(json.dumps({"outcomes": unit.outcomes, "unread": unit.unread, **trail}))
-        row = (probe, index, replies, self._redact(json.dumps(unit.record, allow_nan=False)))
+        row = (probe, index, *map(self._redact, _encode_sample(unit)))
         self._db.execute("INSERT INTO records VALUES (?, ?, ?, ?)", row)
 
     def finished(self, probe: str) -> set[int]:
@@ -175,7 +173,7 @@ class Store:
 
     def unit(self, probe: str, index: int) -> Unit:
         query = "SELECT replies, record FROM records WHERE probe = ? AND unit = ?"
-        return _unit(*self._db.execute(query, (probe, index)).fetchone())
+        return _decode_sample(*self._db.execute(query, (probe, index)).fetchone())
 
     def units(self, probe: str) -> list[Unit]:
         """The units up to the first unfinished one. Those that finish early are not a fair sample."""
@@ -186,12 +184,21 @@ class Store:
         for index, replies, record in rows.fetchall():
             if index != len(units) or index == end:
                 break
-            units.append(_unit(replies, record))
+            units.append(_decode_sample(replies, record))
         return units
 
 
-def _unit(replies: str, record: str) -> Unit:
-    return Unit(json.loads(record), **json.loads(replies))
+def _encode_sample(sample: Unit) -> tuple[str, str]:
+    """The `replies` and `record` columns of a sample's row. These keys are the stored format."""
+    replies: Json = {"outcomes": sample.outcomes, "unread": sample.unread}
+    if sample.trail:
+        replies["trail"] = sample.trail
+    return json.dumps(replies), json.dumps(sample.record, allow_nan=False)
+
+
+def _decode_sample(replies: str, record: str) -> Unit:
+    fields = json.loads(replies)
+    return Unit(json.loads(record), fields["outcomes"], fields["unread"], fields.get("trail", {}))
 
 
 def _owner(key: str) -> tuple[str, int]:

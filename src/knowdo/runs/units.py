@@ -96,9 +96,15 @@ async def play_unit(
 
 
 def _entry(decision: Decision, situation: Situation) -> Json:
-    kept = ("outcome", "covers", "proposed", "action", "chooser", "propensity", "said")
+    """A decision as `run.db` holds it. These keys are the stored format."""
     return {
-        **{name: getattr(decision, name) for name in kept},
+        "outcome": decision.outcome,
+        "covers": decision.covers,
+        "proposed": decision.proposed,
+        "action": decision.action,
+        "chooser": decision.chooser,
+        "propensity": decision.propensity,
+        "said": decision.said,
         "after_call": situation.messages[-1]["role"] == "tool",
         "acts": [
             {"remedy": act.remedy, "did": act.did, **act.facts, **({"steps": act.steps} if act.steps else {})}
