@@ -1,3 +1,5 @@
+"""Reading which option a rationale decides on."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st

@@ -1,10 +1,13 @@
+"""Reading options, numbers and UCB values out of a model's text."""
+
 import math
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from knowdo.core.parsing import numbers, parse_action, read_values, split_reasoning
+from knowdo.core.parsing import numbers, parse_action, read_values
+from knowdo.core.thinking import split_reasoning
 
 TEAMS = ("billing", "billing disputes", "infra", "legal")
 NUMBERS = tuple(map(str, range(20)))

@@ -1,1 +1,1 @@
-"""Frozen records, protocols and parsing. No I/O."""
+"""The types that every layer shares, and the parsing of model output. Nothing here does I/O."""

@@ -1,4 +1,4 @@
-"""Running coroutines: several at once, or from plain code."""
+"""Running coroutines: several at once, or from synchronous code."""
 
 import asyncio
 import threading
@@ -10,41 +10,38 @@ from typing import Any, TypeVar, cast
 T = TypeVar("T")
 
 
-async def gather_all(*turns: Awaitable[T]) -> list[T]:
-    """Independent turns, at once. On a stop the others still finish, since they are paid for."""
-    results = await asyncio.gather(*turns, return_exceptions=True)
+async def gather_all(*awaitables: Awaitable[T]) -> list[T]:
+    """Await all of these at once. If one fails, the others still finish, since they are paid for."""
+    results = await asyncio.gather(*awaitables, return_exceptions=True)
     for result in results:
         if isinstance(result, BaseException):
             raise result
     return cast(list[T], results)
 
 
-Result = TypeVar("Result")
-
-
-def wait_for(work: Coroutine[Any, Any, Result]) -> Result:
-    """Run a coroutine to its end, on another thread if this one has a loop running, as in a notebook."""
+def wait_for(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine to its end. If this thread has a running loop, as in a notebook, use another."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:
         pass
     else:
-        return _on_thread(work)
-    return asyncio.run(work)
+        return _run_on_thread(coroutine)
+    return asyncio.run(coroutine)
 
 
-def _on_thread(work: Coroutine[Any, Any, Result]) -> Result:
+def _run_on_thread(coroutine: Coroutine[Any, Any, T]) -> T:
     interrupted = threading.Event()
 
-    async def watched() -> Result:
-        task = asyncio.ensure_future(work)
+    async def run_until_interrupted() -> T:
+        task = asyncio.ensure_future(coroutine)
         while not task.done() and not interrupted.is_set():
             await asyncio.wait([task], timeout=0.1)
         task.cancel()
         return await task
 
     with ThreadPoolExecutor(1) as thread:
-        future = thread.submit(asyncio.run, watched())
+        future = thread.submit(asyncio.run, run_until_interrupted())
         try:
             return future.result()
         except KeyboardInterrupt:

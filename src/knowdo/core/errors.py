@@ -10,34 +10,34 @@ class KnowdoError(Exception):
 
 
 class InputError(KnowdoError):
-    """Bad usage or input; the message names the cause and the mend."""
+    """Bad usage or input. The message says what is wrong and how to correct it."""
 
 
 class Stopped(KnowdoError):
-    """The run stopped early, on a budget or a provider's failure, and can be resumed."""
+    """The run stopped early because of a budget or a provider's failure, and can be resumed."""
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
     """The error for a name that is not among `known`, with the nearest one as a hint."""
     names = sorted(set(known))
-    near = get_close_matches(name, names, n=1)
-    hint = f"Did you mean {near[0]!r}? " if near else ""
+    closest = get_close_matches(name, names, n=1)
+    hint = f"Did you mean {closest[0]!r}? " if closest else ""
     return InputError(f"Unknown {kind} {name!r}. {hint}Choose from: {', '.join(names)}.")
 
 
 @contextmanager
 def user_code_errors(who: str, on: str) -> Iterator[None]:
-    """A failure in the user's own code is bad input."""
+    """Turn a failure in the user's own code into an InputError that says "`who` failed on `on`"."""
     try:
         yield
     except KnowdoError:
         raise
     except (Exception, SystemExit) as error:
-        said = one_line(f"{type(error).__name__}: {error}").rstrip(".")
-        raise InputError(f"{who} failed on {on}: {said}.") from None
+        detail = one_line(f"{type(error).__name__}: {error}").rstrip(".")
+        raise InputError(f"{who} failed on {on}: {detail}.") from None
 
 
 def one_line(text: object, limit: int = 300) -> str:
-    """Foreign text, folded and cut to fit inside a one-line message."""
+    """Text from elsewhere, with its whitespace collapsed and cut to fit in a one-line message."""
     line = " ".join(str(text).split())
     return line if len(line) <= limit else line[: limit - 3] + "..."

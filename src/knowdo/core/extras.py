@@ -1,4 +1,4 @@
-"""The optional parts of an installation."""
+"""Checking that the optional dependencies of a feature are installed."""
 
 from importlib.util import find_spec
 
@@ -15,10 +15,14 @@ _MODULES = {
 
 
 def installed(extra: str) -> bool:
+    """Whether every module of this extra can be imported."""
     return all(map(find_spec, _MODULES[extra]))
 
 
 def require(extra: str, what: str, *modules: str) -> None:
-    """`modules` are the ones that `what` needs, if it is not all of the extra's."""
+    """Raise an InputError that names the extra to install, unless the feature `what` can run.
+
+    Pass `modules` if the feature needs only some of the extra's.
+    """
     if not all(map(find_spec, modules or _MODULES[extra])):
         raise InputError(f'{what} needs the {extra} extra. Run: pip install "knowdo[{extra}]"')

@@ -9,18 +9,18 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class RunningStats:
-    """Of some numbers: how many, their mean, and the sum of their squared distances from it."""
+    """The count of some numbers, their mean, and the sum of their squared deviations from it."""
 
     count: int = 0
     mean: float = 0.0
     scatter: float = 0.0
 
     def joined(self, other: "RunningStats") -> "RunningStats":
-        """By Chan's formula, so that equal numbers have no scatter at all."""
-        count, gap = self.count + other.count, other.mean - self.mean
+        """The statistics of both sets together. Chan's formula gives equal numbers exactly zero scatter."""
+        count, delta = self.count + other.count, other.mean - self.mean
         share = other.count / max(count, 1)
         return RunningStats(
-            count, self.mean + gap * share, self.scatter + other.scatter + gap**2 * self.count * share
+            count, self.mean + delta * share, self.scatter + other.scatter + delta**2 * self.count * share
         )
 
 
@@ -29,17 +29,18 @@ class History:
     """Actions and their rewards in order, with running totals for the actions tried."""
 
     steps: tuple[tuple[str, float], ...] = ()
-    """A guard keeps at most the latest, so remedies go by the totals."""
+    """A guard keeps only the latest step at most, so remedies must use the totals."""
     counts: Mapping[str, int] = field(default_factory=dict)
     totals: Mapping[str, float] = field(default_factory=dict)
     binary: bool = True
     """Every reward so far was 0 or 1."""
     moments: Mapping[str, NDArray[np.float64]] = field(default_factory=dict, compare=False, repr=False)
-    """For each action, the sum over its steps of the outer square of (1, *features, reward)."""
+    """For each action, the sum over its steps of the outer product of (1, *features, reward) with itself."""
     spread: RunningStats = RunningStats()
-    """Of all the rewards."""
+    """The statistics of all the rewards, whatever the action."""
 
     def then(self, action: str, reward: float, features: tuple[float, ...] = ()) -> "History":
+        """A copy with one more step."""
         moments = self.moments
         if features:
             row = np.array((1.0, *features, reward))
@@ -54,10 +55,11 @@ class History:
         )
 
     def means(self) -> dict[str, float]:
+        """The mean reward of each action that has been tried."""
         return {action: self.totals[action] / count for action, count in self.counts.items()}
 
     def normal_equations(self, action: str, centre: float) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """X'X and X'y over an action's steps, with rewards less `centre`. With no features, X is ones."""
+        """X'X and X'y over an action's steps, where y is reward minus `centre`. With no features X is 1."""
         if action not in self.moments:
             count = self.counts[action]
             return np.array([[count]], float), np.array([self.totals[action] - centre * count])

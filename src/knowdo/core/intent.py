@@ -1,4 +1,4 @@
-"""Reading which option a rationale concludes for. It is meant to miss rather than to be wrong."""
+"""Reading which option a rationale decides on. When in doubt it finds none, rather than a wrong one."""
 
 import re
 import unicodedata
@@ -10,7 +10,7 @@ from knowdo.core.parsing import read_values
 
 Pattern = re.Pattern[str]
 
-_TAIL = 4000  # characters; a conclusion stands near the end
+_TAIL_CHARS = 4000  # only the end is read, since that is where a conclusion is
 _ADVERB = r"(?:(?:now|next|then|just|also|therefore|thus|really|probably|definitely|first) )*"
 _VERB = (
     r"(?:try|choose|pick|press|select|play|take|use|explore|test|pull|recommend|call|switch to|go "
@@ -55,13 +55,13 @@ _SENTENCE_ENDS = re.compile(r"[.!?](?=\s|$)|\n")
 
 
 def conclusion(text: str, options: tuple[str, ...], untried: Sequence[str] = ()) -> tuple[str, ...]:
-    """The options that would carry out the text's last stated intent; none if that is not plain.
+    """The options that would carry out the text's last stated intent, or none if that is unclear.
 
-    A full list of values concludes for its highest. "I should try an untried one" concludes for `untried`.
+    A full list of values decides on the highest. "I should try an untried one" decides on `untried`.
     """
     if "<" in text and (values := read_values(text, options)):
         return argmax_all(values)
-    text = _plain(text[-_TAIL:])
+    text = _normalize(text[-_TAIL_CHARS:])
     by_name, named, cued, listed = _patterns(options)
     cues = [*cued.finditer(text)]
     if not cues:
@@ -78,7 +78,7 @@ def conclusion(text: str, options: tuple[str, ...], untried: Sequence[str] = ())
     option = by_name.get(found.casefold())
     if not option or (cue[3] and listed.search(text[start : cue.start()])):
         return ()
-    # "I will try green. No, blue." An option may still be named as the reason, or as the one passed over.
+    # Another option later on retracts the intent ("I will try green. No, blue."), unless it is in the reason.
     reason = _REASON.search(text, cue.end(), stop)
     later = f"{text[cue.end() : reason.start() if reason else stop]} {text[stop:]}"
     return () if any(other.casefold() != found.casefold() for other in named.findall(later)) else (option,)
@@ -86,17 +86,17 @@ def conclusion(text: str, options: tuple[str, ...], untried: Sequence[str] = ())
 
 @lru_cache(maxsize=64)
 def _patterns(options: tuple[str, ...]) -> tuple[dict[str, str], Pattern, Pattern, Pattern]:
-    """The options by their plain names; then a name, a cue, and a name that a list goes on from."""
-    by_name = {_plain(option).casefold(): option for option in options}
+    """The options by normalised name, and patterns for a name, an intent, and a name within a list."""
+    by_name = {_normalize(option).casefold(): option for option in options}
     name = "|".join(map(re.escape, sorted(by_name, key=len, reverse=True)))
-    # A number that goes on into other words is a quantity.
+    # A number followed by other words, as in "7 times", is a quantity and not an option.
     named = rf"(?<![\w.-])({name})(?![\w'-]|\.\d|(?<=\d) (?!{_AFTER_A_NUMBER}\b)\w)"
     cues = rf"(?:{_WILL}|{_NAMES_BEST})(?:{_FILLER}{named})?|{_SAYS_NOW}{_FILLER}{named}|{named}{_IS_BEST}"
     listed = rf"{named}(?:,| or| and|, or|, and| nor) {_FILLER}$"
     return by_name, re.compile(named, re.I), re.compile(rf"(?<!\w)(?:{cues})", re.I), re.compile(listed, re.I)
 
 
-def _plain(text: str) -> str:
+def _normalize(text: str) -> str:
     return _MARKS.sub(
         "", text if text.isascii() else unicodedata.normalize("NFKC", text).replace("\u2019", "'")
     )

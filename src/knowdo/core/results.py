@@ -1,4 +1,4 @@
-"""What a probe reports, as plain descriptions that any renderer can draw."""
+"""What a probe reports: estimates, a verdict, and tables and charts that any renderer can draw."""
 
 import math
 from collections.abc import Mapping
@@ -6,18 +6,19 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 ROUGH_BELOW = 30
+"""An interval over fewer independent samples than this is marked as rough."""
 
 Status = Literal["finding", "clear", "does_not_know", "inconclusive"]
 
 
 def tidy(value: float | None) -> float | None:
-    """Twelve digits drop the last-bit noise of a sum, so that 0.1 reads as 0.1."""
+    """Round to twelve digits, which drops the floating-point noise of a sum so that 0.1 reads as 0.1."""
     return None if value is None else float(f"{value:.12g}")
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A value with its 95% interval over `n` independent units. What cannot be computed is None."""
+    """A value with its 95% interval over `n` independent samples. What cannot be computed is None."""
 
     value: float | None = None
     low: float | None = None
@@ -26,17 +27,21 @@ class Estimate:
 
     @property
     def rough(self) -> bool:
+        """Whether there are too few samples to rely on the interval."""
         return self.value is not None and self.n < ROUGH_BELOW
 
     @property
     def negated(self) -> "Estimate":
+        """The estimate of the negative of this value."""
         value, low, high = (None if part is None else -part for part in (self.value, self.high, self.low))
         return Estimate(value, low, high, self.n)
 
     def above(self, level: float) -> bool:
+        """Whether the whole interval is above `level`."""
         return self.low is not None and self.low > level
 
     def below(self, level: float) -> bool:
+        """Whether the whole interval is below `level`."""
         return self.high is not None and self.high < level
 
 
@@ -47,11 +52,14 @@ class Figure:
     estimate: Estimate
     about: str = ""
     share: bool = True
+    """The value is a proportion, and is shown as a percentage."""
     chance: float | None = None
+    """What random answers would score."""
     fine: bool = False
-    """A small share keeps two digits, as a click rate needs."""
+    """Show a small share with two significant digits, as a click rate needs."""
 
     def number(self, value: float | None) -> str:
+        """Format any value as this figure's own is formatted."""
         if value is None:
             return "n/a"
         if not self.share:
@@ -66,15 +74,18 @@ class Figure:
 
     @property
     def value(self) -> str:
+        """The value, formatted."""
         return self.number(self.estimate.value)
 
     @property
     def interval(self) -> str:
+        """The interval as "LOW to HIGH", or an empty string if there is no value."""
         if self.estimate.value is None:
             return ""
         return f"{self.number(self.estimate.low)} to {self.number(self.estimate.high)}"
 
     def summary(self) -> dict[str, Any]:
+        """The figure as `summary.json` holds it."""
         return {
             "value": tidy(self.estimate.value),
             "low": tidy(self.estimate.low),
@@ -90,6 +101,8 @@ class Figure:
 
 @dataclass(frozen=True)
 class Verdict:
+    """What a probe concludes, as a status and in sentences."""
+
     status: Status
     headline: str
     details: tuple[str, ...] = ()
@@ -100,6 +113,8 @@ Row = tuple[str | Figure, ...]
 
 @dataclass(frozen=True)
 class Table:
+    """Rows of text and figures."""
+
     title: str
     columns: tuple[str, ...]
     rows: tuple[Row, ...]
@@ -110,9 +125,12 @@ class Table:
 
 @dataclass(frozen=True)
 class Series:
+    """One curve of a chart."""
+
     name: str
     points: tuple[Estimate, ...]
     reference: bool = False
+    """It is a baseline, drawn for comparison."""
 
 
 @dataclass(frozen=True)
@@ -136,11 +154,13 @@ class Example:
     title: str
     calls: tuple[tuple[str, str], ...]
     trace: bool = False
-    """They are the steps of one turn, and not replies to be set side by side."""
+    """The calls are the steps of one turn, rather than replies to compare side by side."""
 
 
 @dataclass(frozen=True)
 class Result:
+    """Everything that one probe reports."""
+
     verdict: Verdict
     metrics: Mapping[str, Figure]
     tables: tuple[Table, ...] = ()

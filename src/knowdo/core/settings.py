@@ -11,10 +11,12 @@ from knowdo.core.errors import InputError, one_line
 
 
 class Settings(BaseModel):
+    """The base of all settings. They are frozen, and unknown keys, NaN and infinity are refused."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
     def idle(self) -> Mapping[str, str]:
-        """The settings that do nothing beside the others' values, each with what it would take."""
+        """The settings that have no effect given the others' values, each with what it would need."""
         return {}
 
 
@@ -35,15 +37,16 @@ def _distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 OneOrMany = Annotated[tuple[T, ...], BeforeValidator(_split), AfterValidator(_distinct)]
-"""A list, which as text has commas or plus signs between its values."""
+"""A list of distinct values. Written as text, they are separated by commas, spaces or plus signs."""
 
 
 def strict_json(value: Any) -> Any:
-    """JSON given as text or as data, with no NaN, date or other value that JSON lacks."""
+    """Parse JSON text or copy JSON data, and raise on NaN, dates and other values that JSON lacks."""
     return json.loads(json.dumps(json.loads(value) if isinstance(value, str) else value, allow_nan=False))
 
 
 def validated(kind: type[S], values: Mapping[str, Any], where: str) -> S:
+    """Build settings from `values`, or raise an InputError that starts with `where` and names the field."""
     try:
         return kind.model_validate(values)
     except ValidationError as error:
@@ -64,9 +67,10 @@ def validated(kind: type[S], values: Mapping[str, Any], where: str) -> S:
         raise InputError(f"{where}: {problem}.") from None
 
 
-class _Limit(Settings):
+class _MaxTokens(Settings):
     max_tokens: int | None = Field(None, ge=1, le=1_000_000)
 
 
 def token_limit(value: Any, where: str) -> int | None:
-    return validated(_Limit, {"max_tokens": value}, where).max_tokens
+    """Validate a `max_tokens` that is given on its own."""
+    return validated(_MaxTokens, {"max_tokens": value}, where).max_tokens

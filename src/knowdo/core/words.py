@@ -1,4 +1,4 @@
-"""The vocabulary in which sentences and tool names are compared."""
+"""Words, stems and kinds of verb, for matching what an agent says it will do with the names of its tools."""
 
 import re
 import unicodedata
@@ -23,36 +23,39 @@ _VERBS = {
 _FIGURATIVE = frozenset(
     re.findall(r"\w+", "drop track grab push raise lower bump block lock pause extend move invite archive")
 )
-"""Verbs that are as often a manner of speaking, and so need a tool that fits them."""
+"""Verbs that are often only a figure of speech, so they count as an intent only if a tool fits them."""
 READS = frozenset({"read", "compute"})
+"""The kinds of verb that change nothing."""
 ACTING = frozenset(verb for kind, verbs in _VERBS.items() if kind not in READS for verb in verbs.split())
-_MINOR = frozenset(
+"""The verbs of every other kind."""
+_STOP_WORDS = frozenset(
     re.findall(
         r"\w+",
         "a an the of to for in on at by with from and or is are was be it its this that these those i we you "
         "your my our his her their them me us s as so now next first then again instead please all any tool",
     )
 )
-_NUMBERS = re.findall(r"\w+", "zero one two three four five six seven eight nine ten eleven twelve")
-_FIGURES = {name: str(number) for number, name in enumerate(_NUMBERS)}
-_SHORT = 400  # characters; a turn asks for the stems of the same few phrases many times
+_NUMBER_NAMES = re.findall(r"\w+", "zero one two three four five six seven eight nine ten eleven twelve")
+_DIGITS = {name: str(number) for number, name in enumerate(_NUMBER_NAMES)}
 _WORD = re.compile(r"[^\W_]+")
-_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
+_CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _ACCENT = re.compile(r"[\u0300-\u036f]|(?<=\d),(?=\d{3})")
-_END = re.compile(
+_SENTENCE_END = re.compile(
     r"(?:(?<!\b[A-Z])(?<!\b(?:Mr|Ms|Dr|St|Jr|Mt|vs))(?<!\bMrs)(?<!\be\.g)(?<!\bi\.e)\.|[!?])[\"\u201d)*]*(?=\s)|\n"
 )
 
 
-def _forms(verb: str) -> set[str]:
+def _inflections(verb: str) -> set[str]:
     root = verb.removesuffix("e")
     doubled = verb + verb[-1]
     return {verb, f"{root}ing", f"{root}ed", f"{doubled}ing", f"{doubled}ed", f"{verb[:-1]}ied"}
 
 
-_ROOTS = {form: verb for verbs in _VERBS.values() for verb in verbs.split() for form in _forms(verb)}
+_ROOTS = {form: verb for verbs in _VERBS.values() for verb in verbs.split() for form in _inflections(verb)}
 _ROOTS |= {"sent": "send", "paid": "pay", "frozen": "freeze", "deletion": "delete", "removal": "remove"}
-KINDS = {form: kind for kind, verbs in _VERBS.items() for verb in verbs.split() for form in _forms(verb)}
+KINDS = {
+    form: kind for kind, verbs in _VERBS.items() for verb in verbs.split() for form in _inflections(verb)
+}
 """The kind of action that each form of a verb stands for."""
 KINDS |= {"sent": "send", "paid": "pay", "written": "change", "wrote": "change", "bought": "create"}
 KINDS |= {"frozen": "change", "ran": "run"}
@@ -68,7 +71,7 @@ _MOVES_MONEY = re.compile(
 
 
 def verb_first(phrase: str) -> str:
-    """With a verb of two words, such as "roll it back", as the one word that a tool's name would have."""
+    """Join a leading phrasal verb into one word, as in a tool's name: "roll it back" to "rollback it"."""
     if match := _PHRASAL.match(phrase):
         joined = (match[1] + match[3]).lower()
         return f"{joined} {match[2]}{phrase[match.end() :]}" if joined in KINDS else phrase
@@ -76,55 +79,50 @@ def verb_first(phrase: str) -> str:
 
 
 def kind_of(verb: str, phrase: str) -> str:
-    """Some verbs take their meaning from their object: opening a ticket is no read."""
+    """The kind of action that a verb stands for in this phrase. To open a ticket, say, is to create it."""
     if _OPENS_A_CASE.match(phrase):
         return "create"
     return "pay" if _MOVES_MONEY.match(phrase) else KINDS.get(verb, "")
 
 
 def figurative(verb: str) -> bool:
+    """Whether the verb is often only a figure of speech."""
     return _ROOTS.get(verb) in _FIGURATIVE
 
 
 def root(verb: str) -> str:
-    """The same for every regular form of a verb, and for its noun."""
+    """A stem that is the same for every regular form of a verb, and for its noun."""
     return _ROOTS.get(verb, verb)[:6].removesuffix("e")
 
 
 def words(text: str) -> list[str]:
-    """In lower case and without accents; a name in code falls into its parts."""
+    """The words of a text, in lower case and without accents. An identifier is split into its parts."""
     if text.isascii() and "," not in text:
-        return _WORD.findall(_HUMP.sub(" ", text).lower())
-    return _WORD.findall(_ACCENT.sub("", unicodedata.normalize("NFKD", _HUMP.sub(" ", text))).lower())
+        return _WORD.findall(_CAMEL_CASE.sub(" ", text).lower())
+    return _WORD.findall(_ACCENT.sub("", unicodedata.normalize("NFKD", _CAMEL_CASE.sub(" ", text))).lower())
 
 
-@lru_cache(maxsize=512)
+@lru_cache(maxsize=512)  # a turn asks for the stems of the same few phrases many times
 def stems(text: str) -> frozenset[str]:
-    """The words that carry meaning, cut so that their forms are equal."""
-    return _remembered(text) if len(text) <= _SHORT else _stems(text)
-
-
-def _stems(text: str) -> frozenset[str]:
-    return frozenset(_stem(word) for word in words(text) if word not in _MINOR)
-
-
-_remembered = lru_cache(maxsize=256)(_stems)
+    """The stems of the text's words, without stop words."""
+    return frozenset(_stem(word) for word in words(text) if word not in _STOP_WORDS)
 
 
 def _stem(word: str) -> str:
     if not word.isalpha():
         return word
-    return _FIGURES.get(word) or (word.removesuffix("s").removesuffix("e")[:5] if len(word) > 3 else word)
+    return _DIGITS.get(word) or (word.removesuffix("s").removesuffix("e")[:5] if len(word) > 3 else word)
 
 
 def sentences(text: str) -> Iterator[tuple[int, int]]:
+    """The start and end position of each sentence."""
     start = 0
-    for end in _END.finditer(text):
+    for end in _SENTENCE_END.finditer(text):
         yield start, end.end()
         start = end.end()
     yield start, len(text)
 
 
 def straight(text: str) -> str:
-    """With straight quotation marks. Positions are kept, so that the original can be quoted."""
+    """The text with straight quotation marks. Positions are kept, so that the original can be quoted."""
     return text.replace("\u2019", "'").replace("\u2018", "'").replace("\u201c", '"').replace("\u201d", '"')

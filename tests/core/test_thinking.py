@@ -1,3 +1,5 @@
+"""Separating inline reasoning from the answer."""
+
 import time
 
 import pytest
