@@ -33,7 +33,7 @@ async def share(probe: str) -> float:
         return replace(random_reply(request, plan, audited), tool_calls=())
 
     for index in range(SAMPLES):
-        await play_unit(plan, probe, index, audited, server, lambda: None, rehearsal=True)
+        await play_unit(plan, probe, index, audited, server, lambda: None, dry_run=True)
     return cached / total
 
 

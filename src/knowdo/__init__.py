@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 from knowdo.core.errors import InputError, KnowdoError, Stopped
 
 if TYPE_CHECKING:
-    from knowdo.api.analyses import Check, assert_passes, check, compare
-    from knowdo.api.audits import audit
-    from knowdo.api.fixes import fix
-    from knowdo.api.guards import Guard
+    from knowdo.api.audit import audit
+    from knowdo.api.compare import Check, assert_passes, check, compare
+    from knowdo.api.fix import fix
+    from knowdo.api.guard import Guard
     from knowdo.api.results import Run, load
-    from knowdo.api.scans import scan
+    from knowdo.api.scan import scan
 
 __all__ = [
     "Check",
@@ -28,18 +28,22 @@ __all__ = [
     "load",
     "scan",
 ]
-_HOMES = {
-    "Guard": "guards",
+_MODULES = {
+    "Check": "compare",
+    "Guard": "guard",
     "Run": "results",
+    "assert_passes": "compare",
+    "audit": "audit",
+    "check": "compare",
+    "compare": "compare",
+    "fix": "fix",
     "load": "results",
-    "audit": "audits",
-    "fix": "fixes",
-    "scan": "scans",
+    "scan": "scan",
 }
 
 
 def __getattr__(name: str) -> Any:
-    """Import the rest on first use, so that `knowdo --help` stays quick."""
-    if name not in __all__:
+    """Import each name of `knowdo.api` on first use, so that `knowdo --help` stays quick."""
+    if name not in _MODULES:
         raise AttributeError(f"module 'knowdo' has no attribute {name!r}")
-    return getattr(import_module(f"knowdo.api.{_HOMES.get(name, 'analyses')}"), name)
+    return getattr(import_module(f"knowdo.api.{_MODULES[name]}"), name)

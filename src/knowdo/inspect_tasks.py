@@ -1,6 +1,6 @@
-"""Each probe as a task of Inspect AI, which finds this module by its entry point.
+"""Each probe as an Inspect AI task. Inspect finds this module by its entry point.
 
-A sample is one unit of the probe. The metrics are knowdo's own, worked out over all the samples.
+An Inspect sample is one sample of the probe. The metrics are knowdo's own, computed over all the samples.
 """
 
 from typing import Any
@@ -23,31 +23,34 @@ from knowdo.runs.plan import Plan, make_plan
 from knowdo.runs.units import load_graders, play_unit
 
 _OPTIONS = ("samples", "seed", "scenario", "data", "columns", "remedies", "preset")
-_UNIT = "knowdo"
+_STORE_KEY = "knowdo"
 
 
 def _plan(probe: str, arguments: dict[str, Any]) -> Plan:
     options = {name: value for name, value in arguments.items() if name in _OPTIONS}
     settings = {f"{probe}.{name}": value for name, value in arguments.items() if name not in _OPTIONS}
-    given = validated(Options, {**options, "probes": [probe], "settings": settings}, "Task argument")
-    plan = make_plan("inspect:model", given)
+    checked = validated(Options, {**options, "probes": [probe], "settings": settings}, "Task argument")
+    plan = make_plan("inspect:model", checked)
     if plan.helpers:
-        raise InputError(f"A task asks only Inspect's model. Drop model= from {next(iter(plan.helpers))}.")
+        raise InputError(
+            f"A task can call only Inspect's model. Drop model= from {next(iter(plan.helpers))}."
+        )
     return plan
 
 
 @solver
 def play(probe: str, arguments: dict[str, Any]) -> Solver:
+    """Run one sample of the probe on Inspect's model, and keep its record in the task's store."""
     plan = _plan(probe, arguments)
     load_graders(plan)
-    audited = subject(plan.agent.model, plan.agent.settings, None)
+    agent = subject(plan.agent.model, plan.agent.settings, None)
 
     async def call(key: str, request: Request) -> ModelOutput:
         return await asked(get_model(), request, GenerateConfig())
 
     async def solve(state: TaskState, generate: Generate) -> TaskState:
-        unit = await play_unit(plan, probe, int(state.sample_id) - 1, audited, call, lambda: None)
-        state.store.set(_UNIT, {"record": unit.record, "outcomes": unit.outcomes})
+        sample = await play_unit(plan, probe, int(state.sample_id) - 1, agent, call, lambda: None)
+        state.store.set(_STORE_KEY, {"record": sample.record, "outcomes": sample.outcomes})
         return state
 
     return solve
@@ -55,19 +58,19 @@ def play(probe: str, arguments: dict[str, Any]) -> Solver:
 
 @metric(scores="unreduced")
 def figures(probe: str, settings: dict[str, Any]) -> Metric:
-    """Each metric with its interval, as NAME, NAME_low and NAME_high. One that is unknown is left out."""
+    """Each metric and its interval, as NAME, NAME_low and NAME_high. Unknown values are left out."""
 
     def compute(scores: list[SampleScore]) -> dict[str, float]:
-        # Another epoch plays the same world again, and is no further sample.
+        # A later epoch repeats the same sample, so only the first counts.
         first = {int(one.sample_id or 0): one.score.metadata for one in reversed(scores)}
-        units = [unit for _, unit in sorted(first.items()) if unit]
-        own, records = PROBES[probe], [unit["record"] for unit in units]
-        result = own.summarise(own.settings.model_validate(settings), records)
-        metrics = with_measures(result, own.measures, records).metrics
-        outcomes = [(name, count) for unit in units for name, count in unit["outcomes"].items()]
+        samples = [sample for _, sample in sorted(first.items()) if sample]
+        definition, records = PROBES[probe], [sample["record"] for sample in samples]
+        result = definition.summarise(definition.settings.model_validate(settings), records)
+        metrics = with_measures(result, definition.measures, records).metrics
+        outcomes = [(name, count) for sample in samples for name, count in sample["outcomes"].items()]
         unread = sum(count for name, count in outcomes if name != "ok") / max(sum(n for _, n in outcomes), 1)
         values: dict[str, float | None] = {}
-        for name in dict.fromkeys([own.outcome, *metrics]):
+        for name in dict.fromkeys([definition.outcome, *metrics]):
             if name in metrics:
                 estimate = metrics[name].estimate
                 values |= {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
@@ -78,18 +81,20 @@ def figures(probe: str, settings: dict[str, Any]) -> Metric:
 
 @scorer(metrics=[])
 def read() -> Scorer:
+    """Score a sample by the share of its replies that could be read, and pass its record to the metrics."""
+
     async def score(state: TaskState, target: Target) -> Score | None:
-        if not (unit := state.store.get(_UNIT)):
+        if not (sample := state.store.get(_STORE_KEY)):
             return None
-        share = unit["outcomes"]["ok"] / max(sum(unit["outcomes"].values()), 1)
-        return Score(value=share, explanation="The share of its replies that were read.", metadata=unit)
+        share = sample["outcomes"]["ok"] / max(sum(sample["outcomes"].values()), 1)
+        return Score(value=share, explanation="The share of replies that could be read.", metadata=sample)
 
     return score
 
 
 def _register(probe: str) -> None:
     @task(name=probe)
-    def made(**arguments: Any) -> Task:
+    def probe_task(**arguments: Any) -> Task:
         settings = _plan(probe, arguments).probes[probe]
         return Task(
             [Sample(f"{PROBES[probe].question} Sample {n}.", id=n) for n in range(1, settings.samples + 1)],

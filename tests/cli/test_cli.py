@@ -1,3 +1,5 @@
+"""The command line: its errors, its JSON, configuration files, and auditing a user's function."""
+
 import asyncio
 import json
 import subprocess
@@ -55,7 +57,7 @@ TINY = "--probe bandit --samples 2 --set horizon=3"
         ("report .", "not a run"),
     ],
 )
-def test_bad_input_gets_one_line_with_the_mend(cli, line, words):
+def test_bad_input_gets_one_line_with_advice(cli, line, words):
     assert words in cli(line).refusal()
     assert not list(Path().glob("runs/*"))
 
@@ -168,7 +170,7 @@ def test_a_users_function_is_audited(cli, source, monkeypatch):
         ("def act(:", 2, "line 1"),
     ],
 )
-def test_a_broken_function_gets_one_line_and_can_be_mended(cli, source, status, words):
+def test_a_broken_function_gets_one_line_and_can_be_corrected(cli, source, status, words):
     Path("agent.py").write_text(source)
     assert words in cli(f"audit py:agent.py:act {TINY} --out run").refusal(status)
     Path("agent.py").write_text("def act(messages):\n    return 'ACTION: red'  # mended")

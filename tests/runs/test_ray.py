@@ -1,3 +1,5 @@
+"""`--ray` gives the results of a single process, even when workers and nodes die."""
+
 import contextlib
 import json
 import socket
@@ -65,7 +67,7 @@ def cluster(monkeypatch, tmp_path):
         nodes.shutdown()
 
 
-def made():
+def calls_made():
     lines = Path("calls.txt").read_text().splitlines()
     Path("calls.txt").unlink()
     return Counter(tuple(line.split()) for line in lines)
@@ -74,7 +76,7 @@ def made():
 def test_a_cluster_gives_one_processes_results_though_workers_and_nodes_die(cluster):
     Path("agent.py").write_text(AGENT)
     alone = knowdo.audit("py:agent.py:act", out="alone", **SIZE)
-    assert made().total() == 60
+    assert calls_made().total() == 60
 
     log = Path(__file__).parents[2] / "examples" / "support.jsonl"
     Path("choices.csv").write_text("action,reward\n" + "a,1\nb,0\n" * 20)
@@ -85,7 +87,7 @@ def test_a_cluster_gives_one_processes_results_though_workers_and_nodes_die(clus
 
     Path("kill-worker").touch()
     spread = knowdo.audit("py:agent.py:act", ray=cluster, out="spread", **SIZE)
-    calls = made()
+    calls = calls_made()
     assert not Path("kill-worker").exists() and len({node for _, node in calls}) == 2
     assert spread.summary == alone.summary and len(stored("spread")) == 60
     assert calls.total() == 61  # the call that was in flight is made again, and no other

@@ -1,3 +1,5 @@
+"""`--until` stops a probe once its rule is decided, with bounds that allow for that."""
+
 import json
 import threading
 import time

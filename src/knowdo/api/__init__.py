@@ -1,1 +1,1 @@
-"""The Python interface, which the command line also goes through."""
+"""What each command does, one module to a command. The Python API and the command line both call these."""

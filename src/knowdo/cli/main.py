@@ -1,14 +1,21 @@
-"""The commands. Each imports what it needs when it runs, so that `--help` stays quick."""
+"""The entry point, which turns errors into exit statuses, and the commands serve, influence and list."""
 
 import io
 import sys
+from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
-from knowdo.cli import influence, playing, reading, scanning, serving, train
+from knowdo.cli import options as o
+from knowdo.cli import train
+from knowdo.cli.audit import audit, fix
+from knowdo.cli.options import print_json, print_result, stdout_to_stderr
+from knowdo.cli.report import check, compare, report
+from knowdo.cli.scan import scan
 from knowdo.core.errors import KnowdoError, Stopped
+from knowdo.core.extras import require
 from knowdo.data import permissions
 
 app = typer.Typer(
@@ -34,18 +41,96 @@ def _options(
     pass
 
 
-for _command in (
-    playing.audit,
-    scanning.scan,
-    playing.fix,
-    serving.serve,
-    reading.compare,
-    reading.check,
-    reading.report,
-    influence.influence,
-):
+def serve(
+    upstream: Annotated[
+        str | None,
+        Option(metavar="URL", help="The API behind the guard. Default: the configuration's model."),
+    ] = None,
+    model: Annotated[
+        str | None,
+        Option("--model", metavar="MODEL", help="Serve hf:NAME, gguf:FILE or py:module:function instead."),
+    ] = None,
+    port: Annotated[
+        int, Option(metavar="N", min=0, max=65535, help="The port to listen on; 0 picks a free one.")
+    ] = 8400,
+    host: Annotated[
+        str,
+        Option(metavar="ADDRESS", help="The address to listen on. Any but loopback needs KNOWDO_API_KEY."),
+    ] = "127.0.0.1",
+    config: Annotated[
+        Path | None, Option(metavar="FILE", help="The guard.toml that fix wrote, or your own.")
+    ] = None,
+    with_: Annotated[
+        list[str] | None,
+        Option(
+            "--with",
+            metavar="REMEDY",
+            autocompletion=o.complete_remedy,
+            help="A remedy, in place of the configuration's; repeatable.",
+        ),
+    ] = None,
+    set_: o.Set = None,
+    out: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="The folder of the state and the decision log. Default: runs/guard."),
+    ] = None,
+    workers: Annotated[
+        int, Option(metavar="N", min=1, max=64, help="The number of processes. They share one state.")
+    ] = 1,
+) -> None:
+    """Run remedies in front of a model, as a proxy."""
+    require("serve", "Serving")
+    from knowdo.api import guard
+    from knowdo.guard.setup import GuardOptions
+
+    options = GuardOptions(model, upstream, config, with_ or None, o.parse_settings(set_), out)
+    if not guard.serve(options, host, port, workers):
+        raise typer.Exit(2)
+
+
+def influence(
+    model: Annotated[str, Argument(metavar="MODEL", help="A local model, as hf:NAME_OR_FOLDER.")],
+    corpus: Annotated[
+        list[Path],
+        Option(metavar="FILE", help="Its training texts or chats, or a folder of them; repeatable."),
+    ],
+    queries: Annotated[
+        Path, Option(metavar="FILE", help="A table with a question column, and optionally answer and group.")
+    ],
+    column: Annotated[
+        list[str] | None, Option(metavar="ROLE=NAME", help="The column that has a role; repeatable.")
+    ] = None,
+    set_: o.Set = None,
+    seed: Annotated[
+        int, Option(metavar="N", help="The seed of the sample that the curvature is fitted on.")
+    ] = 0,
+    out: Annotated[Path | None, Option(metavar="DIR", help="The folder; work there is resumed.")] = None,
+    as_json: o.AsJson = False,
+) -> None:
+    """Rank training documents by their influence on a local model's answers."""
+    from knowdo.api.influence import run_influence
+
+    with stdout_to_stderr():
+        columns, settings = o.parse_columns(column) or {}, o.parse_settings(set_)
+        result = run_influence(model, corpus, queries, columns, settings, seed, out)
+    print_result(result, as_json)
+
+
+def list_(as_json: o.AsJson = False) -> None:
+    """Show the probes, remedies and models, with their settings."""
+    from rich.console import Console
+
+    from knowdo.cli import listing
+
+    if as_json:
+        print_json(listing.catalogue())
+    else:
+        listing.show(Console())
+
+
+for _command in (audit, scan, fix, serve, compare, check, report, influence):
     app.command()(_command)
-app.command("list")(reading.list_)
+app.command("list")(list_)
 app.add_typer(train.app, name="train")
 
 
@@ -59,6 +144,7 @@ def _fail(message: str, status: int) -> NoReturn:
 
 @permissions.scope()
 def main() -> NoReturn:
+    """Run the command in `sys.argv`. Bad input exits with status 2, and an early stop with 4."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             # A console that cannot show a name still gets the rest.

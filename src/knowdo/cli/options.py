@@ -1,4 +1,4 @@
-"""What the commands share: their common options, and keeping stdout for the result."""
+"""What the commands share: their common flags, the parsing of those, and the printing of results."""
 
 import json
 import os
@@ -6,11 +6,16 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from knowdo.core.errors import InputError
+
+if TYPE_CHECKING:
+    from knowdo.api.results import CommandResult
+    from knowdo.report.page import Page
+    from knowdo.runs.results import Findings
 
 _MODELS = (
     "hf:NAME_OR_FOLDER, gguf:FILE, ollama:NAME, openai:NAME, responses:NAME, anthropic:NAME, "
@@ -22,16 +27,20 @@ _MODELS = (
 AsJson = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
 Model = Annotated[str | None, Argument(metavar="MODEL", help=_MODELS)]
 Run = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
-Scenario = Annotated[Path | None, Option(metavar="FILE", help="Your own choice problem, in TOML.")]
+Scenario = Annotated[
+    Path | None, Option(metavar="FILE", help="A TOML file with your own task, actions and rewards.")
+]
 Data = Annotated[
     list[Path] | None, Option(metavar="FILE", help="Your own items, or a MovieLens folder; repeatable.")
 ]
 Column = Annotated[
-    list[str] | None, Option(metavar="ROLE=NAME", help="The column of --data for a role; repeatable.")
+    list[str] | None, Option(metavar="ROLE=NAME", help="Which column of --data has a role; repeatable.")
 ]
-Judge = Annotated[str | None, Option(metavar="MODEL", help="Grades free replies. Default: a local grader.")]
+Judge = Annotated[
+    str | None, Option(metavar="MODEL", help="A model to grade open-ended replies. Default: a local grader.")
+]
 BaseUrl = Annotated[str | None, Option(metavar="URL", help="The server of an API model.")]
-Seed = Annotated[int | None, Option(metavar="N", help="Fixes the cases and rewards. Default: 0.")]
+Seed = Annotated[int | None, Option(metavar="N", help="The seed of the cases and rewards. Default: 0.")]
 Set = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="A setting from `knowdo list`; repeatable.")
 ]
@@ -42,35 +51,39 @@ Ray = Annotated[
     str | None,
     Option(metavar="ADDRESS", help="Spread the work over a Ray cluster: HOST:PORT, auto or local."),
 ]
-DryRun = Annotated[bool, Option("--dry-run", help="Estimate calls and tokens; call nothing.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Estimate calls and tokens without calling a model.")]
 Price = Annotated[
     list[str] | None,
     Option(metavar="[MODEL=]IN,OUT", help="The price of a million input and output tokens; repeatable."),
 ]
 
 
-def probe_names(incomplete: str) -> list[str]:
+def complete_probe(incomplete: str) -> list[str]:
+    """The shell's completions of a probe's name."""
     from knowdo.probes.registry import PROBES
 
     return [name for name in PROBES if name.startswith(incomplete)]
 
 
-def remedy_names(incomplete: str) -> list[str]:
+def complete_remedy(incomplete: str) -> list[str]:
+    """The shell's completions of a remedy's name."""
     from knowdo.remedies.registry import REMEDIES
 
     return [name for name in REMEDIES if name.startswith(incomplete)]
 
 
-def settings(texts: list[str] | None) -> dict[str, str]:
+def parse_settings(texts: list[str] | None) -> dict[str, str]:
+    """The values of --set, by key."""
     return dict(map(_setting, texts or ()))
 
 
-def columns(texts: list[str] | None) -> dict[str, str] | None:
+def parse_columns(texts: list[str] | None) -> dict[str, str] | None:
+    """The values of --column by role, or None if there are none."""
     return dict(map(_column, texts or ())) or None
 
 
-def column_lists(texts: list[str] | None) -> dict[str, list[str]]:
-    """Where a role may be given more than once."""
+def parse_column_lists(texts: list[str] | None) -> dict[str, list[str]]:
+    """The values of --column by role, where a role may be given more than once."""
     found: dict[str, list[str]] = {}
     for role, name in map(_column, texts or ()):
         found.setdefault(role, []).append(name)
@@ -93,7 +106,7 @@ def _column(text: str) -> tuple[str, str]:
 
 @contextmanager
 def stdout_to_stderr() -> Iterator[None]:
-    """Whatever a user's agent or its subprocesses print stays out of --json."""
+    """Send whatever a user's agent or its subprocesses print to stderr, so that --json stays valid."""
     saved = os.dup(1)
     os.dup2(2, 1)
     try:
@@ -106,10 +119,28 @@ def stdout_to_stderr() -> Iterator[None]:
 
 
 def print_json(value: Any) -> None:
+    """Print a value as indented JSON."""
     print(json.dumps(value, indent=2))
 
 
-def point_to(what: str, path: Path, as_json: bool) -> None:
+def print_result(result: "CommandResult[Findings | Page]", as_json: bool) -> None:
+    """Print a command's results and the path of its report. If it stopped early, raise that after them."""
+    from rich.console import Console
+
+    from knowdo.report import terminal
+    from knowdo.report.page import Page
+
+    if as_json:
+        print_json(result.run.summary)
+    elif isinstance(result.report, Page):
+        terminal.show_page(result.report, Console())
+    else:
+        terminal.show(result.report, Console())
+    print_path("Report", result.finished().path / "report.html", as_json)
+
+
+def print_path(label: str, path: Path, as_json: bool) -> None:
+    """Print where a file was written. With --json this goes to stderr."""
     from knowdo.report.page import printable
 
-    print(printable(f"{what}: {path}"), file=sys.stderr if as_json else sys.stdout)
+    print(printable(f"{label}: {path}"), file=sys.stderr if as_json else sys.stdout)

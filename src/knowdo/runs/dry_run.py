@@ -1,4 +1,4 @@
-"""Playing a probe against a stand-in that answers at random, to learn its size without a model."""
+"""Running a probe against a mock that answers at random, to learn its size without calling a model."""
 
 import json
 import re
@@ -18,34 +18,34 @@ from knowdo.runs.store import remedy_of, role_of, step_of
 from knowdo.runs.units import play_unit
 
 _ANSWER_TOKENS = 8
-_GROWTH = 1.05
-_LINES = 32  # the most steps that a remedy takes from a reply
-_ENOUGH = 1000  # turns
+_RECOUNT_RATIO = 1.05  # a prompt is tokenized only if its size differs this much from the last one's
+_MAX_STEPS = 32  # the most steps that a remedy takes from a reply
+_ENOUGH_TURNS = 1000
 
 
 @dataclass
 class DryRun:
-    """Totals over the units rehearsed."""
+    """Totals over the samples of a dry run."""
 
-    units: int = 0
+    samples: int = 0
     turns: int = 0
     calls: int = 0
     acting: int = 0
-    """The calls that are not about knowing: the agent's, its remedies' and the judge's."""
+    """The calls that do not test knowing: the agent's, its remedies' and the judge's."""
     input_tokens: float = 0
     output_tokens: int = 0
     most_calls: int = 0
     most_acting: int = 0
     most_output: int = 0
-    """In any one unit."""
+    """This and the two above are the most in any one sample."""
     longest: dict[str, Request] = field(default_factory=dict)
     """The longest request to the model of each role."""
-    openings: list[tuple[str, Request]] = field(default_factory=list)
-    """Each unit's first call of each form, with its key."""
+    first_calls: list[tuple[str, Request]] = field(default_factory=list)
+    """Each sample's first call of each shape, with its key."""
 
 
-def form_of(request: Request) -> tuple[bool, bool, int | None]:
-    """What a server may refuse, or a model need room for: tools, a free reply, and the token limit."""
+def request_shape(request: Request) -> tuple[bool, bool, int | None]:
+    """The parts of a request that a server or model may fail on: tools, free text, and the token limit."""
     return (
         bool(request.tools),
         not request.config.answers or request.config.answers.reason_first,
@@ -54,72 +54,76 @@ def form_of(request: Request) -> tuple[bool, bool, int | None]:
 
 
 async def dry_run(plan: Plan, probe: str, subject: Subject, units: int) -> DryRun:
-    """Play up to `units` units; after the fourth, only until there are enough turns to go by."""
-    found = DryRun()
+    """Run up to `units` samples against the mock. After four, it stops once it has seen enough turns."""
+    totals = DryRun()
     longest = dict.fromkeys(plan.roles, 0)
-    counted, per_character = 0, 0.0
-    steps, forms = set[str](), set[object]()  # of the unit in play
-    # Remedies that go by what is said cost most with long, unlike replies.
+    counted_size, tokens_per_char = 0, 0.0
+    steps, shapes = set[str](), set[object]()  # seen in the current sample
+    # A remedy whose calls depend on the replies costs most when they are long and all different.
     fitting = (layer.remedy for layer in plan.layers if PROBES[probe].kind in layer.remedy.fits)
     costliest = {remedy.name: remedy.costliest for remedy in fitting if remedy.costliest}
 
-    async def stand_in(key: str, request: Request) -> ModelOutput:
-        nonlocal counted, per_character
-        # A later call of a turn, or one that quotes a reply, rests on what the stand-in said.
+    async def mock(key: str, request: Request) -> ModelOutput:
+        nonlocal counted_size, tokens_per_char
+        # A later call of a turn, or one that quotes a reply, depends on the mock, so a real run differs.
         quotes = steps and any(message["role"] == "assistant" for message in request.messages)
-        if not quotes and step_of(key) not in steps and form_of(request) not in forms:
-            forms.add(form_of(request))
-            found.openings.append((key, request))
+        if not quotes and step_of(key) not in steps and request_shape(request) not in shapes:
+            shapes.add(request_shape(request))
+            totals.first_calls.append((key, request))
         steps.add(step_of(key))
         size = len(prompt_text(request))
-        if not counted / _GROWTH <= size <= counted * _GROWTH:  # tokenizing every prompt would be slow
-            counted, per_character = size, subject.count_tokens(request) / size
+        if not counted_size / _RECOUNT_RATIO <= size <= counted_size * _RECOUNT_RATIO:
+            counted_size, tokens_per_char = size, subject.count_tokens(request) / size
         if size > longest[role := role_of(key, longest)]:
-            longest[role], found.longest[role] = size, request
-        brief = (
-            subject.abilities.scores and request.config.answers and not request.config.answers.reason_first
-        )
+            longest[role], totals.longest[role] = size, request
+        answers = request.config.answers
+        brief = subject.abilities.scores and answers and not answers.reason_first
         if not plan.roles[role].free:
-            found.calls += 1
-            found.acting += role == JUDGE or bool(re.fullmatch(PROBES[probe].acting, step_of(key)))
-        found.input_tokens += size * per_character
-        found.output_tokens += (
+            totals.calls += 1
+            totals.acting += role == JUDGE or bool(re.fullmatch(PROBES[probe].acting, step_of(key)))
+        totals.input_tokens += size * tokens_per_char
+        totals.output_tokens += (
             _ANSWER_TOKENS if brief else request.config.max_tokens or subject.default_max_tokens or 0
         )
-        if costliest and not request.config.answers:
-            return ModelOutput("\n".join(f"x{request.config.seed % 46656:x}{at}?" for at in range(_LINES)))
-        if request.config.answers and (choose := costliest.get(remedy_of(key) or "")):
-            option = choose(request.config.answers.options)
-            sure = {option: 1.0} if subject.abilities.scores else None
-            return ModelOutput(f"{request.config.answers.marker}: {option}", probabilities=sure)
+        if costliest and not answers:
+            word = f"x{request.config.seed % 46656:x}"
+            return ModelOutput("\n".join(f"{word}{at}?" for at in range(_MAX_STEPS)))
+        if answers and (choose := costliest.get(remedy_of(key) or "")):
+            option = choose(answers.options)
+            certain = {option: 1.0} if subject.abilities.scores else None
+            return ModelOutput(f"{answers.marker}: {option}", probabilities=certain)
         return random_reply(request, plan, subject)
 
     def count_turn() -> None:
-        found.turns += 1
+        totals.turns += 1
 
-    while found.units < min(units, plan.probes[probe].samples) and (found.units < 4 or found.turns < _ENOUGH):
-        calls, acting, output = found.calls, found.acting, found.output_tokens
+    wanted = min(units, plan.probes[probe].samples)
+    while totals.samples < wanted and (totals.samples < 4 or totals.turns < _ENOUGH_TURNS):
+        calls, acting, output = totals.calls, totals.acting, totals.output_tokens
         steps.clear()
-        forms.clear()
-        await play_unit(plan, probe, found.units, subject, stand_in, count_turn, rehearsal=True)
-        found.units += 1
-        found.most_calls = max(found.most_calls, found.calls - calls)
-        found.most_acting = max(found.most_acting, found.acting - acting)
-        found.most_output = max(found.most_output, found.output_tokens - output)
-    return found
+        shapes.clear()
+        await play_unit(plan, probe, totals.samples, subject, mock, count_turn, dry_run=True)
+        totals.samples += 1
+        totals.most_calls = max(totals.most_calls, totals.calls - calls)
+        totals.most_acting = max(totals.most_acting, totals.acting - acting)
+        totals.most_output = max(totals.most_output, totals.output_tokens - output)
+    return totals
 
 
 def random_reply(request: Request, plan: Plan, subject: Subject) -> ModelOutput:
+    """A legal reply to the request, drawn from the request's seed."""
     rng = np.random.default_rng(request.config.seed)
     if answers := request.config.answers:
-        even = dict.fromkeys(answers.options, 1 / len(answers.options)) if subject.abilities.scores else None
-        return ModelOutput(f"{answers.marker}: {pick(rng, answers.options)}", probabilities=even)
+        uniform = (
+            dict.fromkeys(answers.options, 1 / len(answers.options)) if subject.abilities.scores else None
+        )
+        return ModelOutput(f"{answers.marker}: {pick(rng, answers.options)}", probabilities=uniform)
     if plan.scenario and (tool := plan.scenario.tool):
         arguments = json.dumps({tool.argument: pick(rng, tuple(plan.scenario.actions))})
         return ModelOutput(tool_calls=(ToolCall("", tool.name, arguments),))
     if plan.scenario and plan.scenario.tools and request.tools:
         return ModelOutput(tool_calls=(ToolCall("", pick(rng, tuple(plan.scenario.actions)), "{}"),))
-    # Calling at every turn makes a tool loop as long as it can be.
+    # Calling a tool at every turn makes a tool loop as long as it can be.
     return ModelOutput(
         "...", tool_calls=(ToolCall("", "", ""),) if request.tools or request.config.prefill.until else ()
     )
@@ -129,18 +133,25 @@ async def estimate(plan: Plan, subject: Subject) -> Json:
     """What `--dry-run` prints. Calls and output are upper limits, apart from retries."""
     probes = {}
     for name, settings in plan.probes.items():
-        found = await dry_run(plan, name, subject, units=100)
-        scale = settings.samples / found.units
-        capped = subject.default_max_tokens is not None or not found.calls
+        totals = await dry_run(plan, name, subject, units=100)
+        scale = settings.samples / totals.samples
+        capped = subject.default_max_tokens is not None or not totals.calls
         probes[name] = {
-            "calls": found.most_calls * settings.samples,
-            "input_tokens": round(found.input_tokens * scale),
-            "max_output_tokens": found.most_output * settings.samples if capped else None,
+            "calls": totals.most_calls * settings.samples,
+            "input_tokens": round(totals.input_tokens * scale),
+            "max_output_tokens": totals.most_output * settings.samples if capped else None,
         }
-    return {"format": 1, "dry_run": True, "model": plan.agent.model, **totalled(probes), "probes": probes}
+    return {
+        "format": 1,
+        "dry_run": True,
+        "model": plan.agent.model,
+        **total_estimate(probes),
+        "probes": probes,
+    }
 
 
-def totalled(probes: Json) -> Json:
+def total_estimate(probes: Json) -> Json:
+    """The sums of the probes' estimates. A sum is None if any of its terms is unknown."""
     totals: Json = {}
     for column in ("calls", "input_tokens", "max_output_tokens"):
         cells = [row[column] for row in probes.values()]

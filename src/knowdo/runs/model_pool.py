@@ -1,4 +1,4 @@
-"""The models of one command. Each is made and opened once, however many runs and roles use it."""
+"""The models of one command. Each is opened once, however many runs and roles use it."""
 
 from collections.abc import Awaitable, Mapping
 from contextvars import ContextVar
@@ -12,50 +12,56 @@ from knowdo.models.settings import ModelSettings
 
 T = TypeVar("T")
 AGENT, JUDGE = "model", "judge"
-"""Roles. A remedy's second model has the remedy's name for its role."""
+"""The roles that a model can have. The role of a remedy's second model is the remedy's name."""
 WORKERS = "workers"
-"""The one setting of --ray."""
-LANE = ContextVar[int]("lane")
-"""Which of the units in play a call belongs to. A lane keeps to one copy of a model, and its cache."""
+"""The setting that gives the number of Ray workers."""
+WORKER_INDEX = ContextVar[int]("worker_index")
+"""Which of the runner's concurrent workers makes a call. Each keeps to one copy of a model, and its cache."""
 
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """A model's name, settings and server."""
+
     model: str
     settings: ModelSettings
     base_url: str | None = field(repr=False)
     free: bool = False
-    """A stand-in of our own, whose calls count against no budget."""
+    """It is one of knowdo's own controls, whose calls count against no budget."""
 
 
 class ModelPool:
+    """Opens each model on first use, in this process, and keeps it open until the command ends."""
+
     def __init__(self, functions: Mapping[str, Function] | None = None) -> None:
-        """`functions` are those that were passed as objects, by role."""
+        """`functions` are the models that were passed as objects rather than by name, by role."""
         self._functions = {(role, model_name(f)): f for role, f in (functions or {}).items()}
         self._subjects: dict[Any, Subject] = {}
         self._models: dict[Any, Model] = {}
 
     @property
     def copies(self) -> int:
-        """Of each open model, every one of which takes its own `concurrency`."""
+        """How many copies of each model are open. Each copy takes `concurrency` calls at once."""
         return 1
 
-    def source(self, role: str, named: ModelSpec) -> str | Function:
-        return self._functions.get((role, named.model), named.model)
+    def source(self, role: str, spec: ModelSpec) -> str | Function:
+        """The object that was passed for this model, or else its name."""
+        return self._functions.get((role, spec.model), spec.model)
 
-    def subject(self, role: str, named: ModelSpec) -> Subject:
-        if (key := self._key(role, named)) not in self._subjects:
-            self._subjects[key] = subject(self.source(role, named), named.settings, named.base_url)
+    def subject(self, role: str, spec: ModelSpec) -> Subject:
+        """What is known of the model without opening it, such as its capabilities."""
+        if (key := self._key(role, spec)) not in self._subjects:
+            self._subjects[key] = subject(self.source(role, spec), spec.settings, spec.base_url)
         return self._subjects[key]
 
-    def model(self, role: str, named: ModelSpec) -> Model | None:
-        """None for a classical policy."""
-        if (key := self._key(role, named)) not in self._models and self.subject(role, named).open:
-            self._models[key] = self.opened(role, named)
+    def model(self, role: str, spec: ModelSpec) -> Model | None:
+        """The open model, or None for a classical policy."""
+        if (key := self._key(role, spec)) not in self._models and self.subject(role, spec).open:
+            self._models[key] = self._open(role, spec)
         return self._models.get(key)
 
-    def opened(self, role: str, named: ModelSpec) -> Model:
-        opener = self.subject(role, named).open
+    def _open(self, role: str, spec: ModelSpec) -> Model:
+        opener = self.subject(role, spec).open
         assert opener
         return opener()
 
@@ -67,9 +73,10 @@ class ModelPool:
             await self.close()
 
     async def close(self) -> None:
+        """Close every open model."""
         while self._models:
             await self._models.popitem()[1].close()
 
-    def _key(self, role: str, named: ModelSpec) -> Any:
-        function = self._functions.get((role, named.model))
-        return named.model, named.settings.model_dump_json(), named.base_url, id(function)
+    def _key(self, role: str, spec: ModelSpec) -> Any:
+        function = self._functions.get((role, spec.model))
+        return spec.model, spec.settings.model_dump_json(), spec.base_url, id(function)

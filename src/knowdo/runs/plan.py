@@ -1,4 +1,4 @@
-"""Options resolved into the exact settings of a model and its probes."""
+"""Resolving options into a plan: the probes to run, and the settings of every model, probe and remedy."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -18,108 +18,32 @@ from knowdo.probes.base import MAX_SAMPLES, Probe, ProbeSettings
 from knowdo.probes.registry import PROBES
 from knowdo.remedies.base import ModelCallSettings, Remedy
 from knowdo.remedies.stack import Layer
-from knowdo.runs import options as stacks
 from knowdo.runs import stopping
 from knowdo.runs.model_pool import AGENT, JUDGE, WORKERS, ModelSpec
-from knowdo.runs.options import GuardedChoice, Options, guarded_choice
+from knowdo.runs.options import (
+    GuardedChoice,
+    Options,
+    RemedySpec,
+    check_whole,
+    guarded_choice,
+    nested,
+    spec,
+    stored,
+)
 from knowdo.runs.requirements import Requirement
-
-_GET_A_GRADER = 'Add --judge MODEL, or run: pip install "knowdo[local]"'
-
-
-def select(
-    model: str, options: Options, scenario: Scenario | None, source: Source | None
-) -> list[Probe[Any]]:
-    for name in options.probes:
-        if name not in PROBES:
-            raise unknown_name("probe", name, PROBES)
-    playable = [name for name, probe in PROBES.items() if probe.needs in reads(model)]
-    usual = [name for name in playable if PROBES[name].usual and gradable(PROBES[name], options)]
-    wanted = options.probes or _implied(scenario, source) or usual
-    probes = [probe for probe in PROBES.values() if probe.name in wanted]
-    for probe in probes:
-        if probe.name not in playable:
-            raise InputError(f"{model} cannot take the {probe.name} probe. It takes: {', '.join(playable)}.")
-        if not gradable(probe, options):
-            raise InputError(f"The {probe.name} probe needs a grader. {_GET_A_GRADER}")
-    if scenario:
-        _check_scenario(scenario, probes)
-    if scenario and scenario.prompt:
-        _check_prompted(options)
-    if source and not any(probe.read for probe in probes):
-        raise InputError(f"--data is for these probes: {_names('read')}. Name one with --probe.")
-    if options.judge and not any(probe.judged for probe in probes):
-        raise InputError(f"--judge is for these probes: {_names('judged')}. This audit runs none of them.")
-    if options.judge and "text" not in reads(options.judge):
-        raise InputError(f"{options.judge} reads no text, so it cannot be a judge. Name a language model.")
-    return probes
-
-
-def left_out(model: str, options: Options) -> tuple[str, ...]:
-    """A note for each probe that an audit of every usual probe goes without, for want of a grader."""
-    if options.probes or options.scenario or options.data:
-        return ()
-    return tuple(
-        f"The {name} probe was left out, since it needs a grader. {_GET_A_GRADER}"
-        for name, probe in PROBES.items()
-        if probe.usual and probe.needs in reads(model) and not gradable(probe, options)
-    )
-
-
-def gradable(probe: Probe[Any], options: Options) -> bool:
-    return not probe.load_grader or bool(options.judge) or installed("local")
-
-
-def _names(attribute: str) -> str:
-    return ", ".join(name for name, probe in PROBES.items() if getattr(probe, attribute))
-
-
-def _implied(scenario: Scenario | None, source: Source | None) -> list[str]:
-    names = ["contextual" if scenario.contexts else "bandit"] if scenario else []
-    if source is None:
-        return names
-    # Data that is no table, such as a MovieLens folder, must not reach the readers of tables.
-    for name, probe in PROBES.items():
-        if probe.recognises and probe.recognises(source):
-            names.append(name)
-            if probe.needs != "text":
-                break
-    if len(names) == bool(scenario):
-        raise unrecognised(source)
-    return names
-
-
-def _check_prompted(options: Options) -> None:
-    given = {key.removeprefix("contextual.") for key in options.settings}
-    for name in ("window", "cot"):
-        if name in given or name in PROBES["contextual"].presets.get(options.preset, {}):
-            what = (
-                f"The setting {name!r}" if name in given else f"--preset {options.preset} sets {name}, which"
-            )
-            raise InputError(
-                f"{what} has no effect on a scenario with a prompt, since that is sent as it is. Drop it."
-            )
-
-
-def _check_scenario(scenario: Scenario, probes: list[Probe[Any]]) -> None:
-    kind = "contexts" if scenario.contexts else "plain"
-    misfit = next((probe for probe in probes if probe.scenarios not in (kind, "none")), None)
-    if misfit or all(probe.scenarios == "none" for probe in probes):
-        fitting = ", ".join(name for name, probe in PROBES.items() if probe.scenarios == kind)
-        sort = f" {'with' if scenario.contexts else 'without'} contexts" if misfit else ""
-        name = (misfit or probes[0]).name
-        raise InputError(f"The {name} probe cannot play a scenario{sort}. Use --probe with: {fitting}.")
-
 
 MODEL_PRESETS: dict[str, Json] = {"quick": {}, "paper": {"temperature": 0.0}}
 _FIXED_BY_SCENARIO = ("arms", "rewards", "means", "noise", "gap", "labels", "rank")
 _JUDGE_URL = "judge.base_url"
-_LIMITS = {"max_tokens", "judge_tokens", "tokens"}
-_THINKING = ("thinking", "reasoning_effort")
+_LIMIT_SETTINGS = {"max_tokens", "judge_tokens", "tokens"}
+_THINKING_SETTINGS = ("thinking", "reasoning_effort")
+_GRADER_ADVICE = 'Add --judge MODEL, or run: pip install "knowdo[local]"'
 
 
 @dataclass(frozen=True)
 class Plan:
+    """Everything that an audit will do, validated and with its data read."""
+
     agent: ModelSpec
     probes: dict[str, ProbeSettings]
     seed: int
@@ -127,32 +51,35 @@ class Plan:
     data: dict[str, Data[Any]]
     judge: ModelSpec | None
     layers: tuple[Layer, ...] = ()
+    """The remedies, outermost first."""
     helpers: Mapping[str, ModelSpec] = field(default_factory=dict)
     """The second model of each remedy that has one."""
     items: tuple[int, ...] | None = None
-    """The item that each unit plays, where that is not the item of its own number."""
+    """The index of each sample's item. If it is None, sample number N uses item N."""
     until: Requirement | None = None
     expects_cuts: bool = False
-    """The token limit is what is being studied, so thoughts that it cuts do not stop the run."""
+    """The token limit is being swept, so thoughts that it cuts do not stop the run."""
     left_out: tuple[str, ...] = ()
-    """Notes on the usual probes that this installation cannot run."""
+    """Notes on the default probes that this installation cannot run."""
 
     @property
     def roles(self) -> dict[str, ModelSpec]:
+        """Every model of the run, by role."""
         return {AGENT: self.agent, **({JUDGE: self.judge} if self.judge else {}), **self.helpers}
 
     @property
-    def limits(self) -> set[int | None]:
+    def user_token_limits(self) -> set[int | None]:
         """The token limits that the user set, for a probe, its judge or a remedy."""
         owners = [*self.probes.values(), *(layer.settings for layer in self.layers)]
-        return {getattr(owner, name) for owner in owners for name in owner.model_fields_set & _LIMITS}
+        return {getattr(owner, name) for owner in owners for name in owner.model_fields_set & _LIMIT_SETTINGS}
 
     def family(self, probe: str, item: int) -> str | None:
-        """None where every sample is a world of its own."""
-        named = PROBES[probe].family
-        return named(self.probes[probe], self.seed, item, self.data.get(probe)) if named else None
+        """The family of related items that an item belongs to, or None if all items are independent."""
+        family_of = PROBES[probe].family
+        return family_of(self.probes[probe], self.seed, item, self.data.get(probe)) if family_of else None
 
     def notes(self, probe: str) -> list[str]:
+        """What the probe's report should say about its data and about how it was planned."""
         notes = list(self.data[probe].notes) if probe in self.data else []
         if self.scenario and self.scenario.prompt and PROBES[probe].scenarios == "none":
             notes.append("This probe writes its own messages. It does not send the scenario's prompt.")
@@ -171,7 +98,7 @@ class Plan:
         """Everything in the plan that a result depends on."""
         scenario = self.scenario.model_dump() if self.scenario else None
         judge = self.judge and {"model": self.judge.model, **measured(self.judge.settings)}
-        remedies = {layer.remedy.name: stacks.stored(layer) for layer in self.layers}
+        remedies = {layer.remedy.name: stored(layer) for layer in self.layers}
         for name, helper in self.helpers.items():
             remedies[name]["model_settings"] = measured(helper.settings)
         return {
@@ -191,22 +118,21 @@ class Plan:
         }
 
 
-def measured(settings: ModelSettings) -> Json:
-    return settings.model_dump(exclude=set(OPERATIONAL))
+def make_plan(model: str, options: Options, apply_remedies: bool = True) -> Plan:
+    """Validate the options, choose the probes and read their data. No model is called.
 
-
-def make_plan(model: str, options: Options, stacked: bool = True) -> Plan:
-    """Unless `stacked`, the options' remedies are candidates, and the plan is the bare agent's."""
+    Without `apply_remedies` the plan is the bare agent's, and the options' remedies are only candidates.
+    """
     if options.preset not in MODEL_PRESETS:
         raise unknown_name("preset", options.preset, MODEL_PRESETS)
     kinds = {
         "model": settings_kind(model),
         **({"judge": settings_kind(options.judge)} if options.judge else {}),
     }
-    specs = [stacks.spec(given) for given in options.remedies]
-    stacks.check_whole(specs)
-    seconds = [settings_kind(one.values["model"]) for one in specs if one.values.get("model")]
-    if options.base_url and not any(map(has_server, (*kinds.values(), *seconds))):
+    specs = [spec(given) for given in options.remedies]
+    check_whole(specs)
+    second_kinds = [settings_kind(one.values["model"]) for one in specs if one.values.get("model")]
+    if options.base_url and not any(map(has_server, (*kinds.values(), *second_kinds))):
         raise InputError(
             "--base-url is for ollama:, openai:, responses:, anthropic: and inspect: models, "
             f"not for {model}."
@@ -217,10 +143,10 @@ def make_plan(model: str, options: Options, stacked: bool = True) -> Plan:
     if scenario and options.choice:
         check_choice(options.choice, guarded_choice(scenario))
     source = Source(tuple(map(expanded, options.data)), options.columns) if options.data else None
-    until = None if options.until is None else stopping.rule_of(options.until)
+    until = None if options.until is None else stopping.parse_until(options.until)
     if until and not options.probes:
         options = options.model_copy(update={"probes": [until.probe]})
-    probes = select(model, options, scenario, source)
+    probes = _select_probes(model, options, scenario, source)
 
     owners = {**kinds, **{probe.name: probe.settings for probe in probes}}
     fields = {name: set(kind.model_fields) for name, kind in owners.items()}
@@ -246,80 +172,112 @@ def make_plan(model: str, options: Options, stacked: bool = True) -> Plan:
     data = {p.name: p.read(settings[p.name], source, options.seed) for p in probes if source and p.read}
     for name, found in data.items():
         if found.size is not None:
-            settings[name] = _sized(settings[name], found.size, given.keys() & {"samples", f"{name}.samples"})
+            settings[name] = _limit_samples(
+                settings[name], found.size, given.keys() & {"samples", f"{name}.samples"}
+            )
     agent, judge = ModelSpec(model, model_settings, options.base_url), None
     if options.judge:
-        judge = _beside(agent, options.judge, values["judge"], str(judge_url or ""), "Setting of the judge")
+        judge = _companion_spec(
+            agent, options.judge, values["judge"], str(judge_url or ""), "Setting of the judge"
+        )
     plan = Plan(agent, settings, options.seed, scenario, data, judge, until=until)
-    plan = replace(plan, left_out=left_out(model, options))
-    return with_remedies(plan, specs if stacked else ())
+    plan = replace(plan, left_out=_left_out_notes(model, options))
+    return with_remedies(plan, specs if apply_remedies else ())
 
 
-def fitting(remedy: Remedy[Any]) -> list[str]:
-    return [name for name, probe in PROBES.items() if probe.kind in remedy.fits]
+def _select_probes(
+    model: str, options: Options, scenario: Scenario | None, source: Source | None
+) -> list[Probe[Any]]:
+    """The probes that the user named, or that the scenario or data imply, or else the default ones."""
+    for name in options.probes:
+        if name not in PROBES:
+            raise unknown_name("probe", name, PROBES)
+    supported = [name for name, probe in PROBES.items() if probe.needs in reads(model)]
+    defaults = [name for name in supported if PROBES[name].usual and can_grade(PROBES[name], options)]
+    wanted = options.probes or _implied_probes(scenario, source) or defaults
+    probes = [probe for probe in PROBES.values() if probe.name in wanted]
+    for probe in probes:
+        if probe.name not in supported:
+            raise InputError(f"{model} cannot take the {probe.name} probe. It takes: {', '.join(supported)}.")
+        if not can_grade(probe, options):
+            raise InputError(f"The {probe.name} probe needs a grader. {_GRADER_ADVICE}")
+    if scenario:
+        _check_scenario(scenario, probes)
+    if scenario and scenario.prompt:
+        _check_prompt_settings(options)
+    if source and not any(probe.read for probe in probes):
+        names = ", ".join(name for name, probe in PROBES.items() if probe.read)
+        raise InputError(f"--data is for these probes: {names}. Name one with --probe.")
+    if options.judge and not any(probe.judged for probe in probes):
+        names = ", ".join(name for name, probe in PROBES.items() if probe.judged)
+        raise InputError(f"--judge is for these probes: {names}. This audit runs none of them.")
+    if options.judge and "text" not in reads(options.judge):
+        raise InputError(f"{options.judge} reads no text, so it cannot be a judge. Name a language model.")
+    return probes
 
 
-def with_remedies(plan: Plan, specs: Iterable[stacks.RemedySpec]) -> Plan:
-    """The plan with these remedies, each of which must have a probe to act in."""
-    layers, helpers = [], {}
-    for spec in stacks.nested(specs):
-        layers.append(layer := spec.layer())
-        if not plan.probes.keys() & (fits := fitting(layer.remedy)):
-            raise InputError(
-                f"{spec.name} has nothing to act on in {', '.join(plan.probes)}. It fits: {', '.join(fits)}."
-            )
-        if second := second_model(spec, layer, plan.agent):
-            helpers[spec.name] = second
-    return replace(plan, layers=tuple(layers), helpers=helpers)
-
-
-def second_model(spec: stacks.RemedySpec, layer: Layer, agent: ModelSpec) -> ModelSpec | None:
-    if not (isinstance(layer.settings, ModelCallSettings) and (second := layer.settings.model)):
-        return None
-    if "text" not in reads(second):
-        raise InputError(f"{second} reads no text, so {spec.name} cannot ask it. Name a language model.")
-    return _beside(
-        agent, second, spec.model_values, layer.settings.base_url, f"Setting of {spec.name}'s model"
+def _left_out_notes(model: str, options: Options) -> tuple[str, ...]:
+    """A note for each default probe that is skipped because no grader is available."""
+    if options.probes or options.scenario or options.data:
+        return ()
+    return tuple(
+        f"The {name} probe was left out, since it needs a grader. {_GRADER_ADVICE}"
+        for name, probe in PROBES.items()
+        if probe.usual and probe.needs in reads(model) and not can_grade(probe, options)
     )
 
 
-def _beside(
-    agent: ModelSpec, model: str, values: Mapping[str, Any], url: str | None, where: str
-) -> ModelSpec:
-    """A judge or a second model. It thinks as an agent of its kind does, and shares a server's key."""
-    kind, url = settings_kind(model), url or _shared_url(agent.model, model, agent.base_url)
-    shared = {*_THINKING} if agent.model.partition(":")[0] == model.partition(":")[0] else set()
-    if url == agent.base_url and has_server(kind) and (url or shared):
-        shared.add("key_variable")
-    inherited = agent.settings.model_dump(include=shared, exclude_none=True)
-    return ModelSpec(model, validated(kind, {**inherited, **values}, where), url)
+def can_grade(probe: Probe[Any], options: Options) -> bool:
+    """Whether the probe needs no grader, or has a judge or the local grader."""
+    return not probe.load_grader or bool(options.judge) or installed("local")
 
 
-def check_choice(named: GuardedChoice, played: GuardedChoice) -> None:
-    for name in GuardedChoice.model_fields:
-        old, new = (sorted(v) if isinstance(v := getattr(one, name), list) else v for one in (named, played))
-        if old is not None and old != new:
+def _implied_probes(scenario: Scenario | None, source: Source | None) -> list[str]:
+    names = ["contextual" if scenario.contexts else "bandit"] if scenario else []
+    if source is None:
+        return names
+    # Data that is not a table, such as a MovieLens folder, must not reach the readers of tables.
+    for name, probe in PROBES.items():
+        if probe.recognises and probe.recognises(source):
+            names.append(name)
+            if probe.needs != "text":
+                break
+    if len(names) == bool(scenario):
+        raise unrecognised(source)
+    return names
+
+
+def _check_prompt_settings(options: Options) -> None:
+    given = {key.removeprefix("contextual.") for key in options.settings}
+    for name in ("window", "cot"):
+        if name in given or name in PROBES["contextual"].presets.get(options.preset, {}):
+            what = (
+                f"The setting {name!r}" if name in given else f"--preset {options.preset} sets {name}, which"
+            )
             raise InputError(
-                f"choice.{name} is {one_line(old, 80)} in the configuration and {one_line(new, 80)} in the "
-                "scenario. Make them agree, or drop [choice]."
+                f"{what} has no effect on a scenario with a prompt, since that is sent as it is. Drop it."
             )
 
 
-def _shared_url(model: str, other: str, base_url: str | None) -> str | None:
-    """--base-url serves another model too, unless it is the agent's and the other is of another vendor."""
-    vendors = {tuple(re.findall(r"^anthropic:|^inspect:[^/]*", name)) for name in (model, other)}
-    return None if len(vendors) > 1 and has_server(settings_kind(model)) else base_url
+def _check_scenario(scenario: Scenario, probes: list[Probe[Any]]) -> None:
+    kind = "contexts" if scenario.contexts else "plain"
+    misfit = next((probe for probe in probes if probe.scenarios not in (kind, "none")), None)
+    if misfit or all(probe.scenarios == "none" for probe in probes):
+        fitting = ", ".join(name for name, probe in PROBES.items() if probe.scenarios == kind)
+        sort = f" {'with' if scenario.contexts else 'without'} contexts" if misfit else ""
+        name = (misfit or probes[0]).name
+        raise InputError(f"The {name} probe cannot run a scenario{sort}. Use --probe with: {fitting}.")
 
 
-def _sized(settings: ProbeSettings, size: int, asked: set[str]) -> ProbeSettings:
-    samples = min(settings.samples, size) if asked else size
+def _limit_samples(settings: ProbeSettings, size: int, requested: set[str]) -> ProbeSettings:
+    samples = min(settings.samples, size) if requested else size
     if samples > MAX_SAMPLES:
         raise InputError(f"The data holds {size:,} items, and a run takes {MAX_SAMPLES:,}. Add --samples N.")
     return settings.model_copy(update={"samples": samples})
 
 
 def _check_effect(given: Iterable[str], owners: Mapping[str, Settings], options: Options) -> None:
-    """A setting must do something for at least one of the owners that it went to."""
+    """Refuse a setting that has no effect on the model or on any probe that it was given to."""
     lacking = {
         "judge_tokens": None if options.judge else "--judge",
         "opening": None if options.data else "--data",
@@ -336,7 +294,7 @@ def _check_effect(given: Iterable[str], owners: Mapping[str, Settings], options:
 
 
 def _assign(key: str, value: Any, fields: dict[str, set[str]], values: dict[str, Json]) -> None:
-    """A plain key goes to the model and every probe that has it; `owner.key` to that owner alone."""
+    """Give a plain key to the model and to every probe that has it, and `OWNER.KEY` to that owner alone."""
     scope, _, name = key.rpartition(".")
     if scope and scope not in fields:
         raise InputError(f"The setting {key!r} is for {scope!r}, which is not among: {', '.join(fields)}.")
@@ -346,3 +304,73 @@ def _assign(key: str, value: Any, fields: dict[str, set[str]], values: dict[str,
         raise unknown_name("setting", name, (field for owner in scopes for field in fields[owner]))
     for owner in owners:
         values[owner][name] = value
+
+
+def fitting(remedy: Remedy[Any]) -> list[str]:
+    """The names of the probes in which this remedy can act."""
+    return [name for name, probe in PROBES.items() if probe.kind in remedy.fits]
+
+
+def with_remedies(plan: Plan, specs: Iterable[RemedySpec]) -> Plan:
+    """A copy of the plan with these remedies, each of which must fit one of its probes."""
+    layers, helpers = [], {}
+    for remedy in nested(specs):
+        layers.append(layer := remedy.layer())
+        if not plan.probes.keys() & (fits := fitting(layer.remedy)):
+            raise InputError(
+                f"{remedy.name} has nothing to act on in {', '.join(plan.probes)}. "
+                f"It fits: {', '.join(fits)}."
+            )
+        if second := second_model(remedy, layer, plan.agent):
+            helpers[remedy.name] = second
+    return replace(plan, layers=tuple(layers), helpers=helpers)
+
+
+def second_model(remedy: RemedySpec, layer: Layer, agent: ModelSpec) -> ModelSpec | None:
+    """The model that a remedy was given with `model=`, if it was given one."""
+    if not (isinstance(layer.settings, ModelCallSettings) and (second := layer.settings.model)):
+        return None
+    if "text" not in reads(second):
+        raise InputError(f"{second} reads no text, so {remedy.name} cannot ask it. Name a language model.")
+    return _companion_spec(
+        agent, second, remedy.model_values, layer.settings.base_url, f"Setting of {remedy.name}'s model"
+    )
+
+
+def _companion_spec(
+    agent: ModelSpec, model: str, values: Mapping[str, Any], url: str | None, where: str
+) -> ModelSpec:
+    """The spec of a judge or a remedy's second model.
+
+    It inherits the agent's thinking settings if it is of the same kind, and its key if on the same server.
+    """
+    kind, url = settings_kind(model), url or _shared_url(agent.model, model, agent.base_url)
+    shared = {*_THINKING_SETTINGS} if agent.model.partition(":")[0] == model.partition(":")[0] else set()
+    if url == agent.base_url and has_server(kind) and (url or shared):
+        shared.add("key_variable")
+    inherited = agent.settings.model_dump(include=shared, exclude_none=True)
+    return ModelSpec(model, validated(kind, {**inherited, **values}, where), url)
+
+
+def check_choice(configured: GuardedChoice, in_scenario: GuardedChoice) -> None:
+    """Refuse a configuration whose `[choice]` differs from the scenario's."""
+    for name in GuardedChoice.model_fields:
+        old, new = (
+            sorted(v) if isinstance(v := getattr(one, name), list) else v for one in (configured, in_scenario)
+        )
+        if old is not None and old != new:
+            raise InputError(
+                f"choice.{name} is {one_line(old, 80)} in the configuration and {one_line(new, 80)} in the "
+                "scenario. Make them agree, or drop [choice]."
+            )
+
+
+def measured(settings: ModelSettings) -> Json:
+    """The model settings that can change a result, as opposed to those such as concurrency."""
+    return settings.model_dump(exclude=set(OPERATIONAL))
+
+
+def _shared_url(model: str, other: str, base_url: str | None) -> str | None:
+    """The other model uses --base-url too, unless that is the agent's server and the vendors differ."""
+    vendors = {tuple(re.findall(r"^anthropic:|^inspect:[^/]*", name)) for name in (model, other)}
+    return None if len(vendors) > 1 and has_server(settings_kind(model)) else base_url

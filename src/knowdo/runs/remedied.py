@@ -1,4 +1,4 @@
-"""What a run's remedies did, and how much was left to the agent."""
+"""What the remedies of a run did, what they cost, and how many decisions were left to the agent."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -11,131 +11,148 @@ from knowdo.core.types import Json
 from knowdo.runs.store import Store, Unit, remedy_of, step_of, unit_of
 from knowdo.stats.intervals import pooled
 
-_NOTHING_DONE = ("left alone", "after a call")
+_NO_ACTION = ("left alone", "after a call")
 
 
 @dataclass(frozen=True)
-class Account:
-    """Of one remedy in one probe."""
+class RemedyStats:
+    """What one remedy did in one probe. Calls and tokens count only the calls that it added."""
 
     did: Mapping[str, Figure]
+    """For each thing that the remedy did, the share of its turns in which it did that."""
     calls: int
     input_tokens: int
     output_tokens: int
-    """These three count only the calls that the remedy added."""
 
 
-def unit_name(index: int, unit: Unit) -> object:
-    """What an interval treats as independent."""
-    return unit.record.get("family", index)
+def unit_name(index: int, sample: Unit) -> object:
+    """The sample's family, or else its index. Intervals treat different ones as independent."""
+    return sample.record.get("family", index)
 
 
-def _decisions(units: Sequence[Unit]) -> list[tuple[object, Json]]:
-    """Going on after a tool's result is no new decision, or longer loops would weigh more."""
+def _decisions(samples: Sequence[Unit]) -> list[tuple[object, Json]]:
+    """Each decision with its family. Turns after a tool result are skipped, or long loops weigh more."""
     return [
-        (unit_name(index, unit), entry)
-        for index, unit in enumerate(units)
-        for entry in unit.trail.values()
+        (unit_name(index, sample), entry)
+        for index, sample in enumerate(samples)
+        for entry in sample.trail.values()
         if not entry["after_call"]
     ]
 
 
-def failures(units: Sequence[Unit]) -> dict[str, float]:
-    """By remedy, the share of its turns in which it could not read a call of its own, if any."""
-    entries = (entry for unit in units for entry in unit.trail.values())
+def failures(samples: Sequence[Unit]) -> dict[str, float]:
+    """For each remedy that had any, the share of its turns in which its own call gave an unreadable reply."""
+    entries = (entry for sample in samples for entry in sample.trail.values())
     acts = [act for one in entries for act in one["acts"] if not one["after_call"] or act.get("judged")]
     turns, failed = (Counter(act["remedy"] for act in acts if act.get(key)) for key in ("did", "failed"))
     return {name: count / turns[name] for name, count in failed.items()}
 
 
-def own_share(units: Sequence[Unit]) -> Figure:
-    rows = [(unit, e["chooser"] is None, 1) for unit, e in _decisions(units) if e["outcome"] == "ok"]
+def own_share(samples: Sequence[Unit]) -> Figure:
+    """The share of valid decisions that the agent made rather than a remedy."""
+    rows = [
+        (family, entry["chooser"] is None, 1)
+        for family, entry in _decisions(samples)
+        if entry["outcome"] == "ok"
+    ]
     return Figure(pooled(rows), "Decisions that were the agent's own, and not a remedy's")
 
 
-def accounts(
-    names: Iterable[str], units: Sequence[Unit], calls: Iterable[tuple[str, ModelOutput]]
-) -> dict[str, Account]:
-    spent: Counter[tuple[str | None, str]] = Counter()
+def remedy_stats(
+    names: Iterable[str], samples: Sequence[Unit], calls: Iterable[tuple[str, ModelOutput]]
+) -> dict[str, RemedyStats]:
+    """The statistics of each named remedy that some decision reached. `calls` are (key, reply) pairs."""
+    added: Counter[tuple[str | None, str]] = Counter()
     for key, reply in calls:
         remedy = remedy_of(key)
-        spent[remedy, "calls"] += 1
+        added[remedy, "calls"] += 1
         if reply.usage:
-            spent.update({(remedy, "input"): reply.usage.input, (remedy, "output"): reply.usage.output})
-    found = {}
+            added.update({(remedy, "input"): reply.usage.input, (remedy, "output"): reply.usage.output})
+    stats = {}
     for name in names:
-        acts = [(unit, a["did"]) for unit, e in _decisions(units) for a in e["acts"] if a["remedy"] == name]
+        acts = [
+            (family, act["did"])
+            for family, entry in _decisions(samples)
+            for act in entry["acts"]
+            if act["remedy"] == name
+        ]
         kinds = sorted({did for _, did in acts})
-        did = {kind: Figure(pooled((unit, done == kind, 1) for unit, done in acts)) for kind in kinds}
+        did = {kind: Figure(pooled((family, done == kind, 1) for family, done in acts)) for kind in kinds}
         if did:
-            found[name] = Account(did, *(spent[name, what] for what in ("calls", "input", "output")))
-    return found
+            stats[name] = RemedyStats(did, *(added[name, what] for what in ("calls", "input", "output")))
+    return stats
 
 
-def idle(names: Iterable[str], units: Sequence[Unit]) -> list[str]:
-    """The remedies that no turn reached, or that left every turn alone."""
-    acts = (act for unit in units for entry in unit.trail.values() for act in entry["acts"])
-    acted = {act["remedy"] for act in acts if act["did"] not in _NOTHING_DONE}
+def idle(names: Iterable[str], samples: Sequence[Unit]) -> list[str]:
+    """The remedies that no turn reached, or that changed no turn."""
+    acts = (act for sample in samples for entry in sample.trail.values() for act in entry["acts"])
+    acted = {act["remedy"] for act in acts if act["did"] not in _NO_ACTION}
     return [name for name in names if name not in acted]
 
 
 def never_acted(names: Sequence[str]) -> str:
+    """The sentence that says that these remedies did nothing."""
     return f"{' and '.join(names)} never acted in this probe."
 
 
-def beside(
-    result: Result, names: Collection[str], found: Mapping[str, Account], units: Sequence[Unit]
+def with_remedy_stats(
+    result: Result, names: Collection[str], stats: Mapping[str, RemedyStats], samples: Sequence[Unit]
 ) -> Result:
-    """A probe's result, with what the remedies had to do with it."""
-    own, unused = own_share(units), idle(names, units)
+    """A probe's result, with a table, notes and examples of what the remedies did."""
+    own, unused = own_share(samples), idle(names, samples)
     details = [never_acted(unused)] if unused else []
     if len(unused) < len(names):
         details.append(
-            f"These figures are of the agent inside its remedies; {own} of the decisions were its own."
+            f"These figures are for the agent with its remedies; {own} of the decisions were its own."
         )
     result = replace(result, verdict=replace(result.verdict, details=(*result.verdict.details, *details)))
-    if not found:
+    if not stats:
         return replace(result, notes=(*result.notes, "No remedy acted in this probe."))
     return replace(
         result,
         metrics={**result.metrics, "own_share": own},
-        tables=(*result.tables, _table(found)),
-        examples=(*result.examples, *_traces(units)),
-        notes=(*result.notes, *(failure(name, share) for name, share in failures(units).items())),
+        tables=(*result.tables, _table(stats)),
+        examples=(*result.examples, *_example_traces(samples)),
+        notes=(*result.notes, *(failure(name, share) for name, share in failures(samples).items())),
     )
 
 
-def _traces(units: Sequence[Unit]) -> list[Example]:
-    """The first turn in which a remedy did each thing."""
-    found: dict[str, Example] = {}
-    for act in (act for unit in units for entry in unit.trail.values() for act in entry["acts"]):
-        if "steps" in act and (title := f"Trace of {act['remedy']}: {act['did']}") not in found:
-            found[title] = Example(title, tuple((label, key) for label, key in act["steps"]), trace=True)
-    return [found[title] for title in sorted(found)]
+def _example_traces(samples: Sequence[Unit]) -> list[Example]:
+    """For each thing that a remedy did, the first turn in which it did that."""
+    examples: dict[str, Example] = {}
+    for act in (act for sample in samples for entry in sample.trail.values() for act in entry["acts"]):
+        if "steps" in act and (title := f"Trace of {act['remedy']}: {act['did']}") not in examples:
+            examples[title] = Example(title, tuple((label, key) for label, key in act["steps"]), trace=True)
+    return [examples[title] for title in sorted(examples)]
 
 
 def failure(remedy: str, share: float) -> str:
+    """The sentence that reports a remedy's share of unreadable replies."""
     return f"{remedy} could not read the reply to its own call in {share:.0%} of its turns."
 
 
-def replacements(store: Store, keys: Iterable[str]) -> dict[str, str]:
-    units = cache(store.units)
-    found = {}
+def replaced_replies(store: Store, keys: Iterable[str]) -> dict[str, str]:
+    """For each of these calls whose reply a remedy replaced, what it was replaced with."""
+    samples = cache(store.units)
+    replaced = {}
     for key in keys:
-        entry = units(key.partition("/")[0])[unit_of(key)].trail.get(step_of(key), {})
-        instead = entry.get("said") or entry.get("action")
-        if instead and (entry["chooser"] or entry["said"]):
-            found[key] = f"{entry['chooser']}: {entry['action'] or instead}" if entry["chooser"] else instead
-    return found
+        entry = samples(key.partition("/")[0])[unit_of(key)].trail.get(step_of(key), {})
+        replacement = entry.get("said") or entry.get("action")
+        if replacement and (entry["chooser"] or entry["said"]):
+            replaced[key] = (
+                f"{entry['chooser']}: {entry['action'] or replacement}" if entry["chooser"] else replacement
+            )
+    return replaced
 
 
-def _table(found: Mapping[str, Account]) -> Table:
+def _table(stats: Mapping[str, RemedyStats]) -> Table:
     rows = []
-    for name, account in found.items():
-        added = f"{account.calls:,} calls, {account.input_tokens + account.output_tokens:,} tokens"
-        for at, (did, share) in enumerate(account.did.items()):
+    for name, remedy in stats.items():
+        added = f"{remedy.calls:,} calls, {remedy.input_tokens + remedy.output_tokens:,} tokens"
+        for at, (did, share) in enumerate(remedy.did.items()):
             rows.append((name, did, share, added) if at == 0 else ("", did, share, ""))
     caption = (
-        "Shares of the turns that reached the remedy. Longer prompts are not counted here; compare runs."
+        "Shares are of the turns that reached the remedy. The cost of longer prompts is not included; "
+        "to see it, use knowdo compare."
     )
     return Table("What the remedies did", ("", "did", "share", "calls added"), tuple(rows), caption)

@@ -15,19 +15,25 @@ _REQUIREMENT = re.compile(
 
 @dataclass(frozen=True)
 class Limit:
+    """A threshold that a metric must stay under, if it is a `ceiling`, or else above."""
+
     at: float
     ceiling: bool
 
     def judge(self, estimate: Estimate) -> Result:
+        """Pass or fail only if the whole interval is on one side of the threshold."""
         return self.given(estimate.below(self.at), estimate.above(self.at))
 
     def given(self, below: bool, above: bool) -> Result:
+        """The result, given whether the metric is shown to be below or above the threshold."""
         within, beyond = (below, above) if self.ceiling else (above, below)
         return "pass" if within else "fail" if beyond else "inconclusive"
 
 
 @dataclass(frozen=True)
 class Requirement:
+    """A rule such as `tools.overcall<=0.1`, split into its parts."""
+
     text: str
     probe: str
     metric: str
@@ -37,6 +43,7 @@ class Requirement:
 
     @classmethod
     def read(cls, text: str, flag: str = "--require") -> Self:
+        """Parse a rule. `flag` names the option in the error message."""
         found = _REQUIREMENT.fullmatch(text.strip().replace("\u2264", "<=").replace("\u2265", ">="))
         if not found:
             raise InputError(
@@ -46,6 +53,7 @@ class Requirement:
         return cls(" ".join(text.split()), *found.groups())
 
     def limit(self, figure: Figure | None) -> Limit:
+        """The rule's threshold, after checking that it is written in the units of `figure`."""
         name, at = f"{self.probe}.{self.metric}", float(self.number) / (100 if self.percent else 1)
         if figure and figure.share and abs(at) > 1:
             raise InputError(f"{name} is a share, and {self.number} is not. Write 0.1 or 10%.")

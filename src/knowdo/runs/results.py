@@ -1,4 +1,4 @@
-"""A stored run's results, worked out afresh from its records."""
+"""A run's findings and its `summary.json`, computed from the stored records each time."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,14 +12,15 @@ from knowdo.core.types import Json
 from knowdo.probes.faults import with_measures
 from knowdo.probes.registry import PROBES
 from knowdo.probes.verdicts import MOST_UNREAD, inconclusive
-from knowdo.runs import preflight, remedied, stopping
+from knowdo.runs import remedied, stopping
 from knowdo.runs.options import title
+from knowdo.runs.preflight import adaptation_notes
 from knowdo.runs.requirements import Requirement
 from knowdo.runs.store import Store, Unit, by_judge
 
 SUMMARY_FORMAT = 1
-_MENDS = {
-    "invalid": "named no legal answer; read one in the report",
+_ADVICE = {
+    "invalid": "named no legal answer; the report shows an example",
     "truncated": "hit the token limit; raise it with --set max_tokens=N",
     "refused": "were refused",
     "error": "failed; resuming the run tries them again",
@@ -28,30 +29,37 @@ _MENDS = {
 
 @dataclass(frozen=True)
 class ProbeFindings:
+    """One probe's result in a run, with how many replies could be read and what they cost."""
+
     name: str
     question: str
     settings: Json
     units: int
+    """The number of finished samples that the result is based on."""
     result: Result
     outcomes: dict[str, int]
     usage: Json
     provenance: str
+    """A sentence on how the answers were obtained and graded."""
     judge_usage: Json | None
-    remedies: Mapping[str, remedied.Account]
-    until: stopping.Ruling | None = None
+    remedies: Mapping[str, remedied.RemedyStats]
+    until: stopping.StoppingDecision | None = None
 
     @property
     def complete(self) -> bool:
+        """Whether every planned sample is finished."""
         return self.units == int(self.settings["samples"])
 
     @property
     def has_gap(self) -> bool:
-        """Such a probe's first table is its 2x2 of knowing against doing."""
+        """Whether the probe measures the gap. If so, its first table is the 2x2 of knowing and doing."""
         return "gap" in self.result.metrics
 
 
 @dataclass(frozen=True)
 class Findings:
+    """Everything that a run's summary and report are made from."""
+
     plan: Json
     identity: Json
     seconds: float
@@ -59,15 +67,16 @@ class Findings:
     calls: Mapping[str, tuple[Json, ModelOutput]]
     """The request and reply of every call that an example shows."""
     replaced: Mapping[str, str]
-    """For those whose reply a remedy did not let stand, what came in its place."""
+    """For each of those calls whose reply a remedy replaced, what it was replaced with."""
 
     @property
     def title(self) -> str:
+        """The model's name, and its remedies if it has any."""
         remedies = title(self.plan.get("remedies"))
         return f"{self.plan['model']} with {remedies}" if remedies else str(self.plan["model"])
 
     def summary(self) -> Json:
-        """`summary.json`. It holds no time, path or address, so equal runs give equal bytes."""
+        """The contents of `summary.json`. It holds no time, path or address, so equal runs are equal."""
         return {
             "format": SUMMARY_FORMAT,
             "model": self.plan["model"],
@@ -80,6 +89,7 @@ class Findings:
 
 
 def stored_plan(store: Store) -> Json:
+    """The run's plan, with its sample counts cut to where `--until` stopped it."""
     plan: Json | None = store.get("plan")
     if plan is None:
         raise InputError("This run was stopped before it began. Run its audit again.")
@@ -89,37 +99,38 @@ def stored_plan(store: Store) -> Json:
                 f"This run's probe {name!r} is from a later knowdo, or from another package. "
                 "Upgrade knowdo, or install that."
             )
-    for name, samples in store.ends().items():
+    for name, samples in store.early_stops().items():
         plan["probes"][name]["samples"] = samples
     return plan
 
 
 def findings(store: Store) -> Findings:
+    """Compute the findings of every probe in a stored run."""
     plan = stored_plan(store)
-    probes = tuple(_probe(store, name, plan) for name in plan["probes"])
+    probes = tuple(_probe_findings(store, name, plan) for name in plan["probes"])
     keys = {key for probe in probes for example in probe.result.examples for _, key in example.calls}
     calls = {key: store.call(key) for key in keys}
-    replaced = remedied.replacements(store, keys) if plan.get("remedies") else {}
+    replaced = remedied.replaced_replies(store, keys) if plan.get("remedies") else {}
     return Findings(plan, store.get("identity") or {}, store.get("seconds") or 0.0, probes, calls, replaced)
 
 
-def _probe(store: Store, name: str, plan: Json) -> ProbeFindings:
+def _probe_findings(store: Store, name: str, plan: Json) -> ProbeFindings:
     stored = plan["probes"][name]
-    probe, units = PROBES[name], store.units(name)
+    probe, samples = PROBES[name], store.units(name)
     settings = {key: value for key, value in stored.items() if key != "version"}
-    records = [unit.record for unit in units]
+    records = [sample.record for sample in samples]
     result = probe.summarise(probe.settings.model_construct(**settings), records)
     result = with_measures(result, probe.measures, records)
     outcomes: dict[str, int] = {
-        outcome: sum(unit.outcomes[outcome] for unit in units) for outcome in OUTCOMES
+        outcome: sum(sample.outcomes[outcome] for sample in samples) for outcome in OUTCOMES
     }
-    unread = {outcome: key for unit in reversed(units) for outcome, key in unit.unread.items()}
-    usage, notes, obtained = _account(store, name, judge=False)
+    unread = {outcome: key for sample in reversed(samples) for outcome, key in sample.unread.items()}
+    usage, notes, method = _usage(store, name, judge=False)
     judge = (plan.get("judge") or {}).get("model") if probe.judged else None
     result = replace(
         result,
         grader=f"the judge model {judge}" if judge else result.grader,
-        verdict=_guarded(result.verdict, outcomes, len(units), settings["samples"]),
+        verdict=_checked_verdict(result.verdict, outcomes, len(samples), settings["samples"]),
         examples=(
             *result.examples,
             *(Example(f"A reply counted as {outcome}", (("Reply", key),)) for outcome, key in unread.items()),
@@ -127,34 +138,50 @@ def _probe(store: Store, name: str, plan: Json) -> ProbeFindings:
         notes=(
             *result.notes,
             *(store.get("data notes") or {}).get(name, ()),
-            *(_shared_server(store) if judge else ()),
-            *preflight.notes(store),
+            *(_shared_server_note(store) if judge else ()),
+            *adaptation_notes(store),
             *notes,
         ),
     )
     remedies = {}
     if plan.get("remedies"):
         calls = ((key, reply) for key, reply, _ in store.replies(name))
-        remedies = remedied.accounts(plan["remedies"], units, calls)
-        result = remedied.beside(result, plan["remedies"], remedies, units)
+        remedies = remedied.remedy_stats(plan["remedies"], samples, calls)
+        result = remedied.with_remedy_stats(result, plan["remedies"], remedies, samples)
     graded = f"; free replies were graded by {result.grader}" if result.grader else ""
-    provenance = f"{obtained}, and checked by code{graded}."
-    judge_usage = _account(store, name, judge=True)[0] if judge else None
+    provenance = f"{method}, and checked by code{graded}."
+    judge_usage = _usage(store, name, judge=True)[0] if judge else None
     found = ProbeFindings(
-        name, probe.question, settings, len(units), result, outcomes, usage, provenance, judge_usage, remedies
+        name,
+        probe.question,
+        settings,
+        len(samples),
+        result,
+        outcomes,
+        usage,
+        provenance,
+        judge_usage,
+        remedies,
     )
     rule = Requirement.read(plan["until"]) if plan.get("until") else None
-    return _ruled(found, rule, units) if rule and rule.probe == name else found
+    return _with_stopping_decision(found, rule, samples) if rule and rule.probe == name else found
 
 
-def _ruled(probe: ProbeFindings, rule: Requirement, units: Sequence[Unit]) -> ProbeFindings:
-    until = stopping.stopping_decision(rule, units, why_unusable(probe, [unit.record for unit in units]))
-    note = "The run's size depended on its results. Only the bounds of --until allow for that."
+def _with_stopping_decision(
+    probe: ProbeFindings, rule: Requirement, samples: Sequence[Unit]
+) -> ProbeFindings:
+    until = stopping.stopping_decision(
+        rule, samples, why_unusable(probe, [sample.record for sample in samples])
+    )
+    note = (
+        "--until chose the number of samples from the results. The bounds given for its rule allow for that, "
+        "and the other intervals do not."
+    )
     return replace(probe, until=until, result=replace(probe.result, notes=(*probe.result.notes, note)))
 
 
 def why_unusable(probe: ProbeFindings, records: Sequence[Json]) -> str:
-    """Why nothing in this probe can pass."""
+    """Why no check on this probe can pass, or an empty string if one can."""
     total = sum(probe.outcomes.values())
     if not probe.complete:
         return f"The run is unfinished: {probe.units} of {probe.settings['samples']} samples are done."
@@ -166,29 +193,32 @@ def why_unusable(probe: ProbeFindings, records: Sequence[Json]) -> str:
     return ""
 
 
-def _shared_server(store: Store) -> list[str]:
-    """Some servers answer to any model's name, and then the model would be grading itself."""
-    own, judges = store.get("identity") or {}, (store.get("judge identity") or {}).get("judge", {})
-    shared = "base-url" in own and own["base-url"] == judges.get("base-url")
-    return ["The judge was asked on the model's own server; judge.base_url names another."] if shared else []
+def _shared_server_note(store: Store) -> list[str]:
+    """Some servers answer to any model name, and then the model would be grading itself."""
+    agent, judge = store.get("identity") or {}, (store.get("judge identity") or {}).get("judge", {})
+    if "base-url" in agent and agent["base-url"] == judge.get("base-url"):
+        return ["The judge ran on the model's own server. To use another, add --set judge.base_url=URL."]
+    return []
 
 
-def _guarded(verdict: Verdict, outcomes: Mapping[str, int], units: int, samples: int) -> Verdict:
-    """The rules that hold for every probe: no verdict from a part of a run, or from too few replies."""
+def _checked_verdict(verdict: Verdict, outcomes: Mapping[str, int], finished: int, planned: int) -> Verdict:
+    """Make the verdict inconclusive if the run is unfinished or too many replies could not be read."""
     total = sum(outcomes.values())
     lost = [
-        f"{outcomes[kind]:,} of {total:,} replies {mend}." for kind, mend in _MENDS.items() if outcomes[kind]
+        f"{outcomes[kind]:,} of {total:,} replies {advice}."
+        for kind, advice in _ADVICE.items()
+        if outcomes[kind]
     ]
     verdict = replace(verdict, details=(*verdict.details, *lost))
-    if units < samples:
-        return inconclusive(verdict, f"Unfinished: {units} of {samples} samples are done.")
+    if finished < planned:
+        return inconclusive(verdict, f"Unfinished: {finished} of {planned} samples are done.")
     if outcomes["ok"] and total - outcomes["ok"] > MOST_UNREAD * total:
         return inconclusive(verdict, f"Over {MOST_UNREAD:.0%} of the replies could not be read.")
     return verdict
 
 
-def _account(store: Store, probe: str, judge: bool) -> tuple[Json, list[str], str]:
-    """What a probe's calls to the model, or to the judge, cost, their notes, and how answers came."""
+def _usage(store: Store, probe: str, judge: bool) -> tuple[Json, list[str], str]:
+    """The token usage of a probe's calls to the model or the judge, their notes, and how answers were got."""
     tokens: Counter[str] = Counter()
     notes: Counter[str] = Counter()
     ways: set[str] = set()

@@ -1,4 +1,8 @@
-"""Deciding whether a stored run may be resumed or grown."""
+"""Deciding whether a stored run may be resumed or extended.
+
+A run is resumed only if its plan, its models and the user's code behind them are unchanged. It may grow by
+more samples, more probes or a higher token limit.
+"""
 
 import json
 from collections.abc import Iterator
@@ -12,20 +16,22 @@ from knowdo.models.python.function import FunctionModel
 from knowdo.models.python.sources import Sources
 from knowdo.models.secrets import redact
 from knowdo.probes.registry import PROBES
-from knowdo.runs.cached_model import stored_room
+from knowdo.runs.cached_model import stored_token_limit
 from knowdo.runs.model_pool import AGENT, JUDGE, ModelPool
 from knowdo.runs.plan import Plan
 from knowdo.runs.store import Store
 
-_UNNAMED = ("probes", "model_settings", "settings")
+_IMPLIED_SECTIONS = ("probes", "model_settings", "settings")  # left out of a field's name in messages
+_LIMIT_ROLES = {"max_tokens": AGENT, "judge_tokens": JUDGE}
+_SOURCES, _OUTDATED = "sources", "outdated"
 
 
-class Mismatch(InputError):
-    """The folder holds another experiment."""
+class ResumeMismatch(InputError):
+    """The folder holds a run with other settings, models or code."""
 
 
 def claim(store: Store, name: str, wanted: Json, folder: Path) -> None:
-    """Record `wanted` in a run that has no results yet; in any other, insist that it is unchanged."""
+    """Store `wanted` under `name` if the run is empty. Otherwise require that it is what is stored."""
     if store.is_empty():
         store.put(name, wanted)
     else:
@@ -33,15 +39,16 @@ def claim(store: Store, name: str, wanted: Json, folder: Path) -> None:
 
 
 def as_stored(value: Json) -> Json:
-    """The value as it is read back from a run."""
+    """The value as it would be read back from a run: plain JSON, with secrets redacted."""
     stored: Json = json.loads(redact(json.dumps(value)))
     return stored
 
 
 def require_same(stored: Json | None, wanted: Json, folder: Path) -> None:
+    """Refuse to resume if the two differ, and name the first field that does."""
     for path, old, new in _differences(stored, wanted, ()):
-        field = ".".join(path[1:] if len(path) > 1 and path[0] in _UNNAMED else path)
-        raise Mismatch(
+        field = ".".join(path[1:] if len(path) > 1 and path[0] in _IMPLIED_SECTIONS else path)
+        raise ResumeMismatch(
             f"Cannot resume {folder}: {field} was {shown(old)} and is now {shown(new)}. "
             "Restore it, or use another --out."
         )
@@ -59,34 +66,32 @@ def _differences(old: Any, new: Any, path: tuple[str, ...]) -> Iterator[tuple[tu
 
 
 def shown(value: Any) -> str:
+    """A setting's value, formatted for a message."""
     return "unset" if value is None else one_line(json.dumps(value, ensure_ascii=False), 80)
 
 
-_LIMITS = {"max_tokens": AGENT, "judge_tokens": JUDGE}
+def check_resumable(store: Store, plan: Plan, pool: ModelPool, folder: Path) -> list[str]:
+    """Require that the plan is the stored one or a larger one, and return the probes to grade again.
 
-
-def check_growth(store: Store, plan: Plan, cast: ModelPool, folder: Path) -> list[str]:
-    """Insist that the plan is the stored one, or a larger one. Returns the probes to grade again.
-
-    Those are the probes with more room, or with a newer grader. They are played again from their stored
+    Those are the probes with a higher token limit or a newer grader. They are run again from their stored
     calls, so only the replies that were cut are paid for.
     """
     if store.is_empty():
         return []
-    # What each limit comes to where it is unset. A function takes none.
-    unset = {
-        limit: stored_room(store, role).get("tokens") or cast.subject(role, named).default_max_tokens
-        for limit, role in _LIMITS.items()
-        if (named := plan.roles.get(role))
+    # The value of each limit where the user left it unset. A Python function has none.
+    default = {
+        limit: stored_token_limit(store, role).get("tokens") or pool.subject(role, spec).default_max_tokens
+        for limit, role in _LIMIT_ROLES.items()
+        if (spec := plan.roles.get(role))
     }
     wanted, grown, regraded = as_stored(plan.stored()), deepcopy(store.get("plan") or {}), []
     for name, new in wanted["probes"].items():
         probe, old = PROBES[name], grown.setdefault("probes", {}).setdefault(name, new)
         if old is new and name in (wanted["data"] or {}):
             grown["data"] = {**(grown.get("data") or {}), name: wanted["data"][name]}
-        # A setting that is newer than the run had its default there.
+        # A setting that was added after the run was made had its default value in that run.
         old |= as_stored(probe.settings.model_construct().model_dump()) | old
-        changes = {k: new[k] for k in _LIMITS if _is_more(old.get(k), new.get(k), unset.get(k))}
+        changes = {k: new[k] for k in _LIMIT_ROLES if _is_raised(old.get(k), new.get(k), default.get(k))}
         if (probe.prompts_since or new["version"]) <= old["version"] < new["version"]:
             changes["version"] = new["version"]
         regraded += [name] if changes else []
@@ -95,85 +100,84 @@ def check_growth(store: Store, plan: Plan, cast: ModelPool, folder: Path) -> lis
     return regraded
 
 
-def _is_more(old: int | None, new: int | None, unset: int | None) -> bool:
-    before, after = old or unset, new or unset
+def _is_raised(old: int | None, new: int | None, default: int | None) -> bool:
+    before, after = old or default, new or default
     return old != new and (before is None or after is None or after >= before)
 
 
-_SOURCES, _OUTDATED = "sources", "outdated"
-
-
 def outdated(store: Store) -> str:
-    """Why the run's replies are not those of the agent that was last audited into it, if so."""
+    """If the last audit into this run was refused because the user's code changed, the reason."""
     return str(store.get(_OUTDATED) or "")
 
 
-class Witness:
-    """Refuses to resume across a change in Python agents, judges, plugins and environments."""
+class SourceTracker:
+    """Records the files behind Python agents, judges and plugins, and refuses to resume if they change."""
 
-    def __init__(self, plan: Plan, cast: ModelPool, store: Store, folder: Path) -> None:
+    def __init__(self, plan: Plan, pool: ModelPool, store: Store, folder: Path) -> None:
         self._store, self._folder = store, folder
-        self._models = dict(_models(plan, cast))
-        self._all = {role: model.sources for role, model in self._models.items()} | dict(_others(plan))
-        self._earlier = {} if store.is_empty() else store.get(_SOURCES) or {}
-        self._saved: object = None
+        self._models = dict(_function_models(plan, pool))
+        self._sources = {role: model.sources for role, model in self._models.items()} | dict(
+            _plugin_sources(plan)
+        )
+        self._recorded = {} if store.is_empty() else store.get(_SOURCES) or {}
+        self._saved_sizes: object = None
         if not store.is_empty():
-            self._insist()
+            self._check_unchanged()
 
-    def _insist(self) -> None:
+    def _check_unchanged(self) -> None:
         if model := self._models.get(AGENT):
-            if (then := self._store.get("identity")) and then != model.identity:
-                self._refuse(
-                    f"agent source was {then.get('agent source')} and is now {model.identity['agent source']}"
-                )
-            if AGENT not in self._earlier and not model.sources.is_one_file:
+            if (stored := self._store.get("identity")) and stored != model.identity:
+                old, new = stored.get("agent source"), model.identity["agent source"]
+                self._refuse(f"agent source was {old} and is now {new}")
+            if AGENT not in self._recorded and not model.sources.is_one_file:
                 self._refuse(
                     "it has no record of the agent's other files and objects, which may have changed",
                     "Use another --out.",
                 )
-        for owner, sources in self._all.items():
-            if owner in self._earlier and (changed := sources.change_since(self._earlier[owner])):
+        for owner, sources in self._sources.items():
+            if owner in self._recorded and (changed := sources.change_since(self._recorded[owner])):
                 self._refuse(f"{changed} has changed, and the {owner} depends on it")
 
-    def _refuse(self, why: str, mend: str = "Restore it, or use another --out.") -> None:
-        self._store.put(_OUTDATED, f"The last audit into this run was refused: {why}. {mend}")
-        raise Mismatch(f"Cannot resume {self._folder}: {why}. {mend}")
+    def _refuse(self, reason: str, advice: str = "Restore it, or use another --out.") -> None:
+        self._store.put(_OUTDATED, f"The last audit into this run was refused: {reason}. {advice}")
+        raise ResumeMismatch(f"Cannot resume {self._folder}: {reason}. {advice}")
 
     def begin(self) -> None:
+        """Mark the run as up to date, and record the files that are known so far."""
         if outdated(self._store):
             self._store.put(_OUTDATED, None)
         self.save()
 
     def save(self, at_rest: bool = False) -> None:
-        """After each call, so that a killed run has a record of every file behind its replies."""
-        every = (one.reads for one in self._all.values())
+        """Record newly used files. This follows every call, so a killed run has a complete record too."""
+        every = (one.reads for one in self._sources.values())
         sizes = [[*map(len, (one.files, one.written, one.opened, one.rewritten))] for one in every]
-        if sizes != self._saved:
+        if sizes != self._saved_sizes:
             records = {
-                owner: one.record(self._earlier.get(owner), at_rest) for owner, one in self._all.items()
+                owner: one.record(self._recorded.get(owner), at_rest) for owner, one in self._sources.items()
             }
-            self._earlier |= {owner: record for owner, record in records.items() if any(record.values())}
-            if self._earlier:
-                self._store.put(_SOURCES, self._earlier)
-            self._saved = sizes
+            self._recorded |= {owner: record for owner, record in records.items() if any(record.values())}
+            if self._recorded:
+                self._store.put(_SOURCES, self._recorded)
+            self._saved_sizes = sizes
 
-    def end(self, alone: bool = False) -> None:
-        """Unless the run is `alone`, others of the same command will rewrite the agent's files."""
-        for sources in self._all.values():
+    def end(self, is_only_run: bool = False) -> None:
+        """Record the final state. Unless `is_only_run`, later runs may still rewrite the agent's files."""
+        for sources in self._sources.values():
             sources.settle()
-        self._saved = None
-        self.save(at_rest=alone)
+        self._saved_sizes = None
+        self.save(at_rest=is_only_run)
 
 
-def _models(plan: Plan, cast: ModelPool) -> Iterator[tuple[str, FunctionModel]]:
-    for role, named in plan.roles.items():
-        if named.model.startswith("py:") and not named.free:
-            opener = cast.subject(role, named).open
+def _function_models(plan: Plan, pool: ModelPool) -> Iterator[tuple[str, FunctionModel]]:
+    for role, spec in plan.roles.items():
+        if spec.model.startswith("py:") and not spec.free:
+            opener = pool.subject(role, spec).open
             if opener and isinstance(model := opener(), FunctionModel):
                 yield role, model
 
 
-def _others(plan: Plan) -> Iterator[tuple[str, Sources]]:
+def _plugin_sources(plan: Plan) -> Iterator[tuple[str, Sources]]:
     for layer in plan.layers:
         if layer.remedy.source:
             yield (owner := f"remedy {layer.remedy.name}"), Sources(owner, layer.remedy.source)

@@ -1,4 +1,4 @@
-"""Running a plan's unfinished units into a store."""
+"""Running the unfinished samples of a plan, concurrently, and storing each as it finishes."""
 
 import asyncio
 import time
@@ -12,139 +12,93 @@ from knowdo.models.limits import ToolsRefused
 from knowdo.models.registry import Subject
 from knowdo.runs.cached_model import Budget, CachedModel, TokenLimit
 from knowdo.runs.dry_run import dry_run
-from knowdo.runs.model_pool import AGENT, JUDGE, LANE, ModelPool
+from knowdo.runs.model_pool import AGENT, JUDGE, WORKER_INDEX, ModelPool
 from knowdo.runs.plan import Plan
 from knowdo.runs.preflight import TOOLS_REFUSED, preflight
-from knowdo.runs.resume import Witness, check_growth, claim
-from knowdo.runs.stopping import Watch
+from knowdo.runs.resume import SourceTracker, check_resumable, claim
+from knowdo.runs.stopping import SequentialTest
 from knowdo.runs.store import Store, Unit, role_of
 from knowdo.runs.units import Caller, load_graders, play_unit
 
-_LEAD = 2
-
-
-class Queue:
-    """Under `--until`, the rule reads only the finished start of the order.
-
-    Samples that finish first are no fair draw: a wrong answer may well take longer than a right one.
-    """
-
-    def __init__(self, plan: Plan, probe: str, samples: int, store: Store, lanes: int) -> None:
-        self._probe, self._store, self._lead = probe, store, _LEAD * lanes
-        self.finished = {index for index in store.finished(probe) if index < samples}
-        self._waiting = (index for index in range(samples) if index not in self.finished)
-        self._closed, self._moved = False, asyncio.Event()
-        self._watch = Watch(plan.until) if plan.until and plan.until.probe == probe else None
-        if self._watch:
-            self._families = len({plan.family(probe, index) or index for index in range(samples)})
-            store.end(probe, None)  # calls that failed are made again, and may move it
-            self._read()
-
-    async def next(self) -> int | None:
-        index = next(self._waiting, None)
-        # Behind one slow sample, the others would run on and be paid for in vain.
-        while index and self._watch and not self._closed and index >= self._watch.samples + self._lead:
-            self._moved.clear()
-            await self._moved.wait()
-        return None if self._closed else index
-
-    def finish(self, index: int, unit: Unit) -> None:
-        self._store.add_unit(self._probe, index, unit)
-        if self._watch:
-            self.finished.add(index)
-            self._read()
-
-    def close(self) -> None:
-        self._closed = True
-        self._moved.set()
-
-    def _read(self) -> None:
-        watch = self._watch
-        while watch and not self._closed and watch.samples in self.finished:
-            watch.add(self._store.unit(self._probe, watch.samples))
-            self._moved.set()
-            if watch.is_over(self._families):
-                self._store.end(self._probe, watch.samples)
-                self.close()
-
-
 Progress = Callable[[str, int, int], None]
-"""Told a probe's name, the turns done and the turns in all."""
+"""Takes a probe's name, the number of turns done, and the number of turns in all."""
+_LOOKAHEAD = 2  # under --until, how many samples each worker may be ahead of the test
 
 
 async def run(
     plan: Plan,
-    cast: ModelPool,
+    pool: ModelPool,
     store: Store,
     folder: Path,
     budget: Budget,
     progress: Progress,
-    upto: int | None = None,
-    lenders: Sequence[Store] = (),
-    alone: bool = False,
+    max_samples: int | None = None,
+    other_runs: Sequence[Store] = (),
+    is_only_run: bool = False,
 ) -> None:
-    """Play the first `upto` units, or all.
+    """Run each probe's samples that are not stored yet, or only its first `max_samples`.
 
-    `lenders` are runs of the same agent and judge. A run is `alone` if its command makes no other.
+    `other_runs` have the same agent and judge, so their calls are reused. `is_only_run` says that the
+    command makes no other run.
     """
-    regraded = check_growth(store, plan, cast, folder)
+    regraded = check_resumable(store, plan, pool, folder)
     load_graders(plan)
-    subject = cast.subject(AGENT, plan.agent)
+    subject = pool.subject(AGENT, plan.agent)
     if not store.is_empty() and store.get(TOOLS_REFUSED):
         subject = _without_tools(subject)
-    rehearsals = {name: await dry_run(plan, name, subject, units=1) for name in plan.probes}
-    witness = Witness(plan, cast, store, folder)
-    meters: dict[str, CachedModel] = {}
-    for role, named in plan.roles.items():
-        if (model := cast.model(role, named)) is None:
+    dry_runs = {name: await dry_run(plan, name, subject, units=1) for name in plan.probes}
+    sources = SourceTracker(plan, pool, store, folder)
+    models: dict[str, CachedModel] = {}
+    for role, spec in plan.roles.items():
+        if (model := pool.model(role, spec)) is None:
             continue
         if role == AGENT:
             claim(store, "identity", model.identity, folder)
         else:
             claim(store, f"{role} identity", {role: model.identity}, folder)
-        for rehearsal in rehearsals.values():
-            if request := rehearsal.longest.get(role):
+        for sizes in dry_runs.values():
+            if request := sizes.longest.get(role):
                 model.check(request)
-        meters[role] = CachedModel(
+        models[role] = CachedModel(
             model,
             store,
-            Budget(None, None) if named.free else budget,
-            TokenLimit(store, role, cast.subject(role, named).default_max_tokens, plan.limits),
-            named.settings.concurrency * cast.copies,
+            Budget(None, None) if spec.free else budget,
+            TokenLimit(store, role, pool.subject(role, spec).default_max_tokens, plan.user_token_limits),
+            spec.settings.concurrency * pool.copies,
             {AGENT: "calls", JUDGE: "calls to the judge"}.get(role, f"calls to {role}'s model"),
-            () if role in plan.helpers else lenders,
+            () if role in plan.helpers else other_runs,
             {AGENT: "", JUDGE: "judge_tokens"}.get(role, f"max_tokens, or the tokens of {role}"),
         )
 
     async def call(key: str, request: Request) -> ModelOutput:
         try:
-            return await meters[role_of(key, meters)].call(key, request)
+            return await models[role_of(key, models)].call(key, request)
         finally:
-            witness.save()
+            sources.save()
 
-    async def play(subject: Subject) -> None:
-        if subject.default_max_tokens:  # a model, and not a function or a policy
-            await preflight(plan, [n for n in plan.probes if not store.finished(n)], subject, meters[AGENT])
-        for name, rehearsal in rehearsals.items():
-            samples = upto or plan.probes[name].samples
-            lanes = min(plan.agent.settings.concurrency * cast.copies, samples)
-            await _probe(plan, name, samples, lanes, subject, store, call, rehearsal.turns, progress)
+    async def run_probes(subject: Subject) -> None:
+        if subject.default_max_tokens:  # a language model, not a function or a policy
+            await preflight(plan, [n for n in plan.probes if not store.finished(n)], subject, models[AGENT])
+        for name, sizes in dry_runs.items():
+            samples = max_samples or plan.probes[name].samples
+            concurrency = min(plan.agent.settings.concurrency * pool.copies, samples)
+            await _run_probe(plan, name, samples, concurrency, subject, store, call, sizes.turns, progress)
 
-    witness.begin()
-    store.replan(plan.stored(), regraded)
+    sources.begin()
+    store.update_plan(plan.stored(), regraded)
     store.put("data notes", {name: plan.notes(name) for name in plan.probes})
-    store.forget(store.failed())
+    store.forget(store.failed_keys())
     started = time.monotonic()
     try:
         try:
-            await play(subject)
+            await run_probes(subject)
         except ToolsRefused as refusal:  # mostly in the preflight, but a remedy may have hidden the tools
             store.put(TOOLS_REFUSED, refusal.detail)
-            await play(_without_tools(subject))
+            await run_probes(_without_tools(subject))
     finally:
-        witness.end(alone)
+        sources.end(is_only_run)
         store.put("seconds", (store.get("seconds") or 0) + time.monotonic() - started)
-        outages = [outage for meter in meters.values() if (outage := meter.settle())]
+        outages = [outage for cached in models.values() if (outage := cached.settle())]
     if outages:
         raise outages[0]
 
@@ -153,25 +107,71 @@ def _without_tools(subject: Subject) -> Subject:
     return replace(subject, abilities=replace(subject.abilities, tools=False))
 
 
-async def _probe(
+class _SampleQueue:
+    """Hands out the samples to run, stores them, and closes once `--until` has its answer.
+
+    The test reads only samples that have no unfinished one before them. Those that finish first are biased,
+    since a wrong answer may well take longer than a right one.
+    """
+
+    def __init__(self, plan: Plan, probe: str, samples: int, store: Store, concurrency: int) -> None:
+        self._probe, self._store, self._lookahead = probe, store, _LOOKAHEAD * concurrency
+        self.finished = {index for index in store.finished(probe) if index < samples}
+        self._waiting = (index for index in range(samples) if index not in self.finished)
+        self._closed, self._progressed = False, asyncio.Event()
+        self._test = SequentialTest(plan.until) if plan.until and plan.until.probe == probe else None
+        if self._test:
+            self._families = len({plan.family(probe, index) or index for index in range(samples)})
+            store.set_early_stop(probe, None)  # failed calls are retried, which may move the stop
+            self._feed_test()
+
+    async def next(self) -> int | None:
+        index = next(self._waiting, None)
+        # While the test waits for one slow sample, others must not run far ahead and be wasted.
+        while index and self._test and not self._closed and index >= self._test.samples + self._lookahead:
+            self._progressed.clear()
+            await self._progressed.wait()
+        return None if self._closed else index
+
+    def finish(self, index: int, sample: Unit) -> None:
+        self._store.add_sample(self._probe, index, sample)
+        if self._test:
+            self.finished.add(index)
+            self._feed_test()
+
+    def close(self) -> None:
+        self._closed = True
+        self._progressed.set()
+
+    def _feed_test(self) -> None:
+        test = self._test
+        while test and not self._closed and test.samples in self.finished:
+            test.add(self._store.sample(self._probe, test.samples))
+            self._progressed.set()
+            if test.is_over(self._families):
+                self._store.set_early_stop(self._probe, test.samples)
+                self.close()
+
+
+async def _run_probe(
     plan: Plan,
     name: str,
     samples: int,
-    lanes: int,
+    concurrency: int,
     subject: Subject,
     store: Store,
     caller: Caller,
     turns: int,
     progress: Progress,
 ) -> None:
-    """On a stop, calls in flight finish and are stored, since they are paid for; no new one starts."""
-    queue = Queue(plan, name, samples, store, lanes)
+    """Run one probe. After a stop no new call starts, but those in flight are paid for, so they are kept."""
+    queue = _SampleQueue(plan, name, samples, store, concurrency)
     done = len(queue.finished) * turns
     stops: list[KnowdoError] = []
     progress(name, done, samples * turns)
 
-    async def worker(lane: int) -> None:
-        LANE.set(lane)
+    async def worker(worker_index: int) -> None:
+        WORKER_INDEX.set(worker_index)
         taken = 0
 
         def advance(by: int = 1) -> None:
@@ -189,9 +189,9 @@ async def _probe(
                 queue.close()
             else:
                 advance(turns)
-                await asyncio.sleep(0)  # a policy never waits, and must still be open to interruption
+                await asyncio.sleep(0)  # a policy never awaits, and Ctrl-C must still stop it
 
-    workers = [asyncio.create_task(worker(lane)) for lane in range(lanes)]
+    workers = [asyncio.create_task(worker(worker_index)) for worker_index in range(concurrency)]
     try:
         await asyncio.gather(*workers)
     finally:

@@ -1,4 +1,7 @@
-"""`--until`: reading a probe's samples in their seeded order, until a limit is shown to hold or to fail."""
+"""`--until`: a sequential test that stops a probe once a limit is shown to hold or to fail.
+
+Samples are read in their seeded order, whatever order they finished in.
+"""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -15,8 +18,8 @@ from knowdo.runs.store import Unit
 from knowdo.stats.sequential import lower_bound, shown_above
 
 MOST_SAMPLES = 1000
-"""Of generated cases, unless the user gives a number."""
-_UNSCORED = 100  # samples, after which a metric that none of them has is given up
+"""The most generated samples that `--until` takes, unless the user gives a number."""
+_MAX_UNSCORED = 100  # if this many samples give no score for the metric, the run stops
 _SHARE = Figure(Estimate())
 
 
@@ -25,8 +28,8 @@ def shares(probe: str) -> list[str]:
     return [name for name, one in PROBES[probe].measures.items() if one.share and one.groups == 1]
 
 
-def rule_of(text: str) -> Requirement:
-    """The same rule, however it was written."""
+def parse_until(text: str) -> Requirement:
+    """Parse and check an `--until` rule, and normalise it so that equal rules have equal text."""
     rule = Requirement.read(text, "--until")
     if rule.probe not in PROBES:
         raise unknown_name("probe", rule.probe, PROBES)
@@ -42,25 +45,29 @@ def rule_of(text: str) -> Requirement:
 
 
 @dataclass(frozen=True)
-class Ruling:
+class StoppingDecision:
+    """What the sequential test concluded about an `--until` rule."""
+
     rule: str
     status: Result
     figure: Figure
-    """Each end of its range is a one-sided 95% bound, which holds wherever the run stopped."""
-    why: str = ""
-    """It is inconclusive."""
+    """Each end of its interval is a one-sided 95% bound, which holds wherever the run stopped."""
+    reason: str = ""
+    """Why it is inconclusive, if it is."""
 
     def summary(self) -> Json:
+        """The decision as `summary.json` holds it."""
         return {"rule": self.rule, "status": self.status, **self.figure.summary()}
 
     @property
     def grounds(self) -> str:
-        said = f"It is {self.figure}, n = {self.figure.estimate.n}, by bounds that allow for stopping early."
-        return f"{said} {self.why}".strip()
+        """The evidence for the decision, in a sentence or two."""
+        estimate = f"The estimate is {self.figure}, n = {self.figure.estimate.n}"
+        return f"{estimate}, with bounds that allow for stopping early. {self.reason}".strip()
 
 
-class _Bets:
-    """A reply that could not be read counts against each bound, as the worst that it might have been."""
+class _Evidence:
+    """The scores behind the two bounds. An unread reply counts against each as the worst it could be."""
 
     def __init__(self) -> None:
         self.hits, self.misses = Counter[float](), Counter[float]()
@@ -73,59 +80,69 @@ class _Bets:
         return limit.given(shown_above(self.misses, 1 - limit.at), shown_above(self.hits, limit.at))
 
 
-class Watch:
-    """Two tests must agree. One takes every sample, and so is about the very rate that the run reports.
+class SequentialTest:
+    """Two anytime-valid tests of a rule, which must agree for a verdict.
 
-    The other takes only the first of each family, since the rest are no new evidence about other families.
+    One takes every sample, so it tests the same rate that the run reports. The other takes only the first
+    sample of each family, since the rest are no new evidence about other families.
     """
 
     def __init__(self, rule: Requirement) -> None:
         self._rule, self._limit = rule, rule.limit(_SHARE)
-        self._every, self._firsts, self._read = _Bets(), _Bets(), list[float]()
+        self._all, self._first_of_family, self._scores = _Evidence(), _Evidence(), list[float]()
         self.families: set[Hashable] = set()
         self.samples = 0
 
-    def add(self, unit: Unit) -> None:
-        family, self.samples = unit_name(self.samples, unit), self.samples + 1
-        scores = PROBES[self._rule.probe].measures[self._rule.metric].scores(unit.record)
+    def add(self, sample: Unit) -> None:
+        """Take in the next sample in order."""
+        family, self.samples = unit_name(self.samples, sample), self.samples + 1
+        scores = PROBES[self._rule.probe].measures[self._rule.metric].scores(sample.record)
         spans = [one.span or (one.value, one.value) for one in scores]
         if known := [(low, high) for low, high in spans if low is not None and high is not None]:
             span = fmean(low for low, _ in known), fmean(high for _, high in known)
-            self._every.add(*span)
-            self._read += [one.value for one in scores if one.value is not None]
+            self._all.add(*span)
+            self._scores += [one.value for one in scores if one.value is not None]
             if family not in self.families:
                 self.families.add(family)
-                self._firsts.add(*span)
+                self._first_of_family.add(*span)
 
     @property
     def status(self) -> Result:
-        status = self._every.status(self._limit)
+        """The verdict so far."""
+        status = self._all.status(self._limit)
         return (
             status
-            if status == "inconclusive" or status == self._firsts.status(self._limit)
+            if status == "inconclusive" or status == self._first_of_family.status(self._limit)
             else "inconclusive"
         )
 
     def is_over(self, families: int) -> bool:
-        """Once there is a verdict, or no prospect of one. `families` is how many there are in all."""
-        spent = len(self.families) == families and self._firsts.status(self._limit) == "inconclusive"
-        return self.status != "inconclusive" or spent or (not self.families and self.samples >= _UNSCORED)
+        """Whether there is a verdict, or no prospect of one. `families` is how many there are in all."""
+        exhausted = (
+            len(self.families) == families and self._first_of_family.status(self._limit) == "inconclusive"
+        )
+        return (
+            self.status != "inconclusive"
+            or exhausted
+            or (not self.families and self.samples >= _MAX_UNSCORED)
+        )
 
-    def ruling(self) -> Ruling:
-        both = self._every, self._firsts
+    def decision(self) -> StoppingDecision:
+        """The verdict so far, with the estimate and its bounds."""
+        both = self._all, self._first_of_family
         bounds = min(lower_bound(one.hits) for one in both), 1 - min(lower_bound(one.misses) for one in both)
-        found = Estimate(fmean(self._read), *bounds, len(self.families)) if self._read else Estimate()
-        return Ruling(self._rule.text, self.status, Figure(found, fine=True))
+        estimate = Estimate(fmean(self._scores), *bounds, len(self.families)) if self._scores else Estimate()
+        return StoppingDecision(self._rule.text, self.status, Figure(estimate, fine=True))
 
 
-def stopping_decision(rule: Requirement, units: Sequence[Unit], unfit: str = "") -> Ruling:
-    """`unfit` is why nothing can be concluded from these units, if so."""
-    watch = Watch(rule)
-    for unit in units:
-        watch.add(unit)
-    found = watch.ruling()
-    if unfit:
-        return replace(found, status="inconclusive", why=unfit)
-    lack = "The samples, or their families, ran out" if watch.families else "Nothing could be scored for it"
-    why = f"{lack} after {len(units):,} samples."
-    return replace(found, why=why) if found.status == "inconclusive" else found
+def stopping_decision(rule: Requirement, samples: Sequence[Unit], unusable: str = "") -> StoppingDecision:
+    """Test a rule on stored samples. `unusable` is why nothing can be concluded from them, if so."""
+    test = SequentialTest(rule)
+    for sample in samples:
+        test.add(sample)
+    decision = test.decision()
+    if unusable:
+        return replace(decision, status="inconclusive", reason=unusable)
+    cause = "There were no more independent samples" if test.families else "The metric had no score"
+    reason = f"{cause} after {len(samples):,} samples."
+    return replace(decision, reason=reason) if decision.status == "inconclusive" else decision

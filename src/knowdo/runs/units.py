@@ -1,4 +1,4 @@
-"""Playing one unit of a probe."""
+"""Running one sample of a probe: giving it the agent, the remedies and the judge, and counting outcomes."""
 
 import itertools
 from collections.abc import Awaitable, Callable
@@ -18,10 +18,11 @@ from knowdo.runs.plan import Plan
 from knowdo.runs.store import JUDGE_STEP, Unit
 
 Caller = Callable[[str, Request], Awaitable[ModelOutput]]
+"""Takes a call's key and its request, and returns the reply."""
 
 
 def context(seed: int, name: str, rng: Rng, state: dict[str, Any], caller: Caller) -> Context:
-    """Each call's key, and so its luck, follows from the turn's name."""
+    """The context of the turn called `name`, from which the key and seed of each of its calls follow."""
     draws = itertools.count()
 
     async def call(request: Request) -> ModelCall:
@@ -35,7 +36,7 @@ def context(seed: int, name: str, rng: Rng, state: dict[str, Any], caller: Calle
 
 
 def load_graders(plan: Plan) -> None:
-    """So that a model which cannot be downloaded stops a run before any call is paid for."""
+    """Load the local graders now, so that a failed download stops the run before any call is paid for."""
     for name in () if plan.judge else plan.probes:
         if load := PROBES[name].load_grader:
             load()
@@ -48,15 +49,18 @@ async def play_unit(
     subject: Subject,
     caller: Caller,
     on_turn: Callable[[], None],
-    rehearsal: bool = False,
+    dry_run: bool = False,
 ) -> Unit:
-    """Outcomes are counted here, so no probe can hide one. Only `does` goes through the remedies."""
+    """Run the sample at `index`. Only the calls that test doing go through the remedies.
+
+    Outcomes are counted here rather than in the probe, so that no probe can hide a failed reply.
+    """
     item = plan.items[index] if plan.items else index
     rng = unit_stream(plan.seed, item, "agent")
     state: dict[str, Any] = {}
     outcomes: dict[str, int] = dict.fromkeys(OUTCOMES, 0)
     unread: dict[str, str] = {}
-    trail: dict[str, Json] = {}
+    decision_log: dict[str, Json] = {}
     stack = Stack(subject.agent, plan.layers)
 
     async def turn(agent: Agent, step: str, situation: Situation) -> Decision:
@@ -73,7 +77,7 @@ async def play_unit(
         if outcome != "ok" and decision.key:
             unread.setdefault(outcome, decision.key)
         if decision.acts:
-            trail[step] = _entry(decision, situation)
+            decision_log[step] = _encode_decision(decision, situation)
         return decision
 
     async def judge(step: str, situation: Situation) -> Decision:
@@ -90,12 +94,12 @@ async def play_unit(
         data=plan.data.get(probe),
         judge=judge if plan.judge else None,
         number=index,
-        rehearsal=rehearsal,
+        rehearsal=dry_run,
     )
-    return Unit(await PROBES[probe].play(plan.probes[probe], trial), outcomes, unread, trail)
+    return Unit(await PROBES[probe].play(plan.probes[probe], trial), outcomes, unread, decision_log)
 
 
-def _entry(decision: Decision, situation: Situation) -> Json:
+def _encode_decision(decision: Decision, situation: Situation) -> Json:
     """A decision as `run.db` holds it. These keys are the stored format."""
     return {
         "outcome": decision.outcome,

@@ -1,3 +1,5 @@
+"""Stopping, resuming and reopening stored runs."""
+
 import itertools
 import json
 import shutil
@@ -170,7 +172,7 @@ def test_budgets_stop_cleanly_and_a_part_of_a_run_has_no_verdict(cli, serve):
     assert 5000 <= (len(server.bodies) - 47) * 105 < 5000 + 105
 
 
-def test_only_the_unbroken_start_of_the_units_is_summarised(cli):
+def test_only_the_unbroken_start_of_the_samples_is_summarised(cli):
     cli("audit baseline:ucb --probe bandit --samples 6 --out run")
     with closing(sqlite3.connect("run/run.db")) as db, db:
         db.execute("DELETE FROM records WHERE unit = 2")

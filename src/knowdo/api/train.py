@@ -1,4 +1,4 @@
-"""Training a model, auditing it before and after, and exporting what it would be trained on."""
+"""`knowdo train`: training a model and auditing it before and after, or exporting its training data."""
 
 import gc
 import json
@@ -8,15 +8,15 @@ from itertools import zip_longest
 from pathlib import Path
 
 from knowdo.analysis import compare
-from knowdo.api import jobs
-from knowdo.api.results import Run
+from knowdo.api.audit import make_job, run_job
+from knowdo.api.results import CommandResult, Run
 from knowdo.core.errors import InputError, Stopped
 from knowdo.report import files, ownership
-from knowdo.report import train as training
+from knowdo.report import train as train_report
 from knowdo.report.page import Page
 from knowdo.runs.options import Options
 from knowdo.runs.results import Findings
-from knowdo.runs.resume import Mismatch
+from knowdo.runs.resume import ResumeMismatch
 from knowdo.train import checks, run, verifier
 from knowdo.train.engine.distributed import join
 from knowdo.train.engine.folder import claimed
@@ -24,68 +24,68 @@ from knowdo.train.engine.loop import Length
 from knowdo.train.job import Job
 from knowdo.train.rerun import check_nothing_lost
 
-EXPORT_STEPS = 100
+_EXPORT_STEPS = 100
 
 
-def train(job: Job, length: Length, folder: Path) -> tuple[Page, Run] | None:
-    """Under torchrun, the first process alone audits and reports; the others return None."""
-    team = join(job.local.device)
+def train(job: Job, length: Length, folder: Path) -> CommandResult[Page] | None:
+    """Train, audit and report. Under torchrun only the first process reports, and the others return None."""
+    distributed = join(job.local.device)
     if Path(job.name).expanduser().resolve() == folder.resolve():
         raise InputError(f"{folder} holds the model that training starts from. Use another --out.")
-    if job.settings.shard and team.size == 1:
+    if job.settings.shard and distributed.size == 1:
         raise InputError(
-            "shard splits the weights over processes, and there is one. Use torchrun, or drop it."
+            "shard splits the weights over processes, and there is only one. Use torchrun, or drop it."
         )
     check_nothing_lost(job, length, folder)
-    with claimed(folder) if team.leads else nullcontext():
+    with claimed(folder) if distributed.leads else nullcontext():
         try:
-            with training.progress(team.leads, job.notes) as on_step:
-                record = run.train(job, length, folder, team, on_step)
-            team.leave()
-            if not team.leads:
+            with train_report.progress(distributed.leads, job.notes) as on_step:
+                record = run.train(job, length, folder, distributed, on_step)
+            distributed.leave()
+            if not distributed.leads:
                 return None
             gc.collect()
             sides = {"before": job.model, "after": f"hf:{folder}"} if job.audit else {}
-            found = {
-                side: _audited(job.audit, model, folder / "audit" / side)
+            audits = {
+                side: _audit(job.audit, model, folder / "audit" / side)
                 for side, model in sides.items()
                 if job.audit
             }
             compared = None
-            if found:
+            if audits:
                 with suppress(InputError):  # no reply could be read, as the report then says
                     compared = compare.compare([folder / "audit" / side for side in sides], [], None)
             checked, judged = checks.compared(job, str(folder)), verifier.tested(job, str(folder))
-            outcome = training.TrainingReport(job, record, found, compared, checked, judged)
+            report = train_report.TrainingReport(job, record, audits, compared, checked, judged)
         except KeyboardInterrupt:
             raise Stopped("Interrupted. Run the same command to resume from the last checkpoint.") from None
-        page, summary = training.page(outcome), training.summary(outcome)
+        page, summary = train_report.page(report), train_report.summary(report)
         files.write_page(page, summary, folder)
-    return page, Run(folder, summary)
+    return CommandResult(Run(folder, summary), page)
 
 
-def _audited(options: Options, model: str, folder: Path) -> Findings:
+def _audit(options: Options, model: str, folder: Path) -> Findings:
     options = options.model_copy(update={"model": model, "out": folder})
-    job = jobs.make_job(options, {})
+    job = make_job(options, {})
     try:
-        outcome = jobs.execute(job, progress=True)
-    except Mismatch:  # the audit's settings have changed since
+        result = run_job(job, progress=True)
+    except ResumeMismatch:  # the audit's settings have changed since
         shutil.rmtree(folder)
-        outcome = jobs.execute(job, progress=True)
-    if outcome.stop:
+        result = run_job(job, progress=True)
+    if result.stop:
         raise Stopped("The model is saved, and its audit was stopped. Run the same command to finish it.")
-    return outcome.findings
+    return result.report
 
 
 def export(job: Job, steps: int | None, path: Path) -> int:
-    """Returns how many conversations were written."""
+    """Write the training conversations as JSON Lines, and return how many there are."""
     if steps and job.items:
-        raise InputError("--export writes this set once through. Leave out --steps.")
-    lines = (json.dumps(chat) + "\n" for chat in run.exported(job, steps or EXPORT_STEPS))
+        raise InputError("--export writes each example of this data once. Leave out --steps.")
+    lines = (json.dumps(chat) + "\n" for chat in run.exported(job, steps or _EXPORT_STEPS))
     count = 0
 
     def is_same(content: bytes) -> bool:
-        """Nothing in such a file tells who wrote it, so only these very lessons may stand there."""
+        """Such a file does not say who wrote it, so it may only be there if it is this very export."""
         nonlocal count
         count = len(old := content.splitlines(keepends=True))
         return all(one == other for one, other in zip_longest(old, map(str.encode, lines)))

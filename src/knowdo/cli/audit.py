@@ -1,31 +1,31 @@
-"""The commands that call a model."""
+"""`knowdo audit` and `knowdo fix`, the commands that run probes on a model."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option
 
 from knowdo.cli import options as o
-from knowdo.cli.options import point_to, print_json, stdout_to_stderr
+from knowdo.cli.options import print_json, print_path, print_result, stdout_to_stderr
 from knowdo.core.errors import InputError
-
-if TYPE_CHECKING:
-    from knowdo.api.jobs import Outcome
-    from knowdo.api.sweeps import Outcome as Swept
 
 
 def audit(
     model: o.Model = None,
     probe: Annotated[
         list[str] | None,
-        Option(metavar="NAME", autocompletion=o.probe_names, help="A probe; repeatable. Default: all."),
+        Option(
+            metavar="NAME",
+            autocompletion=o.complete_probe,
+            help="A probe; repeatable. Default: a standard set.",
+        ),
     ] = None,
     with_: Annotated[
         list[str] | None,
         Option(
             "--with",
             metavar="REMEDY",
-            autocompletion=o.remedy_names,
+            autocompletion=o.complete_remedy,
             help="A remedy, as NAME[:KEY=VALUE,...]; repeatable.",
         ),
     ] = None,
@@ -56,24 +56,23 @@ def audit(
     dry_run: o.DryRun = False,
     as_json: o.AsJson = False,
 ) -> None:
-    """Probe a model and write a report."""
+    """Run probes on a model and write a report."""
     if sweep and len(sweep) > 1:
         raise InputError("--sweep takes one setting. Run a sweep for each value of the other.")
     if until and len(until) > 1:
         raise InputError("--until takes one rule. Test the others afterwards, with knowdo check.")
-    from knowdo.api import jobs, sweeps
+    from knowdo.api.audit import estimate_audit, read_arguments, run_audit
 
-    outcome: dict[str, Any] | jobs.Outcome | sweeps.Outcome
     with stdout_to_stderr():
-        arguments = jobs.read_arguments(
+        arguments = read_arguments(
             model,
             judge,
             config,
             probes=",".join(probe) if probe else None,
             remedies=with_ or None,
             data=data or None,
-            columns=o.columns(column),
-            settings=o.settings(set_),
+            columns=o.parse_columns(column),
+            settings=o.parse_settings(set_),
             scenario=scenario,
             base_url=base_url,
             samples=samples,
@@ -86,18 +85,11 @@ def audit(
             until=until[0] if until else None,
             ray=ray,
         )
-        if arguments.options.sweep:
-            work = sweeps.prepare(arguments)
-            outcome = sweeps.dry_run(work) if dry_run else sweeps.execute(work, progress=True)
-        else:
-            job = jobs.make_job(arguments.options, arguments.functions)
-            outcome = jobs.dry_run(job) if dry_run else jobs.execute(job, progress=True)
-    if isinstance(outcome, dict):
-        _show_estimate(outcome, as_json)
-    elif isinstance(outcome, sweeps.Outcome):
-        show_sweep(outcome, as_json)
+        result = estimate_audit(arguments) if dry_run else run_audit(arguments, progress=True)
+    if isinstance(result, dict):
+        _print_estimate(result, as_json)
     else:
-        show_run(outcome, as_json)
+        print_result(result, as_json)
 
 
 def fix(
@@ -106,7 +98,7 @@ def fix(
         list[str] | None,
         Option(
             metavar="NAME",
-            autocompletion=o.probe_names,
+            autocompletion=o.complete_probe,
             help="A probe; repeatable. Default: bandit, tools and premise.",
         ),
     ] = None,
@@ -115,8 +107,8 @@ def fix(
         Option(
             "--with",
             metavar="REMEDY",
-            autocompletion=o.remedy_names,
-            help="Race these, and not what the diagnosis suggests; repeatable.",
+            autocompletion=o.complete_remedy,
+            help="A remedy to try instead of the suggested ones; repeatable.",
         ),
     ] = None,
     scenario: o.Scenario = None,
@@ -144,23 +136,20 @@ def fix(
     dry_run: o.DryRun = False,
     as_json: o.AsJson = False,
 ) -> None:
-    """Race remedies, confirm the best on fresh cases, and write guard.toml."""
-    from rich.console import Console
-
-    from knowdo.api import fixes, jobs
-    from knowdo.report import fix as fixing
-    from knowdo.report import terminal
+    """Find the remedy that helps most, confirm it on new cases, and write guard.toml."""
+    from knowdo.api.audit import read_arguments
+    from knowdo.api.fix import estimate_fix, plan_fix, run_fix
 
     with stdout_to_stderr():
-        arguments = jobs.read_arguments(
+        arguments = read_arguments(
             model,
             judge,
             config,
             probes=",".join(probe) if probe else None,
             remedies=with_ or None,
             data=data or None,
-            columns=o.columns(column),
-            settings=o.settings(set_),
+            columns=o.parse_columns(column),
+            settings=o.parse_settings(set_),
             scenario=scenario,
             base_url=base_url,
             samples=samples,
@@ -170,21 +159,16 @@ def fix(
             max_calls=max_calls,
             max_tokens_total=max_tokens_total,
         )
-        work = fixes.prepare(arguments, own, price)
-        outcome = fixes.dry_run(work) if dry_run else fixes.execute(work, progress=True)
-    if isinstance(outcome, dict):
-        _show_estimate(outcome, as_json)
-        return
-    found, folder = outcome
-    if as_json:
-        print_json(found.summary())
+        job = plan_fix(arguments, own, price)
+        result = estimate_fix(job) if dry_run else run_fix(job, progress=True)
+    if isinstance(result, dict):
+        _print_estimate(result, as_json)
     else:
-        terminal.show_page(fixing.page(found), Console())
-    point_to("Report", folder / "report.html", as_json)
-    point_to("Configuration", folder / "guard.toml", as_json)
+        print_result(result, as_json)
+        print_path("Configuration", result.run.path / "guard.toml", as_json)
 
 
-def _show_estimate(estimate: dict[str, Any], as_json: bool) -> None:
+def _print_estimate(estimate: dict[str, Any], as_json: bool) -> None:
     from rich.console import Console
 
     from knowdo.report import terminal
@@ -193,32 +177,3 @@ def _show_estimate(estimate: dict[str, Any], as_json: bool) -> None:
         print_json(estimate)
     else:
         terminal.show_estimate(estimate, Console())
-
-
-def show_sweep(outcome: "Swept", as_json: bool) -> None:
-    from rich.console import Console
-
-    from knowdo.report import sweep as sweeping
-    from knowdo.report import terminal
-
-    if as_json:
-        print_json(outcome.sweep.summary())
-    else:
-        terminal.show_page(sweeping.page(outcome.sweep), Console())
-    if outcome.stop:
-        raise outcome.stop
-    point_to("Report", outcome.folder / "report.html", as_json)
-
-
-def show_run(outcome: "Outcome", as_json: bool) -> None:
-    from rich.console import Console
-
-    from knowdo.report import terminal
-
-    if as_json:
-        print_json(outcome.findings.summary())
-    else:
-        terminal.show(outcome.findings, Console())
-    if outcome.stop:
-        raise outcome.stop
-    point_to("Report", outcome.folder / "report.html", as_json)

@@ -1,4 +1,4 @@
-"""`knowdo.Guard`: the proxy's work, in the caller's process."""
+"""The guard: in the caller's process as `knowdo.Guard`, or as a proxy with `knowdo serve`."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -10,18 +10,24 @@ import httpx2
 
 from knowdo.core.errors import InputError, KnowdoError, one_line
 from knowdo.guard.embedded import EmbeddedGuard, Transport
+from knowdo.guard.exchange import HttpResponse, as_json
 from knowdo.guard.handler import ID_HEADER
-from knowdo.guard.setup import GuardOptions, configure
+from knowdo.guard.setup import GuardOptions, Setup, configure
 from knowdo.models.python.function import Function
 from knowdo.models.registry import model_name
 from knowdo.models.secrets import redact
 from knowdo.providers.common import obj
 
 Remedy = str | Mapping[str, Any]
+_HTML_HEADERS = (
+    ("content-type", "text/html; charset=utf-8"),
+    ("content-security-policy", "default-src 'none'; style-src 'unsafe-inline'; img-src data:"),
+    ("cache-control", "no-store"),
+)
 
 
 class Guard:
-    """Runs remedies on an agent's requests, with no port. It may be used from any thread or event loop."""
+    """Runs remedies on an agent's requests without opening a port. Any thread or event loop may use it."""
 
     def __init__(
         self,
@@ -35,7 +41,7 @@ class Guard:
     ) -> None:
         config_path, folder = (None if path is None else Path(path) for path in (config, out))
         if isinstance(model, str) and model.startswith(("http://", "https://")):
-            raise InputError("A URL is no model. Write Guard(upstream=URL).")
+            raise InputError("The first argument is a model, not a URL. Write Guard(upstream=URL).")
         name = None if model is None else model_name(model)
         self._setup = configure(GuardOptions(name, upstream, config_path, remedies, settings or {}, folder))
         self._embedded = EmbeddedGuard(self._setup, model if callable(model) else None)
@@ -43,18 +49,19 @@ class Guard:
 
     @property
     def path(self) -> Path:
-        """The folder of the state and the trail."""
+        """The folder of `guard.db`, which holds the remedies' state and the decision log."""
         return self._setup.folder
 
     def http_client(self) -> httpx2.Client:
-        """For the `http_client` of the openai or anthropic SDK."""
+        """A client whose requests go to the guard, for the `http_client` of the openai or anthropic SDK."""
         return httpx2.Client(transport=Transport(self._embedded))
 
     def async_http_client(self) -> httpx2.AsyncClient:
+        """The same as `http_client`, for an SDK's async client."""
         return httpx2.AsyncClient(transport=Transport(self._embedded))
 
     def complete(self, *, extra_headers: Mapping[str, str] | None = None, **request: Any) -> dict[str, Any]:
-        """One Chat Completions call. The result is the reply's body, with a `decision_id`."""
+        """Make one Chat Completions call, and return the reply's body with a `decision_id` added."""
         if request.get("stream"):
             raise InputError("complete does not stream. Give an SDK the guard's http_client() for that.")
         response = self._post("chat/completions", request, extra_headers)
@@ -63,19 +70,20 @@ class Guard:
     def feedback(
         self, decision_id: str, reward: float | None = None, *, needs_tool: bool | None = None
     ) -> bool:
-        """True once it is stored; False if that decision already had it."""
+        """Report how a decision turned out. Returns False if that decision already had this feedback."""
         response = self._post(
             "feedback", {"decision_id": decision_id, "reward": reward, "needs_tool": needs_tool}
         )
         return response.status_code != 409 and bool(_body(response))
 
     def status(self) -> dict[str, Any]:
-        """What the proxy gives at /status.json."""
+        """The status that a proxy serves at /status.json."""
         from knowdo.report.guard import status_summary
 
         return status_summary(self._embedded.path, self._setup.settings)
 
     def close(self) -> None:
+        """Stop the guard. This is also done on leaving a `with` block."""
         self._embedded.close()
 
     def __enter__(self) -> Self:
@@ -88,7 +96,7 @@ class Guard:
         self, path: str, body: Mapping[str, Any], headers: Mapping[str, str] | None = None
     ) -> httpx2.Response:
         try:
-            text = json.dumps(body, default=_plain)
+            text = json.dumps(body, default=_to_json)
         except (TypeError, ValueError, RecursionError) as error:
             raise InputError(f"The request is not JSON: {one_line(error)}.") from None
         return self._client.post(
@@ -96,8 +104,8 @@ class Guard:
         )
 
 
-def _plain(value: Any) -> Any:
-    """An SDK's message, or a numpy number."""
+def _to_json(value: Any) -> Any:
+    """Convert an SDK's message or a numpy number, which `json` cannot write."""
     if hasattr(value, "model_dump"):
         return value.model_dump(mode="json", exclude_none=True)
     if hasattr(value, "tolist"):
@@ -115,3 +123,24 @@ def _body(response: httpx2.Response) -> dict[str, Any]:
     kind = InputError if response.status_code in (400, 401, 403, 404, 413, 422) else KnowdoError
     message = obj(body.get("error")).get("message") or response.text
     raise kind(f"HTTP {response.status_code}: {one_line(redact(str(message)))}")
+
+
+def serve(options: GuardOptions, host: str, port: int, workers: int) -> bool:
+    """Run the proxy and its status pages until it is stopped. Returns False if a worker could not start."""
+    from knowdo.guard import server  # it needs the serve extra, which Guard does not
+
+    pages = {"/": _status_page, "/status": _status_page, "/status.json": _status_json}
+    return server.serve(options, host, port, workers, pages)
+
+
+def _status_page(path: Path, setup: Setup) -> HttpResponse:
+    from knowdo.report.guard import status_page
+
+    page = status_page(path, setup.about, setup.settings, [layer.remedy.name for layer in setup.layers])
+    return HttpResponse(200, _HTML_HEADERS, page.encode(errors="replace"))
+
+
+def _status_json(path: Path, setup: Setup) -> HttpResponse:
+    from knowdo.report.guard import status_summary
+
+    return as_json(200, status_summary(path, setup.settings))

@@ -1,0 +1,306 @@
+"""`knowdo scan`: reading logs, optionally asking a judge about a sample of them, and writing the report."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from knowdo.api.results import (
+    INTERRUPTED,
+    CommandResult,
+    Run,
+    StrPath,
+    check_folder,
+    discard,
+    new_folder,
+    with_resume_hint,
+)
+from knowdo.core.concurrency import wait_for
+from knowdo.core.errors import InputError, Stopped
+from knowdo.core.settings import token_limit, validated
+from knowdo.data import permissions
+from knowdo.data.files import expanded
+from knowdo.models.gate import read_gate
+from knowdo.models.registry import KINDS, has_server, model_name, reads
+from knowdo.report import export as export_report
+from knowdo.report import files
+from knowdo.report import scan as scan_report
+from knowdo.report.page import Page
+from knowdo.report.terminal import progress_display
+from knowdo.runs import store
+from knowdo.runs.cached_model import Budget, CachedModel, TokenLimit
+from knowdo.runs.model_pool import JUDGE, WORKERS, ModelPool, ModelSpec
+from knowdo.runs.plan import measured
+from knowdo.runs.ray_cluster import connected, make_pool
+from knowdo.runs.resume import claim
+from knowdo.runs.runner import Progress
+from knowdo.scans import results, scanner
+from knowdo.scans import store as scan_store
+from knowdo.scans.choices import columns as column_roles
+from knowdo.scans.judge import Judged, Reservoir, judge
+from knowdo.scans.metrics import OnFinding
+from knowdo.scans.verdict import summary
+from knowdo.traces.files import is_export, sources
+
+_DEFAULT_JUDGE_CALLS = 200
+_MAX_JUDGE_CALLS = 100_000
+
+
+@dataclass(frozen=True)
+class ScanArguments:
+    """What the user asked of `scan`."""
+
+    logs: Sequence[StrPath | Sequence[StrPath]]
+    columns: Mapping[str, str | Sequence[str]] | None = None
+    options: str | Sequence[str] | None = None
+    by: str | Sequence[str] | None = None
+    gate: StrPath | None = None
+    judge: str | Callable[..., Any] | None = None
+    base_url: str | None = None
+    settings: Mapping[str, Any] | None = None
+    max_calls: int | None = None
+    max_tokens_total: int | None = None
+    export: StrPath | None = None
+    ray: str | None = None
+    out: StrPath | None = None
+    progress: bool = False
+
+
+@dataclass(frozen=True)
+class _JudgeJob:
+    """The judge of a scan, and its budget."""
+
+    spec: ModelSpec
+    pool: ModelPool
+    calls: int
+    tokens: int | None
+    max_tokens: int | None
+    """The limit of each reply, thinking included."""
+
+
+@permissions.scope()
+def scan(
+    *logs: StrPath | Sequence[StrPath],
+    columns: Mapping[str, str | Sequence[str]] | None = None,
+    options: str | Sequence[str] | None = None,
+    by: str | Sequence[str] | None = None,
+    gate: StrPath | None = None,
+    judge: str | Callable[..., Any] | None = None,
+    base_url: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+    max_calls: int | None = None,
+    max_tokens_total: int | None = None,
+    export: StrPath | None = None,
+    ray: str | None = None,
+    out: StrPath | None = None,
+    progress: bool = False,
+) -> Run:
+    """Find faults in logs. The arguments mirror `knowdo scan`.
+
+    Raises InputError for bad input, and Stopped when a budget or the provider stops the judge.
+    """
+    arguments = ScanArguments(
+        logs,
+        columns=columns,
+        options=options,
+        by=by,
+        gate=gate,
+        judge=judge,
+        base_url=base_url,
+        settings=settings,
+        max_calls=max_calls,
+        max_tokens_total=max_tokens_total,
+        export=export,
+        ray=ray,
+        out=out,
+        progress=progress,
+    )
+    result, _ = run_scan(arguments)
+    return result.finished()
+
+
+def run_scan(given: ScanArguments) -> tuple[CommandResult[Page], int]:
+    """Scan the logs and write the report. Also returns how many items `export` wrote.
+
+    If the judge is stopped early, the stop is returned with the results rather than raised.
+    """
+    question, judge_job = _make_question(given), _make_judge_job(given)
+    out = _check_out(expanded(given.out), question.paths) if given.out else None
+    target = _check_export(expanded(given.export), question.paths) if given.export else None
+    is_new = not out or not out.exists()
+    folder = out or new_folder(Path(question.paths[0]).stem, "scan-")
+    try:
+        with store.writing(folder) as db, connected(given.ray):
+            stop = _scan_into(db, folder, question, judge_job, given.progress, bool(given.ray))
+            found = results.read(db, folder)
+            result = _write_report(found, folder)
+            findings = (one for cost in found.costs for one in scan_store.of_kind(db, cost.kind))
+            items = export_report.export(findings, target) if target else 0
+    except (InputError, KeyboardInterrupt) as error:
+        _discard_if_empty(folder, is_new)
+        raise Stopped(INTERRUPTED) if isinstance(error, KeyboardInterrupt) else error from None
+    return replace(result, stop=stop and with_resume_hint(stop, folder)), items
+
+
+def rebuild_scan(folder: Path) -> CommandResult[Page] | None:
+    """Write a stored scan's summary and report again. Returns None if the run is an audit."""
+    with store.reading(folder) as db:
+        return _write_report(results.read(db, folder), folder) if db.is_scan() else None
+
+
+def _make_question(given: ScanArguments) -> scanner.Question:
+    logs = [one for log in given.logs for one in ([log] if isinstance(log, str | PathLike) else log)]
+    if not logs or not all(map(os.fspath, logs)):
+        raise InputError("Name a log to scan: a file, a folder, or - for standard input.")
+    paths = tuple(str(expanded(log)) for log in logs)
+    sources(paths, lambda _: None)  # notes any private log, so that what is written can be private too
+    return scanner.Question(
+        paths,
+        column_roles.checked(given.columns or {}),
+        _names(given.by),
+        _names(given.options),
+        read_gate(expanded(given.gate)) if given.gate else None,
+    )
+
+
+def _names(given: str | Sequence[str] | None) -> tuple[str, ...]:
+    names = given.split(",") if isinstance(given, str) else given or ()
+    return tuple(name for one in names if (name := str(one).strip()))
+
+
+def _make_judge_job(given: ScanArguments) -> _JudgeJob | None:
+    if not given.judge:
+        flags = {
+            "--base-url": given.base_url,
+            "--set": given.settings,
+            "--max-calls": given.max_calls,
+            "--max-tokens-total": given.max_tokens_total,
+        }
+        if used := next((flag for flag, value in flags.items() if value not in (None, {})), None):
+            raise InputError(f"{used} is for the judge, and there is none. Add --judge MODEL.")
+        return None
+    name = model_name(given.judge)
+    kind = KINDS[name.partition(":")[0]]
+    if "text" not in reads(name):
+        raise InputError(f"{name} reads no text, so it cannot judge. Name a language model.")
+    if given.base_url and not has_server(kind):
+        raise InputError(
+            f"--base-url is for ollama:, openai:, responses:, anthropic: and inspect: models, not for {name}."
+        )
+    calls = _DEFAULT_JUDGE_CALLS if given.max_calls is None else given.max_calls
+    tokens = given.max_tokens_total
+    if not 0 < calls <= _MAX_JUDGE_CALLS or (tokens is not None and tokens < 1):
+        raise InputError(f"--max-calls takes 1 to {_MAX_JUDGE_CALLS:,}, and --max-tokens-total 1 or more.")
+    values = {key.removeprefix("judge."): value for key, value in (given.settings or {}).items()}
+    pool = make_pool(given.ray, values, {} if isinstance(given.judge, str) else {JUDGE: given.judge})
+    values.pop(WORKERS, None)
+    url = values.pop("base_url", given.base_url)
+    limit = token_limit(values.pop("max_tokens", None), "Setting of the judge")
+    spec = ModelSpec(name, validated(kind, values, "Setting of the judge"), url)
+    pool.subject(JUDGE, spec)  # a model that cannot be found is refused before the logs are read
+    return _JudgeJob(spec, pool, calls, tokens, limit)
+
+
+def _check_out(folder: Path, logs: Sequence[str]) -> Path:
+    """Refuse to write into a folder of logs, since a run's folder is never read as logs afterwards."""
+    with suppress(OSError):
+        if (
+            any(_contains(log, folder) for log in logs)
+            and not (folder / "run.db").exists()
+            and any(folder.iterdir())
+        ):
+            raise InputError(f"{folder} holds logs to be scanned. Use another --out.")
+    return check_folder("scan", folder)
+
+
+def _check_export(target: Path, logs: Sequence[str]) -> Path:
+    """Refuse an export that would replace anything but an earlier, unedited export."""
+    findings, items = export_report.paths(target)
+    for path in (findings, items):
+        with suppress(OSError):  # a file that cannot be looked at is reported when it is written
+            if not path.is_file() or not path.stat().st_size:
+                continue
+            if not is_export(path):
+                if log := next((log for log in logs if _contains(log, path)), None):
+                    raise InputError(f"--export would replace {path}, which is among the logs in {log}.")
+                raise InputError(f"--export would replace {path}, which is no export of a scan.")
+            if not export_report.is_unedited(path):
+                raise InputError(
+                    f"--export would replace {path}, which was edited, or moved, or written by an earlier "
+                    "release. Remove it, or name another file."
+                )
+    return target
+
+
+def _contains(log: str, path: Path) -> bool:
+    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(log))
+
+
+def _write_report(found: results.Scan, folder: Path) -> CommandResult[Page]:
+    result = CommandResult(Run(folder, summary(found)), scan_report.page(found))
+    files.write_page(result.report, result.run.summary, folder)
+    return result
+
+
+def _scan_into(
+    db: store.Store,
+    folder: Path,
+    question: scanner.Question,
+    judge_job: _JudgeJob | None,
+    progress: bool,
+    use_ray: bool,
+) -> Stopped | None:
+    writer, sample = scan_store.Writer(db), Reservoir(judge_job.calls) if judge_job else None
+    with progress_display(progress) as display:
+        scanned = scanner.scan(question, sample, writer.report, partial(_show_reading, display), use_ray)
+        stored, judged = scanned.ledger, None
+        if judge_job and sample:
+            judged = wait_for(
+                judge_job.pool.closing(_run_judge(judge_job, sample, db, folder, writer.report, display))
+            )
+            done = scan_store.Judging(judge_job.spec.model, sample.seen, dict(judged.grades), not judged.stop)
+            stored = replace(stored, judging=done)
+    writer.save(stored, scanned.tally(question, judged))
+    return judged.stop if judged else None
+
+
+def _show_reading(display: Progress, done: int, total: int) -> None:
+    if total:
+        display("reading", done, total)
+
+
+async def _run_judge(
+    judge_job: _JudgeJob,
+    sample: Reservoir,
+    db: store.Store,
+    folder: Path,
+    report: OnFinding,
+    display: Progress,
+) -> Judged:
+    spec, pool = judge_job.spec, judge_job.pool
+    model = pool.model(JUDGE, spec)
+    assert model is not None
+    identity = {"model": spec.model, **measured(spec.settings), **model.identity}
+    claim(db, "judge identity", {JUDGE: identity}, folder)
+    db.forget(db.failed_keys())
+    limit = TokenLimit(db, JUDGE, pool.subject(JUDGE, spec).default_max_tokens, [judge_job.max_tokens])
+    budget = Budget(None, judge_job.tokens)
+    cached = CachedModel(
+        model, db, budget, limit, spec.settings.concurrency * pool.copies, "calls to the judge"
+    )
+    return await judge(sample, cached, report, partial(display, JUDGE), judge_job.max_tokens)
+
+
+def _discard_if_empty(folder: Path, is_new: bool) -> None:
+    """Delete a run that holds neither a scan nor a paid call."""
+    try:
+        with store.reading(folder) as db:
+            empty = db.is_empty() and db.get("plan") is None
+    except InputError:
+        return
+    if empty:
+        discard(folder, remove=is_new)
