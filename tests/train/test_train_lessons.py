@@ -287,7 +287,7 @@ def test_a_prompt_that_repeats_is_never_on_both_sides_of_the_split():
 @pytest.mark.parametrize(
     ("algorithm", "row", "said"),
     [
-        ("grpo", {"prompt": "a", "action": "bxc3", "options": "bxc3|Bxc3"}, "differ in case alone"),
+        ("grpo", {"prompt": "a", "action": "bxc3", "options": "bxc3|Bxc3"}, "differ only in case"),
         ("sft", {"messages": [turn("user", "a")]}, "no user message with a reply"),
         ("sft", {"messages": [turn("assistant", "a")]}, "no user message with a reply"),
         ("sft", {"messages": [turn("user", "a"), turn("tool", "b")]}, "role 'tool'"),
