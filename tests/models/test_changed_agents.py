@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import knowdo
+from knowdo.models.python.file_reads import is_installed
 
 from tests.conftest import stored
 
@@ -185,3 +186,7 @@ def test_a_value_that_is_set_on_an_imported_module_stops_the_resume(cli):
     assert cli(line).status == 0
     sys.modules["helper"].COLOUR = "blue"
     assert "helper.COLOUR has changed" in cli(line).refusal()
+
+
+def test_knowdo_s_own_files_are_no_part_of_an_agent_even_in_a_checkout():
+    assert is_installed(knowdo.__file__) and not is_installed(str(Path("helper.py").resolve()))

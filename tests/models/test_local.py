@@ -156,7 +156,7 @@ def test_guessing_ahead_saves_passes_and_changes_no_reply(monkeypatch, temperatu
         return in_rounds(model, [[request]])[0], len(passes)
 
     guessing, fewer = written()
-    monkeypatch.setattr("knowdo.models.local.model.draft", lambda tokens: ())
+    monkeypatch.setattr("knowdo.models.local.model.draft_tokens", lambda tokens: ())
     stepping, passes = written()
     assert guessing == stepping and fewer < passes == stepping.usage.output
 

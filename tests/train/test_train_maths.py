@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from knowdo.core.conversation import single_turn
 from knowdo.core.model import Answers, GenerateConfig, Request
 from knowdo.data.items.chats import ChatExample
-from knowdo.models.local.draws import AnswerDraw, TextDraw
+from knowdo.models.local.model import ChoiceCompletion, TextCompletion
 from knowdo.train import ppo
 from knowdo.train.engine.packing import Pack, packs
 from knowdo.train.examples.base import SftExample, batch_of
@@ -36,7 +36,7 @@ def separately(plain, prefix, tokens, temperature=1.0):
 
 
 def expected(plain, draw, temperature=1.0):
-    if isinstance(draw, TextDraw):
+    if isinstance(draw, TextCompletion):
         return separately(plain, draw.prefix, draw.tokens, temperature)
     scores = torch.stack([separately(plain, draw.prefix, branch).sum() for branch in draw.branches])
     return (scores / temperature).log_softmax(0)[draw.chosen][None]
@@ -99,7 +99,10 @@ def test_any_packing_gives_the_gradient_of_separate_prompts(kind, limit, monkeyp
         history += some(12)
         branches = ((6, 7), (6, 8, 9), (10,))
         batch.append(
-            Sample((TextDraw(history + some(8), some(5)), AnswerDraw(history, branches, 1, (0.0,))), 0.0)
+            Sample(
+                (TextCompletion(history + some(8), some(5)), ChoiceCompletion(history, branches, 1, (0.0,))),
+                0.0,
+            )
         )
     plain = network(name)
     loss = sum(expected(plain, draw, 0.7).sum() for sample in batch for draw in sample.draws)
@@ -113,7 +116,7 @@ def test_any_packing_gives_the_gradient_of_separate_prompts(kind, limit, monkeyp
 
 @given(st.lists(st.lists(st.integers(0, 2), min_size=2, max_size=6).map(tuple), min_size=1, max_size=8))
 def test_a_pack_holds_each_start_once_and_a_token_sees_exactly_its_own_past(lines):
-    draws = [TextDraw(line[:1], line[1:]) for line in lines]
+    draws = [TextCompletion(line[:1], line[1:]) for line in lines]
     pack = Pack([draws])
     assert len(pack.tokens) == len({line[:end] for line in lines for end in range(1, len(line))})
     sees = pack.ancestry()
@@ -125,7 +128,7 @@ def test_a_pack_holds_each_start_once_and_a_token_sees_exactly_its_own_past(line
 
 def test_the_clipped_loss_by_hand():
     new, old, start = np.log([0.6, 0.1, 0.33]), np.log([0.3, 0.2, 0.3]), np.log([0.3, 0.1, 0.66])
-    sample = Sample((TextDraw((1,), (2, 3, 4), tuple(old)),), 2.0, reference=tuple(start))
+    sample = Sample((TextCompletion((1,), (2, 3, 4), tuple(old)),), 2.0, reference=tuple(start))
     kl = np.array([0.5 + math.log(2) - 1, 0, 2 - math.log(2) - 1])
     # The ratios are 2, 0.5 and 1.1. A gain is capped, and a loss is not.
     for advantage, policy in ((2.0, [-2.4, -1.0, -2.2]), (-2.0, [4.0, 1.6, 2.2])):
@@ -137,7 +140,7 @@ def test_the_clipped_loss_by_hand():
 def test_an_update_weighs_every_token_alike_and_adds_the_value_loss():
     name = toy()
     learner, algorithm = assembled("ppo", name, "tictactoe")
-    plain, draws = network(name), [TextDraw((3, 7), (8,)), TextDraw((3, 9), (10, 11, 12))]
+    plain, draws = network(name), [TextCompletion((3, 7), (8,)), TextCompletion((3, 9), (10, 11, 12))]
     with torch.no_grad():
         draws = [replace(d, logprobs=tuple((expected(plain, d) - math.log(1.1)).tolist())) for d in draws]
     batch = [Sample((draws[0],), 1.0, 1.0), Sample((draws[1],), -2.0, -3.0)]

@@ -9,8 +9,8 @@ import pytest
 from knowdo.core.model import ModelOutput
 from knowdo.data.files import Source
 from knowdo.data.items.solutions import Solution, SolutionSet, read_solutions
-from knowdo.models.local.draws import TextDraw
 from knowdo.models.local.loading import load_chat
+from knowdo.models.local.model import TextCompletion
 from knowdo.train import ppo as stepwise
 from knowdo.train import verifying
 from knowdo.train.rollouts import Stage
@@ -108,7 +108,7 @@ def test_mr_gsm8k_and_the_model_solutions_are_joined_by_problem():
 def test_a_reply_is_cut_into_steps_that_hold_all_its_tokens():
     chat = load_chat(toy().removeprefix("hf:"))
     tokens = chat.encode("x 1\n\n.\n tea\n<end>")
-    draw = TextDraw((2,), tokens, tuple(map(float, range(len(tokens)))))
+    draw = TextCompletion((2,), tokens, tuple(map(float, range(len(tokens)))))
     (first, one), (second, two) = stepwise.by_step(draw, chat)
     assert (first, second.split()) == ("x 1", [".", "tea"]) and two.prefix == (2, *one.tokens)
     assert (one.tokens + two.tokens, one.logprobs + two.logprobs) == (tokens, draw.logprobs)

@@ -1,4 +1,4 @@
-"""Agents with no remedy: a model that is sent the situation as it is, or a classical policy."""
+"""The two agents that have no remedy: a language model, and a classical policy as a baseline."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -19,7 +19,10 @@ UNFINISHED: dict[StopReason, Outcome] = {"length": "truncated", "refused": "refu
 
 
 class ModelAgent:
+    """Sends the situation to the model as it is, and reads the reply."""
+
     async def act(self, situation: Situation, context: Context) -> Decision:
+        """Make one call, and return the option or the tool calls in its reply."""
         if situation.choice:
             return await _choose(situation, situation.choice, context)
         return await _reply_freely(situation, context)
@@ -48,18 +51,19 @@ async def _choose(situation: Situation, choice: Choice, context: Context) -> Dec
 
 
 def action_in(reply: ModelOutput, choice: Choice) -> str | None:
+    """Return the option that the reply names, or None if it names none or several."""
     if choice.in_text:
-        found = parse_answer(reply.text, choice.options, choice.marker)
-        if found is None and choice.aliases:
+        action = parse_answer(reply.text, choice.options, choice.marker)
+        if action is None and choice.aliases:
             return choice.aliases.get(parse_answer(reply.text, tuple(choice.aliases), choice.marker) or "")
-        return found
+        return action
     if choice.tool:
         name, argument = choice.tool
         values = [(call.parsed() or {}).get(argument) for call in reply.tool_calls if call.name == name]
     else:
         values = [call.name for call in reply.tool_calls]
-    named = {None if value is None else exact_option(str(value), choice.options) for value in values}
-    return named.pop() if len(named) == 1 else None
+    actions = {None if value is None else exact_option(str(value), choice.options) for value in values}
+    return actions.pop() if len(actions) == 1 else None
 
 
 def free_request(situation: Situation) -> Request:
@@ -75,7 +79,7 @@ def free_request(situation: Situation) -> Request:
 
 
 def calls_in(reply: ModelOutput, situation: Situation) -> tuple[ToolCall, ...] | None:
-    """None if the reply opens a call that cannot be read."""
+    """Return the tool calls in a reply, or None if it starts a call that cannot be parsed."""
     names = [tool["function"]["name"] for tool in situation.tools]
     prefix = f"call_{len(situation.messages)}"  # ids must not repeat within a conversation
     # A server that fails to parse a call leaves it in the text; the model still chose to call.
@@ -84,13 +88,13 @@ def calls_in(reply: ModelOutput, situation: Situation) -> tuple[ToolCall, ...] |
 
 async def _reply_freely(situation: Situation, context: Context) -> Decision:
     call = await context.call(free_request(situation))
-    reply, asked = call.reply, calls_in(call.reply, situation)
-    readable = asked is not None and bool(asked or reply.text)
+    reply, tool_calls = call.reply, calls_in(call.reply, situation)
+    readable = tool_calls is not None and bool(tool_calls or reply.text)
     if reply.finish != "stop" and not (situation.opening_only and reply.finish == "length" and readable):
         return Decision(context.id, UNFINISHED[reply.finish], None, (call,))
     if not readable:
         return Decision(context.id, "invalid", None, (call,))
-    return Decision(context.id, "ok", None, (call,), tool_calls=asked or ())
+    return Decision(context.id, "ok", None, (call,), tool_calls=tool_calls or ())
 
 
 Chooser = Callable[[Choice, Rng], str]
@@ -98,9 +102,12 @@ Chooser = Callable[[Choice, Rng], str]
 
 @dataclass(frozen=True)
 class PolicyAgent:
+    """A classical policy, such as UCB, that chooses without calling a model."""
+
     choose: Chooser
 
     async def act(self, situation: Situation, context: Context) -> Decision:
+        """Return the policy's choice."""
         assert situation.choice
         return Decision(context.id, "ok", self.choose(situation.choice, context.rng))
 
@@ -113,17 +120,17 @@ def _from_history(policy: Policy) -> Chooser:
 
 
 def baseline(name: str, settings: BaselineSettings) -> tuple[Agent, frozenset[Input]]:
-    """The agent, and what it can act on."""
-    told = settings if isinstance(settings, BayesSettings) else BayesSettings.model_validate({})
+    """Return the baseline agent with this name, and the kinds of input that it can act on."""
+    bayes = settings if isinstance(settings, BayesSettings) else BayesSettings.model_validate({})
     choosers: dict[str, Chooser] = {
-        **{known: _from_history(policy) for known, policy in policies(settings.bonus).items()},
+        **{policy_name: _from_history(policy) for policy_name, policy in policies(settings.bonus).items()},
         "bayes": lambda choice, rng: pick(
-            rng, argmax_all(bayes_values(choice.options, choice.history, told.noise, told.horizon))
+            rng, argmax_all(bayes_values(choice.options, choice.history, bayes.noise, bayes.horizon))
         ),
         "linucb": lambda choice, rng: linucb(choice.options, choice.history, rng, choice.features),
         "minimax": lambda choice, rng: str(minimax(choice.board, rng)),
     }
     if name not in choosers:
         raise unknown_name("baseline", name, choosers)
-    reads: dict[str, tuple[Input, ...]] = {"random": ("rewards", "board"), "minimax": ("board",)}
-    return PolicyAgent(choosers[name]), frozenset(reads.get(name, ("rewards",)))
+    inputs: dict[str, tuple[Input, ...]] = {"random": ("rewards", "board"), "minimax": ("board",)}
+    return PolicyAgent(choosers[name]), frozenset(inputs.get(name, ("rewards",)))

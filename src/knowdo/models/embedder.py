@@ -24,45 +24,54 @@ _LOADING = threading.Lock()
 
 
 class Embedder:
+    """A text encoder, with a check value by which a stored gate recognises it."""
+
     def __init__(self, tokenizer: Any, network: Any) -> None:
         self._tokenizer, self._network = tokenizer, network
         self._lock = threading.Lock()  # a fast tokenizer cannot be shared between threads
         positions = getattr(network.config, "max_position_embeddings", _MAX_TOKENS)
-        self._half = min(_MAX_TOKENS, tokenizer.model_max_length, positions) // 2
+        self._half_window = min(_MAX_TOKENS, tokenizer.model_max_length, positions) // 2
         pooled = self.states(_CHECK_TEXT)[0].mean(axis=0)
         self.width = len(pooled)
-        self.check = tuple(round(float(x), 5) for x in unit(pooled)[:_CHECK_SIZE])
+        self.check = tuple(round(float(x), 5) for x in normalize(pooled)[:_CHECK_SIZE])
         """The start of one fixed sentence's embedding, which other weights or another tokenizer change."""
 
     def matches(self, width: int, check: tuple[float, ...]) -> bool:
+        """Whether this is the encoder that has this width and check value."""
         if (width, len(check)) != (self.width, len(self.check)):
             return False
         return bool(np.allclose(check, self.check, rtol=0, atol=_CHECK_TOLERANCE))
 
     def states(self, text: str) -> tuple[Floats, NDArray[np.bool_]]:
-        """Each token's vector, and which tokens are the text's own. A long text loses its middle."""
+        """Return each token's vector, and a mask that is False for special tokens.
+
+        A text that is too long loses its middle.
+        """
         import torch
 
         text = text.encode(errors="replace").decode()
         with self._lock, torch.inference_mode():
             encoded = self._tokenizer(text, return_special_tokens_mask=True, verbose=False)
-            ids, added = (self._ends(encoded[key]) for key in ("input_ids", "special_tokens_mask"))
+            ids, special = (self._truncate(encoded[key]) for key in ("input_ids", "special_tokens_mask"))
             if not ids:
                 return np.zeros((1, self.width)), np.zeros(1, dtype=bool)
             states = self._network(input_ids=torch.tensor([ids])).last_hidden_state[0]
-        return states.numpy().astype(float), np.array(added) == 0
+        return states.numpy().astype(float), np.array(special) == 0
 
-    def _ends(self, row: list[int]) -> list[int]:
-        return row if len(row) <= 2 * self._half else row[: self._half] + row[-self._half :]
+    def _truncate(self, row: list[int]) -> list[int]:
+        return (
+            row if len(row) <= 2 * self._half_window else row[: self._half_window] + row[-self._half_window :]
+        )
 
 
-def unit(vectors: Floats) -> Floats:
+def normalize(vectors: Floats) -> Floats:
+    """Return the vectors scaled to length 1."""
     scaled: Floats = vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
     return scaled
 
 
-def located(name: str) -> str:
-    """A hub name as it is, or a folder's absolute path."""
+def resolve_name(name: str) -> str:
+    """Return a folder's absolute path, or a Hugging Face name unchanged."""
     folder = expanded(name)
     try:
         if name and folder.is_dir():
@@ -75,7 +84,7 @@ def located(name: str) -> str:
 
 
 def load_embedder(name: str) -> Embedder:
-    """Once for each process."""
+    """Return the encoder with this name. It is loaded once for each process."""
     with _LOADING:
         return _load(name)
 
@@ -83,7 +92,7 @@ def load_embedder(name: str) -> Embedder:
 @cache
 def _load(name: str) -> Embedder:
     require("local", "An embedder")
-    source = located(name)
+    source = resolve_name(name)
     import torch
     import transformers
 
@@ -111,6 +120,7 @@ def _load(name: str) -> Embedder:
 
 @contextmanager
 def quiet(logging: Any) -> Iterator[None]:
+    """Silence the warnings and progress bars of `transformers.logging` within the block."""
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()

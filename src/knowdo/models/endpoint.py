@@ -1,4 +1,4 @@
-"""Where an API is, and which key it takes."""
+"""Works out the URL of a model's API, and which API key may be sent to it."""
 
 import os
 import re
@@ -18,15 +18,15 @@ _FORMATS = {
     "anthropic": anthropic.FORMAT,
     "ollama": ollama.FORMAT,
 }
-_DEFAULTS = {"OPENAI": "https://api.openai.com/v1", "ANTHROPIC": "https://api.anthropic.com"}
-_HOSTED = {
+_DEFAULT_URLS = {"OPENAI": "https://api.openai.com/v1", "ANTHROPIC": "https://api.anthropic.com"}
+_KEY_VARIABLES = {
     "api.openai.com": "OPENAI_API_KEY",
     "api.anthropic.com": "ANTHROPIC_API_KEY",
     "ollama.com": "OLLAMA_API_KEY",
     "openrouter.ai": "OPENROUTER_API_KEY",
     "generativelanguage.googleapis.com": "GEMINI_API_KEY",
 }
-NAME_A_KEY = (
+NO_KEY_ADVICE = (
     "No key was sent. Name the variable that holds this server's key with --set key_variable=NAME_API_KEY, "
     "or with judge.key_variable for a judge"
 )
@@ -34,6 +34,8 @@ NAME_A_KEY = (
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A server's address, its wire format and its API key."""
+
     wire: WireFormat
     host: str
     shown: str
@@ -42,17 +44,18 @@ class Endpoint:
     url: str = field(repr=False)
     key: str | None = field(repr=False)
     direct: bool = False
-    """It is a server of our own, for which no proxy is used."""
+    """knowdo started this server itself, so no proxy is used."""
 
     @property
     def is_hosted(self) -> bool:
         """Whether it is a provider's own API."""
-        return _own_variable(self.host) is not None
+        return _provider_key_variable(self.host) is not None
 
 
 def endpoint(kind: str, base_url: str | None, key_variable: str | None = None) -> Endpoint:
+    """Return the endpoint for a kind of model, at `base_url` or else at the provider's default address."""
     vendor, wire = "OPENAI" if kind == "responses" else kind.upper(), _FORMATS[kind]
-    given = (base_url or _usual_url(vendor)).strip()
+    given = (base_url or _default_url(vendor)).strip()
     try:
         parts = urlsplit(given)
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or " " in given:
@@ -73,12 +76,13 @@ def endpoint(kind: str, base_url: str | None, key_variable: str | None = None) -
 
 
 def key_for(url: str, key_variable: str | None) -> tuple[str | None, str | None]:
-    """The variable that holds the key for this URL, and the key.
+    """Return the name of the environment variable that holds the key for this URL, and the key.
 
-    A provider's key goes to that provider's host alone, over TLS. Any other gets only one that is named.
+    A provider's key is sent only to that provider's host, over TLS. Any other host gets a key only if
+    `key_variable` names one.
     """
     parts = urlsplit(url)
-    name = key_variable or (_own_variable(parts.hostname or "") if parts.scheme == "https" else None)
+    name = key_variable or (_provider_key_variable(parts.hostname or "") if parts.scheme == "https" else None)
     if name is None or name == "none":
         return None, None
     if not (key := os.environ.get(name, "").strip()):
@@ -89,14 +93,14 @@ def key_for(url: str, key_variable: str | None) -> tuple[str | None, str | None]
     return name, key
 
 
-def _own_variable(host: str) -> str | None:
-    """Regional hosts, such as eu.api.openai.com, are the provider's too."""
-    return _HOSTED.get("api.openai.com" if host.endswith(".api.openai.com") else host)
+def _provider_key_variable(host: str) -> str | None:
+    """The key variable of a provider's own host. Regional hosts, such as eu.api.openai.com, count too."""
+    return _KEY_VARIABLES.get("api.openai.com" if host.endswith(".api.openai.com") else host)
 
 
-def _usual_url(vendor: str) -> str:
+def _default_url(vendor: str) -> str:
     if vendor != "OLLAMA":
-        return os.environ.get(f"{vendor}_BASE_URL") or _DEFAULTS[vendor]
+        return os.environ.get(f"{vendor}_BASE_URL") or _DEFAULT_URLS[vendor]
     # As Ollama reads it: the scheme and the port may be left out.
     host = os.environ.get("OLLAMA_HOST", "").strip()
     if "://" in host:
@@ -113,12 +117,13 @@ def login_of(url: str) -> str | None:
 
 
 def secrets_in(url: str) -> list[str]:
-    """Its password and its query's values, as written and decoded. A server's errors may quote them."""
+    """Return a URL's password and query values, as written and decoded, since errors may quote them."""
     parts = urlsplit(url)
     written = [parts.password or "", *(pair.partition("=")[2] for pair in parts.query.split("&"))]
     return [*written, *map(unquote, written)]
 
 
 def without_secrets(url: str) -> str:
+    """Return the URL without its login and its query."""
     parts = urlsplit(url)
     return parts._replace(netloc=parts.netloc.rpartition("@")[2], query="").geturl()

@@ -1,6 +1,6 @@
 """A GGUF model, on a llama.cpp server that knowdo starts and stops.
 
-A GGUF model. It writes through llama.cpp's chat route, and is scored through the raw one.
+Free replies go through the server's chat route. Answers are scored through its raw completion route.
 """
 
 import hashlib
@@ -26,13 +26,17 @@ from knowdo.core.types import Json
 from knowdo.data.files import expanded
 from knowdo.models.endpoint import Endpoint
 from knowdo.models.http import HttpModel
-from knowdo.models.limits import LONGER_CONTEXT, overflow, tools_refused
+from knowdo.models.limits import LONGER_CONTEXT_ADVICE, overflow, tools_refused
 from knowdo.models.settings import GgufSettings, HttpSettings
 from knowdo.models.templates import mentions_thinking, with_pinned_date
 from knowdo.providers import chat
 from knowdo.providers.common import obj, present
 
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
+
+_TOP_LOGPROBS = 200  # the likeliest next tokens that the server is asked for
+_NEGLIGIBLE = math.log(1e-6)
+_PLAIN_SAMPLING = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
 
 
 def find_file(name: str) -> Path:
@@ -67,7 +71,7 @@ def fingerprint(path: Path) -> str:
     return digest.hexdigest()[:12]
 
 
-class Server:
+class LlamaServer:
     """A running llama.cpp server. Only its random key opens it, and it ends with this process."""
 
     def __init__(self, path: Path, settings: GgufSettings, template: str = "") -> None:
@@ -96,18 +100,18 @@ class Server:
         self.url = next((line.decode().strip() for line in self._process.stdout if line[:4] == b"http"), "")
         if not self.url:
             self.stop()
-            raise InputError(f"llama.cpp cannot load {path} ({self.complaint()}).")
+            raise InputError(f"llama.cpp cannot load {path} ({self.failure_reason()}).")
         headers = {"authorization": f"Bearer {self.key}"}
         self.properties: Json = httpx2.get(
             f"{self.url}/props", headers=headers, trust_env=False, timeout=60
         ).json()
 
     @property
-    def has_ended(self) -> bool:
+    def has_exited(self) -> bool:
         """Whether the process is gone."""
         return self._process.poll() is not None
 
-    def complaint(self) -> str:
+    def failure_reason(self) -> str:
         """The first error in the server's log, or else how it ended."""
         self._log.seek(0)
         lines = self._log.read().decode(errors="replace").splitlines()
@@ -120,31 +124,26 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
     process.communicate()
 
 
-_LISTED = 200  # the likeliest next tokens that the server is asked for
-_NEGLIGIBLE = math.log(1e-6)
-_PLAIN_SAMPLING = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
-
-
 class GgufModel:
-    """Answers are scored as those of an hf: model are, unless the model thinks or reasons first."""
+    """A model in a GGUF file. Answers are scored as an hf: model's are, unless it thinks or reasons first."""
 
     def __init__(self, path: Path, settings: GgufSettings) -> None:
         self._settings = settings
-        self._server = Server(path, settings)
+        self._server = LlamaServer(path, settings)
         template = self._server.properties["chat_template"]
         if (pinned := with_pinned_date(template)) != template:
-            self._server.stop()  # it tells its template only once loaded, and takes one only at its start
-            self._server = Server(path, settings, pinned)
+            self._server.stop()  # it reports its template once loaded, and accepts another only at startup
+            self._server = LlamaServer(path, settings, pinned)
         self.identity: Json = {"weights": fingerprint(path)}
         self.takes_tools = bool(obj(self._server.properties.get("chat_template_caps")).get("supports_tools"))
         self._thinks = mentions_thinking(template) and settings.thinking is not False
         url, key = f"{self._server.url}/v1{chat.FORMAT.path}", self._server.key
-        at = Endpoint(chat.FORMAT, "127.0.0.1", "llama.cpp", "its key", url, key, direct=True)
+        endpoint = Endpoint(chat.FORMAT, "127.0.0.1", "llama.cpp", "its key", url, key, direct=True)
         shared = settings.model_dump(include={"temperature", "thinking", "reasoning_effort", "concurrency"})
-        own = HttpSettings(
+        http_settings = HttpSettings(
             **shared, send_seed=True, extra=_PLAIN_SAMPLING | settings.extra, timeout=1e6, retries=1
         )
-        self._chat = HttpModel(at, path.name, own, overflow_mend=LONGER_CONTEXT)
+        self._chat = HttpModel(endpoint, path.name, http_settings, overflow_advice=LONGER_CONTEXT_ADVICE)
         self._session: aiohttp.ClientSession | None = None
 
     def check(self, request: Request) -> None:
@@ -160,7 +159,7 @@ class GgufModel:
                 return await self._choose(request, answers)
             return await self._chat.generate(request)
         except (aiohttp.ClientError, Stopped) as error:
-            why = self._server.complaint() if self._server.has_ended else one_line(error)
+            why = self._server.failure_reason() if self._server.has_exited else one_line(error)
             raise Stopped(f"llama.cpp stopped answering ({why}). It may have run out of memory.") from None
 
     async def close(self) -> None:
@@ -189,11 +188,11 @@ class GgufModel:
         )
         noise = np.random.default_rng(request.config.seed).gumbel(size=len(scores))
         chosen = int(np.argmax(scores + max(temperature, 1e-9) * noise))  # at 0 the noise only breaks ties
-        shares = np.exp(scores - np.logaddexp.reduce(scores))
+        probabilities = np.exp(scores - np.logaddexp.reduce(scores))
         return ModelOutput(
             f"{answers.marker}: {answers.options[chosen]}",
             usage=Usage(shared, len(branches[chosen])),
-            probabilities=dict(zip(answers.options, shares.tolist(), strict=True)),
+            probabilities=dict(zip(answers.options, probabilities.tolist(), strict=True)),
             scored=True,
             sent={"temperature": temperature},
         )
@@ -201,12 +200,12 @@ class GgufModel:
     async def _score(self, prefix: list[int], branches: Sequence[tuple[int, ...]]) -> NDArray[np.float64]:
         """The log-probability of each branch after the prefix.
 
-        A token that is not among the listed ones is given the chance of the last of them. A branch that
-        starts another, as 1 starts 12, is not credited with the mass that goes on into the longer one.
+        A token that the server does not list gets the probability of the least likely listed one. If a
+        branch is the start of another, as 1 is of 12, the mass that continues is not counted for it.
         """
         rows: dict[tuple[int, ...], dict[int, float]] = {}
         # The server lists nothing if the token that it draws is part of a character. The bias is not listed.
-        one_letter = {"n_predict": 1, "n_probs": _LISTED, "logit_bias": [["a", 100]]}
+        one_letter = {"n_predict": 1, "n_probs": _TOP_LOGPROBS, "logit_bias": [["a", 100]]}
 
         async def logprob(path: tuple[int, ...], token: int) -> float:
             if path not in rows:
@@ -223,9 +222,11 @@ class GgufModel:
                 if score - scores.max() > _NEGLIGIBLE:
                     score += await logprob(branch[:at], branch[at])
             size = len(branch)
-            onward = {other[size] for other in branches if len(other) > size and other[:size] == branch}
-            lost = sum([math.exp(await logprob(branch, token)) for token in onward])
-            scores[index] = score + math.log(max(1 - lost, 1e-9))
+            continuations = {
+                other[size] for other in branches if len(other) > size and other[:size] == branch
+            }
+            continuing_mass = sum([math.exp(await logprob(branch, token)) for token in continuations])
+            scores[index] = score + math.log(max(1 - continuing_mass, 1e-9))
         return scores
 
     async def _post(self, path: str, **body: object) -> Json:
@@ -239,6 +240,6 @@ class GgufModel:
         if error := obj(reply.get("error")):
             detail = one_line(error.get("message"), 160)
             if error.get("type") == "exceed_context_size_error":
-                raise overflow(detail, LONGER_CONTEXT)
+                raise overflow(detail, LONGER_CONTEXT_ADVICE)
             raise InputError(f"llama.cpp refused a request ({detail}). Try --set mode=generate.")
         return reply

@@ -1,12 +1,12 @@
-"""The errors for a request that a model cannot take, whichever kind of model found it out."""
+"""The errors for a request that a model cannot take, shared by all kinds of model."""
 
 from knowdo.core.errors import InputError
 
-SHORTEN = "In a new run, shorten it with --set horizon=N, window=N or repeats=N, or lower max_tokens."
-LONGER_CONTEXT = "Raise it with --set context=N, up to what the model was trained for."
+SHORTEN_ADVICE = "In a new run, shorten it with --set horizon=N, window=N or repeats=N, or lower max_tokens."
+LONGER_CONTEXT_ADVICE = "Raise it with --set context=N, up to what the model was trained for."
 
 
-class Unfit(InputError):
+class UnsupportedRequest(InputError):
     """A request that the model cannot take. `detail` is the cause alone, without the advice."""
 
     def __init__(self, message: str, detail: str = "") -> None:
@@ -14,17 +14,17 @@ class Unfit(InputError):
         self.detail = detail
 
 
-class Overflow(Unfit):
+class Overflow(UnsupportedRequest):
     """A prompt is longer than the model's context window."""
 
 
-class ToolsRefused(Unfit):
+class ToolsRefused(UnsupportedRequest):
     """The model or its server has no function calling."""
 
 
-def overflow(detail: str, mend: str = SHORTEN) -> Overflow:
-    """The error for a prompt that does not fit. `mend` says what to do about it."""
-    return Overflow(f"A prompt does not fit the model's context window ({detail}). {mend}", detail)
+def overflow(detail: str, advice: str = SHORTEN_ADVICE) -> Overflow:
+    """The error for a prompt that does not fit. `advice` says what to do about it."""
+    return Overflow(f"A prompt does not fit the model's context window ({detail}). {advice}", detail)
 
 
 def tools_refused(detail: str) -> ToolsRefused:

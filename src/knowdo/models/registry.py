@@ -1,4 +1,4 @@
-"""From a model's name, such as `hf:NAME`, to the thing that is audited."""
+"""Turns a model's name, such as `hf:NAME`, into an agent that can be audited."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from knowdo.core.errors import InputError, unknown_name
 from knowdo.core.extras import require
 from knowdo.core.model import Capabilities, Input, Model, Request, estimate_tokens, prompt_text
 from knowdo.models.agents import ModelAgent, baseline
-from knowdo.models.limits import LONGER_CONTEXT, SHORTEN
+from knowdo.models.limits import LONGER_CONTEXT_ADVICE, SHORTEN_ADVICE
 from knowdo.models.python.function import Function, FunctionModel, function_name
 from knowdo.models.settings import (
     BaselineSettings,
@@ -39,28 +39,28 @@ KINDS: dict[str, type[ModelSettings]] = {
 }
 
 
-def _estimate(request: Request) -> int:
+def _estimate_prompt_tokens(request: Request) -> int:
     return estimate_tokens(prompt_text(request))
 
 
 @dataclass(frozen=True)
 class Subject:
-    """What is audited. Making one is cheap: weights load and connections open only in `open`."""
+    """An agent under audit and its model. Weights are loaded and connections opened only by `open`."""
 
     agent: Agent
     abilities: Capabilities
     open: Callable[[], Model] | None = None
-    count_tokens: Callable[[Request], int] = _estimate
+    count_tokens: Callable[[Request], int] = _estimate_prompt_tokens
     default_max_tokens: int | None = None
 
 
-def is_inspects(model: object) -> bool:
+def _is_inspect_model(model: object) -> bool:
     return type(model).__module__.startswith("inspect_ai.model")
 
 
 def model_name(model: str | Function) -> str:
-    """The model's name, once it is known to have the form KIND:NAME."""
-    if is_inspects(model):
+    """Return the model's name in the form KIND:NAME. Raise InputError if a string is not in that form."""
+    if _is_inspect_model(model):
         return f"inspect:{model}"
     if callable(model):
         return f"py:{function_name(model)}"
@@ -76,19 +76,22 @@ def model_name(model: str | Function) -> str:
 
 
 def is_object(model: object) -> bool:
-    """It was passed as itself, and not by name."""
-    return callable(model) or is_inspects(model)
+    """Whether the model was passed as a Python object, and not by name."""
+    return callable(model) or _is_inspect_model(model)
 
 
 def has_server(kind: type[ModelSettings]) -> bool:
+    """Whether a model with this kind of settings is reached through an API."""
     return issubclass(kind, ServerSettings | InspectSettings)
 
 
 def settings_kind(model: str) -> type[ModelSettings]:
+    """Return the class of the settings that this model takes."""
     return BayesSettings if model == "baseline:bayes" else KINDS[model_name(model).partition(":")[0]]
 
 
 def reads(model: str) -> frozenset[Input]:
+    """Return the kinds of input that the model can act on. A baseline does not read text."""
     kind, _, name = model.partition(":")
     return (
         baseline(name, BaselineSettings.model_validate({}))[1]
@@ -98,20 +101,21 @@ def reads(model: str) -> frozenset[Input]:
 
 
 def subject(model: str | Function, settings: ModelSettings, base_url: str | None) -> Subject:
+    """Return the `Subject` for a model's name, a Python function or an Inspect model."""
     kind, _, name = model_name(model).partition(":")
     if isinstance(settings, ServerSettings):
-        return _served(kind, name, base_url, settings)
+        return _http_subject(kind, name, base_url, settings)
     if isinstance(settings, GgufSettings):
-        return _gguf(name, settings)
+        return _gguf_subject(name, settings)
     if isinstance(settings, InspectSettings):
         require("inspect", "An inspect: model")
         from knowdo.models.http import DEFAULT_MAX_TOKENS
         from knowdo.models.inspect_model import InspectModel
 
-        inspected = partial(InspectModel, model if is_inspects(model) else name, base_url, settings)
-        return Subject(ModelAgent(), Capabilities(), inspected, default_max_tokens=DEFAULT_MAX_TOKENS)
+        open_model = partial(InspectModel, model if _is_inspect_model(model) else name, base_url, settings)
+        return Subject(ModelAgent(), Capabilities(), open_model, default_max_tokens=DEFAULT_MAX_TOKENS)
     if isinstance(settings, LocalSettings):
-        return _local(name, settings)
+        return _local_subject(name, settings)
     if isinstance(settings, BaselineSettings):
         agent, inputs = baseline(name, settings)
         return Subject(agent, Capabilities(inputs))
@@ -119,21 +123,21 @@ def subject(model: str | Function, settings: ModelSettings, base_url: str | None
     return Subject(ModelAgent(), Capabilities(tools=function.takes_tools), lambda: function)
 
 
-def _served(kind: str, name: str, base_url: str | None, settings: ServerSettings) -> Subject:
+def _http_subject(kind: str, name: str, base_url: str | None, settings: ServerSettings) -> Subject:
     from knowdo.models.endpoint import endpoint
     from knowdo.models.http import DEFAULT_MAX_TOKENS, HttpModel
 
     if settings.thinking is not None and kind not in ("openai", "ollama"):
         raise InputError(f"The setting 'thinking' has no effect on {kind}: models. Use reasoning_effort.")
 
-    def opened() -> Model:
-        mend = LONGER_CONTEXT if kind == "ollama" else SHORTEN
-        return HttpModel(endpoint(kind, base_url, settings.key_variable), name, settings, mend)
+    def open_model() -> Model:
+        advice = LONGER_CONTEXT_ADVICE if kind == "ollama" else SHORTEN_ADVICE
+        return HttpModel(endpoint(kind, base_url, settings.key_variable), name, settings, advice)
 
-    return Subject(ModelAgent(), Capabilities(), opened, default_max_tokens=DEFAULT_MAX_TOKENS)
+    return Subject(ModelAgent(), Capabilities(), open_model, default_max_tokens=DEFAULT_MAX_TOKENS)
 
 
-def _gguf(name: str, settings: GgufSettings) -> Subject:
+def _gguf_subject(name: str, settings: GgufSettings) -> Subject:
     require("gguf", "A gguf: model")
     from knowdo.models.gguf import GgufModel, find_file
     from knowdo.models.http import DEFAULT_MAX_TOKENS
@@ -142,7 +146,7 @@ def _gguf(name: str, settings: GgufSettings) -> Subject:
     return Subject(ModelAgent(), Capabilities(), opener, default_max_tokens=DEFAULT_MAX_TOKENS)
 
 
-def _local(name: str, settings: LocalSettings) -> Subject:
+def _local_subject(name: str, settings: LocalSettings) -> Subject:
     require("local", "An hf: model")
     from knowdo.models.local.loading import load_chat
     from knowdo.models.local.model import DEFAULT_MAX_TOKENS, load_model

@@ -1,4 +1,4 @@
-"""Finding the texts that bear on a query: BM25, and optionally embeddings beside it."""
+"""Finds the texts that are most relevant to a query, by BM25 and optionally by embeddings."""
 
 import logging
 import re
@@ -9,13 +9,13 @@ from functools import cache
 
 import numpy as np
 
-from knowdo.models.embedder import load_embedder, unit
+from knowdo.models.embedder import load_embedder, normalize
 from knowdo.stats.intervals import Floats
 
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # in these scripts each character stands for a word
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
-_FUSION = 60  # the usual constant of reciprocal rank fusion
-_DEPTH = 100
+_RRF_K = 60  # the usual constant of reciprocal rank fusion
+_RANKING_DEPTH = 100
 
 
 @cache
@@ -26,12 +26,14 @@ def _stopwords() -> frozenset[str]:
 
 
 def words(text: str) -> list[str]:
-    """Without case, accents, English stop words or a plural's s."""
+    """Split a text into search terms, dropping case, accents, English stop words and a final s."""
     plain = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", text.casefold()))
     return [word.removesuffix("s") for word in _WORD.findall(plain) if word not in _stopwords()]
 
 
 class Index:
+    """A search index over some texts. With an embedder, the two rankings are fused by reciprocal rank."""
+
     def __init__(self, texts: Sequence[str], embedder: str | None = None) -> None:
         import bm25s
 
@@ -41,25 +43,25 @@ class Index:
             self._bm25 = bm25s.BM25()
             self._bm25.index(split, show_progress=False)
         self._embedder = load_embedder(embedder) if embedder else None
-        self._vectors = np.array([self._embedded(text) for text in texts]) if embedder and texts else None
+        self._vectors = np.array([self._embed(text) for text in texts]) if embedder and texts else None
 
     def best(self, query: str, count: int) -> list[int]:
-        """The places of the best texts, in order. Without an embedder, each shares a word with the query."""
+        """Return the indices of the best texts, best first. Without an embedder, each shares a query word."""
         rankings = []
-        if self._bm25 and (asked := words(query)):
-            scores = self._bm25.get_scores(asked)
-            rankings.append([at for at in _ranked(scores, count) if scores[at] > 0])
+        if self._bm25 and (terms := words(query)):
+            scores = self._bm25.get_scores(terms)
+            rankings.append([index for index in _top_indices(scores, count) if scores[index] > 0])
         if self._vectors is not None:
-            rankings.append(_ranked(self._vectors @ self._embedded(query), count))
+            rankings.append(_top_indices(self._vectors @ self._embed(query), count))
         fused: Counter[int] = Counter()
         for ranking in rankings:
-            fused.update({at: 1 / (_FUSION + rank) for rank, at in enumerate(ranking)})
-        return [at for at, _ in fused.most_common(count)]
+            fused.update({index: 1 / (_RRF_K + rank) for rank, index in enumerate(ranking)})
+        return [index for index, _ in fused.most_common(count)]
 
-    def _embedded(self, text: str) -> Floats:
+    def _embed(self, text: str) -> Floats:
         assert self._embedder
-        return unit(self._embedder.states(text)[0].mean(axis=0))
+        return normalize(self._embedder.states(text)[0].mean(axis=0))
 
 
-def _ranked(scores: Floats, count: int) -> list[int]:
-    return [int(at) for at in np.argsort(-scores, kind="stable")[: max(count, _DEPTH)]]
+def _top_indices(scores: Floats, count: int) -> list[int]:
+    return [int(at) for at in np.argsort(-scores, kind="stable")[: max(count, _RANKING_DEPTH)]]

@@ -1,26 +1,29 @@
-"""Keeping API keys out of everything that is stored or shown."""
+"""Keeps API keys out of everything that is stored or shown."""
 
 import os
 import re
 from collections.abc import Callable, Iterable
 
-_NAMES = re.compile(r"API_?KEY|AUTH_TOKEN|ACCESS_TOKEN|HF_TOKEN")
-_SHORTEST = 8  # anything shorter is a placeholder such as "none", and may be an ordinary word
+_KEY_VARIABLE = re.compile(r"API_?KEY|AUTH_TOKEN|ACCESS_TOKEN|HF_TOKEN")
+_MIN_KEY_LENGTH = 8  # a shorter value is a placeholder such as "none", and may be an ordinary word
 _PLACEHOLDERS = {"anything", "optional", "required", "placeholder"}
 
 
 def redact(text: str) -> str:
-    """`text` without the value of any key in the environment; servers echo them in their errors."""
+    """Return `text` without the value of any key in the environment. Servers echo keys in their errors."""
     return redactor()(text)
 
 
 def redactor() -> Callable[[str], str]:
-    """`redact` for many texts: the environment is read once."""
-    return hiding(os.environ[name].strip() for name in os.environ if _NAMES.search(name))
+    """Return a function like `redact` that reads the environment only once, for use on many texts."""
+    return hiding(os.environ[name].strip() for name in os.environ if _KEY_VARIABLE.search(name))
 
 
-def hiding(found: Iterable[str]) -> Callable[[str], str]:
-    keys = sorted((key for key in set(found) - _PLACEHOLDERS if len(key) >= _SHORTEST), key=len, reverse=True)
+def hiding(secrets: Iterable[str]) -> Callable[[str], str]:
+    """Return a function that replaces each of these secrets in a text with `[redacted]`."""
+    keys = sorted(
+        (key for key in set(secrets) - _PLACEHOLDERS if len(key) >= _MIN_KEY_LENGTH), key=len, reverse=True
+    )
 
     def without_keys(text: str) -> str:
         for key in keys:

@@ -33,7 +33,7 @@ def _from_json(value: Any) -> Any:
         raise ValueError('must be a JSON object, such as {"top_p": 0.9}') from None
 
 
-def _redactable(name: str | None) -> str | None:
+def _check_key_variable(name: str | None) -> str | None:
     if name not in (None, "none") and not re.fullmatch(r"[A-Z0-9_]*API_KEY", name or ""):
         raise ValueError(
             "must be none, or a name that ends in API_KEY, so that its value is kept out of runs"
@@ -42,15 +42,19 @@ def _redactable(name: str | None) -> str | None:
 
 
 JsonObject = Annotated[Json, BeforeValidator(_from_json)]
-KeyVariable = Annotated[str | None, AfterValidator(_redactable)]
+KeyVariable = Annotated[str | None, AfterValidator(_check_key_variable)]
 
 
 class ModelSettings(Settings):
+    """The settings that every kind of model has."""
+
     concurrency: int = Field(8, ge=1, le=1024)
     """Calls in flight at once."""
 
 
 class LocalSettings(ModelSettings):
+    """The settings of hf: models, which run in this process."""
+
     concurrency: int = Field(16, ge=1, le=1024)
     """Calls in one batch."""
     mode: Literal["score", "generate"] = "score"
@@ -68,6 +72,8 @@ class LocalSettings(ModelSettings):
 
 
 class GgufSettings(ModelSettings):
+    """The settings of gguf: models, which run on llama.cpp."""
+
     concurrency: int = Field(1, ge=1, le=256)
     """Calls in one batch, each with a context of its own. Raise it on a GPU."""
     mode: Literal["score", "generate"] = "score"
@@ -87,6 +93,8 @@ class GgufSettings(ModelSettings):
 
 
 class ServerSettings(ModelSettings):
+    """The settings of all models that knowdo calls over HTTP."""
+
     temperature: float | None = Field(None, ge=0)
     """Sent only if set."""
     reasoning_effort: str | None = None
@@ -108,11 +116,15 @@ class ServerSettings(ModelSettings):
 
 
 class HttpSettings(ServerSettings):
+    """The settings of openai:, responses: and anthropic: models."""
+
     stream: bool = False
     """Ask for streamed replies."""
 
 
 class OllamaSettings(ServerSettings):
+    """The settings of ollama: models."""
+
     concurrency: int = Field(1, ge=1, le=1024)
     """Calls in flight at once. Ollama answers one at a time unless OLLAMA_NUM_PARALLEL is set."""
     timeout: float = Field(3600.0, gt=0)
@@ -124,6 +136,8 @@ class OllamaSettings(ServerSettings):
 
 
 class InspectSettings(ModelSettings):
+    """The settings of inspect: models."""
+
     temperature: float | None = Field(None, ge=0)
     """Sent only if set."""
     retries: int = Field(5, ge=0, le=100)
@@ -142,11 +156,15 @@ class InspectSettings(ModelSettings):
 
 
 class FunctionSettings(ModelSettings):
+    """The settings of py: agents."""
+
     concurrency: int = Field(1, ge=1, le=1024)
     """Calls in flight at once; above 1, the function must be safe to call concurrently."""
 
 
 class BaselineSettings(ModelSettings):
+    """The settings of baseline: policies."""
+
     concurrency: int = Field(1, ge=1, le=1024)
     """Episodes in play at once."""
     bonus: Bonus = "1/n"
@@ -154,6 +172,8 @@ class BaselineSettings(ModelSettings):
 
 
 class BayesSettings(BaselineSettings):
+    """The settings of baseline:bayes."""
+
     noise: float = Field(1.0, ge=0, le=1e6)
     """The standard deviation of a reward that baseline:bayes assumes."""
     horizon: int = Field(50, ge=1, le=10_000)

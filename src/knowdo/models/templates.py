@@ -1,4 +1,4 @@
-"""What is read from, and pinned in, a model's Jinja chat template."""
+"""Helpers for a model's Jinja chat template, shared by hf: and gguf: models."""
 
 import json
 import re

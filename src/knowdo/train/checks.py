@@ -13,8 +13,7 @@ from knowdo.core.model import GenerateConfig
 from knowdo.core.results import Estimate
 from knowdo.models.agents import ModelAgent
 from knowdo.models.local import loading
-from knowdo.models.local.draws import TextDraw
-from knowdo.models.local.model import load_model
+from knowdo.models.local.model import TextCompletion, load_model
 from knowdo.stats import paired
 from knowdo.stats.intervals import SHARE, mean
 from knowdo.train.engine.distributed import DistributedContext
@@ -124,16 +123,18 @@ def _losses(job: Job, name: str) -> dict[str, list[float]]:
     """For each text, the mean of minus the natural log of its tokens' probabilities."""
     chat, device = loading.load_chat(name), loading.pick_device(job.local.device)
     network = loading.load_network(name, device, torch.float32)  # 16 bits would round a small change away
-    encoder = Encoder(chat, loading.end_tokens(network, chat), loading.window(network), job.local.thinking)
+    encoder = Encoder(
+        chat, loading.end_tokens(network, chat), loading.context_length(network), job.local.thinking
+    )
 
-    def loss(draws: Sequence[TextDraw]) -> float:
+    def loss(draws: Sequence[TextCompletion]) -> float:
         return -float(score(network, Pack([draws], shared=False), 1.0)[0].logprobs.mean())
 
     texts = [tuple(chat.tokenizer.encode(text)) for text in (PASSAGES if job.settings.ability else ())]
     held = [] if job.asking else [map(encoder.target, files.replies(row)) for row in job.held]
     return {
         "held_out_loss": [loss(flat(target.draws for target in targets)) for targets in held],
-        "prose_loss": [loss([TextDraw(tokens[:1], tokens[1:])]) for tokens in texts],
+        "prose_loss": [loss([TextCompletion(tokens[:1], tokens[1:])]) for tokens in texts],
     }
 
 

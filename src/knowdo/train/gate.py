@@ -26,8 +26,17 @@ from knowdo.data.items.tasks import FILLED_IN, read_tasks
 from knowdo.envs.tasks import generator
 from knowdo.guard.state import store
 from knowdo.models import gate as gate_features
-from knowdo.models.embedder import DEFAULT_EMBEDDER, load_embedder, located
-from knowdo.models.gate import CLASSES, Calibration, EmbedderId, Gate, Training, make_room, mark, write_gate
+from knowdo.models.embedder import DEFAULT_EMBEDDER, load_embedder, resolve_name
+from knowdo.models.gate import (
+    CLASSES,
+    Calibration,
+    EmbedderId,
+    Gate,
+    TrainingData,
+    family_hash,
+    prepare_folder,
+    write_gate,
+)
 from knowdo.stats.intervals import SIGNED, Floats, balanced, pooled
 
 MOST = 5000
@@ -277,8 +286,8 @@ def train_gate(
     labels = _with_corrections(labels, corrected, notes)
     tasks, every = labels.tasks, [*labels.tasks, *labels.corrected]
     classes = _classes(tasks, "Raise --samples" if samples else "Add rows")
-    name = located(embedder)
-    make_room(out)
+    name = resolve_name(embedder)
+    prepare_folder(out)
     encoder = load_embedder(name)
     rows = [
         gate_features.features(encoder, t.question, t.tools if labels.with_tools else ())
@@ -290,7 +299,7 @@ def train_gate(
         np.array(rows),
         np.array([classes.index(task.task_class) for task in every]),
         np.array([task.family for task in every]),
-        gate_features.blocks(encoder.width),
+        gate_features.feature_sizes(encoder.width),
         np.where(typical, 1.0, weight),
         typical,
     )
@@ -304,12 +313,12 @@ def train_gate(
         notes += tuple(_learnt(corrected, needs, weight))
     gate = Gate(
         embedder=EmbedderId(name=name, width=encoder.width, check=encoder.check),
-        features=gate_features.VERSION,
+        features=gate_features.FEATURES_VERSION,
         classes=classes,
         weights=fitted.weights.round(6).tolist(),
         biases=fitted.biases.round(6).tolist(),
         calibration=Calibration(scale=round(fitted.scale, 6), offsets=fitted.offsets.round(6).tolist()),
-        trained_on=Training(
+        trained_on=TrainingData(
             source="data" if source else "built-in",
             digest=as_data(every, ()).digest,
             seed=seed,
@@ -317,7 +326,7 @@ def train_gate(
             families=len({task.family for task in tasks}),
             penalty=fitted.penalty,
             notes=notes,
-            seen=" ".join(sorted(set(map(mark, labels.families)))),
+            seen=" ".join(sorted(set(map(family_hash, labels.families)))),
         ),
         held_out=tested,
     )

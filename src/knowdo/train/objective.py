@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from knowdo.core.seeds import Rng
-from knowdo.models.local.draws import Draw
+from knowdo.models.local.model import Completion
 from knowdo.train.engine.learner import Learner, Terms
 from knowdo.train.engine.loop import Figures
 from knowdo.train.engine.scoring import Scored
@@ -21,7 +21,7 @@ _MEANS = ("loss", "kl", "clip_fraction", "entropy", "value_loss", "gradient_norm
 class Sample:
     """One reply of the policy's own."""
 
-    draws: tuple[Draw, ...]
+    draws: tuple[Completion, ...]
     advantage: float
     target: float | None = None
     """For the value head."""

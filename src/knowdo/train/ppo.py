@@ -18,7 +18,7 @@ from knowdo.core.types import Json
 from knowdo.grading.answers import is_right
 from knowdo.models.agents import ModelAgent
 from knowdo.models.local.chat import Chat
-from knowdo.models.local.draws import TextDraw
+from knowdo.models.local.model import TextCompletion
 from knowdo.remedies.follow_through import stated
 from knowdo.remedies.stack import Stack
 from knowdo.train.engine.learner import Learner
@@ -167,7 +167,9 @@ class Stepwise:
             return await stage.turn(ModelAgent(), f"solution/{step}/{at}", asked[at].situation)
 
         moves = self.player.all(range(len(asked)), solve)
-        pieces = [by_step(draw, chat) for move in moves for draw in move.draws if isinstance(draw, TextDraw)]
+        pieces = [
+            by_step(draw, chat) for move in moves for draw in move.draws if isinstance(draw, TextCompletion)
+        ]
         pairs = list(zip(asked, moves, pieces, strict=True))
         right = [
             not move.invalid and is_right(move.decision.text, one.problem.text, one.problem.answer)
@@ -198,7 +200,7 @@ class Stepwise:
         }
 
 
-def by_step(draw: TextDraw, chat: Chat) -> list[tuple[str, TextDraw]]:
+def by_step(draw: TextCompletion, chat: Chat) -> list[tuple[str, TextCompletion]]:
     """Each line of a reply, and the tokens that wrote it. What follows the last line's words goes with it."""
     ends, start = [], 0
     for end in range(1, len(draw.tokens) + 1):
@@ -207,7 +209,10 @@ def by_step(draw: TextDraw, chat: Chat) -> list[tuple[str, TextDraw]]:
     if ends and not re.search(r"[^\W_]", _said(draw.tokens[start:], chat)):
         ends.pop()
     return [
-        (_said(tokens, chat).strip(), TextDraw(draw.prefix + draw.tokens[:a], tokens, draw.logprobs[a:b]))
+        (
+            _said(tokens, chat).strip(),
+            TextCompletion(draw.prefix + draw.tokens[:a], tokens, draw.logprobs[a:b]),
+        )
         for a, b in zip([0, *ends], [*ends, len(draw.tokens)], strict=True)
         for tokens in [draw.tokens[a:b]]
     ]

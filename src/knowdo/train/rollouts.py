@@ -9,8 +9,7 @@ from knowdo.core.agent import Agent, Choice, Context, Decision, Situation
 from knowdo.core.concurrency import gather_all
 from knowdo.core.model import Capabilities, ModelOutput, Request
 from knowdo.core.seeds import derive_seed, pick, stream
-from knowdo.models.local.draws import Draw
-from knowdo.models.local.model import LocalModel
+from knowdo.models.local.model import Completion, LocalModel
 from knowdo.probes.base import Trial
 from knowdo.probes.registry import PROBES
 from knowdo.runs.plan import Plan
@@ -27,7 +26,7 @@ R = TypeVar("R")
 class Move:
     situation: Situation
     decision: Decision
-    draws: tuple[Draw, ...]
+    draws: tuple[Completion, ...]
     """What the model drew in the reply that the decision rests on. Empty if it was not asked."""
     reward: float = 0.0
 
@@ -47,7 +46,7 @@ class Stage:
     def __init__(self, seed: int, opener: Callable[[], LocalModel]) -> None:
         self.seed, self._opener = seed, opener
         self._model: LocalModel | None = None
-        self._draws: dict[str, list[Draw]] = {}
+        self._draws: dict[str, list[Completion]] = {}
 
     async def turn(
         self, agent: Agent, name: str, situation: Situation, state: dict[str, Any] | None = None

@@ -1,1 +1,1 @@
-"""Hugging Face models run in this process. Only this package imports torch."""
+"""Hugging Face models that run in this process. Importing this package's modules loads torch."""

@@ -1,4 +1,4 @@
-"""From messages and legal answers to token ids."""
+"""Turns messages and legal answers into token ids, through a model's chat template."""
 
 import hashlib
 import json
@@ -18,20 +18,22 @@ from knowdo.providers import text_tools
 from knowdo.providers.common import arguments_text, joined, obj, objects, text_of
 
 Tokens = tuple[int, ...]
-_TAIL = 24  # characters before an answer that can affect how it is split into tokens
-# A sample exchange, by which a template shows what it does with tools.
-_MARK = "sample_tool"
+_TAIL_CHARACTERS = 24  # how far back the text before an answer can affect how that is tokenized
+# A sample exchange, which is rendered to find out how a template handles tools.
+_SAMPLE_NAME = "sample_tool"
 _QUESTION: Message = {"role": "user", "content": "?"}
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": []}
 _TOOL: ToolSpec = {
     "type": "function",
-    "function": {"name": _MARK, "description": "x", "parameters": _PARAMETERS},
+    "function": {"name": _SAMPLE_NAME, "description": "x", "parameters": _PARAMETERS},
 }
-_CALL = assistant_message("", [ToolCall("1", _MARK, json.dumps({"x": _MARK.upper()}))])
+_CALL = assistant_message("", [ToolCall("1", _SAMPLE_NAME, json.dumps({"x": _SAMPLE_NAME.upper()}))])
 _RESULT: Message = {"role": "tool", "tool_call_id": "1", "content": "1"}
 
 
 class Chat:
+    """A tokenizer with its chat template."""
+
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self.templated = bool(tokenizer.chat_template)
@@ -45,11 +47,13 @@ class Chat:
     @cached_property
     def takes_tools(self) -> bool:
         """Whether the template tells the model of the tools on offer."""
-        return self._shows(_MARK, [_QUESTION])
+        return self._shows(_SAMPLE_NAME, [_QUESTION])
 
     @cached_property
     def _shows_calls(self) -> bool:
-        return self._shows(_MARK.upper(), [_QUESTION, _with_calls(_CALL), self._for_template(_RESULT)])
+        return self._shows(
+            _SAMPLE_NAME.upper(), [_QUESTION, _with_parsed_calls(_CALL), self._adapt_message(_RESULT)]
+        )
 
     @cached_property
     def call_opening(self) -> str:
@@ -59,8 +63,8 @@ class Chat:
         shared = next(
             (at for at, (a, b) in enumerate(zip(prompt, called, strict=False)) if a != b), len(prompt)
         )
-        written = called[shared:].partition(_MARK)[0]
-        # A tag is whole tokens, which the rest of the text up to the name may not be.
+        written = called[shared:].partition(_SAMPLE_NAME)[0]
+        # A tag ends on a token boundary, and the rest of the text before the tool's name may not.
         return tag[0] if (tag := re.match(r"\s*(<[^<>]+>|\[\w+\])", written)) else written.rstrip(' "')
 
     def _shows(self, text: str, messages: list[Message]) -> bool:
@@ -75,7 +79,7 @@ class Chat:
         if not self.templated:
             return "".join(f"{m['role'].title()}: {m['content']}\n\n" for m in messages) + "Assistant:\n"
         try:
-            return self._apply([self._for_template(message) for message in messages], thinking, tools)
+            return self._apply([self._adapt_message(message) for message in messages], thinking, tools)
         except (TemplateError, TypeError) as error:
             if len(messages) < 2 or messages[0]["role"] != "system":
                 raise InputError(f"The model's chat template failed: {one_line(error)}.") from None
@@ -87,13 +91,18 @@ class Chat:
     def opening(
         self, messages: Sequence[Message], thinking: bool, tools: Sequence[ToolSpec] = ()
     ) -> tuple[str, str]:
-        """The prompt, and the tag if it ends by opening a thought, inside which the reply then starts."""
+        """Return the prompt, and the opening tag of a thought if the prompt ends inside one.
+
+        With `thinking` off, such a thought is closed in the prompt, and the tag is empty.
+        """
         prompt = self.render(messages, thinking, tools)
-        opener = opening_tag(prompt)
-        return (f"{prompt}{open_thought(opener)}\n\n", "") if opener and not thinking else (prompt, opener)
+        open_tag = opening_tag(prompt)
+        return (
+            (f"{prompt}{open_thought(open_tag)}\n\n", "") if open_tag and not thinking else (prompt, open_tag)
+        )
 
     def calls(self, prompt: str, written: str, tools: Sequence[ToolSpec]) -> tuple[ToolCall, ...]:
-        """The calls in a reply, read by the model's own response template if it has one."""
+        """Parse the tool calls in a reply with the model's own response template, if it has one."""
         if not (tools and getattr(self.tokenizer, "response_template", None)):
             return ()
         try:
@@ -106,19 +115,19 @@ class Chat:
             for at, one in enumerate(functions)
         )
 
-    def _for_template(self, message: Message) -> Message:
-        """Each call is shown once: by the template or, where it would leave the call out, as text."""
+    def _adapt_message(self, message: Message) -> Message:
+        """Prepare a message so that each call is shown once: by the template if it can, otherwise as text."""
         if "tool_call_id" in message:
             return {**message, "tool_call_id": _short_id(message["tool_call_id"])}
         if not (calls := message.get("tool_calls")):
             return message
         text = text_of(message.get("content"))
         is_written = text_tools.calls_in(text, [call["function"]["name"] for call in calls]) != ()
-        whole = _with_calls({**message, "content": "" if is_written else text})
+        adapted = _with_parsed_calls({**message, "content": "" if is_written else text})
         if self._shows_calls:
-            return whole
+            return adapted
         blocks = [
-            f"<tool_call>\n{json.dumps(call['function'])}\n</tool_call>" for call in whole["tool_calls"]
+            f"<tool_call>\n{json.dumps(call['function'])}\n</tool_call>" for call in adapted["tool_calls"]
         ]
         return {"role": "assistant", "content": text if is_written else joined(text, *blocks)}
 
@@ -134,33 +143,35 @@ class Chat:
         return text
 
     def encode(self, text: str) -> Tokens:
+        """Return the tokens of a rendered prompt."""
         # A template writes its own start token; the tokenizer must not add a second.
         return tuple(self.tokenizer.encode(text, add_special_tokens=not self.templated, verbose=False))
 
     def continuation(self, prompt: str, reply: str) -> Tokens:
-        """The tokens of a reply that follows the prompt's own, with which it must not merge."""
+        """Return the tokens of a reply to the prompt, without merging any of them into the prompt's last."""
         before, whole = self.encode(prompt), self.encode(prompt + reply)
         if whole[: len(before)] == before:
             return whole[len(before) :]
         return tuple(self.tokenizer.encode(reply, add_special_tokens=False, verbose=False))
 
     def turn_end(self, ends: set[int]) -> Tokens:
-        """The one of the model's end tokens with which its template closes a reply."""
+        """Return the end token with which the template closes a reply, out of the model's end tokens."""
         turns: list[Message] = [{"role": role, "content": role * 2} for role in ("user", "assistant", "user")]
         after = self.render(turns).rpartition("assistant" * 2)[2]
         found = [token for token in self.tokenizer.encode(after, add_special_tokens=False) if token in ends]
         return tuple(found[:1] or sorted(ends, key=lambda end: end != self.tokenizer.eos_token_id)[:1])
 
     def decode(self, tokens: Sequence[int]) -> str:
+        """Return the text of these tokens, special tokens included."""
         return str(self.tokenizer.decode(list(tokens)))
 
     def with_endings(self, text: str, endings: tuple[str, ...]) -> tuple[Tokens, list[Tokens]]:
-        """A shared prefix and one branch per ending, as if each `text + ending` were encoded whole.
+        """Return a shared prefix and one branch per ending, as if each `text + ending` were encoded whole.
 
         Tokens can merge across the joint, so the endings are encoded behind the last few characters.
         If those do not split as they do in the whole text, every ending is encoded whole.
         """
-        stem, branches = self._split_tail(text[-_TAIL:], endings)
+        stem, branches = self._split_tail(text[-_TAIL_CHARACTERS:], endings)
         whole = self.encode(text + endings[0])
         joint = (*stem[-2:], *branches[0])
         if whole[-len(joint) :] == joint:
@@ -174,7 +185,7 @@ class Chat:
         return encoded[0][:shared], [tokens[shared:] for tokens in encoded]
 
 
-def _with_calls(message: Message) -> Message:
+def _with_parsed_calls(message: Message) -> Message:
     """The message as templates take it: arguments are objects, and content is never null."""
     calls = [ToolCall(call["id"], **call["function"]) for call in message["tool_calls"]]
     written = [

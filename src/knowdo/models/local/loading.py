@@ -1,8 +1,9 @@
-"""Loading a tokenizer and weights, onto the best device and in the best precision."""
+"""Loads a tokenizer and weights, and picks the device, the precision and the fastest correct backend."""
 
+import ctypes
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -10,15 +11,23 @@ import transformers
 
 from knowdo.core.errors import InputError, one_line
 from knowdo.data.files import expanded
-from knowdo.models.local.chat import Chat
+from knowdo.models.local.backend import Backend, PlainBackend, Query
+from knowdo.models.local.chat import Chat, Tokens
+from knowdo.models.local.packed import PackedBackend, lanes_for
+
+# Past these lengths a model masks or rotates by rules that the packed backend does not apply.
+_WINDOW_FIELDS = ("sliding_window", "attention_chunk_size", "original_max_position_embeddings", "floor_scale")
+_ATTENTION_ONLY = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 def load_chat(name: str) -> Chat:
+    """Load the model's tokenizer and chat template."""
     with _loading(name) as source:
         return Chat(transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False))
 
 
 def load_network(name: str, device: torch.device, dtype: torch.dtype) -> Any:
+    """Load the model's weights, frozen and in evaluation mode."""
     with _loading(name) as source:
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             source, dtype=dtype, trust_remote_code=False, output_loading_info=True
@@ -29,8 +38,8 @@ def load_network(name: str, device: torch.device, dtype: torch.dtype) -> Any:
         return network.to(device).eval().requires_grad_(False)
 
 
-def outline(name: str) -> Any:
-    """The network's layers, with no weights read and no memory taken."""
+def load_skeleton(name: str) -> Any:
+    """Build the network on the meta device, so that no weights are read and no memory is taken."""
     with _loading(name) as source, torch.device("meta"):
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
         return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
@@ -38,6 +47,7 @@ def outline(name: str) -> Any:
 
 @contextmanager
 def _loading(name: str) -> Iterator[str]:
+    """Yield the folder or name to load from, and turn any failure to load into an InputError."""
     folder = expanded(name)
     if folder.is_dir() and not (folder / "config.json").is_file():
         raise InputError(f"{folder} holds no config.json. Give the folder that save_pretrained wrote.")
@@ -57,6 +67,7 @@ def _loading(name: str) -> Iterator[str]:
 
 
 def pick_device(wanted: str) -> torch.device:
+    """Return the device that the `device` setting names. Raise InputError if it is not available."""
     if wanted == "auto":
         wanted = (
             "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
@@ -70,23 +81,25 @@ def pick_device(wanted: str) -> torch.device:
 
 
 def pick_dtype(wanted: str, device: torch.device) -> torch.dtype:
-    """Emulated bfloat16 is many times slower than float32, so it needs native instructions."""
+    """Resolve the `dtype` setting. `auto` is bfloat16 only on hardware for it, since emulation is slow."""
     if wanted != "auto":
         dtype: torch.dtype = getattr(torch, wanted)
         return dtype
     if device.type == "cuda":
         fast = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        has = torch.cpu.get_capabilities()
-        fast = device.type == "cpu" and bool(has.get("avx512_bf16") or has.get("amx_bf16"))
+        capabilities = torch.cpu.get_capabilities()
+        fast = device.type == "cpu" and bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
     return torch.bfloat16 if fast else torch.float32
 
 
-def window(network: Any) -> int:
+def context_length(network: Any) -> int:
+    """Return the model's context length, which is practically unlimited if its configuration gives none."""
     return getattr(network.config.get_text_config(), "max_position_embeddings", 0) or 2**62
 
 
 def end_tokens(network: Any, chat: Chat) -> set[int]:
+    """Return the ids of all tokens that end a reply."""
     ends = network.generation_config.eos_token_id
     return {chat.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None}
 
@@ -98,3 +111,122 @@ def fingerprint(network: Any) -> str:
         sample = weights.flatten()[:: max(1, weights.numel() // 251)]
         digest.update(sample.float().cpu().numpy().tobytes())
     return digest.hexdigest()[:12]
+
+
+def sample_tokens(chat: Chat) -> Tokens:
+    """Return a short text's tokens, on which the two backends are compared."""
+    return chat.encode("Two roads lead to the harbour, and one is much shorter than the other.")[:24]
+
+
+def best_backend(network: Any, sample: Tokens, capacity: int) -> Backend:
+    """The packed backend if it reproduces the plain one on `sample`, otherwise the plain one."""
+    if network.device.type == "cpu" and network.dtype != torch.float32:
+        _use_float32_head(network)
+    if not (max_length := _max_packed_length(network)):
+        return PlainBackend(network)
+    agrees = _agreement_test(network, sample, max_length)
+    swapped = _prepack_linear_layers(network)
+    if agrees():
+        return PackedBackend(network, capacity, max_length, lanes_for(network.device))
+    for parent, name, layer in swapped:
+        setattr(parent, name, layer.unpacked())
+    return PackedBackend(network, capacity, max_length) if swapped and agrees() else PlainBackend(network)
+
+
+def packing_limit(network: Any, sample: Tokens) -> int:
+    """Return the longest sequence that may share a forward pass, or 0 if packing does not work.
+
+    Unlike `best_backend`, this leaves the network unchanged.
+    """
+    max_length = _max_packed_length(network)
+    return max_length if max_length and _agreement_test(network, sample, max_length)() else 0
+
+
+def _max_packed_length(network: Any) -> int:
+    config = network.config.get_text_config()
+    if (
+        not network.is_backend_compatible()
+        or set(getattr(config, "layer_types", None) or ()) - _ATTENTION_ONLY
+    ):
+        return 0
+    rope = getattr(config, "rope_parameters", None) or {}
+    windows = [getattr(config, name, None) or rope.get(name) for name in _WINDOW_FIELDS]
+    return min((int(window) for window in windows if window), default=2**62)
+
+
+def _agreement_test(network: Any, sample: Tokens, max_length: int) -> Callable[[], bool]:
+    """A test of whether the packed backend gives what the plain one gives now."""
+    plain, half = PlainBackend(network), len(sample) // 2
+    paths = tuple(sorted({(), sample[:1], sample[:2], sample[-1:]}))
+    rounds = [Query(sample[:half]), Query(sample[::-1], paths)], [Query(sample, paths)]
+    expected = {query: rows for queries in rounds for query, rows in plain.run(queries).items()}
+
+    def agrees() -> bool:
+        packed = PackedBackend(network, 4 * len(sample), max_length)
+        try:
+            found = {query: rows for queries in rounds for query, rows in packed.run(queries).items()}
+        except Exception:
+            return False
+        tolerance = 1e-3 if network.dtype == torch.float32 else 0.25
+        return all(
+            float((rows.exp() * (rows - found[query]).abs().nan_to_num(torch.inf)).sum(-1).max()) < tolerance
+            for query, rows in expected.items()
+        )
+
+    return agrees
+
+
+class _PrepackedLinear(torch.nn.Module):
+    """Weights laid out once for oneDNN, which about doubles the speed of small batches on x86."""
+
+    def __init__(self, layer: torch.nn.Linear) -> None:
+        super().__init__()
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight, None)
+        self.bias = layer.bias
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return torch.ops.mkldnn._linear_pointwise(
+            x.to(self.weight.dtype), self.weight, self.bias, "none", [], ""
+        )
+
+    def unpacked(self) -> torch.nn.Linear:
+        layer = _CastingLinear(1, 1, device="meta")
+        layer.weight, layer.bias = torch.nn.Parameter(self.weight.to_dense(), False), self.bias
+        return layer
+
+
+class _CastingLinear(torch.nn.Linear):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return super().forward(input.to(self.weight.dtype))
+
+
+def _prepack_linear_layers(network: Any) -> list[tuple[torch.nn.Module, str, _PrepackedLinear]]:
+    swapped: list[tuple[torch.nn.Module, str, _PrepackedLinear]] = []
+    if network.device.type != "cpu" or not torch.cpu.get_capabilities().get("avx2"):
+        return swapped
+    kinds = (torch.nn.Linear, _CastingLinear)
+    places = [
+        (m, name) for m in network.modules() for name, child in m.named_children() if type(child) in kinds
+    ]
+    with suppress(RuntimeError, AttributeError):  # no such kernel in this build or precision
+        for parent, name in places:
+            layer = _PrepackedLinear(getattr(parent, name))
+            setattr(parent, name, layer)
+            swapped.append((parent, name, layer))
+            _return_freed_memory()
+    return swapped
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps the blocks of replaced weights, which would leave a second copy of the model resident."""
+    with suppress(OSError, AttributeError, TypeError):  # not glibc
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _use_float32_head(network: Any) -> None:
+    """Compute logits in float32: in 16 bits they move in steps of about 0.1, and close answers tie."""
+    head = network.get_output_embeddings()
+    if type(head) is torch.nn.Linear:
+        wide = _CastingLinear(head.in_features, head.out_features, head.bias is not None, device="meta")
+        wide.load_state_dict({name: w.float() for name, w in head.state_dict().items()}, assign=True)
+        network.set_output_embeddings(wide.requires_grad_(False))

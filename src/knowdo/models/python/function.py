@@ -1,4 +1,4 @@
-"""A user's own agent: a function from messages to a reply."""
+"""Loads a user's Python function, and calls it as a model: messages in, a reply out."""
 
 import asyncio
 import copy
@@ -19,7 +19,7 @@ from knowdo.core.errors import InputError, one_line
 from knowdo.core.model import ModelOutput, Request
 from knowdo.core.types import Json
 from knowdo.models.python.reachable import fingerprint
-from knowdo.models.python.sources import Sources, refresh, remembered
+from knowdo.models.python.sources import Sources, forget_edited_modules, process_state
 from knowdo.providers import chat
 
 Function = Callable[..., Any]
@@ -41,15 +41,17 @@ class FunctionModel:
 
     @property
     def takes_tools(self) -> bool:
-        return self._misfit(tools=[]) is None
+        """Whether the function has a `tools` parameter."""
+        return self._signature_error(tools=[]) is None
 
     def check(self, request: Request) -> None:
-        if error := self._misfit(**({"tools": []} if request.tools else {})):
+        """Raise InputError if the function's signature does not fit the request."""
+        if error := self._signature_error(**({"tools": []} if request.tools else {})):
             raise InputError(f"py:{self._name} must take (messages, tools=None): {error}.")
 
-    def _misfit(self, **more: list[Json]) -> TypeError | None:
+    def _signature_error(self, **keywords: list[Json]) -> TypeError | None:
         try:
-            inspect.signature(self._function).bind([], **more)
+            inspect.signature(self._function).bind([], **keywords)
         except TypeError as error:
             return error
         except ValueError:
@@ -57,38 +59,41 @@ class FunctionModel:
         return None
 
     async def generate(self, request: Request) -> ModelOutput:
+        """Call the function with a copy of the request. If it raises, the reply is an error."""
         tools = {"tools": copy.deepcopy(list(request.tools))} if request.tools else {}
         call = partial(self._function, copy.deepcopy(list(request.messages)), **tools)
         try:
-            value = await asyncio.get_running_loop().run_in_executor(self._threads, self._watched, call)
+            value = await asyncio.get_running_loop().run_in_executor(self._threads, self._call_recorded, call)
             if inspect.isawaitable(value):
-                with self.sources.reads.watching():
+                with self.sources.reads.recording():
                     value = await value
-            return _reply(value)
+            return _to_output(value)
         except (Exception, SystemExit) as error:
             return ModelOutput(finish="error", detail=_describe(error))
 
-    def _watched(self, call: Callable[[], Any]) -> Any:
-        with self.sources.reads.watching():
-            return _guarded(call)
+    def _call_recorded(self, call: Callable[[], Any]) -> Any:
+        with self.sources.reads.recording():
+            return _without_stop_iteration(call)
 
     async def close(self) -> None:
+        """Stop the worker threads without waiting for calls in flight."""
         self._threads.shutdown(wait=False, cancel_futures=True)
 
 
 def function_name(function: Function) -> str:
+    """Return the name of a function or callable object, as `module:name`."""
     named = function if hasattr(function, "__qualname__") else type(function)
     return f"{named.__module__}:{named.__qualname__}"
 
 
-def _guarded(call: Callable[[], Any]) -> Any:
+def _without_stop_iteration(call: Callable[[], Any]) -> Any:
     try:
         return call()
     except StopIteration as error:  # a future cannot carry this one
         raise RuntimeError("StopIteration").with_traceback(error.__traceback__) from None
 
 
-def _reply(value: Any) -> ModelOutput:
+def _to_output(value: Any) -> ModelOutput:
     if hasattr(value, "model_dump"):
         value = value.model_dump()
     if isinstance(value, str):
@@ -101,39 +106,40 @@ def _reply(value: Any) -> ModelOutput:
 
 
 def load(spec: str) -> Function:
-    where, _, name = spec.rpartition(":")
-    if not where or not name:
+    """Import and return the function named by `module:function` or `path/to/file.py:function`."""
+    module, _, name = spec.rpartition(":")
+    if not module or not name:
         raise InputError(f"Cannot read py:{spec}. Write py:module:function or py:path/to/file.py:function.")
-    refresh()
+    forget_edited_modules()
     try:
-        with remembered(spec).reads.watching():
-            found: Any = _import(where)
+        with process_state(spec).reads.recording():
+            target: Any = _import(module)
     except (Exception, SystemExit) as error:
-        absent = isinstance(error, ModuleNotFoundError) and f"{where}.".startswith(f"{error.name}.")
+        absent = isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}.")
         if absent:
             raise InputError(
-                f"No module {where!r} in or under {Path.cwd()}. Check its name or path."
+                f"No module {module!r} in or under {Path.cwd()}. Check its name or path."
             ) from None
-        raise InputError(f"Importing {where} failed: {_describe(error)}.") from None
+        raise InputError(f"Importing {module} failed: {_describe(error)}.") from None
     for part in name.split("."):
-        found = getattr(found, part, None)
-    if not callable(found):
-        raise InputError(f"{where} has no function {name!r}. Check the name after the last colon.")
-    return found  # type: ignore[no-any-return]
+        target = getattr(target, part, None)
+    if not callable(target):
+        raise InputError(f"{module} has no function {name!r}. Check the name after the last colon.")
+    return target  # type: ignore[no-any-return]
 
 
-def _import(where: str) -> ModuleType:
-    is_file = where.endswith(".py")
-    path = Path(where).resolve()
+def _import(name: str) -> ModuleType:
+    is_file = name.endswith(".py")
+    path = Path(name).resolve()
     folder = str(path.parent if is_file else Path.cwd())
     if folder not in sys.path:
         sys.path.insert(0, folder)
     if not is_file:
         importlib.invalidate_caches()
-        return importlib.import_module(where)
+        return importlib.import_module(name)
     spec = importlib.util.spec_from_file_location(f"knowdo_agent_{path.stem}", path)
     if not path.is_file() or not spec or not spec.loader:
-        raise ModuleNotFoundError(name=where)
+        raise ModuleNotFoundError(name=name)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

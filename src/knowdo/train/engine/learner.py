@@ -15,10 +15,9 @@ from knowdo.core.types import Json
 from knowdo.models.local import loading
 from knowdo.models.local.backend import Backend, PlainBackend, Query
 from knowdo.models.local.chat import Chat
-from knowdo.models.local.draws import Draw, TextDraw
-from knowdo.models.local.model import LocalModel
+from knowdo.models.local.loading import packing_limit, sample_tokens
+from knowdo.models.local.model import Completion, LocalModel, TextCompletion
 from knowdo.models.local.packed import PackedBackend
-from knowdo.models.local.tuning import packed_reach, sample_of
 from knowdo.models.settings import LocalSettings
 from knowdo.train.engine import distributed as sharding
 from knowdo.train.engine import weights as memory
@@ -31,7 +30,7 @@ from knowdo.train.settings import PolicySettings, TrainSettings
 
 class Item(Protocol):
     @property
-    def draws(self) -> Sequence[Draw]: ...
+    def draws(self) -> Sequence[Completion]: ...
 
 
 T = TypeVar("T", bound=Item)
@@ -81,12 +80,12 @@ class Learner:
         self._dtype = loading.pick_dtype(local.dtype, team.device)
         self._sharded = settings.shard and team.size > 1
         copied = distils or (isinstance(settings, PolicySettings) and settings.kl > 0 and not settings.lora)
-        memory.check(loading.outline(name), settings, copied + self._sharded, team)
+        memory.check(loading.load_skeleton(name), settings, copied + self._sharded, team)
 
         network = loading.load_network(name, team.device, torch.float32)
         self.origin = loading.fingerprint(network)
-        self.window, self.ends = loading.window(network), loading.end_tokens(network, chat)
-        self._reach = packed_reach(network, sample_of(chat))
+        self.window, self.ends = loading.context_length(network), loading.end_tokens(network, chat)
+        self._reach = packing_limit(network, sample_tokens(chat))
         self._frozen = copy.deepcopy(network) if copied else None
         self._adapted = bool(settings.lora)
         unfreeze(network, settings, seed)
@@ -149,7 +148,9 @@ class Learner:
         state: torch.Tensor = torch.nn.functional.normalize(scored.state, dim=0) * len(scored.state) ** 0.5
         return state @ self._critic[1:] + self._critic[0]
 
-    def read(self, items: Sequence[Sequence[Draw]], temperature: float, frozen: bool = False) -> list[Scored]:
+    def read(
+        self, items: Sequence[Sequence[Completion]], temperature: float, frozen: bool = False
+    ) -> list[Scored]:
         """The items under the policy, or under the model that training began with."""
         with torch.no_grad(), self._network(frozen) as network:
             return [one for pack in self._packs(items) for one in self._score(network, pack, temperature)]
@@ -170,7 +171,7 @@ class Learner:
             for layer in layers:
                 layer.enable_adapters(True)
 
-    def _packs(self, items: Sequence[Sequence[Draw]]) -> list[Pack]:
+    def _packs(self, items: Sequence[Sequence[Completion]]) -> list[Pack]:
         return list(packs(items, self._settings.pack_tokens, self._reach))
 
     def _score(self, network: Any, pack: Pack, temperature: float) -> list[Scored]:
@@ -194,7 +195,7 @@ class Learner:
                 sums[name] += total.item()
             sums["tokens"] += len(pack.tokens)
         for _ in range(spare):
-            idle = self._score(self.network, Pack([[TextDraw((0,), (0,))]], shared=False), 1.0)
+            idle = self._score(self.network, Pack([[TextCompletion((0,), (0,))]], shared=False), 1.0)
             (0 * idle[0].logprobs.sum()).backward()
         parts = self.team.gather([dict(sums)])
         figures = {name: sum(part.get(name, 0.0) for part in parts) for name in max(parts, key=len)}

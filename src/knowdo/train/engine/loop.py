@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from knowdo.core.errors import InputError, Stopped, one_line
 from knowdo.core.results import tidy
 from knowdo.core.types import Json
-from knowdo.models.local.model import NotNumbers
+from knowdo.models.local.model import NanOutput
 from knowdo.train.engine import folder as files
 from knowdo.train.engine import weights as memory
 from knowdo.train.engine.learner import Diverged, Learner
@@ -91,7 +91,7 @@ def _failures(step: int, saved: int) -> Iterator[None]:
     kept = f"The checkpoint of step {saved} is kept." if saved else "There is no checkpoint yet."
     try:
         yield
-    except (Diverged, NotNumbers):
+    except (Diverged, NanOutput):
         raise Stopped(
             f"Step {step}: the loss is not a finite number. {kept} "
             "Train again in another --out, with a lower --set rate."

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from knowdo.models.local.chat import Tokens
-from knowdo.models.local.draws import AnswerDraw, Draw, onward
+from knowdo.models.local.model import ChoiceCompletion, Completion, continuations
 
 ROOT = -1
 
@@ -17,9 +17,9 @@ class Pack:
     A reply's last token has no node, since nothing is predicted from it. There is no padding.
     """
 
-    def __init__(self, items: Sequence[Sequence[Draw]] = (), shared: bool = True) -> None:
+    def __init__(self, items: Sequence[Sequence[Completion]] = (), shared: bool = True) -> None:
         self.shared = shared
-        self.items: list[Sequence[Draw]] = []
+        self.items: list[Sequence[Completion]] = []
         self.tokens: list[int] = []
         self.parents: list[int] = []
         self.positions: list[int] = []
@@ -28,17 +28,17 @@ class Pack:
         for item in items:
             self.add(item)
 
-    def add(self, item: Sequence[Draw]) -> None:
+    def add(self, item: Sequence[Completion]) -> None:
         self.items.append(item)
         for draw in item:
             for branch in draw.branches:
                 self.nodes(draw, branch)
 
-    def nodes(self, draw: Draw, branch: Tokens) -> list[int]:
+    def nodes(self, draw: Completion, branch: Tokens) -> list[int]:
         """The node that predicts each token of a branch, and one more if another branch goes on from it."""
         if draw.prefix not in self._prefixes:
             self._prefixes[draw.prefix] = self._walk(ROOT, draw.prefix)[-1]
-        whole = isinstance(draw, AnswerDraw) and onward(branch, draw.branches)
+        whole = isinstance(draw, ChoiceCompletion) and continuations(branch, draw.branches)
         return self._walk(self._prefixes[draw.prefix], branch if whole else branch[:-1])
 
     def _walk(self, node: int, tokens: Tokens) -> list[int]:
@@ -71,11 +71,11 @@ class Pack:
         return lines
 
 
-def length(item: Sequence[Draw]) -> int:
+def length(item: Sequence[Completion]) -> int:
     return max(len(draw.prefix) + max(map(len, draw.branches)) for draw in item)
 
 
-def packs(items: Sequence[Sequence[Draw]], limit: int, reach: int) -> Iterator[Pack]:
+def packs(items: Sequence[Sequence[Completion]], limit: int, reach: int) -> Iterator[Pack]:
     """The items in order. One that is longer than `reach` goes alone, through the model's own attention."""
     pack = Pack()
     for item in items:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from transformers import AttentionInterface
 
-from knowdo.models.local.draws import AnswerDraw, Draw, onward
-from knowdo.models.local.packed import attend, attention
+from knowdo.models.local.model import ChoiceCompletion, Completion, continuations
+from knowdo.models.local.packed import attend, use_attention
 from knowdo.train.engine.packing import Pack
 
 _NAME = "knowdo_pack"
@@ -73,17 +73,17 @@ def score(network: Any, pack: Pack, temperature: float) -> list[Scored]:
     sizes = [len(branch) for _, branch in nodes]
     whole, warm = (dict(zip(nodes, t[places, tokens].split(sizes), strict=True)) for t in (plain, tempered))
 
-    def answer(draw: AnswerDraw, branch: tuple[int, ...]) -> torch.Tensor:
+    def answer(draw: ChoiceCompletion, branch: tuple[int, ...]) -> torch.Tensor:
         total: torch.Tensor = whole[draw, branch].sum()
-        if longer := onward(branch, draw.branches):
+        if longer := continuations(branch, draw.branches):
             after = plain[rows[nodes[draw, branch][-1]]]
             total = total + after.index_fill(0, torch.tensor(longer).to(after.device), -torch.inf).logsumexp(
                 0
             )
         return total
 
-    def drawn(draw: Draw) -> tuple[torch.Tensor, torch.Tensor]:
-        if not isinstance(draw, AnswerDraw):
+    def drawn(draw: Completion) -> tuple[torch.Tensor, torch.Tensor]:
+        if not isinstance(draw, ChoiceCompletion):
             return warm[draw, draw.tokens], entropy[[rows[node] for node in nodes[draw, draw.tokens]]]
         shares = (torch.stack([answer(draw, b) for b in draw.branches]) / temperature).log_softmax(0)
         return shares[draw.chosen][None], torch.special.entr(shares.detach().exp()).sum()[None]
@@ -114,7 +114,7 @@ def _forward(network: Any, pack: Pack, wanted: list[int]) -> tuple[torch.Tensor,
     with network.get_output_embeddings().register_forward_pre_hook(keep_wanted):
         if pack.shared:
             positions = torch.tensor([pack.positions], device=device)
-            with attention(network, _NAME):
+            with use_attention(network, _NAME):
                 output = network(**inputs, position_ids=positions, blocks=_blocks(pack, device))
         else:
             output = network(**inputs)

@@ -12,7 +12,7 @@ from knowdo.core.seeds import stream
 from knowdo.core.thinking import open_thought
 from knowdo.core.types import Json
 from knowdo.models.local.chat import Chat, Tokens
-from knowdo.models.local.draws import TextDraw, onward
+from knowdo.models.local.model import TextCompletion, continuations
 from knowdo.train.engine.packing import length
 
 T = TypeVar("T")
@@ -56,7 +56,7 @@ def _order(seed: int, lap: int, size: int) -> list[int]:
 
 @dataclass(frozen=True)
 class Target:
-    draws: tuple[TextDraw, ...]
+    draws: tuple[TextCompletion, ...]
     weights: tuple[float, ...]
     """Of each token of the draws."""
 
@@ -83,23 +83,27 @@ class Encoder:
             cue, _, action = reply.partition(" ")
             endings = tuple(f" {option}" for option in lesson.options)
             stem, branches = chat.with_endings(prompt + cue, endings)
-            parts = [(TextDraw(prefix, stem[len(prefix) :]), 1.0)] if stem[: len(prefix)] == prefix else []
+            parts = (
+                [(TextCompletion(prefix, stem[len(prefix) :]), 1.0)] if stem[: len(prefix)] == prefix else []
+            )
             parts += zip(
-                (TextDraw(stem, branch) for branch in branches), lesson.options.values(), strict=True
+                (TextCompletion(stem, branch) for branch in branches), lesson.options.values(), strict=True
             )
             # An end costs a token, so one option stands for all, unless its end alone tells 1 from 12.
-            nested = any(onward(branch, tuple(branches)) for branch in branches)
+            nested = any(continuations(branch, tuple(branches)) for branch in branches)
             ending = lesson.options if nested else {action: 1.0}
             for option, branch in zip(lesson.options, branches, strict=True):
-                parts += [(TextDraw(stem + branch, self._end), ending[option])] if option in ending else []
+                parts += (
+                    [(TextCompletion(stem + branch, self._end), ending[option])] if option in ending else []
+                )
         else:
             tokens = chat.continuation(prompt, reply) + (self._end if lesson.ended else ())
-            parts = [(TextDraw(prefix, tokens), 1.0)]
+            parts = [(TextCompletion(prefix, tokens), 1.0)]
         if lesson.echo and (at := prompt.rfind(lesson.echo[0])) > 0:
             start, end = (
                 _shared(chat.encode(prompt[:cut]), prefix) for cut in (at, at + len(lesson.echo[0]))
             )
-            parts.append((TextDraw(prefix[:start], prefix[start:end]), lesson.echo[1]))
+            parts.append((TextCompletion(prefix[:start], prefix[start:end]), lesson.echo[1]))
         draws = tuple(draw for draw, _ in parts if draw.tokens)
         if (size := length(draws)) > self._window:
             raise InputError(

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from knowdo.core.errors import InputError
 from knowdo.core.seeds import derive_seed
-from knowdo.models.local.draws import TextDraw
+from knowdo.models.local.model import TextCompletion
 from knowdo.runs.runner import Progress
 from knowdo.train.influence.store import InfluenceSettings
 
@@ -36,7 +36,7 @@ def matrices(network: Any, layers: int | None) -> list[Any]:
     return [module for layer, module in found if layer > found[-1][0] - (layers or len(found))]
 
 
-def batched(items: Iterable[T], text: Callable[[T], TextDraw], limit: int) -> Iterator[list[T]]:
+def batched(items: Iterable[T], text: Callable[[T], TextCompletion], limit: int) -> Iterator[list[T]]:
     """In order, with at most `limit` tokens once padded, or one item."""
     batch: list[T] = []
     longest = 0
@@ -51,7 +51,10 @@ def batched(items: Iterable[T], text: Callable[[T], TextDraw], limit: int) -> It
 
 
 def factors(
-    network: Any, modules: Sequence[Any], texts: Sequence[TextDraw], sampler: torch.Generator | None = None
+    network: Any,
+    modules: Sequence[Any],
+    texts: Sequence[TextCompletion],
+    sampler: torch.Generator | None = None,
 ) -> list[Factors]:
     """Of each text's log-probability. With a `sampler`, each token to be scored is drawn from the model."""
 
@@ -65,7 +68,7 @@ def factors(
 
 
 def fisher_times(
-    network: Any, modules: Sequence[Any], texts: Sequence[TextDraw], vector: Sequence[torch.Tensor]
+    network: Any, modules: Sequence[Any], texts: Sequence[TextCompletion], vector: Sequence[torch.Tensor]
 ) -> list[torch.Tensor]:
     """The exact Fisher matrix, summed over the texts, times a change of the weights.
 
@@ -89,7 +92,9 @@ def dense(pair: Factors) -> torch.Tensor:
     return pair[1].flatten(0, 1).T @ pair[0].flatten(0, 1)
 
 
-def _logits(network: Any, modules: Sequence[Any], texts: Sequence[TextDraw], hook: Hook) -> torch.Tensor:
+def _logits(
+    network: Any, modules: Sequence[Any], texts: Sequence[TextCompletion], hook: Hook
+) -> torch.Tensor:
     """For each scored token. The padding comes last, where no token of a causal model sees it."""
     rows = [torch.tensor([*text.prefix, *text.tokens]) for text in texts]
     ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(network.device)
@@ -109,7 +114,7 @@ def _logits(network: Any, modules: Sequence[Any], texts: Sequence[TextDraw], hoo
 def _backward(
     network: Any,
     modules: Sequence[Any],
-    texts: Sequence[TextDraw],
+    texts: Sequence[TextCompletion],
     total: Callable[[torch.Tensor], torch.Tensor],
 ) -> list[Factors]:
     seen: dict[Any, Factors] = {}
@@ -223,8 +228,8 @@ def directions(
     seed: int,
     network: Any,
     modules: Sequence[Any],
-    sample: Sequence[TextDraw],
-    answers: Sequence[TextDraw],
+    sample: Sequence[TextCompletion],
+    answers: Sequence[TextCompletion],
     progress: Progress,
 ) -> list[Factors]:
     """For each matrix, two factors of shape (width, queries, rank)."""

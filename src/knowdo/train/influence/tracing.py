@@ -24,7 +24,7 @@ from knowdo.data.items.corpus import Document, Query, read_corpus
 from knowdo.data.items.sheets import Notes
 from knowdo.models.local import loading
 from knowdo.models.local.chat import Chat
-from knowdo.models.local.draws import TextDraw
+from knowdo.models.local.model import TextCompletion
 from knowdo.models.retrieval import words
 from knowdo.runs.resume import require_same
 from knowdo.runs.runner import Progress
@@ -98,15 +98,17 @@ class _Reader:
     encoder: Encoder
     settings: InfluenceSettings
 
-    def document(self, document: Document) -> TextDraw:
+    def document(self, document: Document) -> TextCompletion:
         if document.before:
             return self.encoder.target(SftExample(document.before, document.text, place=document.name)).draws[
                 0
             ]
         tokens = tuple(self.chat.tokenizer.encode(document.text, verbose=False))
-        return self._fitting(TextDraw(tokens[:1] or (0,), tokens[1:]), document.name, "Lower --set size")
+        return self._fitting(
+            TextCompletion(tokens[:1] or (0,), tokens[1:]), document.name, "Lower --set size"
+        )
 
-    def query(self, query: Query) -> tuple[Query, TextDraw]:
+    def query(self, query: Query) -> tuple[Query, TextCompletion]:
         chat, settings = self.chat, self.settings
         prompt = (
             chat.opening(single_turn(None, query.question), False)[0] if settings.chat else query.question
@@ -115,8 +117,8 @@ class _Reader:
         place = f"The query {one_line(query.question, 40)!r}"
         if query.answer:
             tokens = chat.continuation(prompt, " " * (not settings.chat) + query.answer)
-            return query, self._fitting(TextDraw(prefix, tokens), place, "Shorten it")
-        self._fitting(TextDraw(prefix, (0,) * _ANSWER_TOKENS), place, "Shorten it")
+            return query, self._fitting(TextCompletion(prefix, tokens), place, "Shorten it")
+        self._fitting(TextCompletion(prefix, (0,) * _ANSWER_TOKENS), place, "Shorten it")
         ends, written = loading.end_tokens(self.network, chat), list[int]()
         while len(written) < _ANSWER_TOKENS:
             ids = torch.tensor([[*prefix, *written]], device=self.network.device)
@@ -125,10 +127,10 @@ class _Reader:
             written.append(token)
         if not written:
             raise InputError(f"{place} gets an empty answer from the model. Give one in an answer column.")
-        return replace(query, answer=chat.decode(written).strip()), TextDraw(prefix, tuple(written))
+        return replace(query, answer=chat.decode(written).strip()), TextCompletion(prefix, tuple(written))
 
-    def _fitting(self, text: TextDraw, place: str, mend: str) -> TextDraw:
-        if len(text.prefix) + len(text.tokens) > loading.window(self.network):
+    def _fitting(self, text: TextCompletion, place: str, mend: str) -> TextCompletion:
+        if len(text.prefix) + len(text.tokens) > loading.context_length(self.network):
             raise InputError(f"{place} does not fit the model's context. {mend}.")
         return text
 
@@ -137,10 +139,13 @@ def trace(job: InfluenceJob, folder: Path, progress: Progress) -> None:
     """Documents that are already scored are kept."""
     name, settings = job.model.removeprefix("hf:"), job.settings
     chat, device = loading.load_chat(name), loading.pick_device(settings.device)
-    _check_memory(loading.outline(name), job, device)
+    _check_memory(loading.load_skeleton(name), job, device)
     network = loading.load_network(name, device, torch.float32)
     reader = _Reader(
-        network, chat, Encoder(chat, loading.end_tokens(network, chat), loading.window(network)), settings
+        network,
+        chat,
+        Encoder(chat, loading.end_tokens(network, chat), loading.context_length(network)),
+        settings,
     )
     queries, answers = zip(*map(reader.query, job.queries), strict=True)
     asked = [words(f"{query.question} {query.answer}") for query in queries]
