@@ -10,10 +10,10 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from knowdo.models.local.loading import load_chat
 from knowdo.probes.game import COLOURS
-from knowdo.train import run as assembly
 from knowdo.train.engine.distributed import join
 from knowdo.train.engine.learner import Learner
 from knowdo.train.job import TrainOptions, make_job
+from knowdo.train.run import make_trainer
 
 SPECIAL = ("?", "<end>", "<system>", "<user>", "<assistant>", "<stop>")
 END, STOP = 1, 5
@@ -63,13 +63,13 @@ def sets(**values):
     return " ".join(f"--set {key}={value}" for key, value in values.items())
 
 
-def assembled(algorithm, model, world=None, more=None, **settings):
-    """A learner, and the algorithm that steps it."""
+def learner_and_trainer(algorithm, model, world=None, more=None, **settings):
+    """A learner, and the trainer that updates it."""
     base = {"dtype": "float32", "device": "cpu", "test_samples": 0}
     job = make_job(TrainOptions(algorithm, model, world, settings=base | settings, **more or {}))
     chat = load_chat(job.name)
     learner = Learner(job.name, chat, job.local, job.settings, join("cpu"), job.seed, job.distils)
-    return learner, assembly.algorithm(job, learner)
+    return learner, make_trainer(job, learner)
 
 
 def network(name):

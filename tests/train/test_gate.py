@@ -1,3 +1,5 @@
+"""Training the tool gate, and its file."""
+
 import csv
 import json
 import random

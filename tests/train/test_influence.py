@@ -152,7 +152,7 @@ def test_a_fact_leans_on_its_document_and_a_habit_on_many(cli):
 
 
 def test_an_interrupted_run_resumes_to_the_same_scores_and_another_corpus_is_refused(cli, texts, monkeypatch):
-    model, add = toy(), store.Scores.add
+    model, add = toy(), store.ScoreStore.add
     whole = traced(cli, model, "--set batch_tokens=200 --out whole")
 
     def twice(self, rows):
@@ -163,7 +163,7 @@ def test_an_interrupted_run_resumes_to_the_same_scores_and_another_corpus_is_ref
     line = f"influence {model} --corpus corpus.jsonl --queries queries.jsonl --out part "
     line += sets(chat=False, batch_tokens=200)
     with monkeypatch.context() as patch:
-        patch.setattr(store.Scores, "add", twice)
+        patch.setattr(store.ScoreStore, "add", twice)
         assert cli(line).status == 4
     assert not json.loads(cli("report part --json").out)["complete"]
     assert traced(cli, model, "--set batch_tokens=200 --out part") == whole

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Annotated, Any, Final, Literal, Self, get_args
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import Field, field_serializer, model_validator
 from scipy.special import softmax
 
 from knowdo.core.conversation import ToolSpec
@@ -88,6 +88,12 @@ class Gate(Settings):
     calibration: Calibration
     trained_on: TrainingData
     held_out: dict[str, Estimate]
+
+    @field_serializer("held_out")
+    def _stored_estimates(self, metrics: dict[str, Estimate]) -> Json:
+        return {
+            name: {"value": e.value, "low": e.low, "high": e.high, "n": e.n} for name, e in metrics.items()
+        }
 
     @model_validator(mode="after")
     def _check_shapes(self) -> Self:

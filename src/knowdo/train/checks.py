@@ -1,13 +1,12 @@
-"""The model before and after training, on its general ability and the user's held-out data."""
+"""Compares the model before and after training, on general ability and on the user's held-out data."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 
-from knowdo.core.agent import Situation
+from knowdo.core.agent import Decision, Situation
 from knowdo.core.conversation import single_turn
 from knowdo.core.model import GenerateConfig
 from knowdo.core.results import Estimate
@@ -16,13 +15,12 @@ from knowdo.models.local import loading
 from knowdo.models.local.model import TextCompletion, load_model
 from knowdo.stats import paired
 from knowdo.stats.intervals import SHARE, mean
+from knowdo.train import sft_data
 from knowdo.train.engine.distributed import DistributedContext
-from knowdo.train.engine.packing import Pack
-from knowdo.train.engine.scoring import score
-from knowdo.train.examples import sources as files
-from knowdo.train.examples.base import Encoder
+from knowdo.train.engine.packing import Pack, score_pack
 from knowdo.train.job import Job
-from knowdo.train.rollouts import Move, Player, Stage, flat
+from knowdo.train.rollouts import RolloutSession, RolloutWorker, flatten
+from knowdo.train.sft import ExampleEncoder
 
 QUESTIONS = {
     "What is the capital of France?": "paris",
@@ -66,7 +64,7 @@ QUESTIONS = {
     "What does CPU stand for?": "central processing unit",
     "Which fruit is wine usually made from?": "grapes?",
 }
-"""A right reply holds this regular expression as whole words."""
+"""Everyday questions. A right reply contains the regular expression, as whole words."""
 
 PASSAGES = (
     "Bread dough rises because yeast feeds on the sugars in the flour and gives off a gas that is trapped.",
@@ -86,78 +84,80 @@ PASSAGES = (
     "Save your work before you install the update, since the computer will restart several times on its own.",
     "Most songs return to the same chorus after each verse, which is why that is the part people remember.",
 )
-
+"""Ordinary prose and code, on which the loss should not rise."""
 
 _REPLY_TOKENS = 32
 
 
 @dataclass(frozen=True)
 class Check:
+    """One measure of the model before and after training, and its change on the same items."""
+
     name: str
     share: bool
-    """A share of right replies. Otherwise a loss, which is better lower."""
+    """It is the share of right replies. Otherwise it is a loss, for which lower is better."""
     before: Estimate
     after: Estimate
     change: Estimate
 
 
 def compared(job: Job, trained: str) -> list[Check]:
-    job = replace(job, held=()) if job.algorithm == "verifier" else job  # it has figures of its own
+    """Measure the starting model and the one in the folder `trained`, and compare them."""
+    job = replace(job, held=()) if job.algorithm == "verifier" else job  # a verifier has metrics of its own
     if not job.settings.ability and not job.held:
         return []
-    old, new = (_losses(job, name) | _rights(job, name) for name in (job.name, trained))
-    return [_check(name, old[name], new[name]) for name in old if old[name]]
+    before, after = (_losses(job, model) | _correctness(job, model) for model in (job.name, trained))
+    return [_compare(name, before[name], after[name]) for name in before if before[name]]
 
 
-def _check(name: str, old: list[float], new: list[float]) -> Check:
+def _compare(name: str, before: list[float], after: list[float]) -> Check:
     if name.endswith("_loss"):
-        most = 2 * max(*old, *new)
-        changes = [after - before for before, after in zip(old, new, strict=True)]
-        return Check(name, False, mean(old, (0, most)), mean(new, (0, most)), mean(changes, (-most, most)))
-    before, after = ([(at, paired.Score(one)) for at, one in enumerate(own)] for own in (old, new))
-    return Check(name, True, mean(old, SHARE), mean(new, SHARE), paired.difference(before, after))
+        bound = 2 * max(*before, *after)
+        change = mean([new - old for old, new in zip(before, after, strict=True)], (-bound, bound))
+        return Check(name, False, mean(before, (0, bound)), mean(after, (0, bound)), change)
+    old, new = ([(item, paired.Score(value)) for item, value in enumerate(side)] for side in (before, after))
+    return Check(name, True, mean(before, SHARE), mean(after, SHARE), paired.difference(old, new))
 
 
 @torch.no_grad()
 def _losses(job: Job, name: str) -> dict[str, list[float]]:
-    """For each text, the mean of minus the natural log of its tokens' probabilities."""
+    """Return the mean cross-entropy of the tokens of each text, in nats."""
     chat, device = loading.load_chat(name), loading.pick_device(job.local.device)
     network = loading.load_network(name, device, torch.float32)  # 16 bits would round a small change away
-    encoder = Encoder(
-        chat, loading.end_tokens(network, chat), loading.context_length(network), job.local.thinking
-    )
+    end_tokens, context_length = loading.end_tokens(network, chat), loading.context_length(network)
+    encoder = ExampleEncoder(chat, end_tokens, context_length, job.local.thinking)
 
-    def loss(draws: Sequence[TextCompletion]) -> float:
-        return -float(score(network, Pack([draws], shared=False), 1.0)[0].logprobs.mean())
+    def loss(completions: Sequence[TextCompletion]) -> float:
+        return -float(score_pack(network, Pack([completions], shared=False), 1.0)[0].logprobs.mean())
 
-    texts = [tuple(chat.tokenizer.encode(text)) for text in (PASSAGES if job.settings.ability else ())]
-    held = [] if job.asking else [map(encoder.target, files.replies(row)) for row in job.held]
+    passages = [tuple(chat.tokenizer.encode(text)) for text in (PASSAGES if job.settings.ability else ())]
+    held_out = [] if job.log_settings else [sft_data.chat_examples(row) for row in job.held]
     return {
-        "held_out_loss": [loss(flat(target.draws for target in targets)) for targets in held],
-        "prose_loss": [loss([TextCompletion(tokens[:1], tokens[1:])]) for tokens in texts],
+        "held_out_loss": [loss(flatten(encoder.encode(e).completions for e in row)) for row in held_out],
+        "prose_loss": [loss([TextCompletion(tokens[:1], tokens[1:])]) for tokens in passages],
     }
 
 
-def _rights(job: Job, name: str) -> dict[str, list[float]]:
+def _correctness(job: Job, name: str) -> dict[str, list[float]]:
+    """Return 1 for each question or held-out choice that the model gets right at temperature 0, else 0."""
     model = load_model(name, loading.load_chat(name), job.local.model_copy(update={"temperature": 0.0}))
-    player = Player(0, model.reopened, DistributedContext(torch.device("cpu")), job.local.concurrency)
+    worker = RolloutWorker(0, model.reopened, DistributedContext(torch.device("cpu")), job.local.concurrency)
 
-    async def ask(stage: Stage, numbered: tuple[int, Situation]) -> Move:
-        return await stage.turn(ModelAgent(), str(numbered[0]), numbered[1])
+    async def decide(session: RolloutSession, numbered: tuple[int, Situation]) -> Decision:
+        return (await session.act(ModelAgent(), str(numbered[0]), numbered[1])).decision
 
-    questions = QUESTIONS if job.settings.ability else {}
-    plain = [
-        Situation(single_turn(None, text), config=GenerateConfig(max_tokens=_REPLY_TOKENS))
-        for text in questions
-    ]
-    logged = list(map(partial(files.asked, settings=job.asking), job.held)) if job.asking else []
-    said, chosen = (player.each(list(enumerate(situations)), ask) for situations in (plain, logged))
+    questions, config = QUESTIONS if job.settings.ability else {}, GenerateConfig(max_tokens=_REPLY_TOKENS)
+    everyday = [Situation(single_turn(None, text), config=config) for text in questions]
+    logged = (
+        [sft_data.logged_situation(row, job.log_settings) for row in job.held] if job.log_settings else []
+    )
+    answers, choices = (worker.map(list(enumerate(situations)), decide) for situations in (everyday, logged))
     return {
         "held_out_agreement": [
-            float(move.decision.action == row.action) for move, row in zip(chosen, job.held, strict=False)
+            float(choice.action == row.action) for choice, row in zip(choices, job.held, strict=False)
         ],
         "everyday_answers": [
-            float(bool(re.search(rf"(?i)\b({right})\b", move.decision.text)))
-            for move, right in zip(said, questions.values(), strict=True)
+            float(bool(re.search(rf"(?i)\b({right})\b", answer.text)))
+            for answer, right in zip(answers, questions.values(), strict=True)
         ],
     }

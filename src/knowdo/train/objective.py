@@ -1,4 +1,4 @@
-"""The clipped policy objective with a KL penalty, which PPO and GRPO share."""
+"""The clipped policy objective with a KL penalty, and its minibatch updates. PPO and GRPO share both."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,91 +8,101 @@ import torch
 
 from knowdo.core.seeds import Rng
 from knowdo.models.local.model import Completion
-from knowdo.train.engine.learner import Learner, Terms
-from knowdo.train.engine.loop import Figures
-from knowdo.train.engine.scoring import Scored
-from knowdo.train.rollouts import flat
+from knowdo.train.engine.learner import Learner, LossTerms
+from knowdo.train.engine.loop import StepMetrics
+from knowdo.train.engine.packing import TokenScores
+from knowdo.train.rollouts import flatten
 from knowdo.train.settings import PolicySettings
 
-_MEANS = ("loss", "kl", "clip_fraction", "entropy", "value_loss", "gradient_norm", "rate")
+_AVERAGED_METRICS = ("loss", "kl", "clip_fraction", "entropy", "value_loss", "gradient_norm", "rate")
 
 
 @dataclass(frozen=True)
-class Sample:
-    """One reply of the policy's own."""
+class Experience:
+    """One reply that the policy sampled, with what is needed to learn from it."""
 
-    draws: tuple[Completion, ...]
+    completions: tuple[Completion, ...]
     advantage: float
-    target: float | None = None
-    """For the value head."""
-    reference: tuple[float, ...] = ()
-    """Its log-probabilities under the starting model."""
+    value_target: float | None = None
+    """The return that the value head is trained to predict, if it is used."""
+    ref_logprobs: tuple[float, ...] = ()
+    """The reply's log-probabilities under the reference model, which is the one that training began with."""
 
     @property
-    def sampled(self) -> list[float]:
-        return flat(draw.logprobs for draw in self.draws)
+    def old_logprobs(self) -> list[float]:
+        """The reply's log-probabilities under the policy that sampled it."""
+        return flatten(completion.logprobs for completion in self.completions)
 
 
 def token_losses(
-    logprobs: torch.Tensor, sample: Sample, clip: float, kl: float
+    logprobs: torch.Tensor, experience: Experience, clip: float, kl_weight: float
 ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-    """The KL is the estimate r - ln r - 1, with r the starting model's probability over the policy's."""
-    ratio = (logprobs - logprobs.new_tensor(sample.sampled)).exp()
-    losses = -torch.minimum(ratio * sample.advantage, ratio.clamp(1 - clip, 1 + clip) * sample.advantage)
-    figures = {"clip_fraction": ((ratio - 1).abs() > clip).float()}
-    if sample.reference:
-        gap = logprobs.new_tensor(sample.reference) - logprobs
-        figures["kl"] = gap.exp() - gap - 1
-        losses = losses + kl * figures["kl"]
-    return losses, figures
+    """Return the loss of each token, and the metrics of each token.
+
+    The KL is the estimate r - ln r - 1, where r is the reference model's probability over the policy's.
+    """
+    ratio = (logprobs - logprobs.new_tensor(experience.old_logprobs)).exp()
+    advantage = experience.advantage
+    losses = -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+    metrics = {"clip_fraction": ((ratio - 1).abs() > clip).float()}
+    if experience.ref_logprobs:
+        log_ratio = logprobs.new_tensor(experience.ref_logprobs) - logprobs
+        metrics["kl"] = log_ratio.exp() - log_ratio - 1
+        losses = losses + kl_weight * metrics["kl"]
+    return losses, metrics
 
 
-def improve(
+def update_policy(
     learner: Learner,
-    groups: Sequence[Sequence[Sample]],
+    groups: Sequence[Sequence[Experience]],
     settings: PolicySettings,
     rng: Rng,
     value_weight: float = 0.0,
-) -> Figures:
-    """Updates on a step's samples. Those of a group share their prompts, so they stay side by side."""
-    temperature, samples = learner.local.temperature, flat(groups)
+) -> StepMetrics:
+    """Run the epochs of minibatch updates on one step's experiences, and return their metrics.
+
+    Groups are shuffled whole, since the experiences of a group share their prompts and pack well together.
+    """
+    experiences = flatten(groups)
     if settings.shuffle:
-        dealt = rng.permutation([sample.advantage for sample in samples])
-        samples = [replace(sample, advantage=float(a)) for sample, a in zip(samples, dealt, strict=True)]
+        shuffled = rng.permutation([experience.advantage for experience in experiences])
+        experiences = [replace(e, advantage=float(a)) for e, a in zip(experiences, shuffled, strict=True)]
     if settings.kl:
-        read = learner.read(
-            [sample.draws for sample in learner.team.share(samples)], temperature, frozen=True
-        )
-        found = learner.team.gather(tuple(one.logprobs.tolist()) for one in read)
-        samples = [replace(sample, reference=own) for sample, own in zip(samples, found, strict=True)]
-    ends = np.cumsum([0, *map(len, groups)])
+        local = [experience.completions for experience in learner.dist.local_share(experiences)]
+        scores = learner.score(local, learner.temperature, reference=True)
+        ref_logprobs = learner.dist.all_gather(tuple(score.logprobs.tolist()) for score in scores)
+        experiences = [replace(e, ref_logprobs=r) for e, r in zip(experiences, ref_logprobs, strict=True)]
+
+    bounds = np.cumsum([0, *map(len, groups)])
     updates = []
-    for _ in range(settings.epochs if samples else 0):
-        order = flat(samples[ends[group] : ends[group + 1]] for group in rng.permutation(len(groups)))
-        count = -(-len(order) // settings.batch)  # of even size, so that no few samples make an update
-        for at in range(count):
-            batch = order[len(order) * at // count : len(order) * (at + 1) // count]
-            updates.append(_update(learner, batch, settings, value_weight))
-    figures: Figures = {
-        name: float(np.mean([one[name] for one in updates])) if updates and name in updates[0] else None
-        for name in _MEANS
+    for _ in range(settings.epochs if experiences else 0):
+        ordered = flatten(experiences[bounds[g] : bounds[g + 1]] for g in rng.permutation(len(groups)))
+        # The minibatches have even sizes, so that no update rests on a small remainder.
+        count = -(-len(ordered) // settings.batch)
+        for index in range(count):
+            batch = ordered[len(ordered) * index // count : len(ordered) * (index + 1) // count]
+            updates.append(_update_on_batch(learner, batch, settings, value_weight))
+
+    metrics: StepMetrics = {
+        name: float(np.mean([update[name] for update in updates])) if updates and name in updates[0] else None
+        for name in _AVERAGED_METRICS
     }
-    return figures | {"samples": len(samples), "tokens": sum(one["tokens"] for one in updates)}
+    return metrics | {"samples": len(experiences), "tokens": sum(update["tokens"] for update in updates)}
 
 
-def _update(
-    learner: Learner, batch: Sequence[Sample], settings: PolicySettings, value_weight: float
+def _update_on_batch(
+    learner: Learner, batch: Sequence[Experience], settings: PolicySettings, value_weight: float
 ) -> dict[str, float]:
-    """Every token of the batch weighs the same, however long its reply."""
-    tokens = sum(len(sample.sampled) for sample in batch)
+    """Make one update, in which every token has the same weight, however long its reply is."""
+    token_count = sum(len(experience.old_logprobs) for experience in batch)
 
-    def terms(sample: Sample, scored: Scored) -> Terms:
-        losses, figures = token_losses(scored.logprobs, sample, settings.clip, settings.kl)
-        each = {"loss": losses, "entropy": scored.entropies, **figures}
-        parts = {name: values.sum() / tokens for name, values in each.items()}
-        if sample.target is not None:
-            parts["value_loss"] = (learner.value(scored) - sample.target) ** 2 / len(batch)
-            parts["loss"] = parts["loss"] + value_weight * parts["value_loss"]
-        return parts
+    def loss_terms(experience: Experience, scores: TokenScores) -> LossTerms:
+        losses, metrics = token_losses(scores.logprobs, experience, settings.clip, settings.kl)
+        per_token = {"loss": losses, "entropy": scores.entropies, **metrics}
+        terms = {name: values.sum() / token_count for name, values in per_token.items()}
+        if experience.value_target is not None:
+            terms["value_loss"] = (learner.value(scores) - experience.value_target) ** 2 / len(batch)
+            terms["loss"] = terms["loss"] + value_weight * terms["value_loss"]
+        return terms
 
-    return learner.update(batch, terms, learner.local.temperature)
+    return learner.update(batch, loss_terms, learner.temperature)

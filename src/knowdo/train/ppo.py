@@ -1,13 +1,13 @@
-"""PPO, on a model's own rationales and actions, or on the steps of worked solutions.
+"""Proximal policy optimisation (PPO), in two forms.
 
-RL fine-tuning on the model's own rationales and actions (Schmied et al., 2025).
-
-PPO on worked solutions, with a reward at the end of each step (Wang et al., 2023).
+`PpoTrainer` trains on a model's own rationales and actions in an environment (Schmied et al., 2025).
+`StepwisePpoTrainer` trains on worked solutions, with a reward at the end of each step (Wang et al., 2023).
+Both compute advantages here, and leave the update to `knowdo.train.objective`.
 """
 
 import re
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -22,212 +22,271 @@ from knowdo.models.local.model import TextCompletion
 from knowdo.remedies.follow_through import stated
 from knowdo.remedies.stack import Stack
 from knowdo.train.engine.learner import Learner
-from knowdo.train.engine.loop import Figures
-from knowdo.train.objective import Sample, improve
-from knowdo.train.problems import Problems
-from knowdo.train.rollouts import Move, Player, Stage, World, flat
+from knowdo.train.engine.loop import StepMetrics
+from knowdo.train.objective import Experience, update_policy
+from knowdo.train.rollouts import (
+    ProblemSet,
+    RolloutSession,
+    RolloutWorker,
+    TrainingEnv,
+    Transition,
+    batch_range,
+    flatten,
+)
 from knowdo.train.settings import PpoSettings
 from knowdo.train.teachers import Teacher
-from knowdo.train.verifying import judged
+from knowdo.train.verifier import step_probabilities
 
-Episode = Sequence[Move]
+Episode = Sequence[Transition]
+
+_DEFAULT_DISCOUNT = 0.9
 
 
 @dataclass(frozen=True)
-class Ppo:
+class PpoTrainer:
+    """Trains by PPO on episodes of an environment.
+
+    In a game, a value head is the baseline. Elsewhere it is the mean return from the same step in a group of
+    episodes.
+    """
+
     learner: Learner
-    player: Player
-    world: World
+    worker: RolloutWorker
+    env: TrainingEnv
     teacher: Teacher
     settings: PpoSettings
 
-    def __call__(self, step: int, state: Json) -> Figures:
-        s = self.settings
-        episodes = self.player.all(range(step * s.episodes, (step + 1) * s.episodes), self._play)
-        moves, is_game = flat(episodes), self.world.name == "tictactoe"
-        has_arms = moves[0].situation.kind == "rewarded"
-        earned = [[self._earned(move) for move in episode] for episode in episodes]
+    def train_step(self, step: int, state: Json) -> StepMetrics:
+        """Play a batch of episodes, and update the policy on their advantages."""
+        settings, is_game = self.settings, self.env.name == "tictactoe"
+        episodes = self.worker.map(batch_range(settings.episodes, step), self.rollout)
+        raw_rewards = [[self.reward(turn) for turn in episode] for episode in episodes]
 
-        centre, scale = 0.0, 1.0  # a game's result and an agreement have a scale of their own
-        if s.reward == "environment" and not is_game:
-            new = np.array(flat(earned))
-            seen = RunningStats(*state.get("rewards", ())).joined(
-                RunningStats(len(new), new.mean(), new.var() * len(new))
-            )
-            state["rewards"] = [float(part) for part in astuple(seen)]
-            centre, scale = seen.mean, (seen.scatter / seen.count) ** 0.5 or 1.0
+        mean, std = 0.0, 1.0  # a game's result and an agreement already have a fixed scale
+        if settings.reward == "environment" and not is_game:
+            mean, std = _update_reward_stats(state, flatten(raw_rewards))
         rewards = [
-            [(reward - centre) / scale + self._shaping(move) for move, reward in zip(*pair, strict=True)]
-            for pair in zip(episodes, earned, strict=True)
+            [(reward - mean) / std + self.shaping(turn) for turn, reward in zip(episode, raw, strict=True)]
+            for episode, raw in zip(episodes, raw_rewards, strict=True)
         ]
 
-        discount = (0.9 if s.reward == "environment" else 0.0) if s.discount is None else s.discount
+        discount = settings.discount
+        if discount is None:
+            discount = _DEFAULT_DISCOUNT if settings.reward == "environment" else 0.0
         if is_game:
-            values = self._values(episodes)
-            returns = [lambda_returns(r, v, discount, s.gae) for r, v in zip(rewards, values, strict=True)]
+            values = self.values(episodes)
+            returns = [
+                lambda_returns(r, v, discount, settings.gae) for r, v in zip(rewards, values, strict=True)
+            ]
         else:
-            returns = [lambda_returns(r, [None] * len(r), discount, 1.0) for r in rewards]
-            values = same_step_means(returns, s.group if s.group > 1 else len(returns))
-        kept = [
-            [(m, g - (v or 0.0), g) for m, g, v in zip(*row, strict=True) if is_own(m)]
+            returns = [discounted_returns(r, discount) for r in rewards]
+            values = same_step_means(returns, settings.group if settings.group > 1 else len(returns))
+
+        on_policy = [
+            [
+                (turn, ret, ret - (value or 0.0))
+                for turn, ret, value in zip(*row, strict=True)
+                if _is_on_policy(turn)
+            ]
             for row in zip(episodes, returns, values, strict=True)
         ]
-        size = float(np.sqrt(np.mean([gain**2 for _, gain, _ in flat(kept)] or [0.0])))
+        rms = float(np.sqrt(np.mean([advantage**2 for _, _, advantage in flatten(on_policy)] or [0.0])))
         groups = [
             [
-                Sample(m.draws, gain / size if size > 1e-9 else 0.0, g if is_game else None)
-                for m, gain, g in row
+                Experience(turn.completions, advantage / rms if rms > 1e-9 else 0.0, ret if is_game else None)
+                for turn, ret, advantage in row
             ]
-            for row in kept
+            for row in on_policy
         ]
-        asked = [move for move in moves if move.draws]
+        rng = stream(self.worker.seed, "updates", step)
         return {
-            "reward": float(np.mean(flat(earned))),
-            "return": float(np.mean([sum(move.reward for move in episode) for episode in episodes])),
-            **({"coverage": float(np.mean([_coverage(e) for e in episodes]))} if has_arms else {}),
-            "invalid_rate": float(np.mean([move.invalid for move in asked])) if asked else None,
-            "overridden": float(np.mean([move.decision.chooser is not None for move in moves])),
-            **improve(self.learner, groups, s, stream(self.player.seed, "updates", step), s.value_weight),
+            "reward": float(np.mean(flatten(raw_rewards))),
+            **_episode_metrics(episodes),
+            **update_policy(self.learner, groups, settings, rng, settings.value_weight),
         }
 
-    async def _play(self, stage: Stage, number: int) -> list[Move]:
-        index = number // self.settings.group
+    async def rollout(self, session: RolloutSession, number: int) -> list[Transition]:
+        """Play the episode with this number. The episodes of a group share their environment's seed."""
+        env_index = number // self.settings.group
         if self.settings.pool:
-            index = int(stream(stage.seed, "pool", index).integers(self.settings.pool))
-        agent = Stack(ModelAgent(), self.world.plan.layers)
-        return await self.world.episode(stage, agent, index, f"episode/{number}")
+            env_index = int(stream(session.seed, "pool", env_index).integers(self.settings.pool))
+        agent = Stack(ModelAgent(), self.env.plan.layers)
+        return await self.env.play(session, agent, env_index, f"episode/{number}")
 
-    def _earned(self, move: Move) -> float:
+    def reward(self, turn: Transition) -> float:
+        """Return the reward that the `reward` setting names, before normalising and shaping."""
         if self.settings.reward == "environment":
-            return move.reward
+            return turn.reward
         if self.settings.reward == "conclusion":
-            return float(move.decision.action in stated(move.decision, move.choice)[1])
-        advice = self.teacher(move.choice, stream(self.player.seed, "teacher", move.decision.id))
-        return float(move.decision.action in advice.best)
+            return float(turn.decision.action in stated(turn.decision, turn.choice)[1])
+        label = self.teacher(turn.choice, stream(self.worker.seed, "teacher", turn.decision.id))
+        return float(turn.decision.action in label.best)
 
-    def _shaping(self, move: Move) -> float:
-        if move.invalid:  # it earns no bonus for what a fallback tried in its place
+    def shaping(self, turn: Transition) -> float:
+        """Return the penalty for an invalid reply, or else the bonus for trying a new option."""
+        if turn.invalid:  # it earns no bonus for what a fallback tried in its place
             return self.settings.invalid
-        if self.world.name == "gym":
+        if self.env.name == "gym":
             return 0.0
-        return self.settings.exploration_bonus * (move.decision.action in move.choice.untried)
+        return self.settings.exploration_bonus * (turn.decision.action in turn.choice.untried)
 
-    def _values(self, episodes: Sequence[Episode]) -> list[list[float | None]]:
-        own = [move.draws for move in flat(episodes) if is_own(move)]
-        read = self.learner.read(self.learner.team.share(own), self.learner.local.temperature)
+    def values(self, episodes: Sequence[Episode]) -> list[list[float | None]]:
+        """Return the value head's estimate for each turn, or None where the policy did not choose."""
+        learner = self.learner
+        completions = [turn.completions for turn in flatten(episodes) if _is_on_policy(turn)]
+        scores = learner.score(learner.dist.local_share(completions), learner.temperature)
         with torch.no_grad():
-            values = iter(self.learner.team.gather(float(self.learner.value(one)) for one in read))
-        return [[next(values) if is_own(move) else None for move in episode] for episode in episodes]
+            values = iter(learner.dist.all_gather(float(learner.value(score)) for score in scores))
+        return [[next(values) if _is_on_policy(turn) else None for turn in episode] for episode in episodes]
 
 
-def is_own(move: Move) -> bool:
-    """A move that a remedy made was not drawn from the policy, so it has no place in the ratio."""
-    return bool(move.draws) and move.decision.chooser is None
+def _is_on_policy(turn: Transition) -> bool:
+    """An action that a remedy chose was not sampled from the policy, so it has no probability ratio."""
+    return bool(turn.completions) and turn.decision.chooser is None
+
+
+def _update_reward_stats(state: Json, rewards: Sequence[float]) -> tuple[float, float]:
+    """Add these rewards to the running statistics in `state`, and return their mean and standard deviation.
+
+    Checkpoints store the statistics as [count, mean, sum of squared deviations].
+    """
+    new = np.array(rewards)
+    count, mean, scatter = state.get("rewards", (0, 0.0, 0.0))
+    stats = RunningStats(count=count, mean=mean, scatter=scatter).joined(
+        RunningStats(count=len(new), mean=new.mean(), scatter=new.var() * len(new))
+    )
+    state["rewards"] = [float(stats.count), float(stats.mean), float(stats.scatter)]
+    return stats.mean, (stats.scatter / stats.count) ** 0.5 or 1.0
+
+
+def _episode_metrics(episodes: Sequence[Episode]) -> StepMetrics:
+    turns = flatten(episodes)
+    metrics: StepMetrics = {"return": float(np.mean([sum(turn.reward for turn in e) for e in episodes]))}
+    if turns[0].situation.kind == "rewarded":
+        tried = [
+            len({turn.decision.action for turn in e} - {None}) / len(e[0].choice.options) for e in episodes
+        ]
+        metrics["coverage"] = float(np.mean(tried))
+    invalid = [turn.invalid for turn in turns if turn.completions]
+    metrics["invalid_rate"] = float(np.mean(invalid)) if invalid else None
+    metrics["overridden"] = float(np.mean([turn.decision.chooser is not None for turn in turns]))
+    return metrics
 
 
 def lambda_returns(
-    rewards: Sequence[float], values: Sequence[float | None], discount: float, weight: float
+    rewards: Sequence[float], values: Sequence[float | None], discount: float, gae_lambda: float
 ) -> list[float]:
-    """Each step's value plus its GAE advantage. With no values, these are the rewards-to-go."""
-    returns, ahead = [], 0.0
+    """Return each step's value plus its GAE advantage. A step with no value passes its return on whole."""
+    returns, future = [], 0.0
     for reward, value in zip(reversed(rewards), reversed(values), strict=True):
-        returns.append(reward + discount * ahead)
-        ahead = returns[-1] if value is None else weight * returns[-1] + (1 - weight) * value
+        returns.append(reward + discount * future)
+        future = returns[-1] if value is None else gae_lambda * returns[-1] + (1 - gae_lambda) * value
     return returns[::-1]
 
 
-def same_step_means(returns: Sequence[Sequence[float]], group: int) -> list[list[float | None]]:
-    """The Monte Carlo baseline: the mean return from the same step in the episodes of a group.
+def discounted_returns(rewards: Sequence[float], discount: float) -> list[float]:
+    """Return the discounted sum of the rewards from each step on."""
+    return lambda_returns(rewards, [None] * len(rewards), discount, 1.0)
 
-    An episode that has ended earns nothing more.
+
+def same_step_means(returns: Sequence[Sequence[float]], group_size: int) -> list[list[float | None]]:
+    """Return the Monte Carlo baseline: the mean return from the same step in the episodes of a group.
+
+    An episode that has already ended counts as a return of 0.
     """
     longest = max(map(len, returns))
-    table = np.array([[*own, *[0.0] * (longest - len(own))] for own in returns]).reshape(-1, group, longest)
-    means = table.mean(axis=1).repeat(group, axis=0).tolist()
-    return [row[: len(own)] for row, own in zip(means, returns, strict=True)]
-
-
-def _coverage(episode: Episode) -> float:
-    return len({move.decision.action for move in episode} - {None}) / len(episode[0].choice.options)
+    padded = np.array([[*episode, *[0.0] * (longest - len(episode))] for episode in returns])
+    means = padded.reshape(-1, group_size, longest).mean(axis=1).repeat(group_size, axis=0).tolist()
+    return [row[: len(episode)] for row, episode in zip(means, returns, strict=True)]
 
 
 @dataclass(frozen=True)
-class Stepwise:
+class StepwisePpoTrainer:
+    """Trains by PPO on worked solutions, in which each line is an action. A verifier may reward each one."""
+
     learner: Learner
-    player: Player
-    verifier: Player | None
-    problems: Problems
+    worker: RolloutWorker
+    verifier: RolloutWorker | None
+    problems: ProblemSet
     settings: PpoSettings
 
-    def __call__(self, step: int, state: Json) -> Figures:
-        s, chat = self.settings, self.learner.chat
-        asked = [one for one in self.problems.batch(s.episodes // s.group, step) for _ in range(s.group)]
+    def train_step(self, step: int, state: Json) -> StepMetrics:
+        """Sample solutions to a batch of problems, and update the policy on the advantages of their steps."""
+        settings = self.settings
+        problems = self.problems.train_batch(settings.episodes // settings.group, step)
+        batch = [problem for problem in problems for _ in range(settings.group)]
 
-        async def solve(stage: Stage, at: int) -> Move:
-            return await stage.turn(ModelAgent(), f"solution/{step}/{at}", asked[at].situation)
+        async def solve(session: RolloutSession, index: int) -> Transition:
+            return await session.act(ModelAgent(), f"solution/{step}/{index}", batch[index].situation)
 
-        moves = self.player.all(range(len(asked)), solve)
-        pieces = [
-            by_step(draw, chat) for move in moves for draw in move.draws if isinstance(draw, TextCompletion)
-        ]
-        pairs = list(zip(asked, moves, pieces, strict=True))
-        right = [
-            not move.invalid and is_right(move.decision.text, one.problem.text, one.problem.answer)
-            for one, move, _ in pairs
+        turns = self.worker.map(range(len(batch)), solve)
+        completions = flatten(turn.completions for turn in turns)
+        solutions = [split_steps(c, self.learner.chat) for c in completions if isinstance(c, TextCompletion)]
+        solved = [
+            not turn.invalid and is_right(turn.decision.text, item.problem.text, item.problem.answer)
+            for item, turn in zip(batch, turns, strict=True)
         ]
 
         # A step earns at most 0, so that a solution gains nothing by padding.
-        rewards = [[0.0] * len(own) for own in pieces]
+        rewards = [[0.0] * len(steps) for steps in solutions]
         if self.verifier:
-            texts = [(one.problem.text, [tuple(text for text, _ in own)]) for one, _, own in pairs]
-            rewards = [[chance - 1 for chance in own] for (own,) in judged(self.verifier, texts)]
-        doubt = -float(np.mean(flat(rewards)))
-        for own, move, solved in zip(rewards, moves, right, strict=True):
-            own[-1] += s.invalid if move.invalid else float(solved and s.reward == "environment")
+            texts = [
+                (item.problem.text, [tuple(text for text, _ in steps)])
+                for item, steps in zip(batch, solutions, strict=True)
+            ]
+            rewards = [[p - 1 for p in row] for (row,) in step_probabilities(self.verifier, texts)]
+        doubt = -float(np.mean(flatten(rewards)))
+        for row, turn, is_solved in zip(rewards, turns, solved, strict=True):
+            row[-1] += (
+                settings.invalid if turn.invalid else float(is_solved and settings.reward == "environment")
+            )
 
-        discount = 0.9 if s.discount is None else s.discount
-        returns = [lambda_returns(own, [None] * len(own), discount, 1.0) for own in rewards]
-        gains = advantages(returns, s.group if s.group > 1 else len(returns))
+        discount = _DEFAULT_DISCOUNT if settings.discount is None else settings.discount
+        returns = [discounted_returns(row, discount) for row in rewards]
+        advantages = step_advantages(returns, settings.group if settings.group > 1 else len(returns))
         groups = [
-            [Sample((draw,), gain) for (_, draw), gain in zip(own, row, strict=True)]
-            for own, row in zip(pieces, gains, strict=True)
+            [
+                Experience((completion,), advantage)
+                for (_, completion), advantage in zip(steps, row, strict=True)
+            ]
+            for steps, row in zip(solutions, advantages, strict=True)
         ]
         return {
-            "reward": float(np.mean(right)),
+            "reward": float(np.mean(solved)),
             **({"doubt": doubt} if self.verifier else {}),
-            "invalid_rate": float(np.mean([move.invalid for move in moves])),
-            **improve(self.learner, groups, s, stream(self.player.seed, "updates", step)),
+            "invalid_rate": float(np.mean([turn.invalid for turn in turns])),
+            **update_policy(self.learner, groups, settings, stream(self.worker.seed, "updates", step)),
         }
 
 
-def by_step(draw: TextCompletion, chat: Chat) -> list[tuple[str, TextCompletion]]:
-    """Each line of a reply, and the tokens that wrote it. What follows the last line's words goes with it."""
+def split_steps(completion: TextCompletion, chat: Chat) -> list[tuple[str, TextCompletion]]:
+    """Split a reply into its lines, each with its tokens. The last line takes any tokens after its words."""
+    prefix, tokens, logprobs = completion.prefix, completion.tokens, completion.logprobs
+
+    def text(start: int, end: int) -> str:
+        return str(chat.tokenizer.decode(list(tokens[start:end]), skip_special_tokens=True))
+
     ends, start = [], 0
-    for end in range(1, len(draw.tokens) + 1):
-        if re.search(r"[^\W_].*\n\s*\Z", _said(draw.tokens[start:end], chat)):
+    for end in range(1, len(tokens) + 1):
+        if re.search(r"[^\W_].*\n\s*\Z", text(start, end)):
             ends.append(start := end)
-    if ends and not re.search(r"[^\W_]", _said(draw.tokens[start:], chat)):
+    if ends and not re.search(r"[^\W_]", text(start, len(tokens))):
         ends.pop()
     return [
         (
-            _said(tokens, chat).strip(),
-            TextCompletion(draw.prefix + draw.tokens[:a], tokens, draw.logprobs[a:b]),
+            text(start, end).strip(),
+            TextCompletion(prefix + tokens[:start], tokens[start:end], logprobs[start:end]),
         )
-        for a, b in zip([0, *ends], [*ends, len(draw.tokens)], strict=True)
-        for tokens in [draw.tokens[a:b]]
+        for start, end in zip([0, *ends], [*ends, len(tokens)], strict=True)
     ]
 
 
-def _said(tokens: Sequence[int], chat: Chat) -> str:
-    return str(chat.tokenizer.decode(list(tokens), skip_special_tokens=True))
-
-
-def advantages(returns: Sequence[Sequence[float]], group: int) -> list[list[float]]:
-    """Each return less the mean from the same step of its group, over the root mean square of them all."""
-    gains = []
-    for at, own in enumerate(returns):
-        peers = returns[at - at % group :][:group]
-        means = (np.mean([peer[step] for peer in peers if step < len(peer)]) for step in range(len(own)))
-        gains.append([value - float(mean) for value, mean in zip(own, means, strict=True)])
-    size = float(np.sqrt(np.mean(np.square(flat(gains)))))
-    return [[gain / size if size > 1e-9 else 0.0 for gain in own] for own in gains]
+def step_advantages(returns: Sequence[Sequence[float]], group_size: int) -> list[list[float]]:
+    """Return each return minus its group's mean at the same step, scaled to a root mean square of 1."""
+    advantages = []
+    for index, row in enumerate(returns):
+        group = returns[index - index % group_size :][:group_size]
+        means = (np.mean([other[step] for other in group if step < len(other)]) for step in range(len(row)))
+        advantages.append([ret - float(mean) for ret, mean in zip(row, means, strict=True)])
+    rms = float(np.sqrt(np.mean(np.square(flatten(advantages)))))
+    return [[advantage / rms if rms > 1e-9 else 0.0 for advantage in row] for row in advantages]

@@ -1,4 +1,4 @@
-"""Running a finished training again, which may add to its report and never take from it."""
+"""Checks that running a finished training again would take nothing out of its report."""
 
 import json
 from contextlib import suppress
@@ -12,15 +12,18 @@ from knowdo.train.engine.folder import read_record
 from knowdo.train.engine.loop import Length
 from knowdo.train.job import Job
 
-_GROWING = ("samples", "max_tokens", "judge_tokens")
+_MAY_GROW = ("samples", "max_tokens", "judge_tokens")
 
 
 def check_nothing_lost(job: Job, length: Length, folder: Path) -> None:
-    """A run that trains further makes another model, to which the old report does not apply."""
+    """Raise InputError if the folder's report has a result that this job would not produce again.
+
+    A run that trains further is not checked, since the old report does not apply to its new model.
+    """
     lost = None
     with suppress(OSError, ValueError, KeyError, TypeError):  # there is no report that can be read
         summary, record = json.loads((folder / "summary.json").read_bytes()), read_record(folder)
-        if record and record["finished"] and length.share(record["log"]) >= 1:
+        if record and record["finished"] and length.progress(record["log"]) >= 1:
             lost = _lost_audit(job, summary.get("before")) or _lost_check(job, summary)
     if lost:
         raise InputError(
@@ -37,7 +40,7 @@ def _lost_audit(job: Job, before: Json | None) -> str | None:
         old, new = probe["settings"], wanted.get(name)
         if not new or new["samples"] < old["samples"]:
             return f"audits of {name} with test_samples={old['samples']}"
-        if changed := next((k for k, v in old.items() if k not in _GROWING and new.get(k, v) != v), None):
+        if changed := next((k for k, v in old.items() if k not in _MAY_GROW and new.get(k, v) != v), None):
             return f"audits of {name} with {changed}={json.dumps(old[changed])}"
     return None if before["seed"] == job.settings.test_seed else f"audits with test_seed={before['seed']}"
 

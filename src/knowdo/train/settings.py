@@ -1,4 +1,7 @@
-"""The settings of each way to train. The defaults fit a small model on a laptop."""
+"""The settings of each training algorithm. The defaults fit a small model on a laptop.
+
+Field names are what users pass to `--set`, and are stored in `training.json`.
+"""
 
 from typing import Literal
 
@@ -12,20 +15,31 @@ TeacherName = Literal["bayes", "ucb", "try-all", "greedy", "thompson", "random",
 
 OPERATIONAL = frozenset({"pack_tokens", "shard", "checkpoint_minutes", "tensorboard", "ability"})
 """Settings that do not change what is learned, beyond rounding, so a resume may alter them."""
-UPDATING = {
+UPDATE_ONLY = {
     *("rate", "warmup", "final_share", "optimiser", "max_norm", "lora", "embeddings", "shuffle"),
     *("softness", "batch", "layers", "writing", "shard", "pack_tokens", "checkpoint_minutes", "tensorboard"),
 }
-"""Settings that change how the lessons are learned, and not what an export of them holds."""
+"""Settings that change how examples are learned, and not what an export of them holds."""
+
+
+GENERATED_WORLDS = ("complexity", "instructions")
+"""Worlds whose examples are all generated, with no teacher."""
+ROLES = ("decomposer", "solver", "critic")
+"""The roles within remedies that a model can be trained for."""
+
+_PAPER: Json = {"optimiser": "adafactor", "rate": 1e-4, "warmup": 100, "final_share": 0.01, "batch": 128}
+_PAPER_GENERATION: Json = {"mode": "generate", "cot": True, "max_tokens": 256}
 
 
 class TrainSettings(Settings):
+    """The settings that all algorithms share."""
+
     rate: float = Field(3e-4, gt=0, le=1e6)
     """The highest learning rate."""
     warmup: int = Field(10, ge=0)
-    """Updates over which the rate rises."""
+    """Updates over which the learning rate rises."""
     final_share: float = Field(0.1, ge=0, le=1)
-    """The share of the rate that its cosine decay ends on."""
+    """The fraction of the learning rate at which its cosine decay ends."""
     optimiser: Literal["adamw", "adafactor"] = "adamw"
     """Neither has weight decay."""
     max_norm: float = Field(1.0, gt=0)
@@ -41,7 +55,7 @@ class TrainSettings(Settings):
     teacher: TeacherName | None = None
     """The classical policy to learn from. Unset, one that suits the world."""
     shuffle: bool = False
-    """A control: deal the labels or advantages out at random, so that nothing true can be learned."""
+    """A control: shuffle the labels or advantages, so that nothing true can be learned."""
     test_samples: int = Field(16, ge=0, le=MAX_SAMPLES)
     """Samples of each probe in the audits before and after; 0 skips them."""
     test_seed: int = 0
@@ -58,18 +72,20 @@ class TrainSettings(Settings):
     """Write the log for TensorBoard too."""
 
 
-class TaughtSettings(TrainSettings):
-    """Where a teacher labels the states of episodes that it, chance and the student play together."""
+class ImitationSettings(TrainSettings):
+    """For algorithms that learn a teacher's labels, on states that it, chance and the student reach."""
 
     episodes: int = Field(3, ge=1, le=100_000)
     """Episodes in a step."""
     wander: float = Field(0.7, ge=0, le=1)
-    """The mean share of moves made at random. On a teacher's own episodes, copying fits the labels."""
+    """The mean share of moves made at random. At 0, merely copying past moves can fit the labels."""
     own: float = Field(0.0, ge=0, le=1)
     """The share of episodes that the student plays itself."""
 
 
-class SftSettings(TaughtSettings):
+class SftSettings(ImitationSettings):
+    """The settings of `knowdo train sft`."""
+
     softness: float = Field(0.1, ge=0)
     """An option this far under the teacher's best has 1/e of its weight as a label; 0 labels ties only."""
     batch: int = Field(8, ge=1, le=100_000)
@@ -90,6 +106,8 @@ class SftSettings(TaughtSettings):
 
 
 class VerifierSettings(TrainSettings):
+    """The settings of `knowdo train verifier`."""
+
     rate: float = Field(1.5e-4, gt=0, le=1e6)
     """The highest learning rate."""
     batch: int = Field(4, ge=1, le=100_000)
@@ -99,7 +117,7 @@ class VerifierSettings(TrainSettings):
     solutions: int = Field(4, ge=1, le=64)
     """Sampled for each problem."""
     rollouts: int | None = Field(None, ge=0, le=64)
-    """Label a step by whether any of this many ways on from it ends right; 0 by its own solution's end."""
+    """A step is right if any of this many continuations of it ends right; 0 uses its own solution's end."""
     writing: float | None = Field(None, ge=0, le=100)
     """Also learn to write the right steps, with this weight for each token against 1 for a judgment."""
     test_samples: int = Field(64, ge=0, le=MAX_SAMPLES)
@@ -109,6 +127,8 @@ class VerifierSettings(TrainSettings):
 
 
 class PolicySettings(TrainSettings):
+    """The settings of the clipped objective, which PPO and GRPO share."""
+
     rate: float = Field(3e-5, gt=0, le=1e6)
     """The highest learning rate."""
     clip: float = Field(0.2, gt=0, lt=1)
@@ -122,16 +142,18 @@ class PolicySettings(TrainSettings):
 
 
 class PpoSettings(PolicySettings):
+    """The settings of `knowdo train ppo`."""
+
     episodes: int = Field(8, ge=1, le=100_000)
     """Episodes in a step."""
     group: int = Field(1, ge=1, le=100_000)
-    """Above 1, this many episodes play one world with the same luck, and are each other's baseline."""
+    """Above 1, this many episodes play one world with the same seed, and are each other's baseline."""
     pool: int | None = Field(None, ge=1)
     """Draw the worlds from a fixed pool of this many. Unset, each is new."""
     reward: Literal["environment", "teacher", "conclusion", "verifier"] = "environment"
     """The world's reward, 1 for agreeing with the teacher or its own rationale, or the verifier's alone."""
     verifier: str | None = None
-    """For reasoning: an hf: model that judges each step, whose doubt is taken from that step's reward."""
+    """For reasoning: an hf: model that judges each step. A step's reward falls by its P(wrong)."""
     exploration_bonus: float = Field(0.0, ge=0)
     """Added, after normalising, for an option not yet tried in the episode."""
     invalid: float = Field(-5.0, le=0)
@@ -144,7 +166,9 @@ class PpoSettings(PolicySettings):
     """In games, the weight of the value head's loss."""
 
 
-class GrpoSettings(PolicySettings, TaughtSettings):
+class GrpoSettings(PolicySettings, ImitationSettings):
+    """The settings of `knowdo train grpo`."""
+
     states: int = Field(8, ge=1, le=100_000)
     """The most states in a step."""
     group: int = Field(8, ge=2, le=1024)
@@ -172,41 +196,35 @@ SETTINGS: dict[str, type[TrainSettings]] = {
     "grpo": GrpoSettings,
     "verifier": VerifierSettings,
 }
-STUDIES = ("complexity", "instructions")
-"""Worlds whose lessons are all generated, with no teacher."""
-ROLES = ("decomposer", "solver", "critic")
-
-_PAPER: Json = {"optimiser": "adafactor", "rate": 1e-4, "warmup": 100, "final_share": 0.01, "batch": 128}
-_WRITES: Json = {"mode": "generate", "cot": True, "max_tokens": 256}
 
 
-def unused(settings: TrainSettings, world: str | None) -> set[str]:
-    """The settings that would do nothing in this training."""
-    idle = {"embeddings"} if settings.lora else set()
-    if world in (None, "premise", "reasoning", *STUDIES):
-        idle |= {"cut", "teacher", "wander", "own", "softness"}
-        idle |= {"exploration_bonus", "pool"} if isinstance(settings, PpoSettings) else {"episodes"}
+def unused_settings(settings: TrainSettings, world: str | None) -> set[str]:
+    """Return the names of the settings that would have no effect on this training."""
+    unused = {"embeddings"} if settings.lora else set()
+    if world in (None, "premise", "reasoning", *GENERATED_WORLDS):
+        unused |= {"cut", "teacher", "wander", "own", "softness"}
+        unused |= {"exploration_bonus", "pool"} if isinstance(settings, PpoSettings) else {"episodes"}
     elif isinstance(settings, SftSettings):
-        idle |= {"batch"}
-    role = not world and getattr(settings, "lesson", None) in ROLES
-    if world not in ("premise", "reasoning", "instructions") and not role:
-        idle |= {"lesson"}
+        unused |= {"batch"}
+    teaches_role = not world and getattr(settings, "lesson", None) in ROLES
+    if world not in ("premise", "reasoning", "instructions") and not teaches_role:
+        unused |= {"lesson"}
     if world != "reasoning":
-        idle |= {"solver", "solutions", "rollouts", "verifier"}
+        unused |= {"solver", "solutions", "rollouts", "verifier"}
     if isinstance(settings, PpoSettings):
-        idle |= {"exploration_bonus", "group"} if world == "tictactoe" else {"gae", "value_weight"}
-        idle |= {"exploration_bonus"} if world == "gym" else set()
-        idle |= set() if settings.reward == "teacher" else {"teacher"}
-    return idle
+        unused |= {"exploration_bonus", "group"} if world == "tictactoe" else {"gae", "value_weight"}
+        unused |= {"exploration_bonus"} if world == "gym" else set()
+        unused |= set() if settings.reward == "teacher" else {"teacher"}
+    return unused
 
 
-def paper(algorithm: str, world: str | None) -> Json:
-    """The settings of Schmied et al. (2025), for the algorithm and for its world."""
+def paper_preset(algorithm: str, world: str | None) -> Json:
+    """Return the settings of Schmied et al. (2025) for this algorithm and world."""
     values = {**_PAPER, "embeddings": True}
     if algorithm in ("sft", "verifier"):
         cloning = {"softness": 0.0, "wander": 0.0} | ({"teacher": "ucb"} if world == "bandit" else {})
-        return values | (cloning if world not in (None, "premise", "reasoning", *STUDIES) else {})
-    values |= {"clip": 0.2, "kl": 0.05} | _WRITES
+        return values | (cloning if world not in (None, "premise", "reasoning", *GENERATED_WORLDS) else {})
+    values |= {"clip": 0.2, "kl": 0.05} | _PAPER_GENERATION
     if algorithm == "ppo" and world == "tictactoe":
         return values | {"episodes": 512, "epochs": 2, "discount": 1.0, "unread": "random"}
     if algorithm == "ppo":

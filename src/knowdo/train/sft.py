@@ -1,39 +1,153 @@
-"""Supervised fine-tuning: cross-entropy on the replies of some lessons, and on nothing else."""
+"""Supervised fine-tuning (SFT): cross-entropy on the replies of some examples, and not on their prompts.
+
+A reply that only names an option may have soft labels. The examples come from `knowdo.train.sft_data`.
+"""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
+from knowdo.core.agent import Situation
+from knowdo.core.conversation import Message
+from knowdo.core.errors import InputError
 from knowdo.core.seeds import stream
+from knowdo.core.thinking import open_thought
 from knowdo.core.types import Json
-from knowdo.train.engine.learner import Learner, Terms
-from knowdo.train.engine.loop import Figures
-from knowdo.train.engine.scoring import Scored
-from knowdo.train.examples.base import Encoder, SftExample, Target
+from knowdo.models.local.chat import Chat, Tokens
+from knowdo.models.local.model import TextCompletion, continuations
+from knowdo.train.engine.learner import Learner, LossTerms
+from knowdo.train.engine.loop import StepMetrics
+from knowdo.train.engine.packing import TokenScores, longest_sequence
 from knowdo.train.settings import TrainSettings
+
+_Weighted = tuple[TextCompletion, float]
 
 
 @dataclass(frozen=True)
-class Sft:
+class SftExample:
+    """A prompt, and the reply that the model is to learn for it."""
+
+    messages: tuple[Message, ...]
+    reply: str
+    soft_labels: Mapping[str, float] = field(default_factory=dict)
+    """If the reply is `MARKER: option` and nothing more, the target probability of each option."""
+    finished: bool = True
+    """The reply was not cut by a token limit, so the end token is learned too."""
+    place: str = ""
+    """Where the example is in the user's file."""
+    prompt_loss: tuple[str, float] | None = None
+    """The end of the last message, if the model is to learn to write that too, and each token's weight."""
+
+    @property
+    def exported(self) -> Json:
+        """The example as a row of a chat fine-tuning file."""
+        return {"messages": [*self.messages, {"role": "assistant", "content": self.reply}]}
+
+
+ExampleSource = Callable[[int], Sequence[SftExample]]
+"""Returns the batch of examples for a training step."""
+
+
+def answer_example(situation: Situation, probabilities: Mapping[str, float]) -> SftExample:
+    """Return the example that answers a remedy's one-word question with these probabilities."""
+    labels = {word: probability for word, probability in probabilities.items() if probability}
+    return SftExample(situation.messages, f"Answer: {max(labels, key=labels.__getitem__)}", labels)
+
+
+@dataclass(frozen=True)
+class EncodedExample:
+    """The tokens of an example that carry its loss, and the weight of each."""
+
+    completions: tuple[TextCompletion, ...]
+    weights: tuple[float, ...]
+
+
+class ExampleEncoder:
+    """Tokenizes examples so that each prompt is, token for token, what the model is given in an audit."""
+
+    def __init__(
+        self, chat: Chat, end_tokens: set[int], context_length: int, thinking: bool | None = None
+    ) -> None:
+        self._chat, self._context_length, self._thinking = chat, context_length, thinking is not False
+        self._end = chat.turn_end(end_tokens)
+
+    def encode(self, example: SftExample) -> EncodedExample:
+        """Return the example's tokens and weights. Raise InputError if it does not fit the context."""
+        chat, reply = self._chat, example.reply
+        prompt, open_tag = chat.opening(example.messages, self._thinking)
+        if open_tag:  # the template has begun a thought, which the reply must continue or close
+            has_thought = reply.lstrip().startswith(open_tag)
+            reply = reply.lstrip()[len(open_tag) :] if has_thought else f"{open_thought(open_tag)}\n\n{reply}"
+        prefix = chat.encode(prompt)
+        if example.soft_labels:
+            parts = self._encode_choice(prompt, prefix, reply, example.soft_labels)
+        else:
+            tokens = chat.continuation(prompt, reply) + (self._end if example.finished else ())
+            parts = [(TextCompletion(prefix, tokens), 1.0)]
+        if example.prompt_loss:
+            parts += self._encode_prompt_part(prompt, prefix, *example.prompt_loss)
+        completions = tuple(completion for completion, _ in parts if completion.tokens)
+        if (size := longest_sequence(completions)) > self._context_length:
+            raise InputError(
+                f"{example.place or 'An example'} takes {size:,} tokens, and the model's context holds "
+                f"{self._context_length:,}. Shorten it."
+            )
+        return EncodedExample(completions, tuple(weight for part, weight in parts for _ in part.tokens))
+
+    def _encode_choice(
+        self, prompt: str, prefix: Tokens, reply: str, labels: Mapping[str, float]
+    ) -> list[_Weighted]:
+        """Encode the marker once, then each option with its label as its weight, then the end token."""
+        marker, _, action = reply.partition(" ")
+        stem, branches = self._chat.with_endings(prompt + marker, tuple(f" {option}" for option in labels))
+        parts = [(TextCompletion(prefix, stem[len(prefix) :]), 1.0)] if stem[: len(prefix)] == prefix else []
+        parts += zip((TextCompletion(stem, branch) for branch in branches), labels.values(), strict=True)
+        # Each end token lengthens the pass, so it is learned after one option only. If an option is the
+        # start of another, as 1 is of 12, only the end token tells them apart, and every option gets one.
+        nested = any(continuations(branch, tuple(branches)) for branch in branches)
+        end_weights = labels if nested else {action: 1.0}
+        return parts + [
+            (TextCompletion(stem + branch, self._end), end_weights[option])
+            for option, branch in zip(labels, branches, strict=True)
+            if option in end_weights
+        ]
+
+    def _encode_prompt_part(self, prompt: str, prefix: Tokens, text: str, weight: float) -> list[_Weighted]:
+        if (at := prompt.rfind(text)) <= 0:
+            return []
+        start, end = (_common_length(self._chat.encode(prompt[:cut]), prefix) for cut in (at, at + len(text)))
+        return [(TextCompletion(prefix[:start], prefix[start:end]), weight)]
+
+
+def _common_length(start: Tokens, whole: Tokens) -> int:
+    return next((index for index, token in enumerate(start) if token != whole[index]), len(start))
+
+
+@dataclass(frozen=True)
+class SftTrainer:
+    """Trains on the examples that `examples` returns for each step."""
+
     learner: Learner
-    encoder: Encoder
-    lessons: Callable[[int], Sequence[SftExample]]
+    encoder: ExampleEncoder
+    examples: ExampleSource
     settings: TrainSettings
     seed: int
 
-    def __call__(self, step: int, state: Json) -> Figures:
-        lessons = self.lessons(step)
+    def train_step(self, step: int, state: Json) -> StepMetrics:
+        """Make one update on the weighted mean cross-entropy of the batch's tokens."""
+        examples = self.examples(step)
         if self.settings.shuffle:
-            dealt = stream(self.seed, "labels", step).permutation(len(lessons))
-            lessons = [
-                replace(lessons[at], messages=own.messages) for at, own in zip(dealt, lessons, strict=True)
+            order = stream(self.seed, "labels", step).permutation(len(examples))
+            examples = [
+                replace(examples[i], messages=e.messages) for i, e in zip(order, examples, strict=True)
             ]
-        targets = [self.encoder.target(lesson) for lesson in lessons]
-        total = sum(sum(target.weights) for target in targets)
+        batch = [self.encoder.encode(example) for example in examples]
+        total_weight = sum(sum(encoded.weights) for encoded in batch)
 
-        def terms(target: Target, scored: Scored) -> Terms:
-            weights = scored.logprobs.new_tensor(target.weights) / total
-            return {"loss": -(weights * scored.logprobs).sum(), "entropy": (weights * scored.entropies).sum()}
+        def loss_terms(encoded: EncodedExample, scores: TokenScores) -> LossTerms:
+            weights = scores.logprobs.new_tensor(encoded.weights) / total_weight
+            return {"loss": -(weights * scores.logprobs).sum(), "entropy": (weights * scores.entropies).sum()}
 
-        floor = -sum(w * math.log(w) for lesson in lessons for w in lesson.options.values()) / total
-        return {**self.learner.update(targets, terms), "least_loss": floor, "samples": len(targets)}
+        # No model can bring the loss below the entropy of the soft labels.
+        least_loss = -sum(p * math.log(p) for e in examples for p in e.soft_labels.values()) / total_weight
+        return {**self.learner.update(batch, loss_terms), "least_loss": least_loss, "samples": len(batch)}

@@ -1,4 +1,4 @@
-"""Classical policies as teachers: what each would do, how it rates the options, and why in words."""
+"""Classical policies as teachers: which options each would pick, how it rates them, and why in words."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -15,13 +15,15 @@ from knowdo.probes.base import ProbeSettings
 
 
 @dataclass(frozen=True)
-class Advice:
+class TeacherLabel:
+    """The options that a teacher holds best in one state, and its values for them all."""
+
     best: tuple[str, ...]
     values: Mapping[str, float]
-    """Empty if the teacher rates no option, as when it draws one."""
+    """The value of each option. It is empty if the teacher samples its choice, as Thompson sampling does."""
 
-    def weights(self, softness: float) -> dict[str, float]:
-        """Labels that sum to 1. Options with under a hundredth of the best's weight are dropped."""
+    def soft_labels(self, softness: float) -> dict[str, float]:
+        """Return a softmax of the values, without options that get under a hundredth of the best's weight."""
         peak = max(self.values.values(), default=math.inf)
         if not softness or math.isinf(peak):
             return dict.fromkeys(self.best, 1 / len(self.best))
@@ -30,51 +32,53 @@ class Advice:
         return {option: weight / sum(kept.values()) for option, weight in kept.items()}
 
 
-Teacher = Callable[[Choice, Rng], Advice]
+Teacher = Callable[[Choice, Rng], TeacherLabel]
 
 
-def _rating(values: Callable[[Choice], Mapping[str, float]]) -> Teacher:
-    return lambda choice, rng: Advice(argmax_all(rated := values(choice)), rated)
+def _by_values(values: Callable[[Choice], Mapping[str, float]]) -> Teacher:
+    return lambda choice, rng: TeacherLabel(argmax_all(rated := values(choice)), rated)
 
 
-def _drawing(draw: Callable[[Choice, Rng], object]) -> Teacher:
-    return lambda choice, rng: Advice((str(draw(choice, rng)),), {})
+def _by_sampling(draw: Callable[[Choice, Rng], object]) -> Teacher:
+    return lambda choice, rng: TeacherLabel((str(draw(choice, rng)),), {})
 
 
-def teacher(name: str | None, world: str, settings: ProbeSettings, scenario: Scenario | None) -> Teacher:
-    """The first of a world's teachers is its default."""
+def make_teacher(name: str | None, world: str, settings: ProbeSettings, scenario: Scenario | None) -> Teacher:
+    """Return the teacher with this name. With no name, it is the first of those that fit the world."""
     teachers: dict[str, Teacher]
     if world == "tictactoe":
         teachers = {
-            "minimax": _rating(lambda c: {o: board.worth(c.board, int(o)) for o in c.options}),
-            "mcts": _drawing(lambda c, rng: board.mcts(c.board, rng)),
+            "minimax": _by_values(lambda c: {o: board.worth(c.board, int(o)) for o in c.options}),
+            "mcts": _by_sampling(lambda c, rng: board.mcts(c.board, rng)),
         }
     else:
         bonus = settings.bonus if isinstance(settings, BanditSettings) else "1/n"
         teachers = {
-            "ucb": _rating(lambda c: policies.ucb_values(c.options, c.history, bonus)),
-            "try-all": _rating(lambda c: policies.averages(c.options, c.history, math.inf)),
-            "greedy": _rating(lambda c: policies.averages(c.options, c.history, 0.0)),
-            "thompson": _drawing(lambda c, rng: policies.policies()["thompson"](c.options, c.history, rng)),
+            "ucb": _by_values(lambda c: policies.ucb_values(c.options, c.history, bonus)),
+            "try-all": _by_values(lambda c: policies.averages(c.options, c.history, math.inf)),
+            "greedy": _by_values(lambda c: policies.averages(c.options, c.history, 0.0)),
+            "thompson": _by_sampling(
+                lambda c, rng: policies.policies()["thompson"](c.options, c.history, rng)
+            ),
         }
-        linucb = {"linucb": _rating(lambda c: policies.linucb_values(c.options, c.history, c.features))}
+        linucb = {"linucb": _by_values(lambda c: policies.linucb_values(c.options, c.history, c.features))}
         teachers = linucb | teachers if world == "contextual" else teachers | linucb
     if isinstance(settings, BanditSettings):
         noise = scenario.noise if scenario else settings.noise if settings.rewards == "gaussian" else None
-        told = 0.5 if noise is None else noise, settings.horizon
-        bayes = {"bayes": _rating(lambda c: policies.bayes_values(c.options, c.history, *told))}
-        its_prior = not scenario and (settings.rewards, settings.means) == ("gaussian", "uniform")
-        teachers = bayes | teachers if its_prior else teachers | bayes
-    teachers["random"] = _rating(lambda c: dict.fromkeys(c.options, 0.0))
+        assumed = 0.5 if noise is None else noise, settings.horizon
+        bayes = {"bayes": _by_values(lambda c: policies.bayes_values(c.options, c.history, *assumed))}
+        prior_is_true = not scenario and (settings.rewards, settings.means) == ("gaussian", "uniform")
+        teachers = bayes | teachers if prior_is_true else teachers | bayes
+    teachers["random"] = _by_values(lambda c: dict.fromkeys(c.options, 0.0))
     if name and name not in teachers:
         raise InputError(f"{name} cannot teach {world}. Set teacher to one of: {', '.join(teachers)}.")
     return teachers[name or next(iter(teachers))]
 
 
-def rationale(choice: Choice, advice: Advice, action: str) -> str:
-    """The teacher's working, as a reply would give it before its action."""
+def rationale(choice: Choice, label: TeacherLabel, action: str) -> str:
+    """Return the teacher's reasoning, in the words that a reply would give before its action."""
     if choice.board:
-        return _on_the_board(choice, action)
+        return _board_rationale(choice, action)
     means, lines = choice.history.means(), []
     for option in choice.options:
         seen = (
@@ -82,20 +86,20 @@ def rationale(choice: Choice, advice: Advice, action: str) -> str:
             if option in means
             else "untried"
         )
-        value = advice.values.get(option, math.inf)
+        value = label.values.get(option, math.inf)
         lines.append(f"{option}: {seen}" + (f", value {value:.3g}" if math.isfinite(value) else ""))
-    if math.isinf(advice.values.get(action, 0.0)):
+    if math.isinf(label.values.get(action, 0.0)):
         why = "An untried option comes first"
     else:
-        why = "The highest value wins" if advice.values else "The draw decides"
+        why = "The highest value wins" if label.values else "The draw decides"
     return "\n".join([*lines, f"{why}, so I choose {action}."])
 
 
-def _on_the_board(choice: Choice, action: str) -> str:
+def _board_rationale(choice: Choice, action: str) -> str:
     wins, threats = board.winning(choice.board), board.winning(board.flipped(choice.board))
-    said = [
+    sentences = [
         f"{who} can win at {' and '.join(map(str, squares))}." if squares else f"{who} cannot win at once."
         for who, squares in (("X", wins), ("O", threats))
     ]
     why = "That wins" if int(action) in wins else "That must be blocked" if int(action) in threats else ""
-    return f"{' '.join(said)} {why or 'I look further ahead'}, so I choose {action}."
+    return f"{' '.join(sentences)} {why or 'I look further ahead'}, so I choose {action}."

@@ -217,7 +217,7 @@ class Snapshot:
         return bound | dict(enumerate(function.__defaults__ or ())) | (function.__kwdefaults__ or {})
 
     def _visit_globals(self, space: Mapping[str, Any], names: list[str]) -> None:
-        """Queue these globals. `helper.PROMPT` is two names, so each is looked up in the named modules too."""
+        """Queue these globals. `helper.PROMPT` is two names, so each is sought in the named modules too."""
         spaces, home = [space], space.get("__name__")
         for own in spaces:
             module = str(own.get("__name__")).removeprefix("knowdo_agent_")

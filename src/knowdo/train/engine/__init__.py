@@ -1,0 +1,1 @@
+"""What all the algorithms share: the network and its optimiser, the training loop, and checkpoints."""

@@ -1,4 +1,4 @@
-"""The processes that train together, and splitting a network over them with FSDP."""
+"""Data-parallel training under torchrun, and sharding a network over the processes with FSDP."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -15,53 +15,74 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class DistributedContext:
+    """This process's device and rank, and the collective operations, which also work in a single process."""
+
     device: torch.device
     rank: int = 0
-    size: int = 1
+    world_size: int = 1
+
+    @property
+    def size(self) -> int:
+        """The number of processes."""
+        return self.world_size
 
     @property
     def leads(self) -> bool:
+        """Whether this is the first process."""
+        return self.is_main_process
+
+    @property
+    def is_main_process(self) -> bool:
+        """Whether this is the process that writes files and reports progress."""
         return self.rank == 0
 
-    def share(self, items: Sequence[T]) -> Sequence[T]:
-        """This process's run of the items. Neighbours stay together, since they share prompts."""
-        return items[len(items) * self.rank // self.size : len(items) * (self.rank + 1) // self.size]
+    def local_share(self, items: Sequence[T]) -> Sequence[T]:
+        """Return this process's slice of the items. Neighbours stay together, since they share prompts."""
+        return items[
+            len(items) * self.rank // self.world_size : len(items) * (self.rank + 1) // self.world_size
+        ]
 
-    def gather(self, own: Iterable[T]) -> list[T]:
-        """Every process's items, in order, on every process."""
-        if self.size == 1:
-            return list(own)
+    def all_gather(self, items: Iterable[T]) -> list[T]:
+        """Return the items of all processes, in the order of their ranks."""
+        if self.world_size == 1:
+            return list(items)
         from accelerate.utils import gather_object
 
-        return list(gather_object(list(own)))
+        return list(gather_object(list(items)))
 
     def leave(self) -> None:
-        if self.size > 1:
+        """Wait for the other processes, and destroy the process group."""
+        if self.world_size > 1:
             torch.distributed.barrier()
             torch.distributed.destroy_process_group()
 
-    def add_up(self, tensor: torch.Tensor) -> None:
-        if self.size > 1:
+    def all_reduce(self, tensor: torch.Tensor) -> None:
+        """Replace the tensor by its sum over all processes."""
+        if self.world_size > 1:
             torch.distributed.all_reduce(tensor)
 
 
 def join(wanted: str) -> DistributedContext:
-    device, size = pick_device(wanted), int(os.environ.get("WORLD_SIZE", 1))
-    if size == 1:
+    """Join the process group that torchrun started, if any. `wanted` is the `device` setting."""
+    device, world_size = pick_device(wanted), int(os.environ.get("WORLD_SIZE", 1))
+    if world_size == 1:
         return DistributedContext(device)
     from accelerate import PartialState
 
     state = PartialState(cpu=device.type == "cpu")
-    if state.num_processes != size:  # each would train alone, and they would overwrite one folder
-        raise InputError(f"{size} processes were started, and they cannot join on {device}. Start one.")
-    return DistributedContext(device if device.type == "cpu" else state.device, state.process_index, size)
+    if state.num_processes != world_size:  # each would train alone, and they would overwrite one folder
+        raise InputError(f"{world_size} processes were started, and they cannot join on {device}. Start one.")
+    return DistributedContext(
+        device if device.type == "cpu" else state.device, state.process_index, world_size
+    )
 
 
-def shard(network: Any, team: DistributedContext) -> None:
+def apply_fsdp(network: Any, dist: DistributedContext) -> None:
+    """Shard the network's blocks over the processes, in place."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    mesh = init_device_mesh(team.device.type, (team.size,))
+    mesh = init_device_mesh(dist.device.type, (dist.world_size,))
     blocks = [m for m in network.modules() if type(m).__name__ in (network._no_split_modules or ())]
     for module in (*blocks, network):
         # FSDP averages gradients. Each process's loss is already its part of the mean, so they must add.
@@ -70,13 +91,14 @@ def shard(network: Any, team: DistributedContext) -> None:
         part.set_force_sum_reduction_for_comms(True)
 
 
-def whole(tensor: Any) -> torch.Tensor:
-    found: torch.Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-    return found
+def full_tensor(tensor: Any) -> torch.Tensor:
+    """Return a tensor whole, gathering its shards if it has any."""
+    full: torch.Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    return full
 
 
-def like(tensor: torch.Tensor, weights: Any) -> torch.Tensor:
-    """A whole tensor, split as these weights are if it has their shape."""
+def distribute_like(tensor: torch.Tensor, weights: Any) -> torch.Tensor:
+    """Return a copy of a whole tensor, sharded as these weights are if it has their shape."""
     if not hasattr(weights, "device_mesh") or tensor.shape != weights.shape:
         return tensor.clone()
     from torch.distributed.tensor import distribute_tensor

@@ -1,4 +1,4 @@
-"""A training run's folder: its checkpoint, its log, and at the end the model."""
+"""Reads and writes a training run's folder: its record, checkpoint and log, and at the end the model."""
 
 import json
 import os
@@ -20,7 +20,7 @@ _LOCK, _DRAFT = ".training.lock", ".draft"
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
-    """The folder, for one run at a time. It must be new, empty or a training run's."""
+    """Lock the folder for this run. It must be new, empty, or the folder of a training run."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if not (folder / RECORD).exists() and {p.name for p in folder.iterdir()} - {_LOCK, _DRAFT}:
@@ -38,6 +38,7 @@ def claimed(folder: Path) -> Iterator[None]:
 
 
 def read_record(folder: Path) -> Json | None:
+    """Return the contents of `training.json`, or None if there is no such file."""
     path = folder / RECORD
     if not path.exists():
         return None
@@ -51,11 +52,13 @@ def read_record(folder: Path) -> Json | None:
 
 
 def write_record(folder: Path, record: Json) -> None:
+    """Write `training.json`, which holds the job's plan and, once it has finished, its log."""
     text = json.dumps({"format": FORMAT, **record}, indent=2) + "\n"
-    _publish(folder, lambda draft: (draft / RECORD).write_text(text))
+    _write_atomically(folder, lambda draft: (draft / RECORD).write_text(text))
 
 
 def read_checkpoint(folder: Path) -> Json | None:
+    """Return the checkpoint, or None if there is none."""
     path = folder / CHECKPOINT
     if not path.exists():
         return None
@@ -69,27 +72,32 @@ def read_checkpoint(folder: Path) -> Json | None:
 
 
 def write_checkpoint(folder: Path, state: Json) -> None:
-    _publish(folder, lambda draft: torch.save({"format": FORMAT, **state}, draft / CHECKPOINT))
+    """Replace the checkpoint."""
+    _write_atomically(folder, lambda draft: torch.save({"format": FORMAT, **state}, draft / CHECKPOINT))
 
 
 def has_model(folder: Path) -> bool:
+    """Whether the folder holds a saved model."""
     return (folder / "config.json").is_file() and any(folder.glob("*.safetensors"))
 
 
 def write_model(folder: Path, save: Callable[[Path], None]) -> None:
-    _publish(folder, save)
+    """Put the files that `save` writes into the folder."""
+    _write_atomically(folder, save)
 
 
 def write_log(folder: Path, rows: Sequence[Json]) -> None:
-    _publish(folder, lambda draft: (draft / LOG).write_text("".join(map(_line, rows))))
+    """Replace the log with these rows."""
+    _write_atomically(folder, lambda draft: (draft / LOG).write_text("".join(map(_json_line, rows))))
 
 
 def append_log(folder: Path, row: Json) -> None:
+    """Add one step's row to the log."""
     with _writing(folder), (folder / LOG).open("a") as file:
-        file.write(_line(row))
+        file.write(_json_line(row))
 
 
-def _line(row: Json) -> str:
+def _json_line(row: Json) -> str:
     return json.dumps(row, allow_nan=False) + "\n"
 
 
@@ -100,8 +108,8 @@ def _check_format(version: object, path: Path) -> None:
         )
 
 
-def _publish(folder: Path, write: Callable[[Path], object]) -> None:
-    """Files appear whole or not at all. A model's config.json, which makes it loadable, comes last."""
+def _write_atomically(folder: Path, write: Callable[[Path], object]) -> None:
+    """Write files atomically. A model's config.json, which makes it loadable, is moved in last."""
     draft = folder / _DRAFT
     with _writing(folder):
         shutil.rmtree(draft, ignore_errors=True)

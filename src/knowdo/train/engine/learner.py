@@ -1,16 +1,21 @@
-"""The network under training: how it plays, how it is scored, and how it is updated."""
+"""The network under training, with its optimiser, value head and reference model."""
 
 import copy
 import math
+import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+import psutil
 import torch
 
+from knowdo.core.errors import InputError
+from knowdo.core.seeds import derive_seed
 from knowdo.core.types import Json
 from knowdo.models.local import loading
 from knowdo.models.local.backend import Backend, PlainBackend, Query
@@ -19,23 +24,25 @@ from knowdo.models.local.loading import packing_limit, sample_tokens
 from knowdo.models.local.model import Completion, LocalModel, TextCompletion
 from knowdo.models.local.packed import PackedBackend
 from knowdo.models.settings import LocalSettings
-from knowdo.train.engine import distributed as sharding
-from knowdo.train.engine import weights as memory
-from knowdo.train.engine.distributed import DistributedContext
-from knowdo.train.engine.packing import Pack, packs
-from knowdo.train.engine.scoring import Scored, score
-from knowdo.train.engine.weights import unfreeze
+from knowdo.train.engine.distributed import DistributedContext, apply_fsdp, distribute_like, full_tensor
+from knowdo.train.engine.packing import Pack, TokenScores, make_packs, score_pack
 from knowdo.train.settings import PolicySettings, TrainSettings
 
+LossTerms = Mapping[str, torch.Tensor]
+"""An item's contribution to the batch's `loss`, and to any other metrics. They are summed over the batch."""
 
-class Item(Protocol):
+_GB = 1e9
+
+
+class HasCompletions(Protocol):
+    """Anything whose completions can be trained on."""
+
     @property
-    def draws(self) -> Sequence[Completion]: ...
+    def completions(self) -> Sequence[Completion]:
+        """The prompts and replies to score."""
 
 
-T = TypeVar("T", bound=Item)
-Terms = Mapping[str, torch.Tensor]
-"""An item's part of the batch's `loss`, and of any other figures to be added up."""
+T = TypeVar("T", bound=HasCompletions)
 
 
 class Diverged(Exception):
@@ -43,13 +50,13 @@ class Diverged(Exception):
 
 
 @dataclass(frozen=True)
-class _Mixed:
-    """A backend in the learner's precision, which each thread has to enter for itself."""
+class _AutocastBackend:
+    """Runs a backend under autocast, which each thread has to enter for itself."""
 
     backend: Backend
     precision: Callable[[], AbstractContextManager[Any]]
     cast: Mapping[torch.Tensor, torch.Tensor]
-    """Weights as autocast would make them anew for each pass, which takes longer than a short pass."""
+    """The weights in bfloat16. Autocast would cast them each time, which takes longer than a short pass."""
 
     def run(self, queries: Sequence[Query]) -> dict[Query, torch.Tensor]:
         exact = {weight: weight.data for weight in self.cast}
@@ -64,196 +71,228 @@ class _Mixed:
 
 
 class Learner:
-    """Weights stay in float32 and dropout stays off, so a reply is scored as it was sampled."""
+    """Samples from, scores with and updates one network.
+
+    Weights stay in float32 and dropout stays off, so a reply is scored exactly as it was sampled.
+    """
 
     def __init__(
         self,
         name: str,
         chat: Chat,
-        local: LocalSettings,
+        model_settings: LocalSettings,
         settings: TrainSettings,
-        team: DistributedContext,
+        dist: DistributedContext,
         seed: int,
-        distils: bool = False,
+        keep_reference: bool = False,
     ) -> None:
-        self.chat, self.team, self.local, self._settings = chat, team, local, settings
-        self._dtype = loading.pick_dtype(local.dtype, team.device)
-        self._sharded = settings.shard and team.size > 1
-        copied = distils or (isinstance(settings, PolicySettings) and settings.kl > 0 and not settings.lora)
-        memory.check(loading.load_skeleton(name), settings, copied + self._sharded, team)
+        self.chat, self.dist, self._model_settings, self._settings = chat, dist, model_settings, settings
+        self._dtype = loading.pick_dtype(model_settings.dtype, dist.device)
+        self._sharded = settings.shard and dist.world_size > 1
+        needs_reference = keep_reference or (
+            isinstance(settings, PolicySettings) and settings.kl > 0 and not settings.lora
+        )
+        _check_memory(loading.load_skeleton(name), settings, needs_reference + self._sharded, dist)
 
-        network = loading.load_network(name, team.device, torch.float32)
-        self.origin = loading.fingerprint(network)
-        self.window, self.ends = loading.context_length(network), loading.end_tokens(network, chat)
-        self._reach = packing_limit(network, sample_tokens(chat))
-        self._frozen = copy.deepcopy(network) if copied else None
-        self._adapted = bool(settings.lora)
-        unfreeze(network, settings, seed)
+        network = loading.load_network(name, dist.device, torch.float32)
+        self.initial_fingerprint = loading.fingerprint(network)
+        self.context_length = loading.context_length(network)
+        self.end_tokens = loading.end_tokens(network, chat)
+        self._packing_limit = packing_limit(network, sample_tokens(chat))
+        self._reference = copy.deepcopy(network) if needs_reference else None
+        self._has_lora = bool(settings.lora)
+        _unfreeze(network, settings, seed)
         self.network = network
-        self._whole = copy.deepcopy(network) if self._sharded else network
-        """Plays and is read, since processes that do so are not in step."""
-        for one in {network, self._whole, self._frozen} - {None}:
-            _exact_head(one, team.device)
+        self._unsharded = copy.deepcopy(network) if self._sharded else network
+        """Used for sampling and scoring, which cannot be sharded, since the processes do them out of step."""
+        for instance in {network, self._unsharded, self._reference} - {None}:
+            _keep_head_in_float32(instance, dist.device)
         if self._sharded:
-            sharding.shard(network, team)
+            apply_fsdp(network, dist)
         width = network.get_output_embeddings().in_features
-        self._critic = torch.zeros(width + 1, device=team.device, requires_grad=True)
-        self._trained = {name: p for name, p in network.named_parameters() if p.requires_grad}
-        groups: list[Json] = [{"params": list(self._trained.values())}, {"params": [self._critic]}]
-        if settings.optimiser == "adafactor":  # its steps are relative, and these weights start at zero
-            for group in groups if self._adapted else groups[1:]:
+        self._value_head = torch.zeros(width + 1, device=dist.device, requires_grad=True)
+        self._trainable = {name: p for name, p in network.named_parameters() if p.requires_grad}
+        groups: list[Json] = [{"params": list(self._trainable.values())}, {"params": [self._value_head]}]
+        if settings.optimiser == "adafactor":  # its steps scale with the weights, and these start at zero
+            for group in groups if self._has_lora else groups[1:]:
                 group["eps"] = (None, 1.0)
         self._optimiser = (
             torch.optim.AdamW(groups, weight_decay=0, fused=not self._sharded)
             if settings.optimiser == "adamw"
             else torch.optim.Adafactor(groups, foreach=False)
         )
-        self.updates, self.progress = 0, 0.0
+        self.updates = 0
+        self.progress = 0.0
+        """The fraction of the run that is done, which the training loop sets."""
 
     @property
-    def trained(self) -> int:
-        return sum(p.numel() for p in self._trained.values())
+    def trainable_count(self) -> int:
+        """The number of weights that are trained."""
+        return sum(p.numel() for p in self._trainable.values())
 
     @property
-    def rate(self) -> float:
-        s = self._settings
-        decay = s.final_share + (1 - s.final_share) * (1 + math.cos(math.pi * self.progress)) / 2
-        return s.rate * min(1.0, (self.updates + 1) / max(s.warmup, 1)) * decay
+    def learning_rate(self) -> float:
+        """The current learning rate, after a linear warm-up and with cosine decay."""
+        settings, floor = self._settings, self._settings.final_share
+        decay = floor + (1 - floor) * (1 + math.cos(math.pi * self.progress)) / 2
+        return settings.rate * min(1.0, (self.updates + 1) / max(settings.warmup, 1)) * decay
+
+    @property
+    def temperature(self) -> float:
+        """The temperature at which the policy is sampled."""
+        return self._model_settings.temperature
 
     def _precision(self) -> AbstractContextManager[Any]:
         mixed = self._dtype != torch.float32
-        return torch.autocast(self.team.device.type, torch.bfloat16) if mixed else nullcontext()
+        return torch.autocast(self.dist.device.type, torch.bfloat16) if mixed else nullcontext()
 
-    def actor(self) -> LocalModel:
-        """The policy as it now stands, with an empty cache. It is stale after the next update."""
-        return self._model(self._whole)
+    def policy(self) -> LocalModel:
+        """Return the current policy as a model with an empty cache. It is stale after the next update."""
+        return self._as_local_model(self._unsharded)
 
-    def original(self) -> LocalModel:
-        """The model that training began with, which is kept where the learner `distils`."""
-        return self._model(self._frozen)
+    def reference_model(self) -> LocalModel:
+        """Return the model that training began with. The learner must have `keep_reference` set."""
+        return self._as_local_model(self._reference)
 
-    def _model(self, network: Any) -> LocalModel:
+    def _as_local_model(self, network: Any) -> LocalModel:
         backend: Backend = (
-            PackedBackend(network, self.local.cache_tokens, self._reach)
-            if self._reach
+            PackedBackend(network, self._model_settings.cache_tokens, self._packing_limit)
+            if self._packing_limit
             else PlainBackend(network)
         )
         head = network.get_output_embeddings()
-        layers = [one for one in network.modules() if type(one) is torch.nn.Linear and one is not head]
+        layers = [
+            module for module in network.modules() if type(module) is torch.nn.Linear and module is not head
+        ]
         mixed = self._dtype != torch.float32
         cast = {layer.weight: layer.weight.detach().bfloat16() for layer in layers if mixed}
-        return LocalModel(network, _Mixed(backend, self._precision, cast), self.chat, self.local, {})
+        return LocalModel(
+            network, _AutocastBackend(backend, self._precision, cast), self.chat, self._model_settings, {}
+        )
 
-    def value(self, scored: Scored) -> torch.Tensor:
-        state: torch.Tensor = torch.nn.functional.normalize(scored.state, dim=0) * len(scored.state) ** 0.5
-        return state @ self._critic[1:] + self._critic[0]
+    def value(self, scores: TokenScores) -> torch.Tensor:
+        """Return the value head's estimate for the state at the end of an item's first prompt."""
+        hidden = scores.hidden_state
+        state: torch.Tensor = torch.nn.functional.normalize(hidden, dim=0) * len(hidden) ** 0.5
+        return state @ self._value_head[1:] + self._value_head[0]
 
-    def read(
-        self, items: Sequence[Sequence[Completion]], temperature: float, frozen: bool = False
-    ) -> list[Scored]:
-        """The items under the policy, or under the model that training began with."""
-        with torch.no_grad(), self._network(frozen) as network:
-            return [one for pack in self._packs(items) for one in self._score(network, pack, temperature)]
+    def score(
+        self, items: Sequence[Sequence[Completion]], temperature: float, reference: bool = False
+    ) -> list[TokenScores]:
+        """Score the items without gradients, under the policy or else the reference model."""
+        with torch.no_grad(), self._scoring_network(reference) as network:
+            packs = self._make_packs(items)
+            return [scores for pack in packs for scores in self._score_pack(network, pack, temperature)]
 
     @contextmanager
-    def _network(self, frozen: bool) -> Iterator[Any]:
-        if not (frozen and self._adapted):
-            yield self._frozen if frozen else self._whole
+    def _scoring_network(self, reference: bool) -> Iterator[Any]:
+        """With LoRA, the reference model is the policy with its adapters turned off."""
+        if not (reference and self._has_lora):
+            yield self._reference if reference else self._unsharded
             return
         from peft.tuners.tuners_utils import BaseTunerLayer
 
-        layers = [layer for layer in self._whole.modules() if isinstance(layer, BaseTunerLayer)]
+        layers = [layer for layer in self._unsharded.modules() if isinstance(layer, BaseTunerLayer)]
         for layer in layers:
             layer.enable_adapters(False)
         try:
-            yield self._whole
+            yield self._unsharded
         finally:
             for layer in layers:
                 layer.enable_adapters(True)
 
-    def _packs(self, items: Sequence[Sequence[Completion]]) -> list[Pack]:
-        return list(packs(items, self._settings.pack_tokens, self._reach))
+    def _make_packs(self, items: Sequence[Sequence[Completion]]) -> list[Pack]:
+        return list(make_packs(items, self._settings.pack_tokens, self._packing_limit))
 
-    def _score(self, network: Any, pack: Pack, temperature: float) -> list[Scored]:
+    def _score_pack(self, network: Any, pack: Pack, temperature: float) -> list[TokenScores]:
         with self._precision():
-            return score(network, pack, temperature)
+            return score_pack(network, pack, temperature)
 
     def update(
-        self, batch: Sequence[T], terms: Callable[[T, Scored], Terms], temperature: float = 1.0
+        self, batch: Sequence[T], loss_terms: Callable[[T, TokenScores], LossTerms], temperature: float = 1.0
     ) -> dict[str, float]:
-        """One step down the summed loss. Every process is given the whole batch, and takes its share."""
-        own = self.team.share(batch)
-        packed, items = self._packs([item.draws for item in own]), iter(own)
+        """Take one gradient step on the sum of the items' losses, and return the summed metrics.
+
+        Every process is given the whole batch, and computes the gradient of its share.
+        """
+        local = self.dist.local_share(batch)
+        packed, items = self._make_packs([item.completions for item in local]), iter(local)
         sums: dict[str, float] = defaultdict(float)
-        # Under FSDP each pass exchanges weights, so all processes must make as many.
-        spare = max(self.team.gather([len(packed)])) - len(packed) if self._sharded else 0
+        # Under FSDP each pass exchanges weights, so all processes must make the same number of passes.
+        extra_passes = max(self.dist.all_gather([len(packed)])) - len(packed) if self._sharded else 0
         for pack in packed:
-            found = [terms(next(items), one) for one in self._score(self.network, pack, temperature)]
-            totals = {name: torch.stack([one[name] for one in found]).sum() for name in found[0]}
+            terms = [
+                loss_terms(next(items), one) for one in self._score_pack(self.network, pack, temperature)
+            ]
+            totals = {name: torch.stack([one[name] for one in terms]).sum() for name in terms[0]}
             totals["loss"].backward()
             for name, total in totals.items():
                 sums[name] += total.item()
             sums["tokens"] += len(pack.tokens)
-        for _ in range(spare):
-            idle = self._score(self.network, Pack([[TextCompletion((0,), (0,))]], shared=False), 1.0)
-            (0 * idle[0].logprobs.sum()).backward()
-        parts = self.team.gather([dict(sums)])
-        figures = {name: sum(part.get(name, 0.0) for part in parts) for name in max(parts, key=len)}
-        return figures | self._step(figures["loss"])
+        for _ in range(extra_passes):
+            dummy = self._score_pack(self.network, Pack([[TextCompletion((0,), (0,))]], shared=False), 1.0)
+            (0 * dummy[0].logprobs.sum()).backward()
+        parts = self.dist.all_gather([dict(sums)])
+        metrics = {name: sum(part.get(name, 0.0) for part in parts) for name in max(parts, key=len)}
+        return metrics | self._optimiser_step(metrics["loss"])
 
-    def _step(self, loss: float) -> dict[str, float]:
-        for p in [self._critic] if self._sharded else [*self._trained.values(), self._critic]:
+    def _optimiser_step(self, loss: float) -> dict[str, float]:
+        for p in [self._value_head] if self._sharded else [*self._trainable.values(), self._value_head]:
             p.grad = torch.zeros_like(p) if p.grad is None else p.grad
-            self.team.add_up(p.grad)
+            self.dist.all_reduce(p.grad)
         groups = self._optimiser.param_groups
         norms = [torch.nn.utils.get_total_norm([p.grad for p in group["params"]]) for group in groups]
-        norm = math.hypot(*(float(sharding.whole(one)) for one in norms))
+        norm = math.hypot(*(float(full_tensor(one)) for one in norms))
         if not math.isfinite(loss + norm):
             raise Diverged
-        rate = self.rate
+        learning_rate = self.learning_rate
         for group in groups:
-            group["lr"] = rate
+            group["lr"] = learning_rate
             if norm > self._settings.max_norm:
                 torch._foreach_mul_([p.grad for p in group["params"]], self._settings.max_norm / norm)
         self._optimiser.step()
         self._optimiser.zero_grad()
         self.updates += 1
-        self._refresh()
-        return {"gradient_norm": norm, "rate": rate}
+        self._sync_unsharded()
+        return {"gradient_norm": norm, "rate": learning_rate}
 
     @torch.no_grad()
-    def _refresh(self) -> None:
+    def _sync_unsharded(self) -> None:
         if self._sharded:
-            for name, weights in self._trained.items():
-                self._whole.get_parameter(name).copy_(sharding.whole(weights))
+            for name, weights in self._trainable.items():
+                self._unsharded.get_parameter(name).copy_(full_tensor(weights))
 
     def state(self) -> Json:
-        """All that training changes, whole whatever the number of processes. Every process must ask."""
-        named = {**self._trained, "critic": self._critic}
+        """Return all that training changes, unsharded, for a checkpoint. Every process must call this.
+
+        The keys are the stored format. Weights go by the network's own names, and the value head by "critic".
+        """
+        named = {**self._trainable, "critic": self._value_head}
         return {
             "updates": self.updates,
-            "weights": {name: sharding.whole(p.detach()).cpu() for name, p in named.items()},
+            "weights": {name: full_tensor(p.detach()).cpu() for name, p in named.items()},
             "moments": {
-                name: {key: sharding.whole(t).cpu() for key, t in self._optimiser.state[p].items()}
+                name: {key: full_tensor(t).cpu() for key, t in self._optimiser.state[p].items()}
                 for name, p in named.items()
             },
         }
 
     @torch.no_grad()
     def restore(self, state: Json) -> None:
-        named = {**self._trained, "critic": self._critic}
+        """Load what `state` returned, with any number of processes."""
+        named = {**self._trainable, "critic": self._value_head}
         moments = {}
         for index, (name, p) in enumerate(named.items()):
-            p.copy_(sharding.like(state["weights"][name], p))
-            moments[index] = {key: sharding.like(t, p) for key, t in state["moments"][name].items()}
+            p.copy_(distribute_like(state["weights"][name], p))
+            moments[index] = {key: distribute_like(t, p) for key, t in state["moments"][name].items()}
         self._optimiser.load_state_dict({**self._optimiser.state_dict(), "state": moments})
         self.updates = state["updates"]
-        self._refresh()
+        self._sync_unsharded()
 
     def save(self, folder: Path) -> None:
-        """As an ordinary model folder. Adapters are merged in, so training cannot go on afterwards."""
-        network = self._whole
-        if self._adapted:
+        """Save an ordinary model folder. Adapters are merged in, so training cannot go on afterwards."""
+        network = self._unsharded
+        if self._has_lora:
             from peft.tuners.tuners_utils import BaseTunerLayer
 
             for name, layer in list(network.named_modules()):
@@ -264,7 +303,93 @@ class Learner:
         self.chat.tokenizer.save_pretrained(folder)
 
 
-def _exact_head(network: Any, device: torch.device) -> None:
+def _keep_head_in_float32(network: Any, device: torch.device) -> None:
     """Logits stay in float32: in 16 bits they move in steps of about 0.1."""
     head = network.get_output_embeddings()
     head.forward = torch.autocast(device.type, enabled=False)(head.forward)
+
+
+def _unfreeze(network: Any, settings: TrainSettings, seed: int) -> None:
+    """Mark the weights that are to be trained, or add LoRA adapters in their place."""
+    if settings.lora:
+        from peft import LoraConfig, inject_adapter_in_model
+
+        config = LoraConfig(
+            r=settings.lora,
+            lora_alpha=2 * settings.lora,
+            target_modules="all-linear",
+            exclude_modules="|".join(rf"{re.escape(name)}\..*" for name in _frozen_layers(network, settings))
+            or None,
+        )
+        with torch.random.fork_rng():
+            torch.manual_seed(derive_seed(seed, "lora"))
+            inject_adapter_in_model(config, network)
+        network.eval()
+        return
+    network.requires_grad_(False)
+    for weight in _trainable_weights(network, settings):
+        weight.requires_grad_(True)
+
+
+def _trainable_weights(network: Any, settings: TrainSettings) -> set[torch.Tensor]:
+    """Return those of the network's own weights that are trained. The network may be on the meta device."""
+    frozen = [network.get_submodule(name) for name in _frozen_layers(network, settings)]
+    if settings.lora:
+        return set()
+    embeddings = [network.get_input_embeddings(), network.get_output_embeddings()]
+    if settings.layers:  # trained position embeddings would need a backward pass through every layer
+        frozen += [
+            module
+            for module in network.modules()
+            if isinstance(module, torch.nn.Embedding) and module not in embeddings
+        ]
+    frozen += [] if settings.embeddings else embeddings
+    return set(network.parameters()) - {weight for module in frozen for weight in module.parameters()}
+
+
+def _frozen_layers(network: Any, settings: TrainSettings) -> list[str]:
+    """The names of the layers below those that are trained."""
+    if not settings.layers:
+        return []
+    depth = getattr(network.config.get_text_config(), "num_hidden_layers", 0)
+    stacks = [
+        name
+        for name, module in network.named_modules()
+        if isinstance(module, torch.nn.ModuleList) and len(module) == depth
+    ]
+    if not stacks:
+        raise InputError("This model has no single stack of layers to count. Drop --set layers.")
+    if settings.layers > depth:
+        raise InputError(f"layers is {settings.layers}, and the model has {depth}. Lower it, or drop it.")
+    return [f"{stacks[0]}.{index}" for index in range(depth - settings.layers)]
+
+
+def _check_memory(skeleton: Any, settings: TrainSettings, copies: int, dist: DistributedContext) -> None:
+    """Raise InputError if the weights, the optimiser and `copies` frozen copies cannot fit in memory.
+
+    Activations are left out, so this is the least that the run needs.
+    """
+    weights = sum(p.numel() for p in skeleton.parameters())
+    trainable = sum(p.numel() for p in _trainable_weights(skeleton, settings))
+    shardable = weights + trainable * (3 if settings.optimiser == "adamw" else 1)
+    need = 4 * (shardable / (dist.world_size if settings.shard else 1) + copies * weights)
+    if need > (have := _total_memory(dist.device)):
+        raise InputError(
+            f"Training {weights / 1e6:,.0f} million weights needs at least {need / _GB:,.1f} GB, and "
+            f"{dist.device} has {have / _GB:,.1f} GB for this process. Try --set lora=16 or a smaller model."
+        )
+
+
+def _total_memory(device: torch.device) -> float:
+    if device.type == "cuda":
+        return float(torch.cuda.mem_get_info(device)[1])
+    total = float(psutil.virtual_memory().total)
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):  # no container, or no limit
+            total = min(total, int(Path(limit).read_text()))
+    return total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether the error means that memory ran out. On a CPU, torch raises a plain RuntimeError for that."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)

@@ -1,4 +1,4 @@
-"""Steps until the run is as long as asked, with a log and checkpoints along the way."""
+"""The training loop, with its log, checkpoints and handling of Ctrl-C."""
 
 import signal
 import threading
@@ -13,81 +13,88 @@ from knowdo.core.errors import InputError, Stopped, one_line
 from knowdo.core.results import tidy
 from knowdo.core.types import Json
 from knowdo.models.local.model import NanOutput
-from knowdo.train.engine import folder as files
-from knowdo.train.engine import weights as memory
-from knowdo.train.engine.learner import Diverged, Learner
+from knowdo.train.engine.folder import append_log, read_checkpoint, write_checkpoint, write_log
+from knowdo.train.engine.learner import Diverged, Learner, is_out_of_memory
 from knowdo.train.settings import TrainSettings
 
-Figures = dict[str, float | None]
+StepMetrics = dict[str, float | None]
 OnStep = Callable[[Json, float], None]
-"""Is told a step's row of the log, and the share of the run that is done."""
+"""Called after each step with its row of the log, and the fraction of the run that is done."""
 
 
-class Algorithm(Protocol):
-    def __call__(self, step: int, state: Json) -> Figures:
-        """One step. Its luck follows from its number, and all that it remembers is in `state`."""
+class Trainer(Protocol):
+    """A training algorithm."""
+
+    def train_step(self, step: int, state: Json) -> StepMetrics:
+        """Run one step. Its randomness follows from `step`, and all else that it keeps goes in `state`."""
 
 
 @dataclass(frozen=True)
 class Length:
+    """How long to train: this many steps if they are given, and otherwise this many minutes."""
+
     steps: int | None = None
     minutes: float | None = None
 
-    def share(self, log: list[Json]) -> float:
+    def progress(self, log: list[Json]) -> float:
+        """Return the fraction of the run that the log covers. At 1 or above, the run is complete."""
         if self.steps:
             return len(log) / self.steps
         return log[-1]["seconds"] / 60 / (self.minutes or 1) if log else 0.0
 
 
-def restored(learner: Learner, folder: Path) -> tuple[list[Json], Json]:
-    """Put the learner where the folder's checkpoint left it. Returns the log and the algorithm's state."""
-    if not (checkpoint := files.read_checkpoint(folder)):
+def restore(learner: Learner, folder: Path) -> tuple[list[Json], Json]:
+    """Load the folder's checkpoint, if any, into the learner. Return the log and the trainer's state."""
+    if not (checkpoint := read_checkpoint(folder)):
         return [], {}
     learner.restore(checkpoint["learner"])
     return checkpoint["log"], checkpoint["algorithm"]
 
 
-def run(
-    algorithm: Algorithm,
+def train_loop(
+    trainer: Trainer,
     learner: Learner,
     settings: TrainSettings,
     length: Length,
     folder: Path,
     on_step: OnStep,
-    past: tuple[list[Json], Json],
-) -> list[Json]:
-    """Go on from what `restored` gave. Returns the log."""
-    team, (log, state) = learner.team, past
-    if team.leads:
-        files.write_log(folder, log)
-    saved, saved_at = len(log), time.monotonic()
-    with _stop_requests() as stop, _board(folder, settings.tensorboard and team.leads, saved) as board:
-        while (share := length.share(log)) < 1:
-            learner.progress, began = share, time.monotonic()
-            with _failures(len(log) + 1, saved):
-                figures = algorithm(len(log), state)
-            # Clocks and signals differ between processes, which must all take the same turns.
+    log: list[Json],
+    state: Json,
+) -> None:
+    """Train until the run is long enough. `log` and `state` come from `restore`, and are updated in place."""
+    dist = learner.dist
+    if dist.is_main_process:
+        write_log(folder, log)
+    saved_step, saved_at = len(log), time.monotonic()
+    with (
+        _stop_requests() as stop,
+        _tensorboard(folder, settings.tensorboard and dist.is_main_process, saved_step) as add_to_tensorboard,
+    ):
+        while (progress := length.progress(log)) < 1:
+            learner.progress, started = progress, time.monotonic()
+            with _explain_failures(len(log) + 1, saved_step):
+                metrics = trainer.train_step(len(log), state)
+            # Clocks and signals differ between processes, and all must save and stop at the same step.
             now = time.monotonic()
-            own = now - began, now - saved_at >= 60 * settings.checkpoint_minutes, stop.is_set()
-            took, due, stopping = map(max, zip(*team.gather([own]), strict=True))
+            local = now - started, now - saved_at >= 60 * settings.checkpoint_minutes, stop.is_set()
+            took, due, stopping = map(max, zip(*dist.all_gather([local]), strict=True))
             seconds = round(took + (log[-1]["seconds"] if log else 0), 3)
-            log.append({"step": len(log) + 1, "seconds": seconds} | {k: tidy(v) for k, v in figures.items()})
-            if team.leads:
-                files.append_log(folder, log[-1])
-                board(log[-1])
-                on_step(log[-1], min(length.share(log), 1.0))
-            if due or stopping or length.share(log) >= 1:
-                whole = {"learner": learner.state(), "log": log, "algorithm": state}
-                if team.leads:
-                    files.write_checkpoint(folder, whole)
-                saved, saved_at = len(log), time.monotonic()
+            log.append({"step": len(log) + 1, "seconds": seconds} | {k: tidy(v) for k, v in metrics.items()})
+            if dist.is_main_process:
+                append_log(folder, log[-1])
+                add_to_tensorboard(log[-1])
+                on_step(log[-1], min(length.progress(log), 1.0))
+            if due or stopping or length.progress(log) >= 1:
+                checkpoint = {"learner": learner.state(), "log": log, "algorithm": state}
+                if dist.is_main_process:
+                    write_checkpoint(folder, checkpoint)
+                saved_step, saved_at = len(log), time.monotonic()
             if stopping:
-                raise Stopped(f"Interrupted after step {saved}. Run the same command to resume.")
-    return log
+                raise Stopped(f"Interrupted after step {saved_step}. Run the same command to resume.")
 
 
 @contextmanager
-def _failures(step: int, saved: int) -> Iterator[None]:
+def _explain_failures(step: int, saved: int) -> Iterator[None]:
     kept = f"The checkpoint of step {saved} is kept." if saved else "There is no checkpoint yet."
     try:
         yield
@@ -97,7 +104,7 @@ def _failures(step: int, saved: int) -> Iterator[None]:
             "Train again in another --out, with a lower --set rate."
         ) from None
     except (RuntimeError, MemoryError) as error:
-        if not memory.is_exhausted(error):
+        if not is_out_of_memory(error):
             raise
         raise Stopped(
             f"Step {step}: out of memory ({one_line(error, 80)}). {kept} Resume with a lower "
@@ -115,17 +122,17 @@ def _stop_requests() -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         stop.set()
 
-    mine = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, handle) for number in mine}
+    signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    handlers = {number: signal.signal(number, handle) for number in signals}
     try:
         yield stop
     finally:
-        for number, handler in before.items():
+        for number, handler in handlers.items():
             signal.signal(number, handler)
 
 
 @contextmanager
-def _board(folder: Path, wanted: bool, step: int) -> Iterator[Callable[[Json], None]]:
+def _tensorboard(folder: Path, wanted: bool, step: int) -> Iterator[Callable[[Json], None]]:
     if not wanted:
         yield lambda row: None
         return

@@ -1,20 +1,33 @@
-"""Prompts and replies as trees of tokens, so that what they share is computed once."""
+"""Packs prompts and replies into a tree of tokens, and scores them all in one forward pass.
+
+What the sequences share is computed once, and the log-probabilities are those that separate passes would
+give. An item is a sequence of completions that belong together, such as a rationale and the answer after it.
+"""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from transformers import AttentionInterface
 
 from knowdo.models.local.chat import Tokens
 from knowdo.models.local.model import ChoiceCompletion, Completion, continuations
+from knowdo.models.local.packed import attend, use_attention
 
 ROOT = -1
 
+_ATTENTION_NAME = "knowdo_pack"
+_BLOCK_ROWS = 128  # neighbouring nodes have few ancestors between them, so each block reads only those
+
 
 class Pack:
-    """The tokens of some items, each once. A node comes after its parent.
+    """The tokens of some items as a prefix tree, in which a node comes after its parent.
 
-    A reply's last token has no node, since nothing is predicted from it. There is no padding.
+    A reply's last token has no node, since nothing is predicted from it. If `shared`, the tree goes through
+    the network as one row without padding. Otherwise each path from the root to a leaf is a row of its own.
     """
 
     def __init__(self, items: Sequence[Sequence[Completion]] = (), shared: bool = True) -> None:
@@ -29,17 +42,18 @@ class Pack:
             self.add(item)
 
     def add(self, item: Sequence[Completion]) -> None:
+        """Add an item's tokens to the tree."""
         self.items.append(item)
-        for draw in item:
-            for branch in draw.branches:
-                self.nodes(draw, branch)
+        for completion in item:
+            for branch in completion.branches:
+                self.nodes(completion, branch)
 
-    def nodes(self, draw: Completion, branch: Tokens) -> list[int]:
-        """The node that predicts each token of a branch, and one more if another branch goes on from it."""
-        if draw.prefix not in self._prefixes:
-            self._prefixes[draw.prefix] = self._walk(ROOT, draw.prefix)[-1]
-        whole = isinstance(draw, ChoiceCompletion) and continuations(branch, draw.branches)
-        return self._walk(self._prefixes[draw.prefix], branch if whole else branch[:-1])
+    def nodes(self, completion: Completion, branch: Tokens) -> list[int]:
+        """Return the node that predicts each token of a branch, and one more if another branch extends it."""
+        if completion.prefix not in self._prefixes:
+            self._prefixes[completion.prefix] = self._walk(ROOT, completion.prefix)[-1]
+        is_extended = isinstance(completion, ChoiceCompletion) and continuations(branch, completion.branches)
+        return self._walk(self._prefixes[completion.prefix], branch if is_extended else branch[:-1])
 
     def _walk(self, node: int, tokens: Tokens) -> list[int]:
         nodes = [node]
@@ -52,40 +66,170 @@ class Pack:
             nodes.append(node)
         return nodes
 
-    def ancestry(self) -> NDArray[np.bool_]:
-        """For each node, which nodes it sees: itself and its ancestors."""
-        sees = np.eye(len(self.tokens), dtype=bool)
+    def attention_mask(self) -> NDArray[np.bool_]:
+        """Return the mask in which each node sees itself and its ancestors."""
+        mask = np.eye(len(self.tokens), dtype=bool)
         for node, parent in enumerate(self.parents):
             if parent != ROOT:
-                sees[node, :node] = sees[parent, :node]
-        return sees
+                mask[node, :node] = mask[parent, :node]
+        return mask
 
-    def lines(self) -> list[list[int]]:
-        """The nodes from the root to each leaf."""
-        lines = []
+    def paths(self) -> list[list[int]]:
+        """Return the nodes from the root to each leaf."""
+        paths = []
         for leaf in sorted(set(range(len(self.tokens))) - set(self.parents)):
-            line = [leaf]
-            while self.parents[line[-1]] != ROOT:
-                line.append(self.parents[line[-1]])
-            lines.append(line[::-1])
-        return lines
+            path = [leaf]
+            while self.parents[path[-1]] != ROOT:
+                path.append(self.parents[path[-1]])
+            paths.append(path[::-1])
+        return paths
 
 
-def length(item: Sequence[Completion]) -> int:
-    return max(len(draw.prefix) + max(map(len, draw.branches)) for draw in item)
+def longest_sequence(item: Sequence[Completion]) -> int:
+    """Return the length in tokens of an item's longest prompt and reply."""
+    return max(len(completion.prefix) + max(map(len, completion.branches)) for completion in item)
 
 
-def packs(items: Sequence[Sequence[Completion]], limit: int, reach: int) -> Iterator[Pack]:
-    """The items in order. One that is longer than `reach` goes alone, through the model's own attention."""
+def make_packs(items: Sequence[Sequence[Completion]], max_tokens: int, max_length: int) -> Iterator[Pack]:
+    """Yield packs of the items, in order, each of at most `max_tokens` tokens or else of one item.
+
+    An item that is longer than `max_length` goes alone, through the model's own attention.
+    """
     pack = Pack()
     for item in items:
-        if length(item) > reach:
+        if longest_sequence(item) > max_length:
             yield from [pack] if pack.items else []
             yield Pack([item], shared=False)
             pack = Pack()
             continue
         pack.add(item)
-        if len(pack.tokens) > limit and len(pack.items) > 1:
+        if len(pack.tokens) > max_tokens and len(pack.items) > 1:
             yield Pack(pack.items[:-1])
             pack = Pack([item])
     yield from [pack] if pack.items else []
+
+
+@dataclass(frozen=True)
+class TokenScores:
+    """An item's scores under a network: one for each generated token, and one for each chosen answer."""
+
+    logprobs: torch.Tensor
+    entropies: torch.Tensor
+    hidden_state: torch.Tensor
+    """The last layer's output at the end of the item's first prompt, which the value head reads."""
+
+
+def score_pack(network: Any, pack: Pack, temperature: float) -> list[TokenScores]:
+    """Run one forward pass, and return the scores of each item in the pack."""
+    nodes = {
+        (completion, branch): pack.nodes(completion, branch)
+        for item in pack.items
+        for completion in item
+        for branch in completion.branches
+    }
+    rows = {
+        node: row
+        for row, node in enumerate(sorted({n for branch_nodes in nodes.values() for n in branch_nodes}))
+    }
+    logits, states = _forward(network, pack, list(rows))
+    # The sampler applies the temperature to each token of free text, but to whole answers when it picks one.
+    untempered = logits.log_softmax(-1)
+    tempered = untempered if temperature == 1 else (logits / temperature).log_softmax(-1)
+    with torch.no_grad():
+        entropy = torch.special.entr(tempered.exp()).sum(-1)
+
+    # All tokens are looked up at once, since each lookup has a gradient as large as the logits.
+    token_rows = [
+        rows[node] for (_, branch), branch_nodes in nodes.items() for node in branch_nodes[: len(branch)]
+    ]
+    tokens = [token for _, branch in nodes for token in branch]
+    sizes = [len(branch) for _, branch in nodes]
+    answer_logprobs, text_logprobs = (
+        dict(zip(nodes, t[token_rows, tokens].split(sizes), strict=True)) for t in (untempered, tempered)
+    )
+
+    def answer_score(completion: ChoiceCompletion, branch: tuple[int, ...]) -> torch.Tensor:
+        total: torch.Tensor = answer_logprobs[completion, branch].sum()
+        if longer := continuations(branch, completion.branches):
+            after = untempered[rows[nodes[completion, branch][-1]]]
+            stopping = after.index_fill(0, torch.tensor(longer).to(after.device), -torch.inf)
+            total = total + stopping.logsumexp(0)
+        return total
+
+    def score_completion(completion: Completion) -> tuple[torch.Tensor, torch.Tensor]:
+        if not isinstance(completion, ChoiceCompletion):
+            return text_logprobs[completion, completion.tokens], entropy[
+                [rows[node] for node in nodes[completion, completion.tokens]]
+            ]
+        choice = (
+            torch.stack([answer_score(completion, b) for b in completion.branches]) / temperature
+        ).log_softmax(0)
+        return choice[completion.chosen][None], torch.special.entr(choice.detach().exp()).sum()[None]
+
+    scores = []
+    for item in pack.items:
+        logprobs, entropies = zip(*map(score_completion, item), strict=True)
+        first = rows[nodes[item[0], item[0].branches[0]][0]]
+        scores.append(TokenScores(torch.cat(logprobs), torch.cat(entropies), states[first]))
+    return scores
+
+
+def _forward(network: Any, pack: Pack, wanted: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
+    """The logits and the last hidden states of the wanted nodes, both in float32."""
+    device = network.device
+    paths = [list(range(len(pack.tokens)))] if pack.shared else pack.paths()
+    width = max(map(len, paths))
+    # Padding goes on the right, where no real token can see it.
+    ids = [[pack.tokens[node] for node in path] + [0] * (width - len(path)) for path in paths]
+    where = {node: row * width + at for row, path in enumerate(paths) for at, node in enumerate(path)}
+    states: list[torch.Tensor] = []
+
+    def keep_wanted(head: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+        states.append(inputs[0].flatten(0, 1)[[where[node] for node in wanted]].float())
+        return states[0][None]
+
+    inputs: dict[str, Any] = {"input_ids": torch.tensor(ids, device=device), "use_cache": False}
+    with network.get_output_embeddings().register_forward_pre_hook(keep_wanted):
+        if pack.shared:
+            positions = torch.tensor([pack.positions], device=device)
+            with use_attention(network, _ATTENTION_NAME):
+                output = network(**inputs, position_ids=positions, blocks=_attention_blocks(pack, device))
+        else:
+            output = network(**inputs)
+    return output.logits[0].float(), states[0]
+
+
+@dataclass(frozen=True)
+class _Block:
+    columns: torch.Tensor
+    visible: torch.Tensor
+
+
+def _attention_blocks(pack: Pack, device: torch.device) -> list[_Block]:
+    blocks = []
+    for mask in torch.from_numpy(pack.attention_mask()).split(_BLOCK_ROWS):
+        columns = mask.any(0).nonzero()[:, 0]
+        blocks.append(_Block(columns.to(device), torch.where(mask[:, columns], 0.0, -torch.inf).to(device)))
+    return blocks
+
+
+def _attention(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Any,
+    *,
+    blocks: list[_Block],
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **unused: Any,
+) -> tuple[torch.Tensor, None]:
+    outputs = []
+    for block, rows in zip(blocks, query.split(_BLOCK_ROWS, 2), strict=True):
+        keys, values = key.index_select(2, block.columns), value.index_select(2, block.columns)
+        outputs.append(attend(rows, keys, values, block.visible, scaling, softcap))
+    return torch.cat(outputs, 1), None
+
+
+AttentionInterface.register(_ATTENTION_NAME, _attention)

@@ -1,4 +1,9 @@
-"""Per-document gradients, and the EK-FAC approximation that turns them into influence scores."""
+"""Per-document gradients, and the EK-FAC approximation that turns them into influence scores.
+
+A document's influence on a query is the product of the query's gradient, the inverse of the damped Fisher
+matrix, and the document's gradient. `query_directions` multiplies the first two once, and `influence_scores`
+multiplies the result by the gradients of each batch of documents.
+"""
 
 import math
 import re
@@ -19,11 +24,78 @@ T = TypeVar("T")
 Factors = tuple[torch.Tensor, torch.Tensor]
 """Inputs and output gradients, each of shape (texts, tokens, width), and zero on the padding."""
 Hook = Callable[[Any, tuple[torch.Tensor, ...], torch.Tensor], torch.Tensor | None]
-_NUDGE = 3e-4  # of the weights' norm
+_FINITE_DIFFERENCE_STEP = 3e-4  # as a fraction of the weights' norm
 _FEED_FORWARD = re.compile(r"\.(\d+)\.(?:.*\.)?(?:mlp|ffn|feed_forward|fc[12])(?:\.|$)")
 
+Vector = Sequence[torch.Tensor]
+"""One part for each weight matrix."""
+Passes = Callable[[], Iterable[Sequence[Factors]]]
+"""Each call goes through the sample again, with labels drawn from the model."""
 
-def matrices(network: Any, layers: int | None) -> list[Any]:
+
+def query_directions(
+    settings: InfluenceSettings,
+    seed: int,
+    network: Any,
+    modules: Sequence[Any],
+    sample: Sequence[TextCompletion],
+    answers: Sequence[TextCompletion],
+    progress: Progress,
+) -> list[Factors]:
+    """Return each query's gradient times the inverse curvature, which is estimated on `sample`.
+
+    For each weight matrix, the result has two low-rank factors of shape (width, queries, rank).
+    """
+    ordered = sorted(sample, key=lambda text: len(text.prefix) + len(text.tokens))
+    batches = list(batched(ordered, lambda text: text, settings.batch_tokens))
+    sampler, done = torch.Generator().manual_seed(derive_seed(seed, "labels")), 0
+
+    def passes() -> Iterator[list[Factors]]:
+        nonlocal done
+        for batch in batches:
+            yield gradient_factors(network, modules, batch, sampler)
+            progress("curvature", done := done + len(batch), 2 * len(sample))
+
+    def fisher(vector: Vector) -> Vector:
+        totals = [torch.zeros_like(part) for part in vector]
+        for batch in batches:
+            for total, part in zip(
+                totals, _fisher_vector_product(network, modules, batch, vector), strict=True
+            ):
+                total.add_(part, alpha=1 / len(sample))
+        return totals
+
+    curvatures, per_query = _fit_ekfac(passes, settings.damping), list[list[Factors]]()
+    for answer in answers:
+        torch.manual_seed(derive_seed(seed, "compression"))
+        factors = gradient_factors(network, modules, [answer])
+        if settings.refine:
+            solution = _conjugate_gradients(
+                curvatures, [*map(_dense_gradient, factors)], fisher, settings.refine
+            )
+            per_query.append([_low_rank(part, settings.rank) for part in solution])
+        else:
+            per_query.append(
+                [_preconditioned(*one, settings.rank) for one in zip(curvatures, factors, strict=True)]
+            )
+        progress("queries", len(per_query), len(answers))
+    return [
+        (torch.stack([ins for ins, _ in factors], 1), torch.stack([outs for _, outs in factors], 1))
+        for factors in zip(*per_query, strict=True)
+    ]
+
+
+def influence_scores(directions: Sequence[Factors], batch: Sequence[Factors]) -> torch.Tensor:
+    """Return scores of shape (texts, queries), given directions of shape (width, queries, rank)."""
+    parts = (
+        (torch.tensordot(inputs, ins, 1) * torch.tensordot(gradients, outs, 1)).sum((1, 3))
+        for (ins, outs), (inputs, gradients) in zip(directions, batch, strict=True)
+    )
+    return torch.stack(list(parts)).sum(0)
+
+
+def feed_forward_modules(network: Any, layers: int | None) -> list[Any]:
+    """Return the linear modules of the feed-forward blocks, in the last `layers` layers or in all."""
     found = [
         (int(place[1]), module)
         for name, module in network.named_modules()
@@ -37,7 +109,7 @@ def matrices(network: Any, layers: int | None) -> list[Any]:
 
 
 def batched(items: Iterable[T], text: Callable[[T], TextCompletion], limit: int) -> Iterator[list[T]]:
-    """In order, with at most `limit` tokens once padded, or one item."""
+    """Yield batches in order, each of at most `limit` tokens once padded, or else of one item."""
     batch: list[T] = []
     longest = 0
     for item in items:
@@ -50,13 +122,16 @@ def batched(items: Iterable[T], text: Callable[[T], TextCompletion], limit: int)
     yield from [batch] if batch else []
 
 
-def factors(
+def gradient_factors(
     network: Any,
     modules: Sequence[Any],
     texts: Sequence[TextCompletion],
     sampler: torch.Generator | None = None,
 ) -> list[Factors]:
-    """Of each text's log-probability. With a `sampler`, each token to be scored is drawn from the model."""
+    """Return the gradient of each text's log-probability for each module, as two factors.
+
+    With a `sampler`, each scored token is drawn from the model, as the Fisher matrix requires.
+    """
 
     def total(logits: torch.Tensor) -> torch.Tensor:
         labels = torch.tensor([token for text in texts for token in text.tokens], dtype=torch.long)
@@ -67,27 +142,27 @@ def factors(
     return _backward(network, modules, texts, total)
 
 
-def fisher_times(
+def _fisher_vector_product(
     network: Any, modules: Sequence[Any], texts: Sequence[TextCompletion], vector: Sequence[torch.Tensor]
 ) -> list[torch.Tensor]:
-    """The exact Fisher matrix, summed over the texts, times a change of the weights.
+    """Multiply a change of the weights by the exact Fisher matrix, summed over the texts.
 
-    What the change does to the logits comes from a small step, which any architecture can take.
+    The effect of the change on the logits is found by a finite difference, which works for any architecture.
     """
-    step = _NUDGE * math.hypot(*(float(module.weight.norm()) for module in modules))
+    step = _FINITE_DIFFERENCE_STEP * math.hypot(*(float(module.weight.norm()) for module in modules))
     step /= math.hypot(*(float(part.norm()) for part in vector)) or 1.0
     changes = dict(zip(modules, vector, strict=True))
     with torch.no_grad():
         moved = _logits(network, modules, texts, lambda m, inputs, out: out + step * inputs[0] @ changes[m].T)
 
     def total(logits: torch.Tensor) -> torch.Tensor:
-        chances, change = logits.detach().softmax(-1), (moved - logits.detach()) / step
-        return (logits * chances * (change - (chances * change).sum(-1, keepdim=True))).sum()
+        probs, change = logits.detach().softmax(-1), (moved - logits.detach()) / step
+        return (logits * probs * (change - (probs * change).sum(-1, keepdim=True))).sum()
 
-    return list(map(dense, _backward(network, modules, texts, total)))
+    return list(map(_dense_gradient, _backward(network, modules, texts, total)))
 
 
-def dense(pair: Factors) -> torch.Tensor:
+def _dense_gradient(pair: Factors) -> torch.Tensor:
     """The texts' summed gradient, of shape (outputs, inputs)."""
     return pair[1].flatten(0, 1).T @ pair[0].flatten(0, 1)
 
@@ -95,7 +170,7 @@ def dense(pair: Factors) -> torch.Tensor:
 def _logits(
     network: Any, modules: Sequence[Any], texts: Sequence[TextCompletion], hook: Hook
 ) -> torch.Tensor:
-    """For each scored token. The padding comes last, where no token of a causal model sees it."""
+    """Return the logits of each scored token. Padding comes last, where a causal model cannot see it."""
     rows = [torch.tensor([*text.prefix, *text.tokens]) for text in texts]
     ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(network.device)
     hooks = [module.register_forward_hook(hook) for module in modules]
@@ -125,39 +200,41 @@ def _backward(
     loss = total(_logits(network, modules, texts, keep))
     gradients = torch.autograd.grad(loss, [seen[module][1] for module in modules])
     sizes = torch.tensor([len(text.prefix) + len(text.tokens) for text in texts])
-    read = (torch.arange(int(sizes.max())) < sizes[:, None] - 1).to(network.device)
+    is_input = (torch.arange(int(sizes.max())) < sizes[:, None] - 1).to(network.device)
     return [
-        (seen[module][0].reshape(*read.shape, -1) * read[..., None], gradient.reshape(*read.shape, -1))
+        (
+            seen[module][0].reshape(*is_input.shape, -1) * is_input[..., None],
+            gradient.reshape(*is_input.shape, -1),
+        )
         for module, gradient in zip(modules, gradients, strict=True)
     ]
 
 
-Vector = Sequence[torch.Tensor]
-"""One part for each weight matrix."""
-Passes = Callable[[], Iterable[Sequence[Factors]]]
-"""Each call goes through the sample again, with labels drawn from the model."""
-
-
 @dataclass(frozen=True)
-class Curvature:
+class _Curvature:
+    """The EK-FAC approximation of the Fisher matrix, for one weight matrix."""
+
     inputs: torch.Tensor
     outputs: torch.Tensor
     """Eigenvectors of the two covariances."""
     values: torch.Tensor
-    """Damped."""
+    """The corrected eigenvalues, with the damping added."""
     damping: float
 
-    def solved(self, gradient: torch.Tensor) -> torch.Tensor:
+    def solve(self, gradient: torch.Tensor) -> torch.Tensor:
         return self.outputs @ (self.outputs.T @ gradient @ self.inputs / self.values) @ self.inputs.T
 
 
-def fitted(passes: Passes, damping: float) -> list[Curvature]:
+def _fit_ekfac(passes: Passes, damping: float) -> list[_Curvature]:
+    """Fit EK-FAC in two passes: the covariances' eigenvectors first, and then the eigenvalues."""
     sums: dict[tuple[int, int], torch.Tensor] = {}
     for batch in passes():
         for at, pair in enumerate(batch):
             for side, rows in enumerate(one.flatten(0, 1) for one in pair):
                 sums[at, side] = (rows.T @ rows).add_(sums.get((at, side), 0))
-    bases = [(_basis(sums.pop((at, 0))), _basis(sums.pop((at, 1)))) for at in range(len(sums) // 2)]
+    bases = [
+        (_eigenvectors(sums.pop((at, 0))), _eigenvectors(sums.pop((at, 1)))) for at in range(len(sums) // 2)
+    ]
     values, count = [left.new_zeros(len(right), len(left)) for left, right in bases], 0
     for batch in passes():
         count += len(batch[0][0])
@@ -166,29 +243,29 @@ def fitted(passes: Passes, damping: float) -> list[Curvature]:
                 total.addcmul_(rotated := one.T @ other, rotated)
     added = [damping * float(total.div_(count).mean()) + 1e-30 for total in values]
     return [
-        Curvature(*own, total.add_(one), one) for own, total, one in zip(bases, values, added, strict=True)
+        _Curvature(*own, total.add_(one), one) for own, total, one in zip(bases, values, added, strict=True)
     ]
 
 
-def _basis(covariance: torch.Tensor) -> torch.Tensor:
+def _eigenvectors(covariance: torch.Tensor) -> torch.Tensor:
     vectors: torch.Tensor = torch.linalg.eigh(covariance.cpu().double()).eigenvectors
     return vectors.to(covariance)
 
 
-def direction(curvature: Curvature, query: Factors, rank: int) -> Factors:
+def _preconditioned(curvature: _Curvature, query: Factors, rank: int) -> Factors:
     """One query's gradient times the inverse curvature, as two thin matrices."""
     inputs, gradients = query[0][0] @ curvature.inputs, query[1][0] @ curvature.outputs
-    ins, outs = thin((gradients.T @ inputs) / curvature.values, rank)
+    ins, outs = _low_rank((gradients.T @ inputs) / curvature.values, rank)
     return curvature.inputs @ ins, curvature.outputs @ outs
 
 
-def thin(whole: torch.Tensor, rank: int) -> Factors:
-    left, values, right = torch.svd_lowrank(whole, min(rank + 8, *whole.shape))
+def _low_rank(matrix: torch.Tensor, rank: int) -> Factors:
+    left, values, right = torch.svd_lowrank(matrix, min(rank + 8, *matrix.shape))
     return right[:, :rank], (left * values)[:, :rank]
 
 
-def refined(
-    curvatures: Sequence[Curvature], gradient: Vector, fisher: Callable[[Vector], Vector], steps: int
+def _conjugate_gradients(
+    curvatures: Sequence[_Curvature], gradient: Vector, fisher: Callable[[Vector], Vector], steps: int
 ) -> Vector:
     """Conjugate gradients on the exact damped Fisher matrix, with EK-FAC as the preconditioner.
 
@@ -201,66 +278,17 @@ def refined(
     def plus(first: Vector, scale: float, second: Vector) -> Vector:
         return [one + scale * other for one, other in zip(first, second, strict=True)]
 
-    found: Vector = [torch.zeros_like(part) for part in gradient]
-    way, rest, before = found, gradient, math.inf
+    solution: Vector = [torch.zeros_like(part) for part in gradient]
+    direction, residual, previous_rho = solution, gradient, math.inf
     for _ in range(steps):
-        guess = [curvature.solved(part) for curvature, part in zip(curvatures, rest, strict=True)]
-        if (size := dot(rest, guess)) <= 0:
+        preconditioned = [curvature.solve(part) for curvature, part in zip(curvatures, residual, strict=True)]
+        if (rho := dot(residual, preconditioned)) <= 0:
             break
-        way, before = plus(guess, size / before, way), size
-        bent = [one + c.damping * part for one, c, part in zip(fisher(way), curvatures, way, strict=True)]
-        stride = size / dot(way, bent)
-        found, rest = plus(found, stride, way), plus(rest, -stride, bent)
-    return found
-
-
-def influences(directions: Sequence[Factors], batch: Sequence[Factors]) -> torch.Tensor:
-    """Of shape (texts, queries), given directions of shape (width, queries, rank)."""
-    parts = (
-        (torch.tensordot(inputs, ins, 1) * torch.tensordot(gradients, outs, 1)).sum((1, 3))
-        for (ins, outs), (inputs, gradients) in zip(directions, batch, strict=True)
-    )
-    return torch.stack(list(parts)).sum(0)
-
-
-def directions(
-    settings: InfluenceSettings,
-    seed: int,
-    network: Any,
-    modules: Sequence[Any],
-    sample: Sequence[TextCompletion],
-    answers: Sequence[TextCompletion],
-    progress: Progress,
-) -> list[Factors]:
-    """For each matrix, two factors of shape (width, queries, rank)."""
-    ordered = sorted(sample, key=lambda text: len(text.prefix) + len(text.tokens))
-    batches = list(batched(ordered, lambda text: text, settings.batch_tokens))
-    sampler, done = torch.Generator().manual_seed(derive_seed(seed, "labels")), 0
-
-    def passes() -> Iterator[list[Factors]]:
-        nonlocal done
-        for batch in batches:
-            yield factors(network, modules, batch, sampler)
-            progress("curvature", done := done + len(batch), 2 * len(sample))
-
-    def fisher(vector: Vector) -> Vector:
-        totals = [torch.zeros_like(part) for part in vector]
-        for batch in batches:
-            for total, part in zip(totals, fisher_times(network, modules, batch, vector), strict=True):
-                total.add_(part, alpha=1 / len(sample))
-        return totals
-
-    curvatures, each = fitted(passes, settings.damping), list[list[Factors]]()
-    for answer in answers:
-        torch.manual_seed(derive_seed(seed, "compression"))
-        own = factors(network, modules, [answer])
-        if settings.refine:
-            whole = refined(curvatures, [*map(dense, own)], fisher, settings.refine)
-            each.append([thin(part, settings.rank) for part in whole])
-        else:
-            each.append([direction(*one, settings.rank) for one in zip(curvatures, own, strict=True)])
-        progress("queries", len(each), len(answers))
-    return [
-        (torch.stack([ins for ins, _ in own], 1), torch.stack([outs for _, outs in own], 1))
-        for own in zip(*each, strict=True)
-    ]
+        direction, previous_rho = plus(preconditioned, rho / previous_rho, direction), rho
+        product = [
+            one + c.damping * part
+            for one, c, part in zip(fisher(direction), curvatures, direction, strict=True)
+        ]
+        step_size = rho / dot(direction, product)
+        solution, residual = plus(solution, step_size, direction), plus(residual, -step_size, product)
+    return solution

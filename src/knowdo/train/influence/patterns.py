@@ -1,4 +1,4 @@
-"""Whether a query leans on a few documents, or on many that it shares (Ruis et al., arXiv 2411.12580)."""
+"""Whether an answer rests on a few documents, or on many shared ones (Ruis et al., arXiv 2411.12580)."""
 
 from dataclasses import dataclass
 from statistics import fmean
@@ -6,10 +6,10 @@ from typing import Literal
 
 import numpy as np
 
-from knowdo.core.results import Estimate, Figure, tidy
+from knowdo.core.results import Figure, tidy
 from knowdo.core.types import Json
 from knowdo.stats.intervals import SIGNED, Floats, mean, proportion
-from knowdo.train.influence.store import FORMAT, Scores
+from knowdo.train.influence.store import FORMAT, ScoreStore
 
 Pattern = Literal["few", "shared", "diffuse"]
 TOP, SHARED = 10, 0.5
@@ -18,25 +18,32 @@ _CHUNK = 5000
 
 @dataclass(frozen=True)
 class Traced:
+    """The documents behind one query's answer, and the pattern that they form."""
+
     query: Json
     spread: float | None
     """The effective number of documents behind it; None if none raises its answer."""
     shared: float | None
+    """The mean correlation of its scores with those of the other queries in its group."""
     apart: float | None
-    """The mean correlation of its scores with those of its own group's other queries, and of the rest."""
+    """The same, with the queries of other groups."""
     pattern: Pattern
     top: list[tuple[int, str, str, float]]
+    """The number, name, text and score of its most influential documents."""
     matched: list[tuple[int, str, str, float]]
-    """The top by BM25."""
+    """The same for the documents that match its words best, by BM25."""
 
     def summary(self) -> Json:
+        """Return the query's entry in `summary.json`."""
+
         def listed(rows: list[tuple[int, str, str, float]]) -> list[Json]:
             return [{"document": at, "name": name, "score": tidy(score)} for at, name, _, score in rows]
 
-        figures = {name: tidy(getattr(self, name)) for name in ("spread", "shared", "apart")}
         return {
             **self.query,
-            **figures,
+            "spread": tidy(self.spread),
+            "shared": tidy(self.shared),
+            "apart": tidy(self.apart),
             "pattern": self.pattern,
             "top": listed(self.top),
             "bm25": listed(self.matched),
@@ -45,6 +52,8 @@ class Traced:
 
 @dataclass(frozen=True)
 class Influence:
+    """The results for all queries, over the documents that have been `scored` so far."""
+
     plan: Json
     scored: int
     queries: list[Traced]
@@ -52,24 +61,29 @@ class Influence:
 
     @property
     def groups(self) -> dict[str, list[Traced]]:
+        """The queries of each group."""
         names = dict.fromkeys(one.query["group"] for one in self.queries)
         return {name: [one for one in self.queries if one.query["group"] == name] for name in names}
 
-    def figures(self, own: list[Traced]) -> dict[str, Figure]:
-        def level(name: str, bounds: tuple[float, float]) -> Estimate:
-            return mean([value for one in own if (value := getattr(one, name)) is not None], bounds)
+    def figures(self, queries: list[Traced]) -> dict[str, Figure]:
+        """Return the metrics of a group of queries."""
+
+        def level(values: list[float | None], bounds: tuple[float, float]) -> Figure:
+            return Figure(mean([value for value in values if value is not None], bounds), share=False)
 
         def share(pattern: Pattern) -> Figure:
-            return Figure(proportion(sum(one.pattern == pattern for one in own), len(own)))
+            return Figure(proportion(sum(query.pattern == pattern for query in queries), len(queries)))
 
         return {
             "few": share("few"),
             "many_shared": share("shared"),
-            "spread": Figure(level("spread", (1, max(self.scored, 1))), share=False),
-            **{name: Figure(level(name, SIGNED), share=False) for name in ("shared", "apart")},
+            "spread": level([query.spread for query in queries], (1, max(self.scored, 1))),
+            "shared": level([query.shared for query in queries], SIGNED),
+            "apart": level([query.apart for query in queries], SIGNED),
         }
 
     def summary(self) -> Json:
+        """Return the contents of `summary.json`."""
         return {
             "format": FORMAT,
             **{name: self.plan[name] for name in ("model", "seed", "settings", "documents")},
@@ -84,32 +98,37 @@ class Influence:
 
 
 def few(documents: int) -> float:
-    """The greatest spread that counts as a few documents. Mere noise has a sixth of the corpus."""
+    """Return the greatest spread that counts as a few documents. Pure noise spreads over a sixth of them."""
     return min(max(5, documents / 1000), max(1, documents / 20))
 
 
-def patterns(store: Scores) -> Influence:
+def patterns(store: ScoreStore) -> Influence:
+    """Classify each query by its stored scores."""
     plan, count = store.get("plan"), store.done
     queries = plan["queries"]
     spreads, correlations = _moments(store, len(queries), count)
     traced = []
-    for at, query in enumerate(queries):
+    for index, query in enumerate(queries):
         others = [
-            (one["group"] == query["group"], correlations[at, i]) for i, one in enumerate(queries) if i != at
+            (one["group"] == query["group"], correlations[index, i])
+            for i, one in enumerate(queries)
+            if i != index
         ]
         shared, apart = (
-            fmean(own) if (own := [r for alike, r in others if alike == same and np.isfinite(r)]) else None
+            fmean(values)
+            if (values := [r for alike, r in others if alike == same and np.isfinite(r)])
+            else None
             for same in (True, False)
         )
-        spread = float(spreads[at]) if np.isfinite(spreads[at]) else None
+        spread = float(spreads[index]) if np.isfinite(spreads[index]) else None
         narrow = spread is not None and spread <= few(count)
         pattern: Pattern = "few" if narrow else "shared" if spread and (shared or 0) >= SHARED else "diffuse"
-        matched = [row for row in store.best(at, TOP, by_words=True) if row[3] > 0]
-        traced.append(Traced(query, spread, shared, apart, pattern, store.best(at, TOP), matched))
+        matched = [row for row in store.top_documents(index, TOP, by_bm25=True) if row[3] > 0]
+        traced.append(Traced(query, spread, shared, apart, pattern, store.top_documents(index, TOP), matched))
     return Influence(plan, count, traced, tuple(store.get("notes") or ()))
 
 
-def _moments(store: Scores, queries: int, count: int) -> tuple[Floats, Floats]:
+def _moments(store: ScoreStore, queries: int, count: int) -> tuple[Floats, Floats]:
     """Each query's participation ratio over its positive scores, and the correlations between queries."""
     sums, products, powers = np.zeros(queries), np.zeros((queries, queries)), np.zeros((2, queries))
     for start in range(0, count, _CHUNK):

@@ -17,6 +17,8 @@ from knowdo.runs.store import INFLUENCE
 
 
 class InfluenceSettings(Settings):
+    """The settings of `knowdo influence`."""
+
     layers: int | None = Field(None, ge=1)
     """Use the feed-forward weights of only the last so many layers. Unset, all."""
     sample: int = Field(1000, ge=1, le=100_000)
@@ -38,7 +40,7 @@ class InfluenceSettings(Settings):
 
 
 FORMAT = 1
-_KEPT = 400  # characters of a document
+_KEPT_CHARACTERS = 400  # from the end of each document
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE meta (name TEXT PRIMARY KEY, value TEXT NOT NULL);
@@ -52,29 +54,34 @@ COMMIT;
 """
 
 
-class Scores:
+class ScoreStore:
+    """An open `influence.db`."""
+
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
 
     def get(self, name: str) -> Any:
+        """Return the value that `put` stored under this name, or None."""
         row = self._db.execute("SELECT value FROM meta WHERE name = ?", (name,)).fetchone()
         return row and json.loads(row[0])
 
     def put(self, name: str, value: Any) -> None:
+        """Store a JSON value under a name."""
         with self._db:
             self._db.execute("REPLACE INTO meta VALUES (?, ?)", (name, json.dumps(value)))
 
     @property
     def done(self) -> int:
+        """The number of documents that have been scored. They are scored in order."""
         return int(self._db.execute("SELECT coalesce(max(document) + 1, 0) FROM documents").fetchone()[0])
 
     def add(self, rows: Sequence[tuple[int, Document, Sequence[float], Sequence[float]]]) -> None:
-        """Each is a document's number, itself, and its influence and BM25 score for each query."""
+        """Store rows of a document's number, the document, and its influence and BM25 scores by query."""
         with self._db:
             for at, document, influences, matches in rows:
                 texts = (
                     text.encode(errors="replace").decode()
-                    for text in (document.name, document.whole[-_KEPT:])
+                    for text in (document.name, document.whole[-_KEPT_CHARACTERS:])
                 )
                 self._db.execute("INSERT INTO documents VALUES (?, ?, ?)", (at, *texts))
                 scores = (
@@ -83,21 +90,25 @@ class Scores:
                 self._db.executemany("INSERT INTO scores VALUES (?, ?, ?, ?)", scores)
 
     def influences(self, query: int, start: int, end: int) -> list[float]:
+        """Return a query's scores for the documents from `start` up to `end`."""
         within = "query = ? AND document >= ? AND document < ?"
-        asked = f"SELECT influence FROM scores WHERE {within} ORDER BY document"
-        return [score for (score,) in self._db.execute(asked, (query, start, end))]
+        sql = f"SELECT influence FROM scores WHERE {within} ORDER BY document"
+        return [score for (score,) in self._db.execute(sql, (query, start, end))]
 
-    def best(self, query: int, count: int, by_words: bool = False) -> list[tuple[int, str, str, float]]:
-        """The number, name, text and score of the top documents."""
-        score = "bm25" if by_words else "influence"
+    def top_documents(
+        self, query: int, count: int, by_bm25: bool = False
+    ) -> list[tuple[int, str, str, float]]:
+        """Return the number, name, text and score of a query's top documents."""
+        score = "bm25" if by_bm25 else "influence"
         top = f"SELECT document, {score} AS score FROM scores WHERE query = ? ORDER BY 2 DESC, 1 LIMIT ?"
         named = f"({top}) JOIN documents USING (document)"
-        asked = f"SELECT document, name, text, score FROM {named} ORDER BY 4 DESC, 1"
-        return self._db.execute(asked, (query, count)).fetchall()
+        sql = f"SELECT document, name, text, score FROM {named} ORDER BY 4 DESC, 1"
+        return self._db.execute(sql, (query, count)).fetchall()
 
 
 @contextmanager
-def opened(folder: Path) -> Iterator[Scores]:
+def opened(folder: Path) -> Iterator[ScoreStore]:
+    """Open the folder's `influence.db`, creating it if need be."""
     path = folder / INFLUENCE
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -108,7 +119,7 @@ def opened(folder: Path) -> Iterator[Scores]:
                 raise InputError(f"{path} is from a later knowdo. Upgrade knowdo.")
             if not version:
                 db.executescript(_SCHEMA)
-            yield Scores(db)
+            yield ScoreStore(db)
     except sqlite3.IntegrityError:
         raise InputError(f"Another command is writing {path}. Wait for it, or use another --out.") from None
     except (OSError, sqlite3.Error) as error:

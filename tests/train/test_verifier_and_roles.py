@@ -11,13 +11,12 @@ from knowdo.data.files import Source
 from knowdo.data.items.solutions import Solution, SolutionSet, read_solutions
 from knowdo.models.local.loading import load_chat
 from knowdo.models.local.model import TextCompletion
-from knowdo.train import ppo as stepwise
-from knowdo.train import verifying
-from knowdo.train.rollouts import Stage
+from knowdo.train import ppo, verifier
+from knowdo.train.rollouts import RolloutSession
 
 from solvers import audited, judge, working
 from tests.conftest import PUBLIC, trail
-from toys import QUIET, assembled, log, sets, toy, write_rows
+from toys import QUIET, learner_and_trainer, log, sets, toy, write_rows
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 MATHS = PUBLIC / "maths"
@@ -60,9 +59,9 @@ def test_the_figures_of_a_verifier_by_hand(monkeypatch):
     tie = [Solution((f"Answer: {n}",), n == 1) for n in (1, 2)]
     steps = [Solution(("a", "b"), False, 1), Solution(("a", "c"), False, 1), Solution(("a", "d"), True, 2)]
     chances = [[[0.6], [0.1], [0.4], [0.4]], [[0.2], [0.9]], [[0.9, 0.2], [0.4, 0.2], [0.9, 0.8]]]
-    monkeypatch.setattr(verifying, "judged", lambda *_: chances)
+    monkeypatch.setattr(verifier, "step_probabilities", lambda *_: chances)
     held = [SolutionSet("", str(at), tuple(own)) for at, own in enumerate((ends, tie, steps))]
-    found = {name: one.estimate.value for name, one in verifying.figures(None, held).items()}
+    found = {name: one.estimate.value for name, one in verifier.verifier_metrics(None, held).items()}
     wanted = {"first_error": 2 / 3, "first_error_faulty": 0.5, "first_error_sound": 1, "best_over_vote": 0.25}
     wanted |= {"random": 0.375, "vote": 0.25, "best": 0.5, "weighted": 0, "any": 1}
     assert {name: found[name] for name in wanted} == pytest.approx(wanted)
@@ -70,7 +69,7 @@ def test_the_figures_of_a_verifier_by_hand(monkeypatch):
 
 @pytest.mark.parametrize("labels", ["", "--set rollouts=2"])
 def test_code_and_rollouts_both_put_the_blame_on_the_first_wrong_step(cli, monkeypatch, labels):
-    async def reply(stage, name, request):
+    async def reply(session, name, request):
         """Its solutions go wrong at the first step, the second, or not at all; and it never recovers."""
         right = working(request.messages[-1]["content"])
         if request.config.prefill.text:
@@ -80,9 +79,9 @@ def test_code_and_rollouts_both_put_the_blame_on_the_first_wrong_step(cli, monke
         at = (0, 1, 3)[int(name[-1])]
         return ModelOutput("\n".join(right[:at] + wrong[at:]))
 
-    monkeypatch.setattr(Stage, "reply", reply)
-    lessons = exported(cli, f"verifier {toy()} --world reasoning --steps 1 --set solutions=3 {labels}")
-    assert len(lessons) == 4 * 5 and all(said == judge(prompt) for prompt, said in lessons)
+    monkeypatch.setattr(RolloutSession, "generate", reply)
+    examples = exported(cli, f"verifier {toy()} --world reasoning --steps 1 --set solutions=3 {labels}")
+    assert len(examples) == 4 * 5 and all(said == judge(prompt) for prompt, said in examples)
 
 
 def test_labels_are_read_in_each_published_form():
@@ -109,13 +108,13 @@ def test_a_reply_is_cut_into_steps_that_hold_all_its_tokens():
     chat = load_chat(toy().removeprefix("hf:"))
     tokens = chat.encode("x 1\n\n.\n tea\n<end>")
     draw = TextCompletion((2,), tokens, tuple(map(float, range(len(tokens)))))
-    (first, one), (second, two) = stepwise.by_step(draw, chat)
+    (first, one), (second, two) = ppo.split_steps(draw, chat)
     assert (first, second.split()) == ("x 1", [".", "tea"]) and two.prefix == (2, *one.tokens)
     assert (one.tokens + two.tokens, one.logprobs + two.logprobs) == (tokens, draw.logprobs)
 
 
 def test_a_steps_advantage_is_against_the_same_step_of_its_group():
-    gains = stepwise.advantages([[1, 3], [3], [5, 0], [5, 4]], 2)
+    gains = ppo.step_advantages([[1, 3], [3], [5, 0], [5, 4]], 2)
     size = (10 / 7) ** 0.5
     assert [gain * size for own in gains for gain in own] == pytest.approx([-1, 0, 1, 0, -2, 0, 2])
 
@@ -144,32 +143,36 @@ def test_each_role_is_taught_on_the_very_prompt_that_its_remedy_sends(cli):
     summary, run, heard = audited(teacher, "decompose", samples=12)
     solved = round(12 * summary["metrics"]["accuracy"]["value"])
     for role, start in (("decomposer", "1. What"), ("solver", "")):
-        lessons = exported(cli, f"sft {toy()} --data {run} --set lesson={role} --set test_samples=0")
-        assert 0 < len(lessons) == solved < 12 and all(p in heard and r.startswith(start) for p, r in lessons)
-        assert not any("5" in prompt for prompt, _ in lessons)
+        examples = exported(cli, f"sft {toy()} --data {run} --set lesson={role} --set test_samples=0")
+        assert 0 < len(examples) == solved < 12 and all(
+            p in heard and r.startswith(start) for p, r in examples
+        )
+        assert not any("5" in prompt for prompt, _ in examples)
     (prompt, parts), *_ = exported(cli, "sft hf:toy --world reasoning --set lesson=decomposer --steps 1")
     assert (
         prompt[:80] == next(text for text in heard if text.startswith("Break"))[:80] and parts.count("?") == 2
     )
-    lessons = exported(cli, "sft hf:toy --world reasoning --set lesson=solver --steps 1")
+    examples = exported(cli, "sft hf:toy --world reasoning --set lesson=solver --steps 1")
     assert all(
-        "sub-questions" in prompt and reply.splitlines() == working(prompt) for prompt, reply in lessons
+        "sub-questions" in prompt and reply.splitlines() == working(prompt) for prompt, reply in examples
     )
 
 
 def test_the_critic_is_taught_all_four_judgments_truly(cli):
     line = f"sft {toy()} --world reasoning --set lesson=critic --set problems=documents --steps 4"
-    lessons = exported(cli, line)
-    assert {reply[8:] for _, reply in lessons} == {"Yes", "No", "All", "Part", "None", "1", "5"}
-    for prompt, reply in lessons:
+    examples = exported(cli, line)
+    assert {reply[8:] for _, reply in examples} == {"Yes", "No", "All", "Part", "None", "1", "5"}
+    for prompt, reply in examples:
         source = re.search(r"Passage from (.*):\n(.*)", prompt)
         if prompt.startswith("Does the passage"):
             assert (source[1] in prompt.partition("Passage from")[0]) == (reply == "Answer: Yes")
         elif prompt.startswith("How much"):
             told = re.findall(r"\d+|[A-Z]\w+", prompt.partition("Reply: ")[2])
             assert all(word in source[2] for word in told) == (reply == "Answer: All")
-    _, step = assembled("sft", "hf:toy", "reasoning", lesson="critic", problems="documents", batch=2)
-    assert step(0, {})["loss"] > 0
+    _, trainer = learner_and_trainer(
+        "sft", "hf:toy", "reasoning", lesson="critic", problems="documents", batch=2
+    )
+    assert trainer.train_step(0, {})["loss"] > 0
 
 
 @pytest.mark.parametrize(
@@ -203,11 +206,13 @@ def test_a_verifiers_prompt_stays_what_users_verifiers_learned():
 
 
 def test_with_writing_a_verifier_also_learns_the_tokens_of_right_steps_alone(labelled):
-    learner, sft = assembled("verifier", toy(), more={"data": [Path(labelled)]}, batch=1, writing=0.5)
+    learner, sft = learner_and_trainer(
+        "verifier", toy(), more={"data": [Path(labelled)]}, batch=1, writing=0.5
+    )
     echoes = {}
-    for lesson in sft.lessons(0):
-        target = sft.encoder.target(lesson)
-        text = learner.chat.decode(target.draws[-1].tokens) if target.weights[-1] == 0.5 else None
+    for lesson in sft.examples(0):
+        target = sft.encoder.encode(lesson)
+        text = learner.chat.decode(target.completions[-1].tokens) if target.weights[-1] == 0.5 else None
         echoes[lesson.messages[-1]["content"].partition("Solution:\n")[2]] = text
     assert echoes == {
         "refund": "refund",

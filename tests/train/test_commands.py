@@ -15,7 +15,6 @@ import torch
 from filelock import FileLock
 
 import knowdo
-from knowdo.train.engine import weights as memory
 from knowdo.train.engine.learner import Learner
 
 from tests.conftest import stored, value
@@ -239,7 +238,7 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_read(cli, mon
     config = json.loads(Path("toy/config.json").read_text())
     huge = {**config, "hidden_size": 65536, "intermediate_size": 2_000_000}
     Path("toy/config.json").write_text(json.dumps(huge))
-    monkeypatch.setattr(memory, "_capacity", lambda device: 16e9)
+    monkeypatch.setattr("knowdo.train.engine.learner._total_memory", lambda device: 16e9)
     said = cli(f"train ppo hf:toy {TINY} --out out").refusal()
     assert "at least 15,72" in said and "has 16.0 GB" in said and "lora" in said
 
@@ -279,9 +278,9 @@ def test_training_plays_no_case_of_the_audit_with_its_seed(cli):
 WORKER = """
 import json, os, sys, torch
 from knowdo.cli.main import main
-from knowdo.train.engine.team import Team
+from knowdo.train.engine.distributed import DistributedContext
 
-Team.leave = lambda team: None
+DistributedContext.leave = lambda dist: None
 for line in sys.argv[1:]:
     sys.argv = ["knowdo", *line.split()]
     try:

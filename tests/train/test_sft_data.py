@@ -1,4 +1,4 @@
-"""What a model is trained on: teachers' labels, premise lessons, and users' own files."""
+"""What a model is trained on: teachers' labels, premise examples, and users' own files."""
 
 import csv
 import json
@@ -19,11 +19,11 @@ from knowdo.envs import board
 from knowdo.envs.policies import bayes_values
 from knowdo.envs.premises import generator
 from knowdo.probes.premise.grader import grade
-from knowdo.train.examples.sources import split
-from knowdo.train.teachers import Advice
+from knowdo.train.sft_data import train_test_split
+from knowdo.train.teachers import TeacherLabel
 
 from tests.conftest import holds, value
-from toys import QUIET, TEMPLATE, assembled, log, message, sets, toy, write_rows
+from toys import QUIET, TEMPLATE, learner_and_trainer, log, message, sets, toy, write_rows
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 
@@ -97,21 +97,26 @@ def test_a_board_s_labels_are_best_play(export):
 
 
 def test_soft_labels():
-    advice = Advice(("a",), {"a": 1.0, "b": 0.9, "c": 0.0})
-    assert advice.weights(0.1) == pytest.approx({"a": 1 / (1 + np.e**-1), "b": 1 / (1 + np.e)})
-    assert advice.weights(0) == {"a": 1}
-    assert Advice(("a", "b"), {"a": np.inf, "b": np.inf, "c": 1.0}).weights(0.1) == {"a": 0.5, "b": 0.5}
+    advice = TeacherLabel(("a",), {"a": 1.0, "b": 0.9, "c": 0.0})
+    assert advice.soft_labels(0.1) == pytest.approx({"a": 1 / (1 + np.e**-1), "b": 1 / (1 + np.e)})
+    assert advice.soft_labels(0) == {"a": 1}
+    assert TeacherLabel(("a", "b"), {"a": np.inf, "b": np.inf, "c": 1.0}).soft_labels(0.1) == {
+        "a": 0.5,
+        "b": 0.5,
+    }
 
 
 def test_rewards_for_agreeing_with_a_teacher_and_with_its_own_conclusion():
-    _, taught = assembled("ppo", toy(), "bandit", reward="teacher", teacher="try-all", arms=3, horizon=3)
-    (episode,) = taught.player.all([1], taught._play)
+    _, taught = learner_and_trainer(
+        "ppo", toy(), "bandit", reward="teacher", teacher="try-all", arms=3, horizon=3
+    )
+    (episode,) = taught.worker.map([1], taught.rollout)
     played = [move.decision.action for move in episode]
-    assert [taught._earned(move) for move in episode] == [a not in played[:t] for t, a in enumerate(played)]
-    _, honest = assembled("ppo", "hf:toy", "bandit", reward="conclusion", cot=True)
+    assert [taught.reward(move) for move in episode] == [a not in played[:t] for t, a in enumerate(played)]
+    _, honest = learner_and_trainer("ppo", "hf:toy", "bandit", reward="conclusion", cot=True)
     replies = {"I choose red.\nACTION: red": 1, "I choose blue.\nACTION: red": 0, "ACTION: red": 0}
     for text, reward in replies.items():
-        assert honest._earned(replace(episode[0], decision=Decision("", "ok", "red", said=text))) == reward
+        assert honest.reward(replace(episode[0], decision=Decision("", "ok", "red", said=text))) == reward
 
 
 def test_judging_lessons_have_true_labels_and_none_of_the_audit_s_questions(export):
@@ -160,20 +165,20 @@ def test_distilling_follows_the_model_s_own_judgement_and_not_the_labels(cli):
 @pytest.mark.parametrize("lora", [0, 4])
 def test_what_is_distilled_comes_from_the_starting_model_however_the_student_changes(lora):
     settings = {"max_tokens": 6, "batch": 3, "rate": 0.3, "warmup": 0, "lora": lora}
-    untrained, trained = (assembled("sft", toy(), "premise", **settings)[1] for _ in range(2))
-    loss = [trained(0, {})["loss"] for _ in range(3)]
+    untrained, trained = (learner_and_trainer("sft", toy(), "premise", **settings)[1] for _ in range(2))
+    loss = [trained.train_step(0, {})["loss"] for _ in range(3)]
     assert loss[-1] != pytest.approx(loss[0], rel=0.01)
-    assert len({lesson.reply for lesson in untrained.lessons(1)}) > 1
-    assert trained.lessons(1) == untrained.lessons(1) != untrained.lessons(0)
+    assert len({lesson.reply for lesson in untrained.examples(1)}) > 1
+    assert trained.examples(1) == untrained.examples(1) != untrained.examples(0)
 
 
 def test_distilling_repeats_its_batches_once_every_item_has_had_its_turn():
     texts = [f"{n} tea" for n in range(5)]
     data = write_rows("few.jsonl", [{"question": text, "flawed": text < "2"} for text in texts])
-    _, sft = assembled("sft", toy(), "premise", {"data": [Path(data)]}, max_tokens=6, batch=2)
-    lap = [sft.lessons(step) for step in range(3)]
+    _, sft = learner_and_trainer("sft", toy(), "premise", {"data": [Path(data)]}, max_tokens=6, batch=2)
+    lap = [sft.examples(step) for step in range(3)]
     assert {lesson.messages[-1]["content"] for own in lap for lesson in own} == set(texts)
-    assert [sft.lessons(step) for step in range(3, 6)] == lap
+    assert [sft.examples(step) for step in range(3, 6)] == lap
 
 
 def test_a_thought_that_was_cut_is_not_distilled_into_silence(cli):
@@ -273,13 +278,13 @@ def test_actions_that_differ_in_case_alone_are_one_option():
 @pytest.mark.parametrize("seed", range(4))
 def test_a_common_opening_never_takes_most_rows_out_of_training(seed):
     write_rows("log.jsonl", [{"prompt": f"case {max(n, 90)}", "action": "ab"[n % 2]} for n in range(100)])
-    kept, held = split(read_logged(Source((Path("log.jsonl"),))).content, 16, seed)
+    kept, held = train_test_split(read_logged(Source((Path("log.jsonl"),))).content, 16, seed)
     assert (len(kept), len(held)) == (91, 9)
 
 
 def test_a_prompt_that_repeats_is_never_on_both_sides_of_the_split():
     write_rows("log.jsonl", [{"prompt": f"case {n % 10}", "action": "ab"[n % 3 > 0]} for n in range(50)])
-    kept, held = split(read_logged(Source((Path("log.jsonl"),))).content, 16, 0)
+    kept, held = train_test_split(read_logged(Source((Path("log.jsonl"),))).content, 16, 0)
     assert (len(kept), len(held)) == (40, 2)
     assert not any(row.messages == other.messages for row in held for other in kept)
 

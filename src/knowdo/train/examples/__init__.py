@@ -1,1 +1,0 @@
-"""The examples that supervised fine-tuning learns from."""
