@@ -133,6 +133,35 @@ def test_tool_turns_are_translated():
     ]
 
 
+def test_a_reply_goes_back_to_its_own_provider_as_it_came():
+    call = {
+        "id": "f:0",
+        "type": "function",
+        "function": {"name": "f", "arguments": "{"},
+        "extra_content": {"s": 1},
+    }
+    message = {"role": "assistant", "content": "So.", "tool_calls": [call], "reasoning": "Hm.", "own": 1}
+    blocks = [
+        {"type": "thinking", "thinking": "Hm.", "signature": "s"},
+        {"type": "tool_use", "id": "f:0", "name": "f", "input": {}},
+    ]
+    items = [
+        {"type": "reasoning", "summary": [], "encrypted_content": "s"},
+        {"type": "function_call", "call_id": "f:0", "name": "f", "arguments": "{"},
+    ]
+    result = {"role": "tool", "tool_call_id": "f:0", "content": "2"}
+
+    def sent(wire, body):
+        return wire.build("m", Request((wire.parse(body).turn, result)), Params(9))
+
+    assert sent(chat, {"choices": [{"message": message}]})["messages"] == [message, result]
+    assert sent(responses, {"output": items})["input"][:2] == items
+    assert sent(anthropic, {"content": blocks})["messages"] == [
+        {"role": "assistant", "content": blocks},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "f:0", "content": "2"}]},
+    ]
+
+
 def exchanges():
     """Every recorded response, as (name, format, status, body)."""
     for path in sorted(RECORDINGS.glob("openai-streams/*.bin")):

@@ -36,6 +36,11 @@ class Message(TypedDict):
     """The message as the Responses API's items, since encrypted reasoning must go back unchanged."""
     inspect: NotRequired[Json]
     """The message as Inspect AI wrote it, for the same reason."""
+    chat_fields: NotRequired[Json]
+    """Fields as a Chat Completions server wrote them, such as `reasoning_details`. Only such a server
+    gets them back."""
+    log_fields: NotRequired[Json]
+    """Whatever else a log holds in the message, such as its time. It is never sent to a model."""
 
 
 class ToolSpec(TypedDict):
@@ -46,6 +51,9 @@ class ToolSpec(TypedDict):
     """Its `name`, and usually a `description` and a JSON Schema of its `parameters`."""
     annotations: NotRequired[Json]
     """MCP's hints, such as `readOnlyHint`."""
+    original: NotRequired[Json]
+    """The definition as a log has it, if that says more. For a tool that a provider defines, such as its
+    web search, `type` is not "function", and only that provider is offered the tool."""
 
 
 @dataclass(frozen=True)

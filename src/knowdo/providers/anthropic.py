@@ -1,26 +1,36 @@
-"""Anthropic Messages."""
+"""The Anthropic Messages API."""
 
-from collections.abc import Iterable
-from typing import Final
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Final
 
-from knowdo.core.conversation import Message, ToolCall, assistant_message
+from knowdo.core.conversation import SYSTEM_ROLES, Message, ToolCall, assistant_message
 from knowdo.core.model import ModelOutput, Request, StopReason, Usage
 from knowdo.core.thinking import split_reasoning
 from knowdo.core.types import Json
-from knowdo.providers import common as thinking
 from knowdo.providers.common import (
     MalformedReply,
     Params,
     WireFormat,
     arguments_text,
     count,
+    join_unique,
     obj,
     objects,
     present,
+    reasoning_in_parts,
     text_of,
 )
+from knowdo.providers.content import (
+    ORIGIN_KEYS,
+    inline_data,
+    text_part,
+    think_prefix,
+    translate_content,
+    translate_tools,
+)
 
-_OWN: Final = "anthropic_content"  # a turn's own blocks, whose signed thinking must go back unchanged
+_BLOCKS_KEY: Final = "anthropic_content"  # a turn's own blocks, whose signed thinking must go back unchanged
 _FINISH: dict[str, StopReason] = {
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
@@ -31,25 +41,21 @@ _FINISH: dict[str, StopReason] = {
 
 
 def headers(key: str | None) -> dict[str, str]:
-    """The older version is the one that compatible servers speak, and it still allows a temperature."""
+    """The headers of a request.
+
+    This API version is the one that compatible servers speak, and it takes a temperature.
+    """
     return {"anthropic-version": "2023-06-01", **({"x-api-key": key} if key else {})}
 
 
 def build(model: str, request: Request, params: Params) -> Json:
-    system = [m for m in request.messages if m["role"] in ("system", "developer")]
-    tools = [
-        present(
-            name=function["name"],
-            description=function.get("description"),
-            input_schema=function.get("parameters") or {"type": "object", "properties": {}},
-        )
-        for function in (tool["function"] for tool in request.tools)
-    ]
+    """The body of a request."""
+    turns = _with_legal_ids([one for one in request.messages if one["role"] not in SYSTEM_ROLES])
     return present(
         model=model,
-        system="\n\n".join(text_of(m["content"]) for m in system) or None,
-        messages=_results_together([_message(m) for m in request.messages if m not in system]),
-        tools=tools or None,
+        system=_system([one for one in request.messages if one["role"] in SYSTEM_ROLES]) or None,
+        messages=_merge_results([*filter(None, map(_wire_message, turns))]),
+        tools=translate_tools(request.tools, "anthropic", _tool) or None,
         tool_choice={"type": "any"} if request.config.must_call else None,
         max_tokens=params.max_tokens,
         temperature=params.temperature,
@@ -58,7 +64,43 @@ def build(model: str, request: Request, params: Params) -> Json:
     )
 
 
-def _results_together(messages: list[Json]) -> list[Json]:
+def _tool(function: Json) -> Json:
+    return present(
+        name=function["name"],
+        description=function.get("description"),
+        input_schema=function.get("parameters") or {"type": "object", "properties": {}},
+    )
+
+
+def _system(messages: Sequence[Message]) -> str | list[Json]:
+    """One string, unless a message has blocks of its own, which may hold cache markers."""
+    if any(_BLOCKS_KEY in message for message in messages):
+        return [block for message in messages for block in wire_blocks(message)]
+    return "\n\n".join(text_of(_content(message)) for message in messages)
+
+
+def _with_legal_ids(messages: Sequence[Message]) -> Iterator[Message]:
+    """The API refuses a call id that repeats or has punctuation, as other providers' ids may."""
+    used: set[str] = set()
+    waiting: dict[str, list[str]] = {}
+    for message in messages:
+        if message.get("tool_calls"):
+            calls, waiting = [], {}
+            for call in message["tool_calls"]:
+                legal = call["id"] if _BLOCKS_KEY in message else re.sub(r"[^a-zA-Z0-9_-]", "_", call["id"])
+                while legal in used and _BLOCKS_KEY not in message:
+                    legal += f"_{len(used)}"
+                used.add(legal)
+                waiting.setdefault(call["id"], []).append(legal)
+                calls.append({**call, "id": legal})
+            yield {**message, "tool_calls": calls}
+        elif new_ids := waiting.get(message.get("tool_call_id", "")):
+            yield {**message, "tool_call_id": new_ids.pop(0)}
+        else:
+            yield message
+
+
+def _merge_results(messages: list[Json]) -> list[Json]:
     """The results of parallel calls belong in one user message."""
     merged: list[Json] = []
     for message in messages:
@@ -79,26 +121,61 @@ def _sendable(block: Json) -> Json:
     return {**block, "input": obj(block.get("input"))} if block.get("type") == "tool_use" else block
 
 
-def _message(message: Message) -> Json:
-    if _OWN in message:
-        return {"role": "assistant", "content": message[_OWN]}
+def _wire_message(message: Message) -> Json | None:
+    """None for a message of which nothing can be sent, such as another provider's encrypted reasoning."""
+    role = "user" if message["role"] == "tool" else message["role"]
+    in_blocks = _BLOCKS_KEY in message or message["role"] == "tool" or message.get("tool_calls")
+    content = wire_blocks(message) if in_blocks else _content(message)
+    keep = content or (content == "" and ORIGIN_KEYS.isdisjoint(message))
+    return {"role": role, "content": content} if keep else None
+
+
+def wire_blocks(message: Message) -> list[Json]:
+    """The content blocks that stand for one message."""
+    if _BLOCKS_KEY in message:
+        return [*map(_sendable, filter(_says_something, message[_BLOCKS_KEY]))]
+    content = _content(message)
     if message["role"] == "tool":
-        result = {
-            "type": "tool_result",
-            "tool_use_id": message["tool_call_id"],
-            "content": message["content"],
-        }
-        return {"role": "user", "content": [result]}
-    if not message.get("tool_calls"):
-        return {"role": message["role"], "content": message["content"]}
-    blocks: list[Json] = [{"type": "text", "text": message["content"]}] if message.get("content") else []
-    for entry in message["tool_calls"]:
-        call = ToolCall(entry["id"], **entry["function"])
-        blocks.append({"type": "tool_use", "id": call.id, "name": call.name, "input": call.parsed() or {}})
-    return {"role": "assistant", "content": blocks}
+        result = {"type": "tool_result", "tool_use_id": message["tool_call_id"], "content": content}
+        return [result | {"is_error": True} if message.get("is_error") else result]
+    blocks = content if isinstance(content, list) else [text_part(content)] if content else []
+    for entry in message.get("tool_calls") or ():
+        call = ToolCall(entry["id"], entry["function"]["name"], entry["function"]["arguments"])
+        arguments = call.parsed()
+        if arguments is None:  # A log's free text is kept. A live model's broken JSON is not sent back.
+            arguments = {} if ORIGIN_KEYS.isdisjoint(message) else {"input": call.arguments}
+        blocks.append({"type": "tool_use", "id": call.id, "name": call.name, "input": arguments})
+    return blocks
+
+
+def _content(message: Message) -> Any:
+    translate = _media_block if message["role"] in ("user", "tool") else _text_block
+    return translate_content(message, translate, think_prefix(message))
+
+
+def _text_block(part: Json) -> Json | None:
+    if part["type"] == "refusal":
+        return text_part(part["refusal"])
+    return part if part["type"] == "text" else None
+
+
+def _media_block(part: Json) -> Json | None:
+    kind, value = part["type"], part[part["type"]]
+    if kind == "image_url":
+        return {"type": "image", "source": _source(value["url"])}
+    if kind == "file" and (source := _source(value.get("file_data"))).get("media_type") == "application/pdf":
+        return present(type="document", source=source, title=value.get("filename"))
+    return _text_block(part)
+
+
+def _source(url: Any) -> Json:
+    if inline := inline_data(url):
+        return {"type": "base64", "media_type": inline[0], "data": inline[1]}
+    return {"type": "url", "url": url}
 
 
 def parse(body: Json) -> ModelOutput:
+    """The reply in a response's body. Raises MalformedReply if it holds none."""
     if not isinstance(body.get("content"), list):
         raise MalformedReply("the body is not a Messages reply")
     blocks, reason = objects(body["content"]), str(body.get("stop_reason"))
@@ -112,13 +189,16 @@ def parse(body: Json) -> ModelOutput:
     explanation = text_of(obj(body.get("stop_details")).get("explanation"))
     return ModelOutput(
         text,
-        thinking.once(thinking.in_parts(blocks), inline),
+        join_unique(reasoning_in_parts(blocks), inline),
         calls,
         finish,
         _usage(obj(body.get("usage"))),
         detail=explanation or (f"stop_reason {reason}" if finish in ("refused", "error") else ""),
         raw=body,
-        turn={**assistant_message(text, calls), _OWN: [*map(_sendable, filter(_says_something, blocks))]}
+        turn={
+            **assistant_message(text, calls),
+            _BLOCKS_KEY: [*map(_sendable, filter(_says_something, blocks))],
+        }
         if calls
         else None,
     )
@@ -136,6 +216,7 @@ def _usage(usage: Json) -> Usage | None:
 
 
 def assemble(events: Iterable[Json]) -> Json:
+    """Join a stream's events into a body."""
     body: Json = {}
     blocks: dict[int, Json] = {}
     stopped = False

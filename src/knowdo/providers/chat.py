@@ -1,26 +1,20 @@
-"""OpenAI Chat Completions, as OpenAI and the servers that imitate it speak it.
-
-Joining the fragments of streamed tool calls.
-
-Neither ids nor indices can be trusted: servers change a call's id in every chunk, give parallel calls
-one index or one id, and leave either out. What starts a call is a name, once the last call is whole.
-"""
+"""OpenAI Chat Completions, as OpenAI and the servers that imitate it speak it."""
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-from knowdo.core.conversation import Message, ToolCall, assistant_message
+from knowdo.core.conversation import Message, ToolCall, ToolSpec, assistant_message
 from knowdo.core.model import Answers, ModelOutput, Request, StopReason, Usage
 from knowdo.core.parsing import find_answer
 from knowdo.core.thinking import split_reasoning
 from knowdo.core.types import Json
-from knowdo.providers import common as thinking
 from knowdo.providers import sse
 from knowdo.providers.common import (
+    REASONING_FIELDS,
     MalformedReply,
     Params,
     WireFormat,
@@ -28,221 +22,30 @@ from knowdo.providers.common import (
     bearer,
     count,
     is_thought,
+    join_unique,
     joined,
     obj,
     objects,
     parts_of,
     present,
+    reasoning_in_fields,
+    reasoning_in_parts,
     text_of,
+    thought_text,
+)
+from knowdo.providers.content import (
+    ORIGIN_KEYS,
+    error_prefix,
+    text_part,
+    think_prefix,
+    translate_content,
+    translate_tools,
 )
 
-_INNER = ("function", "custom")
+_CALL_KINDS = ("function", "custom")
 
-
-@dataclass
-class _Call:
-    index: Any
-    name: str = ""
-    fragments: list[Json] = field(default_factory=list)
-    pieces: list[str] = field(default_factory=list)
-    ids: set[str] = field(default_factory=set)
-
-    def is_whole(self) -> bool:
-        ends = bool(self.pieces) and self.pieces[-1].rstrip()[-1:] in ("}", "")
-        return ends and _parsed(_arguments(self.pieces)) is not None
-
-
-def grouped(fragments: list[Json]) -> list[list[Json]]:
-    """The fragments of each call."""
-    calls: list[_Call] = []
-    names = {_id(one): _name(one) for one in reversed(fragments) if _id(one) and _name(one)}
-    last_use = {_id(one): at for at, one in enumerate(fragments)}
-    last_piece = max((at for at, one in enumerate(fragments) if _piece(one)), default=-1)
-    for at, fragment in enumerate(fragments):
-        call, call_id = _latest(calls, fragment), _id(fragment)
-        if call:
-            renamed = bool(call_id and call.ids and call_id not in call.ids)
-            name = _name(fragment) or (names.get(call_id, "") if renamed else "")
-            resumes = renamed and any(last_use[known] > at for known in call.ids)
-            if name and call.name and (resumes or _starts(call, fragment, name, renamed, at <= last_piece)):
-                call = None
-        if call is None:
-            calls.append(call := _Call(fragment.get("index")))
-        call.fragments.append(fragment)
-        call.name = call.name or _name(fragment)
-        call.pieces += filter(None, [_piece(fragment)])
-        call.ids.update(filter(None, [call_id]))
-    return [call.fragments for call in calls]
-
-
-def _latest(calls: list[_Call], fragment: Json) -> _Call | None:
-    """The call that a fragment goes on with, unless it starts one."""
-    index, call_id = fragment.get("index"), _id(fragment)
-    there = [call for call in reversed(calls) if index is None or call.index == index]
-    if there:
-        return next((call for call in there if call_id in call.ids), there[0])
-    if not calls or _name(fragment):
-        return None
-    # Some servers count the chunks in the index.
-    if _piece(fragment):
-        return None if calls[-1].is_whole() else calls[-1]
-    return calls[-1] if not call_id and _inner(fragment).get("arguments") == "" else None
-
-
-def _starts(call: _Call, fragment: Json, name: str, renamed: bool, more_comes: bool) -> bool:
-    """Whether a fragment that names a tool starts a call, and does not repeat the head of this one."""
-    if name != call.name:
-        return renamed or bool(call.pieces)  # otherwise the name itself comes in pieces
-    if not call.is_whole():
-        return renamed and "custom" in fragment and bool(call.pieces)
-    piece, so_far = _piece(fragment), _arguments(call.pieces)
-    if _id(fragment) in call.ids:
-        return so_far != "{}" and _parsed(piece) not in (None, {}, _parsed(so_far))
-    return more_comes
-
-
-def whole_call(fragments: list[Json]) -> Json:
-    """It keeps its first id."""
-    call: Json = {}
-    for fragment in fragments:
-        for name, value in fragment.items():
-            if name in _INNER:
-                call.setdefault(name, []).append(obj(value))
-            elif value and name != "index" and not (name == "id" and name in call):
-                call[name] = value
-    return {name: whole_function(value) if name in _INNER else value for name, value in call.items()}
-
-
-def whole_function(fragments: list[Json]) -> Json:
-    pieces: dict[str, list[str]] = {}
-    for fragment in fragments:
-        for name, value in present(**fragment).items():
-            known = pieces.setdefault(name, [])
-            if name != "name" or value != "".join(known):  # some servers repeat the name in every fragment
-                known.append(arguments_text(value))
-    return {name: _arguments(all_) if name == "arguments" else "".join(all_) for name, all_ in pieces.items()}
-
-
-def _arguments(pieces: list[str]) -> str:
-    """Pieces are joined. If that gives no JSON, the server may have padded or repeated them."""
-    pieces = [piece for piece in pieces if piece]
-    text = "".join(pieces)
-    if len(pieces) < 2 or _parsed(text) is not None:
-        return text
-    *earlier, last = pieces
-    if _parsed(last) is not None and (
-        last.startswith(earlier[-1]) or _parsed("".join(earlier)) == _parsed(last)
-    ):
-        return last
-    unpadded = text.removeprefix("{}"), text.removesuffix("{}")
-    return next((one for one in unpadded if _parsed(one) is not None), text)
-
-
-def _parsed(arguments: str) -> Json | None:
-    return ToolCall("", "", arguments).parsed() if arguments else None
-
-
-def _inner(fragment: Json) -> Json:
-    return obj(fragment.get("function")) or obj(fragment.get("custom"))
-
-
-def _id(fragment: Json) -> str:
-    return str(fragment.get("id") or "")
-
-
-def _name(fragment: Json) -> str:
-    return text_of(_inner(fragment).get("name"))
-
-
-def _piece(fragment: Json) -> str:
-    inner = _inner(fragment)
-    return arguments_text(inner.get("arguments", inner.get("input")))
-
-
-_TEXT_FIELDS = ("refusal", *thinking.FIELDS)
-_GROWING = ("text", "thinking", "reasoning", "content", "summary", "signature")
-
-
-def assemble(events: Iterable[Json]) -> Json:
-    """A stream is whole if it gives a finish reason, or says something and then `[DONE]`."""
-    body: Json = {}
-    choices: dict[int, Json] = {}
-    done = False
-    for event in events:
-        if event.get("error") or event.get("object") == "error":
-            return {"error": event.get("error") or event}
-        done = event is sse.DONE
-        body.update(present(**{name: value for name, value in event.items() if name != "choices"}))
-        body.update(present(usage=obj(event.get("x_groq")).get("usage")))
-        for piece in objects(event.get("choices")):
-            index = count(piece.get("index"))
-            _add(choices.setdefault(index, {"index": index, "message": {"role": "assistant"}}), piece)
-    ended = [choice.get("finish_reason") or (done and _says_something(choice)) for choice in choices.values()]
-    if not (ended and all(ended)):
-        raise MalformedReply("the stream ended with no finish reason")
-    for message in (choice["message"] for choice in choices.values()):
-        if "tool_calls" in message:
-            message["tool_calls"] = [*map(whole_call, grouped(message["tool_calls"]))]
-        if "function_call" in message:
-            message["function_call"] = whole_function(message["function_call"])
-    return {**body, "object": "chat.completion", "choices": [choices[index] for index in sorted(choices)]}
-
-
-def _says_something(choice: Json) -> bool:
-    return any(value for name, value in choice["message"].items() if name != "role")
-
-
-def _add(choice: Json, piece: Json) -> None:
-    ending = {name: piece.get(name) or None for name in ("finish_reason", "native_finish_reason", "error")}
-    choice.update(present(**ending))
-    if tokens := objects(obj(piece.get("logprobs")).get("content")):
-        choice.setdefault("logprobs", {"content": []})["content"] += tokens
-    message, delta = choice["message"], obj(piece.get("delta"))
-    if "delta" not in piece and not _says_something(choice):  # a whole reply, sent as one event
-        delta = obj(piece.get("message"))
-    for name, value in present(**delta).items():
-        if name == "content":
-            message[name] = _content(message.get(name, ""), value)
-        elif name in _TEXT_FIELDS:
-            message[name] = message.get(name, "") + thinking.words_of(value)
-        elif name in ("tool_calls", "function_call"):
-            if fragments := [fragment for fragment in parts_of(value) if fragment]:
-                message.setdefault(name, []).extend(fragments)
-        elif name == "reasoning_details":
-            message.setdefault(name, []).extend(objects(value))
-        elif name == "thinking_blocks":
-            _extend(message.setdefault(name, []), objects(value))
-        else:
-            message[name] = value
-
-
-def _content(so_far: str | list[Json], value: Any) -> str | list[Json]:
-    """A string, until a thought comes as a part."""
-    if isinstance(so_far, str) and not any(map(is_thought, parts_of(value))):
-        return so_far + text_of(value)
-    parts = _as_parts(so_far) if isinstance(so_far, str) else so_far
-    _extend(parts, _as_parts(value))
-    return parts
-
-
-def _as_parts(value: Any) -> list[Json]:
-    return [{"type": "text", "text": value}] if value and isinstance(value, str) else parts_of(value)
-
-
-def _extend(parts: list[Json], pieces: list[Json]) -> None:
-    """A piece of the same sort as the last part goes on with it."""
-    for piece in pieces:
-        last = parts[-1] if parts else None
-        if last is None or any(last.get(name) != piece.get(name) for name in ("type", "thought", "data")):
-            parts.append({name: copy(value) for name, value in piece.items()})
-            continue
-        for name, value in present(**piece).items():
-            grows = name in _GROWING and isinstance(value, str | list) and type(last.get(name)) is type(value)
-            if grows:
-                last[name] += value
-            else:
-                last[name] = value
-
+_TEXT_FIELDS = ("refusal", *REASONING_FIELDS)
+_STREAMED_KEYS = ("text", "thinking", "reasoning", "content", "summary", "signature")
 
 _FINISH: dict[str, StopReason] = {
     "length": "length",
@@ -257,13 +60,17 @@ _FINISH: dict[str, StopReason] = {
     "insufficient_system_resource": "error",
 }
 
+_DECORATION = " \t\n*_`\"'[(<=:"
+_ENOUGH_MASS = 0.5
+
 
 def build(model: str, request: Request, params: Params) -> Json:
+    """The body of a request."""
     logprobs = request.config.want_probabilities and request.config.answers is not None
     return present(
         model=model,
-        messages=list(request.messages),
-        tools=list(request.tools) or None,
+        messages=list(_wire_messages(request.messages)),
+        tools=wire_tools(request.tools) or None,
         tool_choice="required" if request.config.must_call else None,
         max_tokens=params.max_tokens,
         temperature=params.temperature,
@@ -277,7 +84,50 @@ def build(model: str, request: Request, params: Params) -> Json:
     )
 
 
+def wire_tools(tools: Sequence[ToolSpec]) -> list[Json]:
+    """The definitions of the tools, without the keys that only knowdo reads."""
+    if all(tool.keys() <= {"type", "function"} for tool in tools):
+        return [dict(tool) for tool in tools]
+    return translate_tools(tools, "chat", lambda function: {"type": "function", "function": function})
+
+
+def _wire_messages(messages: Sequence[Message]) -> Iterator[Json]:
+    """Only a user message can hold images and files, so those in tool results follow in one."""
+    moved: list[Json] = []
+    for message in messages:
+        if moved and message["role"] != "tool":
+            yield {"role": "user", "content": moved}
+            moved = []
+        yield _wire_message(message, moved)
+    if moved:
+        yield {"role": "user", "content": moved}
+
+
+def _wire_message(message: Message, moved: list[Json]) -> Json:
+    """A message with no origin key is already in this format, and may hold a server's own fields."""
+    wire: Json = {name: value for name, value in message.items() if name not in (*ORIGIN_KEYS, "is_error")}
+    if len(wire) == len(message):
+        return wire
+    role, own = message["role"], message.get("chat_fields", {})
+
+    def translate(part: Json) -> Json | None:
+        if role == "user" or part["type"] in ("text", "refusal"):
+            return part
+        if role != "tool":
+            return None
+        moved.append(part)
+        return text_part(f"[{part['type']} in the next user message]")
+
+    wire.pop("reasoning", None)
+    has_reasoning = reasoning_in_fields(own) or reasoning_in_parts(own.get("content"))
+    prefix = error_prefix(message) or ("" if has_reasoning else think_prefix(message))
+    content = translate_content(message, translate, prefix)
+    wire["content"] = content if content or message.get("tool_calls") else ""
+    return wire | own
+
+
 def parse(body: Json) -> ModelOutput:
+    """The reply in a response's body. Raises MalformedReply if it holds none."""
     choice = next(iter(objects(body.get("choices"))), {})
     reason = str(choice.get("finish_reason"))
     finish = _FINISH.get(reason.partition(":")[0].lower(), "stop")
@@ -292,7 +142,7 @@ def parse(body: Json) -> ModelOutput:
     calls = _tool_calls(message)
     return ModelOutput(
         text,
-        thinking.once(thinking.in_fields(message), thinking.in_parts(message.get("content")), inline),
+        join_unique(reasoning_in_fields(message), reasoning_in_parts(message.get("content")), inline),
         calls,
         "refused" if refusal else finish,
         _usage(body),
@@ -303,7 +153,7 @@ def parse(body: Json) -> ModelOutput:
 
 
 def _turn(message: Json, calls: tuple[ToolCall, ...]) -> Json:
-    """The server's own message, which may hold signatures, with its calls made whole."""
+    """The message to send back: the server's own, which may hold signatures, with complete calls."""
     turn = assistant_message("", calls)
     for whole, own in zip(turn["tool_calls"], objects(message.get("tool_calls")), strict=False):
         whole.update({k: v for k, v in own.items() if v and k not in (*whole, "custom", "index")})
@@ -341,13 +191,6 @@ def _usage(body: Json) -> Usage | None:
     )
     reasoning = count(obj(usage.get("completion_tokens_details")).get("reasoning_tokens"))
     return Usage(prompt, written + hidden, count(cached), reasoning or hidden)
-
-
-FORMAT = WireFormat("/chat/completions", bearer, build, parse, assemble)
-
-
-_DECORATION = " \t\n*_`\"'[(<=:"
-_ENOUGH_MASS = 0.5
 
 
 def answer_probabilities(body: Json, answers: Answers) -> dict[str, float] | None:
@@ -390,3 +233,227 @@ def _shares(alternatives: list[Json], options: tuple[str, ...]) -> dict[str, flo
     if len(alternatives) < 2 or total < _ENOUGH_MASS:
         return None
     return {option: share / total for option, share in mass.items()}
+
+
+def assemble(events: Iterable[Json]) -> Json:
+    """Join a stream's events into a body.
+
+    A stream is complete if it gives a finish reason, or has some content and then `[DONE]`.
+    """
+    body: Json = {}
+    choices: dict[int, Json] = {}
+    done = False
+    for event in events:
+        if event.get("error") or event.get("object") == "error":
+            return {"error": event.get("error") or event}
+        done = event is sse.DONE
+        body.update(present(**{name: value for name, value in event.items() if name != "choices"}))
+        body.update(present(usage=obj(event.get("x_groq")).get("usage")))
+        for piece in objects(event.get("choices")):
+            index = count(piece.get("index"))
+            _add_delta(choices.setdefault(index, {"index": index, "message": {"role": "assistant"}}), piece)
+    ended = [choice.get("finish_reason") or (done and _says_something(choice)) for choice in choices.values()]
+    if not (ended and all(ended)):
+        raise MalformedReply("the stream ended with no finish reason")
+    for message in (choice["message"] for choice in choices.values()):
+        if "tool_calls" in message:
+            message["tool_calls"] = [*map(_join_call, grouped(message["tool_calls"]))]
+        if "function_call" in message:
+            message["function_call"] = _join_function(message["function_call"])
+    return {**body, "object": "chat.completion", "choices": [choices[index] for index in sorted(choices)]}
+
+
+def _says_something(choice: Json) -> bool:
+    return any(value for name, value in choice["message"].items() if name != "role")
+
+
+def _add_delta(choice: Json, piece: Json) -> None:
+    ending = {name: piece.get(name) or None for name in ("finish_reason", "native_finish_reason", "error")}
+    choice.update(present(**ending))
+    if tokens := objects(obj(piece.get("logprobs")).get("content")):
+        choice.setdefault("logprobs", {"content": []})["content"] += tokens
+    message, delta = choice["message"], obj(piece.get("delta"))
+    if "delta" not in piece and not _says_something(choice):  # a whole reply, sent as one event
+        delta = obj(piece.get("message"))
+    for name, value in present(**delta).items():
+        if name == "content":
+            message[name] = _add_content(message.get(name, ""), value)
+        elif name in _TEXT_FIELDS:
+            message[name] = message.get(name, "") + thought_text(value)
+        elif name in ("tool_calls", "function_call"):
+            if fragments := [fragment for fragment in parts_of(value) if fragment]:
+                message.setdefault(name, []).extend(fragments)
+        elif name == "reasoning_details":
+            message.setdefault(name, []).extend(objects(value))
+        elif name == "thinking_blocks":
+            _extend_parts(message.setdefault(name, []), objects(value))
+        else:
+            message[name] = value
+
+
+def _add_content(so_far: str | list[Json], value: Any) -> str | list[Json]:
+    """The content with one more delta. It stays a string until reasoning comes as a part."""
+    if isinstance(so_far, str) and not any(map(is_thought, parts_of(value))):
+        return so_far + text_of(value)
+    parts = _as_parts(so_far) if isinstance(so_far, str) else so_far
+    _extend_parts(parts, _as_parts(value))
+    return parts
+
+
+def _as_parts(value: Any) -> list[Json]:
+    return [{"type": "text", "text": value}] if value and isinstance(value, str) else parts_of(value)
+
+
+def _extend_parts(parts: list[Json], pieces: list[Json]) -> None:
+    """Add pieces to a list of parts. A piece of the same kind as the last part continues it."""
+    for piece in pieces:
+        last = parts[-1] if parts else None
+        if last is None or any(last.get(name) != piece.get(name) for name in ("type", "thought", "data")):
+            parts.append({name: copy(value) for name, value in piece.items()})
+            continue
+        for name, value in present(**piece).items():
+            grows = (
+                name in _STREAMED_KEYS
+                and isinstance(value, str | list)
+                and type(last.get(name)) is type(value)
+            )
+            if grows:
+                last[name] += value
+            else:
+                last[name] = value
+
+
+@dataclass
+class _StreamedCall:
+    """The fragments of one streamed tool call, so far."""
+
+    index: Any
+    name: str = ""
+    fragments: list[Json] = field(default_factory=list)
+    pieces: list[str] = field(default_factory=list)
+    ids: set[str] = field(default_factory=set)
+
+    def is_whole(self) -> bool:
+        """Whether its arguments are already a JSON object."""
+        ends = bool(self.pieces) and self.pieces[-1].rstrip()[-1:] in ("}", "")
+        return ends and _parse_object(_join_arguments(self.pieces)) is not None
+
+
+def grouped(fragments: list[Json]) -> list[list[Json]]:
+    """Sort the fragments of streamed tool calls into one list for each call.
+
+    Neither ids nor indices can be trusted: servers change a call's id in every chunk, give parallel calls
+    one index or one id, and leave either out. A call starts at a name, once the last call is complete.
+    """
+    calls: list[_StreamedCall] = []
+    names = {_id(one): _name(one) for one in reversed(fragments) if _id(one) and _name(one)}
+    last_use = {_id(one): at for at, one in enumerate(fragments)}
+    last_piece = max((at for at, one in enumerate(fragments) if _arguments_piece(one)), default=-1)
+    for at, fragment in enumerate(fragments):
+        call, call_id = _continued_call(calls, fragment), _id(fragment)
+        if call:
+            renamed = bool(call_id and call.ids and call_id not in call.ids)
+            name = _name(fragment) or (names.get(call_id, "") if renamed else "")
+            resumes = renamed and any(last_use[known] > at for known in call.ids)
+            if (
+                name
+                and call.name
+                and (resumes or _starts_call(call, fragment, name, renamed, at <= last_piece))
+            ):
+                call = None
+        if call is None:
+            calls.append(call := _StreamedCall(fragment.get("index")))
+        call.fragments.append(fragment)
+        call.name = call.name or _name(fragment)
+        call.pieces += filter(None, [_arguments_piece(fragment)])
+        call.ids.update(filter(None, [call_id]))
+    return [call.fragments for call in calls]
+
+
+def _continued_call(calls: list[_StreamedCall], fragment: Json) -> _StreamedCall | None:
+    """The call that a fragment continues, unless it starts a new one."""
+    index, call_id = fragment.get("index"), _id(fragment)
+    there = [call for call in reversed(calls) if index is None or call.index == index]
+    if there:
+        return next((call for call in there if call_id in call.ids), there[0])
+    if not calls or _name(fragment):
+        return None
+    # Some servers count the chunks in the index.
+    if _arguments_piece(fragment):
+        return None if calls[-1].is_whole() else calls[-1]
+    return calls[-1] if not call_id and _inner(fragment).get("arguments") == "" else None
+
+
+def _starts_call(call: _StreamedCall, fragment: Json, name: str, renamed: bool, more_comes: bool) -> bool:
+    """Whether a fragment that names a tool starts a call, and does not repeat the head of this one."""
+    if name != call.name:
+        return renamed or bool(call.pieces)  # otherwise the name itself comes in pieces
+    if not call.is_whole():
+        return renamed and "custom" in fragment and bool(call.pieces)
+    piece, so_far = _arguments_piece(fragment), _join_arguments(call.pieces)
+    if _id(fragment) in call.ids:
+        return so_far != "{}" and _parse_object(piece) not in (None, {}, _parse_object(so_far))
+    return more_comes
+
+
+def _join_call(fragments: list[Json]) -> Json:
+    """One call from its fragments. It keeps its first id."""
+    call: Json = {}
+    for fragment in fragments:
+        for name, value in fragment.items():
+            if name in _CALL_KINDS:
+                call.setdefault(name, []).append(obj(value))
+            elif value and name != "index" and not (name == "id" and name in call):
+                call[name] = value
+    return {name: _join_function(value) if name in _CALL_KINDS else value for name, value in call.items()}
+
+
+def _join_function(fragments: list[Json]) -> Json:
+    pieces: dict[str, list[str]] = {}
+    for fragment in fragments:
+        for name, value in present(**fragment).items():
+            known = pieces.setdefault(name, [])
+            if name != "name" or value != "".join(known):  # some servers repeat the name in every fragment
+                known.append(arguments_text(value))
+    return {
+        name: _join_arguments(all_) if name == "arguments" else "".join(all_) for name, all_ in pieces.items()
+    }
+
+
+def _join_arguments(pieces: list[str]) -> str:
+    """The pieces, joined. If that gives no JSON, the server may have padded or repeated them."""
+    pieces = [piece for piece in pieces if piece]
+    text = "".join(pieces)
+    if len(pieces) < 2 or _parse_object(text) is not None:
+        return text
+    *earlier, last = pieces
+    if _parse_object(last) is not None and (
+        last.startswith(earlier[-1]) or _parse_object("".join(earlier)) == _parse_object(last)
+    ):
+        return last
+    unpadded = text.removeprefix("{}"), text.removesuffix("{}")
+    return next((one for one in unpadded if _parse_object(one) is not None), text)
+
+
+def _parse_object(arguments: str) -> Json | None:
+    return ToolCall("", "", arguments).parsed() if arguments else None
+
+
+def _inner(fragment: Json) -> Json:
+    return obj(fragment.get("function")) or obj(fragment.get("custom"))
+
+
+def _id(fragment: Json) -> str:
+    return str(fragment.get("id") or "")
+
+
+def _name(fragment: Json) -> str:
+    return text_of(_inner(fragment).get("name"))
+
+
+def _arguments_piece(fragment: Json) -> str:
+    inner = _inner(fragment)
+    return arguments_text(inner.get("arguments", inner.get("input")))
+
+
+FORMAT = WireFormat("/chat/completions", bearer, build, parse, assemble)

@@ -1,4 +1,4 @@
-"""What the providers' wire formats share."""
+"""What the providers' wire formats share, and helpers for reading JSON that may have any shape."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -9,10 +9,16 @@ from knowdo.core.model import ModelOutput, Request
 from knowdo.core.types import Json
 
 LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
-_THOUGHTS = (
+_THOUGHT_TYPES = (
     *("thinking", "think", "thought", "redacted_thinking"),
     *("reasoning", "reasoning_text", "reasoning_content", "reasoning.text", "reasoning.summary"),
 )
+
+REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking", "reasoning_text")
+"""The fields of a message that may hold reasoning. A server that fills several repeats one text."""
+REASONING_LISTS = ("reasoning_details", "thinking_blocks")
+_THOUGHT_KEYS = ("thinking", "reasoning", "text", "content", "summary", "reasoningContent", "reasoningText")
+_MAX_DEPTH = 5
 
 
 class MalformedReply(ValueError):
@@ -33,42 +39,50 @@ class Params:
 
 @dataclass(frozen=True)
 class WireFormat:
+    """How to call one kind of API, and how to read its replies."""
+
     path: str
     headers: Callable[[str | None], dict[str, str]]
     build: Callable[[str, Request, Params], Json]
     parse: Callable[[Json], ModelOutput]
     assemble: Callable[[Iterable[Json]], Json]
-    """A stream's events as the body that the same call would have given unstreamed."""
+    """Joins a stream's events into the body that the same call would have given unstreamed."""
 
 
 def bearer(key: str | None) -> dict[str, str]:
+    """The header that sends an API key, if there is one."""
     return {"authorization": f"Bearer {key}"} if key else {}
 
 
 def present(**fields: Any) -> Json:
+    """The fields that are not None."""
     return {name: value for name, value in fields.items() if value is not None}
 
 
 def obj(value: Any) -> Json:
+    """The value if it is a JSON object, and otherwise an empty one."""
     return value if isinstance(value, dict) else {}
 
 
 def objects(value: Any) -> list[Json]:
+    """The JSON objects in a list. Any other value has none."""
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
 def count(value: Any) -> int:
+    """The value as a count, or 0 if it cannot be one."""
     return int(value) if isinstance(value, int | float) and 0 <= value < 2**53 else 0
 
 
 def parts_of(content: Any) -> list[Json]:
-    """Of a list of parts, or of one that comes alone."""
+    """The content parts in a list, or a single part as a list."""
     return [content] if isinstance(content, dict) else objects(content)
 
 
 def is_thought(part: Json) -> bool:
+    """Whether a content part holds reasoning, in any server's spelling."""
     kind = part.get("type")
-    return kind in _THOUGHTS or part.get("thought") is True or (not kind and "reasoningContent" in part)
+    return kind in _THOUGHT_TYPES or part.get("thought") is True or (not kind and "reasoningContent" in part)
 
 
 def text_of(content: Any) -> str:
@@ -87,46 +101,47 @@ def limit_of(body: Json) -> int | None:
 
 
 def arguments_text(arguments: Any) -> str:
+    """A tool call's arguments as text, whether a server sent text or an object."""
     if arguments is None:
         return ""
     return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
 
 
 def joined(*parts: str) -> str:
+    """The parts that are not empty, one to a line."""
     return "\n".join(part for part in parts if part)
 
 
-FIELDS = ("reasoning", "reasoning_content", "thinking", "reasoning_text")
-"""Of a message. Servers that fill several repeat one text in them."""
-LISTS = ("reasoning_details", "thinking_blocks")
-_WORDS = ("thinking", "reasoning", "text", "content", "summary", "reasoningContent", "reasoningText")
-_MAX_DEPTH = 5
-
-
-def words_of(value: Any, depth: int = 0) -> str:
-    """The words of a thought, which is a string, a part or a list of them, nested in any way."""
+def thought_text(value: Any, depth: int = 0) -> str:
+    """The text of a thought, which is a string, a part or a list of them, nested in any way."""
     if isinstance(value, str):
         return value
     if depth > _MAX_DEPTH:
         return ""
     if isinstance(value, list):
-        return "".join(words_of(item, depth + 1) for item in value)
+        return "".join(thought_text(item, depth + 1) for item in value)
     part = obj(value)
     if part.get("redacted"):
         return ""
-    found = [words_of(part[name], depth + 1) for name in _WORDS if name in part]
+    found = [thought_text(part[name], depth + 1) for name in _THOUGHT_KEYS if name in part]
     return next(filter(str.strip, found), "".join(found[:1]))
 
 
-def in_fields(message: Json) -> str:
-    """From the first field that is not blank."""
-    return next(filter(None, (words_of(message.get(name)).strip() for name in (*FIELDS, *LISTS))), "")
+def reasoning_in_fields(message: Json) -> str:
+    """A message's reasoning, from the first of its reasoning fields that is not blank."""
+    return next(
+        filter(
+            None, (thought_text(message.get(name)).strip() for name in (*REASONING_FIELDS, *REASONING_LISTS))
+        ),
+        "",
+    )
 
 
-def in_parts(content: Any) -> str:
-    return joined(*(words_of(part).strip() for part in parts_of(content) if is_thought(part)))
+def reasoning_in_parts(content: Any) -> str:
+    """The reasoning among a message's content parts."""
+    return joined(*(thought_text(part).strip() for part in parts_of(content) if is_thought(part)))
 
 
-def once(*thoughts: str) -> str:
-    """Joined, without the copies that a server leaves when it sends a thought in two places."""
+def join_unique(*thoughts: str) -> str:
+    """The thoughts joined without repeats, since a server may send one in two places."""
     return joined(*dict.fromkeys(thoughts))

@@ -15,7 +15,7 @@ from knowdo.core.types import Json
 from knowdo.providers import sse
 from knowdo.providers.common import MalformedReply, WireFormat, limit_of, obj, objects
 
-Kind = Literal[
+FailureKind = Literal[
     "rate", "money", "transient", "overflow", "policy", "auth", "missing", "generation", "tools", "request"
 ]
 """`generation` is output that the server could not parse; `tools` is a server or model that takes none."""
@@ -36,7 +36,7 @@ _GENERATION = _any(
 )
 # Ollama passes on its JSON decoder's words, which under a 400 are about the request instead.
 _BAD_JSON = _any(r"^invalid character '.{1,6}' (looking for|after|in) ", r"^unexpected end of JSON input")
-_MONEY = _any(
+_BILLING = _any(
     r"insufficient_(quota|balance)|credit_balance_exhausted|billing_(error|not_active|hard_limit)",
     r"(spend|usage)_limit_(exceeded|reached)|blocked_api_access",
     r"specified API usage limits|credit balance is too low|insufficient (balance|credits)",
@@ -99,18 +99,65 @@ _REFUSED = _any(
     r"Cannot (use|have) |prefill is incompatible|too large to process|UnsupportedParamsError",
 )
 _INVALID = _any(r"invalid_request_error|INVALID_ARGUMENT|BadRequestError|ValidationException")
-_PASSING = (408, 409, 424, 498, 499)
-_READ = 2000  # characters of a message; the rest can only be an echo of the request or the output
+_TRANSIENT_STATUSES = (408, 409, 424, 498, 499)
+_MAX_MESSAGE = 2000  # characters of a message; the rest can only be an echo of the request or the output
+
+MAX_DEPTH = 100
+
+_SECONDS = {"ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_DURATION = r"(\d{1,9}(?:\.\d+)?) ?(ms|[smh])"
+_RETRY_HINT = re.compile(rf"(?:retry (?:in|after) |try again in |retryDelay': ')((?:{_DURATION})+)", re.I)
 
 
-def kind_of(status: int, message: str, codes: str, waits: bool) -> Kind:
-    """`codes` are the error's other fields, as text. `waits` says that the server named a wait."""
-    message = message[:_READ]
+@dataclass(frozen=True)
+class Failure:
+    """A call that failed, and in what way."""
+
+    kind: FailureKind
+    status: int
+    message: str
+    param: str = ""
+    wait: float | None = None
+    """Seconds that the server asked us to wait."""
+    raw: Any = None
+
+    def __str__(self) -> str:
+        return f"HTTP {self.status}: {one_line(self.message)}" if self.status else one_line(self.message)
+
+
+def read(
+    wire: WireFormat, status: int, headers: Mapping[str, str], text: str, sent: Json | None = None
+) -> ModelOutput | Failure:
+    """The reply in an HTTP response, or its failure.
+
+    Status 200 proves nothing: an error can come in the body, in a choice or in mid-stream. `sent` is the
+    request's body. Its token limit tells whether a reply with no finish reason was cut.
+    """
+    ok = 200 <= status < 300
+    try:
+        body = wire.assemble(sse.events(text)) if ok and sse.is_stream(text) else _decode(text)
+        error = body.get("error") or next(iter(objects(body.get("choices"))), {}).get("error")
+        error = error or (body if body.get("object") == "error" else None)
+        if _too_deep(body):
+            raise MalformedReply(f"the body is nested deeper than {MAX_DEPTH} levels")
+        if ok and not error:
+            return _mark_length_cutoff(wire.parse(body), body, limit_of(sent or {}))
+    except MalformedReply as problem:
+        if ok:
+            return Failure("transient", status, f"{problem}: {one_line(text, 80)!r}")
+        return _classify(status, headers, {"message": text[:1000]}, None)
+    error = error or body.get("detail") or body
+    return _classify(status, headers, error if isinstance(error, dict) else {"message": error}, body)
+
+
+def failure_kind(status: int, message: str, codes: str, waits: bool) -> FailureKind:
+    """Classify an error. `codes` are its other fields, as text. `waits` says that it names a wait."""
+    message = message[:_MAX_MESSAGE]
     said = f"{message}\n{codes}"
     # First, since such an error quotes the model's output, which may hold any words.
     if _GENERATION.search(said) or (status not in range(400, 500) and _BAD_JSON.search(message)):
         return "generation"
-    if _MONEY.search(said) or (status == 402 and not waits):
+    if _BILLING.search(said) or (status == 402 and not waits):
         return "money"
     if status == 429 and ("PerDay" in codes or (_DAILY.search(message) and not waits)):
         return "money"
@@ -134,55 +181,11 @@ def kind_of(status: int, message: str, codes: str, waits: bool) -> Kind:
         return "request" if _INVALID.search(codes) or _REFUSED.search(message) else "transient"
     if status == 501 or (status == 500 and _REFUSED.search(message)):
         return "request"
-    return "transient" if status in _PASSING or status >= 500 else "request"
+    return "transient" if status in _TRANSIENT_STATUSES or status >= 500 else "request"
 
 
-MAX_DEPTH = 100
-
-_SECONDS = {"ms": 1e-3, "s": 1, "m": 60, "h": 3600}
-_SPAN = r"(\d{1,9}(?:\.\d+)?) ?(ms|[smh])"
-_HINT = re.compile(rf"(?:retry (?:in|after) |try again in |retryDelay': ')((?:{_SPAN})+)", re.I)
-
-
-@dataclass(frozen=True)
-class Failure:
-    kind: Kind
-    status: int
-    message: str
-    param: str = ""
-    wait: float | None = None
-    """Seconds that the server asked us to wait."""
-    raw: Any = None
-
-    def __str__(self) -> str:
-        return f"HTTP {self.status}: {one_line(self.message)}" if self.status else one_line(self.message)
-
-
-def read(
-    wire: WireFormat, status: int, headers: Mapping[str, str], text: str, sent: Json | None = None
-) -> ModelOutput | Failure:
-    """Status 200 proves nothing: an error can come in the body, in a choice or in mid-stream.
-
-    `sent` is the request's body. Its token limit tells whether a reply with no finish reason was cut.
-    """
-    ok = 200 <= status < 300
-    try:
-        body = wire.assemble(sse.events(text)) if ok and sse.is_stream(text) else _decode(text)
-        error = body.get("error") or next(iter(objects(body.get("choices"))), {}).get("error")
-        error = error or (body if body.get("object") == "error" else None)
-        if _too_deep(body):
-            raise MalformedReply(f"the body is nested deeper than {MAX_DEPTH} levels")
-        if ok and not error:
-            return _ended(wire.parse(body), body, limit_of(sent or {}))
-    except MalformedReply as problem:
-        if ok:
-            return Failure("transient", status, f"{problem}: {one_line(text, 80)!r}")
-        return _classify(status, headers, {"message": text[:1000]}, None)
-    error = error or body.get("detail") or body
-    return _classify(status, headers, error if isinstance(error, dict) else {"message": error}, body)
-
-
-def _ended(reply: ModelOutput, body: Json, limit: int | None) -> ModelOutput:
+def _mark_length_cutoff(reply: ModelOutput, body: Json, limit: int | None) -> ModelOutput:
+    """A reply that gives no finish reason and used all its tokens was cut off."""
     choice = next(iter(objects(body.get("choices"))), {})
     stated = choice.get("finish_reason") or any(map(body.get, ("stop_reason", "status", "done_reason")))
     if stated or not limit or reply.finish != "stop":
@@ -219,8 +222,8 @@ def _classify(status: int, headers: Mapping[str, str], error: Json, raw: Any) ->
     names = [str(holder[field]) for holder in holders for field in fields if holder.get(field)]
     inner = next((int(name) for name in names if re.fullmatch("[45][0-9][0-9]", name)), None)
     codes = " ".join([*names, param, headers.get("x-amzn-errortype", ""), str(details or "")])
-    wait = _wait(headers, f"{message} {details}")
-    kind = kind_of(inner if status < 300 and inner else status, message, codes, wait is not None)
+    wait = _retry_after(headers, f"{message} {details}")
+    kind = failure_kind(inner if status < 300 and inner else status, message, codes, wait is not None)
     return Failure(kind, status, message, param, wait, raw)
 
 
@@ -235,8 +238,8 @@ def _message(error: Json) -> str:
     return f"{message}: {behind}" if behind else str(message)
 
 
-def _wait(headers: Mapping[str, str], text: str) -> float | None:
-    spans = re.findall(_SPAN, hint[1].lower()) if (hint := _HINT.search(text)) else []
+def _retry_after(headers: Mapping[str, str], text: str) -> float | None:
+    spans = re.findall(_DURATION, hint[1].lower()) if (hint := _RETRY_HINT.search(text)) else []
     hinted = str(sum(float(number) * _SECONDS[unit] for number, unit in spans)) if spans else ""
     after = headers.get("retry-after", "")
     for value, scale in (

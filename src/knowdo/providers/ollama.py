@@ -1,4 +1,4 @@
-"""Ollama's own chat API. Unlike its copy of OpenAI's, it can set the context length and refuse to cut."""
+"""Ollama's own chat API. Unlike its OpenAI-style one, it can set the context length and forbid truncation."""
 
 from collections.abc import Iterable, Sequence
 
@@ -17,6 +17,7 @@ from knowdo.providers.common import (
     present,
     text_of,
 )
+from knowdo.providers.content import error_prefix, inline_data, translate_content
 
 
 def build(model: str, request: Request, params: Params) -> Json:
@@ -26,7 +27,7 @@ def build(model: str, request: Request, params: Params) -> Json:
     return present(
         model=model,
         messages=_messages(request.messages),
-        tools=list(request.tools) or None,
+        tools=chat.wire_tools(request.tools) or None,
         think=params.thinking if effort is None else effort != "none" and effort,
         options=present(num_predict=params.max_tokens, temperature=params.temperature, seed=params.seed),
         logprobs=logprobs or None,
@@ -48,10 +49,12 @@ def _messages(messages: Sequence[Message]) -> list[Json]:
         ]
         names |= {call.id: call.name for call in calls}
         asked = [{"id": c.id, "function": {"name": c.name, "arguments": c.parsed() or {}}} for c in calls]
+        content = translate_content(message, _part, error_prefix(message))
         written.append(
             present(
-                role=message["role"],
-                content=text_of(message.get("content")),
+                role="system" if message["role"] == "developer" else message["role"],
+                content=text_of(content),
+                images=[part["image"] for part in objects(content) if "image" in part] or None,
                 thinking=message.get("reasoning"),
                 tool_calls=asked or None,
                 tool_call_id=message.get("tool_call_id"),
@@ -59,6 +62,14 @@ def _messages(messages: Sequence[Message]) -> list[Json]:
             )
         )
     return written
+
+
+def _part(part: Json) -> Json | None:
+    """Ollama takes text, and images as base64 data. It fetches no URL."""
+    kind, value = part["type"], part[part["type"]]
+    if kind == "image_url" and (inline := inline_data(value["url"])):
+        return {"image": inline[1]}
+    return {"text": value} if kind in ("text", "refusal") else None
 
 
 def parse(body: Json) -> ModelOutput:
@@ -83,7 +94,7 @@ def parse(body: Json) -> ModelOutput:
 
 
 def assemble(events: Iterable[Json]) -> Json:
-    """No stream is ever asked for."""
+    """Raise MalformedReply, since no stream is ever asked for."""
     raise MalformedReply("the reply is a stream, which was not asked for")
 
 

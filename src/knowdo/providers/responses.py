@@ -1,4 +1,4 @@
-"""OpenAI Responses."""
+"""The OpenAI Responses API."""
 
 from collections.abc import Iterable, Iterator
 from typing import Final
@@ -7,7 +7,6 @@ from knowdo.core.conversation import Message, ToolCall, assistant_message
 from knowdo.core.model import ModelOutput, Request, StopReason, Usage
 from knowdo.core.thinking import split_reasoning
 from knowdo.core.types import Json
-from knowdo.providers import common as thinking
 from knowdo.providers.common import (
     MalformedReply,
     Params,
@@ -19,19 +18,25 @@ from knowdo.providers.common import (
     obj,
     objects,
     present,
+    reasoning_in_parts,
     text_of,
+    thought_text,
 )
+from knowdo.providers.content import error_prefix, think_prefix, translate_content, translate_tools
 
-_OWN: Final = "responses_output"  # a turn's own items, whose encrypted reasoning must go back unchanged
+_ITEMS_KEY: Final = "responses_output"  # a turn's own items, whose encrypted reasoning must go back unchanged
 _INCOMPLETE: dict[str, StopReason] = {"max_output_tokens": "length", "content_filter": "refused"}
 
 
 def build(model: str, request: Request, params: Params) -> Json:
+    """The body of a request."""
     # Unlike Chat Completions, this API makes a schema strict unless told otherwise.
-    tools = [{"type": "function", "strict": False, **tool["function"]} for tool in request.tools]
+    tools = translate_tools(
+        request.tools, "responses", lambda own: {"type": "function", "strict": False, **own}
+    )
     return present(
         model=model,
-        input=[item for message in request.messages for item in _items(message)],
+        input=[item for message in request.messages for item in wire_items(message)],
         tools=tools or None,
         tool_choice="required" if request.config.must_call else None,
         max_output_tokens=params.max_tokens,
@@ -42,35 +47,50 @@ def build(model: str, request: Request, params: Params) -> Json:
     )
 
 
-def _items(message: Message) -> Iterator[Json]:
-    if _OWN in message:
-        yield from message[_OWN]
+def wire_items(message: Message) -> Iterator[Json]:
+    """The input items that stand for one message."""
+    if _ITEMS_KEY in message:
+        yield from message[_ITEMS_KEY]
         return
-    if message["role"] == "tool":
-        yield {
-            "type": "function_call_output",
-            "call_id": message["tool_call_id"],
-            "output": message["content"],
-        }
+    role = message["role"]
+    if role == "tool":
+        output = translate_content(message, _input_part, error_prefix(message))
+        yield {"type": "function_call_output", "call_id": message["tool_call_id"], "output": output}
         return
-    if message.get("content"):
-        yield {"role": message["role"], "content": message["content"]}
+    translate = _output_part if role == "assistant" else _input_part
+    if content := translate_content(message, translate, think_prefix(message)):
+        yield {"role": role, "content": content}
     for call in message.get("tool_calls") or ():
         yield {"type": "function_call", "call_id": call["id"], **call["function"]}
 
 
+def _input_part(part: Json) -> Json | None:
+    kind, value = part["type"], part[part["type"]]
+    if kind == "image_url":
+        return {"type": "input_image", "image_url": value["url"], "detail": value.get("detail", "auto")}
+    if kind == "file":
+        return {"type": "input_file", **value}
+    return {"type": "input_text", "text": value} if kind in ("text", "refusal") else None
+
+
+def _output_part(part: Json) -> Json | None:
+    if part["type"] == "text":
+        return {"type": "output_text", "text": part["text"]}
+    return part if part["type"] == "refusal" else None
+
+
 def parse(body: Json) -> ModelOutput:
+    """The reply in a response's body. Raises MalformedReply if it holds none."""
     if not isinstance(body.get("output"), list):
         raise MalformedReply("the body is not a Responses reply")
     items = objects(body["output"])
     messages = [item for item in items if item.get("type") == "message"]
     thoughts = [
-        thinking.words_of(item.get("content")).strip()
-        or joined(*map(thinking.words_of, objects(item.get("summary"))))
+        thought_text(item.get("content")).strip() or joined(*map(thought_text, objects(item.get("summary"))))
         for item in items
         if item.get("type") == "reasoning"
     ]
-    thoughts += [thinking.in_parts(m.get("content")) for m in messages]
+    thoughts += [reasoning_in_parts(m.get("content")) for m in messages]
     thoughts += [text_of(m.get("content")) for m in messages if m.get("phase") == "commentary"]
     inline, text = split_reasoning(
         joined(*(text_of(m.get("content")) for m in messages if m.get("phase") != "commentary"))
@@ -88,7 +108,7 @@ def parse(body: Json) -> ModelOutput:
     status, reason = body.get("status") or "completed", str(obj(body.get("incomplete_details")).get("reason"))
     finish = "refused" if refusal else "stop" if status == "completed" else _INCOMPLETE.get(reason, "error")
     detail = refusal or (f"status {status}, reason {reason}" if finish in ("refused", "error") else "")
-    turn: Message | None = {**assistant_message(text, calls), _OWN: items} if calls else None
+    turn: Message | None = {**assistant_message(text, calls), _ITEMS_KEY: items} if calls else None
     reasoning = joined(*thoughts, inline)
     return ModelOutput(text, reasoning, calls, finish, _usage(body), detail=detail, raw=body, turn=turn)
 
@@ -105,6 +125,7 @@ def _usage(body: Json) -> Usage | None:
 
 
 def assemble(events: Iterable[Json]) -> Json:
+    """Join a stream's events into a body."""
     done = []
     for event in events:
         kind = event.get("type")

@@ -11,10 +11,11 @@ _START = re.compile(r"\ufeff?\s*(?:data:|error:|event:|id:|retry:|:)")
 _BLANK_LINE = re.compile(rb"\n\n|[\r\n]\r\n?")
 _BOM = "\ufeff".encode()
 DONE: Json = {}
-"""Stands for `[DONE]` among events. It is told by identity, and reads as an event that says nothing."""
+"""Stands for `[DONE]` among events. Test for it with `is`. To other code it is an empty event."""
 
 
 def is_stream(text: str) -> bool:
+    """Whether a response's text is a stream of events."""
     return bool(_START.match(text))
 
 
@@ -48,6 +49,7 @@ class Frames:
         self._held = bytearray()
 
     def feed(self, chunk: bytes) -> list[bytes]:
+        """Add bytes, and return the events that they complete."""
         held, frames, start = self._held, [], 0
         unsearched = max(0, len(held) - 2)
         held += chunk
@@ -59,18 +61,19 @@ class Frames:
         return frames
 
     def rest(self) -> bytes:
-        """Takes what came after the last whole event."""
+        """Remove and return what came after the last whole event."""
         rest, self._held = bytes(self._held), bytearray()
         return rest
 
 
 def reframed(frame: bytes, edit: Callable[[Json], bool]) -> bytes:
-    """The frame as it is, unless its data is a JSON object that `edit` changes in place and says so."""
+    """The frame after `edit` has changed its JSON in place. If `edit` returns False, its bytes stay."""
     payload = payload_of(frame)
     return with_payload(frame, payload) if payload is not None and edit(payload) else frame
 
 
 def payload_of(frame: bytes) -> Json | None:
+    """The JSON object in a frame's data, or None if it holds none."""
     lines = frame.removeprefix(_BOM).splitlines()
     try:
         payload = json.loads(b"\n".join(line[5:] for line in lines if line.startswith(b"data:")))
@@ -80,7 +83,7 @@ def payload_of(frame: bytes) -> Json | None:
 
 
 def with_payload(frame: bytes, payload: Json) -> bytes:
-    """A frame that has data, with other data. Its other lines and its line endings stay."""
+    """The frame with its data replaced. Its other lines and its line endings stay."""
     lines = frame.removeprefix(_BOM).splitlines(keepends=True)
     *earlier, last = (at for at, line in enumerate(lines) if line.startswith(b"data:"))
     ending = lines[last][len(lines[last].rstrip(b"\r\n")) :]
@@ -92,7 +95,7 @@ def with_payload(frame: bytes, payload: Json) -> bytes:
 
 
 def restreamed(text: str, edit: Callable[[list[Json]], Iterable[Json]]) -> str:
-    """`edit` may change events in place, leave some out and add new ones, but not reorder them."""
+    """A whole stream after `edit`, which may change, leave out and add events, but not reorder them."""
     cutter = Frames()
     frames = [*cutter.feed(text.encode(errors="surrogatepass")), cutter.rest()]
     payloads = [payload_of(frame) for frame in frames]

@@ -1,4 +1,8 @@
-"""Tool calls in plain text, for models that have no field for them."""
+"""Tool calls in plain text, for models that have no field for them.
+
+`offer` describes the tools in the system prompt. `calls_in` reads the calls in a reply, in the syntax that
+was asked for or in that of any common open model.
+"""
 
 import ast
 import json
@@ -11,7 +15,7 @@ from knowdo.core.conversation import Message, ToolCall, ToolSpec
 from knowdo.core.types import Json
 from knowdo.providers.common import arguments_text, obj, objects, text_of
 
-Found = tuple[str, str]
+_RawCall = tuple[str, str]
 """A tool's name, and the arguments as JSON, or as written if they cannot be read."""
 
 _NAME = r"([\w.-]{1,100})"
@@ -49,11 +53,187 @@ _GEMMA_END = re.compile(r"<tool_call\|>|<end_function_call>")
 _GEMMA_QUOTE = re.compile(r'<\|"\|>|<escape>')
 _SPECIAL = re.compile(rf"<{_BAR}[\w\u2581]+{_BAR}>|</\w+>|```")
 _CONSTANTS = {"true": True, "false": False, "null": None}
-_LONGEST = 20_000  # characters that are parsed as Python
+_MAX_PYTHON = 20_000  # characters that are parsed as Python
+
+START, _END = "<tool_call>", "</tool_call>"
+_NOTHING = r"""<tool_call>[\s\[{"']*(?:name["':\s]*)?(?:(?:none|null)\b[^<]{0,40}|[\s\]}]*)</tool_call>"""
+UNTIL = rf"(?is)(?!{_NOTHING})<tool_call>.*?</tool_call>"
+"""Matches a reply that holds a whole call."""
+_NO_CALL = re.compile(_NOTHING, re.I)
+_OFFER = "You have these tools:"
+_RULE = (
+    "To call a tool, reply with only its name and arguments, in this form:\n"
+    '<tool_call>[{"name": ..., "arguments": {...}}]</tool_call>\n'
+)
+_MAY_CALL, _MUST_CALL = "If you need no tool, answer directly.", "This request needs a tool, so call one."
+_GO_ON = "Now answer my request in plain words, unless you need another tool."
+_BLOCK = re.compile(r"<tool_call>(.*?)(?:</tool_call>|(?=<tool_call>)|\Z)", re.S | re.I)
+_RESULT = re.compile(
+    r"<tool_response>|\[TOOL_RESULTS\]|<\|observation\|>|<.tool.outputs?.begin.>|^Result of [\w.-]+:",
+    re.I | re.M,
+)
+_FENCE = re.compile(r"```\w*")
+_EMPTY = re.compile(r"\s*\[\s*\]")
+_OPENS = re.compile(r"[\[{]")
+_NAME_FIELD = re.compile(r"""["']name["']\s*:\s*["']([^"'\n]{1,100})["']""")
+_ARGUMENTS = ("arguments", "parameters", "args")
+_MAX_VALUES = 64  # JSON values tried in one block, which bounds the time that junk can take
 
 
-def named_calls(text: str) -> list[Found]:
-    """Those in the first syntax that the text uses."""
+def offer(
+    messages: Sequence[Message], tools: Sequence[ToolSpec], must_call: bool = False
+) -> tuple[Message, ...]:
+    """The conversation with the tools in its system message, and each tool turn written as text."""
+    system = [text_of(m["content"]) for m in messages if m["role"] == "system"]
+    rule = _RULE + (_MUST_CALL if must_call else _MAY_CALL)
+    opening: Message = {
+        "role": "system",
+        "content": "\n\n".join([*system, f"{_OFFER}\n{listing(tools)}", rule]),
+    }
+    return (opening, *in_words([m for m in messages if m["role"] != "system"]))
+
+
+def in_words(messages: Sequence[Message]) -> tuple[Message, ...]:
+    """The conversation with each call and result written as text."""
+    turns: list[Message] = []
+    names: dict[str, str] = {}
+    after_result = False
+    for message in messages:
+        if message["role"] == "tool":
+            result = f"Result of {names[message['tool_call_id']]}: {message['content']}\n"
+            earlier = turns.pop()["content"].removesuffix(_GO_ON) if after_result else ""
+            turns.append({"role": "user", "content": earlier + result + _GO_ON})
+        else:
+            names = {call["id"]: call["function"]["name"] for call in objects(message.get("tool_calls"))}
+            turns.append({"role": message["role"], "content": _message_as_text(message)})
+        after_result = message["role"] == "tool"
+    return tuple(turns)
+
+
+def _message_as_text(message: Message) -> str:
+    calls = [ToolCall("", **call["function"]) for call in objects(message.get("tool_calls"))]
+    if not calls:
+        return text_of(message.get("content"))
+    asked = [{"name": call.name, "arguments": call.parsed() or {}} for call in calls]
+    return f"{START}{json.dumps(asked, ensure_ascii=False)}{_END}"
+
+
+def start_of(name: str) -> str:
+    """The text of a call to this tool, up to its arguments."""
+    return f'{START}[{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments":'
+
+
+def listing(tools: Sequence[ToolSpec]) -> str:
+    """The tools as text, one line each."""
+    lines = []
+    for function in (tool["function"] for tool in tools):
+        signature = f"({_parameters(obj(function.get('parameters')))})"
+        description = " ".join(str(function.get("description") or "").split())
+        lines.append(f"- {function['name']}{signature}{': ' if description else ''}{description}")
+    return "\n".join(lines)
+
+
+def _parameters(schema: Json) -> str:
+    required, parts = schema.get("required") or (), []
+    for name, value in obj(schema.get("properties")).items():
+        rest = {k: v for k, v in obj(value).items() if k not in ("type", "description")}
+        description = obj(value).get("description")
+        about = [
+            str(obj(value).get("type") or "any"),
+            json.dumps(rest, ensure_ascii=False) if rest else "",
+            f"[{description}]" if description else "",
+        ]
+        parts.append(f"{name}{'' if name in required else '?'}: {' '.join(filter(None, about))}")
+    return ", ".join(parts)
+
+
+def calls_in(text: str, names: Sequence[str], prefix: str = "call") -> tuple[ToolCall, ...] | None:
+    """The calls that a reply makes; None if it opens a call in which no tool can be made out.
+
+    A call with broken arguments, or with no tags around it, is still the decision to call. Whatever
+    follows a result that the model wrote for itself is left unread.
+    """
+    if (opened := _BLOCK.search(text) or MARKER.search(text)) and (
+        result := _RESULT.search(text, opened.start())
+    ):
+        text = text[: result.start()]
+    if blocks := _BLOCK.findall(text := _NO_CALL.sub("", text)):
+        found = [call for block in blocks for call in _tagged_calls(block, names)]
+        if not found:
+            return None
+    elif marker := MARKER.search(text):
+        marked = text[marker.start() :]
+        found = _named_calls(marked) or [
+            call for one in MARKER.split(marked) for call in _tagged_calls(one, names)
+        ]
+        if not found and not _EMPTY.match(text, marker.end()):
+            return None
+    else:
+        found = _untagged_calls(_FENCE.sub("", text), names)
+    return tuple(ToolCall(f"{prefix}_{index}", *call) for index, call in enumerate(found))
+
+
+def _untagged_calls(text: str, names: Sequence[str]) -> list[_RawCall]:
+    whole = [call for call in _from_json(text) if call[0] in names]
+    foreign = [call for call in _named_calls(text) if call[0] in names]
+    begun = _NAME_FIELD.findall(text)[:1] if text.lstrip().startswith(("{", "[")) else []
+    return whole or foreign or [(name, text) for name in begun if name in names] or _bare_calls(text, names)
+
+
+def _tagged_calls(block: str, names: Sequence[str]) -> list[_RawCall]:
+    if not block.lstrip().startswith(("{", "[{")) and (
+        own := _glm_call(block) or _python_calls(block) or _named_calls(block)
+    ):
+        return own
+    whole = [*_from_json(block)]
+    named = [name for name in _NAME_FIELD.findall(block) if name in names and name not in dict(whole)]
+    found = whole + [(name, block.strip()) for name in named]
+    if not found and re.fullmatch(r"[\w.-]+", block.strip()):
+        return [(block.strip(), "")]
+    begun = _NAME_FIELD.findall(block) or re.findall(r"\A\s*([\w.-]+)\(", block)
+    return found or _bare_calls(block, names) or [(name, block.strip()) for name in begun[:1]]
+
+
+def _from_json(text: str) -> Iterator[_RawCall]:
+    decoder, at = json.JSONDecoder(), 0
+    for _ in range(_MAX_VALUES):
+        if not (opening := _OPENS.search(text, at)):
+            return
+        value: Any
+        try:
+            value, at = decoder.raw_decode(text, opening.start())
+        except (ValueError, RecursionError):
+            at = opening.end()
+            continue
+        for entry in objects(value if isinstance(value, list) else [value]):
+            call = obj(entry.get("function")) or entry
+            name = call.get("name") or call.get("tool_name") or call.get("function")
+            if isinstance(name, str) and (key := next((key for key in _ARGUMENTS if key in call), None)):
+                yield name, arguments_text(call[key])
+
+
+def _bare_calls(text: str, names: Sequence[str]) -> list[_RawCall]:
+    """The calls of a text that is only `tool(...)` lines after at most a sentence.
+
+    Amid prose or code, such a line is only an example.
+    """
+    lines = [line for line in text.splitlines() if line.strip()]
+    lines = lines[1:] if lines and lines[0].rstrip().endswith(".") else lines
+    if (calls := _python_calls("\n".join(lines))) and all(name in names for name, _ in calls):
+        return calls
+    found = [re.fullmatch(r"[-\s`\[]*([\w.-]+)[(\[](.*)[)\]][`,\s]*", line) for line in lines]
+    if not all(match and match[1] in names for match in found):
+        return []
+    return [(match[1], _keywords(match[2].removesuffix(")"))) for match in found if match]
+
+
+def _keywords(arguments: str) -> str:
+    pairs = re.findall(r"""\b(\w+)\s*[=:]\s*(?:"([^"]*)"|'([^']*)'|([^,]+))""", arguments[:2000])
+    return json.dumps({name: "".join(values).strip() for name, *values in pairs}) if pairs else arguments
+
+
+def _named_calls(text: str) -> list[_RawCall]:
+    """The calls in the first of the models' own syntaxes that the text uses."""
     return (
         [(name, _xml(body)) for name, body in _sections(_XML_CALL, text)]
         or [(name, _json_at(body)) for name, body in _sections(_BEFORE_JSON, text)]
@@ -61,22 +241,22 @@ def named_calls(text: str) -> list[Found]:
     )
 
 
-def glm_call(block: str) -> list[Found]:
-    """What is inside GLM's `<tool_call>`: a name, and then keys and values."""
+def _glm_call(block: str) -> list[_RawCall]:
+    """The call inside GLM's `<tool_call>`: a name, and then keys and values."""
     if not (head := _GLM.match(block)):
         return []
     body = block[head.end() :]
     if body.startswith("{"):
         return [(head[1], _json_at(body))]
-    pairs = [_GLM_PAIR.match(piece[:_LONGEST]) for piece in body.split("<arg_key>")[1:]]
-    arguments = {pair[1]: _typed(pair[2]) for pair in pairs if pair}
-    return [(head[1], _written(arguments) if all(pairs) else body)]
+    pairs = [_GLM_PAIR.match(piece[:_MAX_PYTHON]) for piece in body.split("<arg_key>")[1:]]
+    arguments = {pair[1]: _parse_value(pair[2]) for pair in pairs if pair}
+    return [(head[1], _as_json(arguments) if all(pairs) else body)]
 
 
-def python_calls(text: str) -> list[Found]:
-    """If the text is nothing but calls in Python's syntax, in a list or one after another."""
+def _python_calls(text: str) -> list[_RawCall]:
+    """The calls of a text that holds nothing but calls in Python's syntax, in a list or in a row."""
     source = _SPECIAL.sub("", text).strip()
-    if len(source) > _LONGEST or not source.rstrip("] \n,;").endswith(")"):
+    if len(source) > _MAX_PYTHON or not source.rstrip("] \n,;").endswith(")"):
         return []
     try:
         with warnings.catch_warnings(action="ignore"):  # an unknown escape in a string
@@ -88,12 +268,12 @@ def python_calls(text: str) -> list[Found]:
         return []
 
 
-def _python_call(node: ast.expr | None) -> Found:
+def _python_call(node: ast.expr | None) -> _RawCall:
     if not isinstance(node, ast.Call) or node.args:
         raise ValueError("not a call with keywords only")
     # Llama's built-in tools are written as name.call(...).
     name = ast.unparse(node.func).removeprefix("functions.").removesuffix(".call")
-    return name, _written({str(keyword.arg): _literal(keyword.value) for keyword in node.keywords})
+    return name, _as_json({str(keyword.arg): _literal(keyword.value) for keyword in node.keywords})
 
 
 def _literal(node: ast.expr | None) -> Any:
@@ -106,7 +286,7 @@ def _literal(node: ast.expr | None) -> Any:
     return ast.literal_eval(node or "")
 
 
-def _sections(head: re.Pattern[str], text: str) -> Iterator[Found]:
+def _sections(head: re.Pattern[str], text: str) -> Iterator[_RawCall]:
     """The name in each head, and the text from there to the next head."""
     heads = [*head.finditer(text)]
     ends = [*(one.start() for one in heads[1:]), len(text)]
@@ -135,12 +315,12 @@ def _xml(body: str) -> str:
     arguments = {}
     for plain, quoted, is_string, written in zip(*(rest[at::4] for at in range(4)), strict=True):
         value = _XML_VALUE_END.split(written)[0].removeprefix("\n").removesuffix("\n")
-        arguments[plain or quoted] = value if is_string == "true" else _typed(value)
-    return _written(arguments)
+        arguments[plain or quoted] = value if is_string == "true" else _parse_value(value)
+    return _as_json(arguments)
 
 
 def _gemma(body: str) -> str:
-    """Its strings stand between two tokens, and its keys are bare."""
+    """Gemma's arguments as JSON. It writes strings between two tokens, and keys without quotes."""
     pieces = _GEMMA_QUOTE.split(_GEMMA_END.split(body)[0])
     return _json_at(
         "".join(
@@ -150,7 +330,7 @@ def _gemma(body: str) -> str:
     )
 
 
-def _typed(value: str) -> Any:
+def _parse_value(value: str) -> Any:
     """These syntaxes write a string bare, and any other value as JSON."""
     try:
         found = json.loads({"True": "true", "False": "false"}.get(value, value), parse_constant=str)
@@ -161,177 +341,5 @@ def _typed(value: str) -> Any:
     )
 
 
-def _written(arguments: Json) -> str:
+def _as_json(arguments: Json) -> str:
     return json.dumps(arguments, ensure_ascii=False)
-
-
-START, _END = "<tool_call>", "</tool_call>"
-_NOTHING = r"""<tool_call>[\s\[{"']*(?:name["':\s]*)?(?:(?:none|null)\b[^<]{0,40}|[\s\]}]*)</tool_call>"""
-UNTIL = rf"(?is)(?!{_NOTHING})<tool_call>.*?</tool_call>"
-"""Matches a reply that holds a whole call."""
-_NO_CALL = re.compile(_NOTHING, re.I)
-_OFFER = "You have these tools:"
-_RULE = (
-    "To call a tool, reply with only its name and arguments, in this form:\n"
-    '<tool_call>[{"name": ..., "arguments": {...}}]</tool_call>\n'
-)
-_MAY_CALL, _MUST_CALL = "If you need no tool, answer directly.", "This request needs a tool, so call one."
-_GO_ON = "Now answer my request in plain words, unless you need another tool."
-_BLOCK = re.compile(r"<tool_call>(.*?)(?:</tool_call>|(?=<tool_call>)|\Z)", re.S | re.I)
-_RESULT = re.compile(
-    r"<tool_response>|\[TOOL_RESULTS\]|<\|observation\|>|<.tool.outputs?.begin.>|^Result of [\w.-]+:",
-    re.I | re.M,
-)
-_FENCE = re.compile(r"```\w*")
-_EMPTY = re.compile(r"\s*\[\s*\]")
-_OPENS = re.compile(r"[\[{]")
-_TEXT_TOOLS_NAME = re.compile(r"""["']name["']\s*:\s*["']([^"'\n]{1,100})["']""")
-_ARGUMENTS = ("arguments", "parameters", "args")
-_MOST_VALUES = 64  # JSON values tried in one block, which bounds the time that junk can take
-
-
-def offer(
-    messages: Sequence[Message], tools: Sequence[ToolSpec], must_call: bool = False
-) -> tuple[Message, ...]:
-    """The conversation with the tools in its system message, and each tool turn written as text."""
-    system = [text_of(m["content"]) for m in messages if m["role"] == "system"]
-    rule = _RULE + (_MUST_CALL if must_call else _MAY_CALL)
-    opening: Message = {
-        "role": "system",
-        "content": "\n\n".join([*system, f"{_OFFER}\n{listing(tools)}", rule]),
-    }
-    return (opening, *in_words([m for m in messages if m["role"] != "system"]))
-
-
-def in_words(messages: Sequence[Message]) -> tuple[Message, ...]:
-    """The conversation with each call and result written as text."""
-    turns: list[Message] = []
-    names: dict[str, str] = {}
-    after_result = False
-    for message in messages:
-        if message["role"] == "tool":
-            result = f"Result of {names[message['tool_call_id']]}: {message['content']}\n"
-            earlier = turns.pop()["content"].removesuffix(_GO_ON) if after_result else ""
-            turns.append({"role": "user", "content": earlier + result + _GO_ON})
-        else:
-            names = {call["id"]: call["function"]["name"] for call in objects(message.get("tool_calls"))}
-            turns.append({"role": message["role"], "content": _text_tools_written(message)})
-        after_result = message["role"] == "tool"
-    return tuple(turns)
-
-
-def start_of(name: str) -> str:
-    """A call to this tool, up to its arguments."""
-    return f'{START}[{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments":'
-
-
-def listing(tools: Sequence[ToolSpec]) -> str:
-    """One line for each tool."""
-    lines = []
-    for function in (tool["function"] for tool in tools):
-        signature = f"({_parameters(obj(function.get('parameters')))})"
-        description = " ".join(str(function.get("description") or "").split())
-        lines.append(f"- {function['name']}{signature}{': ' if description else ''}{description}")
-    return "\n".join(lines)
-
-
-def _parameters(schema: Json) -> str:
-    required, parts = schema.get("required") or (), []
-    for name, value in obj(schema.get("properties")).items():
-        rest = {k: v for k, v in obj(value).items() if k not in ("type", "description")}
-        description = obj(value).get("description")
-        about = [
-            str(obj(value).get("type") or "any"),
-            json.dumps(rest, ensure_ascii=False) if rest else "",
-            f"[{description}]" if description else "",
-        ]
-        parts.append(f"{name}{'' if name in required else '?'}: {' '.join(filter(None, about))}")
-    return ", ".join(parts)
-
-
-def _text_tools_written(message: Message) -> str:
-    calls = [ToolCall("", **call["function"]) for call in objects(message.get("tool_calls"))]
-    if not calls:
-        return text_of(message.get("content"))
-    asked = [{"name": call.name, "arguments": call.parsed() or {}} for call in calls]
-    return f"{START}{json.dumps(asked, ensure_ascii=False)}{_END}"
-
-
-def calls_in(text: str, names: Sequence[str], prefix: str = "call") -> tuple[ToolCall, ...] | None:
-    """The calls that a reply makes; None if it opens a call in which no tool can be made out.
-
-    A call with broken arguments, or with no tags around it, is still the decision to call. Whatever
-    follows a result that the model wrote for itself is left unread.
-    """
-    if (opened := _BLOCK.search(text) or MARKER.search(text)) and (
-        result := _RESULT.search(text, opened.start())
-    ):
-        text = text[: result.start()]
-    if blocks := _BLOCK.findall(text := _NO_CALL.sub("", text)):
-        found = [call for block in blocks for call in _tagged(block, names)]
-        if not found:
-            return None
-    elif marker := MARKER.search(text):
-        marked = text[marker.start() :]
-        found = named_calls(marked) or [call for one in MARKER.split(marked) for call in _tagged(one, names)]
-        if not found and not _EMPTY.match(text, marker.end()):
-            return None
-    else:
-        found = _untagged(_FENCE.sub("", text), names)
-    return tuple(ToolCall(f"{prefix}_{index}", *call) for index, call in enumerate(found))
-
-
-def _untagged(text: str, names: Sequence[str]) -> list[Found]:
-    whole = [call for call in _from_json(text) if call[0] in names]
-    foreign = [call for call in named_calls(text) if call[0] in names]
-    begun = _TEXT_TOOLS_NAME.findall(text)[:1] if text.lstrip().startswith(("{", "[")) else []
-    return whole or foreign or [(name, text) for name in begun if name in names] or _bare(text, names)
-
-
-def _tagged(block: str, names: Sequence[str]) -> list[Found]:
-    if not block.lstrip().startswith(("{", "[{")) and (
-        own := glm_call(block) or python_calls(block) or named_calls(block)
-    ):
-        return own
-    whole = [*_from_json(block)]
-    named = [name for name in _TEXT_TOOLS_NAME.findall(block) if name in names and name not in dict(whole)]
-    found = whole + [(name, block.strip()) for name in named]
-    if not found and re.fullmatch(r"[\w.-]+", block.strip()):
-        return [(block.strip(), "")]
-    begun = _TEXT_TOOLS_NAME.findall(block) or re.findall(r"\A\s*([\w.-]+)\(", block)
-    return found or _bare(block, names) or [(name, block.strip()) for name in begun[:1]]
-
-
-def _from_json(text: str) -> Iterator[Found]:
-    decoder, at = json.JSONDecoder(), 0
-    for _ in range(_MOST_VALUES):
-        if not (opening := _OPENS.search(text, at)):
-            return
-        value: Any
-        try:
-            value, at = decoder.raw_decode(text, opening.start())
-        except (ValueError, RecursionError):
-            at = opening.end()
-            continue
-        for entry in objects(value if isinstance(value, list) else [value]):
-            call = obj(entry.get("function")) or entry
-            name = call.get("name") or call.get("tool_name") or call.get("function")
-            if isinstance(name, str) and (key := next((key for key in _ARGUMENTS if key in call), None)):
-                yield name, arguments_text(call[key])
-
-
-def _bare(text: str, names: Sequence[str]) -> list[Found]:
-    """Nothing but `tool(...)` lines, after at most a sentence. Amid prose or code, one is an example."""
-    lines = [line for line in text.splitlines() if line.strip()]
-    lines = lines[1:] if lines and lines[0].rstrip().endswith(".") else lines
-    if (calls := python_calls("\n".join(lines))) and all(name in names for name, _ in calls):
-        return calls
-    found = [re.fullmatch(r"[-\s`\[]*([\w.-]+)[(\[](.*)[)\]][`,\s]*", line) for line in lines]
-    if not all(match and match[1] in names for match in found):
-        return []
-    return [(match[1], _keywords(match[2].removesuffix(")"))) for match in found if match]
-
-
-def _keywords(arguments: str) -> str:
-    pairs = re.findall(r"""\b(\w+)\s*[=:]\s*(?:"([^"]*)"|'([^']*)'|([^,]+))""", arguments[:2000])
-    return json.dumps({name: "".join(values).strip() for name, *values in pairs}) if pairs else arguments
