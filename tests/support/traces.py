@@ -26,7 +26,7 @@ class Did(NamedTuple):
 
 
 class Said(NamedTuple):
-    heard: str
+    user_text: str
     text: str
     calls: tuple[Did, ...] = ()
 
@@ -118,7 +118,7 @@ def exchanges(conversation, spell=_openai):
     """For each turn: the history, the reply, and the results of its calls."""
     history = [SYSTEM]
     for said in conversation:
-        history = history + _heard(said)
+        history = history + _user_message(said)
         reply, results = spell(said)
         yield history, reply, results
         history = history + reply + results
@@ -128,11 +128,11 @@ def transcript(conversation, spell=_openai):
     messages = [SYSTEM]
     for said in conversation:
         reply, results = spell(said)
-        messages += _heard(said) + reply + results
+        messages += _user_message(said) + reply + results
     return messages
 
 
-def _heard(said):
+def _user_message(said):
     return [{"role": "user", "content": said.user_text}] * bool(said.user_text)
 
 

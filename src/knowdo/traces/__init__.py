@@ -1,1 +1,7 @@
-"""Readers for the log formats that agents write."""
+"""Readers for the logs that agents write.
+
+`reader.read_logs` is the entry point. It finds the files (`files`), streams their records (`json_stream`) and
+hands each to a format (`formats`). A whole transcript becomes an `Episode` at once (`messages`, `turns`).
+Spans and requests wait on disk (`steps`, `spill`) until they can be joined (`stitching`). An episode makes
+its `Conversation`s on demand (`conversations`), and `export` writes one out.
+"""

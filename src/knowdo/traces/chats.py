@@ -1,4 +1,4 @@
-"""Records that hold messages: transcripts, and requests with their responses."""
+"""Chat logs: whole transcripts, requests with their responses, batches, and one message to a record."""
 
 from collections.abc import Callable, Container, Iterable, Iterator
 from itertools import chain, groupby, zip_longest
@@ -6,25 +6,29 @@ from typing import Any
 
 from knowdo.core.types import Json
 from knowdo.providers.common import obj
+from knowdo.traces.conversations import Transcript
 from knowdo.traces.episodes import Episode, Place
-from knowdo.traces.facts import Columns, Facts, facts_of, find, models
+from knowdo.traces.facts import Columns, Facts, as_models, facts_of, find_path
+from knowdo.traces.formats import NO_REPLY, LogRecord, RecordFormat
 from knowdo.traces.messages import (
     ANTHROPIC,
     CHAT,
-    Message,
+    ParsedMessage,
     is_conversation,
     is_message,
     is_response,
     messages_of,
-    offered,
-    prompt_of,
-    reply_of,
+    parse_prompt,
+    parse_reply,
+    tool_list,
+    unlisted_system,
 )
-from knowdo.traces.steps import Half, Kind, Step
-from knowdo.traces.turns import Waiting, drafts_of
-from knowdo.traces.values import Piece, decoded, first, moment, word
+from knowdo.traces.steps import Fragment, Step, StepKind
+from knowdo.traces.turns import PendingCalls, drafts_of, turns_of
+from knowdo.traces.values import Piece, as_name, as_timestamp, decode_json, first_value
 
-MESSAGE, REQUEST, RESPONSE = "message", "request", "response"
+MESSAGE, EVENT, REQUEST, RESPONSE = "message", "event", "request", "response"
+"""The groups of fragments."""
 
 _MESSAGES = (
     *("messages", "traj", "trajectory", "conversation", "conversations", "history", "chat", "transcript"),
@@ -32,22 +36,66 @@ _MESSAGES = (
 )
 _REQUESTS = ("request", "request_body", "requestBody", "body", "params", "kwargs")
 _RESPONSES = ("response", "response_body", "responseBody", "completion", "output", "result", "reply")
-_OF_A_CALL = frozenset({*_REQUESTS, *_RESPONSES, "choices", "candidates", "stop_reason"})
+_CALL_KEYS = frozenset({*_REQUESTS, *_RESPONSES, "choices", "candidates", "stop_reason"})
 _OUTPUTS = ("choices", "output", "data", "results", "records", "rows", "logs")
-_OWN = frozenset(
+_MESSAGE_KEYS = frozenset(
     {"role", "from", "type", "content", "text", "value", "id", "name", "status", "arguments", "output"}
     | {"call_id", "tool_call_id", "reasoning", "reasoning_content", "refusal", "finish_reason"}
 )
 """The keys of a message that say nothing of its episode."""
 
 
-def messages_in(record: Json, columns: Columns) -> list[Any] | None:
+class ChatFormat(RecordFormat):
+    """Whole transcripts, and requests with their responses, in any provider's spelling."""
+
+    def matches(self, value: Json, around: Json) -> bool:
+        if "messages" not in value and (is_message(value) or ("eval" in value and "samples" in value)):
+            return False
+        return _is_chat(value, self.columns)
+
+    def read(self, record: LogRecord) -> Iterator[Episode | Step | Fragment]:
+        step = _chat_step(record.value, record.place, self.columns, record.skip)
+        if (
+            isinstance(step, Fragment)
+            or step.kind == StepKind.MODEL
+            or (step.facts.session and self.columns.get("episode"))
+        ):
+            yield step
+            return
+        transcript = Transcript(step.system + step.prompt, [step.facts.tool_list])
+        if turns := turns_of(step.prompt, step.place, transcript):
+            yield step.facts.episode(step.place, step.format, turns)
+        else:
+            self.counts[NO_REPLY] += 1
+
+
+class MessageFormat(RecordFormat):
+    """Messages that are logged one to a record."""
+
+    counts_when_nested = False
+
+    def matches(self, value: Json, around: Json) -> bool:
+        """A row of a decision table may also have a role and a text, but it names an action."""
+        if "messages" in value or not is_message(value):
+            return False
+        actions = (value.get("action"), *(find_path(value, name) for name in self.columns.get("action", ())))
+        return not any(map(as_name, actions))
+
+    def read(self, record: LogRecord) -> Iterator[Fragment]:
+        shown = {name: value for name, value in record.value.items() if name not in _MESSAGE_KEYS}
+        facts = facts_of(record.value, self.columns, shown)
+        facts.models = facts.models or as_models(obj(record.value.get("message")).get("model"))
+        step = Step(StepKind.TRANSCRIPT, record.place, CHAT, facts, span=facts.session or record.place.file)
+        yield Fragment(MESSAGE, step, [record.value])
+
+
+def _find_messages(record: Json, columns: Columns) -> list[Any] | None:
     """The list of messages under the mapped key, a usual key, or the only key that has one."""
     for name in columns.get("messages", ()):
-        if is_conversation(found := decoded(find(record, name))):
+        if is_conversation(found := decode_json(find_path(record, name))):
             return list(found)
     for name in _MESSAGES:
-        if name in record and is_conversation(found := decoded(record[name])):
+        if name in record and is_conversation(found := decode_json(record[name])):
             return list(found)
     lists = [value for name, value in record.items() if is_conversation(value) and name not in _OUTPUTS]
     if not lists:
@@ -57,9 +105,10 @@ def messages_in(record: Json, columns: Columns) -> list[Any] | None:
 
 
 def _body(value: Any) -> Any:
-    value = decoded(value)
-    if isinstance(value, dict) and (inner := first(value, "body", "parsed_body", "json")) is not None:
-        return decoded(inner)
+    """The body of a request or response, out of any HTTP or batch wrapper."""
+    value = decode_json(value)
+    if isinstance(value, dict) and (inner := first_value(value, "body", "parsed_body", "json")) is not None:
+        return decode_json(inner)
     if isinstance(value, dict) and value.get("type") in ("succeeded", "errored", "canceled", "expired"):
         return value.get("message")
     return value
@@ -67,14 +116,14 @@ def _body(value: Any) -> Any:
 
 def _request(record: Json) -> Json | None:
     for name in _REQUESTS:
-        if name in record and first(body := obj(_body(record[name])), "messages", "input", "contents"):
+        if name in record and first_value(body := obj(_body(record[name])), "messages", "input", "contents"):
             return body
     return None
 
 
-def is_chat(record: Json, columns: Columns) -> bool:
+def _is_chat(record: Json, columns: Columns) -> bool:
     return (
-        messages_in(record, columns) is not None
+        _find_messages(record, columns) is not None
         or _request(record) is not None
         or is_response(record)
         or any(is_response(_body(record[name])) for name in _RESPONSES if name in record)
@@ -83,52 +132,56 @@ def is_chat(record: Json, columns: Columns) -> bool:
     )
 
 
-def chat_step(record: Json, place: Place, columns: Columns, skip: Callable[[str], None]) -> Step | Half:
+def _chat_step(record: Json, place: Place, columns: Columns, skip: Callable[[str], None]) -> Step | Fragment:
+    """A record as a transcript, as a call to a model, or as one line of a batch."""
     facts = facts_of(record, columns)
-    plain = _OF_A_CALL.isdisjoint(record)
+    plain = _CALL_KEYS.isdisjoint(record)
     request = None if plain or columns.get("messages") else _request(record)
-    items = None if request else messages_in(record, columns)
+    items = None if request else _find_messages(record, columns)
     if items is not None:
         prompt, unread = messages_of(items)
         for number in unread:
             skip(Piece(f"{place}, message {number}: not a message with a known role.", 1 / len(items)))
         if plain and prompt:
-            facts.tools = offered(record) if "tools" in record or "functions" in record else ()
+            facts.offer(first_value(record, "tools", "functions"))
+            format_, system = _format(record, prompt), unlisted_system(record, prompt)
             return Step(
-                Kind.TRANSCRIPT, place, _format(record, prompt), facts, start=facts.time, prompt=prompt
+                StepKind.TRANSCRIPT, place, format_, facts, start=facts.time, prompt=prompt, system=system
             )
     else:
         request = request or _request(record)
-        prompt = prompt_of(request or first(record, "input", "prompt"))
+        prompt = parse_prompt(request or first_value(record, "input", "prompt"))
     name = next((name for name in _RESPONSES if name in record and record[name] is not items), None)
     response = record if is_response(record) else _body(record[name]) if name else None
-    facts.tools = offered(request or record) or offered(obj(response))
+    facts.offer(tool_list(request or record), tool_list(obj(response)))
     whole = obj(response)
     if not columns.get("model"):
-        facts.models = models(whole.get("model")) or facts.models or models(obj(request).get("model"))
+        facts.models = as_models(whole.get("model")) or facts.models or as_models(obj(request).get("model"))
     if not columns.get("time"):
-        facts.time = facts.time or moment(first(whole, "created", "created_at"))
-    step = Step(Kind.TRANSCRIPT, place, CHAT, facts, start=facts.time, prompt=prompt)
+        facts.time = facts.time or as_timestamp(first_value(whole, "created", "created_at"))
+    step = Step(StepKind.TRANSCRIPT, place, CHAT, facts, start=facts.time, prompt=prompt)
+    step.system = unlisted_system(request or record, prompt) or unlisted_system(whole, prompt)
     last = next((message.role for message in reversed(prompt) if message.role != "system"), "")
     # Beside a finished transcript, an "output" or a "result" repeats or judges the last reply.
-    answered = is_response(response) or (last != "assistant" and _replies(name, response, prompt))
+    answered = is_response(response) or (last != "assistant" and _is_reply(name, response, prompt))
     if answered or request or not prompt:
-        step.kind = Kind.MODEL
-        step.reply = [] if _failed(record) else reply_of(response)
+        step.kind = StepKind.MODEL
+        step.reply = [] if _has_error_status(record) else parse_reply(response)
         step.failed = not step.reply and name is not None
-        step.reply_id = word(whole.get("id"))
-        step.follows = word(
+        step.reply_id = as_name(whole.get("id"))
+        step.follows = as_name(
             (request or record).get("previous_response_id") or whole.get("previous_response_id")
         )
-        _from_request(facts, obj(request), columns)
+        _take_session(facts, obj(request), columns)
     step.format = _format(request or record, prompt + step.reply)
-    if "custom_id" in record and step.kind == Kind.MODEL and not (prompt and name):
-        step.span = word(record["custom_id"])
-        return Half(REQUEST if prompt else RESPONSE, step)
+    if "custom_id" in record and step.kind == StepKind.MODEL and not (prompt and name):
+        step.span = as_name(record["custom_id"])
+        return Fragment(REQUEST if prompt else RESPONSE, step)
     return step
 
 
-def _replies(name: str | None, response: Any, prompt: list[Message]) -> bool:
+def _is_reply(name: str | None, response: Any, prompt: list[ParsedMessage]) -> bool:
+    """Whether the value under the key `name` is the model's reply."""
     if name in ("response", "response_body", "responseBody", "completion", "reply"):
         return True
     if is_message(response) or is_conversation(response):
@@ -136,44 +189,34 @@ def _replies(name: str | None, response: Any, prompt: list[Message]) -> bool:
     return name == "output" and not any(message.role == "assistant" for message in prompt)
 
 
-def _failed(record: Json) -> bool:
-    status = first(obj(record.get("response")), "status_code", "status") or record.get("status_code")
+def _has_error_status(record: Json) -> bool:
+    status = first_value(obj(record.get("response")), "status_code", "status") or record.get("status_code")
     return isinstance(status, int) and status >= 400
 
 
-def _from_request(facts: Facts, request: Json, columns: Columns) -> None:
+def _take_session(facts: Facts, request: Json, columns: Columns) -> None:
     if not columns.get("episode") and not facts.session:
         held = request.get("conversation")
-        facts.session = word(obj(held).get("id") or held) or facts_of(request, {}).session
+        facts.session = as_name(obj(held).get("id") or held) or facts_of(request, {}).session
 
 
-def _format(request: Json, messages: list[Message]) -> str:
-    return ANTHROPIC if "system" in request else dialect(messages)
+def _format(request: Json, messages: list[ParsedMessage]) -> str:
+    return ANTHROPIC if "system" in request else _dialect(messages)
 
 
-def dialect(messages: list[Message]) -> str:
+def _dialect(messages: list[ParsedMessage]) -> str:
     return next((message.dialect for message in messages if message.dialect != CHAT), CHAT)
 
 
-def single_message(record: Json, place: Place, columns: Columns) -> Half:
-    shown = {name: value for name, value in record.items() if name not in _OWN}
-    facts = facts_of(record, columns, shown)
-    facts.models = facts.models or models(obj(record.get("message")).get("model"))
-    step = Step(Kind.TRANSCRIPT, place, CHAT, facts, span=facts.session or place.file)
-    return Half(MESSAGE, step, [record])
-
-
-EVENT = "event"
-
-
-def batched(halves: list[Half]) -> Iterator[Step]:
-    """The lines with one `custom_id`. Batches reuse ids, so the nth response goes with the nth request."""
-    requests = [half.step for half in halves if half.group == REQUEST]
-    responses = [half.step for half in halves if half.group != REQUEST]
+def join_batch(fragments: list[Fragment]) -> Iterator[Step]:
+    """Join the lines with one `custom_id`. Batches reuse ids, so the nth response answers the nth request."""
+    requests = [fragment.step for fragment in fragments if fragment.group == REQUEST]
+    responses = [fragment.step for fragment in fragments if fragment.group != REQUEST]
     for request, response in zip_longest(requests, responses):
         step = response or request
         if request and response:
             step.prompt, step.follows = request.prompt, request.follows
+            step.system = request.system
             step.facts.session = step.facts.session or request.facts.session
             request.facts.models = () if step.facts.models else request.facts.models
             step.facts.add(request.facts)
@@ -181,52 +224,59 @@ def batched(halves: list[Half]) -> Iterator[Step]:
         yield step
 
 
-def with_events(halves: list[Half], span: Step | None) -> Step:
-    """A span, with the messages that were logged apart from it. A copy of a file adds none."""
-    step = span or halves[0].step
+def join_events(fragments: list[Fragment], span: Step | None) -> Step:
+    """A span with the messages that were logged apart from it. A second copy of a file adds none."""
+    step = span or fragments[0].step
     files: dict[str, str] = {}
-    halves = [
-        half
-        for half in sorted(halves, key=lambda half: half.step.start or 0)
-        if files.setdefault(repr((half.prompt, half.reply)), half.step.place.file) == half.step.place.file
+    fragments = [
+        fragment
+        for fragment in sorted(fragments, key=lambda fragment: fragment.step.start or 0)
+        if files.setdefault(repr((fragment.prompt, fragment.reply)), fragment.step.place.file)
+        == fragment.step.place.file
     ]
-    step.kind = step.kind or Kind.MODEL
-    step.prompt = step.prompt or prompt_of([item for half in halves for item in half.prompt])
-    step.reply = step.reply or reply_of([item for half in halves for item in half.reply])
+    step.kind = step.kind or StepKind.MODEL
+    step.prompt = step.prompt or parse_prompt([item for fragment in fragments for item in fragment.prompt])
+    step.reply = step.reply or parse_reply([item for fragment in fragments for item in fragment.reply])
     return step
 
 
-def conversations(halves: Iterable[Half], gaps: Container[int]) -> Iterator[Episode | None]:
-    """Of messages logged one by one; None for one without a reply. `gaps` follow those numbers."""
+def join_messages(fragments: Iterable[Fragment], gaps: Container[int]) -> Iterator[Episode | None]:
+    """The episodes of messages that were logged one by one, with None for one without a reply.
+
+    `gaps` has the numbers of the messages after which a record could not be read.
+    """
     opening: list[Any] = []
     count = 0
 
-    def number(half: Half) -> int:
+    def number(fragment: Fragment) -> int:
         """Without an id, a conversation ends where its system prompt comes again."""
         nonlocal count
-        message = half.prompt[0]
+        message = fragment.prompt[0]
         if not opening:
             opening.extend((message.get("role"), message.get("content")))
-        elif not half.step.facts.session and message.get("role") == "system":
+        elif not fragment.step.facts.session and message.get("role") == "system":
             count += opening == ["system", message.get("content")]
         return count
 
-    for _, run in groupby(halves, number):
-        yield _conversation(run, gaps)
+    for _, run in groupby(fragments, number):
+        yield _episode(run, gaps)
 
 
-def _conversation(run: Iterator[Half], gaps: Container[int]) -> Episode | None:
-    first = next(run)
-    facts, places = first.step.facts, list[Place]()
+def _episode(run: Iterator[Fragment], gaps: Container[int]) -> Episode | None:
+    head = next(run)
+    facts, places = head.step.facts, list[Place]()
 
     def items() -> Iterator[Any]:
-        for half in chain([first], run):
-            if half is not first:
-                facts.add(half.step.facts)
-            own = [None] * (half.number - 1 in gaps) + half.prompt + [None] * (half.number in gaps)
-            places.extend([half.step.place] * len(own))
+        for fragment in chain([head], run):
+            if fragment is not head:
+                facts.add(fragment.step.facts)
+            own = (
+                [None] * (fragment.number - 1 in gaps) + fragment.prompt + [None] * (fragment.number in gaps)
+            )
+            places.extend([fragment.step.place] * len(own))
             yield from own
 
     messages = messages_of(items())[0]
-    turns = tuple(draft.turn() for draft in drafts_of(messages, lambda number: places[number - 1], Waiting()))
-    return facts.episode(places[0], dialect(messages), turns) if turns else None
+    drafts = drafts_of(messages, lambda number: places[number - 1], PendingCalls(), Transcript(messages))
+    turns = tuple(draft.turn() for draft in drafts)
+    return facts.episode(places[0], _dialect(messages), turns) if turns else None

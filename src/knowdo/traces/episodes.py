@@ -1,15 +1,22 @@
-"""What every trace format is read into."""
+"""What every log format is read into: episodes, their turns and their tool calls.
+
+The fields are the digest that scans work on. `Episode.conversations`, `Turn.context` and `Turn.message`
+give the log's messages whole, and are built only when they are asked for.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from knowdo.core.conversation import ToolSpec
+from knowdo.core.conversation import Conversation, Message, ToolSpec
 from knowdo.core.types import Json
 from knowdo.data.tables.rows import Table
+from knowdo.traces.conversations import Transcript
 
 
 @dataclass(frozen=True, slots=True)
 class Place:
+    """Where in a log something stands."""
+
     file: str
     at: str
     """Such as "line 12, message 5" or "span 9f2c"."""
@@ -20,6 +27,8 @@ class Place:
 
 @dataclass(frozen=True, slots=True)
 class Call:
+    """A tool call, with its result."""
+
     name: str
     arguments: Json | str
     """Text where they are not a JSON object, as in ReAct's Search[...]."""
@@ -27,6 +36,8 @@ class Call:
     """None if the log does not hold it."""
     error: bool = False
     """The log itself marks the call as failed."""
+    id: str = field(default="", compare=False)
+    """Blank if the log has none. Calls that differ only in their ids are equal."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,28 +51,44 @@ class Turn:
     user_text: str = ""
     """What the user said since the thread's previous turn."""
     cut: bool = False
-    """It ended on a token limit or a provider's error, so what it lacks is no choice."""
+    """It ended on a token limit or a provider's error, so the model did not choose to stop there."""
     thread: str = ""
     """Tells apart the conversations of one episode, such as those of its sub-agents."""
     partial: bool = False
     """The log holds only a part of it, of its prompt or of a result, so it cannot be judged."""
     gap: bool = False
     """A message beside it could not be read."""
+    transcript: Transcript = field(default=Transcript(), compare=False, repr=False)
+    position: int = field(default=0, compare=False, repr=False)
+    """Where the reply stands in `transcript`."""
+
+    @property
+    def context(self) -> Conversation:
+        """What the model was given before it wrote this reply, as far as the log has it."""
+        return self.transcript.conversation({"place": str(self.place)}, self.position)
+
+    @property
+    def message(self) -> Message:
+        """The reply as an assistant message. A call that has no id in the log is given one."""
+        return self.transcript.message(self.position)
 
     @property
     def whole(self) -> bool:
+        """Whether the log holds all of the turn and of the messages beside it."""
         return not (self.partial or self.gap)
 
 
 @dataclass(frozen=True, slots=True)
 class Episode:
+    """One conversation or run of an agent."""
+
     name: str
     place: Place
     format: str
     turns: tuple[Turn, ...]
     """In the order in which they happened; at least one."""
     tools: tuple[ToolSpec, ...] = ()
-    """Those on offer, in the Chat Completions shape, if the log lists them."""
+    """The names, descriptions and schemas of the tools on offer, if the log lists them."""
     outcome: float | None = None
     task: str = ""
     """Episodes of one task are not independent."""
@@ -70,20 +97,35 @@ class Episode:
     fields: Mapping[str, str] = field(default_factory=dict)
     """What it can be grouped by, such as `model`, by column key."""
     odd_outcome: str = ""
-    """What stands for its outcome, if that is no number and no known word."""
+    """The logged outcome, if that is neither a number nor a known word."""
     lone: bool = False
-    """One decision out of a conversation. Its outcome is its own reward, and its calls have only names."""
+    """It is one decision from a guard's log. Its outcome is its reward, and its calls have only names."""
+    transcripts: Mapping[str, Transcript] = field(default_factory=dict, compare=False, repr=False)
+    """By thread, where a thread was put together from several records. Otherwise its turns share one."""
+
+    @property
+    def conversations(self) -> dict[str, Conversation]:
+        """The whole conversation of each thread, by the thread's name, which is blank for the first.
+
+        Where each call repeats the history, it has each message once, as first recorded. What a later call
+        changed in the history, such as a summary in place of old messages, is in that turn's `context`.
+        """
+        transcripts = self.transcripts or {turn.thread: turn.transcript for turn in self.turns}
+        facts = {"episode": self.name, "place": str(self.place), "task": self.task, "outcome": self.outcome}
+        return {name: one.conversation(facts | {"thread": name}) for name, one in transcripts.items()}
 
     @property
     def unit(self) -> str:
-        """What it shares with the episodes that it is not independent of; blank if there can be none."""
+        """The task or id that it shares with episodes that are not independent of it, or blank."""
         return self.task or (self.name if self.name != str(self.place) else "")
 
     @property
     def title(self) -> str:
-        """What names it besides its place."""
+        """Its id, or else its task, for a message that gives its place anyway."""
         return self.name if self.name != str(self.place) else self.task and f"of task {self.task}"
 
 
 class Served(Table):
-    """A guard's choices. Each row's `policy` tells who made it, and its propensity is given the proposal."""
+    """A guard's choices. A row's `policy` says who chose, and its propensity is conditional on the
+    proposal.
+    """

@@ -1,4 +1,8 @@
-"""Finding the files behind the paths, and opening each as plain bytes."""
+"""Finding the log files behind the user's paths, and opening each as plain bytes.
+
+Decompression is driven by hand, for two reasons. The file objects of `zstandard` do not report data that is
+cut short, and `zipfile` reads no Zstandard, which Inspect writes, before Python 3.14.
+"""
 
 import os
 import re
@@ -20,120 +24,42 @@ import zstandard
 from knowdo.core.errors import InputError
 from knowdo.data import permissions
 from knowdo.data.files import expanded
-from knowdo.traces.guard_log import goes_with_trail, is_guard_log
+from knowdo.traces.guard_log import is_guard_log, is_guard_side_file
 from knowdo.traces.values import FREE_UNPACKED, MAX_RATIO, MAX_RECORD, MAX_UNPACKED, Loss
 
-_STEP = 1024  # Zstandard can make 32 MB of this much.
+_STEP = 1024  # bytes decompressed at a time, which Zstandard can expand to 32 MB
 _METHODS = {zipfile.ZIP_DEFLATED: "deflate", 93: "Zstandard"}
-
-
-class Damaged(ValueError):
-    pass
-
-
-@dataclass
-class Allowance:
-    """One file's account, which all the members of an archive share."""
-
-    name: str
-    read: int = 0
-    made: int = 0
-
-    def spend(self, read: int, made: int) -> None:
-        self.read += read
-        self.made += made
-        if self.made > min(MAX_UNPACKED, max(FREE_UNPACKED, MAX_RATIO * self.read)):
-            raise InputError(
-                f"{self.name} unpacks to more than the limit of {MAX_RATIO} times its size or "
-                f"{MAX_UNPACKED:,} bytes. If you trust it, unpack it first."
-            )
-
-
-def packing_of(file: BinaryIO) -> str | None:
-    start = file.read(4)
-    file.seek(0)
-    if start == b"\x28\xb5\x2f\xfd" or start[1:] == b"\x2a\x4d\x18":
-        return "Zstandard"
-    return "gzip" if start.startswith(b"\x1f\x8b") else None
-
-
-def _unpacker(packing: str) -> Any:
-    if packing == "Zstandard":
-        return zstandard.ZstdDecompressor().decompressobj()
-    return zlib.decompressobj(31 if packing == "gzip" else -15)
-
-
-def unpacked(file: BinaryIO, size: int, packing: str, allowance: Allowance) -> Iterator[bytes]:
-    """What the next `size` bytes hold, through any number of frames."""
-    unpacker = None
-    while size > 0 and (data := file.read(min(_STEP, size))):
-        size -= len(data)
-        allowance.spend(len(data), 0)
-        while data and (unpacker or data.strip(b"\0")):
-            unpacker = unpacker or _unpacker(packing)
-            try:
-                chunk = unpacker.decompress(data)
-            except (zlib.error, zstandard.ZstdError):
-                raise Damaged(f"the {packing} data is damaged") from None
-            allowance.spend(0, len(chunk))
-            yield chunk
-            data, unpacker = (unpacker.unused_data, None) if unpacker.eof else (b"", unpacker)
-    if unpacker:
-        raise Damaged(f"the {packing} data is cut short")
-
-
-def member(file: BinaryIO, entry: zipfile.ZipInfo, allowance: Allowance) -> bytes:
-    """Read past `zipfile`, which knows no Zstandard before Python 3.14."""
-    too_large = Damaged(f"it is larger than the limit of {MAX_RECORD:,} bytes")
-    if max(entry.file_size, entry.compress_size) > MAX_RECORD:
-        raise too_large
-    file.seek(entry.header_offset if 0 <= entry.header_offset < MAX_UNPACKED else 0)
-    header = file.read(30)
-    if len(header) < 30 or not header.startswith(b"PK\x03\x04"):
-        raise Damaged("the archive is damaged")
-    file.seek(sum(struct.unpack("<HH", header[26:])), 1)
-    data = bytearray()
-    if entry.compress_type == zipfile.ZIP_STORED:
-        data += file.read(entry.compress_size)
-    elif entry.compress_type in _METHODS:
-        for chunk in unpacked(file, entry.compress_size, _METHODS[entry.compress_type], allowance):
-            data += chunk
-            if len(data) > MAX_RECORD:
-                raise too_large
-    else:
-        raise Damaged("it is packed with neither deflate nor Zstandard")
-    if zlib.crc32(data) != entry.CRC:
-        raise Damaged("its checksum is wrong")
-    return bytes(data)
-
 
 _EXPORT = re.compile(
     rb'\xef\xbb\xbf"kind","file","place",|\{"kind": "\w+", "file": ".*?", "place": "'
     rb'|\{"id": "\w+: .*?, .*?", "question": "'
 )
-_PAPERWORK = re.compile(r"(licen[cs]e|readme|copying|notice)([-.].*)?", re.I)
+_LICENCE_OR_README = re.compile(r"(licen[cs]e|readme|copying|notice)([-.].*)?", re.I)
 
 
 @dataclass(frozen=True)
-class Source:
+class LogSource:
+    """A file or a pipe to read."""
+
     name: str
     path: Path | None
     """None for standard input."""
     size: int | None
     """None for a pipe."""
     named: bool
-    """By the user, and not found in a folder."""
+    """The user named it, as opposed to a folder that holds it."""
 
 
-def sources(paths: Sequence[str], skip: Callable[[str], None]) -> list[Source]:
-    found: dict[object, Source] = {}
+def sources(paths: Sequence[str], skip: Callable[[str], None]) -> list[LogSource]:
+    """Every file that the paths name or hold, once each."""
+    found: dict[object, LogSource] = {}
     for given in paths:
         if given == "-":
-            found[given] = Source("standard input", None, None, True)
+            found[given] = LogSource("standard input", None, None, True)
             continue
         top = expanded(given)
         try:
-            if goes_with_trail(top):
+            if is_guard_side_file(top):
                 continue
             status = top.stat()
         except (OSError, ValueError) as error:
@@ -146,18 +72,10 @@ def sources(paths: Sequence[str], skip: Callable[[str], None]) -> list[Source]:
             identity = (status.st_dev, status.st_ino) if status.st_ino else path.resolve()
             if identity not in found or not folder:
                 size = status.st_size if stat.S_ISREG(status.st_mode) else None
-                found[identity] = Source(_name(path), path, size, not folder)
+                found[identity] = LogSource(_name(path), path, size, not folder)
     for source in found.values():
         permissions.inherit(source.path)
     return list(found.values())
-
-
-def _name(path: object) -> str:
-    return re.sub("[\0-\x1f\ud800-\udfff]", "\ufffd", str(path))
-
-
-def _unreadable(path: object, error: Exception) -> str:
-    return f"{_name(path)} cannot be read: {getattr(error, 'strerror', None) or error}."
 
 
 def _walk(top: Path, skip: Callable[[str], None]) -> Iterator[tuple[Path, os.stat_result]]:
@@ -167,17 +85,17 @@ def _walk(top: Path, skip: Callable[[str], None]) -> Iterator[tuple[Path, os.sta
     )
     for folder, folders, names in walk:
         real = Path(folder).resolve()
-        if real in visited or _is_ours(Path(folder), names):
+        if real in visited or _is_run_folder(Path(folder), names):
             folders.clear()
             continue
         visited.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         for name in sorted(names):
-            if name.startswith(".") or _PAPERWORK.fullmatch(name):
+            if name.startswith(".") or _LICENCE_OR_README.fullmatch(name):
                 continue
             path = Path(folder, name)
             try:
-                if goes_with_trail(path):
+                if is_guard_side_file(path):
                     continue
                 status = path.stat()
             except OSError as error:
@@ -188,13 +106,14 @@ def _walk(top: Path, skip: Callable[[str], None]) -> Iterator[tuple[Path, os.sta
 
 
 def is_export(path: Path) -> bool:
-    """Whether `--export` wrote it."""
+    """Whether `knowdo scan --export` wrote the file."""
     with suppress(OSError), path.open("rb") as file:
         return bool(_EXPORT.match(file.read(5000)))
     return False
 
 
-def _is_ours(folder: Path, names: Sequence[str]) -> bool:
+def _is_run_folder(folder: Path, names: Sequence[str]) -> bool:
+    """Whether knowdo wrote the folder, as a run or a report."""
     with suppress(OSError):
         if "run.db" not in names and "report.html" in names:
             with (folder / "report.html").open("rb") as file:
@@ -202,9 +121,17 @@ def _is_ours(folder: Path, names: Sequence[str]) -> bool:
     return "run.db" in names
 
 
+def _name(path: object) -> str:
+    return re.sub("[\0-\x1f\ud800-\udfff]", "\ufffd", str(path))
+
+
+def _unreadable(path: object, error: Exception) -> str:
+    return f"{_name(path)} cannot be read: {getattr(error, 'strerror', None) or error}."
+
+
 @contextmanager
-def opened(source: Source, skip: Callable[[str], None]) -> Iterator[BinaryIO]:
-    """Pipes and compressed files go through a temporary file."""
+def open_source(source: LogSource, skip: Callable[[str], None]) -> Iterator[BinaryIO]:
+    """Open a source as a seekable file. Pipes and compressed files go through a temporary file."""
     with ExitStack() as stack:
         try:
             file = stack.enter_context(source.path.open("rb")) if source.path else _standard_input()
@@ -213,10 +140,13 @@ def opened(source: Source, skip: Callable[[str], None]) -> Iterator[BinaryIO]:
                 shutil.copyfileobj(file, copy)
                 copy.seek(0)
                 file = copy
-            if packing := packing_of(file):
+            if compression := _compression_of(file):
                 copy = stack.enter_context(tempfile.TemporaryFile())
-                _unpack(
-                    unpacked(file, size_of(file), packing, Allowance(source.name)), copy, source.name, skip
+                _copy_whole_lines(
+                    _decompress(file, size_of(file), compression, UnpackBudget(source.name)),
+                    copy,
+                    source.name,
+                    skip,
                 )
                 file = copy
         except OSError as error:
@@ -225,6 +155,7 @@ def opened(source: Source, skip: Callable[[str], None]) -> Iterator[BinaryIO]:
 
 
 def size_of(file: BinaryIO) -> int:
+    """The file's size in bytes. This rewinds it."""
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
     return size
@@ -236,14 +167,98 @@ def _standard_input() -> BinaryIO:
     return sys.stdin.buffer
 
 
-def _unpack(chunks: Iterator[bytes], copy: BinaryIO, name: str, skip: Callable[[str], None]) -> None:
+class DamagedData(ValueError):
+    """Compressed data is broken or cut short."""
+
+
+@dataclass
+class UnpackBudget:
+    """Stops a decompression bomb. All the members of an archive share one budget."""
+
+    name: str
+    read: int = 0
+    unpacked: int = 0
+
+    def spend(self, read: int, unpacked: int) -> None:
+        """Count bytes that were read and unpacked, and raise InputError beyond the limit."""
+        self.read += read
+        self.unpacked += unpacked
+        if self.unpacked > min(MAX_UNPACKED, max(FREE_UNPACKED, MAX_RATIO * self.read)):
+            raise InputError(
+                f"{self.name} unpacks to more than the limit of {MAX_RATIO} times its size or "
+                f"{MAX_UNPACKED:,} bytes. If you trust it, unpack it first."
+            )
+
+
+def _compression_of(file: BinaryIO) -> str | None:
+    start = file.read(4)
+    file.seek(0)
+    if start == b"\x28\xb5\x2f\xfd" or start[1:] == b"\x2a\x4d\x18":
+        return "Zstandard"
+    return "gzip" if start.startswith(b"\x1f\x8b") else None
+
+
+def _decompressor(compression: str) -> Any:
+    if compression == "Zstandard":
+        return zstandard.ZstdDecompressor().decompressobj()
+    return zlib.decompressobj(31 if compression == "gzip" else -15)
+
+
+def _decompress(file: BinaryIO, size: int, compression: str, budget: UnpackBudget) -> Iterator[bytes]:
+    """Decompress the next `size` bytes, through any number of frames."""
+    decompressor = None
+    while size > 0 and (data := file.read(min(_STEP, size))):
+        size -= len(data)
+        budget.spend(len(data), 0)
+        while data and (decompressor or data.strip(b"\0")):
+            decompressor = decompressor or _decompressor(compression)
+            try:
+                chunk = decompressor.decompress(data)
+            except (zlib.error, zstandard.ZstdError):
+                raise DamagedData(f"the {compression} data is damaged") from None
+            budget.spend(0, len(chunk))
+            yield chunk
+            data, decompressor = (decompressor.unused_data, None) if decompressor.eof else (b"", decompressor)
+    if decompressor:
+        raise DamagedData(f"the {compression} data is cut short")
+
+
+def read_member(file: BinaryIO, entry: zipfile.ZipInfo, budget: UnpackBudget) -> bytes:
+    """The content of a member of a zip archive, checked against its CRC."""
+    too_large = DamagedData(f"it is larger than the limit of {MAX_RECORD:,} bytes")
+    if max(entry.file_size, entry.compress_size) > MAX_RECORD:
+        raise too_large
+    file.seek(entry.header_offset if 0 <= entry.header_offset < MAX_UNPACKED else 0)
+    header = file.read(30)
+    if len(header) < 30 or not header.startswith(b"PK\x03\x04"):
+        raise DamagedData("the archive is damaged")
+    file.seek(sum(struct.unpack("<HH", header[26:])), 1)
+    data = bytearray()
+    if entry.compress_type == zipfile.ZIP_STORED:
+        data += file.read(entry.compress_size)
+    elif entry.compress_type in _METHODS:
+        for chunk in _decompress(file, entry.compress_size, _METHODS[entry.compress_type], budget):
+            data += chunk
+            if len(data) > MAX_RECORD:
+                raise too_large
+    else:
+        raise DamagedData("it is packed with neither deflate nor Zstandard")
+    if zlib.crc32(data) != entry.CRC:
+        raise DamagedData("its checksum is wrong")
+    return bytes(data)
+
+
+def _copy_whole_lines(
+    chunks: Iterator[bytes], copy: BinaryIO, name: str, skip: Callable[[str], None]
+) -> None:
+    """Write the chunks to `copy`. If the data is damaged, keep the whole lines before the damage."""
     lines = end = 0
     try:
         for chunk in chunks:
             if b"\n" in chunk:
                 lines, end = lines + chunk.count(b"\n"), copy.tell() + chunk.rindex(b"\n") + 1
             copy.write(chunk)
-    except Damaged as error:
+    except DamagedData as error:
         skip(Loss(f"{name}, line {lines + 1}: {error}, so the rest of the file is lost."))
         if end:
             copy.truncate(end)

@@ -1,4 +1,4 @@
-"""A guard's audit trail: its choices as a table, and its other decisions as episodes of one turn."""
+"""A guard's decision log: its choices as a table, and its other decisions as episodes of one turn."""
 
 import json
 from collections import Counter
@@ -12,45 +12,53 @@ from knowdo.core.conversation import ToolSpec
 from knowdo.data.tables.rows import Origin, Row, key
 from knowdo.guard.state import store
 from knowdo.guard.state.decision_log import LONGEST_TEXT
+from knowdo.traces.conversations import Transcript
 from knowdo.traces.episodes import Call, Episode, Place, Served, Turn
-from knowdo.traces.messages import tools_of
+from knowdo.traces.messages import ParsedMessage, parse_tools
 
 _BATCH = 1000
 _GROUPS = ("model", "traffic", "kind", "protocol", "context", "chooser", "task_class", "outcome")
 _CHOICE = "kind = 'choice' AND sent IS NOT NULL"
-# An intent stands at the end of a text, which one that was clipped has lost.
-_WHOLE = f"CASE WHEN length({{0}}) < {LONGEST_TEXT} THEN {{0}} END"
+# A stated plan comes at the end of a reply, so a clipped reply cannot be checked.
+_UNCLIPPED_REPLY = f"CASE WHEN length(reply) < {LONGEST_TEXT} THEN reply END"
 _COLUMNS = {
     "action": "sent",
     "reward": "reward",
-    "task": "episode",  # a unit of the intervals, and no history
+    "task": "episode",  # it groups rows for the intervals, but the guard learns across episodes
     "time": "time",
     "options": "options",
     "choice": "choice",
     "proposed": "proposed",
     "propensity": "CASE traffic WHEN 'guarded' THEN min(propensity, 1) END",
-    "rationale": f"CASE WHEN traffic != 'guarded' OR NOT changed THEN {_WHOLE.format('reply')} END",
+    "rationale": f"CASE WHEN traffic != 'guarded' OR NOT changed THEN {_UNCLIPPED_REPLY} END",
     **{name: name for name in _GROUPS},
 }
-_TURN = f"time, episode, reward, asked, {_WHOLE.format('ifnull(said, reply)')}, tools_called, toolset"
+_TURN = "time, episode, reward, asked, reply, said, tools_called, toolset"
 _SIDE_FILES = ("-wal", "-shm", "-journal")
+
+_Toolset = tuple[tuple[ToolSpec, ...], str | None]
+"""The tools on offer, and the JSON that they were read from."""
 
 
 def is_guard_log(path: Path) -> bool:
-    """A pipe is never looked into, which would use up its start."""
+    """Whether the file is a guard's database. A pipe is not looked into, since that would consume it."""
     return path.is_file() and store.is_guard_db(path)
 
 
-def goes_with_trail(path: Path) -> bool:
+def is_guard_side_file(path: Path) -> bool:
+    """Whether it is a lock, journal or settings file that lies beside a guard's database."""
     if path.name in (".guard.lock", "guard.toml"):
         return is_guard_log(path.with_name(store.FILE))
     return path.name.endswith(_SIDE_FILES) and is_guard_log(Path(str(path).rpartition("-")[0]))
 
 
-def read_trail(
+def read_guard_log(
     path: Path, name: str, note: Callable[[str], None], advance: Callable[[float], None]
 ) -> Iterator[Episode | Served]:
-    """Choices are read first, so that a decision that ends meanwhile is not counted in both ways."""
+    """The table of choices, and then the episodes.
+
+    In that order, a decision that ends during the scan is not counted in both.
+    """
     with store.reading(path) as db:
         (last,) = db.execute("SELECT ifnull(max(n), 0) FROM decisions").fetchone()
     origin, traffic = Origin(name, "row"), Counter[str]()
@@ -74,7 +82,7 @@ def read_trail(
 def _rows(
     path: Path, last: int, columns: str, which: str, advance: Callable[[float], None]
 ) -> Iterator[tuple[Any, ...]]:
-    """In short transactions, since a long one would keep a running guard's log from being emptied."""
+    """Read in short transactions, since a long one would keep a running guard from emptying its journal."""
     query = f"SELECT n, {columns} FROM decisions WHERE n > ? AND n <= ? AND {which} ORDER BY n LIMIT ?"
     done = 0
     while done < last:
@@ -94,23 +102,37 @@ def _choices(rows: Iterator[tuple[Any, ...]], origin: Origin, traffic: Counter[s
         yield Row(origin, n, cells)
 
 
-def _tools(path: Path, digest: str) -> tuple[ToolSpec, ...]:
+def _tools(path: Path, digest: str) -> _Toolset:
     with store.reading(path) as db:
         row = db.execute("SELECT tools FROM toolsets WHERE digest = ?", (digest,)).fetchone()
-    return tools_of(row[0]) if row else ()
+    return (parse_tools(row[0]), row[0]) if row else ((), None)
 
 
-def _episode(row: tuple[Any, ...], name: str, tools: Callable[[str], tuple[ToolSpec, ...]]) -> Episode | None:
-    """A request without a reply is no decision, unless it was rewarded."""
-    n, time, episode, reward, asked, text, called, toolset, *groups = row
+def _episode(row: tuple[Any, ...], name: str, tools: Callable[[str], _Toolset]) -> Episode | None:
+    """One row as an episode, or None for a request that got neither a reply nor a reward."""
+    n, time, episode, reward, asked, reply, said, called, toolset, *groups = row
     fields = {key(group): cell for group, cell in zip(_GROUPS, groups, strict=True) if cell}
     outcome = fields.get("outcome", "error")
     if outcome == "error" and reward is None:
         return None
     place, calls = Place(name, f"row {n}"), tuple(Call(tool, {}) for tool in json.loads(called or "[]"))
     cut = outcome in ("error", "truncated", "cancelled")
-    turns = (Turn(place, text or "", calls=calls, user_text=asked or "", cut=cut),)
-    offered = tools(toolset) if toolset else ()
+    offered, tool_list = tools(toolset) if toolset else ((), None)
+    text = (reply if said is None else said) or ""
+    # The log keeps the user's last text and the names of the calls, and no other part of the request.
+    item = {
+        "role": "assistant",
+        "content": text or None,
+        "tool_calls": [{"name": call.name} for call in calls],
+    }
+    entries = [ParsedMessage("user", text=asked)] if asked else []
+    entries.append(
+        ParsedMessage("assistant", raw=(item if said is None else item | {"replaced_reply": reply},))
+    )
+    transcript, whole = Transcript(entries, [tool_list]), text if len(text) < LONGEST_TEXT else ""
+    turns = (
+        Turn(place, whole, "", calls, asked or "", cut, transcript=transcript, position=len(entries) - 1),
+    )
     return Episode(
         str(place), place, "guard trail", turns, offered, reward, episode or "", time, fields, lone=True
     )
@@ -121,12 +143,13 @@ def _notes(traffic: Counter[str], choices: int, left: int) -> Iterator[str]:
         counts = ", ".join(f"{count:,} on the {name} side" for name, count in traffic.most_common())
         yield (
             f"Its decisions are {counts}. Rates are over all of them, and are shown by traffic too. Lock-in "
-            "is looked for in each apart, and other policies are estimated from guarded choices alone."
+            "is checked for each side, and other policies are estimated from guarded choices alone."
         )
     if others := traffic.total() - choices:
         yield (
-            f"{others:,} decision(s) made no choice. Their rewards count in reward. The trail keeps no "
-            "arguments or results of calls, so it cannot show a wrong argument, waste or a false success."
+            f"{others:,} decision(s) were not a choice among options. Their rewards count in reward. "
+            "The trail keeps no arguments or results of calls, so it cannot show a wrong argument, waste or "
+            "a false success."
         )
     if left:
         yield f"Left out {left:,} request(s) that failed or had not ended."

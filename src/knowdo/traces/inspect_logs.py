@@ -1,19 +1,31 @@
-"""Inspect's logs: `.eval` archives, and the samples in them or in a `.json` log."""
+"""Inspect AI's logs: `.eval` archives, and the samples in them or in a `.json` log."""
 
 import zipfile
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 from knowdo.core.errors import InputError, one_line
 from knowdo.core.types import Json
 from knowdo.providers.common import obj, objects
+from knowdo.traces.conversations import Transcript
 from knowdo.traces.episodes import Episode, Place
-from knowdo.traces.facts import Columns, facts_of, models
-from knowdo.traces.files import Allowance, member, size_of
-from knowdo.traces.json_stream import Record
-from knowdo.traces.messages import is_cut, messages_of, tools_of
+from knowdo.traces.facts import Columns, as_models, facts_of
+from knowdo.traces.files import UnpackBudget, read_member, size_of
+from knowdo.traces.formats import COPIES, NO_REPLY, LogRecord, RecordFormat
+from knowdo.traces.json_stream import JsonRecord
+from knowdo.traces.messages import is_cut, messages_of
 from knowdo.traces.turns import turns_of
-from knowdo.traces.values import MAX_RECORD, Piece, first, listed, moment, outcome, parse, word
+from knowdo.traces.values import (
+    MAX_RECORD,
+    Piece,
+    as_list,
+    as_name,
+    as_timestamp,
+    first_value,
+    outcome,
+    parse_json,
+)
 
 _HEADERS = ("header.json", "_journal/start.json")
 _REFERENCES = ("attachment://", "tc://")
@@ -23,8 +35,38 @@ UNSEEN = (
 )
 
 
+@dataclass
+class InspectFormat(RecordFormat):
+    """The samples of an Inspect log. One that a retried evaluation reuses is read once."""
+
+    _seen: set[int] = field(default_factory=set)
+
+    def matches(self, value: Json, around: Json) -> bool:
+        return _is_sample(value, around)
+
+    def read(self, record: LogRecord) -> Iterator[Episode]:
+        sample, around, file = record.value, record.around, record.place.file
+        keys = _sample_keys(sample, around)
+        if not self._seen.isdisjoint(keys):
+            self.counts[COPIES] += 1
+            return
+        if around.get("status") != "success":
+            self.note(f"{file} is the log of an evaluation that did not finish.")
+        place = _sample_place(sample, file)
+        try:
+            episode = _sample_episode(sample, around, place, self.columns, record.skip, self.note)
+        except _TooLarge as error:
+            record.skip(f"{place}: {error}.")
+            return
+        if episode:
+            self._seen.update(keys)
+            yield episode
+        else:
+            self.counts[NO_REPLY] += 1
+
+
 def eval_members(file: BinaryIO, name: str) -> dict[str, zipfile.ZipInfo] | None:
-    """None if the archive is not a log."""
+    """The members of an `.eval` archive by name, or None if the archive is not an Inspect log."""
     try:
         with zipfile.ZipFile(file) as archive:
             entries = {entry.filename: entry for entry in archive.infolist()}
@@ -43,16 +85,17 @@ def eval_members(file: BinaryIO, name: str) -> dict[str, zipfile.ZipInfo] | None
 
 def eval_records(
     file: BinaryIO, entries: dict[str, zipfile.ZipInfo], name: str, skip: Callable[[str], None]
-) -> Iterator[Record]:
-    allowance = Allowance(name)
+) -> Iterator[JsonRecord]:
+    """The samples of an archive, each with the log's header around it."""
+    allowance = UnpackBudget(name)
 
     def read(path: str) -> Json:
         try:
-            value = parse(member(file, entries[path], allowance).decode(errors="replace"))
+            value = parse_json(read_member(file, entries[path], allowance).decode(errors="replace"))
         except ValueError as error:
             skip(f"{name}, {one_line(path, 80)}: {one_line(error, 100)}.")
             return {}
-        if not isinstance(value, dict) or (path not in _HEADERS and not is_sample(value, {"eval": {}})):
+        if not isinstance(value, dict) or (path not in _HEADERS and not _is_sample(value, {"eval": {}})):
             skip(f"{name}, {one_line(path, 80)}: not what an Inspect log holds.")
             return {}
         return value
@@ -60,32 +103,35 @@ def eval_records(
     header = next(filter(None, (read(path) for path in _HEADERS if path in entries)), {})
     for path in entries:
         if path.startswith("samples/") and path.endswith(".json") and (sample := read(path)):
-            yield Record(sample, 1, around={"eval": {}} | header)
+            yield JsonRecord(sample, 1, around={"eval": {}} | header)
 
 
-def is_sample(record: Json, around: Json) -> bool:
+def _is_sample(record: Json, around: Json) -> bool:
     return "eval" in around and "epoch" in record and "id" in record
 
 
-def identities(sample: Json, around: Json) -> list[int]:
-    """A retried evaluation has a new id, but keeps the uuid of each sample that it reuses."""
+def _sample_keys(sample: Json, around: Json) -> list[int]:
+    """Hashes that identify a sample. A retried evaluation has a new id, but keeps its samples' uuids."""
     spec = obj(around.get("eval"))
-    run = word(first(spec, "eval_id", "task_id", "run_id"))
-    keys = [(run, word(sample["id"]), word(sample["epoch"])) if run else "", word(sample.get("uuid"))]
+    run = as_name(first_value(spec, "eval_id", "task_id", "run_id"))
+    keys = [
+        (run, as_name(sample["id"]), as_name(sample["epoch"])) if run else "",
+        as_name(sample.get("uuid")),
+    ]
     return [hash(key) for key in keys if key]
 
 
-def sample_place(sample: Json, file: str) -> Place:
+def _sample_place(sample: Json, file: str) -> Place:
     return Place(
-        file, f"sample {one_line(word(sample['id']), 80)}, epoch {one_line(word(sample['epoch']), 20)}"
+        file, f"sample {one_line(as_name(sample['id']), 80)}, epoch {one_line(as_name(sample['epoch']), 20)}"
     )
 
 
-class TooLarge(ValueError):
-    pass
+class _TooLarge(ValueError):
+    """A sample is over the size limit once its attachments are filled in."""
 
 
-def sample_episode(
+def _sample_episode(
     sample: Json,
     around: Json,
     place: Place,
@@ -95,21 +141,22 @@ def sample_episode(
 ) -> Episode | None:
     spec, old = obj(around.get("eval")), obj(sample.get("transcript"))
     attachments = obj(sample.get("attachments") or old.get("content"))
-    items = _filled(listed(sample.get("messages")), attachments, [MAX_RECORD])
+    items = _with_attachments(as_list(sample.get("messages")), attachments, [MAX_RECORD])
     messages, unread = messages_of(items)
     for number in unread:
         skip(Piece(f"{place}, message {number}: not a message with a known role.", 1 / len(items)))
     events = objects(sample.get("events") or old.get("events"))
-    calls = _solving(events)
+    calls = _solver_calls(events)
     outputs = (obj(holder.get("output")) for holder in (*calls, sample))
     choices = [choice for output in outputs for choice in objects(output.get("choices"))[:1]]
-    cut = {word(obj(c.get("message")).get("id")) for c in choices if is_cut(c.get("stop_reason"))}
+    cut = {as_name(obj(c.get("message")).get("id")) for c in choices if is_cut(c.get("stop_reason"))}
     for message in messages:
         item = items[message.number - 1]
         if message.role == "assistant" and item.get("source") == "input":
             message.role = "example"
-        message.cut |= word(item.get("id")) in cut and ("id" in item or message is messages[-1])
-    turns = turns_of(messages, place)
+        message.cut |= as_name(item.get("id")) in cut and ("id" in item or message is messages[-1])
+    tools = _with_attachments(calls[-1].get("tools"), attachments, [MAX_RECORD]) if calls else None
+    turns = turns_of(messages, place, Transcript(messages, [tools], from_inspect=True))
     if not turns:
         return None
     if len(calls) > len(turns):
@@ -118,23 +165,23 @@ def sample_episode(
     shown = {"task": spec.get("task"), "sample": sample["id"], "epoch": sample["epoch"]}
     shown["metadata"] = obj(spec.get("metadata")) | obj(sample.get("metadata"))
     facts = facts_of(scores | sample | {"eval": spec, "scores": scores}, columns, shown)
-    facts.name = f"{word(spec.get('task'))} {place.at}".strip()
+    facts.name = f"{as_name(spec.get('task'))} {place.at}".strip()
     if not columns.get("episode"):
         facts.session = ""
     if not columns.get("reward"):
         facts.outcome = _outcome(scores, note)
     if not columns.get("task"):
-        facts.task = f"{word(spec.get('task'))}/{word(sample['id'])}"
+        facts.task = f"{as_name(spec.get('task'))}/{as_name(sample['id'])}"
     if not columns.get("time"):
         started = sample.get("started_at") or (events and events[0].get("timestamp"))
-        facts.time = moment(started) or moment(spec.get("created"))
+        facts.time = as_timestamp(started) or as_timestamp(spec.get("created"))
     if not columns.get("model"):
-        facts.models = models(spec.get("model"))
-    facts.tools = tools_of(_filled(calls[-1].get("tools"), attachments, [MAX_RECORD])) if calls else ()
+        facts.models = as_models(spec.get("model"))
+    facts.offer(tools)
     return facts.episode(place, "Inspect", turns)
 
 
-def _solving(events: list[Json]) -> list[Json]:
+def _solver_calls(events: list[Json]) -> list[Json]:
     """The model calls that were answered before scoring began."""
     calls = []
     for event in events:
@@ -156,16 +203,17 @@ def _outcome(scores: Json, note: Callable[[str], None]) -> float | None:
     return None
 
 
-def _filled(value: Any, attachments: Json, room: list[int]) -> Any:
+def _with_attachments(value: Any, attachments: Json, room: list[int]) -> Any:
+    """The value with its references filled in. `room` holds the number of characters still allowed."""
     if not attachments:
         return value
     if isinstance(value, list):
-        return [_filled(item, attachments, room) for item in value]
+        return [_with_attachments(item, attachments, room) for item in value]
     if isinstance(value, dict):
-        return {name: _filled(item, attachments, room) for name, item in value.items()}
+        return {name: _with_attachments(item, attachments, room) for name, item in value.items()}
     if isinstance(value, str) and value.startswith(_REFERENCES):
-        value = word(attachments.get(value.partition("://")[2])) or value
+        value = as_name(attachments.get(value.partition("://")[2])) or value
         room[0] -= len(value)
         if room[0] < 0:
-            raise TooLarge(f"with its attachments it is longer than the limit of {MAX_RECORD:,} characters")
+            raise _TooLarge(f"with its attachments it is longer than the limit of {MAX_RECORD:,} characters")
     return value

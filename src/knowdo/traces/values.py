@@ -1,4 +1,4 @@
-"""Reading a log's JSON values, which may have any type, within limits."""
+"""Reading a log's JSON values, which may have any type, and the limits on their size."""
 
 import json
 import re
@@ -14,28 +14,15 @@ MAX_RECORD = 64_000_000
 MAX_DEPTH = 128
 MAX_UNPACKED = 50_000_000_000
 MAX_RATIO = 500
+"""Of a compressed file's unpacked size to its own."""
 FREE_UNPACKED = 64_000_000
 """Bytes that may be unpacked before the ratio counts."""
 MAX_UNREAD = 10_000
 """Broken lines at the start of a file, after which its format counts as unknown."""
 MAX_FIELDS = 50
+"""How many fields of an episode are kept for grouping."""
 MAX_FIELD = 200
-
-
-class Loss(str):
-    """The message of a skip that may stand for any number of records."""
-
-
-class Piece(str):
-    """The message of a skip that stands for a share of one record, such as one of its messages."""
-
-    share: float
-
-    def __new__(cls, message: str, share: float) -> Self:
-        piece = super().__new__(cls, message)
-        piece.share = share
-        return piece
-
+"""Characters of such a field."""
 
 _DECODER = json.JSONDecoder(parse_constant=lambda _: None)
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
@@ -48,9 +35,30 @@ _OUTCOMES = (
     | dict.fromkeys(("p", "partial"), 0.5)
 )
 
+_JSON_START = re.compile(r'\s*"?(?:\[\s*){0,3}\{\s*\\?"|\s*\[\s*"')
+_TOKEN = 6  # characters of an escape or a literal, in whose middle a cut may fall
+
+
+class Loss(str):
+    """The message for skipped input that may have held any number of records."""
+
+
+class Piece(str):
+    """The message for a skipped part of one record, such as a message. `share` is its part of the record."""
+
+    share: float
+
+    def __new__(cls, message: str, share: float) -> Self:
+        piece = super().__new__(cls, message)
+        piece.share = share
+        return piece
+
 
 def value_at(text: str, at: int) -> tuple[Any, int]:
-    """A value and its end, with null for NaN and U+FFFD for half a character. ValueError if it is broken."""
+    """The JSON value that starts at `at`, and where it ends. Raises ValueError if it is broken.
+
+    NaN becomes None, and half of a surrogate pair becomes U+FFFD.
+    """
     try:
         value, end = _DECODER.raw_decode(text, at)
     except RecursionError:
@@ -62,7 +70,8 @@ def value_at(text: str, at: int) -> tuple[Any, int]:
     return value, end
 
 
-def parse(text: str) -> Any:
+def parse_json(text: str) -> Any:
+    """The one JSON value in a text, read as `value_at` reads it."""
     text = text.strip()
     value, end = value_at(text, 0)
     if end < len(text):
@@ -70,24 +79,25 @@ def parse(text: str) -> Any:
     return value
 
 
-def decoded(value: Any) -> Any:
-    """What a string spells out in JSON, even if it was encoded twice; else the value itself."""
+def decode_json(value: Any) -> Any:
+    """The value that a string holds as JSON, even if it was encoded twice. Any other value is unchanged."""
     for _ in range(2):
         if not isinstance(value, str) or not value[:20].lstrip().startswith(("{", "[", '"')):
             break
         try:
-            value = parse(value)
+            value = parse_json(value)
         except ValueError:
             break
     return value
 
 
-def listed(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
+    """The value if it is a list, and otherwise an empty one."""
     return value if isinstance(value, list) else []
 
 
-def word(value: Any) -> str:
-    """A name or an id."""
+def as_name(value: Any) -> str:
+    """A string, number or boolean as text, for use as a name or an id. Anything else gives ""."""
     if type(value) is str:
         return value
     if type(value) is int:
@@ -95,13 +105,14 @@ def word(value: Any) -> str:
     return as_text(value) if isinstance(value, (bool, float)) else ""
 
 
-def written(value: Any) -> str:
+def as_json_text(value: Any) -> str:
+    """A string as it is, None as "", and any other value as JSON."""
     if value is None or isinstance(value, str):
         return value or ""
     return json.dumps(value, ensure_ascii=False)
 
 
-def first(record: Json, *names: str) -> Any:
+def first_value(record: Json, *names: str) -> Any:
     """The first of these keys' values that is neither null nor blank."""
     for name in names:
         value = record.get(name)
@@ -110,7 +121,8 @@ def first(record: Json, *names: str) -> Any:
     return None
 
 
-def number(value: Any) -> float | None:
+def as_number(value: Any) -> float | None:
+    """A finite number, from a number or its text, or else None."""
     if not isinstance(value, str | int | float):
         return None
     try:
@@ -121,23 +133,39 @@ def number(value: Any) -> float | None:
 
 
 def outcome(value: Any) -> float | None:
-    if not isinstance(value, str) or number(value) is not None:
-        return number(value)
+    """A reward, from a number, a boolean or a word such as "passed", or else None."""
+    if not isinstance(value, str) or as_number(value) is not None:
+        return as_number(value)
     flag = as_flag(value)
     return _OUTCOMES.get(value.strip().casefold()) if flag is None else float(flag)
 
 
-def moment(value: Any) -> float | None:
-    """Seconds since 1970, from an ISO date or from a count of seconds or of their thousandth parts."""
+def as_timestamp(value: Any) -> float | None:
+    """Seconds since 1970, from an ISO date or a count of seconds, milli-, micro- or nanoseconds."""
     if value is None or isinstance(value, bool):
         return None
-    found = number(value)
+    found = as_number(value)
     if found is not None:
         scales = (found / scale for scale in (1, 1e3, 1e6, 1e9))
         return next((seconds for seconds in scales if 0 < seconds < _YEAR_5138), None)
     try:
-        time = datetime.fromisoformat(word(value).strip().removesuffix(" UTC"))
+        time = datetime.fromisoformat(as_name(value).strip().removesuffix(" UTC"))
     except ValueError:
         return None
     seconds = (time if time.tzinfo else time.replace(tzinfo=UTC)).timestamp()
     return seconds if 0 < seconds < _YEAR_5138 else None
+
+
+def is_truncated_json(value: Any) -> bool:
+    """Whether the value is a JSON text that was cut short."""
+    if not isinstance(value, str) or not _JSON_START.match(value):
+        return False
+    try:
+        json.loads(value)
+    except json.JSONDecodeError as error:
+        at_end = error.msg != "Extra data" and len(value.rstrip()) - error.pos <= _TOKEN
+        dotted = value.rstrip().endswith(("...", "\u2026")) or "truncated" in value[error.pos :].lower()
+        return at_end or dotted or error.msg.startswith("Unterminated")
+    except (ValueError, RecursionError):
+        pass
+    return False

@@ -16,10 +16,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from knowdo.core.errors import InputError
-from knowdo.traces import files as packing
-from knowdo.traces import json_stream as documents
-from knowdo.traces import json_stream as window
-from knowdo.traces import reader as formats
+from knowdo.traces import files, json_stream, reader
 from knowdo.traces.reader import Listener, read_logs
 
 from traces import EXAMPLE, KNOWN, lines, otlp, read, read_paths, requests, spans, transcript, zipped
@@ -137,9 +134,9 @@ def test_a_broken_item_costs_no_other():
 def test_a_large_document_is_read_in_pieces(monkeypatch, chunk):
     texts = [json.dumps(otlp(spans([EXAMPLE])), indent=1), json.dumps([RECORD | {"reward": 12.5e-3}] * 2)]
     whole = [read(text) for text in texts]
-    monkeypatch.setattr(documents, "_AT_ONCE", 300)
-    monkeypatch.setattr(formats, "CHUNK", chunk)
-    monkeypatch.setattr(window, "CHUNK", chunk)
+    monkeypatch.setattr(json_stream, "_AT_ONCE", 300)
+    monkeypatch.setattr(reader, "CHUNK", chunk)
+    monkeypatch.setattr(json_stream, "CHUNK", chunk)
     assert [read(text) for text in texts] == whole
 
 
@@ -179,17 +176,17 @@ def test_a_file_with_nothing_to_scan_says_why(data, cause):
 
 
 def test_bombs_are_refused(monkeypatch):
-    monkeypatch.setattr(packing, "FREE_UNPACKED", 10**6)
+    monkeypatch.setattr(files, "FREE_UNPACKED", 10**6)
     zeros = b" " * 3 * 10**6
     for data in (gzip.compress(zeros), zstandard.compress(zeros), zipped({"header.json": zeros})):
         assert "unpacks to more than the limit" in refusal(data)
 
 
 def test_a_record_over_the_limit_is_skipped(monkeypatch):
-    for module in (formats, window, documents):
+    for module in (reader, json_stream):
         monkeypatch.setattr(module, "MAX_RECORD", 20_000)
-    monkeypatch.setattr(documents, "_AT_ONCE", 5000)
-    monkeypatch.setattr(formats, "CHUNK", 1000)
+    monkeypatch.setattr(json_stream, "_AT_ONCE", 5000)
+    monkeypatch.setattr(reader, "CHUNK", 1000)
     records = [RECORD, RECORD | {"x": "x" * 30_000}, RECORD]
     for data in (lines(records), json.dumps(records, indent=1)):
         found = read(data)

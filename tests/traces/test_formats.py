@@ -9,6 +9,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from knowdo.core.errors import InputError
+from knowdo.core.model import Request
+from knowdo.providers import anthropic, chat, ollama, responses
+from knowdo.providers.common import Params
 from knowdo.traces.episodes import Call
 
 import traces
@@ -37,13 +40,13 @@ calls = st.builds(
 def conversation(draw):
     turns = []
     for made in [*draw(st.lists(st.lists(calls, max_size=2), max_size=4)), []]:
-        heard = "" if turns and turns[-1].calls else draw(st.sampled_from(["Hi", "Go on\n😀"]))
+        user_text = "" if turns and turns[-1].calls else draw(st.sampled_from(["Hi", "Go on\n😀"]))
         text = draw(st.sampled_from(["Yes.", "No.", ""][: 3 if made else 2]))
-        turns.append(Said(heard, text, tuple(made)))
+        turns.append(Said(user_text, text, tuple(made)))
     return turns
 
 
-def told(turns, errors):
+def summary(turns, errors):
     return repr(
         [
             (t.user_text, t.text, [(c.name, c.arguments, c.result, errors and c.error) for c in t.calls])
@@ -61,8 +64,8 @@ def test_a_format_gives_back_what_was_written(name, conversations, seed):
     )
     errors = errors and name != "otlp traces"  # Equal openings may trade the errors of their tool spans.
     found = read(WRITERS[name](conversations, Random(seed)))
-    assert sorted(told(e.turns, errors) for e in found.episodes) == sorted(
-        told(c, errors) for c in conversations
+    assert sorted(summary(e.turns, errors) for e in found.episodes) == sorted(
+        summary(c, errors) for c in conversations
     )
     assert not found.skips and not found.notes
     assert {turn.thread for episode in found.episodes for turn in episode.turns} == {""}
@@ -75,7 +78,13 @@ def test_damage_never_gives_a_traceback(name):
     data = others.get(name) or WRITERS[name]([EXAMPLE[:3]], rng)
     for _ in range(25):
         try:
-            messages = read(traces.mutated(data, rng)).skips
+            found = read(traces.mutated(data, rng))
+            messages = found.skips
+            for episode in found.episodes:
+                assert {turn.message["role"] for turn in episode.turns} == {"assistant"}
+                for one in episode.conversations.values():
+                    for wire in (chat, responses, anthropic, ollama):
+                        json.dumps(wire.build("m", Request(one.messages, one.tools), Params(9)))
         except InputError as error:
             messages = [str(error)]
         assert all(message.startswith("log") and "\n" not in message for message in messages)
