@@ -1,6 +1,6 @@
 """Conversations, written in each log format, and damaged.
 
-A conversation is a list of `Said`. A writer takes several and a `Random`, and gives the bytes of a file.
+A conversation is a list of `LoggedTurn`. A writer takes several and a `Random`, and gives the bytes of a file.
 """
 
 import io
@@ -17,7 +17,7 @@ START = 1_760_000_000
 SYSTEM = {"role": "system", "content": "Be brief."}
 
 
-class Did(NamedTuple):
+class LoggedCall(NamedTuple):
     id: str
     name: str
     arguments: dict
@@ -25,10 +25,10 @@ class Did(NamedTuple):
     error: bool = False
 
 
-class Said(NamedTuple):
+class LoggedTurn(NamedTuple):
     user_text: str
     text: str
-    calls: tuple[Did, ...] = ()
+    calls: tuple[LoggedCall, ...] = ()
 
 
 class Read(NamedTuple):
@@ -360,13 +360,13 @@ WRITERS = {
     "inspect eval": lambda cs, rng: eval_archive(inspect_log(cs)),
 }
 
-LOOKUP = Did("call_1", "look_up", {"order": 7}, "No such order.", True)
+LOOKUP = LoggedCall("call_1", "look_up", {"order": 7}, "No such order.", True)
 EXAMPLE = [
-    Said("Where is order 7?", "I will look.", (LOOKUP,)),
-    Said("", "", (LOOKUP,)),
-    Said("", "I cannot find it."),
-    Said("Try 8.", "", (Did("call_2", "look_up", {"order": 8}, "Shipped."),)),
-    Said("", "It has shipped."),
+    LoggedTurn("Where is order 7?", "I will look.", (LOOKUP,)),
+    LoggedTurn("", "", (LOOKUP,)),
+    LoggedTurn("", "I cannot find it."),
+    LoggedTurn("Try 8.", "", (LoggedCall("call_2", "look_up", {"order": 8}, "Shipped."),)),
+    LoggedTurn("", "It has shipped."),
 ]
 
 REACT = """BEGIN TRIAL 1

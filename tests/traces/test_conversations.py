@@ -25,8 +25,8 @@ from traces import (
     EXAMPLE,
     REACT,
     WRITERS,
-    Did,
-    Said,
+    LoggedCall,
+    LoggedTurn,
     lines,
     otlp,
     read,
@@ -71,7 +71,10 @@ def test_a_tool_span_gives_the_result_and_the_error_that_no_history_holds():
 
 
 def test_a_history_that_is_cut_to_a_window_still_gives_the_whole_conversation():
-    loop = [*(Said("Go" * (not n), "", (Did("c", "poll", {}, "wait"),)) for n in range(6)), Said("", "Done.")]
+    loop = [
+        *(LoggedTurn("Go" * (not n), "", (LoggedCall("c", "poll", {}, "wait"),)) for n in range(6)),
+        LoggedTurn("", "Done."),
+    ]
     records = requests([loop])
     for record in records:
         messages = record["request"]["messages"]
@@ -127,7 +130,8 @@ def test_a_response_that_names_the_one_before_gets_its_history():
 
 def test_each_thread_has_a_conversation_and_each_turn_its_tools():
     records = [
-        record | {"session_id": "s"} for record in requests([[Said("Hi", "Hello")], [Said("Look.", "None.")]])
+        record | {"session_id": "s"}
+        for record in requests([[LoggedTurn("Hi", "Hello")], [LoggedTurn("Look.", "None.")]])
     ]
     for record, name in zip(records, "ab", strict=True):
         record["request"]["tools"] = [{"name": name, "inputSchema": {}, "annotations": {"title": name}}]
@@ -174,7 +178,7 @@ def test_spellings_of_an_image(part):
 
 
 def test_inspect_keeps_its_own_reply_with_the_signature():
-    log = traces.inspect_log([[Said("Hi", "Hello")]])
+    log = traces.inspect_log([[LoggedTurn("Hi", "Hello")]])
     reply = log["samples"][0]["messages"][-1]
     reply["content"] = [
         {"type": "reasoning", "reasoning": "Hm.", "signature": "s"},
@@ -222,7 +226,7 @@ def test_a_guards_log_gives_the_last_request_and_the_reply():
 
 
 def test_an_episode_does_not_hold_the_history_once_for_each_call():
-    records = requests([[Said(f"{n}" + "x" * 20_000, f"{n}") for n in range(20)]])
+    records = requests([[LoggedTurn(f"{n}" + "x" * 20_000, f"{n}") for n in range(20)]])
     Path("log").write_bytes(lines(records))
     tracemalloc.start()
     (episode,) = read_paths("log").episodes

@@ -16,7 +16,7 @@ from knowdo.traces.episodes import Call
 
 import traces
 from tests.conftest import PUBLIC
-from traces import EXAMPLE, REACT, WRITERS, Did, Said, lines, read, read_paths, transcript
+from traces import EXAMPLE, REACT, WRITERS, LoggedCall, LoggedTurn, lines, read, read_paths, transcript
 
 LOGS = PUBLIC / "logs"
 public = pytest.mark.skipif(not LOGS.is_dir(), reason="the public logs are absent")
@@ -27,7 +27,7 @@ REPLY = {"role": "assistant", "content": "Hello"}
 
 # Few values, so that ids, calls and whole conversations repeat.
 calls = st.builds(
-    Did,
+    LoggedCall,
     st.sampled_from(["a", "b"]),
     st.sampled_from(["find", "book"]),
     st.sampled_from([{}, {"q": "é"}, {"q": [1]}]),
@@ -42,7 +42,7 @@ def conversation(draw):
     for made in [*draw(st.lists(st.lists(calls, max_size=2), max_size=4)), []]:
         user_text = "" if turns and turns[-1].calls else draw(st.sampled_from(["Hi", "Go on\n😀"]))
         text = draw(st.sampled_from(["Yes.", "No.", ""][: 3 if made else 2]))
-        turns.append(Said(user_text, text, tuple(made)))
+        turns.append(LoggedTurn(user_text, text, tuple(made)))
     return turns
 
 
@@ -233,7 +233,7 @@ def test_a_log_that_inspect_wrote():
 
 
 def test_an_unfinished_inspect_log_with_attachments():
-    log = traces.inspect_log([[Said("Hi", "attachment://k")], [Said("Hi", "Hello")]])
+    log = traces.inspect_log([[LoggedTurn("Hi", "attachment://k")], [LoggedTurn("Hi", "Hello")]])
     log["samples"][0] |= {"attachments": {"k": "Long"}, "scores": {"match": {"value": "P"}}}
     log["samples"][1] |= {
         "attachments": {"k": "x" * 10**5},

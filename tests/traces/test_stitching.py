@@ -18,8 +18,8 @@ from knowdo.traces.episodes import Call
 
 from traces import (
     EXAMPLE,
-    Did,
-    Said,
+    LoggedCall,
+    LoggedTurn,
     current,
     exchanges,
     lines,
@@ -97,8 +97,10 @@ def test_a_reply_known_only_from_history_counts_once(missing):
 
 @pytest.mark.parametrize("unique", [True, False])
 def test_a_loop_whose_history_is_cut_to_a_window(unique):
-    loop = [Said("Go" * (not n), "", (Did(f"c{n * unique}", "poll", {}, "wait"),)) for n in range(8)]
-    records = requests([[*loop, Said("", "Done.")]])
+    loop = [
+        LoggedTurn("Go" * (not n), "", (LoggedCall(f"c{n * unique}", "poll", {}, "wait"),)) for n in range(8)
+    ]
+    records = requests([[*loop, LoggedTurn("", "Done.")]])
     for record in records:
         messages = record["request"]["messages"]
         record["request"]["messages"] = messages[:2] + messages[2:][-4:]
@@ -160,7 +162,9 @@ def test_a_failed_request_is_no_decision():
 
 def test_a_sub_agent_under_a_tool_is_a_thread():
     found = spans([EXAMPLE])
-    inner = [s | {"id": "f" + s["id"][1:], "time": s["time"] + 20} for s in spans([[Said("Look.", "None.")]])]
+    inner = [
+        s | {"id": "f" + s["id"][1:], "time": s["time"] + 20} for s in spans([[LoggedTurn("Look.", "None.")]])
+    ]
     found[2]["parent"] = found[1]["id"]
     inner[0] |= {"parent": found[2]["id"], "gen_ai.agent.name": "clerk"}
     inner[1]["parent"] = inner[0]["id"]
