@@ -1,6 +1,6 @@
 """Conversations, written in each log format, and damaged.
 
-A conversation is a list of `LoggedTurn`. A writer takes several and a `Random`, and gives the bytes of a file.
+A conversation is a list of `LoggedTurn`. A writer takes several and a `Random`, and gives a file's bytes.
 """
 
 import io
