@@ -27,11 +27,11 @@ def forced(seed: int, fades: bool) -> list[bool]:
             action = OWN
             if rng.random() < BUDGET:
                 if fades:
-                    history = memory.informed(store.db, Choice(OPTIONS), "", "", False).history
+                    history = memory.with_history(store.db, Choice(OPTIONS), "", "", False).history
                 action = rng.choice(OPTIONS, p=[*chances_of_best(OPTIONS, history, (), rng).values()]).item()
             reward = float(rng.random() < (BEFORE if step < STEADY else AFTER)[OPTIONS.index(action)])
             if fades:
-                memory.learn(store.db, "", "", action, reward, GuardSettings().keep_rewards)
+                memory.learn_reward(store.db, "", "", action, reward, GuardSettings().keep_rewards)
             else:
                 history = history.then(action, reward)
             sent.append(action == "infra")

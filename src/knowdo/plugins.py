@@ -1,4 +1,4 @@
-"""What another package needs to add a probe or a remedy. `docs/extending.md` lists what is promised."""
+"""The public names with which another package adds a probe or a remedy."""
 
 import inspect
 import json
@@ -14,7 +14,7 @@ from knowdo.core.settings import Settings as RemedySettings
 from knowdo.probes.base import Probe
 from knowdo.probes.cases import Case, Question, of_cases
 from knowdo.probes.cases import CaseSettings as ProbeSettings
-from knowdo.remedies.base import CHOICES, QUESTIONS, Done, Remedy, Turn
+from knowdo.remedies.base import ALL_KINDS, CHOICES, QUESTIONS, Done, Remedy, Turn
 from knowdo.remedies.prompts import appended, continued
 
 __all__ = [
@@ -34,6 +34,7 @@ _FITS: dict[str, tuple[Kind, ...]] = {
     "choices": (*CHOICES, "label"),
     "questions": QUESTIONS,
     "tools": ("tools",),
+    "any": ALL_KINDS,
 }
 
 
@@ -45,8 +46,8 @@ def probe(
     settings: type[ProbeSettings] = ProbeSettings,
     version: int = 1,
 ) -> Probe[Any]:
-    """A probe of the gap. `case(settings, rng)` must take all its luck from `rng`."""
-    _check(name, {"question": question}, {"case": case}, version)
+    """Make a probe of the knowing-doing gap. `case(settings, rng)` must draw only from `rng`."""
+    _check_fields(name, {"question": question}, {"case": case}, version)
     _check_settings(settings, ProbeSettings, "ProbeSettings")
     if inspect.iscoroutinefunction(case):
         raise ValueError("case must be a plain function, and not an async one")
@@ -58,12 +59,16 @@ def remedy(
     about: str,
     act: Callable[[Any, Turn], Awaitable[Done]],
     *,
-    fits: Literal["choices", "questions", "tools"],
+    fits: Literal["choices", "questions", "tools", "any"],
     settings: type[RemedySettings] = RemedySettings,
     version: int = 1,
 ) -> Remedy[Any]:
-    """A remedy for turns with options, for free replies, or for turns in which tools are on offer."""
-    _check(name, {"about": about}, {"act": act}, version)
+    """Make a remedy from `async act(settings, turn)`, which returns a `Done`.
+
+    `fits` names the turns that it acts on: those with options, free replies with no tools, those in which
+    tools are on offer, or any turn.
+    """
+    _check_fields(name, {"about": about}, {"act": act}, version)
     _check_settings(settings, RemedySettings, "RemedySettings")
     if not isinstance(fits, str) or fits not in _FITS:
         raise ValueError(f"fits is {one_line(repr(fits), 40)}; give one of: {', '.join(_FITS)}")
@@ -72,27 +77,42 @@ def remedy(
         with user_code_errors(f"The remedy {name}", "a turn"):
             if not inspect.isawaitable(acting := act(own, turn)):
                 raise TypeError("act must be an async function")
-            return _checked_done(await acting, turn)
+            return _check_done(await acting, turn)
 
     return Remedy(
-        name, about, settings, checked, _FITS[fits], True, trainable=False, version=version, source=act
+        name,
+        about,
+        settings,
+        checked,
+        _FITS[fits],
+        buffers=True,
+        trainable=False,
+        version=version,
+        judges=fits != "any",
+        source=act,
+        edits_calls=fits in ("tools", "any"),
     )
 
 
-def _checked_done(done: object, turn: Turn) -> Done:
+def _check_done(done: object, turn: Turn) -> Done:
     if not isinstance(done, Done):
         raise TypeError(f"it returned {type(done).__name__}, and not a Done")
     if not isinstance(done.did, str) or not done.did.strip() or not isinstance(done.decision, Decision):
         raise TypeError("a Done takes a few words, and then a decision that the agent was awaited for")
     choice, decision = turn.situation.choice, done.decision
-    if choice and decision.action not in (*choice.options, *([] if decision.outcome == "ok" else [None])):
+    may_be_none = decision.outcome != "ok" or decision.no_choice
+    if choice and decision.action not in (*choice.options, *([None] if may_be_none else [])):
         raise ValueError(f"{decision.action!r} is not among the options")
+    if not isinstance(decision.text, str):
+        raise TypeError("a decision's text must be a string")
     json.dumps(dict(done.facts))
     return done
 
 
-def _check(name: object, texts: dict[str, object], functions: dict[str, object], version: object) -> None:
-    """A name is part of the keys of calls, and of settings."""
+def _check_fields(
+    name: object, texts: dict[str, object], functions: dict[str, object], version: object
+) -> None:
+    """Check what probes and remedies share. A name must fit into call keys and the names of settings."""
     legal = isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9-]{0,39}", name)
     if not legal or name in ("model", "judge", "scan"):
         raise ValueError(f"{name!r} cannot be a name; use lower-case letters, digits and hyphens")
@@ -107,7 +127,7 @@ def _check(name: object, texts: dict[str, object], functions: dict[str, object],
 
 
 def _check_settings(settings: object, base: type[RemedySettings], called: str) -> None:
-    """Settings are stored with a run, beside the version."""
+    """Check that the settings can be stored with a run, as JSON beside the version."""
     if not isinstance(settings, type) or not issubclass(settings, base):
         raise ValueError(f"settings must be a subclass of knowdo.plugins.{called}")
     if "version" in settings.model_fields:

@@ -77,7 +77,7 @@ class Unstorable(plugins.RemedySettings):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"fits": "tool"}, "give one of: choices, questions, tools"),
+        ({"fits": "tool"}, "give one of: choices, questions, tools, any"),
         ({"fits": ["tools"]}, "give one of"),
         ({"name": None}, "cannot be a name"),
         ({"about": None}, "about must be a string"),

@@ -9,7 +9,7 @@ import knowdo
 from knowdo.core.model import Answers
 from knowdo.providers import anthropic, chat, responses
 from knowdo.providers.chat import answer_probabilities
-from knowdo.providers.dialects.base import Change
+from knowdo.providers.dialects.base import ReplyEdit
 from knowdo.providers.dialects.chat import DIALECT
 from knowdo.providers.errors import read
 from knowdo.providers.text_tools import calls_in
@@ -76,10 +76,10 @@ def test_thinking_is_never_the_answer(probe, message):
 
 @pytest.mark.parametrize("message", MESSAGES)
 def test_the_guard_changes_the_answer_and_keeps_the_thought(message):
-    change = Change("ACTION: green")
+    change = ReplyEdit("ACTION: green")
     for text in (
-        json.dumps(DIALECT.edited(completion(**message), change)),
-        DIALECT.edited_stream(streamed(message, "[DONE]"), change),
+        json.dumps(DIALECT.edit_reply(completion(**message), change)),
+        DIALECT.edit_stream(streamed(message, "[DONE]"), change),
     ):
         reply = read(chat.FORMAT, 200, {}, text)
         assert (reply.reasoning, reply.text) == (WRONG, change.text)
@@ -144,8 +144,8 @@ def test_streamed_calls_are_joined_and_can_be_changed(case, ending):
     expected = [("f", {"id": n + 1}) for n in range(count)]
     assert [(call.name, call.parsed()) for call in calls] == expected
     assert len({call.id for call in calls}) == count
-    change = Change("Done.", (count - 1, "g", '{"x": 3}'))
-    edited = read(chat.FORMAT, 200, {}, DIALECT.edited_stream(text, change))
+    change = ReplyEdit("Done.", {count - 1: ("g", '{"x": 3}')})
+    edited = read(chat.FORMAT, 200, {}, DIALECT.edit_stream(text, change))
     assert [(call.name, call.parsed()) for call in edited.tool_calls] == [*expected[:-1], ("g", {"x": 3})]
     assert edited.text == "Done."
 

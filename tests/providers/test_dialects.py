@@ -11,12 +11,13 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from knowdo.core.model import ModelOutput, Request, Usage
+from knowdo.core.conversation import ToolCall, assistant_message
+from knowdo.core.model import GenerateConfig, ModelOutput, Request, Usage
 from knowdo.providers import sse
 from knowdo.providers.common import text_of
 from knowdo.providers.dialects import anthropic as messages
-from knowdo.providers.dialects import chat, responses
-from knowdo.providers.dialects.base import Change, summed
+from knowdo.providers.dialects import chat, edit_message, responses
+from knowdo.providers.dialects.base import ReplyEdit, sum_usage
 from knowdo.providers.errors import read
 
 import loopback
@@ -68,15 +69,15 @@ def gist(reply):
 
 def changed(reply, change):
     calls = list(reply.tool_calls)
-    if change.call:
-        at, name, arguments = change.call
+    for at, (name, arguments) in change.calls.items():
         calls[at] = replace(calls[at], name=name, arguments=arguments)
+    calls = [call for at, call in enumerate(calls) if at not in change.dropped]
     return gist(replace(reply, text=reply.text if change.text is None else change.text, tool_calls=calls))
 
 
 def check_body(protocol, body, change):
     dialect, before = DIALECTS[protocol], deepcopy(body)
-    after = dialect.edited(body, change)
+    after = dialect.edit_reply(body, change)
     assert body == before
     assert gist(dialect.format.parse(after)) == changed(dialect.format.parse(body), change)
     return after
@@ -84,7 +85,7 @@ def check_body(protocol, body, change):
 
 def check_stream(protocol, text, change, sdk=True):
     dialect = DIALECTS[protocol]
-    after, wanted = dialect.edited_stream(text, change), changed(read(dialect.format, 200, {}, text), change)
+    after, wanted = dialect.edit_stream(text, change), changed(read(dialect.format, 200, {}, text), change)
     assert gist(read(dialect.format, 200, {}, after)) == wanted
     if sdk:
         assert gist(dialect.format.parse(by_sdk(protocol, after))) == wanted
@@ -110,15 +111,20 @@ def chunks(*deltas, finish="stop"):
 @pytest.mark.parametrize(
     ("text", "calls", "change"),
     [
-        ("I press red.", [], Change("Blue \u2028 \u00e9")),
-        ("I press red.", CALLS, Change("Blue.", (1, "push", BLUE))),
-        ("I press red.", CALLS, Change("")),
-        ("", [], Change("Blue.")),
-        (None, [], Change("Blue.")),
-        (None, CALLS, Change("Blue.")),
-        (None, CALLS, Change(call=(0, "press", BLUE))),
-        ("<think>Hm.</think>\nRed.", [], Change("Blue.")),
-        ("<think>Hm, cut short", [], Change("Blue.")),
+        ("I press red.", [], ReplyEdit("Blue \u2028 \u00e9")),
+        ("I press red.", CALLS, ReplyEdit("Blue.", {1: ("push", BLUE)})),
+        ("I press red.", CALLS, ReplyEdit("")),
+        ("", [], ReplyEdit("Blue.")),
+        (None, [], ReplyEdit("Blue.")),
+        (None, CALLS, ReplyEdit("Blue.")),
+        (None, CALLS, ReplyEdit(calls={0: ("press", BLUE)})),
+        (None, CALLS, ReplyEdit(dropped=frozenset({0}))),
+        ("Red.", CALLS, ReplyEdit(dropped=frozenset({1}))),
+        ("Red.", CALLS, ReplyEdit(dropped=frozenset({0, 1}))),
+        (None, CALLS, ReplyEdit("No.", dropped=frozenset({0, 1}))),
+        (None, CALLS, ReplyEdit("Blue.", {1: ("push", BLUE)}, frozenset({0}))),
+        ("<think>Hm.</think>\nRed.", [], ReplyEdit("Blue.")),
+        ("<think>Hm, cut short", [], ReplyEdit("Blue.")),
     ],
 )
 def test_an_edit_changes_only_what_it_names(protocol, text, calls, change):
@@ -136,8 +142,8 @@ def test_an_edit_changes_only_what_it_names(protocol, text, calls, change):
 def test_events_that_need_no_edit_keep_their_text(protocol, newline):
     text = providers.stream(protocol, "Let me see.", CALLS, thinking=True).replace("\n\n", "\n\n: alive\n\n")
     text, gap = text.replace("\n", newline), newline * 2
-    assert DIALECTS[protocol].edited_stream(text, Change()) == text
-    after = check_stream(protocol, text, Change(call=(1, "press", BLUE)), sdk=False)
+    assert DIALECTS[protocol].edit_stream(text, ReplyEdit()) == text
+    after = check_stream(protocol, text, ReplyEdit(calls={1: ("press", BLUE)}), sdk=False)
     begins = text.rindex(gap, 0, text.index("toolu_1" if protocol == "messages" else "call_1"))
     assert after.startswith(text[:begins]) and after.count(": alive") == text.count(": alive")
     assert after.endswith(text[-60:]) or protocol == "responses"
@@ -146,11 +152,11 @@ def test_events_that_need_no_edit_keep_their_text(protocol, newline):
 
 @every
 def test_a_call_that_is_not_there_cannot_be_edited(protocol):
-    change = Change(call=(0, "press", BLUE))
+    change = ReplyEdit(calls={0: ("press", BLUE)})
     with pytest.raises(IndexError):
-        DIALECTS[protocol].edited(providers.reply(protocol, "Hi."), change)
+        DIALECTS[protocol].edit_reply(providers.reply(protocol, "Hi."), change)
     with pytest.raises(IndexError):
-        DIALECTS[protocol].edited_stream(providers.stream(protocol, "Hi."), change)
+        DIALECTS[protocol].edit_stream(providers.stream(protocol, "Hi."), change)
 
 
 def piece(arguments, name=None, **fields):
@@ -185,32 +191,95 @@ def test_chat_calls_are_counted_as_they_are_parsed(quirk):
     text = chunks(*QUIRKS[quirk])
     body = chat.FORMAT.assemble(sse.events(text))
     for at in range(len(chat.FORMAT.parse(body).tool_calls)):
-        change = Change(call=(at, "press", BLUE))
+        change = ReplyEdit(calls={at: ("press", BLUE)})
         after = check_stream("chat", text, change, sdk=quirk == "legacy")
         assert chat.FORMAT.assemble(sse.events(after)) == check_body("chat", body, change)
         assert after.count("thought_signature") == text.count("thought_signature")
+
+
+@pytest.mark.parametrize("quirk", QUIRKS)
+def test_chat_calls_are_dropped_however_a_server_streams_them(quirk):
+    text = chunks(*QUIRKS[quirk], finish="tool_calls")
+    calls = read(chat.FORMAT, 200, {}, text).tool_calls
+    for dropped in ({0}, {len(calls) - 1}, {*range(len(calls))}):
+        after = chat.edit_stream(text, ReplyEdit("No.", dropped=frozenset(dropped)))
+        kept = [(call.name, call.arguments) for at, call in enumerate(calls) if at not in dropped]
+        assert [(c.name, c.arguments) for c in read(chat.FORMAT, 200, {}, after).tool_calls] == kept
+        assert not any(f'"{calls[at].name}"' in after for at in dropped)
+        assert [*sse.events(after)][-2]["choices"][0]["finish_reason"] == ("tool_calls" if kept else "stop")
+
+
+def test_the_signature_on_a_dropped_first_call_moves_to_the_next():
+    body = providers.reply("chat", None, CALLS)
+    body["choices"][0]["message"]["tool_calls"][0].update(SIGNED["tool_calls"][0])
+    (call,) = check_body("chat", body, ReplyEdit(dropped=frozenset({0})))["choices"][0]["message"][
+        "tool_calls"
+    ]
+    assert call["extra_content"] == SIGNED["tool_calls"][0]["extra_content"]
+
+
+@every
+def test_no_copy_of_a_dropped_call_stays_elsewhere_in_a_stream(protocol):
+    whole, events = (
+        providers.reply(protocol, "Hm.", CALLS),
+        [*sse.events(providers.stream(protocol, "Hm.", CALLS))],
+    )
+    if protocol == "chat":
+        events[-3]["choices"][0].update(
+            message=whole["choices"][0]["message"], logprobs={"content": ["lookup"]}
+        )
+        text = loopback.sse(*events[:-1], "[DONE]")
+    else:
+        events[0]["message" if protocol == "messages" else "response"] = whole
+        text = providers.named(events)
+    assert "lookup" not in check_stream(protocol, text, ReplyEdit(dropped=frozenset({0})))
+
+
+def test_responses_reasoning_that_led_only_to_a_dropped_call_goes_with_it():
+    body = providers.reply("responses", "Hm.", CALLS[:1], thinking=True)
+    thought, message, call = body["output"]
+    body["output"] = [thought, message, {**thought, "id": "rs_2"}, call]
+    edit = ReplyEdit(dropped=frozenset({0}))
+    assert responses.edit_reply(body, edit)["output"] == [thought, message]
+    assert "rs_2" not in responses.edit_stream(numbered(body), edit)
+
+
+def test_an_edit_reaches_inspects_own_form_of_a_message():
+    calls = [ToolCall("a", "f", "{}"), ToolCall("b", "g", "{}")]
+    thought = {"type": "reasoning", "reasoning": "Hm.", "signature": "sig"}
+    own = {
+        "content": [thought],
+        "tool_calls": [{"id": c.id, "function": c.name, "arguments": {}} for c in calls],
+    }
+    edit = ReplyEdit("Blue.", {1: ("press", BLUE)}, frozenset({0}))
+    assert edit_message({**assistant_message("", calls), "inspect": own}, edit)["inspect"] == {
+        "content": [thought, {"type": "text", "text": "Blue."}],
+        "tool_calls": [
+            {"id": "b", "function": "press", "arguments": {"button": "blue"}, "parse_error": None}
+        ],
+    }
 
 
 def test_what_described_the_old_chat_text_goes():
     body = providers.reply("chat", "Red.")
     choice = body["choices"][0]
     choice["logprobs"], choice["message"]["annotations"] = {"content": [{"token": "stale"}]}, [{"a": "stale"}]
-    assert "stale" not in json.dumps(check_body("chat", body, Change("Blue.")))
+    assert "stale" not in json.dumps(check_body("chat", body, ReplyEdit("Blue.")))
     text = providers.stream("chat", "Red.").replace('"logprobs": null', '"logprobs": {"content": ["stale"]}')
-    assert "stale" not in check_stream("chat", text, Change("Blue."))
+    assert "stale" not in check_stream("chat", text, ReplyEdit("Blue."))
 
 
 def test_thinking_parts_in_chat_content_stay():
     thought = {"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]}
     body = providers.reply("chat", [thought, {"type": "text", "text": "Red."}])
-    assert check_body("chat", body, Change("Blue."))["choices"][0]["message"]["content"][0] == thought
+    assert check_body("chat", body, ReplyEdit("Blue."))["choices"][0]["message"]["content"][0] == thought
 
 
 def test_several_cited_text_blocks_become_one():
     body = providers.reply("messages", "stale", CALLS, thinking=True)
     cited = {"type": "text", "text": "stale", "citations": [{"type": "char_location", "cited_text": "stale"}]}
     body["content"][1:3] = [cited, body["content"][2], dict(cited)]
-    change = Change("Blue.", (1, "press", BLUE))
+    change = ReplyEdit("Blue.", {1: ("press", BLUE)})
     stream = check_stream("messages", providers.named(providers.message_events(body)), change)
     assert "stale" not in stream + json.dumps(check_body("messages", body, change))
 
@@ -225,7 +294,7 @@ def test_responses_commentary_stays_and_no_event_repeats_the_old_answer():
     body = json.loads(
         json.dumps({**body, "output": [aside, message, {**message, "id": "msg_2"}, call, custom]})
     )
-    change = Change("Blue.", (1, "bash", "ls"))
+    change = ReplyEdit("Blue.", {1: ("bash", "ls")})
     stream, after = check_stream("responses", numbered(body), change), check_body("responses", body, change)
     assert "stale" not in stream
     assert [*sse.events(stream)][-1]["response"] == after
@@ -238,20 +307,22 @@ def test_responses_streams_of_servers_that_leave_things_out(text, missing):
     if missing == "final output":
         events[-1]["response"]["output"] = None
     stream = providers.named(event for event in events if missing not in event["type"])
-    check_stream("responses", stream, Change("Blue.", (1, "press", BLUE)), sdk=missing == "final output")
+    check_stream("responses", stream, ReplyEdit("Blue.", {1: ("press", BLUE)}), sdk=missing == "final output")
+    edit = ReplyEdit("Blue.", dropped=frozenset({0}))
+    assert "lookup" not in check_stream("responses", stream, edit, sdk=missing == "final output")
 
 
 def test_a_last_responses_event_that_lacks_a_call_is_made_to_agree():
     events = [*sse.events(providers.stream("responses", "Red.", CALLS))]
     del events[-1]["response"]["output"][1]
-    check_stream("responses", providers.named(events), Change(call=(1, "press", BLUE)))
+    check_stream("responses", providers.named(events), ReplyEdit(calls={1: ("press", BLUE)}))
 
 
 def test_a_responses_message_with_no_parts_gets_one():
     body = providers.reply("responses", "")
     body["output"][0]["content"] = []
-    check_body("responses", body, Change("Blue."))
-    check_stream("responses", numbered(body), Change("Blue."))
+    check_body("responses", body, ReplyEdit("Blue."))
+    check_stream("responses", numbered(body), ReplyEdit("Blue."))
 
 
 @cache
@@ -283,11 +354,13 @@ def test_recorded_replies_can_be_edited():
         reply = read(DIALECTS[protocol].format, 200, {}, text)
         if isinstance(reply, ModelOutput):
             last = len(reply.tool_calls) - 1
-            change = Change("Blue.", (last, "press", BLUE) if last >= 0 else None)
-            if sse.is_stream(text):
-                check_stream(protocol, text, change, sdk=text.count("data:") < 60)
-            else:
-                check_body(protocol, json.loads(text), change)
+            change = ReplyEdit("Blue.", {last: ("press", BLUE)} if last >= 0 else {})
+            block = ReplyEdit("No.", dropped=frozenset(range(last + 1)))
+            for edit in (change, block) if last >= 0 else (change,):
+                if sse.is_stream(text):
+                    check_stream(protocol, text, edit, sdk=text.count("data:") < 60)
+                else:
+                    check_body(protocol, json.loads(text), edit)
             done += 1
     assert done > 40
 
@@ -312,7 +385,9 @@ def rewrite(protocol, body, texts=None, more=(), keep=None, **fields):
     view = dialect.view(body)
     said = [{**m, "content": (texts or {}).get(at, m["content"])} for at, m in enumerate(view.messages)]
     tools = tuple(t for t in view.tools if keep is None or t["function"]["name"] in keep)
-    after = dialect.rewritten(body, view, Request((*said, *more), tools, **fields))
+    after = dialect.rewrite_request(
+        body, view, Request((*said, *more), tools, config=GenerateConfig(**fields))
+    )
     assert body == before
     return after
 
@@ -345,7 +420,7 @@ def test_one_conversation_looks_the_same_in_every_dialect(protocol):
     )
     function = {"name": "a", "description": "Does it.", "parameters": SCHEMA}
     assert view.tools[0] == {"type": "function", "function": function}
-    assert (len(view.tools), view.tool_choice, view.structured, view.hands_off) == (3, "auto", False, "")
+    assert (len(view.tools), view.tool_choice, view.structured, view.unsafe_reason) == (3, "auto", False, "")
 
 
 @every
@@ -395,7 +470,7 @@ def test_responses_input_as_a_string_and_calls_with_no_words():
     result = {"type": "custom_tool_call_output", "call_id": "c", "output": "x"}
     body = {"input": [call, result], "tools": [{"type": "custom", "name": "sh"}], "previous_response_id": "r"}
     view = responses.view(body)
-    assert ([m["role"] for m in view.messages], len(view.tools), view.hands_off) == (
+    assert ([m["role"] for m in view.messages], len(view.tools), view.unsafe_reason) == (
         ["assistant", "tool"],
         1,
         "",
@@ -507,16 +582,16 @@ def test_allowed_tools(protocol):
 )
 def test_hands_off(protocol, fields, reason):
     view = DIALECTS[protocol].view(asking(protocol, **fields))
-    assert (view.hands_off, view.messages) == (reason, tuple(HI))
+    assert (view.unsafe_reason, view.messages) == (reason, tuple(HI))
     assert view.tools or reason
 
 
 @every
 def test_prefills_improper_requests_and_structured_output(protocol):
     view = DIALECTS[protocol].view
-    assert view(asking(protocol, [*HI, {"role": "assistant", "content": "{"}])).hands_off == "prefill"
+    assert view(asking(protocol, [*HI, {"role": "assistant", "content": "{"}])).unsafe_reason == "prefill"
     for body in ({}, asking(protocol, []), asking(protocol, [*HI, 3]), asking(protocol, tools="x")):
-        assert view({**body, "system": "s", "instructions": "s"}).hands_off == "not a proper request"
+        assert view({**body, "system": "s", "instructions": "s"}).unsafe_reason == "not a proper request"
     form = {"type": "json_schema"}
     fields = {"chat": {"response_format": form}, "responses": {"text": {"format": form}}}
     assert view(asking(protocol, **fields.get(protocol, {"output_config": {"format": form}}))).structured
@@ -527,7 +602,7 @@ def test_recorded_requests_are_readable_and_come_back_unchanged():
     requests = [(protocol, body) for protocol, body, _ in recordings() if body]
     assert len(requests) > 30
     for protocol, body in requests:
-        assert not DIALECTS[protocol].view(body).hands_off
+        assert not DIALECTS[protocol].view(body).unsafe_reason
         assert rewrite(protocol, body) == body
 
 
@@ -564,7 +639,7 @@ def test_no_json_makes_a_view_or_a_rewrite_raise(damage, fields):
             assert all(
                 isinstance(m["role"], str) and isinstance(m["content"], str | list) for m in view.messages
             )
-            assert view.hands_off or view.messages
+            assert view.unsafe_reason or view.messages
             assert rewrite(protocol, body) == body
             texts = dict.fromkeys(range(len(view.messages)), "Other.")
             json.dumps(rewrite(protocol, body, texts, HI, keep="a", must_call=True))
@@ -576,7 +651,7 @@ def test_no_json_makes_a_view_or_a_rewrite_raise(damage, fields):
 def test_summed():
     first = {"n": 1, "cost": 0.5, "byok": True, "tier": "a", "deep": {"x": 1}, "null": None}
     second = {"n": 2, "cost": 0.25, "byok": True, "tier": "b", "deep": {"x": 2, "y": 3}, "null": {"z": 1}}
-    total = summed(first, second)
+    total = sum_usage(first, second)
     assert total == {**first, "n": 3, "cost": 0.75, "deep": {"x": 3, "y": 3}, "null": {"z": 1}}
     assert total["byok"] is True and total["null"] is not second["null"] and first["deep"] == {"x": 1}
 

@@ -74,11 +74,12 @@ def eventually(found, seconds=20):
 
 
 @dataclass
-class Heard:
+class SdkReply:
     text: str
     calls: list
     tokens: tuple
     id: str
+    finish: str
 
 
 def ask(
@@ -101,28 +102,28 @@ def ask(
     request |= {"model": "m", **({"tools": offered} if tools else {})}
     if not streamed:
         raw = api.with_raw_response.create(**request)
-        return _heard(protocol, raw.parse(), raw.headers)
+        return _sdk_reply(protocol, raw.parse(), raw.headers)
     with api.stream(**request) as events:
         final = {"chat": "completion", "responses": "response", "messages": "message"}[protocol]
         response = events.response if protocol == "messages" else events._response
-        return _heard(protocol, getattr(events, f"get_final_{final}")(), response.headers)
+        return _sdk_reply(protocol, getattr(events, f"get_final_{final}")(), response.headers)
 
 
-def _heard(protocol, result, headers):
+def _sdk_reply(protocol, result, headers):
     usage = result.usage
     if protocol == "chat":
         message = result.choices[0].message
         calls = [(c.function.name, json.loads(c.function.arguments)) for c in message.tool_calls or ()]
-        return Heard(
-            message.content or "", calls, (usage.prompt_tokens, usage.completion_tokens), headers[ID]
-        )
+        tokens = usage.prompt_tokens, usage.completion_tokens
+        return SdkReply(message.content or "", calls, tokens, headers[ID], result.choices[0].finish_reason)
     if protocol == "responses":
-        text = result.output_text
+        text, finish = result.output_text, result.status
         calls = [(c.name, json.loads(c.arguments)) for c in result.output if c.type == "function_call"]
     else:
+        finish = result.stop_reason
         text = "".join(block.text for block in result.content if block.type == "text")
         calls = [(c.name, c.input) for c in result.content if c.type == "tool_use"]
-    return Heard(text, calls, (usage.input_tokens, usage.output_tokens), headers[ID])
+    return SdkReply(text, calls, (usage.input_tokens, usage.output_tokens), headers[ID], finish)
 
 
 class Proxy:

@@ -1,4 +1,4 @@
-"""Audit trails with a known truth, written as a guard writes them."""
+"""Decision logs with a known truth, written as a guard writes them."""
 
 from contextlib import closing
 from pathlib import Path
@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from knowdo.guard.settings import GuardSettings
-from knowdo.guard.state.decision_log import Trail
-from knowdo.guard.state.store import Entry, Store, prepare
-from knowdo.guard.status.window import Names, Window
+from knowdo.guard.state.decision_log import DecisionLog, DecisionRow
+from knowdo.guard.state.store import Store, prepare
+from knowdo.guard.status.window import Categorical, Window
 
 START = 1_800_000_000.0
 MEANS = {"billing": 0.3, "infra": 0.8, "legal": 0.5}
@@ -22,12 +22,12 @@ def entry(traffic="guarded", kind="choice", **more):
         usual |= {"choice": "route", "options": OPTIONS, "proposed": "billing", "sent": "billing"}
     if kind == "tools":
         usual |= {"tools": (SEARCH,)}
-    return Entry("chat", "m", traffic, kind, **usual | {"seconds": 0.2, "holdout": 0.5} | more)
+    return DecisionRow("chat", "m", traffic, kind, **usual | {"seconds": 0.2, "holdout": 0.5} | more)
 
 
 def record(store, rows, **settings):
     """Each row is an entry, a reward and perhaps a correction. They come a second apart."""
-    trail = Trail(store, GuardSettings(**{"keep_text": True, **settings}))
+    trail = DecisionLog(store, GuardSettings(**{"keep_text": True, **settings}))
     (earlier,) = store.db.execute("SELECT count(*) FROM decisions").fetchone()
     for at, (one, reward, *correction) in enumerate(rows, earlier):
         one.time = START + at
@@ -74,14 +74,14 @@ def simulated(rng, n, effect=0.0, length=1, share=0.2, base=0.4, fed=1.0, shift=
     proposed = np.where(rng.random(n) < 0.4 + mood + shift * late, 1, rng.integers(2, 6, n))
     one, size = np.ones(n, int), rng.lognormal(6, 1, n) * (1 + 2 * mood)
     names = {
-        "traffic": Names(1 + held, [None, "guarded", "holdout"]),
-        "trial": Names(np.unique(shares, return_inverse=True)[1] * (shares > 0) + (shares > 0), []),
-        "kind": Names(one, [None, "choice"]),
-        "choice": Names(one, [None, "route"]),
-        "episode": Names((1 + units) * (length > 1), []),
-        "proposed": Names(proposed, [None, *"abcde"]),
-        "chooser": Names(1 * (rng.random(n) < 0.3 + mood), [None, "explore"]),
-        "task_class": Names(rng.integers(1, 3, n), [None, "internal", "external"]),
+        "traffic": Categorical(1 + held, [None, "guarded", "holdout"]),
+        "trial": Categorical(np.unique(shares, return_inverse=True)[1] * (shares > 0) + (shares > 0), []),
+        "kind": Categorical(one, [None, "choice"]),
+        "choice": Categorical(one, [None, "route"]),
+        "episode": Categorical((1 + units) * (length > 1), []),
+        "proposed": Categorical(proposed, [None, *"abcde"]),
+        "chooser": Categorical(1 * (rng.random(n) < 0.3 + mood), [None, "explore"]),
+        "task_class": Categorical(rng.integers(1, 3, n), [None, "internal", "external"]),
     }
     numbers = {
         "time": np.arange(n),

@@ -1,4 +1,4 @@
-"""An agent and what it is given. None of these records can carry a case's truth."""
+"""An agent, what it is given and what it decides. None of these records can carry a case's truth."""
 
 from collections.abc import Awaitable, Callable, Mapping, MutableMapping
 from dataclasses import dataclass, field, replace
@@ -12,25 +12,29 @@ from knowdo.core.seeds import Rng
 Outcome = Literal["ok", "invalid", "truncated", "refused", "error"]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 Kind = Literal["rewarded", "board", "tools", "question", "problem", "label"]
-"""A repeated choice with rewards, a move in a game, a task with tools, a question without, a question
-whose replies end on answers that can be compared, or a choice that is made once."""
+"""The kind of a turn. In order: a repeated choice with rewards, a move in a game, a task with tools, a
+question without tools, a question whose replies end on answers that can be compared, and a choice that is
+made once.
+
+The kind decides which remedies act on the turn.
+"""
 
 
 @dataclass(frozen=True)
 class Choice:
-    """The decision inside a situation, as data."""
+    """The options that an agent must choose among, and how its reply names one."""
 
     options: tuple[str, ...]
     history: History = field(default_factory=History)
     marker: str = "ACTION"
     tool: tuple[str, str] | None = None
-    """The tool, and its argument, that hold the choice; otherwise the reply's text does."""
+    """The tool and the argument that hold the choice, if a call does."""
     by_tool: bool = False
     """Each option is a tool, and the choice is which of them is called."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Other ways to name an option, such as the text that stands behind its letter."""
     illegal: tuple[str, ...] = ()
-    """What a model that is scored may also name, though it is not an option, such as a taken square."""
+    """Answers that a scored model may give though they are not options, such as a taken square."""
     features: tuple[float, ...] = ()
     """The context of this choice, as numbers."""
     board: str = ""
@@ -38,16 +42,18 @@ class Choice:
     awaited: tuple[str, ...] = ()
     """Options that have been played, and whose first reward is still to come."""
     live: bool = False
-    """In a guard, where the options may vary by request and the prompt need not tell the history."""
+    """The choice is made in a guard, where options vary by request and the prompt may lack the history."""
     once: bool = False
-    """It has no history and earns no reward."""
+    """The choice has no history and earns no reward."""
 
     @property
     def in_text(self) -> bool:
+        """Whether the reply's text holds the choice, and not a tool call."""
         return self.tool is None and not self.by_tool
 
     @property
     def untried(self) -> tuple[str, ...]:
+        """The options that have no reward and are not waiting for one."""
         return tuple(o for o in self.options if o not in self.history.counts and o not in self.awaited)
 
 
@@ -65,9 +71,9 @@ class Situation(Conversation):
     opening_only: bool = False
     """Only the start of the reply is wanted, so prose that `max_tokens` cuts is no failure."""
     closed: bool = False
-    """A free reply to this ends on a short answer."""
+    """The reply ends on a short answer, which can be compared with those of other replies."""
     examples: int = 0
-    """So many messages after the system prompt are worked examples, and no part of the conversation."""
+    """How many messages after the system prompt are worked examples, and not part of the conversation."""
     verbatim: tuple[str, ...] = ()
     """Texts that stand for a user's own words, which no remedy may rewrite."""
 
@@ -77,6 +83,7 @@ class Situation(Conversation):
 
     @property
     def kind(self) -> Kind:
+        """The kind of turn that this is."""
         if self.choice:
             return "label" if self.choice.once else "board" if self.choice.board else "rewarded"
         return "tools" if self.tools else "problem" if self.closed else "question"
@@ -92,14 +99,16 @@ class ModelCall:
 
 @dataclass(frozen=True)
 class Context:
+    """What an agent may use during one turn: the model, a random stream and its stored state."""
+
     id: str
-    """Names this turn within the run; calls made in it are keyed under it."""
+    """The name of this turn within the run. The keys of its calls start with it."""
     rng: Rng
     state: MutableMapping[str, Any]
     call: Callable[[Request], Awaitable[ModelCall]]
-    """The metered model. Each use is a separate draw, even of an equal request."""
+    """Calls the model and counts the cost. Each use is a new sample, even of an equal request."""
     fork: Callable[[str], "Context"]
-    """A part of this turn, with draws and a random stream of its own, whatever else runs meanwhile."""
+    """Makes a context for part of this turn, whose calls and random stream depend on nothing else."""
 
 
 @dataclass(frozen=True)
@@ -110,11 +119,13 @@ class RemedyAction:
     did: str
     facts: Mapping[str, Any] = field(default_factory=dict)
     steps: tuple[tuple[str, str], ...] = ()
-    """The calls that tell how it went, in order, each as (label, key)."""
+    """The calls that show how the turn went, in order, each as (label, key)."""
 
 
 @dataclass(frozen=True)
 class Decision:
+    """What an agent did in one turn, after any remedies."""
+
     id: str
     outcome: Outcome
     action: str | None
@@ -122,7 +133,7 @@ class Decision:
     calls: tuple[ModelCall, ...] = ()
     probabilities: Mapping[str, float] | None = None
     tool_calls: tuple[ToolCall, ...] = ()
-    """What a free reply asks to have run."""
+    """The calls that are to be run, as the remedies left them."""
     proposed: str | None = None
     """Under remedies, the option that the agent itself first named."""
     chooser: str | None = None
@@ -134,32 +145,49 @@ class Decision:
     said: str | None = None
     """Text that a remedy put in place of the reply's."""
     acts: tuple[RemedyAction, ...] = ()
+    """What each remedy did."""
+    no_choice: bool = False
+    """The reply holds no choice for a remedy to replace: it was blocked, or is about something else."""
+    edited_message: Message | None = None
+    """The reply as an assistant message, once a remedy has edited or blocked it."""
+
+    @property
+    def reply(self) -> ModelOutput:
+        """The model's reply as it came. It is empty if no model was called."""
+        return self.calls[-1].reply if self.calls else ModelOutput()
 
     @property
     def text(self) -> str:
-        if self.said is not None:
-            return self.said
-        return self.calls[-1].reply.text if self.calls else ""
+        """The text of the reply, as the remedies left it."""
+        return self.reply.text if self.said is None else self.said
 
     @property
     def propensity(self) -> float | None:
+        """The probability with which the action was drawn, if a remedy drew it."""
         return self.chances[self.action] if self.chances and self.action is not None else None
 
     @property
     def key(self) -> str | None:
+        """The key of the call that gave the reply, if there was one."""
         return self.calls[-1].key if self.calls else None
 
     @property
     def turn(self) -> Message:
-        """The assistant message that the results of `tool_calls` follow.
+        """The assistant message to put in the history, before the results of `tool_calls`.
 
-        A call that was read from the text stays in it: such a model's template may show no other.
+        A call that was read from the text stays in the text, since such a model's template may show no other.
         """
-        reply = self.calls[-1].reply if self.calls else ModelOutput()
+        if self.edited_message:
+            return self.edited_message
+        reply = self.reply
         return reply.turn or assistant_message("" if reply.tool_calls else reply.text, self.tool_calls)
 
 
 class Agent(Protocol):
-    async def act(self, situation: Situation, context: Context) -> Decision: ...
+    """Anything that decides: a model, a classical policy, or either of them inside remedies."""
 
-    def observe(self, decision_id: str, reward: float) -> None: ...
+    async def act(self, situation: Situation, context: Context) -> Decision:
+        """Decide one turn."""
+
+    def observe(self, decision_id: str, reward: float) -> None:
+        """Learn the reward that an earlier decision earned."""

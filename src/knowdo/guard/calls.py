@@ -1,57 +1,83 @@
-"""The calls that are made for one request, and what they cost."""
+"""The model calls that are made for one request, and what they cost."""
 
 import asyncio
 import json
+import re
 from dataclasses import dataclass, replace
 from functools import partial
 
 from knowdo.core.agent import Situation
 from knowdo.core.model import GenerateConfig, ModelOutput, Request
 from knowdo.core.types import Json
-from knowdo.guard.case import Case
-from knowdo.guard.exchange import HttpResponse, Incoming, Refusal, Upstream, whole
-from knowdo.guard.models import SecondModels
-from knowdo.guard.routes import blames_request, read, refused
-from knowdo.guard.state.store import Entry
+from knowdo.guard.exchange import (
+    GuardError,
+    HttpRequest,
+    HttpResponse,
+    Upstream,
+    error_response,
+    is_request_error,
+    read_body,
+    read_reply,
+)
+from knowdo.guard.request import GuardRequest
+from knowdo.guard.state.decision_log import DecisionRow
+from knowdo.guard.worker import SecondModels
 from knowdo.models.http import MAX_REPLY_BYTES
 from knowdo.providers.common import obj
-from knowdo.providers.dialects.base import is_stale, summed, unsigned
+from knowdo.providers.dialects.base import is_signature_error, sum_usage, without_thinking
 
 _LONG = 100_000  # bytes, which take some milliseconds to read
+_TOOL_CALL = re.compile(rb'"(?:tool_calls|function_call|custom_tool_call|tool_use)"')
+_UNCHECKED = "The upstream's reply was broken, so the guard could not check its tool calls."
 
 
 @dataclass(frozen=True, eq=False)
-class Made:
-    """A finished call."""
+class UpstreamCall:
+    """A finished call to a model."""
 
     reply: ModelOutput
-    answer: HttpResponse | None = None
-    """As it came, for a call of the agent's."""
-    plain: bool = False
-    """It was the client's request, unchanged."""
-    foreign: bool = False
-    """A second model took it."""
+    response: HttpResponse | None = None
+    """The response as it came, if the call was the agent's and not a remedy's own."""
+    unchanged: bool = False
+    """It was the client's request as the client sent it."""
+    second_model: bool = False
+    """It went to a remedy's second model."""
     lost: bool = False
     """It was given up on, and may have been paid for."""
     rejected: bool = False
     """The upstream refused a call of the agent's for what was in it."""
 
 
-class Calls:
-    def __init__(
-        self, case: Case, upstream: Upstream, seconds: SecondModels, timeout: float, steers: bool
-    ) -> None:
-        """If the guard `steers`, an earlier turn may have had text added that the client's history lacks."""
-        self._steers = steers
-        self._case, self._upstream, self._seconds, self._timeout = case, upstream, seconds, timeout
-        self.made: list[Made] = []
-        self.sent = 0
-        """Calls begun, finished or not."""
-        self.spare: Made | None = None
-        """A plain call that is already made, and stands in for the next."""
+class UpstreamCalls:
+    """Makes the calls for one request, and keeps count of them."""
 
-    def is_plain(self, situation: Situation) -> bool:
-        own = self._case.situation
+    def __init__(
+        self,
+        request: GuardRequest,
+        upstream: Upstream,
+        second_models: SecondModels,
+        timeout: float,
+        edits_prompts: bool,
+    ) -> None:
+        """If the guard `edits_prompts`, an earlier turn may have had text added that the client's history
+        lacks.
+        """
+        self._edits_prompts = edits_prompts
+        self._request, self._upstream, self._second_models, self._timeout = (
+            request,
+            upstream,
+            second_models,
+            timeout,
+        )
+        self.calls: list[UpstreamCall] = []
+        self.started = 0
+        """Calls begun, finished or not."""
+        self.reusable: UpstreamCall | None = None
+        """An unchanged call that is already made, and that stands in for the next such call."""
+
+    def is_unchanged(self, situation: Situation) -> bool:
+        """Whether a situation asks for exactly what the client did."""
+        own = self._request.situation
         same = situation.messages == own.messages and situation.tools == own.tools
         return (
             same
@@ -60,111 +86,129 @@ class Calls:
         )
 
     async def send(self, situation: Situation) -> HttpResponse:
-        """The agent's call, not yet read. If the upstream cannot be reached, that is the answer."""
-        case, incoming = self._case, self._case.incoming
-        if not self.is_plain(situation):
-            request = Request(
+        """Make the agent's call, and return its response unread. A failure to connect is a response too."""
+        request, http = self._request, self._request.http
+        if not self.is_unchanged(situation):
+            changed = Request(
                 situation.messages,
                 tools=situation.tools,
                 config=GenerateConfig(
                     must_call=situation.config.must_call, temperature=situation.config.temperature
                 ),
             )
-            incoming = incoming.again(
-                json.dumps(case.dialect.rewritten(case.body, case.view, request)).encode()
+            http = http.with_body(
+                json.dumps(request.dialect.rewrite_request(request.body, request.view, changed)).encode()
             )
-        elif self.sent:
-            incoming = incoming.again(incoming.body)
-        answer = await self._sent(incoming, situation)
-        if not self._steers or answer.status != 400 or not isinstance(answer.body, bytes):
-            return answer
+        elif self.started:
+            http = http.with_body(http.body)
+        response = await self._send(http, situation)
+        if not self._edits_prompts or response.status != 400 or not isinstance(response.body, bytes):
+            return response
         # Thinking that was signed after such text is refused without it, and the turn can do without.
-        if not is_stale(answer.body) or not (bare := unsigned(json.loads(incoming.body))):
-            return answer
-        self.made.append(Made(ModelOutput(finish="error")))
-        return await self._sent(incoming.again(json.dumps(bare).encode()), situation)
+        if not is_signature_error(response.body) or not (bare := without_thinking(json.loads(http.body))):
+            return response
+        self.calls.append(UpstreamCall(ModelOutput(finish="error")))
+        return await self._send(http.with_body(json.dumps(bare).encode()), situation)
 
-    async def _sent(self, incoming: Incoming, situation: Situation) -> HttpResponse:
-        self.sent += 1
+    async def _send(self, http: HttpRequest, situation: Situation) -> HttpResponse:
+        self.started += 1
         try:
-            return await self._upstream.send(incoming, situation.choice, situation.reason_first)
-        except Refusal as refusal:
-            return refused(incoming.path, refusal)
+            return await self._upstream.send(http, situation.choice, situation.reason_first)
+        except GuardError as error:
+            return error_response(http.path, error)
 
-    async def agent(self, situation: Situation) -> Made:
-        if (spare := self.spare) and self.is_plain(situation):
-            self.spare = None
-            return spare
+    async def ask_agent(self, situation: Situation) -> UpstreamCall:
+        """Make the agent's call, and read its whole reply."""
+        if (reusable := self.reusable) and self.is_unchanged(situation):
+            self.reusable = None
+            return reusable
         try:
-            answer = await whole(await self.send(situation), MAX_REPLY_BYTES, or_refuse=True)
-        except Refusal as refusal:
-            answer = refused(self._case.incoming.path, refusal)
-        made = await self.finished(answer, self.is_plain(situation))
-        if made.rejected and (milder := _without_refused(situation, self._case.situation, answer)):
-            self.made[self.made.index(made)] = Made(made.reply)
-            return await self.agent(milder)
-        return made
+            response = await read_body(await self.send(situation), MAX_REPLY_BYTES, strict=True)
+        except GuardError as failure:
+            response = error_response(self._request.http.path, failure)
+        call = await self.finish(response, self.is_unchanged(situation))
+        if call.rejected and (milder := _without_refused(situation, self._request.situation, response)):
+            self.calls[self.calls.index(call)] = UpstreamCall(call.reply)
+            return await self.ask_agent(milder)
+        if self._hides_calls(call):
+            error = GuardError(502, "upstream_broke", _UNCHECKED)
+            response, at = error_response(self._request.http.path, error), self.calls.index(call)
+            call = self.calls[at] = replace(call, reply=ModelOutput(finish="error"), response=response)
+        return call
 
-    async def finished(self, answer: HttpResponse, plain: bool) -> Made:
-        reading = partial(read, self._case.dialect, answer, self._case.body)
-        long = isinstance(answer.body, bytes) and len(answer.body) > _LONG
+    def _hides_calls(self, call: UpstreamCall) -> bool:
+        """Whether a reply that cannot be read may hold tool calls, which a client could run unchecked."""
+        response = call.response
+        if call.reply.finish != "error" or not response or response.status >= 300:
+            return False
+        checked = any(layer.remedy.edits_calls for layer in self._request.layers)
+        return checked and isinstance(response.body, bytes) and bool(_TOOL_CALL.search(response.body))
+
+    async def finish(self, response: HttpResponse, unchanged: bool) -> UpstreamCall:
+        """Parse a whole response, and add it to `calls`."""
+        reading = partial(read_reply, self._request.dialect, response, self._request.body)
+        long = isinstance(response.body, bytes) and len(response.body) > _LONG
         reply, _ = await asyncio.to_thread(reading) if long else reading()
-        lost = reply.finish == "error" and (answer.status < 300 or answer.status == 504)
-        rejected = blames_request(self._case.dialect, answer)
-        self.made.append(made := Made(reply, answer, plain, lost=lost, rejected=rejected))
-        return made
+        lost = reply.finish == "error" and (response.status < 300 or response.status == 504)
+        rejected = is_request_error(self._request.dialect, response)
+        self.calls.append(call := UpstreamCall(reply, response, unchanged, lost=lost, rejected=rejected))
+        return call
 
-    async def own(self, remedy: str, request: Request) -> Made:
-        case, foreign, lost = self._case, remedy in self._seconds, False
-        request = request.with_config(max_tokens=request.config.max_tokens or case.room)
-        self.sent += 1
+    async def ask_own(self, remedy: str, own: Request) -> UpstreamCall:
+        """Make a remedy's own call, to its second model or else to the upstream."""
+        request, second_model, lost = self._request, remedy in self._second_models, False
+        own = own.with_config(max_tokens=own.config.max_tokens or request.max_tokens)
+        self.started += 1
         try:
             async with asyncio.timeout(self._timeout):
-                if foreign:
-                    reply = await self._seconds.ask(remedy, request)
+                if second_model:
+                    reply = await self._second_models.ask(remedy, own)
                 else:
-                    reply = await self._upstream.ask(case.incoming, case.model, request)
+                    reply = await self._upstream.ask(request.http, request.model, own)
         except TimeoutError:
             reply, lost = ModelOutput(finish="error", detail=f"no reply in {self._timeout:g} s"), True
-        except Refusal as refusal:
-            reply = ModelOutput(finish="error", detail=str(refusal))
-        self.made.append(made := Made(reply, foreign=foreign, lost=lost))
-        return made
+        except GuardError as error:
+            reply = ModelOutput(finish="error", detail=str(error))
+        self.calls.append(call := UpstreamCall(reply, second_model=second_model, lost=lost))
+        return call
 
-    def outage(self) -> Made | None:
-        """An error of the upstream's that the client's own request would have met too."""
-        for at, made in enumerate(self.made):
-            answer = made.answer or made.reply.raw
-            if not isinstance(answer, HttpResponse) or blames_request(self._case.dialect, answer):
+    def outage(self) -> UpstreamCall | None:
+        """A call that met an upstream error which the client's own request would have met too."""
+        for at, call in enumerate(self.calls):
+            response = call.response or call.reply.raw
+            if not isinstance(response, HttpResponse) or is_request_error(self._request.dialect, response):
                 continue
-            if answer.status in (401, 402, 404, 429) or answer.status >= 500:
-                self.made[at] = replace(made, answer=answer)
-                return self.made[at]
+            if response.status in (401, 402, 404, 429) or response.status >= 500:
+                self.calls[at] = replace(call, response=response)
+                return self.calls[at]
         return None
 
-    def usage_besides(self, delivered: Made | None) -> Json:
-        """In the client's protocol. The upstream's own figures may hold more than ours, such as cost."""
+    def added_usage(self, delivered: UpstreamCall | None) -> Json:
+        """The usage of all calls but the delivered one, in the client's protocol.
+
+        The upstream's own figures are used where there are any, since they may hold more, such as cost.
+        """
         total: Json = {}
-        for made in self.made:
-            if made is not delivered and made.reply.usage:
-                raw = {} if made.foreign else obj(obj(made.reply.raw).get("usage"))
-                total = summed(total, raw or self._case.dialect.usage(made.reply.usage))
+        for call in self.calls:
+            if call is not delivered and call.reply.usage:
+                raw = {} if call.second_model else obj(obj(call.reply.raw).get("usage"))
+                total = sum_usage(total, raw or self._request.dialect.usage(call.reply.usage))
         return total
 
-    def bill(self, entry: Entry, delivered: Made | None) -> None:
-        """A call that the server refused costs no tokens. What any other cost without saying is unknown."""
-        paid = [made for made in self.made if made.reply.finish != "error" or made.lost]
-        added = [made for made in paid if made is not delivered]
-        entry.calls, entry.added_calls = self.sent, max(self.sent - 1, 0)
-        known = len(self.made) == self.sent or not entry.added_calls
-        entry.added_input_tokens, entry.added_output_tokens = _tokens(added) if known else (None, None)
-        told = known and delivered and delivered.reply.usage
-        entry.input_tokens, entry.output_tokens = _tokens(paid) if told else (None, None)
+    def record_cost(self, row: DecisionRow, delivered: UpstreamCall | None) -> None:
+        """Put the cost in a row. A refused call costs no tokens, and unreported usage is unknown."""
+        paid = [call for call in self.calls if call.reply.finish != "error" or call.lost]
+        added = [call for call in paid if call is not delivered]
+        row.calls, row.added_calls = self.started, max(self.started - 1, 0)
+        known = len(self.calls) == self.started or not row.added_calls
+        row.added_input_tokens, row.added_output_tokens = _tokens(added) if known else (None, None)
+        reported = known and delivered and delivered.reply.usage
+        row.input_tokens, row.output_tokens = _tokens(paid) if reported else (None, None)
 
 
-def _without_refused(situation: Situation, own: Situation, answer: HttpResponse) -> Situation | None:
+def _without_refused(situation: Situation, own: Situation, response: HttpResponse) -> Situation | None:
     """As in an audit, a remedy does without a parameter of its own that the server will not take."""
-    said = answer.body if isinstance(answer.body, bytes) else b""
+    said = response.body if isinstance(response.body, bytes) else b""
     if situation.config.must_call and not own.config.must_call and b"tool_choice" in said:
         return situation.with_config(must_call=False)
     if situation.config.temperature is not None and b"temperature" in said:
@@ -172,8 +216,8 @@ def _without_refused(situation: Situation, own: Situation, answer: HttpResponse)
     return None
 
 
-def _tokens(calls: list[Made]) -> tuple[int, int] | tuple[None, None]:
-    usages = [made.reply.usage for made in calls if made.reply.usage]
+def _tokens(calls: list[UpstreamCall]) -> tuple[int, int] | tuple[None, None]:
+    usages = [call.reply.usage for call in calls if call.reply.usage]
     if len(usages) < len(calls):
         return None, None
     return sum(usage.input for usage in usages), sum(usage.output for usage in usages)

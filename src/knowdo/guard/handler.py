@@ -1,35 +1,292 @@
-"""One request's way through the guard: to the upstream, back to the client, and into the decision log."""
+"""Routing a request under /v1, and seeing it through: to the remedies, the client and the decision log."""
 
+import re
 import sqlite3
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Self
 
-from knowdo.core.agent import Decision, RemedyAction
-from knowdo.core.model import ModelOutput
+from pydantic import AliasChoices, Field, model_validator
+
+from knowdo.core.conversation import ToolCall
+from knowdo.core.errors import InputError
+from knowdo.core.settings import Settings, validated
 from knowdo.core.types import Json
-from knowdo.guard.calls import Calls, Made
-from knowdo.guard.case import Case, attempted, strayed
-from knowdo.guard.coverage import SET_ASIDE, Unguardable, turned_away
-from knowdo.guard.decision import REJECTED, UNWRITTEN, GuardDecision, RemedyFailed, Ruler
-from knowdo.guard.exchange import CREDENTIALS, HttpResponse, Refusal, Stream
-from knowdo.guard.privacy import episode_name, is_wordless
-from knowdo.guard.routes import amended, blames_request, refused, with_usage
-from knowdo.guard.state.store import Entry, Traffic
-from knowdo.guard.worker import Parts
-from knowdo.models.agents import UNFINISHED, action_in
+from knowdo.guard.calls import UpstreamCall, UpstreamCalls
+from knowdo.guard.exchange import (
+    GuardError,
+    HttpRequest,
+    HttpResponse,
+    Stream,
+    add_usage_to_frames,
+    as_json,
+    dialect_of,
+    edit_response,
+    error_response,
+    is_request_error,
+    may_decide,
+    read_reply,
+)
+from knowdo.guard.metrics import OTHER_ROUTE
+from knowdo.guard.pipeline import REJECTED, UNWRITTEN, GuardDecision, Pipeline, RemedyFailed, Unguardable
+from knowdo.guard.recorder import Recorder
+from knowdo.guard.request import GuardRequest, json_object, read_request
+from knowdo.guard.state.decision_log import not_stored
+from knowdo.guard.worker import Worker
 from knowdo.models.http import MAX_REPLY_BYTES
-from knowdo.models.secrets import hiding
-from knowdo.providers.dialects.base import Change, Dialect
+from knowdo.providers.dialects.base import Dialect, ReplyEdit
 from knowdo.providers.sse import Frames
-from knowdo.remedies.prompts import last_words, request_of
+
+ID_HEADER = "x-knowdo-decision-id"
+FEEDBACK = "/v1/feedback"
+_MAX_FEEDBACK_BYTES = 10_000
+# No dot segment and no escape of one or of a slash, so that a path can neither leave the upstream's
+# /v1 nor reach a guarded route under another spelling.
+_PATH = re.compile(r"/v1(?:/(?!\.\.?(?:/|$))(?:[\w.~:@,=+-]|%(?:3A|40|20))+)+", re.A | re.I)
+_MODEL_PATH = re.compile(r"/v1/models/(?!.*(?:\.|%2E){2})[\w.~:@/%+-]+", re.A | re.I)
+_NO_ROUTE = (
+    "No such route. An OpenAI client's base URL ends in /v1, and an Anthropic client's just before that. "
+    f"Feedback goes to {FEEDBACK}."
+)
 
 
-def relayed(
-    stream: Stream, dialect: Dialect, usage: Json, finish: Callable[[bytes, bool], Awaitable[None]]
+async def handle(http: HttpRequest, worker: Worker) -> HttpResponse:
+    """Answer a request under /v1. The proxy and the in-process guard both enter here."""
+    try:
+        return await _route(http, worker)
+    except GuardError as error:
+        worker.count("refusals", error.code)
+        return error_response(http.path, error)
+
+
+async def _route(http: HttpRequest, worker: Worker) -> HttpResponse:
+    path, posted = http.path, http.method == "POST"
+    if path == FEEDBACK:
+        if not posted:
+            raise GuardError(405, "method_not_allowed", f"{FEEDBACK} takes POST.", (("allow", "POST"),))
+        return _take_feedback(http, worker)
+    known = _PATH.fullmatch(path) or (not posted and _MODEL_PATH.fullmatch(path))
+    dialect = dialect_of(path) if posted else None
+    if (
+        not known
+        or not path.startswith("/v1/")
+        or path.startswith("/v1/v1/")
+        or (posted and not dialect and dialect_of(path.casefold()))
+    ):
+        raise GuardError(404, "not_found", _NO_ROUTE)
+    if dialect:
+        return await RequestHandler(read_request(http, dialect, worker.setup), worker).run()
+    if worker.setup.layers and may_decide(http):
+        worker.log_once(f"Remedies could not act on a request: {OTHER_ROUTE}.")
+        worker.count("unguarded", OTHER_ROUTE)
+        worker.flush()
+        if worker.setup.refuses:
+            raise _unguardable_error(OTHER_ROUTE)
+    return await worker.upstream.send(http)
+
+
+class RequestHandler:
+    """Answers one request to a model, and decides what the client gets if a remedy fails."""
+
+    def __init__(self, request: GuardRequest, worker: Worker) -> None:
+        self._request, self._worker, self._started = request, worker, time.monotonic()
+        setup, self._rng = worker.setup, worker.rng()
+        traffic = worker.traffic(request.episode, self._rng)
+        self._recorder = Recorder(request, traffic, worker)
+        self._row = self._recorder.row
+        edits_prompts = bool(setup.layers) and traffic != "shadow"
+        self._calls = UpstreamCalls(
+            request, worker.upstream, worker.second_models, setup.settings.remedy_timeout, edits_prompts
+        )
+        self._fails_closed = setup.settings.fail == "closed" and traffic == "guarded"
+        self._ended = False
+
+    async def run(self) -> HttpResponse:
+        """The response for the client, with the id of its row in the decision log."""
+        request = self._request
+        try:
+            if request.skipped and request.unguardable:
+                self._cannot_guard(request.skipped)
+            guarded = self._row.traffic == "guarded"
+            response = await (self._guarded(request) if guarded else self._unguarded())
+        except GuardError as error:
+            self._recorder.note_error(error.status)
+            self._end(None)
+            response = error_response(request.http.path, error)
+        except BaseException as error:
+            self._row.outcome = "error" if isinstance(error, Exception) else "cancelled"
+            self._end(None)
+            raise
+        if response.status >= 500 and not self._row.failure:
+            self._worker.warn(f"A request ended in HTTP {response.status}. Check the upstream.")
+        kept = (header for header in response.headers if header[0] != ID_HEADER)
+        return replace(response, headers=(*kept, (ID_HEADER, self._row.id)))
+
+    async def _guarded(self, request: GuardRequest) -> HttpResponse:
+        if not request.layers:
+            return await self._unguarded()
+        pipeline = Pipeline(request, self._calls, self._worker, self._rng, self._row.traffic)
+        try:
+            return await self._carry_out(pipeline, await pipeline.run())
+        except RemedyFailed as failure:
+            self._recorder.note_failure(str(failure))
+            self._recorder.note_calls(pipeline.rejected_reply, None)
+            self._warn(str(failure))
+            # To fail open now could send the very reply that a remedy has stopped.
+            if self._fails_closed or pipeline.rejected_reply:
+                return self._refuse(failure)
+            return await self._fail_open(request, failure.remedy)
+        except Unguardable as why:
+            self._recorder.note_calls(pipeline.rejected_reply, None)
+            self._cannot_guard(str(why))
+            if pipeline.rejected_reply:
+                return self._refuse(RemedyFailed(str(why)))
+            return await self._fail_open(request, None)
+
+    async def _unguarded(self) -> HttpResponse:
+        if call := self._unchanged_call():
+            return self._deliver_unedited(call)
+        return await self._pass_on(await self._calls.send(self._request.situation), unchanged=True)
+
+    async def _carry_out(self, pipeline: Pipeline, result: GuardDecision) -> HttpResponse:
+        self._recorder.note_remedies(result.decision)
+        remedy = pipeline.responsible_for(result.decision)
+        if cause := self._row.failure:
+            if self._fails_closed:
+                raise RemedyFailed(cause, self._calls.outage())
+            self._warn(cause)  # the remedy has already fallen back on its own
+        if situation := result.deferred:
+            response, unchanged = await self._calls.send(situation), self._calls.is_unchanged(situation)
+            if not unchanged and is_request_error(self._request.dialect, response):
+                raise RemedyFailed(f"{remedy}: {REJECTED}", await self._calls.finish(response, unchanged))
+            return await self._pass_on(response, unchanged)
+        assert result.call
+        try:
+            response = self._response_of(result.call, result.edit)
+        except (ValueError, LookupError, TypeError, RecursionError):
+            raise RemedyFailed(f"{remedy}: {UNWRITTEN}") from None
+        if pipeline.rejected_reply and result.edit:  # servers vary, so check what the client will read
+            written = read_reply(self._request.dialect, response)[0].tool_calls
+            if _comparable(written) != _comparable(result.tool_calls):
+                raise RemedyFailed(f"{remedy}: {UNWRITTEN}")
+        self._recorder.note_delivery(result)
+        self._recorder.note_calls(pipeline.rejected_reply, result)
+        return self._deliver(response, result.call)
+
+    async def _fail_open(self, request: GuardRequest, failed: str | None) -> HttpResponse:
+        """Serve the request without the remedies. Any others that fit every turn still get to see it."""
+        layers = tuple(one for one in request.layers if one.remedy.fits_any and one.remedy.name != failed)
+        if len(layers) == len(request.layers):
+            return await self._unguarded()
+        self._calls.reusable = self._unchanged_call()
+        return await self._guarded(replace(request, layers=layers))
+
+    def _refuse(self, failure: RemedyFailed) -> HttpResponse:
+        if failure.upstream_error:
+            return self._deliver_unedited(failure.upstream_error)
+        why = "The guard fails closed" if self._fails_closed else "The agent's reply was stopped"
+        raise GuardError(
+            503, "remedy_failed", f"{why}, and a remedy failed. {self._recorder.redact(str(failure))}"
+        )
+
+    def _cannot_guard(self, why: str) -> None:
+        self._row.skipped = why
+        if self._worker.setup.refuses:
+            self._worker.count("refusals", (error := _unguardable_error(why)).code)
+            raise error
+
+    def _unchanged_call(self) -> UpstreamCall | None:
+        return next((call for call in self._calls.calls if call.unchanged), None)
+
+    async def _pass_on(self, response: HttpResponse, unchanged: bool) -> HttpResponse:
+        """Pass on a reply that no remedy reads, as it comes."""
+        self._row.changed, self._row.status = not unchanged, response.status
+        if isinstance(stream := response.body, bytes):
+            return self._deliver_unedited(await self._calls.finish(response, unchanged))
+        if not self._recorder.write(last=False) and self._fails_closed:
+            await stream.close()
+            raise _unrecorded_error()
+        usage, on_close = self._calls.added_usage(None), partial(self._end_stream, response, unchanged)
+        return replace(response, body=_relay(stream, self._request.dialect, usage, on_close))
+
+    async def _end_stream(self, response: HttpResponse, unchanged: bool, data: bytes, ended: bool) -> None:
+        """A client may hang up after the last event, so only the stream itself tells whether it was whole."""
+        call = await self._calls.finish(replace(response, body=data), unchanged)
+        self._recorder.note_reply(call.reply)
+        if call.reply.finish == "error" and not ended:
+            self._row.outcome = "cancelled"
+        self._end(call)
+
+    def _deliver_unedited(self, call: UpstreamCall) -> HttpResponse:
+        self._recorder.note_reply(call.reply)
+        if call.unchanged and call.rejected:  # the request was at fault before any remedy touched it
+            self._row.failure = None
+        return self._deliver(self._response_of(call, None), call)
+
+    def _response_of(self, call: UpstreamCall, edit: ReplyEdit | None) -> HttpResponse:
+        assert call.response
+        usage = self._calls.added_usage(call) if call.reply.usage else {}
+        return edit_response(self._request.dialect, call.response, edit, usage)
+
+    def _deliver(self, response: HttpResponse, call: UpstreamCall) -> HttpResponse:
+        self._row.status = response.status
+        if not self._end(call) and self._fails_closed:
+            raise _unrecorded_error()
+        return response
+
+    def _end(self, delivered: UpstreamCall | None) -> bool:
+        """Complete the row, and start the remedies if they run in shadow. Returns whether it was written."""
+        if self._ended:
+            return False
+        row, self._ended = self._row, True
+        row.seconds = time.monotonic() - self._started
+        self._calls.record_cost(row, delivered)
+        answered = row.outcome not in ("error", "cancelled")
+        if row.traffic == "shadow" and self._request.layers and delivered and answered:
+            if self._worker.in_background(partial(self._run_in_shadow, delivered)):
+                return self._recorder.write(last=False)
+            row.skipped = "too many requests were in shadow"
+        return self._recorder.write(last=True)
+
+    async def _run_in_shadow(self, delivered: UpstreamCall) -> None:
+        """Record what the remedies would have done. The reply that went out serves as their first."""
+        row, calls = self._row, self._calls
+        calls.reusable = delivered
+        pipeline = Pipeline(self._request, calls, self._worker, self._rng, row.traffic)
+        try:
+            result = await pipeline.run()
+            self._recorder.note_remedies(result.decision)
+            self._recorder.note_calls(pipeline.rejected_reply, result)
+            if result.deferred:  # a changed prompt alone is not worth another call
+                row.changed = not calls.is_unchanged(result.deferred)
+                row.would = None if row.changed else row.sent
+            else:
+                row.changed = bool(result.edit) or result.call is not delivered
+                row.would = result.decision.action
+        except RemedyFailed as failure:
+            row.failure = str(failure)
+        except Unguardable as why:
+            row.skipped = str(why)
+        finally:
+            calls.record_cost(row, delivered)
+            self._recorder.write(last=True)
+
+    def _warn(self, cause: str) -> None:
+        self._worker.warn(
+            f"A remedy failed {self._worker.setup.settings.fail}. {self._recorder.redact(cause)}"
+        )
+
+
+def _comparable(calls: Sequence[ToolCall]) -> list[object]:
+    return [(call.name, call.arguments if call.parsed() is None else call.parsed()) for call in calls]
+
+
+def _relay(
+    stream: Stream, dialect: Dialect, usage: Json, on_close: Callable[[bytes, bool], Awaitable[None]]
 ) -> Stream:
-    """On closing, `finish` is told what the upstream sent, and whether the upstream ended it."""
+    """Pass a stream on with usage added. `on_close` gets what the upstream sent, and whether it ended."""
     copy, ended, closed = bytearray(), False, False
 
     async def chunks() -> AsyncGenerator[bytes, None]:
@@ -39,13 +296,13 @@ def relayed(
             async for chunk in stream.chunks:
                 if len(copy) <= MAX_REPLY_BYTES:
                     copy.extend(chunk)
-                yield with_usage(dialect, frames.feed(chunk), usage) if usage else chunk
-        except Refusal:
+                yield add_usage_to_frames(dialect, frames.feed(chunk), usage) if usage else chunk
+        except GuardError:
             ended = True
             raise
         ended = True
         if rest := frames.rest():
-            yield with_usage(dialect, [rest], usage)
+            yield add_usage_to_frames(dialect, [rest], usage)
 
     async def release() -> None:
         nonlocal closed
@@ -54,297 +311,46 @@ def relayed(
             try:
                 await stream.close()
             finally:
-                await finish(bytes(copy), ended)
+                await on_close(bytes(copy), ended)
 
     return Stream(chunks(), release)
 
 
-_NOT_OFFERED = "(not offered)"
+def _unguardable_error(why: str) -> GuardError:
+    """This is not a 503, since the same request would be refused again."""
+    return GuardError(422, "unguardable", f"The guard fails closed, and cannot guard this request: {why}.")
 
 
-class Record:
-    def __init__(self, case: Case, traffic: Traffic, parts: Parts) -> None:
-        self._case, self._parts, self._keeps_text = case, parts, parts.setup.settings.keep_text
-        self.redact, self._first = _redactor(case, parts), True
-        episode = case.episode if self._keeps_text else episode_name(case.episode, parts.salt)
-        self.entry = entry = Entry(case.dialect.name, case.model, traffic, "other", episode or None)
-        entry.stack, entry.holdout = (
-            parts.setup.stack,
-            0 if traffic == "shadow" else parts.setup.settings.holdout,
-        )
-        entry.skipped = case.skipped
-        entry.after_call = bool(case.view.messages) and case.view.messages[-1]["role"] == "tool"
-        if case.posed:
-            entry.kind, entry.choice, entry.options = "choice", case.posed.name, case.posed.choice.options
-            entry.context = parts.context(case.context) or None
-        elif case.view.tools:
-            entry.kind, entry.tools = "tools", case.view.tools
-        elif case.view.messages:
-            entry.kind = "question"
-        if self._keeps_text:
-            gated = entry.kind == "tools" and not entry.after_call  # a correction is of all that a gate read
-            entry.asked = (request_of if gated else last_words)(case.situation) or None
-
-    def decided(self, decision: Decision) -> None:
-        entry = self.entry
-        entry.chooser = decision.chooser
-        entry.acts = tuple(
-            {**self._facts(act), "remedy": act.remedy, "did": act.did} for act in decision.acts
-        )
-        for act in reversed(entry.acts):
-            if "class" in act and "confidence" in act:
-                entry.task_class, entry.confidence = act["class"], act["confidence"]
-            elif isinstance(flawed := act.get("flawed"), int | float):
-                entry.task_class, entry.confidence = (
-                    "flawed" if flawed > 0.5 else "sound",
-                    max(flawed, 1 - flawed),
-                )
-            if act.get("failed"):
-                entry.failure = f"{act['remedy']}: a call of its own failed or could not be read"
-
-    def _facts(self, act: RemedyAction) -> Json:
-        """The tools that were used have a column of their own, which is known only once the reply is."""
-        (remedy,) = (layer.remedy for layer in self._case.layers if layer.remedy.name == act.remedy)
-        return {
-            name: fact
-            for name, fact in act.facts.items()
-            if name != "used"
-            and (self._keeps_text or name in remedy.plain_facts or is_wordless(fact, self.entry.options))
-        }
-
-    def set_aside(self, failure: str) -> None:
-        """Whatever the remedies decided has not taken effect."""
-        entry = self.entry
-        entry.failure, entry.chooser = failure, None
-        entry.acts = tuple({**act, "did": SET_ASIDE} for act in entry.acts)
-
-    def replied(self, reply: ModelOutput) -> None:
-        """As the agent wrote it."""
-        entry, posed = self.entry, self._case.posed
-        entry.outcome = UNFINISHED.get(reply.finish, "ok")
-        entry.reply = (reply.text or None) if self._keeps_text else None
-        entry.tools_called = tuple(self._tool_name(call.name) for call in reply.tool_calls)
-        if posed and attempted(posed, reply):
-            entry.proposed = entry.sent = action_in(reply, posed.choice)
-            entry.outcome = "ok" if entry.sent else "invalid"
-        elif posed and self._case.layers and strayed(posed, reply):
-            entry.skipped = "the agent took an option outside choice.actions"
-
-    def _tool_name(self, name: str) -> str:
-        """A name that the model made up is its own text."""
-        offered = any(tool["function"]["name"] == name for tool in self._case.view.tools)
-        return name if offered or self._keeps_text else _NOT_OFFERED
-
-    def applied(self, ruling: GuardDecision) -> None:
-        assert ruling.made
-        self.replied(ruling.made.reply)
-        entry, decision, change = self.entry, ruling.decision, ruling.change
-        entry.proposed, entry.sent, entry.propensity = decision.proposed, decision.action, decision.propensity
-        entry.changed, entry.said = bool(change) or not ruling.made.plain, change.text if change else None
-        if change and change.call:
-            at, name, _ = change.call
-            entry.tools_called = (*entry.tools_called[:at], name, *entry.tools_called[at + 1 :])
-
-    def withheld(self, status: int) -> None:
-        """The client got the guard's own error, and so no choice that a reward could be for."""
-        entry = self.entry
-        entry.status, entry.outcome, entry.sent, entry.chooser, entry.propensity = (
-            status,
-            "error",
-            None,
-            None,
-            None,
-        )
-
-    def write(self, last: bool) -> bool:
-        if self.entry.skipped:
-            self._parts.mention(f"Remedies could not act on a request: {self.entry.skipped}.")
-        first, self._first = self._first, False
-        try:
-            self._parts.trail.write(self.entry, self.redact, last, first)
-        except sqlite3.Error as error:
-            self._parts.trail_failed(error)
-            return False
-        return True
+def _unrecorded_error() -> GuardError:
+    return GuardError(503, "trail_failed", "The guard fails closed, and cannot write its audit trail.")
 
 
-def _redactor(case: Case, parts: Parts) -> Callable[[str], str]:
-    """It may wait with a row that could not be written, so it does not hold on to the request."""
-    hide = hiding(_keys(case))
-    return lambda text: hide(parts.redact(text))
+class Feedback(Settings):
+    """The body of a request to /v1/feedback."""
+
+    decision_id: str = Field(pattern=r"^[ -~]{1,200}$", validation_alias=AliasChoices("decision_id", "id"))
+    reward: float | None = Field(None, ge=-1e9, le=1e9)
+    needs_tool: bool | None = None
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if self.reward is None and self.needs_tool is None:
+            raise ValueError("give a reward, or needs_tool to correct a gate")
+        return self
 
 
-def _keys(case: Case) -> Iterator[str]:
-    return (value.rpartition(" ")[2] for name, value in case.incoming.headers if name in CREDENTIALS)
-
-
-async def rehearse(ruler: Ruler, record: Record, delivered: Made) -> None:
-    """The reply that went out stands in for the plain call. A changed prompt alone is worth no new one."""
-    entry, calls = record.entry, ruler.calls
-    calls.spare = delivered
+def _take_feedback(http: HttpRequest, worker: Worker) -> HttpResponse:
+    if len(http.body) > _MAX_FEEDBACK_BYTES:
+        raise GuardError(413, "body_too_large", f"Feedback is at most {_MAX_FEEDBACK_BYTES:,} bytes.")
     try:
-        ruling = await ruler.rule()
-        record.decided(ruling.decision)
-        if ruling.deferred:
-            entry.changed = not calls.is_plain(ruling.deferred)
-            entry.would = None if entry.changed else entry.sent
-        else:
-            entry.changed, entry.would = (
-                bool(ruling.change) or ruling.made is not delivered,
-                ruling.decision.action,
-            )
-    except RemedyFailed as failure:
-        entry.failure = str(failure)
-    except Unguardable as why:
-        entry.skipped = str(why)
-    finally:
-        calls.bill(entry, delivered)
-        record.write(last=True)
-
-
-ID_HEADER = "x-knowdo-decision-id"
-
-
-class RequestHandler:
-    def __init__(self, case: Case, parts: Parts) -> None:
-        self._case, self._parts, self._started = case, parts, time.monotonic()
-        setup, rng = parts.setup, parts.rng()
-        traffic = parts.traffic(case.episode, rng)
-        self._record = Record(case, traffic, parts)
-        self._entry = self._record.entry
-        steers = bool(setup.layers) and traffic != "shadow"
-        self._calls = Calls(case, parts.upstream, parts.seconds, setup.settings.remedy_timeout, steers)
-        self._ruler = Ruler(case, self._calls, parts, rng, traffic)
-        self._closed = setup.settings.fail == "closed" and traffic == "guarded"
-        self._ended = False
-
-    async def run(self) -> HttpResponse:
-        try:
-            if self._case.skipped and self._case.unguardable:
-                self._cannot_guard(self._case.skipped)
-            guarded = self._case.layers and self._entry.traffic == "guarded"
-            answer = await (self._guarded() if guarded else self._unguarded())
-        except Refusal as refusal:
-            self._record.withheld(refusal.status)
-            self._end(None)
-            answer = refused(self._case.incoming.path, refusal)
-        except BaseException as error:
-            self._entry.outcome = "error" if isinstance(error, Exception) else "cancelled"
-            self._end(None)
-            raise
-        if answer.status >= 500 and not self._entry.failure:
-            self._parts.warn(f"A request ended in HTTP {answer.status}. Check the upstream.")
-        kept = (header for header in answer.headers if header[0] != ID_HEADER)
-        return replace(answer, headers=(*kept, (ID_HEADER, self._entry.id)))
-
-    async def _guarded(self) -> HttpResponse:
-        try:
-            return await self._carried_out(await self._ruler.rule())
-        except RemedyFailed as failure:
-            return await self._failed(failure)
-        except Unguardable as why:
-            self._cannot_guard(str(why))
-            return await self._unguarded()
-
-    def _cannot_guard(self, why: str) -> None:
-        self._entry.skipped = why
-        if self._parts.setup.refuses:
-            self._parts.count("refusals", (refusal := turned_away(why)).code)
-            raise refusal
-
-    async def _unguarded(self) -> HttpResponse:
-        if made := next((made for made in self._calls.made if made.plain), None):
-            return self._as_it_came(made)
-        return await self._passed(await self._calls.send(self._case.situation), plain=True)
-
-    async def _carried_out(self, ruling: GuardDecision) -> HttpResponse:
-        self._record.decided(ruling.decision)
-        blamed = self._ruler.blamed(ruling.decision)
-        if cause := self._entry.failure:
-            if self._closed:
-                raise RemedyFailed(cause, self._calls.outage())
-            self._warn(cause)  # the remedy has already fallen back on its own
-        if situation := ruling.deferred:
-            answer, plain = await self._calls.send(situation), self._calls.is_plain(situation)
-            if not plain and blames_request(self._case.dialect, answer):
-                raise RemedyFailed(f"{blamed}: {REJECTED}", await self._calls.finished(answer, plain))
-            return await self._passed(answer, plain)
-        assert ruling.made
-        try:
-            answer = self._amended(ruling.made, ruling.change)
-        except (ValueError, LookupError, TypeError, RecursionError):
-            raise RemedyFailed(f"{blamed}: {UNWRITTEN}") from None
-        self._record.applied(ruling)
-        return self._delivered(answer, ruling.made)
-
-    async def _failed(self, failure: RemedyFailed) -> HttpResponse:
-        self._record.set_aside(cause := str(failure))
-        self._warn(cause)
-        if not self._closed:
-            return await self._unguarded()
-        if failure.error:
-            return self._as_it_came(failure.error)
-        raise Refusal(
-            503, "remedy_failed", f"The guard fails closed, and a remedy failed. {self._record.redact(cause)}"
-        )
-
-    async def _passed(self, answer: HttpResponse, plain: bool) -> HttpResponse:
-        """A reply that no remedy reads goes on as it comes."""
-        self._entry.changed, self._entry.status = not plain, answer.status
-        if isinstance(stream := answer.body, bytes):
-            return self._as_it_came(await self._calls.finished(answer, plain))
-        if not self._record.write(last=False) and self._closed:
-            await stream.close()
-            raise _unrecorded()
-        usage, finish = self._calls.usage_besides(None), partial(self._streamed, answer, plain)
-        return replace(answer, body=relayed(stream, self._case.dialect, usage, finish))
-
-    async def _streamed(self, answer: HttpResponse, plain: bool, data: bytes, ended: bool) -> None:
-        """A client may hang up after the last event, so only the stream tells whether it was whole."""
-        made = await self._calls.finished(replace(answer, body=data), plain)
-        self._record.replied(made.reply)
-        if made.reply.finish == "error" and not ended:
-            self._entry.outcome = "cancelled"
-        self._end(made)
-
-    def _as_it_came(self, made: Made) -> HttpResponse:
-        self._record.replied(made.reply)
-        if made.plain and made.rejected:  # the request was at fault before any remedy touched it
-            self._entry.failure = None
-        return self._delivered(self._amended(made, None), made)
-
-    def _amended(self, made: Made, change: Change | None) -> HttpResponse:
-        assert made.answer
-        usage = self._calls.usage_besides(made) if made.reply.usage else {}
-        return amended(self._case.dialect, made.answer, change, usage)
-
-    def _delivered(self, answer: HttpResponse, made: Made) -> HttpResponse:
-        self._entry.status = answer.status
-        if not self._end(made) and self._closed:
-            raise _unrecorded()
-        return answer
-
-    def _end(self, delivered: Made | None) -> bool:
-        """False if the row was not written."""
-        if self._ended:
-            return False
-        entry, self._ended = self._entry, True
-        entry.seconds = time.monotonic() - self._started
-        self._calls.bill(entry, delivered)
-        if (
-            entry.traffic == "shadow"
-            and self._case.layers
-            and delivered
-            and entry.outcome not in ("error", "cancelled")
-        ):
-            if self._parts.in_background(partial(rehearse, self._ruler, self._record, delivered)):
-                return self._record.write(last=False)
-            entry.skipped = "too many requests were in shadow"
-        return self._record.write(last=True)
-
-    def _warn(self, cause: str) -> None:
-        self._parts.warn(f"A remedy failed {self._parts.setup.settings.fail}. {self._record.redact(cause)}")
-
-
-def _unrecorded() -> Refusal:
-    return Refusal(503, "trail_failed", "The guard fails closed, and cannot write its audit trail.")
+        given = validated(Feedback, json_object(http.body), "Feedback")
+    except InputError as error:
+        raise GuardError(400, "invalid_feedback", str(error)) from None
+    try:
+        worker.decision_log.feedback(given.decision_id, given.reward, given.needs_tool)
+    except sqlite3.Error as error:
+        worker.write_failed(error)
+        raise not_stored() from None
+    if given.needs_tool is not None and not worker.setup.settings.keep_text:
+        worker.log_once("Corrections can train a gate only if their requests are kept. Set keep_text=true.")
+    return as_json(200, {"decision_id": given.decision_id, "recorded": True})

@@ -14,17 +14,17 @@ _MOST_DIGITS = 6  # a phone number has seven or more
 
 
 def is_identifier(label: str) -> bool:
-    """Whether it is a UUID, a digest, or a short id that can be no phone or card number."""
+    """Whether a label is a UUID, a digest, or a short id that cannot be a phone or card number."""
     return bool(_UUID.fullmatch(label) or _DIGEST.fullmatch(label)) or _is_plain(label, _SHORT_ID)
 
 
 def episode_name(episode: str, salt: str) -> str:
-    """An id stays. Anything else, such as an e-mail address, becomes a digest that tells episodes apart."""
+    """The name to store for an episode. Anything but an id, such as an e-mail address, becomes a digest."""
     return episode if _UUID.fullmatch(episode) or _is_plain(episode, _SHORT_ID) else _digest(episode, salt)
 
 
 def context_name(context: str, known: Collection[str], salt: str) -> str:
-    """A scenario's text and a few plain words stay. Anything else becomes a digest."""
+    """The name to store for a context. All but a scenario's text or a few plain words becomes a digest."""
     return context if context in known or _is_plain(context, _WORDS) else _digest(context, salt)
 
 
@@ -36,18 +36,18 @@ def _digest(label: str, salt: str) -> str:
     return hmac.new(salt.encode(), label.encode(errors="replace"), "sha256").hexdigest()[:20]
 
 
-def is_wordless(fact: Any, options: Collection[str]) -> bool:
-    """Whether it holds nothing but numbers and the names of options."""
+def has_no_text(fact: Any, options: Collection[str]) -> bool:
+    """Whether a remedy's fact holds nothing but numbers and the names of options."""
     if isinstance(fact, str):
         return fact in options
     if isinstance(fact, Mapping):
-        return is_wordless([*fact.items()], options)
+        return has_no_text([*fact.items()], options)
     if isinstance(fact, list | tuple):
-        return all(is_wordless(part, options) for part in fact)
+        return all(has_no_text(part, options) for part in fact)
     return fact is None or isinstance(fact, int | float)
 
 
-def is_ours(error: BaseException) -> bool:
-    """Whether knowdo raised it. A plugin's error may quote a message."""
+def raised_by_knowdo(error: BaseException) -> bool:
+    """Whether only knowdo's code was involved in an error. A plugin's error may quote a message."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     return all(frame.f_globals.get("__name__", "").startswith("knowdo.") for frame in frames)

@@ -1,18 +1,39 @@
-"""Listening on a port with one worker or several."""
+"""The proxy: an ASGI application under uvicorn, with access control, limits and the status pages."""
 
+import asyncio
+import base64
+import hmac
+import ipaddress
+import multiprocessing
 import os
 import signal
 import socket
-from collections.abc import Mapping
+import sys
+from collections.abc import Awaitable, Callable, Mapping, MutableMapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import uvicorn
 from uvicorn.supervisors import Multiprocess
 
-from knowdo.core.errors import InputError
-from knowdo.guard.proxy import Draw, Worker, client_key
-from knowdo.guard.setup import GuardOptions, configure
+from knowdo.core.errors import InputError, KnowdoError
+from knowdo.guard import metrics
+from knowdo.guard.exchange import (
+    CREDENTIALS,
+    GuardError,
+    HttpRequest,
+    HttpResponse,
+    as_json,
+    error_response,
+    with_v1_root,
+)
+from knowdo.guard.handler import FEEDBACK, handle
+from knowdo.guard.setup import GuardOptions, Setup, configure
 from knowdo.guard.state.store import prepare
+from knowdo.guard.worker import LOG, Worker
 
 _LOGGING: dict[str, Any] = {
     "version": 1,
@@ -21,18 +42,30 @@ _LOGGING: dict[str, Any] = {
     "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
     "loggers": {"knowdo.guard": {"handlers": ["stderr"], "level": "INFO", "propagate": False}},
 }
+KEY_VARIABLE = "KNOWDO_API_KEY"
+_OWN_HEADER = "x-knowdo-key"
+_SHORTEST_KEY = 8
+BODY_SECONDS = 60
+_RETRY_SOON = (("retry-after", "1"),)
+AsgiMessage = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[AsgiMessage]]
+Send = Callable[[AsgiMessage], Awaitable[None]]
+PageRenderer = Callable[[Path, Setup], HttpResponse]
+"""Makes a page from the decision log at a path."""
 
 
-def serve(asked: GuardOptions, host: str, port: int, workers: int, pages: Mapping[str, Draw]) -> bool:
-    """Until SIGTERM or Ctrl-C. False if a worker could not start; it has then said why."""
-    setup, key = configure(asked), client_key(host)
-    with _listening(host, port) as listener:
+def serve(
+    options: GuardOptions, host: str, port: int, workers: int, pages: Mapping[str, PageRenderer]
+) -> bool:
+    """Serve until SIGTERM or Ctrl-C. Returns False if a worker could not start, and has said why."""
+    setup, key = configure(options), client_key(host)
+    with _listen(host, port) as listener:
         path = prepare(setup.folder)
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         ready = f"{setup.about}\nTrail: {path}\nStatus: {url}/status\nBase URL: {url}/v1"
-        worker = Worker(asked, key, pages, ready, os.getpid() if workers > 1 else None)
+        factory = AppFactory(options, key, pages, ready, os.getpid() if workers > 1 else None)
         config = uvicorn.Config(
-            worker,
+            factory,
             factory=True,
             interface="asgi3",
             lifespan="on",
@@ -48,10 +81,10 @@ def serve(asked: GuardOptions, host: str, port: int, workers: int, pages: Mappin
             timeout_graceful_shutdown=setup.settings.drain,
             timeout_worker_healthcheck=120,
         )
-        return _several(config, listener) if workers > 1 else _alone(config, listener)
+        return _run_several(config, listener) if workers > 1 else _run_one(config, listener)
 
 
-def _alone(config: uvicorn.Config, listener: socket.socket) -> bool:
+def _run_one(config: uvicorn.Config, listener: socket.socket) -> bool:
     server = uvicorn.Server(config)
     for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises it again once it has drained
         signal.signal(number, server.handle_exit)
@@ -62,13 +95,13 @@ def _alone(config: uvicorn.Config, listener: socket.socket) -> bool:
     return True
 
 
-def _several(config: uvicorn.Config, listener: socket.socket) -> bool:
+def _run_several(config: uvicorn.Config, listener: socket.socket) -> bool:
     supervisor = Multiprocess(config, [listener])
     supervisor.run()
     return all(process.exitcode != uvicorn.config.STARTUP_FAILURE for process in supervisor.processes)
 
 
-def _listening(host: str, port: int) -> socket.socket:
+def _listen(host: str, port: int) -> socket.socket:
     try:
         listener = socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -80,3 +113,237 @@ def _listening(host: str, port: int) -> socket.socket:
         raise InputError(
             f"Cannot listen on {host}:{port}: {cause}. Choose another --port or --host."
         ) from None
+
+
+def client_key(host: str) -> str | None:
+    """The key that clients must bring. None is allowed only on a loopback address."""
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    if key and not (len(key) >= _SHORTEST_KEY and key.isascii() and key.isprintable() and " " not in key):
+        raise InputError(f"{KEY_VARIABLE} must be {_SHORTEST_KEY} or more ASCII characters, with no space.")
+    if not key and not is_loopback(host):
+        raise InputError(
+            f"--host {host} can be reached from other machines. Set {KEY_VARIABLE} to a key for your clients."
+        )
+    return key or None
+
+
+def is_loopback(host: str) -> bool:
+    """Whether a host name or address is this machine's own."""
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host.lower() == "localhost"
+
+
+def authorize(request: HttpRequest, key: str | None) -> HttpRequest:
+    """Check a client's key, and return the request without it, since it is never passed on."""
+    if key is None:
+        _check_local(request)
+        return request
+    offered = {at for at, (name, value) in enumerate(request.headers) if _holds_key(name, value, key)}
+    if not offered:
+        challenge = (("www-authenticate", 'Basic realm="knowdo"'),)
+        raise GuardError(
+            401,
+            "invalid_api_key",
+            f"This guard needs its client key, the value of its {KEY_VARIABLE}.",
+            challenge,
+        )
+    return replace(request, headers=tuple(h for at, h in enumerate(request.headers) if at not in offered))
+
+
+def _holds_key(name: str, value: str, key: str) -> bool:
+    if name not in (*CREDENTIALS, _OWN_HEADER):
+        return False
+    scheme, _, token = value.rpartition(" ")
+    secret = token.encode("latin-1")
+    if scheme.lower() == "basic":  # a browser, on the status page
+        with suppress(ValueError):
+            secret = base64.b64decode(secret).partition(b":")[2]
+    return hmac.compare_digest(secret, key.encode())
+
+
+def _check_local(request: HttpRequest) -> None:
+    """Refuse a foreign Host or Origin. Any web page can make a browser call loopback, also under its own
+    name.
+    """
+    host, origin = request.header("host"), request.header("origin")
+    with suppress(ValueError):
+        if all(is_loopback(urlsplit(url).hostname or "") for url in (host and f"//{host}", origin) if url):
+            return
+    raise GuardError(
+        403, "not_local", f"Without {KEY_VARIABLE}, the guard answers only to localhost, and to no web page."
+    )
+
+
+class Disconnected(Exception):
+    """The client hung up."""
+
+
+@dataclass(frozen=True)
+class AppFactory:
+    """Makes the application in each worker process."""
+
+    options: GuardOptions
+    key: str | None = field(repr=False)
+    pages: Mapping[str, PageRenderer]
+    ready: str
+    """The message to print once requests can be taken."""
+    supervisor: int | None = None
+    """The process that a worker must not outlive."""
+
+    def __call__(self) -> "App":
+        return App(self)
+
+
+class App:
+    """The ASGI application of one worker."""
+
+    _worker: Worker
+
+    def __init__(self, factory: AppFactory) -> None:
+        self._factory, self._in_flight, self._rendering = factory, 0, asyncio.Lock()
+
+    async def __call__(self, scope: AsgiMessage, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._lifespan(receive, send)
+            return
+        headers = tuple((name.decode("latin-1"), value.decode("latin-1")) for name, value in scope["headers"])
+        path, query = (scope[part].decode("latin-1") for part in ("raw_path", "query_string"))
+        request = with_v1_root(HttpRequest(scope["method"], path.rstrip("/") or "/", query, headers))
+        try:
+            await self._serve(request, receive, send)
+        except GuardError as error:
+            self._worker.count("refusals", error.code)
+            await _send(error_response(path, error), send)
+        except Disconnected:
+            pass
+
+    async def _serve(self, request: HttpRequest, receive: Receive, send: Send) -> None:
+        worker, settings = self._worker, self._worker.setup.settings
+        if request.path == "/healthz":
+            failing = worker.decision_log.failing
+            await _send(
+                as_json(503 if failing else 200, {"status": "trail_failed" if failing else "ok"}), send
+            )
+            return
+        request = authorize(request, self._factory.key)
+        if request.method in ("GET", "HEAD") and (page := await self._page(request.path)):
+            await _send(page, send)
+            return
+        # Feedback is quick and cannot be had again, so it has room of its own.
+        if self._in_flight >= settings.max_in_flight * (2 if request.path == FEEDBACK else 1):
+            raise GuardError(
+                429, "overloaded", "The guard has as many requests as it takes. Try again.", _RETRY_SOON
+            )
+        self._in_flight += 1
+        try:
+            body = await _read_body(request, receive, settings.max_body)
+            await _while_connected(self._respond(replace(request, body=body), send), receive)
+        finally:
+            self._in_flight -= 1
+
+    async def _respond(self, request: HttpRequest, send: Send) -> None:
+        try:
+            response = await handle(request, self._worker)
+        except asyncio.CancelledError:  # the drain ran out, or the client is gone and hears nothing
+            raise GuardError(503, "shutting_down", "The guard is stopping. Try again.", _RETRY_SOON) from None
+        except Exception as error:
+            self._worker.warn(f"A request failed inside the guard: {type(error).__name__}.")
+            raise GuardError(500, "guard_failed", f"The guard failed ({type(error).__name__}).") from None
+        await _send(response, send)
+
+    async def _page(self, path: str) -> HttpResponse | None:
+        worker = self._worker
+        try:
+            if path == "/metrics":
+                worker.flush()
+                text = metrics.exposition(worker.store.path, self._in_flight)
+                return HttpResponse(200, (("content-type", metrics.CONTENT_TYPE),), text)
+            if render := self._factory.pages.get(path):
+                async with self._rendering:
+                    return await asyncio.to_thread(render, worker.store.path, worker.setup)
+        except KnowdoError as error:
+            raise GuardError(503, "trail_failed", str(error)) from None
+        return None
+
+    async def _lifespan(self, receive: Receive, send: Send) -> None:
+        await receive()
+        try:
+            self._worker = Worker(configure(self._factory.options), lends_key=self._factory.key is not None)
+        except KnowdoError as error:
+            LOG.error("%s", error)
+            await send({"type": "lifespan.startup.failed"})
+            return
+        watch = asyncio.create_task(_stop_with(self._factory.supervisor))
+        await send({"type": "lifespan.startup.complete"})
+        if multiprocessing.current_process().name in ("MainProcess", "SpawnProcess-1"):
+            print(self._factory.ready, file=sys.stderr, flush=True)
+        await receive()
+        watch.cancel()
+        await self._worker.close()
+        await send({"type": "lifespan.shutdown.complete"})
+
+
+async def _stop_with(supervisor: int | None) -> None:
+    """Stop this worker when its supervisor is gone. An orphan would hold the port against the next start."""
+    while supervisor is None or os.getppid() == supervisor:
+        await asyncio.sleep(0.2)
+    signal.raise_signal(signal.SIGTERM)
+
+
+async def _read_body(request: HttpRequest, receive: Receive, limit: int) -> bytes:
+    too_large = GuardError(
+        413, "body_too_large", f"The body is over the guard's max_body of {limit:,} bytes."
+    )
+    if (length := request.header("content-length")).isdigit() and int(length) > limit:
+        raise too_large
+    data = bytearray()
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            while True:
+                if (message := await receive())["type"] == "http.disconnect":
+                    raise Disconnected
+                data += message["body"]
+                if len(data) > limit:
+                    raise too_large
+                if not message.get("more_body"):
+                    return bytes(data)
+    except TimeoutError:
+        raise GuardError(
+            408, "body_too_slow", f"The body took over {BODY_SECONDS} s.", (("connection", "close"),)
+        ) from None
+
+
+async def _while_connected(work: Awaitable[None], receive: Receive) -> None:
+    """Do the work, and cancel it if the client hangs up.
+
+    The server also reports a disconnect once the response is complete, but by then the work is done.
+    """
+    task, watch = asyncio.ensure_future(work), asyncio.ensure_future(receive())
+    watch.add_done_callback(lambda _: task.cancel())
+    try:
+        await task
+    except (asyncio.CancelledError, GuardError):
+        if not watch.done():
+            raise
+    finally:
+        watch.cancel()
+
+
+async def _send(response: HttpResponse, send: Send) -> None:
+    headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in response.headers]
+    start = {"type": "http.response.start", "status": response.status, "headers": headers}
+    if isinstance(body := response.body, bytes):
+        headers.append((b"content-length", b"%d" % len(body)))
+        await send(start)
+        await send({"type": "http.response.body", "body": body})
+        return
+    try:
+        await send(start)
+        async for chunk in body.chunks:
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+    except GuardError:
+        return  # the server then drops the connection, so the client cannot take the stream for whole
+    finally:
+        await asyncio.shield(body.close())
+    await send({"type": "http.response.body"})

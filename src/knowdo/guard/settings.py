@@ -11,12 +11,15 @@ _PRICE = r" *\$?(?:[0-9]{1,12}(?:\.[0-9]*)?|\.[0-9]+) *"
 
 
 class GuardSettings(Settings):
+    """The settings of a guard."""
+
     shadow: bool = False
     """Change nothing, and record what would have been done."""
     holdout: float = Field(0.0, ge=0, le=1)
     """The share of traffic that is left unguarded, for comparison."""
     fail: Literal["open", "closed"] = "open"
-    """When a request cannot be guarded, or a remedy or the trail fails, serve the request, or refuse it."""
+    """Whether to serve or refuse a request that cannot be guarded, or if a remedy or the decision log fails.
+    """
     keep_text: bool = False
     """Store the request, the reply and the tools on offer, and show the request on the status page."""
     keep_days: float = Field(30.0, gt=0, le=1e6)
@@ -28,7 +31,7 @@ class GuardSettings(Settings):
     keep_rewards: int = Field(1000, ge=10, le=10**15)
     """The rewards of one context weigh at most as much as this many. Beyond that, old ones fade."""
     max_body: int = Field(32_000_000, ge=1)
-    """Bytes in a request."""
+    """The most bytes that a request may have."""
     max_in_flight: int = Field(512, ge=1)
     """Requests that one worker takes at once; more get 429."""
     upstream_timeout: float = Field(600.0, gt=0, le=1e6)
@@ -38,7 +41,7 @@ class GuardSettings(Settings):
     drain: int = Field(30, ge=0, le=86_400)
     """Whole seconds that running requests get after SIGTERM."""
     price: str | None = None
-    """Of a million input and output tokens, as IN,OUT, for the status page."""
+    """The price of a million input and output tokens, as IN,OUT, for the status page."""
     seed: int | None = None
     """Repeats the guard's draws, for requests that come one at a time."""
 

@@ -1,4 +1,4 @@
-"""From flags and `guard.toml` to what a guard runs. What cannot work is refused before it starts."""
+"""Turning flags and `guard.toml` into a guard's configuration. What cannot work is refused at the start."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -25,7 +25,7 @@ from knowdo.models.settings import (
 )
 from knowdo.probes.registry import PROBES
 from knowdo.remedies.stack import Layer
-from knowdo.runs import options as stacks
+from knowdo.runs import options as run_options
 from knowdo.runs.model_pool import ModelSpec
 from knowdo.runs.options import GuardedChoice, Options, guarded_choice, merged
 from knowdo.runs.plan import MODEL_PRESETS, check_choice, second_model
@@ -47,18 +47,20 @@ class GuardOptions:
 
 @dataclass(frozen=True)
 class Setup:
+    """A guard's configuration, checked and with its files read."""
+
     agent: ModelSpec
-    """With a `base_url`, the upstream. Its settings are then those of the remedies' own calls."""
+    """The model to guard. If it has a `base_url`, its settings apply only to the remedies' own calls."""
     settings: GuardSettings
     layers: tuple[Layer, ...]
-    helpers: Mapping[str, ModelSpec]
+    second_models: Mapping[str, ModelSpec]
     governed: GuardedChoice | None
     contexts: tuple[str, ...]
     folder: Path
     closed: bool
-    """Replies to questions end on short answers. Otherwise a remedy that compares those is for the choice."""
+    """Replies to questions end on short answers, so a remedy that compares answers acts on questions too."""
     max_tokens: int | None = None
-    """For the remedies' own calls, in place of the client's."""
+    """The token limit of the remedies' own calls, in place of the client's."""
     whole_host: bool = False
     """The upstream's URL was given with no path."""
 
@@ -67,62 +69,71 @@ class Setup:
         """Whether a request that cannot be guarded is turned away."""
         return self.settings.fail == "closed" and not self.settings.shadow
 
-    def fitting(self, kind: Kind) -> tuple[Layer, ...]:
-        return tuple(layer for layer in self.layers if kind in layer.remedy.fits)
+    def made_for(self, kind: Kind) -> tuple[Layer, ...]:
+        """The layers that are made for this kind of turn, without those that fit any turn."""
+        return tuple(one for one in self.layers if kind in one.remedy.fits and not one.remedy.fits_any)
 
     @cached_property
     def stack(self) -> str:
-        return stacks.title({layer.remedy.name: stacks.stored(layer) for layer in self.layers})
+        """The remedies and their settings in one line, as the decision log stores them."""
+        return run_options.title({layer.remedy.name: run_options.stored(layer) for layer in self.layers})
 
     @property
     def about(self) -> str:
+        """One sentence on what is guarded, and by which remedies."""
         target = without_secrets(self.agent.base_url) if self.agent.base_url else self.agent.model
         return f"{self.stack or 'No remedy'} in front of {target}{', in shadow' * self.settings.shadow}."
 
 
-def configure(asked: GuardOptions) -> Setup:
-    config = asked.config and expanded(asked.config)
-    options = merged({"remedies": asked.remedies}, config)
-    model, url = _target(asked, options)
+def configure(flags: GuardOptions) -> Setup:
+    """Read the configuration file, apply the flags over it, and check the result."""
+    config = flags.config and expanded(flags.config)
+    options = merged({"remedies": flags.remedies}, config)
+    model, url = _target(flags, options)
     kind = KINDS[model.partition(":")[0]]
-    given = dict(asked.settings)
+    given = dict(flags.settings)
     limit = token_limit(given.pop("max_tokens", options.settings.get("max_tokens")), "Setting")
-    own, model_values = _split(given, kind)
-    _check_filed(options, config)
+    own, model_values = _split_settings(given, kind)
+    _check_config_settings(options, config)
     table = {key.replace("-", "_"): value for key, value in options.guard.items()}
     validated(GuardSettings, table, f"{config}, [guard]")
     settings = validated(GuardSettings, table | own, "Setting")
-    agent = ModelSpec(model, validated(kind, _measured(options, kind) | model_values, "Model setting"), url)
+    agent = ModelSpec(
+        model, validated(kind, _model_settings(options, kind) | model_values, "Model setting"), url
+    )
     choice, contexts = _choice(options)
-    specs = stacks.nested(map(stacks.spec, options.remedies))
-    stacks.check_whole(specs)
+    specs = run_options.nested(map(run_options.spec, options.remedies))
+    run_options.check_whole(specs)
     layers = tuple(spec.layer() for spec in specs)
-    helpers = {
+    second_models = {
         spec.name: second
         for spec, layer in zip(specs, layers, strict=True)
         if (second := second_model(spec, layer, agent))
     }
-    folder, closed = expanded(asked.out or DEFAULT_FOLDER), not choice or "reasoning" in options.probes
-    whole_host = asked.upstream is not None and not urlsplit(asked.upstream.strip()).path.strip("/")
-    setup = Setup(agent, settings, layers, helpers, choice, contexts, folder, closed, limit, whole_host)
+    folder, closed = expanded(flags.out or DEFAULT_FOLDER), not choice or "reasoning" in options.probes
+    whole_host = flags.upstream is not None and not urlsplit(flags.upstream.strip()).path.strip("/")
+    setup = Setup(agent, settings, layers, second_models, choice, contexts, folder, closed, limit, whole_host)
     _check_fit(setup)
     return setup
 
 
-def _target(asked: GuardOptions, options: Options) -> tuple[str, str | None]:
-    if asked.model is not None and asked.upstream is not None:
+def _target(flags: GuardOptions, options: Options) -> tuple[str, str | None]:
+    """The model to guard, and its upstream's URL if it has one."""
+    if flags.model is not None and flags.upstream is not None:
         raise InputError("Give --upstream or --model, not both.")
-    filed = options.model_named if options.model else ""
-    remote = KINDS.get(filed.partition(":")[0]) is HttpSettings
-    if asked.upstream is not None:
-        return filed if remote else "openai:upstream", _base(asked.upstream, "--upstream")
-    if asked.model is None and remote:
-        at = endpoint(filed.partition(":")[0], options.base_url, "none")
+    configured = options.model_named if options.model else ""
+    remote = KINDS.get(configured.partition(":")[0]) is HttpSettings
+    if flags.upstream is not None:
+        return configured if remote else "openai:upstream", _base_url(flags.upstream, "--upstream")
+    if flags.model is None and remote:
+        at = endpoint(configured.partition(":")[0], options.base_url, "none")
         parts = urlsplit(at.url)
-        return filed, _base(parts._replace(path=parts.path.removesuffix(at.wire.path)).geturl(), "base_url")
-    if asked.model is None and not filed:
+        return configured, _base_url(
+            parts._replace(path=parts.path.removesuffix(at.wire.path)).geturl(), "base_url"
+        )
+    if flags.model is None and not configured:
         raise InputError("Name what to guard: --upstream URL, or --model hf:NAME.")
-    model = filed if asked.model is None else model_name(asked.model)
+    model = configured if flags.model is None else model_name(flags.model)
     if KINDS[model.partition(":")[0]] in (HttpSettings, OllamaSettings, InspectSettings, BaselineSettings):
         raise InputError(
             f"{model} cannot be served. Give --upstream URL for an API, or an hf:, gguf: or py: --model."
@@ -130,8 +141,8 @@ def _target(asked: GuardOptions, options: Options) -> tuple[str, str | None]:
     return model, None
 
 
-def _base(url: str, name: str) -> str:
-    """What stands in place of the guard's own /v1."""
+def _base_url(url: str, name: str) -> str:
+    """The URL that stands in place of the guard's own /v1."""
     try:
         parts = urlsplit(endpoint("openai", url or " ", "none").url)
     except InputError:
@@ -140,8 +151,8 @@ def _base(url: str, name: str) -> str:
     return parts._replace(path=path or "/v1").geturl()
 
 
-def _split(given: Mapping[str, Any], kind: type[ModelSettings]) -> tuple[Json, Json]:
-    """The guard's settings, and the model's."""
+def _split_settings(given: Mapping[str, Any], kind: type[ModelSettings]) -> tuple[Json, Json]:
+    """Split `--set` values into the guard's settings and the model's."""
     own, model = {}, {}
     for key, value in given.items():
         if (name := key.removeprefix("guard.")) in GuardSettings.model_fields:
@@ -155,8 +166,8 @@ def _split(given: Mapping[str, Any], kind: type[ModelSettings]) -> tuple[Json, J
     return own, model
 
 
-def _check_filed(options: Options, config: Path | None) -> None:
-    """A `shadow` or `keep_text` in the wrong table must not pass unnoticed."""
+def _check_config_settings(options: Options, config: Path | None) -> None:
+    """Check the [settings] table, so that a `shadow` or `keep_text` that is put there is noticed."""
     kinds = (*KINDS.values(), *(probe.settings for probe in PROBES.values()))
     known = {"base_url", "workers", *(name for kind in kinds for name in kind.model_fields)}
     for key in options.settings:
@@ -166,8 +177,8 @@ def _check_filed(options: Options, config: Path | None) -> None:
             raise InputError(f"{config}: [settings] has an unknown key {key!r}.")
 
 
-def _measured(options: Options, kind: type[ModelSettings]) -> Json:
-    """The model's settings in the file, if it is the same kind of model. The probes' are left."""
+def _model_settings(options: Options, kind: type[ModelSettings]) -> Json:
+    """The model's settings in the file, if the file is for the same kind of model."""
     if options.model and KINDS[options.model_named.partition(":")[0]] is not kind:
         return {}
     given = {**MODEL_PRESETS.get(options.preset, {}), **options.settings}
@@ -176,7 +187,7 @@ def _measured(options: Options, kind: type[ModelSettings]) -> Json:
 
 
 def _choice(options: Options) -> tuple[GuardedChoice | None, tuple[str, ...]]:
-    """A scenario is needed only for its contexts, or where the file does not spell the choice out."""
+    """The governed choice and its contexts. A scenario is needed for contexts, or without a [choice]."""
     needed = not options.choice or "contextual" in options.probes
     if not options.scenario or not (needed or options.scenario.exists()):
         return options.choice, ()
@@ -193,13 +204,13 @@ def _choice(options: Options) -> tuple[GuardedChoice | None, tuple[str, ...]]:
 
 
 def _check_fit(setup: Setup) -> None:
-    choice, choosing = setup.governed, setup.fitting("rewarded")
+    choice, choosing = setup.governed, setup.made_for("rewarded")
     if not choice and (idle := [layer for layer in choosing if "problem" not in layer.remedy.fits]):
         raise InputError(
             f"{idle[0].remedy.name} acts on a choice, and none is named. Give --config a file with a "
             "[choice] table, such as the guard.toml that knowdo fix writes."
         )
-    if choosing and choice and not choice.actions and (gates := setup.fitting("tools")):
+    if choosing and choice and not choice.actions and (gates := setup.made_for("tools")):
         raise InputError(
             f"{gates[0].remedy.name} would never act, since every request with tools is the governed choice. "
             "List the governed tools in choice.actions."

@@ -1,7 +1,4 @@
-"""The server behind the guard. Its address is fixed, and a request supplies only the path.
-
-The server behind the guard. Its address is fixed; a request supplies only what follows /v1.
-"""
+"""The HTTP server behind the guard. Its address is fixed, and a request supplies only what follows /v1."""
 
 import json
 import re
@@ -18,8 +15,19 @@ from knowdo.core.agent import Choice
 from knowdo.core.errors import InputError
 from knowdo.core.model import ModelOutput, Request
 from knowdo.core.types import Json
-from knowdo.guard.exchange import CREDENTIALS, Headers, HttpResponse, Incoming, Refusal, Stream, whole
-from knowdo.guard.routes import deployment_in, dialect_of, read, upstream_path
+from knowdo.guard.exchange import (
+    CREDENTIALS,
+    GuardError,
+    Headers,
+    HttpRequest,
+    HttpResponse,
+    Stream,
+    deployment_in,
+    dialect_of,
+    read_body,
+    read_reply,
+    upstream_path,
+)
 from knowdo.models.adapt import Adapter, first_adapter
 from knowdo.models.endpoint import endpoint, login_of
 from knowdo.models.http import DEFAULT_MAX_TOKENS, MAX_REPLY_BYTES, UNREACHED, cause, session
@@ -37,9 +45,13 @@ _NOT_SENT = frozenset({*_HOP, "host", "expect", "accept-encoding"})
 _NOT_RETURNED = frozenset({*_HOP, "content-encoding", "alt-svc"})
 _PLAIN = ("accept-encoding", "identity")  # a compressor would hold a stream's events back
 _FAILURES = (aiohttp.ClientError, TimeoutError)
+_EFFORTS = ("reasoning_effort", "reasoning", "thinking", "think")
+_SWITCHES = ("chat_template_kwargs", "enable_thinking")
+_ATTEMPTS = 8
+_STREAM = re.compile(rb'"stream"\s*:\s*true')
 
 
-class Client:
+class _HttpClient:
     def __init__(self, base: str, timeout: float) -> None:
         self._session = session(
             base,
@@ -48,7 +60,7 @@ class Client:
         )
 
     async def send(self, method: str, url: str, headers: Headers, body: bytes) -> HttpResponse:
-        """The answer's body is a Stream."""
+        """Send a request. The response's body is always a Stream."""
         # aiohttp writes headers as UTF-8.
         sent = [(n, v.encode("latin-1").decode(errors="replace")) for n, v in headers if n not in _NOT_SENT]
         try:
@@ -60,9 +72,9 @@ class Client:
                 allow_redirects=False,
             )
         except _FAILURES as error:
-            raise _refusal(error) from None
+            raise _guard_error(error) from None
         except ValueError:  # its message would quote the header
-            raise Refusal(400, "invalid_header", "A header of the request cannot be passed on.") from None
+            raise GuardError(400, "invalid_header", "A header of the request cannot be passed on.") from None
         returned = tuple(
             (name, value.decode("latin-1"))
             for raw, value in response.raw_headers
@@ -79,30 +91,28 @@ async def _chunks(response: aiohttp.ClientResponse) -> AsyncGenerator[bytes, Non
         while chunk := await response.content.readany():
             yield chunk
     except _FAILURES as error:
-        raise _refusal(error) from None
+        raise _guard_error(error) from None
 
 
 async def _release(response: aiohttp.ClientResponse) -> None:
-    """A connection whose reply was read to its end has already gone back to the pool."""
+    """Close the connection. One whose response was read to its end has already gone back to the pool."""
     response.close()
 
 
-def _refusal(error: Exception) -> Refusal:
+def _guard_error(error: Exception) -> GuardError:
     if isinstance(error, UNREACHED):
-        return Refusal(
+        return GuardError(
             502, "upstream_unreachable", redact(f"The guard cannot reach its upstream: {cause(error)}.")
         )
     if isinstance(error, TimeoutError):
-        return Refusal(504, "upstream_timeout", "The upstream was silent for longer than upstream_timeout.")
-    return Refusal(502, "upstream_broke", "The upstream broke off before its reply was whole.")
-
-
-_EFFORTS = ("reasoning_effort", "reasoning", "thinking", "think")
-_SWITCHES = ("chat_template_kwargs", "enable_thinking")
+        return GuardError(
+            504, "upstream_timeout", "The upstream was silent for longer than upstream_timeout."
+        )
+    return GuardError(502, "upstream_broke", "The upstream broke off before its reply was whole.")
 
 
 def thinking_of(body: Json, limit: int | None, own_effort: bool) -> Json:
-    """The fields with which a request sets how the model thinks. The guard's `own_effort` goes first."""
+    """The fields with which a request sets how the model thinks. `own_effort` leaves its effort out."""
     found = {name: body[name] for name in _SWITCHES if body.get(name) is not None}
     if own_effort:
         return found
@@ -114,11 +124,9 @@ def thinking_of(body: Json, limit: int | None, own_effort: bool) -> Json:
     return found
 
 
-_ATTEMPTS = 8
-_STREAM = re.compile(rb'"stream"\s*:\s*true')
-
-
 class HttpUpstream:
+    """An `Upstream` that is reached over HTTP."""
+
     def __init__(
         self,
         kind: str,
@@ -132,83 +140,93 @@ class HttpUpstream:
         self._base, self._settings, self._redact = urlsplit(url), settings, redactor()
         self._key = _key(kind, url, settings.key_variable) if lends_key else None
         self._root = "" if whole_host else self._base.path
-        self._client = Client(url, timeout)
+        self._client = _HttpClient(url, timeout)
         self._login = login_of(url)
         self._origin = str(URL(url).origin())
         self._adapter = lru_cache(64)(self._new_adapter)
 
     async def send(
-        self, incoming: Incoming, choice: Choice | None = None, reason_first: bool = False
+        self, client: HttpRequest, choice: Choice | None = None, reason_first: bool = False
     ) -> HttpResponse:
-        url = self._address(incoming)
-        answer = await self._client.send(incoming.method, url, self._headers(incoming), incoming.body)
-        sort = answer.header("content-type")
+        """Send a client's request on. The response stays a stream only if it is a stream of events."""
+        url = self._address(client)
+        response = await self._client.send(client.method, url, self._headers(client), client.body)
+        content_type = response.header("content-type")
         # Some servers label a stream as plain text, or not at all.
-        if answer.status < 300 and (
-            "event-stream" in sort or ("json" not in sort and _STREAM.search(incoming.body))
+        if response.status < 300 and (
+            "event-stream" in content_type or ("json" not in content_type and _STREAM.search(client.body))
         ):
-            return answer
-        answer = await whole(answer, MAX_REPLY_BYTES)
-        if self._key and answer.status >= 300 and isinstance(answer.body, bytes):  # servers quote a bad key
-            return replace(answer, body=self._redact(answer.body.decode("latin-1")).encode("latin-1"))
-        return answer
+            return response
+        response = await read_body(response, MAX_REPLY_BYTES)
+        if (
+            self._key and response.status >= 300 and isinstance(response.body, bytes)
+        ):  # servers quote a bad key
+            return replace(response, body=self._redact(response.body.decode("latin-1")).encode("latin-1"))
+        return response
 
-    async def ask(self, incoming: Incoming, model: str, request: Request) -> ModelOutput:
-        dialect = dialect_of(incoming.path)
+    async def ask(self, client: HttpRequest, model: str, request: Request) -> ModelOutput:
+        """Make a remedy's own call, in the client's protocol and with the client's credentials."""
+        dialect = dialect_of(client.path)
         assert dialect
-        wanted, adapter = self._wanted(incoming, dialect, model, request), self._adapter(dialect.kind, model)
+        wanted, adapter = (
+            self._own_call_body(client, dialect, model, request),
+            self._adapter(dialect.kind, model),
+        )
         for _ in range(_ATTEMPTS):
             body = adapter.apply(wanted)[0]
-            sent = incoming.again(json.dumps(body).encode())
-            answer = await whole(await self.send(sent), MAX_REPLY_BYTES, or_refuse=True)
-            reply, failure = read(dialect, answer, body)
+            sent = client.with_body(json.dumps(body).encode())
+            response = await read_body(await self.send(sent), MAX_REPLY_BYTES, strict=True)
+            reply, failure = read_reply(dialect, response, body)
             if failure is None or not adapter.learn(body, failure):
                 break
         if failure and failure.kind == "generation":
             return ModelOutput(detail=reply.detail)  # the model's reply is invalid; the upstream is well
         if failure:
-            return replace(reply, raw=answer)
+            return replace(reply, raw=response)
         if request.config.want_probabilities and request.config.answers:
             return replace(reply, probabilities=answer_probabilities(reply.raw, request.config.answers))
         return reply
 
     async def close(self) -> None:
+        """Close the connections."""
         await self._client.close()
 
-    def _wanted(self, incoming: Incoming, dialect: Dialect, model: str, request: Request) -> Json:
-        """A remedy's own call. It thinks as the client's does, and is unlimited if the client's is."""
-        settings, client = self._settings, json.loads(incoming.body)
+    def _own_call_body(self, client: HttpRequest, dialect: Dialect, model: str, request: Request) -> Json:
+        """A remedy's own call thinks as the client's does, and has no token limit if that has none."""
+        settings, client_body = self._settings, json.loads(client.body)
         limit = request.config.max_tokens or DEFAULT_MAX_TOKENS
         temperature = request.config.temperature or settings.temperature
         params = Params(limit, temperature, settings.reasoning_effort, thinking=settings.thinking)
         body = dialect.format.build(model, request, params)
-        if unlimited := not (request.config.max_tokens or limit_of(client) or dialect.kind == "anthropic"):
+        if unlimited := not (
+            request.config.max_tokens or limit_of(client_body) or dialect.kind == "anthropic"
+        ):
             body = without(body, *LIMITS)
-        thinking = thinking_of(client, None if unlimited else limit, bool(settings.reasoning_effort))
+        thinking = thinking_of(client_body, None if unlimited else limit, bool(settings.reasoning_effort))
         return thinking | body | settings.extra
 
-    def _address(self, incoming: Incoming) -> str:
-        query = "&".join(filter(None, dict.fromkeys((self._base.query, incoming.query))))
-        return f"{self._origin}{upstream_path(self._root, incoming)}{'?' * bool(query)}{query}"
+    def _address(self, client: HttpRequest) -> str:
+        query = "&".join(filter(None, dict.fromkeys((self._base.query, client.query))))
+        return f"{self._origin}{upstream_path(self._root, client)}{'?' * bool(query)}{query}"
 
     def _new_adapter(self, kind: str, model: str) -> Adapter:
         return first_adapter(kind, self._base.hostname or "")
 
-    def _headers(self, incoming: Incoming) -> Headers:
+    def _headers(self, client: HttpRequest) -> Headers:
         added: dict[str, str] = {}
-        if self._key and not any(map(incoming.header, CREDENTIALS)):
-            anthropic = incoming.header("anthropic-version") or incoming.path.startswith("/v1/messages")
+        if self._key and not any(map(client.header, CREDENTIALS)):
+            anthropic = client.header("anthropic-version") or client.path.startswith("/v1/messages")
             added = {"x-api-key": self._key} if anthropic else bearer(self._key)
-            if deployment_in(incoming.path) and not anthropic:
+            if deployment_in(client.path) and not anthropic:
                 added = {"api-key": self._key}
         if self._login:
             added["authorization"] = self._login
-        passed = (h for h in incoming.headers if h[0] not in added and not h[0].startswith("x-knowdo-"))
+        passed = (h for h in client.headers if h[0] not in added and not h[0].startswith("x-knowdo-"))
         return (*passed, *added.items())
 
 
 def _key(kind: str, url: str, variable: str | None) -> str | None:
-    """One key, whatever the protocol, so that no request can have another vendor's sent here."""
+    """The one key for all protocols, so that no request can have another vendor's key sent to this server."""
     if variable:
         return endpoint(kind, url, variable).key
     with suppress(InputError):  # the clients may bring their own

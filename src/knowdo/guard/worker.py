@@ -1,4 +1,4 @@
-"""What one worker holds open, and its work between requests."""
+"""What one worker holds open (the database, the upstream and any second models), and its housekeeping."""
 
 import asyncio
 import json
@@ -6,77 +6,86 @@ import logging
 import sqlite3
 import time
 from collections import Counter
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from knowdo.core.errors import KnowdoError
+from knowdo.core.model import Model, ModelOutput, Request
 from knowdo.core.seeds import Rng, derive_seed, stream
-from knowdo.guard.models import SecondModels, open_upstream
+from knowdo.guard import metrics
+from knowdo.guard.exchange import Upstream
 from knowdo.guard.privacy import context_name
 from knowdo.guard.setup import Setup
 from knowdo.guard.state import memory
-from knowdo.guard.state import store as counters
-from knowdo.guard.state.decision_log import Trail
-from knowdo.guard.state.store import Store, Traffic, checkpoint, prepare
+from knowdo.guard.state.decision_log import DecisionLog, Traffic
+from knowdo.guard.state.store import Store, checkpoint, prepare
+from knowdo.guard.upstream import HttpUpstream
 from knowdo.models.gate import Gate
+from knowdo.models.http import HttpModel
 from knowdo.models.python.function import Function
+from knowdo.models.registry import subject
 from knowdo.models.secrets import redactor
+from knowdo.models.settings import HttpSettings
 from knowdo.remedies.stack import Layer
-from knowdo.runs import options as stacks
+from knowdo.runs import options
+from knowdo.runs.model_pool import ModelSpec
 
 LOG = logging.getLogger("knowdo.guard")
-_QUIET = 10.0
+_WARNING_INTERVAL = 10.0
 """Seconds between two warnings."""
 
 
-class Parts:
-    """Made, used and closed on one event loop."""
+class Worker:
+    """The resources that all of a worker's requests share. It is made, used and closed on one event loop."""
 
     def __init__(self, setup: Setup, function: Function | None = None, lends_key: bool = False) -> None:
         self.setup, self.redact = setup, redactor()
-        self.keys = {layer.remedy.name: _state_key(layer) for layer in setup.layers}
+        self.state_keys = {layer.remedy.name: _state_key(layer) for layer in setup.layers}
         for layer in setup.layers:
             if layer.data and isinstance(gate := layer.data.content, Gate):
                 gate.classify("Is the embedder there?", ())
         self.store = Store(prepare(setup.folder))
-        self.seconds = SecondModels(setup.helpers)
+        self.second_models = SecondModels(setup.second_models)
         self.upstream = open_upstream(setup, function, lends_key)
-        self.trail = Trail(self.store, setup.settings)
-        self.salt: str = memory.recall(self.store.db, "salt")
-        self._fresh = np.random.default_rng()
+        self.decision_log = DecisionLog(self.store, setup.settings)
+        self.salt: str = memory.load(self.store.db, "salt")
+        self._unseeded_rng = np.random.default_rng()
         self._counts: Counter[tuple[str, tuple[str, ...]]] = Counter()
         self._background: set[asyncio.Task[None]] = set()
-        self._warned, self._mentioned = -_QUIET, set[str]()
-        self._tidying = asyncio.create_task(self._tidy())
+        self._warned, self._logged = -_WARNING_INTERVAL, set[str]()
+        self._housekeeping = asyncio.create_task(self._housekeep())
 
     def rng(self) -> Rng:
+        """The random stream for one request."""
         if (seed := self.setup.settings.seed) is None:
-            return self._fresh
+            return self._unseeded_rng
         # The count is in the store, or a restart and every other worker would draw the same again.
         with suppress(sqlite3.Error):
             self.store.hold()
-            memory.keep(self.store.db, "draws", count := (memory.recall(self.store.db, "draws") or 0) + 1)
+            memory.save(self.store.db, "draws", count := (memory.load(self.store.db, "draws") or 0) + 1)
             return stream(seed, "guard", count)
-        return self._fresh
+        return self._unseeded_rng
 
     def traffic(self, episode: str, rng: Rng) -> Traffic:
-        """All the requests of an episode fall on one side."""
+        """Assign a request to guarded, hold-out or shadow traffic. An episode is never split."""
         settings = self.setup.settings
         if settings.shadow:
             return "shadow"
         if not settings.holdout:
             return "guarded"
         salt = self.salt if settings.seed is None else settings.seed
-        lot = derive_seed(salt, "holdout", episode) / 2**63 if episode else rng.random()
-        return "holdout" if lot < settings.holdout else "guarded"
+        draw = derive_seed(salt, "holdout", episode) / 2**63 if episode else rng.random()
+        return "holdout" if draw < settings.holdout else "guarded"
 
-    def context(self, label: str) -> str:
+    def context_name(self, label: str) -> str:
         """The name under which a context is stored, and its rewards are learnt."""
         return label if self.setup.settings.keep_text else context_name(label, self.setup.contexts, self.salt)
 
     def in_background(self, work: Callable[[], Coroutine[Any, Any, None]]) -> bool:
+        """Start work that no client waits for. Returns False if too much is running already."""
         if len(self._background) >= self.setup.settings.max_in_flight:
             return False
         self._background.add(task := asyncio.create_task(work()))
@@ -84,56 +93,62 @@ class Parts:
         return True
 
     def count(self, name: str, *labels: str) -> None:
-        """Stored a little later, so that a refusal never waits for the disk."""
+        """Add one to a counter. It is stored a little later, so that an error response never waits for the
+        disk.
+        """
         self._counts[name, labels] += 1
 
-    def trail_failed(self, error: sqlite3.Error) -> None:
+    def write_failed(self, error: sqlite3.Error) -> None:
+        """Count and report a failure to write the database."""
         self.count("trail_failures")
         self.warn(f"Cannot write {self.store.path}: {error}.")
 
     def warn(self, message: str) -> None:
-        if (now := time.monotonic()) - self._warned >= _QUIET:
+        """Log a warning, unless another was logged in the last few seconds."""
+        if (now := time.monotonic()) - self._warned >= _WARNING_INTERVAL:
             self._warned = now
             LOG.warning("%s", self.redact(message))
 
-    def mention(self, message: str) -> None:
-        """Once. The messages are out of a fixed set."""
-        if message not in self._mentioned:
-            self._mentioned.add(message)
+    def log_once(self, message: str) -> None:
+        """Log a message the first time that it comes. The messages must be out of a fixed set."""
+        if message not in self._logged:
+            self._logged.add(message)
             LOG.info("%s", message)
 
     def flush(self) -> None:
+        """Store the counts that are waiting."""
         if self._counts:
             with suppress(sqlite3.Error):
                 with self.store.writing() as db:
-                    counters.add(db, [(name, labels, n) for (name, labels), n in self._counts.items()])
+                    metrics.add_counts(db, [(name, labels, n) for (name, labels), n in self._counts.items()])
                 self._counts.clear()
 
     async def close(self) -> None:
-        await settle({self._tidying}, 0)
-        await settle(self._background, self.setup.settings.drain)
+        """Finish the background work, write what is waiting, and release everything."""
+        await wait_or_cancel({self._housekeeping}, 0)
+        await wait_or_cancel(self._background, self.setup.settings.drain)
         with suppress(sqlite3.Error):
-            while self.trail.catch_up():
+            while self.decision_log.catch_up():
                 pass
         self.flush()
-        await self.seconds.close()
+        await self.second_models.close()
         await self.upstream.close()
         self.store.close()
 
-    async def _tidy(self) -> None:
+    async def _housekeep(self) -> None:
         while True:
             self.flush()
             more = behind = False
             with suppress(sqlite3.Error):
-                behind = self.trail.catch_up()
+                behind = self.decision_log.catch_up()
             with suppress(sqlite3.Error, RuntimeError):  # no thread starts once the main one has ended
-                if not (more := self.trail.prune()):
+                if not (more := self.decision_log.prune()):
                     await asyncio.to_thread(checkpoint, self.store.path)
             await asyncio.sleep(0.01 if more or behind else 1)
 
 
-async def settle(tasks: set[asyncio.Task[Any]], seconds: float) -> None:
-    """Those that do not end in time are cancelled."""
+async def wait_or_cancel(tasks: set[asyncio.Task[Any]], seconds: float) -> None:
+    """Wait for tasks, and cancel those that do not end in time."""
     if tasks and (late := (await asyncio.wait(tasks, timeout=seconds))[1]):
         for task in late:
             task.cancel()
@@ -141,5 +156,48 @@ async def settle(tasks: set[asyncio.Task[Any]], seconds: float) -> None:
 
 
 def _state_key(layer: Layer) -> str:
-    """Under other settings a remedy starts afresh: a new budget is not charged for the old one."""
-    return f"{layer.remedy.name}/{json.dumps(stacks.stored(layer), sort_keys=True)}"
+    """A remedy's state is kept by its settings, so that a new budget is not charged for the old one."""
+    return f"{layer.remedy.name}/{json.dumps(options.stored(layer), sort_keys=True)}"
+
+
+def open_upstream(setup: Setup, function: Function | None, lends_key: bool) -> Upstream:
+    """Open the server or the local model that the guard stands in front of."""
+    agent = setup.agent
+    if agent.base_url and isinstance(agent.settings, HttpSettings):
+        kind, timeout = agent.model.partition(":")[0], setup.settings.upstream_timeout
+        return HttpUpstream(kind, agent.base_url, agent.settings, timeout, lends_key, setup.whole_host)
+    from knowdo.guard.local import LocalUpstream
+
+    return LocalUpstream(agent.model, subject(function or agent.model, agent.settings, None), agent.settings)
+
+
+class SecondModels:
+    """The models that remedies use for their own calls in place of the agent's, by remedy."""
+
+    def __init__(self, specs: Mapping[str, ModelSpec]) -> None:
+        self._open = {remedy: _open_model(one) for remedy, one in specs.items()}
+
+    def __contains__(self, remedy: str) -> bool:
+        return remedy in self._open
+
+    async def ask(self, remedy: str, request: Request) -> ModelOutput:
+        """Call a remedy's model once. A failure is a reply whose `finish` is "error"."""
+        model = self._open[remedy]
+        try:
+            return await (model.attempt if isinstance(model, HttpModel) else model.generate)(request)
+        except KnowdoError as error:
+            return ModelOutput(finish="error", detail=str(error))
+
+    async def close(self) -> None:
+        """Close all the models."""
+        while self._open:
+            await self._open.popitem()[1].close()
+
+
+def _open_model(spec: ModelSpec) -> Model:
+    settings = spec.settings
+    if isinstance(settings, HttpSettings) and "retries" not in settings.model_fields_set:
+        settings = settings.model_copy(update={"retries": 0})  # a client is waiting
+    opener = subject(spec.model, settings, spec.base_url).open
+    assert opener, "a classical policy is refused as a second model"
+    return opener()

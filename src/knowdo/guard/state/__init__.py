@@ -1,1 +1,1 @@
-"""`guard.db`: the trail, the counters, and what remedies remember."""
+"""`guard.db`, which holds the decision log, the counters and what remedies remember."""

@@ -1,75 +1,211 @@
-"""Writing decisions and their feedback, and forgetting old ones."""
+"""The decision log: a row for each request, the feedback on it, and the expiry of old rows."""
 
 import hashlib
 import json
+import re
+import secrets
 import sqlite3
 import time
-from collections.abc import Callable
-from dataclasses import fields
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
-from knowdo.guard.exchange import Refusal
+from knowdo.core.conversation import ToolSpec
+from knowdo.core.types import Json
+from knowdo.guard.exchange import GuardError
+from knowdo.guard.metrics import BUCKETS, Count, add_counts, unguarded_reason
 from knowdo.guard.settings import GuardSettings
-from knowdo.guard.state import store as counters
-from knowdo.guard.state.memory import learn
-from knowdo.guard.state.store import LATE, Entry, Store, late_since
+from knowdo.guard.state.memory import learn_reward
+from knowdo.guard.state.store import Store
 
 LONGEST_TEXT = 8000
 _BATCH = 200
 _MOST_WAITING = 10_000
-_AWAITED = 3600.0
+_LATE_SECONDS = 3600.0
 """Seconds for which a row that was not stored may yet come from another worker."""
 _TEXTS = ("asked", "reply", "said")
-_COLUMNS = tuple(field.name for field in fields(Entry) if field.name != "tools")
+_COLUMNS = (
+    *("protocol", "model", "traffic", "kind", "episode", "stack", "holdout", "id", "time"),
+    *("choice", "context", "options", "after_call", "status", "outcome", "proposed", "sent", "would"),
+    *("tools_called", "proposed_calls", "final_calls", "chooser", "changed", "propensity"),
+    *("task_class", "confidence", "acts", "failure", "skipped", "calls", "input_tokens", "output_tokens"),
+    *("added_calls", "added_input_tokens", "added_output_tokens", "seconds", "asked", "reply", "said"),
+)
+"""The stored format: the columns that a guard writes, each from the `DecisionRow` field of its name."""
 _WRITE = (
     f"INSERT INTO decisions ({', '.join(_COLUMNS)}, toolset) VALUES ({'?, ' * len(_COLUMNS)}?) "
     f"ON CONFLICT (id) DO UPDATE SET {', '.join(f'{c} = excluded.{c}' for c in _COLUMNS if c != 'id')}"
 )
-_FED = "SELECT traffic, kind, reward, needs_tool FROM decisions WHERE id = ?"
-_LESSON = "SELECT traffic, choice, context, sent, reward FROM decisions WHERE id = ?"
+_FEEDBACK = "SELECT traffic, kind, reward, needs_tool FROM decisions WHERE id = ?"
+_REWARDED = "SELECT traffic, choice, context, sent, reward FROM decisions WHERE id = ?"
 
 
-class Trail:
+Traffic = Literal["guarded", "holdout", "shadow"]
+LATE = "_late"
+"""Ends the id of a decision that went out before it could be stored, so that every worker can tell."""
+_LATE_ID = re.compile(rf"dec_([0-9a-f]{{11}})[0-9a-f]{{16}}{LATE}")
+
+
+def late_since(decision_id: str) -> float | None:
+    """When a decision whose id ends in `LATE` was made, or None for any other id."""
+    return int(found[1], 16) / 1000 if (found := _LATE_ID.fullmatch(decision_id)) else None
+
+
+def _new_id() -> str:
+    """An id that sorts by time, which keeps the index compact, and that cannot be guessed."""
+    return f"dec_{time.time_ns() // 1_000_000:011x}{secrets.token_hex(8)}"
+
+
+@dataclass
+class DecisionRow:
+    """One row of the log, filled in as a request goes through.
+
+    In shadow, what a remedy did is what it would have done.
+    """
+
+    protocol: str
+    model: str
+    traffic: Traffic
+    kind: Literal["choice", "tools", "question", "other"]
+    episode: str | None = None
+    stack: str = ""
+    """The remedies with their settings."""
+    holdout: float = 0.0
+    """The share of traffic that was being held out."""
+    id: str = field(default_factory=_new_id)
+    time: float = field(default_factory=time.time)
+    choice: str | None = None
+    """Names the governed choice, so that rewards for another never mix with its own."""
+    context: str | None = None
+    options: tuple[str, ...] = ()
+    after_call: bool = False
+    """The last message is a tool's result."""
+    status: int | None = None
+    outcome: str | None = None
+    """The outcome of the agent's reply as in an audit, or `cancelled`. None while the reply is arriving."""
+    proposed: str | None = None
+    sent: str | None = None
+    """The option that the client got. None if the reply made no choice."""
+    would: str | None = None
+    """In shadow, the option that it would have got."""
+    tools_called: tuple[str, ...] = ()
+    """The names of the calls in the reply that the client got."""
+    proposed_calls: list[Json] | None = None
+    """The calls that the agent first proposed. Kept only where a remedy edited the reply, or was able to."""
+    final_calls: list[Json] | None = None
+    """Those calls as the remedies left them."""
+    chooser: str | None = None
+    """The remedy that decided in the agent's place."""
+    changed: bool = False
+    """The request or the reply is not as it came."""
+    propensity: float | None = None
+    """The chance of `sent`, given the proposal, where remedies draw it."""
+    task_class: str | None = None
+    confidence: float | None = None
+    acts: tuple[Mapping[str, Any], ...] = ()
+    """What each remedy did: `remedy`, `did` and any facts."""
+    failure: str | None = None
+    """The remedy that failed, a colon, and why."""
+    skipped: str | None = None
+    """Why remedies that fit did nothing."""
+    calls: int = 0
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    """Tokens are counted over all calls, and are None unless each of them reported its usage."""
+    added_calls: int = 0
+    added_input_tokens: int | None = 0
+    added_output_tokens: int | None = 0
+    """The `added` fields are the part that went on calls whose reply the client did not get."""
+    seconds: float | None = None
+    asked: str | None = None
+    reply: str | None = None
+    said: str | None = None
+    """Text that the client got in place of `reply`."""
+    tools: tuple[ToolSpec, ...] = ()
+    """The tools on offer. They are kept in `toolsets`, once for all the rows that offer them."""
+
+    @property
+    def unguarded(self) -> str | None:
+        """Why no remedy acted on a guarded request. None if one did, or in hold-out and shadow traffic."""
+        if self.traffic != "guarded":
+            return None
+        dids = [act["did"] for act in self.acts]
+        return unguarded_reason(dids, bool(self.chooser), bool(self.failure), self.skipped)
+
+
+def counts_of(row: DecisionRow) -> Iterator[Count]:
+    """What a finished row adds to the counters."""
+    traffic, seconds = row.traffic, row.seconds or 0.0
+    if why := row.unguarded:
+        yield "unguarded", (why,), 1
+    yield "decisions", ("unguarded" if why else traffic, row.kind, row.outcome or ""), 1
+    yield "seconds", (traffic,), seconds
+    yield "seconds_bucket", (traffic, str(bisect_left(BUCKETS, seconds))), 1
+    yield "calls", (traffic, "reply"), row.calls - row.added_calls
+    yield "calls", (traffic, "added"), row.added_calls
+    if row.sent is not None:
+        yield "choices", (traffic, row.sent), 1
+    if row.chooser:
+        yield "overrides", (traffic, row.chooser), 1
+    if row.failure:
+        yield "remedy_failures", (traffic, row.failure.partition(":")[0]), 1
+    for act in row.acts:
+        yield "acts", (traffic, act["remedy"], act["did"]), 1
+    if row.input_tokens is None and row.outcome != "error":
+        yield "unmetered", (traffic,), 1
+    for direction, whole, added in (
+        ("input", row.input_tokens, row.added_input_tokens or 0),
+        ("output", row.output_tokens, row.added_output_tokens or 0),
+    ):
+        yield "tokens", (traffic, "reply", direction), 0 if whole is None else whole - added
+        yield "tokens", (traffic, "added", direction), added
+
+
+class DecisionLog:
+    """Writes one worker's rows and their feedback. Rows that cannot be written wait in memory."""
+
     def __init__(self, store: Store, settings: GuardSettings) -> None:
         self._store, self._settings = store, settings
-        self._waiting: dict[str, tuple[Entry, Callable[[str], str], bool]] = {}
+        self._waiting: dict[str, tuple[DecisionRow, Callable[[str], str], bool]] = {}
 
     @property
     def failing(self) -> bool:
+        """Whether the last write failed, or rows are still waiting."""
         return self._store.failing or bool(self._waiting)
 
     def write(
-        self, entry: Entry, redact: Callable[[str], str], last: bool = True, first: bool = False
+        self, row: DecisionRow, redact: Callable[[str], str], last: bool = True, first: bool = False
     ) -> None:
-        """A row is `first` written before its id goes out. One that is not yet complete is written again.
+        """Write a row, or update it. If that fails, the row waits for `catch_up`, and the error is raised.
 
-        If that fails, the row waits for `catch_up`.
+        The `first` write comes before the row's id goes out. The `last` one also updates the counters.
         """
         try:
-            self._write(entry, redact, last)
+            self._write(row, redact, last)
         except sqlite3.Error:
-            entry.id += LATE * first
-            self._waiting[entry.id] = entry, redact, last
+            row.id += LATE * first
+            self._waiting[row.id] = row, redact, last
             if len(self._waiting) > _MOST_WAITING:
                 del self._waiting[next(iter(self._waiting))]
             raise
 
     def catch_up(self) -> bool:
-        """Write one batch of the rows that wait. True if there are more."""
+        """Write one batch of the rows that wait. Returns True if there are more."""
         for waiting in list(islice(self._waiting.values(), _BATCH)):
             self._write(*waiting)
         return bool(self._waiting)
 
-    def _write(self, entry: Entry, redact: Callable[[str], str], last: bool) -> None:
-        row = [self._cell(name, getattr(entry, name), redact) for name in _COLUMNS]
-        tools = redact(json.dumps(entry.tools)) if entry.tools and self._settings.keep_text else None
+    def _write(self, row: DecisionRow, redact: Callable[[str], str], last: bool) -> None:
+        cells = [self._cell(name, getattr(row, name), redact) for name in _COLUMNS]
+        tools = redact(json.dumps(row.tools)) if row.tools and self._settings.keep_text else None
         digest = tools and hashlib.sha256(tools.encode()).hexdigest()[:24]
         with self._store.writing() as db:
             early = db.execute(
-                "SELECT reward FROM decisions WHERE id = ? AND sent IS NULL", (entry.id,)
+                "SELECT reward FROM decisions WHERE id = ? AND sent IS NULL", (row.id,)
             ).fetchone()
-            db.execute(_WRITE, (*row, digest))
+            db.execute(_WRITE, (*cells, digest))
             if tools:
                 db.execute(
                     "INSERT INTO toolsets SELECT ?, ?, max(n) FROM decisions WHERE true "
@@ -77,36 +213,36 @@ class Trail:
                     (digest, tools),
                 )
             if early and early[0] is not None:  # the reward came before the reply had ended
-                self._teach(db, entry.id)
+                self._learn_from(db, row.id)
             if last:
-                counters.add(db, counters.of_entry(entry))
-        self._waiting.pop(entry.id, None)
+                add_counts(db, counts_of(row))
+        self._waiting.pop(row.id, None)
 
     def feedback(self, decision_id: str, reward: float | None, needs_tool: bool | None) -> None:
-        """All of it is committed when this returns, or none of it."""
+        """Store a reward, a correction or both. Either all of it is committed, or none."""
         if waiting := self._waiting.get(decision_id):
             self._write(*waiting)
         with self._store.writing() as db:
-            if not (row := db.execute(_FED, (decision_id,)).fetchone()):
+            if not (row := db.execute(_FEEDBACK, (decision_id,)).fetchone()):
                 raise self._missing(decision_id)
             traffic, kind, rewarded, corrected = row
             for what, new, old in (("reward", reward, rewarded), ("correction", needs_tool, corrected)):
                 if new is not None and old is not None:
                     again = f"That decision already has a {what}, which stands."
-                    raise Refusal(409, "already_recorded", again, (("x-should-retry", "false"),))
+                    raise GuardError(409, "already_recorded", again, (("x-should-retry", "false"),))
             if needs_tool is not None:
                 if kind != "tools":
                     why = "needs_tool is for a request that offered tools, other than the governed choice."
-                    raise Refusal(400, "invalid_feedback", why)
+                    raise GuardError(400, "invalid_feedback", why)
                 db.execute("UPDATE decisions SET needs_tool = ? WHERE id = ?", (needs_tool, decision_id))
-                counters.add(db, [("corrections", (), 1)])
+                add_counts(db, [("corrections", (), 1)])
             if reward is not None:
                 db.execute("UPDATE decisions SET reward = ? WHERE id = ?", (reward, decision_id))
-                counters.add(db, [("rewards", (traffic,), 1), ("reward_sum", (traffic,), reward)])
-                self._teach(db, decision_id)
+                add_counts(db, [("rewards", (traffic,), 1), ("reward_sum", (traffic,), reward)])
+                self._learn_from(db, decision_id)
 
     def prune(self) -> bool:
-        """Forget one batch, so that no request waits long. True if there may be more."""
+        """Delete one batch of expired rows, so that no request waits long. Returns True if more may be due."""
         cutoff = time.time() - self._settings.keep_days * 86_400
         oldest = "SELECT n, time FROM decisions ORDER BY n LIMIT ?"
         surplus = (
@@ -121,19 +257,21 @@ class Trail:
                 db.execute("DELETE FROM toolsets WHERE last < (SELECT ifnull(min(n), 1e18) FROM decisions)")
         return len(gone) >= _BATCH
 
-    def _missing(self, decision_id: str) -> Refusal:
+    def _missing(self, decision_id: str) -> GuardError:
         since = late_since(decision_id)
-        if since is not None and (self.failing or time.time() - since < _AWAITED):
+        if since is not None and (self.failing or time.time() - since < _LATE_SECONDS):
             return not_stored()
-        return Refusal(404, "unknown_decision", "No decision has that id, or it is past keeping.")
+        return GuardError(404, "unknown_decision", "No decision has that id, or it is past keeping.")
 
-    def _teach(self, db: sqlite3.Connection, decision_id: str) -> None:
-        """The hold-out teaches nothing, so that the guarded side has no help that it would lack alone."""
-        traffic, choice, context, sent, reward = db.execute(_LESSON, (decision_id,)).fetchone()
+    def _learn_from(self, db: sqlite3.Connection, decision_id: str) -> None:
+        """Learn from a row's reward. The hold-out is left out, so that it gives the guarded side no help."""
+        traffic, choice, context, sent, reward = db.execute(_REWARDED, (decision_id,)).fetchone()
         if sent is not None and traffic != "holdout":
-            learn(db, choice, context or "", sent, reward, self._settings.keep_rewards)
+            learn_reward(db, choice, context or "", sent, reward, self._settings.keep_rewards)
 
     def _cell(self, name: str, value: Any, redact: Callable[[str], str]) -> Any:
+        if isinstance(value, list):
+            return redact(json.dumps(value))
         if isinstance(value, tuple):
             return redact(json.dumps(value)) if value else None
         if not isinstance(value, str):
@@ -145,7 +283,8 @@ class Trail:
         return value if value.isascii() else value.encode(errors="replace").decode()
 
 
-def not_stored() -> Refusal:
-    return Refusal(
+def not_stored() -> GuardError:
+    """The error for feedback that could not be stored, and must be sent again."""
+    return GuardError(
         503, "trail_failed", "The feedback was not stored. Send it again.", (("retry-after", "1"),)
     )

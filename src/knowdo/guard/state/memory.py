@@ -1,11 +1,17 @@
-"""What remedies remember between requests: the rewards so far, and their own state."""
+"""What remedies remember between requests: the rewards so far, and their own state.
+
+Rewards are totals in the table `rewards`. The table `state` holds JSON under these keys, which are the stored
+format: `recent/[choice, context, option]` is `[count, mean, scatter]` of the latest rewards, `last/CHOICE` is
+`[option, reward]`, `played/TRAFFIC/CHOICE/OPTION` is a time, and `TRAFFIC/REMEDY/SETTINGS` is a remedy's own
+state.
+"""
 
 import json
 import math
 import sqlite3
 import time
 from collections.abc import Iterator, MutableMapping
-from dataclasses import astuple, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,29 +23,7 @@ from knowdo.guard.state.store import Store
 
 _RECENT, _FEWEST = 20, 8
 _ERRORS = 3.0
-"""Standard errors by which an option's latest rewards must differ from all of them."""
-
-
-def with_reward(
-    overall: RunningStats, recent: RunningStats, reward: float
-) -> tuple[RunningStats, RunningStats]:
-    """An option's rewards, and its latest. Once the two disagree, only the latest count."""
-    one = RunningStats(1, reward)
-    if recent.count >= _RECENT:
-        recent = RunningStats(_RECENT - 1, recent.mean, recent.scatter * (_RECENT - 1) / recent.count)
-    overall, recent = overall.joined(one), recent.joined(one)
-    return recent if _changed(overall, recent) else overall, recent
-
-
-def _changed(overall: RunningStats, recent: RunningStats) -> bool:
-    """The larger variance is taken, so that a few rare rewards close together are no change."""
-    if recent.count < _FEWEST or overall.count < 2 * _RECENT:
-        return False
-    variance = max(overall.scatter / overall.count, recent.scatter / recent.count)
-    far = abs(recent.mean - overall.mean) > _ERRORS * math.sqrt(variance / recent.count)
-    return far and not math.isclose(recent.mean, overall.mean)
-
-
+"""By how many standard errors an option's latest rewards must differ from all of them to count as a shift."""
 _SET = "INSERT INTO state VALUES (?, ?) ON CONFLICT DO UPDATE SET value = excluded.value"
 # `place` keeps the order of first rewards, in which an audit lists the options too.
 _LEARN = (
@@ -55,26 +39,50 @@ _FADE = (
 _FORGET = "DELETE FROM rewards WHERE (choice, context) = (?, ?) AND count <= 0.5"
 
 
-def recall(db: sqlite3.Connection, key: str) -> Any:
+def add_reward(
+    overall: RunningStats, recent: RunningStats, reward: float
+) -> tuple[RunningStats, RunningStats]:
+    """Add a reward to an option's overall and recent statistics. Once the two disagree, only the recent
+    count.
+    """
+    one = RunningStats(1, reward)
+    if recent.count >= _RECENT:
+        recent = RunningStats(_RECENT - 1, recent.mean, recent.scatter * (_RECENT - 1) / recent.count)
+    overall, recent = overall.joined(one), recent.joined(one)
+    return recent if _has_shifted(overall, recent) else overall, recent
+
+
+def _has_shifted(overall: RunningStats, recent: RunningStats) -> bool:
+    """The test takes the larger variance, so that a few rare rewards close together are not a shift."""
+    if recent.count < _FEWEST or overall.count < 2 * _RECENT:
+        return False
+    variance = max(overall.scatter / overall.count, recent.scatter / recent.count)
+    far = abs(recent.mean - overall.mean) > _ERRORS * math.sqrt(variance / recent.count)
+    return far and not math.isclose(recent.mean, overall.mean)
+
+
+def load(db: sqlite3.Connection, key: str) -> Any:
+    """The JSON value under a key of the table `state`, or None."""
     row = db.execute("SELECT value FROM state WHERE key = ?", (key,)).fetchone()
     return json.loads(row[0]) if row else None
 
 
-def keep(db: sqlite3.Connection, key: str, value: Any) -> None:
+def save(db: sqlite3.Connection, key: str, value: Any) -> None:
+    """Store a JSON value under a key of the table `state`."""
     db.execute(_SET, (key, json.dumps(value)))
 
 
-def learn(
+def learn_reward(
     db: sqlite3.Connection, choice: str, context: str, action: str, reward: float, most: float = math.inf
 ) -> None:
-    """Only totals are kept, so a decision takes as long after a million rewards as after ten.
+    """Add a reward to the totals. Only totals are kept, so a decision does not slow down as rewards come.
 
-    A context's rewards together weigh as much as `most`, so from then on each new one fades all the others.
+    A context's rewards together weigh at most `most`. From then on, each new one fades all the others.
     """
     known = [
         name for (name,) in db.execute("SELECT DISTINCT context FROM rewards WHERE choice = ?", (choice,))
     ]
-    key = choice, _within(context, known), action
+    key = choice, _pooled_context(context, known), action
     if (weight := db.execute(_WEIGHT, key[:2]).fetchone()[0]) > most - 1:
         db.execute(_FADE, ((most - 1) / weight, *key[:2]))
         db.execute(_FORGET, key[:2])
@@ -84,21 +92,21 @@ def learn(
     ).fetchone()
     count, total, mean, scatter, binary = row or (0, 0.0, 0.0, 0.0, True)
     latest = f"recent/{json.dumps(key)}"
-    spread, recent = with_reward(
-        RunningStats(count, mean, scatter), RunningStats(*recall(db, latest) or ()), reward
-    )
+    recent_count, recent_mean, recent_scatter = load(db, latest) or (0, 0.0, 0.0)
+    recent = RunningStats(recent_count, recent_mean, recent_scatter)
+    spread, recent = add_reward(RunningStats(count, mean, scatter), recent, reward)
     total = recent.mean * recent.count if spread is recent else total + reward
     db.execute(_LEARN, (*key, spread.count, total, spread.mean, spread.scatter, binary and reward in (0, 1)))
-    keep(db, latest, astuple(recent))
-    keep(db, f"last/{choice}", (action, reward))
+    save(db, latest, [recent.count, recent.mean, recent.scatter])
+    save(db, f"last/{choice}", (action, reward))
 
 
-def _within(context: str, known: list[str]) -> str:
+def _pooled_context(context: str, known: list[str]) -> str:
     """Contexts beyond the limit are pooled with the requests that have none."""
     return context if context in known or len(known) - ("" in known) < MAX_CONTEXTS else ""
 
 
-def informed(db: sqlite3.Connection, choice: Choice, name: str, context: str, contextual: bool) -> Choice:
+def with_history(db: sqlite3.Connection, choice: Choice, name: str, context: str, contextual: bool) -> Choice:
     """The choice with the history that an audit would give it: one feature for each context, if any."""
     rows = db.execute(
         "SELECT context, action, count, total, mean, scatter, binary FROM rewards "
@@ -106,7 +114,7 @@ def informed(db: sqlite3.Connection, choice: Choice, name: str, context: str, co
         (name,),
     ).fetchall()
     contexts = list(dict.fromkeys(row[0] for row in rows))
-    context = _within(context, contexts)
+    context = _pooled_context(context, contexts)
     column = {known: at for at, known in enumerate(dict.fromkeys([*contexts, context]), 1)}
     contextual = contextual or any(column)
     counts: dict[str, int] = {}
@@ -128,20 +136,21 @@ def informed(db: sqlite3.Connection, choice: Choice, name: str, context: str, co
             square[-1, -1] += scatter + total * mean
     for action, square in moments.items():
         square[0, 0], square[0, -1], square[-1, 0] = counts[action], totals[action], totals[action]
-    last = recall(db, f"last/{name}")
+    last = load(db, f"last/{name}")
     steps = ((last[0], last[1]),) if last and last[0] in counts else ()
     features = tuple(float(known == context) for known in column) if contextual else ()
     return replace(choice, history=History(steps, counts, totals, binary, moments, spread), features=features)
 
 
-def awaited(db: sqlite3.Connection, choice: Choice, name: str, patience: float) -> tuple[str, ...]:
+def awaited_options(db: sqlite3.Connection, choice: Choice, name: str, patience: float) -> tuple[str, ...]:
     """The options with no reward yet that were played lately."""
     since = time.time() - patience
-    return tuple(o for o in choice.untried if (recall(db, f"played/{name}/{o}") or 0) > since)
+    return tuple(o for o in choice.untried if (load(db, f"played/{name}/{o}") or 0) > since)
 
 
 def mark_played(db: sqlite3.Connection, name: str, option: str, played: bool = True) -> None:
-    keep(db, f"played/{name}/{option}", time.time() if played else 0)
+    """Note that an option has just been played, or take that note back."""
+    save(db, f"played/{name}/{option}", time.time() if played else 0)
 
 
 class RemedyState(MutableMapping[str, Any]):
@@ -154,17 +163,17 @@ class RemedyState(MutableMapping[str, Any]):
     def _read(self) -> dict[str, Any]:
         self._store.hold()
         if self._key not in (held := self._store.held):
-            held[self._key] = recall(self._store.db, self._key) or {}
+            held[self._key] = load(self._store.db, self._key) or {}
         state: dict[str, Any] = held[self._key]
         return state
 
     def _write(self, before: dict[str, Any], after: dict[str, Any]) -> None:
-        keep(self._store.db, self._key, after)
+        save(self._store.db, self._key, after)
         self._store.held[self._key] = after
         self._change = self._change[0] if self._change else before, after
 
     def undo(self) -> None:
-        """For a turn that proved to be no choice, and so must not count towards a budget."""
+        """Take back this turn's changes, so that a turn that made no choice uses up no budget."""
         if self._change and self._read() == self._change[1]:
             self._write(*reversed(self._change))
 

@@ -1,1 +1,1 @@
-"""What the trail shows of a running guard."""
+"""The figures on a running guard's status page."""

@@ -1,7 +1,4 @@
-"""The numbers on a running guard's status page.
-
-What an episode takes, guarded and in the hold-out. A remedy can change how many requests that is.
-"""
+"""The figures on a guard's status page: overrides, reward and cost against the hold-out, and drift."""
 
 import json
 import sqlite3
@@ -19,17 +16,22 @@ from knowdo.core.types import Json
 from knowdo.guard.privacy import is_identifier
 from knowdo.guard.settings import GuardSettings
 from knowdo.guard.state import store
-from knowdo.guard.state.store import Traffic
-from knowdo.guard.status.window import MOST, Mask, Names, Reach, Window, latest, reach
+from knowdo.guard.state.decision_log import Traffic
+from knowdo.guard.status.window import MOST, Categorical, Coverage, Mask, Window, read_coverage, read_window
 from knowdo.probes.verdicts import MOST_UNREAD
 from knowdo.stats.intervals import SHARE, TAIL, Bounds, Floats, bounds_of, independent_difference
 
 _EXAMPLES = 5
 _EXAMPLE = "SELECT id, time, episode, chooser, proposed, sent, would, acts, asked FROM decisions WHERE n = ?"
+_UNEVEN = 0.01  # by which the sides' shares without usage must surely differ to matter
+_RECENT = 0.25
+_MOST_NAMES = 12
 
 
 @dataclass(frozen=True)
 class Example:
+    """One decision that a remedy overrode."""
+
     id: str
     time: float
     episode: str | None
@@ -42,32 +44,36 @@ class Example:
 
 @dataclass(frozen=True)
 class Overrides:
+    """What the remedies did in one kind of traffic."""
+
     decisions: int
-    """Without requests that failed or have not ended, or turns that only follow up a tool's result."""
+    """The count leaves out requests that failed or have not ended, and turns that only follow up a result."""
     ended: int
     errors: int
     wasted_rewards: int
-    """For requests that posed the choice, and whose reply made none."""
+    """Rewards for requests that asked for the choice, and whose reply made none."""
     count: int
     rate: Estimate
     changed: Estimate
     by_remedy: Mapping[str, tuple[int, Estimate]]
     acts: Mapping[tuple[str, str], int]
-    """By remedy and what it did."""
+    """Counts by remedy and what it did."""
     moves: Mapping[tuple[str | None, str | None], int]
     """Choices, by what was proposed and what was played."""
     failures: Mapping[str, int]
     skipped: Mapping[str, int]
     withheld: int
     withheld_rate: Estimate
-    """Among the requests that offered tools."""
+    """The share of requests with tools from which a gate withheld them."""
     called_anyway: int
-    """Of the withheld; in shadow, those in which the gate would have stopped a call."""
+    """How many of those replies called a tool. In shadow, these are the calls that the gate would have
+    stopped.
+    """
     examples: Sequence[Example]
 
 
 def overrides(db: sqlite3.Connection, window: Window, traffic: str, quoting: bool) -> Overrides:
-    """Unless `quoting`, text that an earlier guard kept is not shown."""
+    """Count what the remedies did. Unless `quoting`, text that was stored earlier is not shown."""
     names, ended = window.names, window.side(traffic) & window.ended
     own, rewarded = ended & window.decided, ~np.isnan(window.numbers["reward"])
     chooser = names["chooser"]
@@ -94,7 +100,7 @@ def overrides(db: sqlite3.Connection, window: Window, traffic: str, quoting: boo
 
 
 def _acts(window: Window, own: Mask) -> tuple[dict[tuple[str, str], int], Mask]:
-    """Their counts, and the rows whose tools were withheld."""
+    """Count what each remedy did, and find the rows whose tools were withheld."""
     column, counts = window.names["acts"], Counter[tuple[str, str]]()
     withholding = set()
     for text, count in column.counts(own).items():
@@ -120,22 +126,26 @@ def _example(db: sqlite3.Connection, n: int, traffic: str, quoting: bool) -> Exa
 
 
 @dataclass(frozen=True)
-class Sides:
-    """The rows to compare. If the two never ran together, they are all the guarded rows and no others."""
+class TrialRows:
+    """The guarded and hold-out rows to compare. If the two never ran together, all are guarded."""
 
     guarded: Mask
     holdout: Mask
 
-    def only(self, rows: Mask) -> "Sides":
-        return Sides(self.guarded & rows, self.holdout & rows)
+    def only(self, rows: Mask) -> "TrialRows":
+        """The same two sides, limited to some rows."""
+        return TrialRows(self.guarded & rows, self.holdout & rows)
 
     @property
     def either(self) -> Mask:
+        """The rows of both sides."""
         return self.guarded | self.holdout
 
 
 @dataclass(frozen=True)
 class Contrast:
+    """A figure on the guarded side and in the hold-out, and their difference."""
+
     guarded: Estimate = field(default_factory=Estimate)
     holdout: Estimate = field(default_factory=Estimate)
     difference: Estimate = field(default_factory=Estimate)
@@ -143,15 +153,19 @@ class Contrast:
 
     @property
     def sign(self) -> int:
+        """1 or -1 if the difference's interval is above or below zero, and otherwise 0."""
         return self.difference.above(0) - self.difference.below(0)
 
     @property
     def rough(self) -> bool:
+        """Whether either side has too few units for a reliable interval."""
         return min(self.guarded.n, self.holdout.n) < ROUGH_BELOW
 
 
 @dataclass(frozen=True)
 class Trial:
+    """The reward on the guarded side against that in the hold-out."""
+
     reward: Contrast
     share: bool
     feedback: Contrast
@@ -161,25 +175,27 @@ class Trial:
 
     @property
     def verdict(self) -> Literal["better", "worse", "inconclusive"]:
+        """Whether the guarded side earns more. A fragile difference with uneven feedback is inconclusive."""
         if not self.reward.sign or (self.fragile and self.feedback.sign):
             return "inconclusive"
         return "better" if self.reward.sign > 0 else "worse"
 
 
-def sides(window: Window) -> Sides:
-    """The rows under the latest remedies and share that had both sides.
+def sides(window: Window) -> TrialRows:
+    """The rows under the latest remedies and hold-out share that had both sides.
 
-    Over a change of share, whatever else changed with time would pass for the guard's effect.
+    Across a change of share, whatever else changed with time would pass for the guard's effect.
     """
-    every, trials = Sides(window.side("guarded"), window.side("holdout")), window.names["trial"]
+    every, trials = TrialRows(window.side("guarded"), window.side("holdout")), window.names["trial"]
     if not trials.given.any():
-        return Sides(every.guarded, np.zeros_like(every.holdout))
+        return TrialRows(every.guarded, np.zeros_like(every.holdout))
     return every.only(trials.codes == trials.codes[trials.given][-1])
 
 
 def contrast(
-    window: Window, compared: Sides, values: NDArray[Any], bounds: Bounds = SHARE, tail: float = TAIL
+    window: Window, compared: TrialRows, values: NDArray[Any], bounds: Bounds = SHARE, tail: float = TAIL
 ) -> Contrast:
+    """Compare the mean of some values between the two sides."""
     guarded, holdout = (
         window.mean(values, own, bounds, tail) for own in (compared.guarded, compared.holdout)
     )
@@ -189,7 +205,8 @@ def contrast(
     return Contrast(guarded, holdout, difference)
 
 
-def trial(window: Window, compared: Sides) -> Trial:
+def trial(window: Window, compared: TrialRows) -> Trial:
+    """Compare the rewards, and test whether the missing ones could overturn the result."""
     rewards, kinds = window.numbers["reward"], window.names["kind"].codes
     fed = ~np.isnan(rewards)
     if (rewarded := fed & compared.either).any():
@@ -204,25 +221,25 @@ def trial(window: Window, compared: Sides) -> Trial:
     return replace(found, fragile=contrast(window, compared, worst, bounds).sign != reward.sign)
 
 
-_UNEVEN = 0.01  # by which the sides' shares without usage must surely differ to matter
-
-
 @dataclass(frozen=True)
 class Spending:
+    """What an episode costs on each side. A remedy can change how many requests an episode takes."""
+
     costs: Mapping[str, Contrast]
-    """Of an episode: `tool_calls`, `calls`, `tokens`, `seconds` and `money`."""
+    """An episode's `tool_calls`, `calls`, `tokens`, `seconds` and `money`."""
     sure: Mapping[str, int]
-    """The signs of the differences that hold when all are tried together."""
+    """The signs of the differences that still hold after correcting for their number."""
     added: Mapping[str, Estimate]
     """The `calls` and `tokens` of an episode that went on replies that the client did not get."""
     unmetered: Contrast
     comparable: bool
     """Enough usage is known, and evenly enough, to compare tokens and money."""
     length: Contrast
-    """Requests in an episode."""
+    """The number of requests in an episode."""
 
 
-def spending(window: Window, compared: Sides, price: tuple[float, float] | None) -> Spending:
+def spending(window: Window, compared: TrialRows, price: tuple[float, float] | None) -> Spending:
+    """Compare the costs of an episode. `price` is for a million input and output tokens."""
     numbers, ended = window.numbers, compared.only(window.ended)
     read, written = numbers["input_tokens"], numbers["output_tokens"]
     columns = {
@@ -252,7 +269,7 @@ def spending(window: Window, compared: Sides, price: tuple[float, float] | None)
     return Spending(costs, sure, added, unmetered, comparable, _length(window, compared))
 
 
-def _length(window: Window, compared: Sides) -> Contrast:
+def _length(window: Window, compared: TrialRows) -> Contrast:
     lengths = window.summed(np.ones(len(window)), compared.either & window.names["episode"].given)
     return contrast(window, compared, lengths, _bounds(lengths, compared.either))
 
@@ -261,12 +278,10 @@ def _bounds(values: Floats, among: Mask) -> Bounds:
     return 0.0, float(np.nanmax(values[among], initial=0.0)) or 1.0
 
 
-_RECENT = 0.25
-_MOST_NAMES = 12
-
-
 @dataclass(frozen=True)
 class Shift:
+    """One measure in the recent decisions against the earlier ones."""
+
     measure: str
     """`proposed`, `overrides`, `class` or `reward`."""
     name: str
@@ -279,6 +294,8 @@ class Shift:
 
 @dataclass(frozen=True)
 class Drift:
+    """How the latest quarter of the decisions differs from the rest."""
+
     traffic: str
     since: float
     """When the recent decisions begin."""
@@ -288,7 +305,7 @@ class Drift:
 
 
 def drift(window: Window) -> Drift | None:
-    """Within one sort of traffic, so that a change of settings is not taken for one of the agent."""
+    """Look for drift within one kind of traffic, so that a change of settings is not taken for drift."""
     remedied = np.flatnonzero(~window.side("holdout"))
     traffics = window.names["traffic"]
     traffic = traffics.names[traffics.codes[remedied[-1]]] if len(remedied) else "holdout"
@@ -323,13 +340,15 @@ def _measures(window: Window, own: Mask) -> Iterator[tuple[str, str, Floats]]:
         yield "reward", "", window.numbers["reward"]
 
 
-def _shares(measure: str, column: Names, among: Mask) -> Iterator[tuple[str, str, Floats]]:
+def _shares(measure: str, column: Categorical, among: Mask) -> Iterator[tuple[str, str, Floats]]:
     for name in list(column.counts(among))[:_MOST_NAMES]:
         yield measure, name, np.where(among, column.are(name), np.nan)
 
 
 @dataclass(frozen=True)
 class Period:
+    """A number of decisions, and the times of the first and the last."""
+
     decisions: int
     start: float
     end: float
@@ -337,31 +356,34 @@ class Period:
 
 @dataclass(frozen=True)
 class Status:
+    """All the figures on the status page."""
+
     most: int
-    """The latest decisions that were looked at, if there are that many."""
+    """How many of the latest decisions were looked at, if there are that many."""
     period: Period | None
     decisions: Mapping[str, int]
-    """By traffic. Only those in which a remedy acted count as guarded."""
-    reach: Reach
+    """Counts by traffic. Only requests on which a remedy acted count as guarded."""
+    reach: Coverage
     unfinished: int
     overrides: Mapping[str, Overrides]
-    """For guarded and for shadow traffic."""
+    """What the remedies did in guarded and in shadow traffic."""
     compared: Period | None
-    """In which guarded traffic and the hold-out both ran."""
+    """The period in which guarded traffic and the hold-out both ran."""
     trial: Trial
     spending: Spending
     drift: Drift | None
 
 
 def status(path: Path, settings: GuardSettings, price: tuple[float, float] | None) -> Status:
+    """Work out the figures from the decision log at a path."""
     # Beyond keep_rows only corrected decisions are left, and they are no fair sample.
     most = min(MOST, settings.keep_rows)
     with store.reading(path) as db:
-        window = latest(db, most)
+        window = read_window(db, most)
         done = {
             traffic: overrides(db, window, traffic, settings.keep_text) for traffic in ("guarded", "shadow")
         }
-        reached = reach(db, window)
+        reached = read_coverage(db, window)
     compared = sides(window)
     return Status(
         most,

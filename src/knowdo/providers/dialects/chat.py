@@ -3,68 +3,121 @@
 from collections.abc import Iterator
 from copy import deepcopy
 
+from knowdo.core.conversation import Message
 from knowdo.core.model import Request, Usage
 from knowdo.core.types import Json
 from knowdo.providers.chat import FORMAT, grouped
 from knowdo.providers.common import count, obj, objects, text_of
-from knowdo.providers.dialects import base as openai
 from knowdo.providers.dialects.base import (
     IMPROPER,
+    JSON_FORMATS,
     PROVIDER_TOOLS,
-    Change,
     Dialect,
-    Placed,
-    View,
-    add_to,
-    after_thinking,
-    call,
-    definition,
-    first_reason,
-    functions,
+    LocatedMessage,
+    ReplyEdit,
+    RequestView,
+    add_usage_to,
+    as_list,
+    first_unsafe_reason,
     has_role,
     is_list_of,
-    listed,
-    may_sign,
-    name_of,
-    placed,
-    replaced,
-    reworded,
+    locate_message,
+    may_sign_thinking,
+    openai_error,
+    read_tool_choice,
+    replace_answer,
+    replace_text_parts,
+    rewrite_messages,
+    rewrite_openai_tools,
+    tool_call_json,
+    tool_definition,
+    tool_name,
+    tool_specs,
 )
 from knowdo.providers.sse import restreamed
 
-_HEAD = ("id", "object", "created", "model", "system_fingerprint")
+_CALL_REASONS = ("tool_calls", "function_call", "tool_use")
+_CHUNK_FIELDS = ("id", "object", "created", "model", "system_fingerprint")
+_SEARCHES = ("web_search_options", "search_parameters")
+_CONSTRAINTS = ("structured_outputs", "guided_json", "json_schema", "grammar")  # of vLLM and llama.cpp
 
 
-def edited(body: Json, change: Change) -> Json:
+def edit_reply(body: Json, edit: ReplyEdit) -> Json:
+    """A copy of a reply's body with the edit made."""
     body = deepcopy(body)
     choice = objects(body.get("choices"))[0]
     message = choice["message"] = obj(choice.get("message")) or {"role": "assistant"}
-    if change.text is not None:
-        _set_text(message, after_thinking(text_of(message.get("content")), change.text))
-        _forget(choice, message)
-    if change.call:
-        position, name, arguments = change.call
-        if calls := objects(message.get("tool_calls")):
-            _set_call([calls[position]], name, arguments)
-        else:
-            _set_legacy([message], position, name, arguments)
+    if edit.text is not None:
+        _set_text(message, replace_answer(text_of(message.get("content")), edit.text))
+        _clear_metadata(choice, message)
+    _edit_calls([choice], [message], [[call] for call in objects(message.get("tool_calls"))], edit)
     return body
 
 
-def edited_stream(text: str, change: Change) -> str:
-    def edit(events: list[Json]) -> list[Json]:
-        if change.text is not None:
-            events = _with_text(events, change.text)
-        if change.call:
-            position, name, arguments = change.call
-            deltas = [_delta(event) for event in events]
-            if fragments := [fragment for delta in deltas for fragment in objects(delta.get("tool_calls"))]:
-                _set_call(grouped(fragments)[position], name, arguments)
-            else:
-                _set_legacy(deltas, position, name, arguments)
-        return events
+def edit_stream(text: str, edit: ReplyEdit) -> str:
+    """A whole stream with the edit made. Chunks that need no change keep their text."""
 
-    return restreamed(text, edit)
+    def edit_chunks(chunks: list[Json]) -> list[Json]:
+        if edit.text is not None:
+            chunks = _replace_streamed_text(chunks, edit.text)
+        deltas = [_delta(chunk) for chunk in chunks]
+        had_content = [bool(delta) for delta in deltas]
+        calls = grouped([fragment for delta in deltas for fragment in objects(delta.get("tool_calls"))])
+        _edit_calls([_choice(chunk) for chunk in chunks], deltas, calls, edit)
+        return [one for one, had in zip(chunks, had_content, strict=True) if not had or _has_content(one)]
+
+    return restreamed(text, edit_chunks)
+
+
+def _has_content(chunk: Json) -> bool:
+    return bool(_delta(chunk) or _choice(chunk).get("finish_reason") or chunk.get("usage"))
+
+
+def _edit_calls(choices: list[Json], messages: list[Json], calls: list[list[Json]], edit: ReplyEdit) -> None:
+    """Change and drop calls in place, in one whole message or in a stream's deltas.
+
+    `calls` holds the fragments of each call. A whole call is its own single fragment.
+    """
+    if not (edit.calls or edit.dropped):
+        return
+    legacy = [piece for message in messages if (piece := obj(message.get("function_call")))]
+    total = len(calls) or int(bool(legacy))
+    if max((*edit.calls, *edit.dropped)) >= total:
+        raise IndexError("the reply has no such call")
+    for at, (name, arguments) in edit.calls.items():
+        if calls:
+            _set_call(calls[at], name, arguments)
+        else:
+            _set_pieces(legacy, name, "arguments", arguments)
+    if edit.dropped:
+        _drop_calls(messages, calls, edit.dropped)
+    for choice, message in zip(choices, messages, strict=True):
+        # Logprobs, the legacy field and a stream's copy of the whole message may all repeat the old call.
+        _clear_metadata(choice, {})
+        if calls or edit.dropped:
+            message.pop("function_call", None)
+        if choice.get("message", message) is not message:
+            del choice["message"]
+        for key in ("finish_reason", "native_finish_reason") if len(edit.dropped) == total else ():
+            if choice.get(key) in _CALL_REASONS:
+                choice[key] = "stop"
+
+
+def _drop_calls(messages: list[Json], calls: list[list[Json]], dropped: frozenset[int]) -> None:
+    kept = [fragments for at, fragments in enumerate(calls) if at not in dropped]
+    for index, fragments in enumerate(kept):
+        for fragment in fragments:
+            if "index" in fragment:  # the SDK takes an index for a position among the calls so far
+                fragment["index"] = index
+    # Gemini signs its thinking on the first of parallel calls, and wants that back on the first.
+    if kept and not any(fragment.get("extra_content") for fragment in kept[0]):
+        kept[0][0].update({key: one[key] for one in calls[0] for key in one if key == "extra_content"})
+    staying = {id(fragment) for fragments in kept for fragment in fragments}
+    for message in messages:
+        if message.get("tool_calls"):
+            message["tool_calls"] = [one for one in objects(message["tool_calls"]) if id(one) in staying]
+            if not message["tool_calls"]:
+                del message["tool_calls"]
 
 
 def _choice(event: Json) -> Json:
@@ -72,17 +125,19 @@ def _choice(event: Json) -> Json:
 
 
 def _delta(event: Json) -> Json:
-    return obj(_choice(event).get("delta"))
+    """What a chunk adds. Some servers send a whole message as their only chunk."""
+    choice = _choice(event)
+    return obj(choice.get("delta" if "delta" in choice else "message"))
 
 
-def _with_text(events: list[Json], text: str) -> list[Json]:
-    speaking = [delta for delta in map(_delta, events) if text_of(delta.get("content"))]
-    text = after_thinking("".join(text_of(delta["content"]) for delta in speaking), text)
+def _replace_streamed_text(events: list[Json], text: str) -> list[Json]:
+    with_text = [delta for delta in map(_delta, events) if text_of(delta.get("content"))]
+    text = replace_answer("".join(text_of(delta["content"]) for delta in with_text), text)
     for event in events:
-        _forget(_choice(event), _delta(event))
-    for delta in speaking:
-        _set_text(delta, text if delta is speaking[0] else "")
-    if speaking or not text:
+        _clear_metadata(_choice(event), _delta(event))
+    for delta in with_text:
+        _set_text(delta, text if delta is with_text[0] else "")
+    if with_text or not text:
         return events
     # A chunk of its own: some clients read no content beside a call or a finish reason.
     ends = (
@@ -90,17 +145,20 @@ def _with_text(events: list[Json], text: str) -> list[Json]:
     )
     at = next(ends, 1 + max(at for at, event in enumerate(events) if _choice(event)))
     beside = events[min(at, len(events) - 1)]
-    head = {name: beside[name] for name in _HEAD if name in beside}
+    head = {name: beside[name] for name in _CHUNK_FIELDS if name in beside}
     chunk = {**head, "choices": [{"index": 0, "delta": {"content": text}, "finish_reason": None}]}
     return [*events[:at], chunk, *events[at:]]
 
 
 def _set_text(message: Json, text: str) -> None:
     content = message.get("content")
-    message["content"] = replaced(content, text, {"type": "text"}) if isinstance(content, list) else text
+    message["content"] = (
+        replace_text_parts(content, text, {"type": "text"}) if isinstance(content, list) else text
+    )
 
 
-def _forget(choice: Json, message: Json) -> None:
+def _clear_metadata(choice: Json, message: Json) -> None:
+    """Remove the logprobs and annotations, which describe what the model first wrote."""
     if choice.get("logprobs"):
         choice["logprobs"] = None
     if message.get("annotations"):
@@ -113,18 +171,11 @@ def _set_call(fragments: list[Json], name: str, arguments: str) -> None:
     )
     key, field = ("custom", "input") if custom else ("function", "arguments")
     fragments[0][key] = obj(fragments[0].get(key))
-    _set([obj(fragment.get(key)) for fragment in fragments], name, field, arguments)
+    _set_pieces([obj(fragment.get(key)) for fragment in fragments], name, field, arguments)
 
 
-def _set_legacy(messages: list[Json], position: int, name: str, arguments: str) -> None:
-    pieces = [piece for message in messages if (piece := obj(message.get("function_call")))]
-    if position or not pieces:
-        raise IndexError("the reply has no such call")
-    _set(pieces, name, "arguments", arguments)
-
-
-def _set(pieces: list[Json], name: str, field: str, arguments: str) -> None:
-    """The first piece says it all. The others stay, as they may hold signatures."""
+def _set_pieces(pieces: list[Json], name: str, field: str, arguments: str) -> None:
+    """Put the whole call in its first piece. The others are emptied and stay, as they may hold signatures."""
     pieces[0].update({"name": name, field: arguments})
     for piece in pieces[1:]:
         if piece.get("name"):
@@ -133,34 +184,31 @@ def _set(pieces: list[Json], name: str, field: str, arguments: str) -> None:
             piece[field] = ""
 
 
-_SEARCHES = ("web_search_options", "search_parameters")
-_CONSTRAINTS = ("structured_outputs", "guided_json", "json_schema", "grammar")  # of vLLM and llama.cpp
-
-
-def view(body: Json) -> View:
+def view(body: Json) -> RequestView:
+    """Read a request's body as a conversation."""
     messages = tuple(found.message for found in _messages(body))
-    defined = [*listed(body.get("tools")), *listed(body.get("functions"))]
+    defined = [*as_list(body.get("tools")), *as_list(body.get("functions"))]
     own = [tool for tool in defined if obj(tool).get("type") in (None, "function", "custom")]
-    mode, only = openai.chosen(body.get("tool_choice") or body.get("function_call"))
-    tools = functions(own, only)
+    mode, only = read_tool_choice(body.get("tool_choice") or body.get("function_call"))
+    tools = tool_specs(own, only)
     searches = any(body.get(field) is not None for field in _SEARCHES) or any(
         plugin.get("id") == "web" for plugin in objects(body.get("plugins"))
     )
-    hands_off = first_reason(
+    unsafe_reason = first_unsafe_reason(
         messages,
         (not is_list_of(body.get("messages"), has_role), IMPROPER),
         (body.get("n") not in (None, 1), "several choices"),
-        (body.get("audio") or "audio" in listed(body.get("modalities")), "audio output"),
+        (body.get("audio") or "audio" in as_list(body.get("modalities")), "audio output"),
         (searches or len(own) < len(defined), PROVIDER_TOOLS),
-        (not is_list_of(body.get("tools") or own, name_of) or (mode == "required" and not tools), IMPROPER),
+        (not is_list_of(body.get("tools") or own, tool_name) or (mode == "required" and not tools), IMPROPER),
     )
-    structured = obj(body.get("response_format")).get("type") in openai.JSON_FORMATS
+    structured = obj(body.get("response_format")).get("type") in JSON_FORMATS
     structured = structured or any(map(body.get, _CONSTRAINTS))
-    return View(messages, tools, mode, structured, hands_off, may_sign(body))
+    return RequestView(messages, tools, mode, structured, unsafe_reason, may_sign_thinking(body))
 
 
-def _messages(body: Json) -> Iterator[Placed]:
-    for at, message in enumerate(listed(body.get("messages"))):
+def _messages(body: Json) -> Iterator[LocatedMessage]:
+    for at, message in enumerate(as_list(body.get("messages"))):
         if not has_role(message):
             continue
         role = message["role"]
@@ -170,26 +218,34 @@ def _messages(body: Json) -> Iterator[Placed]:
             role, more = "tool", {"tool_call_id": text_of(message.get("tool_call_id")) or f"call_{at - 1}"}
         elif role == "assistant" and (calls := _calls(message, f"call_{at}")):
             more = {"tool_calls": calls}
-        yield placed(role, message.get("content"), ("messages", at, "content"), **more)
+        yield locate_message(role, message.get("content"), ("messages", at, "content"), **more)
 
 
 def _calls(message: Json, legacy_id: str) -> list[Json]:
     calls = objects(message.get("tool_calls"))
     if not calls and obj(message.get("function_call")):
         calls = [{"id": legacy_id, "function": message["function_call"]}]
-    inners = map(definition, calls)
+    inners = map(tool_definition, calls)
     return [
-        call(outer.get("id"), inner.get("name"), inner.get("arguments", inner.get("input")))
+        tool_call_json(outer.get("id"), inner.get("name"), inner.get("arguments", inner.get("input")))
         for outer, inner in zip(calls, inners, strict=True)
     ]
 
 
-def rewritten(body: Json, view: View, request: Request) -> Json:
-    body = reworded(body, [*_messages(body)], request, "messages", lambda role: {"type": "text"})
-    return openai.retooled(body, view, request)
+def rewrite_request(body: Json, view: RequestView, request: Request) -> Json:
+    """A copy of a request's body with other messages, tools or settings."""
+    body = rewrite_messages(
+        body, [*_messages(body)], request, "messages", lambda role: {"type": "text"}, _tool_turns
+    )
+    return rewrite_openai_tools(body, view, request)
+
+
+def _tool_turns(messages: tuple[Message, ...]) -> list[Json]:
+    return [dict(message) for message in messages]
 
 
 def usage(used: Usage) -> Json:
+    """Token counts in this protocol's shape."""
     return {
         "prompt_tokens": used.input,
         "completion_tokens": used.output,
@@ -200,11 +256,11 @@ def usage(used: Usage) -> Json:
 
 
 def add_usage(payload: Json, extra: Json) -> bool:
-    """Wherever usage comes it is the total so far, so each copy of it gets the extra."""
-    added = [add_to(holder, extra) for holder in (payload, payload.get("x_groq"))]
+    """Add to the usage in a body or chunk. Every copy of it is a running total, so each gets the extra."""
+    added = [add_usage_to(holder, extra) for holder in (payload, payload.get("x_groq"))]
     return any(added)
 
 
 DIALECT = Dialect(
-    "chat", "openai", FORMAT, view, rewritten, edited, edited_stream, usage, add_usage, openai.error
+    "chat", "openai", FORMAT, view, rewrite_request, edit_reply, edit_stream, usage, add_usage, openai_error
 )

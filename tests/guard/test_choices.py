@@ -152,9 +152,9 @@ def test_stored_totals_give_remedies_the_history_that_an_audit_would(tmp_path_fa
     store, history = Store(prepare(tmp_path_factory.mktemp("state"))), History()
     contexts = list(dict.fromkeys(context for context, _, _ in steps))
     for context, action, reward in steps:
-        memory.learn(store.db, "c", context, action, reward)
+        memory.learn_reward(store.db, "c", context, action, reward)
         history = history.then(action, reward, tuple(float(context == c) for c in contexts))
-    kept = memory.informed(store.db, Choice(tuple(TEAMS)), "c", contexts[0], True).history
+    kept = memory.with_history(store.db, Choice(tuple(TEAMS)), "c", contexts[0], True).history
     store.close()
     assert (kept.counts, kept.binary, kept.steps) == (history.counts, history.binary, history.steps[-1:])
     assert list(kept.counts) == list(history.counts)

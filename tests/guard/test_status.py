@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from knowdo.guard import metrics
 from knowdo.guard.settings import GuardSettings
-from knowdo.guard.state import store as counters
 from knowdo.guard.state.store import Store
-from knowdo.guard.status import metrics
 from knowdo.guard.status.figures import drift, sides, spending, trial
 from knowdo.report.guard import status_page, status_summary
 
@@ -59,7 +58,7 @@ def test_metrics_count_what_was_written():
 def test_an_empty_trail_says_what_to_do_and_gives_no_figure():
     path = written([])
     assert samples(path)["knowdo_trail_failures_total",] == 0
-    assert counters.LABELS.keys() - metrics.HELP.keys() == {"seconds", "seconds_bucket", "reward_sum"}
+    assert metrics.LABELS.keys() - metrics.HELP.keys() == {"seconds", "seconds_bucket", "reward_sum"}
     assert "no decisions yet" in text(path) and "--set holdout=0.1" in text(path)
     found = summary(path, price="1,2")
     assert found["format"] == 1 and found["verdict"] == "inconclusive" and found["drift"] is None

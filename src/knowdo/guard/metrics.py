@@ -1,13 +1,20 @@
-"""The guard's counters as Prometheus text."""
+"""The guard's counters, and their Prometheus text.
 
+They are stored in `guard.db`, so they cover all workers and the guard's whole life. Retention does not lower
+them.
+"""
+
+import json
+import sqlite3
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from knowdo.guard.state import store
-from knowdo.guard.state import store as counters
+from knowdo.remedies.base import AFTER_A_CALL, UNSHUFFLED
 
 if TYPE_CHECKING:
     from prometheus_client.core import Metric
@@ -33,14 +40,79 @@ _NOT_COUNTERS = ("seconds", "seconds_bucket", "reward_sum")
 Totals = Mapping[str, Mapping[tuple[str, ...], float]]
 
 
+Count = tuple[str, tuple[str, ...], float]
+"""A name, the values of its labels, and an amount."""
+
+BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0)
+LABELS: Mapping[str, tuple[str, ...]] = {
+    "decisions": ("traffic", "kind", "outcome"),
+    "unguarded": ("reason",),
+    "choices": ("traffic", "action"),
+    "overrides": ("traffic", "remedy"),
+    "acts": ("traffic", "remedy", "did"),
+    "remedy_failures": ("traffic", "remedy"),
+    "calls": ("traffic", "purpose"),
+    "tokens": ("traffic", "purpose", "direction"),
+    "unmetered": ("traffic",),
+    "seconds": ("traffic",),
+    "seconds_bucket": ("traffic", "bucket"),
+    "rewards": ("traffic",),
+    "reward_sum": ("traffic",),
+    "corrections": (),
+    "refusals": ("code",),
+    "trail_failures": (),
+}
+"""The labels of each counter. `bucket` is a position in BUCKETS or one past its end, and is not cumulative.
+"""
+
+
+SET_ASIDE, NO_CHOICE = "set aside", "no choice was made"
+"""What the decision log says that a remedy `did`, if its decision did not take effect."""
+OTHER_ROUTE = "the route is not one that the guard can read"
+_IDLE = {
+    SET_ASIDE: "a remedy failed",
+    NO_CHOICE: "the reply made no choice",
+    AFTER_A_CALL: "the turn follows a tool's result",
+    UNSHUFFLED: "the options' names are in the conversation, or not in the system prompt",
+}
+
+
+def unguarded_reason(dids: Sequence[str], overridden: bool, failed: bool, skipped: str | None) -> str | None:
+    """Why no remedy acted on a request, or None if one did. The reasons are a small fixed set."""
+    if failed:
+        return _IDLE[SET_ASIDE]
+    if overridden or any(did not in _IDLE for did in dids):
+        return None
+    return skipped or (_IDLE[dids[0]] if dids else "no remedy ran on this kind of request")
+
+
+def add_counts(db: sqlite3.Connection, counts: Iterable[Count]) -> None:
+    """Add to the stored counters."""
+    db.executemany(
+        "INSERT INTO counters VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET value = value + excluded.value",
+        [(name, _labels_json(labels), amount) for name, labels, amount in counts if amount],
+    )
+
+
+def read_counts(db: sqlite3.Connection) -> list[Count]:
+    """All the stored counters."""
+    rows = db.execute("SELECT name, labels, value FROM counters")
+    return [(name, tuple(json.loads(labels)), value) for name, labels, value in rows]
+
+
+@lru_cache(4096)
+def _labels_json(labels: tuple[str, ...]) -> str:
+    return json.dumps(labels)
+
+
 def exposition(path: Path, in_flight: int) -> bytes:
-    """Every worker gives the same totals, apart from `in_flight`."""
+    """The body of /metrics. Every worker gives the same totals, apart from `in_flight`."""
     from prometheus_client import CollectorRegistry, generate_latest
     from prometheus_client.registry import Collector
 
     totals: dict[str, dict[tuple[str, ...], float]] = defaultdict(dict)
     with store.reading(path) as db:
-        for name, labels, value in counters.stored(db):
+        for name, labels, value in read_counts(db):
             totals[name][labels] = value
 
     class Stored(Collector):
@@ -55,7 +127,7 @@ def exposition(path: Path, in_flight: int) -> bytes:
 def _counters(totals: Totals) -> Iterator["Metric"]:
     from prometheus_client.core import CounterMetricFamily
 
-    for name, names in counters.LABELS.items():
+    for name, names in LABELS.items():
         if name not in _NOT_COUNTERS:
             family = CounterMetricFamily(f"knowdo_{name}", HELP[name], labels=names)
             # An alert on an increase misses the first event of a series that did not start at zero.
@@ -69,7 +141,7 @@ def _seconds(totals: Totals) -> "Metric":
 
     about = "Time from a request's arrival to the end of its reply."
     family = HistogramMetricFamily("knowdo_request_seconds", about, labels=("traffic",))
-    edges, counts = [*map(str, counters.BUCKETS), "+Inf"], totals["seconds_bucket"]
+    edges, counts = [*map(str, BUCKETS), "+Inf"], totals["seconds_bucket"]
     for traffic in dict.fromkeys(traffic for traffic, _ in counts):
         within = accumulate(counts.get((traffic, str(at)), 0.0) for at in range(len(edges)))
         buckets = list(zip(edges, within, strict=True))

@@ -13,8 +13,8 @@ from knowdo.core.agent import Choice
 from knowdo.core.conversation import single_turn
 from knowdo.core.errors import InputError
 from knowdo.core.model import Answers, GenerateConfig, Request
-from knowdo.guard.exchange import Incoming, Refusal, Stream
-from knowdo.guard.local_upstream import LocalUpstream, settled
+from knowdo.guard.exchange import GuardError, HttpRequest, Stream
+from knowdo.guard.local import LocalUpstream, stable_text
 from knowdo.models.registry import subject
 from knowdo.models.settings import FunctionSettings, LocalSettings
 
@@ -57,10 +57,10 @@ class Shim(httpx2.AsyncBaseTransport):
         self._upstream, self._choice = upstream, choice
 
     async def handle_async_request(self, request):
-        incoming = Incoming(request.method, request.url.path, body=await request.aread())
+        incoming = HttpRequest(request.method, request.url.path, body=await request.aread())
         try:
             answer = await self._upstream.send(incoming, self._choice)
-        except Refusal as refusal:
+        except GuardError as refusal:
             error = {"code": refusal.code, "message": str(refusal)}
             return httpx2.Response(refusal.status, json={"error": error})
         body = (
@@ -148,7 +148,7 @@ def test_a_reply_is_the_same_whole_and_streamed_and_ends_at_a_stop(small):
     [("a EN", "a "), ("a END?", "a END?"), ("caf\ufffd", "caf"), ("a <thi", "a"), ("1 < 2", "1 < 2")],
 )
 def test_what_a_later_token_could_take_back_is_held(text, sent):
-    assert settled(text, ("END!",)) == sent
+    assert stable_text(text, ("END!",)) == sent
 
 
 def test_seed_and_temperature(small, monkeypatch):
@@ -164,7 +164,7 @@ def test_seed_and_temperature(small, monkeypatch):
 
 def test_the_governed_choice_is_scored_as_in_an_audit(small, asked):
     audit = Request(tuple(TICKET), config=GenerateConfig(answers=Answers(TEAMS), seed=3))
-    team = asyncio.run(small.ask(Incoming("POST", ""), "any", audit)).text.removeprefix("ACTION: ")
+    team = asyncio.run(small.ask(HttpRequest("POST", ""), "any", audit)).text.removeprefix("ACTION: ")
     whole = chat(small, TICKET, ROUTING, tools=[ROUTE], seed=3)
     assert asked == [audit, audit] and whole.finish_reason == "tool_calls" and whole.message.content is None
     calls = [whole.message.tool_calls[0]]
@@ -182,7 +182,7 @@ def test_the_governed_choice_is_scored_as_in_an_audit(small, asked):
 
 def test_a_rationale_stays_beside_the_scored_call(small, asked):
     body = json.dumps({"messages": TICKET, "tools": [ROUTE], "max_tokens": 4}).encode()
-    answer = asyncio.run(small.send(Incoming("POST", "/v1/chat/completions", body=body), ROUTING, True))
+    answer = asyncio.run(small.send(HttpRequest("POST", "/v1/chat/completions", body=body), ROUTING, True))
     message = json.loads(answer.body)["choices"][0]["message"]
     assert asked[0].answers == Answers(TEAMS, reason_first=True)
     assert message["tool_calls"] and "ACTION" not in message["content"]
@@ -201,7 +201,7 @@ def test_a_prompt_that_is_too_long_is_refused_before_any_event(small):
     assert (
         (status, code) == (400, "context_length_exceeded") and "8,192" in message and "--set" not in message
     )
-    assert asyncio.run(small.ask(Incoming("POST", ""), "any", Request(tuple(long)))).finish == "error"
+    assert asyncio.run(small.ask(HttpRequest("POST", ""), "any", Request(tuple(long)))).finish == "error"
 
 
 def test_leaving_stops_generation_and_spares_the_others(small):
@@ -317,8 +317,10 @@ def test_concurrency_is_bounded_and_closing_ends_what_runs():
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(body, named):
-    incoming = Incoming("POST", "/v1/chat/completions", body=json.dumps({"messages": HELLO, **body}).encode())
-    with pytest.raises(Refusal) as caught:
+    incoming = HttpRequest(
+        "POST", "/v1/chat/completions", body=json.dumps({"messages": HELLO, **body}).encode()
+    )
+    with pytest.raises(GuardError) as caught:
         asyncio.run(served(lambda messages: "").send(incoming))
     assert caught.value.status == 400 and named in str(caught.value)
 
@@ -335,5 +337,5 @@ def test_models_and_other_paths():
 
 
 def test_torch_waits_for_a_model_that_needs_it():
-    code = "import sys, knowdo.guard.local.upstream; sys.exit('torch' in sys.modules)"
+    code = "import sys, knowdo.guard.local; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
