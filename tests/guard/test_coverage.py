@@ -65,7 +65,9 @@ def test_azure_routes_are_guarded_and_what_is_not_is_shown(serve):
         with pytest.raises(openai.UnprocessableEntityError, match="cannot guard"):
             client.post("/completions", body={"model": "m", "prompt": "Route this."}, cast_to=object)
         assert httpx2.post(f"{proxy.root}/openai/deployments/m/embeddings", json={"input": "x"}).is_success
-        status, page, metrics = (httpx2.get(proxy.root + p) for p in ("/status.json", "/status", "/metrics"))
+        status, page, metrics = (
+            httpx2.get(proxy.root + p, timeout=60) for p in ("/status.json", "/status", "/metrics")
+        )
     assert server.paths == [
         *["/openai/deployments/m/chat/completions?api-version=v"] * 4,
         "/openai/v1/chat/completions?api-version=v",

@@ -184,7 +184,7 @@ def test_a_rationale_stays_beside_the_scored_call(small, asked):
     body = json.dumps({"messages": TICKET, "tools": [ROUTE], "max_tokens": 4}).encode()
     answer = asyncio.run(small.send(HttpRequest("POST", "/v1/chat/completions", body=body), ROUTING, True))
     message = json.loads(answer.body)["choices"][0]["message"]
-    assert asked[0].answers == Answers(TEAMS, reason_first=True)
+    assert asked[0].config.answers == Answers(TEAMS, reason_first=True)
     assert message["tool_calls"] and "ACTION" not in message["content"]
 
 

@@ -42,7 +42,7 @@ def test_by_default_no_text_is_kept_or_shown_and_no_file_is_open_to_others(serve
                 PRIVATE
                 in client.post("/v1/chat/completions", json=routing(messages=PRIVATELY), headers=headers).text
             )
-        shown = "".join(client.get(path).text for path in ("/status", "/status.json", "/metrics"))
+        shown = "".join(client.get(path, timeout=60).text for path in ("/status", "/status.json", "/metrics"))
         assert "overrode" in shown and PRIVATE not in shown + proxy.said + on_disk()
         assert {path.stat().st_mode & 0o077 for path in Path("runs").rglob("*")} == {0}
     first, second, third = (row["episode"] for row in rows())

@@ -59,16 +59,10 @@ class UpstreamCalls:
         timeout: float,
         edits_prompts: bool,
     ) -> None:
-        """If the guard `edits_prompts`, an earlier turn may have had text added that the client's history
-        lacks.
-        """
+        self._request, self._upstream, self._second_models = request, upstream, second_models
+        self._timeout = timeout
         self._edits_prompts = edits_prompts
-        self._request, self._upstream, self._second_models, self._timeout = (
-            request,
-            upstream,
-            second_models,
-            timeout,
-        )
+        """An earlier turn may have had text added to it that the client's history lacks."""
         self.calls: list[UpstreamCall] = []
         self.started = 0
         """Calls begun, finished or not."""
@@ -207,7 +201,7 @@ class UpstreamCalls:
 
 
 def _without_refused(situation: Situation, own: Situation, response: HttpResponse) -> Situation | None:
-    """As in an audit, a remedy does without a parameter of its own that the server will not take."""
+    """The situation without a parameter that a remedy set and the server refused, as in an audit."""
     said = response.body if isinstance(response.body, bytes) else b""
     if situation.config.must_call and not own.config.must_call and b"tool_choice" in said:
         return situation.with_config(must_call=False)

@@ -251,7 +251,7 @@ class RequestHandler:
         return self._recorder.write(last=True)
 
     async def _run_in_shadow(self, delivered: UpstreamCall) -> None:
-        """Record what the remedies would have done. The reply that went out serves as their first."""
+        """Record what the remedies would have done, reusing the reply that the client got."""
         row, calls = self._row, self._calls
         calls.reusable = delivered
         pipeline = Pipeline(self._request, calls, self._worker, self._rng, row.traffic)
@@ -322,7 +322,7 @@ def _unguardable_error(why: str) -> GuardError:
 
 
 def _unrecorded_error() -> GuardError:
-    return GuardError(503, "trail_failed", "The guard fails closed, and cannot write its audit trail.")
+    return GuardError(503, "trail_failed", "The guard fails closed, and cannot write its decision log.")
 
 
 class Feedback(Settings):

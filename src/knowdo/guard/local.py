@@ -277,8 +277,9 @@ class LocalPrompt:
         return replace(reply, usage=reply.usage or estimated_usage(self.request, reply))
 
     def _as_call(self, reply: ModelOutput) -> ModelOutput | None:
-        """Turn the option that the model named into its call. Any rationale stays, since a remedy may read
-        it.
+        """Turn the option that the model named into its call.
+
+        Any rationale stays, since a remedy may read it.
         """
         choice = self._choice
         if not (choice and self._calls and reply.finish == "stop" and (action := action_in(reply, choice))):
@@ -482,9 +483,7 @@ class LocalUpstream:
         return {"id": name, "object": "model", "created": self._created, "owned_by": "knowdo"}
 
     async def _chat(self, prompt: LocalPrompt) -> HttpResponse:
-        """Respond once the first token is there, so that a request that cannot be served gets an error
-        status.
-        """
+        """Respond only after the first token, so that a request that fails can get an error status."""
         chat = prompt.chat
         completion = CompletionWriter(self._name, chat.include_usage)
         latest, progress = "", asyncio.Event()

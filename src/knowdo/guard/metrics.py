@@ -33,7 +33,7 @@ HELP = {
     "rewards": "Rewards received.",
     "corrections": "Corrections received on whether a tool was needed.",
     "refusals": "Errors that the guard itself answered with.",
-    "trail_failures": "Failures to write the audit trail.",
+    "trail_failures": "Failures to write the decision log.",
 }
 _NOT_COUNTERS = ("seconds", "seconds_bucket", "reward_sum")
 

@@ -88,8 +88,9 @@ def read_request(http: HttpRequest, dialect: Dialect, setup: Setup) -> GuardRequ
     situation = Situation(view.messages, tools=view.tools, choice=choice.choice) if choice else free
     specific = setup.made_for(situation.kind)
     general = tuple(layer for layer in setup.layers if layer.remedy.fits_any)
+    skipped: str | None
     if general and view.unsafe_reason:
-        skipped, general = view.unsafe_reason or None, ()
+        skipped, general = view.unsafe_reason, ()
     else:
         skipped = _why_skipped(view, situation, specific) if specific else _hidden_work(view, setup)
     # An empty request is the upstream's to refuse, and one that allows no call leaves nothing to decide.
@@ -135,7 +136,7 @@ def _choice_wins(found: RequestedChoice, view: RequestView, setup: Setup, otherw
 
 
 def _hidden_work(view: RequestView, setup: Setup) -> str | None:
-    """Why a request that seems to fit no remedy may hold something that one is there for."""
+    """Why a request that no remedy fits still cannot be guarded: it may hold tools that we cannot read."""
     if view.unsafe_reason in (PROVIDER_TOOLS, UNREAD_TOOLS) and setup.made_for("tools"):
         return view.unsafe_reason
     return view.unsafe_reason if view.unsafe_reason in (STORED_PROMPT, INPUT_TOOLS) and setup.layers else None

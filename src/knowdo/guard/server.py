@@ -163,8 +163,9 @@ def _holds_key(name: str, value: str, key: str) -> bool:
 
 
 def _check_local(request: HttpRequest) -> None:
-    """Refuse a foreign Host or Origin. Any web page can make a browser call loopback, also under its own
-    name.
+    """Refuse a foreign Host or Origin.
+
+    Any web page can make a browser call loopback, or point a name of its own at it.
     """
     host, origin = request.header("host"), request.header("origin")
     with suppress(ValueError):

@@ -242,7 +242,7 @@ class DecisionLog:
                 self._learn_from(db, decision_id)
 
     def prune(self) -> bool:
-        """Delete one batch of expired rows, so that no request waits long. Returns True if more may be due."""
+        """Delete one batch of expired rows, so that no request waits long. Returns True if it was full."""
         cutoff = time.time() - self._settings.keep_days * 86_400
         oldest = "SELECT n, time FROM decisions ORDER BY n LIMIT ?"
         surplus = (

@@ -32,10 +32,7 @@ PREFILL = "prefill"
 STORED_PROMPT = "stored prompt"
 INPUT_TOOLS = "tools defined in the input"
 _THINKING_BLOCKS = ("thinking", "redacted_thinking")
-_THINKING_FIELDS = (
-    "thinking_blocks",
-    "reasoning_details",
-)  # in which LiteLLM and OpenRouter carry the blocks
+_THINKING_FIELDS = ("thinking_blocks", "reasoning_details")  # where LiteLLM and OpenRouter put the blocks
 JSON_FORMATS = ("json_object", "json_schema")
 _ERRORS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 JsonPath = tuple[str | int, ...]
