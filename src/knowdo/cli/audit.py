@@ -136,7 +136,7 @@ def fix(
     dry_run: o.DryRun = False,
     as_json: o.AsJson = False,
 ) -> None:
-    """Find the remedy that helps most, confirm it on new cases, and write guard.toml."""
+    """Find the remedy that helps most. It is confirmed on new cases, and written to guard.toml."""
     from knowdo.api.audit import read_arguments
     from knowdo.api.fix import estimate_fix, plan_fix, run_fix
 

@@ -107,7 +107,7 @@ def influence(
     out: Annotated[Path | None, Option(metavar="DIR", help="The folder; work there is resumed.")] = None,
     as_json: o.AsJson = False,
 ) -> None:
-    """Rank training documents by their influence on a local model's answers."""
+    """Rank training documents by their influence on answers. It needs a local model."""
     from knowdo.api.influence import run_influence
 
     with stdout_to_stderr():

@@ -46,7 +46,7 @@ def scan(
     ray: o.Ray = None,
     as_json: o.AsJson = False,
 ) -> None:
-    """Find lock-in, plans that were not followed, and wasted tool calls in logs."""
+    """Find lock-in, broken plans and wasted tool calls in logs."""
     from knowdo.api.scan import ScanArguments, run_scan
     from knowdo.report.export import paths
 

@@ -87,7 +87,7 @@ def sft(
     preset: o.Preset = None,
     as_json: o.AsJson = False,
 ) -> None:
-    """Fine-tune a model on an expert policy's moves, its own judgements, or your conversations."""
+    """Fine-tune a model on examples. They are an expert's moves, its own judgements, or your chats."""
     _train(
         "sft",
         model,
@@ -166,7 +166,7 @@ def grpo(
     preset: o.Preset = None,
     as_json: o.AsJson = False,
 ) -> None:
-    """Train a model with GRPO to match an expert policy's choices or logged ones."""
+    """Train a model with GRPO to match an expert or a log."""
     _train(
         "grpo",
         model,
@@ -206,7 +206,7 @@ def verifier(
     set_: o.Set = None,
     as_json: o.AsJson = False,
 ) -> None:
-    """Train a model to judge the steps of a solution, for best-of-n, tree-search, adaptive and ppo."""
+    """Train a judge of solution steps. It is for best-of-n, tree-search, adaptive and ppo."""
     _train(
         "verifier",
         model,
@@ -242,7 +242,7 @@ def workflows(
     force: Annotated[bool, Option("--force", help="Replace the file even if it was edited.")] = False,
     as_json: o.AsJson = False,
 ) -> None:
-    """Extract routines of tool calls from successful episodes, for workflow-memory."""
+    """Extract routines of tool calls from successful episodes. They are for workflow-memory."""
     from knowdo.data.files import expanded
     from knowdo.data.workflows import FORMAT, check_replaceable, write_workflows
     from knowdo.report.page import printable
