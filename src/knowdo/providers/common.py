@@ -129,12 +129,10 @@ def thought_text(value: Any, depth: int = 0) -> str:
 
 def reasoning_in_fields(message: Json) -> str:
     """A message's reasoning, from the first of its reasoning fields that is not blank."""
-    return next(
-        filter(
-            None, (thought_text(message.get(name)).strip() for name in (*REASONING_FIELDS, *REASONING_LISTS))
-        ),
-        "",
-    )
+    for name in (*REASONING_FIELDS, *REASONING_LISTS):
+        if name in message and (text := thought_text(message[name]).strip()):
+            return text
+    return ""
 
 
 def reasoning_in_parts(content: Any) -> str:
