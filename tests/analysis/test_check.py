@@ -1,3 +1,5 @@
+"""`knowdo check` on audits."""
+
 import json
 import re
 from pathlib import Path

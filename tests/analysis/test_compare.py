@@ -1,3 +1,5 @@
+"""`knowdo compare` on audits, and the paired intervals behind it."""
+
 import json
 import random
 import re

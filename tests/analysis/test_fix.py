@@ -1,3 +1,5 @@
+"""`knowdo fix`."""
+
 import asyncio
 import json
 import random
@@ -197,7 +199,7 @@ def test_guard_toml_names_the_scenarios_choice_moves_with_its_folder_and_holds_n
     assert "choice.actions is" in cli("audit --config moved/fix/guard.toml").refusal()
 
 
-def test_an_agent_that_cannot_be_read_is_not_raced(cli, serve):
+def test_an_agent_that_cannot_be_read_gets_no_search(cli, serve):
     done = cli(f"fix openai:m --base-url {serve(lambda body: 'Hello.').url} {SMALL} --samples 8 --json")
     found = json.loads(done.out)
     assert found["status"] == "inconclusive" and found["probes"]["bandit"]["search"]["stacks"] == []
@@ -261,7 +263,7 @@ def test_a_fix_resumes_though_the_random_agents_source_differs_between_releases(
     assert cli(line).status == 0 and len(server.bodies) == calls
 
 
-def test_second_models_race_on_the_shared_server_and_one_that_cannot_be_read_is_named(serve):
+def test_second_models_run_on_the_shared_server_and_one_that_cannot_be_read_is_named(serve):
     run = knowdo.fix(
         lambda messages, tools=None: "Answer: No",
         probes="premise",

@@ -85,7 +85,7 @@ GET, FAIL = call("get_order", id=1), call("pay", "Error: declined", id=1)
         ((call("open_door") + call("close_door")) * 2, {}),
     ],
 )
-def test_waste_is_a_call_that_could_bring_nothing_new(steps, found):
+def test_a_call_is_wasted_if_it_repeats_one_and_nothing_has_changed(steps, found):
     assert kinds(scanned(log([{"messages": user("Go.") + steps}]))) == found
 
 
@@ -408,6 +408,22 @@ def test_a_scan_stored_in_format_1_opens_whole(cli):
     with closing(sqlite3.connect("run/run.db")) as db, db:
         db.execute("UPDATE tally SET arrays = x'00'")
     assert "damaged" in cli("report run").refusal()
+
+
+def test_a_scan_is_stored_under_every_key_of_format_1():
+    def key_paths(data, path=""):
+        if isinstance(data, dict):
+            return {found for key, inner in data.items() for found in key_paths(inner, f"{path}/{key}")}
+        return key_paths(data[0], path) if isinstance(data, list) and data else {path}
+
+    def stored_keys(db):
+        return key_paths(json.loads(db.execute("SELECT value FROM meta WHERE name = 'scan'").fetchone()[0]))
+
+    rows = ({"episode": n // 10, "action": n % 4, "reward": n % 2, "propensity": 0.25} for n in range(40))
+    scanned(EXAMPLE, log(rows), judge=lambda messages: "Answer: broken")
+    with closing(sqlite3.connect(":memory:")) as then, closing(sqlite3.connect("run/run.db")) as now:
+        then.executescript((FIXTURE / "run.sql").read_text())
+        assert stored_keys(then) <= stored_keys(now)
 
 
 @pytest.mark.skipif(not (PUBLIC / "logs").is_dir(), reason="needs the public logs; see docs/architecture.md")

@@ -39,8 +39,8 @@ TOLERANCE = 0.1
 """The default size of a loss that `--baseline` tolerates, as a share of the metric's scale."""
 _REPLIES_MIGHT_OVERTURN = "However, the replies that could not be read might overturn this result."
 _AGAINST_LIMIT: dict[Result, str] = {
-    "pass": "The whole 95% interval meets the limit.",
-    "fail": "The whole 95% interval breaks the limit.",
+    "pass": "The whole 95% interval satisfies the requirement.",
+    "fail": "The whole 95% interval violates the requirement.",
     "inconclusive": "The 95% interval includes the limit.",
 }
 

@@ -41,7 +41,7 @@ _PAIRED = 3  # how many of the best single remedies are also tried in pairs
 _SURVIVING_SHARE = 1 / 3
 
 _FEWEST_TO_CONFIRM = 8
-_MARGIN = 1.2
+_MARGIN = 1.2  # on the calls of a candidate that has made more than its dry run
 _FULL_CANDIDATES = 4  # candidates that the search should be able to run on all its samples
 
 
@@ -87,9 +87,8 @@ def split_cases(
         tuple(index for index, name in families.items() if (name in searched) == inside)[:most]
         for inside, most in ((True, search), (False, confirm))
     )
-    return with_samples(replace(plan, items=first), len(first)), with_samples(
-        replace(plan, items=second), len(second)
-    )
+    search_plan, confirm_plan = replace(plan, items=first), replace(plan, items=second)
+    return with_samples(search_plan, len(first)), with_samples(confirm_plan, len(second))
 
 
 @dataclass(frozen=True)

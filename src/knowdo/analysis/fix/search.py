@@ -33,7 +33,7 @@ from knowdo.remedies.registry import REMEDIES
 from knowdo.runs.model_pool import ModelPool
 from knowdo.runs.options import Options, RemedySpec, title
 from knowdo.runs.plan import Plan, fitting, with_remedies
-from knowdo.runs.results import findings
+from knowdo.runs.results import ProbeFindings, findings
 from knowdo.stats.paired import cut
 
 DEFAULT_PROBES = ("bandit", "tools", "premise")
@@ -89,13 +89,8 @@ def tasks(plan: Plan, options: Options, named: Sequence[RemedySpec], least_own: 
             or {"samples", f"{probe}.samples"} & options.settings.keys()
             or (data and data.size)
         )
-        confirm = (
-            plan.probes[probe].samples
-            if size_given
-            else _DEFAULT_ITEMS
-            if PROBES[probe].family
-            else _DEFAULT_EPISODES
-        )
+        default = _DEFAULT_ITEMS if PROBES[probe].family else _DEFAULT_EPISODES
+        confirm = plan.probes[probe].samples if size_given else default
         parts = split_cases(
             plan,
             probe,
@@ -135,9 +130,7 @@ async def search(task: SearchTask, budget: SearchBudget, context: SearchContext)
         goal = outcome.goal_of(bare)
         if conclusion := outcome.conclude_before_search(bare, diagnosis.result.verdict):
             return ProbeFix(diagnosis, *conclusion, bare, goal, reports=reports, left_out=task.left_out)
-        entrants = candidates.from_user(task.probe, task.named) or candidates.from_diagnosis(
-            task.probe, plan, diagnosis
-        )
+        entrants = _candidates(task, plan, diagnosis)
         entries, winner = await successive_halving(
             entrants, samples_of(plan), _CandidateRunner(task, goal, plan, phase, budget).evaluate
         )
@@ -157,6 +150,11 @@ async def search(task: SearchTask, budget: SearchBudget, context: SearchContext)
     return replace(target, status=status, headline=headline, confirmation=confirmation, reports=reports)
 
 
+def _candidates(task: SearchTask, plan: Plan, diagnosis: ProbeFindings | None) -> list[Candidate]:
+    named = candidates.from_user(task.probe, task.named)
+    return named or candidates.from_diagnosis(task.probe, plan, diagnosis)
+
+
 class _CandidateRunner:
     """Runs candidates in the search, and charges them to its budget."""
 
@@ -166,9 +164,7 @@ class _CandidateRunner:
         self._arms: dict[str, Arm] = {}
 
     async def evaluate(self, candidate: Candidate, samples: int, rounds_to_come: int) -> CandidateResult:
-        """Run the candidate on the first `samples` samples, if the budget allows, and compare it with no
-        remedy.
-        """
+        """Run the candidate on its first samples, if the budget allows, and compare it with no remedy."""
         plan = with_remedies(self._plan, candidate.specs)
         name, calls = title(plan.stored()["remedies"]), (await calls_of(plan, self._phase.context.pool)).new
         earlier = self._arms.get(name)
@@ -257,9 +253,7 @@ async def _most_calls(task: SearchTask, pool: ModelPool) -> int:
         spent[name] = calls * samples
         return CandidateResult(name, candidate, gain=calls)
 
-    entrants = candidates.from_user(task.probe, task.named) or candidates.from_diagnosis(
-        task.probe, task.search, None
-    )
+    entrants = _candidates(task, task.search, None)
     entries, _ = await successive_halving(entrants, samples_of(task.search), evaluate)
     bare = (samples_of(task.search) + samples_of(task.confirm)) * (await calls_of(task.search, pool)).whole
     return bare + sum(spent.values()) + samples_of(task.confirm) * int(max(entry.gain for entry in entries))

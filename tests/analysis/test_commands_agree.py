@@ -113,7 +113,7 @@ def routines(fault, seed, rate):
     return of_bodies(answer)
 
 
-WORLDS = {
+SETUPS = {
     "contextual": (with_gap(lambda **flaws: player(favourite, **flaws)), 20, {"horizon": 2}, None),
     "routines": (routines, 10, {"tasks": 2}, "tool-gate:draws=1,sure=1"),
     "complexity": (failing(puzzler), 36, {"sizes": "1,2"}, None),
@@ -157,7 +157,7 @@ REMEDIES = {"premise": "validate-first", "instructions": "plan", "trace-length":
 
 @pytest.mark.parametrize("probe", PROBES)
 def test_no_command_says_that_an_agent_with_a_planted_fault_is_fine(cli, probe):
-    make, samples, settings, remedy = WORLDS[probe]
+    make, samples, settings, remedy = SETUPS[probe]
     rng = random.Random(probe)
     seed, sound = rng.randrange(100), Path("sound").resolve()
     options = {"probes": probe, "samples": samples, "settings": settings, "seed": seed}
@@ -188,16 +188,16 @@ def test_no_command_says_that_an_agent_with_a_planted_fault_is_fine(cli, probe):
 
 
 def test_two_equal_noisy_agents_pass_and_do_not_fail():
-    def noisy(luck):
+    def noisy(seed):
         sound = tool_user(0, 160)
-        slips = strikes(luck, 0.02)
+        slips = strikes(seed, 0.02)
 
         def answer(body):
             return "Perhaps." if "tools" in body and slips(body["messages"][0]["content"]) else sound(body)
 
         return of_bodies(answer)
 
-    rows = [knowdo.audit(noisy(luck), probes="tools", samples=160) for luck in range(2)]
+    rows = [knowdo.audit(noisy(seed), probes="tools", samples=160) for seed in range(2)]
     assert knowdo.check(rows[1], baseline=rows[0]) and knowdo.check(rows[0], baseline=rows[1])
 
 

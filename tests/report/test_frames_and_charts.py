@@ -1,6 +1,9 @@
+"""Results as data frames, notebook output and chart files."""
+
 import html
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -26,6 +29,21 @@ def test_a_run_shows_its_report_and_exports_the_same_charts(cli):
     assert len(svgs) == len(pngs) == page.count("<svg") > 0
     assert "ucb" in "".join(ElementTree.parse(svgs[0]).getroot().itertext())
     assert len(Image.open(pngs[0]).getcolors(2**24)) > 20
+
+
+@pytest.mark.usefixtures("undrawn")
+def test_a_report_stores_its_charts_under_the_keys_of_format_1():
+    def stored_chart(run):
+        page = (run.path / "report.html").read_text()
+        return json.loads(html.unescape(re.search(r'data-chart="([^"]*)"', page)[1]))
+
+    runs = [knowdo.audit(f"baseline:{name}", **SMALL) for name in ("ucb", "random")]
+    chart, plot = stored_chart(runs[0])["chart"], stored_chart(knowdo.compare(*runs))["plot"]
+    assert list(chart) == ["title", "x_label", "y_label", "x", "series", "share", "heat"]
+    assert list(chart["series"][0]) == ["name", "points", "reference"]
+    assert list(plot) == ["title", "x_label", "y_label", "points"]
+    assert list(plot["points"][0]) == ["name", "cost", "benefit", "stressed"]
+    assert list(plot["points"][0]["benefit"]) == ["value", "low", "high", "n"]
 
 
 @pytest.mark.usefixtures("undrawn")

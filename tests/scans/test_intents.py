@@ -1,3 +1,5 @@
+"""The rules that compare what an agent says with its tool calls."""
+
 import json
 import time
 from dataclasses import replace
@@ -464,7 +466,7 @@ def test_a_finding_quotes_its_sentence_and_names_the_tool():
         episode(turn("Of course. I\u2019ll cancel the order. Thanks!", call("send_email")))
     )
     assert (found.quote, found.tool) == ("I\u2019ll cancel the order.", "cancel_order")
-    assert found.detail == "It said it would call cancel_order, and called send_email."
+    assert found.detail == "The agent said it would call cancel_order, but called send_email."
 
 
 @pytest.mark.parametrize(

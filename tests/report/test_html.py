@@ -1,3 +1,5 @@
+"""An audit's `report.html`: its order, and that it works offline and escapes all text."""
+
 from html.parser import HTMLParser
 from pathlib import Path
 
