@@ -7,7 +7,7 @@ from knowdo.core.conversation import Message
 from knowdo.core.model import Request, Usage
 from knowdo.core.types import Json
 from knowdo.providers.chat import FORMAT, grouped
-from knowdo.providers.common import count, obj, objects, text_of
+from knowdo.providers.common import Params, count, obj, objects, text_of
 from knowdo.providers.dialects.base import (
     IMPROPER,
     JSON_FORMATS,
@@ -241,7 +241,7 @@ def rewrite_request(body: Json, view: RequestView, request: Request) -> Json:
 
 
 def _tool_turns(messages: tuple[Message, ...]) -> list[Json]:
-    return [dict(message) for message in messages]
+    return as_list(FORMAT.build("", Request(messages), Params(0))["messages"])
 
 
 def usage(used: Usage) -> Json:
