@@ -225,4 +225,5 @@ def test_the_grader_is_fitted_to_no_held_out_reply(script):
 
 @pytest.mark.skipif(not (PUBLIC / "premise" / "mip").is_dir(), reason="the MiP replies are not here")
 def test_the_labels_are_of_the_published_replies(script):
-    assert len(script["mip"](PUBLIC / "premise" / "mip")) == 150 and len(script["development"](PUBLIC)) == 959
+    assert len(script["mip"](PUBLIC / "premise" / "mip")) == 150
+    assert len(script["development"](PUBLIC)) == 1034
