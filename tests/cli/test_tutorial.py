@@ -1,4 +1,4 @@
-"""The tutorial's own commands, on a smaller model and with fewer samples."""
+"""The commands of the ticket router example, on a smaller model and with fewer samples."""
 
 import json
 import re
@@ -33,6 +33,7 @@ def commands():
     return [shlex.split(line) for line in re.findall(r"^(?:knowdo|python) (.*)", text, re.M)]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("undrawn")
 def test_the_ticket_router_goes_from_audit_to_check(cli):
     audit, fix, serve, agent, scan, check = commands()
