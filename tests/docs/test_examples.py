@@ -6,6 +6,7 @@ file by the smallest real one. Commands that use one of these run with fewer sam
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -124,7 +125,7 @@ class Reader:
         words = smaller([stand_in(word) for word in written])
         if words[0] == "serve":
             self.guard = self.stack.enter_context(Proxy(*words[1:], "--port", "0"))
-        elif "word-limit" in words or "no-name" in words:  # Plugins are found when knowdo is imported.
+        elif "word-limit" in words:  # Plugins are found when knowdo is imported.
             self.spawn("-m", "knowdo", *words)
         else:
             done = self.cli("", *words)
@@ -199,14 +200,18 @@ def test_the_examples_run(page, reader):
 
 
 @pytest.mark.slow
-def test_the_probe_and_the_remedy_that_the_manual_writes_work_as_a_plugin(reader):
+def test_the_probe_and_the_remedies_that_the_manual_writes_work_as_a_plugin(reader):
     code = [block.code for block in blocks(ROOT / "docs" / "extending.md") if "plugins." in block.code]
-    install(
-        "mine", {"knowdo.probes": {"no-name": "mine:PROBE"}, "knowdo.remedies": {"remind": "mine:REMEDY"}}
-    )
+    remedies = {"remind": "mine:REMEDY", "no-deletes": "mine:NO_DELETES"}
+    install("mine", {"knowdo.probes": {"no-name": "mine:PROBE"}, "knowdo.remedies": remedies})
     Path("site/mine.py").write_text("\n".join(code))
-    reader.knowdo("audit", "MODEL", "--probe", "no-name", "--with", "remind", "--out", "run")
-    assert '"reminded"' in Path("run/summary.json").read_text()
+    Path("tasks.csv").write_text(
+        "question,needs_tool,tools\nErase my notes.,yes,delete_notes\nHi.,no,search\n"
+    )
+    reader.spawn(*shlex.split("-m knowdo audit openai:m --probe no-name --samples 2 --with remind --out a"))
+    reader.spawn(*shlex.split("-m knowdo audit openai:m --data tasks.csv --with no-deletes --out b"))
+    assert '"reminded"' in Path("a/summary.json").read_text()
+    assert '"dropped a call"' in Path("b/summary.json").read_text()
 
 
 @pytest.mark.parametrize("page", LINKING, ids=name_of)
