@@ -6,14 +6,13 @@ from pydantic import Field
 
 from knowdo.core.agent import Choice, Decision, Situation
 from knowdo.core.concurrency import gather_all
-from knowdo.core.conversation import Message, single_turn
+from knowdo.core.conversation import SYSTEM_ROLES, Message, single_turn
 from knowdo.core.model import GenerateConfig
 from knowdo.core.parsing import YES_NO
 from knowdo.grading.answers import final_answer
 from knowdo.providers.common import obj, objects, text_of
 from knowdo.remedies.base import Chances, Done, ModelCallSettings, Steps, Turn
 
-INSTRUCTING = ("system", "developer")
 _SPEAKERS = {"user": "User", "assistant": "Assistant", "tool": "Tool result"}
 _MAX_MESSAGE_CHARS, _MAX_HISTORY_CHARS, _MAX_EARLIER_MESSAGES = 6000, 24_000, 8
 
@@ -25,7 +24,7 @@ _FLAW_CHECK = (
 
 def dialogue(situation: Situation) -> list[Message]:
     """The messages of the conversation, without the system prompt and any few-shot examples."""
-    messages = [message for message in situation.messages if message["role"] not in INSTRUCTING]
+    messages = [message for message in situation.messages if message["role"] not in SYSTEM_ROLES]
     return messages[situation.examples :]
 
 
