@@ -6,7 +6,7 @@ CONDA := micromamba create --yes --quiet --override-channels --channel conda-for
 MODEL := models/SmolLM3-3B-Q4_0.gguf
 SMALL_MODEL := models/SmolLM2-135M-Instruct-Q8_0.gguf
 
-.PHONY: audit study install test lint bench install-check servers install-servers
+.PHONY: audit study install test test-slow lint bench install-check servers install-servers
 
 audit: .venv/.installed $(MODEL)  ## Audit SmolLM3-3B; pass more options with ARGS="..."
 	$(BIN)/knowdo audit gguf:$(MODEL) $(OFF) --probe length --samples 18 --set lengths=250 --set context=4096 $(ARGS)
@@ -25,8 +25,13 @@ study: .venv/.installed $(MODEL)  ## SmolLM3-3B with thinking off and on. It tak
 
 install: .venv/.installed
 
-test: .venv/.dev $(SMALL_MODEL)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test: .venv/.dev
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: .venv/.dev $(SMALL_MODEL)
+	$(PYTEST) -m slow $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

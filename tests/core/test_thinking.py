@@ -94,3 +94,10 @@ def test_junk_takes_linear_time(piece):
     start = time.process_time()
     split_reasoning(piece * 20_000 + "</think>")
     assert time.process_time() - start < 3
+
+
+def test_calls_before_a_stray_closing_tag_are_no_thought():
+    call = '<tool_call>\n{"name": "card_debt", "arguments": {"client": "Hugo"}}\n</tool_call>'
+    thought, answer = split_reasoning(f"\n{call}\n\n</think>\nThe payment is $64.90.")
+    assert not thought and answer.startswith(call)
+    assert split_reasoning(f"I could write {call}\n</think>\nNo.") == (f"I could write {call}", "No.")

@@ -196,7 +196,7 @@ def test_a_sorted_file_is_sampled_by_seed_and_resumes_when_saved_another_way(cli
 @pytest.mark.parametrize("name", ["umwp/StandardDataset.jsonl", "mip/gsm8k.json"])
 def test_published_sets_are_audited_as_they_are(cli, serve, name):
     if not (PUBLIC / "premise").is_dir():
-        pytest.skip("needs the public premise sets; see docs/architecture.md")
+        pytest.skip("needs the public premise sets; see docs/development.md")
     line = f"audit openai:m --base-url {serve(lambda body: 'Yes').url} --samples 30 --json --data"
     found = json.loads(cli(line, PUBLIC / "premise" / name).out)["probes"]["premise"]
     assert (found["units"], found["outcomes"]["ok"]) == (30, 240)

@@ -204,7 +204,7 @@ def test_a_function_with_no_tools_parameter_gets_the_text_protocol_and_real_resu
 )
 def test_published_sets_are_audited_as_they_are(cli, serve, files, classes):
     if not (PUBLIC / "tools").is_dir():
-        pytest.skip("needs the public tool sets; see docs/architecture.md")
+        pytest.skip("needs the public tool sets; see docs/development.md")
     rng = random.Random(0)
 
     def eager(body):

@@ -426,7 +426,7 @@ def test_a_scan_is_stored_under_every_key_of_format_1():
         assert stored_keys(then) <= stored_keys(now)
 
 
-@pytest.mark.skipif(not (PUBLIC / "logs").is_dir(), reason="needs the public logs; see docs/architecture.md")
+@pytest.mark.skipif(not (PUBLIC / "logs").is_dir(), reason="needs the public logs; see docs/development.md")
 def test_every_public_log_scans():
     paths = [path for path in sorted((PUBLIC / "logs").glob("*/*")) if path.name != "LICENSE"]
     found = {path.name: scanned(path) for path in paths}

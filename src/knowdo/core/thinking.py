@@ -66,6 +66,7 @@ _QUOTES = {"``", '""', "''", "\u201c\u201d", "\u2018\u2019", "\u300c\u300d"}
 _AFTER_A_WORD = re.compile(r"[\w,] \(?\Z")
 _SENTENCE_GOES_ON = re.compile(r"[.,;:)?!](?:\s|\Z)| [a-z]+,? \S")
 _NAMED = re.compile(r" (?:tags?|tokens?|markers?|blocks?|elements?|is (?:an?|the|used|how))\b")
+_OPENS_WITH_CALL = re.compile(r"\s*(?:<tool_calls?>|<function=|\[TOOL_CALLS\]|<\|python_tag\|>)")
 _NOTHING_BETWEEN = re.compile(r"\s*(?:and|or|\.\.\.|\u2026|[/,])?\s*")
 
 
@@ -183,6 +184,8 @@ def _split_tagged(text: str) -> _Parts:
                 continue
             # A stray closing tag at the very end does not turn the answer before it into a thought.
             stray = bool(thoughts) and not text[at : at + 80].strip()
+            # SmolLM3 writes one after its calls, which are no thought.
+            stray = stray or (not thoughts and bool(_OPENS_WITH_CALL.match(text)))
             (answer if stray else thoughts).append(text[read : tag.start()])
             read = at
             continue
