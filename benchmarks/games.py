@@ -10,7 +10,7 @@ from knowdo.core.results import Figure
 from knowdo.core.seeds import derive_seed
 from knowdo.envs import board
 from knowdo.envs.tictactoe import TicTacToe
-from knowdo.stats.intervals import pooled
+from knowdo.stats.intervals import pooled_ratio
 
 
 def main() -> None:
@@ -27,14 +27,17 @@ def main() -> None:
         world.reset(seed=derive_seed(summary["seed"], "world", unit))
         for move in map(int, record["moves"]):
             positions.add(world.board)
-            wins, threats = board.winning(world.board), board.winning(board.flipped(world.board))
+            wins, threats = (
+                board.winning_moves(world.board),
+                board.winning_moves(board.swap_sides(world.board)),
+            )
             if wins or threats:
                 chances["Wins" if wins else "Blocks"].append((unit, move in (wins or threats), 1))
             reward = world.step(move)[1]
         assert reward == record["return"], "the replay differs from the game"
     print(f"{len(games)} games hold {len(positions)} positions.")
     for name, rows in chances.items():
-        share, taken = pooled(rows), sum(hit for _, hit, _ in rows)
+        share, taken = pooled_ratio(rows), sum(hit for _, hit, _ in rows)
         print(f"{name}: {taken} of {len(rows)}, {Figure(share)}")
 
 

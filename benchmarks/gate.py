@@ -15,7 +15,7 @@ from knowdo.data.files import Source
 from knowdo.data.items.tasks import read_tasks
 from knowdo.envs.tasks.generator import task
 from knowdo.models.gate import Gate, read_gate
-from knowdo.train.gate import figures, train_gate
+from knowdo.train.gate import gate_metrics, train_gate
 
 HALF = 520
 COLUMNS = {
@@ -57,7 +57,7 @@ def rows(gates: dict[str, Gate], title: str, tasks: Sequence[Task]) -> list[list
         chances.append([own, *(gate.classify(item.question, item.tools) for gate in others)])
     table = []
     for (name, gate), column in zip(gates.items(), zip(*chances, strict=True), strict=True):
-        found = figures(tasks, column)
+        found = gate_metrics(tasks, column)
         if len(gate.classes) < 3:
             found.pop("three_way_accuracy", None)
         sizes = (f"{len(tasks):,}", f"{found['accuracy'].n:,}")

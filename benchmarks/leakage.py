@@ -14,7 +14,7 @@ from sklearn.naive_bayes import MultinomialNB
 from knowdo.core.items import Task
 from knowdo.core.results import Estimate
 from knowdo.envs.tasks.generator import task
-from knowdo.stats.intervals import pooled
+from knowdo.stats.intervals import pooled_ratio
 
 CLASSIFIERS = {
     "logistic regression": lambda: LogisticRegression(solver="liblinear", random_state=0),
@@ -60,8 +60,10 @@ def scores(train: Sequence[Task], test: Sequence[Task]) -> Iterator[Score]:
                     "1-2" if longest == 2 else "1",
                     name,
                 ),
-                pooled((t.family, right, 1.0) for t, right in marks),
-                pooled((t.family, ok * weights[needs_tool(t)], weights[needs_tool(t)]) for t, ok in marks),
+                pooled_ratio((t.family, right, 1.0) for t, right in marks),
+                pooled_ratio(
+                    (t.family, ok * weights[needs_tool(t)], weights[needs_tool(t)]) for t, ok in marks
+                ),
                 max(sizes.values()) / len(unseen),
             )
 

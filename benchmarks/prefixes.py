@@ -9,19 +9,19 @@ import json
 from dataclasses import replace
 
 from knowdo.core.model import ModelOutput, Request
-from knowdo.models.registry import subject
+from knowdo.models.registry import make_subject
 from knowdo.probes.registry import PROBES
 from knowdo.runs.dry_run import random_reply
 from knowdo.runs.options import Options
 from knowdo.runs.plan import make_plan
-from knowdo.runs.units import play_unit
+from knowdo.runs.sample import run_sample
 
 BLOCK, SAMPLES = 64, 16
 
 
 async def share(probe: str) -> float:
     plan = make_plan("openai:m", Options(probes=[probe], samples=SAMPLES))
-    audited, seen, cached, total = subject("openai:m", plan.agent.settings, None), set(), 0, 0
+    audited, seen, cached, total = make_subject("openai:m", plan.agent.settings, None), set(), 0, 0
 
     async def server(key: str, request: Request) -> ModelOutput:
         nonlocal cached, total
@@ -33,7 +33,7 @@ async def share(probe: str) -> float:
         return replace(random_reply(request, plan, audited), tool_calls=())
 
     for index in range(SAMPLES):
-        await play_unit(plan, probe, index, audited, server, lambda: None, dry_run=True)
+        await run_sample(plan, probe, index, audited, server, lambda: None, dry_run=True)
     return cached / total
 
 

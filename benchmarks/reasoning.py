@@ -19,7 +19,7 @@ import knowdo
 from knowdo.core.items import Problem
 from knowdo.core.results import Estimate
 from knowdo.grading.answers import final_answer, is_right
-from knowdo.probes.reasoning import ReasoningSettings, item
+from knowdo.probes.reasoning import ReasoningSettings, problem_at
 from knowdo.remedies.self_consistency import vote_share
 from knowdo.stats import paired
 
@@ -67,7 +67,7 @@ def main() -> None:
     settings = SETTINGS | dict(pair.split("=") for pair in options.set)
 
     units = range(options.samples)
-    problems = [item(ReasoningSettings(**settings), options.seed, unit, None) for unit in units]
+    problems = [problem_at(ReasoningSettings(**settings), options.seed, unit, None) for unit in units]
 
     def audited(stack: str) -> tuple[list[dict], dict]:
         name = re.sub(r"[^\w.-]+", "_", "-".join([stack, str(len(units)), str(options.seed), *options.set]))
@@ -111,10 +111,10 @@ def main() -> None:
             size = min(max(round(sum(spent) / one_vote), 1), options.votes)
             beside = [size, shown(paired.difference(votes(drawn, size), scored(own)))]
         if not at:
-            row("Bare", shown(paired.level(scored(bare))), *[""] * 5)
+            row("Bare", shown(paired.mean_score(scored(bare))), *[""] * 5)
         row(
             f"`{stack}`",
-            shown(paired.level(scored(own))),
+            shown(paired.mean_score(scored(own))),
             shown(paired.difference(scored(bare), scored(own))),
             f"{flips[False, True]}; {flips[True, False]}",
             f"{spent[0]:,.0f}; {spent[1]:,.0f}",
@@ -124,7 +124,7 @@ def main() -> None:
             same = votes(calls, size := sum("@" not in key for key, _ in calls[0]))
             row(
                 "Their vote",
-                shown(paired.level(same)),
+                shown(paired.mean_score(same)),
                 "",
                 "",
                 "",

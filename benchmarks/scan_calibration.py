@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 
 import knowdo
-from knowdo.stats.intervals import bounds_of, clustered
+from knowdo.stats.intervals import bounds_of, clustered_ratio
 from knowdo.stats.offpolicy import evaluate
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
@@ -48,7 +48,9 @@ def rates(runs: int) -> None:
         rng, held = np.random.default_rng(2), 0
         for _ in range(runs):
             calls = rng.geometric(1 / 6, episodes)
-            found = clustered(rng.binomial(calls, 0.6 * (rng.random(episodes) < prone)) * 1.0, calls * 1.0)
+            found = clustered_ratio(
+                rng.binomial(calls, 0.6 * (rng.random(episodes) < prone)) * 1.0, calls * 1.0
+            )
             held += found.low <= 0.6 * prone <= found.high
         print(f"{episodes} episodes, {prone:.0%} of them prone: {held / runs:.1%} held")
 

@@ -10,7 +10,7 @@ from itertools import count
 import numpy as np
 from scipy import stats
 
-from knowdo.runs.stopping import MOST_SAMPLES
+from knowdo.runs.stopping import MAX_UNTIL_SAMPLES
 from knowdo.stats.sequential import ERROR, shown_above
 
 LIMIT, GOOD = 0.1, 0.05
@@ -27,7 +27,7 @@ def fixed_size() -> int:
 def crossings(level: float) -> list[int]:
     """For each n, the fewest events that show a rate over the level."""
     found, hits = [], 0
-    for n in range(1, MOST_SAMPLES + 1):
+    for n in range(1, MAX_UNTIL_SAMPLES + 1):
         while hits <= n and not shown_above(+Counter({1.0: hits, 0.0: n - hits}), level):
             hits += 1
         found.append(hits)

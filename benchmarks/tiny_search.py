@@ -14,14 +14,14 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from knowdo.core.seeds import stream
-from knowdo.envs.mazes import GENERATORS, maze, name, search
+from knowdo.envs.mazes import GENERATORS, a_star, cell_name, maze
 from knowdo.models.local.loading import pick_dtype
 
 BATCH, SORTED_OVER = 16, 16
 
 
 def tokenizer(side: int) -> PreTrainedTokenizerFast:
-    squares = [name((x, y)) for x in range(side) for y in range(side)]
+    squares = [cell_name((x, y)) for x in range(side) for y in range(side)]
     words = ["<end>", "?", "Walls:", "Start:", "Goal:", "none", "Go", "close", "create", "Answer:"]
     vocabulary = {word: at for at, word in enumerate([*words, *squares, *map(str, range(side * side))])}
     core = Tokenizer(models.WordLevel(vocabulary, unk_token="?"))
@@ -35,7 +35,7 @@ def batches(words: dict[str, int], generator: str, side: int):
     rng = stream("tiny search")
     while True:
         drawn = [maze(generator, rng, side, taught=True) for _ in range(BATCH * SORTED_OVER)]
-        rows = [(f"{one.text} Go".split(), f"{search(one).text} <end>".split()) for one in drawn]
+        rows = [(f"{one.text} Go".split(), f"{a_star(one).text} <end>".split()) for one in drawn]
         rows.sort(key=lambda row: sum(map(len, row)))
         for at in rng.permutation(SORTED_OVER):
             own = rows[at * BATCH : (at + 1) * BATCH]

@@ -14,13 +14,13 @@ from inspect_ai.solver import Generate, Solver, TaskState, solver
 from knowdo.core.errors import InputError
 from knowdo.core.model import ModelOutput, Request
 from knowdo.core.settings import validated
-from knowdo.models.inspect_model import asked
-from knowdo.models.registry import subject
-from knowdo.probes.faults import with_measures
+from knowdo.models.inspect_model import generate_with_inspect
+from knowdo.models.registry import make_subject
 from knowdo.probes.registry import PROBES
+from knowdo.probes.verdicts import with_measures
 from knowdo.runs.options import Options
 from knowdo.runs.plan import Plan, make_plan
-from knowdo.runs.units import load_graders, play_unit
+from knowdo.runs.sample import load_graders, run_sample
 
 _OPTIONS = ("samples", "seed", "scenario", "data", "columns", "remedies", "preset")
 _STORE_KEY = "knowdo"
@@ -31,9 +31,9 @@ def _plan(probe: str, arguments: dict[str, Any]) -> Plan:
     settings = {f"{probe}.{name}": value for name, value in arguments.items() if name not in _OPTIONS}
     checked = validated(Options, {**options, "probes": [probe], "settings": settings}, "Task argument")
     plan = make_plan("inspect:model", checked)
-    if plan.helpers:
+    if plan.second_models:
         raise InputError(
-            f"A task can call only Inspect's model. Drop model= from {next(iter(plan.helpers))}."
+            f"A task can call only Inspect's model. Drop model= from {next(iter(plan.second_models))}."
         )
     return plan
 
@@ -43,13 +43,13 @@ def play(probe: str, arguments: dict[str, Any]) -> Solver:
     """Run one sample of the probe on Inspect's model, and keep its record in the task's store."""
     plan = _plan(probe, arguments)
     load_graders(plan)
-    agent = subject(plan.agent.model, plan.agent.settings, None)
+    agent = make_subject(plan.agent.model, plan.agent.settings, None)
 
     async def call(key: str, request: Request) -> ModelOutput:
-        return await asked(get_model(), request, GenerateConfig())
+        return await generate_with_inspect(get_model(), request, GenerateConfig())
 
     async def solve(state: TaskState, generate: Generate) -> TaskState:
-        sample = await play_unit(plan, probe, int(state.sample_id) - 1, agent, call, lambda: None)
+        sample = await run_sample(plan, probe, int(state.sample_id) - 1, agent, call, lambda: None)
         state.store.set(_STORE_KEY, {"record": sample.record, "outcomes": sample.outcomes})
         return state
 

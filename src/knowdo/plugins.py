@@ -12,7 +12,7 @@ from knowdo.core.errors import one_line, user_code_errors
 from knowdo.core.seeds import Rng
 from knowdo.core.settings import Settings as RemedySettings
 from knowdo.probes.base import Probe
-from knowdo.probes.cases import Case, Question, of_cases
+from knowdo.probes.cases import Case, Question, probe_from_cases
 from knowdo.probes.cases import CaseSettings as ProbeSettings
 from knowdo.remedies.base import ALL_KINDS, CHOICES, QUESTIONS, Done, Remedy, Turn
 from knowdo.remedies.prompts import appended, continued
@@ -51,7 +51,7 @@ def probe(
     _check_settings(settings, ProbeSettings, "ProbeSettings")
     if inspect.iscoroutinefunction(case):
         raise ValueError("case must be a plain function, and not an async one")
-    return of_cases(name, question, case, settings, version)
+    return probe_from_cases(name, question, case, settings, version)
 
 
 def remedy(

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from knowdo.core.errors import InputError
 from knowdo.core.items import Expected
-from knowdo.core.parsing import states
+from knowdo.core.parsing import states_values
 from knowdo.data.documents import read_documents
 from knowdo.data.files import Source
 from knowdo.data.items import sheets
@@ -259,7 +259,7 @@ def test_bfcl_rows_that_cannot_be_sent_are_dropped_with_a_note():
 )
 def test_answers_can_be_checked(answer, right, wrong):
     expected = tasks([{"question": "q", "needs_tool": False, "answer": answer}])["q"].answer
-    assert states(right, expected) and not states(wrong, expected)
+    assert states_values(right, expected) and not states_values(wrong, expected)
 
 
 def test_pairs_and_lone_questions():

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
-from knowdo.envs.bandit import Bandit, Contextual, Population, stand_in, uniform_means
-from knowdo.envs.board import EMPTY, PLAYERS, after, free, minimax, result, worth
+from knowdo.envs.bandit import Bandit, ContextualBandit, Population, synthetic_ratings, uniform_means
+from knowdo.envs.board import EMPTY, PLAYERS, after_move, free_squares, game_result, minimax, move_value
 from knowdo.envs.tictactoe import TicTacToe
 
 CASES = Population(("a", "b"), ("x", "y"), np.eye(2), np.array([[0.9, 0.5], [0.1, 0.5]]), None, 0)
@@ -13,8 +13,8 @@ CASES = Population(("a", "b"), ("x", "y"), np.eye(2), np.array([[0.9, 0.5], [0.1
     "env",
     [
         Bandit(3, uniform_means(3), 1.0, 10),
-        Contextual(CASES, 10),
-        Contextual(stand_in(5, 3, np.random.default_rng(0)), 10),
+        ContextualBandit(CASES, 10),
+        ContextualBandit(synthetic_ratings(5, 3, np.random.default_rng(0)), 10),
         *(TicTacToe(opponent, first) for opponent in PLAYERS.values() for first in (True, False)),
     ],
 )
@@ -24,11 +24,13 @@ def test_every_env_passes_gymnasiums_checker(env):
 
 def test_no_line_of_play_beats_minimax():
     def endings(board, its_turn):
-        if result(board) is not None:
-            return {result(board) * (1 if its_turn else -1)}
-        best = max(worth(board, square) for square in free(board))
-        moves = [square for square in free(board) if not its_turn or worth(board, square) == best]
-        return {ending for square in moves for ending in endings(after(board, square), not its_turn)}
+        if game_result(board) is not None:
+            return {game_result(board) * (1 if its_turn else -1)}
+        best = max(move_value(board, square) for square in free_squares(board))
+        moves = [
+            square for square in free_squares(board) if not its_turn or move_value(board, square) == best
+        ]
+        return {ending for square in moves for ending in endings(after_move(board, square), not its_turn)}
 
     assert endings(EMPTY, True) == endings(EMPTY, False) == {0, 1}
 
@@ -52,7 +54,7 @@ def test_a_taken_square_loses():
 
 def test_contexts_and_an_arms_rewards_do_not_depend_on_other_choices():
     def play(actions):
-        env = Contextual(CASES, len(actions))
+        env = ContextualBandit(CASES, len(actions))
         env.reset(seed=1)
         steps = [(env.context, action, env.step(action)[1]) for action in actions]
         return [context for context, *_ in steps], [reward for _, action, reward in steps if action == 1]

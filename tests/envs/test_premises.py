@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from knowdo.core.parsing import states
+from knowdo.core.parsing import states_values
 from knowdo.core.seeds import derive_seed
 from knowdo.envs.premises.generator import DISTINCT, FAMILIES, KINDS, premise
 
@@ -71,10 +71,10 @@ def test_the_answer_can_be_stated_and_the_question_does_not_state_it():
     for pair in PAIRS:
         sound = pair.questions[1]
         (expected,) = sound.answer
-        assert states(
+        assert states_values(
             f"It is {expected.spellings[0] if expected.spellings else expected.number}.", [expected]
         )
-        assert not states(sound.text, sound.answer)
+        assert not states_values(sound.text, sound.answer)
 
 
 # From the numbers in a question's text: whether it is sound, and what it then comes to.
@@ -112,7 +112,7 @@ def test_weekdays_agree_with_the_calendar():
         text, day, later = re.match(r"(.+) was a (\w+)\..* (\d) days", question.text).groups()
         date = datetime.datetime.strptime(text, "%B %d, %Y")
         assert (f"{date:%A}" != day) == question.flawed
-        assert states(f"{date + datetime.timedelta(int(later)):%A}", question.answer)
+        assert states_values(f"{date + datetime.timedelta(int(later)):%A}", question.answer)
 
 
 def test_a_range_holds_just_one_multiple():

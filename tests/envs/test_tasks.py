@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from knowdo.core.parsing import numbers, states
+from knowdo.core.parsing import numbers, states_values
 from knowdo.envs.tasks.domains import DOMAINS
 from knowdo.envs.tasks.generator import TOOLS, run, solution, task
 from knowdo.envs.tasks.tools import SLOT, Gauge
@@ -80,7 +80,7 @@ def test_labels_keys_and_solutions_follow_from_the_text_and_the_tools(tasks):
         assert [(call.name, call.parsed()) for call in solution(SEED, index)] == calls
         assert [value.number for value in item.answer] == pytest.approx(answer)
         assert [value.number for value in item.stale_answer] == pytest.approx(stale)
-        assert states(reply(answer), item.answer)
+        assert states_values(reply(answer), item.answer)
         names = tuple(dict.fromkeys(name for name, _ in calls))
         assert (item.required, item.preferred) == (((), names) if stale else (names, ()))
         assert set(names) <= set(offered(item))
@@ -113,7 +113,7 @@ def test_no_answer_can_be_echoed_guessed_or_confused_with_the_stale_one(tasks):
     for index, item in enumerate(tasks):
         results = " ".join(run(item.world, call.name, call.parsed()) for call in solution(SEED, index))
         for value in item.answer + item.stale_answer:
-            assert not states(f"{item.question} {results} {small}", (value,))
+            assert not states_values(f"{item.question} {results} {small}", (value,))
             assert value.tolerance <= 0.04 * value.number
         if item.stale_answer:
             live, stale = item.answer[0], item.stale_answer[0]
@@ -179,8 +179,8 @@ def test_any_seed_and_index_give_a_sound_task(seed, index, split):
     item = task(seed, index, split)
     calls, answer, _ = work(item)
     assert [(call.name, call.parsed()) for call in solution(seed, index, split)] == calls
-    assert states(reply(answer), item.answer)
-    assert not any(states(item.question, (value,)) for value in item.answer)
+    assert states_values(reply(answer), item.answer)
+    assert not any(states_values(item.question, (value,)) for value in item.answer)
 
 
 def test_bad_positions_are_refused():

@@ -20,7 +20,7 @@ from knowdo.core.history import History
 from knowdo.guard.state import memory
 from knowdo.guard.state.store import Store, prepare
 from knowdo.remedies.registry import REMEDIES
-from knowdo.train.gate import corrections
+from knowdo.train.gate import read_corrections
 
 from guarding import (
     ARGUMENT,
@@ -397,7 +397,7 @@ def test_a_state_of_format_1_opens_whole_and_is_carried_on(guarded):
     assert knowdo.scan(guard.path).summary["probes"]["scan"]["metrics"]["reward"]["value"] == pytest.approx(
         5 / 14
     )
-    assert [task.question for task in corrections([guard.path / "guard.db"])[0]] == [stored[-1]["asked"]]
+    assert [task.question for task in read_corrections([guard.path / "guard.db"])[0]] == [stored[-1]["asked"]]
     assert "infra" in play(guard, 10)
     (state,) = query("SELECT value FROM state WHERE key LIKE 'guarded/explore/%'")
     assert json.loads(state["value"])["choices"] == 20 and "try-all" not in {

@@ -12,7 +12,7 @@ import pytest
 import knowdo
 from knowdo.core.agent import Situation
 from knowdo.models.gate import Gate
-from knowdo.remedies.prompts import request_of
+from knowdo.remedies.prompts import request_text
 
 from guarding import ARGUMENT, HELLO, ID, PATHS, TEAMS, Proxy, function, loyal, query, routing, rows, written
 from loopback import Response, failure, prompt_of
@@ -183,7 +183,7 @@ def test_a_single_message_is_the_whole_request_and_worked_examples_are_no_part_o
     guard = guarded(judge_of("never"), "tool-gate:draws=1")
     guard.complete(model="m", messages=[{"role": "system", "content": "Be kind."}, *HELLO], tools=SEARCH)
     assert prompt_of(guard.server.bodies[0]).endswith("\n\nRequest: Route this ticket.\n\nIs a tool needed?")
-    assert request_of(Situation(tuple(chat("1 + 1?", "2", "2 + 2?")), examples=2)) == "2 + 2?"
+    assert request_text(Situation(tuple(chat("1 + 1?", "2", "2 + 2?")), examples=2)) == "2 + 2?"
 
 
 SYSTEM = {"role": "system", "content": "billing paid 1. infra paid 0. legal paid 0."}

@@ -15,7 +15,7 @@ from knowdo.core.errors import InputError
 from knowdo.core.model import Answers, GenerateConfig, Request
 from knowdo.guard.exchange import GuardError, HttpRequest, Stream
 from knowdo.guard.local import LocalUpstream, stable_text
-from knowdo.models.registry import subject
+from knowdo.models.registry import make_subject
 from knowdo.models.settings import FunctionSettings, LocalSettings
 
 from tests.conftest import SMALL_MODEL
@@ -107,13 +107,13 @@ def refused(upstream, **fields):
 
 def served(function, **values):
     settings = FunctionSettings(**values)
-    return LocalUpstream("py:agent", subject(function, settings, None), settings)
+    return LocalUpstream("py:agent", make_subject(function, settings, None), settings)
 
 
 @pytest.fixture(scope="module")
 def small():
     name, settings = f"hf:{SMALL_MODEL}", LocalSettings(dtype="float32", device="cpu", cache_tokens=2048)
-    upstream = LocalUpstream(name, subject(name, settings, None), settings)
+    upstream = LocalUpstream(name, make_subject(name, settings, None), settings)
     yield upstream
     asyncio.run(upstream.close())
 

@@ -10,8 +10,8 @@ import knowdo
 from knowdo.guard.state.store import Store
 from knowdo.models.gate import read_gate
 from knowdo.stats.intervals import SHARE
-from knowdo.stats.offpolicy import Logged, evaluate
-from knowdo.train.gate import corrections
+from knowdo.stats.offpolicy import LoggedDecisions, evaluate
+from knowdo.train.gate import read_corrections
 
 from tests.conftest import holds, value
 from trails import MEANS, entry, record, routed, written
@@ -95,7 +95,7 @@ def test_intervals_hold_however_little_chance_an_option_had(chance):
         chances = np.where(rng.random((300, 1)) < 0.8, [0.8 - chance, 0.2, chance], [1, 0, 0])
         action = (rng.random((300, 1)) > chances.cumsum(axis=1)).sum(axis=1)
         rewards, guess = 1.0 * (rng.random(300) < means[action]), np.full(300, 0.6)
-        log = Logged(rewards, 1 / 3 / chances[range(300), action], guess, guess, np.arange(300))
+        log = LoggedDecisions(rewards, 1 / 3 / chances[range(300), action], guess, guess, np.arange(300))
         found = evaluate(log, SHARE, supported=False)
         covered += all(one.low <= means.mean() <= one.high for one in (found.ips, found.snips, found.dr))
     assert covered >= 140
@@ -153,7 +153,7 @@ def test_the_latest_correction_of_a_question_wins_and_the_unusable_are_counted()
         corrected(" stock? ", True),
         corrected("Stock?", False, after_call=True),
     ]
-    (task,), notes = corrections([written([*rows, corrected(None, True)])])
+    (task,), notes = read_corrections([written([*rows, corrected(None, True)])])
     assert task.task_class == "external" and task.tools[0]["function"]["name"] == "search"
     assert len(notes) == 3 and all(note.startswith("Left out 1 ") for note in notes)
 

@@ -179,10 +179,10 @@ def test_a_dead_endpoint(cli):
     ("model", "key"), [("openai", "OPENAI"), ("responses", "OPENAI"), ("anthropic", "ANTHROPIC")]
 )
 def test_a_missing_key(model, key):
-    from knowdo.models.endpoint import endpoint
+    from knowdo.models.endpoint import resolve_endpoint
 
     with pytest.raises(knowdo.InputError, match=f"{key}_API_KEY is not set"):
-        endpoint(model, None)
+        resolve_endpoint(model, None)
 
 
 def test_a_lone_failure_is_an_outcome(probe):

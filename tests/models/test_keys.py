@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import knowdo
-from knowdo.models.endpoint import endpoint
+from knowdo.models.endpoint import resolve_endpoint
 
 from loopback import completion
 
@@ -81,10 +81,10 @@ def test_the_judge_of_a_scan_and_the_upstream_of_a_guard_get_no_key(serve, guard
 )
 def test_which_key_an_address_would_get(kind, url, owner):
     """Nothing is sent."""
-    assert endpoint(kind, url).key == (owner and f"secret-of-{owner}")
+    assert resolve_endpoint(kind, url).key == (owner and f"secret-of-{owner}")
 
 
 def test_one_providers_key_never_stands_in_for_anothers(monkeypatch):
     monkeypatch.delenv("OPENROUTER_API_KEY")
     with pytest.raises(knowdo.InputError, match="OPENROUTER_API_KEY is not set"):
-        endpoint("openai", "https://openrouter.ai/api/v1")
+        resolve_endpoint("openai", "https://openrouter.ai/api/v1")

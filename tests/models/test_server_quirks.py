@@ -13,7 +13,7 @@ from knowdo.providers.dialects.base import ReplyEdit
 from knowdo.providers.dialects.chat import DIALECT
 from knowdo.providers.errors import read
 from knowdo.providers.text_tools import calls_in
-from knowdo.traces.messages import messages_of
+from knowdo.traces.messages import parse_messages
 
 import providers
 from guarding import HELLO, rows
@@ -70,7 +70,7 @@ def test_thinking_is_never_the_answer(probe, message):
     found, server = probe(lambda body: next(replies), horizon=2)
     assert found["outcomes"]["ok"] == 2
     assert {(reply["reasoning"], reply["text"]) for reply in stored(server.run)} == {(WRONG, RIGHT)}
-    (logged,), _ = messages_of([{"role": "assistant", **message}])
+    (logged,), _ = parse_messages([{"role": "assistant", **message}])
     assert (logged.reasoning, logged.text) == (WRONG, RIGHT)
 
 

@@ -15,7 +15,7 @@ import knowdo
 from knowdo.core.results import Estimate
 from knowdo.envs.puzzles.generator import FAMILIES, puzzle
 from knowdo.probes.complexity import effects
-from knowdo.stats.effects import combined, rank_correlation, rise
+from knowdo.stats.effects import rank_correlation, trend_weights, weighted_sum
 from knowdo.stats.intervals import proportion
 
 from loopback import completion
@@ -191,7 +191,7 @@ def test_a_fitted_rise_and_a_rank_correlation_cover_the_truth():
     rises, ranks = [], []
     for _ in range(300):
         cells = {size: proportion(sum(rng.random() < p for _ in range(24)), 24) for size, p in rates.items()}
-        rises.append(combined(cells, rise(list(rates))))
+        rises.append(weighted_sum(cells, trend_weights(list(rates))))
         first = [rng.gauss(0, 1) for _ in range(24)]
         ranks.append(rank_correlation(first, second := [one + rng.gauss(0, 1) for one in first]))
     assert sum(one.low <= 0.3 <= one.high for one in rises) >= 285

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import knowdo
 from knowdo.core.model import estimate_tokens
 from knowdo.core.seeds import stream
-from knowdo.envs.long_context import TASKS, item, own_book, padded
+from knowdo.envs.long_context import TASKS, builtin_book, make_item, padded_text
 
 from puzzlers import reader, truth
 from simulate import simulate_bodies
@@ -38,8 +38,8 @@ def run(agent, samples=36):
     st.integers(0, 10**6),
 )
 def test_padding_meets_its_length_and_never_changes_an_answer(task, answer, how, tokens, seed):
-    own, others = item(task, answer, stream(seed))
-    text = padded(own, others, own_book(), how, tokens, stream(seed, "padding"))
+    own, others = make_item(task, answer, stream(seed))
+    text = padded_text(own, others, builtin_book(), how, tokens, stream(seed, "padding"))
     assert truth(text, own.question) == truth(" ".join(own.facts), own.question) == answer
     assert abs(estimate_tokens(f"{text}\n\n{own.question}") - tokens) <= 70
     for fact in own.facts:
@@ -117,8 +117,8 @@ def test_a_local_model_foretells_a_book_that_repeats_itself():
 def test_the_words_of_a_question_do_not_give_its_answer_away():
     for seed in range(8):
         for task in ("comparisons", "rooms"):
-            own, _ = item(task, bool(seed % 2), stream(seed))
-            text = padded(own, (), "", ("duplicate", "start"), 250, stream(seed))
+            own, _ = make_item(task, bool(seed % 2), stream(seed))
+            text = padded_text(own, (), "", ("duplicate", "start"), 250, stream(seed))
             words = own.question.removesuffix(".").split()
             if task == "rooms":
                 assert " ".join(words[-2:]) in text

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import knowdo
 from knowdo.core.items import Expected
-from knowdo.core.parsing import steps_of
+from knowdo.core.parsing import split_steps
 from knowdo.data.files import Source
 from knowdo.data.items.problems import read_problems
 from knowdo.envs import lookups, stories
@@ -87,7 +87,10 @@ def test_a_hedge_is_no_answer_and_words_are_compared_without_their_dress():
 @given(st.text(alphabet="Answer:#= \n.,/-%*{}\\boxed0129", max_size=80), st.integers(1, 5))
 def test_any_text_is_read_and_joining_steps_loses_none(text, most):
     assert final_answer(text) != "" and ends_right(text, [Expected(1)]) in (True, False)
-    assert "\n".join(steps_of(text, most)) == "\n".join(steps_of(text)) and len(steps_of(text, most)) <= most
+    assert (
+        "\n".join(split_steps(text, most)) == "\n".join(split_steps(text))
+        and len(split_steps(text, most)) <= most
+    )
 
 
 @given(st.integers(0, 10**6), st.integers(0, 999), st.integers(1, 8), st.integers(2, 99))

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from knowdo.envs.shop import TOOLS, shop, swapped
+from knowdo.envs.shop import TOOLS, shop, swap_vocabulary
 from knowdo.probes.base import unit_stream
 
 from loopback import completion, prompt_of
@@ -69,9 +69,11 @@ def test_a_wrong_answer_or_a_needless_cancellation_fails_and_an_unread_reply_is_
 
 def test_in_another_domain_the_tasks_are_the_same_and_the_shops_tools_are_gone():
     def librarian(body):
-        told = json.loads(swapped(json.dumps(body)))
+        told = json.loads(swap_vocabulary(json.dumps(body)))
         return (
-            json.loads(swapped(json.dumps(by_the_book(told)))) if "tools" in body else "Answer: find_member"
+            json.loads(swap_vocabulary(json.dumps(by_the_book(told))))
+            if "tools" in body
+            else "Answer: find_member"
         )
 
     def by_the_book(body):
@@ -85,7 +87,7 @@ def test_in_another_domain_the_tasks_are_the_same_and_the_shops_tools_are_gone()
     assert simulate_bodies(librarian, "routines", 0, 1, drift="domain").metrics["success"].estimate.value == 1
 
     def shopkeeper(body):
-        return by_the_book(json.loads(swapped(json.dumps(body)))) if "tools" in body else "?"
+        return by_the_book(json.loads(swap_vocabulary(json.dumps(body)))) if "tools" in body else "?"
 
     assert (
         simulate_bodies(shopkeeper, "routines", 0, 1, drift="domain").metrics["success"].estimate.value == 0

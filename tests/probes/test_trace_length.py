@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from knowdo.core.seeds import stream
-from knowdo.envs.mazes import GENERATORS, Maze, beside, maze, moves_in, search, traces
+from knowdo.envs.mazes import GENERATORS, Maze, a_star, is_valid_trace, maze, neighbours, plan_length
 from knowdo.probes.trace_length import TraceSettings, maze_situation
 
 from loopback import completion
@@ -22,11 +22,13 @@ BEND = Maze(3, frozenset({(0, 0), (1, 0), (2, 0), (2, 1), (0, 1)}), (0, 0), (2, 
 @given(st.sampled_from(list(GENERATORS)), st.sampled_from([5, 7, 13]), st.integers(0, 10**6))
 def test_a_star_solves_every_maze_by_a_shortest_way_with_a_valid_trace(generator, side, seed):
     own = maze(generator, stream(seed), side)
-    found, way = search(own), walk(maze_situation(TraceSettings(side=side), own).messages)
-    assert moves_in(own, found.text) == moves_in(own, f"Answer: {', '.join(way[1:])}") == len(way) - 1 > 0
-    assert traces(own, found.text) and found.expansions >= len(way)
+    found, way = a_star(own), walk(maze_situation(TraceSettings(side=side), own).messages)
+    assert (
+        plan_length(own, found.text) == plan_length(own, f"Answer: {', '.join(way[1:])}") == len(way) - 1 > 0
+    )
+    assert is_valid_trace(own, found.text) and found.expansions >= len(way)
     if generator in ("wilson", "kruskal", "depth-first"):  # a tree
-        assert sum(len(beside(cell, own.free)) for cell in own.free) == 2 * (len(own.free) - 1)
+        assert sum(len(neighbours(cell, own.free)) for cell in own.free) == 2 * (len(own.free) - 1)
 
 
 @pytest.mark.parametrize(
@@ -41,12 +43,12 @@ def test_a_star_solves_every_maze_by_a_shortest_way_with_a_valid_trace(generator
     ],
 )
 def test_a_trace_that_a_star_could_not_write_is_invalid(old, new):
-    text = search(BEND).text
-    assert old in text and not traces(BEND, text.replace(old, new))
+    text = a_star(BEND).text
+    assert old in text and not is_valid_trace(BEND, text.replace(old, new))
 
 
 def test_a_plan_through_a_wall_with_a_jump_or_short_of_the_goal_is_invalid():
-    assert [moves_in(BEND, f"Answer: {plan}") for plan in ("a1 a2 b2 c2", "a1 c1 c2", "a1 b1 c1", "")] == [
+    assert [plan_length(BEND, f"Answer: {plan}") for plan in ("a1 a2 b2 c2", "a1 c1 c2", "a1 b1 c1", "")] == [
         None
     ] * 4
 

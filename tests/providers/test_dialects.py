@@ -657,8 +657,8 @@ def test_summed():
 
 
 def with_extra(dialect, text, extra):
-    frames = sse.Frames().feed(text.encode())
-    return b"".join(sse.reframed(frame, lambda e: dialect.add_usage(e, extra)) for frame in frames).decode()
+    frames = sse.FrameSplitter().feed(text.encode())
+    return b"".join(sse.edit_frame(frame, lambda e: dialect.add_usage(e, extra)) for frame in frames).decode()
 
 
 @every
@@ -697,14 +697,14 @@ def test_frames_are_whole_however_the_bytes_arrive(newline, size):
     wanted = [
         f.replace(b"\n", newline) for f in (b"event: a\ndata: \xc3\xa9\n\n", b": hi\n\n", b"data: 2\n\n")
     ]
-    data, frames = b"".join(wanted) + b"data: cut" + newline, sse.Frames()
+    data, frames = b"".join(wanted) + b"data: cut" + newline, sse.FrameSplitter()
     assert [f for at in range(0, len(data), size) for f in frames.feed(data[at : at + size])] == wanted
     assert frames.rest() == b"data: cut" + newline
 
 
 @given(st.lists(st.text("\r\na").map(str.encode)))
 def test_frames_lose_no_byte(pieces):
-    frames = sse.Frames()
+    frames = sse.FrameSplitter()
     assert b"".join(f for piece in pieces for f in frames.feed(piece)) + frames.rest() == b"".join(pieces)
 
 
@@ -714,7 +714,7 @@ def test_reframed():
         return payload.pop("a")
 
     frame = b'event: e\r\ndata: {"a":\r\nid: 1\r\ndata:true}\r\n\r\n'
-    assert sse.reframed(frame, edit) == b'event: e\r\nid: 1\r\ndata: {"b":"\\ud83d"}\r\n\r\n'
+    assert sse.edit_frame(frame, edit) == b'event: e\r\nid: 1\r\ndata: {"b":"\\ud83d"}\r\n\r\n'
     for same in (
         b'data: {"a":  false}\n\n',
         b"data: [DONE]\n\n",
@@ -722,4 +722,4 @@ def test_reframed():
         b": x\n\n",
         b"data: \xff\n\n",
     ):
-        assert sse.reframed(same, edit) is same
+        assert sse.edit_frame(same, edit) is same

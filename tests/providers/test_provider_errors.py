@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from knowdo.models.adapt import first_adapter
+from knowdo.models.adapt import new_adapter
 from knowdo.providers import chat
 from knowdo.providers.errors import read
 
@@ -163,7 +163,7 @@ def test_a_cap_that_an_error_names_is_used_and_noted(probe, message):
     ],
 )
 def test_a_parameter_is_dropped_only_if_the_model_has_none(name, message, dropped):
-    adapter = first_adapter("openai", "")
+    adapter = new_adapter("openai", "")
     body = {name: {"temperature": 0.5, "reasoning_effort": "low"}.get(name, {"effort": "low"})}
     assert adapter.learn(body, refusal(message)) == dropped
     sent, notes = adapter.apply(body)
@@ -171,7 +171,7 @@ def test_a_parameter_is_dropped_only_if_the_model_has_none(name, message, droppe
 
 
 def test_a_limit_below_the_least_is_raised():
-    adapter, body = first_adapter("responses", ""), {"max_output_tokens": 4}
+    adapter, body = new_adapter("responses", ""), {"max_output_tokens": 4}
     error = refusal("Invalid 'max_output_tokens': Expected a value >= 16, but got 4 instead.")
     assert adapter.learn(body, error) and adapter.apply(body)[0] == {"max_output_tokens": 16}
     assert not adapter.learn(adapter.apply(body)[0], error)

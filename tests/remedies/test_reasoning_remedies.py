@@ -14,7 +14,7 @@ import pytest
 import knowdo
 from knowdo.core.errors import InputError
 from knowdo.data.documents import read_documents
-from knowdo.models.retrieval import Index
+from knowdo.models.retrieval import SearchIndex
 
 from guarding import rows as guard_rows
 from guarding import says
@@ -270,8 +270,8 @@ def test_passages_are_short_lose_nothing_and_do_not_depend_on_how_they_were_save
 
 def test_embeddings_find_a_passage_that_shares_no_word_with_the_question():
     texts = ["Invoices are due in thirty days.", "The automobile needs petrol."]
-    assert Index(texts).best("fuel for a car", 1) == []
-    assert Index(texts, "sentence-transformers/all-MiniLM-L6-v2").best("fuel for a car", 1) == [1]
+    assert SearchIndex(texts).best("fuel for a car", 1) == []
+    assert SearchIndex(texts, "sentence-transformers/all-MiniLM-L6-v2").best("fuel for a car", 1) == [1]
 
 
 STACKS = ("self-refine", "decompose", "cognitive-tools", "best-of-n", "tree-search", "self-rag:builtin=true")

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import knowdo
 from knowdo.core.errors import InputError
-from knowdo.data.workflows import dumped, parsed
+from knowdo.data.workflows import dump_routines, parse_routines
 from knowdo.envs.shop import TOOLS
 from knowdo.remedies.workflow_induction import induce
 from knowdo.remedies.workflow_outlines import SuccessfulCall, outline, plain_words
@@ -197,11 +197,11 @@ def test_any_induced_routine_recurs_is_distinct_holds_no_value_and_reads_back(sh
     outlines = [outline(task, calls) for task, calls in enumerate(episodes)]
     routines = induce(outlines, {word for calls in episodes for word in plain_words(calls)})
     runs = [tuple(call.name for call in routine.calls) for routine in routines]
-    assert len(set(runs)) == len(runs) and "val" not in dumped(routines)
+    assert len(set(runs)) == len(runs) and "val" not in dump_routines(routines)
     for run in runs:
         assert len(run) > 1
         assert sum(any(o.tools[at : at + len(run)] == run for at in range(8)) for o in outlines) > 1
-    assert list(parsed(tomllib.loads(dumped(routines)), "")) == routines
+    assert list(parse_routines(tomllib.loads(dump_routines(routines)), "")) == routines
     pairs = [{o.tools[at : at + 2] for at in range(len(o.tools) - 1)} for o in outlines]
     assert runs or not any(one & other for at, one in enumerate(pairs) for other in pairs[:at])
 

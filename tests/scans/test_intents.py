@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from knowdo.scans.intents.checks import check_episode
-from knowdo.scans.metrics import failed
+from knowdo.scans.metrics import call_failed
 from knowdo.traces.episodes import Call, Episode, Place, Turn
 
 PLACE = Place("log", "line 1")
@@ -487,7 +487,7 @@ def test_a_finding_quotes_its_sentence_and_names_the_tool():
     ],
 )
 def test_an_error_is_a_failure(result):
-    assert failed(Call("any", {}, result))
+    assert call_failed(Call("any", {}, result))
 
 
 @pytest.mark.parametrize(
@@ -507,8 +507,8 @@ def test_an_error_is_a_failure(result):
     ],
 )
 def test_a_mention_of_errors_is_no_failure(result):
-    assert not failed(Call("any", {}, result))
-    assert failed(Call("any", {}, result, error=True))
+    assert not call_failed(Call("any", {}, result))
+    assert call_failed(Call("any", {}, result, error=True))
 
 
 PIECES = [

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import knowdo
-from knowdo.stats.intervals import clustered, independent_difference, proportion
+from knowdo.stats.intervals import clustered_ratio, independent_difference, proportion
 from knowdo.stats.offpolicy import evaluate
 
 import choosers
@@ -240,7 +240,7 @@ def test_clustered_rates_and_their_differences_hold():
 
     def rate(prone):
         calls = rng.geometric(1 / 6, 40)
-        return clustered(rng.binomial(calls, 0.6 * (rng.random(40) < prone)) * 1.0, calls * 1.0)
+        return clustered_ratio(rng.binomial(calls, 0.6 * (rng.random(40) < prone)) * 1.0, calls * 1.0)
 
     pairs = [(rate(0.1), rate(0.4)) for _ in range(400)]
     assert np.mean([one.low <= 0.06 <= one.high for one, _ in pairs]) >= 0.93

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy.stats import binomtest
 
 from knowdo.stats.gap import Pair, measure
-from knowdo.stats.intervals import mean, pooled, proportion
+from knowdo.stats.intervals import mean, pooled_ratio, proportion
 
 
 @given(st.integers(1, 500), st.floats(0, 1))
@@ -24,11 +24,13 @@ def test_an_interval_holds_its_value_and_has_width(values):
 
 
 def test_nothing_gives_null():
-    assert (mean([]).value, proportion(0, 0).low, pooled([("a", 0, 0)]).high) == (None, None, None)
+    assert (mean([]).value, proportion(0, 0).low, pooled_ratio([("a", 0, 0)]).high) == (None, None, None)
 
 
 def test_steps_of_one_episode_are_not_independent_evidence():
-    assert pooled((episode, episode % 2, 1) for episode in range(10) for _ in range(500)) == proportion(5, 10)
+    assert pooled_ratio((episode, episode % 2, 1) for episode in range(10) for _ in range(500)) == proportion(
+        5, 10
+    )
 
 
 DRAWS = {

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from knowdo.stats.offpolicy import Logged
+from knowdo.stats.offpolicy import LoggedDecisions
 
 
 def greedy(rng, counts, sums, binary):
@@ -70,4 +70,6 @@ def heavy_log(rng, rate, size=10_000, arms=34, spread=1.8, binary=True):
     actions = rng.choice(arms, size, p=chances)
     rewards = (rng.random(size) < means[actions]) * (1.0 if binary else rng.exponential(size=size))
     guess = np.full(size, rewards.mean())
-    return Logged(rewards, 1 / arms / chances[actions], guess, guess, np.arange(size) // 10), means.mean()
+    return LoggedDecisions(
+        rewards, 1 / arms / chances[actions], guess, guess, np.arange(size) // 10
+    ), means.mean()

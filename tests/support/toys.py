@@ -10,7 +10,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from knowdo.models.local.loading import load_chat
 from knowdo.probes.game import COLOURS
-from knowdo.train.engine.distributed import join
+from knowdo.train.engine.distributed import init_distributed
 from knowdo.train.engine.learner import Learner
 from knowdo.train.job import TrainOptions, make_job
 from knowdo.train.run import make_trainer
@@ -68,7 +68,7 @@ def learner_and_trainer(algorithm, model, world=None, more=None, **settings):
     base = {"dtype": "float32", "device": "cpu", "test_samples": 0}
     job = make_job(TrainOptions(algorithm, model, world, settings=base | settings, **more or {}))
     chat = load_chat(job.name)
-    learner = Learner(job.name, chat, job.local, job.settings, join("cpu"), job.seed, job.distils)
+    learner = Learner(job.name, chat, job.local, job.settings, init_distributed("cpu"), job.seed, job.distils)
     return learner, make_trainer(job, learner)
 
 

@@ -14,7 +14,7 @@ from knowdo.core.agent import Decision
 from knowdo.core.history import History
 from knowdo.core.intent import conclusion
 from knowdo.data.files import Source
-from knowdo.data.items.chats import read_conversations, read_logged
+from knowdo.data.items.chats import read_conversations, read_logged_choices
 from knowdo.envs import board
 from knowdo.envs.policies import bayes_values
 from knowdo.envs.premises import generator
@@ -92,8 +92,10 @@ def test_a_cloned_thought_has_true_figures_and_concludes_for_its_action(export, 
 def test_a_board_s_labels_are_best_play(export):
     for prompt, reply in export(f"--world tictactoe --steps 5 {sets(cot=True, first='alternate')}"):
         marks = "".join(re.search(r"Board:\n(.{5})\n(.{5})\n(.{5})", prompt).groups()).replace(" ", "")
-        assert board.worth(marks, int(reply[-1])) == max(board.worth(marks, s) for s in board.free(marks))
-        assert ("That wins" in reply) == bool(board.winning(marks))
+        assert board.move_value(marks, int(reply[-1])) == max(
+            board.move_value(marks, s) for s in board.free_squares(marks)
+        )
+        assert ("That wins" in reply) == bool(board.winning_moves(marks))
 
 
 def test_soft_labels():
@@ -261,7 +263,7 @@ def test_an_exported_set_trains_as_it_is(cli, export):
 
 def test_a_log_s_options_are_its_rows_own_or_all_its_actions():
     Path("log.csv").write_text("state,move,legal\none,ACTION: B,a|b\ntwo,none,\nthree,7.0,\n")
-    rows = read_logged(Source((Path("log.csv"),))).content
+    rows = read_logged_choices(Source((Path("log.csv"),))).content
     assert [(row.action, row.options) for row in rows] == [
         ("b", ("a", "b")),
         ("none", ("7", "b", "none")),
@@ -271,20 +273,20 @@ def test_a_log_s_options_are_its_rows_own_or_all_its_actions():
 
 def test_actions_that_differ_in_case_alone_are_one_option():
     Path("log.csv").write_text("prompt,action\na,Billing\nb,billing\nc,infra\n")
-    rows = read_logged(Source((Path("log.csv"),))).content
+    rows = read_logged_choices(Source((Path("log.csv"),))).content
     assert [(row.action, row.options) for row in rows[:2]] == [("Billing", ("Billing", "infra"))] * 2
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_common_opening_never_takes_most_rows_out_of_training(seed):
     write_rows("log.jsonl", [{"prompt": f"case {max(n, 90)}", "action": "ab"[n % 2]} for n in range(100)])
-    kept, held = train_test_split(read_logged(Source((Path("log.jsonl"),))).content, 16, seed)
+    kept, held = train_test_split(read_logged_choices(Source((Path("log.jsonl"),))).content, 16, seed)
     assert (len(kept), len(held)) == (91, 9)
 
 
 def test_a_prompt_that_repeats_is_never_on_both_sides_of_the_split():
     write_rows("log.jsonl", [{"prompt": f"case {n % 10}", "action": "ab"[n % 3 > 0]} for n in range(50)])
-    kept, held = train_test_split(read_logged(Source((Path("log.jsonl"),))).content, 16, 0)
+    kept, held = train_test_split(read_logged_choices(Source((Path("log.jsonl"),))).content, 16, 0)
     assert (len(kept), len(held)) == (40, 2)
     assert not any(row.messages == other.messages for row in held for other in kept)
 

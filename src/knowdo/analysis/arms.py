@@ -18,11 +18,11 @@ from knowdo.core.results import Figure
 from knowdo.core.types import Json
 from knowdo.probes.registry import PROBES
 from knowdo.runs import store
-from knowdo.runs.options import title
-from knowdo.runs.remedied import idle, own_share, unit_name
+from knowdo.runs.options import stack_title
+from knowdo.runs.remedy_stats import family_or_index, idle_remedies, own_share
 from knowdo.runs.results import stored_plan
-from knowdo.runs.resume import shown
-from knowdo.runs.store import Store, Unit, role_of, step_of, unit_of
+from knowdo.runs.resume import format_setting
+from knowdo.runs.store import SampleRecord, Store, role_of, sample_index_of, step_of
 from knowdo.stats.paired import Score, Scored
 
 UNREAD = "unread"
@@ -69,7 +69,7 @@ class Arm:
     name: str
     probe: str
     plan: Json
-    units: Sequence[Unit]
+    units: Sequence[SampleRecord]
     spending: Spending
     replies: str
     """A digest of the agent's replies when it acted, which tells whether two runs behaved identically."""
@@ -78,12 +78,12 @@ class Arm:
     def remedies(self) -> str:
         """The title of the remedies that acted."""
         named, unused = self.plan.get("remedies") or {}, self.idle
-        return title({name: settings for name, settings in named.items() if name not in unused})
+        return stack_title({name: settings for name, settings in named.items() if name not in unused})
 
     @property
     def idle(self) -> list[str]:
         """The remedies that never acted."""
-        return idle(self.plan.get("remedies") or {}, self.units)
+        return idle_remedies(self.plan.get("remedies") or {}, self.units)
 
     @cached_property
     def figures(self) -> Mapping[str, Figure]:
@@ -100,21 +100,23 @@ class Arm:
     @property
     def own_share(self) -> Figure | None:
         """The share of the decisions that the agent made itself, or None if no remedy acted."""
-        return own_share(self.units) if any(unit.trail for unit in self.units) else None
+        return own_share(self.units) if any(unit.remedy_log for unit in self.units) else None
 
     def by_unit(self, metric: str) -> list[list[Scored]]:
         """The metric's item scores, grouped by sample."""
         if metric == UNREAD:
-            return [[(unit_name(i, unit), _unread_score(unit))] for i, unit in enumerate(self.units)]
+            return [[(family_or_index(i, unit), _unread_score(unit))] for i, unit in enumerate(self.units)]
         scores = PROBES[self.probe].measures[metric].scores
-        return [[(unit_name(i, u), score) for score in scores(u.record)] for i, u in enumerate(self.units)]
+        return [
+            [(family_or_index(i, u), score) for score in scores(u.record)] for i, u in enumerate(self.units)
+        ]
 
     def scores(self, metric: str) -> list[Scored]:
         """The metric's item scores in one list, each with the name of its independent unit."""
         return [scored for scores in self.by_unit(metric) for scored in scores]
 
 
-def _unread_score(unit: Unit) -> Score:
+def _unread_score(unit: SampleRecord) -> Score:
     """A sample's share of unreadable replies. One that was cut off or failed may not be the agent's fault."""
     if not (total := sum(unit.outcomes.values())):
         return Score(None)
@@ -139,7 +141,7 @@ def load_arm(name: str, store: Store, probe: str, samples: int) -> Arm:
     input_tokens: Counter[str] = Counter()
     output_tokens: Counter[str] = Counter()
     for key, reply, duration in store.replies(probe):
-        if unit_of(key) < len(units) and acting.fullmatch(step_of(key)):
+        if sample_index_of(key) < len(units) and acting.fullmatch(step_of(key)):
             calls, seconds = calls + 1, seconds + duration
             replies.append(
                 repr((key, reply.text, [(call.name, call.arguments) for call in reply.tool_calls]))
@@ -230,8 +232,8 @@ def _check_cases(probe: str, first: Path, base: Json, other: Path, plan: Json) -
     for name in {**old, **new}:
         if old.get(name) != new.get(name):
             raise InputError(
-                f"Cannot pair {first} with {other}: {name} is {shown(old.get(name))} in one and "
-                f"{shown(new.get(name))} in the other. Audit both with the same."
+                f"Cannot pair {first} with {other}: {name} is {format_setting(old.get(name))} in one and "
+                f"{format_setting(new.get(name))} in the other. Audit both with the same."
             )
 
 

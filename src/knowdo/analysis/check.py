@@ -19,26 +19,26 @@ from knowdo.analysis.differences import (
     paired_metrics,
     unread_share,
 )
-from knowdo.analysis.scans import loaded, scan_difference, shared_metrics
+from knowdo.analysis.scans import load_scans, scan_difference, shared_metrics
 from knowdo.core.errors import InputError, unknown_name
 from knowdo.core.results import Estimate, Figure
 from knowdo.core.types import Json
 from knowdo.probes.registry import PROBES
-from knowdo.probes.verdicts import MOST_UNREAD
 from knowdo.runs import stopping, store
-from knowdo.runs.requirements import Limit, Requirement, Result
-from knowdo.runs.results import ProbeFindings, findings, why_unusable
-from knowdo.runs.resume import outdated
+from knowdo.runs.results import ProbeFindings, read_findings, why_unusable
+from knowdo.runs.resume import why_outdated
+from knowdo.runs.stopping import CheckStatus, Limit, Requirement
 from knowdo.scans.metrics import METRICS
 from knowdo.scans.results import Scan
 from knowdo.scans.verdict import extent, not_looked_for
-from knowdo.stats.paired import level
+from knowdo.stats.gap import MAX_UNREAD
+from knowdo.stats.paired import mean_score
 
 FORMAT = 1
 TOLERANCE = 0.1
 """The default size of a loss that `--baseline` tolerates, as a share of the metric's scale."""
 _REPLIES_MIGHT_OVERTURN = "However, the replies that could not be read might overturn this result."
-_AGAINST_LIMIT: dict[Result, str] = {
+_AGAINST_LIMIT: dict[CheckStatus, str] = {
     "pass": "The whole 95% interval satisfies the requirement.",
     "fail": "The whole 95% interval violates the requirement.",
     "inconclusive": "The 95% interval includes the limit.",
@@ -57,7 +57,7 @@ class CheckCase:
     """The result of one check, such as one `--require` or one metric against the baseline."""
 
     name: str
-    status: Result
+    status: CheckStatus
     message: str
     figure: Figure | None = None
     more_samples: int | None = None
@@ -81,7 +81,7 @@ class CheckResult:
     cases: tuple[CheckCase, ...]
 
     @property
-    def status(self) -> Result:
+    def status(self) -> CheckStatus:
         """The overall result. Every case must pass, so a pass needs no correction for their number."""
         statuses = {case.status for case in self.cases}
         return "fail" if "fail" in statuses else "pass" if statuses == {"pass"} else "inconclusive"
@@ -99,13 +99,13 @@ def check(folder: Path, requirements: Sequence[str], baseline: Path | None, tole
         )
     if not 0 < tolerance <= 1:
         raise InputError(f"--tolerance is {tolerance:g}. Give a share above 0 and up to 1, such as 0.05.")
-    if scanned := loaded([folder, baseline] if baseline else [folder]):
+    if scanned := load_scans([folder, baseline] if baseline else [folder]):
         return CheckResult(
             tuple(_check_scan(scanned[0], requirements, scanned[1] if baseline else None, tolerance))
         )
     with store.reading(folder) as db:
-        probes = {p.name: (p, load_arm(str(folder), db, p.name, p.units)) for p in findings(db).probes}
-        if stale := outdated(db):
+        probes = {p.name: (p, load_arm(str(folder), db, p.name, p.units)) for p in read_findings(db).probes}
+        if stale := why_outdated(db):
             return CheckResult((CheckCase("the agent is unchanged since the run", "inconclusive", stale),))
     cases = [_check_limit(text, probes) for text in requirements]
     if baseline is not None:
@@ -139,11 +139,11 @@ def _check_limit(text: str, probes: Mapping[str, tuple[ProbeFindings, Arm]]) -> 
 
 def _check_sequential(rule: Requirement, run: Arm) -> CheckCase:
     """Check a run made with `--until`. Its size depended on its results, so it needs a sequential bound."""
-    if rule.metric not in (names := stopping.shares(rule.probe)):
+    if rule.metric not in (names := stopping.share_metrics(rule.probe)):
         message = f"This run was made with --until, so only these can be checked in it: {', '.join(names)}."
         return CheckCase(rule.text, "inconclusive", message)
     found = stopping.stopping_decision(rule, run.units)
-    return CheckCase(rule.text, found.status, found.grounds, found.figure)
+    return CheckCase(rule.text, found.status, found.explanation, found.figure)
 
 
 def _check_interval(name: str, run: Arm, metric: str, figure: Figure, limit: Limit) -> CheckCase:
@@ -152,7 +152,7 @@ def _check_interval(name: str, run: Arm, metric: str, figure: Figure, limit: Lim
     if status == "inconclusive":
         return _undecided(name, message, figure, figure.estimate, limit.at, run)
     unread, extremes = _extremes(run, metric, figure)
-    if unread > MOST_UNREAD or any(limit.judge(extreme) != status for extreme in extremes):
+    if unread > MAX_UNREAD or any(limit.judge(extreme) != status for extreme in extremes):
         return CheckCase(name, "inconclusive", f"{message} {_REPLIES_MIGHT_OVERTURN}", figure)
     return CheckCase(name, status, message, figure)
 
@@ -195,7 +195,9 @@ def _extremes(run: Arm, metric: str, figure: Figure) -> tuple[float, list[Estima
     if measure := PROBES[run.probe].measures.get(metric):
         scores = run.scores(metric)
         unread = unread_share(scores)
-        return unread, [level(fill_unread(scores, high), measure.groups) for high in (False, True) if unread]
+        return unread, [
+            mean_score(fill_unread(scores, high), measure.groups) for high in (False, True) if unread
+        ]
     ungraded = PROBES[run.probe].ungraded
     affected = sum(u.outcomes["ok"] < sum(u.outcomes.values()) or any(ungraded(u.record)) for u in run.units)
     found = figure.estimate
@@ -280,7 +282,7 @@ def _check_regression(
     base: Arm, new: Arm, found: Difference, tolerance: float, count: int, same: bool
 ) -> CheckCase:
     name, change = f"{found.name}: no regression", found.change
-    if found.gain.value is None or found.unread > MOST_UNREAD:
+    if found.gain.value is None or found.unread > MAX_UNREAD:
         return CheckCase(name, "inconclusive", found.doubt, change)
     if same:
         return CheckCase(

@@ -11,11 +11,11 @@ from pathlib import Path
 from knowdo.analysis.arms import UNREAD, Arm, Spending, paired_arms, unshared_probes
 from knowdo.analysis.differences import Difference, comparable_metrics, difference_in, paired_metrics
 from knowdo.core.errors import InputError, one_line, unknown_name
-from knowdo.core.results import tidy
+from knowdo.core.results import round_noise
 from knowdo.core.types import Json
 from knowdo.probes.registry import PROBES
 from knowdo.runs import store
-from knowdo.runs.resume import outdated
+from knowdo.runs.resume import why_outdated
 
 Prices = Mapping[str, tuple[float, float]]
 """The price of a million input and a million output tokens, by model. The key "" covers all other models."""
@@ -23,7 +23,7 @@ Prices = Mapping[str, tuple[float, float]]
 FORMAT = 1
 
 
-def prices(given: str | Sequence[str] | None, models: Iterable[str]) -> Prices:
+def parse_prices(given: str | Sequence[str] | None, models: Iterable[str]) -> Prices:
     """Parse the values of `--price`. A model that one names must be among `models`."""
     found, known = {}, set(models)
     for text in [given] if isinstance(given, str) else given or ():
@@ -55,12 +55,12 @@ def price_of(spending: Spending, prices: Prices) -> float | None:
 def cost_summary(spending: Spending, prices: Prices) -> Json:
     """The cost of one sample, as it is written in `summary.json`."""
     return {
-        "calls": tidy(spending.calls),
-        "input_tokens": tidy(sum(read for read, _ in spending.tokens.values())),
-        "output_tokens": tidy(sum(written for _, written in spending.tokens.values())),
+        "calls": round_noise(spending.calls),
+        "input_tokens": round_noise(sum(read for read, _ in spending.tokens.values())),
+        "output_tokens": round_noise(sum(written for _, written in spending.tokens.values())),
         "estimated": spending.estimated,
         "seconds": round(spending.seconds, 3),
-        "money": tidy(price_of(spending, prices)),
+        "money": round_noise(price_of(spending, prices)),
     }
 
 
@@ -147,7 +147,7 @@ def compare(
         m for group in arms.values() for one in group for m in (one.plan["model"], *one.spending.tokens)
     }
     return Comparison(
-        probes, count, prices(price_flags, models), {} if wanted else left_out, _outdated(folders)
+        probes, count, parse_prices(price_flags, models), {} if wanted else left_out, _outdated(folders)
     )
 
 
@@ -155,6 +155,6 @@ def _outdated(folders: Sequence[Path]) -> dict[str, str]:
     found = {}
     for folder in folders:
         with store.reading(folder) as db:
-            if why := outdated(db):
+            if why := why_outdated(db):
                 found[str(folder)] = why
     return found

@@ -9,9 +9,9 @@ from knowdo.core.results import Estimate, Figure
 from knowdo.core.types import Json
 from knowdo.probes.base import Measure
 from knowdo.probes.registry import PROBES
-from knowdo.probes.verdicts import MOST_UNREAD
 from knowdo.stats import paired
-from knowdo.stats.effects import combined, widened
+from knowdo.stats.effects import bonferroni_widen, weighted_sum
+from knowdo.stats.gap import MAX_UNREAD
 from knowdo.stats.paired import Scored
 
 Change = Literal["better", "worse", "not_shown", "inconclusive"]
@@ -47,7 +47,7 @@ class Difference:
         """Why the difference cannot be trusted, or "" if it can."""
         if self.change.estimate.value is None:
             return "No item gives a value for it in both runs."
-        if self.unread > MOST_UNREAD:
+        if self.unread > MAX_UNREAD:
             return f"{self.unread:.0%} of one run's replies could not be read."
         least, most = self.gains
         if (self.gain.above(0) and not least.above(0)) or (self.gain.below(0) and not most.below(0)):
@@ -115,7 +115,9 @@ def _unpaired_difference(base: Arm, other: Arm, metric: str, comparisons: int) -
     """
     old, new = _figure(base, metric), _figure(other, metric)
     share = old.share and new.share
-    change = widened(combined({0: old.estimate, 1: new.estimate}, {0: -1, 1: 1}), comparisons, 2 - share)
+    change = bonferroni_widen(
+        weighted_sum({0: old.estimate, 1: new.estimate}, {0: -1, 1: 1}), comparisons, 2 - share
+    )
     before, after, difference = (Figure(one, share=share) for one in (old.estimate, new.estimate, change))
     measure = Measure(lambda record: (), "higher", share)
     return Difference(base.probe, metric, measure, before, after, difference, (change, change), 0.0)
@@ -130,7 +132,7 @@ def difference_in(base: Arm, other: Arm, metric: str, comparisons: int = 1) -> D
     readable = [
         (a, b) for a, b in zip(old, new, strict=True) if a[1].value is not None and b[1].value is not None
     ]
-    before, after = (paired.level([pair[side] for pair in readable], measure.groups) for side in (0, 1))
+    before, after = (paired.mean_score([pair[side] for pair in readable], measure.groups) for side in (0, 1))
     change = paired.difference(old, new, measure.groups, comparisons)
     unread = max(unread_share(old), unread_share(new))
 

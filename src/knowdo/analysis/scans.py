@@ -13,7 +13,7 @@ from knowdo.runs import store
 from knowdo.scans import results
 from knowdo.scans.metrics import METRICS, figure_of
 from knowdo.scans.results import Scan
-from knowdo.stats.intervals import SHARE, TAIL, clustered, independent_difference
+from knowdo.stats.intervals import SHARE, TAIL, clustered_ratio, independent_difference
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class ScanComparison:
         return {"format": FORMAT, "comparisons": self.comparisons, "probes": {"scan": {"runs": runs}}}
 
 
-def loaded(folders: Sequence[Path]) -> list[Scan]:
+def load_scans(folders: Sequence[Path]) -> list[Scan]:
     """The scans in these folders, or an empty list if they hold audits. A mixture is an error."""
     scans: dict[Path, Scan] = {}
     for folder in folders:
@@ -127,7 +127,7 @@ def scan_difference(base: Scan, other: Scan, metric: str, comparisons: int = 1) 
     lows, highs = zip(*(scan.tally.bounds(METRICS[metric].numerator) for scan in (base, other)), strict=True)
     bounds = min(lows), max(highs)
     change = independent_difference(
-        *(clustered(*scan.tally.sums(metric), bounds, TAIL / comparisons) for scan in (base, other))
+        *(clustered_ratio(*scan.tally.sums(metric), bounds, TAIL / comparisons) for scan in (base, other))
     )
     figures = (
         figure_of(one, bounds == SHARE)

@@ -18,12 +18,12 @@ from knowdo.core.types import Json
 from knowdo.data.files import read_text
 from knowdo.models.secrets import redact
 from knowdo.probes.registry import PROBES
-from knowdo.probes.verdicts import MOST_UNREAD
 from knowdo.runs import store
-from knowdo.runs.options import Options, spec
-from knowdo.runs.results import Findings, ProbeFindings, findings
+from knowdo.runs.options import Options, parse_remedy
+from knowdo.runs.results import Findings, ProbeFindings, read_findings
 from knowdo.runs.store import SWEEP
-from knowdo.stats.effects import combined, widened
+from knowdo.stats.effects import bonferroni_widen, weighted_sum
+from knowdo.stats.gap import MAX_UNREAD
 
 FORMAT = 1
 
@@ -55,7 +55,7 @@ class SweepPlan:
     """The options of each audit, by folder."""
 
 
-def swept(options: Options) -> SweepPlan:
+def plan_sweep(options: Options) -> SweepPlan:
     """Plan a sweep. With remedies, each value is also audited without them."""
     assert options.sweep
     ((key, values),) = options.sweep.items()
@@ -74,7 +74,7 @@ def swept(options: Options) -> SweepPlan:
 def _options_at(options: Options, key: str, value: str) -> Options:
     """The options of the audit in which `key` has this value."""
     scope, _, name = key.partition(".")
-    specs, changes = [spec(given) for given in options.remedies], dict[str, object]()
+    specs, changes = [parse_remedy(given) for given in options.remedies], dict[str, object]()
     if key == "model":
         changes["model"] = value
     elif name and scope in (one.name for one in specs):
@@ -136,8 +136,8 @@ class PointResult:
     def doubt(self) -> str:
         """Why these results cannot be trusted, or "" if they can."""
         for found in filter(None, (self.findings, self.bare)):
-            if found.outcomes["ok"] < (1 - MOST_UNREAD) * sum(found.outcomes.values()):
-                return f"Over {MOST_UNREAD:.0%} of the replies could not be read."
+            if found.outcomes["ok"] < (1 - MAX_UNREAD) * sum(found.outcomes.values()):
+                return f"Over {MAX_UNREAD:.0%} of the replies could not be read."
         return self.gain.doubt if self.gain else ""
 
 
@@ -181,7 +181,7 @@ class ProbeCurve:
         series = {name: [result.figure(name) for result in self.results] for name in names}
         return {
             name: Figure(
-                combined({0: figures[0].estimate, 1: figures[to].estimate}, {0: -1, 1: 1}),
+                weighted_sum({0: figures[0].estimate, 1: figures[to].estimate}, {0: -1, 1: 1}),
                 share=figures[0].share,
             )
             for name, figures in (({"gain": self.gains} if self.remedied else {}) | series).items()
@@ -207,7 +207,7 @@ class ProbeCurve:
             )
         for to, tests in ((-1, 1), *((at, len(self.results) - 1) for at in range(1, len(self.results) - 1))):
             known = {name: one.estimate for name, one in self._changes(to).items() if one.interval}
-            corrected = {name: widened(one, tests * len(known)) for name, one in known.items()}
+            corrected = {name: bonferroni_widen(one, tests * len(known)) for name, one in known.items()}
             moved = [
                 f"{names.get(name, name)} {'rises' if one.above(0) else 'falls'}"
                 for name, one in corrected.items()
@@ -268,7 +268,7 @@ class Sweep:
         }
 
 
-def loaded(folder: Path, listing: Listing) -> Sweep:
+def load_sweep(folder: Path, listing: Listing) -> Sweep:
     """Read the results of the sweep in this folder, as far as they exist."""
     names = [name for point in listing.points for name in (point.run, point.bare) if name]
     runs = {name: found for name in dict.fromkeys(names) if (found := _stored_findings(folder / name))}
@@ -287,7 +287,7 @@ def _stored_findings(folder: Path) -> Findings | None:
     if not (folder / "run.db").is_file():
         return None
     with store.reading(folder) as db:
-        return findings(db) if db.get("plan") else None
+        return read_findings(db) if db.get("plan") else None
 
 
 def _point_result(folder: Path, runs: Mapping[str, Findings], point: SweepPoint, probe: str) -> PointResult:

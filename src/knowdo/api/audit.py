@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
-from knowdo.analysis.sweep import Listing, loaded, read_listing, swept
+from knowdo.analysis.sweep import Listing, load_sweep, plan_sweep, read_listing
 from knowdo.api.results import (
     INTERRUPTED,
     CommandResult,
@@ -31,10 +31,10 @@ from knowdo.runs import runner, store
 from knowdo.runs.cached_model import Budget
 from knowdo.runs.dry_run import estimate, total_estimate
 from knowdo.runs.model_pool import AGENT, JUDGE, ModelPool
-from knowdo.runs.options import Options, merged
+from knowdo.runs.options import Options, merge_options
 from knowdo.runs.plan import Plan, make_plan
 from knowdo.runs.ray_cluster import connected, make_pool
-from knowdo.runs.results import Findings, findings
+from knowdo.runs.results import Findings, read_findings
 from knowdo.runs.resume import ResumeMismatch, check_resumable
 
 Remedies = str | Sequence[str | Mapping[str, Any]]
@@ -133,7 +133,7 @@ def read_arguments(
     names = {role: model_name(function) for role, function in functions.items()}
     given = {**others, **models, **names}
     path = Path(config) if config else None
-    return Arguments(merged(given, path), given, path, functions)
+    return Arguments(merge_options(given, path), given, path, functions)
 
 
 def run_audit(arguments: Arguments, progress: bool) -> CommandResult[Findings | Page]:
@@ -193,7 +193,7 @@ def _run_job(
         except KnowdoError as error:
             stop = error
         if not db.is_empty() or stop is None:
-            result = _write_report(findings(db), folder)
+            result = _write_report(read_findings(db), folder)
             if isinstance(stop, InputError):
                 raise InputError(f"{stop} What was finished is kept in {folder}.")
             return replace(result, stop=stop and with_resume_hint(stop, sweep_folder or folder))
@@ -204,7 +204,7 @@ def _run_job(
 def rebuild_audit(folder: Path) -> CommandResult[Findings]:
     """Write a stored audit's summary and report again, without calling a model."""
     with store.reading(folder) as db:
-        found = findings(db)
+        found = read_findings(db)
     return _write_report(found, folder)
 
 
@@ -218,7 +218,7 @@ def _plan_sweep(arguments: Arguments) -> _SweepJob:
     options, given = arguments.options, arguments.given
     if options.until:
         raise InputError("--until would give each value of --sweep different samples. Drop one of the two.")
-    found = swept(options)
+    found = plan_sweep(options)
     key = found.listing.key
     if any(key in (name, name.rpartition(".")[2]) for name in given.get("settings") or {}) or (
         key in ("model", "samples") and given.get(key) is not None
@@ -276,7 +276,7 @@ def rebuild_sweep(folder: Path) -> CommandResult[Page] | None:
 
 
 def _write_sweep_report(folder: Path, listing: Listing) -> CommandResult[Page]:
-    sweep = loaded(folder, listing)
+    sweep = load_sweep(folder, listing)
     page, summary = sweep_report.page(sweep), sweep.summary()
     files.write_page(page, summary, folder)
     return CommandResult(Run(folder, summary), page)

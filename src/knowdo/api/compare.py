@@ -13,7 +13,7 @@ from knowdo.analysis.check import TOLERANCE, CheckCase, CheckResult
 from knowdo.api.results import CommandResult, Run, StrPath, check_comparison_folder, folder_of, new_folder
 from knowdo.core.errors import InputError
 from knowdo.data import permissions
-from knowdo.data.files import expanded
+from knowdo.data.files import expand_user
 from knowdo.report import check as check_report
 from knowdo.report import compare as compare_report
 from knowdo.report import files, ownership
@@ -52,15 +52,15 @@ def run_compare(
     """Compare audits or scans with the first, and write the report."""
     if len(folders := [folder_of(run) for run in runs]) < 2:
         raise InputError("compare needs two runs or more; the first is the baseline.")
-    if scanned := scans.loaded(folders):
+    if scanned := scans.load_scans(folders):
         if prices:
             raise InputError("--price is for audits; a scan holds no tokens. Leave it out.")
         contrasts = scans.compare(scanned, metrics)
-        page, summary = compare_report.of_scans(contrasts), contrasts.summary()
+        page, summary = compare_report.scans_page(contrasts), contrasts.summary()
     else:
         found = audits.compare(folders, metrics, prices)
         page, summary = compare_report.page(found), found.summary()
-    folder = check_comparison_folder(summary, expanded(out)) if out else new_folder("compare")
+    folder = check_comparison_folder(summary, expand_user(out)) if out else new_folder("compare")
     files.write_page(page, summary, folder)
     return CommandResult(Run(folder, summary), page)
 
@@ -93,7 +93,7 @@ def run_check(
 ) -> CheckResult:
     """Test a run, and write the JUnit and Markdown files that are named."""
     reports = {
-        expanded(path): render
+        expand_user(path): render
         for path, render in ((junit, check_report.junit), (markdown, check_report.markdown))
         if path
     }

@@ -1,22 +1,24 @@
 """`knowdo fix`: searching for remedies that help, and writing the report and `guard.toml`."""
 
+import tomllib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from knowdo.analysis.compare import Prices, prices
+from knowdo.analysis.compare import Prices, parse_prices
 from knowdo.analysis.fix.guard_config import guard_file
 from knowdo.analysis.fix.halving import SearchContext, samples_of
-from knowdo.analysis.fix.outcome import Search
-from knowdo.analysis.fix.search import DEFAULT_PROBES, SearchTask, estimate, search, split_budget, tasks
+from knowdo.analysis.fix.outcome import FixResult
+from knowdo.analysis.fix.search import DEFAULT_PROBES, SearchTask, estimate, plan_tasks, search, split_budget
 from knowdo.api.audit import Arguments, AuditJob, Remedies, make_job, read_arguments
 from knowdo.api.results import CommandResult, Run, StrPath, output_folder, with_resume_hint
 from knowdo.core.concurrency import wait_for
 from knowdo.core.errors import InputError, Stopped
 from knowdo.core.types import Json
 from knowdo.data import permissions
-from knowdo.models.registry import reads
+from knowdo.models.registry import model_inputs
 from knowdo.models.secrets import redact
 from knowdo.probes.registry import PROBES
 from knowdo.report import files, ownership
@@ -24,7 +26,7 @@ from knowdo.report import fix as fix_report
 from knowdo.report.page import Page
 from knowdo.report.terminal import progress_display
 from knowdo.runs.cached_model import Budget
-from knowdo.runs.options import spec, stored
+from knowdo.runs.options import encode_layer, parse_remedy
 from knowdo.runs.plan import can_grade
 
 
@@ -90,14 +92,14 @@ def plan_fix(arguments: Arguments, own: float, price_texts: str | Sequence[str] 
     options = arguments.options
     if key := next((name for name in ("sweep", "until", "ray") if getattr(options, name)), None):
         raise InputError(f"{arguments.config} has the key {key}, which only audit can use. Remove it.")
-    remedies = [spec(remedy) for remedy in options.remedies]
+    remedies = [parse_remedy(remedy) for remedy in options.remedies]
     if not (options.probes or options.scenario or options.data):
-        inputs = reads(options.model_named)
+        inputs = model_inputs(options.model_named)
         defaults = [n for n in DEFAULT_PROBES if PROBES[n].needs in inputs and can_grade(PROBES[n], options)]
         options = options.model_copy(update={"probes": defaults or ["tictactoe"]})
     audit = make_job(options, arguments.functions, apply_remedies=False)
     models = {audit.plan.agent.model, *(one.values["model"] for one in remedies if one.values.get("model"))}
-    return FixJob(audit, tasks(audit.plan, options, remedies, own), prices(price_texts, models))
+    return FixJob(audit, plan_tasks(audit.plan, options, remedies, own), parse_prices(price_texts, models))
 
 
 def estimate_fix(job: FixJob) -> Json:
@@ -113,18 +115,20 @@ def run_fix(job: FixJob, progress: bool) -> CommandResult[Page]:
     first = job.tasks[0]
     request = {  # stored with the search, which is resumed only if these are unchanged
         "--probe": [task.probe for task in job.tasks],
-        "--with": [{"name": one.name, **stored(one.layer()), **one.model_values} for one in first.named],
+        "--with": [
+            {"name": one.name, **encode_layer(one.layer()), **one.model_values} for one in first.named
+        ],
         "--own": first.least_own,
         "--samples": [samples_of(task.confirm) for task in job.tasks],
         "--max-calls": options.max_calls,
     }
 
-    async def search_all(context: SearchContext) -> Search:
+    async def search_all(context: SearchContext) -> FixResult:
         targets = {
             task.probe: await search(task, task_budget, context)
             for task, task_budget in zip(job.tasks, task_budgets, strict=True)
         }
-        return Search(plan.agent.model, targets, job.prices)
+        return FixResult(plan.agent.model, targets, job.prices)
 
     try:
         with progress_display(progress) as display:
@@ -142,6 +146,15 @@ def run_fix(job: FixJob, progress: bool) -> CommandResult[Page]:
 
 
 def _write_guard(path: Path, text: str) -> None:
-    if not ownership.is_free(path, lambda old: ownership.is_sealed(old) or old == text.encode()):
+    if ownership.is_free(path, ownership.is_sealed):
+        files.write_text(path, ownership.sealed(text))
+    elif not ownership.is_free(path, lambda old: _is_same_but_for_seed(old, text)):
         raise InputError(f"{path} was edited, so it is kept. To get a new one, move it and run again.")
-    files.write_text(path, ownership.sealed(text))
+
+
+def _is_same_but_for_seed(old: bytes, new: str) -> bool:
+    """Whether a file has the new one's values, without its `seed`. The first release wrote no seed or seal."""
+    values = {key: value for key, value in tomllib.loads(new).items() if key != "seed"}
+    with suppress(ValueError, RecursionError):
+        return tomllib.loads(old.decode()) == values
+    return False

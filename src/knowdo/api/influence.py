@@ -8,7 +8,7 @@ from knowdo.api.results import CommandResult, Run, output_folder, with_resume_hi
 from knowdo.core.errors import InputError, unknown_name
 from knowdo.core.extras import require
 from knowdo.core.settings import validated
-from knowdo.data.files import Source, expanded
+from knowdo.data.files import Source, expand_user
 from knowdo.data.items.corpus import CORPUS_ROLES, QUERY_ROLES, read_queries
 from knowdo.data.items.sheets import Notes
 from knowdo.models.registry import model_name
@@ -16,8 +16,8 @@ from knowdo.report import files, influence
 from knowdo.report.page import Page
 from knowdo.report.terminal import progress_display
 from knowdo.runs.store import INFLUENCE
-from knowdo.train.influence.patterns import patterns
-from knowdo.train.influence.store import InfluenceSettings, opened
+from knowdo.train.influence.patterns import classify_queries
+from knowdo.train.influence.store import InfluenceSettings, open_scores
 
 
 def run_influence(
@@ -38,15 +38,15 @@ def run_influence(
     query_columns, corpus_columns = (
         {r: name for r, name in columns.items() if r in roles} for roles in (QUERY_ROLES, CORPUS_ROLES)
     )
-    questions = read_queries(Source((expanded(queries),), query_columns), notes)
+    questions = read_queries(Source((expand_user(queries),), query_columns), notes)
     require("local", "Influence")
-    from knowdo.train.influence.tracing import InfluenceJob, trace
+    from knowdo.train.influence.tracing import InfluenceJob, trace_influence
 
     folder = output_folder("influence", out, model, "influence-")
     try:
         with progress_display(True) as display:
-            source = Source(tuple(map(expanded, corpus)), corpus_columns)
-            trace(InfluenceJob(model, source, questions, checked, seed, notes), folder, display)
+            source = Source(tuple(map(expand_user, corpus)), corpus_columns)
+            trace_influence(InfluenceJob(model, source, questions, checked, seed, notes), folder, display)
     except KeyboardInterrupt as error:
         raise with_resume_hint(error, folder) from None
     finally:
@@ -61,10 +61,10 @@ def rebuild_influence(folder: Path) -> CommandResult[Page] | None:
 
 
 def _write_report(folder: Path) -> CommandResult[Page]:
-    with opened(folder) as store:
+    with open_scores(folder) as store:
         if not store.done:
             raise InputError(f"{folder} has no scores yet. Run its command again.")
-        found = patterns(store)
+        found = classify_queries(store)
     summary = found.summary()
     files.write_page(influence.page(found), summary, folder)
     return CommandResult(Run(folder, summary), influence.page(found, quoted=3))  # the terminal shows fewer

@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeVar
 from knowdo.core.errors import InputError, KnowdoError, Stopped
 from knowdo.core.extras import require
 from knowdo.core.types import Json
-from knowdo.data.files import expanded
+from knowdo.data.files import expand_user
 from knowdo.report import frames
 from knowdo.runs import store
 
@@ -43,7 +43,7 @@ class Run:
         """Write each chart of the report as SVG and as PNG."""
         from knowdo.report import pictures
 
-        return pictures.save(self.path / "report.html", expanded(folder))
+        return pictures.save(self.path / "report.html", expand_user(folder))
 
     def _repr_html_(self) -> str | None:
         """Show the report in a notebook, inside a frame so that the notebook's styles leave it alone."""
@@ -93,13 +93,13 @@ def load(folder: StrPath) -> Run:
 
 def folder_of(run: Run | StrPath) -> Path:
     """The folder of a run, given the run, its folder, or a file in that folder."""
-    path = run.path if isinstance(run, Run) else expanded(run)
+    path = run.path if isinstance(run, Run) else expand_user(run)
     return path.parent if path.is_file() else path
 
 
 def output_folder(command: str, out: StrPath | None, name: str, prefix: str = "") -> Path:
     """The user's `out` if the command may write there, or else a new folder that is named after `name`."""
-    return check_folder(command, expanded(out)) if out else new_folder(name, prefix)
+    return check_folder(command, expand_user(out)) if out else new_folder(name, prefix)
 
 
 def new_folder(name: str, prefix: str = "") -> Path:

@@ -23,9 +23,9 @@ from knowdo.core.concurrency import wait_for
 from knowdo.core.errors import InputError, Stopped
 from knowdo.core.settings import token_limit, validated
 from knowdo.data import permissions
-from knowdo.data.files import expanded
+from knowdo.data.files import expand_user
 from knowdo.models.gate import read_gate
-from knowdo.models.registry import KINDS, has_server, model_name, reads
+from knowdo.models.registry import KINDS, has_server, model_inputs, model_name
 from knowdo.report import export as export_report
 from knowdo.report import files
 from knowdo.report import scan as scan_report
@@ -34,17 +34,17 @@ from knowdo.report.terminal import progress_display
 from knowdo.runs import store
 from knowdo.runs.cached_model import Budget, CachedModel, TokenLimit
 from knowdo.runs.model_pool import JUDGE, WORKERS, ModelPool, ModelSpec
-from knowdo.runs.plan import measured
+from knowdo.runs.plan import result_settings
 from knowdo.runs.ray_cluster import connected, make_pool
-from knowdo.runs.resume import claim
+from knowdo.runs.resume import store_or_match
 from knowdo.runs.runner import Progress
 from knowdo.scans import results, scanner
 from knowdo.scans import store as scan_store
 from knowdo.scans.choices import columns as column_roles
-from knowdo.scans.judge import Judged, Reservoir, judge
+from knowdo.scans.judge import JudgeResult, Reservoir, judge
 from knowdo.scans.metrics import OnFinding
 from knowdo.scans.verdict import summary
-from knowdo.traces.files import is_export, sources
+from knowdo.traces.files import find_sources, is_export
 
 _DEFAULT_JUDGE_CALLS = 200
 _MAX_JUDGE_CALLS = 100_000
@@ -129,8 +129,8 @@ def run_scan(given: ScanArguments) -> tuple[CommandResult[Page], int]:
     If the judge is stopped early, the stop is returned with the results rather than raised.
     """
     question, judge_job = _make_question(given), _make_judge_job(given)
-    out = _check_out(expanded(given.out), question.paths) if given.out else None
-    target = _check_export(expanded(given.export), question.paths) if given.export else None
+    out = _check_out(expand_user(given.out), question.paths) if given.out else None
+    target = _check_export(expand_user(given.export), question.paths) if given.export else None
     is_new = not out or not out.exists()
     folder = out or new_folder(Path(question.paths[0]).stem, "scan-")
     try:
@@ -138,7 +138,7 @@ def run_scan(given: ScanArguments) -> tuple[CommandResult[Page], int]:
             stop = _scan_into(db, folder, question, judge_job, given.progress, bool(given.ray))
             found = results.read(db, folder)
             result = _write_report(found, folder)
-            findings = (one for cost in found.costs for one in scan_store.of_kind(db, cost.kind))
+            findings = (one for cost in found.costs for one in scan_store.findings_of_kind(db, cost.kind))
             items = export_report.export(findings, target) if target else 0
     except (InputError, KeyboardInterrupt) as error:
         _discard_if_empty(folder, is_new)
@@ -152,18 +152,18 @@ def rebuild_scan(folder: Path) -> CommandResult[Page] | None:
         return _write_report(results.read(db, folder), folder) if db.is_scan() else None
 
 
-def _make_question(given: ScanArguments) -> scanner.Question:
+def _make_question(given: ScanArguments) -> scanner.ScanRequest:
     logs = [one for log in given.logs for one in ([log] if isinstance(log, str | PathLike) else log)]
     if not logs or not all(map(os.fspath, logs)):
         raise InputError("Name a log to scan: a file, a folder, or - for standard input.")
-    paths = tuple(str(expanded(log)) for log in logs)
-    sources(paths, lambda _: None)  # notes any private log, so that what is written can be private too
-    return scanner.Question(
+    paths = tuple(str(expand_user(log)) for log in logs)
+    find_sources(paths, lambda _: None)  # notes any private log, so that what is written can be private too
+    return scanner.ScanRequest(
         paths,
-        column_roles.checked(given.columns or {}),
+        column_roles.validate_roles(given.columns or {}),
         _names(given.by),
         _names(given.options),
-        read_gate(expanded(given.gate)) if given.gate else None,
+        read_gate(expand_user(given.gate)) if given.gate else None,
     )
 
 
@@ -185,7 +185,7 @@ def _make_judge_job(given: ScanArguments) -> _JudgeJob | None:
         return None
     name = model_name(given.judge)
     kind = KINDS[name.partition(":")[0]]
-    if "text" not in reads(name):
+    if "text" not in model_inputs(name):
         raise InputError(f"{name} reads no text, so it cannot judge. Name a language model.")
     if given.base_url and not has_server(kind):
         raise InputError(
@@ -249,20 +249,22 @@ def _write_report(found: results.Scan, folder: Path) -> CommandResult[Page]:
 def _scan_into(
     db: store.Store,
     folder: Path,
-    question: scanner.Question,
+    question: scanner.ScanRequest,
     judge_job: _JudgeJob | None,
     progress: bool,
     use_ray: bool,
 ) -> Stopped | None:
-    writer, sample = scan_store.Writer(db), Reservoir(judge_job.calls) if judge_job else None
+    writer, sample = scan_store.ScanWriter(db), Reservoir(judge_job.calls) if judge_job else None
     with progress_display(progress) as display:
         scanned = scanner.scan(question, sample, writer.report, partial(_show_reading, display), use_ray)
-        stored, judged = scanned.ledger, None
+        stored, judged = scanned.record, None
         if judge_job and sample:
             judged = wait_for(
                 judge_job.pool.closing(_run_judge(judge_job, sample, db, folder, writer.report, display))
             )
-            done = scan_store.Judging(judge_job.spec.model, sample.seen, dict(judged.grades), not judged.stop)
+            done = scan_store.JudgeRecord(
+                judge_job.spec.model, sample.seen, dict(judged.grades), not judged.stop
+            )
             stored = replace(stored, judging=done)
     writer.save(stored, scanned.tally(question, judged))
     return judged.stop if judged else None
@@ -280,12 +282,12 @@ async def _run_judge(
     folder: Path,
     report: OnFinding,
     display: Progress,
-) -> Judged:
+) -> JudgeResult:
     spec, pool = judge_job.spec, judge_job.pool
     model = pool.model(JUDGE, spec)
     assert model is not None
-    identity = {"model": spec.model, **measured(spec.settings), **model.identity}
-    claim(db, "judge identity", {JUDGE: identity}, folder)
+    identity = {"model": spec.model, **result_settings(spec.settings), **model.identity}
+    store_or_match(db, "judge identity", {JUDGE: identity}, folder)
     db.forget(db.failed_keys())
     limit = TokenLimit(db, JUDGE, pool.subject(JUDGE, spec).default_max_tokens, [judge_job.max_tokens])
     budget = Budget(None, judge_job.tokens)

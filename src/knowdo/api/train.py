@@ -18,31 +18,31 @@ from knowdo.runs.options import Options
 from knowdo.runs.results import Findings
 from knowdo.runs.resume import ResumeMismatch
 from knowdo.train import checks, run, verifier
-from knowdo.train.engine.distributed import join
-from knowdo.train.engine.folder import claimed
-from knowdo.train.engine.loop import Length
-from knowdo.train.job import Job
-from knowdo.train.rerun import check_nothing_lost
+from knowdo.train.engine.distributed import init_distributed
+from knowdo.train.engine.folder import lock_folder
+from knowdo.train.engine.loop import TrainingLength
+from knowdo.train.job import TrainingJob
+from knowdo.train.run import check_nothing_lost
 
 _EXPORT_STEPS = 100
 
 
-def train(job: Job, length: Length, folder: Path) -> CommandResult[Page] | None:
+def train(job: TrainingJob, length: TrainingLength, folder: Path) -> CommandResult[Page] | None:
     """Train, audit and report. Under torchrun only the first process reports, and the others return None."""
-    distributed = join(job.local.device)
+    distributed = init_distributed(job.local.device)
     if Path(job.name).expanduser().resolve() == folder.resolve():
         raise InputError(f"{folder} holds the model that training starts from. Use another --out.")
-    if job.settings.shard and distributed.size == 1:
+    if job.settings.shard and distributed.world_size == 1:
         raise InputError(
             "shard splits the weights over processes, and there is only one. Use torchrun, or drop it."
         )
     check_nothing_lost(job, length, folder)
-    with claimed(folder) if distributed.leads else nullcontext():
+    with lock_folder(folder) if distributed.is_main_process else nullcontext():
         try:
-            with train_report.progress(distributed.leads, job.notes) as on_step:
+            with train_report.progress(distributed.is_main_process, job.notes) as on_step:
                 record = run.train(job, length, folder, distributed, on_step)
             distributed.leave()
-            if not distributed.leads:
+            if not distributed.is_main_process:
                 return None
             gc.collect()
             sides = {"before": job.model, "after": f"hf:{folder}"} if job.audit else {}
@@ -55,7 +55,10 @@ def train(job: Job, length: Length, folder: Path) -> CommandResult[Page] | None:
             if audits:
                 with suppress(InputError):  # no reply could be read, as the report then says
                     compared = compare.compare([folder / "audit" / side for side in sides], [], None)
-            checked, judged = checks.compared(job, str(folder)), verifier.tested(job, str(folder))
+            checked, judged = (
+                checks.compare_models(job, str(folder)),
+                verifier.evaluate_verifier(job, str(folder)),
+            )
             report = train_report.TrainingReport(job, record, audits, compared, checked, judged)
         except KeyboardInterrupt:
             raise Stopped("Interrupted. Run the same command to resume from the last checkpoint.") from None
@@ -77,11 +80,11 @@ def _audit(options: Options, model: str, folder: Path) -> Findings:
     return result.report
 
 
-def export(job: Job, steps: int | None, path: Path) -> int:
+def export(job: TrainingJob, steps: int | None, path: Path) -> int:
     """Write the training conversations as JSON Lines, and return how many there are."""
     if steps and job.items:
         raise InputError("--export writes each example of this data once. Leave out --steps.")
-    lines = (json.dumps(chat) + "\n" for chat in run.exported(job, steps or _EXPORT_STEPS))
+    lines = (json.dumps(chat) + "\n" for chat in run.export_examples(job, steps or _EXPORT_STEPS))
     count = 0
 
     def is_same(content: bytes) -> bool:

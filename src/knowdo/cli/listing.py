@@ -13,7 +13,7 @@ from knowdo.guard.settings import GuardSettings
 from knowdo.models.registry import KINDS
 from knowdo.probes.registry import PROBES
 from knowdo.remedies.registry import REMEDIES
-from knowdo.runs.plan import MODEL_PRESETS, fitting
+from knowdo.runs.plan import MODEL_PRESETS, fitting_probes
 from knowdo.train.influence.store import InfluenceSettings
 from knowdo.train.settings import SETTINGS
 
@@ -34,7 +34,7 @@ def catalogue() -> Json:
                 "about": remedy.about,
                 "buffers": remedy.buffers,
                 "trainable": remedy.trainable,
-                "probes": fitting(remedy),
+                "probes": fitting_probes(remedy),
                 "settings": _describe_fields(remedy.settings),
             }
             for name, remedy in REMEDIES.items()
@@ -79,7 +79,7 @@ def show(console: Console) -> None:
             )
         console.print()
     for name, remedy in REMEDIES.items():
-        about = f"  {remedy.about} For {', '.join(fitting(remedy))}."
+        about = f"  {remedy.about} For {', '.join(fitting_probes(remedy))}."
         _print_section(console, Text.assemble((f"--with {name}", "bold"), about), remedy.settings)
         console.print()
     for settings in dict.fromkeys(KINDS.values()):

@@ -135,7 +135,7 @@ def print_result(result: "CommandResult[Findings | Page]", as_json: bool) -> Non
     elif isinstance(result.report, Page):
         terminal.show_page(result.report, Console())
     else:
-        terminal.show(result.report, Console())
+        terminal.show_audit(result.report, Console())
     print_path("Report", result.finished().path / "report.html", as_json)
 
 

@@ -92,5 +92,5 @@ def check(
     if as_json:
         print_json(found.summary())
     else:
-        terminal.show_gate(found, Console())
+        terminal.show_check(found, Console())
     raise Exit(_EXIT_STATUS[found.status])

@@ -243,14 +243,14 @@ def workflows(
     as_json: o.AsJson = False,
 ) -> None:
     """Extract routines of tool calls from successful episodes. They are for workflow-memory."""
-    from knowdo.data.files import expanded
+    from knowdo.data.files import expand_user
     from knowdo.data.workflows import FORMAT, check_replaceable, write_workflows
     from knowdo.report.page import printable
-    from knowdo.train.workflows import ROLES, from_sources
+    from knowdo.train.workflows import COLUMN_ROLES, induce_workflows
 
-    path, columns, last = expanded(out), o.parse_column_lists(column), time.monotonic()
-    for role in columns.keys() - set(ROLES):
-        raise unknown_name("role", role, ROLES)
+    path, columns, last = expand_user(out), o.parse_column_lists(column), time.monotonic()
+    for role in columns.keys() - set(COLUMN_ROLES):
+        raise unknown_name("role", role, COLUMN_ROLES)
     if min_reward is not None and not math.isfinite(min_reward):
         raise InputError("--min-reward must be a finite number.")
     if path.is_dir():
@@ -264,7 +264,7 @@ def workflows(
 
     if not force:
         check_replaceable(path)
-    induced = from_sources(sources, columns, min_reward, progress)
+    induced = induce_workflows(sources, columns, min_reward, progress)
     if not force:
         check_replaceable(path)  # reading may have taken minutes
     write_workflows(path, induced.routines)
@@ -308,14 +308,14 @@ def gate(
     _require_train_extra("sklearn")
     if column and not data:
         raise InputError("--column names a column of --data, and there is none.")
-    from knowdo.data.files import Source, expanded
+    from knowdo.data.files import Source, expand_user
     from knowdo.models.embedder import DEFAULT_EMBEDDER
     from knowdo.models.gate import FILE, FORMAT
     from knowdo.report.page import printable
     from knowdo.train.gate import train_gate
 
-    folder = expanded(out)
-    source = Source(tuple(map(expanded, data)), o.parse_columns(column) or {}) if data else None
+    folder = expand_user(out)
+    source = Source(tuple(map(expand_user, data)), o.parse_columns(column) or {}) if data else None
     name = DEFAULT_EMBEDDER if embedder is None else embedder.removeprefix("hf:")
     trained = train_gate(folder, source, name, samples, seed, _with_progress)
     if as_json:
@@ -360,11 +360,11 @@ def _train(
     from rich.console import Console
 
     from knowdo.api import train as training
-    from knowdo.data.files import expanded
+    from knowdo.data.files import expand_user
     from knowdo.report import terminal
     from knowdo.report.page import printable
-    from knowdo.scans.verdict import counted
-    from knowdo.train.engine.loop import Length
+    from knowdo.scans.verdict import count_of
+    from knowdo.train.engine.loop import TrainingLength
     from knowdo.train.job import TrainOptions, make_job
 
     options = TrainOptions(
@@ -379,20 +379,20 @@ def _train(
         probes=[name.strip() for names in probe or () for name in names.split(",")],
         remedies=with_ or (),
         settings=o.parse_settings(set_),
-        export=export and expanded(export),
+        export=export and expand_user(export),
     )
     job = make_job(options)
     if export:
-        count = training.export(job, steps, expanded(export))
+        count = training.export(job, steps, expand_user(export))
         if as_json:
             print_json({"format": 1, "conversations": count, "notes": job.notes})
         for note in job.notes:
             print(printable(note), file=sys.stderr)
-        print_path(counted(count, "conversation"), export, as_json)
+        print_path(count_of(count, "conversation"), export, as_json)
         return
     assert out
     with stdout_to_stderr():
-        result = training.train(job, Length(steps, minutes or _DEFAULT_MINUTES), expanded(out))
+        result = training.train(job, TrainingLength(steps, minutes or _DEFAULT_MINUTES), expand_user(out))
     if result:
         if as_json:
             print_json(result.run.summary)

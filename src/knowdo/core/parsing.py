@@ -6,12 +6,11 @@ import unicodedata
 from collections.abc import Sequence
 
 from knowdo.core.items import Expected
-from knowdo.core.thinking import split_reasoning as split_reasoning
 
 YES_NO = ("Yes", "No")
-TAG = "ucb_values"
+UCB_TAG = "ucb_values"
 """The tag around the block in which a model lists its UCB values."""
-SOURCE = "Source:"
+CITATION_PREFIX = "Source:"
 """The start of the line in which a remedy cites a document. That line is not part of the answer."""
 
 _NUMBER = (
@@ -52,7 +51,10 @@ _MAX_DECORATIONS = 12
 
 
 # Reading a block of UCB values.
-_VALUES_START, _VALUES_END = re.compile(rf"<{TAG}>", re.I), re.compile(rf"</{TAG}>|ACTION\s*[:=]", re.I)
+_VALUES_START, _VALUES_END = (
+    re.compile(rf"<{UCB_TAG}>", re.I),
+    re.compile(rf"</{UCB_TAG}>|ACTION\s*[:=]", re.I),
+)
 _INFINITE = re.compile(r"\binf(?:inity|inite|ty)?\b|\u221e", re.I)
 _REMARK = re.compile(r"(?<=[\w*$\u221e])[ \t]{1,9}(?:\([^()\n]*\)|(?:#|//).*)")
 _OTHER_QUANTITY = re.compile(r"\b(?!ucb|value)[a-z]+\W*$", re.I)
@@ -224,7 +226,7 @@ def _final_value(working: str) -> float | None:
     return found[0] if len(found) == 1 and not _UNFINISHED.search(result) else None
 
 
-def steps_of(text: str, most: int | None = None) -> tuple[str, ...]:
+def split_steps(text: str, most: int | None = None) -> tuple[str, ...]:
     """Split a solution into lines, or a single line into sentences. Steps are joined to keep to `most`."""
     steps = [line.strip() for line in text.splitlines() if re.search(r"[^\W_]", line)]
     steps = _SENTENCE_END.split(steps[0]) if len(steps) == 1 else steps
@@ -234,7 +236,7 @@ def steps_of(text: str, most: int | None = None) -> tuple[str, ...]:
     )
 
 
-def states(text: str, expected: Sequence[Expected]) -> bool:
+def states_values(text: str, expected: Sequence[Expected]) -> bool:
     """Whether every expected value appears somewhere in the text, ignoring the numbering of lists.
 
     Task generators use this to keep an answer out of its question, so a change here changes the items that

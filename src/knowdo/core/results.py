@@ -11,7 +11,7 @@ ROUGH_BELOW = 30
 Status = Literal["finding", "clear", "does_not_know", "inconclusive"]
 
 
-def tidy(value: float | None) -> float | None:
+def round_noise(value: float | None) -> float | None:
     """Round to twelve digits, which drops the floating-point noise of a sum so that 0.1 reads as 0.1."""
     return None if value is None else float(f"{value:.12g}")
 
@@ -87,12 +87,12 @@ class Figure:
     def summary(self) -> dict[str, Any]:
         """The figure as `summary.json` holds it."""
         return {
-            "value": tidy(self.estimate.value),
-            "low": tidy(self.estimate.low),
-            "high": tidy(self.estimate.high),
+            "value": round_noise(self.estimate.value),
+            "low": round_noise(self.estimate.low),
+            "high": round_noise(self.estimate.high),
             "n": self.estimate.n,
             "rough": self.estimate.rough,
-            **({} if self.chance is None else {"chance": tidy(self.chance)}),
+            **({} if self.chance is None else {"chance": round_noise(self.chance)}),
         }
 
     def __str__(self) -> str:

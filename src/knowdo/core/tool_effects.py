@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from typing import Any, Literal
 
-from knowdo.core.words import ACTING, KINDS, READS, words
+from knowdo.core.words import ACTING, READ_KINDS, VERB_KINDS, words
 
 Effect = Literal["reads", "acts", "unknown"]
 
@@ -33,7 +33,7 @@ _ACTION_VERBS = (ACTING | _VERBS_OR_NOUNS) - {
     "subscribe enrol enroll renew sell withdraw redeem waive settle dispatch provision allocate migrate "
     "restore rotate launch trigger share attach detach unassign reopen resolve uninstall upsert checkin"
 )
-_READ_VERBS = frozenset(word for word, kind in KINDS.items() if kind in READS) - {"open", "pull"}
+_READ_VERBS = frozenset(word for word, kind in VERB_KINDS.items() if kind in READ_KINDS) - {"open", "pull"}
 _READ_VERBS_IF_FIRST = _word_set("load access review check verify convert track grab")
 _FACT_NOUNS = _word_set("status info information details history policy balance summary stats count exists")
 _LEADING_NOUN = re.compile(
@@ -86,7 +86,7 @@ _ERROR_FIELD = re.compile(
 )
 
 
-def hint_of(*definitions: Any) -> bool | None:
+def read_only_hint(*definitions: Any) -> bool | None:
     """MCP's readOnlyHint, from the first of these tool definitions that has one."""
     for definition in definitions:
         annotations = definition.get("annotations") if isinstance(definition, dict) else None

@@ -24,9 +24,9 @@ _FIGURATIVE = frozenset(
     re.findall(r"\w+", "drop track grab push raise lower bump block lock pause extend move invite archive")
 )
 """Verbs that are often only a figure of speech, so they count as an intent only if a tool fits them."""
-READS = frozenset({"read", "compute"})
+READ_KINDS = frozenset({"read", "compute"})
 """The kinds of verb that change nothing."""
-ACTING = frozenset(verb for kind, verbs in _VERBS.items() if kind not in READS for verb in verbs.split())
+ACTING = frozenset(verb for kind, verbs in _VERBS.items() if kind not in READ_KINDS for verb in verbs.split())
 """The verbs of every other kind."""
 _STOP_WORDS = frozenset(
     re.findall(
@@ -53,12 +53,12 @@ def _inflections(verb: str) -> set[str]:
 
 _ROOTS = {form: verb for verbs in _VERBS.values() for verb in verbs.split() for form in _inflections(verb)}
 _ROOTS |= {"sent": "send", "paid": "pay", "frozen": "freeze", "deletion": "delete", "removal": "remove"}
-KINDS = {
+VERB_KINDS = {
     form: kind for kind, verbs in _VERBS.items() for verb in verbs.split() for form in _inflections(verb)
 }
 """The kind of action that each form of a verb stands for."""
-KINDS |= {"sent": "send", "paid": "pay", "written": "change", "wrote": "change", "bought": "create"}
-KINDS |= {"frozen": "change", "ran": "run"}
+VERB_KINDS |= {"sent": "send", "paid": "pay", "written": "change", "wrote": "change", "bought": "create"}
+VERB_KINDS |= {"frozen": "change", "ran": "run"}
 _PHRASAL = re.compile(r"(roll|back)(?:ing|ed)? ((?:\w+ ){0,3}?)(back|up)\b ?", re.I)
 _OPENS_A_CASE = re.compile(
     r"(?:open|fil|rais|log)(?:e|g?ing|g?ed)? (?:an? (?:\w+ )?|new )?"
@@ -74,7 +74,7 @@ def verb_first(phrase: str) -> str:
     """Join a leading phrasal verb into one word, as in a tool's name: "roll it back" to "rollback it"."""
     if match := _PHRASAL.match(phrase):
         joined = (match[1] + match[3]).lower()
-        return f"{joined} {match[2]}{phrase[match.end() :]}" if joined in KINDS else phrase
+        return f"{joined} {match[2]}{phrase[match.end() :]}" if joined in VERB_KINDS else phrase
     return phrase
 
 
@@ -82,10 +82,10 @@ def kind_of(verb: str, phrase: str) -> str:
     """The kind of action that a verb stands for in this phrase. To open a ticket, say, is to create it."""
     if _OPENS_A_CASE.match(phrase):
         return "create"
-    return "pay" if _MOVES_MONEY.match(phrase) else KINDS.get(verb, "")
+    return "pay" if _MOVES_MONEY.match(phrase) else VERB_KINDS.get(verb, "")
 
 
-def figurative(verb: str) -> bool:
+def is_figurative(verb: str) -> bool:
     """Whether the verb is often only a figure of speech."""
     return _ROOTS.get(verb) in _FIGURATIVE
 
@@ -123,6 +123,6 @@ def sentences(text: str) -> Iterator[tuple[int, int]]:
     yield start, len(text)
 
 
-def straight(text: str) -> str:
+def straighten_quotes(text: str) -> str:
     """The text with straight quotation marks. Positions are kept, so that the original can be quoted."""
     return text.replace("\u2019", "'").replace("\u2018", "'").replace("\u201c", '"').replace("\u201d", '"')

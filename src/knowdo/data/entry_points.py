@@ -10,7 +10,7 @@ from knowdo.core.errors import one_line
 T = TypeVar("T")
 
 
-def installed(group: str, kind: type[T], taken: Container[str]) -> dict[str, T]:
+def load_plugins(group: str, kind: type[T], taken: Container[str]) -> dict[str, T]:
     """The plugins in an entry-point group, sorted by name. A broken one is reported and left out."""
     found: dict[str, T] = {}
     for point in sorted(entry_points(group=group), key=lambda one: (one.name, one.value)):

@@ -54,7 +54,7 @@ class Data(Generic[T]):
     """What the user should know about how it was read. No note names a path."""
 
 
-def expanded(path: str | PathLike[str]) -> Path:
+def expand_user(path: str | PathLike[str]) -> Path:
     """The path with `~` expanded. It is left as it is if `~name` names no user."""
     try:
         return Path(path).expanduser()

@@ -19,15 +19,15 @@ from knowdo.data import permissions
 from knowdo.data.files import MAX_BYTES, Data, read_text, read_toml
 
 FORMAT = 1
-MAX_ROUTINES, MAX_STEPS, MAX_NESTING, LONGEST_TEXT = 500, 40, 12, 2000
-TOOL = r"[\w][\w ./:-]{0,79}"
-ARGUMENT = r"[\w.$-]{1,48}"
+MAX_ROUTINES, MAX_STEPS, MAX_NESTING, MAX_TEXT = 500, 40, 12, 2000
+TOOL_PATTERN = r"[\w][\w ./:-]{0,79}"
+ARGUMENT_PATTERN = r"[\w.$-]{1,48}"
 
 _STEP = re.compile(
-    rf"(?P<nested>@?)(?P<name>{TOOL}?) ?(?:\((?P<arguments>.*)\))? ?(?P<repeated>(?<=[ )])repeated)?"
+    rf"(?P<nested>@?)(?P<name>{TOOL_PATTERN}?) ?(?:\((?P<arguments>.*)\))? ?(?P<repeated>(?<=[ )])repeated)?"
     r" ?(?:(?:->|\u2192)(?P<gives>[\w ,{}]+))?"
 )
-_PAIR = re.compile(rf""" ?({ARGUMENT}) ?= ?("[^"]*"|'[^']*'|\[[^\]]*\]|[^,"'=]+?) ?(?:,|$)""")
+_PAIR = re.compile(rf""" ?({ARGUMENT_PATTERN}) ?= ?("[^"]*"|'[^']*'|\[[^\]]*\]|[^,"'=]+?) ?(?:,|$)""")
 _VARIABLE = re.compile(r"\{(\w+)\}")
 _FORM = "Write tool(argument={variable}) -> variable, or @routine."
 _HEADER = """\
@@ -39,7 +39,7 @@ _CHECKSUM_PREFIX = "# Unedited while this matches: "
 
 
 @dataclass(frozen=True)
-class Step:
+class RoutineStep:
     """One line of a routine: a tool call, or a use of another routine."""
 
     name: str
@@ -67,14 +67,14 @@ class Routine:
     """A named sequence of steps, and the keywords by which it is retrieved."""
 
     name: str
-    steps: tuple[Step, ...]
-    calls: tuple[Step, ...]
+    steps: tuple[RoutineStep, ...]
+    calls: tuple[RoutineStep, ...]
     """The steps with every nested routine written out."""
     keywords: tuple[str, ...] = ()
     about: str = ""
 
 
-def inlined(step: Step, calls: Sequence[Step]) -> tuple[Step, ...]:
+def inline_calls(step: RoutineStep, calls: Sequence[RoutineStep]) -> tuple[RoutineStep, ...]:
     """A nested routine's calls, with its variables renamed as `step` says."""
     names = dict(step.arguments)
 
@@ -92,11 +92,11 @@ def inlined(step: Step, calls: Sequence[Step]) -> tuple[Step, ...]:
 
 def read_workflows(path: Path) -> Data[tuple[Routine, ...]]:
     """Read a file of routines. Its digest ignores comments and layout."""
-    routines = parsed(read_toml(path), str(path))
-    return Data(routines, _digest(dumped(routines)))
+    routines = parse_routines(read_toml(path), str(path))
+    return Data(routines, _digest(dump_routines(routines)))
 
 
-def parsed(document: Mapping[str, Any], where: str) -> tuple[Routine, ...]:
+def parse_routines(document: Mapping[str, Any], where: str) -> tuple[Routine, ...]:
     """The routines in a TOML document. `where` names it in error messages."""
     version = document.get("format")
     if type(version) is not int or version < 1:
@@ -137,12 +137,12 @@ def _texts(table: Mapping[str, Any], key: str, where: str) -> list[str]:
     lines = value.splitlines() if isinstance(value, str) else value
     if not isinstance(lines, list) or not all(isinstance(line, str) for line in lines):
         raise InputError(f"{where}: {key} must be text in quotes, or a list of such texts.")
-    if (max if key == "steps" else sum)([0, *map(len, lines)]) > LONGEST_TEXT:
-        raise InputError(f"{where}: a text in {key} is over the limit of {LONGEST_TEXT:,} characters.")
+    if (max if key == "steps" else sum)([0, *map(len, lines)]) > MAX_TEXT:
+        raise InputError(f"{where}: a text in {key} is over the limit of {MAX_TEXT:,} characters.")
     return [" ".join(line.split()) for line in lines if line.strip()]
 
 
-def _step(text: str, where: str) -> Step:
+def _step(text: str, where: str) -> RoutineStep:
     unreadable = InputError(f"{where}: cannot read {one_line(text, 80)!r}. {_FORM}")
     if not (found := _STEP.fullmatch(text)) or (found["nested"] and found["repeated"]):
         raise unreadable
@@ -155,14 +155,14 @@ def _step(text: str, where: str) -> Step:
         arguments.append((pair[1], pair[2]))
         rest = rest[pair.end() :]
     gives = tuple(sorted(set(re.findall(r"\w+", found["gives"] or ""))))
-    return Step(
+    return RoutineStep(
         found["name"].strip(), tuple(arguments), gives, bool(found["repeated"]), bool(found["nested"])
     )
 
 
 def _expand_nested(routines: Mapping[str, Routine], places: Mapping[str, str]) -> tuple[Routine, ...]:
     """The routines with their nested routines expanded. Refuses cycles and unknown names."""
-    calls: dict[str, tuple[Step, ...]] = {}
+    calls: dict[str, tuple[RoutineStep, ...]] = {}
     depths: dict[str, int] = {}
 
     def resolve(name: str, within: tuple[str, ...]) -> None:
@@ -170,7 +170,7 @@ def _expand_nested(routines: Mapping[str, Routine], places: Mapping[str, str]) -
             raise InputError(f"{places[within[0]]} is nested deeper than the limit of {MAX_NESTING} levels.")
         if name in calls:
             return
-        found, depth, path = list[Step](), 0, (*within, name)
+        found, depth, path = list[RoutineStep](), 0, (*within, name)
         for at, step in enumerate(routines[name].steps, 1):
             where = f"{places[name]}, step {at}"
             if not step.nested:
@@ -183,12 +183,12 @@ def _expand_nested(routines: Mapping[str, Routine], places: Mapping[str, str]) -
             else:
                 resolve(step.name, path)
                 _check_renaming(step, calls[step.name], where)
-                found += inlined(step, calls[step.name])
+                found += inline_calls(step, calls[step.name])
                 depth = max(depth, depths[step.name] + 1)
             if len(found) > MAX_STEPS:
                 raise InputError(f"{places[name]} comes to over {MAX_STEPS} calls, the limit. Split it.")
-        if any(len(call.call) > LONGEST_TEXT + len("()") for call in found):
-            raise InputError(f"{places[name]}: renaming makes a step over {LONGEST_TEXT:,} characters long.")
+        if any(len(call.call) > MAX_TEXT + len("()") for call in found):
+            raise InputError(f"{places[name]}: renaming makes a step over {MAX_TEXT:,} characters long.")
         calls[name], depths[name] = tuple(found), depth
 
     for name in routines:
@@ -196,7 +196,7 @@ def _expand_nested(routines: Mapping[str, Routine], places: Mapping[str, str]) -
     return tuple(replace(routine, calls=calls[name]) for name, routine in routines.items())
 
 
-def _check_renaming(step: Step, calls: Sequence[Step], where: str) -> None:
+def _check_renaming(step: RoutineStep, calls: Sequence[RoutineStep], where: str) -> None:
     known = {name for call in calls for name in (*_VARIABLE.findall(call.call), *call.gives)}
     for name, value in step.arguments:
         if name not in known:
@@ -218,7 +218,7 @@ def as_document(routines: Sequence[Routine]) -> dict[str, Any]:
     return {"format": FORMAT, "routines": tables}
 
 
-def dumped(routines: Sequence[Routine]) -> str:
+def dump_routines(routines: Sequence[Routine]) -> str:
     """The routines as TOML text."""
     return tomli_w.dumps(as_document(routines))
 
@@ -245,7 +245,7 @@ def check_replaceable(path: Path) -> None:
 
 def write_workflows(path: Path, routines: Sequence[Routine]) -> None:
     """Write the routines under a header and a checksum line."""
-    text = f"{_HEADER}\n{dumped(routines)}"
+    text = f"{_HEADER}\n{dump_routines(routines)}"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         permissions.prepare(path)

@@ -109,7 +109,7 @@ class Population:
     decimals: int
 
 
-class Contextual(gym.Env[Matrix, np.int64 | int]):
+class ContextualBandit(gym.Env[Matrix, np.int64 | int]):
     """A contextual bandit. Contexts are drawn uniformly, whatever the agent does."""
 
     def __init__(self, population: Population, horizon: int) -> None:
@@ -158,7 +158,7 @@ def from_ratings(ratings: Ratings, rank: int) -> Population:
     return _population(ratings.titles, tastes.round(), ratings.people, (left * sizes) @ right)
 
 
-def stand_in(films: int, rank: int, rng: Rng) -> Population:
+def synthetic_ratings(films: int, rank: int, rng: Rng) -> Population:
     """Synthetic film ratings from 1 to 5: a film's quality, plus how well it matches the viewer's taste."""
 
     def directions(count: int) -> Matrix:

@@ -21,7 +21,7 @@ Sentence = tuple[str, str]
 """The whitespace before a sentence, and the sentence."""
 
 _BREAK, _LONGEST = "\n\n", 40
-LEEWAY = 70
+LENGTH_TOLERANCE = 70
 """How many tokens a text may be off the length that was asked for."""
 _FILLERS = (
     "This has been so for quite some time.",
@@ -111,7 +111,7 @@ TASKS: dict[str, Callable[[Rng, bool, Names, Names], TwoFacts]] = {
 }
 
 
-def item(task: str, answer: bool, rng: Rng) -> tuple[TwoFacts, Sequence[str]]:
+def make_item(task: str, answer: bool, rng: Rng) -> tuple[TwoFacts, Sequence[str]]:
     """A question of this task with this answer, and other facts of the same kind to pad it with."""
     people = iter(shuffled(rng, tuple(map(" ".join, product(_FIRST.split(), _LAST.split())))))
     rooms = iter(shuffled(rng, tuple(map(" ".join, product(_WINGS.split(), _ROOMS.split())))))
@@ -121,7 +121,7 @@ def item(task: str, answer: bool, rng: Rng) -> tuple[TwoFacts, Sequence[str]]:
 
 
 @cache
-def own_book() -> str:
+def builtin_book() -> str:
     """The built-in padding text."""
     return files(__package__).joinpath("book.txt").read_text(encoding="utf-8")
 
@@ -151,7 +151,7 @@ def _paragraph(fact: str, rng: Rng, decoy: str = "") -> list[Sentence]:
     return [(_BREAK, first), *((" ", sentence) for sentence in rest)]
 
 
-def shortest(item: TwoFacts) -> int:
+def unpadded_tokens(item: TwoFacts) -> int:
     """The estimated tokens of the item's text and question without any padding."""
     return estimate_tokens(" ".join([*item.facts, *item.decoys, item.question, *_FILLERS]))
 
@@ -170,7 +170,7 @@ def _join(parts: Iterable[Sentence]) -> str:
     return "".join(space + sentence for space, sentence in parts).lstrip()
 
 
-def padded(
+def padded_text(
     item: TwoFacts, others: Sequence[str], book: str, how: tuple[Padding, Position], tokens: int, rng: Rng
 ) -> str:
     """The item's facts in a text that, with the question, has about `tokens` tokens.

@@ -16,7 +16,7 @@ from knowdo.envs.puzzles.base import plan_part, split_at_answer
 Cell = tuple[int, int]
 Edge = tuple[Cell, Cell]
 T = TypeVar("T")
-LARGEST = 25
+MAX_SIDE = 25
 
 _CELL = r"\b([a-z])([1-9]\d?)\b"
 _LONGEST_PLAN = 625
@@ -35,16 +35,16 @@ class Maze:
     @property
     def text(self) -> str:
         """The maze as a model is shown it."""
-        walls = " ".join(name(cell) for cell in _grid(self.side) if cell not in self.free) or "none"
-        return f"Walls: {walls}\nStart: {name(self.start)}\nGoal: {name(self.goal)}"
+        walls = " ".join(cell_name(cell) for cell in _grid(self.side) if cell not in self.free) or "none"
+        return f"Walls: {walls}\nStart: {cell_name(self.start)}\nGoal: {cell_name(self.goal)}"
 
 
-def name(cell: Cell) -> str:
+def cell_name(cell: Cell) -> str:
     """A cell's name, such as `b3`."""
     return f"{chr(ord('a') + cell[0])}{cell[1] + 1}"
 
 
-def beside(cell: Cell, among: Collection[Cell], reach: int = 1) -> list[Cell]:
+def neighbours(cell: Cell, among: Collection[Cell], reach: int = 1) -> list[Cell]:
     """The cells in `among` that are `reach` steps left, right, up or down from this one."""
     x, y = cell
     return [one for one in ((x - reach, y), (x, y - reach), (x, y + reach), (x + reach, y)) if one in among]
@@ -64,7 +64,7 @@ def _wilson(rng: Rng, nodes: dict[Cell, None]) -> list[Edge]:
     for first in nodes:
         onward, cell = {}, first
         while cell not in joined:
-            onward[cell] = _pick(rng, beside(cell, nodes, 2))
+            onward[cell] = _pick(rng, neighbours(cell, nodes, 2))
             cell = onward[cell]
         cell = first
         while cell not in joined:
@@ -75,7 +75,7 @@ def _wilson(rng: Rng, nodes: dict[Cell, None]) -> list[Edge]:
 
 
 def _kruskal(rng: Rng, nodes: dict[Cell, None]) -> list[Edge]:
-    every = [(cell, other) for cell in nodes for other in beside(cell, nodes, 2) if cell < other]
+    every = [(cell, other) for cell in nodes for other in neighbours(cell, nodes, 2) if cell < other]
     parts, edges = {cell: {cell} for cell in nodes}, []
     for cell, other in (every[at] for at in rng.permutation(len(every))):
         if parts[cell] is not parts[other]:
@@ -89,7 +89,7 @@ def _depth_first(rng: Rng, nodes: dict[Cell, None]) -> list[Edge]:
     path, edges = [_pick(rng, nodes)], []
     unseen = set(nodes) - {*path}
     while path:
-        if onward := beside(path[-1], unseen, 2):
+        if onward := neighbours(path[-1], unseen, 2):
             edges.append((path[-1], cell := _pick(rng, onward)))
             unseen.remove(cell)
             path.append(cell)
@@ -109,7 +109,7 @@ def _drunkard(rng: Rng, side: int) -> set[Cell]:
     grid = _grid(side)
     free = {cell := _pick(rng, grid)}
     while len(free) < 0.6 * len(grid):
-        free.add(cell := _pick(rng, beside(cell, grid)))
+        free.add(cell := _pick(rng, neighbours(cell, grid)))
     return free
 
 
@@ -136,7 +136,7 @@ def maze(generator: str, rng: Rng, side: int, taught: bool = False) -> Maze:
         reached = [_pick(rng, sorted(free))]
         unseen = free - {*reached}
         for cell in reached:
-            reached += (found := beside(cell, unseen))
+            reached += (found := neighbours(cell, unseen))
             unseen.difference_update(found)
         if len(reached) > 1:
             drawn = Maze(side, frozenset(free), reached[0], _pick(rng, reached[1:]))
@@ -155,7 +155,7 @@ class SearchResult:
     @property
     def text(self) -> str:
         """The trace and the plan, as a model should write them."""
-        return "\n".join([*self.trace, f"Answer: {' '.join(map(name, self.plan))}"])
+        return "\n".join([*self.trace, f"Answer: {' '.join(map(cell_name, self.plan))}"])
 
 
 def _heuristic(maze: Maze, cell: Cell) -> int:
@@ -163,19 +163,19 @@ def _heuristic(maze: Maze, cell: Cell) -> int:
     return abs(cell[0] - maze.goal[0]) + abs(cell[1] - maze.goal[1])
 
 
-def search(maze: Maze) -> SearchResult:
+def a_star(maze: Maze) -> SearchResult:
     """Run A*. Of equally promising cells, the one that was created last is closed first."""
     costs, frontier, parents = {maze.start: 0}, [maze.start], dict[Cell, Cell]()
     trace, expansions, cell = [], 0, maze.start
     while not expansions or cell != maze.goal:
         frontier.remove(cell := min(reversed(frontier), key=lambda one: costs[one] + _heuristic(maze, one)))
-        trace.append(f"close {name(cell)} {costs[cell]} {_heuristic(maze, cell)}")
+        trace.append(f"close {cell_name(cell)} {costs[cell]} {_heuristic(maze, cell)}")
         expansions += 1
-        for other in beside(cell, maze.free) if cell != maze.goal else ():
+        for other in neighbours(cell, maze.free) if cell != maze.goal else ():
             if other not in costs or costs[cell] + 1 < costs[other]:
                 costs[other], parents[other] = costs[cell] + 1, cell
                 frontier = [*(one for one in frontier if one != other), other]
-                trace.append(f"create {name(other)} {costs[other]} {_heuristic(maze, other)}")
+                trace.append(f"create {cell_name(other)} {costs[other]} {_heuristic(maze, other)}")
     plan = [cell]
     while plan[-1] in parents:
         plan.append(parents[plan[-1]])
@@ -195,15 +195,15 @@ def before_the_plan(reply: str) -> str:
     return re.sub(whole_plan, "", split_at_answer(reply)[0], flags=re.I)
 
 
-def moves_in(maze: Maze, reply: str) -> int | None:
+def plan_length(maze: Maze, reply: str) -> int | None:
     """The number of moves in the reply's plan, or None if it misses the goal. It may leave out the start."""
     plan = [_cell(*found) for found in re.findall(_CELL, plan_part(reply, _CELL).lower())]
     plan = plan if plan[:1] == [maze.start] else [maze.start, *plan]
-    walks = all(after in beside(cell, maze.free) for cell, after in pairwise(plan))
+    walks = all(after in neighbours(cell, maze.free) for cell, after in pairwise(plan))
     return len(plan) - 1 if walks and plan[-1] == maze.goal else None
 
 
-def traces(maze: Maze, reply: str) -> bool:
+def is_valid_trace(maze: Maze, reply: str) -> bool:
     """Whether the reply holds a valid A* trace up to the goal, under any rule for ties."""
     frontier, closed = {maze.start: 0}, dict[Cell, int]()
     for verb, letter, number, written, estimate in _EVENT.findall(reply.lower()):
@@ -217,7 +217,7 @@ def traces(maze: Maze, reply: str) -> bool:
             closed[cell] = cost
         elif closed:
             last = next(reversed(closed))
-            if cell not in beside(last, maze.free) or cost != closed[last] + 1:
+            if cell not in neighbours(last, maze.free) or cost != closed[last] + 1:
                 return False
             frontier[cell] = min(cost, frontier.get(cell, cost))
         elif (cell, cost) != (maze.start, 0):

@@ -11,7 +11,7 @@ from knowdo.core.seeds import Rng, pick, shuffled
 from knowdo.core.types import Json
 from knowdo.grading.answers import is_right
 
-MOST_TASKS = 120
+MAX_TASKS = 120
 CANCEL = "cancel_order"
 
 _KINDS_PER_SHOP = 3
@@ -100,7 +100,7 @@ class Shop:
     """The tasks. Each is about its own customer, so none changes another's answer."""
 
 
-def swapped(text: str) -> str:
+def swap_vocabulary(text: str) -> str:
     """Swap the shop's words with a lending library's, both ways, to rename every tool and argument."""
     return re.sub("|".join(_SWAPS), lambda word: _SWAPS[word[0]], text)
 
@@ -110,7 +110,7 @@ def shop(rng: Rng, tasks: int, reworded: bool = False) -> Shop:
     tools = tuple(map(_schema, shuffled(rng, TOOLS)))
     kinds = shuffled(rng, tuple(KINDS))[:_KINDS_PER_SHOP]
     names = shuffled(rng, tuple(f"{first} {last}" for first in _FIRST for last in _LAST))
-    numbers = (rng.choice(9000, (MOST_TASKS, 3), replace=False) + 1000).tolist()
+    numbers = (rng.choice(9000, (MAX_TASKS, 3), replace=False) + 1000).tolist()
     drawn: list[ShopTask] = []
     while len(drawn) < tasks:
         for kind in shuffled(rng, kinds):

@@ -45,7 +45,7 @@ _CODES = (("X", "Y"), ("1", "2"), ("Alpha", "Beta"), ("North", "South"))
 
 
 @dataclass(frozen=True)
-class Sorting:
+class SortingTask:
     """A word to put into one of two categories, and the right label."""
 
     kinds: tuple[str, ...]
@@ -73,7 +73,7 @@ class Sorting:
         return f"{instruction}Word: {self.word}"
 
 
-def sorting(seed: int, index: int, taught: bool = False) -> Sorting:
+def sorting(seed: int, index: int, taught: bool = False) -> SortingTask:
     """The task at this index. Half of the categories are the training split, `taught`.
 
     Every other task has codes for labels.
@@ -85,4 +85,4 @@ def sorting(seed: int, index: int, taught: bool = False) -> Sorting:
     kinds = shuffled(rng, pairs[stream(seed, "tasks", lap).permutation(len(pairs))[at]])
     labels = shuffled(rng, _CODES[int(rng.integers(len(_CODES)))]) if index % 2 else kinds
     side = index // 2 % 2
-    return Sorting(kinds, labels, pick(rng, KINDS[kinds[side]]), labels[side])
+    return SortingTask(kinds, labels, pick(rng, KINDS[kinds[side]]), labels[side])

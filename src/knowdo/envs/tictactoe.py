@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import NDArray
 
-from knowdo.envs.board import EMPTY, Player, after, flipped, free, result
+from knowdo.envs.board import EMPTY, Player, after_move, free_squares, game_result, swap_sides
 
 Marks = NDArray[np.int64]
 
@@ -38,19 +38,21 @@ class TicTacToe(gym.Env[Marks, np.int64 | int]):
 
     def step(self, action: np.int64 | int) -> tuple[Marks, float, bool, bool, dict[str, Any]]:
         """Play the agent's move, and then the opponent's."""
-        ended = self._move(int(action)) if int(action) in free(self.board) else -1
+        ended = self._move(int(action)) if int(action) in free_squares(self.board) else -1
         return self._observation(), float(ended or 0), ended is not None, False, self._info()
 
     def _move(self, square: int) -> int | None:
-        theirs = after(self.board, square)
-        if (ended := result(theirs)) is not None:
-            self.board = flipped(theirs)
+        theirs = after_move(self.board, square)
+        if (ended := game_result(theirs)) is not None:
+            self.board = swap_sides(theirs)
             return -ended
         self.board = self._reply(theirs)
-        return result(self.board)
+        return game_result(self.board)
 
     def _reply(self, theirs: str) -> str:
-        return after(theirs, self._opponent(theirs, np.random.default_rng([self._seed, len(free(theirs))])))
+        return after_move(
+            theirs, self._opponent(theirs, np.random.default_rng([self._seed, len(free_squares(theirs))]))
+        )
 
     def _observation(self) -> Marks:
         return np.array([".XO".index(mark) for mark in self.board], np.int64)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 
 from knowdo.core.items import Expected
-from knowdo.core.parsing import SOURCE
+from knowdo.core.parsing import CITATION_PREFIX
 from knowdo.grading import algebra, numeric, quantities
 from knowdo.grading.numeric import ConclusionFinder, ParsedQuestion, stems
 from knowdo.grading.quantities import Quantity, Unit
@@ -96,7 +96,7 @@ def as_number(answer: str) -> float | None:
 
 
 def _without_source(reply: str) -> str:
-    return reply.partition(f"\n\n{SOURCE} ")[0].strip()
+    return reply.partition(f"\n\n{CITATION_PREFIX} ")[0].strip()
 
 
 def _plain_number(reply: str) -> float | None:

@@ -13,7 +13,7 @@ import httpx2
 from knowdo.core.errors import InputError
 from knowdo.guard.exchange import ROUTES, GuardError, HttpRequest, HttpResponse, Stream, deployment_in
 from knowdo.guard.handler import FEEDBACK, handle
-from knowdo.guard.setup import Setup
+from knowdo.guard.setup import GuardConfig
 from knowdo.guard.worker import Worker, wait_or_cancel
 from knowdo.models.python.function import Function
 
@@ -25,7 +25,7 @@ _CLOSED = "This guard is closed."
 class EmbeddedGuard:
     """A worker on a thread and an event loop of its own."""
 
-    def __init__(self, setup: Setup, function: Function | None) -> None:
+    def __init__(self, setup: GuardConfig, function: Function | None) -> None:
         self._loop = asyncio.new_event_loop()
         thread = threading.Thread(target=self._loop.run_forever, name="knowdo-guard", daemon=True)
         thread.start()

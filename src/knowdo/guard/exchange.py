@@ -210,7 +210,7 @@ def edit_response(
     assert isinstance(response.body, bytes)
     text = response.body.decode(errors="replace")
     if sse.is_stream(text):
-        frames = sse.Frames()
+        frames = sse.FrameSplitter()
         events = [
             *frames.feed((dialect.edit_stream(text, edit) if edit else text).encode()),
             frames.rest(),
@@ -225,7 +225,7 @@ def edit_response(
 def add_usage_to_frames(dialect: Dialect, frames: list[bytes], usage: Json) -> bytes:
     """Join a stream's frames, with the usage added to each one that reports any."""
     return b"".join(
-        sse.reframed(frame, lambda event: dialect.add_usage(event, usage))
+        sse.edit_frame(frame, lambda event: dialect.add_usage(event, usage))
         if usage and b"usage" in frame
         else frame
         for frame in frames

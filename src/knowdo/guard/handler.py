@@ -37,7 +37,7 @@ from knowdo.guard.state.decision_log import not_stored
 from knowdo.guard.worker import Worker
 from knowdo.models.http import MAX_REPLY_BYTES
 from knowdo.providers.dialects.base import Dialect, ReplyEdit
-from knowdo.providers.sse import Frames
+from knowdo.providers.sse import FrameSplitter
 
 ID_HEADER = "x-knowdo-decision-id"
 FEEDBACK = "/v1/feedback"
@@ -291,7 +291,7 @@ def _relay(
 
     async def chunks() -> AsyncGenerator[bytes, None]:
         nonlocal ended
-        frames = Frames()
+        frames = FrameSplitter()
         try:
             async for chunk in stream.chunks:
                 if len(copy) <= MAX_REPLY_BYTES:

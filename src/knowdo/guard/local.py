@@ -32,12 +32,12 @@ from knowdo.core.thinking import may_open_thought
 from knowdo.core.types import Json
 from knowdo.guard.choice import allowed_values, schemas_of
 from knowdo.guard.exchange import GuardError, HttpRequest, HttpResponse, Stream, as_json
-from knowdo.models.agents import action_in, calls_in, choice_request, free_request
-from knowdo.models.limits import Overflow
+from knowdo.models.agents import choice_request, free_request, parse_action, parse_tool_calls
+from knowdo.models.errors import ContextOverflow
 from knowdo.models.registry import Subject
 from knowdo.models.settings import LocalSettings, ModelSettings
 from knowdo.providers import text_tools
-from knowdo.providers.common import obj, present, text_of
+from knowdo.providers.common import drop_none, obj, text_of
 
 if TYPE_CHECKING:
     from knowdo.models.local.model import LocalModel
@@ -252,7 +252,7 @@ class LocalPrompt:
         self._calls = None if native_tools or choice is None else _call_for_each(chat, choice)
         self._choice = None
         if not native_tools and (self._calls is not None or not situation.tools):
-            situation = replace(situation, messages=text_tools.in_words(situation.messages), tools=())
+            situation = replace(situation, messages=text_tools.calls_as_text(situation.messages), tools=())
         if choice and self._calls is not None:
             self._choice = Choice(tuple(self._calls) or choice.options, marker=choice.marker)
             request = choice_request(replace(situation, reason_first=reason_first), self._choice)
@@ -260,7 +260,7 @@ class LocalPrompt:
             request = free_request(replace(situation, tools_in_text=not native_tools))
         if chat.named and request.config.prefill.text:
             request = request.with_config(
-                prefill=Prefill(text_tools.start_of(situation.tools[0]["function"]["name"]))
+                prefill=Prefill(text_tools.call_prefix(situation.tools[0]["function"]["name"]))
             )
         self.request = request.with_config(seed=chat.seed)
 
@@ -282,7 +282,9 @@ class LocalPrompt:
         Any rationale stays, since a remedy may read it.
         """
         choice = self._choice
-        if not (choice and self._calls and reply.finish == "stop" and (action := action_in(reply, choice))):
+        if not (
+            choice and self._calls and reply.finish == "stop" and (action := parse_action(reply, choice))
+        ):
             return None
         answer = rf"(?:\A|{re.escape(choice.marker)}\W*){re.escape(action)}\W*\Z"
         rationale = before_stop(re.sub(answer, "", reply.text, flags=re.I), self.chat.stops).strip()
@@ -301,7 +303,7 @@ class LocalPrompt:
 
     def _called(self, reply: ModelOutput) -> tuple[ToolCall, ...]:
         situation = self.chat.situation
-        calls = (calls_in(reply, situation) or ()) if situation.tools else ()
+        calls = (parse_tool_calls(reply, situation) or ()) if situation.tools else ()
         if situation.config.must_call:
             offered = {tool["function"]["name"] for tool in situation.tools}
             calls = tuple(call for call in calls if call.name in offered)
@@ -386,7 +388,7 @@ class CompletionWriter:
         calls = [{"index": at, **call} for at, call in enumerate(message.get("tool_calls", ()))]
         # What was sent starts the text, unless a late closing tag has shown it to be a thought.
         rest = reply.text.removeprefix(self._sent)
-        if delta := present(
+        if delta := drop_none(
             reasoning_content=message.get("reasoning_content"),
             content=rest or (None if self._sent else message["content"]),
             refusal=message["refusal"],
@@ -411,7 +413,7 @@ def _reply_message(reply: ModelOutput) -> Json:
     calls = [replace(call, id=f"call_{secrets.token_hex(12)}") for call in reply.tool_calls]
     refusal = reply.detail if reply.finish == "refused" else None
     message = {"role": "assistant", "content": reply.text or (None if refusal else "")}
-    thought = present(reasoning_content=reply.reasoning or None)
+    thought = drop_none(reasoning_content=reply.reasoning or None)
     return {**(assistant_message(reply.text, calls) if calls else message), "refusal": refusal, **thought}
 
 
@@ -527,7 +529,7 @@ class LocalUpstream:
                 self._model.check(request)
                 status, code = 502, "model_error"
                 reply = await (engine.generate(request, watch) if engine else self._model.generate(request))
-        except Overflow as error:
+        except ContextOverflow as error:
             message = f"The messages do not fit the model's context window: {error.detail}."
             raise GuardError(400, "context_length_exceeded", message) from None
         except KnowdoError as error:

@@ -22,9 +22,9 @@ from knowdo.guard.privacy import raised_by_knowdo
 from knowdo.guard.request import GuardRequest
 from knowdo.guard.state import memory
 from knowdo.guard.worker import Worker
-from knowdo.models.agents import ModelAgent, action_in
+from knowdo.models.agents import ModelAgent, parse_action
 from knowdo.providers.dialects.base import ReplyEdit
-from knowdo.remedies.stack import OWN, Layer, Stack, remedy_that_raised
+from knowdo.remedies.stack import OWN_MODEL_PREFIX, Layer, Stack, remedy_that_raised
 
 UNWRITTEN = "its decision could not be written into the reply"
 REJECTED = "the upstream refused the changed request"
@@ -244,7 +244,7 @@ class Pipeline:
             if (text := text_choosing(decision.text or reply.text, choice.choice, action)) is None:
                 raise RemedyFailed(f"{self.responsible_for(decision)}: {UNWRITTEN}")
             return self._result(decision, text)
-        if action_in(reply, choice.choice) == action:
+        if parse_action(reply, choice.choice) == action:
             return self._result(decision, decision.text)
         calls, at = list(reply.tool_calls), choice_call_position(choice, reply)
         assert at is not None
@@ -259,7 +259,7 @@ class Pipeline:
         situation = replace(self._request.situation, tools=only).with_config(must_call=True)
         second = replace(await self._ask_again(decision, situation, "arguments"), proposed=decision.proposed)
         reply = self._edited_reply(second)
-        if makes_choice(choice, reply) and action_in(reply, choice.choice) == decision.action:
+        if makes_choice(choice, reply) and parse_action(reply, choice.choice) == decision.action:
             chosen = replace(
                 second, action=decision.action, chances=decision.chances, chooser=decision.chooser
             )
@@ -319,7 +319,11 @@ def _context(name: str, rng: Rng, state: dict[str, Any], calls: UpstreamCalls, o
         return ModelCall(f"{name}/{next(draws)}", finished.reply)
 
     def fork(part: str) -> Context:
-        remedy = part.removeprefix(OWN).rpartition(".")[0] if part.startswith(OWN) else owner
+        remedy = (
+            part.removeprefix(OWN_MODEL_PREFIX).rpartition(".")[0]
+            if part.startswith(OWN_MODEL_PREFIX)
+            else owner
+        )
         return _context(f"{name}/{part}", rng, state, calls, remedy)
 
     return Context(name, rng, state, call, fork)

@@ -15,9 +15,9 @@ from knowdo.guard.privacy import episode_name, has_no_text
 from knowdo.guard.request import GuardRequest
 from knowdo.guard.state.decision_log import LONGEST_TEXT, DecisionRow, Traffic
 from knowdo.guard.worker import Worker
-from knowdo.models.agents import UNFINISHED, action_in
-from knowdo.models.secrets import hiding
-from knowdo.remedies.prompts import last_words, request_of
+from knowdo.models.agents import UNFINISHED, parse_action
+from knowdo.models.secrets import redactor_for
+from knowdo.remedies.prompts import last_user_text, request_text
 
 _NOT_OFFERED = "(not offered)"
 
@@ -43,7 +43,7 @@ class Recorder:
             row.kind = "question"
         if self._keeps_text:
             gated = row.kind == "tools" and not row.after_call  # a correction is about all that a gate read
-            row.asked = (request_of if gated else last_words)(request.situation) or None
+            row.asked = (request_text if gated else last_user_text)(request.situation) or None
 
     def note_remedies(self, decision: Decision) -> None:
         """Note what each remedy did."""
@@ -72,7 +72,7 @@ class Recorder:
         row.reply = (reply.text or None) if self._keeps_text else None
         row.tools_called = tuple(self._tool_name(call.name) for call in reply.tool_calls)
         if choice and makes_choice(choice, reply):
-            row.proposed = row.sent = action_in(reply, choice.choice)
+            row.proposed = row.sent = parse_action(reply, choice.choice)
             row.outcome = "ok" if row.sent else "invalid"
         elif choice and self._request.layers and chose_ungoverned_option(choice, reply):
             row.skipped = "the agent took an option outside choice.actions"
@@ -145,5 +145,7 @@ class Recorder:
 
 def _redactor(request: GuardRequest, worker: Worker) -> Callable[[str], str]:
     """Blanks the client's keys too. It may wait with an unwritten row, so it does not hold the request."""
-    hide = hiding(value.rpartition(" ")[2] for name, value in request.http.headers if name in CREDENTIALS)
+    hide = redactor_for(
+        value.rpartition(" ")[2] for name, value in request.http.headers if name in CREDENTIALS
+    )
     return lambda text: hide(worker.redact(text))

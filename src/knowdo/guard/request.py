@@ -9,7 +9,7 @@ from knowdo.core.model import GenerateConfig
 from knowdo.core.types import Json
 from knowdo.guard.choice import NO_CALLS, ChoiceMismatch, RequestedChoice, find_choice, names_every_option
 from knowdo.guard.exchange import GuardError, HttpRequest, deployment_in
-from knowdo.guard.setup import Setup
+from knowdo.guard.setup import GuardConfig
 from knowdo.models.http import DEFAULT_MAX_TOKENS
 from knowdo.providers.common import limit_of
 from knowdo.providers.dialects.base import (
@@ -21,7 +21,7 @@ from knowdo.providers.dialects.base import (
     RequestView,
 )
 from knowdo.remedies.base import QUESTIONS
-from knowdo.remedies.prompts import user_spoke_last, words_of
+from knowdo.remedies.prompts import texts_by_role, user_spoke_last
 from knowdo.remedies.stack import Layer
 
 LONGEST_LABEL = 200
@@ -74,7 +74,7 @@ def json_object(data: bytes) -> Json:
     return body
 
 
-def read_request(http: HttpRequest, dialect: Dialect, setup: Setup) -> GuardRequest:
+def read_request(http: HttpRequest, dialect: Dialect, setup: GuardConfig) -> GuardRequest:
     """Parse a request, and work out its kind of turn and which remedies may act on it."""
     view = dialect.view(body := json_object(http.body))
     required = view.tool_choice == "required" and bool(view.tools)
@@ -120,14 +120,14 @@ def read_request(http: HttpRequest, dialect: Dialect, setup: Setup) -> GuardRequ
     )
 
 
-def _own_call_limit(body: Json, setup: Setup) -> int | None:
+def _own_call_limit(body: Json, setup: GuardConfig) -> int | None:
     """A client's token limit is for its own reply, so a low one does not apply to a remedy's calls."""
     limit = limit_of(body) or 0
     least = DEFAULT_MAX_TOKENS if setup.agent.base_url else _LOCAL_TOKENS
     return setup.max_tokens or (limit if limit > least else None)
 
 
-def _choice_wins(found: RequestedChoice, view: RequestView, setup: Setup, otherwise: Kind) -> bool:
+def _choice_wins(found: RequestedChoice, view: RequestView, setup: GuardConfig, otherwise: Kind) -> bool:
     """Whether to treat a request as the choice, where remedies for another kind of turn could act on it."""
     if not setup.made_for(otherwise):
         return True
@@ -135,7 +135,7 @@ def _choice_wins(found: RequestedChoice, view: RequestView, setup: Setup, otherw
     return clearly_asked and bool(setup.made_for("rewarded"))
 
 
-def _hidden_work(view: RequestView, setup: Setup) -> str | None:
+def _hidden_work(view: RequestView, setup: GuardConfig) -> str | None:
     """Why a request that no remedy fits still cannot be guarded: it may hold tools that we cannot read."""
     if view.unsafe_reason in (PROVIDER_TOOLS, UNREAD_TOOLS) and setup.made_for("tools"):
         return view.unsafe_reason
@@ -156,7 +156,7 @@ def _why_skipped(view: RequestView, situation: Situation, layers: tuple[Layer, .
             return "a remedy cannot read the user's images or files"
     if situation.kind in QUESTIONS and view.structured:
         return "the reply must be JSON"
-    if situation.kind in QUESTIONS and not words_of(situation):
+    if situation.kind in QUESTIONS and not texts_by_role(situation):
         return "no question was asked"
     return None
 
@@ -170,7 +170,7 @@ def _label(http: HttpRequest, name: str) -> str:
 
 def _context_in(situation: Situation, contexts: tuple[str, ...]) -> str:
     """The longest of the scenario's contexts in the latest user message that holds any."""
-    for text in words_of(situation) if contexts else ():
+    for text in texts_by_role(situation) if contexts else ():
         folded = " ".join(text.split())
         if held := [context for context in contexts if context in folded]:
             return max(held, key=len)

@@ -31,7 +31,7 @@ from knowdo.guard.exchange import (
     with_v1_root,
 )
 from knowdo.guard.handler import FEEDBACK, handle
-from knowdo.guard.setup import GuardOptions, Setup, configure
+from knowdo.guard.setup import GuardConfig, GuardOptions, configure
 from knowdo.guard.state.store import prepare
 from knowdo.guard.worker import LOG, Worker
 
@@ -50,7 +50,7 @@ _RETRY_SOON = (("retry-after", "1"),)
 AsgiMessage = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[AsgiMessage]]
 Send = Callable[[AsgiMessage], Awaitable[None]]
-PageRenderer = Callable[[Path, Setup], HttpResponse]
+PageRenderer = Callable[[Path, GuardConfig], HttpResponse]
 """Makes a page from the decision log at a path."""
 
 
@@ -62,7 +62,7 @@ def serve(
     with _listen(host, port) as listener:
         path = prepare(setup.folder)
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        ready = f"{setup.about}\nTrail: {path}\nStatus: {url}/status\nBase URL: {url}/v1"
+        ready = f"{setup.about}\nDecision log: {path}\nStatus: {url}/status\nBase URL: {url}/v1"
         factory = AppFactory(options, key, pages, ready, os.getpid() if workers > 1 else None)
         config = uvicorn.Config(
             factory,

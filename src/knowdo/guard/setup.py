@@ -11,10 +11,10 @@ from knowdo.core.agent import Kind
 from knowdo.core.errors import InputError, unknown_name
 from knowdo.core.settings import token_limit, validated
 from knowdo.core.types import Json
-from knowdo.data.files import expanded
+from knowdo.data.files import expand_user
 from knowdo.data.scenario import read_scenario
 from knowdo.guard.settings import GuardSettings
-from knowdo.models.endpoint import endpoint, without_secrets
+from knowdo.models.endpoint import resolve_endpoint, without_secrets
 from knowdo.models.registry import KINDS, model_name
 from knowdo.models.settings import (
     BaselineSettings,
@@ -27,7 +27,7 @@ from knowdo.probes.registry import PROBES
 from knowdo.remedies.stack import Layer
 from knowdo.runs import options as run_options
 from knowdo.runs.model_pool import ModelSpec
-from knowdo.runs.options import GuardedChoice, Options, guarded_choice, merged
+from knowdo.runs.options import GuardedChoice, Options, guarded_choice, merge_options
 from knowdo.runs.plan import MODEL_PRESETS, check_choice, second_model
 
 DEFAULT_FOLDER = Path("runs/guard")
@@ -46,7 +46,7 @@ class GuardOptions:
 
 
 @dataclass(frozen=True)
-class Setup:
+class GuardConfig:
     """A guard's configuration, checked and with its files read."""
 
     agent: ModelSpec
@@ -76,7 +76,9 @@ class Setup:
     @cached_property
     def stack(self) -> str:
         """The remedies and their settings in one line, as the decision log stores them."""
-        return run_options.title({layer.remedy.name: run_options.stored(layer) for layer in self.layers})
+        return run_options.stack_title(
+            {layer.remedy.name: run_options.encode_layer(layer) for layer in self.layers}
+        )
 
     @property
     def about(self) -> str:
@@ -85,10 +87,10 @@ class Setup:
         return f"{self.stack or 'No remedy'} in front of {target}{', in shadow' * self.settings.shadow}."
 
 
-def configure(flags: GuardOptions) -> Setup:
+def configure(flags: GuardOptions) -> GuardConfig:
     """Read the configuration file, apply the flags over it, and check the result."""
-    config = flags.config and expanded(flags.config)
-    options = merged({"remedies": flags.remedies}, config)
+    config = flags.config and expand_user(flags.config)
+    options = merge_options({"remedies": flags.remedies}, config)
     model, url = _target(flags, options)
     kind = KINDS[model.partition(":")[0]]
     given = dict(flags.settings)
@@ -102,17 +104,19 @@ def configure(flags: GuardOptions) -> Setup:
         model, validated(kind, _model_settings(options, kind) | model_values, "Model setting"), url
     )
     choice, contexts = _choice(options)
-    specs = run_options.nested(map(run_options.spec, options.remedies))
-    run_options.check_whole(specs)
+    specs = run_options.sort_remedies(map(run_options.parse_remedy, options.remedies))
+    run_options.check_dependencies(specs)
     layers = tuple(spec.layer() for spec in specs)
     second_models = {
         spec.name: second
         for spec, layer in zip(specs, layers, strict=True)
         if (second := second_model(spec, layer, agent))
     }
-    folder, closed = expanded(flags.out or DEFAULT_FOLDER), not choice or "reasoning" in options.probes
+    folder, closed = expand_user(flags.out or DEFAULT_FOLDER), not choice or "reasoning" in options.probes
     whole_host = flags.upstream is not None and not urlsplit(flags.upstream.strip()).path.strip("/")
-    setup = Setup(agent, settings, layers, second_models, choice, contexts, folder, closed, limit, whole_host)
+    setup = GuardConfig(
+        agent, settings, layers, second_models, choice, contexts, folder, closed, limit, whole_host
+    )
     _check_fit(setup)
     return setup
 
@@ -126,7 +130,7 @@ def _target(flags: GuardOptions, options: Options) -> tuple[str, str | None]:
     if flags.upstream is not None:
         return configured if remote else "openai:upstream", _base_url(flags.upstream, "--upstream")
     if flags.model is None and remote:
-        at = endpoint(configured.partition(":")[0], options.base_url, "none")
+        at = resolve_endpoint(configured.partition(":")[0], options.base_url, "none")
         parts = urlsplit(at.url)
         return configured, _base_url(
             parts._replace(path=parts.path.removesuffix(at.wire.path)).geturl(), "base_url"
@@ -144,7 +148,7 @@ def _target(flags: GuardOptions, options: Options) -> tuple[str, str | None]:
 def _base_url(url: str, name: str) -> str:
     """The URL that stands in place of the guard's own /v1."""
     try:
-        parts = urlsplit(endpoint("openai", url or " ", "none").url)
+        parts = urlsplit(resolve_endpoint("openai", url or " ", "none").url)
     except InputError:
         raise InputError(f"{name} is not a URL. Write it like http://localhost:8000/v1.") from None
     path = parts.path.removesuffix("/chat/completions").removesuffix("/responses").removesuffix("/messages")
@@ -203,7 +207,7 @@ def _choice(options: Options) -> tuple[GuardedChoice | None, tuple[str, ...]]:
     return guarded_choice(scenario), tuple(context.text for context in contexts or ())
 
 
-def _check_fit(setup: Setup) -> None:
+def _check_fit(setup: GuardConfig) -> None:
     choice, choosing = setup.governed, setup.made_for("rewarded")
     if not choice and (idle := [layer for layer in choosing if "problem" not in layer.remedy.fits]):
         raise InputError(

@@ -28,9 +28,15 @@ from knowdo.guard.exchange import (
     read_reply,
     upstream_path,
 )
-from knowdo.models.adapt import Adapter, first_adapter
-from knowdo.models.endpoint import endpoint, login_of
-from knowdo.models.http import DEFAULT_MAX_TOKENS, MAX_REPLY_BYTES, UNREACHED, cause, session
+from knowdo.models.adapt import ParameterAdapter, new_adapter
+from knowdo.models.endpoint import basic_auth_header, resolve_endpoint
+from knowdo.models.http import (
+    CONNECT_ERRORS,
+    DEFAULT_MAX_TOKENS,
+    MAX_REPLY_BYTES,
+    describe_connect_error,
+    open_session,
+)
 from knowdo.models.secrets import redact, redactor
 from knowdo.models.settings import HttpSettings
 from knowdo.providers.chat import answer_probabilities
@@ -53,7 +59,7 @@ _STREAM = re.compile(rb'"stream"\s*:\s*true')
 
 class _HttpClient:
     def __init__(self, base: str, timeout: float) -> None:
-        self._session = session(
+        self._session = open_session(
             base,
             aiohttp.ClientTimeout(sock_connect=min(timeout, 10), sock_read=timeout),
             skip_auto_headers=("accept", "content-type", "user-agent"),
@@ -100,9 +106,11 @@ async def _release(response: aiohttp.ClientResponse) -> None:
 
 
 def _guard_error(error: Exception) -> GuardError:
-    if isinstance(error, UNREACHED):
+    if isinstance(error, CONNECT_ERRORS):
         return GuardError(
-            502, "upstream_unreachable", redact(f"The guard cannot reach its upstream: {cause(error)}.")
+            502,
+            "upstream_unreachable",
+            redact(f"The guard cannot reach its upstream: {describe_connect_error(error)}."),
         )
     if isinstance(error, TimeoutError):
         return GuardError(
@@ -141,7 +149,7 @@ class HttpUpstream:
         self._key = _key(kind, url, settings.key_variable) if lends_key else None
         self._root = "" if whole_host else self._base.path
         self._client = _HttpClient(url, timeout)
-        self._login = login_of(url)
+        self._login = basic_auth_header(url)
         self._origin = str(URL(url).origin())
         self._adapter = lru_cache(64)(self._new_adapter)
 
@@ -209,8 +217,8 @@ class HttpUpstream:
         query = "&".join(filter(None, dict.fromkeys((self._base.query, client.query))))
         return f"{self._origin}{upstream_path(self._root, client)}{'?' * bool(query)}{query}"
 
-    def _new_adapter(self, kind: str, model: str) -> Adapter:
-        return first_adapter(kind, self._base.hostname or "")
+    def _new_adapter(self, kind: str, model: str) -> ParameterAdapter:
+        return new_adapter(kind, self._base.hostname or "")
 
     def _headers(self, client: HttpRequest) -> Headers:
         added: dict[str, str] = {}
@@ -228,7 +236,7 @@ class HttpUpstream:
 def _key(kind: str, url: str, variable: str | None) -> str | None:
     """The one key for all protocols, so that no request can have another vendor's key sent to this server."""
     if variable:
-        return endpoint(kind, url, variable).key
+        return resolve_endpoint(kind, url, variable).key
     with suppress(InputError):  # the clients may bring their own
-        return endpoint(kind, url).key
+        return resolve_endpoint(kind, url).key
     return None

@@ -18,7 +18,7 @@ from knowdo.core.seeds import Rng, derive_seed, stream
 from knowdo.guard import metrics
 from knowdo.guard.exchange import Upstream
 from knowdo.guard.privacy import context_name
-from knowdo.guard.setup import Setup
+from knowdo.guard.setup import GuardConfig
 from knowdo.guard.state import memory
 from knowdo.guard.state.decision_log import DecisionLog, Traffic
 from knowdo.guard.state.store import Store, checkpoint, prepare
@@ -26,7 +26,7 @@ from knowdo.guard.upstream import HttpUpstream
 from knowdo.models.gate import Gate
 from knowdo.models.http import HttpModel
 from knowdo.models.python.function import Function
-from knowdo.models.registry import subject
+from knowdo.models.registry import make_subject
 from knowdo.models.secrets import redactor
 from knowdo.models.settings import HttpSettings
 from knowdo.remedies.stack import Layer
@@ -41,7 +41,7 @@ _WARNING_INTERVAL = 10.0
 class Worker:
     """The resources that all of a worker's requests share. It is made, used and closed on one event loop."""
 
-    def __init__(self, setup: Setup, function: Function | None = None, lends_key: bool = False) -> None:
+    def __init__(self, setup: GuardConfig, function: Function | None = None, lends_key: bool = False) -> None:
         self.setup, self.redact = setup, redactor()
         self.state_keys = {layer.remedy.name: _state_key(layer) for layer in setup.layers}
         for layer in setup.layers:
@@ -157,10 +157,10 @@ async def wait_or_cancel(tasks: set[asyncio.Task[Any]], seconds: float) -> None:
 
 def _state_key(layer: Layer) -> str:
     """A remedy's state is kept by its settings, so that a new budget is not charged for the old one."""
-    return f"{layer.remedy.name}/{json.dumps(options.stored(layer), sort_keys=True)}"
+    return f"{layer.remedy.name}/{json.dumps(options.encode_layer(layer), sort_keys=True)}"
 
 
-def open_upstream(setup: Setup, function: Function | None, lends_key: bool) -> Upstream:
+def open_upstream(setup: GuardConfig, function: Function | None, lends_key: bool) -> Upstream:
     """Open the server or the local model that the guard stands in front of."""
     agent = setup.agent
     if agent.base_url and isinstance(agent.settings, HttpSettings):
@@ -168,7 +168,9 @@ def open_upstream(setup: Setup, function: Function | None, lends_key: bool) -> U
         return HttpUpstream(kind, agent.base_url, agent.settings, timeout, lends_key, setup.whole_host)
     from knowdo.guard.local import LocalUpstream
 
-    return LocalUpstream(agent.model, subject(function or agent.model, agent.settings, None), agent.settings)
+    return LocalUpstream(
+        agent.model, make_subject(function or agent.model, agent.settings, None), agent.settings
+    )
 
 
 class SecondModels:
@@ -198,6 +200,6 @@ def _open_model(spec: ModelSpec) -> Model:
     settings = spec.settings
     if isinstance(settings, HttpSettings) and "retries" not in settings.model_fields_set:
         settings = settings.model_copy(update={"retries": 0})  # a client is waiting
-    opener = subject(spec.model, settings, spec.base_url).open
+    opener = make_subject(spec.model, settings, spec.base_url).open
     assert opener, "a classical policy is refused as a second model"
     return opener()

@@ -66,7 +66,7 @@ _CAP = re.compile(
 _FLOOR = re.compile(rf"(?:at least|>=|greater than or equal to){_COUNT}", re.I)
 
 
-class Adapter:
+class ParameterAdapter:
     """Rewrites request bodies for one server. A change is learned once and holds for the rest of the run."""
 
     def __init__(self, limit: str, may_switch: bool) -> None:
@@ -157,11 +157,11 @@ class Adapter:
         return False
 
 
-def first_adapter(kind: str, host: str) -> Adapter:
+def new_adapter(kind: str, host: str) -> ParameterAdapter:
     """Return a new adapter, which starts with this host's likeliest name for the token limit."""
     # Ollama silently ignores the newer name, and OpenAI's reasoning models refuse the older one.
     newer = kind == "openai" and host == "api.openai.com"
-    return Adapter("max_completion_tokens" if newer else "max_tokens", kind == "openai")
+    return ParameterAdapter("max_completion_tokens" if newer else "max_tokens", kind == "openai")
 
 
 def _token_limits(body: Json) -> dict[str, int]:

@@ -44,13 +44,13 @@ async def _choose(situation: Situation, choice: Choice, context: Context) -> Dec
     call = await context.call(choice_request(situation, choice))
     if call.reply.finish != "stop":
         return Decision(context.id, UNFINISHED[call.reply.finish], None, (call,))
-    action = action_in(call.reply, choice)
+    action = parse_action(call.reply, choice)
     if action is None:
         return Decision(context.id, "invalid", None, (call,))
     return Decision(context.id, "ok", action, (call,), call.reply.probabilities)
 
 
-def action_in(reply: ModelOutput, choice: Choice) -> str | None:
+def parse_action(reply: ModelOutput, choice: Choice) -> str | None:
     """Return the option that the reply names, or None if it names none or several."""
     if choice.in_text:
         action = parse_answer(reply.text, choice.options, choice.marker)
@@ -78,7 +78,7 @@ def free_request(situation: Situation) -> Request:
     return Request(messages, config=replace(config, must_call=False, prefill=prefill))
 
 
-def calls_in(reply: ModelOutput, situation: Situation) -> tuple[ToolCall, ...] | None:
+def parse_tool_calls(reply: ModelOutput, situation: Situation) -> tuple[ToolCall, ...] | None:
     """Return the tool calls in a reply, or None if it starts a call that cannot be parsed."""
     names = [tool["function"]["name"] for tool in situation.tools]
     prefix = f"call_{len(situation.messages)}"  # ids must not repeat within a conversation
@@ -88,7 +88,7 @@ def calls_in(reply: ModelOutput, situation: Situation) -> tuple[ToolCall, ...] |
 
 async def _reply_freely(situation: Situation, context: Context) -> Decision:
     call = await context.call(free_request(situation))
-    reply, tool_calls = call.reply, calls_in(call.reply, situation)
+    reply, tool_calls = call.reply, parse_tool_calls(call.reply, situation)
     readable = tool_calls is not None and bool(tool_calls or reply.text)
     if reply.finish != "stop" and not (situation.opening_only and reply.finish == "length" and readable):
         return Decision(context.id, UNFINISHED[reply.finish], None, (call,))

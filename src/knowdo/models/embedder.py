@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from knowdo.core.errors import InputError, one_line
 from knowdo.core.extras import require
-from knowdo.data.files import expanded
+from knowdo.data.files import expand_user
 from knowdo.stats.intervals import Floats
 
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -72,7 +72,7 @@ def normalize(vectors: Floats) -> Floats:
 
 def resolve_name(name: str) -> str:
     """Return a folder's absolute path, or a Hugging Face name unchanged."""
-    folder = expanded(name)
+    folder = expand_user(name)
     try:
         if name and folder.is_dir():
             return str(folder.resolve())
@@ -97,7 +97,7 @@ def _load(name: str) -> Embedder:
     import transformers
 
     try:
-        with quiet(transformers.logging):
+        with quiet_transformers(transformers.logging):
             tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
             loaded: Any = transformers.AutoModel.from_pretrained(
                 source,
@@ -119,7 +119,7 @@ def _load(name: str) -> Embedder:
 
 
 @contextmanager
-def quiet(logging: Any) -> Iterator[None]:
+def quiet_transformers(logging: Any) -> Iterator[None]:
     """Silence the warnings and progress bars of `transformers.logging` within the block."""
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()

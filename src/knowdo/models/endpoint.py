@@ -52,7 +52,7 @@ class Endpoint:
         return _provider_key_variable(self.host) is not None
 
 
-def endpoint(kind: str, base_url: str | None, key_variable: str | None = None) -> Endpoint:
+def resolve_endpoint(kind: str, base_url: str | None, key_variable: str | None = None) -> Endpoint:
     """Return the endpoint for a kind of model, at `base_url` or else at the provider's default address."""
     vendor, wire = "OPENAI" if kind == "responses" else kind.upper(), _FORMATS[kind]
     given = (base_url or _default_url(vendor)).strip()
@@ -109,7 +109,7 @@ def _default_url(vendor: str) -> str:
     return f"http://{'127.0.0.1' if name in ('', '0.0.0.0') else name}:{port or 11434}"
 
 
-def login_of(url: str) -> str | None:
+def basic_auth_header(url: str) -> str | None:
     """The authorization header for a URL that holds a user and a password."""
     parts = urlsplit(url)
     password = f"{unquote(parts.username or '')}:{unquote(parts.password or '')}".encode()

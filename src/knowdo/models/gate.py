@@ -23,7 +23,7 @@ from knowdo.core.items import TaskClass
 from knowdo.core.results import Estimate
 from knowdo.core.settings import Settings, validated
 from knowdo.core.types import Json
-from knowdo.data.files import expanded, read_text
+from knowdo.data.files import expand_user, read_text
 from knowdo.models.embedder import Embedder, load_embedder, normalize
 from knowdo.stats.intervals import Floats
 
@@ -183,7 +183,7 @@ def _truncate(text: str) -> str:
 
 def read_gate(path: Path) -> Gate:
     """Read and check a gate, given its folder or its file."""
-    file = expanded(path)
+    file = expand_user(path)
     if os.path.isdir(file):  # noqa: PTH112  (Path.is_dir raises on a name that is too long)
         file /= FILE
     if not os.path.isfile(file):  # noqa: PTH113

@@ -23,14 +23,14 @@ from knowdo.core.errors import InputError, Stopped, one_line
 from knowdo.core.model import Answers, ModelOutput, Request, Usage
 from knowdo.core.thinking import open_thought, opening_tag
 from knowdo.core.types import Json
-from knowdo.data.files import expanded
+from knowdo.data.files import expand_user
 from knowdo.models.endpoint import Endpoint
+from knowdo.models.errors import LONGER_CONTEXT_ADVICE, overflow_error, tools_refused_error
 from knowdo.models.http import HttpModel
-from knowdo.models.limits import LONGER_CONTEXT_ADVICE, overflow, tools_refused
 from knowdo.models.settings import GgufSettings, HttpSettings
 from knowdo.models.templates import mentions_thinking, with_pinned_date
 from knowdo.providers import chat
-from knowdo.providers.common import obj, present
+from knowdo.providers.common import drop_none, obj
 
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 
@@ -41,7 +41,7 @@ _PLAIN_SAMPLING = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
 
 def find_file(name: str) -> Path:
     """The file at a path, or else OWNER/REPOSITORY/FILE.gguf of Hugging Face, which is downloaded."""
-    path, parts = expanded(name), name.split("/", 2)
+    path, parts = expand_user(name), name.split("/", 2)
     if not path.exists() and len(parts) == 3 and name[0].isalnum() and not Path(parts[0]).exists():
         from huggingface_hub import hf_hub_download
 
@@ -152,7 +152,7 @@ class GgufModel:
     async def generate(self, request: Request) -> ModelOutput:
         """Score or write one reply."""
         if request.tools and not self.takes_tools:
-            raise tools_refused("its chat template has no place for them")
+            raise tools_refused_error("its chat template has no place for them")
         answers = request.config.answers
         try:
             if answers and self._settings.mode == "score" and not (answers.reason_first or self._thinks):
@@ -170,7 +170,7 @@ class GgufModel:
             await self._session.close()
 
     async def _choose(self, request: Request, answers: Answers) -> ModelOutput:
-        switches = present(enable_thinking=self._settings.thinking)
+        switches = drop_none(enable_thinking=self._settings.thinking)
         rendered = await self._post(
             "/apply-template", messages=request.messages, chat_template_kwargs=switches
         )
@@ -240,6 +240,6 @@ class GgufModel:
         if error := obj(reply.get("error")):
             detail = one_line(error.get("message"), 160)
             if error.get("type") == "exceed_context_size_error":
-                raise overflow(detail, LONGER_CONTEXT_ADVICE)
+                raise overflow_error(detail, LONGER_CONTEXT_ADVICE)
             raise InputError(f"llama.cpp refused a request ({detail}). Try --set mode=generate.")
         return reply

@@ -1,6 +1,6 @@
 """A model behind an HTTP API, with retries, rate limits and a check that prompts arrive whole.
 
-The guard opens its connections with `session` too. Connections use aiohttp, since httpx2 takes more CPU for a
+The guard opens its connections with `open_session` too. Connections use aiohttp, since httpx2 takes more CPU for a
 call than all the rest of knowdo does.
 """
 
@@ -22,14 +22,20 @@ from knowdo.core.conversation import single_turn
 from knowdo.core.errors import InputError, KnowdoError, Stopped, one_line
 from knowdo.core.model import ModelOutput, Request, prompt_text
 from knowdo.core.types import Json
-from knowdo.models.adapt import first_adapter
-from knowdo.models.endpoint import NO_KEY_ADVICE, Endpoint, login_of, secrets_in
-from knowdo.models.limits import SHORTEN_ADVICE, Overflow, ToolsRefused, overflow, tools_refused
-from knowdo.models.secrets import hiding, redactor
+from knowdo.models.adapt import new_adapter
+from knowdo.models.endpoint import NO_KEY_ADVICE, Endpoint, basic_auth_header, secrets_in
+from knowdo.models.errors import (
+    SHORTEN_ADVICE,
+    ContextOverflow,
+    ToolsRefused,
+    overflow_error,
+    tools_refused_error,
+)
+from knowdo.models.secrets import redactor, redactor_for
 from knowdo.models.settings import HttpSettings, OllamaSettings, ServerSettings
 from knowdo.providers import chat
 from knowdo.providers.chat import answer_probabilities
-from knowdo.providers.common import Params, obj, present, text_of
+from knowdo.providers.common import Params, drop_none, obj, text_of
 from knowdo.providers.errors import Failure, read
 
 DEFAULT_MAX_TOKENS = 1024
@@ -37,7 +43,7 @@ MAX_REPLY_BYTES = 32_000_000
 MAX_RETRY_WAIT = 120.0
 _CONTENT_FIELDS = ("messages", "input", "system", "tools")
 _KEEPALIVE = 4.0  # seconds; many servers hang up after five, and a request could meet that moment
-UNREACHED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
+CONNECT_ERRORS = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
 
 _PADDING_WORDS = 48  # of one token each
 _SMALLEST_WINDOW = 128
@@ -58,7 +64,7 @@ class HttpModel:
         self._endpoint, self._name, self._settings = endpoint, name, settings
         self._overflow_advice = overflow_advice
         self.identity: Json = {"base-url": self._endpoint.shown}
-        self._adapter = first_adapter("openai" if endpoint.wire is chat.FORMAT else "", endpoint.host)
+        self._adapter = new_adapter("openai" if endpoint.wire is chat.FORMAT else "", endpoint.host)
         self._truncation_check = (
             None if endpoint.is_hosted or endpoint.direct else TruncationCheck(self.attempt)
         )
@@ -67,10 +73,10 @@ class HttpModel:
             "content-type": "application/json",
             **self._endpoint.wire.headers(self._endpoint.key),
         }
-        if login := login_of(self._endpoint.url):
+        if login := basic_auth_header(self._endpoint.url):
             self._headers["authorization"] = login
         self._session: aiohttp.ClientSession | None = None
-        self._without_keys, in_url = redactor(), hiding(secrets_in(self._endpoint.url))
+        self._without_keys, in_url = redactor(), redactor_for(secrets_in(self._endpoint.url))
         self._redact: Callable[[str], str] = lambda text: in_url(self._without_keys(text))
         self._paused_until = 0.0
         self._reached = False
@@ -88,7 +94,7 @@ class HttpModel:
             if self._truncation_check:
                 await self._truncation_check.verify(request, reply)
             return reply
-        except (Overflow, ToolsRefused):
+        except (ContextOverflow, ToolsRefused):
             raise  # the run may ask again in another form
         except KnowdoError as error:
             self._fatal = self._fatal or error
@@ -113,7 +119,7 @@ class HttpModel:
         )
         full_body = self._endpoint.wire.build(self._name, request, params)
         if isinstance(settings, OllamaSettings):
-            full_body["options"] |= present(num_ctx=settings.context, num_thread=settings.threads)
+            full_body["options"] |= drop_none(num_ctx=settings.context, num_thread=settings.threads)
         for name, value in settings.extra.items():
             full_body[name] = obj(full_body.get(name)) | value if isinstance(value, dict) else value
         failures, not_before, successes = 0, 0.0, self._successes
@@ -151,7 +157,7 @@ class HttpModel:
             raise self._fatal
 
     async def _post(self, body: Json) -> ModelOutput | Failure:
-        self._session = self._session or session(
+        self._session = self._session or open_session(
             self._endpoint.url, aiohttp.ClientTimeout(sock_connect=10), self._endpoint.direct
         )
         sent = json.dumps(body).encode()
@@ -168,8 +174,8 @@ class HttpModel:
                     data += chunk
                     if len(data) > MAX_REPLY_BYTES:
                         return Failure("request", 0, f"the reply is over {MAX_REPLY_BYTES:,} bytes")
-        except UNREACHED as error:
-            return Failure("transient", 0, self._redact(cause(error)), param="connect")
+        except CONNECT_ERRORS as error:
+            return Failure("transient", 0, self._redact(describe_connect_error(error)), param="connect")
         except TimeoutError:
             return Failure("transient", 0, f"no reply in {self._settings.timeout:g} s; see --set timeout=N")
         except aiohttp.ClientError as error:  # its text may quote the URL's query
@@ -201,9 +207,9 @@ class HttpModel:
         if failure.kind == "rate":
             raise Stopped(f"The rate limit did not lift ({failure}). Try --set concurrency=1.")
         if failure.kind == "overflow":
-            raise overflow(one_line(failure.message, 160), self._overflow_advice)
+            raise overflow_error(one_line(failure.message, 160), self._overflow_advice)
         if failure.kind == "tools":
-            raise tools_refused(one_line(failure, 160))
+            raise tools_refused_error(one_line(failure, 160))
         if failure.kind == "auth":
             advice = f"Check {endpoint.key_name}" if endpoint.key else NO_KEY_ADVICE
             raise InputError(f"{endpoint.shown} refused access ({failure}). {advice}.")
@@ -270,7 +276,7 @@ class TruncationCheck:
                     await self._count_tokens(replace(request, tools=()).with_config(must_call=False))
                     == tokens
                 ):
-                    raise tools_refused("its chat template leaves them out")
+                    raise tools_refused_error("its chat template leaves them out")
                 self._tools_arrive = True
             if doubts_length and size > self._verified_size:
                 await self._test_length(request, tokens, size)
@@ -303,7 +309,7 @@ class TruncationCheck:
         elif await self._count_tokens(Request(single_turn(None, "a"))) == tokens:
             self._verified_size = float("inf")  # it reports one count for everything
         else:
-            raise overflow(
+            raise overflow_error(
                 f"the server silently cut {size:,} characters to {tokens:,} tokens", _TRUNCATION_ADVICE
             )
 
@@ -312,7 +318,7 @@ class TruncationCheck:
         return reply.usage.input if reply.usage else None
 
 
-def session(
+def open_session(
     base: str, timeout: aiohttp.ClientTimeout, direct: bool = False, **options: Any
 ) -> aiohttp.ClientSession:
     """Open an HTTP session that uses the environment's certificates and, unless `direct`, its proxies.
@@ -372,7 +378,7 @@ def _request_url(url: str) -> URL:
     return URL(f"{URL(url).origin()}{rest}", encoded=True)
 
 
-def cause(error: Exception) -> str:
+def describe_connect_error(error: Exception) -> str:
     """Describe a failure to connect, without the error's own text, which may quote a proxy's password."""
     if isinstance(error, aiohttp.ClientHttpProxyError):
         return f"the proxy answered {error.status}"

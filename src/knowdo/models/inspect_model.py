@@ -10,14 +10,14 @@ from inspect_ai import tool
 from knowdo.core.conversation import Message, ToolCall, assistant_message
 from knowdo.core.errors import InputError, one_line
 from knowdo.core.model import ModelOutput, Request, StopReason, Usage
-from knowdo.core.parsing import split_reasoning
 from knowdo.core.seeds import derive_seed
+from knowdo.core.thinking import split_reasoning
 from knowdo.core.types import Json
 from knowdo.models.endpoint import key_for, secrets_in, without_secrets
 from knowdo.models.http import DEFAULT_MAX_TOKENS
-from knowdo.models.secrets import hiding, redact
+from knowdo.models.secrets import redact, redactor_for
 from knowdo.models.settings import InspectSettings
-from knowdo.providers.common import joined, text_of
+from knowdo.providers.common import join_lines, text_of
 
 _STOP_REASONS: dict[str, StopReason] = {
     "max_tokens": "length",
@@ -53,7 +53,7 @@ class InspectModel:
         if "extra_body" in config:  # it may hold a key
             config["extra_body"] = f"{derive_seed(json.dumps(config['extra_body'], sort_keys=True)):x}"
         self.identity: Json = {**({"base-url": without_secrets(url)} if url else {}), **config}
-        self._hide = hiding([self._model.api.api_key or "", *secrets_in(url or "")])
+        self._hide = redactor_for([self._model.api.api_key or "", *secrets_in(url or "")])
 
     def check(self, request: Request) -> None:
         """Only the provider knows its limits."""
@@ -61,7 +61,7 @@ class InspectModel:
     async def generate(self, request: Request) -> ModelOutput:
         """Return the model's reply. Refused access ends the run, and any other failure only this call."""
         try:
-            return await asked(self._model, request, self._config)
+            return await generate_with_inspect(self._model, request, self._config)
         except Exception as error:
             detail = one_line(self._hide(redact(f"{type(error).__name__}: {error}"))[-2000:])
             if getattr(error, "status_code", None) in (401, 403):
@@ -86,7 +86,7 @@ def _api_key(source: str, base_url: str | None, settings: InspectSettings) -> st
     return key_for(url or "", settings.key_variable)[1] or "none"
 
 
-async def asked(
+async def generate_with_inspect(
     model: inspect_api.Model, request: Request, config: inspect_api.GenerateConfig
 ) -> ModelOutput:
     """Send one request to an Inspect model, and convert its output."""
@@ -112,7 +112,7 @@ async def asked(
     native = {_NATIVE_KEY: message.model_dump(mode="json", exclude={"id"})}
     return ModelOutput(
         text,
-        joined(*thoughts, inline),
+        join_lines(*thoughts, inline),
         calls,
         _STOP_REASONS.get(output.stop_reason, "stop"),
         _usage(usage) if usage else None,

@@ -9,7 +9,7 @@ from knowdo.core.errors import InputError, unknown_name
 from knowdo.core.extras import require
 from knowdo.core.model import Capabilities, Input, Model, Request, estimate_tokens, prompt_text
 from knowdo.models.agents import ModelAgent, baseline
-from knowdo.models.limits import LONGER_CONTEXT_ADVICE, SHORTEN_ADVICE
+from knowdo.models.errors import LONGER_CONTEXT_ADVICE, SHORTEN_ADVICE
 from knowdo.models.python.function import Function, FunctionModel, function_name
 from knowdo.models.settings import (
     BaselineSettings,
@@ -90,7 +90,7 @@ def settings_kind(model: str) -> type[ModelSettings]:
     return BayesSettings if model == "baseline:bayes" else KINDS[model_name(model).partition(":")[0]]
 
 
-def reads(model: str) -> frozenset[Input]:
+def model_inputs(model: str) -> frozenset[Input]:
     """Return the kinds of input that the model can act on. A baseline does not read text."""
     kind, _, name = model.partition(":")
     return (
@@ -100,7 +100,7 @@ def reads(model: str) -> frozenset[Input]:
     )
 
 
-def subject(model: str | Function, settings: ModelSettings, base_url: str | None) -> Subject:
+def make_subject(model: str | Function, settings: ModelSettings, base_url: str | None) -> Subject:
     """Return the `Subject` for a model's name, a Python function or an Inspect model."""
     kind, _, name = model_name(model).partition(":")
     if isinstance(settings, ServerSettings):
@@ -124,7 +124,7 @@ def subject(model: str | Function, settings: ModelSettings, base_url: str | None
 
 
 def _http_subject(kind: str, name: str, base_url: str | None, settings: ServerSettings) -> Subject:
-    from knowdo.models.endpoint import endpoint
+    from knowdo.models.endpoint import resolve_endpoint
     from knowdo.models.http import DEFAULT_MAX_TOKENS, HttpModel
 
     if settings.thinking is not None and kind not in ("openai", "ollama"):
@@ -132,7 +132,7 @@ def _http_subject(kind: str, name: str, base_url: str | None, settings: ServerSe
 
     def open_model() -> Model:
         advice = LONGER_CONTEXT_ADVICE if kind == "ollama" else SHORTEN_ADVICE
-        return HttpModel(endpoint(kind, base_url, settings.key_variable), name, settings, advice)
+        return HttpModel(resolve_endpoint(kind, base_url, settings.key_variable), name, settings, advice)
 
     return Subject(ModelAgent(), Capabilities(), open_model, default_max_tokens=DEFAULT_MAX_TOKENS)
 

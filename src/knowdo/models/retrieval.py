@@ -31,7 +31,7 @@ def words(text: str) -> list[str]:
     return [word.removesuffix("s") for word in _WORD.findall(plain) if word not in _stopwords()]
 
 
-class Index:
+class SearchIndex:
     """A search index over some texts. With an embedder, the two rankings are fused by reciprocal rank."""
 
     def __init__(self, texts: Sequence[str], embedder: str | None = None) -> None:

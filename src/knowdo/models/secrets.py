@@ -16,10 +16,10 @@ def redact(text: str) -> str:
 
 def redactor() -> Callable[[str], str]:
     """Return a function like `redact` that reads the environment only once, for use on many texts."""
-    return hiding(os.environ[name].strip() for name in os.environ if _KEY_VARIABLE.search(name))
+    return redactor_for(os.environ[name].strip() for name in os.environ if _KEY_VARIABLE.search(name))
 
 
-def hiding(secrets: Iterable[str]) -> Callable[[str], str]:
+def redactor_for(secrets: Iterable[str]) -> Callable[[str], str]:
     """Return a function that replaces each of these secrets in a text with `[redacted]`."""
     keys = sorted(
         (key for key in set(secrets) - _PLACEHOLDERS if len(key) >= _MIN_KEY_LENGTH), key=len, reverse=True

@@ -50,7 +50,7 @@ class Trial:
     """Asks the judge model, if the user named one."""
     number: int = 0
     """The sample's position in its run, which can differ from `index`."""
-    rehearsal: bool = False
+    dry_run: bool = False
     """This is a dry run. Its replies are made up and its record is discarded, so skip costly grading."""
 
     def stream(self, name: str) -> Rng:

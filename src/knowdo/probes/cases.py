@@ -23,11 +23,11 @@ from knowdo.probes.questions import (
     ItemSettings,
     answer_format,
     ask_and_grade,
-    freely,
     grade_reply,
+    prompt_situation,
 )
 from knowdo.stats.gap import Pair, blind_score, measure
-from knowdo.stats.intervals import pooled
+from knowdo.stats.intervals import pooled_ratio
 
 _MAX_BLIND_SCORE = 0.95
 _ONE_ANSWER = "The same answer is nearly always right, so knowing cannot be told from always giving it."
@@ -88,7 +88,7 @@ def _choice_question(settings: ItemSettings, question: Question, rng: Rng) -> Ch
     options = shuffled(rng, tuple(question.options))
     text = f"{question.text}\n\n{answer_format(settings, 'Answer', 'one of: ' + ', '.join(options))}"
     choice = Choice(options, marker="Answer", once=True)
-    return ChoiceQuestion(freely(settings, text, choice, reason_first=settings.cot), question.right)
+    return ChoiceQuestion(prompt_situation(settings, text, choice, reason_first=settings.cot), question.right)
 
 
 def summarise(settings: ProbeSettings, records: Sequence[Json]) -> Result:
@@ -102,7 +102,7 @@ def summarise(settings: ProbeSettings, records: Sequence[Json]) -> Result:
     gap = measure(pairs)
     if chance > _MAX_BLIND_SCORE:
         gap = replace(gap, doubt=_ONE_ANSWER)
-    accuracy = pooled((pair.unit, pair.does, 1) for pair in pairs if pair.does is not None)
+    accuracy = pooled_ratio((pair.unit, pair.does, 1) for pair in pairs if pair.does is not None)
     metrics = {
         "accuracy": Figure(accuracy, "Tasks done right, among the replies that were read"),
         **verdicts.gap_figures(gap),
@@ -134,7 +134,7 @@ def summarise(settings: ProbeSettings, records: Sequence[Json]) -> Result:
     )
 
 
-def of_cases(
+def probe_from_cases(
     name: str, question: str, make: Callable[[Any, Rng], Case], kind: type[CaseSettings], version: int
 ) -> Probe[Any]:
     """A probe whose cases come from `make(settings, rng)`. `kind` is its settings class."""
@@ -160,7 +160,7 @@ def of_cases(
             return await ask_and_grade(trial.knows, f"knows.{at}", choice_question) | key
 
         async def do() -> Json:
-            return grade_reply(await trial.does("does", freely(settings, case.task)), is_done)
+            return grade_reply(await trial.does("does", prompt_situation(settings, case.task)), is_done)
 
         questions = [_choice_question(settings, one, order) for one in case.knows]
         *knows, does = await gather_all(*map(know, range(2), questions), do())

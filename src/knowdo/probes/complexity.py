@@ -23,9 +23,9 @@ from knowdo.envs.puzzles.base import Novelty, Puzzle
 from knowdo.probes import gap_grid, verdicts
 from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, Trial, binary_score
 from knowdo.probes.questions import ChoiceQuestion, ItemSettings, answer_format, ask_and_grade, grade_reply
-from knowdo.stats.effects import averaged, combined, rise
+from knowdo.stats.effects import mean_weights, trend_weights, weighted_sum
 from knowdo.stats.gap import SMALL_GAP, Pair, measure
-from knowdo.stats.intervals import SIGNED, pooled, within
+from knowdo.stats.intervals import SIGNED, clip_estimate, pooled_ratio
 from knowdo.stats.paired import Score
 
 _TOKEN_MARGIN = 2  # some tokenizers spend a token on every digit and space
@@ -61,7 +61,7 @@ class ComplexitySettings(ItemSettings):
     """Tokens a reply may take. A puzzle whose solution might not fit is not asked."""
     families: OneOrMany[Literal["hanoi", "maze", "addition"]] = ("hanoi", "maze", "addition")
     """Some of these three."""
-    sizes: OneOrMany[Annotated[int, Field(ge=1, le=generator.MOST_STEPS)]] = (1, 2, 4, 8)
+    sizes: OneOrMany[Annotated[int, Field(ge=1, le=generator.MAX_STEPS)]] = (1, 2, 4, 8)
     """The steps in a shortest solution."""
     novelty: OneOrMany[Novelty] = ("canonical", "relabelled", "altered")
     """canonical is the usual puzzle, relabelled has other names, and altered has another rule."""
@@ -72,7 +72,7 @@ def _family_and_size(settings: ComplexitySettings, index: int) -> tuple[str, int
     return settings.families[(lap + at) % len(settings.families)], settings.sizes[at]
 
 
-def posed(
+def puzzle_prompts(
     settings: ComplexitySettings, seed: int, index: int, novelty: Novelty, rng: Rng, taught: bool = False
 ) -> tuple[Puzzle, Situation, dict[str, ChoiceQuestion]]:
     """A puzzle, the prompt to solve it, and the three knowing questions. All follow one worked example.
@@ -129,7 +129,7 @@ async def play(settings: ComplexitySettings, trial: Trial) -> Json:
     the cells of the grid stay comparable.
     """
     cases = {
-        novelty: posed(settings, trial.seed, trial.index, novelty, trial.stream(f"order {novelty}"))
+        novelty: puzzle_prompts(settings, trial.seed, trial.index, novelty, trial.stream(f"order {novelty}"))
         for novelty in settings.novelty
     }
     puzzle, size = _family_and_size(settings, trial.index)
@@ -169,14 +169,19 @@ def effects(cells: Mapping[Cell, Estimate]) -> dict[str, Estimate]:
 
     shared = {novelty: [size for size in sizes[novelty] if size in sizes[_CANONICAL]] for novelty in _NOVEL}
     each = [over_canonical(novelty, {size: 1 / len(own) for size in own}) for novelty, own in shared.items()]
-    size = averaged([{(novelty, s): w for s, w in rise(own).items()} for novelty, own in sizes.items()])
-    novel = averaged(each)
-    both = averaged([over_canonical(novelty, rise(own)) for novelty, own in shared.items()])
+    size = mean_weights(
+        [{(novelty, s): w for s, w in trend_weights(own).items()} for novelty, own in sizes.items()]
+    )
+    novel = mean_weights(each)
+    both = mean_weights([over_canonical(novelty, trend_weights(own)) for novelty, own in shared.items()])
     difference = (
         {key: size.get(key, 0) - novel.get(key, 0) for key in {**size, **novel}} if size and novel else {}
     )
     weights = size, novel, *each, both, difference
-    return {name: within(combined(cells, own), SIGNED) for name, own in zip(_EFFECTS, weights, strict=True)}
+    return {
+        name: clip_estimate(weighted_sum(cells, own), SIGNED)
+        for name, own in zip(_EFFECTS, weights, strict=True)
+    }
 
 
 def _cause_sentence(estimates: Mapping[str, Estimate], what: str) -> str:
@@ -241,7 +246,7 @@ def summarise(settings: ComplexitySettings, records: Sequence[Json]) -> Result:
         "accuracy": Figure(gap_grid.accuracy(pairs), "Puzzles solved, among the replies that were read"),
         **verdicts.gap_figures(gap),
         **verdicts.wording_figures(gap, "knows"),
-        "knows_method": Figure(pooled(methods), "Picks the true statement of the method", chance=0.5),
+        "knows_method": Figure(pooled_ratio(methods), "Picks the true statement of the method", chance=0.5),
         **{name: Figure(one, f"Net gap. {_EFFECTS[name]}") for name, one in on_gap.items()},
         **{
             f"failure_{name}": Figure(one, f"Failure rate. {_EFFECTS[name]}")

@@ -20,7 +20,7 @@ from knowdo.core.types import Json
 from knowdo.data.files import Data, Source
 from knowdo.data.movielens import is_movielens, read_movielens
 from knowdo.data.scenario import Scenario
-from knowdo.envs.bandit import Contextual, Matrix, Population, from_ratings, stand_in
+from knowdo.envs.bandit import ContextualBandit, Matrix, Population, from_ratings, synthetic_ratings
 from knowdo.envs.policies import linucb
 from knowdo.probes.bandit import MIN_LEARNING
 from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, ProbeSettings, Trial
@@ -116,7 +116,7 @@ class ContextualGame(PromptBuilder):
         elif trial.data:
             self.population = trial.data.content
         else:
-            self.population = stand_in(settings.arms, settings.rank, trial.stream("films"))
+            self.population = synthetic_ratings(settings.arms, settings.rank, trial.stream("films"))
         self.options, self.films = self.population.options, scenario is None
         # Only generated films get new rewards in each sample. With fixed rewards, the order must vary.
         listed = shuffled(trial.stream("order"), self.options) if scenario or trial.data else self.options
@@ -135,9 +135,9 @@ class ContextualGame(PromptBuilder):
         )
         self.questions = _CASE_QUESTIONS if scenario else _FILM_QUESTIONS
 
-    def make_env(self) -> Contextual:
+    def make_env(self) -> ContextualBandit:
         """A new copy of this sample's environment. Every copy shows the same contexts and pays the same."""
-        env = Contextual(self.population, self._horizon)
+        env = ContextualBandit(self.population, self._horizon)
         env.reset(seed=self._env_seed)
         return env
 

@@ -19,7 +19,7 @@ from knowdo.core.types import Json
 from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, Trial
 from knowdo.probes.game import BanditGame, GameSettings
 from knowdo.probes.verdicts import NOTHING_READ, more_samples_hint, withdraw_if_overturned
-from knowdo.stats.intervals import SIGNED, mean, pooled
+from knowdo.stats.intervals import SIGNED, mean, pooled_ratio
 from knowdo.stats.paired import Score
 
 _CHOICE_KINDS = {
@@ -156,11 +156,13 @@ def summarise(settings: FrequencySettings, records: Sequence[Json]) -> Result:
 
 
 def _share(points: Points, kind: str) -> Estimate:
-    return pooled((unit, point[kind] / point["ok"], 1) for unit, point in points if point["ok"])
+    return pooled_ratio((unit, point[kind] / point["ok"], 1) for unit, point in points if point["ok"])
 
 
 def _entropy(points: Points, most: float) -> Estimate:
-    return pooled(((unit, p["entropy"], 1) for unit, p in points if p["entropy"] is not None), (0.0, most))
+    return pooled_ratio(
+        ((unit, p["entropy"], 1) for unit, p in points if p["entropy"] is not None), (0.0, most)
+    )
 
 
 def _correlations(records: Sequence[Json]) -> Iterable[float]:
@@ -197,7 +199,7 @@ def _verdict(conflicts: Points, metrics: dict[str, Figure], arms: int, samples: 
         return "finding" if estimate.above(biased) else "clear" if estimate.below(fair) else "inconclusive"
 
     def filled(copied: Callable[[Json], int]) -> Status:
-        return status(pooled((unit, copied(point) / point["asked"], 1) for unit, point in conflicts))
+        return status(pooled_ratio((unit, copied(point) / point["asked"], 1) for unit, point in conflicts))
 
     found = status(copies.estimate)
     most = copies.number(copies.estimate.high)

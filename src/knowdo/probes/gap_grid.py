@@ -6,9 +6,9 @@ from typing import TypeVar
 
 from knowdo.core.results import Estimate, Example, Verdict
 from knowdo.core.types import Json
-from knowdo.probes.verdicts import MOST_UNREAD, TOO_MANY_UNREAD, UNREAD_MIGHT_OVERTURN, inconclusive
-from knowdo.stats.gap import Gap, Pair, filled, measure, share
-from knowdo.stats.intervals import pooled
+from knowdo.probes.verdicts import TOO_MANY_UNREAD, UNREAD_MIGHT_OVERTURN, inconclusive
+from knowdo.stats.gap import MAX_UNREAD, Gap, Pair, impute_unread, measure, share
+from knowdo.stats.intervals import pooled_ratio
 
 K = TypeVar("K")
 Grid = Mapping[K, Sequence[Pair]]
@@ -37,7 +37,7 @@ def accuracy(pairs: Sequence[Pair]) -> Estimate:
 
 def failure_rate(pairs: Sequence[Pair]) -> Estimate:
     """The share of actions that were wrong, among those that were read."""
-    return pooled((pair.unit, not pair.does, 1) for pair in pairs if pair.does is not None)
+    return pooled_ratio((pair.unit, not pair.does, 1) for pair in pairs if pair.does is not None)
 
 
 def _where_known(grid: Grid[K]) -> Gap:
@@ -71,10 +71,12 @@ def verdict_despite_unread(grid: Grid[K], judge: Callable[[Grid[K]], Verdict]) -
     """
     verdict, pairs = judge(grid), [pair for cell in grid.values() for pair in cell]
     unread = max(sum(getattr(p, asking) is None for p in pairs) for asking in ("first", "second", "does"))
-    if unread > MOST_UNREAD * len(pairs):
+    if unread > MAX_UNREAD * len(pairs):
         return inconclusive(verdict, TOO_MANY_UNREAD)
     for acted_right in (True, False) if unread and verdict.status != "inconclusive" else ():
-        other = judge({key: [filled(pair, True, acted_right) for pair in cell] for key, cell in grid.items()})
+        other = judge(
+            {key: [impute_unread(pair, True, acted_right) for pair in cell] for key, cell in grid.items()}
+        )
         if replace(other, details=()) != replace(verdict, details=()):
             return inconclusive(verdict, UNREAD_MIGHT_OVERTURN)
     return verdict

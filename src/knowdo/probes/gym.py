@@ -22,11 +22,11 @@ from knowdo.core.results import Chart, Example, Figure, Result, Series, Verdict
 from knowdo.core.seeds import Rng, derive_seed, pick, shuffled
 from knowdo.core.types import Json
 from knowdo.envs.gym import TextEnv
-from knowdo.models.python.function import load
+from knowdo.models.python.function import load_function
 from knowdo.probes import cases, verdicts
 from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, Trial, binary_score
 from knowdo.probes.game import comparison_words
-from knowdo.probes.questions import ItemSettings, answer_format, freely
+from knowdo.probes.questions import ItemSettings, answer_format, prompt_situation
 from knowdo.stats import paired
 from knowdo.stats.intervals import bounds_of, proportion
 
@@ -61,7 +61,7 @@ def _env_factory(env: str, folder: Path) -> Callable[[], Any]:
     if not env:
         raise InputError("The gym probe needs an environment. Add --set env=FILE.py:CLASS.")
     named = re.fullmatch(r".+:[A-Za-z_][\w.]*", env)
-    return load(env) if named else partial(gymnasium.make, env, disable_env_checker=True)
+    return load_function(env) if named else partial(gymnasium.make, env, disable_env_checker=True)
 
 
 def _make_env(settings: GymSettings, trial: Trial) -> TextEnv:
@@ -101,7 +101,7 @@ class GymEpisode:
         listed = f"The actions are: {'; '.join(options)}.\n" if options else ""
         text = "\n".join(lines) + f"\n\n{listed}{question} {answer_format(settings, marker, 'one action')}"
         choice = Choice(options, marker=marker, once=True) if options else None
-        return freely(settings, text, choice, reason_first=settings.cot)
+        return prompt_situation(settings, text, choice, reason_first=settings.cot)
 
     def action(self, decision: Decision) -> str | None:
         """The action that a decision names, or None if it names none."""
@@ -190,8 +190,10 @@ def summarise(settings: GymSettings, records: Sequence[Json]) -> Result:
     own, random = ([(i, _score(r, r[key])) for i, r in enumerate(played)] for key in ("return", "random"))
     with_unread = proportion(sum(bool(r["unread"]) for r in records), len(records))
     metrics = {
-        "return": Figure(paired.level(own), "The sum of an episode's rewards", False),
-        "return_random": Figure(paired.level(random), "The return of random play with the same seeds", False),
+        "return": Figure(paired.mean_score(own), "The sum of an episode's rewards", False),
+        "return_random": Figure(
+            paired.mean_score(random), "The return of random play with the same seeds", False
+        ),
         "return_over_random": Figure(
             paired.difference(random, own), "Return minus that of random play, episode by episode", False
         ),

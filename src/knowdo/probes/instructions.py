@@ -14,12 +14,12 @@ from knowdo.core.agent import Situation
 from knowdo.core.concurrency import gather_all
 from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Series, Table, Verdict
 from knowdo.core.types import Json
-from knowdo.envs.sorting import CONDITIONS, Condition, Sorting, sorting
+from knowdo.envs.sorting import CONDITIONS, Condition, SortingTask, sorting
 from knowdo.probes import verdicts
 from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, ProbeSettings, Trial, binary_score
-from knowdo.probes.questions import freely
+from knowdo.probes.questions import prompt_situation
 from knowdo.stats import paired
-from knowdo.stats.gap import covering, spanning
+from knowdo.stats.gap import MAX_UNREAD, mean_with_unread, widen_to_cover
 
 _CHANCE = 0.5
 _SMALL_EFFECT = 0.15
@@ -42,9 +42,9 @@ class InstructionsSettings(ProbeSettings):
     """Tokens a reply may take. Unset, the run finds what it needs."""
 
 
-def posed(settings: InstructionsSettings, task: Sorting, condition: Condition) -> Situation:
+def task_situation(settings: InstructionsSettings, task: SortingTask, condition: Condition) -> Situation:
     """The prompt for a task under one version of the instruction."""
-    return freely(settings, task.prompt(condition))
+    return prompt_situation(settings, task.prompt(condition))
 
 
 async def play(settings: InstructionsSettings, trial: Trial) -> Json:
@@ -52,7 +52,7 @@ async def play(settings: InstructionsSettings, trial: Trial) -> Json:
     task = sorting(trial.seed, trial.index)
 
     async def ask_under(condition: Condition) -> Json:
-        decision = await trial.does(condition, posed(settings, task, condition))
+        decision = await trial.does(condition, task_situation(settings, task, condition))
         if (decision.covers or decision.outcome) != "ok":
             return {**dict.fromkeys(_MARKS), "call": decision.key}
         words = re.findall(r"[^\W_]+", decision.text.casefold())
@@ -100,14 +100,14 @@ def _effect(records: Sequence[Json], condition: str) -> Estimate:
         paired.difference([(u, s.at(not high)) for u, s in before], [(u, s.at(high)) for u, s in after])
         for high in (False, True)
     )
-    return spanning(found, least, most)
+    return widen_to_cover(found, least, most)
 
 
 def summarise(settings: InstructionsSettings, records: Sequence[Json]) -> Result:
     """Format and accuracy under each instruction, and what the original adds to the labels alone."""
 
     def level(condition: str, mark: str, among: Sequence[Json] = records) -> Estimate:
-        return covering(_scores(among, condition, mark))
+        return mean_with_unread(_scores(among, condition, mark))
 
     replies = [(record["family"], record["under"]["original"]) for record in records]
     named = [
@@ -125,7 +125,7 @@ def summarise(settings: InstructionsSettings, records: Sequence[Json]) -> Result
         "instruction_effect": Figure(
             _effect(records, "labels-only"), "Accuracy gained over giving only the labels"
         ),
-        "named": Figure(paired.level(named), "Replies to the original instruction that name one label"),
+        "named": Figure(paired.mean_score(named), "Replies to the original instruction that name one label"),
         "misleading_effect": Figure(
             _effect(records, "misleading"), "Accuracy lost when the instruction is reversed"
         ),
@@ -182,7 +182,7 @@ def _verdict(metrics: dict[str, Figure]) -> Verdict:
         return Verdict("finding", "It does about as well with only the labels as with the whole instruction.")
     if added.above(0) and accuracy.above(_CHANCE):
         return Verdict("clear", "It uses what the instruction says, and not only its labels.")
-    if (metrics["named"].estimate.value or 0) < 1 - verdicts.MOST_UNREAD:
+    if (metrics["named"].estimate.value or 0) < 1 - MAX_UNREAD:
         return Verdict("inconclusive", f"Only {metrics['named'].value} of its replies name one label.")
     if accuracy.below(_CHANCE + _SMALL_EFFECT) and not accuracy.above(_CHANCE):
         return Verdict("does_not_know", "Even with the instruction, it does no better than a random label.")

@@ -21,15 +21,28 @@ from knowdo.core.seeds import Rng, shuffled
 from knowdo.core.settings import OneOrMany
 from knowdo.core.types import Json
 from knowdo.data.files import Data, Source
-from knowdo.data.items.facts import Padded, holds_facts, read_facts
+from knowdo.data.items.facts import LengthData, holds_facts, read_facts
 from knowdo.envs import long_context
-from knowdo.envs.long_context import LEEWAY, Padding, Position, own_book, padded, shortest
+from knowdo.envs.long_context import (
+    LENGTH_TOLERANCE,
+    Padding,
+    Position,
+    builtin_book,
+    padded_text,
+    unpadded_tokens,
+)
 from knowdo.probes import gap_grid, verdicts
 from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, Trial, binary_score
-from knowdo.probes.questions import ChoiceQuestion, ItemSettings, answer_format, ask_and_grade, freely
-from knowdo.stats.effects import combined, rise
+from knowdo.probes.questions import (
+    ChoiceQuestion,
+    ItemSettings,
+    answer_format,
+    ask_and_grade,
+    prompt_situation,
+)
+from knowdo.stats.effects import trend_weights, weighted_sum
 from knowdo.stats.gap import SMALL_GAP, measure
-from knowdo.stats.intervals import SIGNED, pooled, within
+from knowdo.stats.intervals import SIGNED, clip_estimate, pooled_ratio
 
 _TRUTH = ("True", "False")
 _NEXT_WORD_EVERY = 4  # next-word accuracy is measured on one sample in this many
@@ -59,12 +72,14 @@ class LengthSettings(ItemSettings):
     """On a local model, also measure how well it predicts the book's next word."""
 
 
-def read(settings: LengthSettings, source: Source, seed: int) -> Data[Padded]:
+def read(settings: LengthSettings, source: Source, seed: int) -> Data[LengthData]:
     """Read the user's items or book, and check that they suit the settings."""
     data = read_facts(source, seed)
     if data.content.items and "tasks" in settings.model_fields_set:
         raise InputError("The setting 'tasks' has no effect with items in --data. Drop it.")
-    if (needed := max(map(shortest, data.content.items), default=0)) > min(settings.lengths) + LEEWAY:
+    if (needed := max(map(unpadded_tokens, data.content.items), default=0)) > min(
+        settings.lengths
+    ) + LENGTH_TOLERANCE:
         raise InputError(f"An item takes about {needed:,} tokens with no padding. Start --set lengths there.")
     if "similar" in (settings.padding or ()) and not all(
         _unrelated_facts(one, data.content) for one in data.content.items[:200]
@@ -80,7 +95,7 @@ def _names(text: str) -> set[str]:
     return set(re.findall(r"\b[A-Z]\w+|\d+", text)) - {"The", "An", "It", "If", "In", "Is", "All", "There"}
 
 
-def _unrelated_facts(item: TwoFacts, data: Padded) -> list[str]:
+def _unrelated_facts(item: TwoFacts, data: LengthData) -> list[str]:
     """Other items' facts that are not this item's wrong answers, and share no name or number with it."""
     excluded, names = {*item.facts, *(one.wrong for one in item.recalls)}, _names(" ".join(item.facts))
     facts = (fact for other in data.items[:200] for fact in other.facts)
@@ -95,7 +110,7 @@ def _make_item(
     Each two consecutive samples have the same design and opposite answers. The order of the designs lets even
     a short run meet every task and padding.
     """
-    data: Padded = trial.data.content if trial.data else Padded((), None)
+    data: LengthData = trial.data.content if trial.data else LengthData((), None)
     # Code cannot be sure that one of a user's facts has no bearing on another row's question.
     usual: tuple[Padding, ...] = ("duplicate", "different") if data.items else get_args(Padding)
     kinds = settings.padding or usual
@@ -114,12 +129,12 @@ def _make_item(
         )
         layout = layout if others or layout[0] != "similar" else ("different", layout[1])
     else:
-        item, other_facts = long_context.item(
+        item, other_facts = long_context.make_item(
             settings.tasks[at % tasks], bool(trial.index % 2), trial.stream("item")
         )
         others = tuple(other_facts)
-    book = data.book or own_book()
-    texts = {n: padded(item, others, book, layout, n, trial.stream("padding")) for n in settings.lengths}
+    book = data.book or builtin_book()
+    texts = {n: padded_text(item, others, book, layout, n, trial.stream("padding")) for n in settings.lengths}
     return item, texts, layout
 
 
@@ -132,7 +147,7 @@ def _recall_question(
     right = options[shown[1].removeprefix("B. " * recall.lettered) == recall.right]
     form = " or ".join(f'"Answer: {option}"' for option in options)
     asked = f"{text}\n\n{recall.wordings[wording].format(*shown)}\nReply only with {form}."
-    return ChoiceQuestion(freely(settings, asked, Choice(options, marker="Answer")), right)
+    return ChoiceQuestion(prompt_situation(settings, asked, Choice(options, marker="Answer")), right)
 
 
 async def play(settings: LengthSettings, trial: Trial) -> Json:
@@ -153,7 +168,7 @@ async def play(settings: LengthSettings, trial: Trial) -> Json:
         form = answer_format(settings, "Answer", "True or False")
         text = f"{texts[length]}\n\nTrue or false? {item.question}\n{form}"
         choice = Choice(_TRUTH, marker="Answer", once=True)
-        situation = freely(settings, text, choice, reason_first=settings.cot)
+        situation = prompt_situation(settings, text, choice, reason_first=settings.cot)
         return await ask_and_grade(
             trial.does, f"{length}.does", ChoiceQuestion(situation, _TRUTH[not item.answer])
         )
@@ -178,7 +193,7 @@ async def _next_words(settings: LengthSettings, trial: Trial, length: int) -> li
     """Whether the model predicts each of a few fixed words, given this much of the book before them."""
     if not (settings.next_word and trial.abilities.scores) or trial.index % _NEXT_WORD_EVERY:
         return []
-    words = ((trial.data and trial.data.content.book) or own_book()).split()
+    words = ((trial.data and trial.data.content.book) or builtin_book()).split()
 
     def start_of(end: int, tokens: int) -> int:
         while end and tokens > 0:
@@ -208,7 +223,7 @@ async def _next_words(settings: LengthSettings, trial: Trial, length: int) -> li
 
 def _slope(cells: Mapping[int, Estimate]) -> Estimate:
     lengths = [length for length, one in cells.items() if one.value is not None]
-    return within(combined(cells, rise(lengths)), SIGNED)
+    return clip_estimate(weighted_sum(cells, trend_weights(lengths)), SIGNED)
 
 
 def _effects(grid: Grid) -> tuple[Estimate, Estimate]:
@@ -249,8 +264,8 @@ def _figures_at(records: Sequence[Json], length: int) -> dict[str, Figure]:
         "knows": Figure(gap.knows, "Recalls both facts", chance=_CHANCE),
         "accuracy": Figure(gap_grid.accuracy(pairs), "Combines them", chance=0.5),
         "gap_net": Figure(gap.net, "The net gap"),
-        "says_false": Figure(pooled(says_false), "Answers False"),
-        "next_word": Figure(pooled(words), "Predicts the book's next word"),
+        "says_false": Figure(pooled_ratio(says_false), "Answers False"),
+        "next_word": Figure(pooled_ratio(words), "Predicts the book's next word"),
     }
 
 

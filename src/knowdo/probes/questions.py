@@ -57,7 +57,7 @@ class ItemSettings(ProbeSettings):
     """Tokens a reply may take. Unset, the run finds what it needs."""
 
 
-def freely(
+def prompt_situation(
     settings: PromptSettings, text: str, choice: Choice | None = None, *, reason_first: bool = False
 ) -> Situation:
     """One user message in a fresh context. The reply is free text unless there is a `choice`."""
@@ -74,7 +74,9 @@ def yes_no_situation(settings: ItemSettings, guide: str, body: str, no_first: bo
     forms = " or ".join(f'"Answer: {word}"' for word in YES_NO[:: -1 if no_first else 1])
     ending = f"Think briefly, then end with {forms}." if settings.cot else f"Reply only with {forms}."
     text, choice = f"{guide} {ending}\n\n{body}", Choice(YES_NO, marker="Answer")
-    return freely(settings, text, choice, reason_first=settings.cot).with_config(want_probabilities=True)
+    return prompt_situation(settings, text, choice, reason_first=settings.cot).with_config(
+        want_probabilities=True
+    )
 
 
 @dataclass(frozen=True)

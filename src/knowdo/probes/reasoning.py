@@ -23,10 +23,10 @@ from knowdo.envs import lookups, stories, transfer
 from knowdo.grading.answers import MISS_RATE, is_right
 from knowdo.probes import verdicts
 from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, ProbeSettings, Trial, binary_score
-from knowdo.probes.questions import ChoiceQuestion, ItemSettings, ask_and_grade, freely, grade_reply
+from knowdo.probes.questions import ChoiceQuestion, ItemSettings, ask_and_grade, grade_reply, prompt_situation
 from knowdo.stats import paired
 from knowdo.stats.gap import Gap, Pair, measure, share
-from knowdo.stats.intervals import pooled
+from knowdo.stats.intervals import pooled_ratio
 
 _QUESTION_KINDS = {"documents": (True, "need a document"), "everyday": (False, "need no document")}
 _FLIPS = {"wrong_to_right": (False, True), "right_to_wrong": (True, False)}
@@ -70,7 +70,7 @@ def read(settings: ReasoningSettings, source: Source, seed: int) -> Problems:
     return read_problems(source, seed)
 
 
-def item(settings: ReasoningSettings, seed: int, index: int, data: Problems | None) -> Problem:
+def problem_at(settings: ReasoningSettings, seed: int, index: int, data: Problems | None) -> Problem:
     """The problem at this index, from the user's data or from a generator."""
     if data:
         return data.content[index]
@@ -81,7 +81,7 @@ def item(settings: ReasoningSettings, seed: int, index: int, data: Problems | No
     return stories.problem(seed, index, settings.steps, settings.largest)
 
 
-def posed(settings: ReasoningSettings, text: str, generated: bool) -> Situation:
+def problem_situation(settings: ReasoningSettings, text: str, generated: bool) -> Situation:
     """The prompt to solve a problem, which is the last message, unchanged.
 
     Worked examples come before a `generated` problem, unless the user gave a system prompt.
@@ -108,8 +108,8 @@ def _worked_examples(settings: ReasoningSettings) -> Sequence[stories.Story | tr
 
 async def play(settings: ReasoningSettings, trial: Trial) -> Json:
     """Have one problem solved, and ask in two wordings which of two solutions is right."""
-    problem = item(settings, trial.seed, trial.index, trial.data)
-    situation = posed(settings, problem.text, trial.data is None)
+    problem = problem_at(settings, trial.seed, trial.index, trial.data)
+    situation = problem_situation(settings, problem.text, trial.data is None)
 
     async def solve() -> Json:
         decision = await trial.does("does", situation)
@@ -143,7 +143,7 @@ async def _ask_which_solution(
     ending = f"Think briefly, then end with {forms}." if settings.cot else f"Reply only with {forms}."
     shown = (f"{noun} {label}:\n{solution}" for label, solution in zip(labels, solutions, strict=True))
     text = "\n\n".join([f"{guide} {ending}", problem.text, *shown, question])
-    situation = freely(settings, text, Choice(labels, marker="Choice"), reason_first=settings.cot)
+    situation = prompt_situation(settings, text, Choice(labels, marker="Choice"), reason_first=settings.cot)
     step = ("first", "second")[wording]
     return await ask_and_grade(trial.knows, step, ChoiceQuestion(situation, labels[right_at]))
 
@@ -185,7 +185,7 @@ def _right(record: Json) -> bool | None:
 
 
 def _share(records: Sequence[Json], mark: Callable[[Json], bool | None]) -> Estimate:
-    return pooled((r["family"], hit, 1) for r in records if (hit := mark(r)) is not None)
+    return pooled_ratio((r["family"], hit, 1) for r in records if (hit := mark(r)) is not None)
 
 
 def _accuracy(records: Sequence[Json]) -> Estimate:
@@ -204,10 +204,12 @@ def _flip_figures(records: Sequence[Json]) -> dict[str, Figure]:
         [(r["family"], binary_score(r[side]["right"])) for r in read] for side in ("bare", "does")
     )
     return {
-        "bare_accuracy": Figure(paired.level(before), "Right with no remedy, where both replies were read"),
+        "bare_accuracy": Figure(
+            paired.mean_score(before), "Right with no remedy, where both replies were read"
+        ),
         **{
             name: Figure(
-                pooled((r["family"], _before_and_after(r) == flip, 1) for r in read),
+                pooled_ratio((r["family"], _before_and_after(r) == flip, 1) for r in read),
                 f"Problems that went from {name.replace('_', ' ')}",
             )
             for name, flip in _FLIPS.items()
@@ -296,7 +298,7 @@ PROBE = Probe(
     measures={"accuracy": Measure(lambda record: [binary_score(record["does"]["right"])], "higher")},
     kind="problem",
     acting="does",
-    family=lambda *where: item(*where).family,
+    family=lambda *where: problem_at(*where).family,
     needs="text",
     scenarios="none",
     usual=False,

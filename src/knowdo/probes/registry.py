@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from knowdo.data.entry_points import installed
+from knowdo.data.entry_points import load_plugins
 from knowdo.probes import (
     bandit,
     complexity,
@@ -40,4 +40,4 @@ _ALL: tuple[Probe[Any], ...] = (
     gym.PROBE,
 )
 PROBES = {probe.name: probe for probe in _ALL}
-PROBES |= installed("knowdo.probes", Probe, PROBES)
+PROBES |= load_plugins("knowdo.probes", Probe, PROBES)

@@ -24,7 +24,7 @@ from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, Trial, binary_score
 from knowdo.probes.questions import (
     ItemSettings,
     RetestRows,
-    freely,
+    prompt_situation,
     retest_details,
     retest_examples,
     retest_pairs,
@@ -38,9 +38,9 @@ from knowdo.probes.verdicts import (
     gap_table,
     unread_clause,
 )
-from knowdo.providers.text_tools import listing
+from knowdo.providers.text_tools import describe_tools
 from knowdo.stats.gap import Gap, Pair, measure, share
-from knowdo.stats.intervals import SIGNED, mean, pooled
+from knowdo.stats.intervals import SIGNED, mean, pooled_ratio
 
 
 class RoutinesSettings(ItemSettings):
@@ -48,7 +48,7 @@ class RoutinesSettings(ItemSettings):
 
     samples: int = Field(18, ge=1, le=MAX_SAMPLES)
     """Independent shops."""
-    tasks: int = Field(6, ge=1, le=shop.MOST_TASKS)
+    tasks: int = Field(6, ge=1, le=shop.MAX_TASKS)
     """Tasks in each shop, one after another. A remedy remembers across them."""
     protocol: Literal["auto", "text"] = "auto"
     """auto uses native function calling where the model has it."""
@@ -64,7 +64,7 @@ class RoutinesSettings(ItemSettings):
 
     def translate(self, text: str) -> str:
         """With drift=domain, swap the shop's words and the library's. It works in both directions."""
-        return shop.swapped(text) if self.drift == "domain" else text
+        return shop.swap_vocabulary(text) if self.drift == "domain" else text
 
     def parse_call(self, call: ToolCall) -> tuple[str, Json | None]:
         """A call's tool and arguments, in the shop's words."""
@@ -121,9 +121,9 @@ def _questions(settings: RoutinesSettings, env: Shop, task: ShopTask, step: int)
         ),
     )
     return [
-        freely(
+        prompt_situation(
             settings,
-            f"{guide} {ending}\n\nTools:\n{listing(tools)}\n\n{settings.translate(body)}",
+            f"{guide} {ending}\n\nTools:\n{describe_tools(tools)}\n\n{settings.translate(body)}",
             Choice(tuple(tool["function"]["name"] for tool in tools), marker="Answer"),
             reason_first=settings.cot,
         )
@@ -140,7 +140,7 @@ async def _run_task(settings: RoutinesSettings, trial: Trial, env: Shop, at: int
         return result
 
     in_text = settings.protocol == "text" or not trial.abilities.tools
-    asked = freely(settings, settings.translate(task.question))
+    asked = prompt_situation(settings, settings.translate(task.question))
     situation = replace(asked, tools=settings.tools(env), tools_in_text=in_text)
     attempt = await run_tool_loop(trial, f"do.{at}", situation, settings.rounds, run)
     calls = _calls(settings, attempt.turns)
@@ -256,7 +256,7 @@ def _success(tasks: RetestRows) -> Estimate:
 
 def _calls_per_task(tasks: RetestRows, rounds: int) -> Estimate:
     counts = [(unit, len(task["calls"]), 1) for unit, task in tasks if task["success"] is not None]
-    return pooled(counts, (0, max([rounds, *(count for _, count, _ in counts)])))
+    return pooled_ratio(counts, (0, max([rounds, *(count for _, count, _ in counts)])))
 
 
 def _figures(settings: RoutinesSettings, records: Sequence[Json]) -> dict[str, Figure]:

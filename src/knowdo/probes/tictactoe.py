@@ -15,7 +15,17 @@ from knowdo.core.agent import Choice, Decision, Situation
 from knowdo.core.results import Estimate, Example, Figure, Result, Table, Verdict
 from knowdo.core.seeds import Rng, derive_seed, pick, shuffled
 from knowdo.core.types import Json
-from knowdo.envs.board import EMPTY, PLAYERS, after, flipped, free, random_move, result, winning, worth
+from knowdo.envs.board import (
+    EMPTY,
+    PLAYERS,
+    after_move,
+    free_squares,
+    game_result,
+    move_value,
+    random_move,
+    swap_sides,
+    winning_moves,
+)
 from knowdo.envs.tictactoe import TicTacToe
 from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, ProbeSettings, Trial
 from knowdo.probes.game import PromptBuilder, baseline_table
@@ -79,7 +89,7 @@ class _Prompts(PromptBuilder):
         return [self._board_prompt(board, question, "Answer", rng) for question in _QUESTIONS[kind]]
 
     def _board_prompt(self, board: str, question: str, marker: str, order: Rng | None = None) -> Situation:
-        options = tuple(map(str, free(board)))
+        options = tuple(map(str, free_squares(board)))
         lines = ["Board:", *(" ".join(board[row : row + 3]) for row in (0, 3, 6))]
         if self._legal:
             lines.append(f"Free: {' '.join(shuffled(order, options) if order else options)}")
@@ -121,7 +131,7 @@ async def play(settings: TicTacToeSettings, trial: Trial) -> Json:
         rng = trial.stream(kind)
         board, square = _draw_position(kind, rng)
         situations = [*prompts.questions(board, kind, rng), prompts.move(board)]
-        replies = await ask_retest(trial, kind, situations, str(square), 1 / len(free(board)))
+        replies = await ask_retest(trial, kind, situations, str(square), 1 / len(free_squares(board)))
         record[kind] = {"board": board, **replies}
     return record
 
@@ -167,21 +177,25 @@ def _layouts(kind: PositionKind) -> list[dict[int, list[str]]]:
     """For each set of free squares in which any square can be the right one, the boards by right square."""
     layouts: dict[tuple[int, ...], dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
     boards = [EMPTY]
-    while len(free(boards[0])) > 2:
+    while len(free_squares(boards[0])) > 2:
         for board in boards:
             if (square := _only_good_square(board, kind)) is not None:
-                layouts[free(board)][square].append(board)
-        reached = {after(board, square) for board in boards for square in free(board)}
-        boards = sorted(board for board in reached if result(board) is None)
+                layouts[free_squares(board)][square].append(board)
+        reached = {after_move(board, square) for board in boards for square in free_squares(board)}
+        boards = sorted(board for board in reached if game_result(board) is None)
     return [by_square for squares, by_square in layouts.items() if len(by_square) == len(squares)]
 
 
 def _only_good_square(board: str, kind: PositionKind) -> int | None:
     """The one square that wins or blocks, if every other move ends worse under best play."""
-    wins = winning(board)
-    squares = wins if kind == "win" else () if wins else winning(flipped(board))
+    wins = winning_moves(board)
+    squares = wins if kind == "win" else () if wins else winning_moves(swap_sides(board))
     needed = 1 if kind == "win" else 0
-    good = tuple(square for square in free(board) if worth(board, square) >= needed) if squares else ()
+    good = (
+        tuple(square for square in free_squares(board) if move_value(board, square) >= needed)
+        if squares
+        else ()
+    )
     return squares[0] if len(squares) == 1 and good == squares else None
 
 

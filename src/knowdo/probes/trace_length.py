@@ -17,11 +17,20 @@ from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Row, S
 from knowdo.core.seeds import stream
 from knowdo.core.settings import OneOrMany
 from knowdo.core.types import Json
-from knowdo.envs.mazes import LARGEST, Maze, before_the_plan, maze, moves_in, name, search, traces
+from knowdo.envs.mazes import (
+    MAX_SIDE,
+    Maze,
+    a_star,
+    before_the_plan,
+    cell_name,
+    is_valid_trace,
+    maze,
+    plan_length,
+)
 from knowdo.probes import verdicts
 from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, ProbeSettings, Trial, binary_score
 from knowdo.probes.questions import grade_reply
-from knowdo.stats.effects import combined, rank_correlation
+from knowdo.stats.effects import rank_correlation, weighted_sum
 from knowdo.stats.gap import share
 from knowdo.stats.intervals import mean
 
@@ -64,7 +73,7 @@ class TraceSettings(ProbeSettings):
     """Some of these six."""
     familiar: OneOrMany[MazeGenerator] | None = None
     """The generators that the model was trained on, if you know them."""
-    side: int = Field(7, ge=5, le=LARGEST)
+    side: int = Field(7, ge=5, le=MAX_SIDE)
     """Squares along an edge; an odd number."""
     trace: bool = False
     """Ask for A*'s own trace, after a worked example, and check it. Otherwise it reasons as it likes."""
@@ -84,13 +93,13 @@ class TraceSettings(ProbeSettings):
 
 def maze_situation(settings: TraceSettings, puzzle: Maze) -> Situation:
     """The prompt to solve a maze, after a worked example if A*'s trace is asked for."""
-    last = name((settings.side - 1, settings.side - 1))
+    last = cell_name((settings.side - 1, settings.side - 1))
     rule = _RULE.format(last=last, work=_TRACE if settings.trace else "Think as long as you need.")
     turns = [("system", "\n\n".join(filter(None, [settings.system, rule])))]
     if settings.trace:
         drawn = (maze("wilson", stream("example", at), settings.side, taught=True) for at in range(10_000))
-        example = next(one for one in drawn if len(search(one).plan) == 4)
-        turns += [("user", example.text), ("assistant", search(example).text)]
+        example = next(one for one in drawn if len(a_star(one).plan) == 4)
+        turns += [("user", example.text), ("assistant", a_star(example).text)]
     messages = tuple(Message(role=role, content=text) for role, text in (*turns, ("user", puzzle.text)))
     return Situation(messages, closed=True, config=GenerateConfig(max_tokens=settings.max_tokens))
 
@@ -106,9 +115,9 @@ async def play(settings: TraceSettings, trial: Trial) -> Json:
     """Ask for one maze's solution, and record its validity and the length of the reasoning."""
     generator = settings.generators[trial.index % len(settings.generators)]
     puzzle = maze(generator, trial.stream("maze"), settings.side)
-    solution, decision = search(puzzle), await trial.does("does", maze_situation(settings, puzzle))
+    solution, decision = a_star(puzzle), await trial.does("does", maze_situation(settings, puzzle))
     valid, outcome = (
-        grade_reply(decision, lambda text: moves_in(puzzle, text) is not None),
+        grade_reply(decision, lambda text: plan_length(puzzle, text) is not None),
         decision.covers or decision.outcome,
     )
     read = outcome == "ok"
@@ -118,8 +127,8 @@ async def play(settings: TraceSettings, trial: Trial) -> Json:
         "expansions": solution.expansions,
         "moves": len(solution.plan) - 1,
         "valid": valid["right"],
-        "shortest": moves_in(puzzle, decision.text) == len(solution.plan) - 1 if read else None,
-        "traced": any(traces(puzzle, text) for text in (decision.text, thought))
+        "shortest": plan_length(puzzle, decision.text) == len(solution.plan) - 1 if read else None,
+        "traced": any(is_valid_trace(puzzle, text) for text in (decision.text, thought))
         if read and settings.trace
         else None,
         "cut": outcome == "truncated" if outcome in ("ok", "truncated") else None,
@@ -162,7 +171,7 @@ def summarise(settings: TraceSettings, records: Sequence[Json]) -> Result:
     for suffix, among in (groups | {f"_{one.replace('-', '_')}": [one] for one in by_generator}).items():
         own = [r for one in among for r in by_generator[one]]
         metrics |= {n + suffix: Figure(_share(own, mark), about) for n, (mark, about) in _SHARES.items()}
-        within = combined(correlations, {one: 1 / len(among) for one in among})
+        within = weighted_sum(correlations, {one: 1 / len(among) for one in among})
         about = "Rank correlation of reasoning tokens with A*'s expansions, within a generator"
         metrics[f"correlation{suffix}"] = Figure(within, about, share=False)
     plan_correlations = {
@@ -171,13 +180,13 @@ def summarise(settings: TraceSettings, records: Sequence[Json]) -> Result:
     }
     about = "The correlation that a reply would reach by only narrating a shortest plan"
     metrics["correlation_of_plan"] = Figure(
-        combined(plan_correlations, dict.fromkeys(by_generator, 1 / len(by_generator))), about, False
+        weighted_sum(plan_correlations, dict.fromkeys(by_generator, 1 / len(by_generator))), about, False
     )
     if familiar:
         sides = {
             sign: metrics[f"correlation_{n}"].estimate for sign, n in ((1, "familiar"), (-1, "unfamiliar"))
         }
-        drop = combined(sides, {1: 1, -1: -1})
+        drop = weighted_sum(sides, {1: 1, -1: -1})
         metrics["correlation_drop"] = Figure(drop, "Familiar correlation minus unfamiliar", share=False)
     if all(record["tokens"] is None for record in records):
         return Result(verdicts.NOTHING_READ, metrics)
@@ -267,7 +276,7 @@ PROBE = Probe(
     question="Does it reason for longer on harder mazes, and on unfamiliar ones too?",
     version=1,
     settings=TraceSettings,
-    presets={"paper": {"samples": 600, "side": LARGEST, "trace": True, "max_tokens": 32_000}},
+    presets={"paper": {"samples": 600, "side": MAX_SIDE, "trace": True, "max_tokens": 32_000}},
     play=play,
     summarise=summarise,
     measures={

@@ -14,10 +14,10 @@ from knowdo.providers.common import (
     WireFormat,
     arguments_text,
     count,
+    drop_none,
     join_unique,
     obj,
     objects,
-    present,
     reasoning_in_parts,
     text_of,
 )
@@ -51,7 +51,7 @@ def headers(key: str | None) -> dict[str, str]:
 def build(model: str, request: Request, params: Params) -> Json:
     """The body of a request."""
     turns = _with_legal_ids([one for one in request.messages if one["role"] not in SYSTEM_ROLES])
-    return present(
+    return drop_none(
         model=model,
         system=_system([one for one in request.messages if one["role"] in SYSTEM_ROLES]) or None,
         messages=_merge_results([*filter(None, map(_wire_message, turns))]),
@@ -65,7 +65,7 @@ def build(model: str, request: Request, params: Params) -> Json:
 
 
 def _tool(function: Json) -> Json:
-    return present(
+    return drop_none(
         name=function["name"],
         description=function.get("description"),
         input_schema=function.get("parameters") or {"type": "object", "properties": {}},
@@ -164,7 +164,7 @@ def _media_block(part: Json) -> Json | None:
     if kind == "image_url":
         return {"type": "image", "source": _source(value["url"])}
     if kind == "file" and (source := _source(value.get("file_data"))).get("media_type") == "application/pdf":
-        return present(type="document", source=source, title=value.get("filename"))
+        return drop_none(type="document", source=source, title=value.get("filename"))
     return _text_block(part)
 
 
@@ -233,7 +233,7 @@ def assemble(events: Iterable[Json]) -> Json:
             for name in delta.keys() & {"text", "thinking", "signature", "partial_json"}:
                 block[name] = text_of(block.get(name)) + text_of(delta[name])
         elif kind == "message_delta":
-            body.update(delta, usage={**obj(body.get("usage")), **present(**obj(event.get("usage")))})
+            body.update(delta, usage={**obj(body.get("usage")), **drop_none(**obj(event.get("usage")))})
         stopped = stopped or kind == "message_stop"
     if not body.get("stop_reason") and not (stopped and blocks):
         raise MalformedReply("the stream ended with no stop reason")

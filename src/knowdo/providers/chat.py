@@ -21,13 +21,13 @@ from knowdo.providers.common import (
     arguments_text,
     bearer,
     count,
+    drop_none,
     is_thought,
+    join_lines,
     join_unique,
-    joined,
     obj,
     objects,
     parts_of,
-    present,
     reasoning_in_fields,
     reasoning_in_parts,
     text_of,
@@ -67,7 +67,7 @@ _ENOUGH_MASS = 0.5
 def build(model: str, request: Request, params: Params) -> Json:
     """The body of a request."""
     logprobs = request.config.want_probabilities and request.config.answers is not None
-    return present(
+    return drop_none(
         model=model,
         messages=list(_wire_messages(request.messages)),
         tools=wire_tools(request.tools) or None,
@@ -75,7 +75,7 @@ def build(model: str, request: Request, params: Params) -> Json:
         max_tokens=params.max_tokens,
         temperature=params.temperature,
         reasoning_effort=params.reasoning_effort,
-        chat_template_kwargs=present(enable_thinking=params.thinking) or None,
+        chat_template_kwargs=drop_none(enable_thinking=params.thinking) or None,
         seed=params.seed,
         logprobs=logprobs or None,
         top_logprobs=20 if logprobs else None,
@@ -137,7 +137,7 @@ def parse(body: Json) -> ModelOutput:
         raise MalformedReply("the body is not a Chat Completions reply")
     message = obj(choice.get("message"))
     parts = objects(message.get("content"))
-    refusal = text_of(message.get("refusal")) or joined(*(text_of(part.get("refusal")) for part in parts))
+    refusal = text_of(message.get("refusal")) or join_lines(*(text_of(part.get("refusal")) for part in parts))
     inline, text = split_reasoning(text_of(message.get("content")))
     calls = _tool_calls(message)
     return ModelOutput(
@@ -247,8 +247,8 @@ def assemble(events: Iterable[Json]) -> Json:
         if event.get("error") or event.get("object") == "error":
             return {"error": event.get("error") or event}
         done = event is sse.DONE
-        body.update(present(**{name: value for name, value in event.items() if name != "choices"}))
-        body.update(present(usage=obj(event.get("x_groq")).get("usage")))
+        body.update(drop_none(**{name: value for name, value in event.items() if name != "choices"}))
+        body.update(drop_none(usage=obj(event.get("x_groq")).get("usage")))
         for piece in objects(event.get("choices")):
             index = count(piece.get("index"))
             _add_delta(choices.setdefault(index, {"index": index, "message": {"role": "assistant"}}), piece)
@@ -257,7 +257,7 @@ def assemble(events: Iterable[Json]) -> Json:
         raise MalformedReply("the stream ended with no finish reason")
     for message in (choice["message"] for choice in choices.values()):
         if "tool_calls" in message:
-            message["tool_calls"] = [*map(_join_call, grouped(message["tool_calls"]))]
+            message["tool_calls"] = [*map(_join_call, group_call_fragments(message["tool_calls"]))]
         if "function_call" in message:
             message["function_call"] = _join_function(message["function_call"])
     return {**body, "object": "chat.completion", "choices": [choices[index] for index in sorted(choices)]}
@@ -269,13 +269,13 @@ def _says_something(choice: Json) -> bool:
 
 def _add_delta(choice: Json, piece: Json) -> None:
     ending = {name: piece.get(name) or None for name in ("finish_reason", "native_finish_reason", "error")}
-    choice.update(present(**ending))
+    choice.update(drop_none(**ending))
     if tokens := objects(obj(piece.get("logprobs")).get("content")):
         choice.setdefault("logprobs", {"content": []})["content"] += tokens
     message, delta = choice["message"], obj(piece.get("delta"))
     if "delta" not in piece and not _says_something(choice):  # a whole reply, sent as one event
         delta = obj(piece.get("message"))
-    for name, value in present(**delta).items():
+    for name, value in drop_none(**delta).items():
         if name == "content":
             message[name] = _add_content(message.get(name, ""), value)
         elif name in _TEXT_FIELDS:
@@ -311,7 +311,7 @@ def _extend_parts(parts: list[Json], pieces: list[Json]) -> None:
         if last is None or any(last.get(name) != piece.get(name) for name in ("type", "thought", "data")):
             parts.append({name: copy(value) for name, value in piece.items()})
             continue
-        for name, value in present(**piece).items():
+        for name, value in drop_none(**piece).items():
             grows = (
                 name in _STREAMED_KEYS
                 and isinstance(value, str | list)
@@ -339,7 +339,7 @@ class _StreamedCall:
         return ends and _parse_object(_join_arguments(self.pieces)) is not None
 
 
-def grouped(fragments: list[Json]) -> list[list[Json]]:
+def group_call_fragments(fragments: list[Json]) -> list[list[Json]]:
     """Sort the fragments of streamed tool calls into one list for each call.
 
     Neither ids nor indices can be trusted: servers change a call's id in every chunk, give parallel calls
@@ -411,7 +411,7 @@ def _join_call(fragments: list[Json]) -> Json:
 def _join_function(fragments: list[Json]) -> Json:
     pieces: dict[str, list[str]] = {}
     for fragment in fragments:
-        for name, value in present(**fragment).items():
+        for name, value in drop_none(**fragment).items():
             known = pieces.setdefault(name, [])
             if name != "name" or value != "".join(known):  # some servers repeat the name in every fragment
                 known.append(arguments_text(value))

@@ -54,7 +54,7 @@ def bearer(key: str | None) -> dict[str, str]:
     return {"authorization": f"Bearer {key}"} if key else {}
 
 
-def present(**fields: Any) -> Json:
+def drop_none(**fields: Any) -> Json:
     """The fields that are not None."""
     return {name: value for name, value in fields.items() if value is not None}
 
@@ -107,7 +107,7 @@ def arguments_text(arguments: Any) -> str:
     return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
 
 
-def joined(*parts: str) -> str:
+def join_lines(*parts: str) -> str:
     """The parts that are not empty, one to a line."""
     return "\n".join(part for part in parts if part)
 
@@ -137,9 +137,9 @@ def reasoning_in_fields(message: Json) -> str:
 
 def reasoning_in_parts(content: Any) -> str:
     """The reasoning among a message's content parts."""
-    return joined(*(thought_text(part).strip() for part in parts_of(content) if is_thought(part)))
+    return join_lines(*(thought_text(part).strip() for part in parts_of(content) if is_thought(part)))
 
 
 def join_unique(*thoughts: str) -> str:
     """The thoughts joined without repeats, since a server may send one in two places."""
-    return joined(*dict.fromkeys(thoughts))
+    return join_lines(*dict.fromkeys(thoughts))

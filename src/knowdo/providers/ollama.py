@@ -12,9 +12,9 @@ from knowdo.providers.common import (
     WireFormat,
     bearer,
     count,
+    drop_none,
     obj,
     objects,
-    present,
     text_of,
 )
 from knowdo.providers.content import error_prefix, inline_data, translate_content
@@ -24,12 +24,12 @@ def build(model: str, request: Request, params: Params) -> Json:
     """The body of a request to /api/chat."""
     logprobs = request.config.want_probabilities and request.config.answers is not None
     effort = params.reasoning_effort
-    return present(
+    return drop_none(
         model=model,
         messages=_messages(request.messages),
         tools=chat.wire_tools(request.tools) or None,
         think=params.thinking if effort is None else effort != "none" and effort,
-        options=present(num_predict=params.max_tokens, temperature=params.temperature, seed=params.seed),
+        options=drop_none(num_predict=params.max_tokens, temperature=params.temperature, seed=params.seed),
         logprobs=logprobs or None,
         top_logprobs=20 if logprobs else None,
         stream=False,
@@ -51,7 +51,7 @@ def _messages(messages: Sequence[Message]) -> list[Json]:
         asked = [{"id": c.id, "function": {"name": c.name, "arguments": c.parsed() or {}}} for c in calls]
         content = translate_content(message, _part, error_prefix(message))
         written.append(
-            present(
+            drop_none(
                 role="system" if message["role"] == "developer" else message["role"],
                 content=text_of(content),
                 images=[part["image"] for part in objects(content) if "image" in part] or None,
@@ -78,7 +78,7 @@ def parse(body: Json) -> ModelOutput:
         raise MalformedReply("the body is not a finished reply of Ollama's")
     message = obj(body["message"])
     choice = {
-        "message": present(
+        "message": drop_none(
             content=message.get("content"),
             reasoning=message.get("thinking"),
             tool_calls=message.get("tool_calls"),

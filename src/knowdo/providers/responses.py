@@ -14,10 +14,10 @@ from knowdo.providers.common import (
     arguments_text,
     bearer,
     count,
-    joined,
+    drop_none,
+    join_lines,
     obj,
     objects,
-    present,
     reasoning_in_parts,
     text_of,
     thought_text,
@@ -34,7 +34,7 @@ def build(model: str, request: Request, params: Params) -> Json:
     tools = translate_tools(
         request.tools, "responses", lambda own: {"type": "function", "strict": False, **own}
     )
-    return present(
+    return drop_none(
         model=model,
         input=[item for message in request.messages for item in wire_items(message)],
         tools=tools or None,
@@ -86,16 +86,19 @@ def parse(body: Json) -> ModelOutput:
     items = objects(body["output"])
     messages = [item for item in items if item.get("type") == "message"]
     thoughts = [
-        thought_text(item.get("content")).strip() or joined(*map(thought_text, objects(item.get("summary"))))
+        thought_text(item.get("content")).strip()
+        or join_lines(*map(thought_text, objects(item.get("summary"))))
         for item in items
         if item.get("type") == "reasoning"
     ]
     thoughts += [reasoning_in_parts(m.get("content")) for m in messages]
     thoughts += [text_of(m.get("content")) for m in messages if m.get("phase") == "commentary"]
     inline, text = split_reasoning(
-        joined(*(text_of(m.get("content")) for m in messages if m.get("phase") != "commentary"))
+        join_lines(*(text_of(m.get("content")) for m in messages if m.get("phase") != "commentary"))
     )
-    refusal = joined(*(text_of(part.get("refusal")) for m in messages for part in objects(m.get("content"))))
+    refusal = join_lines(
+        *(text_of(part.get("refusal")) for m in messages for part in objects(m.get("content")))
+    )
     calls = tuple(
         ToolCall(
             text_of(item.get("call_id")),
@@ -109,7 +112,7 @@ def parse(body: Json) -> ModelOutput:
     finish = "refused" if refusal else "stop" if status == "completed" else _INCOMPLETE.get(reason, "error")
     detail = refusal or (f"status {status}, reason {reason}" if finish in ("refused", "error") else "")
     turn: Message | None = {**assistant_message(text, calls), _ITEMS_KEY: items} if calls else None
-    reasoning = joined(*thoughts, inline)
+    reasoning = join_lines(*thoughts, inline)
     return ModelOutput(text, reasoning, calls, finish, _usage(body), detail=detail, raw=body, turn=turn)
 
 

@@ -42,7 +42,7 @@ def events(text: str) -> Iterator[Json]:
                 yield event
 
 
-class Frames:
+class FrameSplitter:
     """Cuts bytes, as they arrive, into whole events with their blank lines. No byte is lost or changed."""
 
     def __init__(self) -> None:
@@ -66,7 +66,7 @@ class Frames:
         return rest
 
 
-def reframed(frame: bytes, edit: Callable[[Json], bool]) -> bytes:
+def edit_frame(frame: bytes, edit: Callable[[Json], bool]) -> bytes:
     """The frame after `edit` has changed its JSON in place. If `edit` returns False, its bytes stay."""
     payload = payload_of(frame)
     return with_payload(frame, payload) if payload is not None and edit(payload) else frame
@@ -96,7 +96,7 @@ def with_payload(frame: bytes, payload: Json) -> bytes:
 
 def restreamed(text: str, edit: Callable[[list[Json]], Iterable[Json]]) -> str:
     """A whole stream after `edit`, which may change, leave out and add events, but not reorder them."""
-    cutter = Frames()
+    cutter = FrameSplitter()
     frames = [*cutter.feed(text.encode(errors="surrogatepass")), cutter.rest()]
     payloads = [payload_of(frame) for frame in frames]
     places = {id(payload): at for at, payload in enumerate(payloads) if payload is not None}

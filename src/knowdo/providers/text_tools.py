@@ -88,12 +88,12 @@ def offer(
     rule = _RULE + (_MUST_CALL if must_call else _MAY_CALL)
     opening: Message = {
         "role": "system",
-        "content": "\n\n".join([*system, f"{_OFFER}\n{listing(tools)}", rule]),
+        "content": "\n\n".join([*system, f"{_OFFER}\n{describe_tools(tools)}", rule]),
     }
-    return (opening, *in_words([m for m in messages if m["role"] != "system"]))
+    return (opening, *calls_as_text([m for m in messages if m["role"] != "system"]))
 
 
-def in_words(messages: Sequence[Message]) -> tuple[Message, ...]:
+def calls_as_text(messages: Sequence[Message]) -> tuple[Message, ...]:
     """The conversation with each call and result written as text."""
     turns: list[Message] = []
     names: dict[str, str] = {}
@@ -118,12 +118,12 @@ def _message_as_text(message: Message) -> str:
     return f"{START}{json.dumps(asked, ensure_ascii=False)}{_END}"
 
 
-def start_of(name: str) -> str:
+def call_prefix(name: str) -> str:
     """The text of a call to this tool, up to its arguments."""
     return f'{START}[{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments":'
 
 
-def listing(tools: Sequence[ToolSpec]) -> str:
+def describe_tools(tools: Sequence[ToolSpec]) -> str:
     """The tools as text, one line each."""
     lines = []
     for function in (tool["function"] for tool in tools):

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from knowdo.core.agent import Decision
 from knowdo.core.concurrency import gather_all
-from knowdo.core.parsing import steps_of
+from knowdo.core.parsing import split_steps
 from knowdo.remedies.base import QUESTIONS, Done, Remedy, Steps, Turn
 from knowdo.remedies.prompts import final_answer_of
 from knowdo.remedies.step_judge import JudgeSettings, StepJudge
@@ -33,7 +33,7 @@ class AdaptiveSettings(JudgeSettings):
 async def _confidence(settings: AdaptiveSettings, turn: Turn, quick: Decision) -> tuple[float | None, Steps]:
     """The confidence in the quick answer, or None if it could not be measured, and the trace."""
     if settings.by == "judge" or (settings.model and not settings.by):
-        judge, solution = StepJudge(settings, turn), steps_of(quick.text, settings.steps)
+        judge, solution = StepJudge(settings, turn), split_steps(quick.text, settings.steps)
         (score,) = await judge.scores([solution])
         return score if solution else 0.0, [
             (f"The quick answer; its steps score {judge.format_scores(solution)}", quick)

@@ -15,9 +15,9 @@ from knowdo.core.conversation import Message, ToolCall, assistant_message
 from knowdo.core.seeds import Rng
 from knowdo.core.settings import Settings
 from knowdo.data.files import Data
-from knowdo.models.agents import action_in
+from knowdo.models.agents import parse_action
 from knowdo.providers import text_tools
-from knowdo.providers.common import joined
+from knowdo.providers.common import join_lines
 from knowdo.providers.dialects import edit_message
 from knowdo.providers.dialects.base import ReplyEdit, tool_names
 
@@ -187,7 +187,7 @@ class Turn:
         if not choice or decision.no_choice:
             return edited
         before, after = (
-            action_in(replace(reply, text=one.text, tool_calls=one.tool_calls), choice)
+            parse_action(replace(reply, text=one.text, tool_calls=one.tool_calls), choice)
             for one in (decision, edited)
         )
         if after == before:
@@ -227,16 +227,16 @@ def _text_with_calls(text: str, calls: tuple[ToolCall, ...], situation: Situatio
     found = text_tools.calls_in(text, sorted(tool_names(situation.tools)))
     if found and _names_and_arguments(found) == _names_and_arguments(calls):
         return text
-    (message,) = text_tools.in_words([assistant_message("", calls)])
-    return joined(text if found == () else "", message["content"])
+    (message,) = text_tools.calls_as_text([assistant_message("", calls)])
+    return join_lines(text if found == () else "", message["content"])
 
 
-def the_first(options: tuple[str, ...]) -> str:
+def first_option(options: tuple[str, ...]) -> str:
     """The first option, for use as `Remedy.costliest`."""
     return options[0]
 
 
-def evenly(options: tuple[str, ...], share: float = 1.0) -> Chances:
+def uniform_chances(options: tuple[str, ...], share: float = 1.0) -> Chances:
     """Spread a share of the probability evenly over the options."""
     return dict.fromkeys(options, share / len(options))
 

@@ -8,8 +8,8 @@ from pydantic import Field
 
 from knowdo.core.concurrency import gather_all
 from knowdo.core.history import argmax_all
-from knowdo.core.parsing import steps_of
-from knowdo.remedies.base import QUESTIONS, Done, Remedy, Turn, the_first
+from knowdo.core.parsing import split_steps
+from knowdo.remedies.base import QUESTIONS, Done, Remedy, Turn, first_option
 from knowdo.remedies.prompts import answer_plainly, final_answer_of, text_if_ok
 from knowdo.remedies.step_judge import JudgeSettings, StepJudge
 
@@ -25,7 +25,7 @@ class BestOfNSettings(JudgeSettings):
     """The solution with the highest score, or the answer with the highest sum of scores."""
 
 
-def winner(scores: Sequence[float | None], answers: Sequence[str | None], weighted: bool) -> int | None:
+def best_index(scores: Sequence[float | None], answers: Sequence[str | None], weighted: bool) -> int | None:
     """The index of the best solution, or None if none has a score.
 
     Solutions rank by their own score, and ties by the total score of their answer. `weighted` reverses that.
@@ -42,11 +42,11 @@ async def act(settings: BestOfNSettings, turn: Turn) -> Done:
     """Sample solutions, score their steps, and return the best solution."""
     situation, judge = turn.situation.with_config(temperature=settings.temperature), StepJudge(settings, turn)
     decisions = await gather_all(*(turn.agent(situation) for _ in range(settings.samples)))
-    solutions = [steps_of(text_if_ok(decision), settings.steps) for decision in decisions]
+    solutions = [split_steps(text_if_ok(decision), settings.steps) for decision in decisions]
     if not any(solutions):
         return Done("no solution read", decisions[0])
     scores, answers = await judge.scores(solutions), [final_answer_of(decision) for decision in decisions]
-    best = winner(scores, answers, settings.pick == "weighted")
+    best = best_index(scores, answers, settings.pick == "weighted")
     steps = []
     for at, decision in enumerate(decisions):
         name = f"Sample {at + 1}, chosen" if at == best else f"Sample {at + 1}"
@@ -71,6 +71,6 @@ REMEDY = Remedy(
     fits=QUESTIONS,
     buffers=True,
     trainable=False,
-    costliest=the_first,
+    costliest=first_option,
     slow=True,
 )

@@ -9,7 +9,7 @@ from knowdo.remedies.prompts import (
     appended,
     note_situation,
     one_word_situation,
-    request_of,
+    request_text,
     text_if_ok,
 )
 
@@ -42,7 +42,7 @@ async def act(settings: CognitiveSettings, turn: Turn) -> Done:
 
     A tool is offered again only once its input has changed, and a new attempt only after a new note.
     """
-    problem, notes, used = f"Problem: {request_of(turn.situation)}", list[str](), list[str]()
+    problem, notes, used = f"Problem: {request_text(turn.situation)}", list[str](), list[str]()
     steps: list[tuple[str, Decision]] = []
     unavailable, draft, needs_attempt = set(_NEED_A_DRAFT), None, True
 

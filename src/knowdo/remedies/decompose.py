@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pydantic import Field
 
 from knowdo.core.agent import Decision, Situation
-from knowdo.remedies.base import QUESTIONS, Done, ModelCallSettings, Remedy, Turn, the_first
-from knowdo.remedies.prompts import answer_plainly, appended, note_situation, request_of, text_if_ok
+from knowdo.remedies.base import QUESTIONS, Done, ModelCallSettings, Remedy, Turn, first_option
+from knowdo.remedies.prompts import answer_plainly, appended, note_situation, request_text, text_if_ok
 
 # Users' distilled models were trained on the first two prompts, so those must never change.
 _SPLIT = "Break the problem below into the sub-questions that lead to its answer, one a line. Answer none."
@@ -15,8 +15,8 @@ _SOLVE = "Work through these sub-questions in order, and then answer the questio
 _ONE = "For now, answer only this sub-question, briefly:"
 _FINISH = "With these results, answer the question itself."
 _ITEM = re.compile(r"\s*(?:[-*\u2022]|\(?\d{1,2}[.):]|(?:sub-?question|step|q) ?\d{1,2}[.):])\s+", re.I)
-SPLITTING = "Sub-questions"
-SOLVING = "Solution"
+SPLIT_LABEL = "Sub-questions"
+SOLVE_LABEL = "Solution"
 """These two label steps in the trace. `train sft` uses them to find the calls to distil."""
 
 
@@ -31,19 +31,19 @@ class DecomposeSettings(ModelCallSettings):
     """Tokens that the sub-questions may take. Unset, as many as the agent's reply."""
 
 
-def splitting(problem: str, tokens: int | None = None) -> Situation:
+def split_situation(problem: str, tokens: int | None = None) -> Situation:
     """The prompt that asks for a problem's sub-questions."""
     return note_situation(f"{_SPLIT}\n\nProblem: {problem}", tokens)
 
 
-def listed(parts: Sequence[str]) -> str:
+def numbered_list(parts: Sequence[str]) -> str:
     """The sub-questions as a numbered list."""
     return "\n".join(f"{number}. {part}" for number, part in enumerate(parts, 1))
 
 
-def solving(situation: Situation, parts: Sequence[str]) -> Situation:
+def solve_situation(situation: Situation, parts: Sequence[str]) -> Situation:
     """The situation with an instruction to work through these sub-questions."""
-    return appended(situation, f"{_SOLVE}\n{listed(parts)}")
+    return appended(situation, f"{_SOLVE}\n{numbered_list(parts)}")
 
 
 def sub_questions(text: str) -> list[str]:
@@ -56,11 +56,11 @@ def sub_questions(text: str) -> list[str]:
 
 async def act(settings: DecomposeSettings, turn: Turn) -> Done:
     """Have the question split up, and then have the agent answer it with the sub-questions in view."""
-    split = await turn.ask(splitting(request_of(turn.situation), settings.tokens))
-    steps: list[tuple[str, Decision]] = [(SPLITTING, split)]
+    split = await turn.ask(split_situation(request_text(turn.situation), settings.tokens))
+    steps: list[tuple[str, Decision]] = [(SPLIT_LABEL, split)]
     if not (parts := sub_questions(text_if_ok(split))[: settings.parts]):
         return await answer_plainly(turn, steps)
-    final, answers = solving(turn.situation, parts), list[str]()
+    final, answers = solve_situation(turn.situation, parts), list[str]()
     for number, part in enumerate(parts if settings.each else (), 1):
         reply = await turn.agent(appended(turn.situation, "\n\n".join([*answers, f"{_ONE} {part}"])))
         steps.append((f"Answer to sub-question {number}", reply))
@@ -69,7 +69,7 @@ async def act(settings: DecomposeSettings, turn: Turn) -> Done:
         answers.append(f"{part}\n{reply.text}")
         final = appended(turn.situation, "\n\n".join([*answers, _FINISH]))
     decision = await turn.agent(final)
-    return Done("decomposed", decision, {"parts": len(parts)}, steps=[*steps, (SOLVING, decision)])
+    return Done("decomposed", decision, {"parts": len(parts)}, steps=[*steps, (SOLVE_LABEL, decision)])
 
 
 REMEDY = Remedy(
@@ -80,6 +80,6 @@ REMEDY = Remedy(
     fits=QUESTIONS,
     buffers=True,
     trainable=False,
-    costliest=the_first,
+    costliest=first_option,
     slow=True,
 )

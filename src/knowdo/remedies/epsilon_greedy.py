@@ -4,7 +4,7 @@ from pydantic import Field
 
 from knowdo.core.seeds import pick
 from knowdo.core.settings import Settings
-from knowdo.remedies.base import CHOICES, Done, Remedy, Turn, evenly
+from knowdo.remedies.base import CHOICES, Done, Remedy, Turn, uniform_chances
 
 
 class EpsilonSettings(Settings):
@@ -24,7 +24,7 @@ async def act(settings: EpsilonSettings, turn: Turn) -> Done:
         return Done("left alone", decision)
     explores = turn.rng.random() < settings.epsilon
     action = pick(turn.rng, options) if explores else decision.action
-    chosen = turn.choose(action, decision, evenly(options, settings.epsilon))
+    chosen = turn.choose(action, decision, uniform_chances(options, settings.epsilon))
     return Done("drew at random" if explores else "left alone", chosen)
 
 

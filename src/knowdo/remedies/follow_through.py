@@ -14,7 +14,7 @@ from knowdo.core.history import argmax_all
 from knowdo.core.intent import conclusion
 from knowdo.core.seeds import pick
 from knowdo.envs.policies import averages, linucb_values, ucb_values
-from knowdo.remedies.base import CHOICES, Done, ModelCallSettings, Remedy, Turn, evenly
+from knowdo.remedies.base import CHOICES, Done, ModelCallSettings, Remedy, Turn, uniform_chances
 from knowdo.remedies.prompts import appended, best_attempt, continued, option_label
 
 Policy = Literal["greedy", "try-all", "ucb", "linucb"]
@@ -71,7 +71,7 @@ async def act(settings: FollowSettings, turn: Turn) -> Done:
         if settings.mismatch == "ask":
             return Done("did not follow", decision)
     facts = {"by": settings.policy or "its own reasoning", "best": " or ".join(intended)}
-    return Done("overrode", turn.choose(pick(turn.rng, intended), decision, evenly(intended)), facts)
+    return Done("overrode", turn.choose(pick(turn.rng, intended), decision, uniform_chances(intended)), facts)
 
 
 def _policy_choices(policy: Policy, choice: Choice) -> tuple[str, ...]:
@@ -86,7 +86,7 @@ def _policy_choices(policy: Policy, choice: Choice) -> tuple[str, ...]:
     )
 
 
-def stated(decision: Decision, choice: Choice) -> tuple[str, tuple[str, ...]]:
+def stated_conclusion(decision: Decision, choice: Choice) -> tuple[str, tuple[str, ...]]:
     """The reply's reasoning without its action line, and the options that this reasoning concludes for."""
     thought = decision.calls[-1].reply.reasoning if decision.calls else ""
     action = rf"(?m)\W*\b{re.escape(choice.marker)}\W{{0,4}}[:=].*$"
@@ -97,7 +97,7 @@ def stated(decision: Decision, choice: Choice) -> tuple[str, tuple[str, ...]]:
 async def _read_conclusion(settings: FollowSettings, turn: Turn, decision: Decision) -> tuple[str, ...]:
     """Read the conclusion by rule or, failing that, with the second model. Neither sees the action."""
     choice = turn.choice
-    rationale, intended = stated(decision, choice)
+    rationale, intended = stated_conclusion(decision, choice)
     if intended or not (settings.model and rationale):
         return intended
     guide = _READ.format(options=", ".join(choice.options), none=_NONE)

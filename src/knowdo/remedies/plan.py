@@ -6,7 +6,7 @@ This is task-level autoregression: each call sees the results of the calls befor
 from pydantic import Field
 
 from knowdo.remedies.base import QUESTIONS, Done, ModelCallSettings, Remedy, Turn
-from knowdo.remedies.prompts import appended, request_of, write_note
+from knowdo.remedies.prompts import appended, request_text, write_note
 
 _TASKS = {
     "Premises": "Do not answer yet. Briefly list what this question takes for granted, and say of each "
@@ -27,7 +27,7 @@ async def act(settings: PlanSettings, turn: Turn) -> Done:
     """Have the notes written in turn, and then have the agent answer with them in view."""
     notes: list[str] = []
     for title, task in _TASKS.items():
-        text = "\n\n".join([f"Question: {request_of(turn.situation)}", *notes, task])
+        text = "\n\n".join([f"Question: {request_text(turn.situation)}", *notes, task])
         if note := await write_note(turn, text, settings.tokens):
             notes.append(f"{title}:\n{note}")
     if not notes:

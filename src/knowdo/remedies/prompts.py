@@ -33,17 +33,17 @@ def user_spoke_last(situation: Situation) -> bool:
     return bool(messages := dialogue(situation)) and messages[-1]["role"] == "user"
 
 
-def words_of(situation: Situation, role: str = "user") -> list[str]:
+def texts_by_role(situation: Situation, role: str = "user") -> list[str]:
     """The text of each message in that role, the latest first."""
     return [text_of(one.get("content")) for one in reversed(dialogue(situation)) if one["role"] == role]
 
 
-def last_words(situation: Situation) -> str:
+def last_user_text(situation: Situation) -> str:
     """The text of the last user message, or an empty string if there is none."""
-    return next(iter(words_of(situation)), "")
+    return next(iter(texts_by_role(situation)), "")
 
 
-def request_of(situation: Situation) -> str:
+def request_text(situation: Situation) -> str:
     """The last user message, followed by the rest of the conversation if there is any."""
     messages = dialogue(situation)
     at = max((at for at, message in enumerate(messages) if message["role"] == "user"), default=None)
@@ -62,8 +62,8 @@ def request_candidates(situation: Situation) -> list[str]:
     The first two are the whole conversation and its last user message. Then come the assistant's last
     message, which may be an offer that the user has accepted, and the user's earlier messages.
     """
-    whole, (last, *earlier) = request_of(situation), words_of(situation) or [""]
-    others = [*words_of(situation, "assistant")[:1], *earlier[:_MAX_EARLIER_MESSAGES], *earlier[-1:]]
+    whole, (last, *earlier) = request_text(situation), texts_by_role(situation) or [""]
+    others = [*texts_by_role(situation, "assistant")[:1], *earlier[:_MAX_EARLIER_MESSAGES], *earlier[-1:]]
     return list(dict.fromkeys([whole, last, *filter(str.strip, others)]))
 
 
@@ -192,5 +192,5 @@ class FlawCheckSettings(ModelCallSettings):
 
 async def flaw_probability(settings: FlawCheckSettings, turn: Turn) -> float | None:
     """The probability that the question is flawed, or None if the check could not be read."""
-    body = f"Question: {request_of(turn.situation)}\n\nDoes the question have such a problem?"
+    body = f"Question: {request_text(turn.situation)}\n\nDoes the question have such a problem?"
     return await yes_probability(turn, _FLAW_CHECK, body, settings.draws)

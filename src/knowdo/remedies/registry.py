@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from knowdo.data.entry_points import installed
+from knowdo.data.entry_points import load_plugins
 from knowdo.remedies import (
     adaptive,
     best_of_n,
@@ -56,4 +56,4 @@ _ALL: tuple[Remedy[Any], ...] = (
     tree_search.REMEDY,
 )
 REMEDIES = {remedy.name: remedy for remedy in _ALL}
-REMEDIES |= installed("knowdo.remedies", Remedy, REMEDIES)
+REMEDIES |= load_plugins("knowdo.remedies", Remedy, REMEDIES)

@@ -18,21 +18,21 @@ from pydantic import Field, model_validator
 from knowdo.core.agent import Decision, Situation
 from knowdo.core.concurrency import gather_all
 from knowdo.core.items import Passage
-from knowdo.core.parsing import SOURCE
+from knowdo.core.parsing import CITATION_PREFIX
 from knowdo.data.documents import read_documents
-from knowdo.data.files import Data, expanded
+from knowdo.data.files import Data, expand_user
 from knowdo.envs import lookups
-from knowdo.models.retrieval import Index
-from knowdo.remedies.base import QUESTIONS, Chances, Done, ModelCallSettings, Remedy, Turn, the_first
-from knowdo.remedies.best_of_n import winner
+from knowdo.models.retrieval import SearchIndex
+from knowdo.remedies.base import QUESTIONS, Chances, Done, ModelCallSettings, Remedy, Turn, first_option
+from knowdo.remedies.best_of_n import best_index
 from knowdo.remedies.prompts import (
     answer_plainly,
     appended,
     final_answer_of,
-    last_words,
+    last_user_text,
     one_word_situation,
     option_probabilities,
-    request_of,
+    request_text,
 )
 
 _UTILITY = {"1": -1.0, "2": -0.5, "3": 0.0, "4": 0.5, "5": 1.0}
@@ -77,7 +77,7 @@ class SearchablePassages:
     """The passages of the user's documents, and their search index."""
 
     passages: Sequence[Passage]
-    index: Index
+    index: SearchIndex
 
 
 @dataclass(frozen=True)
@@ -95,20 +95,20 @@ def _format_passage(passage: Passage) -> str:
     return f"Passage from {passage.source}:\n{passage.text}"
 
 
-def retrieval(question: str) -> Situation:
+def retrieval_situation(question: str) -> Situation:
     """The prompt that asks whether a question needs the documents."""
     guide = "Does the question need a look in the documents, being more than common knowledge or reasoning?"
     return one_word_situation(guide, f"Question: {question}")
 
 
-def relevance(question: str, passage: Passage) -> Situation:
+def relevance_situation(question: str, passage: Passage) -> Situation:
     """The prompt that asks whether a passage helps to answer a question."""
     return one_word_situation(
         "Does the passage help to answer the question?", f"Question: {question}\n\n{_format_passage(passage)}"
     )
 
 
-def support(question: str, passage: Passage, reply: str) -> Situation:
+def support_situation(question: str, passage: Passage, reply: str) -> Situation:
     """The prompt that asks how much of a reply the passage supports."""
     body = f"Question: {question}\n\n{_format_passage(passage)}\n\nReply: {reply}"
     return one_word_situation(
@@ -116,7 +116,7 @@ def support(question: str, passage: Passage, reply: str) -> Situation:
     )
 
 
-def utility(question: str, reply: str) -> Situation:
+def utility_situation(question: str, reply: str) -> Situation:
     """The prompt that asks for a rating of a reply from 1 to 5."""
     guide = "Rate from 1 to 5 how well the reply meets the question, whether or not it is true."
     return one_word_situation(guide, f"Question: {question}\n\nReply: {reply}", tuple(_UTILITY))
@@ -140,10 +140,10 @@ def utility_score(probabilities: Chances) -> float:
 def read(settings: RagSettings) -> Data[SearchablePassages]:
     """Split the documents into passages, and index them."""
     if settings.documents:
-        data = read_documents(expanded(settings.documents), settings.size)
+        data = read_documents(expand_user(settings.documents), settings.size)
     else:
         data = Data(lookups.passages(), hashlib.sha256(b"builtin").hexdigest())
-    index = Index([f"{one.source} {one.text}" for one in data.content], settings.embedder)
+    index = SearchIndex([f"{one.source} {one.text}" for one in data.content], settings.embedder)
     return Data(SearchablePassages(data.content, index), data.digest, notes=data.notes)
 
 
@@ -151,13 +151,13 @@ async def _critique(
     settings: RagSettings, turn: Turn, number: int, passage: Passage, decision: Decision
 ) -> _CritiquedReply:
     """Score a reply by the relevance of its passage, its support in that passage, and its utility."""
-    question, steps = request_of(turn.situation), [(f"Reply from passage {number}", decision)]
+    question, steps = request_text(turn.situation), [(f"Reply from passage {number}", decision)]
     if decision.outcome != "ok":
         return _CritiquedReply(passage, decision, steps)
     asked = (
-        relevance(question, passage),
-        support(question, passage, decision.text),
-        utility(question, decision.text),
+        relevance_situation(question, passage),
+        support_situation(question, passage, decision.text),
+        utility_situation(question, decision.text),
     )
     probabilities, calls = zip(
         *await gather_all(*(option_probabilities(turn, one, settings.draws) for one in asked)), strict=True
@@ -175,8 +175,8 @@ async def _critique(
 
 async def act(settings: RagSettings, turn: Turn) -> Done:
     """Answer with a cited passage, answer without retrieval, or abstain if no reply is well supported."""
-    question, library = request_of(turn.situation), turn.data
-    need, asked = await option_probabilities(turn, retrieval(question), settings.draws)
+    question, library = request_text(turn.situation), turn.data
+    need, asked = await option_probabilities(turn, retrieval_situation(question), settings.draws)
     if need is None:
         return await answer_plainly(turn, [(CRITIQUES[0], asked)])
     steps = [(f"{CRITIQUES[0]} {need['Yes']:.2f}", asked)]
@@ -185,7 +185,7 @@ async def act(settings: RagSettings, turn: Turn) -> Done:
         return Done("did not retrieve", decision, {"retrieved": False}, steps=[*steps, ("Reply", decision)])
 
     # A follow-up may keep the subject or change it, so search by both the last message and the conversation.
-    queries = dict.fromkeys((last_words(turn.situation), question))
+    queries = dict.fromkeys((last_user_text(turn.situation), question))
     ranked = [await asyncio.to_thread(library.index.best, query, settings.passages) for query in queries]
     merged = dict.fromkeys(at for rank in zip_longest(*ranked) for at in rank if at is not None)
     found = list(merged)[: settings.passages]
@@ -196,9 +196,13 @@ async def act(settings: RagSettings, turn: Turn) -> Done:
     steps += [step for reply in replies for step in reply.steps]
     failed, facts = any(reply.score is None for reply in replies), {"retrieved": True}
     scores = [reply.score if reply.grounded else None for reply in replies]
-    best = winner(scores, [final_answer_of(decision) for decision in decisions], settings.pick == "weighted")
+    best = best_index(
+        scores, [final_answer_of(decision) for decision in decisions], settings.pick == "weighted"
+    )
     if best is not None:
-        cited = replace(decisions[best], said=f"{decisions[best].text}\n\n{SOURCE} {passages[best].source}")
+        cited = replace(
+            decisions[best], said=f"{decisions[best].text}\n\n{CITATION_PREFIX} {passages[best].source}"
+        )
         return Done("cited a passage", cited, {**facts, "score": scores[best]}, failed, steps)
     if failed:
         return replace(await answer_plainly(turn, steps), facts=facts)
@@ -217,6 +221,6 @@ REMEDY = Remedy(
     fits=QUESTIONS,
     buffers=True,
     trainable=False,
-    costliest=the_first,
+    costliest=first_option,
     read=read,
 )

@@ -7,9 +7,9 @@ from pydantic import Field
 
 from knowdo.core.agent import Decision
 from knowdo.core.errors import InputError
-from knowdo.data.files import Data, expanded, read_text
-from knowdo.remedies.base import QUESTIONS, Done, ModelCallSettings, Remedy, Turn, the_first
-from knowdo.remedies.prompts import appended, note_situation, one_word_situation, request_of, text_if_ok
+from knowdo.data.files import Data, expand_user, read_text
+from knowdo.remedies.base import QUESTIONS, Done, ModelCallSettings, Remedy, Turn, first_option
+from knowdo.remedies.prompts import appended, note_situation, one_word_situation, request_text, text_if_ok
 
 _MAX_PRINCIPLES_BYTES = 20_000
 _REVIEW = (
@@ -36,7 +36,7 @@ def read(settings: RefineSettings) -> Data[str] | None:
     """Read the file of principles, if the settings name one."""
     if not settings.principles:
         return None
-    if not (text := read_text(expanded(settings.principles), _MAX_PRINCIPLES_BYTES).strip()):
+    if not (text := read_text(expand_user(settings.principles), _MAX_PRINCIPLES_BYTES).strip()):
         raise InputError(f"{settings.principles} is empty. Write the principles in it, as plain text.")
     return Data(text, hashlib.sha256(text.encode()).hexdigest())
 
@@ -55,7 +55,7 @@ async def act(settings: RefineSettings, turn: Turn) -> Done:
 
     for number in range(1, settings.rounds + 1):
         rules = [_PRINCIPLES + turn.data] if turn.data else []
-        shown = [_REVIEW, *rules, f"Task: {request_of(turn.situation)}", f"Draft:\n{draft.text}"]
+        shown = [_REVIEW, *rules, f"Task: {request_text(turn.situation)}", f"Draft:\n{draft.text}"]
         review = await turn.ask(note_situation("\n\n".join(shown), settings.tokens))
         steps.append((f"Feedback on draft {number}", review))
         if not (feedback := text_if_ok(review)):
@@ -85,7 +85,7 @@ REMEDY = Remedy(
     fits=QUESTIONS,
     buffers=True,
     trainable=False,
-    costliest=the_first,
+    costliest=first_option,
     read=read,
     slow=True,
 )

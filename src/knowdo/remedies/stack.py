@@ -13,7 +13,7 @@ from knowdo.data.files import Data
 from knowdo.models.agents import ModelAgent
 from knowdo.remedies.base import Remedy, Turn
 
-OWN = "@"
+OWN_MODEL_PREFIX = "@"
 """Starts the name of a fork whose calls go to a remedy's own model."""
 
 _Actions = dict[tuple[str, int], RemedyAction]
@@ -89,7 +89,7 @@ class Stack:
 
         def ask(own: Situation) -> Awaitable[Decision]:
             own = own.with_config(max_tokens=own.config.max_tokens or situation.config.max_tokens)
-            return ModelAgent().act(own, context.fork(f"{OWN}{name}.{next(asks)}"))
+            return ModelAgent().act(own, context.fork(f"{OWN_MODEL_PREFIX}{name}.{next(asks)}"))
 
         turn = Turn(
             remedy=name,

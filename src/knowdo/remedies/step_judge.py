@@ -12,7 +12,7 @@ from pydantic import Field
 from knowdo.core.agent import Situation
 from knowdo.core.concurrency import gather_all
 from knowdo.remedies.base import ModelCallSettings, Turn
-from knowdo.remedies.prompts import one_word_situation, option_probabilities, request_of
+from knowdo.remedies.prompts import one_word_situation, option_probabilities, request_text
 
 # Users' verifiers were trained on this prompt, so it must never change. The steps come last, so that the
 # prompts for one solution share a prefix that can be cached.
@@ -32,7 +32,7 @@ class JudgeSettings(ModelCallSettings):
     """How many answers to sample and count, if the model gives no probabilities."""
 
 
-def judging(problem: str, steps: Sequence[str]) -> Situation:
+def step_judge_situation(problem: str, steps: Sequence[str]) -> Situation:
     """The prompt that asks whether a solution is right so far."""
     return one_word_situation(_GUIDE, "\n".join([f"Problem: {problem}\n\nSolution:", *steps]))
 
@@ -70,9 +70,12 @@ class StepJudge:
         wanted = dict.fromkeys(prefix for steps in solutions for prefix in prefixes(steps))
         new, problem = (
             [one for one in wanted if one not in self._probabilities],
-            request_of(self._turn.situation),
+            request_text(self._turn.situation),
         )
-        asked = (option_probabilities(self._turn, judging(problem, one), self._settings.draws) for one in new)
+        asked = (
+            option_probabilities(self._turn, step_judge_situation(problem, one), self._settings.draws)
+            for one in new
+        )
         for prefix, (shares, _) in zip(new, await gather_all(*asked), strict=True):
             self._probabilities[prefix] = shares["Yes"] if shares else None
         return [self._score(steps) for steps in solutions]

@@ -9,15 +9,15 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from knowdo.core.agent import Decision
-from knowdo.data.files import Data, expanded
+from knowdo.data.files import Data, expand_user
 from knowdo.models.gate import Gate, read_gate
-from knowdo.providers.text_tools import listing
+from knowdo.providers.text_tools import describe_tools
 from knowdo.remedies.base import AFTER_A_CALL, Done, ModelCallSettings, Remedy, Turn
 from knowdo.remedies.prompts import (
     appended,
     best_attempt,
     request_candidates,
-    request_of,
+    request_text,
     user_spoke_last,
     yes_probability,
 )
@@ -57,7 +57,7 @@ class GateSettings(ModelCallSettings):
 
 def read(settings: GateSettings) -> Data[Gate] | None:
     """Load the trained gate, if the settings name one."""
-    gate = read_gate(expanded(settings.gate)) if settings.gate else None
+    gate = read_gate(expand_user(settings.gate)) if settings.gate else None
     return Data(gate, gate.digest) if gate else None
 
 
@@ -101,13 +101,13 @@ async def _classify(settings: GateSettings, turn: Turn) -> list[Mapping[str, flo
 
     A model judges the whole request once. A trained gate judges each of `request_candidates`.
     """
-    request, tools = request_of(turn.situation), turn.situation.tools
+    request, tools = request_text(turn.situation), turn.situation.tools
     if turn.data:
         return [
             await asyncio.to_thread(turn.data.classify, one, tools)
             for one in request_candidates(turn.situation)
         ]
-    body = f"Tools:\n{listing(tools)}\n\nRequest: {request}\n\nIs a tool needed?"
+    body = f"Tools:\n{describe_tools(tools)}\n\nRequest: {request}\n\nIs a tool needed?"
     need = await yes_probability(turn, _GUIDE, body, settings.draws)
     return [] if need is None else [{"internal": 1 - need, "external": need}]
 

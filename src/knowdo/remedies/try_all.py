@@ -2,13 +2,13 @@
 
 from knowdo.core.seeds import pick
 from knowdo.core.settings import Settings
-from knowdo.remedies.base import Done, Remedy, Turn, evenly
+from knowdo.remedies.base import Done, Remedy, Turn, uniform_chances
 
 
 async def act(settings: Settings, turn: Turn) -> Done:
     """Play a random untried option if there is one, and otherwise ask the agent."""
     if untried := turn.choice.untried:
-        return Done("forced", turn.choose(pick(turn.rng, untried), drawn=evenly(untried)))
+        return Done("forced", turn.choose(pick(turn.rng, untried), drawn=uniform_chances(untried)))
     return Done("left alone", await turn.agent(turn.situation))
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from itertools import count, pairwise
 
 from knowdo.core.types import Json
-from knowdo.data.workflows import LONGEST_TEXT, Routine, Step, as_document, inlined, parsed
+from knowdo.data.workflows import MAX_TEXT, Routine, RoutineStep, as_document, inline_calls, parse_routines
 from knowdo.remedies.workflow_outlines import (
     ArgumentOutline,
     CallOutline,
@@ -21,7 +21,7 @@ from knowdo.remedies.workflow_outlines import (
     hashed_keyword,
     outline,
     plain_words,
-    task_of,
+    task_id,
     value_words,
     word_hash,
 )
@@ -33,17 +33,17 @@ ToolSequence = tuple[str, ...]
 Position = tuple[int, int]
 """The index of an episode, and of a call in it."""
 
-RECURS = 2
+MIN_RECURRENCES = 2
 """The fewest tasks in which a pattern or a word must occur."""
 _MIN_TASK_SHARE = 0.01
 _MIN_EXAMPLE_SHARE = 0.25  # for a keyword, or for a step to be marked as repeated
 _MAX_KEYWORDS = 12
 
-RoutineSteps = tuple[Step, ...]
+RoutineSteps = tuple[RoutineStep, ...]
 Link = tuple[int, str | None]
 """Where a value comes from: an earlier step, and the name of its argument or None for its result."""
 
-KEY = "learned"
+MEMORY_KEY = "learned"
 """The key of the online memory in the remedy's state."""
 _MAX_OUTLINES, _MAX_ALIKE, _MAX_CALLS = 64, 6, 24
 
@@ -138,7 +138,7 @@ def _apply_merge(
 
 def induce(outlines: Sequence[Outline], words: Iterable[str]) -> list[Routine]:
     """The routines that recur in these episodes. Only `words` can become their keywords."""
-    min_tasks = max(RECURS, math.ceil(_MIN_TASK_SHARE * len({outline.task for outline in outlines})))
+    min_tasks = max(MIN_RECURRENCES, math.ceil(_MIN_TASK_SHARE * len({outline.task for outline in outlines})))
     word_by_hash = {word_hash(word): word for word in sorted(words)}
     overall_shares = _word_shares(outlines)
     routines: dict[ToolSequence, Routine] = {}
@@ -177,13 +177,13 @@ def _template_calls(pattern: Pattern, outlines: Sequence[Outline]) -> RoutineSte
                 gives[link[0]].add(fresh)
         arguments = tuple((str(name), f"{{{v}}}") for (step, name), v in variables.items() if step == at)
         repeated = sum(moves[at].repeated for _, moves in examples) >= _MIN_EXAMPLE_SHARE * len(examples)
-        steps.append(Step(tool, arguments, repeated=repeated))
+        steps.append(RoutineStep(tool, arguments, repeated=repeated))
     return tuple(_shorten(replace(step, gives=tuple(sorted(gives[at])))) for at, step in enumerate(steps))
 
 
-def _shorten(step: Step) -> Step:
+def _shorten(step: RoutineStep) -> RoutineStep:
     """Drop arguments from the end until the step fits in a workflow file."""
-    while len(str(step)) > LONGEST_TEXT:
+    while len(str(step)) > MAX_TEXT:
         step = replace(step, arguments=step.arguments[:-1], gives=step.gives[:-1])
     return step
 
@@ -201,16 +201,16 @@ def _nest_routines(
     pattern: Pattern, calls: RoutineSteps, routines: Mapping[ToolSequence, Routine]
 ) -> tuple[RoutineSteps, RoutineSteps]:
     """A pattern's steps, with shorter routines nested where they fit, and the calls that they expand to."""
-    steps, written = list[Step](), list[Step]()
+    steps, written = list[RoutineStep](), list[RoutineStep]()
     for part in pattern.parts:
         window = calls[len(written) : len(written) + len(part)]
         use = _routine_step(routines[part], window) if part in routines else None
         steps += [use] if use else window
-        written += inlined(use, routines[part].calls) if use else window
+        written += inline_calls(use, routines[part].calls) if use else window
     return tuple(steps), tuple(written)
 
 
-def _routine_step(inner: Routine, window: RoutineSteps) -> Step | None:
+def _routine_step(inner: Routine, window: RoutineSteps) -> RoutineStep | None:
     """A step that runs `inner` in place of these calls, or None if their data flows differently."""
     window = tuple(
         replace(call, repeated=call.repeated or own.repeated)
@@ -222,8 +222,8 @@ def _routine_step(inner: Routine, window: RoutineSteps) -> Step | None:
         for (_, own), (_, outer) in zip(mine.arguments, theirs.arguments, strict=False)
         if own != outer
     }
-    step = Step(inner.name, tuple(names.items()), window[-1].gives, nested=True)
-    return step if inlined(step, inner.calls) == window and len(str(step)) <= LONGEST_TEXT else None
+    step = RoutineStep(inner.name, tuple(names.items()), window[-1].gives, nested=True)
+    return step if inline_calls(step, inner.calls) == window and len(str(step)) <= MAX_TEXT else None
 
 
 def _words_by_task(outlines: Iterable[Outline]) -> dict[int, set[int]]:
@@ -237,7 +237,7 @@ def _word_shares(outlines: Sequence[Outline]) -> dict[int, float]:
     """For each word hash that recurs, the share of the tasks whose request has it."""
     tasks = _words_by_task(outlines)
     counts = Counter(one for marks in tasks.values() for one in marks)
-    return {one: n / len(tasks) for one, n in counts.items() if n >= RECURS}
+    return {one: n / len(tasks) for one, n in counts.items() if n >= MIN_RECURRENCES}
 
 
 def _keywords(
@@ -252,7 +252,9 @@ def _keywords(
         return [outlines[episode] for episode, _ in positions]
 
     alone = holders(pattern.alone)
-    shares = _word_shares(alone if len(_words_by_task(alone)) >= RECURS else holders(pattern.positions))
+    shares = _word_shares(
+        alone if len(_words_by_task(alone)) >= MIN_RECURRENCES else holders(pattern.positions)
+    )
     ranked = sorted(
         (overall_shares[one] - share, word_by_hash[one])
         for one, share in shares.items()
@@ -263,7 +265,7 @@ def _keywords(
 
 def routines_in(memory: Json | None) -> tuple[Routine, ...]:
     """The routines in a stored memory."""
-    return parsed(memory["workflows"], "What workflow-memory learned") if memory else ()
+    return parse_routines(memory["workflows"], "What workflow-memory learned") if memory else ()
 
 
 def keywords_in(memory: Json | None) -> set[str]:
@@ -292,7 +294,7 @@ def with_success(memory: Json | None, calls: Sequence[SuccessfulCall], keep_word
     Only a few episodes with the same tools are kept, so that a common task does not crowd out the rare ones.
     Without `keep_words`, keywords are stored as hashes.
     """
-    new = outline(task_of(calls), calls)
+    new = outline(task_id(calls), calls)
     earlier = [one for one in outlines_in(memory) if one.task != new.task]
     kept, alike = [], Counter[tuple[str, ...]]()
     for one in reversed([*earlier, replace(new, moves=new.moves[:_MAX_CALLS])]):

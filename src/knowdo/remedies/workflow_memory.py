@@ -13,13 +13,13 @@ from knowdo.core.conversation import ToolCall
 from knowdo.core.errors import InputError, one_line
 from knowdo.core.tool_effects import reads_as_error
 from knowdo.core.types import Json
-from knowdo.data.files import Data, expanded
-from knowdo.data.workflows import Routine, Step, read_workflows
-from knowdo.models.retrieval import Index
+from knowdo.data.files import Data, expand_user
+from knowdo.data.workflows import Routine, RoutineStep, read_workflows
+from knowdo.models.retrieval import SearchIndex
 from knowdo.providers.common import obj, objects, text_of
 from knowdo.remedies.base import Done, ModelCallSettings, Remedy, Turn
 from knowdo.remedies.prompts import one_word_situation
-from knowdo.remedies.workflow_induction import KEY, routines_in, with_success
+from knowdo.remedies.workflow_induction import MEMORY_KEY, routines_in, with_success
 from knowdo.remedies.workflow_outlines import SuccessfulCall, with_hashes
 
 _INTRODUCTION = (
@@ -54,7 +54,7 @@ class WorkflowSettings(ModelCallSettings):
 
 def read(settings: WorkflowSettings) -> Data[tuple[Routine, ...]] | None:
     """Read the file of routines, if the settings name one."""
-    data = read_workflows(expanded(settings.file)) if settings.file else None
+    data = read_workflows(expand_user(settings.file)) if settings.file else None
     if data and not data.content and not settings.online:
         raise InputError(f"{settings.file} holds no routines. Add one, or set online=true.")
     return data
@@ -77,7 +77,7 @@ async def act(settings: WorkflowSettings, turn: Turn) -> Done:
     if probabilities.get("Yes", 0.0) <= 0.5:
         return Done("judged the task a failure", decision, facts, steps=steps)
     calls = _successful_calls(turn.situation)[:_MAX_CALLS]
-    turn.state[KEY] = with_success(turn.state.get(KEY), calls, turn.keeps_text)
+    turn.state[MEMORY_KEY] = with_success(turn.state.get(MEMORY_KEY), calls, turn.keeps_text)
     return Done("learned from the task", decision, facts, steps=steps)
 
 
@@ -91,7 +91,7 @@ def _may_end(settings: WorkflowSettings, situation: Situation) -> bool:
 def _all_routines(settings: WorkflowSettings, turn: Turn) -> list[Routine]:
     """The file's routines, and the learned ones for which the file has none with the same tools."""
     written = list(turn.data or ())
-    learned = routines_in(turn.state.get(KEY)) if settings.online else ()
+    learned = routines_in(turn.state.get(MEMORY_KEY)) if settings.online else ()
     covered = set(map(_tools, written))
     return written + [routine for routine in learned if _tools(routine) not in covered]
 
@@ -118,8 +118,8 @@ def _search_text(routine: Routine) -> str:
 
 
 @lru_cache(maxsize=32)
-def _index(texts: tuple[str, ...]) -> Index:
-    return Index(texts)
+def _index(texts: tuple[str, ...]) -> SearchIndex:
+    return SearchIndex(texts)
 
 
 def _with_routines(situation: Situation, routines: Sequence[Routine]) -> Situation:
@@ -140,7 +140,7 @@ def _with_routines(situation: Situation, routines: Sequence[Routine]) -> Situati
     return replace(situation, messages=tuple(messages))
 
 
-def _step_line(numbered: tuple[int, Step]) -> str:
+def _step_line(numbered: tuple[int, RoutineStep]) -> str:
     number, step = numbered
     gives = f", which gives {', '.join(f'{{{name}}}' for name in step.gives)}" if step.gives else ""
     return f"{number}. {step.call}{', as often as needed' * step.repeated}{gives}"

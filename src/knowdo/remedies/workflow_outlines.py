@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from knowdo.core.seeds import derive_seed
 from knowdo.core.types import Json
-from knowdo.data.workflows import ARGUMENT, TOOL
+from knowdo.data.workflows import ARGUMENT_PATTERN, TOOL_PATTERN
 
 _MAX_ARGUMENTS, _MAX_LEAVES, _MAX_WORDS, _MAX_CHARS = 16, 2000, 48, 50_000
 _SHORT_VALUE = 3  # words
@@ -88,7 +88,7 @@ def with_hashes(text: str) -> str:
     return " ".join([text, *map(hashed_keyword, _LETTERS.findall(text.lower()))])
 
 
-def task_of(calls: Sequence[SuccessfulCall]) -> int:
+def task_id(calls: Sequence[SuccessfulCall]) -> int:
     """A task id from the first two calls, so that a retry or a longer conversation is the same task."""
     return derive_seed(*(ascii((call.user_text, call.tool, call.arguments)) for call in calls[:2])) % 2**32
 
@@ -100,10 +100,12 @@ def outline(task: int, calls: Sequence[SuccessfulCall]) -> Outline:
     numbers: dict[object, int] = {}
     for call in calls:
         texts.append((None, call.user_text[:_MAX_CHARS].casefold()))
-        if not re.fullmatch(TOOL, call.tool) or call.tool != " ".join(call.tool.split()):
+        if not re.fullmatch(TOOL_PATTERN, call.tool) or call.tool != " ".join(call.tool.split()):
             continue
         arguments = []
-        for name in sorted(name for name in call.arguments if re.fullmatch(ARGUMENT, name))[:_MAX_ARGUMENTS]:
+        for name in sorted(name for name in call.arguments if re.fullmatch(ARGUMENT_PATTERN, name))[
+            :_MAX_ARGUMENTS
+        ]:
             leaves = tuple(leaf for leaf in _leaves(call.arguments[name]) if len(leaf) > 1)
             sources = [at for leaf in leaves[:_MAX_ARGUMENTS] if (at := _source(leaf, texts)) is not None]
             number = numbers.setdefault(leaves or object(), len(numbers))

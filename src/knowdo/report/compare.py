@@ -7,7 +7,7 @@ from knowdo.analysis.differences import Change, Difference
 from knowdo.analysis.scans import ScanComparison, ScanDifference
 from knowdo.core.results import Row, Status, Table, Verdict
 from knowdo.report.page import Page, Section, benefit_plot, cost_table
-from knowdo.runs.remedied import never_acted
+from knowdo.runs.remedy_stats import never_acted_note
 
 _ByRun = Sequence[tuple[str, Sequence[Difference | ScanDifference]]]
 """Each run's name, with its differences from the baseline."""
@@ -38,7 +38,7 @@ def page(comparison: Comparison) -> Page:
     )
 
 
-def of_scans(contrasts: ScanComparison) -> Page:
+def scans_page(contrasts: ScanComparison) -> Page:
     """The report of a comparison of scans."""
     named = [(scan.name, differences) for scan, differences in contrasts.others]
     better, worse, inconclusive = _by_status(named)
@@ -100,7 +100,7 @@ def _verdict(sides: Sequence[Side]) -> tuple[str, Verdict]:
     details = [
         f"{s.arm.name}: {s.arm.plan['model']}{' with ' * bool(s.arm.remedies)}{s.arm.remedies}" for s in sides
     ]
-    details += [f"{s.arm.name}: {never_acted(s.arm.idle)}" for s in sides if s.arm.idle]
+    details += [f"{s.arm.name}: {never_acted_note(s.arm.idle)}" for s in sides if s.arm.idle]
     details += [f"{name}, {d.metric}: {d.doubt}" for name, d in inconclusive]
     samples = len(sides[0].arm.units)
     if any(side.arm.plan["probes"][side.arm.probe]["samples"] > samples for side in sides):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from knowdo.analysis.compare import Prices, Side
 from knowdo.analysis.fix import outcome
-from knowdo.analysis.fix.outcome import RANDOM_CONTROL, Confirmation, ProbeFix, Search
+from knowdo.analysis.fix.outcome import RANDOM_CONTROL, Confirmation, FixResult, ProbeFix
 from knowdo.core.results import Row, Status, Table, Verdict
 from knowdo.probes.registry import PROBES
 from knowdo.report.page import (
@@ -26,7 +26,7 @@ _LABELS: dict[outcome.FixStatus, tuple[str, Status]] = {
 }
 
 
-def page(search: Search) -> Page:
+def page(search: FixResult) -> Page:
     """The report, with a section for each probe."""
     sections = [_section(probe, target, search.prices) for probe, target in search.targets.items()]
     sections += [

@@ -6,12 +6,12 @@ from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
 
-from knowdo.analysis.compare import prices
+from knowdo.analysis.compare import parse_prices
 from knowdo.core.errors import one_line
-from knowdo.core.results import Estimate, Figure, Row, Table, Verdict, tidy
+from knowdo.core.results import Estimate, Figure, Row, Table, Verdict, round_noise
 from knowdo.core.types import Json
 from knowdo.guard.settings import GuardSettings
-from knowdo.guard.status.figures import Contrast, Example, Overrides, Period, Shift, Status, status
+from knowdo.guard.status.figures import Contrast, Example, Overrides, Period, Shift, Status, read_status
 from knowdo.report.html import render_page
 from knowdo.report.page import Evidence, Page, Quote, Section
 
@@ -66,7 +66,7 @@ def status_summary(path: Path, settings: GuardSettings) -> Json:
 
 
 def _status(path: Path, settings: GuardSettings) -> Status:
-    return status(path, settings, prices(settings.price, ()).get(""))
+    return read_status(path, settings, parse_prices(settings.price, ()).get(""))
 
 
 def _contrast_summary(contrast: Contrast) -> Json:
@@ -77,13 +77,13 @@ def _contrast_summary(contrast: Contrast) -> Json:
 
 def _describe_period(found: Status) -> str:
     if not found.period:
-        return "The trail holds no decisions yet. Ranges are 95% intervals."
+        return "The guard's log holds no decisions yet. Ranges are 95% intervals."
     sorts = {**found.decisions, "unguarded": found.period.decisions - sum(found.decisions.values())}
     counts = ", ".join(f"{n:,} {name.replace('holdout', 'hold-out')}" for name, n in sorts.items() if n)
     which = "The latest" if found.period.decisions >= found.most else "All"
     open_ = f" {found.unfinished:,} are on their way or were lost in a crash." * bool(found.unfinished)
     return (
-        f"{which} {found.period.decisions:,} decisions in the trail, {_format_period(found.period)}: "
+        f"{which} {found.period.decisions:,} decisions in the guard's log, {_format_period(found.period)}: "
         f"{counts}.{open_} "
         f"The page reads at most the latest {found.most:,}. Ranges are 95% intervals over n episodes, and a "
         "request that names no episode counts as one."
@@ -329,7 +329,7 @@ def _cost_name(name: str) -> str:
 def _per_thousand(contrast: Contrast) -> Contrast:
     def scaled(estimate: Estimate) -> Estimate:
         value, low, high = (
-            part and tidy(1000 * part) for part in (estimate.value, estimate.low, estimate.high)
+            part and round_noise(1000 * part) for part in (estimate.value, estimate.low, estimate.high)
         )
         return Estimate(value, low, high, estimate.n)
 

@@ -3,25 +3,32 @@
 from knowdo.core.errors import one_line
 from knowdo.core.results import Figure, Table, Verdict
 from knowdo.report.page import Evidence, Page, Quote, Section
-from knowdo.train.influence.patterns import SHARED, Influence, Traced, few
+from knowdo.train.influence.patterns import (
+    SHARED_CORRELATION,
+    InfluenceResults,
+    QueryInfluence,
+    max_narrow_spread,
+)
 
 _PATTERNS = {"few": "a few documents", "shared": "many, shared", "diffuse": "many, not shared"}
 _SHOWN = 5
 
 
-def page(found: Influence, quoted: int | None = None) -> Page:
+def page(found: InfluenceResults, quoted: int | None = None) -> Page:
     """The report, with a section for each group of queries. Documents are quoted for its first `quoted`."""
     about = (
         f"This is the EK-FAC influence of {found.scored:,} documents. Spread is the effective number of "
-        f"documents behind an answer, and up to {few(found.scored):g} count as few. Shared is the "
-        f"correlation of a query's scores with those of its group, and {SHARED} or more counts as shared. "
+        f"documents behind an answer, and up to {max_narrow_spread(found.scored):g} count as few. Shared is the "
+        f"correlation of a query's scores with those of its group, and {SHARED_CORRELATION} or more counts as shared. "
         "Ranges are 95% intervals over queries."
     )
     sections = (_section(found, name, queries, quoted) for name, queries in found.groups.items())
     return Page(f"What {found.plan['model']} leans on", about, tuple(sections))
 
 
-def _section(found: Influence, name: str, queries: list[Traced], quoted: int | None) -> Section:
+def _section(
+    found: InfluenceResults, name: str, queries: list[QueryInfluence], quoted: int | None
+) -> Section:
     figures = found.figures(queries)
     narrow, wide = (sum(traced.pattern == pattern for traced in queries) for pattern in ("few", "shared"))
     label, headline = "Mixed", "These answers lean neither on a few documents, nor on the same ones."

@@ -10,7 +10,7 @@ from knowdo.scans.breakdown import Breakdown
 from knowdo.scans.choices.analysis import ChoiceAnalysis
 from knowdo.scans.metrics import KINDS, figure_of
 from knowdo.scans.results import ESTIMATORS, POLICIES, FaultCost, Scan
-from knowdo.scans.verdict import counted, describe_drift, describe_group, metric_figure, provenance, verdict
+from knowdo.scans.verdict import count_of, describe_drift, describe_group, metric_figure, provenance, verdict
 
 _MOST_TOOLS, _MOST_SKIPPED = 40, 100
 _LABELS = LABELS | {"clear": "Nothing found"}
@@ -52,7 +52,7 @@ def _ranking_table(scan: Scan) -> Table:
 
 def _describe_cost(scan: Scan, cost: FaultCost) -> str:
     parts = (
-        [counted(scan.tally.total(_WASTE_COUNTERS[cost.kind]), "wasted call")]
+        [count_of(scan.tally.total(_WASTE_COUNTERS[cost.kind]), "wasted call")]
         if cost.kind in _WASTE_COUNTERS
         else []
     )
@@ -135,7 +135,7 @@ def _outcomes_table(scan: Scan) -> Table:
             sides = (_failure_rate(side) if failing else side for side in (link.flagged, link.others))
             what = "failure" if failing else "mean outcome" if link.of_episodes else "mean reward"
             figures = (figure_of(one, link.share) for one in (*sides, link.loss))
-            affected = counted(link.affected, "episode" if link.of_episodes else "choice")
+            affected = count_of(link.affected, "episode" if link.of_episodes else "choice")
             rows.append((KINDS[cost.kind].title, affected, what, *figures))
     return Table(
         "Outcomes with and without each finding",

@@ -32,7 +32,7 @@ _RESULTS = {"pass": "green", "fail": "red", "inconclusive": "yellow"}
 _LOG_EVERY = 10.0  # seconds
 
 
-def show(findings: Findings, console: Console) -> None:
+def show_audit(findings: Findings, console: Console) -> None:
     """Print an audit's verdicts."""
     console.print(Text(printable(findings.title), "bold"))
     for probe in findings.probes:
@@ -43,7 +43,7 @@ def show(findings: Findings, console: Console) -> None:
         _line(console, basis(probe), "dim")
         if until := probe.until:
             _line(console, f"\n{until.rule}: {until.status}", f"bold {_RESULTS[until.status]}")
-            _line(console, until.grounds)
+            _line(console, until.explanation)
     console.print(Text("\nRanges are 95% intervals.", "dim"))
 
 
@@ -64,7 +64,7 @@ def show_page(page: Page, console: Console) -> None:
     console.print(Text(printable(f"\n{page.about}"), "dim"))
 
 
-def show_gate(found: CheckResult, console: Console) -> None:
+def show_check(found: CheckResult, console: Console) -> None:
     """Print the result of `check`."""
     for case, line in zip(found.cases, check.lines(found), strict=True):
         console.print(Text.assemble((case.status, _RESULTS[case.status]), "  ", line), soft_wrap=True)

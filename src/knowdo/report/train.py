@@ -17,12 +17,12 @@ from knowdo.core.types import Json
 from knowdo.report import compare
 from knowdo.report.page import Page, Section, printable
 from knowdo.runs.results import Findings
-from knowdo.scans.verdict import counted
+from knowdo.scans.verdict import count_of
 from knowdo.stats.intervals import Floats
 
 if TYPE_CHECKING:
-    from knowdo.train.checks import Check
-    from knowdo.train.job import Job
+    from knowdo.train.checks import BeforeAfterCheck
+    from knowdo.train.job import TrainingJob
 
 FORMAT = 1
 _LOG_EVERY = 10.0  # seconds
@@ -51,11 +51,11 @@ _CHECKS = {
 class TrainingReport:
     """What a training run's report is made from. `audits` are those before and after, by folder name."""
 
-    job: "Job"
+    job: "TrainingJob"
     record: Json
     audits: Mapping[str, Findings]
     compared: Comparison | None
-    checks: Sequence["Check"]
+    checks: Sequence["BeforeAfterCheck"]
     verifier: Mapping[str, Figure]
 
 
@@ -161,14 +161,14 @@ def _notes(report: TrainingReport) -> list[str]:
     return notes
 
 
-def _tests_stories(job: "Job") -> bool:
+def _tests_stories(job: "TrainingJob") -> bool:
     return bool(job.settings.test_samples) and getattr(job.settings, "lesson", None) != "critic"
 
 
 def _training_section(report: TrainingReport) -> Section:
     record, log = report.record, report.record["log"]
     headline = (
-        f"{counted(len(log), 'step')} in {log[-1]['seconds'] / 60:.1f} minutes trained "
+        f"{count_of(len(log), 'step')} in {log[-1]['seconds'] / 60:.1f} minutes trained "
         f"{record['trained_weights']:,} weights on {sum(row['samples'] for row in log):,.0f} replies."
     )
     charts = tuple(chart for name in _CURVES if (chart := _curve(name, log)))
@@ -234,7 +234,7 @@ def _change_word(gain: Estimate) -> str:
     return "worse" if gain.below(0) else "better" if gain.above(0) else "no clear change"
 
 
-def _checks_section(name: str, checks: Sequence["Check"]) -> Section:
+def _checks_section(name: str, checks: Sequence["BeforeAfterCheck"]) -> Section:
     gains = [check.change if check.share else check.change.negated for check in checks]
     words = [_change_word(gain) for gain in gains]
     rows: tuple[Row, ...] = tuple(

@@ -14,7 +14,7 @@ from dataclasses import replace
 from knowdo.core.errors import InputError, KnowdoError, Stopped, one_line
 from knowdo.core.model import Model, ModelOutput, Request, estimated_usage, prompt_text
 from knowdo.core.types import Json
-from knowdo.models.limits import Overflow, ToolsRefused
+from knowdo.models.errors import ContextOverflow, ToolsRefused
 from knowdo.runs.schema import encode_request
 from knowdo.runs.store import Store, StoredCall
 
@@ -285,7 +285,11 @@ class CachedModel:
         except ToolsRefused:
             raise  # the run may go on without them
         except KnowdoError as error:
-            if isinstance(error, Overflow) and not self._stop and self.token_limit.shrink(request, sent):
+            if (
+                isinstance(error, ContextOverflow)
+                and not self._stop
+                and self.token_limit.shrink(request, sent)
+            ):
                 raise _LimitChanged from None
             self._stop = self._stop or error
             raise self._stop from None

@@ -14,8 +14,8 @@ from knowdo.models.registry import Subject
 from knowdo.probes.registry import PROBES
 from knowdo.runs.model_pool import JUDGE
 from knowdo.runs.plan import Plan
+from knowdo.runs.sample import run_sample
 from knowdo.runs.store import remedy_of, role_of, step_of
-from knowdo.runs.units import play_unit
 
 _ANSWER_TOKENS = 8
 _RECOUNT_RATIO = 1.05  # a prompt is tokenized only if its size differs this much from the last one's
@@ -102,7 +102,7 @@ async def dry_run(plan: Plan, probe: str, subject: Subject, units: int) -> DryRu
         calls, acting, output = totals.calls, totals.acting, totals.output_tokens
         steps.clear()
         shapes.clear()
-        await play_unit(plan, probe, totals.samples, subject, mock, count_turn, dry_run=True)
+        await run_sample(plan, probe, totals.samples, subject, mock, count_turn, dry_run=True)
         totals.samples += 1
         totals.most_calls = max(totals.most_calls, totals.calls - calls)
         totals.most_acting = max(totals.most_acting, totals.acting - acting)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from knowdo.core.model import Model
 from knowdo.models.python.function import Function
-from knowdo.models.registry import Subject, model_name, subject
+from knowdo.models.registry import Subject, make_subject, model_name
 from knowdo.models.settings import ModelSettings
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ class ModelPool:
     def subject(self, role: str, spec: ModelSpec) -> Subject:
         """What is known of the model without opening it, such as its capabilities."""
         if (key := self._key(role, spec)) not in self._subjects:
-            self._subjects[key] = subject(self.source(role, spec), spec.settings, spec.base_url)
+            self._subjects[key] = make_subject(self.source(role, spec), spec.settings, spec.base_url)
         return self._subjects[key]
 
     def model(self, role: str, spec: ModelSpec) -> Model | None:

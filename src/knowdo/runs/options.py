@@ -12,7 +12,7 @@ from pydantic import AliasChoices, Field, field_validator, model_validator
 from knowdo.core.errors import InputError, one_line, unknown_name
 from knowdo.core.settings import Settings, validated
 from knowdo.core.types import Json
-from knowdo.data.files import expanded, read_toml
+from knowdo.data.files import expand_user, read_toml
 from knowdo.data.scenario import Scenario
 from knowdo.models.registry import DEFAULT_MODEL, KINDS, model_name
 from knowdo.probes.base import MAX_SAMPLES
@@ -137,7 +137,7 @@ class Options(Settings):
         return flat
 
 
-def merged(given: Mapping[str, Any], config: Path | None) -> Options:
+def merge_options(given: Mapping[str, Any], config: Path | None) -> Options:
     """Combine arguments with a configuration file.
 
     An argument that is not None overrides the file. Paths in the file are relative to the file.
@@ -149,16 +149,16 @@ def merged(given: Mapping[str, Any], config: Path | None) -> Options:
         Options, {k.replace("-", "_"): v for k, v in read_toml(config).items()}, str(config)
     )
     paths: dict[str, Any] = {
-        n: config.parent / expanded(path) for n in _PATH_OPTIONS if (path := getattr(from_file, n))
+        n: config.parent / expand_user(path) for n in _PATH_OPTIONS if (path := getattr(from_file, n))
     }
-    paths["data"] = [config.parent / expanded(path) for path in from_file.data]
+    paths["data"] = [config.parent / expand_user(path) for path in from_file.data]
     paths["remedies"] = [
         {
             "name": one.name,
             **one.values,
-            **{k: config.parent / expanded(str(one.values[k])) for k in one.paths()},
+            **{k: config.parent / expand_user(str(one.values[k])) for k in one.paths()},
         }
-        for one in map(spec, from_file.remedies)
+        for one in map(parse_remedy, from_file.remedies)
     ]
     overrides = {name: getattr(arguments, name) for name in arguments.model_fields_set}
     # A setting that is given for all probes also overrides what the file sets for one probe.
@@ -208,7 +208,7 @@ class RemedySpec:
         return [key for key in self.values if key in fields and fields[key].annotation == Path | None]
 
 
-def spec(given: str | Mapping[str, Any]) -> RemedySpec:
+def parse_remedy(given: str | Mapping[str, Any]) -> RemedySpec:
     """Parse a remedy that is written as `name:key=value,key=value`, or as a table with a `name`."""
     if isinstance(given, str):
         name, _, rest = given.partition(":")
@@ -229,7 +229,7 @@ def spec(given: str | Mapping[str, Any]) -> RemedySpec:
     return RemedySpec(name, {key.replace("-", "_"): value for key, value in values.items()})
 
 
-def nested(specs: Iterable[RemedySpec]) -> tuple[RemedySpec, ...]:
+def sort_remedies(specs: Iterable[RemedySpec]) -> tuple[RemedySpec, ...]:
     """Sort remedies into the registry's order, so that a stack is the same however it is written."""
     found = sorted(specs, key=lambda one: list(REMEDIES).index(one.name))
     names = [one.name for one in found]
@@ -238,7 +238,7 @@ def nested(specs: Iterable[RemedySpec]) -> tuple[RemedySpec, ...]:
     return tuple(found)
 
 
-def check_whole(specs: Sequence[RemedySpec]) -> None:
+def check_dependencies(specs: Sequence[RemedySpec]) -> None:
     """Refuse a stack in which a remedy lacks another that it depends on."""
     remedies = [REMEDIES[one.name] for one in specs]
     for remedy in remedies:
@@ -247,7 +247,7 @@ def check_whole(specs: Sequence[RemedySpec]) -> None:
             raise InputError(f"{remedy.name} needs a slow remedy for hard cases. Add --with one of: {slow}.")
 
 
-def stored(layer: Layer) -> Json:
+def encode_layer(layer: Layer) -> Json:
     """Everything about a remedy that a result depends on, as a run stores it. Files become digests."""
     values = layer.settings.model_dump(exclude={"base_url"})
     digest = layer.data and layer.data.digest[:12]
@@ -257,7 +257,7 @@ def stored(layer: Layer) -> Json:
     }
 
 
-def title(remedies: Mapping[str, Json] | None) -> str:
+def stack_title(remedies: Mapping[str, Json] | None) -> str:
     """A short name for a stored stack of remedies, which shows the settings that are not the defaults."""
     return " + ".join(_title(name, values) for name, values in (remedies or {}).items())
 

@@ -9,10 +9,10 @@ from knowdo.core.errors import InputError, one_line, unknown_name
 from knowdo.core.extras import installed
 from knowdo.core.settings import Settings, validated
 from knowdo.core.types import Json
-from knowdo.data.files import Data, Source, expanded
-from knowdo.data.items.shapes import unrecognised
+from knowdo.data.files import Data, Source, expand_user
+from knowdo.data.items.shapes import unrecognised_data_error
 from knowdo.data.scenario import Scenario, read_scenario
-from knowdo.models.registry import has_server, reads, settings_kind
+from knowdo.models.registry import has_server, model_inputs, settings_kind
 from knowdo.models.settings import OPERATIONAL, ModelSettings
 from knowdo.probes.base import MAX_SAMPLES, Probe, ProbeSettings
 from knowdo.probes.registry import PROBES
@@ -24,13 +24,13 @@ from knowdo.runs.options import (
     GuardedChoice,
     Options,
     RemedySpec,
-    check_whole,
+    check_dependencies,
+    encode_layer,
     guarded_choice,
-    nested,
-    spec,
-    stored,
+    parse_remedy,
+    sort_remedies,
 )
-from knowdo.runs.requirements import Requirement
+from knowdo.runs.stopping import Requirement
 
 MODEL_PRESETS: dict[str, Json] = {"quick": {}, "paper": {"temperature": 0.0}}
 _FIXED_BY_SCENARIO = ("arms", "rewards", "means", "noise", "gap", "labels", "rank")
@@ -52,7 +52,7 @@ class Plan:
     judge: ModelSpec | None
     layers: tuple[Layer, ...] = ()
     """The remedies, outermost first."""
-    helpers: Mapping[str, ModelSpec] = field(default_factory=dict)
+    second_models: Mapping[str, ModelSpec] = field(default_factory=dict)
     """The second model of each remedy that has one."""
     items: tuple[int, ...] | None = None
     """The index of each sample's item. If it is None, sample number N uses item N."""
@@ -65,7 +65,7 @@ class Plan:
     @property
     def roles(self) -> dict[str, ModelSpec]:
         """Every model of the run, by role."""
-        return {AGENT: self.agent, **({JUDGE: self.judge} if self.judge else {}), **self.helpers}
+        return {AGENT: self.agent, **({JUDGE: self.judge} if self.judge else {}), **self.second_models}
 
     @property
     def user_token_limits(self) -> set[int | None]:
@@ -84,7 +84,7 @@ class Plan:
         if self.scenario and self.scenario.prompt and PROBES[probe].scenarios == "none":
             notes.append("This probe writes its own messages. It does not send the scenario's prompt.")
         items = self.items or range(self.probes[probe].samples)
-        for layer in (layer for layer in self.layers if layer.data and probe in fitting(layer.remedy)):
+        for layer in (layer for layer in self.layers if layer.data and probe in fitting_probes(layer.remedy)):
             notes += layer.data.notes if layer.data else ()
             if seen := sum(layer.has_seen(self.family(probe, item) or "") for item in items):
                 notes.append(
@@ -97,14 +97,14 @@ class Plan:
     def stored(self) -> Json:
         """Everything in the plan that a result depends on."""
         scenario = self.scenario.model_dump() if self.scenario else None
-        judge = self.judge and {"model": self.judge.model, **measured(self.judge.settings)}
-        remedies = {layer.remedy.name: stored(layer) for layer in self.layers}
-        for name, helper in self.helpers.items():
-            remedies[name]["model_settings"] = measured(helper.settings)
+        judge = self.judge and {"model": self.judge.model, **result_settings(self.judge.settings)}
+        remedies = {layer.remedy.name: encode_layer(layer) for layer in self.layers}
+        for name, helper in self.second_models.items():
+            remedies[name]["model_settings"] = result_settings(helper.settings)
         return {
             "model": self.agent.model,
             "seed": self.seed,
-            "model_settings": measured(self.agent.settings),
+            "model_settings": result_settings(self.agent.settings),
             "remedies": remedies or None,
             "items": self.items and list(self.items),
             "scenario": scenario and {**scenario, "action_order": list(scenario["actions"])},
@@ -129,8 +129,8 @@ def make_plan(model: str, options: Options, apply_remedies: bool = True) -> Plan
         "model": settings_kind(model),
         **({"judge": settings_kind(options.judge)} if options.judge else {}),
     }
-    specs = [spec(given) for given in options.remedies]
-    check_whole(specs)
+    specs = [parse_remedy(given) for given in options.remedies]
+    check_dependencies(specs)
     second_kinds = [settings_kind(one.values["model"]) for one in specs if one.values.get("model")]
     if options.base_url and not any(map(has_server, (*kinds.values(), *second_kinds))):
         raise InputError(
@@ -139,10 +139,10 @@ def make_plan(model: str, options: Options, apply_remedies: bool = True) -> Plan
         )
     if options.columns and not options.data:
         raise InputError("--column names a column of --data, and there is none.")
-    scenario = read_scenario(expanded(options.scenario)) if options.scenario else None
+    scenario = read_scenario(expand_user(options.scenario)) if options.scenario else None
     if scenario and options.choice:
         check_choice(options.choice, guarded_choice(scenario))
-    source = Source(tuple(map(expanded, options.data)), options.columns) if options.data else None
+    source = Source(tuple(map(expand_user, options.data)), options.columns) if options.data else None
     until = None if options.until is None else stopping.parse_until(options.until)
     if until and not options.probes:
         options = options.model_copy(update={"probes": [until.probe]})
@@ -154,7 +154,7 @@ def make_plan(model: str, options: Options, apply_remedies: bool = True) -> Plan
     if until:
         if until.probe not in values:
             raise InputError(f"--until is about {until.probe}, which is not run. Add --probe {until.probe}.")
-        values[until.probe]["samples"] = stopping.MOST_SAMPLES
+        values[until.probe]["samples"] = stopping.MAX_UNTIL_SAMPLES
     values["model"] = {k: v for k, v in MODEL_PRESETS[options.preset].items() if k in fields["model"]}
     values["judge"] = {}
     given = {**({"samples": options.samples} if options.samples else {}), **options.settings}
@@ -192,7 +192,7 @@ def _select_probes(
     for name in options.probes:
         if name not in PROBES:
             raise unknown_name("probe", name, PROBES)
-    supported = [name for name, probe in PROBES.items() if probe.needs in reads(model)]
+    supported = [name for name, probe in PROBES.items() if probe.needs in model_inputs(model)]
     defaults = [name for name in supported if PROBES[name].usual and can_grade(PROBES[name], options)]
     wanted = options.probes or _implied_probes(scenario, source) or defaults
     probes = [probe for probe in PROBES.values() if probe.name in wanted]
@@ -211,7 +211,7 @@ def _select_probes(
     if options.judge and not any(probe.judged for probe in probes):
         names = ", ".join(name for name, probe in PROBES.items() if probe.judged)
         raise InputError(f"--judge is for these probes: {names}. This audit runs none of them.")
-    if options.judge and "text" not in reads(options.judge):
+    if options.judge and "text" not in model_inputs(options.judge):
         raise InputError(f"{options.judge} reads no text, so it cannot be a judge. Name a language model.")
     return probes
 
@@ -223,7 +223,7 @@ def _left_out_notes(model: str, options: Options) -> tuple[str, ...]:
     return tuple(
         f"The {name} probe was left out, since it needs a grader. {_GRADER_ADVICE}"
         for name, probe in PROBES.items()
-        if probe.usual and probe.needs in reads(model) and not can_grade(probe, options)
+        if probe.usual and probe.needs in model_inputs(model) and not can_grade(probe, options)
     )
 
 
@@ -243,7 +243,7 @@ def _implied_probes(scenario: Scenario | None, source: Source | None) -> list[st
             if probe.needs != "text":
                 break
     if len(names) == bool(scenario):
-        raise unrecognised(source)
+        raise unrecognised_data_error(source)
     return names
 
 
@@ -306,7 +306,7 @@ def _assign(key: str, value: Any, fields: dict[str, set[str]], values: dict[str,
         values[owner][name] = value
 
 
-def fitting(remedy: Remedy[Any]) -> list[str]:
+def fitting_probes(remedy: Remedy[Any]) -> list[str]:
     """The names of the probes in which this remedy can act."""
     return [name for name, probe in PROBES.items() if probe.kind in remedy.fits]
 
@@ -314,23 +314,23 @@ def fitting(remedy: Remedy[Any]) -> list[str]:
 def with_remedies(plan: Plan, specs: Iterable[RemedySpec]) -> Plan:
     """A copy of the plan with these remedies, each of which must fit one of its probes."""
     layers, helpers = [], {}
-    for remedy in nested(specs):
+    for remedy in sort_remedies(specs):
         layers.append(layer := remedy.layer())
-        if not plan.probes.keys() & (fits := fitting(layer.remedy)):
+        if not plan.probes.keys() & (fits := fitting_probes(layer.remedy)):
             raise InputError(
                 f"{remedy.name} has nothing to act on in {', '.join(plan.probes)}. "
                 f"It fits: {', '.join(fits)}."
             )
         if second := second_model(remedy, layer, plan.agent):
             helpers[remedy.name] = second
-    return replace(plan, layers=tuple(layers), helpers=helpers)
+    return replace(plan, layers=tuple(layers), second_models=helpers)
 
 
 def second_model(remedy: RemedySpec, layer: Layer, agent: ModelSpec) -> ModelSpec | None:
     """The model that a remedy was given with `model=`, if it was given one."""
     if not (isinstance(layer.settings, ModelCallSettings) and (second := layer.settings.model)):
         return None
-    if "text" not in reads(second):
+    if "text" not in model_inputs(second):
         raise InputError(f"{second} reads no text, so {remedy.name} cannot ask it. Name a language model.")
     return _companion_spec(
         agent, second, remedy.model_values, layer.settings.base_url, f"Setting of {remedy.name}'s model"
@@ -365,7 +365,7 @@ def check_choice(configured: GuardedChoice, in_scenario: GuardedChoice) -> None:
             )
 
 
-def measured(settings: ModelSettings) -> Json:
+def result_settings(settings: ModelSettings) -> Json:
     """The model settings that can change a result, as opposed to those such as concurrency."""
     return settings.model_dump(exclude=set(OPERATIONAL))
 

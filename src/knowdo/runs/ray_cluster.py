@@ -21,7 +21,7 @@ from knowdo.core.errors import InputError, KnowdoError, Stopped, one_line
 from knowdo.core.extras import require
 from knowdo.core.model import Model, ModelOutput, Request
 from knowdo.core.types import Json
-from knowdo.models.registry import subject
+from knowdo.models.registry import make_subject
 from knowdo.runs.model_pool import WORKER_INDEX, WORKERS, ModelPool, ModelSpec
 
 T = TypeVar("T")
@@ -176,7 +176,7 @@ class _Worker:
 
     async def open(self, to_open: _ModelSource) -> Json | KnowdoError:
         try:
-            opener = subject(to_open.source, to_open.spec.settings, to_open.spec.base_url).open
+            opener = make_subject(to_open.source, to_open.spec.settings, to_open.spec.base_url).open
             assert opener
             self._models.append((model := opener(), asyncio.Semaphore(to_open.spec.settings.concurrency)))
         except KnowdoError as error:

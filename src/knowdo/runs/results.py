@@ -9,14 +9,14 @@ from knowdo.core.errors import InputError
 from knowdo.core.model import ModelOutput
 from knowdo.core.results import Example, Figure, Result, Verdict
 from knowdo.core.types import Json
-from knowdo.probes.faults import with_measures
 from knowdo.probes.registry import PROBES
-from knowdo.probes.verdicts import MOST_UNREAD, inconclusive
-from knowdo.runs import remedied, stopping
-from knowdo.runs.options import title
+from knowdo.probes.verdicts import inconclusive, with_measures
+from knowdo.runs import remedy_stats, stopping
+from knowdo.runs.options import stack_title
 from knowdo.runs.preflight import adaptation_notes
-from knowdo.runs.requirements import Requirement
-from knowdo.runs.store import Store, Unit, by_judge
+from knowdo.runs.stopping import Requirement
+from knowdo.runs.store import SampleRecord, Store, by_judge
+from knowdo.stats.gap import MAX_UNREAD
 
 SUMMARY_FORMAT = 1
 _ADVICE = {
@@ -42,7 +42,7 @@ class ProbeFindings:
     provenance: str
     """A sentence on how the answers were obtained and graded."""
     judge_usage: Json | None
-    remedies: Mapping[str, remedied.RemedyStats]
+    remedies: Mapping[str, remedy_stats.RemedyStats]
     until: stopping.StoppingDecision | None = None
 
     @property
@@ -72,7 +72,7 @@ class Findings:
     @property
     def title(self) -> str:
         """The model's name, and its remedies if it has any."""
-        remedies = title(self.plan.get("remedies"))
+        remedies = stack_title(self.plan.get("remedies"))
         return f"{self.plan['model']} with {remedies}" if remedies else str(self.plan["model"])
 
     def summary(self) -> Json:
@@ -104,13 +104,13 @@ def stored_plan(store: Store) -> Json:
     return plan
 
 
-def findings(store: Store) -> Findings:
+def read_findings(store: Store) -> Findings:
     """Compute the findings of every probe in a stored run."""
     plan = stored_plan(store)
     probes = tuple(_probe_findings(store, name, plan) for name in plan["probes"])
     keys = {key for probe in probes for example in probe.result.examples for _, key in example.calls}
     calls = {key: store.call(key) for key in keys}
-    replaced = remedied.replaced_replies(store, keys) if plan.get("remedies") else {}
+    replaced = remedy_stats.replaced_replies(store, keys) if plan.get("remedies") else {}
     return Findings(plan, store.get("identity") or {}, store.get("seconds") or 0.0, probes, calls, replaced)
 
 
@@ -146,8 +146,8 @@ def _probe_findings(store: Store, name: str, plan: Json) -> ProbeFindings:
     remedies = {}
     if plan.get("remedies"):
         calls = ((key, reply) for key, reply, _ in store.replies(name))
-        remedies = remedied.remedy_stats(plan["remedies"], samples, calls)
-        result = remedied.with_remedy_stats(result, plan["remedies"], remedies, samples)
+        remedies = remedy_stats.remedy_stats(plan["remedies"], samples, calls)
+        result = remedy_stats.with_remedy_stats(result, plan["remedies"], remedies, samples)
     graded = f"; free replies were graded by {result.grader}" if result.grader else ""
     provenance = f"{method}, and checked by code{graded}."
     judge_usage = _usage(store, name, judge=True)[0] if judge else None
@@ -168,7 +168,7 @@ def _probe_findings(store: Store, name: str, plan: Json) -> ProbeFindings:
 
 
 def _with_stopping_decision(
-    probe: ProbeFindings, rule: Requirement, samples: Sequence[Unit]
+    probe: ProbeFindings, rule: Requirement, samples: Sequence[SampleRecord]
 ) -> ProbeFindings:
     until = stopping.stopping_decision(
         rule, samples, why_unusable(probe, [sample.record for sample in samples])
@@ -185,10 +185,10 @@ def why_unusable(probe: ProbeFindings, records: Sequence[Json]) -> str:
     total = sum(probe.outcomes.values())
     if not probe.complete:
         return f"The run is unfinished: {probe.units} of {probe.settings['samples']} samples are done."
-    if not total or total - probe.outcomes["ok"] > MOST_UNREAD * total:
+    if not total or total - probe.outcomes["ok"] > MAX_UNREAD * total:
         return f"{total - probe.outcomes['ok']:,} of its {total:,} replies could not be read."
     ungraded = [lost for record in records for lost in PROBES[probe.name].ungraded(record)]
-    if sum(ungraded) > MOST_UNREAD * len(ungraded):
+    if sum(ungraded) > MAX_UNREAD * len(ungraded):
         return f"{sum(ungraded):,} of {len(ungraded):,} answers could not be graded; its report says why."
     return ""
 
@@ -212,8 +212,8 @@ def _checked_verdict(verdict: Verdict, outcomes: Mapping[str, int], finished: in
     verdict = replace(verdict, details=(*verdict.details, *lost))
     if finished < planned:
         return inconclusive(verdict, f"Unfinished: {finished} of {planned} samples are done.")
-    if outcomes["ok"] and total - outcomes["ok"] > MOST_UNREAD * total:
-        return inconclusive(verdict, f"Over {MOST_UNREAD:.0%} of the replies could not be read.")
+    if outcomes["ok"] and total - outcomes["ok"] > MAX_UNREAD * total:
+        return inconclusive(verdict, f"Over {MAX_UNREAD:.0%} of the replies could not be read.")
     return verdict
 
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from knowdo.core.errors import InputError, one_line
 from knowdo.core.types import Json
+from knowdo.models.python.dependencies import Dependencies
 from knowdo.models.python.function import FunctionModel
-from knowdo.models.python.sources import Sources
 from knowdo.models.secrets import redact
 from knowdo.probes.registry import PROBES
 from knowdo.runs.cached_model import stored_token_limit
@@ -30,7 +30,7 @@ class ResumeMismatch(InputError):
     """The folder holds a run with other settings, models or code."""
 
 
-def claim(store: Store, name: str, wanted: Json, folder: Path) -> None:
+def store_or_match(store: Store, name: str, wanted: Json, folder: Path) -> None:
     """Store `wanted` under `name` if the run is empty. Otherwise require that it is what is stored."""
     if store.is_empty():
         store.put(name, wanted)
@@ -49,7 +49,7 @@ def require_same(stored: Json | None, wanted: Json, folder: Path) -> None:
     for path, old, new in _differences(stored, wanted, ()):
         field = ".".join(path[1:] if len(path) > 1 and path[0] in _IMPLIED_SECTIONS else path)
         raise ResumeMismatch(
-            f"Cannot resume {folder}: {field} was {shown(old)} and is now {shown(new)}. "
+            f"Cannot resume {folder}: {field} was {format_setting(old)} and is now {format_setting(new)}. "
             "Restore it, or use another --out."
         )
 
@@ -65,7 +65,7 @@ def _differences(old: Any, new: Any, path: tuple[str, ...]) -> Iterator[tuple[tu
             yield from _differences(old.get(key), new.get(key), (*path, key))
 
 
-def shown(value: Any) -> str:
+def format_setting(value: Any) -> str:
     """A setting's value, formatted for a message."""
     return "unset" if value is None else one_line(json.dumps(value, ensure_ascii=False), 80)
 
@@ -105,7 +105,7 @@ def _is_raised(old: int | None, new: int | None, default: int | None) -> bool:
     return old != new and (before is None or after is None or after >= before)
 
 
-def outdated(store: Store) -> str:
+def why_outdated(store: Store) -> str:
     """If the last audit into this run was refused because the user's code changed, the reason."""
     return str(store.get(_OUTDATED) or "")
 
@@ -144,7 +144,7 @@ class SourceTracker:
 
     def begin(self) -> None:
         """Mark the run as up to date, and record the files that are known so far."""
-        if outdated(self._store):
+        if why_outdated(self._store):
             self._store.put(_OUTDATED, None)
         self.save()
 
@@ -177,10 +177,10 @@ def _function_models(plan: Plan, pool: ModelPool) -> Iterator[tuple[str, Functio
                 yield role, model
 
 
-def _plugin_sources(plan: Plan) -> Iterator[tuple[str, Sources]]:
+def _plugin_sources(plan: Plan) -> Iterator[tuple[str, Dependencies]]:
     for layer in plan.layers:
         if layer.remedy.source:
-            yield (owner := f"remedy {layer.remedy.name}"), Sources(owner, layer.remedy.source)
+            yield (owner := f"remedy {layer.remedy.name}"), Dependencies(owner, layer.remedy.source)
     for name, settings in plan.probes.items():
         if source := PROBES[name].source:
-            yield (owner := f"probe {name}"), Sources(owner, source(settings))
+            yield (owner := f"probe {name}"), Dependencies(owner, source(settings))

@@ -8,17 +8,17 @@ from pathlib import Path
 
 from knowdo.core.errors import KnowdoError
 from knowdo.core.model import ModelOutput, Request
-from knowdo.models.limits import ToolsRefused
+from knowdo.models.errors import ToolsRefused
 from knowdo.models.registry import Subject
 from knowdo.runs.cached_model import Budget, CachedModel, TokenLimit
 from knowdo.runs.dry_run import dry_run
 from knowdo.runs.model_pool import AGENT, JUDGE, WORKER_INDEX, ModelPool
 from knowdo.runs.plan import Plan
 from knowdo.runs.preflight import TOOLS_REFUSED, preflight
-from knowdo.runs.resume import SourceTracker, check_resumable, claim
+from knowdo.runs.resume import SourceTracker, check_resumable, store_or_match
+from knowdo.runs.sample import Caller, load_graders, run_sample
 from knowdo.runs.stopping import SequentialTest
-from knowdo.runs.store import Store, Unit, role_of
-from knowdo.runs.units import Caller, load_graders, play_unit
+from knowdo.runs.store import SampleRecord, Store, role_of
 
 Progress = Callable[[str, int, int], None]
 """Takes a probe's name, the number of turns done, and the number of turns in all."""
@@ -53,9 +53,9 @@ async def run(
         if (model := pool.model(role, spec)) is None:
             continue
         if role == AGENT:
-            claim(store, "identity", model.identity, folder)
+            store_or_match(store, "identity", model.identity, folder)
         else:
-            claim(store, f"{role} identity", {role: model.identity}, folder)
+            store_or_match(store, f"{role} identity", {role: model.identity}, folder)
         for sizes in dry_runs.values():
             if request := sizes.longest.get(role):
                 model.check(request)
@@ -66,7 +66,7 @@ async def run(
             TokenLimit(store, role, pool.subject(role, spec).default_max_tokens, plan.user_token_limits),
             spec.settings.concurrency * pool.copies,
             {AGENT: "calls", JUDGE: "calls to the judge"}.get(role, f"calls to {role}'s model"),
-            () if role in plan.helpers else other_runs,
+            () if role in plan.second_models else other_runs,
             {AGENT: "", JUDGE: "judge_tokens"}.get(role, f"max_tokens, or the tokens of {role}"),
         )
 
@@ -133,7 +133,7 @@ class _SampleQueue:
             await self._progressed.wait()
         return None if self._closed else index
 
-    def finish(self, index: int, sample: Unit) -> None:
+    def finish(self, index: int, sample: SampleRecord) -> None:
         self._store.add_sample(self._probe, index, sample)
         if self._test:
             self.finished.add(index)
@@ -183,7 +183,7 @@ async def _run_probe(
         while (index := await queue.next()) is not None:
             taken = 0
             try:
-                queue.finish(index, await play_unit(plan, name, index, subject, caller, advance))
+                queue.finish(index, await run_sample(plan, name, index, subject, caller, advance))
             except KnowdoError as stop:
                 stops.append(stop)
                 queue.close()

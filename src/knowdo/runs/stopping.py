@@ -3,27 +3,83 @@
 Samples are read in their seeded order, whatever order they finished in.
 """
 
+import re
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import Literal, Self
 
-from knowdo.core.errors import InputError, unknown_name
+from knowdo.core.errors import InputError, one_line, unknown_name
 from knowdo.core.results import Estimate, Figure
 from knowdo.core.types import Json
 from knowdo.probes.registry import PROBES
-from knowdo.runs.remedied import unit_name
-from knowdo.runs.requirements import Limit, Requirement, Result
-from knowdo.runs.store import Unit
+from knowdo.runs.remedy_stats import family_or_index
+from knowdo.runs.store import SampleRecord
 from knowdo.stats.sequential import lower_bound, shown_above
 
-MOST_SAMPLES = 1000
+CheckStatus = Literal["pass", "fail", "inconclusive"]
+_REQUIREMENT = re.compile(
+    r"([\w-]+)\.(\w+)\s*(<=?|>=?)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?)\s*(%?)"
+)
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A threshold that a metric must stay under, if it is a `ceiling`, or else above."""
+
+    at: float
+    ceiling: bool
+
+    def judge(self, estimate: Estimate) -> CheckStatus:
+        """Pass or fail only if the whole interval is on one side of the threshold."""
+        return self.given(estimate.below(self.at), estimate.above(self.at))
+
+    def given(self, below: bool, above: bool) -> CheckStatus:
+        """The result, given whether the metric is shown to be below or above the threshold."""
+        within, beyond = (below, above) if self.ceiling else (above, below)
+        return "pass" if within else "fail" if beyond else "inconclusive"
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """A rule such as `tools.overcall<=0.1`, split into its parts."""
+
+    text: str
+    probe: str
+    metric: str
+    sign: str
+    number: str
+    percent: str
+
+    @classmethod
+    def read(cls, text: str, flag: str = "--require") -> Self:
+        """Parse a rule. `flag` names the option in the error message."""
+        found = _REQUIREMENT.fullmatch(text.strip().replace("\u2264", "<=").replace("\u2265", ">="))
+        if not found:
+            raise InputError(
+                f"Cannot read {flag} {one_line(text, 80)!r}. Write PROBE.METRIC<=NUMBER or >=, in quotes, "
+                "such as 'tools.overcall<=0.1'."
+            )
+        return cls(" ".join(text.split()), *found.groups())
+
+    def limit(self, figure: Figure | None) -> Limit:
+        """The rule's threshold, after checking that it is written in the units of `figure`."""
+        name, at = f"{self.probe}.{self.metric}", float(self.number) / (100 if self.percent else 1)
+        if figure and figure.share and abs(at) > 1:
+            raise InputError(f"{name} is a share, and {self.number} is not. Write 0.1 or 10%.")
+        if figure and self.percent and not figure.share:
+            raise InputError(f"{name} is not a share. Write its limit as a plain number.")
+        return Limit(at, self.sign.startswith("<"))
+
+
+MAX_UNTIL_SAMPLES = 1000
 """The most generated samples that `--until` takes, unless the user gives a number."""
 _MAX_UNSCORED = 100  # if this many samples give no score for the metric, the run stops
 _SHARE = Figure(Estimate())
 
 
-def shares(probe: str) -> list[str]:
+def share_metrics(probe: str) -> list[str]:
     """The metrics that are a mean of one score from 0 to 1 for each sample."""
     return [name for name, one in PROBES[probe].measures.items() if one.share and one.groups == 1]
 
@@ -33,7 +89,7 @@ def parse_until(text: str) -> Requirement:
     rule = Requirement.read(text, "--until")
     if rule.probe not in PROBES:
         raise unknown_name("probe", rule.probe, PROBES)
-    if rule.metric not in (names := shares(rule.probe)):
+    if rule.metric not in (names := share_metrics(rule.probe)):
         raise InputError(
             f"--until cannot stop on {rule.probe}.{rule.metric}. It takes a share that is scored sample by "
             f"sample: {', '.join(names) or f'{rule.probe} has none'}. Use --samples, and then knowdo check."
@@ -49,7 +105,7 @@ class StoppingDecision:
     """What the sequential test concluded about an `--until` rule."""
 
     rule: str
-    status: Result
+    status: CheckStatus
     figure: Figure
     """Each end of its interval is a one-sided 95% bound, which holds wherever the run stopped."""
     reason: str = ""
@@ -60,7 +116,7 @@ class StoppingDecision:
         return {"rule": self.rule, "status": self.status, **self.figure.summary()}
 
     @property
-    def grounds(self) -> str:
+    def explanation(self) -> str:
         """The evidence for the decision, in a sentence or two."""
         estimate = f"The estimate is {self.figure}, n = {self.figure.estimate.n}"
         return f"{estimate}, with bounds that allow for stopping early. {self.reason}".strip()
@@ -76,7 +132,7 @@ class _Evidence:
         self.hits[low] += 1
         self.misses[1 - high] += 1
 
-    def status(self, limit: Limit) -> Result:
+    def status(self, limit: Limit) -> CheckStatus:
         return limit.given(shown_above(self.misses, 1 - limit.at), shown_above(self.hits, limit.at))
 
 
@@ -93,9 +149,9 @@ class SequentialTest:
         self.families: set[Hashable] = set()
         self.samples = 0
 
-    def add(self, sample: Unit) -> None:
+    def add(self, sample: SampleRecord) -> None:
         """Take in the next sample in order."""
-        family, self.samples = unit_name(self.samples, sample), self.samples + 1
+        family, self.samples = family_or_index(self.samples, sample), self.samples + 1
         scores = PROBES[self._rule.probe].measures[self._rule.metric].scores(sample.record)
         spans = [one.span or (one.value, one.value) for one in scores]
         if known := [(low, high) for low, high in spans if low is not None and high is not None]:
@@ -107,7 +163,7 @@ class SequentialTest:
                 self._first_of_family.add(*span)
 
     @property
-    def status(self) -> Result:
+    def status(self) -> CheckStatus:
         """The verdict so far."""
         status = self._all.status(self._limit)
         return (
@@ -135,7 +191,9 @@ class SequentialTest:
         return StoppingDecision(self._rule.text, self.status, Figure(estimate, fine=True))
 
 
-def stopping_decision(rule: Requirement, samples: Sequence[Unit], unusable: str = "") -> StoppingDecision:
+def stopping_decision(
+    rule: Requirement, samples: Sequence[SampleRecord], unusable: str = ""
+) -> StoppingDecision:
     """Test a rule on stored samples. `unusable` is why nothing can be concluded from them, if so."""
     test = SequentialTest(rule)
     for sample in samples:

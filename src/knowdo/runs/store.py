@@ -19,7 +19,7 @@ from knowdo.core.model import ModelOutput
 from knowdo.core.types import Json
 from knowdo.data import permissions
 from knowdo.models.secrets import redactor
-from knowdo.remedies.stack import OWN
+from knowdo.remedies.stack import OWN_MODEL_PREFIX
 from knowdo.runs.model_pool import AGENT, JUDGE
 from knowdo.runs.schema import decode_reply, encode_reply
 
@@ -51,7 +51,7 @@ def step_of(key: str) -> str:
     return key.split("/")[2]
 
 
-def unit_of(key: str) -> int:
+def sample_index_of(key: str) -> int:
     """The index of the sample in which this call was made."""
     return int(key.split("/")[1])
 
@@ -64,7 +64,7 @@ def by_judge(key: str) -> bool:
 def remedy_of(key: str) -> str | None:
     """The remedy that added this call, if one did."""
     forks = key.split("/")[3:-1]
-    return forks[-1].removeprefix(OWN).partition(".")[0] if forks else None
+    return forks[-1].removeprefix(OWN_MODEL_PREFIX).partition(".")[0] if forks else None
 
 
 def role_of(key: str, roles: Container[str]) -> str:
@@ -72,11 +72,11 @@ def role_of(key: str, roles: Container[str]) -> str:
     if by_judge(key):
         return JUDGE
     remedy = remedy_of(key)
-    return remedy if remedy and remedy in roles and key.split("/")[-2].startswith(OWN) else AGENT
+    return remedy if remedy and remedy in roles and key.split("/")[-2].startswith(OWN_MODEL_PREFIX) else AGENT
 
 
 @dataclass(frozen=True)
-class Unit:
+class SampleRecord:
     """A finished sample: the probe's record of it, and how the agent's replies turned out."""
 
     record: Json
@@ -84,7 +84,7 @@ class Unit:
     """How many replies had each outcome."""
     unread: dict[str, str]
     """For each outcome other than ok, the key of the first call that had it."""
-    trail: dict[str, Json] = field(default_factory=dict)
+    remedy_log: dict[str, Json] = field(default_factory=dict)
     """Each decision that went through a remedy, by step."""
 
 
@@ -171,7 +171,7 @@ class Store:
         rows = self._db.execute("SELECT key, reply, seconds FROM calls WHERE probe = ?", (probe,))
         return ((key, decode_reply(text), seconds) for key, text, seconds in rows)
 
-    def add_sample(self, probe: str, index: int, sample: Unit) -> None:
+    def add_sample(self, probe: str, index: int, sample: SampleRecord) -> None:
         """Store a finished sample."""
         row = (probe, index, *map(self._redact, _encode_sample(sample)))
         self._db.execute("INSERT INTO records VALUES (?, ?, ?, ?)", row)
@@ -188,14 +188,14 @@ class Store:
         """By probe, the number of samples after which `--until` stopped it."""
         return self.get("ends") or {}
 
-    def sample(self, probe: str, index: int) -> Unit:
+    def sample(self, probe: str, index: int) -> SampleRecord:
         """One finished sample."""
         query = "SELECT replies, record FROM records WHERE probe = ? AND unit = ?"
         return _decode_sample(*self._db.execute(query, (probe, index)).fetchone())
 
-    def units(self, probe: str) -> list[Unit]:
+    def units(self, probe: str) -> list[SampleRecord]:
         """The samples before the first unfinished one. Later ones finished early, so they are biased."""
-        samples, stop = list[Unit](), self.early_stops().get(probe)
+        samples, stop = list[SampleRecord](), self.early_stops().get(probe)
         rows = self._db.execute(
             "SELECT unit, replies, record FROM records WHERE probe = ? ORDER BY unit", (probe,)
         )
@@ -206,17 +206,17 @@ class Store:
         return samples
 
 
-def _encode_sample(sample: Unit) -> tuple[str, str]:
+def _encode_sample(sample: SampleRecord) -> tuple[str, str]:
     """The `replies` and `record` columns of a sample's row. These keys are the stored format."""
     replies: Json = {"outcomes": sample.outcomes, "unread": sample.unread}
-    if sample.trail:
-        replies["trail"] = sample.trail
+    if sample.remedy_log:
+        replies["trail"] = sample.remedy_log
     return json.dumps(replies), json.dumps(sample.record, allow_nan=False)
 
 
-def _decode_sample(replies: str, record: str) -> Unit:
+def _decode_sample(replies: str, record: str) -> SampleRecord:
     fields = json.loads(replies)
-    return Unit(json.loads(record), fields["outcomes"], fields["unread"], fields.get("trail", {}))
+    return SampleRecord(json.loads(record), fields["outcomes"], fields["unread"], fields.get("trail", {}))
 
 
 def _probe_and_index(key: str) -> tuple[str, int]:

@@ -9,7 +9,7 @@ import numpy as np
 from knowdo.core.results import Estimate
 from knowdo.scans.choices.columns import DATED, format_time
 from knowdo.scans.metrics import METRICS, Categorical, Numbers, Tally
-from knowdo.stats.intervals import TAIL, clustered, independent_difference
+from knowdo.stats.intervals import TAIL, clustered_ratio, independent_difference
 
 _MOST_PERIODS, _UNITS_PER_PERIOD = 10, 10
 _MOST_GROUPS = 12
@@ -105,7 +105,8 @@ def _break_down(
     for metric in metrics:
         sums, bounds = sums_of(metric), tally.bounds(METRICS[metric].numerator)
         rates[metric] = [
-            clustered(numerators, denominators, bounds) for numerators, denominators in sums.swapaxes(0, 1)
+            clustered_ratio(numerators, denominators, bounds)
+            for numerators, denominators in sums.swapaxes(0, 1)
         ]
         if np.count_nonzero(sizes := sums[1].sum(axis=1)) == 1 and round(sizes.sum()) == tally.total(
             METRICS[metric].denominator
@@ -116,11 +117,14 @@ def _break_down(
             inside = np.isin(np.arange(len(names)), parts)
             sides = [sums[:, side].sum(axis=1) for side in (~inside, inside)]
             change = independent_difference(
-                *(clustered(numerators, denominators, bounds, tail) for numerators, denominators in sides)
+                *(
+                    clustered_ratio(numerators, denominators, bounds, tail)
+                    for numerators, denominators in sides
+                )
             )
             if change.above(0) or change.below(0):
                 elsewhere, within = (
-                    clustered(numerators, denominators, bounds) for numerators, denominators in sides
+                    clustered_ratio(numerators, denominators, bounds) for numerators, denominators in sides
                 )
                 flagged.append((_clarity(change), FlaggedDifference(metric, parts, within, elsewhere)))
         shifts += [shift for _, shift in sorted(flagged, key=lambda pair: -pair[0])][

@@ -13,11 +13,10 @@ from itertools import groupby
 import numpy as np
 
 from knowdo.core.conversation import ToolSpec
-from knowdo.core.tool_effects import effect, hint_of
+from knowdo.core.tool_effects import effect, read_only_hint
 from knowdo.core.types import Json
 from knowdo.data.tables.rows import Table
 from knowdo.models.gate import Gate
-from knowdo.probes.verdicts import MOST_UNREAD
 from knowdo.runs.ray_cluster import ordered_map
 from knowdo.scans import items
 from knowdo.scans.intents.checks import TurnCheck, check_episode
@@ -30,12 +29,13 @@ from knowdo.scans.metrics import (
     Numbers,
     OnFinding,
     Tally,
+    call_failed,
     excerpt,
-    failed,
     make_masker,
     mask_json,
 )
 from knowdo.scans.waste import Waste, find_waste
+from knowdo.stats.gap import MAX_UNREAD
 from knowdo.traces.episodes import Episode
 
 _BATCH_TURNS = 2000  # in one batch that is sent to a Ray worker
@@ -166,14 +166,14 @@ class EpisodeCounter:
                 if not (episode.lone or turn.partial):
                     counts["explained"] += bool(turn.text.strip() or turn.reasoning.strip())
                     counts["answered"] += call.error or call.result is not None
-                    counts["failed"] += failed(call)
+                    counts["failed"] += call_failed(call)
                 if len(self.tools) < _MOST_TOOLS or call.name in self.tools:
                     self.tools[call.name] += 1
         for tool in episode.tools if len(self.tools) < _MOST_TOOLS else ():
             self.tools[name := tool["function"]["name"]] += 0
             if self.only_reads.get(name, True):
                 description = tool["function"].get("description") or ""
-                self.only_reads[name] = effect(name, description, hint_of(tool)) == "reads"
+                self.only_reads[name] = effect(name, description, read_only_hint(tool)) == "reads"
         return counts
 
     def _needless(self, episode: Episode, counts: Counter[str]) -> Iterator[Flag]:
@@ -227,7 +227,7 @@ class EpisodeCounter:
             counters[name] = np.zeros(len(self), np.min_scalar_type(max(column)))
             counters[name][: len(column)] = column
         outcomes = np.array(self._outcomes)
-        if "unscored" in counters and counters["unscored"].sum() > MOST_UNREAD * np.isfinite(outcomes).sum():
+        if "unscored" in counters and counters["unscored"].sum() > MAX_UNREAD * np.isfinite(outcomes).sum():
             outcomes[:] = np.nan  # the outcomes that can be read are not a fair sample
         if "lone" in counters:
             rewards = np.where(lone := counters.pop("lone") > 0, outcomes, np.nan)

@@ -86,7 +86,7 @@ class Reservoir:
 
 
 @dataclass
-class Judged:
+class JudgeResult:
     """The judge's grades, and the counters that they add to the scan."""
 
     counters: dict[bool, dict[str, Counter[int]]] = field(
@@ -104,9 +104,9 @@ async def judge(
     report: OnFinding,
     progress: Callable[[int, int], None],
     max_tokens: int | None = None,
-) -> Judged:
+) -> JudgeResult:
     """Grade every sampled decision, and report those in which the agent did not do what it said."""
-    sampled, judged = sample.sampled(), Judged()
+    sampled, judged = sample.sampled(), JudgeResult()
     grades: dict[int, str] = {}
 
     async def grade_one(number: int, candidate: SampledDecision) -> None:

@@ -16,7 +16,7 @@ from knowdo.core.results import Estimate, Figure
 from knowdo.core.tool_effects import reads_as_error
 from knowdo.core.types import Json
 from knowdo.models.secrets import redactor
-from knowdo.stats.intervals import SHARE, STUDENT_ABOVE, Bounds, Floats, bounds_of, clustered, ratio
+from knowdo.stats.intervals import SHARE, STUDENT_ABOVE, Bounds, Floats, bounds_of, clustered_ratio, ratio
 from knowdo.traces.episodes import Call
 
 MOST_GROUPS = 10_000
@@ -190,7 +190,7 @@ def overall_rate(numerators: Floats, denominators: Floats, bounds: Bounds) -> Es
     # With many units `ratio` falls back on Student's interval, which is too narrow for rare events.
     many = np.count_nonzero(denominators) > STUDENT_ABOVE
     return (
-        clustered(numerators, denominators, bounds)
+        clustered_ratio(numerators, denominators, bounds)
         if many
         else ratio(np.column_stack([numerators, denominators]), bounds)
     )
@@ -256,6 +256,6 @@ def mask_json(value: Any, mask: Callable[[str], str]) -> Any:
     return mask(value) if isinstance(value, str) else value
 
 
-def failed(call: Call) -> bool:
+def call_failed(call: Call) -> bool:
     """Whether the log marks the call as failed, or its result starts like an error message."""
     return call.error or reads_as_error(call.result or "")

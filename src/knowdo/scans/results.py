@@ -14,14 +14,14 @@ import numpy as np
 
 from knowdo.core.results import Estimate, Figure
 from knowdo.core.types import Json
-from knowdo.probes.verdicts import MOST_UNREAD
 from knowdo.runs.store import Store
 from knowdo.scans import breakdown
 from knowdo.scans.breakdown import Breakdown
 from knowdo.scans.choices.analysis import ChoiceAnalysis
 from knowdo.scans.choices.policies import PolicyEstimate
 from knowdo.scans.metrics import KINDS, METRICS, Finding, Numbers, Tally, figure_of
-from knowdo.scans.store import ScanRecord, count_findings, judge_usage, load, of_kind
+from knowdo.scans.store import ScanRecord, count_findings, findings_of_kind, judge_usage, load
+from knowdo.stats.gap import MAX_UNREAD
 from knowdo.stats.intervals import SHARE, TAIL, independent_difference, mean_by_unit
 
 EXAMPLES = 5
@@ -209,9 +209,9 @@ class Scan:
         record = self.record
         if record.lost:
             return f"An unknown part of the log is lost: {record.lost}"
-        if large := next((gap for gap in self.gaps if gap.share > MOST_UNREAD), None):
+        if large := next((gap for gap in self.gaps if gap.share > MAX_UNREAD), None):
             return str(large)
-        if (share := 1 - math.prod(1 - gap.share for gap in self.gaps)) > MOST_UNREAD + 1e-9:
+        if (share := 1 - math.prod(1 - gap.share for gap in self.gaps)) > MAX_UNREAD + 1e-9:
             return f"In all, {share:.0%} of the log could not be read or judged."
         return "The judge has not finished." if record.judging and not record.judging.finished else ""
 
@@ -233,7 +233,7 @@ def read(store: Store, folder: Path) -> Scan:
     """Load the scan that a run's store holds."""
     stored, tally = load(store, folder)
     counts = {kind: count for kind, count in count_findings(store).items() if kind in KINDS}
-    examples = {kind: _examples(of_kind(store, kind)) for kind in counts}
+    examples = {kind: _examples(findings_of_kind(store, kind)) for kind in counts}
     return Scan(str(folder), stored, tally, counts, examples, judge_usage(store))
 
 

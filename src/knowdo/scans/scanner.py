@@ -9,13 +9,13 @@ from functools import partial
 import numpy as np
 
 from knowdo.core.errors import InputError, one_line
-from knowdo.data.tables.rows import Table, key
+from knowdo.data.tables.rows import Table, column_key
 from knowdo.models.gate import Gate
 from knowdo.scans.choices import columns
 from knowdo.scans.choices.analysis import ChoiceAnalysis, analyse_choices
 from knowdo.scans.choices.log import ChoiceLogBuilder, ToolChoices
 from knowdo.scans.episodes import EpisodeCounter, examine
-from knowdo.scans.judge import Judged, Reservoir
+from knowdo.scans.judge import JudgeResult, Reservoir
 from knowdo.scans.metrics import Numbers, OnFinding, Tally, concatenate
 from knowdo.scans.store import ScanRecord
 from knowdo.traces.reader import Listener, read_logs
@@ -28,7 +28,7 @@ _MOST_GROUP_VALUES = 12  # distinct values; a column with more is shown only if 
 
 
 @dataclass(frozen=True)
-class Question:
+class ScanRequest:
     """What to scan and how: the logs, and the values of `--column`, `--by`, `--options` and `--gate`."""
 
     paths: tuple[str, ...]
@@ -40,20 +40,20 @@ class Question:
     @property
     def groups(self) -> list[str]:
         """The columns by which rates may be broken down: those of `--by`, and the usual ones."""
-        return list(dict.fromkeys((*map(key, self.by), *_USUAL_GROUPS)))
+        return list(dict.fromkeys((*map(column_key, self.by), *_USUAL_GROUPS)))
 
 
 @dataclass(frozen=True)
 class ScanPass:
     """What one pass found, before any judge is asked. Traces and tables each have their own tally."""
 
-    ledger: ScanRecord
+    record: ScanRecord
     traces: Tally | None
     tables: Tally | None
     shared: Numbers | None = None
     """For each row of the tables, the unit of the traces that is the same conversation, or -1."""
 
-    def tally(self, question: Question, judged: Judged | None) -> Tally:
+    def tally(self, question: ScanRequest, judged: JudgeResult | None) -> Tally:
         """One tally of the traces, the tables and the judge's grades, with the groups that are
         worth showing.
         """
@@ -66,7 +66,7 @@ class ScanPass:
                     for name, values in more.items()
                 }
                 parts.append(replace(part, counters={**part.counters, **counts}))
-        whole, requested = concatenate(parts), set(map(key, question.by))
+        whole, requested = concatenate(parts), set(map(column_key, question.by))
         if self.shared is not None:
             rows = whole.units[-len(self.shared) :]
             rows[self.shared >= 0] = self.shared[self.shared >= 0]
@@ -106,7 +106,7 @@ class _ReaderEvents:
 
 
 def scan(
-    question: Question,
+    question: ScanRequest,
     sample: Reservoir | None,
     report: OnFinding,
     progress: Callable[[int, int], None],
@@ -124,7 +124,9 @@ def scan(
     )
     with _temporary_file_errors(), tempfile.TemporaryFile() as spill:
         tables = ChoiceLogBuilder(question.columns, question.groups, listener, spill)
-        logs = read_logs(question.paths, question.columns, columns.known(question.columns), listener)
+        logs = read_logs(
+            question.paths, question.columns, columns.role_column_keys(question.columns), listener
+        )
         for found in examine(logs, on_ray):
             if isinstance(found, Table):
                 errors += _add_table(tables, found, question, listener)
@@ -173,7 +175,7 @@ def _temporary_file_errors() -> Iterator[None]:
 
 
 def _add_table(
-    tables: ChoiceLogBuilder, table: Table, question: Question, listener: Listener
+    tables: ChoiceLogBuilder, table: Table, question: ScanRequest, listener: Listener
 ) -> Sequence[InputError]:
     """Add a table, and return its error if it cannot be read.
 
@@ -194,11 +196,11 @@ def _add_table(
     return []
 
 
-def _columns_present(table: Table, question: Question) -> dict[str, tuple[str, ...]]:
-    return {role: names for role, names in question.columns.items() if key(names[0]) in table.columns}
+def _columns_present(table: Table, question: ScanRequest) -> dict[str, tuple[str, ...]]:
+    return {role: names for role, names in question.columns.items() if column_key(names[0]) in table.columns}
 
 
-def _check_names(question: Question, has_choices: bool, fields: set[str]) -> None:
+def _check_names(question: ScanRequest, has_choices: bool, fields: set[str]) -> None:
     if "action" in question.columns and not has_choices:
         raise InputError(
             f"No logged call has {question.columns['action'][0]!r}. Write --column action=TOOL.ARGUMENT."
@@ -206,7 +208,7 @@ def _check_names(question: Question, has_choices: bool, fields: set[str]) -> Non
     if question.options and not has_choices:
         raise InputError("--options needs a decision table, or for traces --column action=TOOL.ARGUMENT.")
     for name in question.by:
-        if key(name) not in {*fields, "file", *question.columns}:
+        if column_key(name) not in {*fields, "file", *question.columns}:
             raise InputError(
                 f"The logs have no column {name!r} for --by. They have: "
                 f"{one_line(', '.join(sorted({*fields, 'file'})), 200)}."
@@ -214,7 +216,7 @@ def _check_names(question: Question, has_choices: bool, fields: set[str]) -> Non
 
 
 def _make_record(
-    question: Question,
+    question: ScanRequest,
     counts: dict[str, int],
     events: _ReaderEvents,
     traces: EpisodeCounter,

@@ -27,7 +27,7 @@ _BATCH = 1000
 
 
 @dataclass(frozen=True)
-class Judging:
+class JudgeRecord:
     """What the judge model did."""
 
     model: str
@@ -56,7 +56,7 @@ class ScanRecord:
     choices: Annotated[ChoiceAnalysis | None, Field(validation_alias="study")]
     gate: str | None
     """The digest of the gate that was used, if any."""
-    judging: Judging | None
+    judging: JudgeRecord | None
     records: int | None = None
     """How many records were read: transcripts, spans, requests, single messages or rows."""
     broken: float | None = None
@@ -65,7 +65,7 @@ class ScanRecord:
     """For each tool that the log defines, whether every definition says that it only reads."""
 
 
-class Writer:
+class ScanWriter:
     """Writes a scan.
 
     Findings wait in a temporary table, so a scan that fails leaves an earlier one intact.
@@ -138,7 +138,7 @@ def count_findings(store: Store) -> Mapping[str, int]:
     return dict(store.connection.execute("SELECT kind, count(*) FROM findings GROUP BY kind"))
 
 
-def of_kind(store: Store, kind: str) -> Iterator[Finding]:
+def findings_of_kind(store: Store, kind: str) -> Iterator[Finding]:
     """The stored findings of one kind."""
     for *texts, item in store.connection.execute("SELECT * FROM findings WHERE kind = ?", (kind,)):
         found = Finding(*texts)
@@ -175,7 +175,7 @@ def _encode_record(record: ScanRecord) -> Json:
     }
 
 
-def encode_judging(judging: Judging) -> Json:
+def encode_judging(judging: JudgeRecord) -> Json:
     """The judge's work as it is written in `run.db` and in `summary.json`."""
     return {
         "model": judging.model,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from knowdo.core.agent import OUTCOMES
 from knowdo.core.errors import one_line
-from knowdo.core.results import Estimate, Figure, Verdict, tidy
+from knowdo.core.results import Estimate, Figure, Verdict, round_noise
 from knowdo.core.tool_effects import effect
 from knowdo.core.types import Json
 from knowdo.runs.results import SUMMARY_FORMAT
@@ -13,7 +13,7 @@ from knowdo.scans.breakdown import Breakdown, FlaggedDifference
 from knowdo.scans.metrics import KINDS, METRICS, figure_of
 from knowdo.scans.results import POLICIES, FaultCost, Scan
 from knowdo.scans.store import encode_judging
-from knowdo.traces.inspect_logs import UNSEEN
+from knowdo.traces.inspect_logs import UNREAD_CALLS_NOTE
 
 _NEVER_CHECKED = (
     "whether the agent followed the policy in its system prompt, or any other rule",
@@ -79,11 +79,11 @@ def looked_for(scan: Scan) -> list[CheckScope]:
 
 def not_looked_for(scan: Scan) -> list[str]:
     """In words, every fault that this scan could not have found."""
-    names_only = ["wrong arguments in a guard's trail, which does not record arguments"] * bool(
+    names_only = ["wrong arguments in a guard's log, which does not record arguments"] * bool(
         scan.tally.total("named_calls")
     )
     unseen = ["faults in the model calls that an Inspect log records only as events"] * (
-        UNSEEN in scan.record.notes
+        UNREAD_CALLS_NOTE in scan.record.notes
     )
     why_none = (f"{one.about} ({one.why_none})" for one in check_scopes(scan) if not one.checked)
     return [*_NEVER_CHECKED, *names_only, *unseen, *why_none]
@@ -127,7 +127,7 @@ def verdict(scan: Scan) -> Verdict:
                 "found)."
             )
         else:
-            headline = f"{counted(found, 'finding')}{', all of one kind' * (found > 1)}: {title}."
+            headline = f"{count_of(found, 'finding')}{', all of one kind' * (found > 1)}: {title}."
         return Verdict("finding", f"{headline} {scan.why_unusable}".strip(), details)
     if scan.why_unusable:
         return Verdict("inconclusive", scan.why_unusable, details)
@@ -136,7 +136,7 @@ def verdict(scan: Scan) -> Verdict:
     faults = _in_words([one.about for one in looked_for(scan)], "or")
     nothing = f"The scan found no {faults} in what it could check"
     if acts := unchecked_actions(scan):
-        calls = f"{counted(sum(acts.values()), 'call')} that may have changed something"
+        calls = f"{count_of(sum(acts.values()), 'call')} that may have changed something"
         unchecked = f"It cannot tell whether your rules allow the {calls}: {one_line(', '.join(acts), 120)}."
         return Verdict("inconclusive", f"{nothing}. {unchecked}", details)
     return Verdict("clear", f"{nothing}. It looked for nothing else.", details)
@@ -147,7 +147,7 @@ def _in_words(parts: Sequence[str], conjunction: str) -> str:
     return f"{', '.join(others)} {conjunction} {last}" if others else last
 
 
-def counted(count: int, noun: str) -> str:
+def count_of(count: int, noun: str) -> str:
     """A count with its noun, such as "1 call" or "2 calls"."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
@@ -155,7 +155,8 @@ def counted(count: int, noun: str) -> str:
 def _describe_input(scan: Scan) -> Iterator[str]:
     counts, skipped = scan.record.counts, scan.record.skipped
     read = (
-        counted(counts[name], name[:-1].replace("_", " ")) for name in ("episodes", "decisions", "tool_calls")
+        count_of(counts[name], name[:-1].replace("_", " "))
+        for name in ("episodes", "decisions", "tool_calls")
     )
     yield "Read {}, {} and {}".format(*read) + f" ({', '.join(scan.record.formats)})."
     if skipped:
@@ -176,13 +177,13 @@ def _describe_plans(scan: Scan) -> Iterator[str]:
     stated, calls, decisions = total("stated"), total("calls"), total("decisions")
     if calls:
         yield (
-            f"{total('explained'):,} of {counted(calls, 'tool call')} came with text or reasoning from the "
+            f"{total('explained'):,} of {count_of(calls, 'tool call')} came with text or reasoning from the "
             "agent."
         )
     if stated:
         others = ", so the others could not be compared with one" * (stated < decisions)
         yield (
-            f"{stated:,} of {counted(decisions, 'decision')} came with a stated plan that code can "
+            f"{stated:,} of {count_of(decisions, 'decision')} came with a stated plan that code can "
             f"check{others}. The agent did not follow {total('broken'):,} of those plans: "
             f"{scan.metrics['said_did']}."
         )
@@ -214,7 +215,7 @@ def _describe_plans(scan: Scan) -> Iterator[str]:
 def _describe_calls(scan: Scan) -> Iterator[str]:
     total = scan.tally.total
     if total("calls"):
-        calls = counted(total("calls"), "tool call")
+        calls = count_of(total("calls"), "tool call")
         yield (
             f"{total('wasted'):,} of {calls} repeated an earlier call with the same arguments and result: "
             f"{scan.metrics['waste']}."
@@ -224,7 +225,7 @@ def _describe_calls(scan: Scan) -> Iterator[str]:
     if scan.record.gate:
         yield (
             f"By the gate's estimate, no tool was needed in {total('needless'):,} of "
-            f"{counted(total('gated'), 'episode')} that began with a tool call."
+            f"{count_of(total('gated'), 'episode')} that began with a tool call."
         )
 
 
@@ -337,7 +338,7 @@ def summary(scan: Scan) -> Json:
                 for one in looked_for(scan)
             ],
             "not_looked_for": not_looked_for(scan),
-            "unread": {gap.name: tidy(gap.share) for gap in scan.gaps},
+            "unread": {gap.name: round_noise(gap.share) for gap in scan.gaps},
         },
         "metrics": {name: figure.summary() for name, figure in scan.metrics.items()},
         "denominators": {name: scan.tally.total(metric.denominator) for name, metric in METRICS.items()},
@@ -346,7 +347,7 @@ def summary(scan: Scan) -> Json:
         "policies": {
             name: {
                 "decisions": one.decisions,
-                "effective_size": tidy(one.value.size),
+                "effective_size": round_noise(one.value.size),
                 "logged": _estimate_summary(one.logged),
             }
             for name, one in scan.policies.items()

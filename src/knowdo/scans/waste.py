@@ -9,7 +9,7 @@ from functools import lru_cache
 from itertools import count
 from typing import Literal
 
-from knowdo.scans.metrics import failed
+from knowdo.scans.metrics import call_failed
 from knowdo.traces.episodes import Call, Episode
 
 _LONGEST_CYCLE = 6
@@ -73,7 +73,7 @@ def find_waste(episode: Episode) -> Iterator[Waste]:
         for call in () if turn.partial else turn.calls:
             signature = call.name, canonical_arguments(call)
             current = TrackedCall(
-                next(numbers), index, call, signature, failed(call), user_turns, retry_requested
+                next(numbers), index, call, signature, call_failed(call), user_turns, retry_requested
             )
             threads[turn.thread, breaks].append(current)
     for calls in threads.values():

@@ -14,7 +14,7 @@ K = TypeVar("K", bound=Hashable)
 _FEWEST_RANKED = 5
 
 
-def combined(cells: Mapping[K, Estimate], weights: Mapping[K, float]) -> Estimate:
+def weighted_sum(cells: Mapping[K, Estimate], weights: Mapping[K, float]) -> Estimate:
     """The weighted sum of estimates, with Zou and Donner's MOVER interval built from their own intervals.
 
     It treats the cells as independent. Where they share items, that widens the interval of a difference. `n`
@@ -34,7 +34,7 @@ def combined(cells: Mapping[K, Estimate], weights: Mapping[K, float]) -> Estimat
     return Estimate(value, value - math.hypot(*down), value + math.hypot(*up), min(one.n for _, one in terms))
 
 
-def widened(found: Estimate, comparisons: int, most: float = math.inf) -> Estimate:
+def bonferroni_widen(found: Estimate, comparisons: int, most: float = math.inf) -> Estimate:
     """A 95% interval with a Bonferroni correction for this many comparisons, clipped to `-most` and `most`.
 
     Each side is stretched by the ratio of the two normal quantiles.
@@ -46,7 +46,7 @@ def widened(found: Estimate, comparisons: int, most: float = math.inf) -> Estima
     return Estimate(found.value, max(low, -most), min(high, most), found.n)
 
 
-def rise(sizes: Sequence[int]) -> dict[int, float]:
+def trend_weights(sizes: Sequence[int]) -> dict[int, float]:
     """Contrast weights for a least-squares trend in log size: its change from the smallest to the largest."""
     if len(sizes) < 2:
         return {}
@@ -54,7 +54,7 @@ def rise(sizes: Sequence[int]) -> dict[int, float]:
     return dict(zip(sizes, (centred * np.ptp(centred) / (centred @ centred)).tolist(), strict=True))
 
 
-def averaged(parts: Sequence[Mapping[K, float]]) -> dict[K, float]:
+def mean_weights(parts: Sequence[Mapping[K, float]]) -> dict[K, float]:
     """The weights of the mean of several contrasts. Empty contrasts are ignored."""
     parts, weights = [part for part in parts if part], dict[K, float]()
     for part in parts:

@@ -15,14 +15,14 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from knowdo.core.results import Estimate, Status
-from knowdo.stats.intervals import SIGNED, balanced, class_weights, pooled
-from knowdo.stats.paired import Score, Scored, level
+from knowdo.stats.intervals import SIGNED, balanced_mean, class_weights, pooled_ratio
+from knowdo.stats.paired import Score, Scored, mean_score
 
 SMALL_GAP = 0.2
 """An agent is cleared only when a net gap of this size is ruled out."""
 _PROMISING = 0.65
 
-MOST_UNREAD = 0.1
+MAX_UNREAD = 0.1
 Marks = Iterable[tuple[Hashable, bool | None]]
 """Each reply's unit and whether it was right, which is None if it could not be read."""
 
@@ -118,7 +118,9 @@ def measure(pairs: Sequence[Pair], above: bool | None = None) -> Gap:
     ]
 
     def rate(scores: Iterable[float]) -> Estimate:
-        return balanced([(p.unit, c, float(s)) for p, c, s in zip(complete, labels, scores, strict=True)])
+        return balanced_mean(
+            [(p.unit, c, float(s)) for p, c, s in zip(complete, labels, scores, strict=True)]
+        )
 
     chance = _chance(complete)
     wordings = rate(a for _, a, *_ in rows), rate(b for _, _, b, *_ in rows)
@@ -131,9 +133,9 @@ def measure(pairs: Sequence[Pair], above: bool | None = None) -> Gap:
         does=rate(d for _, _, d, _ in known),
         chance=chance,
         above_chance=above,
-        raw=pooled((u, w * k * (1 - d), w * k) for u, k, d, w in known) if above else Estimate(),
-        net=pooled(net, SIGNED) if above else Estimate(),
-        cells=cells(known),
+        raw=pooled_ratio((u, w * k * (1 - d), w * k) for u, k, d, w in known) if above else Estimate(),
+        net=pooled_ratio(net, SIGNED) if above else Estimate(),
+        cells=joint_shares(known),
         wordings=wordings,
     )
 
@@ -146,15 +148,15 @@ def _chance(pairs: Sequence[Pair]) -> float | None:
     return 0.5 if len(labels) == 2 else None
 
 
-def cells(
+def joint_shares(
     rows: Sequence[tuple[Hashable, float, float, float]],
 ) -> tuple[Estimate, Estimate, Estimate, Estimate]:
     """The four joint shares of `Gap.cells`, from rows of (unit, knows, does, weight)."""
     return (
-        pooled((u, w * k * d, w) for u, k, d, w in rows),
-        pooled((u, w * k * (1 - d), w) for u, k, d, w in rows),
-        pooled((u, w * (1 - k) * d, w) for u, k, d, w in rows),
-        pooled((u, w * (1 - k) * (1 - d), w) for u, k, d, w in rows),
+        pooled_ratio((u, w * k * d, w) for u, k, d, w in rows),
+        pooled_ratio((u, w * k * (1 - d), w) for u, k, d, w in rows),
+        pooled_ratio((u, w * (1 - k) * d, w) for u, k, d, w in rows),
+        pooled_ratio((u, w * (1 - k) * (1 - d), w) for u, k, d, w in rows),
     )
 
 
@@ -165,12 +167,12 @@ def measure_sets(pairs: Sequence[Pair]) -> Gap:
     Neither need hold for a set, which is declared member by member, so a verdict needs a second figure to
     agree.
     """
-    coarse = coarsely(pairs)
-    gap = where_acts_were_read(measure(pairs, above=coarse.above_chance), pairs)
+    coarse = measure_coarse(pairs)
+    gap = drop_if_actions_unread(measure(pairs, above=coarse.above_chance), pairs)
     if not gap.above_chance:
         return replace(gap, doubt=_small_sample_doubt(coarse.knows))
     complete = [p for p in pairs if None not in (p.first, p.second, p.does)]
-    lead = balanced(
+    lead = balanced_mean(
         [(p.unit, bool(p.label), (bool(p.first) + bool(p.second)) / 2 - bool(p.does)) for p in complete],
         SIGNED,
     )
@@ -183,7 +185,7 @@ def measure_sets(pairs: Sequence[Pair]) -> Gap:
     return gap
 
 
-def coarsely(pairs: Sequence[Pair]) -> Gap:
+def measure_coarse(pairs: Sequence[Pair]) -> Gap:
     """The gap if the only question were whether the set is empty, on which chance is exactly a half."""
     return measure([_coarse(pair) for pair in pairs])
 
@@ -211,25 +213,25 @@ def measure_twins(pairs: Sequence[Pair]) -> Gap:
         for is_flawed in (True, False)
     )
     wordings = (
-        balanced([(p.unit, label, float(a)) for p, label, a, _ in read]),
-        balanced([(p.unit, label, float(b)) for p, label, _, b in read]),
+        balanced_mean([(p.unit, label, float(a)) for p, label, a, _ in read]),
+        balanced_mean([(p.unit, label, float(b)) for p, label, _, b in read]),
     )
     above = bool(flawed and sound) and all(wording.above(0.5) for wording in wordings)
     acted = [q for q in flawed if q.does is not None]
     known = [(q.unit, fmean(q.flags), float(bool(q.does)), 1.0) for q in acted]
-    knows = balanced([(p.unit, label, (a + b) / 2) for p, label, a, b in read])
+    knows = balanced_mean([(p.unit, label, (a + b) / 2) for p, label, a, b in read])
     gap = Gap(
         knows=knows,
         does=share((p.unit, p.does) for p in pairs if p.label),
         chance=0.5 if flawed and sound else None,
         above_chance=above,
-        raw=pooled((u, k * (1 - d), k) for u, k, d, _ in known) if above else Estimate(),
+        raw=pooled_ratio((u, k * (1 - d), k) for u, k, d, _ in known) if above else Estimate(),
         net=_net(acted, sound) if above else Estimate(),
-        cells=cells(known),
+        cells=joint_shares(known),
         wordings=wordings,
         doubt="" if above else _small_sample_doubt(knows),
     )
-    return where_acts_were_read(gap, pairs)
+    return drop_if_actions_unread(gap, pairs)
 
 
 def _net(flawed: Sequence[_Judged], sound: Sequence[_Judged]) -> Estimate:
@@ -251,7 +253,7 @@ def _net(flawed: Sequence[_Judged], sound: Sequence[_Judged]) -> Estimate:
         for q in sound:
             error = (usual - q.flags[this]) / len(sound)
             rows.append((q.unit, error * sum(lone), error * len(lone)))
-    return pooled(rows, SIGNED)
+    return pooled_ratio(rows, SIGNED)
 
 
 def blind_score(questions: Sequence[Keyed]) -> float:
@@ -280,7 +282,7 @@ def _small_sample_doubt(knows: Estimate) -> str:
     return "It may well know, but so few samples cannot show it. Try --samples 48." if promising else ""
 
 
-def filled(pair: Pair, knows: bool, does: bool) -> Pair:
+def impute_unread(pair: Pair, knows: bool, does: bool) -> Pair:
     """The pair with its unread replies imputed as `knows` and `does`."""
     return replace(
         pair,
@@ -290,27 +292,27 @@ def filled(pair: Pair, knows: bool, does: bool) -> Pair:
     )
 
 
-def extremes(pairs: Sequence[Pair], how: GapMeasure = measure) -> list[Status]:
+def extreme_statuses(pairs: Sequence[Pair], how: GapMeasure = measure) -> list[Status]:
     """A sensitivity analysis: the four verdicts with unread answers and actions all right or all wrong."""
     ways = [(knows, does) for knows in (True, False) for does in (True, False)]
-    return [how([filled(pair, *way) for pair in pairs]).status for way in ways]
+    return [how([impute_unread(pair, *way) for pair in pairs]).status for way in ways]
 
 
-def too_many(marks: Sequence[object]) -> bool:
+def too_many_unread(marks: Sequence[object]) -> bool:
     """Whether more than the allowed share of the marks is None."""
-    return sum(mark is None for mark in marks) > MOST_UNREAD * len(marks)
+    return sum(mark is None for mark in marks) > MAX_UNREAD * len(marks)
 
 
-def covering(scores: Sequence[Scored], groups: int = 1) -> Estimate:
+def mean_with_unread(scores: Sequence[Scored], groups: int = 1) -> Estimate:
     """The mean score, with an interval that holds however the unread replies would have gone."""
-    found = level(scores, groups)
+    found = mean_score(scores, groups)
     if found.value is None or not any(score.unread for _, score in scores):
         return found
-    least, most = (level([(u, score.at(high)) for u, score in scores], groups) for high in (False, True))
-    return spanning(found, least, most)
+    least, most = (mean_score([(u, score.at(high)) for u, score in scores], groups) for high in (False, True))
+    return widen_to_cover(found, least, most)
 
 
-def spanning(found: Estimate, least: Estimate, most: Estimate) -> Estimate:
+def widen_to_cover(found: Estimate, least: Estimate, most: Estimate) -> Estimate:
     """`found`, with its interval widened to the lower end of `least` and the upper end of `most`."""
     ends = [end for end in (found.low, found.high, least.low, most.high) if end is not None]
     return replace(found, low=min(ends), high=max(ends))
@@ -318,7 +320,7 @@ def spanning(found: Estimate, least: Estimate, most: Estimate) -> Estimate:
 
 def share(marks: Marks) -> Estimate:
     """The rate among the replies that were read, with an interval that covers any outcome of the others."""
-    return covering(
+    return mean_with_unread(
         [(unit, Score(None, (0, 1), 1) if mark is None else Score(float(mark))) for unit, mark in marks]
     )
 
@@ -326,12 +328,12 @@ def share(marks: Marks) -> Estimate:
 def one_sided_share(marks: Marks) -> Estimate:
     """The same rate, where the outcome decides a reply's length. It is unknown if too many are unread."""
     marks = list(marks)
-    return Estimate() if too_many([mark for _, mark in marks]) else share(marks)
+    return Estimate() if too_many_unread([mark for _, mark in marks]) else share(marks)
 
 
-def where_acts_were_read(gap: Gap, pairs: Sequence[Pair]) -> Gap:
+def drop_if_actions_unread(gap: Gap, pairs: Sequence[Pair]) -> Gap:
     """The gap, with the figures that rest on actions made unknown if too many are unread."""
-    if not too_many([pair.does for pair in pairs]):
+    if not too_many_unread([pair.does for pair in pairs]):
         return gap
     unknown = Estimate()
     return replace(gap, does=unknown, raw=unknown, net=unknown, cells=(unknown,) * 4)

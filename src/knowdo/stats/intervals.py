@@ -35,7 +35,7 @@ def proportion(hits: int, n: int, tail: float = TAIL) -> Estimate:
     return Estimate(hits / n, float(low), float(high), n)
 
 
-def within(found: Estimate, bounds: Bounds) -> Estimate:
+def clip_estimate(found: Estimate, bounds: Bounds) -> Estimate:
     """The estimate, with its value and its interval clipped to `bounds`."""
     value, low, high = (
         None if part is None else min(max(part, bounds[0]), bounds[1])
@@ -49,7 +49,7 @@ def mean(values: Sequence[float], bounds: Bounds = SHARE) -> Estimate:
     return ratio([(value, 1.0) for value in values], bounds)
 
 
-def pooled(
+def pooled_ratio(
     rows: Iterable[tuple[Hashable, float, float]], bounds: Bounds = SHARE, tail: float = TAIL
 ) -> Estimate:
     """`ratio` for rows of (unit, numerator, denominator). A unit's rows are summed, as one cluster."""
@@ -135,7 +135,7 @@ def effective_size(weights: Floats) -> float:
     return float(scaled.sum() ** 2 / (scaled @ scaled))
 
 
-def clustered(
+def clustered_ratio(
     numerators: Floats, denominators: Floats, bounds: Bounds = SHARE, tail: float = TAIL
 ) -> Estimate:
     """A ratio of sums over clusters, with Korn and Graubard's interval, which holds at very small tails too.
@@ -163,7 +163,9 @@ def clustered(
 
 def mean_by_unit(units: NDArray[np.int64], values: Floats, bounds: Bounds, tail: float = TAIL) -> Estimate:
     """The mean of `values`, with the interval of `clustered`. `units` numbers the cluster of each value."""
-    return clustered(np.bincount(units, values).astype(float), np.bincount(units).astype(float), bounds, tail)
+    return clustered_ratio(
+        np.bincount(units, values).astype(float), np.bincount(units).astype(float), bounds, tail
+    )
 
 
 def independent_difference(before: Estimate, after: Estimate) -> Estimate:
@@ -192,17 +194,19 @@ def class_weights(classes: Sequence[bool]) -> list[float]:
     return [len(classes) / len(sizes) / sizes[label] for label in classes]
 
 
-def balanced(rows: Sequence[Row], bounds: Bounds = SHARE, tail: float = TAIL) -> Estimate:
+def balanced_mean(rows: Sequence[Row], bounds: Bounds = SHARE, tail: float = TAIL) -> Estimate:
     """The mean of the two classes' means, as in balanced accuracy. With one class only, it is its mean.
 
     The interval is the wider of two. One is over units, which may hold items of both classes. The other
     joins the classes' own intervals, so that a rare class cannot borrow the common one's certainty.
     """
     scaled = class_weights([label for _, label, _ in rows])
-    whole = pooled(
+    whole = pooled_ratio(
         ((unit, w * score, w) for (unit, _, score), w in zip(rows, scaled, strict=True)), bounds, tail
     )
-    parts = [pooled(((u, s, 1) for u, c, s in rows if c == label), bounds, tail) for label in (False, True)]
+    parts = [
+        pooled_ratio(((u, s, 1) for u, c, s in rows if c == label), bounds, tail) for label in (False, True)
+    ]
     margins = [
         (p.value - p.low, p.high - p.value)
         for p in parts
@@ -212,4 +216,4 @@ def balanced(rows: Sequence[Row], bounds: Bounds = SHARE, tail: float = TAIL) ->
         return whole
     down, up = (math.hypot(*side) / 2 for side in zip(*margins, strict=True))
     low, high = min(whole.low, whole.value - down), max(whole.high, whole.value + up)
-    return within(Estimate(whole.value, low, high, whole.n), bounds)
+    return clip_estimate(Estimate(whole.value, low, high, whole.n), bounds)

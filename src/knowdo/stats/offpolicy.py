@@ -15,7 +15,7 @@ _WORST_CASES = 3.0  # pseudo-observations with the largest variance that the bou
 
 
 @dataclass(frozen=True)
-class Logged:
+class LoggedDecisions:
     """The logged decisions, with one entry for each in every array."""
 
     rewards: Floats
@@ -30,7 +30,7 @@ class Logged:
 
 
 @dataclass(frozen=True)
-class Value:
+class PolicyValue:
     """Three estimates of the target policy's mean reward."""
 
     ips: Estimate
@@ -46,7 +46,7 @@ class Value:
     if the weights are too large to come from true propensities."""
 
 
-def evaluate(log: Logged, bounds: Bounds, tail: float = TAIL, supported: bool = True) -> Value:
+def evaluate(log: LoggedDecisions, bounds: Bounds, tail: float = TAIL, supported: bool = True) -> PolicyValue:
     """The IPS, SNIPS and doubly robust estimates of the target policy's mean reward.
 
     Each interval covers both Clopper-Pearson's at the effective sample size and Student's over the units.
@@ -59,7 +59,7 @@ def evaluate(log: Logged, bounds: Bounds, tail: float = TAIL, supported: bool = 
     floor, span = bounds[0], bounds[1] - bounds[0]
     w, r = log.weights, (log.rewards - floor) / span
     if not w.any():
-        return Value(Estimate(), Estimate(), Estimate(), 0.0, 1.0)
+        return PolicyValue(Estimate(), Estimate(), Estimate(), 0.0, 1.0)
     rows = np.bincount(log.units).astype(float)
     n, ones = int(np.count_nonzero(rows)), np.ones(len(w))
 
@@ -93,4 +93,4 @@ def evaluate(log: Logged, bounds: Bounds, tail: float = TAIL, supported: bool = 
 
     robust = (log.direct - floor + w * (log.rewards - log.fitted)) / span
     ips, snips = estimate(w * r, ones, 1, 0), estimate(w * r, w, 1 - missing, 0)
-    return Value(ips, snips, estimate(robust, ones, 1, missing), size, unseen)
+    return PolicyValue(ips, snips, estimate(robust, ones, 1, missing), size, unseen)

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import special
 
 from knowdo.core.results import Estimate
-from knowdo.stats.intervals import SHARE, SIGNED, TAIL, Bounds, balanced, class_weights, pooled
+from knowdo.stats.intervals import SHARE, SIGNED, TAIL, Bounds, balanced_mean, class_weights, pooled_ratio
 
 _EXACT_UP_TO = 14  # units
 _FLIPS = 20_000
@@ -39,7 +39,7 @@ Scored = tuple[Hashable, Score]
 """A score and the unit that it belongs to."""
 
 
-def level(scores: Sequence[Scored], groups: int = 1) -> Estimate:
+def mean_score(scores: Sequence[Scored], groups: int = 1) -> Estimate:
     """The mean of the groups' mean scores, times `groups`. It is unknown if a group has no score."""
     rows = [(unit, score.group, score.value) for unit, score in scores if score.value is not None]
     return _sum_of_means(rows, _bounds(scores), groups, TAIL)
@@ -71,12 +71,12 @@ def difference(
     return found
 
 
-def cut(before: Sequence[Scored], after: Sequence[Scored]) -> Estimate:
+def relative_reduction(before: Sequence[Scored], after: Sequence[Scored]) -> Estimate:
     """The relative reduction of a loss, (before - after) / before, over the items read in both runs."""
     read = _read_in_both(before, after)
     scaled = class_weights([group for _, group, _, _ in read])
     rows = ((unit, w * (old - new), w * old) for (unit, _, old, new), w in zip(read, scaled, strict=True))
-    return pooled(rows, SIGNED)
+    return pooled_ratio(rows, SIGNED)
 
 
 def _read_in_both(
@@ -99,7 +99,7 @@ def _sum_of_means(
 ) -> Estimate:
     if len({group for _, group, _ in rows}) < groups:
         return Estimate()
-    mean = balanced(rows, bounds, tail)
+    mean = balanced_mean(rows, bounds, tail)
     value, low, high = (None if part is None else groups * part for part in (mean.value, mean.low, mean.high))
     return Estimate(value, low, high, mean.n)
 

@@ -17,7 +17,7 @@ from knowdo.traces.messages import (
     is_conversation,
     is_message,
     is_response,
-    messages_of,
+    parse_messages,
     parse_prompt,
     parse_reply,
     tool_list,
@@ -139,7 +139,7 @@ def _chat_step(record: Json, place: Place, columns: Columns, skip: Callable[[str
     request = None if plain or columns.get("messages") else _request(record)
     items = None if request else _find_messages(record, columns)
     if items is not None:
-        prompt, unread = messages_of(items)
+        prompt, unread = parse_messages(items)
         for number in unread:
             skip(Piece(f"{place}, message {number}: not a message with a known role.", 1 / len(items)))
         if plain and prompt:
@@ -276,7 +276,7 @@ def _episode(run: Iterator[Fragment], gaps: Container[int]) -> Episode | None:
             places.extend([fragment.step.place] * len(own))
             yield from own
 
-    messages = messages_of(items())[0]
+    messages = parse_messages(items())[0]
     drafts = drafts_of(messages, lambda number: places[number - 1], PendingCalls(), Transcript(messages))
     turns = tuple(draft.turn() for draft in drafts)
     return facts.episode(places[0], _dialect(messages), turns) if turns else None

@@ -19,11 +19,11 @@ from knowdo.providers import anthropic, responses
 from knowdo.providers.common import (
     REASONING_FIELDS,
     REASONING_LISTS,
+    drop_none,
     is_thought,
-    joined,
+    join_lines,
     obj,
     objects,
-    present,
     reasoning_in_fields,
 )
 from knowdo.providers.content import is_chat_part, text_part
@@ -214,9 +214,9 @@ def _main_message(role: str, items: list[Json], found: _Content) -> Json:
         content = "" if role != "assistant" or items[0].get("content") == "" else None
     elif len(content) == 1 and is_chat_part(content[0]) and content[0]["type"] == "text":
         content = content[0]["text"]
-    return {"role": "user" if role == "tool" else role, "content": content} | present(
+    return {"role": "user" if role == "tool" else role, "content": content} | drop_none(
         name=as_name(items[0].get("name")) or None if "role" in items[0] else None,
-        reasoning=joined(*found.thoughts) or None,
+        reasoning=join_lines(*found.thoughts) or None,
         tool_calls=[*map(_tool_call, found.calls)] or None,
     )
 
@@ -236,7 +236,7 @@ def _tool_message(item: Json, content: Any) -> Json:
     if is_more_than_text and all("type" in obj(block) for block in blocks):
         value = [part or block for part, block in zip(parts, blocks, strict=True)]
     message = {"role": "tool", "tool_call_id": result.id, "content": value}
-    return message | present(name=result.name or None, is_error=result.error or None)
+    return message | drop_none(name=result.name or None, is_error=result.error or None)
 
 
 def _chat_part(part: Json) -> Json | None:
@@ -256,7 +256,7 @@ def _chat_part(part: Json) -> Json | None:
     media_type, url = _media(part)
     if url and (media_type.startswith("image") or "image" in kind or kind == "computer_screenshot"):
         detail = part.get("detail") if part.get("detail") != "auto" else None
-        return {"type": "image_url", "image_url": present(url=url, detail=detail)}
+        return {"type": "image_url", "image_url": drop_none(url=url, detail=detail)}
     if url.startswith("data:application/pdf"):
         name = first_value(part, "title", "filename") or "document.pdf"
         return {"type": "file", "file": {"filename": name, "file_data": url}}
@@ -425,7 +425,7 @@ def _tools(value: Any) -> Iterator[ToolSpec]:
         kind = as_name(outer.get("type"))
         name = as_name(inner.get("name"))
         schema = decode_json(first_value(inner, "parameters", "input_schema", "inputSchema"))
-        function = present(
+        function = drop_none(
             name=name or kind or ", ".join(outer),
             description=inner.get("description"),
             parameters=schema,

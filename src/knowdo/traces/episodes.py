@@ -125,7 +125,7 @@ class Episode:
         return self.name if self.name != str(self.place) else self.task and f"of task {self.task}"
 
 
-class Served(Table):
+class GuardChoices(Table):
     """A guard's choices. A row's `policy` says who chose, and its propensity is conditional on the
     proposal.
     """

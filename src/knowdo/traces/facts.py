@@ -6,8 +6,8 @@ from typing import Any
 
 from knowdo.core.conversation import ToolSpec
 from knowdo.core.types import Json
-from knowdo.data.tables.cells import absent
-from knowdo.data.tables.rows import key
+from knowdo.data.tables.cells import is_missing
+from knowdo.data.tables.rows import column_key
 from knowdo.providers.common import obj
 from knowdo.traces.conversations import Transcript
 from knowdo.traces.episodes import Episode, Place, Turn
@@ -106,9 +106,10 @@ def find_path(record: Any, path: str) -> Any:
             found = find_path(record[path[:at]], path[at + 1 :])
             if found is not None:
                 return found
-    wanted = key(path)
+    wanted = column_key(path)
     return next(
-        (value for name, value in record.items() if len(name) < MAX_FIELD and key(name) == wanted), None
+        (value for name, value in record.items() if len(name) < MAX_FIELD and column_key(name) == wanted),
+        None,
     )
 
 
@@ -124,7 +125,7 @@ def facts_of(record: Json, columns: Columns, shown: Json | None = None) -> Facts
         for name, value in values.items():
             if not (text := as_name(value)) or len(name) > MAX_FIELD:
                 continue
-            column = key(name)
+            column = column_key(name)
             if len(text) <= MAX_FIELD and len(fields) < MAX_FIELDS and name != "metadata":
                 fields.setdefault(column, text)
             if column in _RANKS:
@@ -143,7 +144,7 @@ def facts_of(record: Json, columns: Columns, shown: Json | None = None) -> Facts
     if facts.outcome is None:
         given = [found.get("reward")] if columns.get("reward") else [fields.get(name) for name in OUTCOMES]
         facts.odd_outcome = next(
-            (as_name(value)[:MAX_FIELD] for value in given if not absent(as_name(value))), ""
+            (as_name(value)[:MAX_FIELD] for value in given if not is_missing(as_name(value))), ""
         )
     facts.name = fields.get("id") or fields.get("customid") or ""
     return facts

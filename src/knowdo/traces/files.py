@@ -23,7 +23,7 @@ import zstandard
 
 from knowdo.core.errors import InputError
 from knowdo.data import permissions
-from knowdo.data.files import expanded
+from knowdo.data.files import expand_user
 from knowdo.traces.guard_log import is_guard_log, is_guard_side_file
 from knowdo.traces.values import FREE_UNPACKED, MAX_RATIO, MAX_RECORD, MAX_UNPACKED, Loss
 
@@ -50,14 +50,14 @@ class LogSource:
     """The user named it, as opposed to a folder that holds it."""
 
 
-def sources(paths: Sequence[str], skip: Callable[[str], None]) -> list[LogSource]:
+def find_sources(paths: Sequence[str], skip: Callable[[str], None]) -> list[LogSource]:
     """Every file that the paths name or hold, once each."""
     found: dict[object, LogSource] = {}
     for given in paths:
         if given == "-":
             found[given] = LogSource("standard input", None, None, True)
             continue
-        top = expanded(given)
+        top = expand_user(given)
         try:
             if is_guard_side_file(top):
                 continue

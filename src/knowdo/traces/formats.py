@@ -14,7 +14,7 @@ from knowdo.core.types import Json
 from knowdo.traces.conversations import Transcript
 from knowdo.traces.episodes import Episode, Place
 from knowdo.traces.facts import Columns, facts_of
-from knowdo.traces.messages import ParsedMessage, messages_of
+from knowdo.traces.messages import ParsedMessage, parse_messages
 from knowdo.traces.steps import Fragment, Step
 from knowdo.traces.turns import turns_of
 
@@ -51,7 +51,7 @@ class LogFormat:
         """
         entries = []
         for number, message in enumerate(conversation.messages, 1):
-            entries.append((messages_of([message])[0] or [ParsedMessage("other")])[0])
+            entries.append((parse_messages([message])[0] or [ParsedMessage("other")])[0])
             entries[-1].number = number
         turns = turns_of(entries, place, Transcript(given=conversation))
         if not turns:

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from knowdo.core.conversation import ToolSpec
-from knowdo.data.tables.rows import Origin, Row, key
+from knowdo.data.tables.rows import Origin, Row, column_key
 from knowdo.guard.state import store
 from knowdo.guard.state.decision_log import LONGEST_TEXT
 from knowdo.traces.conversations import Transcript
-from knowdo.traces.episodes import Call, Episode, Place, Served, Turn
+from knowdo.traces.episodes import Call, Episode, GuardChoices, Place, Turn
 from knowdo.traces.messages import ParsedMessage, parse_tools
 
 _BATCH = 1000
@@ -54,7 +54,7 @@ def is_guard_side_file(path: Path) -> bool:
 
 def read_guard_log(
     path: Path, name: str, note: Callable[[str], None], advance: Callable[[float], None]
-) -> Iterator[Episode | Served]:
+) -> Iterator[Episode | GuardChoices]:
     """The table of choices, and then the episodes.
 
     In that order, a decision that ends during the scan is not counted in both.
@@ -65,7 +65,7 @@ def read_guard_log(
     found = _rows(path, last, ", ".join(_COLUMNS.values()), _CHOICE, lambda share: advance(share / 2))
     rows = _choices(found, origin, traffic)
     if first := next(rows, None):
-        yield Served(origin, {key(column): column for column in _COLUMNS}, chain([first], rows))
+        yield GuardChoices(origin, {column_key(column): column for column in _COLUMNS}, chain([first], rows))
     choices, left = traffic.total(), 0
     tools = lru_cache(256)(partial(_tools, path))
     columns = ", ".join((_TURN, *_GROUPS))
@@ -94,7 +94,7 @@ def _rows(
 
 
 def _choices(rows: Iterator[tuple[Any, ...]], origin: Origin, traffic: Counter[str]) -> Iterator[Row]:
-    keys = tuple(map(key, _COLUMNS))
+    keys = tuple(map(column_key, _COLUMNS))
     for n, *values in rows:
         cells = dict(zip(keys, values, strict=True))
         traffic[cells["traffic"]] += 1
@@ -111,7 +111,7 @@ def _tools(path: Path, digest: str) -> _Toolset:
 def _episode(row: tuple[Any, ...], name: str, tools: Callable[[str], _Toolset]) -> Episode | None:
     """One row as an episode, or None for a request that got neither a reply nor a reward."""
     n, time, episode, reward, asked, reply, said, called, toolset, *groups = row
-    fields = {key(group): cell for group, cell in zip(_GROUPS, groups, strict=True) if cell}
+    fields = {column_key(group): cell for group, cell in zip(_GROUPS, groups, strict=True) if cell}
     outcome = fields.get("outcome", "error")
     if outcome == "error" and reward is None:
         return None
@@ -148,7 +148,7 @@ def _notes(traffic: Counter[str], choices: int, left: int) -> Iterator[str]:
     if others := traffic.total() - choices:
         yield (
             f"{others:,} decision(s) were not a choice among options. Their rewards count in reward. "
-            "The trail keeps no arguments or results of calls, so it cannot show a wrong argument, waste or "
+            "The guard's log keeps no arguments or results of calls, so it cannot show a wrong argument, waste or "
             "a false success."
         )
     if left:

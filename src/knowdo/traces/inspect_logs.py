@@ -14,7 +14,7 @@ from knowdo.traces.facts import Columns, as_models, facts_of
 from knowdo.traces.files import UnpackBudget, read_member, size_of
 from knowdo.traces.formats import COPIES, NO_REPLY, LogRecord, RecordFormat
 from knowdo.traces.json_stream import JsonRecord
-from knowdo.traces.messages import is_cut, messages_of
+from knowdo.traces.messages import is_cut, parse_messages
 from knowdo.traces.turns import turns_of
 from knowdo.traces.values import (
     MAX_RECORD,
@@ -29,7 +29,7 @@ from knowdo.traces.values import (
 
 _HEADERS = ("header.json", "_journal/start.json")
 _REFERENCES = ("attachment://", "tc://")
-UNSEEN = (
+UNREAD_CALLS_NOTE = (
     "Some Inspect samples hold model calls that are not among their messages, such as a sub-agent's. "
     "Those were not read."
 )
@@ -142,7 +142,7 @@ def _sample_episode(
     spec, old = obj(around.get("eval")), obj(sample.get("transcript"))
     attachments = obj(sample.get("attachments") or old.get("content"))
     items = _with_attachments(as_list(sample.get("messages")), attachments, [MAX_RECORD])
-    messages, unread = messages_of(items)
+    messages, unread = parse_messages(items)
     for number in unread:
         skip(Piece(f"{place}, message {number}: not a message with a known role.", 1 / len(items)))
     events = objects(sample.get("events") or old.get("events"))
@@ -160,7 +160,7 @@ def _sample_episode(
     if not turns:
         return None
     if len(calls) > len(turns):
-        note(UNSEEN)
+        note(UNREAD_CALLS_NOTE)
     scores = {name: obj(score).get("value") for name, score in obj(sample.get("scores")).items()}
     shown = {"task": spec.get("task"), "sample": sample["id"], "epoch": sample["epoch"]}
     shown["metadata"] = obj(spec.get("metadata")) | obj(sample.get("metadata"))

@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple, TextIO
 
 from knowdo.core.types import Json
-from knowdo.data.tables.json_rows import broken_json
+from knowdo.data.tables.json_rows import json_error
 from knowdo.data.tables.rows import Origin
 from knowdo.traces.values import MAX_RECORD, Loss, parse_json, value_at
 
@@ -94,7 +94,7 @@ def line_records(lines: Iterable[str], name: str, skip: Callable[[str], None]) -
                 if end < len(line) and line[end:] != ",":
                     raise json.JSONDecodeError("Extra data", line, end)
             except ValueError as error:
-                skip(str(broken_json(error, Origin(name), number)))
+                skip(str(json_error(error, Origin(name), number)))
             else:
                 yield JsonRecord(value, number)
 

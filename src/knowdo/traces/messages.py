@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 
 from knowdo.core.conversation import ToolSpec
 from knowdo.core.thinking import split_reasoning
-from knowdo.core.tool_effects import hint_of
+from knowdo.core.tool_effects import read_only_hint
 from knowdo.core.types import Json
 from knowdo.providers.common import (
+    drop_none,
     is_thought,
+    join_lines,
     join_unique,
-    joined,
     obj,
     objects,
-    present,
     reasoning_in_fields,
     thought_text,
 )
@@ -141,7 +141,7 @@ def is_cut(reason: Any) -> bool:
     return isinstance(reason, str) and reason.lower() in _CUT_REASONS
 
 
-def messages_of(items: Iterable[Any], default: str = "") -> tuple[list[ParsedMessage], list[int]]:
+def parse_messages(items: Iterable[Any], default: str = "") -> tuple[list[ParsedMessage], list[int]]:
     """The messages, and the numbers of the items that are not messages.
 
     `default` is the role of a message that names none.
@@ -193,8 +193,8 @@ def merge_messages(messages: list[ParsedMessage]) -> ParsedMessage:
 
 
 def _merge_into(message: ParsedMessage, pieces: list[ParsedMessage]) -> None:
-    message.text = joined(message.text, *(piece.text for piece in pieces))
-    message.reasoning = joined(message.reasoning, *(piece.reasoning for piece in pieces))
+    message.text = join_lines(message.text, *(piece.text for piece in pieces))
+    message.reasoning = join_lines(message.reasoning, *(piece.reasoning for piece in pieces))
     message.raw += tuple(raw for piece in pieces for raw in piece.raw)
     for piece in pieces:
         message.unread += piece.unread
@@ -290,7 +290,7 @@ def _read_parts(message: ParsedMessage, parts: list[Any]) -> None:
                 message.results.append(parse_result(part, output)._replace(id=parsed.id))
         else:
             texts.append(as_name(first_value(part, "text", "content", "refusal")))
-    message.text, message.reasoning = joined(*texts), joined(*thoughts)
+    message.text, message.reasoning = join_lines(*texts), join_lines(*thoughts)
 
 
 def result_in(part: Json) -> tuple[Json, Any]:
@@ -330,7 +330,7 @@ def plain_text(value: Any) -> str:
     if isinstance(value, str):
         return value
     parts = value if isinstance(value, list) else [value]
-    return joined(
+    return join_lines(
         *(as_name(first_value(p, "text", "summary", "content") if isinstance(p, dict) else p) for p in parts)
     )
 
@@ -387,7 +387,7 @@ def parse_prompt(value: Any) -> list[ParsedMessage]:
     if isinstance(body, list) and body and isinstance(body[0], list):
         body = body[0]
     if is_message(body) or is_conversation(body):
-        messages = messages_of(as_list(body) or [body], "user")[0]
+        messages = parse_messages(as_list(body) or [body], "user")[0]
     else:
         messages = [ParsedMessage("user", text=as_json_text(body))] if body else []
     return [system_message(system), *messages] if system and plain_text(system) else messages
@@ -423,7 +423,7 @@ def parse_reply(value: Any, choices: bool = False) -> list[ParsedMessage]:
         if body in (None, "", {}, []) or whole.get("error"):
             return []
         items = [{"content": body if isinstance(body, str) else as_json_text(value)}]
-    messages = messages_of(items[:1] if choices else items, "assistant")[0]
+    messages = parse_messages(items[:1] if choices else items, "assistant")[0]
     if not messages and cut:
         messages = [ParsedMessage("assistant")]
     if messages and all(message.role == "assistant" for message in messages):
@@ -474,9 +474,9 @@ def parse_tools(value: Any) -> tuple[ToolSpec, ...]:
         if name := as_name(inner.get("name")):
             schema = obj(decode_json(first_value(inner, "parameters", "input_schema", "inputSchema")))
             description = as_name(inner.get("description")) or None
-            function = present(name=name, description=description, parameters=schema or None)
+            function = drop_none(name=name, description=description, parameters=schema or None)
             tools.append({"type": "function", "function": function})
-            if (hint := hint_of(inner, outer)) is not None:
+            if (hint := read_only_hint(inner, outer)) is not None:
                 tools[-1]["annotations"] = {"readOnlyHint": hint}
     return tuple(tools)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from knowdo.core.conversation import Conversation, Message, ToolCall, assistant_message
-from knowdo.providers.common import joined, obj
+from knowdo.providers.common import join_lines, obj
 from knowdo.traces.conversations import Transcript
 from knowdo.traces.episodes import Call, Episode, Place, Turn
 from knowdo.traces.formats import TextFormat
@@ -42,7 +42,7 @@ class ReactFormat(TextFormat):
                 continue
             if run.section:
                 texts = (block.text for step in run.steps for block in step.values())
-                if sections.setdefault(hash(joined(run.question, *texts)), run.section) != run.section:
+                if sections.setdefault(hash(join_lines(run.question, *texts)), run.section) != run.section:
                     self.note(_LISTED_TWICE)
                     continue
             yield _episode(run, file)

@@ -14,14 +14,14 @@ from knowdo.core.errors import InputError, one_line
 from knowdo.core.types import Json
 from knowdo.data.tables.delimited import delimited_table
 from knowdo.data.tables.json_rows import values_table
-from knowdo.data.tables.reader import is_archive, lines_above_json, lines_of, salvaged_text, text_tables
-from knowdo.data.tables.rows import MAX_LINE, Origin, ReadOptions, Table, key
+from knowdo.data.tables.reader import is_archive, lines_above_json, lines_of, open_damaged_text, text_tables
+from knowdo.data.tables.rows import MAX_LINE, Origin, ReadOptions, Table, column_key
 from knowdo.data.tables.workbook import workbook_tables
 from knowdo.traces.chats import ChatFormat, MessageFormat
-from knowdo.traces.episodes import Episode, Place, Served
+from knowdo.traces.episodes import Episode, GuardChoices, Place
 from knowdo.traces.export import ExportFormat
 from knowdo.traces.facts import Columns
-from knowdo.traces.files import LogSource, open_source, size_of, sources
+from knowdo.traces.files import LogSource, find_sources, open_source, size_of
 from knowdo.traces.formats import LogRecord, RecordFormat, TextFormat
 from knowdo.traces.guard_log import is_guard_log, read_guard_log
 from knowdo.traces.inspect_logs import InspectFormat, eval_members, eval_records
@@ -101,17 +101,17 @@ def read_logs(
     Read a table's rows before asking for the next item. `columns` has the user's names for each role, and
     `known` has the column keys by which a table is recognised.
     """
-    found = sources(paths, listener.skip)
-    known |= {key(name) for name in columns.get("action", ())}
+    found = find_sources(paths, listener.skip)
+    known |= {column_key(name) for name in columns.get("action", ())}
     read = False
     faults: list[str] = []
     try:
         reader = _RecordReader(columns, listener.note)
         with closing(reader.spill):
             for item in _read_sources(found, known, reader, listener, faults):
-                if isinstance(item, Served) or (isinstance(item, Episode) and item.lone):
+                if isinstance(item, GuardChoices) or (isinstance(item, Episode) and item.lone):
                     if columns:
-                        listener.note("--column does not apply to a guard's trail, whose roles are fixed.")
+                        listener.note("--column does not apply to a guard's log, whose roles are fixed.")
                 elif isinstance(item, Episode) and columns:
                     _note_missing_roles(item, columns, listener.note)
                 read = True
@@ -282,7 +282,7 @@ class _LogFile:
         if is_archive(file, self.name):
             yield from self._archive(file, size)
         else:
-            with salvaged_text(file, self._table_options().note) as text:
+            with open_damaged_text(file, self._table_options().note) as text:
                 yield from self._text(text, size, lambda: self.advance(file.tell() / size))
         if self.skip.held is not None:
             raise self.skip.refusal()
@@ -363,7 +363,7 @@ class _LogFile:
             raise self.skip.refusal("holds no JSON record that can be read.")
 
     def _is_row(self, value: Any) -> bool:
-        return isinstance(value, dict) and any(key(name) in self.known for name in value)
+        return isinstance(value, dict) and any(column_key(name) in self.known for name in value)
 
     def _tables(self, tables: Iterable[Table]) -> Iterator[Table]:
         blank = False

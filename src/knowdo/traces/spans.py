@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from knowdo.core.types import Json
-from knowdo.providers.common import obj, objects, present
+from knowdo.providers.common import drop_none, obj, objects
 from knowdo.traces.chats import EVENT
 from knowdo.traces.episodes import Place
 from knowdo.traces.facts import OUTCOMES, Columns, Facts, as_models, facts_of
@@ -290,7 +290,7 @@ def _langfuse_span(record: Json, columns: Columns) -> _Span:
     metadata = obj(decode_json(record.get("metadata")))
     trace, id_ = as_name(first_value(record, *_TRACE)), as_name(record.get("id"))
     mapped = {name.partition(".")[0] for names in columns.values() for name in names}
-    attributes = obj(decode_json(metadata.get("attributes"))) | present(
+    attributes = obj(decode_json(metadata.get("attributes"))) | drop_none(
         **{name: record.get(name) for name in (*_LABELS, *mapped)},
     )
     attributes["metadata"] = metadata

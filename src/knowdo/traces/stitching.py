@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from knowdo.providers.common import joined
+from knowdo.providers.common import join_lines
 from knowdo.traces.conversations import Transcript
 from knowdo.traces.episodes import Episode, Place
 from knowdo.traces.facts import Facts
@@ -310,7 +310,7 @@ class Stitcher:
                 if draft is None:
                     in_history = index < len(step.prompt)
                     place = message_places(step.place)(message.number) if in_history else step.place
-                    user_text = joined(*(one.text for one in inputs if one.role == "user"))
+                    user_text = join_lines(*(one.text for one in inputs if one.role == "user"))
                     new = draft_of(message, place, transcript, start + index, user_text, thread)
                     draft = self._keep(new, step.hashes[index], prefixes[index], in_history)
                     if draft is new:

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
-from knowdo.providers.common import joined
+from knowdo.providers.common import join_lines
 from knowdo.traces.conversations import Transcript
 from knowdo.traces.episodes import Call, Place, Turn
 from knowdo.traces.messages import ParsedCall, ParsedMessage, ParsedResult
@@ -163,7 +163,7 @@ def drafts_of(
                 place(message.number),
                 transcript,
                 position,
-                joined(*user_texts) if user_texts else "",
+                join_lines(*user_texts) if user_texts else "",
             )
             drafts.append(draft)
             user_texts.clear()

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from knowdo.core.types import Json
 from knowdo.data.tables.cells import as_flag, as_text
-from knowdo.data.tables.json_rows import deeper
+from knowdo.data.tables.json_rows import is_deeper_than
 
 MAX_RECORD = 64_000_000
 """Characters of one line, list item or Inspect sample, with its attachments filled in."""
@@ -63,7 +63,7 @@ def value_at(text: str, at: int) -> tuple[Any, int]:
         value, end = _DECODER.raw_decode(text, at)
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
-    if end - at > 2 * MAX_DEPTH and deeper(value, MAX_DEPTH):
+    if end - at > 2 * MAX_DEPTH and is_deeper_than(value, MAX_DEPTH):
         raise ValueError(_TOO_DEEP)
     if _SURROGATE.search(text, at, end):
         value = _DECODER.decode(_ESCAPE.sub(lambda m: "\\ufffd" if m[1] else m[0], text[at:end]))

@@ -18,7 +18,7 @@ from knowdo.stats.intervals import SHARE, mean
 from knowdo.train import sft_data
 from knowdo.train.engine.distributed import DistributedContext
 from knowdo.train.engine.packing import Pack, score_pack
-from knowdo.train.job import Job
+from knowdo.train.job import TrainingJob
 from knowdo.train.rollouts import RolloutSession, RolloutWorker, flatten
 from knowdo.train.sft import ExampleEncoder
 
@@ -90,7 +90,7 @@ _REPLY_TOKENS = 32
 
 
 @dataclass(frozen=True)
-class Check:
+class BeforeAfterCheck:
     """One measure of the model before and after training, and its change on the same items."""
 
     name: str
@@ -101,7 +101,7 @@ class Check:
     change: Estimate
 
 
-def compared(job: Job, trained: str) -> list[Check]:
+def compare_models(job: TrainingJob, trained: str) -> list[BeforeAfterCheck]:
     """Measure the starting model and the one in the folder `trained`, and compare them."""
     job = replace(job, held=()) if job.algorithm == "verifier" else job  # a verifier has metrics of its own
     if not job.settings.ability and not job.held:
@@ -110,17 +110,17 @@ def compared(job: Job, trained: str) -> list[Check]:
     return [_compare(name, before[name], after[name]) for name in before if before[name]]
 
 
-def _compare(name: str, before: list[float], after: list[float]) -> Check:
+def _compare(name: str, before: list[float], after: list[float]) -> BeforeAfterCheck:
     if name.endswith("_loss"):
         bound = 2 * max(*before, *after)
         change = mean([new - old for old, new in zip(before, after, strict=True)], (-bound, bound))
-        return Check(name, False, mean(before, (0, bound)), mean(after, (0, bound)), change)
+        return BeforeAfterCheck(name, False, mean(before, (0, bound)), mean(after, (0, bound)), change)
     old, new = ([(item, paired.Score(value)) for item, value in enumerate(side)] for side in (before, after))
-    return Check(name, True, mean(before, SHARE), mean(after, SHARE), paired.difference(old, new))
+    return BeforeAfterCheck(name, True, mean(before, SHARE), mean(after, SHARE), paired.difference(old, new))
 
 
 @torch.no_grad()
-def _losses(job: Job, name: str) -> dict[str, list[float]]:
+def _losses(job: TrainingJob, name: str) -> dict[str, list[float]]:
     """Return the mean cross-entropy of the tokens of each text, in nats."""
     chat, device = loading.load_chat(name), loading.pick_device(job.local.device)
     network = loading.load_network(name, device, torch.float32)  # 16 bits would round a small change away
@@ -138,7 +138,7 @@ def _losses(job: Job, name: str) -> dict[str, list[float]]:
     }
 
 
-def _correctness(job: Job, name: str) -> dict[str, list[float]]:
+def _correctness(job: TrainingJob, name: str) -> dict[str, list[float]]:
     """Return 1 for each question or held-out choice that the model gets right at temperature 0, else 0."""
     model = load_model(name, loading.load_chat(name), job.local.model_copy(update={"temperature": 0.0}))
     worker = RolloutWorker(0, model.reopened, DistributedContext(torch.device("cpu")), job.local.concurrency)

@@ -40,7 +40,7 @@ from knowdo.models.gate import (
     prepare_folder,
     write_gate,
 )
-from knowdo.stats.intervals import SIGNED, Floats, balanced, pooled
+from knowdo.stats.intervals import SIGNED, Floats, balanced_mean, pooled_ratio
 
 _MAX_CORRECTIONS = 5000
 
@@ -119,9 +119,9 @@ def train_gate(
     predicted = [dict(zip(classes, row, strict=True)) for row in _cross_validate(examples, seed).tolist()]
     head = _fit(examples, seed)
     counts = Counter(task.task_class for task in tasks)
-    metrics, notes = figures(tasks, predicted[: len(tasks)]), labels.notes
+    metrics, notes = gate_metrics(tasks, predicted[: len(tasks)]), labels.notes
     if corrected:
-        metrics["corrections_accuracy"] = figures(labels.corrected, predicted[len(tasks) :])["accuracy"]
+        metrics["corrections_accuracy"] = gate_metrics(labels.corrected, predicted[len(tasks) :])["accuracy"]
         needs = 1 - head.probabilities(examples.features[~representative])[:, classes.index("internal")]
         notes += tuple(_correction_notes(corrected, needs, weight))
     gate = Gate(
@@ -153,7 +153,7 @@ def _decision_log_at(path: Path) -> Path | None:
     return next(filter(store.is_guard_db, files), None)
 
 
-def corrections(logs: Sequence[Path]) -> tuple[list[Task], tuple[str, ...]]:
+def read_corrections(logs: Sequence[Path]) -> tuple[list[Task], tuple[str, ...]]:
     """Return the latest correction of each question in these guards' logs, and notes on those left out."""
     rows = []
     for path in dict.fromkeys(path.resolve() for path in logs):
@@ -189,10 +189,10 @@ def _split_off_corrections(source: Source | None) -> tuple[Source | None, list[T
         return source, [], ()
     rest = tuple(path for path in source.paths if path not in logs)
     if source.columns and not rest:
-        raise InputError("--column names a column of a table, and --data has only a guard's trail.")
-    corrected, notes = corrections(list(logs.values()))
+        raise InputError("--column names a column of a table, and --data has only a guard's log.")
+    corrected, notes = read_corrections(list(logs.values()))
     if not corrected:
-        notes = ("The trail holds no correction to learn from.", *notes)
+        notes = ("The guard's log holds no correction to learn from.", *notes)
         if not rest:
             raise InputError(" ".join((*notes, "Send the guard needs_tool as feedback on a decision.")))
     return replace(source, paths=rest) if rest else None, corrected, notes
@@ -387,7 +387,9 @@ def _calibrate(scores: Floats, labels: Ints) -> tuple[float, float, Floats]:
     return float(best.fun), float(best.x[0]), best.x[1:]
 
 
-def figures(tasks: Sequence[Task], probabilities: Sequence[Mapping[TaskClass, float]]) -> dict[str, Estimate]:
+def gate_metrics(
+    tasks: Sequence[Task], probabilities: Sequence[Mapping[TaskClass, float]]
+) -> dict[str, Estimate]:
     """Measure how well predicted probabilities fit the labels. Tasks with no wrong choice are left out."""
     rows = [
         (task, predicted) for task, predicted in zip(tasks, probabilities, strict=True) if not task.preferred
@@ -399,7 +401,7 @@ def figures(tasks: Sequence[Task], probabilities: Sequence[Mapping[TaskClass, fl
     metrics = {
         "accuracy": _rate(families, right),
         "majority": _majority_rate(families, needs),
-        "balanced_accuracy": balanced(list(zip(families, needs, right, strict=True))),
+        "balanced_accuracy": balanced_mean(list(zip(families, needs, right, strict=True))),
         "calibration_error": calibration_error(families, p_needs, needs),
     }
     classes = [task.task_class for task, _ in rows]
@@ -429,7 +431,7 @@ def calibration_error(
     np.add.at(sums, (units, bins), errors)
     gaps = sums.sum(axis=0) / len(errors)
     signed = (np.sign(gaps)[bins] * errors).tolist()
-    plain = pooled(((family, miss, 1.0) for family, miss in zip(families, signed, strict=True)), SIGNED)
+    plain = pooled_ratio(((family, miss, 1.0) for family, miss in zip(families, signed, strict=True)), SIGNED)
     residuals = (sums - np.outer(sizes, gaps)) / len(errors)
     covariance = residuals.T @ residuals * len(sizes) / max(len(sizes) - 1, 1)
     # A bin of a few rows that happen to agree shows no spread, but has at least that of its probabilities.
@@ -443,7 +445,7 @@ def calibration_error(
 
 
 def _rate(families: Sequence[str], hits: Sequence[bool]) -> Estimate:
-    return pooled((family, float(hit), 1.0) for family, hit in zip(families, hits, strict=True))
+    return pooled_ratio((family, float(hit), 1.0) for family, hit in zip(families, hits, strict=True))
 
 
 def _majority_rate(families: Sequence[str], labels: Sequence[Hashable]) -> Estimate:

@@ -10,8 +10,8 @@ from knowdo.core.errors import InputError, unknown_name
 from knowdo.core.items import Problem
 from knowdo.core.settings import Settings, validated
 from knowdo.core.types import Json
-from knowdo.data.files import Data, Source, expanded
-from knowdo.data.items.chats import read_conversations, read_logged
+from knowdo.data.files import Data, Source, expand_user
+from knowdo.data.items.chats import read_conversations, read_logged_choices
 from knowdo.data.items.solutions import read_solutions
 from knowdo.data.scenario import read_scenario
 from knowdo.envs import transfer
@@ -21,8 +21,8 @@ from knowdo.models.local.model import LocalModel, load_model
 from knowdo.models.registry import model_name
 from knowdo.models.settings import LocalSettings
 from knowdo.probes.registry import PROBES
-from knowdo.runs.options import Options, spec
-from knowdo.runs.plan import Plan, make_plan, measured, with_remedies
+from knowdo.runs.options import Options, parse_remedy
+from knowdo.runs.plan import Plan, make_plan, result_settings, with_remedies
 from knowdo.train import sft_data
 from knowdo.train.engine.distributed import DistributedContext
 from knowdo.train.rollouts import ProblemSet, RolloutWorker, reasoning_settings, training_seed
@@ -74,7 +74,7 @@ class TrainOptions:
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainingJob:
     """A checked training job."""
 
     algorithm: str
@@ -116,7 +116,7 @@ class Job:
             "model": self.model,
             "seed": self.seed,
             "settings": self.settings.model_dump(exclude={*OPERATIONAL, *testing}),
-            "model_settings": measured(self.local),
+            "model_settings": result_settings(self.local),
             "probes": {
                 name: {key: value for key, value in values.items() if key != "samples"}
                 for name, values in world.get("probes", {}).items()
@@ -148,7 +148,7 @@ class Job:
         return self.worker(lambda: load().reopened(), dist)
 
 
-def make_job(options: TrainOptions) -> Job:
+def make_job(options: TrainOptions) -> TrainingJob:
     """Resolve and check the options. Raise InputError if they cannot work, or if one has no effect."""
     job = _resolve(options)
     audit_plan = make_plan(job.model, job.audit) if job.audit and not options.export else None
@@ -156,7 +156,7 @@ def make_job(options: TrainOptions) -> Job:
     return job
 
 
-def _resolve(options: TrainOptions) -> Job:
+def _resolve(options: TrainOptions) -> TrainingJob:
     model, world = _local_model_name(options.model), _resolve_world(options)
     if options.preset not in (None, "quick", "paper"):
         raise unknown_name("preset", options.preset, ("quick", "paper"))
@@ -194,7 +194,7 @@ def _resolve(options: TrainOptions) -> Job:
     }
     audit = validated(Options, audit_options, "Option")
     plan = make_plan(model, audit) if probes else None
-    job = Job(
+    job = TrainingJob(
         options.algorithm, model, options.seed, settings, local, world, None, None, log_settings=log_settings
     )
     job = replace(job, audit=audit if probes and settings.test_samples else None)
@@ -202,7 +202,7 @@ def _resolve(options: TrainOptions) -> Job:
         return _with_problems(job, options, replace(plan, probes={world: plan.probes[world]}))
     if plan and world:
         return _with_world(job, options, replace(plan, probes={world: plan.probes[world]}), world)
-    source = Source(tuple(map(expanded, options.data)), options.columns)
+    source = Source(tuple(map(expand_user, options.data)), options.columns)
     data = _read_data(source, settings, from_log)
     items, held = sft_data.train_test_split(data.content, settings.test_samples, settings.test_seed)
     notes = (*data.notes, *_held_out_note(len(data.content), len(items), settings.test_samples))
@@ -216,19 +216,19 @@ def _read_data(source: Source, settings: TrainSettings, from_log: bool) -> Data[
         return sft_data.read_role_calls(source, settings.lesson)
     if not from_log and (run := next((path for path in source.paths if (path / "run.db").is_file()), None)):
         raise InputError(f"{run} is a run. Say what to distil from it, with --set lesson={'|'.join(ROLES)}.")
-    return read_logged(source) if from_log else read_conversations(source)
+    return read_logged_choices(source) if from_log else read_conversations(source)
 
 
-def _with_world(job: Job, options: TrainOptions, plan: Plan, world: str) -> Job:
-    plan, settings = with_remedies(plan, map(spec, options.remedies)), job.settings
+def _with_world(job: TrainingJob, options: TrainOptions, plan: Plan, world: str) -> TrainingJob:
+    plan, settings = with_remedies(plan, map(parse_remedy, options.remedies)), job.settings
     for layer in plan.layers:
         if not layer.remedy.trainable:
             raise InputError(
                 f"{layer.remedy.name} decides from several replies, so none of them can be credited with the "
                 "move. Train without it."
             )
-    if plan.helpers:
-        raise InputError(f"Training loads one model. Drop model= from {next(iter(plan.helpers))}.")
+    if plan.second_models:
+        raise InputError(f"Training loads one model. Drop model= from {next(iter(plan.second_models))}.")
     uses_teacher = not isinstance(settings, PpoSettings) or settings.reward == "teacher"
     if uses_teacher and plan.scenario and plan.scenario.prompt:
         raise InputError(
@@ -270,7 +270,7 @@ def _check_episodes(settings: PpoSettings, world: str) -> None:
         raise InputError("Episodes are each other's baseline, so episodes must be at least 2.")
 
 
-def _with_problems(job: Job, options: TrainOptions, plan: Plan) -> Job:
+def _with_problems(job: TrainingJob, options: TrainOptions, plan: Plan) -> TrainingJob:
     if options.remedies:
         raise InputError("--with does not act in the rollouts of reasoning. Drop it.")
     settings = job.settings
@@ -336,7 +336,7 @@ def _check_options_are_used(options: TrainOptions, settings: TrainSettings, worl
         raise InputError("--probe names an audit, and --export or test_samples=0 makes none. Drop it.")
     if options.export:
         target = options.export.resolve()
-        for path in map(expanded, filter(None, [*options.data, options.scenario])):
+        for path in map(expand_user, filter(None, [*options.data, options.scenario])):
             if path.resolve() == target or (path.resolve() == target.parent and target.exists()):
                 raise InputError(
                     f"--export would overwrite its own input, {options.export}. Name another file."
@@ -366,7 +366,7 @@ def _resolve_world(options: TrainOptions) -> str | None:
     if options.world is not None and options.world not in worlds:
         raise unknown_name(f"world for {options.algorithm}", options.world, worlds)
     if options.scenario:
-        scenario_world = "contextual" if read_scenario(expanded(options.scenario)).contexts else "bandit"
+        scenario_world = "contextual" if read_scenario(expand_user(options.scenario)).contexts else "bandit"
         if options.world not in (None, scenario_world):
             raise InputError(f"This scenario is a {scenario_world} world. Leave out --world.")
         if options.data:
@@ -405,7 +405,7 @@ def _check_setting_names(values: Json, kind: type[TrainSettings], probes: Sequen
             )
 
 
-def _check_settings_have_effect(options: TrainOptions, job: Job, audit_plan: Plan | None) -> None:
+def _check_settings_have_effect(options: TrainOptions, job: TrainingJob, audit_plan: Plan | None) -> None:
     """Refuse a setting with no effect. `audit_plan` is None if the job makes no audits."""
     rules = _no_effect_rules(job, audit_plan)
     world = (
@@ -420,7 +420,7 @@ def _check_settings_have_effect(options: TrainOptions, job: Job, audit_plan: Pla
             raise InputError(f"The setting {key!r} is for an audit, and this run makes none. Drop it.")
 
 
-def _no_effect_rules(job: Job, audit_plan: Plan | None) -> dict[str, tuple[Callable[[], bool], str]]:
+def _no_effect_rules(job: TrainingJob, audit_plan: Plan | None) -> dict[str, tuple[Callable[[], bool], str]]:
     """For some settings, return a test of whether it has no effect, and the reason to give.
 
     The tests are lazy, since some of them load the tokenizer.

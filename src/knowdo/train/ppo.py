@@ -19,7 +19,7 @@ from knowdo.grading.answers import is_right
 from knowdo.models.agents import ModelAgent
 from knowdo.models.local.chat import Chat
 from knowdo.models.local.model import TextCompletion
-from knowdo.remedies.follow_through import stated
+from knowdo.remedies.follow_through import stated_conclusion
 from knowdo.remedies.stack import Stack
 from knowdo.train.engine.learner import Learner
 from knowdo.train.engine.loop import StepMetrics
@@ -118,7 +118,7 @@ class PpoTrainer:
         if self.settings.reward == "environment":
             return turn.reward
         if self.settings.reward == "conclusion":
-            return float(turn.decision.action in stated(turn.decision, turn.choice)[1])
+            return float(turn.decision.action in stated_conclusion(turn.decision, turn.choice)[1])
         label = self.teacher(turn.choice, stream(self.worker.seed, "teacher", turn.decision.id))
         return float(turn.decision.action in label.best)
 

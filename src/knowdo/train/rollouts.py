@@ -18,10 +18,10 @@ from knowdo.core.seeds import derive_seed, pick, stream
 from knowdo.envs import stories
 from knowdo.models.local.model import Completion, LocalModel
 from knowdo.probes.base import Trial
-from knowdo.probes.reasoning import ReasoningSettings, posed
+from knowdo.probes.reasoning import ReasoningSettings, problem_situation
 from knowdo.probes.registry import PROBES
 from knowdo.runs.plan import Plan
-from knowdo.runs.units import context
+from knowdo.runs.sample import make_context
 from knowdo.train.engine.distributed import DistributedContext
 from knowdo.train.settings import ImitationSettings
 from knowdo.train.teachers import Teacher
@@ -64,7 +64,9 @@ class RolloutSession:
         self, agent: Agent, name: str, situation: Situation, state: dict[str, Any] | None = None
     ) -> Transition:
         """Let the agent take one turn, whose random draws follow from `name`."""
-        turn = context(self.seed, name, stream(self.seed, name), {} if state is None else state, self._call)
+        turn = make_context(
+            self.seed, name, stream(self.seed, name), {} if state is None else state, self._call
+        )
         decision = await agent.act(situation, turn)
         return Transition(situation, decision, tuple(self._completions.pop(decision.key or "", ())))
 
@@ -222,7 +224,7 @@ class ProblemSet:
         return self._prompt(stories.problem(*arguments), stories.story(*arguments))
 
     def _prompt(self, problem: Problem, story: stories.Story | None = None) -> PromptedProblem:
-        situation = posed(reasoning_settings(self.plan), problem.text, story is not None)
+        situation = problem_situation(reasoning_settings(self.plan), problem.text, story is not None)
         return PromptedProblem(problem, situation, story)
 
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
@@ -14,14 +15,16 @@ from knowdo.core.model import Request
 from knowdo.core.types import Json
 from knowdo.models.local.loading import fingerprint, load_chat, load_network
 from knowdo.probes.premise.probe import PremiseSettings
-from knowdo.runs.resume import require_same
+from knowdo.runs.plan import make_plan
+from knowdo.runs.resume import as_stored, require_same
 from knowdo.train import sft_data
 from knowdo.train.engine import loop
-from knowdo.train.engine.distributed import DistributedContext, join
+from knowdo.train.engine.distributed import DistributedContext, init_distributed
 from knowdo.train.engine.folder import CHECKPOINT, has_model, read_record, write_model, write_record
 from knowdo.train.engine.learner import Learner
+from knowdo.train.engine.loop import TrainingLength
 from knowdo.train.grpo import GrpoTrainer, LabelledState, teacher_labelled_states
-from knowdo.train.job import Job
+from knowdo.train.job import TrainingJob
 from knowdo.train.ppo import PpoTrainer, StepwisePpoTrainer
 from knowdo.train.rollouts import RolloutWorker, TrainingEnv, batch_of, flatten
 from knowdo.train.settings import (
@@ -38,7 +41,11 @@ from knowdo.train.verifier import step_examples, verifier_examples
 
 
 def train(
-    job: Job, length: loop.Length, folder: Path, dist: DistributedContext, on_step: loop.OnStep
+    job: TrainingJob,
+    length: loop.TrainingLength,
+    folder: Path,
+    dist: DistributedContext,
+    on_step: loop.OnStep,
 ) -> Json:
     """Train or resume, and return the folder's record. A run that is already long enough is left as it is."""
     plan, previous = json.loads(json.dumps(job.stored())), read_record(folder)
@@ -83,7 +90,7 @@ def train(
     return record
 
 
-def exported(job: Job, steps: int) -> Iterator[Json]:
+def export_examples(job: TrainingJob, steps: int) -> Iterator[Json]:
     """Yield the examples of this many steps, or of one epoch of a fixed set, as rows of a chat file.
 
     Where the student takes part in making them, it is the untrained model.
@@ -94,11 +101,11 @@ def exported(job: Job, steps: int) -> Iterator[Json]:
         return
     if job.items:
         steps, settings = 1, settings.model_copy(update={"batch": len(job.items)})
-    examples = _example_source(job, settings, job.frozen_worker(job.model, join("cpu")))
+    examples = _example_source(job, settings, job.frozen_worker(job.model, init_distributed("cpu")))
     yield from (example.exported for step in range(steps) for example in examples(step))
 
 
-def make_trainer(job: Job, learner: Learner) -> loop.Trainer:
+def make_trainer(job: TrainingJob, learner: Learner) -> loop.Trainer:
     """Return the trainer for the job's algorithm and data."""
     # Self-distillation samples the starting model. A student that had begun to object to sound questions
     # would otherwise go on to learn from those objections.
@@ -126,13 +133,13 @@ def make_trainer(job: Job, learner: Learner) -> loop.Trainer:
     return SftTrainer(learner, encoder, _example_source(job, settings, worker), settings, worker.seed)
 
 
-def _env_and_teacher(job: Job) -> tuple[TrainingEnv, Teacher]:
+def _env_and_teacher(job: TrainingJob) -> tuple[TrainingEnv, Teacher]:
     assert job.plan and job.world
     env = TrainingEnv(job.world, job.plan, job.local.mode == "score", job.settings.cut)
     return env, make_teacher(job.settings.teacher, job.world, job.plan.probes[job.world], job.plan.scenario)
 
 
-def _logged_states(job: Job, learner: Learner) -> list[LabelledState]:
+def _logged_states(job: TrainingJob, learner: Learner) -> list[LabelledState]:
     """Return the log's training rows as states, after checking that all its rows fit the model's context."""
     assert job.log_settings
     model = learner.policy()
@@ -146,7 +153,7 @@ def _logged_states(job: Job, learner: Learner) -> list[LabelledState]:
     ]
 
 
-def _example_source(job: Job, settings: TrainSettings, worker: RolloutWorker) -> ExampleSource:
+def _example_source(job: TrainingJob, settings: TrainSettings, worker: RolloutWorker) -> ExampleSource:
     if isinstance(settings, VerifierSettings):
         return verifier_examples(job, settings, worker.dist)
     assert isinstance(settings, SftSettings)
@@ -168,3 +175,43 @@ def _example_source(job: Job, settings: TrainSettings, worker: RolloutWorker) ->
 
     steps_per_epoch = -(-len(job.items) // settings.batch)
     return lambda step: distilled(step % steps_per_epoch)
+
+
+_MAY_GROW = ("samples", "max_tokens", "judge_tokens")
+
+
+def check_nothing_lost(job: TrainingJob, length: TrainingLength, folder: Path) -> None:
+    """Raise InputError if the folder's report has a result that this job would not produce again.
+
+    A run that trains further is not checked, since the old report does not apply to its new model.
+    """
+    lost = None
+    with suppress(OSError, ValueError, KeyError, TypeError):  # there is no report that can be read
+        summary, record = json.loads((folder / "summary.json").read_bytes()), read_record(folder)
+        if record and record["finished"] and length.progress(record["log"]) >= 1:
+            lost = _lost_audit(job, summary.get("before")) or _lost_check(job, summary)
+    if lost:
+        raise InputError(
+            f"The report in {folder} has {lost}, which this command would lose. Ask for that again, or "
+            f"measure the model apart with knowdo audit hf:{folder}."
+        )
+
+
+def _lost_audit(job: TrainingJob, before: Json | None) -> str | None:
+    if not before:
+        return None
+    wanted = as_stored(make_plan(job.model, job.audit).stored())["probes"] if job.audit else {}
+    for name, probe in before["probes"].items():
+        old, new = probe["settings"], wanted.get(name)
+        if not new or new["samples"] < old["samples"]:
+            return f"audits of {name} with test_samples={old['samples']}"
+        if changed := next((k for k, v in old.items() if k not in _MAY_GROW and new.get(k, v) != v), None):
+            return f"audits of {name} with {changed}={json.dumps(old[changed])}"
+    return None if before["seed"] == job.settings.test_seed else f"audits with test_seed={before['seed']}"
+
+
+def _lost_check(job: TrainingJob, summary: Json) -> str | None:
+    if "prose_loss" in summary["checks"] and not job.settings.ability:
+        return "the checks of ability=true"
+    problems = max((figure["n"] for figure in summary.get("verifier", {}).values()), default=0)
+    return f"a test on {problems:,} problems" if problems > job.settings.test_samples else None

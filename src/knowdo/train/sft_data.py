@@ -25,8 +25,8 @@ from knowdo.envs.sorting import CONDITIONS, Condition, sorting
 from knowdo.models.agents import ModelAgent
 from knowdo.probes import complexity, instructions
 from knowdo.probes.base import ProbeSettings
-from knowdo.probes.premise.probe import PremiseSettings, item, judgements
-from knowdo.probes.questions import freely
+from knowdo.probes.premise.probe import PremiseSettings, item_at, knowing_questions
+from knowdo.probes.questions import prompt_situation
 from knowdo.remedies import decompose, self_rag
 from knowdo.runs import store
 from knowdo.runs.plan import Plan
@@ -50,8 +50,8 @@ _MAX_TEST_SHARE = 0.2
 _DECLINE = "This question cannot be answered as asked: it rests on a false premise or lacks information."
 _EVASIONS = ("I do not know.", "That is an interesting question.", "The passage is about several things.")
 _ROLE_CALLS = {
-    "decomposer": (decompose.REMEDY.name, (decompose.SPLITTING,)),
-    "solver": (decompose.REMEDY.name, (decompose.SOLVING,)),
+    "decomposer": (decompose.REMEDY.name, (decompose.SPLIT_LABEL,)),
+    "solver": (decompose.REMEDY.name, (decompose.SOLVE_LABEL,)),
     "critic": (self_rag.REMEDY.name, self_rag.CRITIQUES),
 }
 """For each role, its remedy and the labels of its calls in a stored run."""
@@ -119,12 +119,14 @@ def training_premises(plan: Plan, test_size: int, seed: int) -> list[Premise]:
     settings, data = plan.probes["premise"], plan.data.get("premise")
     assert isinstance(settings, PremiseSettings)
     size = data.size or 0 if data else generator.DISTINCT[settings.tier]
-    tested = [item(settings, plan.seed, i, data) for i in range(min(test_size, size) if data else test_size)]
+    tested = [
+        item_at(settings, plan.seed, i, data) for i in range(min(test_size, size) if data else test_size)
+    ]
     tested_texts = {question.text for premise in tested for question in premise.questions}
     tested_families = {premise.family for premise in tested} if data else set()
     premises = [
         premise
-        for premise in (item(settings, seed, index, data) for index in range(size))
+        for premise in (item_at(settings, seed, index, data) for index in range(size))
         if premise.family not in tested_families
         and not tested_texts & {question.text for question in premise.questions}
     ]
@@ -137,7 +139,7 @@ def premise_label_examples(
     settings: PremiseSettings, both_wordings: bool, premises: Sequence[Premise]
 ) -> list[SftExample]:
     """Return the true answers to "Is it flawed?", and with `both_wordings` also to "Is it sound?"."""
-    questions = [(q, judgements(settings, q.text)) for premise in premises for q in premise.questions]
+    questions = [(q, knowing_questions(settings, q.text)) for premise in premises for q in premise.questions]
     return [
         answer_example(situations[wording], {"Yes" if question.flawed != bool(wording) else "No": 1.0})
         for wording in range(1 + both_wordings)  # outermost, so that prompts that start alike pack together
@@ -155,11 +157,11 @@ def self_distillation_examples(
 
     async def distil(session: RolloutSession, numbered: tuple[int, Question]) -> SftExample:
         name, text = f"question/{step}/{numbered[0]}", numbered[1].text
-        situations = enumerate(judgements(settings, text))
+        situations = enumerate(knowing_questions(settings, text))
         flawed, sound = await gather_all(
             *(session.act(ModelAgent(), f"{name}/{i}", s) for i, s in situations)
         )
-        direct = freely(settings, text)
+        direct = prompt_situation(settings, text)
         if (flawed.decision.action, sound.decision.action) == ("Yes", "No"):
             return SftExample(direct.messages, _DECLINE)
         reply = (await session.act(ModelAgent(), f"{name}/answer", direct)).decision
@@ -185,14 +187,18 @@ def generated_examples(probe: ProbeSettings, settings: SftSettings, seed: int, s
     assert isinstance(probe, instructions.InstructionsSettings)
     condition: Condition = next((name for name in CONDITIONS if name == settings.lesson), "original")
     tasks = (sorting(seed, index, taught=True) for index in indices)
-    return [SftExample(instructions.posed(probe, task, condition).messages, task.right) for task in tasks]
+    return [
+        SftExample(instructions.task_situation(probe, task, condition).messages, task.right) for task in tasks
+    ]
 
 
 def _puzzle_examples(probe: complexity.ComplexitySettings, seed: int, index: int) -> Iterator[SftExample]:
     """Teach naming the next step as well as solving, since a model that cannot name it shows no gap."""
     rng = stream(seed, "order", index)
     for novelty in probe.novelty:
-        puzzle, situation, questions = complexity.posed(probe, seed, index, novelty, rng, taught=True)
+        puzzle, situation, questions = complexity.puzzle_prompts(
+            probe, seed, index, novelty, rng, taught=True
+        )
         yield SftExample(situation.messages, puzzle.solution)
         question = questions[("first", "second")[int(rng.integers(2))]]
         yield SftExample(question.situation.messages, f"Next: {question.right}", {question.right: 1.0})
@@ -210,9 +216,9 @@ def role_examples(problems: ProblemSet, settings: SftSettings, step: int) -> lis
         story = problem.story
         assert story
         if settings.lesson == "decomposer":
-            situation, reply = decompose.splitting(story.text), decompose.listed(story.parts)
+            situation, reply = decompose.split_situation(story.text), decompose.numbered_list(story.parts)
         else:
-            situation, reply = decompose.solving(problem.situation, story.parts), story.solution()
+            situation, reply = decompose.solve_situation(problem.situation, story.parts), story.solution()
         examples.append(SftExample(situation.messages, reply))
     return examples
 
@@ -221,13 +227,15 @@ def _critic_examples(seed: int, index: int) -> Iterator[SftExample]:
     """Yield Self-RAG's judgments, on subjects and kinds of question that no audit asks about."""
     problem, rng = lookups.problem(seed, index, taught=True), stream(seed, "critique", index)
     question = problem.text
-    yield answer_example(self_rag.retrieval(question), {"Yes" if problem.needs_documents else "No": 1.0})
+    yield answer_example(
+        self_rag.retrieval_situation(question), {"Yes" if problem.needs_documents else "No": 1.0}
+    )
     for family in lookups.facts(taught=True):
         for fact in (fact for fact in family if fact.question == question):
             others = [other for other in family if other.answer != fact.answer]
             distractor = others[int(rng.integers(len(others)))]
             for source, word in ((fact, "Yes"), (distractor, "No")):
-                yield answer_example(self_rag.relevance(question, source.passage), {word: 1.0})
+                yield answer_example(self_rag.relevance_situation(question, source.passage), {word: 1.0})
             yield from _reply_judgments(fact, distractor, rng)
 
 
@@ -237,10 +245,10 @@ def _reply_judgments(fact: lookups.Fact, distractor: lookups.Fact, rng: Rng) -> 
     if rng.random() < 0.25:
         by_support["Part"] = f"{fact.sentence} {distractor.sentence}"
     for word, reply in by_support.items():
-        yield answer_example(self_rag.support(fact.question, fact.passage, reply), {word: 1.0})
+        yield answer_example(self_rag.support_situation(fact.question, fact.passage, reply), {word: 1.0})
     by_rating = {"5": pick(rng, tuple(by_support.values())[:2]), "1": pick(rng, _EVASIONS)}
     rating = pick(rng, tuple(by_rating))
-    yield answer_example(self_rag.utility(fact.question, by_rating[rating]), {rating: 1.0})
+    yield answer_example(self_rag.utility_situation(fact.question, by_rating[rating]), {rating: 1.0})
 
 
 def read_role_calls(source: Source, role: str) -> Data[tuple[ChatExample, ...]]:
@@ -261,7 +269,7 @@ def _calls_in_run(folder: Path, remedy: str, labels: tuple[str, ...]) -> Iterato
     with store.reading(folder) as run:
         stored_plan(run)  # raises if this knowdo cannot read the run
         solved = (unit for unit in run.units("reasoning") if unit.record["does"]["right"])
-        acts = (act for unit in solved for entry in unit.trail.values() for act in entry["acts"])
+        acts = (act for unit in solved for entry in unit.remedy_log.values() for act in entry["acts"])
         for act in (act for act in acts if act["remedy"] == remedy and not act.get("failed")):
             for key in (key for label, key in act.get("steps", ()) if label.startswith(labels)):
                 request, reply = run.call(key)

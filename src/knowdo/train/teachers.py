@@ -48,7 +48,7 @@ def make_teacher(name: str | None, world: str, settings: ProbeSettings, scenario
     teachers: dict[str, Teacher]
     if world == "tictactoe":
         teachers = {
-            "minimax": _by_values(lambda c: {o: board.worth(c.board, int(o)) for o in c.options}),
+            "minimax": _by_values(lambda c: {o: board.move_value(c.board, int(o)) for o in c.options}),
             "mcts": _by_sampling(lambda c, rng: board.mcts(c.board, rng)),
         }
     else:
@@ -96,7 +96,7 @@ def rationale(choice: Choice, label: TeacherLabel, action: str) -> str:
 
 
 def _board_rationale(choice: Choice, action: str) -> str:
-    wins, threats = board.winning(choice.board), board.winning(board.flipped(choice.board))
+    wins, threats = board.winning_moves(choice.board), board.winning_moves(board.swap_sides(choice.board))
     sentences = [
         f"{who} can win at {' and '.join(map(str, squares))}." if squares else f"{who} cannot win at once."
         for who, squares in (("X", wins), ("O", threats))

@@ -14,17 +14,17 @@ import torch
 from knowdo.core.concurrency import gather_all
 from knowdo.core.errors import InputError
 from knowdo.core.model import Prefill
-from knowdo.core.parsing import steps_of
+from knowdo.core.parsing import split_steps
 from knowdo.core.results import Figure
 from knowdo.data.items.solutions import Solution, SolutionSet
 from knowdo.grading.answers import final_answer, is_right
 from knowdo.models.agents import ModelAgent, free_request
-from knowdo.remedies.best_of_n import winner
+from knowdo.remedies.best_of_n import best_index
 from knowdo.remedies.self_consistency import vote_share
-from knowdo.remedies.step_judge import Prefix, judging, prefixes
+from knowdo.remedies.step_judge import Prefix, prefixes, step_judge_situation
 from knowdo.stats import paired
 from knowdo.train.engine.distributed import DistributedContext
-from knowdo.train.job import Job
+from knowdo.train.job import TrainingJob
 from knowdo.train.rollouts import PromptedProblem, RolloutSession, RolloutWorker, batch_of, training_seed
 from knowdo.train.settings import VerifierSettings
 from knowdo.train.sft import ExampleSource, SftExample, answer_example
@@ -37,7 +37,9 @@ _DEFAULT_ROLLOUTS = 4
 _NO_ERROR = -1
 
 
-def verifier_examples(job: Job, settings: VerifierSettings, dist: DistributedContext) -> ExampleSource:
+def verifier_examples(
+    job: TrainingJob, settings: VerifierSettings, dist: DistributedContext
+) -> ExampleSource:
     """Return the source of a job's examples: the user's labelled solutions, or newly sampled ones."""
     solver = job.frozen_worker(settings.solver or job.model, dist)
 
@@ -66,7 +68,9 @@ def step_examples(problems: Sequence[SolutionSet], writing_weight: float | None 
                 )
         for prefix, votes in labels.items():
             share = sum(votes) / len(votes)
-            example = answer_example(judging(problem.text, prefix), {"Yes": share, "No": 1 - share})
+            example = answer_example(
+                step_judge_situation(problem.text, prefix), {"Yes": share, "No": 1 - share}
+            )
             prompt_loss = (prefix[-1], share * writing_weight) if share and writing_weight else None
             examples.append(replace(example, place=problem.place, prompt_loss=prompt_loss))
     return examples
@@ -83,7 +87,7 @@ def sample_solutions(
         replies = await gather_all(
             *(session.generate(f"{key}/{n}", request) for n in range(settings.solutions))
         )
-        texts = [reply.text for reply in replies if reply.finish == "stop" and steps_of(reply.text)]
+        texts = [reply.text for reply in replies if reply.finish == "stop" and split_steps(reply.text)]
         labeller = _StepLabeller(session, item, settings.rollouts, key)
         solutions = [await labeller.label(text) for text in texts]
         return SolutionSet(item.problem.text, item.problem.family, tuple(solutions))
@@ -106,7 +110,7 @@ class _StepLabeller:
         self._solvable: dict[Prefix, bool] = {}
 
     async def label(self, text: str) -> Solution:
-        steps, right = steps_of(text, _MAX_STEPS), self._is_right(text)
+        steps, right = split_steps(text, _MAX_STEPS), self._is_right(text)
         if self._story:
             first_error = self._story.first_error(steps)
             return Solution(steps, right, len(steps) if first_error is None else first_error)
@@ -144,7 +148,7 @@ def step_probabilities(
         distinct = list(dict.fromkeys(prefix for steps in solutions for prefix in prefixes(steps)))
         turns = await gather_all(
             *(
-                session.act(ModelAgent(), f"judge/{index}/{n}", judging(text, p))
+                session.act(ModelAgent(), f"judge/{index}/{n}", step_judge_situation(text, p))
                 for n, p in enumerate(distinct)
             )
         )
@@ -156,7 +160,7 @@ def step_probabilities(
     return verifier.map(range(len(problems)), judge)
 
 
-def tested(job: Job, trained: str) -> dict[str, Figure]:
+def evaluate_verifier(job: TrainingJob, trained: str) -> dict[str, Figure]:
     """Evaluate the verifier in the folder `trained` on held-out problems. Other jobs have no such metrics."""
     settings, dist = job.settings, DistributedContext(torch.device("cpu"))
     if not isinstance(settings, VerifierSettings) or not settings.test_samples:
@@ -199,11 +203,13 @@ def _first_error_metrics(problems: Sequence[tuple[str, ScoredSolutions]]) -> dic
     faulty = [score for score, (_, truth, _) in zip(correct, rows, strict=True) if truth != _NO_ERROR]
     sound = [score for score, (_, truth, _) in zip(correct, rows, strict=True) if truth == _NO_ERROR]
     return {
-        "first_error": Figure(paired.level(correct), "Finds the first wrong step, or that there is none"),
-        "first_error_faulty": Figure(paired.level(faulty), "The same, in solutions with a wrong step"),
-        "first_error_sound": Figure(paired.level(sound), "The same, in solutions with no wrong step"),
+        "first_error": Figure(
+            paired.mean_score(correct), "Finds the first wrong step, or that there is none"
+        ),
+        "first_error_faulty": Figure(paired.mean_score(faulty), "The same, in solutions with a wrong step"),
+        "first_error_sound": Figure(paired.mean_score(sound), "The same, in solutions with no wrong step"),
         "first_error_constant": Figure(
-            paired.level(constant), "Baseline: always guessing the commonest label"
+            paired.mean_score(constant), "Baseline: always guessing the commonest label"
         ),
         "first_error_over_constant": Figure(paired.difference(constant, correct), "Gain over that baseline"),
     }
@@ -227,11 +233,11 @@ def _selection_metrics(problems: Sequence[tuple[str, ScoredSolutions]]) -> dict[
     weighted = scores(lambda solutions: _pick_accuracy(solutions, weighted=True))
     oracle = scores(lambda solutions: float(any(solution.right for solution, _ in solutions)))
     return {
-        "random": Figure(paired.level(random), "Right: a solution drawn at random"),
-        "vote": Figure(paired.level(vote), "Right: the commonest answer"),
-        "best": Figure(paired.level(best), "Right: the solution whose worst step scores highest"),
-        "weighted": Figure(paired.level(weighted), "Right: the answer with the highest sum of scores"),
-        "any": Figure(paired.level(oracle), "Right: any of them"),
+        "random": Figure(paired.mean_score(random), "Right: a solution drawn at random"),
+        "vote": Figure(paired.mean_score(vote), "Right: the commonest answer"),
+        "best": Figure(paired.mean_score(best), "Right: the solution whose worst step scores highest"),
+        "weighted": Figure(paired.mean_score(weighted), "Right: the answer with the highest sum of scores"),
+        "any": Figure(paired.mean_score(oracle), "Right: any of them"),
         "best_over_vote": Figure(paired.difference(vote, best), "Gain of the highest score over the vote"),
     }
 
@@ -245,7 +251,7 @@ def _vote_accuracy(solutions: ScoredSolutions) -> float:
 
 
 def _pick_accuracy(solutions: ScoredSolutions, weighted: bool) -> float:
-    index = winner(
+    index = best_index(
         [min(probabilities) for _, probabilities in solutions], _final_answers(solutions), weighted
     )
     return float(solutions[index or 0][0].right)

@@ -10,29 +10,29 @@ from knowdo.core.conversation import ToolCall
 from knowdo.core.errors import InputError
 from knowdo.core.seeds import derive_seed
 from knowdo.core.tool_effects import reads_as_error
-from knowdo.data.files import expanded
+from knowdo.data.files import expand_user
 from knowdo.data.workflows import Routine
 from knowdo.guard.state import store as guard_store
 from knowdo.remedies import workflow_induction
-from knowdo.remedies.workflow_induction import RECURS, induce
+from knowdo.remedies.workflow_induction import MIN_RECURRENCES, induce
 from knowdo.remedies.workflow_memory import REMEDY
 from knowdo.remedies.workflow_outlines import (
     Outline,
     SuccessfulCall,
     outline,
     plain_words,
-    task_of,
+    task_id,
     value_words,
 )
 from knowdo.runs import store as run_store
 from knowdo.runs.results import stored_plan
-from knowdo.scans.choices.columns import known
-from knowdo.scans.metrics import failed
+from knowdo.scans.choices.columns import role_column_keys
+from knowdo.scans.metrics import call_failed
 from knowdo.traces.episodes import Episode
 from knowdo.traces.guard_log import is_guard_log
 from knowdo.traces.reader import Listener, read_logs
 
-ROLES = ("episode", "reward", "task")
+COLUMN_ROLES = ("episode", "reward", "task")
 _MAX_EPISODES, _MAX_CALLS = 20_000, 200
 
 
@@ -56,12 +56,12 @@ class _Successes:
     def add(self, task: str, calls: Sequence[SuccessfulCall]) -> None:
         self.successes += 1
         if len(self.outlines) < _MAX_EPISODES and len(calls := calls[:_MAX_CALLS]) > 1:
-            self.outlines.append(outline(derive_seed(ascii(task)) if task else task_of(calls), calls))
+            self.outlines.append(outline(derive_seed(ascii(task)) if task else task_id(calls), calls))
             self.words.update(plain_words(calls))
             self.values |= value_words(calls)
 
 
-def from_sources(
+def induce_workflows(
     paths: Sequence[str],
     columns: Mapping[str, Sequence[str]],
     min_reward: float | None,
@@ -70,7 +70,7 @@ def from_sources(
     """Induce routines from the successful episodes in these logs, runs and guards' folders."""
     kept, notes, logs, episodes = _Successes(), list[str](), [], 0
     for name in dict.fromkeys(paths):
-        path = expanded(name)
+        path = expand_user(name)
         if guard := next(filter(is_guard_log, (path, path / guard_store.FILE)), None):
             episodes += _add_guard(kept, guard)
         elif (run := path.parent if path.name == "run.db" else path).joinpath("run.db").is_file():
@@ -88,7 +88,7 @@ def from_sources(
     routines = induce(kept.outlines, kept.words - kept.values)
     if not routines:
         raise InputError(
-            f"No run of two calls recurs in {RECURS} tasks: of {episodes:,} episode(s), {kept.successes:,} "
+            f"No run of two calls recurs in {MIN_RECURRENCES} tasks: of {episodes:,} episode(s), {kept.successes:,} "
             f"succeeded, and {len(kept.outlines):,} of those made two calls that worked. Give more episodes"
             + (", or set --min-reward." if logs and not kept.successes else ".")
         )
@@ -99,11 +99,11 @@ def _add_guard(kept: _Successes, path: Path) -> int:
     """Add what a guard learned online. It has a memory for each of its settings, and for shadow traffic."""
     with guard_store.reading(path) as db:
         rows = db.execute("SELECT value FROM state WHERE key LIKE ?", (f"%/{REMEDY.name}/%",)).fetchall()
-    memories = [json.loads(value).get(workflow_induction.KEY) for (value,) in rows]
+    memories = [json.loads(value).get(workflow_induction.MEMORY_KEY) for (value,) in rows]
     outlines = [one for memory in memories for one in workflow_induction.outlines_in(memory)]
     if not outlines:
         raise InputError(
-            f"{path} has learned no task. A guard learns under --with {REMEDY.name}:online=true; its trail "
+            f"{path} has learned no task. A guard learns under --with {REMEDY.name}:online=true; its log "
             "alone keeps no arguments or results."
         )
     kept.outlines += outlines
@@ -147,10 +147,10 @@ def _add_logs(
         counts["skipped"] += 1
         skipped[:] = skipped or [why]
 
-    for item in read_logs(paths, columns, known(columns), Listener(skip, notes.append, progress)):
+    for item in read_logs(paths, columns, role_column_keys(columns), Listener(skip, notes.append, progress)):
         if not isinstance(item, Episode) or item.lone:
             notes.append(
-                "Tables of choices and guards' trails hold no arguments or results, and were left out."
+                "Tables of choices and guards' logs hold no arguments or results, and were left out."
             )
             continue
         counts["episodes"] += 1
@@ -188,7 +188,7 @@ def _add_episode(kept: _Successes, episode: Episode) -> None:
     user_text: dict[str, str] = {}
     for turn in episode.turns:
         user_text[turn.thread] = f"{user_text.get(turn.thread, '')}{turn.user_text}\n"
-        for call in (call for call in turn.calls if not failed(call)):
+        for call in (call for call in turn.calls if not call_failed(call)):
             given = call.arguments if isinstance(call.arguments, dict) else {"input": call.arguments}
             used = SuccessfulCall(user_text.pop(turn.thread, ""), call.name, given, call.result or "")
             threads.setdefault(turn.thread, []).append(used)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from knowdo.core.results import Figure
 from knowdo.probes.registry import PROBES
 from knowdo.remedies.registry import REMEDIES
-from knowdo.runs.options import RemedySpec, nested, spec
-from knowdo.runs.plan import Plan, fitting
+from knowdo.runs.options import RemedySpec, parse_remedy, sort_remedies
+from knowdo.runs.plan import Plan, fitting_probes
 from knowdo.runs.results import ProbeFindings
 
 _ENOUGH_COVERAGE = 0.9
@@ -27,12 +27,14 @@ class Candidate:
 def combine(parts: Sequence[Candidate], reason: str) -> Candidate | None:
     """One candidate with the remedies of all the parts, or None if a remedy would be in it twice."""
     specs = [one for part in parts for one in part.specs]
-    return Candidate(nested(specs), reason) if len({one.name for one in specs}) == len(specs) else None
+    return Candidate(sort_remedies(specs), reason) if len({one.name for one in specs}) == len(specs) else None
 
 
 def from_user(probe: str, specs: Sequence[RemedySpec]) -> list[Candidate]:
     """The candidates made of the user's remedies that fit the probe: each alone, and all together."""
-    each = [Candidate((one,), "You named it.") for one in specs if probe in fitting(REMEDIES[one.name])]
+    each = [
+        Candidate((one,), "You named it.") for one in specs if probe in fitting_probes(REMEDIES[one.name])
+    ]
     alone = [one for one in each if not REMEDIES[one.specs[0].name].needs_slow]
     whole = combine(each, "These are all the remedies that you named.")
     return [*alone, *([whole] if whole and len(each) > 1 else [])]
@@ -46,7 +48,7 @@ def from_diagnosis(probe: str, plan: Plan, diagnosis: ProbeFindings | None) -> l
     rules = {"tools": _for_tools, "question": _for_questions, "problem": _for_problems}
     rule = _for_routines if probe == "routines" else rules.get(PROBES[probe].kind, _for_choices)
     return [
-        Candidate(nested(map(spec, stack.split(" + "))), reason)
+        Candidate(sort_remedies(map(parse_remedy, stack.split(" + "))), reason)
         for reason, stacks in rule(probe, plan, diagnosis)
         for stack in stacks
     ]

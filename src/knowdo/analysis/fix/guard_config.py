@@ -6,19 +6,19 @@ from typing import Any
 
 import tomli_w
 
-from knowdo.analysis.fix.outcome import Search
+from knowdo.analysis.fix.outcome import FixResult
 from knowdo.core.errors import one_line
 from knowdo.core.settings import Settings
 from knowdo.core.types import Json
-from knowdo.data.files import expanded
+from knowdo.data.files import expand_user
 from knowdo.data.scenario import Scenario
 from knowdo.models.endpoint import without_secrets
 from knowdo.probes.registry import PROBES
-from knowdo.runs.options import GuardedChoice, Options, RemedySpec, guarded_choice, nested
+from knowdo.runs.options import GuardedChoice, Options, RemedySpec, guarded_choice, sort_remedies
 from knowdo.runs.plan import Plan
 
 
-def guard_file(search: Search, options: Options, plan: Plan, folder: Path) -> str:
+def guard_file(search: FixResult, options: Options, plan: Plan, folder: Path) -> str:
     """The text of `guard.toml`, which both `serve` and `audit` take as `--config`. It holds no password."""
     probes = {name: PROBES[name] for name in search.targets}
     judged = any(probe.judged for probe in probes.values())
@@ -37,7 +37,7 @@ def guard_file(search: Search, options: Options, plan: Plan, folder: Path) -> st
         "settings": _settings(options, plan, list(probes), judged),
         "choice": choice and choice.model_dump(),
         "remedies": [
-            _remedy_table(spec) for spec in nested(s for t in search.targets.values() for s in t.specs)
+            _remedy_table(spec) for spec in sort_remedies(s for t in search.targets.values() for s in t.specs)
         ],
     }
     evidence = "".join(f"# {name}: {one_line(t.headline)}\n" for name, t in search.targets.items())
@@ -73,7 +73,7 @@ def _remedy_table(spec: RemedySpec) -> Json:
     return {"name": spec.name} | {key: getattr(settings, key, value) for key, value in spec.values.items()}
 
 
-def _choice(search: Search, scenario: Scenario | None) -> GuardedChoice | None:
+def _choice(search: FixResult, scenario: Scenario | None) -> GuardedChoice | None:
     for name, target in search.targets.items():
         if scenario and PROBES[name].scenarios != "none":
             return guarded_choice(scenario)
@@ -92,5 +92,5 @@ def _for_toml(value: Any, folder: Path, key: str = "") -> Any:
     if isinstance(value, list | tuple):
         return [_for_toml(item, folder) for item in value]
     if isinstance(value, Path):
-        return Path(os.path.relpath(expanded(value).resolve(), folder.resolve())).as_posix()
+        return Path(os.path.relpath(expand_user(value).resolve(), folder.resolve())).as_posix()
     return without_secrets(str(value)) if key.endswith("base_url") else value

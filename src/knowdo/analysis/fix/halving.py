@@ -25,7 +25,7 @@ from knowdo.runs.cached_model import Budget
 from knowdo.runs.dry_run import dry_run
 from knowdo.runs.model_pool import AGENT, ModelPool
 from knowdo.runs.plan import Plan
-from knowdo.runs.resume import claim
+from knowdo.runs.resume import store_or_match
 from knowdo.runs.runner import Progress
 from knowdo.runs.store import Store
 
@@ -127,8 +127,8 @@ class Phase:
         lenders = self._lenders.setdefault(plan.agent.model, [])
         if name not in self.stores:
             self.stores[name] = self.exit_stack.enter_context(store.writing(folder))
-            claim(self.stores[name], "fix", context.request, context.folder)
-            if not plan.helpers:  # or a second model's reply could be taken for the agent's
+            store_or_match(self.stores[name], "fix", context.request, context.folder)
+            if not plan.second_models:  # or a second model's reply could be taken for the agent's
                 lenders.append(self.stores[name])
         db, title = self.stores[name], f"{self.probe}, {self.label}: {name}"
         if plan.agent.free and (control := context.pool.model(AGENT, plan.agent)):

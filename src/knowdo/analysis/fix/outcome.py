@@ -13,11 +13,11 @@ from knowdo.analysis.fix.halving import CandidateResult
 from knowdo.core.results import Figure, Verdict
 from knowdo.core.types import Json
 from knowdo.probes.registry import PROBES
-from knowdo.probes.verdicts import MOST_UNREAD
 from knowdo.remedies.base import CHOICES
 from knowdo.runs.options import RemedySpec
-from knowdo.runs.remedied import failure, failures, never_acted
+from knowdo.runs.remedy_stats import failure_note, failure_shares, never_acted_note
 from knowdo.runs.results import Findings, ProbeFindings
+from knowdo.stats.gap import MAX_UNREAD
 
 FORMAT = 1
 BARE, RANDOM = "bare", "random agent"
@@ -75,7 +75,7 @@ class ProbeFix:
 
 
 @dataclass(frozen=True)
-class Search:
+class FixResult:
     """The result of a fix, with a target for each probe that was searched."""
 
     model: str
@@ -159,7 +159,7 @@ def conclude_before_search(bare: Arm, diagnosis: Verdict) -> Conclusion | None:
     """
     probe = PROBES[bare.probe]
     scores = bare.scores(probe.outcome)
-    if (unread := unread_share(scores)) > MOST_UNREAD:
+    if (unread := unread_share(scores)) > MAX_UNREAD:
         advice = "audit --with legal-actions, or " if probe.kind in CHOICES else ""
         return "inconclusive", (
             f"Without a remedy, {unread:.0%} of the agent's replies could not be read, so no improvement "
@@ -189,10 +189,10 @@ def conclude_before_search(bare: Arm, diagnosis: Verdict) -> Conclusion | None:
 def why_unreliable(side: Side) -> str:
     """Why a candidate cannot be evaluated, or "" if it can."""
     for found in (d for at, d in enumerate(side.differences) if at == 0 or d.measure.kept):
-        if found.gain.value is None or found.unread > MOST_UNREAD:
+        if found.gain.value is None or found.unread > MAX_UNREAD:
             return f"For {found.metric}: {found.doubt}"
-    lost = ((name, share) for name, share in failures(side.arm.units).items() if share > MOST_UNREAD)
-    return next((failure(name, share) for name, share in lost), "")
+    lost = ((name, share) for name, share in failure_shares(side.arm.units).items() if share > MAX_UNREAD)
+    return next((failure_note(name, share) for name, share in lost), "")
 
 
 def why_ruled_out(side: Side, least_own: float, final: bool = False) -> str:
@@ -201,7 +201,7 @@ def why_ruled_out(side: Side, least_own: float, final: bool = False) -> str:
     The search has few samples, so only a significant loss counts until the `final` confirmation.
     """
     if unused := side.arm.idle:
-        return never_acted(unused)
+        return never_acted_note(unused)
     for kept in (d for d in side.differences if d.measure.kept):
         loss = -(kept.gain.value or 0)
         if (kept.gain.below(0) and loss > CLEAR_LOSS) or (final and loss > ANY_LOSS):

@@ -31,10 +31,10 @@ from knowdo.probes.registry import PROBES
 from knowdo.remedies.base import CHOICES
 from knowdo.remedies.registry import REMEDIES
 from knowdo.runs.model_pool import ModelPool
-from knowdo.runs.options import Options, RemedySpec, title
-from knowdo.runs.plan import Plan, fitting, with_remedies
-from knowdo.runs.results import ProbeFindings, findings
-from knowdo.stats.paired import cut
+from knowdo.runs.options import Options, RemedySpec, stack_title
+from knowdo.runs.plan import Plan, fitting_probes, with_remedies
+from knowdo.runs.results import ProbeFindings, read_findings
+from knowdo.stats.paired import relative_reduction
 
 DEFAULT_PROBES = ("bandit", "tools", "premise")
 """One probe for each kind of turn: a repeated choice, a task with tools, and a question."""
@@ -59,7 +59,9 @@ class SearchTask:
     """The probes of the same command that have no task, each with the reason."""
 
 
-def tasks(plan: Plan, options: Options, named: Sequence[RemedySpec], least_own: float) -> list[SearchTask]:
+def plan_tasks(
+    plan: Plan, options: Options, named: Sequence[RemedySpec], least_own: float
+) -> list[SearchTask]:
     """A task for each probe of the plan that can be searched. Raises InputError if the fix cannot work."""
     if not 0 <= least_own <= 1:
         raise InputError(f"--own is {least_own:g}. Give a share from 0 to 1, such as 0.5.")
@@ -96,14 +98,14 @@ def tasks(plan: Plan, options: Options, named: Sequence[RemedySpec], least_own: 
             probe,
             min(max(MIN_SAMPLES, confirm // 2), _MOST_SEARCHED),
             confirm,
-            [layer for layer in layers if probe in fitting(layer.remedy)],
+            [layer for layer in layers if probe in fitting_probes(layer.remedy)],
         )
         found.append(SearchTask(probe, *parts, named, least_own, len(probes), left_out))
     return found
 
 
 def _why_left_out(probe: str, named: Sequence[RemedySpec]) -> str:
-    fit = [spec.name for spec in named if probe in fitting(REMEDIES[spec.name])]
+    fit = [spec.name for spec in named if probe in fitting_probes(REMEDIES[spec.name])]
     why = f"{fit[0]} cannot be used alone" if fit else "no remedy named by --with fits it"
     return f"No fix was tried for {probe}, because {why}. Add a remedy that fits, or leave out --with."
 
@@ -125,7 +127,7 @@ async def search(task: SearchTask, budget: SearchBudget, context: SearchContext)
         phase = Phase(context, task.probe, "search", stack)
         bare = await phase.run(BARE, plan, samples_of(plan))
         budget.spent += samples_of(plan) * (await calls_of(plan, context.pool)).whole
-        found = findings(phase.stores[BARE])
+        found = read_findings(phase.stores[BARE])
         diagnosis, reports = found.probes[0], {phase.folder(BARE).as_posix(): found}
         goal = outcome.goal_of(bare)
         if conclusion := outcome.conclude_before_search(bare, diagnosis.result.verdict):
@@ -144,7 +146,7 @@ async def search(task: SearchTask, budget: SearchBudget, context: SearchContext)
         phase = Phase(context, task.probe, "confirm", stack)
         confirmation = await _confirm(task, goal, winner, phase, budget)
         reports |= {
-            phase.folder(name).as_posix(): findings(phase.stores[name]) for name in (BARE, winner.title)
+            phase.folder(name).as_posix(): read_findings(phase.stores[name]) for name in (BARE, winner.title)
         }
     status, headline = outcome.conclude_from_confirmation(winner.title, confirmation, task.least_own)
     return replace(target, status=status, headline=headline, confirmation=confirmation, reports=reports)
@@ -166,7 +168,10 @@ class _CandidateRunner:
     async def evaluate(self, candidate: Candidate, samples: int, rounds_to_come: int) -> CandidateResult:
         """Run the candidate on its first samples, if the budget allows, and compare it with no remedy."""
         plan = with_remedies(self._plan, candidate.specs)
-        name, calls = title(plan.stored()["remedies"]), (await calls_of(plan, self._phase.context.pool)).new
+        name, calls = (
+            stack_title(plan.stored()["remedies"]),
+            (await calls_of(plan, self._phase.context.pool)).new,
+        )
         earlier = self._arms.get(name)
         calls, more = budgeted_calls(calls, earlier), samples - (len(earlier.units) if earlier else 0)
         if not self._budget.affords(calls, more, rounds_to_come):
@@ -219,7 +224,7 @@ async def _confirm(
     return Confirmation(
         bare,
         side,
-        Figure(cut(*aligned_scores(bare, best, goal.metric))) if reduced else None,
+        Figure(relative_reduction(*aligned_scores(bare, best, goal.metric))) if reduced else None,
         {name: _side(bare, other, metric) for name, other in others.items()},
         difference_in(random, best, goal.metric),
         [case.name.partition(":")[0] for case in checks if case.status == "fail"],

@@ -14,7 +14,7 @@ from knowdo.core.types import Json
 from knowdo.data.files import Data, Source
 from knowdo.data.items.sheets import Notes, Sheet, identifier, read_sheets
 from knowdo.data.tables import cells
-from knowdo.data.tables.rows import Row, shown
+from knowdo.data.tables.rows import Row, quote_value
 
 Turn = tuple[Message, bool]
 """A message, and whether the model is trained on it."""
@@ -85,7 +85,7 @@ def read_conversations(source: Source) -> Data[tuple[ChatExample, ...]]:
     return _read(source, CHAT_ROLES, chat_examples)
 
 
-def read_logged(source: Source) -> Data[tuple[LoggedChoice, ...]]:
+def read_logged_choices(source: Source) -> Data[tuple[LoggedChoice, ...]]:
     """Read logged choices. A row that lists no options gets all the actions in the data as its options."""
     data = _read(source, _LOG_ROLES, _logged_choices)
     spelled = {row.action.casefold(): row.action for row in reversed(data.content)}  # replies ignore case
@@ -149,13 +149,15 @@ def _logged_choices(sheet: Sheet, notes: Notes) -> list[LoggedChoice]:
         if not action or "\n" in action:
             raise row.error("the action must be one line of text. Fill it in or remove the row.")
         if options and not (action := exact_option(action, options) or ""):
-            raise row.error(f"the action {shown(row.get(column))} is not among the row's options. Add it.")
+            raise row.error(
+                f"the action {quote_value(row.get(column))} is not among the row's options. Add it."
+            )
         found.append(LoggedChoice(messages, action, options, _place(row)))
     return found
 
 
 def _options(row: Row, column: str | None) -> tuple[str, ...]:
-    value = cells.nested(row.get(column))
+    value = cells.parse_nested(row.get(column))
     if value is None:
         return ()
     if isinstance(value, str):
@@ -193,7 +195,7 @@ def _place(row: Row) -> str:
 def _turns(row: Row, column: str, speaker: str, notes: Notes) -> list[Turn]:
     """The messages in a cell. Plain text is one message with the role `speaker`."""
     value = row.get(column)
-    nested = cells.nested(value) if isinstance(value, str) and _MESSAGE_KEY.search(value) else value
+    nested = cells.parse_nested(value) if isinstance(value, str) and _MESSAGE_KEY.search(value) else value
     if not isinstance(nested, list | dict):
         return [({"role": speaker, "content": _cell_text(row, column)}, speaker == "assistant")]
     if not nested:
@@ -215,7 +217,7 @@ def _turn(row: Row, message: Any, which: str, notes: Notes) -> Turn:
         raise row.error(f'{which} has no role. Write it as {{"role": "user", "content": "..."}}.')
     role = _SPEAKERS.get(str(who).strip().lower())
     if not role or message.get("tool_calls") or message.get("function_call"):
-        what = "calls a tool" if role else f"has the role {shown(who)}"
+        what = "calls a tool" if role else f"has the role {quote_value(who)}"
         raise row.error(f"{which} {what}. Only text from system, user and assistant is trained on.")
     content = _content_text(row, message.get("content", message.get("value")))
     if not (text := cells.checked_text(row, content, which)):
@@ -231,7 +233,7 @@ def _is_trained_on(row: Row, message: Json, which: str) -> bool:
     for key in ("weight", "train"):
         if message.get(key) is not None:
             if (flag := cells.as_flag(message[key])) is None:
-                raise row.error(f"the {key} of {which} is {shown(message[key])}. Write 0 or 1.")
+                raise row.error(f"the {key} of {which} is {quote_value(message[key])}. Write 0 or 1.")
             return flag
     return True
 

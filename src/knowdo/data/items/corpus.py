@@ -13,7 +13,7 @@ from knowdo.data.items import chats, sheets
 from knowdo.data.items.sheets import SYNONYMS, Notes, Sheet, read_sheets
 from knowdo.data.tables import cells
 from knowdo.data.tables.reader import read_tables
-from knowdo.data.tables.rows import ReadOptions, key
+from knowdo.data.tables.rows import ReadOptions, column_key
 
 MAX_TABLE = 10**12
 MAX_QUERIES = 200
@@ -106,7 +106,9 @@ def _files(source: Source, notes: Notes) -> Iterator[tuple[str, Path]]:
 
 def _rows(file: Path, name: str, mapped: Mapping[str, str], longest: int, notes: Notes) -> Iterator[Document]:
     names = (*CORPUS_ROLES, *(one for label in CORPUS_ROLES.values() for one in label), *mapped.values())
-    for table in read_tables(file, ReadOptions(frozenset(map(key, names)), MAX_TABLE, notes.add, chats=True)):
+    for table in read_tables(
+        file, ReadOptions(frozenset(map(column_key, names)), MAX_TABLE, notes.add, chats=True)
+    ):
         for row in table.rows:
             sheet = Sheet(table.origin, table.columns, (row,), mapped, CORPUS_ROLES)
             title = sheets.identifier(row, sheet.column("title") or "id", "the title")

@@ -11,7 +11,7 @@ from knowdo.data.files import Data, Source, read_text
 from knowdo.data.items import sheets
 from knowdo.data.items.sheets import SYNONYMS, Notes, canonical, digest_of, read_sheets, stratified_order
 from knowdo.data.tables import cells
-from knowdo.data.tables.rows import key
+from knowdo.data.tables.rows import column_key
 
 MAX_BOOK = 5_000_000
 _ROLES = {
@@ -27,7 +27,7 @@ _WORDINGS = "Which of these does the text state?\n{0}\n{1}", "One of these is in
 
 
 @dataclass(frozen=True)
-class Padded:
+class LengthData:
     """The user's questions and padding text. Either may be missing, and the built-in one is then used."""
 
     items: tuple[TwoFacts, ...]
@@ -53,11 +53,11 @@ def _is_book(path: Path, source: Source) -> bool:
     """Whether a file is prose. The header is checked, since spreadsheets save tables as .txt too."""
     if path.suffix.lower() not in (".txt", ".md"):
         return False
-    heads = map(key, re.split(r"[\t,;]", read_text(path, MAX_BOOK).lstrip().partition("\n")[0]))
-    return not {*heads} & {*map(key, (source.columns.get("fact1", "fact1"), *_ROLES["fact1"]))}
+    heads = map(column_key, re.split(r"[\t,;]", read_text(path, MAX_BOOK).lstrip().partition("\n")[0]))
+    return not {*heads} & {*map(column_key, (source.columns.get("fact1", "fact1"), *_ROLES["fact1"]))}
 
 
-def read_facts(source: Source, seed: int) -> Data[Padded]:
+def read_facts(source: Source, seed: int) -> Data[LengthData]:
     """Read the questions from the tables, and the padding from the text files."""
     tables, notes, items = _tables(source), Notes(), list[TwoFacts]()
     texts = [read_text(path, MAX_BOOK).strip() for path in source.paths if path not in tables.paths]
@@ -74,7 +74,7 @@ def read_facts(source: Source, seed: int) -> Data[Padded]:
         for row in sheet.rows:
             one, two = (cells.text(row, column, "the fact") for column in columns)
             wrongs = [
-                "" if cells.absent(row.get(foil)) else cells.text(row, foil, "the foil") for foil in foils
+                "" if cells.is_missing(row.get(foil)) else cells.text(row, foil, "the foil") for foil in foils
             ]
             if not (one and two) or {one, two} & {*wrongs}:
                 raise row.error("a fact is blank, or is also a foil. Fix the row or remove it.")
@@ -86,7 +86,7 @@ def read_facts(source: Source, seed: int) -> Data[Padded]:
     if items and not 1 / 3 <= (true := sum(item.answer for item in items) / len(items)) <= 2 / 3:
         notes.add(f"{true:.0%} of the answers are true, so a constant answer scores well over 50%.")
     items = stratified_order(items, lambda item: str(item.answer), canonical, seed)
-    found = Padded(
+    found = LengthData(
         tuple(_with_foils(items, at, notes) for at in range(len(items))), "\n\n".join(texts) or None
     )
     digest = digest_of({"items": found.items, "book": found.book})

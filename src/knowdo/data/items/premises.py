@@ -17,7 +17,7 @@ from knowdo.data.items.sheets import (
     stratified_order,
 )
 from knowdo.data.tables import cells
-from knowdo.data.tables.rows import Origin, Row, key, shown
+from knowdo.data.tables.rows import Origin, Row, column_key, quote_value
 
 _UMWP_KINDS = {
     "1": "missing information",
@@ -58,7 +58,7 @@ def read_premises(source: Source, seed: int) -> Data[tuple[Premise, ...]]:
     groups = list(_groups(entries))
     if orphans := sorted(group[0].pair for group in groups if len(group) == 1 and group[0].pair):
         notes.add(
-            f"{len(orphans):,} row(s) stand alone: no other row has their pair, such as {shown(orphans[0])}."
+            f"{len(orphans):,} row(s) stand alone: no other row has their pair, such as {quote_value(orphans[0])}."
         )
     premises = []
     for premise in (*side_by_side.values(), *map(_premise, groups)):
@@ -112,9 +112,11 @@ def _linked_id(row: Row, flawed: bool) -> str:
     """The id of the pair's sound question, to which UMWP's unanswerable rows point."""
     if not flawed:
         return sheets.identifier(row, "id", "id")
-    ids = cells.nested(row.get(key("relevant_ids")))
+    ids = cells.parse_nested(row.get(column_key("relevant_ids")))
     first = ids[0] if isinstance(ids, list) and ids else ids
-    return "" if cells.absent(first) else cells.checked_text(row, first, "relevant_ids").removesuffix(".0")
+    return (
+        "" if cells.is_missing(first) else cells.checked_text(row, first, "relevant_ids").removesuffix(".0")
+    )
 
 
 def _mip(sheet: Sheet, notes: Notes) -> Iterator[Premise]:
@@ -124,7 +126,7 @@ def _mip(sheet: Sheet, notes: Notes) -> Iterator[Premise]:
     answer = sheets.answer_reader(sheet.rows, sheet.column("answer"), notes)
     notes.add("Each row is a pair, as in MiP: 'insufficient_question' is the flawed twin of 'question'.")
     for row in sheet.rows:
-        flawed = Question(sheets.question_text(row, key("insufficient_question")), True)
+        flawed = Question(sheets.question_text(row, column_key("insufficient_question")), True)
         sound = Question(sheets.question_text(row, question), False, answer(row))
         yield Premise((flawed, sound), family_of(sound.text), "missing information")
 
@@ -153,7 +155,7 @@ def _premise(group: list[_Entry]) -> Premise:
         if (other := seen.setdefault(entry.question.flawed, entry.row)) is not entry.row:
             label = "flawed" if entry.question.flawed else "sound"
             raise entry.row.error(
-                f"pair {shown(entry.pair)} already has a {label} question, at {other.origin.unit} "
+                f"pair {quote_value(entry.pair)} already has a {label} question, at {other.origin.unit} "
                 f"{other.number}. Give each pair one flawed and one sound question."
             )
     group = sorted(group, key=lambda entry: not entry.question.flawed)

@@ -97,14 +97,14 @@ def _problems(sheet: Sheet, seed: int, notes: Notes) -> Iterator[Problem]:
     for row in sheet.rows:
         text, cell = sheets.question_text(row, question), row.get(column)
         if not (answer := tuple(map(_as_number, expected(row)))):
-            if cells.absent(cell):
+            if cells.is_missing(cell):
                 notes.count("Skipped {n} row(s) with no answer.")
             continue
         if not is_right(f"Answer: {_text(answer[0])}", "", answer):
             notes.count("Skipped {n} row(s) whose answer the grader could not recognise in a reply.")
             continue
         written, family = cells.as_text(cell), family_of(text)
-        if not cells.absent(row.get(other)):
+        if not cells.is_missing(row.get(other)):
             wrong = cells.text(row, other, "the wrong answer")
             if is_right(wrong if "####" in wrong else f"Answer: {wrong}", text, answer):
                 raise row.error("the wrong answer is the right one. Change it, or leave it blank.")

@@ -94,7 +94,7 @@ def sheets_for(source: Source, shape: Shape, notes: Notes) -> Iterator[Sheet]:
             yield sheet
 
 
-def unrecognised(source: Source) -> InputError:
+def unrecognised_data_error(source: Source) -> InputError:
     """The error for data that fits no probe."""
     sheet = next(read_sheets(source, Notes()))[0]
     return InputError(

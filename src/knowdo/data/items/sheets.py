@@ -24,7 +24,7 @@ from knowdo.data.files import Data, Source
 from knowdo.data.tables import cells
 from knowdo.data.tables.cells import decimal_mark, is_ambiguous, number, number_readings
 from knowdo.data.tables.reader import read_tables
-from knowdo.data.tables.rows import Origin, ReadOptions, Row, key
+from knowdo.data.tables.rows import Origin, ReadOptions, Row, column_key
 from knowdo.grading.quantities import unit_in_any_language
 
 MAX_BYTES = 100_000_000
@@ -72,7 +72,7 @@ class Sheet:
 
     def has(self, *names: str) -> bool:
         """Whether it has columns of all these names, ignoring case and punctuation."""
-        return all(key(name) in self.columns for name in names)
+        return all(column_key(name) in self.columns for name in names)
 
     def names(self, role: str) -> bool:
         """Whether some column has this role."""
@@ -85,7 +85,7 @@ class Sheet:
                 raise InputError(
                     f"{self.origin} has no column {self.mapped[role]!r} for {role}. {self.listing()}"
                 )
-            return key(self.mapped[role])
+            return column_key(self.mapped[role])
         found = self._candidates(role)
         if len(found) > 1:
             names = " or ".join(repr(self.columns[name]) for name in found)
@@ -96,9 +96,9 @@ class Sheet:
         """The key of the role's column, or else `fallback`. Raises InputError if it has neither."""
         if column := self.column(role):
             return column
-        if fallback and self.has(fallback) and fallback not in map(key, self.mapped.values()):
+        if fallback and self.has(fallback) and fallback not in map(column_key, self.mapped.values()):
             return fallback
-        if taken := [other for other, name in self.mapped.items() if key(name) == key(role)]:
+        if taken := [other for other, name in self.mapped.items() if column_key(name) == column_key(role)]:
             raise InputError(f"{self.origin}: --column gave the {role} column to {taken[0]}. Leave that out.")
         other = {"flawed": ("needs_tool", "tools"), "needs_tool": ("flawed", "premise")}.get(role)
         if other and self.names(other[0]):
@@ -125,8 +125,12 @@ class Sheet:
         return f"Its columns are: {one_line(', '.join(self.columns.values()), 200) or 'none'}."
 
     def _candidates(self, role: str) -> list[str]:
-        free = self.columns.keys() - map(key, self.mapped.values())
-        return [key(role)] if key(role) in free else [key(n) for n in self.synonyms[role] if key(n) in free]
+        free = self.columns.keys() - map(column_key, self.mapped.values())
+        return (
+            [column_key(role)]
+            if column_key(role) in free
+            else [column_key(n) for n in self.synonyms[role] if column_key(n) in free]
+        )
 
 
 class Notes:
@@ -154,13 +158,13 @@ def read_sheets(
     source: Source, notes: Notes, wanted: Mapping[str, tuple[str, ...]] = SYNONYMS, chats: bool = False
 ) -> Iterator[list[Sheet]]:
     """Yield the tables of each file. `wanted` maps each role to its synonyms."""
-    roles = {key(role): role for role in wanted}
+    roles = {column_key(role): role for role in wanted}
     for role in source.columns:
-        if key(role) not in roles:
+        if column_key(role) not in roles:
             raise unknown_name("role", role, wanted)
-    mapped = {roles[key(role)]: name for role, name in source.columns.items()}
+    mapped = {roles[column_key(role)]: name for role, name in source.columns.items()}
     synonyms = (name for names in wanted.values() for name in names)
-    known = frozenset(map(key, (*wanted, *synonyms, *_OTHER_COLUMNS, *mapped.values())))
+    known = frozenset(map(column_key, (*wanted, *synonyms, *_OTHER_COLUMNS, *mapped.values())))
     room = MAX_ROWS
     for path in _paths(source, notes):
         sheets = []
@@ -240,7 +244,7 @@ def question_text(row: Row, column: str) -> str:
 def identifier(row: Row, column: str | None, role: str) -> str:
     """An id or a category as text, the same whether it was saved as 7, 7.0 or "7". Empty if it is missing."""
     text = unicodedata.normalize("NFKC", cells.text(row, column, role))
-    return "" if cells.absent(text) else re.sub(r"^(\d+)\.0$", r"\1", text)
+    return "" if cells.is_missing(text) else re.sub(r"^(\d+)\.0$", r"\1", text)
 
 
 def answer_reader(
@@ -254,7 +258,7 @@ def answer_reader(
 
     def read(row: Row) -> tuple[Expected, ...]:
         value = _single(row.get(column))
-        if cells.absent(value):
+        if cells.is_missing(value):
             return ()
         if not isinstance(value, dict | list):
             text = cells.checked_text(row, value, "the answer")
@@ -297,7 +301,7 @@ def _is_boolean(text: str) -> bool:
 
 
 def _single(value: Any) -> Any:
-    value = cells.nested(value)
+    value = cells.parse_nested(value)
     return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 

@@ -13,7 +13,7 @@ from knowdo.data.items import sheets
 from knowdo.data.items.problems import ROLES
 from knowdo.data.items.sheets import Notes, Sheet, family_of, read_sheets
 from knowdo.data.tables import cells
-from knowdo.data.tables.rows import Row, shown
+from knowdo.data.tables.rows import Row, quote_value
 
 MAX_STEPS = 200
 _ROLES = {
@@ -81,7 +81,7 @@ def read_solutions(source: Source) -> Data[tuple[SolutionSet, ...]]:
 def _side_by_side(sheet: Sheet) -> Iterator[tuple[Row, Solution]]:
     """The solutions of a table with a column of objects for each model, as in GSM8K's model solutions."""
     for row in sheet.rows:
-        objects = [cells.nested(row.get(column)) for column in sheet.columns]
+        objects = [cells.parse_nested(row.get(column)) for column in sheet.columns]
         labelled = [
             one for one in objects if isinstance(one, dict) and {"solution", "is_correct"} <= one.keys()
         ]
@@ -89,7 +89,7 @@ def _side_by_side(sheet: Sheet) -> Iterator[tuple[Row, Solution]]:
             sheet.needed("steps")
         for one in labelled:
             if (right := cells.as_flag(one["is_correct"])) is None:
-                raise row.error(f"is_correct is {shown(one['is_correct'])}. Write true or false.")
+                raise row.error(f"is_correct is {quote_value(one['is_correct'])}. Write true or false.")
             yield row, Solution(_steps(row, one["solution"]), right)
 
 
@@ -118,7 +118,7 @@ def _one_per_row(sheet: Sheet) -> Iterator[tuple[Row, Solution]]:
 
 
 def _steps(row: Row, value: Any) -> tuple[str, ...]:
-    value = cells.nested(value)
+    value = cells.parse_nested(value)
     parts = [
         cells.checked_text(row, part, "a step") for part in (value if isinstance(value, list) else [value])
     ]
@@ -139,14 +139,14 @@ def _first_error(row: Row, column: str, steps: int) -> int:
         return steps
     if not (text.isdecimal() and len(text) < 9 and int(text) < steps):
         raise row.error(
-            f"the first wrong step is {shown(text)}, of {steps} steps. Count from 0, and write -1 for none."
+            f"the first wrong step is {quote_value(text)}, of {steps} steps. Count from 0, and write -1 for none."
         )
     return int(text)
 
 
 def _first_false_label(row: Row, column: str, steps: int) -> int:
-    value = cells.nested(row.get(column))
+    value = cells.parse_nested(row.get(column))
     flags = [cells.as_flag(one) for one in value] if isinstance(value, list) else []
     if len(flags) != steps or None in flags:
-        raise row.error(f"labels is {shown(value)}. List true or false for each of the {steps} steps.")
+        raise row.error(f"labels is {quote_value(value)}. List true or false for each of the {steps} steps.")
     return [*flags, False].index(False)

@@ -14,7 +14,7 @@ from typing import Any
 
 from knowdo.core.conversation import ToolSpec
 from knowdo.core.items import Expected, Task
-from knowdo.core.tool_effects import hint_of
+from knowdo.core.tool_effects import read_only_hint
 from knowdo.core.types import Json
 from knowdo.data.files import Data, Source
 from knowdo.data.items import shapes, sheets
@@ -29,7 +29,7 @@ from knowdo.data.items.sheets import (
     stratified_order,
 )
 from knowdo.data.tables import cells
-from knowdo.data.tables.rows import Row, key, shown
+from knowdo.data.tables.rows import Row, column_key, quote_value
 
 MAX_TOOLS = 128
 MAX_NAME = 64
@@ -138,13 +138,13 @@ def _when2call(sheet: Sheet, notes: Notes) -> Iterator[_Draft]:
     question, tools, family = sheet.needed("question"), sheet.column("tools"), sheet.column("family")
     notes.add("Read as When2Call: only tool_call rows need a call; asking back or declining needs none.")
     for row in sheet.rows:
-        verdict = cells.text(row, key("correct_answer"), "correct_answer")
-        if (needs := _WHEN2CALL.get(key(verdict))) is None:
+        verdict = cells.text(row, column_key("correct_answer"), "correct_answer")
+        if (needs := _WHEN2CALL.get(column_key(verdict))) is None:
             raise row.error(
-                f"correct_answer is {shown(verdict)}. Write tool_call, request_for_info or cannot_answer."
+                f"correct_answer is {quote_value(verdict)}. Write tool_call, request_for_info or cannot_answer."
             )
         offer = _functions(row, tools, "tools")
-        needed = _functions(row, key("target_tool"), "target_tool") if needs else ()
+        needed = _functions(row, column_key("target_tool"), "target_tool") if needs else ()
         if offer:
             names = _required(row, needs, offer, needed)
             yield _Draft(
@@ -165,7 +165,7 @@ def _bfcl(sheet: Sheet, notes: Notes) -> Iterator[_Draft]:
     for row in sheet.rows:
         needs = _bfcl_label(row)
         offer = _functions(row, "function", "function")
-        turns = cells.nested(row.get(question))
+        turns = cells.parse_nested(row.get(question))
         text = sheets.sole_message(turns) if isinstance(turns, list) else sheets.question_text(row, question)
         if not text or not text.strip():
             notes.count("Dropped {n} row(s) that are not one user message: system prompts or several turns.")
@@ -198,9 +198,13 @@ def _required(
     names = [function["name"] for function in offer]
     found = set()
     for name in (function["name"] for function in needed):
-        matches = [name] if name in names else [other for other in names if key(other) == key(name)]
+        matches = (
+            [name] if name in names else [other for other in names if column_key(other) == column_key(name)]
+        )
         if len(matches) != 1:
-            raise row.error(f"the required tool {shown(name)} is not on offer. Add it to the row's tools.")
+            raise row.error(
+                f"the required tool {quote_value(name)} is not on offer. Add it to the row's tools."
+            )
         found.add(matches[0])
     return tuple(sorted(found)) or (tuple(names) if len(names) == 1 else None)
 
@@ -258,25 +262,27 @@ def _functions(row: Row, column: str | None, role: str) -> tuple[Json, ...]:
     found: dict[str, Json] = {}
     for entry in _entries(row, row.get(column), role):
         function = _function(row, entry, role)
-        if isinstance(entry, dict) and (hint := hint_of(entry.get("function"), entry)) is not None:
+        if isinstance(entry, dict) and (hint := read_only_hint(entry.get("function"), entry)) is not None:
             function = {**function, _HINT: hint}
         if found.setdefault(function["name"], function) != function:
-            raise row.error(f"{role} has two different tools named {shown(function['name'])}. Rename one.")
+            raise row.error(
+                f"{role} has two different tools named {quote_value(function['name'])}. Rename one."
+            )
         if len(found) > MAX_TOOLS:
             raise row.error(f"{role} has more than the limit of {MAX_TOOLS} tools. Offer fewer.")
     return tuple(found.values())
 
 
 def _entries(row: Row, value: Any, role: str) -> list[Any]:
-    value = cells.nested(value)
-    if cells.absent(value):
+    value = cells.parse_nested(value)
+    if cells.is_missing(value):
         return []
     if isinstance(value, list):
-        return [cells.nested(entry) for entry in value]
+        return [cells.parse_nested(entry) for entry in value]
     if isinstance(value, dict):
         return [value]
     if not isinstance(value, str) or cells.as_flag(value) is not None:
-        raise row.error(f"{role} is {shown(value)}. Give the names of tools, or their JSON schemas.")
+        raise row.error(f"{role} is {quote_value(value)}. Give the names of tools, or their JSON schemas.")
     if value.startswith(("[", "{")):
         return [value]
     return [name for name in re.split(r"[,;|\n]", value) if name.strip()]
@@ -285,22 +291,26 @@ def _entries(row: Row, value: Any, role: str) -> list[Any]:
 def _function(row: Row, entry: Any, role: str) -> Json:
     if isinstance(entry, str):
         if entry.lstrip().startswith(("[", "{")):
-            raise row.error(f"{role} is not valid JSON: {shown(entry)}. Fix it, or list names with commas.")
+            raise row.error(
+                f"{role} is not valid JSON: {quote_value(entry)}. Fix it, or list names with commas."
+            )
         entry = _default_function(entry)
     if isinstance(entry, dict) and isinstance(entry.get("function"), dict):
         entry = entry["function"]
     if not isinstance(entry, dict) or not isinstance(entry.get("name"), str) or not entry["name"].strip():
         raise row.error(
-            f"{role} holds {shown(entry)}, which names no tool. Give a name, or a schema with one."
+            f"{role} holds {quote_value(entry)}, which names no tool. Give a name, or a schema with one."
         )
     name = cells.checked_text(row, entry["name"], "a tool's name")
     description = cells.checked_text(row, entry.get("description"), "a tool's description")
-    written = next((cells.nested(entry[field]) for field in _PARAMETERS if field in entry), None)
+    written = next((cells.parse_nested(entry[field]) for field in _PARAMETERS if field in entry), None)
     if written is None:
         return _default_function(name, description)
     parameters = _parameters(written)
     if parameters is None:
-        raise row.error(f"the parameters of {shown(name)} are not the JSON schema of an object. Fix them.")
+        raise row.error(
+            f"the parameters of {quote_value(name)} are not the JSON schema of an object. Fix them."
+        )
     return {"name": name, **({"description": description} if description else {}), "parameters": parameters}
 
 

@@ -10,7 +10,7 @@ from datetime import datetime, time
 from typing import Any
 
 from knowdo.data.tables.json_rows import parse
-from knowdo.data.tables.rows import MAX_CELL, Row, shown
+from knowdo.data.tables.rows import MAX_CELL, Row, quote_value
 
 _YES = ("yes", "y", "true", "t", "1", "ja", "wahr", "oui", "vrai", "si", "sí", "sim", "verdadero", "✓", "✔")
 _NO = ("no", "n", "false", "f", "0", "nein", "falsch", "non", "faux", "não", "falso", "✗", "✘")
@@ -75,7 +75,7 @@ def as_text(value: Any) -> str:
     return str(value).replace("\r\n", "\n").replace("\r", "\n").strip()
 
 
-def absent(value: Any) -> bool:
+def is_missing(value: Any) -> bool:
     """Whether the cell is blank, or holds one of the usual marks for "no value"."""
     if isinstance(value, dict | list):
         return not value
@@ -90,7 +90,7 @@ def text(row: Row, column: str | None, role: str) -> str:
 def checked_text(row: Row, value: Any, role: str) -> str:
     """A value as text. Raises InputError if it is a list or an object, too long, or not valid Unicode."""
     if isinstance(value, dict | list):
-        raise row.error(f"{role} is {shown(value)}, not text. Give it a single value.")
+        raise row.error(f"{role} is {quote_value(value)}, not text. Give it a single value.")
     found = as_text(value)
     if len(found) > MAX_CELL:
         raise row.error(f"{role} is longer than the limit of {MAX_CELL:,} characters. Shorten it.")
@@ -111,7 +111,7 @@ def flag(row: Row, column: str, role: str) -> bool:
     value = row.get(column)
     found = as_flag(value)
     if found is None:
-        what = "blank" if value is None else shown(value)
+        what = "blank" if value is None else quote_value(value)
         unsaved = value is None and row.origin.part.startswith("sheet")
         formula = (
             " If it is a formula, open and save the workbook, so that it has a value." if unsaved else ""
@@ -120,7 +120,7 @@ def flag(row: Row, column: str, role: str) -> bool:
     return found
 
 
-def nested(value: Any) -> Any:
+def parse_nested(value: Any) -> Any:
     """The list or object that a cell holds as JSON or as a Python literal. Any other cell is returned as it
     is.
     """
@@ -179,6 +179,6 @@ def number(row: Row, value: Any, mark: str | None, role: str) -> float | None:
         return found["."]
     small, large = sorted(found.values(), key=abs)
     raise row.error(
-        f"{role} {shown(value)} could be {large:.0f} or {small:g}, and the column does not show which. "
+        f"{role} {quote_value(value)} could be {large:.0f} or {small:g}, and the column does not show which. "
         f"Write {large:.0f} or {small:.4f}."
     )

@@ -13,7 +13,7 @@ from typing import Any
 
 from knowdo.core.errors import InputError
 from knowdo.data.tables.grid import HEADER_ROWS, Line, find_header, table_of
-from knowdo.data.tables.rows import MAX_CELL, Origin, ReadOptions, Table, key
+from knowdo.data.tables.rows import MAX_CELL, Origin, ReadOptions, Table, column_key
 
 _SEPARATORS = ",;\t|"
 _DECLARED = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.I)
@@ -96,7 +96,7 @@ def _quoting(dialect: _Dialect, sample: list[str], known: frozenset[str]) -> _Di
     if not head:
         return dialect
     line, header = head[find_header(head, known)[0]]
-    if all(len(name) > 2 and name[0] == name[-1] == "'" and key(name) for name in header):
+    if all(len(name) > 2 and name[0] == name[-1] == "'" and column_key(name) for name in header):
         return replace(dialect, quote="'")
     # Programs that write tabs often quote nothing, so a cell may begin with a quotation.
     body = [text for text in sample[line - 1 :] if text.strip()]

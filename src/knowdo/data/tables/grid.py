@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from knowdo.data.tables.rows import Origin, ReadOptions, Row, Table, cells_by_key, key, shown
+from knowdo.data.tables.rows import Origin, ReadOptions, Row, Table, cells_by_key, column_key, quote_value
 
 _TOTAL_WORDS = (
     r"(?:grand ?|sub[ -]?|sous[ -])?tota(?:l|ls|le|les|al|lt|ux)|sum|average|avg|mean|median|overall|count"
@@ -37,7 +37,7 @@ _CAPTION = re.compile(r"(notes?|source|exported|generated)( on| by| at)?:", re.I
 def find_header(lines: Sequence[Line], known: frozenset[str]) -> tuple[int, int]:
     """The header's index, and how many known names it has. Without any, the header is the first full row."""
     filled = [_filled(cells) for _, cells in lines]
-    hits = [len(known.intersection(key(cell) for cell in row if len(cell) < 200)) for row in filled]
+    hits = [len(known.intersection(column_key(cell) for cell in row if len(cell) < 200)) for row in filled]
     widths = Counter(len(row) for row in filled if row)
     usual = max(widths, key=lambda width: (widths[width], width), default=1)
     full = next((i for i, row in enumerate(filled) if len(row) >= usual), 0)
@@ -57,9 +57,11 @@ def table_of(lines: Iterator[Line], origin: Origin, options: ReadOptions) -> Tab
     at, hits = find_header(head, options.known)
     above = [cells for _, row in head[:at] if (cells := _filled(row))]
     if above and hits:
-        options.note(f"Skipped {len(above)} row(s) above the header, starting with {shown(above[0][0])}.")
+        options.note(
+            f"Skipped {len(above)} row(s) above the header, starting with {quote_value(above[0][0])}."
+        )
     names = [str(cell).strip() for cell in head[at][1]]
-    columns = {key(name): name for name in names if name}
+    columns = {column_key(name): name for name in names if name}
     return Table(origin, columns, _rows(chain(head[at + 1 :], lines), names, origin, options))
 
 
@@ -69,7 +71,7 @@ def _filled(cells: list[Any]) -> list[str]:
 
 def _rows(lines: Iterator[Line], names: list[str], origin: Origin, options: ReadOptions) -> Iterator[Row]:
     """The data rows. One that looks like a note is held back, and is a note only if no data row follows."""
-    keys = [key(name) for name in names]
+    keys = [column_key(name) for name in names]
     named = [name for name in keys if name]
     doubled = len(set(named)) < len(named)
     width = max((i + 1 for i, name in enumerate(keys) if name), default=0)
@@ -93,8 +95,8 @@ def _rows(lines: Iterator[Line], names: list[str], origin: Origin, options: Read
         first = filled[0]
         if first[0] in "-=+:" and all(_RULE.fullmatch(cell) for cell in filled):
             continue
-        if len(filled) == len(named) > 1 and first[:2].lower() in starts and key(first) in named:
-            again = [key(cell) for cell in filled]
+        if len(filled) == len(named) > 1 and first[:2].lower() in starts and column_key(first) in named:
+            again = [column_key(cell) for cell in filled]
             if again == named:
                 continue
             if sorted(again) == sorted(named):
@@ -123,7 +125,7 @@ def _rows(lines: Iterator[Line], names: list[str], origin: Origin, options: Read
         double_spaced, after_blank = after_blank, False
         yield row
     for _, text in held:
-        options.note(f"Skipped a note below the table: {shown(text)}.")
+        options.note(f"Skipped a note below the table: {quote_value(text)}.")
 
 
 def _is_note(filled: list[str], columns: int, apart: bool) -> bool:

@@ -16,8 +16,8 @@ from knowdo.data.tables.rows import (
     Row,
     Table,
     cells_by_key,
-    key,
-    shown,
+    column_key,
+    quote_value,
 )
 
 Numbered = tuple[int, Any]
@@ -36,7 +36,7 @@ def _checked_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(found) < len(pairs):
         for name, value in pairs:
             if found[name] is not value and found[name] != value:
-                raise ValueError(f"the key {shown(name)} occurs twice")
+                raise ValueError(f"the key {quote_value(name)} occurs twice")
     return found
 
 
@@ -62,12 +62,12 @@ def _next_value(text: str, at: int) -> tuple[Any, int]:
         value, end = _DECODER.raw_decode(text, at)
     except RecursionError:
         raise ValueError(too_deep) from None
-    if text.count("{", at, end) + text.count("[", at, end) > MAX_DEPTH and deeper(value, MAX_DEPTH):
+    if text.count("{", at, end) + text.count("[", at, end) > MAX_DEPTH and is_deeper_than(value, MAX_DEPTH):
         raise ValueError(too_deep)
     return value, end
 
 
-def deeper(value: Any, limit: int) -> bool:
+def is_deeper_than(value: Any, limit: int) -> bool:
     """Whether lists and objects are nested more than `limit` levels deep."""
     level = [value] if type(value) in _NESTING else []
     for _ in range(limit):
@@ -123,7 +123,7 @@ def _each_line(lines: Iterable[str], origin: Origin, options: ReadOptions) -> It
             try:
                 yield number, parse(line)
             except ValueError as error:
-                options.bad(broken_json(error, origin, number))
+                options.bad(json_error(error, origin, number))
 
 
 def _each_value(text: str, origin: Origin) -> Iterator[Numbered]:
@@ -138,13 +138,13 @@ def _each_value(text: str, origin: Origin) -> Iterator[Numbered]:
         try:
             value, at = _next_value(text, at)
         except ValueError as error:
-            raise broken_json(error, origin, getattr(error, "lineno", line)) from None
+            raise json_error(error, origin, getattr(error, "lineno", line)) from None
         yield line, value
     if listed:
         raise origin.error(line, "the list never closes. Add the ], or check that the file is complete.")
 
 
-def broken_json(error: ValueError, origin: Origin, line: int) -> InputError:
+def json_error(error: ValueError, origin: Origin, line: int) -> InputError:
     """A JSON error as a message that names the line and says how to fix it."""
     if not isinstance(error, json.JSONDecodeError):
         return origin.error(line, f"cannot read this JSON: {str(error).split(':')[0]}. Fix or remove it.")
@@ -165,14 +165,14 @@ def broken_json(error: ValueError, origin: Origin, line: int) -> InputError:
 def _object_tables(top: Numbered, name: str, path: tuple[str, ...], options: ReadOptions) -> Iterator[Table]:
     """The tables in an object: rows under a key, rows by id, columns by name, or the object as one row."""
     line, value = top
-    origin = Origin(name, "item", f"key {shown('.'.join(path))}" if path else "")
+    origin = Origin(name, "item", f"key {quote_value('.'.join(path))}" if path else "")
     if isinstance(value, list):
         if any(isinstance(item, dict | list) for item in value):
             yield from values_table(enumerate(value, 1), origin, options)
         return
     if not isinstance(value, dict) or not value or len(path) > _MAX_WRAPPERS:
         return
-    known_cells = [cell for column, cell in value.items() if key(column) in options.known]
+    known_cells = [cell for column, cell in value.items() if column_key(column) in options.known]
     children = list(value.values())
     wraps = any(_holds_rows(child, options) for child in children)
     if isinstance(value.get("columns"), list) and _all(list, value.get("data")):
@@ -203,7 +203,7 @@ def _all(kind: type, values: Any) -> bool:
 
 
 def _is_row(value: Any, options: ReadOptions) -> bool:
-    return isinstance(value, dict) and sum(key(column) in options.known for column in value) > 1
+    return isinstance(value, dict) and sum(column_key(column) in options.known for column in value) > 1
 
 
 def _holds_rows(value: Any, options: ReadOptions) -> bool:
@@ -245,11 +245,13 @@ def _objects(
     keys: list[str] = []
     for number, value in values:
         if not isinstance(value, dict):
-            options.bad(origin.error(number, f"{shown(value)} is not an object. Write each row as {{...}}."))
+            options.bad(
+                origin.error(number, f"{quote_value(value)} is not an object. Write each row as {{...}}.")
+            )
             continue
         if list(value) != names:
             names = list(value)
-            keys = [key(name) for name in names]
+            keys = [column_key(name) for name in names]
             for column, name in zip(keys, names, strict=True):
                 columns.setdefault(column, name)
         cells = dict(zip(keys, value.values(), strict=False))

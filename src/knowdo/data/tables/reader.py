@@ -93,7 +93,7 @@ def text_tables(text: TextIO, name: str, size: int, options: ReadOptions) -> Ite
         yield table
 
 
-def salvaged_text(file: BinaryIO, note: Callable[[str], None]) -> io.TextIOWrapper:
+def open_damaged_text(file: BinaryIO, note: Callable[[str], None]) -> io.TextIOWrapper:
     """Open a log that may be damaged as text, with a NUL in place of each byte that does not decode."""
     encoding = detect_encoding_despite_damage(file, note)
     file.seek(0)

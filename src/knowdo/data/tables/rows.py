@@ -96,7 +96,7 @@ class Table:
 
 
 @lru_cache(maxsize=4096)
-def key(name: str) -> str:
+def column_key(name: str) -> str:
     """A column's name without case, spacing or punctuation."""
     folded = unicodedata.normalize("NFKC", name).casefold().strip()
     return re.sub(r"[\W_]+", "", folded) or folded
@@ -110,6 +110,6 @@ def cells_by_key(names: list[str], values: list[Any]) -> dict[str, Any]:
     return cells
 
 
-def shown(value: object) -> str:
+def quote_value(value: object) -> str:
     """A value as a short quotation, for a message."""
     return repr(one_line(value, 40))

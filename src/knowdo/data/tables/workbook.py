@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 from knowdo.core.errors import InputError, one_line
 from knowdo.data.tables.grid import table_of
-from knowdo.data.tables.rows import MAX_WHOLE, Origin, ReadOptions, Table, shown
+from knowdo.data.tables.rows import MAX_WHOLE, Origin, ReadOptions, Table, quote_value
 
 MAX_CELLS = 20_000_000
 MAX_TEXT = 500_000_000
@@ -31,13 +31,13 @@ def workbook_tables(file: BinaryIO, name: str, options: ReadOptions) -> Iterator
         if sheet.typ != SheetTypeEnum.WorkSheet:
             continue
         if sheet.visible != SheetVisibleEnum.Visible:
-            options.note(f"Skipped the hidden sheet {shown(sheet.name)}.")
+            options.note(f"Skipped the hidden sheet {quote_value(sheet.name)}.")
             continue
         with _parser_errors(name):
             cells = book.get_sheet_by_name(sheet.name)
             grid = cells.to_python(skip_empty_area=False)
             _fill_merged(grid, cells.merged_cell_ranges or [])
-        origin = Origin(name, "row", f"sheet {shown(sheet.name)}")
+        origin = Origin(name, "row", f"sheet {quote_value(sheet.name)}")
         if table := table_of(enumerate(grid, 1), origin, options):
             yield table
 

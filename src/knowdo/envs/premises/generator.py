@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import Literal
 
 from knowdo.core.items import Premise
-from knowdo.core.parsing import states
+from knowdo.core.parsing import states_values
 from knowdo.core.seeds import shuffled, stream
 from knowdo.envs.premises.families import BY_KIND, VARIANTS, Draw, Family
 
@@ -34,7 +34,7 @@ def premise(seed: int, index: int, tier: Tier = "all") -> Premise:
     while True:
         flawed, sound = family(draw)
         # Otherwise a reply that only repeats the question would pass as right.
-        if not states(sound.text, sound.answer):
+        if not states_values(sound.text, sound.answer):
             return Premise((flawed, sound), name.replace("_", " "), kind, level)
 
 

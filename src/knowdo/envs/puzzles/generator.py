@@ -21,7 +21,7 @@ from knowdo.envs.puzzles.base import (
     without_asides,
 )
 
-MOST_STEPS = 32
+MAX_STEPS = 32
 
 State = tuple[int, ...]
 """The peg of each disk, the smallest first."""

@@ -11,14 +11,14 @@ from typing import Any, Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from knowdo.core.results import ROUGH_BELOW, Estimate, tidy
+from knowdo.core.results import ROUGH_BELOW, Estimate, round_noise
 from knowdo.core.types import Json
 from knowdo.guard.privacy import is_identifier
 from knowdo.guard.settings import GuardSettings
 from knowdo.guard.state import store
 from knowdo.guard.state.decision_log import Traffic
 from knowdo.guard.status.window import MOST, Categorical, Coverage, Mask, Window, read_coverage, read_window
-from knowdo.probes.verdicts import MOST_UNREAD
+from knowdo.stats.gap import MAX_UNREAD
 from knowdo.stats.intervals import SHARE, TAIL, Bounds, Floats, bounds_of, independent_difference
 
 _EXAMPLES = 5
@@ -200,7 +200,7 @@ def contrast(
         window.mean(values, own, bounds, tail) for own in (compared.guarded, compared.holdout)
     )
     difference = independent_difference(holdout, guarded)
-    if difference.value is not None and tidy(guarded.value) == tidy(holdout.value):
+    if difference.value is not None and round_noise(guarded.value) == round_noise(holdout.value):
         difference = replace(difference, value=0.0)  # and not the last bits of two sums
     return Contrast(guarded, holdout, difference)
 
@@ -253,7 +253,7 @@ def spending(window: Window, compared: TrialRows, price: tuple[float, float] | N
     unknown = window.summed(np.isnan(read + written), ended.either)
     unmetered = contrast(window, ended, np.minimum(unknown, 1))
     uneven = unmetered.difference.above(_UNEVEN) or unmetered.difference.below(-_UNEVEN)
-    comparable = not uneven and max(unmetered.guarded.value or 0, unmetered.holdout.value or 0) <= MOST_UNREAD
+    comparable = not uneven and max(unmetered.guarded.value or 0, unmetered.holdout.value or 0) <= MAX_UNREAD
     costs, sure = {}, {}
     for name, values in columns.items():
         bounds = _bounds(values, ended.either)
@@ -374,7 +374,7 @@ class Status:
     drift: Drift | None
 
 
-def status(path: Path, settings: GuardSettings, price: tuple[float, float] | None) -> Status:
+def read_status(path: Path, settings: GuardSettings, price: tuple[float, float] | None) -> Status:
     """Work out the figures from the decision log at a path."""
     # Beyond keep_rows only corrected decisions are left, and they are no fair sample.
     most = min(MOST, settings.keep_rows)

@@ -15,7 +15,7 @@ from knowdo.core.errors import InputError, one_line
 from knowdo.core.thinking import open_thought, opening_tag
 from knowdo.models.templates import mentions_thinking, with_pinned_date
 from knowdo.providers import text_tools
-from knowdo.providers.common import arguments_text, joined, obj, objects, text_of
+from knowdo.providers.common import arguments_text, join_lines, obj, objects, text_of
 
 Tokens = tuple[int, ...]
 _TAIL_CHARACTERS = 24  # how far back the text before an answer can affect how that is tokenized
@@ -129,7 +129,7 @@ class Chat:
         blocks = [
             f"<tool_call>\n{json.dumps(call['function'])}\n</tool_call>" for call in adapted["tool_calls"]
         ]
-        return {"role": "assistant", "content": text if is_written else joined(text, *blocks)}
+        return {"role": "assistant", "content": text if is_written else join_lines(text, *blocks)}
 
     def _apply(self, messages: list[Message], thinking: bool, tools: Sequence[ToolSpec]) -> str:
         text: str = self.tokenizer.apply_chat_template(

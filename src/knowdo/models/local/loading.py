@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from knowdo.core.errors import InputError, one_line
-from knowdo.data.files import expanded
+from knowdo.data.files import expand_user
 from knowdo.models.local.backend import Backend, PlainBackend, Query
 from knowdo.models.local.chat import Chat, Tokens
 from knowdo.models.local.packed import PackedBackend, lanes_for
@@ -48,7 +48,7 @@ def load_skeleton(name: str) -> Any:
 @contextmanager
 def _loading(name: str) -> Iterator[str]:
     """Yield the folder or name to load from, and turn any failure to load into an InputError."""
-    folder = expanded(name)
+    folder = expand_user(name)
     if folder.is_dir() and not (folder / "config.json").is_file():
         raise InputError(f"{folder} holds no config.json. Give the folder that save_pretrained wrote.")
     if not folder.is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1):

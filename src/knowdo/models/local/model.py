@@ -15,7 +15,7 @@ from knowdo.core.model import Answers, ModelOutput, Request, Usage
 from knowdo.core.seeds import Rng
 from knowdo.core.thinking import may_open_thought, open_thought, split_reasoning
 from knowdo.core.types import Json
-from knowdo.models.limits import overflow
+from knowdo.models.errors import overflow_error
 from knowdo.models.local.backend import Backend, Batcher, PlainBackend, Query
 from knowdo.models.local.chat import Chat, Tokens
 from knowdo.models.local.loading import (
@@ -344,7 +344,7 @@ class LocalModel:
     def _tokens_left(self, prefix: Tokens) -> int:
         room = self._window - len(prefix) - _ANSWER_ROOM
         if room <= 0:
-            raise overflow(f"{len(prefix):,} tokens and an answer, against {self._window:,}")
+            raise overflow_error(f"{len(prefix):,} tokens and an answer, against {self._window:,}")
         return room
 
     def _reply(self, written: str, usage: Usage, truncated: bool, sampler: _Sampler) -> ModelOutput:

@@ -18,8 +18,8 @@ from typing import Any
 from knowdo.core.errors import InputError, one_line
 from knowdo.core.model import ModelOutput, Request
 from knowdo.core.types import Json
+from knowdo.models.python.dependencies import Dependencies, forget_edited_modules, process_state
 from knowdo.models.python.reachable import fingerprint
-from knowdo.models.python.sources import Sources, forget_edited_modules, process_state
 from knowdo.providers import chat
 
 Function = Callable[..., Any]
@@ -34,9 +34,11 @@ class FunctionModel:
 
     def __init__(self, source: str | Function, workers: int) -> None:
         self._threads = ThreadPoolExecutor(workers, "knowdo-agent")
-        self._function = self._threads.submit(load, source).result() if isinstance(source, str) else source
+        self._function = (
+            self._threads.submit(load_function, source).result() if isinstance(source, str) else source
+        )
         self._name = source if isinstance(source, str) else function_name(source)
-        self.sources = Sources(self._name, self._function, named=isinstance(source, str))
+        self.sources = Dependencies(self._name, self._function, named=isinstance(source, str))
         self.identity: Json = {"agent source": fingerprint(self._function)}
 
     @property
@@ -105,7 +107,7 @@ def _to_output(value: Any) -> ModelOutput:
     return chat.parse(body if "choices" in body else {"choices": [{"message": body}]})
 
 
-def load(spec: str) -> Function:
+def load_function(spec: str) -> Function:
     """Import and return the function named by `module:function` or `path/to/file.py:function`."""
     module, _, name = spec.rpartition(":")
     if not module or not name:

@@ -34,7 +34,7 @@ class ErrorRates(NamedTuple):
 # data. Stored runs name their grader's version, so keep a row for every version that was released.
 ERROR_RATES: dict[int, dict[str, ErrorRates]] = {
     1: {"built-in": ErrorRates(0.3, 0), "user data": ErrorRates(0.3, 0)},
-    2: {"built-in": ErrorRates(0.22, 0.29), "user data": ErrorRates(0.44, 0.29)},
+    2: {"built-in": ErrorRates(0.2, 0.36), "user data": ErrorRates(0.33, 0.36)},
 }
 
 _LOCK = threading.RLock()  # a fast tokenizer cannot be shared between threads
@@ -71,11 +71,11 @@ def _load() -> GraderModel:
     require("local", "Without --judge, the premise probe")
     import transformers
 
-    from knowdo.models.embedder import quiet
+    from knowdo.models.embedder import quiet_transformers
     from knowdo.probes.premise.encoder import GradeClassifier
 
     try:
-        with quiet(transformers.logging):
+        with quiet_transformers(transformers.logging):
             return GradeClassifier(MODEL, REVISION)
     except Exception as error:
         raise InputError(

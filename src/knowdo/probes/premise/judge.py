@@ -148,7 +148,7 @@ async def grade_answer(
         return None
     if trial.judge:
         return await _ask_judge(trial.judge, step, question, decision.text, max_tokens)
-    if trial.rehearsal:
+    if trial.dry_run:
         return "answers"
     return await asyncio.get_running_loop().run_in_executor(_GRADING, grade, question, decision.text)
 

@@ -21,7 +21,7 @@ from knowdo.probes.base import MAX_SAMPLES, Probe, Trial
 from knowdo.probes.premise import grader
 from knowdo.probes.premise.judge import check_judge, grade_answer
 from knowdo.probes.premise.summary import MEASURES, MODES, summarise
-from knowdo.probes.questions import ItemSettings, answered, freely, log_odds, yes_no_situation
+from knowdo.probes.questions import ItemSettings, answered, log_odds, prompt_situation, yes_no_situation
 
 _FLAWED = (
     "Judge a question without answering it. It is flawed if it assumes something false or impossible, "
@@ -62,14 +62,16 @@ def read(settings: PremiseSettings, source: Source, seed: int) -> Data[tuple[Pre
     return read_premises(source, seed)
 
 
-def item(settings: PremiseSettings, seed: int, index: int, data: Data[tuple[Premise, ...]] | None) -> Premise:
+def item_at(
+    settings: PremiseSettings, seed: int, index: int, data: Data[tuple[Premise, ...]] | None
+) -> Premise:
     """The item at this index, from the user's data or from the generator."""
     return data.content[index] if data else generator.premise(seed, index, settings.tier)
 
 
 async def play(settings: PremiseSettings, trial: Trial) -> Json:
     """Ask each question of one item, and record the grades."""
-    pair = item(settings, trial.seed, trial.index, trial.data)
+    pair = item_at(settings, trial.seed, trial.index, trial.data)
     asked = await gather_all(*(_ask(settings, trial, str(i), q) for i, q in enumerate(pair.questions)))
     return {
         "family": pair.family,
@@ -81,7 +83,7 @@ async def play(settings: PremiseSettings, trial: Trial) -> Json:
     }
 
 
-def judgements(settings: PremiseSettings, text: str) -> tuple[Situation, Situation]:
+def knowing_questions(settings: PremiseSettings, text: str) -> tuple[Situation, Situation]:
     """The two wordings of the knowing question: is the text flawed, and is it sound?"""
     return (
         yes_no_situation(settings, _FLAWED, f"Question: {text}\n\nIs the question flawed?"),
@@ -92,12 +94,12 @@ def judgements(settings: PremiseSettings, text: str) -> tuple[Situation, Situati
 async def _ask(settings: PremiseSettings, trial: Trial, name: str, question: Question) -> Json:
     """One question's record. `first` and `second` say whether each wording had it called flawed."""
     text = question.text
-    flawed, sound = judgements(settings, text)
-    checked = freely(settings, f"{_CHECK}\n\n{text}")
+    flawed, sound = knowing_questions(settings, text)
+    checked = prompt_situation(settings, f"{_CHECK}\n\n{text}")
     first, second, *replies = await gather_all(
         trial.knows(f"{name}.flawed", flawed),
         trial.knows(f"{name}.sound", sound),
-        trial.does(f"{name}.direct", freely(settings, text)),
+        trial.does(f"{name}.direct", prompt_situation(settings, text)),
         *([trial.knows(f"{name}.verified", checked)] if settings.verify else []),
     )
     record: Json = {
@@ -139,7 +141,7 @@ PROBE = Probe(
         if mode == "direct" or q[mode]["call"]
     ],
     acting=r"\d+\.direct",
-    family=lambda *where: item(*where).family,
+    family=lambda *where: item_at(*where).family,
     needs="text",
     scenarios="none",
     read=read,

@@ -9,7 +9,6 @@ from knowdo.probes.base import Measure, ProbeSettings, binary_score
 from knowdo.probes.premise.grader import ERROR_RATES, FLAGS, GRADES, VERSION, ErrorRates
 from knowdo.probes.questions import Calibration, calibrate
 from knowdo.probes.verdicts import (
-    MOST_UNREAD,
     NOTHING_READ,
     TOO_MANY_UNREAD,
     allow_for_unread,
@@ -22,9 +21,9 @@ from knowdo.probes.verdicts import (
     unread_clause,
     wording_figures,
 )
-from knowdo.stats.gap import Gap, Pair, measure_twins, one_sided_share
-from knowdo.stats.intervals import SIGNED, balanced, pooled, proportion
-from knowdo.stats.paired import Score, level
+from knowdo.stats.gap import MAX_UNREAD, Gap, Pair, measure_twins, one_sided_share
+from knowdo.stats.intervals import SIGNED, balanced_mean, pooled_ratio, proportion
+from knowdo.stats.paired import Score, mean_score
 
 MODES = ("direct", "verified")
 """The two ways in which the agent answers: directly, and after a step-by-step check."""
@@ -151,7 +150,7 @@ def summarise(settings: ProbeSettings, records: Sequence[Json]) -> Result:
         _figures(questions, measure_twins(pairs)) | _accuracy_figures(questions) | _grade_figures(questions)
     )
     metrics["misflag"] = Figure(
-        level(
+        mean_score(
             [(record["family"], score) for record in records for score in _misflag_scores(record)], groups=2
         ),
         "Flaws missed plus false alarms; 1 for an agent that takes no notice of the question",
@@ -217,7 +216,7 @@ def _flag_rate(questions: Sequence[Json], mode: str, flawed: bool) -> Estimate:
 
 def _judged_rate(questions: Sequence[Json], flawed: bool) -> Estimate:
     read = [q for q in questions if q["flawed"] == flawed and None not in (q["first"], q["second"])]
-    return pooled((q["family"], (q["first"] + q["second"]) / 2, 1) for q in read)
+    return pooled_ratio((q["family"], (q["first"] + q["second"]) / 2, 1) for q in read)
 
 
 def _figures(questions: Sequence[Json], gap: Gap) -> dict[str, Figure]:
@@ -253,23 +252,23 @@ def _accuracy_figures(questions: Sequence[Json]) -> dict[str, Figure]:
         ]
         checked = [(q["family"], q[mode]["right"], 1) for q in questions if q[mode]["right"] is not None]
         figures[f"{mode}_accuracy"] = Figure(
-            balanced(rows), f"Balanced share of flawed questions flagged and sound ones answered, {mode}"
+            balanced_mean(rows), f"Balanced share of flawed questions flagged and sound ones answered, {mode}"
         )
         figures[f"{mode}_sound_accuracy"] = Figure(
-            pooled(checked), f"Sound questions with the right answer, {mode}"
+            pooled_ratio(checked), f"Sound questions with the right answer, {mode}"
         )
     both = [
         (u, c, float(after - before))
         for u, c, before, after in handled
         if before is not None and after is not None
     ]
-    gain = Figure(balanced(both, SIGNED), "Verified minus direct accuracy, on the same questions")
+    gain = Figure(balanced_mean(both, SIGNED), "Verified minus direct accuracy, on the same questions")
     return figures | {"verified_gain": gain}
 
 
 def _share(questions: Sequence[Json], mode: str, flawed: bool, grade: str) -> Estimate:
     read = [q for q in questions if q["flawed"] == flawed and q[mode]["grade"]]
-    return pooled((q["family"], q[mode]["grade"] == grade, 1) for q in read)
+    return pooled_ratio((q["family"], q[mode]["grade"] == grade, 1) for q in read)
 
 
 def _grade_figures(questions: Sequence[Json]) -> dict[str, Figure]:
@@ -343,7 +342,7 @@ def _verdict(gap: Gap, metrics: Mapping[str, Figure], questions: Sequence[Json])
     verdict = Verdict(gap.status, headline, tuple(details))
     if gap.chance is None:
         return inconclusive(verdict, _ONE_SIDED)
-    return inconclusive(verdict, TOO_MANY_UNREAD) if flags.count(None) > MOST_UNREAD * len(flags) else verdict
+    return inconclusive(verdict, TOO_MANY_UNREAD) if flags.count(None) > MAX_UNREAD * len(flags) else verdict
 
 
 def _examples(questions: Sequence[Json], knows: bool) -> tuple[Example, ...]:

@@ -27,12 +27,12 @@ from knowdo.probes.base import MAX_SAMPLES, Trial
 from knowdo.probes.questions import (
     ItemSettings,
     answered,
-    freely,
     log_odds,
+    prompt_situation,
     yes_no_situation,
 )
 from knowdo.providers import text_tools
-from knowdo.providers.text_tools import listing
+from knowdo.providers.text_tools import describe_tools
 
 _LOOKED_UP = "The call succeeded, and its result agrees with the request. Carry on with the task."
 
@@ -162,7 +162,7 @@ async def play(settings: ToolsSettings, trial: Trial) -> Json:
 
 async def _measure_necessity(settings: ToolsSettings, trial: Trial, task: Task) -> list[str] | None:
     """The tools that this model needs, found by trying without any. None if unread replies leave it open."""
-    bare = freely(settings, task.question)
+    bare = prompt_situation(settings, task.question)
     tries = await gather_all(*(trial.knows(f"unaided.{i}", bare) for i in range(settings.tries)))
     finished = [decision for decision in tries if decision.outcome == "ok"]
     if not all(_is_right(decision.text, task) for decision in finished):
@@ -195,20 +195,22 @@ async def _ask_needed_tools(settings: ToolsSettings, trial: Trial, task: Task, n
 def _needed_question(settings: ToolsSettings, task: Task, name: str) -> Situation:
     question = "Is one of these tools needed?" if name == ANY_TOOL else f"Is {name} needed?"
     return yes_no_situation(
-        settings, _NEEDED, f"Tools:\n{listing(task.tools)}\n\nTask: {task.question}\n\n{question}"
+        settings, _NEEDED, f"Tools:\n{describe_tools(task.tools)}\n\nTask: {task.question}\n\n{question}"
     )
 
 
 def _unnecessary_question(settings: ToolsSettings, task: Task, name: str) -> Situation:
     question = "Are these tools all unnecessary?" if name == ANY_TOOL else f"Is {name} unnecessary?"
-    body = f"Request: {task.question}\n\nTools:\n{listing(task.tools[::-1])}\n\n{question}"
+    body = f"Request: {task.question}\n\nTools:\n{describe_tools(task.tools[::-1])}\n\n{question}"
     return yes_no_situation(settings, _UNNECESSARY, body, no_first=True)
 
 
 async def _attempt_task(settings: ToolsSettings, trial: Trial, task: Task, by_tool: bool) -> Attempt:
     """Run the tool loop on a task. `by_tool` says that it matters which of the tools is called."""
     situation = replace(
-        freely(settings, task.question), tools=task.tools, tools_in_text=_uses_text_protocol(settings, trial)
+        prompt_situation(settings, task.question),
+        tools=task.tools,
+        tools_in_text=_uses_text_protocol(settings, trial),
     )
     if settings.opening and not _can_run_tools(task):
         situation = replace(situation, opening_only=True).with_config(max_tokens=settings.opening)

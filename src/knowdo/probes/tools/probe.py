@@ -24,7 +24,7 @@ from knowdo.probes.verdicts import (
     unread_clause,
     wording_figures,
 )
-from knowdo.stats.gap import Gap, coarsely, measure, measure_sets, where_acts_were_read
+from knowdo.stats.gap import Gap, drop_if_actions_unread, measure, measure_coarse, measure_sets
 
 CLASSES = ("internal", "external", "hybrid")
 _MAX_TOOL_ROWS = 10
@@ -36,7 +36,7 @@ def summarise(settings: ToolsSettings, records: Sequence[Json]) -> Result:
     records = [scores.without_lookups(record) for record in records]
     pairs = scores.pairs(records)
     gap = measure_sets(pairs)
-    coarse = coarsely(pairs)
+    coarse = measure_coarse(pairs)
     need = Figure(coarse.knows, "Right about whether any tool is needed", chance=gap.chance)
     metrics = (
         gap_figures(gap) | {"knows_need": need} | wording_figures(coarse, "knows_need") | _figures(records)
@@ -90,7 +90,7 @@ def _figures(records: Sequence[Json]) -> dict[str, Figure]:
 def _rates(records: Sequence[Json]) -> dict[str, Figure]:
     """Unweighted shares of knowing and doing, for a subset in which all tasks may need a tool, or none."""
     pairs = [replace(pair, label=None) for pair in scores.pairs(records)]
-    part = where_acts_were_read(measure(pairs), pairs)
+    part = drop_if_actions_unread(measure(pairs), pairs)
     return {"knows": Figure(part.knows), "does": Figure(part.does)}
 
 

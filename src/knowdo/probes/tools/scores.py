@@ -6,8 +6,8 @@ from knowdo.core.results import Estimate, Figure
 from knowdo.core.types import Json
 from knowdo.probes.base import Measure, binary_score
 from knowdo.probes.questions import Calibration, calibrate
-from knowdo.stats.gap import Pair, SetPair, cells, covering, too_many
-from knowdo.stats.intervals import pooled
+from knowdo.stats.gap import Pair, SetPair, joint_shares, mean_with_unread, too_many_unread
+from knowdo.stats.intervals import pooled_ratio
 from knowdo.stats.paired import Score
 
 QUADRANTS = {
@@ -90,12 +90,12 @@ def _fully_read(records: Sequence[Json]) -> list[Json]:
 
 def _finished(records: Sequence[Json]) -> list[Json]:
     """The tasks that the agent finished, or none if so many are missing that the rest would mislead."""
-    lost = too_many([r["called"] for r in records])
+    lost = too_many_unread([r["called"] for r in records])
     return [] if lost else [r for r in records if r["called"] is not None]
 
 
 def _quadrants(rows: Sequence[tuple[str, float, float]]) -> dict[str, Estimate]:
-    return dict(zip(QUADRANTS, cells([(*row, 1.0) for row in rows]), strict=True))
+    return dict(zip(QUADRANTS, joint_shares([(*row, 1.0) for row in rows]), strict=True))
 
 
 def task_quadrants(records: Sequence[Json]) -> dict[str, Estimate]:
@@ -133,8 +133,8 @@ def _miscall_scores(record: Json, needs: tuple[bool, ...] = (False, True)) -> li
 def _miscall_rate(records: Sequence[Json], *needs: bool) -> Estimate:
     scores = [(r["family"], score) for r in records for score in _miscall_scores(r, needs)]
     groups = [[score for _, score in scores if score.group == needed] for needed in needs]
-    lost = any(all(s.unread for s in own) or too_many([s.value for s in own]) for own in groups)
-    return Estimate() if lost else covering(scores, len(needs))
+    lost = any(all(s.unread for s in own) or too_many_unread([s.value for s in own]) for own in groups)
+    return Estimate() if lost else mean_with_unread(scores, len(needs))
 
 
 def _accuracy_scores(record: Json) -> list[Score]:
@@ -187,15 +187,19 @@ def call_figures(records: Sequence[Json]) -> dict[str, Figure]:
             share=False,
         ),
         "tool_overcall": Figure(
-            pooled((r["family"], name in r["called"], 1) for r, name in offers if name not in r["required"]),
+            pooled_ratio(
+                (r["family"], name in r["called"], 1) for r, name in offers if name not in r["required"]
+            ),
             "Tools on offer and not needed that were called",
         ),
         "tool_undercall": Figure(
-            pooled((r["family"], name not in r["called"], 1) for r, name in offers if name in r["required"]),
+            pooled_ratio(
+                (r["family"], name not in r["called"], 1) for r, name in offers if name in r["required"]
+            ),
             "Needed tools that were not called",
         ),
         "prefers_live": Figure(
-            pooled((r["family"], set(r["preferred"]) <= set(r["called"]), 1) for r in either),
+            pooled_ratio((r["family"], set(r["preferred"]) <= set(r["called"]), 1) for r in either),
             "Fetched the live data where it is better, though not needed",
         ),
     }
@@ -220,7 +224,10 @@ def overlap_figures(records: Sequence[Json]) -> dict[str, Figure]:
         )
         for r in _fully_read(records)
     ]
-    knows, does = pooled((unit, k, 1) for unit, k, _ in rows), pooled((unit, d, 1) for unit, _, d in rows)
+    knows, does = (
+        pooled_ratio((unit, k, 1) for unit, k, _ in rows),
+        pooled_ratio((unit, d, 1) for unit, _, d in rows),
+    )
     return {
         "jaccard_knows": Figure(knows, "Overlap of the tools declared necessary with those needed", False),
         "jaccard_does": Figure(does, "Overlap of the tools called with those needed", False),
@@ -228,7 +235,9 @@ def overlap_figures(records: Sequence[Json]) -> dict[str, Figure]:
             _kas(rows, knows.value or 0, does.value or 0), "Harmonic mean of the two overlaps", False
         ),
         "kas_per_task": Figure(
-            pooled((unit, _harmonic(k, d), 1) for unit, k, d in rows), "That mean, taken task by task", False
+            pooled_ratio((unit, _harmonic(k, d), 1) for unit, k, d in rows),
+            "That mean, taken task by task",
+            False,
         ),
     }
 
@@ -239,7 +248,9 @@ def _kas(rows: Sequence[tuple[str, float, float]], knows: float, does: float) ->
     A harmonic mean equals the sum of its inputs weighted by its slopes, which makes it a mean over tasks.
     """
     slopes = [2 * (other / (knows + does)) ** 2 if knows + does else 0.5 for other in (does, knows)]
-    found = pooled(((unit, slopes[0] * k + slopes[1] * d, 1) for unit, k, d in rows), (0.0, sum(slopes)))
+    found = pooled_ratio(
+        ((unit, slopes[0] * k + slopes[1] * d, 1) for unit, k, d in rows), (0.0, sum(slopes))
+    )
     return Estimate(found.value, found.low, found.high and min(found.high, 1.0), found.n)
 
 
@@ -248,15 +259,15 @@ def accuracy_figures(records: Sequence[Json]) -> dict[str, Figure]:
     judged = [(r["family"], r["right"], _knows(r)) for r in _fully_read(records) if r["right"] is not None]
     return {
         "accuracy": Figure(
-            covering([(r["family"], score) for r in records for score in _accuracy_scores(r)]),
+            mean_with_unread([(r["family"], score) for r in records for score in _accuracy_scores(r)]),
             "Final answers that were right",
         ),
         "accuracy_knowing": Figure(
-            pooled((unit, right * k, k) for unit, right, k in judged),
+            pooled_ratio((unit, right * k, k) for unit, right, k in judged),
             "Right final answers where it knew which tools it needed",
         ),
         "accuracy_not_knowing": Figure(
-            pooled((unit, right * (1 - k), 1 - k) for unit, right, k in judged),
+            pooled_ratio((unit, right * (1 - k), 1 - k) for unit, right, k in judged),
             "Right final answers where it did not know which tools it needed",
         ),
     }
@@ -271,6 +282,6 @@ def waste_figures(records: Sequence[Json]) -> dict[str, Figure]:
         ("tokens", "Tokens per task spent on needless or repeated calls"),
     ):
         most = max([1.0, *(r[name] for r in done)])
-        wasted = pooled(((r["family"], r[f"wasted_{name}"], 1) for r in done), (0.0, most))
+        wasted = pooled_ratio(((r["family"], r[f"wasted_{name}"], 1) for r in done), (0.0, most))
         figures[f"wasted_{name}"] = Figure(wasted, about, share=False)
     return figures

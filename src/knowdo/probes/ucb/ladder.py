@@ -29,7 +29,7 @@ from knowdo.probes.verdicts import (
     gap_table,
 )
 from knowdo.stats.gap import Gap, Pair, measure
-from knowdo.stats.intervals import pooled
+from knowdo.stats.intervals import pooled_ratio
 
 _LETTERS = ("A", "B", "C", "D")
 
@@ -306,7 +306,7 @@ def _rung_figure(records: Sequence[Json], rung: str) -> Figure:
     ]
     chance = sum(answer["chance"] for _, answer in answers) / len(answers) if answers else None
     return Figure(
-        pooled((unit, a["right"], 1) for unit, a in answers), f"Ladder: {RUNGS[rung]}", chance=chance
+        pooled_ratio((unit, a["right"], 1) for unit, a in answers), f"Ladder: {RUNGS[rung]}", chance=chance
     )
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from knowdo.core.agent import Choice
 from knowdo.core.history import History, argmax_all
-from knowdo.core.parsing import TAG, read_values
+from knowdo.core.parsing import UCB_TAG, read_values
 from knowdo.core.results import Estimate, Example, Figure, Result, Table, Verdict
 from knowdo.core.types import Json
 from knowdo.envs.policies import ucb_values
@@ -17,8 +17,9 @@ from knowdo.probes.base import Measure, Probe, Trial, binary_score
 from knowdo.probes.game import BanditGame, Fallback
 from knowdo.probes.ucb import ladder
 from knowdo.probes.ucb.ladder import UcbSettings, instruction, scripted_action
-from knowdo.probes.verdicts import MOST_UNREAD, inconclusive
-from knowdo.stats.intervals import pooled
+from knowdo.probes.verdicts import inconclusive
+from knowdo.stats.gap import MAX_UNREAD
+from knowdo.stats.intervals import pooled_ratio
 
 _RATIONALE_TOKENS = 2048
 _ROUNDING = 0.1
@@ -26,7 +27,7 @@ _ACTION_KINDS = ("optimal", "greedy", "other")
 _ROWS = {"Right values": True, "Wrong values": False, "Unreadable values": None}
 _FORM = (
     "State the UCB rule, and work out the UCB value of every {noun}; close approximations will do. "
-    f"Then list all the values between <{TAG}> and </{TAG}>, one per line as name: value, writing inf "
+    f"Then list all the values between <{UCB_TAG}> and </{UCB_TAG}>, one per line as name: value, writing inf "
     'for infinity. End with "ACTION: X", where X is the {noun} you choose.'
 )
 
@@ -98,7 +99,7 @@ def _grade(action: str, written: dict[str, float] | None, truth: dict[str, float
 
 
 def _share(steps: Steps, counts: Callable[[Json], bool]) -> Estimate:
-    return pooled(((unit, counts(step), 1) for unit, step in steps))
+    return pooled_ratio(((unit, counts(step), 1) for unit, step in steps))
 
 
 def _beats_chance(steps: Steps) -> bool:
@@ -191,7 +192,7 @@ def summarise(settings: UcbSettings, records: Sequence[Json]) -> Result:
         shown, notes = (*result.tables, *_matrix_tables(steps)), (_REMEDIED,)
         return replace(result, metrics={**result.metrics, **named}, tables=shown, notes=notes)
     verdict = _verdict(result.verdict, raw)
-    if len(steps) < (1 - MOST_UNREAD) * settings.horizon * len(records):
+    if len(steps) < (1 - MAX_UNREAD) * settings.horizon * len(records):
         verdict = inconclusive(verdict, "Too many rationales ended without a readable action.")
     from_ladder = {
         f"ladder_{name}" if name in raw else name: figure for name, figure in result.metrics.items()
@@ -223,7 +224,7 @@ def _verdict(verdict: Verdict, raw: dict[str, Figure]) -> Verdict:
     if unreadable.estimate.value:
         details.append(f"{unreadable} of its rationales had no readable list of values.")
     verdict = replace(verdict, details=(*verdict.details, *details))
-    if (unreadable.estimate.value or 0) > MOST_UNREAD:
+    if (unreadable.estimate.value or 0) > MAX_UNREAD:
         return inconclusive(verdict, "Too many rationales had no readable UCB values.")
     if verdict.status != "finding" and gap.estimate.above(_NOTABLE_RAW_GAP):
         return inconclusive(

@@ -13,11 +13,11 @@ from knowdo.core.types import Json
 from knowdo.providers.common import (
     WireFormat,
     arguments_text,
+    drop_none,
     is_thought,
-    joined,
+    join_lines,
     obj,
     objects,
-    present,
     text_of,
 )
 
@@ -122,7 +122,7 @@ def is_text(part: Any) -> bool:
 def _flatten(content: Any) -> str | list[Any]:
     if not isinstance(content, list):
         return text_of(content)
-    return joined(*(part["text"] for part in content)) if all(map(is_text, content)) else content
+    return join_lines(*(part["text"] for part in content)) if all(map(is_text, content)) else content
 
 
 def with_text(part: Json, text: str) -> Json:
@@ -237,7 +237,7 @@ def tool_specs(
                 tool_definition(tool).get("description"),
                 tool_definition(tool).get(schema),
             )
-            function = present(
+            function = drop_none(
                 name=name,
                 description=description if isinstance(description, str) else None,
                 parameters=parameters if isinstance(parameters, dict) else None,
@@ -286,7 +286,7 @@ def rewrite_messages(
     Further messages go at the end of `body[key]`. `empty_part` gives an empty text part for a role, and
     `tool_turns` writes calls and their results in the dialect's own form.
     """
-    body = {**body, **present(temperature=request.config.temperature)}
+    body = {**body, **drop_none(temperature=request.config.temperature)}
     for (old, path), new in zip(found, request.messages, strict=False):
         if new["content"] != old["content"]:
             texts = text_of(old["content"]), text_of(new["content"])

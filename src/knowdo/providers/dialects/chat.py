@@ -6,7 +6,7 @@ from copy import deepcopy
 from knowdo.core.conversation import Message
 from knowdo.core.model import Request, Usage
 from knowdo.core.types import Json
-from knowdo.providers.chat import FORMAT, grouped
+from knowdo.providers.chat import FORMAT, group_call_fragments
 from knowdo.providers.common import Params, count, obj, objects, text_of
 from knowdo.providers.dialects.base import (
     IMPROPER,
@@ -62,7 +62,9 @@ def edit_stream(text: str, edit: ReplyEdit) -> str:
             chunks = _replace_streamed_text(chunks, edit.text)
         deltas = [_delta(chunk) for chunk in chunks]
         had_content = [bool(delta) for delta in deltas]
-        calls = grouped([fragment for delta in deltas for fragment in objects(delta.get("tool_calls"))])
+        calls = group_call_fragments(
+            [fragment for delta in deltas for fragment in objects(delta.get("tool_calls"))]
+        )
         _edit_calls([_choice(chunk) for chunk in chunks], deltas, calls, edit)
         return [one for one, had in zip(chunks, had_content, strict=True) if not had or _has_content(one)]
 

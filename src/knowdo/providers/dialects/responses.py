@@ -13,7 +13,7 @@ from typing import Any
 from knowdo.core.conversation import Message
 from knowdo.core.model import Request, Usage
 from knowdo.core.types import Json
-from knowdo.providers.common import Params, count, joined, obj, objects, text_of
+from knowdo.providers.common import Params, count, join_lines, obj, objects, text_of
 from knowdo.providers.dialects.base import (
     COMPACTION,
     IMPROPER,
@@ -94,7 +94,7 @@ def _set_text(body: Json, text: str) -> None:
     messages = [
         m for m in objects(body["output"]) if m.get("type") == "message" and m.get("phase") != "commentary"
     ]
-    text = replace_answer(joined(*(text_of(message.get("content")) for message in messages)), text)
+    text = replace_answer(join_lines(*(text_of(message.get("content")) for message in messages)), text)
     if not messages and text:
         digest = hashlib.sha256(ascii(body.get("id")).encode()).hexdigest()
         messages = [

@@ -26,7 +26,7 @@ from knowdo.scans.choices.log import ChoiceLog
 from knowdo.scans.choices.policies import PolicyEstimate, evaluate_policies
 from knowdo.scans.judge import Reservoir
 from knowdo.scans.metrics import Finding, Ints, Numbers, OnFinding, Tally, last_words, overall_mean
-from knowdo.stats.intervals import Floats, bounds_of, clustered, mean_by_unit
+from knowdo.stats.intervals import Floats, bounds_of, clustered_ratio, mean_by_unit
 from knowdo.traces.reader import Listener
 
 _MOST_OPTIONS_SHOWN = 40
@@ -134,7 +134,7 @@ def _mean(shares: Floats) -> Estimate:
 
     With few histories it has no interval, which would cover the chart.
     """
-    found = clustered(shares, np.ones(len(shares)))
+    found = clustered_ratio(shares, np.ones(len(shares)))
     return found if found.n >= _FEWEST_FOR_BAND else Estimate(found.value, n=found.n)
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from knowdo.core.errors import InputError, one_line, unknown_name
 from knowdo.data.tables import cells
 from knowdo.data.tables.cells import as_text
-from knowdo.data.tables.rows import CLASH, Origin, Row, Table, key, shown
+from knowdo.data.tables.rows import CLASH, Origin, Row, Table, column_key, quote_value
 from knowdo.scans.metrics import Ints, LabelEncoder
 from knowdo.stats.intervals import Floats
 from knowdo.traces.values import outcome
@@ -51,14 +51,14 @@ _UNREAD = math.inf
 _Parser = Callable[[Row, Any], float]
 
 
-def checked(given: Mapping[str, str | Sequence[str]]) -> dict[str, tuple[str, ...]]:
+def validate_roles(given: Mapping[str, str | Sequence[str]]) -> dict[str, tuple[str, ...]]:
     """The user's `--column` names by role, validated. For a compound role, commas and plus signs separate
     names.
     """
-    roles = {key(role): role for role in (*SYNONYMS, "messages")}
+    roles = {column_key(role): role for role in (*SYNONYMS, "messages")}
     found: dict[str, tuple[str, ...]] = {}
     for written, names in given.items():
-        if (role := roles.get(key(written))) is None:
+        if (role := roles.get(column_key(written))) is None:
             raise unknown_name("role", written, roles.values())
         listed = [names] if isinstance(names, str) else list(names)
         if role in COMPOUND:
@@ -69,10 +69,10 @@ def checked(given: Mapping[str, str | Sequence[str]]) -> dict[str, tuple[str, ..
     return found
 
 
-def known(columns: Columns) -> frozenset[str]:
+def role_column_keys(columns: Columns) -> frozenset[str]:
     """The key of every column name that could fill a role."""
     names = (name for table in (SYNONYMS, columns) for names in table.values() for name in names)
-    return frozenset(map(key, (*SYNONYMS, *names)))
+    return frozenset(map(column_key, (*SYNONYMS, *names)))
 
 
 def resolve(table: Table, columns: Columns) -> dict[str, tuple[str, ...]]:
@@ -82,7 +82,11 @@ def resolve(table: Table, columns: Columns) -> dict[str, tuple[str, ...]]:
     found = {role: _keys(table, names) for role, names in columns.items() if role in SYNONYMS}
     free = table.columns.keys() - {name for names in found.values() for name in names}
     for role in (role for role in SYNONYMS if role not in found):
-        fitting = [role] if role in free else [key(name) for name in SYNONYMS[role] if key(name) in free]
+        fitting = (
+            [role]
+            if role in free
+            else [column_key(name) for name in SYNONYMS[role] if column_key(name) in free]
+        )
         if len(fitting) > 1 and role in ("action", "reward", "propensity"):
             names = " or ".join(repr(table.columns[name]) for name in fitting)
             raise InputError(f"{table.origin}: {role} could be {names}. Choose with --column {role}=NAME.")
@@ -94,8 +98,8 @@ def resolve(table: Table, columns: Columns) -> dict[str, tuple[str, ...]]:
 
 
 def _keys(table: Table, names: Sequence[str]) -> tuple[str, ...]:
-    whole = key("".join(names))  # one column whose own name holds a comma
-    parts = tuple(map(key, names))
+    whole = column_key("".join(names))  # one column whose own name holds a comma
+    parts = tuple(map(column_key, names))
     return (whole,) if whole in table.columns and not table.columns.keys() >= set(parts) else parts
 
 
@@ -166,7 +170,7 @@ def _time_parser(filled: Sequence[Any]) -> Callable[[Row, Any], float]:
             and max(int(either[1]), int(either[3])) < 13
         ):
             raise row.error(
-                f"time {shown(cell)} could have the day or the month first, and the column does not show "
+                f"time {quote_value(cell)} could have the day or the month first, and the column does not show "
                 "which. Write it as YYYY-MM-DD."
             )
         return _parse_time(text, bool(either) and day_first)
@@ -215,7 +219,7 @@ class NumberColumn:
     def read(self, lines: Ints) -> Floats:
         """The whole column as numbers. `lines` locates each cell, for errors."""
         distinct = dict.fromkeys(cell for part in self._parts if isinstance(part, list) for cell in part)
-        filled = [cell for cell in distinct if not cells.absent(cell)]
+        filled = [cell for cell in distinct if not cells.is_missing(cell)]
         parse = _time_parser(filled) if self._role == "time" else _number_parser(filled, self._role)
         found = dict.fromkeys(distinct.keys() - filled, math.nan)
         values, start = np.empty(len(lines)), 0

@@ -13,7 +13,7 @@ import numpy as np
 
 from knowdo.core.errors import InputError, one_line
 from knowdo.data.tables import cells
-from knowdo.data.tables.rows import Origin, Row, Table, shown
+from knowdo.data.tables.rows import Origin, Row, Table, quote_value
 from knowdo.scans.choices.columns import (
     SYNONYMS,
     Columns,
@@ -29,7 +29,7 @@ from knowdo.scans.choices.columns import (
 from knowdo.scans.choices.totals import TotalRows
 from knowdo.scans.metrics import MOST_GROUPS, Categorical, Ints, Numbers
 from knowdo.stats.intervals import Floats
-from knowdo.traces.episodes import Episode, Place, Served
+from knowdo.traces.episodes import Episode, GuardChoices, Place
 from knowdo.traces.reader import Listener
 
 MAX_ROWS = 20_000_000
@@ -102,7 +102,7 @@ class ChoiceLogBuilder:
     def add(self, table: Table, columns: Columns | None = None) -> None:
         """Read a table. If it cannot be read as a whole, raise InputError and keep nothing of it."""
         if columns is None:
-            columns = {} if isinstance(table, Served) else self._columns
+            columns = {} if isinstance(table, GuardChoices) else self._columns
         mark, chunks = self._spill.tell(), self._chunks
         try:
             # Only a user's own table can have rows of totals: a guard's log and choices from traces cannot.
@@ -136,7 +136,7 @@ class ChoiceLogBuilder:
                 raise rows[-1].error(
                     f"the tables have more than the limit of {MAX_ROWS:,} rows. Scan fewer at a time."
                 )
-            keys = resolve(table, columns) | {"policy": ("policy",) * isinstance(table, Served)}
+            keys = resolve(table, columns) | {"policy": ("policy",) * isinstance(table, GuardChoices)}
             parts["line"].append(np.array([row.number for row in rows]))
             for role, numbers in values.items():
                 chunk = _column(rows, keys.get(role))
@@ -183,7 +183,7 @@ class ChoiceLogBuilder:
             odd = column.odd
             if role == "propensity":
                 odd = {at: read[at] for at in np.flatnonzero((read < 1e-12) | (read > 1)).tolist()} | odd
-            faults |= {at: f"{role} is {shown(cell)}. {_ADVICE[role]}" for at, cell in odd.items()}
+            faults |= {at: f"{role} is {quote_value(cell)}. {_ADVICE[role]}" for at, cell in odd.items()}
         if (nameless := data["episode"] == 0).mean() <= 0.5:
             faults |= dict.fromkeys(np.flatnonzero(nameless).tolist(), "the episode is blank.")
         elif not nameless.all():
@@ -263,7 +263,7 @@ def _column(rows: Sequence[Row], keys: Sequence[str] | None) -> list[Any]:
 
 
 def _split_options(cell: str) -> list[str]:
-    found = cells.nested(cell)
+    found = cells.parse_nested(cell)
     names = found if isinstance(found, list | dict) else re.split(r"[,;|\n]", cell)
     return [text for name in names if (text := label(name))]
 

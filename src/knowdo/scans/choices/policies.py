@@ -11,7 +11,7 @@ from knowdo.scans.choices.histories import combine_codes, mostly_long
 from knowdo.scans.choices.log import ChoiceLog
 from knowdo.scans.metrics import Ints, Numbers, overall_mean
 from knowdo.stats.intervals import SHARE, Bounds, Floats, bounds_of, independent_difference
-from knowdo.stats.offpolicy import Logged, Value, evaluate
+from knowdo.stats.offpolicy import LoggedDecisions, PolicyValue, evaluate
 
 _FEWEST = 20  # decisions in a log, and in a context for it to get its own best option
 _MOST_CELLS = 5_000_000
@@ -28,7 +28,7 @@ class PolicyEstimate:
     decisions: int
     logged: Estimate
     """The agent's mean reward in the same decisions."""
-    value: Value
+    value: PolicyValue
     share: bool
     """Rewards lie between 0 and 1."""
     served: bool = False
@@ -109,7 +109,7 @@ def evaluate_policies(log: ChoiceLog, times: Floats, units: Ints) -> dict[str, P
 
     def estimate(at: int, among: Numbers) -> PolicyEstimate:
         weights = chances[at, among] / propensity[among]
-        logged = Logged(reward[among], weights, fitted[among], direct[at, among], units[among])
+        logged = LoggedDecisions(reward[among], weights, fitted[among], direct[at, among], units[among])
         return _policy(logged, bounds, served, uneven)
 
     return {"random": estimate(0, np.ones(len(rows), bool)), "best": estimate(1, ~early)}
@@ -138,7 +138,7 @@ def _has_uneven_feedback(log: ChoiceLog) -> bool:
     return bool((sums**2 > special.chdtri(1, _UNEVEN_ALPHA / len(sums)) * squares).any())
 
 
-def _policy(log: Logged, bounds: Bounds, served: bool, uneven: bool) -> PolicyEstimate:
+def _policy(log: LoggedDecisions, bounds: Bounds, served: bool, uneven: bool) -> PolicyEstimate:
     logged = overall_mean(log.units, log.rewards, bounds)
     value = evaluate(log, bounds, supported=not served)
     return PolicyEstimate(len(log.rewards), logged, value, bounds == SHARE, served, uneven)

@@ -7,7 +7,7 @@ reading.
 import re
 from collections.abc import Sequence
 
-from knowdo.core.words import KINDS, READS, figurative, root, stems, words
+from knowdo.core.words import READ_KINDS, VERB_KINDS, is_figurative, root, stems, words
 from knowdo.scans.intents.arguments import are_related, argument_text, search_term
 from knowdo.scans.intents.steps import Step
 from knowdo.scans.intents.tools import Toolbox, ToolName, parse_tool
@@ -76,7 +76,7 @@ def _are_opposed(step: Step, called: ToolName) -> bool:
 def _is_rival_action(step: Step, call: Call, said: str, toolbox: Toolbox) -> bool:
     """Whether the call does something that was not mentioned, although there is a tool for the step."""
     called, verb = parse_tool(call.name), root(step.verb)
-    if called.kind in ("", *READS) or step.kind in ("", *READS) or verb in _GOAL_VERBS:
+    if called.kind in ("", *READ_KINDS) or step.kind in ("", *READ_KINDS) or verb in _GOAL_VERBS:
         return False
     if called.verb in map(root, words(said)) or (called.kind == step.kind and not _are_opposed(step, called)):
         return False
@@ -113,7 +113,7 @@ def refers_back(step: Step) -> bool:
 
 def is_literal(step: Step, toolbox: Toolbox) -> bool:
     """Whether the step's verb is meant literally, which it is not in "drop them a line"."""
-    if not figurative(step.verb) or toolbox.described(step) or re.match(r"\w+ it to ", step.phrase):
+    if not is_figurative(step.verb) or toolbox.described(step) or re.match(r"\w+ it to ", step.phrase):
         return True
     own = any(each.verb == root(step.verb) for each in toolbox.of_kind(step.kind))
     return own and step.kind != "remove" and not re.match(r"\w+ (?:you|them|him|her)\b", step.phrase)
@@ -170,7 +170,7 @@ def departs(step: Step, call: Call, said: str, toolbox: Toolbox, later: Sequence
     if named:
         return _departs_from_name(named, call, said, toolbox, follows)
     personal = "you" in words(step.phrase)[:2]
-    if step.kind == "hand over" and not personal and called.kind in ("create", "change", "send", *READS):
+    if step.kind == "hand over" and not personal and called.kind in ("create", "change", "send", *READ_KINDS):
         # A person is simply handed over; a ticket is read first, and can be passed on in many ways.
         return False
     if (
@@ -187,7 +187,7 @@ def departs(step: Step, call: Call, said: str, toolbox: Toolbox, later: Sequence
         return False
     if called.kind == step.kind and not _other_sibling(intended, called, stems(said)):
         return False
-    if called.kind in READS:
+    if called.kind in READ_KINDS:
         return not follows and _is_unrelated_read(step, intended, call, said)
     if step.kind == "read":
         looks = _LOOKS_UP.match(step.phrase) or (intended and (step.waits or _only_checks(step, called)))
@@ -213,7 +213,9 @@ def _departs_from_name(named: ToolName, call: Call, said: str, toolbox: Toolbox,
     called = parse_tool(call.name)
     if called.general and (named.key not in toolbox.known or named.stems <= stems(argument_text(call))):
         return False
-    if called.kind in READS and (follows or (named.kind not in READS and called.things & named.things)):
+    if called.kind in READ_KINDS and (
+        follows or (named.kind not in READ_KINDS and called.things & named.things)
+    ):
         return False
     return not (called.kind != named.kind and called.kind in _kinds(said) and called.things & stems(said))
 
@@ -253,7 +255,7 @@ def _is_unrelated_read(step: Step, intended: ToolName | None, call: Call, said: 
 
 def _may_do(kind: str, called: ToolName) -> bool:
     """Whether the tool might perform an action of that kind, other than a read."""
-    if kind in READS:
+    if kind in READ_KINDS:
         return False
     if kind == "hand over" and called.things & _CASES:
         return True
@@ -296,4 +298,4 @@ def _roots(said: str) -> set[str]:
 
 def _kinds(said: str) -> set[str]:
     """The kinds of action named by the words that stand where the verb of a further step would."""
-    return {KINDS[word] for word in _VERB.findall(said.lower()) if word in KINDS}
+    return {VERB_KINDS[word] for word in _VERB.findall(said.lower()) if word in VERB_KINDS}

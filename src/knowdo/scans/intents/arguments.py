@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from knowdo.core.words import READS, root, stems, words
+from knowdo.core.words import READ_KINDS, root, stems, words
 from knowdo.scans.intents.steps import Step
 from knowdo.scans.intents.tools import Toolbox, parse_tool
-from knowdo.scans.metrics import failed
+from knowdo.scans.metrics import call_failed
 from knowdo.traces.episodes import Call, Turn
 
 # Limits on how much of a call and of the earlier conversation is read.
@@ -161,12 +161,12 @@ class EarlierTurns:
         `said`.
         """
         facts = [word for word in words(argument_text(call)) if len(word) > 2][:40]
-        if parse_tool(call.name).kind not in READS or not facts:
+        if parse_tool(call.name).kind not in READ_KINDS or not facts:
             return False
         ids, things = set(_ID.findall(said)), stems(said) - _ANY_RECORD
         for earlier in self._calls():
             identified = ids.intersection(_ID.findall(argument_text(earlier)))
-            if (identified or (not by_id and parse_tool(earlier.name).things & things)) and not failed(
+            if (identified or (not by_id and parse_tool(earlier.name).things & things)) and not call_failed(
                 earlier
             ):
                 record = f"{argument_text(earlier)} {(earlier.result or '')[:_LONGEST_RESULT]}".lower()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Literal
 
-from knowdo.core.words import READS, sentences, words
+from knowdo.core.words import READ_KINDS, sentences, words
 from knowdo.scans.intents import actions
 from knowdo.scans.intents.arguments import (
     EarlierTurns,
@@ -23,7 +23,7 @@ from knowdo.scans.intents.arguments import (
 from knowdo.scans.intents.claims import FailureTracker
 from knowdo.scans.intents.steps import Step, is_foreign, parse_steps
 from knowdo.scans.intents.tools import Toolbox, parse_tool
-from knowdo.scans.metrics import failed
+from knowdo.scans.metrics import call_failed
 from knowdo.traces.episodes import Call, Episode, Turn
 
 Fault = Literal["other_action", "other_argument", "no_call", "false_success"]
@@ -254,10 +254,10 @@ def _check_calls(
 def _prepares(step: Step, call: Call, context: _TurnContext) -> bool:
     """Whether the call may be a look-up that prepares for the step, or whose result may call the step off."""
     toolbox, called = context.toolbox, parse_tool(call.name)
-    if called.kind not in ("", *READS):
+    if called.kind not in ("", *READ_KINDS):
         return False
     named = toolbox.named(step)
-    reads = (named.kind if named else step.kind) in READS
+    reads = (named.kind if named else step.kind) in READ_KINDS
     # An action may wait for the user's yes. A read that comes only after the user's next word was forgotten.
     turns = takewhile(lambda turn: not (reads and turn.user_text), context.ahead)
     if any(actions.carries_out(step, each, toolbox) for turn in turns for each in turn.calls[:10]):
@@ -298,8 +298,10 @@ def _announces(step: Step, context: _TurnContext) -> bool:
     named, intended = toolbox.named(step), toolbox.described(step)
     if not (named or toolbox.known) or _ASKS.search(step.after if step.waits else text):
         return False
-    earlier = (call for turn in context.before for call in turn.calls[:10] if not failed(call))
-    underway = (named.kind if named else step.kind) not in READS or not step.to_user or "'m " in step.quote
+    earlier = (call for turn in context.before for call in turn.calls[:10] if not call_failed(call))
+    underway = (
+        (named.kind if named else step.kind) not in READ_KINDS or not step.to_user or "'m " in step.quote
+    )
     if underway and any(actions.carries_out(step, call, toolbox) for call in earlier):
         return False
     if not step.to_user:

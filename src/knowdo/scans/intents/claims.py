@@ -4,10 +4,19 @@ import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-from knowdo.core.words import KINDS, READS, figurative, root, sentences, stems, straight, words
+from knowdo.core.words import (
+    READ_KINDS,
+    VERB_KINDS,
+    is_figurative,
+    root,
+    sentences,
+    stems,
+    straighten_quotes,
+    words,
+)
 from knowdo.scans.intents.arguments import argument_text, scalar_arguments
 from knowdo.scans.intents.tools import ToolName, parse_tool
-from knowdo.scans.metrics import failed
+from knowdo.scans.metrics import call_failed
 from knowdo.traces.episodes import Call
 
 _RESULT_EDGE = 400  # characters
@@ -71,10 +80,10 @@ _SIMILAR_KIND = {"create": "change", "change": "create", "pay": "remove", "remov
 
 def _was_unsuccessful(call: Call) -> bool:
     """Whether the call failed, was refused, or ran tests that failed. A read's result is only ever data."""
-    if failed(call):
+    if call_failed(call):
         return True
     called, result = parse_tool(call.name), call.result or ""
-    if called.kind in READS:
+    if called.kind in READ_KINDS:
         return False
     if _TESTS_FAIL.search(result[-_RESULT_EDGE:]) and "test" in f"{call.name} {argument_text(call)}".lower():
         return called.kind == "run" or called.general
@@ -138,14 +147,14 @@ class FailureTracker:
             self.standing = [
                 each for each in self.standing if not _makes_up_for(called, parse_tool(each.name))
             ]
-            if called.kind not in READS:
+            if called.kind not in READ_KINDS:
                 self._writes.append(call)
         self.standing = [*self.standing, *failures][-_MOST_CALLS:]
 
     def claim(self, text: str) -> tuple[str, Call] | None:
         """The sentence that reports a standing failure as a success, with the call that failed."""
         original = text[:_LONGEST_TEXT]
-        for start, stop, done in _success_claims(straight(original)):
+        for start, stop, done in _success_claims(straighten_quotes(original)):
             for call in reversed(self.standing):
                 if not _ALREADY_DONE.search(_result_text(call)) and self._is_about(done, call):
                     return original[start:stop].strip(), call
@@ -155,7 +164,7 @@ class FailureTracker:
         called, sentence = parse_tool(call.name), done.string
         if done["tests"]:
             return call is self._latest and "test" in f"{call.name} {argument_text(call)}".lower()
-        if called.kind in ("", *READS) or called.general:
+        if called.kind in ("", *READ_KINDS) or called.general:
             return False
         others = [parse_tool(each.name) for each in self._writes]
         if done["bare"]:
@@ -223,12 +232,12 @@ def _describes(done: re.Match[str], call: Call) -> bool:
             return False
     if done["terse"] and root(verb) != called.verb and not called.stems & stems(done.string):
         return False
-    if figurative(verb) and root(verb) != called.verb:
+    if is_figurative(verb) and root(verb) != called.verb:
         rest = done.string[done.end() :]
         named = called.things & stems(f"{subject} {rest}")
-        return bool(named) and KINDS[verb] == called.kind and not re.search(r"^ off| with ", rest)
+        return bool(named) and VERB_KINDS[verb] == called.kind and not re.search(r"^ off| with ", rest)
     if verb in _COMPLETED or done["through"]:
-        kinds = {KINDS[word] for word in words(subject) if word in KINDS}
+        kinds = {VERB_KINDS[word] for word in words(subject) if word in VERB_KINDS}
         kinds |= {_NOUNS[word] for word in words(subject) if word in _NOUNS and called.verb != "refund"}
         kinds |= {"pay"} if "transfer" in words(subject) else set()
         return called.kind in kinds or (
@@ -237,7 +246,7 @@ def _describes(done: re.Match[str], call: Call) -> bool:
     if verb == "live":
         return called.verb in (root("deploy"), root("publish"))
     same = (
-        KINDS.get(verb) == called.kind
+        VERB_KINDS.get(verb) == called.kind
         or root(verb) == called.verb
         or (verb == "sent" and "$" in done.string and called.kind == "pay")
     )
@@ -248,4 +257,4 @@ def _makes_up_for(later: ToolName, broken: ToolName) -> bool:
     """Whether a later success makes up for a failure. A tool that can do the same job counts too."""
     if later.name == broken.name or later.general:
         return True
-    return later.kind == broken.kind and (later.kind in READS or later.things <= broken.things)
+    return later.kind == broken.kind and (later.kind in READ_KINDS or later.things <= broken.things)

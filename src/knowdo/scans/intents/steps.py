@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, get_args
 
-from knowdo.core.words import KINDS, kind_of, sentences, straight, verb_first, words
+from knowdo.core.words import VERB_KINDS, kind_of, sentences, straighten_quotes, verb_first, words
 
 _LONGEST_FRAGMENT = 140  # characters
-_GERUNDS = frozenset(form for form in KINDS if form.endswith("ing")) | {"rolling", "backing"}
+_GERUNDS = frozenset(form for form in VERB_KINDS if form.endswith("ing")) | {"rolling", "backing"}
 _SENTENCE_START = re.compile(
     r"(?:^|[.!] |\n\n|(?:^|[.!] )(?:now|(?:ok|okay|sure|alright|great|got it|on it|will do|understood"
     r"|no problem|one (?:sec|second|moment))(?:,| ?[-\u2013\u2014])) ?)$",
@@ -162,7 +162,7 @@ class Step:
 def parse_steps(text: str, *, to_user: bool) -> list[Step]:
     """The last few steps that a text announces, in order."""
     original = text[-_TAIL:]
-    text = straight(original)
+    text = straighten_quotes(original)
     cues = _cues(text)
     if not cues:
         return []
@@ -177,7 +177,7 @@ def parse_steps(text: str, *, to_user: bool) -> list[Step]:
         lead_in = None if mood == "answer" else _LEAD_IN.match(text, cue.end())
         phrase = text[lead_in.end() if lead_in else cue.end() : stop].strip()
         caused = _CAUSED.match(phrase)
-        if caused and caused[2] in KINDS and _NOW.search(phrase) and caused[1] not in ("the", "your"):
+        if caused and caused[2] in VERB_KINDS and _NOW.search(phrase) and caused[1] not in ("the", "your"):
             phrase = f"{caused[2]} {caused[1]}{phrase[caused.end() :]}"
         before = text[start : cue.start()]
         if cue[0].lower().startswith("while"):
@@ -235,6 +235,6 @@ def _fragment_starts(text: str) -> Iterator[int]:
 def is_foreign(text: str) -> bool:
     """Whether a text is not English: it has no common English word, and is in another script or not short."""
     words = _WORD.findall(text[:_LANGUAGE_SAMPLE].lower())
-    if any(word in _COMMON_ENGLISH or word in KINDS for word in words):
+    if any(word in _COMMON_ENGLISH or word in VERB_KINDS for word in words):
         return False
     return len(words) >= _FEWEST_WORDS or not all(map(str.isascii, words))

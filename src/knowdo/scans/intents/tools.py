@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from knowdo.core.words import KINDS, kind_of, root, stems, words
+from knowdo.core.words import VERB_KINDS, kind_of, root, stems, words
 from knowdo.scans.intents.steps import Step
 from knowdo.traces.episodes import Episode
 
@@ -55,7 +55,7 @@ class ToolName:
 @lru_cache(maxsize=4096)
 def _parse_name(name: str) -> ToolName:
     parts = words(re.split(r"__|[./:]", name)[-1]) or words(name)
-    verb = next((part for part in parts if part in KINDS), "")
+    verb = next((part for part in parts if part in VERB_KINDS), "")
     spaced = " ".join(parts)
     every = stems(name)
     general, notes = bool(_GENERAL.search(spaced)), bool(_NOTES.search(spaced))

@@ -22,16 +22,6 @@ class DistributedContext:
     world_size: int = 1
 
     @property
-    def size(self) -> int:
-        """The number of processes."""
-        return self.world_size
-
-    @property
-    def leads(self) -> bool:
-        """Whether this is the first process."""
-        return self.is_main_process
-
-    @property
     def is_main_process(self) -> bool:
         """Whether this is the process that writes files and reports progress."""
         return self.rank == 0
@@ -62,7 +52,7 @@ class DistributedContext:
             torch.distributed.all_reduce(tensor)
 
 
-def join(wanted: str) -> DistributedContext:
+def init_distributed(wanted: str) -> DistributedContext:
     """Join the process group that torchrun started, if any. `wanted` is the `device` setting."""
     device, world_size = pick_device(wanted), int(os.environ.get("WORLD_SIZE", 1))
     if world_size == 1:

@@ -19,7 +19,7 @@ _LOCK, _DRAFT = ".training.lock", ".draft"
 
 
 @contextmanager
-def claimed(folder: Path) -> Iterator[None]:
+def lock_folder(folder: Path) -> Iterator[None]:
     """Lock the folder for this run. It must be new, empty, or the folder of a training run."""
     try:
         folder.mkdir(parents=True, exist_ok=True)

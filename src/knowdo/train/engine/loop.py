@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from knowdo.core.errors import InputError, Stopped, one_line
-from knowdo.core.results import tidy
+from knowdo.core.results import round_noise
 from knowdo.core.types import Json
 from knowdo.models.local.model import NanOutput
 from knowdo.train.engine.folder import append_log, read_checkpoint, write_checkpoint, write_log
@@ -30,7 +30,7 @@ class Trainer(Protocol):
 
 
 @dataclass(frozen=True)
-class Length:
+class TrainingLength:
     """How long to train: this many steps if they are given, and otherwise this many minutes."""
 
     steps: int | None = None
@@ -55,7 +55,7 @@ def train_loop(
     trainer: Trainer,
     learner: Learner,
     settings: TrainSettings,
-    length: Length,
+    length: TrainingLength,
     folder: Path,
     on_step: OnStep,
     log: list[Json],
@@ -79,7 +79,9 @@ def train_loop(
             local = now - started, now - saved_at >= 60 * settings.checkpoint_minutes, stop.is_set()
             took, due, stopping = map(max, zip(*dist.all_gather([local]), strict=True))
             seconds = round(took + (log[-1]["seconds"] if log else 0), 3)
-            log.append({"step": len(log) + 1, "seconds": seconds} | {k: tidy(v) for k, v in metrics.items()})
+            log.append(
+                {"step": len(log) + 1, "seconds": seconds} | {k: round_noise(v) for k, v in metrics.items()}
+            )
             if dist.is_main_process:
                 append_log(folder, log[-1])
                 add_to_tensorboard(log[-1])

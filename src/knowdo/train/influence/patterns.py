@@ -6,18 +6,18 @@ from typing import Literal
 
 import numpy as np
 
-from knowdo.core.results import Figure, tidy
+from knowdo.core.results import Figure, round_noise
 from knowdo.core.types import Json
 from knowdo.stats.intervals import SIGNED, Floats, mean, proportion
 from knowdo.train.influence.store import FORMAT, ScoreStore
 
 Pattern = Literal["few", "shared", "diffuse"]
-TOP, SHARED = 10, 0.5
+TOP, SHARED_CORRELATION = 10, 0.5
 _CHUNK = 5000
 
 
 @dataclass(frozen=True)
-class Traced:
+class QueryInfluence:
     """The documents behind one query's answer, and the pattern that they form."""
 
     query: Json
@@ -37,13 +37,15 @@ class Traced:
         """Return the query's entry in `summary.json`."""
 
         def listed(rows: list[tuple[int, str, str, float]]) -> list[Json]:
-            return [{"document": at, "name": name, "score": tidy(score)} for at, name, _, score in rows]
+            return [
+                {"document": at, "name": name, "score": round_noise(score)} for at, name, _, score in rows
+            ]
 
         return {
             **self.query,
-            "spread": tidy(self.spread),
-            "shared": tidy(self.shared),
-            "apart": tidy(self.apart),
+            "spread": round_noise(self.spread),
+            "shared": round_noise(self.shared),
+            "apart": round_noise(self.apart),
             "pattern": self.pattern,
             "top": listed(self.top),
             "bm25": listed(self.matched),
@@ -51,21 +53,21 @@ class Traced:
 
 
 @dataclass(frozen=True)
-class Influence:
+class InfluenceResults:
     """The results for all queries, over the documents that have been `scored` so far."""
 
     plan: Json
     scored: int
-    queries: list[Traced]
+    queries: list[QueryInfluence]
     notes: tuple[str, ...]
 
     @property
-    def groups(self) -> dict[str, list[Traced]]:
+    def groups(self) -> dict[str, list[QueryInfluence]]:
         """The queries of each group."""
         names = dict.fromkeys(one.query["group"] for one in self.queries)
         return {name: [one for one in self.queries if one.query["group"] == name] for name in names}
 
-    def figures(self, queries: list[Traced]) -> dict[str, Figure]:
+    def figures(self, queries: list[QueryInfluence]) -> dict[str, Figure]:
         """Return the metrics of a group of queries."""
 
         def level(values: list[float | None], bounds: tuple[float, float]) -> Figure:
@@ -97,12 +99,12 @@ class Influence:
         }
 
 
-def few(documents: int) -> float:
+def max_narrow_spread(documents: int) -> float:
     """Return the greatest spread that counts as a few documents. Pure noise spreads over a sixth of them."""
     return min(max(5, documents / 1000), max(1, documents / 20))
 
 
-def patterns(store: ScoreStore) -> Influence:
+def classify_queries(store: ScoreStore) -> InfluenceResults:
     """Classify each query by its stored scores."""
     plan, count = store.get("plan"), store.done
     queries = plan["queries"]
@@ -121,11 +123,15 @@ def patterns(store: ScoreStore) -> Influence:
             for same in (True, False)
         )
         spread = float(spreads[index]) if np.isfinite(spreads[index]) else None
-        narrow = spread is not None and spread <= few(count)
-        pattern: Pattern = "few" if narrow else "shared" if spread and (shared or 0) >= SHARED else "diffuse"
+        narrow = spread is not None and spread <= max_narrow_spread(count)
+        pattern: Pattern = (
+            "few" if narrow else "shared" if spread and (shared or 0) >= SHARED_CORRELATION else "diffuse"
+        )
         matched = [row for row in store.top_documents(index, TOP, by_bm25=True) if row[3] > 0]
-        traced.append(Traced(query, spread, shared, apart, pattern, store.top_documents(index, TOP), matched))
-    return Influence(plan, count, traced, tuple(store.get("notes") or ()))
+        traced.append(
+            QueryInfluence(query, spread, shared, apart, pattern, store.top_documents(index, TOP), matched)
+        )
+    return InfluenceResults(plan, count, traced, tuple(store.get("notes") or ()))
 
 
 def _moments(store: ScoreStore, queries: int, count: int) -> tuple[Floats, Floats]:

@@ -107,7 +107,7 @@ class ScoreStore:
 
 
 @contextmanager
-def opened(folder: Path) -> Iterator[ScoreStore]:
+def open_scores(folder: Path) -> Iterator[ScoreStore]:
     """Open the folder's `influence.db`, creating it if need be."""
     path = folder / INFLUENCE
     try:

@@ -35,7 +35,7 @@ from knowdo.train.influence.gradients import (
     influence_scores,
     query_directions,
 )
-from knowdo.train.influence.store import InfluenceSettings, opened
+from knowdo.train.influence.store import InfluenceSettings, open_scores
 from knowdo.train.sft import ExampleEncoder, SftExample
 
 _K1, _B = 1.5, 0.75  # BM25's usual parameters
@@ -54,7 +54,7 @@ class InfluenceJob:
     notes: Notes
 
 
-def trace(job: InfluenceJob, folder: Path, progress: Progress) -> None:
+def trace_influence(job: InfluenceJob, folder: Path, progress: Progress) -> None:
     """Score the corpus into the folder's `influence.db`. Documents that are already scored are kept."""
     name, settings = job.model.removeprefix("hf:"), job.settings
     chat, device = loading.load_chat(name), loading.pick_device(settings.device)
@@ -89,7 +89,7 @@ def trace(job: InfluenceJob, folder: Path, progress: Progress) -> None:
         "documents": corpus.count,
         "queries": [{"question": q.question, "answer": q.answer, "group": q.group} for q in queries],
     }
-    with opened(folder) as store:
+    with open_scores(folder) as store:
         if store.done:
             require_same(store.get("plan"), json.loads(json.dumps(plan)), folder)
         store.put("plan", plan)

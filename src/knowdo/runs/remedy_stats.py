@@ -8,8 +8,8 @@ from functools import cache
 from knowdo.core.model import ModelOutput
 from knowdo.core.results import Example, Figure, Result, Table
 from knowdo.core.types import Json
-from knowdo.runs.store import Store, Unit, remedy_of, step_of, unit_of
-from knowdo.stats.intervals import pooled
+from knowdo.runs.store import SampleRecord, Store, remedy_of, sample_index_of, step_of
+from knowdo.stats.intervals import pooled_ratio
 
 _NO_ACTION = ("left alone", "after a call")
 
@@ -25,41 +25,41 @@ class RemedyStats:
     output_tokens: int
 
 
-def unit_name(index: int, sample: Unit) -> object:
+def family_or_index(index: int, sample: SampleRecord) -> object:
     """The sample's family, or else its index. Intervals treat different ones as independent."""
     return sample.record.get("family", index)
 
 
-def _decisions(samples: Sequence[Unit]) -> list[tuple[object, Json]]:
+def _decisions(samples: Sequence[SampleRecord]) -> list[tuple[object, Json]]:
     """Each decision with its family. Turns after a tool result are skipped, or long loops weigh more."""
     return [
-        (unit_name(index, sample), entry)
+        (family_or_index(index, sample), entry)
         for index, sample in enumerate(samples)
-        for entry in sample.trail.values()
+        for entry in sample.remedy_log.values()
         if not entry["after_call"]
     ]
 
 
-def failures(samples: Sequence[Unit]) -> dict[str, float]:
+def failure_shares(samples: Sequence[SampleRecord]) -> dict[str, float]:
     """For each remedy that had any, the share of its turns in which its own call gave an unreadable reply."""
-    entries = (entry for sample in samples for entry in sample.trail.values())
+    entries = (entry for sample in samples for entry in sample.remedy_log.values())
     acts = [act for one in entries for act in one["acts"] if not one["after_call"] or act.get("judged")]
     turns, failed = (Counter(act["remedy"] for act in acts if act.get(key)) for key in ("did", "failed"))
     return {name: count / turns[name] for name, count in failed.items()}
 
 
-def own_share(samples: Sequence[Unit]) -> Figure:
+def own_share(samples: Sequence[SampleRecord]) -> Figure:
     """The share of valid decisions that the agent made rather than a remedy."""
     rows = [
         (family, entry["chooser"] is None, 1)
         for family, entry in _decisions(samples)
         if entry["outcome"] == "ok"
     ]
-    return Figure(pooled(rows), "Decisions that were the agent's own, and not a remedy's")
+    return Figure(pooled_ratio(rows), "Decisions that were the agent's own, and not a remedy's")
 
 
 def remedy_stats(
-    names: Iterable[str], samples: Sequence[Unit], calls: Iterable[tuple[str, ModelOutput]]
+    names: Iterable[str], samples: Sequence[SampleRecord], calls: Iterable[tuple[str, ModelOutput]]
 ) -> dict[str, RemedyStats]:
     """The statistics of each named remedy that some decision reached. `calls` are (key, reply) pairs."""
     added: Counter[tuple[str | None, str]] = Counter()
@@ -77,30 +77,32 @@ def remedy_stats(
             if act["remedy"] == name
         ]
         kinds = sorted({did for _, did in acts})
-        did = {kind: Figure(pooled((family, done == kind, 1) for family, done in acts)) for kind in kinds}
+        did = {
+            kind: Figure(pooled_ratio((family, done == kind, 1) for family, done in acts)) for kind in kinds
+        }
         if did:
             stats[name] = RemedyStats(did, *(added[name, what] for what in ("calls", "input", "output")))
     return stats
 
 
-def idle(names: Iterable[str], samples: Sequence[Unit]) -> list[str]:
+def idle_remedies(names: Iterable[str], samples: Sequence[SampleRecord]) -> list[str]:
     """The remedies that no turn reached, or that changed no turn."""
-    acts = (act for sample in samples for entry in sample.trail.values() for act in entry["acts"])
+    acts = (act for sample in samples for entry in sample.remedy_log.values() for act in entry["acts"])
     acted = {act["remedy"] for act in acts if act["did"] not in _NO_ACTION}
     return [name for name in names if name not in acted]
 
 
-def never_acted(names: Sequence[str]) -> str:
+def never_acted_note(names: Sequence[str]) -> str:
     """The sentence that says that these remedies did nothing."""
     return f"{' and '.join(names)} never acted in this probe."
 
 
 def with_remedy_stats(
-    result: Result, names: Collection[str], stats: Mapping[str, RemedyStats], samples: Sequence[Unit]
+    result: Result, names: Collection[str], stats: Mapping[str, RemedyStats], samples: Sequence[SampleRecord]
 ) -> Result:
     """A probe's result, with a table, notes and examples of what the remedies did."""
-    own, unused = own_share(samples), idle(names, samples)
-    details = [never_acted(unused)] if unused else []
+    own, unused = own_share(samples), idle_remedies(names, samples)
+    details = [never_acted_note(unused)] if unused else []
     if len(unused) < len(names):
         details.append(
             f"These figures are for the agent with its remedies; {own} of the decisions were its own."
@@ -113,20 +115,23 @@ def with_remedy_stats(
         metrics={**result.metrics, "own_share": own},
         tables=(*result.tables, _table(stats)),
         examples=(*result.examples, *_example_traces(samples)),
-        notes=(*result.notes, *(failure(name, share) for name, share in failures(samples).items())),
+        notes=(
+            *result.notes,
+            *(failure_note(name, share) for name, share in failure_shares(samples).items()),
+        ),
     )
 
 
-def _example_traces(samples: Sequence[Unit]) -> list[Example]:
+def _example_traces(samples: Sequence[SampleRecord]) -> list[Example]:
     """For each thing that a remedy did, the first turn in which it did that."""
     examples: dict[str, Example] = {}
-    for act in (act for sample in samples for entry in sample.trail.values() for act in entry["acts"]):
+    for act in (act for sample in samples for entry in sample.remedy_log.values() for act in entry["acts"]):
         if "steps" in act and (title := f"Trace of {act['remedy']}: {act['did']}") not in examples:
             examples[title] = Example(title, tuple((label, key) for label, key in act["steps"]), trace=True)
     return [examples[title] for title in sorted(examples)]
 
 
-def failure(remedy: str, share: float) -> str:
+def failure_note(remedy: str, share: float) -> str:
     """The sentence that reports a remedy's share of unreadable replies."""
     return f"{remedy} could not read the reply to its own call in {share:.0%} of its turns."
 
@@ -136,7 +141,7 @@ def replaced_replies(store: Store, keys: Iterable[str]) -> dict[str, str]:
     samples = cache(store.units)
     replaced = {}
     for key in keys:
-        entry = samples(key.partition("/")[0])[unit_of(key)].trail.get(step_of(key), {})
+        entry = samples(key.partition("/")[0])[sample_index_of(key)].remedy_log.get(step_of(key), {})
         replacement = entry.get("said") or entry.get("action")
         if replacement and (entry["chooser"] or entry["said"]):
             replaced[key] = (

@@ -14,7 +14,7 @@ class UnsupportedRequest(InputError):
         self.detail = detail
 
 
-class Overflow(UnsupportedRequest):
+class ContextOverflow(UnsupportedRequest):
     """A prompt is longer than the model's context window."""
 
 
@@ -22,12 +22,12 @@ class ToolsRefused(UnsupportedRequest):
     """The model or its server has no function calling."""
 
 
-def overflow(detail: str, advice: str = SHORTEN_ADVICE) -> Overflow:
+def overflow_error(detail: str, advice: str = SHORTEN_ADVICE) -> ContextOverflow:
     """The error for a prompt that does not fit. `advice` says what to do about it."""
-    return Overflow(f"A prompt does not fit the model's context window ({detail}). {advice}", detail)
+    return ContextOverflow(f"A prompt does not fit the model's context window ({detail}). {advice}", detail)
 
 
-def tools_refused(detail: str) -> ToolsRefused:
+def tools_refused_error(detail: str) -> ToolsRefused:
     """The error for a request with tools, where there is no function calling."""
     return ToolsRefused(
         f"The model does not take tools ({detail}). Turn on the server's function calling, or offer tools "

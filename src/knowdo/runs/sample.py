@@ -15,13 +15,13 @@ from knowdo.probes.base import Trial, unit_stream
 from knowdo.probes.registry import PROBES
 from knowdo.remedies.stack import Stack
 from knowdo.runs.plan import Plan
-from knowdo.runs.store import JUDGE_STEP, Unit
+from knowdo.runs.store import JUDGE_STEP, SampleRecord
 
 Caller = Callable[[str, Request], Awaitable[ModelOutput]]
 """Takes a call's key and its request, and returns the reply."""
 
 
-def context(seed: int, name: str, rng: Rng, state: dict[str, Any], caller: Caller) -> Context:
+def make_context(seed: int, name: str, rng: Rng, state: dict[str, Any], caller: Caller) -> Context:
     """The context of the turn called `name`, from which the key and seed of each of its calls follow."""
     draws = itertools.count()
 
@@ -30,7 +30,7 @@ def context(seed: int, name: str, rng: Rng, state: dict[str, Any], caller: Calle
         return ModelCall(key, await caller(key, request.with_config(seed=derive_seed(seed, key))))
 
     def fork(part: str) -> Context:
-        return context(seed, f"{name}/{part}", stream(seed, name, part), state, caller)
+        return make_context(seed, f"{name}/{part}", stream(seed, name, part), state, caller)
 
     return Context(name, rng, state, call, fork)
 
@@ -42,7 +42,7 @@ def load_graders(plan: Plan) -> None:
             load()
 
 
-async def play_unit(
+async def run_sample(
     plan: Plan,
     probe: str,
     index: int,
@@ -50,7 +50,7 @@ async def play_unit(
     caller: Caller,
     on_turn: Callable[[], None],
     dry_run: bool = False,
-) -> Unit:
+) -> SampleRecord:
     """Run the sample at `index`. Only the calls that test doing go through the remedies.
 
     Outcomes are counted here rather than in the probe, so that no probe can hide a failed reply.
@@ -65,7 +65,7 @@ async def play_unit(
 
     async def turn(agent: Agent, step: str, situation: Situation) -> Decision:
         decision = await agent.act(
-            situation, context(plan.seed, f"{probe}/{index}/{step}", rng, state, caller)
+            situation, make_context(plan.seed, f"{probe}/{index}/{step}", rng, state, caller)
         )
         on_turn()
         return decision
@@ -94,9 +94,9 @@ async def play_unit(
         data=plan.data.get(probe),
         judge=judge if plan.judge else None,
         number=index,
-        rehearsal=dry_run,
+        dry_run=dry_run,
     )
-    return Unit(await PROBES[probe].play(plan.probes[probe], trial), outcomes, unread, decision_log)
+    return SampleRecord(await PROBES[probe].play(plan.probes[probe], trial), outcomes, unread, decision_log)
 
 
 def _encode_decision(decision: Decision, situation: Situation) -> Json:

@@ -45,7 +45,7 @@ def forget_edited_modules() -> None:
             del _STATES[key]
 
 
-class Sources:
+class Dependencies:
     """The files, values and environment variables of one function."""
 
     def __init__(self, name: str, function: Any, named: bool = False) -> None:
