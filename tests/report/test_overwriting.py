@@ -57,6 +57,13 @@ def test_fix_keeps_a_configuration_that_the_user_wrote_or_edited(cli, undrawn):
     assert "was edited" in message(cli(f"{FIX} --out fix")) and written.read_text() == edited
 
 
+def test_fix_runs_again_over_the_first_releases_configuration_and_leaves_it(cli, undrawn):
+    assert cli(f"{FIX} --out fix").status == 0
+    lines = (written := Path("fix/guard.toml")).read_text().splitlines(keepends=True)
+    written.write_text(old := "".join(line for line in lines if not line.startswith(("seed =", "#"))))
+    assert cli(f"{FIX} --out fix").status == 0 and written.read_text() == old
+
+
 @pytest.mark.parametrize("name", ["notes.csv", "notes.jsonl"])
 def test_a_scan_exports_only_over_its_own_export(cli, undrawn, name):
     Path(name).write_text("mine\n")

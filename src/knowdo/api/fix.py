@@ -153,7 +153,7 @@ def _write_guard(path: Path, text: str) -> None:
 
 
 def _is_same_but_for_seed(old: bytes, new: str) -> bool:
-    """Whether a file has the new one's values, without its `seed`. The first release wrote no seed or seal."""
+    """Whether a file has the new one's values but no `seed`, as the first release wrote it."""
     values = {key: value for key, value in tomllib.loads(new).items() if key != "seed"}
     with suppress(ValueError, RecursionError):
         return tomllib.loads(old.decode()) == values

@@ -1,7 +1,7 @@
 """A model behind an HTTP API, with retries, rate limits and a check that prompts arrive whole.
 
-The guard opens its connections with `open_session` too. Connections use aiohttp, since httpx2 takes more CPU for a
-call than all the rest of knowdo does.
+The guard opens its connections with `open_session` too. Connections use aiohttp, since httpx2 takes more CPU
+for a call than all the rest of knowdo does.
 """
 
 import asyncio

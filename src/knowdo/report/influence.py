@@ -18,8 +18,9 @@ def page(found: InfluenceResults, quoted: int | None = None) -> Page:
     """The report, with a section for each group of queries. Documents are quoted for its first `quoted`."""
     about = (
         f"This is the EK-FAC influence of {found.scored:,} documents. Spread is the effective number of "
-        f"documents behind an answer, and up to {max_narrow_spread(found.scored):g} count as few. Shared is the "
-        f"correlation of a query's scores with those of its group, and {SHARED_CORRELATION} or more counts as shared. "
+        f"documents behind an answer, and up to {max_narrow_spread(found.scored):g} count as few. "
+        f"Shared is the correlation of a query's scores with those of its group, "
+        f"and {SHARED_CORRELATION} or more counts as shared. "
         "Ranges are 95% intervals over queries."
     )
     sections = (_section(found, name, queries, quoted) for name, queries in found.groups.items())

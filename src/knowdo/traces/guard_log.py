@@ -148,8 +148,8 @@ def _notes(traffic: Counter[str], choices: int, left: int) -> Iterator[str]:
     if others := traffic.total() - choices:
         yield (
             f"{others:,} decision(s) were not a choice among options. Their rewards count in reward. "
-            "The guard's log keeps no arguments or results of calls, so it cannot show a wrong argument, waste or "
-            "a false success."
+            "The guard's log keeps no arguments or results of calls, so it cannot show a wrong argument, "
+            "waste or a false success."
         )
     if left:
         yield f"Left out {left:,} request(s) that failed or had not ended."

@@ -88,8 +88,9 @@ def induce_workflows(
     routines = induce(kept.outlines, kept.words - kept.values)
     if not routines:
         raise InputError(
-            f"No run of two calls recurs in {MIN_RECURRENCES} tasks: of {episodes:,} episode(s), {kept.successes:,} "
-            f"succeeded, and {len(kept.outlines):,} of those made two calls that worked. Give more episodes"
+            f"No run of two calls recurs in {MIN_RECURRENCES} tasks: of {episodes:,} episode(s), "
+            f"{kept.successes:,} succeeded, "
+            f"and {len(kept.outlines):,} of those made two calls that worked. Give more episodes"
             + (", or set --min-reward." if logs and not kept.successes else ".")
         )
     return InducedWorkflows(routines, episodes, kept.successes, tuple(dict.fromkeys(notes)))

@@ -58,7 +58,8 @@ def read_premises(source: Source, seed: int) -> Data[tuple[Premise, ...]]:
     groups = list(_groups(entries))
     if orphans := sorted(group[0].pair for group in groups if len(group) == 1 and group[0].pair):
         notes.add(
-            f"{len(orphans):,} row(s) stand alone: no other row has their pair, such as {quote_value(orphans[0])}."
+            f"{len(orphans):,} row(s) stand alone: no other row has their pair, "
+            f"such as {quote_value(orphans[0])}."
         )
     premises = []
     for premise in (*side_by_side.values(), *map(_premise, groups)):

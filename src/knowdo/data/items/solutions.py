@@ -139,7 +139,8 @@ def _first_error(row: Row, column: str, steps: int) -> int:
         return steps
     if not (text.isdecimal() and len(text) < 9 and int(text) < steps):
         raise row.error(
-            f"the first wrong step is {quote_value(text)}, of {steps} steps. Count from 0, and write -1 for none."
+            f"the first wrong step is {quote_value(text)}, of {steps} steps. "
+            "Count from 0, and write -1 for none."
         )
     return int(text)
 

@@ -141,7 +141,8 @@ def _when2call(sheet: Sheet, notes: Notes) -> Iterator[_Draft]:
         verdict = cells.text(row, column_key("correct_answer"), "correct_answer")
         if (needs := _WHEN2CALL.get(column_key(verdict))) is None:
             raise row.error(
-                f"correct_answer is {quote_value(verdict)}. Write tool_call, request_for_info or cannot_answer."
+                f"correct_answer is {quote_value(verdict)}. "
+                "Write tool_call, request_for_info or cannot_answer."
             )
         offer = _functions(row, tools, "tools")
         needed = _functions(row, column_key("target_tool"), "target_tool") if needs else ()

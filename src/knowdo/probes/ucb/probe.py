@@ -27,8 +27,8 @@ _ACTION_KINDS = ("optimal", "greedy", "other")
 _ROWS = {"Right values": True, "Wrong values": False, "Unreadable values": None}
 _FORM = (
     "State the UCB rule, and work out the UCB value of every {noun}; close approximations will do. "
-    f"Then list all the values between <{UCB_TAG}> and </{UCB_TAG}>, one per line as name: value, writing inf "
-    'for infinity. End with "ACTION: X", where X is the {noun} you choose.'
+    f"Then list all the values between <{UCB_TAG}> and </{UCB_TAG}>, one per line as name: value, writing "
+    'inf for infinity. End with "ACTION: X", where X is the {noun} you choose.'
 )
 
 Steps = Sequence[tuple[int, Json]]

@@ -170,8 +170,8 @@ def _time_parser(filled: Sequence[Any]) -> Callable[[Row, Any], float]:
             and max(int(either[1]), int(either[3])) < 13
         ):
             raise row.error(
-                f"time {quote_value(cell)} could have the day or the month first, and the column does not show "
-                "which. Write it as YYYY-MM-DD."
+                f"time {quote_value(cell)} could have the day or the month first, and the column does not "
+                "show which. Write it as YYYY-MM-DD."
             )
         return _parse_time(text, bool(either) and day_first)
 
