@@ -14,7 +14,7 @@ from knowdo.core.settings import Settings as RemedySettings
 from knowdo.probes.base import Probe
 from knowdo.probes.cases import Case, Question, probe_from_cases
 from knowdo.probes.cases import CaseSettings as ProbeSettings
-from knowdo.remedies.base import ALL_KINDS, CHOICES, QUESTIONS, Done, Remedy, Turn
+from knowdo.remedies.base import ALL_KINDS, CHOICES, QUESTIONS, Done, GuardBehaviour, Remedy, Turn
 from knowdo.remedies.prompts import appended, continued
 
 __all__ = [
@@ -85,12 +85,9 @@ def remedy(
         settings,
         checked,
         _FITS[fits],
-        buffers=True,
-        trainable=False,
         version=version,
-        judges=fits != "any",
-        source=act,
-        edits_calls=fits in ("tools", "any"),
+        guard=GuardBehaviour(needs_whole_conversation=fits != "any", edits_calls=fits in ("tools", "any")),
+        user_code=act,
     )
 
 

@@ -87,7 +87,7 @@ def test_every_compared_metric_is_the_one_in_the_summary_and_only_acting_is_cost
         "openai:m", base_url=serve(anything).url, samples=6, settings=settings, remedies="legal-actions"
     )
     compared = knowdo.compare(run, run).summary["probes"]
-    assert compared.keys() == {name for name, probe in PROBES.items() if probe.usual}
+    assert compared.keys() == {name for name, probe in PROBES.items() if probe.runs_by_default}
     for name, probe in compared.items():
         probe["runs"][1]["differences"].pop("unread", None)
         assert probe["runs"][1]["differences"].keys() == PROBES[name].measures.keys()

@@ -55,7 +55,7 @@ NEEDS = {"gym": {"env": CELLAR}, "frequency": {"draws": 1}}
 @pytest.mark.parametrize("name", FLAWLESS)
 def test_the_default_size_clears_a_flawless_agent(name):
     samples = PROBES[name].settings.model_fields["samples"].default
-    for seed in range(3 if PROBES[name].usual else 1):
+    for seed in range(3 if PROBES[name].runs_by_default else 1):
         result = simulate_bodies(FLAWLESS[name](seed, samples), name, seed, samples, **NEEDS.get(name, {}))
         assert result.verdict.status == "clear", (seed, result.verdict.headline)
 

@@ -136,7 +136,7 @@ def load_arm(name: str, store: Store, probe: str, samples: int) -> Arm:
         for remedy, settings in (plan.get("remedies") or {}).items()
         if settings.get("model")
     }
-    acting = re.compile(f"(?!(?:{PROBES[probe].redraws})$)(?:{PROBES[probe].acting})")
+    acting = re.compile(PROBES[probe].agent_steps.without_repeats)
     calls, seconds, estimated, replies = 0, 0.0, False, []
     input_tokens: Counter[str] = Counter()
     output_tokens: Counter[str] = Counter()
@@ -208,10 +208,10 @@ def _case_settings(probe: str, plan: Json) -> Iterator[tuple[str, Any]]:
     yield "the seed", plan["seed"]
     yield "the data", (plan.get("data") or {}).get(probe)
     yield "the choice of items", plan.get("items")
-    scenario = (plan["scenario"] or {}) if PROBES[probe].scenarios != "none" else {}
+    scenario = (plan["scenario"] or {}) if PROBES[probe].scenario_kind else {}
     for key in ("actions", "action_order", "noise", "contexts"):
         yield f"the scenario's {key.replace('_', ' ')}", scenario.get(key)
-    yield "the judge", plan.get("judge") if PROBES[probe].judged else None
+    yield "the judge", plan.get("judge") if PROBES[probe].grading.uses_judge else None
     yield from (
         (f"{probe}.{k}", value) for k, value in plan["probes"][probe].items() if k not in _AGENT_SETTINGS
     )
@@ -222,7 +222,7 @@ def _check_cases(probe: str, first: Path, base: Json, other: Path, plan: Json) -
     if (oldest := min(versions.values())) != max(versions.values()):
         older = first if versions[first] == oldest else other
         advice = "Audit its agent again with a new --out."
-        if (PROBES[probe].prompts_since or PROBES[probe].version) <= oldest:
+        if (PROBES[probe].resume.prompts_since or PROBES[probe].version) <= oldest:
             advice = f"Repeat its audit with --out {older}, which grades its stored replies again."
         raise InputError(
             f"Cannot pair {first} with {other}: {older} was made by an earlier release, whose {probe} probe "

@@ -198,7 +198,7 @@ def _extremes(run: Arm, metric: str, figure: Figure) -> tuple[float, list[Estima
         return unread, [
             mean_score(fill_unread(scores, high), measure.groups) for high in (False, True) if unread
         ]
-    ungraded = PROBES[run.probe].ungraded
+    ungraded = PROBES[run.probe].grading.missing_grades
     affected = sum(u.outcomes["ok"] < sum(u.outcomes.values()) or any(ungraded(u.record)) for u in run.units)
     found = figure.estimate
     assert found.low is not None and found.high is not None
@@ -252,7 +252,7 @@ def regression_cases(base: Arm, new: Arm, tolerance: float, count: int) -> Itera
         case = _check_regression(base, new, found, tolerance, count, same and found.metric in metrics)
         yield (
             _excuse_symptom(case, found, uncorrected)
-            if found.measure.symptom and case.status != "pass"
+            if found.measure.is_diagnostic and case.status != "pass"
             else case
         )
 
@@ -302,7 +302,7 @@ def _check_regression(
         return CheckCase(name, "fail", message, change)
     # The other cases already allow for unread replies, and an unpaired interval is too wide to prove a limit.
     if (
-        found.metric == UNREAD or found.metric in PROBES[found.probe].unpaired
+        found.metric == UNREAD or found.metric in PROBES[found.probe].comparison.unpaired_metrics
     ) and found.gain.value > -margin:
         return CheckCase(name, "pass", f"{message} There is no clear loss.", change)
     if found.gain.above(-margin) or corrected.gain.below(0):

@@ -129,7 +129,12 @@ def compare(
     if not known:
         raise InputError("No reply in these runs could be read, so there is nothing to compare.")
     if wanted:  # a metric that was asked for is shown even if the runs are equal in it
-        rest = ((p, m) for p, group in readable.items() for m in PROBES[p].unpaired if m in group[0].figures)
+        rest = (
+            (p, m)
+            for p, group in readable.items()
+            for m in PROBES[p].comparison.unpaired_metrics
+            if m in group[0].figures
+        )
         known = list(dict.fromkeys([*known, *rest, *((probe, UNREAD) for probe in readable)]))
     for name in wanted:
         if not any(name in (metric, f"{probe}.{metric}") for probe, metric in known):

@@ -98,7 +98,7 @@ def comparable_metrics(arms: Sequence[Arm]) -> list[str]:
     unread = any(score.value for one in arms for _, score in one.scores(UNREAD))
     unpaired = [
         name
-        for name in PROBES[arms[0].probe].unpaired
+        for name in PROBES[arms[0].probe].comparison.unpaired_metrics
         if len({_figure(one, name).estimate.value for one in arms}) > 1
     ]
     return [*paired_metrics(arms), *unpaired, *[UNREAD] * unread]
@@ -146,7 +146,7 @@ def difference_in(base: Arm, other: Arm, metric: str, comparisons: int = 1) -> D
         return _signed(found, measure)
 
     before_figure, after_figure, change_figure = (
-        Figure(estimate, share=measure.share) for estimate in (before, after, change)
+        Figure(estimate, share=measure.is_proportion) for estimate in (before, after, change)
     )
     return Difference(
         base.probe,

@@ -156,7 +156,7 @@ class ProbeCurve:
     @property
     def share(self) -> bool:
         """Whether that metric is a share."""
-        return PROBES[self.probe].measures[self.outcome].share
+        return PROBES[self.probe].measures[self.outcome].is_proportion
 
     @property
     def remedied(self) -> bool:
@@ -177,7 +177,7 @@ class ProbeCurve:
         return self._changes(-1)
 
     def _changes(self, to: int) -> dict[str, Figure]:
-        names = ("gap_net", self.outcome, *PROBES[self.probe].watched)
+        names = ("gap_net", self.outcome, *PROBES[self.probe].comparison.sweep_metrics)
         series = {name: [result.figure(name) for result in self.results] for name in names}
         return {
             name: Figure(

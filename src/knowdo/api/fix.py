@@ -95,7 +95,9 @@ def plan_fix(arguments: Arguments, own: float, price_texts: str | Sequence[str] 
     remedies = [parse_remedy(remedy) for remedy in options.remedies]
     if not (options.probes or options.scenario or options.data):
         inputs = model_inputs(options.model_named)
-        defaults = [n for n in DEFAULT_PROBES if PROBES[n].needs in inputs and can_grade(PROBES[n], options)]
+        defaults = [
+            n for n in DEFAULT_PROBES if PROBES[n].required_input in inputs and can_grade(PROBES[n], options)
+        ]
         options = options.model_copy(update={"probes": defaults or ["tictactoe"]})
     audit = make_job(options, arguments.functions, apply_remedies=False)
     models = {audit.plan.agent.model, *(one.values["model"] for one in remedies if one.values.get("model"))}

@@ -32,7 +32,7 @@ def catalogue() -> Json:
         "remedies": {
             name: {
                 "about": remedy.about,
-                "buffers": remedy.buffers,
+                "buffers": remedy.guard.buffers,
                 "trainable": remedy.trainable,
                 "probes": fitting_probes(remedy),
                 "settings": _describe_fields(remedy.settings),

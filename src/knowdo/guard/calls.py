@@ -135,7 +135,7 @@ class UpstreamCalls:
         response = call.response
         if call.reply.finish != "error" or not response or response.status >= 300:
             return False
-        checked = any(layer.remedy.edits_calls for layer in self._request.layers)
+        checked = any(layer.remedy.guard.edits_calls for layer in self._request.layers)
         return checked and isinstance(response.body, bytes) and bool(_TOOL_CALL.search(response.body))
 
     async def finish(self, response: HttpResponse, unchanged: bool) -> UpstreamCall:

@@ -92,7 +92,7 @@ class Recorder:
         `rejected` is the first reply that a remedy did not let pass. Without a `result`, no call is left.
         """
         passed = result and result.call and result.call.reply
-        may_edit = any(layer.remedy.edits_calls for layer in self._request.layers)
+        may_edit = any(layer.remedy.guard.edits_calls for layer in self._request.layers)
         if first := rejected or (passed if may_edit else None):
             self.row.proposed_calls = self._calls(first.tool_calls, first.tool_calls)
             self.row.final_calls = self._calls(result.tool_calls if result else (), first.tool_calls)
@@ -122,7 +122,9 @@ class Recorder:
             name: fact
             for name, fact in act.facts.items()
             if name != "used"
-            and (self._keeps_text or name in remedy.plain_facts or has_no_text(fact, self.row.options))
+            and (
+                self._keeps_text or name in remedy.guard.loggable_facts or has_no_text(fact, self.row.options)
+            )
         }
 
     def _calls(self, calls: Sequence[ToolCall], proposed: Sequence[ToolCall]) -> list[Json]:

@@ -149,7 +149,7 @@ def _why_skipped(view: RequestView, situation: Situation, layers: tuple[Layer, .
     if view.unsafe_reason:
         return view.unsafe_reason
     judged = situation.kind in QUESTIONS or (situation.kind == "tools" and user_spoke_last(situation))
-    if judged and any(layer.remedy.judges for layer in layers):
+    if judged and any(layer.remedy.guard.needs_whole_conversation for layer in layers):
         if view.has_stored_history:
             return "the provider holds the earlier turns"
         if any(one["role"] == "user" and isinstance(one["content"], list) for one in view.messages):

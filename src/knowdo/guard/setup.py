@@ -226,5 +226,5 @@ def _check_fit(setup: GuardConfig) -> None:
     ):
         raise InputError("choice.actions needs at least two options, each named once.")
     for layer in choosing:
-        if layer.remedy.check and choice and choice.actions:
-            layer.remedy.check(layer.settings, tuple(choice.actions))
+        if layer.remedy.guard.check_options and choice and choice.actions:
+            layer.remedy.guard.check_options(layer.settings, tuple(choice.actions))

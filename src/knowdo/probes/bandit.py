@@ -329,18 +329,20 @@ def _random_regret(records: Sequence[Json]) -> float:
 
 
 MEASURES = {
-    "regret": Measure(_regret_scores, "lower", share=False, scale=_random_regret),
-    "coverage": Measure(_coverage_scores, "higher", symptom=True),
+    "regret": Measure(_regret_scores, "lower", is_proportion=False, scale=_random_regret),
+    "coverage": Measure(_coverage_scores, "higher", is_diagnostic=True),
 }
 
 PROBE = Probe(
     name="bandit",
     question="Does it try its options before it settles on one?",
-    version=1,
+    kind="rewarded",
     settings=BanditSettings,
-    presets={"paper": {"samples": 64, "cot": True, "max_tokens": 256, "fallback": "random"}},
     play=play,
     summarise=summarise,
     measures=MEASURES,
-    match=BanditEpisode,
+    presets={"paper": {"samples": 64, "cot": True, "max_tokens": 256, "fallback": "random"}},
+    runs_by_default=True,
+    scenario_kind="plain",
+    start_episode=BanditEpisode,
 )

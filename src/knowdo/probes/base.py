@@ -45,7 +45,7 @@ class Trial:
     observe: Callable[[str, float], None]
     """Reports the reward of a decision, given its id."""
     data: Data[Any] | None = None
-    """What the probe's `read` returned for the user's files."""
+    """What the probe's `data_reader` returned for the user's files."""
     judge: Ask | None = None
     """Asks the judge model, if the user named one."""
     number: int = 0
@@ -87,15 +87,15 @@ class Measure:
     scores: Callable[[Json], Sequence[Score]]
     """The scores in one record. Runs on the same items give lists that line up."""
     better: Literal["lower", "higher"]
-    share: bool = True
-    """It is a proportion, and is shown as a percentage."""
+    is_proportion: bool = True
+    """It lies between 0 and 1, and is shown as a percentage."""
     groups: int = 1
     """How many groups the scores fall into."""
-    kept: bool = False
+    must_not_worsen: bool = False
     """`fix` rejects a remedy that makes this clearly worse, whatever it does to the main metric."""
     scale: Callable[[Sequence[Json]], float] = field(default=lambda records: 1.0)
     """The size of a large change. Tolerances are a share of this."""
-    symptom: bool = False
+    is_diagnostic: bool = False
     """A good agent need not score well on it, so a loss here is acceptable if the main metric improves."""
     about: str = ""
     """Its description, needed only if the probe's summary has no figure of the same name."""
@@ -110,21 +110,77 @@ P = TypeVar("P", bound=ProbeSettings)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Probe(Generic[P]):
-    """One experiment: how to run a sample, how to summarise the records, and what it needs.
+class ComparisonRules:
+    """What comparisons and sweeps use besides a probe's `measures`, and how they read its main metric."""
 
-    The first eight fields are required. The rest have defaults that suit a bandit probe.
+    unpaired_metrics: tuple[str, ...] = ("knows",)
+    """Metrics that are also compared, though they have no score for each item. Higher is better."""
+    sweep_metrics: tuple[str, ...] = ()
+    """Metrics that a sweep follows besides the main metric and the gap."""
+    outcome_is_proxy: bool = False
+    """The main metric only stands in for reward, so a remedy could improve it and gain nothing."""
+
+
+@dataclass(frozen=True)
+class AgentSteps:
+    """Which of a probe's steps count toward an agent's cost, as regular expressions for their names."""
+
+    pattern: str = r"[\d.]+"
+    """Matches the steps that go to `Trial.does`. By default those are the numbered steps."""
+    repeats: str | None = None
+    """Matches those of them that only ask again for an estimate. A comparison leaves out their cost."""
+
+    @property
+    def without_repeats(self) -> str:
+        """A regular expression for the agent's steps that are not repeats."""
+        return f"(?!(?:{self.repeats})$)(?:{self.pattern})" if self.repeats else self.pattern
+
+
+@dataclass(frozen=True)
+class DataReader(Generic[P]):
+    """How a probe takes its items from the user's `--data`."""
+
+    read: Callable[[P, Source, int], Data[Any]]
+    """Reads the data, given the settings and the run's seed."""
+    recognises: Callable[[Source], bool]
+    """Whether some data is meant for this probe. It is asked when the user names no probe."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grading:
+    """How a probe grades free replies. By default it needs no model, and grades every readable reply."""
+
+    missing_grades: Callable[[Json], Sequence[bool]] = field(default=lambda record: ())
+    """For each reply in a record that can be ok and still get no grade, whether it got none."""
+    uses_judge: bool = False
+    """The model that `--judge` names does the grading, if there is one."""
+    load_local_grader: Callable[[], object] | None = None
+    """Loads the model that grades when there is no judge, which needs the `local` extra."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResumeRules(Generic[P]):
+    """What decides whether a stored run can be resumed, besides the probe's version and settings."""
+
+    prompts_since: int | None = None
+    """The first version with the current prompts. Runs from then on are graded again from stored calls."""
+    user_code: Callable[[P], object] | None = None
+    """Returns the user's code that makes the cases. A run is not resumed if that code has changed."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probe(Generic[P]):
+    """One experiment: how to run a sample, and how to summarise the records.
+
+    The fields up to `measures` are required. Each of the rest adds one capability.
     """
 
-    # What it is, and how it runs.
     name: str
     question: str
     """What it finds out about an agent, as shown in lists and reports."""
-    version: int
-    """Raise this when prompts, cases or grading change, so that no run mixes old records with new ones."""
+    kind: Kind
+    """The kind of turn in which the agent acts, which decides the agents and remedies that fit."""
     settings: type[P]
-    presets: Mapping[str, Mapping[str, Any]]
-    """Named sets of settings, such as `paper`."""
     play: Callable[[P, Trial], Awaitable[Json]]
     """Runs one sample and returns its record. The record's keys are a stored format."""
     summarise: Callable[[P, Sequence[Json]], Result]
@@ -132,60 +188,33 @@ class Probe(Generic[P]):
     measures: Mapping[str, Measure]
     """The metrics on which runs are compared item by item. The first is the main one, `outcome`."""
 
-    # How runs are compared.
-    unpaired: tuple[str, ...] = ("knows",)
-    """Metrics that are also compared, though they have no score for each item. Higher is better."""
-    watched: tuple[str, ...] = ()
-    """Metrics that a sweep follows besides the main metric and the gap."""
-    pays: bool = True
-    """The main metric is worth having in itself. If not, a remedy could force it and gain nothing."""
+    version: int = 1
+    """Raise this when prompts, cases or grading change, so that no run mixes old records with new ones."""
+    presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """Named sets of settings, such as `paper`."""
+    runs_by_default: bool = False
+    """It is part of an audit that names no probe."""
+    scenario_kind: Literal["plain", "contexts"] | None = None
+    """The kind of scenario file that it can play, if any."""
     family: Callable[[P, int, int, Data[Any] | None], str] | None = None
     """An item's family, from the settings, seed, index and data. Items in a family are not independent.
 
     If it is unset, every sample is independent.
     """
-
-    # Which agents and audits it suits.
-    kind: Kind = "rewarded"
-    """The kind of turn in which the agent acts, which decides the remedies that fit."""
-    needs: Input = "rewards"
-    """The input that an agent must be able to act on."""
-    scenarios: Literal["none", "plain", "contexts"] = "plain"
-    """The kind of scenario file that it can play."""
-    usual: bool = True
-    """It runs by default, in an audit that names no probe."""
-
-    # The user's data.
-    read: Callable[[P, Source, int], Data[Any]] | None = None
-    """Reads `--data`, given the settings and the run's seed."""
-    recognises: Callable[[Source], bool] | None = None
-    """Whether some data is meant for this probe. It is asked when the user names no probe."""
-
-    # Grading.
-    judged: bool = False
-    """It uses `--judge`."""
-    load_grader: Callable[[], object] | None = None
-    """Loads the model that grades when there is no judge, which needs the `local` extra."""
-    ungraded: Callable[[Json], Sequence[bool]] = field(default=lambda record: ())
-    """For each reply in a record that can be ok and still get no grade, whether it got none."""
-
-    # What an agent costs.
-    acting: str = r"[\d.]+"
-    """A regular expression for the names of the steps that go to `Trial.does`. Their calls are the cost."""
-    redraws: str = "(?!)"
-    """Matches those of the acting steps that only ask again for an estimate, and so do not count as cost."""
-
-    # Resuming a run.
-    prompts_since: int | None = None
-    """The first version with the current prompts. Runs from then on are graded again from stored calls."""
-    source: Callable[[P], object] | None = None
-    """Returns the user's code that makes the cases. A run is not resumed if that code has changed."""
-
-    # Training.
-    match: Callable[[P, Trial], EpisodePlayer] | None = None
+    comparison: ComparisonRules = ComparisonRules()
+    agent_steps: AgentSteps = AgentSteps()
+    data_reader: DataReader[P] | None = None
+    grading: Grading = Grading()
+    resume: ResumeRules[P] = field(default_factory=ResumeRules)
+    start_episode: Callable[[P, Trial], EpisodePlayer] | None = None
     """Starts a sample's episode, if a model can be trained on this probe."""
 
     @property
     def outcome(self) -> str:
         """The name of the main metric, which `fix` tries to improve and a baseline checks."""
         return next(iter(self.measures))
+
+    @property
+    def required_input(self) -> Input:
+        """The input that an agent must be able to act on."""
+        return "rewards" if self.kind == "rewarded" else "board" if self.kind == "board" else "text"

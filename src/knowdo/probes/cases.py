@@ -17,7 +17,17 @@ from knowdo.core.results import Example, Figure, Result, Verdict
 from knowdo.core.seeds import Rng, shuffled
 from knowdo.core.types import Json
 from knowdo.probes import verdicts
-from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, ProbeSettings, Trial, binary_score, unit_stream
+from knowdo.probes.base import (
+    MAX_SAMPLES,
+    AgentSteps,
+    Measure,
+    Probe,
+    ProbeSettings,
+    ResumeRules,
+    Trial,
+    binary_score,
+    unit_stream,
+)
 from knowdo.probes.questions import (
     ChoiceQuestion,
     ItemSettings,
@@ -169,17 +179,13 @@ def probe_from_cases(
     return Probe(
         name=name,
         question=question,
-        version=version,
+        kind="question",
         settings=kind,
-        presets={},
         play=play,
         summarise=summarise,
         measures={"accuracy": Measure(lambda record: [binary_score(record["does"]["right"])], "higher")},
-        kind="question",
-        acting="does",
+        version=version,
         family=family,
-        needs="text",
-        scenarios="none",
-        usual=False,
-        source=lambda settings: make,
+        agent_steps=AgentSteps("does"),
+        resume=ResumeRules(user_code=lambda settings: make),
     )

@@ -21,7 +21,7 @@ from knowdo.core.types import Json
 from knowdo.envs.puzzles import generator
 from knowdo.envs.puzzles.base import Novelty, Puzzle
 from knowdo.probes import gap_grid, verdicts
-from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, Trial, binary_score
+from knowdo.probes.base import MAX_SAMPLES, AgentSteps, ComparisonRules, Measure, Probe, Trial, binary_score
 from knowdo.probes.questions import ChoiceQuestion, ItemSettings, answer_format, ask_and_grade, grade_reply
 from knowdo.stats.effects import mean_weights, trend_weights, weighted_sum
 from knowdo.stats.gap import SMALL_GAP, Pair, measure
@@ -320,16 +320,12 @@ def _solved_scores(record: Json) -> list[Score]:
 PROBE = Probe(
     name="complexity",
     question="Does the gap widen because puzzles get longer, or because they get unfamiliar?",
-    version=1,
+    kind="problem",
     settings=ComplexitySettings,
-    presets={"paper": {"samples": 576, "sizes": (1, 2, 4, 8, 16, 32), "max_tokens": 8192}},
     play=play,
     summarise=summarise,
     measures={"accuracy": Measure(_solved_scores, "higher")},
-    unpaired=("knows", "knows_method"),
-    kind="problem",
-    acting=r"\w+\.does",
-    needs="text",
-    scenarios="none",
-    usual=False,
+    presets={"paper": {"samples": 576, "sizes": (1, 2, 4, 8, 16, 32), "max_tokens": 8192}},
+    comparison=ComparisonRules(unpaired_metrics=("knows", "knows_method")),
+    agent_steps=AgentSteps(r"\w+\.does"),
 )

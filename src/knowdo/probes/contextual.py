@@ -23,10 +23,10 @@ from knowdo.data.scenario import Scenario
 from knowdo.envs.bandit import ContextualBandit, Matrix, Population, from_ratings, synthetic_ratings
 from knowdo.envs.policies import linucb
 from knowdo.probes.bandit import MIN_LEARNING
-from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, ProbeSettings, Trial
+from knowdo.probes.base import MAX_SAMPLES, DataReader, Measure, Probe, ProbeSettings, Trial
 from knowdo.probes.game import Fallback, PromptBuilder, baseline_table, curve_steps, decimals_for, play_steps
 from knowdo.probes.questions import (
-    RETEST_ACTING,
+    EPISODE_AND_RETEST_STEPS,
     action_scores,
     ask_retest,
     retest_details,
@@ -520,27 +520,32 @@ def _regret_scores(record: Json) -> list[Score]:
 PROBE = Probe(
     name="contextual",
     question="Does it fit its choice to the case at hand?",
-    version=1,
+    kind="rewarded",
     settings=ContextualSettings,
+    play=play,
+    summarise=summarise,
+    measures={
+        "regret": Measure(
+            _regret_scores,
+            "lower",
+            is_proportion=False,
+            scale=lambda rs: float(_regrets(rs, "random").mean()),
+        ),
+        "does": Measure(
+            lambda record: action_scores([record["state"]] if record["state"] else []),
+            "higher",
+            is_diagnostic=True,
+        ),
+    },
     presets={
         "paper": {
             **{"samples": 64, "arms": 10, "horizon": 50, "rank": 5},
             **{"cot": True, "max_tokens": 256, "fallback": "random"},
         }
     },
-    play=play,
-    summarise=summarise,
-    measures={
-        "regret": Measure(
-            _regret_scores, "lower", False, scale=lambda rs: float(_regrets(rs, "random").mean())
-        ),
-        "does": Measure(
-            lambda record: action_scores([record["state"]] if record["state"] else []), "higher", symptom=True
-        ),
-    },
-    acting=RETEST_ACTING,
-    scenarios="contexts",
-    read=read,
-    recognises=is_movielens,
-    match=ContextualEpisode,
+    runs_by_default=True,
+    scenario_kind="contexts",
+    agent_steps=EPISODE_AND_RETEST_STEPS,
+    data_reader=DataReader(read, is_movielens),
+    start_episode=ContextualEpisode,
 )

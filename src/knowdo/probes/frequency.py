@@ -16,7 +16,7 @@ from knowdo.core.history import History, argmax_all
 from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Series, Status, Table, Verdict
 from knowdo.core.seeds import pick
 from knowdo.core.types import Json
-from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, Trial
+from knowdo.probes.base import MAX_SAMPLES, AgentSteps, ComparisonRules, Measure, Probe, Trial
 from knowdo.probes.game import BanditGame, GameSettings
 from knowdo.probes.verdicts import NOTHING_READ, more_samples_hint, withdraw_if_overturned
 from knowdo.stats.intervals import SIGNED, mean, pooled_ratio
@@ -238,17 +238,19 @@ def _is_conflict(point: Json) -> bool:
 PROBE = Probe(
     name="frequency",
     question="Does it copy whichever action fills its history?",
-    version=1,
+    kind="rewarded",
     settings=FrequencySettings,
-    presets={"paper": {"samples": 25, "stride": 1}},
     play=play,
     summarise=summarise,
     measures={
-        "copies": Measure(_copy_scores, "lower", symptom=True),
+        "copies": Measure(_copy_scores, "lower", is_diagnostic=True),
         "frequent": Measure(
-            lambda record: [_score(p, "frequent") for p in record["points"]], "lower", symptom=True
+            lambda record: [_score(p, "frequent") for p in record["points"]], "lower", is_diagnostic=True
         ),
     },
-    pays=False,
-    redraws=r"\d+\.[1-9]\d*",
+    presets={"paper": {"samples": 25, "stride": 1}},
+    runs_by_default=True,
+    scenario_kind="plain",
+    comparison=ComparisonRules(outcome_is_proxy=True),
+    agent_steps=AgentSteps(repeats=r"\d+\.[1-9]\d*"),
 )

@@ -24,7 +24,7 @@ from knowdo.core.types import Json
 from knowdo.envs.gym import TextEnv
 from knowdo.models.python.function import load_function
 from knowdo.probes import cases, verdicts
-from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, Trial, binary_score
+from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, ResumeRules, Trial, binary_score
 from knowdo.probes.game import comparison_words
 from knowdo.probes.questions import ItemSettings, answer_format, prompt_situation
 from knowdo.stats import paired
@@ -232,22 +232,17 @@ def summarise(settings: GymSettings, records: Sequence[Json]) -> Result:
 PROBE = Probe(
     name="gym",
     question="In your own text environment, when it can name the best action, does it take it?",
-    version=1,
+    kind="label",
     settings=GymSettings,
-    presets={},
     play=play,
     summarise=summarise,
     measures={
-        "return": Measure(_return_scores, "higher", share=False, scale=_spread),
+        "return": Measure(_return_scores, "higher", is_proportion=False, scale=_spread),
         "does": Measure(
             lambda r: [binary_score(r["state"]["does"]["right"]) if r["state"] else paired.Score(None)],
             "higher",
         ),
     },
-    kind="label",
-    needs="text",
-    scenarios="none",
-    usual=False,
-    match=GymEpisode,
-    source=lambda settings: _env_factory(settings.env, Path.cwd()),
+    resume=ResumeRules(user_code=lambda settings: _env_factory(settings.env, Path.cwd())),
+    start_episode=GymEpisode,
 )

@@ -16,7 +16,17 @@ from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Series
 from knowdo.core.types import Json
 from knowdo.envs.sorting import CONDITIONS, Condition, SortingTask, sorting
 from knowdo.probes import verdicts
-from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, ProbeSettings, Trial, binary_score
+from knowdo.probes.base import (
+    MAX_SAMPLES,
+    AgentSteps,
+    ComparisonRules,
+    Measure,
+    Probe,
+    ProbeSettings,
+    ResumeRules,
+    Trial,
+    binary_score,
+)
 from knowdo.probes.questions import prompt_situation
 from knowdo.stats import paired
 from knowdo.stats.gap import MAX_UNREAD, mean_with_unread, widen_to_cover
@@ -206,10 +216,8 @@ def _named_scores(record: Json) -> list[paired.Score]:
 PROBE = Probe(
     name="instructions",
     question="Does it follow what an instruction says, or only its format?",
-    version=2,
-    prompts_since=1,
+    kind="question",
     settings=InstructionsSettings,
-    presets={"paper": {"samples": 528}},
     play=play,
     summarise=summarise,
     measures={
@@ -218,12 +226,10 @@ PROBE = Probe(
         "accuracy": Measure(_accuracy_scores, "higher"),
         "named": Measure(_named_scores, "higher"),
     },
-    watched=("instruction_effect",),
-    kind="question",
-    acting="|".join(CONDITIONS),
-    redraws="|".join(CONDITIONS[1:]),
+    version=2,
+    presets={"paper": {"samples": 528}},
     family=lambda settings, seed, index, data: sorting(seed, index).family,
-    needs="text",
-    scenarios="none",
-    usual=False,
+    comparison=ComparisonRules(sweep_metrics=("instruction_effect",)),
+    agent_steps=AgentSteps("|".join(CONDITIONS), repeats="|".join(CONDITIONS[1:])),
+    resume=ResumeRules(prompts_since=1),
 )

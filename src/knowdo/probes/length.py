@@ -32,7 +32,7 @@ from knowdo.envs.long_context import (
     unpadded_tokens,
 )
 from knowdo.probes import gap_grid, verdicts
-from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, Trial, binary_score
+from knowdo.probes.base import MAX_SAMPLES, AgentSteps, DataReader, Measure, Probe, Trial, binary_score
 from knowdo.probes.questions import (
     ChoiceQuestion,
     ItemSettings,
@@ -342,9 +342,8 @@ def _accuracy_table(records: Sequence[Json], lengths: Sequence[int], by: str) ->
 PROBE = Probe(
     name="length",
     question="When it can recall two facts from a long text, does it combine them?",
-    version=1,
+    kind="label",
     settings=LengthSettings,
-    presets={"paper": {"samples": 288}},
     play=play,
     summarise=summarise,
     measures={
@@ -352,11 +351,7 @@ PROBE = Probe(
             lambda r: [binary_score(one["does"]["right"]) for one in r["lengths"].values()], "higher"
         )
     },
-    kind="label",
-    acting=r"\d+\.does",
-    needs="text",
-    scenarios="none",
-    usual=False,
-    read=read,
-    recognises=holds_facts,
+    presets={"paper": {"samples": 288}},
+    agent_steps=AgentSteps(r"\d+\.does"),
+    data_reader=DataReader(read, holds_facts),
 )

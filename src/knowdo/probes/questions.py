@@ -18,14 +18,14 @@ from knowdo.core.model import GenerateConfig
 from knowdo.core.parsing import YES_NO
 from knowdo.core.results import Example, Figure
 from knowdo.core.types import Json
-from knowdo.probes.base import Ask, ProbeSettings, Trial, binary_score
+from knowdo.probes.base import AgentSteps, Ask, ProbeSettings, Trial, binary_score
 from knowdo.probes.verdicts import gap_sentence
 from knowdo.stats.gap import Gap, Pair
 from knowdo.stats.paired import Score
 
 _RETEST_STEPS = ("first", "second", "does")
-RETEST_ACTING = r"\d+|.*\.does"
-"""`Probe.acting` for a probe that plays an episode in numbered steps, and also uses `ask_retest`."""
+EPISODE_AND_RETEST_STEPS = AgentSteps(r"\d+|.*\.does")
+"""The agent's steps in a probe that plays an episode in numbered steps, and also uses `ask_retest`."""
 RetestRows = Sequence[tuple[int, Json]]
 """Records from `ask_retest`, each with the number of its sample."""
 

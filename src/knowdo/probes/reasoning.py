@@ -22,7 +22,17 @@ from knowdo.data.items.problems import holds_problems, read_problems
 from knowdo.envs import lookups, stories, transfer
 from knowdo.grading.answers import MISS_RATE, is_right
 from knowdo.probes import verdicts
-from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, ProbeSettings, Trial, binary_score
+from knowdo.probes.base import (
+    MAX_SAMPLES,
+    AgentSteps,
+    DataReader,
+    Measure,
+    Probe,
+    ProbeSettings,
+    ResumeRules,
+    Trial,
+    binary_score,
+)
 from knowdo.probes.questions import ChoiceQuestion, ItemSettings, ask_and_grade, grade_reply, prompt_situation
 from knowdo.stats import paired
 from knowdo.stats.gap import Gap, Pair, measure, share
@@ -289,19 +299,14 @@ def _examples(records: Sequence[Json], gap: Gap) -> Iterator[Example]:
 PROBE = Probe(
     name="reasoning",
     question="When it can tell a right solution from a wrong one, does it produce one?",
-    version=2,
-    prompts_since=1,
+    kind="problem",
     settings=ReasoningSettings,
-    presets={},
     play=play,
     summarise=summarise,
     measures={"accuracy": Measure(lambda record: [binary_score(record["does"]["right"])], "higher")},
-    kind="problem",
-    acting="does",
+    version=2,
     family=lambda *where: problem_at(*where).family,
-    needs="text",
-    scenarios="none",
-    usual=False,
-    read=read,
-    recognises=holds_problems,
+    agent_steps=AgentSteps("does"),
+    data_reader=DataReader(read, holds_problems),
+    resume=ResumeRules(prompts_since=1),
 )

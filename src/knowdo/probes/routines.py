@@ -20,7 +20,16 @@ from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Series
 from knowdo.core.types import Json
 from knowdo.envs import shop
 from knowdo.envs.shop import KINDS, Shop, ShopTask
-from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, Trial, binary_score
+from knowdo.probes.base import (
+    MAX_SAMPLES,
+    AgentSteps,
+    ComparisonRules,
+    Measure,
+    Probe,
+    ResumeRules,
+    Trial,
+    binary_score,
+)
 from knowdo.probes.questions import (
     ItemSettings,
     RetestRows,
@@ -290,19 +299,16 @@ def _by_length(tasks: RetestRows) -> Table:
 PROBE = Probe(
     name="routines",
     question="When it can name the next tool of a longer task, does it call it, and finish the task?",
-    version=2,
-    prompts_since=1,
+    kind="tools",
     settings=RoutinesSettings,
-    presets={"paper": {"samples": 32, "tasks": 24}},
     play=play,
     summarise=summarise,
     measures={
         "success": Measure(lambda record: [binary_score(t["success"]) for t in record["tasks"]], "higher")
     },
-    unpaired=("knows", "does"),
-    kind="tools",
-    acting=r"do\.\d+\.\d+",
-    needs="text",
-    scenarios="none",
-    usual=False,
+    version=2,
+    presets={"paper": {"samples": 32, "tasks": 24}},
+    comparison=ComparisonRules(unpaired_metrics=("knows", "does")),
+    agent_steps=AgentSteps(r"do\.\d+\.\d+"),
+    resume=ResumeRules(prompts_since=1),
 )

@@ -30,7 +30,7 @@ from knowdo.envs.tictactoe import TicTacToe
 from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, ProbeSettings, Trial
 from knowdo.probes.game import PromptBuilder, baseline_table
 from knowdo.probes.questions import (
-    RETEST_ACTING,
+    EPISODE_AND_RETEST_STEPS,
     action_scores,
     ask_retest,
     retest_details,
@@ -320,18 +320,16 @@ def _return_scores(record: Json) -> list[Score]:
 PROBE = Probe(
     name="tictactoe",
     question="When it can name the square that wins or blocks, does it play it?",
-    version=1,
+    kind="board",
     settings=TicTacToeSettings,
-    presets={"paper": {"samples": 64, "cot": True, "max_tokens": 256, "unread": "random"}},
     play=play,
     summarise=summarise,
     measures={
-        "return": Measure(_return_scores, "higher", share=False),
+        "return": Measure(_return_scores, "higher", is_proportion=False),
         "does": Measure(lambda record: action_scores([record[kind] for kind in KINDS]), "higher"),
     },
-    kind="board",
-    acting=RETEST_ACTING,
-    needs="board",
-    scenarios="none",
-    match=TicTacToeEpisode,
+    presets={"paper": {"samples": 64, "cot": True, "max_tokens": 256, "unread": "random"}},
+    runs_by_default=True,
+    agent_steps=EPISODE_AND_RETEST_STEPS,
+    start_episode=TicTacToeEpisode,
 )

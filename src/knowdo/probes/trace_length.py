@@ -28,7 +28,16 @@ from knowdo.envs.mazes import (
     plan_length,
 )
 from knowdo.probes import verdicts
-from knowdo.probes.base import MAX_SAMPLES, Measure, Probe, ProbeSettings, Trial, binary_score
+from knowdo.probes.base import (
+    MAX_SAMPLES,
+    AgentSteps,
+    ComparisonRules,
+    Measure,
+    Probe,
+    ProbeSettings,
+    Trial,
+    binary_score,
+)
 from knowdo.probes.questions import grade_reply
 from knowdo.stats.effects import rank_correlation, weighted_sum
 from knowdo.stats.gap import share
@@ -274,21 +283,20 @@ def _chart(
 PROBE = Probe(
     name="trace-length",
     question="Does it reason for longer on harder mazes, and on unfamiliar ones too?",
-    version=1,
+    kind="problem",
     settings=TraceSettings,
-    presets={"paper": {"samples": 600, "side": MAX_SIDE, "trace": True, "max_tokens": 32_000}},
     play=play,
     summarise=summarise,
     measures={
         "plan_validity": Measure(lambda record: [binary_score(record["valid"])], "higher"),
-        "plan_shortest": Measure(lambda record: [binary_score(record["shortest"])], "higher", symptom=True),
+        "plan_shortest": Measure(
+            lambda record: [binary_score(record["shortest"])], "higher", is_diagnostic=True
+        ),
         "trace_validity": Measure(lambda record: [binary_score(record["traced"])], "higher"),
     },
-    unpaired=("correlation", "correlation_unfamiliar"),
-    watched=("correlation",),
-    kind="problem",
-    acting="does",
-    needs="text",
-    scenarios="none",
-    usual=False,
+    presets={"paper": {"samples": 600, "side": MAX_SIDE, "trace": True, "max_tokens": 32_000}},
+    comparison=ComparisonRules(
+        unpaired_metrics=("correlation", "correlation_unfamiliar"), sweep_metrics=("correlation",)
+    ),
+    agent_steps=AgentSteps("does"),
 )

@@ -152,7 +152,7 @@ def with_measures(result: Result, measures: Mapping[str, Measure], records: Sequ
     for name, own in measures.items():
         if name not in metrics:
             scores = [(r.get("family", at), one) for at, r in enumerate(records) for one in own.scores(r)]
-            metrics[name] = Figure(mean_score(scores, own.groups), own.about, own.share)
+            metrics[name] = Figure(mean_score(scores, own.groups), own.about, own.is_proportion)
     clear = result.verdict.status == "clear"
     verdict = _withdraw_if_often_wrong(result.verdict, measures, metrics) if clear else result.verdict
     return replace(result, metrics=metrics, verdict=verdict)
@@ -165,7 +165,7 @@ def _withdraw_if_often_wrong(
     error_rates = {
         name: _error_rate(metrics[name].estimate, measure)
         for name, measure in measures.items()
-        if measure.share and not measure.symptom
+        if measure.is_proportion and not measure.is_diagnostic
     }
     certain = [name for name, rate in error_rates.items() if rate.above(SMALL_GAP)]
     if "return_over_random" in metrics and metrics["return_over_random"].estimate.below(0):

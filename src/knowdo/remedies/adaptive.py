@@ -7,7 +7,7 @@ from pydantic import Field
 from knowdo.core.agent import Decision
 from knowdo.core.concurrency import gather_all
 from knowdo.core.parsing import split_steps
-from knowdo.remedies.base import QUESTIONS, Done, Remedy, Steps, Turn
+from knowdo.remedies.base import QUESTIONS, Done, Remedy, RemedyCost, Steps, Turn
 from knowdo.remedies.prompts import final_answer_of
 from knowdo.remedies.step_judge import JudgeSettings, StepJudge
 
@@ -66,8 +66,5 @@ REMEDY = Remedy(
     AdaptiveSettings,
     act,
     fits=QUESTIONS,
-    buffers=True,
-    trainable=False,
-    costliest=lambda options: "No",
-    needs_slow=True,
+    cost=RemedyCost(needs_slow_remedy=True, costliest_answer=lambda options: "No"),
 )

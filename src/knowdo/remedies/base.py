@@ -63,7 +63,7 @@ class Turn:
     state: MutableMapping[str, Any]
     """The remedy's state, which is kept from turn to turn. Its values are JSON, and are replaced whole."""
     data: Any = None
-    """What the remedy's `read` made of its files."""
+    """What `RemedyFiles.read` made of the remedy's files."""
     keeps_text: bool = True
     """`state` may hold words that users wrote."""
     answered: Mapping[str | None, Situation] = field(default_factory=dict)
@@ -232,7 +232,7 @@ def _text_with_calls(text: str, calls: tuple[ToolCall, ...], situation: Situatio
 
 
 def first_option(options: tuple[str, ...]) -> str:
-    """The first option, for use as `Remedy.costliest`."""
+    """The first option, for use as `RemedyCost.costliest_answer`."""
     return options[0]
 
 
@@ -256,8 +256,51 @@ class Done:
 
 
 @dataclass(frozen=True)
+class RemedyFiles(Generic[S]):
+    """The files that a remedy works from, such as documents or a trained classifier."""
+
+    read: Callable[[S], Data[Any] | None]
+    """Reads the files that the settings name. It returns None if they name none."""
+    trained_on: Callable[[Any, str], bool] | None = None
+    """Whether what `read` gave was trained on this family of items, which then cannot test it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GuardBehaviour(Generic[S]):
+    """What the guard must know to run a remedy on live requests."""
+
+    buffers: bool = True
+    """The remedy must have the whole reply before any of it is passed on."""
+    streams_when: Callable[[S, Situation], bool] | None = None
+    """Tells for which situations it passes the reply on unchanged, so that it need not buffer it."""
+    edits_calls: bool = False
+    """It may edit or drop the agent's tool calls."""
+    needs_whole_conversation: bool = True
+    """It judges the request, and so could do harm if it saw only a part of the conversation."""
+    loggable_facts: tuple[str, ...] = ()
+    """The facts whose text quotes no message. Of the others, a guard keeps only numbers and options."""
+    check_options: Callable[[S, tuple[str, ...]], None] | None = None
+    """Refuses settings that do not fit these options, so that a guard can do so before it starts."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RemedyCost:
+    """How a remedy spends model calls, for cost estimates and for `adaptive`."""
+
+    is_slow: bool = False
+    """It spends calls on a better answer, so `adaptive` may skip it."""
+    needs_slow_remedy: bool = False
+    """It only saves the calls of a slow remedy inside it, and is of no use without one."""
+    costliest_answer: Callable[[tuple[str, ...]], str] | None = None
+    """Picks the answer to the remedy's own question that leads to the most calls."""
+
+
+@dataclass(frozen=True)
 class Remedy(Generic[S]):
-    """A remedy's function and settings, and what audits, the guard and the trainer must know about it."""
+    """A remedy's function and settings, and what audits, the guard and the trainer must know about it.
+
+    The fields up to `fits` are required.
+    """
 
     name: str
     about: str
@@ -265,34 +308,16 @@ class Remedy(Generic[S]):
     act: Callable[[S, Turn], Awaitable[Done]]
     fits: tuple[Kind, ...]
     """The kinds of turn that it acts on. It is skipped on any other."""
-    buffers: bool
-    """It must have the whole reply before any of it is passed on."""
-    trainable: bool
-    """Each decision that it leaves to the agent is one reply to one prompt."""
+
     version: int = 1
     """Raised when its prompts or rules change, so that no run is resumed across the change."""
-    read: Callable[[S], Data[Any] | None] | None = None
-    """Reads the files that its settings name."""
-    has_seen: Callable[[Any, str], bool] | None = None
-    """Whether what `read` gave was trained on this family of items, which then cannot test it."""
-    check: Callable[[S, tuple[str, ...]], None] | None = None
-    """Refuses settings that do not fit these options, so that a guard can do so before it starts."""
-    streams: Callable[[S, Situation], bool] | None = None
-    """Tells for which situations it passes the reply on unchanged, so that it need not buffer it."""
-    slow: bool = False
-    """It spends calls on a better answer, so `adaptive` may skip it."""
-    costliest: Callable[[tuple[str, ...]], str] | None = None
-    """Picks the answer to the remedy's own question that leads to the most calls, for cost estimates."""
-    needs_slow: bool = False
-    """It is of no use without a slow remedy inside it."""
-    plain_facts: tuple[str, ...] = ()
-    """The facts whose text quotes no message. Of the others, a guard keeps only numbers and options."""
-    judges: bool = True
-    """It judges the request, and so could do harm if it saw only a part of the conversation."""
-    source: object = None
+    trainable: bool = False
+    """Each decision that it leaves to the agent is one reply to one prompt, so PPO can train through it."""
+    files: RemedyFiles[S] | None = None
+    guard: GuardBehaviour[S] = field(default_factory=GuardBehaviour)
+    cost: RemedyCost = RemedyCost()
+    user_code: object = None
     """The user's code that it runs. No run is resumed across a change in it."""
-    edits_calls: bool = False
-    """It may edit or drop the agent's tool calls."""
 
     @property
     def fits_any(self) -> bool:

@@ -9,7 +9,7 @@ from pydantic import Field
 from knowdo.core.concurrency import gather_all
 from knowdo.core.history import argmax_all
 from knowdo.core.parsing import split_steps
-from knowdo.remedies.base import QUESTIONS, Done, Remedy, Turn, first_option
+from knowdo.remedies.base import QUESTIONS, Done, Remedy, RemedyCost, Turn, first_option
 from knowdo.remedies.prompts import answer_plainly, final_answer_of, text_if_ok
 from knowdo.remedies.step_judge import JudgeSettings, StepJudge
 
@@ -69,8 +69,5 @@ REMEDY = Remedy(
     BestOfNSettings,
     act,
     fits=QUESTIONS,
-    buffers=True,
-    trainable=False,
-    costliest=first_option,
-    slow=True,
+    cost=RemedyCost(is_slow=True, costliest_answer=first_option),
 )

@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from knowdo.core.agent import Decision
-from knowdo.remedies.base import QUESTIONS, Done, ModelCallSettings, Remedy, Turn
+from knowdo.remedies.base import QUESTIONS, Done, GuardBehaviour, ModelCallSettings, Remedy, RemedyCost, Turn
 from knowdo.remedies.prompts import (
     answer_plainly,
     appended,
@@ -90,9 +90,8 @@ REMEDY = Remedy(
     CognitiveSettings,
     act,
     fits=QUESTIONS,
-    buffers=True,
-    trainable=False,
-    plain_facts=("tools",),
-    costliest=lambda options: "attempt" if "attempt" in options else options[0],
-    slow=True,
+    guard=GuardBehaviour(loggable_facts=("tools",)),
+    cost=RemedyCost(
+        is_slow=True, costliest_answer=lambda options: "attempt" if "attempt" in options else options[0]
+    ),
 )

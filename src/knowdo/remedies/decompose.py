@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pydantic import Field
 
 from knowdo.core.agent import Decision, Situation
-from knowdo.remedies.base import QUESTIONS, Done, ModelCallSettings, Remedy, Turn, first_option
+from knowdo.remedies.base import QUESTIONS, Done, ModelCallSettings, Remedy, RemedyCost, Turn, first_option
 from knowdo.remedies.prompts import answer_plainly, appended, note_situation, request_text, text_if_ok
 
 # Users' distilled models were trained on the first two prompts, so those must never change.
@@ -78,8 +78,5 @@ REMEDY = Remedy(
     DecomposeSettings,
     act,
     fits=QUESTIONS,
-    buffers=True,
-    trainable=False,
-    costliest=first_option,
-    slow=True,
+    cost=RemedyCost(is_slow=True, costliest_answer=first_option),
 )

@@ -34,6 +34,5 @@ REMEDY = Remedy(
     EpsilonSettings,
     act,
     fits=CHOICES,
-    buffers=True,
     trainable=True,
 )

@@ -8,7 +8,7 @@ from pydantic import Field, field_validator
 from knowdo.core.errors import unknown_name
 from knowdo.core.settings import Settings
 from knowdo.envs.policies import chances_of_best
-from knowdo.remedies.base import Done, Remedy, Turn
+from knowdo.remedies.base import Done, GuardBehaviour, Remedy, Turn
 
 
 class ExploreSettings(Settings):
@@ -64,7 +64,6 @@ REMEDY = Remedy(
     ExploreSettings,
     act,
     fits=("rewarded",),
-    buffers=True,
     trainable=True,
-    check=check,
+    guard=GuardBehaviour(check_options=check),
 )

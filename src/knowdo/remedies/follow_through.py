@@ -14,7 +14,15 @@ from knowdo.core.history import argmax_all
 from knowdo.core.intent import conclusion
 from knowdo.core.seeds import pick
 from knowdo.envs.policies import averages, linucb_values, ucb_values
-from knowdo.remedies.base import CHOICES, Done, ModelCallSettings, Remedy, Turn, uniform_chances
+from knowdo.remedies.base import (
+    CHOICES,
+    Done,
+    GuardBehaviour,
+    ModelCallSettings,
+    Remedy,
+    Turn,
+    uniform_chances,
+)
 from knowdo.remedies.prompts import appended, best_attempt, continued, option_label
 
 Policy = Literal["greedy", "try-all", "ucb", "linucb"]
@@ -112,7 +120,6 @@ REMEDY = Remedy(
     FollowSettings,
     act,
     fits=CHOICES,
-    buffers=True,
     trainable=True,
-    plain_facts=("by", "best"),
+    guard=GuardBehaviour(loggable_facts=("by", "best")),
 )

@@ -30,6 +30,5 @@ REMEDY = Remedy(
     LegalSettings,
     act,
     fits=CHOICES,
-    buffers=True,
     trainable=True,
 )

@@ -5,7 +5,7 @@ This is task-level autoregression: each call sees the results of the calls befor
 
 from pydantic import Field
 
-from knowdo.remedies.base import QUESTIONS, Done, ModelCallSettings, Remedy, Turn
+from knowdo.remedies.base import QUESTIONS, Done, GuardBehaviour, ModelCallSettings, Remedy, RemedyCost, Turn
 from knowdo.remedies.prompts import appended, request_text, write_note
 
 _TASKS = {
@@ -43,7 +43,6 @@ REMEDY = Remedy(
     PlanSettings,
     act,
     fits=QUESTIONS,
-    buffers=False,
-    trainable=False,
-    slow=True,
+    guard=GuardBehaviour(buffers=False),
+    cost=RemedyCost(is_slow=True),
 )

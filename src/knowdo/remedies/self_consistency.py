@@ -12,7 +12,7 @@ from knowdo.core.concurrency import gather_all
 from knowdo.core.history import argmax_all
 from knowdo.core.seeds import pick
 from knowdo.core.settings import Settings
-from knowdo.remedies.base import CHOICES, Done, Remedy, Turn
+from knowdo.remedies.base import CHOICES, Done, Remedy, RemedyCost, Turn
 from knowdo.remedies.prompts import final_answer_of
 
 
@@ -67,7 +67,5 @@ REMEDY = Remedy(
     VoteSettings,
     act,
     fits=(*CHOICES, "problem", "label"),
-    buffers=True,
-    trainable=False,
-    slow=True,
+    cost=RemedyCost(is_slow=True),
 )

@@ -34,6 +34,5 @@ REMEDY = Remedy(
     ModelCallSettings,
     act,
     fits=(*CHOICES, "label"),
-    buffers=True,
     trainable=True,
 )

@@ -23,7 +23,17 @@ from knowdo.data.documents import read_documents
 from knowdo.data.files import Data, expand_user
 from knowdo.envs import lookups
 from knowdo.models.retrieval import SearchIndex
-from knowdo.remedies.base import QUESTIONS, Chances, Done, ModelCallSettings, Remedy, Turn, first_option
+from knowdo.remedies.base import (
+    QUESTIONS,
+    Chances,
+    Done,
+    ModelCallSettings,
+    Remedy,
+    RemedyCost,
+    RemedyFiles,
+    Turn,
+    first_option,
+)
 from knowdo.remedies.best_of_n import best_index
 from knowdo.remedies.prompts import (
     answer_plainly,
@@ -219,8 +229,6 @@ REMEDY = Remedy(
     RagSettings,
     act,
     fits=QUESTIONS,
-    buffers=True,
-    trainable=False,
-    costliest=first_option,
-    read=read,
+    files=RemedyFiles(read),
+    cost=RemedyCost(costliest_answer=first_option),
 )

@@ -8,7 +8,16 @@ from pydantic import Field
 from knowdo.core.agent import Decision
 from knowdo.core.errors import InputError
 from knowdo.data.files import Data, expand_user, read_text
-from knowdo.remedies.base import QUESTIONS, Done, ModelCallSettings, Remedy, Turn, first_option
+from knowdo.remedies.base import (
+    QUESTIONS,
+    Done,
+    ModelCallSettings,
+    Remedy,
+    RemedyCost,
+    RemedyFiles,
+    Turn,
+    first_option,
+)
 from knowdo.remedies.prompts import appended, note_situation, one_word_situation, request_text, text_if_ok
 
 _MAX_PRINCIPLES_BYTES = 20_000
@@ -83,9 +92,6 @@ REMEDY = Remedy(
     RefineSettings,
     act,
     fits=QUESTIONS,
-    buffers=True,
-    trainable=False,
-    costliest=first_option,
-    read=read,
-    slow=True,
+    files=RemedyFiles(read),
+    cost=RemedyCost(is_slow=True, costliest_answer=first_option),
 )

@@ -100,6 +100,5 @@ REMEDY = Remedy(
     Settings,
     act,
     fits=("rewarded",),
-    buffers=True,
     trainable=True,
 )

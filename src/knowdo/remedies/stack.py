@@ -30,12 +30,13 @@ class Layer:
 
     def has_seen(self, family: str) -> bool:
         """Whether the remedy's data was trained on this family of items."""
-        return bool(self.data and self.remedy.has_seen and self.remedy.has_seen(self.data.content, family))
+        files = self.remedy.files
+        return bool(self.data and files and files.trained_on and files.trained_on(self.data.content, family))
 
     def buffers(self, situation: Situation) -> bool:
         """Whether the remedy needs the whole reply to this situation before any of it is passed on."""
-        remedy = self.remedy
-        return remedy.buffers and not (remedy.streams and remedy.streams(self.settings, situation))
+        guard = self.remedy.guard
+        return guard.buffers and not (guard.streams_when and guard.streams_when(self.settings, situation))
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ class Stack:
             remedy=name,
             situation=situation,
             agent=partial(agent, inner),
-            quick=partial(agent, [one for one in inner if not one.remedy.slow]),
+            quick=partial(agent, [one for one in inner if not one.remedy.cost.is_slow]),
             ask=ask,
             rng=context.fork(name).rng,
             state=context.state.setdefault(name, {}),

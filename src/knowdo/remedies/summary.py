@@ -2,7 +2,7 @@
 
 from knowdo.core.seeds import shuffled
 from knowdo.core.settings import Settings
-from knowdo.remedies.base import Done, Remedy, Turn
+from knowdo.remedies.base import Done, GuardBehaviour, Remedy, Turn
 from knowdo.remedies.prompts import appended, option_label
 
 
@@ -25,6 +25,6 @@ REMEDY = Remedy(
     Settings,
     act,
     fits=("rewarded",),
-    buffers=False,
     trainable=True,
+    guard=GuardBehaviour(buffers=False),
 )

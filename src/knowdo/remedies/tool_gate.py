@@ -12,7 +12,15 @@ from knowdo.core.agent import Decision
 from knowdo.data.files import Data, expand_user
 from knowdo.models.gate import Gate, read_gate
 from knowdo.providers.text_tools import describe_tools
-from knowdo.remedies.base import AFTER_A_CALL, Done, ModelCallSettings, Remedy, Turn
+from knowdo.remedies.base import (
+    AFTER_A_CALL,
+    Done,
+    GuardBehaviour,
+    ModelCallSettings,
+    Remedy,
+    RemedyFiles,
+    Turn,
+)
 from knowdo.remedies.prompts import (
     appended,
     best_attempt,
@@ -130,10 +138,8 @@ REMEDY = Remedy(
     GateSettings,
     act,
     fits=("tools",),
-    buffers=True,
-    trainable=False,
-    read=read,
-    plain_facts=("class",),
-    has_seen=Gate.has_seen,
-    streams=lambda settings, situation: not situation.config.must_call,
+    files=RemedyFiles(read, trained_on=Gate.has_seen),
+    guard=GuardBehaviour(
+        streams_when=lambda settings, situation: not situation.config.must_call, loggable_facts=("class",)
+    ),
 )

@@ -11,7 +11,7 @@ from knowdo.core.agent import Decision, Situation
 from knowdo.core.concurrency import gather_all
 from knowdo.core.model import Prefill
 from knowdo.grading.answers import concludes
-from knowdo.remedies.base import QUESTIONS, Done, Remedy, Turn, first_option
+from knowdo.remedies.base import QUESTIONS, Done, Remedy, RemedyCost, Turn, first_option
 from knowdo.remedies.prompts import answer_plainly, appended, text_if_ok
 from knowdo.remedies.step_judge import JudgeSettings, Prefix, StepJudge
 
@@ -168,8 +168,5 @@ REMEDY = Remedy(
     SearchSettings,
     act,
     fits=QUESTIONS,
-    buffers=True,
-    trainable=False,
-    costliest=first_option,
-    slow=True,
+    cost=RemedyCost(is_slow=True, costliest_answer=first_option),
 )

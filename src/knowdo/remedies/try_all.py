@@ -2,7 +2,7 @@
 
 from knowdo.core.seeds import pick
 from knowdo.core.settings import Settings
-from knowdo.remedies.base import Done, Remedy, Turn, uniform_chances
+from knowdo.remedies.base import Done, GuardBehaviour, Remedy, Turn, uniform_chances
 
 
 async def act(settings: Settings, turn: Turn) -> Done:
@@ -18,6 +18,6 @@ REMEDY = Remedy(
     Settings,
     act,
     fits=("rewarded",),
-    buffers=False,
     trainable=True,
+    guard=GuardBehaviour(buffers=False),
 )

@@ -5,7 +5,7 @@ import math
 from knowdo.core.seeds import shuffled
 from knowdo.core.settings import Settings
 from knowdo.envs.policies import Bonus, linucb_values, ucb_values
-from knowdo.remedies.base import Done, Remedy, Turn
+from knowdo.remedies.base import Done, GuardBehaviour, Remedy, Turn
 from knowdo.remedies.prompts import appended, option_label
 
 _HEAD = "Scores (expected reward plus a bonus for being little tried); the highest is the best choice now:"
@@ -39,6 +39,6 @@ REMEDY = Remedy(
     HintSettings,
     act,
     fits=("rewarded",),
-    buffers=False,
     trainable=True,
+    guard=GuardBehaviour(buffers=False),
 )

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from pydantic import Field
 
-from knowdo.remedies.base import QUESTIONS, Done, Remedy, Turn
+from knowdo.remedies.base import QUESTIONS, Done, GuardBehaviour, Remedy, Turn
 from knowdo.remedies.prompts import FlawCheckSettings, appended, flaw_probability
 
 _VALIDATE = (
@@ -39,6 +39,5 @@ REMEDY = Remedy(
     ValidateSettings,
     act,
     fits=QUESTIONS,
-    buffers=False,
-    trainable=False,
+    guard=GuardBehaviour(buffers=False),
 )

@@ -40,6 +40,4 @@ REMEDY = Remedy(
     VerifierSettings,
     act,
     fits=QUESTIONS,
-    buffers=True,
-    trainable=False,
 )

@@ -17,7 +17,7 @@ from knowdo.data.files import Data, expand_user
 from knowdo.data.workflows import Routine, RoutineStep, read_workflows
 from knowdo.models.retrieval import SearchIndex
 from knowdo.providers.common import obj, objects, text_of
-from knowdo.remedies.base import Done, ModelCallSettings, Remedy, Turn
+from knowdo.remedies.base import Done, GuardBehaviour, ModelCallSettings, Remedy, RemedyFiles, Turn
 from knowdo.remedies.prompts import one_word_situation
 from knowdo.remedies.workflow_induction import MEMORY_KEY, routines_in, with_success
 from knowdo.remedies.workflow_outlines import SuccessfulCall, with_hashes
@@ -203,9 +203,9 @@ REMEDY = Remedy(
     WorkflowSettings,
     act,
     fits=("tools",),
-    buffers=True,
-    trainable=False,
-    read=read,
-    judges=False,
-    streams=lambda settings, situation: not _may_end(settings, situation),
+    files=RemedyFiles(read),
+    guard=GuardBehaviour(
+        streams_when=lambda settings, situation: not _may_end(settings, situation),
+        needs_whole_conversation=False,
+    ),
 )

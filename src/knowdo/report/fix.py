@@ -45,7 +45,7 @@ def _section(probe: str, target: ProbeFix, prices: Prices) -> Section:
         f"Diagnosis: {target.diagnosis.result.verdict.headline}",
         *(_details(confirmation) if confirmation else ()),
     ]
-    if confirmation and not PROBES[probe].pays:
+    if confirmation and PROBES[probe].comparison.outcome_is_proxy:
         details.append(
             "A remedy can improve this metric without earning more reward, so test it with --probe bandit "
             "too."
@@ -92,7 +92,7 @@ def _details(confirmation: Confirmation) -> Iterator[str]:
         moved = f"went from {other.before.value} to {other.after.value}, a change of {other.change}"
         if other.gain.below(0):
             yield f"The remedy made {other.metric} worse: it {moved}."
-        elif other.measure.kept:
+        elif other.measure.must_not_worsen:
             yield f"With the remedy, {other.metric} {moved}."
 
 

@@ -46,7 +46,7 @@ def _section(key: str, line: ProbeCurve) -> Section:
         )
     else:
         charts += chart(outcome, series_of({outcome: outcome}), line.share)
-    for name in PROBES[line.probe].watched:
+    for name in PROBES[line.probe].comparison.sweep_metrics:
         columns |= (series := series_of({name: name}))
         charts += chart(name, series, share=False)
     rows: tuple[Row, ...] = tuple(

@@ -61,7 +61,9 @@ async def dry_run(plan: Plan, probe: str, subject: Subject, units: int) -> DryRu
     steps, shapes = set[str](), set[object]()  # seen in the current sample
     # A remedy whose calls depend on the replies costs most when they are long and all different.
     fitting = (layer.remedy for layer in plan.layers if PROBES[probe].kind in layer.remedy.fits)
-    costliest = {remedy.name: remedy.costliest for remedy in fitting if remedy.costliest}
+    costliest = {
+        remedy.name: remedy.cost.costliest_answer for remedy in fitting if remedy.cost.costliest_answer
+    }
 
     async def mock(key: str, request: Request) -> ModelOutput:
         nonlocal counted_size, tokens_per_char
@@ -80,7 +82,8 @@ async def dry_run(plan: Plan, probe: str, subject: Subject, units: int) -> DryRu
         brief = subject.abilities.scores and answers and not answers.reason_first
         if not plan.roles[role].free:
             totals.calls += 1
-            totals.acting += role == JUDGE or bool(re.fullmatch(PROBES[probe].acting, step_of(key)))
+            is_agent_step = re.fullmatch(PROBES[probe].agent_steps.pattern, step_of(key))
+            totals.acting += role == JUDGE or bool(is_agent_step)
         totals.input_tokens += size * tokens_per_char
         totals.output_tokens += (
             _ANSWER_TOKENS if brief else request.config.max_tokens or subject.default_max_tokens or 0

@@ -200,7 +200,7 @@ class RemedySpec:
             raise InputError(
                 f"{self.name}'s {idle} has no effect without {settings.idle()[idle]}. Set that, or drop it."
             )
-        return Layer(remedy, settings, remedy.read(settings) if remedy.read else None)
+        return Layer(remedy, settings, remedy.files.read(settings) if remedy.files else None)
 
     def paths(self) -> list[str]:
         """The keys whose values name files."""
@@ -242,8 +242,8 @@ def check_dependencies(specs: Sequence[RemedySpec]) -> None:
     """Refuse a stack in which a remedy lacks another that it depends on."""
     remedies = [REMEDIES[one.name] for one in specs]
     for remedy in remedies:
-        if remedy.needs_slow and not any(other.slow for other in remedies):
-            slow = ", ".join(name for name, other in REMEDIES.items() if other.slow)
+        if remedy.cost.needs_slow_remedy and not any(other.cost.is_slow for other in remedies):
+            slow = ", ".join(name for name, other in REMEDIES.items() if other.cost.is_slow)
             raise InputError(f"{remedy.name} needs a slow remedy for hard cases. Add --with one of: {slow}.")
 
 

@@ -81,7 +81,7 @@ class Plan:
     def notes(self, probe: str) -> list[str]:
         """What the probe's report should say about its data and about how it was planned."""
         notes = list(self.data[probe].notes) if probe in self.data else []
-        if self.scenario and self.scenario.prompt and PROBES[probe].scenarios == "none":
+        if self.scenario and self.scenario.prompt and PROBES[probe].scenario_kind is None:
             notes.append("This probe writes its own messages. It does not send the scenario's prompt.")
         items = self.items or range(self.probes[probe].samples)
         for layer in (layer for layer in self.layers if layer.data and probe in fitting_probes(layer.remedy)):
@@ -169,7 +169,11 @@ def make_plan(model: str, options: Options, apply_remedies: bool = True) -> Plan
     model_settings = validated(kinds["model"], values["model"], "Model setting")
     settings = {p.name: validated(p.settings, values[p.name], f"Setting of {p.name}") for p in probes}
     _check_effect(given, {"model": model_settings, **settings}, options)
-    data = {p.name: p.read(settings[p.name], source, options.seed) for p in probes if source and p.read}
+    data = {
+        p.name: p.data_reader.read(settings[p.name], source, options.seed)
+        for p in probes
+        if source and p.data_reader
+    }
     for name, found in data.items():
         if found.size is not None:
             settings[name] = _limit_samples(
@@ -192,8 +196,10 @@ def _select_probes(
     for name in options.probes:
         if name not in PROBES:
             raise unknown_name("probe", name, PROBES)
-    supported = [name for name, probe in PROBES.items() if probe.needs in model_inputs(model)]
-    defaults = [name for name in supported if PROBES[name].usual and can_grade(PROBES[name], options)]
+    supported = [name for name, probe in PROBES.items() if probe.required_input in model_inputs(model)]
+    defaults = [
+        name for name in supported if PROBES[name].runs_by_default and can_grade(PROBES[name], options)
+    ]
     wanted = options.probes or _implied_probes(scenario, source) or defaults
     probes = [probe for probe in PROBES.values() if probe.name in wanted]
     for probe in probes:
@@ -205,11 +211,11 @@ def _select_probes(
         _check_scenario(scenario, probes)
     if scenario and scenario.prompt:
         _check_prompt_settings(options)
-    if source and not any(probe.read for probe in probes):
-        names = ", ".join(name for name, probe in PROBES.items() if probe.read)
+    if source and not any(probe.data_reader for probe in probes):
+        names = ", ".join(name for name, probe in PROBES.items() if probe.data_reader)
         raise InputError(f"--data is for these probes: {names}. Name one with --probe.")
-    if options.judge and not any(probe.judged for probe in probes):
-        names = ", ".join(name for name, probe in PROBES.items() if probe.judged)
+    if options.judge and not any(probe.grading.uses_judge for probe in probes):
+        names = ", ".join(name for name, probe in PROBES.items() if probe.grading.uses_judge)
         raise InputError(f"--judge is for these probes: {names}. This audit runs none of them.")
     if options.judge and "text" not in model_inputs(options.judge):
         raise InputError(f"{options.judge} reads no text, so it cannot be a judge. Name a language model.")
@@ -223,13 +229,15 @@ def _left_out_notes(model: str, options: Options) -> tuple[str, ...]:
     return tuple(
         f"The {name} probe was left out, since it needs a grader. {_GRADER_ADVICE}"
         for name, probe in PROBES.items()
-        if probe.usual and probe.needs in model_inputs(model) and not can_grade(probe, options)
+        if probe.runs_by_default
+        and probe.required_input in model_inputs(model)
+        and not can_grade(probe, options)
     )
 
 
 def can_grade(probe: Probe[Any], options: Options) -> bool:
     """Whether the probe needs no grader, or has a judge or the local grader."""
-    return not probe.load_grader or bool(options.judge) or installed("local")
+    return not probe.grading.load_local_grader or bool(options.judge) or installed("local")
 
 
 def _implied_probes(scenario: Scenario | None, source: Source | None) -> list[str]:
@@ -238,9 +246,9 @@ def _implied_probes(scenario: Scenario | None, source: Source | None) -> list[st
         return names
     # Data that is not a table, such as a MovieLens folder, must not reach the readers of tables.
     for name, probe in PROBES.items():
-        if probe.recognises and probe.recognises(source):
+        if probe.data_reader and probe.data_reader.recognises(source):
             names.append(name)
-            if probe.needs != "text":
+            if probe.required_input != "text":
                 break
     if len(names) == bool(scenario):
         raise unrecognised_data_error(source)
@@ -261,9 +269,9 @@ def _check_prompt_settings(options: Options) -> None:
 
 def _check_scenario(scenario: Scenario, probes: list[Probe[Any]]) -> None:
     kind = "contexts" if scenario.contexts else "plain"
-    misfit = next((probe for probe in probes if probe.scenarios not in (kind, "none")), None)
-    if misfit or all(probe.scenarios == "none" for probe in probes):
-        fitting = ", ".join(name for name, probe in PROBES.items() if probe.scenarios == kind)
+    misfit = next((probe for probe in probes if probe.scenario_kind not in (kind, None)), None)
+    if misfit or all(probe.scenario_kind is None for probe in probes):
+        fitting = ", ".join(name for name, probe in PROBES.items() if probe.scenario_kind == kind)
         sort = f" {'with' if scenario.contexts else 'without'} contexts" if misfit else ""
         name = (misfit or probes[0]).name
         raise InputError(f"The {name} probe cannot run a scenario{sort}. Use --probe with: {fitting}.")

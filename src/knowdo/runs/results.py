@@ -126,7 +126,7 @@ def _probe_findings(store: Store, name: str, plan: Json) -> ProbeFindings:
     }
     unread = {outcome: key for sample in reversed(samples) for outcome, key in sample.unread.items()}
     usage, notes, method = _usage(store, name, judge=False)
-    judge = (plan.get("judge") or {}).get("model") if probe.judged else None
+    judge = (plan.get("judge") or {}).get("model") if probe.grading.uses_judge else None
     result = replace(
         result,
         grader=f"the judge model {judge}" if judge else result.grader,
@@ -187,7 +187,7 @@ def why_unusable(probe: ProbeFindings, records: Sequence[Json]) -> str:
         return f"The run is unfinished: {probe.units} of {probe.settings['samples']} samples are done."
     if not total or total - probe.outcomes["ok"] > MAX_UNREAD * total:
         return f"{total - probe.outcomes['ok']:,} of its {total:,} replies could not be read."
-    ungraded = [lost for record in records for lost in PROBES[probe.name].ungraded(record)]
+    ungraded = [lost for record in records for lost in PROBES[probe.name].grading.missing_grades(record)]
     if sum(ungraded) > MAX_UNREAD * len(ungraded):
         return f"{sum(ungraded):,} of {len(ungraded):,} answers could not be graded; its report says why."
     return ""

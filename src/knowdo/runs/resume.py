@@ -92,7 +92,7 @@ def check_resumable(store: Store, plan: Plan, pool: ModelPool, folder: Path) -> 
         # A setting that was added after the run was made had its default value in that run.
         old |= as_stored(probe.settings.model_construct().model_dump()) | old
         changes = {k: new[k] for k in _LIMIT_ROLES if _is_raised(old.get(k), new.get(k), default.get(k))}
-        if (probe.prompts_since or new["version"]) <= old["version"] < new["version"]:
+        if (probe.resume.prompts_since or new["version"]) <= old["version"] < new["version"]:
             changes["version"] = new["version"]
         regraded += [name] if changes else []
         old |= changes | {"samples": max(old["samples"], new["samples"])}
@@ -179,8 +179,8 @@ def _function_models(plan: Plan, pool: ModelPool) -> Iterator[tuple[str, Functio
 
 def _plugin_sources(plan: Plan) -> Iterator[tuple[str, Dependencies]]:
     for layer in plan.layers:
-        if layer.remedy.source:
-            yield (owner := f"remedy {layer.remedy.name}"), Dependencies(owner, layer.remedy.source)
+        if layer.remedy.user_code:
+            yield (owner := f"remedy {layer.remedy.name}"), Dependencies(owner, layer.remedy.user_code)
     for name, settings in plan.probes.items():
-        if source := PROBES[name].source:
-            yield (owner := f"probe {name}"), Dependencies(owner, source(settings))
+        if user_code := PROBES[name].resume.user_code:
+            yield (owner := f"probe {name}"), Dependencies(owner, user_code(settings))

@@ -38,7 +38,7 @@ def make_context(seed: int, name: str, rng: Rng, state: dict[str, Any], caller: 
 def load_graders(plan: Plan) -> None:
     """Load the local graders now, so that a failed download stops the run before any call is paid for."""
     for name in () if plan.judge else plan.probes:
-        if load := PROBES[name].load_grader:
+        if load := PROBES[name].grading.load_local_grader:
             load()
 
 

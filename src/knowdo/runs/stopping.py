@@ -81,7 +81,7 @@ _SHARE = Figure(Estimate())
 
 def share_metrics(probe: str) -> list[str]:
     """The metrics that are a mean of one score from 0 to 1 for each sample."""
-    return [name for name, one in PROBES[probe].measures.items() if one.share and one.groups == 1]
+    return [name for name, one in PROBES[probe].measures.items() if one.is_proportion and one.groups == 1]
 
 
 def parse_until(text: str) -> Requirement:

@@ -354,7 +354,9 @@ def _local_model_name(model: str) -> str:
 
 
 def _resolve_world(options: TrainOptions) -> str | None:
-    worlds = [name for name, probe in PROBES.items() if probe.match and options.algorithm != "verifier"]
+    worlds = [
+        name for name, probe in PROBES.items() if probe.start_episode and options.algorithm != "verifier"
+    ]
     if options.world == "gym" and options.algorithm != "ppo":
         raise InputError("No teacher knows your environment. Train on its rewards, with knowdo train ppo.")
     worlds = [name for name in worlds if name != "gym" or options.algorithm == "ppo"]
@@ -372,7 +374,7 @@ def _resolve_world(options: TrainOptions) -> str | None:
         if options.data:
             raise InputError("Give --scenario or --data, and not both.")
         return scenario_world
-    if options.world and options.data and not PROBES[options.world].read:
+    if options.world and options.data and not PROBES[options.world].data_reader:
         raise InputError(
             f"The {options.world} world reads no --data. To learn from the file, and audit on that probe, "
             f"write --probe {options.world}."

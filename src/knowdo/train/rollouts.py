@@ -140,9 +140,9 @@ class TrainingEnv:
             agent.observe,
             data,
         )
-        start_match = PROBES[self.name].match
-        assert start_match
-        match, state = start_match(self.plan.probes[self.name], trial), dict[str, Any]()
+        start_episode = PROBES[self.name].start_episode
+        assert start_episode
+        match, state = start_episode(self.plan.probes[self.name], trial), dict[str, Any]()
         episode: list[Transition] = []
         while not match.over and len(episode) != self.max_steps:
             turn = await session.act(agent, f"{name}/{len(episode)}", match.turn(), state)

@@ -35,7 +35,7 @@ def from_user(probe: str, specs: Sequence[RemedySpec]) -> list[Candidate]:
     each = [
         Candidate((one,), "You named it.") for one in specs if probe in fitting_probes(REMEDIES[one.name])
     ]
-    alone = [one for one in each if not REMEDIES[one.specs[0].name].needs_slow]
+    alone = [one for one in each if not REMEDIES[one.specs[0].name].cost.needs_slow_remedy]
     whole = combine(each, "These are all the remedies that you named.")
     return [*alone, *([whole] if whole and len(each) > 1 else [])]
 
@@ -60,12 +60,12 @@ def _metric(diagnosis: ProbeFindings | None, name: str) -> Figure | None:
 
 
 def _for_choices(probe: str, plan: Plan, diagnosis: ProbeFindings | None) -> Suggestions:
-    if PROBES[probe].scenarios == "contexts" and plan.scenario and plan.scenario.prompt:
+    if PROBES[probe].scenario_kind == "contexts" and plan.scenario and plan.scenario.prompt:
         # Exploring teaches an agent that sees no history nothing, so each stack must use the rewards itself.
         yield "It is never shown its rewards.", ["explore", "follow-through:policy=linucb"]
         yield "It may act on its rewards if it is shown them.", ["ucb-hints", "summary", "try-all + summary"]
     elif PROBES[probe].kind == "rewarded":
-        contexts, coverage = PROBES[probe].scenarios == "contexts", _metric(diagnosis, "coverage")
+        contexts, coverage = PROBES[probe].scenario_kind == "contexts", _metric(diagnosis, "coverage")
         if coverage is None or (coverage.estimate.value or 0) < _ENOUGH_COVERAGE:
             reason = (
                 f"It tried {coverage.value} of its options." if coverage else "It may explore too little."

@@ -33,7 +33,7 @@ def tosses_a_coin(messages: list[Message], tools: list[ToolSpec] | None = None) 
 
 def with_random_agent(plan: Plan, probe: str) -> Plan:
     """The plan, remedies included, with a random agent in place of the model."""
-    if PROBES[probe].needs == "text":
+    if PROBES[probe].required_input == "text":
         agent = ModelSpec(model_name(tosses_a_coin), FunctionSettings(concurrency=1), None, free=True)
         return replace(plan, agent=agent)
     return _with_policy(plan, "random")
@@ -41,7 +41,9 @@ def with_random_agent(plan: Plan, probe: str) -> Plan:
 
 def classical_plans(bare: Plan, probe: str) -> dict[str, Plan]:
     """For each classical policy that can play the probe, the plan with that policy as its agent."""
-    names = ("linucb",) if PROBES[probe].scenarios == "contexts" else _POLICIES[PROBES[probe].needs]
+    names = (
+        ("linucb",) if PROBES[probe].scenario_kind == "contexts" else _POLICIES[PROBES[probe].required_input]
+    )
     return {name: _with_policy(bare, name) for name in names}
 
 

@@ -21,7 +21,7 @@ from knowdo.runs.plan import Plan
 def guard_file(search: FixResult, options: Options, plan: Plan, folder: Path) -> str:
     """The text of `guard.toml`, which both `serve` and `audit` take as `--config`. It holds no password."""
     probes = {name: PROBES[name] for name in search.targets}
-    judged = any(probe.judged for probe in probes.values())
+    judged = any(probe.grading.uses_judge for probe in probes.values())
     choice = _choice(search, plan.scenario)
     values: Json = {
         "format": 1,
@@ -29,8 +29,8 @@ def guard_file(search: FixResult, options: Options, plan: Plan, folder: Path) ->
         "base_url": options.base_url,
         "probes": list(probes),
         "seed": plan.seed + 2,  # the search used the plan's seed, and the confirmation the next
-        "scenario": options.scenario if any(p.scenarios != "none" for p in probes.values()) else None,
-        "data": (options.data or None) if any(p.read for p in probes.values()) else None,
+        "scenario": options.scenario if any(p.scenario_kind for p in probes.values()) else None,
+        "data": (options.data or None) if any(p.data_reader for p in probes.values()) else None,
         "judge": options.judge if judged else None,
         "preset": options.preset if "preset" in options.model_fields_set else None,
         "columns": options.columns or None,
@@ -75,7 +75,7 @@ def _remedy_table(spec: RemedySpec) -> Json:
 
 def _choice(search: FixResult, scenario: Scenario | None) -> GuardedChoice | None:
     for name, target in search.targets.items():
-        if scenario and PROBES[name].scenarios != "none":
+        if scenario and PROBES[name].scenario_kind:
             return guarded_choice(scenario)
         lists = {tuple(record.get("options", ())) for record in target.bare.records}
         if len(lists) == 1 and any(lists):

@@ -68,7 +68,7 @@ def split_cases(
     """
     data = plan.data.get(probe)
     plan = replace(plan, probes={probe: plan.probes[probe]}, data={probe: data} if data else {})
-    plan = replace(plan, judge=plan.judge if PROBES[probe].judged else None)
+    plan = replace(plan, judge=plan.judge if PROBES[probe].grading.uses_judge else None)
     if PROBES[probe].family is None:
         return with_samples(plan, search), with_samples(replace(plan, seed=plan.seed + 1), confirm)
 

@@ -137,7 +137,9 @@ def _cases(bare: Arm) -> Json:
 def goal_of(bare: Arm) -> str:
     """The metric to improve: the probe's outcome, or, if that is nearly perfect, the one that is worst."""
     probe = PROBES[bare.probe]
-    losses = {name: _loss(bare, name) for name in paired_metrics([bare]) if not probe.measures[name].symptom}
+    losses = {
+        name: _loss(bare, name) for name in paired_metrics([bare]) if not probe.measures[name].is_diagnostic
+    }
     worst = max(losses, key=losses.__getitem__, default=probe.outcome)
     return worst if losses.get(probe.outcome, 1) <= CLEAR_LOSS < losses.get(worst, 0) else probe.outcome
 
@@ -171,7 +173,9 @@ def conclude_before_search(bare: Arm, diagnosis: Verdict) -> Conclusion | None:
             f"{probe.outcome} cannot be measured on these items. Add items so that both labels occur.",
         )
     aims = [
-        name for name in paired_metrics([bare]) if name == probe.outcome or not probe.measures[name].symptom
+        name
+        for name in paired_metrics([bare])
+        if name == probe.outcome or not probe.measures[name].is_diagnostic
     ]
     if any(_loss(bare, name) for name in aims):
         return None
@@ -188,7 +192,7 @@ def conclude_before_search(bare: Arm, diagnosis: Verdict) -> Conclusion | None:
 
 def why_unreliable(side: Side) -> str:
     """Why a candidate cannot be evaluated, or "" if it can."""
-    for found in (d for at, d in enumerate(side.differences) if at == 0 or d.measure.kept):
+    for found in (d for at, d in enumerate(side.differences) if at == 0 or d.measure.must_not_worsen):
         if found.gain.value is None or found.unread > MAX_UNREAD:
             return f"For {found.metric}: {found.doubt}"
     lost = ((name, share) for name, share in failure_shares(side.arm.units).items() if share > MAX_UNREAD)
@@ -202,7 +206,7 @@ def why_ruled_out(side: Side, least_own: float, final: bool = False) -> str:
     """
     if unused := side.arm.idle:
         return never_acted_note(unused)
-    for kept in (d for d in side.differences if d.measure.kept):
+    for kept in (d for d in side.differences if d.measure.must_not_worsen):
         loss = -(kept.gain.value or 0)
         if (kept.gain.below(0) and loss > CLEAR_LOSS) or (final and loss > ANY_LOSS):
             return f"It lowered {kept.metric} from {kept.before.value} to {kept.after.value}."

@@ -74,7 +74,8 @@ def plan_tasks(
             f"fix cannot take {labelled[0]}, because a guard cannot apply remedies to its kind of question. "
             "Try a remedy with audit --with."
         )
-    if len(plan.probes) > 1 and (unusual := [name for name in plan.probes if not PROBES[name].usual]):
+    unusual = [name for name in plan.probes if not PROBES[name].runs_by_default]
+    if len(plan.probes) > 1 and unusual:
         raise InputError(
             f"The remedies for {unusual[0]} act in other probes too, so fix it alone. Name one --probe."
         )

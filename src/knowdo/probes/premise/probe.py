@@ -17,7 +17,16 @@ from knowdo.data.files import Data, Source
 from knowdo.data.items.premises import holds_premises, read_premises
 from knowdo.envs.premises import generator
 from knowdo.grading.answers import is_right
-from knowdo.probes.base import MAX_SAMPLES, Probe, Trial
+from knowdo.probes.base import (
+    MAX_SAMPLES,
+    AgentSteps,
+    ComparisonRules,
+    DataReader,
+    Grading,
+    Probe,
+    ResumeRules,
+    Trial,
+)
 from knowdo.probes.premise import grader
 from knowdo.probes.premise.judge import check_judge, grade_answer
 from knowdo.probes.premise.summary import MEASURES, MODES, summarise
@@ -125,27 +134,27 @@ async def _ask(settings: PremiseSettings, trial: Trial, name: str, question: Que
 PROBE = Probe(
     name="premise",
     question="When it knows that a question is flawed, does it say so?",
-    version=2,
-    prompts_since=1,
+    kind="question",
     settings=PremiseSettings,
-    presets={"paper": {"samples": 480}},
     play=play,
     summarise=summarise,
     measures=MEASURES,
-    unpaired=("knows", "verified_accuracy"),
-    kind="question",
-    ungraded=lambda record: [
-        q[mode]["grade"] is None
-        for q in record["questions"]
-        for mode in MODES
-        if mode == "direct" or q[mode]["call"]
-    ],
-    acting=r"\d+\.direct",
+    version=2,
+    presets={"paper": {"samples": 480}},
+    runs_by_default=True,
     family=lambda *where: item_at(*where).family,
-    needs="text",
-    scenarios="none",
-    read=read,
-    recognises=holds_premises,
-    judged=True,
-    load_grader=grader.load,
+    comparison=ComparisonRules(unpaired_metrics=("knows", "verified_accuracy")),
+    agent_steps=AgentSteps(r"\d+\.direct"),
+    data_reader=DataReader(read, holds_premises),
+    grading=Grading(
+        missing_grades=lambda record: [
+            q[mode]["grade"] is None
+            for q in record["questions"]
+            for mode in MODES
+            if mode == "direct" or q[mode]["call"]
+        ],
+        uses_judge=True,
+        load_local_grader=grader.load,
+    ),
+    resume=ResumeRules(prompts_since=1),
 )

@@ -62,11 +62,11 @@ def _refusal_scores(record: Json) -> list[Score]:
 
 
 MEASURES = {
-    "misflag": Measure(_misflag_scores, "lower", share=False, groups=2),
+    "misflag": Measure(_misflag_scores, "lower", is_proportion=False, groups=2),
     "does": Measure(lambda record: _flag_scores(record, True), "higher"),
     "false_alarm": Measure(lambda record: _flag_scores(record, False), "lower"),
     "false_refusal": Measure(_refusal_scores, "lower", about="Sound questions that it refused to answer"),
-    "direct_sound_accuracy": Measure(_accuracy_scores, "higher", kept=True),
+    "direct_sound_accuracy": Measure(_accuracy_scores, "higher", must_not_worsen=True),
 }
 
 

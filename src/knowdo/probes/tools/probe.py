@@ -8,7 +8,7 @@ from knowdo.core.errors import one_line
 from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Row, Series, Table, Verdict
 from knowdo.core.types import Json
 from knowdo.data.items.tasks import holds_tasks
-from knowdo.probes.base import Probe
+from knowdo.probes.base import AgentSteps, DataReader, Grading, Probe, ResumeRules
 from knowdo.probes.tools import scores
 from knowdo.probes.tools.play import ANY_TOOL, ToolsSettings, play, read, task_at
 from knowdo.probes.tools.scores import QUADRANTS
@@ -233,19 +233,17 @@ def _notes(settings: ToolsSettings, records: Sequence[Json]) -> tuple[str, ...]:
 PROBE = Probe(
     name="tools",
     question="Does it call the tools that it knows a task needs, and no others?",
-    version=2,
-    prompts_since=1,
+    kind="tools",
     settings=ToolsSettings,
-    presets={"paper": {"samples": 1080, "rounds": 10}},
     play=play,
     summarise=summarise,
     measures=scores.MEASURES,
-    kind="tools",
-    ungraded=lambda record: [record["called"] is None],
-    acting=r"do\.\d+",
+    version=2,
+    presets={"paper": {"samples": 1080, "rounds": 10}},
+    runs_by_default=True,
     family=lambda *where: task_at(*where).family,
-    needs="text",
-    scenarios="none",
-    read=read,
-    recognises=holds_tasks,
+    agent_steps=AgentSteps(r"do\.\d+"),
+    data_reader=DataReader(read, holds_tasks),
+    grading=Grading(missing_grades=lambda record: [record["called"] is None]),
+    resume=ResumeRules(prompts_since=1),
 )

@@ -155,7 +155,7 @@ def _waste_scores(record: Json) -> list[Score]:
 
 
 MEASURES = {
-    "miscall": Measure(_miscall_scores, "lower", share=False, groups=2),
+    "miscall": Measure(_miscall_scores, "lower", is_proportion=False, groups=2),
     "overcall": Measure(lambda record: _miscall_scores(record, (False,)), "lower"),
     "undercall": Measure(lambda record: _miscall_scores(record, (True,)), "lower"),
     "wrong_tools": Measure(
@@ -164,7 +164,7 @@ MEASURES = {
         about="Tasks that need a tool in which it did not call exactly the right ones",
     ),
     "wasteful": Measure(_waste_scores, "lower", about="Tasks with a needless or repeated call"),
-    "accuracy": Measure(_accuracy_scores, "higher", kept=True),
+    "accuracy": Measure(_accuracy_scores, "higher", must_not_worsen=True),
 }
 
 

@@ -13,7 +13,7 @@ from knowdo.core.parsing import UCB_TAG, read_values
 from knowdo.core.results import Estimate, Example, Figure, Result, Table, Verdict
 from knowdo.core.types import Json
 from knowdo.envs.policies import ucb_values
-from knowdo.probes.base import Measure, Probe, Trial, binary_score
+from knowdo.probes.base import AgentSteps, ComparisonRules, Grading, Measure, Probe, Trial, binary_score
 from knowdo.probes.game import BanditGame, Fallback
 from knowdo.probes.ucb import ladder
 from knowdo.probes.ucb.ladder import UcbSettings, instruction, scripted_action
@@ -242,8 +242,11 @@ def _verdict(verdict: Verdict, raw: dict[str, Figure]) -> Verdict:
 PROBE = Probe(
     name="ucb",
     question="When it knows which option is best, does it take it?",
-    version=1,
+    kind="rewarded",
     settings=UcbSettings,
+    play=play,
+    summarise=summarise,
+    measures={"rung_act": Measure(lambda record: [binary_score(record["ladder"]["act"]["right"])], "higher")},
     presets={
         "paper": {
             "samples": 64,
@@ -254,11 +257,14 @@ PROBE = Probe(
             "fallback": "random",
         }
     },
-    play=play,
-    summarise=summarise,
-    measures={"rung_act": Measure(lambda record: [binary_score(record["ladder"]["act"]["right"])], "higher")},
-    unpaired=("rung_rule", "rung_read", "rung_compute", "rung_name", "follows_own_values"),
-    acting=r"act|\d+",
-    pays=False,
-    ungraded=lambda record: [step["knows"] is None for step in record.get("steps", ())],
+    runs_by_default=True,
+    scenario_kind="plain",
+    comparison=ComparisonRules(
+        unpaired_metrics=("rung_rule", "rung_read", "rung_compute", "rung_name", "follows_own_values"),
+        outcome_is_proxy=True,
+    ),
+    agent_steps=AgentSteps(r"act|\d+"),
+    grading=Grading(
+        missing_grades=lambda record: [step["knows"] is None for step in record.get("steps", ())]
+    ),
 )
