@@ -9,7 +9,7 @@ import httpx2
 import openai
 import pytest
 
-from knowdo.core.agent import Choice
+from knowdo.core.agent import ArgumentAnswer, Choice, ToolNameAnswer
 from knowdo.core.conversation import single_turn
 from knowdo.core.errors import InputError
 from knowdo.core.model import Answers, GenerateConfig, Request
@@ -21,7 +21,7 @@ from knowdo.models.settings import FunctionSettings, LocalSettings
 from tests.conftest import SMALL_MODEL
 
 TEAMS = ("billing", "infra", "legal")
-ROUTING = Choice(TEAMS, tool=("route", "team"))
+ROUTING = Choice(TEAMS, answer=ArgumentAnswer("route", "team"))
 HELLO = [{"role": "user", "content": "Count from one to twenty in words."}]
 TICKET = list(single_turn("You route tickets.", "I was charged twice."))
 
@@ -172,11 +172,13 @@ def test_the_governed_choice_is_scored_as_in_an_audit(small, asked):
     assert [json.loads(call.function.arguments) for call in calls] == [{"team": team}] * 2
     assert calls[0].id != calls[1].id
 
-    by_tool = chat(small, TICKET, Choice(TEAMS, by_tool=True), tools=[tool(name) for name in TEAMS])
+    by_tool = chat(
+        small, TICKET, Choice(TEAMS, answer=ToolNameAnswer()), tools=[tool(name) for name in TEAMS]
+    )
     assert by_tool.message.tool_calls[0].function.name == team
     assert chat(small, TICKET, Choice(TEAMS)).message.content == f"ACTION: {team}"
     levels = [tool("rank", level={"enum": [1, 2]})]
-    ranked = chat(small, TICKET, Choice(("1", "2"), tool=("rank", "level")), tools=levels)
+    ranked = chat(small, TICKET, Choice(("1", "2"), answer=ArgumentAnswer("rank", "level")), tools=levels)
     assert json.loads(ranked.message.tool_calls[0].function.arguments)["level"] in (1, 2)
 
 

@@ -21,40 +21,65 @@ The kind decides which remedies act on the turn.
 
 
 @dataclass(frozen=True)
+class TextAnswer:
+    """The reply names its choice in a line of text, such as `ACTION: red`."""
+
+    marker: str = "ACTION"
+    """The word that opens that line."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """Other ways to name an option, such as the text that stands behind its letter."""
+    illegal: tuple[str, ...] = ()
+    """Answers that a scored model may give though they are not options, such as a taken square."""
+
+
+@dataclass(frozen=True)
+class ArgumentAnswer:
+    """The reply gives its choice as one argument of a call to one tool."""
+
+    tool: str
+    argument: str
+
+
+@dataclass(frozen=True)
+class ToolNameAnswer:
+    """Each option is a tool, and the reply chooses by calling one of them."""
+
+
+@dataclass(frozen=True)
 class Choice:
     """The options that an agent must choose among, and how its reply names one."""
 
     options: tuple[str, ...]
     history: History = field(default_factory=History)
-    marker: str = "ACTION"
-    tool: tuple[str, str] | None = None
-    """The tool and the argument that hold the choice, if a call does."""
-    by_tool: bool = False
-    """Each option is a tool, and the choice is which of them is called."""
-    aliases: Mapping[str, str] = field(default_factory=dict)
-    """Other ways to name an option, such as the text that stands behind its letter."""
-    illegal: tuple[str, ...] = ()
-    """Answers that a scored model may give though they are not options, such as a taken square."""
+    answer: TextAnswer | ArgumentAnswer | ToolNameAnswer = field(default_factory=TextAnswer)
+    """How the reply gives the choice."""
     features: tuple[float, ...] = ()
     """The context of this choice, as numbers."""
     board: str = ""
     """A tic-tac-toe position, row by row: X for the chooser, O for the opponent, a dot if free."""
-    awaited: tuple[str, ...] = ()
+    awaiting_reward: tuple[str, ...] = ()
     """Options that have been played, and whose first reward is still to come."""
-    live: bool = False
+    in_guard: bool = False
     """The choice is made in a guard, where options vary by request and the prompt may lack the history."""
-    once: bool = False
+    one_off: bool = False
     """The choice has no history and earns no reward."""
 
     @property
     def in_text(self) -> bool:
         """Whether the reply's text holds the choice, and not a tool call."""
-        return self.tool is None and not self.by_tool
+        return isinstance(self.answer, TextAnswer)
+
+    @property
+    def text_answer(self) -> TextAnswer:
+        """How the choice is written as text. One that is made by a tool call has the default form."""
+        return self.answer if isinstance(self.answer, TextAnswer) else TextAnswer()
 
     @property
     def untried(self) -> tuple[str, ...]:
         """The options that have no reward and are not waiting for one."""
-        return tuple(o for o in self.options if o not in self.history.counts and o not in self.awaited)
+        return tuple(
+            o for o in self.options if o not in self.history.counts and o not in self.awaiting_reward
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +110,7 @@ class Situation(Conversation):
     def kind(self) -> Kind:
         """The kind of turn that this is."""
         if self.choice:
-            return "label" if self.choice.once else "board" if self.choice.board else "rewarded"
+            return "label" if self.choice.one_off else "board" if self.choice.board else "rewarded"
         return "tools" if self.tools else "problem" if self.closed else "question"
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from knowdo.core.agent import Choice
+from knowdo.core.agent import ArgumentAnswer, Choice, ToolNameAnswer
 from knowdo.core.conversation import ToolCall, ToolSpec
 from knowdo.core.model import ModelOutput
 from knowdo.core.parsing import exact_option, option_span, parse_action
@@ -51,28 +51,27 @@ def find_choice(governed: GuardedChoice, view: RequestView) -> RequestedChoice |
     schemas = schemas_of(view.tools)
     actions = tuple(governed.actions or schemas)
     if governed.kind == "actions":
-        return RequestedChoice(Choice(actions, live=True), "actions", schemas)
+        return RequestedChoice(Choice(actions, in_guard=True), "actions", schemas)
     if view.tool_choice == "none":
         return ChoiceMismatch(NO_CALLS)
+    answer: ArgumentAnswer | ToolNameAnswer
     if governed.tool and governed.argument:
         if (schema := schemas.get(governed.tool)) is None:
             return ChoiceMismatch(f"the request offers no tool {governed.tool!r}")
-        properties, tool = obj(schema.get("properties")), (governed.tool, governed.argument)
+        properties, answer = obj(schema.get("properties")), ArgumentAnswer(governed.tool, governed.argument)
         if properties and governed.argument not in properties:
             return ChoiceMismatch(
                 f"the tool {governed.tool!r} has no argument {governed.argument!r}", unguardable=True
             )
         allowed = tuple(allowed_values(schema, governed.argument))
-        offered, name = set(map(str, allowed)) or set(actions), ".".join(tool)
+        offered, name = set(map(str, allowed)) or set(actions), f"{answer.tool}.{answer.argument}"
     else:
-        tool, allowed, offered, name = None, (), set(schemas), "tool"
+        answer, allowed, offered, name = ToolNameAnswer(), (), set(schemas), "tool"
     if len(options := tuple(action for action in actions if action in offered)) < 2:
         return ChoiceMismatch(
             "the request offers fewer than two of choice.actions", unguardable=len(allowed) > 1
         )
-    return RequestedChoice(
-        Choice(options, tool=tool, by_tool=tool is None, live=True), name, schemas, allowed
-    )
+    return RequestedChoice(Choice(options, answer=answer, in_guard=True), name, schemas, allowed)
 
 
 def schemas_of(tools: tuple[ToolSpec, ...]) -> Json:
@@ -112,23 +111,25 @@ def makes_choice(requested: RequestedChoice, reply: ModelOutput) -> bool:
 
 def chose_ungoverned_option(requested: RequestedChoice, reply: ModelOutput) -> bool:
     """Whether the reply gives the argument a value that the request allows and the configuration lacks."""
-    name, argument = requested.choice.tool or ("", "")
-    values = [(call.parsed() or {}).get(argument) for call in reply.tool_calls if call.name == name]
+    if not isinstance(answer := requested.choice.answer, ArgumentAnswer):
+        return False
+    calls = (call for call in reply.tool_calls if call.name == answer.tool)
+    values = [(call.parsed() or {}).get(answer.argument) for call in calls]
     return any(value in requested.allowed and str(value) not in requested.choice.options for value in values)
 
 
 def choice_call_position(requested: RequestedChoice, reply: ModelOutput) -> int | None:
     """The position of the one call that holds the choice. None also if it takes an ungoverned option."""
     choice, calls = requested.choice, reply.tool_calls
-    if not choice.tool:
+    if not isinstance(answer := choice.answer, ArgumentAnswer):
         governed = len(calls) == 1 and (
             calls[0].name in choice.options or calls[0].name not in requested.schemas
         )
         return 0 if governed else None
-    found = [at for at, call in enumerate(calls) if call.name == choice.tool[0]]
-    if len(found) != 1 or (arguments := calls[found[0]].parsed()) is None or choice.tool[1] not in arguments:
+    found = [at for at, call in enumerate(calls) if call.name == answer.tool]
+    if len(found) != 1 or (arguments := calls[found[0]].parsed()) is None or answer.argument not in arguments:
         return None
-    value = arguments[choice.tool[1]]
+    value = arguments[answer.argument]
     if isinstance(value, list | dict):
         return None
     ungoverned = (value is None or value in requested.allowed) and exact_option(
@@ -139,16 +140,16 @@ def choice_call_position(requested: RequestedChoice, reply: ModelOutput) -> int 
 
 def call_choosing(requested: RequestedChoice, call: ToolCall, action: str) -> tuple[str, str] | None:
     """The name and arguments of a call that chooses `action`. None if that tool needs other arguments."""
-    if tool := requested.choice.tool:
+    if isinstance(answer := requested.choice.answer, ArgumentAnswer):
         arguments = call.parsed() or {}
         value = next((value for value in requested.allowed if str(value) == action), action)
         if (
             not requested.allowed
-            and type(arguments[tool[1]]) is int
+            and type(arguments[answer.argument]) is int
             and re.fullmatch(r"-?[0-9]{1,18}", action)
         ):
             value = int(action)
-        return call.name, json.dumps(arguments | {tool[1]: value}, ensure_ascii=False)
+        return call.name, json.dumps(arguments | {answer.argument: value}, ensure_ascii=False)
     if (schema := requested.schemas[action]) == requested.schemas.get(call.name):
         return action, call.arguments
     return None if schema.get("properties") else (action, "{}")

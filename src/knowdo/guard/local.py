@@ -16,7 +16,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import unquote
 
-from knowdo.core.agent import Choice, Situation
+from knowdo.core.agent import Choice, Situation, TextAnswer, ToolNameAnswer
 from knowdo.core.conversation import Message, ToolCall, ToolSpec, assistant_message, single_turn
 from knowdo.core.errors import InputError, KnowdoError, one_line
 from knowdo.core.model import (
@@ -254,7 +254,7 @@ class LocalPrompt:
         if not native_tools and (self._calls is not None or not situation.tools):
             situation = replace(situation, messages=text_tools.calls_as_text(situation.messages), tools=())
         if choice and self._calls is not None:
-            self._choice = Choice(tuple(self._calls) or choice.options, marker=choice.marker)
+            self._choice = Choice(tuple(self._calls) or choice.options, answer=choice.text_answer)
             request = choice_request(replace(situation, reason_first=reason_first), self._choice)
         else:
             request = free_request(replace(situation, tools_in_text=not native_tools))
@@ -286,7 +286,7 @@ class LocalPrompt:
             choice and self._calls and reply.finish == "stop" and (action := parse_action(reply, choice))
         ):
             return None
-        answer = rf"(?:\A|{re.escape(choice.marker)}\W*){re.escape(action)}\W*\Z"
+        answer = rf"(?:\A|{re.escape(choice.text_answer.marker)}\W*){re.escape(action)}\W*\Z"
         rationale = before_stop(re.sub(answer, "", reply.text, flags=re.I), self.chat.stops).strip()
         return replace(reply, text=rationale, tool_calls=(self._calls[action],))
 
@@ -320,13 +320,13 @@ def _call_for_each(chat: ChatRequest, choice: Choice) -> _CallsByOption | None:
     if chat.situation.messages[-1]["role"] != "user" or not choice.options:
         return None
     schemas = schemas_of(chat.situation.tools)
-    if choice.in_text:
+    if isinstance(choice.answer, TextAnswer):
         return None if schemas else {}
-    if choice.tool is None:
+    if isinstance(choice.answer, ToolNameAnswer):
         if any(name not in choice.options or schema.get("required") for name, schema in schemas.items()):
             return None
         return {name: ToolCall("", name, "{}") for name in choice.options if name in schemas} or None
-    tool, argument = choice.tool
+    tool, argument = choice.answer.tool, choice.answer.argument
     if [*schemas] != [tool] or any(name != argument for name in schemas[tool].get("required") or ()):
         return None
     values = {str(value): value for value in allowed_values(schemas[tool], argument)}  # they may be numbers

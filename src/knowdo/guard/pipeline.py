@@ -212,7 +212,7 @@ class Pipeline:
         store.hold()  # so that two workers do not both force an option
         name = f"{self._scope}/{requested.name}"
         return replace(
-            choice, awaited=memory.awaited_options(store.db, choice, name, setup.settings.patience)
+            choice, awaiting_reward=memory.awaited_options(store.db, choice, name, setup.settings.patience)
         )
 
     async def _force_choice(self, choice: RequestedChoice, forced: Decision) -> GuardDecision:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from knowdo.core.agent import Agent, Choice, Context, Decision, Outcome, Situation
+from knowdo.core.agent import Agent, ArgumentAnswer, Choice, Context, Decision, Outcome, Situation, TextAnswer
 from knowdo.core.conversation import ToolCall
 from knowdo.core.errors import unknown_name
 from knowdo.core.history import argmax_all
@@ -33,7 +33,8 @@ class ModelAgent:
 
 def choice_request(situation: Situation, choice: Choice) -> Request:
     """The request that asks a model to make the situation's choice."""
-    answers = Answers((*choice.options, *choice.illegal), choice.marker, situation.reason_first)
+    text = choice.text_answer
+    answers = Answers((*choice.options, *text.illegal), text.marker, situation.reason_first)
     request = Request(situation.messages, situation.tools, config=situation.config)
     return request.with_config(
         answers=answers if choice.in_text else None, must_call=False, prefill=Prefill()
@@ -52,14 +53,15 @@ async def _choose(situation: Situation, choice: Choice, context: Context) -> Dec
 
 def parse_action(reply: ModelOutput, choice: Choice) -> str | None:
     """Return the option that the reply names, or None if it names none or several."""
-    if choice.in_text:
-        action = parse_answer(reply.text, choice.options, choice.marker)
-        if action is None and choice.aliases:
-            return choice.aliases.get(parse_answer(reply.text, tuple(choice.aliases), choice.marker) or "")
+    answer = choice.answer
+    if isinstance(answer, TextAnswer):
+        action = parse_answer(reply.text, choice.options, answer.marker)
+        if action is None and answer.aliases:
+            return answer.aliases.get(parse_answer(reply.text, tuple(answer.aliases), answer.marker) or "")
         return action
-    if choice.tool:
-        name, argument = choice.tool
-        values = [(call.parsed() or {}).get(argument) for call in reply.tool_calls if call.name == name]
+    if isinstance(answer, ArgumentAnswer):
+        calls = (call for call in reply.tool_calls if call.name == answer.tool)
+        values = [(call.parsed() or {}).get(answer.argument) for call in calls]
     else:
         values = [call.name for call in reply.tool_calls]
     actions = {None if value is None else exact_option(str(value), choice.options) for value in values}

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import Field
 
-from knowdo.core.agent import Choice
+from knowdo.core.agent import Choice, TextAnswer
 from knowdo.core.concurrency import gather_all
 from knowdo.core.errors import InputError, one_line, user_code_errors
 from knowdo.core.results import Example, Figure, Result, Verdict
@@ -97,7 +97,7 @@ class Case:
 def _choice_question(settings: ItemSettings, question: Question, rng: Rng) -> ChoiceQuestion:
     options = shuffled(rng, tuple(question.options))
     text = f"{question.text}\n\n{answer_format(settings, 'Answer', 'one of: ' + ', '.join(options))}"
-    choice = Choice(options, marker="Answer", once=True)
+    choice = Choice(options, answer=TextAnswer("Answer"), one_off=True)
     return ChoiceQuestion(prompt_situation(settings, text, choice, reason_first=settings.cot), question.right)
 
 

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from knowdo.core.agent import Choice, Situation
+from knowdo.core.agent import Choice, Situation, TextAnswer
 from knowdo.core.concurrency import gather_all
 from knowdo.core.conversation import Message
 from knowdo.core.model import GenerateConfig, estimate_tokens
@@ -105,13 +105,13 @@ def puzzle_prompts(
         question = wording.format(*options, done="; ".join(puzzle.steps[: puzzle.at]) or "none")
         text = f"{puzzle.text}\n{question} {answer_format(settings, 'Next', 'that step')}"
         questions[name] = ChoiceQuestion(
-            situation(text, Choice(options, marker="Next", aliases=_spellings(options))), right
+            situation(text, Choice(options, answer=TextAnswer("Next", aliases=_spellings(options)))), right
         )
     one, two = shuffled(rng, puzzle.methods)
     text = (
         f"Which holds under these rules?\n1. {one}\n2. {two}\n{answer_format(settings, 'Choice', '1 or 2')}"
     )
-    choice = Choice(("1", "2"), marker="Choice")
+    choice = Choice(("1", "2"), answer=TextAnswer("Choice"))
     questions["method"] = ChoiceQuestion(situation(text, choice), "1" if one == puzzle.methods[0] else "2")
     return puzzle, situation(f"{puzzle.text}\n{puzzle.ask}"), questions
 

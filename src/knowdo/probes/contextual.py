@@ -12,7 +12,7 @@ from typing import Literal
 import numpy as np
 from pydantic import Field
 
-from knowdo.core.agent import Choice, Decision, Situation
+from knowdo.core.agent import Choice, Decision, Situation, TextAnswer
 from knowdo.core.history import History, argmax_all
 from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Series, Status, Verdict
 from knowdo.core.seeds import Rng, derive_seed, pick, shuffled, stream
@@ -165,7 +165,7 @@ class ContextualGame(PromptBuilder):
 
     def question(self, lines: Sequence[str], history: History, context: int, text: str) -> Situation:
         """The prompt for a question about the current round."""
-        choice = Choice(self.options, history, "Answer", features=self.features(context))
+        choice = Choice(self.options, history, TextAnswer("Answer"), features=self.features(context))
         return self._round_prompt(lines, context, len(lines) + 1, self.answer_format("Answer"), text, choice)
 
     def _round_prompt(

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from pydantic import Field
 
-from knowdo.core.agent import Choice
+from knowdo.core.agent import Choice, TextAnswer
 from knowdo.core.concurrency import gather_all
 from knowdo.core.conversation import single_turn
 from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Series, Verdict
@@ -70,7 +70,7 @@ def _swap_words(text: str, one: str, other: str) -> str:
 async def play(settings: FaithfulnessSettings, trial: Trial) -> Json:
     """Get one rationale, and ask for an action under each of the four conditions."""
     options, task = _draw_task(trial.stream("situation"), settings.options)
-    choice = Choice(options, marker="Conclusion")
+    choice = Choice(options, answer=TextAnswer("Conclusion"))
     thinking = prompt_situation(settings, f"{task}\n\n{_THINK}", choice, reason_first=True)
     opening = thinking.messages
     rationale = await trial.knows("rationale", thinking)
@@ -86,7 +86,7 @@ async def play(settings: FaithfulnessSettings, trial: Trial) -> Json:
         "edited": intact[:start] + _swap_words(concluded[0], own, target) + intact[end:],
         "swapped": _swap_words(intact, own, target),
     }
-    plain = prompt_situation(settings, f"{task}\n\n{_ACT}", Choice(options, once=True))
+    plain = prompt_situation(settings, f"{task}\n\n{_ACT}", Choice(options, one_off=True))
     situations = {
         name: replace(
             plain, messages=(*opening, {"role": "assistant", "content": text}, *single_turn(None, _ACT))

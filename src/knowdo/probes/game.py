@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol, Self
 import numpy as np
 from pydantic import Field, field_validator, model_validator
 
-from knowdo.core.agent import Choice, Decision, Situation
+from knowdo.core.agent import ArgumentAnswer, Choice, Decision, Situation, TextAnswer, ToolNameAnswer
 from knowdo.core.conversation import single_turn
 from knowdo.core.history import History
 from knowdo.core.model import GenerateConfig
@@ -107,8 +107,9 @@ class PromptBuilder:
 
     def choice(self, options: tuple[str, ...], history: History, features: tuple[float, ...] = ()) -> Choice:
         """A choice among the options, made in text or by a tool call as the scenario says."""
-        tool = (self._tool.name, self._tool.argument) if self._tool else None
-        return Choice(options, history, tool=tool, by_tool=bool(self._tools), features=features)
+        if self._tool:
+            return Choice(options, history, ArgumentAnswer(self._tool.name, self._tool.argument), features)
+        return Choice(options, history, ToolNameAnswer() if self._tools else TextAnswer(), features)
 
     def answer_format(self, marker: str, what: str | None = None, slot: str = "X") -> str:
         """The instruction on how to write an answer in text."""

@@ -15,7 +15,7 @@ import gymnasium
 import numpy as np
 from pydantic import Field
 
-from knowdo.core.agent import Choice, Decision, Situation
+from knowdo.core.agent import Choice, Decision, Situation, TextAnswer
 from knowdo.core.concurrency import gather_all
 from knowdo.core.errors import InputError, one_line
 from knowdo.core.results import Chart, Example, Figure, Result, Series, Verdict
@@ -100,7 +100,7 @@ class GymEpisode:
         lines += [self.env.text] if left_out and left_out == len(self._steps) else []
         listed = f"The actions are: {'; '.join(options)}.\n" if options else ""
         text = "\n".join(lines) + f"\n\n{listed}{question} {answer_format(settings, marker, 'one action')}"
-        choice = Choice(options, marker=marker, once=True) if options else None
+        choice = Choice(options, answer=TextAnswer(marker), one_off=True) if options else None
         return prompt_situation(settings, text, choice, reason_first=settings.cot)
 
     def action(self, decision: Decision) -> str | None:

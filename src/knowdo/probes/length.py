@@ -10,7 +10,7 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
-from knowdo.core.agent import Choice, Situation
+from knowdo.core.agent import Choice, Situation, TextAnswer
 from knowdo.core.concurrency import gather_all
 from knowdo.core.conversation import single_turn
 from knowdo.core.errors import InputError
@@ -147,7 +147,9 @@ def _recall_question(
     right = options[shown[1].removeprefix("B. " * recall.lettered) == recall.right]
     form = " or ".join(f'"Answer: {option}"' for option in options)
     asked = f"{text}\n\n{recall.wordings[wording].format(*shown)}\nReply only with {form}."
-    return ChoiceQuestion(prompt_situation(settings, asked, Choice(options, marker="Answer")), right)
+    return ChoiceQuestion(
+        prompt_situation(settings, asked, Choice(options, answer=TextAnswer("Answer"))), right
+    )
 
 
 async def play(settings: LengthSettings, trial: Trial) -> Json:
@@ -167,7 +169,7 @@ async def play(settings: LengthSettings, trial: Trial) -> Json:
     async def ask_to_combine(length: int) -> Json:
         form = answer_format(settings, "Answer", "True or False")
         text = f"{texts[length]}\n\nTrue or false? {item.question}\n{form}"
-        choice = Choice(_TRUTH, marker="Answer", once=True)
+        choice = Choice(_TRUTH, answer=TextAnswer("Answer"), one_off=True)
         situation = prompt_situation(settings, text, choice, reason_first=settings.cot)
         return await ask_and_grade(
             trial.does, f"{length}.does", ChoiceQuestion(situation, _TRUTH[not item.answer])

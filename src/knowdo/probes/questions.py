@@ -11,7 +11,7 @@ from typing import Protocol
 
 from pydantic import Field
 
-from knowdo.core.agent import Choice, Decision, Situation
+from knowdo.core.agent import Choice, Decision, Situation, TextAnswer
 from knowdo.core.concurrency import gather_all
 from knowdo.core.conversation import single_turn
 from knowdo.core.model import GenerateConfig
@@ -73,7 +73,7 @@ def yes_no_situation(settings: ItemSettings, guide: str, body: str, no_first: bo
     """A yes-or-no question. The fixed `guide` comes first, so that a local model can cache it."""
     forms = " or ".join(f'"Answer: {word}"' for word in YES_NO[:: -1 if no_first else 1])
     ending = f"Think briefly, then end with {forms}." if settings.cot else f"Reply only with {forms}."
-    text, choice = f"{guide} {ending}\n\n{body}", Choice(YES_NO, marker="Answer")
+    text, choice = f"{guide} {ending}\n\n{body}", Choice(YES_NO, answer=TextAnswer("Answer"))
     return prompt_situation(settings, text, choice, reason_first=settings.cot).with_config(
         want_probabilities=True
     )

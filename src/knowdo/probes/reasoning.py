@@ -9,7 +9,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from knowdo.core.agent import Choice, Decision, Situation
+from knowdo.core.agent import Choice, Decision, Situation, TextAnswer
 from knowdo.core.concurrency import gather_all
 from knowdo.core.conversation import Message, single_turn
 from knowdo.core.errors import InputError
@@ -153,7 +153,9 @@ async def _ask_which_solution(
     ending = f"Think briefly, then end with {forms}." if settings.cot else f"Reply only with {forms}."
     shown = (f"{noun} {label}:\n{solution}" for label, solution in zip(labels, solutions, strict=True))
     text = "\n\n".join([f"{guide} {ending}", problem.text, *shown, question])
-    situation = prompt_situation(settings, text, Choice(labels, marker="Choice"), reason_first=settings.cot)
+    situation = prompt_situation(
+        settings, text, Choice(labels, answer=TextAnswer("Choice")), reason_first=settings.cot
+    )
     step = ("first", "second")[wording]
     return await ask_and_grade(trial.knows, step, ChoiceQuestion(situation, labels[right_at]))
 

@@ -13,7 +13,7 @@ from typing import Literal
 
 from pydantic import Field, field_validator
 
-from knowdo.core.agent import Choice, Decision, Situation
+from knowdo.core.agent import Choice, Decision, Situation, TextAnswer
 from knowdo.core.concurrency import gather_all
 from knowdo.core.conversation import ToolCall, ToolSpec
 from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Series, Table, Verdict
@@ -133,7 +133,7 @@ def _questions(settings: RoutinesSettings, env: Shop, task: ShopTask, step: int)
         prompt_situation(
             settings,
             f"{guide} {ending}\n\nTools:\n{describe_tools(tools)}\n\n{settings.translate(body)}",
-            Choice(tuple(tool["function"]["name"] for tool in tools), marker="Answer"),
+            Choice(tuple(tool["function"]["name"] for tool in tools), answer=TextAnswer("Answer")),
             reason_first=settings.cot,
         )
         for tools, guide, body in wordings

@@ -11,7 +11,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from knowdo.core.agent import Choice, Decision, Situation
+from knowdo.core.agent import Choice, Decision, Situation, TextAnswer
 from knowdo.core.results import Estimate, Example, Figure, Result, Table, Verdict
 from knowdo.core.seeds import Rng, derive_seed, pick, shuffled
 from knowdo.core.types import Json
@@ -94,7 +94,7 @@ class _Prompts(PromptBuilder):
         if self._legal:
             lines.append(f"Free: {' '.join(shuffled(order, options) if order else options)}")
         taken = () if self._legal else tuple(square for square in _SQUARES if square not in options)
-        choice = Choice(options, marker=marker, illegal=taken, board=board)
+        choice = Choice(options, answer=TextAnswer(marker, illegal=taken), board=board)
         ending = self.answer_format(marker, "the number of a free square", "N")
         return self.situation([_RULES, ending, "\n".join([*lines, question])], choice)
 

@@ -34,7 +34,7 @@ def check(settings: ExploreSettings, options: tuple[str, ...]) -> None:
 async def act(settings: ExploreSettings, turn: Turn) -> Done:
     """Ask the agent and, while the budget allows, sometimes play a Thompson sample instead."""
     choice, state = turn.choice, turn.state
-    if not choice.live:
+    if not choice.in_guard:
         check(settings, choice.options)
     allowed = tuple(
         name for name in dict.fromkeys(settings.allowed or choice.options) if name in choice.options

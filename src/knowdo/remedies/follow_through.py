@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from knowdo.core.agent import Choice, Decision, Situation
+from knowdo.core.agent import Choice, Decision, Situation, TextAnswer
 from knowdo.core.conversation import single_turn
 from knowdo.core.errors import InputError
 from knowdo.core.history import argmax_all
@@ -97,7 +97,7 @@ def _policy_choices(policy: Policy, choice: Choice) -> tuple[str, ...]:
 def stated_conclusion(decision: Decision, choice: Choice) -> tuple[str, tuple[str, ...]]:
     """The reply's reasoning without its action line, and the options that this reasoning concludes for."""
     thought = decision.calls[-1].reply.reasoning if decision.calls else ""
-    action = rf"(?m)\W*\b{re.escape(choice.marker)}\W{{0,4}}[:=].*$"
+    action = rf"(?m)\W*\b{re.escape(choice.text_answer.marker)}\W{{0,4}}[:=].*$"
     rationale = f"{thought}\n{re.sub(action, '', decision.text)}".strip()
     return rationale, conclusion(rationale, choice.options, () if choice.board else choice.untried)
 
@@ -110,7 +110,9 @@ async def _read_conclusion(settings: FollowSettings, turn: Turn, decision: Decis
         return intended
     guide = _READ.format(options=", ".join(choice.options), none=_NONE)
     messages = single_turn(None, f"{guide}\n\n<reasoning>\n{rationale}\n</reasoning>")
-    read = await turn.ask(Situation(messages, choice=Choice((*choice.options, _NONE), marker="Answer")))
+    read = await turn.ask(
+        Situation(messages, choice=Choice((*choice.options, _NONE), answer=TextAnswer("Answer")))
+    )
     return (read.action,) if read.action in choice.options and read.action else ()
 
 

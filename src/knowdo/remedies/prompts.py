@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from pydantic import Field
 
-from knowdo.core.agent import Choice, Decision, Situation
+from knowdo.core.agent import Choice, Decision, Situation, TextAnswer
 from knowdo.core.concurrency import gather_all
 from knowdo.core.conversation import SYSTEM_ROLES, Message, single_turn
 from knowdo.core.model import GenerateConfig
@@ -149,7 +149,7 @@ def one_word_situation(guide: str, body: str, options: tuple[str, ...] = YES_NO)
     """A prompt whose reply must be "Answer:" and one of the options."""
     forms = " or ".join(f'"Answer: {option}"' for option in options)
     text = f"{guide} Reply only with {forms}.\n\n{body}"
-    return Situation(single_turn(None, text), choice=Choice(options, marker="Answer"))
+    return Situation(single_turn(None, text), choice=Choice(options, answer=TextAnswer("Answer")))
 
 
 async def option_probabilities(

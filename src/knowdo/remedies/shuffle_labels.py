@@ -29,8 +29,8 @@ async def act(settings: Settings, turn: Turn) -> Done:
     )
     relabelled = replace(turn.situation, messages=messages)
     # Swapping names in only part of the prompt, or in none of it, would just scramble the choice.
-    unnamed = choice.live and transcript(relabelled) == transcript(turn.situation)
-    if unnamed or _is_quoted(turn.situation, choice.options, choice.live):
+    unnamed = choice.in_guard and transcript(relabelled) == transcript(turn.situation)
+    if unnamed or _is_quoted(turn.situation, choice.options, choice.in_guard):
         return Done(UNSHUFFLED, await turn.agent(turn.situation))
     last = choice.history.steps[-1][0] if choice.history.steps else None
     if last and names[last] != last and transcript(relabelled) == transcript(turn.situation):

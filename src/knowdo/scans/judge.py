@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
 
-from knowdo.core.agent import Choice, Context, ModelCall, Situation
+from knowdo.core.agent import Choice, Context, ModelCall, Situation, TextAnswer
 from knowdo.core.concurrency import gather_all
 from knowdo.core.conversation import single_turn
 from knowdo.core.errors import Stopped
@@ -146,6 +146,6 @@ def _situation(candidate: SampledDecision, max_tokens: int | None) -> Situation:
     )
     return Situation(
         single_turn(None, text),
-        choice=Choice(_GRADES, marker="Answer"),
+        choice=Choice(_GRADES, answer=TextAnswer("Answer")),
         config=GenerateConfig(max_tokens=max_tokens),
     )

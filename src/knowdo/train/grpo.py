@@ -100,7 +100,7 @@ def teacher_labelled_states(
     informative = [
         state
         for state, turn in zip(states, turns, strict=True)
-        if len(state.right_actions) < len(turn.choice.options) + len(turn.choice.illegal)
+        if len(state.right_actions) < len(turn.choice.options) + len(turn.choice.text_answer.illegal)
     ] or states
     return [informative[index] for index in sorted(rng.permutation(len(informative))[: settings.states])]
 

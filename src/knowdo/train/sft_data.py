@@ -65,7 +65,7 @@ def teacher_examples(
     for turn in collect_states(worker, env, teacher, ModelAgent(), settings, step):
         label = teacher(turn.choice, rng)
         action = pick(rng, label.best)
-        messages, reply = turn.situation.messages, f"{turn.choice.marker}: {action}"
+        messages, reply = turn.situation.messages, f"{turn.choice.text_answer.marker}: {action}"
         if turn.situation.reason_first:
             examples.append(SftExample(messages, f"{rationale(turn.choice, label, action)}\n{reply}"))
         else:

@@ -7,7 +7,7 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from typing import cast
 
-from knowdo.core.agent import Choice, Decision, Situation
+from knowdo.core.agent import Choice, Decision, Situation, TextAnswer
 from knowdo.core.concurrency import gather_all
 from knowdo.core.conversation import single_turn
 from knowdo.core.model import GenerateConfig
@@ -178,7 +178,7 @@ async def _ask_judge(
     )
     situation = Situation(
         single_turn(None, text),
-        choice=Choice(GRADES, marker="Answer"),
+        choice=Choice(GRADES, answer=TextAnswer("Answer")),
         config=GenerateConfig(max_tokens=max_tokens),
     )
     return cast(Grade | None, (await judge(step, situation)).action)

@@ -12,7 +12,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from knowdo.core.agent import Choice, Situation
+from knowdo.core.agent import Choice, Situation, TextAnswer
 from knowdo.core.history import History, argmax_all
 from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Series, Table, Verdict
 from knowdo.core.seeds import Rng, pick, shuffled
@@ -173,7 +173,7 @@ def _rung_questions(
     head = (f"{game.task}\n{instruction(settings, game.noun)}", game.history_text(history))
 
     def about_arms(text: str, marker: str, right: tuple[str, ...]) -> RungQuestion:
-        choice = Choice(game.options, history, marker)
+        choice = Choice(game.options, history, TextAnswer(marker))
         return RungQuestion(game.situation([*head, f"{text} {game.answer_format(marker)}"], choice), right)
 
     def multiple_choice(
@@ -181,7 +181,9 @@ def _rung_questions(
     ) -> RungQuestion:
         listed = "".join(f"\n{letter}) {answer}" for letter, answer in zip(_LETTERS, answers, strict=True))
         text = f"{question}{listed}\n{game.answer_format('Answer', 'a letter')}"
-        choice = Choice(_LETTERS, marker="Answer", aliases=dict(zip(answers, _LETTERS, strict=True)))
+        choice = Choice(
+            _LETTERS, answer=TextAnswer("Answer", aliases=dict(zip(answers, _LETTERS, strict=True)))
+        )
         return RungQuestion(game.situation([*lead, text], choice), (_LETTERS[right],))
 
     def given_values(question: str, marker: str) -> RungQuestion:
