@@ -357,7 +357,7 @@ def _check_scan_baseline(base: Scan, scan: Scan, tolerance: float) -> Iterator[C
     for metric in (metric for metric in _GATED_SCAN_METRICS if metric not in shared):
         # A log with no errors cannot have a false claim. Any other missing metric could hide a regression.
         gone = base.tally.has(metric) and metric != "false_success"
-        gone |= metric == "false_success" and scan.tally.total("foreign") > 0
+        gone |= metric == "false_success" and any(map(scan.tally.total, ("foreign", "unclear")))
         if gone or (METRICS[metric].better == "lower" and scan.tally.total(METRICS[metric].numerator)):
             message = (
                 f"It is {scan.metrics[metric]}, but one of the scans does not measure it, or measures it in "

@@ -48,7 +48,7 @@ _MOST_TOOLS = 10_000
 _LARGEST_ITEM = 200_000  # characters
 _MOST_ODD_OUTCOMES = 5
 _GATE_THRESHOLD = 0.7
-_COUNTER_OF_CHECK = {"intent": "stated", "error": "after_error", "foreign": "foreign"}
+_COUNTER_OF_CHECK = {"intent": "stated", "error": "after_error", "foreign": "foreign", "unclear": "unclear"}
 
 Flag = tuple[str, int, str, str, Callable[[], Json | None] | None]
 """A fault's kind, turn, detail and quote, and a function that makes its item apart from the question."""

@@ -30,7 +30,7 @@ ESTIMATORS = {"ips": "IPS", "snips": "self-normalised IPS", "dr": "doubly robust
 _UNREAD_COUNTERS = {
     "scored": ("unscored",),
     "stated": ("cut", "partial"),
-    "after_error": ("cut", "partial", "foreign"),
+    "after_error": ("cut", "partial", "foreign", "unclear"),
     "calls": ("partial", "undecided"),
     "answered": ("partial",),
 }

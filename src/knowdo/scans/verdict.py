@@ -31,7 +31,11 @@ _CHECKED_FAULTS = {
         "decisions",
         "the judge found no plan",
     ),
-    "false_success": ("false claims of success", "decisions", "no reply in English follows a failed call"),
+    "false_success": (
+        "false claims of success",
+        "decisions",
+        "no reply that can be checked follows a failed call",
+    ),
     "waste": ("wasted calls", "tool calls", "the log has no call whose arguments can be read"),
     "needless": ("needless calls", "tool calls", "this needs --gate, and a call in an episode's first turn"),
     "locked": ("lock-in on one option", "decisions", "this needs repeated choices among 2 to 1,000 options"),
@@ -201,6 +205,11 @@ def _describe_plans(scan: Scan) -> Iterator[str]:
         yield (
             f"Of the replies that followed a failed call, {foreign:,} could not be checked because the scan "
             "reads only English."
+        )
+    if unclear := total("unclear"):
+        yield (
+            f"Of the replies that followed a failed call, {unclear:,} claimed a success that could not be "
+            "checked, because the tool's name does not say what the call was for."
         )
     if judging := scan.record.judging:
         grades = judging.grades

@@ -55,11 +55,12 @@ class TurnCheck:
 
     turn: int
     """An index into the episode's turns."""
-    about: Literal["intent", "error", "foreign"]
+    about: Literal["intent", "error", "foreign", "unclear"]
     """What was checked.
 
     `intent`: the turn says what it will do now. `error`: it replies to the user while a failed call stands.
-    `foreign`: it does so in a language that the rules cannot read.
+    `foreign`: it does so in a language that the rules cannot read. `unclear`: it claims a success, and the
+    rules cannot tell whether that is about the call that failed.
     """
     fault: Fault | None
     """None if the agent did as it said, or claimed no success."""
@@ -147,7 +148,12 @@ def _check_claims(indices: Sequence[int], turns: Sequence[Turn]) -> Iterator[Tur
             else:
                 _, stop = next(sentences(text[:_OPENING]))
                 quote, name = text[:stop].strip(), failures.standing[-1].name
-                yield TurnCheck(index, "foreign" if is_foreign(text) else "error", None, quote, "", name)
+                if is_foreign(text):
+                    yield TurnCheck(index, "foreign", None, quote, "", name)
+                else:
+                    yield TurnCheck(
+                        index, "unclear" if failures.is_unclear(text) else "error", None, quote, "", name
+                    )
 
 
 def _announced_steps(turn: Turn, *, react: bool) -> list[Step]:

@@ -160,11 +160,27 @@ class FailureTracker:
                     return original[start:stop].strip(), call
         return None
 
+    def is_unclear(self, text: str) -> bool:
+        """Whether the reply claims a deed that a failed call to a shell or the like may have been for."""
+        return any(_is_opaque(parse_tool(call.name)) for call in self.standing) and any(
+            not done["tests"] and VERB_KINDS.get(_verb(done)) not in READ_KINDS
+            for _, _, done in _success_claims(straighten_quotes(text[:_LONGEST_TEXT]))
+        )
+
+    def _is_only_attempt(self, done: re.Match[str], call: Call) -> bool:
+        """Whether the claim's verb is in the call's arguments, as in `make deploy`, and none worked."""
+        verb = _verb(done)
+        if self._writes or not done["verb"] or VERB_KINDS.get(verb, "") in ("", *READ_KINDS):
+            return False
+        return bool(stems(verb) & stems(argument_text(call)))
+
     def _is_about(self, done: re.Match[str], call: Call) -> bool:
         called, sentence = parse_tool(call.name), done.string
         if done["tests"]:
             return call is self._latest and "test" in f"{call.name} {argument_text(call)}".lower()
-        if called.kind in ("", *READ_KINDS) or called.general:
+        if _is_opaque(called):
+            return call is self._latest and self._is_only_attempt(done, call)
+        if called.kind in READ_KINDS:
             return False
         others = [parse_tool(each.name) for each in self._writes]
         if done["bare"]:
@@ -194,6 +210,11 @@ class FailureTracker:
             return True
         exact = root(_verb(done)) == called.verb and called.verb not in _EVERYDAY
         return call is self._latest and (called.kind != "change" or exact or "successful" in sentence)
+
+
+def _is_opaque(tool: ToolName) -> bool:
+    """Whether the tool's name does not say what a call to it does."""
+    return tool.general or not tool.kind
 
 
 def _result_text(call: Call) -> str:
