@@ -77,7 +77,7 @@ def test_a_broken_line_among_batches_stands_for_a_batch(scan):
     records = list(lookups(100, 0))
     batches = Path(log({"data": records[n : n + 20]} for n in range(0, 100, 20)))
     batches.write_text(batches.read_text() + '{"data": [{"mess\n')
-    assert scan(batches)["verdict"]["headline"] == "17% of the log's records could not be read."
+    assert scan(batches)["verdict"]["headline"].startswith("17% of the log's content counts as unread")
 
 
 @pytest.mark.parametrize(

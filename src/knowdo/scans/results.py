@@ -189,7 +189,12 @@ class Scan:
         total, decisions = self.tally.total, self.record.counts["decisions"]
         (read, broken), blank = self.records, self.record.blank
         found = (
-            UnreadPart("records", broken, read + broken, "records could not be read"),
+            UnreadPart(
+                "records",
+                broken,
+                read + broken,
+                "content counts as unread, because records or parts of them were skipped",
+            ),
             UnreadPart("blank", blank, decisions + blank, "model calls have no content"),
             UnreadPart("cut", total("cut"), decisions, "decisions were cut off"),
             UnreadPart("partial", total("partial"), decisions, "decisions are recorded only in part"),

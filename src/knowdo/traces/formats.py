@@ -30,7 +30,10 @@ class LogRecord(NamedTuple):
     around: Json
     """The keys `eval`, `status` and `resource` of the objects that enclose it."""
     skip: Callable[[str], None]
-    """Reports a part of it that cannot be read, in one line that begins with its place."""
+    """Reports a part of it that cannot be read, in one line that begins with its place.
+
+    A scan weighs the part like a whole record, unless the line is a `values.Piece`, which gives its size.
+    """
 
 
 @dataclass
