@@ -22,15 +22,19 @@ from knowdo.providers.common import (
     text_of,
 )
 from knowdo.providers.content import (
-    ORIGIN_KEYS,
+    arguments_object,
     inline_data,
+    is_logged,
+    pair_results,
     text_part,
     think_prefix,
     translate_content,
     translate_tools,
+    with_transcript,
 )
 
 _BLOCKS_KEY: Final = "anthropic_content"  # a turn's own blocks, whose signed thinking must go back unchanged
+_BLANK = "[empty message]"
 _FINISH: dict[str, StopReason] = {
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
@@ -50,7 +54,7 @@ def headers(key: str | None) -> dict[str, str]:
 
 def build(model: str, request: Request, params: Params) -> Json:
     """The body of a request."""
-    turns = _with_legal_ids([one for one in request.messages if one["role"] not in SYSTEM_ROLES])
+    turns = _with_legal_ids(pair_results(one for one in request.messages if one["role"] not in SYSTEM_ROLES))
     return drop_none(
         model=model,
         system=_system([one for one in request.messages if one["role"] in SYSTEM_ROLES]) or None,
@@ -80,24 +84,40 @@ def _system(messages: Sequence[Message]) -> str | list[Json]:
 
 
 def _with_legal_ids(messages: Sequence[Message]) -> Iterator[Message]:
-    """The API refuses a call id that repeats or has punctuation, as other providers' ids may."""
+    """The API refuses a call id that repeats or has punctuation. The ids that a server made itself stay."""
     used: set[str] = set()
     waiting: dict[str, list[str]] = {}
     for message in messages:
         if message.get("tool_calls"):
             calls, waiting = [], {}
+            stays = _BLOCKS_KEY in message and not is_logged(message)
             for call in message["tool_calls"]:
-                legal = call["id"] if _BLOCKS_KEY in message else re.sub(r"[^a-zA-Z0-9_-]", "_", call["id"])
-                while legal in used and _BLOCKS_KEY not in message:
+                legal = call["id"] if stays else re.sub(r"[^a-zA-Z0-9_-]", "_", call["id"])
+                while legal in used and not stays:
                     legal += f"_{len(used)}"
                 used.add(legal)
                 waiting.setdefault(call["id"], []).append(legal)
                 calls.append({**call, "id": legal})
-            yield {**message, "tool_calls": calls}
+            yield message if stays else _with_ids_in_blocks({**message, "tool_calls": calls})
         elif new_ids := waiting.get(message.get("tool_call_id", "")):
-            yield {**message, "tool_call_id": new_ids.pop(0)}
+            yield _with_ids_in_blocks({**message, "tool_call_id": new_ids.pop(0)})
         else:
             yield message
+
+
+def _with_ids_in_blocks(message: Message) -> Message:
+    """The message with the ids of its calls, or of the call that it answers, written into its own blocks."""
+    if _BLOCKS_KEY not in message:
+        return message
+    calls, blocks = iter(message.get("tool_calls", ())), []
+    for block in message[_BLOCKS_KEY]:
+        ids = {}
+        if block.get("type") == "tool_use" and (call := next(calls, None)):
+            ids["id"] = call["id"]
+        elif block.get("type") == "tool_result" and "tool_call_id" in message:
+            ids["tool_use_id"] = message["tool_call_id"]
+        blocks.append(block | ids)
+    return {**message, _BLOCKS_KEY: blocks}
 
 
 def _merge_results(messages: list[Json]) -> list[Json]:
@@ -118,39 +138,50 @@ def _says_something(block: Json) -> bool:
 
 
 def _sendable(block: Json) -> Json:
-    return {**block, "input": obj(block.get("input"))} if block.get("type") == "tool_use" else block
+    """The block without what the API refuses: input that is no object, blank text, or an empty error."""
+    if block.get("type") == "tool_use":
+        return {**block, "input": obj(block.get("input"))}
+    if block.get("type") != "tool_result":
+        return block
+    if isinstance(block.get("content"), list):
+        block = {**block, "content": [part for part in block["content"] if _says_something(obj(part))]}
+    return {**block, "content": "Error"} if block.get("is_error") and not block.get("content") else block
 
 
 def _wire_message(message: Message) -> Json | None:
-    """None for a message of which nothing can be sent, such as another provider's encrypted reasoning."""
+    """None for a reply of which nothing can be sent, such as another provider's encrypted reasoning.
+
+    A blank user message becomes a note, since without it the model would continue its own last reply.
+    """
     role = "user" if message["role"] == "tool" else message["role"]
+    if not (blocks := wire_blocks(message)):
+        return {"role": role, "content": _BLANK} if role == "user" else None
     in_blocks = _BLOCKS_KEY in message or message["role"] == "tool" or message.get("tool_calls")
-    content = wire_blocks(message) if in_blocks else _content(message)
-    keep = content or (content == "" and ORIGIN_KEYS.isdisjoint(message))
-    return {"role": role, "content": content} if keep else None
+    content = blocks if in_blocks else _content(message)
+    return {"role": role, "content": content if isinstance(content, str) else blocks}
 
 
 def wire_blocks(message: Message) -> list[Json]:
     """The content blocks that stand for one message."""
-    if _BLOCKS_KEY in message:
-        return [*map(_sendable, filter(_says_something, message[_BLOCKS_KEY]))]
+    blocks = message[_BLOCKS_KEY] if _BLOCKS_KEY in message else _translated_blocks(message)
+    return [*map(_sendable, filter(_says_something, blocks))]
+
+
+def _translated_blocks(message: Message) -> list[Json]:
     content = _content(message)
     if message["role"] == "tool":
         result = {"type": "tool_result", "tool_use_id": message["tool_call_id"], "content": content}
         return [result | {"is_error": True} if message.get("is_error") else result]
     blocks = content if isinstance(content, list) else [text_part(content)] if content else []
-    for entry in message.get("tool_calls") or ():
-        call = ToolCall(entry["id"], entry["function"]["name"], entry["function"]["arguments"])
-        arguments = call.parsed()
-        if arguments is None:  # A log's free text is kept. A live model's broken JSON is not sent back.
-            arguments = {} if ORIGIN_KEYS.isdisjoint(message) else {"input": call.arguments}
-        blocks.append({"type": "tool_use", "id": call.id, "name": call.name, "input": arguments})
+    for call in message.get("tool_calls") or ():
+        name, arguments = call["function"]["name"], arguments_object(message, call)
+        blocks.append({"type": "tool_use", "id": call["id"], "name": name, "input": arguments})
     return blocks
 
 
 def _content(message: Message) -> Any:
     translate = _media_block if message["role"] in ("user", "tool") else _text_block
-    return translate_content(message, translate, think_prefix(message))
+    return translate_content(with_transcript(message), translate, think_prefix(message.get("reasoning")))
 
 
 def _text_block(part: Json) -> Json | None:

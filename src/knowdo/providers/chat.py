@@ -36,6 +36,7 @@ from knowdo.providers.common import (
 from knowdo.providers.content import (
     ORIGIN_KEYS,
     error_prefix,
+    pair_results,
     text_part,
     think_prefix,
     translate_content,
@@ -69,7 +70,7 @@ def build(model: str, request: Request, params: Params) -> Json:
     logprobs = request.config.want_probabilities and request.config.answers is not None
     return drop_none(
         model=model,
-        messages=list(_wire_messages(request.messages)),
+        messages=list(_wire_messages(pair_results(request.messages))),
         tools=wire_tools(request.tools) or None,
         tool_choice="required" if request.config.must_call else None,
         max_tokens=params.max_tokens,
@@ -120,7 +121,7 @@ def _wire_message(message: Message, moved: list[Json]) -> Json:
 
     wire.pop("reasoning", None)
     has_reasoning = reasoning_in_fields(own) or reasoning_in_parts(own.get("content"))
-    prefix = error_prefix(message) or ("" if has_reasoning else think_prefix(message))
+    prefix = error_prefix(message) or ("" if has_reasoning else think_prefix(message.get("reasoning")))
     content = translate_content(message, translate, prefix)
     wire["content"] = content if content or message.get("tool_calls") else ""
     return wire | own

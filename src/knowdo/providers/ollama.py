@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from knowdo.core.conversation import Message, ToolCall
+from knowdo.core.conversation import Message
 from knowdo.core.model import ModelOutput, Request
 from knowdo.core.types import Json
 from knowdo.providers import chat
@@ -17,7 +17,14 @@ from knowdo.providers.common import (
     objects,
     text_of,
 )
-from knowdo.providers.content import error_prefix, inline_data, translate_content
+from knowdo.providers.content import (
+    arguments_object,
+    error_prefix,
+    inline_data,
+    pair_results,
+    translate_content,
+    with_transcript,
+)
 
 
 def build(model: str, request: Request, params: Params) -> Json:
@@ -26,7 +33,7 @@ def build(model: str, request: Request, params: Params) -> Json:
     effort = params.reasoning_effort
     return drop_none(
         model=model,
-        messages=_messages(request.messages),
+        messages=_messages(pair_results(request.messages)),
         tools=chat.wire_tools(request.tools) or None,
         think=params.thinking if effort is None else effort != "none" and effort,
         options=drop_none(num_predict=params.max_tokens, temperature=params.temperature, seed=params.seed),
@@ -43,13 +50,16 @@ def _messages(messages: Sequence[Message]) -> list[Json]:
     written = []
     names: dict[str, str] = {}
     for message in messages:
-        calls = [
-            ToolCall(call["id"], call["function"]["name"], call["function"]["arguments"])
-            for call in objects(message.get("tool_calls"))
+        calls = objects(message.get("tool_calls"))
+        names |= {call["id"]: call["function"]["name"] for call in calls}
+        asked = [
+            {
+                "id": c["id"],
+                "function": {"name": c["function"]["name"], "arguments": arguments_object(message, c)},
+            }
+            for c in calls
         ]
-        names |= {call.id: call.name for call in calls}
-        asked = [{"id": c.id, "function": {"name": c.name, "arguments": c.parsed() or {}}} for c in calls]
-        content = translate_content(message, _part, error_prefix(message))
+        content = translate_content(with_transcript(message), _part, error_prefix(message))
         written.append(
             drop_none(
                 role="system" if message["role"] == "developer" else message["role"],

@@ -1,6 +1,6 @@
 """The OpenAI Responses API."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Final
 
 from knowdo.core.conversation import Message, ToolCall, assistant_message
@@ -22,7 +22,15 @@ from knowdo.providers.common import (
     text_of,
     thought_text,
 )
-from knowdo.providers.content import error_prefix, think_prefix, translate_content, translate_tools
+from knowdo.providers.content import (
+    error_prefix,
+    is_logged,
+    pair_results,
+    think_prefix,
+    translate_content,
+    translate_tools,
+    with_transcript,
+)
 
 _ITEMS_KEY: Final = "responses_output"  # a turn's own items, whose encrypted reasoning must go back unchanged
 _INCOMPLETE: dict[str, StopReason] = {"max_output_tokens": "length", "content_filter": "refused"}
@@ -36,7 +44,7 @@ def build(model: str, request: Request, params: Params) -> Json:
     )
     return drop_none(
         model=model,
-        input=[item for message in request.messages for item in wire_items(message)],
+        input=[*_input(pair_results(request.messages))],
         tools=tools or None,
         tool_choice="required" if request.config.must_call else None,
         max_output_tokens=params.max_tokens,
@@ -45,6 +53,58 @@ def build(model: str, request: Request, params: Params) -> Json:
         store=False,
         stream=params.stream or None,
     )
+
+
+def _input(messages: Sequence[Message]) -> Iterator[Json]:
+    own_results = {one["tool_call_id"] for one in messages if one["role"] == "tool" and _ITEMS_KEY in one}
+    for message in messages:
+        if _ITEMS_KEY in message and is_logged(message):
+            yield from _without_stored_reasoning(_paired_items(message, own_results))
+        else:
+            yield from wire_items(message)
+
+
+def _paired_items(message: Message, own_results: set[str]) -> Iterator[Json]:
+    """A log's own items, with the ids by which its calls and results were paired.
+
+    A translated result can answer only a function call, so a call of another kind becomes one unless its id
+    is among `own_results`.
+    """
+    calls = iter(message.get("tool_calls", ()))
+    for item in message[_ITEMS_KEY]:
+        kind = text_of(item.get("type"))
+        is_call = kind == "function_call" or (kind.endswith("_call") and "call_id" in item)
+        if is_call and (call := next(calls, None)):
+            stays = kind == "function_call" or call["id"] in own_results
+            yield {**item, "call_id": call["id"]} if stays else _function_call(call)
+        elif message["role"] == "tool":
+            yield {**item, "call_id": message["tool_call_id"]}
+        else:
+            yield item
+
+
+def _without_stored_reasoning(items: Iterable[Json]) -> Iterator[Json]:
+    """The items, with text in place of reasoning that the server would have to look up by its id.
+
+    The API refuses the id of an item whose reasoning is missing. So the items that follow lose their ids, and
+    a call that the provider ran, which must have one, becomes a note.
+    """
+    is_missing = False
+    for item in items:
+        if item.get("type") == "reasoning":
+            is_missing = not item.get("encrypted_content")
+        if not is_missing:
+            yield item
+        elif item.get("type") == "reasoning":
+            text = thought_text(item.get("content")).strip() or join_lines(
+                *map(thought_text, objects(item.get("summary")))
+            )
+            if text:
+                yield {"role": "assistant", "content": think_prefix(text)}
+        elif "role" in item or "call_id" in item:
+            yield {name: value for name, value in item.items() if name != "id"}
+        else:
+            yield {"role": "assistant", "content": f"[{item.get('type')} omitted]"}
 
 
 def wire_items(message: Message) -> Iterator[Json]:
@@ -58,10 +118,15 @@ def wire_items(message: Message) -> Iterator[Json]:
         yield {"type": "function_call_output", "call_id": message["tool_call_id"], "output": output}
         return
     translate = _output_part if role == "assistant" else _input_part
-    if content := translate_content(message, translate, think_prefix(message)):
+    if content := translate_content(
+        with_transcript(message), translate, think_prefix(message.get("reasoning"))
+    ):
         yield {"role": role, "content": content}
-    for call in message.get("tool_calls") or ():
-        yield {"type": "function_call", "call_id": call["id"], **call["function"]}
+    yield from map(_function_call, message.get("tool_calls") or ())
+
+
+def _function_call(call: Json) -> Json:
+    return {"type": "function_call", "call_id": call["id"], **call["function"]}
 
 
 def _input_part(part: Json) -> Json | None:

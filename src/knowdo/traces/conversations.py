@@ -7,6 +7,7 @@ or `chat_fields`), or else in `log_fields`. Inline thinking stays in the content
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -60,6 +61,12 @@ _RESPONSES_ITEMS = (None, "message", "reasoning", "function_call", "function_cal
 _CHAT_FIELDS = (*REASONING_FIELDS, *REASONING_LISTS, "extra_content", "audio")
 _CALL_SIGNATURES = ("extra_content", "provider_specific_fields", "thought_signature")
 _PLAIN_TOOL_KEYS = {"type", "function", "name", "description", "parameters", "strict", "input_schema"}
+_TEXT_PART_KEYS = frozenset(
+    {"type", "content_type", "role", "text", "content", "index", "annotations", "citations", "cache_control"}
+    | {"thought", "thoughtSignature", "thought_signature", "partMetadata", "part_metadata"}
+)
+"""The keys that providers put in a text part that has no type. An object with any other key is data."""
+_OWN_FORMS = ("anthropic_content", "responses_output")
 _EMPTY: tuple[Any, ...] = (None, "", [], {})
 
 
@@ -100,7 +107,7 @@ def _convert(transcript: Transcript) -> tuple[Conversation, Sequence[int]]:
     for group in groups:
         positions.append(len(messages))
         messages += group
-    tools = {tool["function"]["name"]: tool for value in transcript.tool_lists for tool in _tools(value)}
+    tools = dict(pair for value in transcript.tool_lists for pair in _keyed_tools(value))
     return Conversation(tuple(messages), tuple(tools.values())), positions
 
 
@@ -140,6 +147,9 @@ def _messages(entry: ParsedMessage, from_inspect: bool) -> list[Json]:
         log_fields["unread"] = list(entry.unread)
     if log_fields:
         messages[0]["log_fields"] = log_fields
+    for message in messages:
+        if not message.keys().isdisjoint(_OWN_FORMS):
+            message.setdefault("log_fields", {})  # See `providers.content.is_logged`.
     return messages
 
 
@@ -185,6 +195,8 @@ def _read_item(item: Json, role: str, found: _Content) -> None:
                 found.results.append(
                     (_tool_message(part, output) | {"tool_call_id": parse_call(call).id}, {})
                 )
+        elif _is_data(part, is_whole_content=part is content):
+            found.parts.append(text_part(as_json_text(part)))
         else:
             found.parts.append(_chat_part(part) or part)
     if role == "assistant" and ("role" in item or not is_item(item)):
@@ -196,6 +208,14 @@ def _read_item(item: Json, role: str, found: _Content) -> None:
         if refusal := plain_text(item.get("refusal")):
             found.parts.append({"type": "refusal", "refusal": refusal})
     found.calls.extend(calls)
+
+
+def _is_data(part: Json, is_whole_content: bool) -> bool:
+    """Whether an object is the application's own JSON, such as an order, and not a content part."""
+    if (known := _chat_part(part)) is None:
+        return is_whole_content and not _media(part)[1]
+    keys = {name for name, value in part.items() if value not in _EMPTY}
+    return known["type"] == "text" and not part.get("type") and not keys <= _TEXT_PART_KEYS
 
 
 def _is_run_by_provider(part: Json) -> bool:
@@ -416,8 +436,26 @@ def _adopt(result: Json, call: Json | None) -> None:
         result["tool_call_id"] = call["id"]
     elif not result["tool_call_id"]:
         del result["tool_call_id"]
-        result["log_fields"] = {"role": "tool"} | result.get("log_fields", {})
+        own = {name: result.pop(name) for name in _OWN_FORMS if name in result}
+        result["log_fields"] = {"role": "tool"} | result.get("log_fields", {}) | own
         result["role"] = "user"
+
+
+def _keyed_tools(value: Any) -> Iterator[tuple[Any, ToolSpec]]:
+    """Each tool of a list, with the key under which a later list replaces it.
+
+    That is its name. A tool with none, such as an MCP server, is known by its type, its label, and its place
+    among those that share both.
+    """
+    seen = Counter[tuple[str, str]]()
+    for tool in _tools(value):
+        name, original = tool["function"]["name"], tool.get("original", {})
+        if tool["type"] == "function" or original.get("name"):
+            yield name, tool
+        else:
+            key = name, as_name(original.get("server_label"))
+            seen[key] += 1
+            yield (*key, seen[key]), tool
 
 
 def _tools(value: Any) -> Iterator[ToolSpec]:
