@@ -79,6 +79,7 @@ def remedy(
                 raise TypeError("act must be an async function")
             return _check_done(await acting, turn)
 
+    edits_calls = fits in ("tools", "any")
     return Remedy(
         name,
         about,
@@ -86,7 +87,7 @@ def remedy(
         checked,
         _FITS[fits],
         version=version,
-        guard=GuardBehaviour(needs_whole_conversation=fits != "any", edits_calls=fits in ("tools", "any")),
+        guard=GuardBehaviour(needs_whole_conversation=not edits_calls, edits_calls=edits_calls),
         user_code=act,
     )
 

@@ -38,6 +38,7 @@ every_form = pytest.mark.parametrize(
 TOOLS = [function("lookup"), function("refund"), function("credit")]
 LOOKUP, REFUND = ("lookup", {"note": "7"}), ("refund", {"note": "everything"})
 BILLING = ("route", {"team": "billing"})
+IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 STOPPED = {"chat": "stop", "responses": "completed", "messages": "end_turn"}
 CALLING = {"chat": "tool_calls", "responses": "completed", "messages": "tool_use"}
 
@@ -237,14 +238,94 @@ def test_a_block_that_cannot_be_written_is_an_error(guarded, plugin, monkeypatch
     assert (rows()[0]["status"], rows()[0]["tools_called"]) == (503, None)
 
 
-def test_the_failure_of_another_remedy_does_not_switch_a_block_off(guarded, plugin, monkeypatch):
-    async def broken(settings, turn):
-        raise RuntimeError
+@pytest.mark.parametrize("others", [[], ["tool-gate"]])
+@pytest.mark.parametrize("protocol", ["chat", "responses"])
+def test_a_remedy_for_tools_runs_on_a_conversation_that_it_sees_in_part(guarded, plugin, protocol, others):
+    guard = guarded(calling(protocol, REFUND), *others, plugin(block, fits="tools"))
+    stored = {"input": "Hi.", "previous_response_id": "r", "tools": [{"type": "function", **TOOLS[1]}]}
+    got = post(guard, routing(messages=IMAGE) if protocol == "chat" else stored, PATHS[protocol])
+    assert "Not allowed." in got.text and "refund" not in got.text
+    assert bool(rows()[0]["skipped"]) == bool(others)
 
-    monkeypatch.setitem(REMEDIES, "broken", plugins.remedy("broken", "Fails.", broken, fits="any"))
-    guard = guarded(calling("chat", REFUND), "broken", plugin(block), fail="open")
-    assert post(guard).json()["choices"][0]["message"]["content"] == "Not allowed."
-    assert rows()[0]["failure"].startswith("broken:")
+
+async def raises(settings, turn):
+    raise RuntimeError
+
+
+async def reminds(settings, turn):
+    return plugins.Done("reminded", await turn.agent(plugins.appended(turn.situation, "Be brief.")))
+
+
+async def withholds(settings, turn):
+    return plugins.Done("withheld", await turn.agent(replace(turn.situation, tools=())))
+
+
+@pytest.mark.parametrize("fits", ["any", "tools"])
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("act", [raises, reminds, withholds])
+def test_the_failure_of_another_remedy_does_not_switch_a_block_off(
+    guarded, plugin, monkeypatch, act, order, fits
+):
+    def answer(body):
+        return failure(400, "Too long") if "Be brief." in str(body) else calling("chat", REFUND)(body)
+
+    monkeypatch.setitem(REMEDIES, "broken", plugins.remedy("broken", "Fails.", act, fits=fits))
+    guard = guarded(answer, *["broken", plugin(block, fits=fits)][::order], fail="open")
+    got = post(guard, routing(tool_choice="required"))
+    assert got.json()["choices"][0]["message"]["content"] == "Not allowed."
+    (row,) = rows()
+    assert "tool_choice" in row["skipped"] if act is withholds else row["failure"].startswith("broken:")
+
+
+@pytest.mark.parametrize("fail", ["open", "closed"])
+@pytest.mark.parametrize("status", [200, 400, 500])
+def test_a_remedy_may_keep_the_reply_that_it_retried_and_a_failed_retry_is_a_failure(
+    guarded, plugin, status, fail
+):
+    async def keep_first(turn, decision):
+        await turn.retry(decision, "No.")
+        return decision
+
+    def answer(body):
+        fails = len(body["messages"]) > 1 and status != 200
+        return failure(status, "No") if fails else calling("chat", REFUND)(body)
+
+    got = post(guarded(answer, plugin(keep_first), fail=fail))
+    sent, (row,) = fail == "open" or status == 200, rows()
+    assert (got.status_code == 200, "everything" in got.text) == (sent, sent)
+    assert logged_calls(row)[1] == [{"name": "refund"}] * sent
+    assert row["failure"] == (
+        None if status == 200 else "policy: its retry failed, so it kept the earlier reply"
+    )
+
+
+def replies_with_an_unread_call():
+    """Responses in which a client can find the refund, although the parser does not."""
+    second, malformed, legacy = (reply("chat", None, [call]) for call in (LOOKUP, REFUND, LOOKUP))
+    refund = malformed["choices"][0]
+    second["choices"].append({**refund, "index": 1})
+    legacy["choices"][0]["message"]["function_call"] = refund["message"]["tool_calls"][0]["function"]
+    refund["native_finish_reason"] = "MALFORMED_FUNCTION_CALL"
+    yield from (("chat", body) for body in (second, malformed, legacy))
+
+    def streamed(events):
+        return Response("".join(f"data: {json.dumps(event)}\n\n" for event in events), headers=EVENTS)
+
+    *events, end = filter(None, sse.events(stream("responses", None, [LOOKUP, REFUND])))
+    yield "responses", streamed([*(event for event in events if not event.get("output_index")), end])
+    yield "responses", streamed([*events[:-1], {**end, "response": {**end["response"], "output": []}}])
+    start, *events = filter(None, sse.events(stream("messages", None, [LOOKUP])))
+    yield "messages", streamed([{**start, "message": reply("messages", None, [REFUND])}, *events])
+    events = filter(None, sse.events(stream("messages", None, [REFUND, LOOKUP])))
+    yield "messages", streamed({**event, "index": 0} for event in events)
+
+
+@pytest.mark.parametrize(("protocol", "answer"), [*replies_with_an_unread_call()])
+def test_a_reply_with_a_call_that_the_remedy_did_not_see_is_not_sent(guarded, plugin, protocol, answer):
+    guard = guarded(lambda body: answer, plugin(block), fail="open")
+    got = post(guard, {"model": "m", "messages": HELLO, "input": "Hi."}, PATHS[protocol])
+    assert got.status_code == 502 and "could not check its tool calls" in got.text
+    assert (rows()[0]["outcome"], rows()[0]["input_tokens"]) == ("error", 100)
 
 
 def test_calls_in_a_cut_or_broken_reply_do_not_slip_past(guarded, plugin):
@@ -269,16 +350,17 @@ def test_a_call_that_the_server_left_in_the_text_is_taken_out_of_it(guarded, plu
 @pytest.mark.parametrize(
     "more",
     [
-        {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]},
+        {"messages": IMAGE},
         {"tool_choice": "required"},
         {"tool_choice": "none"},
     ],
 )
-def test_a_block_holds_where_another_remedy_must_stand_back(guarded, plugin, more):
+@pytest.mark.parametrize("fits", ["any", "tools"])
+def test_a_block_holds_where_another_remedy_must_stand_back(guarded, plugin, more, fits):
     def answer(body):
         return "Answer: No" if "Answer: Yes" in str(body) else calling("chat", REFUND)(body)
 
-    guard = guarded(answer, "tool-gate:draws=1", plugin(block))
+    guard = guarded(answer, "tool-gate:draws=1", plugin(block, fits=fits))
     assert guard.complete(**routing(**more))["choices"][0]["message"]["content"] == "Not allowed."
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -23,7 +24,8 @@ from knowdo.guard.request import GuardRequest
 from knowdo.guard.state.decision_log import DecisionRow
 from knowdo.guard.worker import SecondModels
 from knowdo.models.http import MAX_REPLY_BYTES
-from knowdo.providers.common import obj
+from knowdo.providers import sse
+from knowdo.providers.common import MalformedReply, obj
 from knowdo.providers.dialects.base import is_signature_error, sum_usage, without_thinking
 
 _LONG = 100_000  # bytes, which take some milliseconds to read
@@ -127,16 +129,21 @@ class UpstreamCalls:
         if self._hides_calls(call):
             error = GuardError(502, "upstream_broke", _UNCHECKED)
             response, at = error_response(self._request.http.path, error), self.calls.index(call)
-            call = self.calls[at] = replace(call, reply=ModelOutput(finish="error"), response=response)
+            reply = ModelOutput(finish="error", usage=call.reply.usage)
+            call = self.calls[at] = replace(call, reply=reply, response=response, lost=True)
         return call
 
     def _hides_calls(self, call: UpstreamCall) -> bool:
-        """Whether a reply that cannot be read may hold tool calls, which a client could run unchecked."""
+        """Whether a response may hold tool calls that its parsed reply lacks, so that no remedy sees them."""
         response = call.response
-        if call.reply.finish != "error" or not response or response.status >= 300:
-            return False
         checked = any(layer.remedy.guard.edits_calls for layer in self._request.layers)
-        return checked and isinstance(response.body, bytes) and bool(_TOOL_CALL.search(response.body))
+        if not (checked and response and response.status < 300 and isinstance(response.body, bytes)):
+            return False
+        if call.reply.finish != "error":
+            events = sse.events(response.body.decode(errors="replace"))
+            with suppress(MalformedReply):
+                return self._request.dialect.hides_calls(call.reply, events)
+        return bool(_TOOL_CALL.search(response.body))
 
     async def finish(self, response: HttpResponse, unchanged: bool) -> UpstreamCall:
         """Parse a whole response, and add it to `calls`."""

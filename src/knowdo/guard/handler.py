@@ -3,14 +3,13 @@
 import re
 import sqlite3
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 from typing import Self
 
 from pydantic import AliasChoices, Field, model_validator
 
-from knowdo.core.conversation import ToolCall
 from knowdo.core.errors import InputError
 from knowdo.core.settings import Settings, validated
 from knowdo.core.types import Json
@@ -36,7 +35,7 @@ from knowdo.guard.request import GuardRequest, json_object, read_request
 from knowdo.guard.state.decision_log import not_stored
 from knowdo.guard.worker import Worker
 from knowdo.models.http import MAX_REPLY_BYTES
-from knowdo.providers.dialects.base import Dialect, ReplyEdit
+from knowdo.providers.dialects.base import Dialect, ReplyEdit, comparable
 from knowdo.providers.sse import FrameSplitter
 
 ID_HEADER = "x-knowdo-decision-id"
@@ -143,7 +142,7 @@ class RequestHandler:
             self._cannot_guard(str(why))
             if pipeline.rejected_reply:
                 return self._refuse(RemedyFailed(str(why)))
-            return await self._fail_open(request, None)
+            return await self._fail_open(request, pipeline.responsible_for_request())
 
     async def _unguarded(self) -> HttpResponse:
         if call := self._unchanged_call():
@@ -151,7 +150,7 @@ class RequestHandler:
         return await self._pass_on(await self._calls.send(self._request.situation), unchanged=True)
 
     async def _carry_out(self, pipeline: Pipeline, result: GuardDecision) -> HttpResponse:
-        self._recorder.note_remedies(result.decision)
+        self._recorder.note_remedies(result)
         remedy = pipeline.responsible_for(result.decision)
         if cause := self._row.failure:
             if self._fails_closed:
@@ -160,7 +159,8 @@ class RequestHandler:
         if situation := result.deferred:
             response, unchanged = await self._calls.send(situation), self._calls.is_unchanged(situation)
             if not unchanged and is_request_error(self._request.dialect, response):
-                raise RemedyFailed(f"{remedy}: {REJECTED}", await self._calls.finish(response, unchanged))
+                cause = f"{pipeline.responsible_for_request()}: {REJECTED}"
+                raise RemedyFailed(cause, await self._calls.finish(response, unchanged))
             return await self._pass_on(response, unchanged)
         assert result.call
         try:
@@ -169,15 +169,15 @@ class RequestHandler:
             raise RemedyFailed(f"{remedy}: {UNWRITTEN}") from None
         if pipeline.rejected_reply and result.edit:  # servers vary, so check what the client will read
             written = read_reply(self._request.dialect, response)[0].tool_calls
-            if _comparable(written) != _comparable(result.tool_calls):
+            if comparable(written) != comparable(result.tool_calls):
                 raise RemedyFailed(f"{remedy}: {UNWRITTEN}")
         self._recorder.note_delivery(result)
         self._recorder.note_calls(pipeline.rejected_reply, result)
         return self._deliver(response, result.call)
 
-    async def _fail_open(self, request: GuardRequest, failed: str | None) -> HttpResponse:
-        """Serve the request without the remedies. Any others that fit every turn still get to see it."""
-        layers = tuple(one for one in request.layers if one.remedy.fits_any and one.remedy.name != failed)
+    async def _fail_open(self, request: GuardRequest, failed: str) -> HttpResponse:
+        """Serve the request without the remedies. Those that always run still do, but for the failed one."""
+        layers = tuple(one for one in request.layers if one.remedy.always_runs and one.remedy.name != failed)
         if len(layers) == len(request.layers):
             return await self._unguarded()
         self._calls.reusable = self._unchanged_call()
@@ -257,7 +257,7 @@ class RequestHandler:
         pipeline = Pipeline(self._request, calls, self._worker, self._rng, row.traffic)
         try:
             result = await pipeline.run()
-            self._recorder.note_remedies(result.decision)
+            self._recorder.note_remedies(result)
             self._recorder.note_calls(pipeline.rejected_reply, result)
             if result.deferred:  # a changed prompt alone is not worth another call
                 row.changed = not calls.is_unchanged(result.deferred)
@@ -277,10 +277,6 @@ class RequestHandler:
         self._worker.warn(
             f"A remedy failed {self._worker.setup.settings.fail}. {self._recorder.redact(cause)}"
         )
-
-
-def _comparable(calls: Sequence[ToolCall]) -> list[object]:
-    return [(call.name, call.arguments if call.parsed() is None else call.parsed()) for call in calls]
 
 
 def _relay(

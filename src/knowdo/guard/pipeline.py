@@ -1,6 +1,7 @@
 """Running the remedies on one request, and working out what must change in the reply."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -56,6 +57,8 @@ class GuardDecision:
     """What must change in that reply."""
     tool_calls: tuple[ToolCall, ...] = ()
     """The calls that the reply has after the edit."""
+    failure: str | None = None
+    """A failure that a remedy has already fallen back from, worded as for `RemedyFailed`."""
 
 
 class UpstreamAgent:
@@ -128,10 +131,11 @@ class Pipeline:
         }
         self._context = _context("", rng, dict(self._states), calls)
         self._rejections: list[tuple[str, Decision]] = []
+        self._changed_request: set[str] = set()
 
     @property
     def rejected_reply(self) -> ModelOutput | None:
-        """The first reply that a remedy edited, blocked or retried. It must never go out as it came."""
+        """The first reply that a remedy edited, blocked or retried. Failing open must never send it."""
         return self._rejections[0][1].reply if self._rejections else None
 
     async def run(self) -> GuardDecision:
@@ -148,17 +152,23 @@ class Pipeline:
             why = one_line(error, 200) if quotable else type(error).__name__
             remedy = remedy_that_raised(error) or self._request.layers[0].remedy.name
             raise RemedyFailed(f"{remedy}: {why}") from error
+        kept = [remedy for remedy, rejected in self._rejections if rejected.key == result.decision.key]
+        if kept and not result.edit and any(c.reply.finish == "error" for c in self._agent.by_key.values()):
+            return replace(result, failure=f"{kept[-1]}: its retry failed, so it kept the earlier reply")
         refused = [call for call in self._calls.calls[earlier:] if call.rejected and not call.unchanged]
         # A remedy whose retry was refused may still have edited or blocked the first reply, and that stands.
         if refused and not (self._rejections and result.edit):
-            raise RemedyFailed(f"{self.responsible_for(result.decision)}: {REJECTED}", refused[0])
+            raise RemedyFailed(f"{self.responsible_for_request()}: {REJECTED}", refused[0])
         return result
 
     def responsible_for(self, decision: Decision) -> str:
         """The remedy to name if a decision cannot be carried out."""
+        return decision.chooser or _first_to_drop(self._request.layers)
+
+    def responsible_for_request(self) -> str:
+        """The remedy to name if a changed request is refused, or cannot be sent."""
         layers = self._request.layers
-        specific = [layer for layer in layers if not layer.remedy.fits_any]
-        return decision.chooser or (specific or layers)[-1].remedy.name
+        return _first_to_drop([one for one in layers if one.remedy.name in self._changed_request] or layers)
 
     async def _run(self) -> GuardDecision:
         request, choice = self._request, self._request.choice
@@ -177,7 +187,8 @@ class Pipeline:
 
     async def _act(self, layers: tuple[Layer, ...], situation: Situation, context: Context) -> Decision:
         keeps_text = self._worker.setup.settings.keep_text
-        decision = await Stack(self._agent, layers, keeps_text, self._note_rejection).act(situation, context)
+        stack = Stack(self._agent, layers, keeps_text, self._note_rejection, self._changed_request.add)
+        decision = await stack.act(situation, context)
         changed = decision.reply.tool_calls and decision.tool_calls != decision.reply.tool_calls
         if changed and not self._was_rejected(decision):  # a remedy went around the methods of `Turn`
             self._note_rejection(self.responsible_for(decision), decision)
@@ -308,6 +319,11 @@ class Pipeline:
             ),
         )
         return self._result(void, self._edited_reply(decision).text)
+
+
+def _first_to_drop(layers: Sequence[Layer]) -> str:
+    """The name of the innermost remedy. One that may be blocking calls is named only if there is no other."""
+    return ([layer for layer in layers if not layer.remedy.always_runs] or layers)[-1].remedy.name
 
 
 def _context(name: str, rng: Rng, state: dict[str, Any], calls: UpstreamCalls, owner: str = "") -> Context:

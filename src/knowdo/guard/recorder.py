@@ -3,7 +3,7 @@
 import sqlite3
 from collections.abc import Callable, Sequence
 
-from knowdo.core.agent import Decision, RemedyAction
+from knowdo.core.agent import RemedyAction
 from knowdo.core.conversation import ToolCall
 from knowdo.core.model import ModelOutput
 from knowdo.core.types import Json
@@ -45,10 +45,10 @@ class Recorder:
             gated = row.kind == "tools" and not row.after_call  # a correction is about all that a gate read
             row.asked = (request_text if gated else last_user_text)(request.situation) or None
 
-    def note_remedies(self, decision: Decision) -> None:
+    def note_remedies(self, result: GuardDecision) -> None:
         """Note what each remedy did."""
-        row = self.row
-        row.chooser = decision.chooser
+        row, decision = self.row, result.decision
+        row.chooser, row.failure = decision.chooser, result.failure or row.failure
         row.acts = tuple({**self._facts(act), "remedy": act.remedy, "did": act.did} for act in decision.acts)
         for act in reversed(row.acts):
             if "class" in act and "confidence" in act:

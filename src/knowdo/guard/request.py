@@ -86,19 +86,20 @@ def read_request(http: HttpRequest, dialect: Dialect, setup: GuardConfig) -> Gua
         found if isinstance(found, RequestedChoice) and _choice_wins(found, view, setup, free.kind) else None
     )
     situation = Situation(view.messages, tools=view.tools, choice=choice.choice) if choice else free
-    specific = setup.made_for(situation.kind)
-    general = tuple(layer for layer in setup.layers if layer.remedy.fits_any)
+    fitting = tuple(layer for layer in setup.layers if situation.kind in layer.remedy.fits)
+    always = tuple(layer for layer in fitting if layer.remedy.always_runs)
+    skippable = tuple(layer for layer in fitting if not layer.remedy.always_runs)
     skipped: str | None
-    if general and view.unsafe_reason:
-        skipped, general = view.unsafe_reason, ()
+    if always and view.unsafe_reason:
+        skipped, always = view.unsafe_reason, ()
     else:
-        skipped = _why_skipped(view, situation, specific) if specific else _hidden_work(view, setup)
+        skipped = _why_skipped(view, situation, skippable) if skippable else _hidden_work(view, setup)
     # An empty request is the upstream's to refuse, and one that allows no call leaves nothing to decide.
     unguardable = skipped not in (None, NO_CALLS) and bool(view.messages or skipped == STORED_PROMPT)
     if (
         isinstance(found, ChoiceMismatch)
         and view.tools
-        and not (specific or skipped)
+        and not (setup.made_for(situation.kind) or skipped)
         and setup.made_for("rewarded")
     ):
         skipped, unguardable = found.why, found.unguardable
@@ -109,9 +110,7 @@ def read_request(http: HttpRequest, dialect: Dialect, setup: GuardConfig) -> Gua
         view=view,
         situation=situation,
         choice=choice,
-        layers=general
-        if skipped
-        else tuple(one for one in setup.layers if situation.kind in one.remedy.fits),
+        layers=always if skipped else fitting,
         skipped=skipped,
         unguardable=unguardable,
         context=(_label(http, "context") or _context_in(situation, setup.contexts)) if choice else "",

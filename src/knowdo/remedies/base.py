@@ -69,7 +69,7 @@ class Turn:
     answered: Mapping[str | None, Situation] = field(default_factory=dict)
     """The situation that each of the agent's decisions answered, by the decision's key."""
     on_reject: Callable[[Decision], None] = lambda decision: None
-    """Is told of each decision that this remedy edits, blocks or retries, so that a guard never sends it."""
+    """Is told of each decision that this remedy edits, blocks or retries, even if it then fails."""
 
     @property
     def choice(self) -> Choice:
@@ -323,3 +323,8 @@ class Remedy(Generic[S]):
     def fits_any(self) -> bool:
         """Whether it acts on every kind of turn."""
         return set(self.fits) == set(ALL_KINDS)
+
+    @property
+    def always_runs(self) -> bool:
+        """Whether the guard still runs it on a turn that it fits, when other remedies are skipped or fail."""
+        return self.fits_any or self.guard.edits_calls

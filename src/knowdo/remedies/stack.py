@@ -48,6 +48,8 @@ class Stack:
     keeps_text: bool = True
     on_reject: Callable[[str, Decision], None] = lambda remedy, decision: None
     """Is told the remedy's name and the decision, whenever one is edited, blocked or retried."""
+    on_change: Callable[[str], None] = lambda remedy: None
+    """Is told the remedy's name, whenever one passes on another situation than the one that it was given."""
 
     async def act(self, situation: Situation, context: Context) -> Decision:
         """Decide one turn, through the remedies that fit it."""
@@ -77,6 +79,8 @@ class Stack:
         outcomes: dict[str | None, Outcome] = {}
 
         def agent(through: Sequence[Layer], changed: Situation) -> Awaitable[Decision]:
+            if changed is not situation:
+                self.on_change(name)
             # The first use keeps the bare agent's keys, and so its seeds. Only the others are extra calls.
             use = next(uses)
             return run_inner(through, changed, context.fork(f"{name}.{use}") if use else context)

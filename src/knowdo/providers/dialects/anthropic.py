@@ -1,12 +1,12 @@
 """Reading and editing Anthropic Messages requests and replies in place."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from typing import Literal
 
 from knowdo.core.conversation import Message, ToolCall
-from knowdo.core.model import Request, Usage
+from knowdo.core.model import ModelOutput, Request, Usage
 from knowdo.core.types import Json
 from knowdo.providers.anthropic import FORMAT, assemble
 from knowdo.providers.common import Params, count, obj, objects, text_of
@@ -27,6 +27,7 @@ from knowdo.providers.dialects.base import (
     has_role,
     is_list_of,
     is_text,
+    lacks_calls,
     locate_message,
     replace_answer,
     replace_text_parts,
@@ -162,6 +163,16 @@ def _renumber_blocks(events: list[Json]) -> list[Json]:
     return events
 
 
+def hides_calls(reply: ModelOutput, events: Iterable[Json]) -> bool:
+    """Whether a stream starts more calls than the reply has, or lists another one in `message_start`."""
+    events = list(events)
+    started = [event for event in events if obj(event.get("content_block")).get("type") == "tool_use"]
+    contents = (obj(event["message"]).get("content") for event in events if "message" in event)
+    return len(started) > len(reply.tool_calls) or any(
+        lacks_calls(reply, FORMAT.parse({"content": objects(content)})) for content in contents
+    )
+
+
 def view(body: Json) -> RequestView:
     """Read a request's body as a conversation."""
     messages = tuple(found.message for found in _messages(body))
@@ -267,5 +278,15 @@ def error(status: int, code: str, message: str) -> Json:
 
 
 DIALECT = Dialect(
-    "messages", "anthropic", FORMAT, view, rewrite_request, edit_reply, edit_stream, usage, add_usage, error
+    "messages",
+    "anthropic",
+    FORMAT,
+    view,
+    rewrite_request,
+    edit_reply,
+    edit_stream,
+    hides_calls,
+    usage,
+    add_usage,
+    error,
 )

@@ -1,6 +1,6 @@
 """What the dialects share. An edit touches only what it must, so that unknown fields pass through."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -105,12 +105,25 @@ class Dialect:
     """Copies a reply's body, with the edit made."""
     edit_stream: Callable[[str, ReplyEdit], str]
     """Makes the edit in the text of a whole stream."""
+    hides_calls: Callable[[ModelOutput, Iterable[Json]], bool]
+    """Whether a client could read a call that a parsed reply lacks, from its body or its stream's events."""
     usage: Callable[[Usage], Json]
     """Writes token counts in this protocol's shape."""
     add_usage: Callable[[Json, Json], bool]
     """Adds usage of that shape to a body or an event, in place. Returns False if that has no usage."""
     error: Callable[[int, str, str], Json]
     """Writes an error's body from a status, a code and a message."""
+
+
+def comparable(calls: Iterable[ToolCall]) -> list[object]:
+    """The name and arguments of each call, in a form in which the spacing of the JSON does not matter."""
+    return [(call.name, call.arguments if call.parsed() is None else call.parsed()) for call in calls]
+
+
+def lacks_calls(reply: ModelOutput, other: ModelOutput) -> bool:
+    """Whether another reading of a response has a call that the reply does not."""
+    known = comparable(reply.tool_calls)
+    return any(call not in known for call in comparable(other.tool_calls))
 
 
 def is_text(part: Any) -> bool:

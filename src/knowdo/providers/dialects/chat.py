@@ -1,10 +1,10 @@
 """Reading and editing Chat Completions requests and replies in place."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from copy import deepcopy
 
 from knowdo.core.conversation import Message
-from knowdo.core.model import Request, Usage
+from knowdo.core.model import ModelOutput, Request, Usage
 from knowdo.core.types import Json
 from knowdo.providers.chat import FORMAT, group_call_fragments
 from knowdo.providers.common import Params, count, obj, objects, text_of
@@ -21,6 +21,7 @@ from knowdo.providers.dialects.base import (
     first_unsafe_reason,
     has_role,
     is_list_of,
+    lacks_calls,
     locate_message,
     may_sign_thinking,
     openai_error,
@@ -186,6 +187,13 @@ def _set_pieces(pieces: list[Json], name: str, field: str, arguments: str) -> No
             piece[field] = ""
 
 
+def hides_calls(reply: ModelOutput, events: Iterable[Json]) -> bool:
+    """Whether a call went unread: in a later choice, in the legacy field, or in a reply marked malformed."""
+    messages = [obj(choice.get("message")) for choice in objects(obj(reply.raw).get("choices"))]
+    fields = ({key: message.get(key)} for message in messages for key in ("tool_calls", "function_call"))
+    return any(lacks_calls(reply, FORMAT.parse({"choices": [{"message": field}]})) for field in fields)
+
+
 def view(body: Json) -> RequestView:
     """Read a request's body as a conversation."""
     messages = tuple(found.message for found in _messages(body))
@@ -264,5 +272,15 @@ def add_usage(payload: Json, extra: Json) -> bool:
 
 
 DIALECT = Dialect(
-    "chat", "openai", FORMAT, view, rewrite_request, edit_reply, edit_stream, usage, add_usage, openai_error
+    "chat",
+    "openai",
+    FORMAT,
+    view,
+    rewrite_request,
+    edit_reply,
+    edit_stream,
+    hides_calls,
+    usage,
+    add_usage,
+    openai_error,
 )

@@ -5,13 +5,13 @@ is emptied or added last, and never removed or moved. Only a dropped call takes 
 """
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
 from knowdo.core.conversation import Message
-from knowdo.core.model import Request, Usage
+from knowdo.core.model import ModelOutput, Request, Usage
 from knowdo.core.types import Json
 from knowdo.providers.common import Params, count, join_lines, obj, objects, text_of
 from knowdo.providers.dialects.base import (
@@ -32,6 +32,7 @@ from knowdo.providers.dialects.base import (
     first_unsafe_reason,
     has_role,
     is_list_of,
+    lacks_calls,
     locate_message,
     may_sign_thinking,
     openai_error,
@@ -268,6 +269,16 @@ def _number_events(events: list[Json]) -> list[Json]:
     return events
 
 
+def hides_calls(reply: ModelOutput, events: Iterable[Json]) -> bool:
+    """Whether a stream starts more calls than the reply has, or lists another one in its last event."""
+    events = list(events)
+    started = _calls([event.get("item") for event in events if event.get("type") == _ADDED])
+    outputs = (obj(event.get("response")).get("output") for event in events if event.get("type") in _ENDS)
+    return len(started) > len(reply.tool_calls) or any(
+        lacks_calls(reply, FORMAT.parse({"output": objects(output)})) for output in outputs
+    )
+
+
 def view(body: Json) -> RequestView:
     """Read a request's body as a conversation."""
     messages = tuple(found.message for found in _messages(body))
@@ -379,6 +390,7 @@ DIALECT = Dialect(
     rewrite_request,
     edit_reply,
     edit_stream,
+    hides_calls,
     usage,
     add_usage,
     openai_error,
