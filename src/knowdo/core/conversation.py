@@ -40,7 +40,9 @@ class Message(TypedDict):
     """Fields as a Chat Completions server wrote them, such as `reasoning_details`. Only such a server
     gets them back."""
     log_fields: NotRequired[Json]
-    """Whatever else a log holds in the message, such as its time. It is never sent to a model."""
+    """Whatever else a log holds in the message, such as its time. It marks the message as logged, and
+    is never sent to a model.
+    """
 
 
 class ToolSpec(TypedDict):

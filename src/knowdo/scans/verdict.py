@@ -166,7 +166,7 @@ def _describe_input(scan: Scan) -> Iterator[str]:
     if skipped:
         yield from (f"Skipped {message}" for message in skipped[:_MOST_LISTED])
     if counts["skipped"] > _MOST_LISTED:
-        yield f"In all, {counts['skipped']:,} broken records were skipped."
+        yield f"In all, {counts['skipped']:,} broken records or parts of records were skipped."
     yield from (str(gap) for gap in scan.gaps if str(gap) != scan.why_unusable)
 
 
