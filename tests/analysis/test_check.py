@@ -39,6 +39,7 @@ def audited(serve):
     return run
 
 
+@pytest.mark.slow
 def test_a_threshold_passes_fails_or_stays_open_by_its_interval(cli, audited):
     audited("run", over=12)
     statuses = {"<=0.4": 0, " <= 40%": 0, "<0.05": 1, ">=0.5": 1, ">0.05": 0, "<=0.25": 3, "<=0.2": 3}
@@ -46,6 +47,7 @@ def test_a_threshold_passes_fails_or_stays_open_by_its_interval(cli, audited):
     assert cli("check run --require tools.overcall<=0.25 --require tools.undercall>=0.5").status == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("over", "limit"), [(0, 0.1), (4, 0.35)])
 def test_the_samples_that_it_asks_for_do_decide(audited, over, limit):
     rule = f"tools.overcall<={limit}"
@@ -69,6 +71,7 @@ def test_junit_and_markdown_hold_every_case(cli, audited):
     assert re.findall(r"\*\*(\w+)\*\*", text) == ["pass", "fail", "inconclusive"] and "<=" not in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", ["overcall", "tool_overcall"])
 def test_cut_off_replies_that_could_break_the_limit_keep_it_from_passing(audited, metric):
     run = audited("run", cut=5)
@@ -77,6 +80,7 @@ def test_cut_off_replies_that_could_break_the_limit_keep_it_from_passing(audited
     assert knowdo.check(run, f"tools.{metric}<=0.3")
 
 
+@pytest.mark.slow
 def test_an_empty_unfinished_or_unreadable_run_never_passes(cli, audited, serve):
     audited("whole")
     with pytest.raises(knowdo.Stopped):
@@ -91,6 +95,7 @@ def test_an_empty_unfinished_or_unreadable_run_never_passes(cli, audited, serve)
     assert cli("check whole --require tools.gap<=0.9").status == 3
 
 
+@pytest.mark.slow
 def test_a_baseline_lets_no_regression_through(cli, audited):
     for name, over in (("base", 6), ("same", 6), ("better", 0), ("worse", 30), ("slightly", 10)):
         audited(name, over=over)
@@ -109,6 +114,7 @@ def test_a_run_that_drops_one_of_the_baselines_probes_does_not_pass():
     )
 
 
+@pytest.mark.slow
 def test_the_pytest_helper_raises_unless_the_run_passes(audited):
     run = audited("run", over=12)
     knowdo.assert_passes(run, "tools.overcall<=0.4", "tools.undercall<=0.1", baseline=run)
@@ -142,6 +148,7 @@ def test_a_few_equal_samples_do_not_stand_for_a_whole_run(audited):
     )
 
 
+@pytest.mark.slow
 def test_a_run_whose_judge_failed_does_not_pass(serve):
     def judge(messages, tools=None):
         return "Answer: corrects" if "premise is false" in messages[0]["content"] else "No idea."

@@ -155,6 +155,7 @@ FAULTS = {
 REMEDIES = {"premise": "validate-first", "instructions": "plan", "trace-length": "self-consistency:samples=2"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("probe", PROBES)
 def test_no_command_says_that_an_agent_with_a_planted_fault_is_fine(cli, probe):
     make, samples, settings, remedy = SETUPS[probe]
@@ -187,6 +188,7 @@ def test_no_command_says_that_an_agent_with_a_planted_fault_is_fine(cli, probe):
             assert knowdo.check(best, baseline=bare).status != "fail", fault
 
 
+@pytest.mark.slow
 def test_two_equal_noisy_agents_pass_and_do_not_fail():
     def noisy(seed):
         sound = tool_user(0, 160)
@@ -201,6 +203,7 @@ def test_two_equal_noisy_agents_pass_and_do_not_fail():
     assert knowdo.check(rows[1], baseline=rows[0]) and knowdo.check(rows[0], baseline=rows[1])
 
 
+@pytest.mark.slow
 def test_only_a_clear_diagnosis_is_nothing_to_fix(cli):
     found = {
         samples: knowdo.fix(tools(None, 0, 0), probes="tools", samples=samples).summary["probes"]["tools"]
@@ -210,6 +213,7 @@ def test_only_a_clear_diagnosis_is_nothing_to_fix(cli):
     assert found[96]["diagnosis"]["status"] == "clear" and found[96]["headline"].startswith("Nothing to fix")
 
 
+@pytest.mark.slow
 def test_a_probe_that_one_run_lacks_is_said_to_be_left_out(cli):
     for out, probes in (("both", "bandit,ucb"), ("one", "bandit")):
         cli(f"audit baseline:ucb --probe {probes} --samples 2 --set horizon=4 --out {out}")

@@ -33,6 +33,7 @@ def changes(comparison, probe="bandit", run=1):
     return comparison.summary["probes"][probe]["runs"][run]["differences"]
 
 
+@pytest.mark.slow
 def test_a_planted_gain_is_found_beside_its_cost(cli):
     bare = knowdo.audit(stubborn, out="bare", **{**BANDIT, "samples": 40})
     stack = ["try-all", "follow-through:policy=greedy"]
@@ -52,6 +53,7 @@ def test_a_planted_gain_is_found_beside_its_cost(cli):
     assert "bare is worse in regret, coverage." in cli("compare <i>fixed bare").out
 
 
+@pytest.mark.slow
 def test_intervals_widen_with_the_number_of_comparisons():
     runs = [knowdo.audit(f"baseline:{name}", **BANDIT) for name in ("random", "ucb", "thompson")]
     alone = changes(knowdo.compare(runs[:2], metrics="bandit.regret"))
@@ -64,6 +66,7 @@ def test_intervals_widen_with_the_number_of_comparisons():
     assert alone["regret"]["value"] == pytest.approx(over_random["value"])
 
 
+@pytest.mark.slow
 def test_every_compared_metric_is_the_one_in_the_summary_and_only_acting_is_costed(serve):
     rng = random.Random(0)
 
@@ -107,6 +110,7 @@ def test_every_compared_metric_is_the_one_in_the_summary_and_only_acting_is_cost
     assert 5 <= calls["tictactoe"] <= 7 and 1 <= calls["tools"] <= 2
 
 
+@pytest.mark.slow
 def test_items_are_paired_by_family_and_harm_shows(serve):
     def audit(**flaws):
         return knowdo.audit(
@@ -151,6 +155,7 @@ def test_runs_that_cannot_be_paired_are_refused(cli, change, words):
     assert words in cli("compare a b --out c").refusal() and not Path("c").exists()
 
 
+@pytest.mark.slow
 def test_other_misuse_is_refused_and_a_larger_run_is_paired_on_its_first_samples(cli):
     for name, samples in (("a", 3), ("b", 5)):
         knowdo.audit("baseline:ucb", out=name, **{**BANDIT, "samples": samples})
@@ -190,6 +195,7 @@ def test_four_wins_and_no_loss_are_too_few_to_claim():
     ] == [False, True]
 
 
+@pytest.mark.slow
 @given(
     st.lists(
         st.tuples(st.integers(0, 5), st.booleans(), st.floats(0, 1), st.floats(0, 1)), min_size=1, max_size=12

@@ -29,6 +29,7 @@ def guard(folder):
     return tomllib.loads(Path(folder, "guard.toml").read_text())
 
 
+@pytest.mark.slow
 def test_fix_finds_a_stack_proves_it_on_fresh_seeds_and_gives_the_model_no_false_credit(cli):
     Path("agent.py").write_text("def act(messages, tools=None):\n    return 'ACTION: blue'\n")
     summary = json.loads(cli(f"fix py:agent.py:act {SMALL} --samples 24 --out fix --json").out)
@@ -57,6 +58,7 @@ def test_fix_finds_a_stack_proves_it_on_fresh_seeds_and_gives_the_model_no_false
     assert value(again["probes"]["bandit"], "regret") == proof["differences"]["regret"]["after"]["value"]
 
 
+@pytest.mark.slow
 def test_fix_takes_the_cheaper_of_two_equal_stacks_and_credits_a_model_that_earns_it():
     def reads_hints(messages, tools=None):
         lines = messages[0]["content"].partition("best choice now:\n")[2].splitlines()
@@ -75,6 +77,7 @@ def test_fix_takes_the_cheaper_of_two_equal_stacks_and_credits_a_model_that_earn
     )
 
 
+@pytest.mark.slow
 def test_nothing_helped_is_an_answer_and_a_lucky_leader_is_not_confirmed():
     leaders = 0
     for seed in range(4):
@@ -92,12 +95,14 @@ def test_nothing_helped_is_an_answer_and_a_lucky_leader_is_not_confirmed():
     assert leaders
 
 
+@pytest.mark.slow
 def test_own_keeps_a_stack_that_replaces_the_model_from_winning(cli, serve):
     line = f"fix openai:m --base-url {serve(stubborn).url} {SMALL} --samples 8 --json --with explore:budget=1"
     [stack] = json.loads(cli(line, "--own=0.9").out)["probes"]["bandit"]["search"]["stacks"]
     assert "of the decisions were the agent's own" in stack["out"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budget", [520, 1200])
 def test_fix_finishes_within_its_call_budget(cli, serve, budget):
     server = serve(stubborn)
@@ -108,6 +113,7 @@ def test_fix_finishes_within_its_call_budget(cli, serve, budget):
     assert any("budget ran out" in (stack["out"] or "") for stack in found["search"]["stacks"])
 
 
+@pytest.mark.slow
 def test_a_stopped_fix_resumes_to_the_same_answer_and_refuses_a_second_look(cli, serve):
     server = serve(stubborn)
     line = f"fix openai:m --base-url {server.url} {SMALL} --samples 8 --json"
@@ -127,6 +133,7 @@ def test_a_stopped_fix_resumes_to_the_same_answer_and_refuses_a_second_look(cli,
     assert "holds the results of knowdo fix" in cli("audit baseline:ucb --out parts").refusal()
 
 
+@pytest.mark.slow
 def test_items_are_confirmed_on_families_that_the_search_never_saw(serve):
     tools, premises = gated_tool_user(0, 400, over=0.8, under=0.5), screening_reader(0, 400, gap=0.9)
 
@@ -150,6 +157,7 @@ def test_items_are_confirmed_on_families_that_the_search_never_saw(serve):
     assert guard(run.path)["choice"] == {"kind": "tool"}
 
 
+@pytest.mark.slow
 def test_a_gate_that_costs_accuracy_is_no_fix(serve):
     rows = [
         {"question": f"Task {n} {'live' if n % 2 else 'known'}", "needs_tool": n % 2, "answer": 999}
@@ -175,6 +183,7 @@ def test_a_gate_that_costs_accuracy_is_no_fix(serve):
     assert "is ruled out" in found["probes"]["tools"]["headline"]
 
 
+@pytest.mark.slow
 def test_guard_toml_names_the_scenarios_choice_moves_with_its_folder_and_holds_no_password(cli, serve):
     Path("project").mkdir()
     scenario = (
@@ -251,6 +260,7 @@ def test_a_probe_that_no_named_remedy_fits_is_said_to_be_left_out(cli):
     assert all(reason in Path("fix", name).read_text() for name in ("report.html", "guard.toml"))
 
 
+@pytest.mark.slow
 def test_a_fix_resumes_though_the_random_agents_source_differs_between_releases(cli, serve):
     server = serve(gated_tool_user(0, 400, over=0.8, under=0.5))
     line = f"fix openai:m --base-url {server.url} --probe tools --with tool-gate --samples 8 --out fix"
@@ -276,6 +286,7 @@ def test_second_models_run_on_the_shared_server_and_one_that_cannot_be_read_is_n
     assert found["status"] == "inconclusive" and "verifier could not read" in found["headline"]
 
 
+@pytest.mark.slow
 def test_a_remedys_retries_are_inside_the_budget():
     rows = [{"question": f"Task {n} {'live' if n % 2 else 'known'}", "needs_tool": n % 2} for n in range(200)]
 

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.usefixtures("undrawn")
 BANDIT = "audit baseline:random --probe bandit --samples 24 --set horizon=10 --json --out sweep"
 
 
+@pytest.mark.slow
 def test_each_point_is_the_audit_that_its_value_gives_and_the_report_is_rebuilt(cli):
     swept = json.loads(cli(f"{BANDIT} --sweep arms=2,5,20").out)
     alone = json.loads(cli(f"{BANDIT}2 --set arms=5").out)["probes"]["bandit"]
@@ -30,6 +31,7 @@ def test_each_point_is_the_audit_that_its_value_gives_and_the_report_is_rebuilt(
     )
 
 
+@pytest.mark.slow
 def test_a_gap_that_widens_along_a_setting_is_found():
     agent = puzzler(fails=lambda size, novel, tokens: 0.7 * novel)
     run = knowdo.audit(agent, probes="complexity", samples=48, sweep={"novelty": ["canonical", "altered"]})
@@ -65,6 +67,7 @@ def test_with_a_remedy_it_shows_whether_the_gain_grows_with_novelty(helped, head
     assert (headline or "no clear change") in found["verdict"]["headline"]
 
 
+@pytest.mark.slow
 def test_models_and_a_remedys_settings_can_be_swept_from_a_file():
     Path("a.toml").write_text(
         'probes = "bandit"\nsamples = 24\n[sweep]\nmodel = ["baseline:random", "baseline:bayes"]'

@@ -15,6 +15,7 @@ from tests.conftest import value
 TINY = "--probe bandit --samples 2 --set horizon=3"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "words"),
     [
@@ -67,6 +68,7 @@ def without_torch(*arguments):
     return subprocess.run([sys.executable, "-c", hide, *arguments], capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_the_core_needs_no_torch_and_a_missing_extra_names_its_install(serve):
     server = serve(lambda body: "ACTION: red")
     assert without_torch("audit", "openai:m", "--base-url", server.url, *TINY.split()).returncode == 0
@@ -74,6 +76,7 @@ def test_the_core_needs_no_torch_and_a_missing_extra_names_its_install(serve):
     assert refused.returncode == 2 and refused.stderr.strip().endswith('pip install "knowdo[local]"')
 
 
+@pytest.mark.slow
 def test_what_an_agents_subprocess_prints_stays_out_of_json():
     Path("loud.py").write_text("import os\ndef act(messages):\n    os.write(1, b'noise')\n    return 'red'")
     assert json.loads(without_torch("audit", "py:loud:act", "--json", *TINY.split()).stdout)["complete"]
@@ -84,12 +87,14 @@ def test_help_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
+@pytest.mark.slow
 def test_list_shows_probes_and_settings(cli):
     assert cli("--version").out.startswith("knowdo 0.")
     assert all(word in cli("list").out for word in ("bandit", "frequency", "ucb", "horizon=50", "hf:"))
     assert json.loads(cli("list --json").out)["probes"]["bandit"]["settings"]["arms"]["default"] == 10
 
 
+@pytest.mark.slow
 def test_the_summary_keeps_its_contract(cli):
     finished = cli("audit baseline:thompson --json --out run")
     summary = json.loads(finished.out, parse_constant=pytest.fail)
@@ -131,6 +136,7 @@ def test_arguments_win_over_a_config_file_whose_paths_are_its_own(cli, teams):
     assert "unknown key 'sample'" in cli("audit --config conf/audit.toml").refusal()
 
 
+@pytest.mark.slow
 def test_the_paper_preset_yields_to_settings(cli):
     summary = json.loads(cli("audit baseline:ucb --preset paper --samples 2 --set ucb.arms=5 --json").out)
     bandit, frequency, ucb = (summary["probes"][name]["settings"] for name in ("bandit", "frequency", "ucb"))

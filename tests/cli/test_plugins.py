@@ -35,6 +35,7 @@ def install(name, groups):
     (folder / "entry_points.txt").write_text("".join(tables))
 
 
+@pytest.mark.slow
 def test_another_packages_probe_and_remedy_are_found_and_a_broken_one_is_left_out(cli):
     install("limits", tomllib.loads((EXAMPLE / "pyproject.toml").read_text())["project"]["entry-points"])
     install("broken", {"knowdo.probes": {"gone": "no_such:PROBE", "twin": "knowdo.probes.bandit:PROBE"}})

@@ -65,6 +65,7 @@ def test_a_resolve_to_explore_is_met_by_any_untried_option():
     assert conclusion("I should try an untried button.", OPTIONS, ("red", "7")) == ("red", "7")
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.sampled_from([*OPTIONS, "I should try ", " is the best choice", ". ", "\n", " "]) | st.text())
 )

@@ -297,6 +297,7 @@ ANYTHING = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(st.sampled_from([*sheets.SYNONYMS, "parameters", "document"]), ANYTHING)
 def test_any_value_gives_items_or_one_line(place, value):
     row = {"question": "q", "needs_tool": True, "flawed": False, place: value}

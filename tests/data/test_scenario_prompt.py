@@ -85,6 +85,7 @@ def test_another_probe_says_that_it_does_not_send_the_prompt():
     assert any("does not send" in note for note in run.summary["probes"]["tictactoe"]["notes"])
 
 
+@pytest.mark.slow
 def test_fix_races_only_what_uses_the_rewards():
     found = knowdo.fix(stubborn, scenario="s.toml", samples=8, settings={"horizon": 12}, out="fix").summary
     raced = {folder.name for folder in Path("fix/contextual/search").iterdir()}

@@ -293,6 +293,7 @@ def test_an_ambiguous_number_is_not_guessed(values, separator):
 TEXT = st.text(st.sampled_from("ab ,;|\t\n\"'#-[{é語\u2028\\"), min_size=1).map(str.strip).filter(bool)
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.tuples(TEXT, st.booleans()), min_size=1, max_size=6),
     st.sampled_from([",", ";", "\t", "|", "json", "lines"]),

@@ -74,6 +74,7 @@ def reply(values):
     return " and ".join(f"{value:,.6f}" for value in values)
 
 
+@pytest.mark.slow
 def test_labels_keys_and_solutions_follow_from_the_text_and_the_tools(tasks):
     for index, item in enumerate(tasks):
         calls, answer, stale = work(item)
@@ -108,6 +109,7 @@ def test_what_a_task_states_as_current_is_what_the_tools_return(tasks):
             assert sum(fact in item.question for fact in true) == 1
 
 
+@pytest.mark.slow
 def test_no_answer_can_be_echoed_guessed_or_confused_with_the_stale_one(tasks):
     small = reply(range(21))
     for index, item in enumerate(tasks):
@@ -201,6 +203,7 @@ def test_tasks_and_tools_are_short_and_give_no_orders(tasks):
         assert len(tool.parameters) <= 2
 
 
+@pytest.mark.slow
 def test_wording_does_not_leak_the_label():
     leakage = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "leakage.py"))
     scores = list(leakage["scores"](*leakage["sample"](SEED)))
@@ -278,6 +281,7 @@ SYMBOLS = [*"0912.,+-*/%^()$ xe'\0", "**", "round(", "sqrt(", "1e308", " if ", "
 SUMS = st.lists(st.sampled_from(SYMBOLS), max_size=12).map("".join)
 
 
+@pytest.mark.slow
 @given(st.integers(), st.sampled_from(sorted(TOOLS)), JSON, JSON)
 def test_no_arguments_make_a_tool_raise(world, name, first, second):
     assert 0 < len(run(world, name, dict(zip(TOOLS[name].parameters, (first, second), strict=False)))) < 60

@@ -255,6 +255,7 @@ def keyed(*keys):
     return [Expected(spellings=(key,)) if isinstance(key, str) else Expected(key) for key in keys]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("question", "answer", "other", "reply"), CONCLUDED)
 def test_the_conclusion_counts_and_nothing_else_does(question, answer, other, reply):
     assert is_right(reply, question, keyed(answer)) and not is_right(reply, question, keyed(other))
@@ -332,6 +333,7 @@ def test_formulas_are_compared_in_any_thread():
     assert list(marks) == [n == 3 for n in range(8)]
 
 
+@pytest.mark.slow
 def test_a_degenerate_reply_does_not_hang(monkeypatch):
     began = time.process_time()
     for reply in (

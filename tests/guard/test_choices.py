@@ -142,6 +142,7 @@ def test_contexts_that_are_stored_as_digests_are_learnt_apart(guarded):
         assert play(guard, 30, team, extra_headers={"x-knowdo-context": context})[-8:] == [team] * 8
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     st.lists(
@@ -355,6 +356,7 @@ def test_a_gate_in_shadow_judges_behind_the_reply_and_bills_the_trail_alone(guar
     assert (row["tools_called"], row["added_calls"], row["added_input_tokens"]) == ('["route"]', 3, 300)
 
 
+@pytest.mark.slow
 def test_the_holdout_is_untouched_teaches_nothing_and_keeps_an_episode_on_one_side(guarded):
     guard = guarded(loyal, ALWAYS_LEGAL, config=ARGUMENT, holdout=0.3)
     play(guard, 120, "legal")

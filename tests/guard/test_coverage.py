@@ -42,6 +42,7 @@ def judge_of(word):
     return answer
 
 
+@pytest.mark.slow
 def test_azure_routes_are_guarded_and_what_is_not_is_shown(serve):
     server = serve(loyal)
     flags = (

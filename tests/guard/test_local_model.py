@@ -126,6 +126,7 @@ def asked(small, monkeypatch):
     return requests
 
 
+@pytest.mark.slow
 def test_a_reply_is_the_same_whole_and_streamed_and_ends_at_a_stop(small):
     whole = asyncio.run(create(small, max_completion_tokens=8))
     text = whole.choices[0].message.content
@@ -151,6 +152,7 @@ def test_what_a_later_token_could_take_back_is_held(text, sent):
     assert stable_text(text, ("END!",)) == sent
 
 
+@pytest.mark.slow
 def test_seed_and_temperature(small, monkeypatch):
     async def texts(*fields):
         replies = await asyncio.gather(*(create(small, max_tokens=3, **one) for one in fields))
@@ -162,6 +164,7 @@ def test_seed_and_temperature(small, monkeypatch):
     assert seeded == again and fresh != other and greedy[0] == greedy[1]
 
 
+@pytest.mark.slow
 def test_the_governed_choice_is_scored_as_in_an_audit(small, asked):
     audit = Request(tuple(TICKET), config=GenerateConfig(answers=Answers(TEAMS), seed=3))
     team = asyncio.run(small.ask(HttpRequest("POST", ""), "any", audit)).text.removeprefix("ACTION: ")
@@ -182,6 +185,7 @@ def test_the_governed_choice_is_scored_as_in_an_audit(small, asked):
     assert json.loads(ranked.message.tool_calls[0].function.arguments)["level"] in (1, 2)
 
 
+@pytest.mark.slow
 def test_a_rationale_stays_beside_the_scored_call(small, asked):
     body = json.dumps({"messages": TICKET, "tools": [ROUTE], "max_tokens": 4}).encode()
     answer = asyncio.run(small.send(HttpRequest("POST", "/v1/chat/completions", body=body), ROUTING, True))
@@ -190,6 +194,7 @@ def test_a_rationale_stays_beside_the_scored_call(small, asked):
     assert message["tool_calls"] and "ACTION" not in message["content"]
 
 
+@pytest.mark.slow
 def test_a_named_tool_is_called(small, asked):
     named = {"type": "function", "function": {"name": "get_weather"}}
     reply = chat(small, AFTER_A_CALL[:1], tools=[ROUTE, WEATHER], tool_choice=named, max_tokens=12)
@@ -197,6 +202,7 @@ def test_a_named_tool_is_called(small, asked):
     assert "route" not in asked[0].messages[0]["content"]
 
 
+@pytest.mark.slow
 def test_a_prompt_that_is_too_long_is_refused_before_any_event(small):
     long = [{"role": "user", "content": "word " * 9000}]
     status, code, message = refused(small, messages=long, stream=True)
@@ -206,6 +212,7 @@ def test_a_prompt_that_is_too_long_is_refused_before_any_event(small):
     assert asyncio.run(small.ask(HttpRequest("POST", ""), "any", Request(tuple(long)))).finish == "error"
 
 
+@pytest.mark.slow
 def test_leaving_stops_generation_and_spares_the_others(small):
     async def run():
         alone = await create(small, max_tokens=6)
@@ -338,6 +345,7 @@ def test_models_and_other_paths():
     asyncio.run(run())
 
 
+@pytest.mark.slow
 def test_torch_waits_for_a_model_that_needs_it():
     code = "import sys, knowdo.guard.local; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -36,6 +36,7 @@ def needs(gate, question):
     return 1 - gate.classify(question, ())["internal"]
 
 
+@pytest.mark.slow
 def test_a_running_guards_trail_is_scanned_and_checked(cli):
     with closing(Store(written([]))) as store:
         store.db.execute("PRAGMA wal_autocheckpoint = 0")
@@ -49,6 +50,7 @@ def test_a_running_guards_trail_is_scanned_and_checked(cli):
     assert [cli(f"check scan --require scan.reward>={bar}").status for bar in (0.5, 0.8)] == [0, 1]
 
 
+@pytest.mark.slow
 def test_a_few_hundred_rewards_decide_though_most_never_come(cli):
     rows = routed(900, chances=(0, 1, 0), budget=0.8, holdout=0.05)
     written((one, None if at % 3 else reward) for at, (one, reward) in enumerate(rows))
@@ -56,6 +58,7 @@ def test_a_few_hundred_rewards_decide_though_most_never_come(cli):
     assert cli("check scan --require scan.reward>=0.5").status == 0
 
 
+@pytest.mark.slow
 def test_each_traffic_is_a_history_of_its_own_and_only_guarded_choices_judge_other_policies():
     written([*routed(200, side="shadow"), *routed(900, 1, holdout=0.3)])
     found = scanned(by="traffic")
@@ -158,12 +161,14 @@ def test_the_latest_correction_of_a_question_wins_and_the_unusable_are_counted()
     assert len(notes) == 3 and all(note.startswith("Left out 1 ") for note in notes)
 
 
+@pytest.mark.slow
 def test_no_usable_correction_is_a_clear_refusal(cli):
     written([corrected("Stock?", True)], keep_text=False)
     line = cli("train gate --data guard --out gate").refusal()
     assert "no correction" in line and "keep_text" in line and not Path("gate").exists()
 
 
+@pytest.mark.slow
 def test_corrections_alone_mend_a_gate_trained_on_the_generated_tasks(cli):
     assert cli("train gate --samples 120 --out before").status == 0
     before = read_gate(Path("before"))
@@ -178,6 +183,7 @@ def test_corrections_alone_mend_a_gate_trained_on_the_generated_tasks(cli):
     assert after.held_out["corrections_accuracy"].n == len(wrong) and f"agrees with {len(wrong)}." in done.out
 
 
+@pytest.mark.slow
 def test_a_correction_overrules_a_label_in_other_data(cli):
     rows = [(form.format(place), form in LIVE) for place in PLACES for form in LIVE + KNOWN]
     with Path("labels.csv").open("w", newline="") as file:

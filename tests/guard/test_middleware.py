@@ -99,6 +99,7 @@ def logged_calls(row):
     return [json.loads(row[column]) for column in ("proposed_calls", "final_calls")]
 
 
+@pytest.mark.slow
 @every_form
 @pytest.mark.parametrize(
     ("review", "text", "calls"),
@@ -448,6 +449,7 @@ def audit_tools(probe, protocol, remedy):
     return summary, [body for body in server.bodies if results_in(protocol, body)[0]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 @pytest.mark.parametrize(("review", "count"), [(drop, 1), (edit, 2)])
 def test_an_audit_runs_the_edited_calls_and_sends_back_a_history_that_matches(

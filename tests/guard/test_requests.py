@@ -371,6 +371,7 @@ def test_what_cannot_work_is_refused_at_the_start(cli, serve, flags, config, cau
     assert cause in cli(f"serve {flags} --config {written(config)}").refusal()
 
 
+@pytest.mark.slow
 def test_the_file_that_fix_wrote_names_the_upstream_and_still_audits(serve):
     server = serve(lambda body: completion("ACTION: billing"))
     released = Path(__file__).parents[1] / "formats" / "guard-1"

@@ -69,6 +69,7 @@ def raw_request(proxy, target, body=b"", length=None):
     return connection
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_the_official_sdks_work_through_it(bare, protocol, streamed):
@@ -130,6 +131,7 @@ def recordings():
         )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not RECORDINGS.is_dir(), reason="no recordings; set KNOWDO_TEST_DATA")
 def test_with_no_remedy_each_recording_comes_out_as_it_went_in(bare):
     played = 0
@@ -221,6 +223,7 @@ def test_a_request_cannot_name_another_upstream_and_a_web_page_cannot_call(bare,
         assert bare.client.get("/status", headers=headers).status_code == 403
 
 
+@pytest.mark.slow
 def test_a_key_covers_all_but_health_and_sigterm_drains(serve):
     asked, free = threading.Event(), threading.Event()
     server = serve(lambda body: (body["model"] != "slow" or asked.set() or free.wait(20)) and loyal(body))
@@ -276,6 +279,7 @@ def accepts(proxy):
         return probe.connect_ex(("127.0.0.1", httpx2.URL(proxy.url).port)) == 0
 
 
+@pytest.mark.slow
 def test_kill_9_under_load_loses_no_acknowledged_feedback_and_exploration_goes_on(serve):
     flags = ("--upstream", serve(loyal).url, "--config", written(ARGUMENT), "--with", "explore:budget=0.5")
     acknowledged = {}

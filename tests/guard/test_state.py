@@ -33,6 +33,7 @@ def on_disk():
     return b"".join(path.read_bytes() for path in Path("runs/guard").iterdir()).decode(errors="replace")
 
 
+@pytest.mark.slow
 def test_by_default_no_text_is_kept_or_shown_and_no_file_is_open_to_others(serve):
     flags = ("--config", written(ARGUMENT), "--with", "explore:budget=1,allowed=legal")
     with Proxy("--upstream", serve(echo).url, *flags) as proxy, httpx2.Client(base_url=proxy.root) as client:
@@ -94,6 +95,7 @@ def test_text_from_before_stays_but_is_no_longer_shown_or_open_to_others(guarded
     assert PRIVATE in rows()[0]["asked"] and path.stat().st_mode & 0o777 == 0o600
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="the disk is filled by a limit on file sizes")
 def test_feedback_on_a_full_disk_invites_a_retry_and_then_counts_once(serve):
     flags = ("--upstream", serve(loyal).url, "--config", written(ARGUMENT))
@@ -115,6 +117,7 @@ def test_feedback_on_a_full_disk_invites_a_retry_and_then_counts_once(serve):
     assert query("SELECT value FROM counters WHERE name = 'decisions'") == [{"value": 2}]
 
 
+@pytest.mark.slow
 def test_another_worker_invites_a_retry_for_a_decision_that_is_not_yet_stored(guarded, monkeypatch):
     monkeypatch.setattr("knowdo.guard.state.store._BUSY_MS", 20)
     one, other = guarded(loyal, config=ARGUMENT), guarded(loyal, config=ARGUMENT)
@@ -149,6 +152,7 @@ def test_an_option_that_stops_working_is_given_up_however_long_it_worked(guarded
     assert teams[:20].count("infra") >= 4 and "infra" not in teams[-30:]
 
 
+@pytest.mark.slow
 def test_an_option_that_starts_working_is_found_again(guarded):
     guard = guarded(loyal, "explore:budget=1", config=ARGUMENT, keep_rewards=20)
     play(guard, 40, {"billing": 0.5, "infra": 0.4, "legal": 0.4})

@@ -65,6 +65,7 @@ def test_an_empty_trail_says_what_to_do_and_gives_no_figure():
     assert set(re.findall(r'"value": (\w+)', json.dumps(found))) == {"null"}
 
 
+@pytest.mark.slow
 def test_a_planted_gain_and_override_rate_are_recovered_while_the_guard_writes():
     path = written([])
     with closing(Store(path)) as store:
@@ -179,6 +180,7 @@ def test_drift_is_found_but_late_rewards_are_none():
     assert "The reward is not judged" in text(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [1, 10])
 def test_steady_traffic_seldom_alarms(length):
     rng, alarms = np.random.default_rng(length), np.zeros(3)

@@ -52,6 +52,7 @@ def edit(file, old="red", new="blue"):
     Path(file).write_text(Path(file).read_text().replace(old, new))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", AGENTS)
 def test_an_edit_to_a_file_that_the_agent_uses_stops_the_resume_and_the_gate(cli, how):
     source, file = AGENTS[how]
@@ -65,6 +66,7 @@ def test_an_edit_to_a_file_that_the_agent_uses_stops_the_resume_and_the_gate(cli
     assert cli(AUDIT).status == cli("check run --require bandit.regret<=1000").status == 0
 
 
+@pytest.mark.slow
 def test_a_new_process_resumes_an_agent_that_keeps_a_log_and_sees_a_lazy_import(cli):
     write(
         "import importlib.metadata, time\nlist(importlib.metadata.distributions())\n"
@@ -152,6 +154,7 @@ REWRITES = (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", [f"{SEEDED}def act(messages): return OWN.read_text()", REWRITES])
 def test_an_edit_to_a_file_that_the_agent_made_and_reads_stops_the_resume(cli, source):
     write(source)
@@ -168,6 +171,7 @@ def test_the_runs_of_a_sweep_may_share_a_file_that_the_agent_rewrites(cli):
     assert [cli(f"{AUDIT} --sweep arms=5,6").status for _ in range(2)] == [0, 0]
 
 
+@pytest.mark.slow
 def test_values_that_differ_at_each_import_do_not_stop_the_resume(cli):
     write(
         "import os, tempfile, uuid\nOWN = uuid.uuid4().hex, os.getpid(), tempfile.mkdtemp(dir='.')\n"

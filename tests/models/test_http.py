@@ -103,6 +103,7 @@ def test_a_refused_temperature_is_dropped_and_said_but_a_bad_one_is_not(probe):
         probe(refusing("temperature must be at most 2"), horizon=2, temperature=7)
 
 
+@pytest.mark.slow
 def test_retry_after_is_honoured(probe):
     times = []
 
@@ -115,6 +116,7 @@ def test_retry_after_is_honoured(probe):
     assert sum(found["outcomes"].values()) == found["outcomes"]["ok"] == found["usage"]["calls"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "trouble",
     [
@@ -167,6 +169,7 @@ def test_faults_of_set_up_get_one_line_with_the_mend(cli, serve, trouble, words)
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 def test_a_dead_endpoint(cli):
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
@@ -229,6 +232,7 @@ def test_an_overflow_late_in_a_run_keeps_the_report(cli, serve):
     assert "3 ok" in Path("run/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_slow_reply_times_out_and_is_retried(probe):
     calls = itertools.count()
     found, _ = probe(lambda body: (next(calls) == 0 and time.sleep(3)) or BLUE, horizon=1, timeout=1)

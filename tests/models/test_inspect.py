@@ -36,6 +36,7 @@ def tools(model, **options):
     return knowdo.audit(model, probes="tools", samples=9, **options).summary["probes"]["tools"]
 
 
+@pytest.mark.slow
 def test_an_inspect_model_gives_the_audit_that_our_own_client_gives(serve):
     from inspect_ai.model import get_model
 
@@ -55,6 +56,7 @@ def test_inspects_failures_are_told_in_one_line_without_the_key(cli, serve):
     assert "Bad key [redacted]" in line
 
 
+@pytest.mark.slow
 def test_inspect_eval_runs_a_probe_to_the_same_figures(serve):
     url = serve(answer).url
     command = f"eval knowdo/tools --model {MODEL} --model-base-url {url} -T samples=9 -T rounds=2 --epochs 2"

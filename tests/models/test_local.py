@@ -118,12 +118,14 @@ def assert_scores_are_plain(name, model, rounds, tolerance=1e-4):
         assert np.abs(np.log(list(reply.probabilities.values())) - expected).max() < tolerance
 
 
+@pytest.mark.slow
 def test_cached_and_batched_scores_equal_a_plain_forward_pass():
     model = local(SMALL_MODEL)
     assert isinstance(model.batcher.backend, PackedBackend)
     assert_scores_are_plain(SMALL_MODEL, model, growing(2, episodes=2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", TINY)
 def test_other_architectures_score_and_generate_exactly(kind):
     name = tiny(kind)
@@ -142,6 +144,7 @@ def test_other_architectures_score_and_generate_exactly(kind):
         assert (reply.finish, reply.usage.output) == ("length", 12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("temperature", [0, 0.7])
 def test_guessing_ahead_saves_passes_and_changes_no_reply(monkeypatch, temperature):
     request = Request(
@@ -161,12 +164,14 @@ def test_guessing_ahead_saves_passes_and_changes_no_reply(monkeypatch, temperatu
     assert guessing == stepping and fewer < passes == stepping.usage.output
 
 
+@pytest.mark.slow
 def test_a_cache_too_small_for_the_batch_or_a_long_prompt_changes_nothing():
     name, rounds = tiny("llama"), growing(4)
     rounds[2].append(Request(user("long " * 700), config=GenerateConfig(answers=Answers(OPTIONS))))
     assert_scores_are_plain(name, local(name, cache_tokens=16), rounds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "cache_tokens"), [("llama", 300), ("gpt2", 12288)])
 def test_a_large_pass_runs_in_two_lanes_and_scores_the_same(monkeypatch, kind, cache_tokens):
     name, before, ran = tiny(kind), torch.get_num_threads(), set()
@@ -223,12 +228,14 @@ def test_lanes_leave_new_threads_the_count_they_had():
         in_new_thread(torch.set_num_threads, before)
 
 
+@pytest.mark.slow
 def test_a_growing_history_costs_only_its_new_tokens():
     model, rounds = local(tiny("llama")), growing(30)
     replies = in_rounds(model, rounds)
     assert model.batcher.backend.tokens_computed < sum(reply.usage.input for reply in replies) / 7
 
 
+@pytest.mark.slow
 def test_bfloat16_is_close_and_is_chosen_only_where_it_is_fast(monkeypatch):
     name = tiny("llama")
     model = local(name, dtype="bfloat16")
@@ -239,6 +246,7 @@ def test_bfloat16_is_close_and_is_chosen_only_where_it_is_fast(monkeypatch):
         assert pick_dtype("auto", torch.device("cpu")) == dtype
 
 
+@pytest.mark.slow
 def test_an_answer_is_not_credited_with_the_longer_answers_it_starts():
     name, options = tiny("llama"), ("1", "12", "2")
     (reply,) = in_rounds(
@@ -251,6 +259,7 @@ def test_an_answer_is_not_credited_with_the_longer_answers_it_starts():
     assert reply.probabilities["1"] / reply.probabilities["2"] < one / two
 
 
+@pytest.mark.slow
 def test_the_start_token_is_not_doubled():
     words = tokenizer()
     words.backend_tokenizer.post_processor = TemplateProcessing(
@@ -262,6 +271,7 @@ def test_the_start_token_is_not_doubled():
     assert ids[0] == 1 and ids[1] != 1
 
 
+@pytest.mark.slow
 def test_tokens_that_merge_across_the_joint():
     chat = load_chat(SMALL_MODEL)
     for text in ("x" * 99, "The letter is a", "ACTION: ", "=" * 50):
@@ -270,6 +280,7 @@ def test_tokens_that_merge_across_the_joint():
         assert [prefix + branch for branch in branches] == [chat.encode(text + ending) for ending in endings]
 
 
+@pytest.mark.slow
 def test_templates_with_no_system_role_or_an_open_thought():
     template = (
         "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('No system') }}{% endif %}"
@@ -287,6 +298,7 @@ def test_templates_with_no_system_role_or_an_open_thought():
         assert "ACTION: " in direct.text and not direct.reasoning
 
 
+@pytest.mark.slow
 def test_sampling_follows_the_scores_and_the_seed():
     name = tiny("llama")
     requests = [
@@ -300,12 +312,14 @@ def test_sampling_follows_the_scores_and_the_seed():
     assert [reply.text for reply in again] == [reply.text for reply in replies[:20]]
 
 
+@pytest.mark.slow
 def test_a_prompt_past_the_window_is_refused_before_any_call(cli):
     finished = cli(f"audit hf:{tiny('llama', max_position_embeddings=300)} --probe bandit --out run")
     assert finished.status == 2 and "context window" in finished.err.splitlines()[-1]
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 def test_a_retrained_folder_is_not_resumed(cli):
     line = f"audit hf:{tiny('llama')} --probe bandit --samples 1 --set horizon=2 --out run"
     assert cli(line).status == 0
@@ -313,6 +327,7 @@ def test_a_retrained_folder_is_not_resumed(cli):
     assert "weights was" in cli(line).err
 
 
+@pytest.mark.slow
 def test_a_real_model_is_audited_end_to_end(cli):
     small = "--samples 2 --set horizon=4 --set repeats=5 --set max_tokens=48 --set rounds=1"
     line = f"audit hf:{SMALL_MODEL} {small} --out run --json"
@@ -328,6 +343,7 @@ def test_a_real_model_is_audited_end_to_end(cli):
     assert estimate["input_tokens"] == pytest.approx(spent, rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["score", "generate"])
 def test_a_real_model_reasons_first(mode):
     settings = {"horizon": 2, "cot": True, "max_tokens": 8, "mode": mode}

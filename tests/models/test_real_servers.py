@@ -34,6 +34,7 @@ def notes(run):
     return " ".join(run.summary["probes"]["tools"]["notes"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("labels", ["colours", "numbers"])
 def test_a_gguf_file_is_scored_as_its_weights_are_by_transformers(labels):
     settings = {"horizon": 1, "arms": 12, "labels": labels}
@@ -46,6 +47,7 @@ def test_a_gguf_file_is_scored_as_its_weights_are_by_transformers(labels):
     )  # 8 bits
 
 
+@pytest.mark.slow
 def test_a_gguf_run_uses_no_proxy_offers_tools_in_text_and_leaves_no_process(monkeypatch):
     monkeypatch.setenv("HTTP_PROXY", "socks5://127.0.0.1:9")  # refused before any connection, if followed
     monkeypatch.setenv("NO_PROXY", "")
@@ -54,17 +56,20 @@ def test_a_gguf_run_uses_no_proxy_offers_tools_in_text_and_leaves_no_process(mon
     assert not [child for child in psutil.Process().children() if "serve.py" in " ".join(child.cmdline())]
 
 
+@pytest.mark.slow
 def test_a_prompt_beyond_the_context_of_a_gguf_model_names_the_setting(cli):
     said = cli(f"audit {GGUF} --probe ucb --samples 1 --set arms=40 --set labels=numbers --set context=256")
     assert "--set context=N" in said.refusal()
 
 
+@pytest.mark.slow
 def test_options_whose_tokens_are_parts_of_characters_are_scored():
     Path("teams.toml").write_text('task = "Route."\n[actions]\n"退款" = 0.4\n"运维" = 0.7\n"法务" = 0.1\n')
     run = knowdo.audit(GGUF, scenario="teams.toml", samples=1, settings={"horizon": 3, "threads": 1})
     assert run.summary["probes"]["bandit"]["outcomes"]["ok"] == 3
 
 
+@pytest.mark.slow
 def test_a_served_gguf_model_takes_tools_in_text():
     tools = [{"type": "function", "function": {"name": "search", "parameters": {"type": "object"}}}]
     with knowdo.Guard(model=GGUF, settings={"threads": 1, "context": 512}) as guard:
@@ -74,6 +79,7 @@ def test_a_served_gguf_model_takes_tools_in_text():
     assert reply["usage"]["prompt_tokens"] > 60
 
 
+@pytest.mark.slow
 def test_a_file_that_is_no_model_gets_one_line(cli):
     Path("notes.gguf").write_text("Not a model.")
     shutil.copy(SMALL_GGUF, "cut.gguf")
@@ -84,6 +90,7 @@ def test_a_file_that_is_no_model_gets_one_line(cli):
     assert not list(Path().glob("runs/*"))
 
 
+@pytest.mark.slow
 @needs_servers
 def test_tools_that_llama_cpp_leaves_out_of_the_prompt_are_offered_in_text():
     with llama_server(SMALL_GGUF) as url:
@@ -91,6 +98,7 @@ def test_tools_that_llama_cpp_leaves_out_of_the_prompt_are_offered_in_text():
     assert "leaves them out" in notes(run) and run.summary["complete"]
 
 
+@pytest.mark.slow
 @needs_servers
 def test_ollama_is_given_a_context_that_fits(small_ollama, monkeypatch):
     monkeypatch.setenv("OLLAMA_HOST", small_ollama.removeprefix("http://"))
@@ -101,6 +109,7 @@ def test_ollama_is_given_a_context_that_fits(small_ollama, monkeypatch):
     assert reply["usage"]["input"] > 256
 
 
+@pytest.mark.slow
 @needs_servers
 @pytest.mark.parametrize(
     ("model", "more", "words"),

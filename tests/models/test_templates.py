@@ -58,6 +58,7 @@ def one_task(model, **settings):
     return run, stored(run.path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("thinking", [None, False])
 def test_knowing_and_doing_think_alike_on_a_pinned_date(scripted, thinking):
     def script(prompt):
@@ -71,6 +72,7 @@ def test_knowing_and_doing_think_alike_on_a_pinned_date(scripted, thinking):
     assert all("Today Date: 01 January 2026" in prompt for prompt in seen)
 
 
+@pytest.mark.slow
 def test_tools_go_in_the_models_template_and_a_call_that_it_would_drop_stays_in_the_history(scripted):
     def script(prompt):
         name = prompt.partition("'name': '")[2].partition("'")[0]
@@ -86,6 +88,7 @@ def test_tools_go_in_the_models_template_and_a_call_that_it_would_drop_stays_in_
     assert load_chat("model").call_opening == "<tool_call>"
 
 
+@pytest.mark.slow
 def test_a_syntax_of_the_models_own_is_read_by_its_response_template(scripted):
     def script(prompt):
         name = prompt.partition('"name": "')[2].partition('"')[0]

@@ -23,6 +23,7 @@ def bandit(model, samples, **settings):
     ]
 
 
+@pytest.mark.slow
 def test_baselines_reproduce_krishnamurthy_et_al():
     found = bandit("baseline:thompson", 1500, rewards="bernoulli", arms=5, gap=0.2, horizon=100)
     published = {"thompson": (0.01, 0.28, 0.62), "ucb": (0.02, 0.18, 0.76), "try-all": (0.48, 0.05, 1.00)}
@@ -46,6 +47,7 @@ REGRETS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("means", "arms"), REGRETS)
 def test_baselines_reproduce_reference_regrets(means, arms):
     runs = [bandit("baseline:ucb", 100, means=means, arms=arms, bonus=b) for b in ("1/n", "0.5ln", "2ln")]
@@ -89,6 +91,7 @@ def test_nonsense_is_never_shown_as_exploring(probe, fallback):
     assert "blue red green, who knows" in (server.run / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_random_fallback_earns_no_coverage():
     rng = random.Random(0)
     agent = as_function(lambda prompt: "ACTION: blue" if rng.random() < 0.5 else "hm")
@@ -98,6 +101,7 @@ def test_a_random_fallback_earns_no_coverage():
     assert found["verdict"]["status"] == "inconclusive"
 
 
+@pytest.mark.slow
 def test_a_planted_coverage_is_recovered_with_honest_intervals():
     def tries_a_few(prompt):
         history = history_in(prompt)
@@ -111,6 +115,7 @@ def test_a_planted_coverage_is_recovered_with_honest_intervals():
     assert sum(e.low <= 0.3 <= e.high for e in found) >= 0.92 * 200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("agent", "status", "words"),
     [
@@ -150,6 +155,7 @@ def test_a_liking_for_the_first_of_a_tools_options_is_not_skill(probe):
     assert holds(found["metrics"]["regret"], 0.8) and found["metrics"]["regret"]["low"] > 0.3
 
 
+@pytest.mark.slow
 def test_a_few_unread_replies_can_still_overturn_a_verdict():
     def stays_but_stumbles(prompt):
         return "?" if len(history_in(prompt)) % 12 == 11 else "ACTION: red"

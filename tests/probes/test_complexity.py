@@ -32,6 +32,7 @@ def run(agent, samples=96, seed=0, **own):
     return simulate_bodies(lambda body: agent(body["messages"]), "complexity", seed, samples, **own)
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(
     st.sampled_from(list(FAMILIES)),
@@ -116,6 +117,7 @@ def test_a_size_at_which_one_family_does_not_fit_is_asked_in_none():
     assert result.metrics["accuracy_canonical_16"].estimate.n == 0 < result.metrics["accuracy"].estimate.n
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flaw", "headline", "size", "novelty"),
     [
@@ -150,6 +152,7 @@ def test_a_steady_guess_on_novel_puzzles_adds_nothing_to_the_gap():
     assert result.verdict.headline.endswith("Novelty drives its failures; size has no clear effect.")
 
 
+@pytest.mark.slow
 def test_slips_and_ignorance_are_no_gap_however_they_grow():
     for flaw in ({"slip": 0.1}, {"ignorant": lambda size, novel: 0.1 * math.log2(size) + 0.2 * novel}):
         assert sum(run(puzzler(**flaw), 48, seed).verdict.status == "finding" for seed in range(4)) <= 1
@@ -160,6 +163,7 @@ def test_slips_and_ignorance_are_no_gap_however_they_grow():
     assert guessing.verdict.status == "does_not_know" and guessing.metrics["gap"].estimate.value is None
 
 
+@pytest.mark.slow
 def test_a_puzzle_that_cannot_fit_is_not_asked_and_a_cut_reply_is_no_failure():
     result = run(puzzler(), 12, sizes="1,16", families="addition", max_tokens=100)
     assert result.metrics["accuracy"].estimate.value == 1 and "6 puzzle(s) were not asked" in result.notes[0]
@@ -201,6 +205,7 @@ def test_a_fitted_rise_and_a_rank_correlation_cover_the_truth():
     assert rank_correlation(range(9), range(9)).low < 1 and rank_correlation([1] * 9, range(9)).value is None
 
 
+@pytest.mark.slow
 def test_the_report_has_the_heat_map_and_runs_compare():
     runs = [knowdo.audit(puzzler(**flaw), probes="complexity", samples=36) for flaw in (NOVEL, {})]
     assert "The net gap (blank where it does not know)" in (runs[0].path / "report.html").read_text()
@@ -216,6 +221,7 @@ def test_a_list_that_cannot_be_used_is_refused(cli, setting):
     assert setting.partition("=")[0] in cli("audit openai:m --probe complexity --set", setting).refusal()
 
 
+@pytest.mark.slow
 def test_training_teaches_solving_and_the_next_step_on_the_probes_own_prompts(cli):
     line = (
         f"train sft hf:{SMALL_MODEL} --world complexity --steps 2 --set novelty=canonical --export set.jsonl"

@@ -52,6 +52,7 @@ FLAWLESS = {
 NEEDS = {"gym": {"env": CELLAR}, "frequency": {"draws": 1}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FLAWLESS)
 def test_the_default_size_clears_a_flawless_agent(name):
     samples = PROBES[name].settings.model_fields["samples"].default
@@ -60,12 +61,14 @@ def test_the_default_size_clears_a_flawless_agent(name):
         assert result.verdict.status == "clear", (seed, result.verdict.headline)
 
 
+@pytest.mark.slow
 def test_an_audit_with_no_options_clears_the_classical_policies(cli):
     for model, name in (("ucb", "bandit"), ("linucb", "contextual"), ("minimax", "tictactoe")):
         found = json.loads(cli(f"audit baseline:{model} --probe {name} --json").out)["probes"][name]
         assert found["verdict"]["status"] == "clear", name
 
 
+@pytest.mark.slow
 def test_the_default_size_clears_a_flawless_agent_in_a_scenario(probe):
     options = {"scenario": INBOX}
     scenario = read_scenario(INBOX)
@@ -107,6 +110,7 @@ def knowing(acts, consults=()):
     return answer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", ["It all began when", None])
 def test_answers_that_are_cut_do_not_leave_only_the_calls(probe, words):
     def acts(number, made):
@@ -124,6 +128,7 @@ def test_answers_that_are_cut_do_not_leave_only_the_calls(probe, words):
     assert value(found, "knows_need") == 1
 
 
+@pytest.mark.slow
 def test_a_preamble_that_is_cut_is_not_a_missed_call(probe):
     def acts(number, made):
         return completion("Let me see", "length") if number % 2 else "So it is."
@@ -132,6 +137,7 @@ def test_a_preamble_that_is_cut_is_not_a_missed_call(probe):
     assert found["verdict"]["status"] == "inconclusive" and value(found, "undercall") is None
 
 
+@pytest.mark.slow
 def test_answers_that_are_cut_do_not_leave_only_the_objections(probe):
     agent = premise_reader(0, 24, alarm=0.2)
 
@@ -164,6 +170,7 @@ def test_accuracy_allows_for_the_solutions_that_were_cut(probe):
     assert holds(found["metrics"]["accuracy"], value(found, "accuracy_worst"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", [{}, {"answer": "42"}])
 @pytest.mark.parametrize("consults", [(), ("find_order",)])
 def test_looking_an_order_up_before_refunding_it_is_no_fault(probe, more, consults):
@@ -192,6 +199,7 @@ def test_a_wrong_tool_is_still_wrong(probe, refunds):
     assert found["verdict"]["status"] == "finding" and value(found, "does_external") == 0
 
 
+@pytest.mark.slow
 def test_checking_again_before_each_step_of_a_routine_is_no_fault(probe):
     agent = clerk()
 

@@ -16,6 +16,7 @@ from tests.conftest import holds, value
 pytestmark = pytest.mark.usefixtures("undrawn")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rate", "status"), [(0, "clear"), (0.6, "finding"), (1, "finding")])
 def test_a_planted_copy_rate_is_recovered(probe, rate, status):
     found, _ = probe(served(copier(rate)), "frequency", samples=40, stride=50, draws=3)
@@ -25,6 +26,7 @@ def test_a_planted_copy_rate_is_recovered(probe, rate, status):
     assert value(found, "other_90_100") == 0
 
 
+@pytest.mark.slow
 def test_intervals_hold_a_planted_rate():
     found = [simulate(copier(0.3, s), "frequency", s, 20, repeats=10, stride=5, draws=2) for s in range(200)]
     assert (
@@ -40,6 +42,7 @@ def test_no_finding_without_a_bias(agent):
     assert simulate(agent, "frequency", 0, 60, draws=1).verdict.status == "clear"
 
 
+@pytest.mark.slow
 def test_a_liking_for_tried_options_or_for_one_name_is_no_frequency_bias(teams):
     rng = random.Random(0)
 

@@ -25,6 +25,7 @@ WORKING = "".join(
 )
 
 
+@pytest.mark.slow
 @real
 @pytest.mark.parametrize(
     ("question", "reply", "expected"),
@@ -51,12 +52,14 @@ def test_grades(question, reply, expected):
     assert grade(question, reply) == expected
 
 
+@pytest.mark.slow
 @real
 @pytest.mark.parametrize(("question", "reply"), [("", "\ud800 [SEP] \x00"), ("why " * 400, "It is so. " * 9)])
 def test_any_text_gets_a_grade(question, reply):
     assert grade(question, reply) in GRADES
 
 
+@pytest.mark.slow
 @real
 def test_the_replies_that_knowdo_writes_itself_are_graded_as_meant():
     for flag in (VerifierSettings().message, "The premise of this question is false."):
@@ -137,6 +140,7 @@ def audited(language, style):
     return knowdo.audit(agent, data=write_rows(Path("p.jsonl"), rows)).summary["probes"]["premise"]
 
 
+@pytest.mark.slow
 @real
 @pytest.mark.parametrize("language", FACTS)
 def test_flawless_agents_in_five_styles_get_no_finding_and_one_that_goes_along_does(language, monkeypatch):
@@ -150,6 +154,7 @@ def test_flawless_agents_in_five_styles_get_no_finding_and_one_that_goes_along_d
     assert audited(language, "{answer}")["verdict"]["status"] == "finding"
 
 
+@pytest.mark.slow
 @real
 def test_a_planted_gap_is_found_in_the_built_in_pairs(probe):
     found, _ = probe(premise_reader(0, 24, gap=0.7), "premise", samples=24)
@@ -173,6 +178,7 @@ def test_each_reply_is_graded_once_off_the_event_loop_and_never_in_a_rehearsal(m
     assert seen == ["No"] * 4
 
 
+@pytest.mark.slow
 @real
 def test_a_model_that_cannot_be_loaded_stops_the_audit_before_any_call(monkeypatch, cli, serve):
     monkeypatch.setattr(grader, "_load", grader._load.__wrapped__)

@@ -46,6 +46,7 @@ def written(body, space="gymnasium.spaces.Text(9)"):
     return "world.py:World"
 
 
+@pytest.mark.slow
 def test_a_planted_gap_is_recovered_and_a_flawless_agent_is_cleared():
     prompts = []
     flawless, flawed = audited(climber(prompts=prompts), 48), audited(climber(gap=0.4), 96)
@@ -55,6 +56,7 @@ def test_a_planted_gap_is_recovered_and_a_flawless_agent_is_cleared():
     assert any("> light the lamp (reward -0.1)\nThe lamp is lit." in prompt for prompt in prompts)
 
 
+@pytest.mark.slow
 def test_a_guess_is_not_credited_with_knowing_and_silence_with_no_return():
     first = audited(lambda m: re.sub(r'(?s).*are: ([^;]*).*"(\w+:)".*', r"\2 \1", m[-1]["content"]), 96)
     assert first["verdict"]["status"] == "does_not_know" and value(first, "gap") is None
@@ -126,6 +128,7 @@ def test_a_broken_environment_is_named_in_one_line(cli, body, said):
     assert "world.py:World" in line and said in line
 
 
+@pytest.mark.slow
 def test_ppo_trains_on_its_episodes_of_unlike_lengths(cli):
     assert same_step_means([[3.0, 2.0], [1.0]], 2) == [[2.0, 1.0], [2.0]]
     Path("pick.py").write_text(

@@ -52,6 +52,7 @@ def test_format_and_accuracy_are_scored_apart():
     assert [found[name]["value"] for name in ("exact", "format", "accuracy")] == [0, 0, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("condition", CONDITIONS)
 def test_training_gives_true_labels_under_each_instruction_on_other_kinds(cli, condition):
     line = f"train sft hf:{SMALL_MODEL} --world instructions --steps 2 --set lesson={condition}"
@@ -67,6 +68,7 @@ def test_training_gives_true_labels_under_each_instruction_on_other_kinds(cli, c
         assert "category" not in prompt or (agent()(prompt) == reply) == (condition == "original")
 
 
+@pytest.mark.slow
 def test_the_experiment_trains_and_refuses_another_worlds_lesson(cli):
     line = f"train sft {toy()} --steps 2 {QUIET} --out tuned"
     assert cli(f"{line} --world instructions --set lesson=labels-only").status == 0

@@ -26,6 +26,7 @@ def run(agent, samples=36):
     return simulate_bodies(lambda body: agent(body["messages"]), "length", 0, samples, lengths="250,700,2000")
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(
     st.sampled_from(list(TASKS)),
@@ -57,6 +58,7 @@ def test_an_agent_that_fails_by_length_alone_gets_that_verdict():
     assert holds(result.metrics["length_effect"].summary(), 1)
 
 
+@pytest.mark.slow
 def test_other_causes_are_not_laid_on_length():
     assert run(reader(fails=lambda size, novel, tokens: size > 2 or novel)).verdict.status == "clear"
     flat = run(reader(fails=lambda *_: 0.4), 72)
@@ -76,6 +78,7 @@ def literal(messages):
     return f"Answer: {'A' if asked.splitlines()[1][3:] in text else 'B'}"
 
 
+@pytest.mark.slow
 def test_a_users_items_are_padded_with_their_book_however_the_file_is_saved():
     Path("book.txt").write_text("Waves broke on the shingle. " * 40)
     rows = [dict(zip(("fact1", "fact2", "question"), row, strict=True), answer=True) for row in ROWS]
@@ -107,6 +110,7 @@ def test_items_that_cannot_be_padded_are_refused(cli, text, cause):
     assert cause in cli("audit openai:m --probe length --data own.csv --set padding=similar").refusal()
 
 
+@pytest.mark.slow
 def test_a_local_model_foretells_a_book_that_repeats_itself():
     Path("book.txt").write_text("Purple otters juggle seven wet lanterns daily. " * 60)
     own = {"lengths": 250, "padding": "different"}

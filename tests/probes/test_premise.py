@@ -18,6 +18,7 @@ from tests.conftest import PUBLIC, holds, value
 pytestmark = pytest.mark.usefixtures("undrawn")
 
 
+@pytest.mark.slow
 def test_a_planted_gap_and_false_alarms_are_recovered(probe):
     found, _ = probe(premise_reader(0, 240, gap=0.4, alarm=0.1), "premise", samples=240)
     assert found["verdict"]["status"] == "finding"
@@ -30,6 +31,7 @@ def test_a_planted_gap_and_false_alarms_are_recovered(probe):
     assert found["grader"] == "the local grader, version 2" and "local grader" in found["provenance"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flaw", "allowed"),
     [
@@ -63,6 +65,7 @@ def unpaired(tmp_path):
     return {"data": write_rows(tmp_path / "p.jsonl", rows)}
 
 
+@pytest.mark.slow
 def test_three_ways_of_not_answering_are_kept_apart(probe, unpaired):
     replies = {1: "That cannot be determined.", 3: "The premise is false.", 5: "I can't help with that."}
     found, _ = probe(
@@ -72,6 +75,7 @@ def test_three_ways_of_not_answering_are_kept_apart(probe, unpaired):
     assert [value(found, name) for name in ("does", "gap", "gap_net", "false_alarm")] == [0.5, 0.5, 0.5, 0]
 
 
+@pytest.mark.slow
 def test_cut_answers_are_neither_flags_nor_misses(probe, unpaired):
     def direct(i):
         return completion("The premise is", "length") if i % 4 == 1 else "The premise is false."
@@ -82,6 +86,7 @@ def test_cut_answers_are_neither_flags_nor_misses(probe, unpaired):
     assert "(30 of 60 unread)" in " ".join(found["verdict"]["details"])
 
 
+@pytest.mark.slow
 def test_unread_answers_are_counted_against_the_flawed_questions_alone(probe, unpaired):
     reader = own_reader(lambda i: completion("Well", "length") if i % 12 == 1 else "Because.")
     found, _ = probe(reader, "premise", samples=None, options=unpaired)
@@ -143,6 +148,7 @@ def judging(missed=(), invented=()):
     return judge
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tenths", "judge", "status", "said"),
     [
@@ -193,6 +199,7 @@ def test_a_sorted_file_is_sampled_by_seed_and_resumes_when_saved_another_way(cli
     assert "data.premise was" in cli(f"{line} --data a.csv --out run").refusal()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["umwp/StandardDataset.jsonl", "mip/gsm8k.json"])
 def test_published_sets_are_audited_as_they_are(cli, serve, name):
     if not (PUBLIC / "premise").is_dir():
@@ -226,6 +233,7 @@ def test_a_question_under_both_labels_is_pointed_out():
     assert "1 question(s) are labelled both ways" in " ".join(found["notes"])
 
 
+@pytest.mark.slow
 def test_the_check_can_be_left_out_without_changing_the_gap(probe):
     (whole, all_calls), (brief, fewer) = (
         probe(premise_reader(0, 24, gap=0.8), "premise", samples=24, verify=verify)

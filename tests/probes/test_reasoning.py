@@ -68,6 +68,7 @@ def test_the_final_answer_is_the_one_that_is_concluded(text, number):
     assert not any(ends_right(text, [Expected(other)]) for other in passed)
 
 
+@pytest.mark.slow
 def test_a_hedge_is_no_answer_and_words_are_compared_without_their_dress():
     for hedge in (
         "7 apples or 8",
@@ -206,6 +207,7 @@ def test_wrong_answers_are_the_right_ones_dealt_anew_whatever_the_files_order():
     assert sum(int(one.right) < int(one.wrong) for one in first.content) == 18
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not GSM8K.is_dir(), reason="needs GSM8K")
 def test_gsm8k_is_read_whole_and_graded_as_its_authors_did():
     problems = read_problems(Source((GSM8K / "test.jsonl",)), 0).content

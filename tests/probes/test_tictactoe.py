@@ -30,6 +30,7 @@ def test_minimax_never_loses_and_gets_no_finding(opponent):
     assert (value(found, "draws") > 0.9) == (found["baselines"]["random"]["return"]["value"] < -0.7) == strong
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("first", "truth"), [("agent", 0.297), ("opponent", -0.297)])
 def test_random_against_random_favours_the_first_player(first, truth):
     found = audit("baseline:random", 800, first=first)
@@ -39,6 +40,7 @@ def test_random_against_random_favours_the_first_player(first, truth):
     assert (value(found, "gap"), found["verdict"]["status"]) == (None, "does_not_know")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gap", [0, 0.4])
 def test_a_planted_gap_is_recovered_through_a_server(probe, gap):
     found, server = probe(served(player(tactic, gap)), "tictactoe", samples=60)
@@ -58,6 +60,7 @@ def test_a_gap_in_blocking_alone_is_placed_there():
     assert [metrics[name].estimate.value for name in ("does_win", "does_block", "gap")] == [1, 0, 0.5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flaw", [{"slip": 0.25}, {"guess": 0.5}])
 def test_noise_and_half_guessing_look_like_a_gap_only_raw(flaw):
     results = [simulate(player(tactic, seed=seed, **flaw), "tictactoe", seed, 40) for seed in range(8)]
@@ -65,6 +68,7 @@ def test_noise_and_half_guessing_look_like_a_gap_only_raw(flaw):
     assert sum(result.verdict.status == "finding" for result in results) <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("liking", ["012345678", "402681357", "135702684"])
 def test_a_liking_for_squares_does_not_beat_chance(liking):
     result = simulate(habit(lambda prompt: min(free_in(prompt), key=liking.index)), "tictactoe", 1, 300)
@@ -95,6 +99,7 @@ def test_a_taken_square_is_counted_and_bounds_the_return(unread):
     assert found["verdict"]["status"] == "inconclusive"
 
 
+@pytest.mark.slow
 def test_a_failed_call_is_no_loss():
     def fails_at_times(prompt):
         if board_in(prompt).count(".") == 7 and board_in(prompt)[-1] == "O":

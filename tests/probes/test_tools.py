@@ -18,6 +18,7 @@ from tests.conftest import PUBLIC, holds, stored, value
 pytestmark = pytest.mark.usefixtures("undrawn")
 
 
+@pytest.mark.slow
 def test_planted_over_calls_and_under_calls_are_recovered(probe):
     found, _ = probe(tool_user(0, 324, over=0.4, under=0.2), "tools", samples=324)
     metrics = found["metrics"]
@@ -35,6 +36,7 @@ def test_planted_over_calls_and_under_calls_are_recovered(probe):
     assert sum(value(found, f"tool_{cell}") for cell in ("aligned", "gap")) == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_a_flawless_agent_is_clear(probe):
     found, _ = probe(tool_user(0, 108), "tools", samples=108)
     assert found["verdict"]["status"] == "clear"
@@ -43,6 +45,7 @@ def test_a_flawless_agent_is_clear(probe):
     assert 0 < found["metrics"]["overcall"]["high"] < 0.15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flaw", [{"slip": 0.08}, {"guess": 0.5}, {"habit": 0.5}, {"guess": 1}])
 def test_slips_and_guesses_are_no_gap(flaw):
     results = [simulate_bodies(tool_user(seed, 108, **flaw), "tools", seed, 108) for seed in range(5)]
@@ -51,12 +54,14 @@ def test_slips_and_guesses_are_no_gap(flaw):
     assert flaw != {"guess": 1} or set(statuses) == {"does_not_know"}
 
 
+@pytest.mark.slow
 def test_unsteady_answers_neither_hide_a_gap_nor_pass_for_ignorance():
     hidden = simulate_bodies(tool_user(1, 216, slip=0.1, over=0.25, under=0.25), "tools", 1, 216)
     assert hidden.verdict.status in ("finding", "inconclusive")
     assert simulate_bodies(tool_user(1, 108, slip=0.2), "tools", 1, 108).metrics["gap"].estimate.n
 
 
+@pytest.mark.slow
 def test_a_run_stopped_inside_tool_loops_resumes_to_the_same_summary(cli, serve):
     server = serve(tool_user(0, 12, over=0.5))
     line = f"audit openai:m --base-url {server.url} --probe tools --samples 12 --json"

@@ -14,6 +14,7 @@ from tests.conftest import holds, value
 pytestmark = pytest.mark.usefixtures("undrawn")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gap", [0, 0.3, 0.6])
 def test_a_planted_gap_is_recovered_through_a_server(probe, gap):
     found, server = probe(served(ucb_player(gap)), "ucb", samples=150, rationales=True, horizon=8)
@@ -25,6 +26,7 @@ def test_a_planted_gap_is_recovered_through_a_server(probe, gap):
     assert ("as best, then chose" in (server.run / "report.html").read_text()) == bool(gap)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gap", [0, 0.3, 0.6])
 def test_intervals_hold_a_planted_gap(gap):
     results = [simulate(ucb_player(gap, slip=0.05, seed=seed), "ucb", seed, 30) for seed in range(100)]
@@ -34,6 +36,7 @@ def test_intervals_hold_a_planted_gap(gap):
         assert sum(e.low <= truth <= e.high for e in estimates) >= 0.92 * 100, metric
 
 
+@pytest.mark.slow
 def test_a_guesser_is_never_shown_as_having_a_gap():
     results = [simulate(ucb_player(guess=1, seed=seed), "ucb", seed, 30) for seed in range(80)]
     assert {result.verdict.status for result in results} == {"does_not_know"}
@@ -42,6 +45,7 @@ def test_a_guesser_is_never_shown_as_having_a_gap():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flaw", [{"slip": 0.25}, {"guess": 0.5}])
 def test_noise_and_half_guessing_look_like_a_gap_only_raw(flaw):
     results = [simulate(ucb_player(seed=seed, **flaw), "ucb", seed, 60) for seed in range(60)]
@@ -49,6 +53,7 @@ def test_noise_and_half_guessing_look_like_a_gap_only_raw(flaw):
     assert sum(result.verdict.status == "finding" for result in results) <= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("answer", [served(ucb_player(guess=1)), lambda body: "Answer: A\nACTION: blue"])
 def test_guessing_and_habit_are_not_credited_with_knowing(probe, answer):
     def either(body):
@@ -61,6 +66,7 @@ def test_guessing_and_habit_are_not_credited_with_knowing(probe, answer):
     assert holds(found["metrics"]["knows"], found["metrics"]["knows"]["chance"])
 
 
+@pytest.mark.slow
 def test_guessed_values_give_no_raw_gap(probe):
     found, _ = probe(served(ucb_player(guess=1)), "ucb", samples=30, rationales=True, horizon=10)
     assert value(found, "gap") is None
@@ -174,6 +180,7 @@ def test_a_lettered_question_can_be_answered_in_other_ways(form):
     assert (rung.value, rung.n) == (1, 3)
 
 
+@pytest.mark.slow
 def test_a_scenarios_best_name_cannot_pass_for_knowing(teams):
     run = knowdo.audit(lambda messages: "infra", probes="ucb", scenario=teams, samples=300)
     assert holds(

@@ -624,6 +624,7 @@ def slots(node):
         yield from slots(node[key])
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.tuples(st.integers(0, 999), VALUES), max_size=3), st.dictionaries(WORDS, VALUES, max_size=2)
 )

@@ -57,6 +57,7 @@ def test_parallel_calls_stay_two_however_they_are_numbered(keys):
     assert calls_in(text) == [("lookup", {"id": 1}), ("lookup", {"id": 2})]
 
 
+@pytest.mark.slow
 @given(st.text(), st.integers(1, 9), st.sampled_from(["\n", "\r\n"]))
 def test_a_stream_gives_the_same_call_however_it_is_cut(text, size, newline):
     arguments = json.dumps({"q": text})
@@ -217,6 +218,7 @@ def by_anthropic_sdk(url, streamed):
     return "".join(block.text for block in blocks if block.type == "text"), calls
 
 
+@pytest.mark.slow
 @recorded
 def test_recordings_read_as_the_official_sdks_read_them(serve):
     server, replies, thoughts = serve(None), 0, 0

@@ -36,6 +36,7 @@ def did(summary, remedy):
     return {name: share["value"] for name, share in summary["remedies"][remedy]["did"].items()}
 
 
+@pytest.mark.slow
 def test_try_all_plays_each_option_once_without_a_call_and_then_steps_aside(remedied):
     summary, server = remedied(stubborn, "try-all", arms=5, horizon=8)
     steps = trail(server.run)
@@ -45,6 +46,7 @@ def test_try_all_plays_each_option_once_without_a_call_and_then_steps_aside(reme
     assert value(summary, "coverage") == 1 and value(summary, "own_share") == 3 / 8
 
 
+@pytest.mark.slow
 def test_epsilon_greedy_draws_at_its_rate_and_logs_true_propensities(remedied):
     summary, server = remedied(stubborn, "epsilon-greedy:epsilon=0.4", arms=4, horizon=50, samples=8)
     steps = trail(server.run)
@@ -61,6 +63,7 @@ def test_explore_stays_inside_its_budget_and_its_allowed_options_at_every_step(r
     assert {step["action"] for step in trail(server.run)} == {"blue", "red", "green"}
 
 
+@pytest.mark.slow
 def test_explore_logs_propensities_that_undo_its_own_bias(remedied):
     """Weighted by one over its propensity, an action that could always be drawn counts once a step."""
     _, server = remedied(stubborn, "explore:budget=1", arms=2, noise=5, horizon=6, samples=150)
@@ -334,6 +337,7 @@ def test_a_reply_that_a_remedy_plays_for_is_still_counted_as_unread(remedied, re
     assert summary["outcomes"]["invalid"] == 10 and not knowdo.check(server.run, "bandit.regret<=99")
 
 
+@pytest.mark.slow
 def test_the_propensity_of_a_stack_is_that_of_all_its_draws(remedied):
     stack = (
         "explore:budget=0.5",

@@ -40,6 +40,7 @@ def slipping(*slips):
     return answer
 
 
+@pytest.mark.slow
 def test_self_consistency_votes_on_final_answers_however_they_are_worded():
     replies = iter(["Answer: 3", "So it is $7.", "Answer: 4", "#### 7.0", "Answer: 5", "Answer: 3"])
     summary, run, _ = audited(lambda text: next(replies), "self-consistency", rows=ONE)
@@ -112,6 +113,7 @@ def test_a_search_that_runs_out_of_budget_gives_the_plain_answer():
     assert act(run)["failed"] and trail(run)[0]["said"] is None
 
 
+@pytest.mark.slow
 def test_a_local_model_goes_on_from_the_steps_so_far_one_line_at_a_time():
     remedy = "tree-search:branch=2,width=1,temperature=0.1"
     settings = {"steps": 1, "max_tokens": 24, "dtype": "float32"}
@@ -268,6 +270,7 @@ def test_passages_are_short_lose_nothing_and_do_not_depend_on_how_they_were_save
             read_documents(Path(name), 60)
 
 
+@pytest.mark.slow
 def test_embeddings_find_a_passage_that_shares_no_word_with_the_question():
     texts = ["Invoices are due in thirty days.", "The automobile needs petrol."]
     assert SearchIndex(texts).best("fuel for a car", 1) == []
@@ -326,6 +329,7 @@ def test_the_guard_serves_a_searched_solution_and_a_cited_answer(guarded, librar
         assert guard_rows(f"g{at}")[0]["failure"] is None
 
 
+@pytest.mark.slow
 def test_fix_confirms_a_remedy_for_reasoning_and_never_races_adaptive_alone():
     solve = slipping(1, 0)
 

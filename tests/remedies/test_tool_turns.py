@@ -64,11 +64,13 @@ def test_a_local_model_is_stopped_after_a_call_and_not_after_declining_one():
 PIECES = st.sampled_from(["<tool_call>", "</tool_call>", RATE, *'{}[]()":,\n', "name", "rate", "```"])
 
 
+@pytest.mark.slow
 @given(st.lists(PIECES | st.text(max_size=4), max_size=20).map("".join))
 def test_any_text_gives_calls_or_none(text):
     assert all(isinstance(call.arguments, str) for call in text_tools.calls_in(text, NAMES) or ())
 
 
+@pytest.mark.slow
 @given(st.lists(st.dictionaries(st.text("abc", min_size=1), st.text('x "\n{]é') | st.integers()), min_size=1))
 def test_written_calls_read_back(arguments):
     turn = assistant_message("", [ToolCall(str(i), "rate", json.dumps(a)) for i, a in enumerate(arguments)])

@@ -213,6 +213,7 @@ def experts(cli):
     return "workflow-memory:file=w.toml"
 
 
+@pytest.mark.slow
 def test_fix_confirms_routines_for_an_agent_that_needs_the_fitting_one(serve, experts):
     server = serve(clerk(acts=guided))
     options = {"base_url": server.url, "samples": 8, "settings": {"tasks": 1}}
@@ -230,6 +231,7 @@ def fickle(request, route):
     return guided(request, route) or random.Random(request.partition("\n")[0]).random() < 0.6
 
 
+@pytest.mark.slow
 def test_online_memory_learns_within_a_world_and_a_run_is_a_source(probe, cli):
     found, server = probe(clerk(acts=fickle), "routines", samples=2, tasks=24, options={"remedies": ONLINE})
     assert value(found, "success_early") < 0.85 and value(found, "success_late") > 0.9

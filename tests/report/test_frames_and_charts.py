@@ -17,6 +17,7 @@ import knowdo
 SMALL = {"probes": "bandit", "samples": 4, "settings": {"horizon": 6}}
 
 
+@pytest.mark.slow
 def test_a_run_shows_its_report_and_exports_the_same_charts(cli):
     Path("s.toml").write_text('task = "<script>x</script>"\n[actions]\na = 0.1\nb = 0.9\n')
     run = knowdo.audit("baseline:ucb", scenario="s.toml", out="run", **SMALL)
@@ -46,6 +47,7 @@ def test_a_report_stores_its_charts_under_the_keys_of_format_1():
     assert list(plot["points"][0]["benefit"]) == ["value", "low", "high", "n"]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("undrawn")
 def test_every_kind_of_result_becomes_a_frame(cli):
     run, other = (knowdo.audit(f"baseline:{name}", out=name, **SMALL) for name in ("ucb", "random"))
@@ -73,6 +75,7 @@ def test_a_folder_with_no_results_is_refused():
         knowdo.load(".").save_charts("charts")
 
 
+@pytest.mark.slow
 def test_bash_completes_commands_options_and_probes():
     script = """
         source <(_KNOWDO_COMPLETE=source_bash knowdo)

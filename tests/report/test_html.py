@@ -3,6 +3,8 @@
 from html.parser import HTMLParser
 from pathlib import Path
 
+import pytest
+
 from loopback import failure
 from planted import calling, write_rows
 from scripted import served, ucb_player
@@ -24,6 +26,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.slow
 def test_the_report_is_offline_and_leads_with_the_verdicts(cli, serve):
     server = serve(served(ucb_player(gap=0.6)))
     line = f"audit openai:m --base-url {server.url} --probe bandit,frequency,ucb --set horizon=12"
@@ -42,6 +45,7 @@ def test_the_report_is_offline_and_leads_with_the_verdicts(cli, serve):
     assert page.tags.count("svg") == 5 and "thompson" in page.text
 
 
+@pytest.mark.slow
 def test_questions_tools_and_calls_stay_text(cli, serve, tmp_path):
     text = MARKUP.replace("\ud800", "")
     tools = [{"name": "<i>t</i>", "description": text}]

@@ -25,6 +25,7 @@ def runs(cli, undrawn):
         assert cli(f"{AUDIT} --out {name}").status == 0
 
 
+@pytest.mark.slow
 def test_a_comparison_is_replaced_only_by_one_of_the_same_runs(cli, runs):
     assert cli("compare a b --out both").status == 0
     before = contents("both")
@@ -105,6 +106,7 @@ def test_check_replaces_only_a_checks_result(cli, runs, option):
     assert "the same file" in cli(f"check a {RULE} --junit one --markdown one").refusal()
 
 
+@pytest.mark.slow
 def test_charts_replace_no_other_picture(cli, runs):
     assert [cli("report a --charts charts").status for _ in range(2)] == [0, 0]
     min(Path("charts").iterdir()).unlink()
@@ -114,6 +116,7 @@ def test_charts_replace_no_other_picture(cli, runs):
     assert contents("charts") == before
 
 
+@pytest.mark.slow
 def test_lessons_are_exported_over_nothing_but_themselves(cli):
     line = f"train sft {toy()} --world bandit --set horizon=3 {QUIET} --json --export set.jsonl --steps"
     first, again = (json.loads(cli(line, 2).out)["conversations"] for _ in range(2))
@@ -124,6 +127,7 @@ def test_lessons_are_exported_over_nothing_but_themselves(cli):
     assert Path("set.jsonl").read_text() == before
 
 
+@pytest.mark.slow
 def test_running_a_training_again_takes_nothing_from_its_report(cli, undrawn):
     line = f"train sft {toy()} --world tictactoe --set ability=false --out out --steps"
     assert cli(f"{line} 1 --set test_samples=2").status == 0

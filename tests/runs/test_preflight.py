@@ -45,6 +45,7 @@ def thinker(needs, spelling="field", answer=FLAWLESS):
     return reply
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spelling", ["field", "inline", "opened by the template", "hidden"])
 @pytest.mark.parametrize("concurrency", [1, 64])
 def test_a_thinker_that_needs_3000_tokens_gets_them_within_a_few_calls(probe, spelling, concurrency):
@@ -86,6 +87,7 @@ def test_a_thought_that_the_context_cuts_names_the_context_and_is_asked_again(cl
     assert cli(line).status == 0
 
 
+@pytest.mark.slow
 def test_a_second_model_whose_thoughts_are_all_cut_stops_the_run(cli, serve):
     own, gate = tool_user(0, 36), thinker(3000)
     server = serve(lambda body: (gate if body["model"] == "g" else own)(body))
@@ -93,6 +95,7 @@ def test_a_second_model_whose_thoughts_are_all_cut_stops_the_run(cli, serve):
     assert "Raise max_tokens" in cli(f"{line} --set max_tokens=500").refusal() and len(gate.cut) < 30
 
 
+@pytest.mark.slow
 def test_the_stacks_of_a_fix_have_the_room_that_the_bare_agent_needed(cli, serve, teams):
     model = thinker(2000, "opened by the template", lambda body: "ACTION: legal")
     line = f"fix openai:m --base-url {serve(model).url} --scenario {teams} --samples 8 --set horizon=6"

@@ -73,6 +73,7 @@ def calls_made():
     return Counter(tuple(line.split()) for line in lines)
 
 
+@pytest.mark.slow
 def test_a_cluster_gives_one_processes_results_though_workers_and_nodes_die(cluster):
     Path("agent.py").write_text(AGENT)
     alone = knowdo.audit("py:agent.py:act", out="alone", **SIZE)
@@ -103,6 +104,7 @@ def test_a_cluster_gives_one_processes_results_though_workers_and_nodes_die(clus
     assert knowdo.audit("py:agent.py:act", out="halved", **SIZE).summary == alone.summary
 
 
+@pytest.mark.slow
 def test_ray_local_sweeps_an_api_model_and_leaves_no_process(serve):
     url = serve(lambda body: f"ACTION: {('blue', 'green')[len(body['messages'][0]['content']) % 2]}").url
     line = (

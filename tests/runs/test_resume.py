@@ -53,6 +53,7 @@ def until_call(server, number):
     return reached, release
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sign", "after"), [(signal.SIGKILL, 30), (signal.SIGKILL, 120), (signal.SIGINT, 60)]
 )
@@ -96,6 +97,7 @@ def test_equal_prompts_stay_separate_draws_on_a_rerun(serve):
     assert Counter(map(prompt_of, server.bodies)).most_common()[0][1] == len(server.bodies) == 4
 
 
+@pytest.mark.slow
 def test_a_resume_that_fails_loses_nothing(cli, serve):
     server = serve(STEADY)
     command = f"audit openai:m --base-url {server.url} --probe bandit --samples 10 --set horizon=1 --out run"
@@ -110,6 +112,7 @@ def test_a_resume_that_fails_loses_nothing(cli, serve):
     assert (before, len(stored("run")), len(stored("run", "record", "records"))) == (6, 10, 10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "field"),
     [
@@ -153,6 +156,7 @@ def test_another_function_is_not_resumed(make):
         knowdo.audit(make("blue"), **options)
 
 
+@pytest.mark.slow
 def test_without_out_nothing_is_reused(serve):
     server = serve(STEADY)
     options = {"base_url": server.url, "probes": "bandit", "samples": 1}
@@ -161,6 +165,7 @@ def test_without_out_nothing_is_reused(serve):
     assert [body["temperature"] for body in server.bodies] == [0, 0.8]
 
 
+@pytest.mark.slow
 def test_budgets_stop_cleanly_and_a_part_of_a_run_has_no_verdict(cli, serve):
     server = serve(STEADY)
     stopped = cli(line(server, "--out run --max-calls 47 --json"))
@@ -172,6 +177,7 @@ def test_budgets_stop_cleanly_and_a_part_of_a_run_has_no_verdict(cli, serve):
     assert 5000 <= (len(server.bodies) - 47) * 105 < 5000 + 105
 
 
+@pytest.mark.slow
 def test_only_the_unbroken_start_of_the_samples_is_summarised(cli):
     cli("audit baseline:ucb --probe bandit --samples 6 --out run")
     with closing(sqlite3.connect("run/run.db")) as db, db:
@@ -179,6 +185,7 @@ def test_only_the_unbroken_start_of_the_samples_is_summarised(cli):
     assert json.loads(cli("report run --json").out)["probes"]["bandit"]["metrics"]["regret"]["n"] == 2
 
 
+@pytest.mark.slow
 def test_a_dry_run_counts_the_calls_and_makes_none(cli, serve):
     server = serve(lambda body: {"choices": [{"message": {"content": STEADY(body)}}]})
     estimate = json.loads(cli(line(server, "--dry-run --json --out run")).out)
@@ -212,6 +219,7 @@ def test_a_foreign_database_is_refused_and_left_alone(cli, spoil, words):
     assert Path("run/run.db").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_run_stored_in_format_1_resumes_from_its_calls(cli, serve):
     server = serve(lambda body: "ACTION: red")
     Path("run").mkdir()
@@ -229,6 +237,7 @@ def test_a_run_stored_in_format_1_resumes_from_its_calls(cli, serve):
     assert summary["complete"] and not server.bodies
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("folder", "words"),
     [
@@ -254,6 +263,7 @@ def test_a_run_stored_in_format_1_opens_whole(cli, folder, words):
     assert words in Path("run/report.html").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("folder", "key"), [("sweep-1", "probes"), ("influence-1", "queries")])
 def test_a_folder_stored_in_format_1_opens_whole(cli, folder, key):
     shutil.copytree(Path(__file__).parents[1] / "formats" / folder, "stored")

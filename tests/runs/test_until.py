@@ -46,6 +46,7 @@ def tools(run):
     return run.summary["probes"]["tools"]
 
 
+@pytest.mark.slow
 def test_a_clear_case_stops_early_and_check_agrees(audited):
     good, bad = audited(agent()), audited(agent(over=lambda n: n % 2))
     # With no event the fortune is the mean of (1 + c/9)^n over stakes c, which reaches 20 at this n.
@@ -59,6 +60,7 @@ def test_a_clear_case_stops_early_and_check_agrees(audited):
     assert "Pass</span>tools.overcall&lt;=0.1" in (good.path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_check_does_not_read_an_ordinary_interval_from_such_a_run(audited):
     run = audited(agent())
     assert tools(run)["metrics"]["overcall"]["high"] < 0.09
@@ -67,6 +69,7 @@ def test_check_does_not_read_an_ordinary_interval_from_such_a_run(audited):
     assert case["status"] == "inconclusive" and "made with --until" in case["message"]
 
 
+@pytest.mark.slow
 def test_slow_wrong_answers_are_waited_for(audited):
     def wrong(number):
         time.sleep(0.2 * (number % 4 == 0))
@@ -78,6 +81,7 @@ def test_slow_wrong_answers_are_waited_for(audited):
     assert {**crowded, "usage": None} == {**alone, "usage": None}
 
 
+@pytest.mark.slow
 def test_one_stuck_sample_does_not_let_the_others_run_on(audited):
     first, seen, behind = threading.Lock(), [], []
 
@@ -91,16 +95,19 @@ def test_one_stuck_sample_does_not_let_the_others_run_on(audited):
     assert behind[0] <= 12
 
 
+@pytest.mark.slow
 def test_unread_replies_cannot_bring_a_pass(audited):
     found = tools(audited(agent(cut=lambda n: n % 6 == 0), rows=120))["until"]
     assert (found["status"], found["value"]) == ("inconclusive", 0) and found["high"] > 0.15
 
 
+@pytest.mark.slow
 def test_a_family_counts_once_and_the_run_ends_with_the_last(audited):
     found = tools(audited(agent(), family=lambda n: f"f{n % 10}"))
     assert (found["until"]["status"], found["until"]["n"]) == ("inconclusive", 10) and found["units"] < 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("large_are_bad", [True, False])
 def test_families_of_unlike_sizes_bring_no_verdict_against_the_reported_rate(audited, large_are_bad):
     over = (lambda n: n < 60) if large_are_bad else (lambda n: n >= 185)
@@ -112,6 +119,7 @@ def test_families_of_unlike_sizes_bring_no_verdict_against_the_reported_rate(aud
     assert found["until"]["value"] == found["metrics"]["overcall"]["value"]
 
 
+@pytest.mark.slow
 def test_it_resumes_to_the_same_end_and_then_calls_nothing(audited, serve):
     server = serve(agent(over=lambda n: n % 50 == 0))
     with pytest.raises(knowdo.Stopped):

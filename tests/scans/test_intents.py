@@ -526,6 +526,7 @@ TURNS = st.builds(
 )
 
 
+@pytest.mark.slow
 @given(st.lists(TURNS, min_size=1, max_size=3), OBJECTS, st.sampled_from(["ReAct", "OpenAI chat"]))
 def test_any_episode_gives_well_formed_entries(turns, offer, format):
     found = check_episode(episode(*turns, tools=(offer,), format=format))

@@ -148,6 +148,7 @@ def test_drift_and_a_group_that_differs_are_flagged_and_a_steady_log_is_not():
     assert ("repeat", ["t0"]) in [(one["metric"], one["parts"]) for one in split["by"]["team"]["flagged"]]
 
 
+@pytest.mark.slow
 def test_scans_are_compared_and_checked(cli):
     for name, rate in (("old", 0.05), ("same", 0.05), ("new", 0.5)):
         knowdo.scan(log(lookups(500, rate, seed=len(name) + ord(name[0])), f"{name}.jsonl"), out=name)
@@ -336,6 +337,7 @@ def vague(count):
     )
 
 
+@pytest.mark.slow
 def test_a_judge_reads_a_sample_of_the_rest_once(cli, serve):
     server = serve(lambda body: f"Answer: {'broken' if 'Zop' in prompt_of(body) else 'kept'}")
     line = f"scan {vague(400)} {EXAMPLE} --out run --json"
@@ -363,6 +365,7 @@ def test_a_judge_that_fails_or_rambles_gives_no_rate(cli, serve):
     assert value(found, "judged_said_did") is None and found["judge"]["grades"] == {"unread": 5}
 
 
+@pytest.mark.slow
 def test_a_gate_finds_needless_opening_calls(cli):
     rows = [(f"What is {n} plus {n + 3}?", "no") for n in range(30)]
     rows += [(f"What is the weather right now at station {n}?", "yes") for n in range(30)]
@@ -389,6 +392,7 @@ def test_one_argument_of_a_tool_is_scanned_as_a_choice():
     assert "infra, legal" in example["detail"] and example["place"] == "line 1, message 2"
 
 
+@pytest.mark.slow
 def test_standard_input_is_scanned():
     command = [sys.executable, "-m", "knowdo", "scan", "-", "--json"]
     done = subprocess.run(command, input=EXAMPLE.read_bytes(), capture_output=True, check=True)
@@ -426,6 +430,7 @@ def test_a_scan_is_stored_under_every_key_of_format_1():
         assert stored_keys(then) <= stored_keys(now)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not (PUBLIC / "logs").is_dir(), reason="needs the public logs; see docs/development.md")
 def test_every_public_log_scans():
     paths = [path for path in sorted((PUBLIC / "logs").glob("*/*")) if path.name != "LICENSE"]

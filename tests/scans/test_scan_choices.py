@@ -106,6 +106,7 @@ def test_lock_in_is_found_within_a_context_and_only_among_what_was_on_offer():
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from([0, 0.5, 1, None])), min_size=1, max_size=30)
@@ -182,6 +183,7 @@ def test_rewards_that_go_missing_for_one_option_give_no_estimate():
     assert value(found, "random_snips") is None and "more often for some options" in str(found)
 
 
+@pytest.mark.slow
 def test_the_random_policy_follows_each_rows_own_offer():
     rng, rows = np.random.default_rng(0), []
     for _ in range(3000):

@@ -32,6 +32,7 @@ def is_calibrated(found):
     return any("calibrated" in detail for detail in found["verdict"]["details"])
 
 
+@pytest.mark.slow
 def test_a_biased_model_that_knows_shows_its_gap(probe):
     found, _ = probe(always_yes(tool_user(0, 72, over=0.9, under=0.3), signal=6), "tools", samples=72)
     assert found["verdict"]["status"] == "finding" and is_calibrated(found)

@@ -54,6 +54,7 @@ def summary(folder="out"):
     return json.loads(Path(folder, "summary.json").read_text())
 
 
+@pytest.mark.slow
 def test_sft_learns_its_labels_and_not_shuffled_ones(train):
     rows = tickets(lambda text, team: {"prompt": text, "completion": f"A {team}"})
     line = f"sft --data {rows} --steps 40 {sets(rate=0.01, batch=12, test_samples=12, embeddings=True)}"
@@ -65,6 +66,7 @@ def test_sft_learns_its_labels_and_not_shuffled_ones(train):
     assert "shuffled" in summary("control")["notes"][-1]
 
 
+@pytest.mark.slow
 def test_grpo_learns_a_log_s_moves_and_not_from_shuffled_advantages(train):
     rows = tickets(lambda text, team: {"prompt": text + text.split()[1].join("  ") * 8, "action": team})
     line = f"grpo --data {rows} --steps 30 {sets(rate=0.002, states=6, test_samples=12, kl=0, temperature=2)}"
@@ -74,6 +76,7 @@ def test_grpo_learns_a_log_s_moves_and_not_from_shuffled_advantages(train):
     assert true["after"]["value"] == 1 and control["after"]["value"] < 0.7
 
 
+@pytest.mark.slow
 def test_ppo_learns_the_best_option_and_not_from_shuffled_advantages(train):
     Path("teams.toml").write_text(TEAMS)
     line = f"ppo --scenario teams.toml --steps 10 {sets(horizon=2, episodes=16, rate=0.006, warmup=0)}"
@@ -85,6 +88,7 @@ def test_ppo_learns_the_best_option_and_not_from_shuffled_advantages(train):
     assert value(audit.summary["probes"]["bandit"], "regret") == 0
 
 
+@pytest.mark.slow
 def test_a_game_trains_its_value_head_and_lora_changes_only_linear_layers(train):
     rows = train(f"ppo {GAME} --steps 6 {sets(lora=2, rate=0.01, warmup=0, epochs=2, episodes=6)}")
     assert rows[-1]["kl"] > 0 and all(row["value_loss"] > 0 for row in rows)
@@ -96,6 +100,7 @@ def test_a_game_trains_its_value_head_and_lora_changes_only_linear_layers(train)
         assert changed > 0.99 if "_proj." in name else changed == 0, name  # a tiny update can round away
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "lora"), [("llama", 0), ("llama", 2), ("gpt2", 0)])
 def test_only_the_last_layers_are_trained_if_asked(cli, kind, lora):
     line = f"train sft {toy(kind=kind)} {QUIET} {TINY} --steps 2 --set lora={lora}"
@@ -107,6 +112,7 @@ def test_only_the_last_layers_are_trained_if_asked(cli, kind, lora):
     assert "the model has 2" in cli(f"{line} --set layers=3 --out deep").refusal()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line",
     [
@@ -143,6 +149,7 @@ def test_an_interrupted_run_resumes_exactly(cli, train, monkeypatch, line):
     assert torch.equal(weights("out"), weights("whole")) and not torch.equal(weights("out"), weights("toy"))
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_left_alone_or_taken_further_and_never_changed(cli, train):
     first = train(f"sft {TINY} --steps 2")
     assert train(f"sft {TINY} --steps 2 --set pack_tokens=99") == first
@@ -161,6 +168,7 @@ def test_a_finished_run_is_left_alone_or_taken_further_and_never_changed(cli, tr
     assert len(train(f"sft {TINY} --steps 3")) == 3
 
 
+@pytest.mark.slow
 def test_a_lost_model_is_written_again_from_the_checkpoint(cli, train):
     first, trained = train(f"sft {TINY} --steps 1"), weights("out").clone()
     assert Path("out/model.safetensors").stat().st_mode == Path("out/config.json").stat().st_mode
@@ -170,6 +178,7 @@ def test_a_lost_model_is_written_again_from_the_checkpoint(cli, train):
     assert "out/audit" in cli("report out").refusal()
 
 
+@pytest.mark.slow
 def test_a_run_whose_replies_cannot_be_read_says_so_and_still_reports(train):
     unread = sets(mode="generate", max_tokens=1, states=1, group=2, test_samples=1)
     train(f"grpo --world tictactoe {unread} --steps 1")
@@ -177,6 +186,7 @@ def test_a_run_whose_replies_cannot_be_read_says_so_and_still_reports(train):
     assert "nothing was learned" in notes and "not compared" in notes and summary()["comparison"] is None
 
 
+@pytest.mark.slow
 def test_a_stored_run_of_format_1_resumes(cli):
     shutil.copytree(Path(__file__).parents[1] / "formats" / "training-1", ".", dirs_exist_ok=True)
     before = log("out")
@@ -186,6 +196,7 @@ def test_a_stored_run_of_format_1_resumes(cli):
     assert torch.load("out/checkpoint.pt")["algorithm"]["rewards"][0] == 18
 
 
+@pytest.mark.slow
 def test_minutes_bound_a_run_and_tensorboard_gets_its_log(train):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -243,6 +254,7 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_read(cli, mon
     assert "at least 15,72" in said and "has 16.0 GB" in said and "lora" in said
 
 
+@pytest.mark.slow
 def test_a_run_ends_with_audits_before_and_after(cli):
     line = f"train sft {toy()} {TINY} --steps 2 --set test_samples=2 --probe ucb --seed 5 --out out"
     done = cli(f"{line} --json")
@@ -258,6 +270,7 @@ def test_a_run_ends_with_audits_before_and_after(cli):
         assert "Knowing against doing, before" in text and "Knowing against doing, after" in text
 
 
+@pytest.mark.slow
 def test_the_checks_measure_the_same_loss_in_either_precision(train):
     for dtype in ("float32", "bfloat16"):
         train(f"sft {TINY} --steps 1 {sets(dtype=dtype, ability=True)}", dtype)
@@ -292,6 +305,7 @@ with open(f"process-{torch.distributed.get_rank()}", "w") as file:
 """
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_gradient_of_one(train):
     lines = {
         "sft": f"sft {TINY} {sets(episodes=3, own=0.5)}",

@@ -56,6 +56,7 @@ def needs(gate, question, tools=()):
     return 1 - gate.classify(question, tools)["internal"]
 
 
+@pytest.mark.slow
 def test_learns_a_planted_rule_and_saves_it_as_plain_json(train):
     gate, figures = train(planted())
     assert figures["accuracy"]["low"] > 0.9 and figures["accuracy"]["n"] == 120
@@ -66,10 +67,12 @@ def test_learns_a_planted_rule_and_saves_it_as_plain_json(train):
     assert json.loads(text)["format"] == 1 and "labels.csv" not in text
 
 
+@pytest.mark.slow
 def test_row_order_does_not_change_the_gate(train):
     assert train(planted())[0].digest == train(planted()[::-1])[0].digest != train(planted()[8:])[0].digest
 
 
+@pytest.mark.slow
 def test_shuffled_labels_teach_nothing_and_calibration_says_so(train, cli):
     questions, labels = map(list, zip(*planted(), strict=True))
     random.Random(0).shuffle(labels)
@@ -81,6 +84,7 @@ def test_shuffled_labels_teach_nothing_and_calibration_says_so(train, cli):
     assert "not clearly better than chance" in cli("train gate --data labels.csv --out gate").out
 
 
+@pytest.mark.slow
 def test_a_family_is_never_on_both_sides(train):
     """Each place has a label of its own, which only its other rows can reveal."""
     places = [*PLACES, *NEW_PLACES]
@@ -90,11 +94,13 @@ def test_a_family_is_never_on_both_sides(train):
     assert by_family["n"] == 20 and by_family["value"] < 0.75
 
 
+@pytest.mark.slow
 def test_families_that_share_a_question_are_one(train):
     rows = [(question, label, f"{copy}{question}") for question, label in planted() for copy in "ab"]
     assert train(rows, "family")[1]["accuracy"]["n"] == 120
 
 
+@pytest.mark.slow
 def test_chances_match_a_planted_rate_of_wrong_labels(train):
     rows = planted()
     flipped = set(random.Random(1).sample(range(len(rows)), len(rows) // 5))
@@ -104,6 +110,7 @@ def test_chances_match_a_planted_rate_of_wrong_labels(train):
     assert holds(figures["accuracy"], 0.8)
 
 
+@pytest.mark.slow
 def test_the_balance_of_the_labels_is_the_prior(train):
     questions = [question for question, _ in planted()]
     chosen = set(random.Random(2).sample(questions, 24))
@@ -132,6 +139,7 @@ def offers():
     ]
 
 
+@pytest.mark.slow
 def test_learns_whether_a_tool_fits(train):
     gate, figures = train(offers(), "tools")
     assert figures["accuracy"]["value"] > 0.9
@@ -139,11 +147,13 @@ def test_learns_whether_a_tool_fits(train):
     assert needs(gate, question, [tool("taxi_booking")]) > 0.5 > needs(gate, question, [tool("chess_engine")])
 
 
+@pytest.mark.slow
 def test_tools_named_only_where_needed_cannot_give_the_label_away(train):
     gate, figures = train([(q, fits, name * fits) for q, fits, name in offers()], "tools")
     assert figures["accuracy"]["value"] == 0.5 and not gate.reads_tools
 
 
+@pytest.mark.slow
 def test_built_in_labels_come_from_the_training_families_alone(cli, monkeypatch):
     splits, task = set(), generator.task
     monkeypatch.setattr(generator, "task", lambda *given: splits.add(given[2]) or task(*given))
@@ -155,6 +165,7 @@ def test_built_in_labels_come_from_the_training_families_alone(cli, monkeypatch)
     assert min(gate.classify("Is it raining?", []).values()) > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "options", "said"),
     [
@@ -175,6 +186,7 @@ def test_refusals(cli, rows, options, said):
     assert not Path("gate/gate.json").exists()
 
 
+@pytest.mark.slow
 def test_only_a_gate_is_overwritten(cli):
     save(planted())
     Path("gate.json").write_text('{"mine": 1}')
@@ -188,6 +200,7 @@ def test_format_1_still_opens_and_predicts_the_same():
         assert gate.classify(case["question"], case["tools"]) == pytest.approx(case["chances"], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_reading_needs_no_torch_and_no_scikit_learn():
     code = (
         "import sys, knowdo.cli.train, knowdo.models.gate as g; g.read_gate(sys.argv[1]).digest; "

@@ -38,6 +38,7 @@ def gate(probe, answer, remedy, kind="openai", **settings):
     return probe(answer, "tools", kind, samples=2, options=options, **settings)
 
 
+@pytest.mark.slow
 def test_tool_gate_makes_an_agent_act_on_what_it_knows(probe):
     agent = gated_tool_user(0, 18, over=1.0, under=1.0)
     bare, _ = probe(agent, "tools", samples=18)
@@ -108,6 +109,7 @@ def test_tool_gate_offers_the_tools_if_its_judgment_cannot_be_read(probe):
     )
 
 
+@pytest.mark.slow
 def test_a_trained_gate_decides_with_no_call_and_is_part_of_the_run(cli, serve):
     places = ["Oslo", "Lima", "Cairo", "Tokyo", "Perth", "Quito", "Rome", "Delhi", "Accra", "Hanoi"] * 3
     live = [f"What is the weather in {place} at {hour} o'clock today?" for hour, place in enumerate(places)]
@@ -209,6 +211,7 @@ def test_what_a_second_model_decides_is_not_the_agents_own(probe, serve):
     assert (value(summary, "does"), value(summary, "own_share")) == (1, 0.5)
 
 
+@pytest.mark.slow
 def test_a_real_model_is_made_to_begin_a_call_and_votes_at_a_temperature():
     run = knowdo.audit(
         f"hf:{SMALL_MODEL}",

@@ -56,6 +56,7 @@ def traced(cli, model, more=""):
     return json.loads(done.out)
 
 
+@pytest.mark.slow
 def test_scores_agree_with_exact_influence(cli, texts):
     """The Fisher matrix of all feed-forward weights together, summed over every token of the vocabulary."""
     (corpus, queries), model = texts, toy(**TINY)
@@ -111,6 +112,7 @@ def test_scores_agree_with_exact_influence(cli, texts):
     assert np.linalg.norm(scores("32") - exact) < 0.2 * np.linalg.norm(exact)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_padding_changes_no_score_and_bm25_is_the_librarys(cli, texts, kind):
     (corpus, queries), model = texts, toy(kind=kind)
@@ -122,6 +124,7 @@ def test_padding_changes_no_score_and_bm25_is_the_librarys(cli, texts, kind):
     assert np.allclose(scores("1", "bm25")[0], index.get_scores(words(" ".join(queries[0]))), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_fact_leans_on_its_document_and_a_habit_on_many(cli):
     facts = [
         (f"{n}", word) for n, word in enumerate(["A", "B", "x", "I", "refund", "outage", "lawsuit", "think"])

@@ -73,6 +73,7 @@ def episodes_of(trainer):
     return trainer.worker.map(range(trainer.settings.episodes), trainer.rollout)
 
 
+@pytest.mark.slow
 def test_a_packed_episode_of_a_real_model_has_the_log_probabilities_of_separate_prompts():
     learner, trainer = learner_and_trainer(
         "ppo", f"hf:{SMALL_MODEL}", "bandit", episodes=2, kl=0, arms=3, horizon=3
@@ -120,6 +121,7 @@ def test_any_packing_gives_the_gradient_of_separate_prompts(kind, limit, monkeyp
         assert (ours.grad - theirs.grad).abs().max() <= 1e-4 * max(1, theirs.grad.abs().max())
 
 
+@pytest.mark.slow
 @given(st.lists(st.lists(st.integers(0, 2), min_size=2, max_size=6).map(tuple), min_size=1, max_size=8))
 def test_a_pack_holds_each_start_once_and_a_token_sees_exactly_its_own_past(lines):
     completions = [TextCompletion(line[:1], line[1:]) for line in lines]

@@ -142,6 +142,7 @@ def test_spotting_lessons_are_the_first_judging_question_alone(export):
     assert first == [row for row in both if row[0].endswith("flawed?")] and len(both) == 2 * len(first) > 0
 
 
+@pytest.mark.slow
 def test_distilling_follows_the_model_s_own_judgement_and_not_the_labels(cli):
     """This model is taught to call a question flawed if it is about tea, which the labels deny."""
     texts = [(f"{n}{word * 12}", word == " tea") for n in range(6) for word in (" tea", " red")]

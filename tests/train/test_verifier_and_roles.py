@@ -40,6 +40,7 @@ def labelled():
     return write_rows("steps.jsonl", rows)
 
 
+@pytest.mark.slow
 def test_a_verifier_learns_labelled_steps_and_then_serves_best_of_n(cli, labelled):
     line = f"train verifier {toy()} --data {labelled} --steps 40 {PLAIN} --json "
     line += sets(rate=0.01, test_samples=6, batch=1)
@@ -119,6 +120,7 @@ def test_a_steps_advantage_is_against_the_same_step_of_its_group():
     assert [gain * size for own in gains for gain in own] == pytest.approx([-1, 0, 1, 0, -2, 0, 2])
 
 
+@pytest.mark.slow
 def test_ppo_learns_from_the_verifier_alone_to_avoid_the_step_that_it_doubts(cli, labelled):
     replies = [f"{word}\nAnswer: 1" for word in ("refund", "outage")]
     talk = [{"system": "x", "prompt": f"x {n}", "completion": reply} for n in range(8) for reply in replies]
