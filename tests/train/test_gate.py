@@ -194,6 +194,7 @@ def test_only_a_gate_is_overwritten(cli):
     assert Path("gate.json").read_text() == '{"mine": 1}'
 
 
+@pytest.mark.slow
 def test_format_1_still_opens_and_predicts_the_same():
     gate = read_gate(STORED)
     for case in json.loads((STORED / "expected.json").read_text()):
@@ -209,6 +210,7 @@ def test_reading_needs_no_torch_and_no_scikit_learn():
     subprocess.run([sys.executable, "-c", code, STORED], check=True)
 
 
+@pytest.mark.slow
 def test_odd_requests_from_many_threads():
     gate = read_gate(STORED)
     texts = ["", " ", "?", "\0", "\ud800", "東京の天気は", "word " * 200_000, "x" * 1_000_000, "[SEP]"]
@@ -221,6 +223,7 @@ def test_odd_requests_from_many_threads():
         assert sum(chances.values()) == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_another_embedder_is_refused_and_its_name_is_not_in_the_digest():
     gate = read_gate(STORED)
 
