@@ -6,7 +6,8 @@ from copy import deepcopy
 from knowdo.core.conversation import Message
 from knowdo.core.model import ModelOutput, Request, Usage
 from knowdo.core.types import Json
-from knowdo.providers.chat import FORMAT, group_call_fragments
+from knowdo.providers.chat import FORMAT
+from knowdo.providers.chat_fragments import group_call_fragments
 from knowdo.providers.common import Params, count, obj, objects, text_of
 from knowdo.providers.dialects.base import (
     IMPROPER,
