@@ -63,8 +63,8 @@ class LocalSettings(ModelSettings):
     """0 takes the likeliest token or answer."""
     device: str = "auto"
     """auto, cpu, mps, cuda or cuda:N."""
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """auto is bfloat16 where the hardware is fast at it, otherwise float32."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16", "int8"] = "auto"
+    """auto is bfloat16 where the hardware is fast at it, otherwise float32. int8 quantises, on a CPU."""
     cache_tokens: int = Field(12288, ge=16, le=100_000_000)
     """Tokens kept in the key-value cache."""
     thinking: bool | None = None

@@ -13,6 +13,7 @@ from knowdo.core.errors import InputError, one_line
 from knowdo.data.files import expand_user
 from knowdo.models.local.backend import Backend, PlainBackend, Query
 from knowdo.models.local.chat import Chat, Tokens
+from knowdo.models.local.int8 import is_quantised
 from knowdo.models.local.packed import PackedBackend, lanes_for
 
 # Past these lengths a model masks or rotates by rules that the packed backend does not apply.
@@ -82,6 +83,8 @@ def pick_device(wanted: str) -> torch.device:
 
 def pick_dtype(wanted: str, device: torch.device) -> torch.dtype:
     """Resolve the `dtype` setting. `auto` is bfloat16 only on hardware for it, since emulation is slow."""
+    if wanted == "int8":
+        raise InputError("dtype=int8 can run a model but not train it. Use --set dtype=auto.")
     if wanted != "auto":
         dtype: torch.dtype = getattr(torch, wanted)
         return dtype
@@ -167,7 +170,8 @@ def _agreement_test(network: Any, sample: Tokens, max_length: int) -> Callable[[
             found = {query: rows for queries in rounds for query, rows in packed.run(queries).items()}
         except Exception:
             return False
-        tolerance = 1e-3 if network.dtype == torch.float32 else 0.25
+        rounds_little = network.dtype == torch.float32 and not is_quantised(network)
+        tolerance = 1e-3 if rounds_little else 0.25
         return all(
             float((rows.exp() * (rows - found[query]).abs().nan_to_num(torch.inf)).sum(-1).max()) < tolerance
             for query, rows in expected.items()

@@ -18,6 +18,7 @@ from knowdo.core.types import Json
 from knowdo.models.errors import overflow_error
 from knowdo.models.local.backend import Backend, Batcher, PlainBackend, Query
 from knowdo.models.local.chat import Chat, Tokens
+from knowdo.models.local.int8 import quantise, require_int8
 from knowdo.models.local.loading import (
     best_backend,
     context_length,
@@ -118,9 +119,14 @@ def draft_tokens(tokens: Tokens) -> Tokens:
 def load_model(name: str, chat: Chat, settings: LocalSettings) -> "LocalModel":
     """Load a model's weights, and wrap them in the fastest backend that gives the same results."""
     device = pick_device(settings.device)
-    dtype = pick_dtype(settings.dtype, device)
+    if quantised := settings.dtype == "int8":
+        require_int8(device)
+    dtype = pick_dtype("auto" if quantised else settings.dtype, device)
     network = load_network(name, device, dtype)
     identity: Json = {"dtype": str(dtype).removeprefix("torch."), "weights": fingerprint(network)}
+    if quantised:
+        identity["dtype"] = "int8"
+        quantise(network)
     if chat.may_think:
         identity["thinking"] = settings.thinking is not False
     backend = best_backend(network, sample_tokens(chat), settings.cache_tokens)
