@@ -66,7 +66,7 @@ class Int8Linear(torch.nn.Module):
             *(1.0, _ZERO_POINT, self._weights, self._scales, self._zeros),
             *(None, 1.0, 0, torch.float32, "none", [], ""),
         )
-        output = product.mul_(scales).to(self._dtype).unflatten(0, x.shape[:-1])
+        output: torch.Tensor = product.mul_(scales).to(self._dtype).unflatten(0, x.shape[:-1])
         return output if self.bias is None else output + self.bias
 
 

@@ -1,0 +1,115 @@
+"""What can be told from the text of a CEL expression: the names that it uses, and the facts that it reads.
+
+The CEL binding does not expose its syntax tree, so these work on tokens. They never decide a verdict.
+"""
+
+import ast
+import re
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+_TOKEN = re.compile(
+    r"""//[^\n]*
+    |[bB]?[rR](?:\"\"\".*?\"\"\"|'''.*?'''|"[^"\n]*"|'[^'\n]*')
+    |[bB]?(?:\"\"\"(?:\\.|[^\\])*?\"\"\"|'''(?:\\.|[^\\])*?'''|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*')
+    |\w+|\S""",
+    re.VERBOSE | re.DOTALL,
+)
+_NOT_VARIABLES = {"true", "false", "null", "in", "cel"}
+_BINDERS = {"bind", "all", "exists", "exists_one", "existsOne", "map", "filter", "sortBy"}
+_SUMMARIES = {"size", "sum"}
+Tokens = Sequence[re.Match[str]]
+
+
+def _tokens(source: str) -> Tokens:
+    return [token for token in _TOKEN.finditer(source) if not token[0].startswith("//")]
+
+
+def _text(tokens: Tokens, index: int) -> str:
+    return tokens[index][0] if 0 <= index < len(tokens) else ""
+
+
+@lru_cache(maxsize=4096)
+def variables(source: str) -> frozenset[str]:
+    """The names that are not fields or methods. `calls.last(...)` is not a use of `calls`."""
+    tokens = _tokens(source)
+    return frozenset(
+        token[0]
+        for at, token in enumerate(tokens)
+        if token[0].isidentifier() and _text(tokens, at - 1) != "." and not _is_look_up(tokens, at)
+    )
+
+
+def looked_up_tools(source: str) -> list[str]:
+    """The tools that are named in `calls.last`."""
+    tokens, names = _tokens(source), []
+    for at in range(len(tokens)):
+        if _is_look_up(tokens, at):
+            end = _closer(tokens, at + 4) if _text(tokens, at + 4) == "[" else at + 4
+            names += [token[0] for token in tokens[at + 4 : end + 1] if token[0][0] in "\"'"]
+    return [ast.literal_eval(name) for name in names if "\\" not in name]
+
+
+def argument_names(source: str) -> list[str]:
+    """The arguments that are read as `args.NAME`."""
+    tokens = _tokens(source)
+    return [
+        _text(tokens, at + 2)
+        for at, token in enumerate(tokens)
+        if token[0] == "args" and _text(tokens, at - 1) != "." and _text(tokens, at + 1) == "."
+        if _text(tokens, at + 2).isidentifier() and _text(tokens, at + 3) != "("
+    ]
+
+
+def record_facts(source: str, function: str) -> tuple[str, list[str]]:
+    """The source with each fact wrapped as `function(INDEX, fact)`, and the text of each fact."""
+    parts, facts, done = [], list[str](), 0
+    for start, end in _fact_spans(_tokens(source)):
+        parts += [source[done:start], f"{function}({len(facts)}, {source[start:end]})"]
+        facts.append(" ".join(source[start:end].split()))
+        done = end
+    return "".join([*parts, source[done:]]), facts
+
+
+def _fact_spans(tokens: Tokens) -> Iterator[tuple[int, int]]:
+    """The spans of paths such as `args.flights[0].date`, of look-ups, and of `has`, `size` and `sum`."""
+    at = 0
+    while at < len(tokens):
+        name, is_called = tokens[at][0], _text(tokens, at + 1) == "("
+        declared = _text(tokens, at - 1) == "(" and _text(tokens, at - 2) in _BINDERS
+        if not name.isidentifier() or name in _NOT_VARIABLES or _text(tokens, at - 1) == "." or declared:
+            last = None
+        elif is_called:
+            last = _closer(tokens, at + 1) if name == "has" or name in _SUMMARIES else None
+        elif name in ("math", "sets", "strings", "lists") and _text(tokens, at + 3) == "(":
+            last = None
+        else:
+            last = _path_end(tokens, _closer(tokens, at + 3) if _is_look_up(tokens, at) else at)
+        if last is not None:
+            yield tokens[at].start(), tokens[last].end()
+        at = (at if last is None else last) + 1
+
+
+def _path_end(tokens: Tokens, last: int) -> int:
+    while True:
+        if _text(tokens, last + 1) == "[":
+            last = _closer(tokens, last + 1)
+        elif _text(tokens, last + 1) != "." or not _text(tokens, last + 2).isidentifier():
+            return last
+        elif _text(tokens, last + 3) != "(":
+            last += 2
+        else:
+            return last + 4 if _text(tokens, last + 2) == "size" else last
+
+
+def _is_look_up(tokens: Tokens, at: int) -> bool:
+    return [_text(tokens, at + step) for step in range(4)] == ["calls", ".", "last", "("]
+
+
+def _closer(tokens: Tokens, opener: int) -> int:
+    depth = 0
+    for at in range(opener, len(tokens)):
+        depth += (tokens[at][0] in ("(", "[", "{")) - (tokens[at][0] in (")", "]", "}"))
+        if depth <= 0:
+            return at
+    return len(tokens) - 1

@@ -1,0 +1,226 @@
+"""The process in which rules run, so that one that hangs, crashes or fills memory cannot harm its caller.
+
+It reads pickled requests from its standard input and writes pickled results to its standard output. The first
+request holds the rules, and each later one a conversation and the checks to make.
+"""
+
+import copy
+import faulthandler
+import os
+import pickle
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from knowdo.core.errors import one_line
+from knowdo.rules.cel import CompileError, Condition, Environment, EvaluationError
+from knowdo.rules.history import Calls, EarlierCall, History, MissingFact, ProposedCall, parse_json
+from knowdo.rules.protocol import (
+    LOAD_SECONDS,
+    MAX_BYTES,
+    Batch,
+    Outcome,
+    Problem,
+    Task,
+    reads_all_history,
+    reads_calls,
+)
+from knowdo.rules.rule import VERDICTS, Missing, PythonCheck, Rule
+
+Check = Callable[[History, ProposedCall], Any]
+
+
+class CompiledRule:
+    """A rule that is ready to be checked."""
+
+    def __init__(self, rule: Rule, environment: Environment) -> None:
+        self.rule = rule
+        self._when = _compiled("when", lambda: Condition(environment, rule.when)) if rule.when else None
+        self._require = (
+            _compiled("require", lambda: Condition(environment, rule.require)) if rule.require else None
+        )
+        check = rule.check
+        self._check = _compiled("check", lambda: _load_check(check)) if check else None
+
+    def outcome(self, history: History, call: ProposedCall, is_partial: bool) -> Outcome:
+        """The verdict on one call. With `is_partial`, the start of the conversation is missing."""
+        when, require, stage = self._when, self._require, "when"
+        try:
+            if is_partial and reads_all_history(self.rule.when):
+                raise _history_missing()
+            if when and not when.holds(history, call):
+                return Outcome("not_applicable")
+            if is_partial and (not require or reads_all_history(self.rule.require)):
+                raise _history_missing()
+            stage = "require"
+            if require:
+                if require.holds(history, call):
+                    return Outcome("pass")
+                facts = dict(when.facts(history, call) if when else ()) | dict(require.facts(history, call))
+                return Outcome("violation", facts=tuple(facts.items()))
+            if self._check:
+                return _run_check(self._check, history, call)
+            return Outcome("unknown", "No judge was asked.", missing=Missing("judge"))
+        except MissingFact as error:
+            return Outcome("unknown", one_line(error), missing=error.missing)
+        except EvaluationError as error:
+            return Outcome("unknown", f"The rule's {stage} failed: {error}.", failed=True)
+
+
+class _BadRule(Exception):
+    """Its arguments are the key, the line within its value, and the cause."""
+
+
+def _compiled(key: str, make: Callable[[], Any]) -> Any:
+    try:
+        return make()
+    except CompileError as error:
+        raise _BadRule(key, error.line, str(error)) from None
+
+
+def _history_missing() -> MissingFact:
+    return MissingFact("The earlier part of the conversation is not available.", Missing("history"))
+
+
+def _load_check(check: PythonCheck) -> Check:
+    path, name = Path(check.path), f"knowdo_check_{hash(check.path):x}"
+    if name not in sys.modules:
+        sys.path.insert(0, str(path.parent))
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = check.path
+        try:
+            exec(compile(check.source, check.path, "exec"), vars(module))
+        except (Exception, SystemExit) as error:
+            raise CompileError(f"loading {path.name} failed: {_describe(error)}") from None
+    function: Check | None = getattr(sys.modules[name], check.function, None)
+    if not callable(function):
+        names = [key for key, value in vars(sys.modules[name]).items() if callable(value) and key[0] != "_"]
+        raise CompileError(f"{path.name} has no function {check.function!r}. It has: {', '.join(names)}")
+    return function
+
+
+def _run_check(check: Check, history: History, call: ProposedCall) -> Outcome:
+    try:
+        # The check gets copies, since the other rules share the parsed values.
+        calls = Calls(earlier.copy() for earlier in history.calls)
+        value = check(replace(history, calls=calls, context=copy.deepcopy(history.context)), replace(call))
+    except MissingFact:
+        raise
+    except LookupError as error:
+        field = one_line(error.args[0], 80) if isinstance(error, KeyError) and error.args else ""
+        return Outcome("unknown", f"The check met a {_describe(error)}.", missing=Missing("field", field))
+    except (Exception, SystemExit) as error:
+        return Outcome("unknown", f"The rule's check failed: {_describe(error)}.", failed=True)
+    verdict, reason = value if isinstance(value, tuple) and len(value) == 2 else (value, "")
+    if isinstance(verdict, bool):
+        verdict = "pass" if verdict else "violation"
+    if not isinstance(verdict, str) or verdict not in VERDICTS:
+        returned = one_line(repr(value), 60)
+        reason = f"The rule's check returned {returned}, and not True, False or the name of a verdict."
+        return Outcome("unknown", reason, failed=True)
+    return Outcome(verdict, one_line(reason) if verdict in ("violation", "unknown") else "")
+
+
+def _describe(error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    own = not isinstance(error, SyntaxError) and frames[-1].filename != __file__
+    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {one_line(error, 200)}{place}"
+
+
+class _Conversation:
+    """A batch's conversation, whose results are parsed once for all of its checks."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+        self._calls = [EarlierCall(call) for call in batch.calls]
+        self._context = parse_json(batch.context)
+
+    def outcome(self, rule: CompiledRule, task: Task) -> Outcome:
+        """The verdict, which must not depend on whether calls that have no result yet will succeed."""
+        batch = self._batch
+        raw = batch.calls[task.earlier] if task.call is not None else None
+        reply = batch.messages[task.position][1]
+        call = ProposedCall(raw.tool, raw.arguments, reply) if raw else ProposedCall("", "{}", reply)
+        outcome = rule.outcome(self._history(task, True), call, batch.is_partial)
+        pending = [one for one in batch.calls[: task.earlier] if not 0 <= one.answered_at < task.position]
+        if pending and reads_calls(rule.rule):
+            other = rule.outcome(self._history(task, False), call, batch.is_partial)
+            if len({one.verdict in ("pass", "not_applicable") for one in (outcome, other)}) == 2:
+                reason = (
+                    f"It depends on whether {pending[-1].tool} succeeds, and that call has no result yet."
+                )
+                return Outcome("unknown", reason, missing=Missing("result", pending[-1].tool))
+        if not raw and outcome.missing and outcome.missing.kind == "field" and rule.rule.reads_arguments:
+            return Outcome("not_applicable")  # a reply with no call has no arguments
+        return outcome
+
+    def _history(self, task: Task, ok_if_unanswered: bool) -> History:
+        batch = self._batch
+        calls = Calls(
+            call if 0 <= raw.answered_at < task.position else call.unanswered(ok_if_unanswered)
+            for raw, call in zip(batch.calls[: task.earlier], self._calls, strict=False)
+        )
+        return History(batch.messages[: task.position], calls, self._context, batch.now, batch.zone)
+
+
+@contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    """End this process if the block takes too long, even if it is inside compiled code."""
+    if sys.platform == "win32":
+        faulthandler.dump_traceback_later(seconds, exit=True)
+        yield
+        faulthandler.cancel_dump_traceback_later()
+    else:
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        yield
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def _set_limits() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
+    if sys.platform != "win32":
+        import resource
+
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with suppress(ValueError):  # the limit is lower already
+            resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES, MAX_BYTES))
+
+
+def main() -> None:
+    """Compile the rules, and answer batches until the parent closes the pipe."""
+    requests, results = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    # A check that prints or reads input must not touch the pipes.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    _set_limits()
+
+    def send(value: object) -> None:
+        results.write(pickle.dumps(value))
+        results.flush()
+
+    rules: Sequence[Rule] = pickle.load(requests)
+    environment, compiled = Environment(), []
+    for rule in rules:
+        try:
+            with _time_limit(LOAD_SECONDS):
+                compiled.append(CompiledRule(rule, environment))
+        except _BadRule as error:
+            send(Problem(*error.args))
+            return
+        send(None)
+    while requests.peek(1):
+        batch: Batch = pickle.load(requests)
+        conversation = _Conversation(batch)
+        for task in batch.tasks:
+            with _time_limit(batch.seconds):
+                outcome = conversation.outcome(compiled[task.rule], task)
+            send(tuple(outcome))
