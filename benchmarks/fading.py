@@ -7,10 +7,10 @@ import numpy as np
 
 from knowdo.core.agent import Choice
 from knowdo.core.history import History
+from knowdo.data.guard_db import Store, prepare
 from knowdo.envs.policies import chances_of_best
 from knowdo.guard.settings import GuardSettings
 from knowdo.guard.state import memory
-from knowdo.guard.state.store import Store, prepare
 
 OPTIONS, OWN, BUDGET = ("billing", "infra", "legal"), "billing", 0.2
 BEFORE, AFTER = (0.5, 0.8, 0.3), (0.5, 0.05, 0.3)

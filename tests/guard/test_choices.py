@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 import knowdo
 from knowdo.core.agent import Choice
 from knowdo.core.history import History
+from knowdo.data.guard_db import Store, prepare
 from knowdo.guard.state import memory
-from knowdo.guard.state.store import Store, prepare
 from knowdo.remedies.registry import REMEDIES
 from knowdo.train.gate import read_corrections
 

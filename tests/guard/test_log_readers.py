@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import knowdo
-from knowdo.guard.state.store import Store
+from knowdo.data.guard_db import Store
 from knowdo.models.gate import read_gate
 from knowdo.stats.intervals import SHARE
 from knowdo.stats.offpolicy import LoggedDecisions, evaluate

@@ -11,7 +11,7 @@ import pytest
 
 import knowdo
 from knowdo import plugins
-from knowdo.guard.state.store import prepare
+from knowdo.data.guard_db import prepare
 from knowdo.providers import sse
 from knowdo.remedies.registry import REMEDIES
 

@@ -301,7 +301,7 @@ def test_old_and_surplus_decisions_are_forgotten_and_what_they_taught_is_not(gua
 
 @pytest.mark.parametrize(("fail", "status"), [("open", 200), ("closed", 503)])
 def test_a_locked_trail_fails_open_or_closed_and_acknowledges_no_feedback(guarded, monkeypatch, fail, status):
-    monkeypatch.setattr("knowdo.guard.state.store._BUSY_MS", 20)
+    monkeypatch.setattr("knowdo.data.guard_db._BUSY_MS", 20)
     guard = guarded(loyal, "explore", config=ARGUMENT, fail=fail)
     earlier = guard.complete(**routing())["decision_id"]
     with closing(sqlite3.connect(guard.path / "guard.db")) as db:

@@ -119,7 +119,7 @@ def test_feedback_on_a_full_disk_invites_a_retry_and_then_counts_once(serve):
 
 @pytest.mark.slow
 def test_another_worker_invites_a_retry_for_a_decision_that_is_not_yet_stored(guarded, monkeypatch):
-    monkeypatch.setattr("knowdo.guard.state.store._BUSY_MS", 20)
+    monkeypatch.setattr("knowdo.data.guard_db._BUSY_MS", 20)
     one, other = guarded(loyal, config=ARGUMENT), guarded(loyal, config=ARGUMENT)
     with monkeypatch.context() as slow:
         slow.setattr("knowdo.guard.state.decision_log.DecisionLog.catch_up", lambda self: False)

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from knowdo.data.guard_db import Store
 from knowdo.guard import metrics
 from knowdo.guard.settings import GuardSettings
-from knowdo.guard.state.store import Store
 from knowdo.guard.status.figures import drift, sides, spending, trial
 from knowdo.report.guard import status_page, status_summary
 

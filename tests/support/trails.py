@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from knowdo.data.guard_db import Store, prepare
 from knowdo.guard.settings import GuardSettings
 from knowdo.guard.state.decision_log import DecisionLog, DecisionRow
-from knowdo.guard.state.store import Store, prepare
 from knowdo.guard.status.window import Categorical, Window
 
 START = 1_800_000_000.0

@@ -12,7 +12,7 @@ import pytest
 
 from knowdo.core.conversation import Conversation, Message
 from knowdo.core.model import Request
-from knowdo.guard.state import store
+from knowdo.data import guard_db
 from knowdo.providers import anthropic, chat, ollama, responses
 from knowdo.providers.common import Params
 from knowdo.traces import reader
@@ -212,7 +212,7 @@ def test_react_text():
 
 def test_a_guards_log_gives_the_last_request_and_the_reply():
     tools = [{"type": "function", "function": {"name": "find", "strict": True}}]
-    with closing(sqlite3.connect(store.prepare(Path("state")))) as db, db:
+    with closing(sqlite3.connect(guard_db.prepare(Path("state")))) as db, db:
         db.execute("INSERT INTO toolsets VALUES ('t', ?, 1)", (json.dumps(tools),))
         db.execute(
             "INSERT INTO decisions "

@@ -39,6 +39,7 @@ Column = Annotated[
 Judge = Annotated[
     str | None, Option(metavar="MODEL", help="A model to grade open-ended replies. Default: a local grader.")
 ]
+Rules = Annotated[Path | None, Option(metavar="FILE", help="A rules.toml with the agent's own policy.")]
 BaseUrl = Annotated[str | None, Option(metavar="URL", help="The server of an API model.")]
 Seed = Annotated[int | None, Option(metavar="N", help="The seed of the cases and rewards. Default: 0.")]
 Set = Annotated[

@@ -13,7 +13,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from knowdo.guard.state import store
+from knowdo.data import guard_db
 from knowdo.remedies.base import AFTER_A_CALL, UNSHUFFLED
 
 if TYPE_CHECKING:
@@ -111,7 +111,7 @@ def exposition(path: Path, in_flight: int) -> bytes:
     from prometheus_client.registry import Collector
 
     totals: dict[str, dict[tuple[str, ...], float]] = defaultdict(dict)
-    with store.reading(path) as db:
+    with guard_db.reading(path) as db:
         for name, labels, value in read_counts(db):
             totals[name][labels] = value
 

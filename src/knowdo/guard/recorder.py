@@ -7,13 +7,14 @@ from knowdo.core.agent import RemedyAction
 from knowdo.core.conversation import ToolCall
 from knowdo.core.model import ModelOutput
 from knowdo.core.types import Json
+from knowdo.data.guard_db import LONGEST_TEXT
 from knowdo.guard.choice import chose_ungoverned_option, makes_choice
 from knowdo.guard.exchange import CREDENTIALS
 from knowdo.guard.metrics import SET_ASIDE
 from knowdo.guard.pipeline import GuardDecision
 from knowdo.guard.privacy import episode_name, has_no_text
 from knowdo.guard.request import GuardRequest
-from knowdo.guard.state.decision_log import LONGEST_TEXT, DecisionRow, Traffic
+from knowdo.guard.state.decision_log import DecisionRow, Traffic
 from knowdo.guard.worker import Worker
 from knowdo.models.agents import UNFINISHED, parse_action
 from knowdo.models.secrets import redactor_for

@@ -20,6 +20,7 @@ import uvicorn
 from uvicorn.supervisors import Multiprocess
 
 from knowdo.core.errors import InputError, KnowdoError
+from knowdo.data.guard_db import prepare
 from knowdo.guard import metrics
 from knowdo.guard.exchange import (
     CREDENTIALS,
@@ -32,7 +33,6 @@ from knowdo.guard.exchange import (
 )
 from knowdo.guard.handler import FEEDBACK, handle
 from knowdo.guard.setup import GuardConfig, GuardOptions, configure
-from knowdo.guard.state.store import prepare
 from knowdo.guard.worker import LOG, Worker
 
 _LOGGING: dict[str, Any] = {

@@ -15,13 +15,13 @@ import numpy as np
 from knowdo.core.errors import KnowdoError
 from knowdo.core.model import Model, ModelOutput, Request
 from knowdo.core.seeds import Rng, derive_seed, stream
+from knowdo.data.guard_db import Store, checkpoint, prepare
 from knowdo.guard import metrics
 from knowdo.guard.exchange import Upstream
 from knowdo.guard.privacy import context_name
 from knowdo.guard.setup import GuardConfig
 from knowdo.guard.state import memory
 from knowdo.guard.state.decision_log import DecisionLog, Traffic
-from knowdo.guard.state.store import Store, checkpoint, prepare
 from knowdo.guard.upstream import HttpUpstream
 from knowdo.models.gate import Gate
 from knowdo.models.http import HttpModel

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from knowdo.core.conversation import ToolSpec
+from knowdo.data import guard_db
+from knowdo.data.guard_db import LONGEST_TEXT
 from knowdo.data.tables.rows import Origin, Row, column_key
-from knowdo.guard.state import store
-from knowdo.guard.state.decision_log import LONGEST_TEXT
 from knowdo.traces.conversations import Transcript
 from knowdo.traces.episodes import Call, Episode, GuardChoices, Place, Turn
 from knowdo.traces.messages import ParsedMessage, parse_tools
@@ -42,13 +42,13 @@ _Toolset = tuple[tuple[ToolSpec, ...], str | None]
 
 def is_guard_log(path: Path) -> bool:
     """Whether the file is a guard's database. A pipe is not looked into, since that would consume it."""
-    return path.is_file() and store.is_guard_db(path)
+    return path.is_file() and guard_db.is_guard_db(path)
 
 
 def is_guard_side_file(path: Path) -> bool:
     """Whether it is a lock, journal or settings file that lies beside a guard's database."""
     if path.name in (".guard.lock", "guard.toml"):
-        return is_guard_log(path.with_name(store.FILE))
+        return is_guard_log(path.with_name(guard_db.FILE))
     return path.name.endswith(_SIDE_FILES) and is_guard_log(Path(str(path).rpartition("-")[0]))
 
 
@@ -59,7 +59,7 @@ def read_guard_log(
 
     In that order, a decision that ends during the scan is not counted in both.
     """
-    with store.reading(path) as db:
+    with guard_db.reading(path) as db:
         (last,) = db.execute("SELECT ifnull(max(n), 0) FROM decisions").fetchone()
     origin, traffic = Origin(name, "row"), Counter[str]()
     found = _rows(path, last, ", ".join(_COLUMNS.values()), _CHOICE, lambda share: advance(share / 2))
@@ -86,7 +86,7 @@ def _rows(
     query = f"SELECT n, {columns} FROM decisions WHERE n > ? AND n <= ? AND {which} ORDER BY n LIMIT ?"
     done = 0
     while done < last:
-        with store.reading(path) as db:
+        with guard_db.reading(path) as db:
             rows = db.execute(query, (done, last, _BATCH)).fetchall()
         yield from rows
         done = rows[-1][0] if len(rows) == _BATCH else last
@@ -103,7 +103,7 @@ def _choices(rows: Iterator[tuple[Any, ...]], origin: Origin, traffic: Counter[s
 
 
 def _tools(path: Path, digest: str) -> _Toolset:
-    with store.reading(path) as db:
+    with guard_db.reading(path) as db:
         row = db.execute("SELECT tools FROM toolsets WHERE digest = ?", (digest,)).fetchone()
     return (parse_tools(row[0]), row[0]) if row else ((), None)
 

@@ -21,11 +21,11 @@ from knowdo.core.errors import InputError
 from knowdo.core.items import Task, TaskClass
 from knowdo.core.results import Estimate
 from knowdo.core.seeds import derive_seed
+from knowdo.data import guard_db
 from knowdo.data.files import Source
 from knowdo.data.items.sheets import as_data, family_of
 from knowdo.data.items.tasks import FILLED_IN, read_tasks
 from knowdo.envs.tasks import generator
-from knowdo.guard.state import store
 from knowdo.models.embedder import DEFAULT_EMBEDDER, load_embedder, resolve_name
 from knowdo.models.gate import (
     CLASSES,
@@ -149,15 +149,15 @@ def train_gate(
 
 def _decision_log_at(path: Path) -> Path | None:
     """Return a guard's decision log, given its file or its folder, or None if there is none."""
-    files = (file for file in (path, path / store.FILE) if os.path.isfile(file))  # noqa: PTH113  (never raises)
-    return next(filter(store.is_guard_db, files), None)
+    files = (file for file in (path, path / guard_db.FILE) if os.path.isfile(file))  # noqa: PTH113  (never raises)
+    return next(filter(guard_db.is_guard_db, files), None)
 
 
 def read_corrections(logs: Sequence[Path]) -> tuple[list[Task], tuple[str, ...]]:
     """Return the latest correction of each question in these guards' logs, and notes on those left out."""
     rows = []
     for path in dict.fromkeys(path.resolve() for path in logs):
-        with store.reading(path) as db:
+        with guard_db.reading(path) as db:
             rows += db.execute(_CORRECTIONS_QUERY).fetchall()
     latest: dict[str, Task] = {}
     blank = after_tool = 0

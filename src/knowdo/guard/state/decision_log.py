@@ -14,13 +14,12 @@ from typing import Any, Literal
 
 from knowdo.core.conversation import ToolSpec
 from knowdo.core.types import Json
+from knowdo.data.guard_db import LONGEST_TEXT, Store
 from knowdo.guard.exchange import GuardError
 from knowdo.guard.metrics import BUCKETS, Count, add_counts, unguarded_reason
 from knowdo.guard.settings import GuardSettings
 from knowdo.guard.state.memory import learn_reward
-from knowdo.guard.state.store import Store
 
-LONGEST_TEXT = 8000
 _BATCH = 200
 _MOST_WAITING = 10_000
 _LATE_SECONDS = 3600.0

@@ -18,8 +18,8 @@ import numpy as np
 
 from knowdo.core.agent import Choice
 from knowdo.core.history import History, RunningStats
+from knowdo.data.guard_db import Store
 from knowdo.data.scenario import MAX_CONTEXTS
-from knowdo.guard.state.store import Store
 
 _RECENT, _FEWEST = 20, 8
 _ERRORS = 3.0

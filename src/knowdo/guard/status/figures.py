@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from knowdo.core.results import ROUGH_BELOW, Estimate, round_noise
 from knowdo.core.types import Json
+from knowdo.data import guard_db
 from knowdo.guard.privacy import is_identifier
 from knowdo.guard.settings import GuardSettings
-from knowdo.guard.state import store
 from knowdo.guard.state.decision_log import Traffic
 from knowdo.guard.status.window import MOST, Categorical, Coverage, Mask, Window, read_coverage, read_window
 from knowdo.stats.gap import MAX_UNREAD
@@ -378,7 +378,7 @@ def read_status(path: Path, settings: GuardSettings, price: tuple[float, float] 
     """Work out the figures from the decision log at a path."""
     # Beyond keep_rows only corrected decisions are left, and they are no fair sample.
     most = min(MOST, settings.keep_rows)
-    with store.reading(path) as db:
+    with guard_db.reading(path) as db:
         window = read_window(db, most)
         done = {
             traffic: overrides(db, window, traffic, settings.keep_text) for traffic in ("guarded", "shadow")

@@ -14,6 +14,8 @@ from knowdo.core.errors import InputError
 from knowdo.data import permissions
 
 FILE = "guard.db"
+LONGEST_TEXT = 8000
+"""The most characters that the decision log keeps of one text."""
 FORMAT = 1
 APPLICATION = 0x6B644764
 """SQLite's application_id, by which the file is known under any name."""
