@@ -32,6 +32,7 @@ CASES = {
     'calls.last("get_order", {"id": "B2"}).total > 0 || true': "pass",
     f"{MINE}.totl > 0": "unknown",
     f"{MINE}.items[5].price > 0": "unknown",
+    '"pay" in calls.map(c, c.tool)': "violation",
     "context.vip": "unknown",
     'reply == "On it." && tool == "refund" && size(messages) == 3 && size(calls) == 1': "pass",
     "args.id": "unknown",
@@ -66,6 +67,14 @@ def test_each_expression_gets_its_verdict(checked):
 
 def test_a_violation_gives_the_facts_that_decided_it(checked):
     assert checked[f"args.amount <= {MINE}.total"].facts == (("args.amount", "90"), (f"{MINE}.total", "80.5"))
+
+
+def test_facts_include_times_and_what_a_loop_gave(checked):
+    assert dict(checked[f'now - timestamp({MINE}.at + "Z") <= duration("23h")'].facts) == {
+        "now": '"2024-05-15T20:00:00+00:00"',
+        f"{MINE}.at": '"2024-05-14T16:00:00"',
+    }
+    assert checked['"pay" in calls.map(c, c.tool)'].facts == (("calls.map(c, c.tool)", '["get_order"]'),)
 
 
 def test_an_unknown_names_what_is_missing_and_a_failure_is_told_apart(checked):

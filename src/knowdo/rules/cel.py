@@ -39,7 +39,8 @@ _METHODS = "last all exists exists_one filter map lowerAscii upperAscii split jo
 _EXTENSIONS = ("bindings", "strings", "math", "lists", "sets", "two-var-comprehensions")
 _ARITHMETIC = {"_+_": operator.add, "_-_": operator.sub, "_*_": operator.mul, "_/_": operator.truediv}
 _COMPARISONS = ("_<_", "_<=_", "_>_", "_>=_")
-_KINDS = (T.NULL, T.BOOL, T.INT, T.DOUBLE, T.STRING, T.TIMESTAMP, T.DURATION, _LIST, _MAP)
+_TIMES = (T.TIMESTAMP, T.DURATION)
+_KINDS = (T.NULL, T.BOOL, T.INT, T.DOUBLE, T.STRING, *_TIMES, _LIST, _MAP)
 _ABSENT = re.compile(r"Index error|SELECT to non-message|null_type")
 _MAX_FACTS, _MAX_VALUES, _MAX_VALUE_CHARS = 12, 6, 120
 
@@ -80,12 +81,17 @@ class Environment:
             "extensions": [{"name": name} for name in _EXTENSIONS],
         }
         look_ups = [[tool, *args] for tool, args in product([T.STRING, _LIST], [[], [_MAP]])]
+        # The binding converts a time only if the overload says that it returns one.
+        facts = [
+            cel.Overload(f"fact#{at}", kind if kind in _TIMES else T.DYN, [T.INT, kind], impl=self._record)
+            for at, kind in enumerate(_KINDS)
+        ]
         functions = [
             _function("calls.last", self._last, look_ups),
             _function("last", self._last_of, [[_LIST, *rest] for rest in look_ups], is_member=True),
             _function("sum", _sum, [[_LIST]]),
             _function("knowdo.timestamp", self._timestamp, [[T.STRING], [T.INT], [T.TIMESTAMP]], T.TIMESTAMP),
-            _function("knowdo.fact", self._record, [[T.INT, kind] for kind in _KINDS]),
+            cel.FunctionDecl("knowdo.fact", facts),
         ]
         return cel.NewEnv(
             config=cel.NewEnvConfigFromYaml(json.dumps(config)),

@@ -98,6 +98,8 @@ def _path_end(tokens: Tokens, last: int) -> int:
             return last
         elif _text(tokens, last + 3) != "(":
             last += 2
+        elif _text(tokens, last + 2) in ("filter", "map"):  # the result says more than each item that is read
+            last = _closer(tokens, last + 3)
         else:
             return last + 4 if _text(tokens, last + 2) == "size" else last
 
