@@ -7,6 +7,7 @@ import ast
 import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from typing import Literal, NamedTuple
 
 _TOKEN = re.compile(
     r"""//[^\n]*
@@ -59,6 +60,85 @@ def argument_names(source: str) -> list[str]:
         if token[0] == "args" and _text(tokens, at - 1) != "." and _text(tokens, at + 1) == "."
         if _text(tokens, at + 2).isidentifier() and _text(tokens, at + 3) != "("
     ]
+
+
+class Reference(NamedTuple):
+    """A name from outside CEL that an expression relies on."""
+
+    kind: Literal["tool", "argument", "field"]
+    name: str
+    line: int
+    """Within the expression, from 1."""
+    looked_up: tuple[str, ...] = ()
+    """The tools of the `calls.last` whose argument it is, or whose result holds it, if that can be told."""
+    root: str = ""
+    """For a field, the variable with which its path starts."""
+
+
+def references(source: str) -> Iterator[Reference]:
+    """The tools, arguments and fields that are written out in an expression."""
+    tokens = _tokens(source)
+
+    def line(at: int) -> int:
+        return source.count("\n", 0, tokens[at].start()) + 1
+
+    for at, token in enumerate(tokens):
+        if token[0] == "tool" and (_text(tokens, at + 1) == "in" or _text(tokens, at + 2) == "="):
+            start = at + (2 if _text(tokens, at + 1) == "in" else 3)
+            yield from (Reference("tool", name, line(i)) for i, name in _names(tokens, start))
+        if not (token[0].isidentifier() or token[0] == ")") or _text(tokens, at - 1) == ".":
+            continue
+        last, tools = at, tuple[str, ...]()
+        if _is_look_up(tokens, at):
+            last, named = _closer(tokens, at + 3), _names(tokens, at + 4)
+            tools = tuple(name for _, name in named)
+            yield from (Reference("tool", name, line(i)) for i, name in named)
+            for i in range(at + 4, last) if tools else ():
+                if _text(tokens, i - 1) == "{":
+                    keys = _keys(tokens, i - 1)
+                    yield from (Reference("argument", name, line(k), tools) for k, name in keys)
+                    break
+        for depth, (i, name) in enumerate(_selections(tokens, last)):
+            is_argument = token[0] == "args" and not depth
+            if name:
+                yield Reference("argument" if is_argument else "field", name, line(i), tools, token[0])
+
+
+def _plain_string(tokens: Tokens, at: int) -> str:
+    """The value of a string literal that has no escapes. It is empty for any other token."""
+    found = re.fullmatch(r"""(["'])([^"'\\]*)\1""", _text(tokens, at))
+    return found[2] if found else ""
+
+
+def _names(tokens: Tokens, start: int) -> list[tuple[int, str]]:
+    """The string that starts here, or those of the list that does, each with its index."""
+    end = _closer(tokens, start) if _text(tokens, start) == "[" else start
+    whole = (at for at in range(start, end + 1) if _text(tokens, at + 1) not in ("+", "."))
+    return [(at, name) for at in whole if (name := _plain_string(tokens, at))]
+
+
+def _keys(tokens: Tokens, opener: int) -> Iterator[tuple[int, str]]:
+    """The keys of a map literal, without those of the maps inside it."""
+    at, end = opener + 1, _closer(tokens, opener)
+    while at < end:
+        if _text(tokens, at - 1) in "{," and _text(tokens, at + 1) == ":" and _plain_string(tokens, at):
+            yield at, _plain_string(tokens, at)
+        at = _closer(tokens, at) + 1
+
+
+def _selections(tokens: Tokens, last: int) -> Iterator[tuple[int, str]]:
+    """The fields that are selected after a token, up to the first method. A computed one has no name."""
+    while True:
+        if _text(tokens, last + 1) == "[":
+            end = _closer(tokens, last + 1)
+            yield last + 1, _plain_string(tokens, last + 2) if end == last + 3 else ""
+            last = end
+        elif _text(tokens, last + 1) == "." and _text(tokens, last + 2).isidentifier():
+            if _text(tokens, last + 3) == "(":
+                return
+            yield (last := last + 2), tokens[last][0]
+        else:
+            return
 
 
 def record_facts(source: str, function: str) -> tuple[str, list[str]]:

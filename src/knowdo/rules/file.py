@@ -30,9 +30,9 @@ class RulesFile:
     rules: RuleSet
     lines: Sequence[str]
 
-    def place(self, rule: Rule, key: str = "id") -> str:
+    def place(self, rule: Rule, key: str = "id", line_in_value: int = 1) -> str:
         """The file and the line of a rule's key, for a message."""
-        return _place(self.path, self.lines, self.rules.rules.index(rule), key)
+        return _place(self.path, self.lines, self.rules.rules.index(rule), key, line_in_value)
 
 
 def read_rules(path: str | Path, give_up_after: int | None = None) -> RulesFile:
