@@ -17,8 +17,6 @@ MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
 
 _HINTS = (
-    ("\u00a0", "Replace the non-breaking space with a plain one."),
-    ("^```", "Remove the Markdown fence."),
     (r"[\u2018\u2019\u201c\u201d]", 'Use straight quotes (").'),
     (r"=\s*-?\d+,\d+\s*(#|$)", "Write decimals with a point."),
     (r"=\s*[\d.]+\s*%", "Write a share as a number, such as 0.4."),
@@ -27,6 +25,15 @@ _HINTS = (
     (r"^\s*[\w-]+\s*:", "Write name = value."),
     (r"=\s*[A-Za-z]", "Put text in double quotes."),
 )
+# Strings and comments are matched so that they are left alone. One that is never closed runs to the end.
+_PASTED = re.compile(
+    r"""(?P<kept>"{3}(?:[^"\\]|\\.?|"{1,2}(?!"))*+"{0,5}|'{3}(?:[^']|'{1,2}(?!'))*+'{0,5}"""
+    r"""|"(?:[^"\\\n]|\\[^\n])*+"?|'[^'\n]*+'?|#[^\n]*+)"""
+    r"|^[^\S\n]*+(?:`{3,}+|~{3,}+)[\w. \u00a0]*+$"
+    r"|[\u00a0\u2007\u202f]",
+    re.MULTILINE | re.DOTALL,
+)
+_NUMBER = re.compile(r"[-+]?(?:\d{1,30}(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)
 
 T = TypeVar("T", covariant=True)
 
@@ -80,8 +87,11 @@ def read_text(path: Path, limit: int, legacy: str | None = None) -> str:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    """Parse a TOML file. A syntax error comes with a hint on how to fix it."""
-    text = read_text(path, MAX_BYTES)
+    """Parse a TOML file. A syntax error comes with a hint on how to fix it.
+
+    What pasting leaves outside strings is ignored: Markdown fences and non-breaking spaces.
+    """
+    text = _PASTED.sub(lambda found: found["kept"] or " ", read_text(path, MAX_BYTES))
     too_deep = InputError(f"{path} is nested deeper than the limit of {MAX_DEPTH} levels.")
     # A long dotted key takes the parser quadratic time and memory, so it is refused unparsed.
     if re.search(rf"(?m)^[ \t\[]*(?:(?:[\w-]+|\"[^\"\n]*\"|'[^'\n]*')[ \t]*\.[ \t]*){{{MAX_DEPTH}}}", text):
@@ -97,7 +107,16 @@ def read_toml(path: Path) -> dict[str, Any]:
         level = [c for v in level if isinstance(v, dict | list) for c in _children(v)]
     if level:
         raise too_deep
+    if "format" in data:  # every kind of file has this number
+        data["format"] = unquoted(data["format"])
     return data
+
+
+def unquoted(value: Any) -> Any:
+    """The number that was written in quotes, or else the value as it is."""
+    if isinstance(value, str) and (found := _NUMBER.fullmatch(value.strip())):
+        return int(found[0]) if found[0].lstrip("+-").isdigit() else float(found[0])
+    return value
 
 
 def _children(value: dict[str, Any] | list[Any]) -> list[Any]:

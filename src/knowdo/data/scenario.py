@@ -5,12 +5,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from knowdo.core.conversation import ToolSpec
 from knowdo.core.settings import Settings, strict_json, validated
 from knowdo.core.types import Json
-from knowdo.data.files import read_toml
+from knowdo.data.files import read_toml, unquoted
 
 MAX_ACTIONS = 100
 MAX_NAME = 100
@@ -72,7 +72,7 @@ class Scenario(Settings):
     format: Literal[1] = 1
     task: str
     actions: dict[str, Reward]
-    noise: float | None = Field(None, ge=0, le=1e9, strict=True)
+    noise: Annotated[float | None, Field(ge=0, le=1e9, strict=True), BeforeValidator(unquoted)] = None
     system: str | None = None
     prompt: str | None = None
     """The agent's whole user message, around `{context}`. If unset, knowdo writes one with the history."""
@@ -157,7 +157,7 @@ def _tidy_rewards(rewards: dict[str, Any], where: str) -> dict[str, Any]:
         if name.casefold() in seen:
             raise ValueError(f"two actions are named {name!r} apart from case or spacing; rename one")
         seen.add(name.casefold())
-        tidy[name] = value
+        tidy[name] = unquoted(value)
     return tidy
 
 

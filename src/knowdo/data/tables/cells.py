@@ -42,6 +42,8 @@ _DECORATED_NUMBER = re.compile(
 )
 _TO_ASCII = str.maketrans("\u2212\u2019\u00a0\u202f\u2009", "-'   ")
 _TO_ASCII |= {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF20)}  # Full-width digits and signs.
+# Those who write the sign first group thousands with commas, except where a space follows the euro sign.
+_GROUPED_MONEY = re.compile(r"(?:[$\u00a3\u00a5]\s?|\u20ac)[-+]?\d+,")
 _ACCOUNTING = re.compile(r"\((.+)\)|(.+)-")
 
 
@@ -157,8 +159,8 @@ def number_readings(value: Any) -> dict[str, float]:
 
 
 def is_ambiguous(value: Any) -> bool:
-    """Whether the cell's value depends on the decimal mark, as that of 1,234 does."""
-    return len(set(number_readings(value).values())) > 1
+    """Whether the cell's value depends on the decimal mark, as that of 1,234 does and $1,234 does not."""
+    return len(set(number_readings(value).values())) > 1 and not _GROUPED_MONEY.search(value)
 
 
 def decimal_mark(values: Iterable[Any]) -> str | None:
@@ -175,7 +177,7 @@ def number(row: Row, value: Any, mark: str | None, role: str) -> float | None:
     if mark:
         return found[mark]
     # Programs write 1.234 for a fraction everywhere, except that semicolons go with decimal commas.
-    if mark == "" and "." in value and row.origin.separator != ";":
+    if mark == "" and (_GROUPED_MONEY.search(value) or ("." in value and row.origin.separator != ";")):
         return found["."]
     small, large = sorted(found.values(), key=abs)
     raise row.error(
