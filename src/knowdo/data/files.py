@@ -46,6 +46,10 @@ class Source:
     """Files, or folders of them."""
     columns: Mapping[str, str] = field(default_factory=dict)
     """The column that holds each role, where it is not named after the role."""
+    rules: Path | None = None
+    """The file named with `--rules`, by which logs become cases."""
+    has_judge: bool = False
+    """There is a judge model, so rules that need one can be checked."""
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from knowdo.remedies.stack import Layer
 
 _MODEL_PREFIX = "model."
 _NEXT_KEY = re.compile(r"\s*[,:]\s*(?=[A-Za-z][\w.-]*=)")
-_PATH_OPTIONS = ("scenario", "out")
+_PATH_OPTIONS = ("scenario", "rules", "out")
 _MAX_SWEEP_VALUES = 32
 
 
@@ -65,6 +65,7 @@ class Options(Settings):
     guard: dict[str, Any] = Field(default_factory=dict)
     """The settings of `serve`. An audit ignores them."""
     scenario: Path | None = None
+    rules: Path | None = None
     data: list[Path] = Field(default_factory=list)
     columns: dict[str, str] = Field(default_factory=dict)
     judge: str | None = None
@@ -186,6 +187,16 @@ class RemedySpec:
         return {
             k.removeprefix(_MODEL_PREFIX): v for k, v in self.values.items() if k.startswith(_MODEL_PREFIX)
         }
+
+    @property
+    def takes_rules(self) -> bool:
+        """Whether the remedy has a setting that names a rules file."""
+        return "rules" in REMEDIES[self.name].settings.model_fields
+
+    def with_rules(self, path: Path | None) -> "RemedySpec":
+        """The remedy with this rules file, if it takes one and names none of its own."""
+        is_needed = path and self.takes_rules
+        return RemedySpec(self.name, {"rules": path, **self.values}) if is_needed else self
 
     def layer(self) -> Layer:
         """Validate the settings and read the files that they name."""
