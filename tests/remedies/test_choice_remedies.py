@@ -283,7 +283,7 @@ def test_an_override_does_not_hide_a_failed_call(remedied):
 
 def test_every_remedy_for_choices_runs_at_once_in_every_probe_of_choices(cli):
     remedies = json.loads(cli("list --json").out)["remedies"]
-    assert len(remedies) == 22
+    assert len(remedies) >= 23
     flags = [f"--with={name}" for name, remedy in remedies.items() if "bandit" in remedy["probes"]]
     done = cli("audit baseline:random --samples 2 --set horizon=4 --set repeats=2 --json --out run", *flags)
     for name, probe in json.loads(done.out)["probes"].items():

@@ -13,6 +13,7 @@ from knowdo.remedies import (
     follow_through,
     legal_actions,
     plan,
+    rule_check,
     self_consistency,
     self_correct,
     self_rag,
@@ -29,9 +30,11 @@ from knowdo.remedies import (
 )
 from knowdo.remedies.base import Remedy
 
-# Remedies that draw an action at random come first, so that the logged propensity is that of the action
-# played. Those that read or quote a reply come after shuffle-labels, so that they see the agent's labels.
+# The rules come first, so that no other remedy can undo them. Remedies that draw an action at random come
+# next, so that the logged propensity is that of the action played. Those that read or quote a reply come
+# after shuffle-labels, so that they see the agent's labels.
 _ALL: tuple[Remedy[Any], ...] = (
+    rule_check.REMEDY,
     try_all.REMEDY,
     explore.REMEDY,
     epsilon_greedy.REMEDY,
