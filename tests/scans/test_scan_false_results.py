@@ -255,3 +255,16 @@ def test_a_figure_has_one_interval_within_its_range(scan):
     for name, figure in found["metrics"].items():
         if figure["value"] is not None:
             assert -name.endswith("gain") <= figure["low"] <= figure["value"] <= figure["high"] <= 1
+
+
+def test_a_skipped_record_does_not_also_count_as_read(scan, monkeypatch):
+    monkeypatch.setattr("knowdo.traces.inspect_logs.MAX_RECORD", 1000)
+    large = {"messages": user("attachment://a") + GET, "attachments": {"a": "x" * 2000}}
+    samples = [
+        {"id": n, "epoch": 1, "messages": user("?") + GET} | (large if n < 11 else {}) for n in range(100)
+    ]
+    found = scan(log([{"version": 2, "status": "success", "eval": {"task": "t"}, "samples": samples}]))
+    assert found["counts"]["skipped"] == 11 and found["scope"]["unread"]["records"] == 0.11
+    assert found["verdict"]["status"] == "inconclusive"
+    found = scan(log([{"messages": (user("?") + reply("Hm.")) * 3 + user("?") + GET[:1] + ["{broken"]}] * 9))
+    assert found["scope"]["unread"]["records"] == pytest.approx(1 / 9)

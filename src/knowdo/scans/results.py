@@ -177,7 +177,7 @@ class Scan:
         return {name: breakdown.by_group(self.tally, labels) for name, labels in self.tally.groups.items()}
 
     @property
-    def records(self) -> tuple[int, float]:
+    def records(self) -> tuple[float, float]:
         """How many records were read, and about how many could not be."""
         record = self.record
         read = sum(record.formats.values()) if record.records is None else record.records

@@ -84,12 +84,12 @@ class _ReaderEvents:
     def __init__(self, progress: Callable[[int, int], None]) -> None:
         self.skipped, self.skip_messages, self.notes = 0, list[str](), dict[str, None]()
         self.lost, self.blank = "", 0
-        self.records, self.broken = 0, 0.0
+        self.records, self.broken = 0.0, 0.0
         self.listener = Listener(
             self._skip, self._note, progress, partial(setattr, self, "blank"), self._weigh
         )
 
-    def _weigh(self, read: int, more: float) -> None:
+    def _weigh(self, read: float, more: float) -> None:
         self.records += read
         self.broken += more
 

@@ -57,7 +57,7 @@ class ScanRecord:
     gate: str | None
     """The digest of the gate that was used, if any."""
     judging: JudgeRecord | None
-    records: int | None = None
+    records: float | None = None
     """How many records were read: transcripts, spans, requests, single messages or rows."""
     broken: float | None = None
     """About how many more records the skipped lines stand for."""

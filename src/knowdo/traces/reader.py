@@ -88,7 +88,7 @@ class Listener:
     """Told the bytes done and the bytes in all, which are 0 if unknown."""
     blank: Callable[[int], None] = field(default=lambda _: None)
     """Told how many model calls had no content."""
-    weigh: Callable[[int, float], None] = field(default=lambda read, more: None)
+    weigh: Callable[[float, float], None] = field(default=lambda read, more: None)
     """Told after each file how many trace records it gave, and how many more its broken lines likely held."""
 
 
@@ -140,6 +140,8 @@ class _RecordReader:
         self._chat = ChatFormat(columns, note, self.counts)
         self.lines = self.records = 0
         """How many lines or items were read, and how many records those held."""
+        self.unread = 0.0
+        """How much of those records their formats then skipped."""
 
     def format_of(self, value: Json, around: Json) -> RecordFormat | None:
         """The first format that recognises the object."""
@@ -160,11 +162,17 @@ class _RecordReader:
     def read(self, record: JsonRecord, file: str, skip: Callable[[str], None]) -> Iterator[Episode]:
         """The episodes that a line or item holds whole."""
         before = self.records
+
+        def skip_part(message: str) -> None:
+            piece = message if isinstance(message, Piece) else Piece(message, 1)
+            self.unread += piece.share
+            skip(piece)
+
         for format_, value, at, around in self._matches(record.value, record.at, record.around, 0):
             place = Place(file, at)
             if format_:
                 self.records += 1
-                for item in format_.read(LogRecord(value, place, around, skip)):
+                for item in format_.read(LogRecord(value, place, around, skip_part)):
                     if isinstance(item, Episode):
                         yield item
                     else:
@@ -400,6 +408,7 @@ class _FileTally:
     def __init__(self, reader: _RecordReader, listener: Listener) -> None:
         self._reader, self._listener = reader, listener
         self._lines, self._records, self._broken = reader.lines, reader.records, 0
+        self._unread = reader.unread
 
     def skip(self, message: str) -> None:
         """Report something that could not be read."""
@@ -410,7 +419,8 @@ class _FileTally:
     def close(self) -> None:
         """Report the file's counts."""
         lines, records = self._reader.lines - self._lines, self._reader.records - self._records
-        self._listener.weigh(records, self._broken * (records / lines - 1) if lines else 0)
+        read = max(0, records - (self._reader.unread - self._unread))
+        self._listener.weigh(read, self._broken * (records / lines - 1) if lines else 0)
 
 
 def _note_missing_roles(
