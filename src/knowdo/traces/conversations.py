@@ -94,6 +94,19 @@ class Transcript:
         whole, positions = _convert(self)
         return whole.messages[positions[position]]
 
+    def indices(self) -> Sequence[int]:
+        """For each position, the index in the conversation of the message that its entry begins with."""
+        if self.given or self.span_results or not all(map(_is_one_message, self.entries)):
+            return _convert(self)[1]
+        return range(len(self.entries))
+
+
+def _is_one_message(entry: ParsedMessage) -> bool:
+    """Whether it is plain, without converting the entry, that it gives exactly one message."""
+    if entry.role != "tool":
+        return not entry.results
+    return len(entry.raw) == 1 and isinstance(entry.raw[0].get("content"), str)
+
 
 @lru_cache(maxsize=4)  # The turns of an episode share a transcript, and are usually read in a row.
 def _convert(transcript: Transcript) -> tuple[Conversation, Sequence[int]]:

@@ -61,6 +61,10 @@ class Turn:
     transcript: Transcript = field(default=Transcript(), compare=False, repr=False)
     position: int = field(default=0, compare=False, repr=False)
     """Where the reply stands in `transcript`."""
+    time: float | None = field(default=None, compare=False, repr=False)
+    """When the model was called, if the log has a record for each call."""
+    rule_context: Json | None = field(default=None, compare=False, repr=False)
+    """The `context` object of that record."""
 
     @property
     def context(self) -> Conversation:
@@ -102,6 +106,8 @@ class Episode:
     """It is one decision from a guard's log. Its outcome is its reward, and its calls have only names."""
     transcripts: Mapping[str, Transcript] = field(default_factory=dict, compare=False, repr=False)
     """By thread, where a thread was put together from several records. Otherwise its turns share one."""
+    rule_context: Json | None = field(default=None, compare=False, repr=False)
+    """The `context` object of its first record that has one: facts that the application passed."""
 
     @property
     def conversations(self) -> dict[str, Conversation]:
@@ -113,6 +119,19 @@ class Episode:
         transcripts = self.transcripts or {turn.thread: turn.transcript for turn in self.turns}
         facts = {"episode": self.name, "place": str(self.place), "task": self.task, "outcome": self.outcome}
         return {name: one.conversation(facts | {"thread": name}) for name, one in transcripts.items()}
+
+    def message_indices(self) -> list[int]:
+        """For each turn, the index of its reply among the messages of its thread in `conversations`."""
+        transcripts = self.transcripts or {turn.thread: turn.transcript for turn in self.turns}
+        indices = {name: one.indices() for name, one in transcripts.items()}
+        replies = {
+            name: iter([at for at, entry in enumerate(one.entries) if entry.role == "assistant"])
+            for name, one in self.transcripts.items()
+        }
+        return [
+            indices[turn.thread][next(replies[turn.thread]) if replies else turn.position]
+            for turn in self.turns
+        ]
 
     @property
     def unit(self) -> str:

@@ -45,6 +45,8 @@ class Facts:
     odd_outcome: str = ""
     tool_list: Any = None
     """The definitions of `tools` as the log has them."""
+    context: Json | None = None
+    """The facts that the application passed for rules to read."""
 
     def offer(self, *tool_lists: Any) -> None:
         """Take the tools from the first of these lists that names any."""
@@ -57,6 +59,7 @@ class Facts:
         """Merge in the facts of a later record of the same episode."""
         self.name, self.task = self.name or later.name, self.task or later.task
         self.tool_list = self.tool_list or later.tool_list
+        self.context = self.context or later.context
         self.odd_outcome = later.odd_outcome or self.odd_outcome
         self.outcome = self.outcome if later.outcome is None else later.outcome
         self.time = min(filter(None, (self.time, later.time)), default=None)
@@ -92,6 +95,7 @@ class Facts:
             self.fields,
             odd,
             transcripts=transcripts or {},
+            rule_context=self.context,
         )
 
 
@@ -146,6 +150,8 @@ def facts_of(record: Json, columns: Columns, shown: Json | None = None) -> Facts
         facts.odd_outcome = next(
             (as_name(value)[:MAX_FIELD] for value in given if not is_missing(as_name(value))), ""
         )
+    if context := record.get("context") or metadata.get("context"):
+        facts.context = obj(decode_json(context)) or None
     facts.name = fields.get("id") or fields.get("customid") or ""
     return facts
 

@@ -313,6 +313,10 @@ class Stitcher:
                     user_text = join_lines(*(one.text for one in inputs if one.role == "user"))
                     new = draft_of(message, place, transcript, start + index, user_text, thread)
                     draft = self._keep(new, step.hashes[index], prefixes[index], in_history)
+                    if not in_history:
+                        draft.time, draft.rule_context = step.start, step.facts.context
+                        # The provider kept the history, and the log lacks the response that led up to this.
+                        message.gap |= bool(step.follows) and step.follows not in self._by_reply_id
                     if draft is new:
                         conversation.add_inputs(inputs, previous)
                         conversation.add_system_prompts(() if in_history else step.system + step.prompt)

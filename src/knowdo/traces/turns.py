@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
+from knowdo.core.types import Json
 from knowdo.providers.common import join_lines
 from knowdo.traces.conversations import Transcript
 from knowdo.traces.episodes import Call, Place, Turn
@@ -46,6 +47,8 @@ class TurnDraft:
     position: int
     user_text: str = ""
     thread: str = ""
+    time: float | None = None
+    rule_context: Json | None = None
 
     def turn(self) -> Turn:
         """The finished turn."""
@@ -68,6 +71,8 @@ class TurnDraft:
             message.gap,
             self.transcript,
             self.position,
+            self.time,
+            self.rule_context,
         )
 
 
