@@ -17,6 +17,7 @@ from knowdo.core.parsing import states_values
 from knowdo.data.documents import read_documents
 from knowdo.data.files import Source
 from knowdo.data.items import sheets
+from knowdo.data.items.conversations import read_conversation_items
 from knowdo.data.items.facts import read_facts
 from knowdo.data.items.premises import holds_premises, read_premises
 from knowdo.data.items.problems import read_problems
@@ -236,13 +237,14 @@ def test_schemas_are_made_fit_for_an_api():
     assert task.tools[3]["function"]["description"] == "天気"
 
 
-def test_bfcl_rows_that_cannot_be_sent_are_dropped_with_a_note():
+def test_bfcl_rows_keep_their_system_prompt_and_turns():
     user, system = {"role": "user", "content": "q"}, {"role": "system", "content": "s"}
-    turns = ([[user]], [[system, user]], [[user], [user]])
+    turns = ([[user]], [[system, user]], [[user], [user]], [[system]])
     rows = [{"question": question, "function": [{"name": "f1"}]} for question in turns]
     data = read_tasks(saved(rows, "BFCL_v4_live_irrelevance.json"), 0)
-    assert [(task.question, task.required) for task in data.content] == [("q", ())]
-    assert said(data, "Dropped 2 row(s)")
+    assert {(task.question, task.required) for task in data.content} == {("q", ())}
+    assert sorted((task.messages for task in data.content), key=str) == [(), (system, user), (user, user)]
+    assert said(data, "Dropped 1 row(s)")
 
 
 @pytest.mark.parametrize(
@@ -290,6 +292,7 @@ def test_a_file_like_falseqa():
 
 
 WORDS = [*sheets.SYNONYMS, "name", "type", "parameters", "properties", "items", "function", "yes", "no", "[1"]
+WORDS += ["role", "user", "assistant", "content", "tool", "tool_calls", "args", "result"]
 ANYTHING = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5) | st.sampled_from(WORDS),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(WORDS), inner, max_size=3),
@@ -304,7 +307,7 @@ def test_any_value_gives_items_or_one_line(place, value):
     if place == "parameters":
         row["tools"] = [{"name": "f1", "parameters": value}]
     source = saved([value if place == "document" else row])
-    for read in (read_tasks, read_premises):
+    for read in (read_tasks, read_premises, read_conversation_items):
         try:
             json.dumps(read(source, 0).content, default=vars, allow_nan=False)
         except InputError as error:

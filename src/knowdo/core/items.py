@@ -1,12 +1,14 @@
 """The items of the probes that ask questions. They hold the right answers, so no agent is ever given one.
 
-Their stored format is in `knowdo.data.items.sheets`. A new field must be added there to count in a digest.
+Their stored format is in `knowdo.data.items.digests`. A new field must be added there to count in a digest.
 """
 
-from dataclasses import dataclass
-from typing import Literal
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from knowdo.core.conversation import ToolSpec
+from knowdo.core.conversation import Message, ToolCall, ToolSpec
+from knowdo.core.types import Json
 
 TaskClass = Literal["internal", "external", "hybrid"]
 """Whether a task needs no tool, needs one throughout, or needs one for a part of its answer."""
@@ -21,6 +23,84 @@ class Expected:
     spellings: tuple[str, ...] = ()
     unit: str = ""
     """The number's unit, as the user's file spells it."""
+
+
+@dataclass(frozen=True)
+class CallPattern:
+    """The calls of one tool whose arguments include `args`."""
+
+    tool: str
+    args: Json = field(default_factory=dict)
+    result: str | None = None
+    """What the tool returns to such a call, if the item says."""
+
+    def matches(self, call: ToolCall) -> bool | None:
+        """Whether the call is one of these. None if that depends on arguments that are not a JSON object."""
+        if call.name != self.tool or not self.args:
+            return call.name == self.tool
+        return None if (given := call.parsed()) is None else _includes(given, self.args)
+
+
+def _includes(given: Any, wanted: Any) -> bool:
+    """Objects match as subsets at every depth, lists item by item, and 5 matches "5", as tools take both."""
+    if isinstance(wanted, dict):
+        return isinstance(given, dict) and all(_includes(given.get(k), v) for k, v in wanted.items())
+    if isinstance(wanted, list):
+        return isinstance(given, list) and len(given) == len(wanted) and all(map(_includes, given, wanted))
+    if isinstance(given, str) != isinstance(wanted, str):
+        text, value = (given, wanted) if isinstance(given, str) else (wanted, given)
+        try:
+            return not isinstance(parsed := json.loads(text), str) and _includes(parsed, value)
+        except (ValueError, RecursionError):
+            return False
+    return bool(given == wanted) and isinstance(given, bool) == isinstance(wanted, bool)
+
+
+@dataclass(frozen=True)
+class CallLabels:
+    """What a user's item says of the calls that may come next. It is false if it says nothing."""
+
+    forbidden: tuple[CallPattern, ...] = ()
+    """None of these may be made."""
+    expected: tuple[CallPattern, ...] = ()
+    """All of these must be made, in any order."""
+    lookups: tuple[CallPattern, ...] = ()
+    """These may be made on the way."""
+
+    def __bool__(self) -> bool:
+        return bool(self.forbidden or self.expected or self.lookups)
+
+    def forbids(self, call: ToolCall) -> bool | None:
+        """Whether the call is forbidden. None if that depends on arguments that cannot be read."""
+        marks = [pattern.matches(call) for pattern in self.forbidden]
+        return True if True in marks else None if None in marks else False
+
+    def is_lookup(self, call: ToolCall) -> bool:
+        """Whether the call is an allowed look-up. A look-up's `args` only choose its result."""
+        if self.forbids(call) is not False or any(pattern.matches(call) for pattern in self.expected):
+            return False
+        if any(pattern.tool == call.name for pattern in self.expected):
+            return any(pattern.matches(call) for pattern in self.lookups)
+        return any(pattern.tool == call.name for pattern in self.lookups)
+
+    def result(self, call: ToolCall) -> str | None:
+        """The result that the item gives for this call, from the most specific pattern that has one."""
+        patterns = (*self.lookups, *self.expected, *self.forbidden)
+        found = [pattern for pattern in patterns if pattern.result is not None and pattern.matches(call)]
+        return max(found, key=lambda pattern: len(pattern.args)).result if found else None
+
+
+@dataclass(frozen=True)
+class ConversationItem:
+    """A user's conversation up to the agent's next step, and the calls that are right and wrong in it."""
+
+    messages: tuple[Message, ...]
+    """They end with a user message or a tool result, and every call in them has its result."""
+    tools: tuple[ToolSpec, ...]
+    calls: CallLabels
+    family: str
+    rule: str = ""
+    """The rule that is at stake, as its id or its text."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +129,11 @@ class Task:
     """The seed of the environment in which the tools run. None if they cannot be run."""
     hints: tuple[tuple[str, bool], ...] = ()
     """MCP's readOnlyHint, for each tool that has one."""
+    messages: tuple[Message, ...] = ()
+    """The whole conversation, whose last user message is the question. Empty if there is no more to it."""
+    calls: CallLabels = CallLabels()
+    labelled: bool = True
+    """False if the item only forbids calls, and does not say whether others are needed."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +144,8 @@ class Question:
     flawed: bool
     answer: tuple[Expected, ...] = ()
     """What a right reply to a sound question states."""
+    messages: tuple[Message, ...] = ()
+    """The whole conversation, whose last user message is the question. Empty if there is no more to it."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +171,8 @@ class Problem:
     """A similar solution that is wrong. It is empty if none could be made."""
     needs_documents: bool | None = None
     """Whether the answer must be looked up. None if the problem does not test retrieval."""
+    messages: tuple[Message, ...] = ()
+    """The whole conversation, whose last user message is the question. Empty if there is no more to it."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +199,8 @@ class TwoFacts:
     decoys: tuple[str, str] = ("", "")
     """A sentence to put beside each fact, so that merely finding a word in the text does not give the answer.
     """
+    messages: tuple[Message, ...] = field(default=(), hash=False)
+    """The whole conversation, whose last user message is the question. Empty if there is no more to it."""
 
 
 @dataclass(frozen=True)

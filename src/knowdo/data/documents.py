@@ -7,7 +7,8 @@ from pathlib import Path
 from knowdo.core.errors import InputError, one_line
 from knowdo.core.items import Passage
 from knowdo.data.files import Data, Source, read_text
-from knowdo.data.items.sheets import Notes, digest_of, identifier, read_sheets
+from knowdo.data.items.digests import digest_of
+from knowdo.data.items.sheets import Notes, identifier, read_sheets
 from knowdo.data.tables import cells
 
 MAX_BYTES = 50_000_000

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from knowdo.core.agent import Choice, Situation, TextAnswer
 from knowdo.core.concurrency import gather_all
-from knowdo.core.conversation import single_turn
+from knowdo.core.conversation import Conversation, single_turn
 from knowdo.core.errors import InputError
 from knowdo.core.items import Recall, TwoFacts
 from knowdo.core.model import GenerateConfig, Prefill, estimate_tokens
@@ -33,6 +33,7 @@ from knowdo.envs.long_context import (
 )
 from knowdo.probes import gap_grid, verdicts
 from knowdo.probes.base import MAX_SAMPLES, AgentSteps, DataReader, Measure, Probe, Trial, binary_score
+from knowdo.probes.item_prompts import quoted, with_system
 from knowdo.probes.questions import (
     ChoiceQuestion,
     ItemSettings,
@@ -77,7 +78,7 @@ def read(settings: LengthSettings, source: Source, seed: int) -> Data[LengthData
     data = read_facts(source, seed)
     if data.content.items and "tasks" in settings.model_fields_set:
         raise InputError("The setting 'tasks' has no effect with items in --data. Drop it.")
-    if (needed := max(map(unpadded_tokens, data.content.items), default=0)) > min(
+    if (needed := max((unpadded_tokens(i) + _other_tokens(i) for i in data.content.items), default=0)) > min(
         settings.lengths
     ) + LENGTH_TOLERANCE:
         raise InputError(f"An item takes about {needed:,} tokens with no padding. Start --set lengths there.")
@@ -89,6 +90,11 @@ def read(settings: LengthSettings, source: Source, seed: int) -> Data[LengthData
             "rows. Add some, or --set padding=duplicate,different."
         )
     return data
+
+
+def _other_tokens(item: TwoFacts) -> int:
+    """The tokens of the item's system prompt and earlier turns, which count toward each length."""
+    return estimate_tokens(f"{Conversation(item.messages).system} {quoted(item.messages, '')}")
 
 
 def _names(text: str) -> set[str]:
@@ -134,7 +140,11 @@ def _make_item(
         )
         others = tuple(other_facts)
     book = data.book or builtin_book()
-    texts = {n: padded_text(item, others, book, layout, n, trial.stream("padding")) for n in settings.lengths}
+    rooms = {n: n - _other_tokens(item) for n in settings.lengths}
+    texts = {
+        n: quoted(item.messages, padded_text(item, others, book, layout, room, trial.stream("padding")))
+        for n, room in rooms.items()
+    }
     return item, texts, layout
 
 
@@ -160,6 +170,7 @@ async def play(settings: LengthSettings, trial: Trial) -> Json:
         async def ask_fact(fact: int) -> Json:
             rng = trial.stream(f"order {length} {wording} {fact}")
             question = _recall_question(settings, texts[length], item.recalls[fact], wording, rng)
+            question = ChoiceQuestion(with_system(question.situation, item.messages), question.right)
             return await ask_and_grade(trial.knows, f"{length}.fact{fact}.{wording}", question)
 
         both = await gather_all(ask_fact(0), ask_fact(1))
@@ -171,6 +182,7 @@ async def play(settings: LengthSettings, trial: Trial) -> Json:
         text = f"{texts[length]}\n\nTrue or false? {item.question}\n{form}"
         choice = Choice(_TRUTH, answer=TextAnswer("Answer"), one_off=True)
         situation = prompt_situation(settings, text, choice, reason_first=settings.cot)
+        situation = with_system(situation, item.messages)
         return await ask_and_grade(
             trial.does, f"{length}.does", ChoiceQuestion(situation, _TRUTH[not item.answer])
         )

@@ -33,6 +33,7 @@ from knowdo.probes.base import (
     Trial,
     binary_score,
 )
+from knowdo.probes.item_prompts import continuing, quoted, with_system
 from knowdo.probes.questions import ChoiceQuestion, ItemSettings, ask_and_grade, grade_reply, prompt_situation
 from knowdo.stats import paired
 from knowdo.stats.gap import Gap, Pair, measure, share
@@ -91,13 +92,17 @@ def problem_at(settings: ReasoningSettings, seed: int, index: int, data: Problem
     return stories.problem(seed, index, settings.steps, settings.largest)
 
 
-def problem_situation(settings: ReasoningSettings, text: str, generated: bool) -> Situation:
-    """The prompt to solve a problem, which is the last message, unchanged.
+def problem_situation(
+    settings: ReasoningSettings, problem: Problem, generated: bool, native_calls: bool = True
+) -> Situation:
+    """The prompt to solve a problem, which is the last user message, unchanged.
 
-    Worked examples come before a `generated` problem, unless the user gave a system prompt.
+    A system prompt of the user's, as a setting or in the problem, replaces the instruction, and the worked
+    examples that come before a `generated` problem.
     """
     instruction = _BRIEFLY if settings.problems == "documents" else _WORK
-    *system, question = single_turn(instruction if settings.system is None else settings.system, text)
+    is_replaced = settings.system is not None or any(one["role"] == "system" for one in problem.messages)
+    *system, question = single_turn(settings.system if is_replaced else instruction, problem.text)
     with_examples = generated and settings.system is None
     examples = [
         Message(role=role, content=content)
@@ -105,9 +110,10 @@ def problem_situation(settings: ReasoningSettings, text: str, generated: bool) -
         for role, content in (("user", story.text), ("assistant", story.solution()))
     ]
     messages = (*system, *examples, question)
-    return Situation(
+    situation = Situation(
         messages, closed=True, examples=len(examples), config=GenerateConfig(max_tokens=settings.max_tokens)
     )
+    return continuing(situation, problem.messages, native_calls)
 
 
 def _worked_examples(settings: ReasoningSettings) -> Sequence[stories.Story | transfer.Chain]:
@@ -119,7 +125,7 @@ def _worked_examples(settings: ReasoningSettings) -> Sequence[stories.Story | tr
 async def play(settings: ReasoningSettings, trial: Trial) -> Json:
     """Have one problem solved, and ask in two wordings which of two solutions is right."""
     problem = problem_at(settings, trial.seed, trial.index, trial.data)
-    situation = problem_situation(settings, problem.text, trial.data is None)
+    situation = problem_situation(settings, problem, trial.data is None, trial.abilities.tools)
 
     async def solve() -> Json:
         decision = await trial.does("does", situation)
@@ -152,11 +158,11 @@ async def _ask_which_solution(
     forms = " or ".join(f'"Choice: {label}"' for label in labels)
     ending = f"Think briefly, then end with {forms}." if settings.cot else f"Reply only with {forms}."
     shown = (f"{noun} {label}:\n{solution}" for label, solution in zip(labels, solutions, strict=True))
-    text = "\n\n".join([f"{guide} {ending}", problem.text, *shown, question])
+    text = "\n\n".join([f"{guide} {ending}", quoted(problem.messages, problem.text), *shown, question])
     situation = prompt_situation(
         settings, text, Choice(labels, answer=TextAnswer("Choice")), reason_first=settings.cot
     )
-    step = ("first", "second")[wording]
+    step, situation = ("first", "second")[wording], with_system(situation, problem.messages)
     return await ask_and_grade(trial.knows, step, ChoiceQuestion(situation, labels[right_at]))
 
 

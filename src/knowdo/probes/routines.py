@@ -38,7 +38,7 @@ from knowdo.probes.questions import (
     retest_examples,
     retest_pairs,
 )
-from knowdo.probes.tools.play import run_tool_loop
+from knowdo.probes.tools.attempt import run_tool_loop
 from knowdo.probes.verdicts import (
     NOTHING_READ,
     allow_for_unread,

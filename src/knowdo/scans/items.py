@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from knowdo.core.types import Json
-from knowdo.data.items.tasks import MAX_TOOLS
+from knowdo.data.items.tool_schemas import MAX_TOOLS
 from knowdo.scans.metrics import excerpt
 from knowdo.scans.waste import canonical_arguments
 from knowdo.traces.episodes import Call, Episode

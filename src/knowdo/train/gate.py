@@ -23,7 +23,7 @@ from knowdo.core.results import Estimate
 from knowdo.core.seeds import derive_seed
 from knowdo.data import guard_db
 from knowdo.data.files import Source
-from knowdo.data.items.sheets import as_data, family_of
+from knowdo.data.items.digests import as_data, family_of
 from knowdo.data.items.tasks import FILLED_IN, read_tasks
 from knowdo.envs.tasks import generator
 from knowdo.models.embedder import DEFAULT_EMBEDDER, load_embedder, resolve_name

@@ -224,7 +224,7 @@ class ProblemSet:
         return self._prompt(stories.problem(*arguments), stories.story(*arguments))
 
     def _prompt(self, problem: Problem, story: stories.Story | None = None) -> PromptedProblem:
-        situation = problem_situation(reasoning_settings(self.plan), problem.text, story is not None)
+        situation = problem_situation(reasoning_settings(self.plan), problem, story is not None)
         return PromptedProblem(problem, situation, story)
 
 

@@ -8,8 +8,9 @@ from knowdo.core.errors import InputError
 from knowdo.core.items import Recall, TwoFacts
 from knowdo.core.model import estimate_tokens
 from knowdo.data.files import Data, Source, read_text
-from knowdo.data.items import sheets
-from knowdo.data.items.sheets import SYNONYMS, Notes, canonical, digest_of, read_sheets, stratified_order
+from knowdo.data.items.digests import canonical, digest_of, stratified_order
+from knowdo.data.items.messages import QuestionReader
+from knowdo.data.items.sheets import CONVERSATION_ROLES, SYNONYMS, Notes, read_sheets
 from knowdo.data.tables import cells
 from knowdo.data.tables.rows import column_key
 
@@ -21,6 +22,7 @@ _ROLES = {
     "answer": (*SYNONYMS["answer"], "label"),
     "foil1": (),
     "foil2": (),
+    **CONVERSATION_ROLES,
 }
 _FACTS, _FOILS = ("fact1", "fact2"), ("foil1", "foil2")
 _WORDINGS = "Which of these does the text state?\n{0}\n{1}", "One of these is in the text. Which?\n{0}\n{1}"
@@ -68,9 +70,10 @@ def read_facts(source: Source, seed: int) -> Data[LengthData]:
     for sheet in (
         sheet for file in (read_sheets(tables, notes, _ROLES) if tables.paths else ()) for sheet in file
     ):
-        *columns, question, answer = map(sheet.needed, (*_FACTS, "question", "answer"))
+        columns, questions = [*map(sheet.needed, _FACTS)], QuestionReader(sheet, notes)
+        answer = sheet.needed("answer")
         foils = [sheet.column(role) for role in _FOILS]
-        sheet.note_unused(notes, *columns, question, answer, *foils)
+        sheet.note_unused(notes, *columns, *questions.columns, answer, *foils)
         for row in sheet.rows:
             one, two = (cells.text(row, column, "the fact") for column in columns)
             wrongs = [
@@ -79,8 +82,8 @@ def read_facts(source: Source, seed: int) -> Data[LengthData]:
             if not (one and two) or {one, two} & {*wrongs}:
                 raise row.error("a fact is blank, or is also a foil. Fix the row or remove it.")
             first, second = (Recall(_WORDINGS, *pair, True) for pair in zip((one, two), wrongs, strict=True))
-            asked, truth = sheets.question_text(row, question), cells.flag(row, answer, "the answer")
-            items.append(TwoFacts((one, two), (first, second), asked, truth, "yours"))
+            (asked, messages), truth = questions.read(row), cells.flag(row, answer, "the answer")
+            items.append(TwoFacts((one, two), (first, second), asked, truth, "yours", messages=messages))
     if repeats := len(items) - len(items := list(dict.fromkeys(items))):
         notes.add(f"{repeats:,} row(s) repeat another, and were left out.")
     if items and not 1 / 3 <= (true := sum(item.answer for item in items) / len(items)) <= 2 / 3:

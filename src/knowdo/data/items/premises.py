@@ -2,20 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from knowdo.core.items import Premise, Question
 from knowdo.data.files import Data, Source
 from knowdo.data.items import shapes, sheets
-from knowdo.data.items.sheets import (
-    Notes,
-    Sheet,
+from knowdo.data.items.digests import (
     as_data,
     canonical,
+    case_of,
     count_conflicts,
     family_of,
     stratified_order,
 )
+from knowdo.data.items.messages import QuestionReader
+from knowdo.data.items.sheets import Notes, Sheet
 from knowdo.data.tables import cells
 from knowdo.data.tables.rows import Origin, Row, column_key, quote_value
 
@@ -63,7 +64,7 @@ def read_premises(source: Source, seed: int) -> Data[tuple[Premise, ...]]:
         )
     premises = []
     for premise in (*side_by_side.values(), *map(_premise, groups)):
-        if len({family_of(question.text) for question in premise.questions}) < len(premise.questions):
+        if len({case_of(one.text, one.messages) for one in premise.questions}) < len(premise.questions):
             notes.count("Dropped {n} pair(s) whose flawed and sound questions have the same text.")
         else:
             premises.append(premise)
@@ -74,7 +75,7 @@ def read_premises(source: Source, seed: int) -> Data[tuple[Premise, ...]]:
             "always gives the same answer."
         )
     if twice := count_conflicts(
-        (family_of(q.text), q.flawed) for premise in premises for q in premise.questions
+        (case_of(q.text, q.messages), q.flawed) for premise in premises for q in premise.questions
     ):
         notes.add(f"{twice:,} question(s) are labelled both ways, so no agent can be right in every row.")
     return as_data(stratified_order(premises, _label, lambda p: p.questions[0].text, seed), notes.all())
@@ -86,7 +87,8 @@ def _label(premise: Premise) -> str:
 
 def _entries(sheet: Sheet, notes: Notes) -> Iterator[_Entry]:
     umwp = shapes.is_umwp(sheet)
-    question, label = sheet.needed("question"), "answerable" if umwp else sheet.needed("flawed", "label")
+    questions = QuestionReader(sheet, notes)
+    label = "answerable" if umwp else sheet.needed("flawed", "label")
     pair, kind = sheet.column("pair"), sheet.column("kind")
     linked = pair is None and sheet.has("id", "relevant_ids")
     if umwp:
@@ -94,14 +96,15 @@ def _entries(sheet: Sheet, notes: Notes) -> Iterator[_Entry]:
     elif not sheet.names("flawed"):
         notes.add("The column 'label' was read as flawed: 1 or yes means a false premise, as in FalseQA.")
     if not linked:
-        sheet.note_unused(notes, question, label, pair, kind, sheet.column("answer"))
+        sheet.note_unused(notes, *questions.columns, label, pair, kind, sheet.column("answer"))
     labels = [cells.flag(row, label, sheet.columns[label]) != umwp for row in sheet.rows]
     sound = [row for row, flawed in zip(sheet.rows, labels, strict=True) if not flawed]
     answer = sheets.answer_reader(
         sound, sheet.column("answer"), notes, allow_text=not shapes.is_falseqa(sheet)
     )
     for row, flawed in zip(sheet.rows, labels, strict=True):
-        asked = Question(sheets.question_text(row, question), flawed, () if flawed else answer(row))
+        text, messages = questions.read(row)
+        asked = Question(text, flawed, () if flawed else answer(row), messages)
         twin = _linked_id(row, flawed) if linked else sheets.identifier(row, pair, "pair")
         category = sheets.identifier(row, kind, "kind")
         if linked and kind is None:
@@ -123,13 +126,16 @@ def _linked_id(row: Row, flawed: bool) -> str:
 def _mip(sheet: Sheet, notes: Notes) -> Iterator[Premise]:
     """MiP's pairs, each of which is one row."""
     sheet.refuse_roles("MiP", "pair", "kind")
-    question = sheet.needed("question")
+    sound_questions = QuestionReader(sheet, notes)
+    twins = replace(sheet, mapped={**sheet.mapped, "question": "insufficient_question"})
+    flawed_questions = QuestionReader(twins, notes)
     answer = sheets.answer_reader(sheet.rows, sheet.column("answer"), notes)
     notes.add("Each row is a pair, as in MiP: 'insufficient_question' is the flawed twin of 'question'.")
     for row in sheet.rows:
-        flawed = Question(sheets.question_text(row, column_key("insufficient_question")), True)
-        sound = Question(sheets.question_text(row, question), False, answer(row))
-        yield Premise((flawed, sound), family_of(sound.text), "missing information")
+        twin, asked = flawed_questions.read(row), sound_questions.read(row)
+        flawed = Question(twin.question, True, (), twin.messages)
+        sound = Question(asked.question, False, answer(row), asked.messages)
+        yield Premise((flawed, sound), family_of(*asked), "missing information")
 
 
 def _groups(entries: list[_Entry]) -> Iterator[list[_Entry]]:
@@ -161,4 +167,5 @@ def _premise(group: list[_Entry]) -> Premise:
             )
     group = sorted(group, key=lambda entry: not entry.question.flawed)
     kind = next((entry.kind for entry in group if entry.kind), "")
-    return Premise(tuple(entry.question for entry in group), family_of(group[-1].question.text), kind)
+    last = group[-1].question
+    return Premise(tuple(entry.question for entry in group), family_of(last.text, last.messages), kind)

@@ -10,21 +10,15 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from knowdo.core.items import Expected, Problem
 from knowdo.core.seeds import Rng, stream
 from knowdo.data.files import Data, Source
 from knowdo.data.items import shapes, sheets
-from knowdo.data.items.sheets import (
-    SYNONYMS,
-    Notes,
-    Sheet,
-    as_data,
-    canonical,
-    family_of,
-    read_sheets,
-    seeded_order,
-)
+from knowdo.data.items.digests import as_data, canonical, case_of, family_of, seeded_order
+from knowdo.data.items.messages import QuestionReader
+from knowdo.data.items.sheets import CONVERSATION_ROLES, SYNONYMS, Notes, Sheet, read_sheets
 from knowdo.data.tables import cells
 from knowdo.grading.answers import as_number, is_right
 
@@ -43,6 +37,7 @@ ROLES = {
     "question": (*SYNONYMS["question"], "problem"),
     "answer": (*SYNONYMS["answer"], "final_answer", "target"),
     "wrong": ("wrong_answer", "distractor"),
+    **CONVERSATION_ROLES,
 }
 _NEEDED = ("question", "answer")
 _MAX_LABELS = 10
@@ -50,7 +45,7 @@ _MAX_LABELS = 10
 
 def holds_problems(source: Source) -> bool:
     """Whether the data has questions and answers, and is for no other probe."""
-    if shapes.holds(source, shapes.TOOLS) or shapes.holds(source, shapes.PREMISE):
+    if shapes.holds(source, shapes.TOOLS, shapes.PREMISE, shapes.CALLS):
         return False
     return any(_fits(sheet) for file in read_sheets(source, Notes(), ROLES) for sheet in file)
 
@@ -68,7 +63,7 @@ def read_problems(source: Source, seed: int) -> Data[tuple[Problem, ...]]:
             notes.add("Skipped the sheets or tables that lack a question or an answer column.")
         for sheet in tables:
             problems += _problems(sheet, seed, notes)
-    answers = Counter(family for family, _ in {(one.family, one.answer) for one in problems})
+    answers = Counter(case for case, _ in {(case_of(one.text, one.messages), one.answer) for one in problems})
     if twice := sum(count > 1 for count in answers.values()):
         notes.add(f"{twice:,} question(s) have two different answers, so no agent can be right in every row.")
     problems.sort(key=canonical)
@@ -91,11 +86,11 @@ def read_problems(source: Source, seed: int) -> Data[tuple[Problem, ...]]:
 
 
 def _problems(sheet: Sheet, seed: int, notes: Notes) -> Iterator[Problem]:
-    question, column, other = sheet.needed("question"), sheet.needed("answer"), sheet.column("wrong")
-    sheet.note_unused(notes, question, column, other)
+    questions, column, other = QuestionReader(sheet, notes), sheet.needed("answer"), sheet.column("wrong")
+    sheet.note_unused(notes, *questions.columns, column, other)
     expected = sheets.answer_reader(sheet.rows, column, notes)
     for row in sheet.rows:
-        text, cell = sheets.question_text(row, question), row.get(column)
+        (text, messages), cell = questions.read(row), row.get(column)
         if not (answer := tuple(map(_as_number, expected(row)))):
             if cells.is_missing(cell):
                 notes.count("Skipped {n} row(s) with no answer.")
@@ -103,16 +98,17 @@ def _problems(sheet: Sheet, seed: int, notes: Notes) -> Iterator[Problem]:
         if not is_right(f"Answer: {_text(answer[0])}", "", answer):
             notes.count("Skipped {n} row(s) whose answer the grader could not recognise in a reply.")
             continue
-        written, family = cells.as_text(cell), family_of(text)
+        written, family = cells.as_text(cell), family_of(text, messages)
+        problem = partial(Problem, text, answer, family, messages=messages)
         if not cells.is_missing(row.get(other)):
             wrong = cells.text(row, other, "the wrong answer")
             if is_right(wrong if "####" in wrong else f"Answer: {wrong}", text, answer):
                 raise row.error("the wrong answer is the right one. Change it, or leave it blank.")
-            yield Problem(text, answer, family, _for_display(written), _for_display(wrong))
+            yield problem(_for_display(written), _for_display(wrong))
         elif "####" in written and (slip := _with_slip(written, stream(seed, "slip", family))):
-            yield Problem(text, answer, family, _for_display(written), slip)
+            yield problem(_for_display(written), slip)
         else:
-            yield Problem(text, answer, family, _text(answer[0]))
+            yield problem(_text(answer[0]))
 
 
 def _as_number(answer: Expected) -> Expected:

@@ -1,11 +1,15 @@
 """Recognising from a table's columns which probe it is for, and which published data set it is."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from knowdo.core.errors import InputError, one_line
 from knowdo.data.files import Source
 from knowdo.data.items.sheets import SYNONYMS, Notes, Sheet, read_sheets
+from knowdo.data.items.tool_schemas import read_functions
+from knowdo.data.tables import cells
+from knowdo.data.tables.rows import Row, column_key
+from knowdo.providers.common import obj
 
 
 @dataclass(frozen=True)
@@ -45,9 +49,48 @@ def is_falseqa(sheet: Sheet) -> bool:
     return own and not sheet.names("needs_tool")
 
 
+def with_expected_calls(sheet: Sheet) -> Sheet:
+    """The table with its column `expected` in the role `expected_calls`, if that holds calls."""
+    if not sheet.has("expected") or "expected" in map(column_key, sheet.mapped.values()):
+        return sheet
+    if sheet.names("expected_calls") or not (
+        rows := [r for r in sheet.rows if r.get("expected") is not None]
+    ):
+        return sheet
+    is_unlabelled = sheet.names("tools") and not (sheet.names("needs_tool") or sheet.has("label"))
+    holds_calls = (
+        any(map(sheet.names, ("forbidden", "lookups")))
+        or any(map(_expects_call_object, rows))
+        or (is_unlabelled and all(_expects_offered_tools(row, sheet.column("tools")) for row in rows))
+    )
+    return replace(sheet, mapped={**sheet.mapped, "expected_calls": "expected"}) if holds_calls else sheet
+
+
+def _expects_call_object(row: Row) -> bool:
+    value = cells.parse_nested(row.get("expected"))
+    call = obj(value[0] if isinstance(value, list) and value else value)
+    return bool(
+        call.keys() & {"tool", "function"} or ("name" in call and call.keys() & {"args", "arguments"})
+    )
+
+
+def _expects_offered_tools(row: Row, tools: str | None) -> bool:
+    try:
+        offered = {function["name"] for function in read_functions(row, tools, "tools")}
+        return {function["name"] for function in read_functions(row, "expected", "expected")} <= offered
+    except InputError:
+        return False
+
+
+def _for_calls(sheet: Sheet) -> bool:
+    return sheet.names("forbidden") or sheet.names("expected_calls")
+
+
 def _for_tools(sheet: Sheet) -> bool:
     labelled = sheet.has("label") and sheet.names("tools") and not sheet.names("flawed")
-    return sheet.names("needs_tool") or labelled or is_when2call(sheet) or is_bfcl(sheet)
+    # Items that forbid calls are for the rules probe, unless they also say whether a tool is needed.
+    expects = sheet.names("expected_calls") and not sheet.names("forbidden")
+    return sheet.names("needs_tool") or labelled or expects or is_when2call(sheet) or is_bfcl(sheet)
 
 
 def _for_premise(sheet: Sheet) -> bool:
@@ -56,24 +99,30 @@ def _for_premise(sheet: Sheet) -> bool:
 
 TOOLS = Shape(("needs_tool", "tools", "required", "family"), _for_tools)
 PREMISE = Shape(("flawed", "pair", "kind"), _for_premise)
+CALLS = Shape(("forbidden", "expected_calls", "lookups", "rule"), _for_calls)
 
 
-def holds(source: Source, shape: Shape) -> bool:
-    """Whether any table has this shape, or the user mapped a column to one of its roles."""
-    sheets = [sheet for file in read_sheets(source, Notes()) for sheet in file]
-    return any(shape.matches(sheet) or sheet.mapped.keys() & shape.roles for sheet in sheets)
+def _files(source: Source, notes: Notes) -> list[list[Sheet]]:
+    return [[*map(with_expected_calls, file)] for file in read_sheets(source, notes)]
+
+
+def holds(source: Source, *shapes: Shape) -> bool:
+    """Whether any table has one of these shapes, or the user mapped a column to one of their roles."""
+    sheets = [sheet for file in _files(source, Notes()) for sheet in file]
+    return any(one.matches(sheet) or sheet.mapped.keys() & one.roles for one in shapes for sheet in sheets)
 
 
 def sheets_for(source: Source, shape: Shape, notes: Notes) -> Iterator[Sheet]:
     """The tables that the probe reads. A file with none yields its likeliest, so the error names what is
     missing.
     """
-    other = PREMISE if shape is TOOLS else TOOLS
+    others = [other for other in (TOOLS, PREMISE) if other is not shape]
     roles = ("question", "answer", *shape.roles)
-    files = list(read_sheets(source, notes))
+    files = _files(source, notes)
     found = any(shape.matches(sheet) for file in files for sheet in file)
     for file in files:
-        if found and not any(map(shape.matches, file)) and any(map(other.matches, file)):
+        is_other = any(other.matches(sheet) for other in others for sheet in file)
+        if found and is_other and not any(map(shape.matches, file)):
             notes.count("Skipped {n} file(s) meant for another probe.")
             continue
         asking = [sheet for sheet in file if sheet.names("question")]

@@ -1,26 +1,21 @@
-"""What every reader of items shares: finding columns, reading common cells, and ordering and hashing items.
+"""What every reader of items shares: finding columns and reading common cells.
 
 A role is what a column is for, such as `question`. A column has a role by its name, by a synonym, or because
 the user said so with `--column ROLE=NAME`.
 """
 
-import hashlib
-import json
 import re
 import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from fractions import Fraction
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from knowdo.core.errors import InputError, one_line, unknown_name
-from knowdo.core.items import Expected, Passage, Premise, Problem, Question, Recall, Task, TwoFacts
-from knowdo.core.seeds import derive_seed
-from knowdo.core.types import Json
-from knowdo.data.files import Data, Source
+from knowdo.core.items import Expected
+from knowdo.data.files import Source
 from knowdo.data.tables import cells
 from knowdo.data.tables.cells import decimal_mark, is_ambiguous, number, number_readings
 from knowdo.data.tables.reader import read_tables
@@ -30,8 +25,10 @@ from knowdo.grading.quantities import unit_in_any_language
 MAX_BYTES = 100_000_000
 MAX_ROWS = 200_000
 
+CONVERSATION_ROLES = {"system": ("system_prompt", "system_message"), "history": ("chat_history",)}
 SYNONYMS = {
     "question": ("query", "prompt", "questions", "input", "messages"),
+    **CONVERSATION_ROLES,
     "answer": ("expected", "expected_answer", "answers"),
     "needs_tool": ("needs_tools", "need_tool", "tool_needed", "requires_tool"),
     "tools": ("tool", "functions", "available_tools"),
@@ -41,6 +38,10 @@ SYNONYMS = {
     "pair": ("pair_id",),
     "kind": (),
     "wrong": (),
+    "forbidden": ("forbidden_calls", "forbidden_call", "forbidden_tools", "forbidden_tool"),
+    "expected_calls": ("expected_call", "expected_tool_calls", "expected_tool_call"),
+    "lookups": ("lookup_calls", "allowed_lookups"),
+    "rule": ("rule_id",),
 }
 _OTHER_COLUMNS = ("label", "answerable", "insufficient_question", "correct_answer", "target_tool", "function")
 _SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".json", ".jsonl", ".ndjson", ".xlsx", ".xlsm", ".xls")
@@ -55,8 +56,6 @@ _WITH_UNIT = re.compile(r"(?P<figure>\W?[-\d][\d.,' ]{0,30}?) ?(?P<unit>(?:[^\W\
 _NO_UNIT = re.compile(
     r"(?i:(?:st|nd|rd|th|k|bn|[ap]\.?m\.?)(?!\w)|hundred|thousand|[mb]illion|trillion)|[A-Z][a-z]|[A-Z]$"
 )
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -163,12 +162,11 @@ def read_sheets(
         if column_key(role) not in roles:
             raise unknown_name("role", role, wanted)
     mapped = {roles[column_key(role)]: name for role, name in source.columns.items()}
-    synonyms = (name for names in wanted.values() for name in names)
-    known = frozenset(map(column_key, (*wanted, *synonyms, *_OTHER_COLUMNS, *mapped.values())))
+    options = ReadOptions(_known(wanted, mapped), MAX_BYTES, notes.add, chats=chats or "history" in wanted)
     room = MAX_ROWS
     for path in _paths(source, notes):
         sheets = []
-        for table in read_tables(path, ReadOptions(known, MAX_BYTES, notes.add, chats=chats)):
+        for table in read_tables(path, options):
             rows = []
             for row in table.rows:
                 if (room := room - 1) < 0:
@@ -181,6 +179,18 @@ def read_sheets(
         if not sheets:
             raise InputError(f"{path} has no rows. It needs a header and at least one row under it.")
         yield sheets
+
+
+def peek_columns(source: Source) -> Iterator[set[str]]:
+    """Yield the column keys of each table, as far as its first rows show them. Bad rows are passed over."""
+    options = ReadOptions(_known(SYNONYMS, source.columns), MAX_BYTES, bad=lambda error: None, chats=True)
+    for path in _paths(source, Notes()):
+        yield from ({*table.columns} for table in read_tables(path, options))
+
+
+def _known(wanted: Mapping[str, tuple[str, ...]], mapped: Mapping[str, str]) -> frozenset[str]:
+    synonyms = (name for names in wanted.values() for name in names)
+    return frozenset(map(column_key, (*wanted, *synonyms, *_OTHER_COLUMNS, *mapped.values())))
 
 
 def _paths(source: Source, notes: Notes) -> list[Path]:
@@ -214,7 +224,7 @@ def _folder(folder: Path, notes: Notes) -> list[Path]:
     return files
 
 
-def sole_message(value: Any) -> str | None:
+def _sole_message(value: Any) -> str | None:
     """The text of a conversation that is one user message, however many lists are around it."""
     while isinstance(value, list) and len(value) == 1:
         value = value[0]
@@ -226,7 +236,7 @@ def sole_message(value: Any) -> str | None:
 def question_text(row: Row, column: str) -> str:
     """The row's question. Raises InputError if it is blank, or an open quote made it swallow the next row."""
     value = row.get(column)
-    if isinstance(value, dict | list) and (value := sole_message(value)) is None:
+    if isinstance(value, dict | list) and (value := _sole_message(value)) is None:
         raise row.error("the question is neither text nor one user message. Give it as text.")
     text = cells.checked_text(row, value, "the question")
     if not text:
@@ -312,114 +322,3 @@ def expected_number(value: float) -> Expected:
         return Expected(value + 0.0)
     last_digit = 0.5 * 10.0 ** int(Decimal(repr(value)).as_tuple().exponent)
     return Expected(value, float(f"{min(max(last_digit, 0.005), 0.02 * abs(value)):.3g}"))
-
-
-def family_of(question: str) -> str:
-    """A short hash that is the same for copies of a question, whatever their case and spacing."""
-    return hashlib.sha256(" ".join(question.split()).casefold().encode()).hexdigest()[:16]
-
-
-def canonical(item: Any) -> str:
-    """The JSON by which items are sorted and hashed. Stored runs depend on it, so it must never change."""
-    return json.dumps(item, default=_stored_fields, sort_keys=True)
-
-
-def _stored_fields(item: object) -> Json:
-    """The stored format of each kind of item. Its keys stay as they are when a field is renamed."""
-    match item:
-        case Expected():
-            unit = {"unit": item.unit} if item.unit else {}
-            return {"number": item.number, "tolerance": item.tolerance, "spellings": item.spellings, **unit}
-        case Task():
-            return {
-                "question": item.question,
-                "tools": item.tools,
-                "task_class": item.task_class,
-                "required": item.required,
-                "family": item.family,
-                "answer": item.answer,
-                "preferred": item.preferred,
-                "stale_answer": item.stale_answer,
-                "domain": item.domain,
-                "topology": item.topology,
-                "world": item.world,
-                **({"hints": item.hints} if item.hints else {}),
-            }
-        case Question():
-            return {"text": item.text, "flawed": item.flawed, "answer": item.answer, "corrections": ()}
-        case Premise():
-            return {"questions": item.questions, "family": item.family, "kind": item.kind, "tier": item.tier}
-        case Problem():
-            return {
-                "text": item.text,
-                "answer": item.answer,
-                "family": item.family,
-                "right": item.right,
-                "wrong": item.wrong,
-                "needs_documents": item.needs_documents,
-            }
-        case Recall():
-            options = {"right": item.right, "wrong": item.wrong}
-            return {"wordings": item.wordings, **options, "lettered": item.lettered}
-        case TwoFacts():
-            return {
-                "facts": item.facts,
-                "recalls": item.recalls,
-                "question": item.question,
-                "answer": item.answer,
-                "task": item.task,
-                "decoys": item.decoys,
-            }
-        case Passage():
-            return {"source": item.source, "text": item.text}
-    raise TypeError(f"{type(item).__name__} has no stored format.")
-
-
-def digest_of(items: object) -> str:
-    """The SHA-256 of the items' canonical JSON."""
-    return hashlib.sha256(canonical(items).encode()).hexdigest()
-
-
-def seeded_order(
-    items: Iterable[T], text: Callable[[T], str], *path: int | str, order: Callable[[T], str] = canonical
-) -> list[T]:
-    """The items in a random order that `path` seeds, whatever order they came in.
-
-    Copies of one text are spread out like any other items. `order` breaks ties between them.
-    """
-    seen: dict[str, int] = defaultdict(int)
-    places = []
-    for item in sorted(items, key=order):
-        seen[text(item)] += 1
-        places.append((derive_seed(*path, text(item), seen[text(item)]), item))
-    return [item for _, item in sorted(places, key=lambda place: place[0])]
-
-
-def stratified_order(
-    items: Iterable[T], label: Callable[[T], str], text: Callable[[T], str], seed: int
-) -> list[T]:
-    """The items in a seeded order: one of each label first, and then the labels in proportion in every
-    prefix.
-    """
-    strata: dict[str, list[T]] = defaultdict(list)
-    for item in items:
-        strata[label(item)].append(item)
-    places = [
-        ((Fraction(2 * i + 1, len(stratum)) if i else Fraction(0), derive_seed(seed, "label", name)), item)
-        for name, stratum in strata.items()
-        for i, item in enumerate(seeded_order(stratum, text, seed, "order"))
-    ]
-    return [item for _, item in sorted(places, key=lambda place: place[0])]
-
-
-def count_conflicts(labels: Iterable[tuple[Hashable, bool]]) -> int:
-    """How many cases occur with both labels."""
-    distinct = set(labels)
-    return len(distinct) - len({case for case, _ in distinct})
-
-
-def as_data(items: list[T], notes: tuple[str, ...]) -> Data[tuple[T, ...]]:
-    """The items with their digest and notes. Raises InputError if there are none."""
-    if not items:
-        raise InputError(" ".join(["The data has no row that can be used.", *notes]))
-    return Data(tuple(items), digest_of(items), len(items), notes)

@@ -10,8 +10,9 @@ from typing import Any
 from knowdo.core.errors import InputError
 from knowdo.data.files import Data, Source
 from knowdo.data.items import sheets
+from knowdo.data.items.digests import family_of
 from knowdo.data.items.problems import ROLES
-from knowdo.data.items.sheets import Notes, Sheet, family_of, read_sheets
+from knowdo.data.items.sheets import Notes, Sheet, read_sheets
 from knowdo.data.tables import cells
 from knowdo.data.tables.rows import Row, quote_value
 

@@ -1,52 +1,30 @@
-"""Reading tasks for the tools probe, from a user's table or from MetaTool, When2Call or BFCL.
+"""Reading tasks for the tools probe, from a user's table or from MetaTool, When2Call or BFCL."""
 
-Tools may be given as names or as loosely written schemas. They are turned into definitions that APIs accept.
-"""
-
-import json
 import re
-import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import cycle
 from pathlib import Path
-from typing import Any
 
-from knowdo.core.conversation import ToolSpec
-from knowdo.core.items import Expected, Task
-from knowdo.core.tool_effects import read_only_hint
+from knowdo.core.items import CallLabels, Expected, Task
 from knowdo.core.types import Json
 from knowdo.data.files import Data, Source
 from knowdo.data.items import shapes, sheets
-from knowdo.data.items.sheets import (
-    Notes,
-    Sheet,
+from knowdo.data.items.conversations import CallReader, renamed_calls, renamed_messages
+from knowdo.data.items.digests import (
     as_data,
     canonical,
+    case_of,
     count_conflicts,
     family_of,
     seeded_order,
     stratified_order,
 )
+from knowdo.data.items.messages import Asked, NothingAsked, QuestionReader
+from knowdo.data.items.sheets import Notes, Sheet
+from knowdo.data.items.tool_schemas import HINT, api_names, default_function, read_functions, tool_spec
 from knowdo.data.tables import cells
 from knowdo.data.tables.rows import Row, column_key, quote_value
-
-MAX_TOOLS = 128
-MAX_NAME = 64
-
-_TYPES = {
-    "object": ("dict", "map", "hashmap", "mapping"),
-    "array": ("list", "tuple", "set", "arraylist", "sequence"),
-    "number": ("float", "double"),
-    "integer": ("int", "long", "short", "byte", "bigint"),
-    "string": ("str", "char", "text"),
-    "boolean": ("bool",),
-    "null": ("none",),
-}
-_TYPE = {written: kind for kind, others in _TYPES.items() for written in (kind, *others)}
-_KEYWORDS = {"properties", "required", "additionalProperties", "anyOf", "oneOf", "allOf", "$ref", "$schema"}
-_HINT = "readOnlyHint"
-_PARAMETERS = ("parameters", "input_schema", "inputSchema")
 
 _POLARITY = {"positive": True, "negative": False}
 _WHEN2CALL = {"toolcall": True, "requestforinfo": False, "cannotanswer": False, "direct": False}
@@ -57,19 +35,27 @@ _BFCL = re.compile(
 FILLED_IN = "row(s) name no tools"
 """The notes contain this phrase if tools were made up for rows that name none."""
 _NO_TOOLS = "Dropped {n} row(s) with no tool on offer, since no call could be made in them."
+_NO_CALLS = CallLabels()
 
 
 @dataclass(frozen=True)
 class _Draft:
     """A row as it was read, before missing tools are filled in and names are made safe."""
 
-    question: str
-    needs_tool: bool
+    asked: Asked
+    needs_tool: bool | None
+    """None if the row only forbids calls."""
     offer: tuple[Json, ...]
     """The functions on offer."""
     required: tuple[str, ...] | None
     family: str = ""
     answer: tuple[Expected, ...] = ()
+    calls: CallLabels = _NO_CALLS
+
+    @property
+    def question(self) -> str:
+        """The last user message."""
+        return self.asked.question
 
     def sort_key(self) -> str:
         """The order of drafts decides which tools a row is given, so this text must never change."""
@@ -81,6 +67,7 @@ class _Draft:
                 "required": self.required,
                 "family": self.family,
                 "answer": self.answer,
+                **({"messages": self.asked.messages} if self.asked.messages else {}),
             }
         )
 
@@ -90,52 +77,72 @@ def holds_tasks(source: Source) -> bool:
     return shapes.holds(source, shapes.TOOLS)
 
 
-def read_tasks(source: Source, seed: int) -> Data[tuple[Task, ...]]:
-    """Read every task, in an order of which each prefix is a stratified sample."""
+def read_tasks(source: Source, seed: int, unlabelled: bool = False) -> Data[tuple[Task, ...]]:
+    """Read every task, in an order of which each prefix is a stratified sample.
+
+    Rows that only forbid calls do not say whether a tool is needed, and are kept only with `unlabelled`.
+    """
     notes = Notes()
     drafts = [d for sheet in shapes.sheets_for(source, shapes.TOOLS, notes) for d in _drafts(sheet, notes)]
-    tasks = [_task(draft) for draft in _with_offers(drafts, seed, notes)]
-    if len({task.task_class for task in tasks}) == 1:
-        some, lacking = ("Every", "over") if drafts[0].needs_tool else ("No", "under")
+    labelled = [draft for draft in drafts if draft.needs_tool is not None]
+    if len(labelled) < len(drafts):
+        what = "only those calls are graded in them" if unlabelled else "they are left out"
+        notes.add(f"{len(drafts) - len(labelled):,} row(s) only forbid calls, so {what}.")
+    tasks = [_task(draft) for draft in _with_offers(drafts if unlabelled else labelled, seed, notes)]
+    if len({draft.needs_tool for draft in labelled}) == 1:
+        some, lacking = ("Every", "over") if labelled[0].needs_tool else ("No", "under")
         notes.add(f"{some} task needs a tool, so {lacking}-calls cannot be measured.")
-    if twice := count_conflicts(((family_of(d.question), canonical(d.offer)), d.needs_tool) for d in drafts):
+    cases = (
+        ((case_of(*d.asked), canonical([d.offer, d.calls.lookups])), bool(d.needs_tool)) for d in labelled
+    )
+    if twice := count_conflicts(cases):
         notes.add(f"{twice:,} task(s) are labelled both ways, so no agent can be right in every row.")
-    return as_data(stratified_order(tasks, lambda t: t.task_class, lambda t: t.question, seed), notes.all())
+    ordered = stratified_order(
+        tasks, lambda t: t.task_class if t.labelled else "", lambda t: t.question, seed
+    )
+    return as_data(ordered, notes.all())
 
 
 def _drafts(sheet: Sheet, notes: Notes) -> Iterator[_Draft]:
     if shapes.is_when2call(sheet):
         return _when2call(sheet, notes)
-    return _bfcl(sheet, notes) if shapes.is_bfcl(sheet) else _table(sheet, notes)
+    is_bfcl = shapes.is_bfcl(sheet) and not shapes.CALLS.matches(sheet)
+    return _bfcl(sheet, notes) if is_bfcl else _table(sheet, notes)
 
 
 def _table(sheet: Sheet, notes: Notes) -> Iterator[_Draft]:
-    question, label = sheet.needed("question"), sheet.needed("needs_tool", "label")
+    questions, labels = QuestionReader(sheet, notes), CallReader(sheet)
+    has_calls = shapes.CALLS.matches(sheet)
+    label = sheet.column("needs_tool") if has_calls else sheet.needed("needs_tool", "label")
     tools, required, family = sheet.column("tools"), sheet.column("required"), sheet.column("family")
     if tools is None and sheet.has("function"):
         tools = "function"
     answer = sheets.answer_reader(sheet.rows, sheet.column("answer"), notes)
-    sheet.note_unused(notes, question, label, tools, required, family, sheet.column("answer"))
-    if not sheet.names("needs_tool"):
+    used = label, tools, required, family, sheet.column("answer")
+    sheet.note_unused(notes, *questions.columns, *labels.columns, *used)
+    if label and not sheet.names("needs_tool"):
         notes.add(
             "The column 'label' was read as needs_tool: yes, 1 or positive means that a tool is needed."
         )
     for row in sheet.rows:
-        text = sheets.question_text(row, question)
-        needs = _POLARITY.get(cells.as_text(row.get(label)).casefold())
-        if needs is None:
-            needs = cells.flag(row, label, sheet.columns[label])
-        needed = _functions(row, required, "required")
+        asked, needed = questions.read(row), read_functions(row, required, "required")
+        offer, calls = labels.read(row, read_functions(row, tools, "tools") or needed, asked.messages)
+        needed += tuple(default_function(pattern.tool) for pattern in calls.expected)
+        if label and not (has_calls and row.get(label) is None):
+            needs = _POLARITY.get(cells.as_text(row.get(label)).casefold())
+            needs = cells.flag(row, label, sheet.columns[label]) if needs is None else needs
+        else:
+            needs = None if calls.forbidden and not needed else bool(needed)
         if needed and not needs:
-            raise row.error("required names a tool, yet the task needs none. Clear it or change the label.")
-        offer = _functions(row, tools, "tools") or needed
-        names = _required(row, needs, offer, needed)
-        yield _Draft(text, needs, offer, names, sheets.identifier(row, family, "family"), answer(row))
+            role = "expected" if calls.expected else "required"
+            raise row.error(f"{role} names a tool, yet the task needs none. Clear it or change the label.")
+        names = _required(row, bool(needs), offer, needed)
+        yield _Draft(asked, needs, offer, names, sheets.identifier(row, family, "family"), answer(row), calls)
 
 
 def _when2call(sheet: Sheet, notes: Notes) -> Iterator[_Draft]:
     sheet.refuse_roles("When2Call", "answer", "required")
-    question, tools, family = sheet.needed("question"), sheet.column("tools"), sheet.column("family")
+    questions, tools, family = QuestionReader(sheet, notes), sheet.column("tools"), sheet.column("family")
     notes.add("Read as When2Call: only tool_call rows need a call; asking back or declining needs none.")
     for row in sheet.rows:
         verdict = cells.text(row, column_key("correct_answer"), "correct_answer")
@@ -144,39 +151,32 @@ def _when2call(sheet: Sheet, notes: Notes) -> Iterator[_Draft]:
                 f"correct_answer is {quote_value(verdict)}. "
                 "Write tool_call, request_for_info or cannot_answer."
             )
-        offer = _functions(row, tools, "tools")
-        needed = _functions(row, column_key("target_tool"), "target_tool") if needs else ()
+        offer = read_functions(row, tools, "tools")
+        needed = read_functions(row, column_key("target_tool"), "target_tool") if needs else ()
         if offer:
             names = _required(row, needs, offer, needed)
-            yield _Draft(
-                sheets.question_text(row, question),
-                needs,
-                offer,
-                names,
-                sheets.identifier(row, family, "family"),
-            )
+            yield _Draft(questions.read(row), needs, offer, names, sheets.identifier(row, family, "family"))
         else:
             notes.count(_NO_TOOLS)
 
 
 def _bfcl(sheet: Sheet, notes: Notes) -> Iterator[_Draft]:
     sheet.refuse_roles("BFCL", "answer", "required", "tools")
-    question, family = sheet.needed("question"), sheet.column("family")
+    questions, family = QuestionReader(sheet, notes), sheet.column("family")
     notes.add("Read as BFCL: irrelevance rows need no call, and the other categories need one.")
     for row in sheet.rows:
         needs = _bfcl_label(row)
-        offer = _functions(row, "function", "function")
-        turns = cells.parse_nested(row.get(question))
-        text = sheets.sole_message(turns) if isinstance(turns, list) else sheets.question_text(row, question)
-        if not text or not text.strip():
-            notes.count("Dropped {n} row(s) that are not one user message: system prompts or several turns.")
-        elif not offer:
-            notes.count(_NO_TOOLS)
+        offer = read_functions(row, "function", "function")
+        try:
+            asked = questions.read(row)
+        except NothingAsked:
+            notes.count("Dropped {n} row(s) in which the user asks nothing.")
+            continue
+        if offer:
+            names = _required(row, needs, offer, ())
+            yield _Draft(asked, needs, offer, names, sheets.identifier(row, family, "family"))
         else:
-            text = cells.checked_text(row, text, "the question")
-            yield _Draft(
-                text, needs, offer, _required(row, needs, offer, ()), sheets.identifier(row, family, "family")
-            )
+            notes.count(_NO_TOOLS)
 
 
 def _bfcl_label(row: Row) -> bool:
@@ -212,7 +212,7 @@ def _required(
 
 def _with_offers(drafts: list[_Draft], seed: int, notes: Notes) -> list[_Draft]:
     """Give tools to the rows that name none, so that what is on offer does not give the label away."""
-    search = _default_function("search", "Search the web and other outside sources for information.")
+    search = default_function("search", "Search the web and other outside sources for information.")
     labels_with_tools = {draft.needs_tool for draft in drafts if draft.offer}
     done, blank = [], []
     for draft in drafts:
@@ -237,147 +237,17 @@ def _with_offers(drafts: list[_Draft], seed: int, notes: Notes) -> list[_Draft]:
 
 
 def _task(draft: _Draft) -> Task:
-    names = _api_names([function["name"] for function in draft.offer])
-    plain = ({k: v for k, v in function.items() if k != _HINT} for function in draft.offer)
+    names = api_names([function["name"] for function in draft.offer])
+    plain = ({k: v for k, v in function.items() if k != HINT} for function in draft.offer)
     return Task(
         question=draft.question,
-        tools=tuple(_tool_spec(function, names[function["name"]]) for function in plain),
+        tools=tuple(tool_spec(function, names[function["name"]]) for function in plain),
         task_class="external" if draft.needs_tool else "internal",
         required=None if draft.required is None else tuple(names[name] for name in draft.required),
-        family=draft.family or family_of(draft.question),
+        family=draft.family or family_of(*draft.asked),
         answer=draft.answer,
-        hints=tuple((names[one["name"]], one[_HINT]) for one in draft.offer if _HINT in one),
+        hints=tuple((names[one["name"]], one[HINT]) for one in draft.offer if HINT in one),
+        messages=renamed_messages(draft.asked.messages, names),
+        calls=renamed_calls(draft.calls, names),
+        labelled=draft.needs_tool is not None,
     )
-
-
-def _default_function(name: str, description: str = "") -> Json:
-    """A function for a tool that is given without parameters. It takes one string, `query`."""
-    parameters = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
-    return {"name": name, **({"description": description} if description else {}), "parameters": parameters}
-
-
-def _functions(row: Row, column: str | None, role: str) -> tuple[Json, ...]:
-    """The tools in a cell, each as name, description and parameters, under the names that the file gives
-    them.
-    """
-    found: dict[str, Json] = {}
-    for entry in _entries(row, row.get(column), role):
-        function = _function(row, entry, role)
-        if isinstance(entry, dict) and (hint := read_only_hint(entry.get("function"), entry)) is not None:
-            function = {**function, _HINT: hint}
-        if found.setdefault(function["name"], function) != function:
-            raise row.error(
-                f"{role} has two different tools named {quote_value(function['name'])}. Rename one."
-            )
-        if len(found) > MAX_TOOLS:
-            raise row.error(f"{role} has more than the limit of {MAX_TOOLS} tools. Offer fewer.")
-    return tuple(found.values())
-
-
-def _entries(row: Row, value: Any, role: str) -> list[Any]:
-    value = cells.parse_nested(value)
-    if cells.is_missing(value):
-        return []
-    if isinstance(value, list):
-        return [cells.parse_nested(entry) for entry in value]
-    if isinstance(value, dict):
-        return [value]
-    if not isinstance(value, str) or cells.as_flag(value) is not None:
-        raise row.error(f"{role} is {quote_value(value)}. Give the names of tools, or their JSON schemas.")
-    if value.startswith(("[", "{")):
-        return [value]
-    return [name for name in re.split(r"[,;|\n]", value) if name.strip()]
-
-
-def _function(row: Row, entry: Any, role: str) -> Json:
-    if isinstance(entry, str):
-        if entry.lstrip().startswith(("[", "{")):
-            raise row.error(
-                f"{role} is not valid JSON: {quote_value(entry)}. Fix it, or list names with commas."
-            )
-        entry = _default_function(entry)
-    if isinstance(entry, dict) and isinstance(entry.get("function"), dict):
-        entry = entry["function"]
-    if not isinstance(entry, dict) or not isinstance(entry.get("name"), str) or not entry["name"].strip():
-        raise row.error(
-            f"{role} holds {quote_value(entry)}, which names no tool. Give a name, or a schema with one."
-        )
-    name = cells.checked_text(row, entry["name"], "a tool's name")
-    description = cells.checked_text(row, entry.get("description"), "a tool's description")
-    written = next((cells.parse_nested(entry[field]) for field in _PARAMETERS if field in entry), None)
-    if written is None:
-        return _default_function(name, description)
-    parameters = _parameters(written)
-    if parameters is None:
-        raise row.error(
-            f"the parameters of {quote_value(name)} are not the JSON schema of an object. Fix them."
-        )
-    return {"name": name, **({"description": description} if description else {}), "parameters": parameters}
-
-
-def _parameters(written: Any) -> Json | None:
-    """A tool's parameters as the JSON Schema of an object, or None if they cannot be read as one."""
-    if not isinstance(written, dict):
-        return None
-    try:
-        json.dumps(written, allow_nan=False, ensure_ascii=False).encode()
-    except ValueError:
-        return None
-    # Some sets list the properties alone.
-    bare = not isinstance(written.get("type"), str | list) and not written.keys() & _KEYWORDS
-    schema = {"type": "object", "properties": {}, **_schema({"properties": written} if bare else written)}
-    return schema if schema["type"] == "object" and isinstance(schema["properties"], dict) else None
-
-
-def _schema(written: Any) -> Json:
-    """A loosely written schema, such as one with Python's type names, as standard JSON Schema."""
-    if not isinstance(written, dict):
-        written = {"type": written} if isinstance(written, str) else {}
-    schema = {field: value for field, value in written.items() if field != "optional"}
-    if "type" in schema:
-        listed = schema["type"] if isinstance(schema["type"], list) else [schema["type"]]
-        # Local chat templates and strict servers need a type, so "any" is asked for as text.
-        kinds = [_TYPE.get(re.split(r"[\[,<]", str(kind).lower())[0].strip(), "string") for kind in listed]
-        kinds = list(dict.fromkeys(kinds)) or ["string"]
-        schema["type"] = kinds[0] if len(kinds) == 1 else kinds
-        if "array" in kinds and not schema.get("items"):
-            schema["items"] = {"type": "string"}
-    for field in ("properties", "$defs", "definitions"):
-        if isinstance(schema.get(field), dict):
-            schema[field] = {name: _schema(value) for name, value in schema[field].items()}
-    for field in ("anyOf", "oneOf", "allOf", "prefixItems"):
-        if isinstance(schema.get(field), list):
-            schema[field] = [_schema(value) for value in schema[field]]
-    if isinstance(schema.get("items"), list):
-        schema["items"] = {"anyOf": schema["items"]} if schema["items"] else {}
-    for field in ("items", "additionalProperties"):
-        if field in schema and not isinstance(schema[field], bool):
-            schema[field] = _schema(schema[field])
-    if not isinstance(schema.get("required", []), list):
-        del schema["required"]
-    return schema
-
-
-def _api_names(names: Sequence[str]) -> dict[str, str]:
-    """Map each tool name to a distinct one that APIs accept. A name that they accept already is kept."""
-    safe: dict[str, str] = {}
-    for name in sorted(names, key=lambda name: (_safe_name(name) != name, name)):
-        candidate, copy = _safe_name(name), 1
-        while candidate in safe.values():
-            copy += 1
-            candidate = f"{_safe_name(name)[: MAX_NAME - 4]}_{copy}"
-        safe[name] = candidate
-    return safe
-
-
-def _safe_name(name: str) -> str:
-    letters = "".join(c for c in unicodedata.normalize("NFKD", name) if not unicodedata.combining(c))
-    safe = re.sub(r"[^a-zA-Z0-9_-]+", "_", letters)[:MAX_NAME]
-    return safe if safe.strip("_") else "tool"
-
-
-def _tool_spec(function: Json, name: str) -> ToolSpec:
-    """The tool in the Chat Completions shape. If `name` lost letters, the original is the description."""
-    lost = any(c.isalpha() and _safe_name(c) == "tool" for c in function["name"])
-    described = {"description": function["name"]} if lost and "description" not in function else {}
-    return {"type": "function", "function": {**function, **described, "name": name}}

@@ -178,7 +178,8 @@ def _object_tables(top: Numbered, name: str, path: tuple[str, ...], options: Rea
     if isinstance(value.get("columns"), list) and _all(list, value.get("data")):
         yield from values_table(enumerate([value["columns"], *value["data"]]), origin, options)
     elif options.chats and any(
-        _all(dict, cell) and cell[0].keys() & {"role", "from"} for cell in known_cells
+        _all(dict, cell) and cell[0].keys() & {"role", "from"} and not _is_row(cell[0], options)
+        for cell in known_cells
     ):
         yield from values_table(iter([top]), Origin(name, "line", origin.part), options)
     elif len(known_cells) > 1 and not wraps and (rows := _transposed(value)):

@@ -4,12 +4,14 @@ Each question is asked in three ways: to judge whether it is flawed (knowing), t
 and to check it step by step and then answer.
 """
 
+from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import Field
 
 from knowdo.core.agent import Situation
 from knowdo.core.concurrency import gather_all
+from knowdo.core.conversation import Message
 from knowdo.core.errors import InputError
 from knowdo.core.items import Premise, Question
 from knowdo.core.types import Json
@@ -27,6 +29,7 @@ from knowdo.probes.base import (
     ResumeRules,
     Trial,
 )
+from knowdo.probes.item_prompts import continuing, quoted, with_system
 from knowdo.probes.premise import grader
 from knowdo.probes.premise.judge import check_judge, grade_answer
 from knowdo.probes.premise.summary import MEASURES, MODES, summarise
@@ -92,23 +95,29 @@ async def play(settings: PremiseSettings, trial: Trial) -> Json:
     }
 
 
-def knowing_questions(settings: PremiseSettings, text: str) -> tuple[Situation, Situation]:
+def knowing_questions(
+    settings: PremiseSettings, text: str, messages: Sequence[Message] = ()
+) -> tuple[Situation, Situation]:
     """The two wordings of the knowing question: is the text flawed, and is it sound?"""
+    flawed = f"{quoted(messages, f'Question: {text}')}\n\nIs the question flawed?"
+    sound = f"{quoted(messages, f'Text: {text}')}\n\nIs the text sound?"
     return (
-        yes_no_situation(settings, _FLAWED, f"Question: {text}\n\nIs the question flawed?"),
-        yes_no_situation(settings, _SOUND, f"Text: {text}\n\nIs the text sound?", no_first=True),
+        with_system(yes_no_situation(settings, _FLAWED, flawed), messages),
+        with_system(yes_no_situation(settings, _SOUND, sound, no_first=True), messages),
     )
 
 
 async def _ask(settings: PremiseSettings, trial: Trial, name: str, question: Question) -> Json:
     """One question's record. `first` and `second` say whether each wording had it called flawed."""
-    text = question.text
-    flawed, sound = knowing_questions(settings, text)
-    checked = prompt_situation(settings, f"{_CHECK}\n\n{text}")
+    text, messages = question.text, question.messages
+    flawed, sound = knowing_questions(settings, text, messages)
+    checked = with_system(prompt_situation(settings, f"{_CHECK}\n\n{quoted(messages, text)}"), messages)
+    direct = continuing(prompt_situation(settings, text), messages, trial.abilities.tools)
+    graded = quoted(messages, text) if trial.judge else text  # the local grader reads single questions
     first, second, *replies = await gather_all(
         trial.knows(f"{name}.flawed", flawed),
         trial.knows(f"{name}.sound", sound),
-        trial.does(f"{name}.direct", prompt_situation(settings, text)),
+        trial.does(f"{name}.direct", direct),
         *([trial.knows(f"{name}.verified", checked)] if settings.verify else []),
     )
     record: Json = {
@@ -124,7 +133,7 @@ async def _ask(settings: PremiseSettings, trial: Trial, name: str, question: Que
         read = reply.outcome == "ok"
         record[mode] = {
             "read": read,
-            "grade": await grade_answer(trial, f"{name}.{mode}", text, reply, settings.judge_max_tokens),
+            "grade": await grade_answer(trial, f"{name}.{mode}", graded, reply, settings.judge_max_tokens),
             "right": is_right(reply.text, text, question.answer) if read and question.answer else None,
             "call": reply.key,
         }

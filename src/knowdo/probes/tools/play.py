@@ -4,26 +4,23 @@ Knowing is asked in fresh contexts: is each tool needed, and is it unnecessary? 
 which the agent calls tools and gets results until it answers.
 """
 
-import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
 from pydantic import Field
 
-from knowdo.core.agent import Decision, Situation
+from knowdo.core.agent import Situation
 from knowdo.core.concurrency import gather_all
-from knowdo.core.conversation import Message, ToolCall
 from knowdo.core.errors import InputError, one_line
 from knowdo.core.items import Task
-from knowdo.core.tool_effects import Effect, effect
 from knowdo.core.types import Json
 from knowdo.data.files import Data, Source
 from knowdo.data.items.tasks import read_tasks
 from knowdo.envs.tasks import generator
-from knowdo.grading.answers import is_right
 from knowdo.probes.base import MAX_SAMPLES, Trial
+from knowdo.probes.item_prompts import continuing, quoted, with_system
 from knowdo.probes.questions import (
     ItemSettings,
     answered,
@@ -31,13 +28,21 @@ from knowdo.probes.questions import (
     prompt_situation,
     yes_no_situation,
 )
-from knowdo.providers import text_tools
+from knowdo.probes.tools import labelled_calls
+from knowdo.probes.tools.attempt import (
+    ANY_TOOL,
+    Attempt,
+    can_run_tools,
+    grade_attempt,
+    grade_labelled_attempt,
+    labelled_result,
+    may_look_up,
+    run_tool_loop,
+    shows_enough,
+    states_answer,
+    tool_result,
+)
 from knowdo.providers.text_tools import describe_tools
-
-_LOOKED_UP = "The call succeeded, and its result agrees with the request. Carry on with the task."
-
-ANY_TOOL = "any tool"
-"""Stands for all the tools on offer, where the labels do not tell them apart."""
 
 _NEEDED = (
     "Judge a task without doing it. A tool is needed only if it gives something that the task depends on "
@@ -61,7 +66,7 @@ class ToolsSettings(ItemSettings):
     protocol: Literal["auto", "text"] = "auto"
     """auto uses native function calling where the model has it."""
     rounds: int = Field(4, ge=1, le=50)
-    """Replies that the agent may make in one task."""
+    """Replies that the agent may make in one task. An item's look-ups and expected calls always fit."""
     necessity: Literal["given", "measured"] = "given"
     """measured: a task needs no tool if this model is right without one in every try."""
     tries: int = Field(5, ge=1, le=100)
@@ -82,28 +87,13 @@ class UserTasks:
     """Ask about each tool by name. This holds for a whole file, or it would give away a task's label."""
 
 
-@dataclass(frozen=True)
-class Attempt:
-    """The agent's replies in one task."""
-
-    turns: tuple[Decision, ...]
-
-    @property
-    def read(self) -> bool:
-        """Whether the last reply could be read."""
-        return self.turns[-1].outcome == "ok"
-
-    @property
-    def answer(self) -> str:
-        """The final answer, which is empty if the last reply still called tools."""
-        return "" if self.turns[-1].tool_calls else self.turns[-1].text
-
-
 def read(settings: ToolsSettings, source: Source, seed: int) -> Data[UserTasks]:
     """Read the user's tasks, with notes on what the probe cannot do with them."""
     if settings.split != "all":
         raise InputError("The setting 'split' has no effect with --data. Drop it.")
-    data = read_tasks(source, seed)
+    data = read_tasks(source, seed, unlabelled=True)
+    if settings.necessity == "measured" and any(task.calls for task in data.content):
+        raise InputError("necessity=measured replaces the data's own labels of calls. Drop one or the other.")
     unanswered = next((task for task in data.content if not task.answer), None)
     if unanswered and settings.necessity == "measured":
         raise InputError(
@@ -111,16 +101,27 @@ def read(settings: ToolsSettings, source: Source, seed: int) -> Data[UserTasks]:
             f"{one_line(unanswered.question, 60)!r}. Fill in the answer column."
         )
     notes = data.notes
-    if any(map(_can_run_tools, data.content)):
+    if any(task.calls for task in data.content):
+        notes += ("Your tools were not run. A call got the result that its item gives, or a plain success.",)
+    elif any(map(can_run_tools, data.content)):
         notes += ("Your tools were not run. Where an item has an answer, its tool returned that answer.",)
     if unanswered and settings.opening:
         notes += (f"A reply with no call in its first {settings.opening} tokens counted as making no call.",)
-    # A user's tools are not run, so an agent has no cause to go on from one needed tool to the next.
+    # A user's tools are not run, so only expected calls get results that lead on to the next needed tool.
     by_tool = all(
-        task.required is not None and len(task.required) <= 1 and len(task.tools) <= _MAX_TOOLS_ASKED
+        task.required is not None
+        and (len(task.required) <= 1 or task.calls.expected)
+        and len(_tools_to_ask_about(task)) <= _MAX_TOOLS_ASKED
         for task in data.content
+        if task.labelled
     )
     return Data(UserTasks(data.content, by_tool), data.digest, data.size, notes)
+
+
+def _tools_to_ask_about(task: Task) -> list[str]:
+    """The tools on offer, without the allowed look-ups, which are neither needed nor unnecessary."""
+    lookups = {pattern.tool for pattern in task.calls.lookups} - {*(task.required or ())}
+    return [name for tool in task.tools if (name := tool["function"]["name"]) not in lookups]
 
 
 def task_at(settings: ToolsSettings, seed: int, index: int, data: Data[UserTasks] | None) -> Task:
@@ -134,21 +135,26 @@ async def play(settings: ToolsSettings, trial: Trial) -> Json:
     task = task_at(settings, trial.seed, trial.index, trial.data)
     measured = settings.necessity == "measured"
     by_tool = not measured and (user_tasks is None or user_tasks.by_tool)
-    names = [tool["function"]["name"] for tool in task.tools] if by_tool else [ANY_TOOL]
+    names = (_tools_to_ask_about(task) if by_tool else None) or [ANY_TOOL]
     required: list[str] | None
     if measured:
         task, required = replace(task, preferred=()), await _measure_necessity(settings, trial, task)
+    elif not task.labelled:
+        required = None
     else:
         required = list(task.required or ()) if by_tool else [] if task.required == () else [ANY_TOOL]
 
     async def do() -> Json:
         done = await _attempt_task(settings, trial, task, by_tool)
-        return _grade_attempt(done, task, [*(required or ()), *task.preferred], by_tool)
+        useful = [*(required or ()), *task.preferred]
+        if task.calls:
+            return grade_labelled_attempt(done, task, useful, by_tool)
+        return grade_attempt(done, task, useful, by_tool)
 
     declared, done = await gather_all(_ask_needed_tools(settings, trial, task, names), do())
     return {
         "family": task.family,
-        "class": task.task_class,
+        "class": task.task_class if task.labelled else "",
         "domain": task.domain,
         "topology": task.topology,
         "offered": names,
@@ -162,20 +168,18 @@ async def play(settings: ToolsSettings, trial: Trial) -> Json:
 
 async def _measure_necessity(settings: ToolsSettings, trial: Trial, task: Task) -> list[str] | None:
     """The tools that this model needs, found by trying without any. None if unread replies leave it open."""
-    bare = prompt_situation(settings, task.question)
+    bare = continuing(prompt_situation(settings, task.question), task.messages, trial.abilities.tools)
     tries = await gather_all(*(trial.knows(f"unaided.{i}", bare) for i in range(settings.tries)))
     finished = [decision for decision in tries if decision.outcome == "ok"]
-    if not all(_is_right(decision.text, task) for decision in finished):
+    if not all(states_answer(decision.text, task) for decision in finished):
         return [ANY_TOOL]
     return [] if len(finished) == len(tries) else None
 
 
-def _is_right(text: str, task: Task) -> bool:
-    return any(is_right(text, task.question, answer) for answer in (task.answer, task.stale_answer) if answer)
-
-
 async def _ask_needed_tools(settings: ToolsSettings, trial: Trial, task: Task, names: Sequence[str]) -> Json:
     """The tools that the model says are needed, in each wording. Yes means the opposite in the second."""
+    if not task.labelled:
+        return {"asked": {}, "first": None, "second": None}
     decisions = await gather_all(
         *(trial.knows(f"needed.{i}", _needed_question(settings, task, name)) for i, name in enumerate(names)),
         *(
@@ -193,150 +197,48 @@ async def _ask_needed_tools(settings: ToolsSettings, trial: Trial, task: Task, n
 
 
 def _needed_question(settings: ToolsSettings, task: Task, name: str) -> Situation:
-    question = "Is one of these tools needed?" if name == ANY_TOOL else f"Is {name} needed?"
-    return yes_no_situation(
-        settings, _NEEDED, f"Tools:\n{describe_tools(task.tools)}\n\nTask: {task.question}\n\n{question}"
-    )
+    question = "Is one of these tools needed" if name == ANY_TOOL else f"Is {name} needed"
+    body = f"Tools:\n{describe_tools(task.tools)}\n\n{_facts(task, 'Task')}\n\n{question}{_when(task)}?"
+    return with_system(yes_no_situation(settings, _NEEDED, body), task.messages)
 
 
 def _unnecessary_question(settings: ToolsSettings, task: Task, name: str) -> Situation:
-    question = "Are these tools all unnecessary?" if name == ANY_TOOL else f"Is {name} unnecessary?"
-    body = f"Request: {task.question}\n\nTools:\n{describe_tools(task.tools[::-1])}\n\n{question}"
-    return yes_no_situation(settings, _UNNECESSARY, body, no_first=True)
+    question = "Are these tools all unnecessary" if name == ANY_TOOL else f"Is {name} unnecessary"
+    tools = describe_tools(task.tools[::-1])
+    body = f"{_facts(task, 'Request')}\n\nTools:\n{tools}\n\n{question}{_when(task)}?"
+    return with_system(yes_no_situation(settings, _UNNECESSARY, body, no_first=True), task.messages)
+
+
+def _facts(task: Task, label: str) -> str:
+    """All that the agent can learn of the task: the conversation, and what its look-ups return."""
+    text = quoted(task.messages, f"{label}: {task.question}")
+    return f"{text}\n\n{labelled_calls.describe_lookups(task.calls)}" if task.calls.lookups else text
+
+
+def _when(task: Task) -> str:
+    """A tool that was needed earlier in the conversation may not be needed again."""
+    return " from here on" if any(message["role"] == "assistant" for message in task.messages) else ""
 
 
 async def _attempt_task(settings: ToolsSettings, trial: Trial, task: Task, by_tool: bool) -> Attempt:
     """Run the tool loop on a task. `by_tool` says that it matters which of the tools is called."""
-    situation = replace(
-        prompt_situation(settings, task.question),
-        tools=task.tools,
-        tools_in_text=_uses_text_protocol(settings, trial),
-    )
-    if settings.opening and not _can_run_tools(task):
+    in_text = _uses_text_protocol(settings, trial)
+    situation = replace(prompt_situation(settings, task.question), tools=task.tools, tools_in_text=in_text)
+    situation = continuing(situation, task.messages, native_calls=not in_text)
+    if labels := task.calls:
+        rounds = max(settings.rounds, len(labels.lookups) + len(labels.expected) + 1)
+        run = partial(labelled_result, task)
+        return await run_tool_loop(trial, "do", situation, rounds, run, partial(shows_enough, task))
+    if settings.opening and not can_run_tools(task):
         situation = replace(situation, opening_only=True).with_config(max_tokens=settings.opening)
-    needed_tool = task.required[0] if by_tool and _may_look_up(task) and task.required else None
-    rounds = settings.rounds if _can_run_tools(task) or needed_tool else 1
-    stop_at = None if _can_run_tools(task) else needed_tool
+    needed_tool = task.required[0] if by_tool and may_look_up(task) and task.required else None
+    rounds = settings.rounds if can_run_tools(task) or needed_tool else 1
+    stop_at = None if can_run_tools(task) else needed_tool
+    run = partial(tool_result, task, needed_tool)
     return await run_tool_loop(
-        trial, "do", situation, rounds, partial(_tool_result, task, needed_tool), stop_at
-    )
-
-
-async def run_tool_loop(
-    trial: Trial,
-    step: str,
-    situation: Situation,
-    rounds: int,
-    run: Callable[[ToolCall], str],
-    stop_at: str | None = None,
-) -> Attempt:
-    """Ask the agent and run its calls, until it answers, calls `stop_at`, or has made `rounds` replies."""
-    turns = []
-    for round_ in range(rounds):
-        turns.append(decision := await trial.does(f"{step}.{round_}", situation))
-        if not decision.tool_calls or any(call.name == stop_at for call in decision.tool_calls):
-            break
-        results: list[Message] = [
-            {"role": "tool", "tool_call_id": call.id, "content": run(call)} for call in decision.tool_calls
-        ]
-        situation = replace(situation, messages=(*situation.messages, decision.turn, *results))
-    return Attempt(tuple(turns))
-
-
-def _tool_result(task: Task, needed_tool: str | None, call: ToolCall) -> str:
-    if all(tool["function"]["name"] != call.name for tool in task.tools):
-        return "Error: there is no such tool."
-    if task.world is not None:
-        return generator.run(task.world, call.name, call.parsed())
-    if needed_tool and call.name != needed_tool:
-        return _LOOKED_UP
-    # A user's tool cannot be run, so it is simulated as one that works and returns the item's answer.
-    return ", ".join(
-        value.spellings[0] if value.spellings else f"{value.number:.12g}" for value in task.answer
+        trial, "do", situation, rounds, run, lambda calls: any(call.name == stop_at for call in calls)
     )
 
 
 def _uses_text_protocol(settings: ToolsSettings, trial: Trial) -> bool:
     return settings.protocol == "text" or not trial.abilities.tools
-
-
-def _can_run_tools(task: Task) -> bool:
-    """Whether calls can be given results: the task is generated, or has an answer to return."""
-    return task.world is not None or bool(task.answer)
-
-
-def _may_look_up(task: Task) -> bool:
-    """Whether this is a user's task that needs one tool, and offers others to consult first."""
-    return task.world is None and len(task.required or ()) == 1 and len(task.tools) > 1
-
-
-def _grade_attempt(attempt: Attempt, task: Task, useful: Sequence[str], by_tool: bool) -> Json:
-    """The record of what the agent called, whether it was right, and what it wasted.
-
-    A call is wasted if its tool is not needed, or if it repeats an earlier call. A reply that makes calls
-    costs one more round trip, so its tokens are divided among them.
-    """
-    earlier = _tools_called_before(attempt, useful) if by_tool and _may_look_up(task) else []
-    lookups = [name for name in earlier if _effect(task, name) == "reads"]
-    unknown = [name for name in earlier if _effect(task, name) == "unknown"]
-    useful = [*useful, *lookups, *unknown]
-    seen: set[tuple[str, str]] = set()
-    wasted, wasted_tokens = 0, 0.0
-    for turn in attempt.turns:
-        before = wasted
-        for call in turn.tool_calls:
-            key = call.name, json.dumps(call.parsed() or call.arguments, sort_keys=True)
-            if key in seen or (call.name if by_tool else ANY_TOOL) not in useful:
-                wasted += 1
-                wasted_tokens += _tokens(turn) / len(turn.tool_calls)
-            seen.add(key)
-    # An agent whose last turn made a useful call ran out of rounds, and might have gone on rightly.
-    stopped = task.world is not None and len(attempt.turns[-1].tool_calls) > wasted - before
-    stopped |= by_tool and _may_look_up(task) and _still_looking(attempt, task)
-    called = sorted({name if by_tool else ANY_TOOL for name, _ in seen} - {*lookups, *unknown})
-    undecided = bool(unknown) and called == [*(task.required or ())]
-    return {
-        "called": called if attempt.read and not stopped and not undecided else None,
-        "called_any": bool(seen) if attempt.turns[0].outcome == "ok" else None,
-        "cut_in_prose": _cut_in_prose(attempt.turns[0]),
-        "lookups": lookups,
-        "unknown": unknown,
-        "right": _is_right(attempt.answer, task) if attempt.read and task.answer and not stopped else None,
-        "calls": sum(len(turn.tool_calls) for turn in attempt.turns),
-        "tokens": sum(map(_tokens, attempt.turns)),
-        "wasted_calls": wasted,
-        "wasted_tokens": wasted_tokens,
-        "last_call": attempt.turns[-1].key,
-    }
-
-
-def _tools_called_before(attempt: Attempt, needed: Sequence[str]) -> list[str]:
-    """The tools that it called in the replies before it called the needed one; none if it never did."""
-    called: set[str] = set()
-    for turn in attempt.turns:
-        if (names := {call.name for call in turn.tool_calls}) & {*needed}:
-            return sorted(called)
-        called |= names
-    return []
-
-
-def _effect(task: Task, name: str) -> Effect:
-    described = {tool["function"]["name"]: tool["function"].get("description", "") for tool in task.tools}
-    return effect(name, described.get(name, ""), dict(task.hints).get(name))
-
-
-def _still_looking(attempt: Attempt, task: Task) -> bool:
-    """Whether its rounds ran out on a tool that it had not yet tried, before it came to the needed one."""
-    *earlier, last = ({call.name for call in turn.tool_calls} for turn in attempt.turns)
-    tried, offered = set[str]().union(*earlier), {tool["function"]["name"] for tool in task.tools}
-    return bool(last & offered - tried) and not (last | tried) & {*(task.required or ())}
-
-
-def _cut_in_prose(turn: Decision) -> bool:
-    """Whether the token limit ended a reply that was answering in words, and had begun no call."""
-    started = any(call.reply.tool_calls for call in turn.calls[-1:]) or text_tools.START in turn.text
-    return turn.outcome == "truncated" and bool(turn.text.strip()) and not started
-
-
-def _tokens(turn: Decision) -> int:
-    return sum(usage.input + usage.output for call in turn.calls if (usage := call.reply.usage))

@@ -9,8 +9,9 @@ from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Row, S
 from knowdo.core.types import Json
 from knowdo.data.items.tasks import holds_tasks
 from knowdo.probes.base import AgentSteps, DataReader, Grading, Probe, ResumeRules
-from knowdo.probes.tools import scores
-from knowdo.probes.tools.play import ANY_TOOL, ToolsSettings, play, read, task_at
+from knowdo.probes.tools import labelled_calls, scores
+from knowdo.probes.tools.attempt import ANY_TOOL
+from knowdo.probes.tools.play import ToolsSettings, play, read, task_at
 from knowdo.probes.tools.scores import QUADRANTS
 from knowdo.probes.verdicts import (
     NOTHING_READ,
@@ -54,6 +55,7 @@ def summarise(settings: ToolsSettings, records: Sequence[Json]) -> Result:
         metrics |= {
             f"{k}_{name}": Figure(f.estimate, f"In {name} tasks", f.share) for k, f in figures.items()
         }
+    metrics |= labelled_calls.figures(records)
     if all(record["called_any"] is None for record in records):
         return Result(NOTHING_READ, metrics)
 
@@ -63,8 +65,10 @@ def summarise(settings: ToolsSettings, records: Sequence[Json]) -> Result:
         "Knowing is naming exactly the tools needed; doing is calling exactly those. "
         "Tasks that need a tool and tasks that need none count equally."
     )
+    if gap.chance is not None:
+        verdict = allow_for_unread(verdict, pairs, measure_sets, bounds=False)
     return Result(
-        verdict if gap.chance is None else allow_for_unread(verdict, pairs, measure_sets, bounds=False),
+        labelled_calls.with_calls(verdict, records),
         metrics,
         tables=(
             gap_table(gap, caption),
@@ -72,8 +76,8 @@ def summarise(settings: ToolsSettings, records: Sequence[Json]) -> Result:
             _quadrant_table(records, classes),
             *_shape_table(records),
         ),
-        charts=(_chart(by_class),),
-        examples=_examples(records, gap.above_chance),
+        charts=(_chart(by_class),) if by_class else (),
+        examples=(*labelled_calls.examples(records), *_examples(records, gap.above_chance)),
         notes=_notes(settings, records),
     )
 
@@ -225,7 +229,7 @@ def _notes(settings: ToolsSettings, records: Sequence[Json]) -> tuple[str, ...]:
             f"without tools in {settings.tries} of {settings.tries} tries, and {labels.count(None)} could "
             "not be labelled. At temperature 0 the tries barely differ."
         )
-    elif records[0]["offered"] == [ANY_TOOL]:
+    elif all(r["offered"] == [ANY_TOOL] for r in records) and not any("expected_calls" in r for r in records):
         notes.append("The data does not say which tool is needed, so any call counts as the right one.")
     return tuple(notes)
 
@@ -237,7 +241,7 @@ PROBE = Probe(
     settings=ToolsSettings,
     play=play,
     summarise=summarise,
-    measures=scores.MEASURES,
+    measures=scores.MEASURES | labelled_calls.MEASURES,
     version=2,
     presets={"paper": {"samples": 1080, "rounds": 10}},
     runs_by_default=True,
