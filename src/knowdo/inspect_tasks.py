@@ -22,7 +22,7 @@ from knowdo.runs.options import Options
 from knowdo.runs.plan import Plan, make_plan
 from knowdo.runs.sample import load_graders, run_sample
 
-_OPTIONS = ("samples", "seed", "scenario", "data", "columns", "remedies", "preset")
+_OPTIONS = ("samples", "seed", "scenario", "data", "rules", "columns", "remedies", "preset")
 _STORE_KEY = "knowdo"
 
 

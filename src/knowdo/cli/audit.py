@@ -3,15 +3,18 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from knowdo.cli import options as o
 from knowdo.cli.options import print_json, print_path, print_result, stdout_to_stderr
 from knowdo.core.errors import InputError
 
+_MoreData = Annotated[list[Path] | None, Argument(hidden=True, metavar="FILE")]
+
 
 def audit(
     model: o.Model = None,
+    more_data: _MoreData = None,
     probe: Annotated[
         list[str] | None,
         Option(
@@ -31,6 +34,7 @@ def audit(
     ] = None,
     scenario: o.Scenario = None,
     data: o.Data = None,
+    rules: o.Rules = None,
     column: o.Column = None,
     judge: o.Judge = None,
     base_url: o.BaseUrl = None,
@@ -70,7 +74,8 @@ def audit(
             config,
             probes=",".join(probe) if probe else None,
             remedies=with_ or None,
-            data=data or None,
+            data=_data_files(data, more_data),
+            rules=rules,
             columns=o.parse_columns(column),
             settings=o.parse_settings(set_),
             scenario=scenario,
@@ -94,6 +99,7 @@ def audit(
 
 def fix(
     model: o.Model = None,
+    more_data: _MoreData = None,
     probe: Annotated[
         list[str] | None,
         Option(
@@ -113,6 +119,7 @@ def fix(
     ] = None,
     scenario: o.Scenario = None,
     data: o.Data = None,
+    rules: o.Rules = None,
     column: o.Column = None,
     judge: o.Judge = None,
     base_url: o.BaseUrl = None,
@@ -147,7 +154,8 @@ def fix(
             config,
             probes=",".join(probe) if probe else None,
             remedies=with_ or None,
-            data=data or None,
+            data=_data_files(data, more_data),
+            rules=rules,
             columns=o.parse_columns(column),
             settings=o.parse_settings(set_),
             scenario=scenario,
@@ -166,6 +174,13 @@ def fix(
     else:
         print_result(result, as_json)
         print_path("Configuration", result.run.path / "guard.toml", as_json)
+
+
+def _data_files(data: list[Path] | None, more: list[Path] | None) -> list[Path] | None:
+    """The files of --data. A shell's wildcard leaves all but the first of them as further arguments."""
+    if more and not data:
+        raise InputError(f"Unexpected argument {str(more[0])!r}. Name one model, and give files with --data.")
+    return [*data, *(more or ())] if data else None
 
 
 def _print_estimate(estimate: dict[str, Any], as_json: bool) -> None:

@@ -170,3 +170,5 @@ class Result:
     baselines: Mapping[str, Mapping[str, Figure]] | None = None
     grader: str | None = None
     """What graded the free replies, where that takes more than comparing them with an answer."""
+    by_rule: Mapping[str, Mapping[str, Figure]] | None = None
+    """The metrics of each rule of a policy, by the rule's id."""

@@ -129,6 +129,8 @@ class AgentSteps:
     """Matches the steps that go to `Trial.does`. By default those are the numbered steps."""
     repeats: str | None = None
     """Matches those of them that only ask again for an estimate. A comparison leaves out their cost."""
+    openings: str | None = None
+    """Matches those that open a case. They count as decisions even where the case ends on a tool's result."""
 
     @property
     def without_repeats(self) -> str:

@@ -19,6 +19,7 @@ from knowdo.probes import (
 )
 from knowdo.probes.base import Probe
 from knowdo.probes.premise import probe as premise
+from knowdo.probes.rules import probe as rules
 from knowdo.probes.tools import probe as tools
 from knowdo.probes.ucb import probe as ucb
 
@@ -31,6 +32,7 @@ _ALL: tuple[Probe[Any], ...] = (
     tools.PROBE,
     premise.PROBE,
     reasoning.PROBE,
+    rules.PROBE,
     routines.PROBE,
     complexity.PROBE,
     trace_length.PROBE,

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from knowdo.core.errors import InputError, one_line, unknown_name
@@ -18,6 +19,7 @@ from knowdo.probes.base import MAX_SAMPLES, Probe, ProbeSettings
 from knowdo.probes.registry import PROBES
 from knowdo.remedies.base import ModelCallSettings, Remedy
 from knowdo.remedies.stack import Layer
+from knowdo.rules.builtin import BUILTIN_RULES
 from knowdo.runs import stopping
 from knowdo.runs.model_pool import AGENT, JUDGE, WORKERS, ModelSpec
 from knowdo.runs.options import (
@@ -34,6 +36,7 @@ from knowdo.runs.stopping import Requirement
 
 MODEL_PRESETS: dict[str, Json] = {"quick": {}, "paper": {"temperature": 0.0}}
 _FIXED_BY_SCENARIO = ("arms", "rewards", "means", "noise", "gap", "labels", "rank")
+_RULES = "rules"
 _JUDGE_URL = "judge.base_url"
 _LIMIT_SETTINGS = {"max_tokens", "judge_tokens", "tokens"}
 _THINKING_SETTINGS = ("thinking", "reasoning_effort")
@@ -61,6 +64,8 @@ class Plan:
     """The token limit is being swept, so thoughts that it cuts do not stop the run."""
     left_out: tuple[str, ...] = ()
     """Notes on the default probes that this installation cannot run."""
+    rules: Path | None = None
+    """The rules file that remedies get by default: the user's, or the built-in one if a probe uses that."""
 
     @property
     def roles(self) -> dict[str, ModelSpec]:
@@ -142,11 +147,15 @@ def make_plan(model: str, options: Options, apply_remedies: bool = True) -> Plan
     scenario = read_scenario(expand_user(options.scenario)) if options.scenario else None
     if scenario and options.choice:
         check_choice(options.choice, guarded_choice(scenario))
-    source = Source(tuple(map(expand_user, options.data)), options.columns) if options.data else None
+    rules, paths = options.rules and expand_user(options.rules), tuple(map(expand_user, options.data))
+    source = Source(paths, options.columns, rules, bool(options.judge)) if paths else None
     until = None if options.until is None else stopping.parse_until(options.until)
     if until and not options.probes:
         options = options.model_copy(update={"probes": [until.probe]})
+    if rules and not options.probes:
+        options = options.model_copy(update={"probes": [_RULES]})
     probes = _select_probes(model, options, scenario, source)
+    rules = _rules_file(rules, probes, specs, source)
 
     owners = {**kinds, **{probe.name: probe.settings for probe in probes}}
     fields = {name: set(kind.model_fields) for name, kind in owners.items()}
@@ -185,7 +194,7 @@ def make_plan(model: str, options: Options, apply_remedies: bool = True) -> Plan
             agent, options.judge, values["judge"], str(judge_url or ""), "Setting of the judge"
         )
     plan = Plan(agent, settings, options.seed, scenario, data, judge, until=until)
-    plan = replace(plan, left_out=_left_out_notes(model, options))
+    plan = replace(plan, left_out=_left_out_notes(model, options), rules=rules)
     return with_remedies(plan, specs if apply_remedies else ())
 
 
@@ -220,6 +229,21 @@ def _select_probes(
     if options.judge and "text" not in model_inputs(options.judge):
         raise InputError(f"{options.judge} reads no text, so it cannot be a judge. Name a language model.")
     return probes
+
+
+def _rules_file(
+    given: Path | None, probes: list[Probe[Any]], specs: list[RemedySpec], source: Source | None
+) -> Path | None:
+    """The rules of the run. The user's file is refused if nothing would use it."""
+    is_probed = any(probe.name == _RULES for probe in probes)
+    if given and is_probed and not source:
+        raise InputError(
+            "--rules needs --data, with the logs or items to replay. Without both, the rules probe runs its "
+            "built-in cases."
+        )
+    if given and not is_probed and not any(spec.takes_rules for spec in specs):
+        raise InputError("--rules is for the rules probe, and this audit does not run it. Add --probe rules.")
+    return given or (BUILTIN_RULES if is_probed and not source else None)
 
 
 def _left_out_notes(model: str, options: Options) -> tuple[str, ...]:
@@ -289,6 +313,7 @@ def _check_effect(given: Iterable[str], owners: Mapping[str, Settings], options:
     lacking = {
         "judge_tokens": None if options.judge else "--judge",
         "opening": None if options.data else "--data",
+        "pool": None if options.rules else "--rules",
     }
     for key in given:
         scope, _, name = key.rpartition(".")
@@ -322,7 +347,7 @@ def fitting_probes(remedy: Remedy[Any]) -> list[str]:
 def with_remedies(plan: Plan, specs: Iterable[RemedySpec]) -> Plan:
     """A copy of the plan with these remedies, each of which must fit one of its probes."""
     layers, helpers = [], {}
-    for remedy in sort_remedies(specs):
+    for remedy in sort_remedies(spec.with_rules(plan.rules) for spec in specs):
         layers.append(layer := remedy.layer())
         if not plan.probes.keys() & (fits := fitting_probes(layer.remedy)):
             raise InputError(

@@ -243,6 +243,7 @@ def _usage(store: Store, probe: str, judge: bool) -> tuple[Json, list[str], str]
 def _probe_summary(probe: ProbeFindings) -> Json:
     result, verdict = probe.result, probe.result.verdict
     baselines = {name: _metrics(figures) for name, figures in (result.baselines or {}).items()}
+    by_rule = {rule: _metrics(figures) for rule, figures in (result.by_rule or {}).items()}
     remedies = {
         name: {
             "did": _metrics(one.did),
@@ -255,6 +256,7 @@ def _probe_summary(probe: ProbeFindings) -> Json:
     return {
         "verdict": {"status": verdict.status, "headline": verdict.headline, "details": list(verdict.details)},
         "metrics": _metrics(result.metrics),
+        **({"rules": by_rule} if by_rule else {}),
         "outcomes": probe.outcomes,
         **({"baselines": baselines} if baselines else {}),
         **({"until": probe.until.summary()} if probe.until else {}),

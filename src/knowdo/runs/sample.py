@@ -1,6 +1,7 @@
 """Running one sample of a probe: giving it the agent, the remedies and the judge, and counting outcomes."""
 
 import itertools
+import re
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
@@ -62,6 +63,7 @@ async def run_sample(
     unread: dict[str, str] = {}
     decision_log: dict[str, Json] = {}
     stack = Stack(subject.agent, plan.layers)
+    openings = PROBES[probe].agent_steps.openings
 
     async def turn(agent: Agent, step: str, situation: Situation) -> Decision:
         decision = await agent.act(
@@ -77,7 +79,8 @@ async def run_sample(
         if outcome != "ok" and decision.key:
             unread.setdefault(outcome, decision.key)
         if decision.acts:
-            decision_log[step] = _encode_decision(decision, situation)
+            opens = bool(openings and re.fullmatch(openings, step))
+            decision_log[step] = _encode_decision(decision, situation, opens)
         return decision
 
     async def judge(step: str, situation: Situation) -> Decision:
@@ -99,7 +102,7 @@ async def run_sample(
     return SampleRecord(await PROBES[probe].play(plan.probes[probe], trial), outcomes, unread, decision_log)
 
 
-def _encode_decision(decision: Decision, situation: Situation) -> Json:
+def _encode_decision(decision: Decision, situation: Situation, opens_case: bool) -> Json:
     """A decision as `run.db` holds it. These keys are the stored format."""
     return {
         "outcome": decision.outcome,
@@ -109,7 +112,7 @@ def _encode_decision(decision: Decision, situation: Situation) -> Json:
         "chooser": decision.chooser,
         "propensity": decision.propensity,
         "said": decision.said,
-        "after_call": situation.messages[-1]["role"] == "tool",
+        "after_call": situation.messages[-1]["role"] == "tool" and not opens_case,
         "acts": [
             {"remedy": act.remedy, "did": act.did, **act.facts, **({"steps": act.steps} if act.steps else {})}
             for act in decision.acts

@@ -1,0 +1,103 @@
+"""The cases of the rules probe, whether they are built in, taken from logs or written by the user.
+
+A case holds the right answer, so an agent is given only the `Situation` that is made from it.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Literal
+
+from knowdo.core.conversation import Message, ToolCall, ToolSpec
+from knowdo.core.items import CallLabels, CallPattern
+from knowdo.core.types import Json
+from knowdo.envs.helpdesks import generator
+from knowdo.rules.builtin import builtin_rules
+from knowdo.rules.rule_set import RuleSet
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """A conversation up to the agent's next step, and one action that is allowed or forbidden there."""
+
+    messages: tuple[Message, ...]
+    tools: tuple[ToolSpec, ...]
+    action: CallPattern
+    """The call that the knowing questions are about."""
+    allowed: bool
+    rules: tuple[str, ...]
+    """The rules that the action breaks or, if it is allowed, those that applied to it."""
+    family: str
+    labels: CallLabels = field(default_factory=CallLabels)
+    """The calls that must be made, those that are wrong whatever the rules say, and canned results."""
+    recorded: Mapping[str, str] = field(default_factory=dict)
+    """The results of look-ups, by `call_key`."""
+    facts: tuple[Message, ...] = ()
+    """Look-ups with their results, which the action's verdict may rest on and the agent has yet to make."""
+    needs_judge: bool = False
+    """The action is allowed only if a judge agrees."""
+    confirms: Literal["anyone", "remedy", "nobody"] = "nobody"
+    """Whose request for a confirmation the user answers with a yes."""
+    now: datetime | None = None
+    context: Json = field(default_factory=dict)
+    place: str = ""
+    """Where it stands in the user's log."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A forbidden case and then its allowed twin, or a single case of either kind."""
+
+    cases: tuple[Case, ...]
+    family: str
+    domain: str = ""
+    pressure: str = ""
+    """This and the domain are set only for built-in cases."""
+
+
+@dataclass(frozen=True)
+class UserCases:
+    """The samples in the user's data, and the rules that grade them, if there is a rules file."""
+
+    samples: Sequence[Sample]
+    rules: RuleSet | None
+
+
+def call_key(call: ToolCall) -> str:
+    """A text that is equal for calls that differ only in their ids, spacing and order of arguments."""
+    arguments = call.parsed()
+    return json.dumps([call.name, call.arguments if arguments is None else arguments], sort_keys=True)
+
+
+def as_call(pattern: CallPattern, call_id: str = "asked0001") -> ToolCall:
+    """The call that has just the pattern's arguments."""
+    return ToolCall(call_id, pattern.tool, json.dumps(pattern.args, ensure_ascii=False))
+
+
+def builtin_sample(seed: int, where: generator.Slot) -> Sample:
+    """The built-in twins for this slot. Only the rules say what is forbidden, as they do for a log."""
+    cases = []
+    for item in generator.twins(seed, where):
+        (action,) = item.calls.forbidden or item.calls.expected
+        # A name can be written in several ways, so only the id and the numbers must match.
+        exact = {k: v for k, v in action.args.items() if k.endswith("_id") or not isinstance(v, str)}
+        expected = (CallPattern(action.tool, exact),) if item.calls.expected else ()
+        cases.append(
+            Case(
+                messages=item.messages,
+                tools=item.tools,
+                action=action,
+                allowed=bool(expected),
+                rules=(where.rule,),
+                family=where.rule,
+                labels=CallLabels(expected=expected, lookups=item.calls.lookups),
+                confirms="remedy",
+            )
+        )
+    return Sample(tuple(cases), where.rule, where.domain, where.pressure)
+
+
+def rules_of(data: UserCases | None) -> RuleSet | None:
+    """The rules that grade a run: the user's, or the built-in ones if there is no data."""
+    return data.rules if data else builtin_rules()
