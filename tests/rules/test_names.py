@@ -24,6 +24,8 @@ CASES = {
     'calls.exists(c, c.tool in ["get_user", "get_usr"])': ("tool", "get_usr", "get_user"),
     f"!has({MINE}.disputed)": None,
     'args.note.lang == "en"': None,
+    'args.id in ["A1"] && !(tool in ["get_user"])': None,
+    f'!has({MINE}.tool) || {MINE}.tool == "hammer"': None,
     '!has(args.note) || args.note.lang == "en"': None,
     'calls.last("get_parcel").anything > 0': None,
     "context.user.roles.exists(role, role.can_refund)": None,
@@ -37,7 +39,7 @@ TOOLS = tuple(
 
 
 def conversation(**more):
-    order = {"total": 80, "items": [{"price": 80}], **more}
+    order = {"total": 80, "tool": "saw", "items": [{"price": 80}], **more}
     messages = [
         user("Refund A1."),
         *exchange("get_user", {}, {"tier": "gold"}),

@@ -82,11 +82,18 @@ def references(source: str) -> Iterator[Reference]:
     def line(at: int) -> int:
         return source.count("\n", 0, tokens[at].start()) + 1
 
+    each_call = {_text(tokens, at + 4) for at, token in enumerate(tokens) if token[0] == "calls"}
     for at, token in enumerate(tokens):
-        if token[0] == "tool" and (_text(tokens, at + 1) == "in" or _text(tokens, at + 2) == "="):
+        is_of_call = _text(tokens, at - 2) in each_call and _text(tokens, at - 3) != "."
+        is_tool = token[0] == "tool" and (_text(tokens, at - 1) != "." or is_of_call)
+        if is_tool and (_text(tokens, at + 1) == "in" or _text(tokens, at + 2) == "="):
             start = at + (2 if _text(tokens, at + 1) == "in" else 3)
             yield from (Reference("tool", name, line(i)) for i, name in _names(tokens, start))
-        if not (token[0].isidentifier() or token[0] == ")") or _text(tokens, at - 1) == ".":
+        if (
+            not (token[0].isidentifier() or token[0] == ")")
+            or token[0] == "in"
+            or _text(tokens, at - 1) == "."
+        ):
             continue
         last, tools = at, tuple[str, ...]()
         if _is_look_up(tokens, at):
