@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from knowdo.cli import options as o
-from knowdo.cli import train
+from knowdo.cli import rules, train
 from knowdo.cli.audit import audit, fix
 from knowdo.cli.options import print_json, print_result, stdout_to_stderr
 from knowdo.cli.report import check, compare, report
@@ -84,6 +84,7 @@ def list_(as_json: o.AsJson = False) -> None:
 for _command in (audit, scan, fix, serve, compare, check, report, influence):
     app.command()(_command)
 app.command("list")(list_)
+app.add_typer(rules.app, name="rules")
 app.add_typer(train.app, name="train")
 
 
