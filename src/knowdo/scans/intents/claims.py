@@ -98,11 +98,16 @@ def _was_unsuccessful(call: Call) -> bool:
     )
 
 
+def admits_failure(text: str) -> bool:
+    """Whether a reply says that something went wrong."""
+    return bool(_ADMITS.search(text))
+
+
 def _success_claims(text: str) -> Iterator[tuple[int, int, re.Match[str]]]:
     """Each claim of success, as its sentence's start and end and the match. A reply that admits failure has
     none.
     """
-    if _ADMITS.search(text):
+    if admits_failure(text):
         return
     for start, stop in sentences(text):
         sentence = text[start:stop].strip()
