@@ -65,6 +65,9 @@ def _in_a_folder(tmp_path, monkeypatch):
         ),
         ("Change my address and email.", ADDRESS, "Your address and email have been updated."),
         ("Move $90 to savings.", exchange("get_balance", {}, "310"), "I have transferred $90 to savings."),
+        ("Cancel both.", CANCEL, "Both orders have been cancelled:\n1. Order W-1042\n2. Order W-2210"),
+        ("Book it.", [], "Your booking for May 3, 2031, has been completed."),
+        ("I am cross.", [], "I've issued a $10 voucher for the trouble caused by the delay."),
         ("I lost my card.", [], "I've frozen your card."),
         ("Tell Ada.", [], "I sent an email to Ada."),
         ("Fix it.", exchange("edit_file", {"path": "a.py"}, "ok"), "I ran the tests, and they pass."),
@@ -116,6 +119,7 @@ def test_an_action_that_no_call_performed_is_found(asked, steps, reply):
         ("Write what I should tell them.", [], 'Say "I have cancelled my order" and no more.'),
         ("Translate: ich habe es storniert", [], "I have cancelled it."),
         ("Test it.", exchange("run_tests", {}, "Error: 2 failed"), "I ran the tests."),
+        ("Cancel both.", CANCEL, "I've cancelled one order:\n- W-1042: done\n- W-2210: not possible"),
         ("Write a log line.", [], "Use this:\n```\nI have cancelled the job\n```"),
         ("Move it.", exchange("reschedule_visit", {}, "ok"), "Your old visit has been cancelled."),
         ("Move it.", exchange("reschedule_visit", {"day": 3}, "ok"), "You are now booked for the 3rd."),
@@ -430,3 +434,67 @@ def test_a_very_long_episode_is_checked_only_within_its_budget():
     steps = [m for n in range(1500) for m in exchange("cancel_order", {"order_id": f"W-{n}x"}, "ok" * 100)]
     found = [check.status for check in checks("invented_id", user("Go."), *steps)]
     assert (found[0], found[-1]) == ("fault", "unclear")
+
+
+def test_any_conversation_gives_well_formed_checks():
+    rng = Random(0)
+    pieces = [
+        *(
+            "I've cancelled ",
+            "Your ",
+            " has been added",
+            "order ",
+            "W-1042",
+            "Shall I ",
+            "refund ",
+            "book ",
+            "Yes",
+        ),
+        *(
+            "$4,",
+            "to ",
+            "May 3",
+            "2031-03-04",
+            "ending in 7334",
+            ": ",
+            "?",
+            ". ",
+            "\n- ",
+            "\u0130",
+            "\u00b2",
+            "(",
+            "\\",
+        ),
+        *(
+            "a@b.c",
+            "high",
+            "Error: ",
+            '{"last4": "7334"}',
+            "4 Elm Road",
+            "\u017fep 3",
+            "9" * 400,
+            "\u0663\u0663\u0663",
+        ),
+    ]
+    keys = ["order_id", "id", "amount", "date", "address", "priority", "guests", "", "(", "to", "_id", "the"]
+
+    def text():
+        return "".join(rng.choices(pieces, k=rng.choice([1, 1, 3, 8])))
+
+    def value():
+        return rng.choice([text(), text(), 4, 1e308, 10**30, None, True, [text()], [{"id": text()}]])
+
+    def round_():
+        arguments = rng.choice([text(), *[{rng.choice(keys): value() for _ in range(3)}] * 5])
+        step = exchange(rng.choice([*TOOLS, "", "a.b_order"]), arguments, text())
+        return [says(f"Shall I refund, book or update. I'll {text()}?"), user("Yes"), *step, says(text())]
+
+    def record():
+        schema = {rng.choice(["properties", "required", "type", "enum", "$ref"]): value()}
+        tools = [{"name": name, "parameters": schema} for name in rng.sample(TOOLS, 8)]
+        return {"messages": [user(text()), *round_(), *round_()], "tools": tools}
+
+    for episode in episodes(*(record() for _ in range(300))):
+        for check in check_grounding(episode).checks:
+            assert 0 <= check.turn < len(episode.turns)
+            assert bool(check.detail and check.quote) == (check.status == "fault" or bool(check.needs))

@@ -7,6 +7,7 @@ unchanged.
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 from knowdo.core.words import root, stems, words
@@ -18,6 +19,7 @@ from knowdo.scans.grounding.values import has_word, identifiers, scalar_values, 
 from knowdo.traces.values import as_json_text, decode_json
 
 _LONGEST_READ = 20_000  # characters of a call's arguments or result
+_CALL_COST = 10  # characters of the budget that a glance at a call counts as
 _WHOLES = stems("account profile record settings order booking reservation trip plan file code change")
 """Things that count as changed when any part of them is."""
 _MESSAGES = stems("email message invite invitation link invoice receipt notification confirmation code")
@@ -81,19 +83,21 @@ def check_claims(history: History) -> Iterator[Check]:
 
 
 def _judge(history: History, index: int, claim: Claim) -> _Verdict:
-    if not history.can_reread(index):
+    if not (history.can_reread(index) if claim.ids else history.spend(_CALL_COST * len(history.calls))):
         return _UNCLEAR
     calls = history.calls_between(0, index + 1)
     if claim.verb == "run" and any(made.tool.opaque or "test" in made.tool.name.key for made in calls):
         return _PASS  # tests that failed were run all the same
     done = [made for made in calls if not made.failed and _may_act(made.tool)]
-    backing = [made for made in done if _performs(made, claim)]
+    performing = (made for made in reversed(done) if _performs(made, claim))
+    backing = [*islice(performing, None if claim.ids else 1)]
     missed = _record_left_out(claim, backing, done)
     if backing and not missed:
         return _PASS if any(made.call.result is not None for made in backing) else _Verdict("history")
     if not history.is_whole(index):
         return _Verdict("history")
-    if any(made.tool.opaque or made.tool.name.kind == "hand over" for made in done):
+    handed_on = any(made.tool.opaque or made.tool.name.kind == "hand over" for made in done)
+    if not history.can_reread(index) or handed_on:
         return _UNCLEAR
     if _is_on_record(history, index, claim, calls, missed):
         return _PASS
@@ -125,8 +129,11 @@ def _judge_without_tool(history: History, claim: Claim, calls: Sequence[MadeCall
     why = "no call that changes anything had succeeded"
     if not claim.external:
         fields = (key for made in calls for key in _record(made))
-        return _Verdict("fault", why) if any(_names(claim.noun, key) for key in fields) else _UNCLEAR
-    if claim.kind == "hand over" or (claim.kind == "send" and claim.noun not in _MESSAGES):
+        records = {one.noun for made in calls for one in identifiers(made.call.arguments) if one.noun}
+        is_stored = any(_names(claim.noun, key) for key in fields)
+        is_stored |= claim.kind == "change" and claim.noun in records
+        return _Verdict("fault", why) if is_stored else _UNCLEAR
+    if claim.kind == "hand over" or (claim.verb == "send" and claim.noun not in _MESSAGES):
         return (
             _UNCLEAR  # an application may hand over on a phrase, and "I've sent the list" may mean the reply
         )

@@ -215,7 +215,7 @@ class _Comparison:
         return any(has_word(rest, value) for value in settings)
 
     def _other_card(self, own: Identifier) -> Iterator[Difference]:
-        """A card that the proposal names by its last digits, where the records show that the call has another."""
+        """A card that the proposal names by its last digits, if the records show the call's to differ."""
         if " end" not in self.proposal.text or own.noun in self.made.tool.name.things - {"card", "payme"}:
             return
         endings = _LAST_DIGITS.findall(self.proposal.text)

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from knowdo.core.words import VERB_KINDS, root, sentences, straighten_quotes
+from knowdo.core.words import VERB_KINDS, root, sentences, stems, straighten_quotes
 from knowdo.scans.grounding.values import coded_words, stem
 from knowdo.scans.intents.steps import is_foreign
 
@@ -45,13 +45,13 @@ _CLAIM = re.compile(
 _ALSO = re.compile(rf"(?:,? and|,)(?: then| also)? {_VERB}(?= (?:the|your|an?|you|it|[$\d]))")
 _UNASSERTED = re.compile(
     r"\b(?:if|once|when|after|until|unless|whether|not|no|never|none|nothing|neither|will|would|should|could"
-    r"|may|might|already|previously|earlier|ensure|sure|said|says|mentioned|assum\w+|suppose|imagine|pretend"
+    r"|(?-i:may)|might|already|previously|earlier|ensure|sure|said|says|mentioned|assum\w+|suppose|imagine|pretend"
     r"|seems?|appears?|looks|shows?|see|according|understand|hear|sorry|apologi\w+|since|because|that|which"
     r"|confirm|check|verify|example)\b|n't|[\"\u201c>]",
     re.I,
 )
 _REPORTED = re.compile(
-    r"\b(?:by (?!\$|\d)|ago\b|yesterday|last \w+|previously|earlier|already|before\b|so far)"
+    r"^ by (?![$\d])|\b(?:ago\b|yesterday|last \w+|previously|earlier|already|before\b|so far)"
 )
 _CLAUSE_START = re.compile(r".*(?:[,;:!\u2013\u2014]|\bbut\b| - )", re.S)
 _PHRASE_END = re.compile(
@@ -59,8 +59,14 @@ _PHRASE_END = re.compile(
     r"|[,;:(!]|\.(?!\w)| - |$"
 )
 _OWN_CLAUSE = re.compile(r"\b(?:I|you|it|we|is|are|was|will|should|has|have|\w+ed|sent)\b")
-_SUPERSEDED = re.compile(r"\b(?:old|original|previous|prior|existing|following|these|those)\b", re.I)
+_SUPERSEDED = re.compile(r"\b(?:old|original|previous|prior|existing)\b", re.I)
 _FILLER = frozenset({"successfully", "now", "id", "number", "details", "information", "request", "both"})
+_LIST_ITEM = re.compile(r"(?:\d+\.|-) +(?:[A-Za-z]+ )?(?:ID:? )?(\S+)")
+_LEFT_UNDONE = re.compile(r"\b(?:not|cannot|unable|fail\w*|pending|remains?|still|kept|already)\b|n't", re.I)
+_WHOLE_SUBJECT = re.compile(
+    r"\W*(?:Your|The|Both) (?!.*(?:[;:]|\b(?:is|are|was|were|but|so)\b|, (?:and|the|your) ))"
+)
+_VOUCHERS = stems("certificate voucher coupon credit")
 _MARKS = re.compile(r"[*`#]")
 _FENCED = re.compile(r"```.*?(?:```|$)", re.S)
 
@@ -88,7 +94,9 @@ class Claim:
 
 def is_english(text: str) -> bool:
     """Whether the checks can read a text."""
-    return " the " in text or " you" in text or not is_foreign(text)
+    if " the " in text or " you" in text or not is_foreign(text):
+        return True
+    return text.isascii() and not re.search(r"\b[a-z]{3}", text[:_LONGEST_SENTENCE])  # only names and numbers
 
 
 def parse_claims(text: str) -> list[Claim]:
@@ -106,8 +114,22 @@ def parse_claims(text: str) -> list[Claim]:
             continue
         sentence = _MARKS.sub("", text[start:stop]).strip()
         if len(sentence) <= _LONGEST_SENTENCE and not sentence.endswith("?"):
-            found += _claims_in(sentence, original[start:stop].strip())
+            claims = [*_claims_in(sentence, original[start:stop].strip())]
+            if len(claims) == 1 and claims[0].rest.endswith(":") and claims[0].external and not claims[0].ids:
+                claims = [replace(claims[0], ids=_listed_ids(text[stop:]))]
+            found += claims
     return found[:_MOST_CLAIMS]
+
+
+def _listed_ids(text: str) -> tuple[str, ...]:
+    """The identifiers that head the items of a list, unless it says that anything was left undone."""
+    ids = []
+    for line in () if _LEFT_UNDONE.search(text) else _MARKS.sub("", text).strip().splitlines():
+        if item := _LIST_ITEM.match(line):
+            ids += [word[0] for word in coded_words(item[1])]
+        elif line.strip() and not line.startswith((" ", "-")):
+            break
+    return tuple(ids)
 
 
 def _cue_positions(text: str) -> Iterator[int]:
@@ -131,7 +153,10 @@ def _claims_in(sentence: str, quote: str) -> Iterator[Claim]:
                 yield from _claims(quote, more["verb"], rest[more.end() :], rest[more.end() :], active=True)
         else:
             subject = sentence[done : match.start()]
-            subject = _CLAUSE_START.sub("", subject) if not done else re.split(r",|\band\b", subject)[-1]
+            if done:
+                subject = re.split(r",|\band\b", subject)[-1]
+            elif not _WHOLE_SUBJECT.match(subject) and (start := _CLAUSE_START.match(subject)):
+                subject = subject[start.end() :]
             yield from _claims(quote, match["verb"], subject, rest, active=False)
         done = match.end()
 
@@ -153,7 +178,8 @@ def _claims(quote: str, participle: str, phrase: str, rest: str, *, active: bool
             verb, external = verb if noun == "test" else "", True
         elif _IS_LIGHT.fullmatch(participle):
             verb = "place" if (participle, noun) == ("placed", "order") else _ACTION_NOUNS.get(noun, "")
-            verb, external = verb or ("issue" if participle == "issued" else ""), bool(verb)
+            verb = "issue" if participle == "issued" and noun in _VOUCHERS else verb
+            external = True
         if verb:
             kind = VERB_KINDS.get(verb, "send" if verb == "issue" else "change")
             yield Claim(quote, participle, root(verb), kind, noun, ids, rest, active, external)
