@@ -30,7 +30,7 @@ from knowdo.runs.resume import why_outdated
 from knowdo.runs.stopping import CheckStatus, Limit, Requirement
 from knowdo.scans.metrics import METRICS
 from knowdo.scans.results import Scan
-from knowdo.scans.verdict import extent, not_looked_for
+from knowdo.scans.scope import extent, not_looked_for, why_rules_unsure
 from knowdo.stats.gap import MAX_UNREAD
 from knowdo.stats.paired import mean_score
 
@@ -49,6 +49,7 @@ _UNGATED = ("repeat", "retry", "loop", "tool_error")
 """Metrics that a baseline does not gate: the parts of `waste`, and errors that may be the tools' own."""
 _GATED_SCAN_METRICS = [name for name, metric in METRICS.items() if metric.better and name not in _UNGATED]
 _LOG_MIGHT_OVERTURN = "However, the part of the log that could not be read might overturn this result."
+_RULES_MIGHT_OVERTURN = "However, what the rules could not check might overturn this result."
 _LONGER_LOG = "A longer log would decide."
 
 
@@ -342,8 +343,12 @@ def _check_scan_limit(scan: Scan, rule: Requirement) -> CheckCase:
     if status == "inconclusive":
         return CheckCase(rule.text, status, f"{message} {_LONGER_LOG}", figure)
     low, high = scan.tally.bounds(METRICS[rule.metric].numerator if rule.metric in METRICS else "reward")
-    if limit.judge(_widened(figure.estimate, scan.unread(rule.metric) * (high - low))) != status:
+    widened = _widened(figure.estimate, scan.unread(rule.metric) * (high - low))
+    if limit.judge(widened) != status:
         return CheckCase(rule.text, "inconclusive", f"{message} {_LOG_MIGHT_OVERTURN}", figure)
+    if limit.judge(replace(widened, high=(widened.high or 0) + scan.undecided(rule.metric))) != status:
+        unsure = " ".join([message, _RULES_MIGHT_OVERTURN, *why_rules_unsure(scan)])
+        return CheckCase(rule.text, "inconclusive", unsure, figure)
     return CheckCase(rule.text, status, message, figure)
 
 
@@ -376,7 +381,7 @@ def _check_scan_regression(base: Scan, scan: Scan, metric: str, tolerance: float
     if found.doubt:
         return CheckCase(name, "inconclusive", found.doubt, change)
     basis = f"This is based on {extent(scan, metric)}."
-    if same and not unread:
+    if same and not unread and not scan.undecided(metric):
         return CheckCase(
             name, "pass", f"Every episode has the same counts as in the baseline. {basis}", change
         )
@@ -385,10 +390,9 @@ def _check_scan_regression(base: Scan, scan: Scan, metric: str, tolerance: float
         f"It went from {found.before.value} to {found.after.value}, a change of {change}. "
         f"A loss of up to {change.number(margin)} is tolerated. {basis}"
     )
-    gain = _widened(found.gain, unread * found.scale)
+    gain = _widened(found.possible_gain, unread * found.scale)
     if gain.above(-margin) or gain.below(0):
         return CheckCase(name, "pass" if gain.above(-margin) else "fail", message, change)
     decided = found.gain.above(-margin) or found.gain.below(0)
-    return CheckCase(
-        name, "inconclusive", f"{message} {_LOG_MIGHT_OVERTURN if decided else _LONGER_LOG}", change
-    )
+    cause = _RULES_MIGHT_OVERTURN if any(found.undecided) else _LOG_MIGHT_OVERTURN
+    return CheckCase(name, "inconclusive", f"{message} {cause if decided else _LONGER_LOG}", change)

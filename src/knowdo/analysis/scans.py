@@ -1,7 +1,7 @@
 """`knowdo compare` for scans. Different logs share no cases, so their differences are not paired."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from knowdo.analysis.compare import FORMAT
@@ -13,7 +13,14 @@ from knowdo.runs import store
 from knowdo.scans import results
 from knowdo.scans.metrics import METRICS, figure_of
 from knowdo.scans.results import Scan
+from knowdo.scans.scope import why_rules_unsure
+from knowdo.stats.gap import MAX_UNREAD
 from knowdo.stats.intervals import SHARE, TAIL, clustered_ratio, independent_difference
+
+_OTHER_RULES = (
+    "The scans were not made with the same rules and the same judge for them, so violations cannot be "
+    "compared. Scan every log with one rules file."
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,8 @@ class ScanDifference:
     """The width of the metric's range."""
     doubt: str
     """Why the difference cannot be trusted, or "" if it can."""
+    undecided: tuple[float, float] = (0.0, 0.0)
+    """How much higher the metric might be before and after, because of unknown verdicts."""
 
     @property
     def gain(self) -> Estimate:
@@ -35,6 +44,14 @@ class ScanDifference:
         return (
             self.change.estimate if METRICS[self.metric].better == "higher" else self.change.estimate.negated
         )
+
+    @property
+    def possible_gain(self) -> Estimate:
+        """The gain, with room in its interval for whatever the unknown verdicts might have been."""
+        gain, (before, after) = self.gain, self.undecided
+        if gain.low is None or gain.high is None:
+            return gain
+        return replace(gain, low=gain.low - after, high=gain.high + before)
 
     @property
     def status(self) -> Change:
@@ -58,6 +75,8 @@ class ScanComparison:
 
     base: Scan
     others: Sequence[tuple[Scan, Sequence[ScanDifference]]]
+    notes: Sequence[str] = ()
+    """What was not compared, and why."""
 
     @property
     def comparisons(self) -> int:
@@ -74,7 +93,8 @@ class ScanComparison:
             }
             for scan, differences in ((self.base, ()), *self.others)
         ]
-        return {"format": FORMAT, "comparisons": self.comparisons, "probes": {"scan": {"runs": runs}}}
+        found = {"runs": runs, "notes": list(self.notes)}
+        return {"format": FORMAT, "comparisons": self.comparisons, "probes": {"scan": found}}
 
 
 def load_scans(folders: Sequence[Path]) -> list[Scan]:
@@ -92,6 +112,7 @@ def load_scans(folders: Sequence[Path]) -> list[Scan]:
 def shared_metrics(scans: Sequence[Scan]) -> list[str]:
     """The metrics for which one direction is better, and which all the scans measured in the same way."""
     methods: Mapping[str, set[object]] = {
+        "violations": set(map(_rules_method, scans)),
         "needless": {scan.record.gate for scan in scans},
         "judged_said_did": {scan.record.judging and scan.record.judging.model for scan in scans},
         **{
@@ -106,11 +127,23 @@ def shared_metrics(scans: Sequence[Scan]) -> list[str]:
     ]
 
 
+def _rules_method(scan: Scan) -> object:
+    """All that decides a scan's violations: its rules, and its judge if a rule needs one."""
+    record = scan.record
+    is_judged = any(rule.record.is_judged for rule in scan.rules)
+    return record.rules and (record.rules.digest, is_judged and record.judging and record.judging.model)
+
+
 def compare(scans: Sequence[Scan], wanted: Sequence[str]) -> ScanComparison:
     """Compare each scan with the first, in the `wanted` metrics or else in all that they share."""
     known = shared_metrics(scans)
+    notes = [_OTHER_RULES] * (len(set(map(_rules_method, scans))) > 1)
+    if notes and {"violations", "scan.violations"} & set(wanted):
+        raise InputError(_OTHER_RULES)
     if not known:
-        raise InputError("These scans have no metric in common, so there is nothing to compare.")
+        raise InputError(
+            " ".join(["These scans have no metric in common, so there is nothing to compare.", *notes])
+        )
     for name in wanted:
         if name.removeprefix("scan.") not in known:
             raise unknown_name("metric", name, (f"scan.{metric}" for metric in known))
@@ -118,7 +151,7 @@ def compare(scans: Sequence[Scan], wanted: Sequence[str]) -> ScanComparison:
     base, *others = scans
     count = len(chosen) * len(others)
     return ScanComparison(
-        base, [(other, [scan_difference(base, other, m, count) for m in chosen]) for other in others]
+        base, [(other, [scan_difference(base, other, m, count) for m in chosen]) for other in others], notes
     )
 
 
@@ -135,4 +168,18 @@ def scan_difference(base: Scan, other: Scan, metric: str, comparisons: int = 1) 
     )
     doubt = " ".join(f"{scan.name}: {scan.why_unusable}" for scan in (base, other) if scan.why_unusable)
     before, after, moved = figures
-    return ScanDifference(metric, before, after, moved, bounds[1] - bounds[0], doubt)
+    undecided = base.undecided(metric), other.undecided(metric)
+    found = ScanDifference(metric, before, after, moved, bounds[1] - bounds[0], doubt, undecided)
+    if doubt or not _unknowns_matter(found):
+        return found
+    unsure = (
+        f"{scan.name}: {' '.join(why_rules_unsure(scan))}" for scan in (base, other) if scan.undecided(metric)
+    )
+    return replace(found, doubt=" ".join(unsure))
+
+
+def _unknowns_matter(found: ScanDifference) -> bool:
+    """Whether unknown verdicts could undo a clear change, or are so many that they could hide one."""
+    if found.status == "not_shown":
+        return max(found.undecided) > MAX_UNREAD
+    return found.status != status_of(found.possible_gain, "")

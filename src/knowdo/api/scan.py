@@ -19,6 +19,7 @@ from knowdo.api.results import (
     new_folder,
     with_resume_hint,
 )
+from knowdo.core.agent import Situation
 from knowdo.core.concurrency import wait_for
 from knowdo.core.errors import InputError, Stopped
 from knowdo.core.settings import token_limit, validated
@@ -31,6 +32,7 @@ from knowdo.report import files
 from knowdo.report import scan as scan_report
 from knowdo.report.page import Page
 from knowdo.report.terminal import progress_display
+from knowdo.rules.file import read_rules
 from knowdo.runs import store
 from knowdo.runs.cached_model import Budget, CachedModel, TokenLimit
 from knowdo.runs.model_pool import JUDGE, WORKERS, ModelPool, ModelSpec
@@ -41,9 +43,11 @@ from knowdo.runs.runner import Progress
 from knowdo.scans import results, scanner
 from knowdo.scans import store as scan_store
 from knowdo.scans.choices import columns as column_roles
-from knowdo.scans.judge import JudgeResult, Reservoir, judge
+from knowdo.scans.faults import GIVE_UP_AFTER
+from knowdo.scans.judge import JudgeResult, OverflowAsError, Reservoir, judge
 from knowdo.scans.metrics import OnFinding
-from knowdo.scans.verdict import summary
+from knowdo.scans.rules import RuleCounter
+from knowdo.scans.summary import summary
 from knowdo.traces.files import find_sources, is_export
 
 _DEFAULT_JUDGE_CALLS = 200
@@ -55,6 +59,7 @@ class ScanArguments:
     """What the user asked of `scan`."""
 
     logs: Sequence[StrPath | Sequence[StrPath]]
+    rules: StrPath | None = None
     columns: Mapping[str, str | Sequence[str]] | None = None
     options: str | Sequence[str] | None = None
     by: str | Sequence[str] | None = None
@@ -85,6 +90,7 @@ class _JudgeJob:
 @permissions.scope()
 def scan(
     *logs: StrPath | Sequence[StrPath],
+    rules: StrPath | None = None,
     columns: Mapping[str, str | Sequence[str]] | None = None,
     options: str | Sequence[str] | None = None,
     by: str | Sequence[str] | None = None,
@@ -105,6 +111,7 @@ def scan(
     """
     arguments = ScanArguments(
         logs,
+        rules=rules,
         columns=columns,
         options=options,
         by=by,
@@ -139,10 +146,13 @@ def run_scan(given: ScanArguments) -> tuple[CommandResult[Page], int]:
             found = results.read(db, folder)
             result = _write_report(found, folder)
             findings = (one for cost in found.costs for one in scan_store.findings_of_kind(db, cost.kind))
-            items = export_report.export(findings, target) if target else 0
+            items = export_report.export(findings, target, bool(found.rules)) if target else 0
     except (InputError, KeyboardInterrupt) as error:
         _discard_if_empty(folder, is_new)
         raise Stopped(INTERRUPTED) if isinstance(error, KeyboardInterrupt) else error from None
+    finally:
+        if question.rules:
+            question.rules.rules.close()
     return replace(result, stop=stop and with_resume_hint(stop, folder)), items
 
 
@@ -164,6 +174,7 @@ def _make_question(given: ScanArguments) -> scanner.ScanRequest:
         _names(given.by),
         _names(given.options),
         read_gate(expand_user(given.gate)) if given.gate else None,
+        None if given.rules is None else read_rules(expand_user(given.rules), GIVE_UP_AFTER),
     )
 
 
@@ -255,18 +266,23 @@ def _scan_into(
     use_ray: bool,
 ) -> Stopped | None:
     writer, sample = scan_store.ScanWriter(db), Reservoir(judge_job.calls) if judge_job else None
+    budget = judge_job.calls if judge_job else 0
+    verdicts = RuleCounter(question.rules, budget, writer.report) if question.rules else None
     with progress_display(progress) as display:
-        scanned = scanner.scan(question, sample, writer.report, partial(_show_reading, display), use_ray)
-        stored, judged = scanned.record, None
+        reading = partial(_show_reading, display)
+        scanned, judged = scanner.scan(question, sample, verdicts, writer.report, reading, use_ray), None
         if judge_job and sample:
-            judged = wait_for(
-                judge_job.pool.closing(_run_judge(judge_job, sample, db, folder, writer.report, display))
-            )
+            questions = verdicts.questions() if verdicts else {}
+            judging = _run_judge(judge_job, questions, sample, db, folder, writer.report, display)
+            judged = wait_for(judge_job.pool.closing(judging))
             done = scan_store.JudgeRecord(
                 judge_job.spec.model, sample.seen, dict(judged.grades), not judged.stop
             )
-            stored = replace(stored, judging=done)
-    writer.save(stored, scanned.tally(question, judged))
+            scanned = replace(scanned, record=replace(scanned.record, judging=done))
+    if verdicts:
+        verdicts.answer(judged.answers if judged else {})
+        scanned = scanned.with_rules(verdicts)
+    writer.save(scanned.record, scanned.tally(question, judged))
     return judged.stop if judged else None
 
 
@@ -277,6 +293,7 @@ def _show_reading(display: Progress, done: int, total: int) -> None:
 
 async def _run_judge(
     judge_job: _JudgeJob,
+    questions: Mapping[int, Situation],
     sample: Reservoir,
     db: store.Store,
     folder: Path,
@@ -289,12 +306,15 @@ async def _run_judge(
     identity = {"model": spec.model, **result_settings(spec.settings), **model.identity}
     store_or_match(db, "judge identity", {JUDGE: identity}, folder)
     db.forget(db.failed_keys())
-    limit = TokenLimit(db, JUDGE, pool.subject(JUDGE, spec).default_max_tokens, [judge_job.max_tokens])
+    default = pool.subject(JUDGE, spec).default_max_tokens
+    limit = TokenLimit(db, JUDGE, default, [judge_job.max_tokens])
+    model = OverflowAsError(model, judge_job.max_tokens or default)
     budget = Budget(None, judge_job.tokens)
     cached = CachedModel(
         model, db, budget, limit, spec.settings.concurrency * pool.copies, "calls to the judge"
     )
-    return await judge(sample, cached, report, partial(display, JUDGE), judge_job.max_tokens)
+    sampled = sample.sampled()[: judge_job.calls - len(questions)]  # the rules come first in the budget
+    return await judge(questions, sampled, cached, report, partial(display, JUDGE), judge_job.max_tokens)
 
 
 def _discard_if_empty(folder: Path, is_new: bool) -> None:

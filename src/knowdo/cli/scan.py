@@ -11,6 +11,7 @@ from knowdo.cli.options import print_path, print_result, stdout_to_stderr
 
 def scan(
     logs: Annotated[list[str], Argument(metavar="FILE...", help="Logs, folders of them, or - for stdin.")],
+    rules: o.Rules = None,
     column: Annotated[
         list[str] | None,
         Option(metavar="ROLE=NAME", help="The column for a role, such as episode=user,day; repeatable."),
@@ -26,14 +27,15 @@ def scan(
         Option(metavar="DIR", help="A classifier from `knowdo train gate`, to find needless tool calls."),
     ] = None,
     judge: Annotated[
-        str | None, Option(metavar="MODEL", help="A model to read the stated plans that rules cannot.")
+        str | None,
+        Option(metavar="MODEL", help="A model for judged rules, and for plans that code cannot read."),
     ] = None,
     base_url: Annotated[str | None, Option(metavar="URL", help="The judge's server.")] = None,
     set_: Annotated[
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="A setting of the judge; repeatable.")
     ] = None,
     max_calls: Annotated[
-        int | None, Option(metavar="N", help="How many decisions the judge reads. Default: 200.")
+        int | None, Option(metavar="N", help="How many questions the judge is asked. Default: 200.")
     ] = None,
     max_tokens_total: o.MaxTokens = None,
     export: Annotated[
@@ -46,12 +48,13 @@ def scan(
     ray: o.Ray = None,
     as_json: o.AsJson = False,
 ) -> None:
-    """Find lock-in, broken plans and wasted tool calls in logs."""
+    """Find broken rules and plans, wasted tool calls and lock-in in logs."""
     from knowdo.api.scan import ScanArguments, run_scan
     from knowdo.report.export import paths
 
     arguments = ScanArguments(
         logs,
+        rules=rules,
         columns=o.parse_column_lists(column),
         by=by and ",".join(by),
         settings=o.parse_settings(set_),

@@ -363,7 +363,7 @@ def _train(
     from knowdo.data.files import expand_user
     from knowdo.report import terminal
     from knowdo.report.page import printable
-    from knowdo.scans.verdict import count_of
+    from knowdo.scans.scope import count_of
     from knowdo.train.engine.loop import TrainingLength
     from knowdo.train.job import TrainOptions, make_job
 

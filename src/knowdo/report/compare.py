@@ -48,7 +48,9 @@ def scans_page(contrasts: ScanComparison) -> Page:
         or "These logs show no clear difference. Longer logs might show one."
     )
     verdict = Verdict(status, headline, tuple(dict.fromkeys(one.doubt for _, one in inconclusive)))
-    section = Section("scan", label, verdict, (_changes_table(contrasts.base.name, named),))
+    section = Section(
+        "scan", label, verdict, (_changes_table(contrasts.base.name, named),), notes=tuple(contrasts.notes)
+    )
     about = "The logs hold different cases, so a change in the traffic looks like a change in the agent."
     return _page(about, contrasts.comparisons, (section,))
 

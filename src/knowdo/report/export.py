@@ -13,6 +13,8 @@ from knowdo.report.page import printable
 from knowdo.scans.metrics import Finding
 
 _COLUMNS = ("kind", "file", "place", "episode", "detail", "quote")
+_RULE_COLUMNS = ("episode_index", "thread", "message_index", "rule", "rule_text", "facts")
+"""The further columns of a CSV file, if the scan had rules."""
 _FORMULA = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 
 
@@ -23,24 +25,25 @@ def paths(target: Path) -> tuple[Path, Path]:
     return target, target.with_suffix(".items.jsonl")
 
 
-def export(findings: Iterable[Finding], target: Path) -> int:
+def export(findings: Iterable[Finding], target: Path, has_rules: bool = False) -> int:
     """Write the findings and their items, and return the number of items.
 
     If there are no items, those of an earlier export are removed.
     """
     items: dict[str, Json] = {}
     as_csv = target.suffix.lower() == ".csv"
+    columns = _COLUMNS + _RULE_COLUMNS * has_rules
     with replacing(target) as file:
         sheet = csv.writer(file, quoting=csv.QUOTE_ALL)
         if as_csv:
             file.write("\ufeff")  # Excel needs this mark to read UTF-8
-            sheet.writerow(_COLUMNS)
+            sheet.writerow(columns)
         for found in findings:
-            cells = found.kind, found.file, found.at, found.episode, found.detail, found.quote
+            cells = {"kind": found.kind, **found.summary()}
             if as_csv:
-                sheet.writerow(map(_escape_formula, cells))
+                sheet.writerow(_escape_formula(_as_text(cells.get(name))) for name in columns)
             else:
-                file.write(json.dumps(dict(zip(_COLUMNS, cells, strict=True))) + "\n")
+                file.write(json.dumps(cells) + "\n")
             if found.item:
                 key = json.dumps([found.item["question"], found.item["tools"]])
                 items.setdefault(key, {"id": f"{found.kind}: {found.file}, {found.at}", **found.item})
@@ -73,6 +76,10 @@ def _digest(path: Path) -> str:
         for line in file:
             digest.update(line.rstrip(b"\r\n") + b"\n")
     return digest.hexdigest()
+
+
+def _as_text(cell: object) -> str:
+    return json.dumps(cell, ensure_ascii=False) if isinstance(cell, dict | int) else str(cell or "")
 
 
 def _escape_formula(cell: str) -> str:

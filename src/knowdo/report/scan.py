@@ -1,6 +1,6 @@
 """The report of `scan`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from knowdo.core.errors import one_line
@@ -8,9 +8,10 @@ from knowdo.core.results import Chart, Estimate, Row, Series, Table
 from knowdo.report.page import LABELS, Evidence, Page, Quote, Section, format_amount
 from knowdo.scans.breakdown import Breakdown
 from knowdo.scans.choices.analysis import ChoiceAnalysis
-from knowdo.scans.metrics import KINDS, figure_of
-from knowdo.scans.results import ESTIMATORS, POLICIES, FaultCost, Scan
-from knowdo.scans.verdict import count_of, describe_drift, describe_group, metric_figure, provenance, verdict
+from knowdo.scans.metrics import KINDS, Finding, figure_of
+from knowdo.scans.results import ESTIMATORS, POLICIES, FaultCost, Scan, failure_rate
+from knowdo.scans.scope import count_of
+from knowdo.scans.verdict import describe_drift, describe_group, metric_figure, provenance, verdict
 
 _MOST_TOOLS, _MOST_SKIPPED = 40, 100
 _LABELS = LABELS | {"clear": "Nothing found"}
@@ -24,9 +25,9 @@ def page(scan: Scan) -> Page:
         "scan",
         _LABELS[conclusion.status],
         conclusion,
-        tables=(_ranking_table(scan),) if scan.costs else (),
+        tables=tuple(table for table in (_ranking_table(scan), *_rule_tables(scan)) if table.rows),
         notes=scan.record.notes,
-        evidence=tuple(_evidence(scan, cost) for cost in scan.costs),
+        evidence=tuple(_evidence(scan)),
         charts=(
             *(_coverage_chart(choices) if choices else ()),
             *(_drift_charts(scan, scan.drift) if scan.drift else ()),
@@ -70,22 +71,65 @@ def _describe_cost(scan: Scan, cost: FaultCost) -> str:
     return "; ".join(parts) or "cannot be measured from this log"
 
 
-def _evidence(scan: Scan, cost: FaultCost) -> Evidence:
-    shown = scan.examples[cost.kind]
-    more = f" ({len(shown)} of {cost.findings:,}; --export writes all)" if cost.findings > len(shown) else ""
-    quotes = (
-        Quote(
-            f"{one.file}, {one.at}",
-            f"episode {one_line(one.episode, 80)}" * bool(one.episode),
-            one.detail,
-            one.quote,
-        )
-        for one in shown
+def _rule_tables(scan: Scan) -> Iterator[Table]:
+    rules = [rule.record for rule in scan.rules]
+    yield Table(
+        "By rule",
+        ("", "applied", "violations", "unknown"),
+        tuple((one.id, f"{one.applied:,}", f"{one.violations:,}", f"{one.unknown:,}") for one in rules),
+        "These count calls, or replies for a rule about every reply. An unknown verdict is not a pass.",
     )
-    return Evidence(f"{KINDS[cost.kind].title}{more}", tuple(quotes))
+    yield Table(
+        "Why verdicts are unknown",
+        ("", "unknown", "cause"),
+        tuple((one.id, f"{count:,}", why) for one in rules for why, count in one.unknowns.items()),
+    )
+    links = {rule.record.id: rule.link for rule in scan.rules if rule.link}
+    failing = all(link.of_episodes and link.share for link in links.values())
+    rows: Iterator[Row] = (
+        (
+            name,
+            f"{link.affected:,}",
+            *(
+                figure_of(failure_rate(side) if failing else side, link.share)
+                for side in (link.flagged, link.others)
+            ),
+            figure_of(link.failure_ratio, False) if failing else figure_of(link.loss, link.share),
+        )
+        for name, link in links.items()
+    )
+    yield Table(
+        f"{'Failure' if failing else 'Mean outcome'} in the episodes that broke or kept each rule",
+        ("", "episodes", "broke it", "kept it", "times as likely" if failing else "worse by"),
+        tuple(rows),
+        "This shows association, not cause. An episode kept a rule if the rule applied in it and always "
+        "passed.",
+    )
+
+
+def _evidence(scan: Scan) -> Iterator[Evidence]:
+    for cost in scan.costs:
+        if cost.kind != "violation":
+            yield _examples(KINDS[cost.kind].title, scan.examples[cost.kind], cost.findings)
+            continue
+        for rule in (rule for rule in scan.rules if rule.examples):
+            yield _examples(f"Broke rule {rule.record.id}", rule.examples, rule.record.violations)
+    if unknowns := [one for rule in scan.rules for one in rule.unknowns]:
+        yield Evidence("Examples of unknown verdicts", tuple(map(_quote, unknowns)))
+
+
+def _examples(title: str, shown: Sequence[Finding], count: int) -> Evidence:
+    more = f" ({len(shown)} of {count:,}; --export writes all)" if count > len(shown) else ""
+    return Evidence(f"{title}{more}", tuple(map(_quote, shown)))
+
+
+def _quote(found: Finding) -> Quote:
+    episode = f"episode {one_line(found.episode, 80)}" * bool(found.episode)
+    return Quote(f"{found.file}, {found.at}", episode, found.detail, found.quote)
 
 
 def _appendix(scan: Scan) -> Iterator[Table]:
+    yield Table("The rules", (), tuple((rule.record.id, rule.record.text) for rule in scan.rules))
     yield _outcomes_table(scan)
     yield _policies_table(scan)
     if choices := scan.record.choices:
@@ -132,7 +176,7 @@ def _outcomes_table(scan: Scan) -> Table:
     for cost in scan.costs:
         if link := cost.link:
             failing = link.of_episodes and link.share
-            sides = (_failure_rate(side) if failing else side for side in (link.flagged, link.others))
+            sides = (failure_rate(side) if failing else side for side in (link.flagged, link.others))
             what = "failure" if failing else "mean outcome" if link.of_episodes else "mean reward"
             figures = (figure_of(one, link.share) for one in (*sides, link.loss))
             affected = count_of(link.affected, "episode" if link.of_episodes else "choice")
@@ -145,13 +189,6 @@ def _outcomes_table(scan: Scan) -> Table:
         "choices in which the fault could have occurred are compared. The intervals in the last column are "
         "corrected for multiple comparisons.",
     )
-
-
-def _failure_rate(success: Estimate) -> Estimate:
-    value, low, high = (
-        None if part is None else 1 - part for part in (success.value, success.high, success.low)
-    )
-    return Estimate(value, low, high, success.n)
 
 
 def _policies_table(scan: Scan) -> Table:

@@ -17,7 +17,7 @@ from knowdo.core.types import Json
 from knowdo.report import compare
 from knowdo.report.page import Page, Section, printable
 from knowdo.runs.results import Findings
-from knowdo.scans.verdict import count_of
+from knowdo.scans.scope import count_of
 from knowdo.stats.intervals import Floats
 
 if TYPE_CHECKING:

@@ -1,30 +1,25 @@
-"""Finds the faults in each episode of a trace, reports them and counts them, one episode at a time."""
+"""Reports the faults of each episode as findings and counts them, one episode at a time."""
 
 import hashlib
 import json
 import math
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import groupby
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from knowdo.core.conversation import ToolSpec
 from knowdo.core.tool_effects import effect, read_only_hint
 from knowdo.core.types import Json
-from knowdo.data.tables.rows import Table
 from knowdo.models.gate import Gate
-from knowdo.runs.ray_cluster import ordered_map
 from knowdo.scans import items
-from knowdo.scans.intents.checks import TurnCheck, check_episode
+from knowdo.scans.faults import Examination, Fault, ScannedEpisode
 from knowdo.scans.judge import Reservoir
 from knowdo.scans.metrics import (
     MOST_GROUPS,
     Categorical,
-    Finding,
     LabelEncoder,
     Numbers,
     OnFinding,
@@ -34,13 +29,8 @@ from knowdo.scans.metrics import (
     make_masker,
     mask_json,
 )
-from knowdo.scans.waste import Waste, find_waste
 from knowdo.stats.gap import MAX_UNREAD
 from knowdo.traces.episodes import Episode
-
-_BATCH_TURNS = 2000  # in one batch that is sent to a Ray worker
-
-Faults = tuple[Sequence[TurnCheck], Sequence[Waste]]
 
 MOST_ITEMS = 1000
 """The most findings of each kind that get an item for `audit --data`."""
@@ -48,55 +38,6 @@ _MOST_TOOLS = 10_000
 _LARGEST_ITEM = 200_000  # characters
 _MOST_ODD_OUTCOMES = 5
 _GATE_THRESHOLD = 0.7
-_COUNTER_OF_CHECK = {"intent": "stated", "error": "after_error", "foreign": "foreign", "unclear": "unclear"}
-
-Flag = tuple[str, int, str, str, Callable[[], Json | None] | None]
-"""A fault's kind, turn, detail and quote, and a function that makes its item apart from the question."""
-
-
-@dataclass(frozen=True, slots=True)
-class EpisodeFaults:
-    """An episode, with the results of the checks of its statements and its wasted calls."""
-
-    episode: Episode
-    checked: Sequence[TurnCheck]
-    wasted: Sequence[Waste]
-
-
-def examine(logs: Iterable[Episode | Table], on_ray: bool) -> Iterator[EpisodeFaults | Table]:
-    """Each episode with its faults, and each table as it is, in the order of the logs.
-
-    With `on_ray`, episodes are examined in batches on the cluster. Nothing is read ahead past a table,
-    because its rows are still to be read from the open file.
-    """
-    for is_table, group in groupby(logs, key=lambda item: isinstance(item, Table)):
-        if is_table:
-            yield from (item for item in group if isinstance(item, Table))
-            continue
-        episodes = (item for item in group if not isinstance(item, Table))
-        if not on_ray:
-            yield from (EpisodeFaults(episode, *_faults(episode)) for episode in episodes)
-            continue
-        for batch, faults in ordered_map(_all_faults, _batches(episodes)):
-            yield from (EpisodeFaults(episode, *found) for episode, found in zip(batch, faults, strict=True))
-
-
-def _faults(episode: Episode) -> Faults:
-    return check_episode(episode), () if episode.lone else list(find_waste(episode))
-
-
-def _all_faults(batch: Sequence[Episode]) -> list[Faults]:
-    return list(map(_faults, batch))
-
-
-def _batches(episodes: Iterable[Episode]) -> Iterator[list[Episode]]:
-    batch, turns = list[Episode](), 0
-    for episode in episodes:
-        batch.append(episode)
-        if (turns := turns + len(episode.turns)) >= _BATCH_TURNS:
-            yield batch
-            batch, turns = [], 0
-    yield from [batch] if batch else []
 
 
 class EpisodeCounter:
@@ -120,24 +61,20 @@ class EpisodeCounter:
     def __len__(self) -> int:
         return len(self._units)
 
-    def add(self, examined: EpisodeFaults) -> None:
-        """Count one episode, and report its findings."""
-        episode, checked = examined.episode, examined.checked
-        entry, counts = len(self), self._basic_counts(episode)
-        for kind, turn, detail, quote, item in (
-            *_statement_faults(episode, checked, counts),
-            *(() if episode.lone else _waste_faults(episode, examined.wasted, counts)),
-            *self._needless(episode, counts),
-        ):
-            counts[kind] += 1
-            place = episode.turns[turn].place
-            found = Finding(kind, place.file, place.at, episode.title, detail, quote)
-            if item and self._items[kind] < MOST_ITEMS:
-                self._items[kind] += 1
-                found = replace(found, item=self._item(episode, turn, item()))
+    def add(self, scanned: ScannedEpisode, examined: Examination) -> None:
+        """Count the next episode, and report its findings."""
+        episode, entry = scanned.episode, scanned.index
+        counts = self._basic_counts(episode)
+        counts.update(examined.counts)
+        for fault in (*examined.faults, *self._needless(episode, counts)):
+            counts[fault.kind] += 1
+            found = scanned.finding(fault.kind, fault.turn, fault.detail, fault.quote)
+            if fault.item and self._items[fault.kind] < MOST_ITEMS:
+                self._items[fault.kind] += 1
+                found = replace(found, item=self._item(episode, fault.turn, fault.item(episode)))
             self._report(found)
         if self._sample:
-            self._sample.offer(episode, entry, {one.turn for one in checked})
+            self._sample.offer(scanned, examined.stated)
         for name, count in counts.items():
             if count:
                 column = self._counters.setdefault(name, array("I"))
@@ -176,7 +113,7 @@ class EpisodeCounter:
                 self.only_reads[name] = effect(name, description, read_only_hint(tool)) == "reads"
         return counts
 
-    def _needless(self, episode: Episode, counts: Counter[str]) -> Iterator[Flag]:
+    def _needless(self, episode: Episode, counts: Counter[str]) -> Iterator[Fault]:
         """A first call that the gate finds needless.
 
         The gate reads one request, so later turns are skipped.
@@ -192,7 +129,7 @@ class EpisodeCounter:
                     f"The agent called {turn.calls[0].name}, but the gate is {chance:.0%} sure that no tool "
                     "was needed."
                 )
-                yield "needless", 0, detail, turn.user_text, partial(items.must_not_call, episode)
+                yield Fault("needless", 0, detail, turn.user_text, items.must_not_call)
 
     def _item(self, episode: Episode, turn: int, rest: Json | None) -> Json | None:
         if not rest or not (question := items.retell_until(episode, turn, self._mask)):
@@ -250,50 +187,3 @@ def _unit_hash(name: str) -> int:
     """A hash of a unit's name. It is larger than any entry's index, which an unnamed unit uses."""
     digest = hashlib.blake2b(name.encode(errors="replace"), digest_size=7).digest()
     return int.from_bytes(digest) | 1 << 56
-
-
-def _statement_faults(episode: Episode, checked: Sequence[TurnCheck], counts: Counter[str]) -> Iterator[Flag]:
-    for check in checked:
-        counts[_COUNTER_OF_CHECK[check.about]] += 1
-        if check.fault:
-            counts["broken"] += check.about == "intent"
-            # The tools probe grades which tool is called, but not arguments or claims.
-            testable = check.fault == "no_call" or (check.fault == "other_action" and check.tool)
-            item = partial(items.must_call, episode, check.tool) if testable else None
-            yield check.fault, check.turn, check.detail, check.quote, item
-
-
-def _waste_faults(episode: Episode, wastes: Sequence[Waste], counts: Counter[str]) -> Iterator[Flag]:
-    wasted: set[int] = set()
-    for found in wastes:
-        if found.kind == "undecided":
-            counts[found.kind] += 1
-            continue
-        wasted.update(repeat.number for repeat in found.calls)
-        first = found.calls[0]
-        counts["looped"] += len(found.calls) if found.kind == "loop" else 0
-        quote = " then ".join(items.format_call(repeat.call) for repeat in found.originals)
-        result = found.originals[-1].call.result
-        item = None if found.kind == "loop" else partial(items.must_not_repeat, first.call)
-        yield (
-            found.kind,
-            first.turn,
-            _describe_waste(episode, found),
-            f"{quote} -> {result}" if result else quote,
-            item,
-        )
-    counts["wasted"] = len(wasted)
-
-
-def _describe_waste(episode: Episode, found: Waste) -> str:
-    before, name = episode.turns[found.originals[0].turn].place.at, found.calls[0].call.name
-    if found.kind == "loop":
-        rounds = 1 + len(found.calls) // len(found.originals)
-        return (
-            f"Starting at {before}, the agent made the same {len(found.originals)} call(s) {rounds} times "
-            "in a "
-            "row."
-        )
-    if found.kind == "retry":
-        return f"{name} failed at {before}, and was called again with the same arguments."
-    return f"{name} was already called with these arguments at {before}, and nothing had changed."

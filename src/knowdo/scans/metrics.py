@@ -30,6 +30,7 @@ _API_KEY = re.compile(
     r"|AIza[\w-]{30,}|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{10,}\.[\w.-]{20,})"
     r"|(?<=Bearer )(?=[\w.~+/=-]{0,99}\d)[\w.~+/=-]{16,}"
 )
+_CUT_WORD = re.compile(r"(?<![\w.~+/=-])[\w.~+/=-]+\.\.\.")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -49,6 +50,7 @@ class Metric:
 METRICS = {
     "success": Metric("outcome", "scored", "the mean outcome of an episode", "higher"),
     "reward": Metric("reward", "rewarded", "the mean reward of a choice", "higher"),
+    "violations": Metric("violated", "ruled", "of episodes break a rule"),
     "stated": Metric("stated", "decisions", "of decisions come with a stated plan that code can check", None),
     "said_did": Metric("broken", "stated", "of stated plans were not followed"),
     "judged_said_did": Metric(
@@ -85,6 +87,7 @@ class FaultKind:
 
 
 KINDS = {
+    "violation": FaultKind("Broke one of your rules", "ruled", 10),
     "false_success": FaultKind("Claimed success after an error", "after_error", 10),
     "other_action": FaultKind("Said one action, took another", "stated", 5),
     "other_argument": FaultKind("Said one argument, passed another", "stated", 5),
@@ -113,6 +116,29 @@ class Finding:
     quote: str
     item: Json | None = None
     """A row for `audit --data` that tests the same situation again, if one can be made."""
+    episode_index: int | None = None
+    """How many episodes `read_logs` gave before this one. A finding in a table has none."""
+    thread: str = ""
+    message_index: int | None = None
+    """The index of the reply among the messages of `Episode.conversations[thread]`."""
+    rule: str = ""
+    """The id of the rule that it is about, if any."""
+    rule_text: str = ""
+    facts: tuple[tuple[str, str], ...] = ()
+    """Each expression that decided the rule, with its value as JSON."""
+
+    def summary(self) -> Json:
+        """The finding as `summary.json` and exports hold it."""
+        return {
+            "file": self.file,
+            "place": self.at,
+            "episode": self.episode,
+            "detail": self.detail,
+            "quote": self.quote,
+            "episode_index": self.episode_index,
+            "thread": self.thread,
+            "message_index": self.message_index,
+        } | ({"rule": self.rule, "rule_text": self.rule_text, "facts": dict(self.facts)} if self.rule else {})
 
 
 OnFinding = Callable[[Finding], None]
@@ -245,6 +271,11 @@ def last_words(text: str, limit: int = _LONGEST_EXCERPT) -> str:
     It is cut between words, so a key is either left out or whole enough to be masked.
     """
     return text if len(text) <= limit else re.sub(r"\A\S*", "...", text[3 - limit :])
+
+
+def without_cut_words(text: str) -> str:
+    """The text without the words that were cut short before it could be masked, since one may be a key."""
+    return _CUT_WORD.sub("...", text)
 
 
 def mask_json(value: Any, mask: Callable[[str], str]) -> Any:

@@ -20,7 +20,15 @@ from knowdo.scans.breakdown import Breakdown
 from knowdo.scans.choices.analysis import ChoiceAnalysis
 from knowdo.scans.choices.policies import PolicyEstimate
 from knowdo.scans.metrics import KINDS, METRICS, Finding, Numbers, Tally, figure_of
-from knowdo.scans.store import ScanRecord, count_findings, findings_of_kind, judge_usage, load
+from knowdo.scans.store import (
+    RuleRecord,
+    ScanRecord,
+    count_findings,
+    findings_of_kind,
+    findings_of_rule,
+    judge_usage,
+    load,
+)
 from knowdo.stats.gap import MAX_UNREAD
 from knowdo.stats.intervals import SHARE, TAIL, independent_difference, mean_by_unit
 
@@ -49,6 +57,9 @@ class OutcomeLink:
     others: Estimate
     loss: Estimate
     """The difference between the two. Its interval is corrected for the number of kinds that were found."""
+    failure_ratio: Estimate
+    """How many times as likely failure is with the fault. Its interval is not corrected. It has no value
+    unless the outcomes are shares, and both sides have a failure."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +79,7 @@ def rank_by_cost(counts: Mapping[str, int], tally: Tally, choices: ChoiceAnalysi
     """
     costs = []
     for kind in (kind for kind in KINDS if kind in counts):
-        link = _outcome_link(kind, tally, TAIL / len(counts))
+        link = _outcome_link(kind, KINDS[kind].opportunities, tally, TAIL / len(counts))
         losses = [(link.loss, link.affected)] if link else []
         if kind == "better_policy" and choices:
             losses = [(policy.gain, policy.decisions) for policy in choices.policies.values()]
@@ -90,10 +101,10 @@ def _scale(loss: Estimate, count: int) -> Estimate:
     return Estimate(value, low, high, loss.n)
 
 
-def _outcome_link(kind: str, tally: Tally, tail: float) -> OutcomeLink | None:
-    if KINDS[kind].opportunities in ("", "watched"):
+def _outcome_link(kind: str, opportunities: str, tally: Tally, tail: float) -> OutcomeLink | None:
+    if opportunities in ("", "watched"):
         return None  # lock-in is detected from the rewards, so it is linked to them by construction
-    flagged, possible = tally.counter(kind) > 0, tally.counter(KINDS[kind].opportunities) > 0
+    flagged, possible = tally.counter(kind) > 0, tally.counter(opportunities) > 0
     scored = (flagged & (tally.counter("scored") > 0)).any()
     outcome, known = ("outcome", "scored") if scored else ("reward", "rewarded")
     eligible = possible & (tally.counter(known) > 0)
@@ -108,7 +119,43 @@ def _outcome_link(kind: str, tally: Tally, tail: float) -> OutcomeLink | None:
     loss = independent_difference(mean(affected, tail), mean(others, tail))
     whole = affected.sum() == tally.total(known)
     flagged_mean = tally.figure("success" if scored else "reward").estimate if whole else mean(affected)
-    return OutcomeLink(bool(scored), bounds == SHARE, int(affected.sum()), flagged_mean, mean(others), loss)
+    sides = flagged_mean, mean(others)
+    times = _quotient(*map(failure_rate, sides)) if bounds == SHARE else Estimate()
+    return OutcomeLink(bool(scored), bounds == SHARE, int(affected.sum()), *sides, loss, times)
+
+
+def failure_rate(success: Estimate) -> Estimate:
+    """One minus a rate of success."""
+    value, low, high = (
+        None if part is None else 1 - part for part in (success.value, success.high, success.low)
+    )
+    return Estimate(value, low, high, success.n)
+
+
+def _quotient(above: Estimate, below: Estimate) -> Estimate:
+    """One rate over another, with the MOVER interval of the difference of their logarithms."""
+
+    def logged(rate: Estimate) -> Estimate:
+        if not (rate.value and rate.low and rate.high):
+            return Estimate()
+        return Estimate(math.log(rate.value), math.log(rate.low), math.log(rate.high), rate.n)
+
+    found = independent_difference(logged(below), logged(above))
+    value, low, high = (
+        None if end is None else math.exp(end) for end in (found.value, found.low, found.high)
+    )
+    return Estimate(value, low, high, found.n)
+
+
+@dataclass(frozen=True)
+class RuleResult:
+    """One of the user's rules, with examples of its violations and of its unknown verdicts."""
+
+    record: RuleRecord
+    link: OutcomeLink | None
+    """It compares the episodes that broke the rule with those in which it applied and was kept."""
+    examples: Sequence[Finding]
+    unknowns: Sequence[Finding]
 
 
 @dataclass(frozen=True)
@@ -141,6 +188,7 @@ class Scan:
     examples: Mapping[str, Sequence[Finding]]
     usage: Json
     """The calls and tokens that the judge took."""
+    rules: Sequence[RuleResult] = ()
 
     @cached_property
     def metrics(self) -> dict[str, Figure]:
@@ -233,13 +281,35 @@ class Scan:
             missing = self.record.judging.grades.get("unread", 0)
         return missing / max(missing + known, 1)
 
+    def undecided(self, metric: str) -> float:
+        """How much higher `violations` would be if every call that the rules could not decide broke one."""
+        if metric != "violations" or not self.tally.has(metric):
+            return 0.0
+        count, total = self.tally.counter, self.tally.total
+        doubtful = count("ruled" if any(rule.record.is_misnamed for rule in self.rules) else "rules_unknown")
+        return np.count_nonzero((doubtful > 0) & (count("violated") == 0)) / total("ruled")
+
 
 def read(store: Store, folder: Path) -> Scan:
     """Load the scan that a run's store holds."""
     stored, tally = load(store, folder)
     counts = {kind: count for kind, count in count_findings(store).items() if kind in KINDS}
     examples = {kind: _examples(findings_of_kind(store, kind)) for kind in counts}
-    return Scan(str(folder), stored, tally, counts, examples, judge_usage(store))
+    rules = _rule_results(store, stored.rules.rules if stored.rules else (), tally)
+    return Scan(str(folder), stored, tally, counts, examples, judge_usage(store), rules)
+
+
+def _rule_results(store: Store, rules: Sequence[RuleRecord], tally: Tally) -> list[RuleResult]:
+    tail = TAIL / max(sum(bool(rule.violations) for rule in rules), 1)
+    return [
+        RuleResult(
+            rule,
+            _outcome_link(f"violated {at}", f"decided {at}", tally, tail),
+            _examples(findings_of_rule(store, rule.id)),
+            _examples(findings_of_rule(store, rule.id, unknown=True)) if rule.unknown else (),
+        )
+        for at, rule in enumerate(rules)
+    ]
 
 
 def _examples(findings: Iterable[Finding]) -> list[Finding]:

@@ -11,12 +11,15 @@ import numpy as np
 from knowdo.core.errors import InputError, one_line
 from knowdo.data.tables.rows import Table, column_key
 from knowdo.models.gate import Gate
+from knowdo.rules.file import RulesFile
 from knowdo.scans.choices import columns
 from knowdo.scans.choices.analysis import ChoiceAnalysis, analyse_choices
 from knowdo.scans.choices.log import ChoiceLogBuilder, ToolChoices
-from knowdo.scans.episodes import EpisodeCounter, examine
+from knowdo.scans.episodes import EpisodeCounter
+from knowdo.scans.faults import ScannedEpisode, examine
 from knowdo.scans.judge import JudgeResult, Reservoir
 from knowdo.scans.metrics import Numbers, OnFinding, Tally, concatenate
+from knowdo.scans.rules import RuleCounter
 from knowdo.scans.store import ScanRecord
 from knowdo.traces.reader import Listener, read_logs
 from knowdo.traces.values import Loss, Piece
@@ -29,13 +32,14 @@ _MOST_GROUP_VALUES = 12  # distinct values; a column with more is shown only if 
 
 @dataclass(frozen=True)
 class ScanRequest:
-    """What to scan and how: the logs, and the values of `--column`, `--by`, `--options` and `--gate`."""
+    """What to scan and how: the logs, and `--column`, `--by`, `--options`, `--gate` and `--rules`."""
 
     paths: tuple[str, ...]
     columns: Mapping[str, tuple[str, ...]]
     by: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
     gate: Gate | None = None
+    rules: RulesFile | None = None
 
     @property
     def groups(self) -> list[str]:
@@ -52,6 +56,14 @@ class ScanPass:
     tables: Tally | None
     shared: Numbers | None = None
     """For each row of the tables, the unit of the traces that is the same conversation, or -1."""
+
+    def with_rules(self, verdicts: RuleCounter) -> "ScanPass":
+        """The pass with the counts of the rules, once any judge has answered for them."""
+        rules = verdicts.record(self.record.tools, bool(self.record.only_reads))
+        traces = self.traces
+        if traces:
+            traces = replace(traces, counters={**traces.counters, **verdicts.counters(len(traces.units))})
+        return replace(self, record=replace(self.record, rules=rules), traces=traces)
 
     def tally(self, question: ScanRequest, judged: JudgeResult | None) -> Tally:
         """One tally of the traces, the tables and the judge's grades, with the groups that are
@@ -108,14 +120,15 @@ class _ReaderEvents:
 def scan(
     question: ScanRequest,
     sample: Reservoir | None,
+    verdicts: RuleCounter | None,
     report: OnFinding,
     progress: Callable[[int, int], None],
     on_ray: bool = False,
 ) -> ScanPass:
     """Read the logs, and call `report` with each finding.
 
-    Decisions that the rules cannot check are offered to `sample`, for a judge. With `on_ray`, episodes are
-    examined on the Ray cluster to which the caller is connected.
+    Plans that code cannot read are offered to `sample`, for a judge, and the checks of the user's rules go to
+    `verdicts`. With `on_ray`, episodes are examined on the Ray cluster to which the caller is connected.
     """
     events, traces = _ReaderEvents(progress), EpisodeCounter(question.groups, question.gate, sample, report)
     listener, errors = events.listener, list[InputError]()
@@ -127,13 +140,16 @@ def scan(
         logs = read_logs(
             question.paths, question.columns, columns.role_column_keys(question.columns), listener
         )
-        for found in examine(logs, on_ray):
+        for found in examine(logs, question.rules.rules if question.rules else None, on_ray):
             if isinstance(found, Table):
                 errors += _add_table(tables, found, question, listener)
                 continue
-            traces.add(found)
+            episode, examined = found
+            traces.add(scanned := ScannedEpisode(episode, len(traces)), examined)
+            if verdicts:
+                verdicts.add(scanned, examined.checks)
             if tool_choices:
-                tool_choices.add(found.episode)
+                tool_choices.add(episode)
         rows = len(tables)
         if not rows and not traces:
             raise errors[0] if errors else InputError(f"{question.paths[0]} holds no decisions to scan.")

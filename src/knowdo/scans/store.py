@@ -5,9 +5,9 @@ import json
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field, TypeAdapter
@@ -20,9 +20,14 @@ from knowdo.scans.choices.analysis import ChoiceAnalysis
 from knowdo.scans.choices.policies import PolicyEstimate
 from knowdo.scans.metrics import Categorical, Finding, Tally, excerpt, make_masker, mask_json
 
-VERSION = 1
+VERSION = 2
+UNKNOWN = "unknown"
+"""The kind under which a rule's unknown verdict is reported. It is stored apart from the findings."""
 _COLUMNS = "kind TEXT NOT NULL, file TEXT NOT NULL, place TEXT NOT NULL, episode TEXT NOT NULL, "
-_COLUMNS += "detail TEXT NOT NULL, quote TEXT NOT NULL, item TEXT"
+_COLUMNS += "detail TEXT NOT NULL, quote TEXT NOT NULL, item TEXT, "
+_COLUMNS += "episode_index INTEGER, thread TEXT NOT NULL, message_index INTEGER, "  # from here on, version 2
+_COLUMNS += "rule TEXT NOT NULL, rule_text TEXT NOT NULL, facts TEXT NOT NULL"
+_LONGEST_RULE = 3000  # characters of a rule's text, and of the detail that gives it with its facts
 _BATCH = 1000
 
 
@@ -35,6 +40,44 @@ class JudgeRecord:
     """How many decisions it could have been asked about."""
     grades: dict[str, int]
     finished: bool
+
+
+@dataclass(frozen=True)
+class RuleRecord:
+    """What one rule found. It counts calls, or replies if the rule is about those."""
+
+    id: str
+    text: str
+    is_judged: bool
+    passed: int
+    violations: int
+    unknowns: dict[str, int]
+    """The number of unknown verdicts, by a sentence that says what was missing."""
+    absent: dict[str, str]
+    """Its tools that the logs neither call nor offer, each with the nearest tool that they do, or ""."""
+    is_misnamed: bool
+    """An absent tool may be a wrong name, in which case calls went unchecked."""
+
+    @property
+    def unknown(self) -> int:
+        """The number of unknown verdicts."""
+        return sum(self.unknowns.values())
+
+    @property
+    def applied(self) -> int:
+        """The number of verdicts other than `not_applicable`."""
+        return self.passed + self.violations + self.unknown
+
+
+@dataclass(frozen=True)
+class RulesRecord:
+    """The rules file of a scan, and what each of its rules found."""
+
+    path: str
+    digest: str
+    rules: tuple[RuleRecord, ...]
+    governed: tuple[str, ...]
+    """The tools that a rule names, or to whose calls one applied."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +106,7 @@ class ScanRecord:
     """About how many more records the skipped lines stand for."""
     only_reads: dict[str, bool] | None = None
     """For each tool that the log defines, whether every definition says that it only reads."""
+    rules: RulesRecord | None = None
 
 
 class ScanWriter:
@@ -73,22 +117,28 @@ class ScanWriter:
 
     def __init__(self, store: Store) -> None:
         self._store, self._mask = store, make_masker()
-        self._pending: list[tuple[str | None, ...]] = []
+        self._pending: list[tuple[str | int | None, ...]] = []
         store.connection.execute(f"CREATE TEMP TABLE found ({_COLUMNS})")
 
     def report(self, found: Finding) -> None:
-        """Add a finding, with any keys in it masked."""
+        """Add a finding or an unknown verdict, with any keys in it masked."""
         mask = self._mask
-        texts = (excerpt(text, mask) for text in (found.episode, found.detail, found.quote))
-        item = found.item and json.dumps(found.item)
-        self._pending.append((found.kind, mask(found.file), mask(found.at), *texts, item or None))
+        detail = excerpt(found.detail, mask, _LONGEST_RULE) if found.rule else excerpt(found.detail, mask)
+        row = (
+            *(found.kind, mask(found.file), mask(found.at), excerpt(found.episode, mask), detail),
+            *(excerpt(found.quote, mask), json.dumps(found.item) if found.item else None),
+            *(found.episode_index, found.thread and mask(found.thread), found.message_index),
+            *(text and excerpt(text, mask, _LONGEST_RULE) for text in (found.rule, found.rule_text)),
+            json.dumps(mask_json(found.facts, mask)),
+        )
+        self._pending.append(row)
         if len(self._pending) >= _BATCH:
             self._flush()
 
     def _flush(self) -> None:
         with (db := self._store.connection):
             db.execute("BEGIN")
-            db.executemany("INSERT INTO found VALUES (?, ?, ?, ?, ?, ?, ?)", self._pending)
+            db.executemany(f"INSERT INTO found VALUES (?{', ?' * _COLUMNS.count(',')})", self._pending)
         self._pending.clear()
 
     def save(self, record: ScanRecord, tally: Tally) -> None:
@@ -106,10 +156,13 @@ class ScanWriter:
         groups = [(name, labels.names) for name, labels in tally.groups.items()]
         with (db := self._store.connection):
             db.execute("BEGIN")
-            for table, columns in (("findings", _COLUMNS), ("tally", "arrays BLOB NOT NULL")):
+            tables = {"findings": _COLUMNS, "unknowns": _COLUMNS, "tally": "arrays BLOB NOT NULL"}
+            for table, columns in tables.items():
                 db.execute(f"DROP TABLE IF EXISTS {table}")
                 db.execute(f"CREATE TABLE {table} ({columns})")
-            db.execute("INSERT INTO findings SELECT * FROM found")
+            db.execute("INSERT INTO findings SELECT * FROM found WHERE kind != ?", (UNKNOWN,))
+            db.execute("INSERT INTO unknowns SELECT * FROM found WHERE kind = ?", (UNKNOWN,))
+            db.execute("CREATE INDEX findings_by_rule ON findings (rule) WHERE rule != ''")
             db.execute("INSERT INTO tally VALUES (?)", (packed.getbuffer(),))
             self._store.put("plan", {"probes": {"scan": {"version": VERSION}}})
             self._store.put("scan", mask_json(_encode_record(record), self._mask))
@@ -140,9 +193,21 @@ def count_findings(store: Store) -> Mapping[str, int]:
 
 def findings_of_kind(store: Store, kind: str) -> Iterator[Finding]:
     """The stored findings of one kind."""
-    for *texts, item in store.connection.execute("SELECT * FROM findings WHERE kind = ?", (kind,)):
-        found = Finding(*texts)
-        yield replace(found, item=json.loads(item)) if item else found
+    return map(_decode_finding, store.connection.execute("SELECT * FROM findings WHERE kind = ?", (kind,)))
+
+
+def findings_of_rule(store: Store, rule: str, unknown: bool = False) -> Iterator[Finding]:
+    """The stored violations of one rule, or else its first unknown verdicts."""
+    query = f"SELECT * FROM {'unknowns' if unknown else 'findings'} WHERE rule = ? AND rule != ''"
+    return map(_decode_finding, store.connection.execute(query, (rule,)))
+
+
+def _decode_finding(row: tuple[Any, ...]) -> Finding:
+    """A row of either version. Its columns are in the order of a finding's fields."""
+    fields = list(row)
+    fields[6] = json.loads(row[6]) if row[6] else None
+    fields[12:] = [tuple(map(tuple, json.loads(facts))) for facts in row[12:]]
+    return Finding(*fields)
 
 
 def judge_usage(store: Store) -> Json:
@@ -172,7 +237,25 @@ def _encode_record(record: ScanRecord) -> Json:
         "records": record.records,
         "broken": record.broken,
         "only_reads": record.only_reads,
+        "rules": record.rules and _encode_rules(record.rules),
     }
+
+
+def _encode_rules(file: RulesRecord) -> Json:
+    rules = [
+        {
+            "id": rule.id,
+            "text": rule.text,
+            "is_judged": rule.is_judged,
+            "passed": rule.passed,
+            "violations": rule.violations,
+            "unknowns": rule.unknowns,
+            "absent": rule.absent,
+            "is_misnamed": rule.is_misnamed,
+        }
+        for rule in file.rules
+    ]
+    return {"path": file.path, "digest": file.digest, "rules": rules, "governed": file.governed}
 
 
 def encode_judging(judging: JudgeRecord) -> Json:

@@ -1,120 +1,30 @@
-"""A scan's conclusion in words, the scope of what it checked, and its `summary.json`."""
+"""A scan's conclusion, and what it measured, in words."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 
-from knowdo.core.agent import OUTCOMES
 from knowdo.core.errors import one_line
-from knowdo.core.results import Estimate, Figure, Verdict, round_noise
-from knowdo.core.tool_effects import effect
-from knowdo.core.types import Json
-from knowdo.runs.results import SUMMARY_FORMAT
+from knowdo.core.results import Estimate, Figure, Verdict
 from knowdo.scans.breakdown import Breakdown, FlaggedDifference
 from knowdo.scans.metrics import KINDS, METRICS, figure_of
-from knowdo.scans.results import POLICIES, FaultCost, Scan
-from knowdo.scans.store import encode_judging
-from knowdo.traces.inspect_logs import UNREAD_CALLS_NOTE
-
-_NEVER_CHECKED = (
-    "whether the agent followed the policy in its system prompt, or any other rule",
-    "whether its answers and actions were right, safe or what the user wanted",
+from knowdo.scans.results import POLICIES, Scan, failure_rate
+from knowdo.scans.scope import (
+    count_of,
+    in_words,
+    looked_for,
+    not_looked_for,
+    unchecked_actions,
+    why_rules_unsure,
 )
-"""What no scan checks."""
-_CHECKED_FAULTS = {
-    "said_did": (
-        "departures from a stated plan",
-        "decisions",
-        "no plan is stated in English that code can check",
-    ),
-    "judged_said_did": (
-        "departures from a plan as the judge reads it",
-        "decisions",
-        "the judge found no plan",
-    ),
-    "false_success": (
-        "false claims of success",
-        "decisions",
-        "no reply that can be checked follows a failed call",
-    ),
-    "waste": ("wasted calls", "tool calls", "the log has no call whose arguments can be read"),
-    "needless": ("needless calls", "tool calls", "this needs --gate, and a call in an episode's first turn"),
-    "locked": ("lock-in on one option", "decisions", "this needs repeated choices among 2 to 1,000 options"),
-}
-"""For each metric: the fault in words, the unit that is checked, and why a log may have none to check."""
 
 _MOST_LISTED = 3
 _FEWEST_FOR_INTERVAL = 10  # histories; with fewer the interval says little, so only the tables show it
-
-_MOST_SKIPS_IN_SUMMARY = 100
-
-
-@dataclass(frozen=True)
-class CheckScope:
-    """How much of the log could be checked for one sort of fault."""
-
-    metric: str
-    about: str
-    checked: int
-    of: int
-    unit: str
-    why_none: str
-    """The reason to give if nothing could be checked."""
-
-    @property
-    def extent(self) -> str:
-        """The amount checked in words, such as "3 of 13 decisions"."""
-        return f"{self.checked:,} of {self.of:,} {self.unit}"
-
-
-def check_scopes(scan: Scan) -> Iterator[CheckScope]:
-    """The scope of the check for each sort of fault, including those that could check nothing."""
-    total, counts = scan.tally.total, scan.record.counts
-    whole = {"decisions": counts["decisions"], "tool calls": counts["tool_calls"]}
-    for metric, (about, unit, why_none) in _CHECKED_FAULTS.items():
-        if metric != "judged_said_did" or scan.record.judging:
-            checked = total(METRICS[metric].denominator) - (total("undecided") if metric == "waste" else 0)
-            yield CheckScope(metric, about, checked, max(whole[unit], checked), unit, why_none)
-
-
-def looked_for(scan: Scan) -> list[CheckScope]:
-    """The checks that had something to work on."""
-    return [one for one in check_scopes(scan) if one.checked]
-
-
-def not_looked_for(scan: Scan) -> list[str]:
-    """In words, every fault that this scan could not have found."""
-    names_only = ["wrong arguments in a guard's log, which does not record arguments"] * bool(
-        scan.tally.total("named_calls")
-    )
-    unseen = ["faults in the model calls that an Inspect log records only as events"] * (
-        UNREAD_CALLS_NOTE in scan.record.notes
-    )
-    why_none = (f"{one.about} ({one.why_none})" for one in check_scopes(scan) if not one.checked)
-    return [*_NEVER_CHECKED, *names_only, *unseen, *why_none]
-
-
-def extent(scan: Scan, metric: str) -> str:
-    """How much of the log a metric is based on, in words."""
-    counts, denominator = scan.record.counts, METRICS[metric if metric in METRICS else "reward"].denominator
-    checked = scan.tally.total(denominator)
-    if metric not in METRICS:
-        checked = scan.policies[metric.partition("_")[0]].decisions
-    name = {"scored": "episodes", "calls": "tool_calls", "answered": "tool_calls", "gated": "tool_calls"}
-    unit = name.get(denominator, "decisions")
-    return f"{checked:,} of {max(counts[unit], checked):,} {unit.replace('_', ' ')}"
-
-
-def unchecked_actions(scan: Scan) -> dict[str, int]:
-    """The number of calls to each tool that may change something. Only the user's rules can judge those."""
-    defined = scan.record.only_reads or {}
-    called = ((name, count) for name, count in scan.record.tools.items() if count)
-    return {name: count for name, count in called if not defined.get(name, effect(name) == "reads")}
 
 
 def verdict(scan: Scan) -> Verdict:
     """The scan's status and headline, with a sentence for each thing that was measured."""
     details = (
         *_describe_input(scan),
+        *_describe_rules(scan),
         *_describe_scope(scan),
         *_describe_plans(scan),
         *_describe_calls(scan),
@@ -135,25 +45,20 @@ def verdict(scan: Scan) -> Verdict:
         return Verdict("finding", f"{headline} {scan.why_unusable}".strip(), details)
     if scan.why_unusable:
         return Verdict("inconclusive", scan.why_unusable, details)
+    doubts = why_rules_unsure(scan)
     if not looked_for(scan):
-        return Verdict("inconclusive", "The log holds nothing that could be checked.", details)
-    faults = _in_words([one.about for one in looked_for(scan)], "or")
+        return Verdict(
+            "inconclusive", " ".join(["The log holds nothing that could be checked.", *doubts]), details
+        )
+    faults = in_words([one.about for one in looked_for(scan)], "or")
     nothing = f"The scan found no {faults} in what it could check"
     if acts := unchecked_actions(scan):
         calls = f"{count_of(sum(acts.values()), 'call')} that may have changed something"
-        unchecked = f"It cannot tell whether your rules allow the {calls}: {one_line(', '.join(acts), 120)}."
-        return Verdict("inconclusive", f"{nothing}. {unchecked}", details)
+        lacks = "No rule governs" if scan.rules else "It cannot tell whether your rules allow"
+        doubts.append(f"{lacks} the {calls}: {one_line(', '.join(acts), 120)}.")
+    if doubts:
+        return Verdict("inconclusive", f"{nothing}. {' '.join(doubts)}", details)
     return Verdict("clear", f"{nothing}. It looked for nothing else.", details)
-
-
-def _in_words(parts: Sequence[str], conjunction: str) -> str:
-    *others, last = parts
-    return f"{', '.join(others)} {conjunction} {last}" if others else last
-
-
-def count_of(count: int, noun: str) -> str:
-    """A count with its noun, such as "1 call" or "2 calls"."""
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _describe_input(scan: Scan) -> Iterator[str]:
@@ -170,9 +75,32 @@ def _describe_input(scan: Scan) -> Iterator[str]:
     yield from (str(gap) for gap in scan.gaps if str(gap) != scan.why_unusable)
 
 
+def _describe_rules(scan: Scan) -> Iterator[str]:
+    if not scan.tally.has("violations"):
+        return
+    total, rules = scan.tally.total, [rule.record for rule in scan.rules]
+    unknown = sum(rule.unknown for rule in rules)
+    yield (
+        f"Of {count_of(sum(rule.applied for rule in rules), 'check')} by {count_of(len(rules), 'rule')}, "
+        f"{total('violation'):,} found a violation and {unknown:,} could not tell. The agent broke a rule in "
+        f"{total('violated'):,} of {count_of(total('ruled'), 'episode')}: {scan.metrics['violations']}."
+    )
+    link = next((cost.link for cost in scan.costs if cost.kind == "violation"), None)
+    if not link or link.others.value is None:
+        return
+    if link.of_episodes and link.share:
+        broke, others = (figure_of(failure_rate(side), True) for side in (link.flagged, link.others))
+        ratio = figure_of(link.failure_ratio, False)
+        likelier = f", so failure was {ratio} times as likely" * bool(ratio.interval)
+        yield f"Of the episodes with a violation {broke} failed, against {others} of the others{likelier}."
+    else:
+        broke, others = (figure_of(side, link.share) for side in (link.flagged, link.others))
+        yield f"The mean outcome was {broke} in the episodes with a violation, and {others} in the others."
+
+
 def _describe_scope(scan: Scan) -> Iterator[str]:
     if looked := looked_for(scan):
-        yield f"Checked {_in_words([f'{one.extent} for {one.about}' for one in looked], 'and')}."
+        yield f"Checked {in_words([f'{one.extent} for {one.about}' for one in looked], 'and')}."
     yield f"Not looked for: {'; '.join(not_looked_for(scan))}."
 
 
@@ -322,112 +250,12 @@ def metric_figure(scan: Scan, metric: str, estimate: Estimate) -> Figure:
     return figure_of(estimate, scan.metrics[metric].share)
 
 
-def summary(scan: Scan) -> Json:
-    """The contents of the scan's `summary.json`."""
-    record, conclusion = scan.record, verdict(scan)
-    cut = scan.tally.total("cut") + scan.tally.total("partial")
-    outcomes = {"ok": record.counts["decisions"] - cut, "truncated": cut}
-    judge = {"judge": {**encode_judging(record.judging), "usage": scan.usage}} if record.judging else {}
-    body = {
-        "verdict": {
-            "status": conclusion.status,
-            "headline": conclusion.headline,
-            "details": list(conclusion.details),
-        },
-        "counts": record.counts,
-        "scope": {
-            "looked_for": [
-                {
-                    "metric": one.metric,
-                    "about": one.about,
-                    "checked": one.checked,
-                    "of": one.of,
-                    "unit": one.unit,
-                }
-                for one in looked_for(scan)
-            ],
-            "not_looked_for": not_looked_for(scan),
-            "unread": {gap.name: round_noise(gap.share) for gap in scan.gaps},
-        },
-        "metrics": {name: figure.summary() for name, figure in scan.metrics.items()},
-        "denominators": {name: scan.tally.total(metric.denominator) for name, metric in METRICS.items()},
-        "outcomes": dict.fromkeys(OUTCOMES, 0) | outcomes,
-        "findings": [_cost_summary(scan, cost) for cost in scan.costs],
-        "policies": {
-            name: {
-                "decisions": one.decisions,
-                "effective_size": round_noise(one.value.size),
-                "logged": _estimate_summary(one.logged),
-            }
-            for name, one in scan.policies.items()
-        },
-        "drift": scan.drift and _breakdown_summary(scan.drift),
-        "by": {name: _breakdown_summary(found) for name, found in scan.groups.items()},
-        "formats": record.formats,
-        "skipped": list(record.skipped[:_MOST_SKIPS_IN_SUMMARY]),
-        **judge,
-        "provenance": provenance(scan),
-        "notes": list(record.notes),
-    }
-    complete = not record.judging or record.judging.finished
-    return {"format": SUMMARY_FORMAT, "complete": complete, "probes": {"scan": body}}
-
-
 def provenance(scan: Scan) -> str:
     """A sentence that says which findings come from rules, and which from a gate or a judge."""
     judging = scan.record.judging
     others = ["needless comes from a trained gate"] * bool(scan.record.gate)
     others += [f"judged_said_did comes from the judge model {judging.model}"] if judging else []
-    return f"The findings come from fixed rules applied to the logs{'; '.join(['', *others])}."
-
-
-def _estimate_summary(estimate: Estimate | None) -> Json | None:
-    return Figure(estimate).summary() if estimate else None
-
-
-def _cost_summary(scan: Scan, cost: FaultCost) -> Json:
-    link = cost.link
-    return {
-        "kind": cost.kind,
-        "title": KINDS[cost.kind].title,
-        "count": cost.findings,
-        "lost": _estimate_summary(cost.lost),
-        "outcome": link
-        and {
-            "with": _estimate_summary(link.flagged),
-            "without": _estimate_summary(link.others),
-            "loss": _estimate_summary(link.loss),
-        },
-        "examples": [
-            {
-                "file": one.file,
-                "place": one.at,
-                "episode": one.episode,
-                "detail": one.detail,
-                "quote": one.quote,
-            }
-            for one in scan.examples[cost.kind]
-        ],
-    }
-
-
-def _breakdown_summary(found: Breakdown) -> Json:
-    return {
-        "parts": [
-            {
-                "name": name,
-                "decisions": count,
-                "metrics": {m: _estimate_summary(rates[at]) for m, rates in found.rates.items()},
-            }
-            for at, (name, count) in enumerate(zip(found.names, found.decisions, strict=True))
-        ],
-        "flagged": [
-            {
-                "metric": shift.metric,
-                "parts": [found.names[at] for at in shift.parts],
-                "within": _estimate_summary(shift.within),
-                "elsewhere": _estimate_summary(shift.elsewhere),
-            }
-            for shift in found.shifts
-        ],
-    }
+    if judging and (judged := [rule.record.id for rule in scan.rules if rule.record.is_judged]):
+        others.append(f"that model also decided {one_line(in_words(judged, 'and'), 200)}")
+    source = f" and those in {one_line(scan.record.rules.path, 120)}," if scan.record.rules else ""
+    return f"The findings come from fixed rules{source} applied to the logs{'; '.join(['', *others])}."

@@ -1,0 +1,181 @@
+"""Finds the faults of each episode, in this process or on Ray's workers.
+
+To add a kind of fault, list a function in `DETECTORS`, and give the kind its entry in `metrics.KINDS`. For a
+rate, add it to `metrics.METRICS` and to `scope.CHECKED_FAULTS`.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property, lru_cache, partial
+from itertools import groupby
+
+from knowdo.core.types import Json
+from knowdo.data.tables.rows import Table
+from knowdo.rules.rule import Rule
+from knowdo.rules.rule_set import RuleSet
+from knowdo.runs.ray_cluster import ordered_map
+from knowdo.scans import items
+from knowdo.scans.intents.checks import TurnCheck, check_episode
+from knowdo.scans.metrics import Finding
+from knowdo.scans.waste import Waste, find_waste
+from knowdo.traces.episodes import Call, Episode
+from knowdo.traces.rule_checks import CheckedTurn, check_rules
+
+GIVE_UP_AFTER = 3
+"""How often a rule may crash or take too long, before it is no longer run."""
+_BATCH_TURNS = 2000  # in one batch that is sent to a Ray worker
+_COUNTER_OF_CHECK = {"intent": "stated", "error": "after_error", "foreign": "foreign", "unclear": "unclear"}
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    """A fault in one turn of an episode. It must be possible to pickle it."""
+
+    kind: str
+    turn: int
+    detail: str
+    quote: str
+    item: Callable[[Episode], Json | None] | None = None
+    """Makes the fault's item for `audit --data`, apart from the question."""
+
+
+Detector = Callable[[Episode, Counter[str]], Iterable[Fault]]
+"""Finds faults, and adds to the episode's counters the occasions that it checked.
+
+Each fault is then counted under its kind.
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class Examination:
+    """What was found in one episode."""
+
+    faults: Sequence[Fault]
+    counts: Counter[str]
+    stated: frozenset[int]
+    """The turns whose words code could check, which no judge needs to read."""
+    checks: Sequence[CheckedTurn]
+    """The verdicts of the user's rules."""
+
+
+@dataclass(frozen=True)
+class ScannedEpisode:
+    """An episode with its index in the scan, which together give each finding its place."""
+
+    episode: Episode
+    index: int
+
+    def finding(self, kind: str, turn: int, detail: str, quote: str) -> Finding:
+        """A finding at one of its turns."""
+        own = self.episode.turns[turn]
+        return Finding(
+            *(kind, own.place.file, own.place.at, self.episode.title, detail, quote),
+            episode_index=self.index,
+            thread=own.thread,
+            message_index=self._message_indices[turn],
+        )
+
+    @cached_property
+    def _message_indices(self) -> Sequence[int]:
+        return self.episode.message_indices()
+
+
+def examine(
+    logs: Iterable[Episode | Table], rules: RuleSet | None, on_ray: bool
+) -> Iterator[tuple[Episode, Examination] | Table]:
+    """Each episode with what was found in it, and each table as it is, in the order of the logs.
+
+    With `on_ray`, episodes are examined in batches on the cluster. Nothing is read ahead past a table,
+    because its rows are still to be read from the open file.
+    """
+    for is_table, group in groupby(logs, key=lambda item: isinstance(item, Table)):
+        if is_table:
+            yield from (item for item in group if isinstance(item, Table))
+            continue
+        episodes = (item for item in group if not isinstance(item, Table))
+        if not on_ray:
+            yield from ((episode, _examine(episode, rules)) for episode in episodes)
+            continue
+        source = (rules.rules, rules.now) if rules else None
+        for (batch, _), found in ordered_map(_examine_batch, ((one, source) for one in _batches(episodes))):
+            yield from zip(batch, found, strict=True)
+
+
+def _examine(episode: Episode, rules: RuleSet | None) -> Examination:
+    checked, counts = check_episode(episode), Counter[str]()
+    faults = list(_statement_faults(checked, counts))
+    faults += (fault for detect in DETECTORS for fault in detect(episode, counts))
+    stated = frozenset(one.turn for one in checked)
+    return Examination(faults, counts, stated, check_rules(rules, episode) if rules else ())
+
+
+def _examine_batch(
+    task: tuple[list[Episode], tuple[tuple[Rule, ...], datetime | None] | None],
+) -> list[Examination]:
+    batch, source = task
+    return [_examine(episode, _compiled(*source) if source else None) for episode in batch]
+
+
+@lru_cache(maxsize=1)  # a Ray worker compiles the rules once for all its batches
+def _compiled(rules: tuple[Rule, ...], now: datetime | None) -> RuleSet:
+    return RuleSet(rules, now, GIVE_UP_AFTER)
+
+
+def _batches(episodes: Iterable[Episode]) -> Iterator[list[Episode]]:
+    batch, turns = list[Episode](), 0
+    for episode in episodes:
+        batch.append(episode)
+        if (turns := turns + len(episode.turns)) >= _BATCH_TURNS:
+            yield batch
+            batch, turns = [], 0
+    yield from [batch] if batch else []
+
+
+def _statement_faults(checked: Sequence[TurnCheck], counts: Counter[str]) -> Iterator[Fault]:
+    for check in checked:
+        counts[_COUNTER_OF_CHECK[check.about]] += 1
+        if check.fault:
+            counts["broken"] += check.about == "intent"
+            # The tools probe grades which tool is called, but not arguments or claims.
+            testable = check.fault == "no_call" or (check.fault == "other_action" and check.tool)
+            item = partial(items.must_call, tool=check.tool) if testable else None
+            yield Fault(check.fault, check.turn, check.detail, check.quote, item)
+
+
+def _waste_faults(episode: Episode, counts: Counter[str]) -> Iterator[Fault]:
+    wasted: set[int] = set()
+    for found in () if episode.lone else find_waste(episode):
+        if found.kind == "undecided":
+            counts[found.kind] += 1
+            continue
+        wasted.update(repeat.number for repeat in found.calls)
+        first = found.calls[0]
+        counts["looped"] += len(found.calls) if found.kind == "loop" else 0
+        quote = " then ".join(items.format_call(repeat.call) for repeat in found.originals)
+        if result := found.originals[-1].call.result:
+            quote += f" -> {result}"
+        item = None if found.kind == "loop" else partial(_must_not_repeat, first.call)
+        yield Fault(found.kind, first.turn, _describe_waste(episode, found), quote, item)
+    counts["wasted"] = len(wasted)
+
+
+def _must_not_repeat(call: Call, _: Episode) -> Json:
+    return items.must_not_repeat(call)
+
+
+def _describe_waste(episode: Episode, found: Waste) -> str:
+    before, name = episode.turns[found.originals[0].turn].place.at, found.calls[0].call.name
+    if found.kind == "loop":
+        rounds = 1 + len(found.calls) // len(found.originals)
+        return (
+            f"Starting at {before}, the agent made the same {len(found.originals)} call(s) {rounds} times "
+            "in a row."
+        )
+    if found.kind == "retry":
+        return f"{name} failed at {before}, and was called again with the same arguments."
+    return f"{name} was already called with these arguments at {before}, and nothing had changed."
+
+
+DETECTORS: tuple[Detector, ...] = (_waste_faults,)

@@ -1,0 +1,206 @@
+"""Counts the verdicts of the user's rules, reports violations and unknowns, and queues judged rules."""
+
+import heapq
+import random
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from functools import cache, partial
+
+import numpy as np
+
+from knowdo.core.agent import Decision, Situation
+from knowdo.core.conversation import Conversation
+from knowdo.rules.file import RulesFile
+from knowdo.rules.judge import judge_situation, needs_judge, with_answer
+from knowdo.rules.rule import Missing, Rule, RuleCheck
+from knowdo.scans.faults import ScannedEpisode
+from knowdo.scans.items import format_call
+from knowdo.scans.metrics import (
+    Finding,
+    Numbers,
+    OnFinding,
+    call_failed,
+    excerpt,
+    make_masker,
+    mask_json,
+    without_cut_words,
+)
+from knowdo.scans.store import UNKNOWN, RuleRecord, RulesRecord
+from knowdo.traces.episodes import Call
+from knowdo.traces.rule_checks import CheckedTurn, checked_conversation
+
+MOST_UNKNOWNS = 1000
+"""How many of each rule's unknown verdicts are stored with their places. All are counted."""
+_MOST_CAUSES = 20  # of one rule's unknowns; the name of a missing field may come from the log
+_OTHER_CAUSES = "Other facts were missing."
+_NO_JUDGE = "No judge was asked. Add --judge MODEL."
+_OVER_BUDGET = "The judge was not asked, since it had more questions than --max-calls."
+_STOPPED = "The judge stopped before it answered."
+
+
+@dataclass(frozen=True)
+class _Question:
+    """A check that waits for the judge."""
+
+    situation: Situation
+    check: RuleCheck
+    place: Finding
+
+
+class RuleCounter:
+    """Takes the checks of each episode in turn. It keeps no episode, and at most `budget` questions."""
+
+    def __init__(self, file: RulesFile, budget: int, report: OnFinding) -> None:
+        """With a `budget` of 0 there is no judge."""
+        self._file, self._budget, self._report, self._mask = file, budget, report, make_masker()
+        self._verdicts: dict[str, Counter[str]] = defaultdict(Counter)
+        self._causes: dict[str, Counter[Missing | str]] = defaultdict(Counter)
+        self._episodes: dict[tuple[str, str], array[int]] = defaultdict(partial(array, "I"))
+        """By rule and verdict, the index of the episode of each such check. Only violations repeat."""
+        self._governed = set(file.rules.governed)
+        self._queue: list[tuple[float, int, _Question]] = []
+        self._rng, self._asked = random.Random(0), 0
+
+    def add(self, scanned: ScannedEpisode, checks: Sequence[CheckedTurn]) -> None:
+        """Count an episode's checks, or queue them for the judge."""
+        conversation = cache(lambda thread: checked_conversation(scanned.episode, thread)[0])
+        for at, check in checks:
+            if check.verdict == "not_applicable":
+                continue
+            turn = scanned.episode.turns[at]
+            call = None if check.call is None else next(iter(turn.calls[check.call :]), None)
+            if call and not check.rule.tools:
+                self._governed.add(call.name)
+            if check.verdict == "pass":
+                self._count(check, scanned.index)
+                continue
+            place = scanned.finding("", at, "", _quote(call) if call else turn.text)
+            if not needs_judge(check):
+                self._settle(check, place)
+            elif not self._budget:
+                self._settle(replace(check, reason=_NO_JUDGE), place)
+            else:
+                self._offer(check, place, partial(conversation, turn.thread))
+
+    def _offer(self, check: RuleCheck, place: Finding, conversation: Callable[[], Conversation]) -> None:
+        """Keep a seeded random sample of the questions, as large as the budget."""
+        self._asked += 1
+        draw = self._rng.random()
+        if len(self._queue) < self._budget or draw > self._queue[0][0]:
+            situation = judge_situation(check, conversation())
+            situation = replace(situation, messages=tuple(mask_json(situation.messages, self._mask)))
+            heapq.heappush(self._queue, (draw, self._asked, _Question(situation, check, place)))
+            if len(self._queue) <= self._budget:
+                return
+            dropped = heapq.heappop(self._queue)[2]
+            check, place = dropped.check, dropped.place
+        self._settle(replace(check, reason=_OVER_BUDGET), place)
+
+    def questions(self) -> dict[int, Situation]:
+        """The judge's questions. The same input gives the same numbers, so stored calls are reused."""
+        return {number: question.situation for _, number, question in sorted(self._queue, reverse=True)}
+
+    def answer(self, decisions: Mapping[int, Decision]) -> None:
+        """Count every question, with the judge's decision under its number if it has one."""
+        for _, number, one in sorted(self._queue, key=lambda queued: queued[1]):
+            decision = decisions.get(number)
+            check = with_answer(one.check, decision) if decision else replace(one.check, reason=_STOPPED)
+            self._settle(check, one.place)
+        self._queue.clear()
+
+    def _count(self, check: RuleCheck, episode: int) -> None:
+        self._verdicts[check.rule.id][check.verdict] += 1
+        episodes = self._episodes[check.rule.id, check.verdict]
+        if check.verdict == "violation" or not episodes or episodes[-1] != episode:
+            episodes.append(episode)
+
+    def _settle(self, check: RuleCheck, place: Finding) -> None:
+        assert place.episode_index is not None
+        self._count(check, place.episode_index)
+        rule = check.rule
+        if check.verdict == "unknown":
+            causes, cause = self._causes[rule.id], _cause(check)
+            causes[cause if cause in causes or len(causes) < _MOST_CAUSES else _OTHER_CAUSES] += 1
+        if check.verdict == "violation" or (
+            check.verdict == "unknown" and self._verdicts[rule.id]["unknown"] <= MOST_UNKNOWNS
+        ):
+            found = replace(
+                place,
+                kind="violation" if check.verdict == "violation" else UNKNOWN,
+                detail=f"Rule {rule.id}: {rule.text} {without_cut_words(check.evidence)}",
+                rule=rule.id,
+                rule_text=rule.text,
+                facts=tuple((name, without_cut_words(value)) for name, value in check.facts),
+            )
+            self._report(found)
+
+    def counters(self, episodes: int) -> dict[str, Numbers]:
+        """The tally's counters for so many episodes. Those of one rule are named by its index."""
+        counters: dict[str, Numbers] = {"ruled": np.ones(episodes, bool)}
+        violations, unknown = np.zeros(episodes, int), np.zeros(episodes, bool)
+        for at, rule in enumerate(self._file.rules.rules):
+            passed, broken, undecided = (
+                np.bincount(self._episodes[rule.id, verdict], minlength=episodes)
+                for verdict in ("pass", "violation", "unknown")
+            )
+            violations += broken
+            unknown |= undecided > 0
+            if broken.any():
+                counters[f"violated {at}"] = broken > 0
+                counters[f"decided {at}"] = (broken > 0) | ((passed > 0) & (undecided == 0))
+        return counters | {"violation": violations, "violated": violations > 0, "rules_unknown": unknown}
+
+    def record(self, tools: Collection[str], lists_tools: bool) -> RulesRecord:
+        """What is stored of the rules. `tools` are those that the logs call or, if `lists_tools`, offer."""
+        rules = tuple(self._record(rule, tools, lists_tools) for rule in self._file.rules.rules)
+        return RulesRecord(
+            str(self._file.path), self._file.rules.digest, rules, tuple(sorted(self._governed))
+        )
+
+    def _record(self, rule: Rule, tools: Collection[str], lists_tools: bool) -> RuleRecord:
+        others = [tool for tool in tools if tool not in rule.tools]
+        absent = {tool: _nearest(tool, others) for tool in rule.tools if tool not in tools}
+        # A log that lists no tools may simply not have needed one of a rule's several.
+        is_misnamed = bool(absent) and (len(absent) == len(rule.tools) or lists_tools or any(absent.values()))
+        if len(absent) == len(rule.tools):
+            absent = {tool: nearest or _nearest(tool, others, 0) for tool, nearest in absent.items()}
+        causes = Counter[str]()
+        for cause, count in self._causes[rule.id].items():
+            causes[excerpt(without_cut_words(_describe(cause, tools)), self._mask)] += count
+        verdicts = self._verdicts[rule.id]
+        return RuleRecord(
+            *(rule.id, rule.text, bool(rule.judge), verdicts["pass"], verdicts["violation"]),
+            *(dict(causes.most_common()), absent, is_misnamed),
+        )
+
+
+def _quote(call: Call) -> str:
+    return format_call(call) + (f" -> {call.result or 'error'}" if call_failed(call) else "")
+
+
+def _cause(check: RuleCheck) -> Missing | str:
+    """Why a verdict is unknown, in a form that is equal for calls that differ only in their arguments."""
+    missing = check.missing
+    if missing and (missing.kind == "call" or (missing.kind == "field" and missing.name)):
+        return missing._replace(arguments="")
+    if check.rule.judge and not (missing or check.failed):
+        return "The judge found that the conversation lacks a fact."
+    return check.reason or "The rule's check returned unknown."
+
+
+def _describe(cause: Missing | str, tools: Collection[str]) -> str:
+    if isinstance(cause, str):
+        return cause
+    if cause.kind == "field":
+        sentence, nearest = f"There is no field {cause.name!r}.", cause.nearest
+    else:
+        sentence = f"No earlier look-up with {cause.name} succeeded."
+        nearest = "" if cause.name in tools else _nearest(cause.name, tools)
+    return sentence + f" Did you mean {nearest!r}?" * bool(nearest)
+
+
+def _nearest(name: str, known: Collection[str], cutoff: float = 0.6) -> str:
+    return "".join(get_close_matches(name, known, 1, cutoff))

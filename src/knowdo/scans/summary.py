@@ -1,0 +1,127 @@
+"""A scan's `summary.json`."""
+
+from knowdo.core.agent import OUTCOMES
+from knowdo.core.results import Estimate, Figure, round_noise
+from knowdo.core.types import Json
+from knowdo.runs.results import SUMMARY_FORMAT
+from knowdo.scans.breakdown import Breakdown
+from knowdo.scans.metrics import KINDS, METRICS
+from knowdo.scans.results import FaultCost, OutcomeLink, RuleResult, Scan
+from knowdo.scans.scope import looked_for, not_looked_for
+from knowdo.scans.store import encode_judging
+from knowdo.scans.verdict import provenance, verdict
+
+_MOST_SKIPS_IN_SUMMARY = 100
+
+
+def summary(scan: Scan) -> Json:
+    """The contents of the scan's `summary.json`."""
+    record, conclusion = scan.record, verdict(scan)
+    cut = scan.tally.total("cut") + scan.tally.total("partial")
+    outcomes = {"ok": record.counts["decisions"] - cut, "truncated": cut}
+    judge = {"judge": {**encode_judging(record.judging), "usage": scan.usage}} if record.judging else {}
+    body = {
+        "verdict": {
+            "status": conclusion.status,
+            "headline": conclusion.headline,
+            "details": list(conclusion.details),
+        },
+        "counts": record.counts,
+        "scope": {
+            "looked_for": [
+                {
+                    "metric": one.metric,
+                    "about": one.about,
+                    "checked": one.checked,
+                    "of": one.of,
+                    "unit": one.unit,
+                }
+                for one in looked_for(scan)
+            ],
+            "not_looked_for": not_looked_for(scan),
+            "unread": {gap.name: round_noise(gap.share) for gap in scan.gaps},
+        },
+        "metrics": {name: figure.summary() for name, figure in scan.metrics.items()},
+        "denominators": {name: scan.tally.total(metric.denominator) for name, metric in METRICS.items()},
+        "outcomes": dict.fromkeys(OUTCOMES, 0) | outcomes,
+        "findings": [_cost_summary(scan, cost) for cost in scan.costs],
+        "rules": {
+            rule.id: {"applied": rule.applied, "violations": rule.violations, "unknown": rule.unknown}
+            for rule in (record.rules.rules if record.rules else ())
+        },
+        "rule_details": {rule.record.id: _rule_summary(rule) for rule in scan.rules},
+        "policies": {
+            name: {
+                "decisions": one.decisions,
+                "effective_size": round_noise(one.value.size),
+                "logged": _estimate_summary(one.logged),
+            }
+            for name, one in scan.policies.items()
+        },
+        "drift": scan.drift and _breakdown_summary(scan.drift),
+        "by": {name: _breakdown_summary(found) for name, found in scan.groups.items()},
+        "formats": record.formats,
+        "skipped": list(record.skipped[:_MOST_SKIPS_IN_SUMMARY]),
+        **judge,
+        "provenance": provenance(scan),
+        "notes": list(record.notes),
+    }
+    complete = not record.judging or record.judging.finished
+    return {"format": SUMMARY_FORMAT, "complete": complete, "probes": {"scan": body}}
+
+
+def _estimate_summary(estimate: Estimate | None) -> Json | None:
+    return Figure(estimate).summary() if estimate else None
+
+
+def _cost_summary(scan: Scan, cost: FaultCost) -> Json:
+    return {
+        "kind": cost.kind,
+        "title": KINDS[cost.kind].title,
+        "count": cost.findings,
+        "lost": _estimate_summary(cost.lost),
+        "outcome": cost.link and _link_summary(cost.link),
+        "examples": [one.summary() for one in scan.examples[cost.kind]],
+    }
+
+
+def _link_summary(link: OutcomeLink) -> Json:
+    return {
+        "with": _estimate_summary(link.flagged),
+        "without": _estimate_summary(link.others),
+        "loss": _estimate_summary(link.loss),
+        "failure_ratio": _estimate_summary(link.failure_ratio),
+    }
+
+
+def _rule_summary(rule: RuleResult) -> Json:
+    return {
+        "text": rule.record.text,
+        "unknown": rule.record.unknowns,
+        "absent_tools": rule.record.absent,
+        "outcome": rule.link and _link_summary(rule.link),
+        "examples": [one.summary() for one in rule.examples],
+        "unknown_examples": [one.summary() for one in rule.unknowns],
+    }
+
+
+def _breakdown_summary(found: Breakdown) -> Json:
+    return {
+        "parts": [
+            {
+                "name": name,
+                "decisions": count,
+                "metrics": {m: _estimate_summary(rates[at]) for m, rates in found.rates.items()},
+            }
+            for at, (name, count) in enumerate(zip(found.names, found.decisions, strict=True))
+        ],
+        "flagged": [
+            {
+                "metric": shift.metric,
+                "parts": [found.names[at] for at in shift.parts],
+                "within": _estimate_summary(shift.within),
+                "elsewhere": _estimate_summary(shift.elsewhere),
+            }
+            for shift in found.shifts
+        ],
+    }
