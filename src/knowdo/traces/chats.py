@@ -1,18 +1,21 @@
 """Chat logs: whole transcripts, requests with their responses, batches, and one message to a record."""
 
-from collections.abc import Callable, Container, Iterable, Iterator
-from itertools import chain, groupby, zip_longest
+from collections.abc import Callable, Iterator
+from itertools import zip_longest
 from typing import Any
 
 from knowdo.core.types import Json
 from knowdo.providers.common import obj
+from knowdo.traces.actions import SHELL_TOOL, read_actions
 from knowdo.traces.conversations import Transcript
 from knowdo.traces.episodes import Episode, Place
+from knowdo.traces.events import MESSAGE
 from knowdo.traces.facts import Columns, Facts, as_models, facts_of, find_path
 from knowdo.traces.formats import NO_REPLY, LogRecord, RecordFormat
 from knowdo.traces.messages import (
     ANTHROPIC,
     CHAT,
+    SHAREGPT,
     ParsedMessage,
     is_conversation,
     is_message,
@@ -24,11 +27,12 @@ from knowdo.traces.messages import (
     unlisted_system,
 )
 from knowdo.traces.steps import Fragment, Step, StepKind
-from knowdo.traces.turns import PendingCalls, drafts_of, turns_of
+from knowdo.traces.threads import Event
+from knowdo.traces.turns import turns_of
 from knowdo.traces.values import Piece, as_name, as_timestamp, decode_json, first_value
 
-MESSAGE, EVENT, REQUEST, RESPONSE = "message", "event", "request", "response"
-"""The groups of fragments."""
+EVENT, REQUEST, RESPONSE = "event", "request", "response"
+"""The groups of fragments, beside `MESSAGE`."""
 
 _MESSAGES = (
     *("messages", "traj", "trajectory", "conversation", "conversations", "history", "chat", "transcript"),
@@ -84,9 +88,10 @@ class MessageFormat(RecordFormat):
     def read(self, record: LogRecord) -> Iterator[Fragment]:
         shown = {name: value for name, value in record.value.items() if name not in _MESSAGE_KEYS}
         facts = facts_of(record.value, self.columns, shown)
-        facts.models = facts.models or as_models(obj(record.value.get("message")).get("model"))
-        step = Step(StepKind.TRANSCRIPT, record.place, CHAT, facts, span=facts.session or record.place.file)
-        yield Fragment(MESSAGE, step, [record.value])
+        inner = obj(record.value.get("message"))
+        facts.models = facts.models or as_models(inner.get("model"))
+        step = Step(StepKind.TRANSCRIPT, record.place, "", facts, span=facts.session or record.place.file)
+        yield Fragment(MESSAGE, step, [Event(record.value, time=facts.time, reply=as_name(inner.get("id")))])
 
 
 def _find_messages(record: Json, columns: Columns) -> list[Any] | None:
@@ -144,7 +149,8 @@ def _chat_step(record: Json, place: Place, columns: Columns, skip: Callable[[str
             skip(Piece(f"{place}, message {number}: not a message with a known role.", 1 / len(items)))
         if plain and prompt:
             facts.offer(first_value(record, "tools", "functions"))
-            format_, system = _format(record, prompt), unlisted_system(record, prompt)
+            system = unlisted_system(record, prompt)
+            format_ = _read_written(system + prompt, facts) or _format(record, prompt)
             return Step(
                 StepKind.TRANSCRIPT, place, format_, facts, start=facts.time, prompt=prompt, system=system
             )
@@ -173,7 +179,8 @@ def _chat_step(record: Json, place: Place, columns: Columns, skip: Callable[[str
             (request or record).get("previous_response_id") or whole.get("previous_response_id")
         )
         _take_session(facts, obj(request), columns)
-    step.format = _format(request or record, prompt + step.reply)
+    messages = step.system + prompt + step.reply
+    step.format = _read_written(messages, facts) or _format(request or record, prompt + step.reply)
     if "custom_id" in record and step.kind == StepKind.MODEL and not (prompt and name):
         step.span = as_name(record["custom_id"])
         return Fragment(REQUEST if prompt else RESPONSE, step)
@@ -200,12 +207,17 @@ def _take_session(facts: Facts, request: Json, columns: Columns) -> None:
         facts.session = as_name(obj(held).get("id") or held) or facts_of(request, {}).session
 
 
+def _read_written(messages: list[ParsedMessage], facts: Facts) -> str:
+    """Read the tools and actions that are written as text. Returns the agent that they show, if any."""
+    facts.offer_prompt(messages)
+    if agent := read_actions(messages):
+        facts.offer([SHELL_TOOL])
+    return agent
+
+
 def _format(request: Json, messages: list[ParsedMessage]) -> str:
-    return ANTHROPIC if "system" in request else _dialect(messages)
-
-
-def _dialect(messages: list[ParsedMessage]) -> str:
-    return next((message.dialect for message in messages if message.dialect != CHAT), CHAT)
+    dialect = next((message.dialect for message in messages if message.dialect != CHAT), CHAT)
+    return ANTHROPIC if "system" in request and dialect != SHAREGPT else dialect
 
 
 def join_batch(fragments: list[Fragment]) -> Iterator[Step]:
@@ -238,45 +250,3 @@ def join_events(fragments: list[Fragment], span: Step | None) -> Step:
     step.prompt = step.prompt or parse_prompt([item for fragment in fragments for item in fragment.prompt])
     step.reply = step.reply or parse_reply([item for fragment in fragments for item in fragment.reply])
     return step
-
-
-def join_messages(fragments: Iterable[Fragment], gaps: Container[int]) -> Iterator[Episode | None]:
-    """The episodes of messages that were logged one by one, with None for one without a reply.
-
-    `gaps` has the numbers of the messages after which a record could not be read.
-    """
-    opening: list[Any] = []
-    count = 0
-
-    def number(fragment: Fragment) -> int:
-        """Without an id, a conversation ends where its system prompt comes again."""
-        nonlocal count
-        message = fragment.prompt[0]
-        if not opening:
-            opening.extend((message.get("role"), message.get("content")))
-        elif not fragment.step.facts.session and message.get("role") == "system":
-            count += opening == ["system", message.get("content")]
-        return count
-
-    for _, run in groupby(fragments, number):
-        yield _episode(run, gaps)
-
-
-def _episode(run: Iterator[Fragment], gaps: Container[int]) -> Episode | None:
-    head = next(run)
-    facts, places = head.step.facts, list[Place]()
-
-    def items() -> Iterator[Any]:
-        for fragment in chain([head], run):
-            if fragment is not head:
-                facts.add(fragment.step.facts)
-            own = (
-                [None] * (fragment.number - 1 in gaps) + fragment.prompt + [None] * (fragment.number in gaps)
-            )
-            places.extend([fragment.step.place] * len(own))
-            yield from own
-
-    messages = parse_messages(items())[0]
-    drafts = drafts_of(messages, lambda number: places[number - 1], PendingCalls(), Transcript(messages))
-    turns = tuple(draft.turn() for draft in drafts)
-    return facts.episode(places[0], _dialect(messages), turns) if turns else None

@@ -35,6 +35,7 @@ from knowdo.traces.messages import (
     ParsedResult,
     call_in,
     is_item,
+    is_python_literal,
     is_result,
     listed_calls,
     parse_call,
@@ -67,6 +68,7 @@ _TEXT_PART_KEYS = frozenset(
 )
 """The keys that providers put in a text part that has no type. An object with any other key is data."""
 _OWN_FORMS = ("anthropic_content", "responses_output")
+_SHOWN_ROLES = {"example": "assistant", "injected": "user"}
 _EMPTY: tuple[Any, ...] = (None, "", [], {})
 
 
@@ -105,6 +107,8 @@ def _is_one_message(entry: ParsedMessage) -> bool:
     """Whether it is plain, without converting the entry, that it gives exactly one message."""
     if entry.role != "tool":
         return not entry.results
+    if entry.rewritten:
+        return len(entry.results) == 1
     return len(entry.raw) == 1 and isinstance(entry.raw[0].get("content"), str)
 
 
@@ -136,7 +140,9 @@ class _Content(NamedTuple):
 
 def _messages(entry: ParsedMessage, from_inspect: bool) -> list[Json]:
     """An entry gives one message, and one more for each tool result that it holds."""
-    role = "assistant" if entry.role == "example" else entry.role
+    role = _SHOWN_ROLES.get(entry.role, entry.role)
+    if entry.rewritten:
+        return _rewritten(entry, role)
     items = [_flat(raw) for raw in entry.raw] or [{"role": role, "content": entry.text or None}]
     found = _Content([], [], [], [])
     for item in items:
@@ -163,6 +169,23 @@ def _messages(entry: ParsedMessage, from_inspect: bool) -> list[Json]:
     for message in messages:
         if not message.keys().isdisjoint(_OWN_FORMS):
             message.setdefault("log_fields", {})  # See `providers.content.is_logged`.
+    return messages
+
+
+def _rewritten(entry: ParsedMessage, role: str) -> list[Json]:
+    """The messages of an entry whose calls or results were text. `log_fields` keeps what the log has."""
+    calls = [_tool_call(call._asdict()) for call in entry.calls]
+    main = {"role": role, "content": entry.text or (None if calls else "")}
+    main |= drop_none(reasoning=entry.reasoning or None, tool_calls=calls or None)
+    results = [
+        {"role": "tool", "tool_call_id": result.id, "content": result.text or ""}
+        | drop_none(name=result.name or None, is_error=result.error or None)
+        for result in entry.results
+    ]
+    messages = results if role == "tool" else [main, *results] if role == "assistant" else [*results, main]
+    for message in messages[:1]:
+        message["log_fields"] = dict(entry.raw[0]) if len(entry.raw) == 1 else {"pieces": list(entry.raw)}
+        message["log_fields"] |= drop_none(unread=list(entry.unread) or None)
     return messages
 
 
@@ -256,6 +279,7 @@ def _main_message(role: str, items: list[Json], found: _Content) -> Json:
 
 def _tool_call(call: Json) -> Json:
     parsed, arguments = parse_call(call), raw_arguments(call)
+    arguments = parsed.arguments if is_python_literal(arguments) else arguments
     function = {"name": parsed.name, "arguments": "{}" if arguments is None else as_json_text(arguments)}
     return {"id": parsed.id, "type": "function", "function": function}
 

@@ -1,7 +1,8 @@
 """What every log format is read into: episodes, their turns and their tool calls.
 
 The fields are the digest that scans work on. `Episode.conversations`, `Turn.context` and `Turn.message`
-give the log's messages whole, and are built only when they are asked for.
+give the log's messages whole, and are built only when they are asked for. Nothing changes a `Place`, a
+`Call` or a `Turn` once it is made. They are not frozen only because that takes five times as long to build.
 """
 
 from collections.abc import Mapping
@@ -13,7 +14,7 @@ from knowdo.data.tables.rows import Table
 from knowdo.traces.conversations import Transcript
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Place:
     """Where in a log something stands."""
 
@@ -25,7 +26,7 @@ class Place:
         return f"{self.file}, {self.at}"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Call:
     """A tool call, with its result."""
 
@@ -40,7 +41,7 @@ class Call:
     """Blank if the log has none. Calls that differ only in their ids are equal."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Turn:
     """One decision: a reply of the model."""
 
@@ -65,6 +66,8 @@ class Turn:
     """When the model was called, if the log has a record for each call."""
     rule_context: Json | None = field(default=None, compare=False, repr=False)
     """The `context` object of that record."""
+    unread_call: bool = False
+    """Something in it looks like a call, but could not be read as one. The turn is then `partial`."""
 
     @property
     def context(self) -> Conversation:

@@ -11,7 +11,8 @@ from knowdo.data.tables.rows import column_key
 from knowdo.providers.common import obj
 from knowdo.traces.conversations import Transcript
 from knowdo.traces.episodes import Episode, Place, Turn
-from knowdo.traces.messages import parse_tools
+from knowdo.traces.markup import written_tools
+from knowdo.traces.messages import ParsedMessage, parse_tools
 from knowdo.traces.values import MAX_FIELD, MAX_FIELDS, as_name, as_timestamp, decode_json, outcome
 
 Columns = Mapping[str, Sequence[str]]
@@ -52,8 +53,13 @@ class Facts:
         """Take the tools from the first of these lists that names any."""
         for tool_list in filter(None, tool_lists):
             if not self.tools:
-                self.tools = parse_tools(tool_list)
+                self.tools = _parsed_tools(tool_list)
                 self.tool_list = tool_list if self.tools else self.tool_list or tool_list
+
+    def offer_prompt(self, messages: Sequence[ParsedMessage]) -> None:
+        """If no list names the tools, take those that the system prompt defines."""
+        if not self.tools and messages and messages[0].role == "system" and "parameters" in messages[0].text:
+            self.offer(written_tools(messages[0].text))
 
     def add(self, later: "Facts") -> None:
         """Merge in the facts of a later record of the same episode."""
@@ -97,6 +103,17 @@ class Facts:
             transcripts=transcripts or {},
             rule_context=self.context,
         )
+
+
+_last_tools: tuple[Any, tuple[ToolSpec, ...]] = None, ()
+
+
+def _parsed_tools(tool_list: Any) -> tuple[ToolSpec, ...]:
+    """Records in a row usually list the same tools, and comparing lists is far quicker than parsing them."""
+    global _last_tools
+    if (last := _last_tools)[0] != tool_list:
+        last = _last_tools = tool_list, parse_tools(tool_list)
+    return last[1]
 
 
 def find_path(record: Any, path: str) -> Any:

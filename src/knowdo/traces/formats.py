@@ -28,7 +28,7 @@ class LogRecord(NamedTuple):
     value: Any
     place: Place
     around: Json
-    """The keys `eval`, `status` and `resource` of the objects that enclose it."""
+    """The keys `eval`, `status`, `resource` and `info` of the objects that enclose it."""
     skip: Callable[[str], None]
     """Reports a part of it that cannot be read, in one line that begins with its place.
 

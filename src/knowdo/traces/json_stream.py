@@ -26,6 +26,7 @@ CONTAINERS = frozenset(
     | {"resource_spans", "scope_spans", "resourceLogs", "scopeLogs", "logRecords"}
     | {"resource_logs", "scope_logs", "log_records", "observations", "samples"}
     | {"data", "results", "episodes", "records", "rows", "items", "traces", "runs", "logs", "decisions"}
+    | {"simulations"}
 )
 """Keys whose lists hold records."""
 
@@ -58,7 +59,7 @@ class JsonRecord(NamedTuple):
 
 def enclosing_keys(around: Json, holder: Json) -> Json:
     """`around`, with those keys of `holder` that the records inside it need."""
-    return around | {name: holder[name] for name in ("eval", "status", "resource") if name in holder}
+    return around | {name: holder[name] for name in ("eval", "status", "resource", "info") if name in holder}
 
 
 def is_json_lines(text: TextIO) -> bool:

@@ -24,30 +24,54 @@ from knowdo.providers.common import (
     reasoning_in_fields,
     thought_text,
 )
+from knowdo.traces.markup import calls_of, literal, looks_like_call, written_calls, written_results
 from knowdo.traces.values import as_json_text, as_list, as_name, decode_json, first_value
 
-CHAT, RESPONSES, ANTHROPIC = "OpenAI chat", "OpenAI Responses", "Anthropic messages"
+CHAT, RESPONSES, ANTHROPIC, SHAREGPT = "OpenAI chat", "OpenAI Responses", "Anthropic messages", "ShareGPT"
 
-_CALL_TYPES = ("_call", "tool_use", "tool-call")
+_CALL_TYPES = ("_call", "tool_use", "tool-call", "toolCall")
 _RESULT_TYPES = ("_call_output", "_call_response", "tool_result", "tool-result")
 _NESTED_RESULT = ("function_response", "functionResponse", "toolResult")
 _NESTED_CALL = ("function_call", "functionCall", "toolUse")
-_ARGUMENT_KEYS = ("arguments", "input", "args", "tool.args", "action")
+_ARGUMENT_KEYS = ("arguments", "input", "args", "tool.args", "action", "parameters")
 _SYSTEM_KEYS = ("system", "system_prompt", "system_instruction", "systemInstruction")
 TEXT_TYPES = ("text", "input_text", "output_text")
 
+_CALL_ROLES = ("function_call", "function-call", "tool_call", "tool_calls", "tool-call")
+"""The roles of a turn that is nothing but calls, written as text."""
 _ROLES = (
-    dict.fromkeys(("assistant", "model", "ai", "gpt", "agent", "bot", "aimessagechunk"), "assistant")
+    dict.fromkeys(
+        ("assistant", "model", "ai", "gpt", "chatgpt", "agent", "bot", "aimessagechunk"), "assistant"
+    )
+    | dict.fromkeys(_CALL_ROLES, "assistant")
     | dict.fromkeys(("user", "human"), "user")
     | dict.fromkeys(("system", "developer"), "system")
-    | dict.fromkeys(("tool", "function", "ipython", "observation", "environment"), "tool")
+    | dict.fromkeys(("tool", "function", "ipython", "observation", "environment", "toolresult"), "tool")
+    | dict.fromkeys(("tool_response", "function_response", "function-response"), "tool")
 )
 CONTENT_KEYS = ("content", "parts", "contents", "text", "value")
 _BODY_KEYS = frozenset({*CONTENT_KEYS, "tool_calls", "function_call", "refusal"})
 _CUT_REASONS = frozenset(
     {"length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded"}
-    | {"error", "content_filter", "incomplete", "failed", "schema_enforcement_failed"}
+    | {"error", "content_filter", "incomplete", "failed", "schema_enforcement_failed", "aborted"}
 )
+_CALL_REASONS = ("tool_calls", "tool_call", "tool-calls", "tool_use", "toolUse", "function_call")
+_CALL_LISTS = ("tool_calls", "toolCalls", "tool_call", "function_calls")
+_CALL_FIELDS = (
+    *_CALL_LISTS,
+    "function_call",
+    "functionCall",
+    "invalid_tool_calls",
+    "toolInvocations",
+    "tool_use",
+)
+"""The fields in which a reply may have calls, whether or not they can be read."""
+_GENERIC_CALLS = ("function", "custom", "function_call", "tool_call", "tool_use", "tool-call", "toolCall")
+"""The types of call that do not name their tool."""
+_PLAIN_REPLY = frozenset({"role", "content", "tool_calls"})
+_PLAIN_RESULT = frozenset({"role", "content", "tool_call_id", "name"})
+_RESULT_TAG = "<tool_response>"
+_THOUGHT_STARTS = ("analysis", "commentary", "final", "to=", "Here are my", "Here is my")
 
 _CHOICE_KEYS = ("message", "content", "finish_reason", "finishReason")
 
@@ -76,6 +100,8 @@ class ParsedMessage:
     """One message, which a log may have given in several pieces. The flags are those of `Turn`."""
 
     role: str
+    """A Chat Completions role, or `example` for a reply that is no decision, or `injected` for a user's
+    message that the agent's harness wrote."""
     number: int = 1
     """The number of its first item in the log's list, or 0 for a system prompt that stands outside it."""
     text: str = ""
@@ -90,6 +116,11 @@ class ParsedMessage:
     """The log's own items, of which `conversations.py` makes the whole message on demand."""
     unread: tuple[Any, ...] = ()
     """Items beside it that are not messages of any known kind."""
+    rewritten: bool = False
+    """Its calls or results were read out of text, so its message is made from these fields, not `raw`."""
+    unread_call: bool = False
+    expects_call: bool = False
+    """The provider says that the reply ended with a call."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Faster to pickle than the default for slots."""
@@ -149,30 +180,34 @@ def parse_messages(items: Iterable[Any], default: str = "") -> tuple[list[Parsed
     found: list[ParsedMessage] = []
     unread: dict[int, Any] = {}
     pieces: list[ParsedMessage] = []
-    was_piece, last_id = False, None
+    last = None
     for number, raw in enumerate(items, 1):
-        item = raw if not isinstance(raw, dict) or "role" in raw else unwrap(raw)
-        message = _parse_message(item, number, default) if isinstance(item, dict) else None
-        if message is None:
+        if (message := parse_message(raw, number, default)) is None:
             unread[number] = raw
             continue
-        message.raw = (raw,)
-        # One reply may be logged in pieces: Responses items, or blocks that share the reply's id.
-        piece = message.role == "assistant" and ("role" not in item and is_item(item))
-        follows = message.role == "assistant" and bool(found) and found[-1].role == "assistant"
-        same = follows and (item.get("phase") or (last_id and item.get("id") == last_id))
-        if follows and (piece or was_piece or same):
+        if last and last.role == message.role == "assistant" and continues(last, message):
             pieces.append(message)
         else:
             if pieces:
                 _merge_into(found[-1], pieces)
             found.append(message)
-        was_piece, last_id = piece, item.get("id")
+        last = message
     if pieces:
         _merge_into(found[-1], pieces)
     if unread:
         _mark_gaps(found, unread)
     return found, list(unread)
+
+
+def continues(reply: ParsedMessage, piece: ParsedMessage) -> bool:
+    """Whether two assistant messages in a row are one reply: Responses items, or blocks that share its id."""
+    before, item = unwrap(reply.raw[-1]), unwrap(piece.raw[0])
+    return bool(
+        any("role" not in one and is_item(one) for one in (before, item))
+        or item.get("phase")
+        or (item.get("id") and item["id"] == before.get("id"))
+        or _role_name(item) in _CALL_ROLES
+    )
 
 
 def _mark_gaps(messages: list[ParsedMessage], unread: dict[int, Any]) -> None:
@@ -184,6 +219,8 @@ def _mark_gaps(messages: list[ParsedMessage], unread: dict[int, Any]) -> None:
         at = bisect(replies, number, key=attrgetter("number"))
         for reply in replies[max(at - 1, 0) : at + 1]:
             reply.gap = True
+        if replies and looks_like_call(item):
+            replies[max(at - 1, 0)].unread_call = True
 
 
 def merge_messages(messages: list[ParsedMessage]) -> ParsedMessage:
@@ -202,6 +239,9 @@ def _merge_into(message: ParsedMessage, pieces: list[ParsedMessage]) -> None:
         message.results += piece.results
         message.cut |= piece.cut
         message.partial |= piece.partial
+        message.rewritten |= piece.rewritten
+        message.unread_call |= piece.unread_call
+        message.expects_call |= piece.expects_call
         message.dialect = message.dialect if piece.dialect == CHAT else piece.dialect
     pieces.clear()
 
@@ -219,11 +259,60 @@ def unwrap(item: Json) -> Json:
     return {"type": item.get("type"), **inner} if isinstance(inner, dict) and "content" in inner else item
 
 
+def _role_name(item: Json) -> str:
+    return as_name(item.get("role") or item.get("from") or item.get("type")).lower()
+
+
 def _role(item: Json) -> str:
-    return _ROLES.get(as_name(item.get("role") or item.get("from") or item.get("type")).lower(), "")
+    name = _role_name(item)
+    return _ROLES.get(name, "") if name not in _CALL_ROLES or "role" in item or "from" in item else ""
 
 
-def _parse_message(item: Json, number: int, default: str) -> ParsedMessage | None:
+def parse_message(raw: Any, number: int = 1, default: str = "") -> ParsedMessage | None:
+    """The message, or None if the value is not one. The commonest shapes are tried first, for speed."""
+    if not isinstance(raw, dict):
+        return None
+    role, content = raw.get("role"), raw.get("content")
+    if role == "assistant":
+        if (content is None or type(content) is str) and (
+            message := _plain_reply(raw, number, content or "")
+        ):
+            return message
+    elif content and type(content) is str and _RESULT_TAG not in content[:40]:
+        if role == "user" or role == "system":
+            return ParsedMessage(role, number, content, "", [], [], False, CHAT, False, False, (raw,))
+        if role == "tool" and raw.keys() <= _PLAIN_RESULT:
+            result = ParsedResult(as_name(raw.get("tool_call_id")), as_name(raw.get("name")), content)
+            return ParsedMessage(role, number, "", "", [], [result], False, CHAT, False, False, (raw,))
+    if message := _parse_item(unwrap(raw), number, default):
+        message.raw = (raw,)
+    return message
+
+
+def _plain_reply(raw: Json, number: int, text: str) -> ParsedMessage | None:
+    """A Chat Completions reply that has nothing but text and well-formed calls, or else None."""
+    if not raw.keys() <= _PLAIN_REPLY and any(raw[name] for name in raw.keys() - _PLAIN_REPLY):
+        return None
+    calls = []
+    try:
+        for call in raw.get("tool_calls") or ():
+            function = call["function"]
+            call_id, name, arguments = call["id"], function["name"], decode_json(function["arguments"])
+            if (
+                not (type(call_id) is type(name) is str and name and type(arguments) is dict)
+                or "call_id" in call
+            ):
+                return None
+            calls.append(ParsedCall(call_id, name, arguments))
+    except (KeyError, TypeError):
+        return None
+    message = ParsedMessage("assistant", number, text, "", calls, [], False, CHAT, False, False, (raw,))
+    if text:
+        _read_text(message)
+    return message
+
+
+def _parse_item(item: Json, number: int, default: str) -> ParsedMessage | None:
     if "role" not in item and is_item(item):
         message = ParsedMessage(
             "assistant", number, dialect=RESPONSES, cut=item.get("status") == "incomplete"
@@ -234,20 +323,56 @@ def _parse_message(item: Json, number: int, default: str) -> ParsedMessage | Non
     role = _role(item) or ("" if _BODY_KEYS.isdisjoint(item) else default)
     if not role:
         return None
-    message = ParsedMessage(role, number)
+    message = ParsedMessage(role, number, dialect=SHAREGPT if "from" in item else CHAT)
     content = item.get("content") or first_value(item, *CONTENT_KEYS)
+    if _role_name(item) in _CALL_ROLES:
+        _read_call_turn(message, item, content)
+        return message
     if role == "tool":
         if any(is_result(part) for part in objects(content)):
             _read_parts(message, content)
         elif not (obj(content).get("type") == "function" and "tool_call_id" not in item):
             message.results.append(parse_result(item, content))
+            message.rewritten = any("value" in part for part in objects(content))
     elif isinstance(content, str):
         message.text = content
     elif content is not None:
         _read_parts(message, content if isinstance(content, list) else [content])
     if role == "assistant":
         _read_assistant_fields(message, item)
+    elif role != "system":
+        _read_written_results(message)
     return message
+
+
+def _read_call_turn(message: ParsedMessage, item: Json, content: Any) -> None:
+    """A turn such as ShareGPT's `function_call`, whose text is one call or a list of them."""
+    message.reasoning, text = split_reasoning(
+        result_text(content) or as_json_text(listed_calls(item) or item)
+    )
+    if written := written_calls(text):
+        message.text, calls, message.unread_call = written
+    else:
+        calls = calls_of(text) or []
+        message.text, message.unread_call = "" if calls else text, not calls
+    message.calls, message.rewritten = [*map(parse_call, calls)], True
+
+
+def _read_written_results(message: ParsedMessage) -> None:
+    """Read `<tool_response>` blocks, which stand in a tool's or a user's message."""
+    only = message.results[0] if len(message.results) == 1 and message.role == "tool" else None
+    text = (only.text if only else message.text) or ""
+    if text[:40].lstrip().startswith(_RESULT_TAG) or (only and f"</tool_response>\n{_RESULT_TAG}" in text):
+        found, rest = written_results(text)
+        results = [parse_result(one, one["content"]) for one in found]
+        if only and len(results) == 1:
+            results = [
+                only._replace(
+                    id=only.id or results[0].id, name=only.name or results[0].name, text=results[0].text
+                )
+            ]
+        message.results, message.rewritten = results if only else message.results + results, True
+        message.role, message.text = ("user", rest) if rest and not only else ("tool", "")
 
 
 def _read_assistant_fields(message: ParsedMessage, item: Json) -> None:
@@ -261,10 +386,36 @@ def _read_assistant_fields(message: ParsedMessage, item: Json) -> None:
                 obj(item.get("additional_kwargs"))
             )
         message.text = message.text or plain_text(item.get("refusal"))
-        message.cut = is_cut(first_value(item, "finish_reason", "stop_reason", "status"))
-    thought, answer = split_reasoning(message.text)
-    if answer != message.text.strip():
-        message.reasoning, message.text = join_unique(message.reasoning, thought), answer
+        reason = first_value(item, "finish_reason", "stop_reason", "stopReason", "status")
+        message.cut, message.expects_call = is_cut(reason), reason in _CALL_REASONS
+        if not message.calls:
+            message.unread_call |= any(_is_filled(item[name]) for name in _CALL_FIELDS if name in item)
+    if not all(call.name for call in message.calls):
+        message.calls = [call for call in message.calls if call.name]
+        message.unread_call = message.rewritten = True
+    if message.text:
+        _read_text(message)
+
+
+def _is_filled(value: Any) -> bool:
+    """Tables write an absent value as a word, or as an object whose fields are all empty."""
+    value = decode_json(value)
+    return any(value.values()) if isinstance(value, dict) else bool(value) and value not in ("None", "null")
+
+
+def _read_text(message: ParsedMessage) -> None:
+    """Take inline reasoning, and calls that are written as text, out of a reply's text."""
+    text = message.text
+    marked = "<" in text or "[" in text or text[0] == "{"
+    if marked or "\u25c1" in text or "assistant" in text or text.lstrip().startswith(_THOUGHT_STARTS):
+        thought, answer = split_reasoning(text)
+        if answer != text.strip():
+            message.reasoning, message.text = join_unique(message.reasoning, thought), answer
+            marked = True
+    if marked and not message.calls and (written := written_calls(message.text.strip())):
+        message.text, message.calls = written.text, [*map(parse_call, written.calls)]
+        message.rewritten |= bool(written.calls)
+        message.unread_call |= written.unread
 
 
 def _read_parts(message: ParsedMessage, parts: list[Any]) -> None:
@@ -278,7 +429,14 @@ def _read_parts(message: ParsedMessage, parts: list[Any]) -> None:
             message.dialect = ANTHROPIC
         elif kind in ("output_text", "input_text"):
             message.dialect = RESPONSES
-        if is_thought(part):
+        if "value" in part and kind in ("text", "reasoning", "tool_call"):  # LLaMA-Factory's parts
+            value, message.rewritten = as_json_text(part["value"]), True
+            if kind != "tool_call":
+                (texts if kind == "text" else thoughts).append(value)
+            else:
+                message.calls += map(parse_call, calls := calls_of(value) or ())
+                message.unread_call |= not calls
+        elif is_thought(part):
             thoughts.append(reasoning_in(part))
         elif kind in TEXT_TYPES:
             texts.append(as_name(part.get("text") or part.get("content")))
@@ -290,6 +448,7 @@ def _read_parts(message: ParsedMessage, parts: list[Any]) -> None:
                 message.results.append(parse_result(part, output)._replace(id=parsed.id))
         else:
             texts.append(as_name(first_value(part, "text", "content", "refusal")))
+            message.unread_call |= looks_like_call(part, 0)
     message.text, message.reasoning = join_lines(*texts), join_lines(*thoughts)
 
 
@@ -314,9 +473,12 @@ def reasoning_in(part: Json) -> str:
 def listed_calls(item: Json) -> list[Json]:
     """The tool calls that a message has in a field of their own, outside its content."""
     extra = obj(item.get("additional_kwargs"))
-    calls = objects(decode_json(item.get("tool_calls") or item.get("toolCalls") or extra.get("tool_calls")))
+    held = next(filter(None, map(item.get, _CALL_LISTS)), None) or extra.get("tool_calls")
+    if isinstance(held, str):
+        held = literal(held) or decode_json(held)
+    calls = [held] if isinstance(held, dict) else [obj(decode_json(call)) for call in as_list(held)]
     if not calls and (legacy := obj(item.get("function_call") or extra.get("function_call"))):
-        return [legacy]
+        return [legacy] if any(legacy.values()) else []
     return calls
 
 
@@ -331,25 +493,36 @@ def plain_text(value: Any) -> str:
         return value
     parts = value if isinstance(value, list) else [value]
     return join_lines(
-        *(as_name(first_value(p, "text", "summary", "content") if isinstance(p, dict) else p) for p in parts)
+        *(
+            as_name(first_value(p, "text", "summary", "content", "value") if isinstance(p, dict) else p)
+            for p in parts
+        )
     )
+
+
+def is_python_literal(arguments: Any) -> bool:
+    """Whether arguments are text that Python, not a JSON encoder, wrote."""
+    return isinstance(arguments, str) and arguments.startswith("{'")
 
 
 def parse_arguments(value: Any) -> Json | str:
     """A call's arguments as an object, or as text if they are not one."""
-    found = decode_json(value)
+    found = literal(value) if is_python_literal(value) else decode_json(value)
     if isinstance(found, dict):
         return found
     return {} if value is None or value == "" else as_json_text(value)
 
 
 def parse_call(call: Json) -> ParsedCall:
-    """A tool call in any spelling."""
+    """A tool call in any spelling. Its name is blank if it has none."""
     inner = obj(call.get("function")) or obj(call.get("custom")) or call
-    name = as_name(first_value(inner, "name", "function", "toolName", "tool.name"))
+    name = as_name(
+        first_value(inner, "name", "function", "toolName", "tool.name", "tool_name", "function_name")
+    )
+    kind = as_name(call.get("type"))
     return ParsedCall(
-        as_name(first_value(call, "call_id", "id", "toolCallId", "toolUseId")),
-        name or as_name(call.get("type")).removesuffix("_call"),
+        as_name(first_value(call, "call_id", "id", "toolCallId", "toolUseId", "tool_call_id")),
+        name or ("" if kind in _GENERIC_CALLS else kind.removesuffix("_call")),
         parse_arguments(first_value(inner, *_ARGUMENT_KEYS)),
     )
 
@@ -460,7 +633,7 @@ def _reply_items(body: Any) -> list[Any] | None:
 
 def tool_definitions(value: Any) -> Iterator[tuple[Json, Json]]:
     """Each definition in a list of tools, with the object in it that holds the name and the schema."""
-    for entry in as_list(decode_json(value)):
+    for entry in as_list(literal(value) or decode_json(value) if isinstance(value, str) else value):
         tool = obj(decode_json(entry))
         for outer in objects(first_value(tool, "function_declarations", "functionDeclarations")) or [tool]:
             if outer:

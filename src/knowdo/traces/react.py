@@ -12,6 +12,9 @@ from knowdo.traces.formats import TextFormat
 from knowdo.traces.messages import parse_arguments
 from knowdo.traces.values import as_json_text, as_name, decode_json
 
+FINISHING = ("finish", "final answer")
+"""The actions that give the answer, and call no tool."""
+
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}m")
 _LABEL = re.compile(
     r"[ \t]{0,8}(?:(Question|Thought|Action Input|Action|Observation|Final Answer|Correct answer)"
@@ -135,6 +138,17 @@ def _runs(blocks: Iterable[_Block]) -> Iterator[_Run]:
     yield run
 
 
+def react_call(action: str, given: str | None) -> Call:
+    """The call that the texts after `Action:` and `Action Input:` make."""
+    if given is not None:
+        return Call(action, parse_arguments(given) if given else "")
+    if blob := obj(decode_json(action.strip("`").removeprefix("json"))):
+        return Call(as_name(blob.get("action")), parse_arguments(blob.get("action_input")))
+    if match := _BRACKETS.fullmatch(action.partition("\n")[0]) or _BRACKETS.match(action):
+        return Call(match[1].strip(), match[2] or match[3] or "")
+    return Call(action.partition("\n")[0], "")
+
+
 def _turn(step: dict[str, _Block], file: str, user_text: str, last: bool) -> Turn:
     place = Place(file, f"line {next(iter(step.values())).line}")
     texts = {label: block.text for label, block in step.items()}
@@ -142,16 +156,8 @@ def _turn(step: dict[str, _Block], file: str, user_text: str, last: bool) -> Tur
     if "Action" not in texts:
         answer = texts.get("Final Answer")
         return Turn(place, answer or "", thought, user_text=user_text, cut=last and answer is None)
-    name, arguments = texts["Action"], texts.get("Action Input")
-    if arguments is not None:
-        call = Call(name, parse_arguments(arguments) if arguments else "")
-    elif blob := obj(decode_json(name.strip("`").removeprefix("json"))):
-        call = Call(as_name(blob.get("action")), parse_arguments(blob.get("action_input")))
-    elif match := _BRACKETS.fullmatch(name.partition("\n")[0]) or _BRACKETS.match(name):
-        call = Call(match[1].strip(), match[2] or match[3] or "")
-    else:
-        call = Call(name.partition("\n")[0], "")
-    if call.name.casefold() in ("finish", "final answer"):
+    call = react_call(texts["Action"], texts.get("Action Input"))
+    if call.name.casefold() in FINISHING:
         return Turn(place, as_json_text(call.arguments or ""), thought, user_text=user_text)
     return Turn(place, "", thought, (Call(call.name, call.arguments, texts.get("Observation")),), user_text)
 

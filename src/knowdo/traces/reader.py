@@ -17,6 +17,7 @@ from knowdo.data.tables.json_rows import values_table
 from knowdo.data.tables.reader import is_archive, lines_above_json, lines_of, open_damaged_text, text_tables
 from knowdo.data.tables.rows import MAX_LINE, Origin, ReadOptions, Table, column_key
 from knowdo.data.tables.workbook import workbook_tables
+from knowdo.traces.agents import AGENT_FORMATS
 from knowdo.traces.chats import ChatFormat, MessageFormat
 from knowdo.traces.episodes import Episode, GuardChoices, Place
 from knowdo.traces.export import ExportFormat
@@ -45,6 +46,7 @@ FORMATS: list[type[RecordFormat] | type[TextFormat]] = [
     InspectFormat,
     SpanFormat,
     LangfuseFormat,
+    *AGENT_FORMATS,
     MessageFormat,
     ChatFormat,
     ReactFormat,
@@ -186,7 +188,7 @@ class _RecordReader:
         if isinstance(value, dict) and (format_ := self.format_of(value, around)):
             yield from ((format_, one, at, around) for one in (value, *format_.children(value)))
         elif is_conversation(value):
-            yield self._chat, {"messages": value}, at, around
+            yield self.format_of(record := {"messages": value}, around) or self._chat, record, at, around
         elif level == _MAX_LEVELS or not isinstance(value, dict | list):
             yield None, value, at, around
         elif isinstance(value, list):

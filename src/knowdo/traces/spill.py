@@ -13,8 +13,9 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
-from knowdo.traces.chats import EVENT, MESSAGE, join_batch, join_events, join_messages
+from knowdo.traces.chats import EVENT, join_batch, join_events
 from knowdo.traces.episodes import Episode
+from knowdo.traces.events import MESSAGE, SessionJoiner
 from knowdo.traces.formats import COPIES, NO_REPLY
 from knowdo.traces.messages import ParsedMessage, merge_messages
 from knowdo.traces.steps import (
@@ -58,6 +59,7 @@ class Spill:
         self._counts = counts
         self._db = sqlite3.connect("")  # A temporary file, which no other process can open.
         self._db.executescript(_SCHEMA)
+        self._sessions = SessionJoiner(counts)
         self._last = 0
         self._longest: dict[str, tuple[int, bool]] = {}
         self._messages = 0
@@ -72,6 +74,7 @@ class Spill:
     def close(self) -> None:
         """Delete the database."""
         self._db.close()
+        self._sessions.close()
 
     def add(self, step: Step | Fragment) -> None:
         """Store a step or a fragment. A copy of one that is already stored is only counted."""
@@ -180,9 +183,7 @@ class Spill:
                     self._db.execute("DELETE FROM steps WHERE id = ?", old)
                 self._add(join_events(list(found), old and self._load(old[0])))
             elif kind == MESSAGE:
-                for episode in join_messages(found, self._gaps):
-                    self._counts[NO_REPLY] += episode is None
-                    yield from filter(None, [episode])
+                yield from self._sessions.episodes(found, self._gaps)
             else:
                 for step in join_batch(list(found)):
                     self._add(step)

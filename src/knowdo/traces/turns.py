@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from knowdo.core.types import Json
-from knowdo.providers.common import join_lines
 from knowdo.traces.conversations import Transcript
 from knowdo.traces.episodes import Call, Place, Turn
 from knowdo.traces.messages import ParsedCall, ParsedMessage, ParsedResult
@@ -53,17 +52,17 @@ class TurnDraft:
     def turn(self) -> Turn:
         """The finished turn."""
         message = self.message
-        calls = tuple(
-            [Call(c.parsed.name, c.parsed.arguments, c.result, c.error, c.parsed.id) for c in self.calls]
-        )
-        partial = message.partial or any(
-            c.partial or is_truncated_json(c.parsed.arguments) for c in self.calls
-        )
+        unread_call = message.unread_call or (message.expects_call and not self.calls and not message.cut)
+        calls, partial = [], message.partial or unread_call
+        for call in self.calls:
+            call_id, name, arguments = call.parsed
+            calls.append(Call(name, arguments, call.result, call.error, call_id))
+            partial = partial or call.partial or (type(arguments) is str and is_truncated_json(arguments))
         return Turn(
             self.place,
             message.text,
             message.reasoning,
-            calls,
+            tuple(calls),
             self.user_text,
             message.cut,
             self.thread,
@@ -73,6 +72,7 @@ class TurnDraft:
             self.position,
             self.time,
             self.rule_context,
+            unread_call,
         )
 
 
@@ -88,7 +88,7 @@ def draft_of(
     return TurnDraft(
         place,
         message,
-        [CallDraft(parsed) for parsed in message.calls],
+        [*map(CallDraft, message.calls)],
         transcript,
         position,
         user_text,
@@ -129,13 +129,15 @@ class PendingCalls:
         """Add a turn's calls. `copies` are the same calls as a later history has them, maybe with other
         ids.
         """
-        self.add(
-            (call, (parsed.id, (parsed.name, True), (None, True)) if parsed.id else _keys_without_id(parsed))
-            for call, parsed in zip(calls, copies, strict=False)
-        )
+        if len(calls) == len(copies) == 1:  # The usual case, in which every key can share one queue.
+            queue = deque(calls)
+            for key in _keys(copies[0]):
+                self._queues[key] = queue
+        else:
+            self.add((call, _keys(parsed)) for call, parsed in zip(calls, copies, strict=False))
 
-    def answer(self, result: ParsedResult) -> None:
-        """Give a result to its call, found by id, else by name, else by order."""
+    def answer(self, result: ParsedResult) -> bool:
+        """Give a result to its call, found by id, else by name, else by order. Returns whether it has one."""
         if result.id:
             keys: list[Hashable] = [result.id, (result.name or None, False)]
         else:
@@ -144,10 +146,13 @@ class PendingCalls:
             if result.text is not None:
                 call.result, call.partial = result.text, result.partial
             call.error |= result.error
+        return call is not None or result.id in self._queues
 
 
-def _keys_without_id(parsed: ParsedCall) -> tuple[Hashable, ...]:
+def _keys(parsed: ParsedCall) -> tuple[Hashable, ...]:
     """A result with an unknown id may belong to a call without one, but not to a call with another."""
+    if parsed.id:
+        return parsed.id, (parsed.name, True), (None, True)
     return (parsed.name, True), (None, True), (parsed.name, False), (None, False)
 
 
@@ -159,23 +164,24 @@ def drafts_of(
     start: int = 0,
 ) -> list[TurnDraft]:
     """A draft for each assistant message. The first message stands at `start` in `transcript`."""
-    drafts = []
-    user_texts: list[str] = []
+    drafts: list[TurnDraft] = []
+    said: list[str] = []
     for position, message in enumerate(messages, start):
         if message.role == "assistant":
-            draft = draft_of(
-                message,
-                place(message.number),
-                transcript,
-                position,
-                join_lines(*user_texts) if user_texts else "",
-            )
+            draft = draft_of(message, place(message.number), transcript, position, "\n".join(said))
             drafts.append(draft)
-            user_texts.clear()
+            said.clear()
             if message.calls:
                 pending.expect(draft.calls, message.calls)
-        elif message.role == "user":
-            user_texts.append(message.text)
+        elif message.role == "user" and message.text:
+            said.append(message.text)
         for result in message.results:
-            pending.answer(result)
+            if not pending.answer(result) and drafts and _answers_unread_call(message, drafts[-1], position):
+                drafts[-1].message.unread_call = True
     return drafts
+
+
+def _answers_unread_call(message: ParsedMessage, draft: TurnDraft, position: int) -> bool:
+    """A result straight after a reply without calls shows that it made one. A game's next state does not."""
+    from_game = any(raw.get("role") == "environment" for raw in message.raw)
+    return draft.position == position - 1 and not draft.calls and not from_game
