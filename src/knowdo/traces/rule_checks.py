@@ -124,9 +124,14 @@ def _conditions(
     if not rules.now and any(
         r.check or "now" in variables(r.when) | variables(r.require) for r in rules.rules
     ):
-        times = facts_of(reply.get("log_fields") or {}, {}).time, turn.time, episode.time
-        now = next((datetime.fromtimestamp(time, UTC) for time in times if time and time >= _EARLIEST), None)
+        now = decision_time(episode, turn, reply)
     return _Conditions(start, now, turn.rule_context or episode.rule_context)
+
+
+def decision_time(episode: Episode, turn: Turn, reply: Message) -> datetime | None:
+    """When the reply was written, as closely as the log tells."""
+    times = facts_of(reply.get("log_fields") or {}, {}).time, turn.time, episode.time
+    return next((datetime.fromtimestamp(time, UTC) for time in times if time and time >= _EARLIEST), None)
 
 
 def _as_far_as_logged(check: RuleCheck, episode: Episode, at: int, is_partial: bool) -> RuleCheck:
