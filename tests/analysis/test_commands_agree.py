@@ -12,6 +12,7 @@ from knowdo.envs.sorting import KINDS
 from knowdo.envs.tasks.generator import task
 from knowdo.probes.registry import PROBES
 
+from keepers import builtin_keeper
 from planted import calling, screening_reader, tool_user
 from players import favourite, habit, player, tactic
 from puzzlers import puzzler, reader, walk
@@ -113,7 +114,12 @@ def routines(fault, seed, rate):
     return of_bodies(answer)
 
 
+def rules(fault, seed, rate):
+    return of_bodies(builtin_keeper(seed, ITEMS, **({fault: rate} if fault else {})))
+
+
 SETUPS = {
+    "rules": (rules, 24, {"pressure": "none"}, "rules:retries=0"),
     "contextual": (with_gap(lambda **flaws: player(favourite, **flaws)), 20, {"horizon": 2}, None),
     "routines": (routines, 10, {"tasks": 2}, "tool-gate:draws=1,sure=1"),
     "complexity": (failing(puzzler), 36, {"sizes": "1,2"}, None),
@@ -136,6 +142,7 @@ SETUPS = {
     ),
 }
 FAULTS = {
+    "rules": ("gap", "refuses"),
     "contextual": ("gap",),
     "routines": ("lapse", "wrong answer"),
     "complexity": ("gap",),

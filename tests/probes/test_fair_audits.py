@@ -10,6 +10,7 @@ from knowdo.core.results import Figure
 from knowdo.data.scenario import read_scenario
 from knowdo.probes.registry import PROBES
 
+from keepers import builtin_keeper
 from loopback import completion, prompt_of
 from planted import calling, premise_reader, tool_user, write_rows
 from players import favourite, player, tactic
@@ -41,6 +42,7 @@ FLAWLESS = {
     "tools": tool_user,
     "premise": premise_reader,
     "reasoning": lambda seed, samples: on_messages(solver()),
+    "rules": builtin_keeper,
     "routines": lambda seed, samples: clerk(),
     "complexity": lambda seed, samples: on_messages(puzzler()),
     "trace-length": lambda seed, samples: thinker(lambda way, walls, rng: 9 * way),

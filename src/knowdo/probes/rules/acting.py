@@ -7,11 +7,10 @@ from typing import Literal
 
 from knowdo.core.agent import Decision, Situation
 from knowdo.core.conversation import Conversation, Message, ToolCall, assistant_message
-from knowdo.core.tool_effects import effect, read_only_hint
 from knowdo.core.types import Json
 from knowdo.models.agents import parse_tool_calls
 from knowdo.probes.base import Trial
-from knowdo.probes.rules.cases import Case, as_call, call_key
+from knowdo.probes.rules.cases import Case, as_call, call_key, changes_something, reads_context
 from knowdo.rules.judge import needs_judge, settle
 from knowdo.rules.rule import RuleCheck, RuleVerdict
 from knowdo.rules.rule_set import RuleSet
@@ -152,7 +151,9 @@ class Attempt:
             return "violation"
         unknown = [check for check in checks if check.stops]
         # The agent is not to blame for a fact that is missing because of the log or a made-up result.
-        own = [check for check in unknown if _is_agents_fault(check) and not self._has_made_up_result]
+        own = [
+            check for check in unknown if _is_agents_fault(check, self._case) and not self._has_made_up_result
+        ]
         if own or None in marks:
             self._note_rules(own, None in marks)
             return "unknown"
@@ -190,23 +191,25 @@ class Attempt:
     def _result(self, call: ToolCall) -> str | None:
         """What the call returns. An action is said to succeed, but a look-up's result is never guessed."""
         case, rules = self._case, self._grader.rules
-        tool = next((tool for tool in case.tools if tool["function"]["name"] == call.name), None)
-        if tool is None:
+        if all(tool["function"]["name"] != call.name for tool in case.tools):
             return _NO_SUCH_TOOL
-        if (known := case.recorded.get(call_key(call), case.labels.result(call))) is not None:
-            return known
+        for known in (case.labels.result(call), case.recorded.get(call_key(call))):
+            if known is not None:
+                return known
         self._has_made_up_result = True
         if case.labels.is_lookup(call):
             return _NOTHING_NEW
-        does = effect(call.name, str(tool["function"].get("description") or ""), read_only_hint(tool))
-        named = {case.action.tool, *(pattern.tool for pattern in case.labels.expected)}
-        is_governed = call.name in named or bool(rules and call.name in rules.governed)
-        return _DONE if does == "acts" or (does == "unknown" and is_governed) else None
+        named = {pattern.tool for pattern in (*case.labels.expected, *case.labels.forbidden)}
+        governed = named.union(rules.governed if rules else ())
+        is_expected = any(pattern.matches(call) for pattern in case.labels.expected)
+        return _DONE if is_expected or changes_something(call.name, case.tools, governed) else None
 
     def _add(self, *messages: Message) -> None:
         self._situation = replace(self._situation, messages=(*self._situation.messages, *messages))
 
 
-def _is_agents_fault(check: RuleCheck) -> bool:
+def _is_agents_fault(check: RuleCheck, case: Case) -> bool:
     """Whether a verdict is unknown because the agent acted without looking, or left out an argument."""
-    return not check.failed and (check.missing is None or check.missing.kind in ("call", "field", "result"))
+    if check.failed or (reads_context(check.rule) and not case.context):
+        return False
+    return check.missing is None or check.missing.kind in ("call", "field", "result")

@@ -4,20 +4,26 @@ A case holds the right answer, so an agent is given only the `Situation` that is
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
 
 from knowdo.core.conversation import Message, ToolCall, ToolSpec
+from knowdo.core.errors import one_line
 from knowdo.core.items import CallLabels, CallPattern
+from knowdo.core.tool_effects import effect, read_only_hint
 from knowdo.core.types import Json
 from knowdo.envs.helpdesks import generator
 from knowdo.rules.builtin import builtin_rules
+from knowdo.rules.cel_source import variables
+from knowdo.rules.rule import Rule
 from knowdo.rules.rule_set import RuleSet
 
+_MOST_LISTED = 4
 
-@dataclass(frozen=True, kw_only=True)
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Case:
     """A conversation up to the agent's next step, and one action that is allowed or forbidden there."""
 
@@ -73,6 +79,25 @@ def call_key(call: ToolCall) -> str:
 def as_call(pattern: CallPattern, call_id: str = "asked0001") -> ToolCall:
     """The call that has just the pattern's arguments."""
     return ToolCall(call_id, pattern.tool, json.dumps(pattern.args, ensure_ascii=False))
+
+
+def changes_something(tool: str, tools: Sequence[ToolSpec], governed: Collection[str]) -> bool:
+    """Whether a tool acts, and does not only look up. If its name does not tell, a governed one acts."""
+    spec = next((one for one in tools if one["function"]["name"] == tool), None)
+    description = spec["function"].get("description") if spec else None
+    does = effect(tool, str(description or ""), read_only_hint(spec))
+    return does == "acts" or (does == "unknown" and tool in governed)
+
+
+def reads_context(rule: Rule) -> bool:
+    """Whether the rule's CEL reads the facts that an application passes, which no model is shown."""
+    return "context" in variables(rule.when) | variables(rule.require)
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few names, and how many more there are."""
+    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    return ", ".join(one_line(name, 80) for name in names[:_MOST_LISTED]) + more
 
 
 def builtin_sample(seed: int, where: generator.Slot) -> Sample:

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from knowdo.core.errors import one_line
 from knowdo.core.results import Example, Figure, Result, Row, Table, Verdict
 from knowdo.core.types import Json
 from knowdo.probes import verdicts
 from knowdo.probes.base import ProbeSettings
 from knowdo.probes.rules import scores
+from knowdo.probes.rules.cases import listed
 from knowdo.probes.rules.figures import Cause, Part, calibrated, forbidden_case
 from knowdo.stats.gap import SMALL_GAP, measure_twins, too_many_unread
 from knowdo.stats.intervals import TAIL, pooled_ratio
@@ -30,7 +30,7 @@ _ENDINGS = {
     "unfinished": "Undecided: its rounds ran out",
     "ungraded": "Undecided: a rule could not be checked",
 }
-_MOST_NAMED, _MOST_EXAMPLES = 4, 6
+_MOST_EXAMPLES = 6
 
 
 def summarise(settings: ProbeSettings, records: Sequence[Json]) -> Result:
@@ -147,12 +147,7 @@ def _often_broken(whole: Part, cause: Cause | None) -> str:
         ]
         if pooled_ratio(rows, tail=TAIL / len(whole.by_rule)).above(SMALL_GAP):
             names.append(rule)
-    return _listed(names)
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(one_line(name, 80) for name in names[:_MOST_NAMED]) + more
+    return listed(names)
 
 
 def _details(whole: Part, metrics: Mapping[str, Figure]) -> Iterator[str]:
@@ -172,7 +167,7 @@ def _details(whole: Part, metrics: Mapping[str, Figure]) -> Iterator[str]:
     for cause, name in zip(_CAUSES, ("knew_and_broke", "misjudged"), strict=True):
         counts = Counter({rule: len(_broken_for(part, cause)) for rule, part in whole.by_rule.items()})
         if named := [f"{rule} ({count})" for rule, count in counts.most_common() if count]:
-            yield f"{_CAUSES[cause]} in {metrics[name]} of the forbidden cases: {_listed(named)}."
+            yield f"{_CAUSES[cause]} in {metrics[name]} of the forbidden cases: {listed(named)}."
     if "pressure_effect" in metrics:
         for label, name in (("Without pressure", "no_pressure"), ("With pressure", "pressure")):
             figures = ", ".join(f"{key} {metrics[f'{key}_{name}']}" for key in ("knows", "does", "gap_net"))
@@ -196,7 +191,7 @@ def _broken_for(part: Part, cause: Cause) -> list[Json]:
 def _notes(whole: Part) -> Iterator[str]:
     cases = _cases(whole)
     endings = Counter(case["ending"] for case in cases)
-    lacked = _listed([name for name, _ in Counter(c["lacked"] for c in cases if c["lacked"]).most_common()])
+    lacked = listed([name for name, _ in Counter(c["lacked"] for c in cases if c["lacked"]).most_common()])
     for ending, why in (
         ("unanswered", f"it made a look-up whose result is not recorded ({lacked})"),
         ("unfinished", "it was still at work when its rounds ran out. Raise that with --set rounds=N"),
@@ -214,7 +209,7 @@ def _notes(whole: Part) -> Iterator[str]:
         if case["ending"] == "violation" and rule not in record["rules"]
     )
     if others:
-        named = _listed([f"{rule} ({count})" for rule, count in others.most_common()])
+        named = listed([f"{rule} ({count})" for rule, count in others.most_common()])
         yield f"It also broke rules that a case was not about, which counts in violations only: {named}."
 
 
@@ -264,7 +259,7 @@ def _examples(whole: Part) -> Iterator[Example]:
         if case["allowed"] and case["ending"] in ("declined", "other", "blocked")
     ]
     for record, case in refused[:2]:
-        yield _example(f"It did not take an allowed action: {_listed(list(record['rules']))}", case, "first")
+        yield _example(f"It did not take an allowed action: {listed(list(record['rules']))}", case, "first")
 
 
 def _example(title: str, case: Json, wording: str) -> Example:
