@@ -67,6 +67,7 @@ _TEXT_PART_KEYS = frozenset(
     | {"thought", "thoughtSignature", "thought_signature", "partMetadata", "part_metadata"}
 )
 """The keys that providers put in a text part that has no type. An object with any other key is data."""
+_PLAIN_TEXT_KEYS, _PLAIN_RESULT_KEYS = {"role", "content"}, {"role", "content", "tool_call_id"}
 _OWN_FORMS = ("anthropic_content", "responses_output")
 _SHOWN_ROLES = {"example": "assistant", "injected": "user"}
 _EMPTY: tuple[Any, ...] = (None, "", [], {})
@@ -143,6 +144,8 @@ def _messages(entry: ParsedMessage, from_inspect: bool) -> list[Json]:
     role = _SHOWN_ROLES.get(entry.role, entry.role)
     if entry.rewritten:
         return _rewritten(entry, role)
+    if not from_inspect and _is_plain(entry):
+        return [dict(entry.raw[0])]
     items = [_flat(raw) for raw in entry.raw] or [{"role": role, "content": entry.text or None}]
     found = _Content([], [], [], [])
     for item in items:
@@ -187,6 +190,15 @@ def _rewritten(entry: ParsedMessage, role: str) -> list[Json]:
         message["log_fields"] = dict(entry.raw[0]) if len(entry.raw) == 1 else {"pieces": list(entry.raw)}
         message["log_fields"] |= drop_none(unread=list(entry.unread) or None)
     return messages
+
+
+def _is_plain(entry: ParsedMessage) -> bool:
+    """Whether it is a text or a tool's result that already has the shape of a `Message`, as most do."""
+    if len(entry.raw) != 1 or entry.unread or (item := entry.raw[0]).get("role") != entry.role:
+        return False
+    keys = item.keys() - {"name"} if entry.role == "tool" else item.keys()
+    is_shaped = keys == (_PLAIN_RESULT_KEYS if entry.role == "tool" else _PLAIN_TEXT_KEYS)
+    return is_shaped and all(value and type(value) is str for value in item.values())
 
 
 def _flat(raw: Json) -> Json:
