@@ -227,3 +227,12 @@ def test_the_airline_rules_find_the_violations_in_tau_bench():
         "delay-compensation": (7, 7),
     }
     assert value(found, "violations") == 55 / 200 and found["metrics"]["violations"]["n"] == 50
+
+
+@pytest.mark.slow
+def test_ray_gives_the_same_scan():
+    pytest.importorskip("ray")
+    alone, spread = (
+        scanned(AIRLINE / "log.jsonl", rules=AIRLINE / "rules.toml", ray=ray) for ray in (None, "local")
+    )
+    assert alone == spread and kinds(alone)["violation"] == 5

@@ -92,7 +92,7 @@ def _describe_rules(scan: Scan) -> Iterator[str]:
         broke, others = (figure_of(failure_rate(side), True) for side in (link.flagged, link.others))
         ratio = figure_of(link.failure_ratio, False)
         likelier = f", so failure was {ratio} times as likely" * bool(ratio.interval)
-        yield f"Of the episodes with a violation {broke} failed, against {others} of the others{likelier}."
+        yield f"Of the episodes with a violation, {broke} failed, against {others} of the others{likelier}."
     else:
         broke, others = (figure_of(side, link.share) for side in (link.flagged, link.others))
         yield f"The mean outcome was {broke} in the episodes with a violation, and {others} in the others."
