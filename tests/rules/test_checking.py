@@ -1,6 +1,7 @@
 """What rules say of proposed calls, and what a bad rules file is told."""
 
 import asyncio
+import json
 import pickle
 from datetime import UTC, datetime
 
@@ -33,6 +34,7 @@ CASES = {
     f"{MINE}.totl > 0": "unknown",
     f"{MINE}.items[5].price > 0": "unknown",
     '"pay" in calls.map(c, c.tool)': "violation",
+    f"{MINE} == null": "violation",
     "context.vip": "unknown",
     'reply == "On it." && tool == "refund" && size(messages) == 3 && size(calls) == 1': "pass",
     "args.id": "unknown",
@@ -75,6 +77,10 @@ def test_facts_include_times_and_what_a_loop_gave(checked):
         f"{MINE}.at": '"2024-05-14T16:00:00"',
     }
     assert checked['"pay" in calls.map(c, c.tool)'].facts == (("calls.map(c, c.tool)", '["get_order"]'),)
+
+
+def test_a_record_among_the_facts_has_its_keys_in_order(checked):
+    assert checked[f"{MINE} == null"].facts == ((MINE, json.dumps(ORDER, sort_keys=True)),)
 
 
 def test_an_unknown_names_what_is_missing_and_a_failure_is_told_apart(checked):

@@ -278,12 +278,18 @@ def _keys(value: Any, depth: int = 5) -> Iterator[str]:
 
 
 def _holds_records(values: list[Any]) -> bool:
-    items = (item for value in values for item in (value if isinstance(value, list) else [value]))
-    return any(isinstance(item, dict) for item in items)
+    return any(isinstance(one, dict) or (isinstance(one, list) and _holds_records(one)) for one in values)
+
+
+def _in_order(value: Any) -> Any:
+    """The value with its maps sorted, since the binding orders them anew in each process."""
+    if isinstance(value, dict):
+        return {key: _in_order(value[key]) for key in sorted(value, key=str)}
+    return [*map(_in_order, value)] if isinstance(value, list) else value
 
 
 def _show(value: Any) -> str:
     def as_text(other: Any) -> str:
         return other.isoformat() if isinstance(other, datetime) else str(other)
 
-    return one_line(json.dumps(value, ensure_ascii=False, default=as_text), _MAX_VALUE_CHARS)
+    return one_line(json.dumps(_in_order(value), ensure_ascii=False, default=as_text), _MAX_VALUE_CHARS)
