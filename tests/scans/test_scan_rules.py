@@ -11,7 +11,7 @@ import tomli_w
 import knowdo
 from knowdo.traces.reader import Listener, read_logs
 
-from chats import calls, exchange, says, user
+from chats import calls, exchange, result, says, user
 from loopback import failure, prompt_of
 from tests.conftest import PUBLIC, holds, stored, value
 from tests.scans.test_scan import EXAMPLE, kinds, log, scanned
@@ -96,6 +96,13 @@ def test_a_rule_that_could_not_be_applied_is_stated_and_lets_nothing_pass(rule, 
     assert "other" in found["scope"]["not_looked_for"][1] and not kinds(found)
     assert words in " ".join([*found["scope"]["not_looked_for"], *found["rule_details"]["other"]["unknown"]])
     assert knowdo.check("run", "scan.violations<=0.5").status == "inconclusive"
+
+
+def test_a_call_that_could_not_be_read_may_have_broken_a_rule():
+    lost = {"messages": [user("Refund it."), says("On it."), result("Refunded.")]}
+    found = scanned(log([refund(10)] * 95 + [lost] * 5), rules=rules(LIMIT))
+    assert found["verdict"]["status"] == "inconclusive" and found["scope"]["looked_for"][0]["checked"] == 95
+    assert knowdo.check("run", "scan.violations<=0.05").status == "inconclusive"
 
 
 def test_an_action_that_no_rule_governs_is_not_clear_but_an_unused_tool_is_no_obstacle():

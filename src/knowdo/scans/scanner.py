@@ -62,7 +62,9 @@ class ScanPass:
         rules = verdicts.record(self.record.tools, bool(self.record.only_reads))
         traces = self.traces
         if traces:
-            traces = replace(traces, counters={**traces.counters, **verdicts.counters(len(traces.units))})
+            counters = verdicts.counters(len(traces.units))
+            counters["rules_unknown"] |= traces.counter("partial") > 0  # the lost part may have been a call
+            traces = replace(traces, counters={**traces.counters, **counters})
         return replace(self, record=replace(self.record, rules=rules), traces=traces)
 
     def tally(self, question: ScanRequest, judged: JudgeResult | None) -> Tally:

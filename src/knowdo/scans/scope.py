@@ -153,6 +153,8 @@ def why_rules_unsure(scan: Scan) -> list[str]:
     if undecided := [rule for rule in rules if rule.unknown]:
         checks = count_of(sum(rule.unknown for rule in undecided), "check")
         found.append(f"The verdict is unknown in {checks} of {_rule_names(undecided)}.")
+    if scan.rules and (partial := scan.tally.total("partial")):
+        found.append(f"The rules could not see all of {count_of(partial, 'decision')}.")
     return found
 
 
