@@ -31,7 +31,7 @@ def text(value):
 class ClaudeLog:
     """Each line follows the one before it in its own chain, unless it is told otherwise."""
 
-    def __init__(self, session="s", **shared):
+    def __init__(self, session="s", chain="", **shared):
         self.shared = {
             "sessionId": session,
             "isSidechain": False,
@@ -39,7 +39,7 @@ class ClaudeLog:
             "version": "2.1.0",
         } | shared
         self.lines, self.last = [], None
-        self._name = session + shared.get("agentId", "")
+        self._name = session + chain
 
     def add(self, kind, **fields):
         at = len(self.lines)

@@ -114,6 +114,7 @@ class _Position(NamedTuple):
     thread: _Thread
     view: list[_Entry]
     length: int
+    order: int
     event: Event
 
 
@@ -164,7 +165,7 @@ class Session:
             if event.item is None and parent and parent.key == key and not event.compaction:
                 self._positions[event.id] = _Position(*parent[:-1], event)
             else:
-                self._positions[event.id] = _Position(key, thread, thread.view, len(thread.view), event)
+                self._positions[event.id] = _Position(key, thread, thread.view, len(thread.view), self._order, event)
 
     def _key(self, event: Event, parent: _Position | None) -> str:
         if event.thread != SIDE_CHAIN:
@@ -298,9 +299,8 @@ def _role_of(event: Event) -> str:
 
 def _leaves_reply(thread: _Thread, parent: _Position) -> bool:
     """Whether a prompt that follows this position leaves a reply of the thread behind."""
-    if (reply := thread.last_reply) is None:
-        return False
-    return parent.thread is not thread or (reply.view is parent.view and reply.position >= parent.length)
+    reply = thread.last_reply
+    return parent.thread is not thread or (reply is not None and reply.order > parent.order)
 
 
 def _add_unread(thread: _Thread, value: Any) -> None:
