@@ -12,6 +12,7 @@ from knowdo.traces.episodes import Episode, Place
 from knowdo.traces.events import MESSAGE
 from knowdo.traces.facts import Columns, Facts, as_models, facts_of, find_path
 from knowdo.traces.formats import NO_REPLY, LogRecord, RecordFormat
+from knowdo.traces.markup import looks_like_call
 from knowdo.traces.messages import (
     ANTHROPIC,
     CHAT,
@@ -80,7 +81,7 @@ class MessageFormat(RecordFormat):
 
     def matches(self, value: Json, around: Json) -> bool:
         """A row of a decision table may also have a role and a text, but it names an action."""
-        if "messages" in value or not is_message(value):
+        if "messages" in value or not (is_message(value) or _is_unknown_call(value)):
             return False
         actions = (value.get("action"), *(find_path(value, name) for name in self.columns.get("action", ())))
         return not any(map(as_name, actions))
@@ -91,7 +92,15 @@ class MessageFormat(RecordFormat):
         inner = obj(record.value.get("message"))
         facts.models = facts.models or as_models(inner.get("model"))
         step = Step(StepKind.TRANSCRIPT, record.place, "", facts, span=facts.session or record.place.file)
-        yield Fragment(MESSAGE, step, [Event(record.value, time=facts.time, reply=as_name(inner.get("id")))])
+        event = Event(record.value, time=facts.time, reply=as_name(inner.get("id")))
+        if not is_message(record.value):
+            record.skip(Piece(f"{record.place}: not a message with a known role.", 1))
+            event = Event(unread=record.value)
+        yield Fragment(MESSAGE, step, [event])
+
+
+def _is_unknown_call(value: Json) -> bool:
+    return "role" in value and looks_like_call({"role": value["role"]})
 
 
 def _find_messages(record: Json, columns: Columns) -> list[Any] | None:

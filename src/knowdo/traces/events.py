@@ -18,7 +18,7 @@ from knowdo.traces.facts import Facts, facts_of, find_path
 from knowdo.traces.formats import LogRecord, RecordFormat
 from knowdo.traces.steps import Fragment, Step, StepKind
 from knowdo.traces.threads import Event, Session
-from knowdo.traces.values import Piece, as_list, as_name, decode_json, first_value
+from knowdo.traces.values import Piece, as_list, as_name, decode_json, first_value, value_at
 
 MESSAGE = "message"
 """The group of fragments whose `prompt` is a list of events."""
@@ -58,7 +58,7 @@ class EventFormat(RecordFormat):
         mapped = self.columns.get("messages")
         for name in mapped or self.lists:
             found = find_path(value, name) if mapped else value.get(name)
-            if isinstance(found, str):
+            if isinstance(found, str) and self.is_event(_first_item(found)):
                 found = decode_json(found)
             if found and isinstance(found, list):
                 first = found[0][0] if found[0] and isinstance(found[0], list) else found[0]
@@ -108,6 +108,14 @@ class EventFormat(RecordFormat):
     def facts(self, record: Json) -> Facts:
         """The facts of a record that holds a whole list of events."""
         return facts_of(record, self.columns)
+
+
+def _first_item(text: str) -> Json:
+    """The first object of a list that is written as JSON. The rest is not parsed."""
+    try:
+        return obj(value_at(text, text.index("{", 1, 20))[0])
+    except ValueError:
+        return {}
 
 
 class SessionJoiner:

@@ -105,6 +105,9 @@ class _Thread:
     last_reply: _Entry | None = None
     last_event: Event = field(default_factory=Event)
     gap: bool = False
+    """A record could not be read since the latest reply."""
+    unread_call: bool = False
+    """One that looks like a call could not be read before the first reply."""
 
 
 class _Position(NamedTuple):
@@ -216,7 +219,8 @@ class Session:
         thread.own.append(entry)
         thread.view.append(entry)
         if message.role == "assistant":
-            message.gap, thread.gap = thread.gap, False
+            message.gap, message.unread_call = thread.gap, message.unread_call or thread.unread_call
+            thread.gap = thread.unread_call = False
             thread.open_reply = thread.last_reply = entry
             if event.reply:
                 self._replies[event.reply] = entry
@@ -287,7 +291,7 @@ class Session:
             asked = message.text if message.role == "user" else asked
             if message.role == "assistant":
                 calls = (call.id for call in message.calls)
-                seen = not is_new(hash((entry.event.stamp, asked, message.text, *calls)))
+                seen = not is_new(hash((entry.event.stamp or asked, message.text, *calls)))
                 if copying := copying and seen:
                     message.role = "example"
                     self._counts[_COPIED] += 1
@@ -304,14 +308,14 @@ def _leaves_reply(thread: _Thread, parent: _Position) -> bool:
 
 
 def _add_unread(thread: _Thread, value: Any) -> None:
-    thread.gap = True
+    thread.gap, is_call = True, looks_like_call(value)
     if thread.last_reply:
         thread.last_reply.message.gap = True
-    if value != {}:
-        if thread.own:
-            thread.own[-1].message.unread += (value,)
-        if looks_like_call(value) and thread.last_reply:
-            thread.last_reply.message.unread_call = True
+        thread.last_reply.message.unread_call |= is_call
+    else:
+        thread.unread_call |= is_call
+    if thread.own and value != {}:
+        thread.own[-1].message.unread += (value,)
 
 
 def _interrupt(thread: _Thread) -> None:

@@ -20,7 +20,7 @@ class Tau2Format(RecordFormat):
 
     def matches(self, value: Json, around: Json) -> bool:
         if "reward_info" in value:
-            return "messages" in value or "ticks" in value
+            return "task_id" in value and any(isinstance(value.get(name), list) for name in ("messages", "ticks"))
         return "simulation_index" in value and not value.get("simulations")
 
     def read(self, record: LogRecord) -> Iterator[Episode]:
@@ -52,7 +52,8 @@ class Tau2Format(RecordFormat):
             timestamp=value.get("start_time"),
         )
         facts = facts_of(value, self.columns, value | about)
-        facts.offer([*map(_tool, objects(list(obj(environment.get("tool_defs")).values())))])
+        signatures = objects(list(obj(environment.get("tool_defs")).values()))
+        facts.offer(value.get("tools"), [*map(_tool, signatures)])
         yield from session.episodes(facts, record.place, _NAME)
 
 
