@@ -7,6 +7,7 @@ from random import Random
 import agent_logs as logs
 import pytest
 
+import knowdo
 from knowdo.traces.episodes import Call
 from knowdo.traces.markup import written_calls, written_results, written_tools
 
@@ -107,6 +108,21 @@ def test_markup_that_is_only_quoted_is_no_call(said):
 def test_what_looks_like_a_call_and_cannot_be_read_is_unread(messages):
     (turn,) = turns_of(*messages)
     assert (turn.calls, turn.unread_call, turn.partial) == ((), True, True)
+
+
+@pytest.mark.parametrize(
+    ("last", "status"),
+    [
+        ([reply("It has shipped.")], "clear"),
+        ([reply('I will call look_up now.\n<tool_call>{"name": look_up}</tool_call>')], "inconclusive"),
+        ([reply("I will call look_up now."), {"role": "tool_request", "content": "look_up"}], "inconclusive"),
+    ],
+)
+def test_one_unread_call_among_many_keeps_a_scan_from_being_clear(last, status):
+    fine = [USER, reply(TAGGED), user("<tool_response>Shipped.</tool_response>"), reply("It has shipped.")]
+    Path("log").write_bytes(lines([*fine * 30, USER, *last]))
+    found = knowdo.scan("log", out="run")
+    assert found.summary["probes"]["scan"]["verdict"]["status"] == status
 
 
 @pytest.mark.parametrize(

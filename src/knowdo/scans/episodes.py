@@ -52,6 +52,7 @@ class EpisodeCounter:
         self._groups = {name: (LabelEncoder(MOST_GROUPS), array("H")) for name in by}
         self._items: Counter[str] = Counter()
         self._odd_outcomes, self._named_units = set[str](), array("q")
+        self._first_unread_call = ""
         self.formats: Counter[str] = Counter()
         self.fields: set[str] = set()
         self.tools: Counter[str] = Counter()
@@ -98,6 +99,9 @@ class EpisodeCounter:
         counts["lone"] = episode.lone
         for turn in episode.turns:
             counts["cut" if turn.cut else "partial"] += turn.cut or turn.partial
+            if turn.unread_call:
+                counts["unread_call_turns"] += 1
+                self._first_unread_call = self._first_unread_call or str(turn.place)
             for call in turn.calls:
                 counts["named_calls" if episode.lone else "unread_calls" if turn.partial else "calls"] += 1
                 if not (episode.lone or turn.partial):
@@ -143,7 +147,9 @@ class EpisodeCounter:
         return {"question": question, **mask_json(rest, self._mask), "family": family}
 
     def notes(self) -> Iterator[str]:
-        """Warnings about outcomes that could not be read, and about ids that occur more than once."""
+        """Warnings about calls and outcomes that could not be read, and about ids that occur again."""
+        if self._first_unread_call:
+            yield f"The first tool call that could not be read is at {self._first_unread_call}."
         if self._odd_outcomes:
             yield (
                 f"{sum(self._counters['unscored']):,} episode(s) have an outcome that is neither a number "

@@ -46,6 +46,8 @@ def verdict(scan: Scan) -> Verdict:
     if scan.why_unusable:
         return Verdict("inconclusive", scan.why_unusable, details)
     doubts = why_rules_unsure(scan)
+    if unread := scan.tally.total("unread_call_turns"):
+        doubts.append(f"What looks like a tool call could not be read in {count_of(unread, 'decision')}.")
     if not looked_for(scan):
         return Verdict(
             "inconclusive", " ".join(["The log holds nothing that could be checked.", *doubts]), details

@@ -4,5 +4,6 @@
 hands each to a format (`formats`). A whole transcript becomes an `Episode` at once (`messages`, `turns`).
 Calls that are written as text are read on the way (`markup`, `actions`). Spans and requests wait on disk
 (`steps`, `spill`) until they can be joined (`stitching`), and so do the events of a session (`agents`,
-`events`, `threads`). An episode makes its `Conversation`s on demand (`conversations`), and `export` writes one out.
+`events`, `threads`). An episode makes its `Conversation`s on demand (`conversations`), and `export` writes one
+out.
 """

@@ -178,9 +178,9 @@ def _messages(entry: ParsedMessage, from_inspect: bool) -> list[Json]:
 def _rewritten(entry: ParsedMessage, role: str) -> list[Json]:
     """The messages of an entry whose calls or results were text. `log_fields` keeps what the log has."""
     calls = [_tool_call(call._asdict()) for call in entry.calls]
-    main = {"role": role, "content": entry.text or (None if calls else "")}
+    main: Json = {"role": role, "content": entry.text or (None if calls else "")}
     main |= drop_none(reasoning=entry.reasoning or None, tool_calls=calls or None)
-    results = [
+    results: list[Json] = [
         {"role": "tool", "tool_call_id": result.id, "content": result.text or ""}
         | drop_none(name=result.name or None, is_error=result.error or None)
         for result in entry.results

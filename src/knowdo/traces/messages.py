@@ -419,7 +419,7 @@ def _read_text(message: ParsedMessage) -> None:
 
 
 def _read_parts(message: ParsedMessage, parts: list[Any]) -> None:
-    texts, thoughts = [], []
+    texts, thoughts = list[str](), list[str]()
     for part in parts:
         if not isinstance(part, dict):
             texts.append(as_name(part))

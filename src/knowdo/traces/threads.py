@@ -168,7 +168,9 @@ class Session:
             if event.item is None and parent and parent.key == key and not event.compaction:
                 self._positions[event.id] = _Position(*parent[:-1], event)
             else:
-                self._positions[event.id] = _Position(key, thread, thread.view, len(thread.view), self._order, event)
+                self._positions[event.id] = _Position(
+                    key, thread, thread.view, len(thread.view), self._order, event
+                )
 
     def _key(self, event: Event, parent: _Position | None) -> str:
         if event.thread != SIDE_CHAIN:
@@ -278,7 +280,7 @@ class Session:
             self._counts[NO_REPLY] += 1
             return
         timed = all(draft.time for queue in queues for _, draft in queue)
-        merged = heapq.merge(*queues, key=lambda pair: pair[1].time if timed else pair[0])
+        merged = heapq.merge(*queues, key=lambda pair: (pair[1].time or 0) if timed else pair[0])
         facts.time = facts.time or self._time
         name = name or next((e.dialect for e in transcripts[""].entries if e.dialect != CHAT), CHAT)
         yield facts.episode(place, name, tuple(draft.turn() for _, draft in merged), transcripts)

@@ -103,7 +103,7 @@ def _action(event: Event, value: Json) -> Event:
             return event._replace(item={"role": "user", "content": args.get("content")})
         return event._replace(item={"role": "user", "content": value.get("message")}, role="injected")
     response = obj(metadata.get("model_response"))
-    choice = obj((objects(response.get("choices")) or [None])[0])
+    choice = (objects(response.get("choices")) or [{}])[0]
     if message := obj(choice.get("message")):
         item = {**message, "role": "assistant", "finish_reason": choice.get("finish_reason")}
         calls = (as_name(call.get("id")) for call in objects(message.get("tool_calls")))

@@ -20,7 +20,9 @@ class Tau2Format(RecordFormat):
 
     def matches(self, value: Json, around: Json) -> bool:
         if "reward_info" in value:
-            return "task_id" in value and any(isinstance(value.get(name), list) for name in ("messages", "ticks"))
+            return "task_id" in value and any(
+                isinstance(value.get(name), list) for name in ("messages", "ticks")
+            )
         return "simulation_index" in value and not value.get("simulations")
 
     def read(self, record: LogRecord) -> Iterator[Episode]:
