@@ -61,6 +61,8 @@ class LogReader:
                 self.counts["episodes"] += 1
                 self.counts["succeeded"] += succeeded(item) is True
                 self.counts["failed"] += succeeded(item) is False
+                if (item.outcome or 0) > 1:
+                    self._note("Some outcomes are over 1. Any outcome of 1 or more counted as a success.")
                 yield item
         if not self.counts["episodes"]:
             raise InputError(" ".join(["The logs hold no conversation to try rules on.", *self.notes[-1:]]))
