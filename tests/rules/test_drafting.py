@@ -20,7 +20,7 @@ SAME = "has(c.args.order_id) && c.args.order_id == args.order_id"
 HABITS = {
     f'calls.exists(c, c.ok && c.tool == "get_order" && {SAME})': CHANGES,
     'calls.exists(c, c.ok && c.tool == "verify_customer")': CHANGES,
-    f"!calls.exists(c, c.ok && c.tool == tool && {SAME})": CHANGES,
+    f"!calls.exists(c, c.ok && c.tool == tool && {SAME})": ("cancel_order",),
     f'{ORDER}.status == "pending"': ("cancel_order",),
     f'{ORDER}.status == "delivered"': ("refund_order",),
     f"args.amount <= {ORDER}.total": ("refund_order",),
@@ -44,6 +44,15 @@ def test_the_planted_habits_are_drafted_and_no_coincidence(cli, has_outcomes):
     assert sum(rule["violations"] for rule in summary["rules"].values()) == 3
     assert "no tool schemas" in text and ("no outcomes" in text) != has_outcomes
     assert text.count("# On the logs: ") == len(rules) and not re.search(r"Zed|Yva|@|card_\d|W7", text)
+
+
+def test_once_only_is_drafted_for_a_call_with_more_arguments_if_repeats_went_wrong(cli):
+    def repeat(record):
+        if record["id"] in ("e4", "e8"):
+            record["messages"][6:6], record["success"] = record["messages"][6:8], False
+
+    rule = init(cli, shop_log(schemas=None, edit=repeat))[1]["once-per-order-id"]
+    assert rule["tools"] == ["cancel_order", "refund_order"]
 
 
 def test_many_episodes_of_few_tasks_show_no_habit(cli):

@@ -26,6 +26,7 @@ CASES = {
     'args.note.lang == "en"': None,
     'args.id in ["A1"] && !(tool in ["get_user"])': None,
     f'!has({MINE}.tool) || {MINE}.tool == "hammer"': None,
+    'calls.exists(c, c.tool in ["get_user", "get_guest"])': None,
     '!has(args.note) || args.note.lang == "en"': None,
     'calls.last("get_parcel").anything > 0': None,
     "context.user.roles.exists(role, role.can_refund)": None,

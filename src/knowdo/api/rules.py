@@ -11,7 +11,7 @@ from typing import Any
 from knowdo.analysis.drafting.drafter import Drafter
 from knowdo.analysis.drafting.logs import LogReader, Spool, spooled
 from knowdo.analysis.drafting.policy import Material, PolicyDrafts, draft_from_policy
-from knowdo.analysis.drafting.trial import MOST_CRASHES, Trial
+from knowdo.analysis.drafting.trial import Trial
 from knowdo.api.results import INTERRUPTED, new_folder
 from knowdo.core.agent import Context, Decision, ModelCall, Situation
 from knowdo.core.concurrency import wait_for
@@ -36,6 +36,7 @@ from knowdo.runs.model_pool import JUDGE, ModelPool, ModelSpec
 from knowdo.runs.plan import result_settings
 from knowdo.runs.resume import store_or_match
 from knowdo.scans.choices.columns import validate_roles
+from knowdo.scans.faults import GIVE_UP_AFTER
 from knowdo.scans.metrics import make_masker, mask_json
 from knowdo.traces.files import find_sources
 
@@ -60,7 +61,7 @@ def run_check(path: Path, logs: Sequence[str], columns: Columns, progress: bool 
     """Compile a rules file and try it on any logs. Errors that only logs can show are in the summary."""
     if columns and not logs:
         raise InputError("--column is for logs, and there are none. Name a log after the rules file.")
-    file = read_rules(path, MOST_CRASHES)
+    file = read_rules(path, GIVE_UP_AFTER)
     with closing(file.rules):
         if not logs:
             return rules_report.compiled(file)

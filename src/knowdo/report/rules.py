@@ -1,11 +1,11 @@
 """What `knowdo rules check` and `knowdo rules init` print, each as a JSON summary and as a page."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from knowdo.analysis.drafting.drafter import Drafted
-from knowdo.analysis.drafting.drafts import Fault, listed
+from knowdo.analysis.drafting.drafts import Fault
 from knowdo.analysis.drafting.logs import LogReader
 from knowdo.analysis.drafting.trial import Case, RuleTally, Trial
 from knowdo.core.errors import one_line
@@ -15,7 +15,7 @@ from knowdo.report.page import Page, Section
 from knowdo.rules.file import RulesFile
 from knowdo.rules.rule import Rule
 from knowdo.scans.metrics import make_masker, mask_json
-from knowdo.scans.verdict import count_of
+from knowdo.scans.scope import count_of, in_words
 
 _COUNTS = {
     "passed": "pass",
@@ -129,7 +129,8 @@ def _overview(file: RulesFile, summary: Json) -> Section:
     for effect, verb in (("acts", "change"), ("unknown", "may change")):
         tools = [tool for tool in summary["ungoverned"] if tool["effect"] == effect]
         named = [f"{one_line(tool['tool'], 80)} ({count_of(tool['calls'], 'call')})" for tool in tools]
-        details += [f"No rule governs these tools, which {verb} something: {_some(named)}."] * bool(named)
+        if named:
+            details.append(f"No rule governs these tools, which {verb} something: {_some(named)}.")
     rows = tuple((name, *_cells(rule), _STATES[rule["state"]][0].lower()) for name, rule in rules.items())
     return Section(
         str(file.path),
@@ -151,7 +152,7 @@ def _episodes(counts: Json) -> str:
 
 def _some(names: Sequence[str]) -> str:
     more = [f"{len(names) - _MOST_LISTED:,} more"] if names[_MOST_LISTED:] else []
-    return listed([*names[:_MOST_LISTED], *more], "and")
+    return in_words([*names[:_MOST_LISTED], *more], "and")
 
 
 def _rule_section(name: str, rule: Json) -> Section:
@@ -177,7 +178,7 @@ def _rule_details(rule: Json) -> Iterator[str]:
     if waiting := rule["awaiting_judge"]:
         yield f"It applied {count_of(waiting, 'time')}. To have its question answered, run scan with --judge."
     if rule["never_called"]:
-        yield f"The logs hold no call of {listed(rule['never_called'], 'or')}."
+        yield f"The logs hold no call of {in_words(rule['never_called'], 'or')}."
     if not rule["applied"] and rule["not_applicable"]:
         yield f"It was reached {count_of(rule['not_applicable'], 'time')}, and its condition was never true."
 
@@ -199,7 +200,7 @@ def drafted(found: Drafted, reader: LogReader, out: Path, calls: Path | None) ->
         "rules": rules,
     }
     sources = Counter(one.draft.source for one in found.tried)
-    shares = listed([f"{count:,} from {_SOURCES[source]}" for source, count in sources.items()], "and")
+    shares = in_words([f"{count:,} from {_SOURCES[source]}" for source, count in sources.items()], "and")
     headline = f"Drafted {count_of(len(rules), 'rule')}: {shares}."
     details = (f"Each was compiled, and tried on {_episodes(reader.counts)}.", *_dropped(found.dropped))
     rows = tuple((name, rule["source"], *_cells(rule)) for name, rule in rules.items())
@@ -222,6 +223,6 @@ def nothing_drafted(found: Drafted, had_judge: bool) -> str:
     return " ".join([opening, *_dropped(found.dropped), *found.notes, advice])
 
 
-def _dropped(dropped: Counter[Fault]) -> Iterable[str]:
-    causes = listed([f"{count:,} {_FAULTS[fault]}" for fault, count in dropped.most_common()], "and")
-    return [f"Dropped {count_of(dropped.total(), 'draft')}: {causes}."] if dropped else []
+def _dropped(dropped: Counter[Fault]) -> Iterator[str]:
+    if causes := [f"{count:,} {_FAULTS[fault]}" for fault, count in dropped.most_common()]:
+        yield f"Dropped {count_of(dropped.total(), 'draft')}: {in_words(causes, 'and')}."

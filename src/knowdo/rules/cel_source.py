@@ -70,7 +70,9 @@ class Reference(NamedTuple):
     line: int
     """Within the expression, from 1."""
     looked_up: tuple[str, ...] = ()
-    """The tools of the `calls.last` whose argument it is, or whose result holds it, if that can be told."""
+    """The tools of the `calls.last` whose argument it is, or whose result holds it, if that can be told.
+
+    For a tool that `tool` is compared with, they are all the tools of that comparison."""
     root: str = ""
     """For a field, the variable with which its path starts."""
 
@@ -88,7 +90,8 @@ def references(source: str) -> Iterator[Reference]:
         is_tool = token[0] == "tool" and (_text(tokens, at - 1) != "." or is_of_call)
         if is_tool and (_text(tokens, at + 1) == "in" or _text(tokens, at + 2) == "="):
             start = at + (2 if _text(tokens, at + 1) == "in" else 3)
-            yield from (Reference("tool", name, line(i)) for i, name in _names(tokens, start))
+            options = dict(_names(tokens, start))
+            yield from (Reference("tool", name, line(i), (*options.values(),)) for i, name in options.items())
         if (
             not (token[0].isidentifier() or token[0] == ")")
             or token[0] == "in"

@@ -133,8 +133,12 @@ class NameChecker:
         governed = [("tools", Reference("tool", name, 1)) for name in rule.tools]
         for key, one in (*governed, *self._references[rule]):
             known, where = self._known(rule, one)
-            if known is not None and one.name not in known:
-                nearest = "".join(get_close_matches(one.name, sorted(known), 1))
+            if known is None or one.name in known:
+                continue
+            # A comparison may list a tool that these logs lack beside one that they have.
+            is_spare = one.kind == "tool" and not known.isdisjoint(one.looked_up)
+            nearest = "".join(get_close_matches(one.name, sorted(known), 1, 0.85 if is_spare else 0.6))
+            if nearest or not is_spare:
                 yield _unknown(rule, key, one, nearest, where)
 
     def _known(self, rule: Rule, one: Reference) -> tuple[set[str] | None, str]:

@@ -18,7 +18,7 @@ from knowdo.core.errors import InputError, one_line
 from knowdo.rules.history import raw_calls
 from knowdo.rules.rule import Rule
 from knowdo.scans.choices.columns import DATED
-from knowdo.scans.verdict import count_of
+from knowdo.scans.scope import count_of
 
 _SAMPLE_EPISODES, _SAMPLE_BYTES = 5000, 40_000_000
 _MOST_TOOLS, _MOST_PROMPTS, _MOST_DRAFTS = 1000, 100, 200

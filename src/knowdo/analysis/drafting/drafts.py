@@ -12,18 +12,19 @@ from typing import Literal, NamedTuple
 import tomli_w
 
 from knowdo.analysis.drafting.fields import private_parts
-from knowdo.analysis.drafting.trial import MOST_CRASHES, RuleTally, Trial
+from knowdo.analysis.drafting.trial import RuleTally, Trial
 from knowdo.core.errors import one_line
 from knowdo.rules.cel import CompileError, Environment
 from knowdo.rules.file import FORMAT
 from knowdo.rules.rule import Rule
 from knowdo.rules.rule_set import RuleSet
-from knowdo.scans.verdict import count_of
+from knowdo.scans.faults import GIVE_UP_AFTER
+from knowdo.scans.scope import count_of, in_words
 from knowdo.traces.episodes import Episode
 
 Source = Literal["policy", "habit", "schema"]
 Fault = Literal["invalid", "private", "unknown_name", "failed", "undecided", "too_many"]
-_LONGEST = 3000  # characters in all of a draft's keys
+_LONGEST = 8000  # characters in all of a draft's keys
 _WIDTH = 110
 
 
@@ -71,14 +72,9 @@ def merged(source: Source, found: Iterable[tuple[str, Pattern, str]]) -> Iterato
         groups.setdefault(pattern, {})[tool] = grounds
     for pattern, tools in groups.items():
         name = pattern.name if len(tools) > 1 else f"{next(iter(tools))}-{pattern.name}"
-        text = f"When calling {listed([*tools], 'or')}, {pattern.clause}."
+        text = f"When calling {in_words([*tools], 'or')}, {pattern.clause}."
         rule = Rule(as_id(name), " ".join(text.split()), tuple(tools), pattern.when, pattern.require)
         yield Draft(rule, source, tuple(dict.fromkeys(tools.values())))
-
-
-def listed(names: Sequence[str], conjunction: str) -> str:
-    """Names in a sentence, as in "a, b or c"."""
-    return f" {conjunction} ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
 def as_id(name: str) -> str:
@@ -108,7 +104,7 @@ def screen(
     faults = {draft.rule.id: _fault_in_text(draft.rule, environment, public) for draft in drafts}
     tried = []
     if sound := [draft for draft in drafts if not faults[draft.rule.id]]:
-        with closing(RuleSet([draft.rule for draft in sound], now, MOST_CRASHES)) as rules:
+        with closing(RuleSet([draft.rule for draft in sound], now, GIVE_UP_AFTER)) as rules:
             trial = Trial(rules, episodes)
         for draft in sound:
             tally = trial.tallies[draft.rule.id]

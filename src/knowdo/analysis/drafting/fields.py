@@ -17,7 +17,10 @@ _RESERVED = re.compile(
 )
 _FIELD_NAME = re.compile(r"(?!.*\d{3})[^\W\d][\w -]{0,39}")  # any other key is taken for data, such as an id
 _CATEGORY = re.compile(r"[^\W\d](?:[^\W\d]|[ -]){0,29}")
-_CONTACT = re.compile(r"[\w.+-]{1,64}@[\w-]+\.\w{2,}|(?<![\d.-])\d(?:[ ()-]{0,2}\d){8,}+(?<!000)")
+_CONTACT = re.compile(
+    r"[\w.+-]{1,64}@[\w-]+\.\w{2,}"
+    r"|(?<![\d.-])(?!\d{4}-\d\d-\d\d)\d(?:[ ()-]{0,2}\d){8,}+(?<!000)"  # but not a date or a round amount
+)
 _PERSONAL_WORD = re.compile(
     r"(?:id|(?:first|last|sur|user)?name|user|owner|customer|e?mail|phone|address|street|city|zip|postcode"
     r"|birth|dob|gender|sex|password|secret|token|key|pin)s?\d*"

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from scipy.special import bdtrc
 
-from knowdo.analysis.drafting.drafts import Draft, Pattern, listed, merged
+from knowdo.analysis.drafting.drafts import Draft, Pattern, merged
 from knowdo.analysis.drafting.fields import (
     Categories,
     Field,
@@ -31,6 +31,7 @@ from knowdo.core.tool_effects import Effect
 from knowdo.core.types import Json
 from knowdo.core.words import words
 from knowdo.rules.history import EarlierCall, raw_calls
+from knowdo.scans.scope import in_words
 from knowdo.traces.episodes import Episode
 
 MIN_TASKS = 5
@@ -39,6 +40,7 @@ _MIN_TRUSTED_TASKS = 2
 _IN_SUCCESSES, _IN_TASKS, _SIGNIFICANCE = 0.9, 0.75, 0.01
 _WITHOUT_CHANCE = 0.95
 _MOST_USES, _MOST_IN_EPISODE, _MOST_EARLIER, _MOST_SHIFTS, _MOST_VALUES = 300, 10, 100, 20, 3
+_MOST_BOUNDS = 2
 _KEY_WORDS = ("id", "number", "key", "path", "ref", "reference")
 
 
@@ -90,7 +92,7 @@ class _LookUp(NamedTuple):
 
 
 class _Relation(NamedTuple):
-    """How an argument may stand to a looked-up field. An argument gets one draft of each `kind` at most."""
+    """How an argument may stand to a looked-up field. Relations of one `kind` compete for it."""
 
     kind: str
     fits: Callable[[Any, Any], bool]
@@ -320,7 +322,7 @@ def _usual_fields(found: Iterable[Mapping[Field, Any]], least: float) -> list[Fi
 
 
 def _relations(records: Mapping[_LookUp, _Records], uses: Sequence[_Use]) -> Iterator[_Habit]:
-    """For each argument, its best relation of each kind to a field of an earlier result."""
+    """For each argument, its best relations to earlier results. One that equals a field needs no bound."""
     offered = {one: _usual_fields((own for _, own in found), len(uses) / 2) for one, found in records.items()}
     for ours in _usual_fields((use.fields for use in uses), MIN_TASKS):
         candidates = [
@@ -331,10 +333,11 @@ def _relations(records: Mapping[_LookUp, _Records], uses: Sequence[_Use]) -> Ite
             for candidate in _related(ours, theirs, look_up, records[look_up], uses)
         ]
         candidates.sort(key=attrgetter("kind", "rank"))
-        best = {kind: next(group).habit for kind, group in groupby(candidates, attrgetter("kind"))}
-        yield from (
-            habit for kind, habit in best.items() if kind in ("source", "count") or "source" not in best
-        )
+        best = {kind: [*group] for kind, group in groupby(candidates, attrgetter("kind"))}
+        for kind, group in best.items():
+            is_bound = kind in ("limit", "floor")
+            if not (is_bound and "source" in best):
+                yield from (candidate.habit for candidate in group[: _MOST_BOUNDS if is_bound else 1])
 
 
 class _Candidate(NamedTuple):
@@ -385,7 +388,7 @@ def _states(
             test = f"in {literal(allowed)}" if len(allowed) > 1 else f"== {literal(allowed[0])}"
             pattern = Pattern(
                 field.name,
-                f"{look_up.describe(field)} must be {listed([*map(literal, allowed)], 'or')}",
+                f"{look_up.describe(field)} must be {in_words([*map(literal, allowed)], 'or')}",
                 f"{field.cel(look_up.cel)} {test}",
                 _when(uses, look_up.ours),
             )
@@ -400,13 +403,14 @@ def _comes_first(tool: str, uses: Sequence[_Use]) -> Iterator[_Habit]:
 
 
 def _only_once(tool: str, name: str, all_uses: Sequence[_Use]) -> Iterator[_Habit]:
-    """Few calls are ever repeated, so this takes ample support, or repeats that were seen to go wrong."""
+    """Few calls are ever repeated, so repeats must have gone wrong, or be unable to mean anything new."""
     uses = sorted((use for use in all_uses if name in use.args), key=lambda use: not use.is_trusted)
     cases = [(use, use.args[name] not in use.passed(tool, name)) for use in uses]
     went_wrong = {use.task for use, is_first in cases if not is_first and not (use.ok and use.is_trusted)}
     support = _Support.of([case for case in cases if case[0].ok])
     is_kept = support.is_regular and support.trusted_kept == support.trusted_calls
-    if is_kept and (support.is_ample or len(went_wrong) >= _MIN_TRUSTED_TASKS):
+    is_whole_call = all(len(use.args) == 1 for use in uses)
+    if is_kept and ((is_whole_call and support.is_ample) or len(went_wrong) >= _MIN_TRUSTED_TASKS):
         same = f"{has('c.args', name)} && {select('c.args', name)} == {select('args', name)}"
         pattern = Pattern(
             f"once-per-{name}",

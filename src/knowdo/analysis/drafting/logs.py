@@ -12,7 +12,7 @@ from typing import IO
 from knowdo.core.conversation import Conversation
 from knowdo.core.errors import InputError
 from knowdo.scans.choices.columns import role_column_keys
-from knowdo.scans.verdict import count_of
+from knowdo.scans.scope import count_of
 from knowdo.traces.episodes import Episode
 from knowdo.traces.reader import Listener, read_logs
 from knowdo.traces.rule_checks import checked_conversation

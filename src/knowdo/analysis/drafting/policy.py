@@ -20,7 +20,7 @@ from knowdo.core.thinking import split_reasoning
 from knowdo.rules.history import EarlierCall
 from knowdo.rules.judge import settle
 from knowdo.rules.rule import Rule
-from knowdo.scans.verdict import count_of
+from knowdo.scans.scope import count_of
 
 Ask = Callable[[str, Situation], Awaitable[Decision]]
 """Asks the judge, given a name for the call."""

@@ -1,15 +1,19 @@
 """Drafts rules from the JSON Schemas of tools: required arguments, enums and bounds."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from knowdo.analysis.drafting.drafts import Draft, Pattern, listed, merged
+from knowdo.analysis.drafting.drafts import Draft, Pattern, merged
 from knowdo.analysis.drafting.fields import has, is_number, is_scalar, literal, select
 from knowdo.core.conversation import ToolSpec
 from knowdo.core.types import Json
+from knowdo.rules.rule import Rule
+from knowdo.scans.scope import in_words
 
 _MOST_NODES, _MOST_STEPS, _MOST_OPTIONS = 300, 4, 30
+_TOOLS_IN_RULE = 15
+_GROUNDS = "From the schemas of the tools."
 _BOUNDS = {
     "minimum": ("{}", ">=", "be at least {}"),
     "exclusiveMinimum": ("{}", ">", "be over {}"),
@@ -39,6 +43,7 @@ class SchemaDrafter:
     def __init__(self) -> None:
         self._latest: dict[str, Any] = {}
         self._patterns: dict[str, list[Pattern]] = {}
+        self._required: dict[str, list[str]] = {}
 
     @property
     def has_schemas(self) -> bool:
@@ -51,11 +56,25 @@ class SchemaDrafter:
         if isinstance(schema, dict) and schema != self._latest.get(name):
             self._latest[name], own = schema, dict.fromkeys(_patterns(schema))
             self._patterns[name] = [pattern for pattern in self._patterns.get(name, own) if pattern in own]
+            required = _required(_resolved(schema, schema)[0])
+            self._required[name] = [key for key in self._required.get(name, required) if key in required]
 
-    def drafts(self, tools: Iterable[str]) -> Iterator[Draft]:
-        """The drafts for these tools."""
+    def drafts(self, tools: Sequence[str]) -> Iterator[Draft]:
+        """The drafts for these tools. Required arguments share a rule, since they are many and all alike."""
         found = ((tool, pattern) for tool in tools for pattern in self._patterns.get(tool, ()))
-        return merged("schema", ((tool, pattern, "From the tool's schema.") for tool, pattern in found))
+        yield from merged("schema", ((tool, pattern, _GROUNDS) for tool, pattern in found))
+        demanding = [tool for tool in tools if self._required.get(tool)]
+        for start in range(0, len(demanding), _TOOLS_IN_RULE):
+            own = tuple(demanding[start : start + _TOOLS_IN_RULE])
+            table = ",\n".join(f"  {literal(tool)}: {literal(self._required[tool])}" for tool in own)
+            require = f"{{\n{table}\n}}[tool].all(required, required in args)"
+            text = "A call must have every argument that its tool's schema requires."
+            yield Draft(Rule("required-arguments", text, own, require=require), "schema", (_GROUNDS,))
+
+
+def _required(schema: Json) -> list[str]:
+    given = schema.get("required")
+    return [key for key in given if isinstance(key, str)] if isinstance(given, list) else []
 
 
 def _patterns(root: Json) -> Iterator[Pattern]:
@@ -64,9 +83,8 @@ def _patterns(root: Json) -> Iterator[Pattern]:
         if not queue:
             return
         schema, steps = queue.popleft()
-        given = schema.get("required")
-        required = [key for key in given if isinstance(key, str)] if isinstance(given, list) else []
-        yield from _own_patterns(schema, required, steps)
+        required = _required(schema)
+        yield from _own_patterns(schema, required, steps) if steps else ()
         properties = schema.get("properties")
         children = [*properties.items()] if isinstance(properties, dict) else []
         for key, child in (*children, (None, schema.get("items"))) if len(steps) < _MOST_STEPS else ():
@@ -97,16 +115,14 @@ def _resolved(schema: Any, root: Json) -> tuple[Json, bool]:
 def _own_patterns(schema: Json, required: Sequence[str], steps: Sequence[_Step]) -> Iterator[Pattern]:
     label = "".join("[]" if step.key is None else f".{step.key}" for step in steps).lstrip(".")
     if required:
-        names = listed(required, "and")
-        clause = f"{label} must have {names}" if steps else f"{names} must be given"
-        name = f"{label}-required" if steps or len(required) > 1 else f"{required[0]}-required"
+        name, clause = f"{label}-required", f"{label} must have {in_words(required, 'and')}"
         yield _pattern(name, clause, steps, lambda value: " && ".join(has(value, key) for key in required))
     options: Any = [schema["const"]] if "const" in schema else schema.get("enum")
     is_short = isinstance(options, list) and 0 < len(options) <= _MOST_OPTIONS
-    if steps and is_short and all(option is None or is_scalar(option) for option in options):
-        clause = f"{label} must be {listed([*map(literal, options)], 'or')}"
+    if is_short and all(option is None or is_scalar(option) for option in options):
+        clause = f"{label} must be {in_words([*map(literal, options)], 'or')}"
         yield _pattern(f"{label}-options", clause, steps, lambda value: f"{value} in {literal(options)}")
-    if steps and (bounds := list(_bounds(schema))):
+    if bounds := list(_bounds(schema)):
         clause = f"{label} must {' and '.join(words for _, words in bounds)}"
         yield _pattern(
             f"{label}-bounds", clause, steps, lambda value: " && ".join(t.format(value) for t, _ in bounds)
@@ -124,8 +140,6 @@ def _bounds(schema: Json) -> Iterator[tuple[str, str]]:
 
 def _pattern(name: str, clause: str, steps: Sequence[_Step], test: Callable[[str], str]) -> Pattern:
     """An argument that may be absent goes into `when`, so that the rule then does not apply."""
-    if not steps:
-        return Pattern(name, clause, test("args"))
     value, is_given = _entered("args", steps[0], 0)
     return Pattern(name, clause, _nested(value, steps[1:], test), is_given)
 

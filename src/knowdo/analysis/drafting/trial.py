@@ -12,12 +12,10 @@ from knowdo.rules.judge import needs_judge
 from knowdo.rules.names import NameChecker, UnknownName
 from knowdo.rules.rule import Rule, RuleCheck
 from knowdo.rules.rule_set import RuleSet
-from knowdo.scans.metrics import excerpt, make_masker
+from knowdo.scans.metrics import excerpt, make_masker, without_cut_words
 from knowdo.traces.episodes import Episode
 from knowdo.traces.rule_checks import check_rules
 
-MOST_CRASHES = 3
-"""A rule that hangs or crashes so often is not run again."""
 _SHOWN, _LONGEST_EVIDENCE = 3, 2000
 _MOST_CAUSES, _MOST_TOOLS = 6, 10_000
 
@@ -162,7 +160,7 @@ class Trial:
         if check.stops:
             place, evidence = (
                 str(episode.turns[at].place),
-                excerpt(check.evidence, self._mask, _LONGEST_EVIDENCE),
+                excerpt(without_cut_words(check.evidence), self._mask, _LONGEST_EVIDENCE),
             )
             tally.add(check, Case(place, tool, evidence, task_of(episode), succeeded(episode)), conversation)
 
