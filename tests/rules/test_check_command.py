@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+import knowdo
+
 from tests.rules.shop_logs import shop_log
 
 ORDER = 'calls.last("get_order", {"order_id": args.order_id})'
@@ -34,7 +36,7 @@ def test_without_logs_it_compiles_and_says_what_was_not_checked(cli):
     assert "rules.toml, line 5" in cli("rules check rules.toml").refusal()
 
 
-def test_it_counts_each_verdict_and_shows_what_was_never_reached(cli):
+def test_it_counts_each_verdict_as_a_scan_does_and_shows_what_was_never_reached(cli, undrawn):
     write(RULES)
     Path(shop_log()).write_text(Path("shop.jsonl").read_text() + "\n{broken\n")
     done = cli("rules check rules.toml shop.jsonl --json")
@@ -57,6 +59,9 @@ def test_it_counts_each_verdict_and_shows_what_was_never_reached(cli):
     assert [one["count"] for one in found["rules"]["blind"]["unknown_causes"]] == [20]
     assert found["rules"]["uncalled"]["never_called"] == ["delete_account"]
     assert found["ungoverned"] == [{"tool": "exchange_items", "calls": 20, "effect": "acts"}]
+    scanned = knowdo.scan("shop.jsonl", rules="rules.toml").summary["probes"]["scan"]["rules"]
+    for key in ("applied", "violations", "unknown"):
+        assert [scanned[name][key] for name in RULES] == [found["rules"][name][key] for name in RULES]
 
 
 def test_an_unknown_name_and_a_rule_that_fails_are_errors(cli):
