@@ -232,7 +232,7 @@ def test_failing_open_never_sends_a_call_that_was_stopped(guarded, plugin, revie
 
 @pytest.mark.parametrize("edit_reply", [lambda *args: [][0], lambda dialect, response, edit, usage: response])
 def test_a_block_that_cannot_be_written_is_an_error(guarded, plugin, monkeypatch, edit_reply):
-    monkeypatch.setattr("knowdo.guard.handler.edit_response", edit_reply)
+    monkeypatch.setattr("knowdo.guard.remedy_runner.edit_response", edit_reply)
     guard = guarded(calling("chat", REFUND), plugin(block), fail="open")
     with pytest.raises(openai.InternalServerError, match="could not be written"):
         ask("chat", False, TOOLS, http_client=guard.http_client())

@@ -27,7 +27,7 @@ _HTML_HEADERS = (
 
 
 class Guard:
-    """Runs remedies on an agent's requests without opening a port. Any thread or event loop may use it."""
+    """Runs rules and remedies on an agent's requests, with no port. Any thread or event loop may use it."""
 
     def __init__(
         self,
@@ -35,15 +35,19 @@ class Guard:
         *,
         upstream: str | None = None,
         config: str | PathLike[str] | None = None,
+        rules: str | PathLike[str] | None = None,
         remedies: Remedy | Sequence[Remedy] | None = None,
         settings: Mapping[str, Any] | None = None,
         out: str | PathLike[str] | None = None,
     ) -> None:
-        config_path, folder = (None if path is None else Path(path) for path in (config, out))
+        config_path, rules_path, folder = (
+            None if path is None else Path(path) for path in (config, rules, out)
+        )
         if isinstance(model, str) and model.startswith(("http://", "https://")):
             raise InputError("The first argument is a model, not a URL. Write Guard(upstream=URL).")
         name = None if model is None else model_name(model)
-        self._setup = configure(GuardOptions(name, upstream, config_path, remedies, settings or {}, folder))
+        options = GuardOptions(name, upstream, config_path, remedies, settings or {}, folder, rules_path)
+        self._setup = configure(options)
         self._embedded = EmbeddedGuard(self._setup, model if callable(model) else None)
         self._client = httpx2.Client(transport=Transport(self._embedded), base_url="http://guard/v1")
 
@@ -136,7 +140,7 @@ def serve(options: GuardOptions, host: str, port: int, workers: int) -> bool:
 def _status_page(path: Path, setup: GuardConfig) -> HttpResponse:
     from knowdo.report.guard import status_page
 
-    page = status_page(path, setup.about, setup.settings, [layer.remedy.name for layer in setup.layers])
+    page = status_page(path, setup.about, setup.settings, [layer.remedy.name for layer in setup.all_layers])
     return HttpResponse(200, _HTML_HEADERS, page.encode(errors="replace"))
 
 

@@ -19,11 +19,14 @@ def report(
     ] = None,
     as_json: o.AsJson = False,
 ) -> None:
-    """Show a stored run, and write its report again."""
+    """Show a stored run, and write its report again. For a guard's folder, show its status."""
     from knowdo.api.results import can_rebuild, folder_of, load
+    from knowdo.data import guard_db
 
     folder = folder_of(run)
-    if not charts or can_rebuild(folder):
+    if not charts and not can_rebuild(folder) and (folder / guard_db.FILE).is_file():
+        _show_guard(folder / guard_db.FILE, as_json)
+    elif not charts or can_rebuild(folder):
         _rebuild(folder, as_json)
     elif as_json:
         print_json(load(run).summary)
@@ -31,6 +34,20 @@ def report(
         if not (written := load(run).save_charts(charts)):
             raise InputError(f"The report of {run} has no chart. Leave out --charts.")
         print_path(f"Charts ({len(written) // 2})", charts, as_json)
+
+
+def _show_guard(path: Path, as_json: bool) -> None:
+    from rich.console import Console
+
+    from knowdo.guard.settings import GuardSettings
+    from knowdo.report import terminal
+    from knowdo.report.guard import status_report, status_summary
+
+    settings = GuardSettings.model_validate({})
+    if as_json:
+        print_json(status_summary(path, settings))
+    else:
+        terminal.show_page(status_report(path, "", settings), Console())
 
 
 def _rebuild(folder: Path, as_json: bool) -> None:

@@ -28,6 +28,9 @@ def serve(
     config: Annotated[
         Path | None, Option(metavar="FILE", help="The guard.toml that fix wrote, or your own.")
     ] = None,
+    rules: Annotated[
+        Path | None, Option(metavar="FILE", help="A rules.toml to enforce. It is reloaded when it changes.")
+    ] = None,
     with_: Annotated[
         list[str] | None,
         Option(
@@ -46,11 +49,11 @@ def serve(
         int, Option(metavar="N", min=1, max=64, help="The number of processes. They share one state.")
     ] = 1,
 ) -> None:
-    """Run remedies in front of a model, as a proxy."""
+    """Enforce rules and run remedies in front of a model, as a proxy."""
     require("serve", "Serving")
     from knowdo.api import guard
     from knowdo.guard.setup import GuardOptions
 
-    options = GuardOptions(model, upstream, config, with_ or None, o.parse_settings(set_), out)
+    options = GuardOptions(model, upstream, config, with_ or None, o.parse_settings(set_), out, rules)
     if not guard.serve(options, host, port, workers):
         raise Exit(2)

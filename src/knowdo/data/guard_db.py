@@ -56,7 +56,8 @@ PRAGMA user_version = {FORMAT};
 COMMIT;
 """
 # These are added to any file that lacks them. The format stays 1, since all queries name their columns.
-_OPTIONAL_COLUMNS = ("proposed_calls", "final_calls")
+_OPTIONAL_COLUMNS = ("proposed_calls", "final_calls", "rule_checks")
+_CHAINS = "CREATE TABLE IF NOT EXISTS chains (n INTEGER PRIMARY KEY, key TEXT UNIQUE, time REAL, value TEXT)"
 
 
 def is_guard_db(path: Path) -> bool:
@@ -109,6 +110,7 @@ def prepare(folder: Path) -> Path:
                 for column in _OPTIONAL_COLUMNS:
                     if column not in present:
                         db.execute(f"ALTER TABLE decisions ADD COLUMN {column} TEXT")
+                db.execute(_CHAINS)
                 for file in (path, lock, Path(f"{path}-wal"), Path(f"{path}-shm")):
                     _make_private(file)
                 db.execute("PRAGMA journal_mode = WAL")

@@ -26,7 +26,8 @@ from knowdo.guard.worker import SecondModels
 from knowdo.models.http import MAX_REPLY_BYTES
 from knowdo.providers import sse
 from knowdo.providers.common import MalformedReply, obj
-from knowdo.providers.dialects.base import is_signature_error, sum_usage, without_thinking
+from knowdo.providers.dialects.base import sum_usage
+from knowdo.providers.dialects.requests import is_signature_error, without_thinking
 
 _LONG = 100_000  # bytes, which take some milliseconds to read
 _TOOL_CALL = re.compile(rb'"(?:tool_calls|function_call|custom_tool_call|tool_use)"')

@@ -12,7 +12,7 @@ import httpx2
 
 from knowdo.core.errors import InputError
 from knowdo.guard.exchange import ROUTES, GuardError, HttpRequest, HttpResponse, Stream, deployment_in
-from knowdo.guard.handler import FEEDBACK, handle
+from knowdo.guard.routes import FEEDBACK, handle
 from knowdo.guard.setup import GuardConfig
 from knowdo.guard.worker import Worker, wait_or_cancel
 from knowdo.models.python.function import Function

@@ -117,9 +117,7 @@ async def read_body(response: HttpResponse, limit: int, strict: bool = False) ->
         async for chunk in stream.chunks:
             data += chunk
             if len(data) > limit and strict:
-                raise GuardError(
-                    502, "reply_too_large", f"A remedy must read the reply, which is over {limit:,} bytes."
-                )
+                raise reply_too_large(limit)
             if len(data) > limit:
                 return replace(response, body=Stream(_prepend(bytes(data), stream), stream.close))
     except BaseException:
@@ -127,6 +125,11 @@ async def read_body(response: HttpResponse, limit: int, strict: bool = False) ->
         raise
     await stream.close()
     return replace(response, body=bytes(data))
+
+
+def reply_too_large(limit: int) -> GuardError:
+    """The error for a reply that must be read, and is over the limit."""
+    return GuardError(502, "reply_too_large", f"A remedy must read the reply, which is over {limit:,} bytes.")
 
 
 async def _prepend(head: bytes, stream: Stream) -> AsyncGenerator[bytes, None]:

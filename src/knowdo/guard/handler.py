@@ -1,119 +1,63 @@
-"""Routing a request under /v1, and seeing it through: to the remedies, the client and the decision log."""
+"""Seeing one request to a model through: to the remedies, the rules, the client and the decision log."""
 
-import re
-import sqlite3
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import replace
 from functools import partial
-from typing import Self
 
-from pydantic import AliasChoices, Field, model_validator
-
-from knowdo.core.errors import InputError
-from knowdo.core.settings import Settings, validated
 from knowdo.core.types import Json
 from knowdo.guard.calls import UpstreamCall, UpstreamCalls
 from knowdo.guard.exchange import (
     GuardError,
-    HttpRequest,
     HttpResponse,
     Stream,
     add_usage_to_frames,
-    as_json,
-    dialect_of,
     edit_response,
     error_response,
-    is_request_error,
-    may_decide,
-    read_reply,
 )
-from knowdo.guard.metrics import OTHER_ROUTE
-from knowdo.guard.pipeline import REJECTED, UNWRITTEN, GuardDecision, Pipeline, RemedyFailed, Unguardable
 from knowdo.guard.recorder import Recorder
-from knowdo.guard.request import GuardRequest, json_object, read_request
-from knowdo.guard.state.decision_log import not_stored
+from knowdo.guard.remedy_runner import Answer, RemedyRunner
+from knowdo.guard.request import GuardRequest
+from knowdo.guard.rules.chains import Chain
+from knowdo.guard.rules.enforcer import Enforcer
+from knowdo.guard.rules.held_stream import HeldStream
 from knowdo.guard.worker import Worker
 from knowdo.models.http import MAX_REPLY_BYTES
-from knowdo.providers.dialects.base import Dialect, ReplyEdit, comparable
+from knowdo.providers.dialects.base import Dialect
 from knowdo.providers.sse import FrameSplitter
 
 ID_HEADER = "x-knowdo-decision-id"
-FEEDBACK = "/v1/feedback"
-_MAX_FEEDBACK_BYTES = 10_000
-# No dot segment and no escape of one or of a slash, so that a path can neither leave the upstream's
-# /v1 nor reach a guarded route under another spelling.
-_PATH = re.compile(r"/v1(?:/(?!\.\.?(?:/|$))(?:[\w.~:@,=+-]|%(?:3A|40|20))+)+", re.A | re.I)
-_MODEL_PATH = re.compile(r"/v1/models/(?!.*(?:\.|%2E){2})[\w.~:@/%+-]+", re.A | re.I)
-_NO_ROUTE = (
-    "No such route. An OpenAI client's base URL ends in /v1, and an Anthropic client's just before that. "
-    f"Feedback goes to {FEEDBACK}."
-)
-
-
-async def handle(http: HttpRequest, worker: Worker) -> HttpResponse:
-    """Answer a request under /v1. The proxy and the in-process guard both enter here."""
-    try:
-        return await _route(http, worker)
-    except GuardError as error:
-        worker.count("refusals", error.code)
-        return error_response(http.path, error)
-
-
-async def _route(http: HttpRequest, worker: Worker) -> HttpResponse:
-    path, posted = http.path, http.method == "POST"
-    if path == FEEDBACK:
-        if not posted:
-            raise GuardError(405, "method_not_allowed", f"{FEEDBACK} takes POST.", (("allow", "POST"),))
-        return _take_feedback(http, worker)
-    known = _PATH.fullmatch(path) or (not posted and _MODEL_PATH.fullmatch(path))
-    dialect = dialect_of(path) if posted else None
-    if (
-        not known
-        or not path.startswith("/v1/")
-        or path.startswith("/v1/v1/")
-        or (posted and not dialect and dialect_of(path.casefold()))
-    ):
-        raise GuardError(404, "not_found", _NO_ROUTE)
-    if dialect:
-        return await RequestHandler(read_request(http, dialect, worker.setup), worker).run()
-    if worker.setup.layers and may_decide(http):
-        worker.log_once(f"Remedies could not act on a request: {OTHER_ROUTE}.")
-        worker.count("unguarded", OTHER_ROUTE)
-        worker.flush()
-        if worker.setup.refuses:
-            raise _unguardable_error(OTHER_ROUTE)
-    return await worker.upstream.send(http)
 
 
 class RequestHandler:
-    """Answers one request to a model, and decides what the client gets if a remedy fails."""
+    """Answers one request to a model. The rules check the answer last, so that nothing can undo them."""
 
     def __init__(self, request: GuardRequest, worker: Worker) -> None:
-        self._request, self._worker, self._started = request, worker, time.monotonic()
-        setup, self._rng = worker.setup, worker.rng()
-        traffic = worker.traffic(request.episode, self._rng)
+        self._worker, self._started = worker, time.monotonic()
+        setup, rng = worker.setup, worker.rng()
+        chain = Chain(request, worker.chains, setup) if setup.enforcement else None
+        self._request = request = chain.request if chain else request
+        traffic = worker.traffic(request.episode, rng)
         self._recorder = Recorder(request, traffic, worker)
         self._row = self._recorder.row
-        edits_prompts = bool(setup.layers) and traffic != "shadow"
+        edits_prompts = bool(setup.layers or setup.enforcement) and traffic != "shadow"
         self._calls = UpstreamCalls(
             request, worker.upstream, worker.second_models, setup.settings.remedy_timeout, edits_prompts
         )
-        self._fails_closed = setup.settings.fail == "closed" and traffic == "guarded"
+        self._runner = RemedyRunner(worker, self._calls, self._recorder, rng)
+        self._enforcer = chain and Enforcer(chain, worker, self._calls, self._recorder, self._runner, rng)
+        self._in_shadow = traffic == "shadow" and bool(request.layers)
+        self._unchecked: Answer | None = None
+        """An answer that rules which change nothing are to check once the client has it."""
         self._ended = False
 
     async def run(self) -> HttpResponse:
         """The response for the client, with the id of its row in the decision log."""
-        request = self._request
         try:
-            if request.skipped and request.unguardable:
-                self._cannot_guard(request.skipped)
-            guarded = self._row.traffic == "guarded"
-            response = await (self._guarded(request) if guarded else self._unguarded())
+            response = await self._respond()
         except GuardError as error:
-            self._recorder.note_error(error.status)
-            self._end(None)
-            response = error_response(request.http.path, error)
+            self._fail(error)
+            response = error_response(self._request.http.path, error)
         except BaseException as error:
             self._row.outcome = "error" if isinstance(error, Exception) else "cancelled"
             self._end(None)
@@ -123,160 +67,139 @@ class RequestHandler:
         kept = (header for header in response.headers if header[0] != ID_HEADER)
         return replace(response, headers=(*kept, (ID_HEADER, self._row.id)))
 
-    async def _guarded(self, request: GuardRequest) -> HttpResponse:
-        if not request.layers:
-            return await self._unguarded()
-        pipeline = Pipeline(request, self._calls, self._worker, self._rng, self._row.traffic)
+    async def _respond(self) -> HttpResponse:
+        request, enforcer = self._request, self._enforcer
+        if request.skipped and request.unguardable:
+            self._runner.cannot_guard(request.skipped)
+        if enforcer:
+            enforcer.admit()
+        answer = await self._runner.answer(request)
+        if enforcer and enforcer.enforces:
+            return await self._enforce(enforcer, answer)
+        if answer.call:
+            await self._only_watch(answer)
+            return self._deliver(answer, self._added_usage(answer))
+        stream = answer.response.body
+        assert isinstance(stream, Stream)
+        await self._begin(stream)
+        usage, on_close = self._calls.added_usage(None), partial(self._end_stream, answer)
+        return replace(answer.response, body=_relay(stream, request.dialect, usage, on_close))
+
+    async def _enforce(self, enforcer: Enforcer, answer: Answer) -> HttpResponse:
+        if isinstance(stream := answer.response.body, Stream):
+            held = HeldStream(stream, self._request, enforcer.watched_names, self._calls.added_usage(None))
+            if not enforcer.holds_text and (opening := await held.read_text()):
+                await self._begin(stream)
+                chunks = self._stream_enforced(enforcer, answer, held, opening)
+                return replace(answer.response, body=Stream(chunks, partial(self._abandon, stream)))
+            answer = await self._runner.finish(
+                replace(answer.response, body=await held.read_all()), answer.unchanged
+            )
+        usage = self._added_usage(answer)
+        final = await enforcer.review(answer)
+        enforcer.remember(final)
+        return self._deliver(final, usage if final is answer else self._added_usage(final))
+
+    async def _stream_enforced(
+        self, enforcer: Enforcer, answer: Answer, held: HeldStream, text: bytes
+    ) -> AsyncGenerator[bytes, None]:
+        """Pass text on as it comes. Then send the rest as it came, or continue with what the rules left."""
         try:
-            return await self._carry_out(pipeline, await pipeline.run())
-        except RemedyFailed as failure:
-            self._recorder.note_failure(str(failure))
-            self._recorder.note_calls(pipeline.rejected_reply, None)
-            self._warn(str(failure))
-            # To fail open now could send the very reply that a remedy has stopped.
-            if self._fails_closed or pipeline.rejected_reply:
-                return self._refuse(failure)
-            return await self._fail_open(request, failure.remedy)
-        except Unguardable as why:
-            self._recorder.note_calls(pipeline.rejected_reply, None)
-            self._cannot_guard(str(why))
-            if pipeline.rejected_reply:
-                return self._refuse(RemedyFailed(str(why)))
-            return await self._fail_open(request, pipeline.responsible_for_request())
+            while text:
+                yield text
+                text = await held.read_text()
+            whole = replace(answer.response, body=await held.read_all())
+            first = await self._runner.finish(whole, answer.unchanged)
+            if (final := await enforcer.review(first, held.unsent)) is first:
+                rest = held.release()
+            else:
+                rest, final = held.continue_with(first, final, self._added_usage(final))
+            enforcer.remember(final)
+            self._close(final)
+        except GuardError as error:
+            self._fail(error)
+            yield held.error_event(error)
+            raise
+        except Exception:
+            self._row.outcome = "error"
+            self._end(None)
+            raise
+        yield rest
 
-    async def _unguarded(self) -> HttpResponse:
-        if call := self._unchanged_call():
-            return self._deliver_unedited(call)
-        return await self._pass_on(await self._calls.send(self._request.situation), unchanged=True)
-
-    async def _carry_out(self, pipeline: Pipeline, result: GuardDecision) -> HttpResponse:
-        self._recorder.note_remedies(result)
-        remedy = pipeline.responsible_for(result.decision)
-        if cause := self._row.failure:
-            if self._fails_closed:
-                raise RemedyFailed(cause, self._calls.outage())
-            self._warn(cause)  # the remedy has already fallen back on its own
-        if situation := result.deferred:
-            response, unchanged = await self._calls.send(situation), self._calls.is_unchanged(situation)
-            if not unchanged and is_request_error(self._request.dialect, response):
-                cause = f"{pipeline.responsible_for_request()}: {REJECTED}"
-                raise RemedyFailed(cause, await self._calls.finish(response, unchanged))
-            return await self._pass_on(response, unchanged)
-        assert result.call
+    async def _abandon(self, stream: Stream) -> None:
+        """Release a held stream. If its row has not ended, the client hung up first."""
         try:
-            response = self._response_of(result.call, result.edit)
-        except (ValueError, LookupError, TypeError, RecursionError):
-            raise RemedyFailed(f"{remedy}: {UNWRITTEN}") from None
-        if pipeline.rejected_reply and result.edit:  # servers vary, so check what the client will read
-            written = read_reply(self._request.dialect, response)[0].tool_calls
-            if comparable(written) != comparable(result.tool_calls):
-                raise RemedyFailed(f"{remedy}: {UNWRITTEN}")
-        self._recorder.note_delivery(result)
-        self._recorder.note_calls(pipeline.rejected_reply, result)
-        return self._deliver(response, result.call)
+            await stream.close()
+        finally:
+            if not self._ended:
+                self._row.outcome = "cancelled"
+                self._end(None)
 
-    async def _fail_open(self, request: GuardRequest, failed: str) -> HttpResponse:
-        """Serve the request without the remedies. Those that always run still do, but for the failed one."""
-        layers = tuple(one for one in request.layers if one.remedy.always_runs and one.remedy.name != failed)
-        if len(layers) == len(request.layers):
-            return await self._unguarded()
-        self._calls.reusable = self._unchanged_call()
-        return await self._guarded(replace(request, layers=layers))
+    async def _only_watch(self, answer: Answer) -> None:
+        """Have rules that change nothing check an answer. No client waits for a judge."""
+        if enforcer := self._enforcer:
+            enforcer.remember(answer)
+            if self._in_shadow or enforcer.has_judge:
+                self._unchecked = answer
+            else:
+                await enforcer.watch(answer)
 
-    def _refuse(self, failure: RemedyFailed) -> HttpResponse:
-        if failure.upstream_error:
-            return self._deliver_unedited(failure.upstream_error)
-        why = "The guard fails closed" if self._fails_closed else "The agent's reply was stopped"
-        raise GuardError(
-            503, "remedy_failed", f"{why}, and a remedy failed. {self._recorder.redact(str(failure))}"
-        )
-
-    def _cannot_guard(self, why: str) -> None:
-        self._row.skipped = why
-        if self._worker.setup.refuses:
-            self._worker.count("refusals", (error := _unguardable_error(why)).code)
-            raise error
-
-    def _unchanged_call(self) -> UpstreamCall | None:
-        return next((call for call in self._calls.calls if call.unchanged), None)
-
-    async def _pass_on(self, response: HttpResponse, unchanged: bool) -> HttpResponse:
-        """Pass on a reply that no remedy reads, as it comes."""
-        self._row.changed, self._row.status = not unchanged, response.status
-        if isinstance(stream := response.body, bytes):
-            return self._deliver_unedited(await self._calls.finish(response, unchanged))
-        if not self._recorder.write(last=False) and self._fails_closed:
+    async def _begin(self, stream: Stream) -> None:
+        """Write the row of a stream, before its id goes out."""
+        if not self._recorder.write(last=False) and self._runner.fails_closed:
             await stream.close()
             raise _unrecorded_error()
-        usage, on_close = self._calls.added_usage(None), partial(self._end_stream, response, unchanged)
-        return replace(response, body=_relay(stream, self._request.dialect, usage, on_close))
 
-    async def _end_stream(self, response: HttpResponse, unchanged: bool, data: bytes, ended: bool) -> None:
+    async def _end_stream(self, answer: Answer, data: bytes, ended: bool) -> None:
         """A client may hang up after the last event, so only the stream itself tells whether it was whole."""
-        call = await self._calls.finish(replace(response, body=data), unchanged)
-        self._recorder.note_reply(call.reply)
-        if call.reply.finish == "error" and not ended:
+        whole = await self._runner.finish(replace(answer.response, body=data), answer.unchanged)
+        if whole.call and whole.call.reply.finish == "error" and not ended:
             self._row.outcome = "cancelled"
-        self._end(call)
+        try:
+            await self._only_watch(whole)
+        finally:
+            self._end(whole.call)
 
-    def _deliver_unedited(self, call: UpstreamCall) -> HttpResponse:
-        self._recorder.note_reply(call.reply)
-        if call.unchanged and call.rejected:  # the request was at fault before any remedy touched it
-            self._row.failure = None
-        return self._deliver(self._response_of(call, None), call)
+    def _added_usage(self, answer: Answer) -> Json:
+        return self._calls.added_usage(answer.call) if answer.call and answer.call.reply.usage else {}
 
-    def _response_of(self, call: UpstreamCall, edit: ReplyEdit | None) -> HttpResponse:
-        assert call.response
-        usage = self._calls.added_usage(call) if call.reply.usage else {}
-        return edit_response(self._request.dialect, call.response, edit, usage)
-
-    def _deliver(self, response: HttpResponse, call: UpstreamCall) -> HttpResponse:
-        self._row.status = response.status
-        if not self._end(call) and self._fails_closed:
-            raise _unrecorded_error()
+    def _deliver(self, answer: Answer, usage: Json) -> HttpResponse:
+        response = edit_response(self._request.dialect, answer.response, None, usage)
+        self._close(answer)
         return response
 
+    def _close(self, answer: Answer) -> None:
+        self._row.status = answer.response.status
+        if not self._end(answer.call) and self._runner.fails_closed:
+            raise _unrecorded_error()
+
+    def _fail(self, error: GuardError) -> None:
+        self._recorder.note_error(error.status)
+        self._end(None)
+
     def _end(self, delivered: UpstreamCall | None) -> bool:
-        """Complete the row, and start the remedies if they run in shadow. Returns whether it was written."""
+        """Complete the row, and start whatever only watches the reply. Returns whether it was written."""
         if self._ended:
             return False
         row, self._ended = self._row, True
         row.seconds = time.monotonic() - self._started
         self._calls.record_cost(row, delivered)
         answered = row.outcome not in ("error", "cancelled")
-        if row.traffic == "shadow" and self._request.layers and delivered and answered:
-            if self._worker.in_background(partial(self._run_in_shadow, delivered)):
+        if (self._in_shadow or self._unchecked) and delivered and answered:
+            if self._worker.in_background(partial(self._watch_later, delivered)):
                 return self._recorder.write(last=False)
             row.skipped = "too many requests were in shadow"
         return self._recorder.write(last=True)
 
-    async def _run_in_shadow(self, delivered: UpstreamCall) -> None:
-        """Record what the remedies would have done, reusing the reply that the client got."""
-        row, calls = self._row, self._calls
-        calls.reusable = delivered
-        pipeline = Pipeline(self._request, calls, self._worker, self._rng, row.traffic)
+    async def _watch_later(self, delivered: UpstreamCall) -> None:
         try:
-            result = await pipeline.run()
-            self._recorder.note_remedies(result)
-            self._recorder.note_calls(pipeline.rejected_reply, result)
-            if result.deferred:  # a changed prompt alone is not worth another call
-                row.changed = not calls.is_unchanged(result.deferred)
-                row.would = None if row.changed else row.sent
-            else:
-                row.changed = bool(result.edit) or result.call is not delivered
-                row.would = result.decision.action
-        except RemedyFailed as failure:
-            row.failure = str(failure)
-        except Unguardable as why:
-            row.skipped = str(why)
+            if self._in_shadow:
+                await self._runner.run_in_shadow(self._request, delivered)
+            if self._enforcer and self._unchecked:
+                await self._enforcer.watch(self._unchecked)
         finally:
-            calls.record_cost(row, delivered)
+            self._calls.record_cost(self._row, delivered)
             self._recorder.write(last=True)
-
-    def _warn(self, cause: str) -> None:
-        self._worker.warn(
-            f"A remedy failed {self._worker.setup.settings.fail}. {self._recorder.redact(cause)}"
-        )
 
 
 def _relay(
@@ -312,41 +235,5 @@ def _relay(
     return Stream(chunks(), release)
 
 
-def _unguardable_error(why: str) -> GuardError:
-    """This is not a 503, since the same request would be refused again."""
-    return GuardError(422, "unguardable", f"The guard fails closed, and cannot guard this request: {why}.")
-
-
 def _unrecorded_error() -> GuardError:
     return GuardError(503, "trail_failed", "The guard fails closed, and cannot write its decision log.")
-
-
-class Feedback(Settings):
-    """The body of a request to /v1/feedback."""
-
-    decision_id: str = Field(pattern=r"^[ -~]{1,200}$", validation_alias=AliasChoices("decision_id", "id"))
-    reward: float | None = Field(None, ge=-1e9, le=1e9)
-    needs_tool: bool | None = None
-
-    @model_validator(mode="after")
-    def _says_something(self) -> Self:
-        if self.reward is None and self.needs_tool is None:
-            raise ValueError("give a reward, or needs_tool to correct a gate")
-        return self
-
-
-def _take_feedback(http: HttpRequest, worker: Worker) -> HttpResponse:
-    if len(http.body) > _MAX_FEEDBACK_BYTES:
-        raise GuardError(413, "body_too_large", f"Feedback is at most {_MAX_FEEDBACK_BYTES:,} bytes.")
-    try:
-        given = validated(Feedback, json_object(http.body), "Feedback")
-    except InputError as error:
-        raise GuardError(400, "invalid_feedback", str(error)) from None
-    try:
-        worker.decision_log.feedback(given.decision_id, given.reward, given.needs_tool)
-    except sqlite3.Error as error:
-        worker.write_failed(error)
-        raise not_stored() from None
-    if given.needs_tool is not None and not worker.setup.settings.keep_text:
-        worker.log_once("Corrections can train a gate only if their requests are kept. Set keep_text=true.")
-    return as_json(200, {"decision_id": given.decision_id, "recorded": True})

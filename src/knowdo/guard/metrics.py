@@ -13,7 +13,9 @@ from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from knowdo.core.types import Json
 from knowdo.data import guard_db
+from knowdo.guard.state.memory import RULES_KEY, load
 from knowdo.remedies.base import AFTER_A_CALL, UNSHUFFLED
 
 if TYPE_CHECKING:
@@ -27,6 +29,9 @@ HELP = {
     "overrides": "Decisions that a remedy made in the agent's place, or in shadow would have made.",
     "acts": "What remedies did, or in shadow would have done.",
     "remedy_failures": "Requests in which a remedy failed.",
+    "rule_checks": "Verdicts of rules on proposed calls and replies.",
+    "rule_failures": "Checks in which a rule crashed, took too long or got no judgment.",
+    "rule_reloads": "Changes of the rules file that were loaded or refused.",
     "calls": "Calls to models: the one whose reply the client got, and those that remedies added.",
     "tokens": "Tokens, where usage was reported.",
     "unmetered": "Requests whose usage was not reported, and is missing from the tokens.",
@@ -51,6 +56,9 @@ LABELS: Mapping[str, tuple[str, ...]] = {
     "overrides": ("traffic", "remedy"),
     "acts": ("traffic", "remedy", "did"),
     "remedy_failures": ("traffic", "remedy"),
+    "rule_checks": ("traffic", "rule", "verdict"),
+    "rule_failures": ("traffic", "rule"),
+    "rule_reloads": ("result",),
     "calls": ("traffic", "purpose"),
     "tokens": ("traffic", "purpose", "direction"),
     "unmetered": ("traffic",),
@@ -114,10 +122,11 @@ def exposition(path: Path, in_flight: int) -> bytes:
     with guard_db.reading(path) as db:
         for name, labels, value in read_counts(db):
             totals[name][labels] = value
+        rules = load(db, RULES_KEY)
 
     class Stored(Collector):
         def collect(self) -> list["Metric"]:
-            return [*_counters(totals), _seconds(totals), *_gauges(totals, in_flight)]
+            return [*_counters(totals), _seconds(totals), *_gauges(totals, in_flight, rules)]
 
     registry = CollectorRegistry()
     registry.register(Stored())
@@ -149,7 +158,7 @@ def _seconds(totals: Totals) -> "Metric":
     return family
 
 
-def _gauges(totals: Totals, in_flight: int) -> Iterator["Metric"]:
+def _gauges(totals: Totals, in_flight: int, rules: Json | None) -> Iterator["Metric"]:
     from prometheus_client.core import GaugeMetricFamily
 
     about = "The sum of the rewards received. It falls with a negative one."
@@ -158,3 +167,6 @@ def _gauges(totals: Totals, in_flight: int) -> Iterator["Metric"]:
         family.add_metric(labels, totals["reward_sum"].get(labels, 0.0))
     yield family
     yield GaugeMetricFamily("knowdo_in_flight", "Requests that this worker is serving now.", in_flight)
+    if rules:
+        about = "1 while the rules file is bad, and the rules that it held before are still in force."
+        yield GaugeMetricFamily("knowdo_rules_stale", about, bool(rules["error"]))

@@ -129,7 +129,7 @@ class Pipeline:
             name: memory.RemedyState(worker.store, f"{scope}/{key}")
             for name, key in worker.state_keys.items()
         }
-        self._context = _context("", rng, dict(self._states), calls)
+        self._context = guard_context("", rng, dict(self._states), calls)
         self._rejections: list[tuple[str, Decision]] = []
         self._changed_request: set[str] = set()
 
@@ -326,7 +326,9 @@ def _first_to_drop(layers: Sequence[Layer]) -> str:
     return ([layer for layer in layers if not layer.remedy.always_runs] or layers)[-1].remedy.name
 
 
-def _context(name: str, rng: Rng, state: dict[str, Any], calls: UpstreamCalls, owner: str = "") -> Context:
+def guard_context(
+    name: str, rng: Rng, state: dict[str, Any], calls: UpstreamCalls, owner: str = ""
+) -> Context:
     """A context whose `call` is a remedy's own. A guard replays nothing, so all forks share one stream."""
     draws = itertools.count()
 
@@ -340,6 +342,6 @@ def _context(name: str, rng: Rng, state: dict[str, Any], calls: UpstreamCalls, o
             if part.startswith(OWN_MODEL_PREFIX)
             else owner
         )
-        return _context(f"{name}/{part}", rng, state, calls, remedy)
+        return guard_context(f"{name}/{part}", rng, state, calls, remedy)
 
     return Context(name, rng, state, call, fork)

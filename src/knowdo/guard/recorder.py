@@ -3,7 +3,7 @@
 import sqlite3
 from collections.abc import Callable, Sequence
 
-from knowdo.core.agent import RemedyAction
+from knowdo.core.agent import Decision, RemedyAction
 from knowdo.core.conversation import ToolCall
 from knowdo.core.model import ModelOutput
 from knowdo.core.types import Json
@@ -97,6 +97,36 @@ class Recorder:
         if first := rejected or (passed if may_edit else None):
             self.row.proposed_calls = self._calls(first.tool_calls, first.tool_calls)
             self.row.final_calls = self._calls(result.tool_calls if result else (), first.tool_calls)
+
+    def note_rules(
+        self, action: RemedyAction, first: ModelOutput, decision: Decision, is_changed: bool
+    ) -> None:
+        """Note the rules' verdicts, and the calls that they left, or in shadow would have left."""
+        row = self.row
+        row.acts = (
+            {"remedy": action.remedy, "did": action.did, "retries": action.facts["retries"]},
+            *row.acts,
+        )
+        row.rule_checks = tuple(
+            check | {"tool": self._tool_name(check["tool"])} if "tool" in check else check
+            for check in action.facts["checks"]
+        )
+        if is_changed:
+            row.chooser, row.changed = action.remedy, True
+        if row.proposed_calls is None or action.facts["retries"]:
+            row.proposed_calls = self._calls(first.tool_calls, first.tool_calls)
+        if is_changed or row.final_calls is None:
+            row.final_calls = self._calls(decision.tool_calls, first.tool_calls)
+
+    def note_enforced(
+        self, written: ModelOutput, left: ModelOutput, said: str | None, proposed: str | None
+    ) -> None:
+        """Note that the rules stopped a reply. The client gets what is `left` of the one `written`."""
+        row = self.row
+        row.sent = row.propensity = None
+        self.note_reply(left)
+        row.proposed, row.said = proposed, said
+        row.reply = (written.text or None) if self._keeps_text else None
 
     def note_error(self, status: int) -> None:
         """Note that the client got the guard's own error, and so no choice that a reward could be for."""

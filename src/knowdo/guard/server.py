@@ -31,7 +31,7 @@ from knowdo.guard.exchange import (
     error_response,
     with_v1_root,
 )
-from knowdo.guard.handler import FEEDBACK, handle
+from knowdo.guard.routes import FEEDBACK, handle
 from knowdo.guard.setup import GuardConfig, GuardOptions, configure
 from knowdo.guard.worker import LOG, Worker
 
@@ -59,6 +59,8 @@ def serve(
 ) -> bool:
     """Serve until SIGTERM or Ctrl-C. Returns False if a worker could not start, and has said why."""
     setup, key = configure(options), client_key(host)
+    if setup.rules:
+        setup.rules.close()  # each worker compiles its own
     with _listen(host, port) as listener:
         path = prepare(setup.folder)
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
@@ -255,6 +257,7 @@ class App:
 
     async def _page(self, path: str) -> HttpResponse | None:
         worker = self._worker
+        await worker.refresh_rules()
         try:
             if path == "/metrics":
                 worker.flush()

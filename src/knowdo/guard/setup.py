@@ -13,6 +13,7 @@ from knowdo.core.settings import token_limit, validated
 from knowdo.core.types import Json
 from knowdo.data.files import expand_user
 from knowdo.data.scenario import read_scenario
+from knowdo.guard.rules.files import Stamp, rule_files, stamp_of
 from knowdo.guard.settings import GuardSettings
 from knowdo.models.endpoint import resolve_endpoint, without_secrets
 from knowdo.models.registry import KINDS, model_name
@@ -24,10 +25,12 @@ from knowdo.models.settings import (
     OllamaSettings,
 )
 from knowdo.probes.registry import PROBES
+from knowdo.remedies.rule_check import REMEDY as RULE_CHECK
 from knowdo.remedies.stack import Layer
+from knowdo.rules.rule_set import RuleSet
 from knowdo.runs import options as run_options
 from knowdo.runs.model_pool import ModelSpec
-from knowdo.runs.options import GuardedChoice, Options, guarded_choice, merge_options
+from knowdo.runs.options import GuardedChoice, Options, RemedySpec, guarded_choice, merge_options
 from knowdo.runs.plan import MODEL_PRESETS, check_choice, second_model
 
 DEFAULT_FOLDER = Path("runs/guard")
@@ -43,6 +46,7 @@ class GuardOptions:
     remedies: Any = None
     settings: Mapping[str, Any] = field(default_factory=dict)
     out: Path | None = None
+    rules: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,7 @@ class GuardConfig:
     """The model to guard. If it has a `base_url`, its settings apply only to the remedies' own calls."""
     settings: GuardSettings
     layers: tuple[Layer, ...]
+    """The remedies other than `rules`."""
     second_models: Mapping[str, ModelSpec]
     governed: GuardedChoice | None
     contexts: tuple[str, ...]
@@ -63,6 +68,26 @@ class GuardConfig:
     """The token limit of the remedies' own calls, in place of the client's."""
     whole_host: bool = False
     """The upstream's URL was given with no path."""
+    enforcement: Layer | None = None
+    """The remedy `rules`, which runs around all the others."""
+    rules_stamp: Stamp = ()
+    """The state of the rules' files just before they were read."""
+
+    @property
+    def rules(self) -> RuleSet | None:
+        """The rules in force."""
+        return self.enforcement.data.content if self.enforcement and self.enforcement.data else None
+
+    @cached_property
+    def enforces(self) -> bool:
+        """Whether a rule can stop a reply."""
+        rules = self.rules.rules if self.rules and not self.settings.shadow else ()
+        return any(rule.on_violation != "log" for rule in rules)
+
+    @property
+    def all_layers(self) -> tuple[Layer, ...]:
+        """All the remedies, the outermost first."""
+        return (self.enforcement, *self.layers) if self.enforcement else self.layers
 
     @property
     def refuses(self) -> bool:
@@ -76,21 +101,27 @@ class GuardConfig:
     @cached_property
     def stack(self) -> str:
         """The remedies and their settings in one line, as the decision log stores them."""
-        return run_options.stack_title(
-            {layer.remedy.name: run_options.encode_layer(layer) for layer in self.layers}
-        )
+        return _title(self.all_layers)
 
     @property
     def about(self) -> str:
         """One sentence on what is guarded, and by which remedies."""
         target = without_secrets(self.agent.base_url) if self.agent.base_url else self.agent.model
-        return f"{self.stack or 'No remedy'} in front of {target}{', in shadow' * self.settings.shadow}."
+        names = [f"{len(self.rules.rules)} rule(s)"] if self.rules else []
+        names += filter(None, [_title(self.layers)])
+        return (
+            f"{' + '.join(names) or 'No remedy'} in front of {target}{', in shadow' * self.settings.shadow}."
+        )
+
+
+def _title(layers: tuple[Layer, ...]) -> str:
+    return run_options.stack_title({layer.remedy.name: run_options.encode_layer(layer) for layer in layers})
 
 
 def configure(flags: GuardOptions) -> GuardConfig:
     """Read the configuration file, apply the flags over it, and check the result."""
     config = flags.config and expand_user(flags.config)
-    options = merge_options({"remedies": flags.remedies}, config)
+    options = merge_options({"remedies": flags.remedies, "rules": flags.rules}, config)
     model, url = _target(flags, options)
     kind = KINDS[model.partition(":")[0]]
     given = dict(flags.settings)
@@ -104,7 +135,9 @@ def configure(flags: GuardOptions) -> GuardConfig:
         model, validated(kind, _model_settings(options, kind) | model_values, "Model setting"), url
     )
     choice, contexts = _choice(options)
-    specs = run_options.sort_remedies(map(run_options.parse_remedy, options.remedies))
+    specs = _remedies(options, flags.rules)
+    enforces = bool(specs) and specs[0].name == RULE_CHECK.name
+    stamp = stamp_of(rule_files(Path(specs[0].values["rules"]))) if enforces else ()
     run_options.check_dependencies(specs)
     layers = tuple(spec.layer() for spec in specs)
     second_models = {
@@ -115,10 +148,38 @@ def configure(flags: GuardOptions) -> GuardConfig:
     folder, closed = expand_user(flags.out or DEFAULT_FOLDER), not choice or "reasoning" in options.probes
     whole_host = flags.upstream is not None and not urlsplit(flags.upstream.strip()).path.strip("/")
     setup = GuardConfig(
-        agent, settings, layers, second_models, choice, contexts, folder, closed, limit, whole_host
+        agent,
+        settings,
+        layers[enforces:],
+        second_models,
+        choice,
+        contexts,
+        folder,
+        closed,
+        limit,
+        whole_host,
+        enforcement=layers[0] if enforces else None,
+        rules_stamp=stamp,
     )
     _check_fit(setup)
     return setup
+
+
+def _remedies(options: Options, flag: Path | None) -> tuple[RemedySpec, ...]:
+    """A rules file brings the remedy that enforces it, and --rules replaces the file that it names."""
+    specs = {
+        spec.name: spec for spec in run_options.sort_remedies(map(run_options.parse_remedy, options.remedies))
+    }
+    if options.rules or RULE_CHECK.name in specs:
+        own = specs.get(RULE_CHECK.name, RemedySpec(RULE_CHECK.name)).values
+        if not (path := flag or own.get("rules") or options.rules):
+            raise InputError("The remedy rules needs a rules file. Give --rules FILE.")
+        specs[RULE_CHECK.name] = RemedySpec(
+            RULE_CHECK.name, {**own, "rules": expand_user(str(path)).absolute()}
+        )
+    shared = options.rules and expand_user(options.rules).absolute()
+    named = specs[RULE_CHECK.name].values["rules"] if RULE_CHECK.name in specs else None
+    return run_options.sort_remedies(spec.with_rules(shared or named) for spec in specs.values())
 
 
 def _target(flags: GuardOptions, options: Options) -> tuple[str, str | None]:

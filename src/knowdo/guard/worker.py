@@ -19,8 +19,10 @@ from knowdo.data.guard_db import Store, checkpoint, prepare
 from knowdo.guard import metrics
 from knowdo.guard.exchange import Upstream
 from knowdo.guard.privacy import context_name
+from knowdo.guard.rules.reloader import Reloader
 from knowdo.guard.setup import GuardConfig
 from knowdo.guard.state import memory
+from knowdo.guard.state.chain_store import ChainStore
 from knowdo.guard.state.decision_log import DecisionLog, Traffic
 from knowdo.guard.upstream import HttpUpstream
 from knowdo.models.gate import Gate
@@ -56,7 +58,13 @@ class Worker:
         self._counts: Counter[tuple[str, tuple[str, ...]]] = Counter()
         self._background: set[asyncio.Task[None]] = set()
         self._warned, self._logged = -_WARNING_INTERVAL, set[str]()
+        self.chains = ChainStore(self.store, setup.settings, self.redact, self.write_failed)
+        self._reloader = Reloader(setup, self.store)
         self._housekeeping = asyncio.create_task(self._housekeep())
+
+    async def refresh_rules(self) -> None:
+        """Put the rules file into force if it has changed. Running requests keep their rules."""
+        self.setup = await self._reloader.current()
 
     def rng(self) -> Rng:
         """The random stream for one request."""
@@ -133,16 +141,18 @@ class Worker:
         self.flush()
         await self.second_models.close()
         await self.upstream.close()
+        await self._reloader.close()
         self.store.close()
 
     async def _housekeep(self) -> None:
         while True:
             self.flush()
+            await self.refresh_rules()
             more = behind = False
             with suppress(sqlite3.Error):
                 behind = self.decision_log.catch_up()
             with suppress(sqlite3.Error, RuntimeError):  # no thread starts once the main one has ended
-                if not (more := self.decision_log.prune()):
+                if not (more := self.decision_log.prune() | self.chains.prune()):
                     await asyncio.to_thread(checkpoint, self.store.path)
             await asyncio.sleep(0.01 if more or behind else 1)
 

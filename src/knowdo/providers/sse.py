@@ -110,7 +110,7 @@ def restreamed(text: str, edit: Callable[[list[Json]], Iterable[Json]]) -> str:
     for event in list(edit([payload for payload in payloads if payload is not None])):
         at = places.get(id(event))
         if at is None:
-            written.append(_frame(event, named))
+            written.append(frame_of(event, named))
             continue
         skip_to(at)
         written.append(frames[at] if event == payload_of(frames[at]) else with_payload(frames[at], event))
@@ -119,6 +119,9 @@ def restreamed(text: str, edit: Callable[[list[Json]], Iterable[Json]]) -> str:
     return b"".join(written).decode(errors="surrogatepass")
 
 
-def _frame(event: Json, named: bool) -> bytes:
+def frame_of(event: Json, named: bool = True) -> bytes:
+    """An event as it is sent. If it has a type and is `named`, that is its name too."""
+    if event is DONE:
+        return b"data: [DONE]\n\n"
     name = f"event: {event['type']}\n" if named and "type" in event else ""
     return f"{name}data: {json.dumps(event, separators=(',', ':'))}\n\n".encode()

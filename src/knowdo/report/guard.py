@@ -12,6 +12,7 @@ from knowdo.core.results import Estimate, Figure, Row, Table, Verdict, round_noi
 from knowdo.core.types import Json
 from knowdo.guard.settings import GuardSettings
 from knowdo.guard.status.figures import Contrast, Example, Overrides, Period, Shift, Status, read_status
+from knowdo.report.guard_rules import rules_section, rules_summary
 from knowdo.report.html import render_page
 from knowdo.report.page import Evidence, Page, Quote, Section
 
@@ -29,10 +30,16 @@ _SHIFTS = {
 
 def status_page(path: Path, about: str, settings: GuardSettings, remedies: Sequence[str] = ()) -> str:
     """The HTML status page, from the decision log at `path`."""
+    return render_page(status_report(path, about, settings, remedies))
+
+
+def status_report(path: Path, about: str, settings: GuardSettings, remedies: Sequence[str] = ()) -> Page:
+    """The status as a report, from the decision log at `path`."""
     found = _status(path, settings)
     shown = [name for name, overrides in found.overrides.items() if overrides.ended]
     modes = sorted(shown, reverse=settings.shadow) or ["shadow" if settings.shadow else "guarded"]
     sections = (
+        *([rules_section(found.rules)] if found.rules else []),
         *_coverage_section(found, remedies),
         *(
             _overrides_section(found.overrides[mode], mode == "shadow", found.reach.guarded > 0)
@@ -42,7 +49,7 @@ def status_page(path: Path, about: str, settings: GuardSettings, remedies: Seque
         _cost_section(found, settings),
         _drift_section(found),
     )
-    return render_page(Page("knowdo guard", f"{about} {_describe_period(found)}".strip(), sections))
+    return Page("knowdo guard", f"{about} {_describe_period(found)}".strip(), sections)
 
 
 def status_summary(path: Path, settings: GuardSettings) -> Json:
@@ -62,6 +69,7 @@ def status_summary(path: Path, settings: GuardSettings) -> Json:
         "feedback": _contrast_summary(trial.feedback),
         "cost": {name: _contrast_summary(own) for name, own in found.spending.costs.items()},
         "drift": drift and list(dict.fromkeys(shift.measure for shift in drift.shifts if shift.flagged)),
+        "rules": found.rules and rules_summary(found.rules),
     }
 
 

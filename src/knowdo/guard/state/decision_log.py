@@ -7,6 +7,7 @@ import secrets
 import sqlite3
 import time
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
@@ -31,6 +32,7 @@ _COLUMNS = (
     *("tools_called", "proposed_calls", "final_calls", "chooser", "changed", "propensity"),
     *("task_class", "confidence", "acts", "failure", "skipped", "calls", "input_tokens", "output_tokens"),
     *("added_calls", "added_input_tokens", "added_output_tokens", "seconds", "asked", "reply", "said"),
+    "rule_checks",
 )
 """The stored format: the columns that a guard writes, each from the `DecisionRow` field of its name."""
 _WRITE = (
@@ -105,6 +107,8 @@ class DecisionRow:
     confidence: float | None = None
     acts: tuple[Mapping[str, Any], ...] = ()
     """What each remedy did: `remedy`, `did` and any facts."""
+    rule_checks: tuple[Mapping[str, Any], ...] = ()
+    """Each check of a rule: `rule`, `verdict`, and any `tool`, `failed` and `evidence`."""
     failure: str | None = None
     """The remedy that failed, a colon, and why."""
     skipped: str | None = None
@@ -152,6 +156,9 @@ def counts_of(row: DecisionRow) -> Iterator[Count]:
         yield "remedy_failures", (traffic, row.failure.partition(":")[0]), 1
     for act in row.acts:
         yield "acts", (traffic, act["remedy"], act["did"]), 1
+    for (rule, verdict), count in Counter((one["rule"], one["verdict"]) for one in row.rule_checks).items():
+        yield "rule_checks", (traffic, rule, verdict), count
+    yield from (("rule_failures", (traffic, one["rule"]), 1) for one in row.rule_checks if one.get("failed"))
     if row.input_tokens is None and row.outcome != "error":
         yield "unmetered", (traffic,), 1
     for direction, whole, added in (

@@ -2,8 +2,8 @@
 
 Rewards are totals in the table `rewards`. The table `state` holds JSON under these keys, which are the stored
 format: `recent/[choice, context, option]` is `[count, mean, scatter]` of the latest rewards, `last/CHOICE` is
-`[option, reward]`, `played/TRAFFIC/CHOICE/OPTION` is a time, and `TRAFFIC/REMEDY/SETTINGS` is a remedy's own
-state.
+`[option, reward]`, `played/TRAFFIC/CHOICE/OPTION` is a time, `TRAFFIC/REMEDY/SETTINGS` is a remedy's own
+state, `guarded/rules` holds the calls that await confirmation, and `rules` describes the rules in force.
 """
 
 import json
@@ -21,6 +21,7 @@ from knowdo.core.history import History, RunningStats
 from knowdo.data.guard_db import Store
 from knowdo.data.scenario import MAX_CONTEXTS
 
+RULES_KEY = "rules"
 _RECENT, _FEWEST = 20, 8
 _ERRORS = 3.0
 """By how many standard errors an option's latest rewards must differ from all of them to count as a shift."""

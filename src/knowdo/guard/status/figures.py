@@ -17,6 +17,7 @@ from knowdo.data import guard_db
 from knowdo.guard.privacy import is_identifier
 from knowdo.guard.settings import GuardSettings
 from knowdo.guard.state.decision_log import Traffic
+from knowdo.guard.status.rules import RuleStatus, read_rule_status
 from knowdo.guard.status.window import MOST, Categorical, Coverage, Mask, Window, read_coverage, read_window
 from knowdo.stats.gap import MAX_UNREAD
 from knowdo.stats.intervals import SHARE, TAIL, Bounds, Floats, bounds_of, independent_difference
@@ -372,6 +373,7 @@ class Status:
     trial: Trial
     spending: Spending
     drift: Drift | None
+    rules: RuleStatus | None
 
 
 def read_status(path: Path, settings: GuardSettings, price: tuple[float, float] | None) -> Status:
@@ -383,7 +385,7 @@ def read_status(path: Path, settings: GuardSettings, price: tuple[float, float] 
         done = {
             traffic: overrides(db, window, traffic, settings.keep_text) for traffic in ("guarded", "shadow")
         }
-        reached = read_coverage(db, window)
+        reached, rules = read_coverage(db, window), read_rule_status(db)
     compared = sides(window)
     return Status(
         most,
@@ -397,6 +399,7 @@ def read_status(path: Path, settings: GuardSettings, price: tuple[float, float] 
         trial(window, compared),
         spending(window, compared, price),
         drift(window),
+        rules,
     )
 
 

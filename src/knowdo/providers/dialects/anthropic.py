@@ -10,6 +10,7 @@ from knowdo.core.model import ModelOutput, Request, Usage
 from knowdo.core.types import Json
 from knowdo.providers.anthropic import FORMAT, assemble
 from knowdo.providers.common import Params, count, obj, objects, text_of
+from knowdo.providers.dialects.anthropic_stream import DELTA, START, STOP, STREAM
 from knowdo.providers.dialects.base import (
     COMPACTION,
     IMPROPER,
@@ -17,31 +18,32 @@ from knowdo.providers.dialects.base import (
     STORED,
     UNREAD_TOOLS,
     Dialect,
-    JsonPath,
-    LocatedMessage,
     ReplyEdit,
     RequestView,
     add_usage_to,
     as_list,
+    is_text,
+    lacks_calls,
+    replace_answer,
+    replace_text_parts,
+    tool_name,
+    tool_names,
+    with_text,
+)
+from knowdo.providers.dialects.requests import (
+    JsonPath,
+    LocatedMessage,
     first_unsafe_reason,
     has_role,
     is_list_of,
-    is_text,
-    lacks_calls,
     locate_message,
-    replace_answer,
-    replace_text_parts,
     restrict_tools_in_prompt,
     rewrite_messages,
     tool_call_json,
-    tool_name,
-    tool_names,
     tool_specs,
-    with_text,
 )
 from knowdo.providers.sse import restreamed
 
-_START, _DELTA, _STOP = "content_block_start", "content_block_delta", "content_block_stop"
 # Any other type, including one not yet invented, is taken to run at the provider.
 _CLIENT_RUNS = ("custom", "bash_", "text_editor_", "computer_", "browser_", "memory_", "wait_")
 _NOT_CONTENT = ("thinking", "redacted_thinking", "tool_use")
@@ -121,21 +123,21 @@ def edit_stream(text: str, edit: ReplyEdit) -> str:
 
 def _block_starts(events: list[Json], kind: str) -> list[Json]:
     """The events that start blocks of this type, in the order of their indices, as `assemble` reads them."""
-    starts = {count(event.get("index")): event for event in events if event.get("type") == _START}
+    starts = {count(event.get("index")): event for event in events if event.get("type") == START}
     return [e for _, e in sorted(starts.items()) if obj(e.get("content_block")).get("type") == kind]
 
 
 def _block_index(event: Json) -> int | None:
-    return count(event.get("index")) if event.get("type") in (_START, _DELTA, _STOP) else None
+    return count(event.get("index")) if event.get("type") in (START, DELTA, STOP) else None
 
 
 def _replace_deltas(events: list[Json], start: Json, delta: Json) -> Iterator[Json]:
     """The events, with one delta in place of all those of a block."""
     for event in events:
-        if event.get("type") != _DELTA or _block_index(event) != _block_index(start):
+        if event.get("type") != DELTA or _block_index(event) != _block_index(start):
             yield event
         if event is start:
-            yield {"type": _DELTA, "index": _block_index(start), "delta": delta}
+            yield {"type": DELTA, "index": _block_index(start), "delta": delta}
 
 
 def _replace_streamed_text(events: list[Json], text: str) -> list[Json]:
@@ -148,8 +150,8 @@ def _replace_streamed_text(events: list[Json], text: str) -> list[Json]:
     if not starts:
         later = [*_block_starts(events, "tool_use"), *(e for e in events if e.get("type") == "message_delta")]
         at = events.index(later[0]) if later else 1
-        starts = [{"type": _START, "index": unused, "content_block": {"type": "text"}}]
-        events[at:at] = [starts[0], {"type": _STOP, "index": unused}]
+        starts = [{"type": START, "index": unused, "content_block": {"type": "text"}}]
+        events[at:at] = [starts[0], {"type": STOP, "index": unused}]
     starts[0]["content_block"] = with_text(starts[0]["content_block"], "")
     return [*_replace_deltas(events, starts[0], {"type": "text_delta", "text": text})]
 
@@ -194,7 +196,17 @@ def view(body: Json) -> RequestView:
     signs_thinking = (
         obj(body.get("thinking")).get("type") != "disabled"
     )  # newer models think unless told not to
-    return RequestView(messages, tools, mode, structured, unsafe_reason, signs_thinking)
+    others = [text_of(tool.get("type")) for tool in defined if tool not in own]
+    return RequestView(
+        messages,
+        tools,
+        mode,
+        structured,
+        unsafe_reason,
+        signs_thinking,
+        unread_reason=STORED if body.get("thread") else "",
+        unread_tools=(*others, *["mcp"] * bool(body.get("mcp_servers"))),
+    )
 
 
 def _messages(body: Json) -> Iterator[LocatedMessage]:
@@ -220,8 +232,9 @@ def _split_message(role: str, content: object, path: JsonPath) -> Iterator[Locat
         return
     for at, block in enumerate(blocks):
         if block.get("type") == "tool_result":
-            call_id = text_of(block.get("tool_use_id"))
-            yield locate_message("tool", block.get("content"), (*path, at, "content"), tool_call_id=call_id)
+            more: Json = {"tool_call_id": text_of(block.get("tool_use_id"))}
+            more |= {"is_error": True} if block.get("is_error") else {}
+            yield locate_message("tool", block.get("content"), (*path, at, "content"), **more)
     if others:  # a harness's reminders, not a human's words
         yield locate_message("tool", others, path, tool_call_id="")
 
@@ -289,4 +302,5 @@ DIALECT = Dialect(
     usage,
     add_usage,
     error,
+    STREAM,
 )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
+from functools import partial
 
 from knowdo.core.conversation import Message
 from knowdo.core.model import ModelOutput, Request, Usage
@@ -10,30 +11,35 @@ from knowdo.providers.chat import FORMAT
 from knowdo.providers.chat_fragments import group_call_fragments
 from knowdo.providers.common import Params, count, obj, objects, text_of
 from knowdo.providers.dialects.base import (
+    AUDIO,
     IMPROPER,
-    JSON_FORMATS,
     PROVIDER_TOOLS,
+    SEVERAL_CHOICES,
     Dialect,
-    LocatedMessage,
     ReplyEdit,
     RequestView,
     add_usage_to,
     as_list,
+    lacks_calls,
+    openai_error,
+    replace_answer,
+    replace_text_parts,
+    tool_definition,
+    tool_name,
+)
+from knowdo.providers.dialects.chat_stream import STREAM
+from knowdo.providers.dialects.requests import (
+    JSON_FORMATS,
+    LocatedMessage,
     first_unsafe_reason,
     has_role,
     is_list_of,
-    lacks_calls,
     locate_message,
     may_sign_thinking,
-    openai_error,
     read_tool_choice,
-    replace_answer,
-    replace_text_parts,
     rewrite_messages,
     rewrite_openai_tools,
     tool_call_json,
-    tool_definition,
-    tool_name,
     tool_specs,
 )
 from knowdo.providers.sse import restreamed
@@ -205,17 +211,29 @@ def view(body: Json) -> RequestView:
     searches = any(body.get(field) is not None for field in _SEARCHES) or any(
         plugin.get("id") == "web" for plugin in objects(body.get("plugins"))
     )
+    several = body.get("n") not in (None, 1)
+    audio = bool(body.get("audio")) or "audio" in as_list(body.get("modalities"))
     unsafe_reason = first_unsafe_reason(
         messages,
         (not is_list_of(body.get("messages"), has_role), IMPROPER),
-        (body.get("n") not in (None, 1), "several choices"),
-        (body.get("audio") or "audio" in as_list(body.get("modalities")), "audio output"),
+        (several, SEVERAL_CHOICES),
+        (audio, AUDIO),
         (searches or len(own) < len(defined), PROVIDER_TOOLS),
         (not is_list_of(body.get("tools") or own, tool_name) or (mode == "required" and not tools), IMPROPER),
     )
     structured = obj(body.get("response_format")).get("type") in JSON_FORMATS
     structured = structured or any(map(body.get, _CONSTRAINTS))
-    return RequestView(messages, tools, mode, structured, unsafe_reason, may_sign_thinking(body))
+    others = [text_of(obj(tool).get("type")) for tool in defined if tool not in own]
+    return RequestView(
+        messages,
+        tools,
+        mode,
+        structured,
+        unsafe_reason,
+        may_sign_thinking(body),
+        unread_reason=SEVERAL_CHOICES if several else AUDIO if audio else "",
+        unread_tools=(*others, *["web_search"] * searches),
+    )
 
 
 def _messages(body: Json) -> Iterator[LocatedMessage]:
@@ -245,14 +263,32 @@ def _calls(message: Json, legacy_id: str) -> list[Json]:
 
 def rewrite_request(body: Json, view: RequestView, request: Request) -> Json:
     """A copy of a request's body with other messages, tools or settings."""
+    turns = partial(_tool_turns, body)
     body = rewrite_messages(
-        body, [*_messages(body)], request, "messages", lambda role: {"type": "text"}, _tool_turns
+        body, [*_messages(body)], request, "messages", lambda role: {"type": "text"}, turns
     )
     return rewrite_openai_tools(body, view, request)
 
 
-def _tool_turns(messages: tuple[Message, ...]) -> list[Json]:
-    return as_list(FORMAT.build("", Request(messages), Params(0))["messages"])
+def _tool_turns(body: Json, messages: tuple[Message, ...]) -> list[Json]:
+    """Calls and their results, in the form of the tools that the request defines."""
+    turns = deepcopy(objects(FORMAT.build("", Request(messages), Params(0))["messages"]))
+    calls = [call for turn in turns for call in objects(turn.get("tool_calls"))]
+    if body.get("functions") and not body.get("tools"):
+        return [*_legacy_turns(turns)]
+    custom = {tool_name(tool) for tool in objects(body.get("tools")) if tool.get("type") == "custom"}
+    for call in calls:
+        if (name := tool_name(call)) in custom:
+            call.update(type="custom", custom={"name": name, "input": call.pop("function")["arguments"]})
+    return turns
+
+
+def _legacy_turns(turns: list[Json]) -> Iterator[Json]:
+    """A legacy message makes one call, and its result comes next."""
+    for at, turn in enumerate(turns):
+        for call, result in zip(objects(turn.get("tool_calls")), turns[at + 1 :], strict=False):
+            yield {"role": "assistant", "content": turn.get("content"), "function_call": call["function"]}
+            yield {"role": "function", "name": tool_name(call), "content": result["content"]}
 
 
 def usage(used: Usage) -> Json:
@@ -284,4 +320,5 @@ DIALECT = Dialect(
     usage,
     add_usage,
     openai_error,
+    STREAM,
 )

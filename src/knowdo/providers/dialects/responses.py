@@ -18,40 +18,40 @@ from knowdo.providers.dialects.base import (
     COMPACTION,
     IMPROPER,
     INPUT_TOOLS,
-    JSON_FORMATS,
     PROVIDER_TOOLS,
     STORED,
     STORED_PROMPT,
     UNREAD_TOOLS,
     Dialect,
-    LocatedMessage,
     ReplyEdit,
     RequestView,
     add_usage_to,
     as_list,
-    first_unsafe_reason,
-    has_role,
-    is_list_of,
     lacks_calls,
-    locate_message,
-    may_sign_thinking,
     openai_error,
-    read_tool_choice,
     replace_answer,
-    rewrite_messages,
-    rewrite_openai_tools,
-    tool_call_json,
     tool_name,
-    tool_specs,
     with_text,
     without,
 )
+from knowdo.providers.dialects.requests import (
+    JSON_FORMATS,
+    LocatedMessage,
+    first_unsafe_reason,
+    has_role,
+    is_list_of,
+    locate_message,
+    may_sign_thinking,
+    read_tool_choice,
+    rewrite_messages,
+    rewrite_openai_tools,
+    tool_call_json,
+    tool_specs,
+)
+from knowdo.providers.dialects.responses_stream import ADDED, ARGUMENT_FIELDS, DONE, ENDS, STREAM
 from knowdo.providers.responses import FORMAT
 from knowdo.providers.sse import restreamed
 
-_ARGUMENT_FIELDS = {"function_call": "arguments", "custom_tool_call": "input"}
-_ENDS = ("response.completed", "response.incomplete", "response.failed")
-_ADDED, _DONE = "response.output_item.added", "response.output_item.done"
 _PLAIN = ("function", "custom")
 # The client runs these, but a `ToolCall` cannot show a call to one in full.
 _BUILT_IN = ("namespace", "local_shell", "apply_patch", "computer", "computer_use_preview")
@@ -65,7 +65,7 @@ def edit_reply(body: Json, edit: ReplyEdit) -> Json:
         _set_text(body, edit.text)
     for at, (name, arguments) in edit.calls.items():
         item = _calls(body["output"])[at]
-        item.update({"name": name, _ARGUMENT_FIELDS[item["type"]]: arguments})
+        item.update({"name": name, ARGUMENT_FIELDS[item["type"]]: arguments})
     if edit.dropped:
         body["output"] = _without_calls(objects(body["output"]), edit.dropped)
     return body
@@ -82,7 +82,7 @@ def _without_calls(output: list[Json], dropped: frozenset[int]) -> list[Json]:
 
 
 def _calls(output: object) -> list[Json]:
-    return [item for item in objects(output) if text_of(item.get("type")) in _ARGUMENT_FIELDS]
+    return [item for item in objects(output) if text_of(item.get("type")) in ARGUMENT_FIELDS]
 
 
 def _has_text(part: Json) -> bool:
@@ -122,7 +122,7 @@ def edit_stream(text: str, edit: ReplyEdit) -> str:
         events = list(_edit_events(events, replace(edit, dropped=frozenset())))
         for event in events if edit.calls or edit.dropped else ():
             snapshot = obj(event.get("response"))
-            if snapshot.get("output") and event.get("type") not in _ENDS:  # it may repeat the old call
+            if snapshot.get("output") and event.get("type") not in ENDS:  # it may repeat the old call
                 snapshot["output"] = []
         return _number_events(_drop_events(events, edit.dropped) if edit.dropped else events)
 
@@ -130,11 +130,11 @@ def edit_stream(text: str, edit: ReplyEdit) -> str:
 
 
 def _last_event(events: list[Json]) -> Json:
-    return next(event for event in events if event.get("type") in _ENDS)
+    return next(event for event in events if event.get("type") in ENDS)
 
 
 def _finished_items(events: list[Json]) -> dict[int | str, Json]:
-    return {_item_key(event): obj(event.get("item")) for event in events if event.get("type") == _DONE}
+    return {_item_key(event): obj(event.get("item")) for event in events if event.get("type") == DONE}
 
 
 def _drop_events(events: list[Json], dropped: frozenset[int]) -> list[Json]:
@@ -186,7 +186,7 @@ class _ItemEvents:
 
     def __init__(self, item: Json) -> None:
         self.item = item
-        self.field = _ARGUMENT_FIELDS.get(item["type"])
+        self.field = ARGUMENT_FIELDS.get(item["type"])
         self.parts = {at: part for at, part in enumerate(objects(item.get("content"))) if _has_text(part)}
         self.announced = False
         self.sent: set[int] = set()
@@ -194,12 +194,12 @@ class _ItemEvents:
     def all_events(self, index: int) -> Iterator[Json]:
         """The events for an item that the stream did not have."""
         begun = {**self.item, "status": "in_progress", "content": []}
-        yield from self.edit({"type": _ADDED, "output_index": index, "item": begun})
-        yield from self.edit({"type": _DONE, "output_index": index})
+        yield from self.edit({"type": ADDED, "output_index": index, "item": begun})
+        yield from self.edit({"type": DONE, "output_index": index})
 
     def edit(self, event: Json) -> Iterator[Json]:
         """The events that take the place of one."""
-        if event.get("type") == _DONE:
+        if event.get("type") == DONE:
             yield from self._unsent_parts(event)
             event["item"] = self.item
             yield event
@@ -210,19 +210,19 @@ class _ItemEvents:
 
     def _edit_call_event(self, event: Json, field: str) -> Iterator[Json]:
         family = f"response.{self.item['type']}_{field}"
-        if event.get("type") == _ADDED:
+        if event.get("type") == ADDED:
             obj(event.get("item")).update({"name": self.item["name"], field: ""})
         elif event.get("type") == f"{family}.done":
             event.update({name: self.item[name] for name in ("name", field) if name in event})
         if event.get("type") != f"{family}.delta":
             yield event
-        if event.get("type") in (_ADDED, f"{family}.delta") and not self.sent:
+        if event.get("type") in (ADDED, f"{family}.delta") and not self.sent:
             self.sent.add(0)
             yield self._event(f"{family}.delta", event, delta=self.item[field])
 
     def _edit_message_event(self, event: Json) -> Iterator[Json]:
         kind, at = text_of(event.get("type")).removeprefix("response."), count(event.get("content_index"))
-        if event.get("type") == _ADDED:
+        if event.get("type") == ADDED:
             self.announced = True
             for early in filter(_has_text, objects(obj(event.get("item")).get("content"))):
                 early.update(with_text(early, ""))
@@ -272,8 +272,8 @@ def _number_events(events: list[Json]) -> list[Json]:
 def hides_calls(reply: ModelOutput, events: Iterable[Json]) -> bool:
     """Whether a stream starts more calls than the reply has, or lists another one in its last event."""
     events = list(events)
-    started = _calls([event.get("item") for event in events if event.get("type") == _ADDED])
-    outputs = (obj(event.get("response")).get("output") for event in events if event.get("type") in _ENDS)
+    started = _calls([event.get("item") for event in events if event.get("type") == ADDED])
+    outputs = (obj(event.get("response")).get("output") for event in events if event.get("type") in ENDS)
     return len(started) > len(reply.tool_calls) or any(
         lacks_calls(reply, FORMAT.parse({"output": objects(output)})) for output in outputs
     )
@@ -291,7 +291,7 @@ def view(body: Json) -> RequestView:
     unsafe_reason = first_unsafe_reason(
         messages,
         (body.get("background"), "background"),
-        (body.get("conversation") or (items and _is_reference(items[-1])), STORED),
+        (body.get("conversation") or (items and is_reference(items[-1])), STORED),
         (body.get("prompt"), STORED_PROMPT),
         (not given or not (isinstance(given, str) or is_list_of(given, obj)), IMPROPER),
         (not all(map(_client_runs, defined)), PROVIDER_TOOLS),
@@ -301,13 +301,24 @@ def view(body: Json) -> RequestView:
         (not is_list_of(body.get("tools") or [], tool_name) or (mode == "required" and not tools), IMPROPER),
     )
     structured = obj(obj(body.get("text")).get("format")).get("type") in JSON_FORMATS
-    has_stored_history = bool(body.get("previous_response_id")) or any(map(_is_reference, items))
+    has_stored_history = bool(body.get("previous_response_id")) or any(map(is_reference, items))
+    added = [tool for item in items for tool in objects(item.get("tools"))]
+    types = (text_of(tool.get("type")) for tool in (*defined, *grouped, *added))
     return RequestView(
-        messages, tools, mode, structured, unsafe_reason, may_sign_thinking(body), has_stored_history
+        messages,
+        tools,
+        mode,
+        structured,
+        unsafe_reason,
+        may_sign_thinking(body),
+        has_stored_history,
+        unread_reason="background" if body.get("background") else STORED_PROMPT if body.get("prompt") else "",
+        unread_tools=tuple(kind for kind in types if kind not in (*_PLAIN, "namespace")),
     )
 
 
-def _is_reference(item: Json) -> bool:
+def is_reference(item: Json) -> bool:
+    """Whether an input item only names an item that the provider holds."""
     return item.get("type") in (None, "item_reference") and "id" in item and not has_role(item)
 
 
@@ -325,10 +336,10 @@ def _messages(body: Json) -> list[LocatedMessage]:
         kind = text_of(obj(item).get("type")) or "message"
         if kind == "message" and has_role(item):
             found.append(locate_message(item["role"], item.get("content"), ("input", at, "content")))
-        elif kind in _ARGUMENT_FIELDS:
+        elif kind in ARGUMENT_FIELDS:
             if not found or found[-1].message["role"] != "assistant":
                 found.append(locate_message("assistant", "", ("input", at, _ADDED_TEXT)))
-            made = tool_call_json(item.get("call_id"), item.get("name"), item.get(_ARGUMENT_FIELDS[kind]))
+            made = tool_call_json(item.get("call_id"), item.get("name"), item.get(ARGUMENT_FIELDS[kind]))
             found[-1].message.setdefault("tool_calls", []).append(made)
         elif kind.endswith("_output") or kind == "mcp_approval_response":
             call_id = text_of(item.get("call_id"))
@@ -343,7 +354,16 @@ def rewrite_request(body: Json, view: RequestView, request: Request) -> Json:
     body = rewrite_messages(body, _messages(body), request, "input", _empty_part, _tool_turns)
     if isinstance(body.get("input"), list):
         body["input"] = [each for item in body["input"] for each in _split_added_text(item)]
+    if body.get("conversation") and len(request.messages) > len(view.messages):
+        body["input"] = _after_last_reply(objects(body["input"]))
     return rewrite_openai_tools(body, view, request)
+
+
+def _after_last_reply(items: list[Json]) -> list[Json]:
+    """The input of a retry in a stored conversation, which already holds the first attempt and its input."""
+    own = (at for at, one in enumerate(items) if one.get("role") == "assistant" or _calls([one]))
+    later = items[max(own, default=-1) + 1 :]
+    return [item for item in later if item.get("type") != "reasoning"]
 
 
 def _tool_turns(messages: tuple[Message, ...]) -> list[Json]:
@@ -394,4 +414,5 @@ DIALECT = Dialect(
     usage,
     add_usage,
     openai_error,
+    STREAM,
 )

@@ -1,0 +1,1 @@
+"""Enforcing a rules file on live traffic: checking replies, holding streams, and reloading the file."""

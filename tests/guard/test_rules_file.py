@@ -1,0 +1,87 @@
+"""Naming the rules, reloading them, and the counts by rule."""
+
+import json
+from pathlib import Path
+
+import httpx2
+import pytest
+from sdk_chat import request_for
+from shop import ERASE, LOOKED, TOOLS, scripted
+
+import knowdo
+
+from guarding import Proxy
+
+RULE = """[[rule]]
+id = "r"
+text = "Not so."
+tools = ["erase"]
+check = "checks.py:allowed"
+on_violation = "block"
+"""
+REQUEST = request_for("chat", LOOKED, TOOLS)
+
+
+def check(body, file="checks.py"):
+    Path(file).write_text(f"import os\ndef allowed(conversation, call):\n    {body}\n")
+
+
+@pytest.mark.slow
+def test_rules_reload_and_a_bad_file_leaves_the_old_ones_in_force(serve, cli):
+    server = serve(scripted("chat", [ERASE]))
+    Path("rules.toml").write_text(RULE)
+    check("return False")
+    with (
+        Proxy("--upstream", server.url, "--rules", "rules.toml") as proxy,
+        httpx2.Client(base_url=proxy.root, timeout=60) as client,
+    ):
+
+        def passes():
+            return "Quentin" in client.post("/v1/chat/completions", json=REQUEST).text
+
+        assert not passes() and "knowdo_rules_stale 0" in client.get("/metrics").text
+        check("return True")
+        assert passes()
+        Path("rules.toml").write_text(RULE.replace("checks.py", "later.py"))
+        assert passes() and "the old ones stay in force" in proxy.said and "line 5" in proxy.said
+        assert "knowdo_rules_stale 1" in client.get("/metrics").text
+        assert "old rules are still in force" in client.get("/status").text
+        check("os._exit(1)", "later.py")
+        assert not passes()
+        Path("rules.toml").unlink()
+        assert not passes()
+        metrics, status = client.get("/metrics").text, client.get("/status.json").json()["rules"]
+    for line in (
+        'knowdo_rule_checks_total{rule="r",traffic="guarded",verdict="pass"} 2',
+        'knowdo_rule_failures_total{rule="r",traffic="guarded"} 2',
+        'knowdo_rule_reloads_total{result="loaded"} 2',
+        'knowdo_rule_reloads_total{result="refused"} 2',
+    ):
+        assert line in metrics
+    assert status["counts"] == {
+        "r": {"pass": 2, "violation": 1, "not_applicable": 0, "unknown": 2, "failed": 2}
+    }
+    assert json.loads(cli("report runs/guard --json").out)["rules"] == status
+    assert "Of 5 checks, 1 found a violation" in cli("report runs/guard").out
+
+
+def test_a_guard_does_not_start_with_bad_rules_or_none():
+    Path("rules.toml").write_text(RULE)
+    with pytest.raises(knowdo.InputError, match=r"rules\.toml, line 5"):
+        knowdo.Guard(upstream="http://127.0.0.1:9", rules="rules.toml")
+    with pytest.raises(knowdo.InputError, match="needs a rules file"):
+        knowdo.Guard(upstream="http://127.0.0.1:9", remedies="rules")
+
+
+@pytest.mark.slow
+def test_a_configuration_names_its_rules_from_its_own_folder(serve):
+    server = serve(scripted("chat", [ERASE]))
+    Path("proven").mkdir()
+    Path("proven/rules.toml").write_text(RULE.replace('"block"', '"retry"'))
+    check("return False", "proven/checks.py")
+    Path("proven/guard.toml").write_text(
+        'rules = "rules.toml"\nremedies = [{ name = "rules", retries = 1 }]\n'
+    )
+    with knowdo.Guard(upstream=server.url, config="proven/guard.toml") as guard:
+        assert guard.complete(**REQUEST)["choices"][0]["message"]["content"] == "I cannot do that. Not so."
+    assert len(server.bodies) == 2
