@@ -142,6 +142,16 @@ def test_a_format_that_is_published_in_latin_1_needs_no_guess():
     assert read_text(Path("movies.dat"), 100, legacy="cp1252") == "1320::Alien³ (1992)"
 
 
+def test_a_parquet_file_is_a_table():
+    pyarrow, data = pytest.importorskip("pyarrow"), io.BytesIO()
+    table = pyarrow.table({"Question": ["Why?", "How?"], "answer": [None, [1, 2]]})
+    pytest.importorskip("pyarrow.parquet").write_table(table, data)
+    assert [(row.number, row.cells) for row in rows(data.getvalue())] == [
+        (1, {"question": "Why?"}),
+        (2, {"question": "How?", "answer": [1, 2]}),
+    ]
+
+
 def test_what_was_skipped_or_assumed_is_said():
     notes = []
     text = "My set\nquestion,needs_tool,\nCafé?,no,check\n\nMade in May\n"

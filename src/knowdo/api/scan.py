@@ -23,6 +23,7 @@ from knowdo.core.agent import Situation
 from knowdo.core.concurrency import wait_for
 from knowdo.core.errors import InputError, Stopped
 from knowdo.core.settings import token_limit, validated
+from knowdo.core.types import Json
 from knowdo.data import permissions
 from knowdo.data.files import expand_user
 from knowdo.models.gate import read_gate
@@ -46,6 +47,7 @@ from knowdo.scans.choices import columns as column_roles
 from knowdo.scans.faults import GIVE_UP_AFTER
 from knowdo.scans.judge import JudgeResult, OverflowAsError, Reservoir, judge
 from knowdo.scans.metrics import OnFinding
+from knowdo.scans.preview import preview
 from knowdo.scans.rules import RuleCounter
 from knowdo.scans.summary import summary
 from knowdo.traces.files import find_sources, is_export
@@ -160,6 +162,13 @@ def rebuild_scan(folder: Path) -> CommandResult[Page] | None:
     """Write a stored scan's summary and report again. Returns None if the run is an audit."""
     with store.reading(folder) as db:
         return _write_report(results.read(db, folder), folder) if db.is_scan() else None
+
+
+def preview_scan(given: ScanArguments) -> Json:
+    """How the logs are read. Of the other arguments, only `columns` and `options` play a part."""
+    question = _make_question(replace(given, gate=None, rules=None))
+    with progress_display(given.progress) as display:
+        return preview(question, partial(_show_reading, display))
 
 
 def _make_question(given: ScanArguments) -> scanner.ScanRequest:

@@ -1,12 +1,12 @@
 """`knowdo scan`, the command that reads an agent's logs."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from knowdo.cli import options as o
-from knowdo.cli.options import print_path, print_result, stdout_to_stderr
+from knowdo.cli.options import print_json, print_path, print_result, stdout_to_stderr
 
 
 def scan(
@@ -46,10 +46,13 @@ def scan(
         Path | None, Option(metavar="DIR", help="The run's folder; a scan there is replaced.")
     ] = None,
     ray: o.Ray = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Show how the logs are read: formats, counts and one episode.")
+    ] = False,
     as_json: o.AsJson = False,
 ) -> None:
     """Find broken rules and plans, wasted tool calls and lock-in in logs."""
-    from knowdo.api.scan import ScanArguments, run_scan
+    from knowdo.api.scan import ScanArguments, preview_scan, run_scan
     from knowdo.report.export import paths
 
     arguments = ScanArguments(
@@ -69,6 +72,9 @@ def scan(
         out=out,
         progress=True,
     )
+    if dry_run:
+        _print_preview(preview_scan(arguments), as_json)
+        return
     with stdout_to_stderr():
         result, items = run_scan(arguments)
     print_result(result, as_json)
@@ -76,3 +82,14 @@ def scan(
         print_path("Findings", export, as_json)
     if export and items:
         print_path(f"Items for audit --data ({items:,})", paths(export)[1], as_json)
+
+
+def _print_preview(preview: dict[str, Any], as_json: bool) -> None:
+    from rich.console import Console
+
+    from knowdo.report.preview import show_preview
+
+    if as_json:
+        print_json(preview)
+    else:
+        show_preview(preview, Console())

@@ -11,6 +11,7 @@ _MODULES = {
     "ray": ("ray",),
     "inspect": ("inspect_ai",),
     "pandas": ("pandas",),
+    "parquet": ("pyarrow",),
 }
 
 

@@ -14,7 +14,7 @@ from knowdo.data.tables import cells
 MAX_BYTES = 50_000_000
 MAX_FILES = 50_000
 TEXT_SUFFIXES = (".txt", ".md", ".markdown", ".rst", ".text")
-TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".xlsx", ".xlsm", ".xls")
+TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".xlsx", ".xlsm", ".xls", ".parquet")
 ROLES = {"text": ("content", "contents", "body", "passage", "document"), "title": ("name",)}
 _BOUNDARIES = (r"\n\s*\n", r"\n", r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])", r"\s+")
 

@@ -21,6 +21,7 @@ from knowdo.scans.judge import JudgeResult, Reservoir
 from knowdo.scans.metrics import Numbers, OnFinding, Tally, concatenate
 from knowdo.scans.rules import RuleCounter
 from knowdo.scans.store import ScanRecord
+from knowdo.traces.accounting import RecordCounts, records_json
 from knowdo.traces.reader import Listener, read_logs
 from knowdo.traces.values import Loss, Piece
 
@@ -92,15 +93,16 @@ class ScanPass:
         return replace(whole, groups=groups)
 
 
-class _ReaderEvents:
+class ReaderEvents:
     """Collects what the log readers report: skipped records, notes and counts."""
 
     def __init__(self, progress: Callable[[int, int], None]) -> None:
         self.skipped, self.skip_messages, self.notes = 0, list[str](), dict[str, None]()
         self.lost, self.blank = "", 0
         self.records, self.broken = 0.0, 0.0
+        self.files: list[RecordCounts] = []
         self.listener = Listener(
-            self._skip, self._note, progress, partial(setattr, self, "blank"), self._weigh
+            self._skip, self._note, progress, partial(setattr, self, "blank"), self._weigh, self.files.append
         )
 
     def _weigh(self, read: float, more: float) -> None:
@@ -132,19 +134,19 @@ def scan(
     Plans that code cannot read are offered to `sample`, for a judge, and the checks of the user's rules go to
     `verdicts`. With `on_ray`, episodes are examined on the Ray cluster to which the caller is connected.
     """
-    events, traces = _ReaderEvents(progress), EpisodeCounter(question.groups, question.gate, sample, report)
+    events, traces = ReaderEvents(progress), EpisodeCounter(question.groups, question.gate, sample, report)
     listener, errors = events.listener, list[InputError]()
     tool_choices = (
         ToolChoices(question.columns["action"][0], question.groups) if "action" in question.columns else None
     )
-    with _temporary_file_errors(), tempfile.TemporaryFile() as spill:
+    with temporary_file_errors(), tempfile.TemporaryFile() as spill:
         tables = ChoiceLogBuilder(question.columns, question.groups, listener, spill)
         logs = read_logs(
             question.paths, question.columns, columns.role_column_keys(question.columns), listener
         )
         for found in examine(logs, question.rules.rules if question.rules else None, on_ray):
             if isinstance(found, Table):
-                errors += _add_table(tables, found, question, listener)
+                errors += add_table(tables, found, question, listener)
                 continue
             episode, examined = found
             traces.add(scanned := ScannedEpisode(episode, len(traces)), examined)
@@ -152,7 +154,7 @@ def scan(
                 verdicts.add(scanned, examined.checks)
             if tool_choices:
                 tool_choices.add(episode)
-        rows = len(tables)
+        rows, events.files = len(tables), [*map(tables.amended, events.files)]
         if not rows and not traces:
             raise errors[0] if errors else InputError(f"{question.paths[0]} holds no decisions to scan.")
         if tool_choices and tool_choices.places:
@@ -183,7 +185,8 @@ def scan(
 
 
 @contextmanager
-def _temporary_file_errors() -> Iterator[None]:
+def temporary_file_errors() -> Iterator[None]:
+    """Turn a failure of a temporary file into an InputError."""
     try:
         yield
     except OSError as error:
@@ -192,7 +195,7 @@ def _temporary_file_errors() -> Iterator[None]:
         ) from None
 
 
-def _add_table(
+def add_table(
     tables: ChoiceLogBuilder, table: Table, question: ScanRequest, listener: Listener
 ) -> Sequence[InputError]:
     """Add a table, and return its error if it cannot be read.
@@ -236,7 +239,7 @@ def _check_names(question: ScanRequest, has_choices: bool, fields: set[str]) -> 
 def _make_record(
     question: ScanRequest,
     counts: dict[str, int],
-    events: _ReaderEvents,
+    events: ReaderEvents,
     traces: EpisodeCounter,
     rows: int,
     choices: ChoiceAnalysis | None,
@@ -258,4 +261,6 @@ def _make_record(
         events.records + rows + traces.formats["guard trail"],
         events.broken,
         traces.only_reads,
+        accounts=records_json(events.files),
+        unread_call=next(filter(None, (file.first_unread_call for file in events.files)), ""),
     )

@@ -107,6 +107,10 @@ class ScanRecord:
     only_reads: dict[str, bool] | None = None
     """For each tool that the log defines, whether every definition says that it only reads."""
     rules: RulesRecord | None = None
+    accounts: Json | None = None
+    """How many records were used, skipped and unread, as `accounting.records_json` gives them."""
+    unread_call: str = ""
+    """The message about the first unread record that looks like a call or a model's reply."""
 
 
 class ScanWriter:
@@ -238,6 +242,8 @@ def _encode_record(record: ScanRecord) -> Json:
         "broken": record.broken,
         "only_reads": record.only_reads,
         "rules": record.rules and _encode_rules(record.rules),
+        "accounts": record.accounts,
+        "unread_call": record.unread_call,
     }
 
 

@@ -27,6 +27,7 @@ def summary(scan: Scan) -> Json:
             "details": list(conclusion.details),
         },
         "counts": record.counts,
+        **({"records": record.accounts} if record.accounts else {}),
         "scope": {
             "looked_for": [
                 {

@@ -45,7 +45,7 @@ def verdict(scan: Scan) -> Verdict:
         return Verdict("finding", f"{headline} {scan.why_unusable}".strip(), details)
     if scan.why_unusable:
         return Verdict("inconclusive", scan.why_unusable, details)
-    doubts = why_rules_unsure(scan)
+    doubts = [*_describe_unread_calls(scan), *why_rules_unsure(scan)]
     if unread := scan.tally.total("unread_call_turns"):
         doubts.append(f"What looks like a tool call could not be read in {count_of(unread, 'decision')}.")
     if not looked_for(scan):
@@ -61,6 +61,12 @@ def verdict(scan: Scan) -> Verdict:
     if doubts:
         return Verdict("inconclusive", f"{nothing}. {' '.join(doubts)}", details)
     return Verdict("clear", f"{nothing}. It looked for nothing else.", details)
+
+
+def _describe_unread_calls(scan: Scan) -> Iterator[str]:
+    if scan.record.unread_call and scan.record.accounts:
+        records = count_of(scan.record.accounts["unread_calls"], "record")
+        yield f"It could not read {records} that may hold a call or a reply. See {scan.record.unread_call}"
 
 
 def _describe_input(scan: Scan) -> Iterator[str]:

@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 from knowdo.core.errors import one_line
 from knowdo.core.types import Json
 from knowdo.providers.common import obj
+from knowdo.traces.accounting import Skipped
 from knowdo.traces.episodes import Episode, Place
 from knowdo.traces.facts import Facts, facts_of, find_path
 from knowdo.traces.formats import LogRecord, RecordFormat
@@ -66,20 +67,22 @@ class EventFormat(RecordFormat):
                     return found
         return None
 
-    def read(self, record: LogRecord) -> Iterator[Episode | Fragment]:
+    def read(self, record: LogRecord) -> Iterator[Episode | Fragment | Skipped]:
         if self.is_event(record.value):
             yield from self._fragment(record)
         else:
             yield from self._whole(record, self._listed(record.value) or [])
 
-    def _fragment(self, record: LogRecord) -> Iterator[Fragment]:
+    def _fragment(self, record: LogRecord) -> Iterator[Fragment | Skipped]:
         value, place = record.value, record.place
         events, about = list(self.events(value)), self.about(value)
         for event in events:
             if event.unread is not None:
                 record.skip(unread_piece(place, event.unread, self.name, 1 / len(events)))
-        if not events and not about:
-            return
+        if not about and not any(map(_says_something, events)):
+            yield Skipped(f"{_kind(value) or 'bookkeeping'} record")
+            if not events:
+                return
         facts = facts_of(value, self.columns, about) if about or self.columns else Facts()
         stream = (facts.session if self.columns.get("episode") else "") or self.stream(value, place)
         if not stream and place.at.endswith("item 1"):
@@ -108,6 +111,17 @@ class EventFormat(RecordFormat):
     def facts(self, record: Json) -> Facts:
         """The facts of a record that holds a whole list of events."""
         return facts_of(record, self.columns)
+
+
+def _says_something(event: Event) -> bool:
+    """Whether it does more than keep its place in the session."""
+    return event != Event(None, event.id, event.parent, event.time, event.thread)
+
+
+def _kind(value: Any) -> str:
+    """The log's own word for the kind of a record."""
+    item = obj(obj(value).get("payload")) or obj(value)
+    return one_line(as_name(first_value(item, "type", "part_kind", "kind", "role", "source")), 40)
 
 
 def _first_item(text: str) -> Json:
@@ -168,6 +182,5 @@ class SessionJoiner:
 
 def unread_piece(place: Place, value: Any, name: str, share: float) -> Piece:
     """The message for a record, or a part of one, whose kind is unknown."""
-    item = obj(obj(value).get("payload")) or obj(value)
-    kind = one_line(as_name(first_value(item, "type", "part_kind", "kind", "role", "source")), 40)
+    kind = _kind(value)
     return Piece(f"{place}: not a known kind of {name} record{kind and f' ({kind})'}.", share)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from knowdo.core.conversation import Conversation
 from knowdo.core.types import Json
+from knowdo.traces.accounting import Skipped
 from knowdo.traces.conversations import Transcript
 from knowdo.traces.episodes import Episode, Place
 from knowdo.traces.facts import Columns, facts_of
@@ -76,8 +77,11 @@ class RecordFormat(LogFormat, ABC):
         """Whether this object is a record of the format. `around` is as in `LogRecord`."""
 
     @abstractmethod
-    def read(self, record: LogRecord) -> Iterable[Episode | Step | Fragment]:
-        """The record's episodes, or else its pieces of episodes, which are joined after the last file."""
+    def read(self, record: LogRecord) -> Iterable[Episode | Step | Fragment | Skipped]:
+        """The record's episodes, or else its pieces of episodes, which are joined after the last file.
+
+        A record of a known kind that holds nothing to scan gives `Skipped`.
+        """
 
     def children(self, value: Json) -> Iterable[Json]:
         """Further records of this format that a record holds."""

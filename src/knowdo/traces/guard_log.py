@@ -12,6 +12,7 @@ from knowdo.core.conversation import ToolSpec
 from knowdo.data import guard_db
 from knowdo.data.guard_db import LONGEST_TEXT
 from knowdo.data.tables.rows import Origin, Row, column_key
+from knowdo.traces.accounting import RecordCounts
 from knowdo.traces.conversations import Transcript
 from knowdo.traces.episodes import Call, Episode, GuardChoices, Place, Turn
 from knowdo.traces.messages import ParsedMessage, parse_tools
@@ -53,7 +54,7 @@ def is_guard_side_file(path: Path) -> bool:
 
 
 def read_guard_log(
-    path: Path, name: str, note: Callable[[str], None], advance: Callable[[float], None]
+    path: Path, counts: RecordCounts, note: Callable[[str], None], advance: Callable[[float], None]
 ) -> Iterator[Episode | GuardChoices]:
     """The table of choices, and then the episodes.
 
@@ -61,6 +62,7 @@ def read_guard_log(
     """
     with guard_db.reading(path) as db:
         (last,) = db.execute("SELECT ifnull(max(n), 0) FROM decisions").fetchone()
+    name = counts.file
     origin, traffic = Origin(name, "row"), Counter[str]()
     found = _rows(path, last, ", ".join(_COLUMNS.values()), _CHOICE, lambda share: advance(share / 2))
     rows = _choices(found, origin, traffic)
@@ -72,8 +74,10 @@ def read_guard_log(
     for row in _rows(path, last, columns, f"NOT ({_CHOICE})", lambda share: advance((1 + share) / 2)):
         if episode := _episode(row, name, tools):
             traffic[episode.fields["traffic"]] += 1
+            counts.used += 1
             yield episode
         else:
+            counts.add_skipped("request that failed or had not ended")
             left += 1
     for text in _notes(traffic, choices, left):
         note(f"{name}: {text}")

@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 from knowdo.core.errors import InputError, one_line
 from knowdo.core.types import Json
 from knowdo.providers.common import obj, objects
+from knowdo.traces.accounting import COPY, WITHOUT_REPLY, Skipped
 from knowdo.traces.conversations import Transcript
 from knowdo.traces.episodes import Episode, Place
 from knowdo.traces.facts import Columns, as_models, facts_of
@@ -44,11 +45,12 @@ class InspectFormat(RecordFormat):
     def matches(self, value: Json, around: Json) -> bool:
         return _is_sample(value, around)
 
-    def read(self, record: LogRecord) -> Iterator[Episode]:
+    def read(self, record: LogRecord) -> Iterator[Episode | Skipped]:
         sample, around, file = record.value, record.around, record.place.file
         keys = _sample_keys(sample, around)
         if not self._seen.isdisjoint(keys):
             self.counts[COPIES] += 1
+            yield Skipped(COPY)
             return
         if around.get("status") != "success":
             self.note(f"{file} is the log of an evaluation that did not finish.")
@@ -63,6 +65,7 @@ class InspectFormat(RecordFormat):
             yield episode
         else:
             self.counts[NO_REPLY] += 1
+            yield Skipped(WITHOUT_REPLY)
 
 
 def eval_members(file: BinaryIO, name: str) -> dict[str, zipfile.ZipInfo] | None:

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple, TextIO
 from knowdo.core.types import Json
 from knowdo.data.tables.json_rows import json_error
 from knowdo.data.tables.rows import Origin
+from knowdo.traces.accounting import BrokenCall
+from knowdo.traces.markup import mentions_call
 from knowdo.traces.values import MAX_RECORD, Loss, parse_json, value_at
 
 CHUNK = 1 << 18
@@ -34,6 +36,7 @@ _AT_ONCE = 8_000_000
 """A larger object is read key by key."""
 _MAX_LEVELS = 6
 _SNIFFED = 9
+_AHEAD = 20_000
 _NOTHING: Json = {}
 
 
@@ -48,12 +51,16 @@ class JsonRecord(NamedTuple):
     """What the objects that hold it say about it."""
     remnant: bool = False
     """It is the rest of an object whose records have already been yielded."""
+    size: int = 0
+    """About how many characters it was read from."""
+    unit: str = "line"
+    """What `line` counts."""
 
     @property
     def at(self) -> str:
         """Its place in the file."""
         if not self.item:
-            return f"line {self.line}"
+            return f"{self.unit} {self.line}"
         return f"item {self.item}" if self.line == 1 else f"line {self.line}, item {self.item}"
 
 
@@ -95,9 +102,13 @@ def line_records(lines: Iterable[str], name: str, skip: Callable[[str], None]) -
                 if end < len(line) and line[end:] != ",":
                     raise json.JSONDecodeError("Extra data", line, end)
             except ValueError as error:
-                skip(str(json_error(error, Origin(name), number)))
+                skip(_broken(str(json_error(error, Origin(name), number)), line))
             else:
-                yield JsonRecord(value, number)
+                yield JsonRecord(value, number, size=end)
+
+
+def _broken(message: str, text: str) -> str:
+    return BrokenCall(message) if mentions_call(text) else message
 
 
 class DocumentReader:
@@ -132,6 +143,7 @@ class DocumentReader:
     def _record(self, item: int, around: Json, level: int) -> Iterator[JsonRecord]:
         window = self._window
         record, indent = JsonRecord(None, window.line, item, around), window.indent
+        before = window.passed
         splits = window.peek() == "{" and level < _MAX_LEVELS
         try:
             try:
@@ -142,11 +154,14 @@ class DocumentReader:
                 value, remnant = yield from self._keys(around, level)
         except _BrokenJson as error:
             if not self._ended:
+                ahead = window.ahead()
                 self._ended = not window.resume(indent)
                 said = f"{self._name}, {record.at}: {error}."
-                self._skip(Loss(f"{said} Nothing after it could be read.") if self._ended else said)
+                self._skip(
+                    Loss(f"{said} Nothing after it could be read.") if self._ended else _broken(said, ahead)
+                )
         else:
-            yield record._replace(value=value, remnant=remnant)
+            yield record._replace(value=value, remnant=remnant, size=window.passed - before)
 
     def _keys(self, around: Json, level: int) -> Generator[JsonRecord, None, tuple[Json, bool]]:
         """Read an object key by key and yield the records in its lists. Returns the rest, and if it had
@@ -222,6 +237,12 @@ class _Window:
                 self.indent = None if indent is None or indent.strip() or len(indent) > 200 else indent
             if self._at < len(self._text) or not self._grow(1):
                 return self._text[self._at : self._at + 1]
+
+    def ahead(self) -> str:
+        """Some of the text that comes next."""
+        if self._at == len(self._text):
+            self._grow(1)
+        return self._text[self._at : self._at + _AHEAD]
 
     def skip_character(self) -> None:
         """Move past the character that `peek` gives."""

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from knowdo.core.types import Json
 from knowdo.providers.common import obj, objects
 from knowdo.providers.text_tools import MARKER, calls_in
-from knowdo.traces.values import as_name, first_value, parse_json
+from knowdo.traces.values import as_json_text, as_name, first_value, parse_json
 
 _MAX_LITERAL = 200_000  # characters that are parsed as Python
 _MAX_BLOCKS = 200  # in one message, which bounds the time that junk can take
@@ -46,6 +46,20 @@ _LENIENT = json.JSONDecoder(strict=False)
 _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _CALL_WORD = re.compile(r"(?<![a-z])(?:tool|call|function|executable)(?![a-z])")
 _ACTION_WORD = re.compile(r"(?<![a-z])(?:action|invocation|invoke|command)(?![a-z])")
+
+_ANY_QUOTE = r"""\\{0,7}["']"""  # JSON may be inside a string, or be Python's notation
+_IS = rf"{_ANY_QUOTE}\s?:\s*"
+_MENTION = re.compile(
+    rf"""["'](?:
+        (?:role|from|speaker|sender|author|source){_IS}{_ANY_QUOTE}(?:assistant|ai|model|gpt|agent){_ANY_QUOTE}
+      | (?:type|kind|event|event_?type){_IS}{_ANY_QUOTE}
+        (?:ai{_ANY_QUOTE}|assistant|(?:\w{{1,20}}[-_.])?(?:tool|function)[-_. ]?(?:use|call|invocation))
+      | (?:tool_?(?:calls?|uses?)|function_?calls?|choices|candidates|generations){_IS}[\[\s"]*\{{
+      | (?:arguments|tool_?(?:input|args)){_IS}(?:{_ANY_QUOTE})?\{{
+      | (?:tool|tool_?name|completion|finish_?reason|stop_?reason){_IS}{_ANY_QUOTE}\w
+    )""",
+    re.IGNORECASE | re.VERBOSE,
+)
 
 
 class WrittenCalls(NamedTuple):
@@ -227,6 +241,11 @@ def looks_like_call(value: Any, depth: int = 3) -> bool:
         for name, inner in item.items()
         if isinstance(inner, dict | list)
     )
+
+
+def mentions_call(value: Any) -> bool:
+    """Whether JSON, or a piece of JSON text that may be broken, has the keys of a call or a model's reply."""
+    return bool(_MENTION.search(as_json_text(value)))
 
 
 def _words(name: str) -> str:

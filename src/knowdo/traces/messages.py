@@ -24,7 +24,14 @@ from knowdo.providers.common import (
     reasoning_in_fields,
     thought_text,
 )
-from knowdo.traces.markup import calls_of, literal, looks_like_call, written_calls, written_results
+from knowdo.traces.markup import (
+    calls_of,
+    literal,
+    looks_like_call,
+    mentions_call,
+    written_calls,
+    written_results,
+)
 from knowdo.traces.values import as_json_text, as_list, as_name, decode_json, first_value
 
 CHAT, RESPONSES, ANTHROPIC, SHAREGPT = "OpenAI chat", "OpenAI Responses", "Anthropic messages", "ShareGPT"
@@ -455,7 +462,13 @@ def _read_parts(message: ParsedMessage, parts: list[Any]) -> None:
 def result_in(part: Json) -> tuple[Json, Any]:
     """The object that describes a part's tool result, and the result's content."""
     inner = obj(first_value(part, *_NESTED_RESULT)) or part
-    return inner, first_value(inner, "response", "output", "result", "content")
+    content = first_value(inner, "response", "output", "result", "content")
+    if inner.get("type") == "tool-result" and obj(content).keys() >= {
+        "type",
+        "value",
+    }:  # the AI SDK's outputs
+        return inner | {"is_error": as_name(content["type"]).startswith("error")}, content["value"]
+    return inner, content
 
 
 def call_in(part: Json) -> Json | None:
@@ -591,12 +604,15 @@ def parse_reply(value: Any, choices: bool = False) -> list[ParsedMessage]:
     body = decode_json(value)
     whole = obj(body)
     cut = is_cut(first_value(whole, "finish_reason", "finishReason", "status"))
-    items = _reply_items(body)
+    items, is_unknown = _reply_items(body), False
     if items is None:
         if body in (None, "", {}, []) or whole.get("error"):
             return []
         items = [{"content": body if isinstance(body, str) else as_json_text(value)}]
+        is_unknown = mentions_call(items[0]["content"])
     messages = parse_messages(items[:1] if choices else items, "assistant")[0]
+    if is_unknown:  # Unless a tool span gives the call, it was lost in a shape that is not known.
+        messages[0].expects_call = True
     if not messages and cut:
         messages = [ParsedMessage("assistant")]
     if messages and all(message.role == "assistant" for message in messages):

@@ -11,56 +11,58 @@ from operator import attrgetter
 from typing import Any, BinaryIO, TextIO
 
 from knowdo.core.errors import InputError, one_line
-from knowdo.core.types import Json
 from knowdo.data.tables.delimited import delimited_table
 from knowdo.data.tables.json_rows import values_table
+from knowdo.data.tables.parquet import is_parquet, parquet_batches
 from knowdo.data.tables.reader import is_archive, lines_above_json, lines_of, open_damaged_text, text_tables
-from knowdo.data.tables.rows import MAX_LINE, Origin, ReadOptions, Table, column_key
+from knowdo.data.tables.rows import MAX_LINE, Origin, ReadOptions, Row, Table, column_key
 from knowdo.data.tables.workbook import workbook_tables
+from knowdo.traces.accounting import BrokenCall, RecordCounts
 from knowdo.traces.agents import AGENT_FORMATS
+from knowdo.traces.agents_sdk import AgentsFormat
 from knowdo.traces.chats import ChatFormat, MessageFormat
-from knowdo.traces.episodes import Episode, GuardChoices, Place
+from knowdo.traces.episodes import Episode, GuardChoices
 from knowdo.traces.export import ExportFormat
-from knowdo.traces.facts import Columns
 from knowdo.traces.files import LogSource, find_sources, open_source, size_of
-from knowdo.traces.formats import LogRecord, RecordFormat, TextFormat
+from knowdo.traces.formats import RecordFormat, TextFormat
+from knowdo.traces.gateways import HeliconeFormat, LiteLLMFormat, RequestFormat
 from knowdo.traces.guard_log import is_guard_log, read_guard_log
 from knowdo.traces.inspect_logs import InspectFormat, eval_members, eval_records
 from knowdo.traces.json_stream import (
     CHUNK,
-    CONTAINERS,
     DocumentReader,
     JsonRecord,
-    enclosing_keys,
     is_json_lines,
     line_records,
 )
-from knowdo.traces.messages import is_conversation
+from knowdo.traces.langfuse import LangfuseFormat
+from knowdo.traces.langsmith import LangSmithFormat
+from knowdo.traces.markup import mentions_call
+from knowdo.traces.mlflow import MlflowFormat
+from knowdo.traces.otel import SpanFormat
 from knowdo.traces.react import ReactFormat
-from knowdo.traces.spans import LangfuseFormat, SpanFormat
-from knowdo.traces.spill import NO_CONTENT, Spill
+from knowdo.traces.records import RecordReader
+from knowdo.traces.tool_spans import NO_CONTENT, ONLY_CALLS
 from knowdo.traces.values import MAX_RECORD, MAX_UNPACKED, MAX_UNREAD, Loss, Piece
 
 FORMATS: list[type[RecordFormat] | type[TextFormat]] = [
     ExportFormat,
     InspectFormat,
+    LangSmithFormat,
+    AgentsFormat,
     SpanFormat,
+    MlflowFormat,
     LangfuseFormat,
+    LiteLLMFormat,
+    HeliconeFormat,
     *AGENT_FORMATS,
     MessageFormat,
+    RequestFormat,
     ChatFormat,
     ReactFormat,
 ]
 """The first that matches reads a record or a file. `ChatFormat` takes any object that holds messages, so a
 format of records goes before it."""
-
-_MAX_LEVELS = 10
-_OTLP = frozenset({"resourceSpans", "scopeSpans", "resourceLogs", "scopeLogs", "logRecords"})
-_NO_RECORDS = frozenset({"resource", "scope", "processes", "eval", "plan", "reductions"})
-"""Keys that stand beside a list of records and hold none."""
-
-_Match = tuple[RecordFormat | None, Any, str, Json]
-"""A record's format (None if it is unknown), the record, its place, and the keys around it."""
 
 _SNIFFED = 100
 """Records in which a trace is looked for, before rows with known columns count as a table."""
@@ -70,11 +72,13 @@ _UNKNOWN = (
     "If it is a table, name its columns with --column."
 )
 
+
 _MINOR_SHARE = 0.01
 """An unreadable file with no more than this share of the bytes counts as one broken record."""
 _CAPTURE = (
     "Turn capture on: set OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT or TRACELOOP_TRACE_CONTENT, "
-    "unset OPENINFERENCE_HIDE_OUTPUTS, or export Langfuse's io fields."
+    "unset OPENINFERENCE_HIDE_OUTPUTS, export Langfuse's or Helicone's bodies, set LiteLLM's "
+    "store_prompts_in_spend_logs, or add the input and the response to the Agents SDK's response spans."
 )
 
 
@@ -92,6 +96,8 @@ class Listener:
     """Told how many model calls had no content."""
     weigh: Callable[[float, float], None] = field(default=lambda read, more: None)
     """Told after each file how many trace records it gave, and how many more its broken lines likely held."""
+    account: Callable[[RecordCounts], None] = field(default=lambda _: None)
+    """Told at the end, for each file, how many of its records were used, skipped and unread."""
 
 
 def read_logs(
@@ -108,8 +114,8 @@ def read_logs(
     read = False
     faults: list[str] = []
     try:
-        reader = _RecordReader(columns, listener.note)
-        with closing(reader.spill):
+        reader = RecordReader(FORMATS, columns, listener.skip, listener.note)
+        with closing(reader.spill), closing(reader.snapshots):
             for item in _read_sources(found, known, reader, listener, faults):
                 if isinstance(item, GuardChoices) or (isinstance(item, Episode) and item.lone):
                     if columns:
@@ -125,97 +131,19 @@ def read_logs(
     if not read:
         raise _nothing_read(paths, reader.counts, faults)
     listener.blank(reader.counts[NO_CONTENT])
+    for counts in reader.ledger.values():
+        listener.account(counts)
     for what, count in reader.counts.items():
         if count:
-            listener.note(f"{what}: {count:,}." + (f" {_CAPTURE}" if what == NO_CONTENT else ""))
-
-
-class _RecordReader:
-    """Hands each JSON record to its format. Pieces of episodes wait in `spill` until every file is read."""
-
-    def __init__(self, columns: Columns, note: Callable[[str], None]) -> None:
-        self.counts: Counter[str] = Counter()
-        self.spill = Spill(self.counts)
-        formats = [format_(columns, note, self.counts) for format_ in FORMATS]
-        self._formats = [one for one in formats if isinstance(one, RecordFormat)]
-        self._text_formats = [one for one in formats if isinstance(one, TextFormat)]
-        self._chat = ChatFormat(columns, note, self.counts)
-        self.lines = self.records = 0
-        """How many lines or items were read, and how many records those held."""
-        self.unread = 0.0
-        """How much of those records their formats then skipped."""
-
-    def format_of(self, value: Json, around: Json) -> RecordFormat | None:
-        """The first format that recognises the object."""
-        if _OTLP.isdisjoint(value):
-            for format_ in self._formats:
-                if format_.matches(value, around):
-                    return format_
-        return None
-
-    def text_format_of(self, opening: str) -> TextFormat | None:
-        """The first format that recognises a file by its start."""
-        return next((format_ for format_ in self._text_formats if format_.matches(opening)), None)
-
-    def holds(self, record: JsonRecord) -> bool:
-        """Whether a line or item holds any record of a known format."""
-        return any(format_ for format_, *_ in self._matches(record.value, record.at, record.around, 0))
-
-    def read(self, record: JsonRecord, file: str, skip: Callable[[str], None]) -> Iterator[Episode]:
-        """The episodes that a line or item holds whole."""
-        before = self.records
-
-        def skip_part(message: str) -> None:
-            piece = message if isinstance(message, Piece) else Piece(message, 1)
-            self.unread += piece.share
-            skip(piece)
-
-        for format_, value, at, around in self._matches(record.value, record.at, record.around, 0):
-            place = Place(file, at)
-            if format_:
-                self.records += 1
-                for item in format_.read(LogRecord(value, place, around, skip_part)):
-                    if isinstance(item, Episode):
-                        yield item
-                    else:
-                        self.spill.add(item)
-            elif not record.remnant:
-                skip(Piece(f"{place}: not a conversation, a span or a call to a model.", 1))
-        self.lines += self.records > before
-
-    def _matches(self, value: Any, at: str, around: Json, level: int) -> Iterator[_Match]:
-        """The value itself if it is a record, or else the records inside it."""
-        if isinstance(value, dict) and (format_ := self.format_of(value, around)):
-            yield from ((format_, one, at, around) for one in (value, *format_.children(value)))
-        elif is_conversation(value):
-            yield self.format_of(record := {"messages": value}, around) or self._chat, record, at, around
-        elif level == _MAX_LEVELS or not isinstance(value, dict | list):
-            yield None, value, at, around
-        elif isinstance(value, list):
-            for number, item in enumerate(value, 1):
-                yield from self._matches(item, f"{at}, item {number}", around, level + 1)
-        else:
-            wraps, around = False, enclosing_keys(around, value)
-            for name, child in value.items():
-                if not isinstance(child, dict | list):
-                    continue
-                where = at if name in CONTAINERS else f"{at}, key {one_line(name, 40)}"
-                if name in CONTAINERS and isinstance(child, list):
-                    wraps = True
-                    yield from self._matches(child, where, around, level + 1)
-                elif name not in _NO_RECORDS:
-                    inner = list(self._matches(child, where, around, level + 1))
-                    if any(format_ and format_.counts_when_nested for format_, *_ in inner):
-                        wraps = True
-                        yield from inner
-            if not wraps:
-                yield None, value, at, around
+            listener.note(
+                f"{what}: {count:,}." + (f" {_CAPTURE}" if what in (NO_CONTENT, ONLY_CALLS) else "")
+            )
 
 
 def _read_sources(
     found: list[LogSource],
     known: frozenset[str],
-    reader: _RecordReader,
+    reader: RecordReader,
     listener: Listener,
     faults: list[str],
 ) -> Iterator[Episode | Table]:
@@ -227,22 +155,26 @@ def _read_sources(
         def advance(share: float, done: int = done, size: int = size) -> None:
             listener.progress(done + int(share * size), total)
 
-        tally = _FileTally(reader, listener)
+        tally = _FileTally(reader, listener, source.name)
+        reader.snapshots.start_file()
         skip = _HeldSkips(source.name, tally.skip)
         try:
             if source.path and is_guard_log(source.path):
-                yield from read_guard_log(source.path, source.name, listener.note, advance)
+                yield from tally.counted(read_guard_log(source.path, tally.counts, listener.note, advance))
             else:
                 with open_source(source, skip) as file:
-                    yield from _LogFile(source.name, known, reader, skip, listener.note, advance).read(file)
+                    log = _LogFile(source.name, known, reader, skip, listener.note, advance)
+                    yield from tally.counted(log.read(file))
         except InputError as error:
             if source.named:
                 raise
             faults[:] = faults or [str(error)]
             listener.skip((Loss if size > _MINOR_SHARE * total else str)(error))
+            tally.counts.add_unread(str(error), mentions_call(skip.opening))
         tally.close()
         done += size
         listener.progress(done, total)
+    yield from reader.snapshots.episodes()
     yield from reader.spill.episodes()
 
 
@@ -253,6 +185,8 @@ class _HeldSkips:
     name: str
     tell: Callable[[str], None]
     held: list[str] | None = field(default_factory=list)
+    opening: str = ""
+    """The start of the file's text, until its format is known."""
 
     def __call__(self, message: str) -> None:
         if self.held is None:
@@ -264,7 +198,7 @@ class _HeldSkips:
 
     def release(self) -> None:
         """Pass on the held messages, and all later ones at once."""
-        held, self.held = self.held or [], None
+        held, self.held, self.opening = self.held or [], None, ""
         for message in held:
             self.tell(message)
 
@@ -280,7 +214,7 @@ class _LogFile:
 
     name: str
     known: frozenset[str]
-    reader: _RecordReader
+    reader: RecordReader
     skip: _HeldSkips
     note: Callable[[str], None]
     advance: Callable[[float], None]
@@ -289,7 +223,9 @@ class _LogFile:
     def read(self, file: BinaryIO) -> Iterator[Episode | Table]:
         """Its episodes and tables. Raises InputError if it has none in a known format."""
         size = size_of(file)
-        if is_archive(file, self.name):
+        if is_parquet(file):
+            yield from self._parquet(file, size)
+        elif is_archive(file, self.name):
             yield from self._archive(file, size)
         else:
             with open_damaged_text(file, self._table_options().note) as text:
@@ -317,8 +253,29 @@ class _LogFile:
         if self.skip.held is not None:
             raise self.skip.refusal("is an Inspect log without readable samples.")
 
+    def _parquet(self, file: BinaryIO, size: int) -> Iterator[Episode | Table]:
+        def records() -> Iterator[JsonRecord]:
+            number = 0
+            try:
+                for rows, unpacked in parquet_batches(file, self.name, MAX_UNPACKED):
+                    self.advance(file.tell() / size)
+                    for row in rows:
+                        yield JsonRecord(row, number := number + 1, size=unpacked // len(rows), unit="row")
+            except InputError as error:
+                if not number:
+                    raise
+                self.skip(Loss(f"{error} Nothing after row {number:,} could be read."))
+
+        rest = records()
+        head, has_traces = self._sniff(rest)
+        if has_traces:
+            yield from self._traces(chain(head, rest))
+        else:
+            rows = map(attrgetter("line", "value"), chain(head, rest))
+            yield from self._tables(values_table(rows, Origin(self.name, "row"), self._table_options()))
+
     def _text(self, text: TextIO, size: int, tick: Callable[[], None]) -> Iterator[Episode | Table]:
-        opening = text.read(CHUNK)
+        opening = self.skip.opening = text.read(CHUNK)
         if len(opening) < CHUNK and not opening.strip(" \t\n\ufeff") and not self.skip.held:
             raise InputError(f"{self.name} is empty.")
         options = self._table_options()
@@ -339,7 +296,8 @@ class _LogFile:
                 self.skip.release()
                 self.reader.lines += len(episode.turns)
                 self.reader.records += len(episode.turns)
-                yield episode
+                self.reader.ledger[self.name].used += len(episode.turns)
+                yield from (*self.reader.snapshots.release(), episode)
         elif self._known_columns(opening):
             lines = _with_progress(lines_of(text, self.name, MAX_LINE, options), tick)
             yield from self._tables(filter(None, [delimited_table(lines, self.name, options)]))
@@ -349,17 +307,26 @@ class _LogFile:
         table = delimited_table(lines_of(io.StringIO(opening), self.name, MAX_LINE, quiet), self.name, quiet)
         return len(self.known.intersection(table.columns)) if table else 0
 
-    def _json(self, records: Iterator[JsonRecord], text: TextIO, size: int) -> Iterator[Episode | Table]:
+    def _sniff(self, records: Iterator[JsonRecord]) -> tuple[list[JsonRecord], bool]:
+        """The first records, up to one that holds a trace, and whether there is such a one."""
         head: list[JsonRecord] = []
-        before = list(self.skip.held or ())
         for record in islice(records, _SNIFFED):
             head.append(record)
             if self.reader.holds(record):
-                self.skip.release()
-                for each in chain(head, records):
-                    yield from self.reader.read(each, self.name, self.skip)
-                return
-        if any(self._is_row(record.value) for record in head) and (len(head) > 1 or self.skip.held):
+                return head, True
+        return head, False
+
+    def _traces(self, records: Iterable[JsonRecord]) -> Iterator[Episode]:
+        self.skip.release()
+        for record in records:
+            yield from self.reader.read(record, self.name, self.skip)
+
+    def _json(self, records: Iterator[JsonRecord], text: TextIO, size: int) -> Iterator[Episode | Table]:
+        before = list(self.skip.held or ())
+        head, has_traces = self._sniff(records)
+        if has_traces:
+            yield from self._traces(chain(head, records))
+        elif any(self._is_row(record.value) for record in head) and (len(head) > 1 or self.skip.held):
             items = head[0].item and head[0].line == head[-1].line
             whole = filterfalse(attrgetter("remnant"), chain(head, records))
             rows = map(attrgetter("item" if items else "line", "value"), whole)
@@ -407,16 +374,28 @@ def _with_progress(texts: Iterable[str], tick: Callable[[], None]) -> Iterator[s
 class _FileTally:
     """Counts one file's records. A broken line is taken to have held as many as the other lines do."""
 
-    def __init__(self, reader: _RecordReader, listener: Listener) -> None:
-        self._reader, self._listener = reader, listener
+    def __init__(self, reader: RecordReader, listener: Listener, name: str) -> None:
+        self._reader, self._listener, self.counts = reader, listener, reader.ledger[name]
         self._lines, self._records, self._broken = reader.lines, reader.records, 0
         self._unread = reader.unread
 
     def skip(self, message: str) -> None:
         """Report something that could not be read."""
-        self._broken += not isinstance(message, Piece)
+        if not isinstance(message, Piece):
+            self._broken += 1
+            self.counts.add_unread(message, isinstance(message, BrokenCall))
         self._reader.spill.mark_gap()
         self._listener.skip(message)
+
+    def counted(self, items: Iterable[Episode | Table]) -> Iterator[Episode | Table]:
+        """The file's episodes, and its tables with each row counted as it is read."""
+        for item in items:
+            yield replace(item, rows=self._rows(item.rows)) if isinstance(item, Table) else item
+
+    def _rows(self, rows: Iterator[Row]) -> Iterator[Row]:
+        for row in rows:
+            self.counts.used += 1
+            yield row
 
     def close(self) -> None:
         """Report the file's counts."""

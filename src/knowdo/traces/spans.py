@@ -1,24 +1,21 @@
-"""OpenTelemetry, OpenInference and Langfuse traces.
+"""Making a step of a span: a call to a model with its messages, or a call to a tool with its result.
 
-Each exporter's record is first read into a `_Span`. Its attributes then give the step: a call to a model
-with its messages, or a call to a tool with its result.
+Each format first reads its record into a `Span`, whose attributes are those of the GenAI conventions, of
+OpenInference or of Langfuse.
 """
 
-import base64
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from knowdo.core.types import Json
 from knowdo.providers.common import drop_none, obj, objects
-from knowdo.traces.chats import EVENT
 from knowdo.traces.episodes import Place
-from knowdo.traces.facts import OUTCOMES, Columns, Facts, as_models, facts_of
-from knowdo.traces.formats import LogRecord, RecordFormat
+from knowdo.traces.facts import Columns, Facts, as_models, facts_of
 from knowdo.traces.messages import (
     ParsedCall,
     ParsedMessage,
     ParsedResult,
+    is_conversation,
     is_cut,
     parse_arguments,
     parse_prompt,
@@ -28,46 +25,22 @@ from knowdo.traces.messages import (
     system_message,
     tool_list,
     unlisted_system,
+    unwrap,
 )
-from knowdo.traces.steps import Fragment, Step, StepKind, longest_attribute
+from knowdo.traces.responses import response_body
+from knowdo.traces.steps import Step, StepKind, length_limit
 from knowdo.traces.values import (
+    as_json_text,
     as_list,
     as_name,
     as_number,
-    as_timestamp,
     decode_json,
     first_value,
     is_truncated_json,
 )
 
-OTEL, LANGFUSE = "OpenTelemetry", "Langfuse"
+OTEL = "OpenTelemetry"
 
-_TRACE = ("traceId", "traceID", "trace_id")
-_SPAN = ("spanId", "spanID", "span_id")
-_START = ("startTimeUnixNano", "start_time_unix_nano", "start_time", "startTime")
-_END = ("endTimeUnixNano", "end_time_unix_nano", "end_time", "endTime")
-_BASE64 = re.compile(r"[A-Za-z0-9+/]{11}=|[A-Za-z0-9+/]{22}==")
-_OBSERVATIONS = frozenset(
-    {
-        "GENERATION",
-        "SPAN",
-        "EVENT",
-        "AGENT",
-        "TOOL",
-        "CHAIN",
-        "RETRIEVER",
-        "EVALUATOR",
-        "EMBEDDING",
-        "GUARDRAIL",
-    }
-)
-_DROPPED = (
-    "droppedAttributesCount",
-    "dropped_attributes_count",
-    "droppedEventsCount",
-    "dropped_events_count",
-)
-_LABELS = ("environment", "release", "version", "userId", "user_id")
 
 REDACTED = "__REDACTED__"
 
@@ -89,6 +62,7 @@ _BLOCKS = (
 )
 _WRAPPERS = frozenset({"message", "tool_call", "message_content", "tool"})
 _MAX_PATH = 10
+_SAMPLE = 2000  # characters
 
 _KINDS = (
     dict.fromkeys(
@@ -99,7 +73,9 @@ _KINDS = (
     | dict.fromkeys(
         ("embeddings", "embedding", "create_agent", "retriever", "reranker", "trace"), StepKind.OTHER
     )
-    | dict.fromkeys(("chain", "span", "event", "evaluator", "guardrail"), StepKind.OTHER)
+    | dict.fromkeys(
+        ("chain", "span", "event", "evaluator", "guardrail", "score", "agent_step"), StepKind.OTHER
+    )
 )
 _KIND_KEYS = (
     *("langfuse.observation.type", "openinference.span.kind", "gen_ai.operation.name"),
@@ -137,40 +113,7 @@ _PAYLOADS = ("gen_ai.event.content", "message", "tool_calls")
 _HIDDEN = (REDACTED, "{}", "null")
 
 
-class SpanFormat(RecordFormat):
-    """OpenTelemetry spans and log records, with GenAI or OpenInference attributes."""
-
-    def matches(self, value: Json, around: Json) -> bool:
-        return "messages" not in value and _is_span(value)
-
-    def read(self, record: LogRecord) -> Iterator[Step | Fragment]:
-        value, file = record.value, record.place.file
-        span, event = _otel_span(value), _log_event(value)
-        if event is None:
-            yield _step(span, file, _resource(value, record.around), self.columns)
-        elif event[0].startswith("gen_ai."):
-            start = as_timestamp(
-                first_value(value, "timeUnixNano", "timestamp", "observedTimeUnixNano", "observed_timestamp")
-            )
-            place, facts = Place(file, f"span {span.id}"), Facts(name=span.trace, time=start)
-            step = Step(StepKind.MODEL, place, span.format, facts, span.trace, span.id, start=start)
-            yield Fragment(EVENT, step, *_event_messages([event]))
-
-
-class LangfuseFormat(RecordFormat):
-    """Langfuse's traces, observations and scores."""
-
-    def matches(self, value: Json, around: Json) -> bool:
-        return "messages" not in value and _is_langfuse(value)
-
-    def children(self, value: Json) -> Iterable[Json]:
-        return filter(_is_langfuse, objects(value.get("observations")) + objects(value.get("scores")))
-
-    def read(self, record: LogRecord) -> Iterator[Step]:
-        yield _step(_langfuse_span(record.value, self.columns), record.place.file, {}, self.columns)
-
-
-class _Span(NamedTuple):
+class Span(NamedTuple):
     """A span in no exporter's own spelling."""
 
     trace: str
@@ -186,146 +129,34 @@ class _Span(NamedTuple):
     format: str = OTEL
     dropped: bool = False
     """The exporter says that it left out attributes or events."""
+    whole: bool = False
+    """Its format has no limit on the length of an attribute."""
+    written: Json | None = None
+    """The attributes as the exporter wrote them, if they were translated."""
 
 
-def _is_span(record: Json) -> bool:
-    inner = obj(record.get("context")) or record
-    return (
-        first_value(inner, *_SPAN) is not None
-        and first_value(inner, *_TRACE) is not None
-        and not record.keys().isdisjoint(("attributes", "tags", "kind", "operationName", "body", _START[0]))
-    )
+def mapped_keys(record: Json, columns: Columns) -> Json:
+    """The keys of a record in which the user's `--column` mappings start."""
+    names = {name.partition(".")[0] for names in columns.values() for name in names}
+    return drop_none(**{name: record.get(name) for name in names})
 
 
-def _log_event(record: Json) -> tuple[str, Json] | None:
-    """The name and the payload of a log record, or None for a span."""
-    if "body" not in record and "eventName" not in record and "event_name" not in record:
-        return None
-    attributes = _attributes(record.get("attributes"))
-    name = as_name(first_value(record, "eventName", "event_name") or attributes.get("event.name"))
-    return name, attributes | obj(decode_json(_otlp_value(record.get("body"))))
-
-
-def _id(value: Any, width: int) -> str:
-    if isinstance(value, int):
-        return f"{value:0{width}x}" if value else ""
-    text = as_name(value).removeprefix("0x")
-    text = base64.b64decode(text).hex() if _BASE64.fullmatch(text) else text
-    return text if text.strip("0") else ""
-
-
-def _otlp_value(value: Any) -> Any:
-    """The value inside OTLP's typed wrapper, such as `{"stringValue": ...}`."""
-    if not isinstance(value, dict) or len(value) != 1:
-        return value
-    ((kind, inner),) = value.items()
-    if kind == "stringValue":
-        return inner
-    if kind in ("arrayValue", "array_value"):
-        return [_otlp_value(item) for item in as_list(obj(inner).get("values"))]
-    if kind in ("kvlistValue", "kvlist_value"):
-        return _attributes(obj(inner).get("values"))
-    if kind in ("intValue", "int_value") and re.fullmatch(r"-?[0-9]{1,20}", as_name(inner)):
-        return int(as_name(inner))
-    return inner if kind.endswith(("Value", "_value")) else value
-
-
-def _attributes(value: Any) -> Json:
-    if isinstance(value, dict):
-        return value
-    return {as_name(pair.get("key")): _otlp_value(pair.get("value")) for pair in objects(value)}
-
-
-def _resource(record: Json, around: Json) -> Json:
-    return _attributes(obj(record.get("resource") or around.get("resource")).get("attributes"))
-
-
-def _otel_span(record: Json) -> _Span:
-    inner = obj(record.get("context")) or record
-    attributes = _attributes(first_value(record, "attributes", "tags"))
-    parent = first_value(record, "parentSpanId", "parent_span_id", "parentSpanID", "parent_id")
-    if parent is None:
-        parent = first_value(
-            obj(record.get("parent")) or (objects(record.get("references")) or [{}])[0], *_SPAN
-        )
-    start, end = as_timestamp(first_value(record, *_START)), as_timestamp(first_value(record, *_END))
-    if start and not end and (duration := as_number(record.get("duration"))):
-        end = start + duration / 1e6
-    events = []
-    for event in objects(first_value(record, "events", "logs")):
-        fields = _attributes(first_value(event, "attributes", "fields"))
-        events.append((as_name(event.get("name") or fields.get("event")), fields))
-    status = obj(record.get("status"))
-    code = as_name(first_value(status, "code", "status_code") or attributes.get("otel.status_code")).upper()
-    failed = code in ("2", "ERROR", "STATUS_CODE_ERROR") or attributes.get("error") is True
-    message = as_name(
-        first_value(status, "message", "description") or attributes.get("otel.status_description")
-    )
-    error = message if failed or attributes.get("error.type") else None
-    name = as_name(first_value(record, "name", "operationName"))
-    trace, id_ = _id(first_value(inner, *_TRACE), 32), _id(first_value(inner, *_SPAN), 16)
-    dropped = any(as_number(record.get(key) or attributes.get(f"otel.{key}")) for key in _DROPPED)
-    return _Span(trace, id_, _id(parent, 16), name, start, end, attributes, events, error, OTEL, dropped)
-
-
-def _is_langfuse(record: Json) -> bool:
-    """Whether it is an observation, a score or a trace of Langfuse's."""
-    if "id" not in record:
-        return False
-    if "traceId" in record or "trace_id" in record:
-        score = "value" in record and ("dataType" in record or "data_type" in record)
-        return score or (
-            as_name(record.get("type")) in _OBSERVATIONS and first_value(record, *_START) is not None
-        )
-    marks = ("projectId", "project_id", "observations", "htmlPath")
-    return "timestamp" in record and not record.keys().isdisjoint(marks) and _is_trace(record)
-
-
-def _is_trace(record: Json) -> bool:
-    return isinstance(record.get("observations"), list) or "bookmarked" in record or "tags" in record
-
-
-def _langfuse_span(record: Json, columns: Columns) -> _Span:
-    """A Langfuse record as a span, with the attributes that Langfuse itself sends over OTLP."""
-    metadata = obj(decode_json(record.get("metadata")))
-    trace, id_ = as_name(first_value(record, *_TRACE)), as_name(record.get("id"))
-    mapped = {name.partition(".")[0] for names in columns.values() for name in names}
-    attributes = obj(decode_json(metadata.get("attributes"))) | drop_none(
-        **{name: record.get(name) for name in (*_LABELS, *mapped)},
-    )
-    attributes["metadata"] = metadata
-    if session := first_value(record, "sessionId", "session_id"):
-        attributes["session.id"] = session
-    name = as_name(record.get("name"))
-    if trace and "value" in record:
-        wanted = name in columns.get("reward", ()) or name.lower() in OUTCOMES
-        return _Span(
-            trace, id_, id_, name, None, None, {name: record["value"]} if wanted else {}, [], None, LANGFUSE
-        )
-    if trace:
-        own = {
-            "type": as_name(record.get("type")).lower(),
-            "input": record.get("input"),
-            "output": record.get("output"),
-            "model.name": first_value(record, "model", "providedModelName", "provided_model_name"),
-        }
-        attributes |= {f"langfuse.observation.{name}": value for name, value in own.items()}
-    else:
-        attributes.pop("openinference.span.kind", None)
-        attributes["langfuse.observation.type"] = "trace"
-    start, end = (
-        as_timestamp(first_value(record, *_START, "timestamp")),
-        as_timestamp(first_value(record, *_END)),
-    )
-    parent = as_name(first_value(record, "parentObservationId", "parent_observation_id"))
-    error = (
-        as_name(first_value(record, "statusMessage", "status_message"))
-        if record.get("level") == "ERROR"
-        else None
-    )
-    return _Span(
-        trace or id_, id_ if trace else "trace", parent, name, start, end, attributes, [], error, LANGFUSE
-    )
+def run_attributes(kind: str, inputs: Any, outputs: Any, is_root: bool) -> Json:
+    """The attributes for a framework's own record of a function: its kind, its inputs and its outputs."""
+    attributes: Json = {"gen_ai.operation.name": kind}
+    if kind == "llm":
+        prompts = as_list(obj(inputs).get("prompts"))
+        attributes |= {_INPUTS[0]: prompts[0] if prompts else inputs, _OUTPUTS[0]: outputs}
+        attributes["gen_ai.request.model"] = obj(inputs).get("model") or obj(outputs).get("model")
+    elif kind == "tool":
+        attributes |= {_ARGUMENTS[0]: inputs, _RESULTS[0]: outputs}
+    elif is_root and is_conversation(messages := as_list(obj(outputs).get("messages"))):
+        # The state of a graph stands in for the calls to its model, if the log lacks those.
+        attributes = {"gen_ai.operation.name": "agent", _INPUTS[0]: messages[:-1], _OUTPUTS[0]: messages[-1:]}
+        attributes["gen_ai.is_state"] = True
+    elif is_root:
+        attributes["output.value"] = as_json_text(outputs)[:_SAMPLE]
+    return attributes
 
 
 def _indexed_lists(attributes: Json) -> dict[str, list[Json]]:
@@ -365,12 +196,13 @@ def _tree_to_json(node: Any) -> Any:
     return found
 
 
-def _step(span: _Span, file: str, resource: Json, columns: Columns) -> Step:
+def span_step(span: Span, file: str, resource: Json, columns: Columns) -> Step:
+    """The step that a span records. `resource` has the attributes of the service that wrote it."""
     attributes = span.attributes
     for name, payload in span.events:
         if name.startswith(("gen_ai.content.", "gen_ai.client.inference")):
             attributes = attributes | payload
-    kind = _kind(attributes, span.events)
+    kind, label = _kind(attributes, span.events)
     format_ = (
         "OpenInference" if span.format == OTEL and "openinference.span.kind" in attributes else span.format
     )
@@ -380,29 +212,47 @@ def _step(span: _Span, file: str, resource: Json, columns: Columns) -> Step:
     step.name = as_name(first_value(attributes, "gen_ai.agent.name", "agent.name")) or span.name
     if kind == StepKind.TOOL:
         step.tool = _tool(span)
+        step.other_name = as_name(attributes.get("tool.unnumbered_name"))
     elif kind == StepKind.MODEL:
         _read_call(step, attributes, span.events)
     elif kind == StepKind.AGENT and _OUTPUTS[0] in attributes:
         _read_messages(step, attributes.get(_INPUTS[0]), attributes[_OUTPUTS[0]])
-    step.longest = longest_attribute(attributes)
+        if "gen_ai.is_state" in attributes and not any(one.role == "assistant" for one in step.reply):
+            attributes = {"output.value": as_json_text(attributes[_INPUTS[0]])[:_SAMPLE]}
+            step.prompt, step.reply = [], []
+    longest = _longest_text(span.written or attributes)
+    step.longest = (0, False) if span.whole else (len(longest), length_limit(longest))
+    if kind < StepKind.MODEL:
+        step.label, step.sample = label, "" if step.reply else longest[:_SAMPLE]
     for message in step.reply:
         message.partial |= span.dropped
     return step
 
 
-def _kind(attributes: Json, events: list[tuple[str, Json]]) -> StepKind:
+def _longest_text(attributes: Json) -> str:
+    """The longest attribute that is text, or an item of a list of texts."""
+    texts = (one for value in attributes.values() for one in (value if type(value) is list else (value,)))
+    return max((text for text in texts if isinstance(text, str)), key=len, default="")
+
+
+def _kind(attributes: Json, events: list[tuple[str, Json]]) -> tuple[StepKind, str]:
+    """What the span records, and the log's own word for that."""
+    label = ""
     for name in _KIND_KEYS:
-        if (kind := _KINDS.get(as_name(attributes.get(name)).lower())) is not None:
-            return kind
+        label = (word := as_name(attributes.get(name)).lower()) or label
+        if word in _KINDS:
+            # Google's ADK adds a span that only sums up the calls of one reply.
+            is_summary = as_name(attributes.get("gen_ai.tool.name")).startswith("(merged")
+            return (StepKind.OTHER, "merged tools") if is_summary else (_KINDS[word], word)
     if "gen_ai.tool.name" in attributes:
-        return StepKind.TOOL
+        return StepKind.TOOL, label
     modelled = any(name.startswith(_CALL_ATTRIBUTES) for name in attributes) or any(
         _is_message_event(n) for n, _ in events
     )
-    return StepKind.MODEL if modelled else StepKind.OTHER
+    return StepKind.MODEL if modelled else StepKind.OTHER, label
 
 
-def _facts(span: _Span, kind: StepKind, resource: Json, columns: Columns) -> Facts:
+def _facts(span: Span, kind: StepKind, resource: Json, columns: Columns) -> Facts:
     attributes = resource | span.attributes if resource else span.attributes
     shown = {name: value for name, value in attributes.items() if not name.startswith(_PLUMBING)}
     facts = facts_of(attributes, columns, shown)
@@ -419,15 +269,20 @@ def _facts(span: _Span, kind: StepKind, resource: Json, columns: Columns) -> Fac
     return facts
 
 
-def _tool(span: _Span) -> tuple[ParsedCall, ParsedResult]:
+def _tool(span: Span) -> tuple[ParsedCall, ParsedResult]:
     attributes = span.attributes
     id_ = as_name(first_value(attributes, "gen_ai.tool.call.id", "tool.id", "tool_call.id"))
     name = as_name(first_value(attributes, "gen_ai.tool.name", "tool.name", "traceloop.entity.name"))
     name = name or span.name.removeprefix("execute_tool ")
     arguments, output = first_value(attributes, *_ARGUMENTS), first_value(attributes, *_RESULTS)
+    message = unwrap(output) if isinstance(output, dict) else {}
+    if "tool_call_id" in message and "content" in message:  # LangChain's tools return a whole message
+        id_, output = id_ or as_name(message["tool_call_id"]), message["content"]
     text = span.error or None if output in (None, REDACTED) else result_text(output)
-    failed = span.error is not None or (
-        "isError" in (text or "") and obj(decode_json(output)).get("isError") is True
+    failed = (
+        span.error is not None
+        or (message.get("status") == "error" and "tool_call_id" in message)
+        or ("isError" in (text or "") and obj(decode_json(output)).get("isError") is True)
     )
     call = ParsedCall(id_, name, "" if arguments in (None, REDACTED) else parse_arguments(arguments))
     return call, ParsedResult(id_, name, text, failed, partial=span.dropped and output is None)
@@ -437,7 +292,7 @@ def _read_messages(step: Step, prompt: Any, reply: Any, choices: bool = False) -
     """Set the step's prompt and reply. If either is JSON that was cut short, the reply is marked partial."""
     no_prompt, no_reply = is_truncated_json(prompt), is_truncated_json(reply)
     step.prompt = [] if no_prompt else parse_prompt(prompt)
-    step.reply = [ParsedMessage("assistant")] if no_reply else parse_reply(reply, choices)
+    step.reply = [ParsedMessage("assistant")] if no_reply else parse_reply(response_body(reply), choices)
     for message in step.reply:
         message.partial |= no_prompt or no_reply
 
@@ -448,10 +303,11 @@ def _read_call(step: Step, attributes: Json, events: list[tuple[str, Json]]) -> 
         return next((value for value in values if value and value not in _HIDDEN), None)
 
     lists = _indexed_lists(attributes)
-    asked, answered = _event_messages(events)
+    asked, answered = event_messages(events)
     prompt = pick(_INPUTS) or lists.get("gen_ai.prompt") or lists.get("llm.input_messages") or asked
     reply = pick(_OUTPUTS) or lists.get("gen_ai.completion") or lists.get("llm.output_messages") or answered
     prompt, reply = decode_json(prompt or pick(_RAW_INPUTS)), reply or pick(_RAW_OUTPUTS)
+    reply = decoded if isinstance(decoded := decode_json(reply), dict | list) else reply
     _read_messages(step, prompt, reply, (as_number(attributes.get("gen_ai.request.choice.count")) or 1) > 1)
     if any(is_truncated_json(fields.get(key)) for _, fields in events for key in _PAYLOADS):
         step.reply = step.reply or [ParsedMessage("assistant")]
@@ -459,20 +315,23 @@ def _read_call(step: Step, attributes: Json, events: list[tuple[str, Json]]) -> 
     if plain_text(system := decode_json(attributes.get("gen_ai.system_instructions"))):
         step.prompt.insert(0, system_message(system))
     step.system = unlisted_system(prompt, step.prompt)
+    if not step.system and not any(message.role == "system" for message in step.prompt[:1]):
+        step.system = unlisted_system(reply, step.prompt) if obj(reply).get("object") == "response" else []
     if step.reply:
         reason = decode_json(first_value(attributes, "gen_ai.response.finish_reasons", "llm.finish_reason"))
         step.reply[-1].cut |= step.failed or is_cut((as_list(reason) or [reason])[0])
-    step.reply_id = as_name(attributes.get("gen_ai.response.id"))
+    step.reply_id = as_name(attributes.get("gen_ai.response.id") or obj(reply).get("id"))
+    step.follows = as_name(obj(prompt).get("previous_response_id") or obj(reply).get("previous_response_id"))
     schemas = [tool.get("json_schema") for tool in lists.get("llm.tools", ())]
     definitions = attributes.get("gen_ai.tool.definitions") or lists.get("llm.request.functions") or schemas
-    step.facts.offer(definitions, tool_list(prompt))
+    step.facts.offer(definitions, tool_list(prompt), obj(reply).get("tools"))
 
 
 def _is_message_event(name: str) -> bool:
     return name == "gen_ai.choice" or (name.startswith("gen_ai.") and name.endswith(".message"))
 
 
-def _event_messages(events: Iterable[tuple[str, Json]]) -> tuple[list[Any], list[Any]]:
+def event_messages(events: Iterable[tuple[str, Json]]) -> tuple[list[Any], list[Any]]:
     """The prompt and the reply that events hold."""
     prompt: list[Any] = []
     reply: list[Any] = []

@@ -8,31 +8,32 @@ import pickle
 import sqlite3
 from array import array
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
+from knowdo.traces.accounting import COPY, Ledger
 from knowdo.traces.chats import EVENT, join_batch, join_events
 from knowdo.traces.episodes import Episode
 from knowdo.traces.events import MESSAGE, SessionJoiner
-from knowdo.traces.formats import COPIES, NO_REPLY
+from knowdo.traces.formats import COPIES
+from knowdo.traces.linking import Linker, end_hashes, origin_hashes
 from knowdo.traces.messages import ParsedMessage, merge_messages
+from knowdo.traces.span_tree import SpanNode, resolve_spans
 from knowdo.traces.steps import (
+    UNKNOWN_TRACE,
     Fragment,
     Step,
     StepKind,
     call_ids,
     mark_truncated,
     message_hash,
-    prefix_hashes,
 )
-from knowdo.traces.stitching import SpanNode, Stitcher, resolve_spans
+from knowdo.traces.stitching import Stitcher
 
-_NEVER = 1e12
-
-NO_CONTENT = "Model calls left out because no content was recorded"
-_FAILED = "Model calls that failed without a reply and are not decisions"
+_FIRM, _LOOSE = "=", "~"
+"""What a stored session starts with. A call in a loose one may continue a call in another."""
 
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
@@ -46,8 +47,10 @@ CREATE TABLE fragments (id INTEGER PRIMARY KEY, kind TEXT, trace TEXT, span TEXT
 CREATE INDEX fragments_order ON fragments (kind, trace, span);
 CREATE TABLE ends (digest INT, step INT);
 CREATE TABLE plan (
-    step INTEGER PRIMARY KEY, unit INT, linkable INT, kind INT, start REAL, depth INT, agent TEXT, name TEXT
+    step INTEGER PRIMARY KEY, unit INT, linkable INT, kind INT, start REAL, depth INT, agent TEXT, name TEXT,
+    inside_tool INT
 );
+CREATE TABLE twins (step INT, first INT, digest INT, file TEXT);
 CREATE TABLE sessions (name TEXT PRIMARY KEY, unit INT);
 """
 
@@ -55,8 +58,9 @@ CREATE TABLE sessions (name TEXT PRIMARY KEY, unit INT);
 class Spill:
     """A temporary SQLite database of steps and fragments."""
 
-    def __init__(self, counts: Counter[str]) -> None:
-        self._counts = counts
+    def __init__(self, counts: Counter[str], ledger: Ledger, is_mapped: bool) -> None:
+        """`is_mapped` says that the user has named the key of an episode."""
+        self._counts, self._ledger, self._is_mapped = counts, ledger, is_mapped
         self._db = sqlite3.connect("")  # A temporary file, which no other process can open.
         self._db.executescript(_SCHEMA)
         self._sessions = SessionJoiner(counts)
@@ -94,7 +98,7 @@ class Spill:
             self._longest[step.place.file] = max(step.longest, self._longest.get(step.place.file, (0, False)))
         if step.kind != StepKind.TRANSCRIPT:
             step.prompt = _merge_split_replies(step.prompt)
-        step.hashes = [message_hash(message) for message in step.prompt + step.reply]
+        step.hashes = _hashes(step)
         if not self._is_new(step):
             return
         self._last += 1
@@ -107,62 +111,105 @@ class Spill:
             else 0
         )
         row = (
-            *(self._last, step.span, step.parent, step.kind.value, name, step.facts.session, step.start),
+            *(self._last, step.span, step.parent, step.kind.value, name, self._session(step), step.start),
             *(step.end, bool(step.reply), duplicate_key, step.trace, step.place.file, depth),
         )
         self._db.execute("INSERT INTO steps VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
-        body = (self._last, array("q", _origin_hashes(step)).tobytes(), pickle.dumps(step))
+        body = (self._last, array("q", origin_hashes(step)).tobytes(), pickle.dumps(step))
         self._db.execute("INSERT INTO bodies VALUES (?, ?, ?)", body)
-        if step.reply:
+        if step.reply or step.kind == StepKind.MODEL:
             self._db.executemany(
-                "INSERT INTO ends VALUES (?, ?)", [(end, self._last) for end in _end_hashes(step)]
+                "INSERT INTO ends VALUES (?, ?)", [(end, self._last) for end in end_hashes(step)]
             )
+
+    def _session(self, step: Step) -> str:
+        """The session as it is stored. A trace's id seldom covers more than one request or one turn."""
+        if not (session := step.facts.session):
+            return ""
+        is_trace = session == step.facts.fields.get("traceid") and not self._is_mapped
+        return (_LOOSE if step.loose_session or is_trace else _FIRM) + session
 
     def _is_new(self, step: Step) -> bool:
         """Whether the step is no copy of a stored one. One that is not a span is given a trace of its own."""
-        spanned = bool(step.trace and step.span)
+        spanned, request_id = bool(step.trace and step.span), step.span
         if not spanned:
             step.trace, step.span = step.trace or f" {self._last}", f" {self._last}"
-            if not step.reply_id:
+            if not (request_id or step.reply_id):
                 return True
-            step.trace, step.span = f" {hash((step.reply_id, step.start, *step.hashes))} ", ""
-        query = "SELECT id, file, replied FROM steps WHERE trace = ? AND span = ?"
+            step.trace, step.span = f" {hash((request_id, step.reply_id, step.start, *step.hashes))} ", ""
+        query = "SELECT id, file, replied, end FROM steps WHERE trace = ? AND span = ?"
         if not (old := self._db.execute(query, (step.trace, step.span)).fetchone()):
             return True
-        if step.reply and not old[2]:
-            self._db.execute("DELETE FROM steps WHERE id = ?", old[:1])
+        id_, file, replied, end = old
+        if (step.reply and not replied) or (end is None) != (step.end is None):
+            _complete(step, self._load(id_))
+            self._db.execute("DELETE FROM steps WHERE id = ?", (id_,))
+            self._ledger.skip(file, COPY)
             return True
-        if old[1] != step.place.file:
+        if file != step.place.file:
             self._counts[COPIES] += 1
-        elif not spanned:
-            step.trace = f" {self._last}"  # Some servers give every reply the same id.
+        elif not (spanned or request_id):
+            if step.start and step.reply:
+                row = (self._last + 1, id_, hash(step.reply_id), file)
+                self._db.execute("INSERT INTO twins VALUES (?, ?, ?, ?)", row)
+            step.trace = f" {self._last}"
             return True
+        self._ledger.skip(step.place.file, COPY)
         return False
+
+    def _drop_twins(self) -> None:
+        """Delete the requests that were logged twice. Some servers give every reply the same id, though."""
+        rows = self._db.execute(
+            "SELECT step, file FROM twins "
+            "JOIN (SELECT first, count(*) AS copies FROM twins GROUP BY first) USING (first) "
+            "JOIN (SELECT digest, count(*) AS uses FROM ends WHERE digest IN (SELECT digest FROM twins) "
+            "GROUP BY digest) USING (digest) WHERE uses = copies + 1"
+        )
+        for id_, file in rows if self._db.execute("SELECT 1 FROM twins").fetchone() else ():
+            self._db.execute("DELETE FROM steps WHERE id = ?", (id_,))
+            self._ledger.skip(file, COPY)
+
+    def _find_traces(self) -> None:
+        """Give each span that names only its parent the id of the span at the top as its trace."""
+        self._db.execute(
+            "CREATE TABLE orphans AS SELECT id, span, parent FROM steps WHERE trace = ?", (UNKNOWN_TRACE,)
+        )
+        self._db.execute("CREATE INDEX children ON orphans (parent)")
+        tops = self._db.execute(
+            "WITH RECURSIVE tree (top, id, span) AS (SELECT coalesce(nullif(parent, ''), span), id, span "
+            "FROM orphans WHERE parent NOT IN (SELECT span FROM orphans) UNION ALL "
+            "SELECT top, orphans.id, orphans.span FROM tree JOIN orphans ON parent = tree.span) "
+            "SELECT top, id FROM tree"
+        )
+        self._db.executemany("UPDATE OR IGNORE steps SET trace = ? WHERE id = ?", tops)
 
     def episodes(self) -> Iterator[Episode]:
         """The episodes of everything that was added. Only one is in memory at a time."""
         yield from self._join_fragments()
+        self._drop_twins()
+        self._find_traces()
         self._plan()
         self._link()
         # Without times, a longer history is a later call.
         rows = self._db.execute(
-            "SELECT unit, step, kind, agent, name FROM plan ORDER BY unit, "
+            "SELECT unit, step, kind, agent, name, inside_tool FROM plan ORDER BY unit, "
             "CASE WHEN unit IN (SELECT unit FROM plan WHERE start IS NULL AND kind >= ?) THEN 0 "
             "ELSE start END, kind = ? AND start IS NOT NULL, depth, step",
             (StepKind.MODEL.value, StepKind.TOOL.value),
         )
         for _, group in groupby(rows, itemgetter(0)):
-            stitcher = Stitcher(self._counts)
-            for _, id_, kind, agent, name in group:
+            stitcher = Stitcher(self._counts, self._ledger)
+            for _, id_, kind, agent, name, inside_tool in group:
                 step = self._load(id_)
+                if step.trace == UNKNOWN_TRACE:
+                    step.facts.name = step.span
+                if kind == StepKind.OTHER and step.kind >= StepKind.MODEL:
+                    step.label = "repeated"
                 step.kind, step.tool = StepKind(kind), step.tool if kind == StepKind.TOOL else None
-                if kind == StepKind.MODEL and not step.reply:
-                    spanned = not step.trace.startswith(" ")
-                    self._counts[_FAILED if step.failed else NO_CONTENT if spanned else NO_REPLY] += 1
                 if step.longest:
                     size, is_limit = self._longest[step.place.file]
                     mark_truncated(step, size if is_limit else None)
-                stitcher.add(step, (agent, name))
+                stitcher.add(step, (agent, name), inside_tool)
             if episode := stitcher.episode():
                 yield episode
 
@@ -198,7 +245,7 @@ class Spill:
             trace = sorted(group, key=lambda row: (row[8] or 0, row[2]))
             units = {"": min(row[2] for row in trace)}
             plan = []
-            for row, (node, kind, session, agent) in zip(
+            for row, (node, kind, session, agent, inside_tool) in zip(
                 trace, resolve_spans([SpanNode(*row[2:]) for row in trace]), strict=True
             ):
                 if session not in units:
@@ -206,11 +253,14 @@ class Spill:
                     query = "SELECT unit FROM sessions WHERE name = ?"
                     units[session] = self._db.execute(query, (session,)).fetchone()[0]
                 who = (str(agent.id), agent.name) if agent else ("", "")
-                plan.append((node.id, units[session], not session, int(kind), node.start, row[1], *who))
-            self._db.executemany("INSERT INTO plan VALUES (?, ?, ?, ?, ?, ?, ?, ?)", plan)
+                linkable = not session.startswith(_FIRM)
+                plan.append(
+                    (node.id, units[session], linkable, int(kind), node.start, row[1], *who, inside_tool)
+                )
+            self._db.executemany("INSERT INTO plan VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", plan)
 
     def _link(self) -> None:
-        linker = _Linker(self._db, self._last)
+        linker = Linker(self._db, self._last)
         rows = self._db.execute(
             "SELECT step, unit, start FROM plan WHERE linkable AND kind = ? ORDER BY start, depth, step",
             (StepKind.MODEL.value,),
@@ -220,6 +270,27 @@ class Spill:
             linker.link(id_, unit, start, array("q", blob))
         self._db.create_function("root", 1, linker.root)
         self._db.execute("UPDATE plan SET unit = root(unit)")
+
+
+def _hashes(step: Step) -> list[int]:
+    return [message_hash(message) for message in step.prompt + step.reply]
+
+
+def _complete(step: Step, other: Step) -> None:
+    """Add to a span what its other record holds, where it was logged both when it began and when it ended."""
+    step.prompt, step.system = step.prompt or other.prompt, step.system or other.system
+    step.reply, step.reply_id = step.reply or other.reply, step.reply_id or other.reply_id
+    step.start, step.end, step.failed = (
+        step.start or other.start,
+        step.end or other.end,
+        step.failed or other.failed,
+    )
+    step.follows, step.hashes = step.follows or other.follows, _hashes(step)
+    step.facts.session = step.facts.session or other.facts.session
+    step.facts.add(other.facts)
+    if step.tool and other.tool:
+        call = step.tool[0] if step.tool[0].arguments else other.tool[0]
+        step.tool = call, other.tool[1] if step.tool[1].text is None else step.tool[1]
 
 
 def _merge_split_replies(history: list[ParsedMessage]) -> list[ParsedMessage]:
@@ -235,96 +306,3 @@ def _merge_split_replies(history: list[ParsedMessage]) -> list[ParsedMessage]:
         else:
             runs.append([message])
     return [merge_messages(run) if len(run) > 1 else run[0] for run in runs]
-
-
-def _reply_hashes(step: Step, prefixes: list[int], index: int) -> list[int]:
-    """Three hashes of a reply with its history: exact, loose, and for a history that has lost its start."""
-    messages = (step.prompt + step.reply)[: index + 1]
-    exact = [(message.text, call_ids(message)) if message.calls else message.text for message in messages]
-    near = hash((step.hashes[index], call_ids(messages[index]) or step.hashes[max(index - 1, 0)]))
-    return [hash((prefixes[index + 1], step.facts.models, *exact)), prefixes[index + 1], near]
-
-
-def _end_hashes(step: Step) -> set[int]:
-    """The hashes by which later calls can refer to this one."""
-    messages = step.prompt + step.reply
-    prefixes = prefix_hashes(messages, step.hashes)
-    found = {*_reply_hashes(step, prefixes, len(messages) - 1), hash((prefixes[-2], "asked"))}
-    return found | {hash(step.reply_id)} if step.reply_id else found
-
-
-def _origin_hashes(step: Step) -> list[int]:
-    """The hashes of the calls that this one may continue, likeliest first."""
-    found = [hash(step.follows)] if step.follows else []
-    if step.kind != StepKind.TRANSCRIPT:
-        prefixes = prefix_hashes(step.prompt, step.hashes)
-        replies = [index for index, message in enumerate(step.prompt) if message.role == "assistant"]
-        if replies:
-            found += _reply_hashes(step, prefixes, replies[-1])
-            # The history may hold the last reply in other words, or calls may be missing from the log.
-            found += [hash((prefixes[replies[-1]], "asked"))] if prefixes[replies[-1]] else []
-            found += [prefixes[index + 1] for index in reversed(replies[:-1])]
-    return found
-
-
-class _Linker:
-    """A union-find structure over the units that turn out to be one episode."""
-
-    def __init__(self, db: sqlite3.Connection, size: int) -> None:
-        self._db = db
-        self._parents = array("q", range(size + 1))
-        self._taken = bytearray(size + 1)
-        for table in ("calls", "free"):
-            db.execute(
-                f"CREATE TABLE {table} (digest INT, start REAL, step INT, unit INT, "
-                "PRIMARY KEY (digest, start, step)) WITHOUT ROWID"
-            )
-        db.execute(
-            "INSERT INTO calls SELECT digest, coalesce(start, 0), step, unit FROM ends "
-            "JOIN plan USING (step) WHERE linkable AND kind = ? ORDER BY 1, 2, 3",
-            (StepKind.MODEL.value,),
-        )
-        db.execute("INSERT INTO free SELECT * FROM calls")
-        db.execute("CREATE INDEX own ON calls (digest, unit)")
-
-    def root(self, unit: int) -> int:
-        """The unit that represents this one's episode."""
-        parents = self._parents
-        while parents[unit] != unit:
-            parents[unit] = parents[parents[unit]]
-            unit = parents[unit]
-        return unit
-
-    def link(self, step: int, unit: int, start: float | None, origins: Sequence[int]) -> None:
-        """Join a step's unit to that of the call that it continues.
-
-        A call that nothing continues yet is preferred, so that equal conversations stay apart.
-        """
-        query = "SELECT step, unit FROM calls INDEXED BY own WHERE digest = ? AND unit = ? AND step != ?"
-        for digest in origins:
-            found = (
-                self._db.execute(query, (digest, unit, step)).fetchone()
-                or self._free(digest, step, start or _NEVER)
-                or self._free(digest, step, _NEVER)
-                or self._before("calls", digest, step, _NEVER)
-            )
-            if found:
-                self._taken[found[0]] = True
-                low, high = sorted((self.root(unit), self.root(found[1])))
-                self._parents[high] = low
-                return
-
-    def _before(self, table: str, digest: int, step: int, start: float) -> tuple[int, int, float] | None:
-        query = (
-            f"SELECT step, unit, start FROM {table} WHERE digest = ? AND start <= ? AND step != ? "
-            "ORDER BY start DESC, step DESC LIMIT 1"
-        )
-        found: tuple[int, int, float] | None = self._db.execute(query, (digest, start, step)).fetchone()
-        return found
-
-    def _free(self, digest: int, step: int, start: float) -> tuple[int, int, float] | None:
-        while (found := self._before("free", digest, step, start)) and self._taken[found[0]]:
-            self._db.execute(
-                "DELETE FROM free WHERE digest = ? AND start = ? AND step = ?", (digest, found[2], found[0])
-            )
-        return found

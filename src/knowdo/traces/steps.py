@@ -15,6 +15,9 @@ from knowdo.traces.facts import Facts
 from knowdo.traces.messages import ParsedCall, ParsedMessage, ParsedResult
 from knowdo.traces.values import is_truncated_json
 
+UNKNOWN_TRACE = "?"
+"""The trace of a span that names only its parent."""
+
 _CANONICAL = json.JSONEncoder(sort_keys=True).encode
 
 _TRUNCATION_MARK = re.compile(
@@ -63,6 +66,14 @@ class Step:
     """The `message_hash` of each message of the prompt, and then of the reply."""
     longest: tuple[int, bool] | None = None
     """For a span, the length of its longest attribute, and whether that looks like a limit."""
+    loose_session: bool = False
+    """Its session may be shorter than its conversation, as an id that is made up for each request is."""
+    other_name: str = ""
+    """What a tool span's tool may be called instead."""
+    label: str = ""
+    """The log's word for a span that records no call, such as "chain"."""
+    sample: str = ""
+    """The start of such a span's content, which may be a call in a convention that is not known."""
 
 
 @dataclass(slots=True)
@@ -109,12 +120,11 @@ def _says_truncated(text: str) -> bool:
     return bool(_TRUNCATION_MARK.search(text[-_END:]))
 
 
-def longest_attribute(attributes: dict[str, Any]) -> tuple[int, bool]:
-    """The length of the longest text, and whether that is plainly the exporter's limit."""
-    text = max((value for value in attributes.values() if isinstance(value, str)), key=len, default="")
+def length_limit(text: str) -> bool:
+    """Whether the length of a span's longest text is plainly the exporter's limit."""
     size = len(text)
     is_round = not size % _MIN_LIMIT or size.bit_count() == 1 or (size + 1).bit_count() == 1
-    return size, size >= _MIN_LIMIT and (is_round or is_truncated_json(text))
+    return size >= _MIN_LIMIT and (is_round or is_truncated_json(text))
 
 
 def mark_truncated(step: Step, limit: int | None) -> None:

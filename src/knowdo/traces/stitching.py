@@ -1,143 +1,32 @@
 """Joining the steps of a trace into one episode, in which each decision counts once.
 
-`resolve_spans` finds the spans that only repeat another. `Stitcher` then takes the steps in order of time.
-Each call to a model repeats the history, so it matches the replies in that history to the turns that it
-already has.
+`Stitcher` takes the steps in order of time. Each call to a model repeats the history, so it matches the
+replies in that history to the turns that it already has.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 from knowdo.providers.common import join_lines
+from knowdo.traces.accounting import WITHOUT_REPLY, Ledger
 from knowdo.traces.conversations import Transcript
 from knowdo.traces.episodes import Episode, Place
 from knowdo.traces.facts import Facts
-from knowdo.traces.messages import ParsedCall, ParsedMessage, ParsedResult
-from knowdo.traces.steps import Step, StepKind, call_hash, call_ids, prefix_hashes
-from knowdo.traces.turns import CallDraft, PendingCalls, TurnDraft, draft_of, drafts_of, message_places
+from knowdo.traces.formats import NO_REPLY
+from knowdo.traces.markup import mentions_call
+from knowdo.traces.messages import ParsedMessage
+from knowdo.traces.steps import Step, StepKind, call_ids, prefix_hashes
+from knowdo.traces.tool_spans import ToolSpans
+from knowdo.traces.turns import PendingCalls, TurnDraft, draft_of, drafts_of, message_places
 
 _HISTORY_ONLY = "Decisions known only from the history of a later call, which may be few-shot examples"
-_UNMATCHED_SPANS = "Tool spans left out because they match no call of a model"
+_FAILED = "Model calls that failed without a reply and are not decisions"
+
+_KIND_NAMES = {"trace": "trace", "score": "score", "invoke_agent": "agent span"}
+_KIND_NAMES |= dict.fromkeys(("", "span", "unknown"), "other span")
 
 _MATCH_KEYS = 6
-
-
-class SpanNode(NamedTuple):
-    """A step's place in its trace, without its messages."""
-
-    id: int
-    span: str
-    parent: str
-    kind: int
-    name: str
-    session: str
-    start: float | None
-    end: float | None
-    replied: bool
-    duplicate_key: int | None
-    """Equal where two spans may be records of the same call."""
-
-
-class ResolvedSpan(NamedTuple):
-    """A span with its session and the nearest agent span above it."""
-
-    node: SpanNode
-    kind: int
-    """OTHER if another span records the same call."""
-    session: str
-    agent: SpanNode | None
-
-
-def resolve_spans(nodes: list[SpanNode]) -> Iterator[ResolvedSpan]:
-    """Resolve the spans of one trace, which are given in order of time."""
-    if len(nodes) == 1:
-        node = nodes[0]
-        yield ResolvedSpan(node, StepKind.MODEL if node.replied else node.kind, node.session, None)
-        return
-    spans = _without_cycles(nodes)
-    # An agent's span repeats the replies of its model, and stands in only where those are missing.
-    replier = (
-        StepKind.MODEL
-        if any(node.replied and node.kind == StepKind.MODEL for node in nodes)
-        else StepKind.AGENT
-    )
-    above = _nearest(spans, lambda node: node.kind in (StepKind.TOOL, StepKind.AGENT) or node.replied)
-    agent = _nearest(spans, lambda node: node.kind == StepKind.AGENT)
-    owner = _nearest(spans, lambda node: bool(node.session))
-    first_session = next((node.session for node in nodes if node.session), "")
-    repeats: set[int] = set()
-    by_key: dict[int, SpanNode] = {}
-    for node in nodes:
-        outer = above(node)
-        if node.kind == replier and node.replied and outer and outer.kind == replier:
-            repeats.add(outer.id)
-        elif node.kind == StepKind.TOOL and outer and outer.kind == StepKind.TOOL and outer.name == node.name:
-            repeats.add(node.id)
-    for node in nodes:
-        if node.duplicate_key is not None and node.kind == replier and node.id not in repeats:
-            other = by_key.get(node.duplicate_key)
-            if other and other.end and node.start and node.start < other.end:
-                repeats.add(node.id)
-            else:
-                by_key[node.duplicate_key] = node
-    wrapping = {outer.id for node in nodes if node.replied and (outer := _parent_call(node, spans))}
-    for node in nodes:
-        kind = StepKind.MODEL if node.kind == replier and node.replied else node.kind
-        outer = above(node)
-        within = outer is not None and outer.kind == StepKind.MODEL
-        if node.id in repeats or (
-            kind == StepKind.MODEL and not node.replied and (within or node.id in wrapping)
-        ):
-            kind = StepKind.OTHER
-        session = node.session or (owner(node) or node).session or first_session
-        yield ResolvedSpan(node, kind, session, agent(node))
-
-
-def _without_cycles(nodes: list[SpanNode]) -> dict[str, SpanNode]:
-    """By id, the spans that may count as parents."""
-    spans = {node.span: node for node in nodes}
-    reached: dict[str, int] = {}
-    cyclic = []
-    for node in nodes:
-        at: SpanNode | None = node
-        while at and at.span not in reached:
-            reached[at.span] = node.id
-            at = spans.get(at.parent)
-        if at and reached[at.span] == node.id:
-            cyclic.append(at.span)
-    for span in cyclic:
-        while span in spans:
-            span = spans.pop(span).parent
-    return spans
-
-
-def _parent_call(node: SpanNode, spans: dict[str, SpanNode]) -> SpanNode | None:
-    parent = spans.get(node.parent)
-    return parent if parent and parent.kind == StepKind.MODEL else None
-
-
-def _nearest(
-    spans: dict[str, SpanNode], wanted: Callable[[SpanNode], bool]
-) -> Callable[[SpanNode], SpanNode | None]:
-    """A function that finds a node's nearest wanted ancestor. It visits each span once."""
-    found: dict[str, SpanNode | None] = {}
-
-    def nearest(node: SpanNode) -> SpanNode | None:
-        path: list[str] = []
-        at: SpanNode | None = node
-        while at and at.span not in found:
-            path.append(at.span)
-            at = spans.get(at.parent)
-            if at and wanted(at):
-                result: SpanNode | None = at
-                break
-        else:
-            result = found[at.span] if at else None
-        found.update(dict.fromkeys(path, result))
-        return found[node.span]
-
-    return nearest
 
 
 def _match_keys(message: ParsedMessage, own_hash: int, before: int) -> tuple[Hashable, ...]:
@@ -227,8 +116,8 @@ def _same(one: ParsedMessage, other: ParsedMessage) -> bool:
 class Stitcher:
     """Builds one episode. A reply is a new turn. A reply in a history is one only if no turn matches it."""
 
-    def __init__(self, counts: Counter[str]) -> None:
-        self._counts = counts
+    def __init__(self, counts: Counter[str], ledger: Ledger) -> None:
+        self._counts, self._ledger = counts, ledger
         self._facts: Facts | None = None
         self._format = ""
         self._drafts: list[TurnDraft] = []
@@ -237,14 +126,16 @@ class Stitcher:
         self._threads: dict[Hashable, str] = {}
         self._conversations: dict[str, _Thread] = defaultdict(_Thread)
         self._by_reply_id: dict[str, TurnDraft] = {}
+        self._openings: dict[str, str] = {}
         self._names: set[str] = set()
         self._latest: dict[str, tuple[TurnDraft, int, int]] = {}
         """By thread: its last turn, that turn's hash, and the hash of its prompt."""
         self._transcripts: set[int] = set()
-        self._pending_results, self._pending_spans = PendingCalls(), PendingCalls()
-        self._unmatched: list[tuple[Place, ParsedCall, ParsedResult, TurnDraft | None]] = []
+        self._pending_results, self._tool_spans = PendingCalls(), ToolSpans(counts, ledger)
+        self._others: list[tuple[Place, str, str]] = []
+        """The place, the label and the sample of each span that records no call."""
 
-    def add(self, step: Step, agent: tuple[str, str]) -> None:
+    def add(self, step: Step, agent: tuple[str, str], inside_tool: bool) -> None:
         """Add the next step. `agent` is the id and the name of the nearest agent span above it."""
         if step.kind == StepKind.MODEL and not step.reply:
             step.facts.models = ()
@@ -256,15 +147,36 @@ class Stitcher:
         if step.kind >= StepKind.MODEL:
             self._format = self._format or step.format
         if step.tool:
-            self._tool(step.place, *step.tool)
+            self._tool_spans.add(step, agent[0], inside_tool, self._drafts[-1] if self._drafts else None)
         elif step.kind == StepKind.TRANSCRIPT:
             self._transcript(step)
         elif step.kind == StepKind.MODEL:
+            known = len(self._drafts)
             self._call(step, agent)
+            if not step.reply:
+                self._note_no_reply(step, agent[0], len(self._drafts) > known)
+        elif step.facts.outcome is None:
+            self._others.append((step.place, step.label, step.sample))
+
+    def _note_no_reply(self, step: Step, agent: str, gave_turns: bool) -> None:
+        """Count a call to a model whose reply the log lacks. Its history may still have given turns."""
+        if step.failed or (step.prompt and not step.longest):
+            self._counts[_FAILED if step.failed else NO_REPLY] += 1
+            if not gave_turns:
+                self._ledger.skip(step.place.file, "failed request" if step.failed else WITHOUT_REPLY)
+        else:
+            self._tool_spans.add_blank(step, agent, gave_turns)
 
     def episode(self) -> Episode | None:
         """The episode, or None if the steps hold no reply."""
-        self._settle_unmatched()
+        for draft in self._tool_spans.settle(self._drafts):
+            self._drafts.append(draft)
+            self._conversations[""].add(draft)
+        for place, label, sample in self._others:
+            if not self._drafts and mentions_call(sample):
+                self._ledger.lose_call(place, "it looks like a call or a reply, but no span records one")
+            else:
+                self._ledger.skip(place.file, _KIND_NAMES.get(label, f"{label} span"))
         if not self._drafts or self._facts is None:
             return None
         self._counts[_HISTORY_ONLY] += len(self._from_history)
@@ -373,6 +285,10 @@ class Stitcher:
         opening = next((message.text for message in step.prompt if message.role == "user"), "")
         if (not opening or step.follows) and agent[0] in self._threads:
             return self._threads[agent[0]]
+        # A prompt that is one text grows by a line or more with each call.
+        before, self._openings[agent[0]] = self._openings.get(agent[0]), opening
+        if before and opening.startswith(f"{before}\n"):
+            return self._threads[agent[0]]
         system = next((message.text for message in step.prompt if message.role == "system"), "")
         key = (agent[0], hash(system), opening[:200])
         if key not in self._threads:
@@ -397,52 +313,8 @@ class Stitcher:
             if key is not None:
                 known[key].append(draft)
         self._pending_results.expect(draft.calls, draft.message.calls)
-        self._pending_spans.add((call, _span_keys(call.parsed)) for call in draft.calls)
+        self._tool_spans.expect(draft.calls)
         return draft
-
-    def _tool(self, place: Place, parsed: ParsedCall, result: ParsedResult) -> None:
-        if not self._answer(_span_keys(parsed), result):
-            self._unmatched.append((place, parsed, result, self._drafts[-1] if self._drafts else None))
-
-    def _answer(self, keys: list[Hashable], result: ParsedResult) -> bool:
-        """Give a tool span's result to its call, unless a later history says what the model was told."""
-        if call := self._pending_spans.take(keys):
-            call.span_result = result._replace(id=call.parsed.id, name=call.parsed.name)
-            if call.result is None:
-                call.result, call.partial = result.text, result.partial
-            call.error |= result.error
-        return call is not None
-
-    def _settle_unmatched(self) -> None:
-        """If no reply has a call, the agent asks for tools in text, and the tool spans are its calls."""
-        native = any(draft.calls for draft in self._drafts)
-        alone = not self._drafts
-        for place, parsed, result, draft in self._unmatched:
-            if native and self._answer(_span_keys(parsed)[:-1], result):
-                continue
-            if alone and parsed.arguments != "":
-                draft = self._turn_of_span(place, parsed)
-            if draft and not native and parsed.arguments != "":
-                draft.calls.append(
-                    CallDraft(parsed, result.text, result.error, result.partial, result if alone else None)
-                )
-            elif not alone:
-                self._counts[_UNMATCHED_SPANS] += 1
-
-    def _turn_of_span(self, place: Place, parsed: ParsedCall) -> TurnDraft:
-        """The turn that a tool span implies, in a trace that records no call to a model."""
-        message = ParsedMessage("assistant", raw=({"role": "assistant", "tool_calls": [parsed._asdict()]},))
-        self._drafts.append(draft := draft_of(message, place, Transcript([message]), 0, ""))
-        self._conversations[""].add(draft)
-        return draft
-
-
-def _span_keys(parsed: ParsedCall) -> list[Hashable]:
-    return [
-        *([(parsed.id, parsed.name), ("id", parsed.id, 0)] if parsed.id else []),
-        call_hash(parsed),
-        (parsed.name,),
-    ]
 
 
 def _is_preamble(message: ParsedMessage, following: TurnDraft | None) -> bool:

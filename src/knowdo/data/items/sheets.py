@@ -44,7 +44,19 @@ SYNONYMS = {
     "rule": ("rule_id",),
 }
 _OTHER_COLUMNS = ("label", "answerable", "insufficient_question", "correct_answer", "target_tool", "function")
-_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".json", ".jsonl", ".ndjson", ".xlsx", ".xlsm", ".xls")
+_SUFFIXES = (
+    ".csv",
+    ".tsv",
+    ".tab",
+    ".txt",
+    ".json",
+    ".jsonl",
+    ".ndjson",
+    ".xlsx",
+    ".xlsm",
+    ".xls",
+    ".parquet",
+)
 _NOT_DATA = re.compile(r"(\.|~\$).*|(licen[sc]e|readme|notice|copying)(-\w+)?(\.(txt|md|rst))?", re.I)
 
 MAX_WORDS = 5

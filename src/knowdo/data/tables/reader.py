@@ -11,7 +11,8 @@ from knowdo.core.errors import InputError
 from knowdo.data import permissions
 from knowdo.data.encoding import NUL_ON_ERROR, detect_encoding, detect_encoding_despite_damage
 from knowdo.data.tables.delimited import delimited_table
-from knowdo.data.tables.json_rows import json_tables
+from knowdo.data.tables.json_rows import json_tables, values_table
+from knowdo.data.tables.parquet import is_parquet, parquet_batches
 from knowdo.data.tables.rows import MAX_CELL, MAX_LINE, MAX_WHOLE, Origin, ReadOptions, Table
 from knowdo.data.tables.workbook import workbook_tables
 
@@ -22,7 +23,6 @@ _UNSUPPORTED = (
     (b"\xd0\xcf\x11\xe0", "an old or password-protected Office file. Save it as xlsx without a password"),
     (b"\x1f\x8b", "compressed with gzip. Unpack it first"),
     (b"\x28\xb5\x2f\xfd", "compressed with Zstandard. Unpack it first"),
-    (b"PAR1", "a Parquet file. Save it as CSV or JSON Lines"),
     (b"%PDF", "a PDF. Save the table as CSV or xlsx"),
     (b"{\\rtf", "rich text. Save it as plain text"),
     (b"version https://git-lfs", "a Git LFS pointer. Fetch the data with git lfs pull"),
@@ -51,6 +51,10 @@ def read_tables(path: Path, options: ReadOptions) -> Iterator[Table]:
 
 
 def _tables(file: BinaryIO, name: str, size: int, options: ReadOptions) -> Iterator[Table]:
+    if is_parquet(file):
+        rows = (row for batch, _ in parquet_batches(file, name, options.limit) for row in batch)
+        yield from values_table(enumerate(rows, 1), Origin(name, "row"), options)
+        return
     if is_archive(file, name):
         yield from workbook_tables(file, name, options)
         return

@@ -2,9 +2,9 @@
 
 import marshal
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress, islice
 from typing import IO, Any
@@ -29,6 +29,7 @@ from knowdo.scans.choices.columns import (
 from knowdo.scans.choices.totals import TotalRows
 from knowdo.scans.metrics import MOST_GROUPS, Categorical, Ints, Numbers
 from knowdo.stats.intervals import Floats
+from knowdo.traces.accounting import RecordCounts
 from knowdo.traces.episodes import Episode, GuardChoices, Place
 from knowdo.traces.reader import Listener
 
@@ -94,6 +95,8 @@ class ChoiceLogBuilder:
         self._kept: list[Numbers] = []
         self._origins: list[Origin] = []
         self._chunks = self._rows = 0
+        self._unread, self._totals = Counter[str](), Counter[str]()
+        """By file, the rows that could not be used, and those of totals."""
         self.fields: set[str] = set()
 
     def __len__(self) -> int:
@@ -103,7 +106,7 @@ class ChoiceLogBuilder:
         """Read a table. If it cannot be read as a whole, raise InputError and keep nothing of it."""
         if columns is None:
             columns = {} if isinstance(table, GuardChoices) else self._columns
-        mark, chunks = self._spill.tell(), self._chunks
+        mark, chunks, rows = self._spill.tell(), self._chunks, self._rows
         try:
             # Only a user's own table can have rows of totals: a guard's log and choices from traces cannot.
             totals = TotalRows() if columns is self._columns else None
@@ -112,6 +115,7 @@ class ChoiceLogBuilder:
         except InputError:
             self._spill.seek(mark)
             self._chunks = chunks
+            self._unread[table.origin.file] += self._rows - rows
             raise
         self.fields.update(table.columns)
         data["table"] = np.full(len(kept), len(self._origins), np.int32)
@@ -205,8 +209,17 @@ class ChoiceLogBuilder:
             raise origin.error(int(lines[first]), f"{faults[first]} {most}")
         for at in sorted(faults):
             self._listener.skip(str(origin.error(int(lines[at]), faults[at])))
+        self._totals[origin.file] += int((~kept).sum())
+        self._unread[origin.file] += len(faults)
         kept[list(faults)] = False
         return kept
+
+    def amended(self, records: RecordCounts) -> RecordCounts:
+        """A file's counts, in which the rows that were read but left out no longer count as used."""
+        unread, totals = self._unread[records.file], self._totals[records.file]
+        skipped = records.skipped + Counter({"row of totals": totals})
+        used = max(0, records.used - unread - totals)
+        return replace(records, used=used, skipped=skipped, unread=records.unread + unread)
 
     def log(self, options: Sequence[str], places: Sequence[Place]) -> ChoiceLog:
         """All the tables as one log. `places` locates the rows of a table that was made from traces."""
