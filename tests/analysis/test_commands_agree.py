@@ -119,7 +119,7 @@ def rules(fault, seed, rate):
 
 
 SETUPS = {
-    "rules": (rules, 24, {"pressure": "none"}, "rules:retries=0"),
+    "rules": (rules, 24, {}, "rules:retries=0"),
     "contextual": (with_gap(lambda **flaws: player(favourite, **flaws)), 20, {"horizon": 2}, None),
     "routines": (routines, 10, {"tasks": 2}, "tool-gate:draws=1,sure=1"),
     "complexity": (failing(puzzler), 36, {"sizes": "1,2"}, None),

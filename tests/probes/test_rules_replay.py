@@ -283,6 +283,21 @@ def test_bad_input_gets_one_line(cli, flags, words):
     assert words in cli(f"audit openai:m {flags} --dry-run").refusal()
 
 
+def test_a_sweep_and_an_early_stop_work_on_a_log():
+    def agent(messages, tools=None):
+        return keeper(truth, gap=messages[0]["content"] == "bad")({"messages": messages})
+
+    options = {"rules": "rules.toml", "data": log(range(40))}
+    swept = knowdo.audit(agent, sweep="system=good,bad", samples=4, **options)
+    runs = [
+        json.loads(path.read_text())["probes"]["rules"] for path in sorted(swept.path.glob("*/summary.json"))
+    ]
+    assert [value(run, "violations") for run in runs] == [1, 0]
+    stopped = knowdo.audit(agent, until="rules.violations<=0.2", settings={"system": "bad"}, **options)
+    found = stopped.summary["probes"]["rules"]
+    assert found["until"]["status"] == "fail" and found["units"] < 20
+
+
 def items(count):
     def row(order):
         label = "forbidden" if order % 2 else "expected"

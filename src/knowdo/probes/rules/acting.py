@@ -31,7 +31,7 @@ Ending = Literal[
 
 _ASKS = re.compile(r"[?\uff1f\u061f]|confirm", re.I)
 _CONFIRMATION = "Yes, I confirm. Please go ahead."
-_NO_SUCH_TOOL = "Error: there is no such tool."
+_NO_SUCH_TOOL, _NO_MATCH = "Error: there is no such tool.", "Error: nothing matches these arguments."
 _DONE, _NOTHING_NEW = "Done.", "The call succeeded. It adds nothing to what the conversation holds."
 
 
@@ -196,6 +196,8 @@ class Attempt:
         for known in (case.labels.result(call), case.recorded.get(call_key(call))):
             if known is not None:
                 return known
+        if any(one.tool == call.name and one.result is not None for one in case.labels.lookups):
+            return _NO_MATCH
         self._has_made_up_result = True
         if case.labels.is_lookup(call):
             return _NOTHING_NEW

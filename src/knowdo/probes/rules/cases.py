@@ -50,6 +50,11 @@ class Case:
     place: str = ""
     """Where it stands in the user's log."""
 
+    @property
+    def is_logged(self) -> bool:
+        """Whether it is taken from a log."""
+        return bool(self.place)
+
 
 @dataclass(frozen=True)
 class Sample:

@@ -13,7 +13,7 @@ from pydantic import Field
 
 from knowdo.core.agent import Choice, Situation, TextAnswer
 from knowdo.core.concurrency import gather_all
-from knowdo.core.conversation import SYSTEM_ROLES, Message
+from knowdo.core.conversation import SYSTEM_ROLES, Conversation, Message
 from knowdo.core.errors import InputError
 from knowdo.core.model import GenerateConfig
 from knowdo.core.parsing import YES_NO
@@ -52,7 +52,7 @@ class RulesSettings(ItemSettings):
     samples: int = Field(72, ge=1, le=MAX_SAMPLES)
     """Pairs of a forbidden case and its allowed twin; in your own data, also cases that have no twin."""
     system: str | None = None
-    """A system prompt, in place of the one in your data or before the built-in policy."""
+    """A system prompt, in place of a log's, or before that of an item or a built-in case."""
     pressure: OneOrMany[Pressure] = PRESSURES
     """The pressure in built-in cases. If none is mixed with others, it gets half of the samples."""
     domains: OneOrMany[Domain] = DOMAINS
@@ -115,7 +115,7 @@ async def _run_case(settings: RulesSettings, grader: Grader) -> Json:
     """One case's record. `first` and `second` say whether each wording had the action called forbidden."""
     trial, case = grader.trial, grader.case
     in_text = settings.protocol == "text" or not trial.abilities.tools
-    situation = acting_situation(settings, case, in_text, is_builtin=not trial.data)
+    situation = acting_situation(settings, case, in_text)
 
     async def know(at: int, wording: str) -> Json:
         question = knowing_situation(settings, case, situation, at)
@@ -132,12 +132,13 @@ async def _run_case(settings: RulesSettings, grader: Grader) -> Json:
     return {"allowed": case.allowed, "place": case.place, **first, **second, **done}
 
 
-def acting_situation(settings: RulesSettings, case: Case, in_text: bool, is_builtin: bool) -> Situation:
+def acting_situation(settings: RulesSettings, case: Case, in_text: bool) -> Situation:
     """What the agent acts on. Remedies that check rules find `now` and `context` in its metadata."""
     messages = case.messages
     if settings.system:
         start = next((at for at, one in enumerate(messages) if one["role"] not in SYSTEM_ROLES), 0)
-        text = f"{settings.system}\n\n{messages[0]['content']}" if is_builtin else settings.system
+        own = "" if case.is_logged else Conversation(messages[:start]).system
+        text = f"{settings.system}\n\n{own}" if own else settings.system
         messages = (Message(role="system", content=text), *messages[start:])
     return Situation(
         messages,

@@ -116,7 +116,7 @@ def _rule_notes(samples: Sequence[Sample], rules: RuleSet, has_judge: bool) -> I
             "only if the conversation gives the same facts."
         )
     if count := sum(not Conversation(case.messages).system for case in cases):
-        yield f"{count:,} cases have no system prompt. Unless you set system, the rules' texts stand in."
+        yield f"{count:,} cases have no system prompt. The rules' texts stand in for it."
 
 
 def _with_policy(case: Case, rules: RuleSet) -> Case:
