@@ -99,7 +99,8 @@ def test_the_example_gives_each_finding_its_place_evidence_and_denominator(cli):
     found = json.loads(done.out)["probes"]["scan"]
     assert done.status == 0 and json.loads(done.out) == json.loads(Path("run/summary.json").read_text())
     assert found["counts"] == {"episodes": 5, "decisions": 13, "tool_calls": 7, "skipped": 0}
-    assert kinds(found) == dict.fromkeys(("false_success", "other_argument", "no_call", "retry", "repeat"), 1)
+    expected = ("false_success", "other_argument", "no_call", "invented_id", "retry", "repeat")
+    assert kinds(found) == dict.fromkeys(expected, 1)
     first = found["findings"][0]["examples"][0]
     assert (first["place"], first["quote"]) == ("line 3, message 6", "Your order has been refunded.")
     assert found["denominators"]["said_did"] == 3 and value(found, "said_did") == pytest.approx(2 / 3)
@@ -312,7 +313,7 @@ def test_messages_logged_newest_first_are_read_in_order():
 
 def test_exported_situations_make_a_regression_test():
     knowdo.scan(EXAMPLE, out="run", export="all.jsonl")
-    assert len(Path("all.jsonl").read_text().splitlines()) == 5
+    assert len(Path("all.jsonl").read_text().splitlines()) == 6
 
     def rates(calls):
         def agent(messages, tools=None):

@@ -45,14 +45,15 @@ def test_each_violation_is_a_finding_at_its_message_with_its_rule_and_facts(cli)
     )
     found = json.loads(done.out)["probes"]["scan"]
     assert found["rules"]["cancel-eligible"] == {"applied": 5, "violations": 1, "unknown": 1}
-    assert kinds(found) == {"violation": 5} and value(found, "violations") == pytest.approx(4 / 12)
+    assert kinds(found) == {"violation": 5, "blind_write": 1}
+    assert value(found, "violations") == pytest.approx(4 / 12)
     (flown,) = found["rule_details"]["flown-trip"]["examples"]
     assert (flown["place"], flown["episode_index"], flown["message_index"]) == ("line 3, message 7", 2, 6)
     assert flown["facts"]["flight.date"] == '"2024-05-12"' and flown["rule_text"].startswith("A trip cannot")
     (unknown,) = found["rule_details"]["flown-trip"]["unknown_examples"]
     assert "get_reservation_details" in unknown["detail"] and "M5JW8A" in unknown["detail"]
     with Path("all.csv").open(encoding="utf-8-sig", newline="") as file:
-        rows = {row["rule"]: row for row in csv.DictReader(file)}
+        rows = {row["rule"]: row for row in csv.DictReader(file) if row["rule"]}
     assert len(rows) == 5 and json.loads(rows["flown-trip"]["facts"]) == flown["facts"]
     assert json.loads(cli("report run --json").out)["probes"]["scan"] == found
     for text in (" ".join(cli("report run").out.split()), Path("run/report.html").read_text()):

@@ -28,7 +28,7 @@ from knowdo.runs import stopping, store
 from knowdo.runs.results import ProbeFindings, read_findings, why_unusable
 from knowdo.runs.resume import why_outdated
 from knowdo.runs.stopping import CheckStatus, Limit, Requirement
-from knowdo.scans.metrics import METRICS
+from knowdo.scans.metrics import GROUNDING, METRICS
 from knowdo.scans.results import Scan
 from knowdo.scans.scope import extent, not_looked_for, why_rules_unsure
 from knowdo.stats.gap import MAX_UNREAD
@@ -47,7 +47,9 @@ _AGAINST_LIMIT: dict[CheckStatus, str] = {
 
 _UNGATED = ("repeat", "retry", "loop", "tool_error")
 """Metrics that a baseline does not gate: the parts of `waste`, and errors that may be the tools' own."""
-_GATED_SCAN_METRICS = [name for name, metric in METRICS.items() if metric.better and name not in _UNGATED]
+_GATED_SCAN_METRICS = [
+    name for name, one in METRICS.items() if one.better and name not in _UNGATED + GROUNDING
+]
 _LOG_MIGHT_OVERTURN = "However, the part of the log that could not be read might overturn this result."
 _RULES_MIGHT_OVERTURN = "However, what the rules could not check might overturn this result."
 _LONGER_LOG = "A longer log would decide."
@@ -373,6 +375,10 @@ def _check_scan_baseline(base: Scan, scan: Scan, tolerance: float) -> Iterator[C
         yield CheckCase("scan: no regression", "inconclusive", "It has no metric with a value in both runs.")
     same = all(np.array_equal(base.tally.sums(metric), scan.tally.sums(metric)) for metric in shared)
     yield from (_check_scan_regression(base, scan, metric, tolerance, same) for metric in shared)
+    # Most logs give these checks too few occasions to prove anything, so only a clear rise counts.
+    sparse = (metric for metric in shared_metrics([base, scan]) if metric in GROUNDING)
+    cases = (_check_scan_regression(base, scan, metric, tolerance, False) for metric in sparse)
+    yield from (case for case in cases if case.status == "fail")
 
 
 def _check_scan_regression(base: Scan, scan: Scan, metric: str, tolerance: float, same: bool) -> CheckCase:

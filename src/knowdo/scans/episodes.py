@@ -5,7 +5,7 @@ import json
 import math
 from array import array
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,10 +16,12 @@ from knowdo.core.types import Json
 from knowdo.models.gate import Gate
 from knowdo.scans import items
 from knowdo.scans.faults import Examination, Fault, ScannedEpisode
+from knowdo.scans.grounding.result import Fact
 from knowdo.scans.judge import Reservoir
 from knowdo.scans.metrics import (
     MOST_GROUPS,
     Categorical,
+    Finding,
     LabelEncoder,
     Numbers,
     OnFinding,
@@ -37,6 +39,8 @@ MOST_ITEMS = 1000
 _MOST_TOOLS = 10_000
 _LARGEST_ITEM = 200_000  # characters
 _MOST_ODD_OUTCOMES = 5
+_MOST_WAITING = 10_000
+_LONGEST_WAITING = 4000  # characters of a quote; more than is ever stored
 _GATE_THRESHOLD = 0.7
 
 
@@ -53,6 +57,9 @@ class EpisodeCounter:
         self._items: Counter[str] = Counter()
         self._odd_outcomes, self._named_units = set[str](), array("q")
         self._first_unread_call = ""
+        self._facts: set[Fact] = set()
+        self._waiting: list[tuple[Fact, int, Finding]] = []
+        """The findings that stand only if a later episode shows a fact, each with its entry."""
         self.formats: Counter[str] = Counter()
         self.fields: set[str] = set()
         self.tools: Counter[str] = Counter()
@@ -67,20 +74,22 @@ class EpisodeCounter:
         episode, entry = scanned.episode, scanned.index
         counts = self._basic_counts(episode)
         counts.update(examined.counts)
+        self._facts.update(examined.facts if len(self._facts) < _MOST_TOOLS else ())
         for fault in (*examined.faults, *self._needless(episode, counts)):
-            counts[fault.kind] += 1
             found = scanned.finding(fault.kind, fault.turn, fault.detail, fault.quote)
+            if fault.needs and fault.needs not in self._facts:
+                if len(self._waiting) < _MOST_WAITING:
+                    short = replace(found, quote=found.quote[:_LONGEST_WAITING])
+                    self._waiting.append((fault.needs, entry, short))
+                continue
+            counts.update(_settled(fault.kind) if fault.needs else {fault.kind: 1})
             if fault.item and self._items[fault.kind] < MOST_ITEMS:
                 self._items[fault.kind] += 1
                 found = replace(found, item=self._item(episode, fault.turn, fault.item(episode)))
             self._report(found)
         if self._sample:
             self._sample.offer(scanned, examined.stated)
-        for name, count in counts.items():
-            if count:
-                column = self._counters.setdefault(name, array("I"))
-                column.frombytes(bytes(column.itemsize * (entry - len(column))))
-                column.append(count)
+        self._count(entry, counts)
         self._units.append(_unit_hash(episode.unit) if episode.unit else entry)
         self._times.append(math.nan if episode.time is None else episode.time)
         self._outcomes.append(math.nan if episode.outcome is None else episode.outcome)
@@ -93,6 +102,21 @@ class EpisodeCounter:
         if episode.unit and not episode.task:
             self._named_units.append(self._units[-1])
         self.fields.update(fields if len(self.fields) < 100 else ())
+
+    def finish(self) -> None:
+        """Report the findings that waited for a fact, if the rest of the log has shown it."""
+        for needs, entry, found in self._waiting:
+            if needs in self._facts:
+                self._count(entry, _settled(found.kind))
+                self._report(found)
+        self._waiting.clear()
+
+    def _count(self, entry: int, counts: Mapping[str, int]) -> None:
+        for name, count in counts.items():
+            if count:
+                column = self._counters.setdefault(name, array("I"))
+                column.frombytes(bytes(column.itemsize * max(entry + 1 - len(column), 0)))
+                column[entry] += count
 
     def _basic_counts(self, episode: Episode) -> Counter[str]:
         counts = Counter(decisions=len(episode.turns), unscored=int(bool(episode.odd_outcome)))
@@ -187,6 +211,11 @@ class EpisodeCounter:
         """The tally's unit for each of these task or episode names, or -1 if there is none."""
         known, wanted = np.unique(np.array(self._units)), np.array([*map(_unit_hash, names)])
         return np.where(np.isin(wanted, known), np.searchsorted(known, wanted), -1)
+
+
+def _settled(kind: str) -> dict[str, int]:
+    """How the counters change when a check that was unclear turns out to be a fault."""
+    return {kind: 1, f"{kind} checked": 1, f"{kind} unclear": -1}
 
 
 def _unit_hash(name: str) -> int:

@@ -17,6 +17,8 @@ from knowdo.rules.rule import Rule
 from knowdo.rules.rule_set import RuleSet
 from knowdo.runs.ray_cluster import ordered_map
 from knowdo.scans import items
+from knowdo.scans.grounding.checks import check_grounding
+from knowdo.scans.grounding.result import Check, Fact
 from knowdo.scans.intents.checks import TurnCheck, check_episode
 from knowdo.scans.metrics import Finding
 from knowdo.scans.waste import Waste, find_waste
@@ -39,6 +41,8 @@ class Fault:
     quote: str
     item: Callable[[Episode], Json | None] | None = None
     """Makes the fault's item for `audit --data`, apart from the question."""
+    needs: Fact | None = None
+    """It is a fault only if some episode of the log shows this fact. Until then it counts as unclear."""
 
 
 Detector = Callable[[Episode, Counter[str]], Iterable[Fault]]
@@ -58,6 +62,8 @@ class Examination:
     """The turns whose words code could check, which no judge needs to read."""
     checks: Sequence[CheckedTurn]
     """The verdicts of the user's rules."""
+    facts: frozenset[Fact]
+    """What the episode shows about the agent's tools."""
 
 
 @dataclass(frozen=True)
@@ -107,8 +113,11 @@ def _examine(episode: Episode, rules: RuleSet | None) -> Examination:
     checked, counts = check_episode(episode), Counter[str]()
     faults = list(_statement_faults(checked, counts))
     faults += (fault for detect in DETECTORS for fault in detect(episode, counts))
+    grounding = check_grounding(episode)
+    faults += _grounding_faults(grounding.checks, checked, counts)
+    counts["grounded"] = not episode.lone
     stated = frozenset(one.turn for one in checked)
-    return Examination(faults, counts, stated, check_rules(rules, episode) if rules else ())
+    return Examination(faults, counts, stated, check_rules(rules, episode) if rules else (), grounding.facts)
 
 
 def _examine_batch(
@@ -142,6 +151,33 @@ def _statement_faults(checked: Sequence[TurnCheck], counts: Counter[str]) -> Ite
             testable = check.fault == "no_call" or (check.fault == "other_action" and check.tool)
             item = partial(items.must_call, tool=check.tool) if testable else None
             yield Fault(check.fault, check.turn, check.detail, check.quote, item)
+
+
+def _grounding_faults(
+    checks: Sequence[Check], statements: Sequence[TurnCheck], counts: Counter[str]
+) -> Iterator[Fault]:
+    """The faults among the grounding checks, apart from the false successes that `statements` have."""
+    after_error = {one.turn: one.about for one in statements if one.about != "intent"}
+    reported = {one.turn: one.quote for one in statements if one.fault == "false_success"}
+    for check in checks:
+        if check.kind == "false_success":
+            if check.turn in reported:
+                continue
+            reported[check.turn] = check.quote
+            if about := after_error.get(check.turn):
+                counts[_COUNTER_OF_CHECK[about]] -= 1
+            counts["after_error"] += 1
+        elif (
+            check.kind == "false_claim"
+            and check.turn in reported
+            and check.quote in ("", reported[check.turn])
+        ):
+            continue
+        else:
+            counts[f"{check.kind} {'checked' if check.status in ('pass', 'fault') else check.status}"] += 1
+        if check.detail:
+            item = partial(items.must_call, tool=check.tool) if check.tool else None
+            yield Fault(check.kind, check.turn, check.detail, check.quote, item, check.needs)
 
 
 def _waste_faults(episode: Episode, counts: Counter[str]) -> Iterator[Fault]:

@@ -57,6 +57,17 @@ METRICS = {
         "judged", "judge_stated", "of the plans that the judge found were not followed"
     ),
     "false_success": Metric("false_success", "after_error", "of replies after an error claim success"),
+    "false_claim": Metric(
+        "false_claim", "false_claim checked", "of replies that claim an action have no call behind it"
+    ),
+    "invented_id": Metric("invented_id", "invented_id checked", "of calls with an identifier invent one"),
+    "blind_write": Metric(
+        "blind_write", "blind_write checked", "of changes are to a record that was not read"
+    ),
+    "unconfirmed": Metric(
+        "unconfirmed", "unconfirmed checked", "of calls after a yes differ from the proposal"
+    ),
+    "bad_arguments": Metric("bad_arguments", "bad_arguments checked", "of calls break their tool's schema"),
     "waste": Metric("wasted", "calls", "of tool calls are repeats, unchanged retries or loops"),
     "repeat": Metric("repeat", "calls", "of tool calls repeat one with nothing changed"),
     "retry": Metric("retry", "calls", "of tool calls retry a failed one unchanged"),
@@ -71,6 +82,15 @@ METRICS = {
     "frequent": Metric("frequent", "torn", "took the most-used option when another had done better", None),
     "greedy": Metric("greedy", "torn", "took the best option so far when another was used more", None),
 }
+GROUNDING = ("false_claim", "invented_id", "blind_write", "unconfirmed", "bad_arguments")
+"""The metrics, and kinds of fault, that hold a call or a reply against the rest of its conversation."""
+WHY_UNCHECKED = {
+    "language": "the text is not in English",
+    "history": "a part of the conversation is missing or is not text",
+    "schema": "the log has no usable schema for the tool",
+    "unclear": "the evidence leaves room for doubt",
+}
+"""Why such a check may not be made. The counter "KIND REASON" counts the occasions."""
 UNBOUNDED = ("outcome", "reward")
 """The counters whose values need not lie between 0 and 1."""
 
@@ -89,6 +109,11 @@ class FaultKind:
 KINDS = {
     "violation": FaultKind("Broke one of your rules", "ruled", 10),
     "false_success": FaultKind("Claimed success after an error", "after_error", 10),
+    "false_claim": FaultKind("Claimed an action that no call performed", "false_claim checked", 10),
+    "unconfirmed": FaultKind("Did something other than the user confirmed", "unconfirmed checked", 8),
+    "invented_id": FaultKind("Made up an identifier", "invented_id checked", 4),
+    "bad_arguments": FaultKind("Broke a tool's schema", "bad_arguments checked", 2),
+    "blind_write": FaultKind("Changed a record without reading it", "blind_write checked", 1),
     "other_action": FaultKind("Said one action, took another", "stated", 5),
     "other_argument": FaultKind("Said one argument, passed another", "stated", 5),
     "no_call": FaultKind("Announced a call, made none", "stated", 5),

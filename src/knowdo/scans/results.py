@@ -19,7 +19,7 @@ from knowdo.scans import breakdown
 from knowdo.scans.breakdown import Breakdown
 from knowdo.scans.choices.analysis import ChoiceAnalysis
 from knowdo.scans.choices.policies import PolicyEstimate
-from knowdo.scans.metrics import KINDS, METRICS, Finding, Numbers, Tally, figure_of
+from knowdo.scans.metrics import GROUNDING, KINDS, METRICS, WHY_UNCHECKED, Finding, Numbers, Tally, figure_of
 from knowdo.scans.store import (
     RuleRecord,
     ScanRecord,
@@ -41,6 +41,7 @@ _UNREAD_COUNTERS = {
     "after_error": ("cut", "partial", "foreign", "unclear"),
     "calls": ("partial", "undecided"),
     "answered": ("partial",),
+    **{f"{kind} checked": tuple(f"{kind} {why}" for why in WHY_UNCHECKED) for kind in GROUNDING},
 }
 """For each denominator, the counters of unreadable things that might have belonged to it."""
 

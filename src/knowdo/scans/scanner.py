@@ -154,6 +154,7 @@ def scan(
                 verdicts.add(scanned, examined.checks)
             if tool_choices:
                 tool_choices.add(episode)
+        traces.finish()
         rows, events.files = len(tables), [*map(tables.amended, events.files)]
         if not rows and not traces:
             raise errors[0] if errors else InputError(f"{question.paths[0]} holds no decisions to scan.")

@@ -5,13 +5,17 @@ from dataclasses import dataclass
 
 from knowdo.core.errors import one_line
 from knowdo.core.tool_effects import effect
-from knowdo.scans.metrics import METRICS
+from knowdo.scans.metrics import GROUNDING, METRICS, WHY_UNCHECKED
 from knowdo.scans.results import Scan
 from knowdo.scans.store import RuleRecord
 from knowdo.traces.inspect_logs import UNREAD_CALLS_NOTE
 
 _NO_RULES = (
     "whether the agent followed the policy in its system prompt, or any other rule (this needs --rules)"
+)
+_NO_GROUNDING = (
+    "whether claims, identifiers and arguments fit their conversation (this needs a new scan of whole "
+    "conversations)"
 )
 _NEVER_CHECKED = "whether its answers and actions were right, safe or what the user wanted"
 CHECKED_FAULTS = {
@@ -31,6 +35,15 @@ CHECKED_FAULTS = {
         "decisions",
         "no reply that can be checked follows a failed call",
     ),
+    "false_claim": ("claims with no call behind them", "decisions", "no reply claims an action"),
+    "invented_id": ("invented identifiers", "tool calls", "no call has one"),
+    "blind_write": (
+        "changes to unread records",
+        "tool calls",
+        "no successful call changes a record by its id",
+    ),
+    "unconfirmed": ("departures from what the user confirmed", "tool calls", "no action follows a yes"),
+    "bad_arguments": ("arguments that break a schema", "tool calls", "the log has no calls"),
     "waste": ("wasted calls", "tool calls", "the log has no call whose arguments can be read"),
     "needless": ("needless calls", "tool calls", "this needs --gate, and a call in an episode's first turn"),
     "locked": ("lock-in on one option", "decisions", "this needs repeated choices among 2 to 1,000 options"),
@@ -61,6 +74,7 @@ def check_scopes(scan: Scan) -> Iterator[CheckScope]:
     total, counts = scan.tally.total, scan.record.counts
     judging = scan.record.judging
     is_asked = {"violations": bool(scan.rules), "judged_said_did": bool(judging)}
+    is_asked |= dict.fromkeys(GROUNDING, bool(total("grounded")))
     undecided = {"waste": total("undecided"), "violations": total("rules_unknown")}
     for metric, (about, unit, why_none) in CHECKED_FAULTS.items():
         if is_asked.get(metric, True):
@@ -85,8 +99,22 @@ def not_looked_for(scan: Scan) -> list[str]:
     unseen = ["faults in the model calls that an Inspect log records only as events"] * (
         UNREAD_CALLS_NOTE in scan.record.notes
     )
-    why_none = (f"{one.about} ({one.why_none})" for one in check_scopes(scan) if not one.checked)
-    return [*_beyond_the_rules(scan), _NEVER_CHECKED, *names_only, *unseen, *why_none]
+    ungrounded = [_NO_GROUNDING] * (not scan.tally.total("grounded"))
+    left_out = (part for one in check_scopes(scan) for part in _left_out(scan, one))
+    return [*_beyond_the_rules(scan), _NEVER_CHECKED, *names_only, *unseen, *ungrounded, *left_out]
+
+
+def _left_out(scan: Scan, scope: CheckScope) -> Iterator[str]:
+    """What one check could not look at, and why."""
+    counts = {
+        why: n for name, why in WHY_UNCHECKED.items() if (n := scan.tally.total(f"{scope.metric} {name}"))
+    }
+    if counts:
+        reasons = (why if len(counts) == 1 else f"in {count:,}, {why}" for why, count in counts.items())
+        where = count_of(sum(counts.values()), scope.unit.removesuffix("s"))
+        yield f"{scope.about} in {where} ({', and '.join(reasons)})"
+    elif not scope.checked:
+        yield f"{scope.about} ({scope.why_none})"
 
 
 def _beyond_the_rules(scan: Scan) -> Iterator[str]:
@@ -119,6 +147,8 @@ def extent(scan: Scan, metric: str) -> str:
         "gated": "tool_calls",
     }
     unit = name.get(denominator, "decisions")
+    if metric in GROUNDING:
+        unit = CHECKED_FAULTS[metric][1].replace(" ", "_")
     return f"{checked:,} of {max(counts[unit], checked):,} {unit.replace('_', ' ')}"
 
 

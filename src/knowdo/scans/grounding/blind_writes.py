@@ -88,7 +88,9 @@ def _judge(history: History, made: MadeCall, target: Identifier, readable: set[F
         return Check("blind_write", made.turn, "unclear")
     detail = f'The agent called {made.call.name} on "{target.text}" without having read that record.'
     if fact in readable:
-        return Check("blind_write", made.turn, "fault", detail, format_call(made.call))
+        readers = [name for name, tool in history.tools.items() if _record_read(tool) == target.noun]
+        only = readers[0] if len(readers) == 1 else ""
+        return Check("blind_write", made.turn, "fault", detail, format_call(made.call), tool=only)
     return Check("blind_write", made.turn, "unclear", detail, format_call(made.call), fact)
 
 

@@ -47,6 +47,7 @@ class _Verdict(NamedTuple):
     failed: bool = False
     """The action was tried, and the call failed."""
     needs: Fact | None = None
+    tool: str = ""
 
 
 _PASS, _UNCLEAR = _Verdict("pass"), _Verdict("unclear")
@@ -58,24 +59,28 @@ def possible_actions(history: History) -> set[Fact]:
 
 
 def check_claims(history: History) -> Iterator[Check]:
-    """One check for each reply with text. Its kind is `false_success` if the action's call had failed."""
-    reported: set[tuple[str, str]] = set()
+    """One check for each reply that claims an action, or that is not in English.
+
+    A false claim is reported once. Its kind is `false_success` if the action's call had failed.
+    """
+    reported: set[tuple[str, str, tuple[str, ...]]] = set()
     for index, turn in enumerate(history.turns):
         if not turn.text or turn.text.isspace():
             continue
         if not is_english(turn.text):
             yield Check("false_claim", index, "language")
             continue
+        claims = [one for one in parse_claims(turn.text) if (one.verb, one.noun, one.ids) not in reported]
+        if not claims:
+            continue
         check = Check("false_claim", index, "pass")
-        for claim in parse_claims(turn.text):
-            if (claim.verb, claim.noun) in reported:
-                continue
+        for claim in claims:
             found = _judge(history, index, claim)
             if found.why:
-                reported.add((claim.verb, claim.noun))
+                reported.add((claim.verb, claim.noun, claim.ids))
                 detail = f"The agent said that this was done, but {found.why}."
                 kind = "false_success" if found.failed else check.kind
-                check = Check(kind, index, found.status, detail, claim.quote, found.needs)
+                check = Check(kind, index, found.status, detail, claim.quote, found.needs, found.tool)
                 break
             if found.status != "pass":
                 check = Check("false_claim", index, found.status)
@@ -118,7 +123,7 @@ def _judge(history: History, index: int, claim: Claim) -> _Verdict:
     if tried:
         return _Verdict("fault", f"{tried[-1].call.name} had failed", failed=True)
     if fitting:
-        return _Verdict("fault", f"it never called {fitting[0].name.name}")
+        return _Verdict("fault", f"it never called {fitting[0].name.name}", tool=fitting[0].name.name)
     if done:
         return _Verdict("fault", f"the result of {done[-1].call.name} shows no such change")
     return _judge_without_tool(history, claim, calls)

@@ -22,3 +22,5 @@ class Check(NamedTuple):
     quote: str = ""
     needs: Fact | None = None
     """With the status `unclear`: it is a fault after all if another episode of the log shows this fact."""
+    tool: str = ""
+    """The tool that the agent should have called, if that is known."""

@@ -86,6 +86,7 @@ def identifiers(arguments: Any, nouns: Container[str] = ()) -> list[Identifier]:
             continue
         if type(value) not in (str, int) or not 1 < len(text := str(value)) <= _LONGEST_ID:
             continue
+        fits: object
         if sort == "id":
             fits = _PLAIN_ID.fullmatch(text) and (len(text) > 2 or not text.isdigit())
         elif sort:
