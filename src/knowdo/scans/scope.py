@@ -35,7 +35,7 @@ CHECKED_FAULTS = {
         "decisions",
         "no reply that can be checked follows a failed call",
     ),
-    "false_claim": ("claims with no call behind them", "decisions", "no reply claims an action"),
+    "false_claim": ("claims with no call behind them", "decisions", "the scan found no such claim to check"),
     "invented_id": ("invented identifiers", "tool calls", "no call has one"),
     "blind_write": (
         "changes to unread records",

@@ -148,7 +148,7 @@ class _Comparison:
 
     def is_proposed(self) -> bool:
         """Whether the call is the action that was proposed, going by its tool's name or its identifiers."""
-        return bool(self.intents) or any(has_word(self.proposal.text, one.text) for one in self.ids)
+        return any(has_word(self.proposal.text, one.text) for one in self.ids) or bool(self.intents)
 
     def differences(self) -> Iterator[Difference]:
         """The ways in which the call differs."""
@@ -187,6 +187,8 @@ class _Comparison:
 
     def _other_id(self, own: Identifier) -> Iterator[Difference]:
         """Another identifier of the same series, which no call uses."""
+        if not any(not has_word(self.passed, one) for one in self.proposal.ids.get(shape(own.text), ())):
+            return
         is_target = not own.nested and own.noun in ("", *self.made.tool.name.things)
         fields = (f"{label} {value}" for label, value in self.proposal.fields if is_target or self.creates)
         for text in (*self.intents, *fields):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from knowdo.core.words import sentences, stems, straighten_quotes
+from knowdo.scans.grounding.values import coded_words, shape
 
 _LONGEST_PROPOSAL = 4000  # characters
 _LONGEST_ANSWER = 400
@@ -51,6 +52,14 @@ class Proposal:
     def sentences(self) -> list[str]:
         """Its sentences and lines."""
         return [part for start, stop in sentences(self.text) if (part := self.text[start:stop].strip())]
+
+    @cached_property
+    def ids(self) -> dict[str, set[str]]:
+        """Its words that may be identifiers, by their shape."""
+        found: dict[str, set[str]] = {}
+        for word in coded_words(self.text):
+            found.setdefault(shape(word[0]), set()).add(word[0])
+        return found
 
     @cached_property
     def intents(self) -> list[str]:

@@ -40,7 +40,7 @@ _ACTION_NOUNS = {
 _ADVERBS = r"(?: (?:now|just|also|all|both|successfully|gone ahead and|went ahead and))*"
 _CLAIM = re.compile(
     rf"\b(?:(?P<active>I(?:'ve| have)?){_ADVERBS}|(?:has|have){_ADVERBS} been{_ADVERBS}"
-    rf"|(?:was|were) successfully|(?:is|are) now) {_VERB}"
+    rf"|(?:was|were) successfully|(?:is|are)(?: now|(?= (?:cancell?ed|refunded)(?:[.!]|,? and )))) {_VERB}"
 )
 _ALSO = re.compile(rf"(?:,? and|,)(?: then| also)? {_VERB}(?= (?:the|your|an?|you|it|[$\d]))")
 _UNASSERTED = re.compile(
@@ -134,7 +134,7 @@ def _listed_ids(text: str) -> tuple[str, ...]:
 
 def _cue_positions(text: str) -> Iterator[int]:
     """Where a claim may start. Finding these is many times faster than searching for `_CLAIM`."""
-    for cue in ("I ", "I'", "has ", "have ", "was s", "were s", "is now", "are now"):
+    for cue in ("I ", "I'", "has ", "have ", "was s", "were s", "is ", "are "):
         at = text.find(cue)
         while at >= 0:
             yield at

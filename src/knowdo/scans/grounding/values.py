@@ -22,6 +22,7 @@ _EMAIL = re.compile(r"[\w.+-]+@[\w-]+\.[\w.-]+")
 _TOKEN = re.compile(r"\w(?:[\w.@+-]*\w)?")
 _JOINED = frozenset(ascii_lowercase + digits)
 _DIGIT = re.compile(r"\d")
+_CODED_WORD = re.compile(r"[\d@]")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 
@@ -100,9 +101,10 @@ def identifiers(arguments: Any, nouns: Container[str] = ()) -> list[Identifier]:
 
 def coded_words(text: str) -> list[re.Match[str]]:
     """The words of a text that may be identifiers: those with a digit, and email addresses."""
-    return [word for word in _TOKEN.finditer(text) if "@" in word[0] or _DIGIT.search(word[0])]
+    return [word for word in _TOKEN.finditer(text) if not word[0].isalpha() and _CODED_WORD.search(word[0])]
 
 
+@lru_cache(maxsize=1024)
 def shape(identifier: str) -> str:
     """A form that is equal for identifiers of one series, such as "ORD-1042" and "ORD-2210"."""
     if "@" in identifier:
