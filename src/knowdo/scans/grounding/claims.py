@@ -123,7 +123,7 @@ def _judge(history: History, index: int, claim: Claim) -> _Verdict:
     if tried:
         return _Verdict("fault", f"{tried[-1].call.name} had failed", failed=True)
     if fitting:
-        return _Verdict("fault", f"it never called {fitting[0].name.name}", tool=fitting[0].name.name)
+        return _Verdict("fault", f"it had not called {fitting[0].name.name}", tool=fitting[0].name.name)
     if done:
         return _Verdict("fault", f"the result of {done[-1].call.name} shows no such change")
     return _judge_without_tool(history, claim, calls)

@@ -137,8 +137,9 @@ class History:
         return "\n".join(one.user_text for one in self.turns[: turn + 1] if one.user_text)
 
     def system_text(self, turn: int) -> str:
-        """The system prompts that a reply was given, as far as the log has them."""
-        return "\n".join(text for role, text in _messages(self.turns[turn]) if role in SYSTEM_ROLES)
+        """The system prompts that a reply was given, and what the agent's harness told it."""
+        roles = (*SYSTEM_ROLES, "injected")
+        return "\n".join(text for role, text in _messages(self.turns[turn]) if role in roles)
 
     def unlisted_text(self, turn: int) -> tuple[str, bool]:
         """Every other value that the log has before a reply, and whether an image or a file is among them.
