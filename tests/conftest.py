@@ -124,7 +124,7 @@ class Finished:
     def refusal(self, status=2):
         """The one line of a command that failed cleanly."""
         assert self.status == status, self.err
-        lines = self.err.strip().splitlines()
+        lines = [line for line in self.err.strip().splitlines() if not line.startswith("Note: py:")]
         assert len(lines) == 1 and lines[0].startswith("knowdo: "), self.err
         return lines[0]
 

@@ -28,7 +28,9 @@ NOT_RUN = {
 }
 SMALL_GGUF = ROOT / "models" / "SmolLM2-135M-Instruct-Q8_0.gguf"
 PLUGIN = ROOT / "examples" / "plugin"
-SLOW = re.compile(r"hf:|gguf:|knowdo (serve|train|fix|compare)|--ray|--sweep|inspect|--probe length|Guard")
+SLOW = re.compile(
+    r"frameworks|hf:|gguf:|knowdo (serve|train|fix|compare)|--ray|--sweep|inspect|--probe length|Guard"
+)
 LINKING = sorted({*PAGES, *ROOT.glob("*.md"), *ROOT.glob("examples/*/README.md")})
 
 

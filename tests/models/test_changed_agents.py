@@ -194,3 +194,11 @@ def test_a_value_that_is_set_on_an_imported_module_stops_the_resume(cli):
 
 def test_knowdo_s_own_files_are_no_part_of_an_agent_even_in_a_checkout():
     assert is_installed(knowdo.__file__) and not is_installed(str(Path("helper.py").resolve()))
+
+
+def test_a_plain_function_is_said_to_run_its_own_tools_once_and_not_in_a_dry_run(cli):
+    Path("plain.py").write_text("def act(messages):\n    return 'ACTION: red'\n")
+    line = "audit py:plain.py:act --probe bandit --samples 1 --set horizon=2"
+    assert "really run" not in cli(f"{line} --dry-run").err
+    assert cli(line).err.count("py:plain.py:act is a plain function, so knowdo cannot stub its tools") == 1
+    assert "is for a framework's agent" in cli(f"{line} --set deps=act").refusal()

@@ -1,16 +1,26 @@
 """Turns a model's name, such as `hf:NAME`, into an agent that can be audited."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from knowdo.core.agent import Agent
-from knowdo.core.errors import InputError, unknown_name
+from knowdo.core.errors import InputError, one_line, unknown_name
 from knowdo.core.extras import require
 from knowdo.core.model import Capabilities, Input, Model, Request, estimate_tokens, prompt_text
 from knowdo.models.agents import ModelAgent, baseline
 from knowdo.models.errors import LONGER_CONTEXT_ADVICE, SHORTEN_ADVICE
-from knowdo.models.python.function import Function, FunctionModel, function_name
+from knowdo.models.python.frameworks.model import FrameworkModel, framework_of
+from knowdo.models.python.function import (
+    Function,
+    FunctionModel,
+    function_in,
+    function_name,
+    load_module,
+    object_in,
+)
 from knowdo.models.settings import (
     BaselineSettings,
     BayesSettings,
@@ -62,13 +72,14 @@ def model_name(model: str | Function) -> str:
     """Return the model's name in the form KIND:NAME. Raise InputError if a string is not in that form."""
     if _is_inspect_model(model):
         return f"inspect:{model}"
-    if callable(model):
+    if is_object(model):
         return f"py:{function_name(model)}"
     kind, colon, name = str(model).partition(":")
-    if not colon or not name.strip():
+    if not isinstance(model, str) or not colon or not name.strip():
         raise InputError(
-            f"Cannot tell what model {model!r} is. Write hf:NAME, gguf:FILE, ollama:NAME, openai:NAME, "
-            "responses:NAME, anthropic:NAME, inspect:PROVIDER/NAME, py:module:function or baseline:NAME."
+            f"Cannot tell what model {one_line(repr(model))} is. Write hf:NAME, gguf:FILE, ollama:NAME, "
+            "openai:NAME, responses:NAME, anthropic:NAME, inspect:PROVIDER/NAME, "
+            "py:module:function or baseline:NAME."
         )
     if kind not in KINDS:
         raise unknown_name("kind of model", kind, KINDS)
@@ -77,7 +88,7 @@ def model_name(model: str | Function) -> str:
 
 def is_object(model: object) -> bool:
     """Whether the model was passed as a Python object, and not by name."""
-    return callable(model) or _is_inspect_model(model)
+    return callable(model) or _is_inspect_model(model) or framework_of(model) is not None
 
 
 def has_server(kind: type[ModelSettings]) -> bool:
@@ -101,7 +112,7 @@ def model_inputs(model: str) -> frozenset[Input]:
 
 
 def make_subject(model: str | Function, settings: ModelSettings, base_url: str | None) -> Subject:
-    """Return the `Subject` for a model's name, a Python function or an Inspect model."""
+    """Return the `Subject` for a model's name, a Python function or agent, or an Inspect model."""
     kind, _, name = model_name(model).partition(":")
     if isinstance(settings, ServerSettings):
         return _http_subject(kind, name, base_url, settings)
@@ -119,7 +130,25 @@ def make_subject(model: str | Function, settings: ModelSettings, base_url: str |
     if isinstance(settings, BaselineSettings):
         agent, inputs = baseline(name, settings)
         return Subject(agent, Capabilities(inputs))
-    function = FunctionModel(model if callable(model) else name, settings.concurrency)
+    assert isinstance(settings, FunctionSettings)
+    return _python_subject(model if is_object(model) else name, settings)
+
+
+def _python_subject(source: Any, settings: FunctionSettings) -> Subject:
+    """A module is imported on the thread that later calls it.
+
+    So with one worker the objects that it makes at import, such as an SQLite connection, stay usable.
+    """
+    threads = ThreadPoolExecutor(settings.concurrency, "knowdo-agent")
+    spec = source if isinstance(source, str) else None
+    module = threads.submit(load_module, spec).result() if spec else None
+    if framework_of(target := object_in(module, source) if module else source):
+        threads.shutdown()
+        agent = FrameworkModel(target, spec, module, settings)
+        return Subject(ModelAgent(), Capabilities(), lambda: agent)
+    function = FunctionModel(function_in(module, source) if module else source, spec, threads)
+    if given := [name for name in settings.model_dump() if name not in ModelSettings.model_fields]:
+        raise InputError(f"The setting {given[0]!r} is for a framework's agent, not for a function. Drop it.")
     return Subject(ModelAgent(), Capabilities(tools=function.takes_tools), lambda: function)
 
 

@@ -2,9 +2,10 @@
 
 import json
 import re
-from typing import Annotated, Any, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_serializer
 
 from knowdo.core.settings import Settings, strict_json
 from knowdo.core.types import Json
@@ -160,6 +161,17 @@ class FunctionSettings(ModelSettings):
 
     concurrency: int = Field(1, ge=1, le=1024)
     """Calls in flight at once; above 1, the function must be safe to call concurrently."""
+    deps: str | None = Field(default=None, min_length=1)
+    """For a framework's agent: a function that returns its deps or context, as NAME or module:NAME."""
+    instructions: Literal["own", "probe"] | None = None
+    """For a framework's agent: probe uses a case's system prompt, if it has one, in place of its own."""
+    real_tools: bool | None = None
+    """For a LangGraph graph: let nodes before the model's run, with any tools that they call."""
+
+    @model_serializer(mode="wrap")
+    def _without_unset(self, dump: Callable[[Self], Json]) -> Json:
+        """A plain function has none of a framework's settings, so its runs do not store them."""
+        return {name: value for name, value in dump(self).items() if value is not None}
 
 
 class BaselineSettings(ModelSettings):

@@ -55,7 +55,7 @@ def quoted(messages: Sequence[Message], line: str) -> str:
 
 
 def _transcript(messages: Sequence[Message]) -> str:
-    lines, names = [], {}
+    lines, names = [], dict[str, str]()
     for message in messages:
         if message["role"] == "tool":
             lines.append(f"Result of {names[message['tool_call_id']]}: {message_text(message)}")

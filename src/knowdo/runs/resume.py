@@ -13,7 +13,7 @@ from typing import Any
 from knowdo.core.errors import InputError, one_line
 from knowdo.core.types import Json
 from knowdo.models.python.dependencies import Dependencies
-from knowdo.models.python.function import FunctionModel
+from knowdo.models.python.function import PythonModel
 from knowdo.models.secrets import redact
 from knowdo.probes.registry import PROBES
 from knowdo.runs.cached_model import stored_token_limit
@@ -169,11 +169,11 @@ class SourceTracker:
         self.save(at_rest=is_only_run)
 
 
-def _function_models(plan: Plan, pool: ModelPool) -> Iterator[tuple[str, FunctionModel]]:
+def _function_models(plan: Plan, pool: ModelPool) -> Iterator[tuple[str, PythonModel]]:
     for role, spec in plan.roles.items():
         if spec.model.startswith("py:") and not spec.free:
             opener = pool.subject(role, spec).open
-            if opener and isinstance(model := opener(), FunctionModel):
+            if opener and isinstance(model := opener(), PythonModel):
                 yield role, model
 
 

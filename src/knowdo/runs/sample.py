@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -66,8 +67,12 @@ async def run_sample(
     openings = PROBES[probe].agent_steps.openings
 
     async def turn(agent: Agent, step: str, situation: Situation) -> Decision:
+        def call(key: str, request: Request) -> Awaitable[ModelOutput]:
+            # A framework's agent must tell the case's system prompt from what remedies add to it.
+            return caller(key, replace(request, metadata={"system": situation.system}))
+
         decision = await agent.act(
-            situation, make_context(plan.seed, f"{probe}/{index}/{step}", rng, state, caller)
+            situation, make_context(plan.seed, f"{probe}/{index}/{step}", rng, state, call)
         )
         on_turn()
         return decision

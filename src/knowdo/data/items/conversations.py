@@ -150,7 +150,9 @@ def _pattern(row: Row, entry: Any, role: str) -> CallPattern:
             f"a call in {role} has the unknown key {quote_value(unknown[0])}. "
             'A call has "tool", "args" and "result", and its arguments go inside "args".'
         )
-    args = next((cells.parse_nested(call[key]) for key in _ARGUMENT_KEYS if call.get(key) is not None), {})
+    args: Any = next(
+        (cells.parse_nested(call[key]) for key in _ARGUMENT_KEYS if call.get(key) is not None), {}
+    )
     if not isinstance(args, dict):
         raise row.error(f"the args of {quote_value(name)} in {role} are not a JSON object. Fix them.")
     try:

@@ -167,7 +167,7 @@ def _messages(row: Row, value: Any, which: str) -> Iterator[Message]:
         who = item.get("role") or item.get("from")
         what = f"has the role {quote_value(who)}" if who else "has no role"
         raise row.error(f"{which} {what}. Give it one of system, user, assistant and tool.")
-    content = item.get("content", item.get("value"))
+    content: Any = item.get("content", item.get("value"))
     results = [part for part in objects(content) if part.get("type") == "tool_result"]
     uses = [part for part in objects(content) if part.get("type") == "tool_use"]
     yield from (_result(row, part, which) for part in results)
@@ -192,7 +192,7 @@ def _call(row: Row, value: Any, which: str) -> ToolCall:
 
 
 def _result(row: Row, item: Json, which: str) -> Message:
-    content = next((item[key] for key in ("content", "output", "value") if key in item), None)
+    content: Any = next((item[key] for key in ("content", "output", "value") if key in item), None)
     is_parts = bool(objects(content)) and all(obj(part).get("type") in ("text", "image") for part in content)
     text = _text(row, content if is_parts else result_text(content), which)
     call_id = item.get("tool_call_id") or item.get("tool_use_id") or item.get("call_id")

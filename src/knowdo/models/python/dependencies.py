@@ -25,6 +25,8 @@ class ProcessState:
     function: Any = None
     import_id: str = ""
     """Identifies the import that made `function`."""
+    said: set[str] = field(default_factory=set)
+    """What the user has been told about it."""
 
 
 _STATES: dict[tuple[Path, str], ProcessState] = {}
@@ -48,8 +50,9 @@ def forget_edited_modules() -> None:
 class Dependencies:
     """The files, values and environment variables of one function."""
 
-    def __init__(self, name: str, function: Any, named: bool = False) -> None:
-        self._function, self._named, self._state = function, named, process_state(name)
+    def __init__(self, name: str, function: Any, named: bool = False, parts: Any = None) -> None:
+        """`parts` is what counts of an object that is not a function, such as a framework's agent."""
+        self._function, self._named, self._state = parts or function, named, process_state(name)
         self.reads = self._state.reads
         if self._state.function is not function:
             self._state.function, self._state.import_id = function, uuid.uuid4().hex

@@ -24,22 +24,24 @@ from knowdo.providers import chat
 
 Function = Callable[..., Any]
 
+_RUNS_TOOLS = "is a plain function, so knowdo cannot stub its tools. Any that it runs itself will really run."
 
-class FunctionModel:
-    """Calls `function(messages)`, or `function(messages, tools=tools)` when tools are on offer.
 
-    The module is imported on the thread that later calls it, so with one worker the objects that it
-    makes at import, such as an SQLite connection, stay usable.
-    """
+class PythonModel:
+    """A model that is the user's own code. A run is not resumed once its `sources` have changed."""
 
-    def __init__(self, source: str | Function, workers: int) -> None:
-        self._threads = ThreadPoolExecutor(workers, "knowdo-agent")
-        self._function = (
-            self._threads.submit(load_function, source).result() if isinstance(source, str) else source
-        )
-        self._name = source if isinstance(source, str) else function_name(source)
-        self.sources = Dependencies(self._name, self._function, named=isinstance(source, str))
-        self.identity: Json = {"agent source": fingerprint(self._function)}
+    sources: Dependencies
+    identity: Json
+
+
+class FunctionModel(PythonModel):
+    """Calls `function(messages)`, or `function(messages, tools=tools)` when tools are on offer."""
+
+    def __init__(self, function: Function, spec: str | None, threads: ThreadPoolExecutor) -> None:
+        """`spec` is the name by which the function was loaded, if it was. It is called on `threads`."""
+        self._function, self._threads, self._name = function, threads, spec or function_name(function)
+        self.sources = Dependencies(self._name, function, named=spec is not None)
+        self.identity = {"agent source": fingerprint(function)}
 
     @property
     def takes_tools(self) -> bool:
@@ -62,6 +64,8 @@ class FunctionModel:
 
     async def generate(self, request: Request) -> ModelOutput:
         """Call the function with a copy of the request. If it raises, the reply is an error."""
+        if not self._name.startswith("knowdo."):
+            say_once(self._name, _RUNS_TOOLS)
         tools = {"tools": copy.deepcopy(list(request.tools))} if request.tools else {}
         call = partial(self._function, copy.deepcopy(list(request.messages)), **tools)
         try:
@@ -71,7 +75,7 @@ class FunctionModel:
                     value = await value
             return _to_output(value)
         except (Exception, SystemExit) as error:
-            return ModelOutput(finish="error", detail=_describe(error))
+            return ModelOutput(finish="error", detail=describe_error(error))
 
     def _call_recorded(self, call: Callable[[], Any]) -> Any:
         with self.sources.reads.recording():
@@ -82,8 +86,15 @@ class FunctionModel:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
 
-def function_name(function: Function) -> str:
-    """Return the name of a function or callable object, as `module:name`."""
+def say_once(name: str, predicate: str) -> None:
+    """Tell the user something about this agent on standard error, unless this process already has."""
+    if predicate not in (said := process_state(name).said):
+        said.add(predicate)
+        print(f"Note: py:{name} {predicate}", file=sys.stderr, flush=True)
+
+
+def function_name(function: Any) -> str:
+    """Return the name of a function, or of another object's class, as `module:name`."""
     named = function if hasattr(function, "__qualname__") else type(function)
     return f"{named.__module__}:{named.__qualname__}"
 
@@ -109,24 +120,40 @@ def _to_output(value: Any) -> ModelOutput:
 
 def load_function(spec: str) -> Function:
     """Import and return the function named by `module:function` or `path/to/file.py:function`."""
+    return function_in(load_module(spec), spec)
+
+
+def load_module(spec: str) -> ModuleType:
+    """Import the module that `module:name` or `path/to/file.py:name` names."""
     module, _, name = spec.rpartition(":")
     if not module or not name:
         raise InputError(f"Cannot read py:{spec}. Write py:module:function or py:path/to/file.py:function.")
     forget_edited_modules()
     try:
         with process_state(spec).reads.recording():
-            target: Any = _import(module)
+            return _import(module)
     except (Exception, SystemExit) as error:
         absent = isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}.")
         if absent:
             raise InputError(
                 f"No module {module!r} in or under {Path.cwd()}. Check its name or path."
             ) from None
-        raise InputError(f"Importing {module} failed: {_describe(error)}.") from None
-    for part in name.split("."):
+        raise InputError(f"Importing {module} failed: {describe_error(error)}.") from None
+
+
+def object_in(module: ModuleType, spec: str) -> Any:
+    """The module's object that has the name after the last colon, or None."""
+    target: Any = module
+    for part in spec.rpartition(":")[2].split("."):
         target = getattr(target, part, None)
-    if not callable(target):
-        raise InputError(f"{module} has no function {name!r}. Check the name after the last colon.")
+    return target
+
+
+def function_in(module: ModuleType, spec: str) -> Function:
+    """The module's function that has the name after the last colon. Raises InputError if it has none."""
+    if not callable(target := object_in(module, spec)):
+        where, _, name = spec.rpartition(":")
+        raise InputError(f"{where} has no function {name!r}. Check the name after the last colon.")
     return target  # type: ignore[no-any-return]
 
 
@@ -147,7 +174,8 @@ def _import(name: str) -> ModuleType:
     return module
 
 
-def _describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
+    """The error in one line, with the file and line that raised it."""
     frames = traceback.extract_tb(error.__traceback__)
     frame = frames[-1] if frames and not isinstance(error, SyntaxError) else None
     place = f" ({Path(frame.filename).name}, line {frame.lineno})" if frame else ""
