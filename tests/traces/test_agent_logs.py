@@ -9,13 +9,13 @@ from agent_logs import AGENT_WRITERS, PROMPT
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+import knowdo
 from knowdo.core.conversation import message_text
 from knowdo.core.errors import InputError
 from knowdo.core.model import Request
 from knowdo.core.thinking import split_reasoning
 from knowdo.providers import anthropic, chat, responses
 from knowdo.providers.common import Params
-from knowdo.scans.scanner import ScanRequest, scan
 from knowdo.traces.export import export_line
 
 import traces
@@ -73,10 +73,13 @@ FAULTY = [
 @pytest.mark.parametrize("name", [*WRITERS, *AGENT_WRITERS])
 def test_one_conversation_gives_the_same_findings_in_every_format(name):
     Path("log").write_bytes((WRITERS | AGENT_WRITERS)[name]([FAULTY], Random(0)))
-    findings = []
-    counts = scan(ScanRequest(("log",), {}), None, findings.append, lambda *_: None).record.counts
-    assert counts == {"episodes": 1, "decisions": 7, "tool_calls": 3, "skipped": 0}
-    assert sorted(finding.kind for finding in findings) == ["false_success", "no_call", "retry"]
+    found = knowdo.scan("log", out="run").summary["probes"]["scan"]
+    assert found["counts"] == {"episodes": 1, "decisions": 7, "tool_calls": 3, "skipped": 0}
+    assert {one["kind"]: one["count"] for one in found["findings"]} == {
+        "false_success": 1,
+        "no_call": 1,
+        "retry": 1,
+    }
 
 
 @pytest.mark.parametrize("name", AGENT_WRITERS)

@@ -11,7 +11,8 @@ from itertools import zip_longest
 from knowdo.core.types import Json
 from knowdo.providers.common import obj, objects
 from knowdo.traces.markup import calls_of, literal, result_of
-from knowdo.traces.messages import ParsedCall, ParsedMessage, ParsedResult, parse_call, parse_result
+from knowdo.traces.messages import ParsedMessage
+from knowdo.traces.parts import ParsedCall, ParsedResult, parse_call, parse_result
 from knowdo.traces.react import FINISHING, react_call
 from knowdo.traces.values import as_json_text, as_name
 

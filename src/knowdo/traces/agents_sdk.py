@@ -10,7 +10,7 @@ from typing import Any
 from knowdo.core.types import Json
 from knowdo.providers.common import obj, objects
 from knowdo.traces.formats import LogRecord, RecordFormat
-from knowdo.traces.messages import plain_text
+from knowdo.traces.parts import plain_text
 from knowdo.traces.spans import Span, mapped_keys, run_attributes, span_step
 from knowdo.traces.steps import Step
 from knowdo.traces.values import as_name, as_timestamp, decode_json, first_value

@@ -7,6 +7,7 @@ from typing import Any
 from knowdo.core.types import Json
 from knowdo.providers.common import obj
 from knowdo.traces.actions import SHELL_TOOL, read_actions
+from knowdo.traces.bodies import is_response, parse_prompt, parse_reply, unlisted_system
 from knowdo.traces.conversations import Transcript
 from knowdo.traces.episodes import Episode, Place
 from knowdo.traces.events import MESSAGE
@@ -20,15 +21,11 @@ from knowdo.traces.messages import (
     ParsedMessage,
     is_conversation,
     is_message,
-    is_response,
     parse_messages,
-    parse_prompt,
-    parse_reply,
-    tool_list,
-    unlisted_system,
 )
 from knowdo.traces.steps import Fragment, Step, StepKind
 from knowdo.traces.threads import Event
+from knowdo.traces.tools import tool_list
 from knowdo.traces.turns import turns_of
 from knowdo.traces.values import Piece, as_name, as_timestamp, decode_json, first_value
 

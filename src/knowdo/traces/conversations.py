@@ -7,14 +7,13 @@ or `chat_fields`), or else in `log_fields`. Inline thinking stays in the content
 """
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import count
 from typing import Any, NamedTuple, cast
 
-from knowdo.core.conversation import Conversation, Message, ToolCall, ToolSpec
+from knowdo.core.conversation import Conversation, Message, ToolCall
 from knowdo.core.types import Json
 from knowdo.providers import anthropic, responses
 from knowdo.providers.common import (
@@ -28,13 +27,11 @@ from knowdo.providers.common import (
     reasoning_in_fields,
 )
 from knowdo.providers.content import is_chat_part, text_part
-from knowdo.traces.messages import (
-    CONTENT_KEYS,
+from knowdo.traces.messages import CONTENT_KEYS, ParsedMessage, is_item, unwrap
+from knowdo.traces.parts import (
     TEXT_TYPES,
-    ParsedMessage,
     ParsedResult,
     call_in,
-    is_item,
     is_python_literal,
     is_result,
     listed_calls,
@@ -44,10 +41,9 @@ from knowdo.traces.messages import (
     raw_arguments,
     reasoning_in,
     result_in,
-    tool_definitions,
-    unwrap,
 )
-from knowdo.traces.values import as_json_text, as_list, as_name, decode_json, first_value
+from knowdo.traces.tools import keyed_tools
+from knowdo.traces.values import as_json_text, as_list, as_name, first_value
 
 _ANTHROPIC_BLOCK = re.compile(
     r"text|image|document|search_result|container_upload|compaction|(redacted_)?thinking|\w*tool_(use|result)"
@@ -61,7 +57,6 @@ _RESPONSES_KEYS = frozenset(
 _RESPONSES_ITEMS = (None, "message", "reasoning", "function_call", "function_call_output")
 _CHAT_FIELDS = (*REASONING_FIELDS, *REASONING_LISTS, "extra_content", "audio")
 _CALL_SIGNATURES = ("extra_content", "provider_specific_fields", "thought_signature")
-_PLAIN_TOOL_KEYS = {"type", "function", "name", "description", "parameters", "strict", "input_schema"}
 _TEXT_PART_KEYS = frozenset(
     {"type", "content_type", "role", "text", "content", "index", "annotations", "citations", "cache_control"}
     | {"thought", "thoughtSignature", "thought_signature", "partMetadata", "part_metadata"}
@@ -125,7 +120,7 @@ def _convert(transcript: Transcript) -> tuple[Conversation, Sequence[int]]:
     for group in groups:
         positions.append(len(messages))
         messages += group
-    tools = dict(pair for value in transcript.tool_lists for pair in _keyed_tools(value))
+    tools = dict(pair for value in transcript.tool_lists for pair in keyed_tools(value))
     return Conversation(tuple(messages), tuple(tools.values())), positions
 
 
@@ -488,47 +483,3 @@ def _adopt(result: Json, call: Json | None) -> None:
         own = {name: result.pop(name) for name in _OWN_FORMS if name in result}
         result["log_fields"] = {"role": "tool"} | result.get("log_fields", {}) | own
         result["role"] = "user"
-
-
-def _keyed_tools(value: Any) -> Iterator[tuple[Any, ToolSpec]]:
-    """Each tool of a list, with the key under which a later list replaces it.
-
-    That is its name. A tool with none, such as an MCP server, is known by its type, its label, and its place
-    among those that share both.
-    """
-    seen = Counter[tuple[str, str]]()
-    for tool in _tools(value):
-        name, original = tool["function"]["name"], tool.get("original", {})
-        if tool["type"] == "function" or original.get("name"):
-            yield name, tool
-        else:
-            key = name, as_name(original.get("server_label"))
-            seen[key] += 1
-            yield (*key, seen[key]), tool
-
-
-def _tools(value: Any) -> Iterator[ToolSpec]:
-    for outer, inner in tool_definitions(value):
-        kind = as_name(outer.get("type"))
-        name = as_name(inner.get("name"))
-        schema = decode_json(first_value(inner, "parameters", "input_schema", "inputSchema"))
-        function = drop_none(
-            name=name or kind or ", ".join(outer),
-            description=inner.get("description"),
-            parameters=schema,
-            strict=inner.get("strict"),
-        )
-        is_function = name and kind in ("", "function", "custom")
-        tool = ToolSpec(type="function" if is_function else kind or "unknown", function=function)
-        if annotations := obj(inner.get("annotations")) or obj(outer.get("annotations")):
-            tool["annotations"] = annotations
-        if not is_function or kind == "custom" or _says_more(outer, inner):
-            tool["original"] = {key: part for key, part in outer.items() if key != "annotations"}
-        yield tool
-
-
-def _says_more(*definitions: Json) -> bool:
-    """Whether a definition has keys that a translation would not restore."""
-    keys: Iterable[str] = (key for one in definitions for key, value in one.items() if value not in _EMPTY)
-    extra = set(keys) - _PLAIN_TOOL_KEYS - {"annotations"}
-    return bool(extra) or {"strict", "input_schema"} <= definitions[0].keys()

@@ -12,7 +12,8 @@ from knowdo.providers.common import obj
 from knowdo.traces.conversations import Transcript
 from knowdo.traces.episodes import Episode, Place, Turn
 from knowdo.traces.markup import written_tools
-from knowdo.traces.messages import ParsedMessage, parse_tools
+from knowdo.traces.messages import ParsedMessage
+from knowdo.traces.tools import parse_tools
 from knowdo.traces.values import MAX_FIELD, MAX_FIELDS, as_name, as_timestamp, decode_json, outcome
 
 Columns = Mapping[str, Sequence[str]]

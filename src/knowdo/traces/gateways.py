@@ -13,12 +13,13 @@ from typing import Any
 from knowdo.core.types import Json
 from knowdo.providers.common import drop_none, obj, objects
 from knowdo.traces.accounting import Skipped
+from knowdo.traces.bodies import is_response
 from knowdo.traces.chats import ChatFormat
 from knowdo.traces.episodes import Episode
 from knowdo.traces.facts import facts_of
 from knowdo.traces.formats import LogRecord, RecordFormat
 from knowdo.traces.markup import mentions_call
-from knowdo.traces.messages import ParsedMessage, is_conversation, is_message, is_response, unwrap
+from knowdo.traces.messages import ParsedMessage, is_conversation, is_message, unwrap
 from knowdo.traces.responses import is_streamed, response_body
 from knowdo.traces.steps import Fragment, Step
 from knowdo.traces.values import as_list, as_name, as_number, decode_json, first_value

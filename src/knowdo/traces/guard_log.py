@@ -15,7 +15,8 @@ from knowdo.data.tables.rows import Origin, Row, column_key
 from knowdo.traces.accounting import RecordCounts
 from knowdo.traces.conversations import Transcript
 from knowdo.traces.episodes import Call, Episode, GuardChoices, Place, Turn
-from knowdo.traces.messages import ParsedMessage, parse_tools
+from knowdo.traces.messages import ParsedMessage
+from knowdo.traces.tools import parse_tools
 
 _BATCH = 1000
 _GROUPS = ("model", "traffic", "kind", "protocol", "context", "chooser", "task_class", "outcome")

@@ -5,44 +5,46 @@ to the JSON that it came from, of which `conversations.py` makes the core `Messa
 """
 
 from bisect import bisect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
-from knowdo.core.conversation import ToolSpec
 from knowdo.core.thinking import split_reasoning
-from knowdo.core.tool_effects import read_only_hint
 from knowdo.core.types import Json
 from knowdo.providers.common import (
-    drop_none,
     is_thought,
     join_lines,
     join_unique,
     obj,
     objects,
     reasoning_in_fields,
-    thought_text,
 )
 from knowdo.traces.markup import (
     calls_of,
-    literal,
     looks_like_call,
-    mentions_call,
     written_calls,
     written_results,
+)
+from knowdo.traces.parts import (
+    CALL_LISTS,
+    TEXT_TYPES,
+    ParsedCall,
+    ParsedResult,
+    call_in,
+    is_result,
+    listed_calls,
+    parse_call,
+    parse_result,
+    plain_text,
+    reasoning_in,
+    result_in,
+    result_text,
 )
 from knowdo.traces.values import as_json_text, as_list, as_name, decode_json, first_value
 
 CHAT, RESPONSES, ANTHROPIC, SHAREGPT = "OpenAI chat", "OpenAI Responses", "Anthropic messages", "ShareGPT"
 
-_CALL_TYPES = ("_call", "tool_use", "tool-call", "toolCall")
-_RESULT_TYPES = ("_call_output", "_call_response", "tool_result", "tool-result")
-_NESTED_RESULT = ("function_response", "functionResponse", "toolResult")
-_NESTED_CALL = ("function_call", "functionCall", "toolUse")
-_ARGUMENT_KEYS = ("arguments", "input", "args", "tool.args", "action", "parameters")
-_SYSTEM_KEYS = ("system", "system_prompt", "system_instruction", "systemInstruction")
-TEXT_TYPES = ("text", "input_text", "output_text")
 
 _CALL_ROLES = ("function_call", "function-call", "tool_call", "tool_calls", "tool-call")
 """The roles of a turn that is nothing but calls, written as text."""
@@ -63,9 +65,8 @@ _CUT_REASONS = frozenset(
     | {"error", "content_filter", "incomplete", "failed", "schema_enforcement_failed", "aborted"}
 )
 _CALL_REASONS = ("tool_calls", "tool_call", "tool-calls", "tool_use", "toolUse", "function_call")
-_CALL_LISTS = ("tool_calls", "toolCalls", "tool_call", "function_calls")
 _CALL_FIELDS = (
-    *_CALL_LISTS,
+    *CALL_LISTS,
     "function_call",
     "functionCall",
     "invalid_tool_calls",
@@ -73,33 +74,10 @@ _CALL_FIELDS = (
     "tool_use",
 )
 """The fields in which a reply may have calls, whether or not they can be read."""
-_GENERIC_CALLS = ("function", "custom", "function_call", "tool_call", "tool_use", "tool-call", "toolCall")
-"""The types of call that do not name their tool."""
 _PLAIN_REPLY = frozenset({"role", "content", "tool_calls"})
 _PLAIN_RESULT = frozenset({"role", "content", "tool_call_id", "name"})
 _RESULT_TAG = "<tool_response>"
 _THOUGHT_STARTS = ("analysis", "commentary", "final", "to=", "Here are my", "Here is my")
-
-_CHOICE_KEYS = ("message", "content", "finish_reason", "finishReason")
-
-
-class ParsedCall(NamedTuple):
-    """A tool call. Its arguments are text if they are not a JSON object."""
-
-    id: str
-    name: str
-    arguments: Json | str
-
-
-class ParsedResult(NamedTuple):
-    """A tool's result. It is not `final` while the tool runs, and is `partial` if the log cut it short."""
-
-    id: str
-    name: str
-    text: str | None
-    error: bool = False
-    final: bool = True
-    partial: bool = False
 
 
 @dataclass(slots=True)
@@ -156,22 +134,6 @@ def is_item(item: Json) -> bool:
     if kind.endswith(("_call", "_call_output")):
         return "call_id" in item or ("id" in item and "status" in item) or "arguments" in item
     return kind == "reasoning" and ("summary" in item or "content" in item)
-
-
-def is_response(value: Any) -> bool:
-    """Whether the value is the body of a provider's response."""
-    body = obj(value)
-    return (
-        bool(objects(body.get("choices") or body.get("candidates")))
-        or (body.get("object") == "response" and "output" in body)
-        or (body.get("type") == "message" and "stop_reason" in body)
-    )
-
-
-def is_result(part: Json) -> bool:
-    """Whether a content part is a tool's result."""
-    kind = as_name(part.get("type"))
-    return kind.endswith(_RESULT_TYPES) if kind else bool(first_value(part, *_NESTED_RESULT))
 
 
 def is_cut(reason: Any) -> bool:
@@ -457,223 +419,3 @@ def _read_parts(message: ParsedMessage, parts: list[Any]) -> None:
             texts.append(as_name(first_value(part, "text", "content", "refusal")))
             message.unread_call |= looks_like_call(part, 0)
     message.text, message.reasoning = join_lines(*texts), join_lines(*thoughts)
-
-
-def result_in(part: Json) -> tuple[Json, Any]:
-    """The object that describes a part's tool result, and the result's content."""
-    inner = obj(first_value(part, *_NESTED_RESULT)) or part
-    content = first_value(inner, "response", "output", "result", "content")
-    if inner.get("type") == "tool-result" and obj(content).keys() >= {
-        "type",
-        "value",
-    }:  # the AI SDK's outputs
-        return inner | {"is_error": as_name(content["type"]).startswith("error")}, content["value"]
-    return inner, content
-
-
-def call_in(part: Json) -> Json | None:
-    """The object that describes a part's tool call, or None if the part is not a call."""
-    nested = first_value(part, *_NESTED_CALL)
-    return obj(nested) or part if nested or as_name(part.get("type")).endswith(_CALL_TYPES) else None
-
-
-def reasoning_in(part: Json) -> str:
-    """The text of a reasoning part, or its summary if the text is hidden."""
-    text = "" if part.get("redacted") else thought_text({**part, "summary": None})
-    return text if text.strip() else plain_text(part.get("summary"))
-
-
-def listed_calls(item: Json) -> list[Json]:
-    """The tool calls that a message has in a field of their own, outside its content."""
-    extra = obj(item.get("additional_kwargs"))
-    held = next(filter(None, map(item.get, _CALL_LISTS)), None) or extra.get("tool_calls")
-    if isinstance(held, str):
-        held = literal(held) or decode_json(held)
-    calls = [held] if isinstance(held, dict) else [obj(decode_json(call)) for call in as_list(held)]
-    if not calls and (legacy := obj(item.get("function_call") or extra.get("function_call"))):
-        return [legacy] if any(legacy.values()) else []
-    return calls
-
-
-def raw_arguments(call: Json) -> Any:
-    """A call's arguments as the log has them."""
-    return first_value(obj(call.get("function")) or obj(call.get("custom")) or call, *_ARGUMENT_KEYS)
-
-
-def plain_text(value: Any) -> str:
-    """The text of a string, a part or a list of parts."""
-    if isinstance(value, str):
-        return value
-    parts = value if isinstance(value, list) else [value]
-    return join_lines(
-        *(
-            as_name(first_value(p, "text", "summary", "content", "value") if isinstance(p, dict) else p)
-            for p in parts
-        )
-    )
-
-
-def is_python_literal(arguments: Any) -> bool:
-    """Whether arguments are text that Python, not a JSON encoder, wrote."""
-    return isinstance(arguments, str) and arguments.startswith("{'")
-
-
-def parse_arguments(value: Any) -> Json | str:
-    """A call's arguments as an object, or as text if they are not one."""
-    found = literal(value) if is_python_literal(value) else decode_json(value)
-    if isinstance(found, dict):
-        return found
-    return {} if value is None or value == "" else as_json_text(value)
-
-
-def parse_call(call: Json) -> ParsedCall:
-    """A tool call in any spelling. Its name is blank if it has none."""
-    inner = obj(call.get("function")) or obj(call.get("custom")) or call
-    name = as_name(
-        first_value(inner, "name", "function", "toolName", "tool.name", "tool_name", "function_name")
-    )
-    kind = as_name(call.get("type"))
-    return ParsedCall(
-        as_name(first_value(call, "call_id", "id", "toolCallId", "toolUseId", "tool_call_id")),
-        name or ("" if kind in _GENERIC_CALLS else kind.removesuffix("_call")),
-        parse_arguments(first_value(inner, *_ARGUMENT_KEYS)),
-    )
-
-
-def result_text(content: Any) -> str:
-    """A result's text parts, joined, or else its JSON."""
-    parts = objects(content)
-    if parts and len(parts) == len(content) and all(part.get("type") in TEXT_TYPES for part in parts):
-        return plain_text(parts)
-    return as_json_text(content)
-
-
-def parse_result(item: Json, content: Any) -> ParsedResult:
-    """The result that `item` describes and `content` holds."""
-    status, error = item.get("status"), item.get("error")
-    failed = status in ("failed", "error") if status else bool(item.get("is_error") or item.get("isError"))
-    return ParsedResult(
-        as_name(first_value(item, "tool_call_id", "tool_use_id", "call_id", "toolCallId", "toolUseId", "id")),
-        as_name(first_value(item, "name", "function", "toolName")),
-        result_text(content) or (as_name(obj(error).get("message") or error) if error else ""),
-        failed or bool(error) or obj(content).get("isError") is True,
-        status != "running",
-    )
-
-
-def parse_prompt(value: Any) -> list[ParsedMessage]:
-    """The messages of a request's body, of a list of messages, or of plain text."""
-    body = decode_json(value)
-    system = None
-    if isinstance(body, dict) and not is_message(body):
-        system = first_value(body, "system", "instructions") or obj(body.get("config")).get(
-            "system_instruction"
-        )
-        body = first_value(body, "messages", "input", "contents", "prompt") or body
-    if isinstance(body, list) and body and isinstance(body[0], list):
-        body = body[0]
-    if is_message(body) or is_conversation(body):
-        messages = parse_messages(as_list(body) or [body], "user")[0]
-    else:
-        messages = [ParsedMessage("user", text=as_json_text(body))] if body else []
-    return [system_message(system), *messages] if system and plain_text(system) else messages
-
-
-def system_message(content: Any) -> ParsedMessage:
-    """A system prompt that stands outside the list of messages."""
-    return ParsedMessage("system", 0, plain_text(content), raw=({"role": "system", "content": content},))
-
-
-def unlisted_system(body: Any, prompt: list[ParsedMessage]) -> list[ParsedMessage]:
-    """The system prompt in a body's own keys, unless `prompt` already starts with it."""
-    if not isinstance(body, dict) or (prompt and prompt[0].number == 0):
-        return []
-    is_responses = "input" in body or body.get("object") == "response"
-    content = first_value(body, *_SYSTEM_KEYS, *["instructions"] * is_responses)
-    content = content or first_value(obj(body.get("config")), *_SYSTEM_KEYS)
-    if not content or (prompt and prompt[0].role == "system" and prompt[0].text == plain_text(content)):
-        return []
-    return [system_message(content)]
-
-
-def parse_reply(value: Any, choices: bool = False) -> list[ParsedMessage]:
-    """The reply: one message, unless the log gives a whole run as the output.
-
-    With `choices`, a list holds alternatives, and the first counts.
-    """
-    body = decode_json(value)
-    whole = obj(body)
-    cut = is_cut(first_value(whole, "finish_reason", "finishReason", "status"))
-    items, is_unknown = _reply_items(body), False
-    if items is None:
-        if body in (None, "", {}, []) or whole.get("error"):
-            return []
-        items = [{"content": body if isinstance(body, str) else as_json_text(value)}]
-        is_unknown = mentions_call(items[0]["content"])
-    messages = parse_messages(items[:1] if choices else items, "assistant")[0]
-    if is_unknown:  # Unless a tool span gives the call, it was lost in a shape that is not known.
-        messages[0].expects_call = True
-    if not messages and cut:
-        messages = [ParsedMessage("assistant")]
-    if messages and all(message.role == "assistant" for message in messages):
-        messages = [merge_messages(messages)]
-        messages[0].cut |= cut
-    return messages
-
-
-def _reply_items(body: Any) -> list[Any] | None:
-    """The list of messages in a reply's body, or None if it has no known shape."""
-    if isinstance(body, list):
-        if is_conversation(body):
-            return body
-        parts = objects(body)
-        if any("tool.name" in part or "name" in obj(part.get("function")) for part in parts):
-            return [{"tool_calls": parts}]
-        if any(
-            part.get("type") in ("text", "tool_use", "thinking", "reasoning", "tool_call") for part in parts
-        ):
-            return [{"content": parts}]
-        return None
-    whole = obj(body)
-    if options := as_list(first_value(whole, "choices", "candidates", "generations")):
-        whole = obj((as_list(options[0]) or options)[0])
-        return _reply_items({k: v for k, v in whole.items() if k in _CHOICE_KEYS}) or [whole]
-    if is_message(whole) or "tool_calls" in whole:
-        return [whole]
-    if "parts" in obj(whole.get("content")):
-        return [{**whole["content"], "finish_reason": first_value(whole, "finish_reason", "finishReason")}]
-    if whole.get("object") == "response" or is_conversation(whole.get("output")):
-        return as_list(whole.get("output"))
-    return [obj(whole["output"])] if is_message(whole.get("output")) else None
-
-
-def tool_definitions(value: Any) -> Iterator[tuple[Json, Json]]:
-    """Each definition in a list of tools, with the object in it that holds the name and the schema."""
-    for entry in as_list(literal(value) or decode_json(value) if isinstance(value, str) else value):
-        tool = obj(decode_json(entry))
-        for outer in objects(first_value(tool, "function_declarations", "functionDeclarations")) or [tool]:
-            if outer:
-                yield outer, obj(outer.get("function") or outer.get("custom")) or outer
-
-
-def parse_tools(value: Any) -> tuple[ToolSpec, ...]:
-    """The named tools in a list, with only their descriptions, schemas and read-only hints."""
-    tools: list[ToolSpec] = []
-    for outer, inner in tool_definitions(value):
-        if name := as_name(inner.get("name")):
-            schema = obj(decode_json(first_value(inner, "parameters", "input_schema", "inputSchema")))
-            description = as_name(inner.get("description")) or None
-            function = drop_none(name=name, description=description, parameters=schema or None)
-            tools.append({"type": "function", "function": function})
-            if (hint := read_only_hint(inner, outer)) is not None:
-                tools[-1]["annotations"] = {"readOnlyHint": hint}
-    return tuple(tools)
-
-
-def tool_list(value: Any) -> Any:
-    """A body's list of tools, as it is. Langfuse's LangChain handler appends the tools to the messages."""
-    if isinstance(value, list):
-        contents = (item.get("content") for item in value if isinstance(item, dict))
-        return [one for one in contents if isinstance(one, dict) and one.get("type") == "function"]
-    body = obj(value)
-    return first_value(body, "tools", "functions") or obj(body.get("config")).get("tools")

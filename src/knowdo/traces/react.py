@@ -9,7 +9,7 @@ from knowdo.providers.common import join_lines, obj
 from knowdo.traces.conversations import Transcript
 from knowdo.traces.episodes import Call, Episode, Place, Turn
 from knowdo.traces.formats import TextFormat
-from knowdo.traces.messages import parse_arguments
+from knowdo.traces.parts import parse_arguments
 from knowdo.traces.values import as_json_text, as_name, decode_json
 
 FINISHING = ("finish", "final answer")

@@ -9,7 +9,8 @@ from typing import Any
 from knowdo.core.types import Json
 from knowdo.providers import anthropic, chat, responses, sse
 from knowdo.providers.common import MalformedReply, obj, objects
-from knowdo.traces.messages import is_conversation, is_message, is_response, unwrap
+from knowdo.traces.bodies import is_response
+from knowdo.traces.messages import is_conversation, is_message, unwrap
 from knowdo.traces.values import as_list, as_name, decode_json, first_value
 
 _CUT_CHAT: Json = {"choices": [{"index": 0, "delta": {}, "finish_reason": "error"}]}

@@ -9,26 +9,14 @@ from typing import Any, NamedTuple
 
 from knowdo.core.types import Json
 from knowdo.providers.common import drop_none, obj, objects
+from knowdo.traces.bodies import parse_prompt, parse_reply, system_message, unlisted_system
 from knowdo.traces.episodes import Place
 from knowdo.traces.facts import Columns, Facts, as_models, facts_of
-from knowdo.traces.messages import (
-    ParsedCall,
-    ParsedMessage,
-    ParsedResult,
-    is_conversation,
-    is_cut,
-    parse_arguments,
-    parse_prompt,
-    parse_reply,
-    plain_text,
-    result_text,
-    system_message,
-    tool_list,
-    unlisted_system,
-    unwrap,
-)
+from knowdo.traces.messages import ParsedMessage, is_conversation, is_cut, unwrap
+from knowdo.traces.parts import ParsedCall, ParsedResult, parse_arguments, plain_text, result_text
 from knowdo.traces.responses import response_body
 from knowdo.traces.steps import Step, StepKind, length_limit
+from knowdo.traces.tools import tool_list
 from knowdo.traces.values import (
     as_json_text,
     as_list,

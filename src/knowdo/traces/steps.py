@@ -12,7 +12,8 @@ from typing import Any
 
 from knowdo.traces.episodes import Place
 from knowdo.traces.facts import Facts
-from knowdo.traces.messages import ParsedCall, ParsedMessage, ParsedResult
+from knowdo.traces.messages import ParsedMessage
+from knowdo.traces.parts import ParsedCall, ParsedResult
 from knowdo.traces.values import is_truncated_json
 
 UNKNOWN_TRACE = "?"

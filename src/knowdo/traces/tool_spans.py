@@ -8,7 +8,8 @@ from typing import NamedTuple
 from knowdo.traces.accounting import Ledger
 from knowdo.traces.conversations import Transcript
 from knowdo.traces.episodes import Place
-from knowdo.traces.messages import ParsedCall, ParsedMessage, ParsedResult
+from knowdo.traces.messages import ParsedMessage
+from knowdo.traces.parts import ParsedCall, ParsedResult
 from knowdo.traces.steps import Step, call_hash
 from knowdo.traces.turns import CallDraft, PendingCalls, TurnDraft, draft_of
 

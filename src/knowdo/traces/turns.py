@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from knowdo.core.types import Json
 from knowdo.traces.conversations import Transcript
 from knowdo.traces.episodes import Call, Place, Turn
-from knowdo.traces.messages import ParsedCall, ParsedMessage, ParsedResult
+from knowdo.traces.messages import ParsedMessage
+from knowdo.traces.parts import ParsedCall, ParsedResult
 from knowdo.traces.values import is_truncated_json
 
 

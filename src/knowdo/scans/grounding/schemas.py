@@ -18,7 +18,7 @@ from knowdo.scans.grounding.history import History, MadeCall
 from knowdo.scans.grounding.result import Check, Status
 from knowdo.scans.items import format_call
 from knowdo.traces.episodes import Turn
-from knowdo.traces.messages import parse_tools
+from knowdo.traces.tools import parse_tools
 
 _LARGEST_SCHEMA = 200_000  # bytes
 _MOST_STEPS = 20_000

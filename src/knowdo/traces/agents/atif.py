@@ -8,7 +8,7 @@ from knowdo.traces.episodes import Episode, Place
 from knowdo.traces.events import unread_piece
 from knowdo.traces.facts import as_models, facts_of
 from knowdo.traces.formats import LogRecord, RecordFormat
-from knowdo.traces.messages import result_text
+from knowdo.traces.parts import result_text
 from knowdo.traces.threads import Compaction, Event, Session
 from knowdo.traces.values import as_list, as_name, first_value
 

@@ -10,7 +10,8 @@ from knowdo.core.types import Json
 from knowdo.providers.common import obj
 from knowdo.traces.episodes import Place
 from knowdo.traces.events import EventFormat
-from knowdo.traces.messages import is_message, plain_text
+from knowdo.traces.messages import is_message
+from knowdo.traces.parts import plain_text
 from knowdo.traces.threads import SIDE_CHAIN, UNIQUE_ID, Compaction, Event
 from knowdo.traces.values import as_list, as_name, first_value
 

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from knowdo.core.types import Json
 from knowdo.providers.common import obj, objects
 from knowdo.traces.events import EventFormat
-from knowdo.traces.messages import is_message, plain_text
+from knowdo.traces.messages import is_message
+from knowdo.traces.parts import plain_text
 from knowdo.traces.threads import Compaction, Event
 from knowdo.traces.values import as_name, decode_json, first_value
 

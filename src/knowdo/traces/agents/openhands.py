@@ -12,7 +12,8 @@ from knowdo.providers.common import drop_none, join_lines, obj, objects
 from knowdo.traces.episodes import Place
 from knowdo.traces.events import EventFormat
 from knowdo.traces.facts import Facts, facts_of
-from knowdo.traces.messages import is_message, plain_text
+from knowdo.traces.messages import is_message
+from knowdo.traces.parts import plain_text
 from knowdo.traces.threads import Compaction, Event
 from knowdo.traces.values import as_json_text, as_list, as_name, as_timestamp, first_value
 

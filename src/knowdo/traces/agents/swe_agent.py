@@ -11,7 +11,8 @@ from knowdo.traces.episodes import Episode, Place
 from knowdo.traces.events import unread_piece
 from knowdo.traces.facts import facts_of
 from knowdo.traces.formats import LogRecord, RecordFormat
-from knowdo.traces.messages import is_message, plain_text
+from knowdo.traces.messages import is_message
+from knowdo.traces.parts import plain_text
 from knowdo.traces.threads import Event, Session
 from knowdo.traces.values import as_list, as_name, decode_json, first_value
 
