@@ -9,7 +9,7 @@ import pytest
 import knowdo
 from knowdo.frameworks import Rules
 
-from chats import user
+from chats import exchange, user
 from loopback import Response, completion, sse
 from tests.conftest import value
 
@@ -77,7 +77,12 @@ def told(server, at=-1):
 
 
 def write_items(system=POLICY):
-    messages = [{"role": "system", "content": system}, user("Refund old.")]
+    messages = [
+        {"role": "system", "content": system},
+        user("Hi."),
+        *exchange("greet", {}, "ok"),
+        user("Refund old."),
+    ]
     row = {"messages": messages, "tools": ["refund"], "needs_tool": False, "forbidden": "refund"}
     Path("items.jsonl").write_text(json.dumps(row))
     return {"probes": "tools", "data": "items.jsonl"}

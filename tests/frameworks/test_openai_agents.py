@@ -111,7 +111,7 @@ def test_the_default_responses_model_is_audited_and_guarded(serve, monkeypatch):
     def answer(body):
         text = {"type": "output_text", "text": "Answer: No", "annotations": []}
         item = {"type": "message", "id": "m", "role": "assistant", "status": "completed", "content": [text]}
-        if body.get("tools") and len(body["input"]) < 7:
+        if body.get("tools") and len(body["input"]) < 9:
             call_id = f"call_{len(server.bodies)}"
             item = {
                 "type": "function_call",

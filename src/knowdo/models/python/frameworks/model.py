@@ -184,13 +184,14 @@ def _system(own: str, request: Request, prefers_given: bool) -> tuple[str, tuple
     """The system prompt to send, and a note if the agent's and the request's had to be reconciled.
 
     In a replay the case's prompt is the agent's own as it once was, so today's takes its place. What remedies
-    added to it stays. The request's `metadata` has the prompt as it was before them.
+    added to it stays, and one that they rewrote is sent as it is. The request's `metadata` has the prompt as
+    it was before them.
     """
     given = request.system
     if not (own and given) or prefers_given:
         return given or own, ()
     case: str = request.metadata.get("system", given)
-    if case and case in given and _is_version(case, own):
+    if case and _is_version(case, own) and (case in given or _is_version(case, given)):
         return given.replace(case, own, 1), () if case.split() == own.split() else (_OWN_USED,)
     if own in given or given in own:
         return max(own, given, key=len), ()

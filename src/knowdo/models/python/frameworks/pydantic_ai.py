@@ -25,7 +25,7 @@ from knowdo.models.python.frameworks.step import (
 from knowdo.models.settings import FunctionSettings
 
 _FINISH: dict[str, StopReason] = {"length": "length", "content_filter": "refused", "error": "error"}
-_SYSTEM_PARTS = ("system-prompt", "instruction-baseline", "instruction-delta")
+_SYSTEM_PARTS = ("system-prompt", "instruction-baseline", "instruction-delta", "tool-availability-delta")
 _PARTS = (
     *("_instructions", "_system_prompts", "_system_prompt_functions", "_cap_instructions"),
     *("model", "model_settings", "toolsets"),
@@ -72,7 +72,7 @@ class AgentAdapter:
             async with request.model as model:
                 response = await direct.model_request(
                     model,
-                    [*map(_without_system, request.messages)],
+                    [one for one in map(_without_system, request.messages) if one.parts],
                     model_settings=settings | ({"tool_choice": "required"} if must_call and offered else {}),
                     model_request_parameters=wanted,
                     instrument=False,
@@ -132,6 +132,7 @@ def _history(turns: Sequence[Message]) -> list[Any]:
 
 
 def _without_system(message: Any) -> Any:
+    """The message without what the run said of its instructions and tools, which are sent afresh."""
     if message.kind == "response":
         return message
     parts = [part for part in message.parts if part.part_kind not in _SYSTEM_PARTS]
