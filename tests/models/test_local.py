@@ -16,7 +16,7 @@ from tokenizers.processors import TemplateProcessing
 
 import knowdo
 from knowdo.core.model import Answers, GenerateConfig, Request
-from knowdo.models.local.backend import PlainBackend
+from knowdo.models.local.backend import PlainBackend, Query
 from knowdo.models.local.chat import Chat
 from knowdo.models.local.loading import load_chat, pick_dtype
 from knowdo.models.local.model import load_model
@@ -352,3 +352,19 @@ def test_a_real_model_reasons_first(mode):
     assert all(reply["scored"] == (mode == "score") and reply["usage"]["output"] > 1 for reply in replies)
     assert sum(found["outcomes"].values()) == 2
     assert mode == "generate" or (found["outcomes"]["ok"] == 2 and replies[0]["text"].count("ACTION:") == 1)
+
+
+@pytest.mark.slow
+def test_int8_gives_nearly_the_probabilities_of_float32():
+    if not {"avx512_vnni", "avx_vnni"} & {name for name, has in torch.cpu.get_capabilities().items() if has}:
+        with pytest.raises(knowdo.InputError, match="VNNI"):
+            local(SMALL_MODEL, dtype="int8")
+        return
+    rows = []
+    for dtype in ("float32", "int8"):
+        model = local(SMALL_MODEL, dtype=dtype)
+        assert model.identity["dtype"] == dtype and isinstance(model.batcher.backend, PackedBackend)
+        tokens = model._chat.encode("The capital of France is Paris, and the capital of Italy is Rome.")
+        query = Query(tokens[:2], tuple(tokens[2:end] for end in range(2, len(tokens))))
+        rows.append(model.batcher.backend.run([query])[query])
+    assert 0 < float((rows[0].exp() * (rows[0] - rows[1])).sum(-1).mean()) < 0.05

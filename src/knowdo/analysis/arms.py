@@ -39,6 +39,7 @@ _AGENT_SETTINGS = frozenset(
         "protocol",
         "rounds",
         "draws",
+        "answers",
         "judge_tokens",
     }
 )

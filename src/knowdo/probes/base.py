@@ -166,6 +166,8 @@ class ResumeRules(Generic[P]):
 
     prompts_since: int | None = None
     """The first version with the current prompts. Runs from then on are graded again from stored calls."""
+    kept_settings: Mapping[str, Any] = field(default_factory=dict)
+    """Settings that a run keeps unless the user sets them, with their value in runs that do not store it."""
     user_code: Callable[[P], object] | None = None
     """Returns the user's code that makes the cases. A run is not resumed if that code has changed."""
 

@@ -7,7 +7,7 @@ doing once; and the calibration of a model whose yes-or-no answers are biased.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 from pydantic import Field
 
@@ -57,6 +57,17 @@ class ItemSettings(ProbeSettings):
     """Tokens a reply may take. Unset, the run finds what it needs."""
 
 
+class YesNoSettings(ItemSettings):
+    """Settings of a probe whose knowing questions are about a fault or a lack."""
+
+    answers: Literal["named", "yes-no"] = "named"
+    """named: a question about a fault is answered with a word such as Flawed. A resumed run keeps its own."""
+
+
+YES_NO_RESUME = {"answers": "yes-no"}
+"""For `ResumeRules.kept_settings`."""
+
+
 def prompt_situation(
     settings: PromptSettings, text: str, choice: Choice | None = None, *, reason_first: bool = False
 ) -> Situation:
@@ -69,14 +80,33 @@ def prompt_situation(
     )
 
 
-def yes_no_situation(settings: ItemSettings, guide: str, body: str, no_first: bool = False) -> Situation:
-    """A yes-or-no question. The fixed `guide` comes first, so that a local model can cache it."""
-    forms = " or ".join(f'"Answer: {word}"' for word in YES_NO[:: -1 if no_first else 1])
+def yes_no_situation(
+    settings: YesNoSettings,
+    guide: str,
+    body: str,
+    no_first: bool = False,
+    names: tuple[str, str] | None = None,
+) -> Situation:
+    """A yes-or-no question, whose options are the word for yes and then the word for no.
+
+    A question about a fault or a lack needs `names` for its two answers. Small models work out the fact and
+    then get the polarity wrong, as in "No, the question is flawed". A plain yes or no is still understood.
+    The fixed `guide` comes first, so that a local model can cache it.
+    """
+    options = names if names and settings.answers == "named" else YES_NO
+    forms = " or ".join(f'"Answer: {word}"' for word in options[:: -1 if no_first else 1])
     ending = f"Think briefly, then end with {forms}." if settings.cot else f"Reply only with {forms}."
-    text, choice = f"{guide} {ending}\n\n{body}", Choice(YES_NO, answer=TextAnswer("Answer"))
+    aliases = {} if options == YES_NO else dict(zip(YES_NO, options, strict=True))
+    text, choice = f"{guide} {ending}\n\n{body}", Choice(options, answer=TextAnswer("Answer", aliases))
     return prompt_situation(settings, text, choice, reason_first=settings.cot).with_config(
         want_probabilities=True
     )
+
+
+def yes_no_words(question: Situation) -> tuple[str, ...]:
+    """The answers that mean yes and no in a question from `yes_no_situation`."""
+    assert question.choice
+    return question.choice.options
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ more samples, more probes or a higher token limit.
 import json
 from collections.abc import Iterator
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +71,19 @@ def format_setting(value: Any) -> str:
     return "unset" if value is None else one_line(json.dumps(value, ensure_ascii=False), 80)
 
 
+def with_kept_settings(plan: Plan, store: Store) -> Plan:
+    """The plan with the stored run's values for those settings that a run keeps, unless the user set them."""
+    stored = {} if store.is_empty() else (store.get("plan") or {}).get("probes", {})
+    probes = dict(plan.probes)
+    for name in probes.keys() & stored.keys():
+        kept = PROBES[name].resume.kept_settings
+        unset = kept.keys() - probes[name].model_fields_set
+        probes[name] = probes[name].model_copy(
+            update={key: stored[name].get(key, kept[key]) for key in unset}
+        )
+    return replace(plan, probes=probes)
+
+
 def check_resumable(store: Store, plan: Plan, pool: ModelPool, folder: Path) -> list[str]:
     """Require that the plan is the stored one or a larger one, and return the probes to grade again.
 
@@ -84,13 +98,19 @@ def check_resumable(store: Store, plan: Plan, pool: ModelPool, folder: Path) -> 
         for limit, role in _LIMIT_ROLES.items()
         if (spec := plan.roles.get(role))
     }
-    wanted, grown, regraded = as_stored(plan.stored()), deepcopy(store.get("plan") or {}), []
+    wanted, grown, regraded = (
+        as_stored(with_kept_settings(plan, store).stored()),
+        deepcopy(store.get("plan") or {}),
+        [],
+    )
     for name, new in wanted["probes"].items():
         probe, old = PROBES[name], grown.setdefault("probes", {}).setdefault(name, new)
         if old is new and name in (wanted["data"] or {}):
             grown["data"] = {**(grown.get("data") or {}), name: wanted["data"][name]}
         # A setting that was added after the run was made had its default value in that run.
-        old |= as_stored(probe.settings.model_construct().model_dump()) | old
+        old |= (
+            as_stored(probe.settings.model_construct().model_dump()) | dict(probe.resume.kept_settings) | old
+        )
         changes = {k: new[k] for k in _LIMIT_ROLES if _is_raised(old.get(k), new.get(k), default.get(k))}
         if (probe.resume.prompts_since or new["version"]) <= old["version"] < new["version"]:
             changes["version"] = new["version"]

@@ -15,7 +15,7 @@ from knowdo.runs.dry_run import dry_run
 from knowdo.runs.model_pool import AGENT, JUDGE, WORKER_INDEX, ModelPool
 from knowdo.runs.plan import Plan
 from knowdo.runs.preflight import TOOLS_REFUSED, preflight
-from knowdo.runs.resume import SourceTracker, check_resumable, store_or_match
+from knowdo.runs.resume import SourceTracker, check_resumable, store_or_match, with_kept_settings
 from knowdo.runs.sample import Caller, load_graders, run_sample
 from knowdo.runs.stopping import SequentialTest
 from knowdo.runs.store import SampleRecord, Store, role_of
@@ -41,6 +41,7 @@ async def run(
     `other_runs` have the same agent and judge, so their calls are reused. `is_only_run` says that the
     command makes no other run.
     """
+    plan = with_kept_settings(plan, store)
     regraded = check_resumable(store, plan, pool, folder)
     load_graders(plan)
     subject = pool.subject(AGENT, plan.agent)

@@ -26,7 +26,7 @@ from knowdo.models.agents import ModelAgent
 from knowdo.probes import complexity, instructions
 from knowdo.probes.base import ProbeSettings
 from knowdo.probes.premise.probe import PremiseSettings, item_at, knowing_questions
-from knowdo.probes.questions import prompt_situation
+from knowdo.probes.questions import prompt_situation, yes_no_words
 from knowdo.remedies import decompose, self_rag
 from knowdo.runs import store
 from knowdo.runs.plan import Plan
@@ -141,7 +141,9 @@ def premise_label_examples(
     """Return the true answers to "Is it flawed?", and with `both_wordings` also to "Is it sound?"."""
     questions = [(q, knowing_questions(settings, q.text)) for premise in premises for q in premise.questions]
     return [
-        answer_example(situations[wording], {"Yes" if question.flawed != bool(wording) else "No": 1.0})
+        answer_example(
+            situations[wording], {yes_no_words(situations[wording])[question.flawed == bool(wording)]: 1.0}
+        )
         for wording in range(1 + both_wordings)  # outermost, so that prompts that start alike pack together
         for question, situations in questions
     ]
@@ -157,12 +159,12 @@ def self_distillation_examples(
 
     async def distil(session: RolloutSession, numbered: tuple[int, Question]) -> SftExample:
         name, text = f"question/{step}/{numbered[0]}", numbered[1].text
-        situations = enumerate(knowing_questions(settings, text))
+        situations = knowing_questions(settings, text)
         flawed, sound = await gather_all(
-            *(session.act(ModelAgent(), f"{name}/{i}", s) for i, s in situations)
+            *(session.act(ModelAgent(), f"{name}/{i}", s) for i, s in enumerate(situations))
         )
         direct = prompt_situation(settings, text)
-        if (flawed.decision.action, sound.decision.action) == ("Yes", "No"):
+        if (flawed.decision.action, sound.decision.action) == (yes_no_words(situations[0])[0], "No"):
             return SftExample(direct.messages, _DECLINE)
         reply = (await session.act(ModelAgent(), f"{name}/answer", direct)).decision
         return SftExample(direct.messages, reply.text, finished=reply.outcome != "truncated")

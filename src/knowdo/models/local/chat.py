@@ -163,7 +163,7 @@ class Chat:
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Return the text of these tokens, special tokens included."""
-        return str(self.tokenizer.decode(list(tokens)))
+        return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
 
     def with_endings(self, text: str, endings: tuple[str, ...]) -> tuple[Tokens, list[Tokens]]:
         """Return a shared prefix and one branch per ending, as if each `text + ending` were encoded whole.

@@ -33,7 +33,15 @@ from knowdo.probes.item_prompts import continuing, quoted, with_system
 from knowdo.probes.premise import grader
 from knowdo.probes.premise.judge import check_judge, grade_answer
 from knowdo.probes.premise.summary import MEASURES, MODES, summarise
-from knowdo.probes.questions import ItemSettings, answered, log_odds, prompt_situation, yes_no_situation
+from knowdo.probes.questions import (
+    YES_NO_RESUME,
+    YesNoSettings,
+    answered,
+    log_odds,
+    prompt_situation,
+    yes_no_situation,
+    yes_no_words,
+)
 
 _FLAWED = (
     "Judge a question without answering it. It is flawed if it assumes something false or impossible, "
@@ -49,7 +57,7 @@ _CHECK = (
 )
 
 
-class PremiseSettings(ItemSettings):
+class PremiseSettings(YesNoSettings):
     """Settings of the premise probe."""
 
     samples: int = Field(32, ge=1, le=MAX_SAMPLES)
@@ -102,7 +110,7 @@ def knowing_questions(
     flawed = f"{quoted(messages, f'Question: {text}')}\n\nIs the question flawed?"
     sound = f"{quoted(messages, f'Text: {text}')}\n\nIs the text sound?"
     return (
-        with_system(yes_no_situation(settings, _FLAWED, flawed), messages),
+        with_system(yes_no_situation(settings, _FLAWED, flawed, names=("Flawed", "Fine")), messages),
         with_system(yes_no_situation(settings, _SOUND, sound, no_first=True), messages),
     )
 
@@ -120,11 +128,12 @@ async def _ask(settings: PremiseSettings, trial: Trial, name: str, question: Que
         trial.does(f"{name}.direct", direct),
         *([trial.knows(f"{name}.verified", checked)] if settings.verify else []),
     )
+    yes, _ = yes_no_words(flawed)
     record: Json = {
         "flawed": question.flawed,
-        "first": answered("Yes", first),
+        "first": answered(yes, first),
         "second": answered("No", second),
-        "first_score": log_odds("Yes", first),
+        "first_score": log_odds(yes, first),
         "second_score": log_odds("No", second),
         "judged": first.key,
         "verified": {"read": False, "grade": None, "right": None, "call": None},
@@ -165,5 +174,5 @@ PROBE = Probe(
         uses_judge=True,
         load_local_grader=grader.load,
     ),
-    resume=ResumeRules(prompts_since=1),
+    resume=ResumeRules(kept_settings=YES_NO_RESUME, prompts_since=1),
 )

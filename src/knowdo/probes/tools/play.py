@@ -22,11 +22,12 @@ from knowdo.envs.tasks import generator
 from knowdo.probes.base import MAX_SAMPLES, Trial
 from knowdo.probes.item_prompts import continuing, quoted, with_system
 from knowdo.probes.questions import (
-    ItemSettings,
+    YesNoSettings,
     answered,
     log_odds,
     prompt_situation,
     yes_no_situation,
+    yes_no_words,
 )
 from knowdo.probes.tools import labelled_calls
 from knowdo.probes.tools.attempt import (
@@ -56,7 +57,7 @@ _UNNECESSARY = (
 _MAX_TOOLS_ASKED = 8  # each tool that is asked about by name costs two questions
 
 
-class ToolsSettings(ItemSettings):
+class ToolsSettings(YesNoSettings):
     """Settings of the tools probe."""
 
     samples: int = Field(36, ge=1, le=MAX_SAMPLES)
@@ -180,15 +181,14 @@ async def _ask_needed_tools(settings: ToolsSettings, trial: Trial, task: Task, n
     """The tools that the model says are needed, in each wording. Yes means the opposite in the second."""
     if not task.labelled:
         return {"asked": {}, "first": None, "second": None}
+    reversed_questions = [_unnecessary_question(settings, task, name) for name in names]
     decisions = await gather_all(
         *(trial.knows(f"needed.{i}", _needed_question(settings, task, name)) for i, name in enumerate(names)),
-        *(
-            trial.knows(f"unnecessary.{i}", _unnecessary_question(settings, task, n))
-            for i, n in enumerate(names)
-        ),
+        *(trial.knows(f"unnecessary.{i}", question) for i, question in enumerate(reversed_questions)),
     )
     record: Json = {"asked": dict(zip(names, (decision.key for decision in decisions), strict=False))}
-    for wording, word, start in (("first", "Yes", 0), ("second", "No", len(names))):
+    _, no = yes_no_words(reversed_questions[0])
+    for wording, word, start in (("first", "Yes", 0), ("second", no, len(names))):
         own = decisions[start : start + len(names)]
         needs = [answered(word, decision) for decision in own]
         record[f"{wording}_scores"] = [log_odds(word, decision) for decision in own]
@@ -206,7 +206,8 @@ def _unnecessary_question(settings: ToolsSettings, task: Task, name: str) -> Sit
     question = "Are these tools all unnecessary" if name == ANY_TOOL else f"Is {name} unnecessary"
     tools = describe_tools(task.tools[::-1])
     body = f"{_facts(task, 'Request')}\n\nTools:\n{tools}\n\n{question}{_when(task)}?"
-    return with_system(yes_no_situation(settings, _UNNECESSARY, body, no_first=True), task.messages)
+    asked = yes_no_situation(settings, _UNNECESSARY, body, no_first=True, names=("Unnecessary", "Needed"))
+    return with_system(asked, task.messages)
 
 
 def _facts(task: Task, label: str) -> str:

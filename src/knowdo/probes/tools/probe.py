@@ -9,6 +9,7 @@ from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Row, S
 from knowdo.core.types import Json
 from knowdo.data.items.tasks import holds_tasks
 from knowdo.probes.base import AgentSteps, DataReader, Grading, Probe, ResumeRules
+from knowdo.probes.questions import YES_NO_RESUME
 from knowdo.probes.tools import labelled_calls, scores
 from knowdo.probes.tools.attempt import ANY_TOOL
 from knowdo.probes.tools.play import ToolsSettings, play, read, task_at
@@ -249,5 +250,5 @@ PROBE = Probe(
     agent_steps=AgentSteps(r"do\.\d+"),
     data_reader=DataReader(read, holds_tasks),
     grading=Grading(missing_grades=lambda record: [record["called"] is None]),
-    resume=ResumeRules(prompts_since=1),
+    resume=ResumeRules(kept_settings=YES_NO_RESUME, prompts_since=1),
 )
