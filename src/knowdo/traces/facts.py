@@ -165,9 +165,8 @@ def facts_of(record: Json, columns: Columns, shown: Json | None = None) -> Facts
         facts.models = as_models(found.get("model"))
     if facts.outcome is None:
         given = [found.get("reward")] if columns.get("reward") else [fields.get(name) for name in OUTCOMES]
-        facts.odd_outcome = next(
-            (as_name(value)[:MAX_FIELD] for value in given if not is_missing(as_name(value))), ""
-        )
+        words = map(as_name, filter(None, given))
+        facts.odd_outcome = next((word[:MAX_FIELD] for word in words if not is_missing(word)), "")
     if context := record.get("context") or metadata.get("context"):
         facts.context = obj(decode_json(context)) or None
     facts.name = fields.get("id") or fields.get("customid") or ""
