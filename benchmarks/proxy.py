@@ -24,12 +24,28 @@ from pathlib import Path
 from random import Random
 
 import numpy as np
+import tomli_w
 import uvloop
 from proxy_load import KEY, PAUSE, TEAMS, Client, Reply
 
 TARGET_MS, TARGET_RATIO = 2, 3
-PARTS = ("latency", "throughput", "streams", "memory")
+PARTS = ("latency", "throughput", "streams", "memory", "rules")
 CHOICE = f'[choice]\nkind = "argument"\ntool = "route"\nargument = "team"\nactions = {TEAMS}\n'
+ACCOUNT = 'calls.last("get_account", {"id": "A3"})'
+RULES = (
+    f"args.team in {TEAMS}",
+    "size(args.note) > 0 && size(args.note) <= 200",
+    '!args.note.matches("[0-9]{16}")',
+    f"{ACCOUNT}.open",
+    f"args.team in {ACCOUNT}.teams",
+    f"sum({ACCOUNT}.invoices.map(invoice, invoice.total)) < 1000",
+    'calls.last("get_account").invoices.all(invoice, invoice.paid)',
+    'now > timestamp("2025-01-01T00:00:00Z")',
+    '!calls.exists(call, call.tool == "route")',
+    'messages.exists(message, message.role == "user" && message.text.contains("invoice"))',
+)
+"""Every one of them governs the call in the reply, and passes it."""
+MESSAGES = 40
 FETCHED = ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS", "BLOG_POSTS", "POLICY_TEMPLATES")
 """Files that LiteLLM downloads unless told to read its own copies."""
 LITELLM_ENV = {
@@ -96,10 +112,18 @@ def direct(stack: ExitStack, root: Path) -> Target:
     return Target("direct", *stack.enter_context(running(command, folder)))
 
 
-def knowdo(stack: ExitStack, root: Path, url: str, name: str, explores: bool) -> Target:
+def knowdo(
+    stack: ExitStack, root: Path, url: str, name: str, explores: bool, rules: Iterable[str] = ()
+) -> Target:
     (folder := root / name).mkdir()
     (folder / "guard.toml").write_text(CHOICE)
     remedy = ["--config", "guard.toml", "--with", "explore"] * explores
+    if rules:
+        entries = [
+            {"id": f"r{at}", "text": one, "tools": ["route"], "require": one} for at, one in enumerate(rules)
+        ]
+        (folder / "rules.toml").write_text(tomli_w.dumps({"rule": entries}))
+        remedy += ["--rules", "rules.toml"]
     command = [sys.executable, "-m", "knowdo", "serve", "--upstream", url, "--out", ".", *remedy, "--port"]
     return Target(name, *stack.enter_context(running(command, folder)), folder / "guard.db", not explores)
 
@@ -160,10 +184,10 @@ async def together(target: Target, count: int, work: Callable[[Client], Awaitabl
         return await asyncio.gather(*map(work, clients))
 
 
-async def warm(target: Target) -> None:
+async def warm(target: Target, **shape: int) -> None:
     async def work(client: Client) -> None:
         for n in range(75):
-            reply = await chat(target, client, streamed=n % 5 == 0)
+            reply = await chat(target, client, streamed=n % 5 == 0, **shape)
             if target.trail:
                 await reward(target, client, reply)
 
@@ -191,8 +215,7 @@ def added(own: np.ndarray, base: np.ndarray, rank: int) -> str:
     return interval(lambda at: np.percentile(own[at], rank) - np.percentile(base[at], rank), len(own), ".2f")
 
 
-async def latency(targets: list[Target], rounds: int, calls: int) -> None:
-    shapes = {"2 kB": {}, "100 kB": {"size": 100_000}, "first event": {"streamed": True}}
+async def latency(targets: list[Target], rounds: int, calls: int, shapes: dict[str, dict]) -> None:
     for label, shape in shapes.items():
         taken = {target.name: np.zeros((rounds, calls)) for target in targets}
         for at in range(rounds):
@@ -201,7 +224,7 @@ async def latency(targets: list[Target], rounds: int, calls: int) -> None:
                     replies = [await chat(target, client, **shape) for _ in range(calls + 1)]
                 # The first opens the connection.
                 ends = [
-                    (r.first if "streamed" in shape and r.first else r.end) - r.start for r in replies[1:]
+                    (r.first if label == "first event" and r.first else r.end) - r.start for r in replies[1:]
                 ]
                 taken[target.name][at] = 1000 * np.array(ends)
         for name, rank in (("median", 50), ("p99", 99)):
@@ -304,18 +327,37 @@ def check_trail(target: Target) -> str:
 async def measure(stack: ExitStack, root: Path, args: argparse.Namespace) -> list[Target]:
     targets = [direct(stack, root)]
     url = f"http://127.0.0.1:{targets[0].port}/v1"
-    if set(args.parts) - {"memory"}:
+    peers = (
+        [litellm(stack, root, url, args.litellm.absolute())]
+        if args.litellm and {*args.parts} - {"memory"}
+        else []
+    )
+    if set(args.parts) - {"memory", "rules"}:
         targets += [knowdo(stack, root, url, "knowdo", False), knowdo(stack, root, url, "explore", True)]
-        targets += [litellm(stack, root, url, args.litellm.absolute())] if args.litellm else []
+        targets += peers
         for target in targets:
             await warm(target)
         row("", (target.name for target in targets))
     if "latency" in args.parts:
-        await latency(targets, args.rounds, args.calls)
+        shapes = {"2 kB": {}, "100 kB": {"size": 100_000}, "first event": {"streamed": True}}
+        await latency(targets, args.rounds, args.calls, shapes)
     if "throughput" in args.parts:
         await throughput(targets, args.concurrency, args.bursts, args.seconds)
     if "streams" in args.parts:
         await streams(targets, args.streams)
+    if "rules" in args.parts:
+        own = [
+            knowdo(stack, root, url, name, False, rules)
+            for name, rules in (("no rules", ()), ("ten rules", RULES))
+        ]
+        compared = [targets[0], *own, *peers]
+        for target in compared:
+            await warm(target, length=MESSAGES)
+        print()
+        row(f"{MESSAGES} messages", (target.name for target in compared))
+        shapes = {"whole reply": {"length": MESSAGES}, "last event": {"length": MESSAGES, "streamed": True}}
+        await latency(compared, args.rounds, args.calls, shapes)
+        targets += [target for target in compared if not any(target is known for known in targets)]
     if "memory" in args.parts:
         targets.append(knowdo(stack, root, url, "explore, memory", True))
         with closing(Client(targets[-1].port)) as client:

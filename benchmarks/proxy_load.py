@@ -9,6 +9,7 @@ import json
 import re
 import sys
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -113,8 +114,20 @@ class Upstream(asyncio.Protocol):
         return own.done()
 
 
+def _earlier(exchanges: int) -> Iterator[dict]:
+    """Four messages each: a question, a look-up, its result and an answer."""
+    for n in range(exchanges):
+        invoices = [{"month": month, "total": 19.5, "paid": True} for month in range(1, 9)]
+        account = {"id": f"A{n}", "plan": "café", "open": True, "teams": TEAMS[:3], "invoices": invoices}
+        function = {"name": "get_account", "arguments": json.dumps({"id": f"A{n}"})}
+        yield {"role": "user", "content": f"What do you have on account A{n}? I am asking for its owner."}
+        yield {"role": "assistant", "tool_calls": [{"id": f"c{n}", "type": "function", "function": function}]}
+        yield {"role": "tool", "tool_call_id": f"c{n}", "content": json.dumps(account)}
+        yield {"role": "assistant", "content": f"Account A{n} is open, and all eight invoices are paid."}
+
+
 @cache
-def _request(size: int, streamed: bool, crowd: int) -> bytes:
+def _request(size: int, streamed: bool, crowd: int, length: int) -> bytes:
     team = {"type": "string", "enum": TEAMS, "description": "The team that should take the ticket."}
     note = {"type": "string", "description": "One sentence for that team."}
     parameters = {"type": "object", "properties": {"team": team, "note": note}, "required": ["team"]}
@@ -122,7 +135,10 @@ def _request(size: int, streamed: bool, crowd: int) -> bytes:
     policy = "Read the ticket, and send it to the team that will resolve it soonest.\n" * 10
     line = 'The invoice for March lists "Café plan" twice, and both were charged.\n'
     text = line * ((size - 1250) // (len(_json(line)) - 2)) + f"Ticket #########, crowd {crowd}"
-    messages = [{"role": "system", "content": policy}, {"role": "user", "content": text}]
+    earlier = [*_earlier(length)][: length - 2] if length > 2 else []
+    if earlier and earlier[-1].get("tool_calls"):  # a call needs its result
+        earlier[-1] = {"role": "assistant", "content": "Let me have the ticket."}
+    messages = [{"role": "system", "content": policy}, *earlier, {"role": "user", "content": text}]
     body = {"model": "gpt-4o-mini", "messages": messages, "tools": [{"type": "function", "function": tool}]}
     return _json(body | ({"stream": True, "stream_options": {"include_usage": True}} if streamed else {}))
 
@@ -149,9 +165,11 @@ class Client(asyncio.Protocol):
     def __init__(self, port: int) -> None:
         self.port, self.transport, self.done = port, None, None
 
-    async def chat(self, size: int = 2000, streamed: bool = False, crowd: int = 0) -> Reply:
+    async def chat(self, size: int = 2000, streamed: bool = False, crowd: int = 0, length: int = 2) -> Reply:
         number = b"%d" % next(_NUMBERS)
-        reply = await self.post(b"chat/completions", _request(size, streamed, crowd).replace(_BLANK, number))
+        reply = await self.post(
+            b"chat/completions", _request(size, streamed, crowd, length).replace(_BLANK, number)
+        )
         if reply.status == 200:
             reply.exact = reply.body == (STREAM if streamed else WHOLE).replace(_BLANK, number)
             reply.team = TEAMS[0] if reply.exact else _team(reply.body, streamed, number.decode())
