@@ -197,6 +197,9 @@ def _set_pieces(pieces: list[Json], name: str, field: str, arguments: str) -> No
 def hides_calls(reply: ModelOutput, events: Iterable[Json]) -> bool:
     """Whether a call went unread: in a later choice, in the legacy field, or in a reply marked malformed."""
     messages = [obj(choice.get("message")) for choice in objects(obj(reply.raw).get("choices"))]
+    counts = [len(objects(one.get("tool_calls"))) + bool(one.get("function_call")) for one in messages]
+    if counts == [len(reply.tool_calls)]:
+        return False
     fields = ({key: message.get(key)} for message in messages for key in ("tool_calls", "function_call"))
     return any(lacks_calls(reply, FORMAT.parse({"choices": [{"message": field}]})) for field in fields)
 
