@@ -17,7 +17,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -44,7 +44,8 @@ RULES = (
     '!calls.exists(call, call.tool == "route")',
     'messages.exists(message, message.role == "user" && message.text.contains("invoice"))',
 )
-"""Every one of them governs the call in the reply, and passes it."""
+"""The call in the reply passes them all."""
+GOVERNING = {"no rules": (), "ten rules, three on the call": (1, 4, 8), "ten rules on the call": range(10)}
 MESSAGES = 40
 FETCHED = ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS", "BLOG_POSTS", "POLICY_TEMPLATES")
 """Files that LiteLLM downloads unless told to read its own copies."""
@@ -113,14 +114,15 @@ def direct(stack: ExitStack, root: Path) -> Target:
 
 
 def knowdo(
-    stack: ExitStack, root: Path, url: str, name: str, explores: bool, rules: Iterable[str] = ()
+    stack: ExitStack, root: Path, url: str, name: str, explores: bool, governing: Collection[int] = ()
 ) -> Target:
     (folder := root / name).mkdir()
     (folder / "guard.toml").write_text(CHOICE)
     remedy = ["--config", "guard.toml", "--with", "explore"] * explores
-    if rules:
+    if governing:
         entries = [
-            {"id": f"r{at}", "text": one, "tools": ["route"], "require": one} for at, one in enumerate(rules)
+            {"id": f"r{at}", "text": one, "tools": ["route" if at in governing else "close"], "require": one}
+            for at, one in enumerate(RULES)
         ]
         (folder / "rules.toml").write_text(tomli_w.dumps({"rule": entries}))
         remedy += ["--rules", "rules.toml"]
@@ -346,10 +348,7 @@ async def measure(stack: ExitStack, root: Path, args: argparse.Namespace) -> lis
     if "streams" in args.parts:
         await streams(targets, args.streams)
     if "rules" in args.parts:
-        own = [
-            knowdo(stack, root, url, name, False, rules)
-            for name, rules in (("no rules", ()), ("ten rules", RULES))
-        ]
+        own = [knowdo(stack, root, url, name, False, governing) for name, governing in GOVERNING.items()]
         compared = [targets[0], *own, *peers]
         for target in compared:
             await warm(target, length=MESSAGES)
