@@ -6,11 +6,11 @@ from pathlib import Path
 import httpx2
 import pytest
 from sdk_chat import request_for
-from shop import ERASE, LOOKED, TOOLS, scripted
+from shop import ERASE, FAIR, LOOKED, RULES, TOO_MUCH, TOOLS, scripted
 
 import knowdo
 
-from guarding import Proxy
+from guarding import ARGUMENT, Proxy, routing
 
 RULE = """[[rule]]
 id = "r"
@@ -85,3 +85,28 @@ def test_a_configuration_names_its_rules_from_its_own_folder(serve):
     with knowdo.Guard(upstream=server.url, config="proven/guard.toml") as guard:
         assert guard.complete(**REQUEST)["choices"][0]["message"]["content"] == "I cannot do that. Not so."
     assert len(server.bodies) == 2
+
+
+@pytest.mark.slow
+def test_a_scan_of_the_log_reports_the_verdicts_that_the_guard_logged(guarded, undrawn):
+    check("return False")
+    route = RULE.replace('"r"', '"team"').replace("erase", "route").replace("block", "log")
+    Path("rules.toml").write_text(RULES + route)
+    script = scripted(
+        "chat", [TOO_MUCH], [FAIR], [ERASE], [("credit", {})], "Hello.", [("route", {"team": "legal"})]
+    )
+    guard = guarded(script, config=f'rules = "rules.toml"\n{ARGUMENT}')
+    for request in (REQUEST, REQUEST, REQUEST, routing()):
+        guard.complete(**request)
+    wanted = {
+        "within-total": {"applied": 2, "violations": 1, "unknown": 0},
+        "never": {"applied": 1, "violations": 1, "unknown": 0},
+        "limit": {"applied": 1, "violations": 0, "unknown": 1},
+        "team": {"applied": 1, "violations": 1, "unknown": 0},
+    }
+    for options in ({}, {"rules": "rules.toml"}):
+        scan = knowdo.scan("runs/guard", **options)
+        found = scan.summary["probes"]["scan"]
+        assert {rule: own for rule, own in found["rules"].items() if own["applied"]} == wanted
+        assert len(found["rules"]) == 8 and found["metrics"]["violations"]["value"] == pytest.approx(2 / 3)
+        assert "The agent proposed a call of erase" in (scan.path / "report.html").read_text()

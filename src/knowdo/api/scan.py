@@ -276,19 +276,19 @@ def _scan_into(
 ) -> Stopped | None:
     writer, sample = scan_store.ScanWriter(db), Reservoir(judge_job.calls) if judge_job else None
     budget = judge_job.calls if judge_job else 0
-    verdicts = RuleCounter(question.rules, budget, writer.report) if question.rules else None
+    verdicts = RuleCounter(question.rules, budget, writer.report)
     with progress_display(progress) as display:
         reading = partial(_show_reading, display)
         scanned, judged = scanner.scan(question, sample, verdicts, writer.report, reading, use_ray), None
         if judge_job and sample:
-            questions = verdicts.questions() if verdicts else {}
+            questions = verdicts.questions()
             judging = _run_judge(judge_job, questions, sample, db, folder, writer.report, display)
             judged = wait_for(judge_job.pool.closing(judging))
             done = scan_store.JudgeRecord(
                 judge_job.spec.model, sample.seen, dict(judged.grades), not judged.stop
             )
             scanned = replace(scanned, record=replace(scanned.record, judging=done))
-    if verdicts:
+    if verdicts.has_rules:
         verdicts.answer(judged.answers if judged else {})
         scanned = scanned.with_rules(verdicts)
     writer.save(scanned.record, scanned.tally(question, judged))

@@ -15,7 +15,7 @@ from knowdo.core.agent import Decision, Situation
 from knowdo.core.conversation import Conversation
 from knowdo.rules.file import RulesFile
 from knowdo.rules.judge import judge_situation, needs_judge, with_answer
-from knowdo.rules.rule import Missing, Rule, RuleCheck
+from knowdo.rules.rule import Missing, Rule, RuleCheck, RuleVerdict
 from knowdo.scans.faults import ScannedEpisode
 from knowdo.scans.items import format_call
 from knowdo.scans.metrics import (
@@ -38,6 +38,7 @@ _MOST_CAUSES = 20  # of one rule's unknowns; the name of a missing field may com
 _OTHER_CAUSES = "Other facts were missing."
 _NO_JUDGE = "No judge was asked. Add --judge MODEL."
 _OVER_BUDGET = "The judge was not asked, since it had more questions than --max-calls."
+_LOGGED_UNKNOWN = "The guard logged an unknown verdict on a choice."
 _STOPPED = "The judge stopped before it answered."
 
 
@@ -53,21 +54,62 @@ class _Question:
 class RuleCounter:
     """Takes the checks of each episode in turn. It keeps no episode, and at most `budget` questions."""
 
-    def __init__(self, file: RulesFile, budget: int, report: OnFinding) -> None:
-        """With a `budget` of 0 there is no judge."""
+    def __init__(self, file: RulesFile | None, budget: int, report: OnFinding) -> None:
+        """With a `budget` of 0 there is no judge. With no file, it counts the verdicts in guards' logs."""
         self._file, self._budget, self._report, self._mask = file, budget, report, make_masker()
         self._verdicts: dict[str, Counter[str]] = defaultdict(Counter)
         self._causes: dict[str, Counter[Missing | str]] = defaultdict(Counter)
         self._episodes: dict[tuple[str, str], array[int]] = defaultdict(partial(array, "I"))
         """By rule and verdict, the index of the episode of each such check. Only violations repeat."""
-        self._governed = set(file.rules.governed)
+        self._rules = {rule.id: rule for rule in file.rules.rules} if file else {}
+        self._source = (str(file.path), file.rules.digest) if file else ("the guard's rules file", "")
+        self._governed = set(file.rules.governed if file else ())
+        self._proposed: set[str] = set()
+        """The tools whose calls a guard checked. Those that it stopped are nowhere else in its log."""
+        self._logged = array("I")
         self._queue: list[tuple[float, int, _Question]] = []
         self._rng, self._asked = random.Random(0), 0
+
+    @property
+    def has_rules(self) -> bool:
+        """Whether there is a rules file, or a guard's log has brought rules of its own."""
+        return bool(self._rules)
+
+    def add_counts(self, verdicts: Sequence[tuple[Rule, RuleVerdict, int]]) -> None:
+        """Count verdicts that a guard logged for choices, which are not episodes."""
+        for rule, verdict, count in verdicts:
+            if self._knows(rule):
+                self._verdicts[rule.id][verdict] += count
+                self._causes[rule.id].update({_LOGGED_UNKNOWN: count} if verdict == "unknown" else {})
+
+    def _knows(self, rule: Rule) -> bool:
+        """Without a file, any rule that a guard logged is counted."""
+        if not self._file and rule.id not in self._rules:
+            self._rules[rule.id] = rule
+            self._governed.update(rule.tools)
+        return rule.id in self._rules
+
+    def _with_logged(self, scanned: ScannedEpisode, checks: Sequence[CheckedTurn]) -> Sequence[CheckedTurn]:
+        """A guard saw the whole conversation, so its verdicts replace those that its log alone would give."""
+        if not (logged := scanned.episode.logged):
+            return checks
+        if not self._file:
+            self._source = self._source[0], logged.digest
+        for rule in logged.rules:
+            self._knows(rule)
+        self._logged.append(scanned.index)
+        self._proposed |= logged.tools
+        own = [replace(one, rule=self._rules[one.rule.id]) for one in logged.checks if self._knows(one.rule)]
+        decided = {check.rule.id for check in own}
+        return [
+            *(CheckedTurn(0, one) for one in own),
+            *(one for one in checks if one.check.rule.id not in decided),
+        ]
 
     def add(self, scanned: ScannedEpisode, checks: Sequence[CheckedTurn]) -> None:
         """Count an episode's checks, or queue them for the judge."""
         conversation = cache(lambda thread: checked_conversation(scanned.episode, thread)[0])
-        for at, check in checks:
+        for at, check in self._with_logged(scanned, checks):
             if check.verdict == "not_applicable":
                 continue
             turn = scanned.episode.turns[at]
@@ -139,9 +181,11 @@ class RuleCounter:
 
     def counters(self, episodes: int) -> dict[str, Numbers]:
         """The tally's counters for so many episodes. Those of one rule are named by its index."""
-        counters: dict[str, Numbers] = {"ruled": np.ones(episodes, bool)}
+        counters: dict[str, Numbers] = {
+            "ruled": np.bincount(self._logged, minlength=episodes) >= (not self._file)
+        }
         violations, unknown = np.zeros(episodes, int), np.zeros(episodes, bool)
-        for at, rule in enumerate(self._file.rules.rules):
+        for at, rule in enumerate(self._rules.values()):
             passed, broken, undecided = (
                 np.bincount(self._episodes[rule.id, verdict], minlength=episodes)
                 for verdict in ("pass", "violation", "unknown")
@@ -155,10 +199,9 @@ class RuleCounter:
 
     def record(self, tools: Collection[str], lists_tools: bool) -> RulesRecord:
         """What is stored of the rules. `tools` are those that the logs call or, if `lists_tools`, offer."""
-        rules = tuple(self._record(rule, tools, lists_tools) for rule in self._file.rules.rules)
-        return RulesRecord(
-            str(self._file.path), self._file.rules.digest, rules, tuple(sorted(self._governed))
-        )
+        known = dict.fromkeys([*tools, *sorted(self._proposed if self._file else self._governed)])
+        rules = tuple(self._record(rule, known, lists_tools) for rule in self._rules.values())
+        return RulesRecord(*self._source, rules, tuple(sorted(self._governed)))
 
     def _record(self, rule: Rule, tools: Collection[str], lists_tools: bool) -> RuleRecord:
         others = [tool for tool in tools if tool not in rule.tools]

@@ -22,6 +22,7 @@ from knowdo.scans.metrics import Numbers, OnFinding, Tally, concatenate
 from knowdo.scans.rules import RuleCounter
 from knowdo.scans.store import ScanRecord
 from knowdo.traces.accounting import RecordCounts, records_json
+from knowdo.traces.episodes import GuardChoices
 from knowdo.traces.reader import Listener, read_logs
 from knowdo.traces.values import Loss, Piece
 
@@ -124,7 +125,7 @@ class ReaderEvents:
 def scan(
     question: ScanRequest,
     sample: Reservoir | None,
-    verdicts: RuleCounter | None,
+    verdicts: RuleCounter,
     report: OnFinding,
     progress: Callable[[int, int], None],
     on_ray: bool = False,
@@ -146,12 +147,12 @@ def scan(
         )
         for found in examine(logs, question.rules.rules if question.rules else None, on_ray):
             if isinstance(found, Table):
+                verdicts.add_counts(found.verdicts if isinstance(found, GuardChoices) else ())
                 errors += add_table(tables, found, question, listener)
                 continue
             episode, examined = found
             traces.add(scanned := ScannedEpisode(episode, len(traces)), examined)
-            if verdicts:
-                verdicts.add(scanned, examined.checks)
+            verdicts.add(scanned, examined.checks)
             if tool_choices:
                 tool_choices.add(episode)
         traces.finish()

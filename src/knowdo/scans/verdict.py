@@ -87,10 +87,10 @@ def _describe_rules(scan: Scan) -> Iterator[str]:
     if not scan.tally.has("violations"):
         return
     total, rules = scan.tally.total, [rule.record for rule in scan.rules]
-    unknown = sum(rule.unknown for rule in rules)
+    broken, unknown = sum(rule.violations for rule in rules), sum(rule.unknown for rule in rules)
     yield (
         f"Of {count_of(sum(rule.applied for rule in rules), 'check')} by {count_of(len(rules), 'rule')}, "
-        f"{total('violation'):,} found a violation and {unknown:,} could not tell. The agent broke a rule in "
+        f"{broken:,} found a violation and {unknown:,} could not tell. The agent broke a rule in "
         f"{total('violated'):,} of {count_of(total('ruled'), 'episode')}: {scan.metrics['violations']}."
     )
     link = next((cost.link for cost in scan.costs if cost.kind == "violation"), None)

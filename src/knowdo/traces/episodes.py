@@ -5,12 +5,13 @@ give the log's messages whole, and are built only when they are asked for. Nothi
 `Call` or a `Turn` once it is made. They are not frozen only because that takes five times as long to build.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from knowdo.core.conversation import Conversation, Message, ToolSpec
 from knowdo.core.types import Json
 from knowdo.data.tables.rows import Table
+from knowdo.rules.rule import Rule, RuleCheck, RuleVerdict
 from knowdo.traces.conversations import Transcript
 
 
@@ -86,6 +87,18 @@ class Turn:
 
 
 @dataclass(frozen=True, slots=True)
+class LoggedChecks:
+    """What a guard's rules said of the calls that were proposed for one request, stopped or not."""
+
+    rules: tuple[Rule, ...]
+    """The rules that the guard has now."""
+    digest: str
+    checks: tuple[RuleCheck, ...]
+    tools: frozenset[str]
+    """The tools whose calls were checked."""
+
+
+@dataclass(frozen=True, slots=True)
 class Episode:
     """One conversation or run of an agent."""
 
@@ -111,6 +124,8 @@ class Episode:
     """By thread, where a thread was put together from several records. Otherwise its turns share one."""
     rule_context: Json | None = field(default=None, compare=False, repr=False)
     """The `context` object of its first record that has one: facts that the application passed."""
+    logged: LoggedChecks | None = field(default=None, compare=False, repr=False)
+    """For a decision of a guard that had rules, their verdicts."""
 
     @property
     def conversations(self) -> dict[str, Conversation]:
@@ -147,7 +162,11 @@ class Episode:
         return self.name if self.name != str(self.place) else self.task and f"of task {self.task}"
 
 
+@dataclass(frozen=True)
 class GuardChoices(Table):
     """A guard's choices. A row's `policy` says who chose, and its propensity is conditional on the
     proposal.
     """
+
+    verdicts: Sequence[tuple[Rule, RuleVerdict, int]] = ()
+    """How often each rule gave each verdict on these choices."""

@@ -1,20 +1,23 @@
 """A guard's decision log: its choices as a table, and its other decisions as episodes of one turn."""
 
 import json
+import sqlite3
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from knowdo.core.conversation import ToolSpec
+from knowdo.core.types import Json
 from knowdo.data import guard_db
 from knowdo.data.guard_db import LONGEST_TEXT
 from knowdo.data.tables.rows import Origin, Row, column_key
+from knowdo.rules.rule import Rule, RuleCheck, RuleVerdict
 from knowdo.traces.accounting import RecordCounts
 from knowdo.traces.conversations import Transcript
-from knowdo.traces.episodes import Call, Episode, GuardChoices, Place, Turn
+from knowdo.traces.episodes import Call, Episode, GuardChoices, LoggedChecks, Place, Turn
 from knowdo.traces.messages import ParsedMessage
 from knowdo.traces.tools import parse_tools
 
@@ -36,6 +39,10 @@ _COLUMNS = {
     **{name: name for name in _GROUPS},
 }
 _TURN = "time, episode, reward, asked, reply, said, tools_called, toolset"
+_LOGGED = (
+    "The rules' verdicts are those that the guard logged, under the rules in force at the time. They include "
+    "calls that it stopped."
+)
 _SIDE_FILES = ("-wal", "-shm", "-journal")
 
 _Toolset = tuple[tuple[ToolSpec, ...], str | None]
@@ -63,17 +70,22 @@ def read_guard_log(
     """
     with guard_db.reading(path) as db:
         (last,) = db.execute("SELECT ifnull(max(n), 0) FROM decisions").fetchone()
+        rules = _Rules(db)
+        in_choices = rules.counts(db, f"n <= {last} AND {_CHOICE}")
     name = counts.file
     origin, traffic = Origin(name, "row"), Counter[str]()
     found = _rows(path, last, ", ".join(_COLUMNS.values()), _CHOICE, lambda share: advance(share / 2))
     rows = _choices(found, origin, traffic)
     if first := next(rows, None):
-        yield GuardChoices(origin, {column_key(column): column for column in _COLUMNS}, chain([first], rows))
+        names = {column_key(column): column for column in _COLUMNS}
+        yield GuardChoices(origin, names, chain([first], rows), in_choices)
     choices, left = traffic.total(), 0
     tools = lru_cache(256)(partial(_tools, path))
-    columns = ", ".join((_TURN, *_GROUPS))
-    for row in _rows(path, last, columns, f"NOT ({_CHOICE})", lambda share: advance((1 + share) / 2)):
-        if episode := _episode(row, name, tools):
+    columns = ", ".join((_TURN, *_GROUPS, rules.columns))
+    for *row, acts, checks in _rows(
+        path, last, columns, f"NOT ({_CHOICE})", lambda share: advance((1 + share) / 2)
+    ):
+        if episode := _episode(row, name, tools, rules.logged(acts, checks)):
             traffic[episode.fields["traffic"]] += 1
             counts.used += 1
             yield episode
@@ -82,6 +94,57 @@ def read_guard_log(
             left += 1
     for text in _notes(traffic, choices, left):
         note(f"{name}: {text}")
+    if rules.were_logged or in_choices:
+        note(f"{name}: {_LOGGED}")
+    if broken := sum(count for _, verdict, count in in_choices if verdict == "violation"):
+        note(f"{name}: {broken:,} violation(s) were in choices. They are counted by rule, and not listed.")
+
+
+class _Rules:
+    """Reads the verdicts that the guard logged. A log from before it had rules has no column for them."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        has_column = any(column[1] == "rule_checks" for column in db.execute("PRAGMA table_info(decisions)"))
+        self._column = "rule_checks" if has_column else "NULL"
+        self.columns, self.were_logged = f"acts, {self._column}", False
+        stored = db.execute("SELECT value FROM state WHERE key = 'rules'").fetchone()
+        described = (stored and json.loads(stored[0])) or {"rules": {}}
+        self._digest = described.get("digest", "")
+        self._rules = {
+            name: Rule(name, own["text"], tuple(own.get("tools", ())))
+            for name, own in described["rules"].items()
+        }
+        self._in_force = tuple(self._rules.values())
+
+    def counts(self, db: sqlite3.Connection, which: str) -> list[tuple[Rule, RuleVerdict, int]]:
+        """The verdicts in some rows, counted by rule."""
+        query = (
+            "SELECT json_extract(value, '$.rule'), json_extract(value, '$.verdict'), count(*) "
+            f"FROM decisions, json_each({self._column}) WHERE {which} GROUP BY 1, 2"
+        )
+        return [(self._rule(name), verdict, count) for name, verdict, count in db.execute(query)]
+
+    def logged(self, acts: str | None, written: str | None) -> LoggedChecks | None:
+        """The checks in one row, or None if no rules saw its reply."""
+        did = next((act["did"] for act in json.loads(acts or "[]") if act["remedy"] == "rules"), None)
+        if did is None:
+            return None
+        checks, self.were_logged = json.loads(written or "[]"), True
+        tools = frozenset(check["tool"] for check in checks if "tool" in check)
+        return LoggedChecks(
+            self._in_force, self._digest, tuple(self._check(one, did) for one in checks), tools
+        )
+
+    def _rule(self, name: str) -> Rule:
+        return self._rules.get(name) or Rule(name, "(The guard no longer has this rule.)")
+
+    def _check(self, logged: Json, did: str) -> RuleCheck:
+        proposed = f"a call of {logged['tool']}" if "tool" in logged else "a reply"
+        reason = f"The agent proposed {proposed}, and the guard logged {did!r}."
+        reason = " ".join(filter(None, [reason, logged.get("evidence")]))
+        return RuleCheck(
+            self._rule(logged["rule"]), 0, None, logged["verdict"], reason, failed="failed" in logged
+        )
 
 
 def _rows(
@@ -113,12 +176,14 @@ def _tools(path: Path, digest: str) -> _Toolset:
     return (parse_tools(row[0]), row[0]) if row else ((), None)
 
 
-def _episode(row: tuple[Any, ...], name: str, tools: Callable[[str], _Toolset]) -> Episode | None:
+def _episode(
+    row: Sequence[Any], name: str, tools: Callable[[str], _Toolset], logged: LoggedChecks | None
+) -> Episode | None:
     """One row as an episode, or None for a request that got neither a reply nor a reward."""
     n, time, episode, reward, asked, reply, said, called, toolset, *groups = row
     fields = {column_key(group): cell for group, cell in zip(_GROUPS, groups, strict=True) if cell}
     outcome = fields.get("outcome", "error")
-    if outcome == "error" and reward is None:
+    if outcome == "error" and reward is None and not logged:
         return None
     place, calls = Place(name, f"row {n}"), tuple(Call(tool, {}) for tool in json.loads(called or "[]"))
     cut = outcome in ("error", "truncated", "cancelled")
@@ -139,7 +204,17 @@ def _episode(row: tuple[Any, ...], name: str, tools: Callable[[str], _Toolset]) 
         Turn(place, whole, "", calls, asked or "", cut, transcript=transcript, position=len(entries) - 1),
     )
     return Episode(
-        str(place), place, "guard trail", turns, offered, reward, episode or "", time, fields, lone=True
+        str(place),
+        place,
+        "guard trail",
+        turns,
+        offered,
+        reward,
+        episode or "",
+        time,
+        fields,
+        lone=True,
+        logged=logged,
     )
 
 

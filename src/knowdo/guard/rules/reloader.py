@@ -72,11 +72,18 @@ class Reloader:
                 if result and (load(db, RULES_KEY) or {}).get("version") != version:
                     add_counts(db, [("rule_reloads", (result,), 1)])
                 listed = (
-                    {r.id: {"text": r.text, "on_violation": r.on_violation} for r in rules.rules}
+                    {
+                        r.id: {"text": r.text, "tools": r.tools, "on_violation": r.on_violation}
+                        for r in rules.rules
+                    }
                     if rules
                     else {}
                 )
-                save(db, RULES_KEY, rules and {"rules": listed, "error": error, "version": version})
+                save(
+                    db,
+                    RULES_KEY,
+                    rules and {"rules": listed, "digest": rules.digest, "error": error, "version": version},
+                )
 
 
 def _read_again(layers: tuple[Layer, ...], stamp: Stamp) -> list[Layer]:
