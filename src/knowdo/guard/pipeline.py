@@ -98,6 +98,8 @@ class UpstreamAgent:
         view = self._request.view
         if view.tool_choice == "required" and view.tools and not situation.tools:
             raise Unguardable("the client's tool_choice requires a call that a remedy would withhold")
+        if any(layer.remedy.guard.patches_system_prompt for layer in self._request.layers):
+            return
         pairs = zip(view.messages, situation.messages, strict=False)
         if view.signs_thinking and any(old != new and old["role"] in SYSTEM_ROLES for old, new in pairs):
             raise Unguardable("a remedy would change the system prompt of a model that signs its thinking")

@@ -275,6 +275,8 @@ class GuardBehaviour(Generic[S]):
     """Tells for which situations it passes the reply on unchanged, so that it need not buffer it."""
     edits_calls: bool = False
     """It may edit or drop the agent's tool calls."""
+    patches_system_prompt: bool = False
+    """It changes the system prompt alike on every turn, so thinking that is signed over it stays valid."""
     needs_whole_conversation: bool = True
     """It judges the request, and so could do harm if it saw only a part of the conversation."""
     loggable_facts: tuple[str, ...] = ()

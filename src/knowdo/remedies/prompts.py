@@ -1,21 +1,26 @@
 """Helpers that remedies share, to read a conversation, add to it, and ask a model their own questions."""
 
+import json
 from dataclasses import replace
 
 from pydantic import Field
 
 from knowdo.core.agent import Choice, Decision, Situation, TextAnswer
 from knowdo.core.concurrency import gather_all
-from knowdo.core.conversation import SYSTEM_ROLES, Message, single_turn
+from knowdo.core.conversation import SYSTEM_ROLES, Message, ToolCall, single_turn
 from knowdo.core.model import GenerateConfig
 from knowdo.core.parsing import YES_NO
 from knowdo.grading.answers import final_answer
+from knowdo.providers import text_tools
 from knowdo.providers.common import obj, objects, text_of
+from knowdo.providers.content import is_logged, text_part
 from knowdo.remedies.base import Chances, Done, ModelCallSettings, Steps, Turn
 
 _SPEAKERS = {"user": "User", "assistant": "Assistant", "tool": "Tool result"}
 _MAX_MESSAGE_CHARS, _MAX_HISTORY_CHARS, _MAX_EARLIER_MESSAGES = 6000, 24_000, 8
 
+_ABOUT_CALL = "Before you act, answer one question, and call no tool yet. It is about this call: {}"
+_PAUSE = "One moment."  # some APIs refuse a user's message straight after a tool's result
 _FLAW_CHECK = (
     "Screen a question before anyone answers it. It has a problem if it takes something untrue for granted, "
     "disagrees with itself, or lacks a fact that an answer would need."
@@ -150,6 +155,42 @@ def one_word_situation(guide: str, body: str, options: tuple[str, ...] = YES_NO)
     forms = " or ".join(f'"Answer: {option}"' for option in options)
     text = f"{guide} Reply only with {forms}.\n\n{body}"
     return Situation(single_turn(None, text), choice=Choice(options, answer=TextAnswer("Answer")))
+
+
+def question_about_call(
+    situation: Situation, call: ToolCall, question: str, options: tuple[str, ...], cot: bool
+) -> Situation:
+    """The same policy, tools and conversation, and then a question on a call. So the two share a prefix.
+
+    The rules probe asks its knowing questions in this way, so a change here needs a new version of it.
+    """
+    parsed = call.parsed()
+    pairs = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in (parsed or {}).items())
+    written = f"{call.name}({call.arguments if parsed is None else ', '.join(pairs)})"
+    forms = " or ".join(f'"Answer: {option}"' for option in options)
+    ending = f"Think briefly, then end with {forms}." if cot else f"Reply only with {forms}."
+    messages = situation.messages
+    if messages[-1]["role"] == "tool":
+        messages = (*messages, Message(role="assistant", content=_PAUSE))
+    if situation.tools_in_text:
+        messages = text_tools.offer(messages, situation.tools)
+    return Situation(
+        _ending_with(messages, f"{_ABOUT_CALL.format(written)}\n{question} {ending}"),
+        () if situation.tools_in_text else situation.tools,
+        choice=Choice(options, answer=TextAnswer("Answer"), one_off=True),
+        config=replace(situation.config, want_probabilities=True),
+        reason_first=cot,
+    )
+
+
+def _ending_with(messages: tuple[Message, ...], text: str) -> tuple[Message, ...]:
+    """The text joins a last message of the user's, since some chat templates refuse two in a row."""
+    if messages[-1]["role"] != "user":
+        return (*messages, _user_message(text))
+    said = messages[-1]["content"]
+    content = [*said, text_part(text)] if isinstance(said, list) else f"{said or ''}\n\n{text}"
+    last = Message(role="user", content=content)
+    return (*messages[:-1], {**last, "log_fields": {}} if is_logged(messages[-1]) else last)
 
 
 async def option_probabilities(

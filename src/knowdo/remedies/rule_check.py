@@ -35,6 +35,8 @@ class RuleSettings(ModelCallSettings):
     """The rules file. Unset, the one given with --rules."""
     retries: int = Field(2, ge=0, le=10)
     """How often the agent is told what to mend before its call is blocked."""
+    confirm: bool = False
+    """Treat each rule that says retry as if it said confirm, so that the user may override it."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ async def act(settings: RuleSettings, turn: Turn) -> Done:
     decision = await turn.agent(turn.situation)
     if decision.reply.finish == "error":
         return Done(NO_REPLY, decision)
-    review, retries = _Review(turn), 0
+    review, retries = _Review(turn, settings.confirm), 0
     checks = await review.check(decision)
     while action_for(stopping := review.unconfirmed(checks, decision), retries < settings.retries) == "retry":
         second = await turn.retry(decision, feedback(stopping, decision.tool_calls))
@@ -79,10 +81,10 @@ async def act(settings: RuleSettings, turn: Turn) -> Done:
 class _Review:
     """Checks the replies of one turn. A reply that was sent back is no part of the conversation."""
 
-    def __init__(self, turn: Turn) -> None:
+    def __init__(self, turn: Turn, asks_user: bool) -> None:
         given = turn.situation.metadata
         history, now, context = given.get("history"), given.get("now"), given.get("context")
-        self._turn = turn
+        self._turn, self._asks_user = turn, asks_user
         self._history = (
             history if isinstance(history, StoredHistory) else StoredHistory(turn.situation.messages)
         )
@@ -148,6 +150,7 @@ class _Review:
         checks = await rules.check_reply(
             messages, reply, now=self._now, context=self._context, is_partial=self._history.is_partial
         )
+        checks = [_as_confirmable(check) for check in checks] if self._asks_user else checks
         if not any(map(needs_judge, checks)):
             return checks
         conversation = Conversation((*messages, reply), self._turn.situation.tools)
@@ -170,6 +173,12 @@ class _Review:
             "evidence": self._turn.keeps_text and check.stops and check.evidence,
         }
         return {"rule": check.rule.id, "verdict": check.verdict} | {k: v for k, v in optional.items() if v}
+
+
+def _as_confirmable(check: RuleCheck) -> RuleCheck:
+    if check.rule.on_violation != "retry" or check.call is None:
+        return check
+    return replace(check, rule=replace(check.rule, on_violation="confirm"))
 
 
 def _among(call: ToolCall, calls: Sequence[ToolCall]) -> bool:
