@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from typing import Any
 from knowdo.core.errors import InputError
 from knowdo.core.results import Figure
 from knowdo.core.types import Json
+from knowdo.probes.base import Measure
 from knowdo.probes.registry import PROBES
 from knowdo.runs import store
 from knowdo.runs.options import stack_title
@@ -74,6 +75,13 @@ class Arm:
     spending: Spending
     replies: str
     """A digest of the agent's replies when it acted, which tells whether two runs behaved identically."""
+    added_measures: Mapping[str, Measure] = field(default_factory=dict)
+    """Metrics that an analysis has added to the probe's, or put in their place."""
+
+    @property
+    def measures(self) -> Mapping[str, Measure]:
+        """The metrics that have a score for each item."""
+        return {**PROBES[self.probe].measures, **self.added_measures}
 
     @property
     def remedies(self) -> str:
@@ -107,7 +115,7 @@ class Arm:
         """The metric's item scores, grouped by sample."""
         if metric == UNREAD:
             return [[(family_or_index(i, unit), _unread_score(unit))] for i, unit in enumerate(self.units)]
-        scores = PROBES[self.probe].measures[metric].scores
+        scores = self.measures[metric].scores
         return [
             [(family_or_index(i, u), score) for score in scores(u.record)] for i, u in enumerate(self.units)
         ]

@@ -72,6 +72,10 @@ class Side:
     differences: tuple[Difference, ...]
     """The main metric is first. The baseline itself has none."""
 
+    def difference(self, metric: str) -> Difference:
+        """Its difference in this metric."""
+        return next(one for one in self.differences if one.metric == metric)
+
     def summary(self, prices: Prices) -> Json:
         """Its entry in `summary.json`."""
         own_share = self.arm.own_share

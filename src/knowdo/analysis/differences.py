@@ -125,7 +125,7 @@ def _unpaired_difference(base: Arm, other: Arm, metric: str, comparisons: int) -
 
 def difference_in(base: Arm, other: Arm, metric: str, comparisons: int = 1) -> Difference:
     """The difference from `base` to `other`. Its interval is corrected for this many `comparisons`."""
-    measures = {UNREAD: Measure(lambda record: (), "lower"), **PROBES[base.probe].measures}
+    measures = {UNREAD: Measure(lambda record: (), "lower"), **base.measures}
     if not (measure := measures.get(metric)):
         return _unpaired_difference(base, other, metric, comparisons)
     old, new = aligned_scores(base, other, metric)

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from knowdo.analysis.compare import Prices, parse_prices
-from knowdo.analysis.fix.guard_config import guard_file
+from knowdo.analysis.fix.guard_config import BUILTIN_COPY, guard_file, needs_builtin_rules, serve_command
 from knowdo.analysis.fix.halving import SearchContext, samples_of
 from knowdo.analysis.fix.outcome import FixResult
-from knowdo.analysis.fix.search import DEFAULT_PROBES, SearchTask, estimate, plan_tasks, search, split_budget
+from knowdo.analysis.fix.search import search
+from knowdo.analysis.fix.tasks import DEFAULT_PROBES, SearchTask, estimate, plan_tasks, split_budget
 from knowdo.api.audit import Arguments, AuditJob, Remedies, make_job, read_arguments
 from knowdo.api.results import CommandResult, Run, StrPath, output_folder, with_resume_hint
 from knowdo.core.concurrency import wait_for
@@ -25,6 +26,7 @@ from knowdo.report import files, ownership
 from knowdo.report import fix as fix_report
 from knowdo.report.page import Page
 from knowdo.report.terminal import progress_display
+from knowdo.rules.builtin import BUILTIN_RULES
 from knowdo.runs.cached_model import Budget
 from knowdo.runs.options import encode_layer, parse_remedy
 from knowdo.runs.plan import can_grade
@@ -38,6 +40,7 @@ def fix(
     remedies: Remedies | None = None,
     scenario: StrPath | None = None,
     data: StrPath | Sequence[StrPath] | None = None,
+    rules: StrPath | None = None,
     columns: Mapping[str, str] | None = None,
     judge: str | Callable[..., Any] | None = None,
     base_url: str | None = None,
@@ -65,6 +68,7 @@ def fix(
         remedies=remedies,
         scenario=scenario,
         data=data,
+        rules=rules,
         columns=columns,
         base_url=base_url,
         samples=samples,
@@ -93,7 +97,7 @@ def plan_fix(arguments: Arguments, own: float, price_texts: str | Sequence[str] 
     if key := next((name for name in ("sweep", "until", "ray") if getattr(options, name)), None):
         raise InputError(f"{arguments.config} has the key {key}, which only audit can use. Remove it.")
     remedies = [parse_remedy(remedy) for remedy in options.remedies]
-    if not (options.probes or options.scenario or options.data):
+    if not (options.probes or options.scenario or options.data or options.rules):
         inputs = model_inputs(options.model_named)
         defaults = [
             n for n in DEFAULT_PROBES if PROBES[n].required_input in inputs and can_grade(PROBES[n], options)
@@ -143,8 +147,17 @@ def run_fix(job: FixJob, progress: bool) -> CommandResult[Page]:
             files.write(findings, folder / path)
     page, summary = fix_report.page(found), found.summary()
     files.write_page(page, summary, folder)
+    if needs_builtin_rules(found, plan) and ownership.is_free(folder / BUILTIN_COPY, ownership.is_sealed):
+        files.write_text(folder / BUILTIN_COPY, ownership.sealed(BUILTIN_RULES.read_text(encoding="utf-8")))
     _write_guard(folder / "guard.toml", redact(guard_file(found, options, plan, folder)))
     return CommandResult(Run(folder, summary), page)
+
+
+def command_to_serve(job: FixJob, run: Run) -> str:
+    """The command that serves the result of a fix for rules, or "" if there is nothing to serve."""
+    found = run.summary["probes"].get("rules")
+    has_work = found and (run.summary["remedies"] or found["enforces"])
+    return serve_command(job.audit.plan, run.path / "guard.toml") if has_work else ""
 
 
 def _write_guard(path: Path, text: str) -> None:

@@ -160,7 +160,7 @@ def _command_of(folder: Path) -> str | None:
         return "audit --sweep"
     if (folder / store.INFLUENCE).is_file():
         return "influence"
-    if any(folder.glob("*/search/bare/run.db")):
+    if any(folder.glob("*/search/bare/run.db")) or any(folder.glob("*/confirm/bare/run.db")):
         return "fix"
     if _stored_comparison(folder):
         return "compare"

@@ -145,7 +145,7 @@ def fix(
 ) -> None:
     """Find the remedy that helps most. It is confirmed on new cases, and written to guard.toml."""
     from knowdo.api.audit import read_arguments
-    from knowdo.api.fix import estimate_fix, plan_fix, run_fix
+    from knowdo.api.fix import command_to_serve, estimate_fix, plan_fix, run_fix
 
     with stdout_to_stderr():
         arguments = read_arguments(
@@ -174,6 +174,8 @@ def fix(
     else:
         print_result(result, as_json)
         print_path("Configuration", result.run.path / "guard.toml", as_json)
+        if command := command_to_serve(job, result.run):
+            print_path("To serve it", command, as_json)
 
 
 def _data_files(data: list[Path] | None, more: list[Path] | None) -> list[Path] | None:

@@ -140,8 +140,8 @@ def print_result(result: "CommandResult[Findings | Page]", as_json: bool) -> Non
     print_path("Report", result.finished().path / "report.html", as_json)
 
 
-def print_path(label: str, path: Path, as_json: bool) -> None:
-    """Print where a file was written. With --json this goes to stderr."""
+def print_path(label: str, path: Path | str, as_json: bool) -> None:
+    """Print where a file was written, or a command that uses it. With --json this goes to stderr."""
     from knowdo.report.page import printable
 
     print(printable(f"{label}: {path}"), file=sys.stderr if as_json else sys.stdout)

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from knowdo.analysis.compare import Prices, Side
 from knowdo.analysis.fix import outcome
 from knowdo.analysis.fix.outcome import RANDOM_CONTROL, Confirmation, FixResult, ProbeFix
+from knowdo.analysis.fix.rules.verdict import RulesFix
 from knowdo.core.results import Row, Status, Table, Verdict
 from knowdo.probes.registry import PROBES
+from knowdo.report import fix_rules
 from knowdo.report.page import (
     NO_REMEDY,
     OWN_DECISIONS,
@@ -37,9 +39,12 @@ def page(search: FixResult) -> Page:
 
 def _section(probe: str, target: ProbeFix, prices: Prices) -> Section:
     label, status = _LABELS[target.status]
-    if target.status == "nothing_helped" and not target.entries:  # the diagnosis is then the whole verdict
+    # With nothing tried, the diagnosis is the whole verdict.
+    if target.status == "nothing_helped" and not (target.entries or target.confirmation):
         status = target.diagnosis.result.verdict.status
         label = "Nothing to fix" if status == "clear" else "No remedy"
+    if isinstance(target, RulesFix):
+        return fix_rules.section(probe, label, status, target, prices)
     confirmation, winner = target.confirmation, target.winner.title if target.winner else ""
     details = [
         f"Diagnosis: {target.diagnosis.result.verdict.headline}",

@@ -84,6 +84,14 @@ class Evidence:
 
 
 @dataclass(frozen=True)
+class Listing:
+    """Text whose lines are shown as they are, such as a diff."""
+
+    title: str
+    text: str
+
+
+@dataclass(frozen=True)
 class Section:
     """One part of a report, usually about one probe. `label` is the word on its badge."""
 
@@ -100,6 +108,7 @@ class Section:
     notes: tuple[str, ...] = ()
     evidence: tuple[Evidence, ...] = ()
     charts: tuple[Chart, ...] = ()
+    listings: tuple[Listing, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from textwrap import indent
 
 from rich import progress as bars
 from rich.console import Console
@@ -56,6 +57,9 @@ def show_page(page: Page, console: Console) -> None:
             _line(console, f"Note: {note}", "dim")
         for table in section.tables:
             _table(console, table)
+        for listing in section.listings:
+            _line(console, f"\n{listing.title}", "bold")
+            console.print(Text(printable(indent(listing.text, "  "))), soft_wrap=True)
         for evidence in section.evidence:
             _line(console, f"\n{evidence.title}", "bold")
             first = evidence.quotes[0]

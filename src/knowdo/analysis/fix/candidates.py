@@ -1,13 +1,13 @@
 """Chooses the candidates for a search: the user's own remedies, or those that the diagnosis suggests."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from knowdo.core.results import Figure
 from knowdo.probes.registry import PROBES
 from knowdo.remedies.registry import REMEDIES
 from knowdo.runs.options import RemedySpec, parse_remedy, sort_remedies
-from knowdo.runs.plan import Plan, fitting_probes
+from knowdo.runs.plan import Plan, fitting_probes, with_remedies
 from knowdo.runs.results import ProbeFindings
 
 _ENOUGH_COVERAGE = 0.9
@@ -22,6 +22,23 @@ class Candidate:
 
     specs: tuple[RemedySpec, ...]
     reason: str
+
+
+class Stacker:
+    """Puts candidates around the plans of one search, and reads each remedy's files only once."""
+
+    def __init__(self) -> None:
+        self._alone: dict[str, Plan] = {}
+
+    def __call__(self, plan: Plan, candidate: Candidate) -> Plan:
+        """A copy of the plan with the candidate's remedies."""
+        parts = []
+        for spec in candidate.specs:
+            if (key := f"{spec.name} {spec.values}") not in self._alone:
+                self._alone[key] = with_remedies(plan, [spec])
+            parts.append(self._alone[key])
+        second_models = {name: model for part in parts for name, model in part.second_models.items()}
+        return replace(plan, layers=tuple(part.layers[0] for part in parts), second_models=second_models)
 
 
 def combine(parts: Sequence[Candidate], reason: str) -> Candidate | None:

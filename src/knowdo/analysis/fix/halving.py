@@ -32,6 +32,8 @@ from knowdo.runs.store import Store
 MIN_SAMPLES = 4
 """The fewest samples that a round or a confirmation runs on."""
 _SEARCH_SHARE = 3  # the search may use one family in this many
+MIN_FAMILIES = MIN_SAMPLES * _SEARCH_SHARE
+"""The fewest families that can be split between a search and a confirmation."""
 _POOL_FACTOR = 6  # built-in items looked at for each one used
 _ALL_FAMILIES = 256  # items among which every built-in family is sure to turn up
 
@@ -76,11 +78,11 @@ def split_cases(
     named = ((index, plan.family(probe, index) or "") for index in range(pool))
     families = {index: name for index, name in named if not any(layer.has_seen(name) for layer in layers)}
     distinct = list(dict.fromkeys(families.values()))
-    if len(distinct) < MIN_SAMPLES * _SEARCH_SHARE:
+    if len(distinct) < MIN_FAMILIES:
         unseen = " that the gate was not trained on" if len(families) < pool else ""
         raise InputError(
             f"The data has {len(distinct)} independent items{unseen}, and fix needs "
-            f"{MIN_SAMPLES * _SEARCH_SHARE}: some to search on and others to confirm on. Add rows."
+            f"{MIN_FAMILIES}: some to search on and others to confirm on. Add rows."
         )
     searched = set(distinct[: min(search, len(distinct) // _SEARCH_SHARE)])
     first, second = (
@@ -163,28 +165,35 @@ class CandidateResult:
     """Its comparison with the bare agent, or None if the budget did not allow it to run."""
     out: str = ""
     """Why it cannot win, or "" if it can."""
+    enforces: bool = False
+    """It guarantees its result, and so is preferred to a cheaper candidate that did as well."""
+
+    @property
+    def preference(self) -> tuple[bool, float]:
+        """Lower for the candidate to take, of two that gain about as much."""
+        return not self.enforces, self.tokens
 
 
 Evaluate = Callable[[Candidate, int, int], Awaitable[CandidateResult]]
 """Runs a candidate on that many samples, given the number of rounds that are still to come."""
 
 
-def round_sizes(samples: int, candidates: int) -> list[int]:
+def round_sizes(samples: int, candidates: int, fewest: int = MIN_SAMPLES) -> list[int]:
     """The number of samples in each round. It doubles, and more candidates get more rounds, up to three."""
     count = 1 if candidates <= 3 else 2 if candidates <= 6 else 3
-    return sorted({max(min(MIN_SAMPLES, samples), samples >> halvings) for halvings in range(count)})
+    return sorted({max(min(fewest, samples), samples >> halvings) for halvings in range(count)})
 
 
 async def successive_halving(
-    candidates: Sequence[Candidate], samples: int, evaluate: Evaluate
+    candidates: Sequence[Candidate], samples: int, evaluate: Evaluate, fewest: int = MIN_SAMPLES
 ) -> tuple[list[CandidateResult], CandidateResult | None]:
-    """Every candidate's last result, and the winner if any gained.
+    """Every candidate's last result, and the winner if any gained. No round has under `fewest` samples.
 
     The winner's gain is biased upwards, because it was chosen for that gain.
     """
     entries: dict[str, CandidateResult] = {}
     leaders: list[CandidateResult] = []
-    sizes = round_sizes(samples, len(candidates))
+    sizes = round_sizes(samples, len(candidates), fewest)
 
     async def run_round(entrants: Sequence[Candidate], index: int) -> list[CandidateResult]:
         results = [await evaluate(candidate, sizes[index], len(sizes) - index - 1) for candidate in entrants]
@@ -205,17 +214,23 @@ async def successive_halving(
         ]
     finalists = [entry for entry in leaders if entry.gain > 0 and entry.gain >= _NEAR_BEST * leaders[0].gain]
     return list(entries.values()), min(
-        finalists, key=lambda e: (e.tokens, len(e.candidate.specs)), default=None
+        finalists, key=lambda e: (e.preference, len(e.candidate.specs)), default=None
     )
 
 
 def _ranked(entries: Sequence[CandidateResult]) -> list[CandidateResult]:
-    return sorted({entry.title: entry for entry in entries}.values(), key=lambda e: (-e.gain, e.tokens))
+    return sorted({entry.title: entry for entry in entries}.values(), key=lambda e: (-e.gain, e.preference))
 
 
 def _pairs(ranked: Sequence[CandidateResult], tried: Sequence[Candidate]) -> list[Candidate]:
     best = [entry.candidate for entry in ranked if entry.gain > 0 and len(entry.candidate.specs) == 1]
     pairs = (combine(pair, "Each helped alone.") for pair in itertools.combinations(best[:_PAIRED], 2))
+    if check := next(
+        (one.candidate for one in ranked if one.enforces and len(one.candidate.specs) == 1), None
+    ):
+        reason = "It helped alone, and the rule check stops what it misses."
+        backed = (combine((check, other), reason) for other in best)
+        pairs = (pair for pair in itertools.islice(filter(None, backed), _PAIRED - 1))
     return [pair for pair in pairs if pair and all(pair.specs != other.specs for other in tried)]
 
 

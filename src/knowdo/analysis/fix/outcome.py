@@ -6,13 +6,14 @@ from statistics import fmean
 from typing import Literal
 
 from knowdo.analysis.arms import Arm
-from knowdo.analysis.check import TOLERANCE
+from knowdo.analysis.check import TOLERANCE, regression_cases
 from knowdo.analysis.compare import Prices, Side
-from knowdo.analysis.differences import Difference, paired_metrics, unread_share
+from knowdo.analysis.differences import Difference, comparable_metrics, paired_metrics, unread_share
 from knowdo.analysis.fix.halving import CandidateResult
 from knowdo.core.results import Figure, Verdict
 from knowdo.core.types import Json
 from knowdo.probes.registry import PROBES
+from knowdo.remedies import rule_check
 from knowdo.remedies.base import CHOICES
 from knowdo.runs.options import RemedySpec
 from knowdo.runs.remedy_stats import failure_note, failure_shares, never_acted_note
@@ -25,6 +26,7 @@ RANDOM_CONTROL = "the same stack around a random agent"
 """These three are stored, as the names of runs' folders and as a key of `summary.json`."""
 FixStatus = Literal["confirmed", "nothing_helped", "inconclusive"]
 
+OUT_OF_BUDGET = "The call budget ran out before it was tried."
 Conclusion = tuple[FixStatus, str]
 CLEAR_LOSS, ANY_LOSS = 0.05, 0.1
 """For a metric that a fix must not harm: the largest loss allowed if it is significant, and if it is not."""
@@ -73,6 +75,15 @@ class ProbeFix:
         """The winner's remedies, if it was confirmed."""
         return self.winner.candidate.specs if self.winner and self.status == "confirmed" else ()
 
+    @property
+    def enforces(self) -> bool:
+        """Whether the guard is to enforce the rules."""
+        return any(spec.name == rule_check.REMEDY.name for spec in self.specs)
+
+    def more_summary(self) -> Json:
+        """What `summary.json` has for this probe alone."""
+        return {}
+
 
 @dataclass(frozen=True)
 class FixResult:
@@ -117,6 +128,7 @@ class FixResult:
                 "controls": {name: side.summary(self.prices) for name, side in confirmation.controls.items()},
                 "credit": confirmation.credit.summary(),
             },
+            **target.more_summary(),
             "runs": list(target.reports),
         }
 
@@ -204,19 +216,30 @@ def why_ruled_out(side: Side, least_own: float, final: bool = False) -> str:
 
     The search has few samples, so only a significant loss counts until the `final` confirmation.
     """
-    if unused := side.arm.idle:
-        return never_acted_note(unused)
-    for kept in (d for d in side.differences if d.measure.must_not_worsen):
+    for kept in (d for d in side.differences if d.measure.must_not_worsen and not side.arm.idle):
         loss = -(kept.gain.value or 0)
         if (kept.gain.below(0) and loss > CLEAR_LOSS) or (final and loss > ANY_LOSS):
             return f"It lowered {kept.metric} from {kept.before.value} to {kept.after.value}."
-    own_share = side.arm.own_share
+    return why_idle_or_too_active(side.arm, least_own)
+
+
+def why_idle_or_too_active(arm: Arm, least_own: float) -> str:
+    """Why a candidate is no fix, if one of its remedies never acted or they decided too much. Or else ""."""
+    if unused := arm.idle:
+        return never_acted_note(unused)
+    own_share = arm.own_share
     if own_share and (own_share.estimate.value or 0) < least_own:
         return (
             f"Only {own_share.value} of the decisions were the agent's own, which is less than --own asks "
             "for."
         )
     return ""
+
+
+def regressions(bare: Arm, winner: Arm) -> list[str]:
+    """The metrics in which `check` would fail the winner, with the bare agent as its baseline."""
+    cases = regression_cases(bare, winner, TOLERANCE, len(comparable_metrics([bare, winner])))
+    return [case.name.partition(":")[0] for case in cases if case.status == "fail"]
 
 
 def conclude_without_winner(entries: Sequence[CandidateResult]) -> Conclusion:
