@@ -178,6 +178,8 @@ def _as_plain(record: Json) -> Json:
     asking, answering = _body_keys(tuple(record))
     if not (asking or answering or "choices" in record):
         return {}
+    if asking == ["request"] and is_response(own := record.get("response")) and not is_streamed(own):
+        return {}
     asked, request = next(
         ((n, body) for n in asking if _is_request(body := _unwrapped(record[n]))), ("", None)
     )

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
+import orjson
+
 from knowdo.traces.episodes import Place
 from knowdo.traces.facts import Facts
 from knowdo.traces.messages import ParsedMessage
@@ -91,7 +93,10 @@ class Fragment:
 
 def call_hash(call: ParsedCall) -> int:
     """A hash of a call's name and arguments."""
-    return hash((call.name, _CANONICAL(call.arguments)))
+    try:
+        return hash((call.name, orjson.dumps(call.arguments, option=orjson.OPT_SORT_KEYS)))
+    except TypeError:  # a huge integer, or half of a surrogate pair
+        return hash((call.name, _CANONICAL(call.arguments)))
 
 
 def message_hash(message: ParsedMessage) -> int:
