@@ -290,11 +290,13 @@ def test_outcomes_that_cannot_be_read_are_not_dropped_in_silence():
     )
 
 
-def test_snapshots_of_a_conversation_get_a_note_and_can_be_joined():
+def test_snapshots_count_once_and_other_transcripts_with_one_id_get_a_note():
     steps = user("?") + GET + reply("Here.")
     name = log({"conversation_id": "c", "messages": steps[:end]} for end in (2, 4))
+    for columns in ({}, {"episode": "conversation_id"}):
+        assert scanned(name, columns=columns)["counts"]["decisions"] == 2
+    name = log({"conversation_id": "c", "messages": user(text) + GET} for text in ("One?", "Two?"))
     assert "--column episode=NAME" in scanned(name)["notes"][0]
-    assert scanned(name, columns={"episode": "conversation_id"})["counts"]["decisions"] == 2
 
 
 def test_a_named_tool_is_held_to_even_where_the_log_lists_none():
