@@ -366,3 +366,19 @@ def test_the_guard_reads_earlier_calls_as_a_scan_does(shop):
             chat(guard, protocol, False, gifted[:1]).turn()
             and not chat(guard, protocol, False, gifted).turn()
         )
+
+
+@every_protocol
+def test_a_client_that_hangs_up_while_a_call_is_held_ends_the_row(shop, protocol):
+    gone = threading.Event()
+
+    def pieces():
+        yield stream(protocol, "Hm.", [ERASE])[:-150]
+        gone.wait(20)
+
+    guard = shop(lambda body: Response(pieces(), headers=EVENTS))
+    body = request_for(protocol, LOOKED, TOOLS) | {"stream": True}
+    with guard.http_client().stream("POST", f"http://guard/v1{PATHS[protocol]}", json=body) as response:
+        assert b"erase" not in next(response.iter_bytes())
+    gone.set()
+    assert rows(guard.path)[-1]["outcome"] == "cancelled"
