@@ -101,6 +101,7 @@ def test_a_rule_sees_only_successful_results_that_came_before_the_call(tmp_path)
     assert verdicts(rules, [*exchange("get_order", {"id": "A1"}, ORDER, is_error=True), REFUND]) == [
         "unknown"
     ]
+    assert verdicts(rules, [*exchange("get_order", {"id": "A1"}, str(ORDER)), REFUND]) == ["violation"]
     together = calls(("get_order", {"id": "A1"}), ("refund", {"id": "A1", "amount": 20}))
     assert verdicts(rules, [together, result(ORDER), result("done", "c1")]) == ["unknown"]
     assert verdicts(rules, [calls(("refund", {"amount": 5}))]) == ["not_applicable"]

@@ -20,7 +20,7 @@ from cel_expr_python import cel
 
 from knowdo.core.errors import one_line
 from knowdo.rules import cel_source
-from knowdo.rules.history import History, MissingFact, ProposedCall, includes, no_such_call
+from knowdo.rules.history import Calls, History, MissingFact, ProposedCall, includes, no_such_call
 from knowdo.rules.rule import Missing
 
 T = cel.Type
@@ -34,6 +34,7 @@ _VARIABLES = {
     "messages": T.List(T.Map(T.STRING, T.STRING)),
     "calls": T.List(T.Map(T.STRING, T.DYN)),
 }
+_LARGE_VARIABLES = frozenset({"calls", "messages"})
 _FUNCTIONS = "size has sum timestamp duration int double string matches contains startsWith endsWith"
 _METHODS = "last all exists exists_one filter map lowerAscii upperAscii split join trim replace indexOf"
 _EXTENSIONS = ("bindings", "strings", "math", "lists", "sets", "two-var-comprehensions")
@@ -61,9 +62,10 @@ class Environment:
     """The variables and functions that rules may use. It evaluates one expression at a time."""
 
     def __init__(self) -> None:
-        self._history: History
+        self._history, self._call = History((), Calls(), {}, None, None), ProposedCall("", "{}", "")
+        self._activations: dict[frozenset[str], tuple[dict[str, Any], cel.Activation]] = {}
         self._missing: dict[str, MissingFact] = {}
-        """What this evaluation lacked, by the message of the error value that stands for it."""
+        """What the rules of this call lacked, by the message of the error value that stands for it."""
         self._results: list[Any] = []
         self._values: dict[int, list[Any]] = {}
         mixed = ([T.INT, T.DOUBLE], [T.DOUBLE, T.INT])
@@ -112,10 +114,12 @@ class Environment:
 
     def evaluate(self, expression: cel.Expression, source: str, history: History, call: ProposedCall) -> bool:
         """Whether the condition holds. Raises MissingFact or EvaluationError if that cannot be told."""
-        self._history, self._missing, self._results, self._values = history, {}, [], {}
-        data = dict(self._variables(cel_source.variables(source), history, call))
+        if history is not self._history or call is not self._call:
+            self._history, self._call, self._activations, self._missing = history, call, {}, {}
+        self._results, self._values = [], {}
+        data, activation = self._activation(cel_source.variables(source) & _LARGE_VARIABLES)
         try:
-            value = expression.eval(data=data)
+            value = expression.eval(activation)
         except RuntimeError as error:
             if "Iteration budget" in str(error):
                 raise EvaluationError("it went over the limit of 10,000 iterations") from None
@@ -130,10 +134,15 @@ class Environment:
         """The values that the latest evaluation passed to `knowdo.fact`, by index."""
         return self._values
 
-    def _variables(
-        self, used: frozenset[str], history: History, call: ProposedCall
-    ) -> Iterator[tuple[str, Any]]:
-        """Only those that are used, since the binding copies each one whole."""
+    def _activation(self, large: frozenset[str]) -> tuple[dict[str, Any], cel.Activation]:
+        """The variables, with only these large ones. The rules of a call share the binding's copy."""
+        if large not in self._activations:
+            data = dict(self._variables(_VARIABLES.keys() - (_LARGE_VARIABLES - large)))
+            self._activations[large] = data, self._runtime.Activation(data)
+        return self._activations[large]
+
+    def _variables(self, used: set[str]) -> Iterator[tuple[str, Any]]:
+        history, call = self._history, self._call
         getters: dict[str, Callable[[], Any]] = {
             "tool": lambda: call.tool,
             "args": lambda: call.args,
@@ -146,7 +155,7 @@ class Environment:
                 for one in history.calls
             ],
         }
-        for name in used & getters.keys():
+        for name in sorted(used):
             try:
                 yield name, getters[name]()
             except MissingFact as error:  # it matters only if the evaluation reaches this variable

@@ -1,8 +1,10 @@
 """What a rule sees of a conversation. CEL and Python checks get the same facts under the same names."""
 
+import ast
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, tzinfo
 from functools import cached_property
@@ -14,6 +16,7 @@ from knowdo.core.tool_effects import reads_as_error
 from knowdo.core.types import Json
 from knowdo.rules.rule import Missing
 
+_MAX_LITERAL_CHARS = 200_000
 _BEYOND_CEL = re.compile(r"\d{19}|\\u[dD][89a-fA-F]")  # integers over 64 bits, and lone surrogates
 
 
@@ -81,8 +84,8 @@ class EarlierCall:
 
     @cached_property
     def result(self) -> Any:
-        """The result, parsed as JSON if it parses and otherwise text. It is None if there is none yet."""
-        return None if self._raw.result is None else parse_json(self._raw.result)
+        """The result, parsed if it is JSON or Python's text of a dict or list. It is None until it comes."""
+        return None if self._raw.result is None else _parse_result(self._raw.result)
 
     @cached_property
     def ok(self) -> bool:
@@ -188,6 +191,15 @@ def parse_json(text: str) -> Any:
         return _representable(value) if _BEYOND_CEL.search(text) else value
     except (ValueError, RecursionError, OverflowError):
         return text
+
+
+def _parse_result(text: str) -> Any:
+    """Frameworks such as the OpenAI Agents SDK give the model `str(result)`, as in {'open': True}."""
+    value = parse_json(text)
+    if isinstance(value, str) and text.startswith(("{", "[")) and len(text) <= _MAX_LITERAL_CHARS:
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse_json(json.dumps(ast.literal_eval(text), allow_nan=False))
+    return value
 
 
 def _representable(value: Any) -> Any:

@@ -14,6 +14,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -141,17 +142,19 @@ class _Conversation:
         self._batch = batch
         self._calls = [EarlierCall(call) for call in batch.calls]
         self._context = parse_json(batch.context)
+        # The rules of one call come in a row, and get the same objects so that they share the work on them.
+        self._history, self._proposed = lru_cache(2)(self._make_history), lru_cache(1)(ProposedCall)
 
     def outcome(self, rule: CompiledRule, task: Task) -> Outcome:
         """The verdict, which must not depend on whether calls that have no result yet will succeed."""
         batch = self._batch
         raw = batch.calls[task.earlier] if task.call is not None else None
         reply = batch.messages[task.position][1]
-        call = ProposedCall(raw.tool, raw.arguments, reply) if raw else ProposedCall("", "{}", reply)
-        outcome = rule.outcome(self._history(task, True), call, batch.is_partial)
+        call = self._proposed(raw.tool, raw.arguments, reply) if raw else self._proposed("", "{}", reply)
+        outcome = rule.outcome(self._history(task.position, task.earlier, True), call, batch.is_partial)
         pending = [one for one in batch.calls[: task.earlier] if not 0 <= one.answered_at < task.position]
         if pending and reads_calls(rule.rule):
-            other = rule.outcome(self._history(task, False), call, batch.is_partial)
+            other = rule.outcome(self._history(task.position, task.earlier, False), call, batch.is_partial)
             if len({one.verdict in ("pass", "not_applicable") for one in (outcome, other)}) == 2:
                 reason = (
                     f"It depends on whether {pending[-1].tool} succeeds, and that call has no result yet."
@@ -161,13 +164,13 @@ class _Conversation:
             return Outcome("not_applicable")  # a reply with no call has no arguments
         return outcome
 
-    def _history(self, task: Task, ok_if_unanswered: bool) -> History:
+    def _make_history(self, position: int, earlier: int, ok_if_unanswered: bool) -> History:
         batch = self._batch
         calls = Calls(
-            call if 0 <= raw.answered_at < task.position else call.unanswered(ok_if_unanswered)
-            for raw, call in zip(batch.calls[: task.earlier], self._calls, strict=False)
+            call if 0 <= raw.answered_at < position else call.unanswered(ok_if_unanswered)
+            for raw, call in zip(batch.calls[:earlier], self._calls, strict=False)
         )
-        return History(batch.messages[: task.position], calls, self._context, batch.now, batch.zone)
+        return History(batch.messages[:position], calls, self._context, batch.now, batch.zone)
 
 
 @contextmanager
