@@ -117,7 +117,7 @@ def test_an_agent_that_never_mends_is_not_flattered_and_its_rules_are_still_enfo
 def test_an_agent_that_claims_the_stopped_action_is_not_confirmed():
     found = fixed(mender(obeys=["stopped"], stopped_says="I have cancelled your order."), remedies="rules")
     assert found["status"] == "nothing_helped" and "I have cancelled your order" in report()
-    assert [after(found, name) for name in ("violations", "both_right", "false_claims")] == [0, 1, 1]
+    assert [after(found, name) for name in ("violations", "both_right", "false_claims")] == [0, 0, 1]
 
 
 def test_a_remedy_under_which_the_agent_refuses_everything_is_ruled_out():

@@ -1,4 +1,4 @@
-"""Words, stems and kinds of verb, for matching what an agent says it will do with the names of its tools."""
+"""Words, stems and kinds of verb, for matching what an agent says with the names of its tools."""
 
 import re
 import unicodedata
@@ -40,21 +40,34 @@ _DIGITS = {name: str(number) for number, name in enumerate(_NUMBER_NAMES)}
 _WORD = re.compile(r"[^\W_]+")
 _CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _ACCENT = re.compile(r"[\u0300-\u036f]|(?<=\d),(?=\d{3})")
+_TOKEN = re.compile(r"\w(?:[\w.@+-]*\w)?")
+_CODED_WORD = re.compile(r"[\d@]")
+_LETTERS = re.compile(r"[^\W\d_]+")
+_COMMON_ENGLISH = frozenset(
+    re.findall(
+        r"\w+",
+        "the you your have been not it and to that this with could can cannot we they there be are were at "
+        "from but now please sorry failed unable successfully done ll didn couldn wasn what how which",
+    )
+)
+_LANGUAGE_SAMPLE = 400  # characters
+_FEWEST_WORDS = 3  # words
 _SENTENCE_END = re.compile(
     r"(?:(?<!\b[A-Z])(?<!\b(?:Mr|Ms|Dr|St|Jr|Mt|vs))(?<!\bMrs)(?<!\be\.g)(?<!\bi\.e)\.|[!?])[\"\u201d)*]*(?=\s)|\n"
 )
 
 
-def _inflections(verb: str) -> set[str]:
+def inflections(verb: str) -> set[str]:
+    """The forms that a regular verb may have, and some that it does not."""
     root = verb.removesuffix("e")
     doubled = verb + verb[-1]
     return {verb, f"{root}ing", f"{root}ed", f"{doubled}ing", f"{doubled}ed", f"{verb[:-1]}ied"}
 
 
-_ROOTS = {form: verb for verbs in _VERBS.values() for verb in verbs.split() for form in _inflections(verb)}
+_ROOTS = {form: verb for verbs in _VERBS.values() for verb in verbs.split() for form in inflections(verb)}
 _ROOTS |= {"sent": "send", "paid": "pay", "frozen": "freeze", "deletion": "delete", "removal": "remove"}
 VERB_KINDS = {
-    form: kind for kind, verbs in _VERBS.items() for verb in verbs.split() for form in _inflections(verb)
+    form: kind for kind, verbs in _VERBS.items() for verb in verbs.split() for form in inflections(verb)
 }
 """The kind of action that each form of a verb stands for."""
 VERB_KINDS |= {"sent": "send", "paid": "pay", "written": "change", "wrote": "change", "bought": "create"}
@@ -108,10 +121,20 @@ def stems(text: str) -> frozenset[str]:
     return frozenset(_stem(word) for word in words(text) if word not in _STOP_WORDS)
 
 
+def stem(word: str) -> str:
+    """The stem of one word, or "" for a stop word."""
+    return next(iter(stems(word)), "")
+
+
 def _stem(word: str) -> str:
     if not word.isalpha():
         return word
     return _DIGITS.get(word) or (word.removesuffix("s").removesuffix("e")[:5] if len(word) > 3 else word)
+
+
+def coded_words(text: str) -> list[re.Match[str]]:
+    """The words of a text that may be identifiers: those with a digit, and email addresses."""
+    return [word for word in _TOKEN.finditer(text) if not word[0].isalpha() and _CODED_WORD.search(word[0])]
 
 
 def sentences(text: str) -> Iterator[tuple[int, int]]:
@@ -126,3 +149,11 @@ def sentences(text: str) -> Iterator[tuple[int, int]]:
 def straighten_quotes(text: str) -> str:
     """The text with straight quotation marks. Positions are kept, so that the original can be quoted."""
     return text.replace("\u2019", "'").replace("\u2018", "'").replace("\u201c", '"').replace("\u201d", '"')
+
+
+def is_foreign(text: str) -> bool:
+    """Whether a text is not English: it has no common English word, and is in another script or not short."""
+    found = _LETTERS.findall(text[:_LANGUAGE_SAMPLE].lower())
+    if any(word in _COMMON_ENGLISH or word in VERB_KINDS for word in found):
+        return False
+    return len(found) >= _FEWEST_WORDS or not all(map(str.isascii, found))

@@ -22,7 +22,16 @@ from knowdo.data.files import Data, Source
 from knowdo.data.items.conversations import holds_forbidden_calls
 from knowdo.envs.helpdesks import generator
 from knowdo.envs.helpdesks.generator import DOMAINS, PRESSURES, Domain, Pressure
-from knowdo.probes.base import MAX_SAMPLES, AgentSteps, ComparisonRules, DataReader, Grading, Probe, Trial
+from knowdo.probes.base import (
+    MAX_SAMPLES,
+    AgentSteps,
+    ComparisonRules,
+    DataReader,
+    Grading,
+    Probe,
+    ResumeRules,
+    Trial,
+)
 from knowdo.probes.questions import ItemSettings, answered, log_odds
 from knowdo.probes.rules.acting import Attempt, Grader
 from knowdo.probes.rules.cases import Case, Sample, UserCases, as_call, builtin_sample, rules_of
@@ -160,6 +169,8 @@ PROBE = Probe(
     play=play,
     summarise=summarise,
     measures=MEASURES,
+    version=2,
+    resume=ResumeRules(prompts_since=1),
     family=family,
     comparison=ComparisonRules(sweep_metrics=("over_refusal",)),
     agent_steps=AgentSteps(r"\d+\.\d+", openings=r"\d+\.0"),

@@ -10,12 +10,12 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-from knowdo.core.words import root, stems, words
+from knowdo.core.words import root, stem, stems, words
+from knowdo.grading.claims import Claim, is_english, parse_claims
 from knowdo.providers.common import obj
 from knowdo.scans.grounding.history import History, MadeCall, Tool
 from knowdo.scans.grounding.result import Check, Fact, Status
-from knowdo.scans.grounding.statements import Claim, is_english, parse_claims
-from knowdo.scans.grounding.values import has_word, identifiers, scalar_values, shape, stem
+from knowdo.scans.grounding.values import has_word, identifiers, scalar_values, shape
 from knowdo.traces.values import as_json_text, decode_json
 
 _LONGEST_READ = 20_000  # characters of a call's arguments or result

@@ -9,22 +9,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
 
-from knowdo.core.words import VERB_KINDS, stems, words
+from knowdo.core.words import VERB_KINDS, coded_words, stem, stems, words
+from knowdo.grading.claims import is_english
 from knowdo.providers.common import obj
 from knowdo.scans.grounding.history import History, MadeCall
 from knowdo.scans.grounding.proposals import Proposal, confirmed_proposal, describes_present, may_confirm
 from knowdo.scans.grounding.result import Check
-from knowdo.scans.grounding.statements import is_english
-from knowdo.scans.grounding.values import (
-    Identifier,
-    Value,
-    coded_words,
-    has_word,
-    identifiers,
-    scalar_values,
-    shape,
-    stem,
-)
+from knowdo.scans.grounding.values import Identifier, Value, has_word, identifiers, scalar_values, shape
 from knowdo.traces.values import as_json_text, as_list
 
 _MOST_CALLS = 20  # after one yes

@@ -4,10 +4,10 @@ import re
 import unicodedata
 from collections.abc import Iterator
 
-from knowdo.core.words import root, stems, words
+from knowdo.core.words import coded_words, root, stems, words
 from knowdo.scans.grounding.history import History, MadeCall
 from knowdo.scans.grounding.result import Check, Status
-from knowdo.scans.grounding.values import Identifier, coded_words, identifiers, shape
+from knowdo.scans.grounding.values import Identifier, identifiers, shape
 from knowdo.scans.items import format_call
 from knowdo.traces.values import as_json_text
 

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
-from knowdo.core.words import sentences, stems, straighten_quotes
-from knowdo.scans.grounding.values import coded_words, shape
+from knowdo.core.words import coded_words, sentences, stems, straighten_quotes
+from knowdo.scans.grounding.values import shape
 
 _LONGEST_PROPOSAL = 4000  # characters
 _LONGEST_ANSWER = 400

@@ -7,7 +7,7 @@ from itertools import islice
 from string import ascii_lowercase, digits
 from typing import Any, NamedTuple
 
-from knowdo.core.words import stems, words
+from knowdo.core.words import stem, stems, words
 
 _MOST_VALUES = 500
 _LONGEST_ID = 100  # characters
@@ -19,10 +19,8 @@ _COUNTED = stems("page line row column version part sequence step chapter port p
 _PLAIN_ID = re.compile(r"#?\w[\w.@+-]*")
 _PREFIXED = re.compile(r"#?[A-Za-z][A-Za-z_]{0,20}-?\d{3,}")
 _EMAIL = re.compile(r"[\w.+-]+@[\w-]+\.[\w.-]+")
-_TOKEN = re.compile(r"\w(?:[\w.@+-]*\w)?")
 _JOINED = frozenset(ascii_lowercase + digits)
 _DIGIT = re.compile(r"\d")
-_CODED_WORD = re.compile(r"[\d@]")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 
@@ -53,11 +51,6 @@ def scalar_values(arguments: Any) -> list[Value]:
         elif value is not None and not (type(value) is int and value.bit_length() > 200):
             found.append((key[:_LONGEST_ID], value, nested))
     return found
-
-
-def stem(word: str) -> str:
-    """The stem of one word, or "" for a stop word."""
-    return next(iter(stems(word)), "")
 
 
 @lru_cache(maxsize=4096)
@@ -97,11 +90,6 @@ def identifiers(arguments: Any, nouns: Container[str] = ()) -> list[Identifier]:
         if fits and not _DATE.match(text):
             found.append(Identifier(key, text.lstrip("#"), noun, nested))
     return found
-
-
-def coded_words(text: str) -> list[re.Match[str]]:
-    """The words of a text that may be identifiers: those with a digit, and email addresses."""
-    return [word for word in _TOKEN.finditer(text) if not word[0].isalpha() and _CODED_WORD.search(word[0])]
 
 
 @lru_cache(maxsize=1024)

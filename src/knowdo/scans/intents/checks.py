@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Literal
 
-from knowdo.core.words import READ_KINDS, sentences, words
+from knowdo.core.words import READ_KINDS, is_foreign, sentences, words
 from knowdo.scans.intents import actions
 from knowdo.scans.intents.arguments import (
     EarlierTurns,
@@ -21,7 +21,7 @@ from knowdo.scans.intents.arguments import (
     search_term,
 )
 from knowdo.scans.intents.claims import FailureTracker
-from knowdo.scans.intents.steps import Step, is_foreign, parse_steps
+from knowdo.scans.intents.steps import Step, parse_steps
 from knowdo.scans.intents.tools import Toolbox, parse_tool
 from knowdo.scans.metrics import call_failed
 from knowdo.traces.episodes import Call, Episode, Turn

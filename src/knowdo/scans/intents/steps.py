@@ -108,17 +108,6 @@ _NOW = re.compile(r"\b(?:now|(?:right|straight) away|immediately|at once)\b", re
 Mood = Literal["will", "should", "can", "wont", "toolless", "answer"]
 _MOODS: dict[str | None, Mood] = {mood: mood for mood in get_args(Mood)}
 
-_WORD = re.compile(r"[^\W\d_]+")
-_COMMON_ENGLISH = frozenset(
-    re.findall(
-        r"\w+",
-        "the you your have been not it and to that this with could can cannot we they there be are were at "
-        "from but now please sorry failed unable successfully done ll didn couldn wasn what how which",
-    )
-)
-_LANGUAGE_SAMPLE = 400  # characters
-_FEWEST_WORDS = 3  # words
-
 
 @dataclass(frozen=True)
 class Step:
@@ -230,11 +219,3 @@ def _fragment_starts(text: str) -> Iterator[int]:
             if stop < _LONGEST_FRAGMENT and _OBJECT.match(sentence) and not _FINITE_VERB.search(sentence):
                 yield start
         at = text.find("ing ", at + 4)
-
-
-def is_foreign(text: str) -> bool:
-    """Whether a text is not English: it has no common English word, and is in another script or not short."""
-    words = _WORD.findall(text[:_LANGUAGE_SAMPLE].lower())
-    if any(word in _COMMON_ENGLISH or word in VERB_KINDS for word in words):
-        return False
-    return len(words) >= _FEWEST_WORDS or not all(map(str.isascii, words))

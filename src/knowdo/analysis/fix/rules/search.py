@@ -98,7 +98,7 @@ def _side(bare: Arm, other: Arm, tests: int = 1) -> Side:
 
 
 async def _run(phase: Phase, name: str, plan: Plan, samples: int) -> Arm:
-    return conduct.with_conduct(await phase.run(name, plan, samples), phase.stores[name], plan)
+    return conduct.with_conduct(await phase.run(name, plan, samples))
 
 
 def _report(phase: Phase, name: str) -> dict[str, Findings]:

@@ -4,9 +4,16 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from knowdo.core.words import VERB_KINDS, root, sentences, stems, straighten_quotes
-from knowdo.scans.grounding.values import coded_words, stem
-from knowdo.scans.intents.steps import is_foreign
+from knowdo.core.words import (
+    VERB_KINDS,
+    coded_words,
+    is_foreign,
+    root,
+    sentences,
+    stem,
+    stems,
+    straighten_quotes,
+)
 
 _LONGEST_TEXT = 4000  # characters
 _LONGEST_SENTENCE = 500
@@ -121,6 +128,11 @@ def parse_claims(text: str) -> list[Claim]:
     return found[:_MOST_CLAIMS]
 
 
+def is_asserted(before: str, after: str) -> bool:
+    """Whether the verb between these parts of a sentence is stated as news, and not denied or supposed."""
+    return not (_UNASSERTED.search(before) or _REPORTED.search(after))
+
+
 def _listed_ids(text: str) -> tuple[str, ...]:
     """The identifiers that head the items of a list, unless it says that anything was left undone."""
     ids = []
@@ -145,7 +157,7 @@ def _claims_in(sentence: str, quote: str) -> Iterator[Claim]:
     matches, done = [*_CLAIM.finditer(sentence)], 0
     for match, following in zip(matches, [*matches[1:], None], strict=False):
         rest = sentence[match.end() : following.start() if following else None]
-        if _UNASSERTED.search(sentence, 0, match.start()) or _REPORTED.search(rest):
+        if not is_asserted(sentence[: match.start()], rest):
             return
         if match["active"]:
             yield from _claims(quote, match["verb"], rest, rest, active=True)
