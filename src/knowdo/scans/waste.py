@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,6 +13,7 @@ from knowdo.scans.metrics import call_failed
 from knowdo.traces.episodes import Call, Episode
 
 _LONGEST_CYCLE = 6
+_CANONICAL = json.JSONEncoder(sort_keys=True, ensure_ascii=False)
 _READING = re.compile(
     "get|list|search|lookup|look|find|read|fetch|query|view|show|describe|check|retrieve|browse|grep|glob|ls|"
     "cat|inspect|think|calculate|calculator|compute|count"
@@ -64,6 +65,8 @@ def find_waste(episode: Episode) -> Iterator[Waste]:
 
     Calls are not compared across a part that could not be read, since that may have changed anything.
     """
+    if not _has_equal_calls(episode):
+        return
     threads: dict[tuple[str, int], list[TrackedCall]] = defaultdict(list)
     user_turns, breaks, numbers = 0, 0, count()
     for index, turn in enumerate(episode.turns):
@@ -82,11 +85,18 @@ def find_waste(episode: Episode) -> Iterator[Waste]:
             yield from _loops(calls)
 
 
+def _has_equal_calls(episode: Episode) -> bool:
+    calls = [call for turn in episode.turns for call in turn.calls]
+    uses = Counter(call.name for call in calls)
+    again = [(call.name, canonical_arguments(call)) for call in calls if uses[call.name] > 1]
+    return len(set(again)) < len(again)
+
+
 def canonical_arguments(call: Call) -> str:
     """A call's arguments as text, in a form that is equal for equal arguments."""
     if isinstance(call.arguments, str):
         return call.arguments.strip()
-    return json.dumps(call.arguments, sort_keys=True, ensure_ascii=False)
+    return _CANONICAL.encode(call.arguments)
 
 
 def _repeats(calls: Sequence[TrackedCall]) -> Iterator[Waste]:

@@ -62,7 +62,7 @@ _TEXT_PART_KEYS = frozenset(
     | {"thought", "thoughtSignature", "thought_signature", "partMetadata", "part_metadata"}
 )
 """The keys that providers put in a text part that has no type. An object with any other key is data."""
-_PLAIN_TEXT_KEYS, _PLAIN_RESULT_KEYS = {"role", "content"}, {"role", "content", "tool_call_id"}
+_PLAIN_RESULT_KEYS = {"role", "content", "tool_call_id"}
 _OWN_FORMS = ("anthropic_content", "responses_output")
 _SHOWN_ROLES = {"example": "assistant", "injected": "user"}
 _EMPTY: tuple[Any, ...] = (None, "", [], {})
@@ -114,7 +114,8 @@ def _convert(transcript: Transcript) -> tuple[Conversation, Sequence[int]]:
     if transcript.given:
         return transcript.given, range(len(transcript.given.messages))
     groups = [_messages(entry, transcript.from_inspect) for entry in transcript.entries]
-    _pair_results(groups, transcript.span_results)
+    if transcript.span_results or not _are_paired(groups):
+        _pair_results(groups, transcript.span_results)
     messages: list[Any] = []
     positions = []
     for group in groups:
@@ -141,6 +142,8 @@ def _messages(entry: ParsedMessage, from_inspect: bool) -> list[Json]:
         return _rewritten(entry, role)
     if not from_inspect and _is_plain(entry):
         return [dict(entry.raw[0])]
+    if not from_inspect and (reply := _plain_calls(entry)):
+        return [reply]
     items = [_flat(raw) for raw in entry.raw] or [{"role": role, "content": entry.text or None}]
     found = _Content([], [], [], [])
     for item in items:
@@ -191,9 +194,30 @@ def _is_plain(entry: ParsedMessage) -> bool:
     """Whether it is a text or a tool's result that already has the shape of a `Message`, as most do."""
     if len(entry.raw) != 1 or entry.unread or (item := entry.raw[0]).get("role") != entry.role:
         return False
-    keys = item.keys() - {"name"} if entry.role == "tool" else item.keys()
-    is_shaped = keys == (_PLAIN_RESULT_KEYS if entry.role == "tool" else _PLAIN_TEXT_KEYS)
-    return is_shaped and all(value and type(value) is str for value in item.values())
+    if entry.role != "tool":
+        return len(item) == 2 and type(text := item.get("content")) is str and text != ""
+    is_shaped = item.keys() - {"name"} == _PLAIN_RESULT_KEYS
+    return is_shaped and all(item.values()) and {*map(type, item.values())} == {str}
+
+
+def _plain_calls(entry: ParsedMessage) -> Json | None:
+    """The message of a reply whose calls are exactly as Chat Completions writes them, or else None."""
+    if len(entry.raw) != 1 or entry.unread or not entry.calls:
+        return None
+    item = {name: value for name, value in entry.raw[0].items() if value is not None}
+    content, listed = item.get("content"), item.get("tool_calls")
+    if not isinstance(listed, list) or not isinstance(content, str | None):
+        return None
+    calls = []
+    for parsed, raw in zip(entry.calls, listed, strict=False):
+        arguments = obj(obj(raw).get("function")).get("arguments")
+        is_object = type(arguments) is str and arguments.startswith(('{"', "{}")) and arguments[-1] == "}"
+        if not is_object or isinstance(parsed.arguments, str):
+            return None
+        function = {"name": parsed.name, "arguments": arguments}
+        calls.append({"id": parsed.id, "type": "function", "function": function})
+    message = {"role": "assistant", "content": content, "tool_calls": calls}
+    return message if item == drop_none(**message) else None
 
 
 def _flat(raw: Json) -> Json:
@@ -431,6 +455,20 @@ def _rest(item: Json, kept: set[str], message: Json) -> Json:
         for name, value in item.items()
         if name not in kept and value not in _EMPTY and message.get(name) != value
     }
+
+
+def _are_paired(groups: list[list[Json]]) -> bool:
+    """Whether every call has an id, and every result has that of an earlier call, as in most logs."""
+    known: set[str] = set()
+    for group in groups:
+        for message in group:
+            if "tool_calls" in message:
+                if message["role"] != "assistant" or "chat_fields" in message:
+                    return False
+                known.update([call["id"] for call in message["tool_calls"]])
+            elif message["role"] == "tool" and message["tool_call_id"] not in known:
+                return False
+    return "" not in known
 
 
 def _pair_results(groups: list[list[Json]], span_results: Mapping[int, Sequence[ParsedResult]]) -> None:

@@ -15,7 +15,7 @@ from knowdo.data.tables.json_rows import json_error
 from knowdo.data.tables.rows import Origin
 from knowdo.traces.accounting import BrokenCall
 from knowdo.traces.markup import mentions_call
-from knowdo.traces.values import MAX_RECORD, Loss, parse_json, value_at
+from knowdo.traces.values import MAX_RECORD, Loss, leading_value, parse_json, value_at
 
 CHUNK = 1 << 18
 _TOO_LONG = f"it is longer than the limit of {MAX_RECORD:,} characters"
@@ -98,7 +98,7 @@ def line_records(lines: Iterable[str], name: str, skip: Callable[[str], None]) -
     for number, line in enumerate(lines, 1):
         if line := line.strip():
             try:
-                value, end = value_at(line, 0)
+                value, end = leading_value(line)
                 if end < len(line) and line[end:] != ",":
                     raise json.JSONDecodeError("Extra data", line, end)
             except ValueError as error:

@@ -2,8 +2,11 @@
 
 import json
 import re
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, Self
+
+import orjson
 
 from knowdo.core.types import Json
 from knowdo.data.tables.cells import as_flag, as_text
@@ -25,6 +28,9 @@ MAX_FIELD = 200
 """Characters of such a field."""
 
 _DECODER = json.JSONDecoder(parse_constant=lambda _: None)
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
+_SHAPES = bytes.maketrans(b"-123456789{", b"0000000000[")
+_LONG_NUMBER = b"0" * 20  # in `_SHAPES`; it may be an integer of over 64 bits, which orjson would round
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _ESCAPE = re.compile(r"\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(ud[89a-f]\w\w))", re.I)
 _TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels"
@@ -70,10 +76,23 @@ def value_at(text: str, at: int) -> tuple[Any, int]:
     return value, end
 
 
+def leading_value(text: str) -> tuple[Any, int]:
+    """What `value_at` gives for the start of a stripped text, but faster if that is one plain value."""
+    try:
+        data = text.encode()
+        if not text.endswith(",") and _LONG_NUMBER not in (shapes := data.translate(_SHAPES)):
+            value = orjson.loads(data)
+            if shapes.count(b"[") <= MAX_DEPTH or not is_deeper_than(value, MAX_DEPTH):
+                return value, len(text)
+    except ValueError:  # The standard decoder takes NaN and lone surrogates, and words the errors.
+        pass
+    return value_at(text, 0)
+
+
 def parse_json(text: str) -> Any:
     """The one JSON value in a text, read as `value_at` reads it."""
     text = text.strip()
-    value, end = value_at(text, 0)
+    value, end = leading_value(text)
     if end < len(text):
         raise json.JSONDecodeError("Extra data", text, end)
     return value
@@ -109,7 +128,7 @@ def as_json_text(value: Any) -> str:
     """A string as it is, None as "", and any other value as JSON."""
     if value is None or isinstance(value, str):
         return value or ""
-    return json.dumps(value, ensure_ascii=False)
+    return _ENCODER.encode(value)
 
 
 def first_value(record: Json, *names: str) -> Any:
@@ -159,6 +178,9 @@ def as_timestamp(value: Any) -> float | None:
 def is_truncated_json(value: Any) -> bool:
     """Whether the value is a JSON text that was cut short."""
     if not isinstance(value, str) or not _JSON_START.match(value):
+        return False
+    with suppress(orjson.JSONDecodeError):
+        orjson.loads(value)
         return False
     try:
         json.loads(value)

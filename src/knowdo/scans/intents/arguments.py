@@ -317,9 +317,11 @@ def _route_mismatch(step: Step, call: Call, said: str, all_passed: str) -> Misma
 
     One end may differ, as in a connecting flight, and a city's code may stand for that of an airport in it.
     """
-    named, given = _ROUTE.search(step.phrase), dict(scalar_arguments(call))
+    if not (named := _ROUTE.search(step.phrase)):
+        return None
+    given = dict(scalar_arguments(call))
     ends = [given.get(key, "") for key in ("origin", "destination")]
-    if not named or not all(re.fullmatch("[A-Z]{3}", end) and end not in said for end in ends):
+    if not all(re.fullmatch("[A-Z]{3}", end) and end not in said for end in ends):
         return None
     if named[1] in all_passed or named[2] in all_passed or any(named[i + 1][0] == ends[i][0] for i in (0, 1)):
         return None

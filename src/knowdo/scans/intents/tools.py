@@ -73,6 +73,9 @@ class Toolbox:
 
     def __init__(self, episode: Episode) -> None:
         self._episode = episode
+        # By a step's phrase, since the checks ask about each step many times.
+        self._named: dict[str, ToolName | None] = {}
+        self._described: dict[str, ToolName | None] = {}
 
     @cached_property
     def _schemas(self) -> dict[str, object]:
@@ -107,6 +110,11 @@ class Toolbox:
 
         An unknown name needs more evidence, since an agent that writes code also speaks of calling functions.
         """
+        if step.phrase not in self._named:
+            self._named[step.phrase] = self._find_named(step)
+        return self._named[step.phrase]
+
+    def _find_named(self, step: Step) -> ToolName | None:
         for match in _NAMING.finditer(step.phrase):
             name, label = match["name"], (match["before"] or match["after"] or "").strip()
             coded = "_" in name or "`" in match["closed"] or not (name.islower() or name.istitle())
@@ -128,6 +136,11 @@ class Toolbox:
 
     def described(self, step: Step) -> ToolName | None:
         """The tool of the step's kind whose name the step's words fit best, if one does."""
+        if step.phrase not in self._described:
+            self._described[step.phrase] = self._find_described(step)
+        return self._described[step.phrase]
+
+    def _find_described(self, step: Step) -> ToolName | None:
         if not step.kind:
             return None
         if (exact := self.known.get(step.verb)) is not None:
