@@ -1,4 +1,8 @@
-"""Time and peak memory of `knowdo scan`, beside a plain parse of the same file, at two sizes."""
+"""Time and peak memory of `knowdo scan` at two sizes, beside a plain parse of the same file.
+
+The peer parses each line with orjson, or each row with `csv`, on one core, and keeps nothing. CPU time
+includes the scan's workers, and memory is that of its largest process.
+"""
 
 import argparse
 import csv
@@ -10,12 +14,14 @@ import tempfile
 import time
 from collections.abc import Iterator
 from datetime import datetime, timedelta
+from itertools import cycle
 from pathlib import Path
 from random import Random
+from typing import NamedTuple
 
 PEERS = {
     ".csv": "import csv, sys\nfor _ in csv.DictReader(open(sys.argv[1])): pass",
-    ".jsonl": "import json, sys\nfor line in open(sys.argv[1]): json.loads(line)",
+    ".jsonl": "import orjson, sys\nfor line in open(sys.argv[1], 'rb', 1 << 20): orjson.loads(line)",
 }
 TEAMS = ["billing", "infra", "legal", "sales", "support", "security", "data", "mobile"]
 
@@ -97,8 +103,19 @@ def write(path: Path, records: Iterator[dict], most_bytes: float = float("inf"))
     return path
 
 
-def timed(*command: object) -> tuple[float, float]:
-    """Seconds, and the peak of resident megabytes."""
+def copies(source: Path) -> Iterator[dict]:
+    """The records of a log in JSON or JSON Lines, over and over."""
+    text = source.read_text()
+    return cycle(map(json.loads, text.splitlines()) if source.suffix == ".jsonl" else json.loads(text))
+
+
+class Cost(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    peak_mb: float
+
+
+def timed(*command: object) -> Cost:
     start = time.monotonic()
     child = subprocess.Popen(
         [sys.executable, *map(str, command)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
@@ -106,33 +123,48 @@ def timed(*command: object) -> tuple[float, float]:
     _, status, usage = os.wait4(child.pid, 0)
     if status:
         sys.exit(f"{command} failed")
-    return time.monotonic() - start, usage.ru_maxrss * 1024 / 1e6
+    return Cost(time.monotonic() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6)
 
 
 CASES = {
-    "csv": lambda at, scale: write(at / "log.csv", decisions(int(1e6 * scale), False)),
-    "jsonl": lambda at, scale: write(at / "log.jsonl", decisions(int(1e6 * scale), False)),
-    "rationales": lambda at, scale: write(at / "log.csv", decisions(int(1e6 * scale), True)),
-    "chats": lambda at, scale: write(at / "log.jsonl", chats(), 1e9 * scale),
-    "spans": lambda at, scale: write(at / "log.jsonl", spans(), 1e9 * scale),
+    "csv": lambda at, rows, size: write(at / "log.csv", decisions(rows, False)),
+    "jsonl": lambda at, rows, size: write(at / "log.jsonl", decisions(rows, False)),
+    "rationales": lambda at, rows, size: write(at / "log.csv", decisions(rows, True)),
+    "chats": lambda at, rows, size: write(at / "log.jsonl", chats(), size),
+    "spans": lambda at, rows, size: write(at / "log.jsonl", spans(), size),
 }
+
+
+def make_log(case: str, folder: Path, rows: int, size: float) -> Path:
+    if case in CASES:
+        return CASES[case](folder, rows, size)
+    return write(folder / "log.jsonl", copies(Path(case)), size)
+
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
-    parser.add_argument("--scale", type=float, default=1, help="1 is a million rows, or 1 GB of traces")
+    parser.add_argument(
+        "cases", nargs="*", default=list(CASES), help=f"{', '.join(CASES)}, or a log of episodes to copy"
+    )
+    parser.add_argument("--mb", type=float, default=1000, help="the size of a log of traces")
+    parser.add_argument("--rows", type=int, default=1_000_000, help="the size of a table")
     options = parser.parse_args()
-    print("| Log | MB | decisions | seconds | peak MB | times a plain parse | times a tenth of it |")
-    for name in options.cases:
-        taken = []
-        for scale in (options.scale / 10, options.scale):
+    print(
+        "| Log | MB | decisions | seconds | CPU seconds | seconds of the peer | times the peer | peak MB "
+        "| seconds at a tenth of the size | peak MB at a tenth |"
+    )
+    for case in options.cases:
+        costs = []
+        for part in (10, 1):
             with tempfile.TemporaryDirectory() as folder:
-                log, run = CASES[name](Path(folder), scale), Path(folder, "run")
-                taken.append(timed("-m", "knowdo", "scan", log, "--out", run))
-                peer, size = timed("-c", PEERS[log.suffix], log)[0], log.stat().st_size
-                count = json.loads((run / "summary.json").read_text())["probes"]["scan"]["counts"][
-                    "decisions"
-                ]
-        (tenth, _), (seconds, peak) = taken
-        figures = f"{seconds:.1f} | {peak:.0f} | {seconds / peer:.1f} | {seconds / tenth:.1f}"
-        print(f"| {name} | {size / 1e6:,.0f} | {count:,} | {figures} |", flush=True)
+                log = make_log(case, Path(folder), options.rows // part, options.mb * 1e6 / part)
+                costs.append(timed("-m", "knowdo", "scan", log, "--out", run := Path(folder, "run")))
+                peer, size = timed("-c", PEERS[log.suffix], log).seconds, log.stat().st_size
+                counts = json.loads((run / "summary.json").read_text())["probes"]["scan"]["counts"]
+        tenth, whole = costs
+        print(
+            f"| {Path(case).name} | {size / 1e6:,.0f} | {counts['decisions']:,} | {whole.seconds:.1f} "
+            f"| {whole.cpu_seconds:.1f} | {peer:.2f} | {whole.seconds / peer:.1f} | {whole.peak_mb:.0f} "
+            f"| {tenth.seconds:.1f} | {tenth.peak_mb:.0f} |",
+            flush=True,
+        )
