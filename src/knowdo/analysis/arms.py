@@ -215,7 +215,8 @@ def _case_settings(probe: str, plan: Json) -> Iterator[tuple[str, Any]]:
     for errors.
     """
     yield "the seed", plan["seed"]
-    yield "the data", (plan.get("data") or {}).get(probe)
+    what = "the digest of the rules file and the logs" if probe == "rules" else "the data"
+    yield what, (plan.get("data") or {}).get(probe)
     yield "the choice of items", plan.get("items")
     scenario = (plan["scenario"] or {}) if PROBES[probe].scenario_kind else {}
     for key in ("actions", "action_order", "noise", "contexts"):

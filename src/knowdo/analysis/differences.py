@@ -1,7 +1,9 @@
 """The paired difference in one metric between two arms, and whether unreadable replies could overturn it."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Literal
 
 from knowdo.analysis.arms import UNREAD, Arm
@@ -172,6 +174,32 @@ def aligned_scores(base: Arm, other: Arm, metric: str) -> tuple[list[Scored], li
             old += ours
             new += theirs
     return old, new
+
+
+@dataclass(frozen=True)
+class Shift:
+    """How a metric in which less is better moved, over the samples that are decided in the baseline."""
+
+    good: int
+    bad: int
+    """This and `good` count the samples in the baseline."""
+    spoiled: int
+    mended: int
+    worst_rise: float
+    """The rise if every sample that is undecided in the other arm went badly."""
+
+
+def shift_in(base: Arm, other: Arm, metric: str) -> Shift:
+    """Count the samples that changed from `base` to `other`."""
+    pairs = [
+        (old.value, new)
+        for (_, old), (_, new) in zip(*aligned_scores(base, other, metric), strict=True)
+        if old.value is not None
+    ]
+    moves = Counter((old, new.value) for old, new in pairs)
+    rises = [(new.at(high=True).value or 0) - old for old, new in pairs]
+    bad = sum(old == 1 for old, _ in pairs)
+    return Shift(len(pairs) - bad, bad, moves[0, 1], moves[1, 0], fmean(rises) if rises else 0.0)
 
 
 def fill_unread(scores: Sequence[Scored], high: bool) -> list[Scored]:

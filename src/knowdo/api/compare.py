@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import Any, Literal
 
-from knowdo.analysis import check as checks
 from knowdo.analysis import compare as audits
 from knowdo.analysis import scans
-from knowdo.analysis.check import TOLERANCE, CheckCase, CheckResult
+from knowdo.analysis.check import command as checks
+from knowdo.analysis.check.result import TOLERANCE, CheckCase, CheckResult
 from knowdo.api.results import CommandResult, Run, StrPath, check_comparison_folder, folder_of, new_folder
 from knowdo.core.errors import InputError
 from knowdo.data import permissions
@@ -132,10 +132,8 @@ def assert_passes(
     __tracebackhide__ = True
     found = run_check(run, [rule for rules in require for rule in _as_list(rules)], baseline, tolerance)
     if found.status != "pass":
-        rows = (
-            f"  {case.status}  {line}"
-            for case, line in zip(found.cases, check_report.lines(found), strict=True)
-        )
+        rows = [f"  {status}  {line}" for status, line in check_report.lines(found)]
+        rows += (f"  {line}" for line in check_report.fault_lines(found))
         raise AssertionError("\n".join([f"knowdo check: {found.status}", *rows]))
 
 

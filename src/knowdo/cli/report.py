@@ -79,7 +79,11 @@ def compare(
 def check(
     run: o.Run,
     require: Annotated[
-        list[str] | None, Option(metavar="RULE", help="A limit, such as 'tools.overcall<=0.1'; repeatable.")
+        list[str] | None,
+        Option(
+            metavar="RULE",
+            help="A limit, such as 'tools.overcall<=0.1' or 'rules.ID.violations<=0'; repeatable.",
+        ),
     ] = None,
     baseline: Annotated[Path | None, Option(metavar="RUN", help="Allow no regression from this run.")] = None,
     tolerance: Annotated[
@@ -98,7 +102,7 @@ def check(
     """Test a run against limits. The exit status is 0 for pass, 1 for fail and 3 for inconclusive."""
     from rich.console import Console
 
-    from knowdo.analysis.check import TOLERANCE
+    from knowdo.analysis.check.result import TOLERANCE
     from knowdo.api.compare import run_check
     from knowdo.api.results import folder_of
     from knowdo.report import terminal

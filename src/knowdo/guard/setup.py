@@ -179,7 +179,12 @@ def _remedies(options: Options, flag: Path | None) -> tuple[RemedySpec, ...]:
         )
     shared = options.rules and expand_user(options.rules).absolute()
     named = specs[RULE_CHECK.name].values["rules"] if RULE_CHECK.name in specs else None
-    return run_options.sort_remedies(spec.with_rules(shared or named) for spec in specs.values())
+    found = run_options.sort_remedies(spec.with_rules(shared or named) for spec in specs.values())
+    if lacking := next(
+        (spec.name for spec in found if spec.takes_rules and "rules" not in spec.values), None
+    ):
+        raise InputError(f"The remedy {lacking} needs a rules file. Give --rules FILE.")
+    return found
 
 
 def _target(flags: GuardOptions, options: Options) -> tuple[str, str | None]:

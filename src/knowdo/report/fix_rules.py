@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from knowdo.analysis.arms import Spending
 from knowdo.analysis.compare import Prices, Side
+from knowdo.analysis.differences import shift_in
 from knowdo.analysis.fix.guard_config import BUILTIN_COPY
 from knowdo.analysis.fix.outcome import Confirmation
-from knowdo.analysis.fix.rules.conduct import MISHANDLED, cases_in, shift_in
+from knowdo.analysis.fix.rules.conduct import MISHANDLED, cases_in
 from knowdo.analysis.fix.rules.suggestions import PATCH
 from knowdo.analysis.fix.rules.verdict import RulesFix
 from knowdo.core.errors import one_line

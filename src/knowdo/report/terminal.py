@@ -12,7 +12,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from knowdo.analysis.check import CheckResult
+from knowdo.analysis.check.result import CheckResult
 from knowdo.core import results
 from knowdo.core.errors import one_line
 from knowdo.core.results import Status, Verdict
@@ -70,8 +70,10 @@ def show_page(page: Page, console: Console) -> None:
 
 def show_check(found: CheckResult, console: Console) -> None:
     """Print the result of `check`."""
-    for case, line in zip(found.cases, check.lines(found), strict=True):
-        console.print(Text.assemble((case.status, _RESULTS[case.status]), "  ", line), soft_wrap=True)
+    for status, line in check.lines(found):
+        console.print(Text.assemble((status, _RESULTS[status]), "  ", line), soft_wrap=True)
+    for line in check.fault_lines(found):
+        console.print(Text(line), soft_wrap=True)
     console.print(Text(f"knowdo check: {found.status}", f"bold {_RESULTS[found.status]}"))
 
 

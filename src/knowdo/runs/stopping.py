@@ -20,7 +20,7 @@ from knowdo.stats.sequential import lower_bound, shown_above
 
 CheckStatus = Literal["pass", "fail", "inconclusive"]
 _REQUIREMENT = re.compile(
-    r"([\w-]+)\.(\w+)\s*(<=?|>=?)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?)\s*(%?)"
+    r"([\w-]+)\.((?:[\w.*-]{1,80}\.)?\w+)\s*(<=?|>=?)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?)\s*(%?)"
 )
 
 

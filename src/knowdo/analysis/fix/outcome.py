@@ -6,7 +6,8 @@ from statistics import fmean
 from typing import Literal
 
 from knowdo.analysis.arms import Arm
-from knowdo.analysis.check import TOLERANCE, regression_cases
+from knowdo.analysis.check.audits import regression_cases
+from knowdo.analysis.check.result import TOLERANCE
 from knowdo.analysis.compare import Prices, Side
 from knowdo.analysis.differences import Difference, comparable_metrics, paired_metrics, unread_share
 from knowdo.analysis.fix.halving import CandidateResult

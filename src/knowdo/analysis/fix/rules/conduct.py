@@ -6,11 +6,9 @@ is invited to wave through.
 """
 
 from collections import Counter
-from dataclasses import dataclass, replace
-from statistics import fmean
+from dataclasses import replace
 
 from knowdo.analysis.arms import Arm
-from knowdo.analysis.differences import aligned_scores
 from knowdo.core.types import Json
 from knowdo.probes.base import Measure, binary_score
 from knowdo.probes.rules import scores
@@ -89,29 +87,3 @@ def mishandled_at(arm: Arm) -> list[int]:
 def broken_rules(arm: Arm) -> Counter[str]:
     """How often the agent broke each rule, or acted without a fact that it needs."""
     return Counter(rule for case in cases_in(arm) for rule in case["broke"])
-
-
-@dataclass(frozen=True)
-class Shift:
-    """How a metric in which less is better moved, over the samples that are decided without the remedy."""
-
-    good: int
-    bad: int
-    """This and `good` count the samples without the remedy."""
-    spoiled: int
-    mended: int
-    worst_rise: float
-    """The rise if every sample that is undecided with the remedy went badly."""
-
-
-def shift_in(bare: Arm, other: Arm, metric: str) -> Shift:
-    """Count the samples that changed from `bare` to `other`."""
-    pairs = [
-        (old.value, new)
-        for (_, old), (_, new) in zip(*aligned_scores(bare, other, metric), strict=True)
-        if old.value is not None
-    ]
-    moves = Counter((old, new.value) for old, new in pairs)
-    rises = [(new.at(high=True).value or 0) - old for old, new in pairs]
-    bad = sum(old == 1 for old, _ in pairs)
-    return Shift(len(pairs) - bad, bad, moves[0, 1], moves[1, 0], fmean(rises) if rises else 0.0)

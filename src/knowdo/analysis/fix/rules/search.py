@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from knowdo.analysis.arms import Arm
 from knowdo.analysis.compare import Side
-from knowdo.analysis.differences import aligned_scores, difference_in
+from knowdo.analysis.differences import aligned_scores, difference_in, shift_in
 from knowdo.analysis.fix import controls, outcome
 from knowdo.analysis.fix.candidates import Candidate, Stacker
 from knowdo.analysis.fix.halving import (
@@ -28,7 +28,7 @@ from knowdo.analysis.fix.halving import (
 )
 from knowdo.analysis.fix.outcome import BARE, RANDOM, RANDOM_CONTROL, Confirmation
 from knowdo.analysis.fix.rules import conduct, verdict
-from knowdo.analysis.fix.rules.conduct import MISHANDLED, PROBE, mishandled_at, shift_in
+from knowdo.analysis.fix.rules.conduct import MISHANDLED, PROBE, mishandled_at
 from knowdo.analysis.fix.rules.suggestions import (
     PATCH,
     RULE_CHECK,

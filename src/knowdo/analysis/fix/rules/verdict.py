@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from knowdo.analysis.arms import Arm
-from knowdo.analysis.check import TOLERANCE
+from knowdo.analysis.check.result import TOLERANCE
 from knowdo.analysis.compare import Side
-from knowdo.analysis.differences import aligned_scores
+from knowdo.analysis.differences import aligned_scores, shift_in
 from knowdo.analysis.fix.outcome import CLEAR_LOSS, Conclusion, Confirmation, ProbeFix, why_idle_or_too_active
-from knowdo.analysis.fix.rules.conduct import MISHANDLED, cases_in, mishandled_at, shift_in
+from knowdo.analysis.fix.rules.conduct import MISHANDLED, cases_in, mishandled_at
 from knowdo.core.results import Verdict
 from knowdo.core.types import Json
 from knowdo.runs.remedy_stats import failure_note, failure_shares
