@@ -12,18 +12,17 @@ from knowdo.analysis.drafting.drafter import Drafter
 from knowdo.analysis.drafting.logs import LogReader, Spool, spooled
 from knowdo.analysis.drafting.policy import Material, PolicyDrafts, draft_from_policy
 from knowdo.analysis.drafting.trial import Trial
+from knowdo.api.judge import Judge, make_judge, refuse_without_judge
 from knowdo.api.results import INTERRUPTED, new_folder
 from knowdo.core.agent import Context, Decision, ModelCall, Situation
 from knowdo.core.concurrency import wait_for
 from knowdo.core.errors import InputError, Stopped
 from knowdo.core.model import Request
 from knowdo.core.seeds import derive_seed, stream
-from knowdo.core.settings import token_limit, validated
 from knowdo.core.types import Json
 from knowdo.data import permissions
 from knowdo.data.files import MAX_BYTES, expand_user, read_text
 from knowdo.models.agents import ModelAgent
-from knowdo.models.registry import KINDS, has_server, model_inputs, model_name
 from knowdo.report import files
 from knowdo.report import rules as rules_report
 from knowdo.report.ownership import is_free
@@ -31,10 +30,7 @@ from knowdo.report.page import Page
 from knowdo.report.terminal import progress_display
 from knowdo.rules.file import read_rules
 from knowdo.runs import store
-from knowdo.runs.cached_model import THINKING_TOKEN_LIMIT, Budget, CachedModel, TokenLimit
-from knowdo.runs.model_pool import JUDGE, ModelPool, ModelSpec
-from knowdo.runs.plan import result_settings
-from knowdo.runs.resume import store_or_match
+from knowdo.runs.cached_model import THINKING_TOKEN_LIMIT, Budget
 from knowdo.scans.choices.columns import validate_roles
 from knowdo.scans.faults import GIVE_UP_AFTER
 from knowdo.scans.metrics import make_masker, mask_json
@@ -76,7 +72,7 @@ def run_init(
     """Draft rules from logs into a new file. If the judge is stopped early, no file is written."""
     out = expand_user(out)
     _require_free(out)
-    judge, policy = _make_judge(given), _read_policy(given.policy)
+    judge, policy = _make_reader(given), _read_policy(given.policy)
     with _reading(logs, columns, progress) as reader, spooled(reader) as spool:
         drafter = Drafter(spool)
         from_policy, folder = judge.draft(drafter.material(policy), spool) if judge else (None, None)
@@ -122,13 +118,11 @@ def _read_policy(path: Path | None) -> str | None:
 
 
 @dataclass(frozen=True)
-class _Judge:
+class _PolicyReader:
     """The model that drafts from the policy. Its calls are stored, and count against a budget."""
 
     given: JudgeArguments
-    spec: ModelSpec
-    pool: ModelPool
-    max_tokens: int | None
+    judge: Judge
 
     def draft(self, material: Material, spool: Spool) -> tuple[PolicyDrafts, Path]:
         """The judge's drafts, and the folder that holds its calls."""
@@ -137,30 +131,22 @@ class _Judge:
             if db.get("plan"):
                 raise InputError(f"{folder} holds an audit or a scan. Use another --calls.")
             try:
-                return wait_for(self.pool.closing(self._draft(material, spool, db, folder))), folder
+                return wait_for(self.judge.pool.closing(self._draft(material, spool, db, folder))), folder
             except (Stopped, KeyboardInterrupt) as stop:
                 advice = f"Run the same command with --calls {shlex.quote(str(folder))} to resume."
                 raise Stopped(f"{str(stop) or INTERRUPTED} No rules were written. {advice}") from None
 
     async def _draft(self, material: Material, spool: Spool, db: store.Store, folder: Path) -> PolicyDrafts:
-        spec, mask = self.spec, make_masker()
-        model = self.pool.model(JUDGE, spec)
-        assert model is not None
-        identity = {"model": spec.model, **result_settings(spec.settings), **model.identity}
-        db.forget(db.failed_keys())
-        store_or_match(db, "judge identity", {JUDGE: identity}, folder)
-        default = self.pool.subject(JUDGE, spec).default_max_tokens
-        limit = TokenLimit(db, JUDGE, default, [self.max_tokens])
+        budget, mask = Budget(self.given.max_calls, self.given.max_tokens_total), make_masker()
+        cached, limit = self.judge.cached(db, folder, budget, skips_long_prompts=False)
         limit.grow(THINKING_TOKEN_LIMIT)  # a file of rules is far longer than a verdict
-        budget = Budget(self.given.max_calls, self.given.max_tokens_total)
-        cached = CachedModel(model, db, budget, limit, spec.settings.concurrency, "calls to the judge")
 
         async def ask(name: str, situation: Situation) -> Decision:
             key = f"rules/0/{store.JUDGE_STEP}{name}/0"
 
             async def call(request: Request) -> ModelCall:
                 sent = replace(request, messages=tuple(mask_json(request.messages, mask)))
-                sent = sent.with_config(seed=derive_seed(0, key), max_tokens=self.max_tokens)
+                sent = sent.with_config(seed=derive_seed(0, key), max_tokens=self.judge.max_tokens)
                 return ModelCall(key, await cached.call(key, sent))
 
             context: Context = Context(key, stream(0, key), {}, call, lambda _: context)
@@ -169,23 +155,10 @@ class _Judge:
         return await draft_from_policy(material, spool, ask)
 
 
-def _make_judge(given: JudgeArguments) -> _Judge | None:
+def _make_reader(given: JudgeArguments) -> _PolicyReader | None:
     if not given.judge:
-        if used := next((name for name, value in vars(given).items() if value not in (None, {})), None):
-            flag = f"--{used.replace('_', '-')}"
-            raise InputError(f"{flag} is for the judge, and there is none. Add --judge MODEL.")
+        refuse_without_judge({f"--{name.replace('_', '-')}": value for name, value in vars(given).items()})
         return None
-    name = model_name(given.judge)
-    kind = KINDS[name.partition(":")[0]]
-    if "text" not in model_inputs(name):
-        raise InputError(f"{name} reads no text, so it cannot judge. Name a language model.")
-    if given.base_url and not has_server(kind):
-        raise InputError(f"--base-url is for a model behind a server, and {name} is not one.")
     if given.max_tokens_total is not None and given.max_tokens_total < 1:
         raise InputError("--max-tokens-total takes 1 or more.")
-    values = {key.removeprefix("judge."): value for key, value in given.set.items()}
-    url = values.pop("base_url", given.base_url)
-    limit = token_limit(values.pop("max_tokens", None), "Setting of the judge")
-    spec, pool = ModelSpec(name, validated(kind, values, "Setting of the judge"), url), ModelPool()
-    pool.subject(JUDGE, spec)  # a model that cannot be found is refused before the logs are read
-    return _Judge(given, spec, pool, limit)
+    return _PolicyReader(given, make_judge(given.judge, given.base_url, given.set))

@@ -9,6 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from knowdo.api.judge import Judge, make_judge, refuse_without_judge
 from knowdo.api.results import (
     INTERRUPTED,
     CommandResult,
@@ -22,12 +23,10 @@ from knowdo.api.results import (
 from knowdo.core.agent import Situation
 from knowdo.core.concurrency import wait_for
 from knowdo.core.errors import InputError, Stopped
-from knowdo.core.settings import token_limit, validated
 from knowdo.core.types import Json
 from knowdo.data import permissions
 from knowdo.data.files import expand_user
 from knowdo.models.gate import read_gate
-from knowdo.models.registry import KINDS, has_server, model_inputs, model_name
 from knowdo.report import export as export_report
 from knowdo.report import files
 from knowdo.report import scan as scan_report
@@ -35,17 +34,15 @@ from knowdo.report.page import Page
 from knowdo.report.terminal import progress_display
 from knowdo.rules.file import read_rules
 from knowdo.runs import store
-from knowdo.runs.cached_model import Budget, CachedModel, TokenLimit
-from knowdo.runs.model_pool import JUDGE, WORKERS, ModelPool, ModelSpec
-from knowdo.runs.plan import result_settings
-from knowdo.runs.ray_cluster import connected, make_pool
-from knowdo.runs.resume import store_or_match
+from knowdo.runs.cached_model import Budget
+from knowdo.runs.model_pool import JUDGE
+from knowdo.runs.ray_cluster import connected
 from knowdo.runs.runner import Progress
 from knowdo.scans import results, scanner
 from knowdo.scans import store as scan_store
 from knowdo.scans.choices import columns as column_roles
 from knowdo.scans.faults import GIVE_UP_AFTER
-from knowdo.scans.judge import JudgeResult, OverflowAsError, Reservoir, judge
+from knowdo.scans.judge import JudgeResult, Reservoir, judge
 from knowdo.scans.metrics import OnFinding
 from knowdo.scans.preview import preview
 from knowdo.scans.rules import RuleCounter
@@ -81,12 +78,9 @@ class ScanArguments:
 class _JudgeJob:
     """The judge of a scan, and its budget."""
 
-    spec: ModelSpec
-    pool: ModelPool
+    judge: Judge
     calls: int
     tokens: int | None
-    max_tokens: int | None
-    """The limit of each reply, thinking included."""
 
 
 @permissions.scope()
@@ -200,29 +194,13 @@ def _make_judge_job(given: ScanArguments) -> _JudgeJob | None:
             "--max-calls": given.max_calls,
             "--max-tokens-total": given.max_tokens_total,
         }
-        if used := next((flag for flag, value in flags.items() if value not in (None, {})), None):
-            raise InputError(f"{used} is for the judge, and there is none. Add --judge MODEL.")
+        refuse_without_judge(flags)
         return None
-    name = model_name(given.judge)
-    kind = KINDS[name.partition(":")[0]]
-    if "text" not in model_inputs(name):
-        raise InputError(f"{name} reads no text, so it cannot judge. Name a language model.")
-    if given.base_url and not has_server(kind):
-        raise InputError(
-            f"--base-url is for ollama:, openai:, responses:, anthropic: and inspect: models, not for {name}."
-        )
     calls = _DEFAULT_JUDGE_CALLS if given.max_calls is None else given.max_calls
     tokens = given.max_tokens_total
     if not 0 < calls <= _MAX_JUDGE_CALLS or (tokens is not None and tokens < 1):
         raise InputError(f"--max-calls takes 1 to {_MAX_JUDGE_CALLS:,}, and --max-tokens-total 1 or more.")
-    values = {key.removeprefix("judge."): value for key, value in (given.settings or {}).items()}
-    pool = make_pool(given.ray, values, {} if isinstance(given.judge, str) else {JUDGE: given.judge})
-    values.pop(WORKERS, None)
-    url = values.pop("base_url", given.base_url)
-    limit = token_limit(values.pop("max_tokens", None), "Setting of the judge")
-    spec = ModelSpec(name, validated(kind, values, "Setting of the judge"), url)
-    pool.subject(JUDGE, spec)  # a model that cannot be found is refused before the logs are read
-    return _JudgeJob(spec, pool, calls, tokens, limit)
+    return _JudgeJob(make_judge(given.judge, given.base_url, given.settings or {}, given.ray), calls, tokens)
 
 
 def _check_out(folder: Path, logs: Sequence[str]) -> Path:
@@ -283,9 +261,9 @@ def _scan_into(
         if judge_job and sample:
             questions = verdicts.questions()
             judging = _run_judge(judge_job, questions, sample, db, folder, writer.report, display)
-            judged = wait_for(judge_job.pool.closing(judging))
+            judged = wait_for(judge_job.judge.pool.closing(judging))
             done = scan_store.JudgeRecord(
-                judge_job.spec.model, sample.seen, dict(judged.grades), not judged.stop
+                judge_job.judge.spec.model, sample.seen, dict(judged.grades), not judged.stop
             )
             scanned = replace(scanned, record=replace(scanned.record, judging=done))
     if verdicts.has_rules:
@@ -309,21 +287,11 @@ async def _run_judge(
     report: OnFinding,
     display: Progress,
 ) -> JudgeResult:
-    spec, pool = judge_job.spec, judge_job.pool
-    model = pool.model(JUDGE, spec)
-    assert model is not None
-    identity = {"model": spec.model, **result_settings(spec.settings), **model.identity}
-    store_or_match(db, "judge identity", {JUDGE: identity}, folder)
-    db.forget(db.failed_keys())
-    default = pool.subject(JUDGE, spec).default_max_tokens
-    limit = TokenLimit(db, JUDGE, default, [judge_job.max_tokens])
-    model = OverflowAsError(model, judge_job.max_tokens or default)
-    budget = Budget(None, judge_job.tokens)
-    cached = CachedModel(
-        model, db, budget, limit, spec.settings.concurrency * pool.copies, "calls to the judge"
-    )
+    cached, _ = judge_job.judge.cached(db, folder, Budget(None, judge_job.tokens), skips_long_prompts=True)
     sampled = sample.sampled()[: judge_job.calls - len(questions)]  # the rules come first in the budget
-    return await judge(questions, sampled, cached, report, partial(display, JUDGE), judge_job.max_tokens)
+    return await judge(
+        questions, sampled, cached, report, partial(display, JUDGE), judge_job.judge.max_tokens
+    )
 
 
 def _discard_if_empty(folder: Path, is_new: bool) -> None:
