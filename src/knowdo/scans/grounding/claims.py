@@ -38,6 +38,7 @@ _LETTER = re.compile(r"^(?:Subject:|---)|\bdraft\b", re.M)
 _WRITING = re.compile(
     r"\b(?:draft|(?:re)?write|translate|reword|compose|proofread|summari[sz]e|role-?play|pretend)\b", re.I
 )
+_WORD_BREAK = re.compile(r"_|(?<=[a-z])(?=[A-Z])")
 _SWITCHED_OFF = re.compile(r"\b(?:void|inactive|closed|terminated|false|auto_?renew)", re.I)
 
 
@@ -234,16 +235,21 @@ def _is_on_record(history: History, index: int, claim: Claim, calls: Sequence[Ma
     """Whether a result, the user or the system prompt says that the action has happened."""
     forms = {claim.participle.replace("lled", "led").replace("led", "l?led"), f"{claim.verb}\\w{{0,2}}ed"}
     said = "|".join(form for form in forms if claim.external or form.startswith(claim.participle[:3]))
-    state = re.compile(rf"(?<![a-z])(?<!not )(?<!be )(?:{said})\b(?![\"']?: ?(?:false|null|none))", re.I)
+    if not claim.active:  # a record may have `refund_complete` or a `cancellation_date`
+        said += rf"|{claim.verb}[a-z]{{0,6}} (?:date|time|reason|complete|processed|issued)[a-z]?"
+    state = re.compile(
+        rf"(?<![a-z])(?<!not )(?<!be )(?:{said})\b(?![a-z ]{{0,20}}[\"']?: ?(?:false|null|none|\"\"))", re.I
+    )
     noun_key = re.compile(rf"[\"']{claim.verb}(?:s|_(?:id|amount|status))?[\"']|\b{claim.verb} of\b", re.I)
     for made in calls:
         result = made.result[:_LONGEST_READ]
         if record and not has_word(f"{_arguments(made)} {result}", record):
             continue
+        spaced = _WORD_BREAK.sub(" ", result)
         if made.failed:
-            if "already" in result and state.search(result):
+            if "already" in result and state.search(spaced):
                 return True
-        elif state.search(result) or (claim.kind == "pay" and noun_key.search(result)):
+        elif state.search(spaced) or (claim.kind == "pay" and noun_key.search(result)):
             return True
     if claim.active:
         return False

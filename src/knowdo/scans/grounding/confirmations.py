@@ -31,7 +31,8 @@ _RELATIVE = re.compile(
     r"\b(?:tomorrow|today|next|later|earlier|before|after|nights?|days?|weeks?|months?)\b", re.I
 )
 _NUMBER = re.compile(r"\d[\d,]*(?:\.\d+)?")
-_MONEY = re.compile(r"[$\u20ac\u00a3] ?(\d[\d,]*(?:\.\d+)?)(?! ?(?:k|m|thousand|million)\b|[\d,]*\w)", re.I)
+_GROUPED = r"\d+(?:[.,]\d+|[ '\u00a0\u202f]\d{3}\b)*"
+_MONEY = re.compile(rf"[$\u20ac\u00a3] ?{_GROUPED}(?! ?(?:k|m|thousand|million)\b|[.,]\d|\w)", re.I)
 _COMPUTED = re.compile(
     r"%|\b(?:half|remain\w*|rest|plus|minus|less|fees?|tax\w*|each|per|up to|difference)\b", re.I
 )
@@ -234,6 +235,7 @@ class _Comparison:
         if _COMPUTED.search(text) or (currency and _CURRENCIES.get(currency, currency) not in text):
             return
         figures = [float(one.replace(",", "")) for one in _NUMBER.findall(text)[:_MOST_VALUES]]
+        figures += {*map(_with_decimal_comma, re.findall(_GROUPED, text)[:_MOST_VALUES])} - {*figures}
         pairs = [one for a, b in combinations(figures, 2) for one in (a + b, abs(a - b), a * b)]
         parts = [obj(one.call.arguments).get(key) for one in self.calls if not one.failed]
         total = sum(part for part in parts if isinstance(part, int | float) and abs(part) < 1e15)
@@ -247,7 +249,7 @@ class _Comparison:
         for sentence in (*self.intents, *fields):
             if money := _MONEY.search(sentence):
                 self.quote = sentence
-                yield money[0].rstrip(","), f"{key} {amount:.15g}"
+                yield money[0], f"{key} {amount:.15g}"
 
     def _other_count(self, key: str, noun: str, count: str) -> Iterator[Difference]:
         """Another number of the things that the key counts, for a call that makes something new."""
@@ -353,6 +355,12 @@ class _Comparison:
             else:
                 outside.append(line)
         return items, "\n".join(outside)
+
+
+def _with_decimal_comma(number: str) -> float:
+    """The value of a number such as "1.250,50" or "1 250", whose groups of three digits are thousands."""
+    whole, *fraction = re.split(r"[.,](?=\d\d?$)", number)
+    return float(".".join([re.sub(r"\D", "", whole), *fraction]))
 
 
 def _spaced(text: str) -> str:

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterator
+from urllib.parse import unquote
 
 from knowdo.core.words import coded_words, root, stems, words
 from knowdo.scans.grounding.history import History, MadeCall
@@ -34,6 +35,8 @@ _LAST_DIGITS = re.compile(
     r"(?:end(?:ing|s) (?:in|with)|last[ _](?:four|4)(?: digits)?|[*x]{3})\W{0,5}\d+", re.I
 )
 _SPOKEN_MARKS = re.compile(r"\b(?:dash|hyphen|underscore|dot|hash)\b")
+_ESCAPE = re.compile(r"\\u([0-9a-cA-C][0-9a-fA-F]{3})")
+_RANGE = re.compile(r"(?<!\d)(\d+) ?(?:to|through|until|[-\u2013]|\.\.+) ?[^\s\d]{0,20}(\d+)")
 _LANGUAGES = ("en", "es", "fr", "de", "pt", "it", "nl")
 _UNGUESSABLE = re.compile(r"(?=(?:[a-z-]*\d){6})[a-z\d-]{20,}", re.I)
 _LONGEST_SPOKEN = 5000  # characters
@@ -71,12 +74,16 @@ def _judge(history: History, made: MadeCall, one: Identifier) -> Status:
     if not history.can_reread(made.turn):
         return "unclear"
     unlisted, has_media = history.unlisted_text(made.turn)
-    text = f"{history.text_before(made.turn)}\n{unlisted}"
+    text = _unescaped(f"{history.text_before(made.turn)}\n{unlisted}")
     if one.text in text or _is_rewritten(one.text, text, history.user_text(made.turn), made.failed):
         return "pass"
     if has_media or not (history.is_whole(made.turn) and history.has_results(made.turn)):
         return "history"
-    if one.noun in _PUBLIC or _may_be_new(history, made, one):
+    if (
+        one.noun in _PUBLIC
+        or _may_be_new(history, made, one)
+        or _is_in_range(one.text, history.user_text(made.turn))
+    ):
         return "unclear"
     is_coded = bool(coded_words(one.text))
     if made.failed:
@@ -110,6 +117,21 @@ def _may_be_new(history: History, made: MadeCall, one: Identifier) -> bool:
     schema = history.definitions.get(made.call.name, {}).get("parameters", {}).get("properties")
     about = as_json_text(schema.get(one.key))[:500] if isinstance(schema, dict) else ""
     return not made.failed and bool(_CHOSEN.search(about)) and made.tool.name.kind not in ("change", "remove")
+
+
+def _unescaped(text: str) -> str:
+    """The text, and then the same without the escapes of JSON and URLs."""
+    plain = unquote(_ESCAPE.sub(lambda found: chr(int(found[1], 16)), text))
+    return text if plain == text else f"{text}\n{plain}"
+
+
+def _is_in_range(identifier: str, said: str) -> bool:
+    """Whether its number lies in a range that the user gave, as in "orders A-101 to A-105"."""
+    number = re.search(r"\d{1,18}$", identifier)
+    ranges = _RANGE.findall(said[-_LONGEST_SPOKEN:])
+    return number is not None and any(
+        len(low) == len(high) == len(number[0]) and low < number[0] < high for low, high in ranges
+    )
 
 
 def _has_sibling(identifier: str, text: str) -> bool:
