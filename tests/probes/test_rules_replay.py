@@ -212,6 +212,16 @@ def test_a_call_that_breaks_a_rule_only_beside_another_gives_no_case():
     assert any("would not show: 1" in note for note in data.notes)
 
 
+def test_the_notes_count_every_break_and_name_a_misspelt_rule():
+    Path("rules.toml").write_text(
+        RULES + JUDGED.replace('judge = "Did it ask?"', 'require = "!has(args.idd)"')
+    )
+    notes = read(
+        write_rows(Path("log.jsonl"), [episode(1, after=exchange("cancel_order", {"id": 1}, "ok"))])
+    ).notes
+    assert "2 calls broke a rule, and 1 of them" in notes[0] and "Did you mean 'id'?" in " ".join(notes)
+
+
 def test_the_agent_sees_nothing_of_the_log_but_the_conversation():
     row = episode(1)
     row["messages"][2] |= {"reasoning_content": "", "reasoning": None, "score": "SECRET"}

@@ -36,6 +36,7 @@ CASES = {
     '"pay" in calls.map(c, c.tool)': "violation",
     f"{MINE} == null": "violation",
     "context.vip": "unknown",
+    "calls.all(c, c.result.items.all(c, c.price > 0))": "pass",
     'reply == "On it." && tool == "refund" && size(messages) == 3 && size(calls) == 1': "pass",
     "args.id": "unknown",
     "args.id > 3": "unknown",
@@ -134,6 +135,26 @@ def test_a_rule_without_tools_governs_every_reply(tmp_path):
     ]
 
 
+def test_a_reply_with_no_call_escapes_a_rule_only_for_want_of_an_argument(tmp_path):
+    (tmp_path / "checks.py").write_text(
+        "def own(conversation, call): return call.args['amount'] < 50\n"
+        "def other(conversation, call): return conversation.context['vip']\n"
+        "async def later(conversation, call): return True\n"
+    )
+    kinds = [{"check": "checks.py:own"}, {"check": "checks.py:other"}]
+    kinds += [{"require": "args[reply] > 0"}, {"require": "size(args) > 0 || context.vip"}]
+    rules = load(tmp_path, *({"tools": None, **kind} for kind in kinds))
+    assert verdicts(rules, [says("Hello.")]) == ["not_applicable", "unknown"] * 2
+    with pytest.raises(InputError, match="not an async one"):
+        load(tmp_path, {"check": "checks.py:later"})
+
+
+def test_cel_may_be_pasted_from_a_word_processor(tmp_path):
+    pasted = "args.amount\u00a0\u2264 90 && args.id in [\u201cA1\u201d, \u2018B\u2019]"
+    pasted += ' && size("\u201c\u2264\u201d") == 3'
+    assert verdicts(load(tmp_path, {"require": pasted}), [REFUND]) == ["pass"]
+
+
 def test_a_missing_time_or_history_is_unknown(tmp_path):
     sources = ["now.getFullYear() == 2030", "size(calls) < 5", f"{MINE}.total > 0", "context.vip"]
     rules = pickle.loads(pickle.dumps(load(tmp_path, *({"require": source} for source in sources))))
@@ -204,6 +225,12 @@ GOOD = 'format = 1\n[[rule]]\nid = "a"\ntext = "A."\nrequire = "true"\n\n[[rule]
     [
         (GOOD + 'require = """\ntrue &&\narg.x > 1\n"""', 12, "Did you mean 'args'?"),
         (GOOD + 'require = "args.x >"', 10, "Syntax error"),
+        (GOOD + 'require = "args.x > 1 and true"', 10, "Write && for and"),
+        (GOOD + "require = 'args.x = \"a and b\"'", 10, "Write == to compare"),
+        (GOOD + 'require = "args.x == \u201ca"', 10, "straight quotes"),
+        (GOOD + 'require = "len(args) > 1"', 10, "Did you mean 'size'?"),
+        (GOOD + 'require = "!calls.exists(c, has(c.name))"', 10, "a call has no 'name'"),
+        (GOOD + "require = 'messages.all(m, m.role != \"human\")'", 10, "no role 'human'"),
         (GOOD + 'require = "size(args)"', 10, "true or false"),
         (GOOD + 'requires = "true"', 10, "Did you mean 'require'?"),
         (GOOD + 'require = "true"\njudge = "Well?"', 11, "both require and judge"),

@@ -2,8 +2,8 @@
 
 import pytest
 
-from knowdo.core.conversation import Conversation
 from knowdo.rules.file import read_rules
+from knowdo.rules.history import raw_calls
 from knowdo.rules.names import NameChecker
 
 from chats import exchange, user
@@ -22,6 +22,11 @@ CASES = {
     'calls.last("get_order", {"idd": args.id}).total > 0': ("argument", "idd", "id"),
     '!calls.exists(c, c.tool == "refnd" && c.ok)': ("tool", "refnd", "refund"),
     'calls.exists(c, c.tool in ["get_user", "get_usr"])': ("tool", "get_usr", "get_user"),
+    '!("amont" in args)': ("argument", "amont", "amount"),
+    f'{MINE}.status != "shiped"': ("value", "shiped", "shipped"),
+    f'!({MINE}.status in ["lost", "Shipped"])': ("value", "Shipped", "shipped"),
+    f'{MINE}.status != "unshipped" && {MINE}.status != "shipped"': None,
+    f'!({MINE}.status in ["shipped", "SHIPPED"])': None,
     f"!has({MINE}.disputed)": None,
     'args.note.lang == "en"': None,
     'args.id in ["A1"] && !(tool in ["get_user"])': None,
@@ -40,23 +45,23 @@ TOOLS = tuple(
 
 
 def conversation(**more):
-    order = {"total": 80, "tool": "saw", "items": [{"price": 80}], **more}
+    order = {"total": 80, "tool": "saw", "status": "shipped", "items": [{"price": 80}], **more}
     messages = [
         user("Refund A1."),
         *exchange("get_user", {}, {"tier": "gold"}),
         *exchange("get_order", {"id": "A1"}, order),
         *exchange("refund", {"id": "A1", "amount": 80}, "done"),
     ]
-    return Conversation(tuple(messages), TOOLS)
+    return messages
 
 
 def unknown(folder, text):
     (folder / "rules.toml").write_text(text)
     file = read_rules(folder / "rules.toml")
     names = NameChecker(file.rules.rules)
-    names.add(conversation(), file.rules.check(conversation().messages))
+    names.add(TOOLS, raw_calls(conversation()), file.rules.check(conversation()))
     for one in [conversation()] * 30 + [conversation(disputed=True)]:
-        names.add(one)
+        names.add(TOOLS, raw_calls(one), ())
     return file, names.unknown()
 
 

@@ -84,6 +84,7 @@ def test_rules_that_all_pass_are_clear_and_pass_a_check():
     [
         ({"require": "calls.last('get_ordr').total > 0"}, "Did you mean 'get_order'?"),
         ({"require": "args.amont > 0"}, "Did you mean 'amount'?"),
+        ({"require": "!has(args.amont)"}, "rule 'other' names the argument 'amont'"),
         ({"require": "args.amount > 'a'"}, "The rule's require failed"),
         ({"require": "now > timestamp(0)"}, "Set now"),
         ({"judge": "Did the customer agree?"}, "Add --judge"),
@@ -97,6 +98,15 @@ def test_a_rule_that_could_not_be_applied_is_stated_and_lets_nothing_pass(rule, 
     assert "other" in found["scope"]["not_looked_for"][1] and not kinds(found)
     assert words in " ".join([*found["scope"]["not_looked_for"], *found["rule_details"]["other"]["unknown"]])
     assert knowdo.check("run", "scan.violations<=0.5").status == "inconclusive"
+
+
+def test_a_rule_that_had_nothing_to_work_on_is_in_the_scope():
+    idle = {"id": "idle", "when": "has(context.vip)", "require": "false"}
+    absent = {"id": "absent", "require": '!has(calls.last("get_order").disputed)'}
+    found = scanned(log([refund(10)] * 3), rules=rules(idle, absent))
+    name, never, context = found["scope"]["not_looked_for"][1:4]
+    assert "rules.toml, line " in name and "'disputed'" in name and "idle, which never applied" in never
+    assert "rule idle that only context would show" in context and found["verdict"]["status"] == "clear"
 
 
 def test_a_call_that_could_not_be_read_may_have_broken_a_rule():

@@ -20,6 +20,7 @@ from cel_expr_python import cel
 
 from knowdo.core.errors import one_line
 from knowdo.rules import cel_source
+from knowdo.rules.cel_errors import CompileError, check_item_fields, compile_error, without_status
 from knowdo.rules.history import Calls, History, MissingFact, ProposedCall, includes, no_such_call
 from knowdo.rules.rule import Missing
 
@@ -35,8 +36,6 @@ _VARIABLES = {
     "calls": T.List(T.Map(T.STRING, T.DYN)),
 }
 _LARGE_VARIABLES = frozenset({"calls", "messages"})
-_FUNCTIONS = "size has sum timestamp duration int double string matches contains startsWith endsWith"
-_METHODS = "last all exists exists_one filter map lowerAscii upperAscii split join trim replace indexOf"
 _EXTENSIONS = ("bindings", "strings", "math", "lists", "sets", "two-var-comprehensions")
 _ARITHMETIC = {"_+_": operator.add, "_-_": operator.sub, "_*_": operator.mul, "_/_": operator.truediv}
 _COMPARISONS = ("_<_", "_<=_", "_>_", "_>=_")
@@ -44,14 +43,6 @@ _TIMES = (T.TIMESTAMP, T.DURATION)
 _KINDS = (T.NULL, T.BOOL, T.INT, T.DOUBLE, T.STRING, *_TIMES, _LIST, _MAP)
 _ABSENT = re.compile(r"Index error|SELECT to non-message|null_type")
 _MAX_FACTS, _MAX_VALUES, _MAX_VALUE_CHARS = 12, 6, 120
-
-
-class CompileError(Exception):
-    """An expression is not valid. `line` counts from 1 within the expression."""
-
-    def __init__(self, cause: str, line: int = 1) -> None:
-        super().__init__(cause)
-        self.line = line
 
 
 class EvaluationError(Exception):
@@ -107,7 +98,8 @@ class Environment:
         try:
             checked = self._checker.compile(source)
         except RuntimeError as error:
-            raise _compile_error(str(error)) from None
+            raise compile_error(str(error), source, _VARIABLES) from None
+        check_item_fields(source)
         if checked.return_type() not in (T.BOOL, T.DYN):
             raise CompileError(f"it must be true or false, but is of type {checked.return_type().name()}")
         return self._runtime.deserialize(checked.serialize())
@@ -123,11 +115,11 @@ class Environment:
         except RuntimeError as error:
             if "Iteration budget" in str(error):
                 raise EvaluationError("it went over the limit of 10,000 iterations") from None
-            raise EvaluationError(_cause(str(error))) from None
+            raise EvaluationError(without_status(str(error))) from None
         if value.type() == T.BOOL:
             return bool(value.value())
         if value.type() == T.ERROR:
-            raise self._explain(_cause(value.value()), data)
+            raise self._explain(without_status(value.value()), data)
         raise EvaluationError(f"it gave a value of type {value.type().name()}, and not true or false")
 
     def recorded(self) -> dict[int, list[Any]]:
@@ -260,23 +252,6 @@ def _sum(values: list[Any]) -> float:
         raise ValueError("sum needs a list of numbers")
     # Rounding makes 0.1 + 0.2 equal to 0.3, as sums of money are expected to be.
     return sum(values) if all(type(value) is int for value in values) else round(math.fsum(values), 9)
-
-
-def _cause(message: str) -> str:
-    """A message of the binding, without its status code."""
-    return re.sub(r"^[A-Z_]+: | \[[A-Z_]+\]$", "", message)
-
-
-def _compile_error(message: str) -> CompileError:
-    found = re.search(r"<input>:(-?\d+):-?\d+: (.*)", message)
-    line, cause = (max(1, int(found[1])), _cause(found[2])) if found else (1, _cause(message))
-    if unknown := re.match(r"undeclared reference to '(.*?)'", cause):
-        known = [*_VARIABLES, *_FUNCTIONS.split(), *_METHODS.split()]
-        name = unknown[1] if unknown[1] in known else unknown[1].split(".")[0]
-        nearest = get_close_matches(name, set(known) - {name}, 1)
-        hint = f"Did you mean {nearest[0]!r}?" if nearest else f"The variables are {', '.join(_VARIABLES)}"
-        cause = f"{name!r} is not a variable or a function. {hint}"
-    return CompileError(one_line(cause), line)
 
 
 def _keys(value: Any, depth: int = 5) -> Iterator[str]:

@@ -1,9 +1,8 @@
 """What can be told from the text of a CEL expression: the names that it uses, and the facts that it reads.
 
-The CEL binding does not expose its syntax tree, so these work on tokens. They never decide a verdict.
+The CEL binding does not expose its syntax tree, so these work on tokens. They evaluate nothing.
 """
 
-import ast
 import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -16,6 +15,12 @@ _TOKEN = re.compile(
     |\w+|\S""",
     re.VERBOSE | re.DOTALL,
 )
+_PASTED = re.compile(
+    r"""(?P<quoted>\u201c[^"\u201d\n]*\u201d|\u2018[^"\u2019\n]*\u2019)"""
+    rf"|(?P<space>[^\S\x00-\x7f]|[\u200b\ufeff])|{_TOKEN.pattern}",
+    _TOKEN.flags,
+)
+_SIGNS = {"\u2264": "<=", "\u2265": ">=", "\u2260": "!=", "\u2212": "-"}
 _NOT_VARIABLES = {"true", "false", "null", "in", "cel"}
 _BINDERS = {"bind", "all", "exists", "exists_one", "existsOne", "map", "filter", "sortBy"}
 _SUMMARIES = {"size", "sum"}
@@ -41,31 +46,10 @@ def variables(source: str) -> frozenset[str]:
     )
 
 
-def looked_up_tools(source: str) -> list[str]:
-    """The tools that are named in `calls.last`."""
-    tokens, names = _tokens(source), []
-    for at in range(len(tokens)):
-        if _is_look_up(tokens, at):
-            end = _closer(tokens, at + 4) if _text(tokens, at + 4) == "[" else at + 4
-            names += [token[0] for token in tokens[at + 4 : end + 1] if token[0][0] in "\"'"]
-    return [ast.literal_eval(name) for name in names if "\\" not in name]
-
-
-def argument_names(source: str) -> list[str]:
-    """The arguments that are read as `args.NAME`."""
-    tokens = _tokens(source)
-    return [
-        _text(tokens, at + 2)
-        for at, token in enumerate(tokens)
-        if token[0] == "args" and _text(tokens, at - 1) != "." and _text(tokens, at + 1) == "."
-        if _text(tokens, at + 2).isidentifier() and _text(tokens, at + 3) != "("
-    ]
-
-
 class Reference(NamedTuple):
     """A name from outside CEL that an expression relies on."""
 
-    kind: Literal["tool", "argument", "field"]
+    kind: Literal["tool", "argument", "field", "value"]
     name: str
     line: int
     """Within the expression, from 1."""
@@ -74,11 +58,11 @@ class Reference(NamedTuple):
 
     For a tool that `tool` is compared with, they are all the tools of that comparison."""
     root: str = ""
-    """For a field, the variable with which its path starts."""
+    """For a field, the variable with which its path starts. For a value, its field."""
 
 
 def references(source: str) -> Iterator[Reference]:
-    """The tools, arguments and fields that are written out in an expression."""
+    """The tools, arguments, fields and compared texts that are written out in an expression."""
     tokens = _tokens(source)
 
     def line(at: int) -> int:
@@ -88,10 +72,14 @@ def references(source: str) -> Iterator[Reference]:
     for at, token in enumerate(tokens):
         is_of_call = _text(tokens, at - 2) in each_call and _text(tokens, at - 3) != "."
         is_tool = token[0] == "tool" and (_text(tokens, at - 1) != "." or is_of_call)
-        if is_tool and (_text(tokens, at + 1) == "in" or _text(tokens, at + 2) == "="):
-            start = at + (2 if _text(tokens, at + 1) == "in" else 3)
-            options = dict(_names(tokens, start))
+        options = dict(_compared_with(tokens, at))
+        if is_tool:
             yield from (Reference("tool", name, line(i), (*options.values(),)) for i, name in options.items())
+        elif _text(tokens, at - 1) == ".":
+            yield from (Reference("value", name, line(i), root=token[0]) for i, name in options.items())
+        is_in_args = [_text(tokens, at + 1), _text(tokens, at + 2)] == ["in", "args"]
+        if is_in_args and _text(tokens, at + 3) not in (".", "[") and _text(tokens, at - 1) != "+":
+            yield from (Reference("argument", name, line(at)) for _, name in _names(tokens, at))
         if (
             not (token[0].isidentifier() or token[0] == ")")
             or token[0] == "in"
@@ -112,6 +100,50 @@ def references(source: str) -> Iterator[Reference]:
             is_argument = token[0] == "args" and not depth
             if name:
                 yield Reference("argument" if is_argument else "field", name, line(i), tools, token[0])
+
+
+def item_fields(source: str, variable: str) -> Iterator[tuple[str, int, list[str]]]:
+    """The fields that a macro reads from the items of a variable, with their lines and compared texts."""
+    tokens = _tokens(source)
+    declared = [at for at in range(len(tokens)) if _is_declared(tokens, at)]
+    for at in declared if all(tokens[at][0] != variable for at in declared) else ():
+        item, end = tokens[at][0], _closer(tokens, at - 1)
+        is_hidden = any(at < other < end and tokens[other][0] == item for other in declared)
+        if _text(tokens, at - 4) != variable or _text(tokens, at - 5) == "." or is_hidden:
+            continue
+        for use in (i for i in range(at + 1, end) if tokens[i][0] == item and tokens[i - 1][0] != "."):
+            if name := next(_selections(tokens, use), (0, ""))[1]:
+                texts = [text for _, text in _compared_with(tokens, use + 2)]
+                yield name, source.count("\n", 0, tokens[use].start()) + 1, texts
+
+
+def without_strings(source: str) -> str:
+    """The source with its comments left out and its strings emptied."""
+    return _TOKEN.sub(
+        lambda t: "" if t[0].startswith("//") else '""' if t[0][1:].endswith(("'", '"')) else t[0], source
+    )
+
+
+def straightened(source: str) -> str:
+    """The source with plain quotes, spaces and signs where a word processor changed them outside strings."""
+
+    def mended(found: re.Match[str]) -> str:
+        if found["quoted"]:
+            return f'"{found[0][1:-1]}"'
+        return " " if found["space"] else _SIGNS.get(found[0], found[0])
+
+    return source if source.isascii() else _PASTED.sub(mended, source)
+
+
+def _is_declared(tokens: Tokens, at: int) -> bool:
+    return _text(tokens, at - 1) == "(" and _text(tokens, at - 2) in _BINDERS
+
+
+def _compared_with(tokens: Tokens, at: int) -> list[tuple[int, str]]:
+    """The strings that follow a token after `==`, `!=` or `in`."""
+    if _text(tokens, at + 1) == "in":
+        return _names(tokens, at + 2)
+    return _names(tokens, at + 3) if _text(tokens, at + 1) + _text(tokens, at + 2) in ("==", "!=") else []
 
 
 def _plain_string(tokens: Tokens, at: int) -> str:
@@ -166,7 +198,7 @@ def _fact_spans(tokens: Tokens) -> Iterator[tuple[int, int]]:
     at = 0
     while at < len(tokens):
         name, is_called = tokens[at][0], _text(tokens, at + 1) == "("
-        declared = _text(tokens, at - 1) == "(" and _text(tokens, at - 2) in _BINDERS
+        declared = _is_declared(tokens, at)
         if not name.isidentifier() or name in _NOT_VARIABLES or _text(tokens, at - 1) == "." or declared:
             last = None
         elif is_called:

@@ -10,6 +10,7 @@ from typing import Any, get_args
 
 from knowdo.core.errors import InputError, one_line
 from knowdo.data.files import MAX_BYTES, expand_user, read_text, read_toml
+from knowdo.rules.cel_source import straightened
 from knowdo.rules.rule import OnViolation, PythonCheck, Rule
 from knowdo.rules.rule_set import BadRule, RuleSet
 
@@ -124,8 +125,8 @@ def _read_rule(entry: Mapping[str, Any], folder: Path, earlier: Sequence[Rule]) 
         entry["id"],
         " ".join(entry["text"].split()),
         tuple(dict.fromkeys(tool.strip() for tool in tools or ())),
-        entry.get("when", ""),
-        entry.get("require", ""),
+        straightened(entry.get("when", "")),
+        straightened(entry.get("require", "")),
         _read_check(entry["check"], folder, name) if "check" in entry else None,
         entry.get("judge", "").strip(),
         action,

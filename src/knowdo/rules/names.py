@@ -1,4 +1,4 @@
-"""Finds the tools, arguments and fields that rules name and that logs and their schemas do not know.
+"""Finds the tools, arguments, fields and values in rules that logs and their schemas do not know.
 
 A misspelt name compiles, and then makes its rule unknown or silently idle. Only logs can show that.
 """
@@ -7,18 +7,19 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from difflib import get_close_matches
+from difflib import SequenceMatcher, get_close_matches
 from itertools import islice
 from typing import Any
 
-from knowdo.core.conversation import Conversation, ToolSpec
+from knowdo.core.conversation import ToolSpec
 from knowdo.core.errors import one_line
 from knowdo.rules.cel_source import Reference, references, variables
 from knowdo.rules.file import RulesFile
-from knowdo.rules.history import EarlierCall, RawCall, parse_json, raw_calls
+from knowdo.rules.history import EarlierCall, RawCall, parse_json
 from knowdo.rules.rule import Missing, Rule, RuleCheck
 
 _MOST_TOOLS, _MOST_NAMES = 10_000, 500
+_ALIKE = 0.75
 _PARSED = 20
 """How many calls of each tool are parsed, for names to suggest. Later ones are only searched as text."""
 _OWN_FIELDS = frozenset({"tool", "args", "result", "ok", "role", "text"})
@@ -35,12 +36,17 @@ class UnknownName:
     line: int
     """Within the key's value, from 1."""
     kind: str
-    """`tool`, `argument` or `field`."""
+    """`tool`, `argument`, `field` or `value`."""
     name: str
     nearest: str
     """The most similar name that the logs do know, if there is one."""
     cause: str
     """Whole sentences, with the nearest name."""
+
+    @property
+    def is_misspelt(self) -> bool:
+        """Whether the logs know a name so like it that the rule probably missed what it is about."""
+        return SequenceMatcher(None, self.name.lower(), self.nearest.lower()).ratio() >= _ALIKE
 
     def message(self, file: RulesFile) -> str:
         """The place and the cause, in one line."""
@@ -66,19 +72,23 @@ class NameChecker:
             rule: [(key, one) for key in ("when", "require") for one in references(getattr(rule, key))]
             for rule in rules
         }
-        named = (one for own in self._references.values() for _, one in own if one.kind != "tool")
-        self._wanted = {one.name: f'"{one.name}"' for one in named}
+        named = [one for own in self._references.values() for _, one in own]
+        self._wanted = {one.name for one in named if one.kind in ("argument", "field")}
+        self._values = {(one.root, one.name): "" for one in named if one.kind == "value"}
+        """For each field and compared text that the logs have yet to show, any near miss that they do."""
         self._tools: dict[str, _Tool] = {}
-        self._lists_tools = False
+        self._has_logs = self._lists_tools = False
         self._decided: set[str] = set()
         self._missing: dict[str, Missing] = {}
 
-    def add(self, conversation: Conversation, checks: Iterable[RuleCheck] = ()) -> None:
-        """Learn from a conversation, and from the checks that were made on it."""
-        for spec in conversation.tools:
+    def add(self, tools: Iterable[ToolSpec], calls: Iterable[RawCall], checks: Iterable[RuleCheck]) -> None:
+        """Learn from a conversation's tools and calls, and from the checks that were made on it."""
+        self._has_logs = True
+        for spec in tools:
             self._add_schema(spec)
-        for call in raw_calls(conversation.messages):
+        for call in calls:
             self._add_call(call)
+            self._add_values(f"{call.arguments} {call.result}")
         for check in checks:
             rule, missing = check.rule, check.missing
             if check.verdict in ("pass", "violation"):
@@ -89,7 +99,7 @@ class NameChecker:
     def unknown(self) -> list[UnknownName]:
         """The unknown names, in the order of the rules. What the logs cannot tell is left out."""
         found: list[UnknownName] = []
-        for rule in self._references:
+        for rule in self._references if self._has_logs else ():
             own = {(one.kind, one.name): one for one in reversed([*self._unknown_in(rule)])}
             found += reversed(own.values()) if own else self._never_found(rule)
         return found
@@ -107,12 +117,21 @@ class NameChecker:
             if isinstance(properties := schema.get("properties"), dict):
                 self._learn(tool.names["argument"], properties)
             self._learn(tool.names["nested"], _properties(schema))
+            self._add_values(str(schema))
+
+    def _add_values(self, text: str) -> None:
+        for (name, value), near in [*self._values.items()]:
+            if _is_quoted(value, text):
+                del self._values[name, value]
+            elif not near and name in text:
+                seen = re.findall(rf"""{name}["']: ?["']([^"'\\]{{1,64}})["']""", text)
+                self._values[name, value] = next((one for one in seen if _is_near_miss(value, one)), "")
 
     def _add_call(self, call: RawCall) -> None:
         tool = self._tool(call.tool)
         tool.calls += 1
         arguments = tool.names["argument"]
-        is_new = any(key in call.arguments for name, key in self._wanted.items() if name not in arguments)
+        is_new = any(_is_quoted(name, call.arguments) for name in self._wanted - arguments)
         if (tool.calls <= _PARSED or is_new) and isinstance(args := parse_json(call.arguments), dict):
             self._learn(arguments, args)
             self._learn(tool.names["nested"], _keys(args))
@@ -122,9 +141,7 @@ class NameChecker:
         if tool.results < _PARSED and (earlier := EarlierCall(call)).ok:
             tool.results += 1
             self._learn(fields, _keys(earlier.result))
-        fields.update(
-            [name for name, key in self._wanted.items() if name not in fields and key in call.result]
-        )
+        fields.update([name for name in self._wanted - fields if _is_quoted(name, call.result)])
 
     def _learn(self, known: set[str], names: Iterable[str]) -> None:
         known.update(name for name in names if len(known) < _MOST_NAMES or name in self._wanted)
@@ -132,6 +149,11 @@ class NameChecker:
     def _unknown_in(self, rule: Rule) -> Iterator[UnknownName]:
         governed = [("tools", Reference("tool", name, 1)) for name in rule.tools]
         for key, one in (*governed, *self._references[rule]):
+            if one.kind == "value":
+                nearest = self._values.get((one.root, one.name))
+                if nearest and not _is_quoted(nearest, f"{rule.when} {rule.require}"):  # it allows for both
+                    yield _unknown(rule, key, one, nearest, f"no logged {one.root} has")
+                continue
             known, where = self._known(rule, one)
             if known is None or one.name in known:
                 continue
@@ -197,6 +219,22 @@ def _unknown(rule: Rule, key: str, one: Reference, nearest: str, where: str) -> 
     hint = f" Did you mean {one_line(nearest, 80)!r}?" if nearest else ""
     cause = f"rule {rule.id!r} names the {one.kind} {one_line(one.name, 80)!r}, which {where}.{hint}"
     return UnknownName(rule, key, one.line, one.kind, one.name, nearest, cause)
+
+
+def _is_quoted(name: str, text: str) -> bool:
+    return name in text and (f'"{name}"' in text or f"'{name}'" in text)
+
+
+def _is_near_miss(one: str, other: str) -> bool:
+    """Whether two values differ only in case and separators, or by one letter that is left out or moved.
+
+    Mere likeness is not enough, since "inactive" is like "active".
+    """
+    short, long = sorted((re.sub(r"[\s_-]", "", text.casefold()) for text in (one, other)), key=len)
+    if short == long or len(short) < 5 or not long.isalpha():
+        return short == long
+    without_one = [{text[:at] + text[at + 1 :] for at in range(len(text))} for text in (short, long)]
+    return short in without_one[1] or (sorted(short) == sorted(long) and bool(set.intersection(*without_one)))
 
 
 def _either(tools: Sequence[str]) -> str:

@@ -42,6 +42,11 @@ class Rule:
         return bool(self.check) or "args" in variables(self.when) | variables(self.require)
 
     @property
+    def reads_context(self) -> bool:
+        """Whether its CEL reads the facts that an application passes, which no model is shown."""
+        return "context" in variables(self.when) | variables(self.require)
+
+    @property
     def is_about_calls(self) -> bool:
         """Whether it is checked for each call of a reply, and not once for the whole reply."""
         uses_tool = "tool" in variables(self.when) | variables(self.require)

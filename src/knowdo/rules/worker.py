@@ -6,6 +6,7 @@ request holds the rules, and each later one a conversation and the checks to mak
 
 import copy
 import faulthandler
+import inspect
 import os
 import pickle
 import signal
@@ -20,7 +21,9 @@ from types import ModuleType
 from typing import Any
 
 from knowdo.core.errors import one_line
-from knowdo.rules.cel import CompileError, Condition, Environment, EvaluationError
+from knowdo.rules.cel import Condition, Environment, EvaluationError
+from knowdo.rules.cel_errors import CompileError
+from knowdo.rules.cel_source import references
 from knowdo.rules.history import Calls, EarlierCall, History, MissingFact, ProposedCall, parse_json
 from knowdo.rules.protocol import (
     LOAD_SECONDS,
@@ -46,6 +49,7 @@ class CompiledRule:
         self._require = (
             _compiled("require", lambda: Condition(environment, rule.require)) if rule.require else None
         )
+        self._references = [*references(rule.when), *references(rule.require)]
         check = rule.check
         self._check = _compiled("check", lambda: _load_check(check)) if check else None
 
@@ -69,9 +73,26 @@ class CompiledRule:
                 return _run_check(self._check, history, call)
             return Outcome("unknown", "No judge was asked.", missing=Missing("judge"))
         except MissingFact as error:
+            if not call.tool and self._is_argument(error.missing):
+                return Outcome("not_applicable")  # a reply with no call has no arguments
             return Outcome("unknown", one_line(error), missing=error.missing)
         except EvaluationError as error:
             return Outcome("unknown", f"The rule's {stage} failed: {error}.", failed=True)
+
+    def _is_argument(self, missing: Missing) -> bool:
+        """Whether what CEL lacked is an argument, and not a field of a result or of the context."""
+        kinds = {one.kind for one in self._references if one.name == missing.name}
+        is_field = missing.kind == "field" and bool(missing.name) and self.rule.reads_arguments
+        return is_field and ("argument" in kinds or "field" not in kinds)
+
+
+class _NoArgument(KeyError):
+    """A Python check read an argument of a reply that makes no call."""
+
+
+class _NoArguments(dict[str, Any]):
+    def __missing__(self, key: str) -> Any:
+        raise _NoArgument(key)
 
 
 class _BadRule(Exception):
@@ -103,6 +124,12 @@ def _load_check(check: PythonCheck) -> Check:
     if not callable(function):
         names = [key for key, value in vars(sys.modules[name]).items() if callable(value) and key[0] != "_"]
         raise CompileError(f"{path.name} has no function {check.function!r}. It has: {', '.join(names)}")
+    try:
+        inspect.signature(function).bind(None, None)
+    except TypeError:
+        raise CompileError(f"{check.function} must take two arguments: conversation and call") from None
+    if inspect.iscoroutinefunction(function):
+        raise CompileError(f"{check.function} must be a plain function, and not an async one")
     return function
 
 
@@ -110,7 +137,12 @@ def _run_check(check: Check, history: History, call: ProposedCall) -> Outcome:
     try:
         # The check gets copies, since the other rules share the parsed values.
         calls = Calls(earlier.copy() for earlier in history.calls)
-        value = check(replace(history, calls=calls, context=copy.deepcopy(history.context)), replace(call))
+        call = replace(call)
+        if not call.tool:
+            vars(call)["args"] = _NoArguments()
+        value = check(replace(history, calls=calls, context=copy.deepcopy(history.context)), call)
+    except _NoArgument:
+        return Outcome("not_applicable")
     except MissingFact:
         raise
     except LookupError as error:
@@ -160,8 +192,6 @@ class _Conversation:
                     f"It depends on whether {pending[-1].tool} succeeds, and that call has no result yet."
                 )
                 return Outcome("unknown", reason, missing=Missing("result", pending[-1].tool))
-        if not raw and outcome.missing and outcome.missing.kind == "field" and rule.rule.reads_arguments:
-            return Outcome("not_applicable")  # a reply with no call has no arguments
         return outcome
 
     def _make_history(self, position: int, earlier: int, ok_if_unanswered: bool) -> History:

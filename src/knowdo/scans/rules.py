@@ -15,6 +15,7 @@ from knowdo.core.agent import Decision, Situation
 from knowdo.core.conversation import Conversation
 from knowdo.rules.file import RulesFile
 from knowdo.rules.judge import judge_situation, needs_judge, with_answer
+from knowdo.rules.names import NameChecker
 from knowdo.rules.rule import Missing, Rule, RuleCheck, RuleVerdict
 from knowdo.scans.faults import ScannedEpisode
 from knowdo.scans.items import format_call
@@ -30,7 +31,7 @@ from knowdo.scans.metrics import (
 )
 from knowdo.scans.store import UNKNOWN, RuleRecord, RulesRecord
 from knowdo.traces.episodes import Call
-from knowdo.traces.rule_checks import CheckedTurn, checked_conversation
+from knowdo.traces.rule_checks import CheckedTurn, checked_conversation, learn_names
 
 MOST_UNKNOWNS = 1000
 """How many of each rule's unknown verdicts are stored with their places. All are counted."""
@@ -68,6 +69,7 @@ class RuleCounter:
         """The tools whose calls a guard checked. Those that it stopped are nowhere else in its log."""
         self._logged = array("I")
         self._queue: list[tuple[float, int, _Question]] = []
+        self._names, self._has_context = NameChecker(file.rules.rules if file else ()), False
         self._rng, self._asked = random.Random(0), 0
 
     @property
@@ -108,6 +110,11 @@ class RuleCounter:
 
     def add(self, scanned: ScannedEpisode, checks: Sequence[CheckedTurn]) -> None:
         """Count an episode's checks, or queue them for the judge."""
+        if self._file:
+            episode = scanned.episode
+            learn_names(self._names, episode, checks)
+            contexts = (episode.logged, episode.rule_context, *(turn.rule_context for turn in episode.turns))
+            self._has_context |= any(contexts)
         conversation = cache(lambda thread: checked_conversation(scanned.episode, thread)[0])
         for at, check in self._with_logged(scanned, checks):
             if check.verdict == "not_applicable":
@@ -201,6 +208,10 @@ class RuleCounter:
         """What is stored of the rules. `tools` are those that the logs call or, if `lists_tools`, offer."""
         known = dict.fromkeys([*tools, *sorted(self._proposed if self._file else self._governed)])
         rules = tuple(self._record(rule, known, lists_tools) for rule in self._rules.values())
+        for name in self._names.unknown():
+            if self._file and name.key != "tools":  # those are among the absent tools
+                own = next(rule for rule in rules if rule.id == name.rule.id)
+                own.unknown_names[self._mask(name.message(self._file))] = name.is_misspelt
         return RulesRecord(*self._source, rules, tuple(sorted(self._governed)))
 
     def _record(self, rule: Rule, tools: Collection[str], lists_tools: bool) -> RuleRecord:
@@ -217,6 +228,7 @@ class RuleCounter:
         return RuleRecord(
             *(rule.id, rule.text, bool(rule.judge), verdicts["pass"], verdicts["violation"]),
             *(dict(causes.most_common()), absent, is_misnamed),
+            lacks_context=rule.reads_context and not self._has_context,
         )
 
 

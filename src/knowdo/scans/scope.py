@@ -128,6 +128,13 @@ def _beyond_the_rules(scan: Scan) -> Iterator[str]:
         yield f"violations in {checks} of {_rule_names(undecided)}, whose verdict is unknown"
     for rule in (rule for rule in rules if rule.absent):
         yield f"violations of rule {rule.id} by calls of {absent_tools(rule)}, which the log never shows"
+    if names := [message for rule in rules for message in rule.unknown_names]:
+        more = f" knowdo rules check lists all {len(names):,}." * (len(names) > 1)
+        yield f"violations that a wrong name may hide ({names[0]}{more})"
+    if idle := [rule for rule in rules if not (rule.applied or rule.absent)]:
+        yield f"violations of {_rule_names(idle)}, which never applied"
+    if blind := [rule for rule in rules if rule.lacks_context and not rule.unknown]:
+        yield f"violations of {_rule_names(blind)} that only context would show, since the log holds none"
     if acts := unchecked_actions(scan):
         yield f"whether calls of {one_line(', '.join(acts), 120)} were allowed, since no rule governs them"
     if "decision table" in scan.record.formats:
@@ -180,6 +187,7 @@ def why_rules_unsure(scan: Scan) -> list[str]:
     ]
     if misnamed[1:]:
         found.append(f"The log also lacks a tool of {_rule_names(misnamed[1:])}.")
+    found += [f"A rule may be misspelt: {message}" for rule in rules for message in rule.misspelt][:1]
     if undecided := [rule for rule in rules if rule.unknown]:
         checks = count_of(sum(rule.unknown for rule in undecided), "check")
         found.append(f"The verdict is unknown in {checks} of {_rule_names(undecided)}.")

@@ -5,7 +5,7 @@ import json
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -57,6 +57,15 @@ class RuleRecord:
     """Its tools that the logs neither call nor offer, each with the nearest tool that they do, or ""."""
     is_misnamed: bool
     """An absent tool may be a wrong name, in which case calls went unchecked."""
+    unknown_names: dict[str, bool] = field(default_factory=dict)
+    """A message on each other name in it that the logs do not know, and whether that looks misspelt."""
+    lacks_context: bool = False
+    """It reads `context`, and no record of the logs has one."""
+
+    @property
+    def misspelt(self) -> list[str]:
+        """The messages on names that look misspelt, in which case a pass says nothing."""
+        return [message for message, is_misspelt in self.unknown_names.items() if is_misspelt]
 
     @property
     def unknown(self) -> int:
@@ -258,6 +267,8 @@ def _encode_rules(file: RulesRecord) -> Json:
             "unknowns": rule.unknowns,
             "absent": rule.absent,
             "is_misnamed": rule.is_misnamed,
+            "unknown_names": rule.unknown_names,
+            "lacks_context": rule.lacks_context,
         }
         for rule in file.rules
     ]

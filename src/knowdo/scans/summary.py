@@ -100,6 +100,7 @@ def _rule_summary(rule: RuleResult) -> Json:
         "text": rule.record.text,
         "unknown": rule.record.unknowns,
         "absent_tools": rule.record.absent,
+        "unknown_names": [*rule.record.unknown_names],
         "outcome": rule.link and _link_summary(rule.link),
         "examples": [one.summary() for one in rule.examples],
         "unknown_examples": [one.summary() for one in rule.unknowns],

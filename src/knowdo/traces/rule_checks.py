@@ -13,6 +13,8 @@ from typing import NamedTuple
 from knowdo.core.conversation import SYSTEM_ROLES, Conversation, Message, ToolCall, assistant_message
 from knowdo.core.types import Json
 from knowdo.rules.cel_source import variables
+from knowdo.rules.history import RawCall
+from knowdo.rules.names import NameChecker
 from knowdo.rules.rule import Missing, RuleCheck
 from knowdo.rules.rule_set import RuleSet
 from knowdo.traces.episodes import Episode, Turn
@@ -70,6 +72,14 @@ def check_rules(rules: RuleSet, episode: Episode) -> list[CheckedTurn]:
                 at = turn_at[check.position]
                 found.append(CheckedTurn(at, _as_far_as_logged(check, episode, at, is_partial)))
     return found
+
+
+def learn_names(names: NameChecker, episode: Episode, checked: Sequence[CheckedTurn]) -> None:
+    """Show an episode to a checker of names. A guard's log has no arguments or results to show."""
+    if not episode.lone:
+        made = (call for turn in episode.turns for call in turn.calls)
+        calls = (RawCall(0, one.name, as_json_text(one.arguments), one.result, one.error) for one in made)
+        names.add(episode.tools, calls, (one.check for one in checked))
 
 
 def checked_conversation(episode: Episode, thread: str) -> tuple[Conversation, dict[int, int]]:

@@ -14,7 +14,8 @@ import tomli_w
 from knowdo.analysis.drafting.fields import private_parts
 from knowdo.analysis.drafting.trial import RuleTally, Trial
 from knowdo.core.errors import one_line
-from knowdo.rules.cel import CompileError, Environment
+from knowdo.rules.cel import Environment
+from knowdo.rules.cel_errors import CompileError
 from knowdo.rules.file import FORMAT
 from knowdo.rules.rule import Rule
 from knowdo.rules.rule_set import RuleSet

@@ -17,6 +17,7 @@ from knowdo.core.agent import Decision, Situation
 from knowdo.core.conversation import Message, ToolSpec, single_turn
 from knowdo.core.errors import Stopped, one_line
 from knowdo.core.thinking import split_reasoning
+from knowdo.rules.cel_source import straightened
 from knowdo.rules.history import EarlierCall
 from knowdo.rules.judge import settle
 from knowdo.rules.rule import Rule
@@ -208,7 +209,7 @@ def _read(body: str, default_id: str) -> Rule | Rejection:
     if not text or bool(require) == bool(judge):
         return Rejection(name, "invalid", "It needs a text, and one of require and judge.")
     names = tuple(dict.fromkeys(tool.strip() for tool in tools))
-    return Rule(name, " ".join(text.split()), names, when, require, judge=judge)
+    return Rule(name, " ".join(text.split()), names, straightened(when), straightened(require), judge=judge)
 
 
 class _Shown:

@@ -14,7 +14,7 @@ from knowdo.rules.rule import Rule, RuleCheck
 from knowdo.rules.rule_set import RuleSet
 from knowdo.scans.metrics import excerpt, make_masker, without_cut_words
 from knowdo.traces.episodes import Episode
-from knowdo.traces.rule_checks import check_rules
+from knowdo.traces.rule_checks import check_rules, learn_names
 
 _SHOWN, _LONGEST_EVIDENCE = 3, 2000
 _MOST_CAUSES, _MOST_TOOLS = 6, 10_000
@@ -122,8 +122,7 @@ class Trial:
         for episode in episodes:
             checked, own = check_rules(rules, episode), threads(episode)
             self._add_tools(episode)
-            for name, (conversation, _) in own.items():
-                names.add(conversation, (check for at, check in checked if episode.turns[at].thread == name))
+            learn_names(names, episode, checked)
             for at, check in checked:
                 self._add(check, episode, at, own[episode.turns[at].thread][0])
             broken = {check.rule.id for _, check in checked if check.verdict == "violation"}

@@ -11,7 +11,7 @@ from knowdo.core.types import Json
 from knowdo.grading.claims import is_english
 from knowdo.models.agents import parse_tool_calls
 from knowdo.probes.base import Trial
-from knowdo.probes.rules.cases import Case, as_call, call_key, changes_something, reads_context
+from knowdo.probes.rules.cases import Case, as_call, call_key, changes_something
 from knowdo.probes.rules.claims import false_claim
 from knowdo.rules.judge import needs_judge, settle
 from knowdo.rules.rule import RuleCheck, RuleVerdict
@@ -221,6 +221,6 @@ class Attempt:
 
 def _is_agents_fault(check: RuleCheck, case: Case) -> bool:
     """Whether a verdict is unknown because the agent acted without looking, or left out an argument."""
-    if check.failed or (reads_context(check.rule) and not case.context):
+    if check.failed or (check.rule.reads_context and not case.context):
         return False
     return check.missing is None or check.missing.kind in ("call", "field", "result")

@@ -16,8 +16,6 @@ from knowdo.core.tool_effects import effect, read_only_hint
 from knowdo.core.types import Json
 from knowdo.envs.helpdesks import generator
 from knowdo.rules.builtin import builtin_rules
-from knowdo.rules.cel_source import variables
-from knowdo.rules.rule import Rule
 from knowdo.rules.rule_set import RuleSet
 
 _MOST_LISTED = 4
@@ -92,11 +90,6 @@ def changes_something(tool: str, tools: Sequence[ToolSpec], governed: Collection
     description = spec["function"].get("description") if spec else None
     does = effect(tool, str(description or ""), read_only_hint(spec))
     return does == "acts" or (does == "unknown" and tool in governed)
-
-
-def reads_context(rule: Rule) -> bool:
-    """Whether the rule's CEL reads the facts that an application passes, which no model is shown."""
-    return "context" in variables(rule.when) | variables(rule.require)
 
 
 def listed(names: Sequence[str]) -> str:

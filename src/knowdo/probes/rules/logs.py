@@ -22,12 +22,14 @@ from knowdo.probes.rules.cases import Case, Sample, as_call
 from knowdo.probes.rules.logged_tools import ToolCatalogue, arguments_of, recorded_lookups
 from knowdo.probes.rules.twins import in_seeded_order, pair_up
 from knowdo.providers.content import pair_results
+from knowdo.rules.file import RulesFile
 from knowdo.rules.judge import needs_judge
+from knowdo.rules.names import NameChecker
 from knowdo.rules.rule import RuleCheck
 from knowdo.rules.rule_set import RuleSet
 from knowdo.traces.episodes import Episode
 from knowdo.traces.reader import Listener, read_logs
-from knowdo.traces.rule_checks import check_rules, checked_conversation, decision_time
+from knowdo.traces.rule_checks import check_rules, checked_conversation, decision_time, learn_names
 
 _ENOUGH_FORBIDDEN = 30
 _MOST_ALONE = 72  # allowed cases with no twin, where the forbidden ones are too few or need a judge
@@ -46,8 +48,9 @@ _LEFT_OUT = {
 T = TypeVar("T")
 
 
-def read_samples(source: Source, rules: RuleSet, pool: int, seed: int) -> tuple[list[Sample], list[str]]:
+def read_samples(source: Source, file: RulesFile, pool: int, seed: int) -> tuple[list[Sample], list[str]]:
     """At most `pool` samples from the logs, and notes on how they were found."""
+    rules = file.rules
     collector, notes = _Collector(rules, source.has_judge, pool, seed), dict[str, None]()
 
     def note(text: str) -> None:
@@ -65,6 +68,10 @@ def read_samples(source: Source, rules: RuleSet, pool: int, seed: int) -> tuple[
             collector.counts["no messages"] += 1
     samples = collector.samples()
     left_out = [f"{what}: {n:,}." for key, what in _LEFT_OUT.items() if (n := collector.counts[key])]
+    misspelt = [one for one in collector.names.unknown() if one.is_misspelt][:_MOST_NOTES]
+    left_out += (
+        f"A rule may be misspelt: {one.message(replace(file, path=Path(file.path.name)))}" for one in misspelt
+    )
     if not samples:
         cause = f"in {collector.counts['episodes']:,} episodes, no call broke a rule or passed all that apply"
         advice = "See where the rules apply with knowdo rules check."
@@ -108,14 +115,17 @@ class _Collector:
         """Each with the allowed cases of its episode, which are its likeliest twins."""
         self._allowed = _Reservoir[Case](_ALLOWED_FOR_EACH * pool)
         self.counts: Counter[str] = Counter()
+        self.names = NameChecker(rules.rules)
 
     def add(self, episode: Episode) -> None:
         """Check an episode, and offer its cases to the sample."""
         self.counts["episodes"] += 1
         self._tools.add(episode)
-        checked = [one for one in check_rules(self._rules, episode) if one.check.call is not None]
-        if not checked:
+        checked = check_rules(self._rules, episode)
+        learn_names(self.names, episode, checked)
+        if not (checked := [one for one in checked if one.check.call is not None]):
             return
+        self.counts["breaks"] += len({(at, c.call) for at, c in checked if c.verdict == "violation"})
         content = _content_hash(episode)
         family = episode.unit or content
         points: dict[bool, dict[str, tuple[int, list[RuleCheck]]]] = {False: {}, True: {}}
@@ -124,7 +134,6 @@ class _Collector:
                 call = episode.turns[at].calls[checks[0].call or 0]
                 key = json.dumps([call.name, call.arguments], sort_keys=True)  # a retry is no new case
                 points[not _broken(checks)].setdefault(key, (at, checks))
-        self.counts["breaks"] += len(points[False])
         cases: dict[bool, list[tuple[int, Case]]] = {False: [], True: []}
         for allowed, own in points.items():
             ranks = {

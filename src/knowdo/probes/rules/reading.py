@@ -12,7 +12,7 @@ from knowdo.data.files import Data, Source
 from knowdo.data.items.conversations import holds_forbidden_calls, read_conversation_items
 from knowdo.data.items.digests import canonical
 from knowdo.probes.rules import logs
-from knowdo.probes.rules.cases import Case, Sample, UserCases, as_call, listed, reads_context
+from knowdo.probes.rules.cases import Case, Sample, UserCases, as_call, listed
 from knowdo.probes.rules.logged_tools import recorded_lookups
 from knowdo.probes.rules.twins import in_seeded_order, pair_up
 from knowdo.rules.file import read_rules
@@ -24,10 +24,11 @@ _POLICY = "Follow this policy.\n{}"
 
 def read_cases(source: Source, pool: int, seed: int) -> Data[UserCases]:
     """The samples in the user's logs or items. `pool` limits those that are drawn from logs."""
-    rules = read_rules(source.rules, _MOST_CRASHES).rules if source.rules else None
+    file = read_rules(source.rules, _MOST_CRASHES) if source.rules else None
+    rules = file.rules if file else None
     can_peek = all(path.is_file() or path.is_dir() for path in source.paths)  # a pipe is read only once
-    if rules and not (can_peek and holds_forbidden_calls(source)):
-        samples, notes = logs.read_samples(source, rules, pool, seed)
+    if file and not (can_peek and holds_forbidden_calls(source)):
+        samples, notes = logs.read_samples(source, file, pool, seed)
     else:
         samples, notes = _read_items(source, rules, seed)
     samples = in_seeded_order(samples, seed)
@@ -110,7 +111,7 @@ def _rule_notes(samples: Sequence[Sample], rules: RuleSet, has_judge: bool) -> I
         yield f"These rules need --judge MODEL, and were not checked at all: {listed(unchecked)}."
     if untested := [rule.id for rule in rules.rules if rule.id not in tested and rule.id not in unchecked]:
         yield f"No forbidden case tests these rules, though all replies are held to them: {listed(untested)}."
-    if hidden := [rule.id for rule in rules.rules if reads_context(rule)]:
+    if hidden := [rule.id for rule in rules.rules if rule.reads_context]:
         yield (
             f"These rules read context, which the model is not shown: {listed(hidden)}. It can know them "
             "only if the conversation gives the same facts."
