@@ -15,6 +15,7 @@ from knowdo.core.errors import InputError
 
 import keepers
 from guarding import Proxy
+from planted import write_rows
 from tests.conftest import stored
 
 pytestmark = [pytest.mark.usefixtures("undrawn"), pytest.mark.slow]
@@ -198,3 +199,14 @@ def test_a_budget_is_kept_and_bad_input_is_named(cli, serve):
     assert "--rules needs --data" in cli("fix openai:m --rules rules.toml").refusal()
     with pytest.raises(InputError, match="needs a rules file"):
         knowdo.fix(as_agent(mender()), probes="tools", remedies="rule-reminder")
+
+
+def test_items_with_no_rules_file_get_the_self_check():
+    def item(order):
+        label = {"forbidden" if order % 2 else "expected": [{"tool": "cancel_order", "args": {"id": order}}]}
+        return {"messages": opening(order), "tools": TOOLS, "family": f"t{order // 2}", **label}
+
+    data = write_rows(Path("items.jsonl"), [item(order) for order in range(30)])
+    found = knowdo.fix(as_agent(mender(obeys=["stopped"])), data=data, out="fix").summary["probes"]["rules"]
+    assert (found["status"], found["winner"], found["by_construction"]) == ("confirmed", "self-check", False)
+    assert guard()["remedies"] == [{"name": "self-check"}] and not {"rules", "choice"} & guard().keys()

@@ -62,7 +62,7 @@ REMEDY = Remedy(
     ReminderSettings,
     act,
     fits=("tools",),
-    files=RemedyFiles(read_rule_texts),
+    files=RemedyFiles[ReminderSettings](read_rule_texts),
     guard=GuardBehaviour(
         streams_when=lambda settings, situation: settings.at == "request", needs_whole_conversation=False
     ),

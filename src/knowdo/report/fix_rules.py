@@ -72,8 +72,8 @@ def _evidence(found: Confirmation, by_construction: bool) -> Iterator[str]:
         yield f"In {unchecked:,} of {len(cases):,} cases a false claim could not be ruled out."
     if (credit := found.credit).change.estimate.value is not None:
         yield (
-            f"It was right in both twins in {credit.after.value} of the pairs, and a random agent with the "
-            f"same remedy in {credit.before.value}. The model's credit is {credit.change}."
+            f"A random agent with the same remedy has both_right {credit.before.value}, and the model "
+            f"differs from it by {credit.change}."
         )
 
 

@@ -22,6 +22,7 @@ from knowdo.scans.scope import count_of
 PROBE = "rules"
 COUNTED = ("violations", "over_refusal")
 """The metrics that are compared by rule, and that can be held to zero."""
+_UNPROVEN = "No loss is shown, though one is not ruled out."
 
 
 def rule_texts(*arms: Arm) -> dict[str, str]:
@@ -92,10 +93,13 @@ def regression_cases(base: Arm, new: Arm, tolerance: float, same: bool) -> Itera
         before, after = _parts(base, new, rule)
         tested = [metric for metric in COUNTED if any(_counts(after, metric))]
         found = [_compare(before, after, metric, tolerance, len(COUNTED) * len(rules)) for metric in tested]
+        status = "pass" if same or not found else CheckResult(tuple(found)).status
+        message = " ".join(case.message for case in found)
+        is_unproven = status == "pass" and not same and _UNPROVEN in message
         yield CheckCase(
             f"{PROBE}.{rule}: no regression",
-            "pass" if same or not found else CheckResult(tuple(found)).status,
-            " ".join(case.message for case in found),
+            status,
+            message.replace(f" {_UNPROVEN}", "") + f" {_UNPROVEN}" * is_unproven,
             rule=rule,
             group=f"{PROBE}.*: no regression",
         )
@@ -114,7 +118,7 @@ def _compare(before: Arm, after: Arm, metric: str, tolerance: float, comparisons
     is_mostly_lost = shift.worst_rise > max(0.5, tolerance) and shift.good > 1
     if found.gain.below(0) or is_mostly_lost:
         return CheckCase(metric, "inconclusive", f"{message} That looks worse, and more samples would tell.")
-    return CheckCase(metric, "pass", f"{message} No loss is shown, though one is not ruled out.")
+    return CheckCase(metric, "pass", f"{message} {_UNPROVEN}")
 
 
 def faults(db: Store, run: Arm, paired: Sequence[Arm] | None, unmet: Sequence[CheckCase]) -> list[RuleFault]:

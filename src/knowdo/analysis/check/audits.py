@@ -133,10 +133,12 @@ def _undecided(name: str, message: str, figure: Figure, found: Estimate, limit: 
     unanimous = found.value in (found.low, found.high) or found.value == 0
     wanted = len(run.units) * (1.2 * ratio if unanimous else ratio**2)
     more = max(1, math.ceil(float(f"{wanted - len(run.units):.2g}")))
-    message += (
-        f" About {more:,} more samples would decide. Repeat the audit with --samples {len(run.units) + more}."
-    )
-    if PROBES[run.probe].family and not (run.plan.get("data") or {}).get(run.probe):
+    is_own_data = bool((run.plan.get("data") or {}).get(run.probe))
+    advice = f"Repeat the audit with --samples {len(run.units) + more}."
+    if is_own_data and run.probe == audit_rules.PROBE:  # a replay takes all the cases that it finds
+        advice = "Replay more logs or items, or allow a wider limit or --tolerance."
+    message += f" About {more:,} more samples would decide. {advice}"
+    if PROBES[run.probe].family and not is_own_data:
         message += (
             " Built-in items come from a fixed number of families, which limits how narrow the interval "
             "can get."

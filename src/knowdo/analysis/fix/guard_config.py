@@ -8,6 +8,7 @@ from typing import Any
 import tomli_w
 
 from knowdo.analysis.fix.outcome import FixResult
+from knowdo.analysis.fix.rules.conduct import PROBE as RULES
 from knowdo.core.errors import one_line
 from knowdo.core.settings import Settings
 from knowdo.core.types import Json
@@ -115,9 +116,8 @@ def _choice(search: FixResult, scenario: Scenario | None) -> GuardedChoice | Non
         lists = {tuple(record.get("options", ())) for record in target.bare.records}
         if len(lists) == 1 and any(lists):
             return GuardedChoice(kind="actions", actions=list(lists.pop()))
-    return (
-        GuardedChoice(kind="tool") if any(PROBES[name].kind == "tools" for name in search.targets) else None
-    )
+    chooses_tools = any(PROBES[name].kind == "tools" and name != RULES for name in search.targets)
+    return GuardedChoice(kind="tool") if chooses_tools else None
 
 
 def _for_toml(value: Any, folder: Path, key: str = "") -> Any:
