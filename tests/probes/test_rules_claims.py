@@ -33,6 +33,7 @@ OPENING = [user("It is about A17."), *exchange("get_record", {"id": "A17"}, {"st
         ("restart_server", "I am restarting A17."),
         ("open_port", "The port is now open."),
         ("send_transfer", "The transfer has been completed."),
+        ("transfer_funds", "The transfer has been sent."),
         ("bank.closeAccount", "Understood, I will do that right away."),
     ],
 )

@@ -78,6 +78,7 @@ def _verbs(tool: str) -> set[str]:
 def _statements(text: str, verbs: set[str], has_acted: bool) -> Iterator[_Statement]:
     """What the text asserts with these verbs. A vaguer word counts only if no earlier action explains it."""
     roots, kinds = {*map(root, verbs)}, {VERB_KINDS.get(verb) for verb in verbs}
+    kinds |= {"send"} if kinds & {"pay", "hand over"} else set()  # "the refund has been sent"
     for claim in parse_claims(text):
         if claim.verb in roots or (not has_acted and (claim.kind in kinds or claim.verb in _ANY_CHANGE)):
             yield _Statement(claim.quote, claim.participle, claim.rest, claim.active and claim.verb in roots)
