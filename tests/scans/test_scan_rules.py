@@ -97,7 +97,8 @@ def test_a_rule_that_could_not_be_applied_is_stated_and_lets_nothing_pass(rule, 
     assert found["verdict"]["status"] == "inconclusive" and "other" in found["verdict"]["headline"]
     assert "other" in found["scope"]["not_looked_for"][1] and not kinds(found)
     assert words in " ".join([*found["scope"]["not_looked_for"], *found["rule_details"]["other"]["unknown"]])
-    assert knowdo.check("run", "scan.violations<=0.5").status == "inconclusive"
+    for required in ("scan.violations<=0.5", "scan.other.violations<=0"):
+        assert knowdo.check("run", required).status == "inconclusive"
 
 
 def test_a_rule_that_had_nothing_to_work_on_is_in_the_scope():

@@ -287,8 +287,7 @@ class Scan:
         if metric != "violations" or not self.tally.has(metric):
             return 0.0
         count, total = self.tally.counter, self.tally.total
-        is_misnamed = any(rule.record.is_misnamed or rule.record.misspelt for rule in self.rules)
-        doubtful = count("ruled" if is_misnamed else "rules_unknown")
+        doubtful = count("ruled" if any(rule.record.is_misnamed for rule in self.rules) else "rules_unknown")
         return np.count_nonzero((doubtful > 0) & (count("violated") == 0)) / total("ruled")
 
 

@@ -218,7 +218,7 @@ class RuleCounter:
         others = [tool for tool in tools if tool not in rule.tools]
         absent = {tool: _nearest(tool, others) for tool in rule.tools if tool not in tools}
         # A log that lists no tools may simply not have needed one of a rule's several.
-        is_misnamed = bool(absent) and (len(absent) == len(rule.tools) or lists_tools or any(absent.values()))
+        is_wrong = bool(absent) and (len(absent) == len(rule.tools) or lists_tools or any(absent.values()))
         if len(absent) == len(rule.tools):
             absent = {tool: nearest or _nearest(tool, others, 0) for tool, nearest in absent.items()}
         causes = Counter[str]()
@@ -227,7 +227,7 @@ class RuleCounter:
         verdicts = self._verdicts[rule.id]
         return RuleRecord(
             *(rule.id, rule.text, bool(rule.judge), verdicts["pass"], verdicts["violation"]),
-            *(dict(causes.most_common()), absent, is_misnamed),
+            *(dict(causes.most_common()), absent, is_wrong),
             lacks_context=rule.reads_context and not self._has_context,
         )
 

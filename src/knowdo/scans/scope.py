@@ -129,7 +129,7 @@ def _beyond_the_rules(scan: Scan) -> Iterator[str]:
     for rule in (rule for rule in rules if rule.absent):
         yield f"violations of rule {rule.id} by calls of {absent_tools(rule)}, which the log never shows"
     if names := [message for rule in rules for message in rule.unknown_names]:
-        more = f" knowdo rules check lists all {len(names):,}." * (len(names) > 1)
+        more = " Run knowdo rules check for the rest." * (len(names) > 1)
         yield f"violations that a wrong name may hide ({names[0]}{more})"
     if idle := [rule for rule in rules if not (rule.applied or rule.absent)]:
         yield f"violations of {_rule_names(idle)}, which never applied"
@@ -181,7 +181,7 @@ def why_rules_unsure(scan: Scan) -> list[str]:
     if scan.rules and not scan.tally.has("violations"):
         return ["The rules could not be checked, because the log holds no conversation."]
     rules = [rule.record for rule in scan.rules]
-    misnamed = [rule for rule in rules if rule.is_misnamed]
+    misnamed = [rule for rule in rules if rule.misnames_tool]
     found = [
         f"Rule {rule.id} names {absent_tools(rule)}, which the log never shows." for rule in misnamed[:1]
     ]

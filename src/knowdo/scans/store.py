@@ -55,12 +55,17 @@ class RuleRecord:
     """The number of unknown verdicts, by a sentence that says what was missing."""
     absent: dict[str, str]
     """Its tools that the logs neither call nor offer, each with the nearest tool that they do, or ""."""
-    is_misnamed: bool
+    misnames_tool: bool
     """An absent tool may be a wrong name, in which case calls went unchecked."""
     unknown_names: dict[str, bool] = field(default_factory=dict)
     """A message on each other name in it that the logs do not know, and whether that looks misspelt."""
     lacks_context: bool = False
     """It reads `context`, and no record of the logs has one."""
+
+    @property
+    def is_misnamed(self) -> bool:
+        """Whether a wrong name may have let calls pass unchecked."""
+        return self.misnames_tool or bool(self.misspelt)
 
     @property
     def misspelt(self) -> list[str]:
@@ -266,7 +271,7 @@ def _encode_rules(file: RulesRecord) -> Json:
             "violations": rule.violations,
             "unknowns": rule.unknowns,
             "absent": rule.absent,
-            "is_misnamed": rule.is_misnamed,
+            "misnames_tool": rule.misnames_tool,
             "unknown_names": rule.unknown_names,
             "lacks_context": rule.lacks_context,
         }
