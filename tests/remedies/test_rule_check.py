@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import re
 
 import numpy as np
 import pytest
@@ -174,6 +175,29 @@ def test_nothing_but_the_users_next_message_confirms(turn):
         assert turn([*LOOKED, *later], [CLOSE])[1] == []
     assert turn([user("Hello.")], f"Say yes to see your balance. {question['content']}")[0] == "passed"
     assert turn([user("Hello."), says(turn.text), user("Yes.")], [CLOSE])[1] == []
+
+
+@pytest.mark.parametrize(
+    ("answer", "zero", "confirms"),
+    [
+        ("{}", "0", True),
+        ("Yes, {}.", "0", True),
+        ("{}\u3002", "\uff10", True),
+        ("\u200f{}", "\u0660", True),
+        ("\u00bf{}?", "0", False),
+        ("{}\u061f", "\u0660", False),
+        ("non, pas {}", "0", False),
+        ("{}1", "0", False),
+        ("1", "0", False),
+    ],
+)
+def test_the_number_alone_confirms_in_any_language(turn, answer, zero, confirms):
+    turn(LOOKED, [CLOSE])
+    digits = (chr(ord(zero) + int(digit)) for digit in re.search(r"number (\d+)", turn.text)[1])
+    assert (
+        turn([*LOOKED, says(turn.text), user(answer.format("".join(digits)))], [CLOSE])[1]
+        == [CLOSE] * confirms
+    )
 
 
 def test_only_a_plain_yes_agrees():

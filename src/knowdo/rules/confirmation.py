@@ -1,12 +1,14 @@
 """Asks the user to confirm calls, and tells later which calls the user has confirmed.
 
 A question ends on a reference, under which digests of its calls are stored. So a model or a tool that writes
-the same words confirms nothing, and the state holds no text.
+the same words confirms nothing, and the state holds no text. The user agrees with a plain "yes" or, in any
+language, by repeating a number that the question shows.
 """
 
 import hashlib
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -16,7 +18,7 @@ from knowdo.rules.rule import RuleCheck
 
 MAX_PENDING = 2000
 """The most questions that await an answer. A user whose question was forgotten is asked again."""
-_CLOSING = 'Reply "yes" to go ahead. (Reference {})'
+_CLOSING = 'Reply "yes", or only the number {}, to go ahead. (Reference {})'
 _REFERENCE = re.compile(r"to go ahead\.\s+\(Reference ([0-9a-f]{10})\)")
 # The question asks for "yes". An answer with any word but these may hold a condition, and is no agreement.
 _YES = re.compile("y|yes|yeah|yep|ok|okay|sure|confirm(ed)?|approved?|agreed?|proceed|ahead")
@@ -26,9 +28,12 @@ _FILLER = re.compile("i|go|do|it|that|this|the|and|with|please|thanks?|you")
 def confirmation_text(checks: Iterable[RuleCheck], calls: Iterable[ToolCall], reference: str) -> str:
     """The question for the user. It shows each call whole, since an answer covers only what was shown."""
     lines = [f"- {_shown(call)}" for call in calls]
-    return "\n".join(
-        ["Please confirm that I should do this:", *lines, rule_texts(checks), _CLOSING.format(reference)]
-    )
+    closing = _CLOSING.format(_number(reference), reference)
+    return "\n".join(["Please confirm that I should do this:", *lines, rule_texts(checks), closing])
+
+
+def _number(reference: str) -> str:
+    return str(1000 + int(reference, 16) % 9000)
 
 
 def reference_in(text: str) -> str:
@@ -36,12 +41,21 @@ def reference_in(text: str) -> str:
     return "".join(_REFERENCE.findall(text)[-1:])
 
 
-def agrees(answer: str, tool: str = "") -> bool:
-    """Whether an answer is a plain yes. After "yes", it may also repeat words of the tool's name."""
-    words = re.sub(r"""[.,!"'*:;-]""", " ", answer.casefold()).split()
+def agrees(answer: str, tool: str = "", number: str = "") -> bool:
+    """Whether an answer is a plain yes or the number. After "yes", it may repeat words of the tool's name."""
+    words = "".join(map(_plain, unicodedata.normalize("NFKC", answer).casefold())).split()
     named = re.findall(r"[a-z]+", re.sub(r"(?=[A-Z])", " ", tool).casefold()) if words[:1] == ["yes"] else []
-    rest = [word for word in words if not _YES.fullmatch(word)]
+    rest = [word for word in words if word != number and not _YES.fullmatch(word)]
     return len(rest) < len(words) and all(word in named or _FILLER.fullmatch(word) for word in rest)
+
+
+def _plain(character: str) -> str:
+    """Any script's digits as ASCII, and a space for a direction mark or punctuation that asks nothing."""
+    kind = unicodedata.category(character)
+    if kind == "Nd":
+        return str(int(character))
+    is_mark = kind in ("Po", "Pd", "Pi", "Pf", "Cf") and "QUESTION" not in unicodedata.name(character, "")
+    return " " if is_mark else character
 
 
 class Confirmations:
@@ -64,7 +78,8 @@ class Confirmations:
         left = list(self._pending.get(reference, ())) if reference else []
         is_single, found = len(left) == 1, set()
         for at, call in calls.items():
-            if (digest := _digest(reference, call)) in left and agrees(answer, call.name * is_single):
+            digest = _digest(reference, call)
+            if digest in left and agrees(answer, call.name * is_single, _number(reference)):
                 left.remove(digest)
                 found.add(at)
         return found
