@@ -117,12 +117,14 @@ def test_rules_see_the_whole_chain_and_it_goes_on_after_a_retry_a_block_and_a_co
     )
 
 
-def test_a_chain_that_the_guard_has_not_seen_is_unknown_and_not_empty(session):
+def test_a_chain_that_the_guard_has_not_seen_is_unknown_and_not_empty(session, caplog):
+    caplog.set_level("INFO", "knowdo.guard")
     talk = session()
     talk.stored = "resp_from_elsewhere"
     assert talk.turn("A gift?", [GIFT]) == [] and "could not check" in talk.text
     assert talk.turn("Refund A1.", [FAIR], [LOOK]) == [LOOK]
     assert talk.turn(None, [FAIR, GIFT]) == [FAIR]
+    assert caplog.text.count("set keep_text=true") == 1
 
 
 @pytest.mark.parametrize("streamed", [False, True])

@@ -40,11 +40,14 @@ class Chain:
         self.is_stored = is_responses and (body.get("store") is not False or bool(self._conversation))
         self._link = store.link(previous) if previous else Link(START, follows_change=False)
         self._before, self._items = self._link.turn, _input_items(body) if is_responses else []
+        self.is_lost = False
+        """The request continues stored turns, of which some are not known."""
         if not (previous or any(map(_hides_history, self._items))):
             self.history = _own_history(request)
             return
         sent = self._resolve_references()
         earlier, is_whole = store.items_up_to(self._before)
+        self.is_lost = bool(previous) and not is_whole
         known = responses.view({"instructions": body.get("instructions"), "input": [*earlier, *self._items]})
         self.history = StoredHistory(known.messages, not is_whole, self._link.asked if self._before else "")
         if (repaired := self._repaired(sent)) != body:

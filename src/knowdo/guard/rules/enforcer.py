@@ -39,6 +39,10 @@ MAX_FACTS_CHARS = 32_000
 _REPEATABLE = ("", STORED, PROVIDER_TOOLS, UNREAD_TOOLS, INPUT_TOOLS)
 """The values of `RequestView.unsafe_reason` with which a reply can still be sent back to the model."""
 _AWAITS_USER = "The user was asked to confirm it. If they agree, make it again with the same arguments."
+_LOST = (
+    "A request continues a stored conversation whose start this worker does not know, so rules that need it "
+    "are unknown. With several workers or across a restart, set keep_text=true."
+)
 _UNCHECKED = (
     "The upstream's reply was broken or redirected, so the guard could not check it against its rules."
 )
@@ -90,6 +94,8 @@ class Enforcer:
                 self._worker.count("refusals", error.code)
                 raise
             self._worker.warn(str(error))
+        if self._chain.is_lost:
+            self._worker.log_once(_LOST)
         self._chain.begin()
 
     async def review(self, answer: Answer, unsent: bytes | None = None) -> Answer:
