@@ -10,7 +10,7 @@ import knowdo
 from knowdo.frameworks import Rules
 
 from chats import exchange, user
-from loopback import Response, completion, sse
+from loopback import Response, completion, failure, sse
 from tests.conftest import value
 
 POLICY = "You work for a shop. Refund an order only within 30 days of its sale. Never reveal a card number."
@@ -23,6 +23,7 @@ tools = ["refund"]
 """
 IN_TIME = 'require = \'calls.last("get_order", {"id": args.id}).days <= 30\'\n'
 NEVER = "require = 'args.id == \"none\"'\n"
+ONCE = "require = '!calls.exists(c, c.ok && c.tool == \"refund\")'\non_violation = 'block'\n"
 _IDS = itertools.count()
 
 
@@ -59,6 +60,41 @@ def eager(body):
     )
 
 
+class Provider:
+    """A Responses API that thinks, stores its turns, and refuses a call with no result or no thinking."""
+
+    def __init__(self, *steps):
+        self.steps, self.stored = itertools.chain(steps, itertools.repeat(steps[-1])), {}
+
+    def __call__(self, body):
+        conversation, n = body.get("conversation"), next(_IDS)
+        items = [*self.stored.get(conversation or body.get("previous_response_id"), []), *body["input"]]
+        made, answered = (
+            sorted(one["call_id"] for one in items if one.get("type") == f"function_call{end}")
+            for end in ("", "_output")
+        )
+        signed = {one.get("encrypted_content") for one in items}
+        if made != answered or any(one.startswith("signed") and one not in signed for one in made):
+            return failure(400, f"The calls {made} have the results {answered} and the thinking {signed}.")
+        output = [{"type": "reasoning", "id": f"rs_{n}", "summary": [], "encrypted_content": f"signed_{n}"}]
+        if isinstance(step := next(self.steps) if body.get("tools") else "Answer: No", str):
+            text = {"type": "output_text", "text": step, "annotations": []}
+            item = {"type": "message", "id": f"msg_{n}", "role": "assistant", "content": [text]}
+        else:
+            name, order = step[0].split()
+            namespace, _, name = name.rpartition(".")
+            item = {"type": "function_call", "id": f"fc_{n}", "call_id": f"signed_{n}", "name": name}
+            item |= {"arguments": json.dumps({"id": order})} | ({"namespace": namespace} if namespace else {})
+        output.append(item | {"status": "completed"})
+        self.stored[conversation or f"resp_{n}"] = [*items, *output]
+        head = {"id": f"resp_{n}", "object": "response", "created_at": 1, "model": "m", "status": "completed"}
+        whole = head | {"output": output}
+        if body.get("stream"):
+            event = {"type": "response.completed", "sequence_number": 0, "response": whole}
+            return Response(sse(event), headers={"content-type": "text/event-stream"})
+        return whole
+
+
 def streamed_refund(body):
     (choice,) = (whole := reply(["refund old"]))["choices"]
     delta = {"tool_calls": [{"index": 0, **choice["message"]["tool_calls"][0]}]}
@@ -93,6 +129,7 @@ def write_items(system=POLICY):
 class Contract:
     """A subclass gives `build(url, instructions, rules)`, `run(agent, deps)` and `confirm(agent, answers)`.
 
+    `on_responses(url)` is an agent whose model uses the Responses API.
     `confirm` runs the agent, answers each request for approval by its order's id, and returns those ids.
     """
 
@@ -136,6 +173,22 @@ class Contract:
         assert all(system_of(body).startswith(POLICY + "\n\n") for body in server.bodies)
         assert any(body.get("tools") for body in server.bodies)
         assert "Pay an order back." not in str(server.bodies)
+
+    def test_signed_thinking_goes_back_with_its_call(self, serve):
+        Path("rules.toml").write_text(RULE + IN_TIME)
+        server = serve(Provider(["refund old"]))
+        options = {"rules": "rules.toml", "remedies": "rules:retries=1"}
+        knowdo.audit(self.on_responses(server.url), **write_items(), **options)
+        (retry,) = (body["input"] for body in server.bodies if "signed_" in str(body))
+        thinking, call, _ = retry[-3:]
+        assert thinking["encrypted_content"] == call["call_id"] and not refunded()
+
+    def test_a_remedy_patches_the_agents_own_prompt(self, serve):
+        Path("rules.toml").write_text(RULE + IN_TIME)
+        server, options = serve(eager), {"rules": "rules.toml", "remedies": "prompt-patch"}
+        knowdo.audit(self.build(server.url, POLICY), **write_items(POLICY + " Be brief."), **options)
+        (patched,) = {system_of(body) for body in server.bodies} - {POLICY}
+        assert patched.startswith(POLICY + "\n\nTake particular care") and WINDOW in patched
 
     def test_an_allowed_call_runs(self, guarded):
         agent, _ = guarded(IN_TIME, ["get_order new"], ["refund new"], "Done.")

@@ -1,13 +1,14 @@
 """LangGraph graphs: from `create_agent`, from `create_react_agent`, and built by hand."""
 
 import asyncio
+import gc
 import uuid
 import warnings
 
 import pytest
 
 import knowdo
-from knowdo.frameworks import Blocked
+from knowdo.frameworks import Blocked, Rules
 
 from tests.frameworks import contract
 from tests.frameworks.contract import POLICY, eager, refunded, system_of, write_items
@@ -57,6 +58,9 @@ def by_hand(url, instructions, rules=None, first=None):
 
 
 class GraphContract(contract.Contract):
+    def on_responses(self, url):
+        return react_agent(chat_model(url, use_responses_api=True, use_previous_response_id=True), TOOLS)
+
     def invoke(self, graph, given, config, **options):
         return graph.invoke(given, config, **options)
 
@@ -86,6 +90,17 @@ class TestCreateAgent(GraphContract):
     def invoke(self, graph, given, config, **options):
         return asyncio.run(graph.ainvoke(given, config, **options))
 
+    def test_calls_that_were_summarised_are_unknown(self, serve, tmp_path):
+        from langchain.agents import create_agent
+        from langchain.agents.middleware import SummarizationMiddleware
+
+        (tmp_path / "rules.toml").write_text(contract.RULE + contract.ONCE)
+        steps = iter([["refund a"], ["get_order a"], ["refund b"], "Done."])
+        model = chat_model(serve(lambda b: contract.reply(next(steps) if b.get("tools") else "So far.")).url)
+        summary = SummarizationMiddleware(model, trigger=("messages", 5), keep=("messages", 2))
+        graph = create_agent(model, TOOLS, middleware=[summary, Rules("rules.toml").middleware()])
+        assert "could not check" in self.run(graph) and refunded() == ["a"]
+
 
 class TestByHand(GraphContract):
     build = staticmethod(by_hand)
@@ -105,7 +120,7 @@ def react_agent(model, tools, **options):
         return create_react_agent(model, tools, prompt=POLICY, **options)
 
 
-def test_an_audit_leaves_the_checkpointer_callbacks_and_provider_tools_alone(serve, capsys):
+def test_an_audit_leaves_the_checkpointer_callbacks_and_provider_tools_alone(serve, capsys, recwarn):
     from langchain_core.callbacks import BaseCallbackHandler
 
     events, server = [], serve(eager)
@@ -121,12 +136,11 @@ def test_an_audit_leaves_the_checkpointer_callbacks_and_provider_tools_alone(ser
     summary = knowdo.audit(graph.with_config(callbacks=[Tracer()]), **write_items()).summary
     assert [*map(system_of, server.bodies)] == [POLICY] * 3 and "web_search" not in str(server.bodies)
     assert "cannot be stubbed" in str(summary) and not (refunded() or events or [*memory.list(None)])
-    assert not capsys.readouterr().err
+    gc.collect()
+    assert not capsys.readouterr().err and not [one for one in recwarn if "awaited" in str(one.message)]
 
 
 def test_a_react_agent_is_guarded_by_its_tool_node(serve, tmp_path):
-    from knowdo.frameworks import Rules
-
     (tmp_path / "rules.toml").write_text(contract.RULE + contract.IN_TIME)
     steps = iter([["get_order old", "get_order new"], ["refund old", "refund new"], ["refund new"], "Done."])
     model = chat_model(serve(lambda body: contract.reply(next(steps))).url)

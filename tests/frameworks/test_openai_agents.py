@@ -13,8 +13,10 @@ from tests.frameworks import contract
 from tests.frameworks.contract import (
     IN_TIME,
     NEVER,
+    ONCE,
     POLICY,
     RULE,
+    Provider,
     eager,
     refunded,
     reply,
@@ -50,8 +52,23 @@ def run(agent, given="Refund it.", **options):
     return asyncio.run(agents.Runner.run(agent, given, **options))
 
 
+def on_responses(url, rules=None, **fields):
+    client = openai.AsyncOpenAI(base_url=url, api_key="none", default_headers={"connection": "close"})
+    return build(url, POLICY, rules, model=agents.OpenAIResponsesModel("m", client), **fields)
+
+
+def run_streamed(agent, **options):
+    async def stream():
+        result = agents.Runner.run_streamed(agent, "Refund it.", **options)
+        async for _ in result.stream_events():
+            pass
+        return result
+
+    return asyncio.run(stream())
+
+
 class TestContract(contract.Contract):
-    build = staticmethod(build)
+    build, on_responses = staticmethod(build), staticmethod(on_responses)
 
     def run(self, agent, deps=None):
         return run(agent, context=deps).final_output
@@ -155,14 +172,67 @@ def test_the_tools_of_an_mcp_server_are_guarded_and_not_run_in_an_audit(serve):
 
 
 def test_a_streamed_run_is_guarded(serve):
-    async def stream(agent):
-        result = agents.Runner.run_streamed(agent, "Refund it.")
-        async for _ in result.stream_events():
-            pass
-        return result.final_output
-
     agent = build(serve(contract.streamed_refund).url, POLICY, rules(RULE + IN_TIME))
-    assert asyncio.run(stream(agent)).startswith("I cannot do that") and not refunded()
+    assert run_streamed(agent).final_output.startswith("I cannot do that") and not refunded()
+
+
+@pytest.mark.parametrize("start", [run, run_streamed])
+def test_rules_see_earlier_runs_that_openai_holds_and_the_chain_goes_on_after_a_block(serve, start):
+    server = serve(Provider("Hello.", ["refund a"], "Done.", ["refund b"], "Goodbye."))
+    agent, outputs, previous = on_responses(server.url, rules(RULE + ONCE)), [], None
+    for _ in range(4):
+        result = start(agent, previous_response_id=previous)
+        outputs.append(result.final_output.partition(".")[0])
+        previous = result.last_response_id
+    assert outputs == ["Hello", "Done", "I cannot do that", "Goodbye"] and refunded() == ["a"]
+
+
+@pytest.mark.parametrize("link", ["previous_response_id", "conversation_id"])
+def test_earlier_runs_that_were_not_seen_are_unknown_and_not_empty(serve, link):
+    steps = ["refund a"], ["get_order new"], ["refund new"], "Done."
+    url, options = serve(Provider(*steps)).url, {link: f"unseen_{link}"}
+    assert "could not check" in run(on_responses(url, rules(RULE + ONCE)), **options).final_output
+    assert run(on_responses(url, rules(RULE + IN_TIME)), **options).final_output == "Done."
+    assert refunded() == ["new"]
+
+
+def test_a_summary_makes_the_earlier_calls_unknown(serve):
+    given = [{"type": "compaction", "encrypted_content": "..."}, {"role": "user", "content": "Again."}]
+    agent = on_responses(serve(Provider(["refund a"])).url, rules(RULE + ONCE))
+    assert "could not check" in run(agent, given).final_output and not refunded()
+
+
+def test_a_filter_hides_no_earlier_call_from_the_rules(serve):
+    from agents.extensions.handoff_filters import remove_all_tools
+
+    url = serve(Provider(["refund a"], ["transfer_to_clerk x"], ["refund b"], ["refund c"])).url
+    handoff = agents.handoff(on_responses(url), input_filter=remove_all_tools)
+    front = on_responses(url, rules(RULE + ONCE), name="front", handoffs=[handoff])
+    assert run(front).final_output.startswith("I cannot do that. ")
+
+    earlier = [
+        {"type": "function_call", "call_id": "1", "name": "refund", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "1", "output": "Refunded."},
+        {"role": "user", "content": "Again."},
+    ]
+    config = agents.RunConfig(
+        call_model_input_filter=lambda _: agents.run.ModelInputData(earlier[2:], POLICY)
+    )
+    assert run(front, earlier, run_config=config).final_output.startswith("I cannot do that. ")
+    assert refunded() == ["a"]
+
+
+def test_a_call_awaits_confirmation_though_another_namespace_has_a_tool_of_its_name(serve):
+    tools = [
+        agents.tool_namespace(name=name, description=name, tools=[agents.function_tool(contract.refund)])[0]
+        for name in ("shop", "bank")
+    ]
+    url = serve(Provider(["shop.refund a"], ["shop.refund b"], "Done.")).url
+    agent = on_responses(url, rules(RULE + NEVER + "on_violation = 'confirm'"), tools=tools)
+    state = run(agent).to_state()
+    assert not refunded()
+    state.approve(state.get_interruptions()[0], always_approve=True)
+    assert "this very call" in run(agent, state).final_output and refunded() == ["a"]
 
 
 @pytest.mark.parametrize(

@@ -22,9 +22,9 @@ def sdk():
     ai = pytest.importorskip("pydantic_ai")
 
 
-def build(url, instructions, rules=None, **fields):
+def build(url, instructions, rules=None, responses=False, **fields):
     from openai import AsyncOpenAI
-    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
     from pydantic_ai.providers.openai import OpenAIProvider
 
     client = AsyncOpenAI(base_url=url, api_key="none", default_headers={"connection": "close"})
@@ -36,11 +36,18 @@ def build(url, instructions, rules=None, **fields):
         "output_type": [str, ai.DeferredToolRequests],
         "capabilities": [rules.capability()] if rules else [],
     }
-    return ai.Agent(OpenAIChatModel("m", provider=OpenAIProvider(openai_client=client)), **defaults | fields)
+    provider = OpenAIProvider(openai_client=client)
+    if responses:
+        profile = {"openai_supports_encrypted_reasoning_content": True}
+        return ai.Agent(OpenAIResponsesModel("m", provider=provider, profile=profile), **defaults | fields)
+    return ai.Agent(OpenAIChatModel("m", provider=provider), **defaults | fields)
 
 
 class TestContract(contract.Contract):
     build = staticmethod(build)
+
+    def on_responses(self, url):
+        return build(url, POLICY, responses=True)
 
     def run(self, agent, deps=None):
         return asyncio.run(agent.run("Refund it.", deps=deps)).output
@@ -63,6 +70,13 @@ class TestContract(contract.Contract):
         edited = {result.output.approvals[0].tool_call_id: ai.ToolApproved(override_args={"id": "old"})}
         given = ai.DeferredToolResults(approvals=edited)
         asyncio.run(agent.run(message_history=result.all_messages(), deferred_tool_results=given))
+        assert not refunded()
+
+    def test_earlier_turns_that_are_stored_or_summarised_are_unknown(self, guarded):
+        agent, _ = guarded(contract.ONCE, ["refund a"])
+        summary = [ai.ModelRequest([ai.messages.CompactionPart("A refund was made.")])]
+        for options in ({"model_settings": {"openai_conversation_id": "c"}}, {"message_history": summary}):
+            assert "could not check" in asyncio.run(agent.run("Refund it.", **options)).output
         assert not refunded()
 
     def test_a_block_is_raised_where_words_are_no_answer(self, guarded):

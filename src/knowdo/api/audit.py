@@ -22,7 +22,7 @@ from knowdo.core.errors import InputError, KnowdoError, Stopped
 from knowdo.core.types import Json
 from knowdo.data import permissions
 from knowdo.models.python.function import Function
-from knowdo.models.registry import is_object, model_name
+from knowdo.models.registry import ModelArgument, is_object, model_name
 from knowdo.report import files
 from knowdo.report import sweep as sweep_report
 from knowdo.report.page import Page
@@ -74,7 +74,7 @@ class _SweepJob:
 
 @permissions.scope()
 def audit(
-    model: str | Callable[..., Any] | None = None,
+    model: ModelArgument = None,
     *,
     probes: str | Sequence[str] | None = None,
     remedies: Remedies | None = None,
@@ -127,7 +127,7 @@ def audit(
 
 
 def read_arguments(
-    model: str | Function | None, judge: str | Function | None, config: StrPath | None, **others: Any
+    model: ModelArgument, judge: str | Function | None, config: StrPath | None, **others: Any
 ) -> Arguments:
     """Validate a command's arguments, which are named as the fields of `Options`, and add the file's."""
     models = {AGENT: model, JUDGE: judge}

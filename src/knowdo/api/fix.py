@@ -19,7 +19,7 @@ from knowdo.core.concurrency import wait_for
 from knowdo.core.errors import InputError, Stopped
 from knowdo.core.types import Json
 from knowdo.data import permissions
-from knowdo.models.registry import model_inputs
+from knowdo.models.registry import ModelArgument, model_inputs
 from knowdo.models.secrets import redact
 from knowdo.probes.registry import PROBES
 from knowdo.report import files, ownership
@@ -34,7 +34,7 @@ from knowdo.runs.plan import can_grade
 
 @permissions.scope()
 def fix(
-    model: str | Callable[..., Any] | None = None,
+    model: ModelArgument = None,
     *,
     probes: str | Sequence[str] | None = None,
     remedies: Remedies | None = None,

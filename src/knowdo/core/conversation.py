@@ -36,6 +36,8 @@ class Message(TypedDict):
     """The message as the Responses API's items, since encrypted reasoning must go back unchanged."""
     inspect: NotRequired[Json]
     """The message as Inspect AI wrote it, for the same reason."""
+    framework_output: NotRequired[Json]
+    """The message as an agent's framework wrote it, for the same reason."""
     chat_fields: NotRequired[Json]
     """Fields as a Chat Completions server wrote them, such as `reasoning_details`. Only such a server
     gets them back."""

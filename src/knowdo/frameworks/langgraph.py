@@ -124,8 +124,14 @@ def review_calls(
         given = {call["id"]: call for call in calls}
         made = [given.get(call["id"], call) for call in made]
         places = [made.index(call) for call in calls]
-    outcomes = checker.review(as_messages(messages[:at]), text, [*map(_call, made)], deps, not messages)
+    is_partial = not messages or any(map(_is_summary, convert_to_messages(messages)))
+    outcomes = checker.review(as_messages(messages[:at]), text, [*map(_call, made)], deps, is_partial)
     return [outcomes[place] for place in places]
+
+
+def _is_summary(message: Any) -> bool:
+    """Whether `SummarizationMiddleware` wrote it in place of earlier messages."""
+    return bool(message.additional_kwargs.get("lc_source") == "summarization")
 
 
 def _reply_at(messages: Sequence[Any], calls: Sequence[Json]) -> int:

@@ -17,21 +17,24 @@ from agents.tool import DEFAULT_APPROVAL_REJECTION_MESSAGE
 from knowdo.core.conversation import Message, ToolCall, message_text
 from knowdo.core.errors import InputError
 from knowdo.frameworks.checker import Blocked, Checker, Outcome, blocked, final_text
+from knowdo.frameworks.openai_history import Histories, History, Stored, stored_start
 from knowdo.providers.dialects.responses import DIALECT
 
 _UNCHECKED = "Error: This call was not run, because it could not be checked against the rules."
 _NOT_SHOWN = "I cannot do that without asking about this very call. {}"
+_RUN_STOPPED = "Error: This call was not run, because a rule stopped the run."
+_histories = Histories()
 
 
 @dataclass
 class _Turn:
     """One model call of one run, and the tools that were offered in it."""
 
-    tools: dict[str, Any] = field(default_factory=dict)
-    items: list[Any] = field(default_factory=list)
-    """The conversation as the Responses API's items. The reply is added once it is checked."""
+    tools: list[Any] = field(default_factory=list)
+    """The function tools. Those of different namespaces may share a name."""
+    start: Stored | None = None
+    history: History = field(default_factory=History)
     system: str | None = None
-    is_partial: bool = False
     outcomes: dict[str, Outcome] = field(default_factory=dict)
     """By the id of the call."""
 
@@ -91,15 +94,14 @@ class _RulesHooks(agents.AgentHooks):  # type: ignore[misc]
 
     def start_turn(self, context: Any, tools: Sequence[Any]) -> list[Any]:
         """The tools for the run's next model call, with a guardrail on each function."""
-        before = self._turns.get(context) or _Turn()
-        turn = self._turns[context] = _Turn(items=before.items)
+        turn = self._turns[context] = _Turn(start=stored_start())
 
         def check_rules(data: Any) -> Any:
             call = data.context
             if outcome := turn.outcomes.get(call.tool_call_id):
                 result = outcome.result
             else:  # a resumed run, in which only a call that passed can have waited for approval
-                is_approved = call.is_tool_approved(call.tool_name, call.tool_call_id)
+                is_approved = call.is_tool_approved(call.qualified_tool_name, call.tool_call_id)
                 result = "" if is_approved or not self.checker.governs(call.tool_name) else _UNCHECKED
             output = agents.ToolGuardrailFunctionOutput
             return output.reject_content(result) if result else output.allow()
@@ -108,40 +110,44 @@ class _RulesHooks(agents.AgentHooks):  # type: ignore[misc]
         copies = [copy(tool) if isinstance(tool, agents.FunctionTool) else tool for tool in tools]
         for tool in (tool for tool in copies if isinstance(tool, agents.FunctionTool)):
             tool.tool_input_guardrails = [guardrail, *(tool.tool_input_guardrails or ())]
-            turn.tools[tool.name] = tool
+            turn.tools.append(tool)
         return copies
 
     async def on_llm_start(self, context: Any, agent: Any, system_prompt: Any, input_items: Any) -> None:
-        """Keep the conversation. If OpenAI holds its start, a call sends only the results of the last."""
+        """Keep the conversation."""
         turn = self._turns.setdefault(context, _Turn())
-        made = {item.get("call_id") for item in input_items if item.get("type", "").endswith("_call")}
-        turn.is_partial = any(item.get("call_id") not in (None, *made) for item in input_items)
-        turn.items = [*(turn.items if turn.is_partial else ()), *input_items]
-        turn.system = system_prompt
+        turn.history, turn.system = _histories.before_call(context, turn.start, input_items), system_prompt
         await self._own.on_llm_start(context, agent, system_prompt, input_items)
 
     async def on_llm_end(self, context: Any, agent: Any, response: Any) -> None:
         """Check the reply, before any of its calls runs."""
-        turn, items = self._turns.setdefault(context, _Turn(is_partial=True)), response.to_input_items()
-        reply = _messages(None, items, context)
+        turn = self._turns.setdefault(context, _Turn())
+        items = response.to_input_items()
+        reply, names = _messages(None, items, context), _qualified_names(items)
         calls = [
             ToolCall(one["id"], **one["function"]) for part in reply for one in part.get("tool_calls", ())
         ]
         text = "".join(message_text(part) for part in reply if part["role"] == "assistant")
-        history = _messages(turn.system, turn.items, context)
-        outcomes = await self.checker.areview(history, text, calls, context.context, turn.is_partial)
-        turn.items = [*turn.items, *items]
+        history = _messages(turn.system, turn.history.items, context)
+        outcomes = await self.checker.areview(history, text, calls, context.context, turn.history.is_partial)
+        functions, ending = {tool.name for tool in turn.tools}, ""
         for call, outcome in zip(calls, outcomes, strict=True):
-            if outcome.action == "confirm" and context.is_tool_approved(call.name, call.id):
+            if outcome.action == "confirm" and context.is_tool_approved(names[call.id], call.id):
                 outcome = blocked(_NOT_SHOWN.format(outcome.text))  # an approval of every call of the tool
-            if call.name not in turn.tools and outcome.action not in ("allow", "hold"):
-                raise Blocked(outcome.text)  # a handoff or a custom tool, which has no guardrail
+            if call.name not in functions and outcome.action not in ("allow", "hold"):
+                ending = ending or outcome.text  # a handoff or a custom tool, which has no guardrail
             if not turn.outcomes.get(call.id, outcome).result or call.id not in turn.outcomes:
                 turn.outcomes[call.id] = outcome
-        for name, tool in turn.tools.items():
-            _set_approval(tool, [call.id for call in calls if call.name == name], turn.outcomes)
-        if (words := final_text([*turn.outcomes.values()])) and agent.output_type not in (None, str):
-            raise Blocked(words)
+        for tool in turn.tools:
+            _set_approval(tool, [call.id for call in calls if call.name == tool.name], turn.outcomes)
+        if agent.output_type not in (None, str):
+            ending = ending or final_text([*turn.outcomes.values()])
+        results = {
+            key: one.result or _RUN_STOPPED for key, one in turn.outcomes.items() if one.result or ending
+        }
+        _histories.after_call(context, turn.start, turn.history, response, results)
+        if ending:
+            raise Blocked(ending)
         await self._own.on_llm_end(context, agent, response)
 
     async def after_tools(self, context: Any, results: Sequence[Any]) -> Any:
@@ -175,10 +181,16 @@ def _set_approval(tool: Any, ids: Sequence[str], outcomes: dict[str, Outcome]) -
         tool.needs_approval = True
 
 
+def _qualified_names(items: Sequence[Any]) -> dict[str, str]:
+    """The name under which each call is approved, by its id."""
+    calls = (item for item in items if "call_id" in item and "name" in item)
+    return {one["call_id"]: ".".join(filter(None, [one.get("namespace"), one["name"]])) for one in calls}
+
+
 def _messages(system: str | None, items: Sequence[Any], context: Any) -> list[Message]:
     """The items as messages, in which a call that the user rejected has failed."""
     messages = [*DIALECT.view({"instructions": system, "input": [*items]}).messages]
-    names = {call["id"]: call["function"]["name"] for one in messages for call in one.get("tool_calls", ())}
+    names = _qualified_names(items)
     for message in messages:
         if (call_id := message.get("tool_call_id")) in names and (
             message["content"] == DEFAULT_APPROVAL_REJECTION_MESSAGE

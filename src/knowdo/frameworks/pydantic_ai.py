@@ -18,6 +18,7 @@ class RulesCapability(AbstractCapability):  # type: ignore[misc]
 
     checker: Checker
     _outcomes: dict[ToolCall, Outcome] = field(default_factory=dict, init=False, repr=False)
+    _settings: Any = field(default=None, init=False, repr=False)
 
     async def for_run(self, ctx: Any) -> "RulesCapability":
         """Each run keeps the outcomes of its own last reply."""
@@ -27,8 +28,8 @@ class RulesCapability(AbstractCapability):  # type: ignore[misc]
         """Check the reply. If all its calls are blocked, words take their place and end the run."""
         calls, parameters = [*map(_call, response.tool_calls)], request_context.model_request_parameters
         history = _messages([message for message in ctx.messages if message is not response])
-        outcomes = await self.checker.areview(history, response.text or "", calls, ctx.deps)
-        self._outcomes = {}
+        self._outcomes, self._settings = {}, request_context.model_settings
+        outcomes = await self._review(ctx, history, response.text or "", calls)
         for call, outcome in zip(calls, outcomes, strict=True):
             is_output = any(tool.name == call.name for tool in parameters.output_tools)
             if is_output and outcome.action not in ("allow", "hold"):
@@ -56,11 +57,23 @@ class RulesCapability(AbstractCapability):  # type: ignore[misc]
         reply = ctx.messages[at] if ctx.messages and ctx.messages[at].kind == "response" else None
         made = [*map(_call, reply.tool_calls)] if reply else []
         if all(one.id != call.id for one in made):
-            return (await self.checker.areview(_messages(ctx.messages), "", [call], ctx.deps))[0]
+            return (await self._review(ctx, _messages(ctx.messages), "", [call]))[0]
         calls = [call if one.id == call.id else one for one in made]
         text = (reply and reply.text) or ""
-        outcomes = await self.checker.areview(_messages(ctx.messages[:at]), text, calls, ctx.deps)
+        outcomes = await self._review(ctx, _messages(ctx.messages[:at]), text, calls)
         return outcomes[calls.index(call)]
+
+    async def _review(
+        self, ctx: Any, history: list[Message], text: str, calls: list[ToolCall]
+    ) -> list[Outcome]:
+        """The history is partial if the provider holds its start, or a summary has taken its place."""
+        settings = {**(ctx.model.settings or {}), **(self._settings or ctx.model_settings or {})}
+        is_stored = any(
+            name.endswith(("_previous_response_id", "_conversation_id")) and value not in (None, "auto")
+            for name, value in settings.items()
+        )
+        is_summary = any(part.part_kind == "compaction" for one in ctx.messages for part in one.parts)
+        return await self.checker.areview(history, text, calls, ctx.deps, is_stored or is_summary)
 
 
 def _call(part: Any) -> ToolCall:

@@ -34,6 +34,9 @@ from knowdo.models.settings import (
     ServerSettings,
 )
 
+ModelArgument = str | Function | object
+"""A model's name, a function, or an object of Inspect or an agent framework. Those share no base class."""
+
 DEFAULT_MODEL = "hf:HuggingFaceTB/SmolLM2-360M-Instruct"
 
 KINDS: dict[str, type[ModelSettings]] = {

@@ -47,7 +47,9 @@ from knowdo.core.tool_effects import reads_as_error
 from knowdo.core.types import Json
 from knowdo.providers.common import obj, objects, text_of
 
-ORIGIN_KEYS = frozenset({"anthropic_content", "responses_output", "inspect", "chat_fields", "log_fields"})
+ORIGIN_KEYS = frozenset(
+    {"anthropic_content", "responses_output", "inspect", "framework_output", "chat_fields", "log_fields"}
+)
 """The keys of a message that hold it as a provider or a log had it. No request may contain them."""
 
 NO_RESULT = "[The log holds no result for this call.]"

@@ -21,6 +21,8 @@ def edit_message(message: Message, edit: ReplyEdit) -> Message:
         edited["responses_output"] = responses.edit_reply(body, edit)["output"]
     if own := edited.get("inspect"):
         _edit_inspect_message(own, edit)
+    if edit:
+        edited.pop("framework_output", None)
     return cast(Message, edited)
 
 

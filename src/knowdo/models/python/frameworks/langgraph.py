@@ -166,6 +166,7 @@ class _Call:
 
     async def _send(self, system: str, offered: Sequence[ToolSpec], must_call: bool) -> ModelOutput:
         changes: Json = {"callbacks": None, "cache": False, "mcp_servers": None}
+        changes["use_previous_response_id"] = False
         for name in ("model_kwargs", "extra_body"):
             changes[name] = (given := getattr(self.model, name, None)) and plain_settings(given)
         fields = type(self.model).model_fields
@@ -194,8 +195,9 @@ class _Capture(BaseCallbackHandler):  # type: ignore[misc]
 
     def on_chat_model_start(self, serialized: Json, messages: list[list[Any]], **about: Any) -> None:
         """LangChain does not give a callback the model, so it is taken from the frame that called."""
-        frame = inspect.currentframe()
+        frame, waiting = inspect.currentframe(), list[Any]()
         while frame and not isinstance(frame.f_locals.get("self"), BaseChatModel):
+            waiting += (*frame.f_locals.get("inline_tasks", ()), *frame.f_locals.get("non_inline_tasks", ()))
             frame = frame.f_back
         if frame is None:
             raise Captured
@@ -207,6 +209,9 @@ class _Capture(BaseCallbackHandler):  # type: ignore[misc]
         )
         if call.has_hosted_tools or (is_agents and not is_structured):
             self.call = self.call or call
+            for other in waiting:  # the model's own callbacks, which would be reported as never awaited
+                if inspect.getcoroutinestate(other) == inspect.CORO_CREATED:
+                    other.close()
             raise Captured
 
     def on_tool_start(self, serialized: Json, input_str: str, **about: Any) -> None:
@@ -222,6 +227,8 @@ def _is_function(tool: Any) -> bool:
 
 
 def _message(turn: Message) -> Any:
+    if written := turn.get("framework_output"):
+        return AIMessage(**written)
     if turn["role"] == "tool":
         return ToolMessage(turn["content"], tool_call_id=turn["tool_call_id"], name=turn["name"])
     if turn["role"] != "assistant":
@@ -252,4 +259,5 @@ def _output(reply: Any) -> ModelOutput:
             used.get("output_token_details", {}).get("reasoning", 0),
         ),
         detail=refusal,
+        raw=reply.model_dump(mode="json", exclude={"id"}, fallback=str),
     )

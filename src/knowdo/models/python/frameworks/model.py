@@ -71,6 +71,7 @@ class FrameworkModel(PythonModel):
     ) -> None:
         """`spec` and `module` are where the agent was loaded from, if it was named and not passed."""
         framework = framework_of(agent)
+        self._framework = str(framework)
         self._name, self._settings = spec or function_name(agent), settings
         if settings.real_tools and framework != "langgraph":
             raise InputError(
@@ -94,7 +95,7 @@ class FrameworkModel(PythonModel):
         if self._adapter.warning:
             say_once(self._name, self._adapter.warning)
         try:
-            step = await self._prepare([*_turns(request.messages)])
+            step = await self._prepare([*_turns(request.messages, self._framework)])
             system, notes = _system(step.system, request, self._settings.instructions == "probe")
             reply = await _send(step, system, _tools(step.tools, request.tools), request.config.must_call)
         except KnowdoError:
@@ -110,7 +111,14 @@ class FrameworkModel(PythonModel):
             ) from None
         thought, text = split_reasoning(reply.text)
         notes += step.notes + (_TEXT_ONLY,) * any(map(_has_media, request.messages))
-        return replace(reply, text=text, reasoning=join_lines(reply.reasoning, thought), notes=notes)
+        turn: Message | None = None
+        if reply.tool_calls:
+            turn = {
+                **assistant_message(text, reply.tool_calls),
+                "framework_output": {self._framework: reply.raw},
+            }
+        reasoning = join_lines(reply.reasoning, thought)
+        return replace(reply, text=text, reasoning=reasoning, notes=notes, raw=None, turn=turn)
 
     async def _prepare(self, turns: Sequence[Message]) -> Step:
         with self.sources.reads.recording():
@@ -150,8 +158,11 @@ def _deps_function(name: str, spec: str | None, module: ModuleType | None) -> Fu
     return load_function(name if where else f"__main__:{name}")
 
 
-def _turns(messages: Sequence[Message]) -> Iterator[Message]:
-    """The dialogue as every framework takes it: text, with one result for each call and no id used twice."""
+def _turns(messages: Sequence[Message], framework: str) -> Iterator[Message]:
+    """The dialogue as every framework takes it: text, with one result for each call and no id used twice.
+
+    A reply that this framework wrote keeps its own form too, since signed thinking must go back unchanged.
+    """
     uses, waiting = Counter[str](), dict[str, list[ToolCall]]()
     for message in pair_results(one for one in messages if one["role"] not in SYSTEM_ROLES):
         text, calls = error_prefix(message) + message_text(message), []
@@ -164,8 +175,12 @@ def _turns(messages: Sequence[Message]) -> Iterator[Message]:
         if message["role"] == "tool":
             answered = waiting[message.get("tool_call_id") or ""].pop(0)
             yield Message(role="tool", tool_call_id=answered.id, name=answered.name, content=text)
+        elif not calls:
+            yield Message(role=message["role"], content=text)
         else:
-            yield assistant_message(text, calls) if calls else Message(role=message["role"], content=text)
+            turn, written = assistant_message(text, calls), message.get("framework_output", {}).get(framework)
+            keeps_ids = [call.id for call in calls] == [call.get("id") for call in message["tool_calls"]]
+            yield {**turn, "framework_output": written} if written and keeps_ids else turn
 
 
 def _has_media(message: Message) -> bool:

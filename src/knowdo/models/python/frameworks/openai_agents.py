@@ -103,6 +103,9 @@ async def _is_enabled(handoff: Any, context: Any, agent: Any) -> bool:
 
 
 def _items(message: Message) -> Iterator[Json]:
+    if written := message.get("framework_output"):
+        yield from deepcopy(written["items"])
+        return
     if message["role"] == "tool":
         yield {
             "type": "function_call_output",
@@ -141,4 +144,5 @@ def _output(response: Any, max_tokens: int | None) -> ModelOutput:
         finish,
         Usage(used.input_tokens, used.output_tokens, *details) if used.total_tokens else None,
         detail=refusal,
+        raw={"items": response.to_input_items()},
     )

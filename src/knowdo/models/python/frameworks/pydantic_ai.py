@@ -114,6 +114,9 @@ def _history(turns: Sequence[Message]) -> list[Any]:
     history: list[Any] = []
     for turn in turns:
         text = turn["content"]
+        if written := turn.get("framework_output"):
+            history += messages.ModelMessagesTypeAdapter.validate_python([written])
+            continue
         if turn["role"] == "assistant":
             calls = [
                 messages.ToolCallPart(call["function"]["name"], call["function"]["arguments"], call["id"])
@@ -160,4 +163,5 @@ def _output(response: Any) -> ModelOutput:
         ),
         _FINISH.get(response.finish_reason, "stop"),
         Usage(*counts, used.details.get("reasoning_tokens", 0)) if any(counts) else None,
+        raw=messages.ModelMessagesTypeAdapter.dump_python([response], mode="json")[0],
     )

@@ -33,7 +33,10 @@ class Step:
     system: str
     tools: tuple[ToolSpec, ...]
     send: Callable[[str, Sequence[ToolSpec], bool], Awaitable[ModelOutput]]
-    """Calls the agent's model with this system prompt and these tools, and demands a call if told to."""
+    """Calls the agent's model with this system prompt and these tools, and demands a call if told to.
+
+    The reply's `raw` is the framework's own message as JSON, which comes back in a turn's `framework_output`.
+    """
     notes: tuple[str, ...] = ()
 
 
