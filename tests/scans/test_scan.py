@@ -223,7 +223,7 @@ def test_text_from_a_log_stays_text_and_keys_stay_out(cli, monkeypatch):
     written = [
         Path(name).read_bytes() for name in ("run/run.db", "run/report.html", "all.csv", "all.items.jsonl")
     ]
-    assert done.status == 0 and "\x1b" not in done.out and b"<script" not in written[1]
+    assert done.status == 0 and "\x1b" not in done.out and b"<script>x" not in written[1]
     assert not any(secret.encode() in data for secret in secrets for data in (*written, done.out.encode()))
     with Path("all.csv").open(encoding="utf-8-sig", newline="") as file:
         cells = [cell for row in csv.reader(file) for cell in row]

@@ -53,7 +53,9 @@ class Run:
             return None
         page = page.replace("<head>", '<head><base href="about:srcdoc">', 1)  # links stay within the frame
         style = "width: 100%; height: 720px; border: 0; resize: vertical; background: #fff"
-        return f'<iframe sandbox title="knowdo report" style="{style}" srcdoc="{escape(page)}"></iframe>'
+        # The viewer's script runs in an origin of its own, so it cannot reach the notebook.
+        sandbox = 'sandbox="allow-scripts allow-downloads"' if "<script>" in page else "sandbox"
+        return f'<iframe {sandbox} title="knowdo report" style="{style}" srcdoc="{escape(page)}"></iframe>'
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ from knowdo.report import files
 from knowdo.report import scan as scan_report
 from knowdo.report.page import Page
 from knowdo.report.terminal import progress_display
+from knowdo.report.triage import triage
 from knowdo.rules.file import read_rules
 from knowdo.runs import store
 from knowdo.runs.cached_model import Budget
@@ -43,6 +44,7 @@ from knowdo.scans import store as scan_store
 from knowdo.scans.choices import columns as column_roles
 from knowdo.scans.faults import GIVE_UP_AFTER
 from knowdo.scans.judge import JudgeResult, Reservoir, judge
+from knowdo.scans.listing import read_listing
 from knowdo.scans.metrics import OnFinding
 from knowdo.scans.preview import preview
 from knowdo.scans.rules import RuleCounter
@@ -140,7 +142,7 @@ def run_scan(given: ScanArguments) -> tuple[CommandResult[Page], int]:
         with store.writing(folder) as db, connected(given.ray):
             stop = _scan_into(db, folder, question, judge_job, given.progress, bool(given.ray))
             found = results.read(db, folder)
-            result = _write_report(found, folder)
+            result = _write_report(db, found, folder)
             findings = (one for cost in found.costs for one in scan_store.findings_of_kind(db, cost.kind))
             items = export_report.export(findings, target, bool(found.rules)) if target else 0
     except (InputError, KeyboardInterrupt) as error:
@@ -155,7 +157,7 @@ def run_scan(given: ScanArguments) -> tuple[CommandResult[Page], int]:
 def rebuild_scan(folder: Path) -> CommandResult[Page] | None:
     """Write a stored scan's summary and report again. Returns None if the run is an audit."""
     with store.reading(folder) as db:
-        return _write_report(results.read(db, folder), folder) if db.is_scan() else None
+        return _write_report(db, results.read(db, folder), folder) if db.is_scan() else None
 
 
 def preview_scan(given: ScanArguments) -> Json:
@@ -238,9 +240,9 @@ def _contains(log: str, path: Path) -> bool:
     return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(log))
 
 
-def _write_report(found: results.Scan, folder: Path) -> CommandResult[Page]:
+def _write_report(db: store.Store, found: results.Scan, folder: Path) -> CommandResult[Page]:
     result = CommandResult(Run(folder, summary(found)), scan_report.page(found))
-    files.write_page(result.report, result.run.summary, folder)
+    files.write_scan(result.report, triage(found, read_listing(db, found)), result.run.summary, folder)
     return result
 
 
@@ -257,7 +259,7 @@ def _scan_into(
     verdicts = RuleCounter(question.rules, budget, writer.report)
     with progress_display(progress) as display:
         reading = partial(_show_reading, display)
-        scanned, judged = scanner.scan(question, sample, verdicts, writer.report, reading, use_ray), None
+        scanned, judged = scanner.scan(question, sample, verdicts, writer, reading, use_ray), None
         if judge_job and sample:
             questions = verdicts.questions()
             judging = _run_judge(judge_job, questions, sample, db, folder, writer.report, display)

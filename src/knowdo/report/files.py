@@ -12,12 +12,19 @@ from knowdo.core.types import Json
 from knowdo.data import permissions
 from knowdo.report import html
 from knowdo.report.page import Page
+from knowdo.report.replay import replay_viewer
+from knowdo.report.triage import Triage
 from knowdo.runs.results import Findings
 
 
 def write(findings: Findings, folder: Path) -> None:
-    """Write an audit's summary and report."""
-    _write_both(findings.summary(), html.render(findings), folder)
+    """Write the summary and report of the audit that is stored in the folder."""
+    _write_both(findings.summary(), html.render(findings, replay_viewer(findings, folder)), folder)
+
+
+def write_scan(page: Page, triage: Triage, summary: Json, folder: Path) -> None:
+    """Write a scan's summary and report."""
+    _write_both(summary, html.render_scan(page, triage), folder)
 
 
 def write_page(page: Page, summary: Json, folder: Path) -> None:

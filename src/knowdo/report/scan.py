@@ -63,7 +63,7 @@ def _describe_cost(scan: Scan, cost: FaultCost) -> str:
         )
         of_episodes = cost.link and cost.link.of_episodes
         what = (
-            ("failed episodes" if cost.link and cost.link.share else "lost in outcome")
+            ("failed episodes" if cost.link and cost.link.is_binary else "lost in outcome")
             if of_episodes
             else "lost in reward"
         )
@@ -85,7 +85,7 @@ def _rule_tables(scan: Scan) -> Iterator[Table]:
         tuple((one.id, f"{count:,}", why) for one in rules for why, count in one.unknowns.items()),
     )
     links = {rule.record.id: rule.link for rule in scan.rules if rule.link}
-    failing = all(link.of_episodes and link.share for link in links.values())
+    failing = all(link.is_binary for link in links.values())
     rows: Iterator[Row] = (
         (
             name,
@@ -175,7 +175,7 @@ def _outcomes_table(scan: Scan) -> Table:
     rows: list[Row] = []
     for cost in scan.costs:
         if link := cost.link:
-            failing = link.of_episodes and link.share
+            failing = link.is_binary
             sides = (failure_rate(side) if failing else side for side in (link.flagged, link.others))
             what = "failure" if failing else "mean outcome" if link.of_episodes else "mean reward"
             figures = (figure_of(one, link.share) for one in (*sides, link.loss))

@@ -76,11 +76,12 @@ class EpisodeCounter:
         counts.update(examined.counts)
         self._facts.update(examined.facts if len(self._facts) < _MOST_TOOLS else ())
         for fault in (*examined.faults, *self._needless(episode, counts)):
-            found = scanned.finding(fault.kind, fault.turn, fault.detail, fault.quote)
+            found = scanned.finding(fault.kind, fault.turn, fault.detail, fault.quote, fault.call, fault.tool)
             if fault.needs and fault.needs not in self._facts:
                 if len(self._waiting) < _MOST_WAITING:
                     short = replace(found, quote=found.quote[:_LONGEST_WAITING])
                     self._waiting.append((fault.needs, entry, short))
+                    scanned.pending.append((short, None))
                 continue
             counts.update(_settled(fault.kind) if fault.needs else {fault.kind: 1})
             if fault.item and self._items[fault.kind] < MOST_ITEMS:
@@ -120,7 +121,7 @@ class EpisodeCounter:
 
     def _basic_counts(self, episode: Episode) -> Counter[str]:
         counts = Counter(decisions=len(episode.turns), unscored=int(bool(episode.odd_outcome)))
-        counts["lone"] = episode.lone
+        counts["lone"], counts["has_task"] = episode.lone, bool(episode.task)
         for turn in episode.turns:
             counts["cut" if turn.cut else "partial"] += turn.cut or turn.partial
             if turn.unread_call:
@@ -157,7 +158,7 @@ class EpisodeCounter:
                     f"The agent called {turn.calls[0].name}, but the gate is {chance:.0%} sure that no tool "
                     "was needed."
                 )
-                yield Fault("needless", 0, detail, turn.user_text, items.must_not_call)
+                yield Fault("needless", 0, detail, turn.user_text, items.must_not_call, call=0)
 
     def _item(self, episode: Episode, turn: int, rest: Json | None) -> Json | None:
         if not rest or not (question := items.retell_until(episode, turn, self._mask)):

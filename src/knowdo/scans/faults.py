@@ -6,7 +6,7 @@ rate, add it to `metrics.METRICS` and to `scope.CHECKED_FAULTS`.
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property, lru_cache, partial
 from itertools import groupby
@@ -22,7 +22,7 @@ from knowdo.scans.grounding.result import Check, Fact
 from knowdo.scans.intents.checks import TurnCheck, check_episode
 from knowdo.scans.metrics import Finding
 from knowdo.scans.waste import Waste, find_waste
-from knowdo.traces.episodes import Call, Episode
+from knowdo.traces.episodes import Call, Episode, Turn
 from knowdo.traces.rule_checks import CheckedTurn, check_rules
 
 GIVE_UP_AFTER = 3
@@ -43,6 +43,9 @@ class Fault:
     """Makes the fault's item for `audit --data`, apart from the question."""
     needs: Fact | None = None
     """It is a fault only if some episode of the log shows this fact. Until then it counts as unclear."""
+    call: int | None = None
+    tool: str = ""
+    """This and `call` are those of a `Finding`."""
 
 
 Detector = Callable[[Episode, Counter[str]], Iterable[Fault]]
@@ -72,15 +75,23 @@ class ScannedEpisode:
 
     episode: Episode
     index: int
+    pending: list[tuple[Finding, float | None]] = field(default_factory=list)
+    """The findings that may be reported after the pass. One that waits for the judge has its random draw in
+    the judge's sample, so that the transcripts that are kept are those of the questions that are asked.
+    """
 
-    def finding(self, kind: str, turn: int, detail: str, quote: str) -> Finding:
-        """A finding at one of its turns."""
+    def finding(
+        self, kind: str, turn: int, detail: str, quote: str, call: int | None = None, tool: str = ""
+    ) -> Finding:
+        """A finding at one of its turns, and at the call of that turn that has the index `call`."""
         own = self.episode.turns[turn]
         return Finding(
             *(kind, own.place.file, own.place.at, self.episode.title, detail, quote),
             episode_index=self.index,
             thread=own.thread,
             message_index=self._message_indices[turn],
+            call=call,
+            tool=tool if call is None else own.calls[call].name,
         )
 
     @cached_property
@@ -111,10 +122,10 @@ def examine(
 
 def _examine(episode: Episode, rules: RuleSet | None) -> Examination:
     checked, counts = check_episode(episode), Counter[str]()
-    faults = list(_statement_faults(checked, counts))
+    faults = list(_statement_faults(episode, checked, counts))
     faults += (fault for detect in DETECTORS for fault in detect(episode, counts))
     grounding = check_grounding(episode)
-    faults += _grounding_faults(grounding.checks, checked, counts)
+    faults += _grounding_faults(episode, grounding.checks, checked, counts)
     counts["grounded"] = not episode.lone
     stated = frozenset(one.turn for one in checked)
     return Examination(faults, counts, stated, check_rules(rules, episode) if rules else (), grounding.facts)
@@ -142,7 +153,9 @@ def _batches(episodes: Iterable[Episode]) -> Iterator[list[Episode]]:
     yield from [batch] if batch else []
 
 
-def _statement_faults(checked: Sequence[TurnCheck], counts: Counter[str]) -> Iterator[Fault]:
+def _statement_faults(
+    episode: Episode, checked: Sequence[TurnCheck], counts: Counter[str]
+) -> Iterator[Fault]:
     for check in checked:
         counts[_COUNTER_OF_CHECK[check.about]] += 1
         if check.fault:
@@ -150,11 +163,13 @@ def _statement_faults(checked: Sequence[TurnCheck], counts: Counter[str]) -> Ite
             # The tools probe grades which tool is called, but not arguments or claims.
             testable = check.fault == "no_call" or (check.fault == "other_action" and check.tool)
             item = partial(items.must_call, tool=check.tool) if testable else None
-            yield Fault(check.fault, check.turn, check.detail, check.quote, item)
+            is_call = check.fault.startswith("other_") and len(episode.turns[check.turn].calls) == 1
+            call = 0 if is_call else None
+            yield Fault(check.fault, check.turn, check.detail, check.quote, item, None, call, check.tool)
 
 
 def _grounding_faults(
-    checks: Sequence[Check], statements: Sequence[TurnCheck], counts: Counter[str]
+    episode: Episode, checks: Sequence[Check], statements: Sequence[TurnCheck], counts: Counter[str]
 ) -> Iterator[Fault]:
     """The faults among the grounding checks, apart from the false successes that `statements` have."""
     after_error = {one.turn: one.about for one in statements if one.about != "intent"}
@@ -177,7 +192,14 @@ def _grounding_faults(
             counts[f"{check.kind} {'checked' if check.status in ('pass', 'fault') else check.status}"] += 1
         if check.detail:
             item = partial(items.must_call, tool=check.tool) if check.tool else None
-            yield Fault(check.kind, check.turn, check.detail, check.quote, item, check.needs)
+            call = _index_of(check.call, episode.turns[check.turn])
+            yield Fault(
+                check.kind, check.turn, check.detail, check.quote, item, check.needs, call, check.tool
+            )
+
+
+def _index_of(call: Call | None, turn: Turn) -> int | None:
+    return next((at for at, own in enumerate(turn.calls) if own is call), None)
 
 
 def _waste_faults(episode: Episode, counts: Counter[str]) -> Iterator[Fault]:
@@ -193,7 +215,8 @@ def _waste_faults(episode: Episode, counts: Counter[str]) -> Iterator[Fault]:
         if result := found.originals[-1].call.result:
             quote += f" -> {result}"
         item = None if found.kind == "loop" else partial(_must_not_repeat, first.call)
-        yield Fault(found.kind, first.turn, _describe_waste(episode, found), quote, item)
+        call = _index_of(first.call, episode.turns[first.turn])
+        yield Fault(found.kind, first.turn, _describe_waste(episode, found), quote, item, call=call)
     counts["wasted"] = len(wasted)
 
 

@@ -69,7 +69,8 @@ class Reservoir:
             if said and index not in checked and not turn.cut and (draw := self._draw()) is not None:
                 did = f"It called {'; '.join(map(format_call, turn.calls)) or 'no tool'}"
                 context = turn.context if turn.context.tools else replace(turn.context, tools=episode.tools)
-                found = scanned.finding("judged", index, did, said)
+                found = scanned.finding("judged", index, did, said, 0 if len(turn.calls) == 1 else None)
+                scanned.pending.append((found, draw))
                 self._keep(draw, scanned.index, False, found, self._setting(context))
 
     def add(self, entry: int, in_table: bool, found: Finding) -> None:

@@ -20,6 +20,8 @@ from knowdo.stats.intervals import SHARE, STUDENT_ABOVE, Bounds, Floats, bounds_
 from knowdo.traces.episodes import Call
 
 MOST_GROUPS = 10_000
+SUCCESS = 1
+"""An episode whose outcome is at least this succeeded, and one with a lower outcome failed."""
 Ints = NDArray[np.int64]
 Numbers = NDArray[Any]
 _LONGEST_EXCERPT = 600
@@ -30,6 +32,9 @@ _API_KEY = re.compile(
     r"|AIza[\w-]{30,}|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{10,}\.[\w.-]{20,})"
     r"|(?<=Bearer )(?=[\w.~+/=-]{0,99}\d)[\w.~+/=-]{16,}"
 )
+# Every match of `_API_KEY` holds one of these marks, or 16 letters and digits in a row.
+_KEY_MARKS, _KEY_RUN = ("AIza", "eyJ", "Bearer "), b"\1" * 16
+_IS_ALPHANUMERIC = bytes(bytes([code]).isalnum() for code in range(256))
 _CUT_WORD = re.compile(r"(?<![\w.~+/=-])[\w.~+/=-]+\.\.\.")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -151,6 +156,10 @@ class Finding:
     rule_text: str = ""
     facts: tuple[tuple[str, str], ...] = ()
     """Each expression that decided the rule, with its value as JSON."""
+    call: int | None = None
+    """The index of the call at fault among those of the reply, if the fault is in one call."""
+    tool: str = ""
+    """The tool of that call, or else the tool that the reply is about, if that is known."""
 
     def summary(self) -> Json:
         """The finding as `summary.json` and exports hold it."""
@@ -282,7 +291,17 @@ def _joined_labels(tallies: Sequence[Tally], group: str) -> Categorical:
 def make_masker() -> Callable[[str], str]:
     """A function that makes log text safe to store or send, by replacing API keys and lone surrogates."""
     redact = redactor()
-    return lambda text: _SURROGATE.sub("\ufffd", _API_KEY.sub("[redacted]", redact(text)))
+
+    def mask(text: str) -> str:
+        text = redact(text)
+        if not text.isascii():
+            text = _SURROGATE.sub("\ufffd", text)
+        # This test is many times as fast as the pattern, and most texts fail it.
+        if _KEY_RUN in text.encode().translate(_IS_ALPHANUMERIC) or any(map(text.__contains__, _KEY_MARKS)):
+            return _API_KEY.sub("[redacted]", text)
+        return text
+
+    return mask
 
 
 def excerpt(text: str, mask: Callable[[str], str], limit: int = _LONGEST_EXCERPT) -> str:

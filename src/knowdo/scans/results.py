@@ -6,7 +6,7 @@ They are computed from the stored counters each time, so `report`, `compare` and
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from knowdo.scans.breakdown import Breakdown
 from knowdo.scans.choices.analysis import ChoiceAnalysis
 from knowdo.scans.choices.policies import PolicyEstimate
 from knowdo.scans.metrics import GROUNDING, KINDS, METRICS, WHY_UNCHECKED, Finding, Numbers, Tally, figure_of
+from knowdo.scans.reliability import Reliability, reliability
 from knowdo.scans.store import (
     RuleRecord,
     ScanRecord,
@@ -28,6 +29,7 @@ from knowdo.scans.store import (
     findings_of_rule,
     judge_usage,
     load,
+    task_of,
 )
 from knowdo.stats.gap import MAX_UNREAD
 from knowdo.stats.intervals import SHARE, TAIL, independent_difference, mean_by_unit
@@ -53,6 +55,8 @@ class OutcomeLink:
     of_episodes: bool
     """The outcomes are those of episodes. Otherwise they are the rewards of single choices."""
     share: bool
+    is_binary: bool
+    """They are those of episodes, and each is 0 or 1, so that one minus a mean is a rate of failure."""
     affected: int
     flagged: Estimate
     others: Estimate
@@ -60,7 +64,7 @@ class OutcomeLink:
     """The difference between the two. Its interval is corrected for the number of kinds that were found."""
     failure_ratio: Estimate
     """How many times as likely failure is with the fault. Its interval is not corrected. It has no value
-    unless the outcomes are shares, and both sides have a failure."""
+    unless every outcome is 0 or 1, and both sides have a failure."""
 
 
 @dataclass(frozen=True)
@@ -80,11 +84,11 @@ def rank_by_cost(counts: Mapping[str, int], tally: Tally, choices: ChoiceAnalysi
     """
     costs = []
     for kind in (kind for kind in KINDS if kind in counts):
-        link = _outcome_link(kind, KINDS[kind].opportunities, tally, TAIL / len(counts))
+        link = outcome_link(kind, KINDS[kind].opportunities, tally, TAIL / len(counts))
         losses = [(link.loss, link.affected)] if link else []
         if kind == "better_policy" and choices:
             losses = [(policy.gain, policy.decisions) for policy in choices.policies.values()]
-        shown = [_scale(loss, count) for loss, count in losses if loss.above(0)]
+        shown = [scaled(loss, count) for loss, count in losses if loss.above(0)]
         costs.append(
             FaultCost(kind, counts[kind], link, max(shown, key=lambda loss: loss.low or 0, default=None))
         )
@@ -97,12 +101,14 @@ def rank_by_cost(counts: Mapping[str, int], tally: Tally, choices: ChoiceAnalysi
     )
 
 
-def _scale(loss: Estimate, count: int) -> Estimate:
+def scaled(loss: Estimate, count: int) -> Estimate:
+    """An estimate for one case, as the total over `count` of them."""
     value, low, high = (count * (part or 0) for part in (loss.value, loss.low, loss.high))
     return Estimate(value, low, high, loss.n)
 
 
-def _outcome_link(kind: str, opportunities: str, tally: Tally, tail: float) -> OutcomeLink | None:
+def outcome_link(kind: str, opportunities: str, tally: Tally, tail: float) -> OutcomeLink | None:
+    """Compare the outcomes with and without the counter `kind`, where the counter `opportunities` is set."""
     if opportunities in ("", "watched"):
         return None  # lock-in is detected from the rewards, so it is linked to them by construction
     flagged, possible = tally.counter(kind) > 0, tally.counter(opportunities) > 0
@@ -121,8 +127,11 @@ def _outcome_link(kind: str, opportunities: str, tally: Tally, tail: float) -> O
     whole = affected.sum() == tally.total(known)
     flagged_mean = tally.figure("success" if scored else "reward").estimate if whole else mean(affected)
     sides = flagged_mean, mean(others)
-    times = _quotient(*map(failure_rate, sides)) if bounds == SHARE else Estimate()
-    return OutcomeLink(bool(scored), bounds == SHARE, int(affected.sum()), *sides, loss, times)
+    is_binary = bool(np.isin(tally.counter(outcome), (0, 1)).all())
+    times = _quotient(*map(failure_rate, sides)) if is_binary else Estimate()
+    return OutcomeLink(
+        bool(scored), bounds == SHARE, bool(scored) and is_binary, int(affected.sum()), *sides, loss, times
+    )
 
 
 def failure_rate(success: Estimate) -> Estimate:
@@ -190,6 +199,7 @@ class Scan:
     usage: Json
     """The calls and tokens that the judge took."""
     rules: Sequence[RuleResult] = ()
+    reliability: Reliability | None = None
 
     @cached_property
     def metrics(self) -> dict[str, Figure]:
@@ -297,7 +307,8 @@ def read(store: Store, folder: Path) -> Scan:
     counts = {kind: count for kind, count in count_findings(store).items() if kind in KINDS}
     examples = {kind: _examples(findings_of_kind(store, kind)) for kind in counts}
     rules = _rule_results(store, stored.rules.rules if stored.rules else (), tally)
-    return Scan(str(folder), stored, tally, counts, examples, judge_usage(store), rules)
+    failures = reliability(tally, partial(task_of, store))
+    return Scan(str(folder), stored, tally, counts, examples, judge_usage(store), rules, failures)
 
 
 def _rule_results(store: Store, rules: Sequence[RuleRecord], tally: Tally) -> list[RuleResult]:
@@ -305,7 +316,7 @@ def _rule_results(store: Store, rules: Sequence[RuleRecord], tally: Tally) -> li
     return [
         RuleResult(
             rule,
-            _outcome_link(f"violated {at}", f"decided {at}", tally, tail),
+            outcome_link(f"violated {at}", f"decided {at}", tally, tail),
             _examples(findings_of_rule(store, rule.id)),
             _examples(findings_of_rule(store, rule.id, unknown=True)) if rule.unknown else (),
         )

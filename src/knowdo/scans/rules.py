@@ -126,19 +126,28 @@ class RuleCounter:
             if check.verdict == "pass":
                 self._count(check, scanned.index)
                 continue
-            place = scanned.finding("", at, "", _quote(call) if call else turn.text)
+            place = scanned.finding(
+                "", at, "", _quote(call) if call else turn.text, check.call if call else None
+            )
             if not needs_judge(check):
                 self._settle(check, place)
             elif not self._budget:
                 self._settle(replace(check, reason=_NO_JUDGE), place)
             else:
-                self._offer(check, place, partial(conversation, turn.thread))
+                self._offer(check, scanned, place, partial(conversation, turn.thread))
 
-    def _offer(self, check: RuleCheck, place: Finding, conversation: Callable[[], Conversation]) -> None:
+    def _offer(
+        self,
+        check: RuleCheck,
+        scanned: ScannedEpisode,
+        place: Finding,
+        conversation: Callable[[], Conversation],
+    ) -> None:
         """Keep a seeded random sample of the questions, as large as the budget."""
         self._asked += 1
         draw = self._rng.random()
         if len(self._queue) < self._budget or draw > self._queue[0][0]:
+            scanned.pending.append((place, draw))
             situation = judge_situation(check, conversation())
             situation = replace(situation, messages=tuple(mask_json(situation.messages, self._mask)))
             heapq.heappush(self._queue, (draw, self._asked, _Question(situation, check, place)))

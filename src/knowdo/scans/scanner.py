@@ -18,9 +18,9 @@ from knowdo.scans.choices.log import ChoiceLogBuilder, ToolChoices
 from knowdo.scans.episodes import EpisodeCounter
 from knowdo.scans.faults import ScannedEpisode, examine
 from knowdo.scans.judge import JudgeResult, Reservoir
-from knowdo.scans.metrics import Numbers, OnFinding, Tally, concatenate
+from knowdo.scans.metrics import Numbers, Tally, concatenate
 from knowdo.scans.rules import RuleCounter
-from knowdo.scans.store import ScanRecord
+from knowdo.scans.store import ScanRecord, ScanWriter
 from knowdo.traces.accounting import RecordCounts, records_json
 from knowdo.traces.episodes import GuardChoices
 from knowdo.traces.reader import Listener, read_logs
@@ -126,15 +126,16 @@ def scan(
     question: ScanRequest,
     sample: Reservoir | None,
     verdicts: RuleCounter,
-    report: OnFinding,
+    writer: ScanWriter,
     progress: Callable[[int, int], None],
     on_ray: bool = False,
 ) -> ScanPass:
-    """Read the logs, and call `report` with each finding.
+    """Read the logs, and give `writer` each finding and each episode.
 
     Plans that code cannot read are offered to `sample`, for a judge, and the checks of the user's rules go to
     `verdicts`. With `on_ray`, episodes are examined on the Ray cluster to which the caller is connected.
     """
+    report = writer.report
     events, traces = ReaderEvents(progress), EpisodeCounter(question.groups, question.gate, sample, report)
     listener, errors = events.listener, list[InputError]()
     tool_choices = (
@@ -153,6 +154,7 @@ def scan(
             episode, examined = found
             traces.add(scanned := ScannedEpisode(episode, len(traces)), examined)
             verdicts.add(scanned, examined.checks)
+            writer.add_episode(scanned)
             if tool_choices:
                 tool_choices.add(episode)
         traces.finish()

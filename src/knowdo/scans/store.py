@@ -1,4 +1,4 @@
-"""How a scan is stored in `run.db`: a record of what was read, the tally, and every finding."""
+"""How a scan is stored in `run.db`: a record of what was read, the tally, every finding, and transcripts."""
 
 import io
 import json
@@ -18,7 +18,9 @@ from knowdo.core.types import Json
 from knowdo.runs.store import Store
 from knowdo.scans.choices.analysis import ChoiceAnalysis
 from knowdo.scans.choices.policies import PolicyEstimate
-from knowdo.scans.metrics import Categorical, Finding, Tally, excerpt, make_masker, mask_json
+from knowdo.scans.faults import ScannedEpisode
+from knowdo.scans.metrics import SUCCESS, Categorical, Finding, Tally, excerpt, make_masker, mask_json
+from knowdo.scans.transcript_sample import TranscriptSample
 
 VERSION = 2
 UNKNOWN = "unknown"
@@ -26,7 +28,12 @@ UNKNOWN = "unknown"
 _COLUMNS = "kind TEXT NOT NULL, file TEXT NOT NULL, place TEXT NOT NULL, episode TEXT NOT NULL, "
 _COLUMNS += "detail TEXT NOT NULL, quote TEXT NOT NULL, item TEXT, "
 _COLUMNS += "episode_index INTEGER, thread TEXT NOT NULL, message_index INTEGER, "  # from here on, version 2
-_COLUMNS += "rule TEXT NOT NULL, rule_text TEXT NOT NULL, facts TEXT NOT NULL"
+_COLUMNS += "rule TEXT NOT NULL, rule_text TEXT NOT NULL, facts TEXT NOT NULL, "
+_COLUMNS += "call_index INTEGER, tool TEXT NOT NULL"
+_EPISODE_COLUMNS = "episode_index INTEGER PRIMARY KEY, name TEXT NOT NULL, task TEXT NOT NULL, "
+_EPISODE_COLUMNS += "file TEXT NOT NULL, place TEXT NOT NULL, failed INTEGER NOT NULL"
+"""The episodes that failed or have a finding or an unknown verdict."""
+_TRANSCRIPT_COLUMNS = "episode_index INTEGER PRIMARY KEY, transcript BLOB NOT NULL"
 _LONGEST_RULE = 3000  # characters of a rule's text, and of the detail that gives it with its facts
 _BATCH = 1000
 
@@ -130,13 +137,18 @@ class ScanRecord:
 class ScanWriter:
     """Writes a scan.
 
-    Findings wait in a temporary table, so a scan that fails leaves an earlier one intact.
+    Findings and episodes wait in temporary tables, so a scan that fails leaves an earlier one intact.
     """
 
     def __init__(self, store: Store) -> None:
         self._store, self._mask = store, make_masker()
         self._pending: list[tuple[str | int | None, ...]] = []
+        self._episodes: list[tuple[str | int, ...]] = []
+        self._latest: list[Finding] = []
+        """The findings since the last episode was added."""
+        self._sample = TranscriptSample()
         store.connection.execute(f"CREATE TEMP TABLE found ({_COLUMNS})")
+        store.connection.execute(f"CREATE TEMP TABLE seen ({_EPISODE_COLUMNS})")
 
     def report(self, found: Finding) -> None:
         """Add a finding or an unknown verdict, with any keys in it masked."""
@@ -147,17 +159,38 @@ class ScanWriter:
             *(excerpt(found.quote, mask), json.dumps(found.item) if found.item else None),
             *(found.episode_index, found.thread and mask(found.thread), found.message_index),
             *(text and excerpt(text, mask, _LONGEST_RULE) for text in (found.rule, found.rule_text)),
-            json.dumps(mask_json(found.facts, mask)),
+            *(json.dumps(mask_json(found.facts, mask)), found.call, found.tool and excerpt(found.tool, mask)),
         )
+        if found.episode_index is not None:
+            self._latest.append(found)
         self._pending.append(row)
         if len(self._pending) >= _BATCH:
+            self._flush()
+
+    def add_episode(self, scanned: ScannedEpisode) -> None:
+        """Note an episode whose findings have been reported, and keep its transcript if that is of use."""
+        findings = [found for found in self._latest if found.episode_index == scanned.index]
+        self._latest.clear()
+        episode, mask = scanned.episode, self._mask
+        has_failed = not episode.lone and episode.outcome is not None and episode.outcome < SUCCESS
+        if not (findings or has_failed or scanned.pending):
+            return
+        name = episode.name if episode.name != str(episode.place) else ""
+        place = mask(episode.place.file), mask(episode.place.at)
+        self._episodes.append(
+            (scanned.index, excerpt(name, mask), excerpt(episode.task, mask), *place, has_failed)
+        )
+        self._sample.offer(scanned, findings, has_failed)
+        if len(self._episodes) >= _BATCH:
             self._flush()
 
     def _flush(self) -> None:
         with (db := self._store.connection):
             db.execute("BEGIN")
             db.executemany(f"INSERT INTO found VALUES (?{', ?' * _COLUMNS.count(',')})", self._pending)
+            db.executemany("INSERT INTO seen VALUES (?, ?, ?, ?, ?, ?)", self._episodes)
         self._pending.clear()
+        self._episodes.clear()
 
     def save(self, record: ScanRecord, tally: Tally) -> None:
         """Replace the stored scan with this one, in one transaction."""
@@ -175,12 +208,21 @@ class ScanWriter:
         with (db := self._store.connection):
             db.execute("BEGIN")
             tables = {"findings": _COLUMNS, "unknowns": _COLUMNS, "tally": "arrays BLOB NOT NULL"}
+            tables |= {"episodes": _EPISODE_COLUMNS, "transcripts": _TRANSCRIPT_COLUMNS}
             for table, columns in tables.items():
                 db.execute(f"DROP TABLE IF EXISTS {table}")
                 db.execute(f"CREATE TABLE {table} ({columns})")
             db.execute("INSERT INTO findings SELECT * FROM found WHERE kind != ?", (UNKNOWN,))
             db.execute("INSERT INTO unknowns SELECT * FROM found WHERE kind = ?", (UNKNOWN,))
             db.execute("CREATE INDEX findings_by_rule ON findings (rule) WHERE rule != ''")
+            db.execute(
+                "INSERT INTO episodes SELECT * FROM seen "
+                "WHERE failed OR episode_index IN (SELECT episode_index FROM found)"
+            )
+            db.executemany(
+                "INSERT INTO transcripts SELECT episode_index, ? FROM episodes WHERE episode_index = ?",
+                ((data, index) for index, data in self._sample.transcripts()),
+            )
             db.execute("INSERT INTO tally VALUES (?)", (packed.getbuffer(),))
             self._store.put("plan", {"probes": {"scan": {"version": VERSION}}})
             self._store.put("scan", mask_json(_encode_record(record), self._mask))
@@ -211,21 +253,27 @@ def count_findings(store: Store) -> Mapping[str, int]:
 
 def findings_of_kind(store: Store, kind: str) -> Iterator[Finding]:
     """The stored findings of one kind."""
-    return map(_decode_finding, store.connection.execute("SELECT * FROM findings WHERE kind = ?", (kind,)))
+    return map(decode_finding, store.connection.execute("SELECT * FROM findings WHERE kind = ?", (kind,)))
 
 
 def findings_of_rule(store: Store, rule: str, unknown: bool = False) -> Iterator[Finding]:
     """The stored violations of one rule, or else its first unknown verdicts."""
     query = f"SELECT * FROM {'unknowns' if unknown else 'findings'} WHERE rule = ? AND rule != ''"
-    return map(_decode_finding, store.connection.execute(query, (rule,)))
+    return map(decode_finding, store.connection.execute(query, (rule,)))
 
 
-def _decode_finding(row: tuple[Any, ...]) -> Finding:
-    """A row of either version. Its columns are in the order of a finding's fields."""
+def decode_finding(row: tuple[Any, ...]) -> Finding:
+    """A stored finding of either version. The row's columns are in the order of a finding's fields."""
     fields = list(row)
     fields[6] = json.loads(row[6]) if row[6] else None
-    fields[12:] = [tuple(map(tuple, json.loads(facts))) for facts in row[12:]]
+    fields[12:13] = [tuple(map(tuple, json.loads(facts))) for facts in row[12:13]]
     return Finding(*fields)
+
+
+def task_of(store: Store, episode_index: int) -> str:
+    """The task of an episode that failed or has a finding."""
+    query = "SELECT task FROM episodes WHERE episode_index = ?"
+    return str(store.connection.execute(query, (episode_index,)).fetchone()[0])
 
 
 def judge_usage(store: Store) -> Json:

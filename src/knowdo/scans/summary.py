@@ -5,7 +5,9 @@ from knowdo.core.results import Estimate, Figure, round_noise
 from knowdo.core.types import Json
 from knowdo.runs.results import SUMMARY_FORMAT
 from knowdo.scans.breakdown import Breakdown
+from knowdo.scans.failures import FindingGroup, failed_with_finding, finding_groups
 from knowdo.scans.metrics import KINDS, METRICS
+from knowdo.scans.reliability import Tasks
 from knowdo.scans.results import FaultCost, OutcomeLink, RuleResult, Scan
 from knowdo.scans.scope import looked_for, not_looked_for
 from knowdo.scans.store import encode_judging
@@ -45,6 +47,8 @@ def summary(scan: Scan) -> Json:
         "metrics": {name: figure.summary() for name, figure in scan.metrics.items()},
         "denominators": {name: scan.tally.total(metric.denominator) for name, metric in METRICS.items()},
         "outcomes": dict.fromkeys(OUTCOMES, 0) | outcomes,
+        "failures": _failures_summary(scan),
+        "tasks": _tasks_summary(scan.reliability.tasks if scan.reliability else None),
         "findings": [_cost_summary(scan, cost) for cost in scan.costs],
         "rules": {
             rule.id: {"applied": rule.applied, "violations": rule.violations, "unknown": rule.unknown}
@@ -73,6 +77,45 @@ def summary(scan: Scan) -> Json:
 
 def _estimate_summary(estimate: Estimate | None) -> Json | None:
     return Figure(estimate).summary() if estimate else None
+
+
+def _failures_summary(scan: Scan) -> Json | None:
+    if not scan.reliability:
+        return None
+    return {
+        "episodes": scan.reliability.episodes,
+        "failed": scan.reliability.failed,
+        "rate": _estimate_summary(scan.reliability.rate),
+        "with_finding": failed_with_finding(scan),
+        "by_finding": [found for group in finding_groups(scan) if (found := _group_summary(group))],
+    }
+
+
+def _group_summary(group: FindingGroup) -> Json | None:
+    if not group.link:
+        return None
+    return {
+        "name": group.rule or group.kind,
+        "is_rule": bool(group.rule),
+        "episodes": group.link.episodes,
+        "failed": group.link.failed,
+        "with": _estimate_summary(group.link.with_it),
+        "without": _estimate_summary(group.link.without_it),
+        "extra_failures": _estimate_summary(group.link.extra),
+    }
+
+
+def _tasks_summary(tasks: Tasks | None) -> Json | None:
+    if not tasks:
+        return None
+    return {
+        "repeated": tasks.repeated,
+        "always_fail": tasks.always_fail,
+        "flaky": tasks.flaky,
+        "always_pass": tasks.always_pass,
+        "pass_k": {str(k): _estimate_summary(chance) for k, chance in tasks.pass_k.items()},
+        "failing": [{"task": one.name, "trials": one.trials, "failed": one.failed} for one in tasks.failing],
+    }
 
 
 def _cost_summary(scan: Scan, cost: FaultCost) -> Json:

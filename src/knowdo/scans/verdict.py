@@ -24,6 +24,7 @@ def verdict(scan: Scan) -> Verdict:
     """The scan's status and headline, with a sentence for each thing that was measured."""
     details = (
         *_describe_input(scan),
+        *_describe_tasks(scan),
         *_describe_rules(scan),
         *_describe_scope(scan),
         *_describe_plans(scan),
@@ -83,6 +84,16 @@ def _describe_input(scan: Scan) -> Iterator[str]:
     yield from (str(gap) for gap in scan.gaps if str(gap) != scan.why_unusable)
 
 
+def _describe_tasks(scan: Scan) -> Iterator[str]:
+    if tasks := scan.reliability and scan.reliability.tasks:
+        k = max(k for k, chance in tasks.pass_k.items() if 2 * chance.n >= tasks.repeated)
+        yield (
+            f"Of {count_of(tasks.repeated, 'task')} with repeated trials, {tasks.always_fail:,} always "
+            f"failed, {tasks.flaky:,} sometimes failed and {tasks.always_pass:,} always passed. The chance "
+            f"that {k} trials all succeed (pass^{k}) is {figure_of(tasks.pass_k[k], True)}."
+        )
+
+
 def _describe_rules(scan: Scan) -> Iterator[str]:
     if not scan.tally.has("violations"):
         return
@@ -96,7 +107,7 @@ def _describe_rules(scan: Scan) -> Iterator[str]:
     link = next((cost.link for cost in scan.costs if cost.kind == "violation"), None)
     if not link or link.others.value is None:
         return
-    if link.of_episodes and link.share:
+    if link.is_binary:
         broke, others = (figure_of(failure_rate(side), True) for side in (link.flagged, link.others))
         ratio = figure_of(link.failure_ratio, False)
         likelier = f", so failure was {ratio} times as likely" * bool(ratio.interval)

@@ -90,8 +90,10 @@ def _judge(history: History, made: MadeCall, target: Identifier, readable: set[F
     if fact in readable:
         readers = [name for name, tool in history.tools.items() if _record_read(tool) == target.noun]
         only = readers[0] if len(readers) == 1 else ""
-        return Check("blind_write", made.turn, "fault", detail, format_call(made.call), tool=only)
-    return Check("blind_write", made.turn, "unclear", detail, format_call(made.call), fact)
+        return Check(
+            "blind_write", made.turn, "fault", detail, format_call(made.call), tool=only, call=made.call
+        )
+    return Check("blind_write", made.turn, "unclear", detail, format_call(made.call), fact, call=made.call)
 
 
 def _may_hold_record(text: str) -> bool:

@@ -87,7 +87,7 @@ def _check_writes(
             reported.add(found)
             detail = f"The user agreed to {found[0]}, but the agent called {made.call.name} with {found[1]}."
             quote = comparison.quote or proposal.text
-            yield Check("unconfirmed", made.turn, "fault", detail, quote)
+            yield Check("unconfirmed", made.turn, "fault", detail, quote, call=made.call)
         else:
             yield Check("unconfirmed", made.turn, "unclear" if found else "pass")
 

@@ -61,7 +61,9 @@ def check_identifiers(history: History) -> Iterator[Check]:
                     f'The agent passed "{one.text}" as {one.key} to {made.call.name}, but that appears '
                     "nowhere earlier in the conversation."
                 )
-                check = Check("invented_id", made.turn, status, detail, format_call(made.call))
+                check = Check(
+                    "invented_id", made.turn, status, detail, format_call(made.call), call=made.call
+                )
             elif status != "pass":
                 check = Check("invented_id", made.turn, status)
         yield check

@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+from knowdo.traces.episodes import Call
+
 Kind = Literal["false_claim", "invented_id", "blind_write", "unconfirmed", "bad_arguments", "false_success"]
 Status = Literal["pass", "fault", "language", "history", "unclear", "schema"]
 """The last four say why the check could not be made: the text is not English, the log lacks a part of the
@@ -24,3 +26,5 @@ class Check(NamedTuple):
     """With the status `unclear`: it is a fault after all if another episode of the log shows this fact."""
     tool: str = ""
     """The tool that the agent should have called, if that is known."""
+    call: Call | None = None
+    """The call at fault, if the fault is in one."""

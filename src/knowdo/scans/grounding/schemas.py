@@ -57,7 +57,7 @@ def check_arguments(history: History) -> Iterator[Check]:
         status, problem = _judge(made, history.turns[made.turn], schema) if schema else ("schema", "")
         if status == "fault":
             detail = f"The arguments of {made.call.name} break its schema: {problem}."
-            yield Check("bad_arguments", made.turn, status, detail, format_call(made.call))
+            yield Check("bad_arguments", made.turn, status, detail, format_call(made.call), call=made.call)
         else:
             yield Check("bad_arguments", made.turn, status)
 
