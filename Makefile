@@ -6,7 +6,7 @@ CONDA := micromamba create --yes --quiet --override-channels --channel conda-for
 MODEL := models/SmolLM3-3B-Q4_0.gguf
 SMALL_MODEL := models/SmolLM2-135M-Instruct-Q8_0.gguf
 
-.PHONY: audit study install test test-slow lint bench install-check servers install-servers
+.PHONY: audit study install test test-slow lint bench install-check servers install-servers install-browser
 
 audit: .venv/.installed $(MODEL)  ## Audit SmolLM3-3B; pass more options with ARGS="..."
 	$(BIN)/knowdo audit gguf:$(MODEL) $(OFF) --probe length --samples 18 --set lengths=250 --set context=4096 $(ARGS)
@@ -51,6 +51,9 @@ servers: .venv/.dev install-servers $(SMALL_MODEL)  ## Serve a small model on ll
 
 # Each has its own prefix, since Ollama crashes on llama.cpp's libggml.
 install-servers: .servers/llama.cpp/bin/llama-server .servers/ollama/bin/ollama
+
+install-browser:  ## Chromium, for the tests of the report; on Debian, as root
+	command -v chromium || (apt-get update -qq && apt-get install -qq --yes chromium fonts-dejavu-core)
 
 .servers/llama.cpp/bin/llama-server:
 	$(CONDA) --prefix $(CURDIR)/.servers/llama.cpp 'llama.cpp=9222=cpu*'
