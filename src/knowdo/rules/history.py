@@ -18,6 +18,8 @@ from knowdo.rules.rule import Missing
 
 _MAX_LITERAL_CHARS = 200_000
 _BEYOND_CEL = re.compile(r"\d{19}|\\u[dD][89a-fA-F]")  # integers over 64 bits, and lone surrogates
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+_DECODER = json.JSONDecoder(parse_constant=int)  # int refuses NaN, which no comparison would catch
 
 
 class RawCall(NamedTuple):
@@ -187,8 +189,10 @@ def parse_json(text: str) -> Any:
     """The value of JSON text, in a form that CEL can hold, or the text itself if it is not JSON."""
     text = _unicode(text)
     try:
-        value = json.loads(text, parse_constant=int)  # int refuses NaN, which no comparison would catch
-        return _representable(value) if _BEYOND_CEL.search(text) else value
+        value = _DECODER.decode(text)
+        # This test is many times as fast as the pattern, and most texts fail it.
+        may_match = "\\u" in text or b"0" * 19 in text.encode().translate(_DIGITS_AS_ZEROS)
+        return _representable(value) if may_match and _BEYOND_CEL.search(text) else value
     except (ValueError, RecursionError, OverflowError):
         return text
 
