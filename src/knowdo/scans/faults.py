@@ -1,4 +1,4 @@
-"""Finds the faults of each episode, in this process or on Ray's workers.
+"""Finds the faults of each episode, on this machine's cores or on Ray's workers.
 
 To add a kind of fault, list a function in `DETECTORS`, and give the kind its entry in `metrics.KINDS`. For a
 rate, add it to `metrics.METRICS` and to `scope.CHECKED_FAULTS`.
@@ -6,6 +6,7 @@ rate, add it to `metrics.METRICS` and to `scope.CHECKED_FAULTS`.
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property, lru_cache, partial
@@ -22,6 +23,7 @@ from knowdo.scans.grounding.result import Check, Fact
 from knowdo.scans.intents.checks import TurnCheck, check_episode
 from knowdo.scans.metrics import Finding
 from knowdo.scans.waste import Waste, find_waste
+from knowdo.scans.workers import Workers
 from knowdo.traces.episodes import Call, Episode, Turn
 from knowdo.traces.rule_checks import CheckedTurn, check_rules
 
@@ -104,20 +106,24 @@ def examine(
 ) -> Iterator[tuple[Episode, Examination] | Table]:
     """Each episode with what was found in it, and each table as it is, in the order of the logs.
 
-    With `on_ray`, episodes are examined in batches on the cluster. Nothing is read ahead past a table,
-    because its rows are still to be read from the open file.
+    A long log is examined on several cores, or with `on_ray` on the cluster. Nothing is read ahead past a
+    table, because its rows are still to be read from the open file.
     """
-    for is_table, group in groupby(logs, key=lambda item: isinstance(item, Table)):
-        if is_table:
-            yield from (item for item in group if isinstance(item, Table))
-            continue
-        episodes = (item for item in group if not isinstance(item, Table))
-        if not on_ray:
-            yield from ((episode, _examine(episode, rules)) for episode in episodes)
-            continue
-        source = (rules.rules, rules.now) if rules else None
-        for (batch, _), found in ordered_map(_examine_batch, ((one, source) for one in _batches(episodes))):
-            yield from zip(batch, found, strict=True)
+    with closing(Workers(partial(_examine, rules=rules))) as workers:
+        for is_table, group in groupby(logs, key=lambda item: isinstance(item, Table)):
+            if is_table:
+                yield from (item for item in group if isinstance(item, Table))
+                continue
+            episodes = (item for item in group if not isinstance(item, Table))
+            yield from _examine_on_ray(episodes, rules) if on_ray else workers.map(episodes)
+
+
+def _examine_on_ray(
+    episodes: Iterable[Episode], rules: RuleSet | None
+) -> Iterator[tuple[Episode, Examination]]:
+    source = (rules.rules, rules.now) if rules else None
+    for (batch, _), found in ordered_map(_examine_batch, ((one, source) for one in _batches(episodes))):
+        yield from zip(batch, found, strict=True)
 
 
 def _examine(episode: Episode, rules: RuleSet | None) -> Examination:
