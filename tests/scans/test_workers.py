@@ -1,5 +1,6 @@
 """A scan shares its work among the machine's cores, and its results never depend on that."""
 
+import gc
 import subprocess
 import sys
 import time
@@ -119,10 +120,12 @@ def test_work_goes_on_if_no_process_can_start(started, monkeypatch):
     assert not started
 
 
-def test_little_work_starts_no_worker(started, monkeypatch):
+def test_a_short_scan_starts_no_worker_and_leaves_the_collector_as_it_was(started, monkeypatch):
     monkeypatch.setattr(workers, "START_AFTER", 60)
+    before = gc.get_threshold()
     assert knowdo.scan(LOG, out="run").summary["probes"]["scan"]["counts"]["episodes"]
     assert not started
+    assert gc.get_threshold() == before
 
 
 def test_few_large_items_are_read_ahead(started, monkeypatch):

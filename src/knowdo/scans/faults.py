@@ -23,7 +23,7 @@ from knowdo.scans.grounding.result import Check, Fact
 from knowdo.scans.intents.checks import TurnCheck, check_episode
 from knowdo.scans.metrics import Finding
 from knowdo.scans.waste import Waste, find_waste
-from knowdo.scans.workers import Workers
+from knowdo.scans.workers import Workers, fewer_collections
 from knowdo.traces.episodes import Call, Episode, Turn
 from knowdo.traces.rule_checks import CheckedTurn, check_rules
 
@@ -109,7 +109,7 @@ def examine(
     A long log is examined on several cores, or with `on_ray` on the cluster. Nothing is read ahead past a
     table, because its rows are still to be read from the open file.
     """
-    with closing(Workers(partial(_examine, rules=rules))) as workers:
+    with fewer_collections(), closing(Workers(partial(_examine, rules=rules))) as workers:
         for is_table, group in groupby(logs, key=lambda item: isinstance(item, Table)):
             if is_table:
                 yield from (item for item in group if isinstance(item, Table))

@@ -7,6 +7,7 @@ died. So the results do not depend on the workers, and a short run starts none.
 run the caller's script again.
 """
 
+import gc
 import os
 import pickle
 import subprocess
@@ -15,7 +16,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -28,6 +29,7 @@ _MOST_WORKERS = 4  # more than this process can supply with items
 # Items are measured by the time that they took to read, which limits their size whatever they hold.
 _BATCH_SECONDS, _AHEAD_SECONDS = 0.01, 0.25
 _MOST_QUEUED = 3  # batches of one worker
+_COLLECT_AFTER = 100_000  # new objects
 _START = "import sys; sys.path[:] = sys.argv[1:]; from knowdo.scans.workers import main; main()"
 
 
@@ -35,6 +37,20 @@ def spare_cores() -> int:
     """How many cores this process may use, beside the one that it runs on."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return cores - 1
+
+
+@contextmanager
+def fewer_collections() -> Iterator[None]:
+    """Run the garbage collector less often. It would go over every batch several times, and find nothing."""
+    before = gc.get_threshold()
+    if not 0 < before[0] < _COLLECT_AFTER:  # The caller, or a scan in another thread, has seen to it.
+        yield
+        return
+    gc.set_threshold(_COLLECT_AFTER)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 class _Batch(NamedTuple):
@@ -197,6 +213,7 @@ def main() -> None:
         replies.flush()
 
     function = pickle.load(requests)
+    gc.set_threshold(_COLLECT_AFTER)
     send(True)
     while requests.peek(1):
         send([*map(function, pickle.load(requests))])
