@@ -1,6 +1,7 @@
 """Rules where the Responses API stores the conversation, before a strict upstream."""
 
 import json
+import multiprocessing
 from pathlib import Path
 
 import openai
@@ -10,7 +11,7 @@ from shop import CLOSE, ERASE, FAIR, LOOK, NAMES, RULES, TOO_MUCH
 
 import knowdo
 
-from guarding import EVENTS
+from guarding import EVENTS, Proxy
 from loopback import Response, failure
 from providers import named, reply, response_events
 
@@ -27,7 +28,8 @@ class Provider:
 
     count = 0
 
-    def __init__(self):
+    def __init__(self, random_part=""):
+        self.random_part = random_part
         self.script, self.chains, self.responses, self.server = [], {}, {}, None
 
     def __call__(self, body):
@@ -53,6 +55,8 @@ class Provider:
         for kind in ("resp", "msg", "rs", "fc", "call"):
             text = text.replace(f': "{kind}_', f': "{kind}_{n}_')
         response = json.loads(text)
+        if self.random_part:
+            response["id"] = f"resp_{self.random_part}{n}"
         self.responses[response["id"]] = response
         self.chains[response["id"]] = self.chains[body.get("conversation")] = [*items, *response["output"]]
         self.chains.pop(None, None)
@@ -124,7 +128,11 @@ def test_a_chain_that_the_guard_has_not_seen_is_unknown_and_not_empty(session, c
     assert talk.turn("A gift?", [GIFT]) == [] and "could not check" in talk.text
     assert talk.turn("Refund A1.", [FAIR], [LOOK]) == [LOOK]
     assert talk.turn(None, [FAIR, GIFT]) == [FAIR]
-    assert caplog.text.count("set keep_text=true") == 1
+    assert (
+        caplog.text.count("the guard does not know")
+        == caplog.text.count("Rule once is unknown without the earlier")
+        == 1
+    )
 
 
 @pytest.mark.parametrize("streamed", [False, True])
@@ -156,16 +164,42 @@ def test_a_stored_copy_is_served_only_if_the_rules_passed_it(session, link, stre
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("keep_text", [False, True])
-def test_workers_share_confirmations_and_repairs_but_text_only_if_it_may_be_kept(serve, keep_text):
+@pytest.mark.parametrize(
+    ("random_part", "keep_text", "outlives_server"),
+    [("9f86d081884c7d659a2feaa0", False, True), ("", False, False), ("", True, True)],
+)
+def test_workers_share_a_chain_that_the_file_alone_does_not_reveal(
+    serve, monkeypatch, random_part, keep_text, outlives_server
+):
     Path("rules.toml").write_text(RULES)
-    provider = Provider()
+    provider = Provider(random_part)
     provider.server = server = serve(provider)
     options = {"upstream": server.url, "rules": "rules.toml", "settings": {"keep_text": keep_text}}
     with knowdo.Guard(**options) as first, knowdo.Guard(**options) as second:
         talk = Session(provider, [first, second], "previous_response_id", True)
         assert talk.turn("Close my order, I am Ottoline.", [CLOSE]) == []
         assert talk.turn("Yes.", [CLOSE]) == [CLOSE]
-        assert talk.turn(None, [GIFT]) == [GIFT] * keep_text
+        assert talk.turn(None, [LOOK]) == [LOOK]
+        assert talk.turn(None, [TOO_MUCH], [FAIR]) == [FAIR]
+        fork = talk.stored, talk.new
+        assert talk.turn(None, [GIFT]) == [GIFT]
+        assert talk.turn(None, [GIFT]) == [] and "I cannot do that. One gift" in talk.text
+        monkeypatch.setattr(multiprocessing.current_process(), "authkey", b"that of the next server")
+        talk.stored, talk.new = fork
+        assert talk.turn(None, [GIFT]) == [GIFT] * outlives_server
     stored = b"".join(file.read_bytes() for file in Path("runs/guard").iterdir())
-    assert (b"Ottoline" in stored, b"A1" in stored) == (keep_text, keep_text)
+    assert (b"Ottoline" in stored, b"resp_" in stored) == (keep_text, False)
+
+
+@pytest.mark.slow
+def test_the_workers_of_one_server_share_a_chain_with_short_ids(serve):
+    Path("rules.toml").write_text(RULES)
+    provider = Provider()
+    provider.server = server = serve(provider)
+    with Proxy("--upstream", server.url, "--rules", "rules.toml", "--workers", 2) as proxy:
+        talk = Session(provider, [], "previous_response_id", False)
+        talk.clients = [
+            openai.OpenAI(base_url=proxy.url, api_key="k", default_headers={"connection": "close"})
+        ]
+        assert all(talk.turn("Look.", [LOOK]) == [LOOK] for _ in range(30))
+        assert talk.turn(None, [GIFT]) == [GIFT]

@@ -1,15 +1,18 @@
 """Naming the rules, reloading them, and the counts by rule."""
 
+import html
 import json
+import re
 from pathlib import Path
 
 import httpx2
 import pytest
 from sdk_chat import request_for
-from shop import ERASE, FAIR, LOOKED, RULES, TOO_MUCH, TOOLS, scripted
+from shop import CLOSE, ERASE, FAIR, LOOKED, RULES, TOO_MUCH, TOOLS, scripted
 
 import knowdo
 
+from chats import says, user
 from guarding import ARGUMENT, Proxy, routing
 
 RULE = """[[rule]]
@@ -110,3 +113,61 @@ def test_a_scan_of_the_log_reports_the_verdicts_that_the_guard_logged(guarded, u
         assert {rule: own for rule, own in found["rules"].items() if own["applied"]} == wanted
         assert len(found["rules"]) == 8 and found["metrics"]["violations"]["value"] == pytest.approx(2 / 3)
         assert "The agent proposed a call of erase" in (scan.path / "report.html").read_text()
+        said = html.unescape((scan.path / "report.html").read_text())
+        assert "lacked the field 'amount'" in said and "only the verdicts that the guard logged" in said
+
+    changed = RULES.replace("args.amount <= calls", "args.amount < calls").replace('"never"', '"renamed"')
+    Path("other.toml").write_text(changed.replace("Credit stays", "Credit is") + route)
+    check("return True")
+    found = knowdo.scan("runs/guard", rules="other.toml").summary["probes"]["scan"]["rules"]
+    unknown = {"applied": 1, "violations": 0, "unknown": 1}
+    assert {rule: own for rule, own in found.items() if own["applied"]} == dict.fromkeys(
+        ("within-total", "renamed", "limit", "team"), unknown
+    )
+
+
+@pytest.mark.slow
+def test_a_missing_fact_blocks_at_once_and_the_operator_is_told_once(guarded, caplog):
+    Path("rules.toml").write_text(RULES)
+    guard = guarded(scripted("chat", [("credit", {"amount": 5})]), config='rules = "rules.toml"')
+    assert all("could not check" in str(guard.complete(**REQUEST)) for _ in range(2))
+    assert len(guard.server.bodies) == 2
+    assert caplog.messages == [
+        "Rule limit is unknown without 'limit' in the context. Send it as JSON in the x-knowdo-facts header."
+    ]
+
+
+@pytest.mark.slow
+def test_the_owner_words_all_that_users_are_told(guarded):
+    own = """
+    blocked_message = "Impossible."
+    partly_blocked_message = "En partie impossible."
+    confirm_message = "Veuillez confirmer :"
+    confirm_instruction = "Envoyez {number} {ici}."
+    """
+    Path("rules.toml").write_text(own + RULES)
+    script = scripted("chat", [ERASE], [ERASE, FAIR], [("credit", {"amount": 5})], [CLOSE])
+    guard = guarded(script, config='rules = "rules.toml"')
+    *blocks, question = (guard.complete(**REQUEST)["choices"][0]["message"]["content"] for _ in range(4))
+    assert blocks == [
+        "Impossible. Accounts are not erased.",
+        "En partie impossible. Accounts are not erased.",
+        "Impossible. Credit stays within the account's limit.",
+    ]
+    asked = re.fullmatch(r"Veuillez confirmer :\n.*\n.*\nEnvoyez (\d+) \{ici\}\. \(#\w+\)", question)
+    agreed = guard.complete(**request_for("chat", [*LOOKED, says(question), user(asked[1])], TOOLS))
+    assert agreed["choices"][0]["message"]["tool_calls"]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('confirm_instruction = "Dites oui."', "must hold {number}"),
+        ("blocked_message = 1", "must be text"),
+        ('block_message = "Non."', "Did you mean 'blocked_message'"),
+    ],
+)
+def test_a_bad_message_for_users_is_refused_with_its_line(cli, line, cause):
+    Path("rules.toml").write_text(f"format = 1\n{line}\n{RULES}")
+    said = cli("rules check rules.toml").refusal()
+    assert "line 2" in said and cause in said

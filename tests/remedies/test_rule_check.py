@@ -133,6 +133,15 @@ def test_neither_the_model_nor_the_user_is_told_the_context(turn):
     assert "777" not in str([turn.told, turn.text])
 
 
+@pytest.mark.parametrize(
+    ("arguments", "context", "retries"),
+    [({"amount": 9}, {}, 0), ({"amount": 9}, {"limit": None}, 0), ({}, {"limit": 10}, 2)],
+)
+def test_the_model_is_asked_again_only_for_a_fact_that_it_can_supply(turn, arguments, context, retries):
+    assert turn(LOOKED, [("credit", arguments)], context=context) == ("blocked", [])
+    assert len(turn.told) == retries and "could not check" in turn.text
+
+
 def test_a_block_lets_the_other_calls_through_unless_they_relied_on_the_blocked_one(turn):
     assert turn(LOOKED, [("erase", {}), FAIR, ("farewell", {})]) == ("blocked", [FAIR]) and not turn.told
     assert turn.text.startswith("I cannot do part of that. Accounts are not erased.")

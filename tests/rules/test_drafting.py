@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import knowdo
 from knowdo.rules.file import read_rules
 
 from chats import calls, exchange, says, user
@@ -205,3 +206,25 @@ def test_the_public_airline_log_gives_few_rules_that_check_accepts(cli):
     in_profile = 'args.payment_id in calls.last("get_user_details").payment_methods'
     assert len(rules) < 10 and in_profile in [rule["require"] for rule in rules.values()]
     assert cli("rules check rules.toml", log).status == 0
+
+
+def test_a_rule_from_a_schema_does_not_make_a_change_count_as_governed(cli, undrawn):
+    schema = {"type": "object", "properties": {"mode": {"enum": ["eco", "warm"]}}, "required": ["mode"]}
+    tools = [{"type": "function", "function": {"name": "set_heating", "parameters": schema}}]
+    messages = [user("Eco, please."), *exchange("set_heating", {"mode": "eco"}, "ok"), says("It is set.")]
+    Path("log.jsonl").write_text(json.dumps({"messages": messages, "tools": tools}))
+    _, rules, text = init(cli, "log.jsonl")
+    assert [rule["from_schema"] for rule in rules.values()] == [True, True]
+
+    def seen():
+        ungoverned = json.loads(cli("rules check rules.toml log.jsonl --json").out)["ungoverned"]
+        scan = knowdo.scan("log.jsonl", rules="rules.toml").summary["probes"]["scan"]
+        return (
+            [one["tool"] for one in ungoverned],
+            scan["verdict"]["status"],
+            scan["rules"]["required-arguments"]["applied"],
+        )
+
+    assert seen() == (["set_heating"], "inconclusive", 1)
+    Path("rules.toml").write_text(text.replace("from_schema = true", "", 1))
+    assert seen() == ([], "clear", 1)

@@ -57,7 +57,7 @@ COMMIT;
 """
 # These are added to any file that lacks them. The format stays 1, since all queries name their columns.
 _OPTIONAL_COLUMNS = ("proposed_calls", "final_calls", "rule_checks")
-_CHAINS = "CREATE TABLE IF NOT EXISTS chains (n INTEGER PRIMARY KEY, key TEXT UNIQUE, time REAL, value TEXT)"
+_CHAINS = "CREATE TABLE IF NOT EXISTS chains (n INTEGER PRIMARY KEY, key TEXT UNIQUE, time REAL, value BLOB)"
 
 
 def is_guard_db(path: Path) -> bool:

@@ -21,7 +21,7 @@ from knowdo.rules.cel_source import variables
 from knowdo.rules.enforcement import action_for, blocked_text, enforced, feedback, rule_texts
 from knowdo.rules.file import read_rules
 from knowdo.rules.judge import needs_judge, settle
-from knowdo.rules.rule import Rule, RuleCheck
+from knowdo.rules.rule import Rule, RuleCheck, UserMessages
 from knowdo.rules.rule_set import RuleSet
 
 MAX_RETRIES = 10
@@ -91,8 +91,11 @@ class Checker:
                 raise InputError(
                     f"{file.place(rule)}: rule {rule.id!r} {problem}, or drop it with skip=[{rule.id!r}]."
                 )
-        self.rules = RuleSet(kept, file.rules.now) if skip else file.rules
+        self.rules = (
+            RuleSet(kept, file.rules.now, user_messages=file.rules.user_messages) if skip else file.rules
+        )
         self._context, self._retries = context, retries
+        self._hinted: set[str] = set()
         self._judge = _Judge(judge, base_url) if judge is not None else None
 
     def __deepcopy__(self, memo: object) -> "Checker":
@@ -128,17 +131,24 @@ class Checker:
         checks = check(calls)
         for one in (one for one in checks if one.stops and one.call is not None):
             _log.warning("Rule %s on a call of %s: %s", one.rule.id, calls[one.call or 0].name, one.verdict)
+            if one.missing and one.missing.kind == "context":
+                self._hint_once(f"Rule {one.rule.id} needs {one.missing.about}. Pass it with context=.")
         stopping = enforced(checks)
         action = action_for(stopping, _times_sent_back(messages) < self._retries)
         if action == "retry":
             result, own = _SENT_BACK + feedback(stopping, calls), {one.call for one in stopping}
-            words = blocked_text(stopping)
+            words = blocked_text(stopping, self.rules.user_messages)
             return [Outcome("retry" if at in own else "hold", words, result) for at in range(len(calls))]
-        return _stop(calls, stopping, action == "confirm", check)
+        return _stop(calls, stopping, action == "confirm", check, self.rules.user_messages)
 
     async def areview(self, *arguments: Any) -> list[Outcome]:
         """`review`, without blocking the event loop."""
         return await asyncio.to_thread(self.review, *arguments)
+
+    def _hint_once(self, hint: str) -> None:
+        if hint not in self._hinted:
+            self._hinted.add(hint)
+            _log.warning("%s", hint)
 
 
 def _problem(rule: Rule, has_judge: bool) -> str:
@@ -170,6 +180,7 @@ def _stop(
     stopping: list[RuleCheck],
     asks: bool,
     check: Callable[[Sequence[ToolCall]], list[RuleCheck]],
+    own: UserMessages,
 ) -> list[Outcome]:
     """Block the stopped calls, or ask about them. The others go on if they still pass without those."""
     asked = {one.call: [other for other in stopping if other.call == one.call] for one in stopping if asks}
@@ -178,7 +189,7 @@ def _stop(
         kept = [at for place, at in enumerate(kept) if all(one.call != place for one in stopping)]
         stopping = enforced(check([calls[at] for at in kept])) if kept else []
         reasons += stopping
-    stopped = blocked(blocked_text(reasons, is_partial=bool(kept or asked)))
+    stopped = blocked(blocked_text(reasons, own, is_partial=bool(kept or asked)))
     return [
         ALLOWED if at in kept else Outcome("confirm", rule_texts(asked[at])) if at in asked else stopped
         for at in range(len(calls))

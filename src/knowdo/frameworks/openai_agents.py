@@ -21,7 +21,7 @@ from knowdo.frameworks.openai_history import Histories, History, Stored, stored_
 from knowdo.providers.dialects.responses import DIALECT
 
 _UNCHECKED = "Error: This call was not run, because it could not be checked against the rules."
-_NOT_SHOWN = "I cannot do that without asking about this very call. {}"
+_NOT_SHOWN = "I cannot do that without asking about this very call."
 _RUN_STOPPED = "Error: This call was not run, because a rule stopped the run."
 _histories = Histories()
 
@@ -133,7 +133,8 @@ class _RulesHooks(agents.AgentHooks):  # type: ignore[misc]
         functions, ending = {tool.name for tool in turn.tools}, ""
         for call, outcome in zip(calls, outcomes, strict=True):
             if outcome.action == "confirm" and context.is_tool_approved(names[call.id], call.id):
-                outcome = blocked(_NOT_SHOWN.format(outcome.text))  # an approval of every call of the tool
+                opening = self.checker.rules.user_messages.blocked_message or _NOT_SHOWN
+                outcome = blocked(f"{opening} {outcome.text}")  # an approval of every call of the tool
             if call.name not in functions and outcome.action not in ("allow", "hold"):
                 ending = ending or outcome.text  # a handoff or a custom tool, which has no guardrail
             if not turn.outcomes.get(call.id, outcome).result or call.id not in turn.outcomes:

@@ -58,7 +58,7 @@ class Worker:
         self._counts: Counter[tuple[str, tuple[str, ...]]] = Counter()
         self._background: set[asyncio.Task[None]] = set()
         self._warned, self._logged = -_WARNING_INTERVAL, set[str]()
-        self.chains = ChainStore(self.store, setup.settings, self.redact, self.write_failed)
+        self.chains = ChainStore(self.store, setup.settings, self.salt, self.redact, self.write_failed)
         self._reloader = Reloader(setup, self.store)
         self._housekeeping = asyncio.create_task(self._housekeep())
 
@@ -117,11 +117,11 @@ class Worker:
             self._warned = now
             LOG.warning("%s", self.redact(message))
 
-    def log_once(self, message: str) -> None:
+    def log_once(self, message: str, level: int = logging.INFO) -> None:
         """Log a message the first time that it comes. The messages must be out of a fixed set."""
         if message not in self._logged:
             self._logged.add(message)
-            LOG.info("%s", message)
+            LOG.log(level, "%s", message)
 
     def flush(self) -> None:
         """Store the counts that are waiting."""

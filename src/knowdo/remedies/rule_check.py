@@ -3,6 +3,7 @@
 The situation's `metadata` may give `now`, the time of the decision, and `context`, the application's facts.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -85,6 +86,7 @@ class _Review:
         given = turn.situation.metadata
         history, now, context = given.get("history"), given.get("now"), given.get("context")
         self._turn, self._asks_user = turn, asks_user
+        self._rules: RuleSet = turn.data
         self._history = (
             history if isinstance(history, StoredHistory) else StoredHistory(turn.situation.messages)
         )
@@ -116,7 +118,8 @@ class _Review:
         turn, stopping = self._turn, self.unconfirmed(checks, decision)
         action = action_for(stopping, can_retry=False)
         if action == "confirm":
-            question = self._confirmations.ask(stopping, decision.tool_calls, turn.rng.bytes(16))
+            own, random = self._rules.user_messages, turn.rng.bytes(16)
+            question = self._confirmations.ask(stopping, decision.tool_calls, own, random)
             did, decision = ASKED, turn.block(decision, question)
         elif action == "block":
             did, decision = BLOCKED, await self._block(decision, stopping)
@@ -129,12 +132,12 @@ class _Review:
 
     async def _block(self, decision: Decision, stopping: list[RuleCheck]) -> Decision:
         """The other calls go ahead, if they still pass without those that came before them."""
-        kept, reasons = decision, list(stopping)
+        kept, reasons, own = decision, list(stopping), self._rules.user_messages
         while stopping:
             stopped = {check.call for check in stopping}
             calls = tuple(call for at, call in enumerate(kept.tool_calls) if at not in stopped)
             if None in stopped or not calls:
-                return self._turn.block(decision, blocked_text(reasons))
+                return self._turn.block(decision, blocked_text(reasons, own))
             kept = replace(kept, tool_calls=calls)
             checks = await self._checks(decision.text, calls)
             reasons += (stopping := self.unconfirmed(checks, kept))
@@ -142,12 +145,11 @@ class _Review:
         dropped = self._turn.drop_calls(
             decision, (c for c in decision.tool_calls if not _among(c, kept.tool_calls))
         )
-        return self._turn.edit_text(dropped, blocked_text(reasons, is_partial=True))
+        return self._turn.edit_text(dropped, blocked_text(reasons, own, is_partial=True))
 
     async def _checks(self, text: str, calls: Sequence[ToolCall]) -> list[RuleCheck]:
-        rules: RuleSet = self._turn.data
         messages, reply = self._history.messages, assistant_message(text, calls)
-        checks = await rules.check_reply(
+        checks = await self._rules.check_reply(
             messages, reply, now=self._now, context=self._context, is_partial=self._history.is_partial
         )
         checks = [_as_confirmable(check) for check in checks] if self._asks_user else checks
@@ -167,12 +169,21 @@ class _Review:
         return bool(confirmed)
 
     def _record(self, check: RuleCheck, call: ToolCall | None) -> Json:
+        missing = check.missing
         optional = {
+            "version": self._rules.versions[check.rule.id],
             "tool": call and call.name,
+            "missing": missing and missing.kind,
+            # A name that the rule does not spell out comes from the conversation.
+            "name": missing and _spells_out(check.rule.source, missing.name) and missing.name,
             "failed": check.failed,
             "evidence": self._turn.keeps_text and check.stops and check.evidence,
         }
         return {"rule": check.rule.id, "verdict": check.verdict} | {k: v for k, v in optional.items() if v}
+
+
+def _spells_out(source: str, name: str) -> bool:
+    return bool(re.search(rf"""[.'"]{re.escape(name)}(?!\w)""", source))
 
 
 def _as_confirmable(check: RuleCheck) -> RuleCheck:

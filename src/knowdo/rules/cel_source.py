@@ -6,6 +6,7 @@ The CEL binding does not expose its syntax tree, so these work on tokens. They e
 import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import takewhile
 from typing import Literal, NamedTuple
 
 _TOKEN = re.compile(
@@ -100,6 +101,17 @@ def references(source: str) -> Iterator[Reference]:
             is_argument = token[0] == "args" and not depth
             if name:
                 yield Reference("argument" if is_argument else "field", name, line(i), tools, token[0])
+
+
+def context_paths(source: str) -> list[tuple[str, ...]]:
+    """The paths that are read from `context`, as far as they are written out. `has` makes one optional."""
+    tokens = _tokens(source)
+    found = [
+        (tuple(takewhile(bool, (name for _, name in _selections(tokens, at)))), _text(tokens, at - 2))
+        for at, token in enumerate(tokens)
+        if token[0] == "context" and _text(tokens, at - 1) != "."
+    ]
+    return [path for path, _ in found if (path, "has") not in found]
 
 
 def item_fields(source: str, variable: str) -> Iterator[tuple[str, int, list[str]]]:

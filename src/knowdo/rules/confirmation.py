@@ -14,22 +14,26 @@ from typing import Any
 
 from knowdo.core.conversation import SYSTEM_ROLES, Message, ToolCall, message_text
 from knowdo.rules.enforcement import rule_texts
-from knowdo.rules.rule import RuleCheck
+from knowdo.rules.rule import RuleCheck, UserMessages
 
 MAX_PENDING = 2000
 """The most questions that await an answer. A user whose question was forgotten is asked again."""
-_CLOSING = 'Reply "yes", or only the number {}, to go ahead. (Reference {})'
-_REFERENCE = re.compile(r"to go ahead\.\s+\(Reference ([0-9a-f]{10})\)")
+_OPENING = "Please confirm that I should do this:"
+_INSTRUCTION = 'Reply "yes", or only the number {number}, to go ahead.'
+_REFERENCE = re.compile(r"\(#([0-9a-f]{10})\)")
 # The question asks for "yes". An answer with any word but these may hold a condition, and is no agreement.
 _YES = re.compile("y|yes|yeah|yep|ok|okay|sure|confirm(ed)?|approved?|agreed?|proceed|ahead")
 _FILLER = re.compile("i|go|do|it|that|this|the|and|with|please|thanks?|you")
 
 
-def confirmation_text(checks: Iterable[RuleCheck], calls: Iterable[ToolCall], reference: str) -> str:
+def confirmation_text(
+    checks: Iterable[RuleCheck], calls: Iterable[ToolCall], reference: str, own: UserMessages
+) -> str:
     """The question for the user. It shows each call whole, since an answer covers only what was shown."""
     lines = [f"- {_shown(call)}" for call in calls]
-    closing = _CLOSING.format(_number(reference), reference)
-    return "\n".join(["Please confirm that I should do this:", *lines, rule_texts(checks), closing])
+    instruction = (own.confirm_instruction or _INSTRUCTION).replace("{number}", _number(reference))
+    closing = f"{instruction} (#{reference})"
+    return "\n".join([own.confirm_message or _OPENING, *lines, rule_texts(checks), closing])
 
 
 def _number(reference: str) -> str:
@@ -65,12 +69,14 @@ class Confirmations:
         """`asked` is the reference of a question just before `messages`, if they lack their start."""
         self._state, self._messages, self._asked = state, messages, asked
 
-    def ask(self, checks: Sequence[RuleCheck], calls: Sequence[ToolCall], random: bytes) -> str:
+    def ask(
+        self, checks: Sequence[RuleCheck], calls: Sequence[ToolCall], own: UserMessages, random: bytes
+    ) -> str:
         """Note that the user is asked about the calls that these checks stop, and return the question."""
         shown = [call for at, call in enumerate(calls) if any(check.call == at for check in checks)]
         reference = hashlib.sha256(random).hexdigest()[:10]
         self._store(reference, [_digest(reference, call) for call in shown])
-        return confirmation_text(checks, shown, reference)
+        return confirmation_text(checks, shown, reference, own)
 
     def confirmed(self, calls: Mapping[int, ToolCall]) -> set[int]:
         """The keys of the calls that the user's latest message agrees to, and that were not let through."""

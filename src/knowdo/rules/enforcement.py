@@ -10,11 +10,11 @@ from typing import Literal
 from knowdo.core.conversation import ToolCall
 from knowdo.core.errors import one_line
 from knowdo.rules.cel_source import variables
-from knowdo.rules.rule import Rule, RuleCheck
+from knowdo.rules.rule import Rule, RuleCheck, UserMessages
 
 Action = Literal["allow", "confirm", "retry", "block"]
 _BY_PRIORITY: tuple[Action, ...] = ("block", "retry", "confirm")
-_BEYOND_THE_AGENT = ("time", "history", "judge")
+_BEYOND_THE_AGENT = ("context", "time", "history", "judge")
 _MEND = "Correct it if the rules allow what the user wants. If they do not, tell the user so, and why."
 
 
@@ -92,12 +92,15 @@ def _reads(rule: Rule, name: str) -> bool:
     return in_python or name in variables(rule.when) | variables(rule.require)
 
 
-def blocked_text(checks: Iterable[RuleCheck], is_partial: bool = False) -> str:
+def blocked_text(checks: Iterable[RuleCheck], own: UserMessages, is_partial: bool = False) -> str:
     """What the user is told in place of a blocked reply. With `is_partial`, its other calls go ahead."""
     stopping, what = enforced(checks), "part of that" if is_partial else "that"
     if broken := [check for check in stopping if check.verdict == "violation"]:
-        return f"I cannot do {what}. {rule_texts(broken)}"
-    return f"I cannot do {what} now, because I could not check this rule: {rule_texts(stopping)}"
+        opening, default = own.blocked_message, f"I cannot do {what}."
+    else:
+        opening = own.unchecked_message or own.blocked_message
+        default = f"I cannot do {what} now, because I could not check this rule:"
+    return f"{own.partly_blocked_message * is_partial or opening or default} {rule_texts(broken or stopping)}"
 
 
 def rule_texts(checks: Iterable[RuleCheck]) -> str:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from datetime import datetime
 from difflib import get_close_matches
 from pathlib import Path
@@ -11,13 +11,14 @@ from typing import Any, get_args
 from knowdo.core.errors import InputError, one_line
 from knowdo.data.files import MAX_BYTES, expand_user, read_text, read_toml
 from knowdo.rules.cel_source import straightened
-from knowdo.rules.rule import OnViolation, PythonCheck, Rule
+from knowdo.rules.rule import OnViolation, PythonCheck, Rule, UserMessages
 from knowdo.rules.rule_set import BadRule, RuleSet
 
 FORMAT = 1
 MAX_RULES = 500
-_FILE_KEYS = ("format", "now", "rule")
-_RULE_KEYS = ("id", "text", "tools", "when", "require", "check", "judge", "on_violation")
+_MESSAGE_KEYS = tuple(one.name for one in fields(UserMessages))
+_FILE_KEYS = ("format", "now", *_MESSAGE_KEYS, "rule")
+_RULE_KEYS = ("id", "text", "tools", "when", "require", "check", "judge", "on_violation", "from_schema")
 _KINDS = ("require", "check", "judge")
 _ID = re.compile(r"\w[\w.-]{0,63}")
 _HEADER = re.compile(r"""\s*\[\[\s*["']?rules?["']?\s*\]\]""")
@@ -40,7 +41,7 @@ def read_rules(path: str | Path, give_up_after: int | None = None) -> RulesFile:
     """Read and compile a rules file, or raise an InputError that names the line and the cause."""
     path = expand_user(path)
     document, lines = read_toml(path), read_text(path, MAX_BYTES).split("\n")
-    entries, now = _read_top(document, path, lines)
+    entries, now, user_messages = _read_top(document, path, lines)
     rules: list[Rule] = []
     for index, entry in enumerate(entries):
         try:
@@ -48,7 +49,7 @@ def read_rules(path: str | Path, give_up_after: int | None = None) -> RulesFile:
         except _BadKey as error:
             raise InputError(f"{_place(path, lines, index, error.key)}: {error}") from None
     try:
-        return RulesFile(path, RuleSet(rules, now, give_up_after), lines)
+        return RulesFile(path, RuleSet(rules, now, give_up_after, user_messages), lines)
     except BadRule as error:
         place = _place(path, lines, rules.index(error.rule), error.problem.key, error.problem.line)
         raise InputError(f"{place}: {error}") from None
@@ -62,7 +63,7 @@ class _BadKey(Exception):
 
 def _read_top(
     document: Mapping[str, Any], path: Path, lines: Sequence[str]
-) -> tuple[list[dict[str, Any]], datetime | None]:
+) -> tuple[list[dict[str, Any]], datetime | None, UserMessages]:
     try:
         version = document.get("format", FORMAT)
         if str(version) != str(FORMAT):
@@ -76,7 +77,7 @@ def _read_top(
             raise _BadKey("rule", "there are no rules. Start each rule with the line [[rule]].")
         if len(entries) > MAX_RULES:
             raise _BadKey("rule", f"there are more than the limit of {MAX_RULES} rules.")
-        return entries, _read_now(document.get("now"))
+        return entries, _read_now(document.get("now")), _read_user_messages(document)
     except _BadKey as error:
         raise InputError(f"{_place(path, lines, None, error.key)}: {error}") from None
 
@@ -93,6 +94,16 @@ def _read_now(value: Any) -> datetime | None:
     raise _BadKey("now", "now must be a time with its zone, such as 2024-05-15T15:00:00-05:00.")
 
 
+def _read_user_messages(document: Mapping[str, Any]) -> UserMessages:
+    given = {key: document[key] for key in _MESSAGE_KEYS if key in document}
+    for key, value in given.items():
+        if not (isinstance(value, str) and value.strip()):
+            raise _BadKey(key, f"{key} must be text in quotes, and not empty.")
+        if key == "confirm_instruction" and "{number}" not in value:
+            raise _BadKey(key, f"{key} must hold {{number}}, which the user sends back to agree.")
+    return UserMessages(**{key: value.strip() for key, value in given.items()})
+
+
 def _read_rule(entry: Mapping[str, Any], folder: Path, earlier: Sequence[Rule]) -> Rule:
     name = f"rule {one_line(entry['id'], 64)!r}" if "id" in entry else f"rule {len(earlier) + 1}"
     _refuse_unknown_keys(entry, _RULE_KEYS, name)
@@ -100,7 +111,9 @@ def _read_rule(entry: Mapping[str, Any], folder: Path, earlier: Sequence[Rule]) 
         if key not in entry:
             raise _BadKey(key, f"{name} has no {key}.")
     for key, value in entry.items():
-        if key != "tools" and not (isinstance(value, str) and value.strip()):
+        if key == "from_schema" and not isinstance(value, bool):
+            raise _BadKey(key, f"the {key} of {name} must be true or false.")
+        if key not in ("tools", "from_schema") and not (isinstance(value, str) and value.strip()):
             raise _BadKey(key, f"the {key} of {name} must be text in quotes, and not empty.")
     if not _ID.fullmatch(entry["id"]):
         raise _BadKey(
@@ -130,6 +143,7 @@ def _read_rule(entry: Mapping[str, Any], folder: Path, earlier: Sequence[Rule]) 
         _read_check(entry["check"], folder, name) if "check" in entry else None,
         entry.get("judge", "").strip(),
         action,
+        entry.get("from_schema", False),
     )
 
 

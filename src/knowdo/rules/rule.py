@@ -35,6 +35,8 @@ class Rule:
     judge: str = ""
     """A question for a judge model, to which the answer must be yes."""
     on_violation: OnViolation = "retry"
+    from_schema: bool = False
+    """It only restates a tool's schema, so it does not tell whether a call was allowed."""
 
     @property
     def reads_arguments(self) -> bool:
@@ -47,24 +49,54 @@ class Rule:
         return "context" in variables(self.when) | variables(self.require)
 
     @property
+    def source(self) -> str:
+        """All of its CEL and Python."""
+        return f"{self.when}\n{self.require}\n{self.check.source if self.check else ''}"
+
+    @property
     def is_about_calls(self) -> bool:
         """Whether it is checked for each call of a reply, and not once for the whole reply."""
         uses_tool = "tool" in variables(self.when) | variables(self.require)
         return bool(self.tools) or self.reads_arguments or uses_tool
 
 
+@dataclass(frozen=True)
+class UserMessages:
+    """The owner's sentences for end users, under their keys in a rules file. An empty one is not set."""
+
+    blocked_message: str = ""
+    partly_blocked_message: str = ""
+    unchecked_message: str = ""
+    confirm_message: str = ""
+    confirm_instruction: str = ""
+    """It holds `{number}`, where the number that confirms goes."""
+
+
 class Missing(NamedTuple):
     """A fact that a rule needed and the conversation lacks."""
 
-    kind: Literal["call", "field", "time", "history", "result", "judge"]
-    """In order: a successful call of a tool, a field, the time, the earlier messages, the result of an
-    earlier call, and a judge's answer."""
+    kind: Literal["call", "field", "context", "time", "history", "result", "judge"]
+    """In order: a successful call of a tool, a field, a field of `context`, the time, the earlier messages,
+    the result of an earlier call, and a judge's answer."""
     name: str = ""
     """The tool or the field."""
     arguments: str = ""
     """For a call, the arguments that it must have had, as JSON."""
     nearest: str = ""
     """For a field, the most similar one that the conversation does have."""
+
+    @property
+    def about(self) -> str:
+        """What is missing, as a noun phrase without the arguments."""
+        return {
+            "call": f"a successful call of {self.name or 'a tool'}",
+            "field": f"the field {self.name!r}" if self.name else "a field",
+            "context": f"{self.name!r} in the context" if self.name else "a fact in the context",
+            "time": "the time",
+            "history": "the earlier part of the conversation",
+            "result": f"the result of {self.name or 'an earlier call'}",
+            "judge": "a judge's answer",
+        }[self.kind]
 
 
 @dataclass(frozen=True)

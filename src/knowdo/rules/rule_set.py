@@ -14,14 +14,16 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
 from knowdo.core.conversation import Message, message_text
 from knowdo.core.errors import InputError
+from knowdo.rules.cel_source import variables
 from knowdo.rules.history import RawCall, raw_calls
 from knowdo.rules.protocol import CHECK_SECONDS, LOAD_SECONDS, MAX_BYTES, Batch, Outcome, Problem, Task
-from knowdo.rules.rule import Rule, RuleCheck
+from knowdo.rules.rule import Rule, RuleCheck, UserMessages
 
 _MAX_WORKERS = 4
 _START = "import sys; sys.path[:] = sys.argv[1:]; from knowdo.rules.worker import main; main()"
@@ -45,9 +47,14 @@ class RuleSet:
     """
 
     def __init__(
-        self, rules: Sequence[Rule], now: datetime | None = None, give_up_after: int | None = None
+        self,
+        rules: Sequence[Rule],
+        now: datetime | None = None,
+        give_up_after: int | None = None,
+        user_messages: UserMessages | None = None,
     ) -> None:
         self.rules, self.now, self._give_up_after = tuple(rules), now, give_up_after
+        self.user_messages = user_messages or UserMessages()
         self.governed = frozenset(tool for rule in rules for tool in rule.tools)
         """The tools that some rule names."""
         self.governs_every_reply = any(not rule.tools for rule in rules)
@@ -58,7 +65,7 @@ class RuleSet:
         self._idle = [_Worker(self.rules)]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RuleSet, (self.rules, self.now, self._give_up_after)
+        return RuleSet, (self.rules, self.now, self._give_up_after, self.user_messages)
 
     @property
     def digest(self) -> str:
@@ -70,6 +77,24 @@ class RuleSet:
         return hashlib.sha256(json.dumps([self.now and self.now.isoformat(), rules]).encode()).hexdigest()[
             :16
         ]
+
+    @cached_property
+    def versions(self) -> Mapping[str, str]:
+        """By its id, a hash of all that decides each rule's verdicts. A guard logs it with each of them."""
+
+        def version(r: Rule) -> str:
+            reads_time = r.check or not variables(r.source).isdisjoint(("now", "timestamp"))
+            parts = [
+                sorted(r.tools),
+                r.when,
+                r.require,
+                r.check and r.check[1:],
+                r.judge and (r.judge, r.text),
+            ]
+            now = self.now.isoformat() if self.now and reads_time else None
+            return hashlib.sha256(json.dumps([now, parts]).encode()).hexdigest()[:8]
+
+        return {rule.id: version(rule) for rule in self.rules}
 
     def check(
         self,

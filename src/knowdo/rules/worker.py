@@ -4,9 +4,9 @@ It reads pickled requests from its standard input and writes pickled results to 
 request holds the rules, and each later one a conversation and the checks to make.
 """
 
-import copy
 import faulthandler
 import inspect
+import json
 import os
 import pickle
 import signal
@@ -23,7 +23,7 @@ from typing import Any
 from knowdo.core.errors import one_line
 from knowdo.rules.cel import Condition, Environment, EvaluationError
 from knowdo.rules.cel_errors import CompileError
-from knowdo.rules.cel_source import references
+from knowdo.rules.cel_source import context_paths, references
 from knowdo.rules.history import Calls, EarlierCall, History, MissingFact, ProposedCall, parse_json
 from knowdo.rules.protocol import (
     LOAD_SECONDS,
@@ -50,6 +50,7 @@ class CompiledRule:
             _compiled("require", lambda: Condition(environment, rule.require)) if rule.require else None
         )
         self._references = [*references(rule.when), *references(rule.require)]
+        self._context_paths = [*context_paths(rule.when), *context_paths(rule.require)]
         check = rule.check
         self._check = _compiled("check", lambda: _load_check(check)) if check else None
 
@@ -70,14 +71,28 @@ class CompiledRule:
                 facts = dict(when.facts(history, call) if when else ()) | dict(require.facts(history, call))
                 return Outcome("violation", facts=tuple(facts.items()))
             if self._check:
-                return _run_check(self._check, history, call)
+                return _run_check(self._check, history, call, self.rule.source)
             return Outcome("unknown", "No judge was asked.", missing=Missing("judge"))
         except MissingFact as error:
             if not call.tool and self._is_argument(error.missing):
                 return Outcome("not_applicable")  # a reply with no call has no arguments
+            if name := self._absent_from_context(error.missing, history.context):
+                return _lacks_context(name)
             return Outcome("unknown", one_line(error), missing=error.missing)
         except EvaluationError as error:
             return Outcome("unknown", f"The rule's {stage} failed: {error}.", failed=True)
+
+    def _absent_from_context(self, missing: Missing, context: Any) -> str:
+        """The field of the context that CEL lacked or found null, if that is what it lacked."""
+        for path in self._context_paths if missing.kind == "field" else ():
+            value = context
+            for name in path:
+                if not isinstance(value, dict):
+                    break
+                if value.get(name) is None and missing.name == ("" if name in value else name):
+                    return name
+                value = value.get(name)
+        return ""
 
     def _is_argument(self, missing: Missing) -> bool:
         """Whether what CEL lacked is an argument, and not a field of a result or of the context."""
@@ -95,6 +110,15 @@ class _NoArguments(dict[str, Any]):
         raise _NoArgument(key)
 
 
+class _NoContextField(KeyError):
+    """A Python check read a field that the context lacks."""
+
+
+class _Context(dict[str, Any]):
+    def __missing__(self, key: str) -> Any:
+        raise _NoContextField(key)
+
+
 class _BadRule(Exception):
     """Its arguments are the key, the line within its value, and the cause."""
 
@@ -108,6 +132,10 @@ def _compiled(key: str, make: Callable[[], Any]) -> Any:
 
 def _history_missing() -> MissingFact:
     return MissingFact("The earlier part of the conversation is not available.", Missing("history"))
+
+
+def _lacks_context(name: str) -> Outcome:
+    return Outcome("unknown", f"The context has no {name!r}.", missing=Missing("context", name))
 
 
 def _load_check(check: PythonCheck) -> Check:
@@ -133,20 +161,24 @@ def _load_check(check: PythonCheck) -> Check:
     return function
 
 
-def _run_check(check: Check, history: History, call: ProposedCall) -> Outcome:
+def _run_check(check: Check, history: History, call: ProposedCall, source: str) -> Outcome:
     try:
         # The check gets copies, since the other rules share the parsed values.
         calls = Calls(earlier.copy() for earlier in history.calls)
         call = replace(call)
         if not call.tool:
             vars(call)["args"] = _NoArguments()
-        value = check(replace(history, calls=calls, context=copy.deepcopy(history.context)), call)
+        context = json.loads(json.dumps(history.context), object_hook=_Context)
+        value = check(replace(history, calls=calls, context=context), call)
     except _NoArgument:
         return Outcome("not_applicable")
     except MissingFact:
         raise
     except LookupError as error:
         field = one_line(error.args[0], 80) if isinstance(error, KeyError) and error.args else ""
+        # A key that the check does not spell out may come from an argument, which the agent can mend.
+        if isinstance(error, _NoContextField) and (f'"{field}"' in source or f"'{field}'" in source):
+            return _lacks_context(field)
         return Outcome("unknown", f"The check met a {_describe(error)}.", missing=Missing("field", field))
     except (Exception, SystemExit) as error:
         return Outcome("unknown", f"The rule's check failed: {_describe(error)}.", failed=True)
@@ -164,7 +196,8 @@ def _describe(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     own = not isinstance(error, SyntaxError) and frames[-1].filename != __file__
     place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {one_line(error, 200)}{place}"
+    kind = KeyError if isinstance(error, _NoContextField) else type(error)
+    return f"{kind.__name__}: {one_line(error, 200)}{place}"
 
 
 class _Conversation:

@@ -40,6 +40,9 @@ _OTHER_CAUSES = "Other facts were missing."
 _NO_JUDGE = "No judge was asked. Add --judge MODEL."
 _OVER_BUDGET = "The judge was not asked, since it had more questions than --max-calls."
 _LOGGED_UNKNOWN = "The guard logged an unknown verdict on a choice."
+_OTHER_VERSION = (
+    "The guard did not run this rule as the file has it, and its log keeps too little to run it now."
+)
 _STOPPED = "The judge stopped before it answered."
 
 
@@ -64,7 +67,8 @@ class RuleCounter:
         """By rule and verdict, the index of the episode of each such check. Only violations repeat."""
         self._rules = {rule.id: rule for rule in file.rules.rules} if file else {}
         self._source = (str(file.path), file.rules.digest) if file else ("the guard's rules file", "")
-        self._governed = set(file.rules.governed if file else ())
+        self._governed = {t for rule in self._rules.values() if not rule.from_schema for t in rule.tools}
+        self._from_guard = False
         self._proposed: set[str] = set()
         """The tools whose calls a guard checked. Those that it stopped are nowhere else in its log."""
         self._logged = array("I")
@@ -77,22 +81,30 @@ class RuleCounter:
         """Whether there is a rules file, or a guard's log has brought rules of its own."""
         return bool(self._rules)
 
-    def add_counts(self, verdicts: Sequence[tuple[Rule, RuleVerdict, int]]) -> None:
+    def add_counts(self, verdicts: Sequence[tuple[Rule, str, RuleVerdict, int]]) -> None:
         """Count verdicts that a guard logged for choices, which are not episodes."""
-        for rule, verdict, count in verdicts:
+        for rule, version, verdict, count in verdicts:
+            self._from_guard, cause = True, _LOGGED_UNKNOWN
             if self._knows(rule):
+                if not self._is_same(rule, version):
+                    verdict, cause = "unknown", _OTHER_VERSION
                 self._verdicts[rule.id][verdict] += count
-                self._causes[rule.id].update({_LOGGED_UNKNOWN: count} if verdict == "unknown" else {})
+                self._causes[rule.id].update({cause: count} if verdict == "unknown" else {})
+
+    def _is_same(self, rule: Rule, version: str) -> bool:
+        """Whether a guard's verdict stands for the rule of that id in the file, if there is a file."""
+        return not self._file or self._file.rules.versions.get(rule.id) == version
 
     def _knows(self, rule: Rule) -> bool:
         """Without a file, any rule that a guard logged is counted."""
         if not self._file and rule.id not in self._rules:
             self._rules[rule.id] = rule
-            self._governed.update(rule.tools)
+            self._governed.update(() if rule.from_schema else rule.tools)
         return rule.id in self._rules
 
     def _with_logged(self, scanned: ScannedEpisode, checks: Sequence[CheckedTurn]) -> Sequence[CheckedTurn]:
         """A guard saw the whole conversation, so its verdicts replace those that its log alone would give."""
+        self._from_guard |= scanned.episode.lone
         if not (logged := scanned.episode.logged):
             return checks
         if not self._file:
@@ -101,12 +113,21 @@ class RuleCounter:
             self._knows(rule)
         self._logged.append(scanned.index)
         self._proposed |= logged.tools
-        own = [replace(one, rule=self._rules[one.rule.id]) for one in logged.checks if self._knows(one.rule)]
-        decided = {check.rule.id for check in own}
-        return [
-            *(CheckedTurn(0, one) for one in own),
-            *(one for one in checks if one.check.rule.id not in decided),
+        own = [
+            replace(one, rule=self._rules[one.rule.id])
+            for one in logged.checks
+            if self._knows(one.rule) and self._is_same(one.rule, logged.versions[one.rule.id])
         ]
+        decided = {check.rule.id for check in own}
+        own += (replace(check, reason=_OTHER_VERSION) for _, check in checks if check.rule.id not in decided)
+        stopped = logged.tools - {call.name for call in scanned.episode.turns[0].calls}
+        own += (
+            RuleCheck(rule, 0, None, "unknown", _OTHER_VERSION)
+            for rule in (self._rules.values() if self._file else ())
+            for tool in stopped
+            if rule.id not in decided and tool in rule.tools
+        )
+        return [CheckedTurn(0, one) for one in own]
 
     def add(self, scanned: ScannedEpisode, checks: Sequence[CheckedTurn]) -> None:
         """Count an episode's checks, or queue them for the judge."""
@@ -121,7 +142,7 @@ class RuleCounter:
                 continue
             turn = scanned.episode.turns[at]
             call = None if check.call is None else next(iter(turn.calls[check.call :]), None)
-            if call and not check.rule.tools:
+            if call and not (check.rule.tools or check.rule.from_schema):
                 self._governed.add(call.name)
             if check.verdict == "pass":
                 self._count(check, scanned.index)
@@ -215,13 +236,14 @@ class RuleCounter:
 
     def record(self, tools: Collection[str], lists_tools: bool) -> RulesRecord:
         """What is stored of the rules. `tools` are those that the logs call or, if `lists_tools`, offer."""
-        known = dict.fromkeys([*tools, *sorted(self._proposed if self._file else self._governed)])
+        named = {tool for rule in self._rules.values() for tool in rule.tools}
+        known = dict.fromkeys([*tools, *sorted(self._proposed if self._file else named)])
         rules = tuple(self._record(rule, known, lists_tools) for rule in self._rules.values())
         for name in self._names.unknown():
             if self._file and name.key != "tools":  # those are among the absent tools
                 own = next(rule for rule in rules if rule.id == name.rule.id)
                 own.unknown_names[self._mask(name.message(self._file))] = name.is_misspelt
-        return RulesRecord(*self._source, rules, tuple(sorted(self._governed)))
+        return RulesRecord(*self._source, rules, tuple(sorted(self._governed)), self._from_guard)
 
     def _record(self, rule: Rule, tools: Collection[str], lists_tools: bool) -> RuleRecord:
         others = [tool for tool in tools if tool not in rule.tools]

@@ -98,7 +98,9 @@ class RulesRecord:
     digest: str
     rules: tuple[RuleRecord, ...]
     governed: tuple[str, ...]
-    """The tools that a rule names, or to whose calls one applied."""
+    """The tools that a rule names, or to whose calls one applied. A rule from a schema does not count."""
+    from_guard: bool = False
+    """A guard's log was read, to which no rule can be applied again."""
 
 
 @dataclass(frozen=True)
@@ -325,7 +327,13 @@ def _encode_rules(file: RulesRecord) -> Json:
         }
         for rule in file.rules
     ]
-    return {"path": file.path, "digest": file.digest, "rules": rules, "governed": file.governed}
+    return {
+        "path": file.path,
+        "digest": file.digest,
+        "rules": rules,
+        "governed": file.governed,
+        "from_guard": file.from_guard,
+    }
 
 
 def encode_judging(judging: JudgeRecord) -> Json:

@@ -276,5 +276,10 @@ def provenance(scan: Scan) -> str:
     others += [f"judged_said_did comes from the judge model {judging.model}"] if judging else []
     if judging and (judged := [rule.record.id for rule in scan.rules if rule.record.is_judged]):
         others.append(f"that model also decided {one_line(in_words(judged, 'and'), 200)}")
-    source = f" and those in {one_line(scan.record.rules.path, 120)}," if scan.record.rules else ""
+    rules, source = scan.record.rules, ""
+    if rules and rules.from_guard:
+        path = one_line(rules.path, 120)
+        others.insert(0, f"for {path}, a guard's log gives only the verdicts that the guard logged")
+    elif rules:
+        source = f" and those in {one_line(rules.path, 120)},"
     return f"The findings come from fixed rules{source} applied to the logs{'; '.join(['', *others])}."

@@ -96,6 +96,8 @@ class LoggedChecks:
     checks: tuple[RuleCheck, ...]
     tools: frozenset[str]
     """The tools whose calls were checked."""
+    versions: Mapping[str, str]
+    """By its id, the version of each rule that made a check. See `RuleSet.versions`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -168,5 +170,5 @@ class GuardChoices(Table):
     proposal.
     """
 
-    verdicts: Sequence[tuple[Rule, RuleVerdict, int]] = ()
-    """How often each rule gave each verdict on these choices."""
+    verdicts: Sequence[tuple[Rule, str, RuleVerdict, int]] = ()
+    """How often each rule, in each of its versions, gave each verdict on these choices."""

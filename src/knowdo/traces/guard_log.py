@@ -14,7 +14,7 @@ from knowdo.core.types import Json
 from knowdo.data import guard_db
 from knowdo.data.guard_db import LONGEST_TEXT
 from knowdo.data.tables.rows import Origin, Row, column_key
-from knowdo.rules.rule import Rule, RuleCheck, RuleVerdict
+from knowdo.rules.rule import Missing, Rule, RuleCheck, RuleVerdict
 from knowdo.traces.accounting import RecordCounts
 from knowdo.traces.conversations import Transcript
 from knowdo.traces.episodes import Call, Episode, GuardChoices, LoggedChecks, Place, Turn
@@ -96,7 +96,7 @@ def read_guard_log(
         note(f"{name}: {text}")
     if rules.were_logged or in_choices:
         note(f"{name}: {_LOGGED}")
-    if broken := sum(count for _, verdict, count in in_choices if verdict == "violation"):
+    if broken := sum(count for *_, verdict, count in in_choices if verdict == "violation"):
         note(f"{name}: {broken:,} violation(s) were in choices. They are counted by rule, and not listed.")
 
 
@@ -111,18 +111,21 @@ class _Rules:
         described = (stored and json.loads(stored[0])) or {"rules": {}}
         self._digest = described.get("digest", "")
         self._rules = {
-            name: Rule(name, own["text"], tuple(own.get("tools", ())))
+            name: Rule(
+                name, own["text"], tuple(own.get("tools", ())), from_schema=bool(own.get("from_schema"))
+            )
             for name, own in described["rules"].items()
         }
         self._in_force = tuple(self._rules.values())
 
-    def counts(self, db: sqlite3.Connection, which: str) -> list[tuple[Rule, RuleVerdict, int]]:
-        """The verdicts in some rows, counted by rule."""
+    def counts(self, db: sqlite3.Connection, which: str) -> list[tuple[Rule, str, RuleVerdict, int]]:
+        """The verdicts in some rows, counted by rule and version."""
         query = (
-            "SELECT json_extract(value, '$.rule'), json_extract(value, '$.verdict'), count(*) "
-            f"FROM decisions, json_each({self._column}) WHERE {which} GROUP BY 1, 2"
+            "SELECT json_extract(value, '$.rule'), ifnull(json_extract(value, '$.version'), ''), "
+            "json_extract(value, '$.verdict'), count(*) "
+            f"FROM decisions, json_each({self._column}) WHERE {which} GROUP BY 1, 2, 3"
         )
-        return [(self._rule(name), verdict, count) for name, verdict, count in db.execute(query)]
+        return [(self._rule(name), version, verdict, n) for name, version, verdict, n in db.execute(query)]
 
     def logged(self, acts: str | None, written: str | None) -> LoggedChecks | None:
         """The checks in one row, or None if no rules saw its reply."""
@@ -131,8 +134,9 @@ class _Rules:
             return None
         checks, self.were_logged = json.loads(written or "[]"), True
         tools = frozenset(check["tool"] for check in checks if "tool" in check)
+        versions = {check["rule"]: check.get("version", "") for check in checks}
         return LoggedChecks(
-            self._in_force, self._digest, tuple(self._check(one, did) for one in checks), tools
+            self._in_force, self._digest, tuple(self._check(one, did) for one in checks), tools, versions
         )
 
     def _rule(self, name: str) -> Rule:
@@ -140,11 +144,23 @@ class _Rules:
 
     def _check(self, logged: Json, did: str) -> RuleCheck:
         proposed = f"a call of {logged['tool']}" if "tool" in logged else "a reply"
-        reason = f"The agent proposed {proposed}, and the guard logged {did!r}."
-        reason = " ".join(filter(None, [reason, logged.get("evidence")]))
+        if logged["verdict"] == "unknown":
+            reason = f"The guard could not check {proposed}. {logged.get('evidence') or _why_unknown(logged)}"
+        else:
+            reason = (
+                f"The agent proposed {proposed}, and the guard logged {did!r}. {logged.get('evidence', '')}"
+            )
         return RuleCheck(
-            self._rule(logged["rule"]), 0, None, logged["verdict"], reason, failed="failed" in logged
+            self._rule(logged["rule"]), 0, None, logged["verdict"], reason.strip(), failed="failed" in logged
         )
+
+
+def _why_unknown(logged: Json) -> str:
+    if "failed" in logged:
+        return "The rule crashed, took too long or got no judgment."
+    if "missing" in logged:
+        return f"The rule lacked {Missing(logged['missing'], logged.get('name', '')).about}."
+    return "The rule's check or its judge answered unknown."
 
 
 def _rows(

@@ -75,6 +75,7 @@ def merged(source: Source, found: Iterable[tuple[str, Pattern, str]]) -> Iterato
         name = pattern.name if len(tools) > 1 else f"{next(iter(tools))}-{pattern.name}"
         text = f"When calling {in_words([*tools], 'or')}, {pattern.clause}."
         rule = Rule(as_id(name), " ".join(text.split()), tuple(tools), pattern.when, pattern.require)
+        rule = replace(rule, from_schema=source == "schema")
         yield Draft(rule, source, tuple(dict.fromkeys(tools.values())))
 
 
@@ -157,6 +158,7 @@ def rules_text(tried: Sequence[Tried], heading: Sequence[str], now: datetime | N
             "judge": rule.judge,
         }
         lines = "".join(f"{key} = {_toml(value)}\n" for key, value in values.items() if value)
+        lines += "from_schema = true\n" * rule.from_schema
         parts.append(f"{_comment([*one.draft.grounds, _results(one.tally)])}[[rule]]\n{lines}")
     return "\n".join(parts)
 

@@ -13,7 +13,9 @@ from knowdo.scans.scope import in_words
 
 _MOST_NODES, _MOST_STEPS, _MOST_OPTIONS = 300, 4, 30
 _TOOLS_IN_RULE = 15
-_GROUNDS = "From the schemas of the tools."
+_GROUNDS = (
+    "From the schemas of the tools. It checks the form of a call, so it does not count as governing it."
+)
 _BOUNDS = {
     "minimum": ("{}", ">=", "be at least {}"),
     "exclusiveMinimum": ("{}", ">", "be over {}"),
@@ -69,7 +71,8 @@ class SchemaDrafter:
             table = ",\n".join(f"  {literal(tool)}: {literal(self._required[tool])}" for tool in own)
             require = f"{{\n{table}\n}}[tool].all(required, required in args)"
             text = "A call must have every argument that its tool's schema requires."
-            yield Draft(Rule("required-arguments", text, own, require=require), "schema", (_GROUNDS,))
+            rule = Rule("required-arguments", text, own, require=require, from_schema=True)
+            yield Draft(rule, "schema", (_GROUNDS,))
 
 
 def _required(schema: Json) -> list[str]:

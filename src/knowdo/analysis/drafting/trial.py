@@ -95,7 +95,7 @@ def _cause(check: RuleCheck) -> str:
         return f"No earlier call of {missing.name}{missing.arguments and ' with those arguments'} succeeded."
     if missing.kind != "field":
         return check.reason
-    if missing.name and missing.name in f"{rule.when} {rule.require} {rule.check and rule.check.source}":
+    if missing.name and missing.name in rule.source:
         return f"There was no field {missing.name!r}."
     return "A key or a value that the rule reads was absent."
 
@@ -116,7 +116,8 @@ class Trial:
         self.calls: Counter[str] = Counter()
         """How often each tool was called."""
         self._effects: dict[str, Effect] = {}
-        self._governed = set(rules.governed)
+        self._named = rules.governed
+        self._governed = {tool for rule in rules.rules if not rule.from_schema for tool in rule.tools}
         self._mask = make_masker()
         names = NameChecker(rules.rules)
         for episode in episodes:
@@ -135,7 +136,7 @@ class Trial:
         return [tool for tool in rule.tools if not self.calls[tool]]
 
     def ungoverned(self) -> list[ToolUse]:
-        """The tools that may change something and that no rule governs, most called first."""
+        """The tools that may change something and that no rule but a schema's governs, most called first."""
         found = (ToolUse(name, self.calls[name], kind) for name, kind in self._effects.items())
         loose = (tool for tool in found if tool.effect != "reads" and tool.name not in self._governed)
         return sorted(loose, key=lambda tool: (-tool.calls, tool.name))
@@ -147,14 +148,14 @@ class Trial:
         for call in (call for turn in episode.turns for call in turn.calls):
             if call.name not in self._effects and len(self._effects) < _MOST_TOOLS:
                 self._effects[call.name] = effect(call.name)
-            if call.name in self._effects or call.name in self._governed:
+            if call.name in self._effects or call.name in self._named:
                 self.calls[call.name] += 1
 
     def _add(self, check: RuleCheck, episode: Episode, at: int, conversation: Conversation) -> None:
         tally, reply = self.tallies[check.rule.id], conversation.messages[check.position]
         tally.verdicts[check.verdict] += 1
         tool = "" if check.call is None else reply["tool_calls"][check.call]["function"]["name"]
-        if check.verdict != "not_applicable" and tool in self._effects:
+        if check.verdict != "not_applicable" and tool in self._effects and not check.rule.from_schema:
             self._governed.add(tool)
         if check.stops:
             place, evidence = (

@@ -73,15 +73,16 @@ class Chain:
         for item in output:
             if isinstance(item.get("id"), str):
                 self._store.add_item(item, is_changed)
+        ids = [*filter(None, (own_id, self._conversation))]
         link = Link(
-            self._store.add_turn(self._before, [*self._items, *output]),
+            self._store.add_turn(self._before, [*self._items, *output], ids),
             upstream_id if own_id != upstream_id else "",
             _repair(written, delivered, note) if is_changed else [],
             asked,
             is_changed,
             link.follows_change or is_changed or is_retry,
         )
-        self._store.save_links({stored_id: link for stored_id in (own_id, self._conversation) if stored_id})
+        self._store.save_links(dict.fromkeys(ids, link))
 
     def _resolve_references(self) -> list[Json]:
         """Keep the items after the last one that hides earlier turns. Returns the input for the provider."""
@@ -120,7 +121,7 @@ def follow_conversation(http: HttpRequest, reply: bytes, store: ChainStore) -> N
         )
     link = store.link(found[1]) if found[1] else Link(START, is_changed=False, follows_change=False)
     is_known = items is not None and http.method == "POST" and not any(map(_hides_history, items))
-    turn = store.add_turn(link.turn, items or []) if is_known else None
+    turn = store.add_turn(link.turn, items or [], [found[1] or created]) if is_known else None
     store.save_links({found[1] or created: replace(link, turn=turn, asked="")})
 
 

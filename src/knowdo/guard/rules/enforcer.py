@@ -1,6 +1,7 @@
 """Runs the remedy `rules` on the answer that the other remedies leave, as the client would read it."""
 
 import json
+import logging
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -32,6 +33,7 @@ from knowdo.remedies.rule_check import ASKED, REMEDY
 from knowdo.remedies.stack import Layer, Stack
 from knowdo.rules.confirmation import reference_in
 from knowdo.rules.enforcement import governs_text
+from knowdo.rules.rule import Missing
 from knowdo.rules.rule_set import RuleSet
 
 FACTS_HEADER = "x-knowdo-facts"
@@ -40,9 +42,14 @@ _REPEATABLE = ("", STORED, PROVIDER_TOOLS, UNREAD_TOOLS, INPUT_TOOLS)
 """The values of `RequestView.unsafe_reason` with which a reply can still be sent back to the model."""
 _AWAITS_USER = "The user was asked to confirm it. If they agree, make it again with the same arguments."
 _LOST = (
-    "A request continues a stored conversation whose start this worker does not know, so rules that need it "
-    "are unknown. With several workers or across a restart, set keep_text=true."
+    "A request continues a stored conversation whose start the guard does not know, so rules that need it "
+    "are unknown. Send every turn through the guard, and give all its workers one folder."
 )
+_REMEDY_FOR = {
+    "context": f"Send it as JSON in the {FACTS_HEADER} header.",
+    "history": "Send the whole conversation, or every stored turn through the guard.",
+}
+"""What the operator can do about a missing fact that the model cannot supply."""
 _UNCHECKED = (
     "The upstream's reply was broken or redirected, so the guard could not check it against its rules."
 )
@@ -95,7 +102,7 @@ class Enforcer:
                 raise
             self._worker.warn(str(error))
         if self._chain.is_lost:
-            self._worker.log_once(_LOST)
+            self._worker.log_once(_LOST, logging.WARNING)
         self._chain.begin()
 
     async def review(self, answer: Answer, unsent: bytes | None = None) -> Answer:
@@ -165,7 +172,12 @@ class Enforcer:
         context = guard_context("", self._rng, {REMEDY.name: state}, self._calls)
         stack = Stack(self, (layer,), self._worker.setup.settings.keep_text)
         decision = await stack.act(Situation(view.messages, view.tools, metadata=metadata), context)
-        if failed := {check["rule"] for check in decision.acts[0].facts["checks"] if check.get("failed")}:
+        checks = decision.acts[0].facts["checks"]
+        for check in (check for check in checks if check.get("missing") in _REMEDY_FOR):
+            missing = Missing(check["missing"], check.get("name", ""))
+            hint = f"Rule {check['rule']} is unknown without {missing.about}. {_REMEDY_FOR[missing.kind]}"
+            self._worker.log_once(hint, logging.WARNING)
+        if failed := {check["rule"] for check in checks if check.get("failed")}:
             self._worker.warn(
                 f"A rule crashed, took too long or got no judgment: {', '.join(sorted(failed))}."
             )

@@ -73,7 +73,12 @@ class Reloader:
                     add_counts(db, [("rule_reloads", (result,), 1)])
                 listed = (
                     {
-                        r.id: {"text": r.text, "tools": r.tools, "on_violation": r.on_violation}
+                        r.id: {
+                            "text": r.text,
+                            "tools": r.tools,
+                            "on_violation": r.on_violation,
+                            "from_schema": r.from_schema,
+                        }
                         for r in rules.rules
                     }
                     if rules

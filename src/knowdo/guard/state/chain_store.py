@@ -1,11 +1,16 @@
 """What the guard remembers of the responses and conversations that a provider stores.
 
-Their items stay in one worker's memory, unless `keep_text` lets them into the table `chains`. All workers
-always share a `Link` for each id there, which quotes no message. The stored format is JSON under the keys
-`link/ID`, `item/ID` and `turn/KEY`. A turn is `[the key of the turn before, items]`.
+The values are JSON, under the names `link/ID`, `item/ID` and `turn/KEY`. A turn is `[the key of the turn
+before, items]`. All workers share them through the table `chains`, which holds no name: HKDF derives from a
+name both the row's key and the AES-GCM key of its value. So it takes an id to read what led up to it.
+
+A short id could be guessed. Without `keep_text`, the text under one is also encrypted with a secret that only
+the memory of one server's processes holds.
 """
 
 import json
+import multiprocessing
+import re
 import secrets
 import sqlite3
 import time
@@ -15,6 +20,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+
 from knowdo.core.types import Json
 from knowdo.data.guard_db import Store
 from knowdo.guard.settings import GuardSettings
@@ -22,7 +32,9 @@ from knowdo.guard.settings import GuardSettings
 MAX_MEMORY_BYTES, MAX_DISK_BYTES = 64_000_000, 1_000_000_000
 START = ""
 """In place of a turn's key: nothing came before."""
-_ROW_BYTES, _BATCH = 100, 200
+_ROW_BYTES, _BATCH, _NONCE_BYTES = 100, 200, 12
+# Without a prefix, the decision log would keep such an id in the clear if a client named an episode by it.
+_UNGUESSABLE = re.compile(r"[a-z]{1,16}_[a-zA-Z0-9]{24,}")
 # `n` counts the bytes written so far, so that the oldest rows can be dropped by size.
 _PUT = "INSERT OR REPLACE INTO chains VALUES ((SELECT ifnull(max(n), 0) FROM chains) + ?, ?, ?, ?)"
 
@@ -46,18 +58,20 @@ class Link:
 
 
 class ChainStore:
-    """One worker's memory of stored turns. Whatever it has forgotten, or cannot read, is unknown."""
+    """The stored turns, with the latest in memory. Whatever is forgotten, or cannot be read, is unknown."""
 
     def __init__(
         self,
         store: Store,
         settings: GuardSettings,
+        salt: str,
         redact: Callable[[str], str],
         on_failure: Callable[[sqlite3.Error], None],
     ) -> None:
         self._store, self._settings, self._redact, self._on_failure = store, settings, redact, on_failure
         self._memory: OrderedDict[str, str] = OrderedDict()
-        self._bytes = 0
+        self._bytes, self._salt = 0, salt.encode()
+        self._unsaved: dict[str, str] = {}
 
     def link(self, stored_id: str) -> Link:
         """The link of a response or a conversation."""
@@ -75,9 +89,11 @@ class ChainStore:
             turns.append(items)
         return [item for items in reversed(turns) for item in items], turn == START
 
-    def add_turn(self, before: str | None, items: Sequence[Json]) -> str:
-        """Remember the items that follow a turn, and return their key."""
-        self._keep(f"turn/{(key := secrets.token_hex(12))}", [before, items])
+    def add_turn(self, before: str | None, items: Sequence[Json], ids: Sequence[str]) -> str:
+        """Remember the items that follow a turn, and return their key, for the links of these ids."""
+        # The key has the form of an unguessable id only if all that lead to it do.
+        key = "turn_" * all(map(_UNGUESSABLE.fullmatch, ids)) + secrets.token_hex(16)
+        self._keep(f"turn/{key}", [before, items])
         return key
 
     def add_item(self, item: Json, is_changed: bool) -> None:
@@ -85,8 +101,9 @@ class ChainStore:
         self._keep(f"item/{item['id']}", [item, is_changed])
 
     def save_links(self, links: Mapping[str, Link]) -> None:
-        """Store links by the ids of their responses or conversations."""
-        self._write({f"link/{stored_id}": json.dumps(vars(link)) for stored_id, link in links.items()})
+        """Store links by the ids of their responses or conversations, with the turns and items just added."""
+        added, self._unsaved = self._unsaved, {}
+        self._write(added | {f"link/{one}": json.dumps(vars(link)) for one, link in links.items()})
 
     def prune(self) -> bool:
         """Delete one batch of expired rows. Returns True if it was full."""
@@ -107,8 +124,7 @@ class ChainStore:
         self._memory[key] = text
         while self._bytes > MAX_MEMORY_BYTES:
             self._bytes -= len(self._memory.popitem(last=False)[1]) + _ROW_BYTES
-        if self._settings.keep_text:
-            self._write({key: self._redact(text)})
+        self._unsaved[key] = self._redact(text)
 
     def _text(self, key: str) -> str | None:
         if key not in self._memory:
@@ -116,25 +132,30 @@ class ChainStore:
         self._memory.move_to_end(key)
         return self._memory[key]
 
-    def _from_disk(self, key: str) -> str | None:
-        with suppress(sqlite3.Error):
-            row = self._store.db.execute(
-                "SELECT value FROM chains WHERE key = ?", (_storable(key),)
-            ).fetchone()
-            return str(row[0]) if row else None
+    def _derive(self, name: str) -> tuple[str, AESGCM]:
+        """The key of a name's row, and the cipher of its value."""
+        kind, _, stored_id = name.partition("/")
+        secret = name.encode(errors="replace")  # an id may hold half of a surrogate pair
+        if not (kind == "link" or self._settings.keep_text or _UNGUESSABLE.fullmatch(stored_id)):
+            secret += multiprocessing.current_process().authkey  # random, and inherited by the workers
+        derived = HKDF(SHA256(), 48, self._salt, b"knowdo chains").derive(secret)
+        return derived[:16].hex(), AESGCM(derived[16:])
+
+    def _from_disk(self, name: str) -> str | None:
+        key, cipher = self._derive(name)
+        with suppress(sqlite3.Error, InvalidTag):
+            if row := self._store.db.execute("SELECT value FROM chains WHERE key = ?", (key,)).fetchone():
+                return cipher.decrypt(row[0][:_NONCE_BYTES], row[0][_NONCE_BYTES:], None).decode()
         return None
 
     def _write(self, values: Mapping[str, str]) -> None:
-        rows = [
-            (len(value) + _ROW_BYTES, _storable(key), time.time(), value) for key, value in values.items()
-        ]
+        rows = []
+        for name, value in values.items():
+            (key, cipher), nonce = self._derive(name), secrets.token_bytes(_NONCE_BYTES)
+            encrypted = nonce + cipher.encrypt(nonce, value.encode(), None)
+            rows.append((len(encrypted) + _ROW_BYTES, key, time.time(), encrypted))
         try:
             with self._store.writing() as db:
                 db.executemany(_PUT, rows)
         except sqlite3.Error as error:
             self._on_failure(error)
-
-
-def _storable(key: str) -> str:
-    """An id comes from a client or a server, and may hold half of a surrogate pair."""
-    return key.encode(errors="replace").decode()
