@@ -70,6 +70,10 @@ def read_actions(messages: Sequence[ParsedMessage], agent: str = "") -> str:
             _read_labelled(reply, after)
         if reply.calls and after and after.role == "user" and not after.results:
             _read_observation(after, bool(agent))
+        elif agent and after:
+            after.results = [
+                one._replace(error=one.error or has_failed(one.text or "")) for one in after.results
+            ]
         alone = at + 2 >= len(messages) or not messages[at + 2].results
         if len(reply.calls) > 1 and after and len(after.results) == 1 and alone:
             _split_results(after, len(reply.calls))
@@ -79,6 +83,8 @@ def read_actions(messages: Sequence[ParsedMessage], agent: str = "") -> str:
 def _shell_agent(messages: Sequence[ParsedMessage]) -> str:
     """Which agent it is, going by what its harness writes in the first messages."""
     for message in messages[:6]:
+        if any((result.text or "").startswith("<returncode>") for result in message.results):
+            return MINI_SWE_AGENT
         if message.role in ("user", "system"):
             if message.text[-20:].rstrip().endswith(_SHELL_PROMPT):
                 return SWE_AGENT

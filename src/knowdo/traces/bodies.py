@@ -110,6 +110,10 @@ def _reply_items(body: Any) -> list[Any] | None:
     whole = obj(body)
     if options := as_list(first_value(whole, "choices", "candidates", "generations")):
         whole = obj((as_list(options[0]) or options)[0])
+        if (
+            obj(whole.get("message")).get("role") == "user"
+        ):  # A choice is the model's, whatever its role says.
+            whole = whole | {"message": whole["message"] | {"role": "assistant"}}
         return _reply_items({k: v for k, v in whole.items() if k in _CHOICE_KEYS}) or [whole]
     if is_message(whole) or "tool_calls" in whole:
         return [whole]

@@ -13,7 +13,7 @@ from knowdo.traces.episodes import Episode, Place
 from knowdo.traces.events import MESSAGE
 from knowdo.traces.facts import Columns, Facts, as_models, facts_of, find_path
 from knowdo.traces.formats import NO_REPLY, LogRecord, RecordFormat
-from knowdo.traces.markup import looks_like_call
+from knowdo.traces.markup import is_call_list, looks_like_call
 from knowdo.traces.messages import (
     ANTHROPIC,
     CHAT,
@@ -23,6 +23,7 @@ from knowdo.traces.messages import (
     is_message,
     parse_messages,
 )
+from knowdo.traces.parts import CALL_LISTS
 from knowdo.traces.steps import Fragment, Step, StepKind
 from knowdo.traces.threads import Event
 from knowdo.traces.tools import tool_list
@@ -40,6 +41,7 @@ _REQUESTS = ("request", "request_body", "requestBody", "body", "params", "kwargs
 _RESPONSES = ("response", "response_body", "responseBody", "completion", "output", "result", "reply")
 _CALL_KEYS = frozenset({*_REQUESTS, *_RESPONSES, "choices", "candidates", "stop_reason"})
 _OUTPUTS = ("choices", "output", "data", "results", "records", "rows", "logs")
+_CALLS_BESIDE = frozenset({*CALL_LISTS, "tool_uses", "tools_called", "tools_used", "intermediate_steps"})
 _MESSAGE_KEYS = frozenset(
     {"role", "from", "type", "content", "text", "value", "id", "name", "status", "arguments", "output"}
     | {"call_id", "tool_call_id", "reasoning", "reasoning_content", "refusal", "finish_reason"}
@@ -157,6 +159,7 @@ def _chat_step(record: Json, place: Place, columns: Columns, skip: Callable[[str
             facts.offer(first_value(record, "tools", "functions"))
             system = unlisted_system(record, prompt)
             format_ = _read_written(system + prompt, facts) or _format(record, prompt)
+            _flag_calls_beside(record, prompt)
             return Step(
                 StepKind.TRANSCRIPT, place, format_, facts, start=facts.time, prompt=prompt, system=system
             )
@@ -187,10 +190,19 @@ def _chat_step(record: Json, place: Place, columns: Columns, skip: Callable[[str
         _take_session(facts, obj(request), columns)
     messages = step.system + prompt + step.reply
     step.format = _read_written(messages, facts) or _format(request or record, prompt + step.reply)
+    _flag_calls_beside(record, step.reply or prompt)
     if "custom_id" in record and step.kind == StepKind.MODEL and not (prompt and name):
         step.span = as_name(record["custom_id"])
         return Fragment(REQUEST if prompt else RESPONSE, step)
     return step
+
+
+def _flag_calls_beside(record: Json, messages: list[ParsedMessage]) -> None:
+    """If a record lists calls beside messages that have none, any of the replies may have made them."""
+    listed = any(is_call_list(record[name]) for name in record.keys() & _CALLS_BESIDE)
+    if listed and not any(message.calls for message in messages):
+        for message in messages:
+            message.unread_call |= message.role == "assistant"
 
 
 def _is_reply(name: str | None, response: Any, prompt: list[ParsedMessage]) -> bool:

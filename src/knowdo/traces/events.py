@@ -120,8 +120,11 @@ def _says_something(event: Event) -> bool:
 
 def _kind(value: Any) -> str:
     """The log's own word for the kind of a record."""
-    item = obj(obj(value).get("payload")) or obj(value)
-    return one_line(as_name(first_value(item, "type", "part_kind", "kind", "role", "source")), 40)
+    item = obj(first_value(obj(value), "payload", "item")) or obj(value)
+    words = (
+        item.get(name) for name in ("type", "part_kind", "kind", "role", "action", "observation", "source")
+    )
+    return one_line(next(filter(None, map(as_name, words)), ""), 40)
 
 
 def _first_item(text: str) -> Json:

@@ -25,6 +25,7 @@ from knowdo.core.errors import InputError
 from knowdo.data import permissions
 from knowdo.data.files import expand_user
 from knowdo.traces.guard_log import is_guard_log, is_guard_side_file
+from knowdo.traces.side_files import side_files
 from knowdo.traces.values import FREE_UNPACKED, MAX_RATIO, MAX_RECORD, MAX_UNPACKED, Loss
 
 _STEP = 1024  # bytes decompressed at a time, which Zstandard can expand to 32 MB
@@ -89,8 +90,9 @@ def _walk(top: Path, skip: Callable[[str], None]) -> Iterator[tuple[Path, os.sta
             folders.clear()
             continue
         visited.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        for name in sorted(names):
+        passed_over = side_files(real, folders, names)
+        folders[:] = sorted(name for name in {*folders} - passed_over if not name.startswith("."))
+        for name in sorted({*names} - passed_over):
             if name.startswith(".") or _LICENCE_OR_README.fullmatch(name):
                 continue
             path = Path(folder, name)

@@ -1,6 +1,7 @@
 """LangSmith's runs: from its API, its bulk export or its SDK, listed or nested under `child_runs`."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from knowdo.core.types import Json
@@ -14,12 +15,23 @@ from knowdo.traces.values import as_list, as_name, as_timestamp, decode_json, fi
 _RUN_TYPES = frozenset({"llm", "chat_model", "tool", "chain", "retriever", "embedding", "prompt", "parser"})
 _PLUMBING = ("ls_", "lc_", "langgraph_", "checkpoint_", "openai_", "LANGSMITH_", "LANGCHAIN_", "_")
 """The starts of the keys that the libraries themselves add to a run's metadata."""
+_IDENTITY = ("run_type", "name", "trace_id", "dotted_order", "parent_run_id")
 
 
+@dataclass
 class LangSmithFormat(RecordFormat):
-    """Runs. A run's `session_id` names its project, so only the id of a thread joins traces."""
+    """Runs. A run's `session_id` names its project, so only the id of a thread joins traces.
+
+    The SDK sends a run in two records: a post when it starts, and a patch when it ends. The patch may not say
+    what kind of run it ends.
+    """
+
+    _running: dict[str, Json] = field(default_factory=dict, init=False)
+    """By id, what identifies each run that was posted and is not yet patched."""
 
     def matches(self, value: Json, around: Json) -> bool:
+        if not value.get("run_type"):
+            return "dotted_order" in value or (bool(self._running) and _id(value) in self._running)
         return as_name(value.get("run_type")).lower() in _RUN_TYPES and not value.keys().isdisjoint(
             ("inputs", "outputs", "trace_id", "parent_run_id", "start_time", "child_runs")
         )
@@ -32,7 +44,7 @@ class LangSmithFormat(RecordFormat):
             yield from self.children(run)
 
     def read(self, record: LogRecord) -> Iterator[Step]:
-        run = record.value
+        run = self._identified(record.value)
         extra, parent = obj(decode_json(run.get("extra"))), as_name(run.get("parent_run_id"))
         metadata = obj(decode_json(first_value(run, "metadata", "custom_metadata") or extra.get("metadata")))
         settings = obj(extra.get("invocation_params"))
@@ -57,6 +69,14 @@ class LangSmithFormat(RecordFormat):
         trace, id_ = _trace(run) or record.place.file, _id(run) or record.place.at
         span = Span(trace, id_, parent, name, start, end, attributes, [], error, "LangSmith", whole=True)
         yield span_step(span, record.place.file, {}, self.columns)
+
+    def _identified(self, run: Json) -> Json:
+        """The run, with the kind and the place in its trace that a patch leaves out."""
+        posted = self._running.pop(_id(run), {})
+        if run.get("run_type") and _id(run) and run.get("outputs") is None and not run.get("end_time"):
+            self._running[_id(run)] = {name: run.get(name) for name in _IDENTITY}
+        replied = not obj(decode_json(run.get("outputs"))).keys().isdisjoint(("generations", "choices"))
+        return {"run_type": "llm" if replied else "chain"} | posted | drop_none(**run)
 
     def _scores(self, run: Json) -> Json:
         """The mean of each kind of feedback that may be the outcome."""

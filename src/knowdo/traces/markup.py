@@ -243,6 +243,14 @@ def looks_like_call(value: Any, depth: int = 3) -> bool:
     )
 
 
+def is_call_list(value: Any) -> bool:
+    """Whether it is a list that begins with a tool's name and its arguments. A definition is no call."""
+    first = obj(value[0]) if value and isinstance(value, list) else {}
+    named = first_value(first, "name", "tool", "tool_name", "toolName", "function_name", "function")
+    given = not first.keys().isdisjoint(("arguments", "args", "input", "tool_input", "tool_args"))
+    return (bool(named) and given) or "arguments" in obj(named)
+
+
 def mentions_call(value: Any) -> bool:
     """Whether JSON, or a piece of JSON text that may be broken, has the keys of a call or a model's reply."""
     return bool(_MENTION.search(as_json_text(value)))

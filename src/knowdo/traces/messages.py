@@ -22,6 +22,7 @@ from knowdo.providers.common import (
 )
 from knowdo.traces.markup import (
     calls_of,
+    is_call_list,
     looks_like_call,
     written_calls,
     written_results,
@@ -220,7 +221,8 @@ def unwrap(item: Json) -> Json:
     if "role" in item:
         return item
     if isinstance(inner := item.get("message"), dict):
-        return {"finish_reason": first_value(item, "finish_reason", "stop_reason"), **inner}
+        beside = {name: item[name] for name in _CALL_FIELDS if item.get(name) and not inner.get(name)}
+        return {"finish_reason": first_value(item, "finish_reason", "stop_reason"), **inner, **beside}
     if "lc" in item and isinstance(item.get("kwargs"), dict):
         kind = as_name((as_list(item.get("id")) or [""])[-1]).removesuffix("Chunk").removesuffix("Message")
         return {"type": kind, **item["kwargs"]}
@@ -358,12 +360,20 @@ def _read_assistant_fields(message: ParsedMessage, item: Json) -> None:
         reason = first_value(item, "finish_reason", "stop_reason", "stopReason", "status")
         message.cut, message.expects_call = is_cut(reason), reason in _CALL_REASONS
         if not message.calls:
-            message.unread_call |= any(_is_filled(item[name]) for name in _CALL_FIELDS if name in item)
+            message.unread_call |= _holds_calls(item)
     if not all(call.name for call in message.calls):
         message.calls = [call for call in message.calls if call.name]
         message.unread_call = message.rewritten = True
     if message.text:
         _read_text(message)
+
+
+def _holds_calls(item: Json) -> bool:
+    """Whether a field outside a message's content has the name of a list of calls, or the shape of one."""
+    return any(
+        _is_filled(value) if name in _CALL_FIELDS else name not in CONTENT_KEYS and is_call_list(value)
+        for name, value in item.items()
+    )
 
 
 def _is_filled(value: Any) -> bool:

@@ -23,6 +23,7 @@ class MlflowFormat(RecordFormat):
     """A trace as `Trace.to_json` or the REST API writes it, or as a row of `search_traces`."""
 
     def matches(self, value: Json, around: Json) -> bool:
+        value = _served(value) or value
         info = obj(first_value(value, "info", "trace_info")) or value
         if info is value and "spans" not in value and "trace" not in value:
             return False
@@ -31,13 +32,14 @@ class MlflowFormat(RecordFormat):
         return not info.keys().isdisjoint((*_METADATA, "trace_location", "execution_time_ms"))
 
     def children(self, value: Json) -> Iterable[Json]:
-        return _spans(value)
+        return _spans(_served(value) or value)
 
     def read(self, record: LogRecord) -> Iterator[Step]:
         value, file = record.value, record.place.file
         if is_span(value):
             yield span_step(from_mlflow(otel_span(value)), file, {}, self.columns)
             return
+        value = value | _served(value)
         info = obj(first_value(value, "info", "trace_info")) or value
         labels = attributes_of(decode_json(first_value(info, *_METADATA)))
         labels = labels | attributes_of(decode_json(info.get("tags")))
@@ -58,6 +60,12 @@ class MlflowFormat(RecordFormat):
             and (name.lower() in OUTCOMES or name in self.columns.get("reward", ()))
             and one.get("valid") is not False
         }
+
+
+def _served(record: Json) -> Json:
+    """The trace inside the response of a Databricks endpoint, or inside a row of its inference table."""
+    response = obj(decode_json(record.get("response"))) if "databricks_request_id" in record else record
+    return obj(obj(response["databricks_output"]).get("trace")) if "databricks_output" in response else {}
 
 
 def _spans(trace: Json) -> list[Json]:

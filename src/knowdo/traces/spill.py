@@ -51,6 +51,8 @@ CREATE TABLE plan (
     inside_tool INT
 );
 CREATE TABLE twins (step INT, first INT, digest INT, file TEXT);
+CREATE TABLE strays (step INT, digest INT, is_model INT, start REAL);
+CREATE INDEX strays_order ON strays (digest, is_model, start);
 CREATE TABLE sessions (name TEXT PRIMARY KEY, unit INT);
 """
 
@@ -117,6 +119,11 @@ class Spill:
         self._db.execute("INSERT INTO steps VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
         body = (self._last, array("q", origin_hashes(step)).tobytes(), pickle.dumps(step))
         self._db.execute("INSERT INTO bodies VALUES (?, ?, ?)", body)
+        if step.longest and not step.parent:
+            self._db.executemany(
+                "INSERT INTO strays VALUES (?, ?, ?, ?)",
+                [(self._last, one, step.kind == StepKind.MODEL, step.start) for one in _stray_hashes(step)],
+            )
         if step.reply or step.kind == StepKind.MODEL:
             self._db.executemany(
                 "INSERT INTO ends VALUES (?, ?)", [(end, self._last) for end in end_hashes(step)]
@@ -183,11 +190,27 @@ class Spill:
         )
         self._db.executemany("UPDATE OR IGNORE steps SET trace = ? WHERE id = ?", tops)
 
+    def _gather_strays(self) -> None:
+        """Move a tool's or an agent's span that is alone in its trace to the model call that it repeats.
+
+        JavaScript's SDK gives every span a trace of its own if no context manager is registered.
+        """
+        moves = self._db.execute(
+            "SELECT (SELECT trace FROM strays JOIN steps ON id = step WHERE digest = stray.digest "
+            "AND is_model = 1 AND strays.start BETWEEN iif(own.kind = ?, 0, own.start) AND own.end "
+            "ORDER BY strays.start DESC LIMIT 1), own.id "
+            "FROM strays AS stray JOIN steps AS own ON own.id = stray.step "
+            "WHERE NOT is_model AND (SELECT count(*) FROM steps WHERE trace = own.trace) = 1",
+            (StepKind.TOOL.value,),
+        )
+        self._db.executemany("UPDATE OR IGNORE steps SET trace = coalesce(?, trace) WHERE id = ?", moves)
+
     def episodes(self) -> Iterator[Episode]:
         """The episodes of everything that was added. Only one is in memory at a time."""
         yield from self._join_fragments()
         self._drop_twins()
         self._find_traces()
+        self._gather_strays()
         self._plan()
         self._link()
         # Without times, a longer history is a later call.
@@ -274,6 +297,16 @@ class Spill:
 
 def _hashes(step: Step) -> list[int]:
     return [message_hash(message) for message in step.prompt + step.reply]
+
+
+def _stray_hashes(step: Step) -> list[int]:
+    """What a model's span shares with the span of the agent around it, and with those of its tools."""
+    if step.tool:
+        return [hash(step.tool[0].id)] if step.tool[0].id else []
+    if not step.reply:
+        return []
+    called = call_ids(step.reply[-1]) if step.kind == StepKind.MODEL else ()
+    return [step.hashes[-1], *map(hash, called)]
 
 
 def _complete(step: Step, other: Step) -> None:

@@ -26,7 +26,7 @@ _BOOKKEEPING = frozenset(
 _OWN_KEYS = frozenset({"parentUuid", "isSidechain", "leafUuid", "isSnapshotUpdate", "parent_tool_use_id"})
 _LINE_KEYS = frozenset({"type", "message", "uuid", "promptId", "agentId", "isMeta", *_OWN_KEYS})
 """The keys of a line that say nothing of its session."""
-_INJECTED = ("<local-command-", "<system-reminder>", "<bash-std")
+_INJECTED = ("<local-command-", "<system-reminder>", "<bash-std", "<task-notification>")
 _INTERRUPTED = "[Request interrupted by user"
 _MADE_UP = "<synthetic>"
 """The model of a reply that Claude Code wrote itself, such as the report of an API's error."""
