@@ -168,7 +168,8 @@ def reads_as_error(result: str) -> bool:
 
 def _is_error_object(head: str) -> bool:
     """Whether a JSON object reports an error. Only top-level fields count, since inner ones are data."""
-    if not _ERROR_FIELD.search(head):
+    folded = head.casefold()  # Every match has one of two words, which are much faster to look for.
+    if not (("error" in folded or "false" in folded) and _ERROR_FIELD.search(head)):
         return False
     depth = 0
     for token in _TOKEN.finditer(head):

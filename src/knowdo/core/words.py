@@ -52,8 +52,9 @@ _COMMON_ENGLISH = frozenset(
 )
 _LANGUAGE_SAMPLE = 400  # characters
 _FEWEST_WORDS = 3  # words
-_SENTENCE_END = re.compile(
-    r"(?:(?<!\b[A-Z])(?<!\b(?:Mr|Ms|Dr|St|Jr|Mt|vs))(?<!\bMrs)(?<!\be\.g)(?<!\bi\.e)\.|[!?])[\"\u201d)*]*(?=\s)|\n"
+_SENTENCE_END = re.compile(  # Starting with a set of characters makes the search several times as fast.
+    r"[.!?\n](?:(?<=\n)|(?<!\b[A-Z]\.)(?<!\b(?:Mr|Ms|Dr|St|Jr|Mt|vs)\.)(?<!\bMrs\.)(?<!\be\.g\.)(?<!\bi\.e\.)"
+    r"[\"\u201d)*]*(?=\s))"
 )
 
 
