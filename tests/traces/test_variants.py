@@ -209,3 +209,27 @@ def test_a_command_in_a_block_whose_result_has_the_role_of_a_tool():
 def test_calls_beside_a_reply_never_vanish(record, calls, unread):
     (turn,) = read(json.dumps(record)).episodes[0].turns
     assert (len(turn.calls), turn.unread_call) == (calls, unread)
+
+
+TYPED = {"plan": "I will list it.", "commands": [{"keystrokes": "cd a\n"}, {"keystrokes": "ls\n"}]}
+UI_CALL = {"type": "tool-look_up", "toolCallId": "a", "state": "output-available", "input": {}, "output": "b"}
+
+
+@pytest.mark.parametrize(
+    ("content", "answer", "calls", "unread"),
+    [
+        ("[look_up(order=7), ping()]", None, [("look_up", None), ("ping", None)], False),
+        ("[Look Up Order(order=7)]", None, [], True),
+        ("[see the manual (page 7)]", None, [], False),
+        (json.dumps(TYPED), "user", [("bash_command", ""), ("bash_command", "b")], False),
+        (json.dumps(TYPED)[:-5], "user", [], True),
+        ('The word "keystrokes" means key presses.', "user", [], False),
+        (f"Now:\n```json\n{json.dumps(LISTED[0])}\n```", "tool", [("look_up", "b")], False),
+        (f"For example:\n```json\n{json.dumps(LISTED[0])}\n```", "user", [], False),
+        ([{"type": "step-start"}, UI_CALL], None, [], True),
+    ],
+)
+def test_other_ways_to_write_a_call(content, answer, calls, unread):
+    after = [{"role": answer, "content": "b"}] if answer else []
+    (turn,) = read(json.dumps([ASKED, {"role": "assistant", "content": content}, *after])).episodes[0].turns
+    assert ([(call.name, call.result) for call in turn.calls], turn.unread_call) == (calls, unread)

@@ -1,7 +1,8 @@
 """Actions that an agent writes in its text, and whose results come back in a user's message.
 
-SWE-agent and mini-swe-agent run a block of the reply in a shell. ReAct prompts ask for `Action:` labels.
-Neither can be told from prose by one message alone, so this reads a whole conversation.
+SWE-agent and mini-swe-agent run a block of the reply in a shell. Terminus lists keystrokes, and ReAct
+prompts ask for `Action:` labels. None can be told from prose by one message alone, so this reads a whole
+conversation.
 """
 
 import re
@@ -9,7 +10,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 
 from knowdo.core.types import Json
-from knowdo.providers.common import obj, objects
+from knowdo.providers.common import join_lines, obj, objects
 from knowdo.traces.markup import calls_of, literal, result_of
 from knowdo.traces.messages import ParsedMessage
 from knowdo.traces.parts import ParsedCall, ParsedResult, parse_call, parse_result
@@ -44,6 +45,7 @@ _OBSERVATION = re.compile(
 )
 _ACTION = re.compile(r"^Action(?: \d+)?:\s*", re.M)
 _ACTION_INPUT = re.compile(r"^Action Input(?: \d+)?:", re.M)
+_JSON_BLOCK = re.compile(r"```(?:json)?([^`]*)```\s*\Z")
 _TAG = re.compile(r"</\w+>|```")
 
 
@@ -66,6 +68,8 @@ def read_actions(messages: Sequence[ParsedMessage], agent: str = "") -> str:
         if agent and not reply.calls:
             _read_command(reply, after, agent)
             wrote = agent if reply.calls else wrote
+        elif not reply.calls and '"keystrokes"' in reply.text:
+            _read_keystrokes(reply, after)
         elif not reply.calls and not reply.unread_call:
             _read_labelled(reply, after)
         if reply.calls and after and after.role == "user" and not after.results:
@@ -117,6 +121,22 @@ def _read_command(reply: ParsedMessage, after: ParsedMessage | None, agent: str)
     reply.rewritten, reply.unread_call = True, False
 
 
+def _read_keystrokes(reply: ParsedMessage, after: ParsedMessage | None) -> None:
+    """Read a reply of Terminus, which is an object that lists what to type. One screen answers it all."""
+    before, brace, rest = reply.text.partition("{")
+    fields = obj(literal(brace + rest.rpartition("}")[0] + "}"))
+    if not fields:
+        reply.unread_call |= '"commands"' in rest
+    elif commands := [one for one in objects(fields.get("commands")) if "keystrokes" in one]:
+        reply.calls = [ParsedCall("", "bash_command", one) for one in commands]
+        said = (as_name(value) for value in fields.values() if isinstance(value, str))
+        reply.text, reply.rewritten = join_lines(before.partition("```")[0].strip(), *said), True
+        if after and after.role == "user" and not after.results:
+            screens = [""] * (len(commands) - 1) + [after.text]
+            after.results = [ParsedResult("", "", screen) for screen in screens]
+            after.role, after.text, after.rewritten = "tool", "", True
+
+
 def _read_labelled(reply: ParsedMessage, after: ParsedMessage | None) -> None:
     """Read a reply that was answered like a call, or that ends the log with both of ReAct's labels."""
     if after is None:
@@ -138,6 +158,9 @@ def _read_labelled(reply: ParsedMessage, after: ParsedMessage | None) -> None:
     elif after and after.results and reply.text.endswith((")", "]", "}")):
         reply.calls = [*map(parse_call, calls_of(reply.text) or ())]
         reply.text = "" if reply.calls else reply.text
+    elif after and after.results and (block := _JSON_BLOCK.search(reply.text)):
+        reply.calls = [*map(parse_call, calls_of(block[1]) or ())]
+        reply.text = reply.text[: block.start()].strip() if reply.calls else reply.text
     reply.rewritten |= bool(reply.calls)
     reply.unread_call = not reply.calls and bool(label or _TAG.search(reply.text))
 

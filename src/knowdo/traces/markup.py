@@ -28,6 +28,7 @@ _OPENER = re.compile(
 )
 _PLAIN_TAG = re.compile(r"<([\w:]+)>")
 _BARE_CALL = re.compile(r'(?:\[\s*)?\{\s*"name"\s*:\s*"[\w.-]+"\s*,\s*"(?:arguments|parameters)"\s*:')
+_PYTHON_CALLS = re.compile(r"\[[\w .-]{1,100}\([\w-]{1,100} ?=")
 _IN_SENTENCE = re.compile(r"[\w,] \(?\Z")
 _GOES_ON = re.compile(r"[.,;:)?!]| +[a-z(]")
 _PROSE = re.compile(r"[.,;:)?!]| +(?:[a-z]+[ ,.]|</)")
@@ -99,6 +100,9 @@ def written_calls(text: str) -> WrittenCalls | None:
         if all(entry.keys() <= _CALL_KEYS for entry in objects(entries) or [obj(entries)]):
             found = calls_of(text)
             return WrittenCalls("" if found else text, found or [], found is None)
+    if text.endswith(")]") and _PYTHON_CALLS.match(text):
+        found = calls_of(text)
+        return WrittenCalls("" if found else text, found or [], found is None)
     if "<" not in text and "[TOOL_CALLS]" not in text:
         return None
     kept, calls, unread = list[str](), list[Json](), False

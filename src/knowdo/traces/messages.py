@@ -51,7 +51,8 @@ _CALL_ROLES = ("function_call", "function-call", "tool_call", "tool_calls", "too
 """The roles of a turn that is nothing but calls, written as text."""
 _ROLES = (
     dict.fromkeys(
-        ("assistant", "model", "ai", "gpt", "chatgpt", "agent", "bot", "aimessagechunk"), "assistant"
+        ("assistant", "model", "ai", "gpt", "chatgpt", "agent", "bot", "gemini", "aimessagechunk"),
+        "assistant",
     )
     | dict.fromkeys(_CALL_ROLES, "assistant")
     | dict.fromkeys(("user", "human"), "user")
