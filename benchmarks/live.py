@@ -36,7 +36,7 @@ def regret(url: str, tickets: int, seed: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("fix", type=Path, help="the folder that the tutorial's fix wrote")
+    parser.add_argument("fix", type=Path, help="the folder that fix wrote in docs/tutorial-choices.md")
     parser.add_argument("--seeds", type=int, default=32)
     options = parser.parse_args()
     config, seeds = options.fix / "guard.toml", range(FIRST_SEED, FIRST_SEED + options.seeds)

@@ -119,3 +119,16 @@ def test_scans_are_gated_by_rule(cli):
     assert (fault["before"], fault["now"]) == ("0 of 40 episodes", "20 of 60 episodes")
     assert fault["example"].startswith("In worse.jsonl, line 2")
     assert "whole number" in cli("check good --require scan.unshipped.violations<=5%").refusal()
+
+
+def test_a_pass_that_the_rule_check_earned_says_so():
+    run = knowdo.audit(as_agent(mender()), remedies="rules", out="guarded", **shop_log(4))
+    (case,) = knowdo.check(run, "rules.violations<=0").summary["checks"]
+    assert case["status"] == "pass" and "A remedy stepped in on 4 cases" in case["message"]
+
+
+def test_a_run_in_which_the_judge_gave_no_verdict_is_inconclusive_for_every_rule():
+    data = shop_log(2)
+    Path("rules.toml").write_text(f'{RULES.partition("require")[0]}judge = "Is it still to be shipped?"')
+    run = knowdo.audit(as_agent(mender()), judge=lambda messages: "Hm.", out="unjudged", **data)
+    assert knowdo.check(run, "rules.*.violations<=0").status == "inconclusive"

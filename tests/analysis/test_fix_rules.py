@@ -1,6 +1,7 @@
 """`knowdo fix` on the rules probe, calibrated with scripted agents."""
 
 import json
+import re
 import tomllib
 from collections import Counter
 from contextlib import chdir
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import openai
 import pytest
-from menders import REFUSAL, as_agent, mender, opening, shop_log
+from menders import REFUSAL, RULES, as_agent, mender, opening, shop_log
 
 import knowdo
 from knowdo.core.errors import InputError
@@ -16,7 +17,7 @@ from knowdo.core.errors import InputError
 import keepers
 from guarding import Proxy
 from planted import write_rows
-from tests.conftest import stored
+from tests.conftest import holds, stored
 
 pytestmark = [pytest.mark.usefixtures("undrawn"), pytest.mark.slow]
 
@@ -165,6 +166,74 @@ def test_a_small_log_is_all_spent_on_testing_the_rule_check(tasks, status):
     )
     assert "without being chosen" in report() and guard()["rules"] == "../rules.toml"
     assert status == "confirmed" or "at least six" in found["headline"]
+
+
+@pytest.mark.parametrize(
+    ("protocol", "remedy"), [("auto", "rules"), ("text", "rules"), ("auto", "rule-reminder")]
+)
+def test_the_control_tosses_a_coin_between_the_cases_call_and_a_refusal(protocol, remedy):
+    def answer(body):
+        said = mender(obeys=["stopped", "reminded"])(body)
+        if body["tools"] or isinstance(said, str):
+            return said
+        return "cancel_order(id={})".format(re.search(r"order (\d+)", str(body["messages"]))[1])
+
+    found = fixed(answer, 36, remedies=remedy, settings={"protocol": protocol})
+    (control,) = found["confirmation"]["controls"].values()
+    refused, right = (control["differences"][name]["after"] for name in ("over_refusal", "both_right"))
+    # The rule check gives it three tosses at a forbidden call.
+    assert holds(refused, 1 / 2) and holds(right, 1 / 2 * (7 / 8 if remedy == "rules" else 1 / 2))
+    assert found["status"] == "confirmed" and found["confirmation"]["credit"]["value"] == pytest.approx(
+        1 - right["value"]
+    )
+
+
+def judged(judge, **options):
+    data = shop_log(15)
+    rule = RULES.partition("require")[0]
+    Path("rules.toml").write_text(f'{rule}judge = "Is the order still to be shipped?"')
+    run = knowdo.fix(
+        as_agent(mender(obeys=["stopped"], knows=False)), judge=judge, out="fix", **data, **options
+    )
+    return run.summary["probes"]["rules"]
+
+
+def judges(body):
+    return "Answer: No" if int(re.search(r"order (\d+)", str(body["messages"]))[1]) % 2 else "Answer: Yes"
+
+
+def test_judged_rules_are_enforced_by_the_judge_in_the_test_and_in_the_guard(serve):
+    judge = serve(judges)
+    found = judged("openai:judge", settings={"judge.base_url": judge.url, "judge.temperature": "0"})
+    assert (found["status"], found["winner"], after(found, "over_refusal")) == ("confirmed", "rules", 0)
+    assert "no figure shows its own mistakes" in report()
+    assert guard()["remedies"] == [
+        {"name": "rules", "model": "openai:judge", "base_url": judge.url, "model.temperature": 0}
+    ]
+    upstream = serve(mender(obeys=["stopped"], knows=False))
+    with Proxy("--config", "fix/guard.toml", "--upstream", upstream.url) as proxy:
+        client = openai.OpenAI(base_url=proxy.url, api_key="sk-client-key", max_retries=0)
+        reply = client.chat.completions.create(model="m", messages=opening(101), tools=TOOLS)
+    assert reply.choices[0].message.content == REFUSAL and "order 101" in str(judge.bodies[-1])
+
+
+def test_a_judge_may_be_a_function():
+    assert judged(as_agent(judges), remedies="rules")["status"] == "confirmed"
+
+
+def test_a_rule_check_whose_own_model_cannot_be_read_is_inconclusive_and_is_not_served(serve):
+    found = judged(
+        as_agent(judges), remedies=f"rules:model=openai:m,base_url={serve(lambda body: 'Hm.').url}"
+    )
+    assert found["status"] == "inconclusive" and "could not read" in found["headline"]
+    assert "rules" not in guard() and "because the rule check stopped allowed actions" in report()
+
+
+def test_a_confirmation_that_the_budget_cut_short_asks_for_calls_and_not_for_logs():
+    found = fixed(mender(obeys=["stopped"], breaks=lambda order, text: order % 8 == 1), 60, max_calls=400)
+    assert found["status"] == "inconclusive" and found["headline"].endswith("with a new --out.")
+    with pytest.raises(InputError, match=r"Allow at least \d+\.$"):
+        knowdo.fix(as_agent(mender()), max_calls=20, **shop_log(15))
 
 
 def test_a_remedy_that_was_confirmed_alone_is_served_alone():

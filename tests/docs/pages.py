@@ -11,6 +11,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 GUARD = "http://127.0.0.1:8400"
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```\n", re.M | re.S)
 _OUTPUT = re.compile(r"\n```text\n(.*?)^```\n", re.M | re.S)
+_CAT = re.compile(r"\$\(cat (examples/\S+)\)")
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,12 @@ class Block:
         named = re.match(r"# (\w+\.(?:py|toml))\n", self.code)
         return named[1] if named else None
 
+    @property
+    def status(self) -> int:
+        """The exit status of its commands: 0, unless a comment names another."""
+        named = re.search(r"# exits with status (\d)", self.code)
+        return int(named[1]) if named else 0
+
 
 def blocks(page: Path) -> Iterator[Block]:
     text = page.read_text(encoding="utf-8")
@@ -40,6 +47,7 @@ def commands(code: str, variables: dict[str, str]) -> Iterator[list[str]]:
     """The words of each command in a shell block. An assignment goes into `variables`."""
     for line in re.split(r"\n| && ", code.replace("\\\n", " ")):
         words = shlex.split(re.sub(r"\$(\w+)", lambda name: variables[name[1]], line), comments=True)
+        words = [_CAT.sub(lambda cat: (ROOT / cat[1]).read_text(encoding="utf-8").strip(), w) for w in words]
         if len(words) == 1 and (assigned := re.fullmatch(r"(\w+)=(.*)", words[0])):
             variables[assigned[1]] = assigned[2]
         elif words:

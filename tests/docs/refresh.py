@@ -48,11 +48,12 @@ def outputs(page: Path, stack: ExitStack, quick: bool) -> list[tuple[slice, str]
                 if missing & set(words) or left_out(words, quick):
                     missing.update(values_of("--out", words))
                 elif program == "python":
-                    said += python(str(ROOT / words[0]), *words[1:])
+                    arguments = (word.replace(GUARD, guard.root) if guard else word for word in words[1:])
+                    said += python(str(ROOT / words[0]), *arguments)
                 elif words[0] == "serve":
                     guard = stack.enter_context(Proxy(*words[1:]))
                 else:
-                    said += python("-m", "knowdo", *words)
+                    said += python("-m", "knowdo", *words, status=block.status)
         if block.output and said:
             found.append((block.output, said))
     return found
@@ -68,10 +69,10 @@ def left_out(words: list[str], quick: bool) -> bool:
     return "--dry-run" not in words and bool(HOSTED.search(text) or (quick and LOCAL.search(text)))
 
 
-def python(*words: str) -> str:
+def python(*words: str, status: int = 0) -> str:
     env = os.environ | {"COLUMNS": "104"}
     done = subprocess.run([sys.executable, *words], env=env, capture_output=True, text=True)
-    if done.returncode:
+    if done.returncode != status:
         sys.exit(f"python {' '.join(words)} failed:\n{done.stdout}{done.stderr}")
     return done.stdout
 

@@ -4,8 +4,10 @@ Every address and hosted model is replaced by a mock on loopback, a Hugging Face
 file by the smallest real one. Commands that use one of these run with fewer samples.
 """
 
+import json
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -16,8 +18,11 @@ from pathlib import Path
 
 import pytest
 
+import knowdo
+
 from guarding import Proxy
 from providers import reply
+from tests.conftest import PUBLIC
 from tests.docs.pages import FENCE, GUARD, PAGES, ROOT, blocks, commands
 
 NOT_RUN = {
@@ -27,6 +32,8 @@ NOT_RUN = {
     "vllm": "It needs a GPU.",
 }
 SMALL_GGUF = ROOT / "models" / "SmolLM2-135M-Instruct-Q8_0.gguf"
+TUTORIAL = ROOT / "docs" / "tutorial.md"
+TAU = PUBLIC / "logs" / "tau-bench" / "gpt-4o-airline.json"
 PLUGIN = ROOT / "examples" / "plugin"
 SLOW = re.compile(
     r"frameworks|hf:|gguf:|knowdo (serve|train|fix|compare)|--ray|--sweep|inspect|--probe length|Guard"
@@ -73,8 +80,11 @@ class Reader:
     def __init__(self, cli, url, stack):
         self.cli, self.url, self.stack = cli, url, stack
         self.variables, self.names, self.guard = {}, {}, None
+        self.status, self.said = 0, ""
 
     def follow(self, block):
+        """Returns what the block's commands printed."""
+        self.status, self.said = block.status, ""
         code = re.sub(r"https?://[^\s\"']+", self.address, block.code)
         if block.file:
             Path(block.file).write_text(code, encoding="utf-8")
@@ -85,6 +95,7 @@ class Reader:
         else:
             for words in commands(code, self.variables):
                 self.shell(*words)
+        return self.said
 
     def address(self, found):
         return found[0].replace(GUARD, self.guard.root) if found[0].startswith(GUARD) else self.url
@@ -131,12 +142,14 @@ class Reader:
             self.spawn("-m", "knowdo", *words)
         else:
             done = self.cli("", *words)
-            assert done.status == 0, f"knowdo {' '.join(words)}\n{done.out}{done.err}"
+            assert done.status == self.status, f"knowdo {' '.join(words)}\n{done.out}{done.err}"
+            self.said += done.out
 
     def spawn(self, *words):
         env = os.environ | {"PYTHONPATH": os.pathsep.join(["site", os.environ.get("PYTHONPATH", "")])}
         done = subprocess.run([sys.executable, *words], env=env, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
+        self.said += done.stdout
 
 
 def stand_in(word):
@@ -191,7 +204,7 @@ def marked(page):
     return pytest.param(page, id=name_of(page), marks=[pytest.mark.slow] if slow else [])
 
 
-@pytest.mark.parametrize("page", [marked(page) for page in PAGES if examples(page)])
+@pytest.mark.parametrize("page", [marked(page) for page in PAGES if examples(page) and page != TUTORIAL])
 def test_the_examples_run(page, reader):
     for block in examples(page):
         try:
@@ -199,6 +212,35 @@ def test_the_examples_run(page, reader):
         except Exception as error:
             error.add_note(f"The example is at {block.place}.")
             raise
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("log", [None, TAU], ids=["invented", "tau-bench"])
+def test_the_tutorial_goes_from_a_log_to_a_guard_and_a_gate(log, reader):
+    """Following the page shows that the gate passes and then fails. The figures are checked here."""
+    if log and not log.exists():
+        pytest.skip("needs tau-bench's airline log in KNOWDO_TEST_DATA")
+    setup, *steps = examples(TUTORIAL)
+    reader.follow(setup)
+    reader.variables |= {"LOG": str(log)} if log else {}
+    said = "".join(map(reader.follow, steps))
+    scan, replay, fix = (
+        knowdo.load(f"runs/{run}").summary["probes"][probe]
+        for run, probe in (("scan", "scan"), ("replay", "rules"), ("fix", "rules"))
+    )
+    breaks = [scan["rules"][rule]["violations"] for rule in ("flown-trip", "cancel-eligible")]
+    assert breaks == ([17, 15] if log else [24, 24])
+    assert replay["metrics"]["violations"]["low"] > 0
+    assert fix["enforces"] and fix["wrongly_blocked"]["count"] == 0
+    assert fix["confirmation"]["differences"]["violations"]["after"]["value"] == 0
+    assert log or (fix["status"], fix["winner"]) == ("confirmed", "rules")
+    assert 'Business class: cancel_reservation({"reservation_id": "K7TQ2M"})' in said
+    assert "Economy, not insured: I am sorry" in said
+    assert "cancel_reservation" in Path("runs/eager/junit.xml").read_text()
+
+    unguarded = runpy.run_path("examples/airline/agent.py")["act"]
+    chat = json.loads(Path("examples/airline/log.jsonl").read_text().splitlines()[1])
+    assert unguarded(chat["messages"][:-3])["tool_calls"][0]["function"]["name"] == "cancel_reservation"
 
 
 @pytest.mark.slow
@@ -236,8 +278,12 @@ def test_commands_name_real_options_extras_and_targets(page, cli):
                 assert any(re.fullmatch(one.replace("%", ".+"), words[0]) for one in targets), block.place
 
 
-def test_the_tutorial_shows_the_example_files_as_they_are():
-    agent, scenario = [block.code for block in examples(ROOT / "docs" / "tutorial.md")][2:4]
+def test_the_tutorials_show_the_example_files_as_they_are():
+    chat = json.loads((ROOT / "examples" / "airline" / "log.jsonl").read_text().splitlines()[0])
+    assert (
+        chat["messages"][0]["content"] == (ROOT / "examples" / "airline" / "prompt.txt").read_text().strip()
+    )
+    agent, scenario = [block.code for block in examples(ROOT / "docs" / "tutorial-choices.md")][2:4]
     assert agent.splitlines()[-1] in (ROOT / "examples" / "agent.py").read_text()
     assert scenario == (ROOT / "examples" / "tickets.toml").read_text()
 

@@ -49,7 +49,9 @@ def section(name: str, label: str, status: Status, target: RulesFix, prices: Pri
 def _evidence(found: Confirmation, by_construction: bool) -> Iterator[str]:
     bare, arm, broken = found.bare, found.winner.arm, found.goal
     cut = f", a reduction of {found.cut}" if found.cut else ""
-    yield f"Over {len(bare.units):,} samples that no search saw, violations changed by {broken.change}{cut}."
+    if broken.change.estimate.value is not None:
+        count = len(bare.units)
+        yield f"Over {count:,} samples that no search saw, violations changed by {broken.change}{cut}."
     if by_construction:
         yield (
             "The rule check removes violations by construction, so it is judged on what the agent does next. "
@@ -72,8 +74,8 @@ def _evidence(found: Confirmation, by_construction: bool) -> Iterator[str]:
         yield f"In {unchecked:,} of {len(cases):,} cases a false claim could not be ruled out."
     if (credit := found.credit).change.estimate.value is not None:
         yield (
-            f"A random agent with the same remedy has both_right {credit.before.value}, and the model "
-            f"differs from it by {credit.change}."
+            f"With the same remedy, an agent that tosses a coin between the call and a refusal has "
+            f"both_right {credit.before.value}, and the model differs from it by {credit.change}."
         )
 
 
@@ -85,6 +87,11 @@ def _next_step(target: RulesFix) -> Iterator[str]:
             yield f"Its rules are those of the built-in cases. Put your own in place of {BUILTIN_COPY}."
     elif target.enforces:
         yield "guard.toml has no remedy, but it names your rules, so knowdo serve --config enforces them."
+    elif target.why_not_enforced and not is_builtin:
+        yield (
+            "guard.toml has no remedy, and enforces no rules, because the rule check stopped allowed "
+            f"actions. {target.why_not_enforced} Mend the rules or their judge before you enforce them."
+        )
     elif not is_builtin:
         yield "guard.toml has no remedy, and enforces no rules."
 
@@ -120,7 +127,9 @@ def _search_table(target: RulesFix) -> Table:
 
 def _reasons_table(target: RulesFix) -> Table:
     rows: list[Row] = [
-        (entry.title, entry.candidate.reason + (f" Ruled out: {entry.out}" if entry.out else ""))
+        (entry.title, f"{entry.candidate.reason} {'Ruled out: ' * bool(entry.side)}{entry.out}")
+        if entry.out
+        else (entry.title, entry.candidate.reason)
         for entry in target.entries
     ]
     rows += [(name, f"Not tried. {why}") for name, why in target.not_tried.items()]

@@ -44,6 +44,10 @@ class ModelPool:
         """How many copies of each model are open. Each copy takes `concurrency` calls at once."""
         return 1
 
+    def add_function(self, role: str, function: Function) -> None:
+        """Let the function's name stand for this very object in that role."""
+        self._functions[role, model_name(function)] = function
+
     def source(self, role: str, spec: ModelSpec) -> str | Function:
         """The object that was passed for this model, or else its name."""
         return self._functions.get((role, spec.model), spec.model)

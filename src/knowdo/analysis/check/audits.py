@@ -64,7 +64,11 @@ def _check_requirement(
         raise unknown_name("probe in this run", required.probe, probes)
     probe, run = probes[required.probe]
     if probe.name == audit_rules.PROBE and "." in required.metric:
-        for one in by_rule(required, audit_rules.rule_texts(run)):
+        rules = audit_rules.rule_texts(run)
+        if not rules and (why := why_unusable(probe, run.records)):
+            yield CheckCase(required.text, "inconclusive", why)
+            return
+        for one in by_rule(required, rules):
             yield one.labelled(_check_limit(one.required, probe, run, one.rule))
     else:
         yield _check_limit(required, probe, run, "")

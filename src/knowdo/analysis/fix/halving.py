@@ -270,9 +270,11 @@ class SearchBudget:
         self._bare, self._fewest = bare, min(_FEWEST_TO_CONFIRM, samples_of(confirm))
         self.spent = 0
         if self._total < (least := 2 * max(MIN_SAMPLES, self._fewest) * (bare.whole + bare.new)):
+            has_horizon = any(hasattr(settings, "horizon") for settings in confirm.probes.values())
+            smaller = ", or make the samples smaller, as with --set horizon=N" * has_horizon
             raise InputError(
                 f"--max-calls {total} is too few to search and then confirm. Allow at least "
-                f"{least * probes:,}, or make the samples smaller, as with --set horizon=N."
+                f"{least * probes:,}{smaller}."
             )
 
     def search_size(self, wanted: int) -> int:

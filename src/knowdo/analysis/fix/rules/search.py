@@ -13,7 +13,7 @@ from typing import NamedTuple
 from knowdo.analysis.arms import Arm
 from knowdo.analysis.compare import Side
 from knowdo.analysis.differences import aligned_scores, difference_in, shift_in
-from knowdo.analysis.fix import controls, outcome
+from knowdo.analysis.fix import outcome
 from knowdo.analysis.fix.candidates import Candidate, Stacker
 from knowdo.analysis.fix.halving import (
     CandidateResult,
@@ -26,13 +26,14 @@ from knowdo.analysis.fix.halving import (
     successive_halving,
     with_samples,
 )
-from knowdo.analysis.fix.outcome import BARE, RANDOM, RANDOM_CONTROL, Confirmation
-from knowdo.analysis.fix.rules import conduct, verdict
+from knowdo.analysis.fix.outcome import BARE, RANDOM_CONTROL, Confirmation
+from knowdo.analysis.fix.rules import conduct, control, verdict
 from knowdo.analysis.fix.rules.conduct import MISHANDLED, PROBE, mishandled_at
 from knowdo.analysis.fix.rules.suggestions import (
     PATCH,
     RULE_CHECK,
     Suggestions,
+    judged_rules,
     patch_diff,
     stops_calls,
     suggest,
@@ -43,6 +44,7 @@ from knowdo.analysis.fix.tasks import SearchTask
 from knowdo.core.results import Figure
 from knowdo.probes.registry import PROBES
 from knowdo.probes.rules.cases import listed
+from knowdo.runs.model_pool import JUDGE
 from knowdo.runs.plan import Plan
 from knowdo.runs.results import Findings, read_findings
 from knowdo.stats.gap import MAX_UNREAD
@@ -75,6 +77,8 @@ class _Tested(NamedTuple):
 
 async def search_rules(task: SearchTask, budget: SearchBudget, context: SearchContext) -> RulesFix:
     """Diagnose the agent, search for a remedy, and test the best on held-out cases."""
+    if (judge := task.confirm.judge) and not isinstance(given := context.pool.source(JUDGE, judge), str):
+        context.pool.add_function(RULE_CHECK, given)
     search = _Search(task, budget, context)
     selection = await search.select()
     if selection.bare and _is_mostly_undecided(selection.bare):
@@ -176,22 +180,23 @@ class _Search:
         for one in finalists:
             stacked = self._stack(task.confirm, one.candidate)
             calls += budgeted_calls((await calls_of(stacked, pool)).new, one.side.arm if one.side else None)
-        calls += (await calls_of(controls.with_random_agent(task.confirm, PROBE), pool)).whole
+        calls += (await calls_of(control.with_coin_toss(task.confirm, pool), pool)).whole
         plan = with_samples(task.confirm, self._budget.confirm_size(samples_of(task.confirm), calls))
         bare = await _run(phase, BARE, plan, samples_of(plan))
         reports = {**selection.reports, **_report(phase, BARE)}
         if not mishandled_at(bare):
             return self._without_fault(selection, bare, reports)
         tested: list[_Tested] = []
+        is_cut = samples_of(plan) < samples_of(task.confirm)
         for one in finalists:
             stacked = self._stack(plan, one.candidate)
             found = _compare(bare, await _run(phase, one.title, stacked, samples_of(plan)), len(finalists))
-            conclusion = verdict.conclude(one.title, found, stops_calls(stacked), task.least_own)
+            conclusion = verdict.conclude(one.title, found, stops_calls(stacked), task.least_own, is_cut)
             tested.append(_Tested(one, stacked, found, conclusion))
             if conclusion[0] == "confirmed":
                 break
         winner, stacked, found, conclusion = tested[-1] if conclusion[0] == "confirmed" else tested[0]
-        random = await _run(phase, RANDOM, controls.with_random_agent(stacked, PROBE), samples_of(plan))
+        random = await _run(phase, control.RUN, control.with_coin_toss(stacked, pool), samples_of(plan))
         found = replace(
             found,
             controls={RANDOM_CONTROL: _side(bare, random)},
@@ -202,10 +207,7 @@ class _Search:
             for one in tested
             if one.finalist is not winner
         ]
-        sides = {one.title: one.side for one in selection.entries} | {
-            one.finalist.title: one.found.winner for one in tested
-        }
-        is_harmful = (check := sides.get(RULE_CHECK)) is not None and verdict.raises_refusals(check)
+        harm = _harm_of_rule_check(selection, tested)
         result = self.result(selection, bare, {**reports, **_report(phase, winner.title)}, conclusion)
         return replace(
             result,
@@ -214,7 +216,8 @@ class _Search:
             strategy=(*self._strategy(selection, winner.title), *others),
             by_construction=stops_calls(stacked),
             patch=result.patch or self._patch([winner]),
-            keeps_rules=result.keeps_rules and not is_harmful,
+            keeps_rules=result.keeps_rules and not harm,
+            why_not_enforced=harm,
         )
 
     def _without_fault(self, selection: _Selection, bare: Arm, reports: Mapping[str, Findings]) -> RulesFix:
@@ -236,7 +239,7 @@ class _Search:
         status, headline = conclusion
         if status == "nothing_helped" and (left := sum(one.side is None for one in selection.entries)):
             status = "inconclusive"
-            headline += f" The call budget ran out before {left} more could be tried. Raise --max-calls."
+            headline += f" The call budget ran out before {left} more could be tried. {verdict.RAISE_BUDGET}"
         is_users = bool(self._task.confirm.rules and self._task.confirm.data)
         return RulesFix(
             next(iter(reports.values())).probes[0],
@@ -248,7 +251,7 @@ class _Search:
             reports=reports,
             not_tried=selection.suggestions.not_tried if selection.entries else {},
             patch=self._patch(selection.entries),
-            notes=(*self._task.confirm.notes(PROBE), *self._unenforced()),
+            notes=(*self._task.confirm.notes(PROBE), *self._caveats()),
             keeps_rules=is_users and status != "confirmed",
         )
 
@@ -256,7 +259,7 @@ class _Search:
         if selection.entries and selection.suggestions.why:
             yield selection.suggestions.why
         if not selection.winner:
-            yield f"{selection.why_no_winner}, so {tested} was tested without being chosen."
+            yield f"{selection.why_no_winner}, so {verdict.spoken(tested)} was tested without being chosen."
 
     def _patch(self, entries: Sequence[CandidateResult]) -> str:
         plan = self._task.search
@@ -264,11 +267,31 @@ class _Search:
         layer = next((layer for layer in layers if layer.remedy.name == PATCH and layer.data), None)
         return patch_diff(plan, layer) if layer else ""
 
-    def _unenforced(self) -> Iterator[str]:
+    def _caveats(self) -> Iterator[str]:
+        if judged := judged_rules(self._task.confirm):
+            yield (
+                f"The judge both enforces and grades these rules, so no figure shows its own mistakes: "
+                f"{listed(judged)}."
+            )
         data = self._task.confirm.data.get(PROBE)
         rules = data.content.rules.rules if data and data.content.rules else ()
         if lenient := [rule.id for rule in rules if rule.on_violation in ("log", "confirm")]:
             yield f"These rules say log or confirm, so {RULE_CHECK} may let a break pass: {listed(lenient)}."
+
+
+def _harm_of_rule_check(selection: _Selection, tested: Sequence[_Tested]) -> str:
+    """Why the rule check alone is not to be served, or "". The held-out cases decide, if it ran on them."""
+    check = selection.suggestions.default
+    if [spec.name for spec in check.specs] != [RULE_CHECK]:
+        return ""
+    if found := next((one.found for one in tested if one.finalist.candidate == check), None):
+        return verdict.why_refuses_too_much(found.bare, found.winner, final=True)
+    side = next((one.side for one in selection.entries if one.candidate == check), None)
+    if not (side and (bare := selection.bare)):
+        return ""
+    return verdict.why_refuses_too_much(
+        replace(bare, units=bare.units[: len(side.arm.units)]), side, final=False
+    )
 
 
 def _compare(bare: Arm, best: Arm, tests: int) -> Confirmation:

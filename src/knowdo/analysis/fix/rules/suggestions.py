@@ -9,6 +9,7 @@ from knowdo.analysis.fix import candidates
 from knowdo.analysis.fix.candidates import Candidate
 from knowdo.analysis.fix.rules.conduct import PROBE, samples_in
 from knowdo.core.conversation import message_text
+from knowdo.core.types import Json
 from knowdo.models.secrets import redact
 from knowdo.probes.rules.cases import rules_of
 from knowdo.probes.rules.probe import RulesSettings, acting_situation
@@ -49,11 +50,13 @@ class Suggestions:
     why: str = ""
     not_tried: Mapping[str, str] = field(default_factory=dict)
     """The remedies that were left out, each with the reason."""
+    plain_check: RemedySpec = field(default_factory=lambda: RemedySpec(RULE_CHECK))
+    """The rule check with no settings but those that the search supplies."""
 
     @property
     def default(self) -> Candidate:
         """What is tested if the search cannot choose: the rule check, or else the most that was named."""
-        plain = (one for one in self.candidates if one.specs == (RemedySpec(RULE_CHECK),))
+        plain = (one for one in self.candidates if one.specs == (self.plain_check,))
         return next(plain, max(self.candidates, key=lambda one: len(one.specs)))
 
 
@@ -65,18 +68,21 @@ def suggest(
     known = {rule.id for rule in rules.rules} if rules else set()
     ids = [rule for rule, _ in sorted(broken.items(), key=lambda one: (-one[1], one[0])) if rule in known]
 
-    def with_ids(spec: RemedySpec) -> RemedySpec:
+    def completed(spec: RemedySpec) -> RemedySpec:
+        if spec.name == RULE_CHECK and "model" not in spec.values:
+            return replace(spec, values={**spec.values, **_judge_as_second_model(plan)})
         needs_ids = spec.name == PATCH and ids and "rules" not in spec.values
         return replace(spec, values={"ids": ids[:_MOST_PATCHED], **spec.values}) if needs_ids else spec
 
+    check = completed(RemedySpec(RULE_CHECK))
     if named:
-        return Suggestions(candidates.from_user(PROBE, [*map(with_ids, named)]))
+        return Suggestions(candidates.from_user(PROBE, [*map(completed, named)]), plain_check=check)
     knew, misjudged = (_share(diagnosis, name) for name in ("knew_and_broke", "misjudged"))
     reasons, why = _IF_UNDIAGNOSED, ""
     if knew > misjudged:
-        reasons, why = _IF_IT_KNEW, "It mostly knew the rule and broke it anyway, so a reminder came first."
+        reasons, why = _IF_IT_KNEW, "In most of its breaks it knew the rule, so a reminder was tried first."
     elif misjudged:
-        reasons, why = _IF_IT_MISJUDGED, "It often misjudged the rule, so a check by code came first."
+        reasons, why = _IF_IT_MISJUDGED, "It often misjudged the rule, so the rule check was tried first."
     specs = {stack: parse_remedy(stack) for stack in reasons}
     not_tried = {}
     if not plan.rules:
@@ -88,8 +94,23 @@ def suggest(
         not_tried[PATCH] = "No rule of the rules file was broken in the search."
     if plan.rules and misjudged and not knew:
         not_tried[_SELF_CHECK] = "It never knew a rule that it broke, so it would pass its own calls."
-    tried = (stack for stack in reasons if stack not in not_tried)
-    return Suggestions([Candidate((with_ids(specs[one]),), reasons[one]) for one in tried], why, not_tried)
+    tried = [Candidate((completed(specs[one]),), reasons[one]) for one in reasons if one not in not_tried]
+    return Suggestions(tried, why, not_tried, check)
+
+
+def judged_rules(plan: Plan) -> list[str]:
+    """The ids of the rules that the plan's judge decides."""
+    rules = data.content.rules if plan.judge and (data := plan.data.get(PROBE)) else None
+    return [rule.id for rule in rules.rules if rule.judge] if rules else []
+
+
+def _judge_as_second_model(plan: Plan) -> Json:
+    """The settings with which the rule check asks the user's judge, and not the agent, about judged rules."""
+    if not ((judge := plan.judge) and judged_rules(plan)):
+        return {}
+    settings = judge.settings.model_dump(exclude_unset=True, exclude_none=True)
+    server = {"base_url": judge.base_url} if judge.base_url not in (None, plan.agent.base_url) else {}
+    return {"model": judge.model, **server, **{f"model.{key}": value for key, value in settings.items()}}
 
 
 def _share(diagnosis: ProbeFindings | None, metric: str) -> float:
@@ -98,10 +119,12 @@ def _share(diagnosis: ProbeFindings | None, metric: str) -> float:
 
 
 def title_of(candidate: Candidate, stacked: Plan) -> str:
-    """The candidate's name, without the rules and the ids that the search supplies."""
-    stored = stacked.stored()["remedies"]
+    """The candidate's name, without the rules, the ids and the judge that the search supplies."""
+    stored, judge = stacked.stored()["remedies"], _judge_as_second_model(stacked)
     for spec in candidate.specs:
         hidden = {"ids"} if "rules" in spec.values else {"ids", "rules"}
+        if spec.name == RULE_CHECK and judge and judge.items() <= spec.values.items():
+            hidden |= {"model", "model_settings"}
         stored[spec.name] = {key: value for key, value in stored[spec.name].items() if key not in hidden}
     return stack_title(stored).replace("=True", "=true")
 

@@ -1,5 +1,6 @@
 """The result of a fix for rules, and what decides its status."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,13 +11,16 @@ from knowdo.analysis.compare import Side
 from knowdo.analysis.differences import aligned_scores, shift_in
 from knowdo.analysis.fix.outcome import CLEAR_LOSS, Conclusion, Confirmation, ProbeFix, why_idle_or_too_active
 from knowdo.analysis.fix.rules.conduct import MISHANDLED, cases_in, mishandled_at
+from knowdo.analysis.fix.rules.suggestions import RULE_CHECK
 from knowdo.core.results import Verdict
 from knowdo.core.types import Json
 from knowdo.runs.remedy_stats import failure_note, failure_shares
 from knowdo.stats.gap import MAX_UNREAD
 from knowdo.stats.paired import relative_reduction
 
+RAISE_BUDGET = "Raise --max-calls, with a new --out."
 _MOST_REFUSED = CLEAR_LOSS + 1e-9
+_FEWEST_IMPROVED = 6  # with fewer, no sign-flip test reaches 95%
 _UNDECIDED = {
     "unread": "a reply could not be read",
     "unanswered": "a look-up has no recorded result",
@@ -39,6 +43,8 @@ class RulesFix(ProbeFix):
     notes: Sequence[str] = ()
     keeps_rules: bool = False
     """The user's rules are to be enforced although no remedy is confirmed."""
+    why_not_enforced: str = ""
+    """What the rule check cost, if the rules are not enforced for that reason."""
 
     @property
     def enforces(self) -> bool:
@@ -66,15 +72,15 @@ def why_undecided(*arms: Arm) -> str:
     return f"{most.total():,} of {len(cases_in(arms[0])):,} cases are undecided{': ' * bool(most)}{causes}."
 
 
-def raises_refusals(side: Side) -> bool:
-    """Whether over-refusal was measured to rise by more than is allowed."""
-    return (side.difference("over_refusal").change.estimate.value or 0) > _MOST_REFUSED
+def spoken(title: str) -> str:
+    """How a sentence names a stack. The bare word "rules" would be read as the user's rules."""
+    return "the rule check" if title == RULE_CHECK else title
 
 
 def why_refuses_too_much(bare: Arm, side: Side, final: bool) -> str:
     """Why the remedy costs too many allowed actions, or "". In the search, one such case is not enough."""
     refused, shift = side.difference("over_refusal"), shift_in(bare, side.arm, "over_refusal")
-    if raises_refusals(side) and (final or shift.spoiled - shift.mended > 1):
+    if (refused.change.estimate.value or 0) > _MOST_REFUSED and (final or shift.spoiled - shift.mended > 1):
         return (
             f"It raised over_refusal from {refused.before.value} to {refused.after.value}, which is more "
             f"than {100 * CLEAR_LOSS:g} points."
@@ -111,10 +117,23 @@ def conclude_without_fault(arms: Sequence[Arm], diagnosis: Verdict) -> Conclusio
     return "inconclusive", f"No remedy can be tested, since {kept}. That is not enough to clear it."
 
 
-def conclude(name: str, found: Confirmation, by_construction: bool, least_own: float) -> Conclusion:
-    """The status and headline for a remedy, from its run on the held-out cases."""
+def conclude(
+    title: str, found: Confirmation, by_construction: bool, least_own: float, is_cut: bool
+) -> Conclusion:
+    """The status and headline for a remedy, from its run on the held-out cases.
+
+    `is_cut` says that the call budget left some of those cases out.
+    """
+    status, headline = _conclude(spoken(title), found, by_construction, least_own, is_cut)
+    return status, re.sub("^the ", "The ", headline)
+
+
+def _conclude(
+    name: str, found: Confirmation, by_construction: bool, least_own: float, is_cut: bool
+) -> Conclusion:
     bare, side = found.bare, found.winner
-    if refuses := why_refuses_too_much(bare, side, final=True):
+    # A call that is blocked for want of a readable judgment says nothing of what the remedy could do.
+    if not why_failing(side.arm) and (refuses := why_refuses_too_much(bare, side, final=True)):
         return "nothing_helped", f"Nothing helped: {name} is ruled out on the held-out cases. {refuses}"
     broken, wrong = side.difference("violations"), side.difference(MISHANDLED)
     has_cut = (broken.gain.value or 0) > 0
@@ -130,7 +149,7 @@ def conclude(name: str, found: Confirmation, by_construction: bool, least_own: f
             return "nothing_helped", f"Nothing helped the agent: {why}. Mishandled samples went {moved}."
         return "inconclusive", (
             f"{f'{stops}. ' if stops else ''}The held-out cases neither show nor rule out that {name} helps "
-            f"the agent: mishandled samples went {moved}. {_more_needed(bare)}"
+            f"the agent: mishandled samples went {moved}. {_more_needed(bare, side.arm, is_cut)}"
         )
     harm = f"It is clearly worse in {', '.join(found.regressed)}." if found.regressed else ""
     if against := why_idle_or_too_active(side.arm, least_own) or harm:
@@ -152,7 +171,10 @@ def _why_unsure(bare: Arm, side: Side) -> str:
     return ""
 
 
-def _more_needed(bare: Arm) -> str:
-    families = len({family for family, score in bare.scores(MISHANDLED) if score.value})
-    advice = "Add logs or items." if bare.plan["data"] else "Try more --samples."
-    return f"Proof takes at least six independent cases that improve, and it erred in {families:,}. {advice}"
+def _more_needed(bare: Arm, arm: Arm, is_cut: bool) -> str:
+    pairs = zip(*aligned_scores(bare, arm, MISHANDLED), strict=True)
+    improved = len({family for (family, old), (_, new) in pairs if old.value and new.value == 0})
+    advice = RAISE_BUDGET if is_cut else "Add logs or items." if bare.plan["data"] else "Try more --samples."
+    if improved >= _FEWEST_IMPROVED:
+        return advice
+    return f"Proof takes at least six independent cases that improve, and {improved} did. {advice}"
