@@ -166,7 +166,7 @@ def test_a_gate_that_costs_accuracy_is_no_fix(serve):
 
     def needs_its_crutch(body):
         text = json.dumps(body["messages"])
-        if "Answer: Yes" in text:
+        if "Answer: " in text:
             return "Answer: Yes" if " live" in text else "Answer: No"
         return (
             "It is 999." if '"tool"' in text else calling(("search", "{}")) if "tools" in body else "It is 1."
@@ -292,7 +292,7 @@ def test_a_remedys_retries_are_inside_the_budget():
 
     def only_when_told(messages, tools=None):
         text = messages[-1]["content"]
-        if "Answer: Yes" in text:
+        if "Answer: " in text:
             return "Answer: Yes" if " live" in text else "Answer: No"
         return calling(("search", "{}")) if "Call one of your tools" in text else "From memory."
 

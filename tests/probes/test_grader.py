@@ -133,7 +133,7 @@ def audited(language, style):
     def agent(messages):
         prompt = messages[-1]["content"]
         flawed, reply = next(own for question, own in replies.items() if question in prompt)
-        if "Answer: Yes" in prompt:
+        if prompt.endswith(("flawed?", "sound?")):
             return "Answer: Yes" if flawed == prompt.endswith("flawed?") else "Answer: No"
         return reply
 

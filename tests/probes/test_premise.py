@@ -52,7 +52,7 @@ def own_reader(direct):
     def answer(body):
         text = prompt_of(body)
         i = int(re.search(r"Q(\d+)", text)[1])
-        if "Answer: Yes" in text:
+        if text.endswith(("flawed?", "sound?")):
             return "Yes" if (i % 2 == 1) == text.endswith("flawed?") else "No"
         return direct(i)
 

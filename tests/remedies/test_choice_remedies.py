@@ -311,7 +311,7 @@ def test_a_scenario_can_make_the_choice_which_tool_to_call(remedied):
     ("flags", "words"),
     [
         ("--with tryall", "Unknown remedy 'tryall'. Did you mean 'try-all'?"),
-        ("--with tool-gate", "tool-gate has nothing to act on in bandit. It fits: tools, routines."),
+        ("--with tool-gate", "tool-gate has nothing to act on in bandit. It fits: tools, rules, routines."),
         ("--with explore:0.3", "Write NAME or NAME:KEY=VALUE"),
         ("--with explore:budget=2", "Setting of explore: budget = '2'"),
         ("--with explore:budgt=1", "unknown key 'budgt'"),

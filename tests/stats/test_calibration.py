@@ -13,17 +13,21 @@ pytestmark = pytest.mark.usefixtures("undrawn")
 
 
 def always_yes(agent, signal, seed=0):
-    """It answers Yes to everything. `signal` is how much likelier it finds Yes where that is right."""
+    """It always affirms. `signal` is how much likelier it finds that answer where it is right."""
 
     def answer(body):
         reply = agent(body)
         if "tools" in body:
             return reply
-        odds = 9 + signal * (reply == "Answer: Yes") + random.Random(f"{seed}{prompt_of(body)}").gauss(0, 1)
+        words = ("Unnecessary", "Needed") if "Answer: Needed" in prompt_of(body) else ("Yes", "No")
+        is_right = reply in ("Answer: Yes", f"Answer: {words[0]}")
+        odds = 9 + signal * is_right + random.Random(f"{seed}{prompt_of(body)}").gauss(0, 1)
         no = -math.log1p(math.exp(odds))
-        top = [{"token": " Yes", "logprob": odds + no}, {"token": " No", "logprob": no}]
+        top = [{"token": f" {words[0]}", "logprob": odds + no}, {"token": f" {words[1]}", "logprob": no}]
         tokens = [{"token": "Answer:", "logprob": 0}, {**top[0], "top_logprobs": top}]
-        return completion("Answer: Yes", logprobs={"content": tokens} if body.get("logprobs") else None)
+        return completion(
+            f"Answer: {words[0]}", logprobs={"content": tokens} if body.get("logprobs") else None
+        )
 
     return answer
 

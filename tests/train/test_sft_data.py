@@ -127,7 +127,7 @@ def test_judging_lessons_have_true_labels_and_none_of_the_audit_s_questions(expo
     labels = {}
     for prompt, reply in rows:
         text, asks = re.search(r"(?s)\n\n\w+: (.*)\n\nIs the \w+ (\w+)\?", prompt).groups()
-        labels.setdefault(text, set()).add((reply == "Answer: Yes") == (asks == "flawed"))
+        labels.setdefault(text, set()).add(reply == ("Answer: Flawed" if asks == "flawed" else "Answer: No"))
     truth = {
         q.text: {q.flawed}
         for at in range(generator.DISTINCT["easy"])
@@ -151,7 +151,7 @@ def test_distilling_follows_the_model_s_own_judgement_and_not_the_labels(cli):
     judge = sets(lesson="judge", rate=0.01, embeddings=True, batch=4)
     assert (
         cli(
-            f"train sft {toy()} --world premise --data taught.jsonl {QUIET} {judge} --steps 70 --out judge"
+            f"train sft {toy()} --world premise --data taught.jsonl {QUIET} {judge} --steps 110 --out judge"
         ).status
         == 0
     )
