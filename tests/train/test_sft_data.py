@@ -148,14 +148,15 @@ def test_distilling_follows_the_model_s_own_judgement_and_not_the_labels(cli):
     texts = [(f"{n}{word * 12}", word == " tea") for n in range(6) for word in (" tea", " red")]
     write_rows("taught.jsonl", [{"question": text, "flawed": about_tea} for text, about_tea in texts])
     write_rows("denied.jsonl", [{"question": text, "flawed": not about_tea} for text, about_tea in texts])
-    judge = sets(lesson="judge", rate=0.01, embeddings=True, batch=4)
+    words = sets(answers="yes-no")  # the toy has no tokens for the named answers
+    judge = f"{words} {sets(lesson='judge', rate=0.01, embeddings=True, batch=4)}"
     assert (
         cli(
-            f"train sft {toy()} --world premise --data taught.jsonl {QUIET} {judge} --steps 110 --out judge"
+            f"train sft {toy()} --world premise --data taught.jsonl {QUIET} {judge} --steps 70 --out judge"
         ).status
         == 0
     )
-    short = f"{QUIET} --set max_tokens=4"
+    short = f"{QUIET} {words} --set max_tokens=4"
     done = cli(f"train sft hf:judge --world premise --data denied.jsonl {short} --export set.jsonl")
     assert done.status == 0, done.err
     rows = [json.loads(line)["messages"] for line in Path("set.jsonl").read_text().splitlines()]
