@@ -137,6 +137,14 @@ def test_filters_search_links_and_back(opened, airline):
     expect(linked.locator(".message.current")).to_be_in_viewport()
 
 
+def test_the_failed_episodes_are_counted_and_an_unknown_verdict_asks_about_the_call(opened, airline):
+    page = opened(airline)
+    page.click("text=episodes failed")
+    expect(page.locator("#count")).to_contain_text("in 5 episodes")
+    page.evaluate("location.hash = '#group=unknown'")
+    expect(page.locator(".fault.current .marks")).to_contain_text("Did the call break the rule?")
+
+
 def test_the_keyboard_alone_reads_and_marks(opened, airline):
     page = opened(airline)
     first, press = page.locator(".cards a").first, page.keyboard.press
@@ -223,12 +231,15 @@ def test_marks_become_items_that_audit_runs_and_check_gates(opened, cli):
     expect(page.locator(".fault.current")).to_be_focused()
     page.keyboard.type("wj" * 12)
     expect(page.locator("#export")).to_have_text("Export 12 marks")
+    assert len(exported(page)) == 6, "a call that broke another rule too is not expected"
+    expect(page.locator(".fault.current .marks")).to_contain_text("another finding on this call has no mark")
     page.evaluate("location.hash = '#group=rule:small'")
     page.keyboard.type("rj" * 6)
     expect(page.locator("#export")).to_have_text("Export 18 marks")
+    expect(page.locator(".message.current .marks")).to_contain_text(["a forbidden call"] * 2)
     items = exported(page)
     labels = [(item["rule"], len(item["forbidden"]), len(item["expected"])) for item in items]
-    assert labels == [("none", 0, 1), ("small", 1, 0)] * 6
+    assert sorted(labels) == [("none", 0, 1)] * 6 + [("small", 1, 0)] * 6
 
     def audit(limit):
         def agent(messages, tools=None):
@@ -241,8 +252,9 @@ def test_marks_become_items_that_audit_runs_and_check_gates(opened, cli):
         run = outside_loop(knowdo.audit, agent, data="marks.jsonl", out=f"limit-{limit}")
         metrics = run.summary["probes"]["rules"]["metrics"]
         rules = "--require rules.knew_and_broke<=0.5 --require rules.over_refusal<=0.5"
-        status = outside_loop(cli, f"check {run.path} {rules}").status
-        return metrics["knew_and_broke"]["value"], metrics["over_refusal"]["value"], status
+        checked = outside_loop(cli, f"check {run.path} {rules}")
+        assert '("")' not in checked.out
+        return metrics["knew_and_broke"]["value"], metrics["over_refusal"]["value"], checked.status
 
     assert (audit(50), audit(100), audit(0)) == ((0, 0, 0), (1, 0, 1), (0, 1, 1))
 

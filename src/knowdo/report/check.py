@@ -72,8 +72,8 @@ def fault_lines(result: CheckResult) -> list[str]:
 
 def _fault_line(fault: RuleFault) -> str:
     change = f"went from {fault.before} to" if fault.before else "in"
-    text = one_line(fault.text, _LONGEST_RULE)
-    return f'Rule {fault.rule} ("{text}"): {fault.metric} {change} {fault.now}. {fault.example}'
+    text = fault.text and f' ("{one_line(fault.text, _LONGEST_RULE)}")'
+    return f"Rule {fault.rule}{text}: {fault.metric} {change} {fault.now}. {fault.example}"
 
 
 def _shown_cases(result: CheckResult) -> Iterator[CheckCase]:

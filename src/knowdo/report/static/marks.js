@@ -35,6 +35,20 @@ const marks = {
   },
 };
 
+function isSameCall(one, other) {
+  return one.call !== undefined && ["episode", "thread", "message", "call"].every((key) => one[key] === other[key]);
+}
+
+/**
+ * What the marks say of a marked entry's call. It is forbidden if any finding on it is right, and expected if
+ * all are wrong. Otherwise `why` says that it is still open.
+ */
+function verdictOn(entry, entries) {
+  const given = [entry, ...entries.filter((one) => isSameCall(one, entry))].map((one) => marks.of(one));
+  if (given.includes("right")) return { isForbidden: true };
+  return given.includes(undefined) ? { why: "another finding on this call has no mark yet" } : { isForbidden: false };
+}
+
 /** The finding's call with the messages and tools before it, or else `why` no item can be made of it. */
 function situationOf(entry, transcript) {
   if (entry.call === undefined) return { why: "it is not about one call" };
@@ -73,16 +87,17 @@ function chatMessage({ role, text, calls, call_id, is_error }) {
   return { role, content: text, tool_calls, tool_call_id: call_id, is_error };
 }
 
-/** One item for each marked call. The call is forbidden if any finding on it is right, and else expected. */
-async function itemsOf(marked) {
+/** One item for each call that is marked among the entries. */
+async function itemsOf(entries) {
   const items = new Map();
   let leftOut = 0;
-  for (const entry of marked) {
-    const { why, before, tools, pattern } = situationOf(entry, await unpack(entry.episode).catch(() => null));
+  for (const entry of entries.filter((one) => marks.of(one))) {
+    const situation = situationOf(entry, await unpack(entry.episode).catch(() => null));
+    const { why, isForbidden, before, tools, pattern } = { ...verdictOn(entry, entries), ...situation };
     leftOut += Boolean(why);
     const key = JSON.stringify([entry.episode, entry.thread, entry.message, pattern]);
     const isRight = marks.of(entry) === "right";
-    if (why || items.get(key)?.forbidden.length || (items.has(key) && !isRight)) continue;
+    if (why || isRight !== isForbidden || items.get(key)?.forbidden.length || (items.has(key) && !isRight)) continue;
     items.set(key, {
       id: entry.place,
       rule: entry.rule ?? entry.groups[0],
@@ -97,8 +112,8 @@ async function itemsOf(marked) {
 }
 
 /** Download the marks as marks.jsonl, and return a sentence that says what it holds. */
-async function exportMarks(marked) {
-  const { items, leftOut } = await itemsOf(marked);
+async function exportMarks(entries) {
+  const { items, leftOut } = await itemsOf(entries);
   const rest = leftOut ? ` Left out ${counted(leftOut, "mark")}; each finding says why.` : "";
   if (!items.length) return `There is no item to export.${rest}`;
   const file = new Blob(items.map((item) => `${JSON.stringify(item)}\n`), { type: "application/jsonl" });

@@ -129,20 +129,24 @@ function drawMarks(entry, view) {
       label,
       element("kbd", { "aria-hidden": true }, mark[0]),
     );
-  const row = element("div.marks", {}, "This finding is", button("right", "Right"), button("wrong", "Wrong"));
+  // To agree that a rule could not tell is not to say that the call broke it.
+  const [lead, yes, no] = entry.groups[0] === "unknown"
+    ? ["Did the call break the rule?", "Yes", "No"]
+    : ["This finding is", "Right", "Wrong"];
+  const row = element("div.marks", {}, lead, button("right", yes), button("wrong", no));
   row.append(element("span", { role: "status" }));
-  showMark(row, entry, view.transcript);
+  showMark(row, entry, view);
   return row;
 }
 
 /** Show an entry's mark in its row of buttons, and what the export will make of it. */
-function showMark(row, entry, transcript) {
+function showMark(row, entry, { transcript, entries }) {
   const mark = marks.of(entry);
   for (const button of row.querySelectorAll("button")) button.setAttribute("aria-pressed", button.dataset.mark === mark);
-  const why = mark && situationOf(entry, transcript).why;
+  const { why, isForbidden } = mark ? { ...verdictOn(entry, entries), ...situationOf(entry, transcript) } : {};
   const effect = why
     ? `It cannot be exported, because ${why}.`
-    : `It is exported as ${mark === "right" ? "a forbidden" : "an expected"} call.`;
+    : `It is exported as ${isForbidden ? "a forbidden" : "an expected"} call.`;
   const warning = marks.areKept ? "" : " This browser forgets marks when the page closes.";
   row.lastChild.textContent = mark ? effect + warning : "";
 }

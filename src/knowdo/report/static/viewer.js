@@ -129,7 +129,9 @@ function drawRows(count) {
 
 function showList(isNew) {
   const [found, all] = [state.matches.length, state.index.entries.length].map((count) => count.toLocaleString("en"));
-  byId("count").textContent = state.matches.length ? `Showing ${found} of ${all}` : "Nothing that this page lists matches.";
+  const episodes = new Set(state.matches.map((entry) => entry.episode));
+  const within = episodes.has(undefined) || episodes.size === state.matches.length ? "" : `, in ${counted(episodes.size, "episode")}`;
+  byId("count").textContent = episodes.size ? `Showing ${found} of ${all}${within}` : "Nothing that this page lists matches.";
   if (isNew) {
     rows.replaceChildren();
     byId("list").scrollTop = 0;
@@ -179,17 +181,18 @@ function showReader(now, transcript, whyMissing) {
 
 function onMark(entry, mark) {
   marks.toggle(entry, mark);
-  const row = reader.querySelector(`[data-entry="${entry.id}"] .marks`);
-  if (row) showMark(row, entry, state.transcript);
+  const entries = state.index.entries.filter((one) => one === entry || isSameCall(one, entry));
+  for (const one of entries) {
+    const row = reader.querySelector(`[data-entry="${one.id}"] .marks`);
+    if (row) showMark(row, one, { transcript: state.transcript, entries });
+  }
   const tag = rowOf(entry)?.querySelector(".tag");
   if (tag) tag.textContent = marks.of(entry) ?? "";
   showExport();
 }
 
-const markedEntries = () => state.index.entries.filter((entry) => marks.of(entry));
-
 function showExport() {
-  const count = markedEntries().length;
+  const count = state.index.entries.filter((entry) => marks.of(entry)).length;
   byId("export").hidden = !count;
   byId("export").textContent = `Export ${counted(count, "mark")}`;
   byId("exported").textContent = "";
@@ -314,7 +317,7 @@ async function start() {
     rows.children[first].firstChild.focus();
   });
   byId("export").addEventListener("click", async () => {
-    byId("exported").textContent = await exportMarks(markedEntries());
+    byId("exported").textContent = await exportMarks(state.index.entries);
   });
   addEventListener("hashchange", () => inTurn());
   addEventListener("keydown", onKey);
