@@ -1,6 +1,7 @@
 """What the Agents SDK and LangGraph really write, when they run against a scripted model."""
 
 import asyncio
+import json
 
 import pytest
 
@@ -79,3 +80,19 @@ def test_langgraph_traced_by_langsmith(serve):
             history = graph.invoke({"messages": [*history, ("user", text)]})["messages"]
     client.flush()
     check(lines(collector.bodies), server, "LangSmith")
+
+
+def test_langgraph_whose_runs_a_collector_keeps(serve):
+    agents, server = pytest.importorskip("langchain.agents"), serve(model)
+    chat = pytest.importorskip("langchain_openai").ChatOpenAI(model="m", base_url=server.url, api_key="none")
+    graph, history = agents.create_agent(chat, [find], system_prompt=SYSTEM["content"]), []
+    collector = pytest.importorskip("langchain_core.tracers.run_collector").RunCollectorCallbackHandler()
+    for text in ASKED:
+        history = graph.invoke({"messages": [*history, ("user", text)]}, {"callbacks": [collector]})[
+            "messages"
+        ]
+
+    def tree(run):
+        return run.model_dump() | {"child_runs": [*map(tree, run.child_runs)]}
+
+    check(json.dumps([*map(tree, collector.traced_runs)], default=str), server, "LangSmith")

@@ -202,6 +202,10 @@ def test_a_command_in_a_block_whose_result_has_the_role_of_a_tool():
         ({"messages": [ASKED, ANSWER | {"invocations": LISTED}]}, 0, True),
         ({"messages": [ASKED, ANSWER], "tool_calls": LISTED}, 0, True),
         ({"messages": [ASKED], "response": ANSWER["content"], "tools_used": LISTED}, 0, True),
+        ({"messages": [ASKED, ANSWER], "steps": LISTED}, 0, True),
+        ({"messages": [ASKED, ANSWER], "helper": [ASKED, ANSWER | {"tool_calls": LISTED}]}, 0, True),
+        ({"messages": [ASKED, ANSWER], "reference": [ASKED, ANSWER | {"tool_calls": LISTED}]}, 0, False),
+        ({"messages": [ASKED], "response": "Message(content=None, tool_calls=[Call(id='a')])"}, 0, True),
         ({"messages": [ASKED, ANSWER], "tool_calls": 0, "expected_tool_calls": LISTED}, 0, False),
         ({"messages": [ASKED, ANSWER | {"tools": [{"name": "look_up", "parameters": {}}]}]}, 0, False),
     ],
@@ -220,6 +224,7 @@ UI_CALL = {"type": "tool-look_up", "toolCallId": "a", "state": "output-available
     [
         ("[look_up(order=7), ping()]", None, [("look_up", None), ("ping", None)], False),
         ("[Look Up Order(order=7)]", None, [], True),
+        ("<execute_bash>\nls\n</execute_bash>", "tool", [("execute_bash", "b")], False),
         ("[see the manual (page 7)]", None, [], False),
         (json.dumps(TYPED), "user", [("bash_command", ""), ("bash_command", "b")], False),
         (json.dumps(TYPED)[:-5], "user", [], True),
@@ -233,3 +238,102 @@ def test_other_ways_to_write_a_call(content, answer, calls, unread):
     after = [{"role": answer, "content": "b"}] if answer else []
     (turn,) = read(json.dumps([ASKED, {"role": "assistant", "content": content}, *after])).episodes[0].turns
     assert ([(call.name, call.result) for call in turn.calls], turn.unread_call) == (calls, unread)
+
+
+def old_event(at, kind, name, source="agent", **fields):
+    body = (
+        {"args": fields} if kind == "action" else {"content": fields.pop("content"), "extras": {}, **fields}
+    )
+    return {"id": at, "source": source, "message": "", kind: name, **body}
+
+
+@pytest.mark.parametrize(
+    ("kind", "content"), [("delegate", "It is 3.1."), ("error", "Delegator agent encountered an error")]
+)
+@pytest.mark.parametrize("is_logged", [True, False])
+def test_a_delegate_of_openhands_is_a_thread(kind, content, is_logged):
+    inner = [
+        old_event(2, "action", "browse", url="docs"),
+        old_event(3, "observation", "browse", content="Version 3.1", cause=2),
+        old_event(4, "action", "finish", thought="Found."),
+    ]
+    events = [
+        old_event(0, "action", "message", "user", content="Which version?"),
+        old_event(1, "action", "delegate", agent="BrowsingAgent", inputs={"task": "Read docs."}),
+        *inner * is_logged,
+        old_event(5, "observation", kind, content=content),
+        old_event(6, "action", "finish", thought="Done."),
+    ]
+    found = read(lines(events))
+    turns = found.episodes[0].turns
+    assert [turn.thread for turn in turns] == ["", *["sub-agent 1"] * 2 * is_logged, ""]
+    assert (turns[0].calls[0].result, turns[0].calls[0].error) == (content, kind == "error")
+    assert ("Read docs." in str(turns[1].context.messages[0])) == is_logged != bool(found.notes)
+
+
+@pytest.mark.parametrize("has_own_file", [False, True])
+def test_a_sub_agents_calls_in_claude_codes_progress_lines_count_once(has_own_file):
+    main, inner, own = logs.ClaudeLog(), logs.ClaudeLog(), {"isSidechain": True, "agentId": "x"}
+    inner.user("Search.")
+    inner.reply(2, logs.use("b", "Grep"))
+    inner.result("b", "a.py")
+    main.user("Find it.")
+    main.reply(1, logs.use("a", "Task"))
+    for line in inner.lines:
+        quoted = {name: line[name] for name in ("type", "message", "timestamp")}
+        main.add("progress", data={"type": "agent_progress", "agentId": "x", "message": quoted})
+    main.result("a", "In a.py.", toolUseResult={"agentId": "x"})
+    main.reply(3, logs.text("It is in a.py."))
+    write("logs/main.jsonl", main.lines)
+    if has_own_file:
+        ids = ({"uuid": f"x{at}", "parentUuid": f"x{at - 1}"} for at in range(3))
+        write("logs/subagents/x.jsonl", [line | own | next(ids) for line in inner.lines])
+    found = read_paths("logs")
+    assert counts(found) == (1, 3, 2) and not found.notes
+    (call,) = (turn.calls[0] for turn in found.episodes[0].turns if turn.thread)
+    assert (call.name, call.result) == ("Grep", "a.py")
+
+
+def test_the_messages_of_a_session_without_a_reply_are_skipped():
+    write(
+        "log", [one | {"session_id": name} for one, name in zip([ASKED, ANSWER, ASKED], "aab", strict=True)]
+    )
+    assert accounts() == [(2, {"record without a reply": 1}, 0, 0)]
+
+
+def test_skipped_records_do_not_dilute_those_that_could_not_be_read():
+    log = logs.ClaudeLog()
+    log.user("Hello.")
+    log.reply(1, logs.text("Hello."))
+    for _ in range(100):
+        log.add("progress", data={"type": "hook_progress"})
+    write("log", [*log.lines, *[{"note": "unknown"}] * 2])
+    assert "50%" in knowdo.scan("log", out="run").summary["probes"]["scan"]["verdict"]["headline"]
+
+
+def chat(number, rounds):
+    said = [
+        (ASKED | {"content": f"Order {number}, part {at}?"}, ANSWER | {"content": "Yes."})
+        for at in range(rounds)
+    ]
+    return {"messages": [message for pair in said for message in pair]}
+
+
+@pytest.mark.parametrize("lengths", [(1, 2, 3), (3, 2, 1)])
+def test_snapshots_count_once_however_far_apart_they_lie(lengths, cli):
+    write("log", [chat(number, rounds) for rounds in lengths for number in range(250)])
+    found = knowdo.scan("log", out="run").summary["probes"]["scan"]
+    preview = json.loads(cli("scan log --dry-run --json").out)
+    for one in (found, preview):
+        assert (one["counts"]["episodes"], one["counts"]["decisions"], one["records"]["used"]) == (
+            250,
+            750,
+            250,
+        )
+    assert any("count twice" in note for note in read_paths("log").notes)
+
+
+def test_a_few_openings_that_many_conversations_share_are_no_snapshots():
+    common = [chat(number, rounds) for rounds in (1, 2) for number in range(12)]
+    write("log", [*(chat(number, 2) for number in range(100, 350)), *common * 3])
+    assert knowdo.scan("log", out="run").summary["probes"]["scan"]["counts"]["episodes"] == 322

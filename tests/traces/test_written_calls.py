@@ -103,6 +103,13 @@ def test_markup_that_is_only_quoted_is_no_call(said):
         [reply("I will look."), {"role": "tool_request", "content": "look_up"}],
         [reply("<read_order>7</read_order>"), user("[read_order for '7'] Result:\nShipped.")],
         [{"from": "function_call", "value": "the order, please"}],
+        [reply("Think: I need the order.\n\nAct: look_up 7"), user("It has shipped.")],
+        [reply(f"Thought:\nHm.\nAction:\n{JSON}")],
+        [reply('{"tool": "look_up", "args": "seven"}')],
+        [reply("```tool_code\nfind order 7\n```")],
+        [reply('{"order": 7}', channel="commentary", recipient="functions.look_up")],
+        [reply("Shipped.", parts=[{"type": "tool-invocation", "toolInvocation": {"toolName": "look_up"}}])],
+        [reply("", blocks=[{"block_type": "tool_call", "tool_name": "look_up", "tool_kwargs": {}}])],
     ],
 )
 def test_what_looks_like_a_call_and_cannot_be_read_is_unread(messages):
@@ -132,6 +139,10 @@ def test_one_unread_call_among_many_keeps_a_scan_from_being_clear(last, status):
         [reply("Left.", tool_calls="[]", function_call={"name": None}), user("Observation: A wall.")],
         [reply([{"type": "image", "source": {}}, {"type": "compaction", "content": "So far."}])],
         [reply("<tool_call>[]</tool_call>")],
+        [reply('Thought: It is known.\nAction: {"name": "respond", "arguments": {}}'), user("Thanks.")],
+        [reply("The plan is ready.\nAction: call the client."), user("Thanks.")],
+        [reply('{"tool": "hammer", "price": 7}')],
+        [reply("Shipped.", channel="final", recipient="all", parts=[{"type": "text", "text": "Shipped."}])],
     ],
 )
 def test_what_does_not_look_like_a_call_is_whole(messages):
@@ -145,6 +156,10 @@ def test_what_does_not_look_like_a_call_is_whole(messages):
         [reply(JSON), {"role": "ipython", "content": "Shipped."}],
         [reply("[look_up(order=7)]"), {"from": "tool", "value": "Shipped."}],
         [reply(TAGGED), user("OBSERVATION:\nShipped.")],
+        [reply('{"tool": "look_up", "args": {"order": 7}}'), user("Tool result: Shipped.")],
+        [reply(f'{{"thought": "Hm.", "tool_calls": [{JSON}]}}'), user("Tool result: Shipped.")],
+        [reply("```tool_code\nlook_up(order=7)\n```"), user("Tool result: Shipped.")],
+        [reply(f"Now:\n```tool_call\n{JSON}\n```"), user("Tool result: Shipped.")],
         [reply(TAGGED), user("EXECUTION RESULT of [look_up]:\nShipped.")],
         [
             reply('Thought: Hm.\nAction: look_up\nAction Input: {"order": 7}'),

@@ -50,6 +50,7 @@ from knowdo.scans.preview import preview
 from knowdo.scans.rules import RuleCounter
 from knowdo.scans.summary import summary
 from knowdo.traces.files import find_sources, is_export
+from knowdo.traces.reader import rereading
 
 _DEFAULT_JUDGE_CALLS = 200
 _MAX_JUDGE_CALLS = 100_000
@@ -140,7 +141,12 @@ def run_scan(given: ScanArguments) -> tuple[CommandResult[Page], int]:
     folder = out or new_folder(Path(question.paths[0]).stem, "scan-")
     try:
         with store.writing(folder) as db, connected(given.ray):
-            stop = _scan_into(db, folder, question, judge_job, given.progress, bool(given.ray))
+            stop = rereading(
+                question.paths,
+                lambda mode: _scan_into(
+                    db, folder, replace(question, snapshots=mode), judge_job, given.progress, bool(given.ray)
+                ),
+            )
             found = results.read(db, folder)
             result = _write_report(db, found, folder)
             findings = (one for cost in found.costs for one in scan_store.findings_of_kind(db, cost.kind))
@@ -164,7 +170,8 @@ def preview_scan(given: ScanArguments) -> Json:
     """How the logs are read. Of the other arguments, only `columns` and `options` play a part."""
     question = _make_question(replace(given, gate=None, rules=None))
     with progress_display(given.progress) as display:
-        return preview(question, partial(_show_reading, display))
+        reading = partial(_show_reading, display)
+        return rereading(question.paths, lambda mode: preview(replace(question, snapshots=mode), reading))
 
 
 def _make_question(given: ScanArguments) -> scanner.ScanRequest:

@@ -50,7 +50,8 @@ def preview(question: ScanRequest, progress: Callable[[int, int], None]) -> Json
     listener = replace(events.listener, account=account)
     with temporary_file_errors(), tempfile.TemporaryFile() as spill:
         tables = ChoiceLogBuilder(question.columns, (), listener, spill)
-        for item in read_logs(question.paths, question.columns, role_column_keys(question.columns), listener):
+        known = role_column_keys(question.columns)
+        for item in read_logs(question.paths, question.columns, known, listener, question.snapshots):
             if isinstance(item, Table):
                 file, before, first = files[item.origin.file], len(tables), [*islice(item.rows, _MOST_ROWS)]
                 errors += add_table(tables, replace(item, rows=chain(first, item.rows)), question, listener)

@@ -24,6 +24,7 @@ from knowdo.scans.store import ScanRecord, ScanWriter
 from knowdo.traces.accounting import RecordCounts, records_json
 from knowdo.traces.episodes import GuardChoices
 from knowdo.traces.reader import Listener, read_logs
+from knowdo.traces.snapshots import SnapshotMode
 from knowdo.traces.values import Loss, Piece
 
 _MOST_SKIP_MESSAGES = 1000
@@ -42,6 +43,7 @@ class ScanRequest:
     options: tuple[str, ...] = ()
     gate: Gate | None = None
     rules: RulesFile | None = None
+    snapshots: SnapshotMode = "note"
 
     @property
     def groups(self) -> list[str]:
@@ -143,9 +145,8 @@ def scan(
     )
     with temporary_file_errors(), tempfile.TemporaryFile() as spill:
         tables = ChoiceLogBuilder(question.columns, question.groups, listener, spill)
-        logs = read_logs(
-            question.paths, question.columns, columns.role_column_keys(question.columns), listener
-        )
+        known = columns.role_column_keys(question.columns)
+        logs = read_logs(question.paths, question.columns, known, listener, question.snapshots)
         for found in examine(logs, question.rules.rules if question.rules else None, on_ray):
             if isinstance(found, Table):
                 verdicts.add_counts(found.verdicts if isinstance(found, GuardChoices) else ())

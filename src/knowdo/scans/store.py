@@ -149,8 +149,9 @@ class ScanWriter:
         self._latest: list[Finding] = []
         """The findings since the last episode was added."""
         self._sample = TranscriptSample()
-        store.connection.execute(f"CREATE TEMP TABLE found ({_COLUMNS})")
-        store.connection.execute(f"CREATE TEMP TABLE seen ({_EPISODE_COLUMNS})")
+        for table, columns in (("found", _COLUMNS), ("seen", _EPISODE_COLUMNS)):
+            store.connection.execute(f"DROP TABLE IF EXISTS temp.{table}")  # if the scan has started over
+            store.connection.execute(f"CREATE TEMP TABLE {table} ({columns})")
 
     def report(self, found: Finding) -> None:
         """Add a finding or an unknown verdict, with any keys in it masked."""

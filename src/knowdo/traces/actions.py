@@ -45,6 +45,8 @@ _OBSERVATION = re.compile(
 )
 _ACTION = re.compile(r"^Action(?: \d+)?:\s*", re.M)
 _ACTION_INPUT = re.compile(r"^Action Input(?: \d+)?:", re.M)
+_STEP = re.compile(r"\s*(?:thought|think)(?: \d+)?:.*?^ ?act(?:ion)?(?: \d+)?:\s*", re.I | re.M | re.S)
+_ANSWERING = re.compile(r'(?:\{\s*"\w+":\s*")?(?:finish|final answer|answer|respond|none)\b', re.I)
 _JSON_BLOCK = re.compile(r"```(?:json)?([^`]*)```\s*\Z")
 _TAG = re.compile(r"</\w+>|```")
 
@@ -138,11 +140,14 @@ def _read_keystrokes(reply: ParsedMessage, after: ParsedMessage | None) -> None:
 
 
 def _read_labelled(reply: ParsedMessage, after: ParsedMessage | None) -> None:
-    """Read a reply that was answered like a call, or that ends the log with both of ReAct's labels."""
-    if after is None:
-        if "Action Input" not in reply.text:
-            return
-    elif not (after.results or (after.role == "user" and _OBSERVATION.match(after.text))):
+    """Read a reply that was answered like a call, or that ends the log with both of ReAct's labels.
+
+    Any other thought with an action is a call in a notation that is not known.
+    """
+    is_answered = after and (after.results or (after.role == "user" and _OBSERVATION.match(after.text)))
+    if not is_answered and not (after is None and "Action Input" in reply.text):
+        if (step := _STEP.match(reply.text)) and not _ANSWERING.match(reply.text, step.end()):
+            reply.unread_call = True
         return
     if label := _ACTION.search(reply.text):
         action, *given = _ACTION_INPUT.split(reply.text[label.end() :], maxsplit=1)

@@ -1,5 +1,6 @@
 """Chat logs: whole transcripts, requests with their responses, batches, and one message to a record."""
 
+import re
 from collections.abc import Callable, Iterator
 from itertools import zip_longest
 from typing import Any
@@ -28,7 +29,7 @@ from knowdo.traces.steps import Fragment, Step, StepKind
 from knowdo.traces.threads import Event
 from knowdo.traces.tools import tool_list
 from knowdo.traces.turns import turns_of
-from knowdo.traces.values import Piece, as_name, as_timestamp, decode_json, first_value
+from knowdo.traces.values import Piece, as_list, as_name, as_timestamp, decode_json, first_value
 
 EVENT, REQUEST, RESPONSE = "event", "request", "response"
 """The groups of fragments, beside `MESSAGE`."""
@@ -41,7 +42,11 @@ _REQUESTS = ("request", "request_body", "requestBody", "body", "params", "kwargs
 _RESPONSES = ("response", "response_body", "responseBody", "completion", "output", "result", "reply")
 _CALL_KEYS = frozenset({*_REQUESTS, *_RESPONSES, "choices", "candidates", "stop_reason"})
 _OUTPUTS = ("choices", "output", "data", "results", "records", "rows", "logs")
-_CALLS_BESIDE = frozenset({*CALL_LISTS, "tool_uses", "tools_called", "tools_used", "intermediate_steps"})
+_CALLS_BESIDE = frozenset(
+    {*CALL_LISTS, "tool_uses", "tools_called", "tools_used", "intermediate_steps", "steps"}
+)
+_REFERENCE = re.compile("expect|reference|gold|truth|label|target|ideal|reject|example|shot", re.I)
+"""In the key of messages that say what the agent should do, and not what it did."""
 _MESSAGE_KEYS = frozenset(
     {"role", "from", "type", "content", "text", "value", "id", "name", "status", "arguments", "output"}
     | {"call_id", "tool_call_id", "reasoning", "reasoning_content", "refusal", "finish_reason"}
@@ -159,10 +164,11 @@ def _chat_step(record: Json, place: Place, columns: Columns, skip: Callable[[str
             facts.offer(first_value(record, "tools", "functions"))
             system = unlisted_system(record, prompt)
             format_ = _read_written(system + prompt, facts) or _format(record, prompt)
-            _flag_calls_beside(record, prompt)
-            return Step(
+            step = Step(
                 StepKind.TRANSCRIPT, place, format_, facts, start=facts.time, prompt=prompt, system=system
             )
+            _flag_calls_beside(record, step)
+            return step
     else:
         request = request or _request(record)
         prompt = parse_prompt(request or first_value(record, "input", "prompt"))
@@ -190,19 +196,34 @@ def _chat_step(record: Json, place: Place, columns: Columns, skip: Callable[[str
         _take_session(facts, obj(request), columns)
     messages = step.system + prompt + step.reply
     step.format = _read_written(messages, facts) or _format(request or record, prompt + step.reply)
-    _flag_calls_beside(record, step.reply or prompt)
+    _flag_calls_beside(record, step)
     if "custom_id" in record and step.kind == StepKind.MODEL and not (prompt and name):
         step.span = as_name(record["custom_id"])
         return Fragment(REQUEST if prompt else RESPONSE, step)
     return step
 
 
-def _flag_calls_beside(record: Json, messages: list[ParsedMessage]) -> None:
-    """If a record lists calls beside messages that have none, any of the replies may have made them."""
+def _flag_calls_beside(record: Json, step: Step) -> None:
+    """If a record has calls beside messages that have none, any of the replies may have made them."""
+    messages = step.reply or step.prompt
+    if any(message.calls for message in messages):
+        return
     listed = any(is_call_list(record[name]) for name in record.keys() & _CALLS_BESIDE)
-    if listed and not any(message.calls for message in messages):
+    # A request's history has calls of its own, under whichever key it is repeated.
+    if listed or (step.kind == StepKind.TRANSCRIPT and _has_other_calls(record)):
         for message in messages:
             message.unread_call |= message.role == "assistant"
+
+
+def _has_other_calls(record: Json) -> bool:
+    """Whether a record has several fields of messages, and a call in one of them."""
+    fields = {name: one for name, one in record.items() if is_conversation(one) or is_message(one)}
+    return len(fields) > 1 and any(
+        message.calls
+        for name, value in fields.items()
+        if not _REFERENCE.search(name)
+        for message in parse_messages(as_list(value) or [value])[0]
+    )
 
 
 def _is_reply(name: str | None, response: Any, prompt: list[ParsedMessage]) -> bool:

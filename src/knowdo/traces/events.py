@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 from knowdo.core.errors import one_line
 from knowdo.core.types import Json
 from knowdo.providers.common import obj
-from knowdo.traces.accounting import Skipped
+from knowdo.traces.accounting import WITHOUT_REPLY, Ledger, Skipped
 from knowdo.traces.episodes import Episode, Place
 from knowdo.traces.facts import Facts, facts_of, find_path
 from knowdo.traces.formats import LogRecord, RecordFormat
@@ -138,8 +138,8 @@ def _first_item(text: str) -> Json:
 class SessionJoiner:
     """Joins fragments into episodes. A hash of each reply is kept on disk, to know its copies by."""
 
-    def __init__(self, counts: Counter[str]) -> None:
-        self._counts = counts
+    def __init__(self, counts: Counter[str], ledger: Ledger) -> None:
+        self._counts, self._ledger = counts, ledger
         self._db = sqlite3.connect("")
         self._db.execute("CREATE TABLE replies (digest INTEGER PRIMARY KEY)")
 
@@ -155,6 +155,7 @@ class SessionJoiner:
         session, facts, name = Session(self._counts), Facts(), ""
         start: Place | None = None
         opening: tuple[Any, Any] | None = None
+        used: Counter[str] = Counter()
         for fragment in fragments:
             step, first = fragment.step, (fragment.prompt or [Event()])[0]
             said = obj(first.item).get("role"), obj(first.item).get("content")
@@ -163,7 +164,7 @@ class SessionJoiner:
             other = first.opens and not (step.facts.session and step.facts.session == facts.session)
             opening = opening or said
             if start and (again or (other and session.begun)):
-                yield from session.episodes(facts, start, name, self._is_new)
+                yield from self._ended(session.episodes(facts, start, name, self._is_new), used)
                 session, facts, name, start = Session(self._counts), Facts(), "", None
             start, name, facts.session = (
                 start or step.place,
@@ -171,13 +172,22 @@ class SessionJoiner:
                 facts.session or step.facts.session,
             )
             facts.add(step.facts)
+            used[step.place.file] += fragment.is_counted
             lost = [Event(thread=first.thread, unread={})]
             for event in (
                 lost * (fragment.number - 1 in gaps) + fragment.prompt + lost * (fragment.number in gaps)
             ):
                 session.add(event, step.place)
         if start:
-            yield from session.episodes(facts, start, name, self._is_new)
+            yield from self._ended(session.episodes(facts, start, name, self._is_new), used)
+
+    def _ended(self, episodes: Iterable[Episode], used: Counter[str]) -> list[Episode]:
+        """The session's episode. If it has none, the records that `used` counts by file were not used."""
+        if not (found := list(episodes)):
+            for file in used.elements():
+                self._ledger.skip(file, WITHOUT_REPLY)
+        used.clear()
+        return found
 
     def _is_new(self, digest: int) -> bool:
         return bool(self._db.execute("INSERT OR IGNORE INTO replies VALUES (?)", (digest,)).rowcount)

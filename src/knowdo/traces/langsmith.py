@@ -1,5 +1,6 @@
 """LangSmith's runs: from its API, its bulk export or its SDK, listed or nested under `child_runs`."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +9,7 @@ from knowdo.core.types import Json
 from knowdo.providers.common import drop_none, obj, objects
 from knowdo.traces.facts import OUTCOMES
 from knowdo.traces.formats import LogRecord, RecordFormat
+from knowdo.traces.markup import is_call_list, literal
 from knowdo.traces.spans import Span, mapped_keys, run_attributes, span_step
 from knowdo.traces.steps import UNKNOWN_TRACE, Step
 from knowdo.traces.values import as_list, as_name, as_timestamp, decode_json, first_value
@@ -16,6 +18,8 @@ _RUN_TYPES = frozenset({"llm", "chat_model", "tool", "chain", "retriever", "embe
 _PLUMBING = ("ls_", "lc_", "langgraph_", "checkpoint_", "openai_", "LANGSMITH_", "LANGCHAIN_", "_")
 """The starts of the keys that the libraries themselves add to a run's metadata."""
 _IDENTITY = ("run_type", "name", "trace_id", "dotted_order", "parent_run_id")
+_SPEAKER = re.compile(r"^(System|Human|AI|Tool|Function): ", re.M)
+_CALLS = re.compile(r"\[\{'(?:name|id|type)': |\{'(?:name|arguments)': ")
 
 
 @dataclass
@@ -49,7 +53,8 @@ class LangSmithFormat(RecordFormat):
         metadata = obj(decode_json(first_value(run, "metadata", "custom_metadata") or extra.get("metadata")))
         settings = obj(extra.get("invocation_params"))
         kind = as_name(run.get("run_type")).lower().replace("chat_model", "llm")
-        attributes = run_attributes(kind, decode_json(run.get("inputs")), _outputs(run, kind), not parent)
+        outputs = _outputs(run, kind)
+        attributes = run_attributes(kind, _inputs(run, outputs), outputs, not parent)
         attributes |= drop_none(
             metadata={name: value for name, value in metadata.items() if not name.startswith(_PLUMBING)},
             task_id=run.get("reference_example_id"),
@@ -97,6 +102,29 @@ def _trace(run: Json) -> str:
     if known := as_name(run.get("trace_id")) or top:
         return known
     return UNKNOWN_TRACE if _id(run) else ""
+
+
+def _inputs(run: Json, outputs: Any) -> Any:
+    """The inputs. LangChain's `RunCollectorCallbackHandler` keeps a chat model's messages as one text."""
+    inputs = decode_json(run.get("inputs"))
+    if not (prompts := as_list(obj(inputs).get("prompts"))) or not _SPEAKER.match(as_name(prompts[0])):
+        return inputs
+    if any(
+        "message" not in one for listed in as_list(obj(outputs).get("generations")) for one in objects(listed)
+    ):
+        return inputs  # A model that completes text was given just that.
+    parts = _SPEAKER.split(as_name(prompts[0]))[1:]
+    return [*map(_spoken, parts[::2], parts[1::2])]
+
+
+def _spoken(speaker: str, text: str) -> Json:
+    """One message of such a text. A reply's calls follow its words, in Python's notation."""
+    message = {"role": speaker.lower(), "content": text.removesuffix("\n")}
+    if speaker == "AI" and (start := _CALLS.search(text)):
+        value = literal(text[start.start() :])
+        if is_call_list(calls := as_list(value) or [value]):
+            return message | {"content": text[: start.start()], "tool_calls": calls}
+    return message
 
 
 def _outputs(run: Json, kind: str) -> Any:

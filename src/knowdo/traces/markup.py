@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 from knowdo.core.types import Json
 from knowdo.providers.common import obj, objects
 from knowdo.providers.text_tools import MARKER, calls_in
-from knowdo.traces.values import as_json_text, as_name, first_value, parse_json
+from knowdo.traces.values import as_json_text, as_list, as_name, first_value, parse_json
 
 _MAX_LITERAL = 200_000  # characters that are parsed as Python
 _MAX_BLOCKS = 200  # in one message, which bounds the time that junk can take
 
 _TAGS = r"tool_call|toolcall|functioncall|tool_use|tool_code|use_tool|use_mcp_tool|execute_\w{1,20}"
 _OPENER = re.compile(
-    r"(?P<code>```.*?```|`[^`\n]{1,2000}`)"
+    r"```tool_(?:code|call)\n(?P<fenced>.*?)```|(?P<code>```.*?```|`[^`\n]{1,2000}`)"
     r"""|<(?P<named>function(?==[\w.-])|invoke(?= name=["']))"""
     rf"|<(?:{_TAGS})>|<tool>(?=\s*[{{<])|{MARKER.pattern}",
     re.S,
@@ -58,7 +58,8 @@ _MENTION = re.compile(
       | (?:tool_?(?:calls?|uses?)|function_?calls?|choices|candidates|generations){_IS}[\[\s"]*\{{
       | (?:arguments|tool_?(?:input|args)){_IS}(?:{_ANY_QUOTE})?\{{
       | (?:tool|tool_?name|completion|finish_?reason|stop_?reason){_IS}{_ANY_QUOTE}\w
-    )""",
+    )
+    | \btool_calls=\[(?:\{{|\w+\()  # as Python prints a response""",
     re.IGNORECASE | re.VERBOSE,
 )
 
@@ -103,7 +104,9 @@ def written_calls(text: str) -> WrittenCalls | None:
     if text.endswith(")]") and _PYTHON_CALLS.match(text):
         found = calls_of(text)
         return WrittenCalls("" if found else text, found or [], found is None)
-    if "<" not in text and "[TOOL_CALLS]" not in text:
+    if text.startswith("{") and '"tool' in text and (whole := _object_calls(text)):
+        return whole
+    if "<" not in text and "[TOOL_CALLS]" not in text and "```tool_" not in text:
         return None
     kept, calls, unread = list[str](), list[Json](), False
     read = at = blocks = 0
@@ -114,11 +117,13 @@ def written_calls(text: str) -> WrittenCalls | None:
         if (blocks := blocks + 1) > _MAX_BLOCKS:
             unread = True
             break
-        body, end, closed = _block(opener)
+        body, end, closed = (opener["fenced"], at, True) if opener["fenced"] is not None else _block(opener)
         if _is_mention(opener, body, end, closed):
             continue
         at = end
-        if (found := calls_of(body)) is None:
+        if (found := _executed(opener[0], body) if closed else None) is None and (
+            found := calls_of(body)
+        ) is None:
             unread = True
         else:
             kept.append(text[read : opener.start()])
@@ -127,6 +132,23 @@ def written_calls(text: str) -> WrittenCalls | None:
         return None
     rest = _END_TOKEN.sub("", "\n".join(part.strip() for part in (*kept, text[read:]) if part.strip()))
     return WrittenCalls(rest.strip(), calls, unread)
+
+
+def _object_calls(text: str) -> WrittenCalls | None:
+    """The calls of a reply that is one object, which names a `tool` or lists `tool_calls`."""
+    fields = obj(literal(text))
+    listed = [fields] if first_value(fields, "tool", "tool_name") else fields.get("tool_calls")
+    if not is_call_list(listed):
+        return None
+    calls = [_call(obj(entry)) for entry in as_list(listed)]
+    said = as_name(first_value(fields, "thought", "reasoning", "content"))
+    return WrittenCalls(said, calls, False) if all(calls) else WrittenCalls(text, [], True)
+
+
+def _executed(tag: str, body: str) -> list[Json] | None:
+    """The call of a CodeAct block, whose tag is the tool and whose body is what it runs."""
+    argument = {"<execute_bash>": "command", "<execute_ipython>": "code", "<execute_browse>": "code"}.get(tag)
+    return [{"name": tag[1:-1], "arguments": {argument: body.strip()}}] if argument else None
 
 
 def _block(opener: re.Match[str]) -> tuple[str, int, bool]:
@@ -251,7 +273,9 @@ def is_call_list(value: Any) -> bool:
     """Whether it is a list that begins with a tool's name and its arguments. A definition is no call."""
     first = obj(value[0]) if value and isinstance(value, list) else {}
     named = first_value(first, "name", "tool", "tool_name", "toolName", "function_name", "function")
-    given = not first.keys().isdisjoint(("arguments", "args", "input", "tool_input", "tool_args"))
+    given = not first.keys().isdisjoint(
+        ("arguments", "args", "input", "tool_input", "tool_args", "tool_kwargs")
+    )
     return (bool(named) and given) or "arguments" in obj(named)
 
 

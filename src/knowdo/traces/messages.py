@@ -76,6 +76,7 @@ _CALL_FIELDS = (
     "tool_use",
 )
 """The fields in which a reply may have calls, whether or not they can be read."""
+_PART_LISTS = ("parts", "blocks", "items")
 _PLAIN_REPLY = frozenset({"role", "content", "tool_calls"})
 _PLAIN_RESULT = frozenset({"role", "content", "tool_call_id", "name"})
 _RESULT_TAG = "<tool_response>"
@@ -361,7 +362,7 @@ def _read_assistant_fields(message: ParsedMessage, item: Json) -> None:
         reason = first_value(item, "finish_reason", "stop_reason", "stopReason", "status")
         message.cut, message.expects_call = is_cut(reason), reason in _CALL_REASONS
         if not message.calls:
-            message.unread_call |= _holds_calls(item)
+            message.unread_call |= _holds_calls(item) or _is_addressed(item)
     if not all(call.name for call in message.calls):
         message.calls = [call for call in message.calls if call.name]
         message.unread_call = message.rewritten = True
@@ -371,10 +372,19 @@ def _read_assistant_fields(message: ParsedMessage, item: Json) -> None:
 
 def _holds_calls(item: Json) -> bool:
     """Whether a field outside a message's content has the name of a list of calls, or the shape of one."""
+    content = item.get("content") or first_value(item, *CONTENT_KEYS)
     return any(
-        _is_filled(value) if name in _CALL_FIELDS else name not in CONTENT_KEYS and is_call_list(value)
+        _is_filled(value)
+        if name in _CALL_FIELDS
+        else value is not content
+        and (is_call_list(value) or (name in _PART_LISTS and looks_like_call(value, 1)))
         for name, value in item.items()
     )
+
+
+def _is_addressed(item: Json) -> bool:
+    """Whether a reply in the Harmony format goes to a tool."""
+    return "channel" in item and item.get("recipient") not in (None, "", "all", "assistant", "user")
 
 
 def _is_filled(value: Any) -> bool:
@@ -386,7 +396,7 @@ def _is_filled(value: Any) -> bool:
 def _read_text(message: ParsedMessage) -> None:
     """Take inline reasoning, and calls that are written as text, out of a reply's text."""
     text = message.text
-    marked = "<" in text or "[" in text or text[0] == "{"
+    marked = "<" in text or "[" in text or text[0] == "{" or "```tool_" in text
     if marked or "\u25c1" in text or "assistant" in text or text.lstrip().startswith(_THOUGHT_STARTS):
         thought, answer = split_reasoning(text)
         if answer != text.strip():

@@ -4,11 +4,11 @@ import io
 import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain, filterfalse, islice
 from operator import attrgetter
-from typing import Any, BinaryIO, TextIO
+from typing import Any, BinaryIO, TextIO, TypeVar
 
 from knowdo.core.errors import InputError, one_line
 from knowdo.data.tables.delimited import delimited_table
@@ -42,8 +42,11 @@ from knowdo.traces.mlflow import MlflowFormat
 from knowdo.traces.otel import SpanFormat
 from knowdo.traces.react import ReactFormat
 from knowdo.traces.records import RecordReader
+from knowdo.traces.snapshots import LateSnapshots, SnapshotMode
 from knowdo.traces.tool_spans import NO_CONTENT, ONLY_CALLS
 from knowdo.traces.values import MAX_RECORD, MAX_UNPACKED, MAX_UNREAD, Loss, Piece
+
+T = TypeVar("T")
 
 FORMATS: list[type[RecordFormat] | type[TextFormat]] = [
     ExportFormat,
@@ -95,26 +98,30 @@ class Listener:
     blank: Callable[[int], None] = field(default=lambda _: None)
     """Told how many model calls had no content."""
     weigh: Callable[[float, float], None] = field(default=lambda read, more: None)
-    """Told after each file how many trace records it gave, and how many more its broken lines likely held."""
+    """Told for each file how many trace records were used, and how many more its broken lines likely held."""
     account: Callable[[RecordCounts], None] = field(default=lambda _: None)
     """Told at the end, for each file, how many of its records were used, skipped and unread."""
 
 
 def read_logs(
-    paths: Sequence[str], columns: Mapping[str, Sequence[str]], known: frozenset[str], listener: Listener
+    paths: Sequence[str],
+    columns: Mapping[str, Sequence[str]],
+    known: frozenset[str],
+    listener: Listener,
+    snapshots: SnapshotMode = "note",
 ) -> Iterator[Episode | Table]:
     """The episodes and decision tables in the logs. Episodes of spans and requests come after all the
     files.
 
     Read a table's rows before asking for the next item. `columns` has the user's names for each role, and
-    `known` has the column keys by which a table is recognised.
+    `known` has the column keys by which a table is recognised. `snapshots` comes from `rereading`.
     """
     found = find_sources(paths, listener.skip)
     known |= {column_key(name) for name in columns.get("action", ())}
     read = False
     faults: list[str] = []
     try:
-        reader = RecordReader(FORMATS, columns, listener.skip, listener.note)
+        reader = RecordReader(FORMATS, columns, listener.skip, listener.note, snapshots)
         with closing(reader.spill), closing(reader.snapshots):
             for item in _read_sources(found, known, reader, listener, faults):
                 if isinstance(item, GuardChoices) or (isinstance(item, Episode) and item.lone):
@@ -140,6 +147,15 @@ def read_logs(
             )
 
 
+def rereading(paths: Sequence[str], work: Callable[[SnapshotMode], T]) -> T:
+    """The result of `work`, which reads the logs. It starts over if they turn out to hold snapshots."""
+    if any(source.size is None for source in find_sources(paths, lambda _: None)):
+        return work("note")  # A pipe can be read only once.
+    with suppress(LateSnapshots):
+        return work("raise")
+    return work("expect")
+
+
 def _read_sources(
     found: list[LogSource],
     known: frozenset[str],
@@ -148,7 +164,7 @@ def _read_sources(
     faults: list[str],
 ) -> Iterator[Episode | Table]:
     total = 0 if any(source.size is None for source in found) else sum(source.size or 0 for source in found)
-    done = 0
+    done, tallies = 0, list[_FileTally]()
     for source in found:
         size = source.size or 0
 
@@ -172,10 +188,13 @@ def _read_sources(
             listener.skip((Loss if size > _MINOR_SHARE * total else str)(error))
             tally.counts.add_unread(str(error), mentions_call(skip.opening))
         tally.close()
+        tallies.append(tally)
         done += size
         listener.progress(done, total)
     yield from reader.snapshots.episodes()
     yield from reader.spill.episodes()
+    for tally in tallies:
+        tally.weigh()
 
 
 @dataclass
@@ -377,7 +396,7 @@ class _FileTally:
     def __init__(self, reader: RecordReader, listener: Listener, name: str) -> None:
         self._reader, self._listener, self.counts = reader, listener, reader.ledger[name]
         self._lines, self._records, self._broken = reader.lines, reader.records, 0
-        self._unread = reader.unread
+        self._unread, self._known_unread = reader.unread, 0
 
     def skip(self, message: str) -> None:
         """Report something that could not be read."""
@@ -398,10 +417,15 @@ class _FileTally:
             yield row
 
     def close(self) -> None:
-        """Report the file's counts."""
-        lines, records = self._reader.lines - self._lines, self._reader.records - self._records
-        read = max(0, records - (self._reader.unread - self._unread))
-        self._listener.weigh(read, self._broken * (records / lines - 1) if lines else 0)
+        """Take the file's counts out of the reader's running totals."""
+        self._lines, self._records = self._reader.lines - self._lines, self._reader.records - self._records
+        self._unread, self._known_unread = self._reader.unread - self._unread, self.counts.unread
+
+    def weigh(self) -> None:
+        """Report the counts, once the episodes are joined and it is known which records were of use."""
+        records = self._records - self.counts.skipped.total()
+        read = max(0, records - self._unread - (self.counts.unread - self._known_unread))
+        self._listener.weigh(read, self._broken * max(0, records / self._lines - 1) if self._lines else 0)
 
 
 def _note_missing_roles(

@@ -18,8 +18,9 @@ from knowdo.traces.json_stream import (
 )
 from knowdo.traces.markup import looks_like_call, mentions_call
 from knowdo.traces.messages import is_conversation
-from knowdo.traces.snapshots import Snapshots
+from knowdo.traces.snapshots import SnapshotMode, Snapshots
 from knowdo.traces.spill import Spill
+from knowdo.traces.steps import Fragment
 from knowdo.traces.values import Piece
 
 _MAX_LEVELS = 10
@@ -43,11 +44,12 @@ class RecordReader:
         columns: Columns,
         skip: Callable[[str], None],
         note: Callable[[str], None],
+        snapshots: SnapshotMode,
     ) -> None:
         self.counts: Counter[str] = Counter()
         self.ledger = Ledger(skip)
         self.spill = Spill(self.counts, self.ledger, bool(columns.get("episode")))
-        self.snapshots = Snapshots(self.counts, self.ledger)
+        self.snapshots = Snapshots(self.counts, self.ledger, snapshots)
         formats = [format_(columns, note, self.counts) for format_ in classes]
         self._formats = [one for one in formats if isinstance(one, RecordFormat)]
         self._text_formats = [one for one in formats if isinstance(one, TextFormat)]
@@ -112,6 +114,8 @@ class RecordReader:
                 has_episode = True
                 yield item
             else:
+                if isinstance(item, Fragment):
+                    item.is_counted = not (has_piece or kind or faults)
                 has_piece = True
                 counts.used += 1  # The spill may find at once that it is a copy.
                 self.spill.add(item)

@@ -3,6 +3,8 @@
 Most logs of whole transcripts have no such snapshots, and are passed on as they are read. So only the first
 records of each file are compared. If one of them is the start of another, the transcripts wait on disk from
 then on, and those that a longer one continues are left out.
+
+Snapshots that lie further apart show only when some have been passed on. The logs must then be read again.
 """
 
 import pickle
@@ -10,18 +12,25 @@ import sqlite3
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from knowdo.traces.accounting import Ledger
-from knowdo.traces.episodes import Episode
+from knowdo.traces.episodes import Episode, Turn
 from knowdo.traces.messages import ParsedMessage
 from knowdo.traces.steps import call_ids, message_hash, prefix_hashes
 
 _SNAPSHOTS = "Records that are earlier snapshots of a longer conversation and count once"
+_LATE = (
+    "Transcripts that look like snapshots of another, but lie too far from it to be joined, so that their "
+    "decisions count twice (--column episode=NAME joins them)"
+)
 _MOST_COMPARED, _FEWEST_COMPARED = 200, 10
 _COMPARED_SIZE = 4_000_000  # characters
 _RANDOM_ID = 20  # characters; independent conversations may share a shorter id, such as call_1
 _LONG_CHAIN = 8
+_MOST_REMEMBERED = 1_000_000  # turns; a transcript's own entry weighs as much as _ENTRY of them
+_ENTRY = 16
+_FEWEST_CONTINUED, _CONTINUED_SHARE = 10, 0.1
 _SESSIONS = ("episodeid", "episode", "conversationid", "sessionid", "threadid")
 
 _SCHEMA = """
@@ -34,6 +43,50 @@ CREATE INDEX digests ON transcripts (digest);
 CREATE TABLE bodies (id INTEGER PRIMARY KEY, body BLOB);
 CREATE TABLE starts (digest INTEGER PRIMARY KEY, continued INT, taken INT, outcome REAL);
 """
+
+
+SnapshotMode = Literal["note", "raise", "expect"]
+"""Snapshots that show late get a note, or raise `LateSnapshots`. With `expect`, all transcripts wait."""
+
+
+class LateSnapshots(Exception):
+    """Snapshots of a conversation were passed on as episodes before they were known to be such."""
+
+
+class _Passed:
+    """A hash of each turn of the transcripts that were lately passed on, by their openings."""
+
+    def __init__(self) -> None:
+        self._turns: dict[int, bytes] = {}
+        self._continued: set[int] = set()
+        self._size = 0
+
+    def shows_snapshots(self, episode: Episode, remember: bool) -> bool:
+        """Whether it starts or continues one of them, as independent conversations seldom would."""
+        if episode.outcome is not None and not _session(episode):
+            return False
+        opening = hash(_opening(episode))
+        said = (
+            (turn.user_text, turn.text, *(call.id or call.name for call in turn.calls))
+            for turn in episode.turns
+        )
+        own = array("q", map(hash, said)).tobytes()
+        other = self._turns.get(opening, own)
+        if remember:
+            self._remember(opening, own, len(episode.turns))
+        if own == other or not (own.startswith(other) or other.startswith(own)):
+            return False
+        self._continued.add(opening)
+        # Short conversations that are often held share a few openings, while snapshots are of all.
+        is_common = len(self._continued) >= max(_FEWEST_CONTINUED, _CONTINUED_SHARE * len(self._turns))
+        shared = episode.turns[: min(len(own), len(other)) // 8]
+        return is_common or bool(_session(episode)) or _has_random_id(shared)
+
+    def _remember(self, opening: int, hashes: bytes, turns: int) -> None:
+        if self._size > _MOST_REMEMBERED:
+            self._turns, self._continued, self._size = {}, set(), 0
+        self._turns[opening] = hashes
+        self._size += _ENTRY + turns
 
 
 class _Outline(NamedTuple):
@@ -51,11 +104,12 @@ class _Outline(NamedTuple):
 class Snapshots:
     """Takes the episodes of whole transcripts, and gives back those that no other continues."""
 
-    def __init__(self, counts: Counter[str], ledger: Ledger) -> None:
-        self._counts, self._ledger = counts, ledger
+    def __init__(self, counts: Counter[str], ledger: Ledger, mode: SnapshotMode) -> None:
+        self._counts, self._ledger, self._mode = counts, ledger, mode
+        self._passed = _Passed()
         self._held: list[Episode] = []
         self._size, self._comparing = 0, True
-        self._db: sqlite3.Connection | None = None
+        self._db = _database() if mode == "expect" else None
 
     def start_file(self) -> None:
         """Compare the next records, also with those of any small files before."""
@@ -64,7 +118,7 @@ class Snapshots:
     def add(self, episode: Episode, size: int) -> Sequence[Episode]:
         """Take an episode that was read from `size` characters. Returns those that need not wait."""
         if not (self._db or self._comparing):
-            return [episode]
+            return self._pass([episode])
         if not _messages(episode):
             return [*self.release(), episode]
         if self._db:
@@ -81,9 +135,8 @@ class Snapshots:
         """The episodes that were held to be compared, unless there are snapshots among them."""
         held, self._held, self._size = self._held, [], 0
         if len(held) < 2 or not _has_snapshots(held):
-            return held
-        self._db = sqlite3.connect("")
-        self._db.executescript(_SCHEMA)
+            return self._pass(held)
+        self._db = _database()
         for episode in held:
             self._store(self._db, episode)
         return ()
@@ -108,13 +161,35 @@ class Snapshots:
         if self._db:
             self._db.close()
 
+    def _pass(self, episodes: list[Episode]) -> list[Episode]:
+        for episode in episodes:
+            self._watch(episode, True)
+        return episodes
+
+    def _watch(self, episode: Episode, is_passed: bool) -> None:
+        if self._passed.shows_snapshots(episode, is_passed):
+            if self._mode == "raise":
+                raise LateSnapshots
+            self._counts[_LATE] += 1
+
     def _store(self, db: sqlite3.Connection, episode: Episode) -> None:
+        self._watch(episode, False)
         digest, starts, sure, unfinished = _outline(episode)
         row = (len(starts), digest, episode.place.file, array("q", starts).tobytes(), sure, unfinished)
         added = db.execute(
             "INSERT INTO transcripts VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", (*row, episode.outcome)
         )
         db.execute("INSERT INTO bodies VALUES (?, ?)", (added.lastrowid, pickle.dumps(episode)))
+
+
+def _database() -> sqlite3.Connection:
+    db = sqlite3.connect("")
+    db.executescript(_SCHEMA)
+    return db
+
+
+def _has_random_id(turns: Sequence[Turn]) -> bool:
+    return any(len(call.id) >= _RANDOM_ID for turn in turns for call in turn.calls)
 
 
 def _messages(episode: Episode) -> Sequence[ParsedMessage]:
@@ -137,9 +212,8 @@ def _outline(episode: Episode) -> _Outline:
     messages, opening = list(_messages(episode)), hash(_opening(episode))
     hashes = [hash((opening, message_hash(message), call_ids(message))) for message in messages]
     *starts, digest = dict.fromkeys(prefix_hashes(messages, hashes))
-    ids = (call.id for turn in episode.turns for call in turn.calls)
     last = next(message for message in reversed(messages) if message.role != "system")
-    sure = bool(_session(episode)) or any(len(id_) >= _RANDOM_ID for id_ in ids)
+    sure = bool(_session(episode)) or _has_random_id(episode.turns)
     return _Outline(digest, starts[1:], sure, last.role != "assistant" or bool(last.calls))
 
 

@@ -65,7 +65,7 @@ class Spill:
         self._counts, self._ledger, self._is_mapped = counts, ledger, is_mapped
         self._db = sqlite3.connect("")  # A temporary file, which no other process can open.
         self._db.executescript(_SCHEMA)
-        self._sessions = SessionJoiner(counts)
+        self._sessions = SessionJoiner(counts, ledger)
         self._last = 0
         self._longest: dict[str, tuple[int, bool]] = {}
         self._messages = 0

@@ -89,6 +89,8 @@ class Fragment:
     reply: list[Any] = field(default_factory=list)
     number: int = 0
     """For a single message, its number among all such messages."""
+    is_counted: bool = False
+    """It stands for a record that was counted as used."""
 
 
 def call_hash(call: ParsedCall) -> int:

@@ -24,6 +24,8 @@ from knowdo.traces.values import as_list, as_name, as_timestamp
 
 SIDE_CHAIN = " "
 """The thread of a sub-agent that has no id, and is known only by the parents of its events."""
+EXCERPT = " (excerpt)"
+"""Ends the thread of a sub-agent as its parent's log quotes it. That counts if its own log is missing."""
 UNIQUE_ID = 20
 """The length from which an id is taken to be unique. Local servers give many replies the same short one."""
 
@@ -62,6 +64,10 @@ class Event(NamedTuple):
     tools: Any = None
     spawns: str = ""
     """The thread of a sub-agent that it started."""
+    delegates: str | None = None
+    """The task that it gives to a sub-agent, whose events follow with no thread of their own."""
+    returns: bool = False
+    """It is the first event after those of such a sub-agent."""
     compaction: Compaction | None = None
     rewinds: int = 0
     """How many of the user's latest prompts were taken back."""
@@ -134,6 +140,8 @@ class Session:
         self._replies: dict[str, _Entry] = {}
         self._children: dict[tuple[str, str], Event] = {}
         self._spawned: set[str] = set()
+        self._delegates: list[tuple[str, str]] = []
+        """The thread and the task of each sub-agent that has not returned."""
         self._side_chain, self._order, self._inherits = "", 0, False
         self._time: float | None = None
 
@@ -149,8 +157,14 @@ class Session:
         if (known := self._positions.get(event.id)) and known.event.item == event.item:
             return
         parent = self._positions.get(event.parent)
-        key = self._key(event, parent)
-        thread = self._current.get(key) or self._start(key, key and f"{_SUB_AGENT} {key}", [], [])
+        if event.returns and self._delegates:
+            self._delegates.pop()
+        key = self._delegates[-1][0] if self._delegates else self._key(event, parent)
+        if (thread := self._current.get(key)) is None:
+            thread = self._start(key, key and f"{_SUB_AGENT} {key}", [], [])
+            if self._delegates:
+                task = Event({"role": "user", "content": self._delegates[-1][1]}, role="injected")
+                self._add_message(task, place, key, thread, None)
         if twin := self._twin(event, parent, thread):
             self._positions[event.id] = twin
             return
@@ -164,6 +178,9 @@ class Session:
             thread.tools.append(event.tools)
         if event.spawns:
             self._spawned.add(event.spawns)
+        if event.delegates is not None:
+            self._delegates.append((str(len(self._spawned) + 1), event.delegates))
+            self._spawned.add(self._delegates[-1][0])
         if event.id:
             if event.item is None and parent and parent.key == key and not event.compaction:
                 self._positions[event.id] = _Position(*parent[:-1], event)
@@ -261,7 +278,10 @@ class Session:
     ) -> Iterator[Episode]:
         """The episode, if there is a reply. `is_new` says whether a reply's hash has not come before."""
         queues, transcripts = [], dict[str, Transcript]()
+        repeated = {f"{thread.name}{EXCERPT}" for thread in self._threads}
         for thread in sorted(self._threads, key=lambda thread: bool(thread.name)):
+            if thread.name in repeated:
+                continue
             for entry in thread.own:
                 if entry.pieces:
                     merge_messages([entry.message, *entry.pieces])
@@ -275,7 +295,7 @@ class Session:
                 facts.offer(*reversed(thread.tools))
                 transcripts[thread.name] = whole = _transcript(thread, facts)
                 queues.append(_drafts(thread, whole))
-        self._counts[_UNSEEN] += len(self._spawned - self._current.keys())
+        self._counts[_UNSEEN] += len(self._spawned - {key.removesuffix(EXCERPT) for key in self._current})
         if not queues:
             self._counts[NO_REPLY] += 1
             return

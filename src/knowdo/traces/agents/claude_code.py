@@ -12,7 +12,7 @@ from knowdo.traces.episodes import Place
 from knowdo.traces.events import EventFormat
 from knowdo.traces.messages import is_message
 from knowdo.traces.parts import plain_text
-from knowdo.traces.threads import SIDE_CHAIN, UNIQUE_ID, Compaction, Event
+from knowdo.traces.threads import EXCERPT, SIDE_CHAIN, UNIQUE_ID, Compaction, Event
 from knowdo.traces.values import as_list, as_name, first_value
 
 _BOOKKEEPING = frozenset(
@@ -75,6 +75,8 @@ class ClaudeCodeFormat(EventFormat):
         elif kind in _BOOKKEEPING or kind is None:
             if "parentUuid" in value:
                 yield line
+            if kind == "progress":
+                yield from self._quoted(value)
         elif not isinstance(message, dict) or not is_message(item := {"role": kind, **message}):
             yield line._replace(unread=value)
         elif item["role"] != "assistant":
@@ -85,6 +87,15 @@ class ClaudeCodeFormat(EventFormat):
             reply = as_name(item.get("id") or value.get("requestId"))
             stamp = f"{reply} {as_name(line.time)}"
             yield line._replace(item=item, reply=reply, stamp=stamp, inherits=len(reply) >= UNIQUE_ID)
+
+    def _quoted(self, value: Json) -> Iterator[Event]:
+        """A line of progress may quote a sub-agent's prompt, call or result."""
+        data = obj(value.get("data"))
+        quoted, agent = obj(data.get("message")), as_name(data.get("agentId") or value.get("parentToolUseID"))
+        if agent and quoted.get("type") in ("user", "assistant"):
+            for event in self.events(quoted):
+                reply = event.reply and event.reply + EXCERPT
+                yield event._replace(id="", parent="", thread=agent + EXCERPT, reply=reply)
 
 
 def _input(line: Event, item: Json, value: Json) -> Event:

@@ -27,6 +27,7 @@ _SILENT_KINDS = frozenset(
     | {"InterruptEvent", "TokenEvent", "StreamingDeltaEvent", "LLMCompletionLogEvent", "HookExecutionEvent"}
     | {"SecurityAnalysisEvent", "CondensationSummaryEvent"}
 )
+_DELEGATE_FAILED = "Delegator agent encountered an error"
 _STILL_RUNNING = -1
 _MAX_FORGOTTEN = 100_000
 
@@ -83,7 +84,11 @@ class OpenHandsFormat(_OpenHands):
         if value.get("id") == 0:
             yield Event(opens=True)
         if as_name(first_value(value, "action", "observation")) not in _SILENT:
-            yield _action(event, value) if "args" in value else _observation(event, value)
+            event = _action(event, value) if "args" in value else _observation(event, value)
+            if value.get("action") == "delegate":
+                event = event._replace(delegates=as_json_text(value["args"].get("inputs")))
+            gave_up = value.get("observation") == "error" and value.get("content") == _DELEGATE_FAILED
+            yield event._replace(returns=gave_up or value.get("observation") == "delegate")
 
 
 def _action(event: Event, value: Json) -> Event:
@@ -129,7 +134,8 @@ def _observation(event: Event, value: Json) -> Event:
     kind, extras, cause = value["observation"], obj(value["extras"]), as_name(value.get("cause"))
     call_id = obj(value.get("tool_call_metadata")).get("tool_call_id")
     content = value.get("content") or (as_json_text(extras["outputs"]) if extras.get("outputs") else "")
-    if kind == "error" and not call_id and not cause:  # The harness refused a reply that it did not log.
+    if kind == "error" and not (call_id or cause or content == _DELEGATE_FAILED):
+        # The harness refused a reply that it did not log.
         return event._replace(item={"role": "user", "content": content}, role="injected")
     failed = kind in ("error", "user_rejected") or _has_exit_code(extras)
     item = {"role": "tool", "tool_call_id": call_id or (cause and f"event_{cause}"), "content": content}
