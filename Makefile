@@ -6,7 +6,7 @@ CONDA := micromamba create --yes --quiet --override-channels --channel conda-for
 MODEL := models/SmolLM3-3B-Q4_0.gguf
 SMALL_MODEL := models/SmolLM2-135M-Instruct-Q8_0.gguf
 
-.PHONY: audit study install test test-slow lint bench install-check servers install-servers install-browser
+.PHONY: audit study install test test-slow lint bench install-check servers install-servers install-browser postgres install-postgres
 
 audit: .venv/.installed $(MODEL)  ## Audit SmolLM3-3B; pass more options with ARGS="..."
 	$(BIN)/knowdo audit gguf:$(MODEL) $(OFF) --probe length --samples 18 --set lengths=250 --set context=4096 $(ARGS)
@@ -52,6 +52,11 @@ servers: .venv/.dev install-servers $(SMALL_MODEL)  ## Serve a small model on ll
 # Each has its own prefix, since Ollama crashes on llama.cpp's libggml.
 install-servers: .servers/llama.cpp/bin/llama-server .servers/ollama/bin/ollama
 
+postgres: .venv/.dev install-postgres  ## Serve an empty PostgreSQL database for guards, until Ctrl-C
+	$(BIN)/python tests/support/postgres.py
+
+install-postgres: .servers/postgresql/bin/postgres
+
 install-browser:  ## Chromium, for the tests of the report; on Debian, as root
 	command -v chromium || (apt-get update -qq && apt-get install -qq --yes chromium fonts-dejavu-core)
 
@@ -60,6 +65,9 @@ install-browser:  ## Chromium, for the tests of the report; on Debian, as root
 
 .servers/ollama/bin/ollama:
 	$(CONDA) --prefix $(CURDIR)/.servers/ollama 'ollama=0.24.0=cpu*'
+
+.servers/postgresql/bin/postgres:
+	$(CONDA) --prefix $(CURDIR)/.servers/postgresql 'postgresql=18'
 
 models/%-Q4_0.gguf: | .venv/.installed
 	$(BIN)/python scripts/make_gguf.py HuggingFaceTB/$* $@

@@ -12,10 +12,12 @@ from hypothesis import settings
 
 import knowdo
 from knowdo.cli.main import main
+from knowdo.data.guard_postgres import VARIABLE
 from knowdo.probes.premise import grader
 from knowdo.report.charts import svg
 
 from loopback import Server
+from postgres import MISSING, Postgres, programs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("seeded")
@@ -25,6 +27,7 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PUBLIC = Path(os.environ.get("KNOWDO_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 RECORDINGS = PUBLIC / "wire"
 _DRAWN = set()
+os.environ.pop(VARIABLE, None)  # no guard of any scope may reach the developer's database
 
 
 @pytest.fixture(autouse=True)
@@ -81,6 +84,28 @@ def undrawn(monkeypatch):
 def serve():
     with ExitStack() as stack:
         yield lambda answer: stack.enter_context(Server(answer))
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    pytest.importorskip("psycopg", reason="needs the postgres extra")
+    if not programs():
+        pytest.skip(MISSING)
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def database(postgres, monkeypatch):
+    """The URL of an empty database, which every guard in the test uses."""
+    monkeypatch.setenv(VARIABLE, url := postgres.new_database())
+    return url
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
+def either_store(request):
+    if request.param == "postgres":
+        request.getfixturevalue("database")
 
 
 @pytest.fixture

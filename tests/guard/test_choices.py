@@ -57,6 +57,7 @@ def offering(*functions):
     return [{"type": "function", "function": one} for one in functions]
 
 
+@pytest.mark.usefixtures("either_store")
 def test_exploration_learns_from_rewards_and_goes_on_after_a_restart(guarded):
     first = guarded(loyal, "explore:budget=1", config=ARGUMENT)
     play(first, 25)
@@ -88,6 +89,7 @@ def test_logged_propensities_are_the_chances_of_what_was_sent(guarded):
     assert teams.count("billing") / 150 == pytest.approx(0.6, abs=0.12)
 
 
+@pytest.mark.usefixtures("either_store")
 def test_try_all_forces_each_option_once_though_no_reward_has_come(guarded):
     together = threading.Barrier(8)
     guard = guarded(lambda body: (together.wait(10), loyal(body))[1], "try-all", config=ARGUMENT)
@@ -136,6 +138,7 @@ def test_contexts_are_learnt_apart(guarded, by):
     assert "x-knowdo-context" not in guard.server.headers[0]
 
 
+@pytest.mark.usefixtures("either_store")
 def test_contexts_that_are_stored_as_digests_are_learnt_apart(guarded):
     guard = guarded(loyal, "explore:budget=1", config=ARGUMENT)
     for context, team in {"ann@example.org": "legal", "bob@example.org": "infra"}.items():
@@ -279,6 +282,7 @@ def test_a_question_is_told_from_the_choice_where_remedies_want_both(guarded):
     assert [(row["kind"], row["sent"]) for row in rows()] == [("question", None), ("choice", "legal")]
 
 
+@pytest.mark.usefixtures("either_store")
 def test_feedback_counts_once_for_each_id(guarded):
     guard = guarded(loyal, config=ARGUMENT)
     choice = guard.complete(**routing())["decision_id"]
@@ -315,6 +319,7 @@ def test_bad_feedback_is_named_and_stores_nothing(guarded, body, status, cause):
     ]
 
 
+@pytest.mark.usefixtures("either_store")
 def test_a_reward_that_comes_before_the_stream_has_ended_is_learnt_once(guarded):
     rewarded, text = threading.Event(), stream("chat", calls=[("route", {"team": "infra"})])
 
@@ -333,6 +338,7 @@ def test_a_reward_that_comes_before_the_stream_has_ended_is_learnt_once(guarded)
 
 
 @pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.usefixtures("either_store")
 def test_shadow_changes_nothing_and_records_what_it_would_have_done(guarded, streamed):
     guard = guarded(loyal, ALWAYS_LEGAL, config=ARGUMENT, shadow=True, fail="closed")
     heard = ask("chat", streamed, [function()], http_client=guard.http_client())
@@ -347,6 +353,7 @@ def test_shadow_changes_nothing_and_records_what_it_would_have_done(guarded, str
     assert query("SELECT sum(value) AS n FROM counters WHERE name = 'decisions'") == [{"n": 1}]
 
 
+@pytest.mark.usefixtures("either_store")
 def test_a_gate_in_shadow_judges_behind_the_reply_and_bills_the_trail_alone(guarded):
     guard = guarded(lambda body: loyal(body) if "tools" in body else "Answer: No", "tool-gate", shadow=True)
     assert guard.complete(**routing())["usage"]["total_tokens"] == 105
@@ -357,6 +364,7 @@ def test_a_gate_in_shadow_judges_behind_the_reply_and_bills_the_trail_alone(guar
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("either_store")
 def test_the_holdout_is_untouched_teaches_nothing_and_keeps_an_episode_on_one_side(guarded):
     guard = guarded(loyal, ALWAYS_LEGAL, config=ARGUMENT, holdout=0.3)
     play(guard, 120, "legal")

@@ -228,6 +228,7 @@ def test_what_cannot_be_changed_safely_goes_through_and_the_trail_says_why(guard
     assert guard.server.bodies == [routing(**more)] and why in rows()[0]["skipped"]
 
 
+@pytest.mark.usefixtures("either_store")
 def test_a_stream_that_the_upstream_breaks_off_breaks_for_the_client_too(guarded):
     guard = guarded(lambda body: Response(iter([stream("chat", "Hello")[:300], None]), headers=EVENTS))
     with pytest.raises(httpx2.RemoteProtocolError):
@@ -283,6 +284,7 @@ def test_the_environments_key_is_used_only_if_the_client_brings_none(guarded, mo
     assert "Bearer mine" in post(guard, routing(), headers={"authorization": "Bearer mine"}).text
 
 
+@pytest.mark.usefixtures("either_store")
 def test_old_and_surplus_decisions_are_forgotten_and_what_they_taught_is_not(guarded):
     guard = guarded(loyal, config=ARGUMENT)
     asked = {"model": "m", "messages": HELLO, "tools": [{"type": "function", "function": SEARCH}]}
@@ -312,6 +314,7 @@ def test_a_locked_trail_fails_open_or_closed_and_acknowledges_no_feedback(guarde
     assert guard.feedback(earlier, 1) and post(guard, routing()).status_code == 200
 
 
+@pytest.mark.usefixtures("either_store")
 def test_a_guard_works_inside_a_running_loop_and_a_cancelled_call_is_recorded(guarded):
     done = threading.Event()
     guard = guarded(
@@ -436,6 +439,7 @@ def test_one_prompt_that_is_too_long_for_a_second_model_fails_no_other(guarded, 
         assert waiting.result().status_code == 200
 
 
+@pytest.mark.usefixtures("either_store")
 def test_closing_ends_the_calls_of_other_threads_and_records_them(guarded):
     done = threading.Event()
     guard = guarded(lambda body: done.wait(10) and None, drain=0)

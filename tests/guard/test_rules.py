@@ -298,6 +298,7 @@ def test_a_rule_on_text_holds_the_whole_stream(guarded, protocol):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("either_store")
 def test_a_judged_rule_asks_the_upstream_and_fails_closed(guarded):
     verdicts = iter(["Answer: yes", "Answer: no", failure(500, "Down.")])
 
@@ -312,6 +313,7 @@ def test_a_judged_rule_asks_the_upstream_and_fails_closed(guarded):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("either_store")
 def test_shadow_changes_nothing_and_counts_what_it_would_have_stopped(guarded):
     guard = guarded(scripted("chat", [ERASE]), config=config(), shadow=True)
     assert post(guard, streamed=True).text == stream("chat", "One moment.", [ERASE], True)
@@ -348,6 +350,7 @@ def test_no_other_remedy_and_no_hold_out_gets_round_the_rules(guarded, monkeypat
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("either_store")
 def test_an_option_that_a_remedy_forces_is_checked_too(guarded):
     rule = '[[rule]]\nid = "r"\ntext = "Not legal."\ntools = ["route"]\nrequire = \'args.team != "legal"\'\n'
     guard = guarded(

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from knowdo.data.guard_db import Store
+from knowdo.data.guard_db import Store, reading
 from knowdo.guard import metrics
 from knowdo.guard.settings import GuardSettings
 from knowdo.guard.status.figures import drift, sides, spending, trial
@@ -29,7 +29,9 @@ def text(path, **settings):
 
 
 def samples(path, in_flight=0):
-    families = text_string_to_metric_families(metrics.exposition(path, in_flight).decode())
+    with reading(path) as db:
+        text = metrics.exposition(metrics.read_counts(db), {"in_flight": in_flight})
+    families = text_string_to_metric_families(text.decode())
     return {(one.name, *one.labels.values()): one.value for family in families for one in family.samples}
 
 

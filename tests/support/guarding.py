@@ -14,6 +14,8 @@ from pathlib import Path
 import anthropic
 import openai
 
+from knowdo.data import guard_postgres
+
 from loopback import Response
 from providers import reply, stream
 
@@ -56,7 +58,8 @@ def written(text):
 
 
 def query(sql, *values, folder="runs/guard"):
-    with closing(sqlite3.connect(Path(folder, "guard.db"))) as db:
+    shared = os.environ.get(guard_postgres.VARIABLE) and guard_postgres.reading(Path(guard_postgres.LOG_NAME))
+    with shared or closing(sqlite3.connect(Path(folder, "guard.db"))) as db:
         db.row_factory = sqlite3.Row
         return [dict(row) for row in db.execute(sql, values)]
 

@@ -53,7 +53,7 @@ class Guard:
 
     @property
     def path(self) -> Path:
-        """The folder of `guard.db`, which holds the remedies' state and the decision log."""
+        """The folder of `guard.db`, which holds the state and the decision log unless PostgreSQL does."""
         return self._setup.folder
 
     def http_client(self) -> httpx2.Client:
@@ -84,7 +84,8 @@ class Guard:
         """The status that a proxy serves at /status.json."""
         from knowdo.report.guard import status_summary
 
-        return status_summary(self._embedded.path, self._setup.settings)
+        with self._embedded.worker.log_file() as path:
+            return status_summary(path, self._setup.settings)
 
     def close(self) -> None:
         """Stop the guard. This is also done on leaving a `with` block."""

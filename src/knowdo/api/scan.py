@@ -24,7 +24,7 @@ from knowdo.core.agent import Situation
 from knowdo.core.concurrency import wait_for
 from knowdo.core.errors import InputError, Stopped
 from knowdo.core.types import Json
-from knowdo.data import permissions
+from knowdo.data import guard_postgres, permissions
 from knowdo.data.files import expand_user
 from knowdo.models.gate import read_gate
 from knowdo.report import export as export_report
@@ -178,7 +178,10 @@ def _make_question(given: ScanArguments) -> scanner.ScanRequest:
     logs = [one for log in given.logs for one in ([log] if isinstance(log, str | PathLike) else log)]
     if not logs or not all(map(os.fspath, logs)):
         raise InputError("Name a log to scan: a file, a folder, or - for standard input.")
-    paths = tuple(str(expand_user(log)) for log in logs)
+    paths = tuple(
+        guard_postgres.LOG_NAME if guard_postgres.is_shared_log(log) else str(expand_user(log))
+        for log in logs
+    )
     find_sources(paths, lambda _: None)  # notes any private log, so that what is written can be private too
     return scanner.ScanRequest(
         paths,

@@ -14,7 +14,7 @@ from knowdo.cli.audit import audit, fix
 from knowdo.cli.options import print_json, print_result, stdout_to_stderr
 from knowdo.cli.report import check, compare, report
 from knowdo.cli.scan import scan
-from knowdo.cli.serve import serve
+from knowdo.cli.serve import migrate, serve
 from knowdo.core.errors import KnowdoError, Stopped
 from knowdo.data import permissions
 
@@ -81,7 +81,7 @@ def list_(as_json: o.AsJson = False) -> None:
         listing.show(Console())
 
 
-for _command in (audit, scan, fix, serve, compare, check, report, influence):
+for _command in (audit, scan, fix, serve, migrate, compare, check, report, influence):
     app.command()(_command)
 app.command("list")(list_)
 app.add_typer(rules.app, name="rules")

@@ -21,8 +21,13 @@ def report(
 ) -> None:
     """Show a stored run, and write its report again. For a guard's folder, show its status."""
     from knowdo.api.results import can_rebuild, folder_of, load
-    from knowdo.data import guard_db
+    from knowdo.data import guard_db, guard_postgres
+    from knowdo.guard.status.window import MOST
 
+    if guard_postgres.is_shared_log(run):
+        with guard_postgres.snapshot(guard_postgres.from_environment(), MOST) as path:
+            _show_guard(path, as_json)
+        return
     folder = folder_of(run)
     if not charts and not can_rebuild(folder) and (folder / guard_db.FILE).is_file():
         _show_guard(folder / guard_db.FILE, as_json)

@@ -1,11 +1,12 @@
-"""`knowdo serve`, the guard as a proxy."""
+"""`knowdo serve`, the guard as a proxy, and `knowdo migrate`, which moves its state to PostgreSQL."""
 
 from pathlib import Path
 from typing import Annotated
 
-from typer import Exit, Option
+from typer import Argument, Exit, Option
 
 from knowdo.cli import options as o
+from knowdo.core.errors import InputError
 from knowdo.core.extras import require
 
 
@@ -57,3 +58,26 @@ def serve(
     options = GuardOptions(model, upstream, config, with_ or None, o.parse_settings(set_), out, rules)
     if not guard.serve(options, host, port, workers):
         raise Exit(2)
+
+
+def migrate(
+    folder: Annotated[Path, Argument(metavar="FOLDER", help="A stopped guard's folder, or its guard.db.")],
+    as_json: o.AsJson = False,
+) -> None:
+    """Copy a guard's state into the PostgreSQL database that KNOWDO_DATABASE_URL names."""
+    from knowdo.data import guard_db, guard_postgres
+    from knowdo.data.files import expand_user
+
+    database, given = guard_postgres.from_environment(), expand_user(folder)
+    path = given / guard_db.FILE if given.is_dir() else given
+    if not path.is_file():
+        raise InputError(
+            f"There is no {guard_db.FILE} there. Name the folder that the guard had as its --out."
+        )
+    rows = guard_postgres.copy_from(path, database)
+    if as_json:
+        o.print_json({"format": 1, "copied": rows is not None, "rows": rows or {}})
+    elif rows is None:
+        print("This state was copied before. Nothing has changed.")
+    else:
+        print(f"Copied {rows['decisions']:,} decision(s), and all that the guard has learned.")

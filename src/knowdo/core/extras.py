@@ -8,6 +8,7 @@ _MODULES = {
     "local": ("torch", "transformers"),
     "gguf": ("xllamacpp", "huggingface_hub"),
     "serve": ("uvicorn", "prometheus_client"),
+    "postgres": ("psycopg", "greenlet"),
     "ray": ("ray",),
     "inspect": ("inspect_ai",),
     "pandas": ("pandas",),

@@ -1,6 +1,7 @@
 """`guard.db`: its schema, and transactions that several workers can share."""
 
 import asyncio
+import json
 import os
 import sqlite3
 from collections.abc import Iterator
@@ -21,7 +22,7 @@ APPLICATION = 0x6B644764
 """SQLite's application_id, by which the file is known under any name."""
 
 _BUSY_MS, _FAILING_BUSY_MS = 2000, 5
-# A commit that checkpoints waits for the disk, so it does so only if `checkpoint` has not kept up.
+# A commit that checkpoints waits for the disk, so it does so only if `maintain` has not kept up.
 _PRAGMAS = (
     "synchronous = NORMAL",
     "secure_delete = ON",
@@ -56,7 +57,7 @@ PRAGMA user_version = {FORMAT};
 COMMIT;
 """
 # These are added to any file that lacks them. The format stays 1, since all queries name their columns.
-_OPTIONAL_COLUMNS = ("proposed_calls", "final_calls", "rule_checks")
+_OPTIONAL_COLUMNS = ("proposed_calls TEXT", "final_calls TEXT", "rule_checks TEXT", "counted INTEGER")
 _CHAINS = "CREATE TABLE IF NOT EXISTS chains (n INTEGER PRIMARY KEY, key TEXT UNIQUE, time REAL, value BLOB)"
 
 
@@ -95,6 +96,25 @@ def reading(path: Path) -> Iterator[sqlite3.Connection]:
         raise InputError(f"Cannot read {path}: {error}.") from None
 
 
+@contextmanager
+def reading_alone(path: Path) -> Iterator[sqlite3.Connection]:
+    """Open the file, unless a guard has it open, and keep any from opening it."""
+    if not os.access(path, os.W_OK) or not os.access(path.parent, os.W_OK):
+        with reading(path) as db:
+            yield db
+        return
+    try:
+        with closing(sqlite3.connect(path, timeout=0, isolation_level=None)) as db:
+            db.execute("PRAGMA locking_mode = EXCLUSIVE")
+            db.execute("BEGIN EXCLUSIVE")
+            _check(db, path)
+            yield db
+    except sqlite3.Error as error:
+        if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
+            raise InputError(f"{path} is in use. Stop its guard, or later feedback would be lost.") from None
+        raise InputError(f"Cannot read {path}: {error}.") from None
+
+
 def prepare(folder: Path) -> Path:
     """Create the file in a folder, or check the one that is there. Returns its path."""
     path = folder / FILE
@@ -108,8 +128,8 @@ def prepare(folder: Path) -> Path:
                 _check(db, path)
                 present = {column[1] for column in db.execute("PRAGMA table_info(decisions)")}
                 for column in _OPTIONAL_COLUMNS:
-                    if column not in present:
-                        db.execute(f"ALTER TABLE decisions ADD COLUMN {column} TEXT")
+                    if column.split()[0] not in present:
+                        db.execute(f"ALTER TABLE decisions ADD COLUMN {column}")
                 db.execute(_CHAINS)
                 for file in (path, lock, Path(f"{path}-wal"), Path(f"{path}-shm")):
                     _make_private(file)
@@ -127,7 +147,7 @@ def _make_private(file: Path) -> None:
             file.chmod(0o600)
 
 
-def checkpoint(path: Path) -> None:
+def _checkpoint(path: Path) -> None:
     """Bring what is committed safely to disk. It blocks, but holds up no writer."""
     with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=rw", uri=True)) as db:
         db.execute("PRAGMA wal_checkpoint(PASSIVE)")
@@ -146,6 +166,10 @@ class Store:
         """For what has been read since `hold` took the lock, and so cannot have changed."""
         for setting in _PRAGMAS:
             self.db.execute(f"PRAGMA {setting}")
+        self.name = str(self.path)
+        self.salt: str = json.loads(
+            self.db.execute("SELECT value FROM state WHERE key = 'salt'").fetchone()[0]
+        )
 
     def hold(self) -> None:
         """Keep other workers out until this task next waits, so that it can read, decide and write as one."""
@@ -170,14 +194,26 @@ class Store:
                 self.db.commit()
         self._set_failing(failing=False)
 
+    def commit(self) -> None:
+        """Commit what was written under `hold` now."""
+        with self._noting_failure():
+            self.db.commit()
+
+    def lock(self, name: str) -> None:
+        """Do nothing, since a transaction locks the whole file."""
+
+    async def maintain(self) -> None:
+        """Bring what is committed safely to disk."""
+        await asyncio.to_thread(_checkpoint, self.path)
+
     def close(self) -> None:
         """Commit and close."""
         self._release()
         self.db.close()
 
     def _release(self) -> None:
-        with suppress(sqlite3.Error), self._noting_failure():
-            self.db.commit()
+        with suppress(sqlite3.Error):
+            self.commit()
 
     @contextmanager
     def _noting_failure(self) -> Iterator[None]:

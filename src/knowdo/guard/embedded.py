@@ -34,13 +34,14 @@ class EmbeddedGuard:
 
         async def open_worker() -> None:
             opened.append(Worker(setup, function, lends_key=True))
+            await opened[0].started()
 
         try:
             self.start(open_worker).result()
         except BaseException:
             self.close()
             raise
-        self.worker, self.path = opened[0], opened[0].store.path
+        self.worker = opened[0]
 
     def start(self, work: Callable[[], Awaitable[T]]) -> Future[T]:
         """Run work on the guard's loop, from any thread."""

@@ -236,4 +236,5 @@ def _relay(
 
 
 def _unrecorded_error() -> GuardError:
-    return GuardError(503, "trail_failed", "The guard fails closed, and cannot write its decision log.")
+    why = "The guard fails closed, and cannot write its decision log."
+    return GuardError(503, "trail_failed", why, (("retry-after", "1"),))

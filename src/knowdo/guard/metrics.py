@@ -1,21 +1,17 @@
 """The guard's counters, and their Prometheus text.
 
-They are stored in `guard.db`, so they cover all workers and the guard's whole life. Retention does not lower
+They are stored with the state, so they cover all workers and the guard's whole life. Retention does not lower
 them.
 """
 
 import json
-import sqlite3
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from knowdo.core.types import Json
-from knowdo.data import guard_db
-from knowdo.guard.state.memory import RULES_KEY, load
+from knowdo.guard.state.store import Connection
 from knowdo.remedies.base import AFTER_A_CALL, UNSHUFFLED
 
 if TYPE_CHECKING:
@@ -39,6 +35,10 @@ HELP = {
     "corrections": "Corrections received on whether a tool was needed.",
     "refusals": "Errors that the guard itself answered with.",
     "trail_failures": "Failures to write the decision log.",
+    "in_flight": "Requests that this worker is serving now.",
+    "rules_stale": "1 while the rules file is bad, and the rules that it held before are still in force.",
+    "database_up": "0 while this worker cannot write to the database.",
+    "waiting_decisions": "Decisions that this worker holds in memory, since it could not write them.",
 }
 _NOT_COUNTERS = ("seconds", "seconds_bucket", "reward_sum")
 
@@ -94,17 +94,18 @@ def unguarded_reason(dids: Sequence[str], overridden: bool, failed: bool, skippe
     return skipped or (_IDLE[dids[0]] if dids else "no remedy ran on this kind of request")
 
 
-def add_counts(db: sqlite3.Connection, counts: Iterable[Count]) -> None:
-    """Add to the stored counters."""
+def add_counts(db: Connection, counts: Iterable[Count]) -> None:
+    """Add to the stored counters, last in a transaction. One order keeps two of those from a deadlock."""
     db.executemany(
-        "INSERT INTO counters VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET value = value + excluded.value",
-        [(name, _labels_json(labels), amount) for name, labels, amount in counts if amount],
+        "INSERT INTO counters VALUES (?, ?, ?) "
+        "ON CONFLICT DO UPDATE SET value = counters.value + excluded.value",
+        sorted((name, _labels_json(labels), amount) for name, labels, amount in counts if amount),
     )
 
 
-def read_counts(db: sqlite3.Connection) -> list[Count]:
+def read_counts(db: Connection) -> list[Count]:
     """All the stored counters."""
-    rows = db.execute("SELECT name, labels, value FROM counters")
+    rows = db.execute("SELECT name, labels, sum(value) FROM counters GROUP BY 1, 2 ORDER BY 1, 2")
     return [(name, tuple(json.loads(labels)), value) for name, labels, value in rows]
 
 
@@ -113,20 +114,22 @@ def _labels_json(labels: tuple[str, ...]) -> str:
     return json.dumps(labels)
 
 
-def exposition(path: Path, in_flight: int) -> bytes:
-    """The body of /metrics. Every worker gives the same totals, apart from `in_flight`."""
+def exposition(counts: Sequence[Count] | None, gauges: Mapping[str, float]) -> bytes:
+    """The body of /metrics: all workers' totals if they could be read, and this worker's own gauges."""
     from prometheus_client import CollectorRegistry, generate_latest
+    from prometheus_client.core import GaugeMetricFamily
     from prometheus_client.registry import Collector
 
     totals: dict[str, dict[tuple[str, ...], float]] = defaultdict(dict)
-    with guard_db.reading(path) as db:
-        for name, labels, value in read_counts(db):
-            totals[name][labels] = value
-        rules = load(db, RULES_KEY)
+    for name, labels, value in counts or ():
+        totals[name][labels] = value
+
+    own = [GaugeMetricFamily(f"knowdo_{name}", HELP[name], value) for name, value in gauges.items()]
 
     class Stored(Collector):
         def collect(self) -> list["Metric"]:
-            return [*_counters(totals), _seconds(totals), *_gauges(totals, in_flight, rules)]
+            stored = () if counts is None else (*_counters(totals), _seconds(totals), _rewards(totals))
+            return [*stored, *own]
 
     registry = CollectorRegistry()
     registry.register(Stored())
@@ -158,15 +161,11 @@ def _seconds(totals: Totals) -> "Metric":
     return family
 
 
-def _gauges(totals: Totals, in_flight: int, rules: Json | None) -> Iterator["Metric"]:
+def _rewards(totals: Totals) -> "Metric":
     from prometheus_client.core import GaugeMetricFamily
 
     about = "The sum of the rewards received. It falls with a negative one."
     family = GaugeMetricFamily("knowdo_reward_sum", about, labels=("traffic",))
     for labels in totals["rewards"]:  # a sum to which only zeros were added is not stored
         family.add_metric(labels, totals["reward_sum"].get(labels, 0.0))
-    yield family
-    yield GaugeMetricFamily("knowdo_in_flight", "Requests that this worker is serving now.", in_flight)
-    if rules:
-        about = "1 while the rules file is bad, and the rules that it held before are still in force."
-        yield GaugeMetricFamily("knowdo_rules_stale", about, bool(rules["error"]))
+    return family

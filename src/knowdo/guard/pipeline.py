@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -22,6 +23,7 @@ from knowdo.guard.metrics import NO_CHOICE
 from knowdo.guard.privacy import raised_by_knowdo
 from knowdo.guard.request import GuardRequest
 from knowdo.guard.state import memory
+from knowdo.guard.state.store import STORE_ERRORS
 from knowdo.guard.worker import Worker
 from knowdo.models.agents import ModelAgent, parse_action
 from knowdo.providers.dialects.base import ReplyEdit
@@ -147,6 +149,10 @@ class Pipeline:
             result = await self._run()
         except (RemedyFailed, Unguardable):
             raise
+        except STORE_ERRORS as error:
+            self._worker.write_failed(error)
+            remedy = remedy_that_raised(error) or _first_to_drop(self._request.layers)
+            raise RemedyFailed(f"{remedy}: the database failed") from error
         except Exception as error:
             # Only our own messages are known to quote no text of the user's.
             keeps_text = self._worker.setup.settings.keep_text
@@ -174,9 +180,12 @@ class Pipeline:
 
     async def _run(self) -> GuardDecision:
         request, choice = self._request, self._request.choice
-        situation = (
-            replace(request.situation, choice=self._with_history(choice)) if choice else request.situation
-        )
+        situation = request.situation
+        try:
+            situation = replace(situation, choice=self._with_history(choice)) if choice else situation
+        except STORE_ERRORS:
+            if not all(layer.remedy.always_runs for layer in request.layers):  # those may be blocking calls
+                raise
         decision = await self._act(request.layers, situation, self._context)
         if self._agent.deferred:
             return GuardDecision(decision, deferred=self._agent.deferred)
@@ -216,7 +225,7 @@ class Pipeline:
 
     def _with_history(self, requested: RequestedChoice) -> Choice:
         store, setup = self._worker.store, self._worker.setup
-        context = self._worker.context_name(self._request.context)
+        context = self._worker.decision_log.context_name(self._request.context)
         choice = memory.with_history(
             store.db, requested.choice, requested.name, context, bool(setup.contexts)
         )
@@ -243,8 +252,9 @@ class Pipeline:
             return result
         finally:
             if not played:
-                store.hold()
-                memory.mark_played(store.db, name, forced.action, played=False)
+                with suppress(*STORE_ERRORS):
+                    store.hold()
+                    memory.mark_played(store.db, name, forced.action, played=False)
 
     async def _write_choice(self, choice: RequestedChoice, decision: Decision) -> GuardDecision:
         """Put the decision's action into the reply."""

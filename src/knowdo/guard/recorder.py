@@ -1,6 +1,5 @@
 """Filling in one request's row of the decision log, with no more text than `keep_text` allows."""
 
-import sqlite3
 from collections.abc import Callable, Sequence
 
 from knowdo.core.agent import Decision, RemedyAction
@@ -12,9 +11,10 @@ from knowdo.guard.choice import chose_ungoverned_option, makes_choice
 from knowdo.guard.exchange import CREDENTIALS
 from knowdo.guard.metrics import SET_ASIDE
 from knowdo.guard.pipeline import GuardDecision
-from knowdo.guard.privacy import episode_name, has_no_text
+from knowdo.guard.privacy import has_no_text
 from knowdo.guard.request import GuardRequest
 from knowdo.guard.state.decision_log import DecisionRow, Traffic
+from knowdo.guard.state.store import STORE_ERRORS
 from knowdo.guard.worker import Worker
 from knowdo.models.agents import UNFINISHED, parse_action
 from knowdo.models.secrets import redactor_for
@@ -30,14 +30,15 @@ class Recorder:
         settings, view = worker.setup.settings, request.view
         self._request, self._worker, self._keeps_text = request, worker, settings.keep_text
         self.redact, self._first = _redactor(request, worker), True
-        episode = request.episode if self._keeps_text else episode_name(request.episode, worker.salt)
-        self.row = row = DecisionRow(request.dialect.name, request.model, traffic, "other", episode or None)
+        self.row = row = DecisionRow(
+            request.dialect.name, request.model, traffic, "other", request.episode or None
+        )
         row.stack, row.skipped = worker.setup.stack, request.skipped
-        row.holdout = 0 if traffic == "shadow" else settings.holdout
+        row.holdout = worker.holdout
         row.after_call = bool(view.messages) and view.messages[-1]["role"] == "tool"
         if request.choice:
             row.kind, row.choice, row.options = "choice", request.choice.name, request.choice.choice.options
-            row.context = worker.context_name(request.context) or None
+            row.context = request.context or None
         elif view.tools:
             row.kind, row.tools = "tools", view.tools
         elif view.messages:
@@ -141,7 +142,7 @@ class Recorder:
         first, self._first = self._first, False
         try:
             self._worker.decision_log.write(self.row, self.redact, last, first)
-        except sqlite3.Error as error:
+        except STORE_ERRORS as error:
             self._worker.write_failed(error)
             return False
         return True

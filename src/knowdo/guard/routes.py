@@ -1,7 +1,6 @@
 """Routing a request under /v1: to a model through the guard, to the feedback store, or straight on."""
 
 import re
-import sqlite3
 from typing import Self
 
 from pydantic import AliasChoices, Field, model_validator
@@ -21,8 +20,9 @@ from knowdo.guard.handler import RequestHandler
 from knowdo.guard.metrics import OTHER_ROUTE
 from knowdo.guard.remedy_runner import unguardable_error
 from knowdo.guard.request import json_object, read_request
-from knowdo.guard.rules.coverage import refuse_unchecked_route, screen_stored
+from knowdo.guard.rules.coverage import refuse_unchecked_route, send_screened
 from knowdo.guard.state.decision_log import not_stored
+from knowdo.guard.state.store import STORE_ERRORS
 from knowdo.guard.worker import Worker
 
 FEEDBACK = "/v1/feedback"
@@ -72,8 +72,7 @@ async def _route(http: HttpRequest, worker: Worker) -> HttpResponse:
         worker.flush()
         if worker.setup.refuses:
             raise unguardable_error(OTHER_ROUTE)
-    response = await worker.upstream.send(http)
-    return await screen_stored(http, response, worker) if worker.setup.enforcement else response
+    return await (send_screened(http, worker) if worker.setup.enforcement else worker.upstream.send(http))
 
 
 class Feedback(Settings):
@@ -99,7 +98,7 @@ def _take_feedback(http: HttpRequest, worker: Worker) -> HttpResponse:
         raise GuardError(400, "invalid_feedback", str(error)) from None
     try:
         worker.decision_log.feedback(given.decision_id, given.reward, given.needs_tool)
-    except sqlite3.Error as error:
+    except STORE_ERRORS as error:
         worker.write_failed(error)
         raise not_stored() from None
     if given.needs_tool is not None and not worker.setup.settings.keep_text:

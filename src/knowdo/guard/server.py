@@ -12,7 +12,9 @@ import sys
 from collections.abc import Awaitable, Callable, Mapping, MutableMapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from types import FrameType
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -33,7 +35,7 @@ from knowdo.guard.exchange import (
 )
 from knowdo.guard.routes import FEEDBACK, handle
 from knowdo.guard.setup import GuardConfig, GuardOptions, configure
-from knowdo.guard.worker import LOG, Worker
+from knowdo.guard.worker import KEY_VARIABLE, LOG, Worker
 
 _LOGGING: dict[str, Any] = {
     "version": 1,
@@ -42,10 +44,10 @@ _LOGGING: dict[str, Any] = {
     "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
     "loggers": {"knowdo.guard": {"handlers": ["stderr"], "level": "INFO", "propagate": False}},
 }
-KEY_VARIABLE = "KNOWDO_API_KEY"
 _OWN_HEADER = "x-knowdo-key"
 _SHORTEST_KEY = 8
 BODY_SECONDS = 60
+_LAME_DUCK = 5
 _RETRY_SOON = (("retry-after", "1"),)
 AsgiMessage = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[AsgiMessage]]
@@ -62,7 +64,8 @@ def serve(
     if setup.rules:
         setup.rules.close()  # each worker compiles its own
     with _listen(host, port) as listener:
-        path = prepare(setup.folder)
+        path = "PostgreSQL" if setup.database else prepare(setup.folder)
+        lame_duck = setup.settings.lame_duck
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         ready = f"{setup.about}\nDecision log: {path}\nStatus: {url}/status\nBase URL: {url}/v1"
         factory = AppFactory(options, key, pages, ready, os.getpid() if workers > 1 else None)
@@ -80,6 +83,7 @@ def serve(
             server_header=False,
             date_header=False,
             timeout_keep_alive=75,
+            timeout_lame_duck=_LAME_DUCK * bool(setup.database) if lame_duck is None else lame_duck,
             timeout_graceful_shutdown=setup.settings.drain,
             timeout_worker_healthcheck=120,
         )
@@ -205,6 +209,7 @@ class App:
 
     def __init__(self, factory: AppFactory) -> None:
         self._factory, self._in_flight, self._rendering = factory, 0, asyncio.Lock()
+        self._stopping = False
 
     async def __call__(self, scope: AsgiMessage, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -222,12 +227,9 @@ class App:
             pass
 
     async def _serve(self, request: HttpRequest, receive: Receive, send: Send) -> None:
-        worker, settings = self._worker, self._worker.setup.settings
-        if request.path == "/healthz":
-            failing = worker.decision_log.failing
-            await _send(
-                as_json(503 if failing else 200, {"status": "trail_failed" if failing else "ok"}), send
-            )
+        settings = self._worker.setup.settings
+        if health := self._health(request.path):
+            await _send(health, send)
             return
         request = authorize(request, self._factory.key)
         if request.method in ("GET", "HEAD") and (page := await self._page(request.path)):
@@ -245,6 +247,33 @@ class App:
         finally:
             self._in_flight -= 1
 
+    def _health(self, path: str) -> HttpResponse | None:
+        """A replica that can still enforce rules stays ready, or an outage would take out all of them."""
+        worker = self._worker
+        if path == "/livez":
+            status = "ok"
+        elif path == "/healthz":
+            status = "trail_failed" if worker.decision_log.failing else "ok"
+        elif path == "/readyz":
+            refuses_all = worker.setup.refuses and worker.store.failing
+            status = "stopping" if self._stopping else "trail_failed" if refuses_all else "ok"
+        else:
+            return None
+        return as_json(200 if status == "ok" else 503, {"status": status})
+
+    def _note_stop_signals(self) -> None:
+        """uvicorn does not tell an application that it is about to stop."""
+
+        def note(
+            handle: Callable[[int, FrameType | None], Any], number: int, frame: FrameType | None
+        ) -> None:
+            self._stopping = True
+            handle(number, frame)
+
+        for number in uvicorn.server.HANDLED_SIGNALS:
+            if callable(handler := signal.getsignal(number)):
+                signal.signal(number, partial(note, handler))
+
     async def _respond(self, request: HttpRequest, send: Send) -> None:
         try:
             response = await handle(request, self._worker)
@@ -260,15 +289,18 @@ class App:
         await worker.refresh_rules()
         try:
             if path == "/metrics":
-                worker.flush()
-                text = metrics.exposition(worker.store.path, self._in_flight)
+                text = worker.exposition(self._in_flight)
                 return HttpResponse(200, (("content-type", metrics.CONTENT_TYPE),), text)
             if render := self._factory.pages.get(path):
                 async with self._rendering:
-                    return await asyncio.to_thread(render, worker.store.path, worker.setup)
+                    return await asyncio.to_thread(self._render, render)
         except KnowdoError as error:
-            raise GuardError(503, "trail_failed", str(error)) from None
+            raise GuardError(503, "trail_failed", str(error), _RETRY_SOON) from None
         return None
+
+    def _render(self, render: PageRenderer) -> HttpResponse:
+        with self._worker.log_file() as path:
+            return render(path, self._worker.setup)
 
     async def _lifespan(self, receive: Receive, send: Send) -> None:
         await receive()
@@ -278,6 +310,8 @@ class App:
             LOG.error("%s", error)
             await send({"type": "lifespan.startup.failed"})
             return
+        await self._worker.started()
+        self._note_stop_signals()
         watch = asyncio.create_task(_stop_with(self._factory.supervisor))
         await send({"type": "lifespan.startup.complete"})
         if multiprocessing.current_process().name in ("MainProcess", "SpawnProcess-1"):

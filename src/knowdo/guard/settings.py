@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, SecretStr, field_validator
 
 from knowdo.core.settings import Settings
 
@@ -30,6 +30,10 @@ class GuardSettings(Settings):
     """Seconds for which an option counts as tried while its first reward is awaited."""
     keep_rewards: int = Field(1000, ge=10, le=10**15)
     """The rewards of one context weigh at most as much as this many. Beyond that, old ones fade."""
+    database: SecretStr | None = None
+    """A PostgreSQL URL, to keep the state there and not in guard.db. Unset, KNOWDO_DATABASE_URL."""
+    database_timeout: float = Field(5.0, ge=0.1, le=3600)
+    """Seconds for which PostgreSQL may be silent before it counts as down."""
     max_body: int = Field(32_000_000, ge=1)
     """The most bytes that a request may have."""
     max_in_flight: int = Field(512, ge=1)
@@ -40,6 +44,8 @@ class GuardSettings(Settings):
     """Seconds for a remedy's own call."""
     drain: int = Field(30, ge=0, le=86_400)
     """Whole seconds that running requests get after SIGTERM."""
+    lame_duck: int | None = Field(None, ge=0, le=86_400)
+    """Whole seconds before that, in which the proxy is unready and still serves. Unset, 5 with PostgreSQL."""
     price: str | None = None
     """The price of a million input and output tokens, as IN,OUT, for the status page."""
     seed: int | None = None

@@ -1,5 +1,6 @@
 """Turning flags and `guard.toml` into a guard's configuration. What cannot work is refused at the start."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,6 +12,7 @@ from knowdo.core.agent import Kind
 from knowdo.core.errors import InputError, unknown_name
 from knowdo.core.settings import token_limit, validated
 from knowdo.core.types import Json
+from knowdo.data import guard_postgres
 from knowdo.data.files import expand_user
 from knowdo.data.scenario import read_scenario
 from knowdo.guard.rules.files import Stamp, rule_files, stamp_of
@@ -44,7 +46,7 @@ class GuardOptions:
     upstream: str | None = field(default=None, repr=False)
     config: Path | None = None
     remedies: Any = None
-    settings: Mapping[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict, repr=False)
     out: Path | None = None
     rules: Path | None = None
 
@@ -72,6 +74,8 @@ class GuardConfig:
     """The remedy `rules`, which runs around all the others."""
     rules_stamp: Stamp = ()
     """The state of the rules' files just before they were read."""
+    database: guard_postgres.Database | None = None
+    """The server that keeps the state, in place of `folder`."""
 
     @property
     def rules(self) -> RuleSet | None:
@@ -160,9 +164,16 @@ def configure(flags: GuardOptions) -> GuardConfig:
         whole_host,
         enforcement=layers[0] if enforces else None,
         rules_stamp=stamp,
+        database=_database(settings),
     )
     _check_fit(setup)
     return setup
+
+
+def _database(settings: GuardSettings) -> guard_postgres.Database | None:
+    if settings.database is not None:
+        return guard_postgres.parse_url(settings.database.get_secret_value(), "The setting database")
+    return guard_postgres.from_environment() if os.environ.get(guard_postgres.VARIABLE, "").strip() else None
 
 
 def _remedies(options: Options, flag: Path | None) -> tuple[RemedySpec, ...]:

@@ -3,11 +3,12 @@
 import asyncio
 import json
 import logging
-import sqlite3
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Coroutine, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,15 +16,16 @@ import numpy as np
 from knowdo.core.errors import KnowdoError
 from knowdo.core.model import Model, ModelOutput, Request
 from knowdo.core.seeds import Rng, derive_seed, stream
-from knowdo.data.guard_db import Store, checkpoint, prepare
+from knowdo.data import guard_db, guard_postgres
 from knowdo.guard import metrics
 from knowdo.guard.exchange import Upstream
-from knowdo.guard.privacy import context_name
 from knowdo.guard.rules.reloader import Reloader
 from knowdo.guard.setup import GuardConfig
 from knowdo.guard.state import memory
 from knowdo.guard.state.chain_store import ChainStore
 from knowdo.guard.state.decision_log import DecisionLog, Traffic
+from knowdo.guard.state.store import STORE_ERRORS, Store
+from knowdo.guard.status.window import MOST
 from knowdo.guard.upstream import HttpUpstream
 from knowdo.models.gate import Gate
 from knowdo.models.http import HttpModel
@@ -36,6 +38,7 @@ from knowdo.runs import options
 from knowdo.runs.model_pool import ModelSpec
 
 LOG = logging.getLogger("knowdo.guard")
+KEY_VARIABLE = "KNOWDO_API_KEY"
 _WARNING_INTERVAL = 10.0
 """Seconds between two warnings."""
 
@@ -49,18 +52,46 @@ class Worker:
         for layer in setup.layers:
             if layer.data and isinstance(gate := layer.data.content, Gate):
                 gate.classify("Is the embedder there?", ())
-        self.store = Store(prepare(setup.folder))
+        self.store = _open_store(setup)
         self.second_models = SecondModels(setup.second_models)
         self.upstream = open_upstream(setup, function, lends_key)
-        self.decision_log = DecisionLog(self.store, setup.settings)
-        self.salt: str = memory.load(self.store.db, "salt")
+        self.decision_log = DecisionLog(self.store, setup.settings, setup.contexts)
         self._unseeded_rng = np.random.default_rng()
         self._counts: Counter[tuple[str, tuple[str, ...]]] = Counter()
         self._background: set[asyncio.Task[None]] = set()
         self._warned, self._logged = -_WARNING_INTERVAL, set[str]()
-        self.chains = ChainStore(self.store, setup.settings, self.salt, self.redact, self.write_failed)
+        secret = (
+            (setup.database.password or os.environ.get(KEY_VARIABLE, "").strip()) if setup.database else ""
+        )
+        self.chains = ChainStore(self.store, setup.settings, secret, self.redact, self.write_failed)
         self._reloader = Reloader(setup, self.store)
+        self._log = setup.database or (setup.folder / guard_db.FILE).resolve()
+        self._published = asyncio.Event()
         self._housekeeping = asyncio.create_task(self._housekeep())
+
+    async def started(self) -> None:
+        """Wait until the rules are described in the state, or that has failed."""
+        await self._published.wait()
+
+    def log_file(self) -> AbstractContextManager[Path]:
+        """The decision log as a file, for the status page. It may block, and any thread may use it."""
+        if isinstance(self._log, Path):
+            return nullcontext(self._log)
+        return guard_postgres.snapshot(self._log, MOST, self.setup.settings.database_timeout)
+
+    def exposition(self, in_flight: int) -> bytes:
+        """The body of /metrics."""
+        self.flush()
+        counts = None
+        with suppress(*STORE_ERRORS):
+            counts = metrics.read_counts(self.store.db)
+        gauges = {
+            "in_flight": in_flight,
+            "database_up": counts is not None and not self.store.failing,
+            "waiting_decisions": self.decision_log.waiting,
+        }
+        stale = {"rules_stale": bool(self._reloader.error)} if self.setup.rules else {}
+        return metrics.exposition(counts, gauges | stale)
 
     async def refresh_rules(self) -> None:
         """Put the rules file into force if it has changed. Running requests keep their rules."""
@@ -71,26 +102,30 @@ class Worker:
         if (seed := self.setup.settings.seed) is None:
             return self._unseeded_rng
         # The count is in the store, or a restart and every other worker would draw the same again.
-        with suppress(sqlite3.Error):
+        with suppress(*STORE_ERRORS):
             self.store.hold()
             memory.save(self.store.db, "draws", count := (memory.load(self.store.db, "draws") or 0) + 1)
             return stream(seed, "guard", count)
         return self._unseeded_rng
+
+    @property
+    def holdout(self) -> float:
+        """The share that is held out now. Without the salt, an episode could land on both sides."""
+        with suppress(*STORE_ERRORS):
+            if self.store.salt and not self.setup.settings.shadow:
+                return self.setup.settings.holdout
+        return 0.0
 
     def traffic(self, episode: str, rng: Rng) -> Traffic:
         """Assign a request to guarded, hold-out or shadow traffic. An episode is never split."""
         settings = self.setup.settings
         if settings.shadow:
             return "shadow"
-        if not settings.holdout:
+        if not self.holdout:
             return "guarded"
-        salt = self.salt if settings.seed is None else settings.seed
+        salt = self.store.salt if settings.seed is None else settings.seed
         draw = derive_seed(salt, "holdout", episode) / 2**63 if episode else rng.random()
         return "holdout" if draw < settings.holdout else "guarded"
-
-    def context_name(self, label: str) -> str:
-        """The name under which a context is stored, and its rewards are learnt."""
-        return label if self.setup.settings.keep_text else context_name(label, self.setup.contexts, self.salt)
 
     def in_background(self, work: Callable[[], Coroutine[Any, Any, None]]) -> bool:
         """Start work that no client waits for. Returns False if too much is running already."""
@@ -106,10 +141,10 @@ class Worker:
         """
         self._counts[name, labels] += 1
 
-    def write_failed(self, error: sqlite3.Error) -> None:
+    def write_failed(self, error: Exception) -> None:
         """Count and report a failure to write the database."""
         self.count("trail_failures")
-        self.warn(f"Cannot write {self.store.path}: {error}.")
+        self.warn(f"Cannot use {self.store.name}: {error}.")
 
     def warn(self, message: str) -> None:
         """Log a warning, unless another was logged in the last few seconds."""
@@ -125,36 +160,71 @@ class Worker:
 
     def flush(self) -> None:
         """Store the counts that are waiting."""
-        if self._counts:
-            with suppress(sqlite3.Error):
+        if counts := self._counts:
+            self._counts = Counter()
+            try:
                 with self.store.writing() as db:
-                    metrics.add_counts(db, [(name, labels, n) for (name, labels), n in self._counts.items()])
-                self._counts.clear()
+                    metrics.add_counts(db, [(name, labels, n) for (name, labels), n in counts.items()])
+            except STORE_ERRORS:
+                self._counts += counts
 
     async def close(self) -> None:
         """Finish the background work, write what is waiting, and release everything."""
         await wait_or_cancel({self._housekeeping}, 0)
         await wait_or_cancel(self._background, self.setup.settings.drain)
-        with suppress(sqlite3.Error):
-            while self.decision_log.catch_up():
-                pass
-        self.flush()
+        await asyncio.create_task(self._write_the_rest())  # this task may be older than the store
         await self.second_models.close()
         await self.upstream.close()
         await self._reloader.close()
         self.store.close()
 
+    async def _write_the_rest(self) -> None:
+        with suppress(*STORE_ERRORS, RuntimeError):
+            if self.store.failing:
+                await self.store.maintain()
+        with suppress(*STORE_ERRORS):
+            while self.decision_log.catch_up() | self.chains.catch_up():
+                await asyncio.sleep(0)
+        self.flush()
+        if lost := self.decision_log.waiting:
+            LOG.error("%d decision(s) could not be written to %s, and are lost.", lost, self.store.name)
+
     async def _housekeep(self) -> None:
+        with suppress(*STORE_ERRORS):
+            self._reloader.publish()
+        self._published.set()
         while True:
-            self.flush()
             await self.refresh_rules()
-            more = behind = False
-            with suppress(sqlite3.Error):
-                behind = self.decision_log.catch_up()
-            with suppress(sqlite3.Error, RuntimeError):  # no thread starts once the main one has ended
-                if not (more := self.decision_log.prune() | self.chains.prune()):
-                    await asyncio.to_thread(checkpoint, self.store.path)
-            await asyncio.sleep(0.01 if more or behind else 1)
+            more, was_failing = False, self.store.failing
+            with suppress(*STORE_ERRORS):
+                more = self.decision_log.prune() | self.chains.prune()
+            try:
+                if not more:
+                    with suppress(RuntimeError):  # no thread starts once the main one has ended
+                        await self.store.maintain()
+                self.flush()
+                self._reloader.publish()
+                more |= self.decision_log.catch_up() | self.chains.catch_up()
+            except STORE_ERRORS as error:
+                self.warn(f"Cannot use {self.store.name}: {error}.")
+            if was_failing and not self.store.failing:
+                LOG.info("The guard can use %s again.", self.store.name)
+            await asyncio.sleep(0.01 if more else 1)
+
+
+def _open_store(setup: GuardConfig) -> Store:
+    if not setup.database:
+        return guard_db.Store(guard_db.prepare(setup.folder))
+    from knowdo.guard.state.postgres import PostgresStore
+
+    store = PostgresStore(setup.database, setup.settings.database_timeout)
+    if not store.was_copied and (path := setup.folder / guard_db.FILE).is_file():
+        LOG.warning(
+            "What %s has learned is not in use. Before any traffic, run: knowdo migrate %s",
+            path,
+            setup.folder,
+        )
+    return store
 
 
 async def wait_or_cancel(tasks: set[asyncio.Task[Any]], seconds: float) -> None:

@@ -22,7 +22,7 @@ from typing import Any, BinaryIO
 import zstandard
 
 from knowdo.core.errors import InputError
-from knowdo.data import permissions
+from knowdo.data import guard_postgres, permissions
 from knowdo.data.files import expand_user
 from knowdo.traces.guard_log import is_guard_log, is_guard_side_file
 from knowdo.traces.side_files import side_files
@@ -44,7 +44,7 @@ class LogSource:
 
     name: str
     path: Path | None
-    """None for standard input."""
+    """None for standard input, and for a guard's log on PostgreSQL."""
     size: int | None
     """None for a pipe."""
     named: bool
@@ -57,6 +57,9 @@ def find_sources(paths: Sequence[str], skip: Callable[[str], None]) -> list[LogS
     for given in paths:
         if given == "-":
             found[given] = LogSource("standard input", None, None, True)
+            continue
+        if guard_postgres.is_shared_log(given):
+            found[guard_postgres.LOG_NAME] = LogSource(guard_postgres.LOG_NAME, None, None, True)
             continue
         top = expand_user(given)
         try:

@@ -11,6 +11,7 @@ from operator import attrgetter
 from typing import Any, BinaryIO, TextIO, TypeVar
 
 from knowdo.core.errors import InputError, one_line
+from knowdo.data import guard_postgres
 from knowdo.data.tables.delimited import delimited_table
 from knowdo.data.tables.json_rows import values_table
 from knowdo.data.tables.parquet import is_parquet, parquet_batches
@@ -175,7 +176,10 @@ def _read_sources(
         reader.snapshots.start_file()
         skip = _HeldSkips(source.name, tally.skip)
         try:
-            if source.path and is_guard_log(source.path):
+            if not source.path and source.name == guard_postgres.LOG_NAME:
+                with guard_postgres.snapshot(guard_postgres.from_environment()) as path:
+                    yield from tally.counted(read_guard_log(path, tally.counts, listener.note, advance))
+            elif source.path and is_guard_log(source.path):
                 yield from tally.counted(read_guard_log(source.path, tally.counts, listener.note, advance))
             else:
                 with open_source(source, skip) as file:

@@ -21,7 +21,7 @@ from knowdo.core.errors import InputError
 from knowdo.core.items import Task, TaskClass
 from knowdo.core.results import Estimate
 from knowdo.core.seeds import derive_seed
-from knowdo.data import guard_db
+from knowdo.data import guard_db, guard_postgres
 from knowdo.data.files import Source
 from knowdo.data.items.digests import as_data, family_of
 from knowdo.data.items.tasks import FILLED_IN, read_tasks
@@ -149,6 +149,8 @@ def train_gate(
 
 def _decision_log_at(path: Path) -> Path | None:
     """Return a guard's decision log, given its file or its folder, or None if there is none."""
+    if guard_postgres.is_shared_log(path):
+        return Path(guard_postgres.LOG_NAME)
     files = (file for file in (path, path / guard_db.FILE) if os.path.isfile(file))  # noqa: PTH113  (never raises)
     return next(filter(guard_db.is_guard_db, files), None)
 
@@ -156,8 +158,8 @@ def _decision_log_at(path: Path) -> Path | None:
 def read_corrections(logs: Sequence[Path]) -> tuple[list[Task], tuple[str, ...]]:
     """Return the latest correction of each question in these guards' logs, and notes on those left out."""
     rows = []
-    for path in dict.fromkeys(path.resolve() for path in logs):
-        with guard_db.reading(path) as db:
+    for path in {path.resolve(): path for path in logs}.values():
+        with guard_postgres.reading(path) as db:
             rows += db.execute(_CORRECTIONS_QUERY).fetchall()
     latest: dict[str, Task] = {}
     blank = after_tool = 0

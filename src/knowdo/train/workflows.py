@@ -10,7 +10,7 @@ from knowdo.core.conversation import ToolCall
 from knowdo.core.errors import InputError
 from knowdo.core.seeds import derive_seed
 from knowdo.core.tool_effects import reads_as_error
-from knowdo.data import guard_db
+from knowdo.data import guard_db, guard_postgres
 from knowdo.data.files import expand_user
 from knowdo.data.workflows import Routine
 from knowdo.remedies import workflow_induction
@@ -71,7 +71,9 @@ def induce_workflows(
     kept, notes, logs, episodes = _Successes(), list[str](), [], 0
     for name in dict.fromkeys(paths):
         path = expand_user(name)
-        if guard := next(filter(is_guard_log, (path, path / guard_db.FILE)), None):
+        if guard_postgres.is_shared_log(name):
+            episodes += _add_guard(kept, Path(guard_postgres.LOG_NAME))
+        elif guard := next(filter(is_guard_log, (path, path / guard_db.FILE)), None):
             episodes += _add_guard(kept, guard)
         elif (run := path.parent if path.name == "run.db" else path).joinpath("run.db").is_file():
             episodes += _add_run(kept, run)
@@ -98,7 +100,7 @@ def induce_workflows(
 
 def _add_guard(kept: _Successes, path: Path) -> int:
     """Add what a guard learned online. It has a memory for each of its settings, and for shadow traffic."""
-    with guard_db.reading(path) as db:
+    with guard_postgres.reading(path) as db:
         rows = db.execute("SELECT value FROM state WHERE key LIKE ?", (f"%/{REMEDY.name}/%",)).fetchall()
     memories = [json.loads(value).get(workflow_induction.MEMORY_KEY) for (value,) in rows]
     outlines = [one for memory in memories for one in workflow_induction.outlines_in(memory)]

@@ -8,7 +8,7 @@ from knowdo.core.model import ModelOutput
 from knowdo.guard.exchange import GuardError, HttpRequest, HttpResponse, may_decide, read_body
 from knowdo.guard.metrics import OTHER_ROUTE
 from knowdo.guard.request import GuardRequest
-from knowdo.guard.rules.chains import follow_conversation
+from knowdo.guard.rules.chains import begin_edit, end_edit, stored_link
 from knowdo.guard.worker import Worker
 from knowdo.models.http import MAX_REPLY_BYTES
 from knowdo.providers import sse
@@ -92,9 +92,13 @@ def refuse_unchecked_route(http: HttpRequest, worker: Worker) -> None:
         raise refusal("it asks for a WebSocket" if is_socket else OTHER_ROUTE)
 
 
-async def screen_stored(http: HttpRequest, response: HttpResponse, worker: Worker) -> HttpResponse:
+async def send_screened(http: HttpRequest, worker: Worker) -> HttpResponse:
     """Follow changes to stored conversations, and withhold a stored reply that the rules have not passed."""
     setup = worker.setup
+    edited = begin_edit(http, worker.chains, setup.enforces)
+    response = await worker.upstream.send(http)
+    if edited and 400 <= response.status < 500:
+        end_edit(http, edited, None, worker.chains)
     if 300 <= response.status < 400 and setup.enforces and _STORED.search(http.path):
         await read_body(response, MAX_REPLY_BYTES, strict=True)
         raise refusal("the upstream redirects it")
@@ -103,11 +107,12 @@ async def screen_stored(http: HttpRequest, response: HttpResponse, worker: Worke
         return response
     response = await read_body(response, MAX_REPLY_BYTES, strict=True)
     assert isinstance(response.body, bytes) and setup.rules
-    follow_conversation(http, response.body, worker.chains)
+    if edited:
+        end_edit(http, edited, response.body, worker.chains)
     if not setup.enforces or not (http.method == "GET" or http.path.endswith(("/cancel", "/compact"))):
         return response
     found = _STORED_ID.search(http.path)
-    link = worker.chains.link(found[1]) if found else None
+    link = stored_link(found[1], worker.chains) if found else None
     is_listing = bool(found and found[2])
     if link and not (link.follows_change if is_listing else link.is_changed):
         return response

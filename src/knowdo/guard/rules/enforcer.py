@@ -15,8 +15,9 @@ from knowdo.guard.pipeline import guard_context
 from knowdo.guard.recorder import Recorder
 from knowdo.guard.remedy_runner import Answer, RemedyRunner
 from knowdo.guard.rules import coverage
-from knowdo.guard.rules.chains import Chain
+from knowdo.guard.rules.chains import Chain, state_failed
 from knowdo.guard.state.memory import RemedyState
+from knowdo.guard.state.store import STORE_ERRORS
 from knowdo.guard.worker import Worker
 from knowdo.models.agents import UNFINISHED, parse_tool_calls
 from knowdo.models.http import MAX_REPLY_BYTES
@@ -43,7 +44,7 @@ _REPEATABLE = ("", STORED, PROVIDER_TOOLS, UNREAD_TOOLS, INPUT_TOOLS)
 _AWAITS_USER = "The user was asked to confirm it. If they agree, make it again with the same arguments."
 _LOST = (
     "A request continues a stored conversation whose start the guard does not know, so rules that need it "
-    "are unknown. Send every turn through the guard, and give all its workers one folder."
+    "are unknown. Send every turn through the guard, and give all its workers one state."
 )
 _REMEDY_FOR = {
     "context": f"Send it as JSON in the {FACTS_HEADER} header.",
@@ -117,6 +118,11 @@ class Enforcer:
         proposed = self._recorder.row.proposed
         try:
             decision = await self._decide(answer, reply, state, can_retry)
+            state.commit()  # a confirmation is used up before its call goes out
+        except STORE_ERRORS as error:
+            self._worker.write_failed(error)
+            self._recorder.note_failure(f"{REMEDY.name}: the database failed")
+            raise state_failed() from None
         except Exception as error:
             cause = f"The rules could not be checked ({type(error).__name__})"
             self._worker.warn(f"{cause}.")

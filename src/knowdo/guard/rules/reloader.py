@@ -1,18 +1,18 @@
 """Reloads the rules when their files change. A bad file leaves the old rules in force."""
 
 import asyncio
+import hashlib
 import logging
-import sqlite3
 import time
 from contextlib import suppress
 from dataclasses import replace
 
 from knowdo.core.errors import KnowdoError
-from knowdo.data.guard_db import Store
 from knowdo.guard.metrics import add_counts
 from knowdo.guard.rules.files import Stamp, rule_files, stamp_of
 from knowdo.guard.setup import GuardConfig
 from knowdo.guard.state.memory import RULES_KEY, load, save
+from knowdo.guard.state.store import STORE_ERRORS, Store
 from knowdo.remedies.stack import Layer
 
 LOG = logging.getLogger("knowdo.guard")
@@ -27,7 +27,9 @@ class Reloader:
         self._setup, self._store, self._stamp = setup, store, setup.rules_stamp
         self._loading: asyncio.Task[None] | None = None
         self._deadline = 0.0
-        self._publish(None, None)
+        self.error: str | None = None
+        """Why the files, as they are now, were refused."""
+        self._unpublished: tuple[str | None, str] | None = None, _version(self._stamp)
 
     async def current(self) -> GuardConfig:
         """The configuration, with the rules that the files now hold if those compile."""
@@ -52,43 +54,55 @@ class Reloader:
         except Exception as error:
             cause = str(error) if isinstance(error, KnowdoError) else f"{path}: {type(error).__name__}."
             LOG.error("The rules were not reloaded, and the old ones stay in force. %s", cause)
-            self._publish(cause, "refused")
+            self.error, self._unpublished = cause, ("refused", _version(self._stamp))
         else:
             self._setup = replace(old, enforcement=enforcement, layers=tuple(layers))
             LOG.info("Reloaded the rules from %s.", path)
-            self._publish(None, "loaded")
+            self.error, self._unpublished = None, ("loaded", _version(self._stamp))
             assert old.rules
             old.rules.close()
         finally:
+            with suppress(*STORE_ERRORS):
+                self.publish()
             self._loading = None
 
-    def _publish(self, error: str | None, result: str | None) -> None:
+    def publish(self) -> None:
         """Describe the rules for the status page. A change that several workers meet is counted once."""
-        rules, version = self._setup.rules, repr([figures for _, figures in self._stamp])
-        with suppress(sqlite3.Error):
-            if not rules and not load(self._store.db, RULES_KEY):
-                return
+        if not (change := self._unpublished):
+            return
+        (result, version), rules = change, self._setup.rules
+        described = rules and {
+            "rules": {
+                r.id: {
+                    "text": r.text,
+                    "tools": r.tools,
+                    "on_violation": r.on_violation,
+                    "from_schema": r.from_schema,
+                }
+                for r in rules.rules
+            },
+            "digest": rules.digest,
+            "error": self.error,
+            "version": version,
+        }
+        if rules or load(self._store.db, RULES_KEY):
             with self._store.writing() as db:
-                if result and (load(db, RULES_KEY) or {}).get("version") != version:
+                self._store.lock(RULES_KEY)
+                is_new = (load(db, RULES_KEY) or {}).get("version") != version
+                save(db, RULES_KEY, described)
+                if result and is_new:
                     add_counts(db, [("rule_reloads", (result,), 1)])
-                listed = (
-                    {
-                        r.id: {
-                            "text": r.text,
-                            "tools": r.tools,
-                            "on_violation": r.on_violation,
-                            "from_schema": r.from_schema,
-                        }
-                        for r in rules.rules
-                    }
-                    if rules
-                    else {}
-                )
-                save(
-                    db,
-                    RULES_KEY,
-                    rules and {"rules": listed, "digest": rules.digest, "error": error, "version": version},
-                )
+        if self._unpublished is change:
+            self._unpublished = None
+
+
+def _version(stamp: Stamp) -> str:
+    """A digest of the files, which is the same on every replica."""
+    digest = hashlib.sha256()
+    for file, _ in stamp:
+        with suppress(OSError, ValueError):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()
 
 
 def _read_again(layers: tuple[Layer, ...], stamp: Stamp) -> list[Layer]:

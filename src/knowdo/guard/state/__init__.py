@@ -1,1 +1,1 @@
-"""`guard.db`, which holds the decision log, the counters and what remedies remember."""
+"""The decision log, the counters and what remedies remember, in `guard.db` or on PostgreSQL."""

@@ -4,20 +4,21 @@ The values are JSON, under the names `link/ID`, `item/ID` and `turn/KEY`. A turn
 before, items]`. All workers share them through the table `chains`, which holds no name: HKDF derives from a
 name both the row's key and the AES-GCM key of its value. So it takes an id to read what led up to it.
 
-A short id could be guessed. Without `keep_text`, the text under one is also encrypted with a secret that only
-the memory of one server's processes holds.
+A short id could be guessed. Without `keep_text`, the text under one is also encrypted with a secret that the
+database does not hold: one that all replicas are given, or else one in the memory of one server's processes.
 """
 
+import hashlib
 import json
 import multiprocessing
 import re
 import secrets
-import sqlite3
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from cryptography.exceptions import InvalidTag
@@ -26,8 +27,8 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from knowdo.core.types import Json
-from knowdo.data.guard_db import Store
 from knowdo.guard.settings import GuardSettings
+from knowdo.guard.state.store import STORE_ERRORS, Store
 
 MAX_MEMORY_BYTES, MAX_DISK_BYTES = 64_000_000, 1_000_000_000
 START = ""
@@ -36,7 +37,10 @@ _ROW_BYTES, _BATCH, _NONCE_BYTES = 100, 200, 12
 # Without a prefix, the decision log would keep such an id in the clear if a client named an episode by it.
 _UNGUESSABLE = re.compile(r"[a-z]{1,16}_[a-zA-Z0-9]{24,}")
 # `n` counts the bytes written so far, so that the oldest rows can be dropped by size.
-_PUT = "INSERT OR REPLACE INTO chains VALUES ((SELECT ifnull(max(n), 0) FROM chains) + ?, ?, ?, ?)"
+_PUT = (
+    "INSERT INTO chains VALUES ((SELECT coalesce(max(n), 0) FROM chains) + ?, ?, ?, ?) "
+    "ON CONFLICT (key) DO UPDATE SET (n, time, value) = (excluded.n, excluded.time, excluded.value)"
+)
 
 
 @dataclass(frozen=True)
@@ -58,20 +62,26 @@ class Link:
 
 
 class ChainStore:
-    """The stored turns, with the latest in memory. Whatever is forgotten, or cannot be read, is unknown."""
+    """The stored turns, with the latest in memory. Whatever is forgotten is unknown.
+
+    A read raises one of STORE_ERRORS if the database fails.
+    """
 
     def __init__(
         self,
         store: Store,
         settings: GuardSettings,
-        salt: str,
+        secret: str,
         redact: Callable[[str], str],
-        on_failure: Callable[[sqlite3.Error], None],
+        on_failure: Callable[[Exception], None],
     ) -> None:
         self._store, self._settings, self._redact, self._on_failure = store, settings, redact, on_failure
         self._memory: OrderedDict[str, str] = OrderedDict()
-        self._bytes, self._salt = 0, salt.encode()
+        # It may be a password, which a stolen copy of the table must not make easy to guess.
+        self._secret = secret and hashlib.scrypt(secret.encode(), salt=b"knowdo chains", n=2**14, r=8, p=1)
         self._unsaved: dict[str, str] = {}
+        self._waiting: dict[str, str] = {}
+        self._bytes = self._waiting_bytes = 0
 
     def link(self, stored_id: str) -> Link:
         """The link of a response or a conversation."""
@@ -100,10 +110,32 @@ class ChainStore:
         """Remember an output item, for requests that name it by its id."""
         self._keep(f"item/{item['id']}", [item, is_changed])
 
-    def save_links(self, links: Mapping[str, Link]) -> None:
-        """Store links by the ids of their responses or conversations, with the turns and items just added."""
+    def save_links(self, links: Mapping[str, Link], conversation: str = "") -> bool:
+        """Store links by the ids of their responses or conversations, with the turns and items just added.
+
+        Returns False if that failed. All then waits for `catch_up` but the link of `conversation`, which
+        another worker may have replaced by then.
+        """
         added, self._unsaved = self._unsaved, {}
-        self._write(added | {f"link/{one}": json.dumps(vars(link)) for one, link in links.items()})
+        added |= {f"link/{one}": json.dumps(vars(link)) for one, link in links.items()}
+        try:
+            self._write(added)
+        except STORE_ERRORS as error:
+            self._on_failure(error)
+            added.pop(f"link/{conversation}", None)
+            if (size := self._waiting_bytes + sum(map(len, added.values()))) <= MAX_MEMORY_BYTES:
+                self._waiting.update(added)
+                self._waiting_bytes = size
+            return False
+        return True
+
+    def catch_up(self) -> bool:
+        """Write one batch of the values that wait. Returns True if there are more."""
+        if batch := dict(islice(self._waiting.items(), _BATCH)):
+            self._write(batch)
+            self._waiting = {name: value for name, value in self._waiting.items() if name not in batch}
+            self._waiting_bytes = sum(map(len, self._waiting.values()))
+        return bool(self._waiting)
 
     def prune(self) -> bool:
         """Delete one batch of expired rows. Returns True if it was full."""
@@ -113,6 +145,7 @@ class ChainStore:
         )
         if gone := [(n,) for n, at, last in oldest.fetchall() if at < cutoff or n < last - MAX_DISK_BYTES]:
             with self._store.writing():
+                self._store.lock("chains")
                 db.executemany("DELETE FROM chains WHERE n = ?", gone)
         return len(gone) == _BATCH
 
@@ -137,13 +170,15 @@ class ChainStore:
         kind, _, stored_id = name.partition("/")
         secret = name.encode(errors="replace")  # an id may hold half of a surrogate pair
         if not (kind == "link" or self._settings.keep_text or _UNGUESSABLE.fullmatch(stored_id)):
-            secret += multiprocessing.current_process().authkey  # random, and inherited by the workers
-        derived = HKDF(SHA256(), 48, self._salt, b"knowdo chains").derive(secret)
+            secret += self._secret or multiprocessing.current_process().authkey  # the workers inherit it
+        derived = HKDF(SHA256(), 48, self._store.salt.encode(), b"knowdo chains").derive(secret)
         return derived[:16].hex(), AESGCM(derived[16:])
 
     def _from_disk(self, name: str) -> str | None:
+        if name in self._waiting:
+            return self._waiting[name]
         key, cipher = self._derive(name)
-        with suppress(sqlite3.Error, InvalidTag):
+        with suppress(InvalidTag):
             if row := self._store.db.execute("SELECT value FROM chains WHERE key = ?", (key,)).fetchone():
                 return cipher.decrypt(row[0][:_NONCE_BYTES], row[0][_NONCE_BYTES:], None).decode()
         return None
@@ -154,8 +189,6 @@ class ChainStore:
             (key, cipher), nonce = self._derive(name), secrets.token_bytes(_NONCE_BYTES)
             encrypted = nonce + cipher.encrypt(nonce, value.encode(), None)
             rows.append((len(encrypted) + _ROW_BYTES, key, time.time(), encrypted))
-        try:
-            with self._store.writing() as db:
-                db.executemany(_PUT, rows)
-        except sqlite3.Error as error:
-            self._on_failure(error)
+        with self._store.writing() as db:
+            self._store.lock("chains")
+            db.executemany(_PUT, rows)

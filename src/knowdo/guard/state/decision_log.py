@@ -4,22 +4,23 @@ import hashlib
 import json
 import re
 import secrets
-import sqlite3
 import time
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, Literal
 
 from knowdo.core.conversation import ToolSpec
 from knowdo.core.types import Json
-from knowdo.data.guard_db import LONGEST_TEXT, Store
+from knowdo.data.guard_db import LONGEST_TEXT
 from knowdo.guard.exchange import GuardError
 from knowdo.guard.metrics import BUCKETS, Count, add_counts, unguarded_reason
+from knowdo.guard.privacy import context_name, episode_name
 from knowdo.guard.settings import GuardSettings
 from knowdo.guard.state.memory import learn_reward
+from knowdo.guard.state.store import STORE_ERRORS, Connection, Store
 
 _BATCH = 200
 _MOST_WAITING = 10_000
@@ -35,12 +36,11 @@ _COLUMNS = (
     "rule_checks",
 )
 """The stored format: the columns that a guard writes, each from the `DecisionRow` field of its name."""
-_WRITE = (
-    f"INSERT INTO decisions ({', '.join(_COLUMNS)}, toolset) VALUES ({'?, ' * len(_COLUMNS)}?) "
-    f"ON CONFLICT (id) DO UPDATE SET {', '.join(f'{c} = excluded.{c}' for c in _COLUMNS if c != 'id')}"
-)
-_FEEDBACK = "SELECT traffic, kind, reward, needs_tool FROM decisions WHERE id = ?"
-_REWARDED = "SELECT traffic, choice, context, sent, reward FROM decisions WHERE id = ?"
+_WRITTEN = (*_COLUMNS, "toolset", "counted")
+_INSERT = f"INSERT INTO decisions ({', '.join(_WRITTEN)}) VALUES ({', '.join('?' * len(_WRITTEN))})"
+_UPDATE = f"UPDATE decisions SET {', '.join(f'{name} = ?' for name in _WRITTEN)} WHERE n = ?"
+_STORED = "SELECT n, sent, reward, counted FROM decisions WHERE id IN (?, ?)"
+_FEEDBACK = "SELECT kind, reward, needs_tool, traffic, choice, context, sent FROM decisions WHERE id = ?"
 
 
 Traffic = Literal["guarded", "holdout", "shadow"]
@@ -172,14 +172,24 @@ def counts_of(row: DecisionRow) -> Iterator[Count]:
 class DecisionLog:
     """Writes one worker's rows and their feedback. Rows that cannot be written wait in memory."""
 
-    def __init__(self, store: Store, settings: GuardSettings) -> None:
-        self._store, self._settings = store, settings
+    def __init__(self, store: Store, settings: GuardSettings, contexts: Collection[str] = ()) -> None:
+        """`contexts` are the scenario's texts."""
+        self._store, self._settings, self._contexts = store, settings, contexts
         self._waiting: dict[str, tuple[DecisionRow, Callable[[str], str], bool]] = {}
 
     @property
     def failing(self) -> bool:
         """Whether the last write failed, or rows are still waiting."""
         return self._store.failing or bool(self._waiting)
+
+    @property
+    def waiting(self) -> int:
+        """How many rows have yet to be written."""
+        return len(self._waiting)
+
+    def context_name(self, label: str) -> str:
+        """The name under which a context is stored, and its rewards are learnt."""
+        return label if self._settings.keep_text else context_name(label, self._contexts, self._store.salt)
 
     def write(
         self, row: DecisionRow, redact: Callable[[str], str], last: bool = True, first: bool = False
@@ -189,8 +199,9 @@ class DecisionLog:
         The `first` write comes before the row's id goes out. The `last` one also updates the counters.
         """
         try:
-            self._write(row, redact, last)
-        except sqlite3.Error:
+            self._write(row, redact, last, first)
+            self._waiting.pop(row.id, None)
+        except STORE_ERRORS:
             row.id += LATE * first
             self._waiting[row.id] = row, redact, last
             if len(self._waiting) > _MOST_WAITING:
@@ -199,53 +210,65 @@ class DecisionLog:
 
     def catch_up(self) -> bool:
         """Write one batch of the rows that wait. Returns True if there are more."""
-        for waiting in list(islice(self._waiting.values(), _BATCH)):
-            self._write(*waiting)
+        for decision_id in list(islice(self._waiting, _BATCH)):
+            self._write_waiting(decision_id)
         return bool(self._waiting)
 
-    def _write(self, row: DecisionRow, redact: Callable[[str], str], last: bool) -> None:
-        cells = [self._cell(name, getattr(row, name), redact) for name in _COLUMNS]
+    def _write_waiting(self, decision_id: str) -> None:
+        if waiting := self._waiting.get(decision_id):
+            self._write(*waiting)
+            if self._waiting.get(decision_id) is waiting:
+                del self._waiting[decision_id]
+
+    def _write(self, row: DecisionRow, redact: Callable[[str], str], last: bool, first: bool = False) -> None:
+        """It is safe to repeat, since a commit may have succeeded though the answer to it was lost."""
         tools = redact(json.dumps(row.tools)) if row.tools and self._settings.keep_text else None
-        digest = tools and hashlib.sha256(tools.encode()).hexdigest()[:24]
+        digest, first_id = (
+            tools and hashlib.sha256(tools.encode()).hexdigest()[:24],
+            row.id.removesuffix(LATE),
+        )
         with self._store.writing() as db:
-            early = db.execute(
-                "SELECT reward FROM decisions WHERE id = ? AND sent IS NULL", (row.id,)
-            ).fetchone()
-            db.execute(_WRITE, (*cells, digest))
+            self._store.lock(first_id)
+            stored = None if first else db.execute(_STORED, (row.id, first_id)).fetchone()
+            n, sent, reward, counted = stored or (None,) * 4
+            cells = {name: self._cell(name, getattr(row, name), redact) for name in _COLUMNS}
+            values = *cells.values(), digest, bool(counted or last)
+            db.execute(*((_UPDATE, (*values, n)) if stored else (_INSERT, values)))
             if tools:
                 db.execute(
                     "INSERT INTO toolsets SELECT ?, ?, max(n) FROM decisions WHERE true "
-                    "ON CONFLICT DO UPDATE SET last = excluded.last",
+                    "ON CONFLICT DO UPDATE SET last = excluded.last WHERE excluded.last > toolsets.last",
                     (digest, tools),
                 )
-            if early and early[0] is not None:  # the reward came before the reply had ended
-                self._learn_from(db, row.id)
-            if last:
+            if reward is not None and sent is None:  # the reward came before the reply had ended
+                self._learn(db, reward, row.traffic, cells["choice"], cells["context"], cells["sent"])
+            if last and not counted:
                 add_counts(db, counts_of(row))
-        self._waiting.pop(row.id, None)
 
     def feedback(self, decision_id: str, reward: float | None, needs_tool: bool | None) -> None:
         """Store a reward, a correction or both. Either all of it is committed, or none."""
-        if waiting := self._waiting.get(decision_id):
-            self._write(*waiting)
+        self._write_waiting(decision_id)
         with self._store.writing() as db:
+            self._store.lock(decision_id.removesuffix(LATE))
             if not (row := db.execute(_FEEDBACK, (decision_id,)).fetchone()):
                 raise self._missing(decision_id)
-            traffic, kind, rewarded, corrected = row
+            kind, rewarded, corrected, traffic, *played = row
             for what, new, old in (("reward", reward, rewarded), ("correction", needs_tool, corrected)):
                 if new is not None and old is not None:
                     again = f"That decision already has a {what}, which stands."
                     raise GuardError(409, "already_recorded", again, (("x-should-retry", "false"),))
+            counts: list[Count] = []
             if needs_tool is not None:
                 if kind != "tools":
                     why = "needs_tool is for a request that offered tools, other than the governed choice."
                     raise GuardError(400, "invalid_feedback", why)
                 db.execute("UPDATE decisions SET needs_tool = ? WHERE id = ?", (needs_tool, decision_id))
-                add_counts(db, [("corrections", (), 1)])
+                counts += [("corrections", (), 1)]
             if reward is not None:
                 db.execute("UPDATE decisions SET reward = ? WHERE id = ?", (reward, decision_id))
-                add_counts(db, [("rewards", (traffic,), 1), ("reward_sum", (traffic,), reward)])
-                self._learn_from(db, decision_id)
+                counts += [("rewards", (traffic,), 1), ("reward_sum", (traffic,), reward)]
+                self._learn(db, reward, traffic, *played)
+            add_counts(db, counts)
 
     def prune(self) -> bool:
         """Delete one batch of expired rows, so that no request waits long. Returns True if it was full."""
@@ -253,14 +276,15 @@ class DecisionLog:
         oldest = "SELECT n, time FROM decisions ORDER BY n LIMIT ?"
         surplus = (
             "SELECT n FROM decisions WHERE n <= (SELECT max(n) FROM decisions) - ? "
-            "AND needs_tool IS NULL LIMIT ?"
+            "AND needs_tool IS NULL ORDER BY n LIMIT ?"
         )
         with self._store.writing() as db:
+            self._store.lock("expiry")
             gone = {(n,) for n, at in db.execute(oldest, (_BATCH,)).fetchall() if at < cutoff}
             gone.update(db.execute(surplus, (self._settings.keep_rows, _BATCH)))
             db.executemany("DELETE FROM decisions WHERE n = ?", gone)
             if gone:
-                db.execute("DELETE FROM toolsets WHERE last < (SELECT ifnull(min(n), 1e18) FROM decisions)")
+                db.execute("DELETE FROM toolsets WHERE last < (SELECT coalesce(min(n), 1e18) FROM decisions)")
         return len(gone) >= _BATCH
 
     def _missing(self, decision_id: str) -> GuardError:
@@ -269,10 +293,12 @@ class DecisionLog:
             return not_stored()
         return GuardError(404, "unknown_decision", "No decision has that id, or it is past keeping.")
 
-    def _learn_from(self, db: sqlite3.Connection, decision_id: str) -> None:
+    def _learn(
+        self, db: Connection, reward: float, traffic: str, choice: str, context: str | None, sent: str | None
+    ) -> None:
         """Learn from a row's reward. The hold-out is left out, so that it gives the guarded side no help."""
-        traffic, choice, context, sent, reward = db.execute(_REWARDED, (decision_id,)).fetchone()
         if sent is not None and traffic != "holdout":
+            self._store.lock("rewards")
             learn_reward(db, choice, context or "", sent, reward, self._settings.keep_rewards)
 
     def _cell(self, name: str, value: Any, redact: Callable[[str], str]) -> Any:
@@ -282,8 +308,12 @@ class DecisionLog:
             return redact(json.dumps(value)) if value else None
         if not isinstance(value, str):
             return value
-        if name in _TEXTS and not self._settings.keep_text:
+        if name == "confidence" or (name in _TEXTS and not self._settings.keep_text):  # a plugin's "high"
             return None
+        if name == "context":
+            value = self.context_name(value)
+        if name == "episode" and not self._settings.keep_text:
+            value = episode_name(value, self._store.salt)
         if name in (*_TEXTS, "model", "episode", "failure"):
             value = redact(value[: 2 * LONGEST_TEXT])[:LONGEST_TEXT]
         return value if value.isascii() else value.encode(errors="replace").decode()

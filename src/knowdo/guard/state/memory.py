@@ -8,7 +8,6 @@ state, `guarded/rules` holds the calls that await confirmation, and `rules` desc
 
 import json
 import math
-import sqlite3
 import time
 from collections.abc import Iterator, MutableMapping
 from dataclasses import replace
@@ -18,8 +17,8 @@ import numpy as np
 
 from knowdo.core.agent import Choice
 from knowdo.core.history import History, RunningStats
-from knowdo.data.guard_db import Store
 from knowdo.data.scenario import MAX_CONTEXTS
+from knowdo.guard.state.store import Connection, Store
 
 RULES_KEY = "rules"
 _RECENT, _FEWEST = 20, 8
@@ -29,9 +28,9 @@ _SET = "INSERT INTO state VALUES (?, ?) ON CONFLICT DO UPDATE SET value = exclud
 # `place` keeps the order of first rewards, in which an audit lists the options too.
 _LEARN = (
     "INSERT INTO rewards VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, (SELECT count(*) FROM rewards)) "
-    "ON CONFLICT DO UPDATE SET (count, total, mean, scatter, binary) = (?4, ?5, ?6, ?7, ?8)"
+    'ON CONFLICT DO UPDATE SET (count, total, mean, scatter, "binary") = (?4, ?5, ?6, ?7, ?8)'
 )
-_WEIGHT = "SELECT total(count) FROM rewards WHERE (choice, context) = (?, ?)"
+_WEIGHT = "SELECT coalesce(sum(count), 0) FROM rewards WHERE (choice, context) = (?, ?)"
 _FADE = (
     "UPDATE rewards SET count = count * ?1, total = total * ?1, scatter = scatter * ?1 "
     "WHERE (choice, context) = (?2, ?3)"
@@ -62,19 +61,19 @@ def _has_shifted(overall: RunningStats, recent: RunningStats) -> bool:
     return far and not math.isclose(recent.mean, overall.mean)
 
 
-def load(db: sqlite3.Connection, key: str) -> Any:
+def load(db: Connection, key: str) -> Any:
     """The JSON value under a key of the table `state`, or None."""
     row = db.execute("SELECT value FROM state WHERE key = ?", (key,)).fetchone()
     return json.loads(row[0]) if row else None
 
 
-def save(db: sqlite3.Connection, key: str, value: Any) -> None:
+def save(db: Connection, key: str, value: Any) -> None:
     """Store a JSON value under a key of the table `state`."""
     db.execute(_SET, (key, json.dumps(value)))
 
 
 def learn_reward(
-    db: sqlite3.Connection, choice: str, context: str, action: str, reward: float, most: float = math.inf
+    db: Connection, choice: str, context: str, action: str, reward: float, most: float = math.inf
 ) -> None:
     """Add a reward to the totals. Only totals are kept, so a decision does not slow down as rewards come.
 
@@ -88,7 +87,8 @@ def learn_reward(
         db.execute(_FADE, ((most - 1) / weight, *key[:2]))
         db.execute(_FORGET, key[:2])
     row = db.execute(
-        "SELECT count, total, mean, scatter, binary FROM rewards WHERE (choice, context, action) = (?, ?, ?)",
+        'SELECT count, total, mean, scatter, "binary" FROM rewards '
+        "WHERE (choice, context, action) = (?, ?, ?)",
         key,
     ).fetchone()
     count, total, mean, scatter, binary = row or (0, 0.0, 0.0, 0.0, True)
@@ -107,10 +107,10 @@ def _pooled_context(context: str, known: list[str]) -> str:
     return context if context in known or len(known) - ("" in known) < MAX_CONTEXTS else ""
 
 
-def with_history(db: sqlite3.Connection, choice: Choice, name: str, context: str, contextual: bool) -> Choice:
+def with_history(db: Connection, choice: Choice, name: str, context: str, contextual: bool) -> Choice:
     """The choice with the history that an audit would give it: one feature for each context, if any."""
     rows = db.execute(
-        "SELECT context, action, count, total, mean, scatter, binary FROM rewards "
+        'SELECT context, action, count, total, mean, scatter, "binary" FROM rewards '
         "WHERE choice = ? ORDER BY place",
         (name,),
     ).fetchall()
@@ -143,13 +143,13 @@ def with_history(db: sqlite3.Connection, choice: Choice, name: str, context: str
     return replace(choice, history=History(steps, counts, totals, binary, moments, spread), features=features)
 
 
-def awaited_options(db: sqlite3.Connection, choice: Choice, name: str, patience: float) -> tuple[str, ...]:
+def awaited_options(db: Connection, choice: Choice, name: str, patience: float) -> tuple[str, ...]:
     """The options with no reward yet that were played lately."""
     since = time.time() - patience
     return tuple(o for o in choice.untried if (load(db, f"played/{name}/{o}") or 0) > since)
 
 
-def mark_played(db: sqlite3.Connection, name: str, option: str, played: bool = True) -> None:
+def mark_played(db: Connection, name: str, option: str, played: bool = True) -> None:
     """Note that an option has just been played, or take that note back."""
     save(db, f"played/{name}/{option}", time.time() if played else 0)
 
@@ -177,6 +177,11 @@ class RemedyState(MutableMapping[str, Any]):
         """Take back this turn's changes, so that a turn that made no choice uses up no budget."""
         if self._change and self._read() == self._change[1]:
             self._write(*reversed(self._change))
+
+    def commit(self) -> None:
+        """Make sure that this turn's changes are stored, or raise."""
+        if self._change:
+            self._store.commit()
 
     def __getitem__(self, name: str) -> Any:
         return self._read()[name]
