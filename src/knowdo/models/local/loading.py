@@ -123,7 +123,7 @@ def sample_tokens(chat: Chat) -> Tokens:
 
 def best_backend(network: Any, sample: Tokens, capacity: int) -> Backend:
     """The packed backend if it reproduces the plain one on `sample`, otherwise the plain one."""
-    if network.device.type == "cpu" and network.dtype != torch.float32:
+    if network.dtype != torch.float32:
         _use_float32_head(network)
     if not (max_length := _max_packed_length(network)):
         return PlainBackend(network)
