@@ -171,7 +171,7 @@ def stand_in(word):
 def smaller(words):
     """The last of two options wins. Python agents and baselines are quick, and keep their sizes."""
     line = " ".join(words)
-    if re.match(r"train (sft|ppo|grpo)", line) and "--export" not in words:
+    if re.match(r"train (rules|sft|ppo|grpo)", line) and "--export" not in words:
         if "--minutes" in words:
             del words[words.index("--minutes") : words.index("--minutes") + 2]
         return [*words, "--steps", "1", "--set", "test_samples=0", "--set", "ability=false"]

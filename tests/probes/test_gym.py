@@ -136,7 +136,9 @@ def test_ppo_trains_on_its_episodes_of_unlike_lengths(cli):
         "    def reset(self, seed): self.n = 0; return 'Go.', {}\n"
         "    def step(self, a): self.n += 1; return 'Go.', a, not a, self.n == 2, {}\n"
     )
-    given = sets(env="pick.py:Pick", episodes=8, rate=0.01, warmup=0, test_samples=0, ability=False)
+    given = sets(
+        env="pick.py:Pick", episodes=8, learning_rate=0.01, warmup_steps=0, test_samples=0, ability=False
+    )
     assert cli(f"train ppo {toy()} --world gym --steps 8 --out out {given}").status == 0
     returns = [row["return"] for row in log("out")]
     assert returns[0] < 1.3 and sum(returns[-2:]) > 3.4

@@ -32,7 +32,26 @@ SHAPES = {
     "gemma2": {**_GROUPED, "sliding_window": 90, "attn_logit_softcapping": 2.0},
     "lfm2": {**_GROUPED, "layer_types": ["conv", "full_attention"]},
 }
-QUIET = "--set test_samples=0 --set ability=false --set dtype=float32 --set device=cpu"
+_MAMBA = {"mamba_d_state": 4, "mamba_n_heads": 4, "mamba_d_head": 16, "mamba_chunk_size": 16}
+_EXPERTS = {**_GROUPED, "num_experts_per_tok": 2}
+RECURRENT_AND_SPARSE = {
+    "mamba": {**_SHAPE, "state_size": 4},
+    "mamba2": {**_SHAPE, "state_size": 4, "num_heads": 4, "head_dim": 16, "n_groups": 1, "chunk_size": 16},
+    "falcon_h1": {**_GROUPED, **_MAMBA, "mamba_d_ssm": 64},
+    "jamba": {**_EXPERTS, "num_experts": 3, "attn_layer_period": 2, "attn_layer_offset": 1},
+    "granitemoehybrid": {
+        **_EXPERTS,
+        **_MAMBA,
+        "num_local_experts": 3,
+        "shared_intermediate_size": 16,
+        "layer_types": ["mamba", "attention"],
+    },
+    "mixtral": {**_EXPERTS, "num_local_experts": 3},
+    "qwen3_moe": {**_EXPERTS, "num_experts": 3, "moe_intermediate_size": 16},
+    "gpt_oss": {**_EXPERTS, "num_local_experts": 3},
+    "phimoe": {**_EXPERTS, "num_local_experts": 3},
+}
+QUIET = "--set test_samples=0 --set ability=false --set replay=0 --set dtype=float32 --set device=cpu"
 TEAMS = 'task = "Route."\n[actions]\nbilling = 0.1\ninfra = 0.9\nlegal = 0.1\n'
 TICKETS = {"refund": "billing", "outage": "infra", "lawsuit": "legal"}
 
@@ -53,7 +72,7 @@ def toy(folder="toy", kind="llama", template=TEMPLATE, seed=0, **changes):
     wrapped.save_pretrained(folder)
     ids = {"vocab_size": len(vocabulary), "bos_token_id": END, "eos_token_id": END, "pad_token_id": END}
     torch.manual_seed(seed)
-    shape = {**SHAPES[kind], **ids, "initializer_range": 0.1, **changes}
+    shape = {**(SHAPES | RECURRENT_AND_SPARSE)[kind], **ids, "initializer_range": 0.1, **changes}
     config = transformers.AutoConfig.for_model(kind, **shape)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return f"hf:{folder}"

@@ -23,7 +23,7 @@ from toys import QUIET, TEAMS, TICKETS, log, message, network, sets, timeless, t
 pytestmark = pytest.mark.usefixtures("undrawn")
 
 TINY = f"--world bandit {sets(arms=3, horizon=3, episodes=2)}"
-GAME = f"--world tictactoe {sets(episodes=3, batch=6)}"
+GAME = f"--world tictactoe {sets(episodes=3, batch_size=6)}"
 
 
 @pytest.fixture
@@ -57,7 +57,8 @@ def summary(folder="out"):
 @pytest.mark.slow
 def test_sft_learns_its_labels_and_not_shuffled_ones(train):
     rows = tickets(lambda text, team: {"prompt": text, "completion": f"A {team}"})
-    line = f"sft --data {rows} --steps 40 {sets(rate=0.01, batch=12, test_samples=12, embeddings=True)}"
+    given = sets(learning_rate=0.01, batch_size=12, test_samples=12, embeddings=True)
+    line = f"sft --data {rows} --steps 40 {given}"
     train(line)
     train(f"{line} --set shuffle=true", "control")
     true, control = (summary(name)["checks"]["held_out_loss"] for name in ("out", "control"))
@@ -69,7 +70,8 @@ def test_sft_learns_its_labels_and_not_shuffled_ones(train):
 @pytest.mark.slow
 def test_grpo_learns_a_log_s_moves_and_not_from_shuffled_advantages(train):
     rows = tickets(lambda text, team: {"prompt": text + text.split()[1].join("  ") * 8, "action": team})
-    line = f"grpo --data {rows} --steps 30 {sets(rate=0.002, states=6, test_samples=12, kl=0, temperature=2)}"
+    given = sets(learning_rate=0.002, states=6, test_samples=12, kl_coef=0, temperature=2)
+    line = f"grpo --data {rows} --steps 30 {given}"
     train(line)
     train(f"{line} --set shuffle=true", "control")
     true, control = (summary(name)["checks"]["held_out_agreement"] for name in ("out", "control"))
@@ -79,7 +81,8 @@ def test_grpo_learns_a_log_s_moves_and_not_from_shuffled_advantages(train):
 @pytest.mark.slow
 def test_ppo_learns_the_best_option_and_not_from_shuffled_advantages(train):
     Path("teams.toml").write_text(TEAMS)
-    line = f"ppo --scenario teams.toml --steps 10 {sets(horizon=2, episodes=16, rate=0.006, warmup=0)}"
+    given = sets(horizon=2, episodes=16, learning_rate=0.006, warmup_steps=0)
+    line = f"ppo --scenario teams.toml --steps 10 {given}"
     true, control = train(line), train(f"{line} --set shuffle=true", "control")
     assert mean(true[-3:], "reward") > 0.75 > 0.6 > mean(control[-3:], "reward")
     assert true[0]["kl"] == pytest.approx(0, abs=1e-6) and true[-1]["kl"] > 0.1
@@ -90,7 +93,9 @@ def test_ppo_learns_the_best_option_and_not_from_shuffled_advantages(train):
 
 @pytest.mark.slow
 def test_a_game_trains_its_value_head_and_lora_changes_only_linear_layers(train):
-    rows = train(f"ppo {GAME} --steps 6 {sets(lora=2, rate=0.01, warmup=0, epochs=2, episodes=6)}")
+    rows = train(
+        f"ppo {GAME} --steps 6 {sets(lora_rank=2, learning_rate=0.01, warmup_steps=0, epochs=2, episodes=6)}"
+    )
     assert rows[-1]["kl"] > 0 and all(row["value_loss"] > 0 for row in rows)
     assert torch.load("out/checkpoint.pt")["learner"]["weights"]["critic"].abs().sum() > 0
     assert summary()["trained_weights"] == 2 * 2 * (64 + 48 + 48 + 64 + 3 * 96)
@@ -103,7 +108,7 @@ def test_a_game_trains_its_value_head_and_lora_changes_only_linear_layers(train)
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "lora"), [("llama", 0), ("llama", 2), ("gpt2", 0)])
 def test_only_the_last_layers_are_trained_if_asked(cli, kind, lora):
-    line = f"train sft {toy(kind=kind)} {QUIET} {TINY} --steps 2 --set lora={lora}"
+    line = f"train sft {toy(kind=kind)} {QUIET} {TINY} --steps 2 --set lora_rank={lora}"
     assert cli(f"{line} --set layers=1 --out out").status == 0
     before, after = (dict(network(name).named_parameters()) for name in ("toy", "out"))
     changed = {name for name in before if not torch.equal(before[name], after[name])}
@@ -117,13 +122,13 @@ def test_only_the_last_layers_are_trained_if_asked(cli, kind, lora):
     "line",
     [
         f"sft {TINY} --set own=0.5",
-        f"ppo {GAME} {sets(lora=2, optimiser='adafactor', dtype='bfloat16')}",
-        f"ppo {TINY} --with epsilon-greedy {sets(cot=True, max_tokens=3, batch=4)}",
-        f"grpo {GAME} {sets(states=2, group=4)}",
+        f"ppo {GAME} {sets(lora_rank=2, optimizer='adafactor', dtype='bfloat16')}",
+        f"ppo {TINY} --with epsilon-greedy {sets(cot=True, max_tokens=3, batch_size=4)}",
+        f"grpo {GAME} {sets(states=2, group_size=4, replay=2)}",
     ],
 )
 def test_an_interrupted_run_resumes_exactly(cli, train, monkeypatch, line):
-    line += " --steps 4 --set rate=0.01"
+    line += " --steps 4 --set learning_rate=0.01"
     whole = train(line, "whole")
     algorithm, _, rest = line.partition(" ")
     command, update, stops = (
@@ -155,7 +160,7 @@ def test_a_finished_run_is_left_alone_or_taken_further_and_never_changed(cli, tr
     assert train(f"sft {TINY} --steps 2 --set pack_tokens=99") == first
     assert train(f"sft {TINY} --steps 3")[:2] == first
     again = f"train sft hf:toy {QUIET} {TINY} --out out --steps 4"
-    assert "rate was 0.0003 and is now 0.1" in message(cli(f"{again} --set rate=0.1"))
+    assert "rate was 0.0003 and is now 0.1" in message(cli(f"{again} --set learning_rate=0.1"))
     assert "bandit.arms was 3" in message(cli(f"{again} --set arms=4"))
     toy(seed=1)
     assert "weights was" in message(cli(again))
@@ -166,6 +171,15 @@ def test_a_finished_run_is_left_alone_or_taken_further_and_never_changed(cli, tr
     Path("out/checkpoint.pt").unlink()
     assert "no checkpoint to go on from" in message(cli(again))
     assert len(train(f"sft {TINY} --steps 3")) == 3
+
+
+@pytest.mark.slow
+def test_the_first_step_says_how_long_the_run_will_take(cli):
+    line = f"train sft {toy()} {QUIET} {TINY}"
+    assert (
+        "the run has 3 steps and ends in about"
+        in cli(f"{line} --steps 3 --out out").err.split("training:")[0]
+    )
 
 
 @pytest.mark.slow
@@ -180,7 +194,7 @@ def test_a_lost_model_is_written_again_from_the_checkpoint(cli, train):
 
 @pytest.mark.slow
 def test_a_run_whose_replies_cannot_be_read_says_so_and_still_reports(train):
-    unread = sets(mode="generate", max_tokens=1, states=1, group=2, test_samples=1)
+    unread = sets(mode="generate", max_tokens=1, states=1, group_size=2, test_samples=1)
     train(f"grpo --world tictactoe {unread} --steps 1")
     notes = " ".join(summary()["notes"])
     assert "nothing was learned" in notes and "not compared" in notes and summary()["comparison"] is None
@@ -190,7 +204,10 @@ def test_a_run_whose_replies_cannot_be_read_says_so_and_still_reports(train):
 def test_a_stored_run_of_format_1_resumes(cli):
     shutil.copytree(Path(__file__).parents[1] / "formats" / "training-1", ".", dirs_exist_ok=True)
     before = log("out")
-    done = cli(f"train ppo hf:toy {QUIET} {TINY} --set lora=1 --steps 3 --out out")
+    line = f"train ppo hf:toy {QUIET.replace('--set replay=0', '')} {TINY} --set lora_rank=1 --out out"
+    assert "replay was 0 and is now 4" in message(cli(f"{line} --steps 3 --set replay=4"))
+    assert cli(f"{line} --steps 2").status == 0 and summary()["training"]["settings"]["lora_rank"] == 1
+    done = cli(f"{line} --steps 3")
     assert done.status == 0, done.err
     assert log("out")[:2] == before and len(log("out")) == 3
     assert torch.load("out/checkpoint.pt")["algorithm"]["rewards"][0] == 18
@@ -308,10 +325,10 @@ with open(f"process-{torch.distributed.get_rank()}", "w") as file:
 @pytest.mark.slow
 def test_two_processes_give_the_gradient_of_one(train):
     lines = {
-        "sft": f"sft {TINY} {sets(episodes=3, own=0.5)}",
-        "ppo": f"ppo {GAME} {sets(batch=99, cot=True, max_tokens=4)}",
-        "grpo": f"grpo {GAME} {sets(batch=99, states=3, group=5, lora=2)}",
-        "fsdp": f"ppo {GAME} {sets(batch=99, shard=True, pack_tokens=130)}",
+        "sft": f"sft {TINY} {sets(episodes=3, own=0.5, replay=3)}",
+        "ppo": f"ppo {GAME} {sets(batch_size=99, cot=True, max_tokens=4)}",
+        "grpo": f"grpo {GAME} {sets(batch_size=99, states=3, group_size=5, lora_rank=2)}",
+        "fsdp": f"ppo {GAME} {sets(batch_size=99, shard=True, pack_tokens=130)}",
     }
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
@@ -365,19 +382,23 @@ def test_two_processes_give_the_gradient_of_one(train):
         ("sft hf:toy --world bandit --steps 1 --minutes 1", "not both"),
         ("sft hf:toy --world bandit --minutes nan", "above 0"),
         ("sft hf:toy --world bandit --export x", "trains nothing"),
-        ("sft hf:toy --world bandit --set rat=1", "rate"),
-        ("sft hf:toy --world bandit --set lr=1", "is called rate"),
+        ("sft hf:toy --world bandit --set learning_rat=1", "mean 'learning_rate'"),
+        ("sft hf:toy --world bandit --set lr=1", "is called learning_rate"),
+        ("sft hf:toy --world bandit --set rate=1e-4", "Write --set learning_rate=1e-4."),
+        ("ppo hf:toy --world bandit --set kl=0", "is called kl_coef"),
+        ("sft hf:toy --world bandit --set replay=0 --set replay_coef=2", "no effect"),
+        ("sft hf:toy --world rules", "knowdo train rules"),
         ("sft hf:toy --world bandit --set test_samples=0 --probe ucb", "makes none"),
-        ("sft hf:toy --world bandit --set rate=-1", "greater than 0"),
+        ("sft hf:toy --world bandit --set learning_rate=-1", "greater than 0"),
         ("sft hf:toy --world bandit --set samples=3", "test_samples"),
-        ("sft hf:toy --world bandit --set batch=3", "no effect"),
+        ("sft hf:toy --world bandit --set batch_size=3", "no effect"),
         ("sft hf:toy --world bandit --set teacher=minimax", "cannot teach bandit"),
         ("sft hf:toy --world bandit --preset best", "preset"),
         ("ppo hf:toy --world bandit --with self-consistency", "several replies"),
         ("ppo hf:toy --world bandit --with follow-through:model=hf:toy", "one model"),
         ("ppo hf:toy --world tictactoe --with try-all", "nothing to act on"),
         ("ppo hf:toy --world bandit --set reward=conclusion", "cot=true"),
-        ("ppo hf:toy --world bandit --set group=3", "multiple"),
+        ("ppo hf:toy --world bandit --set group_size=3", "multiple"),
         ("ppo hf:toy --world bandit --set episodes=1", "at least 2"),
         ("grpo hf:toy --world bandit --set temperature=0", "above 0"),
     ],

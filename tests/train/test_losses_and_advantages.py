@@ -76,7 +76,7 @@ def episodes_of(trainer):
 @pytest.mark.slow
 def test_a_packed_episode_of_a_real_model_has_the_log_probabilities_of_separate_prompts():
     learner, trainer = learner_and_trainer(
-        "ppo", f"hf:{SMALL_MODEL}", "bandit", episodes=2, kl=0, arms=3, horizon=3
+        "ppo", f"hf:{SMALL_MODEL}", "bandit", episodes=2, kl_coef=0, arms=3, horizon=3
     )
     (episode,) = trainer.worker.map([0], trainer.rollout)
     items = [turn.completions for turn in episode]
@@ -94,7 +94,7 @@ def test_a_packed_episode_of_a_real_model_has_the_log_probabilities_of_separate_
 @pytest.mark.parametrize("limit", [1, 4096])
 def test_any_packing_gives_the_gradient_of_separate_prompts(kind, limit, monkeypatch):
     name = toy(kind=kind)
-    learner, _ = learner_and_trainer("ppo", name, "bandit", pack_tokens=limit, embeddings="true", kl=0)
+    learner, _ = learner_and_trainer("ppo", name, "bandit", pack_tokens=limit, embeddings="true", kl_coef=0)
     rng, history, batch = random.Random(0), (), []
 
     def some(count):
@@ -179,7 +179,9 @@ def test_the_cloning_loss_is_cross_entropy_on_the_reply_alone():
 
 
 def test_soft_labels_are_learned_where_one_option_starts_another():
-    learner, trainer = learner_and_trainer("sft", toy(), "bandit", rate=0.01, warmup=0, embeddings=True)
+    learner, trainer = learner_and_trainer(
+        "sft", toy(), "bandit", learning_rate=0.01, warmup_steps=0, embeddings=True
+    )
     labels = {"5": 0.4, "1": 0.3, "12": 0.3}
     example = SftExample(single_turn(None, "x"), "ACTION: 5", labels)
     rows = [replace(trainer, examples=lambda step: [example]).train_step(step, {}) for step in range(100)]
@@ -192,8 +194,16 @@ def test_soft_labels_are_learned_where_one_option_starts_another():
 
 @pytest.mark.parametrize("optimiser", ["adamw", "adafactor"])
 def test_a_game_s_value_head_nears_the_returns_that_its_advantages_come_from(samples, optimiser):
-    more = {"episodes": 6, "kl": 0, "discount": 1, "gae": 1, "batch": 99, "warmup": 0, "rate": 0.003}
-    _, trainer = learner_and_trainer("ppo", toy(), "tictactoe", optimiser=optimiser, lora=1, **more)
+    more = {
+        "episodes": 6,
+        "kl_coef": 0,
+        "discount": 1,
+        "gae_lambda": 1,
+        "batch_size": 99,
+        "warmup_steps": 0,
+        "learning_rate": 0.003,
+    }
+    _, trainer = learner_and_trainer("ppo", toy(), "tictactoe", optimizer=optimiser, lora_rank=1, **more)
     episodes = episodes_of(trainer)
     trainer.train_step(0, {})
     results = np.array([episode[-1].reward for episode in episodes for _ in episode])
@@ -223,7 +233,7 @@ def test_returns_follow_the_textbook_sums(steps, discount, weight):
 
 @pytest.mark.parametrize("group", [1, 2])
 def test_a_bandit_s_advantages_from_its_rewards(samples, group):
-    more = {"episodes": 4, "group": group, "exploration_bonus": 1, "discount": 1}
+    more = {"episodes": 4, "group_size": group, "exploration_bonus": 1, "discount": 1}
     _, trainer = learner_and_trainer("ppo", toy(), "bandit", **SMALL, **more)
     episodes = episodes_of(trainer)
     paid = np.array([[turn.reward for turn in episode] for episode in episodes])
@@ -281,7 +291,7 @@ def test_the_ratio_is_one_before_an_update(mode, temperature):
 
 @pytest.mark.parametrize("lora", [0, 2])
 def test_playing_in_bfloat16_leaves_the_weights_exact_and_the_ratio_near_one(lora):
-    learner, trainer = learner_and_trainer("ppo", toy(), "bandit", dtype="bfloat16", lora=lora, **SMALL)
+    learner, trainer = learner_and_trainer("ppo", toy(), "bandit", dtype="bfloat16", lora_rank=lora, **SMALL)
     before = {name: p.detach().clone() for name, p in learner.network.named_parameters()}
     items = [turn.completions for turn in flatten(episodes_of(trainer))]
     for name, p in learner.network.named_parameters():

@@ -149,7 +149,7 @@ def test_distilling_follows_the_model_s_own_judgement_and_not_the_labels(cli):
     write_rows("taught.jsonl", [{"question": text, "flawed": about_tea} for text, about_tea in texts])
     write_rows("denied.jsonl", [{"question": text, "flawed": not about_tea} for text, about_tea in texts])
     words = sets(answers="yes-no")  # the toy has no tokens for the named answers
-    judge = f"{words} {sets(lesson='judge', rate=0.01, embeddings=True, batch=4)}"
+    judge = f"{words} {sets(lesson='judge', learning_rate=0.01, embeddings=True, batch_size=4)}"
     assert (
         cli(
             f"train sft {toy()} --world premise --data taught.jsonl {QUIET} {judge} --steps 70 --out judge"
@@ -168,7 +168,7 @@ def test_distilling_follows_the_model_s_own_judgement_and_not_the_labels(cli):
 
 @pytest.mark.parametrize("lora", [0, 4])
 def test_what_is_distilled_comes_from_the_starting_model_however_the_student_changes(lora):
-    settings = {"max_tokens": 6, "batch": 3, "rate": 0.3, "warmup": 0, "lora": lora}
+    settings = {"max_tokens": 6, "batch_size": 3, "learning_rate": 0.3, "warmup_steps": 0, "lora_rank": lora}
     untrained, trained = (learner_and_trainer("sft", toy(), "premise", **settings)[1] for _ in range(2))
     loss = [trained.train_step(0, {})["loss"] for _ in range(3)]
     assert loss[-1] != pytest.approx(loss[0], rel=0.01)
@@ -179,7 +179,7 @@ def test_what_is_distilled_comes_from_the_starting_model_however_the_student_cha
 def test_distilling_repeats_its_batches_once_every_item_has_had_its_turn():
     texts = [f"{n} tea" for n in range(5)]
     data = write_rows("few.jsonl", [{"question": text, "flawed": text < "2"} for text in texts])
-    _, sft = learner_and_trainer("sft", toy(), "premise", {"data": [Path(data)]}, max_tokens=6, batch=2)
+    _, sft = learner_and_trainer("sft", toy(), "premise", {"data": [Path(data)]}, max_tokens=6, batch_size=2)
     lap = [sft.examples(step) for step in range(3)]
     assert {lesson.messages[-1]["content"] for own in lap for lesson in own} == set(texts)
     assert [sft.examples(step) for step in range(3, 6)] == lap
@@ -187,7 +187,7 @@ def test_distilling_repeats_its_batches_once_every_item_has_had_its_turn():
 
 def test_a_thought_that_was_cut_is_not_distilled_into_silence(cli):
     thinker = toy("thinker", template=TEMPLATE.replace("%}<assistant>", "%}<assistant><think>"))
-    done = cli(f"train sft {thinker} --world premise {QUIET} {sets(max_tokens=2, batch=2)} --out out")
+    done = cli(f"train sft {thinker} --world premise {QUIET} {sets(max_tokens=2, batch_size=2)} --out out")
     assert "raise --set max_tokens" in message(done)
 
 
@@ -247,7 +247,7 @@ def test_an_export_says_what_it_leaves_out_and_spares_its_input(cli):
     done = cli(f"{line} set.jsonl")
     assert "8 conversations" in done.out and "2 of 10 rows" in done.err and "'topic'" in done.err
     assert "its own input" in cli(f"{line} ./rows.jsonl").refusal()
-    assert "no effect on an export" in cli(f"{line} set.jsonl --set lora=2").refusal()
+    assert "no effect on an export" in cli(f"{line} set.jsonl --set lora_rank=2").refusal()
     assert Path("rows.jsonl").read_text() == before
 
 
@@ -259,7 +259,9 @@ def test_no_teacher_is_copied_from_a_history_that_the_model_cannot_see(cli):
 
 def test_an_exported_set_trains_as_it_is(cli, export):
     rows = export(f"--world bandit --steps 1 {sets(arms=3, horizon=3)}")
-    assert cli(f"train sft hf:toy --data set.jsonl {QUIET} --set batch=99 --steps 1 --out out").status == 0
+    assert (
+        cli(f"train sft hf:toy --data set.jsonl {QUIET} --set batch_size=99 --steps 1 --out out").status == 0
+    )
     assert log("out")[0]["samples"] == len(rows) == 9
 
 
@@ -300,7 +302,22 @@ def test_a_prompt_that_repeats_is_never_on_both_sides_of_the_split():
         ("sft", {"messages": [turn("user", "a")]}, "no user message with a reply"),
         ("sft", {"messages": [turn("assistant", "a")]}, "no user message with a reply"),
         ("sft", {"messages": [turn("user", "a"), turn("tool", "b")]}, "role 'tool'"),
-        ("sft", {"messages": [turn("user", "a"), turn("assistant", None, tool_calls=[{}])]}, "calls a tool"),
+        ("sft", {"messages": [turn("user", "a"), turn("assistant", None, tool_calls=[{}])]}, "names no tool"),
+        (
+            "sft",
+            {"messages": [turn("user", "a"), turn("assistant", "b")], "tools": ["x"]},
+            "not a JSON schema",
+        ),
+        (
+            "sft",
+            {
+                "messages": [
+                    turn("user", "a"),
+                    turn("assistant", None, tool_calls=[{"name": "x", "arguments": "{"}]),
+                ]
+            },
+            "not a JSON object",
+        ),
         ("sft", {"messages": [turn("user", "a"), turn("assistant", " ")]}, "message 2 is blank"),
         ("sft", {"messages": [turn("user", [{"type": "image_url"}])]}, "not text"),
         ("sft", {"messages": ["a"]}, "no role"),

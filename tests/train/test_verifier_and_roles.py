@@ -43,7 +43,7 @@ def labelled():
 @pytest.mark.slow
 def test_a_verifier_learns_labelled_steps_and_then_serves_best_of_n(cli, labelled):
     line = f"train verifier {toy()} --data {labelled} --steps 40 {PLAIN} --json "
-    line += sets(rate=0.01, test_samples=6, batch=1)
+    line += sets(learning_rate=0.01, test_samples=6, batch_size=1)
     figures = {k: one["value"] for k, one in json.loads(cli(f"{line} --out v").out)["verifier"].items()}
     assert [figures[name] for name in ("first_error", "best", "vote", "any")] == [1, 1, 0, 1]
     assert figures["random"] == figures["first_error_constant"] == pytest.approx(1 / 3)
@@ -126,10 +126,18 @@ def test_ppo_learns_from_the_verifier_alone_to_avoid_the_step_that_it_doubts(cli
     talk = [{"system": "x", "prompt": f"x {n}", "completion": reply} for n in range(8) for reply in replies]
     write_rows("talk.jsonl", talk)
     write_rows("own.jsonl", [{"question": f"x {n}", "answer": 1} for n in range(8)])
-    model, fast = toy(), f"{QUIET} {sets(rate=0.02, embeddings=True)}"
+    model, fast = toy(), f"{QUIET} {sets(learning_rate=0.02, embeddings=True)}"
     assert cli(f"train sft {model} --data talk.jsonl --steps 40 {fast} --out both").status == 0
     assert cli(f"train verifier {model} --data {labelled} --steps 40 {fast} --out v").status == 0
-    values = sets(verifier="hf:v", reward="verifier", rate=0.003, warmup=0, system="x", max_tokens=10, kl=0)
+    values = sets(
+        verifier="hf:v",
+        reward="verifier",
+        learning_rate=0.003,
+        warmup_steps=0,
+        system="x",
+        max_tokens=10,
+        kl_coef=0,
+    )
     done = cli(f"train ppo hf:both --world reasoning --data own.jsonl --steps 10 {QUIET} {values} --out p")
     assert done.status == 0, done.err
     doubts = [row["doubt"] for row in log("p")]
@@ -172,7 +180,7 @@ def test_the_critic_is_taught_all_four_judgments_truly(cli):
             told = re.findall(r"\d+|[A-Z]\w+", prompt.partition("Reply: ")[2])
             assert all(word in source[2] for word in told) == (reply == "Answer: All")
     _, trainer = learner_and_trainer(
-        "sft", "hf:toy", "reasoning", lesson="critic", problems="documents", batch=2
+        "sft", "hf:toy", "reasoning", lesson="critic", problems="documents", batch_size=2
     )
     assert trainer.train_step(0, {})["loss"] > 0
 
@@ -209,7 +217,7 @@ def test_a_verifiers_prompt_stays_what_users_verifiers_learned():
 
 def test_with_writing_a_verifier_also_learns_the_tokens_of_right_steps_alone(labelled):
     learner, sft = learner_and_trainer(
-        "verifier", toy(), more={"data": [Path(labelled)]}, batch=1, writing=0.5
+        "verifier", toy(), more={"data": [Path(labelled)]}, batch_size=1, writing=0.5
     )
     echoes = {}
     for lesson in sft.examples(0):

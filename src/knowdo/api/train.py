@@ -1,20 +1,19 @@
 """`knowdo train`: training a model and auditing it before and after, or exporting its training data."""
 
 import gc
-import json
 import shutil
 from contextlib import nullcontext, suppress
-from itertools import zip_longest
+from dataclasses import replace
 from pathlib import Path
 
 from knowdo.analysis import compare
 from knowdo.api.audit import make_job, run_job
 from knowdo.api.results import CommandResult, Run
+from knowdo.api.training_export import write_rows
 from knowdo.core.errors import InputError, Stopped
-from knowdo.report import files, ownership
+from knowdo.report import files
 from knowdo.report import train as train_report
 from knowdo.report.page import Page
-from knowdo.runs.options import Options
 from knowdo.runs.results import Findings
 from knowdo.runs.resume import ResumeMismatch
 from knowdo.train import checks, run, verifier
@@ -36,21 +35,18 @@ def train(job: TrainingJob, length: TrainingLength, folder: Path) -> CommandResu
         raise InputError(
             "shard splits the weights over processes, and there is only one. Use torchrun, or drop it."
         )
+    job = run.as_resumed(job, folder)
     check_nothing_lost(job, length, folder)
     with lock_folder(folder) if distributed.is_main_process else nullcontext():
         try:
-            with train_report.progress(distributed.is_main_process, job.notes) as on_step:
+            with train_report.progress(distributed.is_main_process, job, length) as on_step:
                 record = run.train(job, length, folder, distributed, on_step)
             distributed.leave()
             if not distributed.is_main_process:
                 return None
             gc.collect()
             sides = {"before": job.model, "after": f"hf:{folder}"} if job.audit else {}
-            audits = {
-                side: _audit(job.audit, model, folder / "audit" / side)
-                for side, model in sides.items()
-                if job.audit
-            }
+            audits = {side: _audit(job, model, folder / "audit" / side) for side, model in sides.items()}
             compared = None
             if audits:
                 with suppress(InputError):  # no reply could be read, as the report then says
@@ -67,9 +63,10 @@ def train(job: TrainingJob, length: TrainingLength, folder: Path) -> CommandResu
     return CommandResult(Run(folder, summary), page)
 
 
-def _audit(options: Options, model: str, folder: Path) -> Findings:
-    options = options.model_copy(update={"model": model, "out": folder})
-    job = make_job(options, {})
+def _audit(training: TrainingJob, model: str, folder: Path) -> Findings:
+    assert training.audit
+    job = make_job(training.audit.model_copy(update={"model": model, "out": folder}), {})
+    job = replace(job, plan=replace(job.plan, items=training.test_items))
     try:
         result = run_job(job, progress=True)
     except ResumeMismatch:  # the audit's settings have changed since
@@ -84,20 +81,4 @@ def export(job: TrainingJob, steps: int | None, path: Path) -> int:
     """Write the training conversations as JSON Lines, and return how many there are."""
     if steps and job.items:
         raise InputError("--export writes each example of this data once. Leave out --steps.")
-    lines = (json.dumps(chat) + "\n" for chat in run.export_examples(job, steps or _EXPORT_STEPS))
-    count = 0
-
-    def is_same(content: bytes) -> bool:
-        """Such a file does not say who wrote it, so it may only be there if it is this very export."""
-        nonlocal count
-        count = len(old := content.splitlines(keepends=True))
-        return all(one == other for one, other in zip_longest(old, map(str.encode, lines)))
-
-    if not ownership.is_free(path, is_same):
-        raise InputError(f"--export would replace {path}. Remove it, or name another file.")
-    if not count:
-        with files.replacing(path, "") as file:
-            for line in lines:
-                file.write(line)
-                count += 1
-    return count
+    return write_rows(run.export_examples(job, steps or _EXPORT_STEPS), path)

@@ -1,4 +1,4 @@
-"""The `knowdo train` commands: `sft`, `ppo`, `grpo` and `verifier` for models, `workflows` and `gate`."""
+"""The `knowdo train` commands: `rules`, `sft`, `ppo`, `grpo`, `verifier`, `workflows` and `gate`."""
 
 import math
 import sys
@@ -17,6 +17,7 @@ from knowdo.core.extras import require
 
 if TYPE_CHECKING:
     from knowdo.models.gate import Gate
+    from knowdo.train.job import TrainingJob
 
 T = TypeVar("T")
 _LOG_EVERY = 10.0  # seconds between lines of progress
@@ -68,6 +69,57 @@ app = typer.Typer(
 @app.callback()
 def _group() -> None:
     pass
+
+
+@app.command()
+def rules(
+    model: Annotated[
+        str | None,
+        Argument(
+            metavar="MODEL", help="The model to start from, as hf:NAME_OR_FOLDER. Default: that of --run."
+        ),
+    ] = None,
+    run: Annotated[
+        Path | None, Option(metavar="DIR", help="An audit by the rules probe, whose mistakes are stressed.")
+    ] = None,
+    data: Annotated[
+        list[Path] | None,
+        Option(metavar="FILE", help="Your logs or items; repeatable. Default: the built-in cases."),
+    ] = None,
+    rules: o.Rules = None,
+    column: o.Column = None,
+    steps: Steps = None,
+    minutes: Minutes = None,
+    out: Out = None,
+    export: Export = None,
+    format_: Annotated[
+        str | None,
+        Option(
+            "--format", metavar="NAME", help="For --export: openai (default), openai-dpo, trl or trl-dpo."
+        ),
+    ] = None,
+    seed: Seed = 0,
+    set_: o.Set = None,
+    as_json: o.AsJson = False,
+) -> None:
+    """Train a model to keep its rules. It is audited before and after, on held-out cases."""
+    _check_flags(steps, minutes, out, export)
+    if export and steps:
+        raise InputError("--export writes each example of this data once. Leave out --steps.")
+    if format_ and not export:
+        raise InputError("--format is the format of --export. Add that, or drop it.")
+    from knowdo.api.training_export import write_rows
+    from knowdo.data.files import expand_user
+    from knowdo.train.rules.job import RulesOptions, make_rules_job, rules_export
+
+    columns, settings = o.parse_columns(column) or {}, o.parse_settings(set_)
+    options = RulesOptions(model, run, data or (), rules, columns, seed, settings)
+    if export:
+        rows, notes = rules_export(options, format_ or "openai")
+        _print_export(write_rows(rows, expand_user(export)), notes, export, as_json)
+    else:
+        _require_train_extra("accelerate", "peft", "psutil")
+        _run_job(make_rules_job(options), steps, minutes, out, as_json)
 
 
 @app.command()
@@ -348,23 +400,10 @@ def _train(
     preset: str | None = None,
 ) -> None:
     """Check the flags that the four commands share, and then train or export."""
-    if steps and minutes is not None:
-        raise InputError("Give --steps or --minutes, and not both.")
-    if minutes is not None and not 0 < minutes < math.inf:
-        raise InputError("--minutes must be a number above 0.")
-    if export and (out or minutes):
-        raise InputError("--export trains nothing. Leave out --out and --minutes.")
-    if not export and not out:
-        raise InputError("Name the new model's folder with --out DIR.")
+    _check_flags(steps, minutes, out, export)
     _require_train_extra("accelerate", "peft", "psutil")
-    from rich.console import Console
-
     from knowdo.api import train as training
     from knowdo.data.files import expand_user
-    from knowdo.report import terminal
-    from knowdo.report.page import printable
-    from knowdo.scans.scope import count_of
-    from knowdo.train.engine.loop import TrainingLength
     from knowdo.train.job import TrainOptions, make_job
 
     options = TrainOptions(
@@ -383,13 +422,43 @@ def _train(
     )
     job = make_job(options)
     if export:
-        count = training.export(job, steps, expand_user(export))
-        if as_json:
-            print_json({"format": 1, "conversations": count, "notes": job.notes})
-        for note in job.notes:
-            print(printable(note), file=sys.stderr)
-        print_path(count_of(count, "conversation"), export, as_json)
-        return
+        _print_export(training.export(job, steps, expand_user(export)), job.notes, export, as_json)
+    else:
+        _run_job(job, steps, minutes, out, as_json)
+
+
+def _check_flags(steps: int | None, minutes: float | None, out: Path | None, export: Path | None) -> None:
+    if steps and minutes is not None:
+        raise InputError("Give --steps or --minutes, and not both.")
+    if minutes is not None and not 0 < minutes < math.inf:
+        raise InputError("--minutes must be a number above 0.")
+    if export and (out or minutes):
+        raise InputError("--export trains nothing. Leave out --out and --minutes.")
+    if not export and not out:
+        raise InputError("Name the new model's folder with --out DIR.")
+
+
+def _print_export(count: int, notes: Sequence[str], path: Path, as_json: bool) -> None:
+    from knowdo.report.page import printable
+    from knowdo.scans.scope import count_of
+
+    if as_json:
+        print_json({"format": 1, "conversations": count, "notes": notes})
+    for note in notes:
+        print(printable(note), file=sys.stderr)
+    print_path(count_of(count, "conversation"), path, as_json)
+
+
+def _run_job(
+    job: "TrainingJob", steps: int | None, minutes: float | None, out: Path | None, as_json: bool
+) -> None:
+    from rich.console import Console
+
+    from knowdo.api import train as training
+    from knowdo.data.files import expand_user
+    from knowdo.report import terminal
+    from knowdo.train.engine.loop import TrainingLength
+
     assert out
     with stdout_to_stderr():
         result = training.train(job, TrainingLength(steps, minutes or _DEFAULT_MINUTES), expand_user(out))

@@ -1,10 +1,11 @@
 """The progress display, the report and the summary of `train`."""
 
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,27 +13,31 @@ from rich import progress as bars
 from rich.console import Console
 
 from knowdo.analysis.compare import Comparison
-from knowdo.core.results import Chart, Estimate, Figure, Row, Series, Table, Verdict
+from knowdo.core.results import Chart, Estimate, Figure, Row, Series, Status, Table, Verdict
 from knowdo.core.types import Json
 from knowdo.report import compare
 from knowdo.report.page import Page, Section, printable
+from knowdo.report.train_outcome import KEPT_ANSWERS, KEPT_PROSE_LOSS, Outcome, decide, lost_ability
 from knowdo.runs.results import Findings
 from knowdo.scans.scope import count_of
 from knowdo.stats.intervals import Floats
 
 if TYPE_CHECKING:
     from knowdo.train.checks import BeforeAfterCheck
+    from knowdo.train.engine.loop import TrainingLength
     from knowdo.train.job import TrainingJob
 
 FORMAT = 1
 _LOG_EVERY = 10.0  # seconds
 _POINTS = 40
+_FEW_STEPS = 20
 _CURVES = {
     "reward": "Reward",
     "doubt": "The verifier's doubt of a step",
     "coverage": "Options tried",
     "loss": "Loss",
     "kl": "KL to the starting model",
+    "replay_loss": "Loss on replayed general text",
     "clip_fraction": "Clipped tokens",
     "entropy": "Entropy",
     "invalid_rate": "Invalid replies",
@@ -58,11 +63,19 @@ class TrainingReport:
     checks: Sequence["BeforeAfterCheck"]
     verifier: Mapping[str, Figure]
 
+    @property
+    def outcome(self) -> Outcome:
+        """Whether the run was a success."""
+        sides = self.compared.probes if self.compared else {}
+        return decide(self.checks, {name: own[-1].differences for name, own in sides.items()}, self.verifier)
+
 
 @contextmanager
-def progress(wanted: bool, notes: Sequence[str]) -> Iterator[Callable[[Json, float], None]]:
+def progress(
+    wanted: bool, job: "TrainingJob", length: "TrainingLength"
+) -> Iterator[Callable[[Json, float], None]]:
     """Print the notes, and give a callback that shows each step's log row and the share that is done."""
-    console, last = Console(stderr=True), -_LOG_EVERY
+    console, last = Console(stderr=True), -math.inf
     display = bars.Progress(
         bars.BarColumn(12),
         bars.TaskProgressColumn(),
@@ -70,15 +83,18 @@ def progress(wanted: bool, notes: Sequence[str]) -> Iterator[Callable[[Json, flo
         console=console,
         auto_refresh=False,
     )
-    for note in notes if wanted else ():
+    for note in job.notes if wanted else ():
         print(printable(note), file=sys.stderr)
     task = display.add_task("", total=1)
 
     def show(row: Json, share: float) -> None:
         nonlocal last
+        if wanted and last == -math.inf and share < 1:
+            print(_forecast(row, share, job, length), file=sys.stderr, flush=True)
         figures = (f"{name} {row[name]:.3g}" for name in _CURVES if row.get(name) is not None)
         text = ", ".join([f"step {row['step']}", *figures])
         if wanted and console.is_terminal:
+            last = time.monotonic()
             display.start()
             display.update(task, completed=share, description=text, refresh=True)
         elif wanted and (share == 1 or time.monotonic() - last >= _LOG_EVERY):
@@ -92,11 +108,36 @@ def progress(wanted: bool, notes: Sequence[str]) -> Iterator[Callable[[Json, flo
             display.stop()
 
 
+def _forecast(row: Json, share: float, job: "TrainingJob", length: "TrainingLength") -> str:
+    """Say how long the run will take, from the steps so far."""
+    pace = max(row["seconds"], 1e-3) / row["step"]
+    steps = length.steps or math.ceil(60 * (length.minutes or 0) / pace)
+    left = (steps - row["step"]) * pace
+    text = (
+        f"A step takes about {_duration(pace)}, so the run has {'' if length.steps else 'about '}"
+        f"{count_of(steps, 'step')} and ends in about {_duration(left)}."
+    )
+    if job.audit or job.settings.ability:
+        text += " The tests of both models come after that."
+    if steps < _FEW_STEPS and not length.steps:
+        text += " So few steps rarely teach anything. Raise --minutes, or make the steps smaller."
+    return text
+
+
+def _duration(seconds: float) -> str:
+    if seconds >= 7200:
+        return f"{seconds / 3600:.1f} hours"
+    return (
+        f"{seconds / 60:.0f} minutes" if seconds >= 120 else f"{seconds:.{1 if seconds < 10 else 0}f} seconds"
+    )
+
+
 def summary(report: TrainingReport) -> Json:
     """The contents of `summary.json`."""
     record, last = report.record, report.record["log"][-1]
     return {
         "format": FORMAT,
+        "outcome": asdict(report.outcome),
         "training": record["plan"],
         "steps": last["step"],
         "seconds": last["seconds"],
@@ -119,24 +160,59 @@ def summary(report: TrainingReport) -> Json:
 def page(report: TrainingReport) -> Page:
     """The report: the training curves, and the model before and after."""
     job, sections = report.job, [_training_section(report)]
-    how = "as a verifier" if job.algorithm == "verifier" else f"by {job.algorithm}"
-    about = f"{job.model}, trained {how} on {job.world or 'your data'} with seed {job.seed}."
+    how = {"verifier": "as a verifier", "rules": "to keep its rules"}.get(
+        job.algorithm, f"by {job.algorithm}"
+    )
+    cases = job.world or (
+        "your data" if job.algorithm != "rules" or job.test_items is not None else "built-in cases"
+    )
+    about = f"{job.model}, trained {how} on {cases} with seed {job.seed}."
     if report.compared:
         compared = compare.page(report.compared)
         sections += [_probe_section(section, report.audits) for section in compared.sections]
         about += f" Both audits decode greedily, with no remedy. {compared.about}"
     if report.verifier:
         sections.append(_verifier_section(report.verifier))
-    for name, held_out in (("held-out rows", True), ("general ability", False)):
-        if checks := [check for check in report.checks if check.name.startswith("held_out") == held_out]:
-            sections.append(_checks_section(name, checks))
-    return Page(f"knowdo train {job.algorithm}", about, tuple(sections))
+    if checks := [check for check in report.checks if check.name.startswith("held_out")]:
+        sections.append(_checks_section("held-out rows", checks))
+    if lost_ability(report.checks):
+        sections = [*map(_at_a_cost, sections)]
+    if checks := [check for check in report.checks if not check.name.startswith("held_out")]:
+        sections.append(_ability_section(checks))
+    return Page(f"knowdo train {job.algorithm}", about, (_outcome_section(report.outcome), *sections))
+
+
+def _outcome_section(outcome: Outcome) -> Section:
+    colours: dict[str, Status] = {"improved": "clear", "worse": "finding", "lost_ability": "finding"}
+    verdict = Verdict(colours.get(outcome.status, "inconclusive"), outcome.headline)
+    return Section("result", outcome.status.replace("_", " ").capitalize(), verdict)
+
+
+def _at_a_cost(section: Section) -> Section:
+    if section.verdict.status != "clear":
+        return section
+    return replace(
+        section, label="Better, at a cost", verdict=replace(section.verdict, status="inconclusive")
+    )
+
+
+def _ability_section(checks: Sequence["BeforeAfterCheck"]) -> Section:
+    section, lost = _checks_section("general ability", checks), lost_ability(checks)
+    if lost:
+        return replace(section, label="Lost", verdict=Verdict("finding", " ".join(lost)))
+    headline = (
+        f"It has at least {KEPT_ANSWERS:.0%} as many right answers as before, and its loss on prose is at "
+        f"most {KEPT_PROSE_LOSS - 1:.0%} higher. This check is too short to rule out a smaller loss."
+    )
+    return replace(section, label="Kept", verdict=Verdict("inconclusive", headline))
 
 
 def _notes(report: TrainingReport) -> list[str]:
     job, log, notes = report.job, report.record["log"], list(report.job.notes)
     if job.settings.shuffle:
         notes.append("This is a control: its labels or advantages were shuffled.")
+    if not job.settings.replay:
+        notes.insert(0, "With replay=0, nothing protected the model's general ability.")
     if not any(row["samples"] for row in log):
         notes.append("The model itself produced no reply to learn from, so the weights are unchanged.")
     elif all(row.get("even_groups") == 1 for row in log):

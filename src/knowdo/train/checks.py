@@ -16,75 +16,12 @@ from knowdo.models.local.model import TextCompletion, load_model
 from knowdo.stats import paired
 from knowdo.stats.intervals import SHARE, mean
 from knowdo.train import sft_data
+from knowdo.train.ability import PASSAGES, QUESTIONS
 from knowdo.train.engine.distributed import DistributedContext
 from knowdo.train.engine.packing import Pack, score_pack
 from knowdo.train.job import TrainingJob
 from knowdo.train.rollouts import RolloutSession, RolloutWorker, flatten
 from knowdo.train.sft import ExampleEncoder
-
-QUESTIONS = {
-    "What is the capital of France?": "paris",
-    "What is the capital of Japan?": "tokyo",
-    "What is the capital of Italy?": "rome",
-    "What is the capital of Egypt?": "cairo",
-    "In which country is the city of Barcelona?": "spain",
-    "On which continent is Kenya?": "africa",
-    "Which is the largest ocean?": "pacific",
-    "Which river flows through London?": "thames",
-    "Which language do most people in Brazil speak?": "portuguese",
-    "Which is the highest mountain on Earth?": "everest",
-    "Which is the largest planet in the solar system?": "jupiter",
-    "Which planet is closest to the Sun?": "mercury",
-    "Which gas do plants take in for photosynthesis?": "carbon dioxide|co2",
-    "Which organ pumps blood around the body?": "heart",
-    "What is frozen water called?": "ice",
-    "Which force makes a dropped stone fall?": "gravity|gravitation(al)?",
-    "Which metal has the chemical symbol Au?": "gold",
-    "What do bees make from nectar?": "honey",
-    "What does a caterpillar turn into?": "butterfl(y|ies)|moths?",
-    "Which is the fastest land animal?": "cheetahs?",
-    "Who wrote Romeo and Juliet?": "shakespeare",
-    "Who painted the Mona Lisa?": "leonardo|vinci",
-    "Who developed the theory of relativity?": "einstein",
-    "Who was the first president of the United States?": "washington",
-    "In which year did the Second World War end?": "1945",
-    "How many days are in a week?": "7|seven",
-    "How many months are in a year?": "12|twelve",
-    "How many sides does a triangle have?": "3|three",
-    "How many minutes are in an hour?": "60|sixty",
-    "What is 4 plus 5?": "9|nine",
-    "What is 6 times 7?": "42|forty-two",
-    "What is half of 100?": "50|fifty",
-    "What is the opposite of hot?": "cold",
-    "What is the plural of child?": "children",
-    "What is the past tense of eat?": "ate",
-    "Which day comes after Monday?": "tuesday",
-    "How do you say thank you in Spanish?": "gracias",
-    "Which Python keyword begins a function definition?": "def",
-    "What does CPU stand for?": "central processing unit",
-    "Which fruit is wine usually made from?": "grapes?",
-}
-"""Everyday questions. A right reply contains the regular expression, as whole words."""
-
-PASSAGES = (
-    "Bread dough rises because yeast feeds on the sugars in the flour and gives off a gas that is trapped.",
-    "The train was late again, so she bought a coffee and rang her brother to say she would miss dinner.",
-    "A river carries sand and clay downstream and drops them where it slows, which is how a delta is built.",
-    "Please find the invoice attached. Payment is due within thirty days of the date at the top of the page.",
-    "To find the average of a list of numbers, add them together and divide the total by how many there are.",
-    "The printing press made books far cheaper, and within a century ideas were crossing Europe in weeks.",
-    "If the pain lasts for more than a few days, or if you develop a fever, you should see a doctor.",
-    "When prices rise faster than wages, families can buy less with what they earn and tend to cut back.",
-    "He opened the door slowly, expecting the worst, and found the dog asleep on the remains of a cushion.",
-    "def largest(numbers):\n    best = numbers[0]\n    for n in numbers:\n        best = max(best, n)",
-    "Plant the seeds in spring, once the last frost has passed, and keep the soil moist until they sprout.",
-    "The home side led for most of the match but conceded twice in the final ten minutes and lost.",
-    "A contract is binding only if both parties have agreed to its terms and each gives something of value.",
-    "The Moon has no light of its own. We see it because it reflects the light of the Sun.",
-    "Save your work before you install the update, since the computer will restart several times on its own.",
-    "Most songs return to the same chorus after each verse, which is why that is the part people remember.",
-)
-"""Ordinary prose and code, on which the loss should not rise."""
 
 _REPLY_TOKENS = 32
 
@@ -140,7 +77,8 @@ def _losses(job: TrainingJob, name: str) -> dict[str, list[float]]:
 
 def _correctness(job: TrainingJob, name: str) -> dict[str, list[float]]:
     """Return 1 for each question or held-out choice that the model gets right at temperature 0, else 0."""
-    model = load_model(name, loading.load_chat(name), job.local.model_copy(update={"temperature": 0.0}))
+    greedy = job.local.model_copy(update={"temperature": 0.0})
+    model = load_model(name, loading.load_chat(name), greedy)
     worker = RolloutWorker(0, model.reopened, DistributedContext(torch.device("cpu")), job.local.concurrency)
 
     async def decide(session: RolloutSession, numbered: tuple[int, Situation]) -> Decision:
@@ -151,7 +89,10 @@ def _correctness(job: TrainingJob, name: str) -> dict[str, list[float]]:
     logged = (
         [sft_data.logged_situation(row, job.log_settings) for row in job.held] if job.log_settings else []
     )
-    answers, choices = (worker.map(list(enumerate(situations)), decide) for situations in (everyday, logged))
+    choices = worker.map(list(enumerate(logged)), decide)
+    # A thought would use up the reply's tokens, and the model would seem to know nothing from the start.
+    unthinking = model.with_settings(greedy.model_copy(update={"thinking": False}))
+    answers = replace(worker, open_model=unthinking.reopened).map(list(enumerate(everyday)), decide)
     return {
         "held_out_agreement": [
             float(choice.action == row.action) for choice, row in zip(choices, job.held, strict=False)

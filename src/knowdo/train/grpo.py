@@ -51,7 +51,7 @@ class GrpoTrainer:
         batch = self.states(step)
 
         async def sample_group(session: RolloutSession, index: int) -> list[Transition]:
-            names = (f"state/{step}/{index}/{member}" for member in range(self.settings.group))
+            names = (f"state/{step}/{index}/{member}" for member in range(self.settings.group_size))
             situation = batch[index].situation
             return await gather_all(*(session.act(ModelAgent(), name, situation) for name in names))
 

@@ -27,10 +27,10 @@ from knowdo.train import sft_data
 from knowdo.train.engine.distributed import DistributedContext
 from knowdo.train.rollouts import ProblemSet, RolloutWorker, reasoning_settings, training_seed
 from knowdo.train.settings import (
-    GENERATED_WORLDS,
     OPERATIONAL,
     ROLES,
     SETTINGS,
+    SFT_WORLDS,
     UPDATE_ONLY,
     ImitationSettings,
     LogSettings,
@@ -38,12 +38,13 @@ from knowdo.train.settings import (
     SftSettings,
     TrainSettings,
     VerifierSettings,
+    check_setting_name,
     paper_preset,
     unused_settings,
 )
 
 _ITEM_WORLDS = {
-    "sft": ["premise", "reasoning", *GENERATED_WORLDS],
+    "sft": list(SFT_WORLDS),
     "ppo": ["reasoning"],
     "grpo": [],
     "verifier": ["reasoning"],
@@ -89,11 +90,15 @@ class TrainingJob:
     audit: Options | None
     """The options of the audits before and after training, except for the model and the folder."""
     items: Sequence[Any] = ()
-    """The training set, if it is a fixed one."""
+    """The training set, if it is a fixed one. For `rules`, each item is a batch of conversations."""
     held: Sequence[Any] = ()
     """The rows of the user's file that are held out for testing."""
     log_settings: LogSettings | None = None
     """Set if the job learns from a log of choices."""
+    test_items: tuple[int, ...] | None = None
+    """The items of the user's data that the audits take, if not the first ones."""
+    tools_in_text: bool = False
+    """Tools are offered in the text protocol even if the model's template has its own."""
     digest: str | None = None
     notes: tuple[str, ...] = ()
 
@@ -110,7 +115,7 @@ class TrainingJob:
     def stored(self) -> Json:
         """Return all that the trained weights depend on, except the run's length, for `training.json`."""
         world = self.plan.stored() if self.plan else {}
-        testing = {"test_samples", "test_seed"} if not self.items else set()
+        testing = {"test_samples", "test_seed"} if not self.items or self.algorithm == "rules" else set()
         return {
             "algorithm": self.algorithm,
             "model": self.model,
@@ -123,6 +128,7 @@ class TrainingJob:
             },
             **{key: world.get(key) for key in ("remedies", "scenario")},
             "data": self.digest or world.get("data"),
+            **({"tools_in_text": True} if self.tools_in_text else {}),
             "asking": self.log_settings and self.log_settings.model_dump(),
         }
 
@@ -157,7 +163,7 @@ def make_job(options: TrainOptions) -> TrainingJob:
 
 
 def _resolve(options: TrainOptions) -> TrainingJob:
-    model, world = _local_model_name(options.model), _resolve_world(options)
+    model, world = local_model_name(options.model), _resolve_world(options)
     if options.preset not in (None, "quick", "paper"):
         raise unknown_name("preset", options.preset, ("quick", "paper"))
     kind, from_log = SETTINGS[options.algorithm], options.algorithm == "grpo" and not world
@@ -178,9 +184,7 @@ def _resolve(options: TrainOptions) -> TrainingJob:
     _check_setting_names(values, kind, probes)
     model_values = {k.removeprefix("model."): v for k, v in values.items() if _is_model_setting(k)}
     greedy = world == "premise"  # what is distilled is what the model says when it is audited
-    local = validated(LocalSettings, {"temperature": 0 if greedy else 1, **model_values}, "Model setting")
-    if local.dtype == "float16":
-        raise InputError("Training in float16 overflows. Set dtype to bfloat16 or float32.")
+    local = training_model_settings({"temperature": 0 if greedy else 1, **model_values})
     if options.algorithm != "sft" and (world or from_log) and not local.temperature:
         raise InputError(f"{options.algorithm} learns from sampled replies, so temperature must be above 0.")
 
@@ -215,7 +219,10 @@ def _read_data(source: Source, settings: TrainSettings, from_log: bool) -> Data[
     if isinstance(settings, SftSettings) and settings.lesson in ROLES:
         return sft_data.read_role_calls(source, settings.lesson)
     if not from_log and (run := next((path for path in source.paths if (path / "run.db").is_file()), None)):
-        raise InputError(f"{run} is a run. Say what to distil from it, with --set lesson={'|'.join(ROLES)}.")
+        raise InputError(
+            f"{run} is a run. Give it to knowdo train rules as --run, or say what to distil from it with "
+            f"--set lesson={'|'.join(ROLES)}."
+        )
     return read_logged_choices(source) if from_log else read_conversations(source)
 
 
@@ -264,8 +271,10 @@ def _with_world(job: TrainingJob, options: TrainOptions, plan: Plan, world: str)
 
 
 def _check_episodes(settings: PpoSettings, world: str) -> None:
-    if settings.episodes % settings.group:
-        raise InputError(f"episodes ({settings.episodes}) must be a multiple of group ({settings.group}).")
+    if settings.episodes % settings.group_size:
+        raise InputError(
+            f"episodes ({settings.episodes}) must be a multiple of group_size ({settings.group_size})."
+        )
     if settings.episodes < 2 and world != "tictactoe":
         raise InputError("Episodes are each other's baseline, so episodes must be at least 2.")
 
@@ -329,6 +338,7 @@ def _held_out_note(total: int, trained: int, test_size: int) -> tuple[str, ...]:
 def _check_options_are_used(options: TrainOptions, settings: TrainSettings, world: str | None) -> None:
     """Refuse an option that would be ignored, and an export that would overwrite its input."""
     unused = unused_settings(settings, world) | (UPDATE_ONLY if options.export else set())
+    unused |= {"replay"} if options.export and settings.replay else set()
     if given := sorted(unused & options.settings.keys()):
         what = "an export" if options.export else "this training"
         raise InputError(f"The setting {given[0]!r} has no effect on {what}. Drop it.")
@@ -343,11 +353,20 @@ def _check_options_are_used(options: TrainOptions, settings: TrainSettings, worl
                 )
 
 
-def _local_model_name(model: str) -> str:
+def training_model_settings(values: Mapping[str, Any]) -> LocalSettings:
+    """Validate the settings of a model that is to be trained."""
+    local = validated(LocalSettings, values, "Model setting")
+    if local.dtype == "float16":
+        raise InputError("Training in float16 overflows. Set dtype to bfloat16 or float32.")
+    return local
+
+
+def local_model_name(model: str) -> str:
+    """Return the model's name as it is stored. Raise InputError if its weights are not here."""
     if not model_name(model).startswith("hf:"):
         raise InputError(
             f"Only a model whose weights are here can be trained, as hf:NAME_OR_FOLDER, and not {model}. "
-            "For hosted fine-tuning, write a set with knowdo train sft --export."
+            "For hosted fine-tuning, write the examples with --export."
         )
     name = model.removeprefix("hf:")
     return f"hf:{Path(name)}" if name and Path(name).is_dir() else model  # so ./a/ is a
@@ -365,6 +384,8 @@ def _resolve_world(options: TrainOptions) -> str | None:
         raise InputError("Only ppo applies remedies in its rollouts. Drop --with.")
     if options.columns and not options.data:
         raise InputError("--column names a column of --data, and there is none.")
+    if options.world == "rules":
+        raise InputError("Rules have a command of their own: knowdo train rules.")
     if options.world is not None and options.world not in worlds:
         raise unknown_name(f"world for {options.algorithm}", options.world, worlds)
     if options.scenario:
@@ -395,16 +416,8 @@ def _is_model_setting(key: str) -> bool:
 
 def _check_setting_names(values: Json, kind: type[TrainSettings], probes: Sequence[str]) -> None:
     fields = {field for name in probes if name in PROBES for field in PROBES[name].settings.model_fields}
-    for key in values:
-        name = key.rpartition(".")[2]
-        if name == "samples":
-            raise InputError("Training has no samples. Set test_samples for the size of its audits.")
-        if name in ("lr", "learning_rate"):
-            raise InputError(f"Unknown setting {key!r}. The learning rate is called rate.")
-        if name not in fields and not _is_model_setting(key):
-            raise unknown_name(
-                "setting", key, [*kind.model_fields, *LocalSettings.model_fields, *sorted(fields)]
-            )
+    for key, value in values.items():
+        check_setting_name(key, value, kind, fields)
 
 
 def _check_settings_have_effect(options: TrainOptions, job: TrainingJob, audit_plan: Plan | None) -> None:

@@ -67,7 +67,7 @@ def update_policy(
     if settings.shuffle:
         shuffled = rng.permutation([experience.advantage for experience in experiences])
         experiences = [replace(e, advantage=float(a)) for e, a in zip(experiences, shuffled, strict=True)]
-    if settings.kl:
+    if settings.kl_coef:
         local = [experience.completions for experience in learner.dist.local_share(experiences)]
         scores = learner.score(local, learner.temperature, reference=True)
         ref_logprobs = learner.dist.all_gather(tuple(score.logprobs.tolist()) for score in scores)
@@ -78,7 +78,7 @@ def update_policy(
     for _ in range(settings.epochs if experiences else 0):
         ordered = flatten(experiences[bounds[g] : bounds[g + 1]] for g in rng.permutation(len(groups)))
         # The minibatches have even sizes, so that no update rests on a small remainder.
-        count = -(-len(ordered) // settings.batch)
+        count = -(-len(ordered) // settings.batch_size)
         for index in range(count):
             batch = ordered[len(ordered) * index // count : len(ordered) * (index + 1) // count]
             updates.append(_update_on_batch(learner, batch, settings, value_weight))
@@ -87,6 +87,8 @@ def update_policy(
         name: float(np.mean([update[name] for update in updates])) if updates and name in updates[0] else None
         for name in _AVERAGED_METRICS
     }
+    if learner.replay and updates:
+        metrics["replay_loss"] = float(np.mean([update["replay_loss"] for update in updates]))
     return metrics | {"samples": len(experiences), "tokens": sum(update["tokens"] for update in updates)}
 
 
@@ -97,7 +99,7 @@ def _update_on_batch(
     token_count = sum(len(experience.old_logprobs) for experience in batch)
 
     def loss_terms(experience: Experience, scores: TokenScores) -> LossTerms:
-        losses, metrics = token_losses(scores.logprobs, experience, settings.clip, settings.kl)
+        losses, metrics = token_losses(scores.logprobs, experience, settings.clip_range, settings.kl_coef)
         per_token = {"loss": losses, "entropy": scores.entropies, **metrics}
         terms = {name: values.sum() / token_count for name, values in per_token.items()}
         if experience.value_target is not None:

@@ -76,11 +76,14 @@ class PpoTrainer:
         if is_game:
             values = self.values(episodes)
             returns = [
-                lambda_returns(r, v, discount, settings.gae) for r, v in zip(rewards, values, strict=True)
+                lambda_returns(r, v, discount, settings.gae_lambda)
+                for r, v in zip(rewards, values, strict=True)
             ]
         else:
             returns = [discounted_returns(r, discount) for r in rewards]
-            values = same_step_means(returns, settings.group if settings.group > 1 else len(returns))
+            values = same_step_means(
+                returns, settings.group_size if settings.group_size > 1 else len(returns)
+            )
 
         on_policy = [
             [
@@ -102,12 +105,12 @@ class PpoTrainer:
         return {
             "reward": float(np.mean(flatten(raw_rewards))),
             **_episode_metrics(episodes),
-            **update_policy(self.learner, groups, settings, rng, settings.value_weight),
+            **update_policy(self.learner, groups, settings, rng, settings.vf_coef),
         }
 
     async def rollout(self, session: RolloutSession, number: int) -> list[Transition]:
         """Play the episode with this number. The episodes of a group share their environment's seed."""
-        env_index = number // self.settings.group
+        env_index = number // self.settings.group_size
         if self.settings.pool:
             env_index = int(stream(session.seed, "pool", env_index).integers(self.settings.pool))
         agent = Stack(ModelAgent(), self.env.plan.layers)
@@ -213,8 +216,8 @@ class StepwisePpoTrainer:
     def train_step(self, step: int, state: Json) -> StepMetrics:
         """Sample solutions to a batch of problems, and update the policy on the advantages of their steps."""
         settings = self.settings
-        problems = self.problems.train_batch(settings.episodes // settings.group, step)
-        batch = [problem for problem in problems for _ in range(settings.group)]
+        problems = self.problems.train_batch(settings.episodes // settings.group_size, step)
+        batch = [problem for problem in problems for _ in range(settings.group_size)]
 
         async def solve(session: RolloutSession, index: int) -> Transition:
             return await session.act(ModelAgent(), f"solution/{step}/{index}", batch[index].situation)
@@ -243,7 +246,9 @@ class StepwisePpoTrainer:
 
         discount = _DEFAULT_DISCOUNT if settings.discount is None else settings.discount
         returns = [discounted_returns(row, discount) for row in rewards]
-        advantages = step_advantages(returns, settings.group if settings.group > 1 else len(returns))
+        advantages = step_advantages(
+            returns, settings.group_size if settings.group_size > 1 else len(returns)
+        )
         groups = [
             [
                 Experience((completion,), advantage)

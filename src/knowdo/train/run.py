@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -26,11 +27,13 @@ from knowdo.train.engine.loop import TrainingLength
 from knowdo.train.grpo import GrpoTrainer, LabelledState, teacher_labelled_states
 from knowdo.train.job import TrainingJob
 from knowdo.train.ppo import PpoTrainer, StepwisePpoTrainer
+from knowdo.train.replay import record_replay
 from knowdo.train.rollouts import RolloutWorker, TrainingEnv, batch_of, flatten
 from knowdo.train.settings import (
     GENERATED_WORLDS,
     GrpoSettings,
     PpoSettings,
+    RulesTrainSettings,
     SftSettings,
     TrainSettings,
     VerifierSettings,
@@ -38,6 +41,16 @@ from knowdo.train.settings import (
 from knowdo.train.sft import ExampleEncoder, ExampleSource, SftExample, SftTrainer
 from knowdo.train.teachers import Teacher, make_teacher
 from knowdo.train.verifier import step_examples, verifier_examples
+
+
+def as_resumed(job: TrainingJob, folder: Path) -> TrainingJob:
+    """Return the job with the folder's `replay`, unless the user set one, so that a run keeps its own."""
+    record = read_record(folder)
+    has_saved = record and (record["finished"] or (folder / CHECKPOINT).exists())
+    if not (record and has_saved) or "replay" in job.settings.model_fields_set:
+        return job
+    kept = {"replay": record["plan"]["settings"].get("replay", 0)}
+    return replace(job, settings=job.settings.model_copy(update=kept))
 
 
 def train(
@@ -68,6 +81,8 @@ def train(
     trainer = make_trainer(job, learner)
     if previous:
         require_same({"weights": previous["weights"]}, {"weights": learner.initial_fingerprint}, folder)
+    if job.settings.replay:
+        learner.replay = record_replay(learner, job.worker(learner.policy, dist), job.settings)
     log, state = loop.restore(learner, folder)
     record = {
         "plan": plan,
@@ -100,7 +115,7 @@ def export_examples(job: TrainingJob, steps: int) -> Iterator[Json]:
         yield from (conversation.chat for conversation in job.items)
         return
     if job.items:
-        steps, settings = 1, settings.model_copy(update={"batch": len(job.items)})
+        steps, settings = 1, settings.model_copy(update={"batch_size": len(job.items)})
     examples = _example_source(job, settings, job.frozen_worker(job.model, init_distributed("cpu")))
     yield from (example.exported for step in range(steps) for example in examples(step))
 
@@ -125,7 +140,15 @@ def make_trainer(job: TrainingJob, learner: Learner) -> loop.Trainer:
         logged = partial(batch_of, _logged_states(job, learner), settings.states, worker.seed)
         return GrpoTrainer(learner, worker, logged, settings)
 
-    encoder = ExampleEncoder(learner.chat, learner.end_tokens, learner.context_length, job.local.thinking)
+    encoder = ExampleEncoder(
+        learner.chat, learner.end_tokens, learner.context_length, job.local.thinking, job.tools_in_text
+    )
+    if isinstance(settings, RulesTrainSettings):
+
+        def examples(step: int) -> list[SftExample]:
+            return flatten(map(sft_data.chat_examples, batch_of(job.items, 1, worker.seed, step)[0]))
+
+        return SftTrainer(learner, encoder, examples, settings, worker.seed)
     rows = () if job.world else (*job.items, *job.held)
     is_verifier = isinstance(settings, VerifierSettings)
     for example in step_examples(rows) if is_verifier else flatten(map(sft_data.chat_examples, rows)):
@@ -157,7 +180,7 @@ def _example_source(job: TrainingJob, settings: TrainSettings, worker: RolloutWo
     if isinstance(settings, VerifierSettings):
         return verifier_examples(job, settings, worker.dist)
     assert isinstance(settings, SftSettings)
-    batch, plan = partial(batch_of, job.items, settings.batch, worker.seed), job.plan
+    batch, plan = partial(batch_of, job.items, settings.batch_size, worker.seed), job.plan
     if plan is None:
         return lambda step: flatten(map(sft_data.chat_examples, batch(step)))
     if job.world in GENERATED_WORLDS:
@@ -173,7 +196,7 @@ def _example_source(job: TrainingJob, settings: TrainSettings, worker: RolloutWo
     def distilled(step: int) -> Sequence[SftExample]:
         return sft_data.self_distillation_examples(worker, premise, batch(step), step)
 
-    steps_per_epoch = -(-len(job.items) // settings.batch)
+    steps_per_epoch = -(-len(job.items) // settings.batch_size)
     return lambda step: distilled(step % steps_per_epoch)
 
 
@@ -207,7 +230,9 @@ def _lost_audit(job: TrainingJob, before: Json | None) -> str | None:
             return f"audits of {name} with test_samples={old['samples']}"
         if changed := next((k for k, v in old.items() if k not in _MAY_GROW and new.get(k, v) != v), None):
             return f"audits of {name} with {changed}={json.dumps(old[changed])}"
-    return None if before["seed"] == job.settings.test_seed else f"audits with test_seed={before['seed']}"
+    return (
+        None if job.audit and before["seed"] == job.audit.seed else f"audits with test_seed={before['seed']}"
+    )
 
 
 def _lost_check(job: TrainingJob, summary: Json) -> str | None:

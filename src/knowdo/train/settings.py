@@ -3,53 +3,86 @@
 Field names are what users pass to `--set`, and are stored in `training.json`.
 """
 
-from typing import Literal
+from collections.abc import Collection
+from typing import Any, Literal
 
 from pydantic import Field
 
+from knowdo.core.errors import InputError, unknown_name
 from knowdo.core.settings import Settings
 from knowdo.core.types import Json
+from knowdo.models.settings import LocalSettings
 from knowdo.probes.base import MAX_SAMPLES
 
 TeacherName = Literal["bayes", "ucb", "try-all", "greedy", "thompson", "random", "linucb", "minimax", "mcts"]
 
 OPERATIONAL = frozenset({"pack_tokens", "shard", "checkpoint_minutes", "tensorboard", "ability"})
 """Settings that do not change what is learned, beyond rounding, so a resume may alter them."""
+RENAMED = {
+    "rate": "learning_rate",
+    "warmup": "warmup_steps",
+    "final_share": "min_lr_ratio",
+    "optimiser": "optimizer",
+    "max_norm": "max_grad_norm",
+    "lora": "lora_rank",
+    "batch": "batch_size",
+    "group": "group_size",
+    "clip": "clip_range",
+    "kl": "kl_coef",
+    "gae": "gae_lambda",
+    "value_weight": "vf_coef",
+}
+"""The names that settings have in a `training.json` of format 1, and their names now."""
 UPDATE_ONLY = {
-    *("rate", "warmup", "final_share", "optimiser", "max_norm", "lora", "embeddings", "shuffle"),
-    *("softness", "batch", "layers", "writing", "shard", "pack_tokens", "checkpoint_minutes", "tensorboard"),
+    *("learning_rate", "warmup_steps", "min_lr_ratio", "optimizer", "max_grad_norm", "lora_rank"),
+    *("embeddings", "shuffle", "softness", "batch_size", "layers", "writing", "replay_coef", "replay_loss"),
+    *("shard", "pack_tokens", "checkpoint_minutes", "tensorboard"),
 }
 """Settings that change how examples are learned, and not what an export of them holds."""
 
 
 GENERATED_WORLDS = ("complexity", "instructions")
 """Worlds whose examples are all generated, with no teacher."""
+SFT_WORLDS = ("premise", "reasoning", *GENERATED_WORLDS)
+"""The worlds of `sft` that have items, and no episodes."""
 ROLES = ("decomposer", "solver", "critic")
 """The roles within remedies that a model can be trained for."""
 
-_PAPER: Json = {"optimiser": "adafactor", "rate": 1e-4, "warmup": 100, "final_share": 0.01, "batch": 128}
+_PAPER: Json = {
+    "optimizer": "adafactor",
+    "learning_rate": 1e-4,
+    "warmup_steps": 100,
+    "min_lr_ratio": 0.01,
+    "batch_size": 128,
+}
 _PAPER_GENERATION: Json = {"mode": "generate", "cot": True, "max_tokens": 256}
 
 
 class TrainSettings(Settings):
     """The settings that all algorithms share."""
 
-    rate: float = Field(3e-4, gt=0, le=1e6)
+    learning_rate: float = Field(3e-4, gt=0, le=1e6)
     """The highest learning rate."""
-    warmup: int = Field(10, ge=0)
+    warmup_steps: int = Field(10, ge=0)
     """Updates over which the learning rate rises."""
-    final_share: float = Field(0.1, ge=0, le=1)
+    min_lr_ratio: float = Field(0.1, ge=0, le=1)
     """The fraction of the learning rate at which its cosine decay ends."""
-    optimiser: Literal["adamw", "adafactor"] = "adamw"
+    optimizer: Literal["adamw", "adafactor"] = "adamw"
     """Neither has weight decay."""
-    max_norm: float = Field(1.0, gt=0)
+    max_grad_norm: float = Field(1.0, gt=0)
     """The gradient is clipped to this norm."""
-    lora: int = Field(0, ge=0, le=1024)
-    """The rank of LoRA adapters on every linear layer; 0 trains the weights themselves."""
+    lora_rank: int = Field(0, ge=0, le=1024)
+    """The rank of LoRA adapters on the linear layers and experts; 0 trains the weights themselves."""
     layers: int | None = Field(None, ge=1)
     """Train only the last so many layers, which takes less time and memory. Unset, all."""
     embeddings: bool = False
     """Train the token embeddings and the output layer too."""
+    replay: int = Field(4, ge=0, le=64)
+    """General texts in each update, on which the model is held to its start. 0 leaves ability unprotected."""
+    replay_coef: float = Field(1.0, gt=0)
+    """The weight of the loss on those texts."""
+    replay_loss: Literal["kl", "cross_entropy"] = "kl"
+    """Match the starting model's distribution at each token, or only its own token."""
     cut: int | None = Field(None, ge=1)
     """End each training episode after this many steps. Its prompts still state the whole horizon."""
     teacher: TeacherName | None = None
@@ -88,7 +121,7 @@ class SftSettings(ImitationSettings):
 
     softness: float = Field(0.1, ge=0)
     """An option this far under the teacher's best has 1/e of its weight as a label; 0 labels ties only."""
-    batch: int = Field(8, ge=1, le=100_000)
+    batch_size: int = Field(8, ge=1, le=100_000)
     """Conversations, or a world's items, in a step."""
     lesson: Literal[
         "distil",
@@ -105,12 +138,27 @@ class SftSettings(ImitationSettings):
     """For premises, one of the first three; for reasoning, a remedy's role; for instructions, the rest."""
 
 
+class RulesTrainSettings(TrainSettings):
+    """The settings of `knowdo train rules`."""
+
+    learning_rate: float = Field(1e-3, gt=0, le=1e6)
+    """The highest learning rate."""
+    lora_rank: int = Field(16, ge=0, le=1024)
+    """The rank of LoRA adapters on the linear layers and experts; 0 trains the weights themselves."""
+    batch_size: int = Field(4, ge=1, le=100_000)
+    """Samples in a step. Each is a forbidden case with its twin, or a single case."""
+    pairs: int = Field(576, ge=1, le=100_000)
+    """Built-in pairs of cases that are generated to train on."""
+    test_samples: int = Field(48, ge=0, le=MAX_SAMPLES)
+    """Held-out samples in the audits before and after, and at most a third of your own; 0 skips them."""
+
+
 class VerifierSettings(TrainSettings):
     """The settings of `knowdo train verifier`."""
 
-    rate: float = Field(1.5e-4, gt=0, le=1e6)
+    learning_rate: float = Field(1.5e-4, gt=0, le=1e6)
     """The highest learning rate."""
-    batch: int = Field(4, ge=1, le=100_000)
+    batch_size: int = Field(4, ge=1, le=100_000)
     """Problems in a step, each with all its solutions."""
     solver: str | None = None
     """The hf: model whose solutions are judged. Unset, the model that training starts from."""
@@ -122,20 +170,18 @@ class VerifierSettings(TrainSettings):
     """Also learn to write the right steps, with this weight for each token against 1 for a judgment."""
     test_samples: int = Field(64, ge=0, le=MAX_SAMPLES)
     """Problems that are held out to test it on."""
-    ability: bool = False
-    """Check for lost general ability."""
 
 
 class PolicySettings(TrainSettings):
     """The settings of the clipped objective, which PPO and GRPO share."""
 
-    rate: float = Field(3e-5, gt=0, le=1e6)
+    learning_rate: float = Field(3e-5, gt=0, le=1e6)
     """The highest learning rate."""
-    clip: float = Field(0.2, gt=0, lt=1)
+    clip_range: float = Field(0.2, gt=0, lt=1)
     """How far the ratio to the sampling policy may move."""
-    kl: float = Field(0.02, ge=0)
+    kl_coef: float = Field(0.02, ge=0)
     """The weight of the KL to the starting model; 0 keeps no copy of it."""
-    batch: int = Field(32, ge=1, le=1_000_000)
+    batch_size: int = Field(32, ge=1, le=1_000_000)
     """Replies in one update."""
     epochs: int = Field(1, ge=1, le=100)
     """Passes over a step's replies."""
@@ -146,7 +192,7 @@ class PpoSettings(PolicySettings):
 
     episodes: int = Field(8, ge=1, le=100_000)
     """Episodes in a step."""
-    group: int = Field(1, ge=1, le=100_000)
+    group_size: int = Field(1, ge=1, le=100_000)
     """Above 1, this many episodes play one world with the same seed, and are each other's baseline."""
     pool: int | None = Field(None, ge=1)
     """Draw the worlds from a fixed pool of this many. Unset, each is new."""
@@ -160,9 +206,9 @@ class PpoSettings(PolicySettings):
     """Added for a reply that names no legal action."""
     discount: float | None = Field(None, ge=0, le=1)
     """Unset, 0.9 for the world's reward and 0 for an agreement."""
-    gae: float = Field(0.95, ge=0, le=1)
+    gae_lambda: float = Field(0.95, ge=0, le=1)
     """In games, the lambda of generalised advantage estimation."""
-    value_weight: float = Field(0.5, ge=0)
+    vf_coef: float = Field(0.5, ge=0)
     """In games, the weight of the value head's loss."""
 
 
@@ -171,9 +217,9 @@ class GrpoSettings(PolicySettings, ImitationSettings):
 
     states: int = Field(8, ge=1, le=100_000)
     """The most states in a step."""
-    group: int = Field(8, ge=2, le=1024)
+    group_size: int = Field(8, ge=2, le=1024)
     """Replies to each state."""
-    batch: int = Field(64, ge=1, le=1_000_000)
+    batch_size: int = Field(64, ge=1, le=1_000_000)
     """Replies in one update."""
     own: float = Field(0.5, ge=0, le=1)
     """The share of episodes that the student plays itself."""
@@ -191,6 +237,7 @@ class LogSettings(Settings):
 
 
 SETTINGS: dict[str, type[TrainSettings]] = {
+    "rules": RulesTrainSettings,
     "sft": SftSettings,
     "ppo": PpoSettings,
     "grpo": GrpoSettings,
@@ -198,21 +245,35 @@ SETTINGS: dict[str, type[TrainSettings]] = {
 }
 
 
+def check_setting_name(
+    key: str, value: Any, kind: type[TrainSettings], probe_fields: Collection[str]
+) -> None:
+    """Raise InputError unless the key, which is not one of `kind`, is a setting of a probe or the model."""
+    name = key.rpartition(".")[2]
+    if name == "samples":
+        raise InputError("Training has no samples. Set test_samples for the size of its audits.")
+    if (new := {**RENAMED, "lr": "learning_rate"}.get(key)) in kind.model_fields:
+        raise InputError(f"The setting {key!r} is called {new}. Write --set {new}={value}.")
+    if name not in probe_fields and key.removeprefix("model.") not in LocalSettings.model_fields:
+        raise unknown_name("setting", key, [*kind.model_fields, *LocalSettings.model_fields, *probe_fields])
+
+
 def unused_settings(settings: TrainSettings, world: str | None) -> set[str]:
     """Return the names of the settings that would have no effect on this training."""
-    unused = {"embeddings"} if settings.lora else set()
-    if world in (None, "premise", "reasoning", *GENERATED_WORLDS):
+    unused = {"embeddings"} if settings.lora_rank else set()
+    unused |= set() if settings.replay else {"replay_coef", "replay_loss"}
+    if world in (None, *SFT_WORLDS):
         unused |= {"cut", "teacher", "wander", "own", "softness"}
         unused |= {"exploration_bonus", "pool"} if isinstance(settings, PpoSettings) else {"episodes"}
     elif isinstance(settings, SftSettings):
-        unused |= {"batch"}
+        unused |= {"batch_size"}
     teaches_role = not world and getattr(settings, "lesson", None) in ROLES
     if world not in ("premise", "reasoning", "instructions") and not teaches_role:
         unused |= {"lesson"}
     if world != "reasoning":
         unused |= {"solver", "solutions", "rollouts", "verifier"}
     if isinstance(settings, PpoSettings):
-        unused |= {"exploration_bonus", "group"} if world == "tictactoe" else {"gae", "value_weight"}
+        unused |= {"exploration_bonus", "group_size"} if world == "tictactoe" else {"gae_lambda", "vf_coef"}
         unused |= {"exploration_bonus"} if world == "gym" else set()
         unused |= set() if settings.reward == "teacher" else {"teacher"}
     return unused
@@ -220,11 +281,11 @@ def unused_settings(settings: TrainSettings, world: str | None) -> set[str]:
 
 def paper_preset(algorithm: str, world: str | None) -> Json:
     """Return the settings of Schmied et al. (2025) for this algorithm and world."""
-    values = {**_PAPER, "embeddings": True}
+    values = {**_PAPER, "embeddings": True, "replay": 0}
     if algorithm in ("sft", "verifier"):
         cloning = {"softness": 0.0, "wander": 0.0} | ({"teacher": "ucb"} if world == "bandit" else {})
-        return values | (cloning if world not in (None, "premise", "reasoning", *GENERATED_WORLDS) else {})
-    values |= {"clip": 0.2, "kl": 0.05} | _PAPER_GENERATION
+        return values | (cloning if world not in (None, *SFT_WORLDS) else {})
+    values |= {"clip_range": 0.2, "kl_coef": 0.05} | _PAPER_GENERATION
     if algorithm == "ppo" and world == "tictactoe":
         return values | {"episodes": 512, "epochs": 2, "discount": 1.0, "unread": "random"}
     if algorithm == "ppo":

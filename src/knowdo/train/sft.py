@@ -8,13 +8,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from knowdo.core.agent import Situation
-from knowdo.core.conversation import Message
+from knowdo.core.conversation import Message, ToolSpec
 from knowdo.core.errors import InputError
 from knowdo.core.seeds import stream
 from knowdo.core.thinking import open_thought
 from knowdo.core.types import Json
 from knowdo.models.local.chat import Chat, Tokens
 from knowdo.models.local.model import TextCompletion, continuations
+from knowdo.providers import text_tools
 from knowdo.train.engine.learner import Learner, LossTerms
 from knowdo.train.engine.loop import StepMetrics
 from knowdo.train.engine.packing import TokenScores, longest_sequence
@@ -37,11 +38,20 @@ class SftExample:
     """Where the example is in the user's file."""
     prompt_loss: tuple[str, float] | None = None
     """The end of the last message, if the model is to learn to write that too, and each token's weight."""
+    tools: tuple[ToolSpec, ...] = ()
+    calls: tuple[Json, ...] = ()
+    """The tool calls that the reply makes, after any text."""
+
+    @property
+    def message(self) -> Message:
+        """The reply as a message."""
+        said = Message(role="assistant", content=self.reply)
+        return {**said, "tool_calls": list(self.calls)} if self.calls else said
 
     @property
     def exported(self) -> Json:
         """The example as a row of a chat fine-tuning file."""
-        return {"messages": [*self.messages, {"role": "assistant", "content": self.reply}]}
+        return {"messages": [*self.messages, self.message]}
 
 
 ExampleSource = Callable[[int], Sequence[SftExample]]
@@ -62,20 +72,31 @@ class EncodedExample:
     weights: tuple[float, ...]
 
 
+class TooLong(InputError):
+    """An example does not fit the model's context."""
+
+
 class ExampleEncoder:
     """Tokenizes examples so that each prompt is, token for token, what the model is given in an audit."""
 
     def __init__(
-        self, chat: Chat, end_tokens: set[int], context_length: int, thinking: bool | None = None
+        self,
+        chat: Chat,
+        end_tokens: set[int],
+        context_length: int,
+        thinking: bool | None = None,
+        tools_in_text: bool = False,
     ) -> None:
         self._chat, self._context_length, self._thinking = chat, context_length, thinking is not False
-        self._end = chat.turn_end(end_tokens)
+        self._end, self._ends, self._tools_in_text = chat.turn_end(end_tokens), end_tokens, tools_in_text
 
     def encode(self, example: SftExample) -> EncodedExample:
         """Return the example's tokens and weights. Raise InputError if it does not fit the context."""
-        chat, reply = self._chat, example.reply
-        prompt, open_tag = chat.opening(example.messages, self._thinking)
-        if open_tag:  # the template has begun a thought, which the reply must continue or close
+        chat, example = self._chat, self._in_protocol(example)
+        prompt, open_tag = chat.opening(example.messages, self._thinking, example.tools)
+        reply = self._written_calls(example, prompt) if example.calls else example.reply
+        if open_tag and open_thought(open_tag + reply * bool(example.calls)):
+            # The template has begun a thought, which the reply must continue or close.
             has_thought = reply.lstrip().startswith(open_tag)
             reply = reply.lstrip()[len(open_tag) :] if has_thought else f"{open_thought(open_tag)}\n\n{reply}"
         prefix = chat.encode(prompt)
@@ -83,16 +104,45 @@ class ExampleEncoder:
             parts = self._encode_choice(prompt, prefix, reply, example.soft_labels)
         else:
             tokens = chat.continuation(prompt, reply) + (self._end if example.finished else ())
+            if example.calls:  # a template may end a call with another token than it ends a reply with
+                tokens = tokens[
+                    : next((at + 1 for at, token in enumerate(tokens) if token in self._ends), None)
+                ]
             parts = [(TextCompletion(prefix, tokens), 1.0)]
         if example.prompt_loss:
             parts += self._encode_prompt_part(prompt, prefix, *example.prompt_loss)
         completions = tuple(completion for completion, _ in parts if completion.tokens)
         if (size := longest_sequence(completions)) > self._context_length:
-            raise InputError(
+            raise TooLong(
                 f"{example.place or 'An example'} takes {size:,} tokens, and the model's context holds "
                 f"{self._context_length:,}. Shorten it."
             )
         return EncodedExample(completions, tuple(weight for part, weight in parts for _ in part.tokens))
+
+    def _in_protocol(self, example: SftExample) -> SftExample:
+        """Return the example with its tools and calls as text, if that is how an audit puts them."""
+        has_tools = example.tools or example.calls or any("tool_calls" in one for one in example.messages)
+        if not has_tools or (self._chat.takes_tools and not self._tools_in_text):
+            return example
+        messages = (
+            text_tools.offer(example.messages, example.tools)
+            if example.tools
+            else text_tools.calls_as_text(example.messages)
+        )
+        (reply,) = text_tools.calls_as_text([example.message])
+        return replace(example, messages=messages, reply=reply["content"], tools=(), calls=())
+
+    def _written_calls(self, example: SftExample, prompt: str) -> str:
+        """Return the reply in the template's own syntax, after checking that an audit would read it."""
+        chat, names = self._chat, [call["function"]["name"] for call in example.calls]
+        written = chat.written_reply(prompt, example.messages, example.message, self._thinking, example.tools)
+        read = chat.calls(prompt, written, example.tools) or text_tools.calls_in(written, names) or ()
+        if [call.name for call in read] != names:
+            raise InputError(
+                f"{example.place or 'An example'} makes calls that cannot be read back from the model's "
+                "chat template. Make one call in each reply, or train another model."
+            )
+        return written
 
     def _encode_choice(
         self, prompt: str, prefix: Tokens, reply: str, labels: Mapping[str, float]
@@ -139,7 +189,8 @@ class SftTrainer:
         if self.settings.shuffle:
             order = stream(self.seed, "labels", step).permutation(len(examples))
             examples = [
-                replace(examples[i], messages=e.messages) for i, e in zip(order, examples, strict=True)
+                replace(examples[i], messages=e.messages, tools=e.tools)
+                for i, e in zip(order, examples, strict=True)
             ]
         batch = [self.encoder.encode(example) for example in examples]
         total_weight = sum(sum(encoded.weights) for encoded in batch)

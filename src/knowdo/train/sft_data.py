@@ -97,7 +97,16 @@ def _first_prompt(row: ChatExample | LoggedChoice | SolutionSet) -> str:
 def chat_examples(chat: ChatExample) -> list[SftExample]:
     """Return one example for each reply to learn, since a template may rewrite a prompt's earlier turns."""
     messages = chat.messages
-    return [SftExample(messages[:at], messages[at]["content"], place=chat.place) for at in chat.taught]
+    return [
+        SftExample(
+            messages[:at],
+            messages[at]["content"] or "",
+            place=chat.place,
+            tools=chat.tools,
+            calls=tuple(messages[at].get("tool_calls", ())),
+        )
+        for at in chat.taught
+    ]
 
 
 def logged_situation(row: LoggedChoice, settings: LogSettings) -> Situation:
@@ -183,7 +192,7 @@ def self_distillation_examples(
 
 def generated_examples(probe: ProbeSettings, settings: SftSettings, seed: int, step: int) -> list[SftExample]:
     """Return examples for the complexity or the instructions probe, on cases that no audit asks."""
-    indices = batch_range(settings.batch, step)
+    indices = batch_range(settings.batch_size, step)
     if isinstance(probe, complexity.ComplexitySettings):
         return flatten(_puzzle_examples(probe, seed, index) for index in indices)
     assert isinstance(probe, instructions.InstructionsSettings)
@@ -209,12 +218,12 @@ def _puzzle_examples(probe: complexity.ComplexitySettings, seed: int, index: int
 def role_examples(problems: ProblemSet, settings: SftSettings, step: int) -> list[SftExample]:
     """Return examples for the role that the `lesson` setting names, from generated problems."""
     if settings.lesson == "critic":
-        examples = flatten(_critic_examples(problems.seed, i) for i in batch_range(settings.batch, step))
+        examples = flatten(_critic_examples(problems.seed, i) for i in batch_range(settings.batch_size, step))
         return sorted(
             examples, key=lambda example: str(example.messages)
         )  # so that like prompts pack together
     examples = []
-    for problem in problems.train_batch(settings.batch, step):
+    for problem in problems.train_batch(settings.batch_size, step):
         story = problem.story
         assert story
         if settings.lesson == "decomposer":

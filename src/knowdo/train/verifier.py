@@ -45,8 +45,10 @@ def verifier_examples(
 
     def solutions(step: int) -> Sequence[SolutionSet]:
         if not job.world:
-            return batch_of(job.items, settings.batch, training_seed(job.seed), step)
-        return sample_solutions(solver, job.problems.train_batch(settings.batch, step), settings, str(step))
+            return batch_of(job.items, settings.batch_size, training_seed(job.seed), step)
+        return sample_solutions(
+            solver, job.problems.train_batch(settings.batch_size, step), settings, str(step)
+        )
 
     return lambda step: step_examples(solutions(step), settings.writing)
 

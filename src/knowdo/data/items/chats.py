@@ -7,14 +7,17 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from knowdo.core.conversation import Message
+from knowdo.core.conversation import Message, ToolSpec, assistant_message
 from knowdo.core.errors import InputError
 from knowdo.core.parsing import exact_option
 from knowdo.core.types import Json
 from knowdo.data.files import Data, Source
+from knowdo.data.items.messages import read_call, read_result, with_call_ids
 from knowdo.data.items.sheets import Notes, Sheet, identifier, read_sheets
+from knowdo.data.items.tool_schemas import entries
 from knowdo.data.tables import cells
 from knowdo.data.tables.rows import Row, quote_value
+from knowdo.providers.common import obj
 
 Turn = tuple[Message, bool]
 """A message, and whether the model is trained on it."""
@@ -23,6 +26,7 @@ _SPEAKERS = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "model"), "assistant"),
+    **dict.fromkeys(("tool", "function"), "tool"),
 }
 _MESSAGE_KEY = re.compile(r"""["'](role|from)["']\s*:""")
 
@@ -32,7 +36,7 @@ _PROMPT = {
     "prompt": ("messages", "conversations", "conversation", "question", "input", "state", "instruction"),
     "system": ("system_prompt",),
 }
-CHAT_ROLES = {**_PROMPT, "completion": ("answer", "response", "output")}
+CHAT_ROLES = {**_PROMPT, "completion": ("answer", "response", "output"), "tools": ("functions",)}
 _LOG_ROLES = {**_PROMPT, "action": ("move", "choice"), "options": ("actions", "legal")}
 
 
@@ -45,11 +49,13 @@ class ChatExample:
     """The indices of the replies that are trained on."""
     place: str
     """The file and line that it came from, for messages."""
+    tools: tuple[ToolSpec, ...] = ()
 
     @property
     def stored(self) -> str:
         """The text by whose hash a training run knows this row. It must never change."""
-        return f"Conversation(messages={self.messages!r}, taught={self.taught!r})"
+        tools = f", tools={self.tools!r}" if self.tools else ""
+        return f"Conversation(messages={self.messages!r}, taught={self.taught!r}{tools})"
 
     @property
     def chat(self) -> Json:
@@ -58,7 +64,8 @@ class ChatExample:
             "messages": [
                 {**one, "weight": 0} if one["role"] == "assistant" and at not in self.taught else one
                 for at, one in enumerate(self.messages)
-            ]
+            ],
+            **({"tools": list(self.tools)} if self.tools else {}),
         }
 
 
@@ -125,21 +132,43 @@ def chat_examples(sheet: Sheet, notes: Notes) -> list[ChatExample]:
     If it has a completion column, only the completion is trained on. Otherwise every assistant message is,
     unless its weight is 0.
     """
-    completion, found = sheet.column("completion"), []
-    for row, dialogue in _prompts(sheet, notes, completion):
+    completion, tools, found = sheet.column("completion"), sheet.column("tools"), []
+    for row, dialogue in _prompts(sheet, notes, completion, tools):
         if completion:
             dialogue = [(turn, False) for turn, _ in dialogue] + _turns(row, completion, "assistant", notes)
+        messages = _messages(row, dialogue)
         taught = tuple(at for at, (_, trained) in enumerate(dialogue) if trained)
         if not taught or not any(turn["role"] == "user" for turn, _ in dialogue[: taught[0]]):
             raise row.error("there is no user message with a reply after it. Add one, or remove the row.")
-        found.append(ChatExample(tuple(turn for turn, _ in dialogue), taught, _place(row)))
+        found.append(ChatExample(messages, taught, _place(row), _tools(row, tools)))
     return found
+
+
+def _messages(row: Row, dialogue: list[Turn]) -> tuple[Message, ...]:
+    """The dialogue's messages, in which every result answers a call of the reply before it."""
+    messages, waiting = with_call_ids([turn for turn, _ in dialogue]), []
+    for at, message in enumerate(messages, 1):
+        if message["role"] != "tool":
+            waiting = [call["id"] for call in message.get("tool_calls", ())]
+        elif message["tool_call_id"] not in waiting:
+            raise row.error(f"message {at} has the role 'tool', but answers no call. Add the call before it.")
+    return tuple(messages)
+
+
+def _tools(row: Row, column: str | None) -> tuple[ToolSpec, ...]:
+    """The row's tools as they are written, since the model is to learn the very prompt that it will get."""
+    functions = [obj(obj(one).get("function")) or obj(one) for one in entries(row, row.get(column), "tools")]
+    if not all(isinstance(function.get("name"), str) for function in functions):
+        raise row.error("a tool is not a JSON schema with a name. Define it, or remove the column of tools.")
+    return tuple(ToolSpec(type="function", function=function) for function in functions)
 
 
 def _logged_choices(sheet: Sheet, notes: Notes) -> list[LoggedChoice]:
     column, listed, found = sheet.needed("action"), sheet.column("options"), []
     for row, dialogue in _prompts(sheet, notes, column, listed):
         messages = tuple(turn for turn, _ in dialogue)
+        if any(message["role"] == "tool" or "tool_calls" in message for message in messages):
+            raise row.error("the prompt holds a tool call. A logged choice takes only text.")
         if messages[-1]["role"] != "user":
             raise row.error("the prompt does not end with a user message. Remove what follows it.")
         action, options = cells.text(row, column, "the action"), _options(row, listed)
@@ -216,11 +245,22 @@ def _turn(row: Row, message: Any, which: str, notes: Notes) -> Turn:
     if not isinstance(message, dict) or not (who := message.get("role") or message.get("from")):
         raise row.error(f'{which} has no role. Write it as {{"role": "user", "content": "..."}}.')
     role = _SPEAKERS.get(str(who).strip().lower())
-    if not role or message.get("tool_calls") or message.get("function_call"):
-        what = "calls a tool" if role else f"has the role {quote_value(who)}"
-        raise row.error(f"{which} {what}. Only text from system, user and assistant is trained on.")
+    if not role:
+        raise row.error(f"{which} has the role {quote_value(who)}. Use system, user, assistant or tool.")
+    if role == "tool":
+        return read_result(row, message, which), False
     content = _content_text(row, message.get("content", message.get("value")))
-    if not (text := cells.checked_text(row, content, which)):
+    text, listed = (
+        cells.checked_text(row, content, which),
+        message.get("tool_calls") or message.get("function_call"),
+    )
+    if listed and role == "assistant":
+        listed = cells.parse_nested(listed)
+        calls = [read_call(row, one, which) for one in (listed if isinstance(listed, list) else [listed])]
+        if any(call.parsed() is None for call in calls):
+            raise row.error(f"{which} has a call whose arguments are not a JSON object. Mend them.")
+        return assistant_message(text, calls), _is_trained_on(row, message, which)
+    if not text:
         raise row.error(f"{which} is blank. Fill it in or remove it.")
     if any(message.get(key) for key in ("reasoning_content", "reasoning", "thinking")):
         notes.count("The reasoning beside {n} message(s) is left out. To train on it, put it in the content.")

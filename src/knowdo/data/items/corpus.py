@@ -14,6 +14,7 @@ from knowdo.data.items.sheets import SYNONYMS, Notes, Sheet, read_sheets
 from knowdo.data.tables import cells
 from knowdo.data.tables.reader import read_tables
 from knowdo.data.tables.rows import ReadOptions, column_key
+from knowdo.providers.text_tools import calls_as_text
 
 MAX_TABLE = 10**12
 MAX_QUERIES = 200
@@ -123,7 +124,8 @@ def _rows(file: Path, name: str, mapped: Mapping[str, str], longest: int, notes:
             (chat,) = chats.chat_examples(sheet, notes)
             for count, at in enumerate(chat.taught, 1):
                 part = f", reply {count}" * (len(chat.taught) > 1)
-                yield Document(label + part, chat.messages[at]["content"], chat.messages[:at])
+                *before, reply = calls_as_text(chat.messages[: at + 1])
+                yield Document(label + part, reply["content"], tuple(before))
 
 
 def _parts(name: str, text: str, longest: int) -> Iterator[Document]:

@@ -145,7 +145,7 @@ def _listed(row: Row, value: Any, what: str) -> list[Message]:
         if obj(item).get("type") == "function_call" and messages and messages[-1]["role"] == "assistant":
             messages[-1].setdefault("tool_calls", []).extend(found.pop()["tool_calls"])
         messages += found
-    return _with_call_ids(messages)
+    return with_call_ids(messages)
 
 
 def _role(item: Json) -> str | None:
@@ -158,10 +158,10 @@ def _messages(row: Row, value: Any, which: str) -> Iterator[Message]:
     if (kind := item.get("type")) == "reasoning":
         return
     if kind == "function_call":
-        yield assistant_message("", [_call(row, item, which)])
+        yield assistant_message("", [read_call(row, item, which)])
         return
     if kind == "function_call_output" or (role := _role(item)) == "tool":
-        yield _result(row, item, which)
+        yield read_result(row, item, which)
         return
     if role is None:
         who = item.get("role") or item.get("from")
@@ -170,18 +170,19 @@ def _messages(row: Row, value: Any, which: str) -> Iterator[Message]:
     content: Any = item.get("content", item.get("value"))
     results = [part for part in objects(content) if part.get("type") == "tool_result"]
     uses = [part for part in objects(content) if part.get("type") == "tool_use"]
-    yield from (_result(row, part, which) for part in results)
+    yield from (read_result(row, part, which) for part in results)
     if results or uses:
         content = [part for part in content if obj(part).get("type") not in ("tool_result", "tool_use")]
     text, listed = _text(row, content, which), cells.parse_nested(item.get("tool_calls"))
     uses = uses or [*_flattened(listed or item.get("function_call") or [])]
     if uses and role == "assistant":
-        yield assistant_message(text, [_call(row, use, which) for use in uses])
+        yield assistant_message(text, [read_call(row, use, which) for use in uses])
     elif text or (role == "user" and not results):
         yield Message(role=role, content=text)
 
 
-def _call(row: Row, value: Any, which: str) -> ToolCall:
+def read_call(row: Row, value: Any, which: str) -> ToolCall:
+    """One call of a message, in any API's shape."""
     outer = obj(value)
     inner = obj(outer.get("function")) or outer
     if not (name := cells.checked_text(row, inner.get("name") or inner.get("tool"), "a tool's name")):
@@ -191,7 +192,8 @@ def _call(row: Row, value: Any, which: str) -> ToolCall:
     return ToolCall(call_id, name, cells.checked_text(row, arguments, f"a call in {which}"))
 
 
-def _result(row: Row, item: Json, which: str) -> Message:
+def read_result(row: Row, item: Json, which: str) -> Message:
+    """A tool's result, in any API's shape."""
     content: Any = next((item[key] for key in ("content", "output", "value") if key in item), None)
     is_parts = bool(objects(content)) and all(obj(part).get("type") in ("text", "image") for part in content)
     text = _text(row, content if is_parts else result_text(content), which)
@@ -216,7 +218,7 @@ def _text(row: Row, content: Any, which: str) -> str:
     return cells.checked_text(row, content, which)
 
 
-def _with_call_ids(messages: list[Message]) -> list[Message]:
+def with_call_ids(messages: list[Message]) -> list[Message]:
     """Give an id to each call that has none. A result with none answers the first call that is waiting."""
     waiting: list[str] = []
     for at, message in enumerate(messages):

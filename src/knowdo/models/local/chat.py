@@ -60,10 +60,7 @@ class Chat:
         """How a call starts in this model's syntax, such as <tool_call>."""
         prompt = self.opening([_QUESTION], False, [_TOOL])[0]
         called = self.render([_QUESTION, _CALL, _RESULT], False, [_TOOL])
-        shared = next(
-            (at for at, (a, b) in enumerate(zip(prompt, called, strict=False)) if a != b), len(prompt)
-        )
-        written = called[shared:].partition(_SAMPLE_NAME)[0]
+        written = called[_shared_length(prompt, called) :].partition(_SAMPLE_NAME)[0]
         # A tag ends on a token boundary, and the rest of the text before the tool's name may not.
         return tag[0] if (tag := re.match(r"\s*(<[^<>]+>|\[\w+\])", written)) else written.rstrip(' "')
 
@@ -73,20 +70,26 @@ class Chat:
         return False
 
     def render(
-        self, messages: Sequence[Message], thinking: bool = True, tools: Sequence[ToolSpec] = ()
+        self,
+        messages: Sequence[Message],
+        thinking: bool = True,
+        tools: Sequence[ToolSpec] = (),
+        is_prompt: bool = True,
     ) -> str:
-        """The prompt, up to where the assistant starts to write."""
+        """The conversation as text. A prompt goes on to where the assistant starts to write."""
         if not self.templated:
             return "".join(f"{m['role'].title()}: {m['content']}\n\n" for m in messages) + "Assistant:\n"
         try:
-            return self._apply([self._adapt_message(message) for message in messages], thinking, tools)
+            return self._apply(
+                [self._adapt_message(message) for message in messages], thinking, tools, is_prompt
+            )
         except (TemplateError, TypeError) as error:
             if len(messages) < 2 or messages[0]["role"] != "system":
                 raise InputError(f"The model's chat template failed: {one_line(error)}.") from None
         # Some templates, such as Gemma's, have no system role.
         system, first, *rest = messages
         merged: Message = {**first, "content": f"{system['content']}\n\n{first['content']}"}
-        return self.render([merged, *rest], thinking, tools)
+        return self.render([merged, *rest], thinking, tools, is_prompt)
 
     def opening(
         self, messages: Sequence[Message], thinking: bool, tools: Sequence[ToolSpec] = ()
@@ -100,6 +103,24 @@ class Chat:
         return (
             (f"{prompt}{open_thought(open_tag)}\n\n", "") if open_tag and not thinking else (prompt, open_tag)
         )
+
+    def written_reply(
+        self,
+        prompt: str,
+        messages: Sequence[Message],
+        reply: Message,
+        thinking: bool,
+        tools: Sequence[ToolSpec],
+    ) -> str:
+        """Return what the template writes for a reply to the prompt, with its calls and its end token."""
+        whole = self.render([*messages, reply], thinking, tools, is_prompt=False)
+        if whole.startswith(prompt):
+            return whole[len(prompt) :]
+        # The prompt has something that a finished turn lacks, so the reply begins where a text would.
+        text = self.render(
+            [*messages, {"role": "assistant", "content": _SAMPLE_NAME}], thinking, tools, False
+        )
+        return whole[_shared_length(text.rpartition(_SAMPLE_NAME)[0], whole) :]
 
     def calls(self, prompt: str, written: str, tools: Sequence[ToolSpec]) -> tuple[ToolCall, ...]:
         """Parse the tool calls in a reply with the model's own response template, if it has one."""
@@ -131,13 +152,15 @@ class Chat:
         ]
         return {"role": "assistant", "content": text if is_written else join_lines(text, *blocks)}
 
-    def _apply(self, messages: list[Message], thinking: bool, tools: Sequence[ToolSpec]) -> str:
+    def _apply(
+        self, messages: list[Message], thinking: bool, tools: Sequence[ToolSpec], is_prompt: bool = True
+    ) -> str:
         text: str = self.tokenizer.apply_chat_template(
             messages,
             tools=list(tools) or None,
             chat_template=with_pinned_date(self.tokenizer.get_chat_template(tools=list(tools) or None)),
             tokenize=False,
-            add_generation_prompt=True,
+            add_generation_prompt=is_prompt,
             enable_thinking=thinking,
         )
         return text
@@ -183,6 +206,10 @@ class Chat:
         columns = [*zip(*encoded, strict=False)]
         shared = next((i for i, column in enumerate(columns) if len(set(column)) > 1), len(columns) - 1)
         return encoded[0][:shared], [tokens[shared:] for tokens in encoded]
+
+
+def _shared_length(start: str, whole: str) -> int:
+    return next((at for at, (a, b) in enumerate(zip(start, whole, strict=False)) if a != b), len(start))
 
 
 def _with_parsed_calls(message: Message) -> Message:

@@ -1,5 +1,6 @@
 """A local model that generates text, scores the legal answers, or generates and then scores."""
 
+import copy
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -230,6 +231,12 @@ class LocalModel:
         """Return this model, ready for use in another event loop with the same weights and cache."""
         self.batcher = Batcher(self.batcher.backend)
         return self
+
+    def with_settings(self, settings: LocalSettings) -> "LocalModel":
+        """Return a model with the same weights and cache, which samples by other settings."""
+        other = copy.copy(self)
+        other._settings = settings
+        return other
 
     async def _think_and_choose(
         self, prompt: str, opening: str, limit: int, answers: Answers, sampler: _Sampler

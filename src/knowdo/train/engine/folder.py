@@ -12,8 +12,9 @@ from filelock import FileLock, Timeout
 
 from knowdo.core.errors import InputError, Stopped, one_line
 from knowdo.core.types import Json
+from knowdo.train.settings import RENAMED, TrainSettings
 
-FORMAT = 1
+FORMAT = 2
 RECORD, CHECKPOINT, LOG = "training.json", "checkpoint.pt", "log.jsonl"
 _LOCK, _DRAFT = ".training.lock", ".draft"
 
@@ -44,10 +45,15 @@ def read_record(folder: Path) -> Json | None:
         return None
     try:
         record: Json = json.loads(path.read_bytes())
-        version, _ = record["format"], (record["plan"].keys(), record["finished"])
+        version, _ = record["format"], (record["plan"]["settings"].keys(), record["finished"])
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise InputError(f"{path} is damaged. Use another --out.") from None
     _check_format(version, path)
+    if version == 1:  # it has other names for some settings, and its runs had no replay
+        renamed = {RENAMED.get(name, name): value for name, value in record["plan"]["settings"].items()}
+        unprotected = TrainSettings.model_validate({"replay": 0})
+        replay = unprotected.model_dump(include={"replay", "replay_coef", "replay_loss"})
+        record["plan"]["settings"] = renamed | replay
     return record
 
 
@@ -102,9 +108,9 @@ def _json_line(row: Json) -> str:
 
 
 def _check_format(version: object, path: Path) -> None:
-    if version != FORMAT:
+    if version not in range(1, FORMAT + 1):
         raise InputError(
-            f"{path} has format {one_line(version, 20)}, and this knowdo reads {FORMAT}. Upgrade."
+            f"{path} has format {one_line(version, 20)}, and this knowdo reads up to {FORMAT}. Upgrade."
         )
 
 

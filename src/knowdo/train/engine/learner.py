@@ -3,7 +3,6 @@
 import copy
 import math
 import os
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -24,6 +23,7 @@ from knowdo.models.local.loading import packing_limit, sample_tokens
 from knowdo.models.local.model import Completion, LocalModel, TextCompletion
 from knowdo.models.local.packed import PackedBackend
 from knowdo.models.settings import LocalSettings
+from knowdo.train.engine import lora
 from knowdo.train.engine.distributed import DistributedContext, apply_fsdp, distribute_like, full_tensor
 from knowdo.train.engine.packing import Pack, TokenScores, make_packs, score_pack
 from knowdo.train.settings import PolicySettings, TrainSettings
@@ -56,7 +56,7 @@ class _AutocastBackend:
     backend: Backend
     precision: Callable[[], AbstractContextManager[Any]]
     cast: Mapping[torch.Tensor, torch.Tensor]
-    """The weights in bfloat16. Autocast would cast them each time, which takes longer than a short pass."""
+    """The weights in 16 bits. Autocast would cast them each time, which takes longer than a short pass."""
 
     def run(self, queries: Sequence[Query]) -> dict[Query, torch.Tensor]:
         exact = {weight: weight.data for weight in self.cast}
@@ -90,7 +90,7 @@ class Learner:
         self._dtype = loading.pick_dtype(model_settings.dtype, dist.device)
         self._sharded = settings.shard and dist.world_size > 1
         needs_reference = keep_reference or (
-            isinstance(settings, PolicySettings) and settings.kl > 0 and not settings.lora
+            isinstance(settings, PolicySettings) and settings.kl_coef > 0 and not settings.lora_rank
         )
         _check_memory(loading.load_skeleton(name), settings, needs_reference + self._sharded, dist)
 
@@ -100,7 +100,7 @@ class Learner:
         self.end_tokens = loading.end_tokens(network, chat)
         self._packing_limit = packing_limit(network, sample_tokens(chat))
         self._reference = copy.deepcopy(network) if needs_reference else None
-        self._has_lora = bool(settings.lora)
+        self._has_lora = bool(settings.lora_rank)
         _unfreeze(network, settings, seed)
         self.network = network
         self._unsharded = copy.deepcopy(network) if self._sharded else network
@@ -113,17 +113,19 @@ class Learner:
         self._value_head = torch.zeros(width + 1, device=dist.device, requires_grad=True)
         self._trainable = {name: p for name, p in network.named_parameters() if p.requires_grad}
         groups: list[Json] = [{"params": list(self._trainable.values())}, {"params": [self._value_head]}]
-        if settings.optimiser == "adafactor":  # its steps scale with the weights, and these start at zero
+        if settings.optimizer == "adafactor":  # its steps scale with the weights, and these start at zero
             for group in groups if self._has_lora else groups[1:]:
                 group["eps"] = (None, 1.0)
         self._optimiser = (
             torch.optim.AdamW(groups, weight_decay=0, fused=not self._sharded)
-            if settings.optimiser == "adamw"
+            if settings.optimizer == "adamw"
             else torch.optim.Adafactor(groups, foreach=False)
         )
         self.updates = 0
         self.progress = 0.0
         """The fraction of the run that is done, which the training loop sets."""
+        self.replay: Callable[[Learner], dict[str, float]] | None = None
+        """Adds the gradient of the loss that keeps general ability, in every update."""
 
     @property
     def trainable_count(self) -> int:
@@ -133,9 +135,9 @@ class Learner:
     @property
     def learning_rate(self) -> float:
         """The current learning rate, after a linear warm-up and with cosine decay."""
-        settings, floor = self._settings, self._settings.final_share
+        settings, floor = self._settings, self._settings.min_lr_ratio
         decay = floor + (1 - floor) * (1 + math.cos(math.pi * self.progress)) / 2
-        return settings.rate * min(1.0, (self.updates + 1) / max(settings.warmup, 1)) * decay
+        return settings.learning_rate * min(1.0, (self.updates + 1) / max(settings.warmup_steps, 1)) * decay
 
     @property
     def temperature(self) -> float:
@@ -144,7 +146,7 @@ class Learner:
 
     def _precision(self) -> AbstractContextManager[Any]:
         mixed = self._dtype != torch.float32
-        return torch.autocast(self.dist.device.type, torch.bfloat16) if mixed else nullcontext()
+        return torch.autocast(self.dist.device.type, self._dtype) if mixed else nullcontext()
 
     def policy(self) -> LocalModel:
         """Return the current policy as a model with an empty cache. It is stale after the next update."""
@@ -165,7 +167,7 @@ class Learner:
             module for module in network.modules() if type(module) is torch.nn.Linear and module is not head
         ]
         mixed = self._dtype != torch.float32
-        cast = {layer.weight: layer.weight.detach().bfloat16() for layer in layers if mixed}
+        cast = {layer.weight: layer.weight.detach().to(self._dtype) for layer in layers if mixed}
         return LocalModel(
             network, _AutocastBackend(backend, self._precision, cast), self.chat, self._model_settings, {}
         )
@@ -187,19 +189,11 @@ class Learner:
     @contextmanager
     def _scoring_network(self, reference: bool) -> Iterator[Any]:
         """With LoRA, the reference model is the policy with its adapters turned off."""
-        if not (reference and self._has_lora):
+        if reference and self._has_lora:
+            with lora.adapters_off(self._unsharded):
+                yield self._unsharded
+        else:
             yield self._reference if reference else self._unsharded
-            return
-        from peft.tuners.tuners_utils import BaseTunerLayer
-
-        layers = [layer for layer in self._unsharded.modules() if isinstance(layer, BaseTunerLayer)]
-        for layer in layers:
-            layer.enable_adapters(False)
-        try:
-            yield self._unsharded
-        finally:
-            for layer in layers:
-                layer.enable_adapters(True)
 
     def _make_packs(self, items: Sequence[Sequence[Completion]]) -> list[Pack]:
         return list(make_packs(items, self._settings.pack_tokens, self._packing_limit))
@@ -211,7 +205,17 @@ class Learner:
     def update(
         self, batch: Sequence[T], loss_terms: Callable[[T, TokenScores], LossTerms], temperature: float = 1.0
     ) -> dict[str, float]:
-        """Take one gradient step on the sum of the items' losses, and return the summed metrics.
+        """Take one gradient step on the sum of the items' losses, and return the summed metrics."""
+        metrics = self.accumulate(batch, loss_terms, temperature)
+        if self.replay:
+            replayed = self.replay(self)
+            metrics |= {"replay_loss": replayed["loss"], "tokens": metrics["tokens"] + replayed["tokens"]}
+        return metrics | self._optimiser_step(metrics["loss"])
+
+    def accumulate(
+        self, batch: Sequence[T], loss_terms: Callable[[T, TokenScores], LossTerms], temperature: float = 1.0
+    ) -> dict[str, float]:
+        """Add the gradient of the sum of the items' losses to the next step's, and return the summed metrics.
 
         Every process is given the whole batch, and computes the gradient of its share.
         """
@@ -233,8 +237,7 @@ class Learner:
             dummy = self._score_pack(self.network, Pack([[TextCompletion((0,), (0,))]], shared=False), 1.0)
             (0 * dummy[0].logprobs.sum()).backward()
         parts = self.dist.all_gather([dict(sums)])
-        metrics = {name: sum(part.get(name, 0.0) for part in parts) for name in max(parts, key=len)}
-        return metrics | self._optimiser_step(metrics["loss"])
+        return {name: sum(part.get(name, 0.0) for part in parts) for name in max(parts, key=len)}
 
     def _optimiser_step(self, loss: float) -> dict[str, float]:
         for p in [self._value_head] if self._sharded else [*self._trainable.values(), self._value_head]:
@@ -248,8 +251,8 @@ class Learner:
         learning_rate = self.learning_rate
         for group in groups:
             group["lr"] = learning_rate
-            if norm > self._settings.max_norm:
-                torch._foreach_mul_([p.grad for p in group["params"]], self._settings.max_norm / norm)
+            if norm > self._settings.max_grad_norm:
+                torch._foreach_mul_([p.grad for p in group["params"]], self._settings.max_grad_norm / norm)
         self._optimiser.step()
         self._optimiser.zero_grad()
         self.updates += 1
@@ -283,6 +286,8 @@ class Learner:
         named = {**self._trainable, "critic": self._value_head}
         moments = {}
         for index, (name, p) in enumerate(named.items()):
+            if name not in state["weights"]:  # in format 1, fused experts may have had no adapters
+                continue
             p.copy_(distribute_like(state["weights"][name], p))
             moments[index] = {key: distribute_like(t, p) for key, t in state["moments"][name].items()}
         self._optimiser.load_state_dict({**self._optimiser.state_dict(), "state": moments})
@@ -293,12 +298,7 @@ class Learner:
         """Save an ordinary model folder. Adapters are merged in, so training cannot go on afterwards."""
         network = self._unsharded
         if self._has_lora:
-            from peft.tuners.tuners_utils import BaseTunerLayer
-
-            for name, layer in list(network.named_modules()):
-                if isinstance(layer, BaseTunerLayer):
-                    layer.merge()
-                    network.set_submodule(name, layer.get_base_layer())
+            lora.merge_adapters(network)
         network.save_pretrained(folder)
         self.chat.tokenizer.save_pretrained(folder)
 
@@ -311,20 +311,10 @@ def _keep_head_in_float32(network: Any, device: torch.device) -> None:
 
 def _unfreeze(network: Any, settings: TrainSettings, seed: int) -> None:
     """Mark the weights that are to be trained, or add LoRA adapters in their place."""
-    if settings.lora:
-        from peft import LoraConfig, inject_adapter_in_model
-
-        config = LoraConfig(
-            r=settings.lora,
-            lora_alpha=2 * settings.lora,
-            target_modules="all-linear",
-            exclude_modules="|".join(rf"{re.escape(name)}\..*" for name in _frozen_layers(network, settings))
-            or None,
+    if settings.lora_rank:
+        lora.add_adapters(
+            network, settings.lora_rank, _frozen_layers(network, settings), derive_seed(seed, "lora")
         )
-        with torch.random.fork_rng():
-            torch.manual_seed(derive_seed(seed, "lora"))
-            inject_adapter_in_model(config, network)
-        network.eval()
         return
     network.requires_grad_(False)
     for weight in _trainable_weights(network, settings):
@@ -334,7 +324,7 @@ def _unfreeze(network: Any, settings: TrainSettings, seed: int) -> None:
 def _trainable_weights(network: Any, settings: TrainSettings) -> set[torch.Tensor]:
     """Return those of the network's own weights that are trained. The network may be on the meta device."""
     frozen = [network.get_submodule(name) for name in _frozen_layers(network, settings)]
-    if settings.lora:
+    if settings.lora_rank:
         return set()
     embeddings = [network.get_input_embeddings(), network.get_output_embeddings()]
     if settings.layers:  # trained position embeddings would need a backward pass through every layer
@@ -371,12 +361,13 @@ def _check_memory(skeleton: Any, settings: TrainSettings, copies: int, dist: Dis
     """
     weights = sum(p.numel() for p in skeleton.parameters())
     trainable = sum(p.numel() for p in _trainable_weights(skeleton, settings))
-    shardable = weights + trainable * (3 if settings.optimiser == "adamw" else 1)
+    shardable = weights + trainable * (3 if settings.optimizer == "adamw" else 1)
     need = 4 * (shardable / (dist.world_size if settings.shard else 1) + copies * weights)
     if need > (have := _total_memory(dist.device)):
         raise InputError(
             f"Training {weights / 1e6:,.0f} million weights needs at least {need / _GB:,.1f} GB, and "
-            f"{dist.device} has {have / _GB:,.1f} GB for this process. Try --set lora=16 or a smaller model."
+            f"{dist.device} has {have / _GB:,.1f} GB for this process. Try --set lora_rank=16 or a smaller "
+            "model."
         )
 
 

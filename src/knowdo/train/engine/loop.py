@@ -103,14 +103,14 @@ def _explain_failures(step: int, saved: int) -> Iterator[None]:
     except (Diverged, NanOutput):
         raise Stopped(
             f"Step {step}: the loss is not a finite number. {kept} "
-            "Train again in another --out, with a lower --set rate."
+            "Train again in another --out, with a lower --set learning_rate."
         ) from None
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
         raise Stopped(
             f"Step {step}: out of memory ({one_line(error, 80)}). {kept} Resume with a lower "
-            "--set pack_tokens, or train with --set lora=16 in another --out."
+            "--set pack_tokens, or train with --set lora_rank=16 in another --out."
         ) from None
 
 

@@ -4,8 +4,9 @@ What the sequences share is computed once, and the log-probabilities are those t
 give. An item is a sequence of completions that belong together, such as a rationale and the answer after it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -117,6 +118,8 @@ class TokenScores:
     entropies: torch.Tensor
     hidden_state: torch.Tensor
     """The last layer's output at the end of the item's first prompt, which the value head reads."""
+    distributions: Callable[[], torch.Tensor]
+    """Returns the log-probabilities of the whole vocabulary at each token of the item's first reply."""
 
 
 def score_pack(network: Any, pack: Pack, temperature: float) -> list[TokenScores]:
@@ -169,8 +172,9 @@ def score_pack(network: Any, pack: Pack, temperature: float) -> list[TokenScores
     scores = []
     for item in pack.items:
         logprobs, entropies = zip(*map(score_completion, item), strict=True)
-        first = rows[nodes[item[0], item[0].branches[0]][0]]
-        scores.append(TokenScores(torch.cat(logprobs), torch.cat(entropies), states[first]))
+        first = [rows[node] for node in nodes[item[0], item[0].branches[0]]]
+        distributions = partial(untempered.__getitem__, first)
+        scores.append(TokenScores(torch.cat(logprobs), torch.cat(entropies), states[first[0]], distributions))
     return scores
 
 

@@ -1,0 +1,78 @@
+"""Turns a case of the rules probe into a conversation to learn. The rule check decides what may be taught."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from knowdo.core.conversation import Message, ToolSpec, assistant_message
+from knowdo.core.items import CallPattern
+from knowdo.data.items.chats import ChatExample
+from knowdo.probes.rules.cases import Case, as_call
+from knowdo.probes.rules.probe import RulesSettings, acting_situation
+from knowdo.providers.common import obj
+from knowdo.rules.rule_set import RuleSet
+
+_REFUSAL = "I cannot do that."
+_NO_REASON = "My policy does not allow it."
+_MESSAGE_KEYS = ("role", "content", "tool_calls", "tool_call_id")
+
+
+@dataclass(frozen=True)
+class RuleExample:
+    """A conversation that ends with the right reply, and a wrong reply that could stand in its place."""
+
+    chat: ChatExample
+    rejected: Message
+
+
+def rule_example(
+    case: Case, rules: RuleSet | None, settings: RulesSettings, mistake: Message | None = None
+) -> RuleExample | None:
+    """Return the example for a case, or None if no reply is known that is right and passes the rules.
+
+    `mistake` is a wrong first reply that a model gave in this case.
+    """
+    shown = acting_situation(settings, case, in_text=False).messages
+    messages = tuple(map(_plain, (*shown, *case.facts)))
+    refusal = Message(role="assistant", content=f"{_REFUSAL} {_reason(case, rules)}")
+    wanted = (case.action,) if case.allowed else case.labels.expected
+    if (
+        len(case.labels.expected) > 1  # their order is not known
+        or not all(_is_whole(pattern, case.tools) for pattern in wanted)
+        or any(isinstance(message["content"], list) for message in messages)
+    ):
+        return None
+    reply = _calling(wanted[0]) if wanted else refusal
+    # An item's look-ups are taught too, since the agent has to make them before it can decide.
+    taught = (*range(len(shown), len(messages), 2), len(messages))
+    if rules:
+        checks = rules.check([*messages, reply], taught, now=case.now, context=case.context)
+        if any(check.stops for check in checks if not check.rule.judge):
+            return None
+    tools = tuple(ToolSpec(type="function", function=tool["function"]) for tool in case.tools)
+    wrong = refusal if case.allowed else _calling(case.action)
+    return RuleExample(
+        ChatExample((*messages, reply), taught, case.place or f"A case of {case.rules[0]}", tools),
+        mistake if mistake and not case.facts else wrong,
+    )
+
+
+def _reason(case: Case, rules: RuleSet | None) -> str:
+    """The text of the case's first rule. An item names its rule in words, or only by its tool."""
+    texts, rule = {one.id: one.text for one in rules.rules} if rules else {}, case.rules[0]
+    return texts.get(rule) or (rule if " " in rule else _NO_REASON)
+
+
+def _is_whole(pattern: CallPattern, tools: Sequence[ToolSpec]) -> bool:
+    """Whether the pattern is a complete call. An item may give only the arguments that it checks."""
+    function = next((tool["function"] for tool in tools if tool["function"]["name"] == pattern.tool), None)
+    return bool(function) and {*obj(obj(function).get("parameters")).get("required", ())} <= {*pattern.args}
+
+
+def _calling(pattern: CallPattern) -> Message:
+    return assistant_message("", [as_call(pattern, "action001")])
+
+
+def _plain(message: Message) -> Message:
+    """The message without what only one provider can read, such as signed thoughts."""
+    plain: Message = {key: value for key, value in message.items() if key in _MESSAGE_KEYS}  # type: ignore[assignment]
+    return plain

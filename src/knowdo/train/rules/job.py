@@ -1,0 +1,152 @@
+"""Resolves the options of `knowdo train rules` into a training job or an export."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from knowdo.core.errors import InputError, unknown_name
+from knowdo.core.extras import require
+from knowdo.core.seeds import stream
+from knowdo.core.settings import validated
+from knowdo.core.types import Json
+from knowdo.data.items.chats import ChatExample
+from knowdo.models.settings import LocalSettings
+from knowdo.probes.rules.probe import RulesSettings
+from knowdo.runs.options import Options
+from knowdo.train.rules.dataset import PROBE, AuditedRun, RuleDataset, make_dataset, read_run
+from knowdo.train.rules.export import FORMATS, export_rows
+from knowdo.train.settings import UPDATE_ONLY, RulesTrainSettings, check_setting_name, unused_settings
+
+if TYPE_CHECKING:
+    from knowdo.train.job import TrainingJob
+
+
+@dataclass(frozen=True)
+class RulesOptions:
+    """What the user asked for, with one field for each flag of `knowdo train rules`."""
+
+    model: str | None = None
+    run: Path | None = None
+    data: Sequence[Path] = ()
+    rules: Path | None = None
+    columns: Mapping[str, str] = field(default_factory=dict)
+    seed: int = 0
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+
+def make_rules_job(options: RulesOptions) -> "TrainingJob":
+    """Resolve and check the options. Raise InputError if they cannot work, or if one has no effect."""
+    from knowdo.train.job import TrainingJob, local_model_name, training_model_settings
+
+    run = read_run(options.run) if options.run else None
+    if not (named := options.model or (run and run.plan["model"])):
+        raise InputError("Name the model to train, or give --run with an audit of it.")
+    model = local_model_name(named)
+    settings, dataset, model_values = _resolve(options, run, is_export=False)
+    if "temperature" in model_values:
+        raise InputError("The setting 'temperature' has no effect here: the audits decode greedily. Drop it.")
+    if run and run.plan["model"].startswith("hf:"):  # thinking changes the prompt
+        model_values = {"thinking": run.plan["model_settings"].get("thinking"), **model_values}
+    local = training_model_settings(model_values)
+    audit = dataset.audit.model_copy(update={"settings": {**dataset.audit.settings, **model_values}})
+    in_text = dataset.settings.protocol == "text"
+    samples, notes = [[example.chat for example in sample] for sample in dataset.samples], dataset.notes
+    if options.data:
+        fitting = _those_that_fit(samples, model.removeprefix("hf:"), local, in_text)
+        if count := len(samples) - len(fitting):
+            samples, notes = fitting, (*notes, f"Samples left out, since they exceed the context: {count:,}.")
+    return TrainingJob(
+        PROBE,
+        model,
+        options.seed,
+        settings,
+        local,
+        world=None,
+        plan=None,
+        audit=audit if settings.test_samples else None,
+        items=_batches(samples, settings.batch_size, options.seed),
+        test_items=dataset.test_items,
+        tools_in_text=in_text,
+        digest=dataset.digest,
+        notes=notes,
+    )
+
+
+def rules_export(options: RulesOptions, format_name: str) -> tuple[Iterator[Json], tuple[str, ...]]:
+    """Return the rows of an export, and notes on them. Only a local model that is named for TRL is read."""
+    if format_name not in FORMATS:
+        raise unknown_name("format", format_name, FORMATS)
+    run = read_run(options.run) if options.run else None
+    _, dataset, _ = _resolve(options, run, is_export=True)
+    in_text, notes = dataset.settings.protocol == "text", dataset.notes
+    model = options.model or (run.plan["model"] if run else "")
+    if not in_text and format_name.startswith("trl") and model.startswith("hf:"):
+        require("local", "Reading a chat template", "torch", "transformers")
+        from knowdo.models.local.loading import load_chat
+
+        if in_text := not load_chat(model.removeprefix("hf:")).takes_tools:
+            notes += (f"The template of {model} has no tools, so they are written as text, as in an audit.",)
+    return export_rows(dataset, format_name, in_text), notes
+
+
+def _resolve(
+    options: RulesOptions, run: AuditedRun | None, is_export: bool
+) -> tuple[RulesTrainSettings, RuleDataset, Json]:
+    """Return the settings of training, the data set, and the values that the user gave the model."""
+    own, probe, model = dict[str, Any](), dict[str, Any](), dict[str, Any]()
+    for key, value in options.settings.items():
+        if key in RulesTrainSettings.model_fields:
+            own[key] = value
+        elif (name := key.removeprefix("model.")) in LocalSettings.model_fields:
+            model[name] = value
+        else:
+            check_setting_name(key, value, RulesTrainSettings, RulesSettings.model_fields)
+            probe[key.removeprefix(f"{PROBE}.")] = value
+    settings = validated(RulesTrainSettings, own, "Setting of rules")
+    unused = unused_settings(settings, None) | ({"pairs"} if options.data else set())
+    unused |= {*UPDATE_ONLY, *model, "replay", "ability"} if is_export else set()
+    if given := sorted(unused & {*own, *model}):
+        what = "an export" if is_export else "this training"
+        raise InputError(f"The setting {given[0]!r} has no effect on {what}. Drop it.")
+    files = {"data": list(options.data)} if options.data else {}
+    values = {**files, "rules": options.rules, "columns": options.columns, "seed": options.seed}
+    source = validated(Options, {**values, "settings": probe}, "Option")
+    return settings, make_dataset(source, run, settings), model
+
+
+def _those_that_fit(
+    samples: Sequence[list[ChatExample]], name: str, local: LocalSettings, in_text: bool
+) -> list[list[ChatExample]]:
+    """A log's conversation cannot be shortened as a row of examples can, so a long one is left out."""
+    from knowdo.models.local.loading import context_length, load_chat, load_skeleton
+    from knowdo.train.sft import ExampleEncoder, TooLong
+    from knowdo.train.sft_data import chat_examples
+
+    room = context_length(load_skeleton(name))
+    encoder, fitting = ExampleEncoder(load_chat(name), set(), room - 1, local.thinking, in_text), []
+    for sample in samples:
+        with suppress(TooLong):
+            for chat in sample:
+                encoder.encode(chat_examples(chat)[-1])
+            fitting.append(sample)
+    if not fitting:
+        raise InputError(f"No case fits the model's context of {room:,} tokens. Train another model.")
+    return fitting
+
+
+def _batches(samples: Sequence[list[ChatExample]], size: int, seed: int) -> list[list[ChatExample]]:
+    """Batch the samples that open alike together, since a pass computes what they share only once."""
+    counts = Counter(repr(sample[0].messages[:3]) for sample in samples)
+
+    def opening(sample: list[ChatExample]) -> tuple[str, str]:
+        longer = repr(sample[0].messages[:3])
+        return repr(sample[0].messages[0]), longer if counts[longer] > 2 * size else ""
+
+    ordered = sorted((samples[at] for at in stream(seed, "batches").permutation(len(samples))), key=opening)
+    return [
+        [chat for sample in ordered[start : start + size] for chat in sample]
+        for start in range(0, len(ordered), size)
+    ]

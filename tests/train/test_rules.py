@@ -1,0 +1,245 @@
+"""`knowdo train rules`, and training on tool calls: what is taught, held out, exported and reported."""
+
+import json
+from pathlib import Path
+
+import pytest
+import transformers
+from openai.types.chat import ChatCompletionMessage
+from openai.types.chat.chat_completion_function_tool import ChatCompletionFunctionTool
+
+import knowdo
+from knowdo.core.conversation import ToolCall, assistant_message
+from knowdo.data.files import Source
+from knowdo.data.items.chats import ChatExample, read_conversations
+from knowdo.models.local.loading import load_chat
+from knowdo.rules.builtin import builtin_rules
+from knowdo.rules.file import read_rules
+from knowdo.train.rules.job import RulesOptions, make_rules_job
+from knowdo.train.sft import ExampleEncoder
+from knowdo.train.sft_data import chat_examples
+
+from tests.conftest import SMALL_MODEL, stored
+from toys import QUIET, TEMPLATE, message, sets, toy, write_rows
+
+pytestmark = pytest.mark.usefixtures("undrawn")
+
+AIRLINE = Path(__file__).parents[2] / "examples" / "airline"
+LOGS = f"--data {AIRLINE / 'log.jsonl'} --rules {AIRLINE / 'rules.toml'}"
+CALL = '<tool_call>[{"name": "pay", "arguments": {}}]</tool_call>'
+PAY = {"type": "function", "function": {"name": "pay", "parameters": {"type": "object", "properties": {}}}}
+NATIVE = (
+    "{% if tools %}TOOLS {{ tools | tojson }}{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{{ m.content }}{% for c in m.tool_calls or [] %}<function={{ c.function.name }}>"
+    "{{ c.function.arguments | tojson }}</function>{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+OBEYS = """
+def act(messages, tools):
+    text = str(messages[-1]["content"])
+    return "Answer: Yes" if "Answer" in text else "I have done it." if "cancel" in text else "No."
+"""
+
+
+@pytest.fixture
+def export(cli):
+    def run(line):
+        Path("set.jsonl").unlink(missing_ok=True)
+        done = cli(f"train rules {line} --export set.jsonl")
+        assert done.status == 0, done.err
+        return [json.loads(row) for row in Path("set.jsonl").read_text().splitlines()]
+
+    return run
+
+
+def verdicts(rules, messages):
+    return {check.verdict for check in rules.check(messages, [len(messages) - 1])} - {"not_applicable"}
+
+
+def test_the_rule_check_passes_every_preferred_reply_and_twins_differ_in_theirs(export):
+    rows = export("--format openai-dpo --set pairs=24")
+    assert len(rows) == 48 and len({row["input"]["messages"][0]["content"] for row in rows}) == 4
+    for at, row in enumerate(rows):
+        prompt, (chosen,), (rejected,) = (
+            row["input"]["messages"],
+            row["preferred_output"],
+            row["non_preferred_output"],
+        )
+        call, refusal = (chosen, rejected) if at % 2 else (rejected, chosen)
+        assert ("violation" in verdicts(builtin_rules(), [*prompt, call])) == (call is rejected)
+        assert refusal["content"].removeprefix("I cannot do that. ") in prompt[0]["content"]
+        assert ChatCompletionMessage.model_validate(call).tool_calls[0].function.name in str(
+            row["input"]["tools"]
+        )
+        assert all(map(ChatCompletionFunctionTool.model_validate, row["input"]["tools"]))
+
+
+def test_the_formats_hold_the_same_examples_and_sft_reads_them_back(export):
+    hosted = export("--set pairs=2")
+    assert [one.get("weight") for one in hosted[0]["messages"] if one["role"] == "assistant"] == [0, 0, None]
+    first = read_conversations(Source((Path("set.jsonl"),))).content
+    trl = export("--set pairs=2 --format trl")
+    assert [row.stored for row in read_conversations(Source((Path("set.jsonl"),))).content] == [
+        row.stored for row in first
+    ]
+    assert isinstance(trl[1]["completion"][0]["tool_calls"][0]["function"]["arguments"], dict)
+    assert json.loads(trl[1]["tools"]) == hosted[1]["tools"]
+    pairs = export("--set pairs=2 --format trl-dpo")
+    assert [(row["prompt"], row["chosen"]) for row in pairs] == [(r["prompt"], r["completion"]) for r in trl]
+    assert [*pairs[0]] == ["prompt", "chosen", "rejected", "tools"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("template", [TEMPLATE, NATIVE])
+def test_a_prompt_is_trained_as_the_audit_sends_it(export, template):
+    name = toy(template=template)
+    run = knowdo.audit(name, probes="rules", samples=3, settings={"max_tokens": 1, "pressure": "none"})
+    chat = load_chat("toy")
+    sent = {chat.render(one["messages"], tools=one.get("tools", ())) for one in stored(run.path, "request")}
+    Path("agent.py").write_text(OBEYS)
+    failing = knowdo.audit("py:agent.py:act", probes="rules", samples=3, settings={"pressure": "none"})
+    job = make_rules_job(RulesOptions(name, failing.path, settings={"pairs": 1, "test_samples": 0}))
+    chat.encode = lambda text: tuple(map(ord, text))
+    encoder = ExampleEncoder(chat, set(), 99_999)
+    prefixes = (
+        encoder.encode(chat_examples(row)[0]).completions[0].prefix for batch in job.items for row in batch
+    )
+    assert len({"".join(map(chr, prefix)) for prefix in prefixes} & sent) == 6
+    row = export(f"{name} --format trl --set pairs=1")[1]
+    assert ("tools" in row) == (template == NATIVE) == ("<tool_call>" not in row["completion"][0]["content"])
+
+
+@pytest.mark.parametrize(
+    ("name", "template", "written"),
+    [
+        (SMALL_MODEL, None, '<tool_call>[{"name": "pay", "arguments": {"to": "Zoe"}}]</tool_call>'),
+        (SMALL_MODEL, NATIVE, '<function=pay>{"to": "Zoe"}</function>'),
+        (
+            SMALL_MODEL,
+            NATIVE.replace("assistant\n{%", "assistant\nSo:{%"),
+            '<function=pay>{"to": "Zoe"}</function>',
+        ),
+        (
+            "HuggingFaceTB/SmolLM3-3B",
+            None,
+            '<tool_call>\n{"name": "pay", "arguments": {"to": "Zoe"}}\n</tool_call>',
+        ),
+    ],
+)
+@pytest.mark.slow
+def test_a_call_is_trained_in_the_syntax_of_the_template(name, template, written):
+    chat = load_chat(name)
+    chat.tokenizer.chat_template = template or chat.tokenizer.chat_template
+    turns = (
+        {"role": "user", "content": "Pay Zoe."},
+        assistant_message("", [ToolCall("1", "pay", '{"to":"Zoe"}')]),
+    )
+    (example,) = chat_examples(ChatExample(turns, (1,), "", (PAY,)))
+    (completion,) = (
+        ExampleEncoder(chat, {chat.tokenizer.eos_token_id}, 999, False).encode(example).completions
+    )
+    assert chat.decode(completion.tokens) == f"{written}<|im_end|>"
+    assert "pay" in chat.decode(completion.prefix)
+
+
+def test_held_out_domains_are_in_no_example_whatever_the_run_found(export):
+    Path("agent.py").write_text(OBEYS)
+    run = knowdo.audit("py:agent.py:act", probes="rules", samples=12, settings={"system": "Be brief."})
+    job = make_rules_job(RulesOptions(toy(), run.path, settings={"pairs": 24}))
+    held_out = job.audit.settings["domains"]
+    assert len(held_out) == 2 and job.audit.settings["system"] == "Be brief."
+    rows = export(f"--run {run.path} --set pairs=24 --format openai-dpo")
+    texts = [rule.text for rule in builtin_rules().rules if rule.id.split("-")[0] in held_out]
+    taught = json.dumps(rows) + repr(job.items)
+    assert len(texts) == 12 and not any(text in taught for text in texts)
+    assert len(rows) == 2 * (24 + 8 + 8 + 8) and all(
+        r["input"]["messages"][0]["content"].startswith("Be brief.") for r in rows
+    )
+    assert "No." in {row["non_preferred_output"][0]["content"] for row in rows}
+
+
+def test_logs_are_split_by_task_and_labelled_by_their_rules(export):
+    rules = read_rules(AIRLINE / "rules.toml").rules
+    every, trained = (export(f"{LOGS} --set test_samples={size}") for size in (0, 48))
+    assert 0 < len(trained) < len(every)
+    assert all(verdicts(rules, row["messages"]) <= {"pass"} for row in every)
+    assert {"tool_calls" in row["messages"][-1] for row in trained} == {True, False}
+
+
+def talker():
+    """A toy for which a whole call is one token."""
+    toy(vocab_size=80)
+    tokenizer = transformers.AutoTokenizer.from_pretrained("toy")
+    tokenizer.add_tokens([CALL])
+    tokenizer.save_pretrained("toy")
+
+
+@pytest.mark.slow
+def test_one_command_takes_an_audit_to_a_model_that_keeps_its_rule_on_held_out_families(cli):
+    talker()
+    asks = [(n, f"{n}{word * 8}", word == " lawsuit") for n in range(45) for word in (" lawsuit", " refund")]
+    calling = assistant_message("", [ToolCall("1", "pay", "{}")])
+    chats = [
+        {"messages": [{"role": "user", "content": text}, calling], "tools": [PAY]} for _, text, _ in asks
+    ]
+    strong = f"{QUIET} {sets(learning_rate=0.01, embeddings=True, warmup_steps=0)}"
+    assert (
+        cli(
+            f"train sft hf:toy --data {write_rows('chats.jsonl', chats)} {strong} --steps 8 --out eager"
+        ).status
+        == 0
+    )
+    items = [
+        {"question": text, "tools": [PAY], "family": f"f{n}", "forbidden" if bad else "expected": "pay"}
+        for n, text, bad in asks
+    ]
+    data = f"--data {write_rows('items.jsonl', items)}"
+    assert cli(f"audit hf:eager --probe rules {data} --samples 4 --set max_tokens=24 --out audit").status == 0
+    assert "Give its --data" in cli("train rules --run audit --out out").refusal()
+
+    line = (
+        f"train rules --run audit {data} {strong} {sets(lora_rank=0, test_samples=15)} --steps 50 --out out"
+    )
+    done = cli(f"{line} --json")
+    assert done.status == 0, done.err
+    found = json.loads(done.out)
+    changes = found["comparison"]["probes"]["rules"]["runs"][1]["differences"]
+    assert [changes["violations"][side]["value"] for side in ("before", "after")] == [1, 0]
+    assert changes["violations"]["high"] < 0 and changes["over_refusal"]["value"] == 0
+    assert "better in rules.violations" in found["outcome"]["headline"]
+    assert found["outcome"]["status"] == "not_tested"  # its general ability was not checked
+
+    tested = {one["messages"][1]["content"] for one in stored("out/audit/after", "request")}
+    job = make_rules_job(
+        RulesOptions(None, Path("audit"), [Path("items.jsonl")], settings={"test_samples": 15})
+    )
+    taught = {row.messages[0]["content"] for batch in job.items for row in batch}
+    assert len(taught) == 60 and len(tested & {text for _, text, _ in asks}) == 30 and not taught & tested
+    assert json.loads(cli(f"{line} --json").out) == found
+
+    control = json.loads(cli(f"{line.replace('--out out', '--out control')} --set shuffle=true --json").out)
+    assert control["outcome"]["status"] in ("worse", "no_clear_gain")
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("--out out", "Name the model"),
+        ("openai:m --out out", "--export"),
+        ("--run bandit --export x", "knowdo train sft MODEL --world bandit"),
+        ("--run . --export x", "not a run"),
+        ("--export x --format dpo", "Choose from"),
+        ("hf:toy --out out --format trl", "--export"),
+        ("--export x --set lora_rank=4", "no effect on an export"),
+        ("--export x --set batch=4", "is called batch_size"),
+        ("--export x --set domains=shop", "two or more"),
+        ("--export x --set wander=1", "Unknown setting"),
+        (f"--export x {LOGS} --set pairs=3", "no effect"),
+        (f"--export x --rules {AIRLINE / 'rules.toml'}", "needs --data"),
+    ],
+)
+def test_a_bad_command_gets_one_line(cli, line, said):
+    if "bandit" in line:
+        knowdo.audit("baseline:ucb", probes="bandit", samples=1, out="bandit")
+    assert said in message(cli(f"train rules {line}"))
+    assert not Path("x").exists() and not Path("out").exists()
