@@ -55,7 +55,8 @@ class Chain:
             self.history = _own_history(request)
             return
         sent = self._resolve_references()
-        earlier, is_whole = _read(store.items_up_to, self._before, ([], False), setup.enforces)
+        unknown: tuple[list[Json], bool] = [], False
+        earlier, is_whole = _read(store.items_up_to, self._before, unknown, setup.enforces)
         self.is_lost = bool(previous) and not is_whole
         known = responses.view({"instructions": body.get("instructions"), "input": [*earlier, *self._items]})
         self.history = StoredHistory(known.messages, not is_whole, self._link.asked if self._before else "")
