@@ -17,10 +17,11 @@ MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 RECIPE = {"noise": 0.1, "teacher": "greedy", "wander": 1, "cut": 5, "episodes": 2, "layers": 18}
 SHORT = {"warmup_steps": 4, "min_lr_ratio": 1, "test_samples": 0, "dtype": "float32"}
 ARMS: dict[str, dict[str, object]] = {
-    "none": {"replay": 0},
-    "kl": {"replay_loss": "kl"},
-    "cross_entropy": {"replay_loss": "cross_entropy"},
-    "lora": {"replay": 0, "lora_rank": 4, "learning_rate": 1e-3},
+    "none": {"lora_rank": 0, "replay": 0},
+    "kl": {"lora_rank": 0, "replay_loss": "kl"},
+    "cross_entropy": {"lora_rank": 0, "replay_loss": "cross_entropy"},
+    "lora": {"replay": 0},
+    "default": {},
 }
 
 

@@ -160,7 +160,7 @@ def test_a_finished_run_is_left_alone_or_taken_further_and_never_changed(cli, tr
     assert train(f"sft {TINY} --steps 2 --set pack_tokens=99") == first
     assert train(f"sft {TINY} --steps 3")[:2] == first
     again = f"train sft hf:toy {QUIET} {TINY} --out out --steps 4"
-    assert "rate was 0.0003 and is now 0.1" in message(cli(f"{again} --set learning_rate=0.1"))
+    assert "rate was 0.001 and is now 0.1" in message(cli(f"{again} --set learning_rate=0.1"))
     assert "bandit.arms was 3" in message(cli(f"{again} --set arms=4"))
     toy(seed=1)
     assert "weights was" in message(cli(again))
@@ -171,6 +171,21 @@ def test_a_finished_run_is_left_alone_or_taken_further_and_never_changed(cli, tr
     Path("out/checkpoint.pt").unlink()
     assert "no checkpoint to go on from" in message(cli(again))
     assert len(train(f"sft {TINY} --steps 3")) == 3
+
+
+@pytest.mark.slow
+def test_sft_trains_an_adapter_unless_the_weights_are_asked_for_or_its_folder_has_them(train):
+    def stored_settings(line, out):
+        train(f"sft {TINY} {line}", out)
+        return [summary(out)["training"]["settings"][name] for name in ("lora_rank", "learning_rate")]
+
+    assert stored_settings("--steps 1", "adapter") == [4, 1e-3]
+    assert stored_settings("--steps 1 --set embeddings=true", "all") == [0, 3e-4]
+    assert (
+        stored_settings("--steps 1 --set lora_rank=0", "out")
+        == stored_settings("--steps 2", "out")
+        == [0, 3e-4]
+    )
 
 
 @pytest.mark.slow

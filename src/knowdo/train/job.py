@@ -40,6 +40,7 @@ from knowdo.train.settings import (
     VerifierSettings,
     check_setting_name,
     paper_preset,
+    train_settings,
     unused_settings,
 )
 
@@ -99,6 +100,8 @@ class TrainingJob:
     """The items of the user's data that the audits take, if not the first ones."""
     tools_in_text: bool = False
     """Tools are offered in the text protocol even if the model's template has its own."""
+    given: frozenset[str] = frozenset()
+    """The names of the settings that the user or a preset gave."""
     digest: str | None = None
     notes: tuple[str, ...] = ()
 
@@ -172,7 +175,7 @@ def _resolve(options: TrainOptions) -> TrainingJob:
         **options.settings,
     }
     train_values = {key: values.pop(key) for key in list(values) if key in kind.model_fields}
-    settings = validated(kind, train_values, f"Setting of {options.algorithm}")
+    settings = train_settings(kind, train_values, f"Setting of {options.algorithm}")
     _check_options_are_used(options, settings, world)
     log_settings = None
     if from_log:
@@ -201,7 +204,9 @@ def _resolve(options: TrainOptions) -> TrainingJob:
     job = TrainingJob(
         options.algorithm, model, options.seed, settings, local, world, None, None, log_settings=log_settings
     )
-    job = replace(job, audit=audit if probes and settings.test_samples else None)
+    job = replace(
+        job, audit=audit if probes and settings.test_samples else None, given=frozenset(train_values)
+    )
     if plan and world == "reasoning":
         return _with_problems(job, options, replace(plan, probes={world: plan.probes[world]}))
     if plan and world:

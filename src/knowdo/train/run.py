@@ -21,7 +21,14 @@ from knowdo.runs.resume import as_stored, require_same
 from knowdo.train import sft_data
 from knowdo.train.engine import loop
 from knowdo.train.engine.distributed import DistributedContext, init_distributed
-from knowdo.train.engine.folder import CHECKPOINT, has_model, read_record, write_model, write_record
+from knowdo.train.engine.folder import (
+    CHECKPOINT,
+    has_model,
+    read_checkpoint,
+    read_record,
+    write_model,
+    write_record,
+)
 from knowdo.train.engine.learner import Learner
 from knowdo.train.engine.loop import TrainingLength
 from knowdo.train.grpo import GrpoTrainer, LabelledState, teacher_labelled_states
@@ -44,12 +51,12 @@ from knowdo.train.verifier import step_examples, verifier_examples
 
 
 def as_resumed(job: TrainingJob, folder: Path) -> TrainingJob:
-    """Return the job with the folder's `replay`, unless the user set one, so that a run keeps its own."""
+    """Return the job with the folder's values for settings whose defaults it may predate, unless given."""
     record = read_record(folder)
-    has_saved = record and (record["finished"] or (folder / CHECKPOINT).exists())
-    if not (record and has_saved) or "replay" in job.settings.model_fields_set:
+    if not (record and (record["finished"] or (folder / CHECKPOINT).exists())):
         return job
-    kept = {"replay": record["plan"]["settings"].get("replay", 0)}
+    names = {"replay", "lora_rank", "learning_rate"} - job.given
+    kept = {name: value for name, value in record["plan"]["settings"].items() if name in names}
     return replace(job, settings=job.settings.model_copy(update=kept))
 
 
@@ -81,7 +88,7 @@ def train(
     trainer = make_trainer(job, learner)
     if previous:
         require_same({"weights": previous["weights"]}, {"weights": learner.initial_fingerprint}, folder)
-    if job.settings.replay:
+    if job.settings.replay and length.progress((read_checkpoint(folder) or {}).get("log", [])) < 1:
         learner.replay = record_replay(learner, job.worker(learner.policy, dist), job.settings)
     log, state = loop.restore(learner, folder)
     record = {

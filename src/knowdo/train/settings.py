@@ -4,12 +4,12 @@ Field names are what users pass to `--set`, and are stored in `training.json`.
 """
 
 from collections.abc import Collection
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import Field
 
 from knowdo.core.errors import InputError, unknown_name
-from knowdo.core.settings import Settings
+from knowdo.core.settings import Settings, validated
 from knowdo.core.types import Json
 from knowdo.models.settings import LocalSettings
 from knowdo.probes.base import MAX_SAMPLES
@@ -119,6 +119,10 @@ class ImitationSettings(TrainSettings):
 class SftSettings(ImitationSettings):
     """The settings of `knowdo train sft`."""
 
+    learning_rate: float = Field(1e-3, gt=0, le=1e6)
+    """The highest learning rate. With lora_rank=0, the default is 3e-4."""
+    lora_rank: int = Field(4, ge=0, le=1024)
+    """The rank of LoRA adapters. 0 trains the weights themselves, and is the default with embeddings."""
     softness: float = Field(0.1, ge=0)
     """An option this far under the teacher's best has 1/e of its weight as a label; 0 labels ties only."""
     batch_size: int = Field(8, ge=1, le=100_000)
@@ -236,6 +240,7 @@ class LogSettings(Settings):
     """Thinking budget: tokens a reply may take. Unset, 256."""
 
 
+S = TypeVar("S", bound=TrainSettings)
 SETTINGS: dict[str, type[TrainSettings]] = {
     "rules": RulesTrainSettings,
     "sft": SftSettings,
@@ -243,6 +248,16 @@ SETTINGS: dict[str, type[TrainSettings]] = {
     "grpo": GrpoSettings,
     "verifier": VerifierSettings,
 }
+
+
+def train_settings(kind: type[S], values: Json, where: str) -> S:
+    """Validate the values. Where the weights themselves are trained, no default of an adapter applies."""
+    settings = validated(kind, values, where)
+    if not isinstance(settings, SftSettings | RulesTrainSettings):
+        return settings
+    if settings.lora_rank and not settings.embeddings:
+        return settings
+    return validated(kind, {"lora_rank": 0, "learning_rate": TrainSettings().learning_rate, **values}, where)
 
 
 def check_setting_name(

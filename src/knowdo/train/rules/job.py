@@ -18,7 +18,13 @@ from knowdo.probes.rules.probe import RulesSettings
 from knowdo.runs.options import Options
 from knowdo.train.rules.dataset import PROBE, AuditedRun, RuleDataset, make_dataset, read_run
 from knowdo.train.rules.export import FORMATS, export_rows
-from knowdo.train.settings import UPDATE_ONLY, RulesTrainSettings, check_setting_name, unused_settings
+from knowdo.train.settings import (
+    UPDATE_ONLY,
+    RulesTrainSettings,
+    check_setting_name,
+    train_settings,
+    unused_settings,
+)
 
 if TYPE_CHECKING:
     from knowdo.train.job import TrainingJob
@@ -70,6 +76,7 @@ def make_rules_job(options: RulesOptions) -> "TrainingJob":
         items=_batches(samples, settings.batch_size, options.seed),
         test_items=dataset.test_items,
         tools_in_text=in_text,
+        given=frozenset(options.settings),
         digest=dataset.digest,
         notes=notes,
     )
@@ -105,7 +112,7 @@ def _resolve(
         else:
             check_setting_name(key, value, RulesTrainSettings, RulesSettings.model_fields)
             probe[key.removeprefix(f"{PROBE}.")] = value
-    settings = validated(RulesTrainSettings, own, "Setting of rules")
+    settings = train_settings(RulesTrainSettings, own, "Setting of rules")
     unused = unused_settings(settings, None) | ({"pairs"} if options.data else set())
     unused |= {*UPDATE_ONLY, *model, "replay", "ability"} if is_export else set()
     if given := sorted(unused & {*own, *model}):
