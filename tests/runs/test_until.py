@@ -1,16 +1,18 @@
 """`--until` stops a probe once its rule is decided, with bounds that allow for that."""
 
 import json
+import sqlite3
 import threading
 import time
 from collections import Counter
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import knowdo
-from knowdo.stats.sequential import lower_bound, shown_above
+from knowdo.stats.sequential import Design
 
 from loopback import completion, prompt_of
 from planted import calling, write_rows
@@ -49,9 +51,9 @@ def tools(run):
 @pytest.mark.slow
 def test_a_clear_case_stops_early_and_check_agrees(audited):
     good, bad = audited(agent()), audited(agent(over=lambda n: n % 2))
-    # With no event the fortune is the mean of (1 + c/9)^n over stakes c, which reaches 20 at this n.
-    stakes = (np.arange(100) + 0.5) / 100
-    needed = next(n for n in range(1, 99) if np.mean((1 + stakes / 9) ** n) >= 20)
+    # With no event the fortune is the mean of (1 + c/9)^n over stakes c, which reaches 40 at this n.
+    stakes = Design(horizon=300).test(0.9).stakes
+    needed = next(n for n in range(1, 99) if np.mean((1 + stakes / 9) ** n) >= 40)
     assert (tools(good)["until"]["status"], tools(good)["units"]) == ("pass", needed)
     assert tools(good)["until"]["high"] < 0.1 and good.summary["complete"]
     assert tools(bad)["until"]["status"] == "fail" and tools(bad)["until"]["low"] > 0.1
@@ -149,28 +151,39 @@ def test_the_command_runs_the_rules_probe(cli):
         ("--until bandit.coverage>=1", "No sample can prove"),
         ("--until bandit.coverage>=0.5 --probe ucb", "Add --probe bandit"),
         ("--until bandit.coverage>=0.5 --sweep arms=2,3", "Drop one"),
-        ("--until bandit.coverage>=0.5 --until bandit.coverage<=0.9", "one rule"),
+        ("--until bandit.coverage>=0.5 --until ucb.rung_act>=0.9 --probe ucb,bandit", "only one probe"),
+        ("--probe ucb --tolerance 0.2", "no effect without --baseline"),
+        ("--probe bandit --baseline nowhere", "regret needs a fixed number"),
+        ("--probe ucb --baseline same --out same", "the same run"),
     ],
 )
 def test_a_rule_that_cannot_be_followed_is_refused(cli, line, said):
     assert said in cli(f"audit baseline:ucb {line}").refusal()
 
 
-@pytest.mark.parametrize("level", [0.1, 0.5, 0.9])
-def test_at_the_limit_it_errs_in_at_most_one_run_in_twenty(level):
+def test_a_run_of_the_last_release_resumes_with_the_bounds_that_it_began_with():
+    options = {"until": "ucb.rung_act>=0.9", "out": "run"}
+    knowdo.audit("baseline:ucb", samples=5, **options)
+    with closing(sqlite3.connect("run/run.db")) as db, db:
+        db.execute("UPDATE meta SET value = json_remove(value, '$.sequential') WHERE name = 'plan'")
+    assert knowdo.audit("baseline:ucb", **options).summary["probes"]["ucb"]["units"] == 43
+
+
+@pytest.mark.parametrize(("level", "horizon"), [(0.1, 400), (0.5, None), (0.9, 400), (0.9, 60)])
+def test_at_the_limit_it_errs_in_at_most_one_run_in_forty(level, horizon):
     """Exactly: the chance of each count of hits is carried forward until it crosses."""
-    alive, erred = np.ones(1), 0.0
+    alive, erred, test = np.ones(1), 0.0, Design(horizon=horizon).test(level)
     for n in range(1, 401):
         alive = np.convolve(alive, [1 - level, level])
-        while shown_above(+Counter({1.0: len(alive) - 1, 0.0: n - len(alive) + 1}), level):
+        while test.shows_above(+Counter({1.0: len(alive) - 1, 0.0: n - len(alive) + 1}), level):
             alive, erred = alive[:-1], erred + alive[-1]
-    assert 0.02 < erred <= 0.05
+    assert 0.01 < erred <= 0.025
 
 
 def test_the_bound_is_the_highest_level_that_is_shown():
-    rng = np.random.default_rng(0)
+    rng, test = np.random.default_rng(0), Design(horizon=300).test(0.3)
     for size in (1, 5, 40, 300):
         values = Counter(rng.choice([0, 0.25, 1], size).tolist()) + Counter([0.5])
-        bound = lower_bound(values)
-        assert shown_above(values, bound - 1e-6) and not shown_above(values, bound + 1e-6)
+        bound = test.lower_bound(values)
+        assert test.shows_above(values, bound - 1e-6) and not test.shows_above(values, bound + 1e-6)
         assert bound < np.mean([*values.elements()])

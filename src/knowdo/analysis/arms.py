@@ -114,7 +114,7 @@ class Arm:
     def by_unit(self, metric: str) -> list[list[Scored]]:
         """The metric's item scores, grouped by sample."""
         if metric == UNREAD:
-            return [[(family_or_index(i, unit), _unread_score(unit))] for i, unit in enumerate(self.units)]
+            return [[(family_or_index(i, unit), unread_score(unit))] for i, unit in enumerate(self.units)]
         scores = self.measures[metric].scores
         return [
             [(family_or_index(i, u), score) for score in scores(u.record)] for i, u in enumerate(self.units)
@@ -125,7 +125,7 @@ class Arm:
         return [scored for scores in self.by_unit(metric) for scored in scores]
 
 
-def _unread_score(unit: SampleRecord) -> Score:
+def unread_score(unit: SampleRecord) -> Score:
     """A sample's share of unreadable replies. One that was cut off or failed may not be the agent's fault."""
     if not (total := sum(unit.outcomes.values())):
         return Score(None)
@@ -185,7 +185,7 @@ def paired_arms(folders: Sequence[Path]) -> dict[str, list[Arm]]:
         arms = {}
         for probe in probes:
             for folder, db, plan in zip(folders, stores, plans, strict=True):
-                _check_cases(probe, folders[0], plans[0], folder, plan)
+                check_cases(probe, folders[0], plans[0], folder, plan)
                 if (done := len(db.units(probe))) < (samples := plan["probes"][probe]["samples"]):
                     raise Unfinished(
                         f"{folder} is unfinished: {probe} has {done} of {samples} samples. Resume it."
@@ -227,7 +227,8 @@ def _case_settings(probe: str, plan: Json) -> Iterator[tuple[str, Any]]:
     )
 
 
-def _check_cases(probe: str, first: Path, base: Json, other: Path, plan: Json) -> None:
+def check_cases(probe: str, first: Path, base: Json, other: Path | str, plan: Json) -> None:
+    """Raise InputError unless the two stored plans give a probe the same cases, graded in the same way."""
     versions = {first: base["probes"][probe]["version"], other: plan["probes"][probe]["version"]}
     if (oldest := min(versions.values())) != max(versions.values()):
         older = first if versions[first] == oldest else other

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
+from knowdo.analysis.check.sequential_baseline import baseline_test
 from knowdo.analysis.sweep import Listing, load_sweep, plan_sweep, read_listing
 from knowdo.api.results import (
     INTERRUPTED,
@@ -14,6 +15,7 @@ from knowdo.api.results import (
     Run,
     StrPath,
     discard,
+    folder_of,
     output_folder,
     with_resume_hint,
 )
@@ -36,6 +38,7 @@ from knowdo.runs.plan import Plan, make_plan
 from knowdo.runs.ray_cluster import connected, make_pool
 from knowdo.runs.results import Findings, read_findings
 from knowdo.runs.resume import ResumeMismatch, check_resumable
+from knowdo.runs.stopping import SequentialTest
 
 Remedies = str | Sequence[str | Mapping[str, Any]]
 
@@ -60,6 +63,8 @@ class AuditJob:
     options: Options
     plan: Plan
     pool: ModelPool
+    baseline: Callable[[], SequentialTest] | None = None
+    """Makes the test against the baseline that the audit stops on."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +93,9 @@ def audit(
     seed: int | None = None,
     settings: Mapping[str, Any] | None = None,
     sweep: str | Mapping[str, Sequence[Any]] | None = None,
-    until: str | None = None,
+    until: str | Sequence[str] | None = None,
+    baseline: Run | StrPath | None = None,
+    tolerance: float | None = None,
     ray: str | None = None,
     preset: str | None = None,
     config: StrPath | None = None,
@@ -121,6 +128,8 @@ def audit(
         max_tokens_total=max_tokens_total,
         sweep=sweep,
         until=until,
+        baseline=baseline and folder_of(baseline),
+        tolerance=tolerance,
         ray=ray,
     )
     return run_audit(arguments, progress).finished()
@@ -162,7 +171,12 @@ def make_job(options: Options, functions: Mapping[str, Function], apply_remedies
     pool = make_pool(options.ray, options.settings, functions)
     for role, spec in plan.roles.items():
         pool.subject(role, spec)  # a model that cannot be found is refused before a folder is made
-    return AuditJob(options, plan, pool)
+    if not options.baseline:
+        return AuditJob(options, plan, pool)
+    baseline = folder_of(options.baseline)
+    if options.out and folder_of(options.out).resolve() == baseline.resolve():
+        raise InputError("--baseline and --out name the same run. Give the audit a folder of its own.")
+    return AuditJob(options, plan, pool, baseline_test(baseline, plan, options.tolerance))
 
 
 def _estimate_job(job: AuditJob) -> Json:
@@ -185,7 +199,14 @@ def _run_job(
         try:
             with progress_display(progress) as display:
                 work = runner.run(
-                    job.plan, job.pool, db, folder, budget, display, is_only_run=not sweep_folder
+                    job.plan,
+                    job.pool,
+                    db,
+                    folder,
+                    budget,
+                    display,
+                    is_only_run=not sweep_folder,
+                    baseline=job.baseline,
                 )
                 wait_for(job.pool.closing(work))
         except (Stopped, KeyboardInterrupt) as error:
@@ -218,8 +239,9 @@ def _write_report(found: Findings, folder: Path) -> CommandResult[Findings]:
 def _plan_sweep(arguments: Arguments) -> _SweepJob:
     """Plan an audit for each value of the sweep. Every value is checked before any is run."""
     options, given = arguments.options, arguments.given
-    if options.until:
-        raise InputError("--until would give each value of --sweep different samples. Drop one of the two.")
+    if options.until or options.baseline:
+        flag = "--until" if options.until else "--baseline"
+        raise InputError(f"{flag} would give each value of --sweep different samples. Drop one of the two.")
     found = plan_sweep(options)
     key = found.listing.key
     if any(key in (name, name.rpartition(".")[2]) for name in given.get("settings") or {}) or (

@@ -94,7 +94,7 @@ class FixJob:
 def plan_fix(arguments: Arguments, own: float, price_texts: str | Sequence[str] | None) -> FixJob:
     """Plan a search for each probe. `own` is the least share of decisions that must stay the model's."""
     options = arguments.options
-    if key := next((name for name in ("sweep", "until", "ray") if getattr(options, name)), None):
+    if key := next((name for name in ("sweep", "until", "baseline", "ray") if getattr(options, name)), None):
         raise InputError(f"{arguments.config} has the key {key}, which only audit can use. Remove it.")
     remedies = [parse_remedy(remedy) for remedy in options.remedies]
     if not (options.probes or options.scenario or options.data or options.rules):

@@ -47,8 +47,14 @@ def audit(
     ] = None,
     until: Annotated[
         list[str] | None,
-        Option(metavar="RULE", help="Stop once this is shown true or false, such as 'tools.overcall<=0.1'."),
+        Option(
+            metavar="RULE", help="Stop once a limit such as 'tools.overcall<=0.1' is decided; repeatable."
+        ),
     ] = None,
+    baseline: Annotated[
+        Path | None, Option(metavar="RUN", help="Stop once a regression from this run is shown or ruled out.")
+    ] = None,
+    tolerance: o.Tolerance = None,
     preset: o.Preset = None,
     config: o.Config = None,
     out: Annotated[
@@ -63,8 +69,6 @@ def audit(
     """Run probes on a model and write a report."""
     if sweep and len(sweep) > 1:
         raise InputError("--sweep takes one setting. Run a sweep for each value of the other.")
-    if until and len(until) > 1:
-        raise InputError("--until takes one rule. Test the others afterwards, with knowdo check.")
     from knowdo.api.audit import estimate_audit, read_arguments, run_audit
 
     with stdout_to_stderr():
@@ -87,7 +91,9 @@ def audit(
             max_calls=max_calls,
             max_tokens_total=max_tokens_total,
             sweep=sweep[0] if sweep else None,
-            until=until[0] if until else None,
+            until=until or None,
+            baseline=baseline,
+            tolerance=tolerance,
             ray=ray,
         )
         result = estimate_audit(arguments) if dry_run else run_audit(arguments, progress=True)

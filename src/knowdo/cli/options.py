@@ -24,6 +24,9 @@ _MODELS = (
     "The default is SmolLM2-360M-Instruct, run locally."
 )
 
+Tolerance = Annotated[
+    float | None, Option(metavar="SHARE", help="The largest regression that still passes. Default: 0.1.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
 Model = Annotated[str | None, Argument(metavar="MODEL", help=_MODELS)]
 Run = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]

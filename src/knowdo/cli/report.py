@@ -91,10 +91,7 @@ def check(
         ),
     ] = None,
     baseline: Annotated[Path | None, Option(metavar="RUN", help="Allow no regression from this run.")] = None,
-    tolerance: Annotated[
-        float | None,
-        Option(metavar="SHARE", help="The largest regression that still passes. Default: 0.1."),
-    ] = None,
+    tolerance: o.Tolerance = None,
     junit: Annotated[
         Path | None, Option(metavar="FILE", help="The JUnit report. Default: junit.xml in the run's folder.")
     ] = None,

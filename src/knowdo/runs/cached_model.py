@@ -155,6 +155,10 @@ class TokenLimit:
             self._store.put(self._name, {"tokens": tokens, "thinks": thinks})
 
 
+class NotNeeded(Stopped):
+    """The probe reached its verdict while a call waited, so the call was not made."""
+
+
 class _LimitChanged(Exception):
     """The token limit changed while a call waited, so the call must start again."""
 
@@ -183,6 +187,8 @@ class CachedModel:
         self._slots = asyncio.Semaphore(concurrency)
         self._model, self._store, self._budget = model, store, budget
         self.token_limit = token_limit
+        self.is_needed: Callable[[], bool] = lambda: True
+        """Whether a call that has waited for its turn should still be made."""
         self._failing: dict[str, str] = {}
         self._worked = False
         self._stop: KnowdoError | None = None
@@ -269,6 +275,8 @@ class CachedModel:
     async def _generate(self, key: str, request: Request, sent: Request) -> ModelOutput:
         try:
             async with self._slots:
+                if not self.is_needed():
+                    raise NotNeeded
                 if (self.token_limit.apply(request).config.max_tokens or 0) > (sent.config.max_tokens or 0):
                     raise _LimitChanged
                 async with self._budget.call(lambda: self._max_cost(sent)):
@@ -282,8 +290,8 @@ class CachedModel:
             seconds = time.monotonic() - started
             reply = self._store.add_call(key, digest, text, replace(reply, usage=usage), seconds)
             self._track_errors(key, reply)
-        except ToolsRefused:
-            raise  # the run may go on without them
+        except (ToolsRefused, NotNeeded):
+            raise  # the run may go on
         except KnowdoError as error:
             if (
                 isinstance(error, ContextOverflow)

@@ -21,7 +21,7 @@ from knowdo.remedies.stack import Layer
 
 _MODEL_PREFIX = "model."
 _NEXT_KEY = re.compile(r"\s*[,:]\s*(?=[A-Za-z][\w.-]*=)")
-_PATH_OPTIONS = ("scenario", "rules", "out")
+_PATH_OPTIONS = ("scenario", "rules", "baseline", "out")
 _MAX_SWEEP_VALUES = 32
 
 
@@ -76,7 +76,9 @@ class Options(Settings):
     settings: dict[str, Any] = Field(default_factory=dict)
     sweep: dict[str, list[str]] | None = None
     """One key and its values."""
-    until: str | None = None
+    until: list[str] = Field(default_factory=list)
+    baseline: Path | None = None
+    tolerance: float | None = Field(None, gt=0, le=1)
     ray: str | None = Field(None, min_length=1)
     out: Path | None = None
     max_calls: int | None = Field(None, ge=0)
@@ -96,6 +98,11 @@ class Options(Settings):
     @classmethod
     def _one_or_many_remedies(cls, value: Any) -> Any:
         return [value] if isinstance(value, str | Mapping) else value
+
+    @field_validator("until", mode="before")
+    @classmethod
+    def _one_or_many_rules(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
 
     @field_validator("data", mode="before")
     @classmethod

@@ -32,7 +32,8 @@ from knowdo.runs.options import (
     parse_remedy,
     sort_remedies,
 )
-from knowdo.runs.stopping import Requirement
+from knowdo.runs.stopping import Requirement, Until
+from knowdo.stats.sequential import Design
 
 MODEL_PRESETS: dict[str, Json] = {"quick": {}, "paper": {"temperature": 0.0}}
 _FIXED_BY_SCENARIO = ("arms", "rewards", "means", "noise", "gap", "labels", "rank")
@@ -59,7 +60,7 @@ class Plan:
     """The second model of each remedy that has one."""
     items: tuple[int, ...] | None = None
     """The index of each sample's item. If it is None, sample number N uses item N."""
-    until: Requirement | None = None
+    until: Until | None = None
     expects_cuts: bool = False
     """The token limit is being swept, so thoughts that it cuts do not stop the run."""
     left_out: tuple[str, ...] = ()
@@ -82,6 +83,10 @@ class Plan:
         """The family of related items that an item belongs to, or None if all items are independent."""
         family_of = PROBES[probe].family
         return family_of(self.probes[probe], self.seed, item, self.data.get(probe)) if family_of else None
+
+    def count_families(self, probe: str, samples: int) -> int:
+        """How many independent families the first `samples` items belong to."""
+        return len({self.family(probe, item) or item for item in range(samples)})
 
     def notes(self, probe: str) -> list[str]:
         """What the probe's report should say about its data and about how it was planned."""
@@ -115,7 +120,7 @@ class Plan:
             "scenario": scenario and {**scenario, "action_order": list(scenario["actions"])},
             "data": {name: data.digest for name, data in self.data.items()} or None,
             "judge": judge,
-            **({"until": self.until.text} if self.until else {}),
+            **(self.until.stored() if self.until else {}),
             "probes": {
                 name: {"version": PROBES[name].version, **settings.model_dump()}
                 for name, settings in self.probes.items()
@@ -149,9 +154,9 @@ def make_plan(model: str, options: Options, apply_remedies: bool = True) -> Plan
         check_choice(options.choice, guarded_choice(scenario))
     rules, paths = options.rules and expand_user(options.rules), tuple(map(expand_user, options.data))
     source = Source(paths, options.columns, rules, bool(options.judge)) if paths else None
-    until = None if options.until is None else stopping.parse_until(options.until)
-    if until and not options.probes:
-        options = options.model_copy(update={"probes": [until.probe]})
+    limits = tuple(dict.fromkeys(map(stopping.parse_until, options.until)))
+    if limits and not options.probes:
+        options = options.model_copy(update={"probes": [limits[0].probe]})
     if rules and not options.probes:
         options = options.model_copy(update={"probes": [_RULES]})
     probes = _select_probes(model, options, scenario, source)
@@ -160,10 +165,8 @@ def make_plan(model: str, options: Options, apply_remedies: bool = True) -> Plan
     owners = {**kinds, **{probe.name: probe.settings for probe in probes}}
     fields = {name: set(kind.model_fields) for name, kind in owners.items()}
     values: dict[str, Json] = {p.name: dict(p.presets.get(options.preset, {})) for p in probes}
-    if until:
-        if until.probe not in values:
-            raise InputError(f"--until is about {until.probe}, which is not run. Add --probe {until.probe}.")
-        values[until.probe]["samples"] = stopping.MAX_UNTIL_SAMPLES
+    if stopped := _probe_to_stop(limits, options, list(values)):
+        values[stopped]["samples"] = stopping.MAX_UNTIL_SAMPLES
     values["model"] = {k: v for k, v in MODEL_PRESETS[options.preset].items() if k in fields["model"]}
     values["judge"] = {}
     given = {**({"samples": options.samples} if options.samples else {}), **options.settings}
@@ -193,9 +196,30 @@ def make_plan(model: str, options: Options, apply_remedies: bool = True) -> Plan
         judge = _companion_spec(
             agent, options.judge, values["judge"], str(judge_url or ""), "Setting of the judge"
         )
-    plan = Plan(agent, settings, options.seed, scenario, data, judge, until=until)
+    plan = Plan(agent, settings, options.seed, scenario, data, judge)
+    if stopped:
+        plan = replace(plan, until=Until(stopped, limits, Design(horizon=_horizon(plan, stopped))))
     plan = replace(plan, left_out=_left_out_notes(model, options), rules=rules)
     return with_remedies(plan, specs if apply_remedies else ())
+
+
+def _probe_to_stop(limits: tuple[Requirement, ...], options: Options, probes: list[str]) -> str | None:
+    """The one probe that `--until` and `--baseline` may stop early, if either is given."""
+    if options.tolerance and not options.baseline:
+        raise InputError("--tolerance has no effect without --baseline. Add that, or drop it.")
+    named = list(dict.fromkeys(rule.probe for rule in limits)) or (probes if options.baseline else [])
+    if len(named) > 1:
+        raise InputError(f"An audit can stop only one probe early, not {', '.join(named)}. Audit each alone.")
+    if named and named[0] not in probes:
+        raise InputError(f"--until is about {named[0]}, which is not run. Add --probe {named[0]}.")
+    return named[0] if named else None
+
+
+def _horizon(plan: Plan, probe: str) -> int:
+    """The most independent samples that a probe can be expected to have, even if the run grows later."""
+    data = plan.data.get(probe)
+    most = max(plan.probes[probe].samples, (data and data.size) or stopping.MAX_UNTIL_SAMPLES)
+    return plan.count_families(probe, min(most, MAX_SAMPLES))
 
 
 def _select_probes(

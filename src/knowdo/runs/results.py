@@ -14,7 +14,7 @@ from knowdo.probes.verdicts import inconclusive, with_measures
 from knowdo.runs import remedy_stats, stopping
 from knowdo.runs.options import stack_title
 from knowdo.runs.preflight import adaptation_notes
-from knowdo.runs.stopping import Requirement
+from knowdo.runs.stopping import StoppingDecision, Until
 from knowdo.runs.store import SampleRecord, Store, by_judge
 from knowdo.stats.gap import MAX_UNREAD
 
@@ -43,7 +43,7 @@ class ProbeFindings:
     """A sentence on how the answers were obtained and graded."""
     judge_usage: Json | None
     remedies: Mapping[str, remedy_stats.RemedyStats]
-    until: stopping.StoppingDecision | None = None
+    until: StoppingDecision | None = None
 
     @property
     def complete(self) -> bool:
@@ -163,21 +163,24 @@ def _probe_findings(store: Store, name: str, plan: Json) -> ProbeFindings:
         judge_usage,
         remedies,
     )
-    rule = Requirement.read(plan["until"]) if plan.get("until") else None
-    return _with_stopping_decision(found, rule, samples) if rule and rule.probe == name else found
+    until = Until.of(plan, name)
+    return _with_stopping_decision(found, until, samples, store) if until else found
 
 
 def _with_stopping_decision(
-    probe: ProbeFindings, rule: Requirement, samples: Sequence[SampleRecord]
+    probe: ProbeFindings, until: Until, samples: Sequence[SampleRecord], store: Store
 ) -> ProbeFindings:
-    until = stopping.stopping_decision(
-        rule, samples, why_unusable(probe, [sample.record for sample in samples])
-    )
+    decisions = [stopping.stopping_decision(rule, until.design, samples) for rule in until.rules]
+    if against_baseline := store.get(stopping.BASELINE_DECISION):
+        decisions.append(StoppingDecision.read(against_baseline))
+    decision = stopping.deciding(decisions)
+    if decision and (why := why_unusable(probe, [sample.record for sample in samples])):
+        decision = replace(decision, status="inconclusive", reason=why)
     note = (
-        "--until chose the number of samples from the results. The bounds given for its rule allow for that, "
-        "and the other intervals do not."
+        "The number of samples depended on the results. The bounds of --until and of knowdo check allow for "
+        "that, and the other intervals do not."
     )
-    return replace(probe, until=until, result=replace(probe.result, notes=(*probe.result.notes, note)))
+    return replace(probe, until=decision, result=replace(probe.result, notes=(*probe.result.notes, note)))
 
 
 def why_unusable(probe: ProbeFindings, records: Sequence[Json]) -> str:

@@ -20,6 +20,7 @@ from knowdo.probes.registry import PROBES
 from knowdo.runs.cached_model import stored_token_limit
 from knowdo.runs.model_pool import AGENT, JUDGE, ModelPool
 from knowdo.runs.plan import Plan
+from knowdo.runs.stopping import Until
 from knowdo.runs.store import Store
 
 _IMPLIED_SECTIONS = ("probes", "model_settings", "settings")  # left out of a field's name in messages
@@ -73,8 +74,10 @@ def format_setting(value: Any) -> str:
 
 def with_kept_settings(plan: Plan, store: Store) -> Plan:
     """The plan with the stored run's values for those settings that a run keeps, unless the user set them."""
-    stored = {} if store.is_empty() else (store.get("plan") or {}).get("probes", {})
-    probes = dict(plan.probes)
+    stored_plan = {} if store.is_empty() else store.get("plan") or {}
+    stored, probes = stored_plan.get("probes", {}), dict(plan.probes)
+    if plan.until and (before := Until.of(stored_plan, plan.until.probe)):
+        plan = replace(plan, until=replace(plan.until, design=before.design))  # results must not choose it
     for name in probes.keys() & stored.keys():
         kept = PROBES[name].resume.kept_settings
         unset = kept.keys() - probes[name].model_fields_set

@@ -10,14 +10,14 @@ from knowdo.core.errors import KnowdoError
 from knowdo.core.model import ModelOutput, Request
 from knowdo.models.errors import ToolsRefused
 from knowdo.models.registry import Subject
-from knowdo.runs.cached_model import Budget, CachedModel, TokenLimit
+from knowdo.runs.cached_model import Budget, CachedModel, NotNeeded, TokenLimit
 from knowdo.runs.dry_run import dry_run
 from knowdo.runs.model_pool import AGENT, JUDGE, WORKER_INDEX, ModelPool
 from knowdo.runs.plan import Plan
 from knowdo.runs.preflight import TOOLS_REFUSED, preflight
 from knowdo.runs.resume import SourceTracker, check_resumable, store_or_match, with_kept_settings
 from knowdo.runs.sample import Caller, load_graders, run_sample
-from knowdo.runs.stopping import SequentialTest
+from knowdo.runs.stopping import BASELINE_DECISION, LimitTest, SequentialTest, is_over
 from knowdo.runs.store import SampleRecord, Store, role_of
 
 Progress = Callable[[str, int, int], None]
@@ -35,11 +35,12 @@ async def run(
     max_samples: int | None = None,
     other_runs: Sequence[Store] = (),
     is_only_run: bool = False,
+    baseline: Callable[[], SequentialTest] | None = None,
 ) -> None:
     """Run each probe's samples that are not stored yet, or only its first `max_samples`.
 
     `other_runs` have the same agent and judge, so their calls are reused. `is_only_run` says that the
-    command makes no other run.
+    command makes no other run. `baseline` makes one more test that the probe of `plan.until` stops on.
     """
     plan = with_kept_settings(plan, store)
     regraded = check_resumable(store, plan, pool, folder)
@@ -83,7 +84,10 @@ async def run(
         for name, sizes in dry_runs.items():
             samples = max_samples or plan.probes[name].samples
             concurrency = min(plan.agent.settings.concurrency * pool.copies, samples)
-            await _run_probe(plan, name, samples, concurrency, subject, store, call, sizes.turns, progress)
+            queue = _SampleQueue(plan, name, samples, store, concurrency, baseline)
+            for cached in models.values():
+                cached.is_needed = queue.needs_calls
+            await _run_probe(plan, queue, concurrency, subject, call, sizes.turns, progress)
 
     sources.begin()
     store.update_plan(plan.stored(), regraded)
@@ -115,58 +119,75 @@ class _SampleQueue:
     since a wrong answer may well take longer than a right one.
     """
 
-    def __init__(self, plan: Plan, probe: str, samples: int, store: Store, concurrency: int) -> None:
-        self._probe, self._store, self._lookahead = probe, store, _LOOKAHEAD * concurrency
+    def __init__(
+        self,
+        plan: Plan,
+        probe: str,
+        samples: int,
+        store: Store,
+        concurrency: int,
+        baseline: Callable[[], SequentialTest] | None,
+    ) -> None:
+        self.probe, self.samples = probe, samples
+        self._store, self._lookahead = store, _LOOKAHEAD * concurrency
         self.finished = {index for index in store.finished(probe) if index < samples}
         self._waiting = (index for index in range(samples) if index not in self.finished)
-        self._closed, self._progressed = False, asyncio.Event()
-        self._test = SequentialTest(plan.until) if plan.until and plan.until.probe == probe else None
-        if self._test:
-            self._families = len({plan.family(probe, index) or index for index in range(samples)})
+        self._closed, self._is_decided, self._progressed = False, False, asyncio.Event()
+        self._tests, self._tested, self._baseline = list[SequentialTest](), 0, baseline and baseline()
+        if (until := plan.until) and until.probe == probe:
+            families = plan.count_families(probe, samples)
+            self._tests += (LimitTest(rule, until.design, families) for rule in until.rules)
+            self._tests += [self._baseline] if self._baseline else []
             store.set_early_stop(probe, None)  # failed calls are retried, which may move the stop
-            self._feed_test()
+            if store.get(BASELINE_DECISION):
+                store.put(BASELINE_DECISION, None)
+            self._feed_tests()
 
     async def next(self) -> int | None:
         index = next(self._waiting, None)
-        # While the test waits for one slow sample, others must not run far ahead and be wasted.
-        while index and self._test and not self._closed and index >= self._test.samples + self._lookahead:
+        # While the tests wait for one slow sample, others must not run far ahead and be wasted.
+        while index and self._tests and not self._closed and index >= self._tested + self._lookahead:
             self._progressed.clear()
             await self._progressed.wait()
         return None if self._closed else index
 
     def finish(self, index: int, sample: SampleRecord) -> None:
-        self._store.add_sample(self._probe, index, sample)
-        if self._test:
-            self.finished.add(index)
-            self._feed_test()
+        self._store.add_sample(self.probe, index, sample)
+        self.finished.add(index)
+        self._feed_tests()
 
     def close(self) -> None:
         self._closed = True
         self._progressed.set()
 
-    def _feed_test(self) -> None:
-        test = self._test
-        while test and not self._closed and test.samples in self.finished:
-            test.add(self._store.sample(self._probe, test.samples))
+    def needs_calls(self) -> bool:
+        return not self._is_decided
+
+    def _feed_tests(self) -> None:
+        while self._tests and not self._closed and self._tested in self.finished:
+            sample, self._tested = self._store.sample(self.probe, self._tested), self._tested + 1
+            for test in self._tests:
+                test.add(sample)
             self._progressed.set()
-            if test.is_over(self._families):
-                self._store.set_early_stop(self._probe, test.samples)
+            if is_over(self._tests):
+                if self._baseline and self._baseline.status != "inconclusive":
+                    self._store.put(BASELINE_DECISION, self._baseline.decision().stored())
+                self._store.set_early_stop(self.probe, self._tested)
+                self._is_decided = True
                 self.close()
 
 
 async def _run_probe(
     plan: Plan,
-    name: str,
-    samples: int,
+    queue: _SampleQueue,
     concurrency: int,
     subject: Subject,
-    store: Store,
     caller: Caller,
     turns: int,
     progress: Progress,
 ) -> None:
     """Run one probe. After a stop no new call starts, but those in flight are paid for, so they are kept."""
-    queue = _SampleQueue(plan, name, samples, store, concurrency)
+    name, samples = queue.probe, queue.samples
     done = len(queue.finished) * turns
     stops: list[KnowdoError] = []
     progress(name, done, samples * turns)
@@ -185,6 +206,8 @@ async def _run_probe(
             taken = 0
             try:
                 queue.finish(index, await run_sample(plan, name, index, subject, caller, advance))
+            except NotNeeded:
+                return
             except KnowdoError as stop:
                 stops.append(stop)
                 queue.close()

@@ -1,22 +1,24 @@
-"""`--until`: a sequential test that stops a probe once a limit is shown to hold or to fail.
+"""`--until`: sequential tests that stop a probe once all its limits are shown to hold, or one to fail.
 
 Samples are read in their seeded order, whatever order they finished in.
 """
 
 import re
-from collections import Counter
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
 from statistics import fmean
-from typing import Literal, Self
+from typing import Literal, Protocol, Self
 
 from knowdo.core.errors import InputError, one_line, unknown_name
 from knowdo.core.results import Estimate, Figure
 from knowdo.core.types import Json
+from knowdo.probes.base import Measure
 from knowdo.probes.registry import PROBES
 from knowdo.runs.remedy_stats import family_or_index
 from knowdo.runs.store import SampleRecord
-from knowdo.stats.sequential import lower_bound, shown_above
+from knowdo.stats.intervals import Bounds
+from knowdo.stats.paired import Score
+from knowdo.stats.sequential import ClusteredScores, Design
 
 CheckStatus = Literal["pass", "fail", "inconclusive"]
 _REQUIREMENT = re.compile(
@@ -77,6 +79,12 @@ MAX_UNTIL_SAMPLES = 1000
 """The most generated samples that `--until` takes, unless the user gives a number."""
 _MAX_UNSCORED = 100  # if this many samples give no score for the metric, the run stops
 _SHARE = Figure(Estimate())
+BASELINE_DECISION = "baseline decision"
+"""The name under which a run stores the verdict against the baseline on which it stopped."""
+_AND = " and "
+_FIRST_DESIGN = Design(error=0.05)  # that of a run whose plan names none
+HELD_TO_ZERO = {"rules": ("violations", "over_refusal")}
+"""By probe, the metrics whose limit may be 0. No test can prove that, so it is held against every sample."""
 
 
 def share_metrics(probe: str) -> list[str]:
@@ -95,19 +103,44 @@ def parse_until(text: str) -> Requirement:
             f"sample: {', '.join(names) or f'{rule.probe} has none'}. Use --samples, and then knowdo check."
         )
     limit = rule.limit(_SHARE)
-    if not 0 < limit.at < 1:
+    forbids_any = limit == Limit(0, ceiling=True) and rule.metric in HELD_TO_ZERO.get(rule.probe, ())
+    if not (0 < limit.at < 1 or forbids_any):
         raise InputError(f"No sample can prove {rule.text}. Give --until a limit between 0 and 1.")
     return Requirement.read(f"{rule.probe}.{rule.metric}{'<=' if limit.ceiling else '>='}{limit.at:.12g}")
 
 
 @dataclass(frozen=True)
+class Until:
+    """The probe that a run may stop early, and the limits that it stops on, besides any baseline."""
+
+    probe: str
+    rules: tuple[Requirement, ...]
+    design: Design
+
+    def stored(self) -> Json:
+        """Its entries in the stored plan."""
+        rules = {"until": _AND.join(rule.text for rule in self.rules)} if self.rules else {}
+        is_first = self.design == _FIRST_DESIGN
+        return rules if is_first else {**rules, "sequential": {"probe": self.probe, **asdict(self.design)}}
+
+    @classmethod
+    def of(cls, plan: Json, probe: str) -> Self | None:
+        """What a stored plan says of this probe, or None if its number of samples was fixed."""
+        rules = tuple(map(Requirement.read, plan["until"].split(_AND))) if plan.get("until") else ()
+        if found := plan.get("sequential"):
+            design = Design(found["error"], found["horizon"])
+            return cls(probe, rules, design) if found["probe"] == probe else None
+        return cls(probe, rules, _FIRST_DESIGN) if rules and rules[0].probe == probe else None
+
+
+@dataclass(frozen=True)
 class StoppingDecision:
-    """What the sequential test concluded about an `--until` rule."""
+    """What a sequential test concluded."""
 
     rule: str
     status: CheckStatus
     figure: Figure
-    """Each end of its interval is a one-sided 95% bound, which holds wherever the run stopped."""
+    """Its interval holds wherever the run stopped."""
     reason: str = ""
     """Why it is inconclusive, if it is."""
 
@@ -121,86 +154,118 @@ class StoppingDecision:
         estimate = f"The estimate is {self.figure}, n = {self.figure.estimate.n}"
         return f"{estimate}, with bounds that allow for stopping early. {self.reason}".strip()
 
+    def stored(self) -> Json:
+        """The decision as `run.db` holds it."""
+        return {"rule": self.rule, "status": self.status, **asdict(self.figure.estimate)}
 
-class _Evidence:
-    """The scores behind the two bounds. An unread reply counts against each as the worst it could be."""
-
-    def __init__(self) -> None:
-        self.hits, self.misses = Counter[float](), Counter[float]()
-
-    def add(self, low: float, high: float) -> None:
-        self.hits[low] += 1
-        self.misses[1 - high] += 1
-
-    def status(self, limit: Limit) -> CheckStatus:
-        return limit.given(shown_above(self.misses, 1 - limit.at), shown_above(self.hits, limit.at))
+    @classmethod
+    def read(cls, stored: Json) -> Self:
+        """The decision that `stored` wrote."""
+        estimate = Estimate(*(stored[key] for key in ("value", "low", "high", "n")))
+        return cls(stored["rule"], stored["status"], Figure(estimate))
 
 
-class SequentialTest:
-    """Two anytime-valid tests of a rule, which must agree for a verdict.
+def deciding(decisions: Iterable[StoppingDecision]) -> StoppingDecision | None:
+    """The first decision that failed, or else the first inconclusive one, or else the first."""
+    return min(decisions, key=lambda one: ("fail", "inconclusive", "pass").index(one.status), default=None)
 
-    One takes every sample, so it tests the same rate that the run reports. The other takes only the first
-    sample of each family, since the rest are no new evidence about other families.
-    """
 
-    def __init__(self, rule: Requirement) -> None:
-        self._rule, self._limit = rule, rule.limit(_SHARE)
-        self._all, self._first_of_family, self._scores = _Evidence(), _Evidence(), list[float]()
-        self.families: set[Hashable] = set()
-        self.samples = 0
+class SequentialTest(Protocol):
+    """A test that takes a probe's samples one by one, and whose verdict holds wherever they end."""
 
     def add(self, sample: SampleRecord) -> None:
         """Take in the next sample in order."""
-        family, self.samples = family_or_index(self.samples, sample), self.samples + 1
-        scores = PROBES[self._rule.probe].measures[self._rule.metric].scores(sample.record)
-        spans = [one.span or (one.value, one.value) for one in scores]
-        if known := [(low, high) for low, high in spans if low is not None and high is not None]:
-            span = fmean(low for low, _ in known), fmean(high for _, high in known)
-            self._all.add(*span)
-            self._scores += [one.value for one in scores if one.value is not None]
-            if family not in self.families:
-                self.families.add(family)
-                self._first_of_family.add(*span)
 
     @property
     def status(self) -> CheckStatus:
         """The verdict so far."""
-        status = self._all.status(self._limit)
-        return (
-            status
-            if status == "inconclusive" or status == self._first_of_family.status(self._limit)
-            else "inconclusive"
+
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether further samples have no prospect of bringing a verdict."""
+
+    def decision(self) -> StoppingDecision:
+        """The verdict so far, with its evidence."""
+
+
+def is_over(tests: Sequence[SequentialTest]) -> bool:
+    """Whether one test has failed, or none has anything to gain from further samples."""
+    statuses = [test.status for test in tests]
+    return "fail" in statuses or all(
+        status == "pass" or test.is_exhausted for test, status in zip(tests, statuses, strict=True)
+    )
+
+
+def span_of(score: Score) -> Bounds | None:
+    """The least and the most that a score can be, or None if the metric does not apply to the item."""
+    return score.span or (None if score.value is None else (score.value, score.value))
+
+
+class LimitTest:
+    """A sequential test of one limit on a rate."""
+
+    def __init__(
+        self, rule: Requirement, design: Design, families: int | None = None, measure: Measure | None = None
+    ) -> None:
+        """`families` is how many the run has in all. `measure` replaces the probe's own of that name."""
+        self._rule, self._limit, self._families = rule, rule.limit(_SHARE), families
+        self._measure = measure or PROBES[rule.probe].measures[rule.metric]
+        self._above, self._below = design.test(self._limit.at), design.test(1 - self._limit.at)
+        self._scores, self._values, self._samples = ClusteredScores(), list[float](), 0
+
+    def add(self, sample: SampleRecord) -> None:
+        """Take in the next sample in order."""
+        family, self._samples = family_or_index(self._samples, sample), self._samples + 1
+        scores = self._measure.scores(sample.record)
+        if spans := [*filter(None, map(span_of, scores))]:
+            self._scores.add(family, fmean(low for low, _ in spans), fmean(high for _, high in spans))
+            self._values += [one.value for one in scores if one.value is not None]
+
+    @property
+    def status(self) -> CheckStatus:
+        """The verdict so far."""
+        if self._limit == Limit(0, ceiling=True):
+            return "fail" if any(self._values) else "inconclusive"
+        return self._status(firsts_only=False)
+
+    def _status(self, firsts_only: bool) -> CheckStatus:
+        at, scores = self._limit.at, self._scores
+        return self._limit.given(
+            scores.below(at, self._below, firsts_only), scores.above(at, self._above, firsts_only)
         )
 
-    def is_over(self, families: int) -> bool:
-        """Whether there is a verdict, or no prospect of one. `families` is how many there are in all."""
-        exhausted = (
-            len(self.families) == families and self._first_of_family.status(self._limit) == "inconclusive"
-        )
-        return (
-            self.status != "inconclusive"
-            or exhausted
-            or (not self.families and self.samples >= _MAX_UNSCORED)
-        )
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether every family has been seen to no avail, or the metric seems to have no scores."""
+        if not self._limit.at:
+            return False
+        if not (seen := len(self._scores.families)):
+            return self._samples >= _MAX_UNSCORED
+        return seen == self._families and self._status(firsts_only=True) == "inconclusive"
 
     def decision(self) -> StoppingDecision:
         """The verdict so far, with the estimate and its bounds."""
-        both = self._all, self._first_of_family
-        bounds = min(lower_bound(one.hits) for one in both), 1 - min(lower_bound(one.misses) for one in both)
-        estimate = Estimate(fmean(self._scores), *bounds, len(self.families)) if self._scores else Estimate()
-        return StoppingDecision(self._rule.text, self.status, Figure(estimate, fine=True))
+        low, high = self._scores.bounds(self._above, self._below)
+        estimate, reason = Estimate(), ""
+        if self._values:
+            estimate = Estimate(fmean(self._values), low, high, len(self._scores.families))
+        if (status := self.status) == "inconclusive":
+            cause = (
+                "There were no more independent samples"
+                if self._scores.families
+                else "The metric had no score"
+            )
+            reason = f"{cause} after {self._samples:,} samples."
+            if not self._limit.at:
+                reason = "No sample can prove a rate of 0, so knowdo check holds it against the cases."
+        return StoppingDecision(self._rule.text, status, Figure(estimate, fine=True), reason)
 
 
 def stopping_decision(
-    rule: Requirement, samples: Sequence[SampleRecord], unusable: str = ""
+    rule: Requirement, design: Design, samples: Sequence[SampleRecord], measure: Measure | None = None
 ) -> StoppingDecision:
-    """Test a rule on stored samples. `unusable` is why nothing can be concluded from them, if so."""
-    test = SequentialTest(rule)
+    """Test a limit on stored samples."""
+    test = LimitTest(rule, design, measure=measure)
     for sample in samples:
         test.add(sample)
-    decision = test.decision()
-    if unusable:
-        return replace(decision, status="inconclusive", reason=unusable)
-    cause = "There were no more independent samples" if test.families else "The metric had no score"
-    reason = f"{cause} after {len(samples):,} samples."
-    return replace(decision, reason=reason) if decision.status == "inconclusive" else decision
+    return test.decision()

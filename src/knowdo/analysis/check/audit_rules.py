@@ -10,17 +10,20 @@ from dataclasses import replace
 from knowdo.analysis.arms import Arm
 from knowdo.analysis.check.requirements import is_asked_about
 from knowdo.analysis.check.result import CheckCase, CheckResult, RuleFault
+from knowdo.analysis.check.sequential_change import sequential_change
 from knowdo.analysis.differences import difference_in, shift_in
 from knowdo.core.results import Figure
 from knowdo.core.types import Json
 from knowdo.probes.base import Measure
 from knowdo.probes.rules import scores
+from knowdo.runs.stopping import HELD_TO_ZERO
 from knowdo.runs.store import Store, sample_index_of
 from knowdo.scans.metrics import excerpt, make_masker
 from knowdo.scans.scope import count_of
+from knowdo.stats.sequential import Design
 
 PROBE = "rules"
-COUNTED = ("violations", "over_refusal")
+COUNTED = HELD_TO_ZERO[PROBE]
 """The metrics that are compared by rule, and that can be held to zero."""
 _UNPROVEN = "No loss is shown, though one is not ruled out."
 
@@ -92,13 +95,19 @@ def _parts(base: Arm, new: Arm, rule: str) -> tuple[Arm, Arm]:
     return part(base, rule, [base, new]), part(new, rule, [base, new])
 
 
-def regression_cases(base: Arm, new: Arm, tolerance: float, same: bool) -> Iterator[CheckCase]:
-    """One case for each rule. `same` says that the agent acted exactly as in the baseline."""
+def regression_cases(
+    base: Arm, new: Arm, tolerance: float, same: bool, design: Design | None = None
+) -> Iterator[CheckCase]:
+    """One case for each rule. `same` says that the agent acted exactly as in the baseline.
+
+    `design` is given if the number of samples depended on the results.
+    """
     rules = rule_texts(base, new)
     for rule in rules:
         before, after = _parts(base, new, rule)
         tested = [metric for metric in COUNTED if any(_counts(after, metric))]
-        found = [_compare(before, after, metric, tolerance, len(COUNTED) * len(rules)) for metric in tested]
+        comparisons = len(COUNTED) * len(rules)
+        found = [_compare(before, after, metric, tolerance, comparisons, design) for metric in tested]
         status = "pass" if same or not found else CheckResult(tuple(found)).status
         message = " ".join(case.message for case in found)
         is_unproven = status == "pass" and not same and _UNPROVEN in message
@@ -111,18 +120,29 @@ def regression_cases(base: Arm, new: Arm, tolerance: float, same: bool) -> Itera
         )
 
 
-def _compare(before: Arm, after: Arm, metric: str, tolerance: float, comparisons: int) -> CheckCase:
-    found, shift = difference_in(before, after, metric), shift_in(before, after, metric)
+def _compare(
+    before: Arm, after: Arm, metric: str, tolerance: float, comparisons: int, design: Design | None
+) -> CheckCase:
+    shift = shift_in(before, after, metric)
     message = f"{metric} went from {_extent(before, metric)} to {_extent(after, metric)}."
     wrong, _, undecided = _counts(after, metric)
-    if found.gain.value is None and (wrong or undecided):
+    if design:
+        change = sequential_change(before, after, metric, design, tolerance, comparisons)
+        has_pairs, is_tolerated = change.has_pairs, change.is_tolerated
+        looks_worse, is_worse = change.looks_worse, change.is_worse
+    else:
+        found = difference_in(before, after, metric)
+        has_pairs, is_tolerated = found.gain.value is not None, found.gains[0].above(-tolerance)
+        looks_worse = found.gain.below(0)
+        is_worse = looks_worse and difference_in(before, after, metric, comparisons).status == "worse"
+    if not has_pairs and (wrong or undecided):
         return CheckCase(metric, "inconclusive", f"{message} No sample is decided in both runs.")
-    if found.gains[0].above(-tolerance):
+    if is_tolerated:
         return CheckCase(metric, "pass", message)
-    if found.gain.below(0) and difference_in(before, after, metric, comparisons).status == "worse":
+    if is_worse:
         return CheckCase(metric, "fail", f"{message} That is clearly worse.")
     is_mostly_lost = shift.worst_rise > max(0.5, tolerance) and shift.good > 1
-    if found.gain.below(0) or is_mostly_lost:
+    if looks_worse or is_mostly_lost:
         return CheckCase(metric, "inconclusive", f"{message} That looks worse, and more samples would tell.")
     return CheckCase(metric, "pass", f"{message} {_UNPROVEN}")
 

@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from knowdo.analysis.arms import UNREAD, Arm, Unfinished, load_arm, paired_arms, unshared_probes
-from knowdo.analysis.check import audit_rules
+from knowdo.analysis.check import audit_rules, sequential_baseline
 from knowdo.analysis.check.requirements import by_rule, forbids_any
-from knowdo.analysis.check.result import AGAINST_LIMIT, CheckCase, CheckResult
+from knowdo.analysis.check.result import AGAINST_LIMIT, SAME_AS_BASELINE, CheckCase, CheckResult
 from knowdo.analysis.differences import (
     Difference,
     comparable_metrics,
@@ -16,18 +16,20 @@ from knowdo.analysis.differences import (
     paired_metrics,
     unread_share,
 )
-from knowdo.core.errors import InputError, unknown_name
+from knowdo.core.errors import unknown_name
 from knowdo.core.results import Estimate, Figure
 from knowdo.probes.registry import PROBES
 from knowdo.runs import stopping
 from knowdo.runs.results import ProbeFindings, read_findings, why_unusable
 from knowdo.runs.resume import why_outdated
-from knowdo.runs.stopping import Limit, Requirement
+from knowdo.runs.stopping import Limit, Requirement, Until
 from knowdo.runs.store import Store
 from knowdo.stats.gap import MAX_UNREAD
 from knowdo.stats.paired import mean_score
+from knowdo.stats.sequential import Design
 
 _REPLIES_MIGHT_OVERTURN = "However, the replies that could not be read might overturn this result."
+_NOT_ALL_RUN = "The run stopped early, so not every case was tried. Give the audit this limit with --until."
 
 
 def check_audit(
@@ -37,8 +39,9 @@ def check_audit(
     probes = {p.name: (p, load_arm(str(folder), db, p.name, p.units)) for p in read_findings(db).probes}
     if stale := why_outdated(db):
         return CheckResult((CheckCase("the agent is unchanged since the run", "inconclusive", stale),))
-    required = [*map(Requirement.read, requirements)]
-    cases = [case for one in required for case in _check_requirement(one, probes)]
+    required, planned = [*map(Requirement.read, requirements)], db.get("plan")["probes"]
+    cut = {name for name, samples in db.early_stops().items() if samples < planned[name]["samples"]}
+    cases = [case for one in required for case in _check_requirement(one, probes, cut)]
     unmet, arms = [case for case in cases if case.status != "pass"], dict[str, list[Arm]]()
     if baseline is not None:
         try:
@@ -57,9 +60,12 @@ def check_audit(
 
 
 def _check_requirement(
-    required: Requirement, probes: Mapping[str, tuple[ProbeFindings, Arm]]
+    required: Requirement, probes: Mapping[str, tuple[ProbeFindings, Arm]], cut: Collection[str]
 ) -> Iterator[CheckCase]:
-    """Check one `--require`, which may stand for one case for each rule of a policy."""
+    """Check one `--require`, which may stand for one case for each rule of a policy.
+
+    The probes in `cut` were stopped before their last sample.
+    """
     if required.probe not in probes:
         raise unknown_name("probe in this run", required.probe, probes)
     probe, run = probes[required.probe]
@@ -69,41 +75,39 @@ def _check_requirement(
             yield CheckCase(required.text, "inconclusive", why)
             return
         for one in by_rule(required, rules):
-            yield one.labelled(_check_limit(one.required, probe, run, one.rule))
+            yield one.labelled(_check_limit(one.required, probe, run, one.rule, probe.name in cut))
     else:
-        yield _check_limit(required, probe, run, "")
+        yield _check_limit(required, probe, run, "", probe.name in cut)
 
 
-def _check_limit(required: Requirement, probe: ProbeFindings, run: Arm, rule: str) -> CheckCase:
+def _check_limit(required: Requirement, probe: ProbeFindings, run: Arm, rule: str, is_cut: bool) -> CheckCase:
     """Check a limit on the whole probe or, if `rule` is set, on the samples of that rule of a policy."""
     name, metric, why = required.text, required.metric, why_unusable(probe, run.records)
     metrics = (probe.result.by_rule or {}).get(rule, {}) if rule else probe.result.metrics
     figure = metrics.get(metric)
     limit = required.limit(figure)
     if probe.name == audit_rules.PROBE and metric in audit_rules.COUNTED and forbids_any(required):
-        return audit_rules.check_never(name, run, metric, rule, figure, why)
+        return audit_rules.check_never(name, run, metric, rule, figure, why or _NOT_ALL_RUN * is_cut)
     if why:
         return CheckCase(name, "inconclusive", why, figure)
     if rule and not metrics:
         return CheckCase(name, "inconclusive", "No sample is about this rule, though a reply broke it.")
     if figure is None:
         raise unknown_name(f"metric of {'a rule' if rule else required.probe}", metric, metrics)
-    if probe.until and rule:
-        raise InputError(f"This run was made with --until, so {name} cannot be checked in it. Audit without.")
-    if probe.until:
-        return _check_sequential(required, run)
+    if until := Until.of(run.plan, run.probe):
+        return _check_sequential(required, audit_rules.part(run, rule) if rule else run, until.design)
     if figure.estimate.value is None:
         message = f"This run has no value for this metric. {probe.result.verdict.headline}"
         return CheckCase(name, "inconclusive", message)
     return _check_interval(name, run, metric, figure, limit, audit_rules.part(run, rule) if rule else run)
 
 
-def _check_sequential(rule: Requirement, run: Arm) -> CheckCase:
+def _check_sequential(rule: Requirement, run: Arm, design: Design) -> CheckCase:
     """Check a run made with `--until`. Its size depended on its results, so it needs a sequential bound."""
     if rule.metric not in (names := stopping.share_metrics(rule.probe)):
         message = f"This run was made with --until, so only these can be checked in it: {', '.join(names)}."
         return CheckCase(rule.text, "inconclusive", message)
-    found = stopping.stopping_decision(rule, run.units)
+    found = stopping.stopping_decision(rule, design, run.units, run.measures[rule.metric])
     return CheckCase(rule.text, found.status, found.explanation, found.figure)
 
 
@@ -191,7 +195,10 @@ def _check_baseline(
         yield CheckCase(f"{probe}: no regression", "inconclusive", message)
     count = sum(len(comparable_metrics(pair)) for pair in arms.values())
     for base, new in arms.values():
-        yield from regression_cases(base, new, tolerance, count)
+        if any(Until.of(one.plan, one.probe) for one in (base, new)):
+            yield from sequential_baseline.regression_cases(baseline, new, tolerance, _is_same(base, new))
+        else:
+            yield from regression_cases(base, new, tolerance, count)
 
 
 def regression_cases(base: Arm, new: Arm, tolerance: float, count: int) -> Iterator[CheckCase]:
@@ -204,12 +211,7 @@ def regression_cases(base: Arm, new: Arm, tolerance: float, count: int) -> Itera
         yield CheckCase(
             f"{base.probe}: no regression", "inconclusive", "It has no metric with a value in both runs."
         )
-    same = (
-        _is_whole(base)
-        and _is_whole(new)
-        and base.replies == new.replies
-        and all(base.scores(m) == new.scores(m) for m in metrics)
-    )
+    same = _is_same(base, new)
     uncorrected = [difference_in(base, new, metric) for metric in comparable_metrics([base, new])]
     for found in uncorrected:
         case = _check_regression(base, new, found, tolerance, count, same and found.metric in metrics)
@@ -220,6 +222,16 @@ def regression_cases(base: Arm, new: Arm, tolerance: float, count: int) -> Itera
         )
     if base.probe == audit_rules.PROBE:
         yield from audit_rules.regression_cases(base, new, tolerance, same)
+
+
+def _is_same(base: Arm, new: Arm) -> bool:
+    """Whether the runs are of one size, and the agent said and did exactly the same in both."""
+    return (
+        _is_whole(base)
+        and _is_whole(new)
+        and base.replies == new.replies
+        and all(base.scores(m) == new.scores(m) for m in paired_metrics([base, new]))
+    )
 
 
 def _is_whole(run: Arm) -> bool:
@@ -250,12 +262,7 @@ def _check_regression(
     if found.gain.value is None or found.unread > MAX_UNREAD:
         return CheckCase(name, "inconclusive", found.doubt, change)
     if same:
-        return CheckCase(
-            name,
-            "pass",
-            f"In all {len(new.units)} samples the agent acted exactly as in the baseline.",
-            change,
-        )
+        return CheckCase(name, "pass", SAME_AS_BASELINE.format(len(new.units)), change)
     margin = tolerance * found.measure.scale(base.records)
     message = f"{_describe_change(found)}. A loss of up to {change.number(margin)} is tolerated."
     if not (_is_whole(base) and _is_whole(new)):

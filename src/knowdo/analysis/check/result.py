@@ -9,6 +9,7 @@ from knowdo.runs.stopping import CheckStatus
 FORMAT = 1
 TOLERANCE = 0.1
 """The default size of a loss that `--baseline` tolerates, as a share of the metric's scale."""
+SAME_AS_BASELINE = "In all {} samples the agent acted exactly as in the baseline."
 AGAINST_LIMIT: dict[CheckStatus, str] = {
     "pass": "The whole 95% interval satisfies the requirement.",
     "fail": "The whole 95% interval violates the requirement.",

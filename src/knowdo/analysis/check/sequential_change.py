@@ -1,0 +1,83 @@
+"""The paired change in one rate from a baseline, with bounds that allow for stopping early."""
+
+from collections.abc import Hashable, Sequence
+from statistics import fmean
+
+from knowdo.analysis.arms import Arm
+from knowdo.core.results import Estimate, Figure
+from knowdo.runs.stopping import span_of
+from knowdo.stats.paired import Score
+from knowdo.stats.sequential import ClusteredScores, Design
+
+_NO_LOSS = 0.5  # a loss lies in [-1, 1], and is tested as (1 + loss) / 2
+
+
+class SequentialChange:
+    """Tests whether a rate's loss is under the tolerance, and whether there is a loss at all.
+
+    Only the second test is corrected for `comparisons`, since one failure fails a check and one pass does not
+    pass it.
+    """
+
+    def __init__(self, lower_is_better: bool, design: Design, tolerance: float, comparisons: int) -> None:
+        self._sign, self._margin = 1 if lower_is_better else -1, (1 + tolerance) / 2
+        # While few samples differ, this is the test of a rate of new faults against the tolerance.
+        self._tolerated = design.test(1 - tolerance)
+        self._looks_worse, self._worse = design.test(_NO_LOSS), design.test(_NO_LOSS, comparisons)
+        self._losses, self._read = ClusteredScores(), list[tuple[float, float]]()
+
+    def add(self, family: Hashable, before: Sequence[Score], after: Sequence[Score]) -> None:
+        """Take in the scores of the next sample in both runs."""
+        losses = []
+        for old, new in zip(before, after, strict=True) if len(before) == len(after) else ():
+            if (was := span_of(old)) and (now := span_of(new)):
+                losses.append(sorted(self._sign * change for change in (now[0] - was[1], now[1] - was[0])))
+            if old.value is not None and new.value is not None:
+                self._read.append((old.value, new.value))
+        if losses:
+            self._losses.add(family, *((1 + fmean(ends)) / 2 for ends in zip(*losses, strict=True)))
+
+    @property
+    def has_pairs(self) -> bool:
+        """Whether some item could be read in both runs."""
+        return bool(self._read)
+
+    @property
+    def loss(self) -> float:
+        """The measured loss, over the items that could be read in both runs."""
+        return self._sign * fmean(new - old for old, new in self._read)
+
+    @property
+    def is_tolerated(self) -> bool:
+        """Whether a loss as large as the tolerance is ruled out."""
+        return self._losses.below(self._margin, self._tolerated)
+
+    @property
+    def looks_worse(self) -> bool:
+        """Whether a loss is shown, without the correction."""
+        return self._losses.above(_NO_LOSS, self._looks_worse)
+
+    @property
+    def is_worse(self) -> bool:
+        """Whether a loss is shown."""
+        return self._losses.above(_NO_LOSS, self._worse)
+
+    def figures(self) -> tuple[str, str, Figure]:
+        """The rate before and after, formatted, and the change with its bounds."""
+        before, after = map(fmean, zip(*self._read, strict=True))
+        ends = sorted(
+            self._sign * (2 * end - 1) for end in self._losses.bounds(self._looks_worse, self._tolerated)
+        )
+        change = Figure(Estimate(after - before, ends[0], ends[1], len(self._losses.families)))
+        return change.number(before), change.number(after), change
+
+
+def sequential_change(
+    base: Arm, new: Arm, metric: str, design: Design, tolerance: float, comparisons: int
+) -> SequentialChange:
+    """The change in a metric over all the samples of two arms."""
+    change = SequentialChange(base.measures[metric].better == "lower", design, tolerance, comparisons)
+    for old, now in zip(base.by_unit(metric), new.by_unit(metric), strict=True):
+        if old:
+            change.add(old[0][0], [score for _, score in old], [score for _, score in now])
+    return change
