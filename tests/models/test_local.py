@@ -172,6 +172,32 @@ def test_a_cache_too_small_for_the_batch_or_a_long_prompt_changes_nothing():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "capacity"), [("llama", 900), ("llama", 5000), ("gemma2", 900), ("gpt2", 16)]
+)
+def test_long_prefixes_that_branch_grow_and_are_evicted_score_as_a_plain_pass(kind, capacity):
+    torch.manual_seed(0)
+    shape = {**TINY[kind][0], "sliding_window": 4096, "vocab_size": 50, "initializer_range": 0.3}
+    config = transformers.AutoConfig.for_model(kind, **shape)
+    network = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    backend, rng, prefixes = PackedBackend(network, capacity, 1000), random.Random(0), [()]
+
+    def query():
+        start = rng.choice(prefixes[-8:])
+        kept = start[: rng.choice([len(start), len(start), rng.randint(0, len(start))])][:600]
+        prefixes.append(kept + tuple(rng.choices(range(50), k=rng.choice([not kept, 1, 7, 150, 300]))))
+        return Query(prefixes[-1], rng.choice([((),), ((), (3,), (3, 4), (5,))]))
+
+    for _ in range(12):
+        waiting = [query() for _ in range(rng.randint(1, 6))]
+        expected = PlainBackend(network).run(waiting)
+        while waiting:
+            for one, rows in backend.run(waiting).items():
+                assert float((rows - expected[one]).abs().max()) < 1e-4
+                waiting.remove(one)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "cache_tokens"), [("llama", 300), ("gpt2", 12288)])
 def test_a_large_pass_runs_in_two_lanes_and_scores_the_same(monkeypatch, kind, cache_tokens):
     name, before, ran = tiny(kind), torch.get_num_threads(), set()
@@ -240,7 +266,10 @@ def test_bfloat16_is_close_and_is_chosen_only_where_it_is_fast(monkeypatch):
     name = tiny("llama")
     model = local(name, dtype="bfloat16")
     assert isinstance(model.batcher.backend, PackedBackend)
-    assert_scores_are_plain(name, model, growing(1), tolerance=1)
+    long = [
+        Request(user("long " * 300 + end), config=GenerateConfig(answers=Answers(OPTIONS))) for end in "ab"
+    ]
+    assert_scores_are_plain(name, model, [*growing(1), long], tolerance=1)
     for has, dtype in (({"avx2": True}, torch.float32), ({"avx512_bf16": True}, torch.bfloat16)):
         monkeypatch.setattr(torch.cpu, "get_capabilities", lambda has=has: has)
         assert pick_dtype("auto", torch.device("cpu")) == dtype

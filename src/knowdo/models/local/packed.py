@@ -6,20 +6,22 @@ a pool of slots and lets each token read only the slots of its own ancestors.
 """
 
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from transformers import AttentionInterface
 
+from knowdo.models.local.attention import CachePass, Pools, attend_folded, cached_attention
+from knowdo.models.local.attention_plan import Rows
 from knowdo.models.local.backend import PlainBackend, Query
-from knowdo.models.local.kv_cache import BlockStack, CachedQuery, Node, PrefixTree, make_stacks
+from knowdo.models.local.kv_cache import PrefixTree
 
-Rows = Sequence[tuple[CachedQuery, int]]
 Result = TypeVar("Result")
 
 _MIN_SPLIT_ROWS = 128  # a smaller pass waits on memory, and each half would read all the weights
@@ -28,45 +30,6 @@ _LANE_THREAD_COUNTS = (2, 4)  # the gain was measured on two cores, so larger ma
 
 _ATTENTION_NAME = "knowdo_tree"
 _MAX_PASS_TOKENS = 512  # tokens in one pass, which bounds the activations
-
-
-class _StackTensors:
-    """A stack of blocks, as tensors on the network's device."""
-
-    def __init__(self, stack: BlockStack, device: torch.device, dtype: torch.dtype) -> None:
-        self.size = len(stack.rows)
-        self.rows = torch.from_numpy(stack.rows).flatten().to(device)
-        self.slots = torch.from_numpy(stack.slots).flatten().to(device)
-        visible = torch.from_numpy(stack.visible)[:, None]
-        self.visible = torch.where(visible, 0.0, -torch.inf).to(device, dtype)
-
-    def gather(self, states: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-        """Select from states of shape (index, head, width), giving (block, head, index, width)."""
-        return states.index_select(0, indices).view(self.size, -1, *states.shape[1:]).transpose(1, 2)
-
-
-@dataclass
-class _PassState:
-    pools: list[list[torch.Tensor]]
-    capacity: int
-    slots: torch.Tensor
-    groups: list[_StackTensors]
-    indices: torch.Tensor
-    layer: int = 0
-
-    def store(self, key: torch.Tensor, value: torch.Tensor) -> list[torch.Tensor]:
-        """Write this layer's new keys and values; return its two pools of (slot, head, width)."""
-        fresh = [states[0].transpose(0, 1) for states in (key, value)]
-        if self.layer == len(self.pools):
-            self.pools.append([states.new_empty((0, *states.shape[1:])) for states in fresh])
-        pools = self.pools[self.layer]
-        self.layer += 1
-        for i, states in enumerate(fresh):
-            if len(pools[i]) < self.capacity:
-                old, pools[i] = pools[i], states.new_empty((self.capacity, *states.shape[1:]))
-                pools[i][: len(old)] = old
-            pools[i][self.slots] = states
-        return pools
 
 
 def attend(
@@ -78,17 +41,12 @@ def attend(
     softcap: float | None,
 ) -> torch.Tensor:
     """Compute attention under an additive mask. The result has the shape (block, row, head, width)."""
-    if softcap is None:
-        # Heads that share their keys go in as further rows of one head, so the keys are read once.
-        folded = q.reshape(len(q), k.shape[1], -1, q.shape[-1])
-        mask = visible.tile(q.shape[1] // k.shape[1], 1)
+    folded, mask = q.reshape(len(q), k.shape[1], -1, q.shape[-1]), visible.tile(q.shape[1] // k.shape[1], 1)
+    if softcap is None:  # unlike the kernel that attend_folded calls, this follows autocast
         output = torch.nn.functional.scaled_dot_product_attention(folded, k, v, mask, scale=scaling)
-        output = output.reshape(*q.shape[:3], -1)
     else:
-        k, v = (states.repeat_interleave(q.shape[1] // states.shape[1], 1) for states in (k, v))
-        scores = torch.tanh(q @ k.mT * (scaling or q.shape[-1] ** -0.5) / softcap) * softcap
-        output = (scores + visible).float().softmax(-1).to(v.dtype) @ v
-    return output.transpose(1, 2)
+        output = attend_folded(folded, k, v, mask, scaling, softcap)[0]
+    return output.reshape(*q.shape[:3], -1).transpose(1, 2)
 
 
 @contextmanager
@@ -102,28 +60,31 @@ def use_attention(network: Any, name: str) -> Iterator[None]:
         config._attn_implementation = original
 
 
-def _attention(
-    module: Any,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: Any,
-    *,
-    tree_pass: _PassState,
-    scaling: float | None = None,
-    softcap: float | None = None,
-    **unused: Any,
-) -> tuple[torch.Tensor, None]:
-    keys, values = tree_pass.store(key, value)
-    queries, outputs = query[0].transpose(0, 1), []
-    for group in tree_pass.groups:
-        k, v = group.gather(keys, group.slots), group.gather(values, group.slots)
-        output = attend(group.gather(queries, group.rows), k, v, group.visible, scaling, softcap)
-        outputs.append(output.flatten(0, 1))
-    return torch.cat(outputs).index_select(0, tree_pass.indices)[None], None
+AttentionInterface.register(_ATTENTION_NAME, cached_attention)
 
 
-AttentionInterface.register(_ATTENTION_NAME, _attention)
+@contextmanager
+def _pruned_last_layer(network: Any, current: threading.local) -> Iterator[None]:
+    """Within the block, the last feed-forward layer runs only on the rows in `current.kept`.
+
+    Later rows need only the keys and values of the others, which are made before it.
+    """
+    layers = getattr(network.get_decoder(), "layers", None)
+    mlp: Any = getattr(layers[-1], "mlp", None) if layers else None
+    if not hasattr(mlp, "down_proj"):  # only a dense layer is known to treat each row alone
+        yield
+        return
+    whole = mlp.forward
+
+    def forward(states: torch.Tensor) -> torch.Tensor:
+        output: torch.Tensor = whole(states[:, current.kept])
+        return output.new_zeros((*states.shape[:2], output.shape[2])).index_copy_(1, current.kept, output)
+
+    mlp.forward = forward
+    try:
+        yield
+    finally:
+        del mlp.forward
 
 
 def _split_rows(rows: Rows) -> list[Rows]:
@@ -131,9 +92,8 @@ def _split_rows(rows: Rows) -> list[Rows]:
     size = len(rows)
     boundaries = [at for at in range(size * 2 // 5 + 1, size * 3 // 5) if rows[at][0] is not rows[at - 1][0]]
     for at in sorted(boundaries, key=lambda at: abs(2 * at - size)) if size >= _MIN_SPLIT_ROWS else ():
-        written = {owner.nodes[index] for owner, index in rows[:at]}
-        readers = {id(owner): owner for owner, _ in rows[at:]}
-        if all(written.isdisjoint(owner.nodes) for owner in readers.values()):
+        written = [owner.slots[index] for owner, index in rows[:at]]
+        if not any(np.isin(owner.slots, written).any() for owner in {owner for owner, _ in rows[at:]}):
             return [rows[:at], rows[at:]]
     return [rows]
 
@@ -190,7 +150,8 @@ class PackedBackend:
         self._network, self.max_length, self._lanes = network, max_length, lanes
         self._plain = PlainBackend(network)
         self._tree = PrefixTree(capacity)
-        self._pools: list[list[torch.Tensor]] = []
+        self._pools: Pools = []
+        self._current = threading.local()
         self._pool_capacity = 0
         """The slots that every layer's pools have. Lanes must not be the ones to grow them."""
         self.tokens_computed = 0
@@ -201,49 +162,48 @@ class PackedBackend:
         too_long = [q for q in queries if len(q.prefix) + max(map(len, q.paths)) > self.max_length]
         answers = self._plain.run(too_long)
         placed, new = self._tree.admit([q for q in queries if q not in answers])
-        ends = {p.query: p.nodes[len(p.query.prefix) - 1 :] for p in placed}
-        wanted = {node for nodes in ends.values() for node in nodes}
+        ends = {p.query: p.slots[len(p.query.prefix) - 1 :].tolist() for p in placed}
+        wanted = {slot for slots in ends.values() for slot in slots}
 
-        # A wanted node that is already cached runs again, since logits are not kept.
-        rows, pending = [], new | wanted
+        # A wanted token that is already cached runs again, since logits are not kept.
+        rows, pending = [], np.zeros(self._tree.capacity, bool)
+        pending[[*new, *wanted]] = True
         for owner in sorted(placed, key=lambda one: one.query.prefix):
-            for index, node in enumerate(owner.nodes):
-                if node in pending:
-                    pending.remove(node)
-                    rows.append((owner, index))
-        logprobs: dict[Node, torch.Tensor] = {}
+            rows += [(owner, index) for index in np.flatnonzero(pending[owner.slots]).tolist()]
+            pending[owner.slots] = False
+        logprobs: dict[int, torch.Tensor] = {}
         try:
-            with use_attention(self._network, _ATTENTION_NAME):
+            with (
+                use_attention(self._network, _ATTENTION_NAME),
+                _pruned_last_layer(self._network, self._current),
+            ):
                 for start in range(0, len(rows), _MAX_PASS_TOKENS):
                     logprobs.update(self._pass(rows[start : start + _MAX_PASS_TOKENS], wanted))
         except BaseException:
             self._tree = PrefixTree(self._tree.capacity)  # it lists slots that were never written
             raise
-        return answers | {query: torch.stack([logprobs[n] for n in nodes]) for query, nodes in ends.items()}
+        return answers | {query: torch.stack([logprobs[s] for s in slots]) for query, slots in ends.items()}
 
-    def _pass(self, rows: Rows, wanted: set[Node]) -> dict[Node, torch.Tensor]:
+    def _pass(self, rows: Rows, wanted: set[int]) -> dict[int, torch.Tensor]:
         forward = partial(self._forward, wanted=wanted)
         ready = self._pool_capacity == self._tree.capacity
         parts = self._lanes.run(forward, rows) if self._lanes and ready else [forward(rows)]
         self._pool_capacity = self._tree.capacity
         self.tokens_computed += len(rows)
-        return {node: row for part in parts for node, row in part.items()}
+        return {slot: row for part in parts for slot, row in part.items()}
 
     @torch.inference_mode()
-    def _forward(self, rows: Rows, wanted: set[Node]) -> dict[Node, torch.Tensor]:
+    def _forward(self, rows: Rows, wanted: set[int]) -> dict[int, torch.Tensor]:
         device = self._network.device
-        nodes = [owner.nodes[index] for owner, index in rows]
-        stacked, indices = make_stacks(rows)
-        groups = [_StackTensors(stack, device, self._network.dtype) for stack in stacked]
-        kept = [row for row, node in enumerate(nodes) if node in wanted]
-        slots = torch.tensor([node.slot for node in nodes], device=device)
+        slots = [int(owner.slots[index]) for owner, index in rows]
+        kept = [row for row, slot in enumerate(slots) if slot in wanted]
+        self._current.kept = torch.tensor(kept or [0], device=device)
+        tokens, positions = torch.tensor([owner.token(index) for owner, index in rows], device=device).T
         logits = self._network(
-            input_ids=torch.tensor([[node.token for node in nodes]], device=device),
-            position_ids=torch.tensor([[node.position for node in nodes]], device=device),
-            logits_to_keep=torch.tensor(kept or [0], device=device),
+            input_ids=tokens[None],
+            position_ids=positions[None],
+            logits_to_keep=self._current.kept,
             use_cache=False,
-            tree_pass=_PassState(
-                self._pools, self._tree.capacity, slots, groups, torch.from_numpy(indices).to(device)
-            ),
+            tree_pass=CachePass(rows, self._pools, self._tree.capacity, device),
         ).logits[0]
-        return dict(zip((nodes[row] for row in kept), logits.float().log_softmax(-1).cpu(), strict=False))
+        return dict(zip((slots[row] for row in kept), logits.float().log_softmax(-1).cpu(), strict=False))
