@@ -98,6 +98,7 @@ def against_baseline(rng: np.random.Generator, change: tuple[float, float], fixe
     design = Design(horizon=len(losses))
     passes = shown(design.test(1 - LIMIT), (1 - losses) / 2, (1 - LIMIT) / 2)
     fails = shown(design.test(0.5, METRICS), (1 + losses) / 2, 0.5)
+    fails[:-1] &= shown(design.test(0.5), (1 + losses) / 2, (1 + GOOD) / 2)[:-1]
     return *stop(passes, fails), *fixed_change(*((losses[:fixed] == way).sum() for way in (1, -1)), fixed)
 
 

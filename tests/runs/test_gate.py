@@ -107,7 +107,10 @@ def test_a_limit_of_zero_fails_at_once_and_passes_only_on_every_case(replay):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("worse", "better", "claim"), [(0.25, 0.05, "is_tolerated"), (0.2, 0.2, "is_worse")])
+@pytest.mark.parametrize(
+    ("worse", "better", "claim"),
+    [(0.25, 0.05, "is_tolerated"), (0.2, 0.2, "is_worse"), (0.1, 0, "fails_early")],
+)
 def test_a_paired_test_that_is_looked_at_after_every_sample_seldom_errs(worse, better, claim):
     """Each family repeats one result three times, which is no further evidence."""
     rng, erred = np.random.default_rng(0), 0

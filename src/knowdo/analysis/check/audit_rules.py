@@ -129,7 +129,7 @@ def _compare(
     if design:
         change = sequential_change(before, after, metric, design, tolerance, comparisons)
         has_pairs, is_tolerated = change.has_pairs, change.is_tolerated
-        looks_worse, is_worse = change.looks_worse, change.is_worse
+        looks_worse, is_worse = change.looks_worse, change.fails_early
     else:
         found = difference_in(before, after, metric)
         has_pairs, is_tolerated = found.gain.value is not None, found.gains[0].above(-tolerance)

@@ -90,9 +90,12 @@ class BaselineTest:
         if self._status is None:
             changes = self._changes
             may_pass = all(changes[name].is_tolerated for name in changes if name != UNREAD)
-            is_near = (may_pass and not self._untried) or any(one.is_worse for one in changes.values())
+            is_near = (may_pass and not self._untried) or any(map(self._fails, changes.values()))
             self._status = CheckResult(tuple(self.cases())).status if is_near else "inconclusive"
         return self._status
+
+    def _fails(self, change: SequentialChange) -> bool:
+        return change.is_worse if self.is_exhausted else change.fails_early
 
     def decision(self) -> StoppingDecision:
         """The case that decides the verdict."""
@@ -142,7 +145,7 @@ class BaselineTest:
         )
         if change.is_tolerated:
             return CheckCase(name, "pass", message, figure)
-        if change.is_worse:
+        if self._fails(change):
             return CheckCase(name, "fail", message, figure)
         if metric == UNREAD and change.loss < self._tolerance:  # the other cases allow for unread replies
             return CheckCase(name, "pass", f"{message} There is no clear loss.", figure)

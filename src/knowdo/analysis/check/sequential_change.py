@@ -62,6 +62,11 @@ class SequentialChange:
         """Whether a loss is shown."""
         return self._losses.above(_NO_LOSS, self._worse)
 
+    @property
+    def fails_early(self) -> bool:
+        """Whether a loss is shown, and to be over half the tolerance. A smaller one may yet be tolerated."""
+        return self.is_worse and self._losses.above((_NO_LOSS + self._margin) / 2, self._looks_worse)
+
     def figures(self) -> tuple[str, str, Figure]:
         """The rate before and after, formatted, and the change with its bounds."""
         before, after = map(fmean, zip(*self._read, strict=True))
