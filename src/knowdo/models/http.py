@@ -31,6 +31,7 @@ from knowdo.models.errors import (
     overflow_error,
     tools_refused_error,
 )
+from knowdo.models.prompt_cache import with_cache_hints
 from knowdo.models.secrets import redactor, redactor_for
 from knowdo.models.settings import HttpSettings, OllamaSettings, ServerSettings
 from knowdo.providers import chat
@@ -79,7 +80,7 @@ class HttpModel:
         self._without_keys, in_url = redactor(), redactor_for(secrets_in(self._endpoint.url))
         self._redact: Callable[[str], str] = lambda text: in_url(self._without_keys(text))
         self._paused_until = 0.0
-        self._reached = False
+        self._reached, self._takes_hints = False, True
         self._successes = self._rejections = 0
         self._fatal: KnowdoError | None = None
         self._halted = asyncio.Event()
@@ -117,7 +118,11 @@ class HttpModel:
             isinstance(settings, HttpSettings) and settings.stream,
             settings.thinking,
         )
-        full_body = self._endpoint.wire.build(self._name, request, params)
+
+        def build(request: Request) -> Json:
+            return self._endpoint.wire.build(self._name, request, params)
+
+        full_body = build(request)
         if isinstance(settings, OllamaSettings):
             full_body["options"] |= drop_none(num_ctx=settings.context, num_thread=settings.threads)
         for name, value in settings.extra.items():
@@ -126,11 +131,15 @@ class HttpModel:
         while True:
             await self._wait(not_before)
             body, notes = self._adapter.apply(full_body)
-            result = await self._post(body)
+            hinted = with_cache_hints(body, request, self._endpoint, build) if self._takes_hints else body
+            result = await self._post(hinted)
             sent = {name: value for name, value in body.items() if name not in _CONTENT_FIELDS}
             if isinstance(result, ModelOutput):
                 self._successes += 1
                 return self._postprocess(replace(result, sent=sent, notes=notes), request)
+            if hinted is not body and result.kind == "request" and "cache" in str(result).lower():
+                self._takes_hints = False
+                continue
             if self._adapter.learn(body, result):
                 continue
             if (result.wait or 0) > MAX_RETRY_WAIT and result.kind in ("rate", "transient"):

@@ -15,6 +15,7 @@ from knowdo.core.errors import InputError, KnowdoError, Stopped, one_line
 from knowdo.core.model import Model, ModelOutput, Request, estimated_usage, prompt_text
 from knowdo.core.types import Json
 from knowdo.models.errors import ContextOverflow, ToolsRefused
+from knowdo.runs.call_queue import CallQueue
 from knowdo.runs.schema import encode_request
 from knowdo.runs.store import Store, StoredCall
 
@@ -176,15 +177,17 @@ class CachedModel:
         label: str,
         other_runs: Sequence[Store] = (),
         limit_setting: str = "",
+        by_prefix: bool = False,
     ) -> None:
         """`label` names the calls in messages, as in "calls to the judge".
 
         `other_runs` are runs of the same model. A call that one holds under the same key is copied from it.
         `limit_setting` is the setting that the user is told to raise if the first thoughts are all cut.
+        `by_prefix` orders the calls for a server's prefix cache.
         """
         self._limit_setting, self._cuts = limit_setting, 0
         self._label, self._other_runs = label, other_runs
-        self._slots = asyncio.Semaphore(concurrency)
+        self._queue = CallQueue(concurrency, by_prefix)
         self._model, self._store, self._budget = model, store, budget
         self.token_limit = token_limit
         self.is_needed: Callable[[], bool] = lambda: True
@@ -274,7 +277,7 @@ class CachedModel:
 
     async def _generate(self, key: str, request: Request, sent: Request) -> ModelOutput:
         try:
-            async with self._slots:
+            async with self._queue.turn(sent) as hinted:
                 if not self.is_needed():
                     raise NotNeeded
                 if (self.token_limit.apply(request).config.max_tokens or 0) > (sent.config.max_tokens or 0):
@@ -283,7 +286,7 @@ class CachedModel:
                     if self._stop:
                         raise self._stop
                     started = time.monotonic()
-                    reply = await self._model.generate(sent)
+                    reply = await self._model.generate(hinted)
                     usage = reply.usage or estimated_usage(sent, reply)
                     self._budget.tokens += usage.input + usage.output
             text, digest = encode_request(sent)

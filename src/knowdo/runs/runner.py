@@ -9,7 +9,8 @@ from pathlib import Path
 from knowdo.core.errors import KnowdoError
 from knowdo.core.model import ModelOutput, Request
 from knowdo.models.errors import ToolsRefused
-from knowdo.models.registry import Subject
+from knowdo.models.registry import Subject, has_server
+from knowdo.models.settings import GgufSettings
 from knowdo.runs.cached_model import Budget, CachedModel, NotNeeded, TokenLimit
 from knowdo.runs.dry_run import dry_run
 from knowdo.runs.model_pool import AGENT, JUDGE, WORKER_INDEX, ModelPool
@@ -70,6 +71,7 @@ async def run(
             {AGENT: "calls", JUDGE: "calls to the judge"}.get(role, f"calls to {role}'s model"),
             () if role in plan.second_models else other_runs,
             {AGENT: "", JUDGE: "judge_tokens"}.get(role, f"max_tokens, or the tokens of {role}"),
+            by_prefix=isinstance(spec.settings, GgufSettings) or has_server(type(spec.settings)),
         )
 
     async def call(key: str, request: Request) -> ModelOutput:
