@@ -61,6 +61,7 @@ class CachePass:
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *options: float | None
     ) -> torch.Tensor:
         """One layer's attention, of shape (1, row, head, width). `options` are scaling and softcap."""
+        query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotating them widens them
         keys, values = self._store(key, value)
         heads, rows = len(keys), query.shape[2]
         q = query[0].unflatten(0, (heads, -1)).transpose(1, 2).contiguous()  # (head, row, group, width)

@@ -42,7 +42,7 @@ def attend(
 ) -> torch.Tensor:
     """Compute attention under an additive mask. The result has the shape (block, row, head, width)."""
     folded, mask = q.reshape(len(q), k.shape[1], -1, q.shape[-1]), visible.tile(q.shape[1] // k.shape[1], 1)
-    if softcap is None:  # unlike the kernel that attend_folded calls, this follows autocast
+    if softcap is None:  # unlike the CPU kernel that attend_folded calls, this follows autocast
         output = torch.nn.functional.scaled_dot_product_attention(folded, k, v, mask, scale=scaling)
     else:
         output = attend_folded(folded, k, v, mask, scaling, softcap)[0]
