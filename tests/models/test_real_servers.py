@@ -1,5 +1,6 @@
 """SmolLM2-135M on llama.cpp in process, on a real llama.cpp server, and on a real Ollama."""
 
+import asyncio
 import os
 import shutil
 from pathlib import Path
@@ -8,6 +9,9 @@ import psutil
 import pytest
 
 import knowdo
+from knowdo.core.model import Answers, GenerateConfig, Request
+from knowdo.models.gguf import GgufModel
+from knowdo.models.settings import GgufSettings
 
 from servers import LLAMA_SERVER, NAME, OLLAMA, SMALL_GGUF, llama_server, ollama
 from tests.conftest import SMALL_MODEL, stored
@@ -57,6 +61,25 @@ def test_a_gguf_run_uses_no_proxy_offers_tools_in_text_and_leaves_no_process(mon
 
 
 @pytest.mark.slow
+def test_a_scored_question_shows_a_gguf_model_the_tools(monkeypatch):
+    template = (
+        "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}"
+        "{% for message in messages %}{{ message.content }}{% endfor %}"
+    )
+    monkeypatch.setattr("knowdo.models.gguf.with_pinned_date", lambda _: template)
+    tool = {"type": "function", "function": {"name": "f", "description": "word " * 50, "parameters": {}}}
+
+    async def lengths():
+        model = GgufModel(SMALL_GGUF, GgufSettings(threads=1, context=512))
+        messages, config = ({"role": "user", "content": "Hi"},), GenerateConfig(answers=Answers(("a", "b")))
+        replies = [await model.generate(Request(messages, tools, config=config)) for tools in ((), (tool,))]
+        await model.close()
+        return [reply.usage.input for reply in replies]
+
+    bare, equipped = asyncio.run(lengths())
+    assert equipped > bare + 50
+
+
 def test_a_prompt_beyond_the_context_of_a_gguf_model_names_the_setting(cli):
     said = cli(f"audit {GGUF} --probe ucb --samples 1 --set arms=40 --set labels=numbers --set context=256")
     assert "--set context=N" in said.refusal()

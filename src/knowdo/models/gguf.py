@@ -30,12 +30,13 @@ from knowdo.models.http import HttpModel
 from knowdo.models.settings import GgufSettings, HttpSettings
 from knowdo.models.templates import mentions_thinking, with_pinned_date
 from knowdo.providers import chat
-from knowdo.providers.common import drop_none, obj
+from knowdo.providers.common import Params, obj
 
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 _TOP_LOGPROBS = 200  # the likeliest next tokens that the server is asked for
 _NEGLIGIBLE = math.log(1e-6)
+_PROMPT_FIELDS = ("messages", "tools", "chat_template_kwargs")
 _PLAIN_SAMPLING = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
 
 
@@ -170,9 +171,10 @@ class GgufModel:
             await self._session.close()
 
     async def _choose(self, request: Request, answers: Answers) -> ModelOutput:
-        switches = drop_none(enable_thinking=self._settings.thinking)
+        # The chat route's own body, so a question and a free reply see the same tools and share a prefix.
+        body = chat.build("", request, Params(1, thinking=self._settings.thinking))
         rendered = await self._post(
-            "/apply-template", messages=request.messages, chat_template_kwargs=switches
+            "/apply-template", **{k: v for k, v in body.items() if k in _PROMPT_FIELDS}
         )
         prompt = rendered["prompt"]
         if closer := open_thought(opening_tag(prompt)):
