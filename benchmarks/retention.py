@@ -21,7 +21,6 @@ ARMS: dict[str, dict[str, object]] = {
     "kl": {"lora_rank": 0, "replay_loss": "kl"},
     "cross_entropy": {"lora_rank": 0, "replay_loss": "cross_entropy"},
     "lora": {"replay": 0},
-    "default": {},
 }
 
 

@@ -38,6 +38,16 @@ def test_a_reply_is_replayed_only_up_to_an_answer_of_the_check():
     assert len(said) > 12 and not any(map(MEASURED.search, said))
 
 
+@pytest.mark.slow
+def test_the_kl_of_replay_is_zero_until_the_model_moves():
+    learner, trainer = learner_and_trainer(
+        "ppo", toy(), "bandit", replay_loss="kl", learning_rate=0.1, horizon=2
+    )
+    learner.replay = record_replay(learner, trainer.worker, trainer.settings)
+    first, second = (trainer.train_step(step, {})["replay_loss"] for step in range(2))
+    assert first == pytest.approx(0, abs=1e-5) and second > 0.01
+
+
 def test_the_divergence_by_hand():
     old, new = torch.tensor([[0.5, 0.3, 0.1, 0.1]]), torch.tensor([[0.1, 0.3, 0.4, 0.2]])
     text = ReplayedText((TextCompletion((1,), (0,)),), torch.tensor([[0, 1]]), old[:, :2])
@@ -62,4 +72,4 @@ def test_by_default_a_model_keeps_its_prose_and_without_replay_its_gain_is_no_su
     assert [outcome["status"] for outcome in outcomes] == ["improved", "lost_ability"]
     assert "general ability  Kept" in kept.out and "held-out rows  Better\n" in kept.out
     assert "general ability  Lost" in lost.out and "held-out rows  Better, at a cost" in lost.out
-    assert log("kept")[0]["replay_loss"] == pytest.approx(0, abs=1e-5) and "replay_loss" not in log("lost")[0]
+    assert log("kept")[0]["replay_loss"] > 0 and "replay_loss" not in log("lost")[0]

@@ -1,7 +1,7 @@
 """Replay, which keeps a model's general ability while it is trained on something narrow.
 
 Before training, the model answers some general prompts, and its next-token distributions on those replies and
-on some plain text are recorded. Every update also pulls the model back to them, so no copy of it is needed.
+on some plain text are recorded. Every update also pulls the model back to that, so no copy of it is needed.
 """
 
 import re

@@ -81,8 +81,8 @@ class TrainSettings(Settings):
     """General texts in each update, on which the model is held to its start. 0 leaves ability unprotected."""
     replay_coef: float = Field(1.0, gt=0)
     """The weight of the loss on those texts."""
-    replay_loss: Literal["kl", "cross_entropy"] = "kl"
-    """Match the starting model's distribution at each token, or only its own token."""
+    replay_loss: Literal["cross_entropy", "kl"] = "cross_entropy"
+    """Learn the starting model's own tokens, or match its whole distribution at each."""
     cut: int | None = Field(None, ge=1)
     """End each training episode after this many steps. Its prompts still state the whole horizon."""
     teacher: TeacherName | None = None
