@@ -66,8 +66,12 @@ install-browser:  ## Chromium, for the tests of the report; on Debian, as root
 .servers/ollama/bin/ollama:
 	$(CONDA) --prefix $(CURDIR)/.servers/ollama 'ollama=0.24.0=cpu*'
 
+# For root the server runs as the user nobody, who cannot get into a checkout such as one under /root.
 .servers/postgresql/bin/postgres:
-	$(CONDA) --prefix $(CURDIR)/.servers/postgresql 'postgresql=18'
+	mkdir -p .servers && rm -rf .servers/postgresql
+	if [ "$$(id -u)" = 0 ] && ! su nobody -s /bin/sh -c 'test -x "$(CURDIR)/.servers"'; then \
+		open=$$(mktemp -d /var/tmp/knowdo-postgresql.XXXXXX) && chmod 755 $$open && ln -s $$open/env .servers/postgresql; fi
+	umask 022 && $(CONDA) --prefix "$$(readlink .servers/postgresql || echo $(CURDIR)/.servers/postgresql)" 'postgresql=18'
 
 models/%-Q4_0.gguf: | .venv/.installed
 	$(BIN)/python scripts/make_gguf.py HuggingFaceTB/$* $@

@@ -17,7 +17,7 @@ from functools import cache
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-MISSING = "needs PostgreSQL: run make install-postgres, as root in a folder that the user nobody can read"
+MISSING = "needs PostgreSQL: run make install-postgres"
 # PostgreSQL refuses to run as root.
 _USER = {"user": "nobody", "group": 65534, "extra_groups": []} if os.geteuid() == 0 else {}
 
@@ -25,7 +25,7 @@ _USER = {"user": "nobody", "group": 65534, "extra_groups": []} if os.geteuid() =
 @cache
 def programs():
     """The folder of the server's programs, or None."""
-    for folder in (ROOT / ".servers/postgresql/bin", *sorted(Path("/usr/lib/postgresql").glob("*/bin"))):
+    for folder in ((ROOT / ".servers/postgresql/bin").resolve(), *sorted(Path("/usr/lib/postgresql").glob("*/bin"))):
         with suppress(OSError, subprocess.CalledProcessError):
             subprocess.run(
                 [folder / "postgres", "--version"], check=True, capture_output=True, cwd="/", **_USER
@@ -139,6 +139,8 @@ class Network:
 
 
 if __name__ == "__main__":
+    if not programs():
+        raise SystemExit(f"This {MISSING}.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with Postgres() as postgres, suppress(KeyboardInterrupt):
         print(f"export KNOWDO_DATABASE_URL={postgres.new_database()}", flush=True)
