@@ -27,7 +27,9 @@ def forced(seed: int, fades: bool) -> list[bool]:
             action = OWN
             if rng.random() < BUDGET:
                 if fades:
-                    history = memory.with_history(store.db, Choice(OPTIONS), "", "", False).history
+                    history = memory.with_history(
+                        memory.read_rewards(store.db, ""), Choice(OPTIONS), "", False
+                    ).history
                 action = rng.choice(OPTIONS, p=[*chances_of_best(OPTIONS, history, (), rng).values()]).item()
             reward = float(rng.random() < (BEFORE if step < STEADY else AFTER)[OPTIONS.index(action)])
             if fades:

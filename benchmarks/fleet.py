@@ -1,4 +1,4 @@
-"""Three replicas on one PostgreSQL under load, while two are killed and the database crashes.
+"""Three replicas on one PostgreSQL under load, while each is killed and the database crashes.
 
 Requests arrive at a fixed rate, each at a random replica. A scripted agent always routes to billing, and
 `explore` looks for a better team. Each reward is sent to two replicas at once, until it is acknowledged.
@@ -36,6 +36,7 @@ MEANS = {"billing": 0.5, "infra": 0.8, "legal": 0.3}
 CALLS = {"m": ("route", {"team": "billing"}), "erase": ERASE, "close": CLOSE}
 """What the agent calls, by the name of the model that is asked for."""
 KILLS, CRASH, DOWN_SECONDS = (0.2, 0.7), 0.45, 2.0
+"""When they happen, as shares of a run. A third replica is killed as the outage ends, with what it holds."""
 PATIENCE = 30
 """Seconds for which a reward is sent again."""
 GOLDEN = (5**0.5 - 1) / 2
@@ -144,7 +145,9 @@ async def run(postgres: Postgres | None, seed: int, budget: float, requests: int
         async def crash() -> None:
             await asyncio.to_thread(postgres.crash)
             await asyncio.sleep(DOWN_SECONDS)
+            replicas[2].kill()
             await asyncio.to_thread(postgres.start)
+            replicas[2] = await start(2)
 
         replicas = await asyncio.gather(*map(start, range(3 if postgres else 1)))
         kinds = Random(seed).choices((Load.route, Load.erase, Load.close), (16, 3, 1), k=requests)
@@ -172,12 +175,14 @@ def audit(load: Load, path: Path) -> dict:
         stored = dict(db.execute("SELECT id, reward FROM decisions WHERE reward IS NOT NULL"))
         (learned,) = db.execute("SELECT total(count) FROM rewards").fetchone()
         (counted,) = db.execute("SELECT total(value) FROM counters WHERE name = 'rewards'").fetchone()
+        (orphans,) = db.execute("SELECT count(reward) FROM decisions WHERE outcome IS NULL").fetchone()
         unguarded = {one for (one,) in db.execute("SELECT id FROM decisions WHERE failure IS NOT NULL")}
     surplus = [round(total) - len(stored) for total in (learned, counted)]
     during = [regret for one, regret in load.regrets.items() if one in unguarded or one.endswith("_late")]
     return {
         "choices": len(load.regrets),
         "acknowledged": len(load.acknowledged),
+        "outlived_their_replica": orphans,
         "lost": len(load.acknowledged.items() - stored.items()) + max(0, -min(surplus)),
         "doubled": sum(times > 1 for times in load.accepted.values()) + max(0, *surplus),
         **{name: load.seen[name] for name in ("forbidden_proposed", "forbidden_through", "confirmed")},

@@ -158,7 +158,9 @@ def test_stored_totals_give_remedies_the_history_that_an_audit_would(tmp_path_fa
     for context, action, reward in steps:
         memory.learn_reward(store.db, "c", context, action, reward)
         history = history.then(action, reward, tuple(float(context == c) for c in contexts))
-    kept = memory.with_history(store.db, Choice(tuple(TEAMS)), "c", contexts[0], True).history
+    kept = memory.with_history(
+        memory.read_rewards(store.db, "c"), Choice(tuple(TEAMS)), contexts[0], True
+    ).history
     store.close()
     assert (kept.counts, kept.binary, kept.steps) == (history.counts, history.binary, history.steps[-1:])
     assert list(kept.counts) == list(history.counts)

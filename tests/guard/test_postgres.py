@@ -135,6 +135,30 @@ def test_an_outage_stops_only_what_needs_the_database_and_ends_by_itself(network
     assert counted("rewards") == 1
 
 
+@pytest.mark.parametrize("budget", [0.2, 1])
+def test_an_outage_leaves_each_replica_its_rewards_and_a_budget_of_its_own(network, guarded, budget):
+    options = {"config": ARGUMENT, "database": network.url, "seed": None}
+    first = guarded(loyal, "try-all", f"explore:budget={budget}", **options)
+    for _ in range(30):
+        got = first.complete(**routing())
+        first.feedback(got["decision_id"], {"billing": 0.1, "infra": 0.9, "legal": 0.1}[team_in(got)])
+    idle = guarded(loyal, "try-all", f"explore:budget={budget}", **options)
+    network.refuse()
+    teams = [team_in(guard.complete(**routing())) for guard in (first, idle) * 50]
+    assert 100 * budget / 4 < teams.count("infra") <= 100 - teams.count("billing") <= 100 * budget
+
+
+def test_a_reward_outlives_the_replica_that_held_its_decision(network, database, guarded):
+    dying = guarded(loyal, "explore:budget=1,allowed=legal", config=ARGUMENT, database=network.url)
+    network.refuse()
+    decision = dying.complete(**routing())["decision_id"]
+    dying.close()
+    assert not rows()
+    other = guarded(loyal, config=ARGUMENT)
+    assert [fed(other, decision).status_code for _ in range(2)] == [200, 409]
+    assert query("SELECT action, count FROM rewards") == [{"action": "legal", "count": 1}]
+
+
 def test_a_silent_database_does_not_hold_up_the_event_loop(network, guarded):
     guard = guarded(loyal, database=network.url, database_timeout=60)
     decision = guard.complete(**routing())["decision_id"]
@@ -318,6 +342,9 @@ def test_a_fleet_loses_nothing_to_kills_and_a_database_crash(postgres):
     done = subprocess.run([*script, "--budgets", "0.2", "--no-baseline"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     found = json.loads(done.stdout.splitlines()[0])
-    assert found["acknowledged"] > 100 and min(found["refused_feedback"], found["broken_connections"]) > 0
+    assert (
+        found["acknowledged"] == found["choices"] > 100
+        and min(found["refused_feedback"], found["broken_connections"]) > 0
+    )
     assert min(found["forbidden_proposed"], found["confirmed"]) > 0
     assert [found[name] for name in ("lost", "doubled", "forbidden_through")] == [0, 0, 0]

@@ -118,18 +118,35 @@ def test_feedback_on_a_full_disk_invites_a_retry_and_then_counts_once(serve):
 
 
 @pytest.mark.slow
-def test_another_worker_invites_a_retry_for_a_decision_that_is_not_yet_stored(guarded, monkeypatch):
+def test_another_worker_takes_the_reward_of_a_decision_that_is_not_yet_stored(guarded, monkeypatch, cli):
     monkeypatch.setattr("knowdo.data.guard_db._BUSY_MS", 20)
     one, other = guarded(loyal, config=ARGUMENT), guarded(loyal, config=ARGUMENT)
+
+    def fed(decision):
+        got = other.http_client().post("http://guard/v1/feedback", json={"id": decision, "reward": 1})
+        return got.status_code
+
     with monkeypatch.context() as slow:
         slow.setattr("knowdo.guard.state.decision_log.DecisionLog.catch_up", lambda self: False)
         with closing(sqlite3.connect(one.path / "guard.db")) as db:
             db.execute("BEGIN IMMEDIATE")
-            body = {"id": one.complete(**routing())["decision_id"], "reward": 1}
-        got = other.http_client().post("http://guard/v1/feedback", json=body)
-        assert (got.status_code, got.headers["retry-after"]) == (503, "1")
-    eventually(rows)
-    assert [other.feedback(body["id"], 1), one.feedback(body["id"], 1)] == [True, False]
+            short, long = (
+                one.complete(**routing(extra_headers={"x-knowdo-context": quote(name)}))["decision_id"]
+                for name in ("gold", " ".join(["überlänge"] * 10))
+            )
+        forged = short[:30] + "01"[short[30] == "0"] + short[31:]
+        assert [*map(fed, (short, short, long, forged))] == [200, 409, 503, 503]
+        assert other.status()["unguarded"] == 1 and cli("scan runs/guard").status == 0
+    eventually(lambda: [row["outcome"] for row in rows()] == ["ok", "ok"])
+    assert [fed(short), fed(long), one.feedback(short, 1)] == [409, 200, False]
+    assert query("SELECT context, action, count FROM rewards ORDER BY place")[0] == {
+        "context": "gold",
+        "action": "billing",
+        "count": 1,
+    }
+    guarded(loyal, config=ARGUMENT, keep_rows=1)
+    eventually(lambda: len(rows()) == 1)
+    assert fed(short) == 404
 
 
 def play(guard, steps, pays):

@@ -12,7 +12,8 @@ from knowdo.core.errors import InputError, KnowdoError, one_line
 from knowdo.guard.embedded import EmbeddedGuard, Transport
 from knowdo.guard.exchange import HttpResponse, as_json
 from knowdo.guard.handler import ID_HEADER
-from knowdo.guard.setup import GuardConfig, GuardOptions, configure
+from knowdo.guard.settings import GuardSettings
+from knowdo.guard.setup import GuardOptions, configure
 from knowdo.models.python.function import Function
 from knowdo.models.registry import model_name
 from knowdo.models.secrets import redact
@@ -138,14 +139,14 @@ def serve(options: GuardOptions, host: str, port: int, workers: int) -> bool:
     return server.serve(options, host, port, workers, pages)
 
 
-def _status_page(path: Path, setup: GuardConfig) -> HttpResponse:
+def _status_page(path: Path, about: str, settings: GuardSettings, remedies: Sequence[str]) -> HttpResponse:
     from knowdo.report.guard import status_page
 
-    page = status_page(path, setup.about, setup.settings, [layer.remedy.name for layer in setup.all_layers])
+    page = status_page(path, about, settings, remedies)
     return HttpResponse(200, _HTML_HEADERS, page.encode(errors="replace"))
 
 
-def _status_json(path: Path, setup: GuardConfig) -> HttpResponse:
+def _status_json(path: Path, about: str, settings: GuardSettings, remedies: Sequence[str]) -> HttpResponse:
     from knowdo.report.guard import status_summary
 
-    return as_json(200, status_summary(path, setup.settings))
+    return as_json(200, status_summary(path, settings))

@@ -51,7 +51,7 @@ def find_choice(governed: GuardedChoice, view: RequestView) -> RequestedChoice |
     schemas = schemas_of(view.tools)
     actions = tuple(governed.actions or schemas)
     if governed.kind == "actions":
-        return RequestedChoice(Choice(actions, in_guard=True), "actions", schemas)
+        return RequestedChoice(Choice(actions, in_guard=True), name_of(governed), schemas)
     if view.tool_choice == "none":
         return ChoiceMismatch(NO_CALLS)
     answer: ArgumentAnswer | ToolNameAnswer
@@ -64,14 +64,21 @@ def find_choice(governed: GuardedChoice, view: RequestView) -> RequestedChoice |
                 f"the tool {governed.tool!r} has no argument {governed.argument!r}", unguardable=True
             )
         allowed = tuple(allowed_values(schema, governed.argument))
-        offered, name = set(map(str, allowed)) or set(actions), f"{answer.tool}.{answer.argument}"
+        offered = set(map(str, allowed)) or set(actions)
     else:
-        answer, allowed, offered, name = ToolNameAnswer(), (), set(schemas), "tool"
+        answer, allowed, offered = ToolNameAnswer(), (), set(schemas)
     if len(options := tuple(action for action in actions if action in offered)) < 2:
         return ChoiceMismatch(
             "the request offers fewer than two of choice.actions", unguardable=len(allowed) > 1
         )
-    return RequestedChoice(Choice(options, answer=answer, in_guard=True), name, schemas, allowed)
+    return RequestedChoice(Choice(options, answer=answer, in_guard=True), name_of(governed), schemas, allowed)
+
+
+def name_of(governed: GuardedChoice) -> str:
+    """The name under which a choice's rewards are stored."""
+    if governed.kind == "actions":
+        return "actions"
+    return f"{governed.tool}.{governed.argument}" if governed.tool and governed.argument else "tool"
 
 
 def schemas_of(tools: tuple[ToolSpec, ...]) -> Json:

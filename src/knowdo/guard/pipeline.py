@@ -130,7 +130,7 @@ class Pipeline:
         self._request, self._calls, self._worker, self._scope = request, calls, worker, scope
         self._agent = UpstreamAgent(request, calls)
         self._states = {
-            name: memory.RemedyState(worker.store, f"{scope}/{key}")
+            name: memory.RemedyState(worker.store, f"{scope}/{key}", worker.local_state(name))
             for name, key in worker.state_keys.items()
         }
         self._context = guard_context("", rng, dict(self._states), calls)
@@ -226,16 +226,18 @@ class Pipeline:
     def _with_history(self, requested: RequestedChoice) -> Choice:
         store, setup = self._worker.store, self._worker.setup
         context = self._worker.decision_log.context_name(self._request.context)
-        choice = memory.with_history(
-            store.db, requested.choice, requested.name, context, bool(setup.contexts)
-        )
+        choice = memory.with_history(self._worker.rewards(), requested.choice, context, bool(setup.contexts))
         if not choice.untried:
             return choice
-        store.hold()  # so that two workers do not both force an option
         name = f"{self._scope}/{requested.name}"
-        return replace(
-            choice, awaiting_reward=memory.awaited_options(store.db, choice, name, setup.settings.patience)
-        )
+        try:
+            store.hold()  # so that two workers do not both force an option
+            awaited = memory.awaited_options(store.db, choice, name, setup.settings.patience)
+        except STORE_ERRORS:
+            if setup.refuses:
+                raise
+            awaited = choice.untried  # another worker may have forced any of them
+        return replace(choice, awaiting_reward=awaited)
 
     async def _force_choice(self, choice: RequestedChoice, forced: Decision) -> GuardDecision:
         """A remedy chose without asking the agent, so ask it now for the rest of the reply."""

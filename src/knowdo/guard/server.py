@@ -13,7 +13,6 @@ from collections.abc import Awaitable, Callable, Mapping, MutableMapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from types import FrameType
 from typing import Any
 from urllib.parse import urlsplit
@@ -34,7 +33,8 @@ from knowdo.guard.exchange import (
     with_v1_root,
 )
 from knowdo.guard.routes import FEEDBACK, handle
-from knowdo.guard.setup import GuardConfig, GuardOptions, configure
+from knowdo.guard.setup import GuardOptions, configure
+from knowdo.guard.status.renderer import PageRenderer, Renderer
 from knowdo.guard.worker import KEY_VARIABLE, LOG, Worker
 
 _LOGGING: dict[str, Any] = {
@@ -52,8 +52,6 @@ _RETRY_SOON = (("retry-after", "1"),)
 AsgiMessage = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[AsgiMessage]]
 Send = Callable[[AsgiMessage], Awaitable[None]]
-PageRenderer = Callable[[Path, GuardConfig], HttpResponse]
-"""Makes a page from the decision log at a path."""
 
 
 def serve(
@@ -208,7 +206,7 @@ class App:
     _worker: Worker
 
     def __init__(self, factory: AppFactory) -> None:
-        self._factory, self._in_flight, self._rendering = factory, 0, asyncio.Lock()
+        self._factory, self._in_flight, self._renderer = factory, 0, Renderer()
         self._stopping = False
 
     async def __call__(self, scope: AsgiMessage, receive: Receive, send: Send) -> None:
@@ -292,15 +290,14 @@ class App:
                 text = worker.exposition(self._in_flight)
                 return HttpResponse(200, (("content-type", metrics.CONTENT_TYPE),), text)
             if render := self._factory.pages.get(path):
-                async with self._rendering:
-                    return await asyncio.to_thread(self._render, render)
+                setup = worker.setup
+                names = [layer.remedy.name for layer in setup.all_layers]
+                return await self._renderer.render(
+                    render, worker.log_file, setup.about, setup.settings, names
+                )
         except KnowdoError as error:
             raise GuardError(503, "trail_failed", str(error), _RETRY_SOON) from None
         return None
-
-    def _render(self, render: PageRenderer) -> HttpResponse:
-        with self._worker.log_file() as path:
-            return render(path, self._worker.setup)
 
     async def _lifespan(self, receive: Receive, send: Send) -> None:
         await receive()
@@ -318,6 +315,7 @@ class App:
             print(self._factory.ready, file=sys.stderr, flush=True)
         await receive()
         watch.cancel()
+        self._renderer.close()
         await self._worker.close()
         await send({"type": "lifespan.shutdown.complete"})
 

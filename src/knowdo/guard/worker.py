@@ -7,7 +7,8 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable, Coroutine, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from knowdo.core.model import Model, ModelOutput, Request
 from knowdo.core.seeds import Rng, derive_seed, stream
 from knowdo.data import guard_db, guard_postgres
 from knowdo.guard import metrics
+from knowdo.guard.choice import name_of
 from knowdo.guard.exchange import Upstream
 from knowdo.guard.rules.reloader import Reloader
 from knowdo.guard.setup import GuardConfig
@@ -25,6 +27,7 @@ from knowdo.guard.state import memory
 from knowdo.guard.state.chain_store import ChainStore
 from knowdo.guard.state.decision_log import DecisionLog, Traffic
 from knowdo.guard.state.store import STORE_ERRORS, Store
+from knowdo.guard.status.renderer import LogOpener
 from knowdo.guard.status.window import MOST
 from knowdo.guard.upstream import HttpUpstream
 from knowdo.models.gate import Gate
@@ -33,6 +36,7 @@ from knowdo.models.python.function import Function
 from knowdo.models.registry import make_subject
 from knowdo.models.secrets import redactor
 from knowdo.models.settings import HttpSettings
+from knowdo.remedies import explore
 from knowdo.remedies.stack import Layer
 from knowdo.runs import options
 from knowdo.runs.model_pool import ModelSpec
@@ -41,6 +45,8 @@ LOG = logging.getLogger("knowdo.guard")
 KEY_VARIABLE = "KNOWDO_API_KEY"
 _WARNING_INTERVAL = 10.0
 """Seconds between two warnings."""
+_REWARDS_INTERVAL = 5.0
+"""Seconds after which a worker that gets no requests reads the rewards again, to have them in an outage."""
 
 
 class Worker:
@@ -66,6 +72,9 @@ class Worker:
         self.chains = ChainStore(self.store, setup.settings, secret, self.redact, self.write_failed)
         self._reloader = Reloader(setup, self.store)
         self._log = setup.database or (setup.folder / guard_db.FILE).resolve()
+        self._rewards: memory.Rewards | None = None
+        self._rewards_due = 0.0
+        self._local_state: dict[str, Any] = {}
         self._published = asyncio.Event()
         self._housekeeping = asyncio.create_task(self._housekeep())
 
@@ -73,11 +82,12 @@ class Worker:
         """Wait until the rules are described in the state, or that has failed."""
         await self._published.wait()
 
-    def log_file(self) -> AbstractContextManager[Path]:
-        """The decision log as a file, for the status page. It may block, and any thread may use it."""
+    @property
+    def log_file(self) -> LogOpener:
+        """Gives the decision log as a file. That may block, and any thread or process may do it."""
         if isinstance(self._log, Path):
-            return nullcontext(self._log)
-        return guard_postgres.snapshot(self._log, MOST, self.setup.settings.database_timeout)
+            return partial(nullcontext, self._log)
+        return partial(guard_postgres.snapshot, self._log, MOST, self.setup.settings.database_timeout)
 
     def exposition(self, in_flight: int) -> bytes:
         """The body of /metrics."""
@@ -96,6 +106,24 @@ class Worker:
     async def refresh_rules(self) -> None:
         """Put the rules file into force if it has changed. Running requests keep their rules."""
         self.setup = await self._reloader.current()
+
+    def rewards(self) -> memory.Rewards:
+        """What is learned about the governed choice or, while the database is down, was when last read."""
+        assert self.setup.governed
+        try:
+            self._rewards = memory.read_rewards(self.store.db, name_of(self.setup.governed))
+            self._rewards_due = time.monotonic() + _REWARDS_INTERVAL
+        except STORE_ERRORS:
+            if self._rewards is None or self.setup.refuses:
+                raise
+        return self._rewards
+
+    def local_state(self, remedy: str) -> dict[str, Any] | None:
+        """Where a remedy may keep a state of this worker's own while the database is down, if anywhere.
+
+        The budget of `explore` is a share of its choices, so it holds for the whole if it does for each part.
+        """
+        return self._local_state if remedy == explore.REMEDY.name and not self.setup.refuses else None
 
     def rng(self) -> Rng:
         """The random stream for one request."""
@@ -189,9 +217,14 @@ class Worker:
         if lost := self.decision_log.waiting:
             LOG.error("%d decision(s) could not be written to %s, and are lost.", lost, self.store.name)
 
+    def _refresh_rewards(self) -> None:
+        if self.setup.governed and self.setup.layers and time.monotonic() > self._rewards_due:
+            self.rewards()
+
     async def _housekeep(self) -> None:
         with suppress(*STORE_ERRORS):
             self._reloader.publish()
+            self._refresh_rewards()
         self._published.set()
         while True:
             await self.refresh_rules()
@@ -204,6 +237,7 @@ class Worker:
                         await self.store.maintain()
                 self.flush()
                 self._reloader.publish()
+                self._refresh_rewards()
                 more |= self.decision_log.catch_up() | self.chains.catch_up()
             except STORE_ERRORS as error:
                 self.warn(f"Cannot use {self.store.name}: {error}.")

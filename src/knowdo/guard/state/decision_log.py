@@ -2,13 +2,14 @@
 
 import hashlib
 import json
-import re
 import secrets
 import time
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import islice
 from typing import Any, Literal
 
@@ -19,7 +20,8 @@ from knowdo.guard.exchange import GuardError
 from knowdo.guard.metrics import BUCKETS, Count, add_counts, unguarded_reason
 from knowdo.guard.privacy import context_name, episode_name
 from knowdo.guard.settings import GuardSettings
-from knowdo.guard.state.memory import learn_reward
+from knowdo.guard.state import late_ids
+from knowdo.guard.state.memory import EXPIRED_KEY, learn_reward, load, save
 from knowdo.guard.state.store import STORE_ERRORS, Connection, Store
 
 _BATCH = 200
@@ -40,18 +42,11 @@ _WRITTEN = (*_COLUMNS, "toolset", "counted")
 _INSERT = f"INSERT INTO decisions ({', '.join(_WRITTEN)}) VALUES ({', '.join('?' * len(_WRITTEN))})"
 _UPDATE = f"UPDATE decisions SET {', '.join(f'{name} = ?' for name in _WRITTEN)} WHERE n = ?"
 _STORED = "SELECT n, sent, reward, counted FROM decisions WHERE id IN (?, ?)"
+_RESTORE = f"INSERT INTO decisions (id, time, {', '.join(late_ids.CARRIED)}) VALUES (?, ?, ?, ?, ?, ?, ?)"
 _FEEDBACK = "SELECT kind, reward, needs_tool, traffic, choice, context, sent FROM decisions WHERE id = ?"
 
 
 Traffic = Literal["guarded", "holdout", "shadow"]
-LATE = "_late"
-"""Ends the id of a decision that went out before it could be stored, so that every worker can tell."""
-_LATE_ID = re.compile(rf"dec_([0-9a-f]{{11}})[0-9a-f]{{16}}{LATE}")
-
-
-def late_since(decision_id: str) -> float | None:
-    """When a decision whose id ends in `LATE` was made, or None for any other id."""
-    return int(found[1], 16) / 1000 if (found := _LATE_ID.fullmatch(decision_id)) else None
 
 
 def _new_id() -> str:
@@ -202,11 +197,29 @@ class DecisionLog:
             self._write(row, redact, last, first)
             self._waiting.pop(row.id, None)
         except STORE_ERRORS:
-            row.id += LATE * first
+            if first:
+                row.id = self._late_id(row, redact)
+            self._shrink(row)
             self._waiting[row.id] = row, redact, last
             if len(self._waiting) > _MOST_WAITING:
                 del self._waiting[next(iter(self._waiting))]
             raise
+
+    def _late_id(self, row: DecisionRow, redact: Callable[[str], str]) -> str:
+        if self._settings.fail == "open" or row.traffic != "guarded":  # else the client gets no choice
+            with suppress(*STORE_ERRORS):
+                cells = [self._cell(name, getattr(row, name), redact) for name in late_ids.CARRIED]
+                return late_ids.carrying(row.id, cells, self._store.salt)
+        return late_ids.plain(row.id)
+
+    def _shrink(self, row: DecisionRow) -> None:
+        """Let go of what will not be stored, or each row that waits would keep much of its request."""
+        keeps_text = self._settings.keep_text
+        row.tools = _shared_tools(json.dumps(row.tools)) if keeps_text else ()
+        row.model = row.model[: 2 * LONGEST_TEXT]
+        for name in _TEXTS:
+            text = getattr(row, name)
+            setattr(row, name, text and text[: 2 * LONGEST_TEXT] if keeps_text else None)
 
     def catch_up(self) -> bool:
         """Write one batch of the rows that wait. Returns True if there are more."""
@@ -223,10 +236,8 @@ class DecisionLog:
     def _write(self, row: DecisionRow, redact: Callable[[str], str], last: bool, first: bool = False) -> None:
         """It is safe to repeat, since a commit may have succeeded though the answer to it was lost."""
         tools = redact(json.dumps(row.tools)) if row.tools and self._settings.keep_text else None
-        digest, first_id = (
-            tools and hashlib.sha256(tools.encode()).hexdigest()[:24],
-            row.id.removesuffix(LATE),
-        )
+        digest = tools and hashlib.sha256(tools.encode()).hexdigest()[:24]
+        first_id = late_ids.first_id(row.id)
         with self._store.writing() as db:
             self._store.lock(first_id)
             stored = None if first else db.execute(_STORED, (row.id, first_id)).fetchone()
@@ -249,9 +260,8 @@ class DecisionLog:
         """Store a reward, a correction or both. Either all of it is committed, or none."""
         self._write_waiting(decision_id)
         with self._store.writing() as db:
-            self._store.lock(decision_id.removesuffix(LATE))
-            if not (row := db.execute(_FEEDBACK, (decision_id,)).fetchone()):
-                raise self._missing(decision_id)
+            self._store.lock(late_ids.first_id(decision_id))
+            row = db.execute(_FEEDBACK, (decision_id,)).fetchone() or self._restore(db, decision_id)
             kind, rewarded, corrected, traffic, *played = row
             for what, new, old in (("reward", reward, rewarded), ("correction", needs_tool, corrected)):
                 if new is not None and old is not None:
@@ -275,23 +285,32 @@ class DecisionLog:
         cutoff = time.time() - self._settings.keep_days * 86_400
         oldest = "SELECT n, time FROM decisions ORDER BY n LIMIT ?"
         surplus = (
-            "SELECT n FROM decisions WHERE n <= (SELECT max(n) FROM decisions) - ? "
+            "SELECT n, time FROM decisions WHERE n <= (SELECT max(n) FROM decisions) - ? "
             "AND needs_tool IS NULL ORDER BY n LIMIT ?"
         )
         with self._store.writing() as db:
             self._store.lock("expiry")
-            gone = {(n,) for n, at in db.execute(oldest, (_BATCH,)).fetchall() if at < cutoff}
+            gone = {n: at for n, at in db.execute(oldest, (_BATCH,)).fetchall() if at < cutoff}
             gone.update(db.execute(surplus, (self._settings.keep_rows, _BATCH)))
-            db.executemany("DELETE FROM decisions WHERE n = ?", gone)
+            db.executemany("DELETE FROM decisions WHERE n = ?", [(n,) for n in gone])
             if gone:
+                save(db, EXPIRED_KEY, max(load(db, EXPIRED_KEY) or 0, *gone.values()))
                 db.execute("DELETE FROM toolsets WHERE last < (SELECT coalesce(min(n), 1e18) FROM decisions)")
         return len(gone) >= _BATCH
 
-    def _missing(self, decision_id: str) -> GuardError:
-        since = late_since(decision_id)
-        if since is not None and (self.failing or time.time() - since < _LATE_SECONDS):
-            return not_stored()
-        return GuardError(404, "unknown_decision", "No decision has that id, or it is past keeping.")
+    def _restore(self, db: Connection, decision_id: str) -> Any:
+        """Make a row from a late id, for `_FEEDBACK`. The worker that holds the rest may complete it."""
+        late = late_ids.parse(decision_id)
+        # A row that has expired may have had its reward already.
+        if not late or late.time <= (load(db, EXPIRED_KEY) or 0):
+            raise _unknown()
+        if not (cells := late.cells(self._store.salt)):
+            raise _not_yet_logged() if self.failing or time.time() - late.time < _LATE_SECONDS else _unknown()
+        if db.execute(_FEEDBACK, (late.first,)).fetchone():  # only the answer to its commit was lost
+            db.execute("UPDATE decisions SET id = ? WHERE id = ?", (decision_id, late.first))
+        else:
+            db.execute(_RESTORE, (decision_id, late.time, *cells))
+        return db.execute(_FEEDBACK, (decision_id,)).fetchone()
 
     def _learn(
         self, db: Connection, reward: float, traffic: str, choice: str, context: str | None, sent: str | None
@@ -317,6 +336,23 @@ class DecisionLog:
         if name in (*_TEXTS, "model", "episode", "failure"):
             value = redact(value[: 2 * LONGEST_TEXT])[:LONGEST_TEXT]
         return value if value.isascii() else value.encode(errors="replace").decode()
+
+
+@lru_cache(64)
+def _shared_tools(text: str) -> tuple[ToolSpec, ...]:
+    return tuple(json.loads(text))
+
+
+def _unknown() -> GuardError:
+    return GuardError(404, "unknown_decision", "No decision has that id, or it is past keeping.")
+
+
+def _not_yet_logged() -> GuardError:
+    why = (
+        "The feedback was not stored, since only the worker that made that decision knows of it yet. "
+        "Send it again. If that worker has died, the answer becomes 404 an hour after the decision."
+    )
+    return GuardError(503, "trail_failed", why, (("retry-after", "5"),))
 
 
 def not_stored() -> GuardError:

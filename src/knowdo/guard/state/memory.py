@@ -3,7 +3,8 @@
 Rewards are totals in the table `rewards`. The table `state` holds JSON under these keys, which are the stored
 format: `recent/[choice, context, option]` is `[count, mean, scatter]` of the latest rewards, `last/CHOICE` is
 `[option, reward]`, `played/TRAFFIC/CHOICE/OPTION` is a time, `TRAFFIC/REMEDY/SETTINGS` is a remedy's own
-state, `guarded/rules` holds the calls that await confirmation, and `rules` describes the rules in force.
+state, `guarded/rules` holds the calls that await confirmation, `rules` describes the rules in force, and
+`expired` is the time of the latest decision that was deleted.
 """
 
 import json
@@ -11,16 +12,16 @@ import math
 import time
 from collections.abc import Iterator, MutableMapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from knowdo.core.agent import Choice
 from knowdo.core.history import History, RunningStats
 from knowdo.data.scenario import MAX_CONTEXTS
-from knowdo.guard.state.store import Connection, Store
+from knowdo.guard.state.store import STORE_ERRORS, Connection, Store
 
-RULES_KEY = "rules"
+RULES_KEY, EXPIRED_KEY = "rules", "expired"
 _RECENT, _FEWEST = 20, 8
 _ERRORS = 3.0
 """By how many standard errors an option's latest rewards must differ from all of them to count as a shift."""
@@ -107,13 +108,26 @@ def _pooled_context(context: str, known: list[str]) -> str:
     return context if context in known or len(known) - ("" in known) < MAX_CONTEXTS else ""
 
 
-def with_history(db: Connection, choice: Choice, name: str, context: str, contextual: bool) -> Choice:
-    """The choice with the history that an audit would give it: one feature for each context, if any."""
+class Rewards(NamedTuple):
+    """All that is learned about one choice, as it is stored."""
+
+    rows: list[Any]
+    last: Any
+
+
+def read_rewards(db: Connection, name: str) -> Rewards:
+    """Read what is learned about a choice."""
     rows = db.execute(
         'SELECT context, action, count, total, mean, scatter, "binary" FROM rewards '
         "WHERE choice = ? ORDER BY place",
         (name,),
     ).fetchall()
+    return Rewards(rows, load(db, f"last/{name}"))
+
+
+def with_history(rewards: Rewards, choice: Choice, context: str, contextual: bool) -> Choice:
+    """The choice with the history that an audit would give it: one feature for each context, if any."""
+    rows, last = rewards
     contexts = list(dict.fromkeys(row[0] for row in rows))
     context = _pooled_context(context, contexts)
     column = {known: at for at, known in enumerate(dict.fromkeys([*contexts, context]), 1)}
@@ -137,7 +151,6 @@ def with_history(db: Connection, choice: Choice, name: str, context: str, contex
             square[-1, -1] += scatter + total * mean
     for action, square in moments.items():
         square[0, 0], square[0, -1], square[-1, 0] = counts[action], totals[action], totals[action]
-    last = load(db, f"last/{name}")
     steps = ((last[0], last[1]),) if last and last[0] in counts else ()
     features = tuple(float(known == context) for known in column) if contextual else ()
     return replace(choice, history=History(steps, counts, totals, binary, moments, spread), features=features)
@@ -157,11 +170,24 @@ def mark_played(db: Connection, name: str, option: str, played: bool = True) -> 
 class RemedyState(MutableMapping[str, Any]):
     """One remedy's state in one turn. All that it reads and writes between two waits is one transaction."""
 
-    def __init__(self, store: Store, key: str) -> None:
-        self._store, self._key = store, key
+    def __init__(self, store: Store, key: str, local: dict[str, Any] | None = None) -> None:
+        """With `local`, a turn that finds the database down keeps its state in that, under the same key."""
+        self._store, self._key, self._local = store, key, local
+        self._in_use: dict[str, Any] | None = None
         self._change: tuple[dict[str, Any], dict[str, Any]] | None = None
 
     def _read(self) -> dict[str, Any]:
+        if self._in_use is None:
+            try:
+                return self._read_shared()
+            except STORE_ERRORS:
+                if self._local is None or self._change:
+                    raise
+                self._in_use = self._local
+        state: dict[str, Any] = self._in_use.get(self._key, {})
+        return state
+
+    def _read_shared(self) -> dict[str, Any]:
         self._store.hold()
         if self._key not in (held := self._store.held):
             held[self._key] = load(self._store.db, self._key) or {}
@@ -169,8 +195,9 @@ class RemedyState(MutableMapping[str, Any]):
         return state
 
     def _write(self, before: dict[str, Any], after: dict[str, Any]) -> None:
-        save(self._store.db, self._key, after)
-        self._store.held[self._key] = after
+        if self._in_use is None:
+            save(self._store.db, self._key, after)
+        (self._store.held if self._in_use is None else self._in_use)[self._key] = after
         self._change = self._change[0] if self._change else before, after
 
     def undo(self) -> None:
