@@ -10,7 +10,7 @@ import tomli_w
 
 from knowdo import InputError
 from knowdo.core.agent import Decision
-from knowdo.core.conversation import Conversation
+from knowdo.core.conversation import Conversation, ToolCall, assistant_message
 from knowdo.rules import rule_set
 from knowdo.rules.file import read_rules
 from knowdo.rules.judge import settle
@@ -200,6 +200,27 @@ def test_cel_that_fills_memory_is_unknown_and_the_next_rule_still_runs(tmp_path)
     bomb = "size(reply" + f'.replace("", "{"x" * 2000}")' * 4 + ") > 0"
     first, second = load(tmp_path, {"require": bomb}, {"require": "false"}).check([REFUND])
     assert (first.verdict, first.failed, second.verdict) == ("unknown", True, "violation")
+
+
+def test_a_reply_gets_the_same_verdicts_on_the_event_loop_also_after_a_crash_or_a_cancellation(tmp_path):
+    bomb = "args.amount == 0 || size(reply" + f'.replace("", "{"x" * 2000}")' * 4 + ") > 0"
+    rules = load(tmp_path, {"require": "true"}, {"require": bomb}, {"require": "args.amount == 0"})
+    harmless = assistant_message("", [ToolCall("c", "refund", '{"amount": 0}')])
+
+    async def verdicts(reply):
+        return [(check.verdict, check.failed) for check in await rules.check_reply(LOOKED, reply)]
+
+    async def cancel_then_check():
+        started = asyncio.create_task(verdicts(assistant_message("", [ToolCall("c", "refund", "{}")])))
+        await asyncio.sleep(0)
+        started.cancel()
+        await asyncio.wait([started])
+        return await verdicts(harmless), await verdicts(REFUND)
+
+    assert asyncio.run(cancel_then_check()) == (
+        [("pass", False)] * 3,
+        [("pass", False), ("unknown", True), ("violation", False)],
+    )
 
 
 @pytest.mark.parametrize(("answer", "verdict"), [("yes", "pass"), ("no", "violation"), (None, "unknown")])

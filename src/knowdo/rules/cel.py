@@ -53,12 +53,7 @@ class Environment:
     """The variables and functions that rules may use. It evaluates one expression at a time."""
 
     def __init__(self) -> None:
-        self._history, self._call = History((), Calls(), {}, None, None), ProposedCall("", "{}", "")
-        self._activations: dict[frozenset[str], tuple[dict[str, Any], cel.Activation]] = {}
-        self._missing: dict[str, MissingFact] = {}
-        """What the rules of this call lacked, by the message of the error value that stands for it."""
-        self._results: list[Any] = []
-        self._values: dict[int, list[Any]] = {}
+        self.forget()
         mixed = ([T.INT, T.DOUBLE], [T.DOUBLE, T.INT])
         self._checker = self._environment(
             [_function(name, None, [[T.DYN, T.DYN]]) for name in _ARITHMETIC]
@@ -67,6 +62,15 @@ class Environment:
         self._runtime = self._environment(
             [_function(name, apply, mixed, T.DOUBLE) for name, apply in _ARITHMETIC.items()]
         )
+
+    def forget(self) -> None:
+        """Let go of the latest conversation."""
+        self._history, self._call = History((), Calls(), {}, None, None), ProposedCall("", "{}", "")
+        self._activations: dict[frozenset[str], tuple[dict[str, Any], cel.Activation]] = {}
+        self._missing: dict[str, MissingFact] = {}
+        """What the rules of this call lacked, by the message of the error value that stands for it."""
+        self._results: list[Any] = []
+        self._values: dict[int, list[Any]] = {}
 
     def _environment(self, operators: list[cel.FunctionDecl]) -> cel.Env:
         config = {

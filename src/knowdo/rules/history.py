@@ -217,4 +217,10 @@ def _representable(value: Any) -> Any:
 
 
 def _unicode(text: str) -> str:
-    return text if text.isascii() else text.encode(errors="replace").decode()
+    """The text without lone surrogates. It is copied only if it has any, since it may be very long."""
+    try:
+        if not text.isascii():
+            text.encode()
+    except UnicodeEncodeError:
+        return text.encode(errors="replace").decode()
+    return text

@@ -29,7 +29,7 @@ class Batch(NamedTuple):
     """A conversation, and the checks to make on its replies."""
 
     messages: Sequence[tuple[str, str]]
-    """The role and text of each."""
+    """The role and text of each. Texts and results that none of the tasks' rules reads may be empty."""
     calls: Sequence[RawCall]
     context: str
     """A JSON object."""
@@ -38,6 +38,8 @@ class Batch(NamedTuple):
     is_partial: bool
     seconds: float
     tasks: Sequence[Task]
+    at_once: bool = False
+    """`seconds` is for all the tasks, and the outcomes come in one list. That hides which one failed."""
 
 
 class Outcome(NamedTuple):
@@ -62,6 +64,16 @@ class Problem(NamedTuple):
 def reads_all_history(source: str) -> bool:
     """Whether CEL goes over the messages or the calls. `calls.last` needs only the latest of them."""
     return not variables(source).isdisjoint(("calls", "messages"))
+
+
+def reads_messages(rule: Rule) -> bool:
+    """Whether a rule may read the text of earlier messages."""
+    return bool(rule.check) or "messages" in variables(rule.when) | variables(rule.require)
+
+
+def reads_results(rule: Rule) -> bool:
+    """Whether a rule may read the arguments or the results of earlier calls."""
+    return bool(rule.check) or "calls" in rule.when or "calls" in rule.require
 
 
 def reads_calls(rule: Rule) -> bool:

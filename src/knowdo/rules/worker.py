@@ -15,7 +15,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -44,7 +44,7 @@ class CompiledRule:
     """A rule that is ready to be checked."""
 
     def __init__(self, rule: Rule, environment: Environment) -> None:
-        self.rule = rule
+        self.rule, self.reads_calls = rule, reads_calls(rule)
         self._when = _compiled("when", lambda: Condition(environment, rule.when)) if rule.when else None
         self._require = (
             _compiled("require", lambda: Condition(environment, rule.require)) if rule.require else None
@@ -205,10 +205,10 @@ class _Conversation:
 
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
-        self._calls = [EarlierCall(call) for call in batch.calls]
-        self._context = parse_json(batch.context)
+        calls, context = [EarlierCall(call) for call in batch.calls], parse_json(batch.context)
         # The rules of one call come in a row, and get the same objects so that they share the work on them.
-        self._history, self._proposed = lru_cache(2)(self._make_history), lru_cache(1)(ProposedCall)
+        self._history = lru_cache(2)(partial(_history, batch, calls, context))
+        self._proposed = lru_cache(1)(ProposedCall)
 
     def outcome(self, rule: CompiledRule, task: Task) -> Outcome:
         """The verdict, which must not depend on whether calls that have no result yet will succeed."""
@@ -217,8 +217,8 @@ class _Conversation:
         reply = batch.messages[task.position][1]
         call = self._proposed(raw.tool, raw.arguments, reply) if raw else self._proposed("", "{}", reply)
         outcome = rule.outcome(self._history(task.position, task.earlier, True), call, batch.is_partial)
-        pending = [one for one in batch.calls[: task.earlier] if not 0 <= one.answered_at < task.position]
-        if pending and reads_calls(rule.rule):
+        earlier = batch.calls[: task.earlier] if rule.reads_calls else ()
+        if pending := [one for one in earlier if not 0 <= one.answered_at < task.position]:
             other = rule.outcome(self._history(task.position, task.earlier, False), call, batch.is_partial)
             if len({one.verdict in ("pass", "not_applicable") for one in (outcome, other)}) == 2:
                 reason = (
@@ -227,13 +227,20 @@ class _Conversation:
                 return Outcome("unknown", reason, missing=Missing("result", pending[-1].tool))
         return outcome
 
-    def _make_history(self, position: int, earlier: int, ok_if_unanswered: bool) -> History:
-        batch = self._batch
-        calls = Calls(
-            call if 0 <= raw.answered_at < position else call.unanswered(ok_if_unanswered)
-            for raw, call in zip(batch.calls[:earlier], self._calls, strict=False)
-        )
-        return History(batch.messages[:position], calls, self._context, batch.now, batch.zone)
+
+def _history(
+    batch: Batch,
+    parsed: Sequence[EarlierCall],
+    context: Any,
+    position: int,
+    earlier: int,
+    ok_if_unanswered: bool,
+) -> History:
+    calls = Calls(
+        call if 0 <= raw.answered_at < position else call.unanswered(ok_if_unanswered)
+        for raw, call in zip(batch.calls[:earlier], parsed, strict=False)
+    )
+    return History(batch.messages[:position], calls, context, batch.now, batch.zone)
 
 
 @contextmanager
@@ -284,9 +291,18 @@ def main() -> None:
             return
         send(None)
     while requests.peek(1):
-        batch: Batch = pickle.load(requests)
-        conversation = _Conversation(batch)
-        for task in batch.tasks:
-            with _time_limit(batch.seconds):
-                outcome = conversation.outcome(compiled[task.rule], task)
-            send(tuple(outcome))
+        _answer(pickle.load(requests), compiled, send)
+        environment.forget()
+
+
+def _answer(batch: Batch, rules: Sequence[CompiledRule], send: Callable[[object], None]) -> None:
+    conversation = _Conversation(batch)
+    if batch.at_once:
+        with _time_limit(batch.seconds):
+            outcomes = [tuple(conversation.outcome(rules[task.rule], task)) for task in batch.tasks]
+        send(outcomes)
+        return
+    for task in batch.tasks:
+        with _time_limit(batch.seconds):
+            outcome = conversation.outcome(rules[task.rule], task)
+        send(tuple(outcome))
