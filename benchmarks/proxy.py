@@ -28,8 +28,13 @@ import tomli_w
 import uvloop
 from proxy_load import KEY, PAUSE, TEAMS, Client, Reply
 
-TARGET_MS, TARGET_RATIO = 2, 3
-PARTS = ("latency", "throughput", "streams", "memory", "rules")
+TARGETS = (
+    "Targets: under 1 ms added to the [direct time] with no rule firing, and 10 times LiteLLM; under 2 ms "
+    "with ten rules on 40 messages; under 400 MB with the large bodies."
+)
+QUICK = {"rounds": 10, "calls": 20, "bursts": 3, "seconds": 1.0, "warm": 15}
+LARGE_BODIES, LARGE_BYTES = 10, 30_000_000
+PARTS = ("latency", "throughput", "streams", "memory", "rules", "large")
 CHOICE = f'[choice]\nkind = "argument"\ntool = "route"\nargument = "team"\nactions = {TEAMS}\n'
 ACCOUNT = 'calls.last("get_account", {"id": "A3"})'
 RULES = (
@@ -127,7 +132,10 @@ def knowdo(
         (folder / "rules.toml").write_text(tomli_w.dumps({"rule": entries}))
         remedy += ["--rules", "rules.toml"]
     command = [sys.executable, "-m", "knowdo", "serve", "--upstream", url, "--out", ".", *remedy, "--port"]
-    return Target(name, *stack.enter_context(running(command, folder)), folder / "guard.db", not explores)
+    source = {"PYTHONPATH": os.environ.get("PYTHONPATH", "")}
+    return Target(
+        name, *stack.enter_context(running(command, folder, source)), folder / "guard.db", not explores
+    )
 
 
 def litellm(stack: ExitStack, root: Path, url: str, binary: Path) -> Target:
@@ -146,17 +154,33 @@ def litellm(stack: ExitStack, root: Path, url: str, binary: Path) -> Target:
     return Target(f"LiteLLM {said.split()[-1]}", *started, exact=False)
 
 
+def family(pid: int) -> list[int]:
+    """A process and its children, such as those that run rules."""
+    children = []
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        with suppress(OSError):  # a thread has ended
+            children += map(int, (task / "children").read_text().split())
+    return [pid, *children]
+
+
 def cpu_seconds(target: Target) -> float:
-    fields = Path(f"/proc/{target.pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    """From each process's CPU clock, since /proc counts only whole ticks."""
+    return sum(time.clock_gettime(~pid << 3 | 2) for pid in family(target.pid))
+
+
+def status_mb(pid: int, name: str) -> float:
+    return int(Path(f"/proc/{pid}/status").read_text().partition(f"{name}:")[2].split()[0]) * 1024 / 1e6
 
 
 def resident_mb(target: Target) -> float:
-    return int(Path(f"/proc/{target.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+    return sum(status_mb(pid, "VmRSS") for pid in family(target.pid))
 
 
 async def chat(target: Target, client: Client, **shape: int) -> Reply:
-    reply = await client.chat(**shape)
+    return tally(target, await client.chat(**shape))
+
+
+def tally(target: Target, reply: Reply) -> Reply:
     target.requests += 1
     if reply.status != 200:
         target.errors[f"status {reply.status}" if reply.status else "broken connection"] += 1
@@ -186,9 +210,9 @@ async def together(target: Target, count: int, work: Callable[[Client], Awaitabl
         return await asyncio.gather(*map(work, clients))
 
 
-async def warm(target: Target, **shape: int) -> None:
+async def warm(target: Target, calls: int, **shape: int) -> None:
     async def work(client: Client) -> None:
-        for n in range(75):
+        for n in range(calls):
             reply = await chat(target, client, streamed=n % 5 == 0, **shape)
             if target.trail:
                 await reward(target, client, reply)
@@ -220,6 +244,7 @@ def added(own: np.ndarray, base: np.ndarray, rank: int) -> str:
 async def latency(targets: list[Target], rounds: int, calls: int, shapes: dict[str, dict]) -> None:
     for label, shape in shapes.items():
         taken = {target.name: np.zeros((rounds, calls)) for target in targets}
+        starts = [*map(cpu_seconds, targets)]
         for at in range(rounds):
             for target in shuffled(targets):
                 with closing(Client(target.port)) as client:
@@ -231,6 +256,8 @@ async def latency(targets: list[Target], rounds: int, calls: int, shapes: dict[s
                 taken[target.name][at] = 1000 * np.array(ends)
         for name, rank in (("median", 50), ("p99", 99)):
             row(f"ms added, {label}, {name}", (added(own, taken["direct"], rank) for own in taken.values()))
+        used = (cpu_seconds(target) - start for target, start in zip(targets, starts, strict=True))
+        row(f"CPU ms, {label}", (f"{1000 * seconds / rounds / (calls + 1):.2f}" for seconds in used))
 
 
 async def saturated(target: Target, concurrency: int, seconds: float) -> tuple[int, float, float]:
@@ -312,6 +339,29 @@ async def memory(target: Target, concurrency: int, requests: int) -> None:
         row(label, cells)
 
 
+async def large(target: Target) -> None:
+    """Each client sends its body again after a 503, until all have their replies. The rules read it all."""
+    refused, before, peak = 0, resident_mb(target), 0.0
+
+    async def work(client: Client) -> None:
+        nonlocal refused
+        while (reply := await client.chat(LARGE_BYTES, length=MESSAGES)).status == 503 and not reply.id:
+            refused += 1
+            await asyncio.sleep(1 + RNG.random())
+        tally(target, reply)
+
+    sending = asyncio.ensure_future(together(target, LARGE_BODIES, work))
+    while not (await asyncio.wait([sending], timeout=0.005))[0]:
+        peak = max(peak, resident_mb(target))
+    sending.result()
+    most = sum(status_mb(pid, "VmHWM") for pid in family(target.pid))
+    print(
+        f"\n{LARGE_BODIES} bodies of {LARGE_BYTES / 1e6:g} MB, rules' workers included: {before:.0f} MB "
+        f"before, {peak:.0f} MB at most, {most:.0f} MB as the sum of the remaining processes' peaks, and "
+        f"{resident_mb(target):.0f} MB after. {refused} got 503 and were sent again."
+    )
+
+
 def check_trail(target: Target) -> str:
     """One finished row for each reply, with the team that the client got and the reward that it gave."""
     with closing(sqlite3.connect(target.trail)) as db:
@@ -331,14 +381,14 @@ async def measure(stack: ExitStack, root: Path, args: argparse.Namespace) -> lis
     url = f"http://127.0.0.1:{targets[0].port}/v1"
     peers = (
         [litellm(stack, root, url, args.litellm.absolute())]
-        if args.litellm and {*args.parts} - {"memory"}
+        if args.litellm and {*args.parts} - {"memory", "large"}
         else []
     )
-    if set(args.parts) - {"memory", "rules"}:
+    if set(args.parts) - {"memory", "rules", "large"}:
         targets += [knowdo(stack, root, url, "knowdo", False), knowdo(stack, root, url, "explore", True)]
         targets += peers
         for target in targets:
-            await warm(target)
+            await warm(target, args.warm)
         row("", (target.name for target in targets))
     if "latency" in args.parts:
         shapes = {"2 kB": {}, "100 kB": {"size": 100_000}, "first event": {"streamed": True}}
@@ -351,12 +401,16 @@ async def measure(stack: ExitStack, root: Path, args: argparse.Namespace) -> lis
         own = [knowdo(stack, root, url, name, False, governing) for name, governing in GOVERNING.items()]
         compared = [targets[0], *own, *peers]
         for target in compared:
-            await warm(target, length=MESSAGES)
+            await warm(target, args.warm, length=MESSAGES)
         print()
         row(f"{MESSAGES} messages", (target.name for target in compared))
         shapes = {"whole reply": {"length": MESSAGES}, "last event": {"length": MESSAGES, "streamed": True}}
         await latency(compared, args.rounds, args.calls, shapes)
         targets += [target for target in compared if not any(target is known for known in targets)]
+    if "large" in args.parts:
+        targets.append(knowdo(stack, root, url, "ten rules, large bodies", False, range(10)))
+        await warm(targets[-1], args.warm, length=MESSAGES)
+        await large(targets[-1])
     if "memory" in args.parts:
         targets.append(knowdo(stack, root, url, "explore, memory", True))
         with closing(Client(targets[-1].port)) as client:
@@ -367,7 +421,7 @@ async def measure(stack: ExitStack, root: Path, args: argparse.Namespace) -> lis
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=PARTS, help=", ".join(PARTS))
+    parser.add_argument("parts", nargs="*", help=", ".join(PARTS))
     parser.add_argument("--litellm", type=Path, metavar="BINARY", help="without it, LiteLLM is left out")
     parser.add_argument("--rounds", type=int, default=25, help="of latency")
     parser.add_argument("--calls", type=int, default=40, help="to each target in a round")
@@ -376,12 +430,17 @@ def main() -> None:
     parser.add_argument("--concurrency", type=int, default=32)
     parser.add_argument("--streams", type=int, default=200)
     parser.add_argument("--requests", type=int, default=100_000, help="over which memory is followed")
+    parser.add_argument("--warm", type=int, default=75, help="calls on each of 4 connections, before timing")
+    parser.add_argument("--quick", action="store_true", help="fewer rounds, and no streams or memory part")
+    if parser.parse_args().quick:
+        parser.set_defaults(**QUICK)
     args = parser.parse_args()
+    args.parts = args.parts or [one for one in PARTS if not (args.quick and one in ("streams", "memory"))]
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(unknown)}")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}. Intervals are 95%, over rounds.")
-    print(f"Targets: under {TARGET_MS} ms added to the [direct time], and {TARGET_RATIO} times LiteLLM.")
+    print(TARGETS)
     print(f"explore reads a stream whole, so its first event waits out a pause of {1000 * PAUSE:g} ms.\n")
     with tempfile.TemporaryDirectory() as root, ExitStack() as stack:
         targets = uvloop.run(measure(stack, Path(root), args))

@@ -1,6 +1,7 @@
 """A guard with rules: what the official SDKs get, in each protocol, streamed and not."""
 
 import json
+import re
 import threading
 from pathlib import Path
 
@@ -81,7 +82,8 @@ def test_a_retry_tells_the_model_what_to_mend_and_the_client_gets_the_mended_cal
     row = rows(guard.path)[-1]
     assert [check["verdict"] for check in json.loads(row["rule_checks"])] == ["violation", "pass"]
     assert (row["chooser"], row["outcome"], row["calls"], "9876" in str(row)) == ("rules", "ok", 2, False)
-    assert talk.turn() == [] and talk.text == "Done." and "9876" not in json.dumps(guard.server.bodies[2])
+    assert talk.turn() == [] and talk.text == "Done."
+    assert not re.search(r"\b9876\b", json.dumps(guard.server.bodies[2]))  # a random id may hold the digits
 
 
 @every_form

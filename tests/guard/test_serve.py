@@ -14,6 +14,7 @@ import anthropic
 import httpx2
 import openai
 import pytest
+import websockets
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -103,6 +104,14 @@ def test_models_and_other_routes_pass_and_errors_raise_in_the_sdks(bare):
         with pytest.raises(kind, match="Slow down") as caught:
             ask(protocol, True, url=bare.proxy.url)
         assert caught.value.response.headers["retry-after"] == "7"
+
+
+def test_a_websocket_is_refused_in_words_that_the_sdks_caller_can_read(bare):
+    client, before = openai.OpenAI(base_url=bare.proxy.url, api_key="k"), len(bare.server.paths)
+    with pytest.raises(websockets.InvalidStatus, match="HTTP 422") as caught:
+        client.responses.connect().enter()
+    assert b"Send POST /v1/responses" in caught.value.response.body and len(bare.server.paths) == before
+    assert "takes no WebSocket" in bare.proxy.said
 
 
 def recordings():

@@ -25,7 +25,10 @@ _USER = {"user": "nobody", "group": 65534, "extra_groups": []} if os.geteuid() =
 @cache
 def programs():
     """The folder of the server's programs, or None."""
-    for folder in ((ROOT / ".servers/postgresql/bin").resolve(), *sorted(Path("/usr/lib/postgresql").glob("*/bin"))):
+    for folder in (
+        (ROOT / ".servers/postgresql/bin").resolve(),
+        *sorted(Path("/usr/lib/postgresql").glob("*/bin")),
+    ):
         with suppress(OSError, subprocess.CalledProcessError):
             subprocess.run(
                 [folder / "postgres", "--version"], check=True, capture_output=True, cwd="/", **_USER

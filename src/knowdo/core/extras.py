@@ -9,6 +9,7 @@ _MODULES = {
     "gguf": ("xllamacpp", "huggingface_hub"),
     "serve": ("uvicorn", "prometheus_client"),
     "postgres": ("psycopg", "greenlet"),
+    "otel": ("opentelemetry",),
     "ray": ("ray",),
     "inspect": ("inspect_ai",),
     "pandas": ("pandas",),

@@ -10,6 +10,7 @@ from functools import partial
 from knowdo.core.agent import Situation
 from knowdo.core.model import GenerateConfig, ModelOutput, Request
 from knowdo.core.types import Json
+from knowdo.guard.allowance import read_body
 from knowdo.guard.exchange import (
     GuardError,
     HttpRequest,
@@ -17,7 +18,6 @@ from knowdo.guard.exchange import (
     Upstream,
     error_response,
     is_request_error,
-    read_body,
     read_reply,
 )
 from knowdo.guard.request import GuardRequest

@@ -108,36 +108,6 @@ def as_json(status: int, body: Mapping[str, Any], headers: Headers = ()) -> Http
     return HttpResponse(status, (("content-type", "application/json"), *headers), json.dumps(body).encode())
 
 
-async def read_body(response: HttpResponse, limit: int, strict: bool = False) -> HttpResponse:
-    """The response with its body read. Over `limit` bytes it stays a stream, or is an error if `strict`."""
-    if isinstance(stream := response.body, bytes):
-        return response
-    data = bytearray()
-    try:
-        async for chunk in stream.chunks:
-            data += chunk
-            if len(data) > limit and strict:
-                raise reply_too_large(limit)
-            if len(data) > limit:
-                return replace(response, body=Stream(_prepend(bytes(data), stream), stream.close))
-    except BaseException:
-        await stream.close()
-        raise
-    await stream.close()
-    return replace(response, body=bytes(data))
-
-
-def reply_too_large(limit: int) -> GuardError:
-    """The error for a reply that must be read, and is over the limit."""
-    return GuardError(502, "reply_too_large", f"A remedy must read the reply, which is over {limit:,} bytes.")
-
-
-async def _prepend(head: bytes, stream: Stream) -> AsyncGenerator[bytes, None]:
-    yield head
-    async for chunk in stream.chunks:
-        yield chunk
-
-
 def with_v1_root(request: HttpRequest) -> HttpRequest:
     """The request with /v1 in place of the root that an Azure client uses."""
     if not (root := _ROOT.match(request.path)):

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from knowdo.core.types import Json
+from knowdo.guard.allowance import charge_reply
 from knowdo.guard.calls import UpstreamCall, UpstreamCalls
 from knowdo.guard.exchange import (
     GuardError,
@@ -38,11 +39,16 @@ class RequestHandler:
         chain = Chain(request, worker.chains, setup) if setup.enforcement else None
         self._request = request = chain.request if chain else request
         traffic = worker.traffic(request.episode, rng)
-        self._recorder = Recorder(request, traffic, worker)
+        span = worker.tracing.start(request.http)
+        self._recorder = Recorder(request, traffic, worker, span)
         self._row = self._recorder.row
         edits_prompts = bool(setup.layers or setup.enforcement) and traffic != "shadow"
         self._calls = UpstreamCalls(
-            request, worker.upstream, worker.second_models, setup.settings.remedy_timeout, edits_prompts
+            replace(request, http=span.http) if span else request,
+            worker.upstream,
+            worker.second_models,
+            setup.settings.remedy_timeout,
+            edits_prompts,
         )
         self._runner = RemedyRunner(worker, self._calls, self._recorder, rng)
         self._enforcer = chain and Enforcer(chain, worker, self._calls, self._recorder, self._runner, rng)
@@ -210,10 +216,10 @@ def _relay(
 
     async def chunks() -> AsyncGenerator[bytes, None]:
         nonlocal ended
-        frames = FrameSplitter()
+        frames, has_room = FrameSplitter(), True
         try:
             async for chunk in stream.chunks:
-                if len(copy) <= MAX_REPLY_BYTES:
+                if has_room := has_room and len(copy) <= MAX_REPLY_BYTES and charge_reply(len(chunk)):
                     copy.extend(chunk)
                 yield add_usage_to_frames(dialect, frames.feed(chunk), usage) if usage else chunk
         except GuardError:

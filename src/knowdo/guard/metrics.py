@@ -36,6 +36,7 @@ HELP = {
     "refusals": "Errors that the guard itself answered with.",
     "trail_failures": "Failures to write the decision log.",
     "in_flight": "Requests that this worker is serving now.",
+    "bytes_in_flight": "Bytes of requests and replies that this worker holds now.",
     "rules_stale": "1 while the rules file is bad, and the rules that it held before are still in force.",
     "database_up": "0 while this worker cannot write to the database.",
     "waiting_decisions": "Decisions that this worker holds in memory, since it could not write them.",

@@ -15,6 +15,7 @@ from knowdo.guard.privacy import has_no_text
 from knowdo.guard.request import GuardRequest
 from knowdo.guard.state.decision_log import DecisionRow, Traffic
 from knowdo.guard.state.store import STORE_ERRORS
+from knowdo.guard.tracing import DecisionSpan
 from knowdo.guard.worker import Worker
 from knowdo.models.agents import UNFINISHED, parse_action
 from knowdo.models.secrets import redactor_for
@@ -26,7 +27,10 @@ _NOT_OFFERED = "(not offered)"
 class Recorder:
     """Is told what happens to one request, and writes its row."""
 
-    def __init__(self, request: GuardRequest, traffic: Traffic, worker: Worker) -> None:
+    def __init__(
+        self, request: GuardRequest, traffic: Traffic, worker: Worker, span: DecisionSpan | None
+    ) -> None:
+        self._span = span
         settings, view = worker.setup.settings, request.view
         self._request, self._worker, self._keeps_text = request, worker, settings.keep_text
         self.redact, self._first = _redactor(request, worker), True
@@ -139,13 +143,18 @@ class Recorder:
         """Write the row as it stands. Returns False if that failed."""
         if self.row.skipped:
             self._worker.log_once(f"Remedies could not act on a request: {self.row.skipped}.")
-        first, self._first = self._first, False
+        first, self._first, is_written = self._first, False, True
         try:
             self._worker.decision_log.write(self.row, self.redact, last, first)
         except STORE_ERRORS as error:
             self._worker.write_failed(error)
-            return False
-        return True
+            is_written = False
+        if last and self._span:
+            is_refused = (
+                first and not is_written and self._worker.setup.refuses and self.row.traffic == "guarded"
+            )
+            self._span.end(self.row, self.redact, is_refused)
+        return is_written
 
     def _facts(self, act: RemedyAction) -> Json:
         """The facts that may be stored. The tools that were used have a column of their own."""

@@ -1,12 +1,17 @@
 """Parsing a client's request: what kind of turn it is, and which remedies may act on it."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import unquote
+
+import orjson
 
 from knowdo.core.agent import Kind, Situation
 from knowdo.core.model import GenerateConfig
 from knowdo.core.types import Json
+from knowdo.guard.allowance import LARGE, charge_containers, charge_wide_text
 from knowdo.guard.choice import NO_CALLS, ChoiceMismatch, RequestedChoice, find_choice, names_every_option
 from knowdo.guard.exchange import GuardError, HttpRequest, deployment_in
 from knowdo.guard.setup import GuardConfig
@@ -26,6 +31,7 @@ from knowdo.remedies.stack import Layer
 
 LONGEST_LABEL = 200
 _LOCAL_TOKENS = 256
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,7 @@ class GuardRequest:
 def json_object(data: bytes) -> Json:
     """Parse a body. Anything but a JSON object is a 400."""
     try:
-        body = json.loads(data)
+        body = _loads(data)
     except RecursionError:
         raise GuardError(400, "invalid_json", "The body is nested too deeply.") from None
     except ValueError as error:
@@ -74,9 +80,20 @@ def json_object(data: bytes) -> Json:
     return body
 
 
+def _loads(data: bytes) -> Any:
+    """`json` first decodes the whole, which takes four bytes a character if one is an emoji."""
+    # orjson rounds integers beyond 64 bits, and refuses a few things that `json` reads, such as NaN.
+    if len(data) >= LARGE and not data.isascii() and b"0" * 19 not in data.translate(_DIGITS_AS_ZEROS):
+        with suppress(orjson.JSONDecodeError):
+            return orjson.loads(data)
+    return json.loads(data)
+
+
 def read_request(http: HttpRequest, dialect: Dialect, setup: GuardConfig) -> GuardRequest:
     """Parse a request, and work out its kind of turn and which remedies may act on it."""
+    charge_containers(http.body)
     view = dialect.view(body := json_object(http.body))
+    charge_wide_text(http.body, view.messages)
     required = view.tool_choice == "required" and bool(view.tools)
     free = Situation(
         view.messages, tools=view.tools, closed=setup.closed, config=GenerateConfig(must_call=required)

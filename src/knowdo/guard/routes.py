@@ -1,5 +1,6 @@
 """Routing a request under /v1: to a model through the guard, to the feedback store, or straight on."""
 
+import logging
 import re
 from typing import Self
 
@@ -26,11 +27,12 @@ from knowdo.guard.state.store import STORE_ERRORS
 from knowdo.guard.worker import Worker
 
 FEEDBACK = "/v1/feedback"
-_MAX_FEEDBACK_BYTES = 10_000
+MAX_FEEDBACK_BYTES = 10_000
 # No dot segment and no escape of one or of a slash, so that a path can neither leave the upstream's
 # /v1 nor reach a guarded route under another spelling.
 _PATH = re.compile(r"/v1(?:/(?!\.\.?(?:/|$))(?:[\w.~:@,=+-]|%(?:3A|40|20))+)+", re.A | re.I)
 _MODEL_PATH = re.compile(r"/v1/models/(?!.*(?:\.|%2E){2})[\w.~:@/%+-]+", re.A | re.I)
+_NO_WEBSOCKET = "The guard takes no WebSocket. Send POST /v1/responses, with stream=true for its events."
 _NO_ROUTE = (
     "No such route. An OpenAI client's base URL ends in /v1, and an Anthropic client's just before that. "
     f"Feedback goes to {FEEDBACK}."
@@ -61,6 +63,9 @@ async def _route(http: HttpRequest, worker: Worker) -> HttpResponse:
         or (posted and not dialect and dialect_of(path.casefold()))
     ):
         raise GuardError(404, "not_found", _NO_ROUTE)
+    if any(name == "upgrade" and "websocket" in value.casefold() for name, value in http.headers):
+        worker.log_once(f"A request was refused. {_NO_WEBSOCKET}", logging.WARNING)
+        raise GuardError(422, "unguardable", _NO_WEBSOCKET)
     await worker.refresh_rules()
     if dialect:
         return await RequestHandler(read_request(http, dialect, worker.setup), worker).run()
@@ -90,8 +95,8 @@ class Feedback(Settings):
 
 
 def _take_feedback(http: HttpRequest, worker: Worker) -> HttpResponse:
-    if len(http.body) > _MAX_FEEDBACK_BYTES:
-        raise GuardError(413, "body_too_large", f"Feedback is at most {_MAX_FEEDBACK_BYTES:,} bytes.")
+    if len(http.body) > MAX_FEEDBACK_BYTES:
+        raise GuardError(413, "body_too_large", f"Feedback is at most {MAX_FEEDBACK_BYTES:,} bytes.")
     try:
         given = validated(Feedback, json_object(http.body), "Feedback")
     except InputError as error:

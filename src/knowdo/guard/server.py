@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import gc
 import hmac
 import ipaddress
 import multiprocessing
@@ -9,10 +10,10 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Awaitable, Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 from types import FrameType
 from typing import Any
 from urllib.parse import urlsplit
@@ -22,7 +23,17 @@ from uvicorn.supervisors import Multiprocess
 
 from knowdo.core.errors import InputError, KnowdoError
 from knowdo.data.guard_db import prepare
-from knowdo.guard import metrics
+from knowdo.guard import metrics, tracing
+from knowdo.guard.allowance import Allowance, Lease, return_large_blocks
+from knowdo.guard.asgi import (
+    AsgiMessage,
+    Disconnected,
+    Receive,
+    Send,
+    read_body,
+    send_response,
+    while_connected,
+)
 from knowdo.guard.exchange import (
     CREDENTIALS,
     GuardError,
@@ -32,7 +43,7 @@ from knowdo.guard.exchange import (
     error_response,
     with_v1_root,
 )
-from knowdo.guard.routes import FEEDBACK, handle
+from knowdo.guard.routes import FEEDBACK, MAX_FEEDBACK_BYTES, handle
 from knowdo.guard.setup import GuardOptions, configure
 from knowdo.guard.status.renderer import PageRenderer, Renderer
 from knowdo.guard.worker import KEY_VARIABLE, LOG, Worker
@@ -46,12 +57,9 @@ _LOGGING: dict[str, Any] = {
 }
 _OWN_HEADER = "x-knowdo-key"
 _SHORTEST_KEY = 8
-BODY_SECONDS = 60
+_LEAST_ALLOWANCE = 64_000_000
 _LAME_DUCK = 5
 _RETRY_SOON = (("retry-after", "1"),)
-AsgiMessage = MutableMapping[str, Any]
-Receive = Callable[[], Awaitable[AsgiMessage]]
-Send = Callable[[AsgiMessage], Awaitable[None]]
 
 
 def serve(
@@ -171,17 +179,16 @@ def _check_local(request: HttpRequest) -> None:
 
     Any web page can make a browser call loopback, or point a name of its own at it.
     """
-    host, origin = request.header("host"), request.header("origin")
+    if not _are_local(request.header("host"), request.header("origin")):
+        why = f"Without {KEY_VARIABLE}, the guard answers only to localhost, and to no web page."
+        raise GuardError(403, "not_local", why)
+
+
+@lru_cache(16)
+def _are_local(host: str, origin: str) -> bool:
     with suppress(ValueError):
-        if all(is_loopback(urlsplit(url).hostname or "") for url in (host and f"//{host}", origin) if url):
-            return
-    raise GuardError(
-        403, "not_local", f"Without {KEY_VARIABLE}, the guard answers only to localhost, and to no web page."
-    )
-
-
-class Disconnected(Exception):
-    """The client hung up."""
+        return all(is_loopback(urlsplit(url).hostname or "") for url in (host and f"//{host}", origin) if url)
+    return False
 
 
 @dataclass(frozen=True)
@@ -204,6 +211,7 @@ class App:
     """The ASGI application of one worker."""
 
     _worker: Worker
+    _allowance: Allowance
 
     def __init__(self, factory: AppFactory) -> None:
         self._factory, self._in_flight, self._renderer = factory, 0, Renderer()
@@ -220,18 +228,18 @@ class App:
             await self._serve(request, receive, send)
         except GuardError as error:
             self._worker.count("refusals", error.code)
-            await _send(error_response(path, error), send)
+            await self._send(error_response(path, error), send)
         except Disconnected:
             pass
 
     async def _serve(self, request: HttpRequest, receive: Receive, send: Send) -> None:
         settings = self._worker.setup.settings
         if health := self._health(request.path):
-            await _send(health, send)
+            await self._send(health, send)
             return
         request = authorize(request, self._factory.key)
         if request.method in ("GET", "HEAD") and (page := await self._page(request.path)):
-            await _send(page, send)
+            await self._send(page, send)
             return
         # Feedback is quick and cannot be had again, so it has room of its own.
         if self._in_flight >= settings.max_in_flight * (2 if request.path == FEEDBACK else 1):
@@ -240,10 +248,14 @@ class App:
             )
         self._in_flight += 1
         try:
-            body = await _read_body(request, receive, settings.max_body)
-            await _while_connected(self._respond(replace(request, body=body), send), receive)
+            with Lease(self._allowance, MAX_FEEDBACK_BYTES * (request.path == FEEDBACK)) as lease:
+                body = await read_body(request, receive, lease, settings.max_body, settings.client_timeout)
+                await while_connected(self._respond(replace(request, body=body), send), receive)
         finally:
             self._in_flight -= 1
+
+    async def _send(self, response: HttpResponse, send: Send) -> None:
+        await send_response(response, send, self._worker.setup.settings.client_timeout)
 
     def _health(self, path: str) -> HttpResponse | None:
         """A replica that can still enforce rules stays ready, or an outage would take out all of them."""
@@ -280,14 +292,14 @@ class App:
         except Exception as error:
             self._worker.warn(f"A request failed inside the guard: {type(error).__name__}.")
             raise GuardError(500, "guard_failed", f"The guard failed ({type(error).__name__}).") from None
-        await _send(response, send)
+        await self._send(response, send)
 
     async def _page(self, path: str) -> HttpResponse | None:
         worker = self._worker
         await worker.refresh_rules()
         try:
             if path == "/metrics":
-                text = worker.exposition(self._in_flight)
+                text = worker.exposition(self._in_flight, self._allowance.used)
                 return HttpResponse(200, (("content-type", metrics.CONTENT_TYPE),), text)
             if render := self._factory.pages.get(path):
                 setup = worker.setup
@@ -307,7 +319,14 @@ class App:
             LOG.error("%s", error)
             await send({"type": "lifespan.startup.failed"})
             return
+        settings = self._worker.setup.settings
+        self._allowance = Allowance(
+            settings.max_bytes_in_flight or max(_LEAST_ALLOWANCE, 2 * settings.max_body)
+        )
+        stop_tracing = tracing.export_from_environment()
         await self._worker.started()
+        return_large_blocks()
+        gc.freeze()  # so that a collection does not go over all that was imported
         self._note_stop_signals()
         watch = asyncio.create_task(_stop_with(self._factory.supervisor))
         await send({"type": "lifespan.startup.complete"})
@@ -317,6 +336,7 @@ class App:
         watch.cancel()
         self._renderer.close()
         await self._worker.close()
+        await asyncio.to_thread(stop_tracing)
         await send({"type": "lifespan.shutdown.complete"})
 
 
@@ -325,61 +345,3 @@ async def _stop_with(supervisor: int | None) -> None:
     while supervisor is None or os.getppid() == supervisor:
         await asyncio.sleep(0.2)
     signal.raise_signal(signal.SIGTERM)
-
-
-async def _read_body(request: HttpRequest, receive: Receive, limit: int) -> bytes:
-    too_large = GuardError(
-        413, "body_too_large", f"The body is over the guard's max_body of {limit:,} bytes."
-    )
-    if (length := request.header("content-length")).isdigit() and int(length) > limit:
-        raise too_large
-    data = bytearray()
-    try:
-        async with asyncio.timeout(BODY_SECONDS):
-            while True:
-                if (message := await receive())["type"] == "http.disconnect":
-                    raise Disconnected
-                data += message["body"]
-                if len(data) > limit:
-                    raise too_large
-                if not message.get("more_body"):
-                    return bytes(data)
-    except TimeoutError:
-        raise GuardError(
-            408, "body_too_slow", f"The body took over {BODY_SECONDS} s.", (("connection", "close"),)
-        ) from None
-
-
-async def _while_connected(work: Awaitable[None], receive: Receive) -> None:
-    """Do the work, and cancel it if the client hangs up.
-
-    The server also reports a disconnect once the response is complete, but by then the work is done.
-    """
-    task, watch = asyncio.ensure_future(work), asyncio.ensure_future(receive())
-    watch.add_done_callback(lambda _: task.cancel())
-    try:
-        await task
-    except (asyncio.CancelledError, GuardError):
-        if not watch.done():
-            raise
-    finally:
-        watch.cancel()
-
-
-async def _send(response: HttpResponse, send: Send) -> None:
-    headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in response.headers]
-    start = {"type": "http.response.start", "status": response.status, "headers": headers}
-    if isinstance(body := response.body, bytes):
-        headers.append((b"content-length", b"%d" % len(body)))
-        await send(start)
-        await send({"type": "http.response.body", "body": body})
-        return
-    try:
-        await send(start)
-        async for chunk in body.chunks:
-            await send({"type": "http.response.body", "body": chunk, "more_body": True})
-    except GuardError:
-        return  # the server then drops the connection, so the client cannot take the stream for whole
-    finally:
-        await asyncio.shield(body.close())
-    await send({"type": "http.response.body"})

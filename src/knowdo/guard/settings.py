@@ -38,8 +38,12 @@ class GuardSettings(Settings):
     """The most bytes that a request may have."""
     max_in_flight: int = Field(512, ge=1)
     """Requests that one worker takes at once; more get 429."""
+    max_bytes_in_flight: int | None = Field(None, ge=1)
+    """Bytes of requests that one worker holds at once. Unset, twice max_body and at least 64 MB."""
     upstream_timeout: float = Field(600.0, gt=0, le=1e6)
     """Seconds for which the upstream may be silent."""
+    client_timeout: float = Field(60.0, gt=0, le=1e6)
+    """Seconds that a client may take to send its body, and may keep the guard waiting to send the reply."""
     remedy_timeout: float = Field(60.0, gt=0, le=1e6)
     """Seconds for a remedy's own call."""
     drain: int = Field(30, ge=0, le=86_400)

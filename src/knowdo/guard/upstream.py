@@ -15,6 +15,7 @@ from knowdo.core.agent import Choice
 from knowdo.core.errors import InputError
 from knowdo.core.model import ModelOutput, Request
 from knowdo.core.types import Json
+from knowdo.guard.allowance import read_body
 from knowdo.guard.exchange import (
     CREDENTIALS,
     GuardError,
@@ -24,7 +25,6 @@ from knowdo.guard.exchange import (
     Stream,
     deployment_in,
     dialect_of,
-    read_body,
     read_reply,
     upstream_path,
 )

@@ -7,7 +7,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable, Coroutine, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from knowdo.core.errors import KnowdoError
 from knowdo.core.model import Model, ModelOutput, Request
 from knowdo.core.seeds import Rng, derive_seed, stream
 from knowdo.data import guard_db, guard_postgres
-from knowdo.guard import metrics
+from knowdo.guard import allowance, metrics
 from knowdo.guard.choice import name_of
 from knowdo.guard.exchange import Upstream
 from knowdo.guard.rules.reloader import Reloader
@@ -29,6 +29,7 @@ from knowdo.guard.state.decision_log import DecisionLog, Traffic
 from knowdo.guard.state.store import STORE_ERRORS, Store
 from knowdo.guard.status.renderer import LogOpener
 from knowdo.guard.status.window import MOST
+from knowdo.guard.tracing import Tracing
 from knowdo.guard.upstream import HttpUpstream
 from knowdo.models.gate import Gate
 from knowdo.models.http import HttpModel
@@ -62,6 +63,7 @@ class Worker:
         self.second_models = SecondModels(setup.second_models)
         self.upstream = open_upstream(setup, function, lends_key)
         self.decision_log = DecisionLog(self.store, setup.settings, setup.contexts)
+        self.tracing = Tracing()
         self._unseeded_rng = np.random.default_rng()
         self._counts: Counter[tuple[str, tuple[str, ...]]] = Counter()
         self._background: set[asyncio.Task[None]] = set()
@@ -86,10 +88,10 @@ class Worker:
     def log_file(self) -> LogOpener:
         """Gives the decision log as a file. That may block, and any thread or process may do it."""
         if isinstance(self._log, Path):
-            return partial(nullcontext, self._log)
+            return partial(_as_it_is, self._log)
         return partial(guard_postgres.snapshot, self._log, MOST, self.setup.settings.database_timeout)
 
-    def exposition(self, in_flight: int) -> bytes:
+    def exposition(self, in_flight: int, bytes_in_flight: int) -> bytes:
         """The body of /metrics."""
         self.flush()
         counts = None
@@ -97,6 +99,7 @@ class Worker:
             counts = metrics.read_counts(self.store.db)
         gauges = {
             "in_flight": in_flight,
+            "bytes_in_flight": bytes_in_flight,
             "database_up": counts is not None and not self.store.failing,
             "waiting_decisions": self.decision_log.waiting,
         }
@@ -161,6 +164,7 @@ class Worker:
             return False
         self._background.add(task := asyncio.create_task(work()))
         task.add_done_callback(self._background.discard)
+        allowance.extend_to(task)
         return True
 
     def count(self, name: str, *labels: str) -> None:
@@ -244,6 +248,10 @@ class Worker:
             if was_failing and not self.store.failing:
                 LOG.info("The guard can use %s again.", self.store.name)
             await asyncio.sleep(0.01 if more else 1)
+
+
+def _as_it_is(path: Path) -> AbstractContextManager[Path]:
+    return nullcontext(path)
 
 
 def _open_store(setup: GuardConfig) -> Store:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from knowdo.core.model import ModelOutput
-from knowdo.guard.exchange import GuardError, HttpRequest, HttpResponse, may_decide, read_body
+from knowdo.guard.allowance import read_body
+from knowdo.guard.exchange import GuardError, HttpRequest, HttpResponse, may_decide
 from knowdo.guard.metrics import OTHER_ROUTE
 from knowdo.guard.request import GuardRequest
 from knowdo.guard.rules.chains import begin_edit, end_edit, stored_link
@@ -85,11 +86,10 @@ def is_only_an_error(dialect: Dialect, unsent: bytes, reply: ModelOutput, reads_
 
 def refuse_unchecked_route(http: HttpRequest, worker: Worker) -> None:
     """Refuse a request on another route that may make a model act, unless the rules change nothing."""
-    is_socket = "websocket" in http.header("upgrade").casefold()
     acts = may_decide(http) and not http.path.endswith("/responses/compact")
-    if worker.setup.enforces and (is_socket or acts or http.method in ("PUT", "PATCH")):
+    if worker.setup.enforces and (acts or http.method in ("PUT", "PATCH")):
         worker.count("unguarded", OTHER_ROUTE)
-        raise refusal("it asks for a WebSocket" if is_socket else OTHER_ROUTE)
+        raise refusal(OTHER_ROUTE)
 
 
 async def send_screened(http: HttpRequest, worker: Worker) -> HttpResponse:

@@ -9,8 +9,9 @@ from knowdo.core.agent import Context, Decision, ModelCall, RemedyAction, Situat
 from knowdo.core.model import ModelOutput
 from knowdo.core.seeds import Rng
 from knowdo.core.types import Json
+from knowdo.guard.allowance import read_body
 from knowdo.guard.calls import UpstreamCalls
-from knowdo.guard.exchange import GuardError, HttpRequest, edit_response, read_body, read_reply
+from knowdo.guard.exchange import GuardError, HttpRequest, edit_response, read_reply
 from knowdo.guard.pipeline import guard_context
 from knowdo.guard.recorder import Recorder
 from knowdo.guard.remedy_runner import Answer, RemedyRunner

@@ -6,7 +6,8 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from knowdo.core.types import Json
-from knowdo.guard.exchange import GuardError, Stream, add_usage_to_frames, read_reply, reply_too_large
+from knowdo.guard.allowance import charge_reply, no_room, reply_too_large
+from knowdo.guard.exchange import GuardError, Stream, add_usage_to_frames, read_reply
 from knowdo.guard.remedy_runner import Answer
 from knowdo.guard.request import GuardRequest
 from knowdo.guard.rules.coverage import unwritten_error
@@ -15,6 +16,8 @@ from knowdo.providers import sse
 from knowdo.providers.common import obj
 from knowdo.providers.dialects.base import Continuation, comparable
 
+_COPIES = 2
+"""A stream is kept both as it came and as events."""
 _BRACKET = re.compile(r"[<\[{]|\w\(")
 _COMMENT = re.compile(rb"(?::[^\r\n]*|[\r\n])*+")
 
@@ -89,6 +92,8 @@ class HeldStream:
             self._data += (chunk := await anext(self._stream.chunks))
             if len(self._data) > MAX_REPLY_BYTES:
                 raise reply_too_large(MAX_REPLY_BYTES)
+            if not charge_reply(_COPIES * len(chunk)):
+                raise no_room()
         except StopAsyncIteration:
             return None
         except BaseException:

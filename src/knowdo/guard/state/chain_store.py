@@ -27,6 +27,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from knowdo.core.types import Json
+from knowdo.guard.allowance import LARGE, charge
 from knowdo.guard.settings import GuardSettings
 from knowdo.guard.state.store import STORE_ERRORS, Store
 
@@ -95,6 +96,7 @@ class ChainStore:
         """The items of a turn and of those before it, as far as they are known, and whether that is all."""
         turns, room = [], self._settings.max_body
         while turn and (found := self._text(f"turn/{turn}")) and (room := room - len(found)) >= 0:
+            charge(len(found))
             turn, items = json.loads(found)
             turns.append(items)
         return [item for items in reversed(turns) for item in items], turn == START
@@ -151,10 +153,11 @@ class ChainStore:
 
     def _keep(self, key: str, value: Any) -> None:
         text = json.dumps(value)
-        self._bytes += len(text) + _ROW_BYTES
         if old := self._memory.pop(key, None):
             self._bytes -= len(old) + _ROW_BYTES
-        self._memory[key] = text
+        if len(text) < LARGE:  # a larger one would push out the turns of many conversations
+            self._memory[key] = text
+            self._bytes += len(text) + _ROW_BYTES
         while self._bytes > MAX_MEMORY_BYTES:
             self._bytes -= len(self._memory.popitem(last=False)[1]) + _ROW_BYTES
         self._unsaved[key] = self._redact(text)

@@ -11,6 +11,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice
+from operator import attrgetter
+from types import NoneType
 from typing import Any, Literal
 
 from knowdo.core.conversation import ToolSpec
@@ -38,6 +40,7 @@ _COLUMNS = (
     "rule_checks",
 )
 """The stored format: the columns that a guard writes, each from the `DecisionRow` field of its name."""
+_FIELDS, _PLAIN = attrgetter(*_COLUMNS), frozenset((NoneType, bool, int, float))
 _WRITTEN = (*_COLUMNS, "toolset", "counted")
 _INSERT = f"INSERT INTO decisions ({', '.join(_WRITTEN)}) VALUES ({', '.join('?' * len(_WRITTEN))})"
 _UPDATE = f"UPDATE decisions SET {', '.join(f'{name} = ?' for name in _WRITTEN)} WHERE n = ?"
@@ -242,7 +245,10 @@ class DecisionLog:
             self._store.lock(first_id)
             stored = None if first else db.execute(_STORED, (row.id, first_id)).fetchone()
             n, sent, reward, counted = stored or (None,) * 4
-            cells = {name: self._cell(name, getattr(row, name), redact) for name in _COLUMNS}
+            cells = {
+                name: self._cell(name, value, redact) if type(value) not in _PLAIN else value
+                for name, value in zip(_COLUMNS, _FIELDS(row), strict=True)
+            }
             values = *cells.values(), digest, bool(counted or last)
             db.execute(*((_UPDATE, (*values, n)) if stored else (_INSERT, values)))
             if tools:
