@@ -57,7 +57,11 @@ def decide(
     harms = [name for name, gain in held_out.items() if gain.below(0)]
     for differences in probes.values():
         gains += [one.name for one in _goals(differences) if one.status == "better"]
-        harms += [one.name for at, one in enumerate(differences) if _is_harm(one, is_main=at == 0)]
+        harms += [
+            one.name if one.status == "worse" else f"{one.name} (by over 5 points, which may be chance)"
+            for at, one in enumerate(differences)
+            if _is_harm(one, is_main=at == 0)
+        ]
     if harms:
         also = f", though better in {', '.join(gains)}" if gains else ""
         return Outcome("worse", f"On held-out cases, the model is worse in {', '.join(harms)}{also}.")

@@ -257,7 +257,8 @@ def train_settings(kind: type[S], values: Json, where: str) -> S:
         return settings
     if settings.lora_rank and not settings.embeddings:
         return settings
-    return validated(kind, {"lora_rank": 0, "learning_rate": TrainSettings().learning_rate, **values}, where)
+    rate = TrainSettings.model_fields["learning_rate"].default
+    return validated(kind, {"lora_rank": 0, "learning_rate": rate, **values}, where)
 
 
 def check_setting_name(
