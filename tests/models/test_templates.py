@@ -63,12 +63,14 @@ def one_task(model, **settings):
 def test_knowing_and_doing_think_alike_on_a_pinned_date(scripted, thinking):
     def script(prompt):
         thought = "\n" if "/no_think" in prompt else "Hm."
-        return f"<think>\n{thought}</think>\n{'' if thinking is False else chr(10)}Answer: No"
+        answer = "Needed" if "Answer: Needed" in prompt else "No"
+        return f"<think>\n{thought}</think>\n{'' if thinking is False else chr(10)}Answer: {answer}"
 
     model, seen = scripted(script)
     _, replies = one_task(model, thinking=thinking)
     assert {reply["scored"] for reply in replies} == {True, False}
-    assert {(r["reasoning"], r["text"]) for r in replies} == {("Hm." * (thinking is None), "Answer: No")}
+    assert {reply["reasoning"] for reply in replies} == {"Hm." * (thinking is None)}
+    assert {reply["text"] for reply in replies} == {"Answer: No", "Answer: Needed"}
     assert all("Today Date: 01 January 2026" in prompt for prompt in seen)
 
 
