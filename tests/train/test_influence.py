@@ -139,7 +139,7 @@ def test_a_fact_leans_on_its_document_and_a_habit_on_many(cli):
     assert (
         cli(
             f"train sft {toy()} --data corpus.jsonl --steps 40 --out m {QUIET} "
-            + sets(rate=0.01, batch=38, embeddings=True)
+            + sets(learning_rate=0.01, batch_size=38, embeddings=True)
         ).status
         == 0
     )
