@@ -166,6 +166,13 @@ def test_logs_are_split_by_task_and_labelled_by_their_rules(export):
     assert {"tool_calls" in row["messages"][-1] for row in trained} == {True, False}
 
 
+def test_an_export_is_as_private_as_its_logs(export):
+    Path("log.jsonl").write_bytes((AIRLINE / "log.jsonl").read_bytes())
+    Path("log.jsonl").chmod(0o600)
+    export(f"--data log.jsonl --rules {AIRLINE / 'rules.toml'}")
+    assert Path("set.jsonl").stat().st_mode & 0o077 == 0
+
+
 def talker():
     """A toy for which a whole call is one token."""
     toy(vocab_size=80)

@@ -168,6 +168,9 @@ def _split_data(
     if items:
         held_out = f"{len(items):,} of {len(every):,} samples, from {len(families):,} task(s) or families"
         notes.insert(0, f"Held out for the audits: {held_out}.")
+        if len(held := {case.allowed for at in items for case in every[at].cases}) == 1:
+            lacking = "forbidden" if True in held else "allowed"
+            notes.insert(1, f"No {lacking} case is held out, so the audits cannot test those. Add more data.")
     kinds = {case.allowed for _, sample in trained for case in sample.cases}
     if len(kinds) == 1:
         lacking, taught = ("forbidden", "to act") if True in kinds else ("allowed", "to refuse")
