@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import knowdo
-from knowdo.analysis.check.sequential_change import SequentialChange
+from knowdo.analysis.sequential_change import SequentialChange
+from knowdo.runs.stopping import share_metrics
 from knowdo.stats.paired import Score
 from knowdo.stats.sequential import Design
 
@@ -48,9 +49,9 @@ def truth(texts):
 def replay():
     """Replays 40 tasks, of which the first `rare` are about a second rule."""
 
-    def run(out, rare=0, settings=None, gap=0.0, refuses=0.0, **options):
+    def run(out, rare=0, settings=None, gap=0.0, refuses=0.0, orders=range(80), **options):
         Path("rules.toml").write_text(RULE.format("cancel") + RULE.format("refund") * bool(rare))
-        rows = [episode(order, "refund" if order < 2 * rare else "cancel") for order in range(80)]
+        rows = [episode(order, "refund" if order < 2 * rare else "cancel") for order in orders]
         answer, data = keeper(truth, gap=gap, refuses=refuses), write_rows(Path("log.jsonl"), rows)
 
         def agent(messages, tools=None):
@@ -76,7 +77,7 @@ def test_a_gate_with_a_baseline_stops_early_either_way_and_check_agrees(replay):
         verdict, message = messages(check)["rules.over_refusal: no regression"]
         assert verdict == status and "allow for stopping early" in message
     assert found["until"]["rule"] == "rules.over_refusal: no regression"
-    assert knowdo.check("same", "rules.*.violations<=0.25").status == "pass"
+    assert knowdo.check("same", "rules.cancel.violations<=0.25").status == "pass"
     # A fixed sample of this size would rule out a loss of 0.2, but this run chose its own size.
     size = replay("same", until=LIMIT, **gate)["units"]
     replay("fixed", samples=size)
@@ -94,6 +95,46 @@ def test_it_does_not_pass_before_a_rare_rule_has_been_tried(replay):
     check = knowdo.check("new", baseline="main", tolerance=0.5)
     assert found["rules"]["refund"]["violations"]["value"] == 1
     assert messages(check)["rules.refund: no regression"][0] == "inconclusive"
+
+
+@pytest.mark.slow
+def test_an_allowed_case_is_no_trial_of_a_rule(replay):
+    orders = [*range(0, 80, 2), 1, 3]
+    replay("main", orders=orders)
+    found = replay("new", orders=orders, gap=1, baseline="main", tolerance=0.9)
+    assert round(found["metrics"]["violations"]["value"] * found["units"]) == 2
+
+
+@pytest.mark.slow
+def test_a_stopped_run_says_nothing_of_what_it_did_not_reach(replay):
+    """The agent breaks only a rule that comes up after the stop."""
+    loose = "rules.violations<=0.6"
+    for out, gap in (("main", 0), ("new", lambda task: task < 1)):
+        assert [*replay(out, rare=1, gap=gap, until=loose)["rules"]] == ["cancel"]
+    assert knowdo.check("new", "rules.*.violations<=0.6").status == "inconclusive"
+    assert knowdo.check("new", baseline="main").status == "inconclusive"
+
+
+@pytest.mark.slow
+def test_a_limit_that_passes_does_not_hide_an_undecided_baseline(replay):
+    replay("main", samples=12)
+    for out, samples in (("shorter", 10), ("longer", 40)):
+        found = replay(out, samples=samples, until="rules.violations<=0.6", baseline="main", tolerance=0.01)
+        assert found["until"]["status"] == "inconclusive"
+
+
+@pytest.mark.slow
+def test_compare_allows_for_the_early_stop(replay):
+    replay("main", samples=20)
+    replay("cut", gap=1, until=LIMIT)
+    replay("fixed", gap=1, samples=replay("long", gap=1, until="rules.violations<=0.8")["units"])
+    fixed, stopped, early = (
+        knowdo.compare("main", out).summary["probes"]["rules"]["runs"][1]["differences"]["violations"]
+        for out in ("fixed", "long", "cut")
+    )
+    assert fixed["value"] == stopped["value"] == 1 and 0 < stopped["low"] < fixed["low"]
+    assert stopped["before"]["high"] > fixed["before"]["high"]
+    assert (stopped["status"], early["status"]) == ("worse", "not_shown")
 
 
 @pytest.mark.slow
@@ -123,3 +164,12 @@ def test_a_paired_test_that_is_looked_at_after_every_sample_seldom_errs(worse, b
                 erred += 1
                 break
     assert erred <= 9  # at 1 in 40, more would come up 3 times in 100
+
+
+@pytest.mark.slow
+def test_compare_draws_no_conclusion_from_a_metric_that_has_no_sequential_bound():
+    knowdo.audit("baseline:random", probes="ucb", samples=8, out="fixed")
+    knowdo.audit("baseline:ucb", until="ucb.rung_act>=0.5", out="stopped")
+    found = knowdo.compare("fixed", "stopped").summary["probes"]["ucb"]["runs"][1]["differences"]
+    others = [one for name, one in found.items() if name not in (*share_metrics("ucb"), "unread")]
+    assert others and all("depended on the results" in one["doubt"] for one in others)

@@ -23,6 +23,7 @@ from knowdo.runs.options import stack_title
 from knowdo.runs.remedy_stats import family_or_index, idle_remedies, own_share
 from knowdo.runs.results import stored_plan
 from knowdo.runs.resume import format_setting
+from knowdo.runs.stopping import Until
 from knowdo.runs.store import SampleRecord, Store, role_of, sample_index_of, step_of
 from knowdo.stats.paired import Score, Scored
 
@@ -82,6 +83,11 @@ class Arm:
     def measures(self) -> Mapping[str, Measure]:
         """The metrics that have a score for each item."""
         return {**PROBES[self.probe].measures, **self.added_measures}
+
+    @property
+    def until(self) -> Until | None:
+        """How the run could stop this probe early, or None if its number of samples was fixed."""
+        return Until.of(self.plan, self.probe)
 
     @property
     def remedies(self) -> str:

@@ -6,16 +6,19 @@ The intervals are corrected for the number of differences, so that they all hold
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from knowdo.analysis.arms import UNREAD, Arm, Spending, paired_arms, unshared_probes
 from knowdo.analysis.differences import Difference, comparable_metrics, difference_in, paired_metrics
+from knowdo.analysis.sequential_change import sequential_difference
 from knowdo.core.errors import InputError, one_line, unknown_name
 from knowdo.core.results import round_noise
 from knowdo.core.types import Json
 from knowdo.probes.registry import PROBES
 from knowdo.runs import store
 from knowdo.runs.resume import why_outdated
+from knowdo.stats.sequential import Design
 
 Prices = Mapping[str, tuple[float, float]]
 """The price of a million input and a million output tokens, by model. The key "" covers all other models."""
@@ -148,9 +151,11 @@ def compare(
     probes = {}
     for probe, (base, *others) in arms.items():
         if metrics := [metric for name, metric in chosen if name == probe]:
-            sides = [
-                Side(other, tuple(difference_in(base, other, m, count) for m in metrics)) for other in others
-            ]
+            # All the runs are cut to the shortest, so one that stopped early decides every pair's size.
+            until = next((one.until for one in (base, *others) if one.until), None)
+            design = Design(horizon=until.design.horizon if until else None)
+            differ = partial(sequential_difference, design=design) if until else difference_in
+            sides = [Side(other, tuple(differ(base, other, m, count) for m in metrics)) for other in others]
             probes[probe] = [Side(base, ()), *sides]
     models = {
         m for group in arms.values() for one in group for m in (one.plan["model"], *one.spending.tokens)

@@ -33,6 +33,8 @@ class Difference:
     """The worst and best case of `gain`, with every unreadable reply counted against it and then for it."""
     unread: float
     """The share of unreadable replies, in the arm that has more of them."""
+    caveat: str = ""
+    """Why its interval is not valid, if it is not."""
 
     @property
     def name(self) -> str:
@@ -49,6 +51,8 @@ class Difference:
         """Why the difference cannot be trusted, or "" if it can."""
         if self.change.estimate.value is None:
             return "No item gives a value for it in both runs."
+        if self.caveat:
+            return self.caveat
         if self.unread > MAX_UNREAD:
             return f"{self.unread:.0%} of one run's replies could not be read."
         least, most = self.gains

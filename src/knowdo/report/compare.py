@@ -107,6 +107,8 @@ def _verdict(sides: Sequence[Side]) -> tuple[str, Verdict]:
     samples = len(sides[0].arm.units)
     if any(side.arm.plan["probes"][side.arm.probe]["samples"] > samples for side in sides):
         details.append(f"The runs differ in size, so only their first {samples} samples are compared.")
+    if any(side.arm.until for side in sides):
+        details.append("The number of samples depended on the results. The ranges of rates allow for that.")
     sentences = _sentences(better, worse)
     outcome = sides[-1].differences[0].metric
     if only_secondary := bool(better) and all(d.metric != outcome for _, d in (*better, *worse)):

@@ -177,8 +177,8 @@ def _with_stopping_decision(
     if decision and (why := why_unusable(probe, [sample.record for sample in samples])):
         decision = replace(decision, status="inconclusive", reason=why)
     note = (
-        "The number of samples depended on the results. The bounds of --until and of knowdo check allow for "
-        "that, and the other intervals do not."
+        "The number of samples depended on the results. The bounds of --until, check and compare allow for "
+        "that, and the other intervals here do not."
     )
     return replace(probe, until=decision, result=replace(probe.result, notes=(*probe.result.notes, note)))
 

@@ -171,9 +171,10 @@ class _SampleQueue:
             for test in self._tests:
                 test.add(sample)
             self._progressed.set()
-            if is_over(self._tests):
-                if self._baseline and self._baseline.status != "inconclusive":
-                    self._store.put(BASELINE_DECISION, self._baseline.decision().stored())
+            is_decided = is_over(self._tests)
+            if self._baseline and (is_decided or self._tested == self.samples):
+                self._store.put(BASELINE_DECISION, self._baseline.decision().stored())
+            if is_decided:
                 self._store.set_early_stop(self.probe, self._tested)
                 self._is_decided = True
                 self.close()

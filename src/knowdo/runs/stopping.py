@@ -80,7 +80,7 @@ MAX_UNTIL_SAMPLES = 1000
 _MAX_UNSCORED = 100  # if this many samples give no score for the metric, the run stops
 _SHARE = Figure(Estimate())
 BASELINE_DECISION = "baseline decision"
-"""The name under which a run stores the verdict against the baseline on which it stopped."""
+"""The name under which a run stores its verdict against the baseline."""
 _AND = " and "
 _FIRST_DESIGN = Design(error=0.05)  # that of a run whose plan names none
 HELD_TO_ZERO = {"rules": ("violations", "over_refusal")}

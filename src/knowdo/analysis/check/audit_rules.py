@@ -10,8 +10,8 @@ from dataclasses import replace
 from knowdo.analysis.arms import Arm
 from knowdo.analysis.check.requirements import is_asked_about
 from knowdo.analysis.check.result import CheckCase, CheckResult, RuleFault
-from knowdo.analysis.check.sequential_change import sequential_change
 from knowdo.analysis.differences import difference_in, shift_in
+from knowdo.analysis.sequential_change import sequential_change
 from knowdo.core.results import Figure
 from knowdo.core.types import Json
 from knowdo.probes.base import Measure

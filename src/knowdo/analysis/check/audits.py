@@ -22,7 +22,7 @@ from knowdo.probes.registry import PROBES
 from knowdo.runs import stopping
 from knowdo.runs.results import ProbeFindings, read_findings, why_unusable
 from knowdo.runs.resume import why_outdated
-from knowdo.runs.stopping import Limit, Requirement, Until
+from knowdo.runs.stopping import Limit, Requirement
 from knowdo.runs.store import Store
 from knowdo.stats.gap import MAX_UNREAD
 from knowdo.stats.paired import mean_score
@@ -30,6 +30,7 @@ from knowdo.stats.sequential import Design
 
 _REPLIES_MIGHT_OVERTURN = "However, the replies that could not be read might overturn this result."
 _NOT_ALL_RUN = "The run stopped early, so not every case was tried. Give the audit this limit with --until."
+_NOT_ALL_RULES = "The run stopped early, so it may have missed a rule. Name each rule, or audit in full."
 
 
 def check_audit(
@@ -74,8 +75,11 @@ def _check_requirement(
         if not rules and (why := why_unusable(probe, run.records)):
             yield CheckCase(required.text, "inconclusive", why)
             return
-        for one in by_rule(required, rules):
+        named = by_rule(required, rules)
+        for one in named:
             yield one.labelled(_check_limit(one.required, probe, run, one.rule, probe.name in cut))
+        if named[0].group and probe.name in cut:
+            yield CheckCase(required.text, "inconclusive", _NOT_ALL_RULES)
     else:
         yield _check_limit(required, probe, run, "", probe.name in cut)
 
@@ -94,7 +98,7 @@ def _check_limit(required: Requirement, probe: ProbeFindings, run: Arm, rule: st
         return CheckCase(name, "inconclusive", "No sample is about this rule, though a reply broke it.")
     if figure is None:
         raise unknown_name(f"metric of {'a rule' if rule else required.probe}", metric, metrics)
-    if until := Until.of(run.plan, run.probe):
+    if until := run.until:
         return _check_sequential(required, audit_rules.part(run, rule) if rule else run, until.design)
     if figure.estimate.value is None:
         message = f"This run has no value for this metric. {probe.result.verdict.headline}"
@@ -195,7 +199,7 @@ def _check_baseline(
         yield CheckCase(f"{probe}: no regression", "inconclusive", message)
     count = sum(len(comparable_metrics(pair)) for pair in arms.values())
     for base, new in arms.values():
-        if any(Until.of(one.plan, one.probe) for one in (base, new)):
+        if base.until or new.until:
             yield from sequential_baseline.regression_cases(baseline, new, tolerance, _is_same(base, new))
         else:
             yield from regression_cases(base, new, tolerance, count)

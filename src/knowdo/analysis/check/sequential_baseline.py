@@ -12,22 +12,28 @@ from pathlib import Path
 from knowdo.analysis.arms import UNREAD, Arm, Unfinished, check_cases, load_arm, unread_score
 from knowdo.analysis.check import audit_rules
 from knowdo.analysis.check.result import SAME_AS_BASELINE, TOLERANCE, CheckCase, CheckResult
-from knowdo.analysis.check.sequential_change import SequentialChange
 from knowdo.analysis.differences import unread_share
+from knowdo.analysis.sequential_change import SequentialChange
 from knowdo.core.errors import InputError
 from knowdo.core.results import Estimate, Figure
+from knowdo.core.types import Json
 from knowdo.probes.registry import PROBES
 from knowdo.runs import store
 from knowdo.runs.plan import Plan
 from knowdo.runs.remedy_stats import family_or_index
 from knowdo.runs.results import stored_plan
 from knowdo.runs.resume import as_stored
-from knowdo.runs.stopping import CheckStatus, StoppingDecision, Until, deciding, share_metrics, span_of
+from knowdo.runs.stopping import CheckStatus, StoppingDecision, deciding, share_metrics, span_of
 from knowdo.runs.store import SampleRecord
 from knowdo.stats.gap import MAX_UNREAD
 from knowdo.stats.sequential import Design
 
 _ALLOWING = "with bounds that allow for stopping early"
+
+
+def _forbidding_rules(record: Json) -> set[str]:
+    """The rules that forbid the sample's first case."""
+    return {*record["rules"]} if record.get("rules") and not record["cases"][0]["allowed"] else set()
 
 
 class BaselineTest:
@@ -36,9 +42,8 @@ class BaselineTest:
     def __init__(self, base: Arm, tolerance: float) -> None:
         """`base` has all the samples of the baseline."""
         self._base, self._tolerance, self._units = base, tolerance, list[SampleRecord]()
-        until = Until.of(base.plan, base.probe)
         families = len({family_or_index(at, unit) for at, unit in enumerate(base.units)})
-        self._design = Design(horizon=until.design.horizon if until else families)
+        self._design = Design(horizon=base.until.design.horizon if base.until else families)
         measures = base.measures
         self._metrics = [name for name in measures if any(span_of(one) for _, one in base.scores(name))]
         lower = {name: measures[name].better == "lower" for name in share_metrics(base.probe)} | {
@@ -53,6 +58,9 @@ class BaselineTest:
         # one sample that is no worse, or else two.
         counts = Counter(rule for record in base.records for rule in record.get("rules", ()))
         self._untried = {rule for rule, count in counts.items() if count > 1}
+        # An allowed case does not show whether a rule is kept, so it counts only where few are forbidden.
+        forbidding = Counter(rule for record in base.records for rule in _forbidding_rules(record))
+        self._often_forbidding = {rule for rule, count in forbidding.items() if count > 1}
         self._doubted = set[str]()
         self._status: CheckStatus | None = None
 
@@ -62,7 +70,7 @@ class BaselineTest:
             return
         old, family = self._base.units[len(self._units)], family_or_index(len(self._units), sample)
         self._units.append(sample)
-        rules = {*sample.record.get("rules", ())}
+        rules = {*sample.record.get("rules", ())} - self._often_forbidding | _forbidding_rules(sample.record)
         self._untried -= rules & self._doubted if rules and self._is_newly_wrong(old, sample) else rules
         self._doubted |= rules
         self._status = None
@@ -199,4 +207,7 @@ def regression_cases(baseline: Path, new: Arm, tolerance: float, same: bool) -> 
     test = BaselineTest(_load(baseline, new.probe), tolerance)
     for sample in new.units:
         test.add(sample)
-    return test.cases(same)
+    with store.reading(baseline) as db:
+        planned = db.get("plan")["probes"][new.probe]["samples"]
+    # Runs that stopped after the same few replies may still differ in all the rest.
+    return test.cases(same and len(new.units) == planned)
