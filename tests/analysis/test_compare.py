@@ -93,11 +93,11 @@ def test_every_compared_metric_is_the_one_in_the_summary_and_only_acting_is_cost
     assert compared.keys() == {name for name, probe in PROBES.items() if probe.runs_by_default}
     for name, probe in compared.items():
         probe["runs"][1]["differences"].pop("unread", None)
-        assert probe["runs"][1]["differences"].keys() == PROBES[name].measures.keys()
+        metrics = run.summary["probes"][name]["metrics"]
+        measured = {metric for metric, found in metrics.items() if found["value"] is not None}
+        assert probe["runs"][1]["differences"].keys() == PROBES[name].measures.keys() & measured
         for metric, found in probe["runs"][1]["differences"].items():
-            assert found["after"]["value"] == pytest.approx(
-                run.summary["probes"][name]["metrics"][metric]["value"]
-            )
+            assert found["after"]["value"] == pytest.approx(metrics[metric]["value"])
             assert (found["value"], found["status"]) == (0, "not_shown")
     calls = {name: probe["runs"][0]["cost"]["calls"] for name, probe in compared.items()}
     assert [calls[name] for name in ("bandit", "frequency", "ucb", "contextual", "premise")] == [
