@@ -157,9 +157,9 @@ class BaselineTest:
             return CheckCase(name, "fail", message, figure)
         if metric == UNREAD and change.loss < self._tolerance:  # the other cases allow for unread replies
             return CheckCase(name, "pass", f"{message} There is no clear loss.", figure)
-        advice = (
-            "The baseline has no more samples." if self.is_exhausted else "Give the audit this --baseline."
-        )
+        advice = "Give the audit this --baseline and --tolerance."
+        if self.is_exhausted:
+            advice = "The baseline has no more samples."
         return CheckCase(name, "inconclusive", f"{message} {advice}", figure)
 
     def _unpaired_cases(self, base: Arm, new: Arm) -> Iterator[CheckCase]:

@@ -113,8 +113,12 @@ def make_dataset(source: Options, run: AuditedRun | None, settings: RulesTrainSe
     )
     plan = make_plan(_ANY_MODEL, audit)
     if run and (plan.stored()["data"] or {}).get(PROBE) != (run.plan.get("data") or {}).get(PROBE):
+        judged = " Training has no judge, so a run with judged rules cannot be used." * bool(
+            run.plan["judge"]
+        )
         raise InputError(
             f"These are not the cases of {run.folder}. Give the same --data and --rules, or drop --run."
+            + judged
         )
     if plan.data:
         found = _split_data(plan, audit, run, settings)
