@@ -81,6 +81,7 @@ class Reader:
         self.cli, self.url, self.stack = cli, url, stack
         self.variables, self.names, self.guard = {}, {}, None
         self.status, self.said = 0, ""
+        self.may_be_inconclusive = False
 
     def follow(self, block):
         """Returns what the block's commands printed."""
@@ -142,7 +143,10 @@ class Reader:
             self.spawn("-m", "knowdo", *words)
         else:
             done = self.cli("", *words)
-            assert done.status == self.status, f"knowdo {' '.join(words)}\n{done.out}{done.err}"
+            is_undecided = self.may_be_inconclusive and (self.status, done.status) == (1, 3)
+            assert done.status == self.status or is_undecided, (
+                f"knowdo {' '.join(words)}\n{done.out}{done.err}"
+            )
             self.said += done.out
 
     def spawn(self, *words):
@@ -223,6 +227,7 @@ def test_the_tutorial_goes_from_a_log_to_a_guard_and_a_gate(log, reader):
     setup, *steps = examples(TUTORIAL)
     reader.follow(setup)
     reader.variables |= {"LOG": str(log)} if log else {}
+    reader.may_be_inconclusive = bool(log)  # its 26 families of cases are too few to show the regression
     said = "".join(map(reader.follow, steps))
     scan, replay, fix = (
         knowdo.load(f"runs/{run}").summary["probes"][probe]

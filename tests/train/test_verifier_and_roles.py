@@ -42,7 +42,7 @@ def labelled():
 
 @pytest.mark.slow
 def test_a_verifier_learns_labelled_steps_and_then_serves_best_of_n(cli, labelled):
-    line = f"train verifier {toy()} --data {labelled} --steps 40 {PLAIN} --json "
+    line = f"train verifier {toy()} --data {labelled} --steps 80 {PLAIN} --json "
     line += sets(learning_rate=0.01, test_samples=6, batch_size=1)
     figures = {k: one["value"] for k, one in json.loads(cli(f"{line} --out v").out)["verifier"].items()}
     assert [figures[name] for name in ("first_error", "best", "vote", "any")] == [1, 1, 0, 1]
