@@ -11,12 +11,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from itertools import cycle, islice
+from itertools import islice
 from pathlib import Path
 from statistics import median
 
 from playwright.sync_api import Browser, sync_playwright
-from scan_rules import AIRLINE, lines_of
+from scan import copies
+from scan_rules import AIRLINE
 
 import knowdo
 
@@ -24,13 +25,9 @@ STEPS = ("an empty page", "the first screen", "a transcript, from there", "a sea
 
 
 def write_log(source: Path, episodes: int, log: Path) -> None:
-    records = [
-        {k: v for k, v in json.loads(line).items() if k not in ("id", "task_id")} for line in lines_of(source)
-    ]
-    bodies = [json.dumps(record)[1:] for record in records]
     with log.open("w") as file:
-        for number, body in enumerate(islice(cycle(bodies), episodes)):
-            file.write(f'{{"id": "e{number}", "task_id": "t{number // 4}", {body}\n')
+        for number, record in enumerate(islice(copies(source), episodes)):
+            print(json.dumps(record | {"id": f"e{number}", "task_id": f"t{number // 4}"}), file=file)
 
 
 def times(browser: Browser, empty: Path, report: Path) -> Iterator[float]:
