@@ -11,17 +11,19 @@ SMALL_MODEL := models/SmolLM2-135M-Instruct-Q8_0.gguf
 audit: .venv/.installed $(MODEL)  ## Audit SmolLM3-3B; pass more options with ARGS="..."
 	$(BIN)/knowdo audit gguf:$(MODEL) $(OFF) --probe length --samples 18 --set lengths=250 --set context=4096 $(ARGS)
 
-STUDY := $(BIN)/knowdo audit gguf:$(MODEL) --set context=5120 $(ARGS)
+STUDY := $(BIN)/knowdo audit gguf:$(MODEL) --set context=4352 $(ARGS)
 OFF := --set thinking=false
-ON := --set temperature=0.6 --set 'extra={"top_p": 0.95}' --set max_tokens=4096 --set concurrency=4
+ON := --set temperature=0.6 --set max_tokens=3072 --set concurrency=8
+METATOOL ?= Task1.json
 
-study: .venv/.installed $(MODEL)  ## SmolLM3-3B with thinking off and on. It takes many hours, and resumes
+study: .venv/.installed $(MODEL)  ## SmolLM3-3B with thinking off and on. It takes hours, and resumes
 	$(STUDY) $(OFF) --probe ucb --out runs/study/off-ucb
-	$(STUDY) $(OFF) --probe premise --samples 24 --set verify=false --out runs/study/off-premise
-	$(STUDY) $(OFF) --probe tools --out runs/study/off-tools
-	$(STUDY) $(ON) --probe ucb --out runs/study/on-ucb
-	$(STUDY) $(ON) --probe premise --samples 24 --set verify=false --out runs/study/on-premise
-	$(STUDY) $(ON) --probe tools --out runs/study/on-tools
+	$(STUDY) $(OFF) --probe premise --samples 24 --set verify=false --set answers=yes-no --out runs/study/off-premise
+	$(STUDY) $(ON) --probe ucb --samples 6 --out runs/study/on-ucb
+	$(STUDY) $(ON) --probe premise --samples 12 --seed 1 --set verify=false --out runs/study/on-premise
+	$(STUDY) $(ON) --probe tools --data $(METATOOL) --samples 24 --out runs/study/on-tools
+	$(BIN)/knowdo audit hf:HuggingFaceTB/SmolLM3-3B --set dtype=int8 $(ARGS) $(OFF) --probe tools --data $(METATOOL) \
+		--samples 48 --set opening=48 --out runs/study/off-tools
 
 install: .venv/.installed
 
