@@ -132,15 +132,17 @@ def test_another_worker_takes_the_reward_of_a_decision_that_is_not_yet_stored(gu
             db.execute("BEGIN IMMEDIATE")
             short, long = (
                 one.complete(**routing(extra_headers={"x-knowdo-context": quote(name)}))["decision_id"]
-                for name in ("gold", " ".join(["überlänge"] * 10))
+                for name in ("silver", " ".join(["überlänge"] * 10))
             )
         forged = short[:30] + "01"[short[30] == "0"] + short[31:]
         assert [*map(fed, (short, short, long, forged))] == [200, 409, 503, 503]
+        respelt = short[:-6] + chr(ord(short[-6]) + 1) + "_late"  # at this length, base64 ignores that bit
+        assert fed(respelt) == 503
         assert other.status()["unguarded"] == 1 and cli("scan runs/guard").status == 0
     eventually(lambda: [row["outcome"] for row in rows()] == ["ok", "ok"])
     assert [fed(short), fed(long), one.feedback(short, 1)] == [409, 200, False]
     assert query("SELECT context, action, count FROM rewards ORDER BY place")[0] == {
-        "context": "gold",
+        "context": "silver",
         "action": "billing",
         "count": 1,
     }

@@ -34,7 +34,8 @@ class LateId:
         """The values of `CARRIED`, or None if the id has none or was not made with this salt."""
         with suppress(ValueError, InvalidTag):
             data = urlsafe_b64decode(self.encrypted + "===")
-            return list(json.loads(_cipher(salt).decrypt(data, [self.first.encode()])))
+            if _encoded(data) == self.encrypted:  # another spelling would get a row and a reward of its own
+                return list(json.loads(_cipher(salt).decrypt(data, [self.first.encode()])))
         return None
 
 
@@ -57,8 +58,12 @@ def plain(first: str) -> str:
 def carrying(first: str, cells: Sequence[str | None], salt: str) -> str:
     """A late id with the values of `CARRIED`, if they fit."""
     text = json.dumps(cells, ensure_ascii=False, separators=(",", ":")).encode()
-    encrypted = urlsafe_b64encode(_cipher(salt).encrypt(text, [first.encode()])).decode().rstrip("=")
+    encrypted = _encoded(_cipher(salt).encrypt(text, [first.encode()]))
     return whole if len(whole := f"{first}_{encrypted}_late") <= LONGEST_ID else plain(first)
+
+
+def _encoded(data: bytes) -> str:
+    return urlsafe_b64encode(data).decode().rstrip("=")
 
 
 def _cipher(salt: str) -> AESSIV:
