@@ -86,6 +86,8 @@ class Lease:
         return self._size + size <= 0 or self._allowance.used + size <= limit
 
     def _add(self, size: int) -> None:
+        if not self._users:  # nothing would give them back
+            return
         self._allowance.used += max(self._size + size, 0) - max(self._size, 0)
         self._size += size
 
@@ -93,6 +95,7 @@ class Lease:
         self._users -= 1
         if not self._users:
             self._allowance.give_back(max(self._size, 0))
+            self._size = 0  # a stream is closed even after its client has gone, and that may extend the lease
 
 
 def charge(size: int) -> None:
