@@ -69,9 +69,11 @@ class Figure:
         if self.fine and 0 < abs(value) < 0.0995:
             return f"{value:.{min(3, -math.floor(math.log10(abs(value))) - 1)}%}"
         # A share that is not exactly 0 or 1 is never rounded to look like one.
-        near_edge = 0 < abs(value) < 0.005 or 0.995 <= value < 1
-        if not near_edge or not (distance := round(min(abs(value), 1 - value), 8)):
-            return f"{(round(value) if near_edge else value) + 0.0:.0%}"
+        if not (0 < abs(value) < 0.005 or 0.995 <= value < 1):
+            return f"{value + 0.0:.0%}"
+        distance = round(min(abs(value), 1 - value), 8)
+        if not distance:  # it differs only by floating-point error
+            return f"{round(value):.0%}"
         return f"{value:.{max(1, -math.floor(math.log10(distance)) - 2)}%}"
 
     @property

@@ -101,11 +101,8 @@ def check_resumable(store: Store, plan: Plan, pool: ModelPool, folder: Path) -> 
         for limit, role in _LIMIT_ROLES.items()
         if (spec := plan.roles.get(role))
     }
-    wanted, grown, regraded = (
-        as_stored(with_kept_settings(plan, store).stored()),
-        deepcopy(store.get("plan") or {}),
-        [],
-    )
+    wanted = as_stored(with_kept_settings(plan, store).stored())
+    grown, regraded = deepcopy(store.get("plan") or {}), []
     for name, new in wanted["probes"].items():
         probe, old = PROBES[name], grown.setdefault("probes", {}).setdefault(name, new)
         if old is new and name in (wanted["data"] or {}):
