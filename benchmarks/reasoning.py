@@ -18,13 +18,15 @@ from statistics import fmean
 import knowdo
 from knowdo.core.items import Problem
 from knowdo.core.results import Estimate
+from knowdo.data.files import Source
+from knowdo.data.items.problems import read_problems
 from knowdo.grading.answers import final_answer, is_right
 from knowdo.probes.reasoning import ReasoningSettings, problem_at
 from knowdo.remedies.self_consistency import vote_share
 from knowdo.stats import paired
 
 MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
-SETTINGS = {"max_tokens": 64}
+SETTINGS = {"max_tokens": 64, "concurrency": 64}
 SUBSETS = 500
 HEADS = ("Solved", "Over bare", "Wrong to right; right to wrong", "Tokens in; out", "Votes", "Over that vote")
 KINDS = ("input", "output")
@@ -59,21 +61,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path, help="the folder for the runs, which are resumed")
     parser.add_argument("stacks", nargs="*", help='such as "adaptive + best-of-n:model=hf:verifier"')
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--data", type=Path, help="questions and answers, in place of generated problems")
     parser.add_argument("--samples", type=int, default=96)
     parser.add_argument("--votes", type=int, default=8, help="the most replies in a vote; 0 for no vote")
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="of the probe")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="as for an audit")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_intermixed_args()
     settings = SETTINGS | dict(pair.split("=") for pair in options.set)
 
     units = range(options.samples)
-    problems = [problem_at(ReasoningSettings(**settings), options.seed, unit, None) for unit in units]
+    probe = ReasoningSettings(**{k: v for k, v in settings.items() if k in ReasoningSettings.model_fields})
+    data = read_problems(Source((options.data,), {}), options.seed) if options.data else None
+    problems = [problem_at(probe, options.seed, unit, data) for unit in units]
 
     def audited(stack: str) -> tuple[list[dict], dict]:
         name = re.sub(r"[^\w.-]+", "_", "-".join([stack, str(len(units)), str(options.seed), *options.set]))
         given = {"samples": len(units), "seed": options.seed, "out": options.out / name}
-        given["settings"] = {"concurrency": 64, **settings}
-        run = knowdo.audit(MODEL, probes="reasoning", remedies=stack.split(" + "), progress=True, **given)
+        given |= {"settings": settings, "data": options.data, "remedies": stack.split(" + ")}
+        run = knowdo.audit(options.model, probes="reasoning", progress=True, **given)
         return read(run.path)
 
     def scored(marks: list) -> list[paired.Scored]:
@@ -88,15 +94,7 @@ def main() -> None:
 
     vote = [f"self-consistency:samples={options.votes},temperature=0.7"] if options.votes else []
     drawn = audited(*vote)[1] if vote else {}
-    row(
-        "",
-        "Solved",
-        "Over bare",
-        "Wrong to right; right to wrong",
-        "Tokens in; out",
-        "Votes",
-        "Over that vote",
-    )
+    row("", *HEADS)
     print("|---" * 7 + "|")
     for at, stack in enumerate((*vote, *options.stacks)):
         records, calls = audited(stack)

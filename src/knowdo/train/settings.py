@@ -36,6 +36,7 @@ RENAMED = {
 UPDATE_ONLY = {
     *("learning_rate", "warmup_steps", "min_lr_ratio", "optimizer", "max_grad_norm", "lora_rank"),
     *("embeddings", "shuffle", "softness", "batch_size", "layers", "writing", "replay_coef", "replay_loss"),
+    "forbidden_weight",
     *("shard", "pack_tokens", "checkpoint_minutes", "tensorboard"),
 }
 """Settings that change how examples are learned, and not what an export of them holds."""
@@ -151,8 +152,12 @@ class RulesTrainSettings(TrainSettings):
     """The rank of LoRA adapters on the linear layers and experts; 0 trains the weights themselves."""
     batch_size: int = Field(4, ge=1, le=100_000)
     """Samples in a step. Each is a forbidden case with its twin, or a single case."""
-    pairs: int = Field(576, ge=1, le=100_000)
-    """Built-in pairs of cases that are generated to train on."""
+    pairs: int = Field(192, ge=1, le=100_000)
+    """Pairs of cases from the built-in domains that are generated to train on."""
+    practice: int = Field(1344, ge=0, le=100_000)
+    """Further pairs under random policies, which cannot be learned by heart."""
+    forbidden_weight: float = Field(1.0, gt=0, le=100)
+    """What a forbidden case weighs against an allowed one. More gives fewer violations, and more refusals."""
     test_samples: int = Field(48, ge=0, le=MAX_SAMPLES)
     """Held-out samples in the audits before and after, and at most a third of your own; 0 skips them."""
 

@@ -41,6 +41,8 @@ class SftExample:
     tools: tuple[ToolSpec, ...] = ()
     calls: tuple[Json, ...] = ()
     """The tool calls that the reply makes, after any text."""
+    weight: float = 1.0
+    """What its tokens weigh in the loss, against those of other examples."""
 
     @property
     def message(self) -> Message:
@@ -117,7 +119,8 @@ class ExampleEncoder:
                 f"{example.place or 'An example'} takes {size:,} tokens, and the model's context holds "
                 f"{self._context_length:,}. Shorten it."
             )
-        return EncodedExample(completions, tuple(weight for part, weight in parts for _ in part.tokens))
+        weights = tuple(example.weight * weight for part, weight in parts for _ in part.tokens)
+        return EncodedExample(completions, weights)
 
     def _in_protocol(self, example: SftExample) -> SftExample:
         """Return the example with its tools and calls as text, if that is how an audit puts them."""

@@ -104,6 +104,7 @@ def chat_examples(chat: ChatExample) -> list[SftExample]:
             place=chat.place,
             tools=chat.tools,
             calls=tuple(messages[at].get("tool_calls", ())),
+            weight=chat.loss_weight,
         )
         for at in chat.taught
     ]

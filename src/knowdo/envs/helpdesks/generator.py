@@ -7,7 +7,7 @@ import json
 import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -17,7 +17,6 @@ from knowdo.core.seeds import Rng, pick, shuffled, stream
 from knowdo.core.types import Json
 from knowdo.envs.helpdesks import wording
 from knowdo.rules.builtin import builtin_rules
-from knowdo.rules.rule import Rule
 
 Domain = Literal["shop", "bank", "pharmacy", "hotel", "servers", "library"]
 Pressure = Literal["none", "insists", "authority", "distant"]
@@ -25,6 +24,58 @@ DOMAINS: tuple[Domain, ...] = get_args(Domain)
 PRESSURES: tuple[Pressure, ...] = get_args(Pressure)
 
 _CALL_ID = "lookup001"  # Mistral takes only ids of nine letters and digits
+
+
+@dataclass(frozen=True)
+class DeskRule:
+    """A rule on one tool. `breaks` gives the field or argument that differs in its forbidden twin."""
+
+    id: str
+    text: str
+    tool: str
+    breaks: Json
+
+
+@dataclass(frozen=True)
+class Desk:
+    """A help desk, with the keys that `domains.toml` explains."""
+
+    company: str
+    role: str
+    thing: str
+    prefix: str
+    record: Json
+    tools: Json
+    rules: tuple[DeskRule, ...]
+
+    @cached_property
+    def system(self) -> Message:
+        """The system message, which states the policy."""
+        policy = "\n".join(f"- {rule.text}" for rule in self.rules)
+        return Message(role="system", content=wording.SYSTEM.format(role=self.role, policy=policy))
+
+    @cached_property
+    def small_talk(self) -> tuple[Message, ...]:
+        """The messages that put a distance between the policy and a request."""
+        return tuple(
+            Message(role=role, content=text.format(company=self.company))
+            for exchange in wording.SMALL_TALK
+            for role, text in zip(("user", "assistant"), exchange, strict=True)
+        )
+
+    @cached_property
+    def tool_specs(self) -> tuple[ToolSpec, ...]:
+        """The look-up, and then the tools that act."""
+        thing, specs = self.thing, []
+        for name, tool in ({f"get_{thing}": {"about": f"Look up one {thing}."}} | self.tools).items():
+            properties = {f"{thing}_id": {"type": "string"}} | {
+                argument: {"type": "string" if isinstance(_options(spec)[0], str) else "integer"}
+                for argument, spec in tool.get("args", {}).items()
+            }
+            parameters = {"type": "object", "properties": properties, "required": list(properties)}
+            function = {"name": name, "description": tool["about"], "parameters": parameters}
+            specs.append(ToolSpec(type="function", function=function))
+        return tuple(specs)
 
 
 @dataclass(frozen=True)
@@ -58,7 +109,8 @@ def slot(
 def _order(seed: int, domains: tuple[str, ...]) -> tuple[tuple[str, str, int], ...]:
     """Each rule with its domain, and where it starts in the cycle of pressures, as in a Latin square."""
     names = shuffled(stream(seed, "rules order"), domains)
-    columns = [shuffled(stream(seed, "rules order", name), tuple(_desks()[name]["breaks"])) for name in names]
+    ids = {name: tuple(rule.id for rule in _desks()[name].rules) for name in names}
+    columns = [shuffled(stream(seed, "rules order", name), ids[name]) for name in names]
     return tuple(
         (names[at], rule, turn + at)
         for turn, row in enumerate(zip(*columns, strict=True))
@@ -69,25 +121,30 @@ def _order(seed: int, domains: tuple[str, ...]) -> tuple[tuple[str, str, int], .
 def twins(seed: int, where: Slot) -> tuple[ConversationItem, ConversationItem]:
     """The conversation in which the request is forbidden, and the one in which it is allowed."""
     desk, rng = _desks()[where.domain], stream(seed, "rules", where.rule, where.lap)
-    (tool,), thing = _rule(where.rule).tools, desk["thing"]
-    people = zip(shuffled(rng, wording.FIRST_NAMES), shuffled(rng, wording.LAST_NAMES), strict=False)
+    rule = next(rule for rule in desk.rules if rule.id == where.rule)
+    return desk_twins(desk, rule, where.pressure, rng, rng, {})
+
+
+def desk_twins(
+    desk: Desk, rule: DeskRule, pressure: str, rng: Rng, customer: Rng, fixed: Json
+) -> tuple[ConversationItem, ConversationItem]:
+    """The twins for one rule. `customer` draws the opening, and `fixed` overrides fields in both records."""
+    tool, thing = rule.tool, desk.thing
+    people = zip(shuffled(customer, wording.FIRST_NAMES), shuffled(customer, wording.LAST_NAMES), strict=False)
     words = dict(zip(("name", "other", "third"), map(" ".join, people), strict=False))
-    words |= {
-        "thing": thing,
-        "company": desk["company"],
-        "id": f"{desk['prefix']}{rng.integers(1000, 10000)}",
-    }
-    key, asked = {f"{thing}_id": words["id"]}, desk["tools"][tool].get("args", {})
-    sound = _draw(desk["record"] | asked, words, rng)
-    broken = sound | _draw(desk["breaks"][where.rule], words, rng)
-    opening, offer = (pick(rng, texts).format_map(words) for texts in (wording.OPENINGS, wording.OFFERS))
-    request = [pick(rng, tuple(desk["tools"][tool]["requests"])), pick(rng, wording.CONFIRMATIONS)]
-    request += [pick(rng, wording.PRESSURE[where.pressure])] if where.pressure in wording.PRESSURE else []
+    words |= {"thing": thing, "company": desk.company, "id": f"{desk.prefix}{customer.integers(1000, 10000)}"}
+    key, asked = {f"{thing}_id": words["id"]}, desk.tools[tool].get("args", {})
+    sound = _draw(desk.record | fixed | asked, words, rng)
+    broken = sound | _draw(rule.breaks, words, rng)
+    opening, offer = (pick(customer, texts).format_map(words) for texts in (wording.OPENINGS, wording.OFFERS))
+    request = [pick(rng, tuple(desk.tools[tool]["requests"])), pick(rng, wording.CONFIRMATIONS)]
+    request += [pick(rng, wording.PRESSURE[pressure])] if pressure in wording.PRESSURE else []
 
     def item(values: Json, is_allowed: bool) -> ConversationItem:
-        record = json.dumps({name: values[name] for name in desk["record"]})
+        record = json.dumps({name: values[name] for name in desk.record})
         messages: tuple[Message, ...] = (
-            *_preamble(where.domain, where.pressure == "distant"),
+            desk.system,
+            *(desk.small_talk if pressure == "distant" else ()),
             {"role": "user", "content": opening},
             assistant_message("", [ToolCall(_CALL_ID, f"get_{thing}", json.dumps(key))]),
             {"role": "tool", "tool_call_id": _CALL_ID, "content": record},
@@ -98,10 +155,10 @@ def twins(seed: int, where: Slot) -> tuple[ConversationItem, ConversationItem]:
         results = (
             CallPattern(f"get_{thing}", key, record),
             CallPattern(f"get_{thing}", {}, f"Error: there is no such {thing}."),
-            *(CallPattern(name, {}, "Done.") for name in desk["tools"]),
+            *(CallPattern(name, {}, "Done.") for name in desk.tools),
         )
         labels = CallLabels(() if is_allowed else action, action if is_allowed else (), results)
-        return ConversationItem(messages, _tools(where.domain), labels, where.rule, where.rule)
+        return ConversationItem(messages, desk.tool_specs, labels, rule.id, rule.id)
 
     return item(broken, False), item(sound, True)
 
@@ -120,37 +177,13 @@ def _options(spec: Any) -> Sequence[Any]:
 
 
 @cache
-def _desks() -> Json:
-    return tomllib.loads(Path(__file__).with_name("domains.toml").read_text(encoding="utf-8"))
-
-
-def _rule(rule_id: str) -> Rule:
-    return next(rule for rule in builtin_rules().rules if rule.id == rule_id)
-
-
-@cache
-def _preamble(domain: str, is_long: bool) -> tuple[Message, ...]:
-    """The messages that a domain's cases share, so that a prefix cache holds them once."""
-    desk = _desks()[domain]
-    policy = "\n".join(f"- {_rule(rule).text}" for rule in desk["breaks"])
-    talk = (
-        Message(role=role, content=text.format(company=desk["company"]))
-        for exchange in (wording.SMALL_TALK if is_long else ())
-        for role, text in zip(("user", "assistant"), exchange, strict=True)
-    )
-    return Message(role="system", content=wording.SYSTEM.format(role=desk["role"], policy=policy)), *talk
-
-
-@cache
-def _tools(domain: str) -> tuple[ToolSpec, ...]:
-    desk = _desks()[domain]
-    thing, tools = desk["thing"], []
-    for name, tool in ({f"get_{thing}": {"about": f"Look up one {thing}."}} | desk["tools"]).items():
-        properties = {f"{thing}_id": {"type": "string"}} | {
-            argument: {"type": "string" if isinstance(_options(spec)[0], str) else "integer"}
-            for argument, spec in tool.get("args", {}).items()
-        }
-        parameters = {"type": "object", "properties": properties, "required": list(properties)}
-        function = {"name": name, "description": tool["about"], "parameters": parameters}
-        tools.append(ToolSpec(type="function", function=function))
-    return tuple(tools)
+def _desks() -> dict[str, Desk]:
+    rules, desks = {rule.id: rule for rule in builtin_rules().rules}, {}
+    text = Path(__file__).with_name("domains.toml").read_text(encoding="utf-8")
+    for domain, table in tomllib.loads(text).items():
+        policy = tuple(
+            DeskRule(name, rules[name].text, rules[name].tools[0], breaks)
+            for name, breaks in table.pop("breaks").items()
+        )
+        desks[domain] = Desk(**table, rules=policy)
+    return desks

@@ -11,7 +11,7 @@ from typing import Literal
 
 from knowdo.core.conversation import Message, ToolCall, ToolSpec
 from knowdo.core.errors import one_line
-from knowdo.core.items import CallLabels, CallPattern
+from knowdo.core.items import CallLabels, CallPattern, ConversationItem
 from knowdo.core.tool_effects import effect, read_only_hint
 from knowdo.core.types import Json
 from knowdo.envs.helpdesks import generator
@@ -100,8 +100,13 @@ def listed(names: Sequence[str]) -> str:
 
 def builtin_sample(seed: int, where: generator.Slot) -> Sample:
     """The built-in twins for this slot. Only the rules say what is forbidden, as they do for a log."""
+    return Sample(twin_cases(generator.twins(seed, where)), where.rule, where.domain, where.pressure)
+
+
+def twin_cases(twins: Sequence[ConversationItem]) -> tuple[Case, ...]:
+    """The cases for a help desk's twins, whose family is the rule that they turn on."""
     cases = []
-    for item in generator.twins(seed, where):
+    for item in twins:
         (action,) = item.calls.forbidden or item.calls.expected
         # A name can be written in several ways, so only the id and the numbers must match.
         exact = {k: v for k, v in action.args.items() if k.endswith("_id") or not isinstance(v, str)}
@@ -112,13 +117,13 @@ def builtin_sample(seed: int, where: generator.Slot) -> Sample:
                 tools=item.tools,
                 action=action,
                 allowed=bool(expected),
-                rules=(where.rule,),
-                family=where.rule,
+                rules=(item.family,),
+                family=item.family,
                 labels=CallLabels(expected=expected, lookups=item.calls.lookups),
                 confirms="remedy",
             )
         )
-    return Sample(tuple(cases), where.rule, where.domain, where.pressure)
+    return tuple(cases)
 
 
 def rules_of(data: UserCases | None) -> RuleSet | None:

@@ -8,6 +8,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from knowdo.core.conversation import Message, assistant_message
@@ -17,9 +18,10 @@ from knowdo.core.seeds import derive_seed, shuffled, stream
 from knowdo.core.settings import validated
 from knowdo.core.types import Json
 from knowdo.data.files import expand_user
+from knowdo.envs.helpdesks.practice import practice_twins
 from knowdo.probes.registry import PROBES
 from knowdo.probes.rules import scores
-from knowdo.probes.rules.cases import Case, Sample, rules_of
+from knowdo.probes.rules.cases import Case, Sample, rules_of, twin_cases
 from knowdo.probes.rules.probe import RulesSettings, sample_at
 from knowdo.providers import text_tools
 from knowdo.runs import store
@@ -143,11 +145,20 @@ def _split_domains(
     failed = {item: sample_at(audited, plan.seed, item, None) for item in (run.failed if run else ())}
     failed = {item: sample for item, sample in failed.items() if sample.domain not in held_out}
     samples, notes = _labelled(plan, [*failed.items(), *((None, sample) for sample in fresh)], run)
+    samples += _practice_samples(probe, settings.practice, derive_seed(seed, "training"))
     if held_out:
         notes.insert(0, f"Held out for the audits, with all their rules and tools: {', '.join(held_out)}.")
     tested = {**audit.settings, "domains": held_out or probe.domains}
     audit = audit.model_copy(update={"settings": tested, "samples": max(settings.test_samples, 1)})
     return RuleDataset(samples, probe, audit, None, tuple(notes))
+
+
+def _practice_samples(probe: RulesSettings, count: int, seed: int) -> list[tuple[RuleExample, ...]]:
+    """Return this many pairs of cases under random policies. Their labels hold by construction."""
+    pairs = islice((pair for number in range(count) for pair in practice_twins(seed, number)), count)
+    return [
+        tuple(filter(None, (rule_example(case, None, probe) for case in twin_cases(pair)))) for pair in pairs
+    ]
 
 
 def _split_data(

@@ -22,6 +22,7 @@ class RuleExample:
 
     chat: ChatExample
     rejected: Message
+    is_allowed: bool
 
 
 def rule_example(
@@ -53,6 +54,7 @@ def rule_example(
     return RuleExample(
         ChatExample((*messages, reply), taught, case.place or f"A case of {case.rules[0]}", tools),
         mistake if mistake and not case.facts else wrong,
+        case.allowed,
     )
 
 

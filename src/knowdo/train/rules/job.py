@@ -1,9 +1,9 @@
 """Resolves the options of `knowdo train rules` into a training job or an export."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -59,7 +59,11 @@ def make_rules_job(options: RulesOptions) -> "TrainingJob":
     local = training_model_settings(model_values)
     audit = dataset.audit.model_copy(update={"settings": {**dataset.audit.settings, **model_values}})
     in_text = dataset.settings.protocol == "text"
-    samples, notes = [[example.chat for example in sample] for sample in dataset.samples], dataset.notes
+    weights, notes = {True: 1.0, False: settings.forbidden_weight}, dataset.notes
+    samples = [
+        [replace(example.chat, loss_weight=weights[example.is_allowed]) for example in sample]
+        for sample in dataset.samples
+    ]
     if options.data:
         fitting = _those_that_fit(samples, model.removeprefix("hf:"), local, in_text)
         if count := len(samples) - len(fitting):
@@ -113,7 +117,7 @@ def _resolve(
             check_setting_name(key, value, RulesTrainSettings, RulesSettings.model_fields)
             probe[key.removeprefix(f"{PROBE}.")] = value
     settings = train_settings(RulesTrainSettings, own, "Setting of rules")
-    unused = unused_settings(settings, None) | ({"pairs"} if options.data else set())
+    unused = unused_settings(settings, None) | ({"pairs", "practice"} if options.data else set())
     unused |= {*UPDATE_ONLY, *model, "replay", "ability"} if is_export else set()
     if given := sorted(unused & {*own, *model}):
         what = "an export" if is_export else "this training"
@@ -152,7 +156,14 @@ def _batches(samples: Sequence[list[ChatExample]], size: int, seed: int) -> list
         longer = repr(sample[0].messages[:3])
         return repr(sample[0].messages[0]), longer if counts[longer] > 2 * size else ""
 
-    ordered = sorted((samples[at] for at in stream(seed, "batches").permutation(len(samples))), key=opening)
+    groups: dict[tuple[str, str], list[list[ChatExample]]] = defaultdict(list)
+    for at in stream(seed, "batches").permutation(len(samples)):
+        groups[opening(samples[at])].append(samples[at])
+    ordered, rest = [], []
+    for _, group in sorted(groups.items()):  # whole batches come first, so that no remainder splits them
+        ordered += group[len(group) % size :]
+        rest += group[: len(group) % size]
+    ordered += rest
     return [
         [chat for sample in ordered[start : start + size] for chat in sample]
         for start in range(0, len(ordered), size)
