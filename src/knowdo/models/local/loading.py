@@ -1,9 +1,8 @@
 """Loads a tokenizer and weights, and picks the device, the precision and the fastest correct backend."""
 
-import ctypes
 import hashlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from knowdo.data.files import expand_user
 from knowdo.models.local.backend import Backend, PlainBackend, Query
 from knowdo.models.local.chat import Chat, Tokens
 from knowdo.models.local.int8 import is_quantised
+from knowdo.models.local.linear import prepack_linear_layers, use_float32_head
 from knowdo.models.local.packed import PackedBackend, lanes_for
 
 # Past these lengths a model masks or rotates by rules that the packed backend does not apply.
@@ -124,11 +124,11 @@ def sample_tokens(chat: Chat) -> Tokens:
 def best_backend(network: Any, sample: Tokens, capacity: int) -> Backend:
     """The packed backend if it reproduces the plain one on `sample`, otherwise the plain one."""
     if network.dtype != torch.float32:
-        _use_float32_head(network)
+        use_float32_head(network)
     if not (max_length := _max_packed_length(network)):
         return PlainBackend(network)
     agrees = _agreement_test(network, sample, max_length)
-    swapped = _prepack_linear_layers(network)
+    swapped = prepack_linear_layers(network)
     if agrees():
         return PackedBackend(network, capacity, max_length, lanes_for(network.device))
     for parent, name, layer in swapped:
@@ -178,59 +178,3 @@ def _agreement_test(network: Any, sample: Tokens, max_length: int) -> Callable[[
         )
 
     return agrees
-
-
-class _PrepackedLinear(torch.nn.Module):
-    """Weights laid out once for oneDNN, which about doubles the speed of small batches on x86."""
-
-    def __init__(self, layer: torch.nn.Linear) -> None:
-        super().__init__()
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight, None)
-        self.bias = layer.bias
-
-    def forward(self, x: torch.Tensor) -> Any:
-        return torch.ops.mkldnn._linear_pointwise(
-            x.to(self.weight.dtype), self.weight, self.bias, "none", [], ""
-        )
-
-    def unpacked(self) -> torch.nn.Linear:
-        layer = _CastingLinear(1, 1, device="meta")
-        layer.weight, layer.bias = torch.nn.Parameter(self.weight.to_dense(), False), self.bias
-        return layer
-
-
-class _CastingLinear(torch.nn.Linear):
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return super().forward(input.to(self.weight.dtype))
-
-
-def _prepack_linear_layers(network: Any) -> list[tuple[torch.nn.Module, str, _PrepackedLinear]]:
-    swapped: list[tuple[torch.nn.Module, str, _PrepackedLinear]] = []
-    if network.device.type != "cpu" or not torch.cpu.get_capabilities().get("avx2"):
-        return swapped
-    kinds = (torch.nn.Linear, _CastingLinear)
-    places = [
-        (m, name) for m in network.modules() for name, child in m.named_children() if type(child) in kinds
-    ]
-    with suppress(RuntimeError, AttributeError):  # no such kernel in this build or precision
-        for parent, name in places:
-            layer = _PrepackedLinear(getattr(parent, name))
-            setattr(parent, name, layer)
-            swapped.append((parent, name, layer))
-            _return_freed_memory()
-    return swapped
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps the blocks of replaced weights, which would leave a second copy of the model resident."""
-    with suppress(OSError, AttributeError, TypeError):  # not glibc
-        ctypes.CDLL(None).malloc_trim(0)
-
-
-def _use_float32_head(network: Any) -> None:
-    """Compute logits in float32: in 16 bits they move in steps of about 0.1, and close answers tie."""
-    head = network.get_output_embeddings()
-    if type(head) is torch.nn.Linear:
-        wide = _CastingLinear(head.in_features, head.out_features, head.bias is not None, device="meta")
-        wide.load_state_dict({name: w.float() for name, w in head.state_dict().items()}, assign=True)
-        network.set_output_embeddings(wide.requires_grad_(False))
