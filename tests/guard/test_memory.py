@@ -66,13 +66,13 @@ def test_a_body_that_does_not_fit_beside_the_others_may_come_again(small):
 
 @pytest.mark.slow
 def test_a_body_that_could_never_fit_is_too_large_and_none_is_inflated(small):
-    for content in (
-        body_of("x" * 6_000_000),
-        body_of("🙂" + "x" * 2_000_000),
-        body_of("", padding=[{}] * 300_000),
+    for content, cause in (
+        (body_of("x" * 6_000_000), ""),
+        (body_of("🙂" + "x" * 2_000_000), "wide characters"),
+        (body_of("", padding=[{}] * 300_000), "opening brackets"),
     ):
         refused = small.client.post(CHAT, content=content)
-        assert refused.status_code == 413 and "max_bytes_in_flight" in refused.text
+        assert refused.status_code == 413 and "max_bytes_in_flight" in refused.text and cause in refused.text
     packed = gzip.compress(body_of("x" * 20_000_000), 1)
     refused = small.client.post(CHAT, content=packed, headers={"content-encoding": "gzip"})
     assert refused.status_code == 400 and "uncompressed" in refused.text

@@ -54,7 +54,7 @@ class Lease:
         _CURRENT.reset(self._token)
         self._leave()
 
-    def check(self, size: int) -> None:
+    def check(self, size: int, cause: str = "") -> None:
         """Raise unless the request has room for so many more bytes now.
 
         It must leave half its size free, so that large requests cannot shut out the small ones.
@@ -62,13 +62,13 @@ class Lease:
         limit, spare = self._allowance.limit, (self._size + size) // 2
         if self._size + size + spare > limit:
             why = f"The request is too large for the guard's max_bytes_in_flight of {limit:,}."
-            raise GuardError(413, "body_too_large", why)
+            raise GuardError(413, "body_too_large", f"{why} {cause}".strip())
         if not self._fits(size, limit - spare):
             raise no_room()
 
-    def charge(self, size: int) -> None:
-        """Count more bytes of the request, or raise."""
-        self.check(size)
+    def charge(self, size: int, cause: str = "") -> None:
+        """Count more bytes of the request, or raise. `cause` says why they are more than its body."""
+        self.check(size, cause)
         self._add(size)
 
     def charge_reply(self, size: int) -> bool:
@@ -98,22 +98,26 @@ class Lease:
             self._size = 0  # a stream is closed even after its client has gone, and that may extend the lease
 
 
-def charge(size: int) -> None:
+def charge(size: int, cause: str = "") -> None:
     """Count more bytes of the running request, or raise. Outside the proxy, nothing is counted."""
     if lease := _CURRENT.get():
-        lease.charge(size)
+        lease.charge(size, cause)
 
 
 def charge_containers(body: bytes) -> None:
     """Count the objects and arrays of a large JSON body, before it is parsed."""
     if len(body) >= LARGE:
-        charge(_CONTAINER_BYTES * (body.count(b"{") + body.count(b"[")))
+        count = body.count(b"{") + body.count(b"[")
+        charge(
+            _CONTAINER_BYTES * count, f"Its {count:,} opening brackets count {_CONTAINER_BYTES} bytes each."
+        )
 
 
 def charge_wide_text(body: bytes, messages: Iterable[Message]) -> None:
     """Count what a large body's text has grown by. One emoji makes a string take four bytes a character."""
     if len(body) >= LARGE:
-        charge(max(sum(sys.getsizeof(message_text(one)) for one in messages) - len(body), 0))
+        size = sum(sys.getsizeof(message_text(one)) for one in messages)
+        charge(max(size - len(body), 0), f"Its text has wide characters, and takes {size:,} bytes in memory.")
 
 
 def return_large_blocks() -> None:

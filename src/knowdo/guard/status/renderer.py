@@ -18,6 +18,7 @@ PageRenderer = Callable[[Path, str, GuardSettings, Sequence[str]], HttpResponse]
 """Makes a page from a decision log, a sentence on the guard, its settings and the names of its remedies."""
 LogOpener = Callable[[], AbstractContextManager[Path]]
 _IDLE_SECONDS = 120
+MAX_SECONDS = 120
 _START = "import sys; sys.path[:] = sys.argv[1:]; from knowdo.guard.status.renderer import main; main()"
 
 
@@ -38,7 +39,12 @@ class Renderer:
             if self._idle:
                 self._idle.cancel()
             try:
-                answer = await asyncio.to_thread(self._exchange, request)
+                answer = await asyncio.wait_for(asyncio.to_thread(self._exchange, request), MAX_SECONDS)
+            except TimeoutError:
+                if self._process:  # it may be stuck in a call that no signal handler interrupts
+                    asyncio.get_running_loop().call_later(5, self._process.kill)
+                self.close()
+                raise KnowdoError(f"This page took over {MAX_SECONDS} seconds to make. Try again.") from None
             except (EOFError, OSError, pickle.UnpicklingError):
                 self.close()
                 raise KnowdoError("The process that makes this page has failed. Try again.") from None
