@@ -15,7 +15,8 @@ from knowdo.data.files import Source
 from knowdo.data.items.tasks import read_tasks
 from knowdo.envs.tasks.generator import task
 from knowdo.models.gate import Gate, read_gate
-from knowdo.train.gate import gate_metrics, train_gate
+from knowdo.train.gate.metrics import gate_metrics
+from knowdo.train.gate.training import train_gate
 
 HALF = 520
 COLUMNS = {

@@ -20,7 +20,7 @@ from knowdo.core.history import History
 from knowdo.data.guard_db import Store, prepare
 from knowdo.guard.state import memory
 from knowdo.remedies.registry import REMEDIES
-from knowdo.train.gate import read_corrections
+from knowdo.train.gate.labels import read_corrections
 
 from guarding import (
     ARGUMENT,

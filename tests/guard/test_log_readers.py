@@ -11,7 +11,7 @@ from knowdo.data.guard_db import Store
 from knowdo.models.gate import read_gate
 from knowdo.stats.intervals import SHARE
 from knowdo.stats.offpolicy import LoggedDecisions, evaluate
-from knowdo.train.gate import read_corrections
+from knowdo.train.gate.labels import read_corrections
 
 from tests.conftest import holds, value
 from trails import MEANS, entry, record, routed, written

@@ -18,7 +18,7 @@ from shop import CLOSE, ERASE, LOOK, RULES, TOOLS, scripted
 
 import knowdo
 from knowdo.data.guard_postgres import VARIABLE
-from knowdo.train.gate import read_corrections
+from knowdo.train.gate.labels import read_corrections
 
 import trails
 from guarding import ARGUMENT, EVENTS, ID, Proxy, eventually, loyal, query, routing, rows, team_in, written

@@ -16,7 +16,7 @@ from knowdo.core.errors import InputError
 from knowdo.envs.tasks import generator
 from knowdo.models.embedder import DEFAULT_EMBEDDER
 from knowdo.models.gate import Calibration, read_gate, write_gate
-from knowdo.train.gate import calibration_error
+from knowdo.train.gate.metrics import calibration_error
 
 from tests.conftest import holds
 
@@ -161,7 +161,8 @@ def test_built_in_labels_come_from_the_training_families_alone(cli, monkeypatch)
     assert done.status == 0 and splits == {"train"}
     assert "Right about the class" in done.out and "Left out 15 either-route" in done.out
     gate = read_gate(Path("gate/gate.json"))
-    assert sum(gate.trained_on.rows.values()) == sum(not task(0, i, "train").preferred for i in range(108))
+    generated, everyday = sum(not task(0, i, "train").preferred for i in range(108)), 2 * (152 * 108 // 1944)
+    assert sum(gate.trained_on.rows.values()) == generated + everyday
     assert min(gate.classify("Is it raining?", []).values()) > 0
 
 

@@ -1,0 +1,1 @@
+"""Training the classifier of the `tool-gate` remedy."""
