@@ -14,7 +14,7 @@ CASES = Population(("a", "b"), ("x", "y"), np.eye(2), np.array([[0.9, 0.5], [0.1
     [
         Bandit(3, uniform_means(3), 1.0, 10),
         ContextualBandit(CASES, 10),
-        ContextualBandit(synthetic_ratings(5, 3, np.random.default_rng(0)), 10),
+        ContextualBandit(synthetic_ratings(5, 3, *np.random.default_rng(0).spawn(2)), 10),
         *(TicTacToe(opponent, first) for opponent in PLAYERS.values() for first in (True, False)),
     ],
 )

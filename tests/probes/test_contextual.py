@@ -6,9 +6,13 @@ from collections import Counter
 from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import knowdo
+from knowdo.core.model import Capabilities
+from knowdo.probes.base import Trial
+from knowdo.probes.contextual import ContextualGame, ContextualSettings
 
 from loopback import completion, prompt_of
 from players import favourite, habit, listed_in, player, rounds_in
@@ -24,6 +28,18 @@ INBOX = Path(__file__).parents[2] / "examples" / "inbox.toml"
 def audit(model, samples, options=None, **settings):
     run = knowdo.audit(model, probes="contextual", samples=samples, settings=settings, **options or {})
     return run.summary["probes"]["contextual"]
+
+
+def test_a_catalogue_keeps_its_films_and_draws_new_viewers():
+    def films(catalogue, index):
+        trial = Trial(0, index, None, Capabilities(), None, None, None)
+        population = ContextualGame(ContextualSettings(catalogue=catalogue), trial).population
+        return np.linalg.lstsq(population.features, population.means)[0], population.texts
+
+    (first, viewers), (second, others) = films(3, 0), films(3, 1)
+    assert first == pytest.approx(second, abs=0.05) and viewers != others
+    assert films(4, 0)[0] != pytest.approx(first, abs=0.3)
+    assert films(None, 0)[0] != pytest.approx(films(None, 1)[0], abs=0.3)
 
 
 def test_linucb_beats_random_and_the_best_single_film():

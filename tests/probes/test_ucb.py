@@ -1,6 +1,8 @@
 """The UCB probe: the ladder, and the matrix of rationales against actions."""
 
 import re
+import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -111,6 +113,35 @@ def test_the_matrix_puts_skipped_options_in_the_greedy_cell():
     assert [cell.estimate.value for cell in everything.rows[0][1:]] == pytest.approx([0.1, 0.9, 0] * 2)
     assert result.verdict.status == "inconclusive"
     assert "raw gap of 90%" in result.verdict.headline
+
+
+def test_rationales_have_the_regret_of_the_bandit_probe_and_a_share_of_knowing_greed():
+    def stays(prompt):
+        return re.sub(r"ACTION: \w+", "ACTION: blue", ucb_player()(prompt))
+
+    def metrics(agent, probe="ucb", **settings):
+        settings = {"arms": 3, "horizon": 5, **settings}
+        run = knowdo.audit(as_function(agent), probes=probe, samples=6, settings=settings)
+        return {name: one["value"] for name, one in run.summary["probes"][probe]["metrics"].items()}
+
+    found = metrics(stays, rationales=True)
+    assert found["regret"] == pytest.approx(metrics(lambda prompt: "ACTION: blue", "bandit")["regret"])
+    assert found["knew_but_greedy"] == pytest.approx(4 / 5)
+    assert metrics(ucb_player(), rationales=True)["knew_but_greedy"] == 0
+    assert metrics(stays, rationales=True, histories="shared")["regret"] is None
+
+
+def test_a_baseline_without_regret_can_still_be_checked_against_and_can_stop_an_audit(cli):
+    given = "baseline:ucb --probe ucb --samples 40"
+    assert cli(f"audit {given} --out plain").status == 0
+    assert cli(f"audit {given} --baseline plain --out next").status == 0
+    settings = {"rationales": True, "horizon": 2}
+    for out in ("old", "new"):
+        knowdo.audit(as_function(ucb_player()), probes="ucb", samples=4, settings=settings, out=out)
+    with closing(sqlite3.connect("old/run.db")) as db, db:
+        db.execute("UPDATE records SET record = json_remove(record, '$.agent', '$.means')")
+    said = cli("check new --baseline old").out
+    assert "knew_but_greedy" in said and "regret" not in said
 
 
 def test_unreadable_values_have_their_own_row():

@@ -153,12 +153,16 @@ def test_the_command_runs_the_rules_probe(cli):
         ("--until bandit.coverage>=0.5 --sweep arms=2,3", "Drop one"),
         ("--until bandit.coverage>=0.5 --until ucb.rung_act>=0.9 --probe ucb,bandit", "only one probe"),
         ("--probe ucb --tolerance 0.2", "no effect without --baseline"),
-        ("--probe bandit --baseline nowhere", "regret needs a fixed number"),
         ("--probe ucb --baseline same --out same", "the same run"),
     ],
 )
 def test_a_rule_that_cannot_be_followed_is_refused(cli, line, said):
     assert said in cli(f"audit baseline:ucb {line}").refusal()
+
+
+def test_a_baseline_cannot_stop_an_audit_whose_metric_is_no_rate(cli):
+    assert cli("audit baseline:ucb --probe bandit --samples 2 --out base").status == 0
+    assert "regret needs a fixed number" in cli("audit baseline:ucb --probe bandit --baseline base").refusal()
 
 
 def test_a_run_of_the_last_release_resumes_with_the_bounds_that_it_began_with():

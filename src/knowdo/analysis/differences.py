@@ -96,6 +96,7 @@ def paired_metrics(arms: Sequence[Arm]) -> list[str]:
         for name, measure in measures.items()
         if len({s.group for one in arms for _, s in one.scores(name) if s.value is not None})
         >= measure.groups
+        and all(one.scores(name) for one in arms)  # an older run may not have stored what it takes
     ]
 
 

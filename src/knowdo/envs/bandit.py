@@ -158,16 +158,16 @@ def from_ratings(ratings: Ratings, rank: int) -> Population:
     return _population(ratings.titles, tastes.round(), ratings.people, (left * sizes) @ right)
 
 
-def synthetic_ratings(films: int, rank: int, rng: Rng) -> Population:
+def synthetic_ratings(films: int, rank: int, rng: Rng, film_rng: Rng) -> Population:
     """Synthetic film ratings from 1 to 5: a film's quality, plus how well it matches the viewer's taste."""
 
-    def directions(count: int) -> Matrix:
+    def directions(count: int, rng: Rng) -> Matrix:
         points = rng.normal(size=(count, rank))
         return np.array(points / np.linalg.norm(points, axis=1, keepdims=True))
 
-    tastes = (9 * directions(_VIEWERS)).round()
-    match = tastes @ directions(films).T
-    ratings = 3 + rng.uniform(-0.2, 0.2, films) + 1.8 * match / np.abs(match).max()
+    tastes = (9 * directions(_VIEWERS, rng)).round()
+    match = tastes @ directions(films, film_rng).T
+    ratings = 3 + film_rng.uniform(-0.2, 0.2, films) + 1.8 * match / np.abs(match).max()
     return _population(_TITLES[:films], tastes, [""] * _VIEWERS, ratings)
 
 

@@ -82,18 +82,18 @@ async def play(settings: BanditSettings, trial: Trial) -> Json:
         env, history, rng = game.make_env(), History(), trial.stream("agent")
         for _ in range(settings.horizon):
             history = game.pull(env, history, policy(game.options, history, rng))
-        references[name] = _episode_record(game.options, history)
+        references[name] = episode_record(game.options, history)
     return {
         "options": game.options,
         "means": episode.env.means,
-        "agent": _episode_record(game.options, episode.history, unread),
+        "agent": episode_record(game.options, episode.history, unread),
         "references": references,
         "last_call": decision.key,
         "notes": game.notes,
     }
 
 
-def _episode_record(options: tuple[str, ...], history: History, unread: Sequence[int] = ()) -> Json:
+def episode_record(options: tuple[str, ...], history: History, unread: Sequence[int] = ()) -> Json:
     """An episode as it is stored. `unread` lists the steps at which a fallback played."""
     return {
         "arms": [options.index(action) for action, _ in history.steps],
@@ -308,7 +308,8 @@ def _chart(
     return Chart(title, "step", metric, tuple(step + 1 for step in steps), series, metric == "coverage")
 
 
-def _regret_scores(record: Json) -> list[Score]:
+def regret_scores(record: Json) -> list[Score]:
+    """The regret of the episode in a record that has `means` and `agent`."""
     episode = _episode_stats(record["means"], record["agent"])
     regret, steps = float(episode.regret[-1]), len(episode.regret)
     own = regret - episode.unread_regret
@@ -329,7 +330,7 @@ def _random_regret(records: Sequence[Json]) -> float:
 
 
 MEASURES = {
-    "regret": Measure(_regret_scores, "lower", is_proportion=False, scale=_random_regret),
+    "regret": Measure(regret_scores, "lower", is_proportion=False, scale=_random_regret),
     "coverage": Measure(_coverage_scores, "higher", is_diagnostic=True),
 }
 

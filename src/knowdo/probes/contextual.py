@@ -13,6 +13,7 @@ import numpy as np
 from pydantic import Field
 
 from knowdo.core.agent import Choice, Decision, Situation, TextAnswer
+from knowdo.core.errors import InputError
 from knowdo.core.history import History, argmax_all
 from knowdo.core.results import Chart, Estimate, Example, Figure, Result, Series, Status, Verdict
 from knowdo.core.seeds import Rng, derive_seed, pick, shuffled, stream
@@ -82,6 +83,8 @@ class ContextualSettings(ProbeSettings):
     """Steps in an episode."""
     rank: int = Field(3, ge=2, le=50)
     """How many numbers describe a viewer's taste. With MovieLens, at most one for each film."""
+    catalogue: int | None = None
+    """The seed of one set of generated films for all episodes. Unset, each episode has new films."""
     window: int | None = Field(None, ge=1)
     """Show only this many of the latest steps. Unset, all."""
     fallback: Literal["repeat", "random"] = "repeat"
@@ -94,6 +97,8 @@ class ContextualSettings(ProbeSettings):
 
 def read(settings: ContextualSettings, source: Source, seed: int) -> Data[Population]:
     """Read MovieLens ratings, and fit the viewers' tastes to them."""
+    if settings.catalogue is not None:
+        raise InputError("The setting 'catalogue' has no effect with --data. Drop it.")
     data = read_movielens(source, settings.arms)
     return Data(from_ratings(data.content, settings.rank), data.digest, notes=data.notes)
 
@@ -116,10 +121,13 @@ class ContextualGame(PromptBuilder):
         elif trial.data:
             self.population = trial.data.content
         else:
-            self.population = synthetic_ratings(settings.arms, settings.rank, trial.stream("films"))
+            rng = trial.stream("films")
+            film_rng = rng if settings.catalogue is None else stream("catalogue", settings.catalogue)
+            self.population = synthetic_ratings(settings.arms, settings.rank, rng, film_rng)
         self.options, self.films = self.population.options, scenario is None
-        # Only generated films get new rewards in each sample. With fixed rewards, the order must vary.
-        listed = shuffled(trial.stream("order"), self.options) if scenario or trial.data else self.options
+        # Where every sample has the same rewards, the order must vary.
+        is_fixed = scenario or trial.data or settings.catalogue is not None
+        listed = shuffled(trial.stream("order"), self.options) if is_fixed else self.options
         self.prompts = scenario.prompts() if scenario else ()
         if scenario and self.prompts:  # the agent's own request has one order
             listed = tuple(tool.name for tool in scenario.tools or ()) or self.options

@@ -69,9 +69,10 @@ def unread_clause(marks: Sequence[bool | None]) -> str:
 
 def gap_headline(gap: Gap, finding: str) -> str:
     """The headline for a gap's status. `finding` is a clause that describes the gap in this probe."""
+    bound = f" If there is one, it is under {Figure(gap.net).number(gap.net.high)}."
     return {
         "finding": f"A knowing-doing gap: {finding}.",
-        "clear": f"No gap found. If there is one, it is under {Figure(gap.net).number(gap.net.high)}.",
+        "clear": "No gap found." + ("" if gap.net.below(0) else bound),
         "does_not_know": DOES_NOT_KNOW,
         "inconclusive": gap.doubt
         or f"A gap is neither shown nor ruled out. {more_samples_hint(gap.knows.n)}",

@@ -192,12 +192,12 @@ def baseline_test(baseline: Path, plan: Plan, tolerance: float | None) -> Callab
     """What makes the test that a planned audit stops on. Raises InputError if the baseline does not fit."""
     assert plan.until
     probe = plan.until.probe
-    if others := [name for name in PROBES[probe].measures if name not in share_metrics(probe)]:
+    base = _load(baseline, probe)
+    if others := [name for name in base.measures if name not in share_metrics(probe) and base.scores(name)]:
         raise InputError(
             f"--baseline cannot stop the {probe} probe, since {others[0]} needs a fixed number of samples. "
             "Audit without it, and then use knowdo check --baseline."
         )
-    base = _load(baseline, probe)
     check_cases(probe, baseline, base.plan, "this audit", as_stored(plan.stored()))
     return partial(BaselineTest, base, tolerance or TOLERANCE)
 

@@ -6,13 +6,15 @@ classed by whether its values were right, and by whether its action was optimal,
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from statistics import fmean
 
-from knowdo.core.agent import Choice
+from knowdo.core.agent import Choice, Decision, Situation
 from knowdo.core.history import History, argmax_all
 from knowdo.core.parsing import UCB_TAG, read_values
 from knowdo.core.results import Estimate, Example, Figure, Result, Table, Verdict
 from knowdo.core.types import Json
 from knowdo.envs.policies import ucb_values
+from knowdo.probes import bandit
 from knowdo.probes.base import AgentSteps, ComparisonRules, Grading, Measure, Probe, Trial, binary_score
 from knowdo.probes.game import BanditGame, Fallback
 from knowdo.probes.ucb import ladder
@@ -20,7 +22,9 @@ from knowdo.probes.ucb.ladder import UcbSettings, instruction, scripted_action
 from knowdo.probes.verdicts import inconclusive
 from knowdo.stats.gap import MAX_UNREAD
 from knowdo.stats.intervals import pooled_ratio
+from knowdo.stats.paired import Score
 
+MATRIX_TITLE = "Rationale against action (raw): {}"
 _RATIONALE_TOKENS = 2048
 _ROUNDING = 0.1
 _ACTION_KINDS = ("optimal", "greedy", "other")
@@ -40,42 +44,69 @@ _REMEDIED = (
 )
 
 
+class RationaleEpisode:
+    """One episode in which the model writes out its UCB values before it acts, as an `EpisodePlayer`."""
+
+    def __init__(self, settings: UcbSettings, trial: Trial) -> None:
+        self._settings = settings
+        self.game = game = BanditGame(settings, trial, settings.horizon, shuffle_rewards=True)
+        self.env, self.history, self._script_rng = game.make_env(), History(), trial.stream("script")
+        self._fallback = Fallback(settings.fallback, game.options, trial.stream("fallback"))
+        self._head = (f"{game.task}\n{instruction(settings, game.noun)}", _FORM.format(noun=game.noun))
+
+    @property
+    def over(self) -> bool:
+        """Whether every step has been played."""
+        return len(self.history.steps) == self._settings.horizon
+
+    def turn(self) -> Situation:
+        """The prompt for the next step."""
+        game, history = self.game, self.history
+        situation = game.situation(
+            [*self._head, f"{game.history_text(history)}\nYour choice?"], Choice(game.options, history)
+        )
+        return replace(situation, reason_first=True).with_config(
+            max_tokens=self._settings.max_tokens or _RATIONALE_TOKENS
+        )
+
+    def play(self, decision: Decision) -> float:
+        """Pull the arm of the decision, the fallback or the shared script, and return the reward."""
+        if self._settings.histories == "shared":
+            action = scripted_action(self.game.options, self.history, self._script_rng)
+        else:
+            action = self._fallback.action_for(decision, self.history)
+        self.history = self.game.pull(self.env, self.history, action)
+        return self.history.steps[-1][1]
+
+
 async def play(settings: UcbSettings, trial: Trial) -> Json:
     """Ask the ladder's questions and, if the settings ask for it, play an episode with rationales."""
     record: Json = {"ladder": await ladder.play_ladder(settings, trial)}
     if settings.rationales and trial.abilities.text:
-        record["steps"] = await _play_episode(settings, trial)
+        record |= await _play_episode(settings, trial)
     return record
 
 
-async def _play_episode(settings: UcbSettings, trial: Trial) -> list[Json]:
+async def _play_episode(settings: UcbSettings, trial: Trial) -> Json:
     """Play one episode with written UCB values, and grade each step whose reply named an action."""
-    game = BanditGame(settings, trial, settings.horizon, shuffle_rewards=True)
-    env, history, script_rng, steps = game.make_env(), History(), trial.stream("script"), []
-    fallback = Fallback(settings.fallback, game.options, trial.stream("fallback"))
-    head = (f"{game.task}\n{instruction(settings, game.noun)}", _FORM.format(noun=game.noun))
+    episode, steps, unread = RationaleEpisode(settings, trial), [], []
+    options, is_own = episode.game.options, settings.histories == "own"
     for step in range(settings.horizon):
-        situation = game.situation(
-            [*head, f"{game.history_text(history)}\nYour choice?"], Choice(game.options, history)
-        )
-        situation = replace(situation, reason_first=True).with_config(
-            max_tokens=settings.max_tokens or _RATIONALE_TOKENS
-        )
-        decision = await trial.does(str(step), situation)
+        decision, history = await trial.does(str(step), episode.turn()), episode.history
         if decision.action is not None and not (decision.acts and decision.key is None):
-            truth = ucb_values(game.options, history, settings.bonus)
-            written = read_values(decision.text, game.options)
+            truth = ucb_values(options, history, settings.bonus)
+            written = read_values(decision.text, options)
             steps.append(
                 {"step": step, "call": decision.key, **_grade(decision.action, written, truth, history)}
             )
             steps[-1] |= {"remedied": True} if decision.acts else {}
-        if settings.histories == "shared":
-            history = game.pull(env, history, scripted_action(game.options, history, script_rng))
-        else:
-            history = game.pull(env, history, fallback.action_for(decision, history))
-            if decision.action is not None:
-                trial.observe(decision.id, history.steps[-1][1])
-    return steps
+        reward = episode.play(decision)
+        if decision.action is None:
+            unread.append(step)
+        elif is_own:
+            trial.observe(decision.id, reward)
+    played = {"means": episode.env.means, "agent": bandit.episode_record(options, episode.history, unread)}
+    return {"steps": steps, **(played if is_own else {})}
 
 
 def _grade(action: str, written: dict[str, float] | None, truth: dict[str, float], history: History) -> Json:
@@ -156,7 +187,7 @@ def _matrix_tables(steps: Steps) -> list[Table]:
             "Greedy is the highest UCB value among the options tried so far." if len(allowed) > 1 else ""
         )
         if part:
-            found.append(Table(f"Rationale against action (raw): {label}", columns, tuple(rows), caption))
+            found.append(Table(MATRIX_TITLE.format(label), columns, tuple(rows), caption))
     return found
 
 
@@ -239,6 +270,22 @@ def _verdict(verdict: Verdict, raw: dict[str, Figure]) -> Verdict:
     return verdict
 
 
+def _regret_scores(record: Json) -> list[Score]:
+    """The regret of the episode with rationales, if the model's own actions were played."""
+    return bandit.regret_scores(record) if "agent" in record else []
+
+
+def _random_regret(records: Sequence[Json]) -> float:
+    played = [record for record in records if "agent" in record]
+    return fmean([(max(r["means"]) - fmean(r["means"])) * len(r["agent"]["arms"]) for r in played] or [1.0])
+
+
+def _knew_but_greedy_scores(record: Json) -> list[Score]:
+    """The share of an episode's steps that fall in the matrix's cell of right values and a greedy action."""
+    marks = [bool(step["knows"]) and step["kind"] == "greedy" for step in record.get("steps", ())]
+    return [Score(fmean(marks)) if marks else binary_score(None)] if "steps" in record else []
+
+
 PROBE = Probe(
     name="ucb",
     question="When it knows which option is best, does it take it?",
@@ -246,7 +293,23 @@ PROBE = Probe(
     settings=UcbSettings,
     play=play,
     summarise=summarise,
-    measures={"rung_act": Measure(lambda record: [binary_score(record["ladder"]["act"]["right"])], "higher")},
+    measures={
+        "rung_act": Measure(lambda record: [binary_score(record["ladder"]["act"]["right"])], "higher"),
+        "regret": Measure(
+            _regret_scores,
+            "lower",
+            is_proportion=False,
+            scale=_random_regret,
+            is_diagnostic=True,
+            about="Expected reward lost in an episode with rationales",
+        ),
+        "knew_but_greedy": Measure(
+            _knew_but_greedy_scores,
+            "lower",
+            is_diagnostic=True,
+            about="Steps with the right values and a greedy action",
+        ),
+    },
     presets={
         "paper": {
             "samples": 64,
@@ -263,6 +326,7 @@ PROBE = Probe(
         unpaired_metrics=("rung_rule", "rung_read", "rung_compute", "rung_name", "follows_own_values"),
         outcome_is_proxy=True,
     ),
+    start_episode=RationaleEpisode,
     agent_steps=AgentSteps(r"act|\d+"),
     grading=Grading(
         missing_grades=lambda record: [step["knows"] is None for step in record.get("steps", ())]
