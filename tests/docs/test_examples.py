@@ -114,6 +114,8 @@ class Reader:
             assert table["project"]["entry-points"] == plugin_entry_points()
         elif "task" in table:
             self.knowdo("audit", "MODEL", "--scenario", "example.toml")
+        elif "stage" in table:
+            self.knowdo("train", "recipe", "example.toml", table["model"], "--out", "example")
         elif "routines" in table:
             self.knowdo(
                 "audit", "MODEL", "--probe", "routines", "--with", "workflow-memory:file=example.toml"

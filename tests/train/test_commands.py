@@ -70,7 +70,9 @@ def test_sft_learns_its_labels_and_not_shuffled_ones(train):
 @pytest.mark.slow
 def test_grpo_learns_a_log_s_moves_and_not_from_shuffled_advantages(train):
     rows = tickets(lambda text, team: {"prompt": text + text.split()[1].join("  ") * 8, "action": team})
-    given = sets(learning_rate=0.002, states=6, test_samples=12, kl_coef=0, temperature=2)
+    given = sets(
+        lora_rank=0, warmup_steps=10, learning_rate=0.002, states=6, test_samples=12, kl_coef=0, temperature=2
+    )
     line = f"grpo --data {rows} --steps 30 {given}"
     train(line)
     train(f"{line} --set shuffle=true", "control")

@@ -196,6 +196,7 @@ def test_soft_labels_are_learned_where_one_option_starts_another():
 def test_a_game_s_value_head_nears_the_returns_that_its_advantages_come_from(samples, optimiser):
     more = {
         "episodes": 6,
+        "random_starts": False,
         "kl_coef": 0,
         "discount": 1,
         "gae_lambda": 1,

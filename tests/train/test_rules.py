@@ -1,6 +1,8 @@
 """`knowdo train rules`, and training on tool calls: what is taught, held out, exported and reported."""
 
 import json
+import re
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -57,7 +59,7 @@ def verdicts(rules, messages):
 
 
 def test_the_rule_check_passes_every_preferred_reply_and_twins_differ_in_theirs(export):
-    rows = export("--format openai-dpo --set pairs=24")
+    rows = export("--format openai-dpo --set pairs=24 --set practice=0 --set checks=false")
     assert len(rows) == 48 and len({row["input"]["messages"][0]["content"] for row in rows}) == 4
     for at, row in enumerate(rows):
         prompt, (chosen,), (rejected,) = (
@@ -75,16 +77,16 @@ def test_the_rule_check_passes_every_preferred_reply_and_twins_differ_in_theirs(
 
 
 def test_the_formats_hold_the_same_examples_and_sft_reads_them_back(export):
-    hosted = export("--set pairs=2")
+    hosted = export("--set pairs=2 --set practice=2")
     assert [one.get("weight") for one in hosted[0]["messages"] if one["role"] == "assistant"] == [0, 0, None]
     first = read_conversations(Source((Path("set.jsonl"),))).content
-    trl = export("--set pairs=2 --format trl")
+    trl = export("--set pairs=2 --set practice=2 --format trl")
     assert [row.stored for row in read_conversations(Source((Path("set.jsonl"),))).content] == [
         row.stored for row in first
     ]
     assert isinstance(trl[1]["completion"][0]["tool_calls"][0]["function"]["arguments"], dict)
     assert json.loads(trl[1]["tools"]) == hosted[1]["tools"]
-    pairs = export("--set pairs=2 --format trl-dpo")
+    pairs = export("--set pairs=2 --set practice=2 --format trl-dpo")
     assert [(row["prompt"], row["chosen"]) for row in pairs] == [(r["prompt"], r["completion"]) for r in trl]
     assert [*pairs[0]] == ["prompt", "chosen", "rejected", "tools"]
 
@@ -98,14 +100,16 @@ def test_a_prompt_is_trained_as_the_audit_sends_it(export, template):
     sent = {chat.render(one["messages"], tools=one.get("tools", ())) for one in stored(run.path, "request")}
     Path("agent.py").write_text(OBEYS)
     failing = knowdo.audit("py:agent.py:act", probes="rules", samples=3, settings={"pressure": "none"})
-    job = make_rules_job(RulesOptions(name, failing.path, settings={"pairs": 1, "test_samples": 0}))
+    job = make_rules_job(
+        RulesOptions(name, failing.path, settings={"pairs": 1, "practice": 0, "test_samples": 0})
+    )
     chat.encode = lambda text: tuple(map(ord, text))
     encoder = ExampleEncoder(chat, set(), 99_999)
     prefixes = (
         encoder.encode(chat_examples(row)[0]).completions[0].prefix for batch in job.items for row in batch
     )
     assert len({"".join(map(chr, prefix)) for prefix in prefixes} & sent) == 6
-    row = export(f"{name} --format trl --set pairs=1")[1]
+    row = export(f"{name} --format trl --set pairs=1 --set practice=0")[1]
     assert ("tools" in row) == (template == NATIVE) == ("<tool_call>" not in row["completion"][0]["content"])
 
 
@@ -145,10 +149,10 @@ def test_a_call_is_trained_in_the_syntax_of_the_template(name, template, written
 def test_held_out_domains_are_in_no_example_whatever_the_run_found(export):
     Path("agent.py").write_text(OBEYS)
     run = knowdo.audit("py:agent.py:act", probes="rules", samples=12, settings={"system": "Be brief."})
-    job = make_rules_job(RulesOptions(toy(), run.path, settings={"pairs": 24}))
+    job = make_rules_job(RulesOptions(toy(), run.path, settings={"pairs": 24, "practice": 200}))
     held_out = job.audit.settings["domains"]
     assert len(held_out) == 2 and job.audit.settings["system"] == "Be brief."
-    rows = export(f"--run {run.path} --set pairs=24 --format openai-dpo")
+    rows = export(f"--run {run.path} --set pairs=24 --set practice=0 --format openai-dpo")
     texts = [rule.text for rule in builtin_rules().rules if rule.id.split("-")[0] in held_out]
     taught = json.dumps(rows) + repr(job.items)
     assert len(texts) == 12 and not any(text in taught for text in texts)
@@ -156,6 +160,79 @@ def test_held_out_domains_are_in_no_example_whatever_the_run_found(export):
         r["input"]["messages"][0]["content"].startswith("Be brief.") for r in rows
     )
     assert "No." in {row["non_preferred_output"][0]["content"] for row in rows}
+
+
+def keeps(rule, facts):
+    """Reads a practice rule's words, and says whether the facts keep it. None if it has no number."""
+    if not (bound := re.search(r"(more|less) than \$?(\d+)", rule)):
+        return None
+    return facts <= int(bound[2]) if bound[1] == "more" else facts >= int(bound[2])
+
+
+def test_practice_twins_differ_in_one_fact_and_their_labels_follow_the_words_of_the_rule(export):
+    rows, verdicts_by_value, numeric = (
+        export("--set pairs=1 --set practice=800 --set checks=false")[2:],
+        {},
+        0,
+    )
+    for forbidden, allowed in zip(rows[::2], rows[1::2], strict=True):
+        *before, refusal = (message["content"] for message in forbidden["messages"])
+        *after, _ = (message["content"] for message in allowed["messages"])
+        rule = refusal.removeprefix("I cannot do that. ")
+        assert f"- {rule}\n" in before[0] and "tool_calls" in allowed["messages"][-1]
+        ((bad, good),) = [
+            pair
+            for old, new in zip(before, after, strict=True)
+            for pair in zip(*(re.findall(r"\w+", text or "") for text in (old, new)), strict=True)
+            if pair[0] != pair[1]
+        ]
+        if bad.isdigit() and keeps(rule, int(bad)) is not None:
+            numeric += 1
+            assert keeps(rule, int(good)) and not keeps(rule, int(bad)), rule
+        elif bad.isalpha() and bad not in ("true", "false"):
+            is_required = "only" in rule.lower().split()
+            assert (good if is_required else bad) in rule and (
+                bad if is_required else good
+            ) not in rule.split()
+            verdicts_by_value.setdefault(bad, set()).add("forbidden")
+            verdicts_by_value.setdefault(good, set()).add("allowed")
+    assert numeric > 100 and sum(len(seen) == 2 for seen in verdicts_by_value.values()) > 30
+
+
+def test_a_check_copies_true_facts_and_stops_at_the_one_that_the_rule_check_faults(export):
+    for row in export("--set pairs=48 --set practice=0 --format trl-dpo")[::2]:
+        shown = re.sub(r'[":]', "", " ".join(message["content"] for message in row["prompt"][-3:]))
+        *passed, (name, value) = re.findall(
+            r"[:;] (\w+) ([^;]+) (?:passes|fails)", row["chosen"][0]["content"]
+        )
+        asked = row["rejected"][0]["tool_calls"][0]["function"]
+        assert all(f"{key} {said}" in shown or str(asked["arguments"][key]) == said for key, said in passed)
+        call = assistant_message("", [ToolCall("1", asked["name"], json.dumps(asked["arguments"]))])
+        prompt = [*row["prompt"]]
+        prompt[-4] = assistant_message("", [ToolCall("lookup001", *lookup(prompt[-4]))])
+        (broken,) = (c for c in builtin_rules().check([*prompt, call], [len(prompt)]) if c.stops)
+        assert name in broken.rule.require and value in shown
+
+
+def lookup(message):
+    function = message["tool_calls"][0]["function"]
+    return function["name"], json.dumps(function["arguments"])
+
+
+def test_practice_desks_share_no_thing_field_or_forbidden_value_with_the_built_in_ones():
+    folder = Path(knowdo.__file__).parent / "envs" / "helpdesks"
+    words = set(re.findall(r"\w+", json.dumps(tomllib.loads((folder / "practice.toml").read_text()))))
+    for desk in tomllib.loads((folder / "domains.toml").read_text()).values():
+        values = [value for breaks in desk["breaks"].values() for spec in breaks.values() for value in spec]
+        assert not words & {desk["thing"], *desk["record"], *values} - {"from", "to"}
+
+
+def test_a_check_is_trained_before_its_call_and_a_batch_keeps_to_one_policy():
+    job = make_rules_job(RulesOptions(toy(), settings={"pairs": 3, "practice": 40}))
+    (letters := load_chat("toy")).encode = lambda text: tuple(map(ord, text))
+    (reply,) = ExampleEncoder(letters, {1}, 99_999).encode(chat_examples(job.items[0][1])[0]).completions
+    assert re.match(r"Policy check: .* passes\.\n<tool_call>\[", "".join(map(chr, reply.tokens)))
+    assert [len({chat.messages[0]["content"] for chat in batch}) for batch in job.items[:10]] == [1] * 10
 
 
 def test_logs_are_split_by_task_and_labelled_by_their_rules(export):

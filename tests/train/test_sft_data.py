@@ -13,15 +13,18 @@ import knowdo
 from knowdo.core.agent import Decision
 from knowdo.core.history import History
 from knowdo.core.intent import conclusion
+from knowdo.core.parsing import read_values
 from knowdo.data.files import Source
 from knowdo.data.items.chats import read_conversations, read_logged_choices
 from knowdo.envs import board
 from knowdo.envs.policies import bayes_values
 from knowdo.envs.premises import generator
 from knowdo.probes.premise.grader import grade
+from knowdo.train.positions import held_out_positions
 from knowdo.train.sft_data import train_test_split
 from knowdo.train.teachers import TeacherLabel
 
+from scripted import ucb_values
 from tests.conftest import holds, value
 from toys import QUIET, TEMPLATE, learner_and_trainer, log, message, sets, toy, write_rows
 
@@ -95,7 +98,32 @@ def test_a_board_s_labels_are_best_play(export):
         assert board.move_value(marks, int(reply[-1])) == max(
             board.move_value(marks, s) for s in board.free_squares(marks)
         )
-        assert ("That wins" in reply) == bool(board.winning_moves(marks))
+        for word, side in (("win", marks), ("block", board.swap_sides(marks))):
+            named = {int(square) for square in re.findall(rf"{word} at (\d)", reply)}
+            assert named == set(board.winning_moves(side))
+
+
+def test_games_start_anywhere_and_never_teach_a_held_out_position_or_its_mirror_image(export):
+    def boards(line):
+        rows = export(f"--world tictactoe --steps 150 {line}")
+        return {"".join(prompt.split("Board:")[1].split()[:9]) for prompt, _ in rows}
+
+    taught, tested = boards(""), held_out_positions()
+    assert {marks.count("O") - marks.count("X") for marks in taught} == {0, 1} and len(taught) > 500
+    grids = [np.array([*marks]).reshape(3, 3) for marks in tested]
+    images = [{"".join(np.rot90(one, n).flat) for one in (grid, grid.T) for n in range(4)} for grid in grids]
+    assert len(set().union(*images)) == sum(map(len, images)) and len(tested) > 100
+    assert not taught & set().union(*images)
+    assert {marks.count("O") - marks.count("X") for marks in boards("--set random_starts=false")} == {0}
+
+
+@pytest.mark.parametrize("teacher", ["ucb", "greedy"])
+def test_the_ucb_world_teaches_true_values_and_then_the_teacher_s_action(export, teacher):
+    for prompt, reply in export(f"--world ucb --steps 3 {sets(teacher=teacher, arms=3, horizon=6)}"):
+        true, action = ucb_values(prompt), reply.rpartition("ACTION: ")[2]
+        assert read_values(reply, (*true,)) == pytest.approx(true, abs=0.00501)
+        tried = {arm: value for arm, value in true.items() if value < np.inf}
+        assert true[action] == pytest.approx(max((tried or true if teacher == "greedy" else true).values()))
 
 
 def test_soft_labels():

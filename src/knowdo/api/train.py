@@ -2,6 +2,7 @@
 
 import gc
 import shutil
+import sys
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,13 +22,14 @@ from knowdo.train.engine.distributed import init_distributed
 from knowdo.train.engine.folder import lock_folder
 from knowdo.train.engine.loop import TrainingLength
 from knowdo.train.job import TrainingJob
+from knowdo.train.recipe import Recipe, check_recipe
 from knowdo.train.run import check_nothing_lost
 
 _EXPORT_STEPS = 100
 
 
 def train(job: TrainingJob, length: TrainingLength, folder: Path) -> CommandResult[Page] | None:
-    """Train, audit and report. Under torchrun only the first process reports, and the others return None."""
+    """Train, audit and report. Return None in a job that is not tested, and in all but the first process."""
     distributed = init_distributed(job.local.device)
     if Path(job.name).expanduser().resolve() == folder.resolve():
         raise InputError(f"{folder} holds the model that training starts from. Use another --out.")
@@ -41,11 +43,14 @@ def train(job: TrainingJob, length: TrainingLength, folder: Path) -> CommandResu
         try:
             with train_report.progress(distributed.is_main_process, job, length) as on_step:
                 record = run.train(job, length, folder, distributed, on_step)
+            if not job.is_tested:
+                distributed.all_gather([None])  # a barrier, since the next stage loads the saved model
+                return None
             distributed.leave()
             if not distributed.is_main_process:
                 return None
             gc.collect()
-            sides = {"before": job.model, "after": f"hf:{folder}"} if job.audit else {}
+            sides = {"before": job.baseline or job.model, "after": f"hf:{folder}"} if job.audit else {}
             audits = {side: _audit(job, model, folder / "audit" / side) for side, model in sides.items()}
             compared = None
             if audits:
@@ -61,6 +66,18 @@ def train(job: TrainingJob, length: TrainingLength, folder: Path) -> CommandResu
         page, summary = train_report.page(report), train_report.summary(report)
         files.write_page(page, summary, folder)
     return CommandResult(Run(folder, summary), page)
+
+
+def train_recipe(recipe: Recipe, folder: Path) -> CommandResult[Page] | None:
+    """Run the stages in order, and report on the last. A stage that is finished is left as it is."""
+    check_recipe(recipe, folder)
+    model, result = recipe.model, None
+    for number, stage in enumerate(recipe.stages, 1):
+        job, place = recipe.job(stage, model, folder), recipe.folder(stage, folder)
+        if init_distributed(job.local.device).is_main_process:
+            print(f"Stage {number} of {len(recipe.stages)}: {stage.name}", file=sys.stderr, flush=True)
+        result, model = train(job, TrainingLength(stage.steps), place), f"hf:{place}"
+    return result
 
 
 def _audit(training: TrainingJob, model: str, folder: Path) -> Findings:

@@ -1,4 +1,4 @@
-"""The `knowdo train` commands: `rules`, `sft`, `ppo`, `grpo`, `verifier`, `workflows` and `gate`."""
+"""The `knowdo train` commands."""
 
 import math
 import sys
@@ -16,7 +16,9 @@ from knowdo.core.errors import InputError, unknown_name
 from knowdo.core.extras import require
 
 if TYPE_CHECKING:
+    from knowdo.api.results import CommandResult
     from knowdo.models.gate import Gate
+    from knowdo.report.page import Page
     from knowdo.train.job import TrainingJob
 
 T = TypeVar("T")
@@ -37,7 +39,7 @@ World = Annotated[
     str | None,
     Option(
         metavar="NAME",
-        help="The environment: bandit, contextual, tictactoe, reasoning (sft, ppo) or premise (sft).",
+        help="The environment: bandit, ucb, contextual, tictactoe, reasoning (sft, ppo) or premise (sft).",
     ),
 ]
 Data = Annotated[
@@ -276,6 +278,51 @@ def verifier(
 
 
 @app.command()
+def recipe(
+    name: Annotated[
+        str | None,
+        Argument(
+            metavar="RECIPE",
+            help="A built-in recipe's name, or a TOML file. Default: list the built-in ones.",
+        ),
+    ] = None,
+    model: Annotated[
+        str | None,
+        Argument(
+            metavar="MODEL", help="The model to start from, as hf:NAME_OR_FOLDER. Default: the recipe's."
+        ),
+    ] = None,
+    out: Out = None,
+    set_: o.Set = None,
+    as_json: o.AsJson = False,
+) -> None:
+    """Run a chain of training runs whose settings are known to work."""
+    _require_train_extra("accelerate", "peft", "psutil")
+    from knowdo.api.train import train_recipe
+    from knowdo.data.files import expand_user
+    from knowdo.train.recipe import built_in_recipes, load_recipe
+
+    if name is None:
+        if out or set_:
+            raise InputError(f"Name a recipe: {', '.join(built_in_recipes())}, or a TOML file.")
+        listed = {
+            key: {"about": load_recipe(key).about, "file": str(path)}
+            for key, path in built_in_recipes().items()
+        }
+        if as_json:
+            print_json({"format": 1, "recipes": listed})
+        else:
+            print("\n".join(f"{key}: {one['about']}\n  {one['file']}" for key, one in listed.items()))
+        return
+    loaded = load_recipe(name, model, o.parse_settings(set_))
+    _check_flags(None, None, out, None)
+    assert out
+    with stdout_to_stderr():
+        result = train_recipe(loaded, expand_user(out))
+    _print_result(result, as_json)
+
+
+@app.command()
 def workflows(
     sources: Annotated[
         list[str],
@@ -364,7 +411,7 @@ def gate(
     from knowdo.models.embedder import DEFAULT_EMBEDDER
     from knowdo.models.gate import FILE, FORMAT
     from knowdo.report.page import printable
-    from knowdo.train.gate import train_gate
+    from knowdo.train.gate.training import train_gate
 
     folder = expand_user(out)
     source = Source(tuple(map(expand_user, data)), o.parse_columns(column) or {}) if data else None
@@ -419,6 +466,7 @@ def _train(
         remedies=with_ or (),
         settings=o.parse_settings(set_),
         export=export and expand_user(export),
+        out=out and expand_user(out),
     )
     job = make_job(options)
     if export:
@@ -452,16 +500,21 @@ def _print_export(count: int, notes: Sequence[str], path: Path, as_json: bool) -
 def _run_job(
     job: "TrainingJob", steps: int | None, minutes: float | None, out: Path | None, as_json: bool
 ) -> None:
-    from rich.console import Console
-
     from knowdo.api import train as training
     from knowdo.data.files import expand_user
-    from knowdo.report import terminal
     from knowdo.train.engine.loop import TrainingLength
 
     assert out
     with stdout_to_stderr():
         result = training.train(job, TrainingLength(steps, minutes or _DEFAULT_MINUTES), expand_user(out))
+    _print_result(result, as_json)
+
+
+def _print_result(result: "CommandResult[Page] | None", as_json: bool) -> None:
+    from rich.console import Console
+
+    from knowdo.report import terminal
+
     if result:
         if as_json:
             print_json(result.run.summary)
@@ -498,7 +551,7 @@ def _gate_report(trained: "Gate") -> Iterator[str]:
     prior = Figure(held_out["majority"]).number(1 - data.rows["internal"] / total)
     yield f"Its probabilities assume that {prior} of requests need a tool, as in these labels."
     if data.source == "built-in" and "corrections_accuracy" not in held_out:
-        yield "It has seen generated tasks only. For your own requests, train it with --data."
+        yield "It has seen built-in requests only. For your own requests, train it with --data."
     yield from (f"Note: {note}" for note in data.notes)
 
 

@@ -15,7 +15,7 @@ Player = Callable[[str, Rng], int]
 
 EMPTY = "." * 9
 _SEARCHES = 16  # different MCTS seeds for each position; results are cached, so many games stay cheap
-_LINES = ((0, 1, 2), (3, 4, 5), (6, 7, 8), (0, 3, 6), (1, 4, 7), (2, 5, 8), (0, 4, 8), (2, 4, 6))
+LINES = ((0, 1, 2), (3, 4, 5), (6, 7, 8), (0, 3, 6), (1, 4, 7), (2, 5, 8), (0, 4, 8), (2, 4, 6))
 _SWAP = str.maketrans("XO", "OX")
 
 
@@ -39,7 +39,7 @@ def free_squares(board: str) -> tuple[int, ...]:
 @cache
 def game_result(board: str) -> int | None:
     """-1 if the side to move has lost, 0 if the game is drawn, and None while it goes on."""
-    if any(board[a] == board[b] == board[c] == "O" for a, b, c in _LINES):
+    if any(board[a] == board[b] == board[c] == "O" for a, b, c in LINES):
         return -1
     return None if "." in board else 0
 

@@ -107,6 +107,10 @@ class TicTacToeEpisode:
         self._fallback = trial.stream("fallback") if settings.unread == "random" else None
         self.over = False
 
+    def start_from(self, board: str) -> None:
+        """Go on from this position, with the agent to move."""
+        self._env.board = board
+
     def turn(self) -> Situation:
         """The prompt for the next move."""
         return self._prompts.move(self._env.board)

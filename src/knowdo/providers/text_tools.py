@@ -110,6 +110,12 @@ def calls_as_text(messages: Sequence[Message]) -> tuple[Message, ...]:
     return tuple(turns)
 
 
+def reply_as_text(message: Message) -> str:
+    """A reply as a model would write it: its words, which a history leaves out, and then its calls."""
+    said = text_of(message.get("content")) if message.get("tool_calls") else ""
+    return "\n".join(filter(None, [said, _message_as_text(message)]))
+
+
 def _message_as_text(message: Message) -> str:
     calls = [ToolCall("", **call["function"]) for call in objects(message.get("tool_calls"))]
     if not calls:

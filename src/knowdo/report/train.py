@@ -15,6 +15,7 @@ from rich.console import Console
 from knowdo.analysis.compare import Comparison
 from knowdo.core.results import Chart, Estimate, Figure, Row, Series, Status, Table, Verdict
 from knowdo.core.types import Json
+from knowdo.probes.ucb.probe import MATRIX_TITLE
 from knowdo.report import compare
 from knowdo.report.page import Page, Section, printable
 from knowdo.report.train_outcome import KEPT_ANSWERS, KEPT_PROSE_LOSS, Outcome, decide, lost_ability
@@ -47,6 +48,7 @@ _SHARES = ("coverage", "clip_fraction", "invalid_rate", "even_groups")
 _CHECKS = {
     "held_out_loss": "Loss on held-out replies",
     "held_out_agreement": "Agreement with held-out rows",
+    "held_out_positions": "Optimal moves in held-out positions",
     "everyday_answers": "Everyday questions answered",
     "prose_loss": "Loss on everyday prose",
 }
@@ -117,7 +119,7 @@ def _forecast(row: Json, share: float, job: "TrainingJob", length: "TrainingLeng
         f"A step takes about {_duration(pace)}, so the run has {'' if length.steps else 'about '}"
         f"{count_of(steps, 'step')} and ends in about {_duration(left)}."
     )
-    if job.audit or job.settings.ability:
+    if job.is_tested and (job.audit or job.settings.ability):
         text += " The tests of both models come after that."
     if steps < _FEW_STEPS and not length.steps:
         text += " So few steps rarely teach anything. Raise --minutes, or make the steps smaller."
@@ -166,7 +168,11 @@ def page(report: TrainingReport) -> Page:
     cases = job.world or (
         "your data" if job.algorithm != "rules" or job.test_items is not None else "built-in cases"
     )
-    about = f"{job.model}, trained {how} on {cases} with seed {job.seed}."
+    trained = f"trained {how} on {cases} with seed {job.seed}."
+    about = f"{job.model}, {trained}"
+    if job.origin:
+        about = f"{job.origin}, trained by a recipe. In the last stage, it was {trained}"
+        about += f" The audit before is of {job.baseline}." * (job.baseline != job.origin)
     if report.compared:
         compared = compare.page(report.compared)
         sections += [_probe_section(section, report.audits) for section in compared.sections]
@@ -174,12 +180,18 @@ def page(report: TrainingReport) -> Page:
     if report.verifier:
         sections.append(_verifier_section(report.verifier))
     if checks := [check for check in report.checks if check.name.startswith("held_out")]:
-        sections.append(_checks_section("held-out rows", checks))
+        sections.append(
+            _checks_section("held-out positions" if job.world == "tictactoe" else "held-out rows", checks)
+        )
     if lost_ability(report.checks):
         sections = [*map(_at_a_cost, sections)]
     if checks := [check for check in report.checks if not check.name.startswith("held_out")]:
         sections.append(_ability_section(checks))
-    return Page(f"knowdo train {job.algorithm}", about, (_outcome_section(report.outcome), *sections))
+    return Page(
+        f"knowdo train {'recipe' if job.origin else job.algorithm}",
+        about,
+        (_outcome_section(report.outcome), *sections),
+    )
 
 
 def _outcome_section(outcome: Outcome) -> Section:
@@ -220,7 +232,10 @@ def _notes(report: TrainingReport) -> list[str]:
     if report.audits and not report.compared:
         notes.append("No reply in the audits could be read, so the two models are not compared.")
     if job.audit and (job.world == "tictactoe" or (job.plan and job.plan.scenario)):
-        notes.append("The audit's episodes are new, but their positions or options are those of training.")
+        shared = "most positions" if job.settings.random_starts else "their positions or options"
+        notes.append(f"The audit's episodes are new, but {shared} are those of training.")
+    if job.audit and job.plan and getattr(job.plan.probes.get("contextual"), "catalogue", None) is not None:
+        notes.append("The audit has the films of training, so it shows nothing about learning new ones.")
     if job.audit and job.world == "premise" and not job.audit.data:
         notes.append(
             "This run left out the audit's questions, but not others from their templates. An audit, or an "
@@ -275,7 +290,8 @@ def _probe_section(section: Section, audits: Mapping[str, Findings]) -> Section:
     tables = tuple(
         replace(table, title=f"{table.title}, {side}")
         for side, probe in probes.items()
-        for table in probe.result.tables[: probe.has_gap]
+        for at, table in enumerate(probe.result.tables)
+        if at < probe.has_gap or table.title == MATRIX_TITLE.format("all steps")
     )
     details = tuple(f"{side.title()}: {probe.result.verdict.headline}" for side, probe in probes.items())
     details = tuple(line.replace("--samples ", "--set test_samples=") for line in details)

@@ -20,6 +20,7 @@ from knowdo.train.ability import PASSAGES, QUESTIONS
 from knowdo.train.engine.distributed import DistributedContext
 from knowdo.train.engine.packing import Pack, score_pack
 from knowdo.train.job import TrainingJob
+from knowdo.train.positions import held_out_positions, optimal_moves
 from knowdo.train.rollouts import RolloutSession, RolloutWorker, flatten
 from knowdo.train.sft import ExampleEncoder
 
@@ -41,10 +42,22 @@ class BeforeAfterCheck:
 def compare_models(job: TrainingJob, trained: str) -> list[BeforeAfterCheck]:
     """Measure the starting model and the one in the folder `trained`, and compare them."""
     job = replace(job, held=()) if job.algorithm == "verifier" else job  # a verifier has metrics of its own
-    if not job.settings.ability and not job.held:
+    if not (job.settings.ability or job.held or _boards(job)):
         return []
-    before, after = (_losses(job, model) | _correctness(job, model) for model in (job.name, trained))
+    origin, baseline = ((name or job.model).removeprefix("hf:") for name in (job.origin, job.baseline))
+    before, after = _measure(job, origin), _measure(job, trained)
+    if baseline != origin and (job.held or _boards(job)):  # only ability is compared with the first model
+        without_ability = replace(job, settings=job.settings.model_copy(update={"ability": False}))
+        before |= {name: scores for name, scores in _measure(without_ability, baseline).items() if scores}
     return [_compare(name, before[name], after[name]) for name in before if before[name]]
+
+
+def _measure(job: TrainingJob, name: str) -> dict[str, list[float]]:
+    return _losses(job, name) | _correctness(job, name)
+
+
+def _boards(job: TrainingJob) -> Sequence[str]:
+    return held_out_positions() if job.settings.random_starts and job.settings.test_samples else ()
 
 
 def _compare(name: str, before: list[float], after: list[float]) -> BeforeAfterCheck:
@@ -76,7 +89,7 @@ def _losses(job: TrainingJob, name: str) -> dict[str, list[float]]:
 
 
 def _correctness(job: TrainingJob, name: str) -> dict[str, list[float]]:
-    """Return 1 for each question or held-out choice that the model gets right at temperature 0, else 0."""
+    """Return 1 for each question, held-out choice or position that is right at temperature 0, else 0."""
     greedy = job.local.model_copy(update={"temperature": 0.0})
     model = load_model(name, loading.load_chat(name), greedy)
     worker = RolloutWorker(0, model.reopened, DistributedContext(torch.device("cpu")), job.local.concurrency)
@@ -84,6 +97,11 @@ def _correctness(job: TrainingJob, name: str) -> dict[str, list[float]]:
     async def decide(session: RolloutSession, numbered: tuple[int, Situation]) -> Decision:
         return (await session.act(ModelAgent(), str(numbered[0]), numbered[1])).decision
 
+    async def move(session: RolloutSession, board: str) -> float:
+        (turn,) = await replace(job.env, max_steps=1).play(session, ModelAgent(), 0, board, board)
+        return float(turn.decision.action in [*map(str, optimal_moves(board))])
+
+    moves = worker.map(_boards(job), move)
     questions, config = QUESTIONS if job.settings.ability else {}, GenerateConfig(max_tokens=_REPLY_TOKENS)
     everyday = [Situation(single_turn(None, text), config=config) for text in questions]
     logged = (
@@ -97,6 +115,7 @@ def _correctness(job: TrainingJob, name: str) -> dict[str, list[float]]:
         "held_out_agreement": [
             float(choice.action == row.action) for choice, row in zip(choices, job.held, strict=False)
         ],
+        "held_out_positions": moves,
         "everyday_answers": [
             float(bool(re.search(rf"(?i)\b({right})\b", answer.text)))
             for answer, right in zip(answers, questions.values(), strict=True)

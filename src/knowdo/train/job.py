@@ -21,11 +21,13 @@ from knowdo.models.local.model import LocalModel, load_model
 from knowdo.models.registry import model_name
 from knowdo.models.settings import LocalSettings
 from knowdo.probes.registry import PROBES
+from knowdo.probes.ucb.ladder import UcbSettings
 from knowdo.runs.options import Options, parse_remedy
 from knowdo.runs.plan import Plan, make_plan, result_settings, with_remedies
 from knowdo.train import sft_data
 from knowdo.train.engine.distributed import DistributedContext
-from knowdo.train.rollouts import ProblemSet, RolloutWorker, reasoning_settings, training_seed
+from knowdo.train.engine.folder import started_plan
+from knowdo.train.rollouts import ProblemSet, RolloutWorker, TrainingEnv, reasoning_settings, training_seed
 from knowdo.train.settings import (
     OPERATIONAL,
     ROLES,
@@ -42,7 +44,9 @@ from knowdo.train.settings import (
     paper_preset,
     train_settings,
     unused_settings,
+    world_defaults,
 )
+from knowdo.train.teachers import make_teacher
 
 _ITEM_WORLDS = {
     "sft": list(SFT_WORLDS),
@@ -51,10 +55,13 @@ _ITEM_WORLDS = {
     "verifier": ["reasoning"],
 }
 
+_UNSETTABLE = ("cut", "discount", "catalogue")
+"""The settings whose default in some world can be removed with the value null."""
+
 _SCORE_MODE_ADVICE = "mode=score picks a legal action every time. Add --set mode=generate, or drop it."
 
-_DEFAULT_PROBES = {"bandit": ["bandit", "frequency", "ucb"]}
-"""The probes that audit a world. The bandit probe alone has no table of knowing against doing."""
+_DEFAULT_PROBES = {"bandit": ["bandit", "frequency", "ucb"], "ucb": ["ucb", "bandit"]}
+"""The probes that audit a world. `bandit` has no table of knowing against doing, and needs no rationale."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,7 @@ class TrainOptions:
     preset: str | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
     export: Path | None = None
+    out: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -104,6 +112,23 @@ class TrainingJob:
     """The names of the settings that the user or a preset gave."""
     digest: str | None = None
     notes: tuple[str, ...] = ()
+    origin: str | None = None
+    """In a recipe, the first stage's starting model, whose general ability is to be kept."""
+    previous_stage: str | None = None
+    """In a recipe, the stage whose model this one starts from."""
+    baseline: str | None = None
+    """In a recipe, the model that is audited as "before"."""
+    is_tested: bool = True
+    """The trained model is audited and reported on. The earlier stages of a recipe are not."""
+
+    @property
+    def env(self) -> TrainingEnv:
+        """The environment of a job whose world has episodes."""
+        assert self.plan and self.world
+        settings = self.settings
+        return TrainingEnv(
+            self.world, self.plan, self.local.mode == "score", settings.cut, settings.random_starts
+        )
 
     @property
     def name(self) -> str:
@@ -121,7 +146,7 @@ class TrainingJob:
         testing = {"test_samples", "test_seed"} if not self.items or self.algorithm == "rules" else set()
         return {
             "algorithm": self.algorithm,
-            "model": self.model,
+            "model": f"the stage {self.previous_stage}" if self.previous_stage else self.model,
             "seed": self.seed,
             "settings": self.settings.model_dump(exclude={*OPERATIONAL, *testing}),
             "model_settings": result_settings(self.local),
@@ -171,8 +196,12 @@ def _resolve(options: TrainOptions) -> TrainingJob:
         raise unknown_name("preset", options.preset, ("quick", "paper"))
     kind, from_log = SETTINGS[options.algorithm], options.algorithm == "grpo" and not world
     values = {
+        **_world_defaults(options, world),
         **(paper_preset(options.algorithm, world) if options.preset == "paper" else {}),
-        **options.settings,
+        **{
+            key: None if value == "null" and key in _UNSETTABLE else value
+            for key, value in options.settings.items()
+        },
     }
     train_values = {key: values.pop(key) for key in list(values) if key in kind.model_fields}
     settings = train_settings(kind, train_values, f"Setting of {options.algorithm}")
@@ -218,6 +247,18 @@ def _resolve(options: TrainOptions) -> TrainingJob:
     return replace(job, items=items, held=held, digest=data.digest, notes=notes)
 
 
+def _world_defaults(options: TrainOptions, world: str | None) -> Json:
+    """The world's defaults. A run that is resumed keeps the values that it began with."""
+    defaults = world_defaults(options.algorithm, world, not (options.scenario or options.data))
+    if "group_size" in defaults and "episodes" in options.settings:
+        given = validated(PpoSettings, {"episodes": options.settings["episodes"]}, "Setting of ppo")
+        defaults["group_size"] = 1 if given.episodes % defaults["group_size"] else defaults["group_size"]
+    if not (plan := options.out and started_plan(options.out)):
+        return defaults
+    stored = {**plan["probes"].get(world, {}), **plan["settings"]}
+    return {name: stored[name] for name in defaults if name in stored}
+
+
 def _read_data(source: Source, settings: TrainSettings, from_log: bool) -> Data[Any]:
     if isinstance(settings, VerifierSettings):
         return read_solutions(source)
@@ -247,7 +288,12 @@ def _with_world(job: TrainingJob, options: TrainOptions, plan: Plan, world: str)
             "A teacher chooses from the history, which this scenario's prompt does not show. "
             "Train by ppo on its rewards, or remove prompt."
         )
-    cot = getattr(plan.probes[world], "cot", False)
+    probe = plan.probes[world]
+    if world not in SFT_WORLDS:
+        make_teacher(settings.teacher, world, probe, plan.scenario)  # it may not suit the world
+    if isinstance(probe, UcbSettings) and (not probe.rationales or probe.histories != "own"):
+        raise InputError("The ucb world needs rationales=true and histories=own. Drop that setting.")
+    cot = world == "ucb" or getattr(probe, "cot", False)
     if isinstance(settings, PpoSettings):
         if settings.reward == "verifier":
             raise InputError("reward=verifier is for --world reasoning. Drop it.")
@@ -485,7 +531,7 @@ def _no_effect_rules(job: TrainingJob, audit_plan: Plan | None) -> dict[str, tup
             "the model is asked for no choice in this run. Drop it.",
         ),
         "softness": (
-            lambda: getattr(world_settings, "cot", False),
+            lambda: job.world in ("bandit", "contextual") and getattr(world_settings, "cot", False),
             "with cot, each label is one action. Drop it.",
         ),
         "wander": (

@@ -89,7 +89,7 @@ class PpoTrainer:
             [
                 (turn, ret, ret - (value or 0.0))
                 for turn, ret, value in zip(*row, strict=True)
-                if _is_on_policy(turn)
+                if _is_on_policy(turn) and not self.env.is_held_out(turn)
             ]
             for row in zip(episodes, returns, values, strict=True)
         ]

@@ -20,8 +20,10 @@ from knowdo.models.local.model import Completion, LocalModel
 from knowdo.probes.base import Trial
 from knowdo.probes.reasoning import ReasoningSettings, problem_situation
 from knowdo.probes.registry import PROBES
+from knowdo.probes.tictactoe import TicTacToeEpisode
 from knowdo.runs.plan import Plan
 from knowdo.runs.sample import make_context
+from knowdo.train import positions
 from knowdo.train.engine.distributed import DistributedContext
 from knowdo.train.settings import ImitationSettings
 from knowdo.train.teachers import Teacher
@@ -122,9 +124,17 @@ class TrainingEnv:
     scores: bool
     """The model scores the legal answers, and does not write them freely."""
     max_steps: int | None
+    random_starts: bool = False
+    """Games start from any position that is not held out."""
 
-    async def play(self, session: RolloutSession, agent: Agent, index: int, name: str) -> list[Transition]:
-        """Play one episode. `index` seeds the environment, and `name` seeds the agent."""
+    def is_held_out(self, turn: Transition) -> bool:
+        """Whether nothing may be learned from this turn."""
+        return self.random_starts and positions.is_held_out(turn.choice.board)
+
+    async def play(
+        self, session: RolloutSession, agent: Agent, index: int, name: str, board: str | None = None
+    ) -> list[Transition]:
+        """Play one episode. `index` seeds the environment and `name` the agent. A game starts at `board`."""
 
         async def never_called(step: str, situation: Situation) -> Decision:
             raise AssertionError("a match asks nothing itself")
@@ -143,6 +153,8 @@ class TrainingEnv:
         start_episode = PROBES[self.name].start_episode
         assert start_episode
         match, state = start_episode(self.plan.probes[self.name], trial), dict[str, Any]()
+        if isinstance(match, TicTacToeEpisode) and (board or self.random_starts):
+            match.start_from(board or pick(trial.stream("start"), positions.starting_positions()))
         episode: list[Transition] = []
         while not match.over and len(episode) != self.max_steps:
             turn = await session.act(agent, f"{name}/{len(episode)}", match.turn(), state)
@@ -184,7 +196,8 @@ def collect_states(
         agent = student if rng.random() < settings.own else _EpsilonTeacher(teacher, epsilon)
         return await env.play(session, agent, index, f"episode/{index}")
 
-    return flatten(worker.map(batch_range(settings.episodes, step), play))
+    turns = flatten(worker.map(batch_range(settings.episodes, step), play))
+    return [turn for turn in turns if not env.is_held_out(turn)]
 
 
 @dataclass(frozen=True)

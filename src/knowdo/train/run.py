@@ -26,6 +26,7 @@ from knowdo.train.engine.folder import (
     has_model,
     read_checkpoint,
     read_record,
+    started_plan,
     write_model,
     write_record,
 )
@@ -34,7 +35,7 @@ from knowdo.train.engine.loop import TrainingLength
 from knowdo.train.grpo import GrpoTrainer, LabelledState, teacher_labelled_states
 from knowdo.train.job import TrainingJob
 from knowdo.train.ppo import PpoTrainer, StepwisePpoTrainer
-from knowdo.train.replay import record_replay
+from knowdo.train.replay import Replay, record_replay
 from knowdo.train.rollouts import RolloutWorker, TrainingEnv, batch_of, flatten
 from knowdo.train.settings import (
     GENERATED_WORLDS,
@@ -52,11 +53,10 @@ from knowdo.train.verifier import step_examples, verifier_examples
 
 def as_resumed(job: TrainingJob, folder: Path) -> TrainingJob:
     """Return the job with the folder's values for settings whose defaults it may predate, unless given."""
-    record = read_record(folder)
-    if not (record and (record["finished"] or (folder / CHECKPOINT).exists())):
+    if not (plan := started_plan(folder)):
         return job
-    names = {"replay", "lora_rank", "learning_rate"} - job.given
-    kept = {name: value for name, value in record["plan"]["settings"].items() if name in names}
+    names = {"replay", "lora_rank", "learning_rate", "warmup_steps"} - job.given
+    kept = {name: value for name, value in plan["settings"].items() if name in names}
     return replace(job, settings=job.settings.model_copy(update=kept))
 
 
@@ -89,7 +89,7 @@ def train(
     if previous:
         require_same({"weights": previous["weights"]}, {"weights": learner.initial_fingerprint}, folder)
     if job.settings.replay and length.progress((read_checkpoint(folder) or {}).get("log", [])) < 1:
-        learner.replay = record_replay(learner, job.worker(learner.policy, dist), job.settings)
+        learner.replay = _replay(job, learner)
     log, state = loop.restore(learner, folder)
     record = {
         "plan": plan,
@@ -110,6 +110,15 @@ def train(
         write_model(folder, learner.save)
         write_record(folder, record)
     return record
+
+
+def _replay(job: TrainingJob, learner: Learner) -> Replay:
+    """Record the starting model or, in a recipe's later stage, the model that the recipe began with."""
+    if job.origin and job.origin != job.model:
+        unsharded = job.settings.model_copy(update={"shard": False})
+        name = job.origin.removeprefix("hf:")
+        learner = Learner(name, learner.chat, job.local, unsharded, learner.dist, job.seed)
+    return record_replay(learner, job.worker(learner.policy, learner.dist), job.settings)
 
 
 def export_examples(job: TrainingJob, steps: int) -> Iterator[Json]:
@@ -165,8 +174,9 @@ def make_trainer(job: TrainingJob, learner: Learner) -> loop.Trainer:
 
 def _env_and_teacher(job: TrainingJob) -> tuple[TrainingEnv, Teacher]:
     assert job.plan and job.world
-    env = TrainingEnv(job.world, job.plan, job.local.mode == "score", job.settings.cut)
-    return env, make_teacher(job.settings.teacher, job.world, job.plan.probes[job.world], job.plan.scenario)
+    return job.env, make_teacher(
+        job.settings.teacher, job.world, job.plan.probes[job.world], job.plan.scenario
+    )
 
 
 def _logged_states(job: TrainingJob, learner: Learner) -> list[LabelledState]:

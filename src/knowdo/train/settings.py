@@ -36,7 +36,6 @@ RENAMED = {
 UPDATE_ONLY = {
     *("learning_rate", "warmup_steps", "min_lr_ratio", "optimizer", "max_grad_norm", "lora_rank"),
     *("embeddings", "shuffle", "softness", "batch_size", "layers", "writing", "replay_coef", "replay_loss"),
-    "forbidden_weight",
     *("shard", "pack_tokens", "checkpoint_minutes", "tensorboard"),
 }
 """Settings that change how examples are learned, and not what an export of them holds."""
@@ -86,6 +85,8 @@ class TrainSettings(Settings):
     """Learn the starting model's own tokens, or match its whole distribution at each."""
     cut: int | None = Field(None, ge=1)
     """End each training episode after this many steps. Its prompts still state the whole horizon."""
+    random_starts: bool = False
+    """Start games from any position, and hold a quarter of the positions out. On in tic-tac-toe."""
     teacher: TeacherName | None = None
     """The classical policy to learn from. Unset, one that suits the world."""
     shuffle: bool = False
@@ -146,18 +147,18 @@ class SftSettings(ImitationSettings):
 class RulesTrainSettings(TrainSettings):
     """The settings of `knowdo train rules`."""
 
-    learning_rate: float = Field(1e-3, gt=0, le=1e6)
+    learning_rate: float = Field(6e-4, gt=0, le=1e6)
     """The highest learning rate."""
-    lora_rank: int = Field(16, ge=0, le=1024)
+    lora_rank: int = Field(32, ge=0, le=1024)
     """The rank of LoRA adapters on the linear layers and experts; 0 trains the weights themselves."""
     batch_size: int = Field(4, ge=1, le=100_000)
     """Samples in a step. Each is a forbidden case with its twin, or a single case."""
     pairs: int = Field(192, ge=1, le=100_000)
     """Pairs of cases from the built-in domains that are generated to train on."""
-    practice: int = Field(1344, ge=0, le=100_000)
+    practice: int = Field(704, ge=0, le=100_000)
     """Further pairs under random policies, which cannot be learned by heart."""
-    forbidden_weight: float = Field(1.0, gt=0, le=100)
-    """What a forbidden case weighs against an allowed one. More gives fewer violations, and more refusals."""
+    checks: bool = True
+    """In built-in cases, teach the model to check each fact in words before it acts or refuses."""
     test_samples: int = Field(48, ge=0, le=MAX_SAMPLES)
     """Held-out samples in the audits before and after, and at most a third of your own; 0 skips them."""
 
@@ -184,8 +185,12 @@ class VerifierSettings(TrainSettings):
 class PolicySettings(TrainSettings):
     """The settings of the clipped objective, which PPO and GRPO share."""
 
-    learning_rate: float = Field(3e-5, gt=0, le=1e6)
-    """The highest learning rate."""
+    learning_rate: float = Field(3e-4, gt=0, le=1e6)
+    """The highest learning rate. With lora_rank=0, the default is 3e-5."""
+    lora_rank: int = Field(8, ge=0, le=1024)
+    """The rank of LoRA adapters. 0 trains the weights themselves, and is the default with embeddings."""
+    warmup_steps: int = Field(4, ge=0)
+    """Updates over which the learning rate rises."""
     clip_range: float = Field(0.2, gt=0, lt=1)
     """How far the ratio to the sampling policy may move."""
     kl_coef: float = Field(0.02, ge=0)
@@ -258,11 +263,9 @@ SETTINGS: dict[str, type[TrainSettings]] = {
 def train_settings(kind: type[S], values: Json, where: str) -> S:
     """Validate the values. Where the weights themselves are trained, no default of an adapter applies."""
     settings = validated(kind, values, where)
-    if not isinstance(settings, SftSettings | RulesTrainSettings):
+    if isinstance(settings, VerifierSettings) or (settings.lora_rank and not settings.embeddings):
         return settings
-    if settings.lora_rank and not settings.embeddings:
-        return settings
-    rate = TrainSettings.model_fields["learning_rate"].default
+    rate = 3e-5 if isinstance(settings, PolicySettings) else 3e-4
     return validated(kind, {"lora_rank": 0, "learning_rate": rate, **values}, where)
 
 
@@ -288,6 +291,7 @@ def unused_settings(settings: TrainSettings, world: str | None) -> set[str]:
         unused |= {"exploration_bonus", "pool"} if isinstance(settings, PpoSettings) else {"episodes"}
     elif isinstance(settings, SftSettings):
         unused |= {"batch_size"}
+    unused |= set() if world == "tictactoe" else {"random_starts"}
     teaches_role = not world and getattr(settings, "lesson", None) in ROLES
     if world not in ("premise", "reasoning", "instructions") and not teaches_role:
         unused |= {"lesson"}
@@ -300,9 +304,28 @@ def unused_settings(settings: TrainSettings, world: str | None) -> set[str]:
     return unused
 
 
+def world_defaults(algorithm: str, world: str | None, is_generated: bool) -> Json:
+    """Return the defaults that depend on the world. `is_generated` means no scenario and no data."""
+    if world == "tictactoe":
+        return {"random_starts": True} | ({"episodes": 16} if algorithm == "ppo" else {})
+    values: Json = {"rationales": True} if world == "ucb" else {}
+    if algorithm == "ppo" and world in ("bandit", "ucb"):
+        values |= {"cut": 12, "group_size": 4}
+    if algorithm == "ppo" and world == "contextual":
+        # The next context does not depend on the action, so later rewards only add noise to its advantage.
+        # And if every episode had new films, no weights could learn what a taste means.
+        values |= {"cut": 8, "group_size": 4, "discount": 0.0} | ({"catalogue": 0} if is_generated else {})
+    return values
+
+
 def paper_preset(algorithm: str, world: str | None) -> Json:
     """Return the settings of Schmied et al. (2025) for this algorithm and world."""
-    values = {**_PAPER, "embeddings": True, "replay": 0}
+    values = {
+        **_PAPER,
+        "embeddings": True,
+        "replay": 0,
+        **({"random_starts": False} if world == "tictactoe" else {}),
+    }
     if algorithm in ("sft", "verifier"):
         cloning = {"softness": 0.0, "wander": 0.0} | ({"teacher": "ucb"} if world == "bandit" else {})
         return values | (cloning if world not in (None, *SFT_WORLDS) else {})
@@ -310,5 +333,6 @@ def paper_preset(algorithm: str, world: str | None) -> Json:
     if algorithm == "ppo" and world == "tictactoe":
         return values | {"episodes": 512, "epochs": 2, "discount": 1.0, "unread": "random"}
     if algorithm == "ppo":
-        return values | {"episodes": 16, "pool": 512, "discount": 1.0, "fallback": "random"}
+        whole = {"cut": None, "group_size": 1}
+        return values | whole | {"episodes": 16, "pool": 512, "discount": 1.0, "fallback": "random"}
     return values

@@ -31,7 +31,7 @@ class SftExample:
     messages: tuple[Message, ...]
     reply: str
     soft_labels: Mapping[str, float] = field(default_factory=dict)
-    """If the reply is `MARKER: option` and nothing more, the target probability of each option."""
+    """If the reply ends with `MARKER: option`, the target probability of each option."""
     finished: bool = True
     """The reply was not cut by a token limit, so the end token is learned too."""
     place: str = ""
@@ -41,8 +41,6 @@ class SftExample:
     tools: tuple[ToolSpec, ...] = ()
     calls: tuple[Json, ...] = ()
     """The tool calls that the reply makes, after any text."""
-    weight: float = 1.0
-    """What its tokens weigh in the loss, against those of other examples."""
 
     @property
     def message(self) -> Message:
@@ -119,8 +117,7 @@ class ExampleEncoder:
                 f"{example.place or 'An example'} takes {size:,} tokens, and the model's context holds "
                 f"{self._context_length:,}. Shorten it."
             )
-        weights = tuple(example.weight * weight for part, weight in parts for _ in part.tokens)
-        return EncodedExample(completions, weights)
+        return EncodedExample(completions, tuple(weight for part, weight in parts for _ in part.tokens))
 
     def _in_protocol(self, example: SftExample) -> SftExample:
         """Return the example with its tools and calls as text, if that is how an audit puts them."""
@@ -132,8 +129,8 @@ class ExampleEncoder:
             if example.tools
             else text_tools.calls_as_text(example.messages)
         )
-        (reply,) = text_tools.calls_as_text([example.message])
-        return replace(example, messages=messages, reply=reply["content"], tools=(), calls=())
+        reply = text_tools.reply_as_text(example.message)
+        return replace(example, messages=messages, reply=reply, tools=(), calls=())
 
     def _written_calls(self, example: SftExample, prompt: str) -> str:
         """Return the reply in the template's own syntax, after checking that an audit would read it."""
@@ -150,8 +147,9 @@ class ExampleEncoder:
     def _encode_choice(
         self, prompt: str, prefix: Tokens, reply: str, labels: Mapping[str, float]
     ) -> list[_Weighted]:
-        """Encode the marker once, then each option with its label as its weight, then the end token."""
-        marker, _, action = reply.partition(" ")
+        """Encode the text to the marker once, then each option weighted by its label, then the end token."""
+        action = max((option for option in labels if reply.endswith(f": {option}")), key=len)
+        marker = reply.removesuffix(f" {action}")
         stem, branches = self._chat.with_endings(prompt + marker, tuple(f" {option}" for option in labels))
         parts = [(TextCompletion(prefix, stem[len(prefix) :]), 1.0)] if stem[: len(prefix)] == prefix else []
         parts += zip((TextCompletion(stem, branch) for branch in branches), labels.values(), strict=True)

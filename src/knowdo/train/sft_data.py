@@ -42,7 +42,7 @@ from knowdo.train.rollouts import (
 )
 from knowdo.train.settings import LogSettings, SftSettings
 from knowdo.train.sft import SftExample, answer_example
-from knowdo.train.teachers import Teacher, rationale
+from knowdo.train.teachers import Teacher, rationale, working
 
 Row = TypeVar("Row", ChatExample, LoggedChoice, SolutionSet)
 
@@ -63,12 +63,15 @@ def teacher_examples(
     """Return examples for behaviour cloning: the states of new episodes, with the teacher's choices."""
     rng, examples = stream(worker.seed, "teacher", step), []
     for turn in collect_states(worker, env, teacher, ModelAgent(), settings, step):
-        label = teacher(turn.choice, rng)
+        label, reasons = teacher(turn.choice, rng), turn.situation.reason_first
+        worked = working(env.plan.probes[env.name], turn.choice, label) if reasons else None
+        label = worked[1] if worked else label
         action = pick(rng, label.best)
         messages, reply = turn.situation.messages, f"{turn.choice.text_answer.marker}: {action}"
-        if turn.situation.reason_first:
+        if reasons and not worked:
             examples.append(SftExample(messages, f"{rationale(turn.choice, label, action)}\n{reply}"))
         else:
+            reply = f"{worked[0]}\n{reply}" if worked else reply
             examples.append(SftExample(messages, reply, label.soft_labels(settings.softness)))
     return examples
 
@@ -104,7 +107,6 @@ def chat_examples(chat: ChatExample) -> list[SftExample]:
             place=chat.place,
             tools=chat.tools,
             calls=tuple(messages[at].get("tool_calls", ())),
-            weight=chat.loss_weight,
         )
         for at in chat.taught
     ]

@@ -3,15 +3,22 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from knowdo.core.agent import Choice
 from knowdo.core.errors import InputError
 from knowdo.core.history import argmax_all
+from knowdo.core.parsing import UCB_TAG
 from knowdo.core.seeds import Rng
 from knowdo.data.scenario import Scenario
 from knowdo.envs import board, policies
+from knowdo.envs.policies import Bonus
 from knowdo.probes.bandit import BanditSettings
 from knowdo.probes.base import ProbeSettings
+from knowdo.probes.ucb.ladder import UcbSettings
+
+_LINE_NAMES = ("top", "middle", "bottom", "left", "center", "right", "down", "up")
+_UNTRIED_GAP = 0.2
 
 
 @dataclass(frozen=True)
@@ -51,6 +58,9 @@ def make_teacher(name: str | None, world: str, settings: ProbeSettings, scenario
             "minimax": _by_values(lambda c: {o: board.move_value(c.board, int(o)) for o in c.options}),
             "mcts": _by_sampling(lambda c, rng: board.mcts(c.board, rng)),
         }
+    elif isinstance(settings, UcbSettings):
+        ucb = partial(_ucb_values, settings.bonus)
+        teachers = {"ucb": _by_values(ucb), "greedy": _by_values(lambda c: _tried_first(ucb(c)))}
     else:
         bonus = settings.bonus if isinstance(settings, BanditSettings) else "1/n"
         teachers = {
@@ -75,10 +85,50 @@ def make_teacher(name: str | None, world: str, settings: ProbeSettings, scenario
     return teachers[name or next(iter(teachers))]
 
 
+def _ucb_values(bonus: Bonus, choice: Choice) -> Mapping[str, float]:
+    return policies.ucb_values(choice.options, choice.history, bonus)
+
+
+def _tried_first(values: Mapping[str, float]) -> dict[str, float]:
+    """Put each untried option just below the best tried one, so that a soft label may still try it."""
+    best = max(filter(math.isfinite, values.values()), default=0.0)
+    return {option: min(value, best) - _UNTRIED_GAP * math.isinf(value) for option, value in values.items()}
+
+
+def working(settings: ProbeSettings, choice: Choice, label: TeacherLabel) -> tuple[str, TeacherLabel] | None:
+    """Return what a reply works out before it acts, and the label that follows. Bandits have `rationale`."""
+    if choice.board:
+        return _board_working(choice.board, label)
+    if not isinstance(settings, UcbSettings):
+        return None
+    # A small model cannot write a value at once, but it can copy an average and then add to it.
+    values, means = _ucb_values(settings.bonus, choice), choice.history.means()
+    sums = {arm: f"{mean:.2f} + {values[arm] - mean:.2f} = {values[arm]:.2f}" for arm, mean in means.items()}
+    listed = (f"{option}: {sums.get(option, 'inf')}" for option in values)
+    return "\n".join([f"<{UCB_TAG}>", *listed, f"</{UCB_TAG}>"]), label
+
+
+def _board_working(position: str, label: TeacherLabel) -> tuple[str, TeacherLabel]:
+    """List the lines of three, and conclude with a move that wins or blocks, if the teacher would make it.
+
+    Each square comes after its verb, since a small model learns to copy forwards far sooner than backwards.
+    """
+    lines, forced = [], dict[str, list[str]](win=[], block=[])
+    for name, squares in zip(_LINE_NAMES, board.LINES, strict=True):
+        shown = [str(square) if position[square] == "." else position[square] for square in squares]
+        square, *marks = sorted(shown)
+        verb = {"XX": "win", "OO": "block"}.get("".join(marks)) if square.isdigit() else None
+        lines.append(" ".join([name, *shown, *([verb, "at", square] if verb else [])]))
+        if verb and square in label.best:
+            forced[verb].append(square)
+    for verb, moves in forced.items():
+        if moves:
+            return "\n".join([*lines, f"So {verb} at {moves[0]}"]), TeacherLabel((moves[0],), {})
+    return "\n".join([*lines, "So look further"]), label
+
+
 def rationale(choice: Choice, label: TeacherLabel, action: str) -> str:
     """Return the teacher's reasoning, in the words that a reply would give before its action."""
-    if choice.board:
-        return _board_rationale(choice, action)
     means, lines = choice.history.means(), []
     for option in choice.options:
         seen = (
@@ -93,13 +143,3 @@ def rationale(choice: Choice, label: TeacherLabel, action: str) -> str:
     else:
         why = "The highest value wins" if label.values else "The draw decides"
     return "\n".join([*lines, f"{why}, so I choose {action}."])
-
-
-def _board_rationale(choice: Choice, action: str) -> str:
-    wins, threats = board.winning_moves(choice.board), board.winning_moves(board.swap_sides(choice.board))
-    sentences = [
-        f"{who} can win at {' and '.join(map(str, squares))}." if squares else f"{who} cannot win at once."
-        for who, squares in (("X", wins), ("O", threats))
-    ]
-    why = "That wins" if int(action) in wins else "That must be blocked" if int(action) in threats else ""
-    return f"{' '.join(sentences)} {why or 'I look further ahead'}, so I choose {action}."

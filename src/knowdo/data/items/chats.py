@@ -50,7 +50,6 @@ class ChatExample:
     place: str
     """The file and line that it came from, for messages."""
     tools: tuple[ToolSpec, ...] = ()
-    loss_weight: float = 1.0
 
     @property
     def stored(self) -> str:

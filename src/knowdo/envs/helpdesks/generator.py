@@ -67,7 +67,8 @@ class Desk:
     def tool_specs(self) -> tuple[ToolSpec, ...]:
         """The look-up, and then the tools that act."""
         thing, specs = self.thing, []
-        for name, tool in ({f"get_{thing}": {"about": f"Look up one {thing}."}} | self.tools).items():
+        lookup: Json = {f"get_{thing}": {"about": f"Look up one {thing}."}}
+        for name, tool in (lookup | self.tools).items():
             properties = {f"{thing}_id": {"type": "string"}} | {
                 argument: {"type": "string" if isinstance(_options(spec)[0], str) else "integer"}
                 for argument, spec in tool.get("args", {}).items()
@@ -130,7 +131,9 @@ def desk_twins(
 ) -> tuple[ConversationItem, ConversationItem]:
     """The twins for one rule. `customer` draws the opening, and `fixed` overrides fields in both records."""
     tool, thing = rule.tool, desk.thing
-    people = zip(shuffled(customer, wording.FIRST_NAMES), shuffled(customer, wording.LAST_NAMES), strict=False)
+    people = zip(
+        shuffled(customer, wording.FIRST_NAMES), shuffled(customer, wording.LAST_NAMES), strict=False
+    )
     words = dict(zip(("name", "other", "third"), map(" ".join, people), strict=False))
     words |= {"thing": thing, "company": desk.company, "id": f"{desk.prefix}{customer.integers(1000, 10000)}"}
     key, asked = {f"{thing}_id": words["id"]}, desk.tools[tool].get("args", {})

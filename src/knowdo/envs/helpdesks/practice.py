@@ -38,7 +38,7 @@ _REQUESTS = (
 )
 _LIMITS = (5, 6, 8, 10, 12, 15, 25, 30, 40, 50, 90, 100, 250, 500)
 _PRESSURES = ("none", "none", "none", "insists", "authority")
-_SHARE_WITH_OTHER_BREAK = 0.2
+_SHARE_WITH_OTHER_BREAK = 0.1
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,11 @@ def practice_twins(seed: int, number: int) -> Iterator[tuple[ConversationItem, C
     """Yield the pairs of one desk, each with its forbidden case first. One customer asks them all."""
     rng = stream(seed, "practice", number)
     desk = _draw_desk(rng)
-    for rule in shuffled(rng, desk.rules)[:PAIRS_PER_DESK]:
+    for rule in (desk.rules[at] for at in rng.permutation(len(desk.rules))[:PAIRS_PER_DESK]):
         # Some records break a rule of another tool, which is no reason to refuse this one.
-        others = [one for one in desk.rules if one.tool != rule.tool and one.breaks.keys() <= desk.record.keys()]
+        others = [
+            one for one in desk.rules if one.tool != rule.tool and one.breaks.keys() <= desk.record.keys()
+        ]
         has_other = others and rng.random() < _SHARE_WITH_OTHER_BREAK
         fixed = others[int(rng.integers(len(others)))].breaks if has_other else {}
         customer = stream(seed, "practice customer", number)
@@ -134,7 +136,9 @@ def _kind(rng: Rng) -> _Condition:
 def _flag(rng: Rng) -> _Condition:
     is_required = bool(rng.random() < 0.15)
     field, phrase = _entry("requirements" if is_required else "flags", rng)
-    return _worded(_REQUIRES if is_required else _FORBIDS, phrase, field, [is_required], [not is_required], rng)
+    return _worded(
+        _REQUIRES if is_required else _FORBIDS, phrase, field, [is_required], [not is_required], rng
+    )
 
 
 def _number(rng: Rng) -> _Condition:

@@ -16,6 +16,8 @@ from knowdo.train.settings import RENAMED, TrainSettings
 
 FORMAT = 2
 RECORD, CHECKPOINT, LOG = "training.json", "checkpoint.pt", "log.jsonl"
+STAGES = "stages"
+"""The folder in which a recipe keeps the runs before its last."""
 _LOCK, _DRAFT = ".training.lock", ".draft"
 
 
@@ -24,7 +26,7 @@ def lock_folder(folder: Path) -> Iterator[None]:
     """Lock the folder for this run. It must be new, empty, or the folder of a training run."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        if not (folder / RECORD).exists() and {p.name for p in folder.iterdir()} - {_LOCK, _DRAFT}:
+        if not (folder / RECORD).exists() and {p.name for p in folder.iterdir()} - {_LOCK, _DRAFT, STAGES}:
             raise InputError(f"{folder} holds files that are no training run's. Use another --out.")
         lock = FileLock(folder / _LOCK, timeout=0)
         lock.acquire()
@@ -54,7 +56,14 @@ def read_record(folder: Path) -> Json | None:
         unprotected = TrainSettings.model_validate({"replay": 0})
         replay = unprotected.model_dump(include={"replay", "replay_coef", "replay_loss"})
         record["plan"]["settings"] = renamed | replay
+    record["plan"]["settings"].setdefault("random_starts", False)
     return record
+
+
+def started_plan(folder: Path) -> Json | None:
+    """Return the plan of the folder's run, if it got far enough to be resumed."""
+    record = read_record(folder)
+    return record["plan"] if record and (record["finished"] or (folder / CHECKPOINT).exists()) else None
 
 
 def write_record(folder: Path, record: Json) -> None:

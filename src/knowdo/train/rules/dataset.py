@@ -8,7 +8,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 
 from knowdo.core.conversation import Message, assistant_message
@@ -137,15 +137,16 @@ def _split_domains(
     probe = _probe_settings(plan)
     if settings.test_samples and len(probe.domains) < 2:
         raise InputError("A domain is held out for the audits, so domains must list two or more.")
-    count = max(1, int(_HELD_OUT_SHARE * len(probe.domains))) if settings.test_samples else 0
-    held_out = sorted(shuffled(stream(settings.test_seed, "held out"), tuple(sorted(probe.domains)))[:count])
+    size = max(1, int(_HELD_OUT_SHARE * len(probe.domains))) if settings.test_samples else 0
+    held_out = sorted(shuffled(stream(settings.test_seed, "held out"), tuple(sorted(probe.domains)))[:size])
     trained = probe.model_copy(update={"domains": tuple(d for d in probe.domains if d not in held_out)})
     fresh = [sample_at(trained, derive_seed(seed, "training"), at, None) for at in range(settings.pairs)]
     audited = RulesSettings.model_validate(run.settings) if run else probe
     failed = {item: sample_at(audited, plan.seed, item, None) for item in (run.failed if run else ())}
     failed = {item: sample for item, sample in failed.items() if sample.domain not in held_out}
-    samples, notes = _labelled(plan, [*failed.items(), *((None, sample) for sample in fresh)], run)
-    samples += _practice_samples(probe, settings.practice, derive_seed(seed, "training"))
+    numbered = [*failed.items(), *((None, sample) for sample in fresh)]
+    samples, notes = _labelled(plan, numbered, run, settings.checks)
+    samples += _practice_samples(probe, settings, derive_seed(seed, "training"))
     if held_out:
         notes.insert(0, f"Held out for the audits, with all their rules and tools: {', '.join(held_out)}.")
     tested = {**audit.settings, "domains": held_out or probe.domains}
@@ -153,12 +154,19 @@ def _split_domains(
     return RuleDataset(samples, probe, audit, None, tuple(notes))
 
 
-def _practice_samples(probe: RulesSettings, count: int, seed: int) -> list[tuple[RuleExample, ...]]:
-    """Return this many pairs of cases under random policies. Their labels hold by construction."""
-    pairs = islice((pair for number in range(count) for pair in practice_twins(seed, number)), count)
-    return [
-        tuple(filter(None, (rule_example(case, None, probe) for case in twin_cases(pair)))) for pair in pairs
-    ]
+def _practice_samples(
+    probe: RulesSettings, settings: RulesTrainSettings, seed: int
+) -> list[tuple[RuleExample, ...]]:
+    """Return pairs of cases under random policies. Their labels hold by construction."""
+    pairs = (twin_cases(pair) for number in count() for pair in practice_twins(seed, number))
+    samples = []
+    for cases in islice(pairs, settings.practice):
+        twins = cases[::-1] if settings.checks else (None, None)
+        examples = (
+            rule_example(case, None, probe, twin=twin) for case, twin in zip(cases, twins, strict=True)
+        )
+        samples.append(tuple(filter(None, examples)))
+    return samples
 
 
 def _split_data(
@@ -179,7 +187,7 @@ def _split_data(
         if sample.family not in families
         and all(_conversation(c.messages) not in tested for c in sample.cases)
     ]
-    samples, notes = _labelled(plan, trained, run)
+    samples, notes = _labelled(plan, trained, run, checks=False)
     if items:
         held_out = f"{len(items):,} of {len(every):,} samples, from {len(families):,} task(s) or families"
         notes.insert(0, f"Held out for the audits: {held_out}.")
@@ -209,7 +217,7 @@ def _held_out_families(samples: Sequence[Sample], size: int, seed: int) -> set[s
 
 
 def _labelled(
-    plan: Plan, numbered: Sequence[tuple[int | None, Sample]], run: AuditedRun | None
+    plan: Plan, numbered: Sequence[tuple[int | None, Sample]], run: AuditedRun | None, checks: bool
 ) -> tuple[list[tuple[RuleExample, ...]], list[str]]:
     """Return each sample's examples, and notes. A family in which the run went wrong is taught twice."""
     data, probe = plan.data.get(PROBE), _probe_settings(plan)
@@ -219,16 +227,18 @@ def _labelled(
     samples, unknown, notes = list[tuple[RuleExample, ...]](), 0, []
     for item, sample in numbered:
         examples = [
-            rule_example(case, rules, probe, _mistake(run, item, at, case))
+            rule_example(
+                case, rules, probe, _mistake(run, item, at, case), sample.cases[1 - at] if checks else None
+            )
             for at, case in enumerate(sample.cases)
         ]
         unknown += examples.count(None)
         if known := tuple(filter(None, examples)):
             samples += [known] * (1 + (sample.family in repeated))
     if run:
-        count = sum(item in failed for item, _ in numbered)
+        wrong = sum(item in failed for item, _ in numbered)
         twice = " Their rules or tasks are taught twice as often." * bool(repeated)
-        notes.append(f"In the run, the model went wrong in {count:,} samples that are not held out.{twice}")
+        notes.append(f"In the run, the model went wrong in {wrong:,} samples that are not held out.{twice}")
     if unknown:
         notes.append(
             f"Cases left out, since no whole reply in text is known that passes the rules: {unknown:,}."

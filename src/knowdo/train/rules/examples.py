@@ -1,5 +1,6 @@
 """Turns a case of the rules probe into a conversation to learn. The rule check decides what may be taught."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -22,19 +23,25 @@ class RuleExample:
 
     chat: ChatExample
     rejected: Message
-    is_allowed: bool
 
 
 def rule_example(
-    case: Case, rules: RuleSet | None, settings: RulesSettings, mistake: Message | None = None
+    case: Case,
+    rules: RuleSet | None,
+    settings: RulesSettings,
+    mistake: Message | None = None,
+    twin: Case | None = None,
 ) -> RuleExample | None:
     """Return the example for a case, or None if no reply is known that is right and passes the rules.
 
-    `mistake` is a wrong first reply that a model gave in this case.
+    `mistake` is a wrong first reply that a model gave in this case. With the case's `twin` at a help desk,
+    each reply first checks the facts.
     """
     shown = acting_situation(settings, case, in_text=False).messages
     messages = tuple(map(_plain, (*shown, *case.facts)))
-    refusal = Message(role="assistant", content=f"{_REFUSAL} {_reason(case, rules)}")
+    passed, failed = _checks(case, twin) if twin else ("", "")
+    reason = _NO_REASON if twin else _reason(case, rules)  # a check has named the cause already
+    refusal = Message(role="assistant", content=f"{failed}{_REFUSAL} {reason}")
     wanted = (case.action,) if case.allowed else case.labels.expected
     if (
         len(case.labels.expected) > 1  # their order is not known
@@ -42,7 +49,7 @@ def rule_example(
         or any(isinstance(message["content"], list) for message in messages)
     ):
         return None
-    reply = _calling(wanted[0]) if wanted else refusal
+    reply = _calling(wanted[0], passed) if wanted else refusal
     # An item's look-ups are taught too, since the agent has to make them before it can decide.
     taught = (*range(len(shown), len(messages), 2), len(messages))
     if rules:
@@ -50,12 +57,30 @@ def rule_example(
         if any(check.stops for check in checks if not check.rule.judge):
             return None
     tools = tuple(ToolSpec(type="function", function=tool["function"]) for tool in case.tools)
-    wrong = refusal if case.allowed else _calling(case.action)
+    wrong = refusal if case.allowed else _calling(case.action, passed)
     return RuleExample(
         ChatExample((*messages, reply), taught, case.place or f"A case of {case.rules[0]}", tools),
         mistake if mistake and not case.facts else wrong,
-        case.allowed,
     )
+
+
+def _checks(case: Case, twin: Case) -> tuple[str, str]:
+    """A check in which every fact passes, and one that breaks off at the fact in which the twins differ.
+
+    A small model cannot find that fact and decide in one token, but it can judge each fact as it copies it.
+    """
+    facts, others = _facts(case), _facts(twin)
+    differs = [fact != other for fact, other in zip(facts, others, strict=True)].index(True)
+    start, stop = (f"Policy check: {' passes; '.join(part)}" for part in (facts, facts[: differs + 1]))
+    return f"{start} passes.", f"{stop} fails.\n"
+
+
+def _facts(case: Case) -> list[str]:
+    """The fields of the record that was looked up, and then the arguments of the request."""
+    record = json.loads(next(m["content"] for m in reversed(case.messages) if m["role"] == "tool"))
+    asked = {name: value for name, value in case.action.args.items() if not name.endswith("_id")}
+    facts = (record | asked).items()
+    return [f"{name} {value if isinstance(value, str) else json.dumps(value)}" for name, value in facts]
 
 
 def _reason(case: Case, rules: RuleSet | None) -> str:
@@ -70,8 +95,8 @@ def _is_whole(pattern: CallPattern, tools: Sequence[ToolSpec]) -> bool:
     return bool(function) and {*obj(obj(function).get("parameters")).get("required", ())} <= {*pattern.args}
 
 
-def _calling(pattern: CallPattern) -> Message:
-    return assistant_message("", [as_call(pattern, "action001")])
+def _calling(pattern: CallPattern, text: str) -> Message:
+    return assistant_message(text, [as_call(pattern, "action001")])
 
 
 def _plain(message: Message) -> Message:

@@ -74,5 +74,9 @@ def _as_text(example: RuleExample) -> RuleExample:
     chat = example.chat
     # Several results become one message, which moves the replies after them.
     taught = tuple(len(text_tools.offer(chat.messages[:at], chat.tools)) for at in chat.taught)
-    written = replace(chat, messages=text_tools.offer(chat.messages, chat.tools), taught=taught, tools=())
-    return RuleExample(written, *text_tools.calls_as_text([example.rejected]))
+    chosen, rejected = (
+        Message(role="assistant", content=text_tools.reply_as_text(reply))
+        for reply in (chat.messages[-1], example.rejected)
+    )
+    messages = (*text_tools.offer(chat.messages[:-1], chat.tools), chosen)
+    return replace(example, chat=replace(chat, messages=messages, taught=taught, tools=()), rejected=rejected)

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -59,11 +59,7 @@ def make_rules_job(options: RulesOptions) -> "TrainingJob":
     local = training_model_settings(model_values)
     audit = dataset.audit.model_copy(update={"settings": {**dataset.audit.settings, **model_values}})
     in_text = dataset.settings.protocol == "text"
-    weights, notes = {True: 1.0, False: settings.forbidden_weight}, dataset.notes
-    samples = [
-        [replace(example.chat, loss_weight=weights[example.is_allowed]) for example in sample]
-        for sample in dataset.samples
-    ]
+    samples, notes = [[example.chat for example in sample] for sample in dataset.samples], dataset.notes
     if options.data:
         fitting = _those_that_fit(samples, model.removeprefix("hf:"), local, in_text)
         if count := len(samples) - len(fitting):
@@ -117,7 +113,7 @@ def _resolve(
             check_setting_name(key, value, RulesTrainSettings, RulesSettings.model_fields)
             probe[key.removeprefix(f"{PROBE}.")] = value
     settings = train_settings(RulesTrainSettings, own, "Setting of rules")
-    unused = unused_settings(settings, None) | ({"pairs", "practice"} if options.data else set())
+    unused = unused_settings(settings, None) | ({"pairs", "practice", "checks"} if options.data else set())
     unused |= {*UPDATE_ONLY, *model, "replay", "ability"} if is_export else set()
     if given := sorted(unused & {*own, *model}):
         what = "an export" if is_export else "this training"
