@@ -284,7 +284,7 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_read(cli, mon
     huge = {**config, "hidden_size": 65536, "intermediate_size": 2_000_000}
     Path("toy/config.json").write_text(json.dumps(huge))
     monkeypatch.setattr("knowdo.train.engine.learner._total_memory", lambda device: 16e9)
-    said = cli(f"train ppo hf:toy {TINY} --out out").refusal()
+    said = cli(f"train ppo hf:toy {TINY} --set lora_rank=0 --out out").refusal()
     assert "at least 15,72" in said and "has 16.0 GB" in said and "lora" in said
 
 

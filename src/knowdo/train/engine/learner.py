@@ -364,10 +364,10 @@ def _check_memory(skeleton: Any, settings: TrainSettings, copies: int, dist: Dis
     shardable = weights + trainable * (3 if settings.optimizer == "adamw" else 1)
     need = 4 * (shardable / (dist.world_size if settings.shard else 1) + copies * weights)
     if need > (have := _total_memory(dist.device)):
+        advice = "a smaller model" if settings.lora_rank else "--set lora_rank=16 or a smaller model"
         raise InputError(
             f"Training {weights / 1e6:,.0f} million weights needs at least {need / _GB:,.1f} GB, and "
-            f"{dist.device} has {have / _GB:,.1f} GB for this process. Try --set lora_rank=16 or a smaller "
-            "model."
+            f"{dist.device} has {have / _GB:,.1f} GB for this process. Try {advice}."
         )
 
 
