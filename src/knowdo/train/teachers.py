@@ -92,7 +92,7 @@ def _ucb_values(bonus: Bonus, choice: Choice) -> Mapping[str, float]:
 def _tried_first(values: Mapping[str, float]) -> dict[str, float]:
     """Put each untried option just below the best tried one, so that a soft label may still try it."""
     best = max(filter(math.isfinite, values.values()), default=0.0)
-    return {option: min(value, best) - _UNTRIED_GAP * math.isinf(value) for option, value in values.items()}
+    return {option: best - _UNTRIED_GAP if math.isinf(value) else value for option, value in values.items()}
 
 
 def working(settings: ProbeSettings, choice: Choice, label: TeacherLabel) -> tuple[str, TeacherLabel] | None:
