@@ -53,7 +53,7 @@ class CachePass:
     def __init__(self, rows: Rows, pools: Pools, capacity: int, device: torch.device) -> None:
         self._pools, self._capacity, self._layer = pools, capacity, 0
         self._slots = torch.tensor([owner.slots[index] for owner, index in rows], device=device)
-        self._runs, self._stacks, indices = plan_attention(rows, with_runs=device.type == "cpu")
+        self._runs, self._stacks, indices = plan_attention(rows, on_cpu=device.type == "cpu")
         self._indices = torch.from_numpy(indices).to(device)
         self._tensors: dict[tuple[int, int], list[_StackTensors]] = {}
 

@@ -20,8 +20,9 @@ Rows = Sequence[tuple[CachedQuery, int]]
 # What a call of attention costs, and what a row costs for each slot, in units of fetching one slot.
 _BLOCK_COST, _ROW_COST = 200, 0.35
 
-_STACK_COST = 1000  # what the call for a stack costs, in the same units
-_MAX_STACK_SLOTS = 4096  # slots fetched for one call, beyond which they fall out of the processor's cache
+# What the call for a stack costs, in the same units, and the most slots that it fetches. On a CPU, more would
+# fall out of the processor's cache. On a GPU, starting a call takes longer than most calls do.
+_CPU_STACKS, _GPU_STACKS = (1000, 4096), (50_000, 65_536)
 _MIN_RUN = 32  # slots; merging the result of a shorter run costs as much as attending to it
 _RUN_COST = 250  # what the call for a run costs, in the same units
 
@@ -157,15 +158,15 @@ class BlockStack:
     """The attention mask, of shape (block, row, slot)."""
 
 
-def plan_attention(rows: Rows, with_runs: bool) -> tuple[list[Run], list[BlockStack], NDArray[np.int64]]:
+def plan_attention(rows: Rows, on_cpu: bool) -> tuple[list[Run], list[BlockStack], NDArray[np.int64]]:
     """Return the runs and the stacks of a forward pass, and each row's index in the stacks' joined output."""
     readers = list(_readers(rows))
-    runs = list(_take_runs(readers)) if with_runs else []
-    blocks = list(_make_blocks(readers))
+    runs = list(_take_runs(readers)) if on_cpu else []
+    blocks, limits = list(_make_blocks(readers)), _CPU_STACKS if on_cpu else _GPU_STACKS
     starts = [0, *accumulate(block.rows for block in blocks)]
     groups: list[list[tuple[int, Block]]] = []
     for start, block in sorted(zip(starts, blocks, strict=False), key=lambda one: _shape([one[1]])[::-1]):
-        if not groups or not _should_join([other for _, other in groups[-1]], block):
+        if not groups or not _should_join([other for _, other in groups[-1]], block, *limits):
             groups.append([])
         groups[-1].append((start, block))
     stacked, output_indices, offset = [], np.empty(len(rows), np.int64), 0
@@ -188,10 +189,10 @@ def _shape(group: list[Block]) -> tuple[int, int]:
     return max(len(block.columns) for block in group), max(block.rows for block in group)
 
 
-def _should_join(group: list[Block], block: Block) -> bool:
+def _should_join(group: list[Block], block: Block, stack_cost: int, max_slots: int) -> bool:
     def cost(some: list[Block]) -> float:
         slots, rows = _shape(some)
-        return _STACK_COST + len(some) * slots * (1 + _ROW_COST * rows)
+        return stack_cost + len(some) * slots * (1 + _ROW_COST * rows)
 
     joined = [*group, block]
-    return len(joined) * _shape(joined)[0] <= _MAX_STACK_SLOTS and cost(joined) < cost(group) + cost([block])
+    return len(joined) * _shape(joined)[0] <= max_slots and cost(joined) < cost(group) + cost([block])

@@ -30,6 +30,7 @@ _LANE_THREAD_COUNTS = (2, 4)  # the gain was measured on two cores, so larger ma
 
 _ATTENTION_NAME = "knowdo_tree"
 _MAX_PASS_TOKENS = 512  # tokens in one pass, which bounds the activations
+_MAX_GPU_PASS_TOKENS = 2048
 
 
 def attend(
@@ -177,8 +178,9 @@ class PackedBackend:
                 use_attention(self._network, _ATTENTION_NAME),
                 _pruned_last_layer(self._network, self._current),
             ):
-                for start in range(0, len(rows), _MAX_PASS_TOKENS):
-                    logprobs.update(self._pass(rows[start : start + _MAX_PASS_TOKENS], wanted))
+                size = _MAX_PASS_TOKENS if self._network.device.type == "cpu" else _MAX_GPU_PASS_TOKENS
+                for start in range(0, len(rows), size):
+                    logprobs.update(self._pass(rows[start : start + size], wanted))
         except BaseException:
             self._tree = PrefixTree(self._tree.capacity)  # it lists slots that were never written
             raise

@@ -21,7 +21,8 @@ from knowdo.models.local.packed import attend, use_attention
 ROOT = -1
 
 _ATTENTION_NAME = "knowdo_pack"
-_BLOCK_ROWS = 128  # neighbouring nodes have few ancestors between them, so each block reads only those
+_CPU_BLOCK_ROWS = 128  # neighbouring nodes have few ancestors between them, so each block reads only those
+_GPU_BLOCK_ROWS = 4096  # a GPU spends its time on starting each operation, and not on the arithmetic
 
 
 class Pack:
@@ -210,10 +211,10 @@ class _Block:
 
 
 def _attention_blocks(pack: Pack, device: torch.device) -> list[_Block]:
-    blocks = []
-    for mask in torch.from_numpy(pack.attention_mask()).split(_BLOCK_ROWS):
+    blocks, rows = [], _CPU_BLOCK_ROWS if device.type == "cpu" else _GPU_BLOCK_ROWS
+    for mask in torch.from_numpy(pack.attention_mask()).to(device).split(rows):
         columns = mask.any(0).nonzero()[:, 0]
-        blocks.append(_Block(columns.to(device), torch.where(mask[:, columns], 0.0, -torch.inf).to(device)))
+        blocks.append(_Block(columns, torch.where(mask[:, columns], 0.0, -torch.inf)))
     return blocks
 
 
@@ -230,7 +231,7 @@ def _attention(
     **unused: Any,
 ) -> tuple[torch.Tensor, None]:
     outputs = []
-    for block, rows in zip(blocks, query.split(_BLOCK_ROWS, 2), strict=True):
+    for block, rows in zip(blocks, query.split(len(blocks[0].visible), 2), strict=True):
         keys, values = key.index_select(2, block.columns), value.index_select(2, block.columns)
         outputs.append(attend(rows, keys, values, block.visible, scaling, softcap))
     return torch.cat(outputs, 1), None
