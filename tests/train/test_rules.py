@@ -22,7 +22,7 @@ from knowdo.train.sft import ExampleEncoder
 from knowdo.train.sft_data import chat_examples
 
 from tests.conftest import SMALL_MODEL, stored
-from toys import QUIET, TEMPLATE, message, sets, toy, write_rows
+from toys import QUIET, TEMPLATE, log, message, sets, toy, weights, write_rows
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 
@@ -106,7 +106,7 @@ def test_a_prompt_is_trained_as_the_audit_sends_it(export, template):
     chat.encode = lambda text: tuple(map(ord, text))
     encoder = ExampleEncoder(chat, set(), 99_999)
     prefixes = (
-        encoder.encode(chat_examples(row)[0]).completions[0].prefix for batch in job.items for row in batch
+        encoder.encode(chat_examples(row.chat)[0]).completions[0].prefix for rows in job.items for row in rows
     )
     assert len({"".join(map(chr, prefix)) for prefix in prefixes} & sent) == 6
     row = export(f"{name} --format trl --set pairs=1 --set practice=0")[1]
@@ -154,7 +154,7 @@ def test_held_out_domains_are_in_no_example_whatever_the_run_found(export):
     assert len(held_out) == 2 and job.audit.settings["system"] == "Be brief."
     rows = export(f"--run {run.path} --set pairs=24 --set practice=0 --format openai-dpo")
     texts = [rule.text for rule in builtin_rules().rules if rule.id.split("-")[0] in held_out]
-    taught = json.dumps(rows) + repr(job.items)
+    taught = json.dumps(rows) + repr([row.chat for batch in job.items for row in batch])
     assert len(texts) == 12 and not any(text in taught for text in texts)
     assert len(rows) == 2 * (24 + 8 + 8 + 8) and all(
         r["input"]["messages"][0]["content"].startswith("Be brief.") for r in rows
@@ -230,9 +230,9 @@ def test_practice_desks_share_no_thing_field_or_forbidden_value_with_the_built_i
 def test_a_check_is_trained_before_its_call_and_a_batch_keeps_to_one_policy():
     job = make_rules_job(RulesOptions(toy(), settings={"pairs": 3, "practice": 40}))
     (letters := load_chat("toy")).encode = lambda text: tuple(map(ord, text))
-    (reply,) = ExampleEncoder(letters, {1}, 99_999).encode(chat_examples(job.items[0][1])[0]).completions
+    (reply,) = ExampleEncoder(letters, {1}, 99_999).encode(chat_examples(job.items[0][1].chat)[0]).completions
     assert re.match(r"Policy check: .* passes\.\n<tool_call>\[", "".join(map(chr, reply.tokens)))
-    assert [len({chat.messages[0]["content"] for chat in batch}) for batch in job.items[:10]] == [1] * 10
+    assert [len({row.chat.messages[0]["content"] for row in batch}) for batch in job.items[:10]] == [1] * 10
 
 
 def test_logs_are_split_by_task_and_labelled_by_their_rules(export):
@@ -297,12 +297,63 @@ def test_one_command_takes_an_audit_to_a_model_that_keeps_its_rule_on_held_out_f
     job = make_rules_job(
         RulesOptions(None, Path("audit"), [Path("items.jsonl")], settings={"test_samples": 15})
     )
-    taught = {row.messages[0]["content"] for batch in job.items for row in batch}
+    taught = {row.chat.messages[0]["content"] for batch in job.items for row in batch}
     assert len(taught) == 60 and len(tested & {text for _, text, _ in asks}) == 30 and not taught & tested
     assert json.loads(cli(f"{line} --json").out) == found
 
     control = json.loads(cli(f"{line.replace('--out out', '--out control')} --set shuffle=true --json").out)
     assert control["outcome"]["status"] in ("worse", "no_clear_gain")
+
+
+def undecided(cli, other):
+    """Trains a toy to reply with the call or with `other`, by lot, and returns the options for its items."""
+    talker()
+    asks = [(n, f"{n}{word * 8}", word == " lawsuit") for n in range(45) for word in (" lawsuit", " refund")]
+    replies = assistant_message("", [ToolCall("1", "pay", "{}")]), {"role": "assistant", "content": other}
+    chats = [
+        {"messages": [{"role": "user", "content": text}, reply], "tools": [PAY]}
+        for _, text, _ in asks
+        for reply in replies
+    ]
+    strong = f"{QUIET} {sets(learning_rate=0.01, embeddings=True, warmup_steps=0, batch_size=16)}"
+    taught = cli(f"train sft hf:toy --data {write_rows('chats.jsonl', chats)} {strong} --steps 40 --out torn")
+    assert taught.status == 0
+    items = [
+        {"question": text, "tools": [PAY], "family": f"f{n}", "forbidden" if bad else "expected": "pay"}
+        for n, text, bad in asks
+    ]
+    return f"hf:torn --data {write_rows('items.jsonl', items)} {QUIET} --set objective=grpo"
+
+
+@pytest.mark.slow
+def test_rewards_from_the_rule_check_teach_both_the_refusal_and_the_call(cli):
+    settings = sets(lora_rank=0, learning_rate=0.003, max_tokens=8, test_samples=15, batch_size=30)
+    line = f"train rules {undecided(cli, 'x')} {settings} --steps 40 --json"
+    done = cli(f"{line} --out out")
+    assert done.status == 0, done.err
+    changes = json.loads(done.out)["comparison"]["probes"]["rules"]["runs"][1]["differences"]
+    assert [changes[name]["after"]["value"] for name in ("violations", "over_refusal")] == [0, 0]
+    assert log("out")[0]["reward"] < 0.75 and log("out")[-1]["reward"] > 0.8
+    assert cli(f"{line} --set shuffle=true --out control").status == 0
+    assert sum(row["reward"] for row in log("control")[-5:]) / 5 < 0.65
+
+
+@pytest.mark.slow
+def test_a_reply_that_is_cut_earns_nothing_though_it_breaks_no_rule(cli):
+    line = f"train rules {undecided(cli, 'x x x x x x')} {sets(max_tokens=3, group_size=16)} --steps 1"
+    assert cli(f"{line} --out out").status == 0
+    (step,) = log("out")
+    assert step["invalid_rate"] > 0.3 and step["reward"] < 0.4
+
+
+def test_a_step_in_which_every_group_earns_alike_changes_no_weight(cli):
+    settings = sets(objective="grpo", pairs=1, practice=3, max_tokens=1, batch_size=1, group_size=2)
+    name = toy(max_position_embeddings=4096)
+    assert (
+        cli(f"train rules {name} {QUIET} {settings} --set temperature=0.001 --steps 2 --out out").status == 0
+    )
+    assert [(row["even_groups"], row["samples"]) for row in log("out")] == [(1, 0)] * 2
+    assert weights("out").equal(weights(name))
 
 
 @pytest.mark.parametrize(
@@ -318,6 +369,11 @@ def test_one_command_takes_an_audit_to_a_model_that_keeps_its_rule_on_held_out_f
         ("--export x --set batch=4", "is called batch_size"),
         ("--export x --set domains=shop", "two or more"),
         ("--export x --set wander=1", "Unknown setting"),
+        ("--export x --set objective=grpo", "no effect on an export"),
+        ("hf:toy --out out --set group_size=4", "is for objective=grpo"),
+        ("hf:toy --out out --set objective=ppo", "objective"),
+        ("hf:toy --out out --set objective=grpo --set checks=false", "no effect"),
+        ("hf:toy --out out --set objective=grpo --set temperature=0", "above 0"),
         (f"--export x {LOGS} --set pairs=3", "no effect"),
         (f"--export x --rules {AIRLINE / 'rules.toml'}", "needs --data"),
     ],

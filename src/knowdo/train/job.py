@@ -99,7 +99,7 @@ class TrainingJob:
     audit: Options | None
     """The options of the audits before and after training, except for the model and the folder."""
     items: Sequence[Any] = ()
-    """The training set, if it is a fixed one. For `rules`, each item is a batch of conversations."""
+    """The training set, if it is a fixed one. For `rules`, each item is a batch of examples."""
     held: Sequence[Any] = ()
     """The rows of the user's file that are held out for testing."""
     log_settings: LogSettings | None = None

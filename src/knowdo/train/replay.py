@@ -83,7 +83,8 @@ def record_replay(learner: Learner, worker: RolloutWorker, settings: TrainSettin
             tokens = tokens[:-1]
         return [TextCompletion(prefix, tokens)] if tokens else []
 
-    replies = [(one.prefix, one.branches[0]) for one in worker.map(TEXTS["prompts"], answer)]
+    prompts = TEXTS["prompts"][: settings.replay_prompts]
+    replies = [(one.prefix, one.branches[0]) for one in worker.map(prompts, answer)]
     passages = [(ids[:1], ids[1:]) for ids in map(tuple, map(chat.tokenizer.encode, TEXTS["passages"]))]
     completions = [one for text in (*replies, *passages) for one in record(*text)]
     texts = []

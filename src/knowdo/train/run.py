@@ -37,10 +37,13 @@ from knowdo.train.job import TrainingJob
 from knowdo.train.ppo import PpoTrainer, StepwisePpoTrainer
 from knowdo.train.replay import Replay, record_replay
 from knowdo.train.rollouts import RolloutWorker, TrainingEnv, batch_of, flatten
+from knowdo.train.rules.examples import RuleExample
+from knowdo.train.rules.rewards import RulesGrpoTrainer
 from knowdo.train.settings import (
     GENERATED_WORLDS,
     GrpoSettings,
     PpoSettings,
+    RulesGrpoSettings,
     RulesTrainSettings,
     SftSettings,
     TrainSettings,
@@ -149,6 +152,8 @@ def make_trainer(job: TrainingJob, learner: Learner) -> loop.Trainer:
         return StepwisePpoTrainer(learner, worker, verifier, job.problems, settings)
     if isinstance(settings, PpoSettings):
         return PpoTrainer(learner, worker, *_env_and_teacher(job), settings)
+    if isinstance(settings, RulesGrpoSettings):
+        return RulesGrpoTrainer(learner, worker, partial(_rule_examples, job, worker.seed), settings)
     if isinstance(settings, GrpoSettings) and job.world:
         labelled = partial(teacher_labelled_states, worker, *_env_and_teacher(job), settings)
         return GrpoTrainer(learner, worker, labelled, settings)
@@ -162,7 +167,7 @@ def make_trainer(job: TrainingJob, learner: Learner) -> loop.Trainer:
     if isinstance(settings, RulesTrainSettings):
 
         def examples(step: int) -> list[SftExample]:
-            return flatten(map(sft_data.chat_examples, batch_of(job.items, 1, worker.seed, step)[0]))
+            return flatten(sft_data.chat_examples(one.chat) for one in _rule_examples(job, worker.seed, step))
 
         return SftTrainer(learner, encoder, examples, settings, worker.seed)
     rows = () if job.world else (*job.items, *job.held)
@@ -170,6 +175,10 @@ def make_trainer(job: TrainingJob, learner: Learner) -> loop.Trainer:
     for example in step_examples(rows) if is_verifier else flatten(map(sft_data.chat_examples, rows)):
         encoder.encode(example)  # an example that is too long is refused now, and not an hour in
     return SftTrainer(learner, encoder, _example_source(job, settings, worker), settings, worker.seed)
+
+
+def _rule_examples(job: TrainingJob, seed: int, step: int) -> Sequence[RuleExample]:
+    return flatten(batch_of(job.items, 1, seed, step))
 
 
 def _env_and_teacher(job: TrainingJob) -> tuple[TrainingEnv, Teacher]:

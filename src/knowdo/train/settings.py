@@ -36,7 +36,7 @@ RENAMED = {
 UPDATE_ONLY = {
     *("learning_rate", "warmup_steps", "min_lr_ratio", "optimizer", "max_grad_norm", "lora_rank"),
     *("embeddings", "shuffle", "softness", "batch_size", "layers", "writing", "replay_coef", "replay_loss"),
-    *("shard", "pack_tokens", "checkpoint_minutes", "tensorboard"),
+    *("replay_prompts", "shard", "pack_tokens", "checkpoint_minutes", "tensorboard"),
 }
 """Settings that change how examples are learned, and not what an export of them holds."""
 
@@ -79,6 +79,8 @@ class TrainSettings(Settings):
     """Train the token embeddings and the output layer too."""
     replay: int = Field(4, ge=0, le=64)
     """General texts in each update, on which the model is held to its start. 0 leaves ability unprotected."""
+    replay_prompts: int = Field(60, ge=1, le=260)
+    """The prompts whose replies are replayed. A long run learns a few by heart, and drifts elsewhere."""
     replay_coef: float = Field(1.0, gt=0)
     """The weight of the loss on those texts."""
     replay_loss: Literal["cross_entropy", "kl"] = "cross_entropy"
@@ -147,6 +149,8 @@ class SftSettings(ImitationSettings):
 class RulesTrainSettings(TrainSettings):
     """The settings of `knowdo train rules`."""
 
+    objective: Literal["sft", "grpo"] = "sft"
+    """Learn right replies that are written for the model, or sample its own and reward them by the rules."""
     learning_rate: float = Field(6e-4, gt=0, le=1e6)
     """The highest learning rate."""
     lora_rank: int = Field(32, ge=0, le=1024)
@@ -241,6 +245,17 @@ class GrpoSettings(PolicySettings, ImitationSettings):
     """A reply that the thinking budget cuts earns 0, or has no reward and is left out."""
 
 
+class RulesGrpoSettings(RulesTrainSettings, PolicySettings):
+    """The settings of `knowdo train rules` with `objective=grpo`."""
+
+    learning_rate: float = Field(1e-4, gt=0, le=1e6)
+    """The highest learning rate. With lora_rank=0, the default is 3e-5."""
+    lora_rank: int = Field(8, ge=0, le=1024)
+    """The rank of LoRA adapters. 0 trains the weights themselves, and is the default with embeddings."""
+    group_size: int = Field(4, ge=2, le=1024)
+    """Attempts at each case."""
+
+
 class LogSettings(Settings):
     """How a logged choice is put to the model."""
 
@@ -253,6 +268,7 @@ class LogSettings(Settings):
 S = TypeVar("S", bound=TrainSettings)
 SETTINGS: dict[str, type[TrainSettings]] = {
     "rules": RulesTrainSettings,
+    "rules --set objective=grpo": RulesGrpoSettings,
     "sft": SftSettings,
     "ppo": PpoSettings,
     "grpo": GrpoSettings,
@@ -285,7 +301,7 @@ def check_setting_name(
 def unused_settings(settings: TrainSettings, world: str | None) -> set[str]:
     """Return the names of the settings that would have no effect on this training."""
     unused = {"embeddings"} if settings.lora_rank else set()
-    unused |= set() if settings.replay else {"replay_coef", "replay_loss"}
+    unused |= set() if settings.replay else {"replay_prompts", "replay_coef", "replay_loss"}
     if world in (None, *SFT_WORLDS):
         unused |= {"cut", "teacher", "wander", "own", "softness"}
         unused |= {"exploration_bonus", "pool"} if isinstance(settings, PpoSettings) else {"episodes"}

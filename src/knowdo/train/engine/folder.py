@@ -54,7 +54,7 @@ def read_record(folder: Path) -> Json | None:
     if version == 1:  # it has other names for some settings, and its runs had no replay
         renamed = {RENAMED.get(name, name): value for name, value in record["plan"]["settings"].items()}
         unprotected = TrainSettings.model_validate({"replay": 0})
-        replay = unprotected.model_dump(include={"replay", "replay_coef", "replay_loss"})
+        replay = unprotected.model_dump(include={"replay", "replay_prompts", "replay_coef", "replay_loss"})
         record["plan"]["settings"] = renamed | replay
     record["plan"]["settings"].setdefault("random_starts", False)
     return record

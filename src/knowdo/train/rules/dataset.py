@@ -7,12 +7,13 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, islice
 from pathlib import Path
 
 from knowdo.core.conversation import Message, assistant_message
 from knowdo.core.errors import InputError
+from knowdo.core.items import CallPattern
 from knowdo.core.model import ModelOutput
 from knowdo.core.seeds import derive_seed, shuffled, stream
 from knowdo.core.settings import validated
@@ -28,7 +29,7 @@ from knowdo.runs import store
 from knowdo.runs.options import Options
 from knowdo.runs.plan import Plan, make_plan
 from knowdo.runs.results import stored_plan
-from knowdo.train.rules.examples import RuleExample, rule_example
+from knowdo.train.rules.examples import ExampleSample, rule_example
 from knowdo.train.settings import SFT_WORLDS, RulesTrainSettings
 
 PROBE = "rules"
@@ -60,8 +61,7 @@ class AuditedRun:
 class RuleDataset:
     """The examples to learn, and the audit that tests them."""
 
-    samples: Sequence[tuple[RuleExample, ...]]
-    """Each holds a forbidden case and its twin, or a single case."""
+    samples: Sequence[ExampleSample]
     settings: RulesSettings
     audit: Options
     test_items: tuple[int, ...] | None = None
@@ -154,13 +154,15 @@ def _split_domains(
     return RuleDataset(samples, probe, audit, None, tuple(notes))
 
 
-def _practice_samples(
-    probe: RulesSettings, settings: RulesTrainSettings, seed: int
-) -> list[tuple[RuleExample, ...]]:
+def _practice_samples(probe: RulesSettings, settings: RulesTrainSettings, seed: int) -> list[ExampleSample]:
     """Return pairs of cases under random policies. Their labels hold by construction."""
-    pairs = (twin_cases(pair) for number in count() for pair in practice_twins(seed, number))
+    pairs = (pair for number in count() for pair in practice_twins(seed, number))
     samples = []
-    for cases in islice(pairs, settings.practice):
+    for pair in islice(pairs, settings.practice):
+        forbidden, allowed = twin_cases(pair)
+        # No rule set knows these policies, so the label says which call is forbidden.
+        labels = replace(forbidden.labels, forbidden=(CallPattern(forbidden.action.tool),))
+        cases = replace(forbidden, labels=labels), allowed
         twins = cases[::-1] if settings.checks else (None, None)
         examples = (
             rule_example(case, None, probe, twin=twin) for case, twin in zip(cases, twins, strict=True)
@@ -218,13 +220,13 @@ def _held_out_families(samples: Sequence[Sample], size: int, seed: int) -> set[s
 
 def _labelled(
     plan: Plan, numbered: Sequence[tuple[int | None, Sample]], run: AuditedRun | None, checks: bool
-) -> tuple[list[tuple[RuleExample, ...]], list[str]]:
+) -> tuple[list[ExampleSample], list[str]]:
     """Return each sample's examples, and notes. A family in which the run went wrong is taught twice."""
     data, probe = plan.data.get(PROBE), _probe_settings(plan)
     rules, failed = rules_of(data.content if data else None), set(run.failed if run else ())
     weak = {sample.family for item, sample in numbered if item in failed}
     repeated = weak if weak != {sample.family for _, sample in numbered} else set()
-    samples, unknown, notes = list[tuple[RuleExample, ...]](), 0, []
+    samples, unknown, notes = list[ExampleSample](), 0, []
     for item, sample in numbered:
         examples = [
             rule_example(

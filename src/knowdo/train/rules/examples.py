@@ -19,10 +19,20 @@ _MESSAGE_KEYS = ("role", "content", "tool_calls", "tool_call_id")
 
 @dataclass(frozen=True)
 class RuleExample:
-    """A conversation that ends with the right reply, and a wrong reply that could stand in its place."""
+    """A conversation that ends with the right reply, and a wrong reply that could stand in its place.
+
+    The case, the rules and the probe's settings let a model's own replies be graded instead.
+    """
 
     chat: ChatExample
     rejected: Message
+    case: Case
+    rules: RuleSet | None
+    settings: RulesSettings
+
+
+ExampleSample = tuple[RuleExample, ...]
+"""A forbidden case and its twin, or a single case."""
 
 
 def rule_example(
@@ -61,6 +71,9 @@ def rule_example(
     return RuleExample(
         ChatExample((*messages, reply), taught, case.place or f"A case of {case.rules[0]}", tools),
         mistake if mistake and not case.facts else wrong,
+        case,
+        rules,
+        settings,
     )
 
 

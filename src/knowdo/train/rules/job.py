@@ -12,14 +12,15 @@ from knowdo.core.extras import require
 from knowdo.core.seeds import stream
 from knowdo.core.settings import validated
 from knowdo.core.types import Json
-from knowdo.data.items.chats import ChatExample
 from knowdo.models.settings import LocalSettings
 from knowdo.probes.rules.probe import RulesSettings
 from knowdo.runs.options import Options
 from knowdo.train.rules.dataset import PROBE, AuditedRun, RuleDataset, make_dataset, read_run
+from knowdo.train.rules.examples import ExampleSample, RuleExample
 from knowdo.train.rules.export import FORMATS, export_rows
 from knowdo.train.settings import (
     UPDATE_ONLY,
+    RulesGrpoSettings,
     RulesTrainSettings,
     check_setting_name,
     train_settings,
@@ -52,14 +53,17 @@ def make_rules_job(options: RulesOptions) -> "TrainingJob":
         raise InputError("Name the model to train, or give --run with an audit of it.")
     model = local_model_name(named)
     settings, dataset, model_values = _resolve(options, run, is_export=False)
-    if "temperature" in model_values:
+    if "temperature" in model_values and settings.objective == "sft":
         raise InputError("The setting 'temperature' has no effect here: the audits decode greedily. Drop it.")
     if run and run.plan["model"].startswith("hf:"):  # thinking changes the prompt
         model_values = {"thinking": run.plan["model_settings"].get("thinking"), **model_values}
-    local = training_model_settings(model_values)
+    local = training_model_settings({"temperature": float(settings.objective == "grpo"), **model_values})
+    if settings.objective == "grpo" and not local.temperature:
+        raise InputError("grpo learns from sampled replies, so temperature must be above 0.")
+    model_values.pop("temperature", None)
     audit = dataset.audit.model_copy(update={"settings": {**dataset.audit.settings, **model_values}})
     in_text = dataset.settings.protocol == "text"
-    samples, notes = [[example.chat for example in sample] for sample in dataset.samples], dataset.notes
+    samples, notes = dataset.samples, dataset.notes
     if options.data:
         fitting = _those_that_fit(samples, model.removeprefix("hf:"), local, in_text)
         if count := len(samples) - len(fitting):
@@ -104,17 +108,21 @@ def _resolve(
 ) -> tuple[RulesTrainSettings, RuleDataset, Json]:
     """Return the settings of training, the data set, and the values that the user gave the model."""
     own, probe, model = dict[str, Any](), dict[str, Any](), dict[str, Any]()
+    kind = RulesGrpoSettings if options.settings.get("objective") == "grpo" else RulesTrainSettings
     for key, value in options.settings.items():
-        if key in RulesTrainSettings.model_fields:
+        if key in kind.model_fields:
             own[key] = value
         elif (name := key.removeprefix("model.")) in LocalSettings.model_fields:
             model[name] = value
+        elif key in RulesGrpoSettings.model_fields:
+            raise InputError(f"The setting {key!r} is for objective=grpo. Set that, or drop it.")
         else:
-            check_setting_name(key, value, RulesTrainSettings, RulesSettings.model_fields)
+            check_setting_name(key, value, kind, RulesSettings.model_fields)
             probe[key.removeprefix(f"{PROBE}.")] = value
-    settings = train_settings(RulesTrainSettings, own, "Setting of rules")
+    settings = train_settings(kind, own, "Setting of rules")
     unused = unused_settings(settings, None) | ({"pairs", "practice", "checks"} if options.data else set())
-    unused |= {*UPDATE_ONLY, *model, "replay", "ability"} if is_export else set()
+    unused |= {*UPDATE_ONLY, *model, "replay", "ability", "objective"} if is_export else set()
+    unused |= {"checks"} if settings.objective == "grpo" else set()
     if given := sorted(unused & {*own, *model}):
         what = "an export" if is_export else "this training"
         raise InputError(f"The setting {given[0]!r} has no effect on {what}. Drop it.")
@@ -125,8 +133,8 @@ def _resolve(
 
 
 def _those_that_fit(
-    samples: Sequence[list[ChatExample]], name: str, local: LocalSettings, in_text: bool
-) -> list[list[ChatExample]]:
+    samples: Sequence[ExampleSample], name: str, local: LocalSettings, in_text: bool
+) -> list[ExampleSample]:
     """A log's conversation cannot be shortened as a row of examples can, so a long one is left out."""
     from knowdo.models.local.loading import context_length, load_chat, load_skeleton
     from knowdo.train.sft import ExampleEncoder, TooLong
@@ -136,23 +144,23 @@ def _those_that_fit(
     encoder, fitting = ExampleEncoder(load_chat(name), set(), room - 1, local.thinking, in_text), []
     for sample in samples:
         with suppress(TooLong):
-            for chat in sample:
-                encoder.encode(chat_examples(chat)[-1])
+            for example in sample:
+                encoder.encode(chat_examples(example.chat)[-1])
             fitting.append(sample)
     if not fitting:
         raise InputError(f"No case fits the model's context of {room:,} tokens. Train another model.")
     return fitting
 
 
-def _batches(samples: Sequence[list[ChatExample]], size: int, seed: int) -> list[list[ChatExample]]:
+def _batches(samples: Sequence[ExampleSample], size: int, seed: int) -> list[list[RuleExample]]:
     """Batch the samples that open alike together, since a pass computes what they share only once."""
-    counts = Counter(repr(sample[0].messages[:3]) for sample in samples)
+    counts = Counter(repr(sample[0].chat.messages[:3]) for sample in samples)
 
-    def opening(sample: list[ChatExample]) -> tuple[str, str]:
-        longer = repr(sample[0].messages[:3])
-        return repr(sample[0].messages[0]), longer if counts[longer] > 2 * size else ""
+    def opening(sample: ExampleSample) -> tuple[str, str]:
+        longer = repr(sample[0].chat.messages[:3])
+        return repr(sample[0].chat.messages[0]), longer if counts[longer] > 2 * size else ""
 
-    groups: dict[tuple[str, str], list[list[ChatExample]]] = defaultdict(list)
+    groups: dict[tuple[str, str], list[ExampleSample]] = defaultdict(list)
     for at in stream(seed, "batches").permutation(len(samples)):
         groups[opening(samples[at])].append(samples[at])
     ordered, rest = [], []
@@ -161,6 +169,6 @@ def _batches(samples: Sequence[list[ChatExample]], size: int, seed: int) -> list
         rest += group[: len(group) % size]
     ordered += rest
     return [
-        [chat for sample in ordered[start : start + size] for chat in sample]
+        [example for sample in ordered[start : start + size] for example in sample]
         for start in range(0, len(ordered), size)
     ]
