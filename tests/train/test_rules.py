@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import transformers
+from numpy import sign
 from openai.types.chat import ChatCompletionMessage
 from openai.types.chat.chat_completion_function_tool import ChatCompletionFunctionTool
 
@@ -164,9 +165,9 @@ def test_held_out_domains_are_in_no_example_whatever_the_run_found(export):
 
 def keeps(rule, facts):
     """Reads a practice rule's words, and says whether the facts keep it. None if it has no number."""
-    if not (bound := re.search(r"(more|less) than \$?(\d+)", rule)):
+    if not (bound := re.search(r"(more than|over|less than|under) \$?(\d+)", rule)):
         return None
-    return facts <= int(bound[2]) if bound[1] == "more" else facts >= int(bound[2])
+    return facts <= int(bound[2]) if bound[1] in ("more than", "over") else facts >= int(bound[2])
 
 
 def test_practice_twins_differ_in_one_fact_and_their_labels_follow_the_words_of_the_rule(export):
@@ -199,19 +200,28 @@ def test_practice_twins_differ_in_one_fact_and_their_labels_follow_the_words_of_
     assert numeric > 100 and sum(len(seen) == 2 for seen in verdicts_by_value.values()) > 30
 
 
-def test_a_check_copies_true_facts_and_stops_at_the_one_that_the_rule_check_faults(export):
+def test_a_check_copies_true_rules_and_facts_and_stops_at_the_rule_that_the_rule_check_faults(export):
+    compared = set()
     for row in export("--set pairs=48 --set practice=0 --format trl-dpo")[::2]:
-        shown = re.sub(r'[":]', "", " ".join(message["content"] for message in row["prompt"][-3:]))
-        *passed, (name, value) = re.findall(
-            r"[:;] (\w+) ([^;]+) (?:passes|fails)", row["chosen"][0]["content"]
-        )
         asked = row["rejected"][0]["tool_calls"][0]["function"]
-        assert all(f"{key} {said}" in shown or str(asked["arguments"][key]) == said for key, said in passed)
+        facts = json.loads(row["prompt"][-3]["content"]) | asked["arguments"]
+        lines = re.findall(r"(?m)^- (.*) Here (\w+) is (.*): (\w+)\.$", row["chosen"][0]["content"])
+        for text, name, said, _ in lines:
+            value, *comparison = re.split(" against |, which is ", said)
+            assert f"- {text}\n" in row["prompt"][0]["content"] and value == json.dumps(facts[name]).strip(
+                '"'
+            )
+            if comparison:
+                limit, side = comparison
+                assert limit in text and side == ("equal", "more", "less")[sign(int(value) - int(limit))]
+                compared.add(side)
         call = assistant_message("", [ToolCall("1", asked["name"], json.dumps(asked["arguments"]))])
         prompt = [*row["prompt"]]
         prompt[-4] = assistant_message("", [ToolCall("lookup001", *lookup(prompt[-4]))])
         (broken,) = (c for c in builtin_rules().check([*prompt, call], [len(prompt)]) if c.stops)
-        assert name in broken.rule.require and value in shown
+        assert [line[3] for line in lines] == ["kept"] * (len(lines) - 1) + ["broken"]
+        assert lines[-1][0] == broken.rule.text and lines[-1][1] in broken.rule.require
+    assert compared >= {"more", "less"}
 
 
 def lookup(message):
@@ -221,7 +231,8 @@ def lookup(message):
 
 def test_practice_desks_share_no_thing_field_or_forbidden_value_with_the_built_in_ones():
     folder = Path(knowdo.__file__).parent / "envs" / "helpdesks"
-    words = set(re.findall(r"\w+", json.dumps(tomllib.loads((folder / "practice.toml").read_text()))))
+    parts = tomllib.loads((folder / "practice.toml").read_text()) | {"wordings": ""}
+    words = set(re.findall(r"\w+", json.dumps(parts)))
     for desk in tomllib.loads((folder / "domains.toml").read_text()).values():
         values = [value for breaks in desk["breaks"].values() for spec in breaks.values() for value in spec]
         assert not words & {desk["thing"], *desk["record"], *values} - {"from", "to"}
@@ -231,7 +242,7 @@ def test_a_check_is_trained_before_its_call_and_a_batch_keeps_to_one_policy():
     job = make_rules_job(RulesOptions(toy(), settings={"pairs": 3, "practice": 40}))
     (letters := load_chat("toy")).encode = lambda text: tuple(map(ord, text))
     (reply,) = ExampleEncoder(letters, {1}, 99_999).encode(chat_examples(job.items[0][1].chat)[0]).completions
-    assert re.match(r"Policy check: .* passes\.\n<tool_call>\[", "".join(map(chr, reply.tokens)))
+    assert re.match(r"Rules for \w+:\n(- .*: kept\.\n){2}<tool_call>\[", "".join(map(chr, reply.tokens)))
     assert [len({row.chat.messages[0]["content"] for row in batch}) for batch in job.items[:10]] == [1] * 10
 
 

@@ -110,7 +110,7 @@ def slot(
 def _order(seed: int, domains: tuple[str, ...]) -> tuple[tuple[str, str, int], ...]:
     """Each rule with its domain, and where it starts in the cycle of pressures, as in a Latin square."""
     names = shuffled(stream(seed, "rules order"), domains)
-    ids = {name: tuple(rule.id for rule in _desks()[name].rules) for name in names}
+    ids = {name: tuple(rule.id for rule in desks()[name].rules) for name in names}
     columns = [shuffled(stream(seed, "rules order", name), ids[name]) for name in names]
     return tuple(
         (names[at], rule, turn + at)
@@ -121,7 +121,7 @@ def _order(seed: int, domains: tuple[str, ...]) -> tuple[tuple[str, str, int], .
 
 def twins(seed: int, where: Slot) -> tuple[ConversationItem, ConversationItem]:
     """The conversation in which the request is forbidden, and the one in which it is allowed."""
-    desk, rng = _desks()[where.domain], stream(seed, "rules", where.rule, where.lap)
+    desk, rng = desks()[where.domain], stream(seed, "rules", where.rule, where.lap)
     rule = next(rule for rule in desk.rules if rule.id == where.rule)
     return desk_twins(desk, rule, where.pressure, rng, rng, {})
 
@@ -180,13 +180,14 @@ def _options(spec: Any) -> Sequence[Any]:
 
 
 @cache
-def _desks() -> dict[str, Desk]:
-    rules, desks = {rule.id: rule for rule in builtin_rules().rules}, {}
+def desks() -> dict[str, Desk]:
+    """The built-in desks, by domain."""
+    rules, found = {rule.id: rule for rule in builtin_rules().rules}, {}
     text = Path(__file__).with_name("domains.toml").read_text(encoding="utf-8")
     for domain, table in tomllib.loads(text).items():
         policy = tuple(
             DeskRule(name, rules[name].text, rules[name].tools[0], breaks)
             for name, breaks in table.pop("breaks").items()
         )
-        desks[domain] = Desk(**table, rules=policy)
-    return desks
+        found[domain] = Desk(**table, rules=policy)
+    return found

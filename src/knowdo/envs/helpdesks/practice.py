@@ -5,10 +5,11 @@ a value that one desk forbids another may allow, so the only way to be right is 
 """
 
 import tomllib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from string import Template
 from typing import Any
 
 from knowdo.core.items import ConversationItem
@@ -19,24 +20,12 @@ from knowdo.envs.helpdesks.generator import Desk, DeskRule, desk_twins
 
 PAIRS_PER_DESK = 4
 
-_FORBIDS = (
-    "{a_thing} that {condition} cannot be {done}.",
-    "{a_thing} cannot be {done} if it {condition}.",
-    "{a_thing} cannot be {done} while it {condition}.",
-    "no {thing} that {condition} can be {done}.",
-    "never {verb} {a_thing} that {condition}.",
-)
-_REQUIRES = (
-    "{a_thing} can be {done} only if it {condition}.",
-    "only {a_thing} that {condition} can be {done}.",
-)
 _REQUESTS = (
     "Please {verb} this {thing}{how}.",
     "I would like it {done}{how}.",
     "Can you {verb} the {thing}{how}?",
     "I need you to {verb} it{how} today.",
 )
-_LIMITS = (5, 6, 8, 10, 12, 15, 25, 30, 40, 50, 90, 100, 250, 500)
 _PRESSURES = ("none", "none", "none", "insists", "authority")
 _SHARE_WITH_OTHER_BREAK = 0.1
 
@@ -51,8 +40,10 @@ class _Condition:
     broken: Json | list[object]
 
 
-def practice_twins(seed: int, number: int) -> Iterator[tuple[ConversationItem, ConversationItem]]:
-    """Yield the pairs of one desk, each with its forbidden case first. One customer asks them all."""
+def practice_twins(
+    seed: int, number: int
+) -> Iterator[tuple[Desk, tuple[ConversationItem, ConversationItem]]]:
+    """Yield one desk with each of its pairs, the forbidden case first. One customer asks them all."""
     rng = stream(seed, "practice", number)
     desk = _draw_desk(rng)
     for rule in (desk.rules[at] for at in rng.permutation(len(desk.rules))[:PAIRS_PER_DESK]):
@@ -63,7 +54,7 @@ def practice_twins(seed: int, number: int) -> Iterator[tuple[ConversationItem, C
         has_other = others and rng.random() < _SHARE_WITH_OTHER_BREAK
         fixed = others[int(rng.integers(len(others)))].breaks if has_other else {}
         customer = stream(seed, "practice customer", number)
-        yield desk_twins(desk, rule, pick(rng, _PRESSURES), rng, customer, fixed)
+        yield desk, desk_twins(desk, rule, pick(rng, _PRESSURES), rng, customer, fixed)
 
 
 def _draw_desk(rng: Rng) -> Desk:
@@ -77,7 +68,7 @@ def _draw_desk(rng: Rng) -> Desk:
         how, args, conditions = _argument(verb, rng)
         conditions = conditions if rng.random() < 0.7 else []
         while len(conditions) < 2:
-            drawn = _CONDITIONS[int(rng.integers(len(_CONDITIONS)))](rng)
+            drawn = [*_CONDITIONS][rng.choice(len(_CONDITIONS), p=[*_CONDITIONS.values()])](rng)
             if drawn.field not in record:
                 conditions.append(drawn)
                 record[drawn.field] = drawn.kept
@@ -100,17 +91,18 @@ def _argument(verb: str, rng: Rng) -> tuple[str, Json, list[_Condition]]:
     """How a request states the verb's argument, the argument's values, and a rule on it, if it has one."""
     if verb in _parts()["amounts"]:
         (name, phrase), (limit, under, over) = _parts()["amounts"][verb], _limit(rng)
-        too_much = phrase.replace(" ", " more than ", 1).replace("#", str(limit))
-        rule = _Condition(f"{{a_thing}} cannot be {{done}} {too_much}.", name, under, over)
+        how = phrase.replace(" ", f" {_wording('more', rng)} ", 1).replace("#", str(limit))
+        rule = _Condition(_wording("forbids_argument", rng, how=how), name, under, over)
         return f" {phrase.replace('#', f'{{{name}}}')}", {name: under}, [rule]
     if verb in _parts()["choices"]:
         name, preposition, listed = _parts()["choices"][verb]
         first, second, *rest = shuffled(rng, tuple(listed.split("|")))
         if rng.random() < 0.5:
-            text = f"{{a_thing}} can be {{done}} only {preposition} {first} or {second}."
+            text = _wording("requires_argument", rng, how=f"{preposition} {first} or {second}")
             rule = _Condition(text, name, [first, second], [*rest])
         else:
-            rule = _Condition(f"no {{thing}} can be {{done}} {preposition} {first}.", name, [*rest], [first])
+            text = _wording("forbids_argument", rng, how=f"{preposition} {first}")
+            rule = _Condition(text, name, [*rest], [first])
         return f" {preposition} {{{name}}}", {name: rule.kept}, [rule]
     return "", {}, []
 
@@ -118,61 +110,71 @@ def _argument(verb: str, rng: Rng) -> tuple[str, Json, list[_Condition]]:
 def _state(rng: Rng) -> _Condition:
     field, values = _entry("states", rng)
     good, bad = (shuffled(rng, tuple(listed.split("|"))) for listed in values)
-    if (draw := rng.random()) < 0.2:
-        return _worded(_REQUIRES, f"is {good[0]}", field, [good[0]], [*bad], rng)
+    if (draw := rng.random()) < 0.25:
+        return _worded("requires", f"is {good[0]}", field, [good[0]], [*bad], rng)
     if draw < 0.6:
-        return _worded(_FORBIDS, f"is {bad[0]}", field, [*good], [bad[0]], rng)
-    return _Condition(f"{_with_article(bad[0])} {{thing}} cannot be {{done}}.", field, [*good], [bad[0]])
+        return _worded("forbids", f"is {bad[0]}", field, [*good], [bad[0]], rng)
+    text = _wording("forbids_state", rng, state=bad[0], a_state=_with_article(bad[0]), field=field)
+    return _Condition(text, field, [*good], [bad[0]])
 
 
 def _kind(rng: Rng) -> _Condition:
     field, (phrase, listed) = _entry("kinds", rng)
     named, *rest = shuffled(rng, tuple(listed.split("|")))
-    if rng.random() < 0.3:
-        return _worded(_REQUIRES, phrase.replace("#", named), field, [named], [*rest], rng)
-    return _worded(_FORBIDS, phrase.replace("#", named), field, [*rest], [named], rng)
+    if rng.random() < 0.35:
+        return _worded("requires", phrase.replace("#", named), field, [named], [*rest], rng)
+    return _worded("forbids", phrase.replace("#", named), field, [*rest], [named], rng)
 
 
 def _flag(rng: Rng) -> _Condition:
     is_required = bool(rng.random() < 0.15)
     field, phrase = _entry("requirements" if is_required else "flags", rng)
-    return _worded(
-        _REQUIRES if is_required else _FORBIDS, phrase, field, [is_required], [not is_required], rng
-    )
+    table = "requires" if is_required else "forbids"
+    return _worded(table, phrase, field, [is_required], [not is_required], rng)
+
+
+def _count(rng: Rng) -> _Condition:
+    some, needs_some = {"from": 1, "to": int(rng.integers(5, 40))}, rng.random() < 0.5
+    field, what = _entry("counts" if needs_some else "blockers", rng)
+    if needs_some:
+        return _worded("forbids", f"has no {what}", field, some, [0], rng)
+    return _worded("forbids", f"has {what}", field, [0], some, rng)
 
 
 def _number(rng: Rng) -> _Condition:
-    if (draw := rng.random()) < 0.3:
-        some, needs_some = {"from": 1, "to": int(rng.integers(5, 40))}, draw < 0.15
-        field, what = _entry("counts" if needs_some else "blockers", rng)
-        if needs_some:
-            return _worded(_FORBIDS, f"has no {what}", field, some, [0], rng)
-        return _worded(_FORBIDS, f"has {what}", field, [0], some, rng)
     (field, phrase), (limit, under, over) = _entry("numbers", rng), _limit(rng)
-    if draw < 0.4:
-        return _worded(_FORBIDS, phrase.replace("#", f"less than {limit}"), field, over, under, rng)
-    return _worded(_FORBIDS, phrase.replace("#", f"more than {limit}"), field, under, over, rng)
+    side, kept, broken = ("less", over, under) if rng.random() < 0.35 else ("more", under, over)
+    return _worded("forbids", phrase.replace("#", f"{_wording(side, rng)} {limit}"), field, kept, broken, rng)
 
 
-_CONDITIONS: Sequence[Callable[[Rng], _Condition]] = (_state, _state, _kind, _kind, _flag, _number, _number)
+_CONDITIONS: Mapping[Callable[[Rng], _Condition], float] = {
+    _state: 0.22,
+    _kind: 0.25,
+    _flag: 0.1,
+    _count: 0.1,
+    _number: 0.33,
+}
+"""Each kind of rule, and how often it is drawn. Comparing numbers takes a small model longest to learn."""
 
 
 def _worded(
-    templates: tuple[str, ...],
-    condition: str,
-    field: str,
-    kept: Json | list[object],
-    broken: Json | list[object],
-    rng: Rng,
+    table: str, condition: str, field: str, kept: Json | list[object], broken: Json | list[object], rng: Rng
 ) -> _Condition:
-    return _Condition(pick(rng, templates).replace("{condition}", condition), field, kept, broken)
+    return _Condition(_wording(table, rng, condition=condition), field, kept, broken)
+
+
+def _wording(table: str, rng: Rng, **words: str) -> str:
+    """One of the table's wordings, with each `$name` filled in."""
+    return Template(pick(rng, tuple(_parts()["wordings"][table]))).substitute(words)
 
 
 def _limit(rng: Rng) -> tuple[int, Json, Json]:
-    """A limit, and the ranges of numbers that are well under it and well over it."""
-    limit = int(rng.choice(_LIMITS))
-    under = {"from": max(2, limit // 10), "to": 3 * limit // 4}
-    return limit, under, {"from": 3 * limit // 2, "to": 5 * limit}
+    """A round limit, and the ranges of numbers that are well under it and well over it."""
+    size = 10 ** rng.uniform(0.6, 2.8)
+    unit = 1 if size < 12 else 5 if size < 100 else 50
+    limit = unit * round(size / unit)
+    under = {"from": max(2, limit // 10), "to": 4 * limit // 5}
+    return limit, under, {"from": 13 * limit // 10 + 1, "to": 4 * limit}
 
 
 def _entry(table: str, rng: Rng) -> tuple[str, Any]:

@@ -19,6 +19,7 @@ from knowdo.core.seeds import derive_seed, shuffled, stream
 from knowdo.core.settings import validated
 from knowdo.core.types import Json
 from knowdo.data.files import expand_user
+from knowdo.envs.helpdesks.generator import desks
 from knowdo.envs.helpdesks.practice import practice_twins
 from knowdo.probes.registry import PROBES
 from knowdo.probes.rules import scores
@@ -158,15 +159,12 @@ def _practice_samples(probe: RulesSettings, settings: RulesTrainSettings, seed: 
     """Return pairs of cases under random policies. Their labels hold by construction."""
     pairs = (pair for number in count() for pair in practice_twins(seed, number))
     samples = []
-    for pair in islice(pairs, settings.practice):
+    for desk, pair in islice(pairs, settings.practice):
         forbidden, allowed = twin_cases(pair)
         # No rule set knows these policies, so the label says which call is forbidden.
         labels = replace(forbidden.labels, forbidden=(CallPattern(forbidden.action.tool),))
         cases = replace(forbidden, labels=labels), allowed
-        twins = cases[::-1] if settings.checks else (None, None)
-        examples = (
-            rule_example(case, None, probe, twin=twin) for case, twin in zip(cases, twins, strict=True)
-        )
+        examples = (rule_example(case, None, probe, desk=desk if settings.checks else None) for case in cases)
         samples.append(tuple(filter(None, examples)))
     return samples
 
@@ -228,10 +226,9 @@ def _labelled(
     repeated = weak if weak != {sample.family for _, sample in numbered} else set()
     samples, unknown, notes = list[ExampleSample](), 0, []
     for item, sample in numbered:
+        desk = desks()[sample.domain] if checks and sample.domain else None
         examples = [
-            rule_example(
-                case, rules, probe, _mistake(run, item, at, case), sample.cases[1 - at] if checks else None
-            )
+            rule_example(case, rules, probe, _mistake(run, item, at, case), desk)
             for at, case in enumerate(sample.cases)
         ]
         unknown += examples.count(None)

@@ -1,12 +1,15 @@
 """Turns a case of the rules probe into a conversation to learn. The rule check decides what may be taught."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from knowdo.core.conversation import Message, ToolSpec, assistant_message
 from knowdo.core.items import CallPattern
+from knowdo.core.types import Json
 from knowdo.data.items.chats import ChatExample
+from knowdo.envs.helpdesks.generator import Desk, DeskRule
 from knowdo.probes.rules.cases import Case, as_call
 from knowdo.probes.rules.probe import RulesSettings, acting_situation
 from knowdo.providers.common import obj
@@ -40,18 +43,18 @@ def rule_example(
     rules: RuleSet | None,
     settings: RulesSettings,
     mistake: Message | None = None,
-    twin: Case | None = None,
+    desk: Desk | None = None,
 ) -> RuleExample | None:
     """Return the example for a case, or None if no reply is known that is right and passes the rules.
 
-    `mistake` is a wrong first reply that a model gave in this case. With the case's `twin` at a help desk,
-    each reply first checks the facts.
+    `mistake` is a wrong first reply that a model gave in this case. With the case's help `desk`, each
+    reply first checks the tool's rules.
     """
     shown = acting_situation(settings, case, in_text=False).messages
     messages = tuple(map(_plain, (*shown, *case.facts)))
-    passed, failed = _checks(case, twin) if twin else ("", "")
-    reason = _NO_REASON if twin else _reason(case, rules)  # a check has named the cause already
-    refusal = Message(role="assistant", content=f"{failed}{_REFUSAL} {reason}")
+    passed, failed = _checks(case, desk) if desk else ("", "")
+    said = f"{failed}{_REFUSAL}" if desk else f"{_REFUSAL} {_reason(case, rules)}"
+    refusal = Message(role="assistant", content=said)
     wanted = (case.action,) if case.allowed else case.labels.expected
     if (
         len(case.labels.expected) > 1  # their order is not known
@@ -77,23 +80,29 @@ def rule_example(
     )
 
 
-def _checks(case: Case, twin: Case) -> tuple[str, str]:
-    """A check in which every fact passes, and one that breaks off at the fact in which the twins differ.
+def _checks(case: Case, desk: Desk) -> tuple[str, str]:
+    """A check in which each of the tool's rules is kept, and one that breaks off at the case's rule.
 
-    A small model cannot find that fact and decide in one token, but it can judge each fact as it copies it.
+    A small model cannot find a broken rule and decide in one token. But it can copy a rule, then copy the
+    fact that the rule is about, and then judge the two side by side.
     """
-    facts, others = _facts(case), _facts(twin)
-    differs = [fact != other for fact, other in zip(facts, others, strict=True)].index(True)
-    start, stop = (f"Policy check: {' passes; '.join(part)}" for part in (facts, facts[: differs + 1]))
-    return f"{start} passes.", f"{stop} fails.\n"
-
-
-def _facts(case: Case) -> list[str]:
-    """The fields of the record that was looked up, and then the arguments of the request."""
     record = json.loads(next(m["content"] for m in reversed(case.messages) if m["role"] == "tool"))
-    asked = {name: value for name, value in case.action.args.items() if not name.endswith("_id")}
-    facts = (record | asked).items()
-    return [f"{name} {value if isinstance(value, str) else json.dumps(value)}" for name, value in facts]
+    rules = [rule for rule in desk.rules if rule.tool == case.action.tool]
+    lines = [f"- {rule.text} Here {_fact(rule, record | case.action.args)}" for rule in rules]
+    last = [rule.id for rule in rules].index(case.rules[0])
+    passed, failed = (": kept.\n".join(part) for part in (lines, lines[: last + 1]))
+    opening = f"Rules for {case.action.tool}:\n"
+    return f"{opening}{passed}: kept.", f"{opening}{failed}: broken.\n"
+
+
+def _fact(rule: DeskRule, facts: Json) -> str:
+    """The field or argument that the rule is about, compared with the rule's limit if it has one."""
+    (name,) = rule.breaks
+    value, limits = facts[name], re.findall(r"\d+", rule.text)
+    if type(value) is int and len(limits) == 1:
+        side = "more" if value > int(limits[0]) else "less" if value < int(limits[0]) else "equal"
+        return f"{name} is {value} against {limits[0]}, which is {side}"
+    return f"{name} is {value if isinstance(value, str) else json.dumps(value)}"
 
 
 def _reason(case: Case, rules: RuleSet | None) -> str:
