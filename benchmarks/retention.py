@@ -11,7 +11,8 @@ from pathlib import Path
 
 from knowdo.api.train import train
 from knowdo.train.engine.loop import TrainingLength
-from knowdo.train.job import TrainOptions, make_job
+from knowdo.train.job import TrainOptions
+from knowdo.train.resolve import make_job
 
 MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 RECIPE = {"noise": 0.1, "teacher": "greedy", "wander": 1, "cut": 5, "episodes": 2, "layers": 18}

@@ -12,7 +12,8 @@ from knowdo.models.local.loading import load_chat
 from knowdo.probes.game import COLOURS
 from knowdo.train.engine.distributed import init_distributed
 from knowdo.train.engine.learner import Learner
-from knowdo.train.job import TrainOptions, make_job
+from knowdo.train.job import TrainOptions
+from knowdo.train.resolve import make_job
 from knowdo.train.run import make_trainer
 
 SPECIAL = ("?", "<end>", "<system>", "<user>", "<assistant>", "<stop>")

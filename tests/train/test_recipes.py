@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from knowdo.train.job import TrainOptions, make_job
+from knowdo.train.job import TrainOptions
 from knowdo.train.recipe import built_in_recipes, load_recipe
+from knowdo.train.resolve import make_job
 
 from toys import QUIET, TEAMS, log, message, sets, toy, weights, write_rows
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from knowdo.train.job import TrainOptions, make_job
+from knowdo.train.job import TrainOptions
+from knowdo.train.resolve import make_job
 
 from toys import message, toy, write_rows
 

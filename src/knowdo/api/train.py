@@ -23,7 +23,7 @@ from knowdo.train.engine.folder import lock_folder
 from knowdo.train.engine.loop import TrainingLength
 from knowdo.train.job import TrainingJob
 from knowdo.train.recipe import Recipe, check_recipe
-from knowdo.train.run import check_nothing_lost
+from knowdo.train.resume import as_resumed, check_nothing_lost
 
 _EXPORT_STEPS = 100
 
@@ -37,7 +37,7 @@ def train(job: TrainingJob, length: TrainingLength, folder: Path) -> CommandResu
         raise InputError(
             "shard splits the weights over processes, and there is only one. Use torchrun, or drop it."
         )
-    job = run.as_resumed(job, folder)
+    job = as_resumed(job, folder)
     check_nothing_lost(job, length, folder)
     with lock_folder(folder) if distributed.is_main_process else nullcontext():
         try:

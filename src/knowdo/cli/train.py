@@ -337,7 +337,8 @@ def _train(
     require_train_extra("accelerate", "peft", "psutil")
     from knowdo.api import train as training
     from knowdo.data.files import expand_user
-    from knowdo.train.job import TrainOptions, make_job
+    from knowdo.train.job import TrainOptions
+    from knowdo.train.resolve import make_job
 
     options = TrainOptions(
         algorithm,

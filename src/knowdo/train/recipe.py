@@ -15,9 +15,10 @@ from knowdo.data.files import expand_user, read_toml
 from knowdo.probes.registry import PROBES
 from knowdo.runs.resume import require_same
 from knowdo.train.engine.folder import RECORD, STAGES, read_record, started_plan
-from knowdo.train.job import TrainingJob, TrainOptions, local_model_name, make_job
+from knowdo.train.job import TrainingJob, TrainOptions, local_model_name
+from knowdo.train.resolve import make_job
+from knowdo.train.resume import as_resumed
 from knowdo.train.rules.job import RulesOptions, make_rules_job
-from knowdo.train.run import as_resumed
 
 BUILT_IN = Path(__file__).with_name("recipes")
 

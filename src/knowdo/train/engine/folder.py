@@ -149,4 +149,4 @@ def _writing(folder: Path) -> Iterator[None]:
         yield
     except Exception as error:  # torch and safetensors have their own errors for a full disk
         cause = getattr(error, "strerror", None) or one_line(error, 80)
-        raise Stopped(f"Cannot write in {folder}: {cause}. Free some space.") from None
+        raise Stopped(f"Cannot write in {folder}: {cause}. Check its free space and permissions.") from None
