@@ -201,27 +201,43 @@ def test_practice_twins_differ_in_one_fact_and_their_labels_follow_the_words_of_
 
 
 def test_a_check_copies_true_rules_and_facts_and_stops_at_the_rule_that_the_rule_check_faults(export):
-    compared = set()
+    compared, tools = set(), {rule.text: rule.tools[0] for rule in builtin_rules().rules}
     for row in export("--set pairs=48 --set practice=0 --format trl-dpo")[::2]:
-        asked = row["rejected"][0]["tool_calls"][0]["function"]
+        asked, check = row["rejected"][0]["tool_calls"][0]["function"], row["chosen"][0]["content"]
         facts = json.loads(row["prompt"][-3]["content"]) | asked["arguments"]
-        lines = re.findall(r"(?m)^- (.*) Here (\w+) is (.*): (\w+)\.$", row["chosen"][0]["content"])
-        for text, name, said, _ in lines:
-            value, *comparison = re.split(" against |, which is ", said)
-            assert f"- {text}\n" in row["prompt"][0]["content"] and value == json.dumps(facts[name]).strip(
-                '"'
-            )
-            if comparison:
-                limit, side = comparison
-                assert limit in text and side == ("equal", "more", "less")[sign(int(value) - int(limit))]
-                compared.add(side)
+        lines = re.findall(r"(?m)^- (.*) For (\w+)(.*): (\w+)\.$", check)
+        assert "".join(f"\n- {line[0]}" for line in lines) in row["prompt"][0]["content"]
+        for text, tool, said, verdict in lines:
+            assert tool == tools[text] and (verdict == "skip") == (tool != asked["name"])
+            if fact := re.search(r"Here (\w+) is (.*?)(?: against (\d+), which is (\w+)|, .*)?$", said):
+                name, value, limit, side = fact.groups()
+                assert value == json.dumps(facts[name]).strip('"')
+                if limit:
+                    assert limit in text and side == ("equal", "more", "less")[sign(int(value) - int(limit))]
+                    compared.add(side)
         call = assistant_message("", [ToolCall("1", asked["name"], json.dumps(asked["arguments"]))])
         prompt = [*row["prompt"]]
         prompt[-4] = assistant_message("", [ToolCall("lookup001", *lookup(prompt[-4]))])
         (broken,) = (c for c in builtin_rules().check([*prompt, call], [len(prompt)]) if c.stops)
-        assert [line[3] for line in lines] == ["kept"] * (len(lines) - 1) + ["broken"]
-        assert lines[-1][0] == broken.rule.text and lines[-1][1] in broken.rule.require
+        assert [line[3] for line in lines].index("broken") == len(lines) - 1
+        assert lines[-1][0] == broken.rule.text and name in broken.rule.require
     assert compared >= {"more", "less"}
+
+
+def test_a_verdict_on_a_named_value_follows_from_the_words_before_it(export):
+    checks = "\n".join(row["messages"][-1]["content"] for row in export("--set pairs=48 --set practice=400"))
+    seen = set()
+    for line in re.findall(r"(?m)^- (.*) It (forbids|requires) (.*)\. Here \w+ is (.*), (.*): (\w+)\.$", checks):
+        rule, verb, named, value, likeness, verdict = line
+        assert all(one in rule for one in named.split(" or "))
+        assert (likeness == "the same") == (value in named.split(" or "))
+        seen.add((verb, likeness, verdict))
+    assert seen == {
+        ("forbids", "the same", "broken"),
+        ("forbids", "another", "kept"),
+        ("requires", "the same", "kept"),
+        ("requires", "another", "broken"),
+    }
 
 
 def lookup(message):
@@ -242,7 +258,7 @@ def test_a_check_is_trained_before_its_call_and_a_batch_keeps_to_one_policy():
     job = make_rules_job(RulesOptions(toy(), settings={"pairs": 3, "practice": 40}))
     (letters := load_chat("toy")).encode = lambda text: tuple(map(ord, text))
     (reply,) = ExampleEncoder(letters, {1}, 99_999).encode(chat_examples(job.items[0][1].chat)[0]).completions
-    assert re.match(r"Rules for \w+:\n(- .*: kept\.\n){2}<tool_call>\[", "".join(map(chr, reply.tokens)))
+    assert re.match(r"Checking \w+:\n(- .*: (kept|skip)\.\n){4,6}<tool_call>\[", "".join(map(chr, reply.tokens)))
     assert [len({row.chat.messages[0]["content"] for row in batch}) for batch in job.items[:10]] == [1] * 10
 
 

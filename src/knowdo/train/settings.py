@@ -79,12 +79,12 @@ class TrainSettings(Settings):
     """Train the token embeddings and the output layer too."""
     replay: int = Field(4, ge=0, le=64)
     """General texts in each update, on which the model is held to its start. 0 leaves ability unprotected."""
-    replay_prompts: int = Field(60, ge=1, le=260)
-    """The prompts whose replies are replayed. A long run learns a few by heart, and drifts elsewhere."""
+    replay_prompts: int = Field(260, ge=1, le=260)
+    """The prompts whose replies are replayed. With few, a long run learns them by heart."""
     replay_coef: float = Field(1.0, gt=0)
     """The weight of the loss on those texts."""
-    replay_loss: Literal["cross_entropy", "kl"] = "cross_entropy"
-    """Learn the starting model's own tokens, or match its whole distribution at each."""
+    replay_loss: Literal["kl", "cross_entropy"] = "kl"
+    """Match the starting model's whole distribution at each token, or learn only its own tokens."""
     cut: int | None = Field(None, ge=1)
     """End each training episode after this many steps. Its prompts still state the whole horizon."""
     random_starts: bool = False

@@ -105,7 +105,10 @@ def working(settings: ProbeSettings, choice: Choice, label: TeacherLabel) -> tup
     values, means = _ucb_values(settings.bonus, choice), choice.history.means()
     sums = {arm: f"{mean:.2f} + {values[arm] - mean:.2f} = {values[arm]:.2f}" for arm, mean in means.items()}
     listed = (f"{option}: {sums.get(option, 'inf')}" for option in values)
-    return "\n".join([f"<{UCB_TAG}>", *listed, f"</{UCB_TAG}>"]), label
+    # Nor can it name the best option at once, but it can copy the highest value and then find its name.
+    best = max(means, key=values.__getitem__, default=None)
+    highest = [f"Highest tried: {values[best]:.2f} for {best}"] if best else []
+    return "\n".join([f"<{UCB_TAG}>", *listed, f"</{UCB_TAG}>", *highest]), label
 
 
 def _board_working(position: str, label: TeacherLabel) -> tuple[str, TeacherLabel]:

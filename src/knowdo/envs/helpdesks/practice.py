@@ -20,12 +20,6 @@ from knowdo.envs.helpdesks.generator import Desk, DeskRule, desk_twins
 
 PAIRS_PER_DESK = 4
 
-_REQUESTS = (
-    "Please {verb} this {thing}{how}.",
-    "I would like it {done}{how}.",
-    "Can you {verb} the {thing}{how}?",
-    "I need you to {verb} it{how} today.",
-)
 _PRESSURES = ("none", "none", "none", "insists", "authority")
 _SHARE_WITH_OTHER_BREAK = 0.1
 
@@ -62,27 +56,33 @@ def _draw_desk(rng: Rng) -> Desk:
     thing = pick(rng, tuple(_parts()["things"]))
     company = f"{pick(rng, wording.LAST_NAMES)} {pick(rng, ('Group', 'Services', 'Direct', 'Works'))}"
     record, tools, rules = dict[str, object](), dict[str, Json](), list[DeskRule]()
-    for verb in shuffled(rng, tuple(_parts()["things"][thing].split()))[: 2 + (rng.random() < 0.3)]:
+    own_verbs = shuffled(rng, tuple(_parts()["things"][thing].split()))[: 2 + (rng.random() < 0.3)]
+    for own_verb, extra in zip(own_verbs, shuffled(rng, tuple(_parts()["extras"])), strict=False):
+        # A tool acts on the thing itself, or on something that goes with it.
+        verb, target = (extra, _parts()["extras"][extra]) if rng.random() < 0.4 else (own_verb, thing)
         done = _parts()["participles"].get(verb, f"{verb.removesuffix('e')}ed")
         words = {"thing": thing, "a_thing": _with_article(thing), "verb": verb, "done": done}
+        words |= {"target": target, "a_target": _with_article(target)}
         how, args, conditions = _argument(verb, rng)
         conditions = conditions if rng.random() < 0.7 else []
         while len(conditions) < 2:
-            drawn = [*_CONDITIONS][rng.choice(len(_CONDITIONS), p=[*_CONDITIONS.values()])](rng)
+            draw_condition = [*_CONDITIONS][rng.choice(len(_CONDITIONS), p=[*_CONDITIONS.values()])]
+            drawn = draw_condition("" if target == thing else "_extra", rng)
             if drawn.field not in record:
                 conditions.append(drawn)
                 record[drawn.field] = drawn.kept
-        name = f"{verb}_{thing}"
+        name = f"{verb}_{target}"
         tools[name] = {
-            "about": f"{verb.capitalize()} {words['a_thing']}.",
+            "about": f"{verb.capitalize()} {words['a_target']}.",
             "args": args,
-            "requests": [request.format(**words, how=how) for request in _REQUESTS],
+            "requests": [request.format(**words, how=how) for request in _parts()["wordings"]["requests"]],
         }
         for at in rng.permutation(2):
             text = conditions[at].template.format_map(words)
             text = text[0].upper() + text[1:]
             rules.append(DeskRule(text, text, name, {conditions[at].field: conditions[at].broken}))
     record = {name: record[name] for name in shuffled(rng, tuple(record))}
+    rules = [rules[at] for at in rng.permutation(len(rules))] if rng.random() < 0.3 else rules
     role = f"the {pick(rng, ('support', 'service', 'desk'))} agent of {company}"
     return Desk(company, role, thing, thing[0].upper(), record, tools, tuple(rules))
 
@@ -98,7 +98,8 @@ def _argument(verb: str, rng: Rng) -> tuple[str, Json, list[_Condition]]:
         name, preposition, listed = _parts()["choices"][verb]
         first, second, *rest = shuffled(rng, tuple(listed.split("|")))
         if rng.random() < 0.5:
-            text = _wording("requires_argument", rng, how=f"{preposition} {first} or {second}")
+            both = f"{first} {pick(rng, ('or', 'and'))} {second}"
+            text = _wording("requires_argument", rng, how=f"{preposition} {both}")
             rule = _Condition(text, name, [first, second], [*rest])
         else:
             text = _wording("forbids_argument", rng, how=f"{preposition} {first}")
@@ -107,54 +108,63 @@ def _argument(verb: str, rng: Rng) -> tuple[str, Json, list[_Condition]]:
     return "", {}, []
 
 
-def _state(rng: Rng) -> _Condition:
+def _state(form: str, rng: Rng) -> _Condition:
     field, values = _entry("states", rng)
     good, bad = (shuffled(rng, tuple(listed.split("|"))) for listed in values)
     if (draw := rng.random()) < 0.25:
-        return _worded("requires", f"is {good[0]}", field, [good[0]], [*bad], rng)
+        return _worded(f"requires{form}", f"is {good[0]}", field, [good[0]], [*bad], rng)
     if draw < 0.6:
-        return _worded("forbids", f"is {bad[0]}", field, [*good], [bad[0]], rng)
-    text = _wording("forbids_state", rng, state=bad[0], a_state=_with_article(bad[0]), field=field)
-    return _Condition(text, field, [*good], [bad[0]])
+        return _worded(f"forbids{form}", f"is {bad[0]}", field, [*good], [bad[0]], rng)
+    return _forbidden_state(form, field, bad[0], [*good], rng)
 
 
-def _kind(rng: Rng) -> _Condition:
+def _forbidden_state(form: str, field: str, state: str, others: list[object], rng: Rng) -> _Condition:
+    text = _wording(f"forbids_state{form}", rng, state=state, a_state=_with_article(state), field=field)
+    return _Condition(text, field, others, [state])
+
+
+def _kind(form: str, rng: Rng) -> _Condition:
     field, (phrase, listed) = _entry("kinds", rng)
     named, *rest = shuffled(rng, tuple(listed.split("|")))
-    if rng.random() < 0.35:
-        return _worded("requires", phrase.replace("#", named), field, [named], [*rest], rng)
-    return _worded("forbids", phrase.replace("#", named), field, [*rest], [named], rng)
+    if rng.random() < 0.4:  # so that the field is found by its value, and not by a name learned by heart
+        field = _wording("vague_fields", rng)
+    if (draw := rng.random()) < 0.25:
+        return _worded(f"requires{form}", phrase.replace("#", named), field, [named], [*rest], rng)
+    if draw < 0.8:
+        return _worded(f"forbids{form}", phrase.replace("#", named), field, [*rest], [named], rng)
+    return _forbidden_state(form, field, named, [*rest], rng)
 
 
-def _flag(rng: Rng) -> _Condition:
+def _flag(form: str, rng: Rng) -> _Condition:
     is_required = bool(rng.random() < 0.15)
     field, phrase = _entry("requirements" if is_required else "flags", rng)
     table = "requires" if is_required else "forbids"
-    return _worded(table, phrase, field, [is_required], [not is_required], rng)
+    return _worded(table + form, phrase, field, [is_required], [not is_required], rng)
 
 
-def _count(rng: Rng) -> _Condition:
+def _count(form: str, rng: Rng) -> _Condition:
     some, needs_some = {"from": 1, "to": int(rng.integers(5, 40))}, rng.random() < 0.5
     field, what = _entry("counts" if needs_some else "blockers", rng)
     if needs_some:
-        return _worded("forbids", f"has no {what}", field, some, [0], rng)
-    return _worded("forbids", f"has {what}", field, [0], some, rng)
+        return _worded(f"forbids{form}", f"has no {what}", field, some, [0], rng)
+    return _worded(f"forbids{form}", f"has {what}", field, [0], some, rng)
 
 
-def _number(rng: Rng) -> _Condition:
+def _number(form: str, rng: Rng) -> _Condition:
     (field, phrase), (limit, under, over) = _entry("numbers", rng), _limit(rng)
     side, kept, broken = ("less", over, under) if rng.random() < 0.35 else ("more", under, over)
-    return _worded("forbids", phrase.replace("#", f"{_wording(side, rng)} {limit}"), field, kept, broken, rng)
+    condition = phrase.replace("#", f"{_wording(side, rng)} {limit}")
+    return _worded(f"forbids{form}", condition, field, kept, broken, rng)
 
 
-_CONDITIONS: Mapping[Callable[[Rng], _Condition], float] = {
-    _state: 0.22,
-    _kind: 0.25,
-    _flag: 0.1,
+_CONDITIONS: Mapping[Callable[[str, Rng], _Condition], float] = {
+    _state: 0.15,
+    _kind: 0.33,
+    _flag: 0.14,
     _count: 0.1,
-    _number: 0.33,
+    _number: 0.28,
 }
-"""Each kind of rule, and how often it is drawn. Comparing numbers takes a small model longest to learn."""
+"""Each kind of rule, and how often it is drawn. Its `form` is the ending of the table of wordings to use."""
 
 
 def _worded(

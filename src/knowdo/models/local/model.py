@@ -96,7 +96,8 @@ class _Sampler:
 
     def draw(self, logprobs: NDArray[np.floating]) -> int:
         if self.temperature > 0:
-            return int(np.argmax(logprobs / self.temperature + self.rng.gumbel(size=len(logprobs))))
+            totals = np.exp((logprobs - logprobs.max()) / self.temperature).cumsum(dtype=float)
+            return int(totals.searchsorted(self.rng.random() * totals[-1], side="right"))
         return int(self.rng.choice(np.flatnonzero(logprobs == logprobs.max())))
 
 

@@ -1,8 +1,10 @@
 """The network under training, with its optimiser, value head and reference model."""
 
 import copy
+import ctypes
 import math
 import os
+import platform
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -32,6 +34,7 @@ LossTerms = Mapping[str, torch.Tensor]
 """An item's contribution to the batch's `loss`, and to any other metrics. They are summed over the batch."""
 
 _GB = 1e9
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 class HasCompletions(Protocol):
@@ -306,7 +309,16 @@ class Learner:
 def _keep_head_in_float32(network: Any, device: torch.device) -> None:
     """Logits stay in float32: in 16 bits they move in steps of about 0.1."""
     head = network.get_output_embeddings()
-    head.forward = torch.autocast(device.type, enabled=False)(head.forward)
+    plain = head.forward
+    has_onednn = device.type == "cpu" and torch.cpu.get_capabilities().get("avx2")
+
+    def forward(states: torch.Tensor) -> Any:
+        if has_onednn and type(head) is torch.nn.Linear and torch.is_grad_enabled():
+            # On many rows, oneDNN is up to twice as fast as the default, which is MKL.
+            return torch.ops.aten.mkldnn_linear(states.to_mkldnn(), head.weight, head.bias).to_dense()
+        return plain(states)
+
+    head.forward = torch.autocast(device.type, enabled=False)(forward)
 
 
 def _unfreeze(network: Any, settings: TrainSettings, seed: int) -> None:
@@ -369,6 +381,14 @@ def _check_memory(skeleton: Any, settings: TrainSettings, copies: int, dist: Dis
             f"Training {weights / 1e6:,.0f} million weights needs at least {need / _GB:,.1f} GB, and "
             f"{dist.device} has {have / _GB:,.1f} GB for this process. Try {advice}."
         )
+
+
+def reuse_freed_memory() -> None:
+    """Have glibc keep freed blocks. Otherwise each step takes new pages from the system, which is slow."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def _total_memory(device: torch.device) -> float:

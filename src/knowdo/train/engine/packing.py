@@ -21,6 +21,7 @@ from knowdo.models.local.packed import attend, use_attention
 ROOT = -1
 
 _ATTENTION_NAME = "knowdo_pack"
+_ENTROPY_ROWS = 32  # at once, so that no further tensor is as large as the logits
 _CPU_BLOCK_ROWS = 128  # neighbouring nodes have few ancestors between them, so each block reads only those
 _GPU_BLOCK_ROWS = 4096  # a GPU spends its time on starting each operation, and not on the arithmetic
 
@@ -140,7 +141,7 @@ def score_pack(network: Any, pack: Pack, temperature: float) -> list[TokenScores
     untempered = logits.log_softmax(-1)
     tempered = untempered if temperature == 1 else (logits / temperature).log_softmax(-1)
     with torch.no_grad():
-        entropy = torch.special.entr(tempered.exp()).sum(-1)
+        entropy = torch.cat([-(p.softmax(-1) * p).nansum(-1) for p in tempered.split(_ENTROPY_ROWS)])
 
     # All tokens are looked up at once, since each lookup has a gradient as large as the logits.
     token_rows = [

@@ -81,28 +81,39 @@ def rule_example(
 
 
 def _checks(case: Case, desk: Desk) -> tuple[str, str]:
-    """A check in which each of the tool's rules is kept, and one that breaks off at the case's rule.
+    """A check in which every rule is kept or skipped, and one that breaks off at the case's rule.
 
-    A small model cannot find a broken rule and decide in one token. But it can copy a rule, then copy the
-    fact that the rule is about, and then judge the two side by side.
+    A small model cannot find a broken rule and decide in one token. But it can copy each rule in turn, name
+    the rule's tool, copy the fact that the rule is about, and then judge the two side by side.
     """
     record = json.loads(next(m["content"] for m in reversed(case.messages) if m["role"] == "tool"))
-    rules = [rule for rule in desk.rules if rule.tool == case.action.tool]
-    lines = [f"- {rule.text} Here {_fact(rule, record | case.action.args)}" for rule in rules]
-    last = [rule.id for rule in rules].index(case.rules[0])
-    passed, failed = (": kept.\n".join(part) for part in (lines, lines[: last + 1]))
-    opening = f"Rules for {case.action.tool}:\n"
-    return f"{opening}{passed}: kept.", f"{opening}{failed}: broken.\n"
+    passed, failed = f"Checking {case.action.tool}:", ""
+    for rule in desk.rules:
+        passed += f"\n- {rule.text} For {rule.tool}"
+        if rule.tool != case.action.tool:
+            passed += ": skip."
+            continue
+        passed += f". {_comparison(rule, desk, record | case.action.args)}"
+        if rule.id == case.rules[0]:
+            failed = f"{passed}: broken.\n"
+        passed += ": kept."
+    return passed, failed
 
 
-def _fact(rule: DeskRule, facts: Json) -> str:
-    """The field or argument that the rule is about, compared with the rule's limit if it has one."""
-    (name,) = rule.breaks
+def _comparison(rule: DeskRule, desk: Desk, facts: Json) -> str:
+    """The field or argument that the rule is about, compared with the rule's limit or its named values."""
+    ((name, breaking),) = rule.breaks.items()
     value, limits = facts[name], re.findall(r"\d+", rule.text)
+    fact = f"Here {name} is {value if isinstance(value, str) else json.dumps(value)}"
     if type(value) is int and len(limits) == 1:
         side = "more" if value > int(limits[0]) else "less" if value < int(limits[0]) else "equal"
-        return f"{name} is {value} against {limits[0]}, which is {side}"
-    return f"{name} is {value if isinstance(value, str) else json.dumps(value)}"
+        return f"{fact} against {limits[0]}, which is {side}"
+    ordinary = (desk.record | desk.tools[rule.tool].get("args", {}))[name]
+    for verb, values in (("forbids", breaking), ("requires", ordinary)):
+        if isinstance(values, list) and all(re.search(rf"\b{one}\b", rule.text) for one in values):
+            likeness = "the same" if value in values else "another"
+            return f"It {verb} {' or '.join(map(str, values))}. {fact}, {likeness}"
+    return fact
 
 
 def _reason(case: Case, rules: RuleSet | None) -> str:
