@@ -19,8 +19,8 @@ RECIPE = {"noise": 0.1, "teacher": "greedy", "wander": 1, "cut": 5, "episodes": 
 SHORT = {"warmup_steps": 4, "min_lr_ratio": 1, "test_samples": 0, "dtype": "float32"}
 ARMS: dict[str, dict[str, object]] = {
     "none": {"lora_rank": 0, "replay": 0},
-    "kl": {"lora_rank": 0, "replay_loss": "kl"},
-    "cross_entropy": {"lora_rank": 0, "replay_loss": "cross_entropy"},
+    "kl": {"lora_rank": 0, "replay_loss": "kl", "replay_prompts": 60},
+    "cross_entropy": {"lora_rank": 0, "replay_loss": "cross_entropy", "replay_prompts": 60},
     "lora": {"replay": 0},
 }
 
