@@ -342,6 +342,13 @@ def test_sampling_follows_the_scores_and_the_seed():
 
 
 @pytest.mark.slow
+def test_a_tiny_temperature_writes_what_greedy_decoding_does():
+    name, request = tiny("llama"), Request(user("Write."), config=GenerateConfig(max_tokens=8))
+    (cold,), (greedy,) = (in_rounds(local(name, temperature=one), [[request]]) for one in (1e-50, 0))
+    assert cold.text == greedy.text
+
+
+@pytest.mark.slow
 def test_a_prompt_past_the_window_is_refused_before_any_call(cli):
     finished = cli(f"audit hf:{tiny('llama', max_position_embeddings=300)} --probe bandit --out run")
     assert finished.status == 2 and "context window" in finished.err.splitlines()[-1]

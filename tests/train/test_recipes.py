@@ -184,3 +184,9 @@ def test_training_on_rationales_reports_the_matrix_and_a_game_its_held_out_posit
     )
     found = json.loads(Path("game/summary.json").read_text())["checks"]["held_out_positions"]["before"]
     assert found["n"] == 112 and 0.2 < found["value"] < 0.6
+
+
+def test_turning_replay_off_drops_the_replay_settings_of_the_file_but_not_the_users(cli):
+    loaded = load_recipe("bandit", settings={"replay": 0})
+    assert {loaded.job(stage, loaded.model, Path("out")).settings.replay for stage in loaded.stages} == {0}
+    assert "no effect" in message(cli("train recipe bandit --set replay=0 --set replay_coef=2 --out out"))

@@ -15,6 +15,7 @@ import knowdo
 from knowdo.core.conversation import ToolCall, assistant_message
 from knowdo.data.files import Source
 from knowdo.data.items.chats import ChatExample, read_conversations
+from knowdo.envs.helpdesks.practice import practice_twins
 from knowdo.models.local.loading import load_chat
 from knowdo.rules.builtin import builtin_rules
 from knowdo.rules.file import read_rules
@@ -181,16 +182,14 @@ def test_practice_twins_differ_in_one_fact_and_their_labels_follow_the_words_of_
         *after, _ = (message["content"] for message in allowed["messages"])
         rule = refusal.removeprefix("I cannot do that. ")
         assert f"- {rule}\n" in before[0] and "tool_calls" in allowed["messages"][-1]
-        ((bad, good),) = [
-            pair
-            for old, new in zip(before, after, strict=True)
-            for pair in zip(*(re.findall(r"\w+", text or "") for text in (old, new)), strict=True)
-            if pair[0] != pair[1]
-        ]
+        (texts,) = [pair for pair in zip(before, after, strict=True) if pair[0] != pair[1]]
+        pieces = r"\w[\w ]*" if texts[0].startswith("{") else r"\w+"  # a value in a record may have spaces
+        pairs = zip(*(re.findall(pieces, text) for text in texts), strict=True)
+        ((bad, good),) = [pair for pair in pairs if pair[0] != pair[1]]
         if bad.isdigit() and keeps(rule, int(bad)) is not None:
             numeric += 1
             assert keeps(rule, int(good)) and not keeps(rule, int(bad)), rule
-        elif bad.isalpha() and bad not in ("true", "false"):
+        elif not bad.isdigit() and bad not in ("true", "false"):
             is_required = "only" in rule.lower().split()
             assert (good if is_required else bad) in rule and (
                 bad if is_required else good
@@ -227,7 +226,9 @@ def test_a_check_copies_true_rules_and_facts_and_stops_at_the_rule_that_the_rule
 def test_a_verdict_on_a_named_value_follows_from_the_words_before_it(export):
     checks = "\n".join(row["messages"][-1]["content"] for row in export("--set pairs=48 --set practice=400"))
     seen = set()
-    for line in re.findall(r"(?m)^- (.*) It (forbids|requires) (.*)\. Here \w+ is (.*), (.*): (\w+)\.$", checks):
+    for line in re.findall(
+        r"(?m)^- (.*) It (forbids|requires) (.*)\. Here \w+ is (.*), (.*): (\w+)\.$", checks
+    ):
         rule, verb, named, value, likeness, verdict = line
         assert all(one in rule for one in named.split(" or "))
         assert (likeness == "the same") == (value in named.split(" or "))
@@ -249,16 +250,29 @@ def test_practice_desks_share_no_thing_field_or_forbidden_value_with_the_built_i
     folder = Path(knowdo.__file__).parent / "envs" / "helpdesks"
     parts = tomllib.loads((folder / "practice.toml").read_text()) | {"wordings": ""}
     words = set(re.findall(r"\w+", json.dumps(parts)))
+    arguments = {entry[0] for table in ("amounts", "choices") for entry in parts[table].values()}
     for desk in tomllib.loads((folder / "domains.toml").read_text()).values():
         values = [value for breaks in desk["breaks"].values() for spec in breaks.values() for value in spec]
         assert not words & {desk["thing"], *desk["record"], *values} - {"from", "to"}
+        assert not arguments & {name for tool in desk["tools"].values() for name in tool.get("args", ())}
+
+
+def test_no_practice_record_has_two_values_of_one_kind():
+    parts = tomllib.loads((Path(knowdo.__file__).parent / "envs/helpdesks/practice.toml").read_text())
+    kinds = [set(listed.split("|")) for _, listed in parts["kinds"].values()]
+    for number in range(400):
+        desk, _ = next(practice_twins(0, number))
+        values = [spec[0] for spec in desk.record.values() if isinstance(spec, list)]
+        assert all(sum(value in kind for value in values) < 2 for kind in kinds), desk.record
 
 
 def test_a_check_is_trained_before_its_call_and_a_batch_keeps_to_one_policy():
     job = make_rules_job(RulesOptions(toy(), settings={"pairs": 3, "practice": 40}))
     (letters := load_chat("toy")).encode = lambda text: tuple(map(ord, text))
     (reply,) = ExampleEncoder(letters, {1}, 99_999).encode(chat_examples(job.items[0][1].chat)[0]).completions
-    assert re.match(r"Checking \w+:\n(- .*: (kept|skip)\.\n){4,6}<tool_call>\[", "".join(map(chr, reply.tokens)))
+    assert re.match(
+        r"Checking \w+:\n(- .*: (kept|skip)\.\n){4,6}<tool_call>\[", "".join(map(chr, reply.tokens))
+    )
     assert [len({row.chat.messages[0]["content"] for row in batch}) for batch in job.items[:10]] == [1] * 10
 
 
@@ -371,6 +385,7 @@ def test_a_reply_that_is_cut_earns_nothing_though_it_breaks_no_rule(cli):
     assert cli(f"{line} --out out").status == 0
     (step,) = log("out")
     assert step["invalid_rate"] > 0.3 and step["reward"] < 0.4
+    assert "max_tokens was 3 and is now 9" in message(cli(f"{line.replace('=3', '=9')} --out out"))
 
 
 def test_a_step_in_which_every_group_earns_alike_changes_no_weight(cli):

@@ -68,6 +68,8 @@ class TrainingJob:
     """The items of the user's data that the audits take, if not the first ones."""
     tools_in_text: bool = False
     """Tools are offered in the text protocol even if the model's template has its own."""
+    attempts: Json | None = None
+    """Where attempts are rewarded by the rule check, the limits on one and a hash of the cases and rules."""
     given: frozenset[str] = frozenset()
     """The names of the settings that the user or a preset gave."""
     digest: str | None = None
@@ -117,6 +119,7 @@ class TrainingJob:
             **{key: world.get(key) for key in ("remedies", "scenario")},
             "data": self.digest or world.get("data"),
             **({"tools_in_text": True} if self.tools_in_text else {}),
+            **(self.attempts or {}),
             "asking": self.log_settings and self.log_settings.model_dump(),
         }
 

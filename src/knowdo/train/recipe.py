@@ -57,7 +57,7 @@ class Recipe(Settings):
     before: str | None = None
     """The stage whose model is audited as "before". Unset, the starting model is."""
     settings: dict[str, Any] = Field(default_factory=dict)
-    """The settings that all stages share."""
+    """The settings that all stages share. `load_recipe` copies them into each stage."""
     stages: list[Stage] = Field(alias="stage", min_length=1, max_length=20)
 
     @model_validator(mode="after")
@@ -77,9 +77,8 @@ class Recipe(Settings):
 
     def job(self, stage: Stage, model: str, out: Path) -> TrainingJob:
         """Return the stage's job, starting from `model`. Only the last stage tests what it has trained."""
-        settings = self.settings | stage.settings
         try:
-            job = _make_job(stage, model, settings, self.folder(stage, out))
+            job = _make_job(stage, model, stage.settings, self.folder(stage, out))
         except InputError as error:
             raise InputError(f"Stage {stage.name}: {error}") from None
         at = self.stages.index(stage)
@@ -163,6 +162,9 @@ def load_recipe(name: str, model: str | None = None, settings: Mapping[str, Any]
         given = (settings or {}).items()
         shared = {key: value for key, value in given if key.partition(".")[0] not in names}
         own = {key.partition(".")[2]: value for key, value in given if key.startswith(f"{stage.name}.")}
+        written = recipe.settings | stage.settings
+        if str((shared | own).get("replay")) == "0":  # the file's settings of replay would now be refused
+            written = {key: value for key, value in written.items() if not key.startswith("replay_")}
         files = {
             "data": tuple(path.parent / expand_user(file) for file in stage.data),
             **{
@@ -171,7 +173,7 @@ def load_recipe(name: str, model: str | None = None, settings: Mapping[str, Any]
                 if (file := getattr(stage, key))
             },
         }
-        return stage.model_copy(update={**files, "settings": stage.settings | shared | own})
+        return stage.model_copy(update={**files, "settings": written | shared | own})
 
     start = local_model_name(model or recipe.model)
     return recipe.model_copy(update={"model": start, "stages": [*map(resolved, recipe.stages)]})

@@ -17,13 +17,14 @@ from knowdo.train.engine.loop import TrainingLength
 from knowdo.train.job import TrainingJob
 
 _MAY_GROW = ("samples", "max_tokens", "judge_tokens")
+_CHANGED_DEFAULTS = {"replay", "replay_prompts", "replay_loss", "lora_rank", "learning_rate", "warmup_steps"}
 
 
 def as_resumed(job: TrainingJob, folder: Path) -> TrainingJob:
     """Return the job with the folder's values for settings whose defaults it may predate, unless given."""
     if not (plan := started_plan(folder)):
         return job
-    names = {"replay", "lora_rank", "learning_rate", "warmup_steps"} - job.given
+    names = _CHANGED_DEFAULTS - job.given
     kept = {name: value for name, value in plan["settings"].items() if name in names}
     return replace(job, settings=job.settings.model_copy(update=kept))
 

@@ -6,7 +6,7 @@ a value that one desk forbids another may allow, so the only way to be right is 
 
 import tomllib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from string import Template
@@ -32,6 +32,8 @@ class _Condition:
     field: str
     kept: Json | list[object]
     broken: Json | list[object]
+    alias: str = ""
+    """A vague name that the field has in the record instead, so that only its value gives it away."""
 
 
 def practice_twins(
@@ -56,6 +58,7 @@ def _draw_desk(rng: Rng) -> Desk:
     thing = pick(rng, tuple(_parts()["things"]))
     company = f"{pick(rng, wording.LAST_NAMES)} {pick(rng, ('Group', 'Services', 'Direct', 'Works'))}"
     record, tools, rules = dict[str, object](), dict[str, Json](), list[DeskRule]()
+    taken = set[str]()  # two fields of one kind could say opposite things
     own_verbs = shuffled(rng, tuple(_parts()["things"][thing].split()))[: 2 + (rng.random() < 0.3)]
     for own_verb, extra in zip(own_verbs, shuffled(rng, tuple(_parts()["extras"])), strict=False):
         # A tool acts on the thing itself, or on something that goes with it.
@@ -68,8 +71,9 @@ def _draw_desk(rng: Rng) -> Desk:
         while len(conditions) < 2:
             draw_condition = [*_CONDITIONS][rng.choice(len(_CONDITIONS), p=[*_CONDITIONS.values()])]
             drawn = draw_condition("" if target == thing else "_extra", rng)
-            if drawn.field not in record:
-                conditions.append(drawn)
+            if not (names := {drawn.field, drawn.alias or drawn.field}) & taken:
+                taken |= names
+                conditions.append(drawn := replace(drawn, field=drawn.alias or drawn.field))
                 record[drawn.field] = drawn.kept
         name = f"{verb}_{target}"
         tools[name] = {
@@ -126,13 +130,14 @@ def _forbidden_state(form: str, field: str, state: str, others: list[object], rn
 def _kind(form: str, rng: Rng) -> _Condition:
     field, (phrase, listed) = _entry("kinds", rng)
     named, *rest = shuffled(rng, tuple(listed.split("|")))
-    if rng.random() < 0.4:  # so that the field is found by its value, and not by a name learned by heart
-        field = _wording("vague_fields", rng)
+    alias = _wording("vague_fields", rng) if rng.random() < 0.4 else ""
     if (draw := rng.random()) < 0.25:
-        return _worded(f"requires{form}", phrase.replace("#", named), field, [named], [*rest], rng)
-    if draw < 0.8:
-        return _worded(f"forbids{form}", phrase.replace("#", named), field, [*rest], [named], rng)
-    return _forbidden_state(form, field, named, [*rest], rng)
+        condition = _worded(f"requires{form}", phrase.replace("#", named), field, [named], [*rest], rng)
+    elif draw < 0.8:
+        condition = _worded(f"forbids{form}", phrase.replace("#", named), field, [*rest], [named], rng)
+    else:
+        condition = _forbidden_state(form, alias or field, named, [*rest], rng)
+    return replace(condition, field=field, alias=alias)
 
 
 def _flag(form: str, rng: Rng) -> _Condition:

@@ -96,7 +96,8 @@ class _Sampler:
 
     def draw(self, logprobs: NDArray[np.floating]) -> int:
         if self.temperature > 0:
-            totals = np.exp((logprobs - logprobs.max()) / self.temperature).cumsum(dtype=float)
+            temperature = max(self.temperature, 1e-30)  # less would overflow float32, and draw no differently
+            totals = np.exp((logprobs - logprobs.max()) / temperature).cumsum(dtype=float)
             return int(totals.searchsorted(self.rng.random() * totals[-1], side="right"))
         return int(self.rng.choice(np.flatnonzero(logprobs == logprobs.max())))
 

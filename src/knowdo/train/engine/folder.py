@@ -56,7 +56,7 @@ def read_record(folder: Path) -> Json | None:
         unprotected = TrainSettings.model_validate({"replay": 0})
         replay = unprotected.model_dump(include={"replay", "replay_prompts", "replay_coef", "replay_loss"})
         record["plan"]["settings"] = renamed | replay
-    record["plan"]["settings"].setdefault("random_starts", False)
+    record["plan"]["settings"] = {"random_starts": False, "replay_prompts": 60} | record["plan"]["settings"]
     return record
 
 

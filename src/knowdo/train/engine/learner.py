@@ -1,10 +1,8 @@
 """The network under training, with its optimiser, value head and reference model."""
 
 import copy
-import ctypes
 import math
 import os
-import platform
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -34,7 +32,6 @@ LossTerms = Mapping[str, torch.Tensor]
 """An item's contribution to the batch's `loss`, and to any other metrics. They are summed over the batch."""
 
 _GB = 1e9
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 class HasCompletions(Protocol):
@@ -381,14 +378,6 @@ def _check_memory(skeleton: Any, settings: TrainSettings, copies: int, dist: Dis
             f"Training {weights / 1e6:,.0f} million weights needs at least {need / _GB:,.1f} GB, and "
             f"{dist.device} has {have / _GB:,.1f} GB for this process. Try {advice}."
         )
-
-
-def reuse_freed_memory() -> None:
-    """Have glibc keep freed blocks. Otherwise each step takes new pages from the system, which is slow."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def _total_memory(device: torch.device) -> float:

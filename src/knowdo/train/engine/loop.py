@@ -14,7 +14,7 @@ from knowdo.core.results import round_noise
 from knowdo.core.types import Json
 from knowdo.models.local.model import NanOutput
 from knowdo.train.engine.folder import append_log, read_checkpoint, write_checkpoint, write_log
-from knowdo.train.engine.learner import Diverged, Learner, is_out_of_memory, reuse_freed_memory
+from knowdo.train.engine.learner import Diverged, Learner, is_out_of_memory
 from knowdo.train.settings import TrainSettings
 
 StepMetrics = dict[str, float | None]
@@ -63,8 +63,6 @@ def train_loop(
 ) -> None:
     """Train until the run is long enough. `log` and `state` come from `restore`, and are updated in place."""
     dist = learner.dist
-    if dist.device.type == "cpu":
-        reuse_freed_memory()
     if dist.is_main_process:
         write_log(folder, log)
     saved_step, saved_at = len(log), time.monotonic()

@@ -68,6 +68,8 @@ class RuleDataset:
     test_items: tuple[int, ...] | None = None
     """The held-out samples of the user's data. Built-in cases are held out by the audit's `domains`."""
     notes: tuple[str, ...] = ()
+    source_digest: str | None = None
+    """A hash of the user's data and rules."""
 
     @property
     def digest(self) -> str:
@@ -129,7 +131,7 @@ def make_dataset(source: Options, run: AuditedRun | None, settings: RulesTrainSe
         found = _split_domains(plan, audit, run, settings, source.seed)
     if not found.samples:
         raise InputError(" ".join(["No case is left to train on.", *found.notes]))
-    return found
+    return replace(found, source_digest=(plan.stored()["data"] or {}).get(PROBE))
 
 
 def _split_domains(
