@@ -72,4 +72,4 @@ def test_by_default_a_model_keeps_its_prose_and_without_replay_its_gain_is_no_su
     assert [outcome["status"] for outcome in outcomes] == ["improved", "lost_ability"]
     assert "general ability  Kept" in kept.out and "held-out rows  Better\n" in kept.out
     assert "general ability  Lost" in lost.out and "held-out rows  Better, at a cost" in lost.out
-    assert log("kept")[0]["replay_loss"] > 0 and "replay_loss" not in log("lost")[0]
+    assert log("kept")[-1]["replay_loss"] > 0 and "replay_loss" not in log("lost")[0]

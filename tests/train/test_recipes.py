@@ -37,7 +37,7 @@ algorithm = "ppo"
 scenario = "teams.toml"
 steps = 1
 seed = 5
-settings = { episodes = 2 }
+settings = { episodes = 8 }
 """
 
 
@@ -56,10 +56,10 @@ def summary():
 
 @pytest.mark.slow
 def test_a_recipe_trains_as_its_commands_would_and_compares_with_where_it_began(cli, recipe):
-    line = f"train recipe {recipe} --out out --set learning_rate=0.01 --set warm.episodes=2"
+    line = f"train recipe {recipe} --out out --set learning_rate=0.01 --set warm.episodes=8"
     done = cli(line)
     assert done.status == 0 and "Stage 2 of 2: tuned" in done.err and "Model: hf:out" in done.out
-    shared = f"--scenario files/teams.toml {QUIET} {sets(horizon=3, learning_rate=0.01, episodes=2)}"
+    shared = f"--scenario files/teams.toml {QUIET} {sets(horizon=3, learning_rate=0.01, episodes=8)}"
     assert cli(f"train sft hf:toy {shared} --steps 2 --out one").status == 0
     assert cli(f"train ppo hf:one {shared} --steps 1 --seed 5 --out two").status == 0
     assert torch.equal(weights("out"), weights("two")) and not torch.equal(weights("one"), weights("two"))

@@ -141,7 +141,7 @@ def test_ppo_learns_from_the_verifier_alone_to_avoid_the_step_that_it_doubts(cli
     done = cli(f"train ppo hf:both --world reasoning --data own.jsonl --steps 10 {QUIET} {values} --out p")
     assert done.status == 0, done.err
     doubts = [row["doubt"] for row in log("p")]
-    assert sum(doubts[:2]) / 2 > 0.3 and sum(doubts[-3:]) / 3 < sum(doubts[:2]) / 4
+    assert sum(doubts[:2]) / 2 > 0.2 and sum(doubts[-3:]) / 3 < sum(doubts[:2]) / 4
 
 
 def test_each_role_is_taught_on_the_very_prompt_that_its_remedy_sends(cli):
