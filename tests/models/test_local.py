@@ -16,6 +16,7 @@ from tokenizers.processors import TemplateProcessing
 
 import knowdo
 from knowdo.core.model import Answers, GenerateConfig, Request
+from knowdo.models.local.attention import attend_folded
 from knowdo.models.local.backend import PlainBackend, Query
 from knowdo.models.local.chat import Chat
 from knowdo.models.local.loading import load_chat, pick_dtype
@@ -273,6 +274,16 @@ def test_bfloat16_is_close_and_is_chosen_only_where_it_is_fast(monkeypatch):
     for has, dtype in (({"avx2": True}, torch.float32), ({"avx512_bf16": True}, torch.bfloat16)):
         monkeypatch.setattr(torch.cpu, "get_capabilities", lambda has=has: has)
         assert pick_dtype("auto", torch.device("cpu")) == dtype
+
+
+@pytest.mark.parametrize("mask", [None, torch.tensor([0.0, -torch.inf, 0.0, 0.0]).view(1, 1, 1, 4)])
+def test_one_row_of_attention_in_bfloat16_is_that_of_float32(mask):
+    torch.manual_seed(0)
+    states = [torch.randn(1, 2, rows, 8).bfloat16() for rows in (1, 4, 4)]
+    narrow = attend_folded(*states, None if mask is None else mask.bfloat16(), None, None)
+    wide = attend_folded(*(one.float() for one in states), mask, None, None)
+    for found, expected in zip(narrow, wide, strict=True):
+        torch.testing.assert_close(found.float(), expected, atol=0.02, rtol=0)
 
 
 @pytest.mark.slow

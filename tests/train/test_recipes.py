@@ -91,13 +91,13 @@ def test_ability_is_measured_against_the_first_model_whichever_stage_lost_it(cli
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [
-        ("episodes = 2", "episodez = 2", "Stage tuned: Unknown setting 'episodez'"),
+        ("episodes = 8", "episodez = 2", "Stage tuned: Unknown setting 'episodez'"),
         ('"tuned"', '"warm"', "two stages have one name"),
         ('"tuned"', '"../up"', "stage.1.name"),
         ("format = 1", 'format = 1\nbefore = "tuned"', "before must name a stage other than the last"),
         ("format = 1", "format = 2", "format"),
         ('"ppo"', '"rules"', "rules takes no scenario"),
-        ("episodes = 2", 'reward = "teacher", teacher = "minimax"', "Stage tuned: minimax cannot teach"),
+        ("episodes = 8", 'reward = "teacher", teacher = "minimax"', "Stage tuned: minimax cannot teach"),
         ("steps = 2", 'steps = 2\nprobes = ["ucb"]', "no other takes probes"),
         ("hf:toy", "openai:gpt", "Only a model whose weights are here"),
     ],

@@ -26,10 +26,13 @@ def attend_folded(
     if softcap is None and q.device.type != "cpu":
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scaling), None
     if softcap is None and k.shape[-1] == v.shape[-1]:
+        rows = q.shape[2]
+        if rows == 1 and q.dtype == torch.bfloat16:  # this kernel takes a third of the time for two rows
+            q, mask = q.repeat(1, 1, 2, 1), None if mask is None else mask.repeat(1, 1, 2, 1)
         output, total = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
             q, k, v, attn_mask=mask, scale=scaling
         )
-        return output, total
+        return output[:, :, :rows], total[:, :, :rows]
     scores = q @ k.mT * (scaling or q.shape[-1] ** -0.5)
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
