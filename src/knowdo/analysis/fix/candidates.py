@@ -132,7 +132,7 @@ def _for_problems(probe: str, plan: Plan, diagnosis: ProbeFindings | None) -> Su
     if getattr(plan.probes[probe], "problems", "") == "documents":
         yield "It cannot know these facts.", ["self-rag:builtin=true"]
         return
-    # A vote has done best on real models, and decompose has done harm.
+    # In the order of their gains on SmolLM2-1.7B, to which the last two did harm.
     yield "Its first answer may be a slip.", ["self-consistency", "adaptive + self-consistency"]
     yield "It may judge better than it solves.", ["best-of-n:samples=4,pick=weighted", "self-refine"]
-    yield "It may do better in smaller steps.", ["cognitive-tools", "decompose"]
+    yield "It may do better in smaller steps.", ["decompose", "cognitive-tools"]
