@@ -137,6 +137,8 @@ def test_ppo_learns_from_the_verifier_alone_to_avoid_the_step_that_it_doubts(cli
         system="x",
         max_tokens=10,
         kl_coef=0,
+        episodes=32,
+        group_size=4,
     )
     done = cli(f"train ppo hf:both --world reasoning --data own.jsonl --steps 10 {QUIET} {values} --out p")
     assert done.status == 0, done.err

@@ -117,7 +117,8 @@ def make_dataset(source: Options, run: AuditedRun | None, settings: RulesTrainSe
         }
     )
     plan = make_plan(_ANY_MODEL, audit)
-    if run and (plan.stored()["data"] or {}).get(PROBE) != (run.plan.get("data") or {}).get(PROBE):
+    source_digest = (plan.stored()["data"] or {}).get(PROBE)
+    if run and source_digest != (run.plan.get("data") or {}).get(PROBE):
         judged = " Training has no judge, so a run with judged rules cannot be used." * bool(
             run.plan["judge"]
         )
@@ -131,7 +132,7 @@ def make_dataset(source: Options, run: AuditedRun | None, settings: RulesTrainSe
         found = _split_domains(plan, audit, run, settings, source.seed)
     if not found.samples:
         raise InputError(" ".join(["No case is left to train on.", *found.notes]))
-    return replace(found, source_digest=(plan.stored()["data"] or {}).get(PROBE))
+    return replace(found, source_digest=source_digest)
 
 
 def _split_domains(

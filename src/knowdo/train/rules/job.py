@@ -68,9 +68,7 @@ def make_rules_job(options: RulesOptions) -> "TrainingJob":
         fitting = _those_that_fit(samples, model.removeprefix("hf:"), local, in_text)
         if count := len(samples) - len(fitting):
             samples, notes = fitting, (*notes, f"Samples left out, since they exceed the context: {count:,}.")
-    attempts = dataset.settings.model_dump(include={"max_tokens", "rounds"}) | {
-        "rules": dataset.source_digest
-    }
+    limits = dataset.settings.model_dump(include={"max_tokens", "rounds"})
     return TrainingJob(
         PROBE,
         model,
@@ -83,7 +81,7 @@ def make_rules_job(options: RulesOptions) -> "TrainingJob":
         items=_batches(samples, settings.batch_size, options.seed),
         test_items=dataset.test_items,
         tools_in_text=in_text,
-        attempts=attempts if settings.objective == "grpo" else None,
+        attempts={**limits, "rules": dataset.source_digest} if settings.objective == "grpo" else None,
         given=frozenset(options.settings),
         digest=dataset.digest,
         notes=notes,
