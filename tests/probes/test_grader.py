@@ -190,7 +190,7 @@ def test_a_model_that_cannot_be_loaded_stops_the_audit_before_any_call(monkeypat
 
 
 def test_without_the_extra_the_probe_is_refused_if_named_and_otherwise_left_out(monkeypatch, cli, serve):
-    monkeypatch.setattr("knowdo.runs.plan.installed", lambda extra: False)
+    monkeypatch.setattr("knowdo.runs.probe_selection.installed", lambda extra: False)
     server = serve(lambda body: "No")
     line = f"audit openai:m --base-url {server.url} --samples 1"
     assert 'pip install "knowdo[local]"' in cli(f"{line} --probe premise").refusal() and not server.bodies

@@ -29,7 +29,7 @@ from knowdo.report.terminal import progress_display
 from knowdo.rules.builtin import BUILTIN_RULES
 from knowdo.runs.cached_model import Budget
 from knowdo.runs.options import encode_layer, parse_remedy
-from knowdo.runs.plan import can_grade
+from knowdo.runs.probe_selection import can_grade
 
 
 @permissions.scope()

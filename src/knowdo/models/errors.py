@@ -2,7 +2,10 @@
 
 from knowdo.core.errors import InputError
 
-SHORTEN_ADVICE = "In a new run, shorten it with --set horizon=N, window=N or repeats=N, or lower max_tokens."
+SHORTEN_ADVICE = (
+    "In a new run, lower max_tokens or use shorter items. In a probe with episodes, shorten it with "
+    "--set horizon=N, window=N or repeats=N."
+)
 LONGER_CONTEXT_ADVICE = "Raise it with --set context=N, up to what the model was trained for."
 
 

@@ -7,11 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from knowdo.core.errors import InputError, one_line, unknown_name
-from knowdo.core.extras import installed
 from knowdo.core.settings import Settings, validated
 from knowdo.core.types import Json
 from knowdo.data.files import Data, Source, expand_user
-from knowdo.data.items.shapes import unrecognised_data_error
 from knowdo.data.scenario import Scenario, read_scenario
 from knowdo.models.registry import has_server, model_inputs, settings_kind
 from knowdo.models.settings import OPERATIONAL, ModelSettings
@@ -32,6 +30,7 @@ from knowdo.runs.options import (
     parse_remedy,
     sort_remedies,
 )
+from knowdo.runs.probe_selection import left_out_notes, select_probes
 from knowdo.runs.stopping import Requirement, Until
 from knowdo.stats.sequential import Design
 
@@ -41,7 +40,6 @@ _RULES = "rules"
 _JUDGE_URL = "judge.base_url"
 _LIMIT_SETTINGS = {"max_tokens", "judge_tokens", "tokens"}
 _THINKING_SETTINGS = ("thinking", "reasoning_effort")
-_GRADER_ADVICE = 'Add --judge MODEL, or run: pip install "knowdo[local]"'
 
 
 @dataclass(frozen=True)
@@ -159,7 +157,7 @@ def make_plan(model: str, options: Options, apply_remedies: bool = True) -> Plan
         options = options.model_copy(update={"probes": [limits[0].probe]})
     if rules and not options.probes:
         options = options.model_copy(update={"probes": [_RULES]})
-    probes = _select_probes(model, options, scenario, source)
+    probes = select_probes(model, options, scenario, source)
     rules = _rules_file(rules, probes, specs, source)
 
     owners = {**kinds, **{probe.name: probe.settings for probe in probes}}
@@ -199,7 +197,7 @@ def make_plan(model: str, options: Options, apply_remedies: bool = True) -> Plan
     plan = Plan(agent, settings, options.seed, scenario, data, judge)
     if stopped:
         plan = replace(plan, until=Until(stopped, limits, Design(horizon=_horizon(plan, stopped))))
-    plan = replace(plan, left_out=_left_out_notes(model, options), rules=rules)
+    plan = replace(plan, left_out=left_out_notes(model, options), rules=rules)
     return with_remedies(plan, specs if apply_remedies else ())
 
 
@@ -222,39 +220,6 @@ def _horizon(plan: Plan, probe: str) -> int:
     return plan.count_families(probe, min(most, MAX_SAMPLES))
 
 
-def _select_probes(
-    model: str, options: Options, scenario: Scenario | None, source: Source | None
-) -> list[Probe[Any]]:
-    """The probes that the user named, or that the scenario or data imply, or else the default ones."""
-    for name in options.probes:
-        if name not in PROBES:
-            raise unknown_name("probe", name, PROBES)
-    supported = [name for name, probe in PROBES.items() if probe.required_input in model_inputs(model)]
-    defaults = [
-        name for name in supported if PROBES[name].runs_by_default and can_grade(PROBES[name], options)
-    ]
-    wanted = options.probes or _implied_probes(scenario, source) or defaults
-    probes = [probe for probe in PROBES.values() if probe.name in wanted]
-    for probe in probes:
-        if probe.name not in supported:
-            raise InputError(f"{model} cannot take the {probe.name} probe. It takes: {', '.join(supported)}.")
-        if not can_grade(probe, options):
-            raise InputError(f"The {probe.name} probe needs a grader. {_GRADER_ADVICE}")
-    if scenario:
-        _check_scenario(scenario, probes)
-    if scenario and scenario.prompt:
-        _check_prompt_settings(options)
-    if source and not any(probe.data_reader for probe in probes):
-        names = ", ".join(name for name, probe in PROBES.items() if probe.data_reader)
-        raise InputError(f"--data is for these probes: {names}. Name one with --probe.")
-    if options.judge and not any(probe.grading.uses_judge for probe in probes):
-        names = ", ".join(name for name, probe in PROBES.items() if probe.grading.uses_judge)
-        raise InputError(f"--judge is for these probes: {names}. This audit runs none of them.")
-    if options.judge and "text" not in model_inputs(options.judge):
-        raise InputError(f"{options.judge} reads no text, so it cannot be a judge. Name a language model.")
-    return probes
-
-
 def _rules_file(
     given: Path | None, probes: list[Probe[Any]], specs: list[RemedySpec], source: Source | None
 ) -> Path | None:
@@ -268,61 +233,6 @@ def _rules_file(
     if given and not is_probed and not any(spec.takes_rules for spec in specs):
         raise InputError("--rules is for the rules probe, and this audit does not run it. Add --probe rules.")
     return given or (BUILTIN_RULES if is_probed and not source else None)
-
-
-def _left_out_notes(model: str, options: Options) -> tuple[str, ...]:
-    """A note for each default probe that is skipped because no grader is available."""
-    if options.probes or options.scenario or options.data:
-        return ()
-    return tuple(
-        f"The {name} probe was left out, since it needs a grader. {_GRADER_ADVICE}"
-        for name, probe in PROBES.items()
-        if probe.runs_by_default
-        and probe.required_input in model_inputs(model)
-        and not can_grade(probe, options)
-    )
-
-
-def can_grade(probe: Probe[Any], options: Options) -> bool:
-    """Whether the probe needs no grader, or has a judge or the local grader."""
-    return not probe.grading.load_local_grader or bool(options.judge) or installed("local")
-
-
-def _implied_probes(scenario: Scenario | None, source: Source | None) -> list[str]:
-    names = ["contextual" if scenario.contexts else "bandit"] if scenario else []
-    if source is None:
-        return names
-    # Data that is not a table, such as a MovieLens folder, must not reach the readers of tables.
-    for name, probe in PROBES.items():
-        if probe.data_reader and probe.data_reader.recognises(source):
-            names.append(name)
-            if probe.required_input != "text":
-                break
-    if len(names) == bool(scenario):
-        raise unrecognised_data_error(source)
-    return names
-
-
-def _check_prompt_settings(options: Options) -> None:
-    given = {key.removeprefix("contextual.") for key in options.settings}
-    for name in ("window", "cot"):
-        if name in given or name in PROBES["contextual"].presets.get(options.preset, {}):
-            what = (
-                f"The setting {name!r}" if name in given else f"--preset {options.preset} sets {name}, which"
-            )
-            raise InputError(
-                f"{what} has no effect on a scenario with a prompt, since that is sent as it is. Drop it."
-            )
-
-
-def _check_scenario(scenario: Scenario, probes: list[Probe[Any]]) -> None:
-    kind = "contexts" if scenario.contexts else "plain"
-    misfit = next((probe for probe in probes if probe.scenario_kind not in (kind, None)), None)
-    if misfit or all(probe.scenario_kind is None for probe in probes):
-        fitting = ", ".join(name for name, probe in PROBES.items() if probe.scenario_kind == kind)
-        sort = f" {'with' if scenario.contexts else 'without'} contexts" if misfit else ""
-        name = (misfit or probes[0]).name
-        raise InputError(f"The {name} probe cannot run a scenario{sort}. Use --probe with: {fitting}.")
 
 
 def _limit_samples(settings: ProbeSettings, size: int, requested: set[str]) -> ProbeSettings:

@@ -63,7 +63,8 @@ def _differences(old: Any, new: Any, path: tuple[str, ...]) -> Iterator[tuple[tu
     elif path == ("probes",) and old.keys() != new.keys():
         yield path, list(old), list(new)
     else:
-        for key in {**old, **new}:
+        # A key that only one side has usually follows from a value that differs, so it is named last.
+        for key in sorted({**old, **new}, key=lambda key: (key in old) != (key in new)):
             yield from _differences(old.get(key), new.get(key), (*path, key))
 
 
