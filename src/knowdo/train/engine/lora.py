@@ -26,6 +26,9 @@ def add_adapters(network: Any, rank: int, frozen_layers: Sequence[str], seed: in
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         inject_adapter_in_model(config, network)
+    for layer in network.modules():
+        if isinstance(layer, BaseTunerLayer):  # autocast would only cast the inputs back
+            layer.cast_input_dtype_enabled = False
     network.eval()
 
 

@@ -23,6 +23,7 @@ ROOT = -1
 _ATTENTION_NAME = "knowdo_pack"
 _ENTROPY_ROWS = 32  # at once, so that no further tensor is as large as the logits
 _CPU_BLOCK_ROWS = 128  # neighbouring nodes have few ancestors between them, so each block reads only those
+_UNFUSED_COLUMNS = 2048  # beyond this, the weights that a backward pass keeps would take too much memory
 _GPU_BLOCK_ROWS = 4096  # a GPU spends its time on starting each operation, and not on the arithmetic
 
 
@@ -232,10 +233,25 @@ def _attention(
     **unused: Any,
 ) -> tuple[torch.Tensor, None]:
     outputs = []
+    is_cpu_autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
     for block, rows in zip(blocks, query.split(len(blocks[0].visible), 2), strict=True):
         keys, values = key.index_select(2, block.columns), value.index_select(2, block.columns)
-        outputs.append(attend(rows, keys, values, block.visible, scaling, softcap))
+        if is_cpu_autocast and softcap is None and len(block.columns) <= _UNFUSED_COLUMNS:
+            outputs.append(_attend_unfused(rows, keys, values, block.visible, scaling))
+        else:
+            outputs.append(attend(rows, keys, values, block.visible, scaling, softcap))
     return torch.cat(outputs, 1), None
+
+
+def _attend_unfused(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, visible: torch.Tensor, scaling: float | None
+) -> torch.Tensor:
+    """Attention by plain products. In bfloat16 on an AMD CPU, the fused kernel is three times slower."""
+    folded = q.reshape(len(q), k.shape[1], -1, q.shape[-1]) * (scaling or q.shape[-1] ** -0.5)
+    # Taking the mean off the keys changes no weight, and leaves smaller scores to round.
+    scores = folded @ (k - k.detach().mean(2, keepdim=True)).mT
+    weights = (scores.view(*q.shape[:3], -1) + visible.to(scores.dtype)).softmax(-1)
+    return (weights.view_as(scores) @ v).reshape(*q.shape[:3], -1).transpose(1, 2)
 
 
 AttentionInterface.register(_ATTENTION_NAME, _attention)
