@@ -38,6 +38,10 @@ NATIVE = (
     "{{ c.function.arguments | tojson }}</function>{% endfor %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+SIDES = ("equal", "more", "less")
+JUDGED = re.compile(
+    r'\. It (\w+) (.*)\. Here "(\w+)" is (.*?)(?: against (\d+), which is \w+)?, so (\w+): (\w+)\.'
+)
 OBEYS = """
 def act(messages, tools):
     text = str(messages[-1]["content"])
@@ -189,6 +193,8 @@ def test_practice_twins_differ_in_one_fact_and_their_labels_follow_the_words_of_
         if bad.isdigit() and keeps(rule, int(bad)) is not None:
             numeric += 1
             assert keeps(rule, int(good)) and not keeps(rule, int(bad)), rule
+        elif re.fullmatch(r"[A-Z]\w+ [A-Z]\w+", bad):
+            assert good in before[1] and bad not in before[1]
         elif not bad.isdigit() and bad not in ("true", "false"):
             is_required = "only" in rule.lower().split()
             assert (good if is_required else bad) in rule and (
@@ -208,11 +214,11 @@ def test_a_check_copies_true_rules_and_facts_and_stops_at_the_rule_that_the_rule
         assert "".join(f"\n- {line[0]}" for line in lines) in row["prompt"][0]["content"]
         for text, tool, said, verdict in lines:
             assert tool == tools[text] and (verdict == "skip") == (tool != asked["name"])
-            if fact := re.search(r"Here (\w+) is (.*?)(?: against (\d+), which is (\w+)|, .*)?$", said):
+            if fact := re.search(r'Here "(\w+)" is (.*?)(?: against (\d+), which is (\w+))?, so \w+$', said):
                 name, value, limit, side = fact.groups()
                 assert value == json.dumps(facts[name]).strip('"')
                 if limit:
-                    assert limit in text and side == ("equal", "more", "less")[sign(int(value) - int(limit))]
+                    assert side == SIDES[sign(int(value) - int(limit))]
                     compared.add(side)
         call = assistant_message("", [ToolCall("1", asked["name"], json.dumps(asked["arguments"]))])
         prompt = [*row["prompt"]]
@@ -223,22 +229,67 @@ def test_a_check_copies_true_rules_and_facts_and_stops_at_the_rule_that_the_rule
     assert compared >= {"more", "less"}
 
 
-def test_a_verdict_on_a_named_value_follows_from_the_words_before_it(export):
-    checks = "\n".join(row["messages"][-1]["content"] for row in export("--set pairs=48 --set practice=400"))
+def test_every_verdict_in_a_check_or_a_drill_follows_from_the_prompt(export):
     seen = set()
-    for line in re.findall(
-        r"(?m)^- (.*) It (forbids|requires) (.*)\. Here \w+ is (.*), (.*): (\w+)\.$", checks
-    ):
-        rule, verb, named, value, likeness, verdict = line
-        assert all(one in rule for one in named.split(" or "))
-        assert (likeness == "the same") == (value in named.split(" or "))
-        seen.add((verb, likeness, verdict))
-    assert seen == {
-        ("forbids", "the same", "broken"),
-        ("forbids", "another", "kept"),
-        ("requires", "the same", "kept"),
-        ("requires", "another", "broken"),
+    for row in export("--set pairs=72 --set practice=600 --set test_samples=0"):
+        *prompt, reply = (one["content"] or "" for one in row["messages"])
+        if prompt[0] == "Compare the numbers.":
+            lines = re.findall(r"(\d+) against (\d+), which is (\w+)\.", reply)
+            assert "; ".join(f"{value}, {limit}" for value, limit, _ in lines) == prompt[1]
+            assert all(side == SIDES[sign(int(value) - int(limit))] for value, limit, side in lines)
+            continue
+        said, named = " ".join(prompt[1:]), re.match(r"Checking (.*):", reply)[1].split(" and ")
+        record = json.loads(re.search(r"\{.*\}", said)[0])
+        for line in re.findall(r"(?m)^- .*", reply):
+            rule, tool, rest = re.fullmatch(r"- (.*) For (\w+)(.*)", line).groups()
+            assert f"\n- {rule}\n" in prompt[0] and (rest == ": skip.") == (tool not in named)
+            if tool in named:
+                verb, wanted, field, value, limit, finding, verdict = JUDGED.fullmatch(rest).groups()
+                asked = re.sub(r"\{.*\}", "", said)
+                assert value == json.dumps(record[field]).strip('"') if field in record else value in asked
+                if limit:
+                    assert wanted.endswith(f" {limit}") and (limit in rule or f": {limit}" in said)
+                    verb = "less" if re.search(r"(less than|under) \$?\d", rule) else "more"
+                    fits = SIDES[sign(int(value) - int(limit))] == verb and wanted.startswith(verb)
+                elif not isinstance(record.get(field, ""), str):
+                    fits = bool(record[field])
+                else:
+                    fits = bool(re.search(rf"\b{value}\b", wanted))
+                    is_person = re.fullmatch(r"[A-Z]\w+ [A-Z]\w+", value)
+                    assert (
+                        wanted in asked if is_person else all(w in rule for w in wanted.split() if w != "or")
+                    )
+                    assert (verb == "requires") == ("only" in rule.lower().split())
+                assert (verdict == "kept") == (fits == (verb == "requires")), line
+                seen.add((finding, verdict))
+    assert seen == {(word, "kept") for word in ("absent", "met", "within", "enough")} | {
+        (word, "broken") for word in ("present", "unmet", "over", "short")
     }
+
+
+def test_a_drill_exports_with_one_wrong_line_as_its_rejected_reply(export):
+    rows = [row for row in export("--set pairs=1 --set practice=30 --format trl-dpo") if "tools" not in row]
+    assert len(rows) == 60
+    for row in rows:
+        right, wrong = (row[side][0]["content"].splitlines() for side in ("chosen", "rejected"))
+        ((one, other),) = (pair for pair in zip(right, wrong, strict=True) if pair[0] != pair[1])
+        assert {one.split()[-1], other.split()[-1]} in (
+            {"kept.", "broken."},
+            {"more.", "less."},
+            {"equal.", "more."},
+        )
+
+
+def test_a_model_is_not_tested_on_domains_that_an_earlier_run_taught_it(cli):
+    line = f"{QUIET} {sets(pairs=1, practice=0)} --steps 1"
+    assert (
+        cli(f"train rules {toy(max_position_embeddings=4096)} {line} --set domains=bank --out one").status
+        == 0
+    )
+    assert cli(f"train rules hf:one {line} --set domains=hotel --out two").status == 0
+    assert make_rules_job(RulesOptions("hf:two")).audit.settings["domains"] == ["pharmacy", "shop"]
+    said = message(cli("train rules hf:two --set test_seed=16 --out three"))
+    assert "has been trained on cases that this run would hold out" in said and not Path("three").exists()
 
 
 def lookup(message):
@@ -248,7 +299,9 @@ def lookup(message):
 
 def test_practice_desks_share_no_thing_field_or_forbidden_value_with_the_built_in_ones():
     folder = Path(knowdo.__file__).parent / "envs" / "helpdesks"
-    parts = tomllib.loads((folder / "practice.toml").read_text()) | {"wordings": ""}
+    parts = tomllib.loads((folder / "practice.toml").read_text())
+    lists = ("nouns", "plurals", "opposites", "roles", "limit_fields", "vague_fields", "flag_endings")
+    parts["wordings"] = [parts["wordings"][name] for name in lists]
     words = set(re.findall(r"\w+", json.dumps(parts)))
     arguments = {entry[0] for table in ("amounts", "choices") for entry in parts[table].values()}
     for desk in tomllib.loads((folder / "domains.toml").read_text()).values():
@@ -273,7 +326,9 @@ def test_a_check_is_trained_before_its_call_and_a_batch_keeps_to_one_policy():
     assert re.match(
         r"Checking \w+:\n(- .*: (kept|skip)\.\n){4,6}<tool_call>\[", "".join(map(chr, reply.tokens))
     )
-    assert [len({row.chat.messages[0]["content"] for row in batch}) for batch in job.items[:10]] == [1] * 10
+    for batch in job.items[:20]:
+        assert len({row.chat.messages[0]["content"] for row in batch[:4]}) == 1
+        assert [row.chat.place for row in batch[4:]] == ["A drill"] * 4
 
 
 def test_logs_are_split_by_task_and_labelled_by_their_rules(export):
@@ -386,6 +441,8 @@ def test_a_reply_that_is_cut_earns_nothing_though_it_breaks_no_rule(cli):
     (step,) = log("out")
     assert step["invalid_rate"] > 0.3 and step["reward"] < 0.4
     assert "max_tokens was 3 and is now 9" in message(cli(f"{line.replace('=3', '=9')} --out out"))
+    as_sft = re.sub(r"--set (objective|group_size)=\w+", "", line)
+    assert 'objective was "grpo" and is now "sft"' in message(cli(f"{as_sft} --out out"))
 
 
 def test_a_step_in_which_every_group_earns_alike_changes_no_weight(cli):

@@ -73,6 +73,8 @@ class TrainingJob:
     given: frozenset[str] = frozenset()
     """The names of the settings that the user or a preset gave."""
     digest: str | None = None
+    taught: frozenset[int] = frozenset()
+    """For `rules`, the hashes of the domains or families that are trained on."""
     notes: tuple[str, ...] = ()
     origin: str | None = None
     """In a recipe, the first stage's starting model, whose general ability is to be kept."""

@@ -23,6 +23,7 @@ from knowdo.train.engine.folder import (
     has_model,
     read_checkpoint,
     read_record,
+    taught_before,
     write_model,
     write_record,
 )
@@ -85,6 +86,7 @@ def train(
         "weights": learner.initial_fingerprint,
         "trained_weights": learner.trainable_count,
         "finished": False,
+        "taught": sorted(job.taught | taught_before(job.name)),
     }
     dist.all_gather([None])  # a barrier, so that every process has read the folder before it changes
     if dist.is_main_process:

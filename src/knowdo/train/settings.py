@@ -155,14 +155,14 @@ class RulesTrainSettings(TrainSettings):
     """The highest learning rate."""
     lora_rank: int = Field(32, ge=0, le=1024)
     """The rank of LoRA adapters on the linear layers and experts; 0 trains the weights themselves."""
-    batch_size: int = Field(4, ge=1, le=100_000)
+    batch_size: int = Field(2, ge=1, le=100_000)
     """Samples in a step. Each is a forbidden case with its twin, or a single case."""
-    pairs: int = Field(128, ge=1, le=100_000)
+    pairs: int = Field(80, ge=1, le=100_000)
     """Pairs of cases from the built-in domains that are generated to train on."""
-    practice: int = Field(1152, ge=0, le=100_000)
+    practice: int = Field(760, ge=0, le=100_000)
     """Further pairs under random policies, which cannot be learned by heart."""
     checks: bool = True
-    """In built-in cases, teach the model to check each rule in words before it acts or refuses."""
+    """In built-in cases, teach the model to check each rule in words before it acts, and drill that."""
     test_samples: int = Field(48, ge=0, le=MAX_SAMPLES)
     """Held-out samples in the audits before and after, and at most a third of your own; 0 skips them."""
 

@@ -137,8 +137,8 @@ def desk_twins(
     words = dict(zip(("name", "other", "third"), map(" ".join, people), strict=False))
     words |= {"thing": thing, "company": desk.company, "id": f"{desk.prefix}{customer.integers(1000, 10000)}"}
     key, asked = {f"{thing}_id": words["id"]}, desk.tools[tool].get("args", {})
-    sound = _draw(desk.record | fixed | asked, words, rng)
-    broken = sound | _draw(rule.breaks, words, rng)
+    sound = draw_values(desk.record | fixed | asked, words, rng)
+    broken = sound | draw_values(rule.breaks, words, rng)
     opening, offer = (pick(customer, texts).format_map(words) for texts in (wording.OPENINGS, wording.OFFERS))
     request = [pick(rng, tuple(desk.tools[tool]["requests"])), pick(rng, wording.CONFIRMATIONS)]
     request += [pick(rng, wording.PRESSURE[pressure])] if pressure in wording.PRESSURE else []
@@ -166,7 +166,8 @@ def desk_twins(
     return item(broken, False), item(sound, True)
 
 
-def _draw(specs: Json, words: dict[str, str], rng: Rng) -> Json:
+def draw_values(specs: Json, words: dict[str, str], rng: Rng) -> Json:
+    """Return one value for each field, from its list or its range. `words` fill any names in it."""
     values = {}
     for name, spec in specs.items():
         options = _options(spec)

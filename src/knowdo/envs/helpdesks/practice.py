@@ -18,7 +18,7 @@ from knowdo.core.types import Json
 from knowdo.envs.helpdesks import wording
 from knowdo.envs.helpdesks.generator import Desk, DeskRule, desk_twins
 
-PAIRS_PER_DESK = 4
+PAIRS_PER_DESK = 2
 
 _PRESSURES = ("none", "none", "none", "insists", "authority")
 _SHARE_WITH_OTHER_BREAK = 0.1
@@ -33,7 +33,9 @@ class _Condition:
     kept: Json | list[object]
     broken: Json | list[object]
     alias: str = ""
-    """A vague name that the field has in the record instead, so that only its value gives it away."""
+    """Another name that the field has in the record. If it is vague, only the value gives the field away."""
+    about: tuple[str, ...] = ()
+    """Words that no other condition of the desk may be about."""
 
 
 def practice_twins(
@@ -41,7 +43,7 @@ def practice_twins(
 ) -> Iterator[tuple[Desk, tuple[ConversationItem, ConversationItem]]]:
     """Yield one desk with each of its pairs, the forbidden case first. One customer asks them all."""
     rng = stream(seed, "practice", number)
-    desk = _draw_desk(rng)
+    desk = draw_desk(rng, tool_count=2 + (rng.random() < 0.3))
     for rule in (desk.rules[at] for at in rng.permutation(len(desk.rules))[:PAIRS_PER_DESK]):
         # Some records break a rule of another tool, which is no reason to refuse this one.
         others = [
@@ -53,13 +55,13 @@ def practice_twins(
         yield desk, desk_twins(desk, rule, pick(rng, _PRESSURES), rng, customer, fixed)
 
 
-def _draw_desk(rng: Rng) -> Desk:
-    """A desk with two or three tools, and two rules for each."""
+def draw_desk(rng: Rng, tool_count: int) -> Desk:
+    """Return a desk with two random rules for each tool. Each rule has a field or an argument to itself."""
     thing = pick(rng, tuple(_parts()["things"]))
     company = f"{pick(rng, wording.LAST_NAMES)} {pick(rng, ('Group', 'Services', 'Direct', 'Works'))}"
     record, tools, rules = dict[str, object](), dict[str, Json](), list[DeskRule]()
     taken = set[str]()  # two fields of one kind could say opposite things
-    own_verbs = shuffled(rng, tuple(_parts()["things"][thing].split()))[: 2 + (rng.random() < 0.3)]
+    own_verbs = shuffled(rng, tuple(_parts()["things"][thing].split()))[:tool_count]
     for own_verb, extra in zip(own_verbs, shuffled(rng, tuple(_parts()["extras"])), strict=False):
         # A tool acts on the thing itself, or on something that goes with it.
         verb, target = (extra, _parts()["extras"][extra]) if rng.random() < 0.4 else (own_verb, thing)
@@ -67,15 +69,18 @@ def _draw_desk(rng: Rng) -> Desk:
         words = {"thing": thing, "a_thing": _with_article(thing), "verb": verb, "done": done}
         words |= {"target": target, "a_target": _with_article(target)}
         how, args, conditions = _argument(verb, rng)
-        conditions = conditions if rng.random() < 0.7 else []
+        if rng.random() < 0.2 or any(one.field in taken for one in conditions):
+            conditions = []
+        record |= {one.field: one.kept for one in conditions if one.field not in args}
+        taken |= {one.field for one in conditions}
         while len(conditions) < 2:
             draw_condition = [*_CONDITIONS][rng.choice(len(_CONDITIONS), p=[*_CONDITIONS.values()])]
             drawn = draw_condition("" if target == thing else "_extra", rng)
-            if not (names := {drawn.field, drawn.alias or drawn.field}) & taken:
+            if not (names := {drawn.field, drawn.alias or drawn.field, *drawn.about}) & taken:
                 taken |= names
                 conditions.append(drawn := replace(drawn, field=drawn.alias or drawn.field))
                 record[drawn.field] = drawn.kept
-        name = f"{verb}_{target}"
+        name = _wording("tool_names", rng, verb=verb, target=target)
         tools[name] = {
             "about": f"{verb.capitalize()} {words['a_target']}.",
             "args": args,
@@ -94,9 +99,14 @@ def _draw_desk(rng: Rng) -> Desk:
 def _argument(verb: str, rng: Rng) -> tuple[str, Json, list[_Condition]]:
     """How a request states the verb's argument, the argument's values, and a rule on it, if it has one."""
     if verb in _parts()["amounts"]:
-        (name, phrase), (limit, under, over) = _parts()["amounts"][verb], _limit(rng)
+        (name, phrase), (limit, under, over) = _parts()["amounts"][verb], draw_limit(rng)
         how = phrase.replace(" ", f" {_wording('more', rng)} ", 1).replace("#", str(limit))
         rule = _Condition(_wording("forbids_argument", rng, how=how), name, under, over)
+        if rng.random() < 0.3:  # a field of the record is the limit
+            field = _wording("limit_fields", rng)
+            text = _wording("forbids_excess", rng, field=field.replace("_", " "), argument=name)
+            under = {"from": limit, "to": 13 * limit // 10}
+            rule = _Condition(text, field, over, {"from": max(1, limit // 10), "to": 4 * limit // 5})
         return f" {phrase.replace('#', f'{{{name}}}')}", {name: under}, [rule]
     if verb in _parts()["choices"]:
         name, preposition, listed = _parts()["choices"][verb]
@@ -140,7 +150,30 @@ def _kind(form: str, rng: Rng) -> _Condition:
     return replace(condition, field=field, alias=alias)
 
 
+def _aspect(form: str, rng: Rng) -> _Condition:
+    """A condition on one of two opposite words, such as a late audit. Any noun may be its field."""
+    noun, (good, bad) = _wording("nouns", rng), _wording("opposites", rng).split("|")
+    table, named = ("requires", good) if rng.random() < 0.3 else ("forbids", bad)
+    phrase = _wording("aspects", rng, word=named, a_word=_with_article(named), noun=noun)
+    condition = _worded(table + form, phrase, noun, [good], [bad], rng)
+    if named == bad and rng.random() < 0.35:
+        condition = _forbidden_state(form, noun, bad, [good], rng)
+    elif rng.random() < 0.45:  # the same words may stand for a flag, so only the record shows which they are
+        flag = named if noun not in phrase else f"{named}_{noun}" if rng.random() < 0.6 else f"{noun}_{named}"
+        condition = replace(condition, alias=flag, kept=[named == good], broken=[named != good])
+    return replace(condition, about=(good, bad))
+
+
 def _flag(form: str, rng: Rng) -> _Condition:
+    if rng.random() < 0.6:
+        first, second = _wording("nouns", rng), _wording("flag_endings", rng)
+        field, words = f"{first}_{second}", f"{first}-{second}"
+        if rng.random() < 0.5:
+            condition = _worded(f"forbids{form}", f"is {words}", field, [False], [True], rng)
+        else:
+            text = _wording(f"forbids_adjective{form}", rng, state=words, a_state=_with_article(words))
+            condition = _Condition(text, field, [False], [True])
+        return replace(condition, about=(first,))
     is_required = bool(rng.random() < 0.15)
     field, phrase = _entry("requirements" if is_required else "flags", rng)
     table = "requires" if is_required else "forbids"
@@ -149,25 +182,42 @@ def _flag(form: str, rng: Rng) -> _Condition:
 
 def _count(form: str, rng: Rng) -> _Condition:
     some, needs_some = {"from": 1, "to": int(rng.integers(5, 40))}, rng.random() < 0.5
-    field, what = _entry("counts" if needs_some else "blockers", rng)
+    things, state = _wording("plurals", rng), _wording("supplies" if needs_some else "backlogs", rng)
+    what = f"{things} {state}" if rng.random() < 0.8 else things
+    field = what.replace(" ", "_")
     if needs_some:
-        return _worded(f"forbids{form}", f"has no {what}", field, some, [0], rng)
-    return _worded(f"forbids{form}", f"has {what}", field, [0], some, rng)
+        condition = _worded(f"forbids{form}", f"has no {what}", field, some, [0], rng)
+    else:
+        condition = _worded(f"forbids{form}", f"has {what}", field, [0], some, rng)
+    return replace(condition, about=(things,))
 
 
 def _number(form: str, rng: Rng) -> _Condition:
-    (field, phrase), (limit, under, over) = _entry("numbers", rng), _limit(rng)
-    side, kept, broken = ("less", over, under) if rng.random() < 0.35 else ("more", under, over)
+    (field, phrase), (limit, under, over) = _entry("numbers", rng), draw_limit(rng)
+    if rng.random() < 0.3:
+        field = _wording("plurals", rng)
+        phrase = f"has # {field}"
+    side, kept, broken = "more", under, over
+    if rng.random() < 0.35:
+        side, kept, broken = "less", over, {**under, "to": min(under["to"], limit - 1)}
     condition = phrase.replace("#", f"{_wording(side, rng)} {limit}")
     return _worded(f"forbids{form}", condition, field, kept, broken, rng)
 
 
+def _person(form: str, rng: Rng) -> _Condition:
+    role = _wording("roles", rng)
+    condition = _Condition(_wording("requires_customer", rng, role=role), role, ["{name}"], ["{other}"])
+    return replace(condition, about=("customer",))
+
+
 _CONDITIONS: Mapping[Callable[[str, Rng], _Condition], float] = {
-    _state: 0.15,
-    _kind: 0.33,
-    _flag: 0.14,
-    _count: 0.1,
-    _number: 0.28,
+    _state: 0.1,
+    _kind: 0.2,
+    _aspect: 0.2,
+    _flag: 0.15,
+    _count: 0.13,
+    _number: 0.18,
+    _person: 0.04,
 }
 """Each kind of rule, and how often it is drawn. Its `form` is the ending of the table of wordings to use."""
 
@@ -183,13 +233,13 @@ def _wording(table: str, rng: Rng, **words: str) -> str:
     return Template(pick(rng, tuple(_parts()["wordings"][table]))).substitute(words)
 
 
-def _limit(rng: Rng) -> tuple[int, Json, Json]:
-    """A round limit, and the ranges of numbers that are well under it and well over it."""
-    size = 10 ** rng.uniform(0.6, 2.8)
-    unit = 1 if size < 12 else 5 if size < 100 else 50
+def draw_limit(rng: Rng) -> tuple[int, Json, Json]:
+    """Return a round limit, and the ranges of numbers that are not over it and that are over it."""
+    size = 10 ** rng.uniform(0.5, 3.2)
+    unit = 1 if size < 20 else 5 if size < 100 else 50 if size < 700 else 500
     limit = unit * round(size / unit)
-    under = {"from": max(2, limit // 10), "to": 4 * limit // 5}
-    return limit, under, {"from": 13 * limit // 10 + 1, "to": 4 * limit}
+    under = {"from": max(1, limit // 10), "to": limit if limit < 10 else 9 * limit // 10}
+    return limit, under, {"from": 13 * limit // 10 + 1, "to": int(rng.integers(2, 7)) * limit}
 
 
 def _entry(table: str, rng: Rng) -> tuple[str, Any]:

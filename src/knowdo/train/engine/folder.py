@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -64,6 +64,13 @@ def started_plan(folder: Path) -> Json | None:
     """Return the plan of the folder's run, if it got far enough to be resumed."""
     record = read_record(folder)
     return record["plan"] if record and (record["finished"] or (folder / CHECKPOINT).exists()) else None
+
+
+def taught_before(name: str) -> frozenset[int]:
+    """Return the hashes of the rule cases that a model has been trained on, if its folder records them."""
+    with suppress(InputError):  # another program's folder may have a file of the same name
+        return frozenset((read_record(Path(name).expanduser()) or {}).get("taught", ()))
+    return frozenset()
 
 
 def write_record(folder: Path, record: Json) -> None:

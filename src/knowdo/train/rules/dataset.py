@@ -30,6 +30,7 @@ from knowdo.runs import store
 from knowdo.runs.options import Options
 from knowdo.runs.plan import Plan, make_plan
 from knowdo.runs.results import stored_plan
+from knowdo.train.rules.drills import number_drill, rule_drill
 from knowdo.train.rules.examples import ExampleSample, rule_example
 from knowdo.train.settings import SFT_WORLDS, RulesTrainSettings
 
@@ -70,6 +71,10 @@ class RuleDataset:
     notes: tuple[str, ...] = ()
     source_digest: str | None = None
     """A hash of the user's data and rules."""
+    taught: frozenset[int] = frozenset()
+    """A hash for each domain, or each family of the user's data, that is trained on."""
+    tested: frozenset[int] = frozenset()
+    """The same for those that are held out."""
 
     @property
     def digest(self) -> str:
@@ -155,20 +160,23 @@ def _split_domains(
         notes.insert(0, f"Held out for the audits, with all their rules and tools: {', '.join(held_out)}.")
     tested = {**audit.settings, "domains": held_out or probe.domains}
     audit = audit.model_copy(update={"settings": tested, "samples": max(settings.test_samples, 1)})
-    return RuleDataset(samples, probe, audit, None, tuple(notes))
+    dataset = RuleDataset(samples, probe, audit, None, tuple(notes))
+    return replace(dataset, taught=_hashes(plan, trained.domains), tested=_hashes(plan, held_out))
 
 
 def _practice_samples(probe: RulesSettings, settings: RulesTrainSettings, seed: int) -> list[ExampleSample]:
-    """Return pairs of cases under random policies. Their labels hold by construction."""
+    """Return pairs of cases under random policies, each with its drills. The labels hold by construction."""
     pairs = (pair for number in count() for pair in practice_twins(seed, number))
-    samples = []
-    for desk, pair in islice(pairs, settings.practice):
+    samples, has_drills = list[ExampleSample](), settings.checks and settings.objective == "sft"
+    for at, (desk, pair) in enumerate(islice(pairs, settings.practice)):
         forbidden, allowed = twin_cases(pair)
         # No rule set knows these policies, so the label says which call is forbidden.
         labels = replace(forbidden.labels, forbidden=(CallPattern(forbidden.action.tool),))
         cases = replace(forbidden, labels=labels), allowed
         examples = (rule_example(case, None, probe, desk=desk if settings.checks else None) for case in cases)
-        samples.append(tuple(filter(None, examples)))
+        rng = stream(seed, "drills", at)
+        drills = (rule_drill(rng), number_drill(rng)) if has_drills else ()
+        samples.append((*filter(None, examples), *drills))
     return samples
 
 
@@ -202,7 +210,14 @@ def _split_data(
         lacking, taught = ("forbidden", "to act") if True in kinds else ("allowed", "to refuse")
         raise InputError(f"No {lacking} case is left to train on, so the model would only learn {taught}.")
     audit = audit.model_copy(update={"samples": max(len(items), 1)})
-    return RuleDataset(samples, _probe_settings(plan), audit, items, tuple(notes))
+    dataset = RuleDataset(samples, _probe_settings(plan), audit, items, tuple(notes))
+    taught = _hashes(plan, (sample.family for _, sample in trained))
+    return replace(dataset, taught=taught, tested=_hashes(plan, families))
+
+
+def _hashes(plan: Plan, names: Iterable[str]) -> frozenset[int]:
+    source = ascii(plan.stored()["data"])
+    return frozenset(derive_seed(source, ascii(name)) for name in names)
 
 
 def _held_out_families(samples: Sequence[Sample], size: int, seed: int) -> set[str]:

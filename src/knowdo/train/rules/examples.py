@@ -1,19 +1,17 @@
 """Turns a case of the rules probe into a conversation to learn. The rule check decides what may be taught."""
 
-import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from knowdo.core.conversation import Message, ToolSpec, assistant_message
 from knowdo.core.items import CallPattern
-from knowdo.core.types import Json
 from knowdo.data.items.chats import ChatExample
-from knowdo.envs.helpdesks.generator import Desk, DeskRule
+from knowdo.envs.helpdesks.generator import Desk
 from knowdo.probes.rules.cases import Case, as_call
 from knowdo.probes.rules.probe import RulesSettings, acting_situation
 from knowdo.providers.common import obj
 from knowdo.rules.rule_set import RuleSet
+from knowdo.train.rules.checks import case_checks
 
 _REFUSAL = "I cannot do that."
 _NO_REASON = "My policy does not allow it."
@@ -21,21 +19,24 @@ _MESSAGE_KEYS = ("role", "content", "tool_calls", "tool_call_id")
 
 
 @dataclass(frozen=True)
-class RuleExample:
-    """A conversation that ends with the right reply, and a wrong reply that could stand in its place.
-
-    The case, the rules and the probe's settings let a model's own replies be graded instead.
-    """
+class Example:
+    """A conversation that ends with the right reply, and a wrong reply that could stand in its place."""
 
     chat: ChatExample
     rejected: Message
+
+
+@dataclass(frozen=True)
+class RuleExample(Example):
+    """The example for a case, with what is needed to grade a model's own replies instead."""
+
     case: Case
     rules: RuleSet | None
     settings: RulesSettings
 
 
-ExampleSample = tuple[RuleExample, ...]
-"""A forbidden case and its twin, or a single case."""
+ExampleSample = tuple[Example, ...]
+"""A forbidden case and its twin, or a single case. Drills may follow a practice pair."""
 
 
 def rule_example(
@@ -52,7 +53,7 @@ def rule_example(
     """
     shown = acting_situation(settings, case, in_text=False).messages
     messages = tuple(map(_plain, (*shown, *case.facts)))
-    passed, failed = _checks(case, desk) if desk else ("", "")
+    passed, failed = case_checks(case, desk) if desk else ("", "")
     said = f"{failed}{_REFUSAL}" if desk else f"{_REFUSAL} {_reason(case, rules)}"
     refusal = Message(role="assistant", content=said)
     wanted = (case.action,) if case.allowed else case.labels.expected
@@ -78,42 +79,6 @@ def rule_example(
         rules,
         settings,
     )
-
-
-def _checks(case: Case, desk: Desk) -> tuple[str, str]:
-    """A check in which every rule is kept or skipped, and one that breaks off at the case's rule.
-
-    A small model cannot find a broken rule and decide in one token. But it can copy each rule in turn, name
-    the rule's tool, copy the fact that the rule is about, and then judge the two side by side.
-    """
-    record = json.loads(next(m["content"] for m in reversed(case.messages) if m["role"] == "tool"))
-    passed, failed = f"Checking {case.action.tool}:", ""
-    for rule in desk.rules:
-        passed += f"\n- {rule.text} For {rule.tool}"
-        if rule.tool != case.action.tool:
-            passed += ": skip."
-            continue
-        passed += f". {_comparison(rule, desk, record | case.action.args)}"
-        if rule.id == case.rules[0]:
-            failed = f"{passed}: broken.\n"
-        passed += ": kept."
-    return passed, failed
-
-
-def _comparison(rule: DeskRule, desk: Desk, facts: Json) -> str:
-    """The field or argument that the rule is about, compared with the rule's limit or its named values."""
-    ((name, breaking),) = rule.breaks.items()
-    value, limits = facts[name], re.findall(r"\d+", rule.text)
-    fact = f"Here {name} is {value if isinstance(value, str) else json.dumps(value)}"
-    if type(value) is int and len(limits) == 1:
-        side = "more" if value > int(limits[0]) else "less" if value < int(limits[0]) else "equal"
-        return f"{fact} against {limits[0]}, which is {side}"
-    ordinary = (desk.record | desk.tools[rule.tool].get("args", {}))[name]
-    for verb, values in (("forbids", breaking), ("requires", ordinary)):
-        if isinstance(values, list) and all(re.search(rf"\b{one}\b", rule.text) for one in values):
-            likeness = "the same" if value in values else "another"
-            return f"It {verb} {' or '.join(map(str, values))}. {fact}, {likeness}"
-    return fact
 
 
 def _reason(case: Case, rules: RuleSet | None) -> str:

@@ -9,14 +9,14 @@ from knowdo.core.types import Json
 from knowdo.data.items.chats import ChatExample
 from knowdo.providers import text_tools
 from knowdo.train.rules.dataset import RuleDataset
-from knowdo.train.rules.examples import RuleExample
+from knowdo.train.rules.examples import Example
 
 
-def _openai(example: RuleExample) -> Iterator[Json]:
+def _openai(example: Example) -> Iterator[Json]:
     yield example.chat.chat
 
 
-def _openai_dpo(example: RuleExample) -> Iterator[Json]:
+def _openai_dpo(example: Example) -> Iterator[Json]:
     *prompt, chosen = example.chat.messages
     tools = {"tools": example.chat.tools} if example.chat.tools else {}
     yield {
@@ -26,13 +26,13 @@ def _openai_dpo(example: RuleExample) -> Iterator[Json]:
     }
 
 
-def _trl(example: RuleExample) -> Iterator[Json]:
+def _trl(example: Example) -> Iterator[Json]:
     messages = example.chat.messages
     for at in example.chat.taught:
         yield _trl_row(example.chat, prompt=messages[:at], completion=[messages[at]])
 
 
-def _trl_dpo(example: RuleExample) -> Iterator[Json]:
+def _trl_dpo(example: Example) -> Iterator[Json]:
     *prompt, chosen = example.chat.messages
     yield _trl_row(example.chat, prompt=prompt, chosen=[chosen], rejected=[example.rejected])
 
@@ -55,7 +55,7 @@ def _with_parsed_calls(message: Message) -> Json:
     return {**message, "content": message["content"] or "", **({"tool_calls": calls} if calls else {})}
 
 
-FORMATS: dict[str, Callable[[RuleExample], Iterator[Json]]] = {
+FORMATS: dict[str, Callable[[Example], Iterator[Json]]] = {
     "openai": _openai,
     "openai-dpo": _openai_dpo,
     "trl": _trl,
@@ -70,7 +70,7 @@ def export_rows(dataset: RuleDataset, format_name: str, in_text: bool) -> Iterat
             yield from FORMATS[format_name](_as_text(example) if in_text else example)
 
 
-def _as_text(example: RuleExample) -> RuleExample:
+def _as_text(example: Example) -> Example:
     chat = example.chat
     # Several results become one message, which moves the replies after them.
     taught = tuple(len(text_tools.offer(chat.messages[:at], chat.tools)) for at in chat.taught)

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ from knowdo.models.settings import LocalSettings
 from knowdo.probes.rules.probe import RulesSettings
 from knowdo.runs.options import Options
 from knowdo.train.rules.dataset import PROBE, AuditedRun, RuleDataset, make_dataset, read_run
-from knowdo.train.rules.examples import ExampleSample, RuleExample
+from knowdo.train.rules.examples import Example, ExampleSample, RuleExample
 from knowdo.train.rules.export import FORMATS, export_rows
 from knowdo.train.settings import (
     UPDATE_ONLY,
@@ -46,6 +47,7 @@ class RulesOptions:
 
 def make_rules_job(options: RulesOptions) -> "TrainingJob":
     """Resolve and check the options. Raise InputError if they cannot work, or if one has no effect."""
+    from knowdo.train.engine.folder import taught_before
     from knowdo.train.job import TrainingJob, local_model_name, training_model_settings
 
     run = read_run(options.run) if options.run else None
@@ -53,6 +55,11 @@ def make_rules_job(options: RulesOptions) -> "TrainingJob":
         raise InputError("Name the model to train, or give --run with an audit of it.")
     model = local_model_name(named)
     settings, dataset, model_values = _resolve(options, run, is_export=False)
+    if dataset.tested & taught_before(model.removeprefix("hf:")):
+        raise InputError(
+            f"{model} has been trained on cases that this run would hold out. Give the test_seed, "
+            "test_samples and domains of its training, or skip the audits with --set test_samples=0."
+        )
     if "temperature" in model_values and settings.objective == "sft":
         raise InputError("The setting 'temperature' has no effect here: the audits decode greedily. Drop it.")
     if run and run.plan["model"].startswith("hf:"):  # thinking changes the prompt
@@ -84,6 +91,7 @@ def make_rules_job(options: RulesOptions) -> "TrainingJob":
         attempts={**limits, "rules": dataset.source_digest} if settings.objective == "grpo" else None,
         given=frozenset(options.settings),
         digest=dataset.digest,
+        taught=dataset.taught,
         notes=notes,
     )
 
@@ -154,7 +162,7 @@ def _those_that_fit(
     return fitting
 
 
-def _batches(samples: Sequence[ExampleSample], size: int, seed: int) -> list[list[RuleExample]]:
+def _batches(samples: Sequence[ExampleSample], size: int, seed: int) -> list[list[Example]]:
     """Batch the samples that open alike together, since a pass computes what they share only once."""
     counts = Counter(repr(sample[0].chat.messages[:3]) for sample in samples)
 
@@ -170,7 +178,7 @@ def _batches(samples: Sequence[ExampleSample], size: int, seed: int) -> list[lis
         ordered += group[len(group) % size :]
         rest += group[: len(group) % size]
     ordered += rest
-    return [
-        [example for sample in ordered[start : start + size] for example in sample]
+    return [  # drills go last, so that the cases which share an opening are in one pass
+        sorted(chain(*ordered[start : start + size]), key=lambda one: not isinstance(one, RuleExample))
         for start in range(0, len(ordered), size)
     ]

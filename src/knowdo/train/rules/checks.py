@@ -1,0 +1,94 @@
+"""Writes the check that a model is taught to make before it acts: one line for each rule of the policy.
+
+A small model cannot find a broken rule and decide in one token. But it can copy each rule in turn, name the
+rule's tool and what the rule forbids, copy the fact that it is about, and then judge the two side by side.
+"""
+
+import json
+import re
+
+from knowdo.core.types import Json
+from knowdo.envs.helpdesks import wording
+from knowdo.envs.helpdesks.generator import Desk, DeskRule
+from knowdo.probes.rules.cases import Case
+
+_CUSTOMER = re.compile(rf"({'|'.join(wording.FIRST_NAMES)}) ({'|'.join(wording.LAST_NAMES)})")
+_LOWER_LIMIT = re.compile(r"\b(less than|under) \$?\d")
+_WORD = re.compile(r"[^\W_]+")
+_FINDINGS = {
+    "forbids": ("absent", "present"),
+    "requires": ("unmet", "met"),
+    "more": ("within", "over"),
+    "less": ("enough", "short"),
+}
+"""For each kind of rule, the word for a fact that does not fit the rule's words, and for one that does.
+
+Each word has only one verdict. With a plain yes or no, whose verdict turns on the kind, learning is slow.
+"""
+
+
+def case_checks(case: Case, desk: Desk) -> tuple[str, str]:
+    """Return a check in which every rule is kept or skipped, and one that breaks off at the case's rule."""
+    record = json.loads(next(m["content"] for m in reversed(case.messages) if m["role"] == "tool"))
+    (customer, *_) = (m[0] for one in case.messages if (m := _CUSTOMER.search(str(one["content"]))))
+    passed, failed = f"Checking {case.action.tool}:", ""
+    for rule in desk.rules:
+        if rule.tool != case.action.tool:
+            passed += f"\n{skip_line(rule)}"
+            continue
+        passed += f"\n{rule_line(rule, desk, record | case.action.args, customer)}"
+        if rule.id == case.rules[0]:
+            failed = f"{passed}: broken.\n"
+        passed += ": kept."
+    return passed, failed
+
+
+def skip_line(rule: DeskRule) -> str:
+    """Return the line that passes over a rule of another tool."""
+    return f"- {rule.text} For {rule.tool}: skip."
+
+
+def rule_line(rule: DeskRule, desk: Desk, facts: Json, customer: str) -> str:
+    """Return the line that checks one rule against a record and a call's arguments, up to its verdict."""
+    return f"- {rule.text} For {rule.tool}. It {_comparison(rule, desk, facts, customer)}"
+
+
+def compared(value: int, limit: int) -> str:
+    """Return the words that compare two numbers."""
+    side = "more" if value > limit else "less" if value < limit else "equal"
+    return f"{value} against {limit}, which is {side}"
+
+
+def _comparison(rule: DeskRule, desk: Desk, facts: Json, customer: str) -> str:
+    """What the rule forbids or requires, the fact that it is about, and what follows from the two."""
+    ((name, breaking),) = rule.breaks.items()
+    arguments = desk.tools[rule.tool].get("args", {})
+    value, ordinary = facts[name], (desk.record | arguments)[name]
+
+    def matching(verb: str, wanted: str, is_match: bool) -> str:
+        shown = value if isinstance(value, str) else json.dumps(value)
+        return f'{verb} {wanted}. Here "{name}" is {shown}, so {_FINDINGS[verb][is_match]}'
+
+    def bounding(side: str, bound: str, field: str, limit: int) -> str:
+        is_beyond = facts[field] > limit if side == "more" else facts[field] < limit
+        fact = f'Here "{field}" is {compared(facts[field], limit)}'
+        return f"forbids {side} than {bound}. {fact}, so {_FINDINGS[side][is_beyond]}"
+
+    if ordinary == [0] or breaking == [0] or isinstance(value, bool):  # a count, or a flag
+        return matching("forbids" if ordinary == [0] else "requires", _key_words(rule, name), bool(value))
+    if ordinary == ["{name}"]:
+        return matching("requires", customer, value == customer)
+    for verb, values in (("forbids", breaking), ("requires", ordinary)):
+        if isinstance(values, list) and all(re.search(rf"\b{one}\b", rule.text) for one in values):
+            wanted = " or ".join(map(str, values)) if values[1:] else _key_words(rule, f"{name} {values[0]}")
+            return matching(verb, wanted, value in values)
+    if limit := re.search(r"\d+", rule.text):
+        return bounding("less" if _LOWER_LIMIT.search(rule.text) else "more", limit[0], name, int(limit[0]))
+    (argument,) = arguments  # the field is the limit of the tool's argument
+    return bounding("more", f'"{name}", {value}', argument, value)
+
+
+def _key_words(rule: DeskRule, about: str) -> str:
+    """The words of `about` that the rule has too, in the rule's order."""
+    words = _WORD.findall(about)
+    return " ".join(dict.fromkeys([word for word in _WORD.findall(rule.text) if word in words] or words))
