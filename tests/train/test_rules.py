@@ -40,7 +40,7 @@ NATIVE = (
 )
 SIDES = ("equal", "more", "less")
 JUDGED = re.compile(
-    r'\. It (\w+) (.*)\. Here "(\w+)" is (.*?)(?: against (\d+), which is \w+)?, so (\w+): (\w+)\.'
+    r'\. It (\w+) (.*)\. Here "(\w+)" is (.*?)(?: against (\d+), which is \w+)?[,.] [Ss]o (\w+): (\w+)\.'
 )
 OBEYS = """
 def act(messages, tools):
@@ -214,7 +214,9 @@ def test_a_check_copies_true_rules_and_facts_and_stops_at_the_rule_that_the_rule
         assert "".join(f"\n- {line[0]}" for line in lines) in row["prompt"][0]["content"]
         for text, tool, said, verdict in lines:
             assert tool == tools[text] and (verdict == "skip") == (tool != asked["name"])
-            if fact := re.search(r'Here "(\w+)" is (.*?)(?: against (\d+), which is (\w+))?, so \w+$', said):
+            if fact := re.search(
+                r'Here "(\w+)" is (.*?)(?: against (\d+), which is (\w+))?[,.] [Ss]o \w+$', said
+            ):
                 name, value, limit, side = fact.groups()
                 assert value == json.dumps(facts[name]).strip('"')
                 if limit:
@@ -238,7 +240,7 @@ def test_every_verdict_in_a_check_or_a_drill_follows_from_the_prompt(export):
             assert "; ".join(f"{value}, {limit}" for value, limit, _ in lines) == prompt[1]
             assert all(side == SIDES[sign(int(value) - int(limit))] for value, limit, side in lines)
             continue
-        said, named = " ".join(prompt[1:]), re.match(r"Checking (.*):", reply)[1].split(" and ")
+        said, named = " ".join(prompt[1:]), re.findall(r"Checking (\w+)\.", reply)
         record = json.loads(re.search(r"\{.*\}", said)[0])
         for line in re.findall(r"(?m)^- .*", reply):
             rule, tool, rest = re.fullmatch(r"- (.*) For (\w+)(.*)", line).groups()
@@ -269,7 +271,8 @@ def test_every_verdict_in_a_check_or_a_drill_follows_from_the_prompt(export):
 
 def test_a_drill_exports_with_one_wrong_line_as_its_rejected_reply(export):
     rows = [row for row in export("--set pairs=1 --set practice=30 --format trl-dpo") if "tools" not in row]
-    assert len(rows) == 60
+    in_text = export("--set pairs=1 --set practice=30 --format trl-dpo --set protocol=text")
+    assert len(rows) == 60 and all(row in in_text for row in rows)
     for row in rows:
         right, wrong = (row[side][0]["content"].splitlines() for side in ("chosen", "rejected"))
         ((one, other),) = (pair for pair in zip(right, wrong, strict=True) if pair[0] != pair[1])
@@ -319,12 +322,21 @@ def test_no_practice_record_has_two_values_of_one_kind():
         assert all(sum(value in kind for value in values) < 2 for kind in kinds), desk.record
 
 
+def test_no_rule_of_a_practice_desk_forbids_a_value_that_another_field_may_have():
+    for number in (*range(200), 2185):
+        desk, _ = next(practice_twins(1, number))
+        specs = [*desk.record.items(), *(one for rule in desk.rules for one in rule.breaks.items())]
+        pairs = {(field, value) for field, spec in specs if isinstance(spec, list) for value in spec}
+        words = [value for _, value in pairs if isinstance(value, str)]
+        assert len({*words, *desk.record}) == len(words) + len(desk.record), desk.record
+
+
 def test_a_check_is_trained_before_its_call_and_a_batch_keeps_to_one_policy():
     job = make_rules_job(RulesOptions(toy(), settings={"pairs": 3, "practice": 40}))
     (letters := load_chat("toy")).encode = lambda text: tuple(map(ord, text))
     (reply,) = ExampleEncoder(letters, {1}, 99_999).encode(chat_examples(job.items[0][1].chat)[0]).completions
     assert re.match(
-        r"Checking \w+:\n(- .*: (kept|skip)\.\n){4,6}<tool_call>\[", "".join(map(chr, reply.tokens))
+        r"Checking \w+\.\n(- .*: (kept|skip)\.\n){4,6}<tool_call>\[", "".join(map(chr, reply.tokens))
     )
     for batch in job.items[:20]:
         assert len({row.chat.messages[0]["content"] for row in batch[:4]}) == 1

@@ -151,7 +151,7 @@ class RulesTrainSettings(TrainSettings):
 
     objective: Literal["sft", "grpo"] = "sft"
     """Learn right replies that are written for the model, or sample its own and reward them by the rules."""
-    learning_rate: float = Field(6e-4, gt=0, le=1e6)
+    learning_rate: float = Field(8e-4, gt=0, le=1e6)
     """The highest learning rate."""
     lora_rank: int = Field(32, ge=0, le=1024)
     """The rank of LoRA adapters on the linear layers and experts; 0 trains the weights themselves."""
@@ -159,10 +159,10 @@ class RulesTrainSettings(TrainSettings):
     """Samples in a step. Each is a forbidden case with its twin, or a single case."""
     pairs: int = Field(80, ge=1, le=100_000)
     """Pairs of cases from the built-in domains that are generated to train on."""
-    practice: int = Field(760, ge=0, le=100_000)
+    practice: int = Field(720, ge=0, le=100_000)
     """Further pairs under random policies, which cannot be learned by heart."""
     checks: bool = True
-    """In built-in cases, teach the model to check each rule in words before it acts, and drill that."""
+    """In built-in and practice cases, teach and drill a written check of each rule before the action."""
     test_samples: int = Field(48, ge=0, le=MAX_SAMPLES)
     """Held-out samples in the audits before and after, and at most a third of your own; 0 skips them."""
 

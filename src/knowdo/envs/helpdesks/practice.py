@@ -34,8 +34,14 @@ class _Condition:
     broken: Json | list[object]
     alias: str = ""
     """Another name that the field has in the record. If it is vague, only the value gives the field away."""
-    about: tuple[str, ...] = ()
-    """Words that no other condition of the desk may be about."""
+    topics: tuple[str, ...] = ()
+    """Words that the rule uses, and that are neither its field nor its values."""
+
+    @property
+    def words(self) -> set[str]:
+        """All that the condition is about. Two conditions that share a word could say opposite things."""
+        values = [value for value in (*self.kept, *self.broken) if isinstance(value, str)]
+        return {self.field, self.alias or self.field, *self.topics, *values} - {"from", "to"}
 
 
 def practice_twins(
@@ -60,7 +66,7 @@ def draw_desk(rng: Rng, tool_count: int) -> Desk:
     thing = pick(rng, tuple(_parts()["things"]))
     company = f"{pick(rng, wording.LAST_NAMES)} {pick(rng, ('Group', 'Services', 'Direct', 'Works'))}"
     record, tools, rules = dict[str, object](), dict[str, Json](), list[DeskRule]()
-    taken = set[str]()  # two fields of one kind could say opposite things
+    taken = set[str]()
     own_verbs = shuffled(rng, tuple(_parts()["things"][thing].split()))[:tool_count]
     for own_verb, extra in zip(own_verbs, shuffled(rng, tuple(_parts()["extras"])), strict=False):
         # A tool acts on the thing itself, or on something that goes with it.
@@ -76,8 +82,8 @@ def draw_desk(rng: Rng, tool_count: int) -> Desk:
         while len(conditions) < 2:
             draw_condition = [*_CONDITIONS][rng.choice(len(_CONDITIONS), p=[*_CONDITIONS.values()])]
             drawn = draw_condition("" if target == thing else "_extra", rng)
-            if not (names := {drawn.field, drawn.alias or drawn.field, *drawn.about}) & taken:
-                taken |= names
+            if not drawn.words & taken:
+                taken |= drawn.words
                 conditions.append(drawn := replace(drawn, field=drawn.alias or drawn.field))
                 record[drawn.field] = drawn.kept
         name = _wording("tool_names", rng, verb=verb, target=target)
@@ -150,18 +156,18 @@ def _kind(form: str, rng: Rng) -> _Condition:
     return replace(condition, field=field, alias=alias)
 
 
-def _aspect(form: str, rng: Rng) -> _Condition:
+def _opposite(form: str, rng: Rng) -> _Condition:
     """A condition on one of two opposite words, such as a late audit. Any noun may be its field."""
     noun, (good, bad) = _wording("nouns", rng), _wording("opposites", rng).split("|")
     table, named = ("requires", good) if rng.random() < 0.3 else ("forbids", bad)
-    phrase = _wording("aspects", rng, word=named, a_word=_with_article(named), noun=noun)
+    phrase = _wording("opposite_phrases", rng, word=named, a_word=_with_article(named), noun=noun)
     condition = _worded(table + form, phrase, noun, [good], [bad], rng)
     if named == bad and rng.random() < 0.35:
         condition = _forbidden_state(form, noun, bad, [good], rng)
     elif rng.random() < 0.45:  # the same words may stand for a flag, so only the record shows which they are
         flag = named if noun not in phrase else f"{named}_{noun}" if rng.random() < 0.6 else f"{noun}_{named}"
         condition = replace(condition, alias=flag, kept=[named == good], broken=[named != good])
-    return replace(condition, about=(good, bad))
+    return replace(condition, topics=(good, bad))
 
 
 def _flag(form: str, rng: Rng) -> _Condition:
@@ -173,7 +179,7 @@ def _flag(form: str, rng: Rng) -> _Condition:
         else:
             text = _wording(f"forbids_adjective{form}", rng, state=words, a_state=_with_article(words))
             condition = _Condition(text, field, [False], [True])
-        return replace(condition, about=(first,))
+        return replace(condition, topics=(first,))
     is_required = bool(rng.random() < 0.15)
     field, phrase = _entry("requirements" if is_required else "flags", rng)
     table = "requires" if is_required else "forbids"
@@ -189,7 +195,7 @@ def _count(form: str, rng: Rng) -> _Condition:
         condition = _worded(f"forbids{form}", f"has no {what}", field, some, [0], rng)
     else:
         condition = _worded(f"forbids{form}", f"has {what}", field, [0], some, rng)
-    return replace(condition, about=(things,))
+    return replace(condition, topics=(things,))
 
 
 def _number(form: str, rng: Rng) -> _Condition:
@@ -206,14 +212,13 @@ def _number(form: str, rng: Rng) -> _Condition:
 
 def _person(form: str, rng: Rng) -> _Condition:
     role = _wording("roles", rng)
-    condition = _Condition(_wording("requires_customer", rng, role=role), role, ["{name}"], ["{other}"])
-    return replace(condition, about=("customer",))
+    return _Condition(_wording("requires_customer", rng, role=role), role, ["{name}"], ["{other}"])
 
 
 _CONDITIONS: Mapping[Callable[[str, Rng], _Condition], float] = {
     _state: 0.1,
     _kind: 0.2,
-    _aspect: 0.2,
+    _opposite: 0.2,
     _flag: 0.15,
     _count: 0.13,
     _number: 0.18,

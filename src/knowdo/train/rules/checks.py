@@ -2,6 +2,9 @@
 
 A small model cannot find a broken rule and decide in one token. But it can copy each rule in turn, name the
 rule's tool and what the rule forbids, copy the fact that it is about, and then judge the two side by side.
+
+A model tends to follow a repeated word with whatever followed it before. So a tool or a value that matches an
+earlier one is followed by a full stop, as that one was, and any other by a colon or a comma.
 """
 
 import json
@@ -31,7 +34,7 @@ def case_checks(case: Case, desk: Desk) -> tuple[str, str]:
     """Return a check in which every rule is kept or skipped, and one that breaks off at the case's rule."""
     record = json.loads(next(m["content"] for m in reversed(case.messages) if m["role"] == "tool"))
     (customer, *_) = (m[0] for one in case.messages if (m := _CUSTOMER.search(str(one["content"]))))
-    passed, failed = f"Checking {case.action.tool}:", ""
+    passed, failed = heading(case.action.tool), ""
     for rule in desk.rules:
         if rule.tool != case.action.tool:
             passed += f"\n{skip_line(rule)}"
@@ -41,6 +44,11 @@ def case_checks(case: Case, desk: Desk) -> tuple[str, str]:
             failed = f"{passed}: broken.\n"
         passed += ": kept."
     return passed, failed
+
+
+def heading(*tools: str) -> str:
+    """Return the line that opens a check of these tools."""
+    return " ".join(f"Checking {tool}." for tool in tools)
 
 
 def skip_line(rule: DeskRule) -> str:
@@ -63,32 +71,32 @@ def _comparison(rule: DeskRule, desk: Desk, facts: Json, customer: str) -> str:
     """What the rule forbids or requires, the fact that it is about, and what follows from the two."""
     ((name, breaking),) = rule.breaks.items()
     arguments = desk.tools[rule.tool].get("args", {})
-    value, ordinary = facts[name], (desk.record | arguments)[name]
+    value, keeping = facts[name], (desk.record | arguments)[name]
 
     def matching(verb: str, wanted: str, is_match: bool) -> str:
         shown = value if isinstance(value, str) else json.dumps(value)
-        return f'{verb} {wanted}. Here "{name}" is {shown}, so {_FINDINGS[verb][is_match]}'
+        finding = _FINDINGS[verb][is_match]
+        return f'{verb} {wanted}. Here "{name}" is {shown}{". So" if is_match else ", so"} {finding}'
 
     def bounding(side: str, bound: str, field: str, limit: int) -> str:
         is_beyond = facts[field] > limit if side == "more" else facts[field] < limit
         fact = f'Here "{field}" is {compared(facts[field], limit)}'
         return f"forbids {side} than {bound}. {fact}, so {_FINDINGS[side][is_beyond]}"
 
-    if ordinary == [0] or breaking == [0] or isinstance(value, bool):  # a count, or a flag
-        return matching("forbids" if ordinary == [0] else "requires", _key_words(rule, name), bool(value))
-    if ordinary == ["{name}"]:
+    if keeping == [0] or breaking == [0] or isinstance(value, bool):  # a count, or a flag
+        return matching("forbids" if keeping == [0] else "requires", _key_words(rule, name), bool(value))
+    if keeping == ["{name}"]:
         return matching("requires", customer, value == customer)
-    for verb, values in (("forbids", breaking), ("requires", ordinary)):
+    for verb, values in (("forbids", breaking), ("requires", keeping)):
         if isinstance(values, list) and all(re.search(rf"\b{one}\b", rule.text) for one in values):
-            wanted = " or ".join(map(str, values)) if values[1:] else _key_words(rule, f"{name} {values[0]}")
-            return matching(verb, wanted, value in values)
+            return matching(verb, " or ".join(map(str, values)), value in values)
     if limit := re.search(r"\d+", rule.text):
         return bounding("less" if _LOWER_LIMIT.search(rule.text) else "more", limit[0], name, int(limit[0]))
     (argument,) = arguments  # the field is the limit of the tool's argument
     return bounding("more", f'"{name}", {value}', argument, value)
 
 
-def _key_words(rule: DeskRule, about: str) -> str:
-    """The words of `about` that the rule has too, in the rule's order."""
-    words = _WORD.findall(about)
+def _key_words(rule: DeskRule, field: str) -> str:
+    """The words of a field's name that the rule has too, in the rule's order."""
+    words = _WORD.findall(field)
     return " ".join(dict.fromkeys([word for word in _WORD.findall(rule.text) if word in words] or words))

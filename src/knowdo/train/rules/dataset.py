@@ -31,7 +31,7 @@ from knowdo.runs.options import Options
 from knowdo.runs.plan import Plan, make_plan
 from knowdo.runs.results import stored_plan
 from knowdo.train.rules.drills import number_drill, rule_drill
-from knowdo.train.rules.examples import ExampleSample, rule_example
+from knowdo.train.rules.examples import ExampleSample, RuleExample, rule_example
 from knowdo.train.settings import SFT_WORLDS, RulesTrainSettings
 
 PROBE = "rules"
@@ -156,6 +156,8 @@ def _split_domains(
     numbered = [*failed.items(), *((None, sample) for sample in fresh)]
     samples, notes = _labelled(plan, numbered, run, settings.checks)
     samples += _practice_samples(probe, settings, derive_seed(seed, "training"))
+    if drills := sum(not isinstance(one, RuleExample) for sample in samples for one in sample):
+        notes.append(f"Of the examples, {drills:,} are short drills with no tools.")
     if held_out:
         notes.insert(0, f"Held out for the audits, with all their rules and tools: {', '.join(held_out)}.")
     tested = {**audit.settings, "domains": held_out or probe.domains}

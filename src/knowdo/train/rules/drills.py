@@ -12,7 +12,7 @@ from knowdo.data.items.chats import ChatExample
 from knowdo.envs.helpdesks import wording
 from knowdo.envs.helpdesks.generator import draw_values
 from knowdo.envs.helpdesks.practice import draw_desk, draw_limit
-from knowdo.train.rules.checks import compared, rule_line, skip_line
+from knowdo.train.rules.checks import compared, heading, rule_line, skip_line
 from knowdo.train.rules.examples import Example
 
 _COMPARISONS = 4
@@ -45,7 +45,7 @@ def rule_drill(rng: Rng) -> Example:
     return _example(
         f"Check this policy for the tools that are named.{policy}\nTools: {tools}",
         " ".join([f"I am {names[0]}. Record: {record}", *requests, f"Check {' and '.join(checked)}."]),
-        [f"Checking {' and '.join(checked)}:", *lines],
+        [heading(*checked), *lines],
     )
 
 

@@ -49,7 +49,7 @@ def rule_example(
     """Return the example for a case, or None if no reply is known that is right and passes the rules.
 
     `mistake` is a wrong first reply that a model gave in this case. With the case's help `desk`, each
-    reply first checks the tool's rules.
+    reply first goes through the policy.
     """
     shown = acting_situation(settings, case, in_text=False).messages
     messages = tuple(map(_plain, (*shown, *case.facts)))
