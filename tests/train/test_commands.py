@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -15,7 +16,11 @@ import torch
 from filelock import FileLock
 
 import knowdo
+from knowdo.report.train import progress
 from knowdo.train.engine.learner import Learner
+from knowdo.train.engine.loop import TrainingLength
+from knowdo.train.job import TrainOptions
+from knowdo.train.resolve import make_job
 
 from tests.conftest import stored, value
 from toys import QUIET, TEAMS, TICKETS, log, message, network, sets, timeless, toy, weights, write_rows
@@ -197,6 +202,14 @@ def test_the_first_step_says_how_long_the_run_will_take(cli):
         "the run has 3 steps and ends in about"
         in cli(f"{line} --steps 3 --out out").err.split("training:")[0]
     )
+
+
+@pytest.mark.parametrize(("first", "minutes"), [(25, ["41", "15"]), (10, ["16"])])
+def test_a_slow_first_step_is_followed_by_a_better_forecast(capsys, first, minutes):
+    with progress(True, make_job(TrainOptions("sft", toy(), "bandit")), TrainingLength(100)) as show:
+        for step in range(1, 30):
+            show({"step": step, "seconds": first + 10 * (step - 1)}, step / 100)
+    assert re.findall(r"ends in about (\d+) minutes", capsys.readouterr().err) == minutes
 
 
 @pytest.mark.slow

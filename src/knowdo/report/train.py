@@ -89,10 +89,13 @@ def progress(
         print(printable(note), file=sys.stderr)
     task = display.add_task("", total=1)
 
+    seconds: list[float] = []
+
     def show(row: Json, share: float) -> None:
         nonlocal last
-        if wanted and last == -math.inf and share < 1:
-            print(_forecast(row, share, job, length), file=sys.stderr, flush=True)
+        seconds.append(row["seconds"])
+        if wanted and share < 1 and (pace := _pace_to_announce(seconds, row["step"])):
+            print(_forecast(row, pace, job, length), file=sys.stderr, flush=True)
         figures = (f"{name} {row[name]:.3g}" for name in _CURVES if row.get(name) is not None)
         text = ", ".join([f"step {row['step']}", *figures])
         if wanted and console.is_terminal:
@@ -110,9 +113,17 @@ def progress(
             display.stop()
 
 
-def _forecast(row: Json, share: float, job: "TrainingJob", length: "TrainingLength") -> str:
-    """Say how long the run will take, from the steps so far."""
-    pace = max(row["seconds"], 1e-3) / row["step"]
+def _pace_to_announce(seconds: list[float], step: int) -> float | None:
+    """A step's time after the first step, and once more if the next ten show that to be far off."""
+    first = max(seconds[0], 1e-3) / (step - len(seconds) + 1)
+    if len(seconds) == 11:
+        pace = max(seconds[-1] - seconds[0], 1e-3) / 10
+        return pace if abs(pace - first) > max(0.25 * first, 0.5) else None
+    return first if len(seconds) == 1 else None
+
+
+def _forecast(row: Json, pace: float, job: "TrainingJob", length: "TrainingLength") -> str:
+    """Say how long the run will take, if each further step takes `pace` seconds."""
     steps = length.steps or math.ceil(60 * (length.minutes or 0) / pace)
     left = (steps - row["step"]) * pace
     text = (
