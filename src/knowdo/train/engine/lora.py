@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers.pytorch_utils import Conv1D
 
@@ -27,7 +28,7 @@ def add_adapters(network: Any, rank: int, frozen_layers: Sequence[str], seed: in
         torch.manual_seed(seed)
         inject_adapter_in_model(config, network)
     for layer in network.modules():
-        if isinstance(layer, BaseTunerLayer):  # autocast would only cast the inputs back
+        if isinstance(layer, LoraLayer):  # autocast would only cast the inputs back
             layer.cast_input_dtype_enabled = False
     network.eval()
 

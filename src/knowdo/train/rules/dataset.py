@@ -213,8 +213,8 @@ def _split_data(
         raise InputError(f"No {lacking} case is left to train on, so the model would only learn {taught}.")
     audit = audit.model_copy(update={"samples": max(len(items), 1)})
     dataset = RuleDataset(samples, _probe_settings(plan), audit, items, tuple(notes))
-    taught = _hashes(plan, (sample.family for _, sample in trained))
-    return replace(dataset, taught=taught, tested=_hashes(plan, families))
+    trained_families = {sample.family for _, sample in trained}
+    return replace(dataset, taught=_hashes(plan, trained_families), tested=_hashes(plan, families))
 
 
 def _hashes(plan: Plan, names: Iterable[str]) -> frozenset[int]:
