@@ -390,7 +390,7 @@ def test_one_command_takes_an_audit_to_a_model_that_keeps_its_rule_on_held_out_f
     assert "Give its --data" in cli("train rules --run audit --out out").refusal()
 
     line = (
-        f"train rules --run audit {data} {strong} {sets(lora_rank=0, test_samples=15)} --steps 50 --out out"
+        f"train rules --run audit {data} {strong} {sets(lora_rank=0, test_samples=15)} --steps 100 --out out"
     )
     done = cli(f"{line} --json")
     assert done.status == 0, done.err
