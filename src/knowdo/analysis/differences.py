@@ -54,7 +54,7 @@ class Difference:
         if self.caveat:
             return self.caveat
         if self.unread > MAX_UNREAD:
-            return f"{self.unread:.0%} of one run's replies could not be read."
+            return f"{self.unread:.0%} of one run's replies could not be read or checked."
         least, most = self.gains
         if (self.gain.above(0) and not least.above(0)) or (self.gain.below(0) and not most.below(0)):
             return "The replies that could not be read might overturn this result."
