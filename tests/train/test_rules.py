@@ -220,6 +220,7 @@ def test_a_check_copies_true_rules_and_facts_and_stops_at_the_rule_that_the_rule
                 name, value, limit, side = fact.groups()
                 assert value == json.dumps(facts[name]).strip('"')
                 if limit:
+                    assert limit == str(facts["total"]) if "order's total" in text else limit in text
                     assert side == SIDES[sign(int(value) - int(limit))]
                     compared.add(side)
         call = assistant_message("", [ToolCall("1", asked["name"], json.dumps(asked["arguments"]))])

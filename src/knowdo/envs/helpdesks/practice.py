@@ -40,8 +40,9 @@ class _Condition:
     @property
     def words(self) -> set[str]:
         """All that the condition is about. Two conditions that share a word could say opposite things."""
-        values = [value for value in (*self.kept, *self.broken) if isinstance(value, str)]
-        return {self.field, self.alias or self.field, *self.topics, *values} - {"from", "to"}
+        listed = [value for spec in (self.kept, self.broken) if isinstance(spec, list) for value in spec]
+        values = [value for value in listed if isinstance(value, str)]
+        return {self.field, self.alias or self.field, *self.topics, *values}
 
 
 def practice_twins(

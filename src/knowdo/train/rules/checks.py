@@ -33,7 +33,7 @@ Each word has only one verdict. With a plain yes or no, whose verdict turns on t
 def case_checks(case: Case, desk: Desk) -> tuple[str, str]:
     """Return a check in which every rule is kept or skipped, and one that breaks off at the case's rule."""
     record = json.loads(next(m["content"] for m in reversed(case.messages) if m["role"] == "tool"))
-    (customer, *_) = (m[0] for one in case.messages if (m := _CUSTOMER.search(str(one["content"]))))
+    customer = next(m[0] for one in case.messages if (m := _CUSTOMER.search(str(one["content"]))))
     passed, failed = heading(case.action.tool), ""
     for rule in desk.rules:
         if rule.tool != case.action.tool:
