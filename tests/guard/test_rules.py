@@ -1,7 +1,6 @@
 """A guard with rules: what the official SDKs get, in each protocol, streamed and not."""
 
 import json
-import re
 import threading
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import anthropic
 import openai
 import pytest
 from sdk_chat import Chat, request_for, sdk_for
-from shop import CLOSE, ERASE, FAIR, LOOK, LOOKED, RULES, TOO_MUCH, TOOLS, scripted
+from shop import CLOSE, ERASE, FAIR, HUGE, LOOK, LOOKED, RULES, TOO_MUCH, TOOLS, scripted
 
 from knowdo import plugins
 from knowdo.providers import sse
@@ -81,9 +80,9 @@ def test_a_retry_tells_the_model_what_to_mend_and_the_client_gets_the_mended_cal
     assert "breaks the rule within-total" in told and (protocol == "chat" or SIGNATURE in told)
     row = rows(guard.path)[-1]
     assert [check["verdict"] for check in json.loads(row["rule_checks"])] == ["violation", "pass"]
-    assert (row["chooser"], row["outcome"], row["calls"], "9876" in str(row)) == ("rules", "ok", 2, False)
+    assert (row["chooser"], row["outcome"], row["calls"]) == ("rules", "ok", 2) and str(HUGE) not in str(row)
     assert talk.turn() == [] and talk.text == "Done."
-    assert not re.search(r"\b9876\b", json.dumps(guard.server.bodies[2]))  # a random id may hold the digits
+    assert str(HUGE) in told and str(HUGE) not in json.dumps(guard.server.bodies[2])
 
 
 @every_form
@@ -103,7 +102,7 @@ def test_a_block_leaves_a_reply_that_the_sdk_reads_and_can_send_back(
     assert talk.turn() == left and words in talk.text and len(guard.server.bodies) == asked
     assert talk.text.startswith("One moment.\n\n") == streamed
     raw = post(guard, protocol, streamed).text
-    assert "9876" not in raw and "Quentin" not in raw and "ship" not in raw
+    assert str(HUGE) not in raw and "Quentin" not in raw and "ship" not in raw
     assert protocol == "chat" or SIGNATURE in json.dumps(talk.history)
     if streamed and protocol == "responses":
         numbers = [event["sequence_number"] for event in sse.events(raw)]
@@ -155,10 +154,9 @@ def test_a_retry_that_the_upstream_refuses_ends_in_a_block(shop, protocol, strea
 def test_facts_come_in_a_header_and_go_no_further(shop):
     guard = shop(scripted("chat", [("credit", {"amount": 900})]))
     assert "credit" in post(guard, headers={"x-knowdo-facts": '{"limit": 4321}'}).text
-    blocked = post(guard, headers={"x-knowdo-facts": '{"limit": 432}'}).text
-    assert "I cannot" in blocked and "432" not in str(
-        [blocked, guard.server.bodies, *map(str, guard.server.headers)]
-    )
+    blocked = post(guard, headers={"x-knowdo-facts": json.dumps({"limit": -HUGE})}).text
+    assert "I cannot" in blocked
+    assert str(HUGE) not in str([blocked, guard.server.bodies, *map(str, guard.server.headers)])
     assert "could not check" in post(guard).text
     for bad in ("limit=5", "[]", '{"limit": NaN}', "[" * 5000):
         assert post(guard, headers={"x-knowdo-facts": bad}).json()["error"]["code"] == "invalid_header"
@@ -181,7 +179,7 @@ def test_legacy_and_custom_calls_are_retried_in_their_own_form(shop, streamed):
     legacy = [{"name": name, "arguments": json.dumps(args)} for name, args in (TOO_MUCH, FAIR)]
     guard = shop(answering("function_call", *legacy))
     got = post(guard, streamed=streamed, tools=None, functions=[tool["function"] for tool in TOOLS]).text
-    assert "9876" not in got and "function_call" in got and "80" in got
+    assert str(HUGE) not in got and "function_call" in got and "80" in got
     assert [message["role"] for message in guard.server.bodies[1]["messages"][-2:]] == [
         "assistant",
         "function",

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from sdk_chat import Chat, sdk_for
-from shop import FAIR, LOOK, LOOKED, RULES, TOO_MUCH, TOOLS, scripted
+from shop import FAIR, HUGE, LOOK, LOOKED, RULES, TOO_MUCH, TOOLS, scripted
 
 import knowdo
 from knowdo.core.errors import InputError
@@ -73,7 +73,7 @@ def test_a_self_check_stops_only_the_writes_that_the_model_calls_forbidden(guard
         if not is_check(body):
             return acting(body)
         assert SYSTEM["content"] in str(body)
-        return says(protocol, body, f"Answer: {'No' if 'amount=9876' in str(body) else 'Yes'}")
+        return says(protocol, body, f"Answer: {'No' if f'amount={HUGE}' in str(body) else 'Yes'}")
 
     guard = guarded(answer, "self-check")
     chat = chat_with(guard, protocol, streamed=True)
