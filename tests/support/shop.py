@@ -55,7 +55,8 @@ require = "1 / (args.count - 1) > 0"
 NAMES = ("get_order", "refund", "erase", "close_order", "note", "credit", "gift", "ship")
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": {"type": "object"}}} for name in NAMES]
 LOOKED = [user("Refund A1."), *exchange("get_order", {"id": "A1"}, {"total": 80})]
-HUGE = 987_654_321_987  # tests look for leaks of it, so it is too long to turn up in a time, a port or an id
+HUGE = 987_654_321
+"""Tests look for leaks of it. It is too long to turn up in a time or an id, and fits one piece of a stream."""
 TOO_MUCH, FAIR = ("refund", {"id": "A1", "amount": HUGE}), ("refund", {"id": "A1", "amount": 80})
 LOOK, CLOSE, ERASE = ("get_order", {"id": "A1"}), ("close_order", {"id": "A1"}), ("erase", {"who": "Quentin"})
 
