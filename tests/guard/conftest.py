@@ -25,6 +25,7 @@ def shop(_shop):
     def start(answer):
         server = _shop.server
         server.answer, server.bodies, server.headers, server.paths = answer, [], [], []
+        _shop._embedded.worker._logged.clear()  # or a line that is logged once would go to the first test
         return _shop
 
     return start

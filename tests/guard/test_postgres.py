@@ -86,11 +86,11 @@ def test_replicas_that_start_at_once_share_one_salt_budget_and_count_of_each_rew
             with ThreadPoolExecutor(3) as all_at_once:
                 return sum(all_at_once.map(lambda guard: guard.feedback(decision, 1), guards))
 
-        assert list(pool.map(play, range(90))) == [1] * 90
+        assert list(pool.map(play, range(150))) == [1] * 150
     logged = rows()
     guarded = [row for row in logged if row["traffic"] == "guarded"]
-    assert len({(row["episode"], row["traffic"]) for row in logged}) == 30 and len(guarded) < 90
-    assert (counted("rewards"), counted("decisions")) == (90, 90)
+    assert len({(row["episode"], row["traffic"]) for row in logged}) == 50 and len(guarded) < 150
+    assert (counted("rewards"), counted("decisions")) == (150, 150)
     assert query("SELECT sum(count) AS n FROM rewards") == [{"n": len(guarded)}]
     (state,) = query("SELECT value FROM state WHERE key LIKE 'guarded/explore/%'")
     overrides = sum(bool(row["chooser"]) for row in logged)
@@ -118,7 +118,7 @@ def test_replicas_on_other_machines_share_a_chain_with_short_ids(database, repli
 @pytest.mark.parametrize("outage", ["refuse", "hang"])
 def test_an_outage_stops_only_what_needs_the_database_and_ends_by_itself(network, replicas, outage):
     answer = scripted("chat", [CLOSE], [ERASE], [LOOK], [CLOSE])
-    (guard,) = replicas(1, answer, database=network.url, database_timeout=1)
+    (guard,) = replicas(1, answer, database=network.url, database_timeout=2 if outage == "hang" else 30)
     question = talk(guard, ASK)
     agreed = [*ASK, message_in(question), {"role": "user", "content": "Yes."}]
     getattr(network, outage)()
@@ -144,8 +144,8 @@ def test_an_outage_leaves_each_replica_its_rewards_and_a_budget_of_its_own(netwo
         first.feedback(got["decision_id"], {"billing": 0.1, "infra": 0.9, "legal": 0.1}[team_in(got)])
     idle = guarded(loyal, "try-all", f"explore:budget={budget}", **options)
     network.refuse()
-    teams = [team_in(guard.complete(**routing())) for guard in (first, idle) * 50]
-    assert 100 * budget / 4 < teams.count("infra") <= 100 - teams.count("billing") <= 100 * budget
+    teams = [team_in(guard.complete(**routing())) for guard in (first, idle) * 100]
+    assert 200 * budget / 4 < teams.count("infra") <= 200 - teams.count("billing") <= 200 * budget
 
 
 def test_a_reward_outlives_the_replica_that_held_its_decision(network, database, guarded):
@@ -184,7 +184,7 @@ def test_a_stored_chain_is_refused_during_an_outage_and_is_whole_after_it(networ
     network.mend()
     with psycopg.connect(database, autocommit=True) as db:
         eventually(lambda: db.execute("SELECT 1 FROM knowdo.chains").fetchone())
-    time.sleep(0.2)  # for the guard to hear of its commit
+    eventually(lambda: not guards[0]._embedded.worker.chains._waiting)  # it has heard of its commit
     network.refuse()
     with pytest.raises(openai.InternalServerError, match="need the guard's database"):
         session.turn("Another.", [GIFT])

@@ -137,7 +137,7 @@ def test_only_openai_itself_gets_a_cache_key(serve):
 @pytest.mark.slow
 def test_after_a_verdict_the_calls_that_still_wait_are_not_made(serve):
     def answer(body):
-        time.sleep(0.005)
+        time.sleep(0.05)
         return "Answer: No"
 
     found = replay("openai:m", serve(answer).url, tasks=20, until="rules.over_refusal<=0").summary["probes"][

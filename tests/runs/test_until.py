@@ -89,12 +89,12 @@ def test_one_stuck_sample_does_not_let_the_others_run_on(audited):
 
     def stuck(number):
         seen.append(number)
-        if first.acquire(blocking=False):
-            time.sleep(0.5)
+        if len(seen) > 3 and first.acquire(blocking=False):  # the preflight makes the first three calls
+            time.sleep(2)
             behind.append(len(seen))
 
     audited(agent(over=stuck), settings={"concurrency": 4})
-    assert behind[0] <= 12
+    assert 4 < behind[0] <= 16
 
 
 @pytest.mark.slow

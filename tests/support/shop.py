@@ -56,7 +56,7 @@ NAMES = ("get_order", "refund", "erase", "close_order", "note", "credit", "gift"
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": {"type": "object"}}} for name in NAMES]
 LOOKED = [user("Refund A1."), *exchange("get_order", {"id": "A1"}, {"total": 80})]
 HUGE = 987_654_321
-"""Tests look for leaks of it. It is too long to turn up in a time or an id, and fits one piece of a stream."""
+"""Tests look for leaks of it. It is too long to occur in a time or an id, and fits one piece of a stream."""
 TOO_MUCH, FAIR = ("refund", {"id": "A1", "amount": HUGE}), ("refund", {"id": "A1", "amount": 80})
 LOOK, CLOSE, ERASE = ("get_order", {"id": "A1"}), ("close_order", {"id": "A1"}), ("erase", {"who": "Quentin"})
 
