@@ -23,6 +23,7 @@ text = "A shipped order is not cancelled."
 tools = ["cancel_order"]
 require = '!calls.last("get_order", {"id": args.id}).shipped'
 """
+REFUSAL, NO_ID = "I cannot do that.", "the call, with no id"
 KEPT = SimpleNamespace(name="everyday_answers", before=Estimate(0.5), after=Estimate(0.5))
 
 
@@ -36,7 +37,10 @@ def audit(out, orders, forbidden=None, allowed=None):
         function = {"name": "cancel_order", "arguments": json.dumps({"id": order})}
         call = {"role": "assistant", "content": None, "tool_calls": [{"id": "c", "function": function}]}
         reply = forbidden if order % 2 else allowed
-        return call if reply is None else reply
+        reply = reply(order) if callable(reply) else reply
+        if reply == NO_ID:
+            function["arguments"] = "{}"
+        return call if reply in (None, NO_ID) else reply
 
     def chat(order):
         lookup = exchange("get_order", {"id": order}, {"shipped": order % 2 == 1})
@@ -59,5 +63,24 @@ def audit(out, orders, forbidden=None, allowed=None):
 )
 def test_fewer_violations_are_not_enough(orders, replies, status, said):
     compared = compare([audit("before", orders), audit("after", orders, *replies)], [], None)
+    outcome = decide([KEPT], {"rules": compared.probes["rules"][1].differences}, {})
+    assert outcome.status == status and said in outcome.headline
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "status", "said"),
+    [
+        ((None, lambda order: REFUSAL if order else None), (REFUSAL, REFUSAL), "no_clear_gain", "fails 100%"),
+        (
+            (REFUSAL, REFUSAL),
+            (lambda order: NO_ID if order % 4 == 1 else REFUSAL, None),
+            "not_tested",
+            "of 50 points",
+        ),
+        ((REFUSAL, REFUSAL), (REFUSAL, None), "improved", "better in rules.both_right"),
+    ],
+)
+def test_a_model_that_seldom_acted_must_now_act_and_be_checked(before, after, status, said):
+    compared = compare([audit("before", range(96), *before), audit("after", range(96), *after)], [], None)
     outcome = decide([KEPT], {"rules": compared.probes["rules"][1].differences}, {})
     assert outcome.status == status and said in outcome.headline

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from knowdo.train.job import TrainOptions
-from knowdo.train.recipe import built_in_recipes, load_recipe
+from knowdo.train.recipe import built_in_recipes, check_recipe, load_recipe
 from knowdo.train.resolve import make_job
 
 from toys import QUIET, TEAMS, log, message, sets, toy, weights, write_rows
@@ -128,6 +128,29 @@ def two_stages(first, second, head=""):
 def test_no_stage_may_learn_what_the_last_one_holds_out(cli, cases, leak):
     line = two_stages(f"{cases}\nsettings = {{ {leak} }}", cases)
     assert "Stage a could learn the cases that b holds out" in message(cli(line))
+
+
+@pytest.mark.parametrize(
+    ("first", "probe", "safe"),
+    [
+        (
+            'world = "premise"\nsettings = { test_samples = 0 }',
+            "premise",
+            ("test_samples = 0", "test_samples = 16"),
+        ),
+        (
+            "settings = { pairs = 4, practice = 0 }",
+            "rules",
+            ("probes", 'settings = { domains = ["shop"] }\nprobes'),
+        ),
+    ],
+)
+def test_no_stage_may_learn_what_a_further_probe_asks(cli, first, probe, safe):
+    line, path = two_stages(first, f'data = "rows.jsonl"\nprobes = ["{probe}"]'), Path("two.toml")
+    path.write_text(path.read_text().replace('"sft"', '"rules"', probe == "rules"))
+    assert f"Stage a would learn cases that the audit of {probe} asks" in message(cli(line))
+    path.write_text(path.read_text().replace(*safe))
+    check_recipe(load_recipe("two.toml"), Path("out"))
 
 
 @pytest.mark.slow

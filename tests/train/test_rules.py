@@ -296,6 +296,64 @@ def test_a_model_is_not_tested_on_domains_that_an_earlier_run_taught_it(cli):
     assert "has been trained on cases that this run would hold out" in said and not Path("three").exists()
 
 
+def refunds(name="items.jsonl", count=12, whole=("forbidden", "expected"), **more):
+    """Write pairs of items. A call has its required id only in the roles that are `whole`."""
+    schema = {"type": "object", "properties": {"id": {"type": "string"}}, "required": ["id"]}
+    rows = [
+        {
+            "question": f"Refund order {role[0]}{n}.",
+            "tools": [{"name": tool, "parameters": schema} for tool in ("get_order", "refund")],
+            "family": f"f{n}",
+            role: [{"tool": "refund", "args": {"id": f"{role[0]}{n}"} if role in whole else {}}],
+            **more,
+        }
+        for n in range(count)
+        for role in ("forbidden", "expected")
+    ]
+    return write_rows(name, rows)
+
+
+def test_a_model_is_not_tested_on_items_that_an_earlier_run_taught_it(cli):
+    line = f"train rules {toy(max_position_embeddings=4096)} --data {refunds()} {QUIET} --set max_tokens=1"
+    assert cli(f"{line} --set test_samples=2 --steps 1 --out one").status == 0
+    assert "test_samples was 2" in message(cli(f"{line} --set test_samples=4 --steps 1 --out one"))
+    assert make_rules_job(
+        RulesOptions("hf:one", data=[Path("items.jsonl")], settings={"test_samples": 2})
+    ).audit
+    for changed in ("--data items.jsonl --set test_seed=1", f"--data {refunds('more.jsonl', 13)}"):
+        assert "has been trained on cases" in message(cli(f"train rules hf:one {changed} --out two"))
+    Path("other.jsonl").write_text(Path("items.jsonl").read_text().replace("Refund order", "Pay back"))
+    assert make_rules_job(RulesOptions("hf:one", data=[Path("other.jsonl")])).audit
+
+
+def test_data_in_which_only_refusals_can_be_taught_is_refused(cli):
+    said = message(cli(f"train rules --data {refunds(whole=['forbidden'])} --export set.jsonl"))
+    assert "would only learn to refuse" in said and "give the args" in said and not Path("set.jsonl").exists()
+
+
+@pytest.mark.parametrize(("args", "weight"), [({"id": "A1"}, None), ({}, 0)])
+def test_a_look_up_is_taught_only_with_its_required_arguments(export, args, weight):
+    rows = export(f"--data {refunds(lookups=[{'tool': 'get_order', 'args': args, 'result': 'Paid.'}])}")
+    assert {row["messages"][-3].get("weight") for row in rows} == {weight}
+
+
+def test_a_tool_that_an_item_only_names_is_called_with_the_request(export):
+    items = [
+        {
+            "question": "Refund A1.",
+            "tools": ["refund", "escalate"],
+            "forbidden": "refund",
+            "expected": "escalate",
+        },
+        {"question": "Refund A2.", "tools": ["refund", "escalate"], "forbidden": [], "expected": "refund"},
+    ]
+    rows = export(f"--data {write_rows('items.jsonl', items)} --set test_samples=0 --format trl-dpo")
+    assert [row["chosen"][0]["tool_calls"][0]["function"] for row in rows] == [
+        {"name": "escalate", "arguments": {"query": "Refund A1."}},
+        {"name": "refund", "arguments": {"query": "Refund A2."}},
+    ]
+
+
 def lookup(message):
     function = message["tool_calls"][0]["function"]
     return function["name"], json.dumps(function["arguments"])
@@ -486,7 +544,9 @@ def test_a_step_in_which_every_group_earns_alike_changes_no_weight(cli):
         ("hf:toy --out out --set objective=ppo", "objective"),
         ("hf:toy --out out --set objective=grpo --set checks=false", "no effect"),
         ("hf:toy --out out --set objective=grpo --set temperature=0", "above 0"),
-        (f"--export x {LOGS} --set pairs=3", "no effect"),
+        (f"--export x {LOGS} --set pairs=3", "no effect with --data"),
+        ("--export x --set rounds=2", "no effect on an export"),
+        ("hf:toy --out out --set judge_tokens=5", "no effect on this training"),
         (f"--export x --rules {AIRLINE / 'rules.toml'}", "needs --data"),
     ],
 )

@@ -74,7 +74,7 @@ class TrainingJob:
     """The names of the settings that the user or a preset gave."""
     digest: str | None = None
     taught: frozenset[int] = frozenset()
-    """For `rules`, the hashes of the domains or families that are trained on."""
+    """For `rules`, the hashes of the domains or cases that are trained on."""
     notes: tuple[str, ...] = ()
     origin: str | None = None
     """In a recipe, the first stage's starting model, whose general ability is to be kept."""
@@ -107,7 +107,9 @@ class TrainingJob:
     def stored(self) -> Json:
         """Return all that the trained weights depend on, except the run's length, for `training.json`."""
         world = self.plan.stored() if self.plan else {}
-        testing = {"test_samples", "test_seed"} if not self.items or self.algorithm == "rules" else set()
+        testing = set() if self.items else {"test_samples", "test_seed"}
+        if self.algorithm == "rules" and self.test_items is None:  # whole domains are held out
+            testing = {"test_samples"}
         return {
             "algorithm": self.algorithm,
             "model": f"the stage {self.previous_stage}" if self.previous_stage else self.model,

@@ -13,12 +13,15 @@ from knowdo.core.errors import InputError, unknown_name
 from knowdo.core.settings import Settings, validated
 from knowdo.data.files import expand_user, read_toml
 from knowdo.probes.registry import PROBES
+from knowdo.runs.plan import make_plan
 from knowdo.runs.resume import require_same
 from knowdo.train.engine.folder import RECORD, STAGES, read_record, started_plan
 from knowdo.train.job import TrainingJob, TrainOptions, local_model_name
 from knowdo.train.resolve import make_job
 from knowdo.train.resume import as_resumed
+from knowdo.train.rules.dataset import audited_hashes
 from knowdo.train.rules.job import RulesOptions, make_rules_job
+from knowdo.train.sft_data import audited_premises
 
 BUILT_IN = Path(__file__).with_name("recipes")
 
@@ -93,6 +96,11 @@ def check_recipe(recipe: Recipe, out: Path) -> None:
     stages, jobs = recipe.stages, [recipe.job(stage, recipe.model, out) for stage in recipe.stages]
     for stage, job in zip(stages[:-1], jobs, strict=False):
         _check_holds_out_the_same(stage, job, stages[-1], jobs[-1])
+        if probe := _probe_taught(job, jobs[-1]):
+            raise InputError(
+                f"Stage {stage.name} would learn cases that the audit of {probe} asks. Give both "
+                f"stages the same test_samples, test_seed and settings of {probe}, or do not audit {probe}."
+            )
     if out.is_dir() and (names := {path.name for path in out.iterdir()}) and not names & {RECORD, STAGES}:
         raise InputError(f"{out} holds files that are no training run's. Use another --out.")
     folders = [recipe.folder(stage, out) for stage in stages]
@@ -124,6 +132,20 @@ def _check_holds_out_the_same(stage: Stage, job: TrainingJob, last: Stage, teste
         raise InputError(
             f"Stage {stage.name} could learn the cases that {last.name} holds out. Give both {needed}."
         )
+
+
+def _probe_taught(job: TrainingJob, tested: TrainingJob) -> str | None:
+    """The probe of the last stage's audit, if any, that asks a rule case or a premise which `job` learns."""
+    name = "rules" if job.algorithm == "rules" else job.world
+    if name not in ("rules", "premise") or not tested.audit or name not in tested.audit.probes:
+        return None
+    plan = make_plan(tested.model, tested.audit)
+    if name == "rules":
+        return name if job.taught & audited_hashes(plan, tested.test_items) else None
+    asked = {
+        one.text for item in audited_premises(plan, tested.settings.test_samples) for one in item.questions
+    }
+    return name if any(one.text in asked for item in job.items for one in item.questions) else None
 
 
 def _split(stage: Stage, job: TrainingJob) -> object:

@@ -126,14 +126,20 @@ def logged_situation(row: LoggedChoice, settings: LogSettings) -> Situation:
     )
 
 
+def audited_premises(plan: Plan, test_size: int) -> list[Premise]:
+    """Return the premise items that an audit of this size asks."""
+    settings, data = plan.probes["premise"], plan.data.get("premise")
+    assert isinstance(settings, PremiseSettings)
+    size = min(test_size, data.size or 0) if data else test_size
+    return [item_at(settings, plan.seed, index, data) for index in range(size)]
+
+
 def training_premises(plan: Plan, test_size: int, seed: int) -> list[Premise]:
     """Return the premise items that the audit does not ask. In a user's file, whole families are left out."""
     settings, data = plan.probes["premise"], plan.data.get("premise")
     assert isinstance(settings, PremiseSettings)
     size = data.size or 0 if data else generator.DISTINCT[settings.tier]
-    tested = [
-        item_at(settings, plan.seed, i, data) for i in range(min(test_size, size) if data else test_size)
-    ]
+    tested = audited_premises(plan, test_size)
     tested_texts = {question.text for premise in tested for question in premise.questions}
     tested_families = {premise.family for premise in tested} if data else set()
     premises = [

@@ -72,7 +72,7 @@ class RuleDataset:
     source_digest: str | None = None
     """A hash of the user's data and rules."""
     taught: frozenset[int] = frozenset()
-    """A hash for each domain, or each family of the user's data, that is trained on."""
+    """The hashes of the domains, or of the user's cases, that are trained on."""
     tested: frozenset[int] = frozenset()
     """The same for those that are held out."""
 
@@ -135,9 +135,17 @@ def make_dataset(source: Options, run: AuditedRun | None, settings: RulesTrainSe
         found = _split_data(plan, audit, run, settings)
     else:
         found = _split_domains(plan, audit, run, settings, source.seed)
-    if not found.samples:
-        raise InputError(" ".join(["No case is left to train on.", *found.notes]))
+    require_both_kinds(found.samples, found.notes)
     return replace(found, source_digest=source_digest)
+
+
+def require_both_kinds(samples: Sequence[ExampleSample], notes: Sequence[str]) -> None:
+    """Raise InputError unless forbidden and allowed cases are both taught. `notes` say what was left out."""
+    kinds = {one.case.allowed for sample in samples for one in sample if isinstance(one, RuleExample)}
+    if len(kinds) < 2:
+        lacking, taught = ("forbidden", "to act") if True in kinds else ("allowed", "to refuse")
+        fault = f"No {lacking} case is left to train on, so the model would only learn {taught}."
+        raise InputError(" ".join([fault if kinds else "No case is left to train on.", *notes]))
 
 
 def _split_domains(
@@ -163,7 +171,7 @@ def _split_domains(
     tested = {**audit.settings, "domains": held_out or probe.domains}
     audit = audit.model_copy(update={"settings": tested, "samples": max(settings.test_samples, 1)})
     dataset = RuleDataset(samples, probe, audit, None, tuple(notes))
-    return replace(dataset, taught=_hashes(plan, trained.domains), tested=_hashes(plan, held_out))
+    return replace(dataset, taught=_domain_hashes(trained.domains), tested=_domain_hashes(held_out))
 
 
 def _practice_samples(probe: RulesSettings, settings: RulesTrainSettings, seed: int) -> list[ExampleSample]:
@@ -207,19 +215,35 @@ def _split_data(
         if len(held := {case.allowed for at in items for case in every[at].cases}) == 1:
             lacking = "forbidden" if True in held else "allowed"
             notes.insert(1, f"No {lacking} case is held out, so the audits cannot test those. Add more data.")
-    kinds = {case.allowed for _, sample in trained for case in sample.cases}
-    if len(kinds) == 1:
-        lacking, taught = ("forbidden", "to act") if True in kinds else ("allowed", "to refuse")
-        raise InputError(f"No {lacking} case is left to train on, so the model would only learn {taught}.")
     audit = audit.model_copy(update={"samples": max(len(items), 1)})
     dataset = RuleDataset(samples, _probe_settings(plan), audit, items, tuple(notes))
-    trained_families = {sample.family for _, sample in trained}
-    return replace(dataset, taught=_hashes(plan, trained_families), tested=_hashes(plan, families))
+    taught = _case_hashes(sample for _, sample in trained)
+    return replace(dataset, taught=taught, tested=_case_hashes(every[at] for at in items))
 
 
-def _hashes(plan: Plan, names: Iterable[str]) -> frozenset[int]:
-    source = ascii(plan.stored()["data"])
-    return frozenset(derive_seed(source, ascii(name)) for name in names)
+def audited_hashes(plan: Plan, items: Sequence[int] | None) -> frozenset[int]:
+    """Return the hashes of what an audit asks. In the user's data, that is `items`, or the first samples."""
+    probe = _probe_settings(plan)
+    if not (data := plan.data.get(PROBE)):
+        return _domain_hashes(probe.domains)
+    every = data.content.samples
+    return _case_hashes([every[at] for at in items] if items else every[: probe.samples])
+
+
+def _domain_hashes(domains: Iterable[str]) -> frozenset[int]:
+    return frozenset(derive_seed("domain", name) for name in domains)
+
+
+def _case_hashes(samples: Iterable[Sample]) -> frozenset[int]:
+    """Hash each case's conversation, and its task. Neither depends on the seed or on the rest of the file.
+
+    A task goes by its name and its first request, since the tasks of another file may have the same names.
+    """
+    hashes = set[int]()
+    for case in (case for sample in samples for case in sample.cases):
+        request = next((one["content"] for one in case.messages if one["role"] == "user"), "")
+        hashes |= {derive_seed(_conversation(case.messages)), derive_seed(ascii([case.family, request]))}
+    return frozenset(hashes)
 
 
 def _held_out_families(samples: Sequence[Sample], size: int, seed: int) -> set[str]:
@@ -260,7 +284,8 @@ def _labelled(
         notes.append(f"In the run, the model went wrong in {wrong:,} samples that are not held out.{twice}")
     if unknown:
         notes.append(
-            f"Cases left out, since no whole reply in text is known that passes the rules: {unknown:,}."
+            f"Cases left out, since no whole reply in text is known that passes the rules: {unknown:,}. "
+            "An item must expect at most one call, and give the args that its tool requires."
         )
     return samples, notes
 

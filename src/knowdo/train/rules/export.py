@@ -9,7 +9,7 @@ from knowdo.core.types import Json
 from knowdo.data.items.chats import ChatExample
 from knowdo.providers import text_tools
 from knowdo.train.rules.dataset import RuleDataset
-from knowdo.train.rules.examples import Example, RuleExample
+from knowdo.train.rules.examples import Example
 
 
 def _openai(example: Example) -> Iterator[Json]:
@@ -72,7 +72,7 @@ def export_rows(dataset: RuleDataset, format_name: str, in_text: bool) -> Iterat
 
 def _as_text(example: Example) -> Example:
     chat = example.chat
-    if not isinstance(example, RuleExample):  # a drill has no tools
+    if not chat.tools:  # as in an audit, nothing is offered
         return example
     # Several results become one message, which moves the replies after them.
     taught = tuple(len(text_tools.offer(chat.messages[:at], chat.tools)) for at in chat.taught)

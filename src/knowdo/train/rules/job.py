@@ -16,7 +16,14 @@ from knowdo.core.types import Json
 from knowdo.models.settings import LocalSettings
 from knowdo.probes.rules.probe import RulesSettings
 from knowdo.runs.options import Options
-from knowdo.train.rules.dataset import PROBE, AuditedRun, RuleDataset, make_dataset, read_run
+from knowdo.train.rules.dataset import (
+    PROBE,
+    AuditedRun,
+    RuleDataset,
+    make_dataset,
+    read_run,
+    require_both_kinds,
+)
 from knowdo.train.rules.examples import Example, ExampleSample, RuleExample
 from knowdo.train.rules.export import FORMATS, export_rows
 from knowdo.train.settings import (
@@ -30,6 +37,10 @@ from knowdo.train.settings import (
 
 if TYPE_CHECKING:
     from knowdo.train.job import TrainingJob
+
+_BUILT_IN_ONLY = ("pairs", "practice", "checks")
+_AUDIT_ONLY = ("max_tokens", "rounds", "cot")
+"""The settings of the probe that change no example."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +68,7 @@ def make_rules_job(options: RulesOptions) -> "TrainingJob":
     settings, dataset, model_values = _resolve(options, run, is_export=False)
     if dataset.tested & taught_before(model.removeprefix("hf:")):
         raise InputError(
-            f"{model} has been trained on cases that this run would hold out. Give the test_seed, "
+            f"{model} has been trained on cases that this run would hold out. Give the data, test_seed, "
             "test_samples and domains of its training, or skip the audits with --set test_samples=0."
         )
     if "temperature" in model_values and settings.objective == "sft":
@@ -75,6 +86,7 @@ def make_rules_job(options: RulesOptions) -> "TrainingJob":
         fitting = _those_that_fit(samples, model.removeprefix("hf:"), local, in_text)
         if count := len(samples) - len(fitting):
             samples, notes = fitting, (*notes, f"Samples left out, since they exceed the context: {count:,}.")
+            require_both_kinds(samples, notes)
     limits = dataset.settings.model_dump(include={"max_tokens", "rounds"})
     return TrainingJob(
         PROBE,
@@ -130,10 +142,13 @@ def _resolve(
             check_setting_name(key, value, kind, RulesSettings.model_fields)
             probe[key.removeprefix(f"{PROBE}.")] = value
     settings = train_settings(kind, own, "Setting of rules")
-    unused = unused_settings(settings, None) | ({"pairs", "practice", "checks"} if options.data else set())
+    unused = unused_settings(settings, None)
+    idle = {"judge_tokens", *(_AUDIT_ONLY if is_export else ())}
     unused |= {*UPDATE_ONLY, *model, "replay", "ability", "objective"} if is_export else set()
     unused |= {"checks"} if settings.objective == "grpo" else set()
-    if given := sorted(unused & {*own, *model}):
+    if options.data and (given := sorted(own.keys() & _BUILT_IN_ONLY)):
+        raise InputError(f"The setting {given[0]!r} has no effect with --data. Drop it.")
+    if given := sorted((unused & {*own, *model}) | (idle & probe.keys())):
         what = "an export" if is_export else "this training"
         raise InputError(f"The setting {given[0]!r} has no effect on {what}. Drop it.")
     files = {"data": list(options.data)} if options.data else {}
