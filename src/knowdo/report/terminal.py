@@ -2,11 +2,13 @@
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import zip_longest
 from textwrap import indent
 
 from rich import progress as bars
+from rich.cells import cell_len
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
@@ -95,15 +97,28 @@ def _line(console: Console, text: str, style: str = "") -> None:
 
 def _table(console: Console, table: results.Table) -> None:
     drawn = Table(box=None, pad_edge=False, header_style="dim")
-    longest = max((len(word) for row in table.rows for word in str(row[0]).split()), default=0)
-    for at, column in enumerate(table.columns):  # the first column is wide enough not to break a name
-        drawn.add_column(
-            Text(column), overflow="fold", width=None if at or not 16 < longest < 36 else longest
-        )
-    for row in table.rows:
-        drawn.add_row(*(Text(printable(str(cell))) for cell in row))
+    rows = [[printable(str(cell)) for cell in row] for row in table.rows]
+    widths = _fixed_widths([table.columns, *rows], console.width - 2 * len(table.columns))
+    for column, width in zip(table.columns, widths, strict=True):
+        drawn.add_column(Text(column), overflow="fold", width=width)
+    for row in rows:
+        drawn.add_row(*map(Text, row))
     _line(console, f"\n{table.title}", "bold")
     console.print(Padding.indent(drawn, 2))
+
+
+def _fixed_widths(rows: Sequence[Sequence[str]], room: int) -> list[int | None]:
+    """The width of each column in which an even share of the room would break a word, and None for the rest.
+
+    If the words cannot all fit, only a name in the first column is kept whole.
+    """
+    columns = list(zip_longest(*rows, fillvalue=""))
+    words = [max(map(cell_len, " ".join(column).split()), default=0) for column in columns]
+    cells = [max(map(cell_len, column)) for column in columns]
+    for share in range(room, 0, -1):
+        if sum(max(word, min(cell, share)) for word, cell in zip(words, cells, strict=True)) <= room:
+            return [word if word > share else None for word in words]
+    return [word if at == 0 and 16 < word < 36 else None for at, word in enumerate(words)]
 
 
 def show_estimate(estimate: Json, console: Console) -> None:
